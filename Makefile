@@ -1,0 +1,60 @@
+# Each target does all of its own set-up.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+FOLDERS := cli client contract scheduler store tasks worker
+TORCH := torch==2.13.0
+GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
+# A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
+SPEECH ?=
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/make_sample.py build/sample.wav
+	$(BIN)/speechfleet transcribe build/sample.wav --unit asr-fast
+
+test: $(VENV)/.dev
+	$(BIN)/python -P -m pytest $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+
+lint: $(VENV)/.dev build/src
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
+	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
+
+clean:
+	rm -rf $(VENV) build speechfleet.egg-info
+
+# PyPI's torch for Linux brings gigabytes of CUDA, so without a GPU the CPU build is taken: from wherever pip
+# is set up to look, else from PyTorch's own index.
+$(VENV)/.torch:
+	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(shell uname)$(GPU),Linux)
+	$(PIP) '$(TORCH)+cpu' 2>/dev/null || $(PIP) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu
+endif
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml
+	$(PIP) --editable '.[worker$(if $(GPU),$(comma)cuda)]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) --editable '.[worker,flower,dev]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.installed
+	$(PIP) --editable '.[worker,bench]'
+	touch $@
+
+# mypy and import-linter can't follow setuptools' package-dir, so they get the package as a tree of links.
+build/src:
+	mkdir -p $@/speechfleet
+	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $@/speechfleet/$$folder; done
+
+comma := ,

@@ -1,0 +1,57 @@
+"""The labelled speech that the benchmarks run on, and how it is scored."""
+
+import csv
+import wave
+from dataclasses import dataclass
+from pathlib import Path
+
+import jiwer
+import numpy as np
+from faster_whisper import decode_audio
+from whisper_normalizer.basic import BasicTextNormalizer
+from whisper_normalizer.english import EnglishTextNormalizer
+
+RATE = 16_000
+_ENGLISH, _BASIC = EnglishTextNormalizer(), BasicTextNormalizer()
+
+
+@dataclass(frozen=True)
+class Clip:
+    path: Path
+    text: str
+    language: str
+    seconds: float
+
+
+def read_set(folder: Path) -> list[Clip]:
+    with (folder / "refs.tsv").open(encoding="utf-8") as file:
+        rows = sorted(
+            csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE), key=lambda row: row["file"]
+        )
+    return [
+        Clip(path, row["text"], row.get("language", "en"), len(decode_audio(str(path))) / RATE)
+        for row in rows
+        for path in [folder / row["file"]]
+    ]
+
+
+def joined(clips: list[Clip], path: Path) -> Clip:
+    samples = np.concatenate([decode_audio(str(clip.path)) for clip in clips])
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes((samples * 32_767).astype("<i2").tobytes())
+    return Clip(path, " ".join(clip.text for clip in clips), "en", len(samples) / RATE)
+
+
+def error_rate(clips: list[Clip], heard: list[str]) -> float:
+    """Per cent of words, or of characters in Japanese and Chinese, after Whisper's own normalisation."""
+    said = [_normal(clip.text, clip.language) for clip in clips]
+    return 100 * jiwer.wer(
+        said, [_normal(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
+    )
+
+
+def _normal(text: str, language: str) -> str:
+    if language == "en":
+        return _ENGLISH(text)
+    return " ".join("".join(_BASIC(text).split())) if language in ("ja", "zh") else _BASIC(text)

@@ -1,0 +1,3 @@
+from speechfleet.cli.main import main
+
+main()

@@ -1,0 +1,27 @@
+"""`call`."""
+
+import json
+import sys
+from typing import Any
+
+from speechfleet.cli.session import Session
+from speechfleet.cli.terminal import emit, usage_error
+from speechfleet.contract.requests import CallRequest
+from speechfleet.contract.text import decode_text
+
+
+def call(unit: str, text: str, priority: Any, *, detach: bool) -> None:
+    try:
+        payload = json.loads(decode_text(sys.stdin.buffer.read()) if text == "-" else text)
+    except (ValueError, RecursionError) as error:
+        raise usage_error(
+            f"""The payload is not JSON: {error}. Text needs its quotes, as in '"hello"'."""
+        ) from None
+    CallRequest.parse({"unit": unit, "payload": payload})
+    with Session.for_jobs(detach=detach) as session:
+        job = session.call(unit, payload, priority=priority)
+        if detach:
+            emit(f"{job.id}\n")
+        else:
+            session.own(job)
+            emit(session.wait(job, unit).model_dump_json() + "\n")

@@ -1,0 +1,217 @@
+"""The commands and their options. Each imports what it needs only when it runs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="A Celery worker fleet for speech models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+jobs = typer.Typer(help="Look at jobs.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(jobs, name="jobs")
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    srt = "srt"
+    vtt = "vtt"
+    tsv = "tsv"
+
+
+class Priority(StrEnum):
+    high = "high"
+    normal = "normal"
+    low = "low"
+
+
+def _use_config(path: Path | None) -> None:
+    # Through the environment, so that every process that a command starts reads the same file.
+    if path:
+        os.environ["SPEECHFLEET_CONFIG"] = str(path.expanduser().absolute())
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("speechfleet"))
+        raise typer.Exit
+
+
+Config = Annotated[
+    Path | None,
+    Option("--config", callback=_use_config, help="The settings file. [default: ./speechfleet.toml]"),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Urgency = Annotated[
+    Priority, Option("--priority", case_sensitive=False, help="Which queue the job waits in.")
+]
+Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
+JobId = Annotated[str, Argument(metavar="ID")]
+
+
+@app.callback()
+def _options(
+    config: Config = None,
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def transcribe(
+    audio: Annotated[
+        list[str], Argument(metavar="AUDIO...", help="Audio or video files, URLs, or - for stdin.")
+    ],
+    language: Annotated[str | None, Option(help="A code or a name. [default: detected]")] = None,
+    prompt: Annotated[str | None, Option(help="Text that sets the style and the subject.")] = None,
+    keywords_file: Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")] = None,
+    translate: Annotated[bool, Option("--translate", help="Give the text in English.")] = False,
+    format: Annotated[
+        list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: text]")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a file for each input here.")] = None,
+    unit: Annotated[str | None, Option(help="[default: asr]")] = None,
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Transcribe recordings."""
+    from speechfleet.cli import transcribing
+
+    keywords = transcribing.read_keywords(keywords_file)
+    fields = {
+        "language": language,
+        "prompt": prompt,
+        "keywords": keywords,
+        "translate": translate,
+        "unit": unit,
+    }
+    formats = [each.value for each in format or [Format.text]]
+    raise typer.Exit(transcribing.transcribe(audio, fields, priority.value, formats, out, detach=detach))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def call(
+    unit: Annotated[str, Argument(metavar="UNIT")],
+    payload: Annotated[str, Argument(metavar="JSON", help="The payload, or - to read it from stdin.")],
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Call a function unit, and print its result as JSON."""
+    from speechfleet.cli import calling
+
+    calling.call(unit, payload, priority.value, detach=detach)
+
+
+@app.command()
+def render(
+    transcript: Annotated[Path, Argument(metavar="TRANSCRIPT.json", help="Or - for stdin.")],
+    format: Annotated[Format, Option(case_sensitive=False)] = Format.text,
+    config: Config = None,
+) -> None:
+    """Print a saved transcript in another format, with no fleet."""
+    from speechfleet.cli import transcribing
+
+    transcribing.render_file(transcript, format.value)
+
+
+@jobs.command()
+def show(job_id: JobId, as_json: AsJson = False, config: Config = None) -> None:
+    """Show a job's state, and its result or error."""
+    from speechfleet.cli import inspecting
+
+    inspecting.show_job(job_id, as_json=as_json)
+
+
+@jobs.command()
+def wait(
+    job_id: JobId,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
+    ] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Wait for a job to end, and print its result."""
+    from speechfleet.cli import inspecting
+
+    inspecting.wait_for_job(job_id, timeout, as_json=as_json)
+
+
+@app.command()
+def status(as_json: AsJson = False, config: Config = None) -> None:
+    """Show the workers and the queues."""
+    from speechfleet.cli import inspecting
+
+    inspecting.show_status(as_json=as_json)
+
+
+@app.command()
+def up(config: Config = None) -> None:
+    """Run a fleet here, until Ctrl-C.
+
+    It starts Redis if no redis_url is set, and a worker for each device.
+    """
+    from speechfleet.cli import serving
+
+    serving.up()
+
+
+@app.command()
+def worker(
+    name: Annotated[str | None, Option(help="[default: the host's name and the process id]")] = None,
+    units: Annotated[str | None, Option(metavar="A,B", help="Serve only these. [default: all]")] = None,
+    config: Config = None,
+) -> None:
+    """Run one worker."""
+    from speechfleet.cli import serving
+
+    serving.worker(name, units)
+
+
+@app.command()
+def beat(config: Config = None) -> None:
+    """Run celery beat for the fleet."""
+    from speechfleet.cli import serving
+
+    serving.beat()
+
+
+@app.command()
+def flower(
+    host: Annotated[str, Option(help="Beyond loopback, FLOWER_BASIC_AUTH must be set.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 5555,
+    config: Config = None,
+) -> None:
+    """Run Flower, to watch jobs in a browser."""
+    from speechfleet.cli import serving
+
+    serving.flower(host, port)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="speechfleet")
+    except Exception as error:
+        from speechfleet.cli.terminal import exit_status, say
+        from speechfleet.contract.errors import FleetError
+
+        if not isinstance(error, FleetError):
+            raise
+        say(f"Error: {error}")
+        sys.exit(exit_status(error))

@@ -1,0 +1,56 @@
+"""The files of `--out`: where each goes, and writing it whole or not at all."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from speechfleet.store.transfer import url_name
+
+
+def extension(format: str) -> str:
+    return ".txt" if format == "text" else f".{format}"
+
+
+def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> list[Path]:
+    """For each input, its outputs' path less the extension. None is another's, nor an input itself.
+
+    An input takes the shortest of these that sets it apart: its stem, its whole name, its name under as many
+    of its folders as it takes, and at last its name and a number.
+    """
+    choices = [_choices(location, number) for number, location in enumerate(inputs, start=1)]
+    sources = {os.path.realpath(location) for location in inputs}
+    while True:
+        # Some filesystems ignore case.
+        takers = Counter(str(each[0]).casefold() for each in choices)
+        clashing = [
+            each
+            for each in choices
+            if takers[str(each[0]).casefold()] > 1
+            or any(os.path.realpath(f"{out / each[0]}{extension(format)}") in sources for format in formats)
+        ]
+        if not any(len(each) > 1 for each in clashing):
+            return [out / each[0] for each in choices]
+        for each in clashing:
+            del each[: min(1, len(each) - 1)]
+
+
+def _choices(location: str, number: int) -> list[PurePath]:
+    if location == "-" or "://" in location:
+        name = "stdin" if location == "-" else re.sub(r"[/\\\0]|^\.+$", "_", url_name(location))
+        steps: Sequence[str] = [name]
+    else:
+        steps = PurePath(os.path.abspath(location)).parts[1:] or ["audio"]  # noqa: PTH100  (keeps links' names)
+    nested = [PurePath(*steps[-depth:]) for depth in range(1, len(steps) + 1)]
+    return [PurePath(nested[0].stem), *nested, PurePath(f"{steps[-1]}.{number}")]
+
+
+def write_whole(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".speechfleet-{os.getpid()}.part")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,103 @@
+"""A command's hold on the fleet, and on the jobs that it waits for."""
+
+import math
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from speechfleet.cli.terminal import printable, say
+from speechfleet.client import Fleet, Job
+from speechfleet.client.embedded import Role
+from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
+from speechfleet.contract.names import find_unit
+from speechfleet.contract.status import JobInfo
+
+_REFRESH_SECONDS = 0.25
+_PATIENCE_SECONDS = 10
+_LINE_SECONDS = 10
+
+
+class Session(Fleet):
+    def __init__(self, role: Role = "jobs") -> None:
+        self._role = role
+        self._unfinished: dict[str, Job[Any]] = {}
+        super().__init__()
+
+    @classmethod
+    def for_jobs(cls, *, detach: bool) -> "Session":
+        if not detach:
+            return cls()
+        refusal = FleetUnreachable(
+            "unreachable", "Nothing would run a detached job. Start `speechfleet up`, or set redis_url."
+        )
+        try:
+            session = cls("guest")
+        except FleetUnreachable:
+            raise refusal from None
+        if session._attachment and not session._attachment.lasting:
+            session.close()
+            raise refusal
+        return session
+
+    def own(self, job: Job[Any]) -> None:
+        """Cancel this job if the command ends first. The embedded fleet does so even after `kill -9`."""
+        self._unfinished[job.id] = job
+        if self._attachment:
+            self._attachment.tie(job.id)
+
+    def __exit__(self, *raised: object) -> None:
+        if raised[0] is not FleetUnreachable:
+            with suppress(FleetError):
+                for job in self._unfinished.values():
+                    job.cancel()
+        self.close()
+
+    def wait(self, job: Job[Any], label: str, timeout: float | None = None) -> Any:
+        """The job's result, with a progress bar on a terminal and a line now and then elsewhere."""
+        started = told = time.monotonic()
+        deadline = math.inf if timeout is None else started + timeout
+        columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+        bar = Progress(
+            *columns,
+            TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        row = bar.add_task(printable(label), total=None)
+        activity, checked = None, False
+        with bar:
+            while True:
+                try:
+                    result = job.result(min(_REFRESH_SECONDS, max(0, deadline - time.monotonic())))
+                except WaitTimeout:
+                    info, now = job.info(), time.monotonic()
+                else:
+                    self._unfinished.pop(job.id, None)
+                    return result
+                if now >= deadline:
+                    raise WaitTimeout(
+                        "wait_timeout", f"Job {job.id} is still {info.state} after {timeout:g} s."
+                    )
+                doing, share = _describe(info)
+                bar.update(row, description=printable(f"{label}: {doing}"), total=1, completed=share or 0)
+                is_news = doing.startswith("downloading") and doing != activity
+                if bar.disable and (is_news or (share is not None and now > told + _LINE_SECONDS)):
+                    say(f"{label}: {doing}" + ("" if share is None else f", {share:.0%}"))
+                    activity, told = doing, now
+                if not checked and info.state == "queued" and now > started + _PATIENCE_SECONDS:
+                    checked = True
+                    if not any(find_unit(info.unit, worker.units) for worker in self.status().workers):
+                        say(
+                            f"No worker serves {info.unit} yet, so the job waits. Start one: speechfleet worker"
+                        )
+
+
+def _describe(info: JobInfo) -> tuple[str, float | None]:
+    if info.activity:
+        return info.activity, info.activity_progress
+    return info.state, info.progress if info.state == "running" else None

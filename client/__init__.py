@@ -1,0 +1,7 @@
+"""Sending jobs to a fleet. The names exported here are public."""
+
+from speechfleet.client.fleet import Fleet
+from speechfleet.client.formats import render
+from speechfleet.client.job import Job
+
+__all__ = ["Fleet", "Job", "render"]

@@ -1,0 +1,55 @@
+"""Opening whatever a caller gives as audio."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import check_audio_bytes
+from speechfleet.store.storage import filesystem
+from speechfleet.store.transfer import is_http, local_path, open_http, reading, url_name
+
+Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+
+@contextmanager
+def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
+    """The bytes and their name. What is known to be too large is refused before any of it is read."""
+    if isinstance(audio, bytes | bytearray | memoryview):
+        check_audio_bytes(memoryview(audio).nbytes, "audio")
+        yield io.BytesIO(audio), "audio"
+    elif isinstance(audio, str | os.PathLike):
+        location = os.fspath(audio)
+        with ExitStack() as stack:
+            with reading(location):
+                file, name = _open(location)
+            yield stack.enter_context(file), name
+    elif hasattr(audio, "read") and not isinstance(audio, io.TextIOBase):
+        path = getattr(audio, "name", None)
+        name = Path(path).name if isinstance(path, str) else "audio"
+        if isinstance(audio, io.IOBase) and audio.seekable():
+            start = audio.tell()
+            size = audio.seek(0, io.SEEK_END) - start
+            audio.seek(start)
+            check_audio_bytes(size, name)
+        yield audio, name
+    else:
+        raise FleetError(
+            "invalid_request", "audio must be a path, a URL, bytes, or a file opened in binary mode."
+        )
+
+
+def _open(location: str) -> tuple[IO[bytes], str]:
+    if is_http(location):
+        return open_http(location), url_name(location)
+    if "://" in location and not location.startswith("file://"):
+        files, remote = filesystem(location)
+        name = remote.rpartition("/")[2]
+        check_audio_bytes(files.size(remote) or 0, name)
+        return files.open(remote, "rb"), name
+    path = Path(local_path(location))
+    check_audio_bytes(path.stat().st_size, path.name)
+    return path.open("rb"), path.name

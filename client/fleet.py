@@ -1,0 +1,229 @@
+"""The client: it checks a request, stores its audio, writes its record and wakes a worker."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from kombu.exceptions import OperationalError
+
+from speechfleet.client.audio import Audio, open_audio
+from speechfleet.client.embedded import Attachment, Role, attach
+from speechfleet.client.job import Job
+from speechfleet.contract.config import load_settings
+from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
+from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.requests import CallRequest, Priority, Request, TranscribeRequest
+from speechfleet.contract.results import CallResult, Transcript
+from speechfleet.contract.status import FleetStatus
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.dispatch import count_waiting, wake
+from speechfleet.scheduler.routing import PRIORITIES
+from speechfleet.store.connection import connect, reaching, without_secrets
+from speechfleet.store.directory import Directory, read_directory
+from speechfleet.store.presence import Presence
+from speechfleet.store.records import Order, Records
+from speechfleet.store.storage import Uploads
+
+#: A Celery signature, or a list of them.
+Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+class Fleet:
+    """A connection to a fleet, safe to share between threads.
+
+    With no `redis_url` here or in the settings, it joins the embedded fleet, and starts it if need be.
+    """
+
+    _role: Role = "jobs"
+
+    def __init__(self, redis_url: str | None = None, *, config: str | os.PathLike[str] | None = None) -> None:
+        settings = load_settings(config, **({"redis_url": redis_url} if redis_url else {}))
+        self._attachment: Attachment | None = None
+        if settings.redis_url:
+            self._url = settings.redis_url
+        else:
+            self._attachment = attach(settings, config, self._role)
+            self._url = self._attachment.redis_url
+        self._settings = settings.model_copy(update={"redis_url": self._url})
+        self._redis = connect(self._url, retries=4)
+        self._app = FleetApp(lambda: self._settings, results=False)
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs that were accepted stay accepted. An embedded fleet stops when its last user has closed."""
+        self._closed = True
+        self._redis.close()
+        self._app.close()
+        if self._attachment:
+            self._attachment.close()
+
+    def transcribe(
+        self,
+        audio: Audio,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        keywords: Sequence[str] | None = None,
+        translate: bool = False,
+        unit: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[Transcript]:
+        """Transcribe a path, a URL, bytes or a binary file. The audio is copied, so it may go once this returns."""
+        fields = unknown | {"audio": "not copied yet", "unit": unit, "metadata": metadata}
+        fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
+        return self._submit(TranscribeRequest, fields, priority, link, link_error, audio)
+
+    def call(
+        self,
+        unit: str,
+        payload: Any = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[CallResult]:
+        """Call a `function` unit with a JSON payload."""
+        fields = {"payload": payload, "unit": unit, "metadata": metadata, **unknown}
+        return self._submit(CallRequest, fields, priority, link, link_error)
+
+    def job(self, id: str) -> Job[Any]:
+        """The job with this id. Raises UnknownJob if there is none."""
+        job: Job[Any] = Job(id, self._records)
+        job.state  # noqa: B018
+        return job
+
+    def status(self) -> FleetStatus:
+        with self._reaching():
+            units = sorted(read_directory(self._redis, self._settings).units)
+            return FleetStatus(
+                queues=count_waiting(self._redis, units), workers=Presence(self._redis).workers()
+            )
+
+    def _submit(
+        self,
+        kind: type[Request],
+        fields: Mapping[str, Any],
+        priority: Priority,
+        link: Callbacks,
+        link_error: Callbacks,
+        audio: Audio | None = None,
+    ) -> Job[Any]:
+        job_id = str(uuid.uuid4())
+        with _refusing(), self._reaching():
+            request = kind.parse(fields)
+            if priority not in PRIORITIES:
+                raise FleetError(
+                    "invalid_request", f"priority must be high, normal or low, not {priority!r}."
+                )
+            directory = read_directory(self._redis, self._settings)
+            order = Order(
+                task=kind.task,
+                unit=_choose_unit(request, directory),
+                priority=priority,
+                fields=request.model_dump(exclude_defaults=True),
+                envelope={"callbacks": _signatures(link), "errbacks": _signatures(link_error)},
+            )
+            if "audio" in kind.model_fields:
+                order.upload = order.fields["audio"] = self._upload(job_id, audio, directory)
+            self._accept(job_id, order)
+        return Job(job_id, self._records)
+
+    def _upload(self, job_id: str, audio: Any, directory: Directory) -> str:
+        storage = directory.storage_url
+        if directory.published and storage.startswith("/") and not Path(storage).is_dir():
+            raise FleetUnreachable(
+                "storage_failed",
+                f"The workers keep audio in {storage}, which this machine doesn't have. "
+                "Mount it at that path, or give the workers a storage_url that both can reach.",
+            )
+        uploads = Uploads(self._redis)
+        with open_audio(audio) as (file, name):
+            url = uploads.place(storage, job_id, name)
+            try:
+                uploads.put(url, file, name)
+            except BaseException as error:
+                with suppress(FleetUnreachable), self._reaching():
+                    uploads.delete(url)
+                if isinstance(error, OSError):
+                    message = f"Can't copy {name} to {without_secrets(storage)}: {error.strerror or error}."
+                    raise FleetUnreachable("storage_failed", message) from error
+                raise
+        return url
+
+    def _accept(self, job_id: str, order: Order) -> None:
+        records = Records(self._redis)
+        try:
+            records.create(job_id, order)
+            wake(self._app, job_id, order)
+        except BaseException as error:
+            records.withdraw(job_id)
+            if order.upload:
+                Uploads(self._redis).delete(order.upload)
+            if isinstance(error, OperationalError):
+                raise FleetUnreachable("unreachable", f"Can't send the job: {error}") from error
+            raise
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        if self._closed:
+            raise FleetUnreachable(
+                "unreachable", "This Fleet is closed. Read results before leaving its block."
+            )
+        try:
+            with reaching(self._url):
+                yield
+        except FleetUnreachable as error:
+            if self._attachment and (failure := self._attachment.failure()):
+                raise failure from error
+            raise
+
+    @contextmanager
+    def _records(self) -> Iterator[Records]:
+        with self._reaching():
+            yield Records(self._redis)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except FleetUnreachable:
+        raise
+    except FleetError as error:
+        raise JobRefused(error.code, error.message) from None
+
+
+def _choose_unit(request: Request, directory: Directory) -> str:
+    wanted = request.unit or request.default_unit or ""
+    unit = find_unit(wanted, directory.units)
+    if unit is None:
+        hint = (
+            suggest(wanted, directory.units, 0.6) or f"; the fleet has {', '.join(sorted(directory.units))}."
+        )
+        raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
+    request.check_kind(unit, directory.units[unit])
+    return unit
+
+
+def _signatures(callbacks: Callbacks) -> list[dict[str, Any]]:
+    listed = [callbacks] if isinstance(callbacks, Mapping) else callbacks or []
+    if not isinstance(listed, Sequence) or not all(
+        isinstance(each, Mapping) and "task" in each for each in listed
+    ):
+        raise FleetError("invalid_request", "link and link_error take a Celery signature, or a list of them.")
+    return [dict(each) for each in listed]

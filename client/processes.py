@@ -1,0 +1,80 @@
+"""A process that the supervisor keeps running, and that can't outlive it."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+logger = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+#: A process that ends this soon, this many times running, will never start.
+_EARLY_SECONDS = 10
+_MAX_EARLY_ENDS = 3
+
+
+class StartFailure(Exception):
+    pass
+
+
+class Supervised:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        keep: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self._command = command
+        self._variables = dict(variables or {})
+        self._keep = keep
+        self._early_ends = 0
+        self._start()
+
+    def revive(self) -> None:
+        """Start it again if it has ended."""
+        if (status := self._process.poll()) is None:
+            return
+        self._signal_group(signal.SIGKILL)
+        self._early_ends = self._early_ends + 1 if time.monotonic() < self._started + _EARLY_SECONDS else 0
+        if self._early_ends >= _MAX_EARLY_ENDS:
+            raise StartFailure(f"{self.name} keeps ending, with status {status}")
+        logger.warning("%s ended with status %s, and starts again", self.name, status)
+        self._start()
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def end_by(self, deadline: float) -> None:
+        """Wait for it until `deadline`, then kill it and whatever it started."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        self._signal_group(signal.SIGKILL)
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._started = time.monotonic()
+        try:
+            self._process = subprocess.Popen(
+                self._command,
+                env=os.environ | self._variables,
+                pass_fds=self._keep,
+                process_group=0,
+                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            )
+        except OSError as error:
+            raise StartFailure(f"{self.name} can't start: {error}") from error
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,63 @@
+"""Finding a Redis server for the embedded fleet, or installing conda-forge's."""
+
+import asyncio
+import importlib.util
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from speechfleet.contract.errors import FleetUnreachable
+
+_PROGRAMS = ("redis-server", "valkey-server")
+_ADVICE = "Install redis-server, or set redis_url."
+
+
+def find_redis_server(data_dir: Path) -> str:
+    if on_path := next(filter(None, map(shutil.which, _PROGRAMS)), None):
+        return on_path
+    prefix = data_dir / "redis-server"
+    done = prefix / ".installed"
+    if not done.exists():
+        if importlib.util.find_spec("rattler") is None:
+            raise FleetUnreachable(
+                "unreachable",
+                "No redis_url is set, and this machine can't run a fleet of its own. "
+                "Set SPEECHFLEET_REDIS_URL, or install speechfleet with its `worker` extra.",
+            )
+        with FileLock(data_dir / "redis-server.lock"):
+            if not done.exists():
+                print(
+                    f"No redis-server on PATH: installing conda-forge's into {prefix}, once.", file=sys.stderr
+                )
+                shutil.rmtree(prefix, ignore_errors=True)
+                # In a process of its own: the caller may be inside an event loop, and rattler's threads outlive it.
+                installer = subprocess.run(
+                    [sys.executable, "-P", "-m", __name__, str(prefix)], capture_output=True, text=True
+                )
+                if not done.exists():
+                    reason = installer.stderr.strip().rpartition("\n")[2]
+                    raise FleetUnreachable("unreachable", f"Can't install Redis: {reason} {_ADVICE}")
+    return str(prefix / "bin" / "redis-server")
+
+
+async def _install(prefix: Path) -> None:
+    import rattler
+
+    cache = prefix / "downloads"
+    gateway = rattler.Gateway(cache_dir=cache)
+    records = await rattler.solve(
+        ["conda-forge"],
+        ["redis-server>=7"],
+        gateway=gateway,
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+    shutil.rmtree(cache)
+    (prefix / ".installed").touch()
+
+
+if __name__ == "__main__":
+    asyncio.run(_install(Path(sys.argv[1])))

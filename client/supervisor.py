@@ -1,0 +1,183 @@
+"""The process behind `up` and the embedded fleet. One runs for each `data_dir`, until its last user has gone."""
+
+import logging
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import redis
+
+from speechfleet.client import commands
+from speechfleet.client.embedded import Note, Reply, Role, log_path, send, settings_digest
+from speechfleet.client.processes import StartFailure, Supervised
+from speechfleet.contract.config import PREFIX, load_settings
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.settings import Settings
+from speechfleet.store.connection import connect, redis_url, socket_folder, without_secrets
+from speechfleet.store.directory import publish_directory
+from speechfleet.store.records import Records
+
+logger = logging.getLogger("speechfleet.supervisor")
+
+_CHECK_SECONDS = 0.5
+_REDIS_START_SECONDS = 60
+#: A job that is cut off keeps its record and runs again, so nobody need wait long for one.
+_WORKER_STOP_SECONDS = 2
+_REDIS_STOP_SECONDS = 20
+
+
+@dataclass
+class _User:
+    role: Role | None = None
+    unread: bytes = b""
+    tied: list[str] = field(default_factory=list)
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._redis = connect(redis_url(settings), retries=0)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._users: dict[socket.socket, _User] = {}
+        self._last_user: socket.socket | None = None
+        self._server: Supervised | None = None
+        self._processes: dict[str, Supervised] = {}
+
+    def run(self, redis_server: str, lock: int) -> None:
+        try:
+            self._accept()
+            self._start_redis(redis_server, lock)
+            while self._users:
+                for key, _ in self._selector.select(_CHECK_SECONDS):
+                    assert isinstance(key.fileobj, socket.socket)
+                    self._accept() if key.fileobj is self._listener else self._read(key.fileobj)
+                for process in filter(None, [self._server, *self._processes.values()]):
+                    process.revive()
+        except (StartFailure, OSError, redis.RedisError) as error:
+            logger.error("Stopping: %s", error)
+            for connection in self._users:
+                with suppress(OSError):
+                    send(connection, Reply(error=f"{error}; see {log_path(self._settings.data_dir)}."))
+        finally:
+            self._stop()
+
+    def _start_redis(self, program: str, lock: int) -> None:
+        settings = self._settings
+        if program:
+            folder = settings.data_dir / "redis"
+            folder.mkdir(exist_ok=True)
+            command = commands.redis_command(program, folder, socket_folder(settings.data_dir) / "redis.sock")
+            # It holds the lock too, so that no second server can ever open the same files.
+            self._server = Supervised("Redis", command, keep=[lock])
+        deadline = time.monotonic() + (_REDIS_START_SECONDS if program else 0)
+        while True:
+            try:
+                publish_directory(self._redis, settings, alone=bool(program))
+            except redis.ConnectionError as error:
+                if not self._server or time.monotonic() > deadline:
+                    raise StartFailure(
+                        f"no Redis at {without_secrets(redis_url(settings))}: {error}"
+                    ) from error
+                self._server.revive()
+                time.sleep(0.01)
+            else:
+                return
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        self._users[connection] = _User()
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def _read(self, connection: socket.socket) -> None:
+        user = self._users[connection]
+        try:
+            data = connection.recv(65_536)
+        except OSError:
+            data = b""
+        if not data:
+            self._part_with(connection)
+            return
+        *lines, user.unread = (user.unread + data).split(b"\n")
+        for note in map(Note.model_validate_json, lines):
+            if note.tie:
+                user.tied.append(note.tie)
+            if note.role:
+                user.role = note.role
+                self._provide()
+                greeting = Reply(
+                    redis_url=redis_url(self._settings),
+                    settings_digest=settings_digest(self._settings),
+                    lasting=bool(self._roles() & {"up", "worker"}),
+                )
+                with suppress(OSError):
+                    send(connection, greeting)
+
+    def _part_with(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        for job_id in self._users.pop(connection).tied:
+            with suppress(redis.RedisError):
+                Records(self._redis).cancel(job_id)
+        if self._users:
+            connection.close()
+            self._provide()
+        else:
+            # Left open until this process ends, which tells the user that nothing is left.
+            self._last_user = connection
+
+    def _roles(self) -> set[Role | None]:
+        return {user.role for user in self._users.values()}
+
+    def _provide(self) -> None:
+        """Start what the present users need."""
+        roles = self._roles()
+        if self._processes or not ("up" in roles or ("jobs" in roles and "worker" not in roles)):
+            return
+        for device in commands.worker_devices(self._settings.device):
+            name = socket.gethostname() + (
+                "" if device == self._settings.device else f"-{device.replace(':', '')}"
+            )
+            self._processes[name] = Supervised(
+                f"Worker {name}", commands.worker_command(name), {f"{PREFIX}DEVICE": device}
+            )
+
+    def _stop(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self._listener.close()
+        for processes, seconds in (
+            (list(self._processes.values()), _WORKER_STOP_SECONDS),
+            ([self._server] if self._server else [], _REDIS_STOP_SECONDS),
+        ):
+            deadline = time.monotonic() + seconds
+            for process in processes:
+                process.ask_to_stop()
+            for process in processes:
+                process.end_by(deadline)
+        folder = socket_folder(self._settings.data_dir)
+        for name in ("supervisor.sock", "redis.sock"):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def main() -> None:
+    listener, lock, redis_server = sys.argv[1:]
+    logging.basicConfig(format="[%(asctime)s: %(levelname)s/Supervisor] %(message)s", level=logging.INFO)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        supervisor = Supervisor(load_settings(), socket.socket(fileno=int(listener)))
+    except FleetError as error:
+        sys.exit(error.message)
+    supervisor.run(redis_server, int(lock))
+    # At once, so that the last user's connection closes only as this process ends.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

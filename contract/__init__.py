@@ -1,0 +1,32 @@
+"""Requests, results, errors and settings. The names exported here are public."""
+
+from speechfleet.contract.errors import (
+    FleetError,
+    FleetUnreachable,
+    JobCancelled,
+    JobFailed,
+    JobRefused,
+    SettingsError,
+    UnknownJob,
+    WaitTimeout,
+)
+from speechfleet.contract.results import CallResult, JobWarning, Segment, Transcript, Word
+from speechfleet.contract.status import FleetStatus, JobInfo
+
+__all__ = [
+    "CallResult",
+    "FleetError",
+    "FleetStatus",
+    "FleetUnreachable",
+    "JobCancelled",
+    "JobFailed",
+    "JobInfo",
+    "JobRefused",
+    "JobWarning",
+    "Segment",
+    "SettingsError",
+    "Transcript",
+    "UnknownJob",
+    "WaitTimeout",
+    "Word",
+]

@@ -1,0 +1,166 @@
+"""Gathering settings from the file, `.env` and the environment, and refusing what is misspelt."""
+
+import io
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic_settings
+from dotenv import dotenv_values
+from pydantic import BaseModel, ValidationError
+
+from speechfleet.contract.errors import SettingsError, explain
+from speechfleet.contract.names import find_unit, nearest
+from speechfleet.contract.settings import BUILT_IN_UNITS, Settings, UnitSettings
+from speechfleet.contract.text import decode_text, read_text
+
+PREFIX = "SPEECHFLEET_"
+CONFIG_VARIABLE = f"{PREFIX}CONFIG"
+_LISTS = ("input_roots", "gateway__api_keys")
+
+Table = dict[str, Any]
+
+
+class _Variables(pydantic_settings.BaseSettings, Settings):
+    model_config = pydantic_settings.SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__")
+
+
+def load_settings(config: str | os.PathLike[str] | None = None, **overrides: Any) -> Settings:
+    variables = _variables()
+    path = config_path(config)
+    variables.pop(CONFIG_VARIABLE, None)
+    table: Table = {}
+    if path:
+        table = _merge(table, _anchor(_from_file(path), path.parent))
+    table = _merge(table, _anchor(_from_variables(variables), Path.cwd()))
+    try:
+        return Settings.model_validate(table | overrides)
+    except ValidationError as error:
+        where = f"{path} or the {PREFIX} variables" if path else f"the {PREFIX} variables"
+        raise _refusal(f"{explain(error)} (in {where})") from None
+
+
+def config_path(config: str | os.PathLike[str] | None = None) -> Path | None:
+    """The settings file in force, if there is one."""
+    named = config or _variables().get(CONFIG_VARIABLE)
+    path = Path(named or "speechfleet.toml").expanduser().absolute()
+    return path if named or path.exists() else None
+
+
+def _refusal(message: str) -> SettingsError:
+    return SettingsError("invalid_settings", message)
+
+
+def _variables() -> dict[str, str]:
+    found: dict[str, str | None] = {}
+    dotenv = Path(".env")
+    try:
+        # The file is shared with other programs, so it is no business of ours unless it names us.
+        if dotenv.is_file() and PREFIX.encode() in (data := dotenv.read_bytes()).replace(b"\0", b"").upper():
+            found = dotenv_values(stream=io.StringIO(decode_text(data)))
+    except (OSError, ValueError) as error:
+        raise _refusal(f"Can't read {dotenv.absolute()}: {error}") from None
+    named = [*found.items(), *os.environ.items()]
+    return {name.upper(): value for name, value in named if name.upper().startswith(PREFIX) and value}
+
+
+def _from_file(path: Path) -> Table:
+    try:
+        table = tomllib.loads(read_text(path))
+    except OSError as error:
+        raise _refusal(f"Can't read the settings file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise _refusal(f"{path} is not valid TOML: {error}") from None
+    units = table.get("units")
+    known = list(_known_keys([]))
+    for key in _keys(table):
+        unit = key[1:2] if key[0] == "units" else ()
+        right = list(_known_keys(unit)) if unit else known
+        if key not in right:
+            raise _refusal(
+                f"{path} has an unknown key {'.'.join(key)!r}; did you mean {'.'.join(_nearest(key, right))!r}?"
+            )
+    for index, name in enumerate(names := list(units) if isinstance(units, dict) else []):
+        if twin := find_unit(name, names[:index]):
+            raise _refusal(f"{path} has two tables for one unit: {twin!r} and {name!r}.")
+    return table
+
+
+def _from_variables(variables: Mapping[str, str]) -> Table:
+    values = {}
+    for name, value in variables.items():
+        key = tuple(name.removeprefix(PREFIX).lower().split("__"))
+        units = key[1:2] if key[0] == "units" else ()
+        right = [*_known_keys(units or list(BUILT_IN_UNITS)), ("config",)]
+        if (key[:3] if key[2:3] == ("options",) else key) not in right:
+            meant = PREFIX + "__".join(_nearest(key, right)).upper().replace("-", "_")
+            raise _refusal(f"{name} is not a setting; did you mean {meant}?")
+        if "__".join(key) in _LISTS and not value.lstrip().startswith("["):
+            value = json.dumps([item.strip() for item in value.split(",") if item.strip()])
+        values[name.lower()] = value
+    source = pydantic_settings.EnvSettingsSource(_Variables)
+    source.env_vars = values
+    try:
+        return source()
+    except pydantic_settings.SettingsError as error:
+        raise _refusal(f"A {PREFIX} variable that sets a list or a table must be JSON: {error}") from None
+
+
+def _keys(table: Table, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Each table's path, before its keys' paths. A unit's options are the user's own."""
+    for name, value in table.items():
+        yield (key := (*above, name))
+        if isinstance(value, dict) and len(key) < (3 if key[0] == "units" else 2):
+            yield from _keys(value, key)
+
+
+def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...]]:
+    for name, field in Settings.model_fields.items():
+        yield (name,)
+        if isinstance(field.default, BaseModel):
+            yield from ((name, key) for key in type(field.default).model_fields)
+    for unit in units:
+        yield ("units", unit)
+        yield from (("units", unit, key) for key in UnitSettings.model_fields)
+
+
+def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """A neighbour with a like name; else the same name in another table; else the most alike of all."""
+    siblings = [each[-1] for each in known if each[:-1] == key[:-1]]
+    if name := nearest(key[-1], siblings, cutoff=0.75):
+        return (*key[:-1], name)
+    everywhere = [*known, *_known_keys(["asr"])]
+    if elsewhere := [each for each in everywhere if each[-1] == key[-1].lower()]:
+        return elsewhere[0]
+    return tuple(str(nearest(" ".join(key), (" ".join(each) for each in known))).split(" "))
+
+
+def _anchor(table: Table, folder: Path) -> Table:
+    """Make paths absolute, so that every process reads them alike."""
+
+    def absolute(location: Any) -> Any:
+        if not isinstance(location, str) or not location.strip() or "://" in location:
+            return location
+        return os.path.normpath(folder / os.path.expanduser(location))  # noqa: PTH111  (never raises)
+
+    table |= {key: absolute(table[key]) for key in ("data_dir", "storage_url") if key in table}
+    if isinstance(roots := table.get("input_roots"), list):
+        table["input_roots"] = [absolute(root) for root in roots]
+    for unit in units.values() if isinstance(units := table.get("units"), dict) else ():
+        model = unit.get("model") if isinstance(unit, dict) else None
+        if model and isinstance(model, str) and (model[0] in ".~" or Path(absolute(model)).is_dir()):
+            unit["model"] = absolute(model)
+    return table
+
+
+def _merge(under: Table, over: Table, *, units: bool = False, top: bool = True) -> Table:
+    merged = dict(under)
+    for name, value in over.items():
+        name = (find_unit(name, merged) or name) if units else name
+        if isinstance(value, dict) and isinstance(merged.get(name, {}), dict):
+            value = _merge(merged.get(name, {}), value, units=top and name == "units", top=False)
+        merged[name] = value
+    return merged

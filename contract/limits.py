@@ -1,0 +1,20 @@
+"""The stated limits on what a job may hold."""
+
+from speechfleet.contract.errors import FleetError
+
+MAX_AUDIO_BYTES = 5 * 10**9
+MAX_AUDIO_SECONDS = 24 * 3600
+MAX_PAYLOAD_BYTES = 16 * 2**20
+MAX_METADATA_BYTES = 16 * 2**10
+MAX_PROMPT_CHARACTERS = 10_000
+MAX_KEYWORDS = 1_000
+
+
+def check_audio_bytes(size: int, name: str) -> None:
+    if size > MAX_AUDIO_BYTES:
+        raise FleetError("too_large", f"{name} is over the limit of 5 GB. Split it, or compress it.")
+
+
+def check_audio_seconds(seconds: float, name: str) -> None:
+    if seconds > MAX_AUDIO_SECONDS:
+        raise FleetError("too_large", f"{name} is over the limit of 24 hours. Split it.")

@@ -1,0 +1,28 @@
+"""Comparing the names that people type."""
+
+import difflib
+from collections.abc import Iterable
+
+UNIT_NAME = r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*"
+
+
+def fold(unit: str) -> str:
+    """The one spelling under which a unit is looked up: variables can't hold `-` and ignore case."""
+    return unit.lower().replace("_", "-")
+
+
+def find_unit(name: str, units: Iterable[str]) -> str | None:
+    """The spelling that `units` has for `name`."""
+    return next((unit for unit in units if fold(unit) == fold(name)), None)
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
+    by_lower = {each.lower(): each for each in names}
+    matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(name: str, names: Iterable[str], cutoff: float = 0.0) -> str:
+    """The end of an error message that offers the nearest right name, if there is one."""
+    match = nearest(name, names, cutoff)
+    return f"; did you mean {match!r}?" if match else ""

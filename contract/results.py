@@ -1,0 +1,48 @@
+"""What a job gives back. Unknown fields are ignored, so an older client reads a newer worker's result."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
+
+
+class JobWarning(BaseModel):
+    """Something that a successful job did less than perfectly, and where in the recording."""
+
+    code: str
+    message: str
+    start: float | None = None
+    end: float | None = None
+
+
+class Result(BaseModel):
+    model: str = ""
+    warnings: list[JobWarning] = []
+
+
+class Word(BaseModel):
+    word: str
+    start: Seconds
+    end: Seconds
+    confidence: float | None = None
+    speaker: str | None = None
+
+
+class Segment(BaseModel):
+    start: Seconds
+    end: Seconds
+    text: str
+    speaker: str | None = None
+    words: list[Word] | None = []
+
+
+class Transcript(Result):
+    text: str
+    language: str | None = None
+    duration: Seconds = 0
+    segments: list[Segment]
+
+
+class CallResult(Result):
+    value: Any

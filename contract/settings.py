@@ -1,0 +1,210 @@
+"""Every setting, with its default."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
+from speechfleet.contract.sizes import Size, parse_size
+
+BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
+    "asr": {"kind": "whisper", "model": "openai/whisper-small"},
+    "asr-fast": {"kind": "whisper", "model": "openai/whisper-base"},
+    "asr-large": {"kind": "whisper", "model": "openai/whisper-large-v3-turbo"},
+}
+#: The keys of a unit's table that only some kinds read. The first is required.
+_KEYS_BY_KIND = {
+    "whisper": ("model", "revision", "engine", "window_seconds", "short_windows"),
+    "transformers": ("model", "revision", "window_seconds"),
+    "function": ("loader", "options", "time_limit_seconds"),
+}
+
+
+def _device(device: str) -> str:
+    device = device.strip().lower()
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise ValueError(f"{device!r} is not a device; use auto, cpu, cuda, cuda:1 or mps")
+    return device
+
+
+def _redis_url(url: str) -> str:
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018  (raises for a port that is no number)
+    except ValueError:
+        raise ValueError("is not a URL; in a password, write /, ? and # as %2F, %3F and %23") from None
+    if parts.scheme in ("unix", "redis+socket") and parts.path:
+        return url
+    if parts.scheme not in ("redis", "rediss") or not re.fullmatch(r"/?\d*", parts.path):
+        raise ValueError(
+            "must look like redis://host:6379/0, rediss://host:6380/0 or unix:///path/redis.sock"
+        )
+    return url
+
+
+Device = Annotated[str, AfterValidator(_device)]
+RedisUrl = Annotated[str, AfterValidator(_redis_url)]
+Count = Annotated[int, Field(ge=0)]
+Duration = Annotated[float, Field(ge=0, le=1e9)]
+SizeOrAuto = Annotated[
+    int | Literal["auto"], BeforeValidator(lambda value: value if value == "auto" else parse_size(value))
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ResidencySettings(Section):
+    coload: bool = True
+    idle_seconds: Duration = 180
+    sweep_seconds: Duration = 10
+    max_units: Count = 3
+    max_bytes: Size = 0
+    min_free_bytes: SizeOrAuto = "auto"
+
+
+class SpeakerCacheSettings(Section):
+    max_bytes: Size = 512 * 2**20
+
+
+class AdmissionSettings(Section):
+    enabled: bool = True
+    timeout_seconds: Duration = 30
+    max_active: Count = 0
+    max_backlog: Count = 0
+    max_preparing: Count = 0
+    max_ready: Count = 0
+    max_decoding: Count = 0
+    max_finalizing: Count = 0
+
+
+class ArbiterSettings(Section):
+    max_wait_seconds: Duration = 30
+    decode_burst: Count = 4
+    prepare_aging_ms: Duration = 10
+    finalize_aging_ms: Duration = 10
+
+
+class RetentionSettings(Section):
+    job_days: float = Field(default=7, ge=0, le=36_500)
+
+    @property
+    def job_seconds(self) -> int:
+        """Zero keeps jobs for ever."""
+        return max(1, round(self.job_days * 86_400)) if self.job_days else 0
+
+
+class GatewaySettings(Section):
+    host: str = "127.0.0.1"
+    port: int = Field(default=8470, ge=0, le=65_535)
+    api_keys: list[str] = Field(default=[], repr=False)
+
+
+class UnitSettings(Section):
+    kind: str
+    device: Device | None = None
+    pin: bool = False
+    min_warm: Count = 0
+    idle_seconds: Duration | None = None
+    when_full: Literal["wait", "cpu", "fail"] = "wait"
+
+    model: str = ""
+    revision: str | None = None
+    engine: Literal["auto", "onnxruntime", "ctranslate2"] = "auto"
+    window_seconds: float = Field(default=20, ge=5, le=30)
+    short_windows: bool | None = None
+
+    loader: str = ""
+    options: dict[str, Any] = Field(default={}, repr=False)
+    time_limit_seconds: Duration = 3600
+
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str) -> str:
+        if kind not in _KEYS_BY_KIND:
+            raise ValueError(
+                f"{kind!r} is not one of {', '.join(_KEYS_BY_KIND)}{suggest(kind, _KEYS_BY_KIND, 0.6)}"
+            )
+        return kind
+
+    @model_validator(mode="after")
+    def _fits_kind(self) -> Self:
+        own = _KEYS_BY_KIND[self.kind]
+        for key in sorted(self.model_fields_set):
+            if key not in own and any(key in keys for keys in _KEYS_BY_KIND.values()):
+                raise ValueError(f"a {self.kind} unit has no {key!r}")
+        if not getattr(self, own[0]):
+            raise ValueError(f"a {self.kind} unit needs a {own[0]!r}")
+        if self.loader and not re.fullmatch(r"[\w.]+:[\w.]+", self.loader):
+            raise ValueError(f"the loader must look like 'my_package.module:load', not {self.loader!r}")
+        if "device" in self.options:
+            raise ValueError("set 'device' on the unit itself, not in its options")
+        return self
+
+
+class Settings(Section):
+    redis_url: RedisUrl | None = Field(default=None, repr=False)
+    result_url: RedisUrl | None = Field(default=None, repr=False)
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("speechfleet"))
+    storage_url: str | None = None
+    device: Device = "auto"
+    threads: Count = 0
+    input_roots: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = []
+    residency: ResidencySettings = ResidencySettings()
+    speaker_cache: SpeakerCacheSettings = SpeakerCacheSettings()
+    admission: AdmissionSettings = AdmissionSettings()
+    arbiter: ArbiterSettings = ArbiterSettings()
+    retention: RetentionSettings = RetentionSettings()
+    gateway: GatewaySettings = GatewaySettings()
+    units: dict[str, UnitSettings] = Field(default={}, validate_default=True)
+
+    @field_validator("redis_url", "result_url", "storage_url", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and not value.strip() else value
+
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _not_blank(cls, value: Any) -> Any:
+        if isinstance(value, str) and not value.strip():
+            raise ValueError("is blank; name a folder, or leave it out")
+        return value
+
+    @field_validator("units", mode="before")
+    @classmethod
+    def _over_built_in(cls, tables: Any) -> Any:
+        if not isinstance(tables, dict):
+            return tables
+        units: dict[str, Any] = dict(BUILT_IN_UNITS)
+        for name, table in tables.items():
+            if not re.fullmatch(UNIT_NAME, name) or len(name) > 64:
+                raise ValueError(
+                    f"{name!r} is no unit name; use up to 64 letters and digits, joined by - or _"
+                )
+            built_in = find_unit(name, BUILT_IN_UNITS)
+            if built_in and isinstance(table, dict) and table.get("kind") != "function":
+                table = BUILT_IN_UNITS[built_in] | table
+            if isinstance(table, dict) and "kind" not in table:
+                hint = suggest(name, BUILT_IN_UNITS, 0.6) or f": {', '.join(_KEYS_BY_KIND)}"
+                raise ValueError(f"{name!r} is not a built-in unit, so it needs a kind{hint}")
+            units[built_in or name] = table
+        return units
+
+    @property
+    def storage(self) -> str:
+        return self.storage_url or str(self.data_dir / "storage")

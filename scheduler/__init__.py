@@ -1,0 +1,1 @@
+"""The Celery app, routing, and the messages that wake workers."""

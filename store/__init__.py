@@ -1,0 +1,1 @@
+"""Shared state: records, leases and presence in Redis; audio in storage."""

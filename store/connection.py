@@ -1,0 +1,106 @@
+"""Reaching Redis, and running our scripts on it."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import redis
+from redis.backoff import ExponentialWithJitterBackoff
+from redis.retry import Retry
+
+from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.settings import Settings
+
+FOR_EVER = -1
+#: A socket's whole path must fit in about 104 bytes, and ours also stands in URLs.
+_SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
+
+# redis-py types each reply as "this or an awaitable", which would need a cast at every call.
+Redis = Any
+
+
+def socket_folder(data_dir: Path) -> Path:
+    """The private folder for an embedded fleet's sockets."""
+    folder = data_dir.resolve() / "run"
+    if not _SOCKET_FOLDER.fullmatch(str(folder)):
+        # Not TMPDIR: every process that shares the data_dir must find the same place.
+        digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+        folder = Path(f"/tmp/speechfleet-{os.getuid()}-{digest}")
+    return folder
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(f"{folder} belongs to someone else")
+    folder.chmod(0o700)
+
+
+def redis_url(settings: Settings) -> str:
+    return settings.redis_url or f"unix://{socket_folder(settings.data_dir)}/redis.sock"
+
+
+def celery_url(url: str) -> str:
+    """Celery and redis-py spell a Unix socket, and its database, differently."""
+    if url.startswith("unix:"):
+        return re.sub(r"(?<=[?&])db=", "virtual_host=", url.replace("unix:", "redis+socket:", 1))
+    if url.startswith("rediss:") and "ssl_cert_reqs=" not in url:
+        # Unless told, kombu checks no certificate, and the result backend refuses to start.
+        return f"{url}{'&' if '?' in url else '?'}ssl_cert_reqs=required"
+    return url
+
+
+def plain_url(url: str) -> str:
+    return re.sub(r"(?<=[?&])virtual_host=", "db=", re.sub(r"^redis\+socket:", "unix:", url))
+
+
+def without_secrets(url: str) -> str:
+    """A URL fit for a message: no user, password or query."""
+    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if "://" in url else url
+
+
+def connect(url: str, retries: int) -> Redis:
+    return redis.Redis.from_url(
+        plain_url(url),
+        decode_responses=True,
+        protocol=2,
+        socket_timeout=10,
+        socket_connect_timeout=2,
+        max_connections=2**16,
+        retry=Retry(ExponentialWithJitterBackoff(base=0.1, cap=1), retries),
+    )
+
+
+@contextmanager
+def reaching(url: str) -> Iterator[None]:
+    """Turn Redis's errors into ours."""
+    try:
+        yield
+    except redis.RedisError as error:
+        raise FleetUnreachable(
+            "unreachable",
+            f"Can't use Redis at {without_secrets(url)}: {error} Check redis_url, and that it runs.",
+        ) from error
+
+
+def run_script(client: Redis, name: str, keys: Sequence[str], *args: str | float) -> Any:
+    source, digest = _script(name)
+    try:
+        return client.evalsha(digest, len(keys), *keys, *args)
+    except redis.exceptions.NoScriptError:
+        return client.eval(source, len(keys), *keys, *args)
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files("speechfleet.store") / "lua"
+    source = "\n".join((folder / f"{part}.lua").read_text() for part in ("_shared", name))
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

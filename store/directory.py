@@ -1,0 +1,41 @@
+"""What workers publish about the fleet, so that a producer needs nothing but `redis_url`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from speechfleet.contract.names import find_unit
+from speechfleet.contract.settings import Settings
+from speechfleet.store import keys
+from speechfleet.store.connection import Redis
+
+#: It outlasts the workers, since jobs are accepted while none runs.
+_KEEP_SECONDS = 90 * 86_400
+
+
+@dataclass(frozen=True)
+class Directory:
+    #: Each unit's kind.
+    units: dict[str, str]
+    storage_url: str
+    published: bool
+
+
+def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) -> None:
+    """`alone` says that these settings are the whole fleet's, so any other units are gone."""
+    if settings.storage.startswith("/"):
+        # A client takes a missing folder to mean that it is on another machine.
+        Path(settings.storage).mkdir(parents=True, exist_ok=True)
+    with redis.pipeline() as batch:
+        if alone:
+            batch.delete(keys.UNITS)
+        batch.hset(keys.UNITS, mapping={name: unit.kind for name, unit in settings.units.items()})
+        batch.expire(keys.UNITS, _KEEP_SECONDS)
+        batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
+        batch.execute()
+
+
+def read_directory(redis: Redis, own: Settings) -> Directory:
+    """What is published, and `own` settings where nothing is."""
+    units, storage_url = redis.pipeline(transaction=False).hgetall(keys.UNITS).get(keys.STORAGE_URL).execute()
+    unpublished = {name: unit.kind for name, unit in own.units.items() if not find_unit(name, units)}
+    return Directory(units | unpublished, storage_url or own.storage, published=storage_url is not None)

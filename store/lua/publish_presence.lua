@@ -1,0 +1,8 @@
+-- KEYS: workers, presence
+-- ARGV: worker id, seconds to last, the presence as JSON
+local time = now()
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', time)
+redis.call('ZADD', KEYS[1], time + ARGV[2], ARGV[1])
+redis.call('EXPIRE', KEYS[1], ARGV[2])
+redis.call('HSET', KEYS[2], 'worker', ARGV[3])
+redis.call('EXPIRE', KEYS[2], ARGV[2])

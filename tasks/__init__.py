@@ -1,0 +1,52 @@
+"""The Celery app that workers run, and its tasks: `celery -A speechfleet.tasks worker`."""
+
+import pkgutil
+from typing import Any, NoReturn
+
+from celery import Task, signals
+from celery.exceptions import Ignore
+
+from speechfleet.contract.config import load_settings
+from speechfleet.contract.requests import REQUESTS
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.store.connection import connect, redis_url
+from speechfleet.store.records import Records
+from speechfleet.worker.boot import DiscreetRequest, FleetStep, executor, is_fleet_worker
+
+
+class _WorkerApp(FleetApp):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A child that is spawned imports this app, with its tasks."""
+        return pkgutil.resolve_name, (f"{__name__}:app",)
+
+
+class _JobTask(Task):  # type: ignore[misc]
+    Request = DiscreetRequest
+    typing = False
+
+    def run(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        executor(app).handle(self.name, self.request)
+        # The outcome has been published from the record, so Celery must publish none.
+        raise Ignore
+
+
+app = _WorkerApp(load_settings)
+app.steps["worker"].add(FleetStep)
+for _name in REQUESTS:
+    app.register_task(type(_name, (_JobTask,), {"name": _name})())
+
+
+def _start_child(**_: Any) -> None:
+    if is_fleet_worker():
+        executor(app)
+
+
+def _end_revoked(sender: Any, request: Any, **_: Any) -> None:
+    """Celery drops the message of a revoked or expired job, and its record must not wait for ever."""
+    if isinstance(sender, _JobTask):
+        with connect(redis_url(app.settings), retries=3) as redis:
+            Records(redis).abandon(request.id, app.settings.retention.job_seconds)
+
+
+signals.worker_process_init.connect(_start_child)
+signals.task_revoked.connect(_end_revoked)

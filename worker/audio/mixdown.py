@@ -1,0 +1,33 @@
+"""Any number of channels to one, without losing the speech."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from speechfleet.worker.audio.samples import Samples
+
+_BESIDE_CENTRE = 0.3
+_CLEAR_CORRELATION = 0.3
+
+
+class Mixdown:
+    """A weighted mean, in which a channel wired the wrong way round is turned back so that it can't cancel."""
+
+    def __init__(self, channels: Sequence[str]) -> None:
+        surround = len(channels) > 3 and "FC" in channels
+        weights = [_BESIDE_CENTRE if surround and name != "FC" else 1.0 for name in channels]
+        self._weights = np.array(weights, np.float32) / np.float32(sum(weights))
+        self._signs = np.ones(len(channels), np.float32)
+
+    def __call__(self, frames: Samples) -> Samples:
+        """Mix `frames`, which has a column for each channel."""
+        if frames.shape[1] == 1:
+            return frames[:, 0]
+        centred = frames - frames.mean(axis=0, dtype=np.float64)
+        energy = np.einsum("nc,nc->c", centred, centred)
+        loudest = int(energy.argmax())
+        shared = np.einsum("nc,n->c", centred, centred[:, loudest])
+        clear = np.abs(shared) > _CLEAR_CORRELATION * np.sqrt(energy * energy[loudest])
+        self._signs[clear] = np.sign(shared[clear]) * self._signs[loudest]
+        mixed: Samples = np.einsum("nc,c->n", frames, self._weights * self._signs)
+        return mixed

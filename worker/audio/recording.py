@@ -1,0 +1,190 @@
+"""Decoding a recording as a stream, with every sample at its true time."""
+
+from collections.abc import Iterator
+
+import av
+import numpy as np
+
+from speechfleet.contract.limits import check_audio_seconds
+from speechfleet.contract.results import JobWarning
+from speechfleet.worker.audio.container import Media, bad_audio, open_media
+from speechfleet.worker.audio.mixdown import Mixdown
+from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.source import Source
+
+_RUN_SECONDS = 8
+#: Timestamps wander by less than this without anything being missing.
+_JITTER_SECONDS = 0.05
+#: In a broadcast stream, a longer jump is a new clock and not a pause.
+_CLOCK_JUMP_SECONDS = 10
+_BROADCAST = frozenset({"mpeg", "mpegts"})
+_MISSING_END_SECONDS = 0.5
+_MAX_READ_ERRORS = 100
+_MAX_WARNINGS = 100
+#: FFmpeg invents the timestamps of these formats, and gets them wrong when the sample rate changes.
+_UNTIMED = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"})
+#: Their frames are numbered without gaps, so a gap is lost sound and not a pause in recording.
+_GAPLESS = frozenset({"flac", "ogg"})
+_AMR_SILENCE_BYTES = 7
+
+
+class Recording:
+    """Iterate once for the samples. Sound that is missing becomes silence, so later times stay right."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._damage: list[list[float]] = []
+        self._clock = 0.0
+        self._emitted = 0
+
+    @property
+    def seconds(self) -> float:
+        """How much has been read."""
+        return self._emitted / RATE
+
+    @property
+    def warnings(self) -> list[JobWarning]:
+        return [
+            JobWarning(
+                code="damaged_audio",
+                message=f"The sound from {start:.2f} s to {end:.2f} s is damaged or missing, and was skipped.",
+                start=round(start, 3),
+                end=round(end, 3),
+            )
+            for start, end in self._damage
+        ]
+
+    def __iter__(self) -> Iterator[Samples]:
+        with open_media(self._source) as media:
+            for run in self._convert(self._decode(media)):
+                self._emitted += len(run)
+                check_audio_seconds(self.seconds, self._source.name)
+                yield run
+
+    def _decode(self, media: Media) -> Iterator[av.AudioFrame | float]:
+        """Frames, and between them the seconds of silence that keep the next frame on time."""
+        container = media.container
+        name = container.format.name
+        jumps = name in _BROADCAST
+        # A video's clock starts with its first stream, which may be the picture.
+        origin = (container.start_time or 0) / av.time_base if _has_picture(media) else None
+        heard = False
+        good_bytes, good_seconds = 0, 0.0
+        for packet in self._packets(media):
+            try:
+                frames = media.stream.decode(packet)
+            except av.FFmpegError:
+                lost = float((packet.duration or 0) * (packet.time_base or 0))
+                if name in _UNTIMED and name != "amr" and good_bytes:
+                    # The parser hands over a whole damaged stretch as one packet.
+                    lost = packet.size * good_seconds / good_bytes
+                yield self._skip(lost, damaged=not _is_amr_silence(media, packet))
+                continue
+            good_bytes += packet.size
+            for frame in frames:
+                if frame.pts is not None and frame.time is not None and name not in _UNTIMED:
+                    origin = frame.time - self._clock if origin is None else origin
+                    gap = frame.time - origin - self._clock
+                    if gap < -1 or (jumps and heard and gap > _CLOCK_JUMP_SECONDS):
+                        origin += gap
+                    elif gap > _JITTER_SECONDS:
+                        yield self._skip(gap, damaged=heard and name in _GAPLESS)
+                heard = True
+                self._clock += frame.samples / frame.sample_rate
+                good_seconds += frame.samples / frame.sample_rate
+                yield frame
+        if not heard and (self._damage or not self._clock):
+            raise bad_audio(self._source.name, "holds no sound that can be decoded.")
+        if (media.promised_seconds or 0) > self._clock + _MISSING_END_SECONDS:
+            self._note_damage(self._clock, media.promised_seconds or 0)
+
+    def _packets(self, media: Media) -> Iterator["av.Packet[av.AudioStream]"]:
+        for _ in range(_MAX_READ_ERRORS):
+            try:
+                yield from media.container.demux(media.stream)
+            except av.FFmpegError:
+                self._note_damage(self._clock, self._clock)
+            except IndexError:
+                continue  # PyAV trips over a stream that first appears in the middle of a broadcast.
+            else:
+                return
+        self._note_damage(self._clock, max(self._clock, media.seconds or 0))
+
+    def _skip(self, seconds: float, *, damaged: bool) -> float:
+        check_audio_seconds(self._clock + seconds, self._source.name)
+        if damaged:
+            self._note_damage(self._clock, self._clock + seconds)
+        self._clock += seconds
+        return seconds
+
+    def _note_damage(self, start: float, end: float) -> None:
+        last = self._damage[-1] if self._damage else None
+        if last and (start - last[1] < 1 or len(self._damage) >= _MAX_WARNINGS):
+            last[:] = min(last[0], start), max(last[1], end)
+        else:
+            self._damage.append([start, end])
+
+    def _convert(self, decoded: Iterator[av.AudioFrame | float]) -> Iterator[Samples]:
+        converter: _Converter | None = None
+        for item in decoded:
+            if converter and (isinstance(item, float) or not converter.takes(item)):
+                yield from self._mix(converter, converter.finish())
+                converter = None
+            if isinstance(item, float):
+                count = round(self._clock * RATE) - self._emitted
+                for start in range(0, count, _RUN_SECONDS * RATE):
+                    yield np.zeros(min(_RUN_SECONDS * RATE, count - start), np.float32)
+            else:
+                converter = converter or _Converter(item)
+                yield from self._mix(converter, converter.add(item))
+        if converter:
+            yield from self._mix(converter, converter.finish())
+
+    def _mix(self, converter: "_Converter", resampled: list[av.AudioFrame]) -> Iterator[Samples]:
+        for frame in resampled:
+            frames = frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
+            sound = np.abs(frames) < 1e15  # False for NaN too.
+            if not sound.all():
+                rows = np.flatnonzero(~sound.all(axis=1)) / RATE + self.seconds
+                self._note_damage(float(rows[0]), float(rows[-1]))
+                frames = np.where(sound, frames, np.float32(0))
+            yield converter.mixdown(frames)
+
+
+class _Converter:
+    """Resamples frames of one shape. It gathers them first, since each call costs more than a frame's work."""
+
+    def __init__(self, first: av.AudioFrame) -> None:
+        self._shape = _shape(first)
+        self._gathered = av.AudioFifo()
+        self._resampler = av.AudioResampler("flt", first.layout, RATE)
+        self.mixdown = Mixdown([channel.name for channel in first.layout.channels])
+
+    def takes(self, frame: av.AudioFrame) -> bool:
+        return _shape(frame) == self._shape
+
+    def add(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
+        frame.pts = None
+        self._gathered.write(frame)
+        return self._drain() if self._gathered.samples >= _RUN_SECONDS * frame.sample_rate else []
+
+    def finish(self) -> list[av.AudioFrame]:
+        return self._drain() + self._resampler.resample(None)
+
+    def _drain(self) -> list[av.AudioFrame]:
+        frame = self._gathered.read()
+        return self._resampler.resample(frame) if frame else []
+
+
+def _shape(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _has_picture(media: Media) -> bool:
+    cover = av.stream.Disposition.attached_pic
+    return any(not stream.disposition & cover for stream in media.container.streams.video)
+
+
+def _is_amr_silence(media: Media, packet: "av.Packet[av.AudioStream]") -> bool:
+    """Phones send these short frames in pauses, and FFmpeg refuses them."""
+    return media.stream.codec_context.name.startswith("amr") and packet.size <= _AMR_SILENCE_BYTES

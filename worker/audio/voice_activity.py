@@ -1,0 +1,38 @@
+"""How likely each 32 ms of audio is to be speech, by the Silero model."""
+
+from collections.abc import Iterable, Iterator
+from importlib.metadata import distribution
+
+import numpy as np
+import onnxruntime
+
+from speechfleet.worker.audio.samples import Samples, in_blocks, level
+
+FRAME = 512
+_CONTEXT = 64
+_BLOCK_FRAMES = 256
+
+
+class VoiceActivity:
+    def __init__(self) -> None:
+        # Importing the package would import torch, which takes longer than a short job.
+        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self._session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+
+    def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
+        """Blocks of the samples, each with a chance of speech for every frame."""
+        hidden = cell = np.zeros((1, 1, 128), np.float32)
+        context = np.zeros(_CONTEXT, np.float32)
+        for block in in_blocks(runs, _BLOCK_FRAMES * FRAME):
+            padded = np.concatenate([context, level(block), np.zeros(-len(block) % FRAME, np.float32)])
+            context = padded[-_CONTEXT:]
+            if not block.any():
+                yield block, np.zeros(len(padded) // FRAME, np.float32)
+                continue
+            frames = np.lib.stride_tricks.sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME]
+            chances, hidden, cell = self._session.run(
+                ["speech_probs", "hn", "cn"], {"input": np.ascontiguousarray(frames), "h": hidden, "c": cell}
+            )
+            yield block, chances.reshape(-1)

@@ -1,0 +1,131 @@
+"""Cutting a stream of audio, at its pauses, into windows that hold speech."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.audio.voice_activity import FRAME
+
+FRAME_SECONDS = FRAME / RATE
+#: A stretch above the low chance is speech if it reaches the high one.
+_LOW, _HIGH = 0.2, 0.5
+_MIN_SPEECH_FRAMES = 3
+_PAD_FRAMES = 18
+#: Whisper invents words in long silences, and encoding them is wasted work.
+_LONG_PAUSE_FRAMES = 125
+_REPORT_SILENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Window:
+    """Samples from `start` seconds on, with each frame's chance of speech."""
+
+    start: float
+    samples: Samples
+    chances: Samples
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / RATE
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+    @property
+    def speech(self) -> list[tuple[float, float]]:
+        """The stretches of speech, in seconds from the start of the recording."""
+        times = np.minimum(self.start + _speech_runs(self.chances) * FRAME_SECONDS, self.end)
+        return [(start, end) for start, end in times.tolist()]
+
+    def speech_seconds(self, start: float = 0, end: float = float("inf")) -> float:
+        return sum(max(0.0, min(end, last) - max(start, first)) for first, last in self.speech)
+
+    def frames(self, first: int, last: int | None = None) -> "Window":
+        samples = self.samples[first * FRAME : None if last is None else last * FRAME]
+        return Window(self.start + first * FRAME_SECONDS, samples, self.chances[first:last])
+
+    def trimmed(self) -> "Window":
+        """Without the silence at either end. Empty if it holds no speech."""
+        runs = _speech_runs(self.chances)
+        if not len(runs):
+            return self.frames(0, 0)
+        return self.frames(max(0, int(runs[0, 0]) - _PAD_FRAMES), int(runs[-1, 1]) + _PAD_FRAMES)
+
+    def split(self, earliest: float, latest: float) -> tuple["Window", "Window"]:
+        """The two sides of the clearest pause between these times in the recording."""
+        first, last = (max(0, round((time - self.start) / FRAME_SECONDS)) for time in (earliest, latest))
+        cut = _clearest_pause(self, first, last)
+        return self.frames(0, cut), self.frames(cut)
+
+
+def cut_windows(blocks: Iterable[tuple[Samples, Samples]], max_seconds: float) -> Iterator[Window]:
+    """Windows of up to `max_seconds`. A long silence gives an empty one now and then, to show progress."""
+    longest = int(max_seconds / FRAME_SECONDS)
+    held = Window(0.0, np.zeros(0, np.float32), np.zeros(0, np.float32))
+    reported = 0.0
+    for samples, chances in blocks:
+        held = Window(
+            held.start, np.concatenate([held.samples, samples]), np.concatenate([held.chances, chances])
+        )
+        while len((held := _from_first_speech(held)).chances) > longest + _LONG_PAUSE_FRAMES:
+            window, held = _take(held, longest)
+            reported = window.end
+            if len(window.samples):
+                yield window
+        if held.start > reported + _REPORT_SILENCE_SECONDS:
+            reported = held.start
+            yield held.frames(0, 0)
+    while len((held := held.trimmed()).samples):
+        window, held = _take(held, longest)
+        if len(window.samples):
+            yield window
+
+
+def _take(held: Window, longest: int) -> tuple[Window, Window]:
+    runs = _speech_runs(held.chances)
+    count = len(held.chances)
+    pauses = np.append(runs[1:, 0], count) - runs[:, 1]
+    before_long_pause = runs[pauses >= _LONG_PAUSE_FRAMES, 1] + _PAD_FRAMES
+    if len(before_long_pause) and before_long_pause[0] <= longest:
+        cut = int(before_long_pause[0])
+    elif count <= longest:
+        cut = count
+    else:
+        # Leave the last window enough to be understood.
+        cut = _clearest_pause(held, longest // 2, min(longest, count - longest // 5))
+    return held.frames(0, cut).trimmed(), held.frames(cut)
+
+
+def _from_first_speech(held: Window) -> Window:
+    runs = _speech_runs(held.chances)
+    # With no speech yet, keep the end: it may prove to be the start of a word.
+    first = int(runs[0, 0]) if len(runs) else len(held.chances) - 2 * _PAD_FRAMES
+    return held.frames(max(0, first - _PAD_FRAMES))
+
+
+def _speech_runs(chances: Samples) -> NDArray[np.intp]:
+    """A row of first and past-the-last frame for each stretch of speech."""
+    runs = np.flatnonzero(np.diff(chances > _LOW, prepend=False, append=False)).reshape(-1, 2)
+    sure = np.concatenate([[0], np.cumsum(chances > _HIGH)])
+    speech: NDArray[np.intp] = runs[sure[runs[:, 1]] - sure[runs[:, 0]] >= _MIN_SPEECH_FRAMES]
+    return speech
+
+
+def _clearest_pause(window: Window, first: int, last: int) -> int:
+    """The frame in the middle of the widest pause. In unbroken speech, the quietest moment."""
+    count = len(window.chances)
+    last = max(1, min(last, count - 1))
+    first = max(1, min(first, last))
+    frames = np.pad(window.samples, (0, count * FRAME - len(window.samples))).reshape(count, FRAME)
+    loudness = frames.astype(np.float64).std(axis=1)
+    cost = window.chances + 0.1 * np.minimum(loudness / (np.median(loudness) + 1e-12), 2)
+    # The narrow kernel keeps the cut off a word, and the wide one prefers the longer pause.
+    score = sum(
+        np.convolve(np.pad(cost, reach, constant_values=1), np.ones(2 * reach + 1), "valid") / (2 * reach + 1)
+        for reach in (1, 4, 12)
+    )
+    return first + int(np.argmin(np.asarray(score)[first : last + 1]))

@@ -1,0 +1,155 @@
+"""A job's way through a worker's child: record, lease, run, commit, publish."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from celery.app.task import Context
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.requests import REQUESTS, TranscribeRequest
+from speechfleet.contract.results import Result
+from speechfleet.contract.status import ENDED
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.dispatch import PART_HEADER, wake
+from speechfleet.scheduler.routing import read_queue_name
+from speechfleet.store.connection import FOR_EVER, connect, redis_url
+from speechfleet.store.directory import read_directory
+from speechfleet.store.leases import Lease, Leases
+from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.records import Order, Record, Records
+from speechfleet.store.storage import Uploads
+from speechfleet.worker import runner
+from speechfleet.worker.failures import job_error
+from speechfleet.worker.inputs import open_input
+from speechfleet.worker.outcomes import ENVELOPE, Outcomes
+from speechfleet.worker.residents import ResidentUnits
+from speechfleet.worker.source import Source
+from speechfleet.worker.units.base import Output
+
+logger = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(self, app: FleetApp, worker: Identity) -> None:
+        self._app = app
+        self._settings = app.settings
+        self._worker = worker
+        # Work that is done is worth waiting out any outage for.
+        self._redis = connect(redis_url(app.settings), FOR_EVER)
+        self._records = Records(self._redis)
+        self._leases = Leases(self._redis)
+        self._outcomes = Outcomes(app, worker.hostname)
+        self.residents = ResidentUnits(app.settings, worker, Presence(self._redis))
+
+    def handle(self, task: str, message: Context) -> None:
+        """Do what a message wakes us for, if that still needs doing and nobody else is at it."""
+        part = (message.headers or {}).get(PART_HEADER)
+        if part is None and not self._accept(task, message):
+            return
+        lease = Lease(
+            job_id=message.id,
+            part=part or 0,
+            token=uuid.uuid4().hex,
+            worker_id=self._worker.id,
+            pid=os.getpid(),
+        )
+        record = self._leases.claim(lease, self._worker.name)
+        if isinstance(record, str):
+            return
+        try:
+            if record.info.state in ENDED or self._run(lease, record.order):
+                self._publish(lease)
+        except BaseException:
+            self._leases.give_up(lease)
+            raise
+
+    def _accept(self, task: str, message: Context) -> bool:
+        """Give a bare producer's job its record. False if it names another worker's unit, and was sent there."""
+        queue_unit, priority = read_queue_name(message.delivery_info.get("routing_key") or "") or (
+            "",
+            "normal",
+        )
+        named = message.kwargs.get("unit")
+        unit = named if named and isinstance(named, str) else queue_unit or REQUESTS[task].default_unit or ""
+        served = find_unit(unit, self._worker.units)
+        elsewhere = None if served else find_unit(unit, read_directory(self._redis, self._settings).units)
+        order = Order(
+            task=task,
+            unit=served or elsewhere or unit[:64],
+            priority=priority,
+            fields=message.kwargs,
+            previous=list(message.args),
+            envelope={name: value for name in ENVELOPE if (value := message.get(name)) is not None},
+        )
+        self._records.create(message.id, order)
+        if elsewhere:
+            wake(self._app, message.id, order)
+        return not elsewhere
+
+    def _run(self, lease: Lease, order: Order) -> bool:
+        """Run the job and commit its outcome. False if another worker has taken it over."""
+        try:
+            outcome = self._attempt(lease, order)
+        except Exception as error:
+            outcome = error
+        ending = job_error(lease.job_id, outcome) if isinstance(outcome, Exception) else outcome
+        if self._leases.commit(lease, ending) is None:
+            logger.warning(
+                "Job %s was taken over by another worker, so this outcome is dropped", lease.job_id
+            )
+            self._leases.give_up(lease)
+            return False
+        return True
+
+    def _attempt(self, lease: Lease, order: Order) -> Result | Exception:
+        request = REQUESTS[order.task].parse(order.fields, order.previous)
+        units = self._settings.units
+        name = find_unit(order.unit, self._worker.units)
+        if name is None:
+            raise FleetError("unknown_unit", f"There is no unit {order.unit!r}{suggest(order.unit, units)}")
+        request.check_kind(name, units[name].kind)
+        with ExitStack() as stack:
+            source = self._open(stack, request.audio) if isinstance(request, TranscribeRequest) else None
+            unit = stack.enter_context(self.residents.use(name, partial(self._leases.announce, lease)))
+            if limit := unit.time_limit:
+                self._leases.update(
+                    lease.model_copy(update={"deadline": time.monotonic() + limit, "time_limit": limit})
+                )
+                stack.callback(self._leases.update, lease)
+            ((_, outcome),) = runner.run(unit, [runner.Work(request, source, partial(self._report, lease))])
+            return outcome
+
+    def _open(self, stack: ExitStack, audio: str) -> Source:
+        """Bad audio is refused here, before a model is loaded or downloaded for it."""
+        from speechfleet.worker.audio.container import measure
+
+        source = stack.enter_context(open_input(audio, [*self._settings.input_roots, self._settings.storage]))
+        return replace(source, seconds=measure(source))
+
+    def _report(self, lease: Lease, first: int, outputs: Sequence[Output[Any]]) -> bool:
+        return self._leases.report(
+            lease, outputs[-1].progress, first, [output.segments for output in outputs]
+        )
+
+    def _publish(self, lease: Lease) -> None:
+        record: Record | None = self._records.get(lease.job_id)
+        if record is None:
+            self._leases.give_up(lease)
+            return
+        job, upload = record.info, record.order.upload
+        if upload and job.state == "succeeded":
+            Uploads(self._redis).delete(upload)
+            upload = None
+        self._outcomes.publish(job, record.order.envelope)
+        self._leases.release(lease, self._settings.retention.job_seconds, upload)
+        logger.info(
+            "Job %s on %s %s%s", job.id, job.unit, job.state, f": {job.error.code}" if job.error else ""
+        )

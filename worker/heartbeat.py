@@ -1,0 +1,100 @@
+"""What a worker's parent does while its child works: stay present, renew leases, and recover lost jobs."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from speechfleet.contract.status import JobError
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.dispatch import recover
+from speechfleet.store.connection import connect, redis_url
+from speechfleet.store.directory import publish_directory
+from speechfleet.store.leases import Lease, Leases
+from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.storage import Uploads
+
+logger = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 2
+_CHORES_SECONDS = 30
+
+
+class Heartbeat:
+    """It has threads of its own, because Celery's timer stops while Celery reconnects or shuts down."""
+
+    def __init__(self, app: FleetApp, worker: Identity) -> None:
+        self._app = app
+        self._worker = worker
+        self._redis = connect(redis_url(app.settings), retries=1)
+        self._leases = Leases(self._redis)
+        self._presence = Presence(self._redis)
+        self._stopping = threading.Event()
+        # Apart, so that slow storage or a slow send never holds up a renewal.
+        self._threads = [
+            threading.Thread(target=self._repeat, args=duty, daemon=True)
+            for duty in (
+                (self._beat, _BEAT_SECONDS),
+                (self._recover, _BEAT_SECONDS),
+                (self._chores, _CHORES_SECONDS),
+            )
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._threads[0].join(_BEAT_SECONDS)
+        self._try(lambda: self._presence.withdraw(self._worker.id))
+
+    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
+        while not self._stopping.is_set():
+            self._stopping.wait(seconds if self._try(duty) else _BEAT_SECONDS)
+
+    def _try(self, duty: Callable[[], None]) -> bool:
+        try:
+            duty()
+        except Exception as error:
+            logger.warning("The heartbeat failed, and will try again: %r", error)
+            return False
+        return True
+
+    def _beat(self) -> None:
+        for lease in self._leases.held_by(self._worker.id):
+            if not _is_running(lease.pid):
+                self._leases.give_up(lease)
+            elif lease.deadline and time.monotonic() > lease.deadline:
+                self._end_overdue(lease)
+            else:
+                self._leases.renew(lease)
+        self._presence.publish(self._worker)
+
+    def _end_overdue(self, lease: Lease) -> None:
+        """Celery's own time limit would publish a second outcome. The next child publishes this one."""
+        message = f"The job ran past its unit's time_limit_seconds of {lease.time_limit:g}."
+        self._leases.commit(lease, JobError(code="timeout", message=message))
+        if lease.pid != os.getpid():
+            with suppress(ProcessLookupError):
+                os.kill(lease.pid, signal.SIGKILL)
+        self._leases.give_up(lease)
+
+    def _recover(self) -> None:
+        recover(self._app, self._redis)
+
+    def _chores(self) -> None:
+        publish_directory(self._redis, self._app.settings)
+        Uploads(self._redis).delete_due()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,90 @@
+"""Opening a job's audio, but only where the settings allow a job to look."""
+
+import os
+import stat
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import check_audio_bytes
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.storage import filesystem
+from speechfleet.store.transfer import copy_audio, is_http, local_path, open_http, reading, url_name
+from speechfleet.worker.source import Source
+
+
+@contextmanager
+def open_input(location: str, roots: Sequence[str]) -> Iterator[Source]:
+    """`roots` are the folders and URL prefixes that `location` must lie in."""
+    with ExitStack() as stack:
+        with reading(location):
+            if is_http(location):
+                source = _fetched(location, roots, stack.enter_context(tempfile.TemporaryFile()))
+            elif location.startswith(("/", "file://")):
+                source = _local(location, roots)
+            else:
+                source = _remote(location, roots)
+        yield source
+
+
+def _outside(location: str) -> FleetError:
+    return FleetError(
+        "invalid_request",
+        f"{without_secrets(location)} is outside the worker's input_roots and storage. "
+        "Name it by a full path inside them, or add its folder to input_roots.",
+    )
+
+
+def _local(location: str, roots: Sequence[str]) -> Source:
+    named = local_path(location)
+    if not named.startswith("/") or "\0" in named:
+        raise _outside(location)
+    path = Path(os.path.realpath(named))
+    folders = [root.removeprefix("file://") for root in roots if root.startswith(("/", "file://"))]
+    if not any(path.is_relative_to(os.path.realpath(folder)) for folder in folders):
+        raise _outside(location)
+    name = Path(named).name
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise FleetError("bad_audio", f"{name} is not a file.")
+    check_audio_bytes(found.st_size, name)
+    path.open("rb").close()
+    return Source(name, lambda: path.open("rb"))
+
+
+def _check_url(url: str, roots: Sequence[str]) -> None:
+    steps = unquote(url.partition("?")[0]).replace("\\", "/").split("/")
+    # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
+    if ".." in steps or not any(url.startswith(root.rstrip("/") + "/") for root in roots if "://" in root):
+        raise _outside(url)
+
+
+def _remote(url: str, roots: Sequence[str]) -> Source:
+    _check_url(url, roots)
+    files, path = filesystem(url)
+    name = path.rpartition("/")[2]
+    check_audio_bytes(files.size(path) or 0, name)
+    return Source(name, partial(files.open, path, "rb"))
+
+
+def _fetched(url: str, roots: Sequence[str], copy: IO[bytes]) -> Source:
+    class WithinRoots(urllib.request.HTTPRedirectHandler):
+        def redirect_request(self, *args: Any) -> urllib.request.Request | None:
+            try:
+                _check_url(args[-1], roots)
+            except FleetError:
+                args[1].close()
+                raise
+            return super().redirect_request(*args)
+
+    _check_url(url, roots)
+    name = url_name(url)
+    with open_http(url, WithinRoots()) as response:
+        copy_audio(response, copy, name)
+    return Source(name, lambda: nullcontext(copy))

@@ -1,0 +1,42 @@
+"""Converting a model once, however many workers ask at the same moment."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+logger = logging.getLogger(__name__)
+
+_MODEL_FILES = (".bin", ".json", ".safetensors")
+
+
+def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
+    """The folder that `convert` filled from `source`. It is made again when the source's files change."""
+    files = sorted(path for path in source.iterdir() if path.suffix in _MODEL_FILES)
+    stem = f"{_digest(source.resolve())}-{recipe}"
+    folder = cache / f"{stem}-{_digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])}"
+    if folder.is_dir():
+        return folder
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / f"{stem}.lock"):
+        if not folder.is_dir():
+            # What a killed worker left half done, and what was made from the source's older files.
+            for stale in cache.glob(f"{stem}-*"):
+                shutil.rmtree(stale)
+            logger.info("Converting %s to %s, once", source, recipe)
+            draft = cache / f"{stem}-draft"
+            draft.mkdir()
+            convert(draft)
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.rename(folder)
+    return folder
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -1,0 +1,52 @@
+"""The `function` kind: a user's own loader."""
+
+import json
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
+from speechfleet.contract.requests import CallRequest, check_json
+from speechfleet.contract.results import CallResult
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.source import Source
+from speechfleet.worker.units.base import LoadContext, Output, Unit
+
+
+class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
+    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+        self._loader = settings.loader
+        self.time_limit = settings.time_limit_seconds or None
+        context.announce(f"loading {settings.loader}", None)
+        try:
+            self._function = pkgutil.resolve_name(settings.loader)(device=context.device, **settings.options)
+        except SystemExit as error:
+            raise RuntimeError(f"the loader called sys.exit({error.code!r})") from error
+        if not callable(self._function):
+            raise TypeError(f"{settings.loader} returned {type(self._function).__name__}, not a callable")
+
+    def prepare(self, request: CallRequest, source: Source | None) -> Iterator[CallRequest]:
+        yield request
+
+    def decode(self, pieces: Sequence[CallRequest]) -> list[Output[Any]]:
+        return [Output(self._call(request.payload), 1.0) for request in pieces]
+
+    def finalize(self, request: CallRequest, values: Sequence[Any]) -> CallResult:
+        return CallResult(model=self._loader, value=values[0])
+
+    def close(self) -> None:
+        if callable(close := getattr(self._function, "close", None)):
+            close()
+
+    def _call(self, payload: Any) -> Any:
+        try:
+            value = self._function(payload)
+        except SystemExit as error:
+            raise FleetError("unit_failed", f"The function called sys.exit({error.code!r}).") from error
+        try:
+            check_json(value, "The function's value", MAX_PAYLOAD_BYTES)
+        except ValueError as error:
+            raise FleetError("unit_failed", str(error)) from error
+        # A copy in JSON's own types, which the function can't change afterwards.
+        return json.loads(json.dumps(value))

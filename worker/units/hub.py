@@ -1,0 +1,91 @@
+"""Finding a model's files: in a folder, in the hub's cache, or by downloading them."""
+
+import io
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.worker.units.base import Announce
+
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+_TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
+_ANNOUNCE_SECONDS = 0.25
+
+
+def model_folder(model: str, revision: str | None, announce: Announce) -> Path:
+    """A model that is already on disk is found with no network call."""
+    if Path(model).is_dir():
+        return Path(model)
+    if Path(model).is_absolute() or model.count("/") > 1:
+        raise FleetError("load_failed", f"The model's folder {model} does not exist on this worker.")
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model, "config.json", revision=revision)
+    if isinstance(config, str) and _is_whole(Path(config).parent):
+        return Path(config).parent
+    return _download(model, revision, announce)
+
+
+def _is_whole(folder: Path) -> bool:
+    if not any((folder / name).exists() for name in _TOKENIZERS):
+        return False
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{weights}.index.json"
+        files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [weights]
+        if all((folder / name).exists() for name in files):
+            return True
+    return False
+
+
+def _download(model: str, revision: str | None, announce: Announce) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+    from tqdm.auto import tqdm
+
+    activity = f"downloading {model}"
+
+    class Reporter(tqdm):  # type: ignore[type-arg]
+        """The hub reports progress only to a tqdm. This one draws nothing and tells the waiting client."""
+
+        announced = 0.0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(disable=False, file=io.StringIO())
+            super().__init__(*args, **options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.total and time.monotonic() > Reporter.announced + _ANNOUNCE_SECONDS:
+                Reporter.announced = time.monotonic()
+                announce(activity, min(1.0, self.n / self.total))
+
+    announce(activity, None)
+    try:
+        files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
+        # The small files go first, so that whole weights in the cache mean a whole model.
+        snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=[name for name in files if name.endswith(_SMALL_FILES)],
+            tqdm_class=Reporter,
+        )
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=_weights(files), tqdm_class=Reporter)
+        )
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FleetError(
+            "load_failed",
+            f"{model} is no folder on this worker, and downloading it failed: {reason} "
+            "Check the unit's `model`, and the network.",
+        ) from error
+
+
+def _weights(files: list[str]) -> list[str]:
+    """One copy of the weights, where a repository has several formats and precisions."""
+    for whole, shard in (("model.safetensors", "model-0"), ("pytorch_model.bin", "pytorch_model-0")):
+        shards = [name for name in files if name.startswith(shard) and name.endswith(Path(whole).suffix)]
+        if whole in files or shards:
+            return [whole] if whole in files else shards
+    raise ValueError("it has no model.safetensors or pytorch_model.bin.")

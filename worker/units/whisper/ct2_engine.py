@@ -1,0 +1,108 @@
+"""Whisper on CTranslate2, the engine for CUDA."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ctranslate2
+import numpy as np
+from numpy.typing import NDArray
+
+from speechfleet.worker.units.conversions import converted
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint
+from speechfleet.worker.units.whisper.engine import Attempt
+from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
+from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_FASTEST_FIRST = ("int8_float16", "float16", "int8_float32", "float32")
+#: CTranslate2 can only cut the padding off. Whisper copes with 2 s of it, in a window of at least 10 s.
+_KEPT_PADDING = 100
+_MIN_POSITIONS = 500
+#: Above every count of mel bands, since CTranslate2 tells an encoded window from a spectrogram by its shape.
+_MIN_SPAN = 130
+
+Encoded = NDArray[np.floating[Any]]
+
+
+class Ct2Engine:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int, device: str
+    ) -> None:
+        def convert(folder: Path) -> None:
+            converter = ctranslate2.converters.TransformersConverter(str(checkpoint.folder))
+            converter.convert(str(folder), quantization="float16", force=True)
+
+        folder = converted(checkpoint.folder, cache, "ctranslate2", convert)
+        kind, _, index = device.partition(":")
+        self._vocabulary = vocabulary
+        self.batch_size = 16 if kind == "cuda" else 8
+        silence = Spectrogram(np.zeros((checkpoint.shape.num_mel_bins, 2), np.float32), 0.0)
+        precisions = list(_precisions(kind, int(index or 0)))
+        for self.precision in precisions:
+            self._model = ctranslate2.models.Whisper(
+                str(folder),
+                kind,
+                device_index=int(index or 0),
+                compute_type=self.precision,
+                intra_threads=threads,
+            )
+            try:
+                self.encode([silence], short=True)
+            except RuntimeError as error:
+                # Some cards list a precision that their cuBLAS then refuses.
+                if "NOT_SUPPORTED" not in str(error) or self.precision == precisions[-1]:
+                    raise
+                logger.warning("%s can't run %s: %s", device, self.precision, error)
+                del self._model
+            else:
+                break
+
+    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
+        longest = max(each.heard for each in spectrograms)
+        positions = min(POSITIONS, max(_MIN_POSITIONS, longest + _KEPT_PADDING)) if short else POSITIONS
+        features = _view([each.padded(positions) for each in spectrograms])
+        return list(np.array(self._model.encode(features, to_cpu=True)))
+
+    def languages(self, window: Encoded, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
+        found = []
+        for span in spans:
+            part = np.concatenate([window[span.start : span.stop], window[heard:]])
+            part = np.tile(part, (-(-_MIN_SPAN // len(part)), 1))
+            (ranked,) = self._model.detect_language(_view([part]))
+            chances = {token.strip("<|>"): chance for token, chance in ranked}
+            found.append({code: chances.get(code, 0.0) for code in self._vocabulary.languages})
+        return found
+
+    def generate(
+        self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Attempt]:
+        limit = self._vocabulary.max_new_tokens
+        results = self._model.generate(
+            _view(windows),
+            list(prompts),
+            beam_size=1,
+            max_length=2 * limit,
+            sampling_topk=0 if temperature else 1,
+            sampling_temperature=temperature or 1,
+            suppress_tokens=self._vocabulary.suppressed,
+            return_scores=True,
+            return_no_speech_prob=True,
+        )
+        return [
+            Attempt(
+                each.sequences_ids[0], len(each.sequences_ids[0]) < limit, each.scores[0], each.no_speech_prob
+            )
+            for each in results
+        ]
+
+
+def _precisions(kind: str, index: int) -> Iterator[str]:
+    supported = ctranslate2.get_supported_compute_types(kind, index)
+    return (precision for precision in _FASTEST_FIRST if precision in supported)
+
+
+def _view(arrays: Sequence[Encoded]) -> Any:
+    return ctranslate2.StorageView.from_array(np.stack(arrays))

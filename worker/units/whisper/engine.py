@@ -1,0 +1,35 @@
+"""What the `whisper` kind asks of the library that does its arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from speechfleet.worker.units.whisper.features import Spectrogram
+
+Encoded = TypeVar("Encoded")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One window's tokens, timestamps among them."""
+
+    tokens: list[int]
+    #: False if decoding was stopped before the model ended it.
+    finished: bool
+    mean_log_chance: float
+    no_speech_chance: float
+
+
+class Engine(Protocol[Encoded]):
+    batch_size: int
+
+    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
+        """Run the encoder. `short` spares it most of the silence that pads a window to 30 s."""
+
+    def languages(self, window: Encoded, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
+        """The chance of each language in each span of the window's `heard` positions."""
+
+    def generate(
+        self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Attempt]:
+        """Decode with timestamps, greedily at temperature 0. The prompts have one length."""

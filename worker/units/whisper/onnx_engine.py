@@ -1,0 +1,194 @@
+"""Whisper on the CPU, in int8 on ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.units.conversions import converted
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint
+from speechfleet.worker.units.whisper.engine import Attempt
+from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
+from speechfleet.worker.units.whisper.search import Search, log_sum_exp
+from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+
+#: Raise this when the graphs change, so that cached conversions are made again.
+_GRAPH_VERSION = 1
+_BATCH_BYTES = 2**30
+_MAX_BATCH = 8
+
+#: Half a second of the silence after a window is kept whole, and the rest is sampled.
+_KEPT_PADDING = 25
+_SAMPLED_PADDING = 120
+
+
+@dataclass(frozen=True)
+class Heard:
+    """An encoded window."""
+
+    #: Keys and values for each decoder layer, in turn.
+    arrays: list[Samples]
+    #: What attention adds to each position's score.
+    bias: Samples
+
+
+def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
+    """The encoder positions to compute for a window that fills `heard` of them, and their attention biases.
+
+    Whisper expects 30 s, and loops or drops words when the silence after a short window is cut off. So an even
+    sample of the silent positions stays, and attention counts each as many times as the ones it stands for.
+    """
+    kept = heard + _KEPT_PADDING
+    if kept + _SAMPLED_PADDING >= POSITIONS:
+        return np.arange(POSITIONS), np.zeros(POSITIONS, np.float32)
+    sampled = np.linspace(kept, POSITIONS - 1, _SAMPLED_PADDING).round().astype(np.int64)
+    bias = np.zeros(kept + _SAMPLED_PADDING, np.float32)
+    bias[kept:] = np.log((POSITIONS - kept) / _SAMPLED_PADDING)
+    return np.concatenate([np.arange(kept), sampled]), bias
+
+
+class OnnxEngine:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int) -> None:
+        limit = _weight_limit()
+
+        def convert(folder: Path) -> None:
+            from speechfleet.worker.units.whisper.onnx_graphs import write_decoder, write_encoder
+
+            write_encoder(checkpoint, limit, folder / "encoder.onnx")
+            write_decoder(checkpoint, limit, folder / "decoder.onnx")
+
+        folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
+        self._encoder = _session(folder / "encoder.onnx", threads)
+        self._decoder = _session(folder / "decoder.onnx", threads)
+        self._vocabulary = vocabulary
+        self._suppressed = np.array(vocabulary.suppressed)
+        shape = checkpoint.shape
+        full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * 4
+        self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
+
+    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
+        # One at a time: a window's rows already fill the cores, and none is padded to its neighbour's length.
+        windows = []
+        for spectrogram in spectrograms:
+            positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
+            features = spectrogram.padded(len(positions))[None]
+            arrays = self._encoder.run(None, {"features": features, "positions": positions, "bias": bias})
+            windows.append(Heard(arrays, bias))
+        return windows
+
+    def languages(self, window: Heard, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
+        batch = _Batch(self._decoder, [window])
+        batch.attend_to(spans, heard)
+        logits = batch.step([[self._vocabulary.start]] * len(spans))[
+            :, list(self._vocabulary.languages.values())
+        ]
+        return [
+            dict(zip(self._vocabulary.languages, np.exp(row - log_sum_exp(row)).tolist(), strict=True))
+            for row in logits
+        ]
+
+    def generate(
+        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Attempt]:
+        vocabulary = self._vocabulary
+        batch = _Batch(self._decoder, windows)
+        task = prompts[0].index(vocabulary.start) + 1
+        logits = batch.step([prompt[:task] for prompt in prompts])
+        searches = [
+            Search(vocabulary, temperature, float(np.exp(row[vocabulary.no_speech] - log_sum_exp(row))))
+            for row in logits
+        ]
+        if task < len(prompts[0]):
+            logits = batch.step([prompt[task:] for prompt in prompts])
+        active = list(searches)
+        while True:
+            logits[:, self._suppressed] = -np.inf
+            for row in reversed(range(len(active))):
+                if not active[row].advance(logits[row]):
+                    active[row] = active[-1]
+                    active.pop()
+                    batch.replace_with_last(row)
+            if not active:
+                return [search.attempt() for search in searches]
+            logits = batch.step([search.tokens[-1:] for search in active])
+
+
+class _Batch:
+    """The decoder's inputs for the windows that are still being decoded."""
+
+    def __init__(self, decoder: onnxruntime.InferenceSession, windows: Sequence[Heard]) -> None:
+        self._decoder = decoder
+        self._position = 0
+        heads, size, _ = windows[0].arrays[0].shape
+        self._inputs = {"bias": _stack([window.bias[None, None] for window in windows], -np.inf)}
+        for index, arrays in enumerate(zip(*(window.arrays for window in windows), strict=True)):
+            self._inputs[f"heard{index}"] = _stack(arrays, 0)
+            self._inputs[f"past{index}"] = np.zeros((len(windows), heads, 0, size), np.float32)
+
+    def attend_to(self, spans: Sequence[range], heard: int) -> None:
+        """Turn one window into a row for each span, deaf to the rest of the sound. They share its keys."""
+        for name, array in self._inputs.items():
+            if not name.startswith("heard"):
+                self._inputs[name] = np.repeat(array, len(spans), axis=0)
+        for bias, span in zip(self._inputs["bias"], spans, strict=True):
+            bias[..., : span.start] = bias[..., span.stop : heard] = -np.inf
+
+    def step(self, tokens: Sequence[list[int]]) -> Samples:
+        positions = np.arange(self._position, self._position + len(tokens[0]))
+        self._position += len(positions)
+        logits: Samples
+        *past, logits = self._decoder.run(
+            None, {"tokens": np.array(tokens), "positions": positions, **self._inputs}
+        )
+        self._inputs |= {f"past{index}": array for index, array in enumerate(past)}
+        return logits
+
+    def replace_with_last(self, row: int) -> None:
+        """Drop a finished window by copying one row, not all of them."""
+        for name, array in self._inputs.items():
+            if row < len(array) - 1:
+                array[row] = array[-1]
+            self._inputs[name] = array[:-1]
+
+
+def _stack(arrays: Sequence[Samples], padding: float) -> Samples:
+    if len(arrays) == 1:
+        return arrays[0][None]
+    stacked = np.full((len(arrays), *max(array.shape for array in arrays)), padding, np.float32)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[:, : array.shape[1], : array.shape[2]] = array
+    return stacked
+
+
+def _session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # Each session has its own threads. They must not spin while the other's work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Shapes change with every window and every token, so a remembered memory plan is never used again.
+    options.enable_mem_pattern = False
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+def _weight_limit() -> int:
+    """The largest weight that this processor multiplies exactly: without VNNI, x86 overflows at 16 bits."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["rows", "weights"], ["product"])],
+        "overflow",
+        [helper.make_tensor_value_info("rows", TensorProto.UINT8, [32, 64])],
+        [helper.make_tensor_value_info("product", TensorProto.INT32, None)],
+        [numpy_helper.from_array(np.full((64, 32), 127, np.int8), "weights")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    (product,) = session.run(None, {"rows": np.full((32, 64), 255, np.uint8)})
+    return 127 if (product == 64 * 255 * 127).all() else 64

@@ -1,0 +1,171 @@
+"""From windows to segments: the language, the first attempt, and what is done when that goes wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from speechfleet.contract.results import JobWarning, Segment
+from speechfleet.worker.audio.samples import level
+from speechfleet.worker.audio.windows import Window
+from speechfleet.worker.units.whisper.engine import Attempt, Engine
+from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
+from speechfleet.worker.units.whisper.language import LanguageTracker, Reading, spans_of
+from speechfleet.worker.units.whisper.loops import before_loop
+from speechfleet.worker.units.whisper.segments import Phrase, read_phrases, to_segments, unread_speech
+from speechfleet.worker.units.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+
+#: How often a window may be cut again, which bounds the work that a bad one costs.
+_MAX_DEPTH = 3
+_MIN_SPLIT_SECONDS = 6
+_RETRY_TEMPERATURE = 0.5
+_OVERRUN_SECONDS = 0.5
+#: Whisper's own test for a window with nothing said in it.
+_NO_SPEECH_CHANCE, _NO_SPEECH_LOG_CHANCE = 0.6, -1.0
+_WARN_UNREAD_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Steering:
+    """One job's options, shared by its windows and by no other job's."""
+
+    language: str | None
+    translate: bool
+    #: The prompt and the keywords.
+    context: Sequence[int]
+    tracker: LanguageTracker = field(default_factory=LanguageTracker)
+
+
+@dataclass
+class Draft:
+    """A window on its way to text."""
+
+    window: Window
+    spectrogram: Spectrogram
+    steering: Steering
+    language: str | None
+    depth: int
+    said: list[tuple[Segment, str | None]] = field(default_factory=list)
+    warnings: list[JobWarning] = field(default_factory=list)
+
+
+class Transcriber:
+    def __init__(
+        self, engine: Engine[Any], vocabulary: Vocabulary, bands: int, *, short_windows: bool
+    ) -> None:
+        self._engine = engine
+        self._vocabulary = vocabulary
+        self._log_mel = LogMel(bands)
+        self._short = short_windows
+
+    def draft(self, window: Window, steering: Steering, language: str | None = None, depth: int = 0) -> Draft:
+        return Draft(
+            window, self._log_mel(level(window.samples)), steering, language or steering.language, depth
+        )
+
+    def transcribe(self, drafts: Sequence[Draft]) -> None:
+        """Fill in each draft's `said` and `warnings`."""
+        if not drafts:
+            return
+        encoded = self._engine.encode([draft.spectrogram for draft in drafts], short=self._short)
+        self._find_languages(drafts, encoded)
+        by_prompt_length: dict[int, list[tuple[Draft, Any]]] = {}
+        for draft, window in zip(drafts, encoded, strict=True):
+            if draft.language:
+                by_prompt_length.setdefault(len(self._prompt(draft)), []).append((draft, window))
+        for group in by_prompt_length.values():
+            prompts = [self._prompt(draft) for draft, _ in group]
+            attempts = self._engine.generate([window for _, window in group], prompts, 0)
+            for (draft, _), attempt in zip(group, attempts, strict=True):
+                self._settle(draft, attempt)
+
+    def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
+        """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""
+        readings = []
+        for draft, window in zip(drafts, encoded, strict=True):
+            if draft.language is None:
+                spans = [
+                    range(*(round((time - draft.window.start) / SECONDS_PER_TIMESTAMP) for time in span))
+                    for span in spans_of(draft.window)
+                ]
+                reading = Reading(
+                    draft.window, self._engine.languages(window, spans, draft.spectrogram.heard)
+                )
+                draft.steering.tracker.observe(reading)
+                readings.append((draft, reading))
+        for draft, reading in readings:
+            if draft.depth < _MAX_DEPTH and (change := reading.change()):
+                self._add(draft, draft.window.split(*change))
+            else:
+                draft.language = draft.steering.tracker.choose(reading)
+
+    def _settle(self, draft: Draft, attempt: Attempt) -> None:
+        window = draft.window
+        overran = any(
+            each.start > window.end + _OVERRUN_SECONDS for each in self._phrases(draft, attempt.tokens)
+        )
+        if self._short and (overran or self._is_bad(attempt)):
+            attempt = self._again(draft, temperature=0)
+        if self._is_bad(attempt) and window.seconds >= _MIN_SPLIT_SECONDS and draft.depth < _MAX_DEPTH:
+            # Halves also read speech that really does repeat, or that is too dense for the token limit.
+            self._add(draft, window.split(window.start + window.seconds / 3, window.end - window.seconds / 3))
+            return
+        if self._is_bad(attempt) and not self._is_bad(sampled := self._again(draft, _RETRY_TEMPERATURE)):
+            attempt = sampled
+        if self._is_bad(attempt):
+            cut = before_loop(attempt.tokens, self._vocabulary.end)
+            fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
+            self._keep(draft, self._phrases(draft, cut or attempt.tokens))
+            _warn(
+                draft, window, "unreliable_text", f"The model {fault}, so the text may be wrong or cut short"
+            )
+            return
+        silent = (
+            attempt.no_speech_chance > _NO_SPEECH_CHANCE and attempt.mean_log_chance < _NO_SPEECH_LOG_CHANCE
+        )
+        phrases = [] if silent else self._phrases(draft, attempt.tokens)
+        rest = unread_speech(phrases, window) if phrases else window
+        self._keep(draft, phrases, until=rest.start if rest else None)
+        if rest and phrases and draft.depth < _MAX_DEPTH:
+            self._add(draft, [rest])
+        elif rest and rest.speech_seconds() >= _WARN_UNREAD_SECONDS:
+            _warn(
+                draft, rest, "unread_speech", "There seems to be speech, but the model found no words in it"
+            )
+
+    def _add(self, draft: Draft, windows: Sequence[Window]) -> None:
+        parts = [
+            self.draft(trimmed, draft.steering, draft.language, draft.depth + 1)
+            for window in windows
+            if len((trimmed := window.trimmed()).samples)
+        ]
+        self.transcribe(parts)
+        for part in parts:
+            draft.said += part.said
+            draft.warnings += part.warnings
+
+    def _again(self, draft: Draft, temperature: float) -> Attempt:
+        """Decode with the full 30 s of padding."""
+        encoded = self._engine.encode([draft.spectrogram], short=False)
+        return self._engine.generate(encoded, [self._prompt(draft)], temperature)[0]
+
+    def _is_bad(self, attempt: Attempt) -> bool:
+        return not attempt.finished or before_loop(attempt.tokens, self._vocabulary.end) is not None
+
+    def _prompt(self, draft: Draft) -> list[int]:
+        assert draft.language is not None
+        return self._vocabulary.prompt(
+            draft.steering.context, draft.language, translate=draft.steering.translate
+        )
+
+    def _phrases(self, draft: Draft, tokens: Sequence[int]) -> list[Phrase]:
+        return read_phrases(tokens, draft.window, self._vocabulary)
+
+    def _keep(self, draft: Draft, phrases: Sequence[Phrase], until: float | None = None) -> None:
+        draft.said += [(segment, draft.language) for segment in to_segments(phrases, draft.window, until)]
+
+
+def _warn(draft: Draft, window: Window, code: str, message: str) -> None:
+    start, end = round(window.start, 3), round(window.end, 3)
+    draft.warnings.append(
+        JobWarning(code=code, message=f"{message}, from {start:.2f} s to {end:.2f} s.", start=start, end=end)
+    )

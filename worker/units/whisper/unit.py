@@ -1,0 +1,103 @@
+"""The `whisper` kind's three steps, and its choice of engine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.results import JobWarning, Transcript
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.source import Source
+from speechfleet.worker.units.base import LoadContext, Output, Unit
+from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint
+from speechfleet.worker.units.whisper.engine import Engine
+from speechfleet.worker.units.whisper.transcriber import Draft, Steering, Transcriber
+from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+
+#: CTranslate2's short windows have been measured on models up to whisper-small's width.
+_WIDEST_MEASURED = 768
+
+Piece = tuple[Stretch, Draft | None]
+
+
+class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
+    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+        self._settings = settings
+        checkpoint = Checkpoint(model_folder(settings.model, settings.revision, context.announce))
+        context.announce(f"loading {settings.model}", None)
+        self._vocabulary = vocabulary = Vocabulary(checkpoint)
+        shape = checkpoint.shape
+        # The turbo and distilled models lost translation when their decoders were cut down.
+        self._translates = vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
+        short = True
+        self.engine: Engine[Any]
+        if settings.engine == "ctranslate2" or context.device != "cpu":
+            from speechfleet.worker.units.whisper.ct2_engine import Ct2Engine
+
+            self.engine = Ct2Engine(checkpoint, vocabulary, context.cache, context.threads, context.device)
+            short = shape.d_model <= _WIDEST_MEASURED
+        else:
+            from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
+
+            self.engine = OnnxEngine(checkpoint, vocabulary, context.cache, context.threads)
+        short = short if settings.short_windows is None else settings.short_windows
+        self._transcriber = Transcriber(self.engine, vocabulary, shape.num_mel_bins, short_windows=short)
+        self._voice = VoiceActivity()
+        self.batch_size = self.engine.batch_size
+
+    def prepare(self, request: TranscribeRequest, source: Source | None) -> Iterator[Piece]:
+        self._check(request)
+        context, warnings = self._context(request)
+        steering = Steering(self._language(request), request.translate, context)
+        for stretch in stretches(source, self._voice, self._settings.window_seconds, warnings):
+            yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
+
+    def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
+        # Copies, so that a batch which failed half way can be decoded again.
+        drafts = [draft and replace(draft, said=[], warnings=[]) for _, draft in pieces]
+        self._transcriber.transcribe([draft for draft in drafts if draft])
+        return [
+            output(stretch, draft.said, draft.warnings) if draft else output(stretch)
+            for (stretch, _), draft in zip(pieces, drafts, strict=True)
+        ]
+
+    def finalize(self, request: TranscribeRequest, values: Sequence[Passage]) -> Transcript:
+        return transcript(self._settings.model, values, self._language(request), translated=request.translate)
+
+    def _language(self, request: TranscribeRequest) -> str | None:
+        return request.language if self._vocabulary.multilingual else "en"
+
+    def _check(self, request: TranscribeRequest) -> None:
+        model = self._settings.model
+        if request.translate and not self._translates:
+            raise FleetError(
+                "invalid_request",
+                f"{model} can't translate. Use a unit with a model such as openai/whisper-small.",
+            )
+        known = self._vocabulary.languages if self._vocabulary.multilingual else {"en"}
+        if request.language and request.language not in known:
+            raise FleetError("invalid_request", f"{model} doesn't know the language {request.language!r}.")
+
+    def _context(self, request: TranscribeRequest) -> tuple[list[int], list[JobWarning]]:
+        """The tokens that go before every window: the keywords, then as much of the prompt's end as fits."""
+        encode, room = self._vocabulary.encode, self._vocabulary.max_context_tokens
+        warnings = []
+        tokens: list[int] = []
+        for count, keyword in enumerate(request.keywords):
+            more = encode(f" {keyword}{'.' if count == len(request.keywords) - 1 else ','}")
+            if len(tokens) + len(more) > room:
+                message = f"Only the first {count} of {len(request.keywords)} keywords fit in {room} tokens."
+                warnings.append(JobWarning(code="keywords_cut", message=message))
+                break
+            tokens += more
+        words = (request.prompt or "").split()
+        prompt = encode(" " + " ".join(words)) if words else []
+        if (excess := len(tokens) + len(prompt) - room) > 0:
+            message = f"Only the last {len(prompt) - excess} of the prompt's {len(prompt)} tokens fit."
+            warnings.append(JobWarning(code="prompt_cut", message=message))
+            prompt = prompt[excess:]
+        return tokens + prompt, warnings
