@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
@@ -21,19 +20,33 @@ def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> li
     """
     choices = [_choices(location, number) for number, location in enumerate(inputs, start=1)]
     sources = {os.path.realpath(location) for location in inputs}
-    while True:
+    for _ in range(sum(map(len, choices))):
         # Some filesystems ignore case.
-        takers = Counter(str(each[0]).casefold() for each in choices)
-        clashing = [
+        takers: dict[str, list[list[PurePath]]] = {}
+        for each in choices:
+            takers.setdefault(str(each[0]).casefold(), []).append(each)
+        # A stem gives way to another input's whole name.
+        yielding = [
+            each
+            for rivals in takers.values()
+            if len(rivals) > 1
+            for each in [rival for rival in rivals if rival[0] != _whole_name(rival)] or rivals
+        ]
+        yielding += [
             each
             for each in choices
-            if takers[str(each[0]).casefold()] > 1
-            or any(os.path.realpath(f"{out / each[0]}{extension(format)}") in sources for format in formats)
+            if each not in yielding
+            and any(os.path.realpath(f"{out / each[0]}{extension(format)}") in sources for format in formats)
         ]
-        if not any(len(each) > 1 for each in clashing):
-            return [out / each[0] for each in choices]
-        for each in clashing:
+        if not yielding:
+            break
+        for each in yielding:
             del each[: min(1, len(each) - 1)]
+    return [out / each[0] for each in choices]
+
+
+def _whole_name(choices: Sequence[PurePath]) -> PurePath:
+    return PurePath(choices[-1].stem)
 
 
 def _choices(location: str, number: int) -> list[PurePath]:

@@ -86,6 +86,8 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn" if sys.platform == "darwin" else "fork",
         "worker_proc_alive_timeout": 120,
+        # Celery waits this long for a dead child's last result, and ours are all in the record.
+        "worker_lost_wait": 0.1,
         "worker_send_task_events": True,
         "worker_disable_rate_limits": True,
         "worker_cancel_long_running_tasks_on_connection_loss": False,

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from kombu.utils import json as celery_json
 from pydantic import BaseModel, TypeAdapter
 
-from speechfleet.contract.requests import Priority
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_METADATA_BYTES
+from speechfleet.contract.requests import Priority, check_json
 from speechfleet.contract.results import Segment
 from speechfleet.contract.status import JobError, JobInfo, State
 from speechfleet.store import keys
@@ -46,9 +49,9 @@ class Record(BaseModel):
         plain = ("state", "progress", "activity", "activity_progress", "created", "started", "ended")
         info = JobInfo.model_validate(
             {name: fields[name] for name in plain if fields.get(name)}
-            | {name: json.loads(fields[name]) for name in ("result", "error") if name in fields}
+            | {name: json.loads(fields[name]) for name in ("result", "error", "metadata") if name in fields}
             | order.model_dump(include={"task", "unit", "priority"})
-            | {"id": job_id, "metadata": order.fields.get("metadata")}
+            | {"id": job_id}
             | {"worker": fields.get("part:0:worker"), "tries": fields.get("part:0:tries", 0)}
         )
         return cls(order=order, info=info, parts=int(fields["parts"]))
@@ -60,7 +63,11 @@ class Records:
 
     def create(self, job_id: str, order: Order) -> None:
         """Accept a job, unless it has a record already."""
-        fields = ("format", FORMAT, "parts", 1, "order", celery_json.dumps(dict(order)))
+        fields = ["format", str(FORMAT), "parts", "1", "order", celery_json.dumps(dict(order))]
+        # Metadata that fails this check also fails the job, with the reason.
+        with suppress(ValueError, FleetError):
+            check_json(metadata := order.fields.get("metadata"), "metadata", MAX_METADATA_BYTES)
+            fields += ["metadata", json.dumps(metadata)]
         run_script(
             self._redis, "create_job", [keys.record(job_id), keys.UPLOADS], order.upload or "", *fields
         )

@@ -11,7 +11,7 @@ from speechfleet.contract.requests import REQUESTS
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.records import Records
-from speechfleet.worker.boot import DiscreetRequest, FleetStep, executor, is_fleet_worker
+from speechfleet.worker.boot import DiscreetRequest, FleetStep, end_child, executor, start_child
 
 
 class _WorkerApp(FleetApp):
@@ -29,6 +29,9 @@ class _JobTask(Task):  # type: ignore[misc]
         # The outcome has been published from the record, so Celery must publish none.
         raise Ignore
 
+    # Celery's own __call__ would fail on a field named "self" before the job had a record.
+    __call__ = run
+
 
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
@@ -37,8 +40,11 @@ for _name in REQUESTS:
 
 
 def _start_child(**_: Any) -> None:
-    if is_fleet_worker():
-        executor(app)
+    start_child(app)
+
+
+def _end_child(exitcode: int | None, **_: Any) -> None:
+    end_child(exitcode)
 
 
 def _end_revoked(sender: Any, request: Any, **_: Any) -> None:
@@ -49,4 +55,5 @@ def _end_revoked(sender: Any, request: Any, **_: Any) -> None:
 
 
 signals.worker_process_init.connect(_start_child)
+signals.worker_process_shutdown.connect(_end_child)
 signals.task_revoked.connect(_end_revoked)

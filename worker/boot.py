@@ -22,6 +22,7 @@ from speechfleet.worker.threads import limit_libraries, usable_cores
 
 #: How the parent tells its child who they are. Unlike memory, the environment survives `spawn`.
 _IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
+_POOL_CHECK_SECONDS = 0.25
 _HIDDEN = "(hidden)"
 
 
@@ -54,6 +55,11 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         worker.steps.insert(0, self)
         return True
 
+    def start(self, worker: Any) -> None:
+        super().start(worker)
+        # Left to itself, Celery takes up to 5 s to replace a child that has ended.
+        worker.timer.call_repeatedly(_POOL_CHECK_SECONDS, lambda: worker.pool.maintain_pool())
+
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
 
@@ -71,7 +77,7 @@ def _select_queues(app: FleetApp) -> list[str]:
     return list(units)
 
 
-def is_fleet_worker() -> bool:
+def _is_fleet_worker() -> bool:
     """Celery's signals are the whole process's, so they also come from the worker of a user's own app."""
     return _IDENTITY_VARIABLE in os.environ
 
@@ -83,6 +89,17 @@ def executor(app: FleetApp) -> Executor:
     config = config_path()
     sys.path += [str(folder) for folder in (*([config.parent] if config else []), Path.cwd())]
     return Executor(app, Identity.model_validate_json(os.environ[_IDENTITY_VARIABLE]))
+
+
+def start_child(app: FleetApp) -> None:
+    if _is_fleet_worker():
+        executor(app)
+
+
+def end_child(exit_status: int | None) -> None:
+    if _is_fleet_worker():
+        # billiard would sleep for a second first, which every command with an embedded fleet would wait out.
+        os._exit(exit_status if isinstance(exit_status, int) else 0)
 
 
 class DiscreetRequest(Request):  # type: ignore[misc]

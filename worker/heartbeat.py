@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import psutil
 
@@ -36,13 +36,14 @@ class Heartbeat:
         self._presence = Presence(self._redis)
         self._stopping = threading.Event()
         # Apart, so that slow storage or a slow send never holds up a renewal.
+        duties = (
+            (self._beat, _BEAT_SECONDS),
+            (self._recover, _BEAT_SECONDS),
+            (self._chores, _CHORES_SECONDS),
+        )
         self._threads = [
-            threading.Thread(target=self._repeat, args=duty, daemon=True)
-            for duty in (
-                (self._beat, _BEAT_SECONDS),
-                (self._recover, _BEAT_SECONDS),
-                (self._chores, _CHORES_SECONDS),
-            )
+            threading.Thread(target=self._repeat, args=(duty, seconds, between_forks()), daemon=True)
+            for duty, seconds in duties
         ]
 
     def start(self) -> None:
@@ -54,9 +55,13 @@ class Heartbeat:
         self._threads[0].join(_BEAT_SECONDS)
         self._try(lambda: self._presence.withdraw(self._worker.id))
 
-    def _repeat(self, duty: Callable[[], None], seconds: float) -> None:
+    def _repeat(
+        self, duty: Callable[[], None], seconds: float, no_fork: AbstractContextManager[bool]
+    ) -> None:
         while not self._stopping.is_set():
-            self._stopping.wait(seconds if self._try(duty) else _BEAT_SECONDS)
+            with no_fork:
+                done = self._try(duty)
+            self._stopping.wait(seconds if done else _BEAT_SECONDS)
 
     def _try(self, duty: Callable[[], None]) -> bool:
         try:
@@ -91,6 +96,16 @@ class Heartbeat:
     def _chores(self) -> None:
         publish_directory(self._redis, self._app.settings)
         Uploads(self._redis).delete_due()
+
+
+def between_forks() -> AbstractContextManager[bool]:
+    """A lock that a fork waits for. A child forked while a thread imports, say, would wait for it for ever.
+
+    A fork takes the newest of these first, so the oldest thread is held up least.
+    """
+    lock = threading.Lock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 def _is_running(pid: int) -> bool:

@@ -27,6 +27,7 @@ _HEADER = re.compile(
     rb"RIFF|RF64|FORM|\.snd|fLaC|OggS|ID3[\2-\4]|#!AMR|\x1aE\xdf\xa3|....ftyp|\s*<(?i:!doctype|html|\?xml)",
     re.DOTALL,
 )
+_ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 # A recorder that can't go back to its header writes a size near 2 or 4 GiB, or none.
 _PLACEHOLDER_SIZE = 0x7F00_0000
 
@@ -42,12 +43,23 @@ class Media:
 
 
 class _Nameless:
-    """A file without its name, so that FFmpeg judges by content and a wrong extension does no harm."""
+    """A file without its name, so that FFmpeg judges by content and a wrong extension does no harm.
 
-    def __init__(self, file: IO[bytes]) -> None:
+    The four bytes at `unknown_size_at` read as "size unknown". Given a WAV's stale size, FFmpeg would stop there,
+    after searching all the sound beyond it for tags.
+    """
+
+    def __init__(self, file: IO[bytes], unknown_size_at: int | None) -> None:
         self._file = file
-        self.read: Callable[[int], bytes] = file.read
+        self._masked = range(unknown_size_at, unknown_size_at + 4) if unknown_size_at else range(0)
         self.tell: Callable[[], int] = file.tell
+
+    def read(self, size: int) -> bytes:
+        start = self.tell()
+        data = self._file.read(size)
+        for at in (position - start for position in self._masked if 0 <= position - start < len(data)):
+            data = data[:at] + b"\xff" + data[at + 1 :]
+        return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         try:
@@ -72,22 +84,38 @@ def open_media(source: Source) -> Iterator[Media]:
         headerless = None if _HEADER.match(head) else _HEADERLESS.get(PurePath(source.name).suffix.lower())
         if headerless:
             options |= {"format_whitelist": headerless, "sample_rate": "8000"}
-        unclosed, promised = _read_wav_header(file) if head.startswith(b"RIFF") else (False, None)
-        if unclosed:
+        stale_size_at, wav_seconds = _read_wav_header(file) if head.startswith(b"RIFF") else (None, None)
+        if stale_size_at:
             options["ignore_length"] = "1"
+        first_frame = _after_tags(file, head)
+        # An MP3's length is a guess, unless it opens with its encoder's count of frames.
+        counted = re.search(b"Xing|Info", first_frame) is not None
+        if not headerless and _ADTS.match(first_frame):
+            # The parser would hide the packets' true places in the file, which are the only sign of damage.
+            options["fflags"] = "+noparse"
         file.seek(0)
         try:
             container = av.open(
-                _Nameless(file), "r", format=headerless, container_options=options, metadata_errors="replace"
+                _Nameless(file, stale_size_at),
+                "r",
+                format=headerless,
+                container_options=options,
+                metadata_errors="replace",
             )
         except (av.FFmpegError, ValueError) as error:
             raise bad_audio(source.name, _diagnose(head)) from error
         with container:
             stream = _choose_stream(container, source.name)
             seconds = _header_seconds(container, stream)
-            if container.format.name.startswith(("flac", "mov")):
-                promised = seconds
-            yield Media(container, stream, None if unclosed else seconds, promised)
+            name = container.format.name.partition(",")[0]
+            promised = seconds if name in ("flac", "mov") or (name == "mp3" and counted) else None
+            if stale_size_at:
+                seconds = wav_seconds
+            elif name == "wav":
+                promised = wav_seconds
+            elif name == "matroska" and seconds and len(container.streams) == 1:
+                promised = seconds - (container.start_time or 0) / av.time_base
+            yield Media(container, stream, seconds, promised)
 
 
 def measure(source: Source) -> float:
@@ -127,8 +155,8 @@ def _header_seconds(container: InputContainer, stream: av.AudioStream) -> float 
     return container.duration / av.time_base if container.duration else None
 
 
-def _read_wav_header(file: IO[bytes]) -> tuple[bool, float | None]:
-    """Whether the sound runs on past the size in the header, and the seconds that a closed header gives."""
+def _read_wav_header(file: IO[bytes]) -> tuple[int | None, float | None]:
+    """Where the size of the sound stands, if it was never set right; and the seconds of sound."""
     end = file.seek(0, io.SEEK_END)
     position, bytes_per_second = 12, 0
     for _ in range(100):
@@ -139,13 +167,14 @@ def _read_wav_header(file: IO[bytes]) -> tuple[bool, float | None]:
             (bytes_per_second,) = struct.unpack_from("<I", chunk, 16)
         position += 8 + size
         if name == b"data":
-            if position > end and size >= _PLACEHOLDER_SIZE:
-                return True, None
-            if position + 8 < end and not any(_is_trailer(file, position + pad, end) for pad in (0, 1)):
-                return True, None
-            return False, size / bytes_per_second if bytes_per_second else None
+            start = position - size
+            stale = (position > end and size >= _PLACEHOLDER_SIZE) or (
+                position + 8 < end and not any(_is_trailer(file, position + pad, end) for pad in (0, 1))
+            )
+            seconds = (end - start if stale else size) / bytes_per_second if bytes_per_second else None
+            return start - 4 if stale else None, seconds
         position += size % 2
-    return False, None
+    return None, None
 
 
 def _is_trailer(file: IO[bytes], position: int, end: int) -> bool:
@@ -153,6 +182,12 @@ def _is_trailer(file: IO[bytes], position: int, end: int) -> bool:
     name, size = struct.unpack("<4sI", file.read(8))
     is_chunk = re.fullmatch(rb"[\w ]{4}", name) is not None and position + size <= end
     return is_chunk or name[:3] in (b"ID3", b"TAG")
+
+
+def _after_tags(file: IO[bytes], head: bytes) -> bytes:
+    tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+    file.seek(10 + tag_size if head.startswith(b"ID3") else 0)
+    return file.read(48)
 
 
 def _diagnose(head: bytes) -> str:

@@ -26,6 +26,8 @@ _UNTIMED = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"})
 #: Their frames are numbered without gaps, so a gap is lost sound and not a pause in recording.
 _GAPLESS = frozenset({"flac", "ogg"})
 _AMR_SILENCE_BYTES = 7
+#: MP3s that were joined end to end have these between their frames.
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 
 
 class Recording:
@@ -70,15 +72,23 @@ class Recording:
         origin = (container.start_time or 0) / av.time_base if _has_picture(media) else None
         heard = False
         good_bytes, good_seconds = 0, 0.0
+        next_byte = 0
         for packet in self._packets(media):
+            if name == "aac" and packet.pos is not None:
+                # This demuxer steps over damage without a word.
+                lost = (packet.pos - next_byte) * good_seconds / good_bytes if good_bytes else 0
+                if lost > _JITTER_SECONDS:
+                    yield self._skip(lost, damaged=True)
+                next_byte = packet.pos + packet.size
             try:
                 frames = media.stream.decode(packet)
             except av.FFmpegError:
                 lost = float((packet.duration or 0) * (packet.time_base or 0))
-                if name in _UNTIMED and name != "amr" and good_bytes:
+                harmless = _is_amr_silence(media, packet) or bytes(packet).startswith(_TAGS)
+                if name in _UNTIMED and good_bytes and not harmless:
                     # The parser hands over a whole damaged stretch as one packet.
                     lost = packet.size * good_seconds / good_bytes
-                yield self._skip(lost, damaged=not _is_amr_silence(media, packet))
+                yield self._skip(lost, damaged=not harmless)
                 continue
             good_bytes += packet.size
             for frame in frames:

@@ -42,7 +42,9 @@ class Checkpoint:
                 'For another speech model, set kind = "transformers".',
             )
         generation = self._json("generation_config.json")
-        self.shape = Shape.model_validate(config | {key: value for key, value in generation.items() if value})
+        self.shape = Shape.model_validate(
+            config | {key: value for key, value in generation.items() if value is not None}
+        )
 
     def tokenizer(self) -> Tokenizer:
         path = self.folder / "tokenizer.json"

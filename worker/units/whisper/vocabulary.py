@@ -23,7 +23,7 @@ class Vocabulary:
         no_timestamps = self._special("notimestamps")
         self.no_speech = no_timestamps - 1
         self.first_timestamp = no_timestamps + 1
-        self.multilingual = bool(shape.is_multilingual) or shape.vocab_size != _ENGLISH_ONLY_SIZE
+        self.multilingual = shape.is_multilingual is not False and shape.vocab_size != _ENGLISH_ONLY_SIZE
         tokens = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in sorted(CODES)}
         self.languages = {code: token for code, token in tokens.items() if token is not None}
         #: Symbols that mark sounds and speakers in subtitles, and every special token but the end.

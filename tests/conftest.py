@@ -1,0 +1,76 @@
+"""Fixtures import what they need, so the `cuda` tests run where Redis and the hub are missing."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--speech", type=Path, help="a folder of labelled speech; see docs/development.md")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.upper().startswith("SPEECHFLEET_")]:
+        del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """A developer's speechfleet.toml or .env must not reach a test."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def speech(pytestconfig):
+    folder = pytestconfig.getoption("speech")
+    if folder is None:
+        pytest.skip("needs labelled speech: make test SPEECH=folder")
+    return (pytestconfig.invocation_params.dir / folder).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def whisper():
+    from rig.units import load
+
+    return load("openai/whisper-base")
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    from rig import media
+
+    return media.save(tmp_path_factory.mktemp("sample") / "sample.wav", media.speech())
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A Redis and settings of the test's own, with no worker yet."""
+    from rig.site import Site
+
+    with Site(tmp_path) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A Redis and a worker that a module's tests share."""
+    from rig.site import UNITS, Site
+
+    tables = f"""{UNITS}
+        options = {{ language = "en" }}
+        [units.my_unit]
+        kind = "function"
+        loader = "rig.loaders:load"
+        [units.broken]
+        kind = "function"
+        loader = "rig.loaders:broken"
+    """
+    with Site(tmp_path_factory.mktemp("served"), tables=tables) as site:
+        site.worker()
+        yield site

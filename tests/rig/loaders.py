@@ -1,0 +1,50 @@
+"""Function units for workers in tests. A payload says what the function should do."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def note(path, line):
+    with Path(path).open("a") as file:
+        file.write(f"{line}\n")
+
+
+class Obedient:
+    def __init__(self, device, options):
+        self.device, self.options = device, options
+
+    def __call__(self, payload):
+        order = payload if isinstance(payload, dict) else {}
+        if "note" in order:
+            note(order["note"], order.get("line", os.getpid()))
+        if "until" in order:
+            while not Path(order["until"]).exists():
+                time.sleep(0.02)
+        if "raise" in order:
+            raise ValueError(order["raise"])
+        if "exit" in order:
+            sys.exit(order["exit"])
+        if "die" in order:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "not_json" in order:
+            return {1, 2}
+        if "about" in order:
+            return {"device": self.device, "options": self.options, "pid": os.getpid()}
+        return payload
+
+    def close(self):
+        if "log" in self.options:
+            note(self.options["log"], f"close {self.options.get('name')}")
+
+
+def load(device="cpu", **options):
+    if "log" in options:
+        note(options["log"], f"load {options.get('name')}")
+    return Obedient(device, options)
+
+
+def broken(device="cpu"):
+    raise OSError("the weights are on a disk that is not mounted")

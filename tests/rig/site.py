@@ -1,0 +1,149 @@
+"""A user's folder, with its settings, and the real processes that are started from it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import redis
+from celery import Celery
+
+from rig import CACHE, ROOT, until
+from speechfleet.client import Fleet
+from speechfleet.client.redis_server import find_redis_server
+
+SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
+UNITS = """
+[units.asr]
+model = "openai/whisper-base"
+[units.echo]
+kind = "function"
+loader = "rig.loaders:load"
+"""
+
+
+def redis_server():
+    (CACHE / "models").mkdir(parents=True, exist_ok=True)
+    return find_redis_server(CACHE)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Site:
+    """With `embedded`, no redis_url is set. Otherwise it has a Redis of its own on loopback."""
+
+    def __init__(self, folder, top="", tables=UNITS, *, embedded=False):
+        self.folder = folder
+        self.data = folder / "data"
+        self.inputs = folder / "inputs"
+        self.config = folder / "speechfleet.toml"
+        self.data.mkdir()
+        self.inputs.mkdir()
+        server = redis_server()
+        (self.data / "models").symlink_to(CACHE / "models")
+        self.env = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "TEST_SITE": str(folder)}
+        self.env["PATH"] = f"{Path(server).parent}{os.pathsep}{os.environ['PATH']}"
+        self._started = []
+        self._to_close = []
+        if not embedded:
+            port = free_port()
+            self.url = f"redis://127.0.0.1:{port}/0"
+            self.spawn(server, "--port", str(port), "--bind", "127.0.0.1", "--save", "", log="redis")
+            self.redis = self.closing(redis.Redis.from_url(self.url, decode_responses=True))
+            until(self._answers)
+            top += f'\nredis_url = "{self.url}"'
+        self.config.write_text(f'data_dir = "data"\ninput_roots = ["inputs"]\n{top}\n{tables}')
+        if not embedded:
+            self.fleet = self.closing(Fleet(config=self.config))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for each in reversed(self._to_close):
+            each.close()
+        for process in reversed(self._started):
+            self.kill(process)
+        until(lambda: not self.processes())
+
+    def closing(self, thing):
+        self._to_close.append(thing)
+        return thing
+
+    def spawn(self, *command, log, env=None):
+        with (self.folder / f"{log}.log").open("ab") as file:
+            process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=self.env | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        self._started.append(process)
+        return process
+
+    def start(self, *args, log, env=None):
+        return self.spawn(SPEECHFLEET, *args, log=log, env=env)
+
+    def worker(self, name="w1", *args, env=None):
+        process = self.start("worker", "--name", name, *args, log=name, env=env)
+        until(lambda: f"{name} ready" in self.log(name) and self.status_of(name))
+        return process
+
+    def status_of(self, name):
+        return next((worker for worker in self.fleet.status().workers if worker.name == name), None)
+
+    def kill(self, process):
+        if process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+    def run(self, *args, env=None, stdin=None):
+        return subprocess.run(
+            [SPEECHFLEET, *map(str, args)],
+            cwd=self.folder,
+            env=self.env | (env or {}),
+            input=stdin or "",
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def producer(self):
+        """A Celery app that knows nothing of the project."""
+        app = self.closing(Celery(broker=self.url, backend=self.url, set_as_current=False))
+        # Tests poll for results. A subscription would be cancelled at some later collection, with Redis gone.
+        app.backend.result_consumer.consume_from = app.backend.result_consumer.start = lambda *_, **__: None
+        return app
+
+    def processes(self):
+        """Every live process that descends from this site, however it detached itself."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.environ().get("TEST_SITE") == str(self.folder)
+                if ours or process.cwd() == str(self.data / "redis"):
+                    found.append(process)
+        return [process for process in found if process.pid != os.getpid()]
+
+    def _answers(self):
+        with suppress(redis.ConnectionError):
+            return self.redis.ping()

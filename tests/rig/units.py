@@ -1,0 +1,78 @@
+"""Units loaded in the test's own process, and tiny models that need no download."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from rig import CACHE
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker import runner
+from speechfleet.worker.source import Source
+from speechfleet.worker.units import load_unit
+from speechfleet.worker.units.base import LoadContext
+
+
+def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
+    context = LoadContext(device, 2, cache, lambda *_: None)
+    return load_unit(UnitSettings(kind=kind, model=str(model), **settings), context)
+
+
+def source(path):
+    return Source(Path(path).name, lambda: Path(path).open("rb"))
+
+
+def work(path, **fields):
+    from speechfleet.worker.audio.container import measure
+
+    measured = replace(source(path), seconds=measure(source(path)))
+    return runner.Work(TranscribeRequest.parse({"audio": str(path), **fields}), measured, lambda *_: True)
+
+
+def transcribe(unit, path, **fields):
+    ((_, outcome),) = runner.run(unit, [work(path, **fields)])
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def references(folder):
+    with (folder / "refs.tsv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def tiny_whisper(folder, decoder_layers=2, **saving):
+    """A Whisper with random weights and a vocabulary of the real size, as transformers saves it."""
+    import tokenizers
+    import torch
+    import transformers
+
+    from speechfleet.contract.languages import CODES
+
+    languages = [f"<|{code}|>" for code in sorted(CODES - {"yue"})]
+    tasks = ["translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps"]
+    special = ["<|endoftext|>", "<|startoftranscript|>", *languages, *(f"<|{name}|>" for name in tasks)]
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    plain = letters + [f"Ġw{number}" for number in range(50_256 - len(letters))] + [""]
+    vocabulary = {token: number for number, token in enumerate(plain + special)}
+    tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special[1:])
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(
+        d_model=64,
+        encoder_layers=2,
+        decoder_layers=decoder_layers,
+        encoder_attention_heads=2,
+        decoder_attention_heads=2,
+        encoder_ffn_dim=128,
+        decoder_ffn_dim=128,
+        init_std=0.1,
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.to(saving.pop("dtype", torch.float32)).save_pretrained(folder, **saving)
+    generation = {"lang_to_id": {token: vocabulary[token] for token in languages}, "suppress_tokens": [1]}
+    (folder / "generation_config.json").write_text(
+        json.dumps(generation | {"begin_suppress_tokens": [50_257]})
+    )
+    return model.float()

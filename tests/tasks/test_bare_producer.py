@@ -1,0 +1,129 @@
+"""Jobs from a program that has only Celery."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+from celery import chord
+
+from rig import media, until, words
+
+PRODUCER = """
+import json, sys
+from celery import Celery
+
+url, audio = sys.argv[1:]
+app = Celery(broker=url, backend=url)
+try:
+    print(json.dumps(app.send_task("speechfleet.transcribe", kwargs={"audio": audio}, queue="unit.asr").get(120)))
+except Exception as error:
+    print(json.dumps(error.args))
+assert not any(name.startswith("speechfleet") for name in sys.modules)
+"""
+
+
+def produce(site, audio):
+    return json.loads(subprocess.check_output([sys.executable, "-c", PRODUCER, site.url, str(audio)]))
+
+
+@pytest.fixture(scope="module")
+def app(served):
+    return served.producer()
+
+
+def call(app, queue="unit.echo", **fields):
+    return app.signature("speechfleet.call", kwargs=fields, queue=queue)
+
+
+def settled(app, result):
+    meta = until(lambda: (meta := app.backend.get_task_meta(result.id))["status"] != "PENDING" and meta)
+    return meta["result"]
+
+
+def test_transcript_comes_back_as_plain_json(served, sample):
+    result = produce(served, shutil.copy(sample, served.inputs / "a #1 [%20].wav"))
+    assert words(result["text"]) == words(media.TEXT)
+    assert set(result) == {"model", "warnings", "text", "language", "duration", "segments"}
+    assert (served.inputs / "a #1 [%20].wav").exists()
+
+
+def test_failure_is_a_celery_failure_with_code_and_message(served, sample):
+    (served.inputs / "link.wav").symlink_to(sample)
+    (served.inputs / "empty.mp3").touch()
+    assert produce(served, served.inputs / "link.wav")[0] == "invalid_request"
+    code, message = produce(served, served.inputs / "empty.mp3")
+    assert (code, "empty.mp3" in message) == ("bad_audio", True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"paylod": 1}, "invalid_request"),
+        ({"self": 1}, "invalid_request"),
+        ({"loader": "os:system"}, "invalid_request"),
+        ({"unit": ["echo"]}, "invalid_request"),
+        ({"unit": "asr"}, "invalid_request"),
+        ({"payload": b"\xff"}, "invalid_request"),
+        ({"metadata": b"\xff"}, "invalid_request"),
+        ({"unit": "nope"}, "unknown_unit"),
+    ],
+)
+def test_bad_request_fails_and_has_a_record(served, app, fields, code):
+    result = call(app, **fields).delay()
+    assert settled(app, result).args[0] == code
+    assert json.loads(served.fleet.job(result.id).info().model_dump_json())["error"]["code"] == code
+
+
+@pytest.mark.parametrize("queue", ["unit.my_unit", "unit.my-unit.high", "unit.my_unit.low"])
+def test_every_queue_of_a_unit_is_read(app, queue):
+    assert settled(app, call(app, queue, payload=1).apply_async(priority=7))["value"] == 1
+
+
+def test_chain_and_chord_pass_results_on(app):
+    assert settled(app, (call(app, payload=1) | call(app)).delay())["value"]["value"] == 1
+    gathered = settled(app, chord([call(app, payload=number) for number in range(5)], app=app)(call(app)))
+    assert [each["value"] for each in gathered["value"]] == list(range(5))
+
+
+def test_failure_reaches_the_end_of_a_chain(app):
+    assert settled(app, (call(app, payload={"raise": "x"}) | call(app)).delay()).args[0] == "unit_failed"
+
+
+def test_callbacks_go_to_the_users_own_queue(served, app):
+    links = {"link": app.signature("mine.done"), "link_error": app.signature("mine.failed")}
+    call(app, payload=1).apply_async(**links)
+    served.fleet.call("echo", {"raise": "x"}, **links)
+    served.fleet.call("echo", 2, **links)
+    until(lambda: served.redis.llen("celery") == 3)
+    names = [json.loads(message)["headers"]["task"] for message in served.redis.lrange("celery", 0, -1)]
+    assert names == ["mine.done", "mine.failed", "mine.done"]
+
+
+def test_message_that_comes_twice_runs_once(served, app):
+    for _ in range(2):
+        call(app, payload={"note": str(served.folder / "twice")}).apply_async(task_id="twice")
+    settled(app, call(app).delay())
+    assert len(served.lines("twice")) == 1
+
+
+def test_events_and_logs_carry_outcomes_but_no_text(served, app):
+    events = []
+    with app.connection() as connection:
+        receiver = app.events.Receiver(connection, handlers={"*": events.append})
+        listener = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
+        listener.start()
+        try:
+            until(lambda: events)
+            good, bad = (
+                call(app, payload="confidential").delay(),
+                call(app, payload={"raise": "confidential"}).delay(),
+            )
+            wanted = {(good.id, "task-received"), (good.id, "task-succeeded"), (bad.id, "task-failed")}
+            until(lambda: wanted <= {(event.get("uuid"), event["type"]) for event in events})
+        finally:
+            receiver.should_stop = True
+            listener.join()
+    assert "confidential" not in json.dumps(events) + served.log("w1")

@@ -1,0 +1,121 @@
+"""Workers as processes: how they start, share out units, and die."""
+
+import json
+import signal
+import sys
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from rig import until
+from rig.site import UNITS, Site, free_port
+from speechfleet.contract import JobFailed
+
+
+def held(site):
+    return {"note": str(site.folder / "ran"), "until": str(site.folder / "go")}
+
+
+def test_plain_celery_commands_work_whatever_celery_variables_say(site):
+    env = {"CELERY_BROKER_URL": "memory://", "CELERY_RESULT_BACKEND": "cache+memory://"}
+    celery = [sys.executable, "-m", "celery", "-A", "speechfleet.tasks"]
+    site.spawn(*celery, "worker", "-Q", "unit.echo", log="worker", env=env)
+    job = site.fleet.call("echo", 1, priority="high")
+    assert job.result(60).value == 1
+    until(lambda: site.redis.exists(f"celery-task-meta-{job.id}"))
+    assert site.spawn(*celery, "inspect", "ping", "--timeout", "2", log="ping", env=env).wait(60) == 0
+    assert [worker.units for worker in site.fleet.status().workers] == [["echo"]]
+
+
+def test_parent_never_imports_an_engine(site, sample):
+    parent = psutil.Process(site.worker().pid)
+    site.fleet.transcribe(sample).result(120)
+    (child,) = parent.children()
+    assert any("onnxruntime" in each.path for each in child.memory_maps())
+    assert not any(
+        name in each.path for each in parent.memory_maps() for name in ("onnxruntime", "torch", "numpy")
+    )
+
+
+def test_job_that_names_another_workers_unit_is_passed_on(site):
+    site.worker("w1", "--units", "asr")
+    sent = site.producer().send_task(
+        "speechfleet.call", kwargs={"unit": "echo"}, queue="unit.asr", ignore_result=True
+    )
+    until(lambda: site.fleet.status().queues["echo"] == 1)
+    site.worker("w2", "--units", "echo")
+    site.fleet.job(sent.id).result(30)
+    assert site.fleet.job(sent.id).info().worker == "w2"
+
+
+def test_killed_workers_job_goes_to_another_and_its_presence_ends(site):
+    first = site.worker("w1")
+    job = site.fleet.call("echo", held(site))
+    until(lambda: site.lines("ran"))
+    site.worker("w2")
+    site.kill(first)
+    until(lambda: len(site.lines("ran")) == 2)
+    (site.folder / "go").touch()
+    job.result(30)
+    assert (job.info().worker, job.info().tries) == ("w2", 2)
+    until(lambda: not site.status_of("w1"))
+
+
+def test_lease_is_renewed_through_a_warm_shutdown(site):
+    worker = site.worker()
+    job = site.fleet.call("echo", held(site))
+    until(lambda: site.lines("ran"))
+    worker.send_signal(signal.SIGTERM)
+    first = site.redis.zscore("speechfleet:leases", f"{job.id}/0")
+    until(lambda: site.redis.zscore("speechfleet:leases", f"{job.id}/0") > first + 3)
+    (site.folder / "go").touch()
+    assert (worker.wait(30), job.state, site.fleet.status().workers) == (0, "succeeded", [])
+
+
+def test_job_that_kills_its_worker_fails_after_three_tries(site):
+    site.worker()
+    job = site.fleet.call("echo", {"note": str(site.folder / "ran"), "die": 1})
+    with pytest.raises(JobFailed, match="crashed"):
+        job.result(90)
+    assert len(site.lines("ran")) == 3
+    assert site.fleet.call("echo", 1).result(30).value == 1
+
+
+def test_function_that_hangs_ends_at_its_time_limit(tmp_path):
+    with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 1") as site:
+        site.worker()
+        job = site.fleet.call("echo", held(site))
+        with pytest.raises(JobFailed, match="timeout"):
+            job.result(30)
+        assert site.fleet.call("echo", 1).result(30).value == 1
+        assert json.loads(until(lambda: site.redis.get(f"celery-task-meta-{job.id}")))["status"] == "FAILURE"
+        assert len(site.lines("ran")) == 1
+
+
+def test_job_that_celery_revokes_ends_as_cancelled(site):
+    site.worker()
+    blocker = site.fleet.call("echo", held(site))
+    job = site.fleet.call("echo", 1)
+    assert site.fleet._app.control.revoke(job.id, reply=True, limit=1, timeout=10)
+    (site.folder / "go").touch()
+    until(lambda: (blocker.state, job.state) == ("succeeded", "cancelled"))
+
+
+def test_flower_shows_a_job_without_its_text(site):
+    port = free_port()
+    site.worker()
+    site.start("flower", "--port", str(port), log="flower", env={"FLOWER_UNAUTHENTICATED_API": "1"})
+
+    def succeeded():
+        site.fleet.call("echo", "confidential").result(30)
+        with (
+            suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/api/tasks?state=SUCCESS") as page,
+        ):
+            return json.load(page)
+
+    tasks = until(succeeded)
+    assert "confidential" not in json.dumps(tasks)
+    assert all(site.fleet.job(job_id).state == "succeeded" for job_id in tasks)

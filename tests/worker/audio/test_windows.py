@@ -1,0 +1,43 @@
+import itertools
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from speechfleet.worker.audio.voice_activity import FRAME
+from speechfleet.worker.audio.windows import FRAME_SECONDS, cut_windows
+
+
+def cut(chances, block=256, seconds=20):
+    chances = np.float32(chances)
+    samples = np.arange(len(chances) * FRAME, dtype=np.float32)
+    blocks = [
+        (samples[start * FRAME : (start + block) * FRAME], chances[start : start + block])
+        for start in range(0, len(chances), block)
+    ]
+    return list(cut_windows(blocks, seconds))
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(8, 900)), max_size=8), st.integers(50, 400))
+def test_all_speech_is_in_exactly_one_window_at_its_true_time(runs, block):
+    chances = [chance for pause, length in runs for chance in [0.0] * pause + [0.9] * length]
+    covered = np.zeros(len(chances), int)
+    for window in cut(chances, block):
+        first = round(window.start / FRAME_SECONDS)
+        assert window.seconds <= 20
+        assert window.samples[:1].tolist() in ([], [first * FRAME])
+        covered[first : first + len(window.chances)] += 1
+    assert covered.max(initial=0) <= 1
+    assert covered[np.array(chances) > 0].all()
+
+
+def test_cut_falls_in_the_longest_pause():
+    first, second = cut([0.9] * 350 + [0] * 4 + [0.9] * 100 + [0] * 20 + [0.9] * 400)
+    assert 454 < first.end / FRAME_SECONDS <= second.start / FRAME_SECONDS < 474
+
+
+def test_long_silence_still_shows_progress():
+    windows = cut([0.0] * 20_000)
+    assert [window.seconds for window in windows] == [0] * 5
+    assert all(120 < later.start - earlier.start < 130 for earlier, later in itertools.pairwise(windows))

@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import pytest
+
+from speechfleet.worker.units.conversions import converted
+
+WORKER = """
+import sys, time
+from pathlib import Path
+from speechfleet.worker.units.conversions import converted
+
+def convert(folder):
+    print("converted")
+    (folder / "out").write_text("half")
+    time.sleep(0.5)
+    (folder / "out").write_text("whole")
+
+print((converted(Path("model"), Path("cache"), "test", convert) / "out").read_text())
+"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "model.safetensors").write_text("old")
+    return tmp_path / "model"
+
+
+def copy_of(model):
+    def convert(folder):
+        (folder / "out").write_text((model / "model.safetensors").read_text())
+
+    return converted(model, model.parent / "cache", "test", convert) / "out"
+
+
+def test_workers_that_ask_at_once_convert_once_and_see_only_the_whole(model):
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER], stdout=subprocess.PIPE, text=True) for _ in range(3)
+    ]
+    lines = sorted(line for worker in workers for line in worker.communicate()[0].split())
+    assert lines == ["converted", "whole", "whole", "whole"]
+
+
+def test_changed_model_is_converted_again_and_the_old_copy_goes(model):
+    old = copy_of(model)
+    (model / "model.safetensors").write_text("newer")
+    assert copy_of(model).read_text() == "newer"
+    assert not old.exists()
+
+
+def test_failed_conversion_is_never_used(model):
+    def fail(folder):
+        (folder / "out").write_text("half")
+        raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        converted(model, model.parent / "cache", "test", fail)
+    assert copy_of(model).read_text() == "old"
