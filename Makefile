@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-transcription bench-residency clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/make_sample.py build/sample.wav
@@ -24,8 +24,14 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-bench: $(VENV)/.bench
+bench: bench-transcription bench-residency
+
+bench-transcription: $(VENV)/.bench
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
+
+bench-residency: $(VENV)/.installed
+	$(BIN)/python examples/make_sample.py build/sample.wav
+	$(BIN)/python benchmarks/residency.py build/sample.wav
 
 clean:
 	rm -rf $(VENV) build speechfleet.egg-info

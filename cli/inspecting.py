@@ -1,17 +1,13 @@
-"""`jobs` and `status`."""
+"""`jobs`."""
 
 import json
 from datetime import datetime
-
-from rich.console import Console
-from rich.table import Table
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit
 from speechfleet.cli.transcribing import tell_warnings
 from speechfleet.client import render
 from speechfleet.contract.results import Transcript
-from speechfleet.contract.sizes import format_size
 from speechfleet.contract.status import ENDED, JobInfo
 
 
@@ -35,24 +31,6 @@ def wait_for_job(job_id: str, timeout: float | None, *, as_json: bool) -> None:
             emit(
                 render(result, "text") if isinstance(result, Transcript) else result.model_dump_json() + "\n"
             )
-
-
-def show_status(*, as_json: bool) -> None:
-    with Session("guest") as session:
-        status = session.status()
-    if as_json:
-        emit(status.model_dump_json() + "\n")
-        return
-    workers = Table("Worker", "Device", "Serves", "Resident", box=None, pad_edge=False)
-    for worker in status.workers:
-        resident = "\n".join(f"{each.unit} {format_size(each.bytes)}" for each in worker.resident)
-        workers.add_row(worker.name, worker.device, ", ".join(worker.units), resident or "-")
-    queues = Table("Unit", "Waiting", box=None, pad_edge=False)
-    for unit, waiting in status.queues.items():
-        queues.add_row(unit, str(waiting))
-    Console(markup=False, emoji=False).print(
-        workers if status.workers else "No worker is running.", "", queues
-    )
 
 
 def _describe(info: JobInfo) -> str:

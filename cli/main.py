@@ -153,18 +153,43 @@ def wait(
 
 
 @app.command()
-def status(as_json: AsJson = False, config: Config = None) -> None:
-    """Show the workers and the queues."""
-    from speechfleet.cli import inspecting
+def status(
+    as_json: AsJson = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    config: Config = None,
+) -> None:
+    """Show the workers, their memory and units, and the queues."""
+    from speechfleet.cli.status import show_status
 
-    inspecting.show_status(as_json=as_json)
+    show_status(as_json=as_json, watch=watch)
+
+
+@app.command()
+def evict(
+    unit: Annotated[str | None, Argument(metavar="[UNIT]")] = None,
+    everything: Annotated[bool, Option("--all", help="Every unit.")] = False,
+    worker: Annotated[str | None, Option(metavar="NAME", help="[default: every worker]")] = None,
+    hold: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="Load nothing for this long afterwards.")
+    ] = 0,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Unload units, and return once their memory is free."""
+    if (unit is not None) == everything:
+        raise typer.BadParameter("give either a UNIT or --all")
+    from speechfleet.cli import status
+
+    status.evict(unit, worker, hold, timeout)
 
 
 @app.command()
 def up(config: Config = None) -> None:
     """Run a fleet here, until Ctrl-C.
 
-    It starts Redis if no redis_url is set, and a worker for each device.
+    It starts Redis if no redis_url is set, a worker for each device, and beat.
     """
     from speechfleet.cli import serving
 
@@ -185,7 +210,7 @@ def worker(
 
 @app.command()
 def beat(config: Config = None) -> None:
-    """Run celery beat for the fleet."""
+    """Run celery beat, which triggers idle eviction."""
     from speechfleet.cli import serving
 
     serving.beat()

@@ -85,7 +85,7 @@ class Session(Fleet):
                     )
                 doing, share = _describe(info)
                 bar.update(row, description=printable(f"{label}: {doing}"), total=1, completed=share or 0)
-                is_news = doing.startswith("downloading") and doing != activity
+                is_news = info.activity and not doing.startswith("loading") and doing != activity
                 if bar.disable and (is_news or (share is not None and now > told + _LINE_SECONDS)):
                     say(f"{label}: {doing}" + ("" if share is None else f", {share:.0%}"))
                     activity, told = doing, now

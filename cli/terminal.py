@@ -6,7 +6,7 @@ import sys
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_job")
+_USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_job", "unknown_worker")
 
 
 def usage_error(message: str) -> FleetError:

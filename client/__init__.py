@@ -3,5 +3,6 @@
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.formats import render
 from speechfleet.client.job import Job
+from speechfleet.client.residency import Hold
 
-__all__ = ["Fleet", "Job", "render"]
+__all__ = ["Fleet", "Hold", "Job", "render"]

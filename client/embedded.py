@@ -23,6 +23,7 @@ from pydantic import BaseModel
 from speechfleet.client.redis_server import find_redis_server
 from speechfleet.contract.config import CONFIG_VARIABLE, config_path
 from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.room import check_room
 from speechfleet.contract.settings import Settings
 from speechfleet.store.connection import make_private, socket_folder
 
@@ -95,6 +96,8 @@ def attach(settings: Settings, config: str | os.PathLike[str] | None, role: Role
             raise FleetUnreachable(
                 "unreachable", "No fleet is running. Start `speechfleet up`, or set redis_url."
             )
+        if connection is None and role in ("up", "jobs"):
+            check_room(settings, list(settings.units), {})
         try:
             started = None if connection else _start_supervisor(settings, config, folder)
         except OSError as error:

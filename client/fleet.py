@@ -7,25 +7,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from kombu.exceptions import OperationalError
-
 from speechfleet.client.audio import Audio, open_audio
 from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job
+from speechfleet.client.residency import Hold, hand_over
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
+from speechfleet.contract.limits import MAX_HOLD_SECONDS
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import CallRequest, Priority, Request, TranscribeRequest
 from speechfleet.contract.results import CallResult, Transcript
 from speechfleet.contract.status import FleetStatus
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.dispatch import count_waiting, wake
+from speechfleet.scheduler.dispatch import count_waiting, send_sweep, wake
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.connection import connect, reaching, without_secrets
 from speechfleet.store.directory import Directory, read_directory
 from speechfleet.store.presence import Presence
 from speechfleet.store.records import Order, Records
 from speechfleet.store.storage import Uploads
+from speechfleet.store.warmth import Warmth
 
 #: A Celery signature, or a list of them.
 Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -50,6 +51,7 @@ class Fleet:
         self._settings = settings.model_copy(update={"redis_url": self._url})
         self._redis = connect(self._url, retries=4)
         self._app = FleetApp(lambda: self._settings, results=False)
+        self._holds: set[Hold] = set()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -60,6 +62,8 @@ class Fleet:
 
     def close(self) -> None:
         """Jobs that were accepted stay accepted. An embedded fleet stops when its last user has closed."""
+        for hold in list(self._holds):
+            hold.release()
         self._closed = True
         self._redis.close()
         self._app.close()
@@ -110,9 +114,55 @@ class Fleet:
     def status(self) -> FleetStatus:
         with self._reaching():
             units = sorted(read_directory(self._redis, self._settings).units)
+            warmth = Warmth(self._redis)
             return FleetStatus(
-                queues=count_waiting(self._redis, units), workers=Presence(self._redis).workers()
+                queues=count_waiting(self._redis, units),
+                workers=[worker.status() for worker in Presence(self._redis).workers()],
+                beat=warmth.beat_is_alive(),
+                holds=sorted(find_unit(unit, units) or unit for unit in warmth.held_units()),
             )
+
+    def hold(self, unit: str) -> Hold:
+        """Keep a copy of a unit warm, loading one if there is none, until the hold is released."""
+        with self._reaching():
+            name = _known_unit(unit, read_directory(self._redis, self._settings))
+            hold = Hold(Warmth(self._redis), name, self._holds.discard)
+            self._holds.add(hold)
+            send_sweep(self._app, self._redis)
+        return hold
+
+    def evict(
+        self,
+        unit: str | None = None,
+        *,
+        worker: str | None = None,
+        hold: float = 0,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """Unload a unit, or all, and give the names that went once their memory is free.
+
+        It waits for running jobs. The workers then load nothing for `hold` seconds.
+        """
+        return sorted({name for _, units in self._evict(unit, worker, hold, timeout) for name in units})
+
+    def _evict(
+        self, unit: str | None, worker: str | None, hold: float, timeout: float | None
+    ) -> list[tuple[str, list[str]]]:
+        if not 0 <= hold <= MAX_HOLD_SECONDS:
+            raise FleetError("invalid_request", f"hold must be from 0 to {MAX_HOLD_SECONDS:,} seconds.")
+        with self._reaching():
+            workers = Presence(self._redis).workers()
+            if worker is not None:
+                names = [each.identity.name for each in workers]
+                workers = [each for each in workers if worker in (each.identity.name, each.identity.hostname)]
+                if not workers:
+                    raise FleetError(
+                        "unknown_worker", f"No worker {worker!r} is running{suggest(worker, names)}"
+                    )
+            if unit is not None:
+                unit = _known_unit(unit, read_directory(self._redis, self._settings))
+                workers = [each for each in workers if find_unit(unit, each.identity.units)]
+            return hand_over(self._app, self._redis, workers, unit, hold, timeout)
 
     def _submit(
         self,
@@ -131,9 +181,11 @@ class Fleet:
                     "invalid_request", f"priority must be high, normal or low, not {priority!r}."
                 )
             directory = read_directory(self._redis, self._settings)
+            unit = _known_unit(request.unit or request.default_unit or "", directory)
+            request.check_kind(unit, directory.units[unit])
             order = Order(
                 task=kind.task,
-                unit=_choose_unit(request, directory),
+                unit=unit,
                 priority=priority,
                 fields=request.model_dump(exclude_defaults=True),
                 envelope={"callbacks": _signatures(link), "errbacks": _signatures(link_error)},
@@ -170,12 +222,10 @@ class Fleet:
         try:
             records.create(job_id, order)
             wake(self._app, job_id, order)
-        except BaseException as error:
+        except BaseException:
             records.withdraw(job_id)
             if order.upload:
                 Uploads(self._redis).delete(order.upload)
-            if isinstance(error, OperationalError):
-                raise FleetUnreachable("unreachable", f"Can't send the job: {error}") from error
             raise
 
     @contextmanager
@@ -208,15 +258,13 @@ def _refusing() -> Iterator[None]:
         raise JobRefused(error.code, error.message) from None
 
 
-def _choose_unit(request: Request, directory: Directory) -> str:
-    wanted = request.unit or request.default_unit or ""
+def _known_unit(wanted: str, directory: Directory) -> str:
     unit = find_unit(wanted, directory.units)
     if unit is None:
         hint = (
             suggest(wanted, directory.units, 0.6) or f"; the fleet has {', '.join(sorted(directory.units))}."
         )
         raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
-    request.check_kind(unit, directory.units[unit])
     return unit
 
 

@@ -1,6 +1,7 @@
 """The process behind `up` and the embedded fleet. One runs for each `data_dir`, until its last user has gone."""
 
 import logging
+import math
 import os
 import selectors
 import signal
@@ -20,11 +21,13 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
 from speechfleet.store.connection import connect, redis_url, socket_folder, without_secrets
 from speechfleet.store.directory import publish_directory
+from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
 
 logger = logging.getLogger("speechfleet.supervisor")
 
 _CHECK_SECONDS = 0.5
+_BEAT_DELAY_SECONDS = 10
 _REDIS_START_SECONDS = 60
 #: A job that is cut off keeps its record and runs again, so nobody need wait long for one.
 _WORKER_STOP_SECONDS = 2
@@ -49,6 +52,7 @@ class Supervisor:
         self._last_user: socket.socket | None = None
         self._server: Supervised | None = None
         self._processes: dict[str, Supervised] = {}
+        self._beat_due = math.inf
 
     def run(self, redis_server: str, lock: int) -> None:
         try:
@@ -60,6 +64,7 @@ class Supervisor:
                     self._accept() if key.fileobj is self._listener else self._read(key.fileobj)
                 for process in filter(None, [self._server, *self._processes.values()]):
                     process.revive()
+                self._tend()
         except (StartFailure, OSError, redis.RedisError) as error:
             logger.error("Stopping: %s", error)
             for connection in self._users:
@@ -80,6 +85,9 @@ class Supervisor:
         while True:
             try:
                 publish_directory(self._redis, settings, alone=bool(program))
+                # With a Redis of our own, whoever is still listed was killed with the last fleet.
+                for worker in Presence(self._redis).workers() if program else ():
+                    Presence(self._redis).withdraw(worker.identity.id)
             except redis.ConnectionError as error:
                 if not self._server or time.monotonic() > deadline:
                     raise StartFailure(
@@ -139,6 +147,9 @@ class Supervisor:
         roles = self._roles()
         if self._processes or not ("up" in roles or ("jobs" in roles and "worker" not in roles)):
             return
+        # Most commands are over before the first sweep, and beat's start would only slow their worker's.
+        delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _BEAT_DELAY_SECONDS)
+        self._beat_due = time.monotonic() + delay
         for device in commands.worker_devices(self._settings.device):
             name = socket.gethostname() + (
                 "" if device == self._settings.device else f"-{device.replace(':', '')}"
@@ -146,6 +157,17 @@ class Supervisor:
             self._processes[name] = Supervised(
                 f"Worker {name}", commands.worker_command(name), {f"{PREFIX}DEVICE": device}
             )
+
+    def _tend(self) -> None:
+        if time.monotonic() >= self._beat_due:
+            self._beat_due = math.inf
+            self._processes["celery beat"] = Supervised("Beat", commands.beat_command())
+        if self._processes and not self._roles() & {"up", "worker"}:
+            # Nobody is watching `status`, and no other worker will come, so a job would wait for ever.
+            with suppress(redis.RedisError):
+                faults = [worker.report and worker.report.fault for worker in Presence(self._redis).workers()]
+                if faults and all(faults):
+                    raise StartFailure(str(faults[0]))
 
     def _stop(self) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -8,6 +8,7 @@ MAX_PAYLOAD_BYTES = 16 * 2**20
 MAX_METADATA_BYTES = 16 * 2**10
 MAX_PROMPT_CHARACTERS = 10_000
 MAX_KEYWORDS = 1_000
+MAX_HOLD_SECONDS = 365 * 86_400
 
 
 def check_audio_bytes(size: int, name: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from speechfleet.contract.requests import Priority
+from speechfleet.contract.settings import ResidencySettings
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ENDED: frozenset[State] = frozenset({"succeeded", "failed", "cancelled"})
@@ -24,7 +25,7 @@ class JobInfo(BaseModel):
     priority: Priority
     state: State
     progress: float = 0
-    #: What holds up a running job, such as a download, and the share of that which is done.
+    #: What holds up the job, such as a download, and the share of that which is done.
     activity: str | None = None
     activity_progress: float | None = None
     worker: str | None = None
@@ -41,6 +42,19 @@ class ResidentUnit(BaseModel):
     unit: str
     bytes: int
     idle_for: float
+    device: str = "cpu"
+    busy: bool = False
+    pinned: bool = False
+    #: How long it may idle. Zero is for ever.
+    idle_seconds: float = 0
+
+
+class MemoryStatus(BaseModel):
+    """The whole device's, in bytes."""
+
+    used: int
+    free: int
+    total: int
 
 
 class SpeakerCacheStatus(BaseModel):
@@ -55,7 +69,17 @@ class WorkerStatus(BaseModel):
     device: str
     #: The units whose queues it reads.
     units: list[str]
+    policy: ResidencySettings
     resident: list[ResidentUnit] = []
+    loading: str | None = None
+    memory: MemoryStatus | None = None
+    healthy: bool = True
+    #: Why it isn't healthy.
+    fault: str | None = None
+    #: The seconds for which `evict --hold` still keeps it from loading.
+    paused_for: float = 0
+    loads: int = 0
+    evictions: int = 0
     speaker_cache: SpeakerCacheStatus = SpeakerCacheStatus()
 
 
@@ -63,3 +87,7 @@ class FleetStatus(BaseModel):
     #: Messages waiting, by unit.
     queues: dict[str, int]
     workers: list[WorkerStatus]
+    #: Whether a beat is running. Without one, no unit is evicted for idleness or loaded ahead.
+    beat: bool
+    #: The units that a client holds warm.
+    holds: list[str] = []

@@ -14,6 +14,8 @@ from speechfleet.scheduler.routing import queue_names, route
 from speechfleet.store import keys
 from speechfleet.store.connection import celery_url, plain_url, redis_url
 
+SWEEP_TASK = "speechfleet.sweep"
+ORDER_TASK = "speechfleet.order"
 _VISIBILITY_SECONDS = 15
 
 
@@ -54,6 +56,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
     broker = redis_url(settings)
     results = celery_url(settings.result_url or broker)
     queues = [name for unit in settings.units for name in queue_names(unit)]
+    sweep_seconds = settings.residency.sweep_seconds
     return {
         "fleet_broker": celery_url(broker),
         "fleet_results": results,
@@ -94,7 +97,9 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         # Together these keep Celery from publishing a failure of its own when the child dies.
         "task_acks_late": True,
         "task_reject_on_worker_lost": True,
-        "beat_scheduler": "redbeat.RedBeatScheduler",
+        "beat_scheduler": "speechfleet.scheduler.beat:FleetScheduler",
+        "beat_schedule": {"sweep": {"task": SWEEP_TASK, "schedule": sweep_seconds}} if sweep_seconds else {},
+        "worker_pool_restarts": True,
         "beat_max_loop_interval": 2,
         "redbeat_redis_url": plain_url(broker),
         "redbeat_redis_options": {},

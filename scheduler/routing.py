@@ -1,8 +1,9 @@
 """Which queue a job waits in, and which queue a worker reads first."""
 
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, get_args
 
+from kombu import Exchange, Queue
 from kombu.utils.scheduling import round_robin_cycle
 
 from speechfleet.contract.names import fold
@@ -30,6 +31,11 @@ def read_queue_name(queue: str) -> tuple[str, Priority] | None:
     return unit, next((priority for priority in PRIORITIES if priority == suffix), "normal")
 
 
+def own_queue(name: str) -> Queue:
+    """A queue for the fleet's own messages. Declaring it would leave a binding in Redis for every worker's start."""
+    return Queue(name, Exchange(name), routing_key=name, no_declare=True)
+
+
 def route(
     name: str, args: Any, kwargs: Mapping[str, Any] | None, *_: Any, **__: Any
 ) -> dict[str, str] | None:
@@ -42,8 +48,16 @@ def route(
 class PriorityOrder(round_robin_cycle):  # type: ignore[misc]
     """kombu's order of queues: the fleet's own first, then by priority, and in turn within a priority."""
 
+    #: Whether the worker takes a unit's jobs just now. kombu makes the instances, so the worker sets it here.
+    admits: ClassVar[Callable[[str], bool]] = staticmethod(lambda unit: True)
+
     def consume(self, n: int) -> list[str]:
-        return sorted(self.items[:n], key=_rank)
+        ranked = sorted(self.items[:n], key=_rank)
+        return [
+            queue
+            for queue in ranked
+            if not (found := read_queue_name(queue)) or PriorityOrder.admits(found[0])
+        ]
 
 
 def _rank(queue: str) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import redis
+from kombu.exceptions import OperationalError
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
@@ -84,7 +85,7 @@ def reaching(url: str) -> Iterator[None]:
     """Turn Redis's errors into ours."""
     try:
         yield
-    except redis.RedisError as error:
+    except (redis.RedisError, OperationalError) as error:
         raise FleetUnreachable(
             "unreachable",
             f"Can't use Redis at {without_secrets(url)}: {error} Check redis_url, and that it runs.",

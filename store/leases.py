@@ -69,6 +69,14 @@ class Leases:
     def give_up(self, lease: Lease) -> None:
         self.renew(lease, 0)
 
+    def hand_back(
+        self, lease: Lease, seconds: float, reason: str, *, refund: bool, strike: bool = False
+    ) -> None:
+        """Queue the job again after `seconds`. `refund` takes back its try, and `strike` counts against it."""
+        script_keys = [keys.record(lease.job_id), keys.LEASES, keys.held(lease.worker_id)]
+        args = (lease.name, lease.part, lease.token, seconds, reason, int(refund), int(strike))
+        run_script(self._redis, "hand_back", script_keys, *args)
+
     def announce(self, lease: Lease, activity: str, progress: float | None) -> None:
         args = (lease.part, lease.token, activity, "" if progress is None else progress)
         run_script(self._redis, "announce_activity", [keys.record(lease.job_id)], *args)

@@ -1,10 +1,13 @@
-"""Who is working: each worker's presence, which lasts only while it is renewed."""
+"""Who is working, and what each holds. A worker's presence lasts only while its parent renews it."""
 
-import time
+from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
-from speechfleet.contract.status import ResidentUnit, WorkerStatus
+from speechfleet.contract.names import fold
+from speechfleet.contract.settings import ResidencySettings
+from speechfleet.contract.status import MemoryStatus, ResidentUnit, WorkerStatus
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 
@@ -16,19 +19,50 @@ class Identity(BaseModel):
 
     id: str
     name: str
-    device: str
-    units: list[str]
     #: Its name in Celery.
     hostname: str
+    device: str
+    units: list[str]
+    policy: ResidencySettings
+    min_warm: dict[str, int]
 
 
-class Residents(BaseModel):
-    """What a worker's child holds."""
+class Report(BaseModel):
+    """What a worker's child publishes."""
 
     pid: int
     device: str
-    units: list[ResidentUnit] = []
-    at: float = 0
+    resident: list[ResidentUnit] = []
+    loading: str | None = None
+    memory: MemoryStatus | None = None
+    fault: str | None = None
+    #: Units that are wanted warm, but that it can't load ahead just now.
+    cannot_warm: list[str] = []
+    #: Units that must go for `min_free_bytes`.
+    squeezed: list[str] = []
+
+
+@dataclass(frozen=True)
+class Worker:
+    identity: Identity
+    #: None until its first child has started. Idle times are brought up to the moment of reading.
+    report: Report | None
+    paused_for: float = 0
+    loads: int = 0
+    evictions: int = 0
+
+    def status(self) -> WorkerStatus:
+        identity, report = self.identity, self.report or Report(pid=0, device=self.identity.device)
+        return WorkerStatus(
+            name=identity.name,
+            units=identity.units,
+            policy=identity.policy,
+            healthy=report.fault is None,
+            paused_for=self.paused_for,
+            loads=self.loads,
+            evictions=self.evictions,
+            **{name: getattr(report, name) for name in ("device", "resident", "loading", "memory", "fault")},
+        )
 
 
 class Presence:
@@ -36,7 +70,7 @@ class Presence:
         self._redis = redis
 
     def publish(self, worker: Identity) -> None:
-        script_keys = [keys.WORKERS, keys.presence(worker.id)]
+        script_keys = [keys.WORKERS, keys.presence(worker.id), keys.tally(worker.id), keys.orders(worker.id)]
         run_script(
             self._redis,
             "publish_presence",
@@ -46,30 +80,46 @@ class Presence:
             worker.model_dump_json(),
         )
 
-    def publish_residents(self, worker_id: str, residents: Residents) -> None:
-        key = keys.presence(worker_id)
-        self._redis.pipeline().hset(key, "residents", residents.model_dump_json()).expire(
-            key, PRESENCE_SECONDS
-        ).execute()
+    def report(self, worker_id: str, report: Report) -> None:
+        warm = "," + "".join(f"{fold(each.unit)}," for each in report.resident)
+        args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm)
+        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args)
+
+    def count(self, worker_id: str, action: Literal["load", "evict"]) -> None:
+        self._redis.hincrby(keys.tally(worker_id), action)
+
+    def settle_device(self, worker_id: str, device: str) -> str:
+        """The device that the worker's first child found. A later one must not slip to the CPU when it is gone."""
+        key = keys.tally(worker_id)
+        batch = self._redis.pipeline().hsetnx(key, "device", device).expire(key, 600).hget(key, "device")
+        return str(batch.execute()[-1])
+
+    def pause(self, worker_id: str, seconds: float) -> None:
+        self._redis.set(keys.pause(worker_id), 1, px=max(1, round(seconds * 1000)))
+
+    def paused_for(self, worker_id: str) -> float:
+        return max(0, int(self._redis.pttl(keys.pause(worker_id)))) / 1000
 
     def withdraw(self, worker_id: str) -> None:
-        self._redis.pipeline().zrem(keys.WORKERS, worker_id).delete(keys.presence(worker_id)).execute()
+        own = [key(worker_id) for key in (keys.presence, keys.tally, keys.pause, keys.orders)]
+        self._redis.pipeline().zrem(keys.WORKERS, worker_id).delete(*own).execute()
 
-    def workers(self) -> list[WorkerStatus]:
+    def workers(self, ids: list[str] | None = None) -> list[Worker]:
+        """The workers that are present, of these or of all."""
         batch = self._redis.pipeline(transaction=False)
-        for worker_id in self._redis.zrange(keys.WORKERS, 0, -1):
-            batch.hgetall(keys.presence(worker_id))
+        for each in self._redis.zrange(keys.WORKERS, 0, -1) if ids is None else ids:
+            batch.hgetall(keys.presence(each)).hgetall(keys.tally(each)).pttl(keys.pause(each))
+        *replies, (seconds, microseconds) = batch.time().execute()
         found = []
-        for fields in batch.execute():
-            if "worker" in fields:
-                worker = Identity.model_validate_json(fields["worker"])
-                status = WorkerStatus(name=worker.name, device=worker.device, units=worker.units)
-                if "residents" in fields:
-                    residents = Residents.model_validate_json(fields["residents"])
-                    status.device = residents.device
-                    age = time.time() - residents.at
-                    status.resident = [
-                        each.model_copy(update={"idle_for": each.idle_for + age}) for each in residents.units
-                    ]
-                found.append(status)
-        return sorted(found, key=lambda status: status.name)
+        for fields, tally, pause in zip(replies[::3], replies[1::3], replies[2::3], strict=True):
+            if "worker" not in fields:
+                continue
+            report = Report.model_validate_json(fields["child"]) if "child" in fields else None
+            for unit in report.resident if report else ():
+                age = seconds + microseconds / 1e6 - float(fields["at"])
+                unit.idle_for = 0 if unit.busy else round(unit.idle_for + max(0, age), 3)
+            counts = int(tally.get("load", 0)), int(tally.get("evict", 0))
+            found.append(
+                Worker(Identity.model_validate_json(fields["worker"]), report, max(0, pause) / 1000, *counts)
+            )
+        return sorted(found, key=lambda worker: (worker.identity.name, worker.identity.id))

@@ -42,6 +42,8 @@ class Record(BaseModel):
     order: Order
     info: JobInfo
     parts: int
+    #: How often it ran out of memory with nobody else to blame.
+    strikes: int
 
     @classmethod
     def read(cls, job_id: str, fields: Mapping[str, str]) -> Self:
@@ -54,7 +56,7 @@ class Record(BaseModel):
             | {"id": job_id}
             | {"worker": fields.get("part:0:worker"), "tries": fields.get("part:0:tries", 0)}
         )
-        return cls(order=order, info=info, parts=int(fields["parts"]))
+        return cls(order=order, info=info, parts=int(fields["parts"]), strikes=int(fields.get("strikes", 0)))
 
 
 class Records:

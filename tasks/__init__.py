@@ -1,17 +1,18 @@
 """The Celery app that workers run, and its tasks: `celery -A speechfleet.tasks worker`."""
 
 import pkgutil
+from functools import partial
 from typing import Any, NoReturn
 
 from celery import Task, signals
-from celery.exceptions import Ignore
 
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.app import ORDER_TASK, SWEEP_TASK, FleetApp
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.records import Records
-from speechfleet.worker.boot import DiscreetRequest, FleetStep, end_child, executor, start_child
+from speechfleet.store.warmth import WorkerOrder
+from speechfleet.worker.boot import DiscreetRequest, FleetStep, end_child, end_task, executor, start_child
 
 
 class _WorkerApp(FleetApp):
@@ -26,8 +27,7 @@ class _JobTask(Task):  # type: ignore[misc]
 
     def run(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         executor(app).handle(self.name, self.request)
-        # The outcome has been published from the record, so Celery must publish none.
-        raise Ignore
+        end_task(app)
 
     # Celery's own __call__ would fail on a field named "self" before the job had a record.
     __call__ = run
@@ -39,12 +39,29 @@ for _name in REQUESTS:
     app.register_task(type(_name, (_JobTask,), {"name": _name})())
 
 
+# The fleet's own messages stay out of Flower and the result backend.
+_own_task = partial(app.task, shared=False, ignore_result=True, send_events=False, Request=DiscreetRequest)
+
+
+def _sweep() -> None:
+    executor(app).sweep()
+
+
+def _obey(order: str) -> NoReturn:
+    executor(app).steward.obey(WorkerOrder.model_validate_json(order))
+    end_task(app)
+
+
+_own_task(name=SWEEP_TASK)(_sweep)
+_own_task(name=ORDER_TASK)(_obey)
+
+
 def _start_child(**_: Any) -> None:
     start_child(app)
 
 
 def _end_child(exitcode: int | None, **_: Any) -> None:
-    end_child(exitcode)
+    end_child(app, exitcode)
 
 
 def _end_revoked(sender: Any, request: Any, **_: Any) -> None:

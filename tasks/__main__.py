@@ -2,7 +2,12 @@
 
 import sys
 
+from speechfleet.contract.errors import SettingsError
 from speechfleet.tasks import app
 
 if __name__ == "__main__":
-    app.start(sys.argv[1:])
+    try:
+        app.start(sys.argv[1:])
+    except SettingsError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,22 +1,33 @@
 """Hooking the fleet into a Celery worker: its parent's boot steps, and its child's start."""
 
+import logging
 import os
+import shutil
 import sys
 import uuid
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 from celery import bootsteps
+from celery.exceptions import Ignore
 from celery.worker.request import Request
+from redis import RedisError
 
 from speechfleet.contract.config import config_path
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.room import check_room
+from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.routing import queue_names, read_queue_name
+from speechfleet.scheduler.routing import PriorityOrder, own_queue, queue_names, read_queue_name
+from speechfleet.store import keys
+from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.presence import Identity
+from speechfleet.store.warmth import Warmth
 from speechfleet.worker.executor import Executor
+from speechfleet.worker.gate import Gate
 from speechfleet.worker.heartbeat import Heartbeat
 from speechfleet.worker.threads import limit_libraries, usable_cores
 
@@ -24,6 +35,7 @@ from speechfleet.worker.threads import limit_libraries, usable_cores
 _IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
 _POOL_CHECK_SECONDS = 0.25
 _HIDDEN = "(hidden)"
+_REPLACE, _LOOK = "replace me", "look at my report"
 
 
 class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -36,16 +48,27 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SettingsError(
                 "invalid_settings", "A worker's concurrency must be 1. Start one for each device."
             )
+        settings, units = app.settings, _select_queues(app)
+        check_room(settings, units, _known_sizes(settings, units))
         identity = Identity(
             id=uuid.uuid4().hex,
             name=worker.hostname.removeprefix("celery@"),
             hostname=worker.hostname,
             device=app.settings.device,
-            units=_select_queues(app),
+            units=units,
+            policy=settings.residency,
+            min_warm={name: settings.units[name].min_warm for name in units if settings.units[name].min_warm},
         )
+        for queue in (keys.orders(identity.id), keys.SWEEPS):
+            app.amqp.queues.select_add(own_queue(queue))
+        # The fleet logs each job's end itself, and these would add three lines for every sweep.
+        for name in ("celery.app.trace", "celery.worker.strategy"):
+            logging.getLogger(name).setLevel(logging.WARNING)
         os.environ[_IDENTITY_VARIABLE] = identity.model_dump_json()
         limit_libraries(app.settings.threads or usable_cores())
-        self._heartbeat = Heartbeat(app, identity)
+        self._heartbeat = Heartbeat(app, identity, lambda: worker.pool.restart())
+        DiscreetRequest.gate = self._heartbeat.gate
+        PriorityOrder.admits = self._heartbeat.gate.admits
 
     def create(self, worker: Any) -> Heartbeat:
         return self._heartbeat
@@ -59,6 +82,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         super().start(worker)
         # Left to itself, Celery takes up to 5 s to replace a child that has ended.
         worker.timer.call_repeatedly(_POOL_CHECK_SECONDS, lambda: worker.pool.maintain_pool())
+        worker.timer.call_repeatedly(1, self._heartbeat.gate.recheck_device)
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
@@ -82,6 +106,25 @@ def _is_fleet_worker() -> bool:
     return _IDENTITY_VARIABLE in os.environ
 
 
+def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
+    """What the fleet has measured, where the worker's device is known without touching it."""
+    if not settings.residency.max_bytes:
+        return {}
+    device = settings.device
+    if device == "auto":
+        device = "cuda" if shutil.which("nvidia-smi") else "cpu"
+    on_device = [name for name in units if settings.units[name].device in (None, "auto", device)]
+    with suppress(RedisError), connect(redis_url(settings), retries=1) as redis:
+        return {name: Warmth(redis).size(settings.units[name], device) or 0 for name in on_device}
+    return {}
+
+
+def end_task(app: FleetApp) -> NoReturn:
+    """The outcome is in the record, so Celery must publish none. What it is told instead reaches the parent."""
+    steward = executor(app).steward
+    raise Ignore(_REPLACE if steward.spent else _LOOK if steward.turns_work_away() else None)
+
+
 @cache
 def executor(app: FleetApp) -> Executor:
     """The child's one executor."""
@@ -96,8 +139,9 @@ def start_child(app: FleetApp) -> None:
         executor(app)
 
 
-def end_child(exit_status: int | None) -> None:
+def end_child(app: FleetApp, exit_status: int | None) -> None:
     if _is_fleet_worker():
+        executor(app).steward.close()
         # billiard would sleep for a second first, which every command with an embedded fleet would wait out.
         os._exit(exit_status if isinstance(exit_status, int) else 0)
 
@@ -105,12 +149,24 @@ def end_child(exit_status: int | None) -> None:
 class DiscreetRequest(Request):  # type: ignore[misc]
     """A message as the parent sees it. Whoever sent it, its arguments stay out of logs, events and `inspect`."""
 
+    gate: ClassVar[Gate]
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._argsrepr = self._kwargsrepr = _HIDDEN
         self.request_dict.update(argsrepr=_HIDDEN, kwargsrepr=_HIDDEN)
         # At a producer's time limit, Celery would publish an outcome beside the record's.
         self.time_limits = (None, None)
+
+    def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
+        """This comes before the acknowledgement, and so before the next message is fetched."""
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, Ignore) and any(error.args):
+            with suppress(RedisError):
+                self.gate.refresh()
+            if _REPLACE in error.args:
+                self.gate.replace_child()
+        super().on_failure(exc_info, *args, **options)
 
     def info(self, safe: bool = False) -> dict[str, Any]:
         info: dict[str, Any] = super().info(safe=True)

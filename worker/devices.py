@@ -1,6 +1,7 @@
 """Which device a unit runs on. Only a worker's child may call this: it starts the CUDA driver."""
 
 import ctypes
+import importlib.util
 import logging
 import platform
 import sys
@@ -8,7 +9,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import UnitSettings
 
 logger = logging.getLogger(__name__)
@@ -33,29 +33,33 @@ def machine_device(wanted: str) -> str:
     return "cuda:0" if wanted in ("auto", "cuda") else wanted
 
 
-def unit_device(unit: UnitSettings, worker_device: str) -> str:
-    """`auto` falls back to the CPU where the unit's engine can't use the machine's device. A named one doesn't."""
+def exists(device: str) -> bool:
+    return not device.startswith("cuda") or int(device.partition(":")[2]) < cuda_devices()
+
+
+def unit_device(unit: UnitSettings, worker_device: str) -> tuple[str, str | None]:
+    """The unit's device, and why it can't be used. Only `auto` falls back to the CPU."""
     wanted = unit.device or worker_device
     device = machine_device(wanted)
     obstacle = _obstacle(unit, device)
-    if not obstacle:
-        return device
     # A worker on `mps` still serves the kinds that have no engine for it.
-    if wanted == "auto" or (unit.device is None and device == "mps"):
-        logger.warning("Using the CPU, since %s", obstacle)
-        return "cpu"
-    raise FleetError("load_failed", f"Can't use {device}: {obstacle}")
+    if obstacle and (wanted == "auto" or (unit.device is None and device == "mps")):
+        logger.warning("%s runs on the CPU, since %s", unit.model, obstacle)
+        return "cpu", None
+    return device, obstacle
 
 
 def _obstacle(unit: UnitSettings, device: str) -> str | None:
     if device == "cpu" or unit.kind == "function":
         return None
-    if device.startswith("cuda") and int(device.partition(":")[2]) >= cuda_devices():
+    if not exists(device):
         return f"this machine has {cuda_devices()} CUDA devices."
     if unit.kind == "whisper":
         if device == "mps" or unit.engine == "onnxruntime":
             return "the unit's engine doesn't run on that device."
         return None if _load_cublas() else "cuBLAS 12 is missing. Install the `cuda` extra."
+    if importlib.util.find_spec("torch") is None:
+        return "torch is not installed."
     import torch
 
     usable = torch.backends.mps.is_available() if device == "mps" else torch.cuda.is_available()

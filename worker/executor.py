@@ -16,25 +16,31 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import REQUESTS, TranscribeRequest
 from speechfleet.contract.results import Result
-from speechfleet.contract.status import ENDED
+from speechfleet.contract.status import ENDED, JobError
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.dispatch import PART_HEADER, wake
 from speechfleet.scheduler.routing import read_queue_name
+from speechfleet.scheduler.sweep import sweep
 from speechfleet.store.connection import FOR_EVER, connect, redis_url
 from speechfleet.store.directory import read_directory
-from speechfleet.store.leases import Lease, Leases
-from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.leases import MAX_TRIES, Lease, Leases
+from speechfleet.store.presence import Identity
 from speechfleet.store.records import Order, Record, Records
 from speechfleet.store.storage import Uploads
 from speechfleet.worker import runner
-from speechfleet.worker.failures import job_error
+from speechfleet.worker.failures import job_error, needing_extra
 from speechfleet.worker.inputs import open_input
 from speechfleet.worker.outcomes import ENVELOPE, Outcomes
-from speechfleet.worker.residents import ResidentUnits
+from speechfleet.worker.residency import DeviceFault, NoRoom
 from speechfleet.worker.source import Source
-from speechfleet.worker.units.base import Output
+from speechfleet.worker.steward import Steward, Unavailable
+from speechfleet.worker.units.base import Output, Unit
 
 logger = logging.getLogger(__name__)
+
+_FULL_WAIT_SECONDS = 3
+#: The waits after running out of memory with nobody else to blame. After the last, the unit can never fit.
+_STRIKE_WAITS = (1, 2, 4, 8, 15)
 
 
 class Executor:
@@ -47,7 +53,7 @@ class Executor:
         self._records = Records(self._redis)
         self._leases = Leases(self._redis)
         self._outcomes = Outcomes(app, worker.hostname)
-        self.residents = ResidentUnits(app.settings, worker, Presence(self._redis))
+        self.steward = Steward(app.settings, worker, self._redis)
 
     def handle(self, task: str, message: Context) -> None:
         """Do what a message wakes us for, if that still needs doing and nobody else is at it."""
@@ -65,11 +71,14 @@ class Executor:
         if isinstance(record, str):
             return
         try:
-            if record.info.state in ENDED or self._run(lease, record.order):
+            if record.info.state in ENDED or self._run(lease, record):
                 self._publish(lease)
         except BaseException:
             self._leases.give_up(lease)
             raise
+
+    def sweep(self) -> None:
+        sweep(self._app, self._redis)
 
     def _accept(self, task: str, message: Context) -> bool:
         """Give a bare producer's job its record. False if it names another worker's unit, and was sent there."""
@@ -94,13 +103,18 @@ class Executor:
             wake(self._app, message.id, order)
         return not elsewhere
 
-    def _run(self, lease: Lease, order: Order) -> bool:
-        """Run the job and commit its outcome. False if another worker has taken it over."""
+    def _run(self, lease: Lease, record: Record) -> bool:
+        """Run the job and commit its outcome. False if it was handed back, or another worker has taken it over."""
+        ending: Result | JobError
         try:
-            outcome = self._attempt(lease, order)
+            ending = self._attempt(lease, record.order)
         except Exception as error:
-            outcome = error
-        ending = job_error(lease.job_id, outcome) if isinstance(outcome, Exception) else outcome
+            if self._hand_back(lease, record, error):
+                logger.info(
+                    "Job %s on %s is handed back: %s", lease.job_id, record.order.unit, type(error).__name__
+                )
+                return False
+            ending = job_error(lease.job_id, error)
         if self._leases.commit(lease, ending) is None:
             logger.warning(
                 "Job %s was taken over by another worker, so this outcome is dropped", lease.job_id
@@ -109,7 +123,28 @@ class Executor:
             return False
         return True
 
-    def _attempt(self, lease: Lease, order: Order) -> Result | Exception:
+    def _hand_back(self, lease: Lease, record: Record, error: Exception) -> bool:
+        """Queue the job again, if a later try or another worker may do better."""
+        hand_back = partial(self._leases.hand_back, lease)
+        if isinstance(error, Unavailable):
+            hand_back(0, f"waiting: {error.message}", refund=True)
+        elif isinstance(error, DeviceFault) and record.info.tries < MAX_TRIES:
+            # The job may be what broke the device, so this try counts.
+            hand_back(0, "waiting: its worker's device failed.", refund=False)
+        elif isinstance(error, NoRoom) and not error.hopeless:
+            unit = find_unit(record.order.unit, self._worker.units) or ""
+            strike = error.ran_out and not self.steward.is_crowded(unit)
+            if self._settings.units[unit].when_full == "fail" or (
+                strike and record.strikes >= len(_STRIKE_WAITS)
+            ):
+                return False
+            seconds = _STRIKE_WAITS[record.strikes] if strike else _FULL_WAIT_SECONDS
+            hand_back(seconds, f"waiting for memory for {unit}", refund=True, strike=strike)
+        else:
+            return False
+        return True
+
+    def _attempt(self, lease: Lease, order: Order) -> Result:
         request = REQUESTS[order.task].parse(order.fields, order.previous)
         units = self._settings.units
         name = find_unit(order.unit, self._worker.units)
@@ -118,18 +153,27 @@ class Executor:
         request.check_kind(name, units[name].kind)
         with ExitStack() as stack:
             source = self._open(stack, request.audio) if isinstance(request, TranscribeRequest) else None
-            unit = stack.enter_context(self.residents.use(name, partial(self._leases.announce, lease)))
-            if limit := unit.time_limit:
-                self._leases.update(
-                    lease.model_copy(update={"deadline": time.monotonic() + limit, "time_limit": limit})
-                )
-                stack.callback(self._leases.update, lease)
-            ((_, outcome),) = runner.run(unit, [runner.Work(request, source, partial(self._report, lease))])
-            return outcome
+            work = runner.Work(request, source, partial(self._report, lease))
+            return self.steward.call(
+                name, partial(self._leases.announce, lease), partial(self._work, lease, work)
+            )
+
+    def _work(self, lease: Lease, work: runner.Work, unit: Unit[Any, Any, Any]) -> Result:
+        if limit := unit.time_limit:
+            self._leases.update(
+                lease.model_copy(update={"deadline": time.monotonic() + limit, "time_limit": limit})
+            )
+        ((_, outcome),) = runner.run(unit, [work])
+        if limit:
+            self._leases.update(lease)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def _open(self, stack: ExitStack, audio: str) -> Source:
         """Bad audio is refused here, before a model is loaded or downloaded for it."""
-        from speechfleet.worker.audio.container import measure
+        with needing_extra():
+            from speechfleet.worker.audio.container import measure
 
         source = stack.enter_context(open_input(audio, [*self._settings.input_roots, self._settings.storage]))
         return replace(source, seconds=measure(source))

@@ -2,9 +2,12 @@
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.status import JobError
+from speechfleet.worker.residency.faults import describe, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -12,13 +15,14 @@ _MAX_MESSAGE = 2_000
 _ENGINES = frozenset({"av", "huggingface_hub", "numpy", "onnxruntime", "tokenizers", "torch", "transformers"})
 
 
-def describe(error: BaseException) -> str:
-    if isinstance(error, FleetError):
-        return error.message
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, ModuleNotFoundError) and error.name in _ENGINES:
-        return f"{text}. Install speechfleet with its `worker` extra."
-    return text
+@contextmanager
+def needing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _ENGINES:
+            raise
+        raise FleetError("load_failed", f"{error}. Install speechfleet with its `worker` extra.") from error
 
 
 def job_error(job_id: str, error: Exception) -> JobError:
@@ -26,6 +30,5 @@ def job_error(job_id: str, error: Exception) -> JobError:
         # Only where it happened: an exception's text may quote the job's input.
         frames = "".join(traceback.format_tb(error.__traceback__))
         logger.error("Job %s raised %s at:\n%s", job_id, type(error).__name__, frames.rstrip())
-        code = "out_of_memory" if isinstance(error, MemoryError) else "unit_failed"
-        error = FleetError(code, describe(error))
+        error = FleetError("out_of_memory" if is_out_of_memory(error) else "unit_failed", describe(error))
     return JobError(code=error.code, message=error.message[:_MAX_MESSAGE])

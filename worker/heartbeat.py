@@ -18,6 +18,7 @@ from speechfleet.store.directory import publish_directory
 from speechfleet.store.leases import Lease, Leases
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.storage import Uploads
+from speechfleet.worker.gate import Gate
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +29,13 @@ _CHORES_SECONDS = 30
 class Heartbeat:
     """It has threads of its own, because Celery's timer stops while Celery reconnects or shuts down."""
 
-    def __init__(self, app: FleetApp, worker: Identity) -> None:
+    def __init__(self, app: FleetApp, worker: Identity, replace_child: Callable[[], None]) -> None:
         self._app = app
         self._worker = worker
         self._redis = connect(redis_url(app.settings), retries=1)
         self._leases = Leases(self._redis)
         self._presence = Presence(self._redis)
+        self.gate = Gate(self._presence, worker.id, replace_child)
         self._stopping = threading.Event()
         # Apart, so that slow storage or a slow send never holds up a renewal.
         duties = (
@@ -80,6 +82,7 @@ class Heartbeat:
             else:
                 self._leases.renew(lease)
         self._presence.publish(self._worker)
+        self.gate.refresh()
 
     def _end_overdue(self, lease: Lease) -> None:
         """Celery's own time limit would publish a second outcome. The next child publishes this one."""

@@ -13,6 +13,7 @@ if not holds(record, ARGV[2], ARGV[3]) then
   if not has_ended(record) then
     redis.call('HINCRBY', record, part .. ':tries', 1)
     redis.call('HSET', record, 'state', 'running', part .. ':worker', ARGV[6])
+    redis.call('HDEL', record, 'activity', 'activity_progress')
     redis.call('HSETNX', record, 'started', now())
   end
   redis.call('HSET', record, part .. ':token', ARGV[3])

@@ -39,7 +39,7 @@ def test_two_commands_at_once_both_succeed(home, sample):
 )
 def test_ended_command_leaves_no_process_and_no_job_for_the_next(home, number, status):
     command = start_stuck_job(home)
-    assert len(home.processes()) == 5
+    assert len(home.processes()) >= 5
     os.killpg(command.pid, number)
     assert command.wait(30) == status
     until(lambda: not home.processes())

@@ -15,6 +15,7 @@ def note(path, line):
 class Obedient:
     def __init__(self, device, options):
         self.device, self.options = device, options
+        self.weights = b"w" * (options.get("mib", 0) * 2**20)
 
     def __call__(self, payload):
         order = payload if isinstance(payload, dict) else {}
@@ -25,6 +26,10 @@ class Obedient:
                 time.sleep(0.02)
         if "raise" in order:
             raise ValueError(order["raise"])
+        if "runtime_error" in order and len(Path(order["note"]).read_text().split()) <= order.get(
+            "times", 99
+        ):
+            raise RuntimeError(order["runtime_error"])
         if "exit" in order:
             sys.exit(order["exit"])
         if "die" in order:
@@ -43,6 +48,8 @@ class Obedient:
 def load(device="cpu", **options):
     if "log" in options:
         note(options["log"], f"load {options.get('name')}")
+    while "until" in options and not Path(options["until"]).exists():
+        time.sleep(0.02)
     return Obedient(device, options)
 
 

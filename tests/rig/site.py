@@ -100,6 +100,14 @@ class Site:
         until(lambda: f"{name} ready" in self.log(name) and self.status_of(name))
         return process
 
+    def beat(self):
+        process = self.start("beat", log="beat")
+        until(lambda: self.fleet.status().beat)
+        return process
+
+    def resident(self, name="w1"):
+        return [each.unit for each in self.status_of(name).resident]
+
     def status_of(self, name):
         return next((worker for worker in self.fleet.status().workers if worker.name == name), None)
 

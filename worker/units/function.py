@@ -41,7 +41,8 @@ class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
 
     def _call(self, payload: Any) -> Any:
         try:
-            value = self._function(payload)
+            # A copy, since the call is made again after out-of-memory.
+            value = self._function(json.loads(json.dumps(payload)))
         except SystemExit as error:
             raise FleetError("unit_failed", f"The function called sys.exit({error.code!r}).") from error
         try:

@@ -40,6 +40,8 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
         generation = getattr(self._pipeline.model, "generation_config", None)
         self._takes_language = bool(getattr(generation, "lang_to_id", None))
         self._voice = VoiceActivity()
+        # A missing library or a full device shows only when the model runs.
+        self._recognize(np.zeros(RATE // 2, np.float32), None)
 
     def prepare(self, request: TranscribeRequest, source: Source | None) -> Iterator[Piece]:
         model = self._settings.model

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from speechfleet.contract.results import JobWarning, Segment
-from speechfleet.worker.audio.samples import level
+from speechfleet.worker.audio.samples import RATE, level
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.units.whisper.engine import Attempt, Engine
 from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
@@ -56,6 +58,15 @@ class Transcriber:
         self._vocabulary = vocabulary
         self._log_mel = LogMel(bands)
         self._short = short_windows
+
+    def try_out(self) -> None:
+        """Run the encoder and the decoder once. A missing library or a full device shows only then."""
+        spectrogram = self._log_mel(np.zeros(RATE // 10, np.float32))
+        (window,) = self._engine.encode([spectrogram], short=True)
+        if self._vocabulary.multilingual:
+            self._engine.languages(window, [range(spectrogram.heard)], spectrogram.heard)
+        else:
+            self._engine.generate([window], [self._vocabulary.prompt([], "en", translate=False)], 0)
 
     def draft(self, window: Window, steering: Steering, language: str | None = None, depth: int = 0) -> Draft:
         return Draft(

@@ -48,6 +48,7 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
         self._transcriber = Transcriber(self.engine, vocabulary, shape.num_mel_bins, short_windows=short)
         self._voice = VoiceActivity()
         self.batch_size = self.engine.batch_size
+        self._transcriber.try_out()
 
     def prepare(self, request: TranscribeRequest, source: Source | None) -> Iterator[Piece]:
         self._check(request)

@@ -1,0 +1,107 @@
+"""A client's two says in residency: holding a unit warm, and having devices handed over."""
+
+import logging
+import math
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from redis import RedisError
+
+from speechfleet.contract.errors import WaitTimeout
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.dispatch import send_order
+from speechfleet.store.connection import Redis
+from speechfleet.store.presence import Presence, Worker
+from speechfleet.store.warmth import HOLD_SECONDS, Evicted, Warmth, WorkerOrder
+
+logger = logging.getLogger(__name__)
+
+_ORDER_SECONDS = 8
+_REPLY_SECONDS = 0.5
+_REPLACEMENT_SECONDS = 0.02
+
+
+class Hold:
+    """Keeps a unit warm until `release`, the end of its `with` block, or the death of this process."""
+
+    def __init__(self, warmth: Warmth, unit: str, on_release: Callable[["Hold"], None]) -> None:
+        self.unit = unit
+        self._warmth = warmth
+        self._on_release = on_release
+        self._token = uuid.uuid4().hex
+        self._released = threading.Event()
+        warmth.hold(unit, self._token)
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self._renewer.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        if self._released.is_set():
+            return
+        self._released.set()
+        self._renewer.join()
+        self._on_release(self)
+        # Unrenewed, it ends by itself.
+        with suppress(RedisError):
+            self._warmth.end_hold(self.unit, self._token)
+
+    def _renew(self) -> None:
+        while not self._released.wait(HOLD_SECONDS / 4):
+            try:
+                self._warmth.hold(self.unit, self._token)
+            except RedisError as error:
+                logger.warning("The hold on %s can't be renewed: %s", self.unit, error)
+
+
+def hand_over(
+    app: FleetApp,
+    redis: Redis,
+    workers: Sequence[Worker],
+    unit: str | None,
+    pause: float,
+    timeout: float | None,
+) -> list[tuple[str, list[str]]]:
+    """Each worker's name and the units that it evicted, once their memory is free or the worker has died."""
+    warmth, presence = Warmth(redis), Presence(redis)
+    token = uuid.uuid4().hex
+    names = {worker.identity.id: worker.identity.name for worker in workers}
+    orders = [
+        WorkerOrder(action="evict", worker_id=id, unit=unit, token=token, pause_seconds=pause) for id in names
+    ]
+    answers: dict[str, Evicted] = {}
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    try:
+        for order in orders:
+            warmth.lease_order(order, _ORDER_SECONDS)
+            send_order(app, redis, order)
+        while waiting := [each for each in presence.workers(list(names)) if not _is_done(each, answers)]:
+            if time.monotonic() > deadline:
+                busy = ", ".join(each.identity.name for each in waiting)
+                raise WaitTimeout(
+                    "wait_timeout", f"{busy} is still busy after {timeout:g} s. The order is withdrawn."
+                )
+            # The orders last only while somebody waits for them.
+            for order in orders:
+                warmth.renew_order(order, _ORDER_SECONDS)
+            if all(each.identity.id in answers for each in waiting):
+                time.sleep(_REPLACEMENT_SECONDS)
+            elif answer := warmth.next_reply(token, _REPLY_SECONDS):
+                answers[answer.worker_id] = answer
+    finally:
+        for order in orders:
+            warmth.end_order(order)
+    return [(name, answers[id].units) for id, name in names.items() if id in answers]
+
+
+def _is_done(worker: Worker, answers: dict[str, Evicted]) -> bool:
+    answer = answers.get(worker.identity.id)
+    return answer is not None and worker.report is not None and worker.report.pid != answer.leaving_pid

@@ -1,0 +1,304 @@
+"""Residency across a fleet, with real Redis, beat and workers."""
+
+import json
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from rig import until
+from rig.site import Site
+from speechfleet.contract import JobFailed, WaitTimeout
+from speechfleet.scheduler.dispatch import send_order
+from speechfleet.store.presence import Presence
+from speechfleet.store.warmth import Warmth, WorkerOrder
+
+ILLEGAL = "CUDA error: an illegal memory access was encountered"
+
+
+@pytest.fixture
+def make(tmp_path):
+    """A site whose function units each log their loads and closes. A unit is (its keys, its options)."""
+
+    def make(residency="", embedded=False, **units):
+        tables = f"[residency]\nsweep_seconds = 0.5\n{residency}\n"
+        for name, (keys, options) in units.items():
+            tables += f'[units.{name}]\nkind = "function"\nloader = "rig.loaders:load"\n{keys}\n'
+            tables += f'[units.{name}.options]\nlog = "events"\nname = "{name}"\n{options}\n'
+        return stack.enter_context(Site(tmp_path, tables=tables, embedded=embedded))
+
+    with ExitStack() as stack:
+        yield make
+
+
+def about(site, unit):
+    return site.fleet.call(unit, {"about": 1}).result(60).value
+
+
+def stuck(site, unit):
+    job = site.fleet.call(unit, {"note": "ran", "until": "go"})
+    until(lambda: site.lines("ran"))
+    return job
+
+
+def set_card(site, state):
+    (site.folder / "draft").write_text(str(state))
+    (site.folder / "draft").replace(site.folder / "card")
+
+
+def card_worker(site, name="w1"):
+    if not (site.folder / "card").exists():
+        set_card(site, 15)
+    process = site.spawn(sys.executable, "-m", "rig.fake_card", name, log=name)
+    until(lambda: f"{name} ready" in site.log(name) and site.status_of(name))
+    return process
+
+
+def obeyed(site, name, token="token", lease=True, **fields):
+    """Send an order as a sweep would, and give a way to wait until it has been read."""
+    (worker,) = [each for each in Presence(site.redis).workers() if each.identity.name == name]
+    order = WorkerOrder(worker_id=worker.identity.id, token=token, **fields)
+    if lease:
+        Warmth(site.redis).lease_order(order, 60)
+    send_order(site.fleet._app, site.redis, order)
+    return lambda: not site.redis.exists(order.lease)
+
+
+def test_idle_unit_goes_only_with_a_beat_and_takes_its_child_along(make):
+    site = make("idle_seconds = 1", a=("", "mib = 50"), b=("idle_seconds = 0", ""))
+    site.worker()
+    pid = about(site, "a")["pid"]
+    (resident,) = until(lambda: [each for each in site.status_of("w1").resident if each.idle_for > 1.5])
+    assert resident.bytes == pytest.approx(50 * 2**20, rel=0.1)
+    assert "No beat is running" in site.run("status").stdout
+    site.beat()
+    until(lambda: not psutil.pid_exists(pid))
+    assert site.lines("events") == ["load a", "close a"]
+    assert "Evicted a on cpu (idle): 5" in site.log("w1")
+    pid = about(site, "b")["pid"]
+    about(site, "a")
+    until(lambda: site.resident() == ["b"])
+    assert about(site, "b")["pid"] == pid
+    assert (site.status_of("w1").loads, site.status_of("w1").evictions) == (3, 2)
+    assert "ERROR" not in site.log("w1")
+
+
+def test_swap_keeps_the_child_and_a_new_worker_knows_the_size(make):
+    site = make('max_bytes = "100MiB"', a=("", "mib = 60"), b=("", "mib = 60"))
+    first = site.worker()
+    assert about(site, "a")["pid"] == about(site, "b")["pid"]
+    first.terminate()
+    first.wait(30)
+    assert site.lines("events") == ["load a", "load b", "close a", "close b"]
+    site.worker("w2")
+    about(site, "a"), about(site, "b")
+    assert site.lines("events")[4:] == ["load a", "close a", "load b"]
+
+
+def test_min_warm_loads_ahead_and_survives_racing_orders(make):
+    site = make("idle_seconds = 0.1", a=("min_warm = 1", ""))
+    site.worker("w1"), site.worker("w2")
+    for name in ("w1", "w2"):
+        until(obeyed(site, name, action="warm", unit="a"))
+    until(
+        lambda: all(each.idle_for > 0.2 for worker in site.fleet.status().workers for each in worker.resident)
+    )
+    for done in [obeyed(site, name, action="idle", unit="a", keep=1) for name in ("w1", "w2")]:
+        until(done)
+    assert site.lines("events") == ["load a", "load a", "close a"]
+    site.fleet.evict("a")
+    site.beat()
+    until(lambda: site.lines("events")[3:] == ["close a", "load a"])
+    until(
+        lambda: any(each.idle_for > 2 for worker in site.fleet.status().workers for each in worker.resident)
+    )
+    assert len(site.lines("events")) == 5
+
+
+def test_late_order_and_order_for_a_unit_used_since_do_nothing(make):
+    site = make(a=("idle_seconds = 0.01", ""), b=("", ""))
+    site.worker()
+    about(site, "a"), about(site, "b")
+    obeyed(site, "w1", lease=False, action="idle", unit="a")
+    until(obeyed(site, "w1", action="idle", unit="b"))
+    assert site.resident() == ["a", "b"]
+
+
+def test_second_beat_takes_over(make):
+    site = make("idle_seconds = 0.5", a=("", ""))
+    site.worker()
+    first = site.beat()
+    site.start("beat", log="beat2")
+    site.kill(first)
+    about(site, "a")
+    until(lambda: site.lines("events") == ["load a", "close a"])
+    assert site.fleet.status().beat
+
+
+def test_sweep_ticks_do_not_pile_up(make):
+    site = make()
+    site.beat()
+    ticks = set()
+    until(lambda: ticks.update(site.redis.lrange("speechfleet:sweeps", 0, -1)) or len(ticks) > 3)
+    until(lambda: site.redis.llen("speechfleet:sweeps") == 1 and site.redis.ttl("speechfleet:sweeps") > 0)
+
+
+def test_hold_keeps_a_unit_warm_until_released_or_its_holder_dies(make):
+    site = make("idle_seconds = 0.2", a=("", ""))
+    site.worker(), site.beat()
+    with site.fleet.hold("a"):
+        until(lambda: [each for each in site.status_of("w1").resident if each.idle_for > 2])
+        assert (site.lines("events"), site.fleet.status().holds) == (["load a"], ["a"])
+    until(lambda: site.lines("events") == ["load a", "close a"])
+    script = "import time; from speechfleet.client import Fleet; Fleet().hold('a'); time.sleep(99)"
+    holder = site.spawn(sys.executable, "-c", script, log="holder")
+    until(lambda: len(site.lines("events")) == 3)
+    site.kill(holder)
+    until(lambda: len(site.lines("events")) == 4)
+
+
+def test_evict_waits_for_the_running_job_and_returns_with_the_child_gone(make):
+    site = make(a=("pin = true", ""))
+    site.worker()
+    job = stuck(site, "a")
+    with pytest.raises(WaitTimeout):
+        site.fleet.evict("a", hold=99, timeout=0.1)
+    with ThreadPoolExecutor() as pool:
+        eviction = pool.submit(site.run, "evict", "--all")
+        until(lambda: site.redis.keys("speechfleet:order:*"))
+        assert site.lines("events") == ["load a"]
+        (site.folder / "go").touch()
+    assert (eviction.result().stdout, job.state) == ("w1: evicted a\n", "succeeded")
+    assert not psutil.pid_exists(int(site.lines("ran")[0]))
+    assert (site.resident(), site.status_of("w1").paused_for, site.fleet.evict()) == ([], 0, [])
+
+
+def test_worker_that_handed_over_loads_nothing_and_jobs_wait_or_go_elsewhere(make):
+    site = make(a=("min_warm = 1", ""), b=("", ""))
+    site.worker(), site.beat()
+    until(site.resident)
+    assert site.fleet.evict(worker="w1", hold=600) == ["a"]
+    job = site.fleet.call("b", 1)
+    with pytest.raises(WaitTimeout):
+        job.result(2)
+    assert (site.lines("events"), job.state) == (["load a", "close a"], "queued")
+    second = site.worker("w2")
+    job.result(30)
+    assert (job.info().worker, job.info().tries, site.resident("w1")) == ("w2", 1, [])
+    second.terminate()
+    second.wait(30)
+    site.fleet.evict(hold=1)
+    assert site.fleet.call("b", 2).result(30).value == 2
+
+
+def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
+    site = make(a=("", 'until = "go"'), b=("", ""))
+    first = card_worker(site, "w1")
+    site.fleet.call("a", 1)
+    until(lambda: site.status_of("w1").loading == "a")
+    card_worker(site, "w2")
+    job = site.fleet.call("b", 1)
+    until(lambda: job.info().activity == "waiting for another worker's load")
+    assert site.lines("events") == ["load a"]
+    site.kill(first)
+    (site.folder / "go").touch()
+    assert job.result(60).value == 1
+
+
+def test_full_card_follows_when_full(make):
+    site = make(waits=("", ""), moves=('when_full = "cpu"', ""), fails=('when_full = "fail"', ""))
+    set_card(site, 1)
+    card_worker(site)
+    waiting = site.fleet.call("waits", {"about": 1})
+    assert about(site, "moves")["device"] == "cpu"
+    with pytest.raises(JobFailed, match="out_of_memory.*min_free_bytes"):
+        about(site, "fails")
+    until(lambda: (waiting.state, waiting.info().activity) == ("queued", "waiting for memory for waits"))
+    set_card(site, 15)
+    assert (waiting.result(30).value["device"], waiting.info().tries) == ("cuda:0", 1)
+    site.beat()
+    set_card(site, 1)
+    until(lambda: site.resident() == ["moves"])
+
+
+def test_unit_that_can_never_fit_fails_and_is_not_loaded_again(make):
+    site = make('max_bytes = "20MiB"', a=("", "mib = 60"))
+    site.worker()
+    for _ in range(2):
+        with pytest.raises(JobFailed, match="out_of_memory.*never fit"):
+            about(site, "a")
+    assert site.lines("events") == ["load a", "close a"]
+
+
+def test_job_that_runs_out_of_memory_evicts_idle_units_then_waits(make):
+    site = make(a=("", ""), b=("", ""))
+    site.worker()
+    about(site, "a")
+    site.fleet.call("b", {"note": "ran", "runtime_error": "CUDA out of memory", "times": 2}).result(30)
+    assert (site.lines("events"), len(site.lines("ran"))) == (["load a", "load b", "close a"], 3)
+    assert "handed back" in site.log("w1")
+
+
+def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(make):
+    site = make(a=("", ""))
+    site.worker()
+    with pytest.raises(JobFailed, match="device_failed.*illegal memory access"):
+        site.fleet.call("a", {"note": "ran", "runtime_error": ILLEGAL}).result(60)
+    assert len({*site.lines("ran"), str(about(site, "a")["pid"])}) == 4
+
+
+def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(make):
+    site = make(a=("", ""))
+    card_worker(site)
+    job = site.fleet.call("a", {"note": "ran", "until": "go", "runtime_error": ILLEGAL, "times": 1})
+    until(lambda: site.lines("ran"))
+    set_card(site, "gone")
+    (site.folder / "go").touch()
+    until(lambda: not site.status_of("w1").healthy and site.fleet.status().queues["a"] == 1)
+    assert (job.state, len(site.lines("ran"))) == ("queued", 1)
+    assert "GPU is lost" in site.run("status").stdout
+    set_card(site, 15)
+    job.result(60)
+    assert site.status_of("w1").healthy
+
+
+def test_embedded_fleet_says_when_its_device_is_missing(make):
+    run = make(embedded=True, a=("", "")).run("call", "a", "1", env={"SPEECHFLEET_DEVICE": "cuda:63"})
+    assert (run.returncode, "cuda:63 can't be used" in run.stderr) == (3, True)
+
+
+def test_up_evicts_idle_units(make):
+    site = make("idle_seconds = 0.5", embedded=True, a=("", ""))
+    site.start("up", log="up")
+    until(lambda: "ready" in site.log("up"))
+    site.run("call", "a", "1")
+    until(lambda: site.lines("events") == ["load a", "close a"])
+
+
+@pytest.mark.parametrize("command", [["worker"], ["up"]])
+def test_pins_that_leave_no_room_are_refused_at_start(make, command):
+    site = make("max_units = 2", a=("pin = true", ""), b=("min_warm = 1", ""))
+    run = site.run(*command)
+    assert (run.returncode, "Traceback" in run.stderr) == (2, False)
+    assert "keep a, b loaded, so max_units = 2 leaves no room for asr" in run.stderr
+    site.worker("w1", "--units", "a,b")
+
+
+def test_status_shows_memory_and_policy_and_can_be_watched(make):
+    site = make('max_bytes = "1GiB"', a=("", ""))
+    site.worker()
+    watcher = site.start("status", "--watch", "--json", log="watch")
+    until(lambda: site.log("watch"))
+    about(site, "a")
+    until(lambda: '"resident":[{"unit":"a"' in site.log("watch"))
+    watcher.send_signal(signal.SIGINT)
+    assert watcher.wait(30) == 130
+    memory = json.loads(site.lines("watch.log")[0])["workers"][0]["memory"]
+    assert 0 < memory["used"] == memory["total"] - memory["free"]
+    assert "max_units 3, idle 180 s, max_bytes 1.0 GiB" in site.run("status").stdout
+    assert [
+        site.run("evict", *args).returncode for args in ([], ["a", "--all"], ["b"], ["a", "--worker", "w"])
+    ] == [2] * 4

@@ -1,0 +1,67 @@
+"""From the settings to what the residency manager needs: probes, limits, and a way to load each unit."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from speechfleet.contract.settings import Settings
+from speechfleet.store.warmth import Warmth
+from speechfleet.worker import devices
+from speechfleet.worker.failures import needing_extra
+from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, UnitSpec
+from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.units import load_unit
+from speechfleet.worker.units.base import Announce, LoadContext
+
+
+@cache
+def probe_for(device: str) -> CudaProbe | HostProbe:
+    if device.startswith("cuda"):
+        return CudaProbe(int(device.partition(":")[2]))
+    return probe_for("cpu") if device == "mps" else HostProbe()
+
+
+def limits_of(settings: Settings) -> Limits:
+    residency = settings.residency
+    min_free = None if residency.min_free_bytes == "auto" else residency.min_free_bytes
+    return Limits(residency.coload, residency.max_units, residency.max_bytes, min_free)
+
+
+def idle_seconds(settings: Settings, name: str) -> float:
+    own = settings.units[name].idle_seconds
+    return settings.residency.idle_seconds if own is None else own
+
+
+def unit_spec(settings: Settings, name: str, announce: Announce) -> UnitSpec:
+    unit = settings.units[name]
+    device, obstacle = devices.unit_device(unit, settings.device)
+
+    def loader(device: str) -> Callable[[], Any]:
+        def load() -> Any:
+            if obstacle:
+                raise RuntimeError(f"{device} can't be used, since {obstacle}")
+            threads = settings.threads or usable_cores()
+            with needing_extra():
+                return load_unit(unit, LoadContext(device, threads, settings.data_dir / "models", announce))
+
+        return load
+
+    # A function may be given a card that the driver doesn't show, and is then measured on the host.
+    probe = probe_for(device if devices.exists(device) else "cpu")
+    may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
+    fallback = UnitSpec(loader("cpu"), probe=probe_for("cpu")) if may_fall_back else None
+    return UnitSpec(loader(device), idle_seconds(settings, name), unit.pin, probe, fallback)
+
+
+class FleetSizes:
+    """The sizes that the whole fleet has measured."""
+
+    def __init__(self, settings: Settings, warmth: Warmth) -> None:
+        self._units = settings.units
+        self._warmth = warmth
+
+    def get(self, key: tuple[str, str], /) -> int | None:
+        return self._warmth.size(self._units[key[0]], key[1])
+
+    def __setitem__(self, key: tuple[str, str], size: int, /) -> None:
+        self._warmth.learn_size(self._units[key[0]], key[1], size)

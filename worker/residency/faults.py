@@ -1,0 +1,70 @@
+"""Telling out-of-memory, which freeing memory cures, from device errors that only a new process cures."""
+
+import errno
+import re
+from collections.abc import Iterator
+
+from speechfleet.contract.errors import FleetError
+
+# The libraries' errors share no base class, and importing them to check would load every engine.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|failed to allocate|std::bad_alloc|_STATUS_ALLOC_FAILED"
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
+    re.IGNORECASE,
+)
+_STICKY = re.compile(
+    r"illegal (memory access|instruction)|device-side assert|launch (failure|timed out)|misaligned address"
+    r"|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|busy or unavailable|driver shutting down"
+    r"|CUDA (error:|failed with error) (unknown|initialization) error|no CUDA-capable device"
+    r"|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED",
+    re.IGNORECASE,
+)
+_LIBRARIES = ("ctranslate2", "onnxruntime", "torch")
+
+
+class LoadFailed(FleetError):
+    """A unit's loader raised an error, now or so lately that it is not tried again yet."""
+
+
+class DeviceFault(FleetError):
+    """The device can't be used again by this process."""
+
+
+class NoRoom(FleetError):
+    """A unit doesn't fit. `hopeless` says that no wait would help; `ran_out`, that an allocation failed."""
+
+    def __init__(self, code: str, message: str, *, hopeless: bool = False, ran_out: bool = False) -> None:
+        super().__init__(code, message)
+        self.hopeless = hopeless
+        self.ran_out = ran_out
+
+
+def is_sticky(error: BaseException) -> bool:
+    return any(_is_librarys(each) and _STICKY.search(str(each)) for each in _causes(error))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return not is_sticky(error) and any(
+        isinstance(each, MemoryError)
+        or type(each).__name__ == "OutOfMemoryError"
+        or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
+        or (_is_librarys(each) and _OUT_OF_MEMORY.search(str(each)))
+        for each in _causes(error)
+    )
+
+
+def describe(error: BaseException) -> str:
+    return error.message if isinstance(error, FleetError) else f"{type(error).__name__}: {error}"
+
+
+def _is_librarys(error: BaseException) -> bool:
+    """Any other error that has these words in it is only quoting them."""
+    return isinstance(error, RuntimeError) or type(error).__module__.startswith(_LIBRARIES)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__

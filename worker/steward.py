@@ -1,0 +1,225 @@
+"""A child's residency manager, tied to the fleet: it reports what is resident, and carries out orders."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.names import find_unit, fold
+from speechfleet.contract.settings import Settings
+from speechfleet.contract.status import MemoryStatus, ResidentUnit
+from speechfleet.store.connection import Redis
+from speechfleet.store.presence import Identity, Presence, Report
+from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
+from speechfleet.worker import catalogue, devices
+from speechfleet.worker.residency import DeviceFault, Event, LoadFailed, NoRoom, Probe, ResidencyManager
+from speechfleet.worker.units.base import Announce, Unit
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REPORT_SECONDS = 1
+_CARD_RETRY_SECONDS = 0.1
+#: Below this share of a card free, other programs may be why a unit ran out of memory.
+_ROOMY_SHARE = 0.85
+
+
+class Unavailable(FleetError):
+    """This worker can't take the job now, through no fault of the job's."""
+
+
+class Steward:
+    def __init__(self, settings: Settings, worker: Identity, redis: Redis) -> None:
+        self._settings = settings
+        self._worker = worker
+        self._presence, self._warmth = Presence(redis), Warmth(redis)
+        device = self._presence.settle_device(worker.id, devices.machine_device(settings.device))
+        self._probe = catalogue.probe_for(device)
+        self._announce: Announce = lambda *_: None
+        self._specs = {
+            name: catalogue.unit_spec(settings, name, lambda *news: self._announce(*news))
+            for name in worker.units
+        }
+        self._manager = ResidencyManager(
+            self._specs,
+            self._probe,
+            catalogue.limits_of(settings),
+            sizes=catalogue.FleetSizes(settings, self._warmth),
+            on_use=lambda _: self._publish(),
+            on_event=self._count,
+            load_guard=self._loading,
+            inline=True,
+        )
+        self._report = Report(pid=os.getpid(), device=device)
+        # Held from reading the manager to writing Redis, so that no older report lands on a newer one.
+        self._publishing = threading.RLock()
+        self._has_loaded = False
+        self._paused_until = time.monotonic() + self._presence.paused_for(worker.id)
+        #: This process should end: it is empty and holds only the libraries' memory, or its device has failed.
+        self.spent = False
+        self._survey()
+        threading.Thread(target=self._keep_reporting, daemon=True).start()
+
+    def call(self, name: str, announce: Announce, work: Callable[[Unit[Any, Any, Any]], T]) -> T:
+        """`work(unit)`. Raises Unavailable, NoRoom, LoadFailed or DeviceFault."""
+        if self._report.fault or self.spent:
+            raise Unavailable("unavailable", self._report.fault or "Its worker is starting a new child.")
+        self._announce = announce
+        try:
+            return self._manager.call(name, work)
+        except DeviceFault:
+            self._give_up_on_device()
+            raise
+        finally:
+            self._announce = lambda *_: None
+            self._publish()
+
+    def turns_work_away(self) -> bool:
+        return self._report.fault is not None or time.monotonic() < self._paused_until
+
+    def is_crowded(self, name: str) -> bool:
+        """Whether other programs hold so much of the unit's card that waiting for them may help."""
+        probe = self._specs[name].probe or self._probe
+        memory = probe.memory()
+        ours = sum(each.bytes for each in self._manager.status() if each.device == probe.name)
+        return probe.name != "cpu" and memory.free + ours < _ROOMY_SHARE * memory.total
+
+    def obey(self, order: WorkerOrder) -> None:
+        if not self._warmth.is_current(order):
+            return
+        unit = order.unit and find_unit(order.unit, self._worker.units)
+        try:
+            if order.action == "evict":
+                self._hand_over(order, unit)
+            elif unit and order.action == "warm":
+                self._warm(unit)
+            elif unit:
+                self._evict_unwanted(order, unit)
+        except DeviceFault:
+            self._give_up_on_device()
+        self._survey()
+        self._warmth.end_order(order)
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _hand_over(self, order: WorkerOrder, unit: str | None) -> None:
+        gone = self._manager.evict(unit) if unit or order.unit is None else []
+        if order.pause_seconds:
+            self._paused_until = time.monotonic() + order.pause_seconds
+            self._presence.pause(self._worker.id, order.pause_seconds)
+        if gone or order.unit is None:
+            self._retire_if_empty()
+        self._survey()
+        leaving = os.getpid() if self.spent else None
+        self._warmth.reply(order, Evicted(worker_id=self._worker.id, units=gone, leaving_pid=leaving))
+
+    def _warm(self, unit: str) -> None:
+        self._survey()
+        if unit in self._manager.kept and not self._report.fault and self._manager.can_warm(unit):
+            try:
+                self._manager.warm(unit)
+            except (LoadFailed, NoRoom, Unavailable) as error:
+                logger.warning("%s can't be loaded ahead: %s", unit, error.message)
+
+    def _evict_unwanted(self, order: WorkerOrder, unit: str) -> None:
+        idle = order.action == "idle"
+        with self._publishing:
+            still_so = unit in (self._manager.overdue() if idle else self._manager.squeezed())
+            if still_so and self._warmth.begin_eviction(order):
+                self._manager.evict(unit, reason="idle" if idle else "min_free_bytes")
+                self._retire_if_empty()
+
+    def _retire_if_empty(self) -> None:
+        self.spent |= self._has_loaded and not self._manager.status()
+
+    def _give_up_on_device(self) -> None:
+        logger.error("The device failed, so this child is replaced")
+        self.spent = True
+
+    @contextmanager
+    def _loading(self, name: str, probe: Probe) -> Iterator[None]:
+        if (seconds := self._paused_until - time.monotonic()) > 0:
+            raise Unavailable("unavailable", f"Its worker has handed its device over for {seconds:.0f} s.")
+        self._has_loaded = True
+        self._report.loading = name
+        self._publish()
+        try:
+            with ExitStack() as stack:
+                # Workers on one host only count its free bytes if they are told to.
+                if probe.name != "cpu" or catalogue.limits_of(self._settings).min_free_bytes:
+                    stack.enter_context(self._card(catalogue.probe_for(probe.name).identity))
+                yield
+        finally:
+            self._report.loading = None
+            self._announce("", None)
+
+    @contextmanager
+    def _card(self, card: str) -> Iterator[None]:
+        holder = f"{self._worker.id}/{os.getpid()}"
+        while not self._warmth.take_card(card, holder):
+            self._announce("waiting for another worker's load", None)
+            time.sleep(_CARD_RETRY_SECONDS)
+        try:
+            yield
+        finally:
+            self._warmth.release_card(card, holder)
+
+    def _count(self, event: Event) -> None:
+        if event.reason == "closing":
+            return  # Redis may be gone, and must not hold up the exit.
+        self._presence.count(self._worker.id, event.action)
+        self._publish()
+
+    def _keep_reporting(self) -> None:
+        while True:
+            time.sleep(_REPORT_SECONDS)
+            try:
+                self._survey()
+            except Exception as error:
+                logger.warning("The report failed, and will be tried again: %r", error)
+
+    def _survey(self) -> None:
+        """Look at the device and the holds, which is too slow to do for every job, and publish."""
+        held = self._warmth.held_units()
+        manager, report = self._manager, self._report
+        manager.kept = [
+            name for name in self._worker.units if name in self._worker.min_warm or fold(name) in held
+        ]
+        with self._publishing:
+            try:
+                memory = self._probe.memory()
+                report.memory = MemoryStatus(
+                    used=memory.total - memory.free, free=memory.free, total=memory.total
+                )
+                resident = [each.name for each in manager.status()]
+                report.cannot_warm = [
+                    name for name in manager.kept if name not in resident and not manager.can_warm(name)
+                ]
+                report.squeezed = manager.squeezed()
+            except DeviceFault as fault:
+                if not report.fault:
+                    logger.error("This worker takes no jobs: %s", fault.message)
+                report.fault, report.memory = fault.message, None
+            self._publish()
+
+    def _publish(self) -> None:
+        with self._publishing:
+            self._report.resident = [
+                ResidentUnit(
+                    unit=each.name,
+                    bytes=each.bytes,
+                    idle_for=each.idle_for,
+                    device=each.device,
+                    busy=each.borrowed,
+                    pinned=each.pinned,
+                    idle_seconds=self._specs[each.name].idle_seconds,
+                )
+                for each in self._manager.status()
+            ]
+            self._presence.report(self._worker.id, self._report)
