@@ -7,6 +7,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from sys import argv
 
@@ -27,8 +28,11 @@ def worker_bytes() -> int:
     """The resident memory of the worker's parent and child, once it has held still."""
 
     def now() -> int:
-        found = [each for each in psutil.Process().children(recursive=True) if "worker" in each.cmdline()]
-        return sum(each.memory_info().rss for each in found) if len(found) == 2 else 0
+        sizes = []
+        for each in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                sizes += [each.memory_info().rss] if "worker" in each.cmdline() else []
+        return sum(sizes) if len(sizes) == 2 else 0
 
     while True:
         before = now()

@@ -77,8 +77,8 @@ def _become(settings: Settings, role: Role, command: Sequence[str]) -> NoReturn:
 
 
 def _wait_for_redis(settings: Settings) -> None:
-    if settings.redis_url:
-        with reaching(settings.redis_url), connect(settings.redis_url, _START_RETRIES) as redis:
+    for url in filter(None, (settings.redis_url, settings.result_url)):
+        with reaching(url), connect(url, _START_RETRIES) as redis:
             redis.ping()
 
 

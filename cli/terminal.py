@@ -1,5 +1,6 @@
 """Results to stdout, everything else to stderr, and the exit status."""
 
+import os
 import re
 import sys
 
@@ -31,8 +32,14 @@ def say(message: str) -> None:
 
 def emit(text: str) -> None:
     """In UTF-8 whatever the locale, as the files of `--out` are."""
-    sys.stdout.flush()
-    sys.stdout.buffer.write(
-        (printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace")
-    )
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(
+            (printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace")
+        )
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # What is still buffered would fail again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise SystemExit(1) from None
+        raise FleetError("output_failed", f"Can't write the result: {error.strerror}.") from None

@@ -36,7 +36,7 @@ def render_file(path: Path, format: str) -> None:
         transcript = Transcript.model_validate_json(_read(path))
     except ValidationError as error:
         raise usage_error(
-            f"{path} is not a transcript as `--format json` writes it: {explain(error)}"
+            f"{path} is not a transcript, as `--format json` writes it for one input: {explain(error)}"
         ) from None
     emit(render(transcript, format))
 

@@ -27,7 +27,11 @@ def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
             with reading(location):
                 file, name = _open(location)
             yield stack.enter_context(file), name
-    elif hasattr(audio, "read") and not isinstance(audio, io.TextIOBase):
+    elif (
+        hasattr(audio, "read")
+        and not isinstance(audio, io.TextIOBase)
+        and not getattr(audio, "closed", False)
+    ):
         path = getattr(audio, "name", None)
         name = Path(path).name if isinstance(path, str) else "audio"
         if isinstance(audio, io.IOBase) and audio.seekable():
@@ -38,7 +42,7 @@ def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
         yield audio, name
     else:
         raise FleetError(
-            "invalid_request", "audio must be a path, a URL, bytes, or a file opened in binary mode."
+            "invalid_request", "audio must be a path, a URL, bytes, or an open file in binary mode."
         )
 
 

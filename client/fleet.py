@@ -107,7 +107,7 @@ class Fleet:
 
     def job(self, id: str) -> Job[Any]:
         """The job with this id. Raises UnknownJob if there is none."""
-        job: Job[Any] = Job(id, self._records)
+        job: Job[Any] = Job(id.encode(errors="backslashreplace").decode(), self._records)
         job.state  # noqa: B018
         return job
 

@@ -49,7 +49,7 @@ class Request(BaseModel):
             raise FleetError("invalid_request", f"{cls.task} takes its fields as keyword arguments.")
         for name in fields:
             if name not in cls.model_fields:
-                hint = suggest(name, cls.model_fields, 0.6) or f"; it has {', '.join(cls.model_fields)}"
+                hint = suggest(name, cls.model_fields, 0.8) or f"; it has {', '.join(cls.model_fields)}"
                 raise FleetError("invalid_request", f"{cls.task} has no field {name[:40]!r}{hint}")
         inherited = cls._inherit(previous[0]) if previous else {}
         try:

@@ -16,7 +16,7 @@ from kombu.exceptions import OperationalError
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
-from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.errors import FleetUnreachable, SettingsError
 from speechfleet.contract.settings import Settings
 
 FOR_EVER = -1
@@ -69,6 +69,10 @@ def without_secrets(url: str) -> str:
 
 
 def connect(url: str, retries: int) -> Redis:
+    try:
+        redis.connection.parse_url(plain_url(url))
+    except ValueError as error:
+        raise SettingsError("invalid_settings", f"{without_secrets(url)} has a bad option: {error}") from None
     return redis.Redis.from_url(
         plain_url(url),
         decode_responses=True,

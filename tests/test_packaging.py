@@ -1,8 +1,8 @@
 import os
 import shutil
-import site
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -39,7 +39,9 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )
     # The dependencies are borrowed. A folder named in a .pth file doesn't bring the editable install along.
-    (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
     with Site(tmp_path, embedded=True) as home:
         env = home.env | {"PATH": str(python.parent)}
         command = [python.with_name("speechfleet"), "transcribe", sample]
@@ -47,3 +49,18 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
     assert words(first.stdout) == words(second.stdout) == words(media.TEXT), first.stderr
     assert ("installing conda-forge's" in first.stderr, second.stderr) == (True, "")
     assert os.access(Path("data/redis-server/bin/redis-server"), os.X_OK)
+
+
+def test_producer_install_has_all_that_it_needs_and_no_engine(wheel, site, sample):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
+    programs = Path("venv/bin").absolute()
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", programs / "python", "install", "-q", wheel], check=True
+    )
+    site.worker()
+    printed = subprocess.check_output([programs / "speechfleet", "transcribe", sample], text=True)
+    assert words(printed) == words(media.TEXT)
+    assert not [
+        *Path("venv").glob("lib/*/site-packages/torch"),
+        *Path("venv").glob("lib/*/site-packages/numpy"),
+    ]

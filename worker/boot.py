@@ -1,6 +1,7 @@
 """Hooking the fleet into a Celery worker: its parent's boot steps, and its child's start."""
 
 import logging
+import multiprocessing
 import os
 import shutil
 import sys
@@ -136,6 +137,12 @@ def executor(app: FleetApp) -> Executor:
 
 def start_child(app: FleetApp) -> None:
     if _is_fleet_worker():
+        # Celery logs a failed chord with its member's message, which may quote the job's input.
+        logging.getLogger("celery.backends.redis").addFilter(
+            lambda line: not str(line.msg).startswith("Chord ")
+        )
+        # Python lets no daemon have children, and a user's function may want a pool of its own.
+        vars(multiprocessing.current_process())["_config"]["daemon"] = False
         executor(app)
 
 

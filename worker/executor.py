@@ -73,9 +73,12 @@ class Executor:
         try:
             if record.info.state in ENDED or self._run(lease, record):
                 self._publish(lease)
-        except BaseException:
+        except BaseException as error:
             self._leases.give_up(lease)
-            raise
+            if not isinstance(error, Exception):
+                raise
+            # Recovery sends the job again. Raised, this would make Celery publish a failure beside its outcome.
+            logger.error("Job %s was interrupted by %s", lease.job_id, job_error(lease.job_id, error).code)
 
     def sweep(self) -> None:
         sweep(self._app, self._redis)

@@ -76,6 +76,10 @@ def test_failure_has_its_code_and_cause_and_spares_the_worker(served, unit, payl
     assert served.fleet.call("echo", 1).result(30).value == 1
 
 
+def test_function_may_start_processes_of_its_own(served):
+    assert served.fleet.call("echo", {"pool": [-1, -2]}).result(30).value == [1, 2]
+
+
 def test_bad_job_is_refused_and_leaves_nothing(site, sample, tmp_path):
     with (tmp_path / "huge.wav").open("wb") as file:
         file.truncate(5 * 10**9 + 1)

@@ -1,5 +1,6 @@
 """Function units for workers in tests. A payload says what the function should do."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -34,6 +35,9 @@ class Obedient:
             sys.exit(order["exit"])
         if "die" in order:
             os.kill(os.getpid(), signal.SIGKILL)
+        if "pool" in order:
+            with multiprocessing.Pool(1) as pool:
+                return pool.map(abs, order["pool"])
         if "not_json" in order:
             return {1, 2}
         if "about" in order:

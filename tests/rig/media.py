@@ -43,6 +43,8 @@ def save(path, *channels, codec="pcm_s16le", rate=RATE, format=None, options=Non
     layout = {1: "mono", 2: "stereo", 6: "5.1"}.get(len(channels))
     with av.open(str(path), "w", format=format, options=options or {}) as container:
         sound = container.add_stream(codec, rate=rate, layout=layout) if channels else None
+        if codec == "wmav2":
+            sound.bit_rate = 64_000
         if picture:
             _add_picture(container, picture, delay + len(channels[0]) / RATE if channels else 1)
         if sound:

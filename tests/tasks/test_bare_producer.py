@@ -92,6 +92,12 @@ def test_failure_reaches_the_end_of_a_chain(app):
     assert settled(app, (call(app, payload={"raise": "x"}) | call(app)).delay()).args[0] == "unit_failed"
 
 
+def test_failed_chord_member_stays_out_of_the_log(served, app):
+    failed = chord([call(app, payload={"raise": "confidential"})], app=app)(call(app))
+    assert "unit_failed" in str(settled(app, failed))
+    assert "confidential" not in served.log("w1")
+
+
 def test_callbacks_go_to_the_users_own_queue(served, app):
     links = {"link": app.signature("mine.done"), "link_error": app.signature("mine.failed")}
     call(app, payload=1).apply_async(**links)

@@ -287,6 +287,14 @@ def test_pins_that_leave_no_room_are_refused_at_start(make, command):
     site.worker("w1", "--units", "a,b")
 
 
+def test_pin_whose_known_size_leaves_no_room_is_refused_at_start(make):
+    site = make('max_bytes = "100MiB"', a=("", "mib = 60"), b=("", "mib = 60"))
+    site.worker()
+    about(site, "a"), about(site, "b")
+    run = site.run("worker", env={"SPEECHFLEET_UNITS__A__PIN": "true"})
+    assert (run.returncode, "leaves no room for b." in run.stderr) == (2, True)
+
+
 def test_status_shows_memory_and_policy_and_can_be_watched(make):
     site = make('max_bytes = "1GiB"', a=("", ""))
     site.worker()

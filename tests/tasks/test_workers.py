@@ -29,6 +29,14 @@ def test_plain_celery_commands_work_whatever_celery_variables_say(site):
     assert [worker.units for worker in site.fleet.status().workers] == [["echo"]]
 
 
+def test_child_that_is_spawned_as_on_macos_runs_jobs_and_is_replaced(site):
+    script = "from speechfleet.tasks import app; app.conf.worker_pool_start_method = 'spawn'; app.start(['worker'])"
+    site.spawn(sys.executable, "-c", script, log="worker")
+    first = site.fleet.call("echo", {"about": 1}).result(60).value["pid"]
+    assert site.fleet.evict(timeout=60) == ["echo"]
+    assert site.fleet.call("echo", {"about": 1}).result(60).value["pid"] != first
+
+
 def test_parent_never_imports_an_engine(site, sample):
     parent = psutil.Process(site.worker().pid)
     site.fleet.transcribe(sample).result(120)

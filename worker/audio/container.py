@@ -2,18 +2,18 @@
 
 import io
 import re
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import IO
+from typing import IO, cast
 
 import av
 from av.container import InputContainer
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_AUDIO_SECONDS, check_audio_seconds
+from speechfleet.worker.audio.headers import after_tags, read_wav_header
 from speechfleet.worker.source import Source
 
 # Formats that hold their own sound. Playlists, concat files and manifests name other files, so are left out.
@@ -24,12 +24,13 @@ _FORMATS = (
 _HEADERLESS = {".ulaw": "mulaw", ".mulaw": "mulaw", ".ul": "mulaw", ".pcmu": "mulaw"}
 _HEADERLESS |= {".alaw": "alaw", ".al": "alaw", ".pcma": "alaw"}
 _HEADER = re.compile(
-    rb"RIFF|RF64|FORM|\.snd|fLaC|OggS|ID3[\2-\4]|#!AMR|\x1aE\xdf\xa3|....ftyp|\s*<(?i:!doctype|html|\?xml)",
+    rb"RIFF|RF64|FORM|\.snd|fLaC|OggS|ID3[\2-\4]|#!AMR|\x1aE\xdf\xa3|....ftyp|.{4,40}(Xing|Info)\0"
+    rb'|\s*(<(?i:!doctype|html|\?xml)|\{\s*"\w+"\s*:)',
     re.DOTALL,
 )
 _ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
-# A recorder that can't go back to its header writes a size near 2 or 4 GiB, or none.
-_PLACEHOLDER_SIZE = 0x7F00_0000
+_OGG_START = b"OggS\0\2"
+_SCAN_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,30 @@ class _Nameless:
             return -1  # FFmpeg tries offsets before the start of a short file, and copes with a refusal.
 
 
+class _Tail(io.RawIOBase):
+    """A file from some byte on."""
+
+    def __init__(self, file: IO[bytes], start: int) -> None:
+        self._file, self._start = file, start
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return (
+            self._file.seek(offset + self._start if whence == io.SEEK_SET else offset, whence) - self._start
+        )
+
+
 def bad_audio(name: str, reason: str) -> FleetError:
     return FleetError("bad_audio", f"{name} {reason}")
 
 
 @contextmanager
-def open_media(source: Source) -> Iterator[Media]:
-    with source.open() as file:
+def open_media(source: Source, start: int = 0) -> Iterator[Media]:
+    """`start` is the first byte of a recording that was joined on to another."""
+    with source.open() as whole:
+        file = cast(IO[bytes], _Tail(whole, start)) if start else whole
         file.seek(0)
         head = file.read(64)
         if not head:
@@ -84,10 +102,10 @@ def open_media(source: Source) -> Iterator[Media]:
         headerless = None if _HEADER.match(head) else _HEADERLESS.get(PurePath(source.name).suffix.lower())
         if headerless:
             options |= {"format_whitelist": headerless, "sample_rate": "8000"}
-        stale_size_at, wav_seconds = _read_wav_header(file) if head.startswith(b"RIFF") else (None, None)
-        if stale_size_at:
+        stale_size_at, wav_seconds = read_wav_header(file) if head.startswith(b"RIFF") else (None, None)
+        if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
-        first_frame = _after_tags(file, head)
+        first_frame = after_tags(file, head)
         # An MP3's length is a guess, unless it opens with its encoder's count of frames.
         counted = re.search(b"Xing|Info", first_frame) is not None
         if not headerless and _ADTS.match(first_frame):
@@ -140,6 +158,20 @@ def measure(source: Source) -> float:
         return seconds
 
 
+def next_recording(source: Source, format: str, after: int) -> int | None:
+    """Where another recording begins in an Ogg or WAV file, which FFmpeg would stop short of."""
+    with source.open() as file:
+        file.seek(after)
+        if format == "wav":
+            found = re.search(rb"RIFF....WAVEfmt ", file.read(_SCAN_BYTES), re.DOTALL)
+            return found and after + found.start()
+        while format == "ogg" and len(data := file.read(_SCAN_BYTES)) >= len(_OGG_START):
+            if (place := data.find(_OGG_START)) >= 0:
+                return after + place
+            after = file.seek(after + len(data) - len(_OGG_START) + 1)
+    return None
+
+
 def _choose_stream(container: InputContainer, name: str) -> av.AudioStream:
     streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
     if not streams:
@@ -153,41 +185,6 @@ def _header_seconds(container: InputContainer, stream: av.AudioStream) -> float 
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     return container.duration / av.time_base if container.duration else None
-
-
-def _read_wav_header(file: IO[bytes]) -> tuple[int | None, float | None]:
-    """Where the size of the sound stands, if it was never set right; and the seconds of sound."""
-    end = file.seek(0, io.SEEK_END)
-    position, bytes_per_second = 12, 0
-    for _ in range(100):
-        file.seek(position)
-        chunk = file.read(20).ljust(20, b"\0")
-        name, size = struct.unpack_from("<4sI", chunk)
-        if name == b"fmt ":
-            (bytes_per_second,) = struct.unpack_from("<I", chunk, 16)
-        position += 8 + size
-        if name == b"data":
-            start = position - size
-            stale = (position > end and size >= _PLACEHOLDER_SIZE) or (
-                position + 8 < end and not any(_is_trailer(file, position + pad, end) for pad in (0, 1))
-            )
-            seconds = (end - start if stale else size) / bytes_per_second if bytes_per_second else None
-            return start - 4 if stale else None, seconds
-        position += size % 2
-    return None, None
-
-
-def _is_trailer(file: IO[bytes], position: int, end: int) -> bool:
-    file.seek(position)
-    name, size = struct.unpack("<4sI", file.read(8))
-    is_chunk = re.fullmatch(rb"[\w ]{4}", name) is not None and position + size <= end
-    return is_chunk or name[:3] in (b"ID3", b"TAG")
-
-
-def _after_tags(file: IO[bytes], head: bytes) -> bytes:
-    tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
-    file.seek(10 + tag_size if head.startswith(b"ID3") else 0)
-    return file.read(48)
 
 
 def _diagnose(head: bytes) -> str:

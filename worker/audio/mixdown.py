@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.audio.samples import RATE, Samples, loudness
 
 _BESIDE_CENTRE = 0.3
 _CLEAR_CORRELATION = 0.3
+#: How far a channel's loudest moments stand above its quiet ones.
+_STEADY, _LIVELY = 1.6, 4.0
 
 
 class Mixdown:
@@ -29,5 +31,14 @@ class Mixdown:
         shared = np.einsum("nc,n->c", centred, centred[:, loudest])
         clear = np.abs(shared) > _CLEAR_CORRELATION * np.sqrt(energy * energy[loudest])
         self._signs[clear] = np.sign(shared[clear]) * self._signs[loudest]
-        mixed: Samples = np.einsum("nc,c->n", frames, self._weights * self._signs)
+        mixed: Samples = np.einsum("nc,c->n", frames, self._weights * self._signs * _worth_hearing(frames))
         return mixed
+
+
+def _worth_hearing(frames: Samples) -> Samples:
+    """Zero for a channel of steady hiss or hum, if another rises and falls as speech does."""
+    if len(frames) < RATE:
+        return np.ones(frames.shape[1], np.float32)
+    floors, peaks = np.array([np.percentile(loudness(channel), [10, 99]) for channel in frames.T]).T
+    drowning = (peaks < _STEADY * floors) & (peaks > _LIVELY * floors).any()
+    return (~drowning).astype(np.float32)

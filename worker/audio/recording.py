@@ -7,7 +7,7 @@ import numpy as np
 
 from speechfleet.contract.limits import check_audio_seconds
 from speechfleet.contract.results import JobWarning
-from speechfleet.worker.audio.container import Media, bad_audio, open_media
+from speechfleet.worker.audio.container import Media, bad_audio, next_recording, open_media
 from speechfleet.worker.audio.mixdown import Mixdown
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.source import Source
@@ -19,6 +19,7 @@ _JITTER_SECONDS = 0.05
 _CLOCK_JUMP_SECONDS = 10
 _BROADCAST = frozenset({"mpeg", "mpegts"})
 _MISSING_END_SECONDS = 0.5
+_AUDIBLE_SECONDS = 0.2
 _MAX_READ_ERRORS = 100
 _MAX_WARNINGS = 100
 #: FFmpeg invents the timestamps of these formats, and gets them wrong when the sample rate changes.
@@ -38,6 +39,7 @@ class Recording:
         self._damage: list[list[float]] = []
         self._clock = 0.0
         self._emitted = 0
+        self._next_byte = 0
 
     @property
     def seconds(self) -> float:
@@ -57,11 +59,16 @@ class Recording:
         ]
 
     def __iter__(self) -> Iterator[Samples]:
-        with open_media(self._source) as media:
-            for run in self._convert(self._decode(media)):
-                self._emitted += len(run)
-                check_audio_seconds(self.seconds, self._source.name)
-                yield run
+        start: int | None = 0
+        while start is not None:
+            self._next_byte = 0
+            with open_media(self._source, start) as media:
+                format = media.container.format.name
+                for run in self._convert(self._decode(media)):
+                    self._emitted += len(run)
+                    check_audio_seconds(self.seconds, self._source.name)
+                    yield run
+            start = next_recording(self._source, format, start + self._next_byte) if self._next_byte else None
 
     def _decode(self, media: Media) -> Iterator[av.AudioFrame | float]:
         """Frames, and between them the seconds of silence that keep the next frame on time."""
@@ -72,14 +79,15 @@ class Recording:
         origin = (container.start_time or 0) / av.time_base if _has_picture(media) else None
         heard = False
         good_bytes, good_seconds = 0, 0.0
-        next_byte = 0
+        began = self._clock
         for packet in self._packets(media):
-            if name == "aac" and packet.pos is not None:
-                # This demuxer steps over damage without a word.
-                lost = (packet.pos - next_byte) * good_seconds / good_bytes if good_bytes else 0
-                if lost > _JITTER_SECONDS:
-                    yield self._skip(lost, damaged=True)
-                next_byte = packet.pos + packet.size
+            # Demuxers step over damage without a word. This is the sound that would fit in what they left out.
+            unread = 0.0
+            if packet.pos is not None:
+                unread = (packet.pos - self._next_byte) * good_seconds / good_bytes if good_bytes else 0
+                self._next_byte = packet.pos + (0 if name == "ogg" else packet.size)
+            if name == "aac" and unread > _JITTER_SECONDS:
+                yield self._skip(unread, damaged=True)
             try:
                 frames = media.stream.decode(packet)
             except av.FFmpegError:
@@ -98,21 +106,25 @@ class Recording:
                     if gap < -1 or (jumps and heard and gap > _CLOCK_JUMP_SECONDS):
                         origin += gap
                     elif gap > _JITTER_SECONDS:
-                        yield self._skip(gap, damaged=heard and name in _GAPLESS)
+                        lost_bytes = gap > _AUDIBLE_SECONDS and (unread > gap / 4 or name == "asf")
+                        yield self._skip(gap, damaged=heard and (name in _GAPLESS or lost_bytes))
                 heard = True
                 self._clock += frame.samples / frame.sample_rate
                 good_seconds += frame.samples / frame.sample_rate
                 yield frame
-        if not heard and (self._damage or not self._clock):
+        if not heard and not began and (self._damage or not self._clock):
             raise bad_audio(self._source.name, "holds no sound that can be decoded.")
-        if (media.promised_seconds or 0) > self._clock + _MISSING_END_SECONDS:
-            self._note_damage(self._clock, media.promised_seconds or 0)
+        if (end := began + (media.promised_seconds or 0)) > self._clock + _MISSING_END_SECONDS:
+            self._note_damage(self._clock, end)
 
     def _packets(self, media: Media) -> Iterator["av.Packet[av.AudioStream]"]:
         for _ in range(_MAX_READ_ERRORS):
             try:
                 yield from media.container.demux(media.stream)
-            except av.FFmpegError:
+            except av.FFmpegError as error:
+                # Ogg's word for a next recording that has another rate or other channels.
+                if media.container.format.name == "ogg" and isinstance(error, av.error.PatchWelcomeError):
+                    return
                 self._note_damage(self._clock, self._clock)
             except IndexError:
                 continue  # PyAV trips over a stream that first appears in the middle of a broadcast.

@@ -12,16 +12,31 @@ _FRAME = 512
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
+#: A stretch gets more gain when nothing within this many frames comes within 10 dB of the loudest.
+_REACH, _SLACK = 10, 3.0
+#: But never so much that the noise in the pauses comes within 30 dB of speech.
+_ABOVE_NOISE = 30.0
+
+
+def loudness(samples: Samples) -> NDArray[np.float64]:
+    """The RMS of each whole frame of 32 ms."""
+    frames = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME)
+    rms: NDArray[np.float64] = frames.std(axis=1, dtype=np.float64)
+    return rms
 
 
 def level(samples: Samples) -> Samples:
-    """Bring the loudest quarter of a second to an ordinary speaking level. A click is too short to count."""
-    frames = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME).astype(np.float64)
-    if not len(frames):
+    """Bring speech to an ordinary level, also where a beep or a nearer speaker beside it is far louder."""
+    rms = loudness(samples)
+    if not rms.any():
         return samples
-    loud = float(np.sort(frames.std(axis=1))[-min(_LOUD_FRAMES, len(frames))])
-    gain = min(_TARGET_RMS / loud, _MAX_GAIN) if loud else 1.0
-    levelled: Samples = np.clip((samples - samples.mean()) * np.float32(gain), -2, 2)
+    # The loudest quarter of a second sets the least gain. A click is too short to count.
+    loud = np.sort(rms)[-min(_LOUD_FRAMES, len(rms))]
+    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(rms, _REACH), 2 * _REACH + 1).max(axis=1)
+    heard = np.minimum(loud, np.maximum(nearby * _SLACK, np.percentile(rms, 10) * _ABOVE_NOISE))
+    gains = _TARGET_RMS / np.maximum(heard, _TARGET_RMS / _MAX_GAIN)
+    gain = np.interp(np.arange(len(samples)), (np.arange(len(rms)) + 0.5) * _FRAME, gains).astype(np.float32)
+    levelled: Samples = np.clip((samples - np.median(samples[::16])) * gain, -2, 2)
     return levelled
 
 

@@ -267,6 +267,7 @@ class ResidencyManager:
 
     def _construct(self, name: str, spec: UnitSpec, probe: Probe, reason: str) -> _Entry:
         for last in (False, True):
+            probe.release()  # Garbage that went during the load would make the unit look smaller.
             started, before = self._clock(), probe.used()
             try:
                 entry = _Entry(spec.load(), probe, 0, started, borrowers=1)

@@ -44,6 +44,22 @@ def one_speaker_each(path):
     save(path, left, 0.3 * (speech() - left))
 
 
+def after_a_beep(path):
+    beep = np.sin(np.arange(3_000) * 0.4) * 0.9
+    save(path, np.concatenate([beep, speech()[3_000:] / 100]))
+
+
+def joined_unlike(path):
+    first = save(path, sentence(FIRST), codec="libopus").read_bytes()
+    path.write_bytes(first + save(path, sentence(SECOND), sentence(SECOND), codec="libopus").read_bytes())
+
+
+def unclosed_rf64(path):
+    data = bytearray(save(path, speech(), options={"rf64": "always"}).read_bytes())
+    data[20:44] = bytes(24)
+    path.write_bytes(data)
+
+
 def surround(path):
     noise = hiss(len(speech()) / media.RATE, 0.02)
     save(path, noise, noise[::-1], speech(), 10 * noise, 0 * noise, 0 * noise, codec="ac3", rate=48_000)
@@ -59,6 +75,17 @@ FILES = {
     "float-far-outside.wav": lambda path: save(path, 32_768 * speech(), codec="pcm_f32le"),
     "40-db-quiet.wav": lambda path: save(path, speech() / 100),
     "quiet-with-a-click.wav": lambda path: save(path, np.concatenate([np.ones(40), speech()[40:] / 100])),
+    "quiet-after-a-beep.wav": after_a_beep,
+    "quiet-second-speaker.wav": lambda path: save(
+        path, np.concatenate([sentence(FIRST), sentence(SECOND) / 100])
+    ),
+    "hiss-on-the-right.wav": lambda path: save(path, speech() / 20, hiss(len(speech()) / media.RATE, 0.2)),
+    "unclosed-rf64.wav": unclosed_rf64,
+    "joined.wav": end_to_end,
+    "joined-mono-and-stereo.opus": joined_unlike,
+    "really-mp3.ulaw": lambda path: save(
+        path, speech(), codec="libmp3lame", format="mp3", options={"id3v2_version": "0"}
+    ),
     "offset.wav": lambda path: save(path, speech() / 20 + 0.5),
     "mu-law.wav": lambda path: save(path, speech(), codec="pcm_mulaw", rate=8_000),
     "a-law.wav": lambda path: save(path, speech(), codec="pcm_alaw", rate=8_000),

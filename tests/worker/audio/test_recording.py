@@ -111,6 +111,17 @@ def test_file_that_was_cut_short_says_what_is_missing(tmp_path, name, codec):
     assert (warning.start, warning.end) == pytest.approx((10, 20), abs=0.6)
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.webm", "libopus"), ("a.ts", "aac"), ("a.wma", "wmav2")])
+def test_damage_that_a_demuxer_steps_over_is_reported(tmp_path, name, codec):
+    data = bytearray(save(tmp_path / name, hiss(30), codec=codec, rate=48_000).read_bytes())
+    data[len(data) * 4 // 10 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 4 // 10)
+    (tmp_path / name).write_bytes(data)
+    _, recording = read(tmp_path / name)
+    assert recording.warnings[0].start == pytest.approx(12, abs=1)
+    assert recording.warnings[-1].end > 14.5
+    assert recording.seconds == pytest.approx(30, abs=0.3)
+
+
 def test_tags_after_a_wavs_sound_are_not_played(tmp_path):
     path = save(tmp_path / "a.wav", hiss(1))
     path.write_bytes(path.read_bytes() + b"LIST" + struct.pack("<I", 16_000) + b"INFO" + bytes(15_996))

@@ -119,10 +119,17 @@ def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, samp
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
 
 
+def test_window_whose_middle_the_model_skipped_is_read_in_halves(whisper, spied, sample):
+    stamps = whisper._vocabulary.first_timestamp
+    ends = Attempt([stamps, *whisper._vocabulary.encode(" The station."), stamps + 420], True, -0.1, 0)
+    spied.spoil = lambda attempt: ends if len(spied.prompts) == 1 else attempt
+    assert words(transcribe(whisper, sample).text) == words(media.TEXT)
+
+
 def test_speech_that_gave_no_words_is_reported(whisper, spied, sample):
     spied.spoil = lambda attempt: replace(attempt, tokens=[])
     result = transcribe(whisper, sample)
-    assert (result.text, [warning.code for warning in result.warnings]) == ("", ["unread_speech"])
+    assert (result.text, {warning.code for warning in result.warnings}) == ("", {"unread_speech"})
 
 
 def test_speech_that_really_repeats_is_kept(whisper, tmp_path):
@@ -157,6 +164,14 @@ def test_change_of_language_inside_a_window_is_followed(whisper, speech, tmp_pat
     assert "cantidad de gente" in result.text
     assert "planes de viaje" in result.text
     assert result.language == "es"
+
+
+def test_short_sentence_in_another_language_is_kept(whisper, speech, tmp_path):
+    german = samples_of(speech / "languages" / "fleurs-de-003.ogg")
+    english = media.sentence(media.SECOND)[:-2_000] * np.abs(german).max()
+    result = transcribe(whisper, media.save(tmp_path / "a.wav", np.concatenate([german, english])))
+    assert "Männer und Frauen" in result.text
+    assert (words(result.text)[-4:], result.language) == (words(media.SECOND)[-4:], "de")
 
 
 def test_translation_is_english_and_names_the_spoken_language(whisper, speech):

@@ -4,24 +4,32 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from speechfleet.worker.audio.windows import Window
 
-_SPAN_SECONDS = 4.5
-_SURE = 0.8
-_SURE_SPEECH_SECONDS = 1.5
-#: A change inside a window rests on two short spans, so it needs more.
-_SURE_OF_SPAN = 0.9
+_MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
+#: A window shows its language with one of these chances, given that many seconds of speech.
+_SURE = ((0.8, 1.5), (0.95, 0.8))
+_SPAN_SPEECH_SECONDS = 0.8
+#: For a change, one of two neighbouring spans is this sure, and each prefers its own language by the margin.
+_SURE_OF_SPAN, _MARGIN = 0.9, 0.15
 _LOYALTY = 3.0
 
 Chances = dict[str, float]
 
 
 def spans_of(window: Window) -> list[tuple[float, float]]:
-    """The times to detect the language in: the whole window, then each few seconds of it."""
-    count = round(window.seconds / _SPAN_SECONDS)
-    edges = [window.start + window.seconds * step / count for step in range(count + 1)] if count > 1 else []
-    return [(window.start, window.end), *itertools.pairwise(edges)]
+    """The times to detect the language in: the whole window, then each few seconds between its pauses."""
+    phrases = _phrases(window)
+    return [(each.start, each.end) for each in [window, *(phrases if len(phrases) > 1 else [])]]
+
+
+def _phrases(window: Window) -> list[Window]:
+    if window.seconds <= _MAX_SPAN_SECONDS:
+        return [window]
+    halves = window.split(window.start + _MIN_SPAN_SECONDS, window.end - _MIN_SPAN_SECONDS)
+    return [phrase for half in halves for phrase in _phrases(half)]
 
 
 @dataclass(frozen=True)
@@ -29,31 +37,45 @@ class Reading:
     """What the model thinks of one window's language."""
 
     window: Window
-    #: For each of `spans_of(window)`.
+    times: Sequence[tuple[float, float]]
+    #: For each of `times`, which are `spans_of(window)`.
     spans: Sequence[Chances]
 
-    @property
+    @cached_property
+    def _spoken(self) -> list[tuple[float, float, Chances]]:
+        """The start, the seconds of speech and the chances of each span that has enough speech to judge."""
+        spans = [
+            (t[0], self.window.speech_seconds(*t), each)
+            for t, each in zip(self.times, self.spans, strict=True)
+        ]
+        return [span for span in spans[1:] if span[1] >= _SPAN_SPEECH_SECONDS]
+
+    @cached_property
     def chances(self) -> Chances:
         """The whole window's view, evened out by its spans', which an accent misleads less often."""
-        whole, *parts = self.spans
-        parts = parts or [whole]
-        return {code: (whole[code] + sum(part[code] for part in parts) / len(parts)) / 2 for code in whole}
+        whole, total = self.spans[0], sum(seconds for _, seconds, _ in self._spoken)
+        if not total:
+            return whole
+        return {
+            code: (whole[code] + sum(seconds * span[code] for _, seconds, span in self._spoken) / total) / 2
+            for code in whole
+        }
 
-    def change(self) -> tuple[float, float] | None:
-        """The times between which the language changes. Decoded whole, such a window would lose one side."""
-        sure = [
-            (code, (start + end) / 2)
-            for (start, end), chances in list(zip(spans_of(self.window), self.spans, strict=True))[1:]
-            if chances[code := _likeliest(chances)] >= _SURE_OF_SPAN
-            and self.window.speech_seconds(start, end) >= _SURE_SPEECH_SECONDS
-        ]
-        return next(((t0, t1) for (a, t0), (b, t1) in itertools.pairwise(sure) if a != b), None)
+    def change(self) -> float | None:
+        """The time at which the language seems to change. Decoded whole, such a window would lose one side."""
+        changes = []
+        for (_, _, before), (time, _, after) in itertools.pairwise(self._spoken):
+            old, new = _likeliest(before), _likeliest(after)
+            margin = min(before[old] - before[new], after[new] - after[old])
+            if margin >= _MARGIN and max(before[old], after[new]) >= _SURE_OF_SPAN:
+                changes.append((margin, time))
+        return max(changes)[1] if changes else None
 
     def sure(self) -> str | None:
         chances = self.chances
-        code = _likeliest(chances)
+        code, spoken = _likeliest(chances), self.window.speech_seconds()
         return (
-            code if chances[code] >= _SURE and self.window.speech_seconds() >= _SURE_SPEECH_SECONDS else None
+            code if any(chances[code] >= chance and spoken >= seconds for chance, seconds in _SURE) else None
         )
 
 

@@ -19,6 +19,8 @@ from speechfleet.worker.units.whisper.vocabulary import SECONDS_PER_TIMESTAMP, V
 #: How often a window may be cut again, which bounds the work that a bad one costs.
 _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 6
+#: People say three to five. With far fewer, the model has skipped something.
+_MIN_TOKENS_A_SECOND = 1.5
 _RETRY_TEMPERATURE = 0.5
 _OVERRUN_SECONDS = 0.5
 #: Whisper's own test for a window with nothing said in it.
@@ -94,18 +96,19 @@ class Transcriber:
         readings = []
         for draft, window in zip(drafts, encoded, strict=True):
             if draft.language is None:
+                times = spans_of(draft.window)
                 spans = [
                     range(*(round((time - draft.window.start) / SECONDS_PER_TIMESTAMP) for time in span))
-                    for span in spans_of(draft.window)
+                    for span in times
                 ]
                 reading = Reading(
-                    draft.window, self._engine.languages(window, spans, draft.spectrogram.heard)
+                    draft.window, times, self._engine.languages(window, spans, draft.spectrogram.heard)
                 )
                 draft.steering.tracker.observe(reading)
                 readings.append((draft, reading))
         for draft, reading in readings:
             if draft.depth < _MAX_DEPTH and (change := reading.change()):
-                self._add(draft, draft.window.split(*change))
+                self._add(draft, draft.window.split(change, change))
             else:
                 draft.language = draft.steering.tracker.choose(reading)
 
@@ -116,7 +119,16 @@ class Transcriber:
         )
         if self._short and (overran or self._is_bad(attempt)):
             attempt = self._again(draft, temperature=0)
-        if self._is_bad(attempt) and window.seconds >= _MIN_SPLIT_SECONDS and draft.depth < _MAX_DEPTH:
+        words = sum(token < self._vocabulary.end for token in attempt.tokens)
+        too_few = (
+            window.speech_seconds() >= _MIN_SPLIT_SECONDS
+            and words < _MIN_TOKENS_A_SECOND * window.speech_seconds()
+        )
+        if (
+            (too_few or self._is_bad(attempt))
+            and window.seconds >= _MIN_SPLIT_SECONDS
+            and draft.depth < _MAX_DEPTH
+        ):
             # Halves also read speech that really does repeat, or that is too dense for the token limit.
             self._add(draft, window.split(window.start + window.seconds / 3, window.end - window.seconds / 3))
             return
