@@ -70,7 +70,7 @@ def without_secrets(url: str) -> str:
 
 def connect(url: str, retries: int) -> Redis:
     try:
-        redis.connection.parse_url(plain_url(url))
+        redis.ConnectionPool.from_url(plain_url(url))
     except ValueError as error:
         raise SettingsError("invalid_settings", f"{without_secrets(url)} has a bad option: {error}") from None
     return redis.Redis.from_url(

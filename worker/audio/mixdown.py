@@ -41,4 +41,4 @@ def _worth_hearing(frames: Samples) -> Samples:
         return np.ones(frames.shape[1], np.float32)
     floors, peaks = np.array([np.percentile(loudness(channel), [10, 99]) for channel in frames.T]).T
     drowning = (peaks < _STEADY * floors) & (peaks > _LIVELY * floors).any()
-    return (~drowning).astype(np.float32)
+    return np.array(~drowning, np.float32)
