@@ -9,6 +9,7 @@ from rich.table import Table
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, say
+from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.settings import ResidencySettings
 from speechfleet.contract.sizes import format_size
 from speechfleet.contract.status import FleetStatus, ResidentUnit, WorkerStatus
@@ -25,8 +26,8 @@ def show_status(*, as_json: bool, watch: bool) -> None:
         Session("guest") as session,
         Live(console=console, auto_refresh=False) if is_live else nullcontext() as live,
     ):
+        status = session.status()
         while True:
-            status = session.status()
             if as_json:
                 emit(status.model_dump_json() + "\n")
             elif live:
@@ -35,7 +36,20 @@ def show_status(*, as_json: bool, watch: bool) -> None:
                 console.print(_tables(status))
             if not watch:
                 return
-            time.sleep(_WATCH_SECONDS)
+            status = _next_status(session)
+
+
+def _next_status(session: Session) -> FleetStatus:
+    """A watch outlasts an outage."""
+    told = False
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        try:
+            return session.status()
+        except FleetUnreachable as error:
+            if not told:
+                say(f"Waiting: {error.message}")
+            told = True
 
 
 def evict(unit: str | None, worker: str | None, hold: float, timeout: float | None) -> None:
@@ -89,10 +103,11 @@ def _worker_state(worker: WorkerStatus) -> str:
 
 
 def _unit_state(unit: ResidentUnit, worker: WorkerStatus, status: FleetStatus) -> str:
-    limit = f" of {unit.idle_seconds:g}" if unit.idle_seconds and not unit.pinned else ""
+    limit = f" of {unit.idle_seconds:g}" if unit.idle_seconds and not (unit.pinned or unit.kept) else ""
     marks = {
         "pinned": unit.pinned,
         "held": unit.unit in status.holds,
+        "kept warm": unit.kept and unit.unit not in status.holds,
         f"on {unit.device}": unit.device != worker.device,
     }
     state = "in use" if unit.busy else f"idle {unit.idle_for:.0f}{limit} s"

@@ -86,9 +86,13 @@ def hand_over(
         while waiting := [each for each in presence.workers(list(names)) if not _is_done(each, answers)]:
             if time.monotonic() > deadline:
                 busy = ", ".join(each.identity.name for each in waiting)
+                done = ", ".join(names[id] for id in answers) or "No worker"
                 raise WaitTimeout(
-                    "wait_timeout", f"{busy} is still busy after {timeout:g} s. The order is withdrawn."
+                    "wait_timeout", f"Still busy after {timeout:g} s: {busy}. {done} has obeyed."
                 )
+            # Those who have obeyed must not load again while the others are waited for.
+            for id in answers if pause else ():
+                presence.pause(id, max(pause, _ORDER_SECONDS))
             # The orders last only while somebody waits for them.
             for order in orders:
                 warmth.renew_order(order, _ORDER_SECONDS)
@@ -99,6 +103,8 @@ def hand_over(
     finally:
         for order in orders:
             warmth.end_order(order)
+        for id in answers if pause else ():
+            presence.pause(id, pause)
     return [(name, answers[id].units) for id, name in names.items() if id in answers]
 
 

@@ -45,6 +45,8 @@ class ResidentUnit(BaseModel):
     device: str = "cpu"
     busy: bool = False
     pinned: bool = False
+    #: Wanted warm by `min_warm` or a hold.
+    kept: bool = False
     #: How long it may idle. Zero is for ever.
     idle_seconds: float = 0
 

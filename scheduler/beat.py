@@ -1,14 +1,23 @@
 """celery beat's scheduler. RedBeat's lock lets several beats run, of which one ticks."""
 
+import logging
+from contextlib import suppress
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from redbeat import RedBeatScheduler
+from redbeat.schedulers import acquire_distributed_beat_lock
+from redis import RedisError
 
 from speechfleet.scheduler.app import SWEEP_TASK
 from speechfleet.scheduler.dispatch import send_sweep
 from speechfleet.store.connection import FOR_EVER, Redis, connect, redis_url
 from speechfleet.store.warmth import Warmth
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
 
 
 class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
@@ -17,9 +26,21 @@ class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
         return connect(redis_url(self.app.settings), FOR_EVER)
 
     def tick(self, *args: Any, **options: Any) -> float:
-        Warmth(self._store).note_beat()
-        seconds: float = super().tick(*args, **options)
+        """RedBeat would end the process when it loses its lock or its Redis. This waits for them again."""
+        try:
+            if self.lock is None or not self.lock.owned():
+                acquire_distributed_beat_lock(SimpleNamespace(scheduler=self))
+                self.setup_schedule()  # A Redis that restarted may have forgotten it.
+            Warmth(self._store).note_beat()
+            seconds: float = super().tick(*args, **options)
+        except RedisError as error:
+            logger.warning("Beat lost its lock or its Redis, and waits for them: %s", error)
+            return _RETRY_SECONDS
         return seconds
+
+    def close(self) -> None:
+        with suppress(RedisError):
+            super().close()
 
     def apply_async(self, entry: Any, producer: Any = None, advance: bool = True, **options: Any) -> Any:
         if entry.task != SWEEP_TASK:

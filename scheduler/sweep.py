@@ -19,7 +19,7 @@ _ORDER_SECONDS = 120
 
 @dataclass(frozen=True)
 class Decision:
-    action: Literal["idle", "squeezed", "warm"]
+    action: Literal["idle", "squeezed", "warm", "hollow"]
     worker_id: str
     unit: str
     keep: int = 0
@@ -34,6 +34,8 @@ def decide(workers: Sequence[Worker], held: Collection[str]) -> Iterator[Decisio
         for unit, count in worker.identity.min_warm.items():
             wanted[fold(unit)] = max(count, wanted.get(fold(unit), 0))
         yield from (Decision("squeezed", worker.identity.id, unit) for unit in report.squeezed)
+        if report.hollow:
+            yield Decision("hollow", worker.identity.id, "")
         for resident in report.resident:
             if resident.unit not in report.squeezed:
                 copies.setdefault(fold(resident.unit), []).append((worker.identity.id, resident))

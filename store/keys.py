@@ -59,6 +59,11 @@ def order_lease(worker_id: str, subject: str) -> str:
     return f"{PREFIX}order:{worker_id}:{subject}"
 
 
+def backoff(worker_id: str, unit: str) -> str:
+    """There while a worker doesn't try again to load a unit ahead."""
+    return f"{PREFIX}backoff:{worker_id}:{unit}"
+
+
 def replies(token: str) -> str:
     return f"{PREFIX}replies:{token}"
 

@@ -40,6 +40,8 @@ class Report(BaseModel):
     cannot_warm: list[str] = []
     #: Units that must go for `min_free_bytes`.
     squeezed: list[str] = []
+    #: It is empty and has idled, but has tried to load.
+    hollow: bool = False
 
 
 @dataclass(frozen=True)

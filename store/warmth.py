@@ -13,13 +13,17 @@ from speechfleet.store.connection import Redis, run_script
 HOLD_SECONDS = 8
 _SIZE_SECONDS = 30 * 86_400
 _BEAT_SECONDS = 6
+_MAX_BACKOFF_SECONDS = 600
+#: A size that bars its unit is never measured again while it is remembered, and may have been a fluke.
+_BARRING_SIZE_SECONDS = 600
 
 
 class WorkerOrder(BaseModel):
     """An order to one worker. It counts only while its lease holds its token, so a late or repeated one doesn't."""
 
     #: `idle` and `squeezed` evict if that is still so, `warm` loads ahead, and `evict` is an operator's.
-    action: Literal["idle", "squeezed", "warm", "evict"]
+    #: `hollow` replaces a child that holds nothing but what failed loads left behind.
+    action: Literal["idle", "squeezed", "warm", "evict", "hollow"]
     worker_id: str
     #: None, for `evict`, is every unit.
     unit: str | None
@@ -77,6 +81,20 @@ class Warmth:
         args = (order.token, f",{fold(order.unit or '')},", order.keep, int(order.action == "idle"))
         return bool(run_script(self._redis, "begin_eviction", script_keys, *args, keys.presence("")))
 
+    def back_off(self, worker_id: str, unit: str) -> None:
+        """Note an attempt to load ahead as failed, before it is made: it may kill the child that makes it."""
+        failures = self._redis.hincrby(keys.tally(worker_id), f"failures:{unit}")
+        self._redis.set(
+            keys.backoff(worker_id, unit), 1, ex=min(5 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS)
+        )
+
+    def end_backoff(self, worker_id: str, unit: str) -> None:
+        batch = self._redis.pipeline().hdel(keys.tally(worker_id), f"failures:{unit}")
+        batch.delete(keys.backoff(worker_id, unit)).execute()
+
+    def is_backing_off(self, worker_id: str, unit: str) -> bool:
+        return bool(self._redis.exists(keys.backoff(worker_id, unit)))
+
     def reply(self, order: WorkerOrder, evicted: Evicted) -> None:
         key = keys.replies(order.token)
         self._redis.pipeline().rpush(key, evicted.model_dump_json()).expire(key, 60).execute()
@@ -95,8 +113,8 @@ class Warmth:
         size = self._redis.get(_size_key(unit, device))
         return None if size is None else int(size)
 
-    def learn_size(self, unit: UnitSettings, device: str, size: int) -> None:
-        self._redis.set(_size_key(unit, device), size, ex=_SIZE_SECONDS)
+    def learn_size(self, unit: UnitSettings, device: str, size: int, *, barring: bool) -> None:
+        self._redis.set(_size_key(unit, device), size, ex=_BARRING_SIZE_SECONDS if barring else _SIZE_SECONDS)
 
     def note_beat(self) -> None:
         self._redis.set(keys.BEAT_ALIVE, 1, ex=_BEAT_SECONDS)

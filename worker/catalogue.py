@@ -58,10 +58,11 @@ class FleetSizes:
 
     def __init__(self, settings: Settings, warmth: Warmth) -> None:
         self._units = settings.units
+        self._max_bytes = settings.residency.max_bytes
         self._warmth = warmth
 
     def get(self, key: tuple[str, str], /) -> int | None:
         return self._warmth.size(self._units[key[0]], key[1])
 
     def __setitem__(self, key: tuple[str, str], size: int, /) -> None:
-        self._warmth.learn_size(self._units[key[0]], key[1], size)
+        self._warmth.learn_size(self._units[key[0]], key[1], size, barring=0 < self._max_bytes < size)

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from speechfleet.contract.errors import FleetError
@@ -17,6 +17,7 @@ from speechfleet.store.presence import Identity, Presence, Report
 from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
 from speechfleet.worker import catalogue, devices
 from speechfleet.worker.residency import DeviceFault, Event, LoadFailed, NoRoom, Probe, ResidencyManager
+from speechfleet.worker.units import import_engine
 from speechfleet.worker.units.base import Announce, Unit
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 _REPORT_SECONDS = 1
 _CARD_RETRY_SECONDS = 0.1
+#: After this, the job goes back, so that a neighbour's long load doesn't hold up the units that are warm here.
+_CARD_WAIT_SECONDS = 5
 #: Below this share of a card free, other programs may be why a unit ran out of memory.
 _ROOMY_SHARE = 0.85
 
@@ -58,7 +61,8 @@ class Steward:
         self._report = Report(pid=os.getpid(), device=device)
         # Held from reading the manager to writing Redis, so that no older report lands on a newer one.
         self._publishing = threading.RLock()
-        self._has_loaded = False
+        #: When the last load ended, well or not.
+        self._tried_at: float | None = None
         self._paused_until = time.monotonic() + self._presence.paused_for(worker.id)
         #: This process should end: it is empty and holds only the libraries' memory, or its device has failed.
         self.spent = False
@@ -96,8 +100,10 @@ class Steward:
         try:
             if order.action == "evict":
                 self._hand_over(order, unit)
+            elif order.action == "hollow":
+                self.spent |= self._is_hollow()
             elif unit and order.action == "warm":
-                self._warm(unit)
+                self._warm(order, unit)
             elif unit:
                 self._evict_unwanted(order, unit)
         except DeviceFault:
@@ -113,19 +119,37 @@ class Steward:
         if order.pause_seconds:
             self._paused_until = time.monotonic() + order.pause_seconds
             self._presence.pause(self._worker.id, order.pause_seconds)
-        if gone or order.unit is None:
-            self._retire_if_empty()
+        self._retire_if_empty()
         self._survey()
         leaving = os.getpid() if self.spent else None
         self._warmth.reply(order, Evicted(worker_id=self._worker.id, units=gone, leaving_pid=leaving))
 
-    def _warm(self, unit: str) -> None:
+    def _warm(self, order: WorkerOrder, unit: str) -> None:
+        # First, since Celery brings the order back if the load kills this child.
+        self._warmth.end_order(order)
         self._survey()
-        if unit in self._manager.kept and not self._report.fault and self._manager.can_warm(unit):
-            try:
+        report = self._report
+        if unit not in self._manager.kept or unit in report.cannot_warm or report.fault or self._holds(unit):
+            return
+        self._warmth.back_off(self._worker.id, unit)
+        try:
+            with suppress(Unavailable):
                 self._manager.warm(unit)
-            except (LoadFailed, NoRoom, Unavailable) as error:
-                logger.warning("%s can't be loaded ahead: %s", unit, error.message)
+        except (LoadFailed, NoRoom) as error:
+            logger.warning("%s can't be loaded ahead: %s", unit, error.message)
+        else:
+            self._warmth.end_backoff(self._worker.id, unit)
+
+    def _holds(self, unit: str) -> bool:
+        return any(each.name == unit for each in self._manager.status())
+
+    def _can_warm(self, unit: str) -> bool:
+        return not self._warmth.is_backing_off(self._worker.id, unit) and self._manager.can_warm(unit)
+
+    def _is_hollow(self) -> bool:
+        if self._tried_at is None or self._report.loading or self._manager.status():
+            return False
+        return 0 < self._settings.residency.idle_seconds <= time.monotonic() - self._tried_at
 
     def _evict_unwanted(self, order: WorkerOrder, unit: str) -> None:
         idle = order.action == "idle"
@@ -136,7 +160,7 @@ class Steward:
                 self._retire_if_empty()
 
     def _retire_if_empty(self) -> None:
-        self.spent |= self._has_loaded and not self._manager.status()
+        self.spent |= self._tried_at is not None and not self._manager.status()
 
     def _give_up_on_device(self) -> None:
         logger.error("The device failed, so this child is replaced")
@@ -144,11 +168,12 @@ class Steward:
 
     @contextmanager
     def _loading(self, name: str, probe: Probe) -> Iterator[None]:
-        if (seconds := self._paused_until - time.monotonic()) > 0:
+        if seconds := self._presence.paused_for(self._worker.id):
+            self._paused_until = time.monotonic() + seconds
             raise Unavailable("unavailable", f"Its worker has handed its device over for {seconds:.0f} s.")
-        self._has_loaded = True
         self._report.loading = name
         self._publish()
+        import_engine(self._settings.units[name])
         try:
             with ExitStack() as stack:
                 # Workers on one host only count its free bytes if they are told to.
@@ -156,13 +181,17 @@ class Steward:
                     stack.enter_context(self._card(catalogue.probe_for(probe.name).identity))
                 yield
         finally:
+            self._tried_at = time.monotonic()
             self._report.loading = None
             self._announce("", None)
 
     @contextmanager
     def _card(self, card: str) -> Iterator[None]:
         holder = f"{self._worker.id}/{os.getpid()}"
+        deadline = time.monotonic() + _CARD_WAIT_SECONDS
         while not self._warmth.take_card(card, holder):
+            if time.monotonic() > deadline:
+                raise Unavailable("unavailable", "Another worker is loading on the same device.")
             self._announce("waiting for another worker's load", None)
             time.sleep(_CARD_RETRY_SECONDS)
         try:
@@ -197,10 +226,9 @@ class Steward:
                 report.memory = MemoryStatus(
                     used=memory.total - memory.free, free=memory.free, total=memory.total
                 )
-                resident = [each.name for each in manager.status()]
-                report.cannot_warm = [
-                    name for name in manager.kept if name not in resident and not manager.can_warm(name)
-                ]
+                cold = [name for name in manager.kept if not self._holds(name)]
+                report.cannot_warm = [name for name in cold if not self._can_warm(name)]
+                report.hollow = self._is_hollow()
                 report.squeezed = manager.squeezed()
             except DeviceFault as fault:
                 if not report.fault:
@@ -218,6 +246,7 @@ class Steward:
                     device=each.device,
                     busy=each.borrowed,
                     pinned=each.pinned,
+                    kept=each.kept,
                     idle_seconds=self._specs[each.name].idle_seconds,
                 )
                 for each in self._manager.status()

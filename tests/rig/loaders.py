@@ -52,6 +52,10 @@ class Obedient:
 def load(device="cpu", **options):
     if "log" in options:
         note(options["log"], f"load {options.get('name')}")
+    if options.get("fails") == "death":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "fails" in options:
+        raise RuntimeError(options["fails"])
     while "until" in options and not Path(options["until"]).exists():
         time.sleep(0.02)
     return Obedient(device, options)

@@ -102,14 +102,15 @@ def test_min_warm_loads_ahead_and_survives_racing_orders(make):
     site = make("idle_seconds = 0.1", a=("min_warm = 1", ""))
     site.worker("w1"), site.worker("w2")
     for name in ("w1", "w2"):
-        until(obeyed(site, name, action="warm", unit="a"))
+        obeyed(site, name, action="warm", unit="a")
+    until(lambda: site.resident("w1") and site.resident("w2"))
     until(
         lambda: all(each.idle_for > 0.2 for worker in site.fleet.status().workers for each in worker.resident)
     )
     for done in [obeyed(site, name, action="idle", unit="a", keep=1) for name in ("w1", "w2")]:
         until(done)
-    assert site.lines("events") == ["load a", "load a", "close a"]
-    site.fleet.evict("a")
+    until(lambda: site.lines("events") == ["load a", "load a", "close a"])
+    assert site.fleet.evict("a") == ["a"]
     site.beat()
     until(lambda: site.lines("events")[3:] == ["close a", "load a"])
     until(
@@ -136,6 +137,48 @@ def test_second_beat_takes_over(make):
     about(site, "a")
     until(lambda: site.lines("events") == ["load a", "close a"])
     assert site.fleet.status().beat
+
+
+def test_beat_outlives_a_redis_that_forgot_its_lock_and_schedule(make):
+    site = make("idle_seconds = 0.5", a=("", ""))
+    site.worker()
+    beat = site.beat()
+    site.redis.delete(*site.redis.keys("speechfleet:beat*"))
+    about(site, "a")
+    until(lambda: site.lines("events") == ["load a", "close a"])
+    assert beat.poll() is None
+
+
+@pytest.mark.parametrize("failure", ["death", "CUDA out of memory", ILLEGAL])
+def test_loading_ahead_backs_off_however_it_fails(make, failure):
+    site = make(bad=("min_warm = 1", f'fails = "{failure}"'), good=("", ""))
+    site.worker(), site.beat()
+    until(lambda: "load bad" in site.lines("events"))
+    about(site, "good")
+    until(lambda: [each for each in site.status_of("w1").resident if each.idle_for > 2])
+    assert site.lines("events")[-1] == "load good"
+
+
+def test_child_that_only_failed_to_load_is_replaced_once_idle(make):
+    site = make("idle_seconds = 0.5", a=("", 'fails = "bad weights"'))
+    (child,) = psutil.Process(site.worker().pid).children()
+    with pytest.raises(JobFailed, match="bad weights"):
+        about(site, "a")
+    site.beat()
+    until(lambda: not child.is_running())
+
+
+def test_hold_of_an_eviction_counts_from_when_every_worker_has_obeyed(make):
+    site = make(a=("", ""))
+    site.worker("w1")
+    stuck(site, "a")
+    site.worker("w2")
+    with ThreadPoolExecutor() as pool:
+        eviction = pool.submit(site.fleet.evict, hold=3)
+        until(lambda: site.status_of("w2").paused_for > 3)
+        (site.folder / "go").touch()
+    assert eviction.result() == ["a"]
+    assert all(0 < worker.paused_for <= 3 for worker in site.fleet.status().workers)
 
 
 def test_sweep_ticks_do_not_pile_up(make):
@@ -202,6 +245,7 @@ def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
     card_worker(site, "w2")
     job = site.fleet.call("b", 1)
     until(lambda: job.info().activity == "waiting for another worker's load")
+    until(lambda: job.state == "queued")
     assert site.lines("events") == ["load a"]
     site.kill(first)
     (site.folder / "go").touch()

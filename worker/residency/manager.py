@@ -194,12 +194,14 @@ class ResidencyManager:
 
     def warm(self, name: str) -> None:
         """Load a unit ahead of its jobs."""
-        self._give_back(self._on_device(self._load, name, self._spec(name), "kept warm"))
+        self._give_back(self._await_load(name, self._spec(name), "kept warm"))
 
     def close(self) -> None:
+        """Unload what isn't borrowed, and end the device's thread."""
         self.evict(reason="closing")
-        if self._thread:
-            self._thread.shutdown()
+        if thread := self._thread:
+            self._thread = None
+            thread.shutdown()
 
     def _spec(self, name: str) -> UnitSpec:
         if name not in self._units:
@@ -216,12 +218,23 @@ class ResidencyManager:
 
     @contextmanager
     def _borrow(self, name: str, spec: UnitSpec) -> Iterator[Any]:
-        entry = self._take(name) or self._on_device(self._load, name, spec, "needed")
+        entry = self._take(name) or self._await_load(name, spec, "needed")
         try:
             self._on_use(name)
             yield entry.model
         finally:
             self._give_back(entry)
+
+    def _await_load(self, name: str, spec: UnitSpec, reason: str) -> _Entry:
+        if self._thread is None:
+            return self._load(name, spec, reason)
+        load = self._thread.submit(self._load, name, spec, reason)
+        try:
+            return load.result()
+        except BaseException:
+            # After Ctrl-C the load goes on, and ends with the unit borrowed for a caller who has left.
+            load.add_done_callback(lambda done: None if done.exception() else self._give_back(done.result()))
+            raise
 
     def _take(self, name: str) -> _Entry | None:
         with self._lock:
@@ -356,7 +369,10 @@ class ResidencyManager:
             size,
             event.seconds,
         )
-        self._on_event(event)
+        try:
+            self._on_event(event)
+        except Exception:
+            logger.exception("on_event failed")
 
 
 def _has_settled(resident: Resident) -> bool:

@@ -1,6 +1,8 @@
 """One module or package for each kind. A kind knows nothing of Redis or Celery."""
 
+import importlib
 import pkgutil
+from contextlib import suppress
 from typing import Any
 
 from speechfleet.contract.settings import UnitSettings
@@ -12,6 +14,16 @@ _KINDS = {
     "transformers": "speechfleet.worker.units.pipeline:PipelineUnit",
     "whisper": "speechfleet.worker.units.whisper.unit:WhisperUnit",
 }
+
+
+def import_engine(settings: UnitSettings) -> None:
+    """Bring in a built-in kind's libraries, so that they don't count toward the first unit's size."""
+    # What is missing is reported by the load itself.
+    with suppress(Exception):
+        pkgutil.resolve_name(_KINDS[settings.kind])
+        if settings.kind == "whisper":
+            for library in ("onnx", "huggingface_hub.file_download"):
+                importlib.import_module(library)
 
 
 def load_unit(settings: UnitSettings, context: LoadContext) -> Unit[Any, Any, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,9 @@ def _download(model: str, revision: str | None, announce: Announce) -> Path:
             f"{model} is no folder on this worker, and downloading it failed: {reason} "
             "Check the unit's `model`, and the network.",
         ) from error
+    finally:
+        # A bar draws once more when it is collected, which may be during the job.
+        Reporter.announced = math.inf
 
 
 def _weights(files: list[str]) -> list[str]:

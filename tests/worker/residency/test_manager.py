@@ -1,5 +1,8 @@
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -72,6 +75,28 @@ def test_two_borrowers_cause_one_load_on_one_thread_which_blocks_nothing_else(de
     assert borrowers[0].result() == borrowers[1].result()
     assert device.loads == device.closed == ["warm", "slow"]
     assert len(device.threads - {threading.get_ident()}) == len(device.threads) == 1
+
+
+def test_borrower_interrupted_during_a_load_holds_nothing(device, request):
+    interrupted = threading.Event()
+    # A test run in the background starts with SIGINT ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+
+    def slow():
+        time.sleep(0.2)  # Lets the borrower reach its wait, which nothing shows.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(30)
+
+    manager = device.manager({"first": 1, "slow": UnitSpec(slow)}, inline=False)
+    use(manager, device, ["first"])
+    with pytest.raises(KeyboardInterrupt), manager.use("slow"):
+        pass
+    interrupted.set()
+    assert manager.evict() == ["first", "slow"]
+    manager.close()
+    manager.close()
 
 
 def test_pin_spares_a_unit_from_all_but_an_explicit_evict(device):
