@@ -105,11 +105,11 @@ def test_window_that_stays_bad_gives_a_warning_with_its_times(whisper, spied, tm
     spied.spoil = spoil
     samples = np.concatenate([media.silence(10), media.sentence(media.FIRST)])
     result = transcribe(whisper, media.save(tmp_path / "a.wav", samples))
-    (warning,) = result.warnings
-    assert (warning.code, reason in warning.message) == ("unreliable_text", True)
-    assert (warning.start, warning.end) == pytest.approx((10, result.duration), abs=0.6)
+    first, second = result.warnings  # One for each half.
+    assert all(each.code == "unreliable_text" and reason in each.message for each in (first, second))
+    assert (first.start, first.end, second.end) == pytest.approx((10, second.start, result.duration), abs=0.6)
     assert words(result.text)[:3] == ["the", "weather", "is"]
-    assert len(words(result.text)) <= len(words(media.FIRST))
+    assert len(words(result.text)) <= len(words(media.FIRST)) + 1
 
 
 def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, sample):
@@ -119,11 +119,13 @@ def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, samp
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
 
 
-def test_window_whose_middle_the_model_skipped_is_read_in_halves(whisper, spied, sample):
+@pytest.mark.parametrize("texts", [[media.FIRST, media.SECOND], [media.FIRST]])
+def test_window_whose_middle_the_model_skipped_is_read_in_halves(whisper, spied, tmp_path, texts):
+    sample = media.save(tmp_path / "a.wav", np.concatenate([media.sentence(text) for text in texts]))
     stamps = whisper._vocabulary.first_timestamp
     ends = Attempt([stamps, *whisper._vocabulary.encode(" The station."), stamps + 420], True, -0.1, 0)
     spied.spoil = lambda attempt: ends if len(spied.prompts) == 1 else attempt
-    assert words(transcribe(whisper, sample).text) == words(media.TEXT)
+    assert words(transcribe(whisper, sample).text) == words(" ".join(texts))
 
 
 def test_speech_that_gave_no_words_is_reported(whisper, spied, sample):

@@ -18,14 +18,14 @@ from speechfleet.worker.units.whisper.vocabulary import SECONDS_PER_TIMESTAMP, V
 
 #: How often a window may be cut again, which bounds the work that a bad one costs.
 _MAX_DEPTH = 3
-_MIN_SPLIT_SECONDS = 6
+_MIN_SPLIT_SECONDS = 4
 #: People say three to five. With far fewer, the model has skipped something.
 _MIN_TOKENS_A_SECOND = 1.5
 _RETRY_TEMPERATURE = 0.5
 _OVERRUN_SECONDS = 0.5
 #: Whisper's own test for a window with nothing said in it.
 _NO_SPEECH_CHANCE, _NO_SPEECH_LOG_CHANCE = 0.6, -1.0
-_WARN_UNREAD_SECONDS = 3
+_SURELY_SPEECH_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,11 @@ class Transcriber:
         )
         if self._short and (overran or self._is_bad(attempt)):
             attempt = self._again(draft, temperature=0)
-        words = sum(token < self._vocabulary.end for token in attempt.tokens)
-        too_few = (
-            window.speech_seconds() >= _MIN_SPLIT_SECONDS
-            and words < _MIN_TOKENS_A_SECOND * window.speech_seconds()
+        written, spoken = (
+            sum(token < self._vocabulary.end for token in attempt.tokens),
+            window.speech_seconds(),
         )
+        too_few = spoken >= _SURELY_SPEECH_SECONDS and written < _MIN_TOKENS_A_SECOND * spoken
         if (
             (too_few or self._is_bad(attempt))
             and window.seconds >= _MIN_SPLIT_SECONDS
@@ -150,7 +150,7 @@ class Transcriber:
         self._keep(draft, phrases, until=rest.start if rest else None)
         if rest and phrases and draft.depth < _MAX_DEPTH:
             self._add(draft, [rest])
-        elif rest and rest.speech_seconds() >= _WARN_UNREAD_SECONDS:
+        elif rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
             _warn(
                 draft, rest, "unread_speech", "There seems to be speech, but the model found no words in it"
             )
