@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 
-.PHONY: demo test lint bench bench-transcription bench-residency clean
+.PHONY: demo test lint bench bench-transcription bench-residency bench-scheduling bench-simulation clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/make_sample.py build/sample.wav
@@ -24,7 +24,7 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-bench: bench-transcription bench-residency
+bench: bench-transcription bench-residency bench-scheduling bench-simulation
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
@@ -32,6 +32,12 @@ bench-transcription: $(VENV)/.bench
 bench-residency: $(VENV)/.installed
 	$(BIN)/python examples/make_sample.py build/sample.wav
 	$(BIN)/python benchmarks/residency.py build/sample.wav
+
+bench-scheduling: $(VENV)/.installed
+	$(BIN)/python benchmarks/scheduling.py $(ARGS)
+
+bench-simulation: $(VENV)/.installed
+	$(BIN)/python benchmarks/simulation.py
 
 clean:
 	rm -rf $(VENV) build speechfleet.egg-info

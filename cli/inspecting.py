@@ -43,6 +43,7 @@ def _describe(info: JobInfo) -> str:
     }
     for name, time in (("created", info.created), ("started", info.started), ("ended", info.ended)):
         rows[name] = time and datetime.fromtimestamp(time).isoformat(" ", "seconds")
+    rows["timings"] = ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings)
     rows["metadata"] = info.metadata and json.dumps(info.metadata, ensure_ascii=False)
     rows["error"] = info.error and f"{info.error.code}: {info.error.message}"
     if result := info.result:

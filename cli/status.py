@@ -78,6 +78,14 @@ def _tables(status: FleetStatus) -> RenderableType:
     for name, waiting in status.queues.items():
         serving = [worker.name for worker in status.workers if name in worker.units]
         queues.add_row(name, str(waiting), ", ".join(serving) or "nobody")
+    if limits := status.admission.limits:
+        counts = status.admission.counts.model_dump()
+        levels = [
+            f"{name} {counts[name.removeprefix('max_')]}/{limit}"
+            + (" (blocking)" if name in status.admission.blocking else "")
+            for name, limit in limits.items()
+        ]
+        notes.append(f"Admission: {', '.join(levels)}; {status.admission.waiting} in line.")
     if not status.beat:
         notes.append("No beat is running, so idle units stay loaded. Start one: speechfleet beat")
     parts: list[RenderableType] = [workers if status.workers else "No worker is running.", ""]

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from speechfleet.cli.outputs import extension, output_stems, write_whole
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, exit_status, say, usage_error
 from speechfleet.client import Job, render
-from speechfleet.contract.errors import JobCancelled, JobFailed, JobRefused, explain
+from speechfleet.contract.errors import FleetBusy, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
 from speechfleet.contract.text import decode_text
@@ -60,15 +61,26 @@ def transcribe(
     delivered = 0
     with Session.for_jobs(detach=detach) as session:
 
-        def deliver_oldest() -> bool:
+        def deliver_oldest() -> None:
+            nonlocal delivered
             job, label, stem = waiting.popleft()
-            return _deliver(session, job, label, stem, formats, titled=len(inputs) > 1)
+            delivered += _deliver(session, job, label, stem, formats, titled=len(inputs) > 1)
+
+        def submit(location: str) -> Job[Transcript]:
+            """While its own jobs keep the fleet busy, it waits for them, however long they take."""
+            while waiting:
+                # A pipe can be read only once.
+                if "://" in location or (location != "-" and os.path.isfile(location)):  # noqa: PTH113
+                    with suppress(FleetBusy):
+                        return session.transcribe(location, priority=priority, admission_timeout=0, **fields)
+                deliver_oldest()
+            return session.transcribe(
+                sys.stdin.buffer if location == "-" else location, priority=priority, **fields
+            )
 
         for location, stem in zip(inputs, stems, strict=True):
             try:
-                job = session.transcribe(
-                    sys.stdin.buffer if location == "-" else location, priority=priority, **fields
-                )
+                job = submit(location)
             except JobRefused as error:
                 if exit_status(error) != 1:
                     raise
@@ -81,9 +93,9 @@ def transcribe(
             session.own(job)
             waiting.append((job, without_secrets(location), stem))
             if len(waiting) >= _IN_FLIGHT:
-                delivered += deliver_oldest()
+                deliver_oldest()
         while waiting:
-            delivered += deliver_oldest()
+            deliver_oldest()
     return 0 if delivered == len(inputs) else 1
 
 

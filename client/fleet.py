@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,13 +18,16 @@ from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import CallRequest, Priority, Request, TranscribeRequest
 from speechfleet.contract.results import CallResult, Transcript
 from speechfleet.contract.status import FleetStatus
+from speechfleet.scheduler.admission import admission_status, admit, refuse_if_blocked
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.dispatch import count_waiting, send_sweep, wake
+from speechfleet.scheduler.dispatch import count_waiting, send_sweep
 from speechfleet.scheduler.routing import PRIORITIES
+from speechfleet.store.admission import Line
 from speechfleet.store.connection import connect, reaching, without_secrets
 from speechfleet.store.directory import Directory, read_directory
+from speechfleet.store.orders import Order
 from speechfleet.store.presence import Presence
-from speechfleet.store.records import Order, Records
+from speechfleet.store.records import Records
 from speechfleet.store.storage import Uploads
 from speechfleet.store.warmth import Warmth
 
@@ -81,6 +84,7 @@ class Fleet:
         unit: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         priority: Priority = "normal",
+        admission_timeout: float | None = None,
         link: Callbacks = None,
         link_error: Callbacks = None,
         **unknown: Any,
@@ -88,7 +92,7 @@ class Fleet:
         """Transcribe a path, a URL, bytes or a binary file. The audio is copied, so it may go once this returns."""
         fields = unknown | {"audio": "not copied yet", "unit": unit, "metadata": metadata}
         fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
-        return self._submit(TranscribeRequest, fields, priority, link, link_error, audio)
+        return self._submit(TranscribeRequest, fields, priority, admission_timeout, link, link_error, audio)
 
     def call(
         self,
@@ -97,13 +101,14 @@ class Fleet:
         *,
         metadata: Mapping[str, Any] | None = None,
         priority: Priority = "normal",
+        admission_timeout: float | None = None,
         link: Callbacks = None,
         link_error: Callbacks = None,
         **unknown: Any,
     ) -> Job[CallResult]:
         """Call a `function` unit with a JSON payload."""
         fields = {"payload": payload, "unit": unit, "metadata": metadata, **unknown}
-        return self._submit(CallRequest, fields, priority, link, link_error)
+        return self._submit(CallRequest, fields, priority, admission_timeout, link, link_error)
 
     def job(self, id: str) -> Job[Any]:
         """The job with this id. Raises UnknownJob if there is none."""
@@ -113,13 +118,15 @@ class Fleet:
 
     def status(self) -> FleetStatus:
         with self._reaching():
-            units = sorted(read_directory(self._redis, self._settings).units)
+            directory = read_directory(self._redis, self._settings)
+            units = sorted(directory.units)
             warmth = Warmth(self._redis)
             return FleetStatus(
                 queues=count_waiting(self._redis, units),
                 workers=[worker.status() for worker in Presence(self._redis).workers()],
                 beat=warmth.beat_is_alive(),
                 holds=sorted(find_unit(unit, units) or unit for unit in warmth.held_units()),
+                admission=admission_status(Line(self._redis), directory.admission),
             )
 
     def hold(self, unit: str) -> Hold:
@@ -169,6 +176,7 @@ class Fleet:
         kind: type[Request],
         fields: Mapping[str, Any],
         priority: Priority,
+        admission_timeout: float | None,
         link: Callbacks,
         link_error: Callbacks,
         audio: Audio | None = None,
@@ -190,12 +198,27 @@ class Fleet:
                 fields=request.model_dump(exclude_defaults=True),
                 envelope={"callbacks": _signatures(link), "errbacks": _signatures(link_error)},
             )
-            if "audio" in kind.model_fields:
-                order.upload = order.fields["audio"] = self._upload(job_id, audio, directory)
-            self._accept(job_id, order)
+            timeout = self._admission_timeout(admission_timeout, directory)
+            with ExitStack() as stack:
+                if "audio" in kind.model_fields:
+                    if not timeout:
+                        refuse_if_blocked(Line(self._redis), directory.admission)
+                    order.upload = order.fields["audio"] = self._upload(stack, job_id, audio, directory)
+                self._accept(job_id, order, directory, timeout)
         return Job(job_id, self._records)
 
-    def _upload(self, job_id: str, audio: Any, directory: Directory) -> str:
+    def _admission_timeout(self, given: float | None, directory: Directory) -> float:
+        """Limits are the workers' to set, but how long to wait is the producer's, if it says."""
+        own = self._settings.admission
+        if given is None:
+            return (own if "timeout_seconds" in own.model_fields_set else directory.admission).timeout_seconds
+        if not (isinstance(given, int | float) and given >= 0):
+            raise FleetError(
+                "invalid_request", f"admission_timeout must be 0 or more seconds, not {given!r}."
+            )
+        return given
+
+    def _upload(self, stack: ExitStack, job_id: str, audio: Any, directory: Directory) -> str:
         storage = directory.storage_url
         if directory.published and storage.startswith("/") and not Path(storage).is_dir():
             raise FleetUnreachable(
@@ -206,6 +229,7 @@ class Fleet:
         uploads = Uploads(self._redis)
         with open_audio(audio) as (file, name):
             url = uploads.place(storage, job_id, name)
+            stack.enter_context(uploads.keeping(url))
             try:
                 uploads.put(url, file, name)
             except BaseException as error:
@@ -217,15 +241,16 @@ class Fleet:
                 raise
         return url
 
-    def _accept(self, job_id: str, order: Order) -> None:
-        records = Records(self._redis)
+    def _accept(self, job_id: str, order: Order, directory: Directory, timeout: float) -> None:
+        line = Line(self._redis)
         try:
-            records.create(job_id, order)
-            wake(self._app, job_id, order)
+            admit(line, job_id, order, directory.admission, timeout)
         except BaseException:
-            records.withdraw(job_id)
-            if order.upload:
-                Uploads(self._redis).delete(order.upload)
+            with suppress(FleetUnreachable), self._reaching():
+                if line.leave(job_id):
+                    Records(self._redis).cancel(job_id)  # Its producer will never learn its id.
+                elif order.upload:
+                    Uploads(self._redis).delete(order.upload)
             raise
 
     @contextmanager
@@ -252,7 +277,7 @@ class Fleet:
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except FleetUnreachable:
+    except (FleetUnreachable, JobRefused):
         raise
     except FleetError as error:
         raise JobRefused(error.code, error.message) from None

@@ -1,6 +1,7 @@
 """Requests, results, errors and settings. The names exported here are public."""
 
 from speechfleet.contract.errors import (
+    FleetBusy,
     FleetError,
     FleetUnreachable,
     JobCancelled,
@@ -15,6 +16,7 @@ from speechfleet.contract.status import FleetStatus, JobInfo
 
 __all__ = [
     "CallResult",
+    "FleetBusy",
     "FleetError",
     "FleetStatus",
     "FleetUnreachable",

@@ -29,6 +29,10 @@ class JobRefused(FleetError):
     """The job was not accepted, so it has no id and no record."""
 
 
+class FleetBusy(JobRefused):
+    """A limit of admission held the job back for longer than the producer would wait."""
+
+
 class JobFailed(FleetError):
     """The job was accepted, and ended in failure."""
 

@@ -11,6 +11,11 @@ def fold(unit: str) -> str:
     return unit.lower().replace("_", "-")
 
 
+def spellings(unit: str) -> list[str]:
+    """The ways in which a bare producer may write a unit in a queue's name."""
+    return list(dict.fromkeys([unit, fold(unit), fold(unit).replace("-", "_")]))
+
+
 def find_unit(name: str, units: Iterable[str]) -> str | None:
     """The spelling that `units` has for `name`."""
     return next((unit for unit in units if fold(unit) == fold(name)), None)

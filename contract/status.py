@@ -16,6 +16,19 @@ class JobError(BaseModel):
     message: str
 
 
+class Timings(BaseModel):
+    """Where a job's seconds went. Preparing goes on beside decoding, so the sum may pass the job's whole time."""
+
+    admission: float = 0
+    #: In its queue, and then prepared but waiting for its first batch.
+    queue: float = 0
+    load: float = 0
+    prepare: float = 0
+    #: The whole time of each batch that it had a part in.
+    decode: float = 0
+    finalize: float = 0
+
+
 class JobInfo(BaseModel):
     """A job as its record shows it. Times are Unix seconds on Redis's clock."""
 
@@ -33,6 +46,7 @@ class JobInfo(BaseModel):
     created: float | None = None
     started: float | None = None
     ended: float | None = None
+    timings: Timings = Timings()
     metadata: Any = None
     error: JobError | None = None
     result: dict[str, Any] | None = None
@@ -49,6 +63,8 @@ class ResidentUnit(BaseModel):
     kept: bool = False
     #: How long it may idle. Zero is for ever.
     idle_seconds: float = 0
+    #: The most pieces that its next batch may hold. None until it has run a job.
+    batch_size: int | None = None
 
 
 class MemoryStatus(BaseModel):
@@ -64,6 +80,37 @@ class SpeakerCacheStatus(BaseModel):
     bytes: int = 0
     hits: int = 0
     misses: int = 0
+
+
+class StageCounts(BaseModel):
+    """Jobs in workers' hands. One that is in several stages counts in the last of them."""
+
+    preparing: int = 0
+    ready: int = 0
+    decoding: int = 0
+    finalizing: int = 0
+
+
+class Stages(StageCounts):
+    #: Why the stage arbiter chose its last step.
+    reason: str | None = None
+
+
+class JobCounts(StageCounts):
+    #: Accepted and not yet ended.
+    active: int = 0
+    #: Waiting for the device, or on it.
+    backlog: int = 0
+
+
+class AdmissionStatus(BaseModel):
+    counts: JobCounts
+    #: The limits that are on, by their settings' names.
+    limits: dict[str, int]
+    #: Those that hold new jobs back just now.
+    blocking: list[str]
+    #: Producers in line.
+    waiting: int
 
 
 class WorkerStatus(BaseModel):
@@ -82,6 +129,9 @@ class WorkerStatus(BaseModel):
     paused_for: float = 0
     loads: int = 0
     evictions: int = 0
+    stages: Stages = Stages()
+    #: Why the queue arbiter chose the last job.
+    queue_reason: str | None = None
     speaker_cache: SpeakerCacheStatus = SpeakerCacheStatus()
 
 
@@ -93,3 +143,4 @@ class FleetStatus(BaseModel):
     beat: bool
     #: The units that a client holds warm.
     holds: list[str] = []
+    admission: AdmissionStatus

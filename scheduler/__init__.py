@@ -1,1 +1,1 @@
-"""The Celery app, routing, and the messages that wake workers."""
+"""The Celery app, routing, admission, and the policies by which workers choose what to do."""

@@ -70,14 +70,14 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
         "broker_transport_options": {
-            "queue_order_strategy": "speechfleet.scheduler.routing:PriorityOrder",
+            "queue_order_strategy": "speechfleet.scheduler.routing:ArbiterOrder",
             # This brings back a bare producer's message whose worker died before it took the lease. Under
             # kombu's own key names, it would also run again the long tasks of the user's other apps.
             "visibility_timeout": _VISIBILITY_SECONDS,
             "unacked_restore_interval": 2,
             "unacked_restore_throttle": 1,
             "unacked_key": keys.UNACKED,
-            "unacked_index_key": f"{keys.UNACKED}:index",
+            "unacked_index_key": keys.UNACKED_INDEX,
             "unacked_mutex_key": f"{keys.UNACKED}:mutex",
             "unacked_mutex_expire": _VISIBILITY_SECONDS,
             "socket_connect_timeout": 5,

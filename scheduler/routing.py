@@ -1,33 +1,37 @@
 """Which queue a job waits in, and which queue a worker reads first."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, ClassVar, get_args
 
 from kombu import Exchange, Queue
 from kombu.utils.scheduling import round_robin_cycle
 
-from speechfleet.contract.names import fold
+from speechfleet.contract.names import spellings
 from speechfleet.contract.requests import REQUESTS, Priority
+from speechfleet.store.keys import QUEUE
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-_PREFIX = "unit."
 
 
 def queue_name(unit: str, priority: Priority = "normal") -> str:
-    return f"{_PREFIX}{unit}" if priority == "normal" else f"{_PREFIX}{unit}.{priority}"
+    return f"{QUEUE}{unit}" if priority == "normal" else f"{QUEUE}{unit}.{priority}"
+
+
+@cache
+def queues_of(unit: str, priority: Priority) -> tuple[str, ...]:
+    return tuple(queue_name(spelling, priority) for spelling in spellings(unit))
 
 
 def queue_names(unit: str) -> list[str]:
-    """Every queue of a unit. A bare producer may spell the name with `-` or `_`."""
-    spellings = dict.fromkeys([unit, fold(unit), fold(unit).replace("-", "_")])
-    return [queue_name(spelling, priority) for spelling in spellings for priority in PRIORITIES]
+    return [queue for priority in PRIORITIES for queue in queues_of(unit, priority)]
 
 
 def read_queue_name(queue: str) -> tuple[str, Priority] | None:
     """The unit and priority, or None for a queue that is no unit's."""
-    if not queue.startswith(_PREFIX):
+    if not queue.startswith(QUEUE):
         return None
-    unit, _, suffix = queue.removeprefix(_PREFIX).partition(".")
+    unit, _, suffix = queue.removeprefix(QUEUE).partition(".")
     return unit, next((priority for priority in PRIORITIES if priority == suffix), "normal")
 
 
@@ -45,21 +49,17 @@ def route(
     return {"queue": queue_name(unit)} if isinstance(unit, str) else None
 
 
-class PriorityOrder(round_robin_cycle):  # type: ignore[misc]
-    """kombu's order of queues: the fleet's own first, then by priority, and in turn within a priority."""
+class ArbiterOrder(round_robin_cycle):  # type: ignore[misc]
+    """kombu's order of queues: the fleet's own first, then those that the queue arbiter picks."""
 
-    #: Whether the worker takes a unit's jobs just now. kombu makes the instances, so the worker sets it here.
-    admits: ClassVar[Callable[[str], bool]] = staticmethod(lambda unit: True)
+    #: kombu makes the instances, so the worker sets this here.
+    picks: ClassVar[Callable[[], list[str]] | None] = None
 
     def consume(self, n: int) -> list[str]:
-        ranked = sorted(self.items[:n], key=_rank)
-        return [
-            queue
-            for queue in ranked
-            if not (found := read_queue_name(queue)) or PriorityOrder.admits(found[0])
-        ]
-
-
-def _rank(queue: str) -> int:
-    found = read_queue_name(queue)
-    return PRIORITIES.index(found[1]) if found else -1
+        queues: list[str] = self.items[:n]
+        # Control channels use this class too.
+        own = [queue for queue in queues if not queue.startswith(QUEUE)]
+        if ArbiterOrder.picks is None or len(own) == len(queues):
+            return queues
+        consumed = set(queues)
+        return own + [queue for queue in ArbiterOrder.picks() if queue in consumed]

@@ -18,6 +18,7 @@ from redis.retry import Retry
 
 from speechfleet.contract.errors import FleetUnreachable, SettingsError
 from speechfleet.contract.settings import Settings
+from speechfleet.store.keys import FOR_SCRIPTS
 
 FOR_EVER = -1
 #: A socket's whole path must fit in about 104 bytes, and ours also stands in URLs.
@@ -96,7 +97,7 @@ def reaching(url: str) -> Iterator[None]:
         ) from error
 
 
-def run_script(client: Redis, name: str, keys: Sequence[str], *args: str | float) -> Any:
+def run_script(client: Redis, name: str, keys: Sequence[str | bytes], *args: str | float) -> Any:
     source, digest = _script(name)
     try:
         return client.evalsha(digest, len(keys), *keys, *args)
@@ -107,5 +108,9 @@ def run_script(client: Redis, name: str, keys: Sequence[str], *args: str | float
 @cache
 def _script(name: str) -> tuple[str, str]:
     folder = files("speechfleet.store") / "lua"
-    source = "\n".join((folder / f"{part}.lua").read_text() for part in ("_shared", name))
+    own = (folder / f"{name}.lua").read_text()
+    used = re.findall(r"_\w+", "".join(re.findall(r"^-- Uses: .*", own, re.MULTILINE)))
+    names = ", ".join(f"{key} = '{value}'" for key, value in FOR_SCRIPTS.items())
+    shared = [(folder / f"{part}.lua").read_text() for part in ("_shared", *used)]
+    source = "\n".join([f"local K = {{{names}}}", *shared, own])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

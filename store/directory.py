@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from speechfleet.contract.names import find_unit
-from speechfleet.contract.settings import Settings
+from speechfleet.contract.settings import AdmissionSettings, Settings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis
 
@@ -18,6 +18,7 @@ class Directory:
     units: dict[str, str]
     storage_url: str
     published: bool
+    admission: AdmissionSettings
 
 
 def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) -> None:
@@ -31,11 +32,15 @@ def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) 
         batch.hset(keys.UNITS, mapping={name: unit.kind for name, unit in settings.units.items()})
         batch.expire(keys.UNITS, _KEEP_SECONDS)
         batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
+        batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
         batch.execute()
 
 
 def read_directory(redis: Redis, own: Settings) -> Directory:
     """What is published, and `own` settings where nothing is."""
-    units, storage_url = redis.pipeline(transaction=False).hgetall(keys.UNITS).get(keys.STORAGE_URL).execute()
+    batch = redis.pipeline(transaction=False).hgetall(keys.UNITS).mget(keys.STORAGE_URL, keys.ADMISSION)
+    units, (storage_url, limits) = batch.execute()
+    # A newer worker may publish limits that this client doesn't know.
+    admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
     unpublished = {name: unit.kind for name, unit in own.units.items() if not find_unit(name, units)}
-    return Directory(units | unpublished, storage_url or own.storage, published=storage_url is not None)
+    return Directory(units | unpublished, storage_url or own.storage, storage_url is not None, admission)

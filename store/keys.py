@@ -17,9 +17,27 @@ HOLDS = f"{PREFIX}holds"
 BEAT_ALIVE = f"{PREFIX}beat_alive"
 #: The queue of sweep ticks, which every worker reads.
 SWEEPS = f"{PREFIX}sweeps"
+#: Sets of the jobs that have not ended, and of those among them that the device is done with.
+ACTIVE = f"{PREFIX}active"
+FINISHING = f"{PREFIX}finishing"
+#: The workers' settings for admission.
+ADMISSION = f"{PREFIX}admission"
+#: Sorted sets of the producers who wait for admission: by arrival, and by when each counts as dead.
+LINE = f"{PREFIX}line"
+LINE_ALIVE = f"{PREFIX}line_alive"
+#: Hash of what is known of each unit: since when its queues have had jobs, when it was served, and its costs.
+DEMAND = f"{PREFIX}demand"
+#: The last drawing of the board, in a fleet that is large enough to share one.
+BOARD = f"{PREFIX}board"
+
+#: What a unit's queues start with.
+QUEUE = "unit."
+#: The header that names the part. A message without it is a bare producer's, and has no record yet.
+PART_HEADER = "speechfleet_part"
 
 #: What kombu and RedBeat keep for us, apart from what they keep for any other app in the database.
 UNACKED = f"{PREFIX}unacked"
+UNACKED_INDEX = f"{UNACKED}:index"
 BEAT = f"{PREFIX}beat:"
 
 
@@ -29,6 +47,16 @@ def record(job_id: str) -> str:
 
 def log(job_id: str) -> str:
     return f"{PREFIX}log:{job_id}"
+
+
+def bell(job_id: str) -> str:
+    """What a producer in line blocks on."""
+    return f"{PREFIX}bell:{job_id}"
+
+
+def revoked(job_id: str) -> str:
+    """There while Celery remembers that the job was revoked."""
+    return f"{PREFIX}revoked:{job_id}"
 
 
 def presence(worker_id: str) -> str:
@@ -75,3 +103,23 @@ def card(identity: str) -> str:
 
 def size(fingerprint: str) -> str:
     return f"{PREFIX}size:{fingerprint}"
+
+
+#: The scripts' table `K`. A name that ends in an id is given up to there.
+FOR_SCRIPTS = {
+    "active": ACTIVE,
+    "board": BOARD,
+    "demand": DEMAND,
+    "demand_seconds": str(30 * 86_400),
+    "finishing": FINISHING,
+    "leases": LEASES,
+    "line": LINE,
+    "line_alive": LINE_ALIVE,
+    "part_header": PART_HEADER,
+    "queue": QUEUE,
+    "sweeps": SWEEPS,
+    "unacked": UNACKED,
+    "unacked_index": UNACKED_INDEX,
+    "uploads": UPLOADS,
+    "workers": WORKERS,
+} | {name.__name__: name("") for name in (bell, held, log, orders, pause, presence, record, revoked)}

@@ -1,13 +1,14 @@
 """Who is working, and what each holds. A worker's presence lasts only while its parent renews it."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel
 
-from speechfleet.contract.names import fold
+from speechfleet.contract.names import fold, spellings
 from speechfleet.contract.settings import ResidencySettings
-from speechfleet.contract.status import MemoryStatus, ResidentUnit, WorkerStatus
+from speechfleet.contract.status import MemoryStatus, ResidentUnit, Stages, WorkerStatus
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 
@@ -27,6 +28,26 @@ class Identity(BaseModel):
     min_warm: dict[str, int]
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The unit that a worker loaded last. Times are on its machine's monotonic clock."""
+
+    unit: str
+    began: float
+    loaded: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rota:
+    """What the queue arbiter remembers of one worker's choices. Units go by their folded names."""
+
+    #: The jobs that high, normal and low have had in this round.
+    spent: tuple[int, int, int] = (0, 0, 0)
+    turn: Turn | None = None
+    #: Units that it couldn't load, and when it may try each again.
+    barred: dict[str, float] = field(default_factory=dict)
+
+
 class Report(BaseModel):
     """What a worker's child publishes."""
 
@@ -42,6 +63,8 @@ class Report(BaseModel):
     squeezed: list[str] = []
     #: It is empty and has idled, but has tried to load.
     hollow: bool = False
+    rota: Rota = Rota()
+    queue_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +75,7 @@ class Worker:
     paused_for: float = 0
     loads: int = 0
     evictions: int = 0
+    stages: Stages = field(default_factory=Stages)
 
     def status(self) -> WorkerStatus:
         identity, report = self.identity, self.report or Report(pid=0, device=self.identity.device)
@@ -63,6 +87,8 @@ class Worker:
             paused_for=self.paused_for,
             loads=self.loads,
             evictions=self.evictions,
+            stages=self.stages,
+            queue_reason=report.queue_reason,
             **{name: getattr(report, name) for name in ("device", "resident", "loading", "memory", "fault")},
         )
 
@@ -73,19 +99,29 @@ class Presence:
 
     def publish(self, worker: Identity) -> None:
         script_keys = [keys.WORKERS, keys.presence(worker.id), keys.tally(worker.id), keys.orders(worker.id)]
-        run_script(
-            self._redis,
-            "publish_presence",
-            script_keys,
-            worker.id,
-            PRESENCE_SECONDS,
-            worker.model_dump_json(),
-        )
+        serves = json.dumps({fold(unit): spellings(unit) for unit in worker.units}, sort_keys=True)
+        args = (worker.id, PRESENCE_SECONDS, worker.model_dump_json(), serves)
+        run_script(self._redis, "publish_presence", script_keys, *args)
 
     def report(self, worker_id: str, report: Report) -> None:
         warm = "," + "".join(f"{fold(each.unit)}," for each in report.resident)
+        loading = fold(report.loading or "")
         args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm)
-        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args)
+        loading = "" if f",{loading}," in warm else loading
+        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args, loading)
+
+    def show_stages(self, worker_id: str, stages: Stages) -> None:
+        run_script(self._redis, "amend_presence", [], worker_id, "stages", stages.model_dump_json())
+
+    def begin_closing(self, worker_id: str) -> None:
+        """Its child then takes no more riders."""
+        run_script(self._redis, "amend_presence", [], worker_id, "closing", 1)
+
+    def batch_ceiling(self, worker_id: str, unit: str) -> int | None:
+        return int(self._redis.hget(keys.tally(worker_id), f"batch:{unit}") or 0) or None
+
+    def keep_batch_ceiling(self, worker_id: str, unit: str, ceiling: int | None) -> None:
+        self._redis.hset(keys.tally(worker_id), f"batch:{unit}", ceiling or 0)
 
     def count(self, worker_id: str, action: Literal["load", "evict"]) -> None:
         self._redis.hincrby(keys.tally(worker_id), action)
@@ -121,7 +157,7 @@ class Presence:
                 age = seconds + microseconds / 1e6 - float(fields["at"])
                 unit.idle_for = 0 if unit.busy else round(unit.idle_for + max(0, age), 3)
             counts = int(tally.get("load", 0)), int(tally.get("evict", 0))
-            found.append(
-                Worker(Identity.model_validate_json(fields["worker"]), report, max(0, pause) / 1000, *counts)
-            )
+            identity = Identity.model_validate_json(fields["worker"])
+            stages = Stages.model_validate_json(fields.get("stages", "{}"))
+            found.append(Worker(identity, report, max(0, pause) / 1000, *counts, stages))
         return sorted(found, key=lambda worker: (worker.identity.name, worker.identity.id))

@@ -1,20 +1,24 @@
 """Job records. The record is the truth about a job; a message only wakes a worker to look at it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from kombu.utils import json as celery_json
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_METADATA_BYTES
-from speechfleet.contract.requests import Priority, check_json
+from speechfleet.contract.names import fold
+from speechfleet.contract.requests import check_json
 from speechfleet.contract.results import Segment
-from speechfleet.contract.status import JobError, JobInfo, State
+from speechfleet.contract.status import JobError, JobInfo, State, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
+from speechfleet.store.orders import Order
 
 FORMAT = 1
 SEGMENTS = TypeAdapter(list[Segment])
@@ -23,64 +27,100 @@ LOG_START = "0"
 _CANCELLED = JobError(code="cancelled", message="The job was cancelled.")
 
 
-class Order(BaseModel):
-    """What a producer asked for, as it came. The worker that runs the job checks it."""
+@dataclass
+class Record:
+    """Each view is worked out when it is asked for, since a worker needs few of them."""
 
-    task: str
-    unit: str
-    priority: Priority
-    fields: dict[str, Any] = {}
-    #: The task's positional arguments: the result before it in a chain.
-    previous: list[Any] = []
-    #: The message's callbacks, chain and chord, by the names that Celery's request gives them.
-    envelope: dict[str, Any] = {}
-    #: The client's copy of the audio, which the job owns.
-    upload: str | None = None
+    job_id: str
+    fields: Mapping[str, Any]
 
+    @cached_property
+    def order(self) -> Order:
+        fields = self.fields
+        if "order" in fields:
+            return Order.model_validate(celery_json.loads(fields["order"]))
+        return Order.from_message(fields["task"], (fields["unit"], fields["priority"]), fields["message"])
 
-class Record(BaseModel):
-    order: Order
-    info: JobInfo
-    parts: int
-    #: How often it ran out of memory with nobody else to blame.
-    strikes: int
+    @property
+    def unit(self) -> str:
+        """As the workers spell it, if they know it."""
+        known: str = self.fields["unit"]
+        return known if fold(known) == fold(self.order.unit) else self.order.unit
 
-    @classmethod
-    def read(cls, job_id: str, fields: Mapping[str, str]) -> Self:
-        order = Order.model_validate(celery_json.loads(fields["order"]))
-        plain = ("state", "progress", "activity", "activity_progress", "created", "started", "ended")
-        info = JobInfo.model_validate(
-            {name: fields[name] for name in plain if fields.get(name)}
-            | {name: json.loads(fields[name]) for name in ("result", "error", "metadata") if name in fields}
-            | order.model_dump(include={"task", "unit", "priority"})
-            | {"id": job_id}
-            | {"worker": fields.get("part:0:worker"), "tries": fields.get("part:0:tries", 0)}
+    @property
+    def state(self) -> State:
+        state: State = self.fields["state"]
+        return state
+
+    @property
+    def tries(self) -> int:
+        return int(self.fields.get("part:0:tries", 0))
+
+    @property
+    def strikes(self) -> int:
+        """How often it ran out of memory with nobody else to blame."""
+        return int(self.fields.get("strikes", 0))
+
+    @property
+    def saved(self) -> str:
+        """What it had decoded when it last made way for another job."""
+        return str(self.fields.get("saved", ""))
+
+    @property
+    def queue_seconds(self) -> float:
+        return float(self.fields.get("queue_seconds", 0))
+
+    def spent(self) -> Timings:
+        """The timings that workers have measured, without those that Redis keeps."""
+        return Timings.model_validate_json(self.fields.get("spent", "{}"))
+
+    @cached_property
+    def info(self) -> JobInfo:
+        fields, order = self.fields, self.order
+        seconds = vars(self.spent()) | {"admission": float(fields.get("admission_seconds", 0))}
+        seconds["queue"] += self.queue_seconds
+        plain = ("progress", "activity", "activity_progress", "created", "started", "ended")
+        return JobInfo(
+            id=self.job_id,
+            task=order.task,
+            unit=self.unit,
+            priority=order.priority,
+            state=self.state,
+            worker=fields.get("part:0:worker"),
+            tries=self.tries,
+            metadata=_metadata(order),
+            timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
+            **{name: fields[name] for name in plain if fields.get(name)},
+            **{name: json.loads(fields[name]) for name in ("result", "error") if name in fields},
         )
-        return cls(order=order, info=info, parts=int(fields["parts"]), strikes=int(fields.get("strikes", 0)))
+
+
+def new_record(order: Order, unit: str) -> tuple[str | int, ...]:
+    """What the scripts' `begin_job` takes after the id. `unit` is the one whose queues the job waits in."""
+    return FORMAT, order.task, unit, order.priority, "order", celery_json.dumps(dict(order))
+
+
+def _metadata(order: Order) -> Any:
+    """Metadata that fails this check also fails the job, with the reason."""
+    metadata = order.fields.get("metadata")
+    with suppress(ValueError, FleetError):
+        if metadata is not None:
+            check_json(metadata, "metadata", MAX_METADATA_BYTES)
+        return metadata
+    return None
 
 
 class Records:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def create(self, job_id: str, order: Order) -> None:
-        """Accept a job, unless it has a record already."""
-        fields = ["format", str(FORMAT), "parts", "1", "order", celery_json.dumps(dict(order))]
-        # Metadata that fails this check also fails the job, with the reason.
-        with suppress(ValueError, FleetError):
-            check_json(metadata := order.fields.get("metadata"), "metadata", MAX_METADATA_BYTES)
-            fields += ["metadata", json.dumps(metadata)]
-        run_script(
-            self._redis, "create_job", [keys.record(job_id), keys.UPLOADS], order.upload or "", *fields
-        )
-
-    def withdraw(self, job_id: str) -> None:
-        """Forget a job whose producer was never told that it was accepted."""
-        self._redis.delete(keys.record(job_id), keys.log(job_id))
+    def adopt(self, job_id: str, order: Order, unit: str) -> None:
+        """Give a bare producer's job its record, unless it has one."""
+        run_script(self._redis, "adopt_job", [], job_id, *new_record(order, unit))
 
     def get(self, job_id: str) -> Record | None:
         fields = self._redis.hgetall(keys.record(job_id))
-        return Record.read(job_id, fields) if fields else None
+        return Record(job_id, fields) if fields else None
 
     def state(self, job_id: str) -> State | None:
         state: State | None = self._redis.hget(keys.record(job_id), "state")
@@ -88,15 +128,20 @@ class Records:
 
     def cancel(self, job_id: str) -> bool:
         """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
-        script_keys = [keys.record(job_id), keys.log(job_id)]
-        return bool(run_script(self._redis, "cancel_job", script_keys, _CANCELLED.model_dump_json()))
+        return bool(run_script(self._redis, "cancel_job", [], job_id, _CANCELLED.model_dump_json()))
 
     def abandon(self, job_id: str, keep_seconds: int) -> None:
         """Cancel a job that no worker will look at again."""
         if record := self.get(job_id):
-            script_keys = [keys.record(job_id), keys.log(job_id), keys.LEASES, keys.UPLOADS]
-            args = (_CANCELLED.model_dump_json(), f"{job_id}/0", keep_seconds, record.order.upload or "")
-            run_script(self._redis, "abandon_job", script_keys, *args)
+            args = (job_id, _CANCELLED.model_dump_json(), keep_seconds, record.order.upload or "")
+            run_script(self._redis, "abandon_job", [], *args)
+
+    def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
+        """Keep these jobs from being taken as riders, so that Celery gets to drop them."""
+        batch = self._redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            batch.set(keys.revoked(job_id), 1, ex=seconds)
+        batch.execute()
 
     def read_log(self, job_id: str, after: str, wait: float) -> tuple[str, list[Segment]]:
         """The segments after a place in the job's log, and the new place. The job's end also ends the wait."""

@@ -3,8 +3,12 @@
 import logging
 import os
 import re
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
+
+from redis import RedisError
 
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.store import keys
@@ -14,8 +18,9 @@ from speechfleet.store.transfer import copy_audio
 logger = logging.getLogger(__name__)
 
 _MAX_NAME_BYTES = 200
-#: How long a copy may take before it counts as left behind by a producer that died.
-_ABANDONED_SECONDS = 86_400
+#: A copy that no job owns yet is deleted once its producer has been silent for this long.
+_ABANDONED_SECONDS = 12
+_RENEW_SECONDS = 2
 _RETRY_SECONDS = 3_600
 
 
@@ -44,8 +49,24 @@ class Uploads:
         name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
         return f"{storage_url.rstrip('/')}/inputs/{job_id}/{name if name.strip('.') else 'audio'}"
 
-    def put(self, url: str, audio: IO[bytes], name: str) -> None:
+    @contextmanager
+    def keeping(self, url: str) -> Iterator[None]:
+        """Own a copy while it is made and waits for admission."""
         run_script(self._redis, "set_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(_RENEW_SECONDS):
+                with suppress(RedisError):
+                    run_script(self._redis, "put_off_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def put(self, url: str, audio: IO[bytes], name: str) -> None:
         files, path = filesystem(url)
         with files.open(path, "wb") as copy:
             copy_audio(audio, copy, name)

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from celery import bootsteps
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Terminated, WorkerLostError
+from celery.worker.control import Panel, revoke
 from celery.worker.request import Request
+from celery.worker.state import REVOKE_EXPIRES
+from kombu.utils.functional import maybe_list
 from redis import RedisError
 
 from speechfleet.contract.config import config_path
@@ -22,21 +25,21 @@ from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.room import check_room
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.routing import PriorityOrder, own_queue, queue_names, read_queue_name
+from speechfleet.scheduler.routing import ArbiterOrder, own_queue, queue_names, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.presence import Identity
 from speechfleet.store.warmth import Warmth
-from speechfleet.worker.executor import Executor
+from speechfleet.worker.executor import WAITED, Executor
 from speechfleet.worker.gate import Gate
 from speechfleet.worker.heartbeat import Heartbeat
+from speechfleet.worker.publisher import HIDDEN
 from speechfleet.worker.threads import limit_libraries, usable_cores
 
 #: How the parent tells its child who they are. Unlike memory, the environment survives `spawn`.
 _IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
 _POOL_CHECK_SECONDS = 0.25
-_HIDDEN = "(hidden)"
-_REPLACE, _LOOK = "replace me", "look at my report"
+_REPLACE = "replace me"
 
 
 class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -67,9 +70,22 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
             logging.getLogger(name).setLevel(logging.WARNING)
         os.environ[_IDENTITY_VARIABLE] = identity.model_dump_json()
         limit_libraries(app.settings.threads or usable_cores())
-        self._heartbeat = Heartbeat(app, identity, lambda: worker.pool.restart())
-        DiscreetRequest.gate = self._heartbeat.gate
-        PriorityOrder.admits = self._heartbeat.gate.admits
+        self._heartbeat = Heartbeat(app, identity)
+        self._gate = Gate(
+            self._heartbeat.board,
+            identity,
+            settings.arbiter.max_wait_seconds,
+            lambda: worker.pool.restart(),
+            lambda seconds: setattr(worker.consumer.task_consumer.channel, "brpop_timeout", seconds),
+        )
+        DiscreetRequest.gate, DiscreetRequest.heartbeat = self._gate, self._heartbeat
+        ArbiterOrder.picks = self._gate.queues
+        Panel.data["revoke"] = self._revoke
+
+    def _revoke(self, state: Any, task_id: Any, **options: Any) -> Any:
+        """Celery's own command reaches only the parent, which never sees a rider."""
+        self._heartbeat.note_revoked(map(str, maybe_list(task_id) or []), int(REVOKE_EXPIRES))
+        return revoke(state, task_id, **options)
 
     def create(self, worker: Any) -> Heartbeat:
         return self._heartbeat
@@ -83,7 +99,10 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         super().start(worker)
         # Left to itself, Celery takes up to 5 s to replace a child that has ended.
         worker.timer.call_repeatedly(_POOL_CHECK_SECONDS, lambda: worker.pool.maintain_pool())
-        worker.timer.call_repeatedly(1, self._heartbeat.gate.recheck_device)
+        worker.timer.call_repeatedly(1, self._gate.recheck_device)
+
+    def close(self, worker: Any) -> None:
+        self._heartbeat.begin_closing()
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
@@ -122,8 +141,7 @@ def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
 
 def end_task(app: FleetApp) -> NoReturn:
     """The outcome is in the record, so Celery must publish none. What it is told instead reaches the parent."""
-    steward = executor(app).steward
-    raise Ignore(_REPLACE if steward.spent else _LOOK if steward.turns_work_away() else None)
+    raise Ignore(_REPLACE if executor(app).steward.spent else None)
 
 
 @cache
@@ -157,22 +175,23 @@ class DiscreetRequest(Request):  # type: ignore[misc]
     """A message as the parent sees it. Whoever sent it, its arguments stay out of logs, events and `inspect`."""
 
     gate: ClassVar[Gate]
+    heartbeat: ClassVar[Heartbeat]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._argsrepr = self._kwargsrepr = _HIDDEN
-        self.request_dict.update(argsrepr=_HIDDEN, kwargsrepr=_HIDDEN)
+        self._argsrepr = self._kwargsrepr = HIDDEN
+        self.request_dict.update(argsrepr=HIDDEN, kwargsrepr=HIDDEN)
+        self.request_dict[WAITED] = self.gate.waited(self.delivery_info.get("routing_key") or "")
         # At a producer's time limit, Celery would publish an outcome beside the record's.
         self.time_limits = (None, None)
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
         """This comes before the acknowledgement, and so before the next message is fetched."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, Ignore) and any(error.args):
-            with suppress(RedisError):
-                self.gate.refresh()
-            if _REPLACE in error.args:
-                self.gate.replace_child()
+        if isinstance(error, Ignore) and _REPLACE in error.args:
+            self.gate.replace_child()
+        elif isinstance(error, WorkerLostError | Terminated):
+            self.heartbeat.recover_child(self.worker_pid)
         super().on_failure(exc_info, *args, **options)
 
     def info(self, safe: bool = False) -> dict[str, Any]:

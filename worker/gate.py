@@ -1,36 +1,72 @@
 """The parent's say in what its child gets: which queues are read, and when the child is replaced."""
 
+import logging
 import time
 from collections.abc import Callable
 
-from speechfleet.contract.names import find_unit
-from speechfleet.store.presence import Presence
+from redis import RedisError
+
+from speechfleet.contract.names import fold
+from speechfleet.scheduler.arbiter import Snapshot, poll_seconds, rank_queues
+from speechfleet.scheduler.routing import PRIORITIES, queues_of, read_queue_name
+from speechfleet.store.board import Board, Demand, Look
+from speechfleet.store.presence import Identity, Report
+
+logger = logging.getLogger(__name__)
 
 #: A process that has lost its device never finds it again, so a new one looks.
 _RECHECK_SECONDS = 10
+#: How late a worker may be for its next look, and still count as idle.
+_LATE_SECONDS = 0.3
 
 
 class Gate:
-    def __init__(self, presence: Presence, worker_id: str, replace_child: Callable[[], None]) -> None:
-        self._presence = presence
-        self._worker_id = worker_id
+    def __init__(
+        self,
+        board: Board,
+        worker: Identity,
+        max_wait: float,
+        replace_child: Callable[[], None],
+        set_poll: Callable[[float], None],
+    ) -> None:
+        self._board = board
+        self._units = {fold(unit): unit for unit in worker.units}
+        self._max_wait = max_wait
         self.replace_child = replace_child
-        self._resident: list[str] = []
-        self._paused_until = 0.0
+        self._set_poll = set_poll
+        self._look = Look({}, 0, "", False, False)
+        self._able = True
         self._faulty_since: float | None = None
 
-    def admits(self, unit: str) -> bool:
-        if self._faulty_since is not None:
-            return False
-        return time.monotonic() >= self._paused_until or find_unit(unit, self._resident) is not None
+    def queues(self) -> list[str]:
+        """The units' queues to fetch from, best first. It is asked only while the child has nothing to do."""
+        poll = poll_seconds(self._look.workers)
+        self._set_poll(poll)
+        try:
+            self._look = self._board.look(idle_seconds=poll + _LATE_SECONDS if self._able else 0)
+        except RedisError as error:
+            # Raised, it would end the worker. Celery's own connection will notice an outage.
+            logger.debug("The board can't be read: %r", error)
+        look, now = self._look, time.monotonic()
+        report = Report.model_validate_json(look.report) if look.report else Report(pid=0, device="")
+        self._faulty_since = (self._faulty_since or now) if report.fault else None
+        self._able = not report.fault and all(until <= now for until in report.rota.barred.values())
+        if report.fault:
+            return []
+        warm = [fold(each.unit) for each in report.resident]
+        view = Snapshot(
+            self._units, warm, look.units, report.rota, now, self._max_wait, None, not look.paused
+        )
+        return [
+            queue
+            for pick in rank_queues(view)
+            for queue in queues_of(self._units[pick.unit], PRIORITIES[pick.rank])
+        ]
 
-    def refresh(self) -> None:
-        for worker in self._presence.workers([self._worker_id]):
-            now = time.monotonic()
-            self._paused_until = now + worker.paused_for
-            if report := worker.report:
-                self._resident = [each.unit for each in report.resident]
-                self._faulty_since = (self._faulty_since or now) if report.fault else None
+    def waited(self, queue: str) -> float:
+        """How long a queue had had jobs at the last look. The board forgets that when its last job is fetched."""
+        unit, priority = read_queue_name(queue) or ("", "normal")
+        return self._look.units.get(fold(unit), Demand()).waited[PRIORITIES.index(priority)]
 
     def recheck_device(self) -> None:
         since = self._faulty_since

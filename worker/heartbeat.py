@@ -5,43 +5,45 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 
 import psutil
 
 from speechfleet.contract.status import JobError
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.dispatch import recover
+from speechfleet.store.board import Board
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.directory import publish_directory
 from speechfleet.store.leases import Lease, Leases
 from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.records import Records
 from speechfleet.store.storage import Uploads
-from speechfleet.worker.gate import Gate
 
 logger = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 2
-_CHORES_SECONDS = 30
+_DIRECTORY_SECONDS = 30
+_UPLOADS_SECONDS = 5
 
 
 class Heartbeat:
     """It has threads of its own, because Celery's timer stops while Celery reconnects or shuts down."""
 
-    def __init__(self, app: FleetApp, worker: Identity, replace_child: Callable[[], None]) -> None:
+    def __init__(self, app: FleetApp, worker: Identity) -> None:
         self._app = app
         self._worker = worker
         self._redis = connect(redis_url(app.settings), retries=1)
         self._leases = Leases(self._redis)
         self._presence = Presence(self._redis)
-        self.gate = Gate(self._presence, worker.id, replace_child)
+        self.board = Board(self._redis, worker.id)
         self._stopping = threading.Event()
-        # Apart, so that slow storage or a slow send never holds up a renewal.
+        # Apart, so that slow storage never holds up a renewal.
         duties = (
             (self._beat, _BEAT_SECONDS),
             (self._recover, _BEAT_SECONDS),
-            (self._chores, _CHORES_SECONDS),
+            (self._publish_directory, _DIRECTORY_SECONDS),
+            (Uploads(self._redis).delete_due, _UPLOADS_SECONDS),
         )
         self._threads = [
             threading.Thread(target=self._repeat, args=(duty, seconds, between_forks()), daemon=True)
@@ -56,6 +58,23 @@ class Heartbeat:
         self._stopping.set()
         self._threads[0].join(_BEAT_SECONDS)
         self._try(lambda: self._presence.withdraw(self._worker.id))
+
+    def begin_closing(self) -> None:
+        self._try(lambda: self._presence.begin_closing(self._worker.id))
+
+    def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
+        self._try(lambda: Records(self._redis).note_revoked(job_ids, seconds))
+
+    def recover_child(self, pid: int | None) -> None:
+        """Send a dead child's jobs again now, without waiting for the next beat."""
+
+        def recover() -> None:
+            for lease in self._leases.held_by(self._worker.id):
+                if lease.pid == pid:
+                    self._leases.give_up(lease)
+            self._leases.reap()
+
+        self._try(recover)
 
     def _repeat(
         self, duty: Callable[[], None], seconds: float, no_fork: AbstractContextManager[bool]
@@ -82,7 +101,6 @@ class Heartbeat:
             else:
                 self._leases.renew(lease)
         self._presence.publish(self._worker)
-        self.gate.refresh()
 
     def _end_overdue(self, lease: Lease) -> None:
         """Celery's own time limit would publish a second outcome. The next child publishes this one."""
@@ -94,11 +112,12 @@ class Heartbeat:
         self._leases.give_up(lease)
 
     def _recover(self) -> None:
-        recover(self._app, self._redis)
+        self._leases.reap()
+        # A look also notes when a bare producer's queue filled, which nobody else sees during a long job.
+        self.board.look()
 
-    def _chores(self) -> None:
+    def _publish_directory(self) -> None:
         publish_directory(self._redis, self._app.settings)
-        Uploads(self._redis).delete_due()
 
 
 def between_forks() -> AbstractContextManager[bool]:

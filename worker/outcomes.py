@@ -1,80 +1,127 @@
-"""Telling Celery of a job's outcome: its result, its callbacks, and Flower. Safe to repeat after a crash."""
+"""Ending a job: its outcome is committed at once, and published with those of the same few milliseconds."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+import math
+import threading
+import time
 
-from celery.app.task import Context
-from kombu.exceptions import OperationalError
-from redis import RedisError
-
-from speechfleet.contract.errors import JobFailed
-from speechfleet.contract.status import JobInfo
+from speechfleet.contract.results import Result
+from speechfleet.contract.status import JobError, Stages, Timings
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.store.connection import Redis
+from speechfleet.store.leases import Claim, Leases, Taking
+from speechfleet.store.records import Records
+from speechfleet.store.storage import Uploads
+from speechfleet.worker.failures import job_error
+from speechfleet.worker.publisher import Ending, Publisher
 
 logger = logging.getLogger(__name__)
 
-#: What a record keeps of a Celery request, so that a job which is sent again loses none of it.
-ENVELOPE = (
-    "callbacks",
-    "chain",
-    "chord",
-    "errbacks",
-    "group",
-    "group_index",
-    "ignore_result",
-    "parent_id",
-    "root_id",
-)
+#: News goes out at once, unless some went out less than this long ago.
+_GATHER_SECONDS = 0.03
 
 
 class Outcomes:
-    def __init__(self, app: FleetApp, hostname: str) -> None:
-        self._app = app
-        self._hostname = hostname
+    """A job's lease is held until it is published, so after a crash another worker publishes it."""
 
-    def publish(self, job: JobInfo, envelope: dict[str, Any]) -> None:
-        request = Context(envelope, id=job.id, task=job.task, hostname=self._hostname, delivery_info={})
-        backend = self._app.backend
-        store = not request.ignore_result
-        if job.error is None:
-            self._follow(request, job.result)
-            backend.mark_as_done(job.id, job.result, request, store)
-            runtime = (job.ended or 0) - (job.started or 0)
-            self._events.send("task-succeeded", uuid=job.id, result="(hidden)", runtime=runtime)
-        elif job.state == "cancelled":
-            backend.mark_as_revoked(job.id, "cancelled", request, store)
-            self._events.send("task-revoked", uuid=job.id, terminated=False, signum=None, expired=False)
-        else:
-            error = JobFailed(job.error.code, job.error.message)
-            with _faults_of_the_producer(job.id):
-                backend.mark_as_failure(job.id, error, request=request, store_result=store)
-            # The message may quote the job's input, so Flower gets the code alone.
-            self._events.send("task-failed", uuid=job.id, exception=job.error.code, traceback=None)
+    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
+        self._keep_seconds = app.settings.retention.job_seconds
+        self._publisher = Publisher(app, hostname)
+        self._redis = redis
+        self._leases = leases
+        self._lock = threading.RLock()
+        self._riders: list[Claim] = []
+        self._endings: list[Ending] = []
+        self._flushed_at = -math.inf
+        self._has_news = threading.Event()
+        threading.Thread(target=self._flush_late_news, daemon=True).start()
 
-    def _follow(self, request: Context, result: Any) -> None:
-        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
-        steps = [(callback, family) for callback in request.callbacks or ()]
-        if request.chain:
-            steps.append((request.chain[-1], family | {"chain": request.chain[:-1]}))
-        for step, options in steps:
-            with _faults_of_the_producer(request.id):
-                self._app.signature(step).apply_async((result,), **options)
+    def tell_taken(self, rider: Claim) -> None:
+        with self._lock:
+            self._riders.append(rider)
+            self._flush_soon()
 
-    @cached_property
-    def _events(self) -> Any:
-        connection = self._app.connection_for_write()
-        return self._app.events.Dispatcher(connection, hostname=self._hostname, buffer_while_offline=False)
+    def end(
+        self,
+        claim: Claim,
+        outcome: Result | Exception,
+        spent: Timings | None = None,
+        device_seconds: float = 0,
+        stages: Stages | None = None,
+        then: Taking | None = None,
+    ) -> Claim | None:
+        """Gives the rider that `then` asks for, if there is one."""
+        job_id = claim.lease.job_id
+        failed = isinstance(outcome, Exception)
+        ending = (
+            job_error(job_id, outcome) if isinstance(outcome, Exception) else outcome.model_dump(mode="json")
+        )
+        commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then)
+        match commit:
+            case "committed":
+                runtime = spent.load + spent.prepare + spent.decode + spent.finalize if spent else 0
+                self._add(Ending(claim, "failed" if failed else "succeeded", ending, runtime))
+            case "had ended":
+                self.publish_stored(claim)
+            case "lost":
+                logger.warning("Job %s was taken over by another worker, so this outcome is dropped", job_id)
+                self._leases.give_up(claim.lease)
+        return rider
 
+    def publish_stored(self, claim: Claim) -> None:
+        """For a job that was cancelled, or whose worker died after committing."""
+        if (record := Records(self._redis).get(claim.lease.job_id)) is None:
+            self._leases.give_up(claim.lease)
+            return
+        job = record.info
+        runtime = job.ended - job.started if job.ended and job.started else 0
+        self._add(Ending(claim, job.state, job.error or job.result or {}, runtime))
 
-@contextmanager
-def _faults_of_the_producer(job_id: str) -> Iterator[None]:
-    """A malformed callback would fail on every try, and must not hold back the job's own outcome."""
-    try:
-        yield
-    except (OperationalError, RedisError):
-        raise
-    except Exception as error:
-        logger.error("A callback of job %s can't be sent: %s", job_id, type(error).__name__)
+    def flush(self) -> None:
+        with self._lock:
+            riders, endings, self._riders, self._endings = self._riders, self._endings, [], []
+            try:
+                if riders or endings:
+                    self._publish(riders, endings)
+            except Exception as error:
+                logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
+                for ending in endings:
+                    self._leases.give_up(ending.claim.lease)
+
+    def _add(self, ending: Ending) -> None:
+        if ending.state == "succeeded" and (upload := ending.claim.record.order.upload):
+            Uploads(self._redis).delete(upload)
+        with self._lock:
+            self._endings.append(ending)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
+            self.flush()
+        elif not self._has_news.is_set():
+            self._has_news.set()
+
+    def _flush_late_news(self) -> None:
+        """The next job may be a long one."""
+        while self._has_news.wait():
+            time.sleep(2 * _GATHER_SECONDS)
+            self._has_news.clear()
+            if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
+                self.flush()
+            else:
+                self._has_news.set()
+
+    def _publish(self, riders: list[Claim], endings: list[Ending]) -> None:
+        self._flushed_at = time.monotonic()
+        self._publisher.publish(riders, endings)
+        if endings:
+            kept = [
+                (each.claim.lease, None if each.state == "succeeded" else each.claim.record.order.upload)
+                for each in endings
+            ]
+            self._leases.release(kept, self._keep_seconds)
+        for each in endings:
+            code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
+            logger.info(
+                "Job %s on %s %s%s", each.claim.lease.job_id, each.claim.record.unit, each.state, code
+            )

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, fold
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.status import MemoryStatus, ResidentUnit
+from speechfleet.contract.status import MemoryStatus, ResidentUnit, Stages
+from speechfleet.scheduler.dispatch import count_waiting
 from speechfleet.store.connection import Redis
 from speechfleet.store.presence import Identity, Presence, Report
 from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
 from speechfleet.worker import catalogue, devices
+from speechfleet.worker.intake import Intake
 from speechfleet.worker.residency import DeviceFault, Event, LoadFailed, NoRoom, Probe, ResidencyManager
 from speechfleet.worker.units import import_engine
 from speechfleet.worker.units.base import Announce, Unit
@@ -37,7 +39,11 @@ class Unavailable(FleetError):
 
 
 class Steward:
-    def __init__(self, settings: Settings, worker: Identity, redis: Redis) -> None:
+    def __init__(self, settings: Settings, worker: Identity, redis: Redis, intake: Intake) -> None:
+        self._redis = redis
+        self._intake = intake
+        #: What tells the next batch's size, for each unit that has run.
+        self.batch_sizes: dict[str, Callable[[], int]] = {}
         self._settings = settings
         self._worker = worker
         self._presence, self._warmth = Presence(redis), Warmth(redis)
@@ -53,7 +59,7 @@ class Steward:
             self._probe,
             catalogue.limits_of(settings),
             sizes=catalogue.FleetSizes(settings, self._warmth),
-            on_use=lambda _: self._publish(),
+            on_use=lambda _: self.publish(),
             on_event=self._count,
             load_guard=self._loading,
             inline=True,
@@ -63,10 +69,10 @@ class Steward:
         self._publishing = threading.RLock()
         #: When the last load ended, well or not.
         self._tried_at: float | None = None
-        self._paused_until = time.monotonic() + self._presence.paused_for(worker.id)
         #: This process should end: it is empty and holds only the libraries' memory, or its device has failed.
         self.spent = False
         self._survey()
+        self._presence.show_stages(worker.id, Stages())
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     def call(self, name: str, announce: Announce, work: Callable[[Unit[Any, Any, Any]], T]) -> T:
@@ -81,10 +87,9 @@ class Steward:
             raise
         finally:
             self._announce = lambda *_: None
-            self._publish()
 
-    def turns_work_away(self) -> bool:
-        return self._report.fault is not None or time.monotonic() < self._paused_until
+    def warm(self) -> list[str]:
+        return [each.name for each in self._manager.status()]
 
     def is_crowded(self, name: str) -> bool:
         """Whether other programs hold so much of the unit's card that waiting for them may help."""
@@ -117,7 +122,6 @@ class Steward:
     def _hand_over(self, order: WorkerOrder, unit: str | None) -> None:
         gone = self._manager.evict(unit) if unit or order.unit is None else []
         if order.pause_seconds:
-            self._paused_until = time.monotonic() + order.pause_seconds
             self._presence.pause(self._worker.id, order.pause_seconds)
         self._retire_if_empty()
         self._survey()
@@ -129,7 +133,12 @@ class Steward:
         self._warmth.end_order(order)
         self._survey()
         report = self._report
-        if unit not in self._manager.kept or unit in report.cannot_warm or report.fault or self._holds(unit):
+        if (
+            unit not in self._manager.kept
+            or unit in report.cannot_warm
+            or report.fault
+            or unit in self.warm()
+        ):
             return
         self._warmth.back_off(self._worker.id, unit)
         try:
@@ -139,9 +148,6 @@ class Steward:
             logger.warning("%s can't be loaded ahead: %s", unit, error.message)
         else:
             self._warmth.end_backoff(self._worker.id, unit)
-
-    def _holds(self, unit: str) -> bool:
-        return any(each.name == unit for each in self._manager.status())
 
     def _can_warm(self, unit: str) -> bool:
         return not self._warmth.is_backing_off(self._worker.id, unit) and self._manager.can_warm(unit)
@@ -155,6 +161,8 @@ class Steward:
         idle = order.action == "idle"
         with self._publishing:
             still_so = unit in (self._manager.overdue() if idle else self._manager.squeezed())
+            # Its jobs may only have been waiting behind another unit's.
+            still_so = still_so and not (idle and count_waiting(self._redis, [unit])[unit])
             if still_so and self._warmth.begin_eviction(order):
                 self._manager.evict(unit, reason="idle" if idle else "min_free_bytes")
                 self._retire_if_empty()
@@ -169,10 +177,9 @@ class Steward:
     @contextmanager
     def _loading(self, name: str, probe: Probe) -> Iterator[None]:
         if seconds := self._presence.paused_for(self._worker.id):
-            self._paused_until = time.monotonic() + seconds
             raise Unavailable("unavailable", f"Its worker has handed its device over for {seconds:.0f} s.")
         self._report.loading = name
-        self._publish()
+        self.publish()
         import_engine(self._settings.units[name])
         try:
             with ExitStack() as stack:
@@ -203,7 +210,7 @@ class Steward:
         if event.reason == "closing":
             return  # Redis may be gone, and must not hold up the exit.
         self._presence.count(self._worker.id, event.action)
-        self._publish()
+        self.publish()
 
     def _keep_reporting(self) -> None:
         while True:
@@ -226,7 +233,7 @@ class Steward:
                 report.memory = MemoryStatus(
                     used=memory.total - memory.free, free=memory.free, total=memory.total
                 )
-                cold = [name for name in manager.kept if not self._holds(name)]
+                cold = [name for name in manager.kept if name not in self.warm()]
                 report.cannot_warm = [name for name in cold if not self._can_warm(name)]
                 report.hollow = self._is_hollow()
                 report.squeezed = manager.squeezed()
@@ -234,9 +241,9 @@ class Steward:
                 if not report.fault:
                     logger.error("This worker takes no jobs: %s", fault.message)
                 report.fault, report.memory = fault.message, None
-            self._publish()
+            self.publish()
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         with self._publishing:
             self._report.resident = [
                 ResidentUnit(
@@ -248,7 +255,9 @@ class Steward:
                     pinned=each.pinned,
                     kept=each.kept,
                     idle_seconds=self._specs[each.name].idle_seconds,
+                    batch_size=size() if (size := self.batch_sizes.get(each.name)) else None,
                 )
                 for each in self._manager.status()
             ]
+            self._report.rota, self._report.queue_reason = self._intake.rota, self._intake.reason
             self._presence.report(self._worker.id, self._report)

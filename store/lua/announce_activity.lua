@@ -1,5 +1,5 @@
--- KEYS: record
--- ARGV: part, token, activity or '', its progress or ''
-if holds(KEYS[1], ARGV[1], ARGV[2]) and not has_ended(KEYS[1]) then
-  redis.call('HSET', KEYS[1], 'activity', ARGV[3], 'activity_progress', ARGV[4])
+-- ARGV: the lease, activity or '', its progress or ''
+local lease = cjson.decode(ARGV[1])
+if holds(lease) and not has_ended(lease.job_id) then
+  redis.call('HSET', K.record .. lease.job_id, 'activity', ARGV[2], 'activity_progress', ARGV[3])
 end

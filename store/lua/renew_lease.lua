@@ -1,12 +1,11 @@
--- KEYS: record, leases, held
--- ARGV: lease name, part, token, seconds; 0 seconds gives the lease up, for recovery to find
-local seconds = tonumber(ARGV[4])
-local held = holds(KEYS[1], ARGV[2], ARGV[3])
-if held then redis.call('ZADD', KEYS[2], 'XX', now() + seconds, ARGV[1]) end
+-- ARGV: the lease, seconds; 0 seconds gives the lease up, for recovery to find
+local lease, seconds = cjson.decode(ARGV[1]), tonumber(ARGV[2])
+local held = holds(lease)
+if held then redis.call('ZADD', K.leases, 'XX', now() + seconds, name_of(lease)) end
 if held and seconds > 0 then
-  redis.call('EXPIRE', KEYS[3], 86400)
+  redis.call('EXPIRE', K.held .. lease.worker_id, 86400)
   return 1
 end
-if held then redis.call('HDEL', KEYS[1], 'part:' .. ARGV[2] .. ':token') end
-redis.call('HDEL', KEYS[3], ARGV[3])
+if held then redis.call('HDEL', K.record .. lease.job_id, field_of(lease, 'token')) end
+redis.call('HDEL', K.held .. lease.worker_id, lease.token)
 return 0

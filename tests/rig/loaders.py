@@ -25,6 +25,7 @@ class Obedient:
         if "until" in order:
             while not Path(order["until"]).exists():
                 time.sleep(0.02)
+        time.sleep(order.get("sleep", 0))
         if "raise" in order:
             raise ValueError(order["raise"])
         if "runtime_error" in order and len(Path(order["note"]).read_text().split()) <= order.get(

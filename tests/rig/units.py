@@ -7,11 +7,13 @@ from pathlib import Path
 
 from rig import CACHE
 from speechfleet.contract.requests import TranscribeRequest
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.settings import ArbiterSettings, UnitSettings
+from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker import runner
 from speechfleet.worker.source import Source
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import LoadContext
+from speechfleet.worker.work import Work
 
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
@@ -27,11 +29,42 @@ def work(path, **fields):
     from speechfleet.worker.audio.container import measure
 
     measured = replace(source(path), seconds=measure(source(path)))
-    return runner.Work(TranscribeRequest.parse({"audio": str(path), **fields}), measured, lambda *_: True)
+    return Work(TranscribeRequest.parse({"audio": str(path), **fields}), measured)
+
+
+class Table:
+    """A desk for the stage runner, with its riders in a list."""
+
+    def __init__(self, riders=()):
+        self.riders, self.outcomes, self.shown = list(riders), {}, []
+        self.batch_size = BatchSize(piece_seconds=0)
+
+    def take(self, ahead):
+        return self.riders.pop(0) if self.riders else None
+
+    def report(self, work, outputs, last):
+        return True
+
+    def wants_device(self, unfinished):
+        return False
+
+    def show(self, stages):
+        self.shown.append(stages)
+
+    def end(self, work, outcome, stages):
+        assert work not in self.outcomes
+        self.outcomes[work] = outcome
+
+
+def run(unit, first, *riders, table=None, **settings):
+    table = table or Table()
+    table.riders += riders
+    runner.run(unit, [first], table, ArbiterSettings(**settings))
+    return table.outcomes
 
 
 def transcribe(unit, path, **fields):
-    ((_, outcome),) = runner.run(unit, [work(path, **fields)])
+    (outcome,) = run(unit, work(path, **fields)).values()
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import TypeAdapter
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result, Segment
@@ -44,6 +46,10 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
     batch_size: int = 1
     #: The seconds that one job may take once the unit is loaded.
     time_limit: float | None = None
+    #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
+    overlaps: bool = True
+    #: The type of an output's value, by which a job that makes way for another keeps what it has decoded.
+    value_type: ClassVar[Any] = Any
 
     @abstractmethod
     def prepare(self, request: Asked, source: Source | None) -> Iterator[Piece]:
@@ -56,6 +62,17 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
     @abstractmethod
     def finalize(self, request: Asked, values: Sequence[Value]) -> Result:
         """Build a job's result, on the CPU."""
+
+    def weight(self, piece: Piece) -> int:
+        """The places that a piece takes in a batch: one, or none if it needs no model."""
+        return 1
+
+    def dump(self, values: Sequence[Value]) -> list[Any]:
+        adapter = TypeAdapter(self.value_type)
+        return [adapter.dump_python(value, mode="json") for value in values]
+
+    def load(self, dumped: Sequence[Any]) -> list[Value]:
+        return list(map(TypeAdapter(self.value_type).validate_python, dumped))
 
     def close(self) -> None:
         """Give back what dropping the unit would not."""

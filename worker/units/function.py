@@ -15,6 +15,8 @@ from speechfleet.worker.units.base import LoadContext, Output, Unit
 
 
 class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
+    overlaps = False
+
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._loader = settings.loader
         self.time_limit = settings.time_limit_seconds or None

@@ -25,6 +25,8 @@ Piece = tuple[Stretch, TranscribeRequest]
 class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
     """It decodes one window at a time: padding changes what models such as wav2vec2 hear."""
 
+    value_type = Passage
+
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._settings = settings
         folder = model_folder(settings.model, settings.revision, context.announce)
@@ -59,6 +61,9 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
         ]
         for stretch in stretches(source, self._voice, self._settings.window_seconds, warnings):
             yield stretch, request
+
+    def weight(self, piece: Piece) -> int:
+        return int(piece[0].window is not None)
 
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
         return [self._decode(stretch, request) for stretch, request in pieces]

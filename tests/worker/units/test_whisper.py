@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from rig import media, words
-from rig.units import load, references, source, transcribe, work
-from speechfleet.worker import runner
+from rig.units import load, references, run, source, transcribe, work
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.units.whisper.engine import Attempt
 
@@ -82,7 +81,7 @@ def test_what_does_not_fit_the_context_is_reported(whisper, sample):
 
 def test_jobs_in_one_batch_keep_their_own_options(whisper, sample):
     jobs = [work(sample), work(sample, language="de", prompt="Guten Tag."), work(sample, language="English")]
-    together = dict(runner.run(whisper, jobs))
+    together = run(whisper, *jobs)
     assert together[jobs[0]] == together[jobs[2]] == transcribe(whisper, sample)
     assert together[jobs[1]].language == "de"
 

@@ -25,6 +25,8 @@ Piece = tuple[Stretch, Draft | None]
 
 
 class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
+    value_type = Passage
+
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._settings = settings
         checkpoint = Checkpoint(model_folder(settings.model, settings.revision, context.announce))
@@ -56,6 +58,9 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
         steering = Steering(self._language(request), request.translate, context)
         for stretch in stretches(source, self._voice, self._settings.window_seconds, warnings):
             yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
+
+    def weight(self, piece: Piece) -> int:
+        return int(piece[1] is not None)
 
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
         # Copies, so that a batch which failed half way can be decoded again.

@@ -1,0 +1,88 @@
+"""What one real worker and its client ask of a real Redis, when the board shows a large fleet around them."""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import NamedTuple
+
+from stand import Stand, stand
+
+from speechfleet.contract.names import spellings
+from speechfleet.store import keys
+from speechfleet.store.board import Board
+
+
+class Cost(NamedTuple):
+    #: Those that clients send. A script counts as one.
+    commands: float
+    seconds: float
+
+
+def measure_costs(workers: int, units: int) -> dict[str, Cost]:
+    """A lead is a job that Celery brings, and a rider one that the child takes itself. Both include the client."""
+    names = [f"u{number}" for number in range(units)]
+    with stand(units=names) as site:
+        _invent_workers(site, workers, names)
+        board = Board(site.redis, "nobody")
+
+        def draw() -> None:
+            site.redis.delete(keys.BOARD)
+            board.look()
+
+        drawing = Cost(0, _cost(site, lambda: [draw() for _ in range(200)]).seconds / 200)
+        # Pinned, so that the costs below hold no drawings, and with no holder for the one unit that is used.
+        site.redis.delete(keys.BOARD)
+        look = board.look()
+        drawn = {unit: asdict(demand) for unit, demand in look.units.items() if unit != "u0"}
+        site.redis.delete(keys.WORKERS)
+        site.worker(plain=False)
+        site.fleet.call("u0", 0).result()
+        site.redis.set(keys.BOARD, json.dumps({"workers": workers, "units": drawn}))
+        idle = Cost(*(each / 30 for each in _cost(site, lambda: time.sleep(30))))
+
+        def per_job(work: Callable[[], object]) -> Cost:
+            return Cost(*(each / 200 for each in _cost(site, work, less=idle)))
+
+        # Each lasts long enough to get its own look at the board, and to be published on its own.
+        lead = per_job(lambda: [(site.fleet.call("u0", 0.04).result(), time.sleep(0.01)) for _ in range(200)])
+        rider = per_job(lambda: [job.result() for job in [site.fleet.call("u0", 0.04) for _ in range(200)]])
+    return {"leads": lead, "riders": rider, "drawings": drawing, "worker-seconds": idle}
+
+
+def _invent_workers(site: Stand, workers: int, units: list[str]) -> None:
+    chance, serves = random.Random(0), json.dumps({unit: spellings(unit) for unit in units})
+    for number in range(workers):
+        site.redis.zadd(keys.WORKERS, {f"w{number}": time.time() + 3600})
+        warm = f",{','.join(chance.sample(units, 2))},"
+        site.redis.hset(keys.presence(f"w{number}"), mapping={"serves": serves, "warm": warm})
+
+
+def _cost(site: Stand, work: Callable[[], object], less: Cost = Cost(0, 0)) -> Cost:  # noqa: B008
+    """It does the work twice, since watching the commands costs Redis time. `less` is per second."""
+
+    def processor() -> float:
+        info = site.redis.info("cpu")
+        return info["used_cpu_sys"] + info["used_cpu_user"]
+
+    before, start = processor(), time.monotonic()
+    work()
+    used, elapsed = processor() - before, time.monotonic() - start
+    sources: list[str] = []
+    with site.redis.monitor() as monitor:
+
+        def watch() -> None:
+            while (seen := monitor.next_command())["command"] != "ECHO done":
+                sources.append(seen["client_type"])
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        start = time.monotonic()
+        work()
+        watched = time.monotonic() - start
+        site.redis.echo("done")
+        watcher.join()
+    sent = sum(source != "lua" for source in sources)
+    return Cost(sent - less.commands * watched, used - less.seconds * elapsed)

@@ -1,0 +1,109 @@
+"""The fleet against a plain Celery worker with an LRU model cache, in one run. Models load in 1 s; one fits.
+
+make bench-scheduling [ARGS="no_ops latency"]
+"""
+
+import random
+import statistics
+import sys
+import time
+
+from stand import UNITS, Stand, stand
+
+ROUNDS = 3
+#: Celery's default, and one that spares it most round trips.
+PREFETCHES = (4, 64)
+
+
+def row(work: str, ours: str, theirs: str, ratio: float | None = None) -> None:
+    print(f"| {work} | {ours} | {theirs} | {'' if ratio is None else f'{ratio:.2f}'} |", flush=True)
+
+
+def interleaved() -> None:
+    def run(*, plain: bool, prefetch: int = 4) -> tuple[float, int]:
+        with stand() as site:
+            site.worker(plain=plain, prefetch=prefetch)
+            start = time.perf_counter()
+            for job in [site.send(UNITS[number % 3], 0.02, awaited=False) for number in range(60)]:
+                site.started(job.id)
+            return time.perf_counter() - start, site.loads()
+
+    ours, theirs = run(plain=False), min(run(plain=True, prefetch=each) for each in PREFETCHES)
+    shown = (f"{loads} loads, {seconds:.1f} s" for seconds, loads in (ours, theirs))
+    row("60 interleaved jobs of 20 ms, 3 units", *shown, theirs[0] / ours[0])
+
+
+def two_workers() -> None:
+    def run(*, plain: bool) -> str:
+        with stand() as site:
+            for _ in range(2):
+                site.worker(plain=plain)
+            for unit in random.Random(0).choices(UNITS[:2], k=40):
+                site.started(site.send(unit, 0.02, awaited=False).id)
+            return f"{site.loads()} loads"
+
+    row("Two workers, two units, 40 jobs one at a time", run(plain=False), run(plain=True))
+
+
+def cold_job() -> None:
+    def run(*, plain: bool) -> str:
+        with stand(max_wait=3) as site:
+            site.worker(plain=plain)
+            backlog = [site.send("a", 0.1, awaited=False) for _ in range(300)]
+            site.started(backlog[10].id)
+            sent = time.time()
+            return f"{site.started(site.send('b', awaited=False).id) - sent:.2f} s"
+
+    row("A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True))
+
+
+def no_ops() -> None:
+    def rate(*, plain: bool, prefetch: int = 4, client: bool = False) -> float:
+        with stand() as site:
+            ids = [
+                (site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(4000)
+            ]
+            site.worker(plain=plain, prefetch=prefetch)
+            last = site.started(ids[-1])
+            return (len(ids) - 1) / (last - site.started(ids[0]))
+
+    rounds = [
+        (
+            rate(plain=False),
+            rate(plain=False, client=True),
+            max(rate(plain=True, prefetch=each) for each in PREFETCHES),
+        )
+        for _ in range(ROUNDS)
+    ]
+    theirs = statistics.median(each[-1] for each in rounds)
+    for index, source in enumerate(("a bare producer", "the client")):
+        ours = statistics.median(each[index] for each in rounds)
+        ratio = statistics.median(each[index] / each[-1] for each in rounds)
+        row(f"No-op jobs a second, on a backlog from {source}", f"{ours:.0f}", f"{theirs:.0f}", ratio)
+
+
+def latency() -> None:
+    def milliseconds(site: Stand, *, client: bool) -> float:
+        times = []
+        for _ in range(200):
+            time.sleep(0.03)
+            start = time.perf_counter()
+            site.fleet.call("a", 0).result() if client else site.send("a").get()
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times)
+
+    with stand() as site:
+        site.worker(plain=True)
+        theirs = milliseconds(site, client=False)
+    with stand() as site:
+        site.worker(plain=False)
+        for source, client in (("a bare producer", False), ("the client", True)):
+            ours = milliseconds(site, client=client)
+            row(f"A lone warm no-op job from {source}, there and back", f"{ours:.1f} ms", f"{theirs:.1f} ms")
+
+
+if __name__ == "__main__":
+    print("| Work | speechfleet | Plain Celery | Ratio |\n|---|---|---|---|")
+    for measure in (interleaved, two_workers, cold_job, no_ops, latency):
+        if measure.__name__ in sys.argv or len(sys.argv) == 1:
+            measure()

@@ -1,0 +1,106 @@
+"""A Redis and workers for one measurement: the fleet's, or plain Celery's. Both take the same messages."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import redis
+from celery import Celery
+from celery.result import AsyncResult
+
+from speechfleet.client import Fleet
+from speechfleet.client.redis_server import find_redis_server
+
+HERE = Path(__file__).resolve().parent
+UNITS = "abc"
+
+
+def until(condition: Callable[[], object], seconds: float = 300) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.01)
+
+
+class Stand:
+    def __init__(self, stack: ExitStack, max_wait: float, units: Sequence[str]) -> None:
+        self._stack = stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{port}/0"
+        (cache := HERE.parent / "build" / "test-cache").mkdir(parents=True, exist_ok=True)
+        self._spawn(
+            "redis", find_redis_server(cache), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
+        )
+        self.redis = stack.enter_context(redis.Redis.from_url(self.url, decode_responses=True))
+        until(lambda: "Ready to accept" in self._log("redis"))
+        tables = "".join(f'[units.{unit}]\nkind = "function"\nloader = "sleeper:load"\n' for unit in units)
+        (config := self.folder / "speechfleet.toml").write_text(
+            f'redis_url = "{self.url}"\ndata_dir = "data"\n[residency]\ncoload = false\n'
+            f"[arbiter]\nmax_wait_seconds = {max_wait}\n{tables}"
+        )
+        self.fleet = stack.enter_context(Fleet(config=config))
+        self.celery = stack.enter_context(Celery(broker=self.url, backend=self.url, set_as_current=False))
+        # With no backend it subscribes to nothing, so that a flood's results cost the workers no processor.
+        self._sender = stack.enter_context(Celery(broker=self.url, set_as_current=False))
+        self._workers = 0
+
+    def worker(self, *, plain: bool, prefetch: int = 4) -> None:
+        self._workers += 1
+        name = f"w{self._workers}"
+        if plain:
+            queues = ",".join(f"unit.{unit}" for unit in UNITS)
+            command = ["-m", "celery", "-A", "plain_celery", "worker", "-c", "1", "-n", name, "-Q", queues]
+            quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+            self._spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
+        else:
+            self._spawn(name, str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name)
+        until(lambda: self.redis.info("clients")["blocked_clients"] >= self._workers or self.loads())
+
+    def send(self, unit: str, seconds: float = 0, *, awaited: bool = True) -> AsyncResult:
+        app = self.celery if awaited else self._sender
+        return app.send_task(
+            "speechfleet.call", kwargs={"unit": unit, "payload": seconds}, queue=f"unit.{unit}"
+        )
+
+    def has_result(self, job_id: str) -> bool:
+        return bool(self.redis.exists(f"celery-task-meta-{job_id}"))
+
+    def started(self, job_id: str) -> float:
+        """When the model began the job, once it has ended."""
+        until(lambda: self.has_result(job_id))
+        return self.celery.backend.get_task_meta(job_id)["result"]["value"]
+
+    def loads(self) -> int:
+        with suppress(FileNotFoundError):
+            return len((self.folder / "loads").read_text().split())
+        return 0
+
+    def _log(self, name: str) -> str:
+        return (self.folder / f"{name}.log").read_text()
+
+    def _spawn(self, name: str, *command: str) -> None:
+        env = {key: value for key, value in os.environ.items() if not key.startswith("SPEECHFLEET_")}
+        env |= {"PYTHONPATH": str(HERE), "PLAIN_REDIS_URL": self.url}
+        log = self._stack.enter_context((self.folder / f"{name}.log").open("wb"))
+        process = subprocess.Popen(
+            command, cwd=self.folder, env=env, stdout=log, stderr=log, start_new_session=True
+        )
+        self._stack.callback(process.wait)
+        self._stack.callback(os.killpg, process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def stand(max_wait: float = 30, units: Sequence[str] = UNITS) -> Iterator[Stand]:
+    with ExitStack() as stack:
+        yield Stand(stack, max_wait, units)

@@ -1,0 +1,219 @@
+"""The queue arbiter: which queues a worker reads next, and why. Pure functions of a snapshot."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from speechfleet.store.board import Demand
+from speechfleet.store.presence import Rota
+
+#: A priority's rank, which is its place in every triple.
+HIGH, NORMAL, LOW = RANKS = range(3)
+#: The jobs that each gets in a round, while all have work.
+_SHARES = (7, 2, 1)
+#: In place of what it has spent, for a priority whose jobs sat out a whole round on a cold unit. It then goes first.
+_OWED = -1
+#: How many times `max_wait_seconds` each waits for a cold unit.
+_WAIT_FACTORS = (1, 1, 10)
+#: Overdue by this many times more, a queue goes before all priorities. Their swaps could take every chance.
+_STARVING_FACTOR = 10
+#: A turn lasts this many loads against a backlog, so that at most a fifth of the time goes to loading.
+_TURN_LOADS = 4
+#: A first load may hold a download, which the next won't.
+_LONGEST_LOAD = 30.0
+#: However fast a load is, it also costs memory and maybe an eviction, so a peer gets this long.
+_LEAST_PATIENCE = 0.5
+#: An idle peer looks at the queues at least this often.
+_IDLE_PEER_SECONDS = 1.5
+#: Two warm units take turns in slices, so that each still fills its batches.
+_SLICE_SECONDS = 0.5
+#: Celery gets its child back this often, for what only the parent knows of, such as a job whose `eta` has come.
+RIDING_SECONDS = 10
+
+Reason = Literal["warm", "high priority", "overdue", "backlog", "nothing warm to do"]
+_SPARE: Reason = "nothing warm to do"
+_NO_DEMAND = Demand()
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """One worker's view. Units go by their folded names."""
+
+    serves: Collection[str]
+    warm: Collection[str]
+    demand: Mapping[str, Demand]
+    rota: Rota
+    #: On the clock of the rota's times.
+    now: float
+    #: Zero lets a cold unit wait for as long as the warm ones have work.
+    max_wait: float
+    #: The unit that its child is running.
+    running: str | None = None
+    may_load: bool = True
+
+    def of(self, unit: str) -> Demand:
+        return self.demand.get(unit, _NO_DEMAND)
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    unit: str
+    rank: int
+    reason: Reason
+    waiting: int
+
+
+def rank_queues(view: Snapshot) -> list[Pick]:
+    """The queues to read, best first. An empty one is listed too, since a job may come at any moment."""
+    warm = [unit for unit in view.serves if unit in view.warm]
+    cold = [
+        unit
+        for unit in view.serves
+        if view.may_load and unit not in view.warm and view.rota.barred.get(unit, 0) <= view.now
+    ]
+    busy = view.running is not None or any(any(view.of(unit).waiting) for unit in warm)
+    ranked: list[Pick] = []
+    spare: list[Pick] = []
+    for rank in _ranks_in_turn(view.rota.spent):
+        swaps = [
+            Pick(unit, rank, _why_load(view, demand, rank), demand.waiting[rank])
+            for unit in _longest_unserved_first(view, cold, rank)
+            if not _leaves_to_peer(view, demand := view.of(unit), rank, busy=busy)
+        ]
+        ranked += (pick for pick in swaps if pick.reason in ("overdue", "backlog"))
+        ranked += (
+            Pick(unit, rank, "warm", view.of(unit).waiting[rank])
+            for unit in _longest_unserved_first(view, warm, rank)
+        )
+        ranked += (pick for pick in swaps if pick.reason == "high priority")
+        spare += (pick for pick in swaps if pick.reason == _SPARE)
+    ranked.sort(key=lambda pick: -_starving_for(view, pick))
+    return ranked + sorted(spare, key=lambda pick: pick.rank)
+
+
+def before_fetch(view: Snapshot, unit: str, rank: int, waited: float) -> Snapshot:
+    """The view as it was before Celery took a job from its queue, which had waited this long."""
+    demand = view.of(unit)
+    high, normal, low = (count + (each == rank) for each, count in enumerate(demand.waiting))
+    first, second, third = (max(own, waited * (each == rank)) for each, own in enumerate(demand.waited))
+    demand = replace(demand, waiting=(high, normal, low), waited=(first, second, third))
+    return replace(view, demand={**view.demand, unit: demand}, running=None)
+
+
+def passes_on(view: Snapshot, unit: str, rank: int) -> bool:
+    """Whether to put back a cold unit's job, which was fetched by an older board.
+
+    Only a holder has a better claim here. Two empty workers could pass the job back and forth.
+    """
+    return _leaves_to_peer(view, replace(view.of(unit), emptiest_idle=None), rank, busy=False)
+
+
+def riders_from(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[int]) -> list[Pick]:
+    """The running unit's queues that come before any other unit's work. `in_hand` has the ranks of its jobs."""
+    own = []
+    for pick in ranked:
+        if pick.unit == view.running:
+            own.append(pick)
+        elif pick.waiting and pick.reason != _SPARE:
+            break
+    if HIGH in in_hand and own and own[0].rank == HIGH:
+        return own[:1]  # Others would only make its batch longer.
+    return own
+
+
+def makes_way_for(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[int]) -> Pick | None:
+    """The job, if there is one, for which the jobs in hand should go back to their queue."""
+    first = next((pick for pick in ranked if pick.waiting), None)
+    if first is None or HIGH in in_hand or first.reason == _SPARE:
+        return None
+    if first.rank == HIGH:
+        return None if view.of(first.unit).idle_holders >= first.waiting else first
+    return first if first.reason == "overdue" else None
+
+
+def after_taking(rota: Rota, rank: int, ranked: Sequence[Pick]) -> Rota:
+    """Count a job against its priority's share. With no rival there is no round, so order is strict again."""
+    rivals = {pick.rank for pick in ranked if pick.waiting} - {rank}
+    spent = [max(count, _OWED if each in rivals else 0) for each, count in enumerate(rota.spent)]
+    if not rivals:
+        spent = [0, 0, 0]
+    elif spent[rank] < _SHARES[rank]:
+        spent[rank] += 1
+    else:
+        spent = [int(each == rank) or (_OWED if each in rivals and spent[each] <= 0 else 0) for each in RANKS]
+    high, normal, low = spent
+    return rota if rota.spent == (high, normal, low) else replace(rota, spent=(high, normal, low))
+
+
+def poll_seconds(workers: int) -> float:
+    """How long an idle worker reads the same queues. Where there are many, one of them soon looks again."""
+    return min(1.0, max(0.2, workers / 100))
+
+
+def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) -> bool:
+    """Whether another worker should get to a cold unit's queue first. One that doesn't is soon given up on."""
+    unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
+    if demand.holders:
+        worth = max(_LEAST_PATIENCE, min(demand.load, view.max_wait or _LONGEST_LOAD))
+        backlog = (sum(demand.waiting[: rank + 1]) - demand.idle_holders) * demand.pace / demand.holders
+        if backlog <= max(worth, demand.load) and unserved < worth:
+            return True
+    if demand.emptiest_idle is None or unserved >= _IDLE_PEER_SECONDS:
+        return False
+    return busy or demand.emptiest_idle < len(view.warm)
+
+
+def _ranks_in_turn(spent: Sequence[int]) -> list[int]:
+    return sorted(RANKS, key=lambda rank: (spent[rank] != _OWED, spent[rank] >= _SHARES[rank]))
+
+
+def _unserved(demand: Demand, rank: int) -> float:
+    return min(demand.waited[rank], demand.served_ago[rank])
+
+
+def _longest_unserved_first(view: Snapshot, units: Sequence[str], rank: int) -> list[str]:
+    return sorted(
+        units, key=lambda unit: -(_SLICE_SECONDS if unit == view.running else _unserved(view.of(unit), rank))
+    )
+
+
+def _why_load(view: Snapshot, demand: Demand, rank: int) -> Reason:
+    if demand.waiting[rank] and _is_in_turn(view, demand, rank):
+        return _SPARE
+    if 0 < view.max_wait * _WAIT_FACTORS[rank] <= _unserved(demand, rank):
+        return "overdue"
+    if rank == HIGH:
+        return "high priority"
+    return "backlog" if _is_needed_more(view, demand, rank) else _SPARE
+
+
+def _starving_for(view: Snapshot, pick: Pick) -> float:
+    if pick.reason != "overdue":
+        return 0
+    limit = view.max_wait * (_WAIT_FACTORS[pick.rank] + _STARVING_FACTOR)
+    return max(0, _unserved(view.of(pick.unit), pick.rank) - limit)
+
+
+def _is_in_turn(view: Snapshot, rival: Demand, rank: int) -> bool:
+    """Whether the unit that was loaded last has yet to earn its load."""
+    turn = view.rota.turn
+    if turn is None or turn.unit not in view.warm:
+        return False
+    if turn.unit != view.running and not any(view.of(turn.unit).waiting):
+        return False
+    # A backlog that the load passed over waits out the whole turn. A job that came since keeps its own deadline.
+    passed_over = rival.waited[rank] >= view.now - turn.began
+    loads = _TURN_LOADS if passed_over else 0 if rank == HIGH else 1
+    return view.now < turn.loaded + loads * min(turn.loaded - turn.began, _LONGEST_LOAD)
+
+
+def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
+    """Whether the unit would be further behind with this worker than its own would be without it."""
+    if not (view.max_wait and rival.holders and rival.waiting[rank]):
+        return False
+    own = [demand for unit in view.warm if any((demand := view.of(unit)).waiting) or unit == view.running]
+    if any(demand.holders < 2 for demand in own):
+        return False
+    behind = max((sum(each.waiting) * each.pace / (each.holders - 1) for each in own), default=0)
+    theirs = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.holders + 1)
+    return theirs > behind + max(rival.load, view.max_wait * _WAIT_FACTORS[rank])

@@ -1,0 +1,19 @@
+-- What the limits of admission are limits on, by their names without `max_`. The stages cost a read for each worker.
+local function count_jobs(with_stages)
+  local active = redis.call('SCARD', K.active)
+  local counts = {active = active, backlog = active - redis.call('SCARD', K.finishing)}
+  local stages = {'preparing', 'ready', 'decoding', 'finalizing'}
+  for _, stage in ipairs(stages) do counts[stage] = 0 end
+  for _, worker_id in ipairs(with_stages and redis.call('ZRANGEBYSCORE', K.workers, now(), '+inf') or {}) do
+    local own = cjson.decode(redis.call('HGET', K.presence .. worker_id, 'stages') or '{}')
+    for _, stage in ipairs(stages) do counts[stage] = counts[stage] + (own[stage] or 0) end
+  end
+  return counts
+end
+
+local function drop_dead_producers()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', K.line_alive, '-inf', now())) do
+    redis.call('ZREM', K.line, id)
+    redis.call('ZREM', K.line_alive, id)
+  end
+end

@@ -1,0 +1,8 @@
+-- Only a worker's parent keeps its presence alive, so nothing else may make one anew.
+local function set_presence(worker_id, field, value)
+  if redis.call('EXISTS', K.presence .. worker_id) == 1 then redis.call('HSET', K.presence .. worker_id, field, value) end
+end
+
+local function show_stages(worker_id, stages)
+  if stages ~= '' then set_presence(worker_id, 'stages', stages) end
+end

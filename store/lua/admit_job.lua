@@ -1,0 +1,34 @@
+-- Accepts a job if no limit is reached and no producer has waited longer. Its slot, its record and its message come
+-- in one step, so a producer that dies leaves all of them or none. Otherwise the producer keeps its place in line.
+-- Uses: _counts, _wake
+-- ARGV: job id, the limits by their counts' names, its arrival or '', seconds to keep its place, the copied input or '',
+--       then what `begin_job` takes after the id
+-- Returns 'accepted', 'upload lost', or the counts, with the producers ahead and this one's arrival.
+local id, limits, upload = ARGV[1], cjson.decode(ARGV[2]), ARGV[5]
+if redis.call('EXISTS', K.record .. id) == 1 then return 'accepted' end
+if upload ~= '' and tonumber(redis.call('ZSCORE', K.uploads, upload) or -1) < 0 then return 'upload lost' end
+local time = now()
+local arrival = ARGV[3] ~= '' and ARGV[3] or string.format('%.6f', time)
+if next(limits) then
+  drop_dead_producers()
+  redis.call('ZADD', K.line, arrival, id)
+  local ahead = redis.call('ZRANK', K.line, id)
+  local counts = count_jobs(limits.preparing or limits.ready or limits.decoding or limits.finalizing)
+  local blocked = ahead > 0
+  for name, limit in pairs(limits) do blocked = blocked or counts[name] >= limit end
+  if blocked then
+    redis.call('ZADD', K.line_alive, time + ARGV[4], id)
+    redis.call('EXPIRE', K.line, 60)
+    redis.call('EXPIRE', K.line_alive, 60)
+    counts.producers, counts.arrival = ahead, arrival
+    return cjson.encode(counts)
+  end
+end
+begin_job(id, unpack(ARGV, 6))
+redis.call('HSET', K.record .. id, 'admission_seconds', math.max(0, time - arrival))
+-- From here on the record owns the file.
+redis.call('ZREM', K.uploads, upload)
+wake(id, 0, 'last')
+redis.call('ZREM', K.line_alive, id)
+if redis.call('ZREM', K.line, id) == 1 then ring() end
+return 'accepted'

@@ -1,0 +1,5 @@
+-- Uses: _counts
+drop_dead_producers()
+local counts = count_jobs(true)
+counts.producers = redis.call('ZCARD', K.line)
+return cjson.encode(counts)

@@ -1,0 +1,74 @@
+"""What a producer asked for, from the client or from a bare Celery message."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from kombu.utils import json as celery_json
+from pydantic import BaseModel
+
+from speechfleet.contract.requests import Priority
+
+#: What an order keeps of a Celery request, so that a job which is sent again loses none of it.
+_ENVELOPE = (
+    "callbacks",
+    "chain",
+    "chord",
+    "errbacks",
+    "group",
+    "group_index",
+    "ignore_result",
+    "parent_id",
+    "root_id",
+)
+
+
+class Order(BaseModel):
+    """It is kept as it came. The worker that runs the job checks it."""
+
+    task: str
+    unit: str
+    priority: Priority
+    fields: dict[str, Any] = {}
+    #: The task's positional arguments: the result before it in a chain.
+    previous: list[Any] = []
+    #: The message's callbacks, chain and chord, by the names that Celery's request gives them.
+    envelope: dict[str, Any] = {}
+    #: The client's copy of the audio, which the job owns.
+    upload: str | None = None
+    #: Its message's body was not a Celery task's.
+    garbled: bool = False
+
+    @classmethod
+    def from_request(
+        cls,
+        task: str,
+        queue: tuple[str, Priority],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        request: Mapping[str, Any],
+    ) -> Self:
+        """`queue` is the unit and priority that it was sent to. A `unit` in the request outranks that."""
+        named = kwargs.get("unit")
+        return cls(
+            task=task,
+            unit=named[:64].encode(errors="replace").decode()
+            if named and isinstance(named, str)
+            else queue[0],
+            priority=queue[1],
+            fields=dict(kwargs),
+            previous=list(args),
+            envelope={name: value for name in _ENVELOPE if (value := request.get(name)) is not None},
+        )
+
+    @classmethod
+    def from_message(cls, task: str, queue: tuple[str, Priority], text: str) -> Self:
+        """Read a message as it lay in its queue: Celery's protocol 2, in kombu's envelope."""
+        try:
+            message = celery_json.loads(text)
+            body = message["body"]
+            encoded = message["properties"].get("body_encoding") == "base64"
+            args, kwargs, embedded = celery_json.loads(base64.b64decode(body) if encoded else body)
+            return cls.from_request(task, queue, args, kwargs, message["headers"] | (embedded or {}))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return cls(task=task, unit=queue[0], priority=queue[1], garbled=True)

@@ -1,0 +1,250 @@
+"""The queue arbiter and riders, with real Redis and workers."""
+
+import json
+import signal
+import threading
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+
+from rig import media, until, words
+from rig.site import Site
+from speechfleet.contract import JobFailed
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(max_wait=30, coload="false"):
+        tables = f"[residency]\ncoload = {coload}\n[arbiter]\nmax_wait_seconds = {max_wait}\n"
+        for name in "abc":
+            tables += f'[units.{name}]\nkind = "function"\nloader = "rig.loaders:load"\n'
+            tables += f'options = {{ log = "events", name = "{name}" }}\n'
+        return stack.enter_context(Site(tmp_path, tables=tables))
+
+    with ExitStack() as stack:
+        yield make
+
+
+def loads(site):
+    return [line.split()[1] for line in site.lines("events") if line.startswith("load")]
+
+
+def noting(site, unit, line, priority="normal", **more):
+    return site.fleet.call(unit, {"note": "ran", "line": line, **more}, priority=priority)
+
+
+def block(site, unit="a"):
+    job = site.fleet.call(unit, {"note": "blocked", "until": "go"})
+    until(lambda: site.lines("blocked"))
+    return job
+
+
+def finish(site, jobs):
+    (site.folder / "go").touch()
+    for job in jobs:
+        job.result(60)
+
+
+def bare(app, payload, queue="unit.a", **options):
+    return app.send_task("speechfleet.call", kwargs={"payload": payload}, queue=queue, **options)
+
+
+def test_interleaved_jobs_load_each_unit_once_and_keep_their_order(make):
+    site = make()
+    jobs = [noting(site, "abc"[number % 3], number) for number in range(60)]
+    site.worker()
+    finish(site, jobs)
+    assert loads(site) == ["a", "b", "c"]
+    assert site.lines("ran") == [str(number) for first in range(3) for number in range(first, 60, 3)]
+
+
+def test_two_workers_settle_on_a_unit_each(make):
+    site = make()
+    site.worker("w1"), site.worker("w2")
+    for unit in "abbaaabbabababbbaaab":
+        site.fleet.call(unit).result(30)
+    assert loads(site) == ["a", "b"]
+
+
+@pytest.mark.parametrize("options", [None, {}, {"priority": 7}])
+def test_cold_job_passes_a_warm_backlog_once_it_is_overdue(make, options):
+    site = make(max_wait=0.5)
+    site.worker()
+    backlog = [site.fleet.call("a", {"sleep": 0.1}) for _ in range(200)]
+    backlog[0].result(30)
+    cold = site.fleet.call("b") if options is None else bare(site.producer(), 1, "unit.b", **options)
+    until(lambda: site.redis.exists(f"celery-task-meta-{cold.id}"))
+    assert backlog[-1].state == "queued"
+    assert options is not None or cold.info().timings.queue >= 0.5
+
+
+def test_priorities_share_turns_and_high_forces_a_swap(make):
+    site = make()
+    site.worker()
+    block(site)
+    jobs = [noting(site, "a", name, name) for name in ("low", "normal", "high") for _ in range(40)]
+    finish(site, jobs)
+    assert Counter(site.lines("ran")[:50]) == {"high": 35, "normal": 10, "low": 5}
+    for name in ("go", "blocked", "ran"):
+        (site.folder / name).unlink()
+    block(site)
+    finish(
+        site,
+        [
+            noting(site, "b", "cold low", "low"),
+            noting(site, "a", "warm"),
+            noting(site, "c", "urgent", "high"),
+        ],
+    )
+    assert site.lines("ran") == ["urgent", "warm", "cold low"]
+
+
+@pytest.mark.parametrize("trouble", ["busy", "frozen", "dead"])
+def test_warm_peer_that_does_not_come_strands_nothing(make, trouble):
+    site = make()
+    first = site.worker("w1")
+    site.fleet.call("a").result(30)
+    block(site)
+    site.worker("w2")
+    if trouble == "frozen":
+        first.send_signal(signal.SIGSTOP)
+    elif trouble == "dead":
+        site.kill(first)
+    job = site.fleet.call("a")
+    job.result(30)
+    assert job.info().worker == "w2"
+
+
+def test_backlog_recruits_a_worker_and_nobody_hoards(make):
+    site = make()
+    site.worker("w1")
+    fast = [site.fleet.call("a") for _ in range(50)]
+    slow = [noting(site, "a", number, until="go") for number in range(3)]
+    until(lambda: site.lines("ran"))
+    assert ([job.state for job in slow], fast[-1].state) == (["running", "queued", "queued"], "succeeded")
+    until(lambda: site.redis.exists(f"celery-task-meta-{fast[-1].id}"))
+    site.worker("w2")
+    until(lambda: site.lines("ran") == ["0", "1"])
+    finish(site, slow)
+
+
+def test_riders_have_their_own_results_failures_callbacks_and_events(make):
+    site, events = make(), []
+    site.worker()
+    app = site.producer()
+    with app.connection() as connection:
+        receiver = app.events.Receiver(connection, handlers={"*": events.append})
+        listener = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
+        listener.start()
+        try:
+            until(lambda: events)
+            block(site)
+            links = {"link": app.signature("mine.done"), "link_error": app.signature("mine.failed")}
+            sent = [bare(app, payload, **links) for payload in (1, {"raise": "x"}, "é")]
+            cancelled = noting(site, "a", "cancelled")
+            cancelled.cancel()
+            (site.folder / "go").touch()
+            until(
+                lambda: any(
+                    (each.get("uuid"), each["type"]) == (cancelled.id, "task-revoked") for each in events
+                )
+            )
+        finally:
+            receiver.should_stop = True
+            listener.join()
+    metas = [app.backend.get_task_meta(each.id) for each in sent]
+    assert [meta["status"] for meta in metas] == ["SUCCESS", "FAILURE", "SUCCESS"]
+    assert [metas[0]["result"]["value"], metas[1]["result"].args[0], metas[2]["result"]["value"]] == [
+        1,
+        "unit_failed",
+        "é",
+    ]
+    names = [json.loads(message)["headers"]["task"] for message in site.redis.lrange("celery", 0, -1)]
+    assert (names, site.lines("ran")) == (["mine.done", "mine.failed", "mine.done"], [])
+    (child,) = {each["pid"] for each in events if each.get("uuid") == cancelled.id}
+    assert "worker" in psutil.Process(child).parent().cmdline()
+    for job, ending in zip(sent, ("succeeded", "failed", "succeeded"), strict=True):
+        own = [(each["type"], each["pid"]) for each in events if each.get("uuid") == job.id]
+        assert own == [(f"task-{kind}", child) for kind in ("received", "started", ending)]
+
+
+def test_odd_messages_among_riders_get_what_celery_would_give_them(make):
+    site = make(coload="true")
+    site.worker()
+    app = site.producer()
+    block(site)
+    expired, delayed = bare(app, {"note": "ran"}, expires=0.001), bare(app, 1, countdown=0.1)
+    fine = [
+        bare(app, 2, compression="zlib"),
+        bare(app, "x" * 300_000),
+        app.send_task("speechfleet.call", kwargs={"unit": "b"}, queue="unit.a"),
+    ]
+    site.redis.lpush(
+        "unit.a",
+        json.dumps(json.loads(site.redis.lindex("unit.a", 0)) | {"body": "e30="}).replace(
+            fine[-1].id, "garbled"
+        ),
+    )
+    site.redis.lmove("unit.a", "unit.a.high", "LEFT", "LEFT")
+    finish(site, [site.fleet.call("a")])
+    for job, state in [(expired, "REVOKED"), *((each, "SUCCESS") for each in (delayed, *fine))]:
+        until(lambda job=job, state=state: app.backend.get_task_meta(job.id)["status"] == state)
+    assert (site.fleet.job("garbled").info().error.code, site.lines("ran"), loads(site)) == (
+        "invalid_request",
+        [],
+        ["a", "b"],
+    )
+
+
+def test_rider_that_kills_the_child_costs_its_neighbours_nothing(make):
+    site = make()
+    jobs = [noting(site, "a", number, **({"die": 1} if number == 2 else {})) for number in range(5)]
+    site.worker()
+    with pytest.raises(JobFailed, match="crashed"):
+        jobs.pop(2).result(60)
+    finish(site, jobs)
+    assert Counter(site.lines("ran")) == {"0": 1, "1": 1, "2": 3, "3": 1, "4": 1}
+    until(lambda: all(site.redis.exists(f"celery-task-meta-{job.id}") for job in jobs))
+
+
+def test_worker_that_shuts_down_takes_no_more_riders(make):
+    site = make()
+    worker = site.worker()
+    blocker, waiting = block(site), site.fleet.call("a")
+    worker.terminate()
+    until(lambda: any(site.redis.hget(key, "closing") for key in site.redis.keys("speechfleet:worker:*")))
+    finish(site, [blocker])
+    assert (worker.wait(30), waiting.state) == (0, "queued")
+
+
+def test_timings_say_where_the_time_went(make):
+    site = make()
+    site.worker()
+    jobs = [site.fleet.call("a", {"sleep": 0.3}), site.fleet.call("a")]
+    finish(site, jobs)
+    first, second = (job.info() for job in jobs)
+    assert (first.timings.load > 0, first.timings.decode >= 0.3, second.timings.load) == (True, True, 0)
+    assert second.timings.queue >= first.ended - second.created > 0
+    assert sum(seconds for _, seconds in first.timings) <= first.ended - first.created + 0.001
+    shown = site.run("jobs", "show", first.id).stdout
+    assert all(f"{stage} {seconds:.3f} s" in shown for stage, seconds in first.timings)
+
+
+def test_clips_share_batches_and_a_long_recording_makes_way_for_an_urgent_job(site, sample):
+    clips = [site.fleet.transcribe(sample, language="en") for _ in range(3)]
+    broken = site.fleet.transcribe(b"not audio")
+    site.worker(env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
+    assert [words(job.result(120).text) for job in clips] == [words(media.TEXT)] * 3
+    assert len({job.info().timings.decode for job in clips}) < 3
+    assert broken.info().error.code == "bad_audio"
+    spaced = np.tile(np.concatenate([media.speech(), media.silence(12)]), 30)
+    long = site.fleet.transcribe(media.save(site.folder / "long.wav", spaced), language="en")
+    until(lambda: long.info().progress, 120)
+    urgent = site.fleet.call("echo", priority="high")
+    result = long.result(200)
+    assert (urgent.info().ended < long.info().ended, long.info().tries) == (True, 1)
+    assert words(result.text) == words(media.TEXT) * 30
+    assert list(long.stream()) == result.segments

@@ -1,0 +1,101 @@
+"""The child's side of the queue arbiter: which job it takes next, and when it makes way for another."""
+
+import math
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+from speechfleet.contract.names import fold
+from speechfleet.contract.requests import Priority
+from speechfleet.contract.settings import Settings
+from speechfleet.scheduler import arbiter
+from speechfleet.scheduler.arbiter import Pick, Snapshot
+from speechfleet.scheduler.routing import PRIORITIES
+from speechfleet.store.board import Board, Look
+from speechfleet.store.presence import Identity, Rota, Turn
+
+#: A look at the board serves the jobs of this many seconds.
+_FRESH_SECONDS = 0.03
+
+
+class Intake:
+    """One run at a time: `begin` with the job that Celery brought, and then ask for riders."""
+
+    def __init__(self, settings: Settings, worker: Identity, board: Board) -> None:
+        self._max_wait = settings.arbiter.max_wait_seconds
+        self._serves = [fold(unit) for unit in worker.units]
+        self._board = board
+        self.rota = Rota()
+        self.reason: str | None = None
+        self._unit = ""
+        self._priority: Priority = "normal"
+        self._warm: Collection[str] = ()
+        self._began = self._riding_until = self._looked_at = -math.inf
+        self._look = Look({}, 0, "", False, False)
+        self._ranked: list[Pick] = []
+        self._ranked_from: tuple[float, Rota] | None = None
+
+    def begin(self, unit: str, rank: int, warm: Collection[str], waited: float) -> bool:
+        """False if the job needs a load, and a peer will get to it sooner. The parent chose by an older board."""
+        self._unit, self._warm = fold(unit), [fold(each) for each in warm]
+        self._priority = PRIORITIES[rank]
+        cold = self._unit not in self._warm
+        self._look = self._board.look(about_to_load=self._unit if cold else "")
+        self._began = self._looked_at = time.monotonic()
+        view = arbiter.before_fetch(self._view(), self._unit, rank, waited)
+        if cold and arbiter.passes_on(view, self._unit, rank):
+            self.reason = f"{unit}: left to a warm peer"
+            return False
+        if cold:
+            expected = view.of(self._unit).load
+            self._board.begin_load(self._unit, self._priority, min(expected, self._max_wait or expected))
+        self._ranked, self._ranked_from = arbiter.rank_queues(view), None
+        self.took(rank)
+        return True
+
+    def ready(self, warm: Collection[str]) -> float:
+        """Note that the unit is borrowed, and give the seconds that its load took, or zero."""
+        now, was_cold = time.monotonic(), self._unit not in self._warm
+        self._warm, self._riding_until = [fold(each) for each in warm], now + arbiter.RIDING_SECONDS
+        if not was_cold:
+            return 0
+        self._board.end_load(self._unit, self._priority, now - self._began)
+        self.rota = replace(self.rota, turn=Turn(self._unit, self._began, now))
+        return now - self._began
+
+    def riders_from(self, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:
+        view = self._view()
+        if self._look.wanted_back or (view.now > self._riding_until and (ahead or not in_hand)):
+            return []
+        if ahead and view.of(self._unit).emptiest_idle is not None:
+            return []  # The job would wait here while a peer has nothing to do.
+        if self._ranked_from != (state := (self._looked_at, self.rota)):
+            self._ranked, self._ranked_from = arbiter.rank_queues(view), state
+        return arbiter.riders_from(self._ranked, view, in_hand)
+
+    def took(self, rank: int) -> bool:
+        """Count a job that was taken by the last ranking, and say whether it passed over an urgent one."""
+        self.rota = arbiter.after_taking(self.rota, rank, self._ranked)
+        reasons = (pick.reason for pick in self._ranked if pick.rank == rank and pick.unit == self._unit)
+        self.reason = f"{self._unit}: {next(reasons, 'first to fetch it')}"
+        return rank != arbiter.HIGH and any(
+            pick.waiting for pick in self._ranked if pick.rank == arbiter.HIGH
+        )
+
+    def makes_way(self, in_hand: Collection[int]) -> bool:
+        view = self._view()
+        if pick := arbiter.makes_way_for(arbiter.rank_queues(view), view, in_hand):
+            self.reason = f"{self._unit}: made way for {pick.unit}, {pick.reason}"
+        return pick is not None
+
+    def bar(self, unit: str, seconds: float) -> None:
+        """Leave a unit's queues alone for a while, since each of its jobs would only be handed back."""
+        self.rota = replace(self.rota, barred=self.rota.barred | {fold(unit): time.monotonic() + seconds})
+
+    def _view(self) -> Snapshot:
+        if time.monotonic() > self._looked_at + _FRESH_SECONDS:
+            self._look, self._looked_at = self._board.look(), time.monotonic()
+        look, now = self._look, time.monotonic()
+        return Snapshot(
+            self._serves, self._warm, look.units, self.rota, now, self._max_wait, self._unit, not look.paused
+        )

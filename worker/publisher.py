@@ -1,0 +1,146 @@
+"""Telling Celery of jobs: their results, their callbacks, and Flower. Safe to repeat after a crash."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from celery.app.task import Context
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from speechfleet.contract.errors import JobFailed
+from speechfleet.contract.status import JobError, State
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.store.connection import FOR_EVER, connect, redis_url, run_script
+from speechfleet.store.leases import Claim
+
+logger = logging.getLogger(__name__)
+
+HIDDEN = "(hidden)"
+
+
+@dataclass(frozen=True)
+class Ending:
+    claim: Claim
+    state: State
+    outcome: dict[str, Any] | JobError
+    runtime: float
+
+
+class Publisher:
+    """For one thread at a time."""
+
+    def __init__(self, app: FleetApp, hostname: str) -> None:
+        self._app = app
+        self._hostname = hostname
+        self._results = connect(app.settings.result_url or redis_url(app.settings), FOR_EVER)
+
+    def publish(self, riders: Sequence[Claim], endings: Sequence[Ending]) -> None:
+        """`riders` get the events that Celery's parent sends for the jobs that it brings itself."""
+        for claim in riders:
+            job_id, order = claim.lease.job_id, claim.record.order
+            family = {
+                "root_id": order.envelope.get("root_id") or job_id,
+                "parent_id": order.envelope.get("parent_id"),
+            }
+            self._event(
+                "task-received", job_id, name=order.task, args=HIDDEN, kwargs=HIDDEN, retries=0, **family
+            )
+            if claim.record.state == "running":
+                self._event("task-started", job_id)
+        self._store([each for each in endings if each.state == "succeeded"])
+        for ending in endings:
+            self._follow(ending)
+        self._events.flush()
+
+    def _store(self, succeeded: Sequence[Ending]) -> None:
+        """In one round trip, where the backend's own way takes two for each."""
+        keys, values, now = [], [], datetime.now(UTC).isoformat()
+        for ending in succeeded:
+            job_id, envelope = ending.claim.lease.job_id, ending.claim.record.order.envelope
+            if not envelope.get("ignore_result"):
+                meta: dict[str, Any] = {
+                    "status": "SUCCESS",
+                    "result": ending.outcome,
+                    "traceback": None,
+                    "children": [],
+                }
+                family = {"group_id": envelope.get("group"), "parent_id": envelope.get("parent_id")}
+                meta |= {"date_done": now, "task_id": job_id} | {
+                    name: id for name, id in family.items() if id
+                }
+                keys.append(self._backend.get_key_for_task(job_id))
+                values.append(json.dumps(meta, default=str))
+        if keys:
+            run_script(
+                self._results, "store_results", keys, self._app.settings.retention.job_seconds, *values
+            )
+
+    def _follow(self, ending: Ending) -> None:
+        job_id, order, outcome = ending.claim.lease.job_id, ending.claim.record.order, ending.outcome
+        request = Context(
+            order.envelope, id=job_id, task=order.task, hostname=self._hostname, delivery_info={}
+        )
+        store = not request.ignore_result
+        if not isinstance(outcome, JobError):
+            self._send_callbacks(request, outcome)
+            if request.chord:
+                with _faults_of_the_producer(job_id):
+                    self._backend.mark_as_done(job_id, outcome, request, store_result=False)
+            self._event("task-succeeded", job_id, result=HIDDEN, runtime=ending.runtime)
+        elif ending.state == "cancelled":
+            with _faults_of_the_producer(job_id):
+                self._backend.mark_as_revoked(job_id, "cancelled", request, store)
+            self._event("task-revoked", job_id, terminated=False, signum=None, expired=False)
+        else:
+            error = JobFailed(outcome.code, outcome.message)
+            with _faults_of_the_producer(job_id):
+                self._backend.mark_as_failure(job_id, error, request=request, store_result=store)
+            # The message may quote the job's input, so Flower gets the code alone.
+            self._event("task-failed", job_id, exception=outcome.code, traceback=None)
+
+    def _send_callbacks(self, request: Context, result: Any) -> None:
+        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
+        steps = []
+        with _faults_of_the_producer(request.id):
+            steps += [(callback, family) for callback in request.callbacks or ()]
+            if request.chain:
+                steps.append((request.chain[-1], family | {"chain": request.chain[:-1]}))
+        for step, options in steps:
+            with _faults_of_the_producer(request.id):
+                self._app.signature(step).apply_async((result,), **options)
+
+    def _event(self, kind: str, job_id: str, **fields: Any) -> None:
+        self._events.send(kind, uuid=job_id, **fields)
+
+    @cached_property
+    def _backend(self) -> Any:
+        """The app would make one for each thread."""
+        return self._app.backend
+
+    @cached_property
+    def _events(self) -> Any:
+        return self._app.events.Dispatcher(
+            self._app.connection_for_write(),
+            hostname=self._hostname,
+            buffer_while_offline=False,
+            buffer_group={"task"},
+            buffer_limit=math.inf,
+        )
+
+
+@contextmanager
+def _faults_of_the_producer(job_id: str) -> Iterator[None]:
+    """A malformed callback would fail on every try, and must not hold back any job's own outcome."""
+    try:
+        yield
+    except (OperationalError, RedisError):
+        raise
+    except Exception as error:
+        logger.error("A callback of job %s can't be sent: %s", job_id, type(error).__name__)
