@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("speech", type=Path)
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=("clips", "chapters", "meetings", "languages"))
     options = parser.parse_args()
     if not (options.speech / "clips").is_dir():
         parser.error("give the folder of labelled speech: make bench SPEECH=/path/to/speech")
@@ -133,7 +134,9 @@ def main() -> None:
             for warm_up in contenders.values():
                 warm_up(clips[:2], "en")
             rows = [
-                compare(name, each, language, contenders, rounds) for name, each, language, rounds in work
+                compare(name, each, language, contenders, rounds)
+                for name, each, language, rounds in work
+                if options.only in (None, name)
             ]
     print(f"{options.model}, {usable_cores()} cores, faster-whisper {version('faster-whisper')}\n")
     print("| Work | Audio s per s | Peer's fastest | Ratio | Errors, % | That peer's | Peer's fewest |")

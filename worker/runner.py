@@ -128,6 +128,8 @@ class _Run:
 
     def _await_step(self, on_device: bool) -> Callable[[], None] | None:
         with self._changed:
+            # The other thread sleeps until told that a step has ended. It wakes once this one has chosen.
+            self._changed.notify_all()
             while not self._over and (self._jobs or self._preparing or self._may_take):
                 now = time.monotonic()
                 if step := self._choose(on_device, now):

@@ -1,4 +1,5 @@
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -16,6 +17,9 @@ from speechfleet.worker.work import Work
 class Shouter(Unit):
     """Each letter is a piece, and `_` needs no model. `!` breaks preparing, `?` its batch, and `#` the device."""
 
+    #: Long enough for the other thread to fall asleep.
+    pause = 0
+
     def __init__(self, batch_size=4, fits=99):
         self.batch_size, self.fits = batch_size, fits
         self.batches, self.prepared, self.open, self.threads, self.most_ahead = [], "", 0, set(), 0
@@ -27,6 +31,7 @@ class Shouter(Unit):
                 if letter == "!":
                     raise KeyError(letter)
                 self.prepared += letter
+                time.sleep(self.pause)
                 yield letter
         finally:
             self.open -= 1
@@ -36,6 +41,7 @@ class Shouter(Unit):
 
     def decode(self, pieces):
         self.batches.append("".join(pieces))
+        time.sleep(self.pause)
         self.threads.add(threading.current_thread())
         if "#" in pieces or sum(map(self.weight, pieces)) > self.fits:
             raise MemoryError
@@ -103,6 +109,20 @@ def test_preparing_and_finalizing_go_on_during_a_batch():
     table = Table()
     assert outcomes(Overlapped(1), "a", "b", table=table, finalize_aging_ms=0) == ["A", "B"]
     assert any(each.decoding == 1 for each in table.shown)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("takes_ahead", [True, False])
+def test_no_thread_sleeps_through_work_that_the_other_has_made_possible(takes_ahead):
+    class Shy(Table):
+        def take(self, ahead):
+            time.sleep(0.002)
+            return None if ahead and not takes_ahead else super().take(ahead)
+
+    unit = Shouter()
+    unit.pause = 0.002
+    assert outcomes(unit, *"abcdefghi", table=Shy()) == list("ABCDEFGHI")
+    assert unit.batches == ["abcd", "efgh", "i"]
 
 
 def test_prepared_pieces_do_not_wait_for_a_rider_that_is_stuck(monkeypatch):
@@ -173,7 +193,7 @@ def test_no_more_than_a_batch_is_prepared_ahead():
     class Counting(Shouter):
         def decode(self, pieces):
             outputs = super().decode(pieces)
-            threading.Event().wait(0.005)
+            time.sleep(0.005)
             self.most_ahead = max(self.most_ahead, len(self.prepared) - len("".join(self.batches)))
             return outputs
 
