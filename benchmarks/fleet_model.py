@@ -162,9 +162,8 @@ class Arbitrated(FirstComeFirstServed):
         worker.rota = arbiter.after_taking(worker.rota, job.rank, arbiter.rank_queues(view))
         load = self._borrow(worker, job.unit)
         if cold:
-            worker.rota = replace(worker.rota, turn=Turn(job.unit, self.now, self.now + load))
-            self._served[job.unit, job.rank] = self.now
-            self._loaded[job.unit] = self.now + min(view.of(job.unit).load, self._max_wait)
+            worker.rota = replace(worker.rota, turn=Turn(job.unit, job.rank, self.now, self.now + load))
+            self._loaded[job.unit] = self.now + arbiter.load_allowance(view, job.unit)
             self.at(self.now + load, partial(self._end_load, job.unit))
         worker.riding_until = self.now + load + arbiter.RIDING_SECONDS
         self.at(self.now + load, partial(self._start, worker, job))

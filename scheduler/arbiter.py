@@ -21,6 +21,7 @@ _STARVING_FACTOR = 10
 _TURN_LOADS = 4
 #: A first load may hold a download, which the next won't.
 _LONGEST_LOAD = 30.0
+_GUESSED_LOAD = 1.0
 #: However fast a load is, it also costs memory and maybe an eviction, so a peer gets this long.
 _LEAST_PATIENCE = 0.5
 #: An idle peer looks at the queues at least this often.
@@ -108,6 +109,11 @@ def passes_on(view: Snapshot, unit: str, rank: int) -> bool:
     return _leaves_to_peer(view, replace(view.of(unit), emptiest_idle=None), rank, busy=False)
 
 
+def load_allowance(view: Snapshot, unit: str) -> float:
+    """How long peers should wait for a load that is beginning. A first one gets as long as any may."""
+    return min(view.of(unit).load or _LONGEST_LOAD, view.max_wait or _LONGEST_LOAD)
+
+
 def riders_from(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[int]) -> list[Pick]:
     """The running unit's queues that come before any other unit's work. `in_hand` has the ranks of its jobs."""
     own = []
@@ -128,7 +134,9 @@ def makes_way_for(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[in
         return None
     if first.rank == HIGH:
         return None if view.of(first.unit).idle_holders >= first.waiting else first
-    return first if first.reason == "overdue" else None
+    return (
+        first if first.unit != view.running and _is_overdue(view, view.of(first.unit), first.rank) else None
+    )
 
 
 def after_taking(rota: Rota, rank: int, ranked: Sequence[Pick]) -> Rota:
@@ -154,9 +162,10 @@ def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) ->
     """Whether another worker should get to a cold unit's queue first. One that doesn't is soon given up on."""
     unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
     if demand.holders:
-        worth = max(_LEAST_PATIENCE, min(demand.load, view.max_wait or _LONGEST_LOAD))
+        load = demand.load or _GUESSED_LOAD
+        worth = max(_LEAST_PATIENCE, min(load, view.max_wait or _LONGEST_LOAD))
         backlog = (sum(demand.waiting[: rank + 1]) - demand.idle_holders) * demand.pace / demand.holders
-        if backlog <= max(worth, demand.load) and unserved < worth:
+        if backlog <= max(worth, load) and unserved < worth:
             return True
     if demand.emptiest_idle is None or unserved >= _IDLE_PEER_SECONDS:
         return False
@@ -177,10 +186,14 @@ def _longest_unserved_first(view: Snapshot, units: Sequence[str], rank: int) -> 
     )
 
 
+def _is_overdue(view: Snapshot, demand: Demand, rank: int) -> bool:
+    return 0 < view.max_wait * _WAIT_FACTORS[rank] <= _unserved(demand, rank)
+
+
 def _why_load(view: Snapshot, demand: Demand, rank: int) -> Reason:
     if demand.waiting[rank] and _is_in_turn(view, demand, rank):
         return _SPARE
-    if 0 < view.max_wait * _WAIT_FACTORS[rank] <= _unserved(demand, rank):
+    if _is_overdue(view, demand, rank):
         return "overdue"
     if rank == HIGH:
         return "high priority"
@@ -199,12 +212,15 @@ def _is_in_turn(view: Snapshot, rival: Demand, rank: int) -> bool:
     turn = view.rota.turn
     if turn is None or turn.unit not in view.warm:
         return False
-    if turn.unit != view.running and not any(view.of(turn.unit).waiting):
+    own, load = view.of(turn.unit), min(turn.loaded - turn.began, _LONGEST_LOAD)
+    if turn.unit != view.running and not any(own.waiting):
         return False
-    # A backlog that the load passed over waits out the whole turn. A job that came since keeps its own deadline.
-    passed_over = rival.waited[rank] >= view.now - turn.began
-    loads = _TURN_LOADS if passed_over else 0 if rank == HIGH else 1
-    return view.now < turn.loaded + loads * min(turn.loaded - turn.began, _LONGEST_LOAD)
+    if rank == turn.rank == HIGH and not own.waiting[HIGH]:
+        return False  # The jobs that it was loaded for are done.
+    # A deep backlog that the load passed over waits out the whole turn. Other jobs keep their own deadline.
+    is_deep = rival.waiting[rank] > 1 and rival.waiting[rank] * rival.pace > load
+    passed_over = is_deep and rival.waited[rank] >= view.now - turn.began
+    return view.now < turn.loaded + load * (_TURN_LOADS if passed_over else 0 if rank == HIGH else 1)
 
 
 def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
@@ -216,4 +232,4 @@ def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
         return False
     behind = max((sum(each.waiting) * each.pace / (each.holders - 1) for each in own), default=0)
     theirs = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.holders + 1)
-    return theirs > behind + max(rival.load, view.max_wait * _WAIT_FACTORS[rank])
+    return theirs > behind + max(rival.load or _GUESSED_LOAD, view.max_wait * _WAIT_FACTORS[rank])

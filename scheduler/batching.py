@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-BATCH_SECONDS = 8
+BATCH_SECONDS = 6
 #: Until a batch has been timed.
 _FIRST_SIZE = 4
 _FIRST_PATIENCE, _MOST_PATIENCE = 16, 1024

@@ -29,8 +29,8 @@ class Demand:
     idle_holders: int = 0
     #: Of the idle workers that serve it, the fewest units that any holds. None if none is idle.
     emptiest_idle: int | None = None
-    #: Its last load, and the device time of its recent jobs. Guesses, until they have been measured.
-    load: float = 1
+    #: Its last load, and the device time of its recent jobs, which is a guess until one has ended.
+    load: float | None = None
     pace: float = 1
 
 
@@ -65,8 +65,8 @@ class Board:
         drawing = _Drawing.model_validate_json(text)
         return Look(drawing.units, drawing.workers, report, bool(paused), bool(wanted_back))
 
-    def begin_load(self, unit: str, priority: Priority, expected_seconds: float) -> None:
-        run_script(self._redis, "note_load", [], unit, priority, expected_seconds, "")
+    def begin_load(self, unit: str, expected_seconds: float) -> None:
+        run_script(self._redis, "note_load", [], unit, expected_seconds)
 
     def end_load(self, unit: str, priority: Priority, seconds: float) -> None:
-        run_script(self._redis, "note_load", [], unit, priority, 0, seconds)
+        run_script(self._redis, "note_load", [], unit, 0, seconds, priority)

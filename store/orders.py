@@ -1,6 +1,7 @@
 """What a producer asked for, from the client or from a bare Celery message."""
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -36,8 +37,25 @@ class Order(BaseModel):
     envelope: dict[str, Any] = {}
     #: The client's copy of the audio, which the job owns.
     upload: str | None = None
-    #: Its message's body was not a Celery task's.
+    #: Its message did not hold a task's arguments in plain JSON.
     garbled: bool = False
+
+    def dump(self) -> str:
+        """Only the envelope is in Celery's JSON, which gives a meaning to keys that a payload may well have."""
+        stored = dict(self) | {"envelope": celery_json.dumps(self.envelope)}
+        try:
+            return json.dumps(stored)
+        except TypeError:
+            return json.dumps(stored | {"fields": {}, "previous": [], "garbled": True})
+
+    @classmethod
+    def load(cls, text: str) -> Self:
+        stored = json.loads(text)
+        try:
+            envelope = celery_json.loads(stored["envelope"])
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+            envelope = json.loads(stored["envelope"])
+        return cls.model_validate(stored | {"envelope": envelope})
 
     @classmethod
     def from_request(
@@ -65,10 +83,10 @@ class Order(BaseModel):
     def from_message(cls, task: str, queue: tuple[str, Priority], text: str) -> Self:
         """Read a message as it lay in its queue: Celery's protocol 2, in kombu's envelope."""
         try:
-            message = celery_json.loads(text)
+            message = json.loads(text)
             body = message["body"]
             encoded = message["properties"].get("body_encoding") == "base64"
             args, kwargs, embedded = celery_json.loads(base64.b64decode(body) if encoded else body)
             return cls.from_request(task, queue, args, kwargs, message["headers"] | (embedded or {}))
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
             return cls(task=task, unit=queue[0], priority=queue[1], garbled=True)

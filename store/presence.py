@@ -33,6 +33,8 @@ class Turn:
     """The unit that a worker loaded last. Times are on its machine's monotonic clock."""
 
     unit: str
+    #: That of the job which it was loaded for.
+    rank: int
     began: float
     loaded: float
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kombu.utils import json as celery_json
 from pydantic import TypeAdapter
 
 from speechfleet.contract.errors import FleetError
@@ -38,7 +37,7 @@ class Record:
     def order(self) -> Order:
         fields = self.fields
         if "order" in fields:
-            return Order.model_validate(celery_json.loads(fields["order"]))
+            return Order.load(fields["order"])
         return Order.from_message(fields["task"], (fields["unit"], fields["priority"]), fields["message"])
 
     @property
@@ -97,7 +96,7 @@ class Record:
 
 def new_record(order: Order, unit: str) -> tuple[str | int, ...]:
     """What the scripts' `begin_job` takes after the id. `unit` is the one whose queues the job waits in."""
-    return FORMAT, order.task, unit, order.priority, "order", celery_json.dumps(dict(order))
+    return FORMAT, order.task, unit, order.priority, "order", order.dump()
 
 
 def _metadata(order: Order) -> Any:

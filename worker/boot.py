@@ -82,9 +82,12 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         ArbiterOrder.picks = self._gate.queues
         Panel.data["revoke"] = self._revoke
 
-    def _revoke(self, state: Any, task_id: Any, **options: Any) -> Any:
-        """Celery's own command reaches only the parent, which never sees a rider."""
-        self._heartbeat.note_revoked(map(str, maybe_list(task_id) or []), int(REVOKE_EXPIRES))
+    def _revoke(self, state: Any, task_id: Any, terminate: bool = False, **options: Any) -> Any:
+        """Celery's own command knows of no riders, and would signal the child for a job that has long ended."""
+        job_ids = list(map(str, maybe_list(task_id) or []))
+        self._heartbeat.note_revoked(job_ids, int(REVOKE_EXPIRES))
+        if terminate:
+            self._heartbeat.terminate(job_ids)
         return revoke(state, task_id, **options)
 
     def create(self, worker: Any) -> Heartbeat:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from speechfleet.contract.errors import FleetError
+from speechfleet.contract.errors import FleetError, JobCancelled
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import REQUESTS, TranscribeRequest
 from speechfleet.contract.results import Result
@@ -24,6 +24,7 @@ from speechfleet.store.connection import Redis
 from speechfleet.store.directory import read_directory
 from speechfleet.store.leases import Claim, Lease, Leases, Taking
 from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.records import Records
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.inputs import open_input
 from speechfleet.worker.intake import Intake
@@ -119,9 +120,12 @@ class Hand:
 
     def begin(self, unit: Unit[Any, Any, Any], load_seconds: float) -> list[Work]:
         """The jobs to run, now that their unit is borrowed."""
+        for work, held in list(self.jobs.items()) if load_seconds else ():
+            work.spent.load += load_seconds
+            if Records(self._post.redis).state(held.claim.lease.job_id) in ENDED:
+                self.end(work, JobCancelled("cancelled", "It was cancelled while its unit loaded."))
         self._unit = unit
         for work, held in self.jobs.items():
-            work.spent.load += load_seconds
             self._restore(work, unit)
             if limit := unit.time_limit:
                 timed = {"deadline": time.monotonic() + limit, "time_limit": limit}
@@ -216,7 +220,7 @@ class Hand:
         """A bad request or bad audio is refused here, before a model is loaded or downloaded for it."""
         order, settings = held.claim.record.order, self._post.settings
         if order.garbled:
-            raise FleetError("invalid_request", "The message's body is not a Celery task's, in JSON.")
+            raise FleetError("invalid_request", "The message's arguments are not plain JSON.")
         request = REQUESTS[order.task].parse(order.fields, order.previous)
         if not find_unit(order.unit, [self._name]) or self._name not in settings.units:
             hint = suggest(order.unit, settings.units)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 
 import psutil
@@ -65,6 +65,16 @@ class Heartbeat:
     def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
         self._try(lambda: Records(self._redis).note_revoked(job_ids, seconds))
 
+    def terminate(self, job_ids: Collection[str]) -> None:
+        """Cancel those that the child is running. Only the child's end stops a call with a time limit."""
+
+        def terminate() -> None:
+            for lease in self._leases.held_by(self._worker.id):
+                if lease.job_id in job_ids and Records(self._redis).cancel(lease.job_id) and lease.deadline:
+                    self._kill(lease)
+
+        self._try(terminate)
+
     def recover_child(self, pid: int | None) -> None:
         """Send a dead child's jobs again now, without waiting for the next beat."""
 
@@ -106,6 +116,9 @@ class Heartbeat:
         """Celery's own time limit would publish a second outcome. The next child publishes this one."""
         message = f"The job ran past its unit's time_limit_seconds of {lease.time_limit:g}."
         self._leases.commit(lease, JobError(code="timeout", message=message))
+        self._kill(lease)
+
+    def _kill(self, lease: Lease) -> None:
         if lease.pid != os.getpid():
             with suppress(ProcessLookupError):
                 os.kill(lease.pid, signal.SIGKILL)

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from speechfleet.contract.names import fold
-from speechfleet.contract.requests import Priority
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler import arbiter
 from speechfleet.scheduler.arbiter import Pick, Snapshot
@@ -28,7 +27,7 @@ class Intake:
         self.rota = Rota()
         self.reason: str | None = None
         self._unit = ""
-        self._priority: Priority = "normal"
+        self._rank = arbiter.NORMAL
         self._warm: Collection[str] = ()
         self._began = self._riding_until = self._looked_at = -math.inf
         self._look = Look({}, 0, "", False, False)
@@ -38,7 +37,7 @@ class Intake:
     def begin(self, unit: str, rank: int, warm: Collection[str], waited: float) -> bool:
         """False if the job needs a load, and a peer will get to it sooner. The parent chose by an older board."""
         self._unit, self._warm = fold(unit), [fold(each) for each in warm]
-        self._priority = PRIORITIES[rank]
+        self._rank = rank
         cold = self._unit not in self._warm
         self._look = self._board.look(about_to_load=self._unit if cold else "")
         self._began = self._looked_at = time.monotonic()
@@ -47,8 +46,7 @@ class Intake:
             self.reason = f"{unit}: left to a warm peer"
             return False
         if cold:
-            expected = view.of(self._unit).load
-            self._board.begin_load(self._unit, self._priority, min(expected, self._max_wait or expected))
+            self._board.begin_load(self._unit, arbiter.load_allowance(view, self._unit))
         self._ranked, self._ranked_from = arbiter.rank_queues(view), None
         self.took(rank)
         return True
@@ -59,8 +57,8 @@ class Intake:
         self._warm, self._riding_until = [fold(each) for each in warm], now + arbiter.RIDING_SECONDS
         if not was_cold:
             return 0
-        self._board.end_load(self._unit, self._priority, now - self._began)
-        self.rota = replace(self.rota, turn=Turn(self._unit, self._began, now))
+        self._board.end_load(self._unit, PRIORITIES[self._rank], now - self._began)
+        self.rota = replace(self.rota, turn=Turn(self._unit, self._rank, self._began, now))
         return now - self._began
 
     def riders_from(self, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:

@@ -123,7 +123,7 @@ class _Run:
         def pieces() -> Generator[Any, None, None]:
             yield from self._unit.prepare(work.request, work.source)
 
-        work.suspect = False
+        work.suspect, work.debt_seconds = False, 0
         return _Job(work, pieces(), len(work.values))
 
     def _await_step(self, on_device: bool) -> Callable[[], None] | None:
@@ -235,6 +235,7 @@ class _Run:
                 job.pieces = None
             elif job.skip:
                 job.skip -= 1
+                job.work.debt_seconds += now - started
             elif not job.error:
                 job.ready_since = job.ready_since if job.ready else now
                 job.ready += found
@@ -255,6 +256,7 @@ class _Run:
         left = iter(outputs)
         for job in sharing:
             job.work.spent.decode += seconds
+            job.work.debt_seconds -= seconds
             job.work.device_seconds += seconds * len(job.batch) / len(pieces)
             self._record(job, [next(left) for _ in job.batch])
         with self._changed:
@@ -262,7 +264,8 @@ class _Run:
                 job.batch = []
             unfinished = [job.work for job in self._jobs if not job.is_done]
             self._decoding, self._may_take = False, True
-        if unfinished and weight and self._desk.wants_device(unfinished):
+        paid = all(work.debt_seconds <= 0 for work in unfinished)
+        if unfinished and weight and paid and self._desk.wants_device(unfinished):
             self._wind_up()
 
     def _record(self, job: _Job, outputs: list[Output[Any]]) -> None:

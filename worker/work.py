@@ -21,6 +21,9 @@ class Work:
     spent: Timings = field(default_factory=Timings)
     #: Its own share of its batches' time.
     device_seconds: float = 0
+    #: What going on from `values` cost, less the time decoded since. Until that is paid, it makes way for nothing,
+    #: or a long recording would spend ever more of its time on being read again.
+    debt_seconds: float = 0
     #: It was on the device when that failed or ran out of memory.
     suspect: bool = False
 

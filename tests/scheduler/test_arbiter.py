@@ -77,16 +77,18 @@ def test_zero_max_wait_never_calls_a_unit_overdue():
 @pytest.mark.parametrize(
     ("now", "rival", "unit"),
     [
-        (1099, jobs(waited=500), "a"),
-        (1101, jobs(waited=500), "b"),
-        (1099, jobs(rank=HIGH, waited=500), "a"),
-        (1039, jobs(waited=35), "a"),
-        (1041, jobs(waited=35), "b"),
-        (1021, jobs(rank=HIGH, waited=1), "b"),
+        (1099, jobs(99, waited=500), "a"),
+        (1101, jobs(99, waited=500), "b"),
+        (1041, jobs(1, waited=500), "b"),
+        (1099, jobs(99, HIGH, waited=500), "a"),
+        (1021, jobs(1, HIGH, waited=500), "b"),
+        (1039, jobs(99, waited=35), "a"),
+        (1041, jobs(99, waited=35), "b"),
+        (1021, jobs(99, HIGH, waited=1), "b"),
     ],
 )
 def test_load_buys_a_turn(now, rival, unit):
-    rota = Rota(turn=Turn("a", began=1000, loaded=1020))
+    rota = Rota(turn=Turn("a", NORMAL, began=1000, loaded=1020))
     assert choice(view(rota=rota, now=now, a=jobs(50), b=rival))[0] == unit
 
 
@@ -106,6 +108,17 @@ def test_load_buys_a_turn(now, rival, unit):
 )
 def test_idle_worker_loads_only_if_no_peer_will_be_sooner(rival, takes):
     assert (choice(view(b=rival)) is not None) == takes
+
+
+def test_turn_that_urgent_jobs_bought_does_not_pass_to_bulk_work():
+    rota = Rota(turn=Turn("a", HIGH, began=980, loaded=1000))
+    assert choice(view(rota=rota, a=jobs(99, LOW), b=jobs(99, HIGH, waited=25)))[0] == "b"
+
+
+def test_first_load_that_is_slow_is_not_doubled_for_one_job():
+    fleet = Arbitrated(2, 1, {"a": 5}, 30)
+    fleet.run([Job("a", NORMAL, 0, 0.01), Job("a", NORMAL, 0.1, 0.01)], until=99)
+    assert fleet.counts["loads"] == 1
 
 
 def test_busy_worker_moves_to_a_far_deeper_backlog_unless_it_is_the_last_holder():
@@ -151,6 +164,12 @@ def test_run_takes_riders_until_another_unit_is_due(rival, in_hand, rides, makes
     ranked = rank_queues(snapshot)
     assert [pick.rank for pick in riders_from(ranked, snapshot, in_hand)] == rides
     assert (makes_way_for(ranked, snapshot, in_hand) is not None) == makes_way
+
+
+@pytest.mark.parametrize(("waited", "makes_way"), [(29, False), (30, True)])
+def test_long_job_also_makes_way_for_a_warm_unit_that_is_overdue(waited, makes_way):
+    snapshot = view(warm="ab", running="a", b=jobs(waited=waited))
+    assert (makes_way_for(rank_queues(snapshot), snapshot, [NORMAL]) is not None) == makes_way
 
 
 JOBS = st.lists(
@@ -203,4 +222,5 @@ def test_deep_backlogs_spend_at_most_a_fifth_of_the_time_on_loads(load, max_wait
     loads = dict.fromkeys("abcd"[:units], load)
     fleet = Arbitrated(1, 1, loads, max_wait)
     fleet.run([Job(unit, NORMAL, -2, 0.5) for _ in range(100) for unit in loads], until=9999)
-    assert (fleet.counts["loads"] - units) * load <= fleet.now / 5
+    # A backlog's last few jobs are no deep backlog, and get their turn sooner.
+    assert (fleet.counts["loads"] - 2 * units) * load <= fleet.now / 5

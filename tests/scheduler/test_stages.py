@@ -26,7 +26,7 @@ def test_zero_turns_a_limit_off():
     assert next_step(Pending(True, 99, 99, 99), off)[0] == "decode"
 
 
-@pytest.mark.parametrize(("seconds", "size"), [(0.4, 16), (8, 4), (400, 1)])
+@pytest.mark.parametrize(("seconds", "size"), [(0.4, 16), (6, 4), (400, 1)])
 def test_batch_holds_seconds_of_work(seconds, size):
     assert BatchSize().size(16) == 4
     assert BatchSize().after_batch(4, seconds, 16).size(16) == size

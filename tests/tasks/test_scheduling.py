@@ -210,6 +210,46 @@ def test_rider_that_kills_the_child_costs_its_neighbours_nothing(make):
     until(lambda: all(site.redis.exists(f"celery-task-meta-{job.id}") for job in jobs))
 
 
+def test_terminating_ends_the_rider_that_is_named_and_no_other(make):
+    site = make()
+    lead, rider = site.fleet.call("a"), noting(site, "a", "rider", until="go")
+    site.worker()
+    until(lambda: site.lines("ran"))
+    for job, state in ((lead, "running"), (rider, "cancelled")):
+        assert site.fleet._app.control.revoke(job.id, terminate=True, reply=True, limit=1, timeout=10)
+        assert rider.state == state
+    assert site.fleet.call("a", 1).result(30).value == 1
+    assert (lead.state, site.lines("ran")) == ("succeeded", ["rider"])
+
+
+def test_job_that_is_cancelled_during_its_load_never_runs(make):
+    site = make()
+    site.worker(env={"SPEECHFLEET_UNITS__A__OPTIONS__UNTIL": "go"})
+    job = noting(site, "a", "ran")
+    until(lambda: loads(site))
+    job.cancel()
+    finish(site, [site.fleet.call("a")])
+    assert site.lines("ran") == []
+
+
+def test_unit_that_cannot_load_fails_all_its_jobs_in_one_turn(make):
+    site = make(max_wait=1)
+    site.worker(env={"SPEECHFLEET_UNITS__B__OPTIONS__FAILS": "bad weights"})
+    backlog = [site.fleet.call("a", {"sleep": 0.05}) for _ in range(400)]
+    backlog[0].result(30)
+    doomed = [site.fleet.call("b") for _ in range(5)]
+    until(lambda: doomed[-1].state == "failed")
+    assert loads(site).count("b") == 1
+
+
+def test_payload_with_the_keys_of_celerys_json_stays_as_it_is(make):
+    site = make()
+    payloads = [{"__type__": kind, "__value__": "1"} for kind in ("decimal", "nothing")]
+    jobs = [site.fleet.call("a", each, link={"task": "mine", "args": [each]}) for each in payloads]
+    site.worker()
+    assert [job.result(30).value for job in jobs] == payloads
+
+
 def test_worker_that_shuts_down_takes_no_more_riders(make):
     site = make()
     worker = site.worker()

@@ -157,12 +157,29 @@ def test_piece_that_never_fits_is_raised_and_marks_only_its_job():
     assert works[0].values == ["A"]
 
 
-def test_job_that_makes_way_goes_on_where_it_stopped():
-    class Yielding(Table):
-        def wants_device(self, unfinished):
-            return True
+class Yielding(Table):
+    def wants_device(self, unfinished):
+        return True
 
-    unit, work = Shouter(), job("abcdefghij")
+
+def test_job_that_was_dear_to_read_again_does_not_make_way_at_once():
+    class SlowToRead(Shouter):
+        def prepare(self, request, source):
+            time.sleep(0.2)
+            yield from request.payload
+
+    work = job("abcdefghij")
+    work.values = ["A"]
+    assert run(SlowToRead(), work, table=Yielding())[work].value == "ABCDEFGHIJ"
+
+
+def test_job_that_makes_way_goes_on_where_it_stopped():
+    class SlowToDecode(Shouter):
+        def decode(self, pieces):
+            time.sleep(0.05)
+            return super().decode(pieces)
+
+    unit, work = SlowToDecode(), job("abcdefghij")
     assert [run(unit, work, table=Yielding()) for _ in range(2)] == [{}, {}]
     assert run(unit, work, table=Yielding())[work].value == "ABCDEFGHIJ"
     assert (unit.batches, unit.open) == (["abcd", "efgh", "ij"], 0)

@@ -1,8 +1,11 @@
 """Whisper on the CPU, in int8 on ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnxruntime
@@ -16,10 +19,14 @@ from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
 from speechfleet.worker.units.whisper.search import Search, log_sum_exp
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 1
 _BATCH_BYTES = 2**30
-_MAX_BATCH = 8
+_MAX_BATCH = 16
+_LEAST_TO_SPLIT, _SHORT_SHARE = 4, 0.6
 
 #: Half a second of the silence after a window is kept whole, and the rest is sampled.
 _KEPT_PADDING = 25
@@ -65,20 +72,22 @@ class OnnxEngine:
         self._encoder = _session(folder / "encoder.onnx", threads)
         self._decoder = _session(folder / "decoder.onnx", threads)
         self._vocabulary = vocabulary
+        self._threads = threads
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * 4
         self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
 
     def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
-        # One at a time: a window's rows already fill the cores, and none is padded to its neighbour's length.
-        windows = []
-        for spectrogram in spectrograms:
+        # Each on its own, so that none is padded to its neighbour's length.
+        def encode_one(spectrogram: Spectrogram) -> Heard:
             positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
             features = spectrogram.padded(len(positions))[None]
-            arrays = self._encoder.run(None, {"features": features, "positions": positions, "bias": bias})
-            windows.append(Heard(arrays, bias))
-        return windows
+            return Heard(
+                self._encoder.run(None, {"features": features, "positions": positions, "bias": bias}), bias
+            )
+
+        return self._in_lanes(encode_one, spectrograms)
 
     def languages(self, window: Heard, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
         batch = _Batch(self._decoder, [window])
@@ -92,6 +101,30 @@ class OnnxEngine:
         ]
 
     def generate(
+        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Attempt]:
+        """Short windows go apart from long ones: every token reads all of the padding to its batch's longest."""
+        by_length = sorted(range(len(windows)), key=lambda index: len(windows[index].bias))
+        # The short ones are the cheaper, so they are the more.
+        cut = round(len(windows) * _SHORT_SHARE) if len(windows) >= _LEAST_TO_SPLIT else 0
+        groups = [group for group in (by_length[:cut], by_length[cut:]) if group]
+
+        def generate_group(group: list[int]) -> list[Attempt]:
+            return self._search(
+                [windows[each] for each in group], [prompts[each] for each in group], temperature
+            )
+
+        attempts = dict(zip(by_length, chain(*self._in_lanes(generate_group, groups)), strict=True))
+        return [attempts[index] for index in range(len(windows))]
+
+    def _in_lanes(self, step: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Two runs at once keep the cores busy through each other's small operators and Python."""
+        if len(items) < 2 or self._threads < 2:
+            return list(map(step, items))
+        with ThreadPoolExecutor(2) as lanes:
+            return list(lanes.map(step, items))
+
+    def _search(
         self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         vocabulary = self._vocabulary
@@ -168,8 +201,8 @@ def _session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    # Each session has its own threads. They must not spin while the other's work.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Idle threads must not spin while the other session, the other lane or the next job's preparing needs a core.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Shapes change with every window and every token, so a remembered memory plan is never used again.
     options.enable_mem_pattern = False
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
