@@ -52,7 +52,13 @@ def cold_job() -> None:
             backlog = [site.send("a", 0.1, awaited=False) for _ in range(300)]
             site.started(backlog[10].id)
             sent = time.time()
-            return f"{site.started(site.send('b', awaited=False).id) - sent:.2f} s"
+            cold = site.send("b", awaited=False).id
+            shown = f"{site.started(cold) - sent:.2f} s"
+            return (
+                shown
+                if plain
+                else f"{shown}, with a load of {site.fleet.job(cold).info().timings.load:.2f} s"
+            )
 
     row("A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True))
 

@@ -134,9 +134,8 @@ def makes_way_for(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[in
         return None
     if first.rank == HIGH:
         return None if view.of(first.unit).idle_holders >= first.waiting else first
-    return (
-        first if first.unit != view.running and _is_overdue(view, view.of(first.unit), first.rank) else None
-    )
+    is_due = first.unit != view.running and _is_overdue(view, view.of(first.unit), first.rank)
+    return first if is_due else None
 
 
 def after_taking(rota: Rota, rank: int, ranked: Sequence[Pick]) -> Rota:

@@ -1,5 +1,6 @@
 """Hooking the fleet into a Celery worker: its parent's boot steps, and its child's start."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -165,6 +166,8 @@ def start_child(app: FleetApp) -> None:
         # Python lets no daemon have children, and a user's function may want a pool of its own.
         vars(multiprocessing.current_process())["_config"]["daemon"] = False
         executor(app)
+        # Each load and eviction collects garbage, and none of what exists by now will ever be any.
+        gc.freeze()
 
 
 def end_child(app: FleetApp, exit_status: int | None) -> None:

@@ -1,7 +1,6 @@
 """The jobs that a child holds during one run: taking them, ending them, and handing back the rest."""
 
 import json
-import logging
 import os
 import threading
 import time
@@ -11,9 +10,8 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from speechfleet.contract.errors import FleetError, JobCancelled
-from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import REQUESTS, TranscribeRequest
+from speechfleet.contract.errors import JobCancelled
+from speechfleet.contract.names import find_unit
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import ENDED, Stages
@@ -25,15 +23,11 @@ from speechfleet.store.directory import read_directory
 from speechfleet.store.leases import Claim, Lease, Leases, Taking
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
-from speechfleet.worker.failures import needing_extra
-from speechfleet.worker.inputs import open_input
 from speechfleet.worker.intake import Intake
+from speechfleet.worker.opening import open_work
 from speechfleet.worker.outcomes import Outcomes
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.work import Work
-
-logger = logging.getLogger(__name__)
 
 _DECODING_ONE = Stages(decoding=1, reason=DECODE_FIRST)
 
@@ -105,7 +99,7 @@ class Hand:
         self._takes_riders &= record.tries == 1
         held, started = Held(claim, ExitStack(), owed, record.saved), time.monotonic()
         try:
-            work = self._open(held)
+            work = open_work(order, self._name, self._post.settings, held.files)
         except Exception as error:
             held.files.close()
             self._post.outcomes.end(claim, error)
@@ -177,9 +171,8 @@ class Hand:
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         with self._lock:
             jobs = [held for work in unfinished if (held := self.jobs.get(work))]
-            return not any(held.owed for held in jobs) and self._intake.makes_way(
-                [held.rank for held in jobs]
-            )
+            ranks = [held.rank for held in jobs]
+            return not any(held.owed for held in jobs) and self._intake.makes_way(ranks)
 
     def show(self, stages: Stages) -> None:
         with self._lock:
@@ -215,28 +208,6 @@ class Hand:
 
     def _other_unit(self, named: str) -> str | None:
         return find_unit(named, read_directory(self._post.redis, self._post.settings).units)
-
-    def _open(self, held: Held) -> Work:
-        """A bad request or bad audio is refused here, before a model is loaded or downloaded for it."""
-        order, settings = held.claim.record.order, self._post.settings
-        if order.garbled:
-            raise FleetError("invalid_request", "The message's arguments are not plain JSON.")
-        request = REQUESTS[order.task].parse(order.fields, order.previous)
-        if not find_unit(order.unit, [self._name]) or self._name not in settings.units:
-            hint = suggest(order.unit, settings.units)
-            raise FleetError("unknown_unit", f"There is no unit {order.unit!r}{hint}")
-        request.check_kind(self._name, settings.units[self._name].kind)
-        return Work(
-            request, self._source(held, request.audio) if isinstance(request, TranscribeRequest) else None
-        )
-
-    def _source(self, held: Held, audio: str) -> Source:
-        with needing_extra():
-            from speechfleet.worker.audio.container import measure
-
-        settings = self._post.settings
-        source = held.files.enter_context(open_input(audio, [*settings.input_roots, settings.storage]))
-        return replace(source, seconds=measure(source))
 
     def _restore(self, work: Work, unit: Unit[Any, Any, Any]) -> None:
         if not work.values and (saved := self.jobs[work].saved):

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
+from rig.units import Table, run
+from speechfleet.contract import CallResult
+from speechfleet.contract.requests import CallRequest
 from speechfleet.worker.residency import CudaProbe, Limits, NoRoom, ResidencyManager, UnitSpec
+from speechfleet.worker.units.base import Output, Unit
+from speechfleet.worker.work import Work
 
 pytestmark = pytest.mark.cuda
 GIB = 2**30
@@ -46,3 +51,23 @@ def test_real_out_of_memory_evicts_idle_units_and_leaks_nothing(probe):
     with pytest.raises(NoRoom):
         manager.call("huge", len)
     assert probe.memory().free == pytest.approx(before.free, abs=0.02 * GIB)
+
+
+def test_batch_finds_its_size_after_real_out_of_memory(probe):
+    class Greedy(Unit):
+        batch_size, piece_bytes = 16, probe.memory().free // 6
+
+        def prepare(self, request, source):
+            yield from range(20)
+
+        def decode(self, pieces):
+            weights(len(pieces) * self.piece_bytes).load()
+            return [Output(piece, 0) for piece in pieces]
+
+        def finalize(self, request, values):
+            return CallResult(value=values)
+
+    table = Table()
+    ended = run(Greedy(), *(Work(CallRequest(), None) for _ in range(2)), table=table)
+    assert [each.value for each in ended.values()] == [list(range(20))] * 2
+    assert table.batch_size.ceiling == 4

@@ -17,7 +17,8 @@ from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_FASTEST_FIRST = ("int8_float16", "float16", "int8_float32", "float32")
+#: On an H200, float16 beat int8_float16 for the small and turbo shapes at every batch size from 1 to 32.
+_FASTEST_FIRST = ("float16", "int8_float16", "int8_float32", "float32")
 #: CTranslate2 can only cut the padding off. Whisper copes with 2 s of it, in a window of at least 10 s.
 _KEPT_PADDING = 100
 _MIN_POSITIONS = 500
