@@ -38,18 +38,20 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
         look = board.look()
         drawn = {unit: asdict(demand) for unit, demand in look.units.items() if unit != "u0"}
         site.redis.delete(keys.WORKERS)
+        unused = Cost(*(each / 10 for each in _cost(site, lambda: time.sleep(10))))
         site.worker(plain=False)
         site.fleet.call("u0", 0).result()
         site.redis.set(keys.BOARD, json.dumps({"workers": workers, "units": drawn}))
         idle = Cost(*(each / 30 for each in _cost(site, lambda: time.sleep(30))))
+        worker = Cost(idle.commands, idle.seconds - unused.seconds)
 
         def per_job(work: Callable[[], object]) -> Cost:
             return Cost(*(each / 200 for each in _cost(site, work, less=idle)))
 
         # Each lasts long enough to get its own look at the board, and to be published on its own.
-        lead = per_job(lambda: [(site.fleet.call("u0", 0.04).result(), time.sleep(0.01)) for _ in range(200)])
-        rider = per_job(lambda: [job.result() for job in [site.fleet.call("u0", 0.04) for _ in range(200)]])
-    return {"leads": lead, "riders": rider, "drawings": drawing, "worker-seconds": idle}
+        lead = per_job(lambda: [(site.fleet.call("u0", 0.06).result(), time.sleep(0.01)) for _ in range(200)])
+        rider = per_job(lambda: [job.result() for job in [site.fleet.call("u0", 0.06) for _ in range(200)]])
+    return {"leads": lead, "riders": rider, "drawings": drawing, "worker-seconds": worker}
 
 
 def _invent_workers(site: Stand, workers: int, units: list[str]) -> None:

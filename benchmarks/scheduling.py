@@ -10,7 +10,7 @@ import time
 
 from stand import UNITS, Stand, stand
 
-ROUNDS = 3
+ROUNDS = 5
 #: Celery's default, and one that spares it most round trips.
 PREFETCHES = (4, 64)
 
@@ -67,24 +67,24 @@ def no_ops() -> None:
     def rate(*, plain: bool, prefetch: int = 4, client: bool = False) -> float:
         with stand() as site:
             ids = [
-                (site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(4000)
+                (site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(3000)
             ]
             site.worker(plain=plain, prefetch=prefetch)
             last = site.started(ids[-1])
             return (len(ids) - 1) / (last - site.started(ids[0]))
 
     rounds = [
-        (
+        [
             rate(plain=False),
             rate(plain=False, client=True),
-            max(rate(plain=True, prefetch=each) for each in PREFETCHES),
-        )
+            *(rate(plain=True, prefetch=each) for each in PREFETCHES),
+        ]
         for _ in range(ROUNDS)
     ]
-    theirs = statistics.median(each[-1] for each in rounds)
+    theirs, best = max((statistics.median(each[index] for each in rounds), index) for index in (2, 3))
     for index, source in enumerate(("a bare producer", "the client")):
         ours = statistics.median(each[index] for each in rounds)
-        ratio = statistics.median(each[index] / each[-1] for each in rounds)
+        ratio = statistics.median(each[index] / each[best] for each in rounds)
         row(f"No-op jobs a second, on a backlog from {source}", f"{ours:.0f}", f"{theirs:.0f}", ratio)
 
 

@@ -42,7 +42,9 @@ class Stand:
         self._spawn(
             "redis", find_redis_server(cache), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
         )
-        self.redis = stack.enter_context(redis.Redis.from_url(self.url, decode_responses=True))
+        self.redis = stack.enter_context(
+            redis.Redis.from_url(self.url, decode_responses=True, socket_timeout=None)
+        )
         until(lambda: "Ready to accept" in self._log("redis"))
         tables = "".join(f'[units.{unit}]\nkind = "function"\nloader = "sleeper:load"\n' for unit in units)
         (config := self.folder / "speechfleet.toml").write_text(

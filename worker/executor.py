@@ -46,7 +46,8 @@ class Executor:
         self._worker = worker
         # Work that is done is worth waiting out any outage for.
         self._redis = redis = connect(redis_url(app.settings), FOR_EVER)
-        self._leases = Leases(redis, worker.name)
+        # On a connection of its own, which spares every job a visit to the pool.
+        self._leases = Leases(redis.client(), worker.name)
         self._intake = Intake(app.settings, worker, Board(redis, worker.id))
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases)
         self._post = Post(app.settings, worker, redis, self._leases, self._intake, self._outcomes)

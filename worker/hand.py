@@ -176,7 +176,7 @@ class Hand:
 
     def show(self, stages: Stages) -> None:
         with self._lock:
-            if stages != self._shown:
+            if vars(stages) != vars(self._shown):
                 self._shown = stages
                 Presence(self._post.redis).show_stages(self._post.worker.id, stages)
 

@@ -18,7 +18,7 @@ from speechfleet.worker.publisher import Ending, Publisher
 logger = logging.getLogger(__name__)
 
 #: News goes out at once, unless some went out less than this long ago.
-_GATHER_SECONDS = 0.03
+_GATHER_SECONDS = 0.05
 
 
 class Outcomes:

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from speechfleet.contract.errors import JobCancelled
@@ -81,6 +81,11 @@ def run(unit: Unit[Any, Any, Any], works: Sequence[Work], desk: Desk, settings: 
 @cache
 def _helper_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "stages")
+
+
+@lru_cache(maxsize=256)
+def _stages_of(reason: str | None, *stages: str) -> Stages:
+    return Stages(reason=reason, **Counter(stages))
 
 
 class _Run:
@@ -207,8 +212,7 @@ class _Run:
         return sharing
 
     def _stages(self) -> Stages:
-        counts = Counter(job.stage for job in self._jobs)
-        return Stages(reason=self._reason, **counts)
+        return _stages_of(self._reason, *[job.stage for job in self._jobs])
 
     def _take(self, *, ahead: bool) -> None:
         work = self._desk.take(ahead=ahead)
