@@ -8,8 +8,9 @@ TORCH := torch==2.13.0
 GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
+SEED ?= 1
 
-.PHONY: demo test lint bench bench-transcription bench-residency bench-scheduling bench-simulation clean
+.PHONY: demo test chaos lint bench bench-transcription bench-residency bench-scheduling bench-simulation clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/make_sample.py build/sample.wav
@@ -17,6 +18,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.dev
 	$(BIN)/python -P -m pytest $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -P -m pytest tests/test_chaos.py -s --chaos-jobs=2000 --chaos-seed=$(SEED)
 
 lint: $(VENV)/.dev build/src
 	$(BIN)/ruff check .
@@ -57,7 +61,7 @@ $(VENV)/.installed: $(VENV)/.torch pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(PIP) --editable '.[worker,flower,dev]'
+	$(PIP) --editable '.[worker,flower,s3,dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.installed

@@ -1,14 +1,71 @@
 """`jobs`."""
 
 import json
+from collections.abc import Callable, Sequence
 from datetime import datetime
+from typing import Any
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit
+from speechfleet.cli.terminal import emit, exit_status, say
 from speechfleet.cli.transcribing import tell_warnings
-from speechfleet.client import render
+from speechfleet.client import Job, render
+from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.results import Transcript
 from speechfleet.contract.status import ENDED, JobInfo
+
+
+def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> None:
+    with Session("records") as session:
+        found = session.jobs(state=state, unit=unit, limit=limit)
+    if as_json:
+        emit(f"[{','.join(job.model_dump_json(exclude={'result'}) for job in found)}]\n")
+    elif found:
+        rows = [("ID", "UNIT", "STATE", "PROGRESS", "CREATED", "ERROR")] + [
+            (
+                job.id,
+                job.unit,
+                job.state,
+                f"{job.progress:.0%}",
+                _clock(job.created),
+                job.error.code if job.error else "",
+            )
+            for job in found
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        emit("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+    else:
+        say("No jobs.")
+    if len(found) == limit:
+        say(f"These are the newest {limit:,}. For more, raise --limit or filter by --state or --unit.")
+
+
+def change_jobs(job_ids: Sequence[str], change: Callable[[Job[Any]], None]) -> int:
+    """Gives the exit status. One wrong id doesn't stop the others."""
+    status = 0
+    with Session("records") as session:
+        for job_id in dict.fromkeys(map(str.strip, job_ids)):
+            try:
+                change(session.job(job_id))
+            except FleetUnreachable:
+                raise
+            except FleetError as error:
+                say(f"Error: {error}")
+                status = max(status, exit_status(error))
+    return status
+
+
+def cancel(job: Job[Any]) -> None:
+    say(f"Cancelled {job.id}." if job.cancel() else f"Job {job.id} had ended already: it is {job.state}.")
+
+
+def retry(job: Job[Any]) -> None:
+    job.retry()
+    emit(f"{job.id}\n")
+
+
+def delete(job: Job[Any]) -> None:
+    job.delete()
+    say(f"Deleted {job.id}.")
 
 
 def show_job(job_id: str, *, as_json: bool) -> None:
@@ -33,6 +90,10 @@ def wait_for_job(job_id: str, timeout: float | None, *, as_json: bool) -> None:
             )
 
 
+def _clock(time: float | None) -> str:
+    return datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else ""
+
+
 def _describe(info: JobInfo) -> str:
     rows: dict[str, object] = {"id": info.id, "task": info.task, "unit": info.unit, "priority": info.priority}
     rows |= {
@@ -42,7 +103,7 @@ def _describe(info: JobInfo) -> str:
         "worker": info.worker,
     }
     for name, time in (("created", info.created), ("started", info.started), ("ended", info.ended)):
-        rows[name] = time and datetime.fromtimestamp(time).isoformat(" ", "seconds")
+        rows[name] = _clock(time)
     rows["timings"] = ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings)
     rows["metadata"] = info.metadata and json.dumps(info.metadata, ensure_ascii=False)
     rows["error"] = info.error and f"{info.error.code}: {info.error.message}"
@@ -50,6 +111,8 @@ def _describe(info: JobInfo) -> str:
         rows["model"] = result["model"]
         rows["warnings"] = " ".join(warning["message"] for warning in result["warnings"])
         rows["result"] = (
-            result["text"] if "text" in result else json.dumps(result["value"], ensure_ascii=False)
+            result["text"]
+            if "text" in result
+            else json.dumps(result.get("value", result), ensure_ascii=False)
         )
     return "".join(f"{name:<9} {value}\n" for name, value in rows.items() if value)

@@ -18,7 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-jobs = typer.Typer(help="Look at jobs.", no_args_is_help=True, rich_markup_mode=None)
+jobs = typer.Typer(
+    help="Look at jobs, and cancel, retry or delete them.", no_args_is_help=True, rich_markup_mode=None
+)
 app.add_typer(jobs, name="jobs")
 
 
@@ -34,6 +36,14 @@ class Priority(StrEnum):
     high = "high"
     normal = "normal"
     low = "low"
+
+
+class State(StrEnum):
+    queued = "queued"
+    running = "running"
+    succeeded = "succeeded"
+    failed = "failed"
+    cancelled = "cancelled"
 
 
 def _use_config(path: Path | None) -> None:
@@ -60,6 +70,7 @@ Urgency = Annotated[
 ]
 Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
 JobId = Annotated[str, Argument(metavar="ID")]
+JobIds = Annotated[list[str], Argument(metavar="ID...")]
 
 
 @app.callback()
@@ -129,6 +140,20 @@ def render(
     transcribing.render_file(transcript, format.value)
 
 
+@jobs.command("list")
+def list_jobs(
+    state: Annotated[State | None, Option(case_sensitive=False, help="Only jobs in this state.")] = None,
+    unit: Annotated[str | None, Option(help="Only this unit's.")] = None,
+    limit: Annotated[int, Option(metavar="N", help="The most to list.")] = 1000,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """List jobs, the newest first."""
+    from speechfleet.cli import inspecting
+
+    inspecting.list_jobs(state and state.value, unit, limit, as_json=as_json)
+
+
 @jobs.command()
 def show(job_id: JobId, as_json: AsJson = False, config: Config = None) -> None:
     """Show a job's state, and its result or error."""
@@ -150,6 +175,30 @@ def wait(
     from speechfleet.cli import inspecting
 
     inspecting.wait_for_job(job_id, timeout, as_json=as_json)
+
+
+@jobs.command()
+def cancel(job_ids: JobIds, config: Config = None) -> None:
+    """Cancel jobs that wait or run."""
+    from speechfleet.cli import inspecting
+
+    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.cancel))
+
+
+@jobs.command()
+def retry(job_ids: JobIds, config: Config = None) -> None:
+    """Queue failed or cancelled jobs again. They keep their ids and their finished parts."""
+    from speechfleet.cli import inspecting
+
+    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.retry))
+
+
+@jobs.command()
+def delete(job_ids: JobIds, config: Config = None) -> None:
+    """Erase jobs: their records, results and files."""
+    from speechfleet.cli import inspecting
+
+    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.delete))
 
 
 @app.command()

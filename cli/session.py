@@ -19,6 +19,7 @@ from speechfleet.contract.status import JobInfo
 _REFRESH_SECONDS = 0.25
 _PATIENCE_SECONDS = 10
 _LINE_SECONDS = 10
+_AWAY = "waiting for Redis to come back"
 
 
 class Session(Fleet):
@@ -74,11 +75,19 @@ class Session(Fleet):
             while True:
                 try:
                     result = job.result(min(_REFRESH_SECONDS, max(0, deadline - time.monotonic())))
-                except WaitTimeout:
-                    info, now = job.info(), time.monotonic()
+                except WaitTimeout as waited:
+                    outage = waited.__cause__
                 else:
                     self._unfinished.pop(job.id, None)
                     return result
+                try:
+                    info, now = job.info(), time.monotonic()
+                except FleetUnreachable:
+                    if time.monotonic() >= deadline:
+                        raise
+                    if outage and activity != _AWAY:
+                        say(f"{label}: {(activity := _AWAY)}")
+                    continue
                 if now >= deadline:
                     raise WaitTimeout(
                         "wait_timeout", f"Job {job.id} is still {info.state} after {timeout:g} s."
@@ -91,10 +100,12 @@ class Session(Fleet):
                     activity, told = doing, now
                 if not checked and info.state == "queued" and now > started + _PATIENCE_SECONDS:
                     checked = True
-                    if not any(find_unit(info.unit, worker.units) for worker in self.status().workers):
-                        say(
-                            f"No worker serves {info.unit} yet, so the job waits. Start one: speechfleet worker"
-                        )
+                    self._tell_if_unserved(info.unit)
+
+    def _tell_if_unserved(self, unit: str) -> None:
+        with suppress(FleetUnreachable):
+            if not any(find_unit(unit, worker.units) for worker in self.status().workers):
+                say(f"No worker serves {unit} yet, so the job waits. Start one: speechfleet worker")
 
 
 def _describe(info: JobInfo) -> tuple[str, float | None]:

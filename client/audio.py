@@ -9,7 +9,8 @@ from typing import IO
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
-from speechfleet.store.storage import filesystem
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.storage import open_remote, remote_size
 from speechfleet.store.transfer import is_http, local_path, open_http, reading, url_name
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
@@ -50,10 +51,9 @@ def _open(location: str) -> tuple[IO[bytes], str]:
     if is_http(location):
         return open_http(location), url_name(location)
     if "://" in location and not location.startswith("file://"):
-        files, remote = filesystem(location)
-        name = remote.rpartition("/")[2]
-        check_audio_bytes(files.size(remote) or 0, name)
-        return files.open(remote, "rb"), name
+        name = without_secrets(location).rpartition("/")[2]
+        check_audio_bytes(remote_size(location), name)
+        return open_remote(location), name
     path = Path(local_path(location))
     check_audio_bytes(path.stat().st_size, path.name)
     return path.open("rb"), path.name

@@ -35,7 +35,9 @@ def find_redis_server(data_dir: Path) -> str:
                 shutil.rmtree(prefix, ignore_errors=True)
                 # In a process of its own: the caller may be inside an event loop, and rattler's threads outlive it.
                 installer = subprocess.run(
-                    [sys.executable, "-P", "-m", __name__, str(prefix)], capture_output=True, text=True
+                    [sys.executable, "-P", "-m", __name__, str(prefix), "redis-server>=7"],
+                    capture_output=True,
+                    text=True,
                 )
                 if not done.exists():
                     reason = installer.stderr.strip().rpartition("\n")[2]
@@ -43,14 +45,14 @@ def find_redis_server(data_dir: Path) -> str:
     return str(prefix / "bin" / "redis-server")
 
 
-async def _install(prefix: Path) -> None:
+async def _install(prefix: Path, package: str) -> None:
     import rattler
 
     cache = prefix / "downloads"
     gateway = rattler.Gateway(cache_dir=cache)
     records = await rattler.solve(
         ["conda-forge"],
-        ["redis-server>=7"],
+        [package],
         gateway=gateway,
         virtual_packages=rattler.VirtualPackage.detect(),
     )
@@ -60,4 +62,4 @@ async def _install(prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_install(Path(sys.argv[1])))
+    asyncio.run(_install(Path(sys.argv[1]), sys.argv[2]))

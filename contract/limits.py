@@ -4,10 +4,14 @@ from speechfleet.contract.errors import FleetError
 
 MAX_AUDIO_BYTES = 5 * 10**9
 MAX_AUDIO_SECONDS = 24 * 3600
+#: About the most sound in one part. Workers of one job must agree on it, so it belongs to the records' format.
+PART_SECONDS = 60
 MAX_PAYLOAD_BYTES = 16 * 2**20
 MAX_METADATA_BYTES = 16 * 2**10
 MAX_PROMPT_CHARACTERS = 10_000
 MAX_KEYWORDS = 1_000
+MAX_KEY_CHARACTERS = 1_000
+MAX_LISTED_JOBS = 10_000
 MAX_HOLD_SECONDS = 365 * 86_400
 
 

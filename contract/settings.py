@@ -29,7 +29,7 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
 _KEYS_BY_KIND = {
     "whisper": ("model", "revision", "engine", "window_seconds", "short_windows"),
     "transformers": ("model", "revision", "window_seconds"),
-    "function": ("loader", "options", "time_limit_seconds"),
+    "function": ("loader", "options"),
 }
 
 
@@ -122,6 +122,8 @@ class UnitSettings(Section):
     min_warm: Count = 0
     idle_seconds: Duration | None = None
     when_full: Literal["wait", "cpu", "fail"] = "wait"
+    time_limit_seconds: Duration | None = None
+    load_limit_seconds: Duration = 3600
 
     model: str = ""
     revision: str | None = None
@@ -131,7 +133,6 @@ class UnitSettings(Section):
 
     loader: str = ""
     options: dict[str, Any] = Field(default={}, repr=False)
-    time_limit_seconds: Duration = 3600
 
     @field_validator("kind")
     @classmethod

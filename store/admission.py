@@ -43,6 +43,12 @@ class Line:
                 "The copy of the audio was deleted, because this producer stalled or lost Redis while it was "
                 "made. Send the job again.",
             )
+        if reply == "full":
+            raise FleetUnreachable(
+                "redis_full",
+                "Redis has used nine tenths of its maxmemory, and keeps the rest for the jobs that it has. "
+                "Send the job later, or give Redis more memory.",
+            )
         return None if reply == "accepted" else Standing.model_validate_json(reply)
 
     def wait(self, job_id: str, seconds: float) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from kombu.transport.redis import PRIORITY_STEPS, Channel
 from pydantic import BaseModel
@@ -49,8 +50,8 @@ class Look:
     #: Its child's report, as JSON. Empty before the first.
     report: str
     paused: bool
-    #: It is shutting down, or an order or a sweep waits for its child.
-    wanted_back: bool
+    #: Why its child is wanted back, if it is.
+    wanted_for: Literal["closing", "order", "sweep", ""]
 
 
 class Board:
@@ -61,9 +62,9 @@ class Board:
     def look(self, *, idle_seconds: float = 0, about_to_load: str = "") -> Look:
         """Others then see this worker as idle for `idle_seconds`, or as a holder of `about_to_load`."""
         args = (self._worker_id, idle_seconds, about_to_load)
-        text, report, paused, wanted_back = run_script(self._redis, "read_board", [], *args, *NUMERIC_LISTS)
+        text, report, paused, wanted_for = run_script(self._redis, "read_board", [], *args, *NUMERIC_LISTS)
         drawing = _Drawing.model_validate_json(text)
-        return Look(drawing.units, drawing.workers, report, bool(paused), bool(wanted_back))
+        return Look(drawing.units, drawing.workers, report, bool(paused), wanted_for)
 
     def begin_load(self, unit: str, expected_seconds: float) -> None:
         run_script(self._redis, "note_load", [], unit, expected_seconds)

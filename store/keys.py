@@ -17,9 +17,16 @@ HOLDS = f"{PREFIX}holds"
 BEAT_ALIVE = f"{PREFIX}beat_alive"
 #: The queue of sweep ticks, which every worker reads.
 SWEEPS = f"{PREFIX}sweeps"
-#: Sets of the jobs that have not ended, and of those among them that the device is done with.
-ACTIVE = f"{PREFIX}active"
+#: Set of the open jobs that the device is done with.
 FINISHING = f"{PREFIX}finishing"
+#: Sorted set of the tags of the messages that should be in the queues.
+SENT = f"{PREFIX}sent"
+#: Sorted set of deleted jobs whose results are still in the Redis at `result_url`.
+FORGOTTEN = f"{PREFIX}forgotten"
+#: Hash of when recovery last ran, and until when it spares the leases that ran out.
+PULSE = f"{PREFIX}pulse"
+#: There for a round after a worker has searched for lost messages.
+SEARCHED = f"{PREFIX}searched"
 #: The workers' settings for admission.
 ADMISSION = f"{PREFIX}admission"
 #: Sorted sets of the producers who wait for admission: by arrival, and by when each counts as dead.
@@ -34,6 +41,9 @@ BOARD = f"{PREFIX}board"
 QUEUE = "unit."
 #: The header that names the part. A message without it is a bare producer's, and has no record yet.
 PART_HEADER = "speechfleet_part"
+FORMAT_HEADER = "speechfleet_format"
+#: The version of records, messages and parts. docs/reliability.md says when it must change.
+FORMAT = 1
 
 #: What kombu and RedBeat keep for us, apart from what they keep for any other app in the database.
 UNACKED = f"{PREFIX}unacked"
@@ -47,6 +57,21 @@ def record(job_id: str) -> str:
 
 def log(job_id: str) -> str:
     return f"{PREFIX}log:{job_id}"
+
+
+def parts(job_id: str) -> str:
+    """Hash of what each part has decoded, and of the seams between them."""
+    return f"{PREFIX}parts:{job_id}"
+
+
+def index(state: str) -> str:
+    """Sorted set of `unit time id`, for the jobs that ended in this state or for the `open` ones."""
+    return f"{PREFIX}index:{state}"
+
+
+def result(job_id: str) -> str:
+    """Celery's own, in the Redis at `result_url`."""
+    return f"celery-task-meta-{job_id}"
 
 
 def bell(job_id: str) -> str:
@@ -107,19 +132,28 @@ def size(fingerprint: str) -> str:
 
 #: The scripts' table `K`. A name that ends in an id is given up to there.
 FOR_SCRIPTS = {
-    "active": ACTIVE,
     "board": BOARD,
     "demand": DEMAND,
     "demand_seconds": str(30 * 86_400),
     "finishing": FINISHING,
+    "forgotten": FORGOTTEN,
+    "format": str(FORMAT),
+    "format_header": FORMAT_HEADER,
+    "held_seconds": "3600",
     "leases": LEASES,
     "line": LINE,
     "line_alive": LINE_ALIVE,
     "part_header": PART_HEADER,
+    "pulse": PULSE,
     "queue": QUEUE,
+    "searched": SEARCHED,
+    "sent": SENT,
     "sweeps": SWEEPS,
     "unacked": UNACKED,
     "unacked_index": UNACKED_INDEX,
     "uploads": UPLOADS,
     "workers": WORKERS,
-} | {name.__name__: name("") for name in (bell, held, log, orders, pause, presence, record, revoked)}
+} | {
+    name.__name__: name("")
+    for name in (bell, held, index, log, orders, parts, pause, presence, record, revoked)
+}

@@ -12,16 +12,19 @@ from speechfleet.contract.results import Segment
 from speechfleet.contract.status import JobError, Stages, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
-from speechfleet.store.records import FORMAT, SEGMENTS, Record
+from speechfleet.store.log import SEGMENTS
+from speechfleet.store.records import Record
 
-LEASE_SECONDS = 8
+LEASE_SECONDS = 7
 MAX_TRIES = 3
-_RESEND_SECONDS = 60
+#: In place of a part's number: whichever comes next.
+NEXT_PART = -1
+TOO_NEW = "waiting for a worker of a newer release"
 _CRASHED = JobError(
     code="crashed", message=f"The job's worker died each of the {MAX_TRIES} times that it ran."
 )
 
-Commit = Literal["committed", "had ended", "lost"]
+Commit = Literal["committed", "had ended", "elsewhere", "lost"]
 
 
 class Lease(BaseModel):
@@ -41,6 +44,16 @@ class Claim:
     lease: Lease
     #: Its job may have ended, and then needs only publishing.
     record: Record
+    #: What the part had decoded when it was last cut off or handed back.
+    values: Sequence[Any] = ()
+
+    @property
+    def tries(self) -> int:
+        return self.record.tries(self.lease.part)
+
+    @property
+    def strikes(self) -> int:
+        return self.record.strikes(self.lease.part)
 
 
 @dataclass(frozen=True)
@@ -58,18 +71,22 @@ class Taking:
 class _Claimed(BaseModel):
     lease: Lease
     fields: dict[str, str]
+    values: list[Any]
 
 
 class Leases:
     def __init__(self, redis: Redis, worker_name: str = "") -> None:
         self._redis = redis
         terms = {"seconds": LEASE_SECONDS, "tries": MAX_TRIES, "crashed": _CRASHED.model_dump_json()}
-        riding = {"format": FORMAT, "tasks": dict.fromkeys(REQUESTS, True)}
+        riding = {"too_new": TOO_NEW, "tasks": dict.fromkeys(REQUESTS, True)}
         self._terms = json.dumps(terms | riding | {"worker": worker_name})
 
     def claim(self, lease: Lease, delivery_tag: str = "") -> Claim | None:
         """Take the lease. None if the job is gone, is published, or is another's."""
         return _read_claim(self._run("claim_part", lease, self._terms, delivery_tag))
+
+    def claim_next(self, lease: Lease, *, helpers_wanted: bool) -> Claim | None:
+        return _read_claim(self._run("claim_next_part", lease, self._terms, int(helpers_wanted)))
 
     def take_rider(self, taking: Taking) -> Claim | None:
         return _read_claim(run_script(self._redis, "take_rider", taking.queues, *self._rider_args(taking)))
@@ -88,11 +105,18 @@ class Leases:
         self.renew(lease, 0)
 
     def hand_back(
-        self, lease: Lease, seconds: float = 0, *, refund: bool = True, strike: bool = False, **fields: str
+        self,
+        lease: Lease,
+        seconds: float = 0,
+        activity: str = "",
+        *,
+        refund: bool = True,
+        strike: bool = False,
+        spent: Timings | None = None,
+        unit: str = "",
     ) -> None:
-        """Queue the job again after `seconds`. `refund` takes back its try, and `strike` counts against it."""
-        changes = (each for change in fields.items() for each in change)
-        self._run("hand_back", lease, seconds, int(refund), int(strike), *changes)
+        """Queue the part again after `seconds`. `refund` takes back its try, and `strike` counts against it."""
+        self._run("hand_back", lease, seconds, int(refund), int(strike), activity, _json(spent), unit)
 
     def announce(self, lease: Lease, activity: str, progress: float | None) -> None:
         self._run("announce_activity", lease, activity, "" if progress is None else progress)
@@ -100,15 +124,17 @@ class Leases:
     def report(
         self,
         lease: Lease,
-        progress: float,
+        share: float,
         first: int,
-        pieces: Sequence[Sequence[Segment]],
+        values: Sequence[Any],
+        segments: Sequence[Segment],
         *,
         last: bool = False,
     ) -> bool:
-        """Log pieces from number `first` on. False if the job was cancelled or the lease lost."""
-        entries = [SEGMENTS.dump_json(list(segments)).decode() if segments else "" for segments in pieces]
-        return bool(self._run("report_progress", lease, round(progress, 4), int(last), first, *entries))
+        """Keep the values of the pieces from number `first` on. False if the job has ended or the lease is lost."""
+        logged = SEGMENTS.dump_json(list(segments)).decode() if segments else ""
+        kept = json.dumps(values)[1:-1]
+        return bool(self._run("report_progress", lease, share, int(last), first, len(values), kept, logged))
 
     def commit(
         self,
@@ -134,14 +160,10 @@ class Leases:
         )
         return ending, _read_claim(rider[0]) if rider else None
 
-    def release(self, published: Sequence[tuple[Lease, str | None]], keep_seconds: int) -> None:
-        """Each record, and the upload beside its lease if there is one, go after `keep_seconds`."""
+    def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
+        """Start the retention of each record, and of the upload beside its lease. Gives the jobs that were deleted."""
         args = (each for lease, upload in published for each in (lease.model_dump_json(), upload or ""))
-        run_script(self._redis, "release_jobs", [], keep_seconds, *args)
-
-    def reap(self) -> int:
-        """Send again, ahead of the backlog, each part whose lease ran out. Gives their number."""
-        return int(run_script(self._redis, "reap_leases", [], _RESEND_SECONDS))
+        return list(run_script(self._redis, "release_jobs", [], retention, *args))
 
     def _rider_args(self, taking: Taking) -> tuple[str, ...]:
         return taking.unit, taking.blank.model_dump_json(), self._terms, _json(taking.stages)
@@ -158,4 +180,4 @@ def _read_claim(reply: str | None) -> Claim | None:
     if reply is None:
         return None
     claimed = _Claimed.model_validate_json(reply)
-    return Claim(claimed.lease, Record(claimed.lease.job_id, claimed.fields))
+    return Claim(claimed.lease, Record(claimed.lease.job_id, claimed.fields), claimed.values)

@@ -39,10 +39,16 @@ class Order(BaseModel):
     upload: str | None = None
     #: Its message did not hold a task's arguments in plain JSON.
     garbled: bool = False
+    #: The client has checked it, so a field that a worker doesn't know comes from a newer release.
+    checked: bool = False
+    #: Of the request and its audio, for a job that has an idempotency key.
+    digest: str | None = None
 
     def dump(self) -> str:
         """Only the envelope is in Celery's JSON, which gives a meaning to keys that a payload may well have."""
-        stored = dict(self) | {"envelope": celery_json.dumps(self.envelope)}
+        stored = {name: value for name, value in self if value is not None} | {
+            "envelope": celery_json.dumps(self.envelope)
+        }
         try:
             return json.dumps(stored)
         except TypeError:

@@ -159,7 +159,8 @@ class Presence:
                 age = seconds + microseconds / 1e6 - float(fields["at"])
                 unit.idle_for = 0 if unit.busy else round(unit.idle_for + max(0, age), 3)
             counts = int(tally.get("load", 0)), int(tally.get("evict", 0))
-            identity = Identity.model_validate_json(fields["worker"])
+            # A newer worker may publish settings that this release doesn't know.
+            identity = Identity.model_validate_json(fields["worker"], extra="ignore")
             stages = Stages.model_validate_json(fields.get("stages", "{}"))
             found.append(Worker(identity, report, max(0, pause) / 1000, *counts, stages))
         return sorted(found, key=lambda worker: (worker.identity.name, worker.identity.id))

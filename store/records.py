@@ -1,27 +1,23 @@
 """Job records. The record is the truth about a job; a message only wakes a worker to look at it."""
 
 import json
+import re
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-from pydantic import TypeAdapter
+from typing import Any, Literal
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_METADATA_BYTES
 from speechfleet.contract.names import fold
 from speechfleet.contract.requests import check_json
-from speechfleet.contract.results import Segment
+from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import JobError, JobInfo, State, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 from speechfleet.store.orders import Order
-
-FORMAT = 1
-SEGMENTS = TypeAdapter(list[Segment])
-LOG_START = "0"
 
 _CANCELLED = JobError(code="cancelled", message="The job was cancelled.")
 
@@ -51,42 +47,39 @@ class Record:
         state: State = self.fields["state"]
         return state
 
-    @property
-    def tries(self) -> int:
-        return int(self.fields.get("part:0:tries", 0))
+    def tries(self, part: int) -> int:
+        return int(self.fields.get(f"part:{part}:tries", 0))
+
+    def strikes(self, part: int) -> int:
+        """How often the part has been put off for a fault that may pass."""
+        return int(self.fields.get(f"part:{part}:strikes", 0))
 
     @property
-    def strikes(self) -> int:
-        """How often it ran out of memory with nobody else to blame."""
-        return int(self.fields.get("strikes", 0))
-
-    @property
-    def saved(self) -> str:
-        """What it had decoded when it last made way for another job."""
-        return str(self.fields.get("saved", ""))
+    def seconds(self) -> float | None:
+        """A long recording's length, as its first part measured it."""
+        return float(self.fields["seconds"]) if "seconds" in self.fields else None
 
     @property
     def queue_seconds(self) -> float:
         return float(self.fields.get("queue_seconds", 0))
 
-    def spent(self) -> Timings:
-        """The timings that workers have measured, without those that Redis keeps."""
-        return Timings.model_validate_json(self.fields.get("spent", "{}"))
-
     @cached_property
     def info(self) -> JobInfo:
         fields, order = self.fields, self.order
-        seconds = vars(self.spent()) | {"admission": float(fields.get("admission_seconds", 0))}
+        seconds = vars(Timings.model_validate_json(fields.get("spent", "{}")))
+        seconds["admission"] = float(fields.get("admission_seconds", 0))
         seconds["queue"] += self.queue_seconds
-        plain = ("progress", "activity", "activity_progress", "created", "started", "ended")
+        plain = ("worker", "activity", "activity_progress", "created", "started", "ended")
         return JobInfo(
             id=self.job_id,
             task=order.task,
             unit=self.unit,
             priority=order.priority,
             state=self.state,
-            worker=fields.get("part:0:worker"),
-            tries=self.tries,
+            progress=round(float(fields.get("progress", 0)), 4),
+            tries=max(
+                int(count) for name, count in fields.items() if re.fullmatch(r"(part:\d+:)?tries", name)
+            ),
             metadata=_metadata(order),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
             **{name: fields[name] for name in plain if fields.get(name)},
@@ -94,9 +87,15 @@ class Record:
         )
 
 
-def new_record(order: Order, unit: str) -> tuple[str | int, ...]:
+def new_record(order: Order, unit: str) -> tuple[str, ...]:
     """What the scripts' `begin_job` takes after the id. `unit` is the one whose queues the job waits in."""
-    return FORMAT, order.task, unit, order.priority, "order", order.dump()
+    return order.task, unit, order.priority, "order", order.dump()
+
+
+def retention_terms(settings: Settings) -> str:
+    """What the scripts' `retire` takes."""
+    results = "apart" if settings.result_url else "here"
+    return json.dumps({"seconds": settings.retention.job_seconds, "results": results})
 
 
 def _metadata(order: Order) -> Any:
@@ -129,10 +128,26 @@ class Records:
         """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
         return bool(run_script(self._redis, "cancel_job", [], job_id, _CANCELLED.model_dump_json()))
 
-    def abandon(self, job_id: str, keep_seconds: int) -> None:
+    def retry(self, record: Record) -> State | Literal["retried"] | None:
+        """Or the state that is in the way, or None if the job is gone."""
+        args = (record.job_id, uuid.uuid4().hex, record.order.upload or "")
+        reply: State | Literal["retried"] | None = run_script(self._redis, "retry_job", [], *args)
+        return reply
+
+    def delete(self, record: Record) -> None:
+        """Its copied input becomes due for deletion."""
+        upload = record.state != "succeeded" or "published" not in record.fields
+        run_script(self._redis, "delete_job", [], record.job_id, (upload and record.order.upload) or "")
+
+    def abandon(self, job_id: str, settings: Settings) -> None:
         """Cancel a job that no worker will look at again."""
         if record := self.get(job_id):
-            args = (job_id, _CANCELLED.model_dump_json(), keep_seconds, record.order.upload or "")
+            args = (
+                job_id,
+                _CANCELLED.model_dump_json(),
+                retention_terms(settings),
+                record.order.upload or "",
+            )
             run_script(self._redis, "abandon_job", [], *args)
 
     def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
@@ -141,12 +156,3 @@ class Records:
         for job_id in job_ids:
             batch.set(keys.revoked(job_id), 1, ex=seconds)
         batch.execute()
-
-    def read_log(self, job_id: str, after: str, wait: float) -> tuple[str, list[Segment]]:
-        """The segments after a place in the job's log, and the new place. The job's end also ends the wait."""
-        block = max(1, round(wait * 1000)) if wait > 0 else None
-        segments: list[Segment] = []
-        for _, entries in self._redis.xread({keys.log(job_id): after}, block=block):
-            for after, entry in entries:  # noqa: B007
-                segments += SEGMENTS.validate_json(entry.get("segments", "[]"))
-        return after, segments

@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -21,7 +22,9 @@ _MAX_NAME_BYTES = 200
 #: A copy that no job owns yet is deleted once its producer has been silent for this long.
 _ABANDONED_SECONDS = 12
 _RENEW_SECONDS = 2
-_RETRY_SECONDS = 3_600
+_RETRY_SECONDS = 60
+#: What is held of a remote file at once. s3fs would hold 50 MiB.
+_BLOCK_BYTES = 5 * 2**20
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -32,10 +35,21 @@ def filesystem(url: str) -> tuple[Any, str]:
     if not found or protocol == "file":
         return fsspec.filesystem("file", auto_mkdir=True), path if found else url
     try:
-        return fsspec.filesystem(protocol), path
+        return fsspec.filesystem(protocol, use_listings_cache=False), path
     except (ImportError, ValueError) as error:
         hint = "Install the `s3` extra." if protocol == "s3" else str(error)
         raise FleetUnreachable("storage_failed", f"Can't open {without_secrets(url)}. {hint}") from error
+
+
+def remote_size(url: str) -> int:
+    files, path = filesystem(url)
+    return files.size(path) or 0
+
+
+def open_remote(url: str) -> IO[bytes]:
+    files, path = filesystem(url)
+    file: IO[bytes] = files.open(path, "rb", block_size=_BLOCK_BYTES)
+    return file
 
 
 class Uploads:
@@ -44,10 +58,10 @@ class Uploads:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def place(self, storage_url: str, job_id: str, name: str) -> str:
+    def place(self, storage_url: str, name: str) -> str:
         name = re.sub(r"[\x00-\x1f/\\?\ud800-\udfff]", "_", name).strip()
         name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
-        return f"{storage_url.rstrip('/')}/inputs/{job_id}/{name if name.strip('.') else 'audio'}"
+        return f"{storage_url.rstrip('/')}/inputs/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
 
     @contextmanager
     def keeping(self, url: str) -> Iterator[None]:
@@ -66,29 +80,45 @@ class Uploads:
         finally:
             done.set()
 
-    def put(self, url: str, audio: IO[bytes], name: str) -> None:
+    def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
         files, path = filesystem(url)
-        with files.open(path, "wb") as copy:
-            copy_audio(audio, copy, name)
+        with files.open(path, "wb", block_size=_BLOCK_BYTES) as copy:
+            copy_audio(audio, name, copy.write, *sinks)
             if "file" in files.protocol:
                 # Redis will soon say that the job is accepted, and a power cut must not take its audio.
                 copy.flush()
                 os.fsync(copy.fileno())
 
-    def delete(self, url: str) -> None:
-        """A file that can't be deleted now is tried again later."""
+    def delete(self, url: str, *, unfinished: bool = False) -> bool:
+        """A file that can't be deleted now is tried again later. `unfinished` says that its copy may be."""
         try:
             files, path = filesystem(url)
             with suppress(FileNotFoundError, NotADirectoryError):
-                files.rm_file(path)
+                if unfinished and "s3" in files.protocol:
+                    _abort_uploads(files, path)
+                with suppress(FileNotFoundError):
+                    files.rm_file(path)
                 if "file" in files.protocol:
                     files.rmdir(path.rpartition("/")[0])
         except Exception as error:
             logger.warning("Can't delete a copied input yet: %s", type(error).__name__)
             run_script(self._redis, "set_due", [keys.UPLOADS], url, _RETRY_SECONDS)
-        else:
-            self._redis.zrem(keys.UPLOADS, url)
+            return False
+        self._redis.zrem(keys.UPLOADS, url)
+        return True
 
     def delete_due(self) -> None:
-        for url in run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
-            self.delete(url)
+        """It stops at a failure, since storage that is down may take long to say so."""
+        while urls := run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
+            if not all(self.delete(url, unfinished=True) for url in urls):
+                return
+
+
+def _abort_uploads(files: Any, path: str) -> None:
+    """S3 keeps the blocks of a producer that died, out of sight and for ever."""
+    bucket, _, key = path.partition("/")
+    with suppress(PermissionError):
+        for upload in files.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
+            files.call_s3(
+                "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+            )

@@ -4,7 +4,7 @@ import http.client
 import os
 import string
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 from urllib.error import HTTPError
@@ -37,7 +37,9 @@ def reading(location: str) -> Iterator[None]:
     """Turn a failure to read an input into `input_missing`."""
     try:
         yield
-    except (OSError, ValueError, http.client.HTTPException) as error:
+    except (FleetError, MemoryError):
+        raise
+    except Exception as error:  # Each storage library has errors of its own.
         if isinstance(error, HTTPError):
             error.close()
         reason = getattr(error, "strerror", None) or getattr(error, "reason", None) or type(error).__name__
@@ -59,7 +61,7 @@ def open_http(url: str, *handlers: urllib.request.BaseHandler) -> IO[bytes]:
     return response
 
 
-def copy_audio(audio: IO[bytes], copy: IO[bytes], name: str) -> None:
+def copy_audio(audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
     size = 0
     while True:
         with reading(name):
@@ -71,4 +73,5 @@ def copy_audio(audio: IO[bytes], copy: IO[bytes], name: str) -> None:
             return
         size += len(chunk)
         check_audio_bytes(size, name)
-        copy.write(chunk)
+        for sink in sinks:
+            sink(chunk)

@@ -12,7 +12,15 @@ from speechfleet.scheduler.app import ORDER_TASK, SWEEP_TASK, FleetApp
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.records import Records
 from speechfleet.store.warmth import WorkerOrder
-from speechfleet.worker.boot import DiscreetRequest, FleetStep, end_child, end_task, executor, start_child
+from speechfleet.worker.boot import (
+    DiscreetRequest,
+    FleetStep,
+    despite_sigterm,
+    end_child,
+    end_task,
+    executor,
+    start_child,
+)
 
 
 class _WorkerApp(FleetApp):
@@ -26,7 +34,8 @@ class _JobTask(Task):  # type: ignore[misc]
     typing = False
 
     def run(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        executor(app).handle(self.name, self.request)
+        with despite_sigterm():
+            executor(app).handle(self.name, self.request)
         end_task(app)
 
     # Celery's own __call__ would fail on a field named "self" before the job had a record.
@@ -68,7 +77,7 @@ def _end_revoked(sender: Any, request: Any, **_: Any) -> None:
     """Celery drops the message of a revoked or expired job, and its record must not wait for ever."""
     if isinstance(sender, _JobTask):
         with connect(redis_url(app.settings), retries=3) as redis:
-            Records(redis).abandon(request.id, app.settings.retention.job_seconds)
+            Records(redis).abandon(request.id, app.settings)
 
 
 signals.worker_process_init.connect(_start_child)

@@ -8,6 +8,8 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--speech", type=Path, help="a folder of labelled speech; see docs/development.md")
+    parser.addoption("--chaos-jobs", type=int, default=200)
+    parser.addoption("--chaos-seed", type=int, default=1)
 
 
 def pytest_configure(config):

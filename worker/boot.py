@@ -5,9 +5,11 @@ import logging
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -143,6 +145,23 @@ def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
     return {}
 
 
+@contextmanager
+def despite_sigterm() -> Iterator[None]:
+    """systemd and others signal the child too. It is the parent that stops it, once its part is done."""
+    child = os.getpid()
+
+    def end_if_forked(number: int, _: object) -> None:
+        if os.getpid() != child:  # A function's own pool is stopped this way.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    before = signal.signal(signal.SIGTERM, end_if_forked)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def end_task(app: FleetApp) -> NoReturn:
     """The outcome is in the record, so Celery must publish none. What it is told instead reaches the parent."""
     raise Ignore(_REPLACE if executor(app).steward.spent else None)
@@ -199,6 +218,11 @@ class DiscreetRequest(Request):  # type: ignore[misc]
         elif isinstance(error, WorkerLostError | Terminated):
             self.heartbeat.recover_child(self.worker_pid)
         super().on_failure(exc_info, *args, **options)
+
+    def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
+        """For a cold shutdown. A busy child ignores SIGTERM, and Celery must write no state beside the record."""
+        super().cancel(pool, "SIGKILL", emit_retry=False)
+        self.heartbeat.recover_child(self.worker_pid)
 
     def info(self, safe: bool = False) -> dict[str, Any]:
         info: dict[str, Any] = super().info(safe=True)

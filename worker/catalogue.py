@@ -36,7 +36,7 @@ def unit_spec(settings: Settings, name: str, announce: Announce) -> UnitSpec:
     unit = settings.units[name]
     device, obstacle = devices.unit_device(unit, settings.device)
 
-    def loader(device: str) -> Callable[[], Any]:
+    def loader(device: str, obstacle: str | None = None) -> Callable[[], Any]:
         def load() -> Any:
             if obstacle:
                 raise RuntimeError(f"{device} can't be used, since {obstacle}")
@@ -50,7 +50,7 @@ def unit_spec(settings: Settings, name: str, announce: Announce) -> UnitSpec:
     probe = probe_for(device if devices.exists(device) else "cpu")
     may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
     fallback = UnitSpec(loader("cpu"), probe=probe_for("cpu")) if may_fall_back else None
-    return UnitSpec(loader(device), idle_seconds(settings, name), unit.pin, probe, fallback)
+    return UnitSpec(loader(device, obstacle), idle_seconds(settings, name), unit.pin, probe, fallback)
 
 
 class FleetSizes:

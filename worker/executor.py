@@ -17,14 +17,17 @@ from speechfleet.store.board import Board
 from speechfleet.store.connection import FOR_EVER, connect, redis_url
 from speechfleet.store.leases import MAX_TRIES, Claim, Leases
 from speechfleet.store.orders import Order
+from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.worker import runner
 from speechfleet.worker.failures import job_error
 from speechfleet.worker.hand import Hand, Post
 from speechfleet.worker.intake import Intake
+from speechfleet.worker.opening import Opener
 from speechfleet.worker.outcomes import Outcomes
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
+from speechfleet.worker.setbacks import STRIKE_WAITS
 from speechfleet.worker.steward import Steward, Unavailable
 from speechfleet.worker.units.base import Unit
 from speechfleet.worker.work import Work
@@ -35,8 +38,6 @@ logger = logging.getLogger(__name__)
 WAITED = "speechfleet_waited"
 _FULL_WAIT_SECONDS = 3
 _UNAVAILABLE_SECONDS = 1
-#: The waits after running out of memory with nobody else to blame. After the last, the unit can never fit.
-_STRIKE_WAITS = (1, 2, 4, 8, 15)
 
 
 class Executor:
@@ -50,7 +51,10 @@ class Executor:
         self._leases = Leases(redis.client(), worker.name)
         self._intake = Intake(app.settings, worker, Board(redis, worker.id))
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases)
-        self._post = Post(app.settings, worker, redis, self._leases, self._intake, self._outcomes)
+        self._opener = Opener(app.settings, Parts(redis))
+        self._post = Post(
+            app.settings, worker, redis, self._leases, self._intake, self._outcomes, self._opener
+        )
         self._batch_sizes: dict[str, BatchSize] = {}
         self.steward = Steward(app.settings, worker, redis, self._intake)
 
@@ -59,7 +63,9 @@ class Executor:
         part = (message.headers or {}).get(keys.PART_HEADER)
         if part is None:
             self._adopt(task, message)
-        lease = self._post.new_lease(message.id, part or 0)
+        queue = read_queue_name(message.delivery_info.get("routing_key") or "")
+        unit = self._settings.units.get(find_unit(queue[0], self._worker.units) or "") if queue else None
+        lease = self._post.new_lease(message.id, part or 0, (unit and unit.load_limit_seconds) or None)
         if (claim := self._leases.claim(lease, message.properties.get("delivery_tag", ""))) is None:
             return
         try:
@@ -78,6 +84,7 @@ class Executor:
 
     def sweep(self) -> None:
         sweep(self._app, self._redis)
+        self._opener.tidy()
 
     def _adopt(self, task: str, message: Context) -> None:
         default = REQUESTS[task].default_unit or ""
@@ -110,9 +117,7 @@ class Executor:
             self._batch_sizes[name] = hand.batch_size
         if hand.batch_size.ceiling != size.ceiling:
             Presence(self._redis).keep_batch_ceiling(self._worker.id, name, hand.batch_size.ceiling)
-        # The newest first, since each goes to the head of its queue.
-        for work in reversed(list(hand.jobs)):
-            hand.hand_back(work)
+        hand.put_back_all()
 
     def _batch_size(self, name: str) -> BatchSize:
         if name not in self._batch_sizes:
@@ -130,20 +135,20 @@ class Executor:
 
     def _hand_back(self, name: str, hand: Hand, work: Work, error: Exception) -> bool:
         """Queue the job again, if a later try or another worker may do better."""
-        record = hand.jobs[work].claim.record
+        claim = hand.jobs[work].claim
         if isinstance(error, Unavailable):
             self._intake.bar(name, _UNAVAILABLE_SECONDS)
             hand.hand_back(work, 0, f"waiting: {error.message}")
-        elif isinstance(error, DeviceFault) and record.tries < MAX_TRIES:
+        elif isinstance(error, DeviceFault) and claim.tries < MAX_TRIES:
             # The job may be what broke the device, so this try counts.
             hand.hand_back(work, 0, "waiting: its worker's device failed.", refund=False)
         elif isinstance(error, NoRoom) and not error.hopeless:
             strike = error.ran_out and not self.steward.is_crowded(name)
             if self._settings.units[name].when_full == "fail" or (
-                strike and record.strikes >= len(_STRIKE_WAITS)
+                strike and claim.strikes >= len(STRIKE_WAITS)
             ):
                 return False
-            seconds = _STRIKE_WAITS[record.strikes] if strike else _FULL_WAIT_SECONDS
+            seconds = STRIKE_WAITS[claim.strikes] if strike else _FULL_WAIT_SECONDS
             self._intake.bar(name, 0 if strike else seconds)
             hand.hand_back(work, seconds, f"waiting for memory for {name}", strike=strike)
         else:

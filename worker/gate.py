@@ -34,7 +34,7 @@ class Gate:
         self._max_wait = max_wait
         self.replace_child = replace_child
         self._set_poll = set_poll
-        self._look = Look({}, 0, "", False, False)
+        self._look = Look({}, 0, "", False, "")
         self._able = True
         self._faulty_since: float | None = None
 

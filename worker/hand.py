@@ -1,34 +1,41 @@
 """The jobs that a child holds during one run: taking them, ending them, and handing back the rest."""
 
-import json
+import logging
 import os
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from functools import partial
 from typing import Any
 
-from speechfleet.contract.errors import JobCancelled
+from speechfleet.contract.errors import FleetError, JobCancelled
+from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.status import ENDED, Stages
+from speechfleet.contract.status import ENDED, Stages, Timings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
 from speechfleet.scheduler.stages import DECODE_FIRST
 from speechfleet.store.connection import Redis
 from speechfleet.store.directory import read_directory
-from speechfleet.store.leases import Claim, Lease, Leases, Taking
+from speechfleet.store.leases import NEXT_PART, Claim, Lease, Leases, Taking
+from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.worker.intake import Intake
-from speechfleet.worker.opening import open_work
+from speechfleet.worker.opening import Opener
 from speechfleet.worker.outcomes import Outcomes
+from speechfleet.worker.setbacks import Postponed, setback_for, time_limit
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.work import Work
 
+logger = logging.getLogger(__name__)
+
+#: How often a part that is still finding its place in a recording asks whether to go on.
+_ASK_SECONDS = 0.5
 _DECODING_ONE = Stages(decoding=1, reason=DECODE_FIRST)
 
 
@@ -42,6 +49,7 @@ class Post:
     leases: Leases
     intake: Intake
     outcomes: Outcomes
+    opener: Opener
 
     def new_lease(self, job_id: str = "", part: int = 0, time_limit: float | None = None) -> Lease:
         return Lease(
@@ -62,8 +70,7 @@ class Held:
     files: ExitStack
     #: It was given its priority's turn ahead of urgent work, so it makes way only after a batch.
     owed: bool
-    #: What it has decoded, as its record keeps that.
-    saved: str
+    asked_at: float = 0
 
     @property
     def rank(self) -> int:
@@ -83,6 +90,9 @@ class Hand:
         self._shown = Stages()
         #: The rider that came with the last commit.
         self._next: Claim | None = None
+        #: The last part that it took of a job that may have more.
+        self._long: Held | None = None
+        self._settings = post.settings.units.get(name)
         # The runner's two threads share the jobs, the intake and what is shown.
         self._lock = threading.RLock()
 
@@ -96,77 +106,105 @@ class Hand:
             self._leases.hand_back(claim.lease, unit=unit)
             return None
         # After a crash, a job runs alone: it may be the cause.
-        self._takes_riders &= record.tries == 1
-        held, started = Held(claim, ExitStack(), owed, record.saved), time.monotonic()
+        self._takes_riders &= claim.tries == 1
+        held, started = Held(claim, ExitStack(), owed), time.monotonic()
         try:
-            work = open_work(order, self._name, self._post.settings, held.files)
+            work = self._post.opener.open(claim, self._name, held.files)
         except Exception as error:
             held.files.close()
-            self._post.outcomes.end(claim, error)
+            if not self._put_off(claim, error):
+                self._post.outcomes.end(claim, error)
             return None
-        work.spent = record.spent()
-        work.spent.prepare += time.monotonic() - started
+        held.asked_at = time.monotonic()
+        work.spent.prepare += held.asked_at - started
         with self._lock:
             self.jobs[work] = held
-            if self._unit:
-                self._restore(work, self._unit)
+            if work.audio:
+                work.audio.meanwhile, self._long = partial(self._go_on_passing, held), held
+            if self._unit and (work.audio or claim.values):
+                self._start(work, self._unit)
         return work
 
     def begin(self, unit: Unit[Any, Any, Any], load_seconds: float) -> list[Work]:
         """The jobs to run, now that their unit is borrowed."""
         for work, held in list(self.jobs.items()) if load_seconds else ():
             work.spent.load += load_seconds
-            if Records(self._post.redis).state(held.claim.lease.job_id) in ENDED:
+            if not self._is_wanted(held):
                 self.end(work, JobCancelled("cancelled", "It was cancelled while its unit loaded."))
         self._unit = unit
-        for work, held in self.jobs.items():
-            self._restore(work, unit)
-            if limit := unit.time_limit:
-                timed = {"deadline": time.monotonic() + limit, "time_limit": limit}
-                held.claim = replace(held.claim, lease=held.claim.lease.model_copy(update=timed))
-                self._leases.update(held.claim.lease)
+        for work in self.jobs:
+            self._start(work, unit)
         return list(self.jobs)
 
     def finish(self) -> None:
-        """Let go of the unit, which may be about to be evicted, and keep what its unfinished jobs have decoded."""
-        unit, self._unit = self._unit, None
-        for work, held in self.jobs.items():
-            if unit and unit.time_limit:
-                self._leases.update(held.claim.lease.model_copy(update={"deadline": None}))
-            if unit and work.values:
-                held.saved = json.dumps([self._fingerprint(), unit.dump(work.values)])
+        """Let go of the unit, which may be about to be evicted and loaded again."""
+        self._unit = None
+        for held in self.jobs.values():
+            self._limit(held, self._load_limit())
         self.show(Stages(reason=self._shown.reason))
 
     def hand_back(
         self, work: Work, seconds: float = 0, activity: str = "", *, refund: bool = True, strike: bool = False
     ) -> None:
-        held = self._drop(work)
-        fields = {"activity": activity, "spent": work.spent.model_dump_json(), "saved": held.saved}
-        self._leases.hand_back(held.claim.lease, seconds, refund=refund, strike=strike, **fields)
+        lease = self._drop(work).claim.lease
+        self._leases.hand_back(lease, seconds, activity, refund=refund, strike=strike, spent=work.spent)
+
+    def put_back(self, works: Sequence[Work]) -> None:
+        # The newest first, since each goes to the head of its queue.
+        for work in reversed(works):
+            self.hand_back(work)
 
     def take(self, *, ahead: bool) -> Work | None:
         while True:
             with self._lock:
                 claim, self._next = self._next, None
+                claim = claim or self._next_part(ahead=ahead)
                 if claim is None and (taking := self._taking(ahead=ahead)):
                     claim = self._leases.take_rider(taking)
                 if claim is None:
                     return None
                 self._shown = _DECODING_ONE if self._is_serial else self._shown
                 passed_urgent = self._intake.took(PRIORITIES.index(claim.record.order.priority))
-            self._post.outcomes.tell_taken(claim)
+            if claim.lease.part == 0:
+                self._post.outcomes.tell_taken(claim)
             if work := self.add(claim, owed=passed_urgent):
                 return work
 
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> bool:
-        held = self.jobs[work]
+        held, unit = self.jobs[work], self._unit
         held.owed = False
-        pieces = [output.segments for output in outputs]
-        if last and not any(pieces) and not work.values:
+        segments = [segment for output in outputs for segment in output.segments]
+        last = last and _is_whole_job(work)
+        if unit is None or (last and not segments and not work.values):
             return True  # Its outcome is next, and says it all.
+        values = unit.dump([output.value for output in outputs])
         return self._leases.report(
-            held.claim.lease, outputs[-1].progress, len(work.values), pieces, last=last
+            held.claim.lease, outputs[-1].progress, len(work.values), values, segments, last=last
         )
+
+    def gather(self, work: Work) -> Sequence[Any] | None:
+        if _is_whole_job(work):
+            return work.values
+        assert work.audio
+        assert self._unit
+        lease, parts = self.jobs[work].claim.lease, Parts(self._post.redis)
+        work.audio.reader.forget(lease.part)
+        with self._lock:
+            if len(self.jobs) == 1:
+                # First, so that the job is never in its queue between two parts.
+                self._next = self._next or self._next_part(ahead=False)
+        if (count := parts.finish(lease, work.audio.place, work.spent, work.device_seconds)) is None:
+            raise JobCancelled("cancelled", "The job is no longer wanted.")
+        values = []
+        for dumped in parts.values(lease.job_id, count):
+            if dumped is None:
+                raise FleetError("unit_failed", "Redis has lost a finished part. Send the job again.")
+            values += self._unit.load(dumped)
+        return values if count else None
+
+    def is_closing(self) -> bool:
+        with self._lock:
+            return self._intake.is_closing()
 
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         with self._lock:
@@ -180,11 +218,63 @@ class Hand:
                 self._shown = stages
                 Presence(self._post.redis).show_stages(self._post.worker.id, stages)
 
-    def end(self, work: Work, outcome: Result | Exception, stages: Stages | None = None) -> None:
-        claim = self._drop(work).claim
+    def end(self, work: Work, outcome: Result | Exception | None, stages: Stages | None = None) -> None:
+        claim = self.jobs[work].claim
+        put_off = isinstance(outcome, Exception) and self._put_off(claim, outcome, work.spent)
+        if work.audio and not put_off and (outcome is not None or work.audio.place != "middle"):
+            self._post.opener.let_go(claim)
+        self._drop(work)
+        if outcome is None or put_off:
+            self.show(stages or self._shown)
+            return
         self._shown = stages or self._shown
         then = self._taking(ahead=False) if self._is_serial else None
-        self._next = self._post.outcomes.end(claim, outcome, work.spent, work.device_seconds, stages, then)
+        rider = self._post.outcomes.end(claim, outcome, work.spent, work.device_seconds, stages, then)
+        with self._lock:
+            self._next = rider or self._next
+
+    def put_back_all(self) -> None:
+        if claim := self._next:
+            self._leases.hand_back(claim.lease)
+        self.put_back(list(self.jobs))
+
+    def _put_off(self, claim: Claim, error: Exception, spent: Timings | None = None) -> bool:
+        if setback := setback_for(error, claim):
+            if setback.strike:
+                logger.warning("Job %s is %s, in %g s", claim.lease.job_id, setback.activity, setback.seconds)
+            with self._lock:
+                self._long = None
+            self._leases.hand_back(
+                claim.lease, setback.seconds, setback.activity, strike=setback.strike, spent=spent
+            )
+        return setback is not None
+
+    def _next_part(self, *, ahead: bool) -> Claim | None:
+        if not (self._takes_riders and (long := self._long)):
+            return None
+        if any(held is long and _is_whole_job(work) for work, held in self.jobs.items()):
+            return None
+        if not self._intake.goes_on(long.rank, [held.rank for held in self.jobs.values()], ahead=ahead):
+            return None
+        blank = self._post.new_lease(long.claim.lease.job_id, NEXT_PART, self._load_limit())
+        self._long = None
+        if (claim := self._leases.claim_next(blank, helpers_wanted=self._intake.has_idle_peer())) is None:
+            self._post.opener.let_go(long.claim)
+        return claim
+
+    def _go_on_passing(self, held: Held) -> None:
+        if time.monotonic() < held.asked_at + _ASK_SECONDS:
+            return
+        held.asked_at = time.monotonic()
+        if not self._is_wanted(held):
+            raise JobCancelled("cancelled", "The job is no longer wanted.")
+        with self._lock:
+            if self._intake.is_closing() or (not held.owed and self._intake.makes_way([held.rank])):
+                raise Postponed
+            held.owed = False
+
+    def _is_wanted(self, held: Held) -> bool:
+        return Records(self._post.redis).state(held.claim.lease.job_id) not in (*ENDED, None)
 
     @property
     def _is_serial(self) -> bool:
@@ -197,25 +287,37 @@ class Hand:
         if not picks:
             return None
         queues = [queue for pick in picks for queue in queues_of(self._name, PRIORITIES[pick.rank])]
-        blank = self._post.new_lease(time_limit=self._unit.time_limit if self._unit else None)
+        # A call starts at once. Any other job gets its own limit once its input is open.
+        limit = time_limit(self._settings) if self._is_serial and self._settings else self._load_limit()
+        blank = self._post.new_lease(time_limit=limit)
         return Taking(self._name, queues, blank, _DECODING_ONE if self._is_serial else None)
 
     def _drop(self, work: Work) -> Held:
         with self._lock:
             held = self.jobs.pop(work)
+            if held is self._long and work.audio and work.audio.place in ("last", "beyond"):
+                self._long = None
         held.files.close()
         return held
 
     def _other_unit(self, named: str) -> str | None:
         return find_unit(named, read_directory(self._post.redis, self._post.settings).units)
 
-    def _restore(self, work: Work, unit: Unit[Any, Any, Any]) -> None:
-        if not work.values and (saved := self.jobs[work].saved):
-            fingerprint, values = json.loads(saved)
-            if fingerprint == self._fingerprint():
-                work.values = unit.load(values)
+    def _start(self, work: Work, unit: Unit[Any, Any, Any]) -> None:
+        assert self._settings
+        held = self.jobs[work]
+        work.values = work.values or unit.load(held.claim.values)
+        sound = min(work.audio.reader.source.seconds, PART_SECONDS) if work.audio else None
+        self._limit(held, time_limit(self._settings, sound, held.claim.lease.part * PART_SECONDS))
 
-    def _fingerprint(self) -> str:
-        """Under other settings, or in another release, the pieces might be cut elsewhere."""
-        unit = self._post.settings.units[self._name]
-        return f"{version('speechfleet')} {unit.kind} {unit.model} {unit.revision} {unit.window_seconds}"
+    def _load_limit(self) -> float | None:
+        return (self._settings and self._settings.load_limit_seconds) or None
+
+    def _limit(self, held: Held, seconds: float | None) -> None:
+        timed = {"deadline": seconds and time.monotonic() + seconds, "time_limit": seconds}
+        held.claim = replace(held.claim, lease=held.claim.lease.model_copy(update=timed))
+        self._leases.update(held.claim.lease)
+
+
+def _is_whole_job(work: Work) -> bool:
+    return work.audio is None or (work.audio.number == 0 and work.audio.place == "last")

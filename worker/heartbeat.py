@@ -1,6 +1,7 @@
 """What a worker's parent does while its child works: stay present, renew leases, and recover lost jobs."""
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -10,12 +11,14 @@ from contextlib import AbstractContextManager, suppress
 
 import psutil
 
+from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.status import JobError
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.store import recovery
 from speechfleet.store.board import Board
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.directory import publish_directory
-from speechfleet.store.leases import Lease, Leases
+from speechfleet.store.leases import LEASE_SECONDS, Lease, Leases
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.store.storage import Uploads
@@ -25,6 +28,9 @@ logger = logging.getLogger(__name__)
 _BEAT_SECONDS = 2
 _DIRECTORY_SECONDS = 30
 _UPLOADS_SECONDS = 5
+_RETRY_SECONDS = 0.5
+#: What a new worker leaves others after an outage, since it can't tell one from a time when no worker ran.
+_NEWCOMERS_GRACE_SECONDS = 3
 
 
 class Heartbeat:
@@ -38,12 +44,15 @@ class Heartbeat:
         self._presence = Presence(self._redis)
         self.board = Board(self._redis, worker.id)
         self._stopping = threading.Event()
+        #: When it last renewed its leases, and when it last did so after a gap.
+        self._renewed_at, self._back_at = time.monotonic(), -math.inf
+        self._is_new = True
         # Apart, so that slow storage never holds up a renewal.
         duties = (
             (self._beat, _BEAT_SECONDS),
             (self._recover, _BEAT_SECONDS),
             (self._publish_directory, _DIRECTORY_SECONDS),
-            (Uploads(self._redis).delete_due, _UPLOADS_SECONDS),
+            (self._delete_due, _UPLOADS_SECONDS),
         )
         self._threads = [
             threading.Thread(target=self._repeat, args=(duty, seconds, between_forks()), daemon=True)
@@ -66,12 +75,15 @@ class Heartbeat:
         self._try(lambda: Records(self._redis).note_revoked(job_ids, seconds))
 
     def terminate(self, job_ids: Collection[str]) -> None:
-        """Cancel those that the child is running. Only the child's end stops a call with a time limit."""
+        """Cancel those that the child is running. Only the child's end stops a function's call."""
+        records = Records(self._redis)
 
         def terminate() -> None:
             for lease in self._leases.held_by(self._worker.id):
-                if lease.job_id in job_ids and Records(self._redis).cancel(lease.job_id) and lease.deadline:
-                    self._kill(lease)
+                if lease.job_id in job_ids and records.cancel(lease.job_id):
+                    record = records.get(lease.job_id)
+                    if record and record.order.task == CallRequest.task:
+                        self._kill(lease)
 
         self._try(terminate)
 
@@ -82,40 +94,55 @@ class Heartbeat:
             for lease in self._leases.held_by(self._worker.id):
                 if lease.pid == pid:
                     self._leases.give_up(lease)
-            self._leases.reap()
+            self._reap()
 
         self._try(recover)
 
     def _repeat(
-        self, duty: Callable[[], None], seconds: float, no_fork: AbstractContextManager[bool]
+        self, duty: Callable[[], float | None], seconds: float, no_fork: AbstractContextManager[bool]
     ) -> None:
+        """A duty may ask to come again sooner. Of a run of failures, only the first is logged."""
+        failing = False
         while not self._stopping.is_set():
-            with no_fork:
-                done = self._try(duty)
-            self._stopping.wait(seconds if done else _BEAT_SECONDS)
+            try:
+                with no_fork:
+                    wait, failing = min(seconds, duty() or seconds), False
+            except Exception as error:
+                if not failing:
+                    logger.warning("The heartbeat failed, and will try again: %r", error)
+                wait, failing = _RETRY_SECONDS, True
+            self._stopping.wait(wait)
 
-    def _try(self, duty: Callable[[], None]) -> bool:
+    def _try(self, duty: Callable[[], None]) -> None:
         try:
             duty()
         except Exception as error:
-            logger.warning("The heartbeat failed, and will try again: %r", error)
-            return False
-        return True
+            logger.warning("Redis can't be told: %r", error)
 
     def _beat(self) -> None:
-        for lease in self._leases.held_by(self._worker.id):
+        held, now = self._leases.held_by(self._worker.id), time.monotonic()
+        if now > self._renewed_at + recovery.OUTAGE_SECONDS:
+            self._back_at = now
+        self._renewed_at = now
+        timed = {lease.job_id for lease in held if lease.deadline}
+        for lease in held:
             if not _is_running(lease.pid):
                 self._leases.give_up(lease)
-            elif lease.deadline and time.monotonic() > lease.deadline:
-                self._end_overdue(lease)
+            # Time spent waiting for Redis, or frozen, is not the job's.
+            elif lease.deadline and now > max(lease.deadline, self._back_at + (lease.time_limit or 0)):
+                self._end_overdue(lease, alone=len(timed) == 1)
             else:
                 self._leases.renew(lease)
         self._presence.publish(self._worker)
 
-    def _end_overdue(self, lease: Lease) -> None:
-        """Celery's own time limit would publish a second outcome. The next child publishes this one."""
-        message = f"The job ran past its unit's time_limit_seconds of {lease.time_limit:g}."
-        self._leases.commit(lease, JobError(code="timeout", message=message))
+    def _end_overdue(self, lease: Lease, *, alone: bool) -> None:
+        """Celery's own time limit would publish a second outcome. The next child publishes this one.
+
+        Any job of a batch may be what hangs, so those are all tried again, each alone.
+        """
+        if alone:
+            message = f"The job made no end within its time limit of {lease.time_limit:g} s."
+            self._leases.commit(lease, JobError(code="timeout", message=message))
         self._kill(lease)
 
     def _kill(self, lease: Lease) -> None:
@@ -124,10 +151,24 @@ class Heartbeat:
                 os.kill(lease.pid, signal.SIGKILL)
         self._leases.give_up(lease)
 
-    def _recover(self) -> None:
-        self._leases.reap()
+    def _recover(self) -> float:
+        recovery.find_losses(self._redis)
+        due_in = self._reap()
         # A look also notes when a bare producer's queue filled, which nobody else sees during a long job.
         self.board.look()
+        return max(0.05, due_in)
+
+    def _reap(self) -> float:
+        now = time.monotonic()
+        was_away = now > self._renewed_at + recovery.OUTAGE_SECONDS or now < self._back_at + _BEAT_SECONDS
+        grace = LEASE_SECONDS if was_away else _NEWCOMERS_GRACE_SECONDS if self._is_new else 0
+        due_in, self._is_new = recovery.reap(self._redis, grace), False
+        return due_in
+
+    def _delete_due(self) -> None:
+        Uploads(self._redis).delete_due()
+        if url := self._app.settings.result_url:
+            recovery.delete_forgotten(self._redis, url)
 
     def _publish_directory(self) -> None:
         publish_directory(self._redis, self._app.settings)

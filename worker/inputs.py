@@ -1,20 +1,21 @@
 """Opening a job's audio, but only where the settings allow a job to look."""
 
+import io
 import os
 import stat
 import tempfile
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 from urllib.parse import unquote
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
 from speechfleet.store.connection import without_secrets
-from speechfleet.store.storage import filesystem
+from speechfleet.store.storage import open_remote, remote_size
 from speechfleet.store.transfer import copy_audio, is_http, local_path, open_http, reading, url_name
 from speechfleet.worker.source import Source
 
@@ -55,7 +56,7 @@ def _local(location: str, roots: Sequence[str]) -> Source:
         raise FleetError("bad_audio", f"{name} is not a file.")
     check_audio_bytes(found.st_size, name)
     path.open("rb").close()
-    return Source(name, lambda: path.open("rb"))
+    return Source(name, partial(_guarded, location, lambda: path.open("rb")))
 
 
 def _check_url(url: str, roots: Sequence[str]) -> None:
@@ -67,10 +68,27 @@ def _check_url(url: str, roots: Sequence[str]) -> None:
 
 def _remote(url: str, roots: Sequence[str]) -> Source:
     _check_url(url, roots)
-    files, path = filesystem(url)
-    name = path.rpartition("/")[2]
-    check_audio_bytes(files.size(path) or 0, name)
-    return Source(name, partial(files.open, path, "rb"))
+    name = without_secrets(url).rpartition("/")[2]
+    check_audio_bytes(remote_size(url), name)
+    return Source(name, partial(_guarded, url, partial(open_remote, url)))
+
+
+@contextmanager
+def _guarded(location: str, open_file: Callable[[], IO[bytes]]) -> Iterator[IO[bytes]]:
+    """A file that fails half way does so as one that can't be opened."""
+
+    class Guarded(io.RawIOBase):
+        def read(self, size: int = -1) -> bytes:
+            with reading(location):
+                return file.read(size)
+
+        def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+            return file.seek(offset, whence)
+
+    with reading(location):
+        file = open_file()
+    with file:
+        yield cast(IO[bytes], Guarded())
 
 
 def _fetched(url: str, roots: Sequence[str], copy: IO[bytes]) -> Source:
@@ -86,5 +104,5 @@ def _fetched(url: str, roots: Sequence[str], copy: IO[bytes]) -> Source:
     _check_url(url, roots)
     name = url_name(url)
     with open_http(url, WithinRoots()) as response:
-        copy_audio(response, copy, name)
+        copy_audio(response, name, copy.write)
     return Source(name, lambda: nullcontext(copy))

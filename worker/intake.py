@@ -15,6 +15,8 @@ from speechfleet.store.presence import Identity, Rota, Turn
 
 #: A look at the board serves the jobs of this many seconds.
 _FRESH_SECONDS = 0.03
+#: A run that goes from part to part stops for a sweep only this often, since each stop leaves a batch half empty.
+_LONG_RUN_SECONDS = 30
 
 
 class Intake:
@@ -29,8 +31,8 @@ class Intake:
         self._unit = ""
         self._rank = arbiter.NORMAL
         self._warm: Collection[str] = ()
-        self._began = self._riding_until = self._looked_at = -math.inf
-        self._look = Look({}, 0, "", False, False)
+        self._began = self._ready_at = self._looked_at = -math.inf
+        self._look = Look({}, 0, "", False, "")
         self._ranked: list[Pick] = []
         self._ranked_from: tuple[float, Rota] | None = None
 
@@ -54,7 +56,7 @@ class Intake:
     def ready(self, warm: Collection[str]) -> float:
         """Note that the unit is borrowed, and give the seconds that its load took, or zero."""
         now, was_cold = time.monotonic(), self._unit not in self._warm
-        self._warm, self._riding_until = [fold(each) for each in warm], now + arbiter.RIDING_SECONDS
+        self._warm, self._ready_at = [fold(each) for each in warm], now
         if not was_cold:
             return 0
         self._board.end_load(self._unit, PRIORITIES[self._rank], now - self._began)
@@ -63,13 +65,26 @@ class Intake:
 
     def riders_from(self, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:
         view = self._view()
-        if self._look.wanted_back or (view.now > self._riding_until and (ahead or not in_hand)):
+        if self._look.wanted_for or (
+            view.now > self._ready_at + arbiter.RIDING_SECONDS and (ahead or not in_hand)
+        ):
             return []
-        if ahead and view.of(self._unit).emptiest_idle is not None:
-            return []  # The job would wait here while a peer has nothing to do.
-        if self._ranked_from != (state := (self._looked_at, self.rota)):
-            self._ranked, self._ranked_from = arbiter.rank_queues(view), state
-        return arbiter.riders_from(self._ranked, view, in_hand)
+        return self._picks(view, in_hand, ahead=ahead)
+
+    def goes_on(self, rank: int, in_hand: Collection[int], *, ahead: bool) -> bool:
+        """Whether a long job's next part comes before every job that waits."""
+        view = self._view()
+        if self._look.wanted_for in ("closing", "order") or view.now > self._ready_at + _LONG_RUN_SECONDS:
+            return False
+        picks = self._picks(view, in_hand, ahead=ahead)
+        return next((pick.rank for pick in picks if pick.waiting or pick.rank == rank), None) == rank
+
+    def has_idle_peer(self) -> bool:
+        return self._view().of(self._unit).emptiest_idle is not None
+
+    def is_closing(self) -> bool:
+        self._view()
+        return self._look.wanted_for == "closing"
 
     def took(self, rank: int) -> bool:
         """Count a job that was taken by the last ranking, and say whether it passed over an urgent one."""
@@ -89,6 +104,13 @@ class Intake:
     def bar(self, unit: str, seconds: float) -> None:
         """Leave a unit's queues alone for a while, since each of its jobs would only be handed back."""
         self.rota = replace(self.rota, barred=self.rota.barred | {fold(unit): time.monotonic() + seconds})
+
+    def _picks(self, view: Snapshot, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:
+        if ahead and view.of(self._unit).emptiest_idle is not None:
+            return []  # The job would wait here while a peer has nothing to do.
+        if self._ranked_from != (state := (self._looked_at, self.rota)):
+            self._ranked, self._ranked_from = arbiter.rank_queues(view), state
+        return arbiter.riders_from(self._ranked, view, in_hand)
 
     def _view(self) -> Snapshot:
         if time.monotonic() > self._looked_at + _FRESH_SECONDS:

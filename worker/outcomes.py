@@ -6,11 +6,11 @@ import threading
 import time
 
 from speechfleet.contract.results import Result
-from speechfleet.contract.status import JobError, Stages, Timings
+from speechfleet.contract.status import ENDED, JobError, Stages, Timings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.connection import Redis
 from speechfleet.store.leases import Claim, Leases, Taking
-from speechfleet.store.records import Records
+from speechfleet.store.records import Records, retention_terms
 from speechfleet.store.storage import Uploads
 from speechfleet.worker.failures import job_error
 from speechfleet.worker.publisher import Ending, Publisher
@@ -25,7 +25,7 @@ class Outcomes:
     """A job's lease is held until it is published, so after a crash another worker publishes it."""
 
     def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
-        self._keep_seconds = app.settings.retention.job_seconds
+        self._retention = retention_terms(app.settings)
         self._publisher = Publisher(app, hostname)
         self._redis = redis
         self._leases = leases
@@ -64,13 +64,14 @@ class Outcomes:
             case "had ended":
                 self.publish_stored(claim)
             case "lost":
-                logger.warning("Job %s was taken over by another worker, so this outcome is dropped", job_id)
+                logger.warning("Job %s was deleted or taken over, so this outcome is dropped", job_id)
                 self._leases.give_up(claim.lease)
         return rider
 
     def publish_stored(self, claim: Claim) -> None:
         """For a job that was cancelled, or whose worker died after committing."""
-        if (record := Records(self._redis).get(claim.lease.job_id)) is None:
+        record = Records(self._redis).get(claim.lease.job_id)
+        if record is None or record.state not in ENDED:
             self._leases.give_up(claim.lease)
             return
         job = record.info
@@ -119,7 +120,7 @@ class Outcomes:
                 (each.claim.lease, None if each.state == "succeeded" else each.claim.record.order.upload)
                 for each in endings
             ]
-            self._leases.release(kept, self._keep_seconds)
+            self._publisher.forget(self._leases.release(kept, self._retention))
         for each in endings:
             code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
             logger.info(

@@ -17,6 +17,7 @@ from redis import RedisError
 from speechfleet.contract.errors import JobFailed
 from speechfleet.contract.status import JobError, State
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.store import keys
 from speechfleet.store.connection import FOR_EVER, connect, redis_url, run_script
 from speechfleet.store.leases import Claim
 
@@ -59,9 +60,13 @@ class Publisher:
             self._follow(ending)
         self._events.flush()
 
+    def forget(self, job_ids: Sequence[str]) -> None:
+        if job_ids:
+            self._results.delete(*map(keys.result, job_ids))
+
     def _store(self, succeeded: Sequence[Ending]) -> None:
         """In one round trip, where the backend's own way takes two for each."""
-        keys, values, now = [], [], datetime.now(UTC).isoformat()
+        names, values, now = [], [], datetime.now(UTC).isoformat()
         for ending in succeeded:
             job_id, envelope = ending.claim.lease.job_id, ending.claim.record.order.envelope
             if not envelope.get("ignore_result"):
@@ -75,11 +80,11 @@ class Publisher:
                 meta |= {"date_done": now, "task_id": job_id} | {
                     name: id for name, id in family.items() if id
                 }
-                keys.append(self._backend.get_key_for_task(job_id))
+                names.append(keys.result(job_id))
                 values.append(json.dumps(meta, default=str))
-        if keys:
+        if names:
             run_script(
-                self._results, "store_results", keys, self._app.settings.retention.job_seconds, *values
+                self._results, "store_results", names, self._app.settings.retention.job_seconds, *values
             )
 
     def _follow(self, ending: Ending) -> None:
@@ -87,6 +92,8 @@ class Publisher:
         request = Context(
             order.envelope, id=job_id, task=order.task, hostname=self._hostname, delivery_info={}
         )
+        if "retried" in ending.claim.record.fields:
+            request.chord = None  # It has counted this job's first outcome.
         store = not request.ignore_result
         if not isinstance(outcome, JobError):
             self._send_callbacks(request, outcome)
@@ -101,7 +108,10 @@ class Publisher:
         else:
             error = JobFailed(outcome.code, outcome.message)
             with _faults_of_the_producer(job_id):
-                self._backend.mark_as_failure(job_id, error, request=request, store_result=store)
+                self._backend.mark_as_failure(
+                    job_id, error, request=request, store_result=store, call_errbacks=False
+                )
+            self._send_errbacks(request)
             # The message may quote the job's input, so Flower gets the code alone.
             self._event("task-failed", job_id, exception=outcome.code, traceback=None)
 
@@ -115,6 +125,16 @@ class Publisher:
         for step, options in steps:
             with _faults_of_the_producer(request.id):
                 self._app.signature(step).apply_async((result,), **options)
+
+    def _send_errbacks(self, request: Context) -> None:
+        """Celery would run here any that a user's loader has imported."""
+        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
+        errbacks: list[Any] = []
+        with _faults_of_the_producer(request.id):
+            errbacks += request.errbacks or ()
+        for errback in errbacks:
+            with _faults_of_the_producer(request.id):
+                self._app.signature(errback).apply_async((request.id,), **family)
 
     def _event(self, kind: str, job_id: str, **fields: Any) -> None:
         self._events.send(kind, uuid=job_id, **fields)

@@ -33,8 +33,6 @@ class _Job:
     work: Work
     #: None once the last piece is prepared.
     pieces: Generator[Any, None, None] | None
-    #: The pieces that an earlier run decoded, which are prepared again and dropped.
-    skip: int
     ready: deque[Any] = field(default_factory=deque)
     batch: list[Any] = field(default_factory=list)
     ready_since: float | None = None
@@ -126,10 +124,10 @@ class _Run:
 
     def _begin(self, work: Work) -> _Job:
         def pieces() -> Generator[Any, None, None]:
-            yield from self._unit.prepare(work.request, work.source)
+            yield from self._unit.prepare(work.request, work.audio, tuple(work.values))
 
-        work.suspect, work.debt_seconds = False, 0
-        return _Job(work, pieces(), len(work.values))
+        work.suspect = False
+        return _Job(work, pieces())
 
     def _await_step(self, on_device: bool) -> Callable[[], None] | None:
         with self._changed:
@@ -237,9 +235,6 @@ class _Run:
                 self._fail(job, error)
             elif not found:
                 job.pieces = None
-            elif job.skip:
-                job.skip -= 1
-                job.work.debt_seconds += now - started
             elif not job.error:
                 job.ready_since = job.ready_since if job.ready else now
                 job.ready += found
@@ -260,7 +255,6 @@ class _Run:
         left = iter(outputs)
         for job in sharing:
             job.work.spent.decode += seconds
-            job.work.debt_seconds -= seconds
             job.work.device_seconds += seconds * len(job.batch) / len(pieces)
             self._record(job, [next(left) for _ in job.batch])
         with self._changed:
@@ -268,9 +262,10 @@ class _Run:
                 job.batch = []
             unfinished = [job.work for job in self._jobs if not job.is_done]
             self._decoding, self._may_take = False, True
-        paid = all(work.debt_seconds <= 0 for work in unfinished)
-        if unfinished and weight and paid and self._desk.wants_device(unfinished):
+        if unfinished and weight and self._desk.wants_device(unfinished):
             self._wind_up()
+        elif unfinished and self._desk.is_closing():
+            self._shed()
 
     def _record(self, job: _Job, outputs: list[Output[Any]]) -> None:
         last = job.pieces is None and not job.ready
@@ -305,6 +300,16 @@ class _Run:
         self._weight -= sum(map(self._unit.weight, job.ready))
         job.ready.clear()
 
+    def _shed(self) -> None:
+        with self._changed:
+            fresh = [job for job in self._jobs if not (job.work.values or job.busy or job.is_done)]
+            for job in fresh:
+                self._fail(job, JobCancelled("cancelled", "Its worker is closing."))
+                self._jobs.remove(job)
+                if job.pieces is not None:
+                    job.pieces.close()
+        self._desk.put_back([job.work for job in fresh])
+
     def _wind_up(self) -> None:
         """End the jobs that need the device no more, and leave the rest."""
         with self._changed:
@@ -315,11 +320,12 @@ class _Run:
 
     def _finalize(self, job: _Job) -> None:
         started = time.monotonic()
-        outcome: Result | Exception
+        outcome: Result | Exception | None = job.error
         try:
             if job.pieces is not None:
                 job.pieces.close()
-            outcome = job.error or self._unit.finalize(job.work.request, job.work.values)
+            if outcome is None and (values := self._desk.gather(job.work)) is not None:
+                outcome = self._unit.finalize(job.work.request, values)
         except Exception as error:
             outcome = _own_error(error, [job])
         job.work.spent.finalize += time.monotonic() - started

@@ -1,4 +1,4 @@
-"""A job's input file, as the kinds see it."""
+"""A job's input file, as the audio reader sees it."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

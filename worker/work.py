@@ -1,29 +1,28 @@
-"""A job as the stage runner sees it, and what the runner asks of whoever gives it jobs."""
+"""A job's part as the stage runner sees it, and what the runner asks of whoever gives it jobs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
 from speechfleet.contract.status import Stages, Timings
 from speechfleet.scheduler.batching import BatchSize
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Output
+
+if TYPE_CHECKING:
+    from speechfleet.worker.audio.parts import AudioPart
 
 
 @dataclass(eq=False)
 class Work:
     request: Request
-    source: Source | None
+    audio: "AudioPart | None"
     #: What each piece gave, so far. A run goes on from here.
     values: list[Any] = field(default_factory=list)
     spent: Timings = field(default_factory=Timings)
     #: Its own share of its batches' time.
     device_seconds: float = 0
-    #: What going on from `values` cost, less the time decoded since. Until that is paid, it makes way for nothing,
-    #: or a long recording would spend ever more of its time on being read again.
-    debt_seconds: float = 0
     #: It was on the device when that failed or ran out of memory.
     suspect: bool = False
 
@@ -42,7 +41,15 @@ class Desk(Protocol):
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         """Whether the run should stop between two batches, and leave these jobs for later."""
 
+    def is_closing(self) -> bool:
+        """Whether jobs that have not begun should go to `put_back` now."""
+
+    def put_back(self, works: Sequence[Work]) -> None: ...
+
+    def gather(self, work: Work) -> Sequence[Any] | None:
+        """Close a part whose pieces are all decoded. Gives all the job's values, unless other parts are unfinished."""
+
     def show(self, stages: Stages) -> None: ...
 
-    def end(self, work: Work, outcome: Result | Exception, stages: Stages) -> None:
-        """`stages` no longer count this job."""
+    def end(self, work: Work, outcome: Result | Exception | None, stages: Stages) -> None:
+        """There is no outcome while other parts are unfinished. `stages` no longer count this job."""

@@ -1,37 +1,75 @@
--- Takes a lease. `terms` has the lease's seconds, the worker's name, the most tries, and the error after those.
--- Returns the lease and the record, whose job may have ended and need only publishing. Returns false if the job is
--- gone, is published, or is another's.
-local function claim(lease, terms)
-  local id, time, name = lease.job_id, now(), name_of(lease)
-  local record, presence, held = K.record .. id, K.presence .. lease.worker_id, K.held .. lease.worker_id
-  local fields, listed = {}, redis.call('HGETALL', record)
-  for index = 1, #listed, 2 do fields[listed[index]] = listed[index + 1] end
-  if not fields.state then return false end
-  if fields[field_of(lease, 'token')] ~= lease.token then
-    if fields.published or tonumber(redis.call('ZSCORE', K.leases, name) or 0) > time then return false end
-    -- Tries are counted at the start, because a job that kills its worker reports nothing.
-    local tries = tonumber(fields[field_of(lease, 'tries')] or 0)
-    if tries >= terms.tries and end_job(id, 'failed', terms.crashed) then fields.state = 'failed' end
-    if is_open(fields.state) then
-      fields.state, fields[field_of(lease, 'tries')] = 'running', tostring(tries + 1)
-      fields.queue_seconds = seconds_queued(fields.queue_seconds, fields.queued_at)
-      redis.call('HSET', record, 'state', 'running', 'started', fields.started or time, 'queued_at', '',
-        'queue_seconds', fields.queue_seconds, field_of(lease, 'worker'), terms.worker,
-        field_of(lease, 'tries'), tries + 1, 'activity', '', 'activity_progress', '')
-      if fields.progress then redis.call('SREM', K.finishing, id) end
+-- A job's first part that waits, and was in no crash. Else a new one, if the job may have more.
+local function next_part(id, fields)
+  if not is_open(fields.state) then return nil end
+  for _, part in ipairs(parts_with(fields, 'sent')) do
+    if fields['part:' .. part .. ':tries'] == '0' then
+      unsend(fields['part:' .. part .. ':sent'], fields.task)
+      return part
     end
-    redis.call('HSET', record, field_of(lease, 'token'), lease.token)
   end
-  redis.call('ZADD', K.leases, time + terms.seconds, name)
+  local part = tonumber(fields.parts)
+  if fields.last or part >= tonumber(fields.expected or 0) then return nil end
+  fields.parts, fields['part:' .. part .. ':tries'] = tostring(part + 1), '0'
+  redis.call('HSET', K.record .. id, 'parts', part + 1, 'part:' .. part .. ':tries', 0)
+  return part
+end
+
+local function take_lease(lease, fields, terms)
+  local id, record, name = lease.job_id, K.record .. lease.job_id, name_of(lease)
+  local tag, tries = fields[field_of(lease, 'sent')], tonumber(fields[field_of(lease, 'tries')])
+  if tag then
+    redis.call('ZREM', K.sent, tag)
+    redis.call('HDEL', record, field_of(lease, 'sent'))
+  end
+  -- Only recovery ends a lease that ran out, because only it knows whether Redis was away.
+  if fields.published or not tries or tonumber(redis.call('ZSCORE', K.leases, name) or 0) > 0 then return false end
+  if tonumber(fields.format) > tonumber(K.format) then
+    redis.call('HSET', record, 'activity', terms.too_new)
+    redis.call('ZADD', K.leases, now() + 1, name)
+    return false
+  end
+  -- Tries are counted at the start, because a job that kills its worker reports nothing.
+  if tries >= terms.tries and end_job(id, 'failed', terms.crashed) then fields.state = 'failed' end
+  if not is_open(fields.state) then
+    if may_publish(id, lease.part) then return redis.call('HSET', record, field_of(lease, 'token'), lease.token) end
+    drop_lease(lease)
+    return false
+  end
+  fields.state, fields[field_of(lease, 'tries')] = 'running', tostring(tries + 1)
+  fields.queue_seconds = seconds_queued(fields.queue_seconds, fields.queued_at)
+  redis.call('HSET', record, 'state', 'running', 'started', fields.started or now(), 'queued_at', '',
+    'queue_seconds', fields.queue_seconds, 'worker', terms.worker, field_of(lease, 'token'), lease.token,
+    field_of(lease, 'tries'), tries + 1, 'activity', '', 'activity_progress', '')
+  if fields.progress then redis.call('SREM', K.finishing, id) end
+  if fields.expected then invite(id, fields) end
+  return true
+end
+
+-- Takes a lease, on the job's next part if it names none. `terms` has the lease's seconds, the worker's name, the most
+-- tries, and the error after those. Returns the lease, the record and what the part has decoded. The job may have
+-- ended, and need only publishing. Returns false if there is nothing to do. `unseen` leaves the queue as unserved.
+local function claim(lease, terms, unseen)
+  local id, time = lease.job_id, now()
+  local presence, held = K.presence .. lease.worker_id, K.held .. lease.worker_id
+  local fields = read_record(id)
+  if not fields.state then return false end
+  if lease.part < 0 then
+    local before = redis.call('HGET', held, lease.token)
+    lease.part = before and cjson.decode(before).part or next_part(id, fields)
+    if not lease.part then return false end
+  end
+  if fields[field_of(lease, 'token')] ~= lease.token and not take_lease(lease, fields, terms) then return false end
+  redis.call('ZADD', K.leases, time + terms.seconds, name_of(lease))
   local text = cjson.encode(lease)
   redis.call('HSET', held, lease.token, text)
-  redis.call('EXPIRE', held, 86400)
+  redis.call('EXPIRE', held, K.held_seconds)
   local warm, idle_until = unpack(redis.call('HMGET', presence, 'warm', 'idle_until'))
   if idle_until then redis.call('HDEL', presence, 'idle_until') end
   local unit = fold(fields.unit)
-  if string.find(warm or '', ',' .. unit .. ',', 1, true) then
+  if not unseen and string.find(warm or '', ',' .. unit .. ',', 1, true) then
     redis.call('HSET', K.demand, 'served:' .. fields.priority .. ':' .. unit, time)
   end
+  local values = fields[field_of(lease, 'pieces')] and redis.call('HGET', K.parts .. id, lease.part) or ''
   -- As one string, which a client reads many times faster than a list.
-  return '{"lease":' .. text .. ',"fields":' .. cjson.encode(fields) .. '}'
+  return '{"lease":' .. text .. ',"fields":' .. cjson.encode(fields) .. ',"values":[' .. values .. ']}'
 end

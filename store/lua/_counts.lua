@@ -1,6 +1,6 @@
 -- What the limits of admission are limits on, by their names without `max_`. The stages cost a read for each worker.
 local function count_jobs(with_stages)
-  local active = redis.call('SCARD', K.active)
+  local active = redis.call('ZCARD', K.index .. 'open')
   local counts = {active = active, backlog = active - redis.call('SCARD', K.finishing)}
   local stages = {'preparing', 'ready', 'decoding', 'finalizing'}
   for _, stage in ipairs(stages) do counts[stage] = 0 end

@@ -44,12 +44,18 @@ local function ring()
   end
 end
 
+-- A job's member in an index, which sorts by unit and then by age.
+local function entry_of(id, unit, created)
+  return string.format('%s %017.6f %s', fold(unit), created, id)
+end
+
 -- The one place where a job is accepted. What follows `priority` is more fields and values, in turn.
-local function begin_job(id, format, task, unit, priority, ...)
-  local time = now()
-  redis.call('HSET', K.record .. id, 'format', format, 'parts', 1, 'state', 'queued', 'created', time,
-    'queued_at', time, 'task', task, 'unit', unit, 'priority', priority, ...)
-  redis.call('SADD', K.active, id)
+local function begin_job(id, task, unit, priority, ...)
+  local time = string.format('%.6f', now())
+  -- A part is open for as long as it has its count of tries.
+  redis.call('HSET', K.record .. id, 'format', K.format, 'parts', 1, 'part:0:tries', 0, 'state', 'queued',
+    'created', time, 'queued_at', time, 'task', task, 'unit', unit, 'priority', priority, ...)
+  redis.call('ZADD', K.index .. 'open', 0, entry_of(id, unit, time))
 end
 
 -- A record's `queue_seconds`, with the wait that began at its `queued_at` if that is still going on.
@@ -60,26 +66,42 @@ end
 -- The one place where a job gets its outcome.
 local function end_job(id, state, outcome)
   local record = K.record .. id
-  local was, so_far, since, progress = unpack(redis.call(
-    'HMGET', record, 'state', 'queue_seconds', 'queued_at', 'progress'))
+  local was, so_far, since, progress, unit, created = unpack(redis.call(
+    'HMGET', record, 'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created'))
   if not is_open(was) then return false end
   redis.call('HSET', record, 'state', state, state == 'succeeded' and 'result' or 'error', outcome, 'ended', now(),
-    'queue_seconds', seconds_queued(so_far, since), 'progress', state == 'succeeded' and 1 or progress or 0)
-  redis.call('HDEL', record, 'activity', 'activity_progress', 'queued_at', 'saved')
+    'queue_seconds', seconds_queued(so_far, since), 'progress', state == 'succeeded' and 1 or progress or 0,
+    'activity', '', 'activity_progress', '', 'queued_at', '')
   redis.call('XADD', K.log .. id, '*', 'ended', state)
-  redis.call('SREM', K.active, id)
-  if progress then redis.call('SREM', K.finishing, id) end
+  local entry = entry_of(id, unit, created)
+  redis.call('ZREM', K.index .. 'open', entry)
+  redis.call('ZADD', K.index .. state, 0, entry)
+  if progress then
+    redis.call('SREM', K.finishing, id)
+    if state == 'succeeded' then redis.call('DEL', K.parts .. id) end
+  end
   ring()
   return true
 end
 
--- Notes that the outcome is published, and starts the job's retention.
-local function retire(lease, keep_seconds, upload)
-  redis.call('HSET', K.record .. lease.job_id, 'published', 1)
+-- Of the parts of a job that has ended, the first to ask publishes its outcome.
+local function may_publish(id, part)
+  redis.call('HSETNX', K.record .. id, 'publisher', part)
+  return tonumber(redis.call('HGET', K.record .. id, 'publisher')) == part
+end
+
+local function drop_lease(lease)
+  redis.call('HDEL', K.record .. lease.job_id, field_of(lease, 'token'))
   redis.call('ZREM', K.leases, name_of(lease))
-  if tonumber(keep_seconds) > 0 then
-    redis.call('EXPIRE', K.record .. lease.job_id, keep_seconds)
-    redis.call('EXPIRE', K.log .. lease.job_id, keep_seconds)
-    if upload ~= '' then redis.call('ZADD', K.uploads, now() + keep_seconds, upload) end
+end
+
+-- Notes that the outcome is published, and starts the job's retention. `terms` has its seconds, or 0 for ever, and
+-- says where Celery's result is.
+local function retire(lease, terms, upload)
+  redis.call('HSET', K.record .. lease.job_id, 'published', terms.results)
+  drop_lease(lease)
+  if terms.seconds > 0 then
+    for _, key in ipairs({K.record, K.log, K.parts}) do redis.call('EXPIRE', key .. lease.job_id, terms.seconds) end
+    if upload ~= '' then redis.call('ZADD', K.uploads, now() + terms.seconds, upload) end
   end
 end

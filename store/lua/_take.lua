@@ -32,7 +32,7 @@ local function take(queues, unit, lease, terms)
       redis.call('RPOP', queue)
       if not state and not part then
         local priority = string.match(string.sub(queue, #K.queue + 1), '%.(%a+)$') or 'normal'
-        begin_job(headers.id, terms.format, headers.task, unit, priority, 'message', text)
+        begin_job(headers.id, headers.task, unit, priority, 'message', text)
       end
       local claimed = claim(lease, terms)
       if claimed then return claimed end

@@ -1,25 +1,72 @@
--- Sends the message that wakes a worker for a part: Celery's protocol 2, in kombu's envelope. It holds no request,
--- since the record has it. `place` is 'first' or 'last' in the queue, and `priority` may overrule the job's own.
-local function wake(id, part, place, priority)
-  local task, unit, own = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority'))
-  priority = priority or own
-  local queue = K.queue .. unit .. (priority == 'normal' and '' or '.' .. priority)
-  local time = now()
-  local message = cjson.encode({
-    body = '[[], {}, {}]',
-    ['content-type'] = 'application/json',
-    ['content-encoding'] = 'utf-8',
-    headers = {lang = 'py', task = task, id = id, root_id = id, [K.part_header] = tonumber(part)},
-    properties = {
-      correlation_id = id,
-      delivery_info = {exchange = '', routing_key = queue},
-      delivery_mode = 2,
-      delivery_tag = string.format('%s/%s/%.6f', id, part, time),
-      priority = 0,
-    },
-  })
-  if redis.call(place == 'first' and 'RPUSH' or 'LPUSH', queue, message) == 1 then
-    redis.call('HSET', K.demand, priority .. ':' .. fold(unit), time)
+-- A message that wakes a worker for a part: Celery's protocol 2, in kombu's envelope. It holds no request, since the
+-- record has it. Its tag is "queue place job/part", and tags sort as their messages lie in the queue.
+local function message_of(tag, task)
+  local queue, id, part = string.match(tag, '^(%S+) %d+ (.*)/(-?%d+)$')
+  local quoted = cjson.encode(id)
+  -- Written out, so that the same tag always gives the same bytes to search a queue for.
+  return '{"body":"[[], {}, {}]","content-type":"application/json","content-encoding":"utf-8",'
+    .. '"headers":{"lang":"py","task":' .. cjson.encode(task) .. ',"id":' .. quoted .. ',"root_id":' .. quoted
+    .. ',"' .. K.format_header .. '":' .. K.format .. ',"' .. K.part_header .. '":' .. part .. '},'
+    .. '"properties":{"correlation_id":' .. quoted .. ',"delivery_info":{"exchange":"","routing_key":"' .. queue
+    .. '"},"delivery_mode":2,"delivery_tag":' .. cjson.encode(tag) .. ',"priority":0}}'
+end
+
+local function queue_of(unit, priority)
+  return K.queue .. unit .. (priority == 'normal' and '' or '.' .. priority)
+end
+
+-- `place` is 'first' or 'last' in the queue. Returns the message's tag.
+local function send(id, part, task, unit, priority, place)
+  local queue, microseconds = queue_of(unit, priority), now() * 1e6
+  local tag = string.format('%s %017.0f %s/%d', queue, place == 'first' and 9e15 - microseconds or 1e16 + microseconds,
+    id, part)
+  if redis.call(place == 'first' and 'RPUSH' or 'LPUSH', queue, message_of(tag, task)) == 1 then
+    redis.call('HSET', K.demand, priority .. ':' .. fold(unit), now())
     redis.call('EXPIRE', K.demand, K.demand_seconds)
   end
+  return tag
+end
+
+-- Queues a part, and keeps its tag so that a loss can be noticed. `priority` may overrule the job's own.
+local function wake(id, part, place, priority)
+  local field = 'part:' .. part .. ':sent'
+  local task, unit, own, before = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority', field))
+  if before then redis.call('ZREM', K.sent, before) end
+  local tag = send(id, part, task, unit, priority or own, place)
+  redis.call('HSET', K.record .. id, field, tag)
+  redis.call('ZADD', K.sent, 0, tag)
+end
+
+-- Takes a message out of its queue, if it lies near an end. Any other is dropped when a worker gets to it.
+local function unsend(tag, task)
+  local queue, message = string.match(tag, '^%S+'), message_of(tag, task)
+  redis.call('ZREM', K.sent, tag)
+  for _, side in ipairs({-1, 1}) do
+    if redis.call('LPOS', queue, message, 'RANK', side, 'MAXLEN', 1000) then
+      return redis.call('LREM', queue, side, message)
+    end
+  end
+end
+
+-- Offers a long job's next part to a worker that has nothing else to do. One that joins must first read the
+-- recording up to there, which would be a waste while other jobs wait. The offer may be lost without harm.
+local function invite(id, fields)
+  local opened = tonumber(fields.parts)
+  if opened >= tonumber(fields.expected or 0) or fields.last then
+    if fields.invitation then unsend(fields.invitation, fields.task) end
+  elseif opened - (fields.finished or 0) < 64 and redis.call('LLEN', queue_of(fields.unit, fields.priority)) == 0 then
+    redis.call('HSET', K.record .. id, 'invitation', send(id, -1, fields.task, fields.unit, fields.priority, 'last'))
+  end
+end
+
+-- Ends every lease on a job and takes back its messages.
+local function recall(id, fields)
+  for _, part in ipairs(parts_with(fields, 'tries')) do
+    local lease = {job_id = id, part = part}
+    local tag = fields[field_of(lease, 'sent')]
+    drop_lease(lease)
+    if tag then unsend(tag, fields.task) end
+  end
+  if fields.invitation then unsend(fields.invitation, fields.task) end
+  redis.call('SREM', K.finishing, id)
 end

@@ -1,12 +1,19 @@
 -- Accepts a job if no limit is reached and no producer has waited longer. Its slot, its record and its message come
 -- in one step, so a producer that dies leaves all of them or none. Otherwise the producer keeps its place in line.
--- Uses: _counts, _wake
+-- Uses: _counts, _record, _wake
 -- ARGV: job id, the limits by their counts' names, its arrival or '', seconds to keep its place, the copied input or '',
 --       then what `begin_job` takes after the id
--- Returns 'accepted', 'upload lost', or the counts, with the producers ahead and this one's arrival.
+-- Returns 'accepted', 'upload lost', 'full', or the counts, with the producers ahead and this one's arrival.
 local id, limits, upload = ARGV[1], cjson.decode(ARGV[2]), ARGV[5]
 if redis.call('EXISTS', K.record .. id) == 1 then return 'accepted' end
 if upload ~= '' and tonumber(redis.call('ZSCORE', K.uploads, upload) or -1) < 0 then return 'upload lost' end
+-- The last tenth of Redis's memory is for the results of jobs that are accepted. INFO may be forbidden.
+local memory = redis.pcall('INFO', 'memory')
+if type(memory) == 'string' and string.find(memory, 'maxmemory_policy:noeviction', 1, true) then
+  local function bytes(name) return tonumber(string.match(memory, '\n' .. name .. ':(%d+)') or 0) end
+  local most = bytes('maxmemory')
+  if most > 0 and bytes('used_memory') - bytes('mem_not_counted_for_evict') > 0.9 * most then return 'full' end
+end
 local time = now()
 local arrival = ARGV[3] ~= '' and ARGV[3] or string.format('%.6f', time)
 if next(limits) then

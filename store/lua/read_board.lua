@@ -2,7 +2,7 @@
 -- Uses: _presence
 -- ARGV: worker id, seconds for which it counts as idle or 0, a folded unit that it may be about to load or '',
 --       then the suffixes of kombu's lists for numeric priorities
--- Returns the board, the child's report or '', the milliseconds of its pause, and 1 if its child is wanted back.
+-- Returns the board, the child's report or '', the milliseconds of its pause, and why its child is wanted back or ''.
 local time, worker_id = now(), ARGV[1]
 
 local function read_workers(ids)
@@ -79,4 +79,8 @@ local paused = math.max(0, redis.call('PTTL', K.pause .. worker_id))
 if ARGV[3] ~= '' then set_presence(worker_id, 'loading', ARGV[3]) end
 if tonumber(ARGV[2]) > 0 and paused == 0 then set_presence(worker_id, 'idle_until', time + ARGV[2]) end
 local child, closing = unpack(redis.call('HMGET', K.presence .. worker_id, 'child', 'closing'))
-return {board, child or '', paused, (closing or redis.call('EXISTS', K.orders .. worker_id, K.sweeps) > 0) and 1 or 0}
+local wanted_for = closing and 'closing' or ''
+if not closing and redis.call('EXISTS', K.orders .. worker_id, K.sweeps) > 0 then
+  wanted_for = redis.call('EXISTS', K.orders .. worker_id) == 1 and 'order' or 'sweep'
+end
+return {board, child or '', paused, wanted_for}

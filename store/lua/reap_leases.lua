@@ -1,18 +1,33 @@
--- Sends again each part whose lease ran out. It stays claimable, and is sent again later in case its message is lost.
--- Uses: _wake
--- ARGV: seconds until then
--- A score below zero is such a lease: minus the time at which to send it again.
+-- Sends again, at the head of its queue, each part whose lease ran out or whose message is gone.
+-- A score below zero is a part that anyone may take: minus the time at which to send it.
+-- Uses: _record, _wake
+-- ARGV: the seconds of silence that show that Redis was away, the seconds that holders then get to renew
+-- Returns the seconds until the next is due.
 local time = now()
-local lapsed = redis.call('ZRANGEBYSCORE', K.leases, -time, time, 'LIMIT', 0, 100)
-for index = #lapsed, 1, -1 do
-  local id, part = string.match(lapsed[index], '^(.*)/(%d+)$')
-  local state = redis.call('HGET', K.record .. id, 'state')
-  if state then
-    redis.call('ZADD', K.leases, -(time + ARGV[1]), lapsed[index])
-    -- A job that was handed back keeps its priority. One that was cut off has waited long enough.
-    wake(id, part, 'first', state ~= 'queued' and 'high' or nil)
-  else
-    redis.call('ZREM', K.leases, lapsed[index])
+local last, grace = unpack(redis.call('HMGET', K.pulse, 'at', 'grace'))
+grace = tonumber(grace or 0)
+if grace > time or time - (last or time) > tonumber(ARGV[1]) then grace = math.max(grace, time + ARGV[2]) end
+redis.call('HSET', K.pulse, 'at', time, 'grace', grace)
+redis.call('EXPIRE', K.pulse, 30 * 86400)
+
+local due = {}
+for _, name in ipairs(redis.call('ZRANGEBYSCORE', K.leases, -time, grace > time and 0 or time, 'LIMIT', 0, 500)) do
+  local id, part = string.match(name, '^(.*)/(%d+)$')
+  local state, created, tries, published = unpack(redis.call(
+    'HMGET', K.record .. id, 'state', 'created', 'part:' .. part .. ':tries', 'published'))
+  redis.call('ZREM', K.leases, name)
+  if tries and not published then
+    -- A part that was handed back keeps its priority. One that was cut off has waited long enough.
+    local urgent = tries ~= '0' or not is_open(state)
+    due[#due + 1] = {id = id, part = tonumber(part), created = tonumber(created), urgent = urgent}
   end
 end
-return #lapsed
+table.sort(due, function(one, other)
+  if one.created ~= other.created then return one.created > other.created end
+  return one.part > other.part
+end)
+for _, each in ipairs(due) do wake(each.id, each.part, 'first', each.urgent and 'high' or nil) end
+
+local lapses = redis.call('ZRANGEBYSCORE', K.leases, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+local resend = redis.call('ZREVRANGEBYSCORE', K.leases, 0, '-inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+return tostring(math.min(math.max(grace, lapses or time + 3600), resend and -resend or math.huge) - time)

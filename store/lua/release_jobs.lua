@@ -1,6 +1,13 @@
--- ARGV: seconds to keep or 0, then for each job its lease and a copied input that is still there or ''
+-- ARGV: the terms of retention, then for each job its lease and a copied input that is still there or ''
+-- Returns the jobs that were deleted while they were published.
+local terms, deleted = cjson.decode(ARGV[1]), {}
 for index = 2, #ARGV, 2 do
   local lease = cjson.decode(ARGV[index])
   redis.call('HDEL', K.held .. lease.worker_id, lease.token)
-  if holds(lease) then retire(lease, ARGV[1], ARGV[index + 1]) end
+  if holds(lease) then
+    retire(lease, terms, ARGV[index + 1])
+  elseif redis.call('EXISTS', K.record .. lease.job_id) == 0 then
+    deleted[#deleted + 1] = lease.job_id
+  end
 end
+return deleted

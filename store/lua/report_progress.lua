@@ -1,16 +1,18 @@
--- ARGV: the lease, progress, 1 if these are its last pieces, the first one's number, then each one's segments or ''
+-- Keeps what a batch decoded, so that a part which runs again goes on from there, and logs its segments.
+-- ARGV: the lease, the share of the job that this part has done, 1 if the device is done with the job,
+--       the first piece's number, the number of pieces, their values as JSON with commas between, the segments or ''
 -- Returns 0 when the work is no longer wanted.
 local lease = cjson.decode(ARGV[1])
 local id, record = lease.job_id, K.record .. lease.job_id
 if not holds(lease) or has_ended(id) then return 0 end
--- A part that runs again repeats its pieces, and a reader must not get them twice.
-local logged = tonumber(redis.call('HGET', record, field_of(lease, 'logged')) or 0)
-for index = 5, #ARGV do
-  local piece = ARGV[4] + index - 5
-  if piece >= logged then
-    if ARGV[index] ~= '' then redis.call('XADD', K.log .. id, '*', 'segments', ARGV[index]) end
-    redis.call('HSET', record, field_of(lease, 'logged'), piece + 1, 'progress', ARGV[2])
-  end
+local pieces, share, progress = unpack(redis.call(
+  'HMGET', record, field_of(lease, 'pieces'), field_of(lease, 'share'), 'progress'))
+if tonumber(pieces or 0) == tonumber(ARGV[4]) then
+  local before = pieces and redis.call('HGET', K.parts .. id, lease.part)
+  redis.call('HSET', K.parts .. id, lease.part, before and before .. ',' .. ARGV[6] or ARGV[6])
+  if ARGV[7] ~= '' then redis.call('XADD', K.log .. id, '*', 'part', lease.part, 'segments', ARGV[7]) end
+  redis.call('HSET', record, field_of(lease, 'pieces'), ARGV[4] + ARGV[5], field_of(lease, 'share'), ARGV[2],
+    'progress', math.min(0.999, (progress or 0) + math.max(0, ARGV[2] - (share or 0))))
 end
 if ARGV[3] == '1' then redis.call('SADD', K.finishing, id) end
 return 1

@@ -1,4 +1,4 @@
--- Uses: _claim, _take, _presence
+-- Uses: _record, _wake, _claim, _take, _presence
 -- KEYS: one unit's queues, in the order to read them
 -- ARGV: the unit, a lease with no job yet, the terms, the worker's stages once it has the job or ''
 local lease = cjson.decode(ARGV[2])

@@ -32,6 +32,10 @@ class Obedient:
             "times", 99
         ):
             raise RuntimeError(order["runtime_error"])
+        if "outage" in order and len(Path(order["note"]).read_text().split()) <= order["outage"]:
+            raise ConnectionError("the other end is away")
+        if "needs" in order:
+            return Path(order["needs"]).read_text()
         if "exit" in order:
             sys.exit(order["exit"])
         if "die" in order:
@@ -41,6 +45,8 @@ class Obedient:
                 return pool.map(abs, order["pool"])
         if "not_json" in order:
             return {1, 2}
+        if "unique" in order:
+            return [order["unique"], os.urandom(8).hex()]
         if "about" in order:
             return {"device": self.device, "options": self.options, "pid": os.getpid()}
         return payload

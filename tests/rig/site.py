@@ -40,7 +40,7 @@ def free_port():
 class Site:
     """With `embedded`, no redis_url is set. Otherwise it has a Redis of its own on loopback."""
 
-    def __init__(self, folder, top="", tables=UNITS, *, embedded=False):
+    def __init__(self, folder, top="", tables=UNITS, *, embedded=False, durable=False):
         self.folder = folder
         self.data = folder / "data"
         self.inputs = folder / "inputs"
@@ -56,9 +56,10 @@ class Site:
         if not embedded:
             port = free_port()
             self.url = f"redis://127.0.0.1:{port}/0"
-            self.spawn(server, "--port", str(port), "--bind", "127.0.0.1", "--save", "", log="redis")
+            self._redis_command = [server, "--port", str(port), "--bind", "127.0.0.1", "--save", ""]
+            self._redis_command += ["--appendonly", "yes"] if durable else []
             self.redis = self.closing(redis.Redis.from_url(self.url, decode_responses=True))
-            until(self._answers)
+            self.start_redis()
             top += f'\nredis_url = "{self.url}"'
         self.config.write_text(f'data_dir = "data"\ninput_roots = ["inputs"]\n{top}\n{tables}')
         if not embedded:
@@ -73,6 +74,10 @@ class Site:
         for process in reversed(self._started):
             self.kill(process)
         until(lambda: not self.processes())
+
+    def start_redis(self):
+        self.server = self.spawn(*self._redis_command, log="redis")
+        until(self._answers)
 
     def closing(self, thing):
         self._to_close.append(thing)
@@ -134,6 +139,17 @@ class Site:
     def lines(self, name):
         path = self.folder / name
         return path.read_text().splitlines() if path.exists() else []
+
+    def leftovers(self, *job_ids):
+        """The files in storage, and the keys that name or hold one of these jobs."""
+        readers = {"hash": self.redis.hgetall, "set": self.redis.smembers}
+        readers |= {
+            "list": lambda key: self.redis.lrange(key, 0, -1),
+            "zset": lambda key: self.redis.zrange(key, 0, -1),
+        }
+        texts = {key: f"{key} {readers.get(self.redis.type(key), str)(key)}" for key in self.redis.keys()}  # noqa: SIM118
+        files = [str(path) for path in (self.data / "storage").glob("*/*")]
+        return files + [key for key, text in texts.items() if any(job_id in text for job_id in job_ids)]
 
     def producer(self):
         """A Celery app that knows nothing of the project."""

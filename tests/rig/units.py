@@ -1,6 +1,7 @@
 """Units loaded in the test's own process, and tiny models that need no download."""
 
 import csv
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -25,11 +26,22 @@ def source(path):
     return Source(Path(path).name, lambda: Path(path).open("rb"))
 
 
-def work(path, **fields):
+def works(path, **fields):
+    """A job's parts, each made when the one before has been read."""
     from speechfleet.worker.audio.container import measure
+    from speechfleet.worker.audio.parts import AudioPart, PartReader
 
-    measured = replace(source(path), seconds=measure(source(path)))
-    return Work(TranscribeRequest.parse({"audio": str(path), **fields}), measured)
+    reader = PartReader(replace(source(path), seconds=measure(source(path))))
+    for number in itertools.count():
+        yield (
+            last := Work(TranscribeRequest.parse({"audio": str(path), **fields}), AudioPart(reader, number))
+        )
+        if last.audio.place != "middle":
+            return
+
+
+def work(path, **fields):
+    return next(works(path, **fields))
 
 
 class Table:
@@ -48,6 +60,12 @@ class Table:
     def wants_device(self, unfinished):
         return False
 
+    def is_closing(self):
+        return False
+
+    def gather(self, work):
+        return work.values
+
     def show(self, stages):
         self.shown.append(stages)
 
@@ -64,10 +82,12 @@ def run(unit, first, *riders, table=None, **settings):
 
 
 def transcribe(unit, path, **fields):
-    (outcome,) = run(unit, work(path, **fields)).values()
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    values = []
+    for part in works(path, **fields):
+        if isinstance(outcome := run(unit, part)[part], Exception):
+            raise outcome
+        values += part.values
+    return unit.finalize(part.request, values)
 
 
 def references(folder):

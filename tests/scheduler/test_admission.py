@@ -69,7 +69,7 @@ def test_racing_producers_never_overshoot_and_leak_no_slot(make):
         for _ in range(25):
             with suppress(FleetBusy):
                 job = site.fleet.call("echo", admission_timeout=chance.choice([0, None, 30]))
-                most = max(most, site.redis.scard(keys.ACTIVE))
+                most = max(most, site.redis.zcard(keys.index("open")))
                 job.cancel()
         return most
 

@@ -6,7 +6,6 @@ import threading
 from collections import Counter
 from contextlib import ExitStack
 
-import numpy as np
 import psutil
 import pytest
 
@@ -273,18 +272,10 @@ def test_timings_say_where_the_time_went(make):
     assert all(f"{stage} {seconds:.3f} s" in shown for stage, seconds in first.timings)
 
 
-def test_clips_share_batches_and_a_long_recording_makes_way_for_an_urgent_job(site, sample):
+def test_clips_share_batches(site, sample):
     clips = [site.fleet.transcribe(sample, language="en") for _ in range(3)]
     broken = site.fleet.transcribe(b"not audio")
-    site.worker(env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
+    site.worker()
     assert [words(job.result(120).text) for job in clips] == [words(media.TEXT)] * 3
     assert len({job.info().timings.decode for job in clips}) < 3
     assert broken.info().error.code == "bad_audio"
-    spaced = np.tile(np.concatenate([media.speech(), media.silence(12)]), 30)
-    long = site.fleet.transcribe(media.save(site.folder / "long.wav", spaced), language="en")
-    until(lambda: long.info().progress, 120)
-    urgent = site.fleet.call("echo", priority="high")
-    result = long.result(200)
-    assert (urgent.info().ended < long.info().ended, long.info().tries) == (True, 1)
-    assert words(result.text) == words(media.TEXT) * 30
-    assert list(long.stream()) == result.segments

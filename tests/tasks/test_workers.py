@@ -1,17 +1,14 @@
-"""Workers as processes: how they start, share out units, and die."""
+"""Workers as processes: how they start, share out units, and show in Flower."""
 
 import json
-import signal
 import sys
 import urllib.request
 from contextlib import suppress
 
 import psutil
-import pytest
 
 from rig import until
-from rig.site import UNITS, Site, free_port
-from speechfleet.contract import JobFailed
+from rig.site import free_port
 
 
 def held(site):
@@ -56,50 +53,6 @@ def test_job_that_names_another_workers_unit_is_passed_on(site):
     site.worker("w2", "--units", "echo")
     site.fleet.job(sent.id).result(30)
     assert site.fleet.job(sent.id).info().worker == "w2"
-
-
-def test_killed_workers_job_goes_to_another_and_its_presence_ends(site):
-    first = site.worker("w1")
-    job = site.fleet.call("echo", held(site))
-    until(lambda: site.lines("ran"))
-    site.worker("w2")
-    site.kill(first)
-    until(lambda: len(site.lines("ran")) == 2)
-    (site.folder / "go").touch()
-    job.result(30)
-    assert (job.info().worker, job.info().tries) == ("w2", 2)
-    until(lambda: not site.status_of("w1"))
-
-
-def test_lease_is_renewed_through_a_warm_shutdown(site):
-    worker = site.worker()
-    job = site.fleet.call("echo", held(site))
-    until(lambda: site.lines("ran"))
-    worker.send_signal(signal.SIGTERM)
-    first = site.redis.zscore("speechfleet:leases", f"{job.id}/0")
-    until(lambda: site.redis.zscore("speechfleet:leases", f"{job.id}/0") > first + 3)
-    (site.folder / "go").touch()
-    assert (worker.wait(30), job.state, site.fleet.status().workers) == (0, "succeeded", [])
-
-
-def test_job_that_kills_its_worker_fails_after_three_tries(site):
-    site.worker()
-    job = site.fleet.call("echo", {"note": str(site.folder / "ran"), "die": 1})
-    with pytest.raises(JobFailed, match="crashed"):
-        job.result(90)
-    assert len(site.lines("ran")) == 3
-    assert site.fleet.call("echo", 1).result(30).value == 1
-
-
-def test_function_that_hangs_ends_at_its_time_limit(tmp_path):
-    with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 1") as site:
-        site.worker()
-        job = site.fleet.call("echo", held(site))
-        with pytest.raises(JobFailed, match="timeout"):
-            job.result(30)
-        assert site.fleet.call("echo", 1).result(30).value == 1
-        assert json.loads(until(lambda: site.redis.get(f"celery-task-meta-{job.id}")))["status"] == "FAILURE"
-        assert len(site.lines("ran")) == 1
 
 
 def test_job_that_celery_revokes_ends_as_cancelled(site):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rig.units import Table, run
 from speechfleet.contract import CallResult, JobCancelled
 from speechfleet.contract.requests import CallRequest
+from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.worker import runner
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.work import Work
@@ -24,10 +25,10 @@ class Shouter(Unit):
         self.batch_size, self.fits = batch_size, fits
         self.batches, self.prepared, self.open, self.threads, self.most_ahead = [], "", 0, set(), 0
 
-    def prepare(self, request, source):
+    def prepare(self, request, audio, done):
         self.open += 1
         try:
-            for letter in request.payload:
+            for letter in request.payload[len(done) :]:
                 if letter == "!":
                     raise KeyError(letter)
                 self.prepared += letter
@@ -92,7 +93,7 @@ def test_preparing_and_finalizing_go_on_during_a_batch():
     prepared, finalized = threading.Event(), threading.Event()
 
     class Overlapped(Shouter):
-        def prepare(self, request, source):
+        def prepare(self, request, audio, done):
             yield from request.payload
             if request.payload == "b":
                 prepared.set()
@@ -162,17 +163,6 @@ class Yielding(Table):
         return True
 
 
-def test_job_that_was_dear_to_read_again_does_not_make_way_at_once():
-    class SlowToRead(Shouter):
-        def prepare(self, request, source):
-            time.sleep(0.2)
-            yield from request.payload
-
-    work = job("abcdefghij")
-    work.values = ["A"]
-    assert run(SlowToRead(), work, table=Yielding())[work].value == "ABCDEFGHIJ"
-
-
 def test_job_that_makes_way_goes_on_where_it_stopped():
     class SlowToDecode(Shouter):
         def decode(self, pieces):
@@ -183,6 +173,19 @@ def test_job_that_makes_way_goes_on_where_it_stopped():
     assert [run(unit, work, table=Yielding()) for _ in range(2)] == [{}, {}]
     assert run(unit, work, table=Yielding())[work].value == "ABCDEFGHIJ"
     assert (unit.batches, unit.open) == (["abcd", "efgh", "ij"], 0)
+
+
+def test_closing_worker_finishes_what_it_began_and_puts_back_the_rest():
+    class Closing(Table):
+        def is_closing(self):
+            return True
+
+        def put_back(self, works):
+            returned.extend(works)
+
+    returned, begun, fresh, table = [], job("abcdef"), job("x"), Closing()
+    runner.run(unit := Shouter(), [begun, fresh], table, ArbiterSettings())
+    assert (table.outcomes[begun].value, returned, unit.batches) == ("ABCDEF", [fresh], ["abcd", "ef"])
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)

@@ -3,10 +3,10 @@
 import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import IO, cast
+from typing import IO, Self, cast
 
 import av
 from av.container import InputContainer
@@ -54,10 +54,22 @@ class _Nameless:
         self._file = file
         self._masked = range(unknown_size_at, unknown_size_at + 4) if unknown_size_at else range(0)
         self.tell: Callable[[], int] = file.tell
+        self._fault: Exception | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        """FFmpeg takes a failed read for damage or for the file's end, and the rest would be lost."""
+        if self._fault and raised is not GeneratorExit:
+            raise self._fault
 
     def read(self, size: int) -> bytes:
         start = self.tell()
-        data = self._file.read(size)
+        try:
+            data = b"" if self._fault else self._file.read(size)
+        except Exception as error:
+            data, self._fault = b"", error
         for at in (position - start for position in self._masked if 0 <= position - start < len(data)):
             data = data[:at] + b"\xff" + data[at + 1 :]
         return data
@@ -91,7 +103,7 @@ def bad_audio(name: str, reason: str) -> FleetError:
 @contextmanager
 def open_media(source: Source, start: int = 0) -> Iterator[Media]:
     """`start` is the first byte of a recording that was joined on to another."""
-    with source.open() as whole:
+    with source.open() as whole, ExitStack() as stack:
         file = cast(IO[bytes], _Tail(whole, start)) if start else whole
         file.seek(0)
         head = file.read(64)
@@ -112,13 +124,10 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             # The parser would hide the packets' true places in the file, which are the only sign of damage.
             options["fflags"] = "+noparse"
         file.seek(0)
+        nameless = stack.enter_context(_Nameless(file, stale_size_at))
         try:
             container = av.open(
-                _Nameless(file, stale_size_at),
-                "r",
-                format=headerless,
-                container_options=options,
-                metadata_errors="replace",
+                nameless, "r", format=headerless, container_options=options, metadata_errors="replace"
             )
         except (av.FFmpegError, ValueError) as error:
             raise bad_audio(source.name, _diagnose(head)) from error
@@ -139,9 +148,10 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
 def measure(source: Source) -> float:
     """The recording's rough length, without decoding it. Refuses what isn't audio or is too long."""
     with open_media(source) as media:
-        if media.seconds and media.seconds <= MAX_AUDIO_SECONDS:
+        guessed = media.container.format.name in ("mp3", "aac") and not media.promised_seconds
+        if media.seconds and media.seconds <= MAX_AUDIO_SECONDS and not guessed:
             return media.seconds
-        # The header is silent, or claims too much, which may be a guess from the first frame's bit rate.
+        # The header is silent or claims too much, or the length is a guess from the first frame's bit rate.
         stream = media.stream
         base = float(stream.time_base or 0)
         origin = stream.start_time or 0

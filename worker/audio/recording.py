@@ -1,6 +1,7 @@
 """Decoding a recording as a stream, with every sample at its true time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Generator, Iterator
 
 import av
 import numpy as np
@@ -40,14 +41,25 @@ class Recording:
         self._clock = 0.0
         self._emitted = 0
         self._next_byte = 0
+        #: Sound before this time may be passed over. It is still decoded, which alone keeps the clock right.
+        self.wanted_from = 0.0
+
+    @property
+    def position(self) -> int:
+        """The number of the next sample."""
+        return self._emitted
 
     @property
     def seconds(self) -> float:
         """How much has been read."""
         return self._emitted / RATE
 
-    @property
-    def warnings(self) -> list[JobWarning]:
+    def warnings(self, since: float = 0, until: float = math.inf) -> list[JobWarning]:
+        spans = [
+            (max(start, since), min(end, until))
+            for start, end in self._damage
+            if end >= since and start < until
+        ]
         return [
             JobWarning(
                 code="damaged_audio",
@@ -55,10 +67,10 @@ class Recording:
                 start=round(start, 3),
                 end=round(end, 3),
             )
-            for start, end in self._damage
+            for start, end in spans
         ]
 
-    def __iter__(self) -> Iterator[Samples]:
+    def __iter__(self) -> Generator[Samples, None, None]:
         start: int | None = 0
         while start is not None:
             self._next_byte = 0
@@ -149,6 +161,11 @@ class Recording:
     def _convert(self, decoded: Iterator[av.AudioFrame | float]) -> Iterator[Samples]:
         converter: _Converter | None = None
         for item in decoded:
+            if self._clock < self.wanted_from:
+                converter, before, self._emitted = None, self._emitted, round(self._clock * RATE)
+                if before // (_RUN_SECONDS * RATE) != self._emitted // (_RUN_SECONDS * RATE):
+                    yield np.zeros(0, np.float32)
+                continue
             if converter and (isinstance(item, float) or not converter.takes(item)):
                 yield from self._mix(converter, converter.finish())
                 converter = None

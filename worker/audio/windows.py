@@ -16,7 +16,6 @@ _MIN_SPEECH_FRAMES = 3
 _PAD_FRAMES = 18
 #: Whisper invents words in long silences, and encoding them is wasted work.
 _LONG_PAUSE_FRAMES = 125
-_REPORT_SILENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -62,23 +61,20 @@ class Window:
         return self.frames(0, cut), self.frames(cut)
 
 
-def cut_windows(blocks: Iterable[tuple[Samples, Samples]], max_seconds: float) -> Iterator[Window]:
-    """Windows of up to `max_seconds`. A long silence gives an empty one now and then, to show progress."""
+def cut_windows(
+    blocks: Iterable[tuple[Samples, Samples]], max_seconds: float, start: float = 0
+) -> Iterator[Window]:
+    """Windows of up to `max_seconds`, of a stream that begins at `start`."""
     longest = int(max_seconds / FRAME_SECONDS)
-    held = Window(0.0, np.zeros(0, np.float32), np.zeros(0, np.float32))
-    reported = 0.0
+    held = Window(start, np.zeros(0, np.float32), np.zeros(0, np.float32))
     for samples, chances in blocks:
         held = Window(
             held.start, np.concatenate([held.samples, samples]), np.concatenate([held.chances, chances])
         )
         while len((held := _from_first_speech(held)).chances) > longest + _LONG_PAUSE_FRAMES:
             window, held = _take(held, longest)
-            reported = window.end
             if len(window.samples):
                 yield window
-        if held.start > reported + _REPORT_SILENCE_SECONDS:
-            reported = held.start
-            yield held.frames(0, 0)
     while len((held := held.trimmed()).samples):
         window, held = _take(held, longest)
         if len(window.samples):

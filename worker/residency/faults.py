@@ -2,9 +2,9 @@
 
 import errno
 import re
-from collections.abc import Iterator
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.passing import causes
 
 # The libraries' errors share no base class, and importing them to check would load every engine.
 _OUT_OF_MEMORY = re.compile(
@@ -25,6 +25,11 @@ _LIBRARIES = ("ctranslate2", "onnxruntime", "torch")
 class LoadFailed(FleetError):
     """A unit's loader raised an error, now or so lately that it is not tried again yet."""
 
+    def __init__(self, code: str, message: str, *, passing: bool = False) -> None:
+        super().__init__(code, message)
+        #: Its cause was an outage or the like.
+        self.passing = passing
+
 
 class DeviceFault(FleetError):
     """The device can't be used again by this process."""
@@ -40,7 +45,7 @@ class NoRoom(FleetError):
 
 
 def is_sticky(error: BaseException) -> bool:
-    return any(_is_librarys(each) and _STICKY.search(str(each)) for each in _causes(error))
+    return any(_is_librarys(each) and _STICKY.search(str(each)) for each in causes(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -49,7 +54,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         or type(each).__name__ == "OutOfMemoryError"
         or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
         or (_is_librarys(each) and _OUT_OF_MEMORY.search(str(each)))
-        for each in _causes(error)
+        for each in causes(error)
     )
 
 
@@ -60,11 +65,3 @@ def describe(error: BaseException) -> str:
 def _is_librarys(error: BaseException) -> bool:
     """Any other error that has these words in it is only quoting them."""
     return isinstance(error, RuntimeError) or type(error).__module__.startswith(_LIBRARIES)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__

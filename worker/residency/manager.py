@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.passing import may_pass
 from speechfleet.contract.sizes import format_size
 from speechfleet.worker.residency import policy
 from speechfleet.worker.residency.faults import (
@@ -78,6 +79,7 @@ class _Failure:
     message: str
     backoff: float
     retry_at: float
+    passing: bool
 
 
 class ResidencyManager:
@@ -266,7 +268,7 @@ class ResidencyManager:
         if entry := self._take(name):
             return entry
         if (failure := self._failures.get(name)) and self._clock() < failure.retry_at:
-            raise LoadFailed("load_failed", failure.message)
+            raise LoadFailed("load_failed", failure.message, passing=failure.passing)
         probe = self._probe_of(spec)
         try:
             with self._load_guard(name, probe):
@@ -286,6 +288,7 @@ class ResidencyManager:
                 entry = _Entry(spec.load(), probe, 0, started, borrowers=1)
             except Exception as error:
                 cause, ran_out, sticky = describe(error), is_out_of_memory(error), is_sticky(error)
+                passing = may_pass(error)
             else:
                 probe.release()
                 self._sizes[name, probe.name] = entry.bytes = max(0, probe.used() - before)
@@ -297,7 +300,7 @@ class ResidencyManager:
             if sticky:
                 raise DeviceFault("device_failed", f"The device failed while {name} loaded: {cause}")
             if not ran_out:
-                raise self._back_off(name, f"Unit {name} can't load: {cause}")
+                raise self._back_off(name, f"Unit {name} can't load: {cause}", passing)
         raise NoRoom("out_of_memory", f"Unit {name} ran out of memory while loading: {cause}", ran_out=True)
 
     def _admit(self, name: str, entry: _Entry) -> _Entry:
@@ -326,12 +329,12 @@ class ResidencyManager:
         space = replace(space, free=space.free + size) if loaded else space
         return policy.make_room(self.status(), self._limits, space, size)
 
-    def _back_off(self, name: str, message: str) -> LoadFailed:
+    def _back_off(self, name: str, message: str, passing: bool) -> LoadFailed:
         last = self._failures.get(name)
         backoff = min(2 * last.backoff, _MAX_BACKOFF_SECONDS) if last else _FIRST_BACKOFF_SECONDS
-        self._failures[name] = _Failure(message, backoff, self._clock() + backoff)
+        self._failures[name] = _Failure(message, backoff, self._clock() + backoff, passing)
         logger.error("%s It is not tried again for %g s.", message, backoff)
-        return LoadFailed("load_failed", message)
+        return LoadFailed("load_failed", message, passing=passing)
 
     def _free_memory(self, probe: Probe, evict: bool) -> None:
         for each in self.status() if evict else ():

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result, Segment
-from speechfleet.worker.source import Source
+
+if TYPE_CHECKING:
+    from speechfleet.worker.audio.parts import AudioPart
 
 Asked = TypeVar("Asked", bound=Request)
 Piece = TypeVar("Piece")
@@ -35,7 +38,7 @@ class Output(Generic[Value]):
     """What one piece gave."""
 
     value: Value
-    #: The share of its job that is done with this piece.
+    #: The share of the whole job that its part has done with this piece.
     progress: float
     #: What a client that streams the job gets now.
     segments: Sequence[Segment] = ()
@@ -44,16 +47,14 @@ class Output(Generic[Value]):
 class Unit(ABC, Generic[Asked, Piece, Value]):
     #: The most pieces that `decode` takes at once.
     batch_size: int = 1
-    #: The seconds that one job may take once the unit is loaded.
-    time_limit: float | None = None
     #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
     overlaps: bool = True
-    #: The type of an output's value, by which a job that makes way for another keeps what it has decoded.
+    #: The type of an output's value, by which the record keeps it. So it belongs to the records' format.
     value_type: ClassVar[Any] = Any
 
     @abstractmethod
-    def prepare(self, request: Asked, source: Source | None) -> Iterator[Piece]:
-        """Cut a job into pieces, lazily, on the CPU."""
+    def prepare(self, request: Asked, audio: "AudioPart | None", done: Sequence[Value]) -> Iterator[Piece]:
+        """Cut a part into pieces, lazily, on the CPU. It goes on after the pieces that gave `done`."""
 
     @abstractmethod
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Value]]:
@@ -61,18 +62,21 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
 
     @abstractmethod
     def finalize(self, request: Asked, values: Sequence[Value]) -> Result:
-        """Build a job's result, on the CPU."""
+        """Build a job's result from all its parts' values, on the CPU."""
 
     def weight(self, piece: Piece) -> int:
         """The places that a piece takes in a batch: one, or none if it needs no model."""
         return 1
 
     def dump(self, values: Sequence[Value]) -> list[Any]:
-        adapter = TypeAdapter(self.value_type)
-        return [adapter.dump_python(value, mode="json") for value in values]
+        return [self._adapter.dump_python(value, mode="json") for value in values]
 
     def load(self, dumped: Sequence[Any]) -> list[Value]:
-        return list(map(TypeAdapter(self.value_type).validate_python, dumped))
+        return list(map(self._adapter.validate_python, dumped))
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.value_type)
 
     def close(self) -> None:
         """Give back what dropping the unit would not."""

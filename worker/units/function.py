@@ -10,7 +10,6 @@ from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.results import CallResult
 from speechfleet.contract.settings import UnitSettings
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 
 
@@ -19,7 +18,6 @@ class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._loader = settings.loader
-        self.time_limit = settings.time_limit_seconds or None
         context.announce(f"loading {settings.loader}", None)
         try:
             self._function = pkgutil.resolve_name(settings.loader)(device=context.device, **settings.options)
@@ -28,8 +26,9 @@ class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
         if not callable(self._function):
             raise TypeError(f"{settings.loader} returned {type(self._function).__name__}, not a callable")
 
-    def prepare(self, request: CallRequest, source: Source | None) -> Iterator[CallRequest]:
-        yield request
+    def prepare(self, request: CallRequest, audio: object, done: Sequence[Any]) -> Iterator[CallRequest]:
+        if not done:
+            yield request
 
     def decode(self, pieces: Sequence[CallRequest]) -> list[Output[Any]]:
         return [Output(self._call(request.payload), 1.0) for request in pieces]

@@ -12,9 +12,9 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Segment, Transcript
 from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.voice_activity import VoiceActivity
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
@@ -45,7 +45,9 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
         # A missing library or a full device shows only when the model runs.
         self._recognize(np.zeros(RATE // 2, np.float32), None)
 
-    def prepare(self, request: TranscribeRequest, source: Source | None) -> Iterator[Piece]:
+    def prepare(
+        self, request: TranscribeRequest, audio: AudioPart | None, done: Sequence[Passage]
+    ) -> Iterator[Piece]:
         model = self._settings.model
         if request.translate:
             raise FleetError(
@@ -59,7 +61,7 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
             for option in unused
             if getattr(request, option)
         ]
-        for stretch in stretches(source, self._voice, self._settings.window_seconds, warnings):
+        for stretch in stretches(audio, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, request
 
     def weight(self, piece: Piece) -> int:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from speechfleet.contract.languages import WITHOUT_SPACES
 from speechfleet.contract.results import JobWarning, Segment, Transcript
-from speechfleet.worker.audio.recording import Recording
+from speechfleet.worker.audio.parts import AudioPart
+from speechfleet.worker.audio.samples import RATE
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window, cut_windows
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Output
 
 
@@ -33,15 +33,26 @@ class Passage:
 
 
 def stretches(
-    source: Source | None, voice: VoiceActivity, window_seconds: float, warnings: Sequence[JobWarning]
+    audio: AudioPart | None,
+    done: Sequence[Passage],
+    voice: VoiceActivity,
+    window_seconds: float,
+    warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
-    """The last stretch holds the recording's true length and its warnings, after the given ones."""
-    assert source is not None
-    recording = Recording(source)
-    for window in cut_windows(voice.scan(recording), window_seconds):
-        progress = window.end / max(source.seconds, recording.seconds)
-        yield Stretch(window if len(window.samples) else None, window.end, progress)
-    yield Stretch(None, recording.seconds, 1.0, [*warnings, *recording.warnings])
+    """The last stretch holds the part's true end and its warnings, after the given ones."""
+    assert audio is not None
+    excerpt = audio.read(voice)
+    whole = excerpt.end if excerpt.place == "last" else max(audio.reader.source.seconds, excerpt.end)
+
+    def share(until: float) -> float:
+        return (until - excerpt.start) / (whole or 1)
+
+    # By time and not by count, since another worker might cut the same sound into other windows.
+    start = done[-1].until if done else excerpt.start
+    rest = excerpt.samples[max(0, round((start - excerpt.start) * RATE)) :]
+    for window in cut_windows(voice.scan([rest]), window_seconds, start):
+        yield Stretch(window, window.end, share(window.end))
+    yield Stretch(None, excerpt.end, share(excerpt.end), [*warnings, *excerpt.warnings])
 
 
 def output(
@@ -63,14 +74,13 @@ def transcript(
             spoken[code] += round(1000 * (segment.end - segment.start))
         was_spaced, spaced = spaced, translated or code not in WITHOUT_SPACES
         text.append(f" {segment.text}" if text and (spaced or was_spaced) else segment.text)
+    # Every part warns of the job's options.
+    warnings = {each.model_dump_json(): each for passage in passages for each in passage.warnings}
     return Transcript(
         model=model,
         text="".join(text),
         language=language or next((code for code, _ in spoken.most_common(1)), None),
         duration=round(passages[-1].until, 3),
         segments=[segment for passage in passages for segment, _ in passage.said],
-        warnings=sorted(
-            (warning for passage in passages for warning in passage.warnings),
-            key=lambda each: each.start or 0,
-        ),
+        warnings=sorted(warnings.values(), key=lambda each: each.start or 0),
     )

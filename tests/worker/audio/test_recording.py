@@ -94,9 +94,9 @@ def test_damage_is_skipped_with_its_times_and_later_sound_stays_on_time(tmp_path
     data[start : start + size] = bytes(size) if junk == "zeros" else np.random.default_rng(0).bytes(size)
     (tmp_path / name).write_bytes(data)
     heard, recording = read(tmp_path / name)
-    assert {warning.code for warning in recording.warnings} == {"damaged_audio"}
-    assert 10.5 < recording.warnings[0].start < 12.8
-    assert 13.5 < recording.warnings[-1].end < 15.5
+    assert {warning.code for warning in recording.warnings()} == {"damaged_audio"}
+    assert 10.5 < recording.warnings()[0].start < 12.8
+    assert 13.5 < recording.warnings()[-1].end < 15.5
     assert 20 + np.argmax(np.abs(heard[20 * RATE :]) > 0.3) / RATE == pytest.approx(25, abs=0.3)
 
 
@@ -107,7 +107,7 @@ def test_damage_is_skipped_with_its_times_and_later_sound_stays_on_time(tmp_path
 def test_file_that_was_cut_short_says_what_is_missing(tmp_path, name, codec):
     data = save(tmp_path / name, hiss(20), codec=codec).read_bytes()
     (tmp_path / name).write_bytes(data[: len(data) // 2])
-    (warning,) = read(tmp_path / name)[1].warnings
+    (warning,) = read(tmp_path / name)[1].warnings()
     assert (warning.start, warning.end) == pytest.approx((10, 20), abs=0.6)
 
 
@@ -117,8 +117,8 @@ def test_damage_that_a_demuxer_steps_over_is_reported(tmp_path, name, codec):
     data[len(data) * 4 // 10 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 4 // 10)
     (tmp_path / name).write_bytes(data)
     _, recording = read(tmp_path / name)
-    assert recording.warnings[0].start == pytest.approx(12, abs=1)
-    assert recording.warnings[-1].end > 14.5
+    assert recording.warnings()[0].start == pytest.approx(12, abs=1)
+    assert recording.warnings()[-1].end > 14.5
     assert recording.seconds == pytest.approx(30, abs=0.3)
 
 
@@ -133,7 +133,7 @@ def test_samples_that_are_no_numbers_count_as_damage(tmp_path):
     samples[RATE : RATE + 1600] = np.nan
     heard, recording = read(save(tmp_path / "a.wav", samples, codec="pcm_f32le"))
     assert np.isfinite(heard).all()
-    assert [(warning.start, warning.end) for warning in recording.warnings] == [(1.0, 1.1)]
+    assert [(warning.start, warning.end) for warning in recording.warnings()] == [(1.0, 1.1)]
 
 
 @pytest.mark.parametrize("name", ["day.wav", "day.ulaw"])

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,9 +33,3 @@ def test_all_speech_is_in_exactly_one_window_at_its_true_time(runs, block):
 def test_cut_falls_in_the_longest_pause():
     first, second = cut([0.9] * 350 + [0] * 4 + [0.9] * 100 + [0] * 20 + [0.9] * 400)
     assert 454 < first.end / FRAME_SECONDS <= second.start / FRAME_SECONDS < 474
-
-
-def test_long_silence_still_shows_progress():
-    windows = cut([0.0] * 20_000)
-    assert [window.seconds for window in windows] == [0] * 5
-    assert all(120 < later.start - earlier.start < 130 for earlier, later in itertools.pairwise(windows))

@@ -57,7 +57,7 @@ def test_batch_finds_its_size_after_real_out_of_memory(probe):
     class Greedy(Unit):
         batch_size, piece_bytes = 16, probe.memory().free // 6
 
-        def prepare(self, request, source):
+        def prepare(self, request, audio, done):
             yield from range(20)
 
         def decode(self, pieces):

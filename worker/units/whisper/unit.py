@@ -8,13 +8,14 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.voice_activity import VoiceActivity
-from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Engine
+from speechfleet.worker.units.whisper.language import LanguageTracker
 from speechfleet.worker.units.whisper.transcriber import Draft, Steering, Transcriber
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
@@ -52,11 +53,14 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
         self.batch_size = self.engine.batch_size
         self._transcriber.try_out()
 
-    def prepare(self, request: TranscribeRequest, source: Source | None) -> Iterator[Piece]:
+    def prepare(
+        self, request: TranscribeRequest, audio: AudioPart | None, done: Sequence[Passage]
+    ) -> Iterator[Piece]:
         self._check(request)
         context, warnings = self._context(request)
-        steering = Steering(self._language(request), request.translate, context)
-        for stretch in stretches(source, self._voice, self._settings.window_seconds, warnings):
+        tracker = (audio.reader.notes if audio else {}).setdefault("languages", LanguageTracker())
+        steering = Steering(self._language(request), request.translate, context, tracker)
+        for stretch in stretches(audio, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
 
     def weight(self, piece: Piece) -> int:

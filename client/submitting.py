@@ -1,0 +1,189 @@
+"""A job's way in: check its request, store its audio, and pass admission."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from redis import RedisError
+
+from speechfleet.client.audio import open_audio
+from speechfleet.contract.errors import FleetError, FleetUnreachable
+from speechfleet.contract.limits import MAX_KEY_CHARACTERS
+from speechfleet.contract.names import find_unit, fold, suggest
+from speechfleet.contract.requests import Priority, Request
+from speechfleet.contract.settings import Settings
+from speechfleet.scheduler.admission import admit, refuse_if_blocked
+from speechfleet.scheduler.routing import PRIORITIES
+from speechfleet.store.admission import Line
+from speechfleet.store.connection import Redis, without_secrets
+from speechfleet.store.directory import Directory, read_directory
+from speechfleet.store.orders import Order
+from speechfleet.store.records import Records
+from speechfleet.store.storage import Uploads
+from speechfleet.store.transfer import copy_audio
+
+#: A Celery signature, or a list of them.
+Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+#: A key decides its job's id, so it lasts exactly as long as the record does.
+_KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every job method takes, beside its request."""
+
+    priority: Priority
+    idempotency_key: str | None
+    admission_timeout: float | None
+    link: Callbacks
+    link_error: Callbacks
+
+
+def submit(
+    redis: Redis,
+    settings: Settings,
+    kind: type[Request],
+    fields: Mapping[str, Any],
+    options: Options,
+    audio: Any,
+) -> str:
+    """Gives the job's id."""
+    request = kind.parse(fields)
+    if options.priority not in PRIORITIES:
+        raise FleetError(
+            "invalid_request", f"priority must be high, normal or low, not {options.priority!r}."
+        )
+    directory = read_directory(redis, settings)
+    unit = known_unit(request.unit or request.default_unit or "", directory)
+    request.check_kind(unit, directory.units[unit])
+    order = Order(
+        task=kind.task,
+        unit=unit,
+        priority=options.priority,
+        fields=request.model_dump(exclude_defaults=True),
+        envelope={"callbacks": _signatures(options.link), "errbacks": _signatures(options.link_error)},
+        checked=True,
+    )
+    timeout = _admission_timeout(options.admission_timeout, settings, directory)
+    keyed, has_audio = options.idempotency_key is not None, "audio" in kind.model_fields
+    job_id = _keyed_id(options.idempotency_key) if keyed else str(uuid.uuid4())
+    digest = hashlib.sha256(_essence(order) if keyed else b"")
+    if keyed and (first := Records(redis).get(job_id)):
+        if has_audio:
+            with open_audio(audio) as (file, name):
+                copy_audio(file, name, digest.update)
+        return _same_job(job_id, first.order, digest.hexdigest())
+    with ExitStack() as stack:
+        if has_audio:
+            if not timeout:
+                refuse_if_blocked(Line(redis), directory.admission)
+            sinks = [digest.update] if keyed else []
+            order.upload = order.fields["audio"] = _upload(redis, stack, audio, directory, sinks)
+        order.digest = digest.hexdigest() if keyed else None
+        _accept(redis, job_id, order, directory, timeout)
+    # Another producer may have used the key meanwhile.
+    if order.digest and (first := Records(redis).get(job_id)):
+        if order.upload and order.upload != first.order.upload:
+            Uploads(redis).delete(order.upload)
+        return _same_job(job_id, first.order, order.digest)
+    return job_id
+
+
+def known_unit(wanted: str, directory: Directory) -> str:
+    unit = find_unit(wanted, directory.units)
+    if unit is None:
+        hint = (
+            suggest(wanted, directory.units, 0.6) or f"; the fleet has {', '.join(sorted(directory.units))}."
+        )
+        raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
+    return unit
+
+
+def _keyed_id(key: object) -> str:
+    if not (isinstance(key, str) and key.strip() and len(key) <= MAX_KEY_CHARACTERS):
+        raise FleetError(
+            "invalid_request", f"idempotency_key must be text of 1 to {MAX_KEY_CHARACTERS:,} characters."
+        )
+    return str(uuid.uuid5(_KEYED_IDS, json.dumps(key)))
+
+
+def _essence(order: Order) -> bytes:
+    """What makes two requests the same, beside their audio's bytes."""
+    fields = {name: value for name, value in order.fields.items() if name not in ("audio", "unit")}
+    # Twice, since keys of several types can be sorted only once they are text.
+    return json.dumps(json.loads(json.dumps([order.task, fold(order.unit), fields])), sort_keys=True).encode()
+
+
+def _same_job(job_id: str, first: Order, digest: str) -> str:
+    if first.digest != digest:
+        raise FleetError(
+            "idempotency_conflict",
+            f"This idempotency_key belongs to job {job_id}, whose request or audio differs. Use a new key.",
+        )
+    return job_id
+
+
+def _admission_timeout(given: float | None, settings: Settings, directory: Directory) -> float:
+    """Limits are the workers' to set, but how long to wait is the producer's, if it says."""
+    own = settings.admission
+    if given is None:
+        return (own if "timeout_seconds" in own.model_fields_set else directory.admission).timeout_seconds
+    if not (isinstance(given, int | float) and given >= 0):
+        raise FleetError("invalid_request", f"admission_timeout must be 0 or more seconds, not {given!r}.")
+    return given
+
+
+def _upload(
+    redis: Redis, stack: ExitStack, audio: Any, directory: Directory, sinks: Sequence[Callable[[bytes], None]]
+) -> str:
+    storage = directory.storage_url
+    if directory.published and storage.startswith("/") and not Path(storage).is_dir():
+        raise FleetUnreachable(
+            "storage_failed",
+            f"The workers keep audio in {storage}, which this machine doesn't have. "
+            "Mount it at that path, or give the workers a storage_url that both can reach.",
+        )
+    uploads = Uploads(redis)
+    with open_audio(audio) as (file, name):
+        url = uploads.place(storage, name)
+        stack.enter_context(uploads.keeping(url))
+        try:
+            uploads.put(url, file, name, *sinks)
+        except BaseException as error:
+            with suppress(RedisError):
+                uploads.delete(url, unfinished=True)
+            if isinstance(error, FleetError) or not isinstance(error, Exception):
+                raise
+            reason = str(getattr(error, "strerror", None) or error).partition("?")[0].rstrip(".")
+            message = f"Can't copy {name} to {without_secrets(storage)}: {reason}."
+            raise FleetUnreachable("storage_failed", message) from error
+    return url
+
+
+def _accept(redis: Redis, job_id: str, order: Order, directory: Directory, timeout: float) -> None:
+    line = Line(redis)
+    try:
+        admit(line, job_id, order, directory.admission, timeout)
+    except BaseException:
+        with suppress(RedisError):
+            if not line.leave(job_id):
+                if order.upload:
+                    Uploads(redis).delete(order.upload)
+            elif not order.digest:
+                Records(redis).cancel(job_id)  # With no key, its producer will never learn its id.
+        raise
+
+
+def _signatures(callbacks: Callbacks) -> list[dict[str, Any]]:
+    listed = [callbacks] if isinstance(callbacks, Mapping) else callbacks or []
+    if not isinstance(listed, Sequence) or not all(
+        isinstance(each, Mapping) and "task" in each for each in listed
+    ):
+        raise FleetError("invalid_request", "link and link_error take a Celery signature, or a list of them.")
+    return [{"args": [], "kwargs": {}, "options": {}, **each} for each in listed]

@@ -1,0 +1,37 @@
+local function read_record(id)
+  local fields, listed = {}, redis.call('HGETALL', K.record .. id)
+  for index = 1, #listed, 2 do fields[listed[index]] = listed[index + 1] end
+  return fields
+end
+
+-- The numbers of the parts that have this field, in order.
+local function parts_with(fields, name)
+  local parts = {}
+  for field in pairs(fields) do
+    parts[#parts + 1] = tonumber(string.match(field, '^part:(%d+):' .. name .. '$'))
+  end
+  table.sort(parts)
+  return parts
+end
+
+-- A job with no part in a worker's hands waits again.
+local function note_if_waiting(id)
+  if #parts_with(read_record(id), 'token') == 0 then
+    redis.call('HSET', K.record .. id, 'state', 'queued', 'queued_at', now())
+  end
+end
+
+-- Adds a part's timings to its job's, and its seconds of the device to its unit's pace. Either may be ''.
+local function add_costs(id, unit, before, spent, device_seconds)
+  if before and spent ~= '' then
+    local sum = cjson.decode(before)
+    for stage, seconds in pairs(cjson.decode(spent)) do sum[stage] = (sum[stage] or 0) + seconds end
+    spent = cjson.encode(sum)
+  end
+  if spent ~= '' then redis.call('HSET', K.record .. id, 'spent', spent) end
+  if device_seconds ~= '' then
+    local field = 'pace:' .. fold(unit)
+    local pace = redis.call('HGET', K.demand, field) or device_seconds
+    redis.call('HSET', K.demand, field, 0.75 * pace + 0.25 * device_seconds)
+  end
+end

@@ -1,0 +1,35 @@
+"""What the parts of a long job share: its plan, the seams between them, and what each has decoded."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from speechfleet.contract.status import Timings
+from speechfleet.store import keys
+from speechfleet.store.connection import Redis, run_script
+from speechfleet.store.leases import Lease
+
+
+class Parts:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def plan(self, lease: Lease, seconds: float, expected: int) -> None:
+        run_script(self._redis, "plan_parts", [], lease.model_dump_json(), seconds, expected)
+
+    def agree_seam(self, job_id: str, part: int, sample: int | None) -> int | None:
+        """Propose a part's first sample, or None if the recording ends before it. Gives what was agreed."""
+        seam = int(run_script(self._redis, "agree_seam", [], job_id, part, -1 if sample is None else sample))
+        return None if seam < 0 else seam
+
+    def finish(self, lease: Lease, place: str | None, spent: Timings, device_seconds: float) -> int | None:
+        """The number of parts if this one completes the job, else zero. None if the work isn't wanted."""
+        args = (lease.model_dump_json(), place or "", spent.model_dump_json(), device_seconds or "")
+        count: int = run_script(self._redis, "finish_part", [], *args)
+        return None if count < 0 else count
+
+    def values(self, job_id: str, count: int) -> Iterator[list[Any] | None]:
+        """Each part's, in order. None for one that is gone."""
+        for part in range(count):
+            text = self._redis.hget(keys.parts(job_id), str(part))
+            yield text and json.loads(f"[{text}]")

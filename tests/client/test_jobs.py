@@ -1,0 +1,121 @@
+"""Finding, repeating and erasing jobs."""
+
+import errno
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rig import until
+from rig.site import UNITS, Site
+from speechfleet.contract import FleetUnreachable, JobFailed, JobRefused, UnknownJob
+from speechfleet.store import keys
+
+
+def test_idempotency_key_gives_the_first_job_to_racing_producers(site):
+    with ThreadPoolExecutor(8) as pool:
+        ids = set(pool.map(lambda _: site.fleet.transcribe(b"sound", idempotency_key="k").id, range(8)))
+    assert ids == {site.fleet.transcribe(b"sound", unit="asr", priority="low", idempotency_key="k").id}
+    assert (site.fleet.status().queues["asr"], len(list(site.data.glob("storage/inputs/*")))) == (1, 1)
+    for audio, fields in ((b"other", {}), (b"sound", {"language": "de"}), (b"sound", {"unit": "asr-fast"})):
+        with pytest.raises(JobRefused, match="idempotency_conflict"):
+            site.fleet.transcribe(audio, idempotency_key="k", **fields)
+    payloads = ({"a": 1, "b": 2}, {"b": 2, "a": 1})
+    assert len({site.fleet.call("echo", each, idempotency_key="c").id for each in payloads}) == 1
+    for key in ("", " ", 7, "k" * 1001):
+        with pytest.raises(JobRefused, match="invalid_request"):
+            site.fleet.call("echo", idempotency_key=key)
+
+
+def test_list_filters_by_state_and_unit(site):
+    def listed(*options):
+        return [job["id"] for job in json.loads(site.run("jobs", "list", "--json", *options).stdout)]
+
+    site.worker("w1", "--units", "echo")
+    payloads = (1, {"raise": "x"}, {"until": "never"}, 2, 3)
+    done, failed, running, queued, cancelled = (site.fleet.call("echo", each) for each in payloads)
+    other = site.fleet.transcribe(b"sound")
+    until(lambda: running.state == "running")
+    assert site.run("jobs", "cancel", cancelled.id).returncode == 0
+    jobs = [other, cancelled, queued, running, failed, done]
+    assert listed() == [job.id for job in jobs]
+    assert listed("--state", "queued", "--unit", "ECHO") == [queued.id]
+    for state in ("queued", "running", "succeeded", "failed", "cancelled"):
+        assert [job.id for job in site.fleet.jobs(state=state)] == [
+            job.id for job in jobs if job.state == state
+        ]
+    assert [job.id for job in site.fleet.jobs(unit="echo", limit=2)] == [cancelled.id, queued.id]
+    assert site.run("jobs", "list").stdout.splitlines()[5].split()[::6] == [failed.id, "unit_failed"]
+    assert site.run("jobs", "list", "--unit", "ecco").returncode == 2
+
+
+def test_retry_runs_a_failed_job_again_under_its_id(site):
+    site.worker()
+    job = site.fleet.call("echo", {"needs": str(site.folder / "mended")})
+    with pytest.raises(JobFailed):
+        job.result(30)
+    until(lambda: site.redis.ttl(keys.record(job.id)) > 0)
+    (site.folder / "mended").write_text("yes")
+    assert site.run("jobs", "retry", job.id).stdout == f"{job.id}\n"
+    assert (job.result(30).value, job.info().error) == ("yes", None)
+    assert json.loads(until(lambda: site.redis.get(keys.result(job.id))))["status"] == "SUCCESS"
+    assert [each.id for each in site.fleet.jobs()] == [job.id]
+    assert site.run("jobs", "retry", job.id).returncode == 2
+
+
+def test_delete_erases_a_job_in_any_state(site):
+    queued = site.fleet.transcribe(b"sound")
+    assert site.run("jobs", "delete", "no-such-job", queued.id).returncode == 2
+    assert site.leftovers(queued.id) == []
+    site.worker()
+    failed, done = site.fleet.transcribe(b"not audio"), site.fleet.call("echo")
+    done.result(30)
+    until(lambda: failed.state == "failed")
+    running = site.fleet.call("echo", {"until": "go"})
+    until(lambda: running.state == "running")
+    for job in (failed, done, running):
+        job.delete()
+    (site.folder / "go").touch()
+    site.fleet.call("echo").result(30)
+    until(lambda: not site.leftovers(failed.id, done.id, running.id))
+    assert site.fleet.status().admission.counts.active == 0
+    with pytest.raises(UnknownJob):
+        done.info()
+
+
+def test_workers_erase_a_result_that_the_producer_cannot_reach(site):
+    site.worker(env={"SPEECHFLEET_RESULT_URL": site.url[:-1] + "1"})
+    job = site.fleet.call("echo")
+    until(lambda: site.redis.ttl(keys.record(job.id)) > 0)
+    assert site.redis.info("keyspace")["db1"]["keys"] == 1
+    job.delete()
+    until(lambda: "db1" not in site.redis.info("keyspace") and not site.leftovers(job.id))
+
+
+def test_retention_leaves_nothing(tmp_path):
+    with Site(tmp_path, tables=f"{UNITS}[retention]\njob_days = 0.00001") as site:
+        jobs = [site.fleet.call("echo"), site.fleet.transcribe(b"not audio"), site.fleet.transcribe(b"sound")]
+        jobs[2].cancel()
+        assert len(site.leftovers(*(job.id for job in jobs))) > 5
+        site.worker()
+        until(lambda: not site.leftovers(*(job.id for job in jobs)))
+
+
+def test_full_disk_refuses_the_job_and_keeps_nothing(site, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(FleetUnreachable, match="storage_failed.*No space left"):
+        site.fleet.transcribe(b"sound")
+    assert (site.leftovers(), site.fleet.jobs()) == ([], [])
+
+
+def test_redis_that_is_nearly_full_keeps_its_room_for_accepted_jobs(site):
+    site.redis.set("ballast", b"x" * 20_000_000)
+    accepted = site.fleet.call("echo", 1)
+    site.redis.config_set("maxmemory", round(1.07 * site.redis.info("memory")["used_memory"]))
+    with pytest.raises(FleetUnreachable, match="redis_full"):
+        site.fleet.transcribe(b"sound")
+    site.worker()
+    assert (accepted.result(30).value, site.leftovers()) == (1, [])

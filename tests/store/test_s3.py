@@ -1,0 +1,133 @@
+"""Storage on a real S3 server: SeaweedFS, from conda-forge."""
+
+import http.server
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import numpy as np
+import pytest
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.session import Session
+
+from rig import CACHE, media, until, words
+from rig.site import Site
+from speechfleet.store import keys
+
+KEY, SECRET = "fleet", "confidential-key"
+
+
+def weed():
+    prefix = CACHE / "seaweedfs"
+    if not (shutil.which("weed") or (prefix / ".installed").exists()):
+        installer = [sys.executable, "-P", "-m", "speechfleet.client.redis_server"]
+        subprocess.run([*installer, prefix, "seaweedfs"], check=True)
+    return shutil.which("weed") or prefix / "bin" / "weed"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    names = [
+        f"{service}.port{kind}" for service in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    options = [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-dir=.",
+        "-s3",
+        "-s3.config=s3.json",
+        "-s3.port.iceberg=0",
+    ]
+    options += ["-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0", "-master.telemetry=false"]
+    options += ["-master.raftHashicorp", "-master.electionTimeout=1s"]
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    with Site(folder, 'storage_url = "s3://audio/fleet"') as site:
+        site.spawn(
+            weed(), "server", *options, *(f"-{name}={port}" for name, port in ports.items()), log="weed"
+        )
+        site.env |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+        site.env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+        client = Session().create_client("s3", "us-east-1", None, True, None, endpoint, KEY, SECRET)
+        site.s3 = site.closing(client)
+
+        def is_up():
+            with suppress(BotoCoreError, ClientError):
+                client.create_bucket(Bucket="audio")
+            with suppress(BotoCoreError, ClientError):
+                return client.put_object(Bucket="audio", Key="probe", Body=b"x" * 10_000)
+
+        until(is_up, 120)
+        site.worker(env={"SPEECHFLEET_INPUT_ROOTS": "s3://audio/calls"})
+        yield site
+
+
+def stored(site):
+    files = site.s3.list_objects_v2(Bucket="audio", Prefix="fleet/").get("Contents", [])
+    unfinished = site.s3.list_multipart_uploads(Bucket="audio").get("Uploads", [])
+    return [each["Key"] for each in files + unfinished if not each["Key"].endswith("/")]
+
+
+def test_signed_link_is_copied_at_once_and_its_parts_are_read_from_s3(site, tmp_path):
+    media.save(tmp_path / "a b#1.wav", np.tile(np.append(media.speech(), media.silence(60)), 3))
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        sent = site.run(
+            "transcribe", f"http://127.0.0.1:{server.server_port}/a%20b%231.wav?sig=secret", "--detach"
+        )
+    assert words(site.fleet.job(sent.stdout.strip()).result(120).text) == words(media.TEXT) * 3
+    until(lambda: not stored(site))
+    assert "secret" not in sent.stderr + site.log("w1")
+    assert not (site.data / "storage").exists()
+
+
+def test_bare_producer_names_only_what_is_in_the_roots(site, sample):
+    for key in ("calls/a.wav", "private/a.wav"):
+        site.s3.put_object(Bucket="audio", Key=key, Body=sample.read_bytes())
+    send = partial(site.producer().send_task, "speechfleet.transcribe", queue="unit.asr")
+    ids = [
+        send(kwargs={"audio": f"s3://audio/{key}"}).id
+        for key in ("calls/a.wav", "private/a.wav", "calls/b.wav")
+    ]
+    until(lambda: site.redis.exists(*map(keys.result, ids)) == 3, 120)
+    jobs = [site.fleet.job(job_id).info() for job_id in ids]
+    assert [job.error and job.error.code for job in jobs] == [None, "invalid_request", "input_missing"]
+
+
+def test_failed_jobs_copy_stays_until_it_is_deleted(site):
+    job_id = site.run("transcribe", "-", "--detach", stdin="not audio").stdout.strip()
+    until(lambda: site.redis.ttl(keys.record(job_id)) > 0)
+    assert len(stored(site)) == 1
+    assert (site.run("jobs", "delete", job_id).returncode, stored(site)) == (0, [])
+
+
+def test_blocks_of_a_producer_that_died_are_removed(site):
+    site.s3.create_multipart_upload(Bucket="audio", Key="fleet/inputs/dead/a.wav")
+    assert stored(site) == ["fleet/inputs/dead/a.wav"]
+    site.redis.zadd(keys.UPLOADS, {"s3://audio/fleet/inputs/dead/a.wav": 1})
+    until(lambda: not stored(site))
+
+
+def test_wrong_credentials_refuse_the_job_clearly(site, sample):
+    refused = site.run("transcribe", sample, env={"AWS_SECRET_ACCESS_KEY": "wrong"})
+    assert (refused.returncode, "storage_failed" in refused.stderr, "Traceback" in refused.stderr) == (
+        3,
+        True,
+        False,
+    )

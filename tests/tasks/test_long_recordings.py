@@ -1,0 +1,74 @@
+"""Recordings of several parts, on real workers."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from rig import media, until, words
+from speechfleet.contract import JobCancelled
+
+COPIES, PERIOD = 24, 23
+
+
+@pytest.fixture(scope="module")
+def lecture(tmp_path_factory):
+    """The period is no factor of a part's length, so the seams fall all over the sentences."""
+    speech = media.speech()
+    once = np.concatenate([speech, media.silence(PERIOD - len(speech) / media.RATE)])
+    return media.save(tmp_path_factory.mktemp("lecture") / "a.mp3", np.tile(once, COPIES), codec="mp3")
+
+
+def check(result):
+    assert words(result.text) == words(media.TEXT) * COPIES
+    starts = [each.start for each in result.segments if words(each.text)[:2] == words(media.FIRST)[:2]]
+    assert starts == pytest.approx([PERIOD * copy for copy in range(COPIES)], abs=0.6)
+    assert (result.duration, result.warnings) == (pytest.approx(PERIOD * COPIES, abs=0.1), [])
+
+
+def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
+    workers = [site.worker(name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")]
+    job = site.fleet.transcribe(lecture)
+    streamed, progress, seen = job.stream(200), [], set()
+    first = next(streamed)
+    assert job.state == "running"
+
+    def both_work():
+        seen.update(worker.name for worker in site.fleet.status().workers if worker.stages.decoding)
+        progress.append(job.info().progress)
+        return len(seen) == 2
+
+    until(both_work, 120)
+    site.kill(workers[0])
+    until(lambda: progress.append(job.info().progress) or job.state == "succeeded", 200)
+    check(job.result())
+    assert [first, *streamed] == job.result().segments
+    assert (progress == sorted(progress), len(set(progress)) > 4, job.info().tries) == (True, True, 2)
+    until(lambda: not list((site.data / "storage" / "inputs").iterdir()))
+
+
+def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(site, lecture):
+    worker = site.worker(env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
+    job = site.fleet.transcribe(lecture, language="en")
+    until(lambda: job.info().progress, 120)
+    site.fleet.call("echo", priority="high").result(60)
+    until(lambda: job.state == "running")
+    # To every process, as systemd sends it.
+    os.killpg(worker.pid, signal.SIGTERM)
+    assert worker.wait(60) == 0
+    stopped = job.info()
+    assert (stopped.state, stopped.tries, site.redis.zcard("speechfleet:leases")) == ("queued", 1, 0)
+    site.worker("w2")
+    until(lambda: job.info().progress > stopped.progress, 120)
+    assert job.cancel()
+    until(lambda: not site.redis.zcard("speechfleet:leases") and not site.fleet.status().queues["asr"])
+    before = []
+    with pytest.raises(JobCancelled):
+        before.extend(job.stream())
+    kept = job.info().progress
+    job.retry()
+    assert 0 < kept <= job.info().progress < 1
+    check(result := job.result(200))
+    assert result.segments[: len(before)] == before
+    assert list(job.stream()) == result.segments
