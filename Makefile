@@ -10,7 +10,7 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 SPEECH ?=
 SEED ?= 1
 
-.PHONY: demo test chaos lint bench bench-transcription bench-residency bench-scheduling bench-simulation clean
+.PHONY: demo test chaos lint bench bench-transcription bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/make_sample.py build/sample.wav
@@ -28,7 +28,7 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-bench: bench-transcription bench-residency bench-scheduling bench-simulation
+bench: bench-transcription bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
@@ -42,6 +42,9 @@ bench-scheduling: $(VENV)/.installed
 
 bench-simulation: $(VENV)/.installed
 	$(BIN)/python benchmarks/simulation.py
+
+bench-scale: $(VENV)/.bench
+	$(BIN)/python benchmarks/scale.py "$(SPEECH)" $(ARGS)
 
 clean:
 	rm -rf $(VENV) build speechfleet.egg-info

@@ -57,17 +57,25 @@ class Stand:
         self._sender = stack.enter_context(Celery(broker=self.url, set_as_current=False))
         self._workers = 0
 
-    def worker(self, *, plain: bool, prefetch: int = 4) -> None:
+    def worker(self, *, plain: bool, prefetch: int = 4, **settings: str) -> subprocess.Popen[bytes]:
         self._workers += 1
         name = f"w{self._workers}"
         if plain:
             queues = ",".join(f"unit.{unit}" for unit in UNITS)
             command = ["-m", "celery", "-A", "plain_celery", "worker", "-c", "1", "-n", name, "-Q", queues]
             quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-            self._spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
+            process = self._spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
         else:
-            self._spawn(name, str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name)
-        until(lambda: self.redis.info("clients")["blocked_clients"] >= self._workers or self.loads())
+            command = [str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name]
+            process = self._spawn(name, *command, **settings)
+
+        def is_ready() -> bool:
+            if process.poll() is not None:
+                raise RuntimeError(self._log(name))
+            return self.redis.info("clients")["blocked_clients"] >= self._workers or self.loads() > 0
+
+        until(is_ready)
+        return process
 
     def send(self, unit: str, seconds: float = 0, *, awaited: bool = True) -> AsyncResult:
         app = self.celery if awaited else self._sender
@@ -91,15 +99,22 @@ class Stand:
     def _log(self, name: str) -> str:
         return (self.folder / f"{name}.log").read_text()
 
-    def _spawn(self, name: str, *command: str) -> None:
+    def _spawn(self, name: str, *command: str, **settings: str) -> subprocess.Popen[bytes]:
         env = {key: value for key, value in os.environ.items() if not key.startswith("SPEECHFLEET_")}
         env |= {"PYTHONPATH": str(HERE), "PLAIN_REDIS_URL": self.url}
+        env |= {f"SPEECHFLEET_{name.upper()}": value for name, value in settings.items()}
         log = self._stack.enter_context((self.folder / f"{name}.log").open("wb"))
         process = subprocess.Popen(
             command, cwd=self.folder, env=env, stdout=log, stderr=log, start_new_session=True
         )
         self._stack.callback(process.wait)
-        self._stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        self._stack.callback(kill, process)
+        return process
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager

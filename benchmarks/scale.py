@@ -1,0 +1,177 @@
+"""How the fleet bears long recordings, deep queues and a killed worker. Memory is read from Linux's /proc.
+
+make bench-scale SPEECH=/path/to/speech [ARGS="spreading backlog"]
+"""
+
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+import wave
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from corpus import RATE, Clip, error_rate, joined, read_set
+from stand import Stand, kill, stand, until
+
+from speechfleet.scheduler.sweep import sweep
+from speechfleet.store import keys, recovery
+
+ROUNDS = 3
+#: The command line, which then reports its own peak.
+CLIENT = """
+import atexit, sys
+from speechfleet.cli.main import main
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
+main()
+"""
+
+
+def row(measure: str, first: str, second: str, ratio: float) -> None:
+    print(f"| {measure} | {first} | {second} | {ratio:.2f} |", flush=True)
+
+
+def chapters(site: Stand) -> Clip:
+    return joined(read_set(Path(sys.argv[1]) / "chapters"), site.folder / "chapters.wav")
+
+
+def memory() -> None:
+    def peak(status: str) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+    def peaks(seconds: int) -> tuple[float, float]:
+        site.fleet.evict()
+        with wave.open(str(site.folder / "long.wav"), "wb") as file:
+            file.setparams((1, 2, RATE, 0, "NONE", ""))
+            for start in range(0, 2 * RATE * seconds, len(sound)):
+                file.writeframes(sound[: 2 * RATE * seconds - start])
+        command = [
+            sys.executable,
+            "-c",
+            CLIENT,
+            "transcribe",
+            "long.wav",
+            "--language",
+            "en",
+            "--format",
+            "json",
+        ]
+        client = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, check=True)
+        processes = (parent, *parent.children())
+        return sum(peak(Path(f"/proc/{each.pid}/status").read_text()) for each in processes), peak(
+            client.stderr
+        )
+
+    with stand() as site:
+        # The smallest model, beside which any growth shows most.
+        parent = psutil.Process(site.worker(plain=False, units__asr__model="openai/whisper-tiny").pid)
+        with wave.open(str(chapters(site).path)) as file:
+            sound = file.readframes(file.getnframes())
+        site.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()
+        short, long = peaks(600), peaks(36_000)
+    for name, one, other in zip(("a worker", "the client"), short, long, strict=True):
+        row(f"Peak memory of {name}: 10 minutes, 10 hours", f"{one:.0f} MiB", f"{other:.0f} MiB", other / one)
+
+
+def spreading() -> None:
+    def run() -> tuple[float, float]:
+        start = time.perf_counter()
+        text = site.fleet.transcribe(clip.path, language="en").result().text
+        return time.perf_counter() - start, error_rate([clip], [text])
+
+    def warm_worker() -> None:
+        kept = {"units__asr__min_warm": "2", "residency__coload": "true"}
+        site.worker(plain=False, threads="1", units__asr__model="openai/whisper-base", **kept)
+        while not all(each.resident for each in site.fleet.status().workers):
+            sweep(site.fleet._app, site.redis)
+            time.sleep(1)
+
+    rounds = []
+    for _ in range(ROUNDS):
+        with stand() as site:
+            clip = chapters(site)
+            warm_worker()
+            alone = run()
+            warm_worker()
+            rounds.append((alone, run()))
+    one, two = sorted(rounds, key=lambda each: each[0][0] / each[1][0])[ROUNDS // 2]
+    shown = (f"{seconds:.1f} s, {errors:.2f}% errors" for seconds, errors in (one, two))
+    row(f"{clip.seconds / 60:.0f} minutes: one one-thread worker, two", *shown, one[0] / two[0])
+
+
+def backlog() -> None:
+    def median(step: Callable[[], object]) -> float:
+        times = []
+        for _ in range(40):
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times)
+
+    def search(site: Stand) -> None:
+        site.redis.delete(keys.SEARCHED)
+        recovery.find_losses(site.redis)
+        recovery.reap(site.redis)
+
+    def fetch(site: Stand, ids: list[str]) -> float:
+        """A worker's time for a job, over the first few hundred. As many are then sent again."""
+        taken = [ids.pop(0) for _ in range(300)]
+        worker = site.worker(plain=False)
+        first, last = site.started(taken[0]), site.started(taken[-1])
+        worker.terminate()
+        worker.wait()
+        del ids[: len(ids) - site.fleet.status().queues["a"]]
+        return 1000 * (last - first) / 299
+
+    def measure(site: Stand, ids: list[str], size: int) -> dict[str, float]:
+        ids += (site.fleet.call("a", 0).id for _ in range(size - len(ids)))
+        return {
+            "Submit": median(lambda: ids.append(site.fleet.call("a", 0).id)),
+            "Sweep and recovery": median(lambda: (sweep(site.fleet._app, site.redis), search(site))),
+            "`status`": median(site.fleet.status),
+            "`jobs list`, 100 jobs": median(site.fleet.jobs),
+            "Fetch and run a no-op job": fetch(site, ids),
+        }
+
+    with stand() as small, stand() as large:
+        few: list[str] = []
+        many: list[str] = []
+        rounds = [(measure(small, few, 1000), measure(large, many, 100_000)) for _ in range(2 * ROUNDS + 1)]
+    for name in rounds[0][0]:
+        shown = (f"{statistics.median(each[side][name] for each in rounds):.2f} ms" for side in (0, 1))
+        row(
+            f"{name}: 1,000 queued, 100,000",
+            *shown,
+            statistics.median(two[name] / one[name] for one, two in rounds),
+        )
+
+
+def takeover() -> None:
+    times, chance = [], random.Random(0)
+    for _ in range(2 * ROUNDS):
+        with stand() as site:
+            first, job = site.worker(plain=False), site.fleet.call("a", 600)
+            until(site.loads)
+            site.worker(plain=False)
+            until(lambda: len(site.fleet.status().workers) == 2)
+            time.sleep(2 + 2 * chance.random())
+            kill(first)
+            start = time.perf_counter()
+            until(lambda: job.info().tries == 2)  # noqa: B023
+            times.append(time.perf_counter() - start)
+    print(
+        f"\nAfter kill -9, with no beat, another worker took the job in {min(times):.1f} to {max(times):.1f} s."
+    )
+
+
+if __name__ == "__main__":
+    for name in [name for name in os.environ if name.startswith("SPEECHFLEET_")]:
+        del os.environ[name]
+    print("| Measure | First | Second | Ratio |\n|---|---|---|---|")
+    for each in (memory, spreading, backlog, takeover):
+        if each.__name__ in sys.argv or len(sys.argv) == 2:
+            each()
