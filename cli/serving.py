@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, NoReturn
 
 from speechfleet.cli.terminal import say, usage_error
@@ -17,6 +18,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.settings import Settings
 from speechfleet.store.connection import connect, reaching, without_secrets
+from speechfleet.store.faults import NOT_READY
 
 _FOLLOW_SECONDS = 0.2
 #: About five seconds, for a Redis that was started at the same moment.
@@ -78,7 +80,8 @@ def _become(settings: Settings, role: Role, command: Sequence[str]) -> NoReturn:
 
 def _wait_for_redis(settings: Settings) -> None:
     for url in filter(None, (settings.redis_url, settings.result_url)):
-        with reaching(url), connect(url, _START_RETRIES) as redis:
+        # A Redis that is loading or can't write is the right one, and the process will wait for it.
+        with reaching(url), suppress(*NOT_READY), connect(url, _START_RETRIES) as redis:
             redis.ping()
 
 

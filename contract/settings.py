@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import (
@@ -18,6 +17,7 @@ from pydantic import (
 )
 
 from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
+from speechfleet.contract.redis_address import read_address
 from speechfleet.contract.sizes import Size, parse_size
 
 BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
@@ -42,17 +42,7 @@ def _device(device: str) -> str:
 
 def _redis_url(url: str) -> str:
     url = url.strip()
-    try:
-        parts = urlsplit(url)
-        parts.port  # noqa: B018  (raises for a port that is no number)
-    except ValueError:
-        raise ValueError("is not a URL; in a password, write /, ? and # as %2F, %3F and %23") from None
-    if parts.scheme in ("unix", "redis+socket") and parts.path:
-        return url
-    if parts.scheme not in ("redis", "rediss") or not re.fullmatch(r"/?\d*", parts.path):
-        raise ValueError(
-            "must look like redis://host:6379/0, rediss://host:6380/0 or unix:///path/redis.sock"
-        )
+    read_address(url)
     return url
 
 

@@ -6,13 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from celery import Celery
-from celery.backends.redis import RedisBackend
-from kombu import Exchange, Queue
+from celery.backends.base import DisabledBackend
+from kombu import Exchange, Queue, pools
 
 from speechfleet.contract.settings import Settings
+from speechfleet.scheduler.backend import ResultBackend
+from speechfleet.scheduler.broker import BrokerConnection, flower_options, stock_url
 from speechfleet.scheduler.routing import queue_names, route
+from speechfleet.scheduler.startup import RedisCheck
 from speechfleet.store import keys
-from speechfleet.store.connection import celery_url, plain_url, redis_url
+from speechfleet.store.connection import Redis, connect, redis_url
 
 SWEEP_TASK = "speechfleet.sweep"
 ORDER_TASK = "speechfleet.order"
@@ -27,41 +30,45 @@ class FleetApp(Celery):  # type: ignore[misc]
         self._read_settings = settings
         self._results = results
         self.add_defaults(lambda: _configuration(self.settings))
+        self.steps["consumer"].add(RedisCheck)
 
     @cached_property
     def settings(self) -> Settings:
         return self._read_settings()
 
-    # Celery lets CELERY_BROKER_URL and CELERY_RESULT_BACKEND outrank any setting, so each URL is passed by hand.
-    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
-        return super().connection_for_read(url or self.conf["fleet_broker"], **options)
+    @cached_property
+    def redbeat_redis(self) -> Redis:
+        """RedBeat makes no client of its own for an app that has this."""
+        return connect(redis_url(self.settings), retries=1)
 
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
-        return super().connection_for_write(url or self.conf["fleet_broker"], **options)
+    @property
+    def pool(self) -> Any:
+        # Celery would put this app's limit on the pools of every app in the process.
+        if self._pool is None:
+            self.conf.broker_pool_limit = pools.get_limit()
+        return super().pool
 
-    def connection(self, hostname: str | None = None, *args: Any, **options: Any) -> Any:
-        return super().connection(hostname or self.conf["fleet_broker"], *args, **options)
-
-    broker_connection = connection
+    def _connection(self, *_: Any, transport_options: Any = None, **__: Any) -> Any:
+        """Every connection to the broker. The URL that Celery passes may come from CELERY_BROKER_URL."""
+        options = self.conf.broker_transport_options | (transport_options or {})
+        return BrokerConnection.to(redis_url(self.settings), options)
 
     def _get_backend(self) -> Any:
         # A client reads outcomes from the record, and with a backend Celery would subscribe to every job.
-        self.backend_cls = f"{RedisBackend.__module__}:RedisBackend" if self._results else "disabled"
-        if not self._results:
-            return super()._get_backend()
-        return RedisBackend(app=self, url=self.conf["fleet_results"].removeprefix("redis+"))
+        return (ResultBackend if self._results else DisabledBackend)(app=self)
 
 
 def _configuration(settings: Settings) -> dict[str, Any]:
     broker = redis_url(settings)
-    results = celery_url(settings.result_url or broker)
+    tls, sentinel = flower_options(broker)
     queues = [name for unit in settings.units for name in queue_names(unit)]
     sweep_seconds = settings.residency.sweep_seconds
     return {
-        "fleet_broker": celery_url(broker),
-        "fleet_results": results,
-        "broker_url": celery_url(broker),
-        "result_backend": results,
+        # These URLs are only shown, by `inspect conf` among others, so they hold no password.
+        "broker_url": stock_url(broker),
+        "result_backend": stock_url(settings.result_url or broker),
+        "redbeat_redis_url": stock_url(broker),
+        "broker_use_ssl": tls,
         "accept_content": ["json"],
         "task_queues": [Queue(name, Exchange(name), routing_key=name) for name in queues],
         "task_routes": [route],
@@ -69,6 +76,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "result_backend_always_retry": True,
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
+        "broker_channel_error_retry": True,
         "broker_transport_options": {
             "queue_order_strategy": "speechfleet.scheduler.routing:ArbiterOrder",
             # This brings back a bare producer's message whose worker died before it took the lease. Under
@@ -80,7 +88,9 @@ def _configuration(settings: Settings) -> dict[str, Any]:
             "unacked_index_key": keys.UNACKED_INDEX,
             "unacked_mutex_key": f"{keys.UNACKED}:mutex",
             "unacked_mutex_expire": _VISIBILITY_SECONDS,
-            "socket_connect_timeout": 5,
+            # How soon a worker leaves a server that went silent without closing its connections.
+            "health_check_interval": 5,
+            **sentinel,
         },
         "control_exchange": "speechfleet",
         # One job at a time on one device. Unlike `solo`, prefork keeps answering while a model holds the GIL.
@@ -101,7 +111,6 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "beat_schedule": {"sweep": {"task": SWEEP_TASK, "schedule": sweep_seconds}} if sweep_seconds else {},
         "worker_pool_restarts": True,
         "beat_max_loop_interval": 2,
-        "redbeat_redis_url": plain_url(broker),
         "redbeat_redis_options": {},
         "redbeat_key_prefix": keys.BEAT,
         "redbeat_lock_timeout": 10,

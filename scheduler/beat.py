@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import suppress
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +9,9 @@ from redbeat import RedBeatScheduler
 from redbeat.schedulers import acquire_distributed_beat_lock
 from redis import RedisError
 
-from speechfleet.scheduler.app import SWEEP_TASK
+from speechfleet.scheduler.app import SWEEP_TASK, FleetApp
 from speechfleet.scheduler.dispatch import send_sweep
-from speechfleet.store.connection import FOR_EVER, Redis, connect, redis_url
+from speechfleet.scheduler.startup import exit_if_refused
 from speechfleet.store.warmth import Warmth
 
 logger = logging.getLogger(__name__)
@@ -21,16 +20,23 @@ _RETRY_SECONDS = 1
 
 
 class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
-    @cached_property
-    def _store(self) -> Redis:
-        return connect(redis_url(self.app.settings), FOR_EVER)
+    _has_schedule = False
+
+    def __init__(self, app: FleetApp, **options: Any) -> None:
+        exit_if_refused(app.settings)
+        self._store = app.redbeat_redis
+        # The first tick stores the schedule, since Redis may be away just now.
+        super().__init__(app, **options | {"lazy": True})
 
     def tick(self, *args: Any, **options: Any) -> float:
         """RedBeat would end the process when it loses its lock or its Redis. This waits for them again."""
         try:
             if self.lock is None or not self.lock.owned():
+                self._has_schedule = False  # A Redis that restarted may have forgotten it.
                 acquire_distributed_beat_lock(SimpleNamespace(scheduler=self))
-                self.setup_schedule()  # A Redis that restarted may have forgotten it.
+            if not self._has_schedule:
+                self.setup_schedule()
+                self._has_schedule = True
             Warmth(self._store).note_beat()
             seconds: float = super().tick(*args, **options)
         except RedisError as error:

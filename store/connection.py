@@ -16,9 +16,11 @@ from kombu.exceptions import OperationalError
 from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
-from speechfleet.contract.errors import FleetUnreachable, SettingsError
 from speechfleet.contract.settings import Settings
+from speechfleet.store.faults import RetryUnlessRefused, explain
+from speechfleet.store.insisting import InsistentRedis, insistent_script
 from speechfleet.store.keys import FOR_SCRIPTS
+from speechfleet.store.pools import make_pool
 
 FOR_EVER = -1
 #: A socket's whole path must fit in about 104 bytes, and ours also stands in URLs.
@@ -50,39 +52,17 @@ def redis_url(settings: Settings) -> str:
     return settings.redis_url or f"unix://{socket_folder(settings.data_dir)}/redis.sock"
 
 
-def celery_url(url: str) -> str:
-    """Celery and redis-py spell a Unix socket, and its database, differently."""
-    if url.startswith("unix:"):
-        return re.sub(r"(?<=[?&])db=", "virtual_host=", url.replace("unix:", "redis+socket:", 1))
-    if url.startswith("rediss:") and "ssl_cert_reqs=" not in url:
-        # Unless told, kombu checks no certificate, and the result backend refuses to start.
-        return f"{url}{'&' if '?' in url else '?'}ssl_cert_reqs=required"
-    return url
-
-
-def plain_url(url: str) -> str:
-    return re.sub(r"(?<=[?&])virtual_host=", "db=", re.sub(r"^redis\+socket:", "unix:", url))
-
-
 def without_secrets(url: str) -> str:
     """A URL fit for a message: no user, password or query."""
     return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if "://" in url else url
 
 
-def connect(url: str, retries: int) -> Redis:
-    try:
-        redis.ConnectionPool.from_url(plain_url(url))
-    except ValueError as error:
-        raise SettingsError("invalid_settings", f"{without_secrets(url)} has a bad option: {error}") from None
-    return redis.Redis.from_url(
-        plain_url(url),
-        decode_responses=True,
-        protocol=2,
-        socket_timeout=10,
-        socket_connect_timeout=2,
-        max_connections=2**16,
-        retry=Retry(ExponentialWithJitterBackoff(base=0.1, cap=1), retries),
-    )
+def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
+    """A client that tries again through an outage, and goes on writing to a Redis whose memory is full."""
+    # A process that must never give up also outwaits a server that came back with the wrong password.
+    policy = Retry if retries == FOR_EVER else RetryUnlessRefused
+    retry = policy(ExponentialWithJitterBackoff(base=0.1, cap=1), retries)
+    return InsistentRedis.from_pool(make_pool(url, decode_responses=decode, retry=retry))
 
 
 @contextmanager
@@ -91,14 +71,28 @@ def reaching(url: str) -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, OperationalError) as error:
-        raise FleetUnreachable(
-            "unreachable",
-            f"Can't use Redis at {without_secrets(url)}: {error} Check redis_url, and that it runs.",
-        ) from error
+        raise explain(error, without_secrets(url)) from error
 
 
-def run_script(client: Redis, name: str, keys: Sequence[str | bytes], *args: str | float) -> Any:
+def run_script(
+    client: Redis, name: str, keys: Sequence[str | bytes], *args: str | float, insist: bool = True
+) -> Any:
+    """With `insist`, it also runs when Redis's memory is full.
+
+    Without, Redis refuses it then, but only if the script's first write is one that needs memory.
+    """
     source, digest = _script(name)
+    try:
+        return _evaluate(client, source, digest, keys, args)
+    except redis.OutOfMemoryError:
+        if not insist:
+            raise
+        return _evaluate(client, *insistent_script(source), keys, args)
+
+
+def _evaluate(
+    client: Redis, source: str, digest: str, keys: Sequence[str | bytes], args: Sequence[str | float]
+) -> Any:
     try:
         return client.evalsha(digest, len(keys), *keys, *args)
     except redis.exceptions.NoScriptError:

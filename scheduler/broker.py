@@ -1,0 +1,142 @@
+"""kombu's Redis transport, on the fleet's own connections."""
+
+import math
+import time
+from typing import Any, Self
+from urllib.parse import quote
+
+import kombu
+from kombu.transport import redis as stock
+from kombu.transport import virtual
+from redis import OutOfMemoryError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from speechfleet.contract.redis_address import read_address
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.insisting import NO_KEY, InsistentRedis
+from speechfleet.store.pools import make_pool, tls_options
+
+#: Between tries to connect. Celery's own wait grows to 30 s.
+_RETRY_SECONDS = 1
+
+
+class BrokerConnection(kombu.Connection):  # type: ignore[misc]
+    """Its `password` is the whole URL: the one field that kombu copies to each clone and Celery never shows."""
+
+    @classmethod
+    def to(cls, url: str, options: dict[str, Any]) -> Self:
+        # `inspect stats` shows the options.
+        shown = {name: value for name, value in options.items() if name != "sentinel_kwargs"}
+        return cls(
+            without_secrets(url).rpartition("://")[2],
+            password=url,
+            transport=f"{__name__}:Transport",
+            transport_options=shown | {"interval_max": _RETRY_SECONDS},
+        )
+
+    def ensure_connection(self, *args: Any, **options: Any) -> Any:
+        return super().ensure_connection(*args, **options | {"interval_max": _RETRY_SECONDS})
+
+    def as_uri(self, include_password: bool = False, *_: Any, **__: Any) -> str:
+        return stock_url(self.password, login=True) if include_password else without_secrets(self.password)
+
+
+class QoS(stock.QoS):  # type: ignore[misc]
+    """kombu frees a message's slot only once Redis has heard, so one failed write would idle a worker for good."""
+
+    def ack(self, delivery_tag: str) -> None:
+        try:
+            super().ack(delivery_tag)
+        finally:
+            virtual.QoS.ack(self, delivery_tag)
+
+    def reject(self, delivery_tag: str, requeue: bool = False) -> None:
+        try:
+            super().reject(delivery_tag, requeue)
+        finally:
+            virtual.QoS.ack(self, delivery_tag)
+
+
+class Channel(stock.Channel):  # type: ignore[misc]
+    QoS = QoS
+    _subscribe_at = -math.inf
+
+    def __init__(self, transport: Any, **options: Any) -> None:
+        # Kept here, because a job may be acknowledged on a channel that an outage has closed.
+        self._url = transport.client.password
+        super().__init__(transport, **options)
+
+    def _get_client(self) -> type[InsistentRedis]:
+        return InsistentRedis
+
+    def _get_pool(self, asynchronous: bool = False) -> Any:
+        if asynchronous:
+            pool = make_pool(self._url, health_check_interval=self.health_check_interval)
+            pool.connection_class = self._polled(pool.connection_class)
+        else:
+            # The second try is for a connection to the old master.
+            pool = make_pool(self._url, retry=Retry(NoBackoff(), 1))
+        self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=pool.connection_kwargs["db"])
+        return pool
+
+    def _polled(self, kind: Any) -> Any:
+        """The event loop must learn that a socket is gone."""
+        channel = self
+
+        class Polled(kind):  # type: ignore[misc]
+            def disconnect(self, *args: Any, **options: Any) -> None:
+                super().disconnect(*args, **options)
+                if channel._registered:
+                    channel._on_connection_disconnect(self)
+
+        return Polled
+
+    def _subscribe(self) -> None:
+        if time.monotonic() >= self._subscribe_at:
+            super()._subscribe()
+
+    def _receive_one(self, client: Any) -> Any:
+        try:
+            return super()._receive_one(client)
+        except OutOfMemoryError:
+            # A full Redis 8 refuses subscriptions. Jobs need none, so only remote control waits.
+            self._in_listen, self._subscribe_at = None, time.monotonic() + _RETRY_SECONDS
+            return None
+
+
+class Transport(stock.Transport):  # type: ignore[misc]
+    Channel = Channel
+
+    def establish_connection(self) -> Any:
+        """Only a Redis that takes writes counts, or the consumer would start and fail many times a second."""
+        connection = super().establish_connection()
+        try:
+            self.channels[-1].client.delete(NO_KEY)
+        except BaseException:
+            self.close_connection(connection)
+            raise
+        return connection
+
+
+def stock_url(url: str, *, login: bool = False) -> str:
+    """The nearest URL that plain Celery and Flower can read. It has one host."""
+    address = read_address(url)
+    user, password = (quote(each or "", safe="") for each in (address.username, address.password))
+    who = f"{user}:{password}@" if login and (user or password) else ""
+    if address.socket:
+        return f"redis+socket://{who}{address.socket}"
+    scheme = "sentinel" if address.master_name else "rediss" if address.tls else "redis"
+    host, port = address.hosts[0]
+    # Without this, kombu would warn that it checks no certificates.
+    query = f"?ssl_cert_reqs={tls_options(address)['ssl_cert_reqs']}" if scheme == "rediss" else ""
+    return f"{scheme}://{who}{f'[{host}]' if ':' in host else host}:{port}/{address.db}{query}"
+
+
+def flower_options(url: str) -> tuple[dict[str, Any] | bool, dict[str, Any]]:
+    """`broker_use_ssl`, and transport options. With these, Flower's Broker page makes a client of its own."""
+    address = read_address(url)
+    tls = tls_options(address)
+    login = {"username": address.sentinel_username, "password": address.sentinel_password}
+    sentinel = {"master_name": address.master_name, "sentinel_kwargs": login | tls | {"ssl": address.tls}}
+    return tls or False, sentinel if address.master_name else {}

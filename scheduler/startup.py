@@ -1,0 +1,53 @@
+"""What a worker or beat checks of Redis when it starts, by whichever command."""
+
+import logging
+import sys
+from contextlib import suppress
+from typing import Any
+
+from celery import bootsteps
+from redis import RedisError
+
+from speechfleet.contract.settings import Settings
+from speechfleet.store.connection import connect, redis_url, without_secrets
+from speechfleet.store.faults import explain, refusal
+from speechfleet.store.risks import find_risks
+
+logger = logging.getLogger(__name__)
+
+_UNREACHABLE_STATUS = 3
+
+
+class RedisCheck(bootsteps.StartStopStep):  # type: ignore[misc]
+    """A step of the consumer, which starts once Redis answers, however late that is."""
+
+    requires = ("celery.worker.consumer.connection:Connection",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        exit_if_refused(consumer.app.settings)
+        self._unchecked = _urls(consumer.app.settings)
+
+    def start(self, consumer: Any) -> None:
+        for url in list(self._unchecked):
+            with suppress(RedisError), connect(url, retries=0) as redis:
+                for risk in find_risks(redis):
+                    logger.warning("Redis at %s %s", without_secrets(url), risk)
+                self._unchecked.remove(url)
+
+
+def exit_if_refused(settings: Settings) -> None:
+    """Celery would take a wrong password or certificate for an outage, and wait for ever."""
+    for url in _urls(settings):
+        try:
+            # A server that refuses a client's certificate may hang up before its reason arrives.
+            with connect(url, retries=2) as redis:
+                redis.ping()
+        except RedisError as error:
+            if refusal(error):
+                logger.critical("%s", explain(error, without_secrets(url)).message)
+                sys.exit(_UNREACHABLE_STATUS)
+
+
+def _urls(settings: Settings) -> list[str]:
+    return list(dict.fromkeys(filter(None, (redis_url(settings), settings.result_url))))
