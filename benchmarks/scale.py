@@ -1,4 +1,4 @@
-"""How the fleet bears long recordings, deep queues and a killed worker. Memory is read from Linux's /proc.
+"""How the fleet bears long recordings, deep queues and a killed worker. For Linux.
 
 make bench-scale SPEECH=/path/to/speech [ARGS="spreading backlog"]
 """
@@ -83,20 +83,23 @@ def spreading() -> None:
         text = site.fleet.transcribe(clip.path, language="en").result().text
         return time.perf_counter() - start, error_rate([clip], [text])
 
-    def warm_worker() -> None:
+    def warm_worker(core: int) -> None:
+        """On a core of its own. A lone worker would otherwise prepare on the second."""
         kept = {"units__asr__min_warm": "2", "residency__coload": "true"}
-        site.worker(plain=False, threads="1", units__asr__model="openai/whisper-base", **kept)
+        os.sched_setaffinity(0, [cores[core]])
+        site.worker(plain=False, units__asr__model="openai/whisper-base", **kept)
+        os.sched_setaffinity(0, cores)
         while not all(each.resident for each in site.fleet.status().workers):
             sweep(site.fleet._app, site.redis)
             time.sleep(1)
 
-    rounds = []
+    rounds, cores = [], sorted(os.sched_getaffinity(0))
     for _ in range(ROUNDS):
         with stand() as site:
             clip = chapters(site)
-            warm_worker()
+            warm_worker(0)
             alone = run()
-            warm_worker()
+            warm_worker(1)
             rounds.append((alone, run()))
     one, two = sorted(rounds, key=lambda each: each[0][0] / each[1][0])[ROUNDS // 2]
     shown = (f"{seconds:.1f} s, {errors:.2f}% errors" for seconds, errors in (one, two))

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Mapping
 
+import redis
+
 from speechfleet.contract.errors import FleetBusy
 from speechfleet.contract.settings import AdmissionSettings
 from speechfleet.contract.status import AdmissionStatus, JobCounts
@@ -42,11 +44,18 @@ def refuse_if_blocked(line: Line, settings: AdmissionSettings) -> None:
 def admit(line: Line, job_id: str, order: Order, settings: AdmissionSettings, timeout: float) -> None:
     """Return once the job is accepted, in order of arrival. Raises FleetBusy after `timeout` seconds."""
     limits, deadline, arrival = limits_of(settings), time.monotonic() + timeout, ""
-    while standing := line.enter(job_id, order, limits, arrival):
-        arrival, left = standing.arrival, deadline - time.monotonic()
-        if left <= 0:
-            raise _busy(standing, limits, timeout)
-        line.wait(job_id, min(left, PLACE_SECONDS / 4 if standing.producers else _FIRST_IN_LINE_SECONDS))
+    while True:
+        try:
+            if not (standing := line.enter(job_id, order, limits, arrival)):
+                return
+            arrival, left = standing.arrival, deadline - time.monotonic()
+            if left <= 0:
+                raise _busy(standing, limits, timeout)
+            line.wait(job_id, min(left, PLACE_SECONDS / 4 if standing.producers else _FIRST_IN_LINE_SECONDS))
+        except (redis.ConnectionError, redis.TimeoutError):
+            # One that is in line waits for Redis too, and keeps its place.
+            if not arrival or time.monotonic() > deadline:
+                raise
 
 
 def _busy(standing: Standing, limits: Mapping[str, int], waited: float) -> FleetBusy:

@@ -188,6 +188,8 @@ class Hand:
         assert work.audio
         assert self._unit
         lease, parts = self.jobs[work].claim.lease, Parts(self._post.redis)
+        # A job's parts wait for each other and share batches, and its timings must not count that twice.
+        work.spent.decode, work.spent.queue = work.device_seconds, 0 if lease.part else work.spent.queue
         work.audio.reader.forget(lease.part)
         with self._lock:
             if len(self.jobs) == 1:

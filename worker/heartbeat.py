@@ -109,7 +109,7 @@ class Heartbeat:
                     wait, failing = min(seconds, duty() or seconds), False
             except Exception as error:
                 if not failing:
-                    logger.warning("The heartbeat failed, and will try again: %r", error)
+                    logger.warning("The heartbeat failed, and will try again: %s", error)
                 wait, failing = _RETRY_SECONDS, True
             self._stopping.wait(wait)
 
@@ -117,7 +117,7 @@ class Heartbeat:
         try:
             duty()
         except Exception as error:
-            logger.warning("Redis can't be told: %r", error)
+            logger.warning("Redis can't be told: %s", error)
 
     def _beat(self) -> None:
         held, now = self._leases.held_by(self._worker.id), time.monotonic()
