@@ -22,10 +22,11 @@ from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.worker import runner
 from speechfleet.worker.failures import job_error
-from speechfleet.worker.hand import Hand, Post
+from speechfleet.worker.hand import Hand
 from speechfleet.worker.intake import Intake
 from speechfleet.worker.opening import Opener
 from speechfleet.worker.outcomes import Outcomes
+from speechfleet.worker.post import Post
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
 from speechfleet.worker.setbacks import STRIKE_WAITS
 from speechfleet.worker.steward import Steward, Unavailable

@@ -1,7 +1,6 @@
 """The jobs that a child holds during one run: taking them, ending them, and handing back the rest."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -14,20 +13,16 @@ from speechfleet.contract.errors import FleetError, JobCancelled
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.results import Result
-from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import ENDED, Stages, Timings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
 from speechfleet.scheduler.stages import DECODE_FIRST
-from speechfleet.store.connection import Redis
 from speechfleet.store.directory import read_directory
-from speechfleet.store.leases import NEXT_PART, Claim, Lease, Leases, Taking
+from speechfleet.store.leases import NEXT_PART, Claim, Taking
 from speechfleet.store.parts import Parts
-from speechfleet.store.presence import Identity, Presence
+from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
-from speechfleet.worker.intake import Intake
-from speechfleet.worker.opening import Opener
-from speechfleet.worker.outcomes import Outcomes
+from speechfleet.worker.post import Post
 from speechfleet.worker.setbacks import Postponed, setback_for, time_limit
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.work import Work
@@ -37,30 +32,6 @@ logger = logging.getLogger(__name__)
 #: How often a part that is still finding its place in a recording asks whether to go on.
 _ASK_SECONDS = 0.5
 _DECODING_ONE = Stages(decoding=1, reason=DECODE_FIRST)
-
-
-@dataclass(frozen=True)
-class Post:
-    """What a child works with, in every run."""
-
-    settings: Settings
-    worker: Identity
-    redis: Redis
-    leases: Leases
-    intake: Intake
-    outcomes: Outcomes
-    opener: Opener
-
-    def new_lease(self, job_id: str = "", part: int = 0, time_limit: float | None = None) -> Lease:
-        return Lease(
-            job_id=job_id,
-            part=part,
-            token=os.urandom(16).hex(),
-            worker_id=self.worker.id,
-            pid=os.getpid(),
-            deadline=time_limit and time.monotonic() + time_limit,
-            time_limit=time_limit,
-        )
 
 
 @dataclass(eq=False)
@@ -88,7 +59,7 @@ class Hand:
         self._unit: Unit[Any, Any, Any] | None = None
         self._takes_riders = True
         self._shown = Stages()
-        #: The rider that came with the last commit.
+        #: The rider that came with the last commit, or the part that was taken as the last one closed.
         self._next: Claim | None = None
         #: The last part that it took of a job that may have more.
         self._long: Held | None = None

@@ -1,5 +1,6 @@
 """A child's residency manager, tied to the fleet: it reports what is resident, and carries out orders."""
 
+import faulthandler
 import logging
 import os
 import threading
@@ -142,7 +143,7 @@ class Steward:
             return
         self._warmth.back_off(self._worker.id, unit)
         try:
-            with suppress(Unavailable):
+            with suppress(Unavailable), _ending_process_after(self._settings.units[unit].load_limit_seconds):
                 self._manager.warm(unit)
         except (LoadFailed, NoRoom) as error:
             logger.warning("%s can't be loaded ahead: %s", unit, error.message)
@@ -261,3 +262,14 @@ class Steward:
             ]
             self._report.rota, self._report.queue_reason = self._intake.rota, self._intake.reason
             self._presence.report(self._worker.id, self._report)
+
+
+@contextmanager
+def _ending_process_after(seconds: float) -> Iterator[None]:
+    """A load ahead has no lease, whose deadline the parent would watch. This timer needs no interpreter."""
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -88,11 +88,15 @@ def test_frozen_worker_that_wakes_overwrites_nothing(site):
     assert (str(second["pid"]), site.redis.llen("celery")) == (site.lines("ran")[1], 1)
 
 
-def test_loader_that_hangs_ends_at_its_limit(tmp_path):
-    with Site(tmp_path, tables=f'{UNITS}load_limit_seconds = 1\noptions = {{ until = "never" }}') as site:
+def test_loader_that_hangs_ends_at_its_limit_with_or_without_a_job(tmp_path):
+    hanging = 'load_limit_seconds = 1\noptions = { until = "never", log = "loads" }'
+    with Site(tmp_path, tables=UNITS + hanging) as site:
         site.worker()
+        with site.fleet.hold("echo"):
+            until(lambda: site.lines("loads"))
         with pytest.raises(JobFailed, match="timeout"):
             site.fleet.call("echo").result(30)
+        assert len(site.lines("loads")) == 2
 
 
 def test_lost_messages_are_sent_again_in_order(site):
