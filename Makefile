@@ -9,6 +9,8 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 SEED ?= 1
+# Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
+JOBS ?= 3
 
 .PHONY: demo test chaos lint bench bench-transcription bench-residency bench-scheduling bench-simulation bench-scale clean
 
@@ -17,7 +19,7 @@ demo: $(VENV)/.installed
 	$(BIN)/speechfleet transcribe build/sample.wav --unit asr-fast
 
 test: $(VENV)/.dev
-	$(BIN)/python -P -m pytest $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -P -m pytest tests/test_chaos.py -s --chaos-jobs=2000 --chaos-seed=$(SEED)

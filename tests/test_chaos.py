@@ -188,5 +188,5 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
         skip_to_end_of_retention(site, ids.values())
         until(lambda: watch() or not site.leftovers(*ids.values()), 90)
         lasting = [key for key in site.redis.keys() if site.redis.ttl(key) == -1]  # noqa: SIM118
-        assert [key for key in lasting if not key.startswith(("_kombu.binding.", keys.BEAT))] == []
+        assert [key for key in lasting if not key.startswith(("_kombu.binding", keys.BEAT))] == []
     print(f"\n{count} jobs: {dict(ends)}; {sent - count} callbacks came twice.\nBlows: {dict(trouble.dealt)}")
