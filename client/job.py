@@ -1,5 +1,6 @@
 """A handle on one accepted job."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -72,20 +73,19 @@ class Job(Generic[Outcome]):
         """Wait for the result, also through a restart of Redis. Raises JobFailed, JobCancelled or WaitTimeout."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
 
-        def look() -> JobInfo | None:
+        def look() -> Record | None:
             if (state := self.state) in ENDED:
-                return info if (info := self.info()).state in ENDED else None
+                return record if (record := self._record()).state in ENDED else None
             self._news.skip(self._link.redis, self._next_wait(deadline, timeout, state))
             return None
 
-        while (info := self._patiently(look, deadline)) is None:
+        while (record := self._patiently(look, deadline)) is None:
             pass
-        if info.error:
-            raise (JobCancelled if info.state == "cancelled" else JobFailed)(
-                info.error.code, info.error.message
-            )
-        kind = REQUESTS[info.task].result if info.task in REQUESTS else Result
-        return cast(Outcome, kind.model_validate(info.result))
+        if record.state != "succeeded" and (error := record.info.error):
+            raise (JobCancelled if record.state == "cancelled" else JobFailed)(error.code, error.message)
+        task = record.fields["task"]
+        kind = REQUESTS[task].result if task in REQUESTS else Result
+        return cast(Outcome, kind.model_validate(json.loads(record.fields["result"])))
 
     def stream(self, timeout: float | None = None) -> Iterator[Segment]:
         """The segments from the first on, in order, as they are made. At the end it raises as `result` does."""

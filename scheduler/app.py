@@ -95,6 +95,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "control_exchange": "speechfleet",
         # One job at a time on one device. Unlike `solo`, prefork keeps answering while a model holds the GIL.
         "worker_pool": "prefork",
+        "worker_consumer": "speechfleet.worker.boot:FleetConsumer",
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn" if sys.platform == "darwin" else "fork",

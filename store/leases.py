@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel
 
@@ -13,7 +13,7 @@ from speechfleet.contract.status import JobError, Stages, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 from speechfleet.store.log import SEGMENTS
-from speechfleet.store.records import Record
+from speechfleet.store.records import CANCELLED, Record
 
 LEASE_SECONDS = 7
 MAX_TRIES = 3
@@ -23,8 +23,11 @@ TOO_NEW = "waiting for a worker of a newer release"
 _CRASHED = JobError(
     code="crashed", message=f"The job's worker died each of the {MAX_TRIES} times that it ran."
 )
+_CANCELLED = CANCELLED.model_dump_json()
 
 Commit = Literal["committed", "had ended", "elsewhere", "lost"]
+#: Why a part's work is not taken. `behind`: Redis has lost its earlier pieces. `changed`: its input has.
+Refusal = Literal["ended", "lost", "behind", "changed"]
 
 
 class Lease(BaseModel):
@@ -83,7 +86,7 @@ class Leases:
 
     def claim(self, lease: Lease, delivery_tag: str = "") -> Claim | None:
         """Take the lease. None if the job is gone, is published, or is another's."""
-        return _read_claim(self._run("claim_part", lease, self._terms, delivery_tag))
+        return _read_claim(self._run("claim_part", lease, self._terms, delivery_tag, _CANCELLED))
 
     def claim_next(self, lease: Lease, *, helpers_wanted: bool) -> Claim | None:
         return _read_claim(self._run("claim_next_part", lease, self._terms, int(helpers_wanted)))
@@ -130,11 +133,12 @@ class Leases:
         segments: Sequence[Segment],
         *,
         last: bool = False,
-    ) -> bool:
-        """Keep the values of the pieces from number `first` on. False if the job has ended or the lease is lost."""
+    ) -> Refusal | None:
+        """Keep the values of the pieces from number `first` on."""
         logged = SEGMENTS.dump_json(list(segments)).decode() if segments else ""
         kept = json.dumps(values)[1:-1]
-        return bool(self._run("report_progress", lease, share, int(last), first, len(values), kept, logged))
+        reply = self._run("report_progress", lease, share, int(last), first, len(values), kept, logged)
+        return None if reply == "kept" else cast(Refusal, reply)
 
     def commit(
         self,

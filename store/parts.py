@@ -7,7 +7,7 @@ from typing import Any
 from speechfleet.contract.status import Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
-from speechfleet.store.leases import Lease
+from speechfleet.store.leases import Lease, Refusal
 
 
 class Parts:
@@ -22,11 +22,13 @@ class Parts:
         seam = int(run_script(self._redis, "agree_seam", [], job_id, part, -1 if sample is None else sample))
         return None if seam < 0 else seam
 
-    def finish(self, lease: Lease, place: str | None, spent: Timings, device_seconds: float) -> int | None:
-        """The number of parts if this one completes the job, else zero. None if the work isn't wanted."""
-        args = (lease.model_dump_json(), place or "", spent.model_dump_json(), device_seconds or "")
-        count: int = run_script(self._redis, "finish_part", [], *args)
-        return None if count < 0 else count
+    def finish(
+        self, lease: Lease, place: str | None, pieces: int, spent: Timings, device_seconds: float
+    ) -> int | Refusal:
+        """The number of parts if this one completes the job, else zero."""
+        args = (lease.model_dump_json(), place or "", pieces, spent.model_dump_json(), device_seconds or "")
+        reply: int | Refusal = run_script(self._redis, "finish_part", [], *args)
+        return reply
 
     def values(self, job_id: str, count: int) -> Iterator[list[Any] | None]:
         """Each part's, in order. None for one that is gone."""

@@ -12,14 +12,15 @@ from typing import Any, Literal
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_METADATA_BYTES
 from speechfleet.contract.names import fold
-from speechfleet.contract.requests import check_json
+from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import JobError, JobInfo, State, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 from speechfleet.store.orders import Order
 
-_CANCELLED = JobError(code="cancelled", message="The job was cancelled.")
+CANCELLED = JobError(code="cancelled", message="The job was cancelled.")
+_CALL_RUNS = "waiting for its cancelled call to end"
 
 
 @dataclass
@@ -78,7 +79,8 @@ class Record:
             state=self.state,
             progress=round(float(fields.get("progress", 0)), 4),
             tries=max(
-                int(count) for name, count in fields.items() if re.fullmatch(r"(part:\d+:)?tries", name)
+                (int(count) for name, count in fields.items() if re.fullmatch(r"(part:\d+:)?tries", name)),
+                default=0,
             ),
             metadata=_metadata(order),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
@@ -126,11 +128,13 @@ class Records:
 
     def cancel(self, job_id: str) -> bool:
         """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
-        return bool(run_script(self._redis, "cancel_job", [], job_id, _CANCELLED.model_dump_json()))
+        return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED.model_dump_json()))
 
     def retry(self, record: Record) -> State | Literal["retried"] | None:
         """Or the state that is in the way, or None if the job is gone."""
-        args = (record.job_id, uuid.uuid4().hex, record.order.upload or "")
+        # Nothing stops a function's call, and it must not run twice at once.
+        waits = _CALL_RUNS if record.order.task == CallRequest.task else ""
+        args = (record.job_id, uuid.uuid4().hex, record.order.upload or "", waits)
         reply: State | Literal["retried"] | None = run_script(self._redis, "retry_job", [], *args)
         return reply
 
@@ -144,14 +148,14 @@ class Records:
         if record := self.get(job_id):
             args = (
                 job_id,
-                _CANCELLED.model_dump_json(),
+                CANCELLED.model_dump_json(),
                 retention_terms(settings),
                 record.order.upload or "",
             )
             run_script(self._redis, "abandon_job", [], *args)
 
     def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
-        """Keep these jobs from being taken as riders, so that Celery gets to drop them."""
+        """Keep these jobs from being taken as riders, and have each cancelled when its message is fetched."""
         batch = self._redis.pipeline(transaction=False)
         for job_id in job_ids:
             batch.set(keys.revoked(job_id), 1, ex=seconds)

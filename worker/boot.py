@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NoReturn
 
 from celery import bootsteps
 from celery.exceptions import Ignore, Terminated, WorkerLostError
+from celery.worker.consumer import Consumer
 from celery.worker.control import Panel, revoke
 from celery.worker.request import Request
 from celery.worker.state import REVOKE_EXPIRES
@@ -196,6 +197,16 @@ def end_child(app: FleetApp, exit_status: int | None) -> None:
         os._exit(exit_status if isinstance(exit_status, int) else 0)
 
 
+class FleetConsumer(Consumer):  # type: ignore[misc]
+    def on_unknown_task(self, body: Any, message: Any, exc: Exception) -> None:
+        """A newer client's job must wait for a newer worker. Celery would publish a failure."""
+        if keys.PART_HEADER in (headers := message.headers or {}):
+            DiscreetRequest.heartbeat.pass_on(headers["id"], headers[keys.PART_HEADER])
+            message.ack_log_error(logging.getLogger(__name__), self.connection_errors)
+        else:
+            super().on_unknown_task(body, message, exc)
+
+
 class DiscreetRequest(Request):  # type: ignore[misc]
     """A message as the parent sees it. Whoever sent it, its arguments stay out of logs, events and `inspect`."""
 
@@ -209,6 +220,10 @@ class DiscreetRequest(Request):  # type: ignore[misc]
         self.request_dict[WAITED] = self.gate.waited(self.delivery_info.get("routing_key") or "")
         # At a producer's time limit, Celery would publish an outcome beside the record's.
         self.time_limits = (None, None)
+
+    def revoked(self) -> bool:
+        """A wake-up holds no callbacks or chord, so it is the child that ends its job, from the record."""
+        return keys.PART_HEADER not in self.request_dict and bool(super().revoked())
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
         """This comes before the acknowledgement, and so before the next message is fetched."""

@@ -1,10 +1,14 @@
 """What a worker's child does with a message: lease its job, borrow its unit, and run it with its riders."""
 
 import logging
+import threading
+import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery.app.task import Context
+from redis import RedisError
 
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import REQUESTS
@@ -39,6 +43,7 @@ logger = logging.getLogger(__name__)
 WAITED = "speechfleet_waited"
 _FULL_WAIT_SECONDS = 3
 _UNAVAILABLE_SECONDS = 1
+_STRAY_SECONDS = 4
 
 
 class Executor:
@@ -58,9 +63,20 @@ class Executor:
         )
         self._batch_sizes: dict[str, BatchSize] = {}
         self.steward = Steward(app.settings, worker, redis, self._intake)
+        self._busy = threading.Lock()
+        threading.Thread(target=self._drop_stray_leases, daemon=True).start()
 
     def handle(self, task: str, message: Context) -> None:
         """Do what a message wakes us for, if that still needs doing and nobody else is at it."""
+        message.id = str(message.id)
+        with self._busy:
+            self._handle(task, message)
+
+    def sweep(self) -> None:
+        sweep(self._app, self._redis)
+        self._opener.tidy()
+
+    def _handle(self, task: str, message: Context) -> None:
         part = (message.headers or {}).get(keys.PART_HEADER)
         if part is None:
             self._adopt(task, message)
@@ -73,8 +89,7 @@ class Executor:
             self._run(claim, message.get(WAITED, 0))
         except BaseException as error:
             self._outcomes.flush()
-            for each in self._leases.held_by(self._worker.id):
-                self._leases.give_up(each)
+            self._give_up_all(self._leases)
             if not isinstance(error, Exception):
                 raise
             # Recovery sends the jobs again. Raised, this would make Celery publish a failure beside an outcome.
@@ -83,9 +98,17 @@ class Executor:
             self._outcomes.flush()
             self.steward.publish()
 
-    def sweep(self) -> None:
-        sweep(self._app, self._redis)
-        self._opener.tidy()
+    def _give_up_all(self, leases: Leases) -> None:
+        for lease in leases.held_by(self._worker.id):
+            leases.give_up(lease)
+
+    def _drop_stray_leases(self) -> None:
+        """Between tasks this child holds none. A Redis that has lost its last writes may say otherwise."""
+        leases = Leases(connect(redis_url(self._settings), retries=1))
+        while True:
+            time.sleep(_STRAY_SECONDS)
+            with self._busy, suppress(RedisError):
+                self._give_up_all(leases)
 
     def _adopt(self, task: str, message: Context) -> None:
         default = REQUESTS[task].default_unit or ""

@@ -23,7 +23,7 @@ from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
 from speechfleet.worker.post import Post
-from speechfleet.worker.setbacks import Postponed, setback_for, time_limit
+from speechfleet.worker.setbacks import Postponed, error_for, setback_for, time_limit
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.work import Work
 
@@ -141,17 +141,23 @@ class Hand:
             if work := self.add(claim, owed=passed_urgent):
                 return work
 
-    def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> bool:
+    def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> dict[Work, Exception]:
         held, unit = self.jobs[work], self._unit
         held.owed = False
         segments = [segment for output in outputs for segment in output.segments]
         last = last and _is_whole_job(work)
         if unit is None or (last and not segments and not work.values):
-            return True  # Its outcome is next, and says it all.
+            return {}  # Its outcome is next, and says it all.
         values = unit.dump([output.value for output in outputs])
-        return self._leases.report(
-            held.claim.lease, outputs[-1].progress, len(work.values), values, segments, last=last
+        lease = held.claim.lease
+        refusal = self._leases.report(
+            lease, outputs[-1].progress, len(work.values), values, segments, last=last
         )
+        if refusal != "ended":
+            return {work: error_for(refusal)} if refusal else {}
+        with self._lock:
+            parts = [part for part, each in self.jobs.items() if each.claim.lease.job_id == lease.job_id]
+        return {part: error_for(refusal) for part in parts}
 
     def gather(self, work: Work) -> Sequence[Any] | None:
         if _is_whole_job(work):
@@ -166,8 +172,9 @@ class Hand:
             if len(self.jobs) == 1:
                 # First, so that the job is never in its queue between two parts.
                 self._next = self._next or self._next_part(ahead=False)
-        if (count := parts.finish(lease, work.audio.place, work.spent, work.device_seconds)) is None:
-            raise JobCancelled("cancelled", "The job is no longer wanted.")
+        count = parts.finish(lease, work.audio.place, len(work.values), work.spent, work.device_seconds)
+        if isinstance(count, str):
+            raise error_for(count)
         values = []
         for dumped in parts.values(lease.job_id, count):
             if dumped is None:
@@ -240,7 +247,7 @@ class Hand:
             return
         held.asked_at = time.monotonic()
         if not self._is_wanted(held):
-            raise JobCancelled("cancelled", "The job is no longer wanted.")
+            raise error_for("ended")
         with self._lock:
             if self._intake.is_closing() or (not held.owed and self._intake.makes_way([held.rank])):
                 raise Postponed

@@ -18,7 +18,7 @@ from speechfleet.store import recovery
 from speechfleet.store.board import Board
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.directory import publish_directory
-from speechfleet.store.leases import LEASE_SECONDS, Lease, Leases
+from speechfleet.store.leases import LEASE_SECONDS, NEXT_PART, Lease, Leases
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.store.storage import Uploads
@@ -87,6 +87,12 @@ class Heartbeat:
 
         self._try(terminate)
 
+    def pass_on(self, job_id: str, part: int) -> None:
+        """Offer a job again, whose task this release doesn't know. A claim of it does only that."""
+        lease = Lease(job_id=job_id, part=part, token="unknown task", worker_id=self._worker.id, pid=0)
+        if part != NEXT_PART:
+            self._try(lambda: self._leases.claim(lease))
+
     def recover_child(self, pid: int | None) -> None:
         """Send a dead child's jobs again now, without waiting for the next beat."""
 
@@ -113,7 +119,7 @@ class Heartbeat:
                 wait, failing = _RETRY_SECONDS, True
             self._stopping.wait(wait)
 
-    def _try(self, duty: Callable[[], None]) -> None:
+    def _try(self, duty: Callable[[], object]) -> None:
         try:
             duty()
         except Exception as error:

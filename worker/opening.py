@@ -98,7 +98,7 @@ class Opener:
                 self.tidy()
 
     def _open_anew(self, claim: Claim, location: str) -> _Open:
-        from speechfleet.worker.audio.container import measure
+        from speechfleet.worker.audio.length import measure
         from speechfleet.worker.audio.parts import PartReader, expected_parts
 
         with ExitStack() as files:

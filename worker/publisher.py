@@ -92,7 +92,7 @@ class Publisher:
         request = Context(
             order.envelope, id=job_id, task=order.task, hostname=self._hostname, delivery_info={}
         )
-        if "retried" in ending.claim.record.fields:
+        if "published_before" in ending.claim.record.fields:
             request.chord = None  # It has counted this job's first outcome.
         store = not request.ignore_result
         if not isinstance(outcome, JobError):

@@ -269,9 +269,11 @@ class _Run:
 
     def _record(self, job: _Job, outputs: list[Output[Any]]) -> None:
         last = job.pieces is None and not job.ready
-        if not self._desk.report(job.work, outputs, last=last):
+        if stopped := self._desk.report(job.work, outputs, last=last):
             with self._changed:
-                self._fail(job, JobCancelled("cancelled", "The job is no longer wanted."))
+                for each in self._jobs:
+                    if each.work in stopped:
+                        self._fail(each, stopped[each.work])
         job.work.values += [output.value for output in outputs]
 
     def _retreat(self, sharing: list[_Job], weight: int, error: Exception, seconds: float) -> None:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from speechfleet.contract.errors import FleetError
+from speechfleet.contract.errors import FleetError, JobCancelled
 from speechfleet.contract.passing import is_disk_full, may_pass
 from speechfleet.contract.settings import UnitSettings
-from speechfleet.store.leases import TOO_NEW, Claim
+from speechfleet.store.leases import TOO_NEW, Claim, Refusal
 from speechfleet.worker.residency import LoadFailed
 
 #: The waits after each strike against a part. After the last, its job fails.
@@ -20,7 +20,7 @@ class TooNew(Exception):
 
 
 class Postponed(Exception):
-    """The part gave way before its first piece."""
+    """The part gave way before its first piece, or must go on from what Redis has kept of it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,14 @@ class Setback:
     seconds: float
     activity: str = ""
     strike: bool = False
+
+
+def error_for(refusal: Refusal) -> Exception:
+    if refusal == "behind":
+        return Postponed()
+    if refusal == "changed":
+        return FleetError("bad_audio", "The recording changed while it was being read. Send it again.")
+    return JobCancelled("cancelled", "The job is no longer wanted.")
 
 
 def setback_for(error: Exception, claim: Claim) -> Setback | None:

@@ -1,6 +1,6 @@
 """A job's part as the stage runner sees it, and what the runner asks of whoever gives it jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,8 +35,8 @@ class Desk(Protocol):
     def take(self, *, ahead: bool) -> Work | None:
         """A rider, without waiting for one. `ahead` says that the device is busy with an earlier batch."""
 
-    def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> bool:
-        """Hear the outputs that follow `work.values`, and say whether the job is still wanted."""
+    def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> Mapping[Work, Exception]:
+        """Hear the outputs that follow `work.values`. Gives the parts that must now stop, each with the reason."""
 
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         """Whether the run should stop between two batches, and leave these jobs for later."""

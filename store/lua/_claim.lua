@@ -22,8 +22,8 @@ local function take_lease(lease, fields, terms)
     redis.call('HDEL', record, field_of(lease, 'sent'))
   end
   -- Only recovery ends a lease that ran out, because only it knows whether Redis was away.
-  if fields.published or not tries or tonumber(redis.call('ZSCORE', K.leases, name) or 0) > 0 then return false end
-  if tonumber(fields.format) > tonumber(K.format) then
+  if fields.published or not tries or is_leased(id, lease.part) then return false end
+  if tonumber(fields.format) > tonumber(K.format) or not terms.tasks[fields.task] then
     redis.call('HSET', record, 'activity', terms.too_new)
     redis.call('ZADD', K.leases, now() + 1, name)
     return false

@@ -14,11 +14,17 @@ local function parts_with(fields, name)
   return parts
 end
 
+local function is_leased(id, part)
+  return tonumber(redis.call('ZSCORE', K.leases, id .. '/' .. part) or 0) > 0
+end
+
 -- A job with no part in a worker's hands waits again.
 local function note_if_waiting(id)
-  if #parts_with(read_record(id), 'token') == 0 then
-    redis.call('HSET', K.record .. id, 'state', 'queued', 'queued_at', now())
+  local fields = read_record(id)
+  for _, part in ipairs(parts_with(fields, 'token')) do
+    if is_leased(id, part) then return end
   end
+  if fields.state == 'running' then redis.call('HSET', K.record .. id, 'state', 'queued', 'queued_at', now()) end
 end
 
 -- Adds a part's timings to its job's, and its seconds of the device to its unit's pace. Either may be ''.

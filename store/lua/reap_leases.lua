@@ -26,7 +26,10 @@ table.sort(due, function(one, other)
   if one.created ~= other.created then return one.created > other.created end
   return one.part > other.part
 end)
-for _, each in ipairs(due) do wake(each.id, each.part, 'first', each.urgent and 'high' or nil) end
+for _, each in ipairs(due) do
+  note_if_waiting(each.id)
+  wake(each.id, each.part, 'first', each.urgent and 'high' or nil)
+end
 
 local lapses = redis.call('ZRANGEBYSCORE', K.leases, '(0', '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
 local resend = redis.call('ZREVRANGEBYSCORE', K.leases, 0, '-inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]

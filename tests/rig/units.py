@@ -28,7 +28,7 @@ def source(path):
 
 def works(path, **fields):
     """A job's parts, each made when the one before has been read."""
-    from speechfleet.worker.audio.container import measure
+    from speechfleet.worker.audio.length import measure
     from speechfleet.worker.audio.parts import AudioPart, PartReader
 
     reader = PartReader(replace(source(path), seconds=measure(source(path))))
@@ -55,7 +55,7 @@ class Table:
         return self.riders.pop(0) if self.riders else None
 
     def report(self, work, outputs, last):
-        return True
+        return {}
 
     def wants_device(self, unfinished):
         return False

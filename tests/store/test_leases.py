@@ -44,8 +44,8 @@ def three(site, leases):
     return [first, *(leases.claim(lease(token, NEXT_PART)).lease for token in "bc")]
 
 
-def finish(site, held, place="middle"):
-    return Parts(site.redis).finish(held, place, Timings(decode=1), 1)
+def finish(site, held, place="middle", pieces=0):
+    return Parts(site.redis).finish(held, place, pieces, Timings(decode=1), 1)
 
 
 def run_out(site):
@@ -64,8 +64,8 @@ def test_holder_that_was_replaced_can_write_nothing(site, records, leases):
     run_out(site)
     leases.claim(lease("new"))
     assert not leases.renew(lease("old"))
-    assert not report(leases, lease("old"), 0, "stale")
-    assert finish(site, lease("old")) is None
+    assert report(leases, lease("old"), 0, "stale") == "lost"
+    assert finish(site, lease("old")) == "lost"
     assert leases.commit(lease("old"), {"value": "stale"}) == ("lost", None)
     leases.release([(lease("old"), None)], KEEP)
     assert leases.commit(lease("new"), {"value": "fresh"}) == ("committed", None)
@@ -73,10 +73,12 @@ def test_holder_that_was_replaced_can_write_nothing(site, records, leases):
     assert site.redis.ttl(keys.record("job")) == -1
 
 
-def test_late_holder_keeps_a_part_that_nobody_took(site, leases):
+def test_late_holder_keeps_a_part_that_nobody_took(site, records, leases):
     leases.claim(lease("late"))
     run_out(site)
+    assert records.state("job") == "queued"
     assert leases.renew(lease("late"))
+    assert records.state("job") == "running"
     assert leases.claim(lease("other")) is None
 
 
@@ -154,3 +156,28 @@ def test_one_part_publishes_and_a_retry_keeps_the_finished_ones(site, records, l
     assert records.retry(records.get("job")) == "retried"
     assert [leases.claim(lease(token, NEXT_PART)).lease.part for token in "de"] == [1, 2]
     assert [site.redis.ttl(key("job")) for key in (keys.record, keys.log, keys.parts)] == [-1] * 3
+
+
+def test_part_is_not_closed_over_pieces_that_redis_has_lost(site, leases, three):
+    assert report(leases, three[0], 0, "one") is None
+    assert report(leases, three[0], 2, "three") == "behind"
+    assert [finish(site, three[0], pieces=pieces) for pieces in (2, 1)] == ["behind", 0]
+
+
+@pytest.mark.parametrize(
+    "closings",
+    [
+        [(0, "middle"), (1, "beyond")],
+        [(1, "middle"), (0, "last")],
+        [(2, "last"), (1, "last")],
+        [(2, "last"), (1, "beyond")],
+        [(1, "last"), (2, "middle")],
+    ],
+)
+def test_parts_that_disagree_on_the_recordings_end_are_refused(site, three, closings):
+    assert [finish(site, three[part], place) for part, place in closings] == [0, "changed"]
+
+
+def test_part_that_was_wrongly_taken_to_lie_beyond_the_end_is_opened_again(site, leases, three):
+    assert [finish(site, held, "beyond") for held in three[1:]] + [finish(site, three[0])] == [0, 0, 0]
+    assert leases.claim(lease("d", NEXT_PART)).lease.part == 1

@@ -74,6 +74,17 @@ def test_job_that_is_too_new_waits_for_a_worker_that_knows_it(site):
     assert [(job.result(30).value, job.info().tries) for job in (newer, richer)] == [(1, 1), (2, 1)]
 
 
+def test_job_of_a_task_that_is_too_new_waits_and_is_no_failure(site):
+    job = site.fleet.call("echo", 1)
+    site.redis.hset(keys.record(job.id), "task", "speechfleet.novelty")
+    site.redis.lset("unit.echo", 0, site.redis.lindex("unit.echo", 0).replace(".call", ".novelty"))
+    site.worker()
+    until(lambda: job.info().activity == TOO_NEW)
+    assert (site.fleet.call("echo", 2).result(30).value, site.redis.exists(keys.result(job.id))) == (2, 0)
+    site.redis.hset(keys.record(job.id), "task", "speechfleet.call")
+    assert job.result(30).value == 1
+
+
 def test_client_ignores_what_a_newer_worker_adds(site):
     restore(site, "format-1.json")
     (done,) = site.fleet.jobs(state="succeeded")

@@ -108,6 +108,16 @@ def test_callbacks_go_to_the_users_own_queue(served, app):
     assert names == ["mine.done", "mine.failed", "mine.done"]
 
 
+def test_id_that_is_a_number_counts_as_its_text(served, app):
+    app.amqp.send_task_message(
+        app.amqp.Producer(app.connection()),
+        "speechfleet.call",
+        app.amqp.as_task_v2(77, "speechfleet.call", (), {"payload": 1}),
+        queue="unit.echo",
+    )
+    until(lambda: "77" in [job.id for job in served.fleet.jobs(state="succeeded")])
+
+
 def test_message_that_comes_twice_runs_once(served, app):
     for _ in range(2):
         call(app, payload={"note": str(served.folder / "twice")}).apply_async(task_id="twice")

@@ -8,6 +8,7 @@ import pytest
 
 from rig import media, until, words
 from speechfleet.contract import JobCancelled
+from speechfleet.store import keys
 
 COPIES, PERIOD = 24, 23
 
@@ -72,3 +73,17 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
     check(result := job.result(200))
     assert result.segments[: len(before)] == before
     assert list(job.stream()) == result.segments
+
+
+def test_pieces_that_redis_has_lost_are_decoded_again(site, lecture):
+    site.worker()
+    job = site.fleet.transcribe(lecture, language="en")
+    forget = """
+        for part = 0, 20 do
+          if redis.call('HEXISTS', KEYS[2], 'finished:' .. part) == 0
+            and redis.call('HDEL', KEYS[1], 'part:' .. part .. ':pieces') == 1 then
+            return redis.call('HDEL', KEYS[2], part)
+          end
+        end"""
+    until(lambda: site.redis.eval(forget, 2, keys.record(job.id), keys.parts(job.id)), 120)
+    check(job.result(200))

@@ -171,3 +171,44 @@ def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
             (tmp_path / "go").touch()
             assert json.load(waiting.stdout)["state"] == "succeeded"
         assert (len(site.lines("ran")), job.info().tries) == (1, 1)
+
+
+@pytest.mark.parametrize("ending", ["delete", "cancel"])
+def test_hung_call_that_nobody_wants_still_ends_at_its_time_limit(tmp_path, ending):
+    with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 4") as site:
+        site.worker()
+        job = site.fleet.call("echo", held(site))
+        until(lambda: site.lines("ran"))
+        getattr(job, ending)()
+        assert site.fleet.call("echo", 1).result(30).value == 1
+
+
+def test_retry_waits_for_the_cancelled_call_to_end(site):
+    site.worker("w1"), site.worker("w2")
+    job = site.fleet.call("echo", held(site))
+    until(lambda: site.lines("ran") and len(site.fleet.status().workers) == 2)
+    job.cancel()
+    job.retry()
+    first = site.redis.zscore(keys.LEASES, f"{job.id}/0")
+    until(lambda: site.redis.zscore(keys.LEASES, f"{job.id}/0") > first)
+    assert (job.state, "cancelled call" in job.info().activity, len(site.lines("ran"))) == ("queued", True, 1)
+    (site.folder / "go").touch()
+    job.result(30)
+    assert len(site.lines("ran")) == 2
+
+
+def test_job_whose_end_redis_has_lost_runs_again(site):
+    site.worker()
+    job = site.fleet.call("echo", held(site))
+    until(lambda: site.lines("ran"))
+    names = [keys.record(job.id), keys.LEASES, keys.index("open"), *site.redis.keys(keys.held("*"))]
+    for name in names:
+        site.redis.copy(name, f"before:{name}")
+    (site.folder / "go").touch()
+    until(lambda: site.redis.ttl(keys.record(job.id)) > 0)
+    rollback = site.redis.pipeline()
+    for name in names:
+        rollback.rename(f"before:{name}", name)
+    rollback.execute()
+    job.result(30)
+    assert len(site.lines("ran")) == 2

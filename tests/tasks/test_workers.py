@@ -1,11 +1,15 @@
 """Workers as processes: how they start, share out units, and show in Flower."""
 
 import json
+import os
+import signal
 import sys
 import urllib.request
 from contextlib import suppress
 
 import psutil
+import pytest
+from celery import chord
 
 from rig import until
 from rig.site import free_port
@@ -62,6 +66,26 @@ def test_job_that_celery_revokes_ends_as_cancelled(site):
     assert site.fleet._app.control.revoke(job.id, reply=True, limit=1, timeout=10)
     (site.folder / "go").touch()
     until(lambda: (blocker.state, job.state) == ("succeeded", "cancelled"))
+    job.retry()
+    assert job.result(30).value == 1
+
+
+@pytest.mark.parametrize("revoked", [True, False])
+def test_chord_hears_of_a_member_that_was_revoked_or_cancelled_and_retried(site, revoked):
+    site.worker()
+    app = site.producer()
+    member = app.signature("speechfleet.call", kwargs={"payload": held(site)}, queue="unit.echo")
+    gathered = chord([member], app=app)(app.signature("speechfleet.call", queue="unit.echo"))
+    child = int(until(lambda: site.lines("ran"))[0])
+    job = site.fleet.job(site.fleet.jobs()[0].id)
+    if revoked:
+        assert site.fleet._app.control.revoke(job.id, reply=True, limit=1, timeout=10)
+        os.kill(child, signal.SIGKILL)
+    else:
+        job.cancel()
+        job.retry()
+        (site.folder / "go").touch()
+    until(lambda: app.backend.get_task_meta(gathered.id)["status"] == ("FAILURE" if revoked else "SUCCESS"))
 
 
 def test_flower_shows_a_job_without_its_text(site):

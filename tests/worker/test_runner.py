@@ -82,11 +82,23 @@ def test_one_jobs_error_spares_its_neighbours():
 def test_job_that_is_no_longer_wanted_stops_after_its_batch():
     class Cancelling(Table):
         def report(self, work, outputs, last):
-            return not work.values
+            return {work: JobCancelled("cancelled", "")} if work.values else {}
 
     unit = Shouter()
     assert outcomes(unit, "abcdefghijklmnopqrstuvwxyz", table=Cancelling()) == [JobCancelled]
     assert (unit.batches, unit.open) == (["abcd", "efgh"], 0)
+
+
+def test_other_parts_of_a_job_that_is_no_longer_wanted_get_no_batch():
+    class Cancelling(Table):
+        def report(self, work, outputs, last):
+            return dict.fromkeys(parts, JobCancelled("cancelled", ""))
+
+    unit, parts = Shouter(), [job("abcd"), job("efgh")]
+    unit.pause = 0.02
+    table = Cancelling()
+    runner.run(unit, parts, table, ArbiterSettings())
+    assert (unit.batches, [type(table.outcomes[part]) for part in parts]) == (["abcd"], [JobCancelled] * 2)
 
 
 def test_preparing_and_finalizing_go_on_during_a_batch():

@@ -12,7 +12,6 @@ import av
 from av.container import InputContainer
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_AUDIO_SECONDS, check_audio_seconds
 from speechfleet.worker.audio.headers import after_tags, read_wav_header
 from speechfleet.worker.source import Source
 
@@ -143,29 +142,6 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             elif name == "matroska" and seconds and len(container.streams) == 1:
                 promised = seconds - (container.start_time or 0) / av.time_base
             yield Media(container, stream, seconds, promised)
-
-
-def measure(source: Source) -> float:
-    """The recording's rough length, without decoding it. Refuses what isn't audio or is too long."""
-    with open_media(source) as media:
-        guessed = media.container.format.name in ("mp3", "aac") and not media.promised_seconds
-        if media.seconds and media.seconds <= MAX_AUDIO_SECONDS and not guessed:
-            return media.seconds
-        # The header is silent or claims too much, or the length is a guess from the first frame's bit rate.
-        stream = media.stream
-        base = float(stream.time_base or 0)
-        origin = stream.start_time or 0
-        seconds = 0.0
-        try:
-            if media.seconds and base and media.container.format.name not in ("mp3", "aac"):
-                media.container.seek(origin + int((MAX_AUDIO_SECONDS + 1) / base), stream=stream)
-            for packet in media.container.demux(stream):
-                if packet.pts is not None:
-                    seconds = max(seconds, (packet.pts + (packet.duration or 0) - origin) * base)
-                    check_audio_seconds(seconds, source.name)
-        except av.FFmpegError:
-            return seconds  # Damage is reported, with its times, when the recording is decoded.
-        return seconds
 
 
 def next_recording(source: Source, format: str, after: int) -> int | None:

@@ -8,7 +8,7 @@ from rig.units import source
 from speechfleet.contract import FleetError
 from speechfleet.contract.passing import may_pass
 from speechfleet.worker import inputs
-from speechfleet.worker.audio.container import measure
+from speechfleet.worker.audio.length import measure
 from speechfleet.worker.audio.parts import PartReader
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE
@@ -97,3 +97,12 @@ def test_storage_that_fails_half_way_is_no_end_of_the_recording(tmp_path, voice,
 def test_stream_with_no_count_of_frames_is_measured_truly(tmp_path):
     sound = np.concatenate([media.silence(60), media.hiss(20)])
     assert measure(source(media.save(tmp_path / "a.aac", sound, codec="aac"))) == pytest.approx(80, abs=0.5)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.opus", "libopus")])
+def test_recordings_joined_end_to_end_are_measured_together(tmp_path, name, codec):
+    path = tmp_path / name
+    path.write_bytes(
+        b"".join(media.save(path, media.hiss(each, 0.1), codec=codec).read_bytes() for each in (3, 9, 5))
+    )
+    assert measure(source(path)) == pytest.approx(17, abs=0.2)

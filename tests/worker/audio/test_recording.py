@@ -8,7 +8,7 @@ import pytest
 from rig.media import RATE, hiss, save
 from rig.units import references, source
 from speechfleet.contract import FleetError
-from speechfleet.worker.audio.container import measure
+from speechfleet.worker.audio.length import measure
 from speechfleet.worker.audio.recording import Recording
 
 
