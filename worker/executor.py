@@ -1,6 +1,7 @@
 """What a worker's child does with a message: lease its job, borrow its unit, and run it with its riders."""
 
 import logging
+import os
 import threading
 import time
 from contextlib import suppress
@@ -100,7 +101,8 @@ class Executor:
 
     def _give_up_all(self, leases: Leases) -> None:
         for lease in leases.held_by(self._worker.id):
-            leases.give_up(lease)
+            if lease.pid == os.getpid():
+                leases.give_up(lease)
 
     def _drop_stray_leases(self) -> None:
         """Between tasks this child holds none. A Redis that has lost its last writes may say otherwise."""
