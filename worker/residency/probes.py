@@ -133,6 +133,10 @@ def release_caches() -> None:
                 torch.cuda.empty_cache()
             if torch.backends.mps.is_available():
                 torch.mps.empty_cache()
-    # Only glibc has this, and only glibc needs it.
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Only glibc can do this, and only glibc needs it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

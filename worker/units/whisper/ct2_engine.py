@@ -9,6 +9,7 @@ import ctranslate2
 import numpy as np
 from numpy.typing import NDArray
 
+from speechfleet.worker.residency.probes import trim_heap
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Attempt
@@ -98,6 +99,9 @@ class Ct2Engine:
             )
             for each in results
         ]
+
+    def give_back(self) -> None:
+        trim_heap()
 
 
 def _precisions(kind: str, index: int) -> Iterator[str]:

@@ -33,3 +33,6 @@ class Engine(Protocol[Encoded]):
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         """Decode with timestamps, greedily at temperature 0. The prompts have one length."""
+
+    def give_back(self) -> None:
+        """Return the host memory that earlier batches used. Each has other shapes, so it would creep up."""

@@ -12,6 +12,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.residency.probes import trim_heap
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Attempt
@@ -75,6 +76,7 @@ class OnnxEngine:
         self._threads = threads
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
+        self._bands = shape.num_mel_bins
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * 4
         self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
 
@@ -116,6 +118,15 @@ class OnnxEngine:
 
         attempts = dict(zip(by_length, chain(*self._in_lanes(generate_group, groups)), strict=True))
         return [attempts[index] for index in range(len(windows))]
+
+    def give_back(self) -> None:
+        # An arena shrinks only at the end of a run, so this makes the smallest one.
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        features = np.zeros((1, self._bands, 2), np.float32)
+        nothing = {"features": features, "positions": np.arange(1), "bias": np.zeros(1, np.float32)}
+        self._encoder.run(None, nothing, options)
+        trim_heap()
 
     def _in_lanes(self, step: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Two runs at once keep the cores busy through each other's small operators and Python."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.contract.settings import UnitSettings
@@ -67,6 +68,9 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
         return int(piece[1] is not None)
 
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
+        # Not for short jobs, which would lose a twentieth of their speed to taking the memory again.
+        if any(draft and stretch.until > 2 * PART_SECONDS for stretch, draft in pieces):
+            self.engine.give_back()
         # Copies, so that a batch which failed half way can be decoded again.
         drafts = [draft and replace(draft, said=[], warnings=[]) for _, draft in pieces]
         self._transcriber.transcribe([draft for draft in drafts if draft])
