@@ -304,6 +304,10 @@ class _Run:
 
     def _shed(self) -> None:
         with self._changed:
+            # One that is being prepared would otherwise stay, and begin with the next batch.
+            self._changed.wait_for(
+                lambda: self._over or not any(job.busy and not job.work.values for job in self._jobs)
+            )
             fresh = [job for job in self._jobs if not (job.work.values or job.busy or job.is_done)]
             for job in fresh:
                 self._fail(job, JobCancelled("cancelled", "Its worker is closing."))
