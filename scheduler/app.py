@@ -15,7 +15,7 @@ from speechfleet.scheduler.broker import BrokerConnection, flower_options, stock
 from speechfleet.scheduler.routing import queue_names, route
 from speechfleet.scheduler.startup import RedisCheck
 from speechfleet.store import keys
-from speechfleet.store.connection import Redis, connect, redis_url
+from speechfleet.store.connection import Redis, connect, redis_url, result_url
 
 SWEEP_TASK = "speechfleet.sweep"
 ORDER_TASK = "speechfleet.order"
@@ -66,7 +66,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
     return {
         # These URLs are only shown, by `inspect conf` among others, so they hold no password.
         "broker_url": stock_url(broker),
-        "result_backend": stock_url(settings.result_url or broker),
+        "result_backend": stock_url(result_url(settings)),
         "redbeat_redis_url": stock_url(broker),
         "broker_use_ssl": tls,
         "accept_content": ["json"],

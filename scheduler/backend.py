@@ -4,7 +4,7 @@ from typing import Any
 
 from celery.backends.redis import RedisBackend
 
-from speechfleet.store.connection import FOR_EVER, Redis, connect, redis_url, without_secrets
+from speechfleet.store.connection import FOR_EVER, Redis, connect, result_url, without_secrets
 
 
 class ResultBackend(RedisBackend):  # type: ignore[misc]
@@ -17,5 +17,4 @@ class ResultBackend(RedisBackend):  # type: ignore[misc]
 
     @property
     def _fleet_url(self) -> str:
-        url: str = self.app.settings.result_url or redis_url(self.app.settings)
-        return url
+        return result_url(self.app.settings)

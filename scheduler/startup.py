@@ -9,7 +9,7 @@ from celery import bootsteps
 from redis import RedisError
 
 from speechfleet.contract.settings import Settings
-from speechfleet.store.connection import connect, redis_url, without_secrets
+from speechfleet.store.connection import connect, redis_url, result_url, without_secrets
 from speechfleet.store.faults import explain, refusal
 from speechfleet.store.risks import find_risks
 
@@ -50,4 +50,4 @@ def exit_if_refused(settings: Settings) -> None:
 
 
 def _urls(settings: Settings) -> list[str]:
-    return list(dict.fromkeys(filter(None, (redis_url(settings), settings.result_url))))
+    return list(dict.fromkeys((redis_url(settings), result_url(settings))))

@@ -18,7 +18,7 @@ from redis.retry import Retry
 
 from speechfleet.contract.settings import Settings
 from speechfleet.store.faults import RetryUnlessRefused, explain
-from speechfleet.store.insisting import InsistentRedis, insistent_script
+from speechfleet.store.insisting import InsistentRedis, insistent_script, with_digest
 from speechfleet.store.keys import FOR_SCRIPTS
 from speechfleet.store.pools import make_pool
 
@@ -50,6 +50,10 @@ def make_private(folder: Path) -> None:
 
 def redis_url(settings: Settings) -> str:
     return settings.redis_url or f"unix://{socket_folder(settings.data_dir)}/redis.sock"
+
+
+def result_url(settings: Settings) -> str:
+    return settings.result_url or redis_url(settings)
 
 
 def without_secrets(url: str) -> str:
@@ -106,5 +110,4 @@ def _script(name: str) -> tuple[str, str]:
     used = re.findall(r"_\w+", "".join(re.findall(r"^-- Uses: .*", own, re.MULTILINE)))
     names = ", ".join(f"{key} = '{value}'" for key, value in FOR_SCRIPTS.items())
     shared = [(folder / f"{part}.lua").read_text() for part in ("_shared", *used)]
-    source = "\n".join([f"local K = {{{names}}}", *shared, own])
-    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+    return with_digest("\n".join([f"local K = {{{names}}}", *shared, own]))

@@ -26,11 +26,14 @@ _registered: dict[str, str] = {}
 _Command = tuple[Sequence[Any], dict[str, Any]]
 
 
+def with_digest(source: str) -> tuple[str, str]:
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
 @cache
 def insistent_script(source: str) -> tuple[str, str]:
     """The script behind the prelude, and its digest."""
-    source = _PRELUDE + source
-    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+    return with_digest(_PRELUDE + source)
 
 
 class InsistentRedis(redis.Redis):

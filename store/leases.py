@@ -23,7 +23,6 @@ TOO_NEW = "waiting for a worker of a newer release"
 _CRASHED = JobError(
     code="crashed", message=f"The job's worker died each of the {MAX_TRIES} times that it ran."
 )
-_CANCELLED = CANCELLED.model_dump_json()
 
 Commit = Literal["committed", "had ended", "elsewhere", "lost"]
 #: Why a part's work is not taken. `behind`: Redis has lost its earlier pieces. `changed`: its input has.
@@ -86,7 +85,7 @@ class Leases:
 
     def claim(self, lease: Lease, delivery_tag: str = "") -> Claim | None:
         """Take the lease. None if the job is gone, is published, or is another's."""
-        return _read_claim(self._run("claim_part", lease, self._terms, delivery_tag, _CANCELLED))
+        return _read_claim(self._run("claim_part", lease, self._terms, delivery_tag, CANCELLED))
 
     def claim_next(self, lease: Lease, *, helpers_wanted: bool) -> Claim | None:
         return _read_claim(self._run("claim_next_part", lease, self._terms, int(helpers_wanted)))

@@ -19,7 +19,7 @@ from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 from speechfleet.store.orders import Order
 
-CANCELLED = JobError(code="cancelled", message="The job was cancelled.")
+CANCELLED = JobError(code="cancelled", message="The job was cancelled.").model_dump_json()
 _CALL_RUNS = "waiting for its cancelled call to end"
 
 
@@ -128,7 +128,7 @@ class Records:
 
     def cancel(self, job_id: str) -> bool:
         """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
-        return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED.model_dump_json()))
+        return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))
 
     def retry(self, record: Record) -> State | Literal["retried"] | None:
         """Or the state that is in the way, or None if the job is gone."""
@@ -146,12 +146,7 @@ class Records:
     def abandon(self, job_id: str, settings: Settings) -> None:
         """Cancel a job that no worker will look at again."""
         if record := self.get(job_id):
-            args = (
-                job_id,
-                CANCELLED.model_dump_json(),
-                retention_terms(settings),
-                record.order.upload or "",
-            )
+            args = (job_id, CANCELLED, retention_terms(settings), record.order.upload or "")
             run_script(self._redis, "abandon_job", [], *args)
 
     def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:

@@ -18,7 +18,7 @@ from speechfleet.contract.errors import JobFailed
 from speechfleet.contract.status import JobError, State
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store import keys
-from speechfleet.store.connection import FOR_EVER, connect, redis_url, run_script
+from speechfleet.store.connection import FOR_EVER, connect, result_url, run_script
 from speechfleet.store.leases import Claim
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Publisher:
     def __init__(self, app: FleetApp, hostname: str) -> None:
         self._app = app
         self._hostname = hostname
-        self._results = connect(app.settings.result_url or redis_url(app.settings), FOR_EVER)
+        self._results = connect(result_url(app.settings), FOR_EVER)
 
     def publish(self, riders: Sequence[Claim], endings: Sequence[Ending]) -> None:
         """`riders` get the events that Celery's parent sends for the jobs that it brings itself."""
