@@ -1,8 +1,9 @@
 FROM python:3.11-slim
 
-# For a GPU: --build-arg TORCH_INDEX=https://pypi.org/simple --build-arg EXTRAS=worker,flower,s3,cuda
+# For a GPU: --build-arg TORCH_INDEX=https://pypi.org/simple --build-arg EXTRAS=worker,flower,s3,piper,cuda
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-ARG EXTRAS=worker,flower,s3
+# piper is GPL. Leave it out for an image without it, and without the tts unit.
+ARG EXTRAS=worker,flower,s3,piper
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 COPY . /src
 RUN pip install --no-cache-dir "/src[$EXTRAS]" && rm -r /src

@@ -9,14 +9,15 @@ GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 SEED ?= 1
+SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
 JOBS ?= 3
 
-.PHONY: demo test chaos lint bench bench-transcription bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint bench bench-transcription bench-speech bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
-	$(BIN)/python examples/make_sample.py build/sample.wav
-	$(BIN)/speechfleet transcribe build/sample.wav --unit asr-fast
+	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
+	$(BIN)/speechfleet transcribe build/demo.mp3 --unit asr-fast
 
 test: $(VENV)/.dev
 	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
@@ -30,13 +31,16 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-bench: bench-transcription bench-residency bench-scheduling bench-simulation bench-scale
+bench: bench-transcription bench-speech bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
 
+bench-speech: $(VENV)/.installed
+	$(BIN)/python benchmarks/speech.py $(ARGS)
+
 bench-residency: $(VENV)/.installed
-	$(BIN)/python examples/make_sample.py build/sample.wav
+	$(BIN)/python tests/rig/sample.py build/sample.wav
 	$(BIN)/python benchmarks/residency.py build/sample.wav
 
 bench-scheduling: $(VENV)/.installed
@@ -62,7 +66,7 @@ endif
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml
-	$(PIP) --editable '.[worker$(if $(GPU),$(comma)cuda)]'
+	$(PIP) --editable '.[worker,piper$(if $(GPU),$(comma)cuda)]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, exit_status, say
-from speechfleet.cli.transcribing import tell_warnings
+from speechfleet.cli.speaking import save
+from speechfleet.cli.terminal import clock, emit, emit_table, exit_status, say, tell_warnings
 from speechfleet.client import Job, render
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.results import Transcript
@@ -26,13 +26,12 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
                 job.unit,
                 job.state,
                 f"{job.progress:.0%}",
-                _clock(job.created),
+                clock(job.created),
                 job.error.code if job.error else "",
             )
             for job in found
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        emit("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+        emit_table(rows)
     else:
         say("No jobs.")
     if len(found) == limit:
@@ -74,7 +73,7 @@ def show_job(job_id: str, *, as_json: bool) -> None:
     emit(info.model_dump_json() + "\n" if as_json else _describe(info))
 
 
-def wait_for_job(job_id: str, timeout: float | None, *, as_json: bool) -> None:
+def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_json: bool) -> None:
     with Session() as session:
         job = session.job(job_id.strip())
         try:
@@ -82,16 +81,13 @@ def wait_for_job(job_id: str, timeout: float | None, *, as_json: bool) -> None:
         finally:
             if as_json and (info := job.info()).state in ENDED:
                 emit(info.model_dump_json() + "\n")
-        if isinstance(result, Transcript):
-            tell_warnings(result, job.id)
-        if not as_json:
+        tell_warnings(result, job.id)
+        if out:
+            save(job, out)
+        elif not as_json:
             emit(
                 render(result, "text") if isinstance(result, Transcript) else result.model_dump_json() + "\n"
             )
-
-
-def _clock(time: float | None) -> str:
-    return datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else ""
 
 
 def _describe(info: JobInfo) -> str:
@@ -103,7 +99,7 @@ def _describe(info: JobInfo) -> str:
         "worker": info.worker,
     }
     for name, time in (("created", info.created), ("started", info.started), ("ended", info.ended)):
-        rows[name] = _clock(time)
+        rows[name] = clock(time)
     rows["timings"] = ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings)
     rows["metadata"] = info.metadata and json.dumps(info.metadata, ensure_ascii=False)
     rows["error"] = info.error and f"{info.error.code}: {info.error.message}"

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports what it needs only when it runs, so that `--help` is quick."""
 
 import os
+import re
 import signal
 import sys
 from enum import StrEnum
@@ -22,6 +23,8 @@ jobs = typer.Typer(
     help="Look at jobs, and cancel, retry or delete them.", no_args_is_help=True, rich_markup_mode=None
 )
 app.add_typer(jobs, name="jobs")
+voices = typer.Typer(help="Enrol, list and remove voices.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(voices, name="voices")
 
 
 class Format(StrEnum):
@@ -69,6 +72,7 @@ Urgency = Annotated[
     Priority, Option("--priority", case_sensitive=False, help="Which queue the job waits in.")
 ]
 Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
+VoiceName = Annotated[str, Argument(metavar="NAME")]
 JobId = Annotated[str, Argument(metavar="ID")]
 JobIds = Annotated[list[str], Argument(metavar="ID...")]
 
@@ -114,6 +118,37 @@ def transcribe(
     raise typer.Exit(transcribing.transcribe(audio, fields, priority.value, formats, out, detach=detach))
 
 
+# A text may begin with a minus, and would then be searched for the letters of short options.
+@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+def speak(
+    context: typer.Context,
+    text: Annotated[str | None, Argument(metavar="[TEXT]", help="Or - for stdin.")] = None,
+    text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the text from here.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Its extension sets the format. - streams to stdout.")
+    ] = None,
+    voice: Annotated[
+        str | None, Option(help="A built-in or an enrolled one. [default: the unit's first]")
+    ] = None,
+    speed: Annotated[float, Option(metavar="X", help="From 0.25 to 4.")] = 1,
+    format: Annotated[str | None, Option(help="wav, mp3, opus, flac, aac, pcm or mulaw.")] = None,
+    unit: Annotated[str | None, Option(help="[default: tts, or clone for an enrolled voice]")] = None,
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Speak a text."""
+    if text == "-h":
+        print(context.get_help())
+        return
+    if text and re.fullmatch(r"--[a-z][\w-]*(=.*)?|-[a-z]", text):
+        raise typer.BadParameter(f"no such option: {text}")
+    from speechfleet.cli import speaking
+
+    fields = {"voice": voice, "speed": speed, "format": format, "unit": unit}
+    speaking.speak(text, text_file, out, fields, priority.value, detach=detach)
+
+
 @app.command(context_settings={"ignore_unknown_options": True})
 def call(
     unit: Annotated[str, Argument(metavar="UNIT")],
@@ -138,6 +173,58 @@ def render(
     from speechfleet.cli import transcribing
 
     transcribing.render_file(transcript, format.value)
+
+
+@voices.command("add")
+def add_voice(
+    name: VoiceName,
+    audio: Annotated[
+        str, Argument(metavar="AUDIO", help="2 to 60 s of one person speaking: a file, a URL, or -.")
+    ],
+    config: Config = None,
+) -> None:
+    """Enrol a voice, or replace it."""
+    from speechfleet.cli import enrolling
+
+    enrolling.add(name, audio)
+
+
+@voices.command("list")
+def list_voices(as_json: AsJson = False, config: Config = None) -> None:
+    """List the built-in and the enrolled voices."""
+    from speechfleet.cli import enrolling
+
+    enrolling.list_voices(as_json=as_json)
+
+
+@voices.command("remove")
+def remove_voice(name: VoiceName, config: Config = None) -> None:
+    """Delete a voice, and all that was derived from it."""
+    from speechfleet.cli import enrolling
+
+    enrolling.remove(name)
+
+
+@voices.command("export")
+def export_voice(
+    name: VoiceName, file: Annotated[Path, Argument(metavar="FILE")], config: Config = None
+) -> None:
+    """Write an enrolled voice to a ZIP file."""
+    from speechfleet.cli import enrolling
+
+    enrolling.export(name, file)
+
+
+@voices.command("import")
+def import_voice(
+    file: Annotated[str, Argument(metavar="FILE")],
+    name: Annotated[str | None, Option(help="[default: the name in the file]")] = None,
+    config: Config = None,
+) -> None:
+    """Enrol an exported voice."""
+    from speechfleet.cli import enrolling
+
+    enrolling.import_(file, name)
 
 
 @jobs.command("list")
@@ -168,13 +255,14 @@ def wait(
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
     ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Save a speech job's audio here.")] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """Wait for a job to end, and print its result."""
     from speechfleet.cli import inspecting
 
-    inspecting.wait_for_job(job_id, timeout, as_json=as_json)
+    inspecting.wait_for_job(job_id, timeout, out, as_json=as_json)
 
 
 @jobs.command()

@@ -1,4 +1,4 @@
-"""The files of `--out`: where each goes, and writing it whole or not at all."""
+"""The files of `--out`: where each goes."""
 
 import os
 import re
@@ -57,13 +57,3 @@ def _choices(location: str, number: int) -> list[PurePath]:
         steps = PurePath(os.path.abspath(location)).parts[1:] or ["audio"]  # noqa: PTH100  (keeps links' names)
     nested = [PurePath(*steps[-depth:]) for depth in range(1, len(steps) + 1)]
     return [PurePath(nested[0].stem), *nested, PurePath(f"{steps[-1]}.{number}")]
-
-
-def write_whole(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".speechfleet-{os.getpid()}.part")
-    try:
-        draft.write_bytes(text.encode())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -72,6 +72,12 @@ def _tables(status: FleetStatus) -> RenderableType:
             resident.add_row(
                 worker.name, unit.unit, format_size(unit.bytes), _unit_state(unit, worker, status)
             )
+        if (cache := worker.speaker_cache).entries or cache.misses:
+            budget = f" of {format_size(cache.budget)}" if cache.budget else ""
+            notes.append(
+                f"Speaker cache on {worker.name}: entries {cache.entries}, {format_size(cache.bytes)}{budget}, "
+                f"hits {cache.hits}, misses {cache.misses}."
+            )
         if worker.fault:
             notes.append(printable(f"{worker.name}: {worker.fault}"))
     queues = _table("Unit", "Waiting", "Served by")

@@ -1,13 +1,19 @@
-"""Results to stdout, everything else to stderr, and the exit status."""
+"""Text from files and stdin, results to stdout, everything else to stderr, and the exit status."""
 
 import os
 import re
 import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from datetime import datetime
+from pathlib import Path
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
+from speechfleet.contract.results import Result
+from speechfleet.contract.text import decode_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_job", "unknown_worker")
+_USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_voice", "unknown_job", "unknown_worker")
 
 
 def usage_error(message: str) -> FleetError:
@@ -30,12 +36,44 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def tell_warnings(result: Result, label: str) -> None:
+    for warning in result.warnings:
+        say(f"Warning: {label}: {warning.code}: {warning.message}")
+
+
+def clock(time: float | None) -> str:
+    return datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else ""
+
+
+def read_input(path: Path, most_characters: int | None = None) -> str:
+    """A text file, or stdin for `-`. One that is surely too long is refused before all of it is read."""
+    # No encoding takes more than four bytes for a character.
+    most_bytes = most_characters and 4 * (most_characters + 1)
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            data = file.read(-1 if most_bytes is None else most_bytes + 1)
+        if most_bytes is not None and len(data) > most_bytes:
+            raise FleetError(
+                "too_large", f"{path} is over the limit of {most_characters:,} characters. Split it."
+            )
+        return decode_text(data)
+    except (OSError, ValueError) as error:
+        raise usage_error(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None
+
+
 def emit(text: str) -> None:
     """In UTF-8 whatever the locale, as the files of `--out` are."""
+    emit_bytes((printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace"))
+
+
+def emit_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    emit("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+
+
+def emit_bytes(data: bytes) -> None:
     try:
-        sys.stdout.buffer.write(
-            (printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace")
-        )
+        sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     except OSError as error:
         # What is still buffered would fail again at exit.

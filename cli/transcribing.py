@@ -11,14 +11,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from speechfleet.cli.outputs import extension, output_stems, write_whole
+from speechfleet.cli.outputs import extension, output_stems
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, exit_status, say, usage_error
+from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
 from speechfleet.client import Job, render
-from speechfleet.contract.errors import FleetBusy, JobCancelled, JobFailed, JobRefused, explain
+from speechfleet.client.saving import whole_file
+from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
-from speechfleet.contract.text import decode_text
 from speechfleet.store.connection import without_secrets
 
 #: Enough to keep many workers busy, without copying every input before the first result.
@@ -29,12 +29,14 @@ def read_keywords(path: Path | None) -> list[str]:
     """One to a line. Commas, semicolons and tabs part them too, as in a spreadsheet's export."""
     if path is None:
         return []
-    return [word for cell in re.split(r"[\n,;\t]", _read(path)) if (word := cell.strip().strip('"').strip())]
+    return [
+        word for cell in re.split(r"[\n,;\t]", read_input(path)) if (word := cell.strip().strip('"').strip())
+    ]
 
 
 def render_file(path: Path, format: str) -> None:
     try:
-        transcript = Transcript.model_validate_json(_read(path))
+        transcript = Transcript.model_validate_json(read_input(path))
     except ValidationError as error:
         raise usage_error(
             f"{path} is not a transcript, as `--format json` writes it for one input: {explain(error)}"
@@ -99,11 +101,6 @@ def transcribe(
     return 0 if delivered == len(inputs) else 1
 
 
-def tell_warnings(transcript: Transcript, label: str) -> None:
-    for warning in transcript.warnings:
-        say(f"Warning: {label}: {warning.code}: {warning.message}")
-
-
 def _plan_outputs(
     inputs: Sequence[str], formats: Sequence[str], out: Path | None, *, detach: bool
 ) -> Sequence[Path | None]:
@@ -145,18 +142,10 @@ def _deliver(
     for format in dict.fromkeys(formats):
         path = Path(f"{stem}{extension(format)}")
         try:
-            write_whole(path, render(transcript, format))
-        except OSError as error:
-            say(
-                f"Error: Can't write {path}: {error.strerror}. The result is kept: speechfleet jobs wait {job.id}"
-            )
+            with whole_file(path) as file:
+                file.write(render(transcript, format).encode())
+        except FleetError as error:
+            say(f"Error: {error.message} The result is kept: speechfleet jobs wait {job.id}")
             return False
         say(f"Wrote {path}")
     return True
-
-
-def _read(path: Path) -> str:
-    try:
-        return decode_text(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise usage_error(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None

@@ -4,5 +4,6 @@ from speechfleet.client.fleet import Fleet
 from speechfleet.client.formats import render
 from speechfleet.client.job import Job
 from speechfleet.client.residency import Hold
+from speechfleet.client.voices import Voices
 
-__all__ = ["Fleet", "Hold", "Job", "render"]
+__all__ = ["Fleet", "Hold", "Job", "Voices", "render"]

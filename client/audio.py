@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -10,23 +10,25 @@ from typing import IO
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
 from speechfleet.store.connection import without_secrets
-from speechfleet.store.storage import open_remote, remote_size
+from speechfleet.store.storage import open_stored, remote_size
 from speechfleet.store.transfer import is_http, local_path, open_http, reading, url_name
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 
 @contextmanager
-def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
+def open_audio(
+    audio: Audio, check_size: Callable[[int, str], None] = check_audio_bytes
+) -> Iterator[tuple[IO[bytes], str]]:
     """The bytes and their name. What is known to be too large is refused before any of it is read."""
     if isinstance(audio, bytes | bytearray | memoryview):
-        check_audio_bytes(memoryview(audio).nbytes, "audio")
+        check_size(memoryview(audio).nbytes, "audio")
         yield io.BytesIO(audio), "audio"
     elif isinstance(audio, str | os.PathLike):
         location = os.fspath(audio)
         with ExitStack() as stack:
             with reading(location):
-                file, name = _open(location)
+                file, name = _open(location, check_size)
             yield stack.enter_context(file), name
     elif (
         hasattr(audio, "read")
@@ -39,7 +41,7 @@ def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
             start = audio.tell()
             size = audio.seek(0, io.SEEK_END) - start
             audio.seek(start)
-            check_audio_bytes(size, name)
+            check_size(size, name)
         yield audio, name
     else:
         raise FleetError(
@@ -47,13 +49,13 @@ def open_audio(audio: Audio) -> Iterator[tuple[IO[bytes], str]]:
         )
 
 
-def _open(location: str) -> tuple[IO[bytes], str]:
+def _open(location: str, check_size: Callable[[int, str], None]) -> tuple[IO[bytes], str]:
     if is_http(location):
         return open_http(location), url_name(location)
     if "://" in location and not location.startswith("file://"):
         name = without_secrets(location).rpartition("/")[2]
-        check_audio_bytes(remote_size(location), name)
-        return open_remote(location), name
+        check_size(remote_size(location), name)
+        return open_stored(location), name
     path = Path(local_path(location))
-    check_audio_bytes(path.stat().st_size, path.name)
+    check_size(path.stat().st_size, path.name)
     return path.open("rb"), path.name

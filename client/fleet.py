@@ -10,12 +10,13 @@ from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job, Link
 from speechfleet.client.residency import Hold, hand_over
 from speechfleet.client.submitting import Callbacks, Options, known_unit, submit
+from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_LISTED_JOBS
 from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import CallRequest, Priority, Request, TranscribeRequest
-from speechfleet.contract.results import CallResult, Transcript
+from speechfleet.contract.requests import CallRequest, Priority, Request, SpeakRequest, TranscribeRequest
+from speechfleet.contract.results import CallResult, Speech, Transcript
 from speechfleet.contract.status import FleetStatus, JobInfo, State
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
@@ -50,6 +51,7 @@ class Fleet:
         self._holds: set[Hold] = set()
         self._closed = False
         self._link = Link(self._redis, settings.result_url, self._reaching, self._is_gone)
+        self.voices = Voices(self._app, self._redis, self._reaching)
 
     def __enter__(self) -> Self:
         return self
@@ -89,6 +91,28 @@ class Fleet:
         fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(TranscribeRequest, fields, options, audio)
+
+    def speak(
+        self,
+        text: str,
+        *,
+        voice: str | None = None,
+        speed: float = 1,
+        format: str = "wav",
+        unit: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
+        admission_timeout: float | None = None,
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[Speech]:
+        """Speak a text. With no `unit`, a built-in voice goes to its own unit and an enrolled one to `clone`."""
+        fields = unknown | {"text": text, "unit": unit, "metadata": metadata}
+        fields |= {"voice": voice, "speed": speed, "format": format}
+        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
+        return self._submit(SpeakRequest, fields, options)
 
     def call(
         self,
@@ -187,7 +211,10 @@ class Fleet:
         self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None = None
     ) -> Job[Any]:
         with _refusing(), self._reaching():
-            return Job(submit(self._redis, self._settings, kind, fields, options, audio), self._link)
+            request = kind.parse(fields)
+            if isinstance(request, SpeakRequest):
+                request = request.model_copy(update={"unit": self.voices._unit_for(request)})
+            return Job(submit(self._redis, self._settings, request, options, audio), self._link)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

@@ -2,13 +2,16 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Generic, TypeVar, cast
+from itertools import chain
+from typing import Any, Generic, TypeVar, cast, overload
 
+from speechfleet.client.saving import whole_file
+from speechfleet.client.speech import read_audio, stream_audio
 from speechfleet.contract.errors import (
     FleetError,
     FleetUnreachable,
@@ -17,8 +20,9 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from speechfleet.contract.requests import REQUESTS
-from speechfleet.contract.results import Result, Segment
+from speechfleet.contract.requests import REQUESTS, SpeakRequest
+from speechfleet.contract.results import Result, Segment, Speech, Transcript
+from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, connect, reaching
@@ -71,7 +75,7 @@ class Job(Generic[Outcome]):
 
     def result(self, timeout: float | None = None) -> Outcome:
         """Wait for the result, also through a restart of Redis. Raises JobFailed, JobCancelled or WaitTimeout."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = _deadline(timeout)
 
         def look() -> Record | None:
             if (state := self.state) in ENDED:
@@ -87,26 +91,43 @@ class Job(Generic[Outcome]):
         kind = REQUESTS[task].result if task in REQUESTS else Result
         return cast(Outcome, kind.model_validate(json.loads(record.fields["result"])))
 
-    def stream(self, timeout: float | None = None) -> Iterator[Segment]:
-        """The segments from the first on, in order, as they are made. At the end it raises as `result` does."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        log = LogReader(self.id)
+    @overload
+    def stream(self: "Job[Transcript]", timeout: float | None = None) -> Iterator[Segment]: ...
 
-        def look() -> tuple[State, list[Segment] | None]:
-            # The state comes first: once that has ended, the log is whole.
-            state = self.state
-            segments = log.read(self._link.redis, 0)
-            if segments is None and state not in ENDED:
-                segments = log.read(self._link.redis, self._next_wait(deadline, timeout, state))
-            return state, segments
+    @overload
+    def stream(self: "Job[Speech]", timeout: float | None = None) -> Iterator[bytes]: ...
 
-        while True:
-            state, segments = self._patiently(look, deadline)
-            yield from segments or ()
-            if state in ENDED and segments is None:
-                break
-        if state != "succeeded":
-            self.result()
+    @overload
+    def stream(self, timeout: float | None = None) -> Iterator[Any]: ...
+
+    def stream(self, timeout: float | None = None) -> Iterator[Any]:
+        """A transcript's segments, or speech as the bytes of its file, from the first on and as they are made.
+
+        At the end it raises as `result` does.
+        """
+        deadline = _deadline(timeout)
+
+        def whole() -> str | None:
+            has_succeeded = self._patiently(lambda: self.state, deadline) == "succeeded"
+            return cast(Speech, self.result()).audio if has_succeeded else None
+
+        entries = self._entries(deadline, timeout)
+        for first in entries:
+            if self._patiently(self._task, deadline) == SpeakRequest.task:
+                yield from stream_audio(map(Sentence.model_validate, chain([first], entries)), whole)
+            else:
+                yield from map(Segment.model_validate, chain([first], entries))
+
+    def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
+        """Wait for a speech job's result, and copy its audio to a file."""
+        if self._patiently(self._task, _deadline(timeout)) != SpeakRequest.task:
+            raise FleetError(
+                "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
+            )
+        result = self.result(timeout)
+        with whole_file(path) as file:
+            file.writelines(read_audio(cast(Speech, result).audio))
+        return result
 
     def cancel(self) -> bool:
         """End the job as cancelled. False if it had ended already."""
@@ -129,14 +150,37 @@ class Job(Generic[Outcome]):
             raise FleetError("invalid_request", message)
 
     def delete(self) -> None:
-        """Erase the job's record, its result and its copy of the audio. One that hasn't ended is stopped."""
+        """Erase the job's record, its result and its files. One that hasn't ended is stopped."""
         record = self._record()
         with self._link.reaching():
             self._records.delete(record)
-            # A folder that isn't on this machine is left to the workers.
-            if (url := record.order.upload) and ("://" in url or Path(url).parents[1].is_dir()):
-                Uploads(self._link.redis).delete(url)
+            for url in filter(None, (record.order.upload, record.fields.get("outputs"))):
+                Uploads(self._link.redis).delete_if_reachable(url)
         self._forget_result()
+
+    def _entries(self, deadline: float, timeout: float | None) -> Iterator[Any]:
+        log = LogReader(self.id)
+
+        def look() -> tuple[State, list[Any] | None]:
+            # The state comes first: once that has ended, the log is whole.
+            state = self.state
+            entries = log.read(self._link.redis, 0)
+            if entries is None and state not in ENDED:
+                entries = log.read(self._link.redis, self._next_wait(deadline, timeout, state))
+            return state, entries
+
+        while True:
+            state, entries = self._patiently(look, deadline)
+            yield from entries or ()
+            if state in ENDED and entries is None:
+                break
+        if state != "succeeded":
+            self.result()
+
+    def _task(self) -> str:
+        if (task := self._records.task(self.id)) is None:
+            raise self._unknown()
+        return task
 
     def _record(self) -> Record:
         with self._link.reaching():
@@ -183,3 +227,7 @@ class Job(Generic[Outcome]):
             "unknown_job",
             f"There is no job {self.id!r}. Its id may be wrong, or it was deleted or has expired.",
         )
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout

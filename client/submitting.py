@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from redis import RedisError
 
 from speechfleet.client.audio import open_audio
-from speechfleet.contract.errors import FleetError, FleetUnreachable
+from speechfleet.client.storing import copying, storage_of
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_KEY_CHARACTERS
 from speechfleet.contract.names import find_unit, fold, suggest
 from speechfleet.contract.requests import Priority, Request
@@ -20,7 +20,7 @@ from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.admission import admit, refuse_if_blocked
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.admission import Line
-from speechfleet.store.connection import Redis, without_secrets
+from speechfleet.store.connection import Redis
 from speechfleet.store.directory import Directory, read_directory
 from speechfleet.store.orders import Order
 from speechfleet.store.records import Records
@@ -48,13 +48,11 @@ class Options:
 def submit(
     redis: Redis,
     settings: Settings,
-    kind: type[Request],
-    fields: Mapping[str, Any],
+    request: Request,
     options: Options,
     audio: Any,
 ) -> str:
     """Gives the job's id."""
-    request = kind.parse(fields)
     if options.priority not in PRIORITIES:
         raise FleetError(
             "invalid_request", f"priority must be high, normal or low, not {options.priority!r}."
@@ -63,7 +61,7 @@ def submit(
     unit = known_unit(request.unit or request.default_unit or "", directory)
     request.check_kind(unit, directory.units[unit])
     order = Order(
-        task=kind.task,
+        task=request.task,
         unit=unit,
         priority=options.priority,
         fields=request.model_dump(exclude_defaults=True),
@@ -71,7 +69,7 @@ def submit(
         checked=True,
     )
     timeout = _admission_timeout(options.admission_timeout, settings, directory)
-    keyed, has_audio = options.idempotency_key is not None, "audio" in kind.model_fields
+    keyed, has_audio = options.idempotency_key is not None, "audio" in type(request).model_fields
     job_id = _keyed_id(options.idempotency_key) if keyed else str(uuid.uuid4())
     digest = hashlib.sha256(_essence(order) if keyed else b"")
     if keyed and (first := Records(redis).get(job_id)):
@@ -142,27 +140,10 @@ def _admission_timeout(given: float | None, settings: Settings, directory: Direc
 def _upload(
     redis: Redis, stack: ExitStack, audio: Any, directory: Directory, sinks: Sequence[Callable[[bytes], None]]
 ) -> str:
-    storage = directory.storage_url
-    if directory.published and storage.startswith("/") and not Path(storage).is_dir():
-        raise FleetUnreachable(
-            "storage_failed",
-            f"The workers keep audio in {storage}, which this machine doesn't have. "
-            "Mount it at that path, or give the workers a storage_url that both can reach.",
-        )
-    uploads = Uploads(redis)
+    storage = storage_of(directory)
     with open_audio(audio) as (file, name):
-        url = uploads.place(storage, name)
-        stack.enter_context(uploads.keeping(url))
-        try:
-            uploads.put(url, file, name, *sinks)
-        except BaseException as error:
-            with suppress(RedisError):
-                uploads.delete(url, unfinished=True)
-            if isinstance(error, FleetError) or not isinstance(error, Exception):
-                raise
-            reason = str(getattr(error, "strerror", None) or error).partition("?")[0].rstrip(".")
-            message = f"Can't copy {name} to {without_secrets(storage)}: {reason}."
-            raise FleetUnreachable("storage_failed", message) from error
+        url = Uploads(redis).place(storage, name)
+        stack.enter_context(copying(redis, url, file, name, sinks))
     return url
 
 

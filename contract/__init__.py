@@ -11,8 +11,9 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from speechfleet.contract.results import CallResult, JobWarning, Segment, Transcript, Word
+from speechfleet.contract.results import CallResult, JobWarning, Segment, Speech, Transcript, Word
 from speechfleet.contract.status import FleetStatus, JobInfo
+from speechfleet.contract.voices import VoiceInfo
 
 __all__ = [
     "CallResult",
@@ -27,8 +28,10 @@ __all__ = [
     "JobWarning",
     "Segment",
     "SettingsError",
+    "Speech",
     "Transcript",
     "UnknownJob",
+    "VoiceInfo",
     "WaitTimeout",
     "Word",
 ]

@@ -6,6 +6,12 @@ MAX_AUDIO_BYTES = 5 * 10**9
 MAX_AUDIO_SECONDS = 24 * 3600
 #: About the most sound in one part. Workers of one job must agree on it, so it belongs to the records' format.
 PART_SECONDS = 60
+MAX_TEXT_CHARACTERS = 1_000_000
+MIN_SPEED, MAX_SPEED = 0.25, 4
+MAX_VOICE_NAME_CHARACTERS = 100
+MAX_REFERENCE_BYTES = 50 * 10**6
+MIN_REFERENCE_SECONDS, MAX_REFERENCE_SECONDS = 2, 60
+MIN_REFERENCE_SPEECH_SECONDS = 1
 MAX_PAYLOAD_BYTES = 16 * 2**20
 MAX_METADATA_BYTES = 16 * 2**10
 MAX_PROMPT_CHARACTERS = 10_000
@@ -23,3 +29,10 @@ def check_audio_bytes(size: int, name: str) -> None:
 def check_audio_seconds(seconds: float, name: str) -> None:
     if seconds > MAX_AUDIO_SECONDS:
         raise FleetError("too_large", f"{name} is over the limit of 24 hours. Split it.")
+
+
+def check_reference_bytes(size: int, name: str) -> None:
+    if size > MAX_REFERENCE_BYTES:
+        raise FleetError(
+            "too_large", f"{name} is over a reference's limit of 50 MB. Cut a short piece from it."
+        )

@@ -1,16 +1,19 @@
 """What a producer may ask for."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, ValidationInfo, field_validator
 
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
-from speechfleet.contract.results import CallResult, Result, Transcript
+from speechfleet.contract.results import CallResult, Result, Speech, Transcript
+from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
+from speechfleet.contract.voices import voice_name
 
 Priority = Literal["high", "normal", "low"]
 
@@ -23,6 +26,12 @@ def check_json(value: object, name: str, max_bytes: int) -> None:
         raise ValueError(f"{name} is not JSON: {error}") from error
     if size > max_bytes:
         raise FleetError("too_large", f"{name} is {size:,} bytes of JSON; the limit is {max_bytes:,}.")
+
+
+def _field_of(previous: Any, name: str) -> dict[str, Any]:
+    if isinstance(previous, str):
+        return {name: previous}
+    return {name: previous[name]} if isinstance(previous, dict) and name in previous else {}
 
 
 class Request(BaseModel):
@@ -99,9 +108,49 @@ class TranscribeRequest(Request):
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
-        if isinstance(previous, str):
-            return {"audio": previous}
-        return {"audio": previous["audio"]} if isinstance(previous, dict) and "audio" in previous else {}
+        return _field_of(previous, "audio")
+
+
+class SpeakRequest(Request):
+    task = "speechfleet.speak"
+    default_unit = "tts"
+    kinds = ("piper", "clone")
+    result = Speech
+
+    text: str
+    voice: str | None = None
+    speed: float = Field(default=1, ge=limits.MIN_SPEED, le=limits.MAX_SPEED)
+    format: SpeechFormat = "wav"
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _speakable(cls, text: Any) -> Any:
+        if not isinstance(text, str):
+            raise ValueError("must be text")
+        if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
+            raise FleetError(
+                "too_large", f"text has {len(text):,} characters; the limit is {most:,}. Split it."
+            )
+        if not re.search(r"[^\W_]", text):
+            raise ValueError("has no letter or digit, so there is nothing to say")
+        # Half an emoji, as JavaScript leaves when it cuts a string.
+        return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
+
+    @field_validator("voice")
+    @classmethod
+    def _name(cls, voice: str | None) -> str | None:
+        return None if voice is None else voice_name(voice)
+
+    @field_validator("speed", "format", mode="before")
+    @classmethod
+    def _spelt(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str):
+            return FORMAT_NAMES.get(name := value.strip().lower(), name)
+        return cls.model_fields[info.field_name or ""].default if value is None else value
+
+    @classmethod
+    def _inherit(cls, previous: Any) -> dict[str, Any]:
+        return _field_of(previous, "text")
 
 
 class CallRequest(Request):
@@ -123,4 +172,6 @@ class CallRequest(Request):
         return {"payload": previous}
 
 
-REQUESTS: dict[str, type[Request]] = {each.task: each for each in (TranscribeRequest, CallRequest)}
+REQUESTS: dict[str, type[Request]] = {
+    each.task: each for each in (TranscribeRequest, SpeakRequest, CallRequest)
+}

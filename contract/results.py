@@ -44,5 +44,14 @@ class Transcript(Result):
     segments: list[Segment]
 
 
+class Speech(Result):
+    #: Where the file is in the fleet's storage: a full path, or a URL such as `s3://...`.
+    audio: str
+    duration: Seconds
+    sample_rate: int
+    format: str
+    voice: str = ""
+
+
 class CallResult(Result):
     value: Any

@@ -24,13 +24,22 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
     "asr": {"kind": "whisper", "model": "openai/whisper-small"},
     "asr-fast": {"kind": "whisper", "model": "openai/whisper-base"},
     "asr-large": {"kind": "whisper", "model": "openai/whisper-large-v3-turbo"},
+    "tts": {
+        "kind": "piper",
+        "model": "rhasspy/piper-voices",
+        "voices": ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"],
+    },
+    "clone": {"kind": "clone", "model": "eustlb/pocket-tts"},
 }
-#: The keys of a unit's table that only some kinds read. The first is required.
+#: The keys of a unit's table that only some kinds read.
 _KEYS_BY_KIND = {
     "whisper": ("model", "revision", "engine", "window_seconds", "short_windows"),
     "transformers": ("model", "revision", "window_seconds"),
+    "piper": ("model", "revision", "voices"),
+    "clone": ("model", "revision", "language"),
     "function": ("loader", "options"),
 }
+_REQUIRED_KEYS = ("model", "voices", "loader")
 
 
 def _device(device: str) -> str:
@@ -120,6 +129,8 @@ class UnitSettings(Section):
     engine: Literal["auto", "onnxruntime", "ctranslate2"] = "auto"
     window_seconds: float = Field(default=20, ge=5, le=30)
     short_windows: bool | None = None
+    voices: list[Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w.-]*$")]] = []
+    language: Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")] = "en-us"
 
     loader: str = ""
     options: dict[str, Any] = Field(default={}, repr=False)
@@ -139,8 +150,9 @@ class UnitSettings(Section):
         for key in sorted(self.model_fields_set):
             if key not in own and any(key in keys for keys in _KEYS_BY_KIND.values()):
                 raise ValueError(f"a {self.kind} unit has no {key!r}")
-        if not getattr(self, own[0]):
-            raise ValueError(f"a {self.kind} unit needs a {own[0]!r}")
+        for key in _REQUIRED_KEYS:
+            if key in own and not getattr(self, key):
+                raise ValueError(f"a {self.kind} unit needs {'' if key == 'voices' else 'a '}{key!r}")
         if self.loader and not re.fullmatch(r"[\w.]+:[\w.]+", self.loader):
             raise ValueError(f"the loader must look like 'my_package.module:load', not {self.loader!r}")
         if "device" in self.options:
@@ -188,8 +200,10 @@ class Settings(Section):
                     f"{name!r} is no unit name; use up to 64 letters and digits, joined by - or _"
                 )
             built_in = find_unit(name, BUILT_IN_UNITS)
-            if built_in and isinstance(table, dict) and table.get("kind") != "function":
-                table = BUILT_IN_UNITS[built_in] | table
+            if built_in and isinstance(table, dict):
+                base = BUILT_IN_UNITS[built_in]
+                own = _KEYS_BY_KIND.get(str(table.get("kind", base["kind"])), ())
+                table = {key: value for key, value in base.items() if key == "kind" or key in own} | table
             if isinstance(table, dict) and "kind" not in table:
                 hint = suggest(name, BUILT_IN_UNITS, 0.6) or f": {', '.join(_KEYS_BY_KIND)}"
                 raise ValueError(f"{name!r} is not a built-in unit, so it needs a kind{hint}")

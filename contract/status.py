@@ -78,6 +78,8 @@ class MemoryStatus(BaseModel):
 class SpeakerCacheStatus(BaseModel):
     entries: int = 0
     bytes: int = 0
+    #: Its `max_bytes`.
+    budget: int = 0
     hits: int = 0
     misses: int = 0
 

@@ -28,9 +28,13 @@ def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) 
         Path(settings.storage).mkdir(parents=True, exist_ok=True)
     with redis.pipeline() as batch:
         if alone:
-            batch.delete(keys.UNITS)
+            batch.delete(keys.UNITS, keys.UNIT_VOICES)
         batch.hset(keys.UNITS, mapping={name: unit.kind for name, unit in settings.units.items()})
         batch.expire(keys.UNITS, _KEEP_SECONDS)
+        batch.hset(
+            keys.UNIT_VOICES, mapping={name: " ".join(unit.voices) for name, unit in settings.units.items()}
+        )
+        batch.expire(keys.UNIT_VOICES, _KEEP_SECONDS)
         batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
         batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
         batch.execute()
@@ -44,3 +48,10 @@ def read_directory(redis: Redis, own: Settings) -> Directory:
     admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
     unpublished = {name: unit.kind for name, unit in own.units.items() if not find_unit(name, units)}
     return Directory(units | unpublished, storage_url or own.storage, storage_url is not None, admission)
+
+
+def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:
+    """Those of each unit that has any."""
+    published = {name: voices.split() for name, voices in redis.hgetall(keys.UNIT_VOICES).items()}
+    unpublished = {name: unit.voices for name, unit in own.units.items() if not find_unit(name, published)}
+    return {name: voices for name, voices in sorted((published | unpublished).items()) if voices}

@@ -4,12 +4,16 @@ PREFIX = "speechfleet:"
 
 #: Sorted set of `job/part`, by when the lease runs out.
 LEASES = f"{PREFIX}leases"
-#: Sorted set of copied inputs, by when each is due for deletion.
+#: Sorted set of files in storage, by when each is due for deletion. A folder's URL ends in a slash.
 UPLOADS = f"{PREFIX}uploads"
 #: Sorted set of worker ids, by when their presence runs out.
 WORKERS = f"{PREFIX}workers"
 #: Hash of each unit's kind, as the workers published them.
 UNITS = f"{PREFIX}units"
+#: Hash of the built-in voices of each unit, as the workers published them.
+UNIT_VOICES = f"{PREFIX}unit_voices"
+#: Hash of the enrolled voices, by their folded names.
+VOICES = f"{PREFIX}voices"
 STORAGE_URL = f"{PREFIX}storage_url"
 #: Sorted set of `unit/token`, by when the hold runs out.
 HOLDS = f"{PREFIX}holds"
@@ -130,6 +134,21 @@ def size(fingerprint: str) -> str:
     return f"{PREFIX}size:{fingerprint}"
 
 
+def generation(name_digest: str) -> str:
+    """A removed voice's last generation, for a while."""
+    return f"{PREFIX}generation:{name_digest}"
+
+
+def speakers(upload_id: str) -> str:
+    """Hash of what each model has derived from one generation of a voice."""
+    return f"{PREFIX}speakers:{upload_id}"
+
+
+def extraction(upload_id: str, model: str) -> str:
+    """The lease under which one worker derives it."""
+    return f"{PREFIX}extraction:{upload_id}:{model}"
+
+
 #: The scripts' table `K`. A name that ends in an id is given up to there.
 FOR_SCRIPTS = {
     "board": BOARD,
@@ -152,8 +171,9 @@ FOR_SCRIPTS = {
     "unacked": UNACKED,
     "unacked_index": UNACKED_INDEX,
     "uploads": UPLOADS,
+    "voices": VOICES,
     "workers": WORKERS,
 } | {
     name.__name__: name("")
-    for name in (bell, held, index, log, orders, parts, pause, presence, record, revoked)
+    for name in (bell, held, index, log, orders, parts, pause, presence, record, revoked, speakers)
 }

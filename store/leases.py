@@ -8,11 +8,9 @@ from typing import Any, Literal, cast
 from pydantic import BaseModel
 
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.contract.results import Segment
 from speechfleet.contract.status import JobError, Stages, Timings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
-from speechfleet.store.log import SEGMENTS
 from speechfleet.store.records import CANCELLED, Record
 
 LEASE_SECONDS = 7
@@ -129,12 +127,12 @@ class Leases:
         share: float,
         first: int,
         values: Sequence[Any],
-        segments: Sequence[Segment],
+        streamed: Sequence[BaseModel],
         *,
         last: bool = False,
     ) -> Refusal | None:
         """Keep the values of the pieces from number `first` on."""
-        logged = SEGMENTS.dump_json(list(segments)).decode() if segments else ""
+        logged = f"[{','.join(map(_json, streamed))}]" if streamed else ""
         kept = json.dumps(values)[1:-1]
         reply = self._run("report_progress", lease, share, int(last), first, len(values), kept, logged)
         return None if reply == "kept" else cast(Refusal, reply)

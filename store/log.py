@@ -1,14 +1,12 @@
-"""Reading a job's log. Parts write to it as they go, and a reader gets their segments in order."""
+"""Reading a job's log. Parts write to it as they go, and a reader gets their segments or sentences in order."""
 
+import json
 from collections import defaultdict
+from typing import Any
 
-from pydantic import TypeAdapter
-
-from speechfleet.contract.results import Segment
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis
 
-SEGMENTS = TypeAdapter(list[Segment])
 _PAGE = 100
 
 
@@ -25,8 +23,8 @@ class LogReader:
         """Return when there is news, such as the job's end, or after `wait` seconds."""
         self._entries(redis, wait)
 
-    def read(self, redis: Redis, wait: float) -> list[Segment] | None:
-        """The next segments, which may be none. None if the log has nothing new."""
+    def read(self, redis: Redis, wait: float) -> list[Any] | None:
+        """The next entries as JSON, which may be none. None if the log has nothing new."""
         entries = self._entries(redis, wait)
         for entry in entries:
             if "segments" in entry:
@@ -37,7 +35,7 @@ class LogReader:
         while self._part in self._finished:
             self._part += 1
             ready += self._early.pop(self._part, [])
-        return [each for text in ready for each in SEGMENTS.validate_json(text)] if entries else None
+        return [each for text in ready for each in json.loads(text)] if entries else None
 
     def _entries(self, redis: Redis, wait: float) -> list[dict[str, str]]:
         block = max(1, round(wait * 1000)) if wait > 0 else None

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from speechfleet.contract.names import fold, spellings
 from speechfleet.contract.settings import ResidencySettings
-from speechfleet.contract.status import MemoryStatus, ResidentUnit, Stages, WorkerStatus
+from speechfleet.contract.status import MemoryStatus, ResidentUnit, SpeakerCacheStatus, Stages, WorkerStatus
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 
@@ -65,6 +65,7 @@ class Report(BaseModel):
     squeezed: list[str] = []
     #: It is empty and has idled, but has tried to load.
     hollow: bool = False
+    speaker_cache: SpeakerCacheStatus = SpeakerCacheStatus()
     rota: Rota = Rota()
     queue_reason: str | None = None
 
@@ -91,6 +92,7 @@ class Worker:
             evictions=self.evictions,
             stages=self.stages,
             queue_reason=report.queue_reason,
+            speaker_cache=report.speaker_cache,
             **{name: getattr(report, name) for name in ("device", "resident", "loading", "memory", "fault")},
         )
 

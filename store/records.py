@@ -126,6 +126,10 @@ class Records:
         state: State | None = self._redis.hget(keys.record(job_id), "state")
         return state
 
+    def task(self, job_id: str) -> str | None:
+        task: str | None = self._redis.hget(keys.record(job_id), "task")
+        return task
+
     def cancel(self, job_id: str) -> bool:
         """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
         return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))

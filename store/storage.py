@@ -1,17 +1,20 @@
-"""Audio that clients copy for the workers, in a folder or behind an fsspec URL."""
+"""The fleet's files, in a folder or behind an fsspec URL: writing them, and seeing that each has an end."""
 
+import glob
 import logging
 import os
 import re
+import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from redis import RedisError
 
-from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script, without_secrets
 from speechfleet.store.transfer import copy_audio
@@ -46,22 +49,52 @@ def remote_size(url: str) -> int:
     return files.size(path) or 0
 
 
-def open_remote(url: str) -> IO[bytes]:
+def open_stored(url: str) -> IO[bytes]:
     files, path = filesystem(url)
     file: IO[bytes] = files.open(path, "rb", block_size=_BLOCK_BYTES)
     return file
 
 
+@contextmanager
+def storing(action: str, url: str) -> Iterator[None]:
+    """Turn a failure of storage into `storage_failed`."""
+    try:
+        yield
+    except (FleetError, MemoryError):
+        raise
+    except Exception as error:  # Each storage library has errors of its own.
+        reason = str(getattr(error, "strerror", None) or error).partition("?")[0].rstrip(".")
+        message = f"Can't {action} {without_secrets(url)}: {reason}."
+        raise FleetUnreachable("storage_failed", message) from error
+
+
+def write_stored(url: str, runs: Iterable[bytes]) -> None:
+    with storing("write", url), _creating(url) as file:
+        for run in runs:
+            file.write(run)
+
+
+@contextmanager
+def _creating(url: str) -> Iterator[IO[bytes]]:
+    files, path = filesystem(url)
+    with files.open(path, "wb", block_size=_BLOCK_BYTES) as file:
+        yield file
+        if "file" in files.protocol:
+            # Redis will soon name this file, and a power cut must not take it.
+            file.flush()
+            os.fsync(file.fileno())
+
+
 class Uploads:
-    """Each copy has a folder of its own, so that it keeps its name. A job or a due date always owns it."""
+    """A record or a due date owns every file. One that is due by itself has a folder of its own."""
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def place(self, storage_url: str, name: str) -> str:
+    def place(self, storage_url: str, name: str, shelf: str = "inputs") -> str:
         name = re.sub(r"[\x00-\x1f/\\?\ud800-\udfff]", "_", name).strip()
         name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
-        return f"{storage_url.rstrip('/')}/inputs/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
+        return f"{storage_url.rstrip('/')}/{shelf}/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
 
     @contextmanager
     def keeping(self, url: str) -> Iterator[None]:
@@ -81,13 +114,8 @@ class Uploads:
             done.set()
 
     def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
-        files, path = filesystem(url)
-        with files.open(path, "wb", block_size=_BLOCK_BYTES) as copy:
+        with _creating(url) as copy:
             copy_audio(audio, name, copy.write, *sinks)
-            if "file" in files.protocol:
-                # Redis will soon say that the job is accepted, and a power cut must not take its audio.
-                copy.flush()
-                os.fsync(copy.fileno())
 
     def delete(self, url: str, *, unfinished: bool = False) -> bool:
         """A file that can't be deleted now is tried again later. `unfinished` says that its copy may be."""
@@ -96,22 +124,43 @@ class Uploads:
             with suppress(FileNotFoundError, NotADirectoryError):
                 if unfinished and "s3" in files.protocol:
                     _abort_uploads(files, path)
-                with suppress(FileNotFoundError):
-                    files.rm_file(path)
-                if "file" in files.protocol:
-                    files.rmdir(path.rpartition("/")[0])
+                (_remove_folder if url.endswith("/") else _remove_file)(files, path)
         except Exception as error:
-            logger.warning("Can't delete a copied input yet: %s", type(error).__name__)
+            logger.warning("Can't delete a stored file yet: %s", type(error).__name__)
             run_script(self._redis, "set_due", [keys.UPLOADS], url, _RETRY_SECONDS)
             return False
         self._redis.zrem(keys.UPLOADS, url)
         return True
+
+    def delete_if_reachable(self, url: str) -> None:
+        """For a client, of a file that is due. A folder that isn't on its machine is left to the workers."""
+        if "://" in url or Path(url.rstrip("/")).parents[1].is_dir():
+            self.delete(url)
 
     def delete_due(self) -> None:
         """It stops at a failure, since storage that is down may take long to say so."""
         while urls := run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
             if not all(self.delete(url, unfinished=True) for url in urls):
                 return
+
+
+def _remove_file(files: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        files.rm_file(path)
+    if "file" in files.protocol:
+        files.rmdir(path.rpartition("/")[0])
+
+
+def _remove_folder(files: Any, path: str) -> None:
+    if not re.search(r"/outputs/[0-9a-f]{32}/(sentences/)?$", path):
+        raise ValueError("It is no job's folder.")
+    if "file" in files.protocol:
+        shutil.rmtree(path)
+    elif glob.has_magic(path):  # fsspec would take the names for patterns.
+        for each in files.find(path):
+            files.rm_file(each)
+    elif found := files.find(path):
+        files.rm(found)
 
 
 def _abort_uploads(files: Any, path: str) -> None:

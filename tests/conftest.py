@@ -44,6 +44,13 @@ def whisper():
 
 
 @pytest.fixture(scope="session")
+def pocket(tmp_path_factory):
+    from rig.pocket import tiny_pocket
+
+    return tiny_pocket(tmp_path_factory.mktemp("pocket"))
+
+
+@pytest.fixture(scope="session")
 def sample(tmp_path_factory):
     from rig import media
 

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import subprocess
@@ -60,6 +61,11 @@ def test_producer_install_has_all_that_it_needs_and_no_engine(wheel, site, sampl
     site.worker()
     printed = subprocess.check_output([programs / "speechfleet", "transcribe", sample], text=True)
     assert words(printed) == words(media.TEXT)
+    subprocess.run([programs / "speechfleet", "voices", "add", "Ann", sample], check=True)
+    spoken = subprocess.check_output(
+        [programs / "speechfleet", "speak", "Hello.", "--out", "-", "--format", "flac"]
+    )
+    assert len(media.decode(io.BytesIO(spoken))[0]) > 10_000
     assert not [
         *Path("venv").glob("lib/*/site-packages/torch"),
         *Path("venv").glob("lib/*/site-packages/numpy"),

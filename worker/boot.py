@@ -30,6 +30,7 @@ from speechfleet.contract.room import check_room
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.routing import ArbiterOrder, own_queue, queue_names, read_queue_name
+from speechfleet.scheduler.screening import SCREEN_COMMAND
 from speechfleet.store import keys
 from speechfleet.store.connection import connect, redis_url
 from speechfleet.store.presence import Identity
@@ -85,6 +86,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         DiscreetRequest.gate, DiscreetRequest.heartbeat = self._gate, self._heartbeat
         ArbiterOrder.picks = self._gate.queues
         Panel.data["revoke"] = self._revoke
+        Panel.data[SCREEN_COMMAND] = lambda _, token, url, name: self._heartbeat.screen(token, url, name)
 
     def _revoke(self, state: Any, task_id: Any, terminate: bool = False, **options: Any) -> Any:
         """Celery's own command knows of no riders, and would signal the child for a job that has long ended."""

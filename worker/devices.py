@@ -39,7 +39,7 @@ def exists(device: str) -> bool:
 
 def unit_device(unit: UnitSettings, worker_device: str) -> tuple[str, str | None]:
     """The unit's device, and why it can't be used. Only `auto` falls back to the CPU."""
-    wanted = unit.device or worker_device
+    wanted = unit.device or ("cpu" if unit.kind == "piper" else worker_device)
     device = machine_device(wanted)
     obstacle = _obstacle(unit, device)
     # A worker on `mps` still serves the kinds that have no engine for it.
@@ -58,6 +58,11 @@ def _obstacle(unit: UnitSettings, device: str) -> str | None:
         if device == "mps" or unit.engine == "onnxruntime":
             return "the unit's engine doesn't run on that device."
         return None if _load_cublas() else "cuBLAS 12 is missing. Install the `cuda` extra."
+    if unit.kind == "piper":
+        import onnxruntime
+
+        usable = device != "mps" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        return None if usable else "ONNX Runtime has no provider for it. For CUDA, install onnxruntime-gpu."
     if importlib.util.find_spec("torch") is None:
         return "torch is not installed."
     import torch

@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from celery.app.task import Context
 from redis import RedisError
@@ -22,7 +21,6 @@ from speechfleet.store.board import Board
 from speechfleet.store.connection import FOR_EVER, connect, redis_url
 from speechfleet.store.leases import MAX_TRIES, Claim, Leases
 from speechfleet.store.orders import Order
-from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
 from speechfleet.worker import runner
@@ -34,8 +32,9 @@ from speechfleet.worker.outcomes import Outcomes
 from speechfleet.worker.post import Post
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
 from speechfleet.worker.setbacks import STRIKE_WAITS
+from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.steward import Steward, Unavailable
-from speechfleet.worker.units.base import Unit
+from speechfleet.worker.units.base import AnyUnit
 from speechfleet.worker.work import Work
 
 logger = logging.getLogger(__name__)
@@ -58,12 +57,13 @@ class Executor:
         self._leases = Leases(redis.client(), worker.name)
         self._intake = Intake(app.settings, worker, Board(redis, worker.id))
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases)
-        self._opener = Opener(app.settings, Parts(redis))
+        speakers = Speakers(app.settings, redis, worker.id)
+        self._opener = Opener(app.settings, redis, speakers)
         self._post = Post(
             app.settings, worker, redis, self._leases, self._intake, self._outcomes, self._opener
         )
         self._batch_sizes: dict[str, BatchSize] = {}
-        self.steward = Steward(app.settings, worker, redis, self._intake)
+        self.steward = Steward(app.settings, worker, redis, self._intake, speakers)
         self._busy = threading.Lock()
         threading.Thread(target=self._drop_stray_leases, daemon=True).start()
 
@@ -150,7 +150,7 @@ class Executor:
             self._batch_sizes[name] = BatchSize(Presence(self._redis).batch_ceiling(self._worker.id, name))
         return self._batch_sizes[name]
 
-    def _drive(self, name: str, hand: Hand, unit: Unit[Any, Any, Any]) -> None:
+    def _drive(self, name: str, hand: Hand, unit: AnyUnit) -> None:
         works = hand.begin(unit, self._intake.ready(self.steward.warm()))
         most = unit.batch_size
         self.steward.batch_sizes[name] = lambda: hand.batch_size.size(most)

@@ -12,7 +12,8 @@ from speechfleet.worker.residency.faults import describe, is_out_of_memory
 logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE = 2_000
-_ENGINES = frozenset({"av", "huggingface_hub", "numpy", "onnxruntime", "tokenizers", "torch", "transformers"})
+_ENGINES = "anyascii av huggingface_hub num2words numpy onnxruntime tokenizers torch transformers"
+_EXTRAS = dict.fromkeys(_ENGINES.split(), "worker") | {"piper": "piper"}
 
 
 @contextmanager
@@ -20,9 +21,9 @@ def needing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _ENGINES:
+        if (extra := _EXTRAS.get(error.name or "")) is None:
             raise
-        raise FleetError("load_failed", f"{error}. Install speechfleet with its `worker` extra.") from error
+        raise FleetError("load_failed", f"{error}. Install speechfleet with its `{extra}` extra.") from error
 
 
 def job_error(job_id: str, error: Exception) -> JobError:

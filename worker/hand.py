@@ -24,7 +24,7 @@ from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
 from speechfleet.worker.post import Post
 from speechfleet.worker.setbacks import Postponed, error_for, setback_for, time_limit
-from speechfleet.worker.units.base import Output, Unit
+from speechfleet.worker.units.base import AnyUnit, Output
 from speechfleet.worker.work import Work
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Hand:
         self._leases, self._intake = post.leases, post.intake
         self.batch_size = batch_size
         self.jobs: dict[Work, Held] = {}
-        self._unit: Unit[Any, Any, Any] | None = None
+        self._unit: AnyUnit | None = None
         self._takes_riders = True
         self._shown = Stages()
         #: The rider that came with the last commit, or the part that was taken as the last one closed.
@@ -80,7 +80,7 @@ class Hand:
         self._takes_riders &= claim.tries == 1
         held, started = Held(claim, ExitStack(), owed), time.monotonic()
         try:
-            work = self._post.opener.open(claim, self._name, held.files)
+            work = self._post.opener.open(claim, self._name, held.files, partial(self._go_on_passing, held))
         except Exception as error:
             held.files.close()
             if not self._put_off(claim, error):
@@ -90,13 +90,12 @@ class Hand:
         work.spent.prepare += held.asked_at - started
         with self._lock:
             self.jobs[work] = held
-            if work.audio:
-                work.audio.meanwhile, self._long = partial(self._go_on_passing, held), held
-            if self._unit and (work.audio or claim.values):
+            self._long = held if work.part else self._long
+            if self._unit and (work.part or claim.values):
                 self._start(work, self._unit)
         return work
 
-    def begin(self, unit: Unit[Any, Any, Any], load_seconds: float) -> list[Work]:
+    def begin(self, unit: AnyUnit, load_seconds: float) -> list[Work]:
         """The jobs to run, now that their unit is borrowed."""
         for work, held in list(self.jobs.items()) if load_seconds else ():
             work.spent.load += load_seconds
@@ -144,14 +143,14 @@ class Hand:
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> dict[Work, Exception]:
         held, unit = self.jobs[work], self._unit
         held.owed = False
-        segments = [segment for output in outputs for segment in output.segments]
+        streamed = [each for output in outputs for each in output.streamed]
         last = last and _is_whole_job(work)
-        if unit is None or (last and not segments and not work.values):
+        if unit is None or (last and not streamed and not work.values):
             return {}  # Its outcome is next, and says it all.
         values = unit.dump([output.value for output in outputs])
         lease = held.claim.lease
         refusal = self._leases.report(
-            lease, outputs[-1].progress, len(work.values), values, segments, last=last
+            lease, outputs[-1].progress, len(work.values), values, streamed, last=last
         )
         if refusal != "ended":
             return {work: error_for(refusal)} if refusal else {}
@@ -162,17 +161,17 @@ class Hand:
     def gather(self, work: Work) -> Sequence[Any] | None:
         if _is_whole_job(work):
             return work.values
-        assert work.audio
+        assert work.part
         assert self._unit
         lease, parts = self.jobs[work].claim.lease, Parts(self._post.redis)
         # A job's parts wait for each other and share batches, and its timings must not count that twice.
         work.spent.decode, work.spent.queue = work.device_seconds, 0 if lease.part else work.spent.queue
-        work.audio.reader.forget(lease.part)
+        work.part.finish()
         with self._lock:
             if len(self.jobs) == 1:
                 # First, so that the job is never in its queue between two parts.
                 self._next = self._next or self._next_part(ahead=False)
-        count = parts.finish(lease, work.audio.place, len(work.values), work.spent, work.device_seconds)
+        count = parts.finish(lease, work.part.place, len(work.values), work.spent, work.device_seconds)
         if isinstance(count, str):
             raise error_for(count)
         values = []
@@ -201,7 +200,7 @@ class Hand:
     def end(self, work: Work, outcome: Result | Exception | None, stages: Stages | None = None) -> None:
         claim = self.jobs[work].claim
         put_off = isinstance(outcome, Exception) and self._put_off(claim, outcome, work.spent)
-        if work.audio and not put_off and (outcome is not None or work.audio.place != "middle"):
+        if work.part and not put_off and (outcome is not None or work.part.place != "middle"):
             self._post.opener.let_go(claim)
         self._drop(work)
         if outcome is None or put_off:
@@ -275,7 +274,7 @@ class Hand:
     def _drop(self, work: Work) -> Held:
         with self._lock:
             held = self.jobs.pop(work)
-            if held is self._long and work.audio and work.audio.place in ("last", "beyond"):
+            if held is self._long and work.part and work.part.place in ("last", "beyond"):
                 self._long = None
         held.files.close()
         return held
@@ -283,11 +282,11 @@ class Hand:
     def _other_unit(self, named: str) -> str | None:
         return find_unit(named, read_directory(self._post.redis, self._post.settings).units)
 
-    def _start(self, work: Work, unit: Unit[Any, Any, Any]) -> None:
+    def _start(self, work: Work, unit: AnyUnit) -> None:
         assert self._settings
         held = self.jobs[work]
         work.values = work.values or unit.load(held.claim.values)
-        sound = min(work.audio.reader.source.seconds, PART_SECONDS) if work.audio else None
+        sound = min(work.part.seconds, PART_SECONDS) if work.part else None
         self._limit(held, time_limit(self._settings, sound, held.claim.lease.part * PART_SECONDS))
 
     def _load_limit(self) -> float | None:
@@ -300,4 +299,4 @@ class Hand:
 
 
 def _is_whole_job(work: Work) -> bool:
-    return work.audio is None or (work.audio.number == 0 and work.audio.place == "last")
+    return work.part is None or (work.part.number == 0 and work.part.place == "last")

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 
 import psutil
@@ -14,6 +15,7 @@ import psutil
 from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.status import JobError
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.screening import Inquiry, answer
 from speechfleet.store import recovery
 from speechfleet.store.board import Board
 from speechfleet.store.connection import connect, redis_url
@@ -47,6 +49,7 @@ class Heartbeat:
         #: When it last renewed its leases, and when it last did so after a gap.
         self._renewed_at, self._back_at = time.monotonic(), -math.inf
         self._is_new = True
+        self._screener = ThreadPoolExecutor(2, "screening")
         # Apart, so that slow storage never holds up a renewal.
         duties = (
             (self._beat, _BEAT_SECONDS),
@@ -86,6 +89,11 @@ class Heartbeat:
                         self._kill(lease)
 
         self._try(terminate)
+
+    def screen(self, token: str, url: str, name: str) -> None:
+        """Check a reference for a producer that can't, and answer it through Redis."""
+        inquiry = Inquiry(url=url, name=name, storage_url=self._app.settings.storage)
+        self._screener.submit(self._try, lambda: answer(self._redis, token, inquiry))
 
     def pass_on(self, job_id: str, part: int) -> None:
         """Offer a job again, whose task this release doesn't know. A claim of it does only that."""

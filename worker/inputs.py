@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
 from speechfleet.store.connection import without_secrets
-from speechfleet.store.storage import open_remote, remote_size
+from speechfleet.store.storage import open_stored, remote_size
 from speechfleet.store.transfer import copy_audio, is_http, local_path, open_http, reading, url_name
 from speechfleet.worker.source import Source
 
@@ -70,7 +70,7 @@ def _remote(url: str, roots: Sequence[str]) -> Source:
     _check_url(url, roots)
     name = without_secrets(url).rpartition("/")[2]
     check_audio_bytes(remote_size(url), name)
-    return Source(name, partial(_guarded, url, partial(open_remote, url)))
+    return Source(name, partial(_guarded, url, partial(open_stored, url)))
 
 
 @contextmanager

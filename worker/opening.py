@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,13 +10,19 @@ from typing import TYPE_CHECKING
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import REQUESTS, TranscribeRequest
+from speechfleet.contract.requests import REQUESTS, SpeakRequest, TranscribeRequest
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.voices import choose_built_in
+from speechfleet.store.connection import Redis
 from speechfleet.store.leases import Claim
+from speechfleet.store.outputs import Outputs
 from speechfleet.store.parts import Parts
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.inputs import open_input
-from speechfleet.worker.setbacks import TooNew
+from speechfleet.worker.setbacks import TooNew, error_for
+from speechfleet.worker.speakers.sharing import Speakers
+from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.sentences import count_parts
 from speechfleet.worker.work import Work
 
 if TYPE_CHECKING:
@@ -38,14 +44,17 @@ class _Open:
 
 
 class Opener:
-    def __init__(self, settings: Settings, parts: Parts) -> None:
+    def __init__(self, settings: Settings, redis: Redis, speakers: Speakers) -> None:
         self._settings = settings
-        self._parts = parts
+        self._redis, self._parts, self._speakers = redis, Parts(redis), speakers
         self._open: dict[tuple[str, str], _Open] = {}
         self._lock = threading.RLock()
 
-    def open(self, claim: Claim, unit: str, files: ExitStack) -> Work:
-        """`unit` is the one that would run it. Its input stays open until `files` is closed."""
+    def open(self, claim: Claim, unit: str, files: ExitStack, meanwhile: Callable[[], None]) -> Work:
+        """`unit` is the one that would run it. Its input stays open until `files` is closed.
+
+        `meanwhile` is called now and then while the sound before a part is passed over.
+        """
         order, settings = claim.record.order, self._settings
         if order.garbled:
             raise FleetError("invalid_request", "The message's arguments are not plain JSON.")
@@ -56,14 +65,15 @@ class Opener:
             hint = suggest(order.unit, settings.units)
             raise FleetError("unknown_unit", f"There is no unit {order.unit!r}{hint}")
         request.check_kind(unit, settings.units[unit].kind)
+        if isinstance(request, SpeakRequest):
+            return Work(request, self._text_part(claim, request, unit, files))
         if not isinstance(request, TranscribeRequest):
             return Work(request, None)
         with needing_extra():
             from speechfleet.worker.audio.parts import AudioPart
 
-        return Work(
-            request, AudioPart(files.enter_context(self._reader(claim, request.audio)), claim.lease.part)
-        )
+        reader = files.enter_context(self._reader(claim, request.audio))
+        return Work(request, AudioPart(reader, claim.lease.part, meanwhile))
 
     def let_go(self, claim: Claim) -> None:
         """The job has ended, or has no part left to take."""
@@ -77,6 +87,19 @@ class Opener:
             for key in idle:
                 if not self._open[key].wanted or self._age(key) > _IDLE_SECONDS or key in idle[_MOST_IDLE:]:
                     self._open.pop(key).files.close()
+
+    def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
+        built_in = self._settings.units[unit].voices
+        voice = (
+            choose_built_in(request.voice, unit, built_in) if built_in else self._speakers.find(request.voice)
+        )
+        if (outputs := Outputs.of(self._redis, claim, self._settings.storage)) is None:
+            raise error_for("lost")
+        files.callback(outputs.leave)
+        part = TextPart(request.text, claim.lease.part, outputs, voice)
+        if not claim.record.seconds and (expected := count_parts(request.text)) > 1:
+            self._parts.plan(claim.lease, part.seconds, expected)
+        return part
 
     def _age(self, key: tuple[str, str]) -> float:
         return time.monotonic() - self._open[key].idle_since

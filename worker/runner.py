@@ -19,7 +19,7 @@ from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.stages import Pending, next_step
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
-from speechfleet.worker.units.base import Output, Unit
+from speechfleet.worker.units.base import AnyUnit, Output
 from speechfleet.worker.work import Desk, Work
 
 #: How long prepared pieces wait for more, so that a slow download or a long silence doesn't idle the device.
@@ -60,7 +60,7 @@ class _Job:
         )
 
 
-def run(unit: Unit[Any, Any, Any], works: Sequence[Work], desk: Desk, settings: ArbiterSettings) -> None:
+def run(unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSettings) -> None:
     """Run these jobs and the riders that `desk` gives, until there are no more or it calls for the device.
 
     One job's error never touches another. A fault of the device is raised, and marks the jobs that met it.
@@ -89,9 +89,7 @@ def _stages_of(reason: str | None, *stages: str) -> Stages:
 class _Run:
     """A step runs outside the lock, and takes it to write down what it did."""
 
-    def __init__(
-        self, unit: Unit[Any, Any, Any], works: Sequence[Work], desk: Desk, settings: ArbiterSettings
-    ) -> None:
+    def __init__(self, unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSettings) -> None:
         self._unit, self._desk, self._settings = unit, desk, settings
         self._changed = threading.Condition()
         self._jobs = [self._begin(work) for work in works]
@@ -124,7 +122,7 @@ class _Run:
 
     def _begin(self, work: Work) -> _Job:
         def pieces() -> Generator[Any, None, None]:
-            yield from self._unit.prepare(work.request, work.audio, tuple(work.values))
+            yield from self._unit.prepare(work.request, work.part, tuple(work.values))
 
         work.suspect = False
         return _Job(work, pieces())
@@ -331,7 +329,7 @@ class _Run:
             if job.pieces is not None:
                 job.pieces.close()
             if outcome is None and (values := self._desk.gather(job.work)) is not None:
-                outcome = self._unit.finalize(job.work.request, values)
+                outcome = self._unit.finalize(job.work.request, job.work.part, values)
         except Exception as error:
             outcome = _own_error(error, [job])
         job.work.spent.finalize += time.monotonic() - started

@@ -46,7 +46,11 @@ def setback_for(error: Exception, claim: Claim) -> Setback | None:
     if not (error.passing if isinstance(error, LoadFailed) else may_pass(error)):
         return None
     code = error.code if isinstance(error, FleetError) else type(error).__name__
-    is_own = is_disk_full(error) or (code == "input_missing" and claim.record.order.upload)
+    is_own = (
+        is_disk_full(error)
+        or code == "storage_failed"
+        or (code == "input_missing" and claim.record.order.upload)
+    )
     waits = _OWN_WAITS if is_own else STRIKE_WAITS
     return (
         Setback(waits[claim.strikes], f"waiting to try again after {code}", True)

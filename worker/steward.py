@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, fold
@@ -20,8 +20,9 @@ from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
 from speechfleet.worker import catalogue, devices
 from speechfleet.worker.intake import Intake
 from speechfleet.worker.residency import DeviceFault, Event, LoadFailed, NoRoom, Probe, ResidencyManager
+from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.units import import_engine
-from speechfleet.worker.units.base import Announce, Unit
+from speechfleet.worker.units.base import Announce, AnyUnit
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,10 @@ class Unavailable(FleetError):
 
 
 class Steward:
-    def __init__(self, settings: Settings, worker: Identity, redis: Redis, intake: Intake) -> None:
+    def __init__(
+        self, settings: Settings, worker: Identity, redis: Redis, intake: Intake, speakers: Speakers
+    ) -> None:
+        self._speakers = speakers
         self._redis = redis
         self._intake = intake
         #: What tells the next batch's size, for each unit that has run.
@@ -76,7 +80,7 @@ class Steward:
         self._presence.show_stages(worker.id, Stages())
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
-    def call(self, name: str, announce: Announce, work: Callable[[Unit[Any, Any, Any]], T]) -> T:
+    def call(self, name: str, announce: Announce, work: Callable[[AnyUnit], T]) -> T:
         """`work(unit)`. Raises Unavailable, NoRoom, LoadFailed or DeviceFault."""
         if self._report.fault or self.spent:
             raise Unavailable("unavailable", self._report.fault or "Its worker is starting a new child.")
@@ -223,6 +227,7 @@ class Steward:
 
     def _survey(self) -> None:
         """Look at the device and the holds, which is too slow to do for every job, and publish."""
+        self._speakers.tidy()
         held = self._warmth.held_units()
         manager, report = self._manager, self._report
         manager.kept = [
@@ -261,6 +266,7 @@ class Steward:
                 for each in self._manager.status()
             ]
             self._report.rota, self._report.queue_reason = self._intake.rota, self._intake.reason
+            self._report.speaker_cache = self._speakers.cache.status()
             self._presence.report(self._worker.id, self._report)
 
 

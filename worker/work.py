@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
@@ -10,14 +10,28 @@ from speechfleet.contract.status import Stages, Timings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker.units.base import Output
 
-if TYPE_CHECKING:
-    from speechfleet.worker.audio.parts import AudioPart
+
+class Part(Protocol):
+    """A share of a recording or a text."""
+
+    number: int
+
+    @property
+    def place(self) -> str | None:
+        """`middle`, `last`, or `beyond` the end. It may be unknown until the part is prepared."""
+
+    @property
+    def seconds(self) -> float:
+        """About how much sound the whole job has."""
+
+    def finish(self) -> None:
+        """Let go of what it has read."""
 
 
 @dataclass(eq=False)
 class Work:
     request: Request
-    audio: "AudioPart | None"
+    part: Part | None
     #: What each piece gave, so far. A run goes on from here.
     values: list[Any] = field(default_factory=list)
     spent: Timings = field(default_factory=Timings)

@@ -9,5 +9,6 @@ redis.call('ZREM', K.index .. (is_open(fields.state) and 'open' or fields.state)
 redis.call('DEL', K.record .. id, K.log .. id, K.parts .. id)
 -- Workers see to what the caller can't reach.
 if ARGV[2] ~= '' then redis.call('ZADD', K.uploads, now(), ARGV[2]) end
+if fields.outputs then redis.call('ZADD', K.uploads, now(), fields.outputs) end
 if fields.published == 'apart' then redis.call('ZADD', K.forgotten, now(), id) end
 ring()

@@ -16,7 +16,7 @@ if fields.published then redis.call('HSET', record, 'published_before', 1) end
 redis.call('HDEL', record, 'error', 'ended', 'published', 'publisher', 'tries')
 redis.call('HSET', record, 'state', 'queued', 'queued_at', now(), 'retried', ARGV[2])
 for _, key in ipairs({K.record, K.log, K.parts}) do redis.call('PERSIST', key .. id) end
-redis.call('ZREM', K.uploads, ARGV[3])
+redis.call('ZREM', K.uploads, ARGV[3], fields.outputs or '')
 local entry = entry_of(id, fields.unit, fields.created)
 redis.call('ZREM', K.index .. fields.state, entry)
 redis.call('ZADD', K.index .. 'open', 0, entry)

@@ -4,11 +4,12 @@ from fractions import Fraction
 from functools import cache
 
 import av
-import make_sample
 import numpy as np
 
+from rig import sample
+
 RATE = 16_000
-FIRST, SECOND = make_sample.SENTENCES
+FIRST, SECOND = sample.SENTENCES
 TEXT = f"{FIRST} {SECOND}"
 
 
@@ -23,7 +24,7 @@ def resample(samples, rate, to):
 
 @cache
 def sentence(text):
-    return resample(make_sample.speak(make_sample.SENTENCES[text]), make_sample.RATE, RATE)
+    return resample(sample.speak(sample.SENTENCES[text]), sample.RATE, RATE)
 
 
 def speech():
@@ -69,3 +70,11 @@ def _add_picture(container, kind, seconds):
         frame.pts = index
         container.mux(stream.encode(frame))
     container.mux(stream.encode(None))
+
+
+def decode(file, **options):
+    """The samples and their rate. A wrong checksum or a frame out of place raises."""
+    with av.open(file, **options) as container:
+        stream = container.streams.audio[0]
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        return np.concatenate([frame.to_ndarray()[0] for frame in container.decode(stream)]), stream.rate

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rig import CACHE
-from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
 from speechfleet.contract.settings import ArbiterSettings, UnitSettings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker import runner
@@ -36,7 +36,7 @@ def works(path, **fields):
         yield (
             last := Work(TranscribeRequest.parse({"audio": str(path), **fields}), AudioPart(reader, number))
         )
-        if last.audio.place != "middle":
+        if last.part.place != "middle":
             return
 
 
@@ -87,7 +87,29 @@ def transcribe(unit, path, **fields):
         if isinstance(outcome := run(unit, part)[part], Exception):
             raise outcome
         values += part.values
-    return unit.finalize(part.request, values)
+    return unit.finalize(part.request, part.part, values)
+
+
+class Shelf:
+    """A speech job's files, in the current folder."""
+
+    def __init__(self):
+        from speechfleet.store.outputs import Outputs
+
+        outputs = Outputs(None, "job", f"{Path.cwd()}/")
+        self.keep, self.join = outputs.keep, outputs.join
+
+
+def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
+    """The result, and each sentence's value."""
+    from speechfleet.worker.text.parts import TextPart
+    from speechfleet.worker.text.sentences import count_parts
+
+    request, values = SpeakRequest.parse({"text": text, **fields}), []
+    for number in range(count_parts(text)):
+        part = TextPart(request.text, number, Shelf(), voice)
+        values += [each.value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
+    return unit.finalize(request, part, values), values
 
 
 def references(folder):

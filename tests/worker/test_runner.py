@@ -25,7 +25,7 @@ class Shouter(Unit):
         self.batch_size, self.fits = batch_size, fits
         self.batches, self.prepared, self.open, self.threads, self.most_ahead = [], "", 0, set(), 0
 
-    def prepare(self, request, audio, done):
+    def prepare(self, request, part, done):
         self.open += 1
         try:
             for letter in request.payload[len(done) :]:
@@ -50,7 +50,7 @@ class Shouter(Unit):
             raise ValueError("bad piece")
         return [Output(piece.upper(), 0) for piece in pieces]
 
-    def finalize(self, request, values):
+    def finalize(self, request, part, values):
         return CallResult(value="".join(values))
 
 
@@ -105,7 +105,7 @@ def test_preparing_and_finalizing_go_on_during_a_batch():
     prepared, finalized = threading.Event(), threading.Event()
 
     class Overlapped(Shouter):
-        def prepare(self, request, audio, done):
+        def prepare(self, request, part, done):
             yield from request.payload
             if request.payload == "b":
                 prepared.set()
@@ -115,9 +115,9 @@ def test_preparing_and_finalizing_go_on_during_a_batch():
             assert pieces == ["a"] or finalized.wait(30)
             return super().decode(pieces)
 
-        def finalize(self, request, values):
+        def finalize(self, request, part, values):
             finalized.set()
-            return super().finalize(request, values)
+            return super().finalize(request, part, values)
 
     table = Table()
     assert outcomes(Overlapped(1), "a", "b", table=table, finalize_aging_ms=0) == ["A", "B"]

@@ -144,6 +144,13 @@ class AudioPart:
     #: Known once it has been read.
     place: str | None = None
 
+    @property
+    def seconds(self) -> float:
+        return self.reader.source.seconds
+
+    def finish(self) -> None:
+        self.reader.forget(self.number)
+
     def read(self, voice: VoiceActivity) -> Excerpt:
         excerpt = self.reader.read(self.number, voice, self.meanwhile)
         self.place = excerpt.place

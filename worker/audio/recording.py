@@ -35,8 +35,8 @@ _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 class Recording:
     """Iterate once for the samples. Sound that is missing becomes silence, so later times stay right."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, rate: int = RATE) -> None:
+        self._source, self._rate = source, rate
         self._damage: list[list[float]] = []
         self._clock = 0.0
         self._emitted = 0
@@ -52,7 +52,7 @@ class Recording:
     @property
     def seconds(self) -> float:
         """How much has been read."""
-        return self._emitted / RATE
+        return self._emitted / self._rate
 
     def warnings(self, since: float = 0, until: float = math.inf) -> list[JobWarning]:
         spans = [
@@ -162,19 +162,19 @@ class Recording:
         converter: _Converter | None = None
         for item in decoded:
             if self._clock < self.wanted_from:
-                converter, before, self._emitted = None, self._emitted, round(self._clock * RATE)
-                if before // (_RUN_SECONDS * RATE) != self._emitted // (_RUN_SECONDS * RATE):
+                converter, before, self._emitted = None, self._emitted, round(self._clock * self._rate)
+                if before // (_RUN_SECONDS * self._rate) != self._emitted // (_RUN_SECONDS * self._rate):
                     yield np.zeros(0, np.float32)
                 continue
             if converter and (isinstance(item, float) or not converter.takes(item)):
                 yield from self._mix(converter, converter.finish())
                 converter = None
             if isinstance(item, float):
-                count = round(self._clock * RATE) - self._emitted
-                for start in range(0, count, _RUN_SECONDS * RATE):
-                    yield np.zeros(min(_RUN_SECONDS * RATE, count - start), np.float32)
+                count = round(self._clock * self._rate) - self._emitted
+                for start in range(0, count, _RUN_SECONDS * self._rate):
+                    yield np.zeros(min(_RUN_SECONDS * self._rate, count - start), np.float32)
             else:
-                converter = converter or _Converter(item)
+                converter = converter or _Converter(item, self._rate)
                 yield from self._mix(converter, converter.add(item))
         if converter:
             yield from self._mix(converter, converter.finish())
@@ -184,7 +184,7 @@ class Recording:
             frames = frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
             sound = np.abs(frames) < 1e15  # False for NaN too.
             if not sound.all():
-                rows = np.flatnonzero(~sound.all(axis=1)) / RATE + self.seconds
+                rows = np.flatnonzero(~sound.all(axis=1)) / self._rate + self.seconds
                 self._note_damage(float(rows[0]), float(rows[-1]))
                 frames = np.where(sound, frames, np.float32(0))
             yield converter.mixdown(frames)
@@ -193,10 +193,10 @@ class Recording:
 class _Converter:
     """Resamples frames of one shape. It gathers them first, since each call costs more than a frame's work."""
 
-    def __init__(self, first: av.AudioFrame) -> None:
+    def __init__(self, first: av.AudioFrame, rate: int) -> None:
         self._shape = _shape(first)
         self._gathered = av.AudioFifo()
-        self._resampler = av.AudioResampler("flt", first.layout, RATE)
+        self._resampler = av.AudioResampler("flt", first.layout, rate)
         self.mixdown = Mixdown([channel.name for channel in first.layout.channels])
 
     def takes(self, frame: av.AudioFrame) -> bool:

@@ -3,14 +3,15 @@
 import importlib
 import pkgutil
 from contextlib import suppress
-from typing import Any
 
 from speechfleet.contract.settings import UnitSettings
-from speechfleet.worker.units.base import LoadContext, Unit
+from speechfleet.worker.units.base import AnyUnit, LoadContext
 
 # By name, so that a worker imports only the engines that it uses.
 _KINDS = {
+    "clone": "speechfleet.worker.units.clone:CloneUnit",
     "function": "speechfleet.worker.units.function:FunctionUnit",
+    "piper": "speechfleet.worker.units.piper:PiperUnit",
     "transformers": "speechfleet.worker.units.pipeline:PipelineUnit",
     "whisper": "speechfleet.worker.units.whisper.unit:WhisperUnit",
 }
@@ -26,6 +27,6 @@ def import_engine(settings: UnitSettings) -> None:
                 importlib.import_module(library)
 
 
-def load_unit(settings: UnitSettings, context: LoadContext) -> Unit[Any, Any, Any]:
-    unit: Unit[Any, Any, Any] = pkgutil.resolve_name(_KINDS[settings.kind])(settings, context)
+def load_unit(settings: UnitSettings, context: LoadContext) -> AnyUnit:
+    unit: AnyUnit = pkgutil.resolve_name(_KINDS[settings.kind])(settings, context)
     return unit

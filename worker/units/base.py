@@ -1,26 +1,41 @@
 """The three steps that every kind has, and what a kind is told when it loads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Result, Segment
+from speechfleet.contract.results import Result
+from speechfleet.worker.source import Source
 
 if TYPE_CHECKING:
-    from speechfleet.worker.audio.parts import AudioPart
+    from numpy.typing import NDArray
 
 Asked = TypeVar("Asked", bound=Request)
+Share = TypeVar("Share")
 Piece = TypeVar("Piece")
 Value = TypeVar("Value")
 
 #: Hears what a load is doing, and the share of that which is done, where that is known.
 Announce = Callable[[str, float | None], None]
+Arrays = Mapping[str, "NDArray[Any]"]
+#: Derives something from a voice's reference. It may use the device.
+Extract = Callable[[Source], Arrays]
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """One generation of an enrolled voice."""
+
+    name: str
+    generation: int
+    #: Goes through the speaker cache. Its text names the model, and must change whenever the weights do.
+    derive: Callable[[str, Extract], Arrays]
 
 
 @dataclass(frozen=True)
@@ -41,10 +56,10 @@ class Output(Generic[Value]):
     #: The share of the whole job that its part has done with this piece.
     progress: float
     #: What a client that streams the job gets now.
-    segments: Sequence[Segment] = ()
+    streamed: Sequence[BaseModel] = ()
 
 
-class Unit(ABC, Generic[Asked, Piece, Value]):
+class Unit(ABC, Generic[Asked, Share, Piece, Value]):
     #: The most pieces that `decode` takes at once.
     batch_size: int = 1
     #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
@@ -53,7 +68,7 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
     value_type: ClassVar[Any] = Any
 
     @abstractmethod
-    def prepare(self, request: Asked, audio: "AudioPart | None", done: Sequence[Value]) -> Iterator[Piece]:
+    def prepare(self, request: Asked, part: Share, done: Sequence[Value]) -> Iterator[Piece]:
         """Cut a part into pieces, lazily, on the CPU. It goes on after the pieces that gave `done`."""
 
     @abstractmethod
@@ -61,8 +76,8 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
         """Run one batch on the device. Its pieces may come from several jobs, each job's in order."""
 
     @abstractmethod
-    def finalize(self, request: Asked, values: Sequence[Value]) -> Result:
-        """Build a job's result from all its parts' values, on the CPU."""
+    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Result:
+        """Build a job's result from all its parts' values, on the CPU. `part` is the one that finished last."""
 
     def weight(self, piece: Piece) -> int:
         """The places that a piece takes in a batch: one, or none if it needs no model."""
@@ -80,3 +95,6 @@ class Unit(ABC, Generic[Asked, Piece, Value]):
 
     def close(self) -> None:
         """Give back what dropping the unit would not."""
+
+
+AnyUnit = Unit[Any, Any, Any, Any]

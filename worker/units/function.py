@@ -13,7 +13,7 @@ from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 
 
-class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
+class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
     overlaps = False
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
@@ -26,14 +26,14 @@ class FunctionUnit(Unit[CallRequest, CallRequest, Any]):
         if not callable(self._function):
             raise TypeError(f"{settings.loader} returned {type(self._function).__name__}, not a callable")
 
-    def prepare(self, request: CallRequest, audio: object, done: Sequence[Any]) -> Iterator[CallRequest]:
+    def prepare(self, request: CallRequest, part: None, done: Sequence[Any]) -> Iterator[CallRequest]:
         if not done:
             yield request
 
     def decode(self, pieces: Sequence[CallRequest]) -> list[Output[Any]]:
         return [Output(self._call(request.payload), 1.0) for request in pieces]
 
-    def finalize(self, request: CallRequest, values: Sequence[Any]) -> CallResult:
+    def finalize(self, request: CallRequest, part: None, values: Sequence[Any]) -> CallResult:
         return CallResult(model=self._loader, value=values[0])
 
     def close(self) -> None:

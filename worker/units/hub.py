@@ -4,6 +4,9 @@ import io
 import json
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +20,41 @@ _ANNOUNCE_SECONDS = 0.25
 
 def model_folder(model: str, revision: str | None, announce: Announce) -> Path:
     """A model that is already on disk is found with no network call."""
-    if Path(model).is_dir():
+    if _is_folder(model):
         return Path(model)
-    if Path(model).is_absolute() or model.count("/") > 1:
-        raise FleetError("load_failed", f"The model's folder {model} does not exist on this worker.")
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)
     if isinstance(config, str) and _is_whole(Path(config).parent):
         return Path(config).parent
-    return _download(model, revision, announce)
+    with _downloading(model, announce) as reporter:
+        from huggingface_hub import list_repo_files, snapshot_download
+
+        files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
+        fetch = partial(snapshot_download, model, revision=revision, tqdm_class=reporter)
+        # The small files go first, so that whole weights in the cache mean a whole model.
+        fetch(allow_patterns=[name for name in files if name.endswith(_SMALL_FILES)])
+        return Path(fetch(allow_patterns=_weights(files)))
+
+
+def model_file(model: str, name: str, revision: str | None, announce: Announce) -> Path:
+    """One file of a folder or repository that holds many models."""
+    if _is_folder(model):
+        if not Path(model, name).is_file():
+            raise FleetError("load_failed", f"{model} has no {Path(name).name} on this worker.")
+        return Path(model, name)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(model, name, revision=revision), str):
+        return Path(cached)
+    with _downloading(f"{model}/{name}", announce) as reporter:
+        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter))
+
+
+def _is_folder(model: str) -> bool:
+    if not Path(model).is_dir() and (Path(model).is_absolute() or model.count("/") > 1):
+        raise FleetError("load_failed", f"The model's folder {model} does not exist on this worker.")
+    return Path(model).is_dir()
 
 
 def _is_whole(folder: Path) -> bool:
@@ -40,8 +68,8 @@ def _is_whole(folder: Path) -> bool:
     return False
 
 
-def _download(model: str, revision: str | None, announce: Announce) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+@contextmanager
+def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     from tqdm.auto import tqdm
 
     activity = f"downloading {model}"
@@ -63,22 +91,12 @@ def _download(model: str, revision: str | None, announce: Announce) -> Path:
 
     announce(activity, None)
     try:
-        files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
-        # The small files go first, so that whole weights in the cache mean a whole model.
-        snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=[name for name in files if name.endswith(_SMALL_FILES)],
-            tqdm_class=Reporter,
-        )
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=_weights(files), tqdm_class=Reporter)
-        )
+        yield Reporter
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise FleetError(
             "load_failed",
-            f"{model} is no folder on this worker, and downloading it failed: {reason} "
+            f"{model} is not on this worker, and downloading it failed: {reason} "
             "Check the unit's `model`, and the network.",
         ) from error
     finally:

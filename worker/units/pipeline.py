@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import av
 import numpy as np
 import torch
 import transformers
@@ -12,6 +11,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Segment, Transcript
 from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.voice_activity import VoiceActivity
@@ -22,7 +22,7 @@ from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretc
 Piece = tuple[Stretch, TranscribeRequest]
 
 
-class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
+class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
     """It decodes one window at a time: padding changes what models such as wav2vec2 hear."""
 
     value_type = Passage
@@ -46,7 +46,7 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
         self._recognize(np.zeros(RATE // 2, np.float32), None)
 
     def prepare(
-        self, request: TranscribeRequest, audio: AudioPart | None, done: Sequence[Passage]
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
     ) -> Iterator[Piece]:
         model = self._settings.model
         if request.translate:
@@ -61,7 +61,7 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
             for option in unused
             if getattr(request, option)
         ]
-        for stretch in stretches(audio, done, self._voice, self._settings.window_seconds, warnings):
+        for stretch in stretches(part, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, request
 
     def weight(self, piece: Piece) -> int:
@@ -70,7 +70,7 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
         return [self._decode(stretch, request) for stretch, request in pieces]
 
-    def finalize(self, request: TranscribeRequest, values: Sequence[Passage]) -> Transcript:
+    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
         return transcript(self._settings.model, values, request.language, translated=False)
 
     def _decode(self, stretch: Stretch, request: TranscribeRequest) -> Output[Passage]:
@@ -87,19 +87,9 @@ class PipelineUnit(Unit[TranscribeRequest, Piece, Passage]):
         options: dict[str, Any] = {}
         if language and self._takes_language:
             options["generate_kwargs"] = {"language": language}
+        # The pipeline would need torchaudio to resample.
         rate = self._pipeline.feature_extractor.sampling_rate
-        text: str = self._pipeline({"raw": _resample(samples, rate), "sampling_rate": rate}, **options)[
+        text: str = self._pipeline({"raw": resample(samples, RATE, rate), "sampling_rate": rate}, **options)[
             "text"
         ]
         return text.strip()
-
-
-def _resample(samples: Samples, rate: int) -> Samples:
-    """The pipeline would need torchaudio for this."""
-    if rate == RATE:
-        return samples
-    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = RATE
-    resampler = av.AudioResampler("flt", "mono", rate)
-    frames = resampler.resample(frame) + resampler.resample(None)
-    return np.concatenate([each.to_ndarray()[0] for each in frames], dtype=np.float32)

@@ -33,14 +33,13 @@ class Passage:
 
 
 def stretches(
-    audio: AudioPart | None,
+    audio: AudioPart,
     done: Sequence[Passage],
     voice: VoiceActivity,
     window_seconds: float,
     warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
     """The last stretch holds the part's true end and its warnings, after the given ones."""
-    assert audio is not None
     excerpt = audio.read(voice)
     whole = excerpt.end if excerpt.place == "last" else max(audio.reader.source.seconds, excerpt.end)
 

@@ -57,14 +57,14 @@ def test_batch_finds_its_size_after_real_out_of_memory(probe):
     class Greedy(Unit):
         batch_size, piece_bytes = 16, probe.memory().free // 6
 
-        def prepare(self, request, audio, done):
+        def prepare(self, request, part, done):
             yield from range(20)
 
         def decode(self, pieces):
             weights(len(pieces) * self.piece_bytes).load()
             return [Output(piece, 0) for piece in pieces]
 
-        def finalize(self, request, values):
+        def finalize(self, request, part, values):
             return CallResult(value=values)
 
     table = Table()

@@ -26,7 +26,7 @@ _WIDEST_MEASURED = 768
 Piece = tuple[Stretch, Draft | None]
 
 
-class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
+class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
     value_type = Passage
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
@@ -55,13 +55,13 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
         self._transcriber.try_out()
 
     def prepare(
-        self, request: TranscribeRequest, audio: AudioPart | None, done: Sequence[Passage]
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
     ) -> Iterator[Piece]:
         self._check(request)
         context, warnings = self._context(request)
-        tracker = (audio.reader.notes if audio else {}).setdefault("languages", LanguageTracker())
+        tracker = part.reader.notes.setdefault("languages", LanguageTracker())
         steering = Steering(self._language(request), request.translate, context, tracker)
-        for stretch in stretches(audio, done, self._voice, self._settings.window_seconds, warnings):
+        for stretch in stretches(part, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
 
     def weight(self, piece: Piece) -> int:
@@ -79,7 +79,7 @@ class WhisperUnit(Unit[TranscribeRequest, Piece, Passage]):
             for (stretch, _), draft in zip(pieces, drafts, strict=True)
         ]
 
-    def finalize(self, request: TranscribeRequest, values: Sequence[Passage]) -> Transcript:
+    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
         return transcript(self._settings.model, values, self._language(request), translated=request.translate)
 
     def _language(self, request: TranscribeRequest) -> str | None:

@@ -1,7 +1,7 @@
-"""Synthesise the demo's sample: python examples/make_sample.py sample.wav
+"""Two sentences that sound the same on every run: python tests/rig/sample.py sample.wav
 
 It runs a Piper voice that was trained on the public-domain LJ Speech corpus. The sentences are given as
-phonemes, so no phonemiser has to be installed.
+phonemes, so that no change to the phonemiser or to the fleet changes them.
 """
 
 import json

@@ -1,0 +1,52 @@
+"""`voices`."""
+
+import sys
+from pathlib import Path
+
+from speechfleet.cli.session import Session
+from speechfleet.cli.terminal import clock, emit, emit_table, say
+from speechfleet.contract.voices import VoiceInfo
+
+
+def add(name: str, audio: str) -> None:
+    with Session("records") as session:
+        _tell(session.voices.add(name, sys.stdin.buffer if audio == "-" else audio))
+
+
+def list_voices(*, as_json: bool) -> None:
+    with Session("records") as session:
+        voices = session.voices.list()
+    if as_json:
+        emit(f"[{','.join(voice.model_dump_json() for voice in voices)}]\n")
+        return
+    rows = [
+        (
+            voice.name,
+            str(voice.generation),
+            f"built into {voice.unit}" if voice.unit else f"{voice.seconds:.1f} s of audio",
+            clock(voice.created),
+        )
+        for voice in voices
+    ]
+    emit_table([("NAME", "GENERATION", "SOURCE", "ADDED"), *rows])
+
+
+def remove(name: str) -> None:
+    with Session("records") as session:
+        session.voices.remove(name)
+    say(f"Removed {name.strip()}.")
+
+
+def export(name: str, file: Path) -> None:
+    with Session("records") as session:
+        session.voices.export(name, file)
+    say(f"Wrote {file}")
+
+
+def import_(file: str, name: str | None) -> None:
+    with Session("records") as session:
+        _tell(session.voices.import_(sys.stdin.buffer if file == "-" else file, name))
+
+
+def _tell(voice: VoiceInfo) -> None:
+    say(f"Enrolled {voice.name}, generation {voice.generation}.")

@@ -1,0 +1,82 @@
+"""`speak`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from speechfleet.cli.session import Session
+from speechfleet.cli.terminal import emit, emit_bytes, read_input, say, tell_warnings, usage_error
+from speechfleet.client import Job
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.results import Speech
+from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
+
+
+def speak(
+    text: str | None,
+    text_file: Path | None,
+    out: Path | None,
+    fields: Mapping[str, Any],
+    priority: Any,
+    *,
+    detach: bool,
+) -> None:
+    if (text is None) == (text_file is None):
+        raise usage_error("Give either a TEXT or --text-file.")
+    if text is None or text == "-":
+        text = read_input(text_file or Path("-"), MAX_TEXT_CHARACTERS)
+    is_piped = str(out) == "-"
+    fields = {**fields, "format": fields["format"] or (_format_of(out) if out and not is_piped else None)}
+    SpeakRequest.parse({"text": text, **fields})
+    if not detach:
+        _check_output(out, text_file)
+    with Session.for_jobs(detach=detach) as session:
+        job = session.speak(text, priority=priority, **fields)
+        if detach or out is None:
+            emit(f"{job.id}\n")
+            say(f"Fetch its audio with: speechfleet jobs wait {job.id} --out FILE")
+            return
+        session.own(job)
+        for run in job.stream() if is_piped else ():
+            emit_bytes(run)
+        tell_warnings(session.wait(job, str(out)), str(out))
+        if not is_piped:
+            save(job, out)
+
+
+def save(job: Job[Speech], out: Path) -> None:
+    try:
+        speech = job.save(out)
+    except FleetError as error:
+        if error.code not in ("output_failed", "storage_failed"):
+            raise
+        kept = f"The audio is kept: speechfleet jobs wait {job.id} --out FILE"
+        raise type(error)(error.code, f"{error.message} {kept}") from None
+    say(f"Wrote {out}: {speech.duration:.1f} s of {speech.format} at {speech.sample_rate} Hz")
+
+
+def _format_of(out: Path) -> str:
+    name = out.suffix.lower().removeprefix(".")
+    if name not in (*get_args(SpeechFormat), *FORMAT_NAMES):
+        known = ", ".join(f".{each}" for each in get_args(SpeechFormat))
+        raise usage_error(f"The extension of {out} names no format. Use one of {known}, or give --format.")
+    return name
+
+
+def _check_output(out: Path | None, text_file: Path | None) -> None:
+    """Before the work is done."""
+    if out is None:
+        raise usage_error("Say where the audio goes: --out FILE, or --out - for stdout.")
+    if str(out) == "-":
+        if sys.stdout.isatty():
+            raise usage_error("stdout is a terminal. Pipe the audio to a player, or give --out FILE.")
+        return
+    if text_file and os.path.realpath(text_file) == os.path.realpath(out):
+        raise usage_error(f"{out} is the text's own file.")
+    nearest = next(each for each in (out.absolute(), *out.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    if nearest.is_dir() == (nearest == out.absolute()) or not os.access(nearest, os.W_OK):
+        raise usage_error(f"Can't write {out}. --out takes a file's name, in a folder that you may write in.")

@@ -1,0 +1,32 @@
+"""The formats of speech, and how it passes from a worker to a client: one stored file for each sentence."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+SpeechFormat = Literal["wav", "mp3", "opus", "flac", "aac", "pcm", "mulaw"]
+#: Each format's other names, which are also extensions of its files.
+FORMAT_NAMES: dict[str, SpeechFormat] = {
+    "wave": "wav",
+    "ogg": "opus",
+    "raw": "pcm",
+    "ulaw": "mulaw",
+    "ul": "mulaw",
+    "mu-law": "mulaw",
+}
+#: The samples in one packet. Every packet of a file is full.
+OPUS_FRAME, FLAC_FRAME = 960, 1152
+
+
+class Sentence(BaseModel):
+    """Its file holds the format's bytes. For Opus and FLAC those are packets, each after its length in two bytes."""
+
+    url: str
+    bytes: int
+    format: SpeechFormat
+    sample_rate: int
+    samples: int
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.sample_rate

@@ -1,0 +1,30 @@
+local function read_voice(name)
+  local text = redis.call('HGET', K.voices, name)
+  return text and cjson.decode(text)
+end
+
+local function is_current(name, id)
+  local voice = read_voice(name)
+  return voice and voice.id == id
+end
+
+-- Makes a generation's reference due, with all that was derived from it. Returns those files.
+local function discard(voice)
+  local files = {voice.reference}
+  for _, entry in ipairs(redis.call('HVALS', K.speakers .. voice.id)) do files[#files + 1] = cjson.decode(entry).url end
+  for _, url in ipairs(files) do redis.call('ZADD', K.uploads, now(), url) end
+  redis.call('DEL', K.speakers .. voice.id)
+  return files
+end
+
+-- Writes an entry down as used now, which puts off its end. Holders are "worker id/process id", and the dead go.
+local function note_use(id, model, entry, seconds)
+  for holder in pairs(entry.holders) do
+    local worker, pid = string.match(holder, '^(.*)/(.*)$')
+    if redis.call('HGET', K.presence .. worker, 'pid') ~= pid then entry.holders[holder] = nil end
+  end
+  entry.last_used = now()
+  redis.call('HSET', K.speakers .. id, model, cjson.encode(entry))
+  redis.call('EXPIRE', K.speakers .. id, seconds)
+  redis.call('ZADD', K.uploads, now() + seconds, entry.url)
+end

@@ -1,0 +1,62 @@
+"""A speech job's folder in storage: a file for each sentence, and at last the whole.
+
+No name is written twice, so a worker that has lost its lease can't spoil what the record names.
+"""
+
+import hashlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.speech import Sentence
+from speechfleet.store.connection import Redis, run_script, without_secrets
+from speechfleet.store.joining import joiner_for
+from speechfleet.store.leases import Claim
+from speechfleet.store.storage import open_stored, storing, write_stored
+
+
+class Outputs:
+    def __init__(self, redis: Redis, job_id: str, folder: str) -> None:
+        self._redis, self._job_id, self._folder = redis, job_id, folder
+
+    @classmethod
+    def of(cls, redis: Redis, claim: Claim, storage_url: str) -> Self | None:
+        """The record owns the folder before anything is in it. None if the lease is lost."""
+        job_id, fields = claim.lease.job_id, claim.record.fields
+        # A bare producer chooses its job's id, and an idempotency key may bring one back.
+        name = hashlib.sha256(f"{fields['created']} {job_id}".encode()).hexdigest()[:32]
+        proposal = f"{storage_url.rstrip('/')}/outputs/{name}/"
+        folder = fields.get("outputs") or run_script(
+            redis, "own_outputs", [], claim.lease.model_dump_json(), proposal
+        )
+        return cls(redis, job_id, folder) if folder else None
+
+    def keep(self, sentence: bytes) -> str:
+        url = f"{self._folder}sentences/{uuid.uuid4().hex}"
+        write_stored(url, [sentence])
+        return url
+
+    def join(self, sentences: Sequence[Sentence]) -> str:
+        url = f"{self._folder}speech-{uuid.uuid4().hex[:8]}.{sentences[0].format}"
+        write_stored(url, _joined(sentences))
+        return url
+
+    def leave(self) -> None:
+        """What was written after the job's deletion must go too."""
+        run_script(self._redis, "leave_outputs", [], self._job_id, self._folder)
+
+
+def read_sentence(sentence: Sentence) -> bytes:
+    with storing("read", sentence.url), open_stored(sentence.url) as file:
+        data = file.read()
+    if len(data) != sentence.bytes:
+        raise FleetError("storage_failed", f"{without_secrets(sentence.url)} is damaged. Send the job again.")
+    return data
+
+
+def _joined(sentences: Sequence[Sentence]) -> Iterator[bytes]:
+    joiner = joiner_for(sentences[0].format, sentences[0].sample_rate)
+    yield joiner.head(sum(each.samples for each in sentences))
+    yield from (joiner.body(read_sentence(each)) for each in sentences)
+    yield joiner.tail()

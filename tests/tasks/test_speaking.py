@@ -1,0 +1,220 @@
+"""Speech jobs on real workers."""
+
+import io
+import os
+import signal
+from pathlib import Path
+
+import jiwer
+import pytest
+
+from rig import media, until, words
+from rig.site import SPEECHFLEET, Site
+from speechfleet.contract import FleetError, JobCancelled, JobRefused
+from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+from speechfleet.store import keys
+
+COLOURS = ["red", "green", "blue", "yellow", "black", "white", "orange", "purple"]
+#: Three parts, in which a sentence out of place would be heard.
+BOOK = " ".join(f"Today the door of the house is {colour}.{' ' * 160}" for colour in COLOURS * 2)
+
+
+def colours(site, audio):
+    return [word for word in words(site.fleet.transcribe(audio).result(120).text) if word in COLOURS]
+
+
+def is_close(text, heard):
+    return jiwer.wer(" ".join(words(text)), " ".join(words(heard))) < 0.2
+
+
+def files(site):
+    return [path for path in (site.data / "storage").rglob("*") if path.is_file()]
+
+
+def test_command_speaks_and_whisper_hears_it(served):
+    (served.folder / "text.txt").write_text(f"“{media.FIRST}”\r\n{media.SECOND}", "cp1252")
+    done = served.run("speak", "--text-file", "text.txt", "--out", "new/Hello.MP3")
+    assert (done.returncode, done.stdout, "of mp3 at 22050 Hz" in done.stderr) == (0, "", True)
+    assert is_close(media.TEXT, served.run("transcribe", "new/Hello.MP3").stdout)
+
+
+def test_detached_job_is_saved_later_and_a_text_may_begin_with_a_minus(served):
+    job_id = served.run("speak", "-7°C is the high", "--out", "x.flac", "--detach").stdout.strip()
+    assert served.run("jobs", "wait", job_id, "--out", "later.flac").returncode == 0
+    assert (served.folder / "later.flac").read_bytes()[:4] == b"fLaC"
+
+
+def test_command_streams_to_stdout(served):
+    (served.folder / "t").write_text(media.TEXT, "utf-16")
+    piped = served.spawn(
+        "sh", "-c", '"$0" speak - --out - --format opus <t >piped.opus', SPEECHFLEET, log="p"
+    )
+    assert piped.wait(60) == 0
+    assert is_close(media.TEXT, served.fleet.transcribe(served.folder / "piped.opus").result(60).text)
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        (["", "--out", "a.wav"], "nothing to say"),
+        (["... ?!", "--out", "a.wav"], "nothing to say"),
+        (["Hi", "--out", "a.wav", "--voice", "en_US-jon-medium"], "did you mean 'en_US-john-medium'"),
+        (["Hi", "--out", "a.wav", "--unit", "clone"], "Name an enrolled voice"),
+        (["Hi", "--out", "a.wav", "--unit", "asr"], "needs a piper or clone unit"),
+        (["Hi", "--out", "a.wav", "--speed", "nan"], "speed"),
+        (["Hi", "--out", "a.txt"], "names no format"),
+        (["Hi", "--out", "inputs", "--format", "wav"], "takes a file's name"),
+        (["Hi", "--out", "speechfleet.toml/a.wav"], "takes a file's name"),
+        (["--text-file", "speechfleet.toml", "--out", "speechfleet.toml", "--format", "wav"], "own file"),
+        (["--text-file", "absent.txt", "--out", "a.wav"], "Can't read"),
+        (["--out", "a.wav"], "either a TEXT"),
+        (["--sped", "--out", "a.wav"], "no such option"),
+        (["Hi"], "--out FILE"),
+    ],
+)
+def test_bad_usage_is_told_before_any_work(served, args, told):
+    done = served.run("speak", *args)
+    assert (done.returncode, told in done.stderr, (served.folder / "a.wav").exists()) == (2, True, False), (
+        done.stderr
+    )
+
+
+def test_text_past_the_limit_is_refused(served):
+    with pytest.raises(JobRefused, match="too_large: text has 1,000,001 characters"):
+        served.fleet.speak("a" * (MAX_TEXT_CHARACTERS + 1))
+    assert "too_large" in served.run("speak", "--text-file", "/dev/zero", "--out", "a.wav").stderr
+
+
+@pytest.mark.parametrize("format", ["wav", "mp3", "opus", "flac"])
+def test_stream_begins_before_the_job_ends_and_adds_up_to_its_file(served, format):
+    job = served.fleet.speak(" ".join([media.TEXT] * 3), format=format)
+    first, state, rest = next(stream := job.stream(60)), job.state, list(stream)
+    whole = Path(job.result().audio).read_bytes()
+    assert (state, len(rest) >= 5) == ("running", True)
+    # Only the header differs, which can't know the length yet.
+    assert b"".join([first, *rest])[44:] == whole[44:]
+    assert len(media.decode(io.BytesIO(b"".join([first, *rest])))[0]) == len(
+        media.decode(io.BytesIO(whole))[0]
+    )
+    assert b"".join(job.stream()) == whole
+
+
+@pytest.mark.parametrize("format", ["pcm", "opus"])
+def test_slow_listener_goes_on_after_the_sentences_files_are_gone(served, format):
+    job = served.fleet.speak(f"{media.TEXT} {media.TEXT}", format=format)
+    first = next(stream := job.stream(60))
+    audio = Path(job.result(60).audio)
+    until(lambda: list(audio.parent.iterdir()) == [audio])
+    assert first + b"".join(stream) == audio.read_bytes()
+
+
+def test_bare_producer_chains_speech_and_transcription(served):
+    app = served.producer()
+    speak = app.signature("speechfleet.speak", kwargs={"format": "mp3"}, queue="unit.tts")
+    hear = app.signature("speechfleet.transcribe", queue="unit.asr")
+    last = (
+        speak.clone(kwargs={"text": media.SECOND}).set(task_id="../..") | hear | speak | hear
+    ).apply_async()
+    until(last.ready, 120)
+    assert is_close(media.SECOND, last.result["text"])
+    assert media.SECOND[:20] not in served.log("w1")
+    unknown = speak.apply_async(kwargs={"text": "Hi", "voice": "nobody"})
+    until(unknown.ready)
+    assert unknown.result.args[0] == "unknown_voice"
+
+
+def test_only_speech_can_be_saved(served):
+    with pytest.raises(FleetError, match="no speech job"):
+        served.fleet.call("echo", 1).save("a.wav")
+
+
+def test_book_is_shared_survives_a_frozen_worker_and_comes_in_order(site):
+    workers = {name: site.worker(name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")}
+    job = site.fleet.speak(BOOK, format="mp3")
+    runs = [next(stream := job.stream(120))]
+    record = site.redis.hgetall(keys.record(job.id))
+    assert record["expected"] == "3"
+    holder = next(each for each in site.fleet.status().workers if any(unit.busy for unit in each.resident))
+    os.killpg(workers[holder.name].pid, signal.SIGSTOP)
+    runs += stream
+    audio = Path(job.result().audio)
+    os.killpg(workers[holder.name].pid, signal.SIGCONT)
+    assert (len(runs), colours(site, audio)) == (16, COLOURS * 2)
+    until(lambda: (worker := site.status_of(holder.name)) and not any(unit.busy for unit in worker.resident))
+    until(lambda: files(site) == [audio])
+    assert b"".join(runs) == audio.read_bytes()
+
+
+def test_cancelled_book_keeps_its_sentences_for_a_retry_and_a_deleted_one_leaves_nothing(site):
+    site.worker()
+    job = site.fleet.speak(BOOK, format="pcm")
+    first = next(job.stream(60))
+    job.cancel()
+    with pytest.raises(JobCancelled):
+        list(job.stream())
+    until(lambda: site.redis.hget(keys.record(job.id), "published"))
+    job.retry()
+    assert Path(job.result(120).audio).read_bytes().startswith(first)
+    assert (
+        len(list(job.stream())),
+        site.redis.zscore(keys.UPLOADS, f"{Path(job.result().audio).parent}/") > 0,
+    ) == (16, True)
+    running = site.fleet.speak(BOOK)
+    next(running.stream(60))
+    for each in (job, running):
+        each.delete()
+    site.fleet.call("echo").result(30)
+    until(lambda: not site.leftovers(job.id, running.id) and not site.redis.zcard(keys.UPLOADS))
+
+
+def test_retention_takes_the_audio_and_leaves_the_voices(tmp_path, sample):
+    with Site(tmp_path, tables="[retention]\njob_days = 0.00002", durable=True) as site:
+        site.fleet.voices.add("Ann", sample)
+        site.worker()
+        audio = Path(site.fleet.speak("Hello.").result(60).audio)
+        until(lambda: not audio.parent.exists())
+        site.server.terminate()
+        site.server.wait()
+        site.start_redis()
+        assert (site.fleet.voices.list()[-1].name, [each.name for each in files(site)]) == (
+            "Ann",
+            ["reference.wav"],
+        )
+
+
+def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, pocket, sample):
+    with Site(tmp_path, tables=f'[units.clone]\nmodel = "{pocket}"\nmin_warm = 4') as site:
+        fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]
+        for name in names:
+            site.worker(name, "--units", "clone", env={"SPEECHFLEET_THREADS": "1"})
+        site.beat()
+        until(lambda: all(site.resident(name) for name in names), 200)
+        fleet.voices.add("Ann", sample)
+        with site.redis.monitor() as monitor:
+            jobs = [fleet.speak("Hello there. " * 40, voice=" ANN") for _ in range(12)]
+            sounds = {Path(job.result(120).audio).read_bytes() for job in jobs}
+            site.redis.echo("end")
+            commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
+        tokens = {each.split()[2] for each in commands if each.startswith(f"SET {keys.PREFIX}extraction")}
+        (entry,) = fleet.voices.list()[-1].derived
+        assert (len(tokens), len(sounds), entry.holders) == (1, 1, names)
+        caches = [worker.speaker_cache for worker in fleet.status().workers]
+        assert ([(each.entries, each.misses) for each in caches], sum(each.hits for each in caches)) == (
+            [(1, 1)] * 4,
+            8,
+        )
+
+        long = fleet.speak("Hello there. " * 200, voice="ann")
+        next(long.stream(60))
+        long.cancel()
+        fleet.voices.add("ann", media.save(tmp_path / "other.wav", media.sentence(media.SECOND)))
+        long.retry()
+        later = [fleet.speak("Hello there. " * 40, voice="ann") for _ in range(4)]
+        assert len(sounds | {Path(job.result(120).audio).read_bytes() for job in later}) == 2
+        assert {each.code for each in long.result(200).warnings} == {"voice_changed"}
+
+        fleet.voices.remove("ann")
+        until(lambda: not any(worker.speaker_cache.entries for worker in fleet.status().workers))
+        assert [path for path in files(site) if "outputs" not in path.parts] == []
+        with pytest.raises(JobRefused, match="unknown_voice"):
+            fleet.speak("Hi", voice="ann", unit="clone")

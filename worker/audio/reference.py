@@ -1,0 +1,54 @@
+"""A voice's reference recording: whether it will do, and its speech."""
+
+import numpy as np
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import (
+    MAX_REFERENCE_SECONDS,
+    MIN_REFERENCE_SECONDS,
+    MIN_REFERENCE_SPEECH_SECONDS,
+)
+from speechfleet.worker.audio.recording import Recording
+from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.audio.voice_activity import FRAME, VoiceActivity
+from speechfleet.worker.source import Source
+
+_ADVICE = f"A reference needs {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s of one person speaking."
+_LEAD_SECONDS = 0.25
+
+
+def check_reference(source: Source) -> float:
+    """Its seconds. Raises `bad_audio` or `too_large`."""
+    samples, recording = _read(source, RATE)
+    seconds, spoken = len(samples) / RATE, len(_speech_times(samples)) * FRAME / RATE
+    if seconds < MIN_REFERENCE_SECONDS:
+        fault = f"is too short: {int(10 * seconds) / 10} s"
+    elif spoken < MIN_REFERENCE_SPEECH_SECONDS:
+        fault = f"has only {spoken:.1f} s of speech" if spoken else "has no speech"
+    elif damage := recording.warnings():
+        fault = f"is damaged at {damage[0].start:.1f} s"
+    else:
+        return round(seconds, 3)
+    raise FleetError("bad_audio", f"{source.name} {fault}. {_ADVICE}")
+
+
+def reference_speech(source: Source, rate: int, most_seconds: float) -> Samples:
+    """From just before its first word."""
+    times = _speech_times(_read(source, RATE)[0])
+    start = round(max(0, times[0] - _LEAD_SECONDS) * rate) if times else 0
+    return _read(source, rate)[0][start : start + round(most_seconds * rate)]
+
+
+def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
+    recording, runs = Recording(source, rate), [np.zeros(0, np.float32)]
+    for run in recording:
+        # An encoder may pad a recording that was cut to the limit.
+        if recording.seconds > MAX_REFERENCE_SECONDS + 0.5:
+            raise FleetError("too_large", f"{source.name} is too long. {_ADVICE}")
+        runs.append(run)
+    return np.concatenate(runs), recording
+
+
+def _speech_times(samples: Samples) -> list[float]:
+    chances = [chance for _, block in VoiceActivity().scan([samples]) for chance in block]
+    return [at * FRAME / RATE for at, chance in enumerate(chances) if chance > 0.5]

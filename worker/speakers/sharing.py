@@ -1,0 +1,140 @@
+"""Getting what a model derives from a voice: from this worker, from the fleet, or by extracting it once for all."""
+
+import hashlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.passing import may_pass
+from speechfleet.contract.settings import Settings
+from speechfleet.contract.voices import not_enrolled
+from speechfleet.store.connection import Redis
+from speechfleet.store.leases import LEASE_SECONDS
+from speechfleet.store.speakers import Derivation, Entry, holder_name
+from speechfleet.store.storage import Uploads, open_stored, storing, write_stored
+from speechfleet.store.voices import VOICE_FORMAT, Voice, VoiceRecords
+from speechfleet.worker.inputs import open_input
+from speechfleet.worker.setbacks import Postponed, TooNew
+from speechfleet.worker.speakers.cache import SpeakerCache, SpeakerKey
+from speechfleet.worker.units.base import Arrays, Extract, Speaker
+
+_ASK_SECONDS = 0.05
+
+
+class Speakers:
+    """No notices are sent. Each part of a job asks Redis for the voice's generation, and so can miss none."""
+
+    def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
+        self.cache = SpeakerCache(settings.speaker_cache.max_bytes)
+        self._storage = settings.storage
+        self._redis, self._voices, self._uploads = redis, VoiceRecords(redis), Uploads(redis)
+        self._holder = holder_name(worker_id, os.getpid())
+        #: The entries that Redis has been told this worker holds.
+        self._held: dict[SpeakerKey, Derivation] = {}
+        self._lock = threading.Lock()
+
+    def find(self, name: str | None) -> Speaker:
+        """The voice's present generation. Raises `unknown_voice`."""
+        if name is None or (voice := self._voices.get(name)) is None:
+            raise not_enrolled(name)
+        if voice.format > VOICE_FORMAT:
+            raise TooNew
+        return Speaker(voice.name, voice.generation, partial(self._derive, voice))
+
+    def tidy(self) -> None:
+        """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""
+        with self._lock:
+            for voice in self._voices.stale([each.voice for each in self._held.values()]):
+                self.cache.clear(voice.name)
+            for key in [key for key in self._held if key not in self.cache]:
+                self._held.pop(key).note(self._holder, holds=False, used=False)
+
+    def _derive(self, voice: Voice, model: str, extract: Extract) -> Arrays:
+        key, shared = (
+            SpeakerKey(model, voice.name, voice.generation, voice.id),
+            Derivation(self._redis, voice, model),
+        )
+        arrays: Arrays | None = self.cache.get(key)
+        if is_new := arrays is None:
+            self.tidy()  # Or the next would clear the new generation with the old.
+        arrays = self._fetch(shared, extract) if arrays is None else arrays
+        with self._lock:
+            if holds := self.cache.put(key, arrays) if is_new else key in self.cache:
+                self._held[key] = shared
+            shared.note(self._holder, holds=holds, used=True)
+        return arrays
+
+    def _fetch(self, shared: Derivation, extract: Extract) -> Arrays:
+        token, damaged = uuid.uuid4().hex, ""
+        while (found := shared.seek(token, damaged)) != "yours":
+            if found == "gone":
+                raise Postponed  # The part begins again, and finds what the name means now.
+            if not isinstance(found, Entry):
+                time.sleep(_ASK_SECONDS)
+            elif (arrays := _read(found)) is not None:
+                return arrays
+            else:
+                damaged = found.url
+        with _renewing(shared, token):
+            arrays = self._extract(shared.voice, extract)
+            self._publish(shared, token, arrays)
+        return arrays
+
+    def _extract(self, voice: Voice, extract: Extract) -> Arrays:
+        try:
+            # Not the worker's storage_url, which may have changed since.
+            with open_input(voice.reference, [voice.reference.rpartition("/")[0]]) as source:
+                return extract(source)
+        except FleetError:
+            if self._voices.stale([voice]):
+                raise Postponed from None
+            raise
+
+    def _publish(self, shared: Derivation, token: str, arrays: Arrays) -> None:
+        from safetensors.numpy import save
+
+        data = save({name: each.copy(order="C") for name, each in arrays.items()})
+        url = self._uploads.place(self._storage, "speaker.safetensors", "speakers")
+        digest = hashlib.sha256(data).hexdigest()
+        with self._uploads.keeping(url):
+            write_stored(url, [data])
+        if not shared.keep(
+            token, Entry(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
+        ):
+            self._uploads.delete(url)
+
+
+def _read(entry: Entry) -> Arrays | None:
+    """None if the file is damaged or missing."""
+    from safetensors.numpy import load
+
+    try:
+        with storing("read", entry.url), open_stored(entry.url) as file:
+            data = file.read(entry.bytes + 1)
+    except FleetError as error:
+        if may_pass(error):
+            raise
+        return None
+    return load(data) if hashlib.sha256(data).hexdigest() == entry.sha256 else None
+
+
+@contextmanager
+def _renewing(shared: Derivation, token: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(LEASE_SECONDS / 4):
+            shared.seek(token)
+
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join()
+        shared.release(token)

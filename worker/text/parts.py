@@ -1,0 +1,47 @@
+"""A part of a text, as a kind that speaks is given it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from speechfleet.contract.speech import Sentence
+from speechfleet.worker.text.sentences import Cut, count_parts, cuts, seam
+from speechfleet.worker.units.base import Speaker
+
+#: A rough pace, for time limits.
+CHARACTERS_PER_SECOND = 15
+
+
+class Shelf(Protocol):
+    """Where a job's sound goes. Each method gives a URL."""
+
+    def keep(self, sentence: bytes) -> str: ...
+
+    def join(self, sentences: Sequence[Sentence]) -> str: ...
+
+
+@dataclass
+class TextPart:
+    text: str
+    number: int
+    shelf: Shelf
+    #: A built-in voice's name, or an enrolled speaker.
+    voice: str | Speaker
+
+    @property
+    def place(self) -> str:
+        return "middle" if self.number + 1 < count_parts(self.text) else "last"
+
+    @property
+    def seconds(self) -> float:
+        return len(self.text) / CHARACTERS_PER_SECOND
+
+    @property
+    def start(self) -> int:
+        return seam(self.text, self.number).at
+
+    def cuts(self, start: int, most: int) -> Iterator[Cut]:
+        return cuts(self.text, start, seam(self.text, self.number + 1), most)
+
+    def finish(self) -> None:
+        """It holds nothing."""

@@ -1,0 +1,106 @@
+"""The `clone` kind: Pocket TTS in transformers, which speaks in the voice of a short recording."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+import transformers
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.audio.reference import reference_speech
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.source import Source
+from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.units.base import Arrays, LoadContext, Speaker
+from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.synthesizer import Reader, Synthesizer
+
+_MOST_REFERENCE_SECONDS = 30
+#: It goes up when the same weights would derive something else from a voice.
+_EXTRACTION = 1
+
+
+class CloneUnit(Synthesizer[str]):
+    #: The model is made for about 50 tokens at a time.
+    most_characters = 180
+
+    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+        self.model, self._device, self._language = settings.model, context.device, settings.language
+        folder = model_folder(settings.model, settings.revision, context.announce)
+        context.announce(f"loading {settings.model}", None)
+        transformers.logging.disable_progress_bar()
+        if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":
+            raise FleetError(
+                "load_failed", f"A clone unit runs Pocket TTS, and {settings.model} is a {kind} model."
+            )
+        torch.set_num_threads(context.threads)
+        self._processor = transformers.PocketTTSProcessor.from_pretrained(folder)
+        self._network = transformers.PocketTTSForConditionalGeneration.from_pretrained(folder).eval()
+        self._rate: int = self._processor.feature_extractor.sampling_rate
+        #: What the speaker cache knows this model by.
+        self.identity = f"pocket_tts-{self._digest()}"
+        for module in (self._network, self._processor.audio_tokenizer):
+            module.to(context.device)
+        # A missing library or a full device shows only when the model runs.
+        self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi.")[0], frames=2)
+
+    def reader(self, part: TextPart) -> Reader[str]:
+        assert isinstance(part.voice, Speaker)
+        # Once for the part, and only when the device's thread asks.
+        prompt = cache(partial(part.voice.derive, self.identity, self.extract))
+        return Reader(self._language, self._rate, self._script, partial(self._say, prompt))
+
+    def extract(self, reference: Source) -> Arrays:
+        samples = reference_speech(reference, self._rate, _MOST_REFERENCE_SECONDS)
+        return self._encode(samples * np.float32(0.9 / max(np.abs(samples).max(), 1e-4)))
+
+    def _script(self, words: str) -> tuple[str, str]:
+        """The words as the model's template tidies them, with none of the marks that steer the model."""
+        processor = self._processor
+        text = processor.apply_chat_template([{"role": "user", "content": [{"type": "text", "text": words}]}])
+        marks = "|".join(
+            map(re.escape, processor.tokenizer.all_special_tokens + processor.placeholder_tokens)
+        )
+        while re.search(marks, text):
+            text = re.sub(marks, "", text)
+        return text, ""
+
+    def _say(self, prompt: Callable[[], Arrays], script: str) -> tuple[Samples, bool]:
+        # The library's own allowance, worked out here to know when it is used up.
+        count = len(self._processor.tokenizer.encode(script, add_special_tokens=False))
+        frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)
+        samples, used = self._generate(prompt(), script, frames)
+        return samples, used < frames
+
+    def _encode(self, samples: Samples) -> Arrays:
+        codec = self._processor.audio_tokenizer
+        features = self._processor.feature_extractor([samples], sampling_rate=self._rate).to(self._device)
+        with torch.inference_mode():
+            encoded = codec.encode(features["input_values"].to(codec.dtype), features["padding_mask"])
+        return {"latents": encoded.latents[0][encoded.latents_mask[0].bool()].float().cpu().numpy()}
+
+    def _generate(self, prompt: Arrays, script: str, frames: int) -> tuple[Samples, int]:
+        processor = self._processor
+        text = f"{processor.audio_prompt_bos_token or ''}{processor.audio_token}{script}{processor.audio_bos_token}"
+        latents = torch.tensor(prompt["latents"], dtype=self._network.dtype)
+        inputs = processor(text=text, audio_prompt_latents=[latents], return_tensors="pt").to(self._device)
+        with torch.inference_mode():
+            (made,) = self._network.generate(**inputs, max_new_tokens=frames, return_dict_in_generate=False)
+            return processor.decode(made).numpy(), len(made)
+
+    def _digest(self) -> str:
+        """Of the weights themselves, since a folder's files can change under one name."""
+        digest = hashlib.sha256(
+            f"{_EXTRACTION} {self._processor.feature_extractor.to_json_string()}".encode()
+        )
+        for module in (self._network, self._processor.audio_tokenizer):
+            digest.update(module.config.to_json_string().encode())
+            for name, tensor in sorted(module.state_dict().items()):
+                digest.update(name.encode())
+                digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:32]

@@ -1,0 +1,171 @@
+"""What every kind that speaks shares: a text in, as sentences, and one audio file out."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.results import JobWarning, Speech
+from speechfleet.contract.speech import Sentence
+from speechfleet.worker.audio.encoding import change_speed, encode, output_rate
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.text.english import say_in_english
+from speechfleet.worker.text.letters import pronounceable, tidy
+from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.sentences import Break, Cut, cuts
+from speechfleet.worker.units.base import Output, Unit
+
+Tokens = TypeVar("Tokens")
+
+_PAUSES = {Break.PARAGRAPH: 0.5, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
+#: Room for the peaks that resampling and lossy formats add.
+_PEAK = 0.9
+_MOST_WARNINGS, _MOST_QUOTED = 100, 20
+
+
+@dataclass(frozen=True)
+class Reader(Generic[Tokens]):
+    """A model with one voice."""
+
+    #: As in `en-us`.
+    language: str
+    sample_rate: int
+    #: On the CPU: words as the model takes them, or None if they make no sound, and what it has no symbol for.
+    spell: Callable[[str], tuple[Tokens | None, str]]
+    #: On the device: their sound, and whether the model came to their end.
+    say: Callable[[Tokens], tuple[Samples, bool]]
+
+
+@dataclass(frozen=True)
+class Line(Generic[Tokens]):
+    """The text up to `end`, from where the last line ended. It may have nothing to say."""
+
+    request: SpeakRequest
+    part: TextPart
+    reader: Reader[Tokens]
+    #: Several, if numbers have made it too long for one breath.
+    breaths: list[Tokens]
+    end: Cut
+    progress: float
+    strange: str
+
+
+@dataclass(frozen=True)
+class Said:
+    until: int
+    sentence: Sentence | None
+    generation: int = 0
+    warnings: list[JobWarning] = field(default_factory=list)
+
+
+class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
+    value_type = Said
+    model: str
+    #: The most characters that the model says well in one go.
+    most_characters: int
+
+    @abstractmethod
+    def reader(self, part: TextPart) -> Reader[Tokens]: ...
+
+    def prepare(self, request: SpeakRequest, part: TextPart, done: Sequence[Said]) -> Iterator[Line[Tokens]]:
+        reader, first = self.reader(part), part.start
+        start = done[-1].until if done else first
+        for end in part.cuts(start, self.most_characters):
+            breaths, strange = self._spell(reader, part.text[start : end.at])
+            yield Line(request, part, reader, breaths, end, (end.at - first) / len(part.text), strange)
+            start = end.at
+
+    def weight(self, piece: Line[Tokens]) -> int:
+        return int(bool(piece.breaths))
+
+    def decode(self, pieces: Sequence[Line[Tokens]]) -> list[Output[Said]]:
+        return [_say(line) for line in pieces]
+
+    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Said]) -> Speech:
+        name = part.voice if isinstance(part.voice, str) else part.voice.name
+        sentences = [each.sentence for each in values if each.sentence]
+        if not sentences:
+            raise FleetError("invalid_request", f"{name} can pronounce none of the text. Use another voice.")
+        if len({each.sample_rate for each in sentences}) > 1:
+            raise FleetError(
+                "unit_failed", "The job's workers have models of different sample rates for this unit."
+            )
+        return Speech(
+            model=self.model,
+            audio=part.shelf.join(sentences),
+            duration=round(sum(each.seconds for each in sentences), 3),
+            sample_rate=sentences[0].sample_rate,
+            format=request.format,
+            voice=name,
+            warnings=_warnings(values),
+        )
+
+    def _spell(self, reader: Reader[Tokens], written: str) -> tuple[list[Tokens], str]:
+        language, text = reader.language.partition("-")[0], tidy(written)
+        text, strange = pronounceable(text, language)
+        if language == "en":
+            text = say_in_english(text, day_first=reader.language != "en-us")
+        breaths, start = [], 0
+        for end in cuts(text, 0, Cut(len(text), Break.SENTENCE), self.most_characters):
+            words, start = text[start : end.at], end.at
+            tokens, missing = reader.spell(words) if re.search(r"[^\W_]", words) else (None, "")
+            breaths += [] if tokens is None else [tokens]
+            strange += missing
+        return breaths, strange
+
+
+def _say(line: Line[Tokens]) -> Output[Said]:
+    request, rate, voice = line.request, line.reader.sample_rate, line.part.voice
+    runs = [line.reader.say(breath) for breath in line.breaths]
+    warnings = []
+    if strange := "".join(dict.fromkeys(line.strange)):
+        message = f"The voice can't pronounce {strange[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."
+        warnings.append(JobWarning(code="unpronounceable", message=message))
+    if not all(is_whole for _, is_whole in runs):
+        message = "The model didn't come to the end of a sentence, so it may be cut short or garbled."
+        warnings.append(JobWarning(code="unreliable_speech", message=message))
+    sentence = None
+    if runs:
+        pause = np.zeros(round(_PAUSES.get(line.end.kind, 0) * rate), np.float32)
+        samples = change_speed(
+            np.concatenate([*(_level(run) for run, _ in runs), pause]), rate, request.speed
+        )
+        data, count = encode(samples, rate, request.format)
+        sentence = Sentence(
+            url=line.part.shelf.keep(data),
+            bytes=len(data),
+            format=request.format,
+            sample_rate=output_rate(request.format, rate),
+            samples=count,
+        )
+    said = Said(line.end.at, sentence, 0 if isinstance(voice, str) else voice.generation, warnings)
+    return Output(said, line.progress, [sentence] if sentence else [])
+
+
+def _level(samples: Samples) -> Samples:
+    if not (np.isfinite(peak := np.abs(samples).max(initial=0)) and peak):
+        raise FleetError("unit_failed", "The model gave no sound for a sentence.")
+    levelled: Samples = samples * np.float32(_PEAK / peak)
+    return levelled
+
+
+def _warnings(values: Sequence[Said]) -> list[JobWarning]:
+    """With their times in the whole. Past the most that are listed, a code's last one covers the rest."""
+    found: list[JobWarning] = []
+    last: dict[str, JobWarning] = {}
+    clock, generation = 0.0, values[0].generation
+    for said in values:
+        start, clock = round(clock, 3), clock + (said.sentence.seconds if said.sentence else 0)
+        changed = JobWarning(code="voice_changed", message="The voice was replaced while the job ran.")
+        for warning in [*said.warnings, *([changed] if said.generation != generation else [])]:
+            if len(found) < _MOST_WARNINGS or warning.code not in last:
+                last[warning.code] = warning.model_copy(update={"start": start})
+                found.append(last[warning.code])
+            last[warning.code].end = round(clock, 3)
+        generation = said.generation
+    return found
