@@ -37,7 +37,7 @@ bench-transcription: $(VENV)/.bench
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
 
 bench-speech: $(VENV)/.installed
-	$(BIN)/python benchmarks/speech.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/speech.py $(ARGS)
 
 bench-residency: $(VENV)/.installed
 	$(BIN)/python tests/rig/sample.py build/sample.wav

@@ -16,7 +16,8 @@ MARKS = {
 }
 
 
-def tiny_pocket(folder, seed=0, eos_threshold=-1e9):
+def tiny_pocket(folder, seed=0, eos_threshold=-1e9, full_codec=False):
+    """With `full_codec`, what reads a reference has its real size."""
     import tokenizers
     import torch
     import transformers
@@ -29,11 +30,13 @@ def tiny_pocket(folder, seed=0, eos_threshold=-1e9):
     tokenizer = transformers.TokenizersBackend(
         tokenizer_object=letters, unk_token="<unk>", pad_token="<pad>", extra_special_tokens=MARKS
     )
-    small = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "latent_dim": 8}
+    small = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "latent_dim": 32}
     small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
-    codec = transformers.PocketTTSAudioTokenizerConfig(num_filters=4, upsample_groups=16, **small)
+    codec = transformers.PocketTTSAudioTokenizerConfig(
+        **{} if full_codec else small | {"num_filters": 4, "upsample_groups": 16}
+    )
     transformers.PocketTTSAudioTokenizerModel(codec).save_pretrained(folder / "codec")
-    head = {"hidden_size": 16, "num_hidden_layers": 1, "latent_dim": 8, "condition_dim": 16}
+    head = {"hidden_size": 16, "num_hidden_layers": 1, "latent_dim": 32, "condition_dim": 16}
     ids = {f"{name}_id": vocabulary[mark] for name, mark in MARKS.items()}
     config = transformers.PocketTTSConfig(vocab_size=len(tokens), flow_head_config=head, **small, **ids)
     network = transformers.PocketTTSForConditionalGeneration(config)

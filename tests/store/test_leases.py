@@ -21,7 +21,7 @@ def report(leases, held, first, *texts, share=0.1):
 
 
 def logged(site):
-    return [segment.text for segment in LogReader("job").read(site.redis, 0) or ()]
+    return [segment["text"] for segment in LogReader("job").read(site.redis, 0) or ()]
 
 
 @pytest.fixture

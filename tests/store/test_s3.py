@@ -131,3 +131,17 @@ def test_wrong_credentials_refuse_the_job_clearly(site, sample):
         True,
         False,
     )
+
+
+def test_speech_and_voices_are_written_to_s3_and_deleted_from_it(site, sample):
+    job_id = site.run("speak", media.TEXT, "--format", "flac", "--detach").stdout.strip()
+    assert site.run("jobs", "wait", job_id, "--out", "a.flac").returncode == 0
+    speech = site.fleet.job(job_id).result()
+    samples, rate = media.decode(str(site.folder / "a.flac"))
+    assert len(samples) / rate == pytest.approx(speech.duration, abs=0.001)
+    until(lambda: stored(site) == [speech.audio.removeprefix("s3://audio/")])
+    assert site.run("voices", "add", "Ann", sample).returncode == 0
+    assert len(stored(site)) == 2
+    for command in (["jobs", "delete", job_id], ["voices", "remove", "Ann"]):
+        assert site.run(*command).returncode == 0
+    assert stored(site) == []

@@ -155,10 +155,8 @@ def test_cancelled_book_keeps_its_sentences_for_a_retry_and_a_deleted_one_leaves
     until(lambda: site.redis.hget(keys.record(job.id), "published"))
     job.retry()
     assert Path(job.result(120).audio).read_bytes().startswith(first)
-    assert (
-        len(list(job.stream())),
-        site.redis.zscore(keys.UPLOADS, f"{Path(job.result().audio).parent}/") > 0,
-    ) == (16, True)
+    assert len(list(job.stream())) == 16
+    until(lambda: site.redis.zscore(keys.UPLOADS, f"{Path(job.result().audio).parent}/"))
     running = site.fleet.speak(BOOK)
     next(running.stream(60))
     for each in (job, running):
