@@ -70,7 +70,7 @@ def throughput(
             list(pool.map(say, range(len(peers)), peers))
 
     size = sum(map(len, peers))
-    compare(f"Characters a second: {measure}", lambda: size / timed(ours), lambda: size / timed(theirs), 7)
+    compare(f"Characters a second: {measure}", lambda: size / timed(ours), lambda: size / timed(theirs), 5)
 
 
 def first_audio(measure: str, site: Stand, voice: PiperVoice, text: str) -> None:
@@ -93,7 +93,7 @@ def against_piper() -> None:
     _, weights = (
         model_file("rhasspy/piper-voices", VOICE + end, None, lambda *_: None) for end in (".json", "")
     )
-    voice, many = PiperVoice.load(weights), SENTENCES * 5
+    voice, many = PiperVoice.load(weights), SENTENCES * 3
     print("| Measure | speechfleet | Piper | Ratio |\n|---|---|---|---|")
     with stand() as site:
         site.worker(plain=False)
@@ -107,7 +107,7 @@ def against_piper() -> None:
     voice = replace(voice, session=onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"]))
     with stand() as site:
         for _ in range(usable_cores()):
-            site.worker(plain=False, threads="1", units__tts__min_warm=str(usable_cores()))
+            site.worker(plain=False, threads="1", arbiter__max_wait_seconds="1")
         throughput("the same, a worker or a thread for each core", site, voice, many, many, usable_cores())
 
 
@@ -121,7 +121,7 @@ def book_memory() -> None:
         print(f"A worker's peak memory for {seconds / 60:.0f} minutes of speech: {size:.0f} MiB", flush=True)
         return size
 
-    print(f"Ratio: {1 / peak(10) * peak(100):.2f}")
+    print(f"Ratio: {1 / peak(8) * peak(80):.2f}")
 
 
 def speaker_cache() -> None:

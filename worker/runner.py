@@ -150,6 +150,9 @@ class _Run:
             done.done_since = done.done_since or now
         fill_by = self._fill_deadline() if on_device else None
         can_decode = fill_by is not None and (now >= fill_by or not (prepare or self._preparing))
+        can_decode |= on_device and any(
+            job.ready and self._unit.is_awaited(job.ready[0]) for job in self._jobs
+        )
         if fill_by is not None and not can_decode and self._unit.overlaps:
             prepare = None  # It may block on an input, and the device's thread must be free at the deadline.
         pending = Pending(
@@ -200,6 +203,8 @@ class _Run:
                 job.batch.append(job.ready.popleft())
                 size -= weight
                 self._weight -= weight
+                if self._unit.is_awaited(job.batch[-1]):
+                    break
             if job.batch:
                 sharing.append(job)
                 if not job.work.values and job.ready_since is not None:

@@ -69,6 +69,13 @@ def outcomes(unit, *payloads, **options):
     return [getattr(ended[work], "value", type(ended[work])) for work in works if work in ended]
 
 
+def test_awaited_piece_goes_without_its_jobs_next_pieces():
+    unit = Shouter()
+    unit.is_awaited = lambda piece: piece == "a"
+    assert outcomes(unit, "abcdef") == ["ABCDEF"]
+    assert unit.batches == ["a", "bcde", "f"]
+
+
 def test_jobs_share_batches_and_keep_their_own_outputs():
     unit = Shouter()
     assert outcomes(unit, "ab_", "", "cdefg_", "h_") == ["AB_", "", "CDEFG_", "H_"]

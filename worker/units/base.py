@@ -83,6 +83,10 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
         """The places that a piece takes in a batch: one, or none if it needs no model."""
         return 1
 
+    def is_awaited(self, piece: Piece) -> bool:
+        """Whether a listener waits for it. It then waits neither for a full batch nor for its job's next pieces."""
+        return False
+
     def dump(self, values: Sequence[Value]) -> list[Any]:
         return [self._adapter.dump_python(value, mode="json") for value in values]
 

@@ -20,6 +20,7 @@ from speechfleet.worker.units.synthesizer import Reader, Synthesizer
 
 #: Each voice is a model of its own. The default loads with the unit, and another when a job names it.
 _MOST_LOADED = 3
+_LINES_A_LANE, _MOST_LANES = 4, 8
 
 
 class PiperUnit(Synthesizer[list[int]]):
@@ -27,6 +28,8 @@ class PiperUnit(Synthesizer[list[int]]):
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self.model, self._revision, self._context = settings.model, settings.revision, context
+        self.lanes = min(context.threads, _MOST_LANES) if context.device == "cpu" else 1
+        self.batch_size = _LINES_A_LANE * self.lanes if self.lanes > 1 else 1
         self._readers: OrderedDict[str, Reader[list[int]]] = OrderedDict()
         self._lock = threading.Lock()
         reader = self._readers[settings.voices[0]] = self._load(settings.voices[0], context.announce)
@@ -56,7 +59,9 @@ class PiperUnit(Synthesizer[list[int]]):
         announce(f"loading {name}", None)
         try:
             description = json.loads(described.read_bytes())
-            voice = PiperVoice(self._session(weights), PiperConfig.from_dict(description))
+            voice = PiperVoice(
+                self._session(weights, self._context.threads), PiperConfig.from_dict(description)
+            )
         except (ValueError, LookupError) as error:
             raise FleetError(
                 "load_failed", f"{described} is no Piper voice's description: {error!r}"
@@ -64,16 +69,18 @@ class PiperUnit(Synthesizer[list[int]]):
         voice = replace(voice, download_dir=self._context.cache)
         # Some American voices were trained on the phonemes of British English.
         language = description.get("language", {}).get("code") or voice.config.espeak_voice
+        lane = replace(voice, session=self._session(weights, 1)) if self.lanes > 1 else None
         return Reader(
             language.lower().replace("_", "-"),
             voice.config.sample_rate,
             partial(_spell, voice),
             partial(_say, voice),
+            partial(_say, lane) if lane else None,
         )
 
-    def _session(self, weights: Path) -> onnxruntime.InferenceSession:
+    def _session(self, weights: Path, threads: int) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._context.threads
+        options.intra_op_num_threads = threads
         # No two sentences have the same shape, and between them the cores have other work.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.force_spinning_stop", "1")

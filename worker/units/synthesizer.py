@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -21,10 +22,15 @@ from speechfleet.worker.text.sentences import Break, Cut, cuts
 from speechfleet.worker.units.base import Output, Unit
 
 Tokens = TypeVar("Tokens")
+Say = Callable[[Tokens], tuple[Samples, bool]]
 
 _PAUSES = {Break.PARAGRAPH: 0.5, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
 #: Room for the peaks that resampling and lossy formats add.
 _PEAK = 0.9
+#: A job's first line goes out alone and the next two together. The listener then has enough to outlast a batch.
+_AWAITED = (0, 2)
+#: One line on n cores is about n to this power times as fast as on one.
+_SCALING = 0.6
 _MOST_WARNINGS, _MOST_QUOTED = 100, 20
 
 
@@ -38,7 +44,9 @@ class Reader(Generic[Tokens]):
     #: On the CPU: words as the model takes them, or None if they make no sound, and what it has no symbol for.
     spell: Callable[[str], tuple[Tokens | None, str]]
     #: On the device: their sound, and whether the model came to their end.
-    say: Callable[[Tokens], tuple[Samples, bool]]
+    say: Say[Tokens]
+    #: The same on one core, for a model that can say several lines at once.
+    say_in_lane: Say[Tokens] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Line(Generic[Tokens]):
     end: Cut
     progress: float
     strange: str
+    characters: int
+    is_awaited: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
     model: str
     #: The most characters that the model says well in one go.
     most_characters: int
+    lanes = 1
 
     @abstractmethod
     def reader(self, part: TextPart) -> Reader[Tokens]: ...
@@ -75,16 +86,29 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
     def prepare(self, request: SpeakRequest, part: TextPart, done: Sequence[Said]) -> Iterator[Line[Tokens]]:
         reader, first = self.reader(part), part.start
         start = done[-1].until if done else first
-        for end in part.cuts(start, self.most_characters):
+        for number, end in enumerate(part.cuts(start, self.most_characters), len(done)):
             breaths, strange = self._spell(reader, part.text[start : end.at])
-            yield Line(request, part, reader, breaths, end, (end.at - first) / len(part.text), strange)
+            share, is_awaited = (end.at - first) / len(part.text), part.number == 0 and number in _AWAITED
+            yield Line(request, part, reader, breaths, end, share, strange, end.at - start, is_awaited)
             start = end.at
+
+    def is_awaited(self, piece: Line[Tokens]) -> bool:
+        return piece.is_awaited
 
     def weight(self, piece: Line[Tokens]) -> int:
         return int(bool(piece.breaths))
 
     def decode(self, pieces: Sequence[Line[Tokens]]) -> list[Output[Said]]:
-        return [_say(line) for line in pieces]
+        """Lines side by side use the cores better than one after another, unless one is much the longest."""
+        lengths = [line.characters for line in pieces]
+        if self.lanes == 1 or max(lengths) * self.lanes**_SCALING >= sum(lengths):
+            return [_say(line, line.reader.say) for line in pieces]
+        with ThreadPoolExecutor(self.lanes) as lanes:
+            said = {
+                id(line): lanes.submit(_say, line, line.reader.say_in_lane or line.reader.say)
+                for line in sorted(pieces, key=lambda line: -line.characters)
+            }
+        return [said[id(line)].result() for line in pieces]
 
     def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Said]) -> Speech:
         name = part.voice if isinstance(part.voice, str) else part.voice.name
@@ -119,9 +143,9 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
         return breaths, strange
 
 
-def _say(line: Line[Tokens]) -> Output[Said]:
+def _say(line: Line[Tokens], say: Say[Tokens]) -> Output[Said]:
     request, rate, voice = line.request, line.reader.sample_rate, line.part.voice
-    runs = [line.reader.say(breath) for breath in line.breaths]
+    runs = [say(breath) for breath in line.breaths]
     warnings = []
     if strange := "".join(dict.fromkeys(line.strange)):
         message = f"The voice can't pronounce {strange[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."

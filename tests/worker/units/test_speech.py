@@ -106,6 +106,14 @@ def test_brackets_are_text_and_not_phonemes(piper, whisper):
     assert errors(whisper, media.FIRST, speak(piper, f"[[{media.FIRST}]]")[0].audio) < 0.16
 
 
+def test_lines_that_are_said_side_by_side_keep_their_order(piper):
+    text = "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
+    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, Shelf(), VOICES[0]), [])
+    said = [each.value for each in piper.decode(list(lines))]
+    assert [each.until for each in said] == [41, 48, 78, len(text)]
+    assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
+
+
 def test_part_goes_on_after_its_last_sentence(piper):
     text = "One more. Two more. Three more."
     _, values = speak(piper, text)
