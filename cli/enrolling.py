@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import clock, emit, emit_table, say
+from speechfleet.cli.terminal import clock, emit, emit_table, say, usage_error
 from speechfleet.contract.voices import VoiceInfo
 
 
@@ -38,6 +38,8 @@ def remove(name: str) -> None:
 
 
 def export(name: str, file: Path) -> None:
+    if str(file) == "-":
+        raise usage_error("A voice is exported to a file. Give its name.")
     with Session("records") as session:
         session.voices.export(name, file)
     say(f"Wrote {file}")

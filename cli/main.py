@@ -35,6 +35,11 @@ class Format(StrEnum):
     tsv = "tsv"
 
 
+class TurnsFormat(StrEnum):
+    rttm = "rttm"
+    json = "json"
+
+
 class Priority(StrEnum):
     high = "high"
     normal = "normal"
@@ -72,6 +77,18 @@ Urgency = Annotated[
     Priority, Option("--priority", case_sensitive=False, help="Which queue the job waits in.")
 ]
 Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
+Recordings = Annotated[
+    list[str], Argument(metavar="AUDIO...", help="Audio or video files, URLs, or - for stdin.")
+]
+OutFolder = Annotated[Path | None, Option("--out", metavar="DIR", help="Write a file for each input here.")]
+LineChars = Annotated[
+    int, Option("--max-line-chars", min=0, metavar="N", help="For subtitles. 0 is no limit.")
+]
+Lines = Annotated[int, Option("--max-lines", min=0, metavar="N", help="In each subtitle. 0 is no limit.")]
+Speakers = Annotated[int | None, Option(metavar="N", help="[default: found]")]
+Known = Annotated[
+    list[str] | None, Option("--voice", metavar="NAME", help="An enrolled voice to name. Repeat it.")
+]
 VoiceName = Annotated[str, Argument(metavar="NAME")]
 JobId = Annotated[str, Argument(metavar="ID")]
 JobIds = Annotated[list[str], Argument(metavar="ID...")]
@@ -87,17 +104,24 @@ def _options(
 
 @app.command()
 def transcribe(
-    audio: Annotated[
-        list[str], Argument(metavar="AUDIO...", help="Audio or video files, URLs, or - for stdin.")
-    ],
+    audio: Recordings,
     language: Annotated[str | None, Option(help="A code or a name. [default: detected]")] = None,
     prompt: Annotated[str | None, Option(help="Text that sets the style and the subject.")] = None,
     keywords_file: Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")] = None,
     translate: Annotated[bool, Option("--translate", help="Give the text in English.")] = False,
+    words: Annotated[bool, Option("--words", help="Time every word.")] = False,
+    split_channels: Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")] = False,
+    diarize: Annotated[bool, Option("--diarize", help="Give each word its speaker.")] = False,
+    num_speakers: Speakers = None,
+    min_speakers: Speakers = None,
+    max_speakers: Speakers = None,
+    voice: Known = None,
     format: Annotated[
         list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: text]")
     ] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write a file for each input here.")] = None,
+    max_line_chars: LineChars = 42,
+    max_lines: Lines = 2,
+    out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: asr]")] = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
@@ -106,16 +130,74 @@ def transcribe(
     """Transcribe recordings."""
     from speechfleet.cli import transcribing
 
-    keywords = transcribing.read_keywords(keywords_file)
+    formats = [each.value for each in format or [Format.text]]
     fields = {
         "language": language,
         "prompt": prompt,
-        "keywords": keywords,
+        "keywords": transcribing.read_keywords(keywords_file),
         "translate": translate,
+        "words": words,
+        "split_channels": split_channels,
+        "diarize": diarize,
+        "num_speakers": num_speakers,
+        "min_speakers": min_speakers,
+        "max_speakers": max_speakers,
+        "voices": voice,
         "unit": unit,
     }
-    formats = [each.value for each in format or [Format.text]]
-    raise typer.Exit(transcribing.transcribe(audio, fields, priority.value, formats, out, detach=detach))
+    writing = transcribing.Writing(formats, out, max_line_chars, max_lines)
+    raise typer.Exit(transcribing.listen("transcribe", audio, fields, priority.value, writing, detach=detach))
+
+
+@app.command()
+def align(
+    audio: Annotated[str, Argument(metavar="AUDIO", help="An audio or video file, a URL, or - for stdin.")],
+    text_file: Annotated[Path, Option(metavar="FILE", help="What is said in it.")],
+    language: Annotated[str | None, Option(help="Refuse the job unless the unit's model has it.")] = None,
+    format: Annotated[
+        list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: json]")
+    ] = None,
+    max_line_chars: LineChars = 42,
+    max_lines: Lines = 2,
+    out: OutFolder = None,
+    unit: Annotated[str | None, Option(help="[default: align]")] = None,
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Time each word of a text against its recording."""
+    from speechfleet.cli import transcribing
+
+    writing = transcribing.Writing(
+        [each.value for each in format or [Format.json]], out, max_line_chars, max_lines
+    )
+    fields = {"language": language, "unit": unit}
+    raise typer.Exit(transcribing.align(audio, text_file, fields, priority.value, writing, detach=detach))
+
+
+@app.command("diarize")
+def find_speakers(
+    audio: Recordings,
+    num_speakers: Speakers = None,
+    min_speakers: Speakers = None,
+    max_speakers: Speakers = None,
+    voice: Known = None,
+    format: Annotated[
+        list[TurnsFormat] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: rttm]")
+    ] = None,
+    out: OutFolder = None,
+    unit: Annotated[str | None, Option(help="[default: diarize]")] = None,
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Find who spoke when."""
+    from speechfleet.cli import transcribing
+
+    counts = {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
+    fields = {**counts, "voices": voice, "unit": unit}
+    writing = transcribing.Writing([each.value for each in format or [TurnsFormat.rttm]], out)
+    raise typer.Exit(transcribing.listen("diarize", audio, fields, priority.value, writing, detach=detach))
 
 
 # A text may begin with a minus, and would then be searched for the letters of short options.
@@ -167,12 +249,16 @@ def call(
 def render(
     transcript: Annotated[Path, Argument(metavar="TRANSCRIPT.json", help="Or - for stdin.")],
     format: Annotated[Format, Option(case_sensitive=False)] = Format.text,
+    max_line_chars: LineChars = 42,
+    max_lines: Lines = 2,
     config: Config = None,
 ) -> None:
     """Print a saved transcript in another format, with no fleet."""
     from speechfleet.cli import transcribing
 
-    transcribing.render_file(transcript, format.value)
+    transcribing.render_file(
+        transcript, transcribing.Writing([format.value], None, max_line_chars, max_lines)
+    )
 
 
 @voices.command("add")

@@ -13,11 +13,9 @@ from speechfleet.cli.terminal import printable, say
 from speechfleet.client import Fleet, Job
 from speechfleet.client.embedded import Role
 from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
-from speechfleet.contract.names import find_unit
 from speechfleet.contract.status import JobInfo
 
 _REFRESH_SECONDS = 0.25
-_PATIENCE_SECONDS = 10
 _LINE_SECONDS = 10
 _AWAY = "waiting for Redis to come back"
 
@@ -70,7 +68,7 @@ class Session(Fleet):
             disable=not sys.stderr.isatty(),
         )
         row = bar.add_task(printable(label), total=None)
-        activity, checked = None, False
+        activity = None
         with bar:
             while True:
                 try:
@@ -98,14 +96,6 @@ class Session(Fleet):
                 if bar.disable and (is_news or (share is not None and now > told + _LINE_SECONDS)):
                     say(f"{label}: {doing}" + ("" if share is None else f", {share:.0%}"))
                     activity, told = doing, now
-                if not checked and info.state == "queued" and now > started + _PATIENCE_SECONDS:
-                    checked = True
-                    self._tell_if_unserved(info.unit)
-
-    def _tell_if_unserved(self, unit: str) -> None:
-        with suppress(FleetUnreachable):
-            if not any(find_unit(unit, worker.units) for worker in self.status().workers):
-                say(f"No worker serves {unit} yet, so the job waits. Start one: speechfleet worker")
 
 
 def _describe(info: JobInfo) -> tuple[str, float | None]:

@@ -49,12 +49,23 @@ def speak(
 
 
 def save(job: Job[Speech], out: Path) -> None:
+    speech = job.result()
+    if not isinstance(speech, Speech):
+        raise usage_error(f"Job {job.id} is no speech job, so it has no audio for --out.")
+    if str(out) == "-":
+        _check_output(out, None)
+        for run in job.stream():
+            emit_bytes(run)
+        return
+    named = out.suffix.lower().removeprefix(".")
+    if FORMAT_NAMES.get(named, named) in set(get_args(SpeechFormat)) - {speech.format}:
+        say(f"Warning: the job's audio is {speech.format}, and is not converted to suit the name {out}.")
     try:
-        speech = job.save(out)
+        job.save(out)
     except FleetError as error:
         if error.code not in ("output_failed", "storage_failed"):
             raise
-        kept = f"The audio is kept: speechfleet jobs wait {job.id} --out FILE"
+        kept = f"To try again: speechfleet jobs wait {job.id} --out FILE"
         raise type(error)(error.code, f"{error.message} {kept}") from None
     say(f"Wrote {out}: {speech.duration:.1f} s of {speech.format} at {speech.sample_rate} Hz")
 

@@ -1,12 +1,13 @@
-"""`transcribe` and `render`."""
+"""`transcribe`, `align`, `diarize` and `render`."""
 
 import os
 import re
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,8 +18,9 @@ from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_wa
 from speechfleet.client import Job, render
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
-from speechfleet.contract.requests import TranscribeRequest
-from speechfleet.contract.results import Transcript
+from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+from speechfleet.contract.requests import REQUESTS
+from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.store.connection import without_secrets
 
 #: Enough to keep many workers busy, without copying every input before the first result.
@@ -34,51 +36,78 @@ def read_keywords(path: Path | None) -> list[str]:
     ]
 
 
-def render_file(path: Path, format: str) -> None:
+@dataclass(frozen=True)
+class Writing:
+    """How and where results are written."""
+
+    formats: Sequence[str]
+    out: Path | None = None
+    max_line_chars: int = 42
+    max_lines: int = 2
+
+    def text(self, result: Transcript | Diarization, format: str, name: str = "audio") -> str:
+        return render(result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name)
+
+
+def render_file(path: Path, writing: Writing) -> None:
     try:
         transcript = Transcript.model_validate_json(read_input(path))
     except ValidationError as error:
         raise usage_error(
             f"{path} is not a transcript, as `--format json` writes it for one input: {explain(error)}"
         ) from None
-    emit(render(transcript, format))
+    emit(writing.text(transcript, writing.formats[0]))
 
 
-def transcribe(
+def align(
+    audio: str, text_file: Path, fields: Mapping[str, Any], priority: Any, writing: Writing, *, detach: bool
+) -> int:
+    if audio == str(text_file) == "-":
+        raise usage_error("Only one of the audio and the text can come from stdin.")
+    if writing.out and any(
+        os.path.realpath(f"{output_stems([audio], writing.out, [format])[0]}{extension(format)}")
+        == os.path.realpath(text_file)
+        for format in writing.formats
+    ):
+        raise usage_error(f"The result would replace {text_file}. Use another --out.")
+    text = read_input(text_file, MAX_TEXT_CHARACTERS)
+    return listen("align", [audio], {**fields, "text": text}, priority, writing, detach=detach)
+
+
+def listen(
+    task: str,
     audio: Sequence[str],
     fields: Mapping[str, Any],
     priority: Any,
-    formats: Sequence[str],
-    out: Path | None,
+    writing: Writing,
     *,
     detach: bool,
 ) -> int:
-    """Gives the exit status. A file that fails doesn't stop the others."""
-    TranscribeRequest.parse({"audio": "checked later", **fields})
+    """Send a job for each recording. Gives the exit status. A file that fails doesn't stop the others."""
+    REQUESTS[f"speechfleet.{task}"].parse({"audio": "checked later", **fields})
     inputs = list(
         {each if "://" in each else os.path.normpath(Path.cwd() / each): each for each in audio}.values()
     )
-    stems = _plan_outputs(inputs, formats, out, detach=detach)
-    waiting: deque[tuple[Job[Transcript], str, Path | None]] = deque()
+    stems = _plan_outputs(inputs, writing.formats, writing.out, detach=detach)
+    waiting: deque[tuple[Job[Any], str, Path | None]] = deque()
     delivered = 0
     with Session.for_jobs(detach=detach) as session:
+        send: Callable[..., Job[Any]] = getattr(session, task)
 
         def deliver_oldest() -> None:
             nonlocal delivered
             job, label, stem = waiting.popleft()
-            delivered += _deliver(session, job, label, stem, formats, titled=len(inputs) > 1)
+            delivered += _deliver(session, job, label, stem, writing, titled=len(inputs) > 1)
 
-        def submit(location: str) -> Job[Transcript]:
+        def submit(location: str) -> Job[Any]:
             """While its own jobs keep the fleet busy, it waits for them, however long they take."""
             while waiting:
                 # A pipe can be read only once.
                 if "://" in location or (location != "-" and os.path.isfile(location)):  # noqa: PTH113
                     with suppress(FleetBusy):
-                        return session.transcribe(location, priority=priority, admission_timeout=0, **fields)
+                        return send(location, priority=priority, admission_timeout=0, **fields)
                 deliver_oldest()
-            return session.transcribe(
-                sys.stdin.buffer if location == "-" else location, priority=priority, **fields
-            )
+            return send(sys.stdin.buffer if location == "-" else location, priority=priority, **fields)
 
         for location, stem in zip(inputs, stems, strict=True):
             try:
@@ -121,29 +150,29 @@ def _plan_outputs(
 
 def _deliver(
     session: Session,
-    job: Job[Transcript],
+    job: Job[Any],
     label: str,
     stem: Path | None,
-    formats: Sequence[str],
+    writing: Writing,
     *,
     titled: bool,
 ) -> bool:
     try:
-        transcript: Transcript = session.wait(job, label)
+        result: Transcript | Diarization = session.wait(job, label)
     except (JobFailed, JobCancelled) as error:
         say(f"Error: {label}: {error}")
         return False
-    tell_warnings(transcript, label)
+    tell_warnings(result, label)
     if stem is None:
         if titled:
             say(f"==> {label} <==")
-        emit(render(transcript, formats[0]))
+        emit(writing.text(result, writing.formats[0], PurePath(label).stem))
         return True
-    for format in dict.fromkeys(formats):
+    for format in dict.fromkeys(writing.formats):
         path = Path(f"{stem}{extension(format)}")
         try:
             with whole_file(path) as file:
-                file.write(render(transcript, format).encode())
+                file.write(writing.text(result, format, stem.name).encode())
         except FleetError as error:
             say(f"Error: {error.message} The result is kept: speechfleet jobs wait {job.id}")
             return False

@@ -15,8 +15,17 @@ from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_LISTED_JOBS
 from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import CallRequest, Priority, Request, SpeakRequest, TranscribeRequest
-from speechfleet.contract.results import CallResult, Speech, Transcript
+from speechfleet.contract.requests import (
+    AlignRequest,
+    CallRequest,
+    DiarizeRequest,
+    Priority,
+    Request,
+    SpeakersRequest,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from speechfleet.contract.results import CallResult, Diarization, Speech, Transcript
 from speechfleet.contract.status import FleetStatus, JobInfo, State
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
@@ -27,6 +36,9 @@ from speechfleet.store.directory import read_directory
 from speechfleet.store.listing import list_jobs
 from speechfleet.store.presence import Presence
 from speechfleet.store.warmth import Warmth
+
+#: In place of the audio's URL, since a request is checked before its audio is copied.
+_NOT_YET = "not copied yet"
 
 
 class Fleet:
@@ -77,6 +89,13 @@ class Fleet:
         prompt: str | None = None,
         keywords: Sequence[str] | None = None,
         translate: bool = False,
+        words: bool = False,
+        split_channels: bool = False,
+        diarize: bool = False,
+        num_speakers: int | None = None,
+        min_speakers: int | None = None,
+        max_speakers: int | None = None,
+        voices: Sequence[str] | None = None,
         unit: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         priority: Priority = "normal",
@@ -87,10 +106,61 @@ class Fleet:
         **unknown: Any,
     ) -> Job[Transcript]:
         """Transcribe a path, a URL, bytes or a binary file. The audio is copied, so it may go once this returns."""
-        fields = unknown | {"audio": "not copied yet", "unit": unit, "metadata": metadata}
+        fields = unknown | {"audio": _NOT_YET, "unit": unit, "metadata": metadata}
         fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
+        fields |= {"words": words, "split_channels": split_channels, "diarize": diarize, "voices": voices}
+        fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(TranscribeRequest, fields, options, audio)
+
+    def align(
+        self,
+        audio: Audio,
+        text: str,
+        *,
+        language: str | None = None,
+        unit: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
+        admission_timeout: float | None = None,
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[Transcript]:
+        """Time each word of a text against its recording."""
+        fields = unknown | {
+            "audio": _NOT_YET,
+            "text": text,
+            "language": language,
+            "unit": unit,
+            "metadata": metadata,
+        }
+        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
+        return self._submit(AlignRequest, fields, options, audio)
+
+    def diarize(
+        self,
+        audio: Audio,
+        *,
+        num_speakers: int | None = None,
+        min_speakers: int | None = None,
+        max_speakers: int | None = None,
+        voices: Sequence[str] | None = None,
+        unit: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
+        admission_timeout: float | None = None,
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[Diarization]:
+        """Find who spoke when. A speaker who is one of the enrolled `voices` gets that name."""
+        fields = unknown | {"audio": _NOT_YET, "voices": voices, "unit": unit, "metadata": metadata}
+        fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
+        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
+        return self._submit(DiarizeRequest, fields, options, audio)
 
     def speak(
         self,
@@ -214,6 +284,8 @@ class Fleet:
             request = kind.parse(fields)
             if isinstance(request, SpeakRequest):
                 request = request.model_copy(update={"unit": self.voices._unit_for(request)})
+            for name in request.voices if isinstance(request, SpeakersRequest) else ():
+                self.voices._enrolled(name)
             return Job(submit(self._redis, self._settings, request, options, audio), self._link)
 
     @contextmanager

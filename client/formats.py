@@ -1,66 +1,101 @@
-"""A transcript as text, JSON, subtitles or a table."""
+"""A transcript as text, JSON, subtitles or a table, and turns as RTTM."""
 
 import csv
 import html
 import io
+import itertools
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 
-from speechfleet.contract.results import Transcript
-
-_MIN_CUE_MILLISECONDS = 1
-
-
-def render(transcript: Transcript, format: str) -> str:
-    """`format` is text, json, srt, vtt or tsv."""
-    if format not in _WRITERS:
-        raise ValueError(f"{format!r} is not one of {', '.join(_WRITERS)}")
-    return _WRITERS[format](transcript)
+from speechfleet.client.subtitles import Cue, cues
+from speechfleet.contract.results import Diarization, Transcript
 
 
-def _cues(transcript: Transcript, mark: str) -> Iterator[tuple[str, str]]:
-    """Each cue's times and text. The text is one line, since a blank line would end the cue."""
-    for segment in transcript.segments:
-        if text := " ".join(segment.text.split()):
-            start = round(segment.start * 1000)
-            end = max(round(segment.end * 1000), start + _MIN_CUE_MILLISECONDS)
-            yield f"{_clock(start, mark)} --> {_clock(end, mark)}", text
+def render(
+    result: Transcript | Diarization,
+    format: str,
+    *,
+    max_line_chars: int = 42,
+    max_lines: int = 2,
+    name: str = "audio",
+) -> str:
+    """`format` is text, json, srt, vtt or tsv for a transcript, and rttm or json for turns.
+
+    The two limits are a subtitle's, and 0 turns one off. `name` is the recording's, for RTTM.
+    """
+    if min(max_line_chars, max_lines) < 0:
+        raise ValueError("max_line_chars and max_lines can't be negative")
+    room = max_line_chars or math.inf, max_lines or math.inf
+    match result, format:
+        case _, "json":
+            return result.model_dump_json() + "\n"
+        case Diarization() as turns, "rttm":
+            return _rttm(turns, name)
+        case Transcript() as transcript, "text":
+            return _text(transcript)
+        case Transcript() as transcript, "srt":
+            return _srt(cues(transcript.segments, *room, labelled=True))
+        case Transcript() as transcript, "vtt":
+            return _vtt(cues(transcript.segments, *room, labelled=False))
+        case Transcript() as transcript, "tsv":
+            return _tsv(transcript)
+    known = "rttm, json" if isinstance(result, Diarization) else "text, json, srt, vtt, tsv"
+    raise ValueError(f"{format!r} is not one of {known}")
 
 
-def _clock(milliseconds: int, mark: str) -> str:
-    seconds = milliseconds // 1000
-    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{mark}{milliseconds % 1000:03}"
+def _one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
 
 
-def _srt(transcript: Transcript) -> str:
-    # SRT has no escapes, and a reader would take an arrow for the next cue's times.
+def _text(transcript: Transcript) -> str:
+    if not any(segment.speaker for segment in transcript.segments):
+        return transcript.text + "\n"
     return "".join(
-        f"{number}\n{times}\n{re.sub('-+>', '->', text)}\n\n"
-        for number, (times, text) in enumerate(_cues(transcript, ","), start=1)
+        f"{_one_line(speaker) or '?'}: {_one_line(' '.join(segment.text for segment in turn))}\n"
+        for speaker, turn in itertools.groupby(transcript.segments, lambda segment: segment.speaker)
     )
 
 
-def _vtt(transcript: Transcript) -> str:
-    cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in _cues(transcript, "."))
-    return "WEBVTT\n\n" + "".join(cues)
+def _times(cue: Cue, mark: str) -> str:
+    return " --> ".join(
+        f"{each // 3_600_000:02}:{each // 60_000 % 60:02}:{each // 1000 % 60:02}{mark}{each % 1000:03}"
+        for each in (cue.start, cue.end)
+    )
+
+
+def _srt(found: Sequence[Cue]) -> str:
+    # SRT has no escapes, and a reader would take an arrow for the next cue's times.
+    texts = (re.sub("-+>", "->", "\n".join(cue.lines)) for cue in found)
+    return "".join(f"{at + 1}\n{_times(found[at], ',')}\n{text}\n\n" for at, text in enumerate(texts))
+
+
+def _vtt(found: Sequence[Cue]) -> str:
+    blocks = ["WEBVTT"]
+    for cue in found:
+        voice = f"<v {html.escape(_one_line(cue.speaker), quote=False)}>" if cue.speaker else ""
+        blocks.append(f"{_times(cue, '.')}\n{voice}" + html.escape("\n".join(cue.lines), quote=False))
+    return "".join(f"{block}\n\n" for block in blocks)
 
 
 def _tsv(transcript: Transcript) -> str:
     table = io.StringIO()
     writer = csv.writer(table, delimiter="\t", lineterminator="\n")
-    writer.writerow(["start", "end", "text"])
+    columns = ["text", "speaker"] if any(segment.speaker for segment in transcript.segments) else ["text"]
+    writer.writerow(["start", "end", *columns])
     for segment in transcript.segments:
-        text = " ".join(segment.text.split())
         # A spreadsheet would run such a cell as a formula.
-        text = f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-        writer.writerow([f"{segment.start:.3f}", f"{segment.end:.3f}", text])
+        cells = (re.sub(r"^(?=[=+@-])", "'", _one_line(getattr(segment, column))) for column in columns)
+        writer.writerow([f"{segment.start:.3f}", f"{segment.end:.3f}", *cells])
     return table.getvalue()
 
 
-_WRITERS: dict[str, Callable[[Transcript], str]] = {
-    "text": lambda transcript: transcript.text + "\n",
-    "json": lambda transcript: transcript.model_dump_json() + "\n",
-    "srt": _srt,
-    "vtt": _vtt,
-    "tsv": _tsv,
-}
+def _rttm(result: Diarization, name: str) -> str:
+    def field(text: str) -> str:
+        return "_".join(text.split()) or "_"
+
+    return "".join(
+        f"SPEAKER {field(name)} 1 {turn.start:.3f} {turn.end - turn.start:.3f} "
+        f"<NA> <NA> {field(turn.speaker)} <NA> <NA>\n"
+        for turn in result.turns
+    )

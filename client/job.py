@@ -1,6 +1,7 @@
 """A handle on one accepted job."""
 
 import json
+import logging
 import math
 import os
 import time
@@ -20,15 +21,19 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
+from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import REQUESTS, SpeakRequest
-from speechfleet.contract.results import Result, Segment, Speech, Transcript
+from speechfleet.contract.results import Diarization, Result, Segment, Speech, Transcript
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, connect, reaching
 from speechfleet.store.log import LogReader
+from speechfleet.store.presence import Presence
 from speechfleet.store.records import Record, Records
 from speechfleet.store.storage import Uploads
+
+logger = logging.getLogger(__name__)
 
 Outcome = TypeVar("Outcome", bound=Result)
 T = TypeVar("T")
@@ -36,6 +41,7 @@ T = TypeVar("T")
 #: A wait is made of short ones, so that it notices a record that has gone.
 _BLOCK_SECONDS = 2.0
 _OUTAGE_SECONDS = 600
+_PATIENCE_SECONDS = 10
 _RETRY_SECONDS = 0.2
 
 
@@ -57,6 +63,12 @@ class Job(Generic[Outcome]):
         self._records = Records(link.redis)
         self._news = LogReader(job_id)
         self._lost_since: float | None = None
+        #: Each worker's units, and when they were read.
+        self._served: list[list[str]] = []
+        self._workers_read = -math.inf
+        #: When a wait next looks for a reason to give, and the last one that it gave.
+        self._tell_at = math.inf
+        self._told: str | None = None
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -71,11 +83,15 @@ class Job(Generic[Outcome]):
 
     def info(self) -> JobInfo:
         """The job's record as it is now."""
-        return self._record().info
+        info = self._record().info
+        if info.state == "queued" and not info.activity:
+            with self._link.reaching():
+                info.activity = self._if_unserved(info)
+        return info
 
     def result(self, timeout: float | None = None) -> Outcome:
         """Wait for the result, also through a restart of Redis. Raises JobFailed, JobCancelled or WaitTimeout."""
-        deadline = _deadline(timeout)
+        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _PATIENCE_SECONDS
 
         def look() -> Record | None:
             if (state := self.state) in ENDED:
@@ -101,15 +117,15 @@ class Job(Generic[Outcome]):
     def stream(self, timeout: float | None = None) -> Iterator[Any]: ...
 
     def stream(self, timeout: float | None = None) -> Iterator[Any]:
-        """A transcript's segments, or speech as the bytes of its file, from the first on and as they are made.
+        """A transcript's segments, turns, or speech as the bytes of its file, from the first on and as they are made.
 
         At the end it raises as `result` does.
         """
-        deadline = _deadline(timeout)
+        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _PATIENCE_SECONDS
 
-        def whole() -> str | None:
+        def whole() -> Speech | None:
             has_succeeded = self._patiently(lambda: self.state, deadline) == "succeeded"
-            return cast(Speech, self.result()).audio if has_succeeded else None
+            return cast(Speech, self.result()) if has_succeeded else None
 
         entries = self._entries(deadline, timeout)
         for first in entries:
@@ -117,6 +133,10 @@ class Job(Generic[Outcome]):
                 yield from stream_audio(map(Sentence.model_validate, chain([first], entries)), whole)
             else:
                 yield from map(Segment.model_validate, chain([first], entries))
+            return
+        # Some kinds know nothing until they have heard it all.
+        result = self.result()
+        yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
         """Wait for a speech job's result, and copy its audio to a file."""
@@ -126,7 +146,7 @@ class Job(Generic[Outcome]):
             )
         result = self.result(timeout)
         with whole_file(path) as file:
-            file.writelines(read_audio(cast(Speech, result).audio))
+            file.writelines(read_audio(cast(Speech, result)))
         return result
 
     def cancel(self) -> bool:
@@ -177,6 +197,17 @@ class Job(Generic[Outcome]):
         if state != "succeeded":
             self.result()
 
+    def _if_unserved(self, info: JobInfo) -> str | None:
+        """A fleet with no worker at all may only be starting, and gets a moment."""
+        if time.monotonic() > self._workers_read + _BLOCK_SECONDS:
+            self._workers_read = time.monotonic()
+            self._served = [worker.identity.units for worker in Presence(self._link.redis).workers()]
+        if any(find_unit(info.unit, units) for units in self._served):
+            return None
+        if not self._served and time.time() < (info.created or 0) + _PATIENCE_SECONDS:
+            return None
+        return f"waiting: no worker serves {info.unit}. Start one: speechfleet worker --units {info.unit}"
+
     def _task(self) -> str:
         if (task := self._records.task(self.id)) is None:
             raise self._unknown()
@@ -200,7 +231,15 @@ class Job(Generic[Outcome]):
     def _next_wait(self, deadline: float, timeout: float | None, state: State) -> float:
         if (left := deadline - time.monotonic()) <= 0:
             self._lost_since = None
-            raise WaitTimeout("wait_timeout", f"Job {self.id} is still {state} after {timeout:g} s.")
+            # Not for a caller who only polls.
+            reason = state == "queued" and (timeout or 0) >= 1 and self.info().activity
+            message = f"Job {self.id} is still {state} after {timeout:g} s"
+            raise WaitTimeout("wait_timeout", f"{message}, {reason}" if reason else f"{message}.")
+        if state == "queued" and time.monotonic() > self._tell_at:
+            self._tell_at = time.monotonic() + _PATIENCE_SECONDS
+            if (reason := self._if_unserved(self._record().info)) and reason != self._told:
+                logger.warning("Job %s is %s", self.id, reason)
+                self._told = reason
         return min(left, _BLOCK_SECONDS)
 
     def _patiently(self, look: Callable[[], T], deadline: float) -> T:

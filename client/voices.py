@@ -1,6 +1,7 @@
 """`fleet.voices`: the built-in voices, and the enrolled ones."""
 
 import builtins
+import hashlib
 import io
 import os
 import re
@@ -23,7 +24,7 @@ from speechfleet.scheduler.screening import Inquiry, screen
 from speechfleet.store.connection import Redis
 from speechfleet.store.directory import read_built_in_voices, read_directory
 from speechfleet.store.speakers import derived_from
-from speechfleet.store.storage import Uploads, open_stored, storing
+from speechfleet.store.storage import Uploads
 from speechfleet.store.transfer import copy_audio
 from speechfleet.store.voices import Voice, VoiceRecords
 
@@ -64,9 +65,8 @@ class Voices:
         """Write an enrolled voice to a file, for `import_` to read in any fleet."""
         with self._reaching():
             voice = self._enrolled(name)
-        with storing("read", voice.reference), open_stored(voice.reference) as file:
-            reference = file.read()
-        write_voice(path, voice, reference)
+            storage_of(read_directory(self._redis, self._app.settings))
+        write_voice(path, voice, voice.read_reference())
 
     def import_(self, file: Audio, name: str | None = None) -> VoiceInfo:
         """Enrol an exported voice, under its own name or this one."""
@@ -109,7 +109,8 @@ class Voices:
         # A format with no header is known by its extension. The rest of the file's name may be the speaker's.
         suffix = suffix.lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", suffix) else ""
         url = self._uploads.place(storage, f"reference{suffix}", "voices")
-        with copying(self._redis, url, file, shown, [_counter(shown)]):
+        digest = hashlib.sha256()
+        with copying(self._redis, url, file, shown, [_counter(shown), digest.update]):
             try:
                 inquiry = Inquiry(url=url, name=shown.encode(errors="replace").decode(), storage_url=storage)
                 seconds = screen(self._app, self._redis, inquiry)
@@ -117,7 +118,9 @@ class Voices:
                 self._uploads.delete(url)
                 raise
             voice, old = self._records.add(
-                Voice(id=uuid.uuid4().hex, name=name, reference=url, seconds=seconds)
+                Voice(
+                    id=uuid.uuid4().hex, name=name, reference=url, sha256=digest.hexdigest(), seconds=seconds
+                )
             )
         self._erase(old)
         return self._describe([voice])[0]

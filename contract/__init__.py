@@ -11,12 +11,22 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from speechfleet.contract.results import CallResult, JobWarning, Segment, Speech, Transcript, Word
+from speechfleet.contract.results import (
+    CallResult,
+    Diarization,
+    JobWarning,
+    Segment,
+    Speech,
+    Transcript,
+    Turn,
+    Word,
+)
 from speechfleet.contract.status import FleetStatus, JobInfo
 from speechfleet.contract.voices import VoiceInfo
 
 __all__ = [
     "CallResult",
+    "Diarization",
     "FleetBusy",
     "FleetError",
     "FleetStatus",
@@ -30,6 +40,7 @@ __all__ = [
     "SettingsError",
     "Speech",
     "Transcript",
+    "Turn",
     "UnknownJob",
     "VoiceInfo",
     "WaitTimeout",

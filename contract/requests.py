@@ -5,15 +5,26 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
-from speechfleet.contract.results import CallResult, Result, Speech, Transcript
+from speechfleet.contract.results import CallResult, Diarization, Result, Speech, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
-from speechfleet.contract.voices import voice_name
+from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
 
@@ -79,22 +90,93 @@ class Request(BaseModel):
         raise NotImplementedError
 
 
-class TranscribeRequest(Request):
+def _sayable(text: Any) -> str:
+    if not isinstance(text, str):
+        raise ValueError("must be text")
+    if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
+        raise FleetError("too_large", f"text has {len(text):,} characters; the limit is {most:,}. Split it.")
+    # A terminal's colours, and half an emoji, as JavaScript leaves when it cuts a string.
+    text = re.sub(r"[\ud800-\udfff]", "\ufffd", re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text))
+    if not re.search(r"[^\W_]", text):
+        raise ValueError("has no letter or digit, so there is nothing to say")
+    return str(text)
+
+
+Text = Annotated[str, BeforeValidator(_sayable)]
+Language = Annotated[str | None, AfterValidator(lambda language: language_code(language or ""))]
+SpeakerCount = Annotated[int, Field(ge=1, le=limits.MAX_SPEAKERS)] | None
+
+
+class AudioRequest(Request):
+    audio: str = Field(min_length=1, max_length=8192)
+
+    @classmethod
+    def _inherit(cls, previous: Any) -> dict[str, Any]:
+        return _field_of(previous, "audio")
+
+
+class AlignRequest(AudioRequest):
+    task = "speechfleet.align"
+    default_unit = "align"
+    kinds = ("ctc",)
+    result = Transcript
+
+    text: Text
+    language: Language = None
+
+    @classmethod
+    def _inherit(cls, previous: Any) -> dict[str, Any]:
+        return super()._inherit(previous) | (
+            _field_of(previous, "text") if isinstance(previous, dict) else {}
+        )
+
+
+class SpeakersRequest(AudioRequest):
+    num_speakers: SpeakerCount = None
+    min_speakers: SpeakerCount = None
+    max_speakers: SpeakerCount = None
+    voices: list[str] = Field(default=[], max_length=limits.MAX_NAMED_VOICES)
+
+    @field_validator("voices", mode="before")
+    @classmethod
+    def _names(cls, voices: Any) -> Any:
+        listed = [voices] if isinstance(voices, str) else voices or []
+        if not isinstance(listed, list | tuple | set):
+            return listed
+        return list({fold_voice(name): name for name in map(voice_name, listed)}.values())
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if (span := self.speaker_range)[0] > span[1]:
+            raise ValueError("num_speakers, min_speakers and max_speakers contradict each other")
+        return self
+
+    @property
+    def speaker_range(self) -> tuple[int, int]:
+        most = min(self.num_speakers or limits.MAX_SPEAKERS, self.max_speakers or limits.MAX_SPEAKERS)
+        return max(self.num_speakers or 1, self.min_speakers or 1), most
+
+
+class DiarizeRequest(SpeakersRequest):
+    task = "speechfleet.diarize"
+    default_unit = "diarize"
+    kinds = ("diarize",)
+    result = Diarization
+
+
+class TranscribeRequest(SpeakersRequest):
     task = "speechfleet.transcribe"
     default_unit = "asr"
     kinds = ("whisper", "transformers")
     result = Transcript
 
-    audio: str = Field(min_length=1, max_length=8192)
-    language: str | None = None
+    language: Language = None
     prompt: Annotated[str, Field(max_length=limits.MAX_PROMPT_CHARACTERS)] | None = None
     keywords: list[Annotated[str, Field(max_length=200)]] = Field(default=[], max_length=limits.MAX_KEYWORDS)
     translate: bool = False
-
-    @field_validator("language")
-    @classmethod
-    def _code(cls, language: str | None) -> str | None:
-        return language_code(language or "")
+    words: bool = False
+    split_channels: bool = False
+    diarize: bool = False
 
     @field_validator("keywords", mode="before")
     @classmethod
@@ -106,9 +188,24 @@ class TranscribeRequest(Request):
     def _tidy(cls, keywords: list[str]) -> list[str]:
         return list(dict.fromkeys(" ".join(keyword.split()) for keyword in keywords if keyword.strip()))
 
-    @classmethod
-    def _inherit(cls, previous: Any) -> dict[str, Any]:
-        return _field_of(previous, "audio")
+    @model_validator(mode="after")
+    def _one_way_to_speakers(self) -> Self:
+        if self.split_channels and self.diarization:
+            raise ValueError("split_channels names each speaker by channel, so it can't go with diarize")
+        return self
+
+    @property
+    def diarization(self) -> DiarizeRequest | None:
+        """What must come first. Any field about speakers asks for it."""
+        about = {name: getattr(self, name) for name in SPEAKER_FIELDS}
+        return DiarizeRequest(audio=self.audio, **about) if self.diarize or any(about.values()) else None
+
+    @property
+    def needs_words(self) -> bool:
+        return self.words or self.diarization is not None
+
+
+SPEAKER_FIELDS = SpeakersRequest.model_fields.keys() - AudioRequest.model_fields.keys()
 
 
 class SpeakRequest(Request):
@@ -117,24 +214,10 @@ class SpeakRequest(Request):
     kinds = ("piper", "clone")
     result = Speech
 
-    text: str
+    text: Text
     voice: str | None = None
     speed: float = Field(default=1, ge=limits.MIN_SPEED, le=limits.MAX_SPEED)
     format: SpeechFormat = "wav"
-
-    @field_validator("text", mode="before")
-    @classmethod
-    def _speakable(cls, text: Any) -> Any:
-        if not isinstance(text, str):
-            raise ValueError("must be text")
-        if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
-            raise FleetError(
-                "too_large", f"text has {len(text):,} characters; the limit is {most:,}. Split it."
-            )
-        if not re.search(r"[^\W_]", text):
-            raise ValueError("has no letter or digit, so there is nothing to say")
-        # Half an emoji, as JavaScript leaves when it cuts a string.
-        return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
     @field_validator("voice")
     @classmethod
@@ -173,5 +256,5 @@ class CallRequest(Request):
 
 
 REQUESTS: dict[str, type[Request]] = {
-    each.task: each for each in (TranscribeRequest, SpeakRequest, CallRequest)
+    each.task: each for each in (TranscribeRequest, AlignRequest, DiarizeRequest, SpeakRequest, CallRequest)
 }

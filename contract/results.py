@@ -44,6 +44,18 @@ class Transcript(Result):
     segments: list[Segment]
 
 
+class Turn(BaseModel):
+    start: Seconds
+    end: Seconds
+    speaker: str
+
+
+class Diarization(Result):
+    duration: Seconds
+    #: By their starts. They overlap where people do.
+    turns: list[Turn]
+
+
 class Speech(Result):
     #: Where the file is in the fleet's storage: a full path, or a URL such as `s3://...`.
     audio: str
@@ -51,6 +63,8 @@ class Speech(Result):
     sample_rate: int
     format: str
     voice: str = ""
+    #: The file's size.
+    bytes: int = 0
 
 
 class CallResult(Result):

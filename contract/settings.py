@@ -24,6 +24,8 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
     "asr": {"kind": "whisper", "model": "openai/whisper-small"},
     "asr-fast": {"kind": "whisper", "model": "openai/whisper-base"},
     "asr-large": {"kind": "whisper", "model": "openai/whisper-large-v3-turbo"},
+    "align": {"kind": "ctc", "model": "facebook/wav2vec2-base-960h"},
+    "diarize": {"kind": "diarize"},
     "tts": {
         "kind": "piper",
         "model": "rhasspy/piper-voices",
@@ -35,11 +37,13 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
 _KEYS_BY_KIND = {
     "whisper": ("model", "revision", "engine", "window_seconds", "short_windows"),
     "transformers": ("model", "revision", "window_seconds"),
+    "ctc": ("model", "revision", "window_seconds", "language"),
+    "diarize": ("segmentation", "embedding", "same_speaker", "same_voice"),
     "piper": ("model", "revision", "voices"),
     "clone": ("model", "revision", "language"),
     "function": ("loader", "options"),
 }
-_REQUIRED_KEYS = ("model", "voices", "loader")
+_REQUIRED_KEYS = ("model", "voices", "loader", "segmentation", "embedding")
 
 
 def _device(device: str) -> str:
@@ -131,6 +135,11 @@ class UnitSettings(Section):
     short_windows: bool | None = None
     voices: list[Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w.-]*$")]] = []
     language: Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")] = "en-us"
+
+    segmentation: str = "onnx-community/pyannote-segmentation-3.0"
+    embedding: str = "resemblyzer"
+    same_speaker: float | None = Field(default=None, gt=0, le=1)
+    same_voice: float | None = Field(default=None, gt=0, le=1)
 
     loader: str = ""
     options: dict[str, Any] = Field(default={}, repr=False)

@@ -19,8 +19,14 @@ def read_text(path: Path) -> str:
 
 def decode_text(data: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    # Without a mark, UTF-16 shows by the zero in each of its spaces and Latin letters.
+    first, second = (data[at:4096:2].count(0) for at in (0, 1))
+    if (
+        encoding is None
+        and max(first, second) > 4 * min(first, second)
+        and 20 * (first + second) >= len(data[:4096])
+    ):
+        encoding = "utf-16-be" if first > second else "utf-16-le"
     try:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError:

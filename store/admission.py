@@ -36,7 +36,9 @@ class Line:
     ) -> Standing | None:
         """Accept the job and send its message, or else keep its place in line and say where it stands."""
         args = (job_id, json.dumps(limits), arrival, PLACE_SECONDS, order.upload or "")
-        reply = run_script(self._redis, "admit_job", [], *args, *new_record(order, order.unit), insist=False)
+        reply = run_script(
+            self._redis, "admit_job", [], *args, *new_record(order, order.first_unit), insist=False
+        )
         if reply == "upload lost":
             raise FleetUnreachable(
                 "storage_failed",

@@ -161,6 +161,20 @@ class Leases:
         )
         return ending, _read_claim(rider[0]) if rider else None
 
+    def advance(
+        self,
+        lease: Lease,
+        unit: str,
+        result: BaseModel,
+        progress: float,
+        spent: Timings,
+        device_seconds: float,
+    ) -> bool:
+        """Hand the job to its second unit. False if it has ended or the lease is lost."""
+        return bool(
+            self._run("advance_job", lease, unit, _json(result), progress, _json(spent), device_seconds or "")
+        )
+
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
         """Start the retention of each record, and of the upload beside its lease. Gives the jobs that were deleted."""
         args = (each for lease, upload in published for each in (lease.model_dump_json(), upload or ""))

@@ -29,6 +29,8 @@ class LogReader:
         for entry in entries:
             if "segments" in entry:
                 self._early[int(entry["part"])].append(entry["segments"])
+            elif "advanced" in entry:
+                self._part, self._finished = 0, set()
             elif "finished" in entry:
                 self._finished.add(int(entry["part"]))
         ready = self._early.pop(self._part, [])

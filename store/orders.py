@@ -3,12 +3,15 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, Self
 
 from kombu.utils import json as celery_json
 from pydantic import BaseModel
 
-from speechfleet.contract.requests import Priority
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import SPEAKER_FIELDS, DiarizeRequest, Priority, TranscribeRequest
 
 #: What an order keeps of a Celery request, so that a job which is sent again loses none of it.
 _ENVELOPE = (
@@ -44,11 +47,20 @@ class Order(BaseModel):
     #: Of the request and its audio, for a job that has an idempotency key.
     digest: str | None = None
 
+    @cached_property
+    def first_unit(self) -> str:
+        """Another than `unit` for a transcript with speakers, which are found first."""
+        if self.task == TranscribeRequest.task and any(map(self.fields.get, ("diarize", *SPEAKER_FIELDS))):
+            with suppress(FleetError):  # The job's own unit then fails it.
+                if TranscribeRequest.parse(self.fields, self.previous).diarization:
+                    return DiarizeRequest.default_unit or ""
+        return self.unit
+
     def dump(self) -> str:
         """Only the envelope is in Celery's JSON, which gives a meaning to keys that a payload may well have."""
-        stored = {name: value for name, value in self if value is not None} | {
-            "envelope": celery_json.dumps(self.envelope)
-        }
+        stored = {
+            name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
+        } | {"envelope": celery_json.dumps(self.envelope)}
         try:
             return json.dumps(stored)
         except TypeError:

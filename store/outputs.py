@@ -37,10 +37,10 @@ class Outputs:
         write_stored(url, [sentence])
         return url
 
-    def join(self, sentences: Sequence[Sentence]) -> str:
+    def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
+        """The file's URL and size."""
         url = f"{self._folder}speech-{uuid.uuid4().hex[:8]}.{sentences[0].format}"
-        write_stored(url, _joined(sentences))
-        return url
+        return url, write_stored(url, _joined(sentences))
 
     def leave(self) -> None:
         """What was written after the job's deletion must go too."""
@@ -51,8 +51,12 @@ def read_sentence(sentence: Sentence) -> bytes:
     with storing("read", sentence.url), open_stored(sentence.url) as file:
         data = file.read()
     if len(data) != sentence.bytes:
-        raise FleetError("storage_failed", f"{without_secrets(sentence.url)} is damaged. Send the job again.")
+        raise damaged(sentence.url)
     return data
+
+
+def damaged(url: str) -> FleetError:
+    return FleetError("storage_failed", f"{without_secrets(url)} is damaged. Send the job again.")
 
 
 def _joined(sentences: Sequence[Sentence]) -> Iterator[bytes]:

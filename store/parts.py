@@ -35,3 +35,8 @@ class Parts:
         for part in range(count):
             text = self._redis.hget(keys.parts(job_id), str(part))
             yield text and json.loads(f"[{text}]")
+
+    def earlier(self, job_id: str) -> str | None:
+        """The result of the first of a job's two units."""
+        text: str | None = self._redis.hget(keys.parts(job_id), "earlier")
+        return text

@@ -39,9 +39,15 @@ class Record:
 
     @property
     def unit(self) -> str:
-        """As the workers spell it, if they know it."""
+        """The one that it needs now. As the workers spell it, if they know it."""
         known: str = self.fields["unit"]
-        return known if fold(known) == fold(self.order.unit) else self.order.unit
+        wanted = self.order.unit if self.has_advanced else self.order.first_unit
+        return known if fold(known) == fold(wanted) else wanted
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether the first of its two units is done with it."""
+        return "advanced" in self.fields
 
     @property
     def state(self) -> State:

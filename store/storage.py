@@ -1,6 +1,7 @@
 """The fleet's files, in a folder or behind an fsspec URL: writing them, and seeing that each has an end."""
 
 import glob
+import hashlib
 import logging
 import os
 import re
@@ -68,10 +69,18 @@ def storing(action: str, url: str) -> Iterator[None]:
         raise FleetUnreachable("storage_failed", message) from error
 
 
-def write_stored(url: str, runs: Iterable[bytes]) -> None:
+def read_whole(url: str, sha256: str, most_bytes: int) -> bytes | None:
+    """None if the file is damaged or missing."""
+    with storing("read", url), suppress(FileNotFoundError), open_stored(url) as file:
+        data = file.read(most_bytes + 1)
+        return data if hashlib.sha256(data).hexdigest() == sha256 else None
+    return None
+
+
+def write_stored(url: str, runs: Iterable[bytes]) -> int:
+    """Gives the file's size."""
     with storing("write", url), _creating(url) as file:
-        for run in runs:
-            file.write(run)
+        return sum(map(file.write, runs))
 
 
 @contextmanager

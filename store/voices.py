@@ -5,9 +5,11 @@ import hashlib
 from pydantic import BaseModel
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_REFERENCE_BYTES
 from speechfleet.contract.voices import fold_voice
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
+from speechfleet.store.storage import read_whole
 
 #: The version of a voice's record, and of an exported voice.
 VOICE_FORMAT = 1
@@ -25,12 +27,21 @@ class Voice(BaseModel, frozen=True):
     generation: int = 0
     #: Its URL. The file is as it was uploaded.
     reference: str
+    sha256: str
     seconds: float
     created: float = 0
 
     @property
     def folded(self) -> str:
         return fold_voice(self.name)
+
+    def read_reference(self) -> bytes:
+        """Raises `input_missing` if storage has lost or damaged it."""
+        data = read_whole(self.reference, self.sha256, MAX_REFERENCE_BYTES)
+        if data is None:
+            message = f"The reference of {self.name} is damaged or missing in storage. Add the voice again."
+            raise FleetError("input_missing", message)
+        return data
 
 
 class VoiceRecords:

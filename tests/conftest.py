@@ -70,9 +70,12 @@ def site(tmp_path):
 def served(tmp_path_factory):
     """A Redis and a worker that a module's tests share."""
     from rig.site import UNITS, Site
+    from rig.units import steady_voices
 
     tables = f"""{UNITS}
         options = {{ language = "en" }}
+        [units.tts]
+        model = "{steady_voices()}"
         [units.my_unit]
         kind = "function"
         loader = "rig.loaders:load"

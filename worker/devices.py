@@ -13,6 +13,8 @@ from speechfleet.contract.settings import UnitSettings
 
 logger = logging.getLogger(__name__)
 
+#: The usual build of ONNX Runtime has only the CPU, so these kinds stay there unless their own table says otherwise.
+_ON_ONNX_RUNTIME = ("diarize", "piper")
 _CUBLAS = ("libcublasLt.so.12", "libcublas.so.12")
 
 
@@ -39,7 +41,7 @@ def exists(device: str) -> bool:
 
 def unit_device(unit: UnitSettings, worker_device: str) -> tuple[str, str | None]:
     """The unit's device, and why it can't be used. Only `auto` falls back to the CPU."""
-    wanted = unit.device or ("cpu" if unit.kind == "piper" else worker_device)
+    wanted = unit.device or ("cpu" if unit.kind in _ON_ONNX_RUNTIME else worker_device)
     device = machine_device(wanted)
     obstacle = _obstacle(unit, device)
     # A worker on `mps` still serves the kinds that have no engine for it.
@@ -58,7 +60,7 @@ def _obstacle(unit: UnitSettings, device: str) -> str | None:
         if device == "mps" or unit.engine == "onnxruntime":
             return "the unit's engine doesn't run on that device."
         return None if _load_cublas() else "cuBLAS 12 is missing. Install the `cuda` extra."
-    if unit.kind == "piper":
+    if unit.kind in _ON_ONNX_RUNTIME:
         import onnxruntime
 
         usable = device != "mps" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()

@@ -12,7 +12,10 @@ from speechfleet.worker.residency.faults import describe, is_out_of_memory
 logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE = 2_000
-_ENGINES = "anyascii av huggingface_hub num2words numpy onnxruntime tokenizers torch transformers"
+_ENGINES = (
+    "anyascii av huggingface_hub kaldi_native_fbank num2words numpy onnxruntime rapidfuzz tokenizers torch "
+    "transformers"
+)
 _EXTRAS = dict.fromkeys(_ENGINES.split(), "worker") | {"piper": "piper"}
 
 

@@ -69,11 +69,11 @@ class Hand:
 
     def add(self, claim: Claim, *, owed: bool) -> Work | None:
         """Check a job and open its input. None if that has ended it, or has sent it to another unit's queue."""
-        record, order = claim.record, claim.record.order
+        record = claim.record
         if record.state in ENDED:
             self._post.outcomes.publish_stored(claim)
             return None
-        if not find_unit(order.unit, [self._name]) and (unit := self._other_unit(order.unit)):
+        if not find_unit(record.unit, [self._name]) and (unit := self._other_unit(record.unit)):
             self._leases.hand_back(claim.lease, unit=unit)
             return None
         # After a crash, a job runs alone: it may be the cause.
@@ -144,13 +144,13 @@ class Hand:
         held, unit = self.jobs[work], self._unit
         held.owed = False
         streamed = [each for output in outputs for each in output.streamed]
-        last = last and _is_whole_job(work)
+        last = last and _is_whole_job(work) and not work.then
         if unit is None or (last and not streamed and not work.values):
             return {}  # Its outcome is next, and says it all.
         values = unit.dump([output.value for output in outputs])
         lease = held.claim.lease
         refusal = self._leases.report(
-            lease, outputs[-1].progress, len(work.values), values, streamed, last=last
+            lease, work.share * outputs[-1].progress, len(work.values), values, streamed, last=last
         )
         if refusal != "ended":
             return {work: error_for(refusal)} if refusal else {}
@@ -203,6 +203,11 @@ class Hand:
         if work.part and not put_off and (outcome is not None or work.part.place != "middle"):
             self._post.opener.let_go(claim)
         self._drop(work)
+        if work.then and isinstance(outcome, Result):
+            costs = (work.share, work.spent, work.device_seconds)
+            outcome = (
+                None if self._leases.advance(claim.lease, work.then, outcome, *costs) else error_for("ended")
+            )
         if outcome is None or put_off:
             self.show(stages or self._shown)
             return

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,27 +10,38 @@ from typing import TYPE_CHECKING
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import REQUESTS, SpeakRequest, TranscribeRequest
+from speechfleet.contract.requests import (
+    REQUESTS,
+    AudioRequest,
+    DiarizeRequest,
+    Request,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from speechfleet.contract.results import Diarization
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import choose_built_in
 from speechfleet.store.connection import Redis
+from speechfleet.store.directory import read_directory
 from speechfleet.store.leases import Claim
 from speechfleet.store.outputs import Outputs
 from speechfleet.store.parts import Parts
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.inputs import open_input
-from speechfleet.worker.setbacks import TooNew, error_for
+from speechfleet.worker.setbacks import Postponed, TooNew, error_for
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.text.sentences import count_parts
 from speechfleet.worker.work import Work
 
 if TYPE_CHECKING:
-    from speechfleet.worker.audio.parts import PartReader
+    from speechfleet.worker.audio.parts import AudioPart, PartReader
 
 #: A long recording stays open between its parts, since to open it again is to read it again from the start.
 _MOST_IDLE = 3
 _IDLE_SECONDS = 300
+#: Of a job's progress, for the first of two units.
+_FIRST_SHARE = 0.25
 
 
 @dataclass
@@ -61,19 +72,18 @@ class Opener:
         if order.checked and not order.fields.keys() <= REQUESTS[order.task].model_fields.keys():
             raise TooNew
         request = REQUESTS[order.task].parse(order.fields, order.previous)
-        if not find_unit(order.unit, [unit]):
-            hint = suggest(order.unit, settings.units)
-            raise FleetError("unknown_unit", f"There is no unit {order.unit!r}{hint}")
+        if not find_unit(claim.record.unit, [unit]):
+            raise _unknown_unit(claim.record.unit, settings.units)
+        first = request.diarization if isinstance(request, TranscribeRequest) else None
+        then = self._second_unit(order.unit, request) if first and not claim.record.has_advanced else None
+        request = first if first and then else request
         request.check_kind(unit, settings.units[unit].kind)
         if isinstance(request, SpeakRequest):
             return Work(request, self._text_part(claim, request, unit, files))
-        if not isinstance(request, TranscribeRequest):
+        if not isinstance(request, AudioRequest):
             return Work(request, None)
-        with needing_extra():
-            from speechfleet.worker.audio.parts import AudioPart
-
-        reader = files.enter_context(self._reader(claim, request.audio))
-        return Work(request, AudioPart(reader, claim.lease.part, meanwhile))
+        part = self._audio_part(claim, request, files, meanwhile)
+        return Work(request, part, then, _FIRST_SHARE if then else 1 - _FIRST_SHARE if first else 1)
 
     def let_go(self, claim: Claim) -> None:
         """The job has ended, or has no part left to take."""
@@ -87,6 +97,30 @@ class Opener:
             for key in idle:
                 if not self._open[key].wanted or self._age(key) > _IDLE_SECONDS or key in idle[_MOST_IDLE:]:
                     self._open.pop(key).files.close()
+
+    def _second_unit(self, named: str, request: Request) -> str:
+        """It is checked now, so that the first unit's work isn't in vain."""
+        units = read_directory(self._redis, self._settings).units
+        if (unit := find_unit(named, units)) is None:
+            raise _unknown_unit(named, units)
+        request.check_kind(unit, units[unit])
+        return unit
+
+    def _audio_part(
+        self, claim: Claim, request: AudioRequest, files: ExitStack, meanwhile: Callable[[], None]
+    ) -> "AudioPart":
+        with needing_extra():
+            from speechfleet.worker.audio.parts import AudioPart
+
+        voices = list(map(self._speakers.find, request.voices)) if isinstance(request, DiarizeRequest) else []
+        reader = files.enter_context(self._reader(claim, request))
+        if claim.record.has_advanced and "speakers" not in reader.notes:
+            if (found := self._parts.earlier(claim.lease.job_id)) is None:
+                raise Postponed  # The job has ended since, or Redis has lost its last writes.
+            reader.notes["speakers"] = Diarization.model_validate_json(found)
+        return AudioPart(
+            reader, claim.lease.part, meanwhile, voices=voices, speakers=reader.notes.get("speakers")
+        )
 
     def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
         built_in = self._settings.units[unit].voices
@@ -105,12 +139,12 @@ class Opener:
         return time.monotonic() - self._open[key].idle_since
 
     @contextmanager
-    def _reader(self, claim: Claim, location: str) -> Iterator["PartReader"]:
+    def _reader(self, claim: Claim, request: AudioRequest) -> Iterator["PartReader"]:
         with self._lock:
             if found := self._open.get(_key(claim)):
                 found.users += 1
         if found is None:
-            found = self._open_anew(claim, location)
+            found = self._open_anew(claim, request)
             with self._lock:
                 self._open[_key(claim)] = found
         try:
@@ -120,22 +154,28 @@ class Opener:
                 found.users, found.idle_since = found.users - 1, time.monotonic()
                 self.tidy()
 
-    def _open_anew(self, claim: Claim, location: str) -> _Open:
-        from speechfleet.worker.audio.length import measure
+    def _open_anew(self, claim: Claim, request: AudioRequest) -> _Open:
+        from speechfleet.worker.audio.length import count_channels, measure
         from speechfleet.worker.audio.parts import PartReader, expected_parts
 
         with ExitStack() as files:
             source = files.enter_context(
-                open_input(location, [*self._settings.input_roots, self._settings.storage])
+                open_input(request.audio, [*self._settings.input_roots, self._settings.storage])
             )
             seconds = claim.record.seconds or measure(source)
             if not claim.record.seconds and (expected := expected_parts(seconds)) > 1:
                 self._parts.plan(claim.lease, seconds, expected)
+            is_split = isinstance(request, TranscribeRequest) and request.split_channels
+            agree = partial(self._parts.agree_seam, claim.lease.job_id)
             reader = PartReader(
-                replace(source, seconds=seconds), partial(self._parts.agree_seam, claim.lease.job_id)
+                replace(source, seconds=seconds), agree, count_channels(source) if is_split else None
             )
             files.callback(reader.close)
             return _Open(reader, files.pop_all(), users=1, wanted=True)
+
+
+def _unknown_unit(named: str, units: Iterable[str]) -> FleetError:
+    return FleetError("unknown_unit", f"There is no unit {named!r}{suggest(named, units)}")
 
 
 def _key(claim: Claim) -> tuple[str, str]:

@@ -32,6 +32,10 @@ class Part(Protocol):
 class Work:
     request: Request
     part: Part | None
+    #: The unit that the job goes to next, if this one's result is not its outcome.
+    then: str | None = None
+    #: This unit's share of the job's progress.
+    share: float = 1
     #: What each piece gave, so far. A run goes on from here.
     values: list[Any] = field(default_factory=list)
     spent: Timings = field(default_factory=Timings)

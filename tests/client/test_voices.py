@@ -31,7 +31,7 @@ def test_names_ignore_case_and_outer_spaces_and_generations_only_go_up(site, sam
     )
     voices.add("ZOE\u0308 STRASSE", sample.read_bytes())
     assert (enrolled(site), files(site)) == ([("ZOE\u0308 STRASSE", 2)], ["reference"])
-    voices.remove("zoë straße")
+    voices.remove("zoë\u200b straße")
     assert (enrolled(site), files(site), site.leftovers("zo")) == ([], [], [])
     assert voices.add("Zoë Straße", sample).generation == 3
 
@@ -143,3 +143,12 @@ def test_export_of_format_1_opens_and_a_bad_one_is_refused(site, sample):
             site.fleet.voices.import_(data)
     site.fleet.voices.import_(good)
     assert enrolled(site) == [("Ann", 1)]
+
+
+def test_damaged_reference_is_not_exported(site, sample):
+    site.fleet.voices.add("Ann", sample)
+    (path,) = site.data.glob("storage/voices/*/*")
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(FleetError, match="input_missing: The reference of Ann is damaged"):
+        site.fleet.voices.export("Ann", "ann.zip")
+    assert not Path("ann.zip").exists()

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rig import CACHE
@@ -19,24 +20,23 @@ from speechfleet.worker.work import Work
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
     context = LoadContext(device, 2, cache, lambda *_: None)
-    return load_unit(UnitSettings(kind=kind, model=str(model), **settings), context)
+    return load_unit(UnitSettings(kind=kind, **settings | ({"model": str(model)} if model else {})), context)
 
 
 def source(path):
     return Source(Path(path).name, lambda: Path(path).open("rb"))
 
 
-def works(path, **fields):
+def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None, **fields):
     """A job's parts, each made when the one before has been read."""
     from speechfleet.worker.audio.length import measure
     from speechfleet.worker.audio.parts import AudioPart, PartReader
 
-    reader = PartReader(replace(source(path), seconds=measure(source(path))))
+    reader = PartReader(replace(source(path), seconds=measure(source(path))), channels=channels)
     for number in itertools.count():
-        yield (
-            last := Work(TranscribeRequest.parse({"audio": str(path), **fields}), AudioPart(reader, number))
-        )
-        if last.part.place != "middle":
+        part = AudioPart(reader, number, voices=voices, speakers=speakers)
+        yield Work(kind.parse({"audio": str(path), **fields}), part)
+        if part.place != "middle":
             return
 
 
@@ -151,3 +151,23 @@ def tiny_whisper(folder, decoder_layers=2, **saving):
         json.dumps(generation | {"begin_suppress_tokens": [50_257]})
     )
     return model.float()
+
+
+def steady_voices():
+    """A folder of two Piper voices with their noise turned off, so that Whisper hears the same on every run."""
+    from filelock import FileLock
+
+    from speechfleet.worker.units.hub import model_file
+
+    (folder := CACHE / "voices").mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "voices.lock"):
+        for speaker in ("ljspeech", "john"):
+            name = f"en/en_US/{speaker}/medium/en_US-{speaker}-medium.onnx"
+            if not (weights := folder / Path(name).name).exists():
+                fetch = partial(model_file, "rhasspy/piper-voices", revision=None, announce=lambda *_: None)
+                described = json.loads(fetch(f"{name}.json").read_bytes())
+                described["inference"] |= {"noise_scale": 0, "noise_w": 0}
+                Path(f"{weights}.json").write_text(json.dumps(described))
+                weights.unlink(missing_ok=True)
+                weights.symlink_to(fetch(name))
+    return folder

@@ -10,6 +10,7 @@ import pytest
 
 from rig import media, until, words
 from rig.site import SPEECHFLEET, Site
+from rig.units import steady_voices
 from speechfleet.contract import FleetError, JobCancelled, JobRefused
 from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 from speechfleet.store import keys
@@ -123,13 +124,23 @@ def test_bare_producer_chains_speech_and_transcription(served):
     assert unknown.result.args[0] == "unknown_voice"
 
 
+def test_file_that_was_cut_in_storage_is_no_success(served):
+    job = served.fleet.speak("Hello.")
+    (audio := Path(job.result(60).audio)).write_bytes(audio.read_bytes()[:100])
+    for read in (lambda: job.save("cut.wav"), lambda: list(job.stream())):
+        with pytest.raises(FleetError, match="storage_failed: .* is damaged"):
+            read()
+    assert not Path("cut.wav").exists()
+
+
 def test_only_speech_can_be_saved(served):
     with pytest.raises(FleetError, match="no speech job"):
         served.fleet.call("echo", 1).save("a.wav")
 
 
 def test_book_is_shared_survives_a_frozen_worker_and_comes_in_order(site):
-    workers = {name: site.worker(name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")}
+    env = {"SPEECHFLEET_THREADS": "1", "SPEECHFLEET_UNITS__TTS__MODEL": str(steady_voices())}
+    workers = {name: site.worker(name, env=env) for name in ("w1", "w2")}
     job = site.fleet.speak(BOOK, format="mp3")
     runs = [next(stream := job.stream(120))]
     record = site.redis.hgetall(keys.record(job.id))

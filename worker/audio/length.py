@@ -5,7 +5,8 @@ from collections import deque
 
 import av
 
-from speechfleet.contract.limits import MAX_AUDIO_SECONDS, check_audio_seconds
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, check_audio_seconds
 from speechfleet.worker.audio.container import Media, next_recording, open_media
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.source import Source
@@ -20,6 +21,16 @@ def measure(source: Source) -> float:
         seconds, format = _first_length(source, media), media.container.format.name
         may_be_joined = format == "ogg" or (format == "wav" and media.promised_seconds)
     return _decode_length(source) if may_be_joined and _is_joined(source, format) else seconds
+
+
+def count_channels(source: Source) -> int:
+    with open_media(source) as media:
+        count = media.stream.layout.nb_channels
+    if count > MAX_CHANNELS:
+        raise FleetError(
+            "too_large", f"{source.name} has {count} channels, and up to {MAX_CHANNELS} can be split."
+        )
+    return max(1, count)
 
 
 def _first_length(source: Source, media: Media) -> float:

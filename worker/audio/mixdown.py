@@ -1,13 +1,13 @@
-"""Any number of channels to one, without losing the speech."""
+"""Any number of channels to one without losing the speech, or to those that differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from speechfleet.worker.audio.samples import RATE, Samples, loudness
 
 _BESIDE_CENTRE = 0.3
-_CLEAR_CORRELATION = 0.3
+_CLEAR_CORRELATION, _COPY_CORRELATION = 0.3, 0.98
 #: How far a channel's loudest moments stand above its quiet ones.
 _STEADY, _LIVELY = 1.6, 4.0
 
@@ -33,6 +33,16 @@ class Mixdown:
         self._signs[clear] = np.sign(shared[clear]) * self._signs[loudest]
         mixed: Samples = np.einsum("nc,c->n", frames, self._weights * self._signs * _worth_hearing(frames))
         return mixed
+
+
+def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:
+    """Each with its number, but for one that is a copy of a louder one, as when mono is saved as stereo."""
+    shared = np.einsum("nc,nd->cd", frames, frames, dtype=np.float64)
+    sizes = np.sqrt(np.diag(shared))
+    is_copy = np.abs(shared) > _COPY_CORRELATION * np.outer(sizes, sizes)
+    for at, copies in enumerate(is_copy):
+        if not copies.any() or at == np.argmax(copies & (2 * sizes >= sizes[copies].max())):
+            yield at, np.ascontiguousarray(frames[:, at])
 
 
 def _worth_hearing(frames: Samples) -> Samples:

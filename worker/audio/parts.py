@@ -4,19 +4,20 @@ Seeking is inexact in most formats, so a reader only goes forward, and starts ov
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from speechfleet.contract.limits import PART_SECONDS
-from speechfleet.contract.results import JobWarning
+from speechfleet.contract.results import Diarization, JobWarning
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.source import Source
+from speechfleet.worker.units.base import Speaker
 
 #: A seam lies this near to a multiple of a part's length, and the voice model hears a little more to find its feet.
 _REACH_SECONDS, _HEARD_SECONDS = 5, 7
@@ -51,14 +52,17 @@ class Excerpt:
 class PartReader:
     """One job's, for one thread at a time."""
 
-    def __init__(self, source: Source, agree: Agree = lambda _, sample: sample) -> None:
-        self.source = source
+    def __init__(
+        self, source: Source, agree: Agree = lambda _, sample: sample, channels: int | None = None
+    ) -> None:
+        """With a number of `channels`, excerpts have a column for each."""
+        self.source, self._channels = source, channels
         #: What a kind has learned of the recording from the parts that this worker ran.
         self.notes: dict[str, Any] = {}
         self._agree = agree
         self._seams: dict[int, int | None] = {0: 0}
         self._kept: dict[int, Excerpt] = {}
-        self._recording = Recording(source)
+        self._recording = Recording(source, channels=channels)
         self._runs: Generator[Samples, None, None] | None = None
         #: The sound from sample `_first` up to where the recording has been read.
         self._held: list[Samples] = []
@@ -84,7 +88,7 @@ class PartReader:
         first, due = max(0, part * PART_SECONDS - _HEARD_SECONDS) * RATE, (part + 1) * PART_SECONDS
         sound = self._sound(first, (due + _LEAST_SECONDS) * RATE, meanwhile)
         if (start := self._seam(part, sound, voice)) is None:
-            return Excerpt(self._recording.seconds, np.zeros(0, np.float32), [], "beyond")
+            return Excerpt(self._recording.seconds, self._recording.silence(0), [], "beyond")
         if (end := self._seam(part + 1, sound, voice)) is None:
             sound = self._sound(first, math.inf, meanwhile)
         samples = sound[start - first : None if end is None else end - first].copy()
@@ -101,8 +105,9 @@ class PartReader:
             if spare >= 0:
                 start = (due - _HEARD_SECONDS) * RATE - self._first
                 around = sound[start : start + 2 * _HEARD_SECONDS * RATE]
-                chances = np.concatenate([chances for _, chances in voice.scan([around])])
-                window = Window(due - _HEARD_SECONDS, around, chances)
+                columns = around.reshape(len(around), -1).T
+                chances = np.max([voice.chances(column) for column in columns], axis=0)
+                window = Window(due - _HEARD_SECONDS, columns.mean(axis=0), chances)
                 proposal = round(window.split(due - _REACH_SECONDS, due + _REACH_SECONDS)[1].start * RATE)
             self._seams[part] = self._agree(part, proposal)
         return self._seams[part]
@@ -111,7 +116,7 @@ class PartReader:
         """From sample `first` to `last` or a little more, as far as the recording goes."""
         if self._runs is None or first < self._first:
             self.close()
-            self._recording = Recording(self.source)
+            self._recording = Recording(self.source, channels=self._channels)
             self._runs = self._recording.__iter__()
         recording, self._first = self._recording, first
         # A second early, for the resampler to settle and for a frame that lies across the start.
@@ -121,7 +126,7 @@ class PartReader:
             if recording.position <= first:
                 self._held.clear()
                 meanwhile()
-        joined = np.concatenate([np.zeros(0, np.float32), *self._held])
+        joined = np.concatenate([recording.silence(0), *self._held])
         self._held = [joined[len(joined) - max(0, recording.position - first) :]]
         return self._held[0]
 
@@ -143,10 +148,19 @@ class AudioPart:
     meanwhile: Callable[[], None] = lambda: None
     #: Known once it has been read.
     place: str | None = None
+    #: The enrolled voices that the job names.
+    voices: Sequence[Speaker] = ()
+    #: What the job's first unit found.
+    speakers: Diarization | None = None
 
     @property
     def seconds(self) -> float:
         return self.reader.source.seconds
+
+    def share(self, excerpt: Excerpt, until: float) -> float:
+        """How much of the recording lies between the part's start and this time."""
+        whole = excerpt.end if excerpt.place == "last" else max(self.seconds, excerpt.end)
+        return (until - excerpt.start) / (whole or 1)
 
     def finish(self) -> None:
         self.reader.forget(self.number)

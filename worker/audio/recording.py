@@ -35,8 +35,9 @@ _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 class Recording:
     """Iterate once for the samples. Sound that is missing becomes silence, so later times stay right."""
 
-    def __init__(self, source: Source, rate: int = RATE) -> None:
-        self._source, self._rate = source, rate
+    def __init__(self, source: Source, rate: int = RATE, channels: int | None = None) -> None:
+        """With a number of `channels`, the samples have a column for each, and are not mixed down."""
+        self._source, self._rate, self._channels = source, rate, channels
         self._damage: list[list[float]] = []
         self._clock = 0.0
         self._emitted = 0
@@ -53,6 +54,9 @@ class Recording:
     def seconds(self) -> float:
         """How much has been read."""
         return self._emitted / self._rate
+
+    def silence(self, count: int) -> Samples:
+        return np.zeros((count, self._channels) if self._channels else count, np.float32)
 
     def warnings(self, since: float = 0, until: float = math.inf) -> list[JobWarning]:
         spans = [
@@ -164,7 +168,7 @@ class Recording:
             if self._clock < self.wanted_from:
                 converter, before, self._emitted = None, self._emitted, round(self._clock * self._rate)
                 if before // (_RUN_SECONDS * self._rate) != self._emitted // (_RUN_SECONDS * self._rate):
-                    yield np.zeros(0, np.float32)
+                    yield self.silence(0)
                 continue
             if converter and (isinstance(item, float) or not converter.takes(item)):
                 yield from self._mix(converter, converter.finish())
@@ -172,7 +176,7 @@ class Recording:
             if isinstance(item, float):
                 count = round(self._clock * self._rate) - self._emitted
                 for start in range(0, count, _RUN_SECONDS * self._rate):
-                    yield np.zeros(min(_RUN_SECONDS * self._rate, count - start), np.float32)
+                    yield self.silence(min(_RUN_SECONDS * self._rate, count - start))
             else:
                 converter = converter or _Converter(item, self._rate)
                 yield from self._mix(converter, converter.add(item))
@@ -187,7 +191,7 @@ class Recording:
                 rows = np.flatnonzero(~sound.all(axis=1)) / self._rate + self.seconds
                 self._note_damage(float(rows[0]), float(rows[-1]))
                 frames = np.where(sound, frames, np.float32(0))
-            yield converter.mixdown(frames)
+            yield _columns(frames, self._channels) if self._channels else converter.mixdown(frames)
 
 
 class _Converter:
@@ -213,6 +217,13 @@ class _Converter:
     def _drain(self) -> list[av.AudioFrame]:
         frame = self._gathered.read()
         return self._resampler.resample(frame) if frame else []
+
+
+def _columns(frames: Samples, count: int) -> Samples:
+    """A recording may change its number of channels on the way. Any beyond the first `count` join the last."""
+    if frames.shape[1] > count:
+        return np.column_stack([frames[:, : count - 1], frames[:, count - 1 :].mean(axis=1)])
+    return np.pad(frames, ((0, 0), (0, count - frames.shape[1])))
 
 
 def _shape(frame: av.AudioFrame) -> tuple[str, str, int]:

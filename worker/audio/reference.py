@@ -32,7 +32,7 @@ def check_reference(source: Source) -> float:
     raise FleetError("bad_audio", f"{source.name} {fault}. {_ADVICE}")
 
 
-def reference_speech(source: Source, rate: int, most_seconds: float) -> Samples:
+def reference_speech(source: Source, rate: int, most_seconds: float = MAX_REFERENCE_SECONDS) -> Samples:
     """From just before its first word."""
     times = _speech_times(_read(source, RATE)[0])
     start = round(max(0, times[0] - _LEAD_SECONDS) * rate) if times else 0
@@ -50,5 +50,5 @@ def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
 
 
 def _speech_times(samples: Samples) -> list[float]:
-    chances = [chance for _, block in VoiceActivity().scan([samples]) for chance in block]
+    chances = VoiceActivity().chances(samples)
     return [at * FRAME / RATE for at, chance in enumerate(chances) if chance > 0.5]

@@ -21,6 +21,9 @@ class VoiceActivity:
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
 
+    def chances(self, samples: Samples) -> Samples:
+        return np.concatenate([np.zeros(0, np.float32), *(chances for _, chances in self.scan([samples]))])
+
     def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
         """Blocks of the samples, each with a chance of speech for every frame."""
         hidden = cell = np.zeros((1, 1, 128), np.float32)

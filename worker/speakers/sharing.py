@@ -1,6 +1,7 @@
 """Getting what a model derives from a voice: from this worker, from the fleet, or by extracting it once for all."""
 
 import hashlib
+import io
 import os
 import threading
 import time
@@ -10,16 +11,15 @@ from contextlib import contextmanager
 from functools import partial
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.passing import may_pass
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import not_enrolled
 from speechfleet.store.connection import Redis
 from speechfleet.store.leases import LEASE_SECONDS
 from speechfleet.store.speakers import Derivation, Entry, holder_name
-from speechfleet.store.storage import Uploads, open_stored, storing, write_stored
+from speechfleet.store.storage import Uploads, read_whole, write_stored
 from speechfleet.store.voices import VOICE_FORMAT, Voice, VoiceRecords
-from speechfleet.worker.inputs import open_input
 from speechfleet.worker.setbacks import Postponed, TooNew
+from speechfleet.worker.source import Source
 from speechfleet.worker.speakers.cache import SpeakerCache, SpeakerKey
 from speechfleet.worker.units.base import Arrays, Extract, Speaker
 
@@ -87,13 +87,12 @@ class Speakers:
 
     def _extract(self, voice: Voice, extract: Extract) -> Arrays:
         try:
-            # Not the worker's storage_url, which may have changed since.
-            with open_input(voice.reference, [voice.reference.rpartition("/")[0]]) as source:
-                return extract(source)
+            data = voice.read_reference()
         except FleetError:
             if self._voices.stale([voice]):
                 raise Postponed from None
             raise
+        return extract(Source(voice.reference.rpartition("/")[2], partial(io.BytesIO, data)))
 
     def _publish(self, shared: Derivation, token: str, arrays: Arrays) -> None:
         from safetensors.numpy import save
@@ -110,17 +109,10 @@ class Speakers:
 
 
 def _read(entry: Entry) -> Arrays | None:
-    """None if the file is damaged or missing."""
     from safetensors.numpy import load
 
-    try:
-        with storing("read", entry.url), open_stored(entry.url) as file:
-            data = file.read(entry.bytes + 1)
-    except FleetError as error:
-        if may_pass(error):
-            raise
-        return None
-    return load(data) if hashlib.sha256(data).hexdigest() == entry.sha256 else None
+    data = read_whole(entry.url, entry.sha256, entry.bytes)
+    return None if data is None else load(data)
 
 
 @contextmanager

@@ -37,6 +37,10 @@ _WITH_STOP = _table(
 #: Before a name, and after one.
 _EITHER = {"St": ("Saint", "Street"), "Dr": ("Doctor", "Drive")}
 _ROMAN = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXL])"
+_MONARCHS = (
+    "Alexander|Benedict|Catherine|Charles|Edward|Elizabeth|Ferdinand|Frederick|George|Gregory|Henry|James|John|Leo|"
+    "Louis|Mary|Napoleon|Nicholas|Paul|Peter|Philip|Pius|Ramses|Richard|Wilhelm|William"
+)
 _COUNTED = "(?i:chapter|part|book|volume|act|scene|section|war|phase|stage|type|class|title|article|appendix)"
 
 
@@ -56,17 +60,26 @@ def expand(text: str) -> str:
     text = re.sub(rf"{_any_of(_ANYWHERE)}(?:\.(?!$))?", lambda found: _ANYWHERE[found[1]], text)
     text = re.sub(rf"{_any_of(_WITH_STOP)}\.(?!$)", lambda found: _WITH_STOP[found[1]], text)
     text = re.sub(rf"\b({_COUNTED}) ({_ROMAN})\b(?!')(?<!\bI(?= [a-z]))", _counted, text)
-    text = re.sub(rf"\b(?!(?:{OPENERS})\b)([A-Z][a-z]+) (?=[IVX]{{2}})({_ROMAN})\b", _reigning, text)
-    # The phonemiser would take an initial's full stop for a sentence's end.
-    return re.sub(r"(?<=\b[A-Z])\.(?= \S)", "", text)
+    text = re.sub(rf"\b({_MONARCHS}) ({_ROMAN})\b(?!'|(?<= I) [a-z]|(?<= [IVXL])\. [A-Z])", _reigning, text)
+    text = re.sub(r"(?<=World War )I\b", "one", text)
+    text = re.sub(r"\b([A-Z][a-z]+) (II|III|VI|VII|VIII)\b", _counted, text)
+    # The phonemiser would take an initial's full stop for a sentence's end, but A without one for a word.
+    return re.sub(r"(?<=\b[B-Z])\.(?= \S)", "", text)
 
 
 def _saint_or_street(found: re.Match[str]) -> str:
     before, short, stop, after = found[1] or "", found[2], found[3], found[4]
-    name_follows = re.match(rf" ?(?!(?:{OPENERS}|[NSEW]{{1,2}}|Suite|Apt)\b)[A-Z]", after)
-    is_named = re.fullmatch(r"[A-Z][\w']*|\d+(st|nd|rd|th)", before) and not re.fullmatch(OPENERS, before)
-    is_address = re.search(r"\b\d+ $", found.string[: found.start()]) or before[:1].isdigit()
-    word = _EITHER[short][bool(is_named and (not name_follows or (is_address and short == "St")))]
+    earlier = found.string[: found.start()]
+    next_word = re.sub(rf"^(?:{OPENERS}|[NSEW]{{1,2}}|Suite|Apt)\b.*", "", after.strip())
+    name_follows = next_word[:1].isupper() or re.match(
+        r"(van|von|de|del|da|di|la|le|al|el|bin|ter)\b", next_word
+    )
+    is_named = re.fullmatch(rf"(?!(?:{OPENERS}|Mount|Port|\w+day)$)[A-Z][\w']*|\d+(st|nd|rd|th)", before)
+    is_address = before[:1].isdigit() or re.search(r"\b\d+ $", earlier)
+    is_place = is_address or (
+        short == "St" and re.search(r"(?i)\b(on|at|of|off|onto|along|down|the) $", earlier)
+    )
+    word = _EITHER[short][bool(is_named and (is_place or not name_follows))]
     return f"{before} {word}{'' if after else stop}{' ' * after[:1].isalpha()}"
 
 

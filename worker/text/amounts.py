@@ -51,6 +51,7 @@ _MEASURES = {
     "ms": "millisecond|",
     "μs": "microsecond|",
     "yr yrs": "year|",
+    "m/s²": "meter| per second squared",
     "mph": "mile| per hour",
     "kph kmh": "kilometer| per hour",
     "mpg": "mile| per gallon",
@@ -88,18 +89,23 @@ def _any_of(signs: dict[str, str] | dict[str, list[str]]) -> str:
     return "|".join(map(re.escape, sorted(signs, key=len, reverse=True)))
 
 
-_RANGE = r"\s?(?:[-–]|to )\s?"
+_BEFORE_DECADE = r"(?i)(\b(the|my|your|his|her|our|their|early|mid|late|and|or)[ -]|'|0s,? ?-?)$"
 _SCALE = r"(?i:[ -]?(?P<scale>thousand|million|billion|trillion|bn)|(?P<letter>mn|[kmbt]))\b"
 _RATE = rf"(?:/(?P<per>{_any_of(_PER | _UNITS)})\b)?"
 _SIGN = rf"(?<![A-Za-z])(?:{_any_of(_MONEY)})(?![A-Za-z])"
+#: The dash between two whole amounts.
+RANGE = re.compile(
+    rf"(\d(?: ?(?:{_any_of(_UNITS | _SCALES)}|[KMB]|[mb]illion))?)[-–]"
+    rf"(?=[$€£¥₹]\d|(?<=\D.)\d[\d.,]* ?(?:{_any_of(_UNITS)})(?![A-Za-z]))"
+)
 PRICE = re.compile(
-    rf"(?P<sign>{_SIGN}) ?(?P<minus>-)?(?:(?P<low>{NUMBER})(?:[-–]|{_RANGE}(?P=sign)))?(?P<number>{NUMBER})"
+    rf"(?P<sign>{_SIGN}) ?(?P<minus>-)?(?:(?P<low>{NUMBER})[-–])?(?P<number>{NUMBER})"
     rf"(?:{_SCALE})?{_RATE}"
 )
 PRICE_BEHIND = re.compile(rf"(?P<number>{NUMBER})(?:{_SCALE})? ?(?P<sign>{_SIGN})(?! ?\d){_RATE}")
 MEASURE = re.compile(
     rf"(?<![A-Za-z\d])(?:(?P<low>{NUMBER})[-–])?(?P<number>(?:\d+ )?\d/\d\d?|{NUMBER})(?P<gap>[ -]?)"
-    rf"(?P<square>sq\.? ?)?(?P<unit>{_any_of(_UNITS)})(?P<power>[²³]|(?<=m)[23])?{_RATE}(?![A-Za-z'])"
+    rf"(?P<square>sq\.? ?)?(?P<unit>{_any_of(_UNITS)})(?P<power>[²³]|(?<=m)[23](?!\d))?{_RATE}(?![A-Za-z'])"
     r"(?:\.(?= [a-z]))?"
 )
 
@@ -111,7 +117,7 @@ def price(found: re.Match[str]) -> str:
     whole, _, decimals = number.replace(",", "").partition(".")
     # As in "a five dollar bill".
     if re.search(r"\b[Aa]n? $", found.string[: found.start()]) and not found["per"]:
-        several = one
+        several, cents = one, cent
     if scale := (found["scale"] or found["letter"] or "").lower():
         said = f"{cardinal(number)} {_SCALES.get(scale, scale)} {several}"
     elif cent and 0 < len(decimals) <= 2:
@@ -127,8 +133,9 @@ def price(found: re.Match[str]) -> str:
 
 def measure(found: re.Match[str]) -> str:
     number, unit, gap = found["number"], found["unit"], found["gap"]
-    # The 1990s, the 80s, and a road's or a king's number are no measures.
-    if (unit == "s" and not gap and number.endswith("0")) or (gap == "-" and unit.isupper()):
+    # The 1990s, her 80s, and a road's number are no measures.
+    is_decade = len(number) == 4 or re.search(_BEFORE_DECADE, found.string[: found.start()])
+    if (unit == "s" and not gap and number.endswith("0") and is_decade) or (gap == "-" and unit.isupper()):
         return found[0]
     said, is_one = cardinal(number) if "/" not in number else "", number == "1" and not found["low"]
     if not said:

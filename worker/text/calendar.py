@@ -11,7 +11,7 @@ _MONTHS = (
 _MONTH = (
     rf"(?P<month>{'|'.join(_MONTHS)}|(?:Sept|{'|'.join(each[:3] for each in _MONTHS if each != 'May')})\b\.?)"
 )
-_DAY = r"(?P<day>3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?(?![\w%]|[:.,]\d)"
+_DAY = r"(?P<day>3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?(?![\w%]|[:.,]\d| (?:hundred|thousand|[mb]illion|percent)\b)"
 _YEAR = r"(?:,? (?P<year>[12]\d{3})\b)?"
 
 ISO_DATE = re.compile(
@@ -19,7 +19,10 @@ ISO_DATE = re.compile(
 )
 SHORT_DATE = re.compile(r"(?<![\w/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|(?<=/)\d\d)\b")
 MONTH_FIRST = re.compile(rf"\b{_MONTH} (?:(?P<low>[123]?\d)[-–])?{_DAY}{_YEAR}")
-DAY_FIRST = re.compile(rf"(?:\b(?P<the>[Tt]he) )?(?<![\w.,:]){_DAY} (?:of )?{_MONTH}(?![a-z]){_YEAR}")
+DAY_FIRST = re.compile(
+    rf"(?:\b(?P<the>[Tt]he) )?(?<![\w.,:])(?:(?P<low>[123]?\d)(?:st|nd|rd|th)?[-–])?"
+    rf"{_DAY} (?:of )?{_MONTH}(?![a-z]){_YEAR}"
+)
 MONTH_AND_YEAR = re.compile(rf"\b{_MONTH},? (?P<year>[12]\d{{3}})\b")
 _NOON = r"(?: ?(?P<noon>[AaPp])(?:\.[Mm]\b\.?|[Mm]\b))"
 TIME = re.compile(
@@ -44,12 +47,18 @@ def short_date(found: re.Match[str], *, day_first: bool) -> str:
 
 
 def month_first(found: re.Match[str]) -> str:
-    low = f"{ordinal(found['low'])} to " if found["low"] else ""
-    return f"{_month(found)} {low}{ordinal(found['day'])}{_year(found)}"
+    # As in "in March 20 people came".
+    if (
+        found.string[: found.start()].endswith(("In ", " in "))
+        and found[0][-1].isdigit()
+        and not found["year"]
+    ):
+        return found[0]
+    return f"{_month(found)} {_low(found)}{ordinal(found['day'])}{_year(found)}"
 
 
 def day_first(found: re.Match[str]) -> str:
-    return f"{found['the'] or 'the'} {ordinal(found['day'])} of {_month(found)}{_year(found)}"
+    return f"{found['the'] or 'the'} {_low(found)}{ordinal(found['day'])} of {_month(found)}{_year(found)}"
 
 
 def month_and_year(found: re.Match[str]) -> str:
@@ -74,6 +83,10 @@ def time(found: re.Match[str]) -> str:
 
 def _month(found: re.Match[str]) -> str:
     return next(each for each in _MONTHS if each.startswith(found["month"][:3]))
+
+
+def _low(found: re.Match[str]) -> str:
+    return f"{ordinal(found['low'])} to " if found["low"] else ""
 
 
 def _year(found: re.Match[str]) -> str:

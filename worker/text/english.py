@@ -32,6 +32,10 @@ def say_in_english(text: str, *, day_first: bool = False) -> str:
 
 def _rules(day_first: bool) -> list[Rule]:
     return [
+        (r"(?<=\d) ?\* ?(?=\d)", " times "),
+        (r"(?<=\d) - (?=[\d .+-]*\d ?=)", " minus "),
+        (r"!=|≠", " does not equal "),
+        (r"(?<=[\w)])\^(?=-?\w)", " to the power of "),
         (r"[*`|]+|(?<!\w)#+(?= )|_+", " "),
         (r"\bhttps?://", ""),
         (
@@ -40,14 +44,22 @@ def _rules(day_first: bool) -> list[Rule]:
         ),
         (r"° ?(?=[CF]\b)", "°"),
         (r"(?<![\w)%°.-])[-–](?=[$€£¥₹]?\.?\d)", "minus "),
+        (r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
+        (r"(?<=€)(\d+),(\d\d)\b|\b(\d+),(\d\d)(?= ?€)", lambda found: found[0].replace(",", ".")),
+        (r"(T\d\d:\d\d(?::\d\d)?)(?:\.\d+)?([+-])(\d\d):(\d\d)", _offset),
+        (r"(?i)(?<=\bcall |\bdial )(?:911|999|112)\b|\b\d{5}-\d{4}\b", _telephone),
+        (r"\b401\(?[kK]\b\)?", "four oh one K"),
         (calendar.ISO_DATE, calendar.iso_date),
         (calendar.SHORT_DATE, partial(calendar.short_date, day_first=day_first)),
         (r"(?<![\w.,-])(?:\+\d{1,3}[ -]|1-)?(?:\(\d{3}\) ?|\d{3}([-.]))\d{3}[-.]\d{4}\b", _telephone),
-        (r"(?<![\w.,-])(?:\d{3}-\d\d-\d{4}|\d{3}-0\d{3}|\d\d[1-9]-\d{4}|\d{4}(?:-\d{4}){2,})\b", _telephone),
+        (r"(?<![\w.,-])(?:\d{3}-\d\d-\d{4}|\d{3}-0\d{3}|555-\d{4}|\d{4}(?:-\d{4}){2,})\b", _telephone),
+        (r"(?i)\b(?:call|dial|phone|tel|fax|number)\b\D{1,10}(\d{3}-\d{4})\b", _cued),
         (r"\b(\d\d?) ?[-–] ?(?=\d\d?(?::\d\d)? ?[AaPp]\.?[Mm]\b)(?<!:\d\d.)", r"\1 to "),
         (calendar.TIME, calendar.time),
+        (amounts.RANGE, r"\1 to "),
         (amounts.PRICE, amounts.price),
         (amounts.PRICE_BEHIND, amounts.price),
+        (r"(?<=\d)(st|nd|rd|th)[-–](?=\d)(?!\d+ [A-Z])", r"\1 to "),
         (calendar.MONTH_FIRST, calendar.month_first),
         (calendar.DAY_FIRST, calendar.day_first),
         (calendar.MONTH_AND_YEAR, calendar.month_and_year),
@@ -67,7 +79,7 @@ def _rules(day_first: bool) -> list[Rule]:
         (rf"(?<![\w.,-])({NUMBER})(?:[-–:]| [-–] )(?={NUMBER}(?![\d-]))", r"\1 to "),
         (r"(?<=\d) ?x ?(?=\d)", " by "),
         (r"(?<=\d)x\b", " times"),
-        (r"(?<=\d)k\b", " thousand"),
+        (r"(?<=\d)(k|M|bn)\b", lambda found: {"k": " thousand", "M": " million", "bn": " billion"}[found[1]]),
         (r"#(?=\d)", " number "),
         (r"~ ?(?=\w)", " about "),
         (r"(?<!\S)<(?= ?\d)|(?<= )<(?= )", " less than "),
@@ -84,6 +96,20 @@ def _rules(day_first: bool) -> list[Rule]:
 
 def _telephone(found: re.Match[str]) -> str:
     return "plus " * found[0].startswith("+") + ", ".join(map(digits, re.findall(r"\d+", found[0])))
+
+
+def _cued(found: re.Match[str]) -> str:
+    """Without a word such as "call", seven digits are as likely a range."""
+    return found[0].removesuffix(found[1]) + ", ".join(map(digits, found[1].split("-")))
+
+
+def _ungrouped(found: re.Match[str]) -> str:
+    return f"{int(re.sub('[ ,]', '', found[0])):,}" if len(found[0]) < 30 else found[0]
+
+
+def _offset(found: re.Match[str]) -> str:
+    minutes = f" {cardinal(found[4])}" if int(found[4]) else ""
+    return f"{found[1]}Z {'plus' if found[2] == '+' else 'minus'} {cardinal(found[3])}{minutes}"
 
 
 def _decade(found: re.Match[str]) -> str:

@@ -32,13 +32,18 @@ _PLAIN |= str.maketrans(
 )
 #: Piper reads what stands in double brackets as phonemes.
 _PLAIN |= str.maketrans({"[": "(", "]": ")", "{": "(", "}": ")"})
-_SIGNS = "$€£¥₹¢°±×÷≈≤≥©§²³‰"
+_SIGNS = "$€£¥₹¢°±×÷≈≠≤≥©§²³‰"
 
 
 def tidy(text: str) -> str:
     """One form for each character, and nothing that is invisible."""
     # Unicode's own folding would make 11/2 of 1½, and 102 of 10².
-    text = re.sub(r"(?=[¼-¾⅐-⅞])|(?<=\d)(?=[⁰¹⁴-⁹])", " ", text).translate(_PLAIN)
+    text = re.sub(r"(?=[¼-¾⅐-⅞])", " ", text).translate(_PLAIN)
+    text = re.sub(
+        r"(?<=\d)(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹]+",
+        lambda run: f"^{unicodedata.normalize('NFKC', run[0])}",
+        text,
+    )
     text = re.sub(r"[^²³]+", lambda run: unicodedata.normalize("NFKC", run[0]), text).translate(_PLAIN)
     text = "".join(" " if unicodedata.category(each) == "Cc" else each for each in text)
     text = "".join(each for each in text if unicodedata.category(each) != "Cf" and each not in "\ufe0e\ufe0f")

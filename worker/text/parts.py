@@ -17,7 +17,8 @@ class Shelf(Protocol):
 
     def keep(self, sentence: bytes) -> str: ...
 
-    def join(self, sentences: Sequence[Sentence]) -> str: ...
+    def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
+        """Also gives the file's size."""
 
 
 @dataclass

@@ -97,7 +97,7 @@ def _kind(text: str, gap: re.Match[str]) -> Break:
     before, after = text[max(0, gap.start() - 12) : gap.start()], text[gap.end() : gap.end() + 12]
     word = last[0] if (last := _LAST_WORD.search(before)) else ""
     if gap["mark"] == "." and not gap["closing"]:
-        return Break.SENTENCE if _may_end(word.lower(), after) else Break.BOUND
+        return Break.SENTENCE if _may_end(word, before, after) else Break.BOUND
     if mark and mark in ".!?…।؟":
         # The sentence goes on in: "Stop!" she said.
         goes_on = after[:1].islower() and (gap["closing"] or mark in ".…")
@@ -109,8 +109,15 @@ def _kind(text: str, gap: re.Match[str]) -> Break:
     return Break.LINE if "\n" in space else Break.BOUND if after[:1].isdigit() else Break.WORD
 
 
-def _may_end(word: str, after: str) -> bool:
-    if word in _TITLES.split():
+def _may_end(word: str, before: str, after: str) -> bool:
+    if word.lower() in _TITLES.split():
         return False
-    is_short = word in _SHORT.split() or re.fullmatch(r"\d\d?|\d*([^\W\d]{1,2}\.)*[^\W\d]", word)
+    if word in ("no", "sat", "sun", "mar"):
+        return True
+    if re.fullmatch(r"\d\d?", word):
+        # A list's number, or an ordinal as German writes it.
+        return not (
+            re.search(r"(^|\n)\s*\d+$|\b([Aa]m|[Dd]e[mnr]|[Vv]om|[Zz]um) \d+$", before) or after[:1].islower()
+        )
+    is_short = word.lower() in _SHORT.split() or re.fullmatch(r"\d*([^\W\d]{1,2}\.)*[^\W\d]", word)
     return not is_short or bool(_OPENER.match(after))

@@ -10,6 +10,8 @@ from speechfleet.worker.units.base import AnyUnit, LoadContext
 # By name, so that a worker imports only the engines that it uses.
 _KINDS = {
     "clone": "speechfleet.worker.units.clone:CloneUnit",
+    "ctc": "speechfleet.worker.units.align.unit:AlignUnit",
+    "diarize": "speechfleet.worker.units.diarize.unit:DiarizeUnit",
     "function": "speechfleet.worker.units.function:FunctionUnit",
     "piper": "speechfleet.worker.units.piper:PiperUnit",
     "transformers": "speechfleet.worker.units.pipeline:PipelineUnit",

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = (".bin", ".json", ".safetensors")
+_MODEL_FILES = (".bin", ".json", ".pt", ".safetensors")
 
 
 def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:

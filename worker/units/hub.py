@@ -1,5 +1,6 @@
 """Finding a model's files: in a folder, in the hub's cache, or by downloading them."""
 
+import hashlib
 import io
 import json
 import math
@@ -49,6 +50,28 @@ def model_file(model: str, name: str, revision: str | None, announce: Announce) 
         return Path(cached)
     with _downloading(f"{model}/{name}", announce) as reporter:
         return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter))
+
+
+def onnx_file(model: str, announce: Announce) -> Path:
+    """The ONNX graph of a folder or repository. Of several, the one with the shortest name: the unquantised one."""
+    if _is_folder(model):
+        names = [str(path.relative_to(model)) for path in Path(model).glob("**/*.onnx")]
+    else:
+        from huggingface_hub import constants, list_repo_files
+
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots")
+        names = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("**/*.onnx")]
+        if not names:
+            with _downloading(model, announce):
+                names = [name for name in list_repo_files(model) if name.endswith(".onnx")]
+    if not names:
+        raise FleetError("load_failed", f"{model} has no .onnx file.")
+    return model_file(model, min(names, key=lambda name: (len(name), name)), None, announce)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def _is_folder(model: str) -> bool:

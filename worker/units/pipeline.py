@@ -9,12 +9,14 @@ import transformers
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
-from speechfleet.contract.results import JobWarning, Segment, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
@@ -41,6 +43,7 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         )
         generation = getattr(self._pipeline.model, "generation_config", None)
         self._takes_language = bool(getattr(generation, "lang_to_id", None))
+        self._times_words = self._pipeline.type.startswith("ctc")
         self._voice = VoiceActivity()
         # A missing library or a full device shows only when the model runs.
         self._recognize(np.zeros(RATE // 2, np.float32), None)
@@ -61,6 +64,9 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             for option in unused
             if getattr(request, option)
         ]
+        if request.needs_words and not self._times_words:
+            message = f"{model} gives no word times, so the words are spread evenly over the speech."
+            warnings.append(JobWarning(code="rough_times", message=message))
         for stretch in stretches(part, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, request
 
@@ -75,21 +81,33 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
 
     def _decode(self, stretch: Stretch, request: TranscribeRequest) -> Output[Passage]:
         window = stretch.window
-        text = window and self._recognize(level(window.samples), request.language)
-        if not window or not text:
+        heard = self._recognize(level(window.samples), request) if window else {}
+        if not window or not (text := heard["text"].strip()):
             return output(stretch)
         start, end = window.speech[0][0], window.speech[-1][1]
-        return output(
-            stretch, [(Segment(start=round(start, 3), end=round(end, 3), text=text), request.language)]
-        )
+        words = _words(text, heard.get("chunks", []), window) if request.needs_words else []
+        start, end = (words[0].start, words[-1].end) if words else (round(start, 3), round(end, 3))
+        return output(stretch, [(Segment(start=start, end=end, text=text, words=words), request.language)])
 
-    def _recognize(self, samples: Samples, language: str | None) -> str:
+    def _recognize(self, samples: Samples, request: TranscribeRequest | None) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if language and self._takes_language:
-            options["generate_kwargs"] = {"language": language}
+        if request and request.language and self._takes_language:
+            options["generate_kwargs"] = {"language": request.language}
+        if request and request.needs_words and self._times_words:
+            options["return_timestamps"] = "word"
         # The pipeline would need torchaudio to resample.
         rate = self._pipeline.feature_extractor.sampling_rate
-        text: str = self._pipeline({"raw": resample(samples, RATE, rate), "sampling_rate": rate}, **options)[
-            "text"
-        ]
-        return text.strip()
+        return dict(self._pipeline({"raw": resample(samples, RATE, rate), "sampling_rate": rate}, **options))
+
+
+def _words(text: str, chunks: Sequence[dict[str, Any]], window: Window) -> list[Word]:
+    """Where the model gives no times, the words are spread over the speech by their lengths."""
+    if spans := locate([each["text"] for each in chunks], text):
+        times = window.start + np.array([each["timestamp"] for each in chunks])
+    else:
+        spans, start, end = word_spans(text), window.speech[0][0], window.speech[-1][1]
+        times = start + np.array(spans) * (end - start) / len(text)
+    return [
+        Word(word=text[first:last], start=start, end=end)
+        for (first, last), (start, end) in zip(spans, times.round(3).tolist(), strict=True)
+    ]

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import onnxruntime
 from piper import PiperConfig, PiperVoice
 
 from speechfleet.contract.errors import FleetError
@@ -16,6 +15,7 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.units.base import Announce, LoadContext
 from speechfleet.worker.units.hub import model_file
+from speechfleet.worker.units.sessions import open_session
 from speechfleet.worker.units.synthesizer import Reader, Synthesizer
 
 #: Each voice is a model of its own. The default loads with the unit, and another when a job names it.
@@ -41,9 +41,10 @@ class PiperUnit(Synthesizer[list[int]]):
         assert isinstance(name, str)
         with self._lock:
             if name not in self._readers:
-                while len(self._readers) >= _MOST_LOADED:
+                self._readers[name] = self._load(name, self._context.announce)
+                self._context.announce("", None)
+                while len(self._readers) > _MOST_LOADED:
                     self._readers.popitem(last=False)
-                self._readers[name] = self._load(name, lambda *_: None)
             self._readers.move_to_end(name)
             return self._readers[name]
 
@@ -60,7 +61,8 @@ class PiperUnit(Synthesizer[list[int]]):
         try:
             description = json.loads(described.read_bytes())
             voice = PiperVoice(
-                self._session(weights, self._context.threads), PiperConfig.from_dict(description)
+                open_session(weights, self._context.device, self._context.threads),
+                PiperConfig.from_dict(description),
             )
         except (ValueError, LookupError) as error:
             raise FleetError(
@@ -69,7 +71,9 @@ class PiperUnit(Synthesizer[list[int]]):
         voice = replace(voice, download_dir=self._context.cache)
         # Some American voices were trained on the phonemes of British English.
         language = description.get("language", {}).get("code") or voice.config.espeak_voice
-        lane = replace(voice, session=self._session(weights, 1)) if self.lanes > 1 else None
+        lane = (
+            replace(voice, session=open_session(weights, self._context.device, 1)) if self.lanes > 1 else None
+        )
         return Reader(
             language.lower().replace("_", "-"),
             voice.config.sample_rate,
@@ -77,22 +81,6 @@ class PiperUnit(Synthesizer[list[int]]):
             partial(_say, voice),
             partial(_say, lane) if lane else None,
         )
-
-    def _session(self, weights: Path, threads: int) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # No two sentences have the same shape, and between them the cores have other work.
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        kind, _, index = self._context.device.partition(":")
-        card = {"device_id": int(index or 0), "cudnn_conv_algo_search": "HEURISTIC"}
-        provider = ("CUDAExecutionProvider", card) if kind == "cuda" else ("CPUExecutionProvider", {})
-        session = onnxruntime.InferenceSession(str(weights), options, [provider])
-        if provider[0] not in session.get_providers():
-            raise FleetError(
-                "load_failed", f"ONNX Runtime can't use {self._context.device}. Install onnxruntime-gpu."
-            )
-        return session
 
 
 def _spell(voice: PiperVoice, words: str) -> tuple[list[int] | None, str]:

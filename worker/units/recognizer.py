@@ -1,16 +1,21 @@
 """What every speech-recognition kind shares: a recording in, as windows, and a transcript out."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from speechfleet.contract.languages import WITHOUT_SPACES
 from speechfleet.contract.results import JobWarning, Segment, Transcript
+from speechfleet.worker.audio.mixdown import distinct_channels
 from speechfleet.worker.audio.parts import AudioPart
-from speechfleet.worker.audio.samples import RATE
+from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window, cut_windows
+from speechfleet.worker.units.attribution import Attribution
 from speechfleet.worker.units.base import Output
+
+Said = tuple[Segment, str | None]
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class Stretch:
     until: float
     progress: float
     warnings: Sequence[JobWarning] = ()
+    #: From zero, where channels are heard apart. A part's last stretch has none.
+    channel: int | None = None
+    attribution: Attribution | None = None
+    #: The segments of a part's channels by their stretches. They are streamed at its end, in order of time.
+    held: dict[tuple[int, float], list[Segment]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -28,8 +38,9 @@ class Passage:
     """What was said in one stretch: each segment, with its language."""
 
     until: float
-    said: list[tuple[Segment, str | None]] = field(default_factory=list)
+    said: list[Said] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
+    channel: int | None = None
 
 
 def stretches(
@@ -40,25 +51,50 @@ def stretches(
     warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
     """The last stretch holds the part's true end and its warnings, after the given ones."""
-    excerpt = audio.read(voice)
-    whole = excerpt.end if excerpt.place == "last" else max(audio.reader.source.seconds, excerpt.end)
-
-    def share(until: float) -> float:
-        return (until - excerpt.start) / (whole or 1)
-
-    # By time and not by count, since another worker might cut the same sound into other windows.
-    start = done[-1].until if done else excerpt.start
-    rest = excerpt.samples[max(0, round((start - excerpt.start) * RATE)) :]
-    for window in cut_windows(voice.scan([rest]), window_seconds, start):
-        yield Stretch(window, window.end, share(window.end))
-    yield Stretch(None, excerpt.end, share(excerpt.end), [*warnings, *excerpt.warnings])
+    excerpt, speakers = audio.read(voice), audio.speakers
+    # Damage is warned of by both units, in the same words.
+    warnings = [*warnings, *excerpt.warnings, *(speakers.warnings if speakers and not audio.number else ())]
+    channels: dict[int | None, Samples] = {None: excerpt.samples}
+    if excerpt.samples.ndim > 1:
+        channels = dict(distinct_channels(excerpt.samples))
+        if len(channels) < max(2, excerpt.samples.shape[1]):
+            message = (
+                "The recording has one channel, or channels that repeat each other. Each sound was read once."
+            )
+            warnings.append(JobWarning(code="channels_alike", message=message))
+    is_streamed = bool(done) and done[-1].channel is None
+    held = {
+        (each.channel, each.until): [segment for segment, _ in each.said]
+        for each in done
+        if each.channel is not None and not is_streamed
+    }
+    attribution, whole = Attribution(speakers.turns) if speakers else None, audio.share(excerpt, excerpt.end)
+    for number, (channel, samples) in enumerate(channels.items()):
+        # By time and not by count, since another worker might cut the same sound into other windows.
+        start = max((each.until for each in done if each.channel in (channel, None)), default=excerpt.start)
+        rest = samples[max(0, round((start - excerpt.start) * RATE)) :]
+        for window in cut_windows(voice.scan([rest]), window_seconds, start):
+            share = (number * whole + audio.share(excerpt, window.end)) / len(channels)
+            yield Stretch(window, window.end, share, (), channel, attribution, held)
+    yield Stretch(None, excerpt.end, whole, warnings, held=held)
 
 
 def output(
-    stretch: Stretch, said: Sequence[tuple[Segment, str | None]] = (), warnings: Sequence[JobWarning] = ()
+    stretch: Stretch, said: Sequence[Said] = (), warnings: Sequence[JobWarning] = ()
 ) -> Output[Passage]:
-    passage = Passage(stretch.until, list(said), [*warnings, *stretch.warnings])
-    return Output(passage, stretch.progress, [segment for segment, _ in said])
+    if stretch.attribution:
+        said = [(each, language) for segment, language in said for each in stretch.attribution.split(segment)]
+    streamed = [segment for segment, _ in said]
+    if stretch.channel is not None:
+        for segment in streamed:
+            segment.speaker = f"CHANNEL_{stretch.channel + 1}"
+            for word in segment.words or ():
+                word.speaker = segment.speaker
+        stretch.held[stretch.channel, stretch.until], streamed = streamed, []
+    elif stretch.held:
+        streamed = sorted(itertools.chain(*stretch.held.values()), key=lambda segment: segment.start)
+    passage = Passage(stretch.until, list(said), [*warnings, *stretch.warnings], stretch.channel)
+    return Output(passage, stretch.progress, streamed)
 
 
 def transcript(
@@ -68,7 +104,10 @@ def transcript(
     spoken: Counter[str] = Counter()
     text: list[str] = []
     spaced = False
-    for segment, code in (each for passage in passages for each in passage.said):
+    said = [each for passage in passages for each in passage.said]
+    if any(passage.channel for passage in passages):
+        said.sort(key=lambda each: each[0].start)
+    for segment, code in said:
         if code:
             spoken[code] += round(1000 * (segment.end - segment.start))
         was_spaced, spaced = spaced, translated or code not in WITHOUT_SPACES
@@ -80,6 +119,6 @@ def transcript(
         text="".join(text),
         language=language or next((code for code, _ in spoken.most_common(1)), None),
         duration=round(passages[-1].until, 3),
-        segments=[segment for passage in passages for segment, _ in passage.said],
+        segments=[segment for segment, _ in said],
         warnings=sorted(warnings.values(), key=lambda each: each.start or 0),
     )

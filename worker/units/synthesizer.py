@@ -119,9 +119,11 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
             raise FleetError(
                 "unit_failed", "The job's workers have models of different sample rates for this unit."
             )
+        url, size = part.shelf.join(sentences)
         return Speech(
             model=self.model,
-            audio=part.shelf.join(sentences),
+            audio=url,
+            bytes=size,
             duration=round(sum(each.seconds for each in sentences), 3),
             sample_rate=sentences[0].sample_rate,
             format=request.format,

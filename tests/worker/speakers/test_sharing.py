@@ -152,6 +152,14 @@ def test_part_whose_voice_was_replaced_before_its_first_use_begins_again(site, n
         speaker.derive("m", Model().extract)
 
 
+def test_nothing_is_derived_from_a_damaged_reference(site, new_worker):
+    (path,) = site.data.glob("storage/voices/*/*")
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(FleetError, match="The reference of Ann is damaged"):
+        Model()(new_worker())
+    assert entries(site) == []
+
+
 def test_changed_model_has_its_own_entry(site, new_worker):
     worker, models = new_worker(), [Model("old"), Model("new")]
     for model in models:

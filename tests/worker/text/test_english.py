@@ -11,7 +11,7 @@ READINGS = """
 $3,410.75 | three thousand four hundred and ten dollars and seventy-five cents
 $1.2 billion | one point two billion dollars
 $1, $0.01, £0.50, $5.00 | one dollar, one cent, fifty pence, five dollars
-$3M or $5-$10 or -$40 | three million dollars or five to ten dollars or minus forty dollars
+$3M or $5-10 or -$40 | three million dollars or five to ten dollars or minus forty dollars
 20 EUR, 5 €, ¥1,200 | twenty euros, five euros, one thousand two hundred yen
 a $5 bill, $9.99/month | a five dollar bill, nine dollars and ninety-nine cents per month
 2031-07-09 | July ninth, twenty thirty-one
@@ -41,6 +41,23 @@ No. 5, e.g. R&D | number five, for example R and D
 Henry VIII, Chapter IV, the part I like | Henry the eighth, Chapter four, the part I like
 **Bold** _claims_ | Bold claims
 She sat. No, I am in. | She sat. No, I am in.
+from $900 to $1.2 million | from nine hundred dollars to one point two million dollars
+$5m-$10m, 20°C-25°C | five million dollars to ten million dollars, twenty degrees Celsius to twenty-five degrees Celsius
+a $3.50 coffee, €3,50 | a three dollar and fifty cent coffee, three euros and fifty cents
+Call Dr. van Dyke or Dr. Özil | Call Doctor van Dyke or Doctor Özil
+Turn on Main St. Drive north | Turn on Main Street Drive north
+On Monday Dr. Reed saw Mount St. Helens | On Monday Doctor Reed saw Mount Saint Helens
+512-1024 MB | five hundred and twelve to one thousand and twenty-four megabytes
+Call 911 or phone 867-5309 | Call nine one one or phone eight six seven, five three zero nine
+3 * 4 != 10 - 5 = 5 | three times four does not equal ten minus five equals five
+10⁶ or 10⁻³ | ten to the power of six or ten to the power of minus three
+In May 3 million left, in March 20 came | In May three million left, in March twenty came
+3-5 May, July 4th-6th | the third to fifth of May, July fourth to sixth
+World War I was, Henry V, Rocky II, Give IV fluids | World War one was, Henry the fifth, Rocky two, Give IV fluids
+Wait 30s in her 30s | Wait thirty seconds in her thirties
+2bn or 5M or 1 000 000 or 10,00,000 | two billion or five million or one million or one million
+9.8 m/s² | nine point eight meters per second squared
+2031-07-09T10:15:00-05:00 | July ninth, twenty thirty-one, at ten fifteen UTC minus five
 bob@example.com | bob at example dot com
 """
 

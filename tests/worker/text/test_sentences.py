@@ -21,6 +21,8 @@ def split(text, most=200):
     [
         ["Dr. Reed of Mill St. came at 3 p.m. ", "He paid $3.50. ", '"Yes!" she said. ', "J. K. Day left?"],
         ["I live on Mill St. ", "It is nice."],
+        ["John has 12. ", "Mary said no. ", "5 agreed."],
+        ["1. First item.\n", "2. Second."],
         ["all lower case. ", "still two"],
         ["A heading\r\n\r\n", "A line that was\r\nwrapped."],
         ["你好。", "再见！ ", "好"],

@@ -10,7 +10,7 @@ import pytest
 
 from rig import media, words
 from rig.pocket import tiny_pocket
-from rig.units import Shelf, load, source, speak, transcribe
+from rig.units import Shelf, load, source, speak, steady_voices, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.text.parts import TextPart
@@ -22,11 +22,7 @@ VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 
 @pytest.fixture(scope="module")
 def piper():
-    import onnxruntime
-
-    # Piper draws noise, so this makes each run of the module hear the same sound.
-    onnxruntime.set_seed(1)
-    return load("rhasspy/piper-voices", "piper", voices=VOICES)
+    return load(steady_voices(), "piper", voices=VOICES)
 
 
 def errors(whisper, text, path):
@@ -107,7 +103,9 @@ def test_brackets_are_text_and_not_phonemes(piper, whisper):
 
 
 def test_lines_that_are_said_side_by_side_keep_their_order(piper):
-    text = "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
+    text = (
+        "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
+    )
     lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, Shelf(), VOICES[0]), [])
     said = [each.value for each in piper.decode(list(lines))]
     assert [each.until for each in said] == [41, 48, 78, len(text)]

@@ -29,6 +29,22 @@ class Shape(BaseModel):
     max_target_positions: int = 448
     suppress_tokens: list[int] | None = None
     is_multilingual: bool | None = None
+    alignment_heads: list[tuple[int, int]] = []
+
+    @property
+    def attention_lead(self) -> int:
+        """By how many positions the timing heads run ahead of the sound. Measured for tiny, base and small."""
+        return {(384, 4): -3, (512, 6): 2, (768, 12): 2}.get((self.d_model, self.decoder_layers), 0)
+
+    @property
+    def timing_heads(self) -> list[tuple[int, int]]:
+        """The layers and heads that follow the sound. A distilled model may list layers that it has lost."""
+        heads = range(self.decoder_attention_heads)
+        every = [
+            (layer, head) for layer in range(self.decoder_layers // 2, self.decoder_layers) for head in heads
+        ]
+        is_sound = all(layer < self.decoder_layers and head in heads for layer, head in self.alignment_heads)
+        return self.alignment_heads if self.alignment_heads and is_sound else every
 
 
 class Checkpoint:

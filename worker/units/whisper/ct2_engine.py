@@ -100,6 +100,13 @@ class Ct2Engine:
             for each in results
         ]
 
+    def align(
+        self, window: Encoded, prompt: list[int], tokens: list[int], heard: int
+    ) -> tuple[NDArray[np.int64], list[float]]:
+        (found,) = self._model.align(_view([window]), prompt, [tokens], 2 * min(heard, len(window)))
+        places, positions = np.array([(0, 0), *found.alignments, (len(tokens), heard)]).T
+        return positions[np.searchsorted(places, np.arange(len(tokens) + 1))], found.text_token_probs
+
     def give_back(self) -> None:
         trim_heap()
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from speechfleet.worker.units.whisper.features import Spectrogram
 
 Encoded = TypeVar("Encoded")
@@ -33,6 +36,11 @@ class Engine(Protocol[Encoded]):
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         """Decode with timestamps, greedily at temperature 0. The prompts have one length."""
+
+    def align(
+        self, window: Encoded, prompt: list[int], tokens: list[int], heard: int
+    ) -> tuple[NDArray[np.int64], list[float]]:
+        """The position at which each token begins and the last ends, among the first `heard`, and each one's chance."""
 
     def give_back(self) -> None:
         """Return the host memory that earlier batches used. Each has other shapes, so it would creep up."""

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.audio.mel import FFT, HOP, MelPower
+from speechfleet.worker.audio.samples import Samples
 
-_FFT = 400
-_HOP = 160
 #: The encoder has a position for every two frames of 30 s.
 POSITIONS = 1500
 
@@ -32,34 +31,10 @@ class Spectrogram:
 
 class LogMel:
     def __init__(self, bands: int) -> None:
-        self._taper = np.hanning(_FFT + 1)[:-1].astype(np.float32)
-        self._filters = [
-            (slice(used[0], used[-1] + 1), weights[used[0] : used[-1] + 1])
-            for weights in _mel_filters(bands)
-            if len(used := np.flatnonzero(weights))
-        ]
+        self._power = MelPower(bands)
 
     def __call__(self, samples: Samples) -> Spectrogram:
-        count = min(2 * POSITIONS, (len(samples) + _FFT) // _HOP)
-        padded = np.pad(np.pad(samples, (0, 2 * _FFT)), (_FFT // 2, 0), mode="reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(padded, _FFT)[::_HOP][:count]
-        spectrum = np.fft.rfft(frames * self._taper)
-        power = spectrum.real**2 + spectrum.imag**2
-        mel = np.zeros((len(self._filters), count), np.float32)
-        # Band by band, since a matrix product would wake BLAS's threads, which then spin beside the model's.
-        for band, (bins, weights) in enumerate(self._filters):
-            mel[band] = np.einsum("tf,f->t", power[:, bins], weights)
+        mel = self._power(samples, min(2 * POSITIONS, (len(samples) + FFT) // HOP))
         logs = np.log10(np.maximum(mel, 1e-10))
         floor = max(float(logs.max()) - 8, -10)
         return Spectrogram((np.maximum(logs, floor) + 4) / 4, (floor + 4) / 4)
-
-
-def _mel_filters(bands: int) -> Samples:
-    """Triangles of equal area on Slaney's scale: linear up to 1 kHz, which is 15 mel, and logarithmic above."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
-    hertz = np.fft.rfftfreq(_FFT, 1 / RATE)
-    triangles = [np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(bands)]
-    filters: Samples = (np.array(triangles) * 2 / (edges[2:] - edges[:-2])[:, None]).astype(np.float32)
-    return filters

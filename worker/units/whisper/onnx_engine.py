@@ -19,14 +19,16 @@ from speechfleet.worker.units.whisper.engine import Attempt
 from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
 from speechfleet.worker.units.whisper.search import Search, log_sum_exp
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+from speechfleet.worker.units.whisper.words import read_attention
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 #: Raise this when the graphs change, so that cached conversions are made again.
-_GRAPH_VERSION = 1
+_GRAPH_VERSION = 2
 _BATCH_BYTES = 2**30
 _MAX_BATCH = 16
+_LAST = np.array([-1])
 _LEAST_TO_SPLIT, _SHORT_SHARE = 4, 0.6
 
 #: Half a second of the silence after a window is kept whole, and the rest is sampled.
@@ -76,7 +78,7 @@ class OnnxEngine:
         self._threads = threads
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
-        self._bands = shape.num_mel_bins
+        self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * 4
         self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
 
@@ -118,6 +120,16 @@ class OnnxEngine:
 
         attempts = dict(zip(by_length, chain(*self._in_lanes(generate_group, groups)), strict=True))
         return [attempts[index] for index in range(len(windows))]
+
+    def align(
+        self, window: Heard, prompt: list[int], tokens: list[int], heard: int
+    ) -> tuple[NDArray[np.int64], list[float]]:
+        lead = [*prompt, self._vocabulary.no_timestamps]
+        logits, attentions = _Batch(self._decoder, [window]).read([*lead, *tokens], len(prompt))
+        rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
+        chances = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
+        weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
+        return read_attention(np.array(weights)), chances
 
     def give_back(self) -> None:
         # An arena shrinks only at the end of a run, so this makes the smallest one.
@@ -167,6 +179,8 @@ class _Batch:
     def __init__(self, decoder: onnxruntime.InferenceSession, windows: Sequence[Heard]) -> None:
         self._decoder = decoder
         self._position = 0
+        names, pasts = [each.name for each in decoder.get_outputs()], len(windows[0].arrays)
+        self._stepping, self._reading = names[: pasts + 1], names[pasts:]
         heads, size, _ = windows[0].arrays[0].shape
         self._inputs = {"bias": _stack([window.bias[None, None] for window in windows], -np.inf)}
         for index, arrays in enumerate(zip(*(window.arrays for window in windows), strict=True)):
@@ -185,11 +199,22 @@ class _Batch:
         positions = np.arange(self._position, self._position + len(tokens[0]))
         self._position += len(positions)
         logits: Samples
-        *past, logits = self._decoder.run(
-            None, {"tokens": np.array(tokens), "positions": positions, **self._inputs}
-        )
+        inputs = {"tokens": np.array(tokens), "positions": positions, "picked": _LAST, **self._inputs}
+        *past, logits = self._decoder.run(self._stepping, inputs)
         self._inputs |= {f"past{index}": array for index, array in enumerate(past)}
         return logits
+
+    def read(self, tokens: list[int], first: int) -> tuple[Samples, list[Samples]]:
+        """One window's whole text at once: the logits from token `first` on, and each layer's attention."""
+        positions = np.arange(len(tokens))
+        inputs = {
+            "tokens": np.array([tokens]),
+            "positions": positions,
+            "picked": positions[first:],
+            **self._inputs,
+        }
+        logits, *attentions = self._decoder.run(self._reading, inputs)
+        return logits, attentions
 
     def replace_with_last(self, row: int) -> None:
         """Drop a finished window by copying one row, not all of them."""

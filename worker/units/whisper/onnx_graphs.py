@@ -129,7 +129,9 @@ def write_encoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
 
 
 def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
-    """`tokens` [batch, count] give each layer's longer past, then the logits that follow the last token."""
+    """`tokens` [batch, count] give each layer's longer past, the logits that follow each `picked` token, and each
+    layer's attention to the sound.
+    """
     graph, shape = _Graph(checkpoint, weight_limit), checkpoint.shape
     heads, width = shape.decoder_attention_heads, graph.width
     tokens = graph.input("tokens", 2, TensorProto.INT64)
@@ -142,6 +144,7 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
     x = graph("Cast", graph("Gather", table.astype(np.float16), tokens), to=TensorProto.FLOAT)
     x = graph("Add", x, graph("Gather", checkpoint["decoder.embed_positions.weight"], positions))
     x = graph("Reshape", x, [-1, width])
+    attentions = []
     for index in range(shape.decoder_layers):
         layer = f"decoder.layers.{index}"
         past = tuple(graph.input(f"past{2 * index + offset}", 4) for offset in (0, 1))
@@ -154,11 +157,15 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
         )
         query = graph("Transpose", graph("Reshape", query, by_head), perm=[0, 2, 1, 3])
         attention = graph("Softmax", graph("Add", graph("MatMul", query, keys), bias))
+        attentions.append(attention)
         mixed = graph("Transpose", graph("MatMul", attention, values), perm=[0, 2, 1, 3])
         x = graph.add_back(x, graph("Reshape", mixed, [-1, width]), f"{layer}.encoder_attn.out_proj")
         x = graph.feed_forward(x, layer)
 
-    last = graph("Gather", graph("Reshape", x, by_token), np.int64(-1), axis=1)
+    last = graph("Gather", graph("Reshape", x, by_token), graph.input("picked", 1, TensorProto.INT64), axis=1)
+    last = graph("Reshape", last, [-1, width])
     projection = table if "proj_out.weight" not in checkpoint else checkpoint["proj_out.weight"]  # noqa: SIM401
     graph.output(graph.multiply(graph.quantize(graph.norm(last, "decoder.layer_norm")), projection))
+    for attention in attentions:
+        graph.output(attention)
     graph.save(path)

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from speechfleet.contract.results import JobWarning, Segment
 from speechfleet.worker.audio.samples import RATE, level
-from speechfleet.worker.audio.windows import Window
+from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
+from speechfleet.worker.units.whisper.checkpoint import Shape
 from speechfleet.worker.units.whisper.engine import Attempt, Engine
 from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
 from speechfleet.worker.units.whisper.language import LanguageTracker, Reading, spans_of
 from speechfleet.worker.units.whisper.loops import before_loop
 from speechfleet.worker.units.whisper.segments import Phrase, read_phrases, to_segments, unread_speech
 from speechfleet.worker.units.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from speechfleet.worker.units.whisper.words import time_words
 
 #: How often a window may be cut again, which bounds the work that a bad one costs.
 _MAX_DEPTH = 3
@@ -37,6 +40,7 @@ class Steering:
     #: The prompt and the keywords.
     context: Sequence[int]
     tracker: LanguageTracker = field(default_factory=LanguageTracker)
+    words: bool = False
 
 
 @dataclass
@@ -54,11 +58,12 @@ class Draft:
 
 class Transcriber:
     def __init__(
-        self, engine: Engine[Any], vocabulary: Vocabulary, bands: int, *, short_windows: bool
+        self, engine: Engine[Any], vocabulary: Vocabulary, shape: Shape, *, short_windows: bool
     ) -> None:
         self._engine = engine
         self._vocabulary = vocabulary
-        self._log_mel = LogMel(bands)
+        self._log_mel = LogMel(shape.num_mel_bins)
+        self._lead = shape.attention_lead
         self._short = short_windows
 
     def try_out(self) -> None:
@@ -88,8 +93,8 @@ class Transcriber:
         for group in by_prompt_length.values():
             prompts = [self._prompt(draft) for draft, _ in group]
             attempts = self._engine.generate([window for _, window in group], prompts, 0)
-            for (draft, _), attempt in zip(group, attempts, strict=True):
-                self._settle(draft, attempt)
+            for (draft, window), attempt in zip(group, attempts, strict=True):
+                self._settle(draft, window, attempt)
 
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
         """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""
@@ -112,7 +117,7 @@ class Transcriber:
             else:
                 draft.language = draft.steering.tracker.choose(reading)
 
-    def _settle(self, draft: Draft, attempt: Attempt) -> None:
+    def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> None:
         window = draft.window
         overran = any(
             each.start > window.end + _OVERRUN_SECONDS for each in self._phrases(draft, attempt.tokens)
@@ -137,7 +142,7 @@ class Transcriber:
         if self._is_bad(attempt):
             cut = before_loop(attempt.tokens, self._vocabulary.end)
             fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
-            self._keep(draft, self._phrases(draft, cut or attempt.tokens))
+            self._keep(draft, encoded, self._phrases(draft, cut or attempt.tokens))
             _warn(
                 draft, window, "unreliable_text", f"The model {fault}, so the text may be wrong or cut short"
             )
@@ -147,7 +152,7 @@ class Transcriber:
         )
         phrases = [] if silent else self._phrases(draft, attempt.tokens)
         rest = unread_speech(phrases, window) if phrases else window
-        self._keep(draft, phrases, until=rest.start if rest else None)
+        self._keep(draft, encoded, phrases, until=rest.start if rest else None)
         if rest and phrases and draft.depth < _MAX_DEPTH:
             self._add(draft, [rest])
         elif rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
@@ -183,8 +188,19 @@ class Transcriber:
     def _phrases(self, draft: Draft, tokens: Sequence[int]) -> list[Phrase]:
         return read_phrases(tokens, draft.window, self._vocabulary)
 
-    def _keep(self, draft: Draft, phrases: Sequence[Phrase], until: float | None = None) -> None:
-        draft.said += [(segment, draft.language) for segment in to_segments(phrases, draft.window, until)]
+    def _keep(
+        self, draft: Draft, encoded: Any, phrases: Sequence[Phrase], until: float | None = None
+    ) -> None:
+        segments = to_segments(phrases, draft.window, until)
+        if segments and draft.steering.words:
+            read = draft.window.frames(
+                0, max(1, round((until - draft.window.start) / FRAME_SECONDS)) if until else None
+            )
+            prompt = self._vocabulary.prompt([], draft.language or "en", translate=draft.steering.translate)
+            segments = time_words(
+                partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
+            )
+        draft.said += [(segment, draft.language) for segment in segments]
 
 
 def _warn(draft: Draft, window: Window, code: str, message: str) -> None:

@@ -49,7 +49,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
 
             self.engine = OnnxEngine(checkpoint, vocabulary, context.cache, context.threads)
         short = short if settings.short_windows is None else settings.short_windows
-        self._transcriber = Transcriber(self.engine, vocabulary, shape.num_mel_bins, short_windows=short)
+        self._transcriber = Transcriber(self.engine, vocabulary, shape, short_windows=short)
         self._voice = VoiceActivity()
         self.batch_size = self.engine.batch_size
         self._transcriber.try_out()
@@ -60,7 +60,10 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         self._check(request)
         context, warnings = self._context(request)
         tracker = part.reader.notes.setdefault("languages", LanguageTracker())
-        steering = Steering(self._language(request), request.translate, context, tracker)
+        steering = Steering(self._language(request), request.translate, context, tracker, request.needs_words)
+        if request.translate and request.needs_words:
+            message = "A translation's words are not the ones that were spoken, so their times are rough."
+            warnings.append(JobWarning(code="rough_times", message=message))
         for stretch in stretches(part, done, self._voice, self._settings.window_seconds, warnings):
             yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
 

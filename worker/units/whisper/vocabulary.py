@@ -20,7 +20,7 @@ class Vocabulary:
         self.start = self._special("startoftranscript")
         self._previous = self._special("startofprev")
         self._tasks = {False: self._special("transcribe"), True: self._special("translate")}
-        no_timestamps = self._special("notimestamps")
+        self.no_timestamps = no_timestamps = self._special("notimestamps")
         self.no_speech = no_timestamps - 1
         self.first_timestamp = no_timestamps + 1
         self.multilingual = shape.is_multilingual is not False and shape.vocab_size != _ENGLISH_ONLY_SIZE
@@ -35,6 +35,16 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [token for token in tokens if token < self.end]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """As many tokens as the decoder has room for, and the characters of each."""
+        found, room = self._tokenizer.encode(text, add_special_tokens=False), 2 * self.max_new_tokens - 4
+        ends = [end for _, end in found.offsets[:room]]
+        # A tokenizer may leave a token's space out of its offsets.
+        starts = [
+            min(start, before) for (start, _), before in zip(found.offsets, [0, *ends[:-1]], strict=False)
+        ]
+        return found.ids[:room], list(zip(starts, ends, strict=True))
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode([token for token in tokens if token < self.end])

@@ -1,0 +1,28 @@
+-- Hands a job from its first unit to its second, whose parts begin afresh and may read what the first found.
+-- Uses: _record, _wake
+-- ARGV: the lease, the second unit, the first's result as JSON, the job's progress, the time spent as JSON,
+--       its seconds of the device
+-- Returns nothing if the job has ended or the lease is lost.
+local lease = cjson.decode(ARGV[1])
+local id, record = lease.job_id, K.record .. lease.job_id
+local fields = read_record(id)
+if fields.advanced == lease.token then return 1 end
+if not holds(lease) or has_ended(id) then return false end
+add_costs(id, fields.unit, fields.spent, ARGV[5], ARGV[6])
+recall(id, fields)
+for field in pairs(fields) do
+  if string.find(field, '^part:') then redis.call('HDEL', record, field) end
+end
+redis.call('HDEL', record, 'last', 'finished', 'invitation')
+redis.call('HDEL', K.held .. lease.worker_id, lease.token)
+redis.call('HSET', record, 'advanced', lease.token, 'unit', ARGV[2], 'parts', 1, 'part:0:tries', 0, 'progress', ARGV[4],
+  'state', 'queued', 'queued_at', now(), 'tries', math.max(fields.tries or 0, fields[field_of(lease, 'tries')]))
+redis.call('DEL', K.parts .. id)
+redis.call('HSET', K.parts .. id, 'earlier', ARGV[3])
+-- The log so far only says which of the first unit's parts had finished.
+redis.call('XADD', K.log .. id, '*', 'advanced', 1)
+redis.call('ZREM', K.index .. 'open', entry_of(id, fields.unit, fields.created))
+redis.call('ZADD', K.index .. 'open', 0, entry_of(id, ARGV[2], fields.created))
+wake(id, 0, 'last')
+redis.call('DEL', K.board)
+return 1

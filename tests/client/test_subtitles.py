@@ -1,0 +1,114 @@
+import html
+import itertools
+import re
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from speechfleet.client import render
+from speechfleet.contract import Diarization, Segment, Transcript, Turn, Word
+from speechfleet.contract.words import word_spans
+
+
+def segment(text, start=0.0, speaker=None, pause_before=None, timed=True):
+    words, clock = [], start
+    for first, last in word_spans(text):
+        clock += 1.5 * (text[first:last] == pause_before)
+        words.append(Word(word=text[first:last], start=clock, end=(clock := clock + 0.3)))
+    return Segment(start=start, end=clock, text=text, speaker=speaker, words=words if timed else [])
+
+
+def cues(segments, format="srt", **limits):
+    """Each one's start, end and lines."""
+    found = []
+    for block in render(Transcript(text="", segments=segments), format, **limits).split("\n\n")[
+        format == "vtt" : -1
+    ]:
+        times, *lines = block.split("\n")[format == "srt" :]
+        clocks = [re.split("[:,.]", each) for each in times.split(" --> ")]
+        found.append(
+            (*(3600 * int(h) + 60 * int(m) + int(s) + int(ms) / 1000 for h, m, s, ms in clocks), lines)
+        )
+    return found
+
+
+def test_cues_and_lines_break_at_punctuation():
+    text = "When the rain had stopped, we walked down to the harbour. Nobody was there, so we went home."
+    assert [lines for *_, lines in cues([segment(text)])] == [
+        ["When the rain had stopped,", "we walked down to the harbour."],
+        ["Nobody was there, so we went home."],
+    ]
+
+
+def test_cue_ends_at_a_pause_and_takes_its_words_times():
+    assert cues([segment("one two three four", pause_before="three")]) == [
+        (0, 0.6, ["one two"]),
+        (2.1, 2.7, ["three four"]),
+    ]
+
+
+def test_script_without_spaces_gets_none_and_no_line_begins_with_its_punctuation():
+    text = "今日は天気がいいので、市場まで歩きます。駅の前で会いましょう。"
+    for timed in (True, False):
+        lines = [
+            line
+            for *_, own in cues([segment(text, timed=timed)], max_line_chars=12, max_lines=1)
+            for line in own
+        ]
+        assert lines == ["今日は天気がいいので、", "市場まで歩きます。", "駅の前で会いましょう。"]
+
+
+def test_speakers_are_shown_as_text_in_each_format():
+    segments = [segment("Hi.", 0, "=<Ann>"), segment("Yes.", 1, "=<Ann>"), segment("No.", 2, "Bo\nLee")]
+    transcript = Transcript(text="Hi. Yes. No.", segments=segments)
+    assert [lines for *_, lines in cues(segments)] == [["=<Ann>: Hi."], ["Yes."], ["Bo Lee: No."]]
+    assert cues(segments, "vtt")[1][2] == ["<v =&lt;Ann&gt;>Yes."]
+    assert render(transcript, "text") == "=<Ann>: Hi. Yes.\nBo Lee: No.\n"
+    assert render(transcript, "tsv").splitlines()[:2] == [
+        "start\tend\ttext\tspeaker",
+        "0.000\t0.300\tHi.\t'=<Ann>",
+    ]
+    turns = Diarization(duration=3, turns=[Turn(start=0.5, end=2, speaker="Bo Lee")])
+    assert render(turns, "rttm", name="a call") == "SPEAKER a_call 1 0.500 1.500 <NA> <NA> Bo_Lee <NA> <NA>\n"
+
+
+def test_speaker_who_is_interrupted_is_named_again():
+    segments = [
+        segment("This is the first thing. This is the second thing.", 0, "A"),
+        segment("Right.", 1, "B"),
+    ]
+    assert [lines[0][:2] for *_, lines in cues(segments)] == ["A:", "B:", "A:"]
+
+
+BITS = st.sampled_from(["a ", "word ", "end. ", "so, ", "x" * 30 + " ", "日本", "。", "<&> ", "\n\n"])
+SEGMENTS = st.builds(
+    segment,
+    st.lists(BITS, max_size=25).map("".join),
+    st.integers(0, 40).map(lambda quarters: quarters / 4),
+    st.sampled_from([None, "A", "B"]),
+    st.sampled_from([None, "word"]),
+    st.booleans(),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=250)
+@given(
+    st.lists(SEGMENTS, max_size=4),
+    st.sampled_from([1, 7, 20, 42]),
+    st.integers(1, 3),
+    st.sampled_from(["srt", "vtt"]),
+)
+def test_cues_keep_the_limits_and_all_the_text_and_never_overlap(segments, width, height, format):
+    found = cues(segments, format, max_line_chars=width, max_lines=height)
+    shown = [
+        [html.unescape(re.sub("^<v .>", "", line)) if format == "vtt" else line for line in own]
+        for *_, own in found
+    ]
+    assert all(0 < len(lines) <= height and all(0 < len(line) <= width for line in lines) for lines in shown)
+    assert all(start < end for start, end, _ in found)
+    assert all(one[1] <= other[0] for one, other in itertools.pairwise(found))
+    letters = [
+        re.sub(r"[\sAB:]", "", "".join(texts))
+        for texts in (map("".join, shown), (each.text for each in segments))
+    ]
+    assert sorted(letters[0]) == sorted(letters[1])

@@ -1,0 +1,176 @@
+"""Alignment, diarization, and the job that needs two units, on real workers."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rig import media, talk, until, words
+from rig.site import UNITS, Site
+from rig.timing import all_words
+from speechfleet.contract import JobRefused, WaitTimeout
+from speechfleet.store import keys
+
+TURNS = ["SPEAKER_00", "SPEAKER_01"] * 2
+KEY_WORDS = ["morning", "station", "coffee", "shop"]
+
+
+@pytest.fixture(scope="module")
+def dialogue(tmp_path_factory):
+    talk.dialogue(path := tmp_path_factory.mktemp("talk") / "a talk.wav")
+    return path
+
+
+@pytest.fixture(scope="module")
+def long_dialogue(tmp_path_factory):
+    talk.dialogue(path := tmp_path_factory.mktemp("talk") / "long.wav", times=3, gap=9)
+    return path
+
+
+def reference(folder, voice):
+    return media.save(folder / f"{voice}.wav", talk.line(voice, media.TEXT))
+
+
+def speakers_of(segments):
+    assert all({word.speaker for word in each.words} == {each.speaker} for each in segments)
+    return [word.speaker for word in all_words(segments) if set(words(word.word)) & set(KEY_WORDS)]
+
+
+def test_commands_give_rttm_named_subtitles_and_aligned_words(served, dialogue, tmp_path):
+    rows = [line.split() for line in served.run("diarize", dialogue).stdout.splitlines()]
+    assert [(len(row), row[1], row[7]) for row in rows] == [(10, "a_talk", name) for name in TURNS]
+    assert served.run("voices", "add", "John Doe", reference(tmp_path, talk.MAN)).returncode == 0
+    options = [
+        "--format",
+        "srt",
+        "--format",
+        "json",
+        "--out",
+        "out",
+        "--max-line-chars",
+        30,
+        "--max-lines",
+        1,
+    ]
+    assert served.run("transcribe", dialogue, "--voice", "john doe", *options).returncode == 0
+    subtitles = served.lines("out/a talk.srt")
+    assert [line.split(":")[0] for line in subtitles[2::4] if ":" in line] == ["SPEAKER_00", "John Doe"] * 2
+    assert max(map(len, subtitles)) <= 30
+    assert (
+        served.run("render", "out/a talk.json", *options[:2], *options[6:]).stdout.splitlines() == subtitles
+    )
+    (served.folder / "said.txt").write_text(text := "\r\n".join(text for _, text in talk.LINES), "utf-16")
+    aligned = json.loads(served.run("align", dialogue, "--text-file", "said.txt").stdout)
+    assert [word["word"] for each in aligned["segments"] for word in each["words"]] == text.split()
+    assert served.run("align", dialogue, "--text-file", "said.txt", "--language", "de").returncode == 1
+
+
+def test_bad_requests_are_refused_before_they_are_accepted(served, dialogue):
+    for fields, code in (
+        ({"voices": ["nobody"]}, "unknown_voice"),
+        ({"diarize": True, "split_channels": True}, "invalid"),
+    ):
+        with pytest.raises(JobRefused, match=code):
+            served.fleet.transcribe(dialogue, **fields)
+
+
+def test_bare_producer_gets_speakers_and_chains_an_alignment(served, dialogue):
+    app, audio = served.producer(), served.inputs / "a.wav"
+    audio.write_bytes(dialogue.read_bytes())
+    hear = app.signature(
+        "speechfleet.transcribe", kwargs={"audio": str(audio), "diarize": True}, queue="unit.asr"
+    )
+    last = (
+        hear | app.signature("speechfleet.align", kwargs={"audio": str(audio)}, queue="unit.align")
+    ).apply_async()
+    until(last.ready, 120)
+    assert speakers_of(served.fleet.job(last.parent.id).result().segments) == TURNS
+    assert list(served.fleet.job(last.id).stream()) == served.fleet.job(last.id).result().segments != []
+    for unit, code in (("nothing", "unknown_unit"), ("echo", "invalid_request")):
+        wrong = hear.apply_async(kwargs={"unit": unit})
+        until(wrong.ready)
+        assert wrong.result.args[0] == code
+
+
+def test_long_call_streams_its_channels_in_order(served, tmp_path):
+    sounds = [np.pad(sound := talk.line(*each), (0, 12 * media.RATE - len(sound))) for each in talk.LINES * 2]
+    channels = [
+        np.concatenate([each * (at % 2 == side) for at, each in enumerate(sounds)]) for side in (0, 1)
+    ]
+    job = served.fleet.transcribe(media.save(tmp_path / "a.wav", *channels), split_channels=True, words=True)
+    segments = list(job.stream(120))
+    assert (segments, speakers_of(segments)) == (job.result().segments, ["CHANNEL_1", "CHANNEL_2"] * 4)
+
+
+def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
+    with Site(tmp_path, tables=f"{UNITS}[residency]\ncoload = false") as site:
+        jobs = [site.fleet.transcribe(dialogue, diarize=True, language="en") for _ in range(3)]
+        site.worker()
+        assert [speakers_of(job.result(120).segments) for job in jobs] == [TURNS] * 3
+        assert (site.status_of("w1").loads, jobs[0].info().unit, jobs[0].info().tries) == (2, "asr", 1)
+        for job in jobs:
+            job.delete()
+        until(lambda: not site.leftovers(*(job.id for job in jobs)))
+
+
+def test_job_says_which_unit_nobody_serves_and_passes_between_workers_through_a_crash(
+    site, long_dialogue, dialogue
+):
+    listener = site.worker("w1", "--units", "asr")
+    job = site.fleet.transcribe(long_dialogue, diarize=True, language="en")
+    with pytest.raises(WaitTimeout, match="no worker serves diarize"):
+        job.result(1)
+    site.start("transcribe", dialogue, "--diarize", log="command")
+    until(lambda: "no worker serves diarize" in site.log("command"))
+    site.kill(listener)
+    first = site.worker("w2", "--units", "diarize")
+    until(lambda: job.info().progress > 0, 60)
+    site.kill(first)
+    site.worker("w3", "--units", "diarize")
+    until(lambda: "no worker serves asr" in (job.info().activity or ""), 90)
+    assert (job.state, job.info().progress) == ("queued", 0.25)
+    job.cancel()
+    job.retry()
+    site.worker("w4", "--units", "asr")
+    segments = list(job.stream(120))
+    assert (segments, speakers_of(segments)) == (job.result().segments, TURNS * 3)
+
+
+def test_fleet_embeds_a_voice_once_and_follows_its_changes(site, dialogue, tmp_path):
+    fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]
+
+    def named(worker):
+        """Each worker has a unit of its own with the same models, so that a job can be sent to it."""
+        return fleet.diarize(dialogue, voices=["pat"], unit=worker)
+
+    def turns(job):
+        return [each.speaker for each in job.result(120).turns]
+
+    def start(name):
+        return site.worker(name, "--units", name, env={f"SPEECHFLEET_UNITS__{name}__KIND": "diarize"})
+
+    workers = list(map(start, names))
+    fleet.voices.add("Pat", reference(tmp_path, talk.MAN))
+    with site.redis.monitor() as monitor:
+        assert list(map(turns, list(map(named, names)))) == [["SPEAKER_00", "Pat"] * 2] * 4
+        site.redis.echo("end")
+        commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
+    assert len({each.split()[2] for each in commands if each.startswith(f"SET {keys.PREFIX}extraction")}) == 1
+    (entry,) = fleet.voices.list()[-1].derived
+    assert entry.holders == names
+
+    Path(entry.url).write_bytes(b"damaged")
+    fleet.evict("w1")
+    assert turns(named("w1")) == ["SPEAKER_00", "Pat"] * 2
+    assert fleet.voices.list()[-1].derived[0].url != entry.url
+
+    os.killpg(workers[1].pid, signal.SIGSTOP)
+    fleet.voices.add("Pat", reference(tmp_path, talk.WOMAN))
+    os.killpg(workers[1].pid, signal.SIGCONT)
+    assert turns(named("w2")) == ["Pat", "SPEAKER_00"] * 2
+    fleet.voices.remove("pat")
+    until(lambda: not any(worker.speaker_cache.entries for worker in fleet.status().workers))
+    until(lambda: not site.leftovers())

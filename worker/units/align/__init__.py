@@ -1,0 +1,1 @@
+"""The `ctc` kind: timing a given text against a recording."""

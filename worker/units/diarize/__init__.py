@@ -1,0 +1,1 @@
+"""The `diarize` kind: who spoke when."""

@@ -1,0 +1,137 @@
+"""The `diarize` kind's three steps. Parts only look and listen; the speakers are found once, over all of them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import DiarizeRequest
+from speechfleet.contract.results import Diarization, JobWarning, Turn
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.voices import find_voice
+from speechfleet.worker.audio.parts import AudioPart
+from speechfleet.worker.audio.reference import reference_speech
+from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.audio.voice_activity import FRAME, VoiceActivity
+from speechfleet.worker.audio.windows import Window
+from speechfleet.worker.source import Source
+from speechfleet.worker.units.base import Arrays, LoadContext, Output, Speaker, Unit
+from speechfleet.worker.units.diarize.clustering import centre, find_speakers
+from speechfleet.worker.units.diarize.embedding import load_embedder
+from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Phrase, Segmenter
+from speechfleet.worker.units.diarize.timeline import Glimpse, turns_of
+from speechfleet.worker.units.hub import onnx_file
+
+_WINDOW_FRAMES = WINDOW_SECONDS * RATE // FRAME
+#: The voice model must be at least this sure of some frames, or a window is taken for silence.
+_SPEECH_CHANCE, _SPEECH_FRAMES = 0.3, 3
+
+
+@dataclass(frozen=True)
+class Look:
+    window: Window
+    progress: float
+    warnings: Sequence[JobWarning]
+
+    @property
+    def has_speech(self) -> bool:
+        return bool((self.window.chances > _SPEECH_CHANCE).sum() >= _SPEECH_FRAMES)
+
+
+@dataclass(frozen=True)
+class Seen(Glimpse):
+    warnings: list[JobWarning] = field(default_factory=list)
+
+
+class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
+    value_type = Seen
+
+    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+        self._model = f"{settings.segmentation} + {settings.embedding}"
+        graph = onnx_file(settings.segmentation, context.announce)
+        self._embed = load_embedder(settings.embedding, context)
+        context.announce(f"loading {self._model}", None)
+        self._segmenter, self._voice = Segmenter(graph, context.device), VoiceActivity()
+        self._same_speaker = settings.same_speaker or self._embed.same_speaker
+        self._same_voice = settings.same_voice or self._embed.same_voice
+        # Both models are recurrent or small, so a window for each core is faster than all cores on one.
+        self._lanes = context.threads
+        self.batch_size = min(32, 6 * context.threads)
+        self._embed([np.zeros(RATE, np.float32)])
+
+    def prepare(self, request: DiarizeRequest, part: AudioPart, done: Sequence[Seen]) -> Iterator[Look]:
+        excerpt = part.read(self._voice)
+        for window in self._windows(excerpt.start, excerpt.samples)[len(done) :]:
+            is_last = math.isclose(window.end, excerpt.end, abs_tol=1e-4)
+            yield Look(window, part.share(excerpt, window.end), excerpt.warnings if is_last else [])
+
+    def weight(self, piece: Look) -> int:
+        return int(piece.has_speech)
+
+    def decode(self, pieces: Sequence[Look]) -> list[Output[Seen]]:
+        def see(look: Look) -> Output[Seen]:
+            phrases = self._segmenter.phrases(look.window, self._embed) if look.has_speech else []
+            return Output(
+                Seen(look.window.start, look.window.end, phrases, list(look.warnings)), look.progress
+            )
+
+        with ThreadPoolExecutor(self._lanes) as lanes:
+            return list(lanes.map(see, pieces))
+
+    def finalize(self, request: DiarizeRequest, part: AudioPart, values: Sequence[Seen]) -> Diarization:
+        least, most = request.speaker_range
+        warnings, turns = [warning for each in values for warning in each.warnings], []
+        if any(each.phrases for each in values):
+            speakers = find_speakers([each.phrases for each in values], self._same_speaker, least, most)
+            spans = turns_of(values, speakers)
+            names = self._names(list(dict.fromkeys(speaker for *_, speaker in spans)), speakers, part.voices)
+            turns = [Turn(start=start, end=end, speaker=names[speaker]) for start, end, speaker in spans]
+        if (count := len({turn.speaker for turn in turns})) < least and least > 1:
+            message = f"At least {least} speakers were asked for, and the speech has room for only {count}."
+            warnings.append(JobWarning(code="too_few_speakers", message=message))
+        return Diarization(
+            model=self._model, duration=round(values[-1].end, 3), turns=turns, warnings=warnings
+        )
+
+    def _names(self, heard: list[int], speakers: Samples, voices: Sequence[Speaker]) -> dict[int, str]:
+        """Each voice names one speaker at most, the most alike first. The rest are numbered as they appear."""
+        prints = [voice.derive(self._identity, self._extract)["embedding"] for voice in voices]
+        pairs = [
+            (float(speakers[at] @ own), at, voice.name)
+            for at in heard
+            for voice, own in zip(voices, prints, strict=True)
+        ]
+        names: dict[int, str] = {}
+        for likeness, at, name in sorted(pairs, reverse=True):
+            if likeness >= self._same_voice and at not in names and name not in names.values():
+                names[at] = name
+        labels = (f"SPEAKER_{number:02}" for number in itertools.count())
+        free = (label for label in labels if not find_voice(label, [voice.name for voice in voices]))
+        return {at: names.get(at) or next(free) for at in heard}
+
+    @property
+    def _identity(self) -> str:
+        return f"{self._embed.identity}-{self._segmenter.identity}"
+
+    def _extract(self, reference: Source) -> Arrays:
+        """In the same way as a recording's speakers, so that the two compare."""
+        windows = self._windows(0, reference_speech(reference, RATE))
+        phrases: list[Phrase] = [
+            each for window in windows for each in self._segmenter.phrases(window, self._embed)
+        ]
+        if not phrases:
+            raise FleetError(
+                "bad_audio", "The diarizer hears nobody in a voice's reference. Add a clearer one."
+            )
+        return {"embedding": centre(phrases)}
+
+    def _windows(self, start: float, samples: Samples) -> list[Window]:
+        """Each begins at most half a window after the one before, and the last ends with the sound."""
+        whole = Window(start, samples, self._voice.chances(samples))
+        spare = max(0, len(whole.chances) - _WINDOW_FRAMES)
+        firsts = np.linspace(0, spare, 1 + math.ceil(2 * spare / _WINDOW_FRAMES)).round().astype(int)
+        return [whole.frames(first, first + _WINDOW_FRAMES) for first in firsts.tolist()]
