@@ -41,7 +41,7 @@ def load_embedder(name: str, context: LoadContext) -> Embedder:
 
 
 class Ge2e(Embedder):
-    same_speaker, same_voice = 0.7, 0.81
+    same_speaker, same_voice = 0.7, 0.875
     #: It was trained on 1.6 s at a time, at -30 dB.
     _FRAMES, _LEVEL = 160, 10**-1.5
     _mel = MelPower(40)
@@ -63,7 +63,7 @@ class Ge2e(Embedder):
 class Filterbank(Embedder):
     """A graph that takes Kaldi's 80 log filterbanks, as WeSpeaker's and 3D-Speaker's do."""
 
-    same_speaker, same_voice = 0.55, 0.67
+    same_speaker, same_voice = 0.55, 0.7
 
     def __call__(self, sounds: Sequence[Samples]) -> list[Samples]:
         return [

@@ -1,6 +1,5 @@
 """The `diarize` kind's three steps. Parts only look and listen; the speakers are found once, over all of them."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,6 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.contract.results import Diarization, JobWarning, Turn
 from speechfleet.contract.settings import UnitSettings
-from speechfleet.contract.voices import find_voice
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import RATE, Samples
@@ -22,6 +20,7 @@ from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Arrays, LoadContext, Output, Speaker, Unit
 from speechfleet.worker.units.diarize.clustering import centre, find_speakers
 from speechfleet.worker.units.diarize.embedding import load_embedder
+from speechfleet.worker.units.diarize.naming import name_speakers
 from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Phrase, Segmenter
 from speechfleet.worker.units.diarize.timeline import Glimpse, turns_of
 from speechfleet.worker.units.hub import onnx_file
@@ -88,7 +87,7 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         if any(each.phrases for each in values):
             speakers = find_speakers([each.phrases for each in values], self._same_speaker, least, most)
             spans = turns_of(values, speakers)
-            names = self._names(list(dict.fromkeys(speaker for *_, speaker in spans)), speakers, part.voices)
+            names = name_speakers(spans, speakers, self._prints(part.voices), self._same_voice)
             turns = [Turn(start=start, end=end, speaker=names[speaker]) for start, end, speaker in spans]
         if (count := len({turn.speaker for turn in turns})) < least and least > 1:
             message = f"At least {least} speakers were asked for, and the speech has room for only {count}."
@@ -97,25 +96,9 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
             model=self._model, duration=round(values[-1].end, 3), turns=turns, warnings=warnings
         )
 
-    def _names(self, heard: list[int], speakers: Samples, voices: Sequence[Speaker]) -> dict[int, str]:
-        """Each voice names one speaker at most, the most alike first. The rest are numbered as they appear."""
-        prints = [voice.derive(self._identity, self._extract)["embedding"] for voice in voices]
-        pairs = [
-            (float(speakers[at] @ own), at, voice.name)
-            for at in heard
-            for voice, own in zip(voices, prints, strict=True)
-        ]
-        names: dict[int, str] = {}
-        for likeness, at, name in sorted(pairs, reverse=True):
-            if likeness >= self._same_voice and at not in names and name not in names.values():
-                names[at] = name
-        labels = (f"SPEAKER_{number:02}" for number in itertools.count())
-        free = (label for label in labels if not find_voice(label, [voice.name for voice in voices]))
-        return {at: names.get(at) or next(free) for at in heard}
-
-    @property
-    def _identity(self) -> str:
-        return f"{self._embed.identity}-{self._segmenter.identity}"
+    def _prints(self, voices: Sequence[Speaker]) -> dict[str, Arrays]:
+        identity = f"{self._embed.identity}-{self._segmenter.identity}"
+        return {voice.name: voice.derive(identity, self._extract) for voice in voices}
 
     def _extract(self, reference: Source) -> Arrays:
         """In the same way as a recording's speakers, so that the two compare."""
@@ -127,7 +110,12 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
             raise FleetError(
                 "bad_audio", "The diarizer hears nobody in a voice's reference. Add a clearer one."
             )
-        return {"embedding": centre(phrases)}
+        # Windows overlap.
+        share = (windows[-1].end - windows[0].start) / sum(each.seconds for each in windows)
+        return {
+            "embedding": centre(phrases),
+            "seconds": np.array([share * sum(each.seconds for each in phrases)]),
+        }
 
     def _windows(self, start: float, samples: Samples) -> list[Window]:
         """Each begins at most half a window after the one before, and the last ends with the sound."""
