@@ -5,7 +5,6 @@ make bench-scale SPEECH=/path/to/speech [ARGS="spreading backlog"]
 
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -14,9 +13,8 @@ import wave
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 from corpus import RATE, Clip, error_rate, joined, read_set
-from stand import Stand, kill, stand, until
+from stand import Stand, kill, mebibytes_at_peak, stand, until
 
 from speechfleet.scheduler.sweep import sweep
 from speechfleet.store import keys, recovery
@@ -40,9 +38,6 @@ def chapters(site: Stand) -> Clip:
 
 
 def memory() -> None:
-    def peak(status: str) -> float:
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
     def peaks(seconds: int) -> tuple[float, float]:
         site.fleet.evict()
         with wave.open(str(site.folder / "long.wav"), "wb") as file:
@@ -61,14 +56,11 @@ def memory() -> None:
             "json",
         ]
         client = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, check=True)
-        processes = (parent, *parent.children())
-        return sum(peak(Path(f"/proc/{each.pid}/status").read_text()) for each in processes), peak(
-            client.stderr
-        )
+        return site.peak_mebibytes(worker), mebibytes_at_peak(client.stderr)
 
     with stand() as site:
         # The smallest model, beside which any growth shows most.
-        parent = psutil.Process(site.worker(plain=False, units__asr__model="openai/whisper-tiny").pid)
+        worker = site.worker(plain=False, units__asr__model="openai/whisper-tiny")
         with wave.open(str(chapters(site).path)) as file:
             sound = file.readframes(file.getnframes())
         site.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()

@@ -4,7 +4,6 @@ make bench-speech [ARGS="--only piper"]
 """
 
 import argparse
-import re
 import statistics
 import time
 import wave
@@ -12,10 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import onnxruntime
-import psutil
 from piper import PiperVoice
 from stand import Stand, stand
 
@@ -114,10 +111,9 @@ def against_piper() -> None:
 def book_memory() -> None:
     def peak(copies: int) -> float:
         with stand() as site:
-            worker = psutil.Process(site.worker(plain=False).pid)
+            worker = site.worker(plain=False)
             seconds = site.fleet.speak(" ".join(SENTENCES * copies), format="flac").result().duration
-            states = [Path(f"/proc/{each.pid}/status").read_text() for each in (worker, *worker.children())]
-            size = sum(int(re.findall(r"VmHWM:\s*(\d+)", each)[0]) for each in states) / 1024
+            size = site.peak_mebibytes(worker)
         print(f"A worker's peak memory for {seconds / 60:.0f} minutes of speech: {size:.0f} MiB", flush=True)
         return size
 

@@ -1,6 +1,7 @@
 """A Redis and workers for one measurement: the fleet's, or plain Celery's. Both take the same messages."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import redis
 from celery import Celery
 from celery.result import AsyncResult
@@ -28,6 +30,10 @@ def until(condition: Callable[[], object], seconds: float = 300) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError
         time.sleep(0.01)
+
+
+def mebibytes_at_peak(status: str) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 
 class Stand:
@@ -90,6 +96,12 @@ class Stand:
         """When the model began the job, once it has ended."""
         until(lambda: self.has_result(job_id))
         return self.celery.backend.get_task_meta(job_id)["result"]["value"]
+
+    @staticmethod
+    def peak_mebibytes(worker: subprocess.Popen[bytes]) -> float:
+        """Of its parent and child together, on Linux."""
+        family = (parent := psutil.Process(worker.pid), *parent.children())
+        return sum(mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family)
 
     def loads(self) -> int:
         with suppress(FileNotFoundError):

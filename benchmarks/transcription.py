@@ -27,11 +27,16 @@ Contender = Callable[[list[Clip], str | None], list[str]]
 OURS = "speechfleet"
 
 
-def peer_settings(model: str, folder: Path) -> dict[str, Contender]:
-    """Each way to run faster-whisper in int8, greedily, with no temperature fallback to slow it."""
+def convert_for_peer(model: str, folder: Path) -> str:
     source = model_folder(model, None, lambda *_: None)
     copied = ["tokenizer.json", "preprocessor_config.json"]
     TransformersConverter(str(source), copy_files=copied).convert(str(folder), quantization="int8")
+    return str(folder)
+
+
+def peer_settings(model: str, folder: Path) -> dict[str, Contender]:
+    """Each way to run faster-whisper in int8, greedily, with no temperature fallback to slow it."""
+    convert_for_peer(model, folder)
     cores = usable_cores()
     whole = WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=cores)
     replicas = WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=1, num_workers=cores)

@@ -16,6 +16,8 @@ _BLOCK = 1024
 _SURE_SECONDS = 1.0
 #: A speaker has this share of all speech, within these bounds. Windows overlap, so each second counts about twice.
 _SPEAKER_SHARE, _SPEAKER_SECONDS = 0.005, (3, 30)
+#: A group this short may be one odd phrase, so it must be this much less alike to count as another speaker.
+_DOUBTFUL_SECONDS, _DOUBT = 8, 0.05
 #: Counted for both speakers, too.
 _OVERLAP_SECONDS = 4
 #: What likeness gains for phrases of one talker, and loses for two talkers and for phrases that are said at once.
@@ -59,7 +61,8 @@ def find_speakers(windows: Sequence[Sequence[Phrase]], same: float, least: int, 
     # Two people who speak at once are two, however little one of them says.
     at_once = sum(phrase.seconds - phrase.alone for _, phrase in phrases) >= _OVERLAP_SECONDS
     enough = float(np.clip(_SPEAKER_SHARE * groups.seconds.sum(), *_SPEAKER_SECONDS))
-    found = _merge(groups, same, 1, len(groups)).sure(enough, 1 + at_once)
+    found = _merge(groups, same, 1, len(groups))
+    found = _merge(found, same, 1, len(found), _DOUBT).sure(enough, 1 + at_once)
     # Merge less, until enough of the groups are more than strays.
     for count in range(least, 4 * least + 1) if len(found) < least else ():
         found = _merge(groups, np.inf, count, count).sure(enough, least)
@@ -118,7 +121,7 @@ def _beside(one: _Groups, other: _Groups) -> _Groups:
     )
 
 
-def _merge(groups: _Groups, same: float, least: int, most: int) -> _Groups:
+def _merge(groups: _Groups, same: float, least: int, most: int, doubt: float = 0) -> _Groups:
     """Join the most alike, while they are the same speaker or there are too many."""
     merged, alive = groups.only(range(len(groups))), np.ones(len(groups), bool)
     totals, seconds, bonds = merged.totals, merged.seconds, merged.bonds
@@ -129,6 +132,7 @@ def _merge(groups: _Groups, same: float, least: int, most: int) -> _Groups:
         scales = np.sqrt(seconds * np.linalg.norm(totals, axis=1)) + np.float32(1e-9)
         row: Samples = np.einsum("nd,d->n", totals, totals[at]) / (scales * scales[at])
         row += np.clip(bonds[at] / np.minimum(seconds, seconds[at]), -1, _KIN)
+        row += doubt * (np.minimum(seconds, seconds[at]) < _DOUBTFUL_SECONDS)
         row[~alive] = row[at] = -np.inf
         return row
 

@@ -41,7 +41,7 @@ def load_embedder(name: str, context: LoadContext) -> Embedder:
 
 
 class Ge2e(Embedder):
-    same_speaker, same_voice = 0.7, 0.875
+    same_speaker, same_voice = 0.7, 0.83
     #: It was trained on 1.6 s at a time, at -30 dB.
     _FRAMES, _LEVEL = 160, 10**-1.5
     _mel = MelPower(40)
