@@ -50,13 +50,17 @@ class Writing:
 
 
 def render_file(path: Path, writing: Writing) -> None:
+    kind, name = (
+        (Diarization, "a diarization") if writing.formats[0] == "rttm" else (Transcript, "a transcript")
+    )
     try:
-        transcript = Transcript.model_validate_json(read_input(path))
+        result = kind.model_validate_json(read_input(path))
     except ValidationError as error:
         raise usage_error(
-            f"{path} is not a transcript, as `--format json` writes it for one input: {explain(error)}"
+            f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"
         ) from None
-    emit(writing.text(transcript, writing.formats[0]))
+    assert isinstance(result, Transcript | Diarization)
+    emit(writing.text(result, writing.formats[0], path.stem))
 
 
 def align(

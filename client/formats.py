@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from speechfleet.client.subtitles import Cue, cues
 from speechfleet.contract.results import Diarization, Transcript
+from speechfleet.contract.words import join_texts
 
 
 def render(
@@ -52,7 +53,7 @@ def _text(transcript: Transcript) -> str:
     if not any(segment.speaker for segment in transcript.segments):
         return transcript.text + "\n"
     return "".join(
-        f"{_one_line(speaker) or '?'}: {_one_line(' '.join(segment.text for segment in turn))}\n"
+        f"{_one_line(speaker) or '?'}: {_one_line(join_texts(segment.text for segment in turn))}\n"
         for speaker, turn in itertools.groupby(transcript.segments, lambda segment: segment.speaker)
     )
 

@@ -1,5 +1,6 @@
 """Cutting a transcript into cues that fit a screen."""
 
+import bisect
 import itertools
 import math
 import re
@@ -12,7 +13,7 @@ from speechfleet.contract.words import locate, word_spans
 _MOST_SECONDS = 7
 #: A cue ends at any pause this long, and gladly at a third of it.
 _PAUSE_SECONDS = 1.0
-#: How long a cue stays when the next is already due, as when two people speak at once.
+#: The least that a cue stays when the next is already due, as when two people speak at once.
 _LEAST_MILLISECONDS = 700
 #: What each cue costs. Ending one after a sentence pays for that, and ending one anywhere costs the most.
 _CUE, _AFTER_SENTENCE, _AFTER_CLAUSE, _ANYWHERE = 2.0, -2.5, 0.5, 5.0
@@ -41,57 +42,76 @@ class _Bit:
 
 def cues(segments: Sequence[Segment], width: float, height: float, *, labelled: bool) -> list[Cue]:
     """Of up to `height` lines of `width` characters. With `labelled`, a new speaker's name begins the text."""
-    found, speaker = [], None
-    for segment in segments:
-        label = f"{segment.speaker}:" if labelled and segment.speaker not in (None, speaker) else ""
-        bits = list(_bits(segment, " ".join(label.split()), width))
-        speaker = segment.speaker if bits else speaker
-        # With no word times, a segment is cut only for room, since the times of its cuts are guesses.
-        fits = bits and not segment.words and _count_lines(bits, width) <= height
-        for group in (
-            [bits] if fits else _group(bits, width, height, _MOST_SECONDS if segment.words else math.inf)
-        ):
-            times = (round(1000 * each) for each in (group[0].start, group[-1].end))
-            found.append(Cue(next(times), next(times), segment.speaker, _lines(group, width)))
-    ordered = sorted(found, key=lambda cue: cue.start)
-    if labelled and any(one.speaker != other.speaker for one, other in zip(found, ordered, strict=True)):
-        return _interleaved(segments, width, height)
-    return list(_in_turn(ordered))
-
-
-def _interleaved(segments: Sequence[Segment], width: float, height: float) -> list[Cue]:
-    """Where speakers' cues alternate, each needs its own label. So each becomes a segment, and is cut again."""
-    parts = [
-        Segment(start=cue.start / 1000, end=cue.end / 1000, text=" ".join(cue.lines), speaker=cue.speaker)
-        for cue in cues(segments, math.inf, 1, labelled=False)
+    starts = sorted(segment.start for segment in segments)
+    groups = [
+        (group, segment)
+        for segment in segments
+        for run in _uninterrupted(segment, _bits(segment, width), starts)
+        for group in _cut(run, segment, width, height)
     ]
-    return cues(parts, width, height, labelled=True)
+    found, speaker = [], None
+    for group, segment in sorted(groups, key=lambda each: each[0][0].start):
+        parts = [group]
+        if labelled and segment.speaker not in (None, speaker):
+            label = Segment(start=group[0].start, end=group[0].start, text=f"{segment.speaker}:")
+            parts = _cut(
+                [*_bits(label, width), replace(group[0], gap=" "), *group[1:]], segment, width, height
+            )
+        for part in parts:
+            start, end = round(1000 * part[0].start), round(1000 * part[-1].end)
+            # A label may have no room for a word beside it.
+            found.append(
+                Cue(
+                    start,
+                    end if end > start else start + _LEAST_MILLISECONDS,
+                    segment.speaker,
+                    _lines(part, width),
+                )
+            )
+        speaker = segment.speaker
+    return list(_in_turn(found))
+
+
+def _uninterrupted(segment: Segment, bits: list[_Bit], starts: Sequence[float]) -> Iterator[list[_Bit]]:
+    """It is cut where another segment begins, so that it can go on afterwards."""
+    own = bisect.bisect_right(starts, segment.start)
+    for _, run in itertools.groupby(bits, lambda bit: max(own, bisect.bisect_left(starts, bit.start))):
+        yield list(run)
+
+
+def _cut(bits: Sequence[_Bit], segment: Segment, width: float, height: float) -> list[Sequence[_Bit]]:
+    """With no word times, it is cut only for room, since the times of the cuts are guesses."""
+    if segment.words:
+        return _group(bits, width, height, _MOST_SECONDS)
+    return [bits] if _count_lines(bits, width) <= height else _group(bits, width, height, math.inf)
 
 
 def _in_turn(ordered: Sequence[Cue]) -> Iterator[Cue]:
+    """Two who speak at once share the time, so neither's cues flash by or fall behind."""
     free = 0
     for cue, following in itertools.zip_longest(ordered, ordered[1:]):
-        start, least = max(cue.start, free), max(1, min(cue.end - cue.start, _LEAST_MILLISECONDS))
+        length, start = cue.end - cue.start, max(cue.start, free)
+        least = max(min(length, _LEAST_MILLISECONDS), length // 2)
         free = max(start + least, min(cue.end, following.start if following else cue.end))
         yield replace(cue, start=start, end=free)
 
 
-def _bits(segment: Segment, label: str, width: float) -> Iterator[_Bit]:
+def _bits(segment: Segment, width: float) -> list[_Bit]:
     text, words = " ".join(segment.text.split()), segment.words or []
     if spans := locate([each.word for each in words], text):
         times = [(each.start, each.end) for each in words]
     else:
         spans, pace = word_spans(text), max(0, segment.end - segment.start) / (len(text) or 1)
         times = [(segment.start + pace * first, segment.start + pace * last) for first, last in spans]
-    whole = [
-        _Bit(text[first:last], *time, " " if not first or text[first - 1] == " " else "")
-        for (first, last), time in zip(spans, times, strict=True)
-    ]
-    for bit in [*(replace(each, text=label, end=each.start) for each in whole[: bool(label)]), *whole]:
-        step, pace = int(min(width, len(bit.text))), (bit.end - bit.start) / len(bit.text)
-        for at in range(0, len(bit.text), step):
-            end = bit.start + pace * min(at + step, len(bit.text))
-            yield _Bit(bit.text[at : at + step], bit.start + pace * at, end, "" if at else bit.gap)
+    bits = []
+    for (first, last), (start, end) in zip(spans, times, strict=True):
+        step, pace = int(min(width, last - first)), (end - start) / (last - first)
+        for at in range(first, last, step):
+            until, gap = min(at + step, last), " " if at and text[at - 1] == " " else ""
+            bits.append(
+                _Bit(text[at:until], start + pace * (at - first), start + pace * (until - first), gap)
+            )
+    return bits
 
 
 def _group(bits: Sequence[_Bit], width: float, height: float, longest: float) -> list[Sequence[_Bit]]:

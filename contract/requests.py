@@ -202,7 +202,7 @@ class TranscribeRequest(SpeakersRequest):
 
     @property
     def needs_words(self) -> bool:
-        return self.words or self.diarization is not None
+        return self.words or self.split_channels or self.diarization is not None
 
 
 SPEAKER_FIELDS = SpeakersRequest.model_fields.keys() - AudioRequest.model_fields.keys()

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 Span = tuple[int, int]
 
@@ -38,3 +38,12 @@ def locate(words: Sequence[str], text: str) -> list[Span] | None:
             return None
         spans.append((start, end := start + len(word)))
     return None if text[end:].strip() else spans
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """With spaces, but for none inside a script that has none."""
+    joined: list[str] = []
+    for text in filter(None, texts):
+        is_unspaced = joined and _UNSPACED.search(joined[-1][-2:]) and _UNSPACED.search(text[:2])
+        joined.append(f" {text}" if joined and not is_unspaced else text)
+    return "".join(joined)

@@ -35,7 +35,8 @@ class Record:
         fields = self.fields
         if "order" in fields:
             return Order.load(fields["order"])
-        return Order.from_message(fields["task"], (fields["unit"], fields["priority"]), fields["message"])
+        queue = fields.get("sent_to") or fields["unit"], fields["priority"]
+        return Order.from_message(fields["task"], queue, fields["message"])
 
     @property
     def unit(self) -> str:

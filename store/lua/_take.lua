@@ -32,7 +32,8 @@ local function take(queues, unit, lease, terms)
       redis.call('RPOP', queue)
       if not state and not part then
         local priority = string.match(string.sub(queue, #K.queue + 1), '%.(%a+)$') or 'normal'
-        begin_job(headers.id, headers.task, unit, priority, 'message', text)
+        -- `unit` changes as the job moves, and the message may name none.
+        begin_job(headers.id, headers.task, unit, priority, 'message', text, 'sent_to', unit)
       end
       local claimed = claim(lease, terms)
       if claimed then return claimed end

@@ -17,7 +17,10 @@ redis.call('HDEL', record, 'last', 'finished', 'invitation')
 redis.call('HDEL', K.held .. lease.worker_id, lease.token)
 redis.call('HSET', record, 'advanced', lease.token, 'unit', ARGV[2], 'parts', 1, 'part:0:tries', 0, 'progress', ARGV[4],
   'state', 'queued', 'queued_at', now(), 'tries', math.max(fields.tries or 0, fields[field_of(lease, 'tries')]))
-redis.call('DEL', K.parts .. id)
+-- The seams stay, since a worker that serves both units remembers them.
+for _, field in ipairs(redis.call('HKEYS', K.parts .. id)) do
+  if not string.find(field, '^seam:') then redis.call('HDEL', K.parts .. id, field) end
+end
 redis.call('HSET', K.parts .. id, 'earlier', ARGV[3])
 -- The log so far only says which of the first unit's parts had finished.
 redis.call('XADD', K.log .. id, '*', 'advanced', 1)

@@ -2,6 +2,7 @@ import html
 import itertools
 import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,12 +73,29 @@ def test_speakers_are_shown_as_text_in_each_format():
     assert render(turns, "rttm", name="a call") == "SPEAKER a_call 1 0.500 1.500 <NA> <NA> Bo_Lee <NA> <NA>\n"
 
 
-def test_speaker_who_is_interrupted_is_named_again():
+@pytest.mark.parametrize("timed", [True, False])
+def test_speaker_who_is_interrupted_goes_on_and_is_named_again(timed):
     segments = [
-        segment("This is the first thing. This is the second thing.", 0, "A"),
-        segment("Right.", 1, "B"),
+        segment("aaa bbb ccc ddd eee fff ggg hhh iii jjj", 0, "A", timed=timed),
+        segment("Right.", 1.1, "B"),
     ]
-    assert [lines[0][:2] for *_, lines in cues(segments)] == ["A:", "B:", "A:"]
+    found = cues(segments)
+    assert [lines for *_, lines in found] == [
+        ["A: aaa bbb ccc ddd"],
+        ["B: Right."],
+        ["A: eee fff ggg hhh iii jjj"],
+    ]
+    assert [(start, end) for start, end, _ in found] == [(0, 1.1), (1.1, 1.4), (1.4, 3)]
+
+
+def test_label_with_no_room_beside_it_is_shown_long_enough_to_read():
+    found = cues([segment("Unfortunately nobody", 0, "SPEAKER_00")], max_line_chars=20, max_lines=1)
+    assert found[0] == (0, 0.7, ["SPEAKER_00:"])
+
+
+def test_turn_in_a_script_without_spaces_gets_none():
+    segments = [segment("完工。", 0, "A"), segment("但直到", 1, "A"), segment("OK", 2, "A")]
+    assert render(Transcript(text="", segments=segments), "text") == "A: 完工。但直到 OK\n"
 
 
 BITS = st.sampled_from(["a ", "word ", "end. ", "so, ", "x" * 30 + " ", "日本", "。", "<&> ", "\n\n"])
@@ -85,7 +103,7 @@ SEGMENTS = st.builds(
     segment,
     st.lists(BITS, max_size=25).map("".join),
     st.integers(0, 40).map(lambda quarters: quarters / 4),
-    st.sampled_from([None, "A", "B"]),
+    st.sampled_from([None, "A", "B B"]),
     st.sampled_from([None, "word"]),
     st.booleans(),
 )
@@ -101,7 +119,7 @@ SEGMENTS = st.builds(
 def test_cues_keep_the_limits_and_all_the_text_and_never_overlap(segments, width, height, format):
     found = cues(segments, format, max_line_chars=width, max_lines=height)
     shown = [
-        [html.unescape(re.sub("^<v .>", "", line)) if format == "vtt" else line for line in own]
+        [html.unescape(re.sub("^<v .*?>", "", line)) if format == "vtt" else line for line in own]
         for *_, own in found
     ]
     assert all(0 < len(lines) <= height and all(0 < len(line) <= width for line in lines) for lines in shown)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,8 @@ def speakers_of(segments):
 def test_commands_give_rttm_named_subtitles_and_aligned_words(served, dialogue, tmp_path):
     rows = [line.split() for line in served.run("diarize", dialogue).stdout.splitlines()]
     assert [(len(row), row[1], row[7]) for row in rows] == [(10, "a_talk", name) for name in TURNS]
+    saved = served.run("diarize", dialogue, "--format", "json").stdout
+    assert served.run("render", "-", "--format", "rttm", stdin=saved).stdout.split()[7::10] == TURNS
     assert served.run("voices", "add", "John Doe", reference(tmp_path, talk.MAN)).returncode == 0
     options = [
         "--format",
@@ -93,6 +96,14 @@ def test_bare_producer_gets_speakers_and_chains_an_alignment(served, dialogue):
         wrong = hear.apply_async(kwargs={"unit": unit})
         until(wrong.ready)
         assert wrong.result.args[0] == code
+
+
+def test_bare_jobs_that_ride_with_another_get_their_speakers_too(served, dialogue):
+    (audio := served.inputs / "b.wav").write_bytes(dialogue.read_bytes())
+    send = partial(served.producer().send_task, "speechfleet.transcribe", queue="unit.asr")
+    sent = [send(kwargs={"audio": str(audio), "diarize": each}) for each in (False, True, "true")]
+    until(lambda: all(each.ready() for each in sent), 120)
+    assert [speakers_of(served.fleet.job(each.id).result().segments) for each in sent[1:]] == [TURNS] * 2
 
 
 def test_long_call_streams_its_channels_in_order(served, tmp_path):

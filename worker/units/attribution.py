@@ -1,16 +1,33 @@
 """Giving each word of a transcript the speaker whose turn it lies in."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from speechfleet.contract.results import Segment, Turn
+from speechfleet.contract.results import Segment, Turn, Word
 from speechfleet.contract.words import locate
 
 #: Where turns overlap or a word lies across two, it stays with the speaker of the word before.
 _LOYALTY = 0.2
 _NOBODY = "SPEAKER_00"
+
+
+def split_between(segment: Segment, are_apart: Callable[[Word, Word], bool]) -> list[Segment]:
+    words = segment.words or []
+    if not (spans := locate([each.word for each in words], segment.text)):
+        return [segment]
+    cuts = [at for at in range(1, len(words)) if are_apart(words[at - 1], words[at])]
+    return [
+        Segment(
+            start=words[first].start,
+            end=words[last - 1].end,
+            text=segment.text[spans[first][0] : spans[last - 1][1]],
+            speaker=words[first].speaker,
+            words=words[first:last],
+        )
+        for first, last in itertools.pairwise([0, *cuts, len(words)])
+    ]
 
 
 class Attribution:
@@ -24,19 +41,8 @@ class Attribution:
         for word in segment.words or []:
             speaker = self._speaker(word.start, word.end, speaker)
             words.append(word.model_copy(update={"speaker": speaker}))
-        if not (spans := locate([each.word for each in words], segment.text)):
-            return [segment.model_copy(update={"speaker": speaker, "words": words})]
-        runs = [list(run) for _, run in itertools.groupby(range(len(words)), lambda at: words[at].speaker)]
-        return [
-            Segment(
-                start=words[run[0]].start,
-                end=words[run[-1]].end,
-                text=segment.text[spans[run[0]][0] : spans[run[-1]][1]],
-                speaker=words[run[0]].speaker,
-                words=[words[at] for at in run],
-            )
-            for run in runs
-        ]
+        timed = segment.model_copy(update={"speaker": speaker, "words": words})
+        return split_between(timed, lambda one, other: one.speaker != other.speaker)
 
     def _speaker(self, start: float, end: float, before: str | None) -> str:
         if not self._names:

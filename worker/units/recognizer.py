@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from speechfleet.contract.languages import WITHOUT_SPACES
-from speechfleet.contract.results import JobWarning, Segment, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.worker.audio.mixdown import distinct_channels
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window, cut_windows
-from speechfleet.worker.units.attribution import Attribution
+from speechfleet.worker.units.attribution import Attribution, split_between
 from speechfleet.worker.units.base import Output
+
+_PAUSE_SECONDS = 0.7
 
 Said = tuple[Segment, str | None]
 
@@ -84,6 +86,8 @@ def output(
 ) -> Output[Passage]:
     if stretch.attribution:
         said = [(each, language) for segment, language in said for each in stretch.attribution.split(segment)]
+    if stretch.channel is not None:
+        said = [(each, language) for segment, language in said for each in split_between(segment, _has_pause)]
     streamed = [segment for segment, _ in said]
     if stretch.channel is not None:
         for segment in streamed:
@@ -95,6 +99,11 @@ def output(
         streamed = sorted(itertools.chain(*stretch.held.values()), key=lambda segment: segment.start)
     passage = Passage(stretch.until, list(said), [*warnings, *stretch.warnings], stretch.channel)
     return Output(passage, stretch.progress, streamed)
+
+
+def _has_pause(one: Word, other: Word) -> bool:
+    """Long enough for another channel's answer, which must come between the two."""
+    return other.start - one.end >= _PAUSE_SECONDS
 
 
 def transcript(

@@ -76,9 +76,8 @@ def test_language_that_the_model_lacks_is_refused(align, sample):
 def test_speech_in_a_language_that_the_model_lacks_is_reported(align, speech):
     for language in ("de", "es", "fr"):
         row = next(row for row in references(speech / "languages") if row["language"] == language)
-        assert "text_mismatch" in {
-            each.code for each in align(speech / "languages" / row["file"], row["text"]).warnings
-        }
+        (warning,) = align(speech / "languages" / row["file"], row["text"]).warnings
+        assert "isn't in the language 'en'" in warning.message
 
 
 def test_words_keep_their_times_across_parts(align, tmp_path):

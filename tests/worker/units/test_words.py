@@ -118,6 +118,16 @@ def test_channels_stream_in_order_once_also_after_a_crash(whisper, call):
     assert streamed(values)[:2] == (segments, [])
 
 
+def test_answer_in_a_pause_comes_between_the_words_around_it(whisper, tmp_path):
+    first, answer, rest = (
+        talk.line(talk.WOMAN, each) for each in ("I would like to buy", "Yes please", "a cup of coffee")
+    )
+    left = np.concatenate([first, media.silence(2), rest])
+    right = np.pad(answer, (len(first) + 4000, len(left) - len(first) - len(answer) - 4000))
+    result = transcribe(whisper, media.save(tmp_path / "a.wav", left, right), split_channels=True, channels=2)
+    assert [each.speaker[-1] for each in result.segments] == ["1", "2", "1"]
+
+
 def test_mono_saved_as_stereo_is_read_once(whisper, tmp_path):
     path = media.save(tmp_path / "a.wav", media.speech(), 0.7 * media.speech())
     result = transcribe(whisper, path, split_channels=True, channels=2)

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from speechfleet.contract.results import JobWarning, Word
 
 #: This many words in a row, with a mean confidence below this, are not what was said. One may be a name.
-_DOUBTFUL_WORDS, _LEAST_CONFIDENCE = 4, 0.45
+_DOUBTFUL_WORDS, _LEAST_CONFIDENCE = 4, 0.35
+#: Another language in the same letters gets middling confidences. Noisy speech does too, but has some sure words.
+_MIDDLING, _SURE, _FEW_SURE = 0.65, 0.9, 0.15
 #: So many letters heard between two words are speech that the text lacks.
 _STRAY_LETTERS = 15
 _MOST_WARNINGS = 100
@@ -25,7 +27,8 @@ def find_mismatches(
         confidences = np.array([word.confidence for word in judged])
         is_low = np.convolve(confidences, run / len(run), "valid") < _LEAST_CONFIDENCE
         is_doubtful = np.convolve(is_low, run) > 0
-        if confidences.mean() < _LEAST_CONFIDENCE or is_doubtful.mean() > 2 / 3:
+        is_foreign = confidences.mean() < _MIDDLING and (confidences > _SURE).mean() < _FEW_SURE
+        if is_foreign or is_doubtful.mean() > 2 / 3:
             message = f"The text doesn't match the recording, or isn't in the language {language!r}."
             return [_warning(words[0].start, words[-1].end, f"{message} The words' times can't be trusted")]
         for first, last in (

@@ -1,0 +1,76 @@
+"""The options that several commands share."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    srt = "srt"
+    vtt = "vtt"
+    tsv = "tsv"
+
+
+class SavedFormat(StrEnum):
+    text = "text"
+    json = "json"
+    srt = "srt"
+    vtt = "vtt"
+    tsv = "tsv"
+    rttm = "rttm"
+
+
+class TurnsFormat(StrEnum):
+    rttm = "rttm"
+    json = "json"
+
+
+class Priority(StrEnum):
+    high = "high"
+    normal = "normal"
+    low = "low"
+
+
+class State(StrEnum):
+    queued = "queued"
+    running = "running"
+    succeeded = "succeeded"
+    failed = "failed"
+    cancelled = "cancelled"
+
+
+def _use_config(path: Path | None) -> None:
+    # Through the environment, so that every process that a command starts reads the same file.
+    if path:
+        os.environ["SPEECHFLEET_CONFIG"] = str(path.expanduser().absolute())
+
+
+Config = Annotated[
+    Path | None,
+    Option("--config", callback=_use_config, help="The settings file. [default: ./speechfleet.toml]"),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Urgency = Annotated[
+    Priority, Option("--priority", case_sensitive=False, help="Which queue the job waits in.")
+]
+Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
+Recordings = Annotated[
+    list[str], Argument(metavar="AUDIO...", help="Audio or video files, URLs, or - for stdin.")
+]
+OutFolder = Annotated[Path | None, Option("--out", metavar="DIR", help="Write a file for each input here.")]
+LineChars = Annotated[
+    int, Option("--max-line-chars", min=0, metavar="N", help="For subtitles. 0 is no limit.")
+]
+Lines = Annotated[int, Option("--max-lines", min=0, metavar="N", help="In each subtitle. 0 is no limit.")]
+Speakers = Annotated[int | None, Option(metavar="N", help="[default: found]")]
+Known = Annotated[
+    list[str] | None, Option("--voice", metavar="NAME", help="An enrolled voice to name. Repeat it.")
+]
+VoiceName = Annotated[str, Argument(metavar="NAME")]
+JobId = Annotated[str, Argument(metavar="ID")]
+JobIds = Annotated[list[str], Argument(metavar="ID...")]
