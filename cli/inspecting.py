@@ -10,7 +10,7 @@ from speechfleet.cli.speaking import save
 from speechfleet.cli.terminal import clock, emit, emit_table, exit_status, say, tell_warnings
 from speechfleet.client import Job, render
 from speechfleet.contract.errors import FleetError, FleetUnreachable
-from speechfleet.contract.results import Transcript
+from speechfleet.contract.results import Generation, Result, Transcript
 from speechfleet.contract.status import ENDED, JobInfo
 
 
@@ -85,9 +85,13 @@ def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_jso
         if out:
             save(job, out)
         elif not as_json:
-            emit(
-                render(result, "text") if isinstance(result, Transcript) else result.model_dump_json() + "\n"
-            )
+            emit(_plainly(result))
+
+
+def _plainly(result: Result) -> str:
+    if isinstance(result, Transcript):
+        return render(result, "text")
+    return (result.text if isinstance(result, Generation) else result.model_dump_json()) + "\n"
 
 
 def _describe(info: JobInfo) -> str:

@@ -8,33 +8,45 @@ import typer
 from typer import Argument, Option
 
 from speechfleet.cli.options import (
+    AnswerFormat,
     Config,
     Detach,
+    Diarize,
     Format,
+    KeywordsFile,
     Known,
+    Language,
     LineChars,
     Lines,
+    NewTokens,
     OutFolder,
     Priority,
+    Prompt,
     Recordings,
     Speakers,
+    SplitChannels,
+    System,
+    Translate,
     TurnsFormat,
     Urgency,
+    Words,
 )
 
 app = typer.Typer()
+# A text may begin with a minus, and would then be searched for the letters of short options.
+_TAKES_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 @app.command()
 def transcribe(
     audio: Recordings,
-    language: Annotated[str | None, Option(help="A code or a name. [default: detected]")] = None,
-    prompt: Annotated[str | None, Option(help="Text that sets the style and the subject.")] = None,
-    keywords_file: Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")] = None,
-    translate: Annotated[bool, Option("--translate", help="Give the text in English.")] = False,
-    words: Annotated[bool, Option("--words", help="Time every word.")] = False,
-    split_channels: Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")] = False,
-    diarize: Annotated[bool, Option("--diarize", help="Give each word its speaker.")] = False,
+    language: Language = None,
+    prompt: Prompt = None,
+    keywords_file: KeywordsFile = None,
+    translate: Translate = False,
+    words: Words = False,
+    split_channels: SplitChannels = False,
+    diarize: Diarize = False,
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
     max_speakers: Speakers = None,
@@ -123,8 +135,15 @@ def find_speakers(
     raise typer.Exit(transcribing.listen("diarize", audio, fields, priority.value, writing, detach=detach))
 
 
-# A text may begin with a minus, and would then be searched for the letters of short options.
-@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+def _refuse_option(context: typer.Context, text: str | None) -> None:
+    if text == "-h":
+        print(context.get_help())
+        raise typer.Exit
+    if text and re.fullmatch(r"--[a-z][\w-]*(=.*)?|-[a-z]", text):
+        raise typer.BadParameter(f"no such option: {text}")
+
+
+@app.command(context_settings=_TAKES_TEXT)
 def speak(
     context: typer.Context,
     text: Annotated[str | None, Argument(metavar="[TEXT]", help="Or - for stdin.")] = None,
@@ -143,15 +162,45 @@ def speak(
     config: Config = None,
 ) -> None:
     """Speak a text."""
-    if text == "-h":
-        print(context.get_help())
-        return
-    if text and re.fullmatch(r"--[a-z][\w-]*(=.*)?|-[a-z]", text):
-        raise typer.BadParameter(f"no such option: {text}")
+    _refuse_option(context, text)
     from speechfleet.cli import speaking
 
     fields = {"voice": voice, "speed": speed, "format": format, "unit": unit}
     speaking.speak(text, text_file, out, fields, priority.value, detach=detach)
+
+
+@app.command(context_settings=_TAKES_TEXT)
+def generate(
+    context: typer.Context,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Or - for stdin.")] = None,
+    text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from here.")] = None,
+    system: System = None,
+    max_new_tokens: NewTokens = None,
+    cache_policy: Annotated[
+        str | None, Option(metavar="P", help="on, off or adaptive. [default: the unit's]")
+    ] = None,
+    temperature: Annotated[float | None, Option(metavar="X", help="[default: greedy]")] = None,
+    top_p: Annotated[float | None, Option(metavar="X", help="With a temperature.")] = None,
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="[default: the model's]")] = None,
+    format: Annotated[AnswerFormat, Option(case_sensitive=False)] = AnswerFormat.text,
+    unit: Annotated[str | None, Option(help="[default: llm]")] = None,
+    priority: Urgency = Priority.normal,
+    detach: Detach = False,
+    config: Config = None,
+) -> None:
+    """Have a chat model answer a prompt."""
+    _refuse_option(context, prompt)
+    from speechfleet.cli import generating
+
+    sampling = {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    fields = {
+        "system": system,
+        "max_new_tokens": max_new_tokens,
+        "cache_policy": cache_policy,
+        "unit": unit,
+        **sampling,
+    }
+    generating.generate(prompt, text_file, fields, priority.value, as_json=format == "json", detach=detach)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -166,3 +215,58 @@ def call(
     from speechfleet.cli import calling
 
     calling.call(unit, payload, priority.value, detach=detach)
+
+
+@app.command()
+def batch(
+    source: Annotated[
+        str,
+        Argument(metavar="FOLDER|MANIFEST", help="A folder, an S3 prefix, or a CSV, TSV or JSON Lines file."),
+    ],
+    out: Annotated[str, Option(metavar="DIR", help="For the outputs, the batch's state and its report.")],
+    format: Annotated[
+        list[str] | None,
+        Option(
+            help="text, json, srt, vtt, tsv or rttm, or a format of speech. Repeat it. [default: text, or wav]"
+        ),
+    ] = None,
+    redo: Annotated[bool, Option("--redo", help="Also do what is finished.")] = False,
+    language: Language = None,
+    prompt: Prompt = None,
+    keywords_file: KeywordsFile = None,
+    translate: Translate = False,
+    words: Words = False,
+    split_channels: SplitChannels = False,
+    diarize: Diarize = False,
+    num_speakers: Speakers = None,
+    min_speakers: Speakers = None,
+    max_speakers: Speakers = None,
+    voice: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Enrolled voices to name, or the one to speak in.")
+    ] = None,
+    max_line_chars: LineChars = 42,
+    max_lines: Lines = 2,
+    speed: Annotated[float | None, Option(metavar="X", help="Of speech, from 0.25 to 4.")] = None,
+    system: System = None,
+    max_new_tokens: NewTokens = None,
+    unit: Annotated[str | None, Option(help="It decides the task. [default: by each row's input]")] = None,
+    priority: Urgency = Priority.low,
+    in_flight: Annotated[int, Option(metavar="N", help="The most jobs in the fleet at once.")] = 128,
+    config: Config = None,
+) -> None:
+    """Run a job for each file or row. Run it again to go on."""
+    from speechfleet.cli import batching, transcribing
+
+    options: dict[str, object] = {
+        "formats": format,
+        "redo": redo,
+        "priority": priority.value,
+        "in_flight": in_flight,
+    }
+    options |= {"max_line_chars": max_line_chars, "max_lines": max_lines, "unit": unit}
+    options |= {"language": language, "prompt": prompt, "keywords": transcribing.read_keywords(keywords_file)}
+    options |= {"translate": translate, "words": words, "split_channels": split_channels, "diarize": diarize}
+    options |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
+    options |= {"voices": voice, "voice": voice[-1] if voice else None, "speed": speed}
+    options |= {"system": system, "max_new_tokens": max_new_tokens}
+    raise typer.Exit(batching.batch(source, out, options))

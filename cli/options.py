@@ -30,6 +30,11 @@ class TurnsFormat(StrEnum):
     json = "json"
 
 
+class AnswerFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
 class Priority(StrEnum):
     high = "high"
     normal = "normal"
@@ -71,6 +76,15 @@ Speakers = Annotated[int | None, Option(metavar="N", help="[default: found]")]
 Known = Annotated[
     list[str] | None, Option("--voice", metavar="NAME", help="An enrolled voice to name. Repeat it.")
 ]
+Language = Annotated[str | None, Option(help="A code or a name. [default: detected]")]
+Prompt = Annotated[str | None, Option(help="Text that sets the style and the subject.")]
+KeywordsFile = Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")]
+Translate = Annotated[bool, Option("--translate", help="Give the text in English.")]
+Words = Annotated[bool, Option("--words", help="Time every word.")]
+SplitChannels = Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")]
+Diarize = Annotated[bool, Option("--diarize", help="Give each word its speaker.")]
+System = Annotated[str | None, Option(help="What the chat model is to do with the prompt.")]
+NewTokens = Annotated[int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")]
 VoiceName = Annotated[str, Argument(metavar="NAME")]
 JobId = Annotated[str, Argument(metavar="ID")]
 JobIds = Annotated[list[str], Argument(metavar="ID...")]

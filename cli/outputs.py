@@ -5,11 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from speechfleet.client.formats import extension
 from speechfleet.store.transfer import url_name
-
-
-def extension(format: str) -> str:
-    return ".txt" if format == "text" else f".{format}"
 
 
 def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> list[Path]:

@@ -55,8 +55,13 @@ class Session(Fleet):
                     job.cancel()
         self.close()
 
-    def wait(self, job: Job[Any], label: str, timeout: float | None = None) -> Any:
-        """The job's result, with a progress bar on a terminal and a line now and then elsewhere."""
+    def wait(
+        self, job: Job[Any], label: str, timeout: float | None = None, *, until_begun: bool = False
+    ) -> Any:
+        """The job's result, with a progress bar on a terminal and a line now and then elsewhere.
+
+        With `until_begun`, it gives None once there is something to stream.
+        """
         started = told = time.monotonic()
         deadline = math.inf if timeout is None else started + timeout
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
@@ -90,6 +95,8 @@ class Session(Fleet):
                     raise WaitTimeout(
                         "wait_timeout", f"Job {job.id} is still {info.state} after {timeout:g} s."
                     )
+                if until_begun and info.progress:
+                    return None
                 doing, share = _describe(info)
                 bar.update(row, description=printable(f"{label}: {doing}"), total=1, completed=share or 0)
                 is_news = info.activity and not doing.startswith("loading") and doing != activity

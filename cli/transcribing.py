@@ -12,10 +12,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from speechfleet.cli.outputs import extension, output_stems
+from speechfleet.cli.outputs import output_stems
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
 from speechfleet.client import Job, render
+from speechfleet.client.formats import extension
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.limits import MAX_TEXT_CHARACTERS

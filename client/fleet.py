@@ -1,15 +1,16 @@
 """The client: sending jobs, finding them again, and seeing to the workers."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self, get_args
 
 from speechfleet.client.audio import Audio
 from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job, Link
 from speechfleet.client.residency import Hold, hand_over
-from speechfleet.client.submitting import Callbacks, Options, known_unit, submit
+from speechfleet.client.submitting import NOT_YET, Callbacks, Options, known_unit, submit
 from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
@@ -19,14 +20,15 @@ from speechfleet.contract.requests import (
     AlignRequest,
     CallRequest,
     DiarizeRequest,
+    GenerateRequest,
     Priority,
     Request,
     SpeakersRequest,
     SpeakRequest,
     TranscribeRequest,
 )
-from speechfleet.contract.results import CallResult, Diarization, Speech, Transcript
-from speechfleet.contract.status import FleetStatus, JobInfo, State
+from speechfleet.contract.results import CallResult, Diarization, Generation, Speech, Transcript
+from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.dispatch import count_waiting, send_sweep
@@ -36,9 +38,6 @@ from speechfleet.store.directory import read_directory
 from speechfleet.store.listing import list_jobs
 from speechfleet.store.presence import Presence
 from speechfleet.store.warmth import Warmth
-
-#: In place of the audio's URL, since a request is checked before its audio is copied.
-_NOT_YET = "not copied yet"
 
 
 class Fleet:
@@ -106,7 +105,7 @@ class Fleet:
         **unknown: Any,
     ) -> Job[Transcript]:
         """Transcribe a path, a URL, bytes or a binary file. The audio is copied, so it may go once this returns."""
-        fields = unknown | {"audio": _NOT_YET, "unit": unit, "metadata": metadata}
+        fields = unknown | {"audio": NOT_YET, "unit": unit, "metadata": metadata}
         fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
         fields |= {"words": words, "split_channels": split_channels, "diarize": diarize, "voices": voices}
         fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
@@ -130,7 +129,7 @@ class Fleet:
     ) -> Job[Transcript]:
         """Time each word of a text against its recording."""
         fields = unknown | {
-            "audio": _NOT_YET,
+            "audio": NOT_YET,
             "text": text,
             "language": language,
             "unit": unit,
@@ -157,7 +156,7 @@ class Fleet:
         **unknown: Any,
     ) -> Job[Diarization]:
         """Find who spoke when. A speaker who is one of the enrolled `voices` gets that name."""
-        fields = unknown | {"audio": _NOT_YET, "voices": voices, "unit": unit, "metadata": metadata}
+        fields = unknown | {"audio": NOT_YET, "voices": voices, "unit": unit, "metadata": metadata}
         fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(DiarizeRequest, fields, options, audio)
@@ -184,6 +183,40 @@ class Fleet:
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(SpeakRequest, fields, options)
 
+    def generate(
+        self,
+        prompt: str,
+        *,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        cache_policy: str | bool | None = None,
+        prefer_cache: bool | None = None,
+        oom_retry_tokens: int | None = None,
+        context_hard_cap: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        unit: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: Priority = "normal",
+        idempotency_key: str | None = None,
+        admission_timeout: float | None = None,
+        link: Callbacks = None,
+        link_error: Callbacks = None,
+        **unknown: Any,
+    ) -> Job[Generation]:
+        """Have a chat model answer a prompt. It is greedy unless `temperature` is set."""
+        fields = unknown | {"prompt": prompt, "system": system, "unit": unit, "metadata": metadata}
+        fields |= {
+            "max_new_tokens": max_new_tokens,
+            "cache_policy": cache_policy,
+            "prefer_cache": prefer_cache,
+        }
+        fields |= {"oom_retry_tokens": oom_retry_tokens, "context_hard_cap": context_hard_cap}
+        fields |= {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
+        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
+        return self._submit(GenerateRequest, fields, options)
+
     def call(
         self,
         unit: str,
@@ -201,6 +234,39 @@ class Fleet:
         fields = {"payload": payload, "unit": unit, "metadata": metadata, **unknown}
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(CallRequest, fields, options)
+
+    def batch(
+        self,
+        source: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        formats: Sequence[str] | None = None,
+        redo: bool = False,
+        priority: Priority = "low",
+        in_flight: int = 128,
+        max_line_chars: int = 42,
+        max_lines: int = 2,
+        progress: Callable[[BatchStatus], object] | None = None,
+        **fields: Any,
+    ) -> BatchStatus:
+        """Run a job for each file of a folder or S3 prefix, or each row of a manifest, and write the results in `out`.
+
+        `fields` are request fields for every row. Called again, it does only what is left.
+        """
+        # Only now, since SQLite and the rest would slow every other command's start.
+        from speechfleet.client.batch.run import Batch
+        from speechfleet.client.batch.writing import Writing
+
+        if "://" in os.fspath(out):
+            raise FleetError(
+                "invalid_request", "A batch's outputs go to a folder on this machine, not to a URL."
+            )
+        if min(max_line_chars, max_lines) < 0:
+            raise FleetError("invalid_request", "max_line_chars and max_lines can't be negative.")
+        formats = Writing.checked(formats or fields.pop("format", None))
+        writing = Writing(Path(out).resolve(), formats, max_line_chars, max_lines)
+        batch = Batch(os.fspath(source), writing, fields, priority, in_flight, redo)
+        return batch.run(self._link, self._settings, self._with_voices, self._send, progress)
 
     def job(self, id: str) -> Job[Any]:
         """The job with this id. Raises UnknownJob if there is none."""
@@ -281,12 +347,23 @@ class Fleet:
         self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None = None
     ) -> Job[Any]:
         with _refusing(), self._reaching():
-            request = kind.parse(fields)
-            if isinstance(request, SpeakRequest):
-                request = request.model_copy(update={"unit": self.voices._unit_for(request)})
-            for name in request.voices if isinstance(request, SpeakersRequest) else ():
+            return self._send(kind.parse(fields), options, audio)
+
+    def _send(self, request: Request, options: Options, audio: Audio | None) -> Job[Any]:
+        with self._reaching():
+            return Job(
+                submit(self._redis, self._settings, self._with_voices(request), options, audio), self._link
+            )
+
+    def _with_voices(self, request: Request) -> Request:
+        """Check the voices that it names. One to speak in may choose the unit."""
+        if isinstance(request, SpeakRequest):
+            with self._reaching():
+                return request.model_copy(update={"unit": self.voices._unit_for(request)})
+        for name in request.voices if isinstance(request, SpeakersRequest) else ():
+            with self._reaching():
                 self.voices._enrolled(name)
-            return Job(submit(self._redis, self._settings, request, options, audio), self._link)
+        return request
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

@@ -45,6 +45,10 @@ def render(
     raise ValueError(f"{format!r} is not one of {known}")
 
 
+def extension(format: str) -> str:
+    return ".txt" if format == "text" else f".{format}"
+
+
 def _one_line(text: str | None) -> str:
     return " ".join((text or "").split())
 

@@ -21,9 +21,10 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
+from speechfleet.contract.generation import Fragment
 from speechfleet.contract.names import find_unit
-from speechfleet.contract.requests import REQUESTS, SpeakRequest
-from speechfleet.contract.results import Diarization, Result, Segment, Speech, Transcript
+from speechfleet.contract.requests import REQUESTS, GenerateRequest, SpeakRequest
+from speechfleet.contract.results import Diarization, Generation, Result, Segment, Speech, Transcript
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
 from speechfleet.store import keys
@@ -40,7 +41,7 @@ T = TypeVar("T")
 
 #: A wait is made of short ones, so that it notices a record that has gone.
 _BLOCK_SECONDS = 2.0
-_OUTAGE_SECONDS = 600
+OUTAGE_SECONDS = 600
 _PATIENCE_SECONDS = 10
 _RETRY_SECONDS = 0.2
 
@@ -114,10 +115,13 @@ class Job(Generic[Outcome]):
     def stream(self: "Job[Speech]", timeout: float | None = None) -> Iterator[bytes]: ...
 
     @overload
+    def stream(self: "Job[Generation]", timeout: float | None = None) -> Iterator[str]: ...
+
+    @overload
     def stream(self, timeout: float | None = None) -> Iterator[Any]: ...
 
     def stream(self, timeout: float | None = None) -> Iterator[Any]:
-        """A transcript's segments, turns, or speech as the bytes of its file, from the first on and as they are made.
+        """A transcript's segments, turns, text, or a speech file's bytes, from the first on and as they are made.
 
         At the end it raises as `result` does.
         """
@@ -129,8 +133,10 @@ class Job(Generic[Outcome]):
 
         entries = self._entries(deadline, timeout)
         for first in entries:
-            if self._patiently(self._task, deadline) == SpeakRequest.task:
+            if (task := self._patiently(self._task, deadline)) == SpeakRequest.task:
                 yield from stream_audio(map(Sentence.model_validate, chain([first], entries)), whole)
+            elif task == GenerateRequest.task:
+                yield from (Fragment.model_validate(each).text for each in chain([first], entries))
             else:
                 yield from map(Segment.model_validate, chain([first], entries))
             return
@@ -250,7 +256,7 @@ class Job(Generic[Outcome]):
             except FleetUnreachable as error:
                 now = time.monotonic()
                 self._lost_since = self._lost_since or now
-                if self._link.is_gone() or now > self._lost_since + _OUTAGE_SECONDS:
+                if self._link.is_gone() or now > self._lost_since + OUTAGE_SECONDS:
                     raise
                 if now >= deadline:
                     raise WaitTimeout(

@@ -1,5 +1,6 @@
 """Writing a user's file whole or not at all."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,8 +12,11 @@ from speechfleet.contract.errors import FleetError
 
 
 @contextmanager
-def whole_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Raises `output_failed`. A link is followed, and a pipe or a device is written as it is."""
+def whole_file(path: str | os.PathLike[str], *, alone: bool = False) -> Iterator[IO[bytes]]:
+    """Raises `output_failed`. A link is followed, and a pipe or a device is written as it is.
+
+    A writer that is `alone` has one draft for each file, and so takes up any that a killed one has left.
+    """
     try:
         if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as file:
@@ -20,13 +24,16 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             return
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".speechfleet-{uuid.uuid4().hex[:8]}.part")
+        mark = hashlib.sha256(os.fsencode(target.name)).hexdigest() if alone else uuid.uuid4().hex
+        draft = target.with_name(f".speechfleet-{mark[:8]}.part")
         try:
             with draft.open("wb") as file:
                 yield file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+    except UnicodeEncodeError:
+        raise FleetError("output_failed", f"Can't write {path}: no file can have that name.") from None
     except OSError as error:
         if isinstance(error, FleetError):
             raise

@@ -30,6 +30,8 @@ from speechfleet.store.transfer import copy_audio
 #: A Celery signature, or a list of them.
 Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
+#: In place of the audio's URL, since a request is checked before its audio is copied.
+NOT_YET = "not copied yet"
 #: A key decides its job's id, so it lasts exactly as long as the record does.
 _KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 
@@ -43,6 +45,10 @@ class Options:
     admission_timeout: float | None
     link: Callbacks
     link_error: Callbacks
+    #: For a producer that has written the id down. Sending that job again does nothing.
+    job_id: str | None = None
+    #: The audio is a location that the workers read, so it isn't copied.
+    in_place: bool = False
 
 
 def submit(
@@ -53,10 +59,7 @@ def submit(
     audio: Any,
 ) -> str:
     """Gives the job's id."""
-    if options.priority not in PRIORITIES:
-        raise FleetError(
-            "invalid_request", f"priority must be high, normal or low, not {options.priority!r}."
-        )
+    check_priority(options.priority)
     directory = read_directory(redis, settings)
     unit = known_unit(request.unit or request.default_unit or "", directory)
     request.check_kind(unit, directory.units[unit])
@@ -70,7 +73,7 @@ def submit(
     )
     timeout = _admission_timeout(options.admission_timeout, settings, directory)
     keyed, has_audio = options.idempotency_key is not None, "audio" in type(request).model_fields
-    job_id = _keyed_id(options.idempotency_key) if keyed else str(uuid.uuid4())
+    job_id = _keyed_id(options.idempotency_key) if keyed else options.job_id or str(uuid.uuid4())
     digest = hashlib.sha256(_essence(order) if keyed else b"")
     if keyed and (first := Records(redis).get(job_id)):
         if has_audio:
@@ -78,19 +81,27 @@ def submit(
                 copy_audio(file, name, digest.update)
         return _same_job(job_id, first.order, digest.hexdigest())
     with ExitStack() as stack:
-        if has_audio:
+        if options.in_place:
+            order.fields["audio"] = audio
+        elif has_audio:
             if not timeout:
                 refuse_if_blocked(Line(redis), directory.admission)
             sinks = [digest.update] if keyed else []
             order.upload = order.fields["audio"] = _upload(redis, stack, audio, directory, sinks)
         order.digest = digest.hexdigest() if keyed else None
-        _accept(redis, job_id, order, directory, timeout)
+        _accept(redis, job_id, order, directory, timeout, is_known=keyed or bool(options.job_id))
     # Another producer may have used the key meanwhile.
     if order.digest and (first := Records(redis).get(job_id)):
         if order.upload and order.upload != first.order.upload:
             Uploads(redis).delete(order.upload)
         return _same_job(job_id, first.order, order.digest)
     return job_id
+
+
+def check_priority(priority: str) -> Priority:
+    if priority not in PRIORITIES:
+        raise FleetError("invalid_request", f"priority must be high, normal or low, not {priority!r}.")
+    return priority
 
 
 def known_unit(wanted: str, directory: Directory) -> str:
@@ -147,7 +158,9 @@ def _upload(
     return url
 
 
-def _accept(redis: Redis, job_id: str, order: Order, directory: Directory, timeout: float) -> None:
+def _accept(
+    redis: Redis, job_id: str, order: Order, directory: Directory, timeout: float, *, is_known: bool
+) -> None:
     line = Line(redis)
     try:
         admit(line, job_id, order, directory.admission, timeout)
@@ -156,8 +169,8 @@ def _accept(redis: Redis, job_id: str, order: Order, directory: Directory, timeo
             if not line.leave(job_id):
                 if order.upload:
                     Uploads(redis).delete(order.upload)
-            elif not order.digest:
-                Records(redis).cancel(job_id)  # With no key, its producer will never learn its id.
+            elif not is_known:
+                Records(redis).cancel(job_id)  # Its producer will never learn its id.
         raise
 
 

@@ -12,30 +12,37 @@ from speechfleet.contract.errors import (
     WaitTimeout,
 )
 from speechfleet.contract.results import (
+    Attempt,
     CallResult,
     Diarization,
+    Generation,
     JobWarning,
+    MemoryUse,
     Segment,
     Speech,
     Transcript,
     Turn,
     Word,
 )
-from speechfleet.contract.status import FleetStatus, JobInfo
+from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo
 from speechfleet.contract.voices import VoiceInfo
 
 __all__ = [
+    "Attempt",
+    "BatchStatus",
     "CallResult",
     "Diarization",
     "FleetBusy",
     "FleetError",
     "FleetStatus",
     "FleetUnreachable",
+    "Generation",
     "JobCancelled",
     "JobFailed",
     "JobInfo",
     "JobRefused",
     "JobWarning",
+    "MemoryUse",
     "Segment",
     "SettingsError",
     "Speech",

@@ -20,9 +20,10 @@ from pydantic import (
 
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
+from speechfleet.contract.generation import CachePolicy
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
-from speechfleet.contract.results import CallResult, Diarization, Result, Speech, Transcript
+from speechfleet.contract.results import CallResult, Diarization, Generation, Result, Speech, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.voices import fold_voice, voice_name
 
@@ -43,6 +44,17 @@ def _field_of(previous: Any, name: str) -> dict[str, Any]:
     if isinstance(previous, str):
         return {name: previous}
     return {name: previous[name]} if isinstance(previous, dict) and name in previous else {}
+
+
+def _text_of(previous: Any, name: str) -> dict[str, Any]:
+    """A chord's body gets a list of results, and reads them as paragraphs."""
+    texts = [
+        _field_of(each, "text").get("text")
+        for each in (previous if isinstance(previous, list) else [previous])
+    ]
+    if not texts or None in texts:
+        return {}
+    return {name: "\n\n".join(map(str, texts)) if all(isinstance(each, str) for each in texts) else texts}
 
 
 class Request(BaseModel):
@@ -90,19 +102,26 @@ class Request(BaseModel):
         raise NotImplementedError
 
 
-def _sayable(text: Any) -> str:
+def _within_limit(text: Any, info: ValidationInfo) -> str:
     if not isinstance(text, str):
         raise ValueError("must be text")
     if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
-        raise FleetError("too_large", f"text has {len(text):,} characters; the limit is {most:,}. Split it.")
-    # A terminal's colours, and half an emoji, as JavaScript leaves when it cuts a string.
-    text = re.sub(r"[\ud800-\udfff]", "\ufffd", re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text))
+        raise FleetError(
+            "too_large", f"{info.field_name} has {len(text):,} characters; the limit is {most:,}. Split it."
+        )
+    # Half an emoji, as JavaScript leaves when it cuts a string.
+    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
+
+
+def _sayable(text: str) -> str:
+    text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text)  # A terminal's colours
     if not re.search(r"[^\W_]", text):
         raise ValueError("has no letter or digit, so there is nothing to say")
-    return str(text)
+    return text
 
 
-Text = Annotated[str, BeforeValidator(_sayable)]
+AnyText = Annotated[str, BeforeValidator(_within_limit)]
+Text = Annotated[AnyText, AfterValidator(_sayable)]
 Language = Annotated[str | None, AfterValidator(lambda language: language_code(language or ""))]
 SpeakerCount = Annotated[int, Field(ge=1, le=limits.MAX_SPEAKERS)] | None
 
@@ -233,7 +252,37 @@ class SpeakRequest(Request):
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
-        return _field_of(previous, "text")
+        return _text_of(previous, "text")
+
+
+class GenerateRequest(Request):
+    task = "speechfleet.generate"
+    default_unit = "llm"
+    kinds = ("llm",)
+    result = Generation
+
+    prompt: AnyText
+    system: AnyText | None = None
+    temperature: float | None = Field(default=None, ge=0, le=10)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)
+    # Unset, these are the unit's.
+    max_new_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_NEW_TOKENS)
+    cache_policy: CachePolicy | None = None
+    prefer_cache: bool | None = None
+    oom_retry_tokens: int | None = Field(default=None, ge=0, le=limits.MAX_NEW_TOKENS)
+    context_hard_cap: int | None = Field(default=None, ge=1)
+
+    @field_validator("prompt")
+    @classmethod
+    def _not_blank(cls, prompt: str) -> str:
+        if not prompt.strip():
+            raise ValueError("is empty")
+        return prompt
+
+    @classmethod
+    def _inherit(cls, previous: Any) -> dict[str, Any]:
+        return _text_of(previous, "prompt")
 
 
 class CallRequest(Request):
@@ -256,5 +305,6 @@ class CallRequest(Request):
 
 
 REQUESTS: dict[str, type[Request]] = {
-    each.task: each for each in (TranscribeRequest, AlignRequest, DiarizeRequest, SpeakRequest, CallRequest)
+    each.task: each
+    for each in (TranscribeRequest, AlignRequest, DiarizeRequest, SpeakRequest, GenerateRequest, CallRequest)
 }

@@ -67,5 +67,36 @@ class Speech(Result):
     bytes: int = 0
 
 
+class Attempt(BaseModel):
+    use_cache: bool
+    max_new_tokens: int
+    #: Those that it added. An attempt goes on from the last one's tokens.
+    new_tokens: int
+    latency: Seconds
+    error: str | None = None
+
+
+class MemoryUse(BaseModel):
+    """On the unit's device, in bytes."""
+
+    allocated: int
+    reserved: int
+    peak: int
+
+
+class Generation(Result):
+    text: str
+    raw_text: str
+    #: `stop` if the model came to its own end, and else `length`.
+    finish_reason: str
+    input_tokens: int
+    new_tokens: int
+    use_cache: bool
+    fallback_used: bool
+    attempts: list[Attempt]
+    latency: Seconds
+    memory: MemoryUse
+
+
 class CallResult(Result):
     value: Any

@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from speechfleet.contract.generation import CachePolicy
+from speechfleet.contract.limits import MAX_NEW_TOKENS
 from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
 from speechfleet.contract.redis_address import read_address
 from speechfleet.contract.sizes import Size, parse_size
@@ -32,6 +34,7 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
         "voices": ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"],
     },
     "clone": {"kind": "clone", "model": "eustlb/pocket-tts"},
+    "llm": {"kind": "llm", "model": "Qwen/Qwen3-1.7B"},
 }
 #: The keys of a unit's table that only some kinds read.
 _KEYS_BY_KIND = {
@@ -41,6 +44,16 @@ _KEYS_BY_KIND = {
     "diarize": ("segmentation", "embedding", "same_speaker", "same_voice"),
     "piper": ("model", "revision", "voices"),
     "clone": ("model", "revision", "language"),
+    "llm": (
+        "model",
+        "revision",
+        "dtype",
+        "cache_policy",
+        "prefer_cache",
+        "max_new_tokens",
+        "oom_retry_tokens",
+        "context_hard_cap",
+    ),
     "function": ("loader", "options"),
 }
 _REQUIRED_KEYS = ("model", "voices", "loader", "segmentation", "embedding")
@@ -140,6 +153,13 @@ class UnitSettings(Section):
     embedding: str = "resemblyzer"
     same_speaker: float | None = Field(default=None, gt=0, le=1)
     same_voice: float | None = Field(default=None, gt=0, le=1)
+
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    cache_policy: CachePolicy = "adaptive"
+    prefer_cache: bool = True
+    max_new_tokens: int = Field(default=128, ge=1, le=MAX_NEW_TOKENS)
+    oom_retry_tokens: Count = 32
+    context_hard_cap: Count = 16_000
 
     loader: str = ""
     options: dict[str, Any] = Field(default={}, repr=False)

@@ -146,3 +146,23 @@ class FleetStatus(BaseModel):
     #: The units that a client holds warm.
     holds: list[str] = []
     admission: AdmissionStatus
+
+
+class BatchStatus(BaseModel):
+    """How far a batch has come, and at its end its summary. The counts are of rows, or of a folder's files."""
+
+    total: int = 0
+    #: Finished by this run, and how many of those have warnings.
+    succeeded: int = 0
+    warned: int = 0
+    #: Finished by an earlier run.
+    skipped: int = 0
+    failed: int = 0
+    #: The audio that this run has heard or spoken, and how long it has taken.
+    audio_seconds: float = 0
+    seconds: float = 0
+    seconds_left: float | None = None
+    #: What holds it up.
+    activity: str | None = None
+    #: The path of the failures' manifest, once the batch has ended with any.
+    report: str | None = None

@@ -1,7 +1,12 @@
 """Reading text files as editors really save them."""
 
 import codecs
+import io
+from collections import deque
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import IO
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -18,21 +23,26 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    # Without a mark, UTF-16 shows by the zero in each of its spaces and Latin letters.
-    first, second = (data[at:4096:2].count(0) for at in (0, 1))
-    if (
-        encoding is None
-        and max(first, second) > 4 * min(first, second)
-        and 20 * (first + second) >= len(data[:4096])
-    ):
-        encoding = "utf-16-be" if first > second else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
-            raise
-        text = data.decode("cp1252")
+    text = data.decode(find_encoding(io.BytesIO(data)))
     if "\0" in text:
         raise ValueError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def find_encoding(file: IO[bytes]) -> str:
+    """It leaves the file at its start."""
+    try:
+        file.seek(0)
+        head = file.read(4096)
+        if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
+            return marked
+        # Without a mark, UTF-16 shows by the zero in each of its spaces and Latin letters.
+        first, second = (head[at::2].count(0) for at in (0, 1))
+        if max(first, second) > 4 * min(first, second) and 20 * (first + second) >= len(head):
+            return "utf-16-be" if first > second else "utf-16-le"
+        deque(codecs.iterdecode(chain([head], iter(partial(file.read, 2**20), b"")), "utf-8"), maxlen=0)
+    except UnicodeDecodeError:
+        return "cp1252"
+    finally:
+        file.seek(0)
+    return "utf-8"

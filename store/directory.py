@@ -1,12 +1,13 @@
 """What workers publish about the fleet, so that a producer needs nothing but `redis_url`."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import AdmissionSettings, Settings
 from speechfleet.store import keys
-from speechfleet.store.connection import Redis
+from speechfleet.store.connection import Redis, without_secrets
 
 #: It outlasts the workers, since jobs are accepted while none runs.
 _KEEP_SECONDS = 90 * 86_400
@@ -36,6 +37,8 @@ def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) 
         )
         batch.expire(keys.UNIT_VOICES, _KEEP_SECONDS)
         batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
+        roots = [root for root in settings.input_roots if root == without_secrets(root)]
+        batch.set(keys.INPUT_ROOTS, json.dumps(roots), ex=_KEEP_SECONDS)
         batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
         batch.execute()
 
@@ -48,6 +51,12 @@ def read_directory(redis: Redis, own: Settings) -> Directory:
     admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
     unpublished = {name: unit.kind for name, unit in own.units.items() if not find_unit(name, units)}
     return Directory(units | unpublished, storage_url or own.storage, storage_url is not None, admission)
+
+
+def read_input_roots(redis: Redis, own: Settings) -> list[str]:
+    """Storage is one of them."""
+    roots, storage_url = redis.mget(keys.INPUT_ROOTS, keys.STORAGE_URL)
+    return [*(json.loads(roots) if roots else own.input_roots), storage_url or own.storage]
 
 
 def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:

@@ -15,6 +15,8 @@ UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices, by their folded names.
 VOICES = f"{PREFIX}voices"
 STORAGE_URL = f"{PREFIX}storage_url"
+#: JSON: the folders and URL prefixes that the last worker to say so reads.
+INPUT_ROOTS = f"{PREFIX}input_roots"
 #: Sorted set of `unit/token`, by when the hold runs out.
 HOLDS = f"{PREFIX}holds"
 #: There while a beat is ticking.

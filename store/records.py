@@ -133,6 +133,13 @@ class Records:
         state: State | None = self._redis.hget(keys.record(job_id), "state")
         return state
 
+    def glance(self, job_ids: Iterable[str]) -> list[tuple[State | None, float]]:
+        """Each job's state and progress, in one round trip."""
+        batch = self._redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            batch.hmget(keys.record(job_id), "state", "progress")
+        return [(state, float(progress or 0)) for state, progress in batch.execute()]
+
     def task(self, job_id: str) -> str | None:
         task: str | None = self._redis.hget(keys.record(job_id), "task")
         return task

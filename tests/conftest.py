@@ -15,6 +15,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in [name for name in os.environ if name.upper().startswith("SPEECHFLEET_")]:
         del os.environ[name]
+    # Several test processes share the cores, and threads that spin while they wait would take most of them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_runtest_setup(item):

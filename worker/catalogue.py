@@ -32,7 +32,7 @@ def idle_seconds(settings: Settings, name: str) -> float:
     return settings.residency.idle_seconds if own is None else own
 
 
-def unit_spec(settings: Settings, name: str, announce: Announce) -> UnitSpec:
+def unit_spec(settings: Settings, name: str, announce: Announce, make_room: Callable[[], None]) -> UnitSpec:
     unit = settings.units[name]
     device, obstacle = devices.unit_device(unit, settings.device)
 
@@ -42,7 +42,9 @@ def unit_spec(settings: Settings, name: str, announce: Announce) -> UnitSpec:
                 raise RuntimeError(f"{device} can't be used, since {obstacle}")
             threads = settings.threads or usable_cores()
             with needing_extra():
-                return load_unit(unit, LoadContext(device, threads, settings.data_dir / "models", announce))
+                return load_unit(
+                    unit, LoadContext(device, threads, settings.data_dir / "models", announce, make_room)
+                )
 
         return load
 

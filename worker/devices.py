@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import logging
 import platform
+import runpy
 import sys
 from contextlib import suppress
 from functools import cache
@@ -65,12 +66,22 @@ def _obstacle(unit: UnitSettings, device: str) -> str | None:
 
         usable = device != "mps" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         return None if usable else "ONNX Runtime has no provider for it. For CUDA, install onnxruntime-gpu."
-    if importlib.util.find_spec("torch") is None:
-        return "torch is not installed."
-    import torch
+    return _torch_obstacle(device)
 
-    usable = torch.backends.mps.is_available() if device == "mps" else torch.cuda.is_available()
-    return None if usable else "the installed torch was built without it."
+
+def _torch_obstacle(device: str) -> str | None:
+    """Read from torch's files. To import it would cost every child seconds, and memory that it may never need."""
+    if (found := importlib.util.find_spec("torch")) is None or found.origin is None:
+        return "torch is not installed."
+    if device == "mps":
+        return None if machine_device("auto") == "mps" else "this machine is no Mac with Apple's processor."
+    if not (built_for := runpy.run_path(str(Path(found.origin).with_name("version.py"))).get("cuda")):
+        return "the installed torch was built without it."
+    driver = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    is_new_enough = driver.value // 1000 >= int(built_for.partition(".")[0])
+    return None if is_new_enough else f"the installed torch needs a driver for CUDA {built_for}."
 
 
 def _load_cublas() -> bool:

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE = 2_000
 _ENGINES = (
-    "anyascii av huggingface_hub kaldi_native_fbank num2words numpy onnxruntime rapidfuzz tokenizers torch "
+    "anyascii av huggingface_hub jinja2 kaldi_native_fbank num2words numpy onnxruntime rapidfuzz tokenizers torch "
     "transformers"
 )
 _EXTRAS = dict.fromkeys(_ENGINES.split(), "worker") | {"piper": "piper"}

@@ -23,9 +23,9 @@ from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
 from speechfleet.worker.post import Post
-from speechfleet.worker.setbacks import Postponed, error_for, setback_for, time_limit
+from speechfleet.worker.setbacks import error_for, setback_for, time_limit
 from speechfleet.worker.units.base import AnyUnit, Output
-from speechfleet.worker.work import Work
+from speechfleet.worker.work import Postponed, Work
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
-from urllib.parse import unquote
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
 from speechfleet.store.connection import without_secrets
+from speechfleet.store.roots import is_within
 from speechfleet.store.storage import open_stored, remote_size
 from speechfleet.store.transfer import copy_audio, is_http, local_path, open_http, reading, url_name
 from speechfleet.worker.source import Source
@@ -34,22 +34,18 @@ def open_input(location: str, roots: Sequence[str]) -> Iterator[Source]:
         yield source
 
 
-def _outside(location: str) -> FleetError:
-    return FleetError(
-        "invalid_request",
-        f"{without_secrets(location)} is outside the worker's input_roots and storage. "
-        "Name it by a full path inside them, or add its folder to input_roots.",
-    )
+def _check(location: str, roots: Sequence[str]) -> None:
+    if not is_within(location, roots):
+        raise FleetError(
+            "invalid_request",
+            f"{without_secrets(location)} is outside the worker's input_roots and storage. "
+            "Name it by a full path inside them, or add its folder to input_roots.",
+        )
 
 
 def _local(location: str, roots: Sequence[str]) -> Source:
-    named = local_path(location)
-    if not named.startswith("/") or "\0" in named:
-        raise _outside(location)
-    path = Path(os.path.realpath(named))
-    folders = [root.removeprefix("file://") for root in roots if root.startswith(("/", "file://"))]
-    if not any(path.is_relative_to(os.path.realpath(folder)) for folder in folders):
-        raise _outside(location)
+    _check(location, roots)
+    path = Path(os.path.realpath(named := local_path(location)))
     name = Path(named).name
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
@@ -59,15 +55,8 @@ def _local(location: str, roots: Sequence[str]) -> Source:
     return Source(name, partial(_guarded, location, lambda: path.open("rb")))
 
 
-def _check_url(url: str, roots: Sequence[str]) -> None:
-    steps = unquote(url.partition("?")[0]).replace("\\", "/").split("/")
-    # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
-    if ".." in steps or not any(url.startswith(root.rstrip("/") + "/") for root in roots if "://" in root):
-        raise _outside(url)
-
-
 def _remote(url: str, roots: Sequence[str]) -> Source:
-    _check_url(url, roots)
+    _check(url, roots)
     name = without_secrets(url).rpartition("/")[2]
     check_audio_bytes(remote_size(url), name)
     return Source(name, partial(_guarded, url, partial(open_stored, url)))
@@ -95,13 +84,13 @@ def _fetched(url: str, roots: Sequence[str], copy: IO[bytes]) -> Source:
     class WithinRoots(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *args: Any) -> urllib.request.Request | None:
             try:
-                _check_url(args[-1], roots)
+                _check(args[-1], roots)
             except FleetError:
                 args[1].close()
                 raise
             return super().redirect_request(*args)
 
-    _check_url(url, roots)
+    _check(url, roots)
     name = url_name(url)
     with open_http(url, WithinRoots()) as response:
         copy_audio(response, name, copy.write)

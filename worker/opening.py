@@ -28,11 +28,11 @@ from speechfleet.store.outputs import Outputs
 from speechfleet.store.parts import Parts
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.inputs import open_input
-from speechfleet.worker.setbacks import Postponed, TooNew, error_for
+from speechfleet.worker.setbacks import TooNew, error_for
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.text.sentences import count_parts
-from speechfleet.worker.work import Work
+from speechfleet.worker.work import Postponed, Work
 
 if TYPE_CHECKING:
     from speechfleet.worker.audio.parts import AudioPart, PartReader

@@ -19,8 +19,8 @@ from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.stages import Pending, next_step
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
-from speechfleet.worker.units.base import AnyUnit, Output
-from speechfleet.worker.work import Desk, Work
+from speechfleet.worker.units.base import AnyUnit, Live, Output
+from speechfleet.worker.work import Desk, Postponed, Work
 
 #: How long prepared pieces wait for more, so that a slow download or a long silence doesn't idle the device.
 _FILL_SECONDS = 0.5
@@ -247,6 +247,8 @@ class _Run:
         self._desk.show(stages)
         pieces = [piece for job in sharing for piece in job.batch]
         weight, started = sum(map(self._unit.weight, pieces)), time.monotonic()
+        if isinstance(pieces[0], Live):
+            pieces[0].emit = partial(self._emit, sharing[0])
         try:
             outputs = self._unit.decode(pieces)
         except Exception as error:
@@ -259,7 +261,7 @@ class _Run:
         for job in sharing:
             job.work.spent.decode += seconds
             job.work.device_seconds += seconds * len(job.batch) / len(pieces)
-            self._record(job, [next(left) for _ in job.batch])
+            self._record(job, [next(left) for _ in job.batch], last=job.pieces is None and not job.ready)
         with self._changed:
             for job in sharing:
                 job.batch = []
@@ -270,8 +272,12 @@ class _Run:
         elif unfinished and self._desk.is_closing():
             self._shed()
 
-    def _record(self, job: _Job, outputs: list[Output[Any]]) -> None:
-        last = job.pieces is None and not job.ready
+    def _emit(self, job: _Job, output: Output[Any]) -> None:
+        self._record(job, [output], last=False)
+        if job.error or self._desk.wants_device([job.work]):
+            raise job.error or Postponed
+
+    def _record(self, job: _Job, outputs: list[Output[Any]], *, last: bool) -> None:
         if stopped := self._desk.report(job.work, outputs, last=last):
             with self._changed:
                 for each in self._jobs:

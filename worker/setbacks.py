@@ -7,6 +7,7 @@ from speechfleet.contract.passing import is_disk_full, may_pass
 from speechfleet.contract.settings import UnitSettings
 from speechfleet.store.leases import TOO_NEW, Claim, Refusal
 from speechfleet.worker.residency import LoadFailed
+from speechfleet.worker.work import Postponed
 
 #: The waits after each strike against a part. After the last, its job fails.
 STRIKE_WAITS = (1, 2, 4, 8, 15)
@@ -17,10 +18,6 @@ _CALL_SECONDS = 3600
 
 class TooNew(Exception):
     """A newer client sent the job, with an option that this worker doesn't know."""
-
-
-class Postponed(Exception):
-    """The part gave way before its first piece, or must go on from what Redis has kept of it."""
 
 
 @dataclass(frozen=True)

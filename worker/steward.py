@@ -56,7 +56,7 @@ class Steward:
         self._probe = catalogue.probe_for(device)
         self._announce: Announce = lambda *_: None
         self._specs = {
-            name: catalogue.unit_spec(settings, name, lambda *news: self._announce(*news))
+            name: catalogue.unit_spec(settings, name, lambda *news: self._announce(*news), self._make_room)
             for name in worker.units
         }
         self._manager = ResidencyManager(
@@ -123,6 +123,12 @@ class Steward:
 
     def close(self) -> None:
         self._manager.close()
+
+    def _make_room(self) -> None:
+        for each in self._manager.status():
+            if not each.pinned:
+                self._manager.evict(each.name, reason="out of memory")
+        self._probe.release()
 
     def _hand_over(self, order: WorkerOrder, unit: str | None) -> None:
         gone = self._manager.evict(unit) if unit or order.unit is None else []

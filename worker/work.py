@@ -11,6 +11,10 @@ from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker.units.base import Output
 
 
+class Postponed(Exception):
+    """The part gives way, or must go on from what Redis has kept of it."""
+
+
 class Part(Protocol):
     """A share of a recording or a text."""
 

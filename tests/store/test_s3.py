@@ -145,3 +145,27 @@ def test_speech_and_voices_are_written_to_s3_and_deleted_from_it(site, sample):
     for command in (["jobs", "delete", job_id], ["voices", "remove", "Ann"]):
         assert site.run(*command).returncode == 0
     assert stored(site) == []
+
+
+def test_batch_reads_a_prefix_and_a_manifest_in_place_and_redoes_a_changed_object(site, sample):
+    def put(key, body):
+        site.s3.put_object(Bucket="audio", Key=f"calls/batch/{key}", Body=body)
+
+    def batch(source):
+        return site.run("batch", f"s3://audio/calls/batch/{source}", "--out", "out").stdout.partition(
+            " failed"
+        )[0]
+
+    silence = media.save(site.folder / "silence.wav", media.silence(0.2)).read_bytes()
+    for key, body in {
+        "x/": b"",
+        "x/a [1].wav": silence,
+        "b.wav": silence,
+        "list.csv": b"audio\nb.wav",
+    }.items():
+        put(key, body)
+    assert [batch(""), batch("list.csv")] == ["2 done, 0 done before, 0", "0 done, 1 done before, 0"]
+    put("x/a [1].wav", sample.read_bytes())
+    assert batch("") == "1 done, 1 done before, 0"
+    assert words((site.folder / "out/x/a [1].txt").read_text()) == words(media.TEXT)
+    assert "upload" not in json.loads(site.redis.hget(keys.record(site.fleet.jobs()[0].id), "order"))

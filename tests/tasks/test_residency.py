@@ -301,7 +301,8 @@ def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(mak
     until(lambda: site.lines("ran"))
     set_card(site, "gone")
     (site.folder / "go").touch()
-    until(lambda: not site.status_of("w1").healthy and site.fleet.status().queues["a"] == 1)
+    # A message that waits long for a new child is sent again.
+    until(lambda: not site.status_of("w1").healthy and site.fleet.status().queues["a"] >= 1)
     assert (job.state, len(site.lines("ran"))) == ("queued", 1)
     assert "GPU is lost" in site.run("status").stdout
     set_card(site, 15)

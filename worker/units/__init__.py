@@ -13,6 +13,7 @@ _KINDS = {
     "ctc": "speechfleet.worker.units.align.unit:AlignUnit",
     "diarize": "speechfleet.worker.units.diarize.unit:DiarizeUnit",
     "function": "speechfleet.worker.units.function:FunctionUnit",
+    "llm": "speechfleet.worker.units.llm.unit:LlmUnit",
     "piper": "speechfleet.worker.units.piper:PiperUnit",
     "transformers": "speechfleet.worker.units.pipeline:PipelineUnit",
     "whisper": "speechfleet.worker.units.whisper.unit:WhisperUnit",

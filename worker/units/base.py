@@ -46,6 +46,8 @@ class LoadContext:
     #: Where conversions are kept.
     cache: Path
     announce: Announce
+    #: Evicts the idle units and frees what was dropped, for a kind that has its own retreat after out-of-memory.
+    make_room: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,13 @@ class Output(Generic[Value]):
     progress: float
     #: What a client that streams the job gets now.
     streamed: Sequence[BaseModel] = ()
+
+
+class Live(Generic[Value]):
+    """A piece that gives outputs on the way to its last. Its kind decodes one at a time."""
+
+    #: Set by the stage runner. It raises when the job must stop, as when it is cancelled or has to make way.
+    emit: Callable[[Output[Value]], None]
 
 
 class Unit(ABC, Generic[Asked, Share, Piece, Value]):

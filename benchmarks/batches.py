@@ -1,0 +1,140 @@
+"""A batch's memory and its hold on a worker, and text generation against transformers in this process.
+
+make bench-batches SPEECH=/path/to/speech [ARGS="--only generation"]
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stand import Stand, mebibytes_at_peak, stand
+
+from speechfleet.store.presence import Presence
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Write a long story about a ferry and its captain."
+
+
+def command(site: Stand, *args: str) -> tuple[float, float]:
+    """Its seconds, and its peak memory in MiB, on Linux."""
+    start, program = time.perf_counter(), Path(sys.executable).with_name("speechfleet")
+    process = subprocess.Popen(
+        [program, *args], cwd=site.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    peak = 0.0
+    while process.poll() is None:
+        with suppress(IndexError):  # It has just ended.
+            peak = mebibytes_at_peak(Path(f"/proc/{process.pid}/status").read_text())
+        time.sleep(0.05)
+    assert process.returncode == 0
+    return time.perf_counter() - start, peak
+
+
+def rows(_: Path) -> None:
+    with stand() as site:
+        site.worker(plain=False)
+        for count in (1_000, 10_000, 100_000):
+            with (site.folder / "rows.csv").open("w") as file:
+                file.writelines(
+                    itertools.chain(["unit,payload,id\n"], (f"a,0,{each}\n" for each in range(count)))
+                )
+            first, again = (command(site, "batch", "rows.csv", "--out", str(count)) for _ in range(2))
+            print(
+                f"{count:,} rows: {first[0]:.1f} s and {first[1]:.0f} MiB. "
+                f"Again: {again[0]:.1f} s and {again[1]:.0f} MiB.",
+                flush=True,
+            )
+
+
+def busy(speech: Path) -> None:
+    clips = sorted((speech / "clips").resolve().glob("*.flac"))
+    with stand() as site:
+        site.worker(plain=False)
+        site.fleet.transcribe(clips[0], unit="asr-fast").result()
+        lines = (json.dumps({"audio": str(each), "unit": "asr-fast", "language": "en"}) for each in clips * 4)
+        (site.folder / "clips.jsonl").write_text("\n".join(lines))
+        batch = threading.Thread(target=command, args=(site, "batch", "clips.jsonl", "--out", "out"))
+        batch.start()
+        seen, urgent, next_at = [], [], time.monotonic() + 10
+        while batch.is_alive():
+            seen.append(Presence(site.redis).workers()[0].status().stages)
+            if time.monotonic() > next_at:
+                urgent.append(
+                    site.fleet.transcribe(clips[0], unit="asr-fast", language="en", priority="high")
+                )
+                next_at += 13
+            time.sleep(0.05)
+        at_work = statistics.mean(
+            bool(each.preparing + each.ready + each.decoding + each.finalizing) for each in seen
+        )
+        print(f"At work: {at_work:.1%}. Decoding: {statistics.mean(each.decoding > 0 for each in seen):.1%}.")
+        batches = [job.timings.decode for job in site.fleet.jobs(limit=1000) if job.priority == "low"]
+        waits = [(job.result(), job.info().timings.queue)[1] for job in urgent]
+        print(f"A clip's batch: {statistics.median(batches):.1f} s at the median.")
+        print("High jobs waited, in s:", *(f"{each:.1f}" for each in waits))
+
+
+def generation(_: Path) -> None:
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
+
+    def direct(dtype: str) -> Callable[[], int]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=dtype)
+
+        @torch.inference_mode()
+        def generate() -> int:
+            turns = [{"role": "user", "content": PROMPT}]
+            inputs: Any = tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, return_tensors="pt"
+            )
+            made = model.generate(**inputs, max_new_tokens=128, do_sample=False)[
+                0, inputs["input_ids"].shape[1] :
+            ]
+            tokenizer.decode(made)
+            return len(made)
+
+        return generate
+
+    def rate(generate: Callable[[], int]) -> float:
+        time.sleep(0.3)  # The other side's threads spin for a while.
+        start = time.perf_counter()
+        return generate() / (time.perf_counter() - start)
+
+    with stand() as site:
+        site.worker(plain=False, units__llm__model=CHAT)
+        sides = {name: direct(name) for name in ("float32", "bfloat16")}
+        sides = {"speechfleet": lambda: site.fleet.generate(PROMPT).result().new_tokens} | sides
+        rounds = [{name: rate(each) for name, each in sides.items()} for _ in range(10)][1:]
+    for name in sides:
+        ratio = statistics.median(each["speechfleet"] / each[name] for each in rounds)
+        print(
+            f"{name}: {statistics.median(each[name] for each in rounds):.1f} tokens a second. Ratio: {ratio:.2f}"
+        )
+
+
+def main() -> None:
+    measures = {"rows": rows, "busy": busy, "generation": generation}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("speech", type=Path)
+    parser.add_argument("--only", choices=measures)
+    options = parser.parse_args()
+    if options.only in (None, "busy") and not (options.speech / "clips").is_dir():
+        parser.error("give the folder of labelled speech: make bench-batches SPEECH=/path/to/speech")
+    for name, measure in measures.items():
+        if options.only in (None, name):
+            measure(options.speech)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Batches: many jobs from a folder or a manifest, with outputs on disk and a state that outlives the run."""

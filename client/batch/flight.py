@@ -1,0 +1,200 @@
+"""A batch's jobs in flight: sending them, picking up an earlier run's, and writing what they give."""
+
+import itertools
+import json
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from speechfleet.client.batch.items import Item, Items
+from speechfleet.client.batch.ledger import Ledger, unpack
+from speechfleet.client.batch.planning import Planner, row_of
+from speechfleet.client.batch.progress import Tally
+from speechfleet.client.batch.writing import Writing
+from speechfleet.client.formats import extension
+from speechfleet.client.job import OUTAGE_SECONDS, Job, Link
+from speechfleet.client.submitting import Options
+from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable, JobFailed, UnknownJob
+from speechfleet.contract.requests import Request
+from speechfleet.contract.results import Result
+from speechfleet.contract.status import ENDED
+from speechfleet.store.records import Records
+from speechfleet.store.roots import is_within
+
+#: Takes a request, its options and its audio.
+Send = Callable[[Request, Options, Any], Job[Any]]
+
+#: Looking more often would take a core from a worker on the same machine.
+_POLL_SECONDS = 0.1
+_SENDING_SECONDS = 0.25
+_ADMISSION_SECONDS = 10
+#: How a worker says that it can't read a file where it lies.
+_UNREACHED = ("invalid_request", "input_missing", "storage_failed")
+
+
+@dataclass
+class _Entry:
+    row: sqlite3.Row
+    #: Whether a worker is to read its audio where it lies.
+    in_place: bool = True
+    item: Item | None = None
+    #: An earlier run's, or one that is written down and may not have been sent.
+    job_id: str | None = None
+    #: It is an earlier run's, and nobody has looked at it yet.
+    is_inherited: bool = False
+
+
+@dataclass(frozen=True)
+class Means:
+    link: Link
+    send: Send
+    #: The folders and prefixes that workers read.
+    roots: list[str]
+    ledger: Ledger
+    items: Items
+    planner: Planner
+    writing: Writing
+    tally: Tally
+
+
+class Flight:
+    """Each step may be repeated, so a run that is killed or loses Redis goes on from wherever it was."""
+
+    def __init__(self, means: Means, most: int) -> None:
+        self._means, self._most = means, most
+        self._link, self._ledger, self._tally = means.link, means.ledger, means.tally
+        self._rows = itertools.chain(self._ledger.each("state = 'sent'"), self._ledger.each("state = 'new'"))
+        self._unsent: list[_Entry] = []
+        self._flying: dict[str, _Entry] = {}
+        self._activity: str | None = None
+
+    def run(self) -> None:
+        lost_since = None
+        while True:
+            try:
+                self._fill()
+                if not (self._flying or self._unsent):
+                    return
+                if not self._collect() and (
+                    self._activity or len(self._flying) >= self._most or not self._peek()
+                ):
+                    time.sleep(_POLL_SECONDS)
+                lost_since = None
+            except FleetUnreachable as error:
+                lost_since = lost_since or time.monotonic()
+                is_hopeless = error.code == "storage_failed" or self._link.is_gone()
+                if is_hopeless or time.monotonic() > lost_since + OUTAGE_SECONDS:
+                    raise
+                self._tally.tell("waiting for Redis to come back")
+                time.sleep(5 * _POLL_SECONDS)
+
+    def _peek(self) -> _Entry | None:
+        """The next to send. An earlier run's jobs go straight into flight."""
+        while not self._unsent and len(self._flying) < self._most and (row := next(self._rows, None)):
+            if row["state"] == "sent":
+                self._flying[row["job"]] = _Entry(row, job_id=row["job"], is_inherited=True)
+            else:
+                self._unsent.append(_Entry(row))
+        return self._unsent[0] if self._unsent else None
+
+    def _fill(self) -> None:
+        deadline, self._activity = time.monotonic() + _SENDING_SECONDS, None
+        while (entry := self._peek()) and time.monotonic() < deadline:
+            try:
+                self._send(entry)
+            except FleetBusy:
+                self._activity = None if self._flying else "waiting for admission"
+                time.sleep(_POLL_SECONDS)
+                return
+            except FleetUnreachable as error:
+                if error.code != "redis_full":
+                    raise
+                self._activity = "waiting for room in Redis"
+                return
+            except FleetError as error:
+                self._fail(entry, error)
+            del self._unsent[0]
+
+    def _send(self, entry: _Entry) -> None:
+        row, item = entry.row, self._item(entry)
+        if entry.job_id is None:
+            if row["job"]:
+                with suppress(UnknownJob):
+                    Job(row["job"], self._link).cancel()  # Its file or its options have changed since.
+            entry.job_id = str(uuid.uuid4())
+            self._ledger.run(
+                "UPDATE outputs SET job = ?1, written = iif(essence = ?2, written, NULL), essence = ?2 WHERE key = ?3",
+                [entry.job_id, row["essence"], row["key"]],
+            )
+        entry.in_place &= (
+            item.audio is not None and item.audio.isprintable() and is_within(item.audio, self._means.roots)
+        )
+        # While its own jobs keep the fleet busy, it has them to see to.
+        timeout = 0 if self._flying else _ADMISSION_SECONDS
+        options = Options(item.priority, None, timeout, None, None, entry.job_id, entry.in_place)
+        self._means.send(item.request, options, item.audio)
+        self._flying[entry.job_id] = entry
+
+    def _collect(self) -> bool:
+        """Whether any had ended."""
+        with self._link.reaching():
+            seen = dict(zip(self._flying, Records(self._link.redis).glance(list(self._flying)), strict=True))
+        if self._tally.is_due:
+            under_way = sum(self._flying[job_id].row["weight"] * share for job_id, (_, share) in seen.items())
+            self._tally.tell(self._activity or self._held_up(), under_way)
+        ended = [job_id for job_id, (state, _) in seen.items() if state is None or state in ENDED]
+        for job_id in ended:
+            self._land(self._flying[job_id], Job(job_id, self._link))
+            del self._flying[job_id]
+        for entry in self._flying.values():
+            entry.is_inherited = False
+        return bool(ended)
+
+    def _held_up(self) -> str | None:
+        with suppress(UnknownJob, StopIteration):
+            return Job(next(iter(self._flying)), self._link).info().activity
+        return None
+
+    def _land(self, entry: _Entry, job: Job[Any]) -> None:
+        try:
+            self._write(entry, result := job.result())
+        except FleetError as error:
+            if isinstance(error, FleetUnreachable) and error.code != "storage_failed":
+                raise
+            is_unreached = entry.in_place and isinstance(error, JobFailed) and error.code in _UNREACHED
+            # What went wrong while nobody watched may have been mended since.
+            if entry.is_inherited and error.code != "output_failed":
+                self._unsent.append(_Entry(entry.row))
+            elif is_unreached and entry.row["location"]:
+                self._unsent.append(_Entry(entry.row, in_place=False))
+            else:
+                self._fail(entry, error)
+        else:
+            self._tally.succeeded(entry.row, result)
+
+    def _write(self, entry: _Entry, result: Result) -> None:
+        row, request, writing = entry.row, self._item(entry).request, self._means.writing
+        looks, lacking = json.loads(row["looks"]), self._means.planner.lacking(row)
+        written = {
+            name: [looks[name], writing.write(unpack(row["stem"]), request, result, format)]
+            for format in writing.formats_for(request)
+            if (name := extension(format)) in lacking
+        }
+        self._ledger.run(
+            "UPDATE outputs SET written = json_patch(coalesce(written, '{}'), ?) WHERE key = ?",
+            [json.dumps(written), row["key"]],
+        )
+
+    def _item(self, entry: _Entry) -> Item:
+        if entry.item is None:
+            row = row_of(entry.row)
+            entry.item = self._means.items.item(row, self._means.items.kind(row))
+        return entry.item
+
+    def _fail(self, entry: _Entry, error: FleetError) -> None:
+        self._ledger.fail(entry.row["place"], error)
+        self._tally.failed(entry.row, error)

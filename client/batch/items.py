@@ -1,0 +1,152 @@
+"""From a row and the batch's own options to a request."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from speechfleet.client.batch.rows import Row
+from speechfleet.client.submitting import NOT_YET, check_priority, known_unit
+from speechfleet.contract import requests
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+from speechfleet.contract.names import suggest
+from speechfleet.contract.requests import REQUESTS, Priority, Request
+from speechfleet.contract.text import decode_text
+from speechfleet.store.directory import Directory
+from speechfleet.store.storage import open_stored
+from speechfleet.store.transfer import local_path, reading
+
+#: With no unit named, the first of these columns that a row fills decides its task.
+_BY_INPUT: dict[str, type[Request]] = {
+    "audio": requests.TranscribeRequest,
+    "text": requests.SpeakRequest,
+    "text_file": requests.SpeakRequest,
+    "prompt": requests.GenerateRequest,
+}
+_FIELDS = {kind: frozenset(kind.model_fields) for kind in REQUESTS.values()}
+_SWITCHES = ("translate", "words", "split_channels", "diarize", "prefer_cache")
+#: A spreadsheet saves these in its user's language.
+_TRUTHS = dict.fromkeys(["wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"], True)
+_TRUTHS |= dict.fromkeys(["falsch", "faux", "falso", "onwaar", "falskt", "fałsz"], False)
+_FRACTIONS = ("speed", "temperature", "top_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Item:
+    #: Its `audio` is not the real one yet.
+    request: Request
+    audio: str | None
+    priority: Priority
+
+
+class Items:
+    def __init__(
+        self, base: str, directory: Directory, shared: Mapping[str, Any], priority: Priority
+    ) -> None:
+        """Relative paths start from `base`. A row's own cells outrank `shared`."""
+        self._base, self._directory, self._priority = base, directory, check_priority(priority)
+        self._shared = {name: value for name, value in shared.items() if value is not None}
+        self._kinds: dict[str, type[Request]] = {}
+        known = frozenset().union(*_FIELDS.values()) - {"audio", "text", "payload"}
+        for name in self._shared.keys() - known:
+            raise FleetError(
+                "invalid_request", f"A batch has no option {name[:40]!r}{suggest(name, known, 0.7)}"
+            )
+        unit = self._shared.get("unit")
+        #: The column that a folder's files go in.
+        self.folder_column = (
+            "audio" if unit is None or "audio" in _FIELDS[self._kind_of(unit)] else "text_file"
+        )
+
+    def locate(self, cell: str) -> str:
+        """A full path or a URL."""
+        if re.match(r"[A-Za-z][\w+.-]+://", cell) and not cell.startswith("file://"):
+            return cell
+        path = os.path.expanduser(local_path(cell)) if "\0" not in cell else cell  # noqa: PTH111  (never raises)
+        if "\\" in path and not os.path.lexists(Path(self._base, path)):
+            path = path.replace("\\", "/")  # As Windows writes it
+        protocol, found, base = self._base.rpartition("://")
+        if found and not path.startswith("/"):
+            return f"{protocol}://{os.path.normpath(f'{base}/{path}')}"
+        return os.path.normpath(os.path.join(self._base, path))  # noqa: PTH118  (many times as fast)
+
+    def kind(self, row: Row) -> type[Request]:
+        if row.fault:
+            raise FleetError(*row.fault)
+        if unit := row.cells.get("unit") or self._shared.get("unit"):
+            return self._kind_of(unit)
+        if kind := next((kind for name, kind in _BY_INPUT.items() if name in row.cells), None):
+            return kind
+        lacks = "unit for its payload" if "payload" in row.cells else "audio, text or prompt"
+        raise FleetError("invalid_request", f"The row has no {lacks}.")
+
+    def shared_request(self, kind: type[Request]) -> Request:
+        """The options by themselves. If they are wrong, so is every row."""
+        inputs = {name: "a" for name, field in kind.model_fields.items() if field.is_required()}
+        return kind.parse(inputs | self._shared_for(kind))
+
+    def item(self, row: Row, kind: type[Request]) -> Item:
+        cells, own = dict(row.cells), _FIELDS[kind]
+        priority = check_priority(cells.pop("priority", self._priority).lower())
+        cells.pop("output", None)
+        text_field = "prompt" if kind is requests.GenerateRequest else "text"
+        if text_field in own and text_field not in cells:
+            if "text" in cells:
+                cells[text_field] = cells.pop("text")
+            elif "text_file" in cells:
+                cells[text_field] = _read_text(self.locate(cells.pop("text_file")))
+        shared = self._shared_for(kind)
+        fields = shared | {name: _value(name, cell) for name, cell in cells.items() if name in own}
+        if "voices" in own and "voice" in cells:
+            fields["voices"] = [cells.pop("voice")]
+        others = {name: cell for name, cell in cells.items() if name not in own}
+        if isinstance(metadata := fields.get("metadata", {}), Mapping):
+            fields["metadata"] = {**shared.get("metadata", {}), **others, **metadata} or None
+        audio = self.locate(fields["audio"]) if "audio" in fields else None
+        return Item(kind.parse(fields | ({"audio": NOT_YET} if audio else {})), audio, priority)
+
+    def _shared_for(self, kind: type[Request]) -> dict[str, Any]:
+        return {name: value for name, value in self._shared.items() if name in _FIELDS[kind]}
+
+    def _kind_of(self, unit: str) -> type[Request]:
+        if unit not in self._kinds:
+            kind = self._directory.units[known_unit(unit, self._directory)]
+            if (found := next((each for each in REQUESTS.values() if kind in each.kinds), None)) is None:
+                raise FleetError("invalid_request", f"{unit} is a {kind} unit, which needs a newer client.")
+            self._kinds[unit] = found
+        return self._kinds[unit]
+
+
+def _value(name: str, cell: str) -> Any:
+    if name in _SWITCHES:
+        return _TRUTHS.get(cell.lower(), cell)
+    if name in _FRACTIONS:
+        return cell.replace(",", ".")
+    if name in ("keywords", "voices") and not cell.startswith("["):
+        return [each.strip() for each in re.split(r"[,;\n]", cell) if each.strip()]
+    if name in ("keywords", "voices", "metadata", "payload"):
+        try:
+            return json.loads(cell)
+        except (ValueError, RecursionError):
+            if name == "payload" and not cell.startswith(("{", "[")):
+                return cell
+            raise FleetError("invalid_request", f"{name} is not valid JSON.") from None
+    return cell
+
+
+def _read_text(location: str) -> str:
+    # No encoding takes more than four bytes for a character.
+    with reading(location), open_stored(location) as file:
+        data = file.read((most := 4 * (MAX_TEXT_CHARACTERS + 1)) + 1)
+    if len(data) > most:
+        raise FleetError(
+            "too_large", f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it."
+        )
+    try:
+        return decode_text(data).strip()
+    except ValueError as error:
+        raise FleetError("invalid_request", f"The text can't be read: {error}.") from None

@@ -1,0 +1,90 @@
+"""Opening a manifest, and reading one in JSON Lines."""
+
+import io
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from speechfleet.client.batch.rows import KNOWN, REPORTED, Row, column_name
+from speechfleet.client.batch.tables import read_table
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
+from speechfleet.contract.text import find_encoding
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.storage import open_stored
+from speechfleet.store.transfer import reading
+
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_manifest(location: str) -> Iterator[Row]:
+    with reading(location), open_stored(location) as file:
+        try:
+            if file.read(4) in _WORKBOOKS:
+                raise ValueError("it is a workbook or an archive. Save it as CSV")
+            with io.TextIOWrapper(file, find_encoding(file)) as text:
+                lines = _lines(text)
+                head = list(itertools.islice(lines, 20))
+                first = "".join(head).lstrip()
+                if first[:1] == "[" and first[1:].lstrip()[:1] == "{":
+                    raise ValueError(
+                        "it is a JSON list. Write one object on each line, with no commas between"
+                    )
+                is_json = first.startswith("{") or location.lower().endswith((".jsonl", ".ndjson"))
+                yield from (_read_objects if is_json else read_table)(itertools.chain(head, lines))
+        except ValueError as error:
+            message = f"{without_secrets(location)} can't be used as a manifest: {error}."
+            raise FleetError("invalid_request", message) from None
+
+
+def _lines(text: io.TextIOWrapper) -> Iterator[str]:
+    for number in itertools.count(1):
+        if not (line := text.readline(MAX_PAYLOAD_BYTES)):
+            return
+        if "\0" in line:
+            raise ValueError("it is not a text file. Give a folder, or a CSV, TSV or JSON Lines file")
+        if len(line) >= MAX_PAYLOAD_BYTES:
+            raise ValueError(f"line {number} is over the limit of {MAX_PAYLOAD_BYTES:,} characters")
+        yield line
+
+
+def _read_objects(lines: Iterator[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        if line := line.strip().lstrip("\ufeff"):
+            try:
+                if not isinstance(found := json.loads(line), dict):
+                    raise ValueError("it is no object")
+                yield Row(number, _cells(found))
+            except (ValueError, RecursionError) as error:
+                reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+                yield Row(
+                    number,
+                    {},
+                    [line],
+                    ("invalid_request", f"The line can't be read as a JSON object: {reason}."),
+                )
+
+
+def _cells(found: dict[str, Any]) -> dict[str, str]:
+    """As a table would hold it, so that one way reads both, and a report keeps every value's type."""
+    named = {column_name(name): value for name, value in found.items()}
+    if len(named) < len(found):
+        raise ValueError("two of its keys are the same but for case or spaces")
+    typed = {
+        name: named.pop(name)
+        for name, value in list(named.items())
+        if name not in KNOWN and not isinstance(value, str)
+    }
+    if typed:
+        with suppress(TypeError):  # Its own `metadata` is no object, which fails the row.
+            named["metadata"] = typed | (named.get("metadata") or {})
+    cells = {
+        name: value.strip()
+        if isinstance(value, str) and name != "payload"
+        else json.dumps(value, ensure_ascii=False)
+        for name, value in named.items()
+        if name not in REPORTED and (value is not None or name == "payload")
+    }
+    return {name: value for name, value in cells.items() if value}

@@ -1,0 +1,147 @@
+"""Where each row's outputs go. No two rows share a name, and a row keeps its name from run to run."""
+
+import itertools
+import json
+import os
+import re
+import sqlite3
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from speechfleet.client.batch.ledger import Ledger, pack, unpack
+from speechfleet.contract.errors import FleetError
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.transfer import is_http
+
+#: File systems allow 255, and a number and an extension may follow.
+_MOST_BYTES = 230
+_ORIGIN = "plan.input || ' ' || plan.repeat"
+
+
+def checked_output(cell: str) -> str:
+    steps = [step for step in cell.replace("\\", "/").split("/") if step not in ("", ".")]
+    if not steps or ".." in steps or cell.startswith("/") or re.search(r"[\x00-\x1f]", cell):
+        raise FleetError(
+            "invalid_request", "output must be a path inside the batch's folder, less its extension."
+        )
+    return "/".join(steps)
+
+
+class Namer:
+    def __init__(self, ledger: Ledger, out: Path, base: str, source: str, source_id: str) -> None:
+        """Inputs under `base` are mirrored from there, and the others from the folder that they all share."""
+        self._ledger, self._out, self._source, self._source_id = ledger, out, source, source_id
+        self._base = base.rstrip("/") + "/"
+
+    def name_all(self) -> None:
+        ledger = self._ledger
+        for row in ledger.each("output IS NOT NULL"):
+            self._grant(row, unpack(row["output"]))
+        ledger.run(
+            f"UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = {_ORIGIN}) WHERE output IS NULL"
+        )
+        # A row with no file and no request has nothing to be known by.
+        unnamed = "key IS NULL AND output IS NULL AND (location IS NOT NULL OR state != 'failed')"
+        ledger.run("CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)")
+        shared = self._shared_folder(unnamed)
+        for row in ledger.each(f"{unnamed} AND location IS NOT NULL"):
+            name = self._mirror(unpack(row["location"]), shared)
+            ledger.run(
+                "INSERT INTO wanted VALUES (?, ?, ?, ?)",
+                [row["place"], pack(name), _key(name), _key(_stem(name))],
+            )
+        for column in ("whole", "short"):
+            ledger.run(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
+        for row in ledger.each(unnamed):
+            self._give(row, next(stem for stem in self._choices(row) if self._is_free(row, stem)))
+
+    def _grant(self, row: sqlite3.Row, stem: str) -> None:
+        ledger, key = self._ledger, _key(stem)
+        if rival := ledger.one("SELECT row FROM plan WHERE key = ?", key):
+            reason = f"Row {json.loads(rival)[0]} has the same output."
+        elif self._would_replace_input(row, stem):
+            reason = "Its output would replace one of the batch's inputs."
+        else:
+            # Its origin stays, so that a row which is mended in a report is still known to its own manifest.
+            ledger.run("INSERT OR IGNORE INTO outputs (key, stem) VALUES (?, ?)", [key, pack(stem)])
+            ledger.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
+            return
+        ledger.fail(row["place"], FleetError("invalid_request", reason))
+
+    def _give(self, row: sqlite3.Row, stem: str) -> None:
+        ledger, key, origin = self._ledger, _key(stem), f"{row['input']} {row['repeat']}"
+        ledger.run("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
+        ledger.run(
+            "INSERT INTO outputs (key, stem, origin, source) VALUES (?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET origin = excluded.origin",
+            [key, pack(stem), origin, self._source_id],
+        )
+        ledger.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
+
+    def _choices(self, row: sqlite3.Row) -> Iterator[str]:
+        ledger, place = self._ledger, row["place"]
+        if row["location"] is None:
+            yield (name := f"{place:05}")
+        else:
+            name = unpack(ledger.one("SELECT name FROM wanted WHERE place = ?", place))
+            whole, short = _key(name), _key(_stem(name))
+            rivals = ("short = ?1 AND whole < ?2", "short = ?1 AND whole > ?2", "whole = ?1 AND whole != ?2")
+            if not any(ledger.one(f"SELECT 1 FROM wanted WHERE {each}", short, whole) for each in rivals):
+                yield _stem(name)
+            yield name
+        yield from (f"{name}.{number}" for number in itertools.count(max(2, place)))
+
+    def _is_free(self, row: sqlite3.Row, stem: str) -> bool:
+        ledger, key = self._ledger, _key(stem)
+        if ledger.one("SELECT 1 FROM plan WHERE key = ?", key) or self._would_replace_input(row, stem):
+            return False
+        if owner := ledger.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
+            # A row with no file is known by its text, so one that was edited comes as a new row in its old place.
+            return row["location"] is None and owner["source"] == self._source_id
+        folders = (key + extension.encode() for extension in json.loads(row["looks"] or "{}"))
+        within = "SELECT 1 FROM wanted WHERE whole > ? AND whole < ?"
+        return not any(ledger.one(within, each + b"/", each + b"0") for each in folders)
+
+    def _would_replace_input(self, row: sqlite3.Row, stem: str) -> bool:
+        paths = (f"{self._out}/{stem}{extension}" for extension in json.loads(row["looks"] or "{}"))
+        return any(
+            path == self._source or self._ledger.one("SELECT 1 FROM plan WHERE location = ?", pack(path))
+            for path in paths
+        )
+
+    def _shared_folder(self, unnamed: str) -> int:
+        """How many steps it has."""
+        shared: list[str] | None = None
+        if self._ledger.one(f"SELECT 1 FROM plan WHERE {unnamed} AND location IS NOT NULL"):
+            for (location,) in self._ledger.run("SELECT location FROM plan WHERE location IS NOT NULL"):
+                if not (location := unpack(location)).startswith(self._base):
+                    steps = _steps(location)[:-1]
+                    shared = steps if shared is None else list(os.path.commonprefix([shared, steps]))  # noqa: RUF071
+        return len(shared or ())
+
+    def _mirror(self, location: str, shared: int) -> str:
+        is_inside = location.startswith(self._base)
+        steps = _steps(location.removeprefix(self._base)) if is_inside else _steps(location)[shared:]
+        return "/".join(map(_fitting, steps)) or "audio"
+
+
+def _steps(location: str) -> list[str]:
+    path = unquote(without_secrets(location)) if is_http(location) else location
+    return [step for step in re.sub(r"^\w[\w+.-]*://", "", path).split("/") if step]
+
+
+def _fitting(step: str) -> str:
+    step = re.sub(r"[\x00-\x1f]|^\.+$", "_", step)
+    while len(pack(step)) > _MOST_BYTES:
+        step = step[: min(_MOST_BYTES, len(step) - 1)]
+    return step
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0]  # noqa: PTH122  (keeps the folders)
+
+
+def _key(stem: str) -> bytes:
+    return pack(unicodedata.normalize("NFC", stem).casefold())

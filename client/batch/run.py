@@ -1,0 +1,114 @@
+"""A batch's way: read the source, name the outputs, run what is left, and report."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from speechfleet.client.batch.flight import Flight, Means, Send
+from speechfleet.client.batch.folders import is_folder, read_folder, stamp_of
+from speechfleet.client.batch.items import Items
+from speechfleet.client.batch.ledger import open_ledger
+from speechfleet.client.batch.manifests import read_manifest
+from speechfleet.client.batch.naming import Namer
+from speechfleet.client.batch.planning import Planner, identity
+from speechfleet.client.batch.progress import Tally
+from speechfleet.client.batch.report import is_report, write_report
+from speechfleet.client.batch.writing import Writing
+from speechfleet.client.job import Link
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_IN_FLIGHT
+from speechfleet.contract.requests import Priority, Request
+from speechfleet.contract.settings import Settings
+from speechfleet.contract.status import BatchStatus
+from speechfleet.store.connection import without_secrets
+from speechfleet.store.directory import read_directory, read_input_roots
+from speechfleet.store.transfer import is_http, local_path
+
+
+@dataclass(frozen=True)
+class Batch:
+    source: str
+    writing: Writing
+    shared: Mapping[str, Any]
+    priority: Priority
+    in_flight: int
+    redo: bool
+
+    def run(
+        self,
+        link: Link,
+        settings: Settings,
+        check: Callable[[Request], object],
+        send: Send,
+        listener: Callable[[BatchStatus], object] | None,
+    ) -> BatchStatus:
+        if not (isinstance(self.in_flight, int) and 1 <= self.in_flight <= MAX_IN_FLIGHT):
+            raise _refusal(f"in_flight must be from 1 to {MAX_IN_FLIGHT:,}.")
+        tally, out = Tally(listener), self.writing.out
+        source, folder = _find(self.source)
+        base = folder or source.rpartition("/")[0] or "/"
+        with link.reaching():
+            directory, roots = read_directory(link.redis, settings), read_input_roots(link.redis, settings)
+        items = Items(base, directory, {"format": self.writing.speech_format, **self.shared}, self.priority)
+        if folder == str(out) and items.folder_column != "audio":
+            raise _refusal(
+                "The outputs would be read as inputs by the next run. Give them a folder of their own."
+            )
+        _make_folder(out)
+        with open_ledger(out) as ledger:
+            planner = Planner(ledger, items, self.writing, check)
+            with ledger.together():
+                planner.read(
+                    read_folder(folder, items.folder_column, out) if folder else read_manifest(source),
+                    tally.count,
+                )
+                if not (ledger.one("SELECT 1 FROM plan") or is_report(Path(source))):
+                    lacks = (
+                        "rows"
+                        if not folder
+                        else "audio files"
+                        if items.folder_column == "audio"
+                        else "text files"
+                    )
+                    raise _refusal(f"{without_secrets(source)} has no {lacks}.")
+                Namer(ledger, out, base, source, identity(source, out)).name_all()
+                planner.compare(redo=self.redo)
+            tally.begin(ledger)
+            Flight(
+                Means(link, send, roots, ledger, items, planner, self.writing, tally), self.in_flight
+            ).run()
+            report = write_report(ledger, items, out, source)
+        tally.status.report = str(report) if report else None
+        return tally.tell()
+
+
+def _find(source: str) -> tuple[str, str | None]:
+    """Its full path or URL, and the same again if it is a folder."""
+    if is_http(source):
+        raise _refusal("A manifest can't be read over HTTP. Download it first.")
+    if "://" not in source or source.startswith("file://"):
+        path = Path(local_path(source)).absolute()
+        # A manifest that is a link has its paths from where the link is.
+        source = str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    try:
+        if is_folder(source):
+            return source.rstrip("/") or "/", source.rstrip("/") or "/"
+        stamp_of(source)
+    except FleetError as error:
+        raise _refusal(error.message) if error.code != "storage_failed" else error from None
+    return source, None
+
+
+def _make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _refusal(f"Can't use {out} as the folder for the outputs: {error.strerror}.") from None
+    if not os.access(out, os.W_OK):
+        raise _refusal(f"Can't write in {out}, the folder for the outputs.")
+
+
+def _refusal(message: str) -> FleetError:
+    return FleetError("invalid_request", message)

@@ -1,0 +1,117 @@
+"""Reading a manifest in CSV or TSV, as spreadsheets save them."""
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from speechfleet.client.batch.rows import INPUTS, KNOWN, REPORTED, Row, column_name, from_text
+from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
+
+#: For a table of one column, where a comma is only a comma.
+_NONE = "\x1f"
+_DELIMITERS = (_NONE, "\t", ";", ",", "|")
+_HEADER_LINES = 50
+_QUOTES = 'Its quotes don\'t pair. Put the whole cell in quotes, and write "" for each quote inside.'
+
+
+def read_table(lines: Iterator[str]) -> Iterator[Row]:
+    """Raises ValueError where no row can be trusted."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_PAYLOAD_BYTES))
+    head = list(itertools.islice(lines, _HEADER_LINES))
+    at, delimiter = _find_header(head)
+    records = enumerate(_records(itertools.chain(head[at:], lines), delimiter), start=at + 1)
+    headings = _trimmed(next(records)[1])
+    is_report = REPORTED[1] in map(column_name, headings)
+    names = _names([from_text(each) for each in headings] if is_report else headings, at + 1)
+    for number, record in records:
+        if isinstance(record, str):
+            yield Row(number, {}, [record.strip()], ("invalid_request", _QUOTES))
+        # Joined files repeat their header.
+        elif (values := _trimmed(record)) and values != headings:
+            yield _row(number, names, list(map(from_text, values)) if is_report else values)
+
+
+def _row(number: int, names: Sequence[str], values: list[str]) -> Row:
+    cells = {
+        name: value for name, value in zip(names, values, strict=False) if value and name not in REPORTED
+    }
+    if len(values) <= len(names):
+        return Row(number, cells)
+    message = f"It has {len(values)} cells under {len(names)} headings. Quote a cell that holds a separator."
+    return Row(number, cells, values[len(names) :], ("invalid_request", message))
+
+
+def _trimmed(record: Sequence[str]) -> list[str]:
+    values = [each.strip() for each in record]
+    while values and not values[-1]:
+        values.pop()
+    return values
+
+
+def _names(headings: Sequence[str], number: int) -> list[str]:
+    names = [column_name(each) or f"column {at}" for at, each in enumerate(headings, start=1)]
+    seen = set()
+    for name in names:
+        if name.casefold() in seen:
+            raise ValueError(f"row {number} has two columns named {name[:40]!r}. Rename or remove one")
+        seen.add(name.casefold())
+    return names
+
+
+def _find_header(head: Sequence[str]) -> tuple[int, str]:
+    """The first line that names an input. A title may be that one word, and then gives way to a fuller line."""
+    found = []
+    for at, line in enumerate(head):
+        readings = [
+            ([column_name(each) for each in _trimmed(next(_records(head[at:], delimiter)))], delimiter)
+            for delimiter in _DELIMITERS
+            if delimiter == _NONE or delimiter in line
+        ]
+        names, delimiter = max(readings, key=lambda each: len(KNOWN.intersection(each[0])))
+        if inputs := set(names).intersection(INPUTS):
+            found.append((at, delimiter, names, inputs))
+    if not found:
+        first = next((line.strip() for line in head if line.strip()), "")
+        raise ValueError(
+            f"it has no column named {', '.join(INPUTS)}. Its first row is {first[:100]!r}"
+            if first
+            else "it is empty"
+        )
+    at, delimiter, names, inputs = found[0]
+    for later in found[1:] if len(names) == 1 else ():
+        if len(later[2]) > 1 and (inputs <= later[3] or len(KNOWN.intersection(later[2])) > 1):
+            return later[:2]
+    return at, delimiter
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str] | str]:
+    """Each record's cells. A line whose quotes don't pair comes as it is, and takes no other line with it."""
+    source, again, taken = iter(lines), deque[str](), list[str]()
+
+    def feed() -> Iterator[str]:
+        while line := (again.popleft() if again else next(source, "")):
+            taken.append(line)
+            yield line
+
+    while True:
+        try:
+            for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                taken.clear()
+                yield record
+            return
+        except csv.Error:
+            line, *others = taken
+            again.extendleft(reversed(others))
+            taken.clear()
+        yield _loosely(line, delimiter)
+
+
+def _loosely(line: str, delimiter: str) -> list[str] | str:
+    if delimiter in ("\t", _NONE):
+        return line.split(delimiter)  # Programs that write tabs seldom quote, and mean a quote as a quote.
+    try:
+        tight = line.replace(f'" {delimiter}', f'"{delimiter}').rstrip()
+        return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return line

@@ -1,0 +1,16 @@
+"""Transcribe a recording, and have the unit of sentiment.py judge its mood.
+
+python mood.py call.mp3
+
+With no redis_url set, this starts a fleet for as long as it runs.
+"""
+
+import sys
+from pathlib import Path
+
+from speechfleet.client import Fleet
+
+with Fleet(config=Path(__file__).with_name("speechfleet.toml")) as fleet:
+    transcript = fleet.transcribe(sys.argv[1]).result()
+    mood = fleet.call("sentiment", transcript.text).result().value
+    print(f"{mood['label']} ({mood['score']:.0%}): {transcript.text}")

@@ -1,0 +1,16 @@
+"""A model of your own as a unit. The fleet loads it for its first job, and evicts it like any other."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import pipeline
+
+
+def load(device: str, model: str) -> Callable[[Any], Any]:
+    classifier = pipeline("text-classification", model=model, device=device)
+
+    def classify(payload: Any) -> Any:
+        """Takes a text. In a chain it gets the whole result before it, such as a transcript."""
+        return classifier(payload if isinstance(payload, str) else payload["text"], truncation=True)[0]
+
+    return classify

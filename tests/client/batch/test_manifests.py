@@ -1,0 +1,143 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from speechfleet.client.batch.items import Items
+from speechfleet.client.batch.manifests import read_manifest
+from speechfleet.client.batch.rows import Row, as_text, from_text
+from speechfleet.client.batch.tables import read_table
+from speechfleet.contract import FleetError
+from speechfleet.contract.settings import AdmissionSettings
+from speechfleet.store.directory import Directory
+
+CLEAN = 'audio,language,note\ncafé.wav,fr,"a, b; c"\nb.wav,,\n'
+CELLS = [{"audio": "café.wav", "language": "fr", "note": "a, b; c"}, {"audio": "b.wav"}]
+
+
+def rows(data, name="list.csv"):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return list(read_manifest(str(Path(name).absolute())))
+
+
+def item(cells, **shared):
+    units = {"asr": "whisper", "tts": "piper", "llm": "llm", "echo": "function", "align": "ctc"}
+    items = Items(str(Path.cwd()), Directory(units, "/s", True, AdmissionSettings()), shared, "low")
+    return items.item(row := Row(2, cells), items.kind(row))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        *(CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r").strip(),
+        'sep=;\naudio;language;note\ncafé.wav;fr;"a, b; c"\nb.wav;;\n',
+        "audio\tlanguage\tnote\ncafé.wav\tfr\ta, b; c\nb.wav\n",
+        f"Calls, of May; the audio,,\n,,\n\n{CLEAN}\n,,\n  \n",
+        f"Audio,,\n{CLEAN}",
+        f'"Calls\nof May"\n{CLEAN}',
+        ' AUDIO , Language\xa0,note,,\n café.wav , fr, "a, b; c" ,,\n b.wav\n',
+        CLEAN.replace("b.wav", "audio,language,note\nb.wav"),
+        "\n".join(map(json.dumps, CELLS)),
+        '\ufeff\n{" Audio": "café.wav", "LANGUAGE": "fr", "note": "a, b; c"}\r\n\r\n'
+        '{"audio": "b.wav", "language": null}',
+    ],
+)
+def test_manifest_as_people_save_it_reads_like_a_clean_one(data):
+    assert [(row.cells, row.fault) for row in rows(data)] == [(each, None) for each in CELLS]
+
+
+def test_late_byte_of_windows_1252_decides_the_whole_files_encoding():
+    assert rows(("text\n" + "x" * 3_000_000 + "\ncafé").encode("cp1252"))[1].cells == {"text": "café"}
+
+
+@pytest.mark.parametrize("head", ["text\n", "text\tvoice\n"])
+def test_commas_and_quotes_are_text_where_they_part_nothing(head):
+    lines = ["Well, audio, and more.", '"Hello," he said.', '"Half open', "Next."]
+    assert [row.cells["text"] for row in rows(head + "\n".join(lines))] == lines
+
+
+def test_ambiguous_row_fails_alone_with_its_number_in_the_spreadsheet():
+    found = rows('Title\naudio,note\na.wav,"two\nlines"\n\nb.wav,x,y\nc.wav,"open\nd.wav,z\n')
+    assert [(row.number, row.fault and row.fault[1][:18]) for row in found] == [
+        (3, None),
+        (5, "It has 3 cells und"),
+        (6, "Its quotes don't p"),
+        (7, None),
+    ]
+    found = rows('{"audio": "a"}\n{"audio": \n[1]\n{"audio": "a", "Audio": "b"}\n{"audio": "c"}')
+    assert [row.number for row in found if row.fault] == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        ("", "it is empty"),
+        ("file,language\na.wav,en", "no column named audio.*'file,language'"),
+        ("Title\naudio,Note,note\n", "row 2 has two columns named 'note'"),
+        (b"PK\x03\x04", "Save it as CSV"),
+        (b"RIFF\0\0\0\0WAVE", "not a text file"),
+        ('[\n {"audio": "a"}]', "one object on each line"),
+    ],
+)
+def test_what_is_no_manifest_is_refused_whole(data, reason):
+    with pytest.raises(
+        FleetError, match=f"invalid_request: .*list.csv can't be used as a manifest: .*{reason}"
+    ):
+        rows(data)
+
+
+def test_cells_become_fields_and_the_others_metadata():
+    cells = {
+        "audio": "x\\a.wav",
+        "words": "WAHR",
+        "keywords": "a; b",
+        "num_speakers": "2",
+        "priority": "High",
+    }
+    found = item(cells | {"Caller": "007", "text": "said", "metadata": '{"n": 1}'}, language="de", speed=2)
+    assert (found.audio, found.priority) == (str(Path("x/a.wav").absolute()), "high")
+    assert found.request.model_dump(exclude_defaults=True, exclude={"audio"}) == {
+        "metadata": {"Caller": "007", "text": "said", "n": 1},
+        "num_speakers": 2,
+        "language": "de",
+        "keywords": ["a", "b"],
+        "words": True,
+    }
+    assert item({"text": "Hi", "speed": "1,25"}, speed=2).request.speed == 1.25
+    assert item({"text": "Hi"}, unit="llm").request.prompt == "Hi"
+    assert item({"audio": "a", "text": "Hi", "unit": "align"}).request.task == "speechfleet.align"
+    assert [item({"payload": each}, unit="echo").request.payload for each in ("[1]", "word")] == [[1], "word"]
+
+
+def test_json_lines_keep_their_types():
+    (row,) = rows('{"unit": "echo", "payload": "7", "n": 7, "tags": ["a"], "metadata": {"m": true}}')
+    request = item(row.cells).request
+    assert (request.payload, request.metadata) == ("7", {"n": 7, "tags": ["a"], "m": True})
+
+
+cell = st.text("a ,;\t\"'\n=-é", max_size=6)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(cell, cell), max_size=4), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_saves_is_read_back(table, delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(
+        [("audio", "x"), *table]
+    )
+    cells = (
+        {name: each.strip() for name, each in zip(("audio", "x"), row, strict=True) if each.strip()}
+        for row in table
+    )
+    assert [row.cells for row in read_table(io.StringIO(text.getvalue()))] == list(filter(None, cells))
+    assert all(
+        from_text(as_text(each)) == each and as_text(each)[:1] not in tuple("=-\t")
+        for row in table
+        for each in row
+    )

@@ -1,0 +1,259 @@
+import csv
+import json
+import os
+import random
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from rig import media, until, words
+from speechfleet.client.batch.ledger import FORMAT, NAME
+from speechfleet.contract import FleetError
+from speechfleet.store import keys
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def files(folder):
+    return sorted(
+        str(path.relative_to(folder))
+        for path in Path(folder).rglob("*")
+        if path.is_file() and path.name != NAME
+    )
+
+
+def calls(path, payloads, **columns):
+    Path(path).write_text(
+        "".join(json.dumps({"unit": "echo", "payload": each, **columns}) + "\n" for each in payloads)
+    )
+    return Path(path).absolute()
+
+
+def counts(status):
+    return status.succeeded, status.skipped, status.failed
+
+
+def report(folder):
+    with Path(folder, "failures.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def silence(*paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(media.save(Path("silence.wav"), media.silence(0.2)), path)
+
+
+def test_folder_is_mirrored_and_a_bad_file_is_reported_and_mended(served, sample, tmp_path):
+    silence("in/x/b.WAV", "in/x/.hidden.wav")
+    shutil.copy(sample, "in/a.wav")
+    Path("in/x/=bad.mp3").write_text("no sound")
+    Path("in/notes.pdf").touch()
+    Path("in/x/circle").symlink_to("..")
+    command = ["batch", tmp_path / "in", "--out", tmp_path / "out", "--format", "json", "--format", "srt"]
+    first = served.run(*command)
+    assert (first.returncode, files("out")) == (1, ["a.json", "a.srt", "failures.csv", "x/b.json", "x/b.srt"])
+    assert words(json.loads(Path("out/a.json").read_text())["text"]) == words(media.TEXT)
+    assert "2 done, 0 done before, 1 failed, of 3" in first.stdout
+    assert all(each in first.stderr for each in ("=bad.mp3: bad_audio", "1 with .pdf", " of 3"))
+    assert "hours of audio at" in first.stdout
+    assert [(row["output"], row["error_code"]) for row in report("out")] == [("x/=bad", "bad_audio")]
+    assert {job.priority for job in served.fleet.jobs(unit="asr")} == {"low"}
+    silence("in/x/=bad.mp3")
+    mended = served.run("batch", tmp_path / "out/failures.csv", *command[2:])
+    assert (mended.returncode, report("out"), Path("out/x/=bad.json").exists()) == (0, [], True)
+    assert counts(served.fleet.batch("in", "out", formats=["srt", "json"])) == (0, 3, 0)
+    assert "failures.csv" not in files("out")
+
+
+def test_outputs_never_collide_and_keep_their_names(served):
+    silence("in/a.wav", "in/b.wav", "in/b.mp3", "in/B.wav", "in/c.wav", "in/c.txt/d.wav", "other/a.wav")
+    assert counts(served.fleet.batch("in", "out")) == (6, 0, 0)
+    first = ["B.wav.txt", "a.txt", "b.mp3.txt", "b.wav.4.txt", "c.txt/d.txt", "c.wav.txt"]
+    assert files("out") == first
+    silence("in/a.mp3")
+    assert counts(served.fleet.batch("in", "out")) == (1, 6, 0)
+    assert counts(served.fleet.batch("other", "out")) == (1, 0, 0)
+    assert files("out") == sorted([*first, "a.mp3.txt", "a.wav.txt"])
+
+
+def test_no_output_leaves_the_folder_or_replaces_the_manifest(served):
+    silence("m/list.wav", "far/x/a.wav", "far/y/a.wav")
+    lines = ["audio\toutput", "list.wav", "../far/x/a.wav", "../far/y/a.wav", "../far/y/a.wav"]
+    lines += [f"list.wav\t{output}" for output in ("../up", "/abs", "list", "own", "OWN")]
+    Path("m/list.tsv").write_text(text := "\n".join(lines))
+    served.fleet.batch("m/list.tsv", "m", formats=["tsv"])
+    assert [(row["error_row"], row["error_message"][:12]) for row in report("m")] == [
+        ("6", "output must "),
+        ("7", "output must "),
+        ("8", "Its output w"),
+        ("10", "Row 9 has th"),
+    ]
+    made = set(files("m")) - {"failures.csv", "list.tsv", "list.wav"}
+    assert (made, Path("m/list.tsv").read_text()) == (
+        {"list.wav.tsv", "own.tsv", "x/a.tsv", "y/a.tsv", "y/a.wav.tsv"},
+        text,
+    )
+
+
+def test_only_what_has_changed_is_redone(served):
+    silence("a.wav", "b.wav")
+
+    def jobs_sent(language="en", note="x", **options):
+        Path("list.csv").write_text(f"audio,language,note\na.wav,{language},{note}\nb.wav\n")
+        before = len(served.fleet.jobs(limit=1000))
+        assert not served.fleet.batch("list.csv", "out", **{"formats": ["json"]} | options).failed
+        return len(served.fleet.jobs(limit=1000)) - before
+
+    assert [jobs_sent(), jobs_sent("English"), jobs_sent("de"), jobs_sent()] == [2, 0, 1, 1]
+    os.utime("b.wav", (1, 1))
+    assert [jobs_sent(), jobs_sent(words=True), jobs_sent(), jobs_sent(redo=True)] == [1, 2, 2, 2]
+    Path("out/b.json").write_text("corrected")
+    assert jobs_sent(note="y", formats=["json", "vtt"]) == 0
+    assert (json.loads(Path("out/a.json").read_text())["metadata"], Path("out/b.json").read_text()) == (
+        {"note": "y"},
+        "corrected",
+    )
+    for job in served.fleet.jobs(unit="asr"):
+        served.fleet.job(job.id).delete()
+    Path("out/b.json").write_text("")
+    assert (jobs_sent(note="y"), json.loads(Path("out/b.json").read_text())["text"]) == (1, "")
+
+
+def test_row_with_no_file_keeps_its_output_when_others_are_added_or_edited(served):
+    served.fleet.batch(calls("list.jsonl", "abc"), "out")
+    assert counts(served.fleet.batch(calls("list.jsonl", "aBc"), "out")) == (1, 2, 0)
+    assert counts(served.fleet.batch(calls("list.jsonl", "zaBc"), "out")) == (1, 3, 0)
+    found = {name: json.loads(Path("out", name).read_text())["value"] for name in files("out")}
+    assert found == {"00001.json": "a", "00001.2.json": "z", "00002.json": "B", "00003.json": "c"}
+
+
+def test_report_keeps_cells_as_text_and_runs_as_the_same_rows(served):
+    needed = Path("needed").absolute()
+    good = {"payload": {"needs": str(needed)}, "unit": "echo", "=note": "=1+1", "n": 7, "phone": "'+1"}
+    Path("list.jsonl").write_text(f'{json.dumps(good)}\n@bad\n{{"audio": "-gone.wav"}}\n{{"payload": 1}}\n')
+    assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 0, 4)
+    with Path("out/failures.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell.startswith(tuple("=+-@"))]
+    assert [row["error_code"] for row in report("out")] == [
+        "unit_failed",
+        "invalid_request",
+        "input_missing",
+        "invalid_request",
+    ]
+    needed.write_text("here")
+    silence("-gone.wav")
+    assert counts(served.fleet.batch("out/failures.csv", "out")) == (2, 0, 2)
+    assert json.loads(Path("out/00001.json").read_text())["metadata"] == {
+        "=note": "=1+1",
+        "n": 7,
+        "phone": "'+1",
+    }
+    assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "reason"),
+    [
+        ("nowhere", {}, "Can't read"),
+        ("empty", {}, "has no audio files"),
+        ("in", {"language": "Klingon"}, "language"),
+        ("in", {"langauge": "en"}, "did you mean 'language'"),
+        ("in", {"unit": "asx"}, "no unit 'asx'"),
+        ("in", {"voices": ["Nobody"]}, "Nobody"),
+        ("in", {"formats": ["doc"]}, "'doc' is not one of"),
+        ("in", {"in_flight": 0}, "in_flight"),
+        ("in", {"priority": "soon"}, "priority"),
+    ],
+)
+def test_wrong_option_is_refused_before_any_job(served, source, options, reason):
+    silence("in/a.wav")
+    Path("empty").mkdir()
+    before = served.fleet.jobs(limit=1)
+    with pytest.raises(FleetError, match=reason):
+        served.fleet.batch(source, "out", **options)
+    assert served.fleet.jobs(limit=1) == before
+
+
+def test_audio_that_workers_read_is_not_copied_unless_they_turn_out_not_to(served):
+    silence(served.inputs / "near/a.wav", "far/a.wav")
+
+    def sent(folder):
+        before = {job.id for job in served.fleet.jobs(limit=1000)}
+        assert counts(served.fleet.batch(folder, "out", redo=True)) == (1, 0, 0)
+        new = [job for job in served.fleet.jobs() if job.id not in before]
+        return [
+            ("upload" in json.loads(served.redis.hget(keys.record(job.id), "order")), job.state)
+            for job in new
+        ]
+
+    assert (sent(served.inputs / "near"), sent("far")) == ([(False, "succeeded")], [(True, "succeeded")])
+    served.redis.set(keys.INPUT_ROOTS, json.dumps([str(Path.cwd())]))
+    assert sent("far") == [(True, "succeeded"), (False, "failed")]
+
+
+def test_jobs_in_flight_are_bounded_and_outlive_the_command(site):
+    command = ["batch", calls("list.jsonl", range(20)), "--out", "out", "--in-flight", "5"]
+    process = site.start(*command, log="batch")
+    until(lambda: len(site.fleet.jobs()) == 5)
+    second = site.run(*command)
+    assert (second.returncode, "Another batch" in second.stderr) == (2, True)
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(), [job.state for job in site.fleet.jobs()]) == (130, ["queued"] * 5)
+    site.fleet.job(site.fleet.jobs()[0].id).cancel()
+    site.worker(env={"SPEECHFLEET_ADMISSION__MAX_ACTIVE": "2"})
+    seen = []
+    assert counts(site.fleet.batch("list.jsonl", "out", progress=seen.append)) == (20, 0, 0)
+    assert (len(site.fleet.jobs()), seen[-1].seconds_left, seen[-1].total) == (21, 0, 20)
+
+
+def test_batch_that_is_killed_again_and_again_runs_each_row_once(tmp_path):
+    from rig.site import Site
+
+    with Site(tmp_path, durable=True) as site:
+        site.worker()
+        payloads = [{"note": "ran", "line": number, "sleep": 0.005} for number in range(400)]
+        command, chance = (
+            ["batch", calls("list.jsonl", payloads), "--out", "out", "--in-flight", "8"],
+            random.Random(1),
+        )
+        for number in range(5):
+            process, goal = site.start(*command, log="batch"), len(site.lines("ran")) + chance.randint(9, 40)
+            until(lambda goal=goal: len(site.lines("ran")) > goal)
+            if number < 4:
+                site.kill(process)
+        site.server.terminate()
+        site.server.wait()
+        until(lambda: "waiting for Redis" in site.log("batch"))
+        site.start_redis()
+        assert (process.wait(100), sorted(map(int, site.lines("ran")))) == (0, list(range(400)))
+        assert [json.loads(Path("out", name).read_text())["value"] for name in files("out")] == payloads
+
+
+def test_state_of_every_format_is_read_whole(served):
+    """Never change a sample: add another."""
+    for number in range(1, FORMAT + 1):
+        shutil.copytree(SAMPLES / f"format-{number}", folder := Path(str(number)))
+        os.utime(folder / "a.wav", (1, 1))
+        with closing(sqlite3.connect(folder / "out" / NAME)) as state:
+            state.executescript((folder / "state.sql").read_text())
+        assert counts(served.fleet.batch(folder / "list.jsonl", folder / "out", formats=["json"])) == (
+            0,
+            2,
+            0,
+        )
+
+
+def test_state_that_is_damaged_or_too_new_is_left_alone(served):
+    served.fleet.batch(calls("list.jsonl", [1]), "out")
+    with closing(sqlite3.connect(Path("out", NAME))) as state:
+        state.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    with pytest.raises(FleetError, match="newer release"):
+        served.fleet.batch("list.jsonl", "out")
+    Path("out", NAME).write_text("damaged" * 100)
+    with pytest.raises(FleetError, match="output_failed.*Delete it"):
+        served.fleet.batch("list.jsonl", "out")

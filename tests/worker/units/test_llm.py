@@ -1,0 +1,285 @@
+"""The `llm` kind on a real model, through the stage runner."""
+
+import itertools
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rig.chat import SMOL, STORY, run_out_of_memory, tiny_chat
+from rig.units import Table, load, run
+from speechfleet.contract import FleetError
+from speechfleet.contract.requests import GenerateRequest
+from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.units.llm.markup import Markup
+from speechfleet.worker.work import Postponed, Work
+
+CAPITAL = "What is the capital of France?"
+
+
+class Listener(Table):
+    def __init__(self):
+        super().__init__()
+        self.heard = []
+
+    def report(self, work, outputs, last):
+        self.heard += [each.text for output in outputs for each in output.streamed]
+        return {}
+
+
+def generate(unit, prompt=STORY, **fields):
+    work, table = Work(GenerateRequest.parse({"prompt": prompt, **fields}), None), Listener()
+    if isinstance(result := run(unit, work, table=table)[work], Exception):
+        raise result
+    assert "".join(table.heard) == result.text
+    return result
+
+
+def codes(result):
+    return [each.code for each in result.warnings]
+
+
+def tried(result):
+    return [
+        (each.use_cache, each.max_new_tokens, each.new_tokens, bool(each.error)) for each in result.attempts
+    ]
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return load(SMOL, "llm")
+
+
+@pytest.fixture(scope="module")
+def story(smol):
+    return generate(smol, max_new_tokens=6)
+
+
+@pytest.fixture
+def cue(smol):
+    """Has the model fail in the calls with these numbers."""
+    handles = []
+
+    def arm(*numbers, fault=run_out_of_memory, unit=smol):
+        calls = itertools.count(1)
+        handles.append(
+            unit.network.model.register_forward_pre_hook(
+                lambda *_: fault() if next(calls) in numbers else None
+            )
+        )
+
+    yield arm
+    for handle in handles:
+        handle.remove()
+
+
+def test_answer_is_that_of_transformers_with_the_models_template(smol):
+    from transformers import AutoTokenizer
+
+    tokenizer, result = AutoTokenizer.from_pretrained(SMOL), generate(smol, CAPITAL, system="Be brief.")
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CAPITAL}]
+    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    theirs = smol.network.model.generate(**inputs, max_new_tokens=30)[0, result.input_tokens :]
+    assert (result.raw_text, result.new_tokens) == (tokenizer.decode(theirs), len(theirs))
+    assert (result.text + "<|im_end|>", "Paris" in result.text) == (result.raw_text, True)
+    assert (result.finish_reason, result.warnings, result.fallback_used) == ("stop", [], False)
+    assert result.memory.peak >= result.memory.allocated > 500e6
+    assert result.latency >= result.attempts[0].latency > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "use_cache"),
+    [({"cache_policy": "on"}, True), ({"cache_policy": "off"}, False), ({"prefer_cache": False}, False)],
+)
+def test_greedy_text_is_the_same_under_each_policy(smol, story, fields, use_cache):
+    lengths = []
+    with smol.network.model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, x: lengths.append(x[0].shape[1])
+    ):
+        result = generate(smol, max_new_tokens=6, **fields)
+    assert (result.text, tried(result), lengths[-1] == 1) == (
+        story.text,
+        [(use_cache, 6, 6, False)],
+        use_cache,
+    )
+    assert (result.finish_reason, codes(result)) == ("length", ["text_cut"])
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(smol, story, cue, first, monkeypatch):
+    held, alive = [], []
+
+    def fault():
+        held.append(weakref.ref(tensor := torch.ones(9)))
+        run_out_of_memory(tensor.device)
+
+    monkeypatch.setattr(smol, "_make_room", lambda: alive.append(held[0]() is not None))
+    cue(4, fault=fault)
+    result = generate(smol, max_new_tokens=6, prefer_cache=first)
+    assert (result.text, tried(result)) == (story.text, [(first, 6, 3, True), (not first, 6, 3, False)])
+    assert (result.use_cache, result.fallback_used, alive) == (not first, True, [False])
+    assert "can't allocate memory" in result.attempts[0].error
+
+
+def test_last_resort_is_short_and_warns(smol, story, cue):
+    cue(1, 2)
+    result = generate(smol, oom_retry_tokens=6)
+    assert tried(result) == [(True, 128, 0, True), (False, 128, 0, True), (False, 6, 6, False)]
+    assert (result.text, result.finish_reason, codes(result)) == (story.text, "length", ["cut_for_memory"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [({"cache_policy": "on"}, 1), ({"cache_policy": "off"}, 1), ({"oom_retry_tokens": 0}, 2), ({}, 3)],
+)
+def test_job_fails_with_every_attempt_when_all_run_out(smol, cue, fields, count):
+    cue(1, 2, 3)
+    with pytest.raises(FleetError, match="^out_of_memory") as caught:
+        generate(smol, **fields)
+    assert caught.value.message.count("can't allocate memory") == count
+
+
+def test_error_that_only_speaks_of_memory_gets_no_second_attempt(smol, cue):
+    def fault():
+        raise ValueError("out of memory")
+
+    cue(1, fault=fault)
+    with pytest.raises(ValueError, match="out of memory"):
+        generate(smol)
+
+
+def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol, story):
+    table, request = Listener(), GenerateRequest(prompt=STORY, max_new_tokens=6)
+    table.wants_device = lambda _: len(table.heard) == 1
+    first = Work(request, None)
+    assert isinstance(run(smol, first, table=table)[first], Postponed)
+    second = Work(request, None, values=smol.load(smol.dump(first.values)))
+    table.wants_device = lambda _: False
+    result = run(smol, second, table=table)[second]
+    assert ("".join(table.heard), result.text, result.new_tokens) == (story.text, story.text, 6)
+
+
+def test_prompt_that_spells_a_mark_of_the_template_stays_text(smol):
+    end = smol.network.ends[0]
+    assert smol._chat.encode("a<|im_end|>b", "<|im_end|>")[0].count(end) == smol._chat.encode("a", "b")[
+        0
+    ].count(end)
+
+
+def test_temperature_samples(tmp_path):
+    unit = load(tiny_chat(tmp_path), "llm", max_new_tokens=20)
+    torch.manual_seed(0)
+    hot, greedy = ({generate(unit, temperature=each).raw_text for _ in range(3)} for each in (5, 1e-30))
+    assert (len(hot), greedy) == (3, {generate(unit).raw_text})
+    assert "option_ignored" in codes(generate(unit, top_p=0.5))
+
+
+def test_long_prompt_fails_with_both_numbers_and_a_request_can_only_lower_the_cap(tmp_path):
+    folder = tiny_chat(tmp_path, template="{{ messages[0].content }}", max_position_embeddings=100)
+    capped, free = load(folder, "llm", context_hard_cap=50), load(folder, "llm")
+    for unit, size, cap, reason in [
+        (capped, 51, 999, "context_hard_cap is 50"),
+        (capped, 11, 10, "context_hard_cap is 10"),
+        (free, 120, None, ".* takes 100"),
+    ]:
+        with pytest.raises(FleetError, match=f"too_large: The prompt has {size} tokens, and {reason}"):
+            generate(unit, "a" * size, context_hard_cap=cap)
+    assert generate(capped, "a" * 50, max_new_tokens=1).input_tokens == 50
+    full = generate(free, "a" * 97)
+    assert (full.new_tokens, full.finish_reason, "context is full" in full.warnings[0].message) == (
+        3,
+        "length",
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (None, "System: Be brief.\nUser: Hi\nAssistant:"),
+        ("{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% endfor %}", "s:Be brief.u:Hi"),
+        ("{{ messages[-1].content }}", "Be brief.\n\nHi"),
+        ("{{ raise_exception('no') if messages[1] else messages[0].content }}", "Be brief.\n\nHi"),
+    ],
+)
+def test_system_text_reaches_the_model_whatever_its_template(tmp_path, template, shown):
+    chat = load(tiny_chat(tmp_path, template=template), "llm")._chat
+    assert chat.decode(chat.encode("Hi", "Be brief.")[0]) == shown
+
+
+@pytest.mark.parametrize(
+    ("template", "script", "text", "warnings"),
+    [
+        (None, " Yes.\nUser: And", "Yes.", []),
+        ("{{ messages[0].content }}<think>\n", "hm</think>\n\nOui, é.<|end|>", "Oui, é.", []),
+        ("{{ messages[0].content }}", "<think>" + "hm" * 20, "", ["text_cut", "empty_text"]),
+    ],
+)
+def test_text_has_neither_reasoning_nor_the_next_turn(
+    tmp_path, monkeypatch, template, script, text, warnings
+):
+    monkeypatch.setattr("speechfleet.worker.units.llm.answer._STEP_SECONDS", 0)
+    unit = load(tiny_chat(tmp_path, template=template), "llm", max_new_tokens=30)
+    tokens = iter(unit._chat._tokenizer.encode(script))
+    unit.network.model.lm_head.register_forward_hook(lambda *_: torch.eye(257)[next(tokens)][None, None])
+    result = generate(unit)
+    assert (result.text, codes(result), script.startswith(result.raw_text)) == (text, warnings, True)
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)],
+)
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [("qwen3", {}), ("gpt2", {}), ("t5", {"decoder_start_token_id": 0, "d_ff": 64, "num_decoder_layers": 2})],
+)
+def test_other_architectures_go_on_after_out_of_memory(tmp_path, kind, config, device):
+    unit = load(tiny_chat(tmp_path, kind, **config), "llm", device, max_new_tokens=8)
+    whole, calls = generate(unit), itertools.count(1)
+    unit.network.model.register_forward_pre_hook(
+        lambda *_: run_out_of_memory(device) if next(calls) == 3 else None
+    )
+    result = generate(unit)
+    assert (result.raw_text, result.new_tokens, result.fallback_used) == (whole.raw_text, 8, True)
+    assert result.memory.reserved >= result.memory.allocated > 0
+
+
+@pytest.mark.parametrize(
+    ("raw", "text"),
+    [
+        ("<think>a</think>\n b <think>c", "b"),
+        ("[THINK]a</think>[/THINK]b</s>", "b"),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b", "b"),
+        ("1 < 2, <b>and</b> [x] <thin", "1 < 2, <b>and</b> [x] <thin"),
+    ],
+)
+def test_markup_goes_and_other_brackets_stay(raw, text):
+    assert (
+        Markup(["</s>", "<|message|>", "<|end|>", "<|start|>", "<|channel|>"], []).answer(raw, whole=True)
+        == text
+    )
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from(["<think>", "</think>", "<", "think", ">", "ing", "</s>", " ", "\n", "User:", "a"])
+    )
+)
+def test_text_so_far_is_always_the_start_of_the_whole(runs):
+    markup, raw = Markup(["</s>"], ["\nUser:"]), "".join(runs)
+    whole = markup.answer(raw, whole=True)
+    assert all(whole.startswith(markup.answer(raw[:end], whole=False)) for end in range(len(raw) + 1))
+
+
+def test_cache_policy_has_its_spellings_and_no_others():
+    spellings = {"on": [True, 1, "1", " True", "CACHE"], "off": [False, 0, "0", "false", "safe", "no_cache"]}
+    for policy, each in ((policy, each) for policy, own in spellings.items() for each in own):
+        assert GenerateRequest(prompt="a", cache_policy=each).cache_policy == policy
+        assert UnitSettings(kind="llm", model="m", cache_policy=each).cache_policy == policy
+    for wrong in ("", "yes", 2, "auto", []):
+        with pytest.raises(FleetError, match="cache_policy: must be on, off or adaptive"):
+            GenerateRequest.parse({"prompt": "a", "cache_policy": wrong})

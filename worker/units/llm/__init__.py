@@ -1,0 +1,1 @@
+"""The `llm` kind: a chat model in transformers."""

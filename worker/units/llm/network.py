@@ -1,0 +1,96 @@
+"""The model itself: loading it, running it, and measuring its memory."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from speechfleet.contract.requests import GenerateRequest
+from speechfleet.contract.results import MemoryUse
+
+#: Below this, dividing by it overflows, and the likeliest token would win anyway.
+_LEAST_TEMPERATURE = 1e-4
+
+
+def is_greedy(request: GenerateRequest) -> bool:
+    return (request.temperature or 0) < _LEAST_TEMPERATURE
+
+
+class Network:
+    def __init__(self, folder: Path, device: str, dtype: str, end_token: int | None) -> None:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.continues = not config.is_encoder_decoder
+        kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM
+        # With 16 bits, rounding alone makes greedy text differ with and without the cache.
+        dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
+        self.model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(device).eval()
+        self.limit: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        own = self.model.generation_config
+        # Many models ask for sampling, which only a request may, or for a cache of a fixed size.
+        self._sampling = {name: getattr(own, name) for name in ("top_k", "top_p", "min_p")}
+        for name in (*self._sampling, "temperature", "do_sample", "max_length", "cache_implementation"):
+            setattr(own, name, None)
+        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        self.ends: list[int] = [each for each in (*ends, end_token) if each is not None]
+        self._device, self._process, self._peak = torch.device(device), psutil.Process(), 0
+
+    def try_out(self, prompt: Sequence[int]) -> None:
+        inputs = torch.tensor([prompt], device=self._device)
+        with torch.inference_mode():
+            self.model(inputs, use_cache=False, **{} if self.continues else {"decoder_input_ids": inputs})
+
+    def generate(
+        self,
+        request: GenerateRequest,
+        prompt: Sequence[int],
+        so_far: Sequence[int],
+        count: int,
+        use_cache: bool,
+        hear: Callable[[int], bool],
+    ) -> None:
+        """Up to `count` more tokens, each given to `hear`, which says whether to stop."""
+        options: dict[str, Any] = {"repetition_penalty": request.repetition_penalty}
+        if not is_greedy(request):
+            options |= self._sampling | {"temperature": request.temperature}
+            options["top_p"] = request.top_p or options["top_p"]
+        if not self.continues:
+            first = self.model.generation_config.decoder_start_token_id
+            options["decoder_input_ids"] = torch.tensor([[first, *so_far]], device=self._device)
+        inputs = torch.tensor([[*prompt, *so_far] if self.continues else prompt], device=self._device)
+
+        def stops(tokens: Any, *_: Any, **__: Any) -> Any:
+            return torch.tensor([hear(int(tokens[0, -1]))], device=tokens.device)
+
+        with torch.inference_mode():
+            self.model.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=count,
+                use_cache=use_cache,
+                do_sample=not is_greedy(request),
+                num_beams=1,
+                eos_token_id=self.ends or None,
+                pad_token_id=self.ends[0] if self.ends else None,
+                stopping_criteria=transformers.StoppingCriteriaList([stops]),
+                **{name: value for name, value in options.items() if value is not None},
+            )
+
+    def reset_peak(self) -> None:
+        self._peak = 0
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    def memory(self) -> MemoryUse:
+        """Only CUDA keeps a peak. Elsewhere it is the most that any of these calls has seen."""
+        if (device := self._device).type == "cuda":
+            now = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+            self._peak = torch.cuda.max_memory_allocated(device)
+        elif device.type == "mps":
+            now = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+        else:
+            now = (resident := self._process.memory_info().rss), resident
+        self._peak = max(self._peak, now[0])
+        return MemoryUse(allocated=now[0], reserved=now[1], peak=self._peak)
