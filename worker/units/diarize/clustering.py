@@ -14,12 +14,12 @@ from speechfleet.worker.units.diarize.segmentation import Phrase
 _BLOCK = 1024
 #: A shorter phrase's embedding is too rough to found a speaker on.
 _SURE_SECONDS = 1.0
-#: A speaker has this share of all speech, within these bounds. Windows overlap, so each second counts about twice.
-_SPEAKER_SHARE, _SPEAKER_SECONDS = 0.005, (3, 30)
+#: A speaker has this share of all speech, within these bounds.
+_SPEAKER_SHARE, _SPEAKER_SECONDS = 0.005, (1.5, 15)
 #: A group this short may be one odd phrase, so it must be this much less alike to count as another speaker.
-_DOUBTFUL_SECONDS, _DOUBT = 8, 0.05
-#: Counted for both speakers, too.
-_OVERLAP_SECONDS = 4
+_DOUBTFUL_SECONDS, _DOUBT = 4, 0.05
+#: Counted for both speakers.
+_OVERLAP_SECONDS = 2
 #: What likeness gains for phrases of one talker, and loses for two talkers and for phrases that are said at once.
 _KIN, _APART, _AT_ONCE = 0.03, 0.1, 0.3
 #: A phrase is judged by its talker's whole sound too, as if that were this many more seconds of it.
@@ -50,8 +50,13 @@ class _Groups:
         return self.only(sorted(np.argsort(-self.seconds, kind="stable")[:count].tolist()))
 
 
-def find_speakers(windows: Sequence[Sequence[Phrase]], same: float, least: int, most: int) -> Samples:
-    """Each speaker's direction. There are fewer than `least` only if the recording has too few phrases."""
+def find_speakers(
+    windows: Sequence[Sequence[Phrase]], same: float, least: int, most: int, cover: int = 2
+) -> Samples:
+    """Each speaker's direction. There are fewer than `least` only if the recording has too few phrases.
+
+    Windows overlap, so each second is in about `cover` phrases.
+    """
     phrases = [(at, phrase) for at, window in enumerate(windows) for phrase in window]
     bar = min(_SURE_SECONDS, *sorted((phrase.seconds for _, phrase in phrases), reverse=True)[:least])
     sure = [each for each in phrases if each[1].seconds >= bar]
@@ -59,10 +64,10 @@ def find_speakers(windows: Sequence[Sequence[Phrase]], same: float, least: int, 
     for at in range(_BLOCK, len(sure), _BLOCK):
         groups = _beside(_shrink(groups), _shrink(_single(sure[at : at + _BLOCK])))
     # Two people who speak at once are two, however little one of them says.
-    at_once = sum(phrase.seconds - phrase.alone for _, phrase in phrases) >= _OVERLAP_SECONDS
-    enough = float(np.clip(_SPEAKER_SHARE * groups.seconds.sum(), *_SPEAKER_SECONDS))
+    at_once = sum(phrase.seconds - phrase.alone for _, phrase in phrases) >= cover * _OVERLAP_SECONDS
+    enough = float(np.clip(_SPEAKER_SHARE * groups.seconds.sum(), *np.multiply(cover, _SPEAKER_SECONDS)))
     found = _merge(groups, same, 1, len(groups))
-    found = _merge(found, same, 1, len(found), _DOUBT).sure(enough, 1 + at_once)
+    found = _merge(found, same, 1, len(found), cover * _DOUBTFUL_SECONDS).sure(enough, 1 + at_once)
     # Merge less, until enough of the groups are more than strays.
     for count in range(least, 4 * least + 1) if len(found) < least else ():
         found = _merge(groups, np.inf, count, count).sure(enough, least)
@@ -121,7 +126,7 @@ def _beside(one: _Groups, other: _Groups) -> _Groups:
     )
 
 
-def _merge(groups: _Groups, same: float, least: int, most: int, doubt: float = 0) -> _Groups:
+def _merge(groups: _Groups, same: float, least: int, most: int, doubtful: float = 0) -> _Groups:
     """Join the most alike, while they are the same speaker or there are too many."""
     merged, alive = groups.only(range(len(groups))), np.ones(len(groups), bool)
     totals, seconds, bonds = merged.totals, merged.seconds, merged.bonds
@@ -132,7 +137,7 @@ def _merge(groups: _Groups, same: float, least: int, most: int, doubt: float = 0
         scales = np.sqrt(seconds * np.linalg.norm(totals, axis=1)) + np.float32(1e-9)
         row: Samples = np.einsum("nd,d->n", totals, totals[at]) / (scales * scales[at])
         row += np.clip(bonds[at] / np.minimum(seconds, seconds[at]), -1, _KIN)
-        row += doubt * (np.minimum(seconds, seconds[at]) < _DOUBTFUL_SECONDS)
+        row += _DOUBT * (np.minimum(seconds, seconds[at]) < doubtful)
         row[~alive] = row[at] = -np.inf
         return row
 

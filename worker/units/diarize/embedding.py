@@ -21,6 +21,8 @@ class Embedder(ABC):
     #: The likeness from which two speakers in a recording are one, and that from which one is an enrolled voice.
     same_speaker: float
     same_voice: float
+    #: How many windows hear each second. More cost as much more, and help only a model that tells voices well apart.
+    cover: int
 
     def __init__(self, graph: Path, weights: Path, device: str) -> None:
         self._session = open_session(graph, device, 1)
@@ -41,7 +43,7 @@ def load_embedder(name: str, context: LoadContext) -> Embedder:
 
 
 class Ge2e(Embedder):
-    same_speaker, same_voice = 0.7, 0.83
+    same_speaker, same_voice, cover = 0.7, 0.83, 2
     #: It was trained on 1.6 s at a time, at -30 dB.
     _FRAMES, _LEVEL = 160, 10**-1.5
     _mel = MelPower(40)
@@ -63,7 +65,7 @@ class Ge2e(Embedder):
 class Filterbank(Embedder):
     """A graph that takes Kaldi's 80 log filterbanks, as WeSpeaker's and 3D-Speaker's do."""
 
-    same_speaker, same_voice = 0.55, 0.7
+    same_speaker, same_voice, cover = 0.55, 0.7, 4
 
     def __call__(self, sounds: Sequence[Samples]) -> list[Samples]:
         return [

@@ -19,6 +19,8 @@ from speechfleet.worker.units.sessions import open_session
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.
 _CLASSES = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
+#: Added to the log of each class's chance. The model misses far more overlap than it makes up.
+_LEANING = _CLASSES.sum(axis=1) == 2
 _LEAST_SECONDS, _LEAST_ALONE_SECONDS = 0.15, 0.5
 #: The model may miss a change of speaker at a pause, so a talker is cut at each one this long.
 _PAUSE_SECONDS, _PHRASE_SECONDS = 0.3, 0.6
@@ -57,7 +59,7 @@ class Segmenter:
 
     def phrases(self, window: Window, embed: Embedder) -> list[Phrase]:
         samples = window.samples
-        classes, places = self._classes(samples).argmax(axis=1), np.arange(len(samples))
+        classes, places = (self._classes(samples) + _LEANING).argmax(axis=1), np.arange(len(samples))
         active = _CLASSES[classes[places * len(classes) // (WINDOW_SECONDS * RATE)]].T
         voiced, is_alone = window.chances[places // FRAME] > 0.5, active.sum(axis=0) == 1
         found = [

@@ -14,6 +14,8 @@ _FRAME_SECONDS = 0.02
 _PAUSE_SECONDS = 1.3
 _LEAST_SECONDS = 0.1
 _MARGIN_SECONDS = 0.2
+#: The share of the windows that must hear a speaker. They miss more than they make up.
+_QUORUM = 0.3
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _vote(glimpses: Sequence[Glimpse], speakers: Samples) -> Iterator[Span]:
         weights = np.hamming(own.stop - own.start)
         votes[:, own] += active[:, own] * weights
         voters[own] += weights
-    count = np.floor(votes.sum(axis=0) / voters + 0.5)
+    count = np.floor(votes.sum(axis=0) / voters + 1 - _QUORUM)
     ranks = np.argsort(np.argsort(-votes, axis=0, kind="stable"), axis=0)
     for speaker, speaks in enumerate(ranks < count):
         for first, last in (

@@ -85,7 +85,9 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         least, most = request.speaker_range
         warnings, turns = [warning for each in values for warning in each.warnings], []
         if any(each.phrases for each in values):
-            speakers = find_speakers([each.phrases for each in values], self._same_speaker, least, most)
+            speakers = find_speakers(
+                [each.phrases for each in values], self._same_speaker, least, most, self._embed.cover
+            )
             spans = turns_of(values, speakers)
             names = name_speakers(spans, speakers, self._prints(part.voices), self._same_voice)
             turns = [Turn(start=start, end=end, speaker=names[speaker]) for start, end, speaker in spans]
@@ -118,8 +120,12 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         }
 
     def _windows(self, start: float, samples: Samples) -> list[Window]:
-        """Each begins at most half a window after the one before, and the last ends with the sound."""
+        """They overlap evenly, and the last ends with the sound."""
         whole = Window(start, samples, self._voice.chances(samples))
         spare = max(0, len(whole.chances) - _WINDOW_FRAMES)
-        firsts = np.linspace(0, spare, 1 + math.ceil(2 * spare / _WINDOW_FRAMES)).round().astype(int)
+        firsts = (
+            np.linspace(0, spare, 1 + math.ceil(self._embed.cover * spare / _WINDOW_FRAMES))
+            .round()
+            .astype(int)
+        )
         return [whole.frames(first, first + _WINDOW_FRAMES) for first in firsts.tolist()]
