@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-FOLDERS := cli client contract scheduler store tasks worker
+FOLDERS := cli client contract gateway scheduler store tasks worker
 TORCH := torch==2.13.0
 GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
@@ -76,11 +76,11 @@ $(VENV)/.installed: $(VENV)/.torch pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(PIP) --editable '.[worker,flower,s3,dev]'
+	$(PIP) --editable '.[worker,flower,gateway,s3,dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.installed
-	$(PIP) --editable '.[worker,bench]'
+	$(PIP) --editable '.[worker,gateway,bench]'
 	touch $@
 
 # mypy and import-linter can't follow setuptools' package-dir, so they get the package as a tree of links.

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from speechfleet.cli import job_commands
 from speechfleet.cli.options import (
+    FLOWER_PORT,
     AsJson,
     Config,
     JobId,
@@ -222,7 +223,7 @@ def evict(
 def up(config: Config = None) -> None:
     """Run a fleet here, until Ctrl-C.
 
-    It starts Redis if no redis_url is set, a worker for each device, and beat.
+    It starts Redis if no redis_url is set, a worker for each device, beat, the gateway and Flower.
     """
     from speechfleet.cli import serving
 
@@ -250,15 +251,48 @@ def beat(config: Config = None) -> None:
 
 
 @app.command()
+def gateway(
+    host: Annotated[
+        str | None, Option(help="Beyond loopback, api_keys must be set. [default: 127.0.0.1]")
+    ] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8470]")] = None,
+    config: Config = None,
+) -> None:
+    """Serve OpenAI's audio API, dictation and the status page."""
+    from speechfleet.cli import serving
+
+    serving.gateway(host, port)
+
+
+@app.command()
 def flower(
     host: Annotated[str, Option(help="Beyond loopback, FLOWER_BASIC_AUTH must be set.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535)] = 5555,
+    port: Annotated[int, Option(min=1, max=65535)] = FLOWER_PORT,
     config: Config = None,
 ) -> None:
     """Run Flower, to watch jobs in a browser."""
     from speechfleet.cli import serving
 
     serving.flower(host, port)
+
+
+@app.command()
+def doctor(as_json: AsJson = False, config: Config = None) -> None:
+    """Check Redis, workers, beat, queues, storage, devices and models."""
+    from speechfleet.cli import doctor
+
+    raise typer.Exit(doctor.doctor(as_json=as_json))
+
+
+@app.command()
+def pull(
+    units: Annotated[list[str] | None, Argument(metavar="[UNIT]...", help="[default: all]")] = None,
+    config: Config = None,
+) -> None:
+    """Download and convert models ahead of their first job."""
+    from speechfleet.cli import doctor
+
+    raise typer.Exit(doctor.pull(units or []))
 
 
 def main() -> None:

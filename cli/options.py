@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+FLOWER_PORT = 5555
+
 
 class Format(StrEnum):
     text = "text"

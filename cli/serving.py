@@ -1,4 +1,4 @@
-"""`up`, `worker`, `beat` and `flower`."""
+"""`up`, `worker`, `beat`, `gateway` and `flower`."""
 
 import importlib.util
 import os
@@ -6,16 +6,18 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import IO, NoReturn
 
+from speechfleet.cli.options import FLOWER_PORT
 from speechfleet.cli.terminal import say, usage_error
 from speechfleet.client import commands
 from speechfleet.client.embedded import Role, attach, log_path
+from speechfleet.client.processes import StartFailure, Supervised
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.names import find_unit, is_loopback, suggest
 from speechfleet.contract.settings import Settings
 from speechfleet.store.connection import connect, reaching, without_secrets
 from speechfleet.store.faults import NOT_READY
@@ -23,24 +25,87 @@ from speechfleet.store.faults import NOT_READY
 _FOLLOW_SECONDS = 0.2
 #: About five seconds, for a Redis that was started at the same moment.
 _START_RETRIES = 10
+_SERVICE_STOP_SECONDS = 7
+_LIBRARIES = {
+    "gateway": ("fastapi", "prometheus_client", "python_multipart", "uvicorn"),
+    "flower": ("flower",),
+}
 
 
 def up() -> None:
     settings = load_settings()
+    settings.gateway.check_exposure()
     _wait_for_redis(settings)
     attachment = attach(settings, None, "up")
+    services: list[Supervised] = []
     with log_path(settings.data_dir).open("rb") as log:
         try:
             say(f"The fleet is up, on {without_secrets(attachment.redis_url)}. Ctrl-C stops it.")
+            services += _start_services(settings)
             while not (failure := attachment.failure()):
                 _copy_new_lines(log)
+                services = [each for each in services if _revives(each)]
                 time.sleep(_FOLLOW_SECONDS)
             raise failure
         except KeyboardInterrupt:
             say("Stopping.")
         finally:
+            for service in services:
+                service.ask_to_stop()
+            for service in services:
+                service.end_by(time.monotonic() + _SERVICE_STOP_SECONDS)
             attachment.close()
             _copy_new_lines(log)
+
+
+def _start_services(settings: Settings) -> Iterator[Supervised]:
+    """Jobs run without these, so one that can't start is left out."""
+    port = os.environ.get("FLOWER_PORT", "")
+    flower_at = "127.0.0.1", int(port) if port.isdecimal() else FLOWER_PORT
+    for name, extra, (host, port_number), command in (
+        (
+            "The gateway",
+            "gateway",
+            (settings.gateway.host, settings.gateway.port),
+            commands.gateway_command(),
+        ),
+        ("Flower", "flower", flower_at, commands.flower_command(*flower_at)),
+    ):
+        try:
+            _need(name, extra)
+            socket.create_server(
+                (host, port_number), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            ).close()
+        except FleetError as error:
+            say(error.message)
+        except (OSError, OverflowError) as error:
+            say(f"{name} is left out, since it can't listen on port {port_number}: {error}.")
+        else:
+            if extra == "flower":
+                say(f"Flower is at http://{host}:{port_number}")
+            yield Supervised(name, command)
+
+
+def _revives(service: Supervised) -> bool:
+    try:
+        service.revive()
+    except StartFailure as error:
+        say(f"{error}, so it is left out.")
+        return False
+    return True
+
+
+def _need(name: str, extra: str) -> None:
+    if not all(map(importlib.util.find_spec, _LIBRARIES[extra])):
+        raise usage_error(f"{name} is not installed. Install speechfleet with its `{extra}` extra.")
+
+
+def gateway(host: str | None, port: int | None) -> None:
+    _need("The gateway", "gateway")
+    from speechfleet.gateway.server import serve
+
+    given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
+    serve(load_settings().gateway.model_copy(update=given))
 
 
 def worker(name: str | None, units: str | None) -> NoReturn:
@@ -62,9 +127,8 @@ def beat() -> NoReturn:
 
 
 def flower(host: str, port: int) -> NoReturn:
-    if importlib.util.find_spec("flower") is None:
-        raise usage_error("Flower is not installed. Install speechfleet with its `flower` extra.")
-    if host not in ("localhost", "127.0.0.1", "::1") and not os.environ.get("FLOWER_BASIC_AUTH"):
+    _need("Flower", "flower")
+    if not (is_loopback(host) or os.environ.get("FLOWER_BASIC_AUTH")):
         raise usage_error(f"Flower on {host} needs a password. Set FLOWER_BASIC_AUTH to user:password.")
     _become(load_settings(), "service", commands.flower_command(host, port))
 

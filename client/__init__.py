@@ -1,9 +1,10 @@
 """Sending jobs to a fleet. The names exported here are public."""
 
+from speechfleet.client.asynchronous import AsyncFleet, AsyncJob
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.formats import render
 from speechfleet.client.job import Job
 from speechfleet.client.residency import Hold
 from speechfleet.client.voices import Voices
 
-__all__ = ["Fleet", "Hold", "Job", "Voices", "render"]
+__all__ = ["AsyncFleet", "AsyncJob", "Fleet", "Hold", "Job", "Voices", "render"]

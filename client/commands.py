@@ -27,6 +27,10 @@ def flower_command(host: str, port: int) -> list[str]:
     return [*_CELERY, "flower", f"--address={host}", f"--port={port}"]
 
 
+def gateway_command() -> list[str]:
+    return [sys.executable, "-P", "-m", "speechfleet.cli", "gateway"]
+
+
 def redis_command(program: str, folder: Path, socket: Path) -> list[str]:
     listen = ["--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700"]
     return [

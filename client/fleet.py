@@ -10,6 +10,7 @@ from speechfleet.client.audio import Audio
 from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job, Link
 from speechfleet.client.residency import Hold, hand_over
+from speechfleet.client.storing import Staging
 from speechfleet.client.submitting import NOT_YET, Callbacks, Options, known_unit, submit
 from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
@@ -168,6 +169,7 @@ class Fleet:
         voice: str | None = None,
         speed: float = 1,
         format: str = "wav",
+        sample_rate: int | None = None,
         unit: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         priority: Priority = "normal",
@@ -179,7 +181,7 @@ class Fleet:
     ) -> Job[Speech]:
         """Speak a text. With no `unit`, a built-in voice goes to its own unit and an enrolled one to `clone`."""
         fields = unknown | {"text": text, "unit": unit, "metadata": metadata}
-        fields |= {"voice": voice, "speed": speed, "format": format}
+        fields |= {"voice": voice, "speed": speed, "format": format, "sample_rate": sample_rate}
         options = Options(priority, idempotency_key, admission_timeout, link, link_error)
         return self._submit(SpeakRequest, fields, options)
 
@@ -354,6 +356,10 @@ class Fleet:
             return Job(
                 submit(self._redis, self._settings, self._with_voices(request), options, audio), self._link
             )
+
+    def _stage(self, name: str) -> Staging:
+        with self._reaching():
+            return Staging(self._redis, read_directory(self._redis, self._settings), name)
 
     def _with_voices(self, request: Request) -> Request:
         """Check the voices that it names. One to speak in may choose the unit."""

@@ -70,6 +70,8 @@ class Job(Generic[Outcome]):
         #: When a wait next looks for a reason to give, and the last one that it gave.
         self._tell_at = math.inf
         self._told: str | None = None
+        #: Another thread has set this, to end a wait that nobody needs any more.
+        self._is_abandoned = False
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -250,6 +252,8 @@ class Job(Generic[Outcome]):
 
     def _patiently(self, look: Callable[[], T], deadline: float) -> T:
         while True:
+            if self._is_abandoned:
+                raise WaitTimeout("wait_timeout", f"Nobody waits for job {self.id} any more.")
             try:
                 with self._link.reaching():
                     found = look()

@@ -1,7 +1,8 @@
 """Copying a caller's audio to the fleet's storage."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -10,7 +11,7 @@ from redis import RedisError
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.store.connection import Redis
 from speechfleet.store.directory import Directory
-from speechfleet.store.storage import Uploads, storing
+from speechfleet.store.storage import Uploads, creating, storing
 
 
 def not_mounted(storage: str) -> FleetUnreachable:
@@ -43,3 +44,29 @@ def copying(
                 uploads.delete(url, unfinished=True)
             raise
         yield
+
+
+class Staging:
+    """Audio that is written to storage as it arrives, before its job is known. It can then be a job's audio."""
+
+    def __init__(self, redis: Redis, directory: Directory, name: str) -> None:
+        self._uploads, self._name = Uploads(redis), name
+        self.url = self._uploads.place(storage_of(directory), name)
+        self._lock, self._keeping, self._writing = threading.Lock(), ExitStack(), ExitStack()
+        self._keeping.enter_context(self._uploads.keeping(self.url))
+        self._file: IO[bytes] | None = None
+
+    def write(self, run: bytes, *, last: bool = False) -> None:
+        with self._lock, storing(f"copy {self._name} to", self.url.rsplit("/", 3)[0]):
+            self._file = self._file or self._writing.enter_context(creating(self.url))
+            self._file.write(run)
+            if last:
+                self._writing.close()
+
+    def close(self) -> None:
+        """It is deleted, unless a job owns it by now."""
+        with self._lock, self._keeping, suppress(RedisError):
+            with suppress(FleetUnreachable), storing("close", self.url):
+                self._writing.close()
+            if self._uploads.is_unowned(self.url):
+                self._uploads.delete(self.url, unfinished=True)

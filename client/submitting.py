@@ -3,16 +3,16 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from redis import RedisError
 
 from speechfleet.client.audio import open_audio
-from speechfleet.client.storing import copying, storage_of
-from speechfleet.contract.errors import FleetError
+from speechfleet.client.storing import Staging, copying, storage_of
+from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.limits import MAX_KEY_CHARACTERS
 from speechfleet.contract.names import find_unit, fold, suggest
 from speechfleet.contract.requests import Priority, Request
@@ -25,6 +25,7 @@ from speechfleet.store.directory import Directory, read_directory
 from speechfleet.store.orders import Order
 from speechfleet.store.records import Records
 from speechfleet.store.storage import Uploads
+from speechfleet.store.totals import count_refusal
 from speechfleet.store.transfer import copy_audio
 
 #: A Celery signature, or a list of them.
@@ -49,6 +50,7 @@ class Options:
     job_id: str | None = None
     #: The audio is a location that the workers read, so it isn't copied.
     in_place: bool = False
+    webhook: str | None = None
 
 
 def submit(
@@ -70,20 +72,25 @@ def submit(
         fields=request.model_dump(exclude_defaults=True),
         envelope={"callbacks": _signatures(options.link), "errbacks": _signatures(options.link_error)},
         checked=True,
+        webhook=options.webhook,
     )
     timeout = _admission_timeout(options.admission_timeout, settings, directory)
     keyed, has_audio = options.idempotency_key is not None, "audio" in type(request).model_fields
     job_id = _keyed_id(options.idempotency_key) if keyed else options.job_id or str(uuid.uuid4())
     digest = hashlib.sha256(_essence(order) if keyed else b"")
+    if options.in_place or isinstance(audio, Staging):
+        has_audio, order.fields["audio"] = False, audio if options.in_place else audio.url
+        order.upload = None if options.in_place else audio.url
+        if keyed:
+            _hear(audio.encode() if options.in_place else audio.url, digest.update)
     if keyed and (first := Records(redis).get(job_id)):
         if has_audio:
-            with open_audio(audio) as (file, name):
-                copy_audio(file, name, digest.update)
+            _hear(audio, digest.update)
         return _same_job(job_id, first.order, digest.hexdigest())
     with ExitStack() as stack:
-        if options.in_place:
-            order.fields["audio"] = audio
-        elif has_audio:
+        # A batch asks again and again, and loses nothing by a refusal.
+        stack.enter_context(nullcontext() if options.job_id else _counting_refusals(redis, unit))
+        if has_audio:
             if not timeout:
                 refuse_if_blocked(Line(redis), directory.admission)
             sinks = [digest.update] if keyed else []
@@ -112,6 +119,21 @@ def known_unit(wanted: str, directory: Directory) -> str:
         )
         raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
     return unit
+
+
+def _hear(audio: Any, sink: Callable[[bytes], None]) -> None:
+    with open_audio(audio) as (file, name):
+        copy_audio(file, name, sink)
+
+
+@contextmanager
+def _counting_refusals(redis: Redis, unit: str) -> Iterator[None]:
+    try:
+        yield
+    except FleetBusy:
+        with suppress(RedisError):
+            count_refusal(redis, unit)
+        raise
 
 
 def _keyed_id(key: object) -> str:

@@ -19,7 +19,7 @@ from speechfleet.contract.text import decode_text, read_text
 
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
-_LISTS = ("input_roots", "gateway__api_keys")
+_LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
 
 Table = dict[str, Any]
 

@@ -26,6 +26,7 @@ _PAIRS = [entry.split(":") for entry in (_ENGLISH_NAMES + _OTHER_NAMES).split()]
 _CODES = {code: code for code, _ in _PAIRS} | {name: code for code, name in _PAIRS}
 
 CODES = frozenset(_CODES.values())
+NAMES = {entry.split(":")[0]: entry.split(":")[1].replace("-", " ") for entry in _ENGLISH_NAMES.split()}
 WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 

@@ -1,6 +1,7 @@
 """Comparing the names that people type."""
 
 import difflib
+import ipaddress
 from collections.abc import Iterable
 
 UNIT_NAME = r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*"
@@ -31,3 +32,10 @@ def suggest(name: str, names: Iterable[str], cutoff: float = 0.0) -> str:
     """The end of an error message that offers the nearest right name, if there is one."""
     match = nearest(name, names, cutoff)
     return f"; did you mean {match!r}?" if match else ""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -237,6 +237,7 @@ class SpeakRequest(Request):
     voice: str | None = None
     speed: float = Field(default=1, ge=limits.MIN_SPEED, le=limits.MAX_SPEED)
     format: SpeechFormat = "wav"
+    sample_rate: int | None = Field(default=None, ge=8_000, le=48_000)
 
     @field_validator("voice")
     @classmethod

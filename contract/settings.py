@@ -1,5 +1,6 @@
 """Every setting, with its default."""
 
+import base64
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,9 +17,10 @@ from pydantic import (
     model_validator,
 )
 
+from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.generation import CachePolicy
-from speechfleet.contract.limits import MAX_NEW_TOKENS
-from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
+from speechfleet.contract.limits import MAX_AUDIO_BYTES, MAX_NEW_TOKENS
+from speechfleet.contract.names import UNIT_NAME, find_unit, is_loopback, suggest
 from speechfleet.contract.redis_address import read_address
 from speechfleet.contract.sizes import Size, parse_size
 
@@ -128,7 +130,38 @@ class RetentionSettings(Section):
 class GatewaySettings(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=8470, ge=0, le=65_535)
-    api_keys: list[str] = Field(default=[], repr=False)
+    api_keys: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
+        default=[], repr=False
+    )
+    max_upload_bytes: Size = MAX_AUDIO_BYTES
+    webhook_prefixes: list[
+        Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
+    ] = []
+    webhook_secret: str = Field(default="", repr=False)
+
+    @field_validator("max_upload_bytes")
+    @classmethod
+    def _within_limit(cls, size: int) -> int:
+        return min(size or MAX_AUDIO_BYTES, MAX_AUDIO_BYTES)
+
+    @model_validator(mode="after")
+    def _can_sign(self) -> Self:
+        if self.webhook_prefixes and not self.webhook_key:
+            raise ValueError("webhook_prefixes needs a webhook_secret to sign with")
+        return self
+
+    @property
+    def webhook_key(self) -> bytes:
+        """The libraries that check a signature write their keys as `whsec_` and base 64."""
+        secret = self.webhook_secret
+        return base64.b64decode(f"{secret[6:]}==") if secret.startswith("whsec_") else secret.encode()
+
+    def check_exposure(self) -> None:
+        if not (self.api_keys or is_loopback(self.host)):
+            message = (
+                f"The gateway on {self.host!r} needs keys. Set gateway.api_keys, or listen on 127.0.0.1."
+            )
+            raise SettingsError("invalid_settings", message)
 
 
 class UnitSettings(Section):

@@ -148,6 +148,18 @@ class FleetStatus(BaseModel):
     admission: AdmissionStatus
 
 
+class ResidencyEvent(BaseModel):
+    time: float = 0
+    worker: str
+    #: `load` or `evict`.
+    action: str
+    unit: str
+    device: str
+    reason: str
+    bytes: int
+    seconds: float
+
+
 class BatchStatus(BaseModel):
     """How far a batch has come, and at its end its summary. The counts are of rows, or of a folder's files."""
 

@@ -39,6 +39,7 @@ def publish_directory(redis: Redis, settings: Settings, *, alone: bool = False) 
         batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
         roots = [root for root in settings.input_roots if root == without_secrets(root)]
         batch.set(keys.INPUT_ROOTS, json.dumps(roots), ex=_KEEP_SECONDS)
+        batch.expire(keys.TOTALS, _KEEP_SECONDS)
         batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
         batch.execute()
 

@@ -10,6 +10,8 @@ from functools import lru_cache
 
 from speechfleet.contract.speech import FLAC_FRAME, OPUS_FRAME, SpeechFormat
 
+OPUS_SILENCE = b"\xf8\xff\xfe"
+
 
 class Joiner:
     """For the formats whose bytes need only follow each other."""
@@ -46,7 +48,6 @@ class _Ogg(Joiner):
     _FIRST, _LAST = 2, 4
     #: The samples by which libopus lags.
     _DELAY = 312
-    _SILENCE = b"\xf8\xff\xfe"
     #: No packet takes more than 6 of a page's 255 segments.
     _PAGE_PACKETS = 40
     _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -61,7 +62,7 @@ class _Ogg(Joiner):
         return b"".join(self._sound(packets[at : at + step]) for at in range(0, len(packets), step))
 
     def tail(self) -> bytes:
-        return self._sound([self._SILENCE], self._LAST)
+        return self._sound([OPUS_SILENCE], self._LAST)
 
     def _sound(self, packets: list[bytes], flags: int = 0) -> bytes:
         self._samples += OPUS_FRAME * len(packets)
@@ -109,6 +110,13 @@ class _Flac(Joiner):
         more = 0 if number < 128 else (number.bit_length() - 2) // 5
         lead = 0xFF80 >> more & 0xFF if more else 0
         return bytes([lead | number >> 6 * more, *(0x80 | number >> 6 * at & 63 for at in range(more)[::-1])])
+
+
+def silent_flac_frame(number: int) -> bytes:
+    """At 24 kHz, as one constant."""
+    frame = bytes([0xFF, 0xF8, 0x37, 0x08, number])
+    frame += bytes([_remainder(int.from_bytes(frame) << 8, _Flac._CRC8), 0, 0, 0])
+    return frame + _remainder(int.from_bytes(frame) << 16, _Flac._CRC16).to_bytes(2)
 
 
 def _packets(sentence: bytes) -> Iterator[bytes]:

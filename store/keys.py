@@ -42,6 +42,12 @@ LINE_ALIVE = f"{PREFIX}line_alive"
 DEMAND = f"{PREFIX}demand"
 #: The last drawing of the board, in a fleet that is large enough to share one.
 BOARD = f"{PREFIX}board"
+#: Hash of the fleet's counters, by `name unit label`.
+TOTALS = f"{PREFIX}totals"
+#: Stream of the latest loads and evictions.
+EVENTS = f"{PREFIX}events"
+#: Sorted set of the jobs whose webhooks are owed, by when each is due.
+WEBHOOKS = f"{PREFIX}webhooks"
 
 #: What a unit's queues start with.
 QUEUE = "unit."
@@ -156,6 +162,7 @@ FOR_SCRIPTS = {
     "board": BOARD,
     "demand": DEMAND,
     "demand_seconds": str(30 * 86_400),
+    "events": EVENTS,
     "finishing": FINISHING,
     "forgotten": FORGOTTEN,
     "format": str(FORMAT),
@@ -170,10 +177,12 @@ FOR_SCRIPTS = {
     "searched": SEARCHED,
     "sent": SENT,
     "sweeps": SWEEPS,
+    "totals": TOTALS,
     "unacked": UNACKED,
     "unacked_index": UNACKED_INDEX,
     "uploads": UPLOADS,
     "voices": VOICES,
+    "webhooks": WEBHOOKS,
     "workers": WORKERS,
 } | {
     name.__name__: name("")

@@ -46,6 +46,8 @@ class Order(BaseModel):
     checked: bool = False
     #: Of the request and its audio, for a job that has an idempotency key.
     digest: str | None = None
+    #: The URL that a gateway tells of the job's end.
+    webhook: str | None = None
 
     @cached_property
     def first_unit(self) -> str:

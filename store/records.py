@@ -98,7 +98,14 @@ class Record:
 
 def new_record(order: Order, unit: str) -> tuple[str, ...]:
     """What the scripts' `begin_job` takes after the id. `unit` is the one whose queues the job waits in."""
-    return order.task, unit, order.priority, "order", order.dump()
+    return (
+        order.task,
+        unit,
+        order.priority,
+        "order",
+        order.dump(),
+        *(("webhook", "1") if order.webhook else ()),
+    )
 
 
 def retention_terms(settings: Settings) -> str:

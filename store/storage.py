@@ -79,12 +79,12 @@ def read_whole(url: str, sha256: str, most_bytes: int) -> bytes | None:
 
 def write_stored(url: str, runs: Iterable[bytes]) -> int:
     """Gives the file's size."""
-    with storing("write", url), _creating(url) as file:
+    with storing("write", url), creating(url) as file:
         return sum(map(file.write, runs))
 
 
 @contextmanager
-def _creating(url: str) -> Iterator[IO[bytes]]:
+def creating(url: str) -> Iterator[IO[bytes]]:
     files, path = filesystem(url)
     with files.open(path, "wb", block_size=_BLOCK_BYTES) as file:
         yield file
@@ -122,8 +122,13 @@ class Uploads:
         finally:
             done.set()
 
+    def is_unowned(self, url: str) -> bool:
+        """Whether it is due for deletion as soon as an abandoned copy is, and not after a job's retention."""
+        due, (now, _) = self._redis.pipeline().zscore(keys.UPLOADS, url).time().execute()
+        return due is not None and bool(due <= now + 1 + _ABANDONED_SECONDS)
+
     def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
-        with _creating(url) as copy:
+        with creating(url) as copy:
             copy_audio(audio, name, copy.write, *sinks)
 
     def delete(self, url: str, *, unfinished: bool = False) -> bool:

@@ -38,7 +38,7 @@ from speechfleet.store.warmth import Warmth
 from speechfleet.worker.executor import WAITED, Executor
 from speechfleet.worker.gate import Gate
 from speechfleet.worker.heartbeat import Heartbeat
-from speechfleet.worker.publisher import HIDDEN
+from speechfleet.worker.publisher import HIDDEN, shown_for
 from speechfleet.worker.threads import limit_libraries, usable_cores
 
 #: How the parent tells its child who they are. Unlike memory, the environment survives `spawn`.
@@ -217,9 +217,11 @@ class DiscreetRequest(Request):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._argsrepr = self._kwargsrepr = HIDDEN
-        self.request_dict.update(argsrepr=HIDDEN, kwargsrepr=HIDDEN)
-        self.request_dict[WAITED] = self.gate.waited(self.delivery_info.get("routing_key") or "")
+        queue = self.delivery_info.get("routing_key") or ""
+        unit, _ = read_queue_name(queue) or ("", "")
+        self._argsrepr, self._kwargsrepr = HIDDEN, shown_for(unit)
+        self.request_dict.update(argsrepr=HIDDEN, kwargsrepr=self._kwargsrepr)
+        self.request_dict[WAITED] = self.gate.waited(queue)
         # At a producer's time limit, Celery would publish an outcome beside the record's.
         self.time_limits = (None, None)
 

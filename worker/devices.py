@@ -52,6 +52,11 @@ def unit_device(unit: UnitSettings, worker_device: str) -> tuple[str, str | None
     return device, obstacle
 
 
+def why_on_cpu(unit: UnitSettings, best: str) -> str | None:
+    """Why a unit that could use this machine's `best` device doesn't."""
+    return None if unit.device or unit.kind in _ON_ONNX_RUNTIME else _obstacle(unit, best)
+
+
 def _obstacle(unit: UnitSettings, device: str) -> str | None:
     if device == "cpu" or unit.kind == "function":
         return None

@@ -26,6 +26,11 @@ logger = logging.getLogger(__name__)
 HIDDEN = "(hidden)"
 
 
+def shown_for(unit: str) -> str:
+    """What Flower has in place of a job's keyword arguments."""
+    return repr({"unit": unit})
+
+
 @dataclass(frozen=True)
 class Ending:
     claim: Claim
@@ -51,7 +56,13 @@ class Publisher:
                 "parent_id": order.envelope.get("parent_id"),
             }
             self._event(
-                "task-received", job_id, name=order.task, args=HIDDEN, kwargs=HIDDEN, retries=0, **family
+                "task-received",
+                job_id,
+                name=order.task,
+                args=HIDDEN,
+                kwargs=shown_for(claim.record.unit),
+                retries=0,
+                **family,
             )
             if claim.record.state == "running":
                 self._event("task-started", job_id)

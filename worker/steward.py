@@ -12,10 +12,11 @@ from typing import TypeVar
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, fold
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.status import MemoryStatus, ResidentUnit, Stages
+from speechfleet.contract.status import MemoryStatus, ResidencyEvent, ResidentUnit, Stages
 from speechfleet.scheduler.dispatch import count_waiting
 from speechfleet.store.connection import Redis
 from speechfleet.store.presence import Identity, Presence, Report
+from speechfleet.store.totals import note_event
 from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
 from speechfleet.worker import catalogue, devices
 from speechfleet.worker.intake import Intake
@@ -221,6 +222,7 @@ class Steward:
         if event.reason == "closing":
             return  # Redis may be gone, and must not hold up the exit.
         self._presence.count(self._worker.id, event.action)
+        note_event(self._redis, ResidencyEvent(worker=self._worker.name, **vars(event)))
         self.publish()
 
     def _keep_reporting(self) -> None:

@@ -29,6 +29,9 @@ end
 
 -- Adds a part's timings to its job's, and its seconds of the device to its unit's pace. Either may be ''.
 local function add_costs(id, unit, before, spent, device_seconds)
+  for stage, seconds in pairs(spent ~= '' and cjson.decode(spent) or {}) do
+    add_total('seconds ' .. fold(unit) .. ' ' .. stage, seconds)
+  end
   if before and spent ~= '' then
     local sum = cjson.decode(before)
     for stage, seconds in pairs(cjson.decode(spent)) do sum[stage] = (sum[stage] or 0) + seconds end

@@ -63,11 +63,15 @@ local function seconds_queued(so_far, since)
   return string.format('%.6f', (so_far or 0) + math.max(0, now() - (tonumber(since) or now())))
 end
 
+local function add_total(field, amount)
+  if (tonumber(amount) or 0) > 0 then redis.call('HINCRBYFLOAT', K.totals, field, amount) end
+end
+
 -- The one place where a job gets its outcome.
 local function end_job(id, state, outcome)
   local record = K.record .. id
-  local was, so_far, since, progress, unit, created = unpack(redis.call(
-    'HMGET', record, 'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created'))
+  local was, so_far, since, progress, unit, created, admitted, webhook = unpack(redis.call('HMGET', record,
+    'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created', 'admission_seconds', 'webhook'))
   if not is_open(was) then return false end
   redis.call('HSET', record, 'state', state, state == 'succeeded' and 'result' or 'error', outcome, 'ended', now(),
     'queue_seconds', seconds_queued(so_far, since), 'progress', state == 'succeeded' and 1 or progress or 0,
@@ -79,6 +83,14 @@ local function end_job(id, state, outcome)
   if progress then
     redis.call('SREM', K.finishing, id)
     if state == 'succeeded' then redis.call('DEL', K.parts .. id) end
+  end
+  add_total('jobs ' .. fold(unit) .. ' ' .. state, 1)
+  add_total('seconds ' .. fold(unit) .. ' queue', seconds_queued(so_far, since))
+  add_total('seconds ' .. fold(unit) .. ' admission', admitted)
+  if webhook then
+    redis.call('HDEL', record, 'webhook_tries')
+    redis.call('ZADD', K.webhooks, now(), id)
+    redis.call('EXPIRE', K.webhooks, K.demand_seconds)
   end
   ring()
   return true

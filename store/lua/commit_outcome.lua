@@ -8,13 +8,17 @@ local lease = cjson.decode(ARGV[1])
 
 local function commit()
   local id, held = lease.job_id, K.held .. lease.worker_id
-  local token, unit, spent, parts = unpack(redis.call(
-    'HMGET', K.record .. id, field_of(lease, 'token'), 'unit', 'spent', 'parts'))
+  local token, unit, spent, parts, task = unpack(redis.call(
+    'HMGET', K.record .. id, field_of(lease, 'token'), 'unit', 'spent', 'parts', 'task'))
   if token ~= lease.token then return 'lost' end
   -- The lease comes without a deadline: the child is not to be killed for a job that it has finished.
   if lease.time_limit ~= cjson.null then redis.call('HSET', held, lease.token, ARGV[1]) end
   local ended = end_job(id, ARGV[2], ARGV[3])
   if ended then add_costs(id, unit, spent, ARGV[4], ARGV[5]) end
+  -- Within a text its quotes would be escaped. Only a function's value may have this key for something else.
+  if ended and task ~= 'speechfleet.call' then
+    add_total('audio ' .. fold(unit), string.match(ARGV[3], ', "duration": ([%d.]+)'))
+  end
   if parts ~= '1' and not may_publish(id, lease.part) then
     drop_lease(lease)
     redis.call('HDEL', held, lease.token)

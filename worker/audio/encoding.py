@@ -18,14 +18,14 @@ _OPTIONS = {"flac": {"frame_size": str(FLAC_FRAME)}, "opus": {"compression_level
 
 
 def output_rate(format: SpeechFormat, rate: int) -> int:
-    """The voice's own, where the format has it."""
+    """The nearest that the format has."""
     rates = av.Codec(_CODECS[format], "w").audio_rates if format in _CODECS else None
     return _OWN_RATES.get(format) or min(rates or [rate], key=lambda each: abs(each - rate))
 
 
-def encode(samples: Samples, rate: int, format: SpeechFormat) -> tuple[bytes, int]:
-    """The bytes, and how many samples they decode to at `output_rate`."""
-    to = output_rate(format, rate)
+def encode(samples: Samples, rate: int, format: SpeechFormat, wanted: int | None = None) -> tuple[bytes, int]:
+    """The bytes, and how many samples they decode to at the `output_rate` for `wanted`, or else for `rate`."""
+    to = output_rate(format, wanted or rate)
     pcm = np.rint(np.clip(resample(samples, rate, to), -1, 1) * 32_767).astype("<i2")
     if format not in _CODECS:
         return pcm.tobytes(), len(pcm)

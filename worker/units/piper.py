@@ -49,14 +49,7 @@ class PiperUnit(Synthesizer[list[int]]):
             return self._readers[name]
 
     def _load(self, name: str, announce: Announce) -> Reader[list[int]]:
-        locale, *rest = name.split("-")
-        filed = "/".join([locale.partition("_")[0], locale, *rest, name])
-        # A folder may hold the files directly.
-        stem = name if Path(self.model, f"{name}.onnx").is_file() else filed
-        described, weights = (
-            model_file(self.model, f"{stem}{suffix}", self._revision, announce)
-            for suffix in (".onnx.json", ".onnx")
-        )
+        described, weights = voice_files(self.model, name, self._revision, announce)
         announce(f"loading {name}", None)
         try:
             description = json.loads(described.read_bytes())
@@ -81,6 +74,15 @@ class PiperUnit(Synthesizer[list[int]]):
             partial(_say, voice),
             partial(_say, lane) if lane else None,
         )
+
+
+def voice_files(model: str, name: str, revision: str | None, announce: Announce) -> list[Path]:
+    """Its description and its weights."""
+    locale, *rest = name.split("-")
+    filed = "/".join([locale.partition("_")[0], locale, *rest, name])
+    # A folder may hold the files directly.
+    stem = name if Path(model, f"{name}.onnx").is_file() else filed
+    return [model_file(model, f"{stem}{suffix}", revision, announce) for suffix in (".onnx.json", ".onnx")]
 
 
 def _spell(voice: PiperVoice, words: str) -> tuple[list[int] | None, str]:

@@ -161,12 +161,12 @@ def _say(line: Line[Tokens], say: Say[Tokens]) -> Output[Said]:
         samples = change_speed(
             np.concatenate([*(_level(run) for run, _ in runs), pause]), rate, request.speed
         )
-        data, count = encode(samples, rate, request.format)
+        data, count = encode(samples, rate, request.format, request.sample_rate)
         sentence = Sentence(
             url=line.part.shelf.keep(data),
             bytes=len(data),
             format=request.format,
-            sample_rate=output_rate(request.format, rate),
+            sample_rate=output_rate(request.format, request.sample_rate or rate),
             samples=count,
         )
     said = Said(line.end.at, sentence, 0 if isinstance(voice, str) else voice.generation, warnings)

@@ -35,11 +35,15 @@ class Embedder(ABC):
         """Each has a length of up to one: less where the sound's own stretches disagree."""
 
 
-def load_embedder(name: str, context: LoadContext) -> Embedder:
+def embedder_weights(name: str, context: LoadContext) -> Path:
     folder = ge2e.download(context.cache, context.announce) if name == "resemblyzer" else Path(name)
-    if (folder / ge2e.WEIGHTS).is_file():
-        return Ge2e(ge2e.graph_of(folder, context.cache), folder / ge2e.WEIGHTS, context.device)
-    return Filterbank(graph := onnx_file(name, context.announce), graph, context.device)
+    return folder / ge2e.WEIGHTS if (folder / ge2e.WEIGHTS).is_file() else onnx_file(name, context.announce)
+
+
+def load_embedder(name: str, context: LoadContext) -> Embedder:
+    if (weights := embedder_weights(name, context)).name == ge2e.WEIGHTS:
+        return Ge2e(ge2e.graph_of(weights.parent, context.cache), weights, context.device)
+    return Filterbank(weights, weights, context.device)
 
 
 class Ge2e(Embedder):

@@ -1,0 +1,127 @@
+"""A call that waits for its job. If its caller hangs up, the job is cancelled."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from speechfleet.client import AsyncFleet, AsyncJob, Fleet
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.results import Result
+from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway.errors import error_body
+
+T = TypeVar("T")
+
+
+def client_of(call: HTTPConnection) -> AsyncFleet:
+    client: AsyncFleet = call.app.state.client
+    return client
+
+
+def fleet_of(call: HTTPConnection) -> Fleet:
+    """The client's inner one, for what only a gateway does. Its calls block."""
+    fleet = client_of(call)._fleet
+    assert fleet
+    return fleet
+
+
+def settings_of(call: HTTPConnection) -> GatewaySettings:
+    return fleet_of(call)._settings.gateway
+
+
+async def attended(receive: Receive, work: Awaitable[T]) -> T:
+    """For a request whose body has been read."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            continue
+
+    task, watch = asyncio.ensure_future(work), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        watch.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+
+
+async def abandon(job: AsyncJob[Any]) -> None:
+    with suppress(FleetError):
+        await job.cancel()
+
+
+async def awaiting(request: Request, job: AsyncJob[Any], work: Awaitable[T]) -> T:
+    try:
+        return await attended(request.receive, work)
+    except BaseException:
+        await abandon(job)
+        raise
+
+
+def headers_of(job: AsyncJob[Any], result: Result | None = None) -> dict[str, str]:
+    codes = ",".join(dict.fromkeys(each.code for each in result.warnings)) if result else ""
+    return {"X-Request-Id": job.id} | ({"X-Speechfleet-Warnings": codes} if codes else {})
+
+
+class Streamed(Response):
+    """A failure on the way breaks the connection, so that no caller takes the part for the whole."""
+
+    def __init__(
+        self,
+        job: AsyncJob[Any],
+        first: bytes,
+        rest: AsyncGenerator[bytes, None],
+        media_type: str,
+        headers: Mapping[str, str],
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({**headers, "X-Accel-Buffering": "no"})
+        self._job, self._first, self._rest = job, first, rest
+
+    @classmethod
+    async def begin(
+        cls, request: Request, job: AsyncJob[Any], runs: AsyncGenerator[bytes, None], media_type: str
+    ) -> "Streamed":
+        """Once there is something to send. A job that fails before then gets its own status."""
+        return cls(job, await awaiting(request, job, anext(runs, b"")), runs, media_type, headers_of(job))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def pour() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": self._first, "more_body": True})
+            async for run in self._rest:
+                await send({"type": "http.response.body", "body": run, "more_body": True})
+            await send({"type": "http.response.body"})
+
+        try:
+            async with aclosing(self._rest):
+                with suppress(ClientDisconnect, FleetError):
+                    await attended(receive, pour())
+        finally:
+            await abandon(self._job)
+
+
+async def as_events(events: AsyncIterator[Mapping[str, Any]]) -> AsyncGenerator[bytes, None]:
+    """Server-sent events. Once they have begun, a failure is one of them."""
+    has_begun = False
+    try:
+        async for event in events:
+            has_begun = True
+            yield _event(event)
+    except FleetError as error:
+        if not has_begun:
+            raise
+        yield _event({"type": "error", **error_body(error)})
+
+
+def _event(event: Mapping[str, Any]) -> bytes:
+    return f"data: {json.dumps(event)}\n\n".encode()

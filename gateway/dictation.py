@@ -1,0 +1,190 @@
+"""Dictation over a WebSocket: raw samples in, and partial and final text out."""
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from pydantic import BaseModel, Field
+
+from speechfleet.client import AsyncJob, Hold
+from speechfleet.client.asynchronous import off_loop
+from speechfleet.client.submitting import NOT_YET
+from speechfleet.contract.errors import FleetBusy, FleetError
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.results import Transcript
+from speechfleet.gateway.bodies import parse
+from speechfleet.gateway.calls import client_of
+from speechfleet.gateway.errors import error_body, refusal
+from speechfleet.gateway.names import unit_for
+from speechfleet.gateway.utterances import Utterance, Utterances
+from speechfleet.store.joining import joiner_for
+
+router = APIRouter()
+
+#: Sound that stops coming for this long has paused. After the second, its unit is no longer held.
+_STALL_SECONDS, _HOLD_SECONDS = 0.6, 10
+#: With this many utterances waiting for their text, no more sound is read.
+_MOST_WAITING = 8
+#: Whisper is unsure of the language in less.
+_LANGUAGE_SECONDS = 3
+
+
+class Dictating(BaseModel):
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    sample_rate: int = Field(default=16_000, ge=8_000, le=96_000)
+
+
+@router.websocket("/v1/audio/stream")
+async def dictate(socket: WebSocket) -> None:
+    await socket.accept()
+    with suppress(WebSocketDisconnect):
+        try:
+            await _Dictation(socket, parse(Dictating, dict(socket.query_params))).run()
+        except FleetError as error:
+            await socket.send_json({"type": "error", **error_body(error)})
+            await socket.close(1013 if isinstance(error, FleetBusy) else 1008)
+        else:
+            await socket.send_json({"type": "done"})
+            await socket.close()
+
+
+class _Dictation:
+    """One job runs at a time. Every final utterance gets one, and of the partial ones only the newest."""
+
+    def __init__(self, socket: WebSocket, asked: Dictating) -> None:
+        self._socket, self._client, self._rate = socket, client_of(socket), asked.sample_rate
+        self._unit = unit_for(asked.model) or TranscribeRequest.default_unit
+        self._fields: dict[str, Any] = {
+            "unit": self._unit,
+            "language": asked.language,
+            "prompt": asked.prompt,
+        }
+        TranscribeRequest.parse(self._fields | {"audio": NOT_YET})
+        self._utterances = Utterances(asked.sample_rate)
+        #: None marks the end.
+        self._waiting = deque[Utterance | None]()
+        self._changed = asyncio.Condition()
+        self._hold: Hold | None = None
+
+    async def run(self) -> None:
+        self._hold = await self._client.hold(self._unit)
+        tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._write())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._let_go()
+
+    async def _listen(self) -> None:
+        """It ends only with the connection."""
+        patience, heard_at = _STALL_SECONDS, time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(patience):
+                    message = await self._socket.receive()
+            except TimeoutError:
+                await self._offer(self._utterances.flush())
+                if time.monotonic() > heard_at + _HOLD_SECONDS:
+                    await self._let_go()
+                continue
+            if message["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            if sound := message.get("bytes"):
+                patience, heard_at = _STALL_SECONDS + min(2, len(sound) / 2 / self._rate), time.monotonic()
+                self._hold = self._hold or await self._client.hold(self._unit)
+                await self._offer(self._utterances.add(sound))
+            else:
+                ends = _order(message.get("text")) == "end"
+                await self._offer([*self._utterances.flush(), *[None] * ends])
+
+    async def _offer(self, utterances: Iterable[Utterance | None]) -> None:
+        for utterance in utterances:
+            async with self._changed:
+                await self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING)
+                if self._waiting and (last := self._waiting[-1]) and not last.is_final:
+                    self._waiting.pop()
+                self._waiting.append(utterance)
+                self._changed.notify_all()
+
+    async def _write(self) -> None:
+        known: dict[tuple[float, float], Transcript] = {}
+        rested_at, is_shown = 0.0, False
+        while utterance := await self._next():
+            span, began = (utterance.start, utterance.end), time.monotonic()
+            # The worker is left half its time, so that a final text seldom waits behind a partial one.
+            if not (utterance.is_final or utterance.is_settled) and began < rested_at:
+                continue
+            if (result := known.get(span) or await self._transcribe(utterance)) is None:
+                continue
+            known, rested_at = {span: result} if utterance.is_settled else {}, 2 * time.monotonic() - began
+            if utterance.is_final and result.text and utterance.end - utterance.start >= _LANGUAGE_SECONDS:
+                self._fields["language"] = self._fields["language"] or result.language
+            # An empty one takes back the partial text before it.
+            if result.text or is_shown:
+                await self._socket.send_json(_message(utterance, result))
+            is_shown = bool(result.text) and not utterance.is_final
+
+    async def _next(self) -> Utterance | None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._waiting)
+            self._changed.notify_all()
+            return self._waiting.popleft()
+
+    async def _transcribe(self, utterance: Utterance) -> Transcript | None:
+        wav = joiner_for("wav", self._rate).head(len(utterance.sound) // 2) + utterance.sound
+        patience = None if utterance.is_final else 0
+        try:
+            job = await self._client.transcribe(
+                wav, priority="high", admission_timeout=patience, **self._fields
+            )
+        except FleetBusy:
+            if utterance.is_final:
+                raise
+            return None
+        is_kept = False
+        try:
+            result, is_kept = await job.result(), utterance.is_final
+        finally:
+            if not is_kept:
+                await _erase(job)
+        return result
+
+    async def _let_go(self) -> None:
+        if hold := self._hold:
+            self._hold = None
+            await off_loop(hold.release)
+
+
+async def _erase(job: AsyncJob[Transcript]) -> None:
+    with suppress(FleetError):
+        await job.delete()
+
+
+def _order(text: str | None) -> str:
+    """An empty message ends the stream too."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if (order := json.loads(text)["type"] if text else "end") in ("end", "flush"):
+            return str(order)
+    raise refusal('Send sound as binary messages. A text message is {"type": "end"} or {"type": "flush"}.')
+
+
+def _message(utterance: Utterance, result: Transcript) -> dict[str, Any]:
+    return {
+        "type": "final" if utterance.is_final else "partial",
+        "text": result.text,
+        "start": round(utterance.start + (result.segments[0].start if result.segments else 0), 3),
+        "end": utterance.end,
+        "language": result.language,
+        "warnings": [each.code for each in result.warnings],
+    }

@@ -1,0 +1,90 @@
+"""The application, and serving it."""
+
+import asyncio
+import logging
+import resource
+import socket
+from collections import Counter
+from contextlib import suppress
+from importlib.metadata import version
+
+import uvicorn
+from fastapi import FastAPI
+
+from speechfleet.client import AsyncFleet
+from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway import dictation, jobs, listening, speaking, watching
+from speechfleet.gateway.errors import Failure, handle_errors, refusal
+from speechfleet.gateway.guard import MOST_CALLS, Guard
+from speechfleet.gateway.webhooks import deliver_for_ever
+
+logger = logging.getLogger(__name__)
+
+_CLOSING_SECONDS = 5
+_MOST_MESSAGE_BYTES = 16 * 2**20
+
+
+def make_app(client: AsyncFleet, settings: GatewaySettings) -> FastAPI:
+    # FastAPI's own pages would load scripts from other sites.
+    app = FastAPI(
+        title="speechfleet",
+        version=version("speechfleet"),
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": Failure}},
+    )
+    app.state.client, app.state.statuses = client, Counter()
+    for routes in (listening, speaking, jobs, dictation, watching):
+        app.include_router(routes.router)
+    handle_errors(app)
+    app.add_middleware(Guard, keys=settings.api_keys, statuses=app.state.statuses)
+    return app
+
+
+def serve(settings: GatewaySettings) -> None:
+    settings.check_exposure()
+    logging.basicConfig(format="[%(asctime)s: %(levelname)s/Gateway] %(message)s")
+    logger.setLevel(logging.INFO)
+    _allow_many_connections()
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise refusal(
+            f"The gateway can't listen on {settings.host}, port {settings.port}: {error.strerror}."
+        ) from None
+    # Inherited by each connection. Without it, a response's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listener, suppress(KeyboardInterrupt):
+        asyncio.run(_run(settings, listener))
+
+
+async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
+    async with AsyncFleet() as client:
+        fleet = await client._inner()
+        webhooks = asyncio.create_task(deliver_for_ever(fleet)) if settings.webhook_prefixes else None
+        # No line for each request: a URL may hold a key or a prompt.
+        config = uvicorn.Config(
+            make_app(client, settings),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+            ws_max_size=_MOST_MESSAGE_BYTES,
+        )
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        logger.info("The gateway is at http://%s:%d", host, listener.getsockname()[1])
+        try:
+            await uvicorn.Server(config).serve([listener])
+        finally:
+            if webhooks:
+                webhooks.cancel()
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 16 * MOST_CALLS if hard == resource.RLIM_INFINITY else min(hard, 16 * MOST_CALLS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,115 @@
+"""A program behind `pull` and `doctor`, which can't import a worker's libraries. It prints a finding on each line."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+
+from speechfleet.contract.config import load_settings
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.findings import Finding
+from speechfleet.contract.settings import Settings, UnitSettings
+from speechfleet.contract.sizes import format_size
+from speechfleet.worker import catalogue, devices
+from speechfleet.worker.failures import needing_extra
+from speechfleet.worker.residency.faults import describe
+from speechfleet.worker.residency.probes import release_caches
+from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.units import load_unit
+from speechfleet.worker.units.base import LoadContext
+from speechfleet.worker.units.fetching import fetch_unit
+
+#: They convert their models when they first load.
+_CONVERTING = ("whisper", "diarize")
+
+
+class _Missing(Exception):
+    pass
+
+
+def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
+    told = set()
+
+    def announce(activity: str, share: float | None) -> None:
+        line = activity + ("" if share is None else f", {int(share * 10) * 10}%")
+        if activity and line not in told:
+            told.add(line)
+            print(line, file=sys.stderr, flush=True)
+
+    for name in names:
+        unit = settings.units[name]
+        try:
+            with needing_extra():
+                device = devices.unit_device(unit, settings.device)[0]
+                context = LoadContext(
+                    device, settings.threads or usable_cores(), settings.data_dir / "models", announce
+                )
+                fetch_unit(unit, context)
+                if unit.kind in _CONVERTING:
+                    load_unit(unit, context).close()
+                    release_caches()
+        except Exception as error:
+            yield Finding(level="fail", subject=name, message=describe(error))
+        else:
+            yield Finding(
+                level="ok", subject=name, message="has nothing to fetch" if unit.loader else "is ready"
+            )
+
+
+def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
+    device = devices.machine_device(settings.device)
+    try:
+        if not devices.exists(device):
+            raise FleetError(
+                "device_failed",
+                f"{device} is set, and this machine has {devices.cuda_devices()} CUDA devices.",
+            )
+        memory = catalogue.probe_for(device).memory()
+    except FleetError as error:
+        yield Finding(
+            level="fail", subject="device", message=error.message, fix="Check nvidia-smi, or set `device`."
+        )
+        return
+    yield Finding(level="ok", subject="device", message=f"{device}, with {format_size(memory.free)} free")
+    for name in names:
+        yield from _check_unit(settings, name, settings.units[name], device)
+
+
+def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) -> Iterator[Finding]:
+    def refuse_download(activity: str, _: float | None) -> None:
+        if activity.startswith("downloading"):
+            raise _Missing
+
+    subject = f"unit {name}"
+    try:
+        with needing_extra():
+            device, obstacle = devices.unit_device(unit, settings.device)
+            fetch_unit(unit, LoadContext(device, 1, settings.data_dir / "models", refuse_download))
+    except _Missing:
+        message = "is not on this machine, so its first job downloads it."
+        yield Finding(level="note", subject=subject, message=message, fix=f"speechfleet pull {name}")
+    except Exception as error:
+        yield Finding(
+            level="fail",
+            subject=subject,
+            message=describe(error),
+            fix=f"Mend [units.{name}], or the install.",
+        )
+    else:
+        if obstacle:
+            message = f"can't use {device}, since {obstacle}"
+            yield Finding(
+                level="fail", subject=subject, message=message, fix="Mend that, or set the unit's `device`."
+            )
+        elif reason := devices.why_on_cpu(unit, best):
+            yield Finding(level="note", subject=subject, message=f"runs on the CPU, since {reason}")
+        else:
+            yield Finding(
+                level="ok", subject=subject, message=f"{unit.model or unit.loader or unit.kind}, on {device}"
+            )
+
+
+if __name__ == "__main__":
+    logging.getLogger(devices.__name__).setLevel(logging.ERROR)
+    findings, sys.stdout = sys.stdout, sys.stderr
+    for finding in {"pull": pull, "check": check}[sys.argv[1]](load_settings(), sys.argv[2:]):
+        print(finding.model_dump_json(), file=findings, flush=True)
