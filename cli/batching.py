@@ -20,20 +20,19 @@ _LINE_SECONDS = 10
 
 def batch(source: str, out: str, options: Mapping[str, Any]) -> int:
     """Gives the exit status."""
+    again = "repeat this command" + (" without --redo" if options["redo"] else "")
     try:
         with Session() as session, _telling(), _Display() as display:
             status = session.batch(source, out, progress=display.show, **options)
     except KeyboardInterrupt:
-        say("Stopped. The jobs in flight stay with the fleet. Run the same command to go on.")
+        say(f"Stopped. The jobs in flight stay with the fleet. To go on, {again}.")
         raise
     counts = [f"{status.succeeded:,} done" + (f" ({status.warned:,} with warnings)" if status.warned else "")]
     counts += [f"{status.skipped:,} done before", f"{status.failed:,} failed"]
     emit(f"{', '.join(counts)}, of {status.total:,}, in {_span(status.seconds)}{_pace(status)}.\n")
     if status.report:
         emit(f"The failures are in {status.report}\n")
-        say(
-            f"To try them again, repeat this command. Or mend that file, and give it in place of {quote(source)}."
-        )
+        say(f"To try them again, {again}. Or mend that file, and give it in place of {quote(source)}.")
     return 1 if status.failed else 0
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections import deque
+import re
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_WIDE, _BAD = re.compile(r"[^\x00-\x7f]"), re.compile(r"[\udc80-\udcff]")
 
 
 def read_text(path: Path) -> str:
@@ -40,9 +41,13 @@ def find_encoding(file: IO[bytes]) -> str:
         first, second = (head[at::2].count(0) for at in (0, 1))
         if max(first, second) > 4 * min(first, second) and 20 * (first + second) >= len(head):
             return "utf-16-be" if first > second else "utf-16-le"
-        deque(codecs.iterdecode(chain([head], iter(partial(file.read, 2**20), b"")), "utf-8"), maxlen=0)
-    except UnicodeDecodeError:
-        return "cp1252"
+        runs = codecs.iterdecode(
+            chain([head], iter(partial(file.read, 2**20), b"")), "utf-8", "surrogateescape"
+        )
+        # UTF-8 with a character cut off still has more good ones than bad.
+        balance = sum(
+            len(_WIDE.findall(run)) - 2 * len(_BAD.findall(run)) for run in runs if not run.isascii()
+        )
+        return "utf-8" if balance >= 0 else "cp1252"
     finally:
         file.seek(0)
-    return "utf-8"

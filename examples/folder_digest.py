@@ -14,6 +14,8 @@ from celery import Celery, chord
 url, folder = sys.argv[1:]
 app = Celery(broker=url, backend=url)
 paths = sorted(path for path in Path(folder).resolve().iterdir() if path.suffix in (".flac", ".mp3", ".wav"))
+if not paths:
+    sys.exit(f"{folder} has no FLAC, MP3 or WAV file.")
 instruction = "Each paragraph is one call. Say what the calls were about."
 
 digest = chord(

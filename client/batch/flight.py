@@ -127,7 +127,7 @@ class Flight:
                     Job(row["job"], self._link).cancel()  # Its file or its options have changed since.
             entry.job_id = str(uuid.uuid4())
             self._ledger.run(
-                "UPDATE outputs SET job = ?1, written = iif(essence = ?2, written, NULL), essence = ?2 WHERE key = ?3",
+                "UPDATE outputs SET job = ?, essence = ? WHERE key = ?",
                 [entry.job_id, row["essence"], row["key"]],
             )
         entry.in_place &= (
@@ -185,7 +185,7 @@ class Flight:
             if (name := extension(format)) in lacking
         }
         self._ledger.run(
-            "UPDATE outputs SET written = json_patch(coalesce(written, '{}'), ?) WHERE key = ?",
+            "UPDATE outputs SET written = json_patch(written, ?) WHERE key = ?",
             [json.dumps(written), row["key"]],
         )
 

@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.rows import Row
 from speechfleet.client.submitting import NOT_YET, check_priority, known_unit
 from speechfleet.contract import requests
@@ -84,6 +85,16 @@ class Items:
         lacks = "unit for its payload" if "payload" in row.cells else "audio, text or prompt"
         raise FleetError("invalid_request", f"The row has no {lacks}.")
 
+    def is_guessed(self, row: Row) -> bool:
+        """Whether it would have another task if it had audio."""
+        return not (row.cells.keys() & {"audio", "unit"} or "unit" in self._shared)
+
+    def unused(self, kinds: Collection[type[Request]]) -> list[str]:
+        """The options that were given, and that none of these has."""
+        used = {name for kind in kinds for name in _FIELDS[kind]} | {"format"}
+        used |= {"voice", "voices"} if used & {"voice", "voices"} else set()
+        return sorted(name for name, value in self._shared.items() if value and name not in used)
+
     def shared_request(self, kind: type[Request]) -> Request:
         """The options by themselves. If they are wrong, so is every row."""
         inputs = {name: "a" for name, field in kind.model_fields.items() if field.is_required()}
@@ -93,14 +104,19 @@ class Items:
         cells, own = dict(row.cells), _FIELDS[kind]
         priority = check_priority(cells.pop("priority", self._priority).lower())
         cells.pop("output", None)
-        text_field = "prompt" if kind is requests.GenerateRequest else "text"
-        if text_field in own and text_field not in cells:
-            if "text" in cells:
-                cells[text_field] = cells.pop("text")
-            elif "text_file" in cells:
-                cells[text_field] = _read_text(self.locate(cells.pop("text_file")))
-        shared = self._shared_for(kind)
+        shared, text = self._shared_for(kind), None
+        if "text" in own or kind is requests.GenerateRequest:
+            text = cells.pop("text", None)
+            text = (
+                _read_text(self.locate(cells.pop("text_file")))
+                if text is None and "text_file" in cells
+                else text
+            )
         fields = shared | {name: _value(name, cell) for name, cell in cells.items() if name in own}
+        if text is not None and "text" in own:
+            fields["text"] = text
+        elif text is not None:
+            fields["prompt"] = text and "\n\n".join(filter(None, [fields.get("prompt"), text]))
         if "voices" in own and "voice" in cells:
             fields["voices"] = [cells.pop("voice")]
         others = {name: cell for name, cell in cells.items() if name not in own}
@@ -139,6 +155,7 @@ def _value(name: str, cell: str) -> Any:
 
 
 def _read_text(location: str) -> str:
+    stamp_of(location)  # A pipe would never end.
     # No encoding takes more than four bytes for a character.
     with reading(location), open_stored(location) as file:
         data = file.read((most := 4 * (MAX_TEXT_CHARACTERS + 1)) + 1)

@@ -12,7 +12,7 @@ from typing import Any
 from speechfleet.contract.errors import FleetError
 
 NAME = ".speechfleet-batch.sqlite"
-#: It covers the table `outputs`, and how its digests and origins are worked out.
+#: It covers the lasting tables, and how their digests and origins are worked out.
 FORMAT = 1
 
 _SCHEMA = f"""
@@ -27,8 +27,9 @@ CREATE TABLE IF NOT EXISTS outputs (
     source TEXT,           -- Which folder or manifest named them
     essence TEXT,          -- A digest of the request and its file's stamp
     job TEXT,              -- Written down before the job is sent
-    written TEXT           -- JSON: by extension, a digest of what shaped the file, and its size
+    written TEXT           -- JSON: by extension, a digest of what shaped the file or null, and its size
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS reports (name TEXT PRIMARY KEY, source TEXT UNIQUE);
 PRAGMA user_version = {FORMAT};
 CREATE TEMP TABLE plan (
     place INTEGER PRIMARY KEY,
@@ -40,13 +41,13 @@ CREATE TEMP TABLE plan (
     essence TEXT,
     looks TEXT,
     weight INTEGER,
+    guessed TEXT,              -- The column that decided its task, for want of audio
     key BLOB UNIQUE,
     state TEXT NOT NULL DEFAULT 'new',  -- Or 'sent' by an earlier run, 'done' by one, or 'failed'
     code TEXT,
     message TEXT,
     UNIQUE (input, repeat)
 );
-CREATE INDEX temp.plan_location ON plan (location) WHERE location IS NOT NULL;
 """
 _PAGE = 500
 

@@ -3,11 +3,13 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from speechfleet.client.batch.rows import KNOWN, REPORTED, Row, column_name
+from speechfleet.client.batch.rows import KNOWN, Row, column_name
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
@@ -24,7 +26,7 @@ def read_manifest(location: str) -> Iterator[Row]:
         try:
             if file.read(4) in _WORKBOOKS:
                 raise ValueError("it is a workbook or an archive. Save it as CSV")
-            with io.TextIOWrapper(file, find_encoding(file)) as text:
+            with io.TextIOWrapper(file, find_encoding(file), "surrogateescape") as text:
                 lines = _lines(text)
                 head = list(itertools.islice(lines, 20))
                 first = "".join(head).lstrip()
@@ -32,11 +34,22 @@ def read_manifest(location: str) -> Iterator[Row]:
                     raise ValueError(
                         "it is a JSON list. Write one object on each line, with no commas between"
                     )
-                is_json = first.startswith("{") or location.lower().endswith((".jsonl", ".ndjson"))
-                yield from (_read_objects if is_json else read_table)(itertools.chain(head, lines))
+                extension = location.rpartition(".")[2].lower()
+                is_json = extension in ("jsonl", "ndjson") or (
+                    first[:1] == "{" and extension not in ("csv", "tsv")
+                )
+                yield from map(
+                    _whole, (_read_objects if is_json else read_table)(itertools.chain(head, lines))
+                )
         except ValueError as error:
             message = f"{without_secrets(location)} can't be used as a manifest: {error}."
             raise FleetError("invalid_request", message) from None
+
+
+def _whole(row: Row) -> Row:
+    if any(not cell.isascii() and re.search("[\udc80-\udcff]", cell) for cell in row.cells.values()):
+        return replace(row, fault=("invalid_request", "It has a damaged character."))
+    return row
 
 
 def _lines(text: io.TextIOWrapper) -> Iterator[str]:
@@ -85,6 +98,6 @@ def _cells(found: dict[str, Any]) -> dict[str, str]:
         if isinstance(value, str) and name != "payload"
         else json.dumps(value, ensure_ascii=False)
         for name, value in named.items()
-        if name not in REPORTED and (value is not None or name == "payload")
+        if value is not None or name == "payload"
     }
     return {name: value for name, value in cells.items() if value}

@@ -30,9 +30,9 @@ def checked_output(cell: str) -> str:
 
 
 class Namer:
-    def __init__(self, ledger: Ledger, out: Path, base: str, source: str, source_id: str) -> None:
+    def __init__(self, ledger: Ledger, out: Path, base: str, source_id: str) -> None:
         """Inputs under `base` are mirrored from there, and the others from the folder that they all share."""
-        self._ledger, self._out, self._source, self._source_id = ledger, out, source, source_id
+        self._ledger, self._out, self._source_id = ledger, out, source_id
         self._base = base.rstrip("/") + "/"
 
     def name_all(self) -> None:
@@ -42,8 +42,7 @@ class Namer:
         ledger.run(
             f"UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = {_ORIGIN}) WHERE output IS NULL"
         )
-        # A row with no file and no request has nothing to be known by.
-        unnamed = "key IS NULL AND output IS NULL AND (location IS NOT NULL OR state != 'failed')"
+        unnamed = "key IS NULL AND output IS NULL"
         ledger.run("CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)")
         shared = self._shared_folder(unnamed)
         for row in ledger.each(f"{unnamed} AND location IS NOT NULL"):
@@ -59,19 +58,18 @@ class Namer:
 
     def _grant(self, row: sqlite3.Row, stem: str) -> None:
         ledger, key = self._ledger, _key(stem)
+        owner = ledger.run("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
         if rival := ledger.one("SELECT row FROM plan WHERE key = ?", key):
             reason = f"Row {json.loads(rival)[0]} has the same output."
-        elif self._would_replace_input(row, stem):
-            reason = "Its output would replace one of the batch's inputs."
+        elif owner and owner["source"] != self._source_id and owner["origin"] != _origin(row):
+            reason = "A row of another manifest or folder has that output."
         else:
-            # Its origin stays, so that a row which is mended in a report is still known to its own manifest.
-            ledger.run("INSERT OR IGNORE INTO outputs (key, stem) VALUES (?, ?)", [key, pack(stem)])
-            ledger.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
+            self._give(row, stem)
             return
         ledger.fail(row["place"], FleetError("invalid_request", reason))
 
     def _give(self, row: sqlite3.Row, stem: str) -> None:
-        ledger, key, origin = self._ledger, _key(stem), f"{row['input']} {row['repeat']}"
+        ledger, key, origin = self._ledger, _key(stem), _origin(row)
         ledger.run("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
         ledger.run(
             "INSERT INTO outputs (key, stem, origin, source) VALUES (?, ?, ?, ?) "
@@ -95,20 +93,16 @@ class Namer:
 
     def _is_free(self, row: sqlite3.Row, stem: str) -> bool:
         ledger, key = self._ledger, _key(stem)
-        if ledger.one("SELECT 1 FROM plan WHERE key = ?", key) or self._would_replace_input(row, stem):
+        if ledger.one("SELECT 1 FROM plan WHERE key = ?", key):
             return False
         if owner := ledger.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
             # A row with no file is known by its text, so one that was edited comes as a new row in its old place.
             return row["location"] is None and owner["source"] == self._source_id
-        folders = (key + extension.encode() for extension in json.loads(row["looks"] or "{}"))
-        within = "SELECT 1 FROM wanted WHERE whole > ? AND whole < ?"
-        return not any(ledger.one(within, each + b"/", each + b"0") for each in folders)
-
-    def _would_replace_input(self, row: sqlite3.Row, stem: str) -> bool:
-        paths = (f"{self._out}/{stem}{extension}" for extension in json.loads(row["looks"] or "{}"))
-        return any(
-            path == self._source or self._ledger.one("SELECT 1 FROM plan WHERE location = ?", pack(path))
-            for path in paths
+        within = "SELECT 1 FROM wanted WHERE whole > ?1 AND whole < ?2"
+        return not any(
+            os.path.lexists(f"{self._out}/{stem}{extension}")
+            or ledger.one(within, _key(f"{stem}{extension}/"), _key(f"{stem}{extension}0"))
+            for extension in json.loads(row["looks"] or "{}")
         )
 
     def _shared_folder(self, unnamed: str) -> int:
@@ -125,6 +119,10 @@ class Namer:
         is_inside = location.startswith(self._base)
         steps = _steps(location.removeprefix(self._base)) if is_inside else _steps(location)[shared:]
         return "/".join(map(_fitting, steps)) or "audio"
+
+
+def _origin(row: sqlite3.Row) -> str:
+    return f"{row['input']} {row['repeat']}"
 
 
 def _steps(location: str) -> list[str]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,11 +18,12 @@ from speechfleet.client.batch.rows import KNOWN, Row
 from speechfleet.client.batch.writing import Writing
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
-from speechfleet.contract.requests import Request
+from speechfleet.contract.requests import Request, TranscribeRequest
 
 logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS_CHECKED = 200
+_INCIDENTAL = ("metadata", "output", "priority")
 
 
 def digest(value: Any) -> str:
@@ -37,19 +39,43 @@ def row_of(planned: sqlite3.Row) -> Row:
     return Row(*json.loads(planned["row"]))
 
 
+def _is_same(planned: sqlite3.Row) -> bool:
+    return bool(planned["last_essence"] == planned["essence"])
+
+
 class Planner:
     def __init__(
-        self, ledger: Ledger, items: Items, writing: Writing, check: Callable[[Request], object]
+        self,
+        ledger: Ledger,
+        items: Items,
+        writing: Writing,
+        source_id: str,
+        check: Callable[[Request], object],
     ) -> None:
         """`check` refuses a request that the fleet would."""
         self._ledger, self._items, self._writing, self._check = ledger, items, writing, check
         self._kinds: set[type[Request]] = set()
+        self._source_id = source_id
         self._columns: set[str] = set()
+        #: The inputs that mean something else in a manifest of recordings.
+        self._beside_audio: set[str] = set()
 
     def read(self, rows: Iterable[Row], count: Callable[[int], None]) -> None:
         for place, row in enumerate(rows, start=1):
             self._add(place, row)
             count(place)
+        for planned in self._ledger.each("guessed IS NOT NULL") if self._beside_audio else ():
+            if planned["guessed"] in self._beside_audio:
+                # With a unit, it stays a recording's row in the report too.
+                row = row_of(planned)
+                text = json.dumps(
+                    [row.number, row.cells | {"unit": TranscribeRequest.default_unit}, row.rest]
+                )
+                self._ledger.run("UPDATE plan SET row = ? WHERE place = ?", [text, planned["place"]])
+                self._ledger.fail(planned["place"], FleetError("invalid_request", "The row has no audio."))
+        if self._kinds and (unused := self._items.unused(self._kinds) + self._writing.unused(self._kinds)):
+            tasks = " or ".join(sorted(kind.task.partition(".")[2] for kind in self._kinds))
+            logger.warning("The batch's task is %s, so these have no effect: %s.", tasks, ", ".join(unused))
 
     def compare(self, *, redo: bool) -> None:
         """Mark the rows that an earlier run has finished or sent."""
@@ -57,13 +83,31 @@ class Planner:
         if redo:
             # For good, so that a run which is cut off goes on without the option.
             ledger.run("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
-        for row in ledger.each("state = 'new' AND outputs.essence = plan.essence"):
-            if state := "done" if not self.lacking(row) else "sent" if row["job"] else None:
-                ledger.run("UPDATE plan SET state = ? WHERE place = ?", [state, row["place"]])
+        for row in ledger.each("state = 'new'"):
+            if not (lacking := self.lacking(row)) or (
+                self._claim(row, lacking) and row["job"] and _is_same(row)
+            ):
+                ledger.run(
+                    "UPDATE plan SET state = ? WHERE place = ?", ["sent" if lacking else "done", row["place"]]
+                )
+
+    def _claim(self, row: sqlite3.Row, extensions: list[str]) -> bool:
+        """Note these files as the row's own and unwritten. It fails if one is there that no batch wrote."""
+        written = json.loads(row["written"] or "{}")
+        for name in (unpack(row["stem"]) + each for each in extensions if each not in written):
+            if os.path.lexists(f"{self._writing.out}/{name}"):
+                message = f"{name} is there already, and no batch wrote it. Move it, or give the row another output."
+                self._ledger.fail(row["place"], FleetError("output_failed", message))
+                return False
+        stale = dict.fromkeys([*extensions, *(() if _is_same(row) else written)], (None, 0))
+        self._ledger.run(
+            "UPDATE outputs SET written = ? WHERE key = ?", [json.dumps(written | stale), row["key"]]
+        )
+        return True
 
     def lacking(self, row: sqlite3.Row) -> list[str]:
         """The extensions of the files to write. One that its user has edited since is left alone."""
-        written = json.loads(row["written"] or "{}") if row["last_essence"] == row["essence"] else {}
+        written = json.loads(row["written"] or "{}") if _is_same(row) else {}
 
         def is_there(extension: str, look: str) -> bool:
             last_look, size = written.get(extension, (None, 0))
@@ -95,18 +139,30 @@ class Planner:
                 essence, looks, weight = self._describe(row, self._items.item(row, kind))
             except FleetError as raised:
                 error = raised
-        content = [cells.get(name) for name in ("text", "prompt", "payload")]
-        input = identity(location, self._writing.out) if location else digest(content)
+        texts = [name for name in ("text", "text_file", "prompt") if name in cells]
+        self._beside_audio.update([*texts, "prompt"] if "audio" in cells else ())
         self._ledger.run(
-            "INSERT INTO plan (place, row, input, repeat, location, output, essence, looks, weight) VALUES "
-            "(?1, ?2, ?3, (SELECT coalesce(max(repeat), 0) + 1 FROM plan WHERE input = ?3), ?4, ?5, ?6, ?7, ?8)",
+            "INSERT INTO plan (place, row, input, repeat, location, output, essence, looks, weight, guessed) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                *(place, json.dumps([row.number, cells, row.rest]), input),
+                *(place, json.dumps([row.number, cells, row.rest]), *self._origin(row, location)),
                 *(location and pack(location), output and pack(output), essence, looks, weight),
+                texts[0] if texts and not error and self._items.is_guessed(row) else None,
             ],
         )
         if error:
             self._ledger.fail(place, error)
+
+    def _origin(self, row: Row, location: str | None) -> tuple[str, int]:
+        """What it is known by from run to run, and which of the rows with that it is."""
+        asked = {name: cell for name, cell in row.cells.items() if name in KNOWN and name not in _INCIDENTAL}
+        input = identity(location, self._writing.out) if location else digest([self._source_id, asked])
+        told = re.fullmatch(r"id-(\w+)-(\d{1,9})", row.origin)
+        if told and (told[1] == input or not location):
+            origin = told[1], int(told[2])
+            if not self._ledger.one("SELECT 1 FROM plan WHERE input = ? AND repeat = ?", *origin):
+                return origin
+        return input, 1 + (self._ledger.one("SELECT max(repeat) FROM plan WHERE input = ?", input) or 0)
 
     def _describe(self, row: Row, item: Item) -> tuple[str, str, int]:
         request = item.request

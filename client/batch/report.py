@@ -4,10 +4,11 @@ import csv
 import io
 import itertools
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 from speechfleet.client.batch.items import Items
-from speechfleet.client.batch.ledger import Ledger, unpack
+from speechfleet.client.batch.ledger import Ledger
 from speechfleet.client.batch.planning import row_of
 from speechfleet.client.batch.rows import REPORTED, as_text
 from speechfleet.client.saving import whole_file
@@ -15,13 +16,21 @@ from speechfleet.client.saving import whole_file
 _FAILED = "state = 'failed'"
 
 
-def write_report(ledger: Ledger, items: Items, out: Path, source: str) -> Path | None:
-    """With no failures, an earlier report goes. One that is the batch's own source keeps its header."""
-    path = next(each for each in map(out.joinpath, _names()) if not each.exists() or is_report(each))
+def write_report(ledger: Ledger, items: Items, out: Path, source: str, source_id: str) -> Path | None:
+    """With no failures, the source's earlier report goes. One that is itself the source keeps its header."""
     has_failures = ledger.one(f"SELECT 1 FROM plan WHERE {_FAILED}")
-    if not has_failures and str(path) != source:
-        path.unlink(missing_ok=True)
+    owners = dict(ledger.run("SELECT name, source FROM reports").fetchall())
+    name = next(
+        (name for name, owner in owners.items() if owner == source_id or str(out / name) == source), None
+    )
+    if not has_failures and (name is None or str(out / name) != source):
+        if name:
+            (out / name).unlink(missing_ok=True)
+            ledger.run("DELETE FROM reports WHERE name = ?", [name])
         return None
+    name = name or next(each for each in _names() if each not in owners and not (out / each).exists())
+    ledger.run("INSERT OR IGNORE INTO reports VALUES (?, ?)", [name, source_id])
+    path = out / name
     own = dict.fromkeys(name for row in ledger.each(_FAILED) for name in _cells(row, items))
     # A reader that doesn't expect the byte order mark, which Excel needs, misreads only the first heading.
     names = [REPORTED[0], *(own or ["audio"]), *REPORTED[1:]]
@@ -31,8 +40,13 @@ def write_report(ledger: Ledger, items: Items, out: Path, source: str) -> Path |
         writer.writerow(map(as_text, names))
         for planned in ledger.each(_FAILED):
             row = row_of(planned)
-            told = zip(REPORTED, (str(row.number or ""), planned["code"], planned["message"]), strict=True)
-            cells = _cells(planned, items) | dict(told)
+            told = (
+                str(row.number or ""),
+                planned["code"],
+                planned["message"],
+                f"id-{planned['input']}-{planned['repeat']}",
+            )
+            cells = _cells(planned, items) | dict(zip(REPORTED, told, strict=True))
             # What was under no heading stays so, and the row fails again until it is mended.
             writer.writerow(map(as_text, [*(cells.get(name, "") for name in names), *row.rest]))
         text.detach()
@@ -43,15 +57,16 @@ def is_report(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return REPORTED[1].encode() in file.readline(2**20).replace(b"\0", b"")
+        return REPORTED[-1].encode() in file.readline(2**20).replace(b"\0", b"")
 
 
-def _names() -> "itertools.chain[str]":
+def _names() -> Iterator[str]:
     return itertools.chain(["failures.csv"], (f"failures.{number}.csv" for number in itertools.count(2)))
 
 
 def _cells(planned: sqlite3.Row, items: Items) -> dict[str, str]:
-    """Full paths and the outputs' name make it the same row, wherever the report lies."""
-    cells = row_of(planned).cells
-    cells |= {name: items.locate(cells[name]) for name in ("audio", "text_file") if name in cells}
-    return cells | ({"output": unpack(planned["stem"])} if planned["stem"] else {})
+    """With full paths, since the report lies in another folder. A column of the user's may have a report's name."""
+    cells = {
+        f"{name} (own)" if name in REPORTED else name: cell for name, cell in row_of(planned).cells.items()
+    }
+    return cells | {name: items.locate(cells[name]) for name in ("audio", "text_file") if name in cells}

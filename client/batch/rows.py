@@ -8,18 +8,13 @@ from speechfleet.contract.requests import REQUESTS
 
 #: A row needs one of these.
 INPUTS = ("audio", "text", "text_file", "prompt", "payload")
-#: A report of failures has these beside its rows' own columns. Read as a manifest, they mean nothing.
-REPORTED = ("error_row", "error_code", "error_message")
+#: A report of failures has these beside its rows' own columns.
+REPORTED = ("error_row", "error_code", "error_message", "error_id")
 KNOWN = frozenset(
-    {
-        "output",
-        "priority",
-        *INPUTS,
-        *REPORTED,
-        *(name for kind in REQUESTS.values() for name in kind.model_fields),
-    }
+    {"output", "priority", *INPUTS, *(name for kind in REQUESTS.values() for name in kind.model_fields)}
 )
-_FORMULA = r"(?='*[=+@\t\r-])"
+#: What a spreadsheet would run as a formula, or take for a number and so lose digits of.
+_FRAGILE = r"(?='*(?:[=+@\t\r-]|0\d+$|\d{12,}$))"
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,8 @@ class Row:
     rest: list[str] = field(default_factory=list)
     #: The code and the message, if it can't be read.
     fault: tuple[str, str] | None = None
+    #: In a report: which row of its own source it was.
+    origin: str = ""
     #: Its file's, where a listing gave it.
     stamp: Stamp | None = None
 
@@ -51,9 +48,8 @@ def column_name(heading: str) -> str:
 
 
 def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running it as a formula."""
-    return re.sub(f"^{_FORMULA}", "'", cell)
+    return re.sub(f"^{_FRAGILE}", "'", cell)
 
 
 def from_text(cell: str) -> str:
-    return re.sub(f"^'{_FORMULA}", "", cell)
+    return re.sub(f"^'{_FRAGILE}", "", cell)

@@ -58,28 +58,22 @@ class Batch:
             )
         _make_folder(out)
         with open_ledger(out) as ledger:
-            planner = Planner(ledger, items, self.writing, check)
+            planner = Planner(ledger, items, self.writing, source_id := identity(source, out), check)
             with ledger.together():
                 planner.read(
                     read_folder(folder, items.folder_column, out) if folder else read_manifest(source),
                     tally.count,
                 )
                 if not (ledger.one("SELECT 1 FROM plan") or is_report(Path(source))):
-                    lacks = (
-                        "rows"
-                        if not folder
-                        else "audio files"
-                        if items.folder_column == "audio"
-                        else "text files"
-                    )
+                    lacks = f"{items.folder_column.removesuffix('_file')} files" if folder else "rows"
                     raise _refusal(f"{without_secrets(source)} has no {lacks}.")
-                Namer(ledger, out, base, source, identity(source, out)).name_all()
+                Namer(ledger, out, base, source_id).name_all()
                 planner.compare(redo=self.redo)
             tally.begin(ledger)
             Flight(
                 Means(link, send, roots, ledger, items, planner, self.writing, tally), self.in_flight
             ).run()
-            report = write_report(ledger, items, out, source)
+            report = write_report(ledger, items, out, source, source_id)
         tally.status.report = str(report) if report else None
         return tally.tell()
 

@@ -2,8 +2,10 @@
 
 import csv
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from speechfleet.client.batch.rows import INPUTS, KNOWN, REPORTED, Row, column_name, from_text
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
@@ -22,20 +24,20 @@ def read_table(lines: Iterator[str]) -> Iterator[Row]:
     at, delimiter = _find_header(head)
     records = enumerate(_records(itertools.chain(head[at:], lines), delimiter), start=at + 1)
     headings = _trimmed(next(records)[1])
-    is_report = REPORTED[1] in map(column_name, headings)
-    names = _names([from_text(each) for each in headings] if is_report else headings, at + 1)
+    is_report = set(REPORTED) <= set(headings)
+    names = list(map(from_text, headings)) if is_report else _names(headings, at + 1)
     for number, record in records:
         if isinstance(record, str):
             yield Row(number, {}, [record.strip()], ("invalid_request", _QUOTES))
         # Joined files repeat their header.
         elif (values := _trimmed(record)) and values != headings:
-            yield _row(number, names, list(map(from_text, values)) if is_report else values)
+            row = _row(number, names, list(map(from_text, values)) if is_report else values)
+            told = [row.cells.pop(name, "") for name in REPORTED if is_report]
+            yield replace(row, origin=told[-1]) if told else row
 
 
 def _row(number: int, names: Sequence[str], values: list[str]) -> Row:
-    cells = {
-        name: value for name, value in zip(names, values, strict=False) if value and name not in REPORTED
-    }
+    cells = {name: value for name, value in zip(names, values, strict=False) if value}
     if len(values) <= len(names):
         return Row(number, cells)
     message = f"It has {len(values)} cells under {len(names)} headings. Quote a cell that holds a separator."
@@ -60,7 +62,7 @@ def _names(headings: Sequence[str], number: int) -> list[str]:
 
 
 def _find_header(head: Sequence[str]) -> tuple[int, str]:
-    """The first line that names an input. A title may be that one word, and then gives way to a fuller line."""
+    """The first line that names an input. It may be a title, and then gives way to a likelier line."""
     found = []
     for at, line in enumerate(head):
         readings = [
@@ -79,8 +81,10 @@ def _find_header(head: Sequence[str]) -> tuple[int, str]:
             else "it is empty"
         )
     at, delimiter, names, inputs = found[0]
-    for later in found[1:] if len(names) == 1 else ():
-        if len(later[2]) > 1 and (inputs <= later[3] or len(KNOWN.intersection(later[2])) > 1):
+    for later in found[1:]:
+        knows_more = len(KNOWN.intersection(later[2])) > len(KNOWN.intersection(names))
+        is_fuller = inputs <= later[3] and (knows_more or len(names) == 1 < len(later[2]))
+        if is_fuller or (len(names) == 1 and later[2] == ["audio"] != names):
             return later[:2]
     return at, delimiter
 
@@ -97,6 +101,8 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str] | str]:
     while True:
         try:
             for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in record):
+                    raise csv.Error  # Two stray quotes have made one cell of several rows.
                 taken.clear()
                 yield record
             return
@@ -111,7 +117,7 @@ def _loosely(line: str, delimiter: str) -> list[str] | str:
     if delimiter in ("\t", _NONE):
         return line.split(delimiter)  # Programs that write tabs seldom quote, and mean a quote as a quote.
     try:
-        tight = line.replace(f'" {delimiter}', f'"{delimiter}').rstrip()
+        tight = re.sub(f'" +(?={re.escape(delimiter)})', '"', line).rstrip()
         return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         return line

@@ -1,7 +1,7 @@
 """A finished job's files."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -53,6 +53,14 @@ class Writing:
         own = (*_FORMATS.get(request.result, ()), "json")
         asked = sorted(set(self.formats).intersection(own))
         return [request.format, *asked] if isinstance(request, SpeakRequest) else asked or [own[0]]
+
+    def unused(self, kinds: Collection[type[Request]]) -> list[str]:
+        used = {"json", *(name for kind in kinds for name in _FORMATS.get(kind.result, ()))}
+        return [
+            name
+            for name in self.formats
+            if name not in used and not (name in _SPEECH and SpeakRequest in kinds)
+        ]
 
     def looks(self, request: Request) -> dict[str, Any]:
         """By each file's extension, what shapes it beside the job's result."""

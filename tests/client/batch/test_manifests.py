@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from speechfleet.client.batch.items import Items
@@ -41,6 +41,8 @@ def item(cells, **shared):
         "audio\tlanguage\tnote\ncafé.wav\tfr\ta, b; c\nb.wav\n",
         f"Calls, of May; the audio,,\n,,\n\n{CLEAN}\n,,\n  \n",
         f"Audio,,\n{CLEAN}",
+        f"Source,Audio\n{CLEAN}",
+        f"{{draft}}\n{CLEAN}",
         f'"Calls\nof May"\n{CLEAN}',
         ' AUDIO , Language\xa0,note,,\n café.wav , fr, "a, b; c" ,,\n b.wav\n',
         CLEAN.replace("b.wav", "audio,language,note\nb.wav"),
@@ -59,7 +61,7 @@ def test_late_byte_of_windows_1252_decides_the_whole_files_encoding():
 
 @pytest.mark.parametrize("head", ["text\n", "text\tvoice\n"])
 def test_commas_and_quotes_are_text_where_they_part_nothing(head):
-    lines = ["Well, audio, and more.", '"Hello," he said.', '"Half open', "Next."]
+    lines = ["Well, audio, and more.", '"Hello," he said.', '"Half open', "Define: language, format, text"]
     assert [row.cells["text"] for row in rows(head + "\n".join(lines))] == lines
 
 
@@ -112,8 +114,20 @@ def test_cells_become_fields_and_the_others_metadata():
     }
     assert item({"text": "Hi", "speed": "1,25"}, speed=2).request.speed == 1.25
     assert item({"text": "Hi"}, unit="llm").request.prompt == "Hi"
+    assert item({"text": "Hi", "prompt": "Shorten:"}, unit="llm").request.prompt == "Shorten:\n\nHi"
     assert item({"audio": "a", "text": "Hi", "unit": "align"}).request.task == "speechfleet.align"
     assert [item({"payload": each}, unit="echo").request.payload for each in ("[1]", "word")] == [[1], "word"]
+
+
+def test_damage_and_stray_quotes_cost_no_other_row():
+    found = rows("text\ncafé\nnaïve\nbad".encode() + b"\xc3")
+    assert [(row.cells["text"][:5], bool(row.fault)) for row in found[:2]] == [
+        ("café", False),
+        ("naïve", False),
+    ]
+    assert found[2].fault[1] == "It has a damaged character."
+    assert [row.cells["voice"] for row in rows('text\tvoice\n"Stop\ta\nGo\tb\n12"\tc\n')] == ["a", "b", "c"]
+    assert rows("audio,error_code\na,'-5")[0].cells == {"audio": "a", "error_code": "'-5"}
 
 
 def test_json_lines_keep_their_types():
@@ -128,6 +142,7 @@ cell = st.text("a ,;\t\"'\n=-é", max_size=6)
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.tuples(cell, cell), max_size=4), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_saves_is_read_back(table, delimiter):
+    assume(not (delimiter == "\t" and any({"\t", "\n"} <= set(each) for row in table for each in row)))
     csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(
         [("audio", "x"), *table]
     )

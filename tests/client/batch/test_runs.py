@@ -61,7 +61,9 @@ def test_folder_is_mirrored_and_a_bad_file_is_reported_and_mended(served, sample
     assert "2 done, 0 done before, 1 failed, of 3" in first.stdout
     assert all(each in first.stderr for each in ("=bad.mp3: bad_audio", "1 with .pdf", " of 3"))
     assert "hours of audio at" in first.stdout
-    assert [(row["output"], row["error_code"]) for row in report("out")] == [("x/=bad", "bad_audio")]
+    assert [(row["audio"], row["error_code"]) for row in report("out")] == [
+        (str(tmp_path / "in/x/=bad.mp3"), "bad_audio")
+    ]
     assert {job.priority for job in served.fleet.jobs(unit="asr")} == {"low"}
     silence("in/x/=bad.mp3")
     mended = served.run("batch", tmp_path / "out/failures.csv", *command[2:])
@@ -90,7 +92,7 @@ def test_no_output_leaves_the_folder_or_replaces_the_manifest(served):
     assert [(row["error_row"], row["error_message"][:12]) for row in report("m")] == [
         ("6", "output must "),
         ("7", "output must "),
-        ("8", "Its output w"),
+        ("8", "list.tsv is "),
         ("10", "Row 9 has th"),
     ]
     made = set(files("m")) - {"failures.csv", "list.tsv", "list.wav"}
@@ -134,7 +136,14 @@ def test_row_with_no_file_keeps_its_output_when_others_are_added_or_edited(serve
 
 def test_report_keeps_cells_as_text_and_runs_as_the_same_rows(served):
     needed = Path("needed").absolute()
-    good = {"payload": {"needs": str(needed)}, "unit": "echo", "=note": "=1+1", "n": 7, "phone": "'+1"}
+    good = {
+        "payload": {"needs": str(needed)},
+        "unit": "echo",
+        "=note": "=1+1",
+        "n": 7,
+        "phone": "'+1",
+        "id": "007",
+    }
     Path("list.jsonl").write_text(f'{json.dumps(good)}\n@bad\n{{"audio": "-gone.wav"}}\n{{"payload": 1}}\n')
     assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 0, 4)
     with Path("out/failures.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -152,6 +161,7 @@ def test_report_keeps_cells_as_text_and_runs_as_the_same_rows(served):
         "=note": "=1+1",
         "n": 7,
         "phone": "'+1",
+        "id": "007",
     }
     assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 2, 2)
 
@@ -257,3 +267,42 @@ def test_state_that_is_damaged_or_too_new_is_left_alone(served):
     Path("out", NAME).write_text("damaged" * 100)
     with pytest.raises(FleetError, match="output_failed.*Delete it"):
         served.fleet.batch("list.jsonl", "out")
+
+
+def test_report_never_takes_another_rows_output(served):
+    lines = ["payload,priority,who,output", "same,,ann,", "same,urgent,bob,", "first,,,x", "second,,,x"]
+    Path("list.csv").write_text("\n".join(lines))
+    assert counts(served.fleet.batch("list.csv", "out", unit="echo")) == (2, 0, 2)
+    assert counts(served.fleet.batch(calls("other.jsonl", ["same"]), "out")) == (1, 0, 0)
+    mended = Path("out/failures.csv")
+    mended.write_bytes(mended.read_bytes().replace(b",urgent,", b",low,"))
+    assert counts(served.fleet.batch(mended, "out", unit="echo")) == (1, 0, 1)
+    found = {path.stem: json.loads(path.read_text()) for path in Path("out").glob("*.json")}
+    assert {name: each.get("metadata", each["value"]) for name, each in found.items()} == {
+        "00001": {"who": "ann"},
+        "00002": {"who": "bob"},
+        "00001.2": "same",
+        "x": "first",
+    }
+
+
+def test_file_that_no_batch_wrote_is_never_replaced(served):
+    silence("in/a.wav", "in/b.wav")
+    for name in ("a.txt", "b.srt"):
+        Path("in", name).write_text("mine")
+    assert counts(served.fleet.batch("in", "in")) == (2, 0, 0)
+    assert counts(served.fleet.batch("in", "in", formats=["text", "srt"], redo=True)) == (1, 0, 1)
+    assert (Path("in/a.txt").read_text(), Path("in/b.srt").read_text(), Path("in/a.wav.txt").exists()) == (
+        "mine",
+        "mine",
+        True,
+    )
+
+
+def test_blank_audio_is_a_failure_and_an_unused_option_a_warning(served, caplog):
+    silence("a.wav")
+    Path("list.csv").write_text("audio,text,prompt\na.wav,said,\n,said,\n,,names\n")
+    assert counts(served.fleet.batch("list.csv", "out", system="Summarise.", formats=["rttm"])) == (1, 0, 2)
+    assert counts(served.fleet.batch("out/failures.csv", "out")) == (0, 0, 2)
+    served.fleet.batch(calls("list.jsonl", [1]), "other", system="Summarise.", formats=["rttm"])
+    assert "call, so these have no effect: system, rttm." in caplog.text

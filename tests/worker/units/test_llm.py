@@ -250,7 +250,7 @@ def test_other_architectures_go_on_after_out_of_memory(tmp_path, kind, config, d
 @pytest.mark.parametrize(
     ("raw", "text"),
     [
-        ("<think>a</think>\n b <think>c", "b"),
+        ("<think>a</think>\n b <think>c", "b <think>c"),
         ("[THINK]a</think>[/THINK]b</s>", "b"),
         ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b", "b"),
         ("1 < 2, <b>and</b> [x] <thin", "1 < 2, <b>and</b> [x] <thin"),

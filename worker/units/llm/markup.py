@@ -36,14 +36,18 @@ class Markup:
             raw = raw.rstrip("\ufffd")  # A character may take several tokens.
             starts = range(max(0, len(raw) - self._longest), len(raw))
             raw = raw[: next((at for at in starts if raw[at:] in self._beginnings), len(raw))]
-        kept, awaited = [], None
-        for at, run in enumerate(self._marks.split(raw)):
+        runs = self._marks.split(raw)
+        kept: list[str] = []
+        awaited = None
+        for at, run in enumerate(runs):
             if awaited:
                 awaited = None if run == awaited else awaited
             elif at % 2 == 0:
                 kept.append(run)
             elif run in self._ends:
                 break
+            elif whole and run in _REASONING and _REASONING[run] not in runs[at:] and "".join(kept).strip():
+                kept.append(run)  # An answer that only mentions the mark.
             else:
                 awaited = _REASONING.get(run)
         return "".join(kept).strip()

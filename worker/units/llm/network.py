@@ -27,7 +27,11 @@ class Network:
         # With 16 bits, rounding alone makes greedy text differ with and without the cache.
         dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
         self.model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(device).eval()
-        self.limit: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        limits = (
+            getattr(config.get_text_config(), name, None)
+            for name in ("max_position_embeddings", "n_positions")
+        )
+        self.limit: int | None = next(filter(None, limits), None)
         own = self.model.generation_config
         # Many models ask for sampling, which only a request may, or for a cache of a fixed size.
         self._sampling = {name: getattr(own, name) for name in ("top_k", "top_p", "min_p")}

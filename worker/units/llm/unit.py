@@ -103,7 +103,8 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
             if attempt.error is None:
                 return answer.step(1, attempt, self._ending(question, plan))
             # Only now is the error gone, and with it the frames that held the attempt's tensors.
-            self._make_room()
+            if plan is not plans[-1]:
+                self._make_room()
             question.emit(answer.step(len(answer.tokens) / plans[0].max_new_tokens, attempt))
         tried = "; ".join(
             f"{'with' if each.use_cache else 'without'} the cache, for {each.max_new_tokens} tokens: {each.error}"
