@@ -1,15 +1,24 @@
-FROM python:3.11-slim
-
-# For a GPU: --build-arg TORCH_INDEX=https://pypi.org/simple --build-arg EXTRAS=worker,flower,s3,piper,cuda
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-# piper is GPL. Leave it out for an image without it, and without the tts unit.
-ARG EXTRAS=worker,flower,s3,piper
-RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
-COPY . /src
-RUN pip install --no-cache-dir "/src[$EXTRAS]" && rm -r /src
-
-RUN useradd --create-home speechfleet && install -d -o speechfleet /data
-USER speechfleet
+# docker build --target cpu .      docker build --target cuda .
+# The extra `all` has piper, which is GPL. For an image without it: --build-arg EXTRAS=worker,gateway,flower,s3
+FROM python:3.11-slim AS base
+RUN useradd --create-home --uid 1000 speechfleet && install -d -o speechfleet /data
 WORKDIR /data
-ENV SPEECHFLEET_DATA_DIR=/data HF_HOME=/data/huggingface
+ENV SPEECHFLEET_DATA_DIR=/data HF_HOME=/data/huggingface PIP_NO_CACHE_DIR=1
+EXPOSE 8470
 CMD ["speechfleet", "worker"]
+
+# PyPI's torch brings the CUDA libraries, and the NVIDIA Container Toolkit brings the driver.
+FROM base AS cuda
+ARG EXTRAS=all
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN pip install torch==2.13.0
+COPY . /src
+RUN pip install "/src[$EXTRAS,cuda]" && rm -r /src
+USER speechfleet
+
+FROM base AS cpu
+ARG EXTRAS=all
+RUN pip install --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
+COPY . /src
+RUN pip install "/src[$EXTRAS]" && rm -r /src
+USER speechfleet

@@ -45,13 +45,13 @@ class Stand:
             port = probe.getsockname()[1]
         self.url = f"redis://127.0.0.1:{port}/0"
         (cache := HERE.parent / "build" / "test-cache").mkdir(parents=True, exist_ok=True)
-        self._spawn(
+        self.spawn(
             "redis", find_redis_server(cache), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
         )
         self.redis = stack.enter_context(
             redis.Redis.from_url(self.url, decode_responses=True, socket_timeout=None)
         )
-        until(lambda: "Ready to accept" in self._log("redis"))
+        until(lambda: "Ready to accept" in self.log("redis"))
         tables = "".join(f'[units.{unit}]\nkind = "function"\nloader = "sleeper:load"\n' for unit in units)
         (config := self.folder / "speechfleet.toml").write_text(
             f'redis_url = "{self.url}"\ndata_dir = "data"\n[residency]\ncoload = false\n'
@@ -70,14 +70,14 @@ class Stand:
             queues = ",".join(f"unit.{unit}" for unit in UNITS)
             command = ["-m", "celery", "-A", "plain_celery", "worker", "-c", "1", "-n", name, "-Q", queues]
             quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-            process = self._spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
+            process = self.spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
         else:
             command = [str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name]
-            process = self._spawn(name, *command, **settings)
+            process = self.spawn(name, *command, **settings)
 
         def is_ready() -> bool:
             if process.poll() is not None:
-                raise RuntimeError(self._log(name))
+                raise RuntimeError(self.log(name))
             return self.redis.info("clients")["blocked_clients"] >= self._workers or self.loads() > 0
 
         until(is_ready)
@@ -108,10 +108,10 @@ class Stand:
             return len((self.folder / "loads").read_text().split())
         return 0
 
-    def _log(self, name: str) -> str:
+    def log(self, name: str) -> str:
         return (self.folder / f"{name}.log").read_text()
 
-    def _spawn(self, name: str, *command: str, **settings: str) -> subprocess.Popen[bytes]:
+    def spawn(self, name: str, *command: str, **settings: str) -> subprocess.Popen[bytes]:
         env = {key: value for key, value in os.environ.items() if not key.startswith("SPEECHFLEET_")}
         env |= {"PYTHONPATH": str(HERE), "PLAIN_REDIS_URL": self.url}
         env |= {f"SPEECHFLEET_{name.upper()}": value for name, value in settings.items()}

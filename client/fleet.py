@@ -83,6 +83,7 @@ class Fleet:
 
     def transcribe(
         self,
+        /,
         audio: Audio,
         *,
         language: str | None = None,
@@ -115,6 +116,7 @@ class Fleet:
 
     def align(
         self,
+        /,
         audio: Audio,
         text: str,
         *,
@@ -141,6 +143,7 @@ class Fleet:
 
     def diarize(
         self,
+        /,
         audio: Audio,
         *,
         num_speakers: int | None = None,
@@ -164,6 +167,7 @@ class Fleet:
 
     def speak(
         self,
+        /,
         text: str,
         *,
         voice: str | None = None,
@@ -187,6 +191,7 @@ class Fleet:
 
     def generate(
         self,
+        /,
         prompt: str,
         *,
         system: str | None = None,
@@ -221,6 +226,7 @@ class Fleet:
 
     def call(
         self,
+        /,
         unit: str,
         payload: Any = None,
         *,

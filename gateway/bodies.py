@@ -91,7 +91,8 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
     if not (is_form(request) and options.get(b"boundary")):
         raise refusal("The request must be multipart/form-data, with the audio as `file`.")
     _check_length(request, most_bytes, _MOST_TEXT_BYTES)
-    parts, staging, size = _Parts(most_bytes), None, 0
+    parts, size = _Parts(most_bytes), 0
+    staging: Staging | None = None
     try:
         try:
             parser = MultipartParser(options[b"boundary"], parts.callbacks())
@@ -101,9 +102,8 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
                     (size := size + len(run)) - parts.file_bytes, _MOST_TEXT_BYTES, "The form beside its file"
                 )
                 if staged and len(parts.sound) >= _RUN_BYTES:
-                    staging = staging or await off_loop(
-                        partial(fleet_of(request)._stage, parts.name), Staging.close
-                    )
+                    if staging is None:
+                        staging = await _stage(request, parts.name)
                     await off_loop(partial(staging.write, parts.take()))
         except FormParserError:
             raise refusal("The form can't be read as multipart/form-data.") from None
@@ -119,6 +119,10 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
     finally:
         if staging:
             await off_loop(staging.close)
+
+
+async def _stage(request: Request, name: str) -> Staging:
+    return await off_loop(partial(fleet_of(request)._stage, name), Staging.close)
 
 
 class _Parts:

@@ -80,7 +80,7 @@ async def align(request: Request) -> Response:
 async def _listen(request: Request, task: str) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         asked = parse(Transcribing, form.fields(_LISTS))
-        fields = _fields(asked) | {"translate": task == "translate"}
+        fields: dict[str, Any] = _fields(asked) | {"translate": task == "translate"}
         job = await attended(request.receive, client_of(request).transcribe(form.audio, **fields))
     format = asked.response_format
     if asked.stream:

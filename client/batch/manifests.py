@@ -34,10 +34,7 @@ def read_manifest(location: str) -> Iterator[Row]:
                     raise ValueError(
                         "it is a JSON list. Write one object on each line, with no commas between"
                     )
-                extension = location.rpartition(".")[2].lower()
-                is_json = extension in ("jsonl", "ndjson") or (
-                    first[:1] == "{" and extension not in ("csv", "tsv")
-                )
+                is_json = re.match(r'\{\s*"', first) or location.lower().endswith((".jsonl", ".ndjson"))
                 yield from map(
                     _whole, (_read_objects if is_json else read_table)(itertools.chain(head, lines))
                 )

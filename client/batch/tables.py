@@ -84,6 +84,7 @@ def _find_header(head: Sequence[str]) -> tuple[int, str]:
     for later in found[1:]:
         knows_more = len(KNOWN.intersection(later[2])) > len(KNOWN.intersection(names))
         is_fuller = inputs <= later[3] and (knows_more or len(names) == 1 < len(later[2]))
+        is_fuller &= not re.search(r"[:!?]|\.$", " ".join(later[2]))  # A sentence that only has the word
         if is_fuller or (len(names) == 1 and later[2] == ["audio"] != names):
             return later[:2]
     return at, delimiter

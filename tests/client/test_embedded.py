@@ -7,7 +7,9 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx2
 import pytest
 
 from rig import media, until, words
@@ -18,6 +20,11 @@ from rig.site import Site
 def home(tmp_path):
     with Site(tmp_path, embedded=True) as site:
         yield site
+
+
+def answers(url):
+    with suppress(httpx2.ConnectError):
+        return httpx2.get(url, timeout=30).is_success
 
 
 def start_stuck_job(home):
@@ -68,6 +75,9 @@ def test_up_runs_detached_jobs_and_their_records_outlive_it(home):
     job_id = home.run("call", "echo", '"kept"', "--detach").stdout.strip()
     assert json.loads(home.run("jobs", "wait", job_id).stdout)["value"] == "kept"
     assert len(json.loads(home.run("status", "--json").stdout)["workers"]) == 1
+    gateway = f"http://127.0.0.1:{home.env['SPEECHFLEET_GATEWAY__PORT']}"
+    for url in (f"{gateway}/v1/jobs/{job_id}", f"http://127.0.0.1:{home.env['FLOWER_PORT']}"):
+        until(lambda url=url: answers(url))
     up.send_signal(signal.SIGINT)
     assert up.wait(30) == 0
     until(lambda: not home.processes(), 1)

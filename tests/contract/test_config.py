@@ -85,7 +85,17 @@ def test_dash_and_underscore_name_the_same_unit(monkeypatch):
     monkeypatch.setenv("SPEECHFLEET_UNITS__ASR_FAST__MODEL", "org/other")
     monkeypatch.setenv("SPEECHFLEET_UNITS__MY_OCR__OPTIONS__LANGUAGE", "de")
     units = load_settings().units
-    assert list(units) == ["asr", "asr-fast", "asr-large", "align", "diarize", "tts", "clone", "my-ocr"]
+    assert list(units) == [
+        "asr",
+        "asr-fast",
+        "asr-large",
+        "align",
+        "diarize",
+        "tts",
+        "clone",
+        "llm",
+        "my-ocr",
+    ]
     assert units["asr-fast"].model == "org/other"
     assert units["my-ocr"].options == {"x": 1, "language": "de"}
 

@@ -51,6 +51,7 @@ class Site:
         (self.data / "models").symlink_to(CACHE / "models")
         self.env = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "TEST_SITE": str(folder)}
         self.env["PATH"] = f"{Path(server).parent}{os.pathsep}{os.environ['PATH']}"
+        self.env |= {"SPEECHFLEET_GATEWAY__PORT": str(free_port()), "FLOWER_PORT": str(free_port())}
         self._started = []
         self._to_close = []
         if not embedded:
@@ -109,6 +110,17 @@ class Site:
         process = self.start("beat", log="beat")
         until(lambda: self.fleet.status().beat)
         return process
+
+    def gateway(self, key=None, env=None):
+        """It is then at `base`, and `http` is a client of it."""
+        import httpx2
+
+        self.port = free_port()
+        self.base = f"http://127.0.0.1:{self.port}"
+        self.start("gateway", "--port", str(self.port), log="gateway", env=env)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = self.closing(httpx2.Client(base_url=self.base, headers=headers, timeout=90))
+        until(lambda: "The gateway is at" in self.log("gateway"), 60)
 
     def resident(self, name="w1"):
         return [each.unit for each in self.status_of(name).resident]

@@ -169,3 +169,16 @@ def test_batch_reads_a_prefix_and_a_manifest_in_place_and_redoes_a_changed_objec
     assert batch("") == "1 done, 1 done before, 0"
     assert words((site.folder / "out/x/a [1].txt").read_text()) == words(media.TEXT)
     assert "upload" not in json.loads(site.redis.hget(keys.record(site.fleet.jobs()[0].id), "order"))
+
+
+def test_second_machine_shares_only_redis_and_s3(site, tmp_path):
+    site.run("evict", "--all", "--hold", "60")
+    site.worker(
+        "far", env={"SPEECHFLEET_DATA_DIR": "far", "SPEECHFLEET_UNITS__ASR__MODEL": "openai/whisper-tiny"}
+    )
+    site.gateway(env={"SPEECHFLEET_DATA_DIR": "front", "SPEECHFLEET_STORAGE_URL": "unused"})
+    sound = media.save(tmp_path / "a.wav", np.append(media.speech(), media.silence(40))).read_bytes()
+    heard = site.http.post("/v1/audio/transcriptions", files={"file": sound})
+    assert words(heard.json()["text"])[:3] == words(media.TEXT)[:3]
+    assert site.fleet.job(heard.headers["x-request-id"]).info().worker == "far"
+    assert [name for name in ("far/storage", "front", "unused") if (site.folder / name).exists()] == []

@@ -99,8 +99,9 @@ def test_flower_shows_a_job_without_its_text(site):
             suppress(OSError),
             urllib.request.urlopen(f"http://127.0.0.1:{port}/api/tasks?state=SUCCESS") as page,
         ):
-            return json.load(page)
+            return {name: task for name, task in json.load(page).items() if task["name"]}
 
     tasks = until(succeeded)
     assert "confidential" not in json.dumps(tasks)
+    assert {task["kwargs"] for task in tasks.values()} == {"{'unit': 'echo'}"}
     assert all(site.fleet.job(job_id).state == "succeeded" for job_id in tasks)

@@ -233,6 +233,7 @@ def test_batch_that_is_killed_again_and_again_runs_each_row_once(tmp_path):
         )
         for number in range(5):
             process, goal = site.start(*command, log="batch"), len(site.lines("ran")) + chance.randint(9, 40)
+            until(lambda number=number: site.log("batch").count(" of 400\n") > number)
             until(lambda goal=goal: len(site.lines("ran")) > goal)
             if number < 4:
                 site.kill(process)

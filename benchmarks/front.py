@@ -1,0 +1,170 @@
+"""What the gateway adds to the client, how it bears a crowd and a large upload, and how soon dictation answers.
+
+make bench-gateway SPEECH=/path/to/speech [ARGS="--only dictation"]
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import jiwer
+import numpy as np
+from corpus import read_set
+from faster_whisper import decode_audio
+from stand import Stand, mebibytes_at_peak, stand, until
+from websockets.sync.client import connect
+from whisper_normalizer.english import EnglishTextNormalizer
+
+from rig.timing import timed_clips
+
+ROUTE, FIELDS = "/v1/audio/transcriptions", {"model": "asr-fast", "language": "en"}
+RATE = 16_000
+
+
+@contextmanager
+def front(**settings: str) -> Iterator[tuple[Stand, httpx2.Client, int]]:
+    """With a worker, and the gateway's process id."""
+    small = {f"units__{unit}__model": "openai/whisper-base" for unit in ("asr", "asr_large")}
+    with stand() as site:
+        site.worker(plain=False, units__llm__model="HuggingFaceTB/SmolLM2-135M-Instruct", **small | settings)
+        process = site.spawn(
+            "gateway", str(Path(sys.executable).with_name("speechfleet")), "gateway", "--port", "0"
+        )
+        until(lambda: "http" in site.log("gateway"))
+        url = re.findall(r"http://\S+", site.log("gateway"))[0]
+        with httpx2.Client(base_url=url, timeout=600, limits=httpx2.Limits(max_connections=None)) as http:
+            yield site, http, process.pid
+
+
+def shortest(speech: Path) -> bytes:
+    return min((speech / "clips").glob("*.flac"), key=lambda path: path.stat().st_size).read_bytes()
+
+
+def latency(speech: Path) -> None:
+    """Less the worker's own time, whose noise would hide the rest."""
+    clip = shortest(speech)
+    with front() as (site, http, _):
+
+        def directly() -> str:
+            (job := site.fleet.transcribe(clip, unit="asr-fast", language="en")).result()
+            return job.id
+
+        sides = {
+            "client": directly,
+            "gateway": lambda: http.post(ROUTE, data=FIELDS, files={"file": clip}).headers["x-request-id"],
+        }
+        spans: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+        for _ in range(60):
+            for name, send in sides.items():
+                start, job_id = time.perf_counter(), send()
+                whole, info = time.perf_counter() - start, site.fleet.job(job_id).info()
+                spans[name].append((whole, whole - (info.ended - info.started)))
+                time.sleep(0.1)
+    for name, own in spans.items():
+        whole, outside = 1000 * np.median(own, axis=0)
+        print(f"{name}: {whole:.0f} ms, of which {outside:.1f} ms outside the worker")
+
+
+def crowd(speech: Path) -> None:
+    clip = shortest(speech)
+    for limits in ({}, {"admission__max_active": "20", "admission__timeout_seconds": "2"}):
+        with front(**limits) as (_, http, _), ThreadPoolExecutor(200) as callers:
+            replies = [
+                callers.submit(http.post, ROUTE, data=FIELDS, files={"file": clip}) for _ in range(200)
+            ]
+            print(
+                f"200 callers, {limits or 'no limits'}:",
+                Counter(each.result().status_code for each in replies),
+            )
+
+
+def upload(_: Path) -> None:
+    with front() as (site, http, pid):
+        for size in (10**7, 10**9):
+            with (site.folder / "large").open("wb+") as file:
+                file.truncate(size)
+                status = http.post("/v1/jobs", files={"file": file}).status_code
+            peak = mebibytes_at_peak(Path(f"/proc/{pid}/status").read_text())
+            print(f"After {size:,} bytes ({status}): {peak:.0f} MiB at its peak")
+
+
+def dictate(url: str, samples: np.ndarray) -> tuple[str, float]:
+    """In real time, with quiet to follow and no word of the end. Gives the text, and when its last came."""
+    sound = (np.append(samples, np.zeros(3 * RATE)) * 32_767).astype("<i2").tobytes()
+    with connect(url) as socket:
+        start = time.perf_counter()
+
+        def speak() -> None:
+            for at in range(0, len(sound), 3200):
+                time.sleep(max(0, start + (at + 3200) / 2 / RATE - time.perf_counter()))
+                socket.send(sound[at : at + 3200])
+            socket.send(json.dumps({"type": "end"}))
+
+        threading.Thread(target=speak).start()
+        messages = [(each, time.perf_counter() - start) for each in map(json.loads, socket)]
+    finals = [(each["text"], when) for each, when in messages if each["type"] == "final"]
+    return " ".join(text for text, _ in finals), finals[-1][1]
+
+
+def dictation(speech: Path) -> None:
+    ends = {path.name: words[-1][2] for path, words in timed_clips(speech).items()}
+    clips, tidy = (
+        [each for each in read_set(speech / "clips") if each.path.name in ends],
+        EnglishTextNormalizer(),
+    )
+    with front() as (site, http, _):
+        whole = [site.fleet.transcribe(each.path, unit="asr-fast").result().text for each in clips]
+        url = f"ws://{http.base_url.netloc.decode()}/v1/audio/stream?model=asr-fast"
+        heard = [dictate(url, decode_audio(str(each.path))) for each in clips]
+    waits = [when - ends[clip.path.name] for clip, (_, when) in zip(clips, heard, strict=True)]
+    print(
+        f"Final text after {statistics.median(waits):.2f} s, and at most {max(waits):.2f} s, in {len(waits)} clips."
+    )
+    for name, texts in (("dictated", [text for text, _ in heard]), ("whole", whole)):
+        print(f"Errors, {name}: {jiwer.wer([tidy(each.text) for each in clips], list(map(tidy, texts))):.1%}")
+
+
+def fuzz(_: Path) -> None:
+    """Handing the device over goes last, since it may leave the worker idle for a year."""
+    with front() as (site, http, _):
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{http.base_url}/openapi.json"]
+        command += [
+            "--checks",
+            "not_a_server_error",
+            "--max-examples",
+            "60",
+            "--seed",
+            "1",
+            "--request-timeout",
+            "120",
+        ]
+        for which in ("--exclude-path", "--include-path"):
+            subprocess.run([*command, which, "/model/unload"], cwd=site.folder, check=True)
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (latency, crowd, upload, dictation, fuzz)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("speech", type=Path)
+    parser.add_argument("--only", choices=measures)
+    options = parser.parse_args()
+    if not (options.speech / "clips").is_dir():
+        parser.error("give the folder of labelled speech: make bench-gateway SPEECH=/path/to/speech")
+    for name, measure in measures.items():
+        if options.only in (None, name):
+            measure(options.speech.resolve())
+
+
+if __name__ == "__main__":
+    main()

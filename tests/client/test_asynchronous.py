@@ -1,0 +1,53 @@
+import asyncio
+import inspect
+from pathlib import Path
+
+import pytest
+
+from rig import media, until, words
+from speechfleet.client import AsyncFleet, AsyncJob, Fleet, Job
+from speechfleet.contract import JobFailed, WaitTimeout
+
+
+def test_it_has_every_public_name_of_the_plain_client():
+    for plain, own in ((Fleet, AsyncFleet), (Job, AsyncJob)):
+        assert {name for name in vars(plain) if name[0] != "_"} <= set(vars(own))
+    assert inspect.signature(AsyncFleet.transcribe) == inspect.signature(Fleet.transcribe)
+
+
+def test_jobs_are_sent_awaited_and_streamed_without_blocking_the_loop(served, sample):
+    async def work():
+        async with AsyncFleet(config=served.config) as fleet:
+            held = await fleet.call("echo", {"until": str(go := Path("go").absolute())})
+            with pytest.raises(WaitTimeout, match="0.2 s"):
+                await held.result(0.2)
+            jobs = await asyncio.gather(*(fleet.call("echo", number) for number in range(50)))
+            results = asyncio.gather(*(job.result(60) for job in jobs))
+            assert await jobs[-1].state == "queued"
+            go.touch()
+            assert [each.value for each in await results] == list(range(50))
+            heard = await fleet.job((await fleet.transcribe(sample)).id)
+            assert words(" ".join([each.text async for each in heard.stream(60)])) == words(media.TEXT)
+            with pytest.raises(JobFailed, match="no"):
+                await (await fleet.call("echo", {"raise": "no"})).result(60)
+            Path("list.csv").write_text("payload\n1\n")
+            assert (await fleet.batch("list.csv", "out", unit="echo")).succeeded == 1
+            assert (await fleet.voices.list())[0].generation == 0
+
+    asyncio.run(work())
+
+
+def test_caller_cancelled_in_admission_leaves_no_job_running(site):
+    site.config.write_text(site.config.read_text() + "\n[admission]\nmax_active = 1\n")
+
+    async def work():
+        async with AsyncFleet(config=site.config) as fleet:
+            first, second = await fleet.call("echo"), asyncio.create_task(fleet.call("echo"))
+            await asyncio.to_thread(until, lambda: site.fleet.status().admission.waiting)
+            second.cancel()
+            await first.cancel()
+            await asyncio.to_thread(
+                until, lambda: [job.state for job in site.fleet.jobs()] == ["cancelled"] * 2
+            )
+
+    asyncio.run(work())
