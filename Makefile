@@ -11,7 +11,7 @@ SPEECH ?=
 SEED ?= 1
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
-JOBS ?= 3
+JOBS ?= 4
 
 .PHONY: demo test chaos lint bench bench-transcription bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 
@@ -19,8 +19,10 @@ demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
 	$(BIN)/speechfleet transcribe build/demo.mp3 --unit asr-fast
 
+# The tests start hundreds of processes, which would each compile the source where Python may not keep its bytecode.
 test: $(VENV)/.dev
-	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+	$(BIN)/python -m compileall -q $(FOLDERS) tests/rig
+	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -P -m pytest tests/test_chaos.py -s --chaos-jobs=2000 --chaos-seed=$(SEED)
@@ -75,15 +77,15 @@ endif
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml
-	$(PIP) --editable '.[worker,piper$(if $(GPU),$(comma)cuda)]'
+	$(PIP) --editable '.[all$(if $(GPU),$(comma)cuda)]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(PIP) --editable '.[worker,flower,gateway,s3,dev]'
+	$(PIP) --editable '.[worker,dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.installed
-	$(PIP) --editable '.[worker,gateway,bench]'
+	$(PIP) --editable '.[worker,bench]'
 	touch $@
 
 # mypy and import-linter can't follow setuptools' package-dir, so they get the package as a tree of links.

@@ -1,6 +1,7 @@
 """`Fleet` for asyncio. Each call runs on a thread, so both clients have one way to the fleet."""
 
 import asyncio
+import contextvars
 import math
 import os
 import threading
@@ -13,6 +14,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.job import Job, Outcome
+from speechfleet.client.patience import abandoned, check_wanted
 from speechfleet.client.residency import Hold
 from speechfleet.client.voices import Voices
 from speechfleet.contract.errors import FleetError, WaitTimeout
@@ -29,8 +31,10 @@ _threads = ThreadPoolExecutor(4 * _MOST_WAITS, "speechfleet")
 
 
 async def off_loop(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """A thread can't be stopped. If its caller is cancelled, `undo` gets what it comes back with."""
-    future = _threads.submit(call)
+    """If its caller is cancelled, the call's waits end. Should it succeed all the same, `undo` gets its result."""
+    context, given_up = contextvars.copy_context(), threading.Event()
+    context.run(abandoned.set, given_up)
+    future = _threads.submit(context.run, call)
 
     def give_up(done: Future[T]) -> None:
         if undo and not done.cancelled() and done.exception() is None:
@@ -39,6 +43,7 @@ async def off_loop(call: Callable[[], T], undo: Callable[[T], object] | None = N
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
+        given_up.set()
         future.add_done_callback(give_up)
         raise
 
@@ -106,13 +111,9 @@ class AsyncJob(Generic[Outcome]):
         return await off_loop(partial(self._job.save, path))
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
-        job: Job[Any] = Job(self.id, self._job._link)
-        runs: Iterator[Any] = job.stream(timeout)
-        try:
-            while (run := await off_loop(partial(next, runs, _END))) is not _END:
-                yield run
-        finally:
-            job._is_abandoned = True
+        runs: Iterator[Any] = Job[Any](self.id, self._job._link).stream(timeout)
+        while (run := await off_loop(partial(next, runs, _END))) is not _END:
+            yield run
 
     async def _inner(self) -> Job[Outcome]:
         return self._job
@@ -168,20 +169,14 @@ class AsyncFleet:
         self, source: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any
     ) -> BatchStatus:
         """`progress` is called on the event loop. Cancelling it stops the batch, as Ctrl-C would."""
-        loop, listener, stopped = asyncio.get_running_loop(), options.pop("progress", None), threading.Event()
+        loop, listener = asyncio.get_running_loop(), options.pop("progress", None)
 
         def progress(status: BatchStatus) -> None:
-            if stopped.is_set():
-                raise asyncio.CancelledError
+            check_wanted()
             if listener:
                 loop.call_soon_threadsafe(listener, status)
 
-        try:
-            return await off_loop(
-                partial((await self._inner()).batch, source, out, progress=progress, **options)
-            )
-        finally:
-            stopped.set()
+        return await off_loop(partial((await self._inner()).batch, source, out, progress=progress, **options))
 
     async def close(self) -> None:
         if self._fleet:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic, TypeVar, cast, overload
 
+from speechfleet.client.patience import check_wanted
 from speechfleet.client.saving import whole_file
 from speechfleet.client.speech import read_audio, stream_audio
 from speechfleet.contract.errors import (
@@ -70,8 +71,6 @@ class Job(Generic[Outcome]):
         #: When a wait next looks for a reason to give, and the last one that it gave.
         self._tell_at = math.inf
         self._told: str | None = None
-        #: Another thread has set this, to end a wait that nobody needs any more.
-        self._is_abandoned = False
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -252,8 +251,7 @@ class Job(Generic[Outcome]):
 
     def _patiently(self, look: Callable[[], T], deadline: float) -> T:
         while True:
-            if self._is_abandoned:
-                raise WaitTimeout("wait_timeout", f"Nobody waits for job {self.id} any more.")
+            check_wanted()
             try:
                 with self._link.reaching():
                     found = look()

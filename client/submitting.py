@@ -11,6 +11,7 @@ from typing import Any
 from redis import RedisError
 
 from speechfleet.client.audio import open_audio
+from speechfleet.client.patience import check_wanted
 from speechfleet.client.storing import Staging, copying, storage_of
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.limits import MAX_KEY_CHARACTERS
@@ -63,7 +64,9 @@ def submit(
     """Gives the job's id."""
     check_priority(options.priority)
     directory = read_directory(redis, settings)
-    unit = known_unit(request.unit or request.default_unit or "", directory)
+    if (named := request.unit or request.default_unit) is None:
+        raise FleetError("invalid_request", f"{request.task} needs a unit.")
+    unit = known_unit(named, directory)
     request.check_kind(unit, directory.units[unit])
     order = Order(
         task=request.task,
@@ -185,7 +188,7 @@ def _accept(
 ) -> None:
     line = Line(redis)
     try:
-        admit(line, job_id, order, directory.admission, timeout)
+        admit(line, job_id, order, directory.admission, timeout, check_wanted)
     except BaseException:
         with suppress(RedisError):
             if not line.leave(job_id):

@@ -61,9 +61,12 @@ async def read_json(request: Request, shape: type[Shape]) -> Shape:
         body += run
         _check_size(len(body), _MOST_TEXT_BYTES, "The request")
     try:
-        return parse(shape, json.loads(body or b"{}"))
+        fields = json.loads(body or b"{}")
     except (ValueError, RecursionError):
         raise refusal("The request's body is not valid JSON.") from None
+    if not isinstance(fields, dict):
+        raise refusal("The request's body must be a JSON object.")
+    return parse(shape, {name: value for name, value in fields.items() if value is not None})
 
 
 @dataclass

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -11,10 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from speechfleet.client import AsyncFleet, AsyncJob, Fleet
+from speechfleet.client.asynchronous import off_loop
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.errors import error_body
+from speechfleet.store.directory import Directory, read_directory
 
 T = TypeVar("T")
 
@@ -33,6 +36,12 @@ def fleet_of(call: HTTPConnection) -> Fleet:
 
 def settings_of(call: HTTPConnection) -> GatewaySettings:
     return fleet_of(call)._settings.gateway
+
+
+async def directory_of(call: HTTPConnection) -> Directory:
+    fleet = fleet_of(call)
+    with fleet._reaching():
+        return await off_loop(partial(read_directory, fleet._redis, fleet._settings))
 
 
 async def attended(receive: Receive, work: Awaitable[T]) -> T:

@@ -13,12 +13,12 @@ from pydantic import BaseModel, Field
 
 from speechfleet.client import AsyncJob, Hold
 from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.submitting import NOT_YET
+from speechfleet.client.submitting import NOT_YET, known_unit
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
 from speechfleet.gateway.bodies import parse
-from speechfleet.gateway.calls import client_of
+from speechfleet.gateway.calls import client_of, directory_of
 from speechfleet.gateway.errors import error_body, refusal
 from speechfleet.gateway.names import unit_for
 from speechfleet.gateway.utterances import Utterance, Utterances
@@ -26,10 +26,11 @@ from speechfleet.store.joining import joiner_for
 
 router = APIRouter()
 
-#: Sound that stops coming for this long has paused. After the second, its unit is no longer held.
-_STALL_SECONDS, _HOLD_SECONDS = 0.6, 10
-#: With this many utterances waiting for their text, no more sound is read.
-_MOST_WAITING = 8
+#: Sound that stops coming for this long has paused. In mid-word it is more likely the network, and gets longer.
+_STALL_SECONDS, _MID_WORD_SECONDS = 0.6, 3
+_HOLD_SECONDS = 10
+#: With this much sound waiting for its text, no more is read.
+_MOST_WAITING_BYTES = 16 * 2**20
 #: Whisper is unsure of the language in less.
 _LANGUAGE_SECONDS = 3
 
@@ -74,6 +75,8 @@ class _Dictation:
         self._hold: Hold | None = None
 
     async def run(self) -> None:
+        directory = await directory_of(self._socket)
+        TranscribeRequest.check_kind(self._unit, directory.units[known_unit(self._unit, directory)])
         self._hold = await self._client.hold(self._unit)
         tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._write())]
         try:
@@ -100,10 +103,11 @@ class _Dictation:
                 continue
             if message["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
-            if sound := message.get("bytes"):
-                patience, heard_at = _STALL_SECONDS + min(2, len(sound) / 2 / self._rate), time.monotonic()
-                self._hold = self._hold or await self._client.hold(self._unit)
+            if (sound := message.get("bytes")) is not None:
+                self._hold, heard_at = self._hold or await self._client.hold(self._unit), time.monotonic()
                 await self._offer(self._utterances.add(sound))
+                patience = _MID_WORD_SECONDS if self._utterances.is_mid_word else _STALL_SECONDS
+                patience += min(2, len(sound) / 2 / self._rate)
             else:
                 ends = _order(message.get("text")) == "end"
                 await self._offer([*self._utterances.flush(), *[None] * ends])
@@ -111,11 +115,15 @@ class _Dictation:
     async def _offer(self, utterances: Iterable[Utterance | None]) -> None:
         for utterance in utterances:
             async with self._changed:
-                await self._changed.wait_for(lambda: len(self._waiting) < _MOST_WAITING)
+                await self._changed.wait_for(self._has_room)
                 if self._waiting and (last := self._waiting[-1]) and not last.is_final:
                     self._waiting.pop()
                 self._waiting.append(utterance)
                 self._changed.notify_all()
+            await asyncio.sleep(0)  # One message may hold minutes of sound.
+
+    def _has_room(self) -> bool:
+        return sum(len(each.sound) for each in self._waiting if each) < _MOST_WAITING_BYTES
 
     async def _write(self) -> None:
         known: dict[tuple[float, float], Transcript] = {}
@@ -172,9 +180,8 @@ async def _erase(job: AsyncJob[Transcript]) -> None:
 
 
 def _order(text: str | None) -> str:
-    """An empty message ends the stream too."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if (order := json.loads(text)["type"] if text else "end") in ("end", "flush"):
+        if (order := json.loads(text or "")["type"]) in ("end", "flush"):
             return str(order)
     raise refusal('Send sound as binary messages. A text message is {"type": "end"} or {"type": "flush"}.')
 

@@ -1,5 +1,6 @@
 """Who may call. It is decided from the headers, before any of a body is read."""
 
+import asyncio
 import hashlib
 import hmac
 from collections import Counter
@@ -30,7 +31,11 @@ class Guard:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
 
+        has_answered = False
+
         async def counted(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
             if message["type"].endswith("http.response.start"):
                 self._statuses[message["status"]] += 1
                 message["headers"] = [*message["headers"], *_HEADERS]
@@ -44,6 +49,12 @@ class Guard:
         self._calls += (is_call := is_call and not error)
         try:
             return await (error_response(error) if error else self._app)(scope, receive, counted)
+        except asyncio.CancelledError:
+            # Only a server that is stopping does this. The call has cancelled its job on the way here.
+            if not has_answered:
+                await error_response(FleetError("unreachable", "The gateway is stopping."))(
+                    scope, receive, counted
+                )
         finally:
             self._calls -= is_call
 

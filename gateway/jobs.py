@@ -9,13 +9,14 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
+from speechfleet.client import Job
 from speechfleet.client.asynchronous import off_loop
 from speechfleet.client.submitting import NOT_YET, Options
 from speechfleet.contract.names import suggest
 from speechfleet.contract.requests import REQUESTS, Priority, SpeakRequest
 from speechfleet.contract.status import JobInfo, State
 from speechfleet.gateway.bodies import described, is_form, parse, read_form, read_json
-from speechfleet.gateway.calls import Streamed, client_of, fleet_of, settings_of
+from speechfleet.gateway.calls import Streamed, attended, client_of, fleet_of, settings_of
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.speaking import MEDIA_TYPES
 from speechfleet.gateway.webhooks import is_listed, shown
@@ -112,7 +113,10 @@ async def _accept(request: Request, order: Ordering, file: Any) -> Response:
     options = Options(
         order.priority, key, None, None, None, in_place=bool(location), webhook=order.webhook or None
     )
-    return _answer(await off_loop(lambda: fleet._submit(kind, fields, options, location or file).info()), 202)
+    sending = off_loop(
+        partial(fleet._submit, kind, fields, options, location or file), None if key else Job.cancel
+    )
+    return _answer(await off_loop((await attended(request.receive, sending)).info), 202)
 
 
 async def _is_readable(request: Request, location: object) -> bool:

@@ -20,8 +20,16 @@ from speechfleet.gateway.webhooks import deliver_for_ever
 
 logger = logging.getLogger(__name__)
 
-_CLOSING_SECONDS = 5
+_CLOSING_SECONDS, _CANCELLING_SECONDS = 4, 2
 _MOST_MESSAGE_BYTES = 16 * 2**20
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn cancels the calls that outlast its patience, and gives them no time to cancel their jobs."""
+        await super().shutdown(sockets)
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_CANCELLING_SECONDS)
 
 
 def make_app(client: AsyncFleet, settings: GatewaySettings) -> FastAPI:
@@ -72,12 +80,14 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             lifespan="off",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
+            # A dictation that is far ahead of its text isn't read, and nor would its answers to pings be.
+            ws_ping_timeout=None,
             ws_max_size=_MOST_MESSAGE_BYTES,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         logger.info("The gateway is at http://%s:%d", host, listener.getsockname()[1])
         try:
-            await uvicorn.Server(config).serve([listener])
+            await _Server(config).serve([listener])
         finally:
             if webhooks:
                 webhooks.cancel()

@@ -17,6 +17,8 @@ _BREATH, _PAUSE = 12, 30
 _LONG, _LONGEST = 250, 750
 _PARTIAL = 50
 _LEAST_SPEECH = 4
+#: The loudest this many say nothing of the speaker. Gaps within a word are shorter than the second.
+_KNOCK, _GAP = 20, 5
 #: Speech is this many times as loud as the noise, and no quieter than this share of the loudest or than this.
 _OVER_NOISE, _UNDER_PEAK, _LEAST_LEVEL = 2.5, 1 / 20, 20
 
@@ -43,6 +45,10 @@ class Utterances:
         self._frames: list[bytes] = []
         #: The frames before those, those of them that are speech, and the frames since speech and since a partial.
         self._before = self._spoken = self._quiet = self._unasked = 0
+
+    @property
+    def is_mid_word(self) -> bool:
+        return self._quiet < _GAP
 
     def add(self, sound: bytes) -> Iterator[Utterance]:
         self._unread += sound
@@ -80,7 +86,9 @@ class Utterances:
             samples.byteswap()
         mean = sum(samples) / len(samples)
         self._levels.append(level := math.sqrt(max(0, math.hypot(*samples) ** 2 / len(samples) - mean**2)))
-        return level > max(_OVER_NOISE * min(self._levels), _UNDER_PEAK * max(self._levels), _LEAST_LEVEL)
+        ranked = sorted(self._levels)
+        peak = ranked[max(0, len(ranked) - _KNOCK)]
+        return level > max(_OVER_NOISE * ranked[0], _UNDER_PEAK * peak, _LEAST_LEVEL)
 
     def _utterance(self, count: int, *, is_final: bool) -> Utterance:
         end = min(count, len(self._frames) - self._quiet)

@@ -16,10 +16,9 @@ from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.limits import MAX_HOLD_SECONDS
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import client_of, fleet_of
+from speechfleet.gateway.calls import client_of, directory_of, fleet_of
 from speechfleet.gateway.metrics import Figures
 from speechfleet.gateway.names import unit_for
-from speechfleet.store.directory import Directory, read_directory
 from speechfleet.store.totals import read_events
 
 router = APIRouter()
@@ -51,16 +50,18 @@ for _path in _PAGE:
     router.add_api_route(_path, page, include_in_schema=False)
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def is_alive() -> dict[str, str]:
     return {"status": "ok"}
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def is_ready(request: Request) -> dict[str, str]:
     """Whether a job would be accepted, which takes Redis and no worker."""
     try:
-        await _directory(request)
+        await directory_of(request)
     except FleetUnreachable as error:
         # Anybody may ask, and the message has Redis's address.
         raise FleetUnreachable(error.code, "Redis can't be reached.") from None
@@ -71,20 +72,20 @@ async def is_ready(request: Request) -> dict[str, str]:
 async def list_models(request: Request) -> dict[str, Any]:
     return {
         "object": "list",
-        "data": [_model(*each) for each in sorted((await _directory(request)).units.items())],
+        "data": [_model(*each) for each in sorted((await directory_of(request)).units.items())],
     }
 
 
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
-    directory = await _directory(request)
+    directory = await directory_of(request)
     unit = known_unit(unit_for(id) or ("tts" if "tts" in id else "asr"), directory)
     return _model(id, directory.units[unit])
 
 
 @router.get("/v1/audio/models")
 async def list_speech_models(request: Request) -> dict[str, Any]:
-    units = sorted((await _directory(request)).units.items())
+    units = sorted((await directory_of(request)).units.items())
     return {"models": [{"id": name} for name, kind in units if kind in SpeakRequest.kinds]}
 
 
@@ -113,12 +114,6 @@ async def unload(request: Request) -> dict[str, list[str]]:
 
 def _model(name: str, kind: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet", "kind": kind}
-
-
-async def _directory(request: Request) -> Directory:
-    fleet = fleet_of(request)
-    with fleet._reaching():
-        return await off_loop(partial(read_directory, fleet._redis, fleet._settings))
 
 
 def _status(fleet: Fleet) -> dict[str, Any]:

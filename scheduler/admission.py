@@ -1,7 +1,7 @@
 """Admission: holding new jobs back while the fleet is at one of its limits. Accepted work never waits on it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import redis
 
@@ -41,10 +41,18 @@ def refuse_if_blocked(line: Line, settings: AdmissionSettings) -> None:
         raise _busy(standing, limits, 0)
 
 
-def admit(line: Line, job_id: str, order: Order, settings: AdmissionSettings, timeout: float) -> None:
+def admit(
+    line: Line,
+    job_id: str,
+    order: Order,
+    settings: AdmissionSettings,
+    timeout: float,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """Return once the job is accepted, in order of arrival. Raises FleetBusy after `timeout` seconds."""
     limits, deadline, arrival = limits_of(settings), time.monotonic() + timeout, ""
     while True:
+        meanwhile()
         try:
             if not (standing := line.enter(job_id, order, limits, arrival)):
                 return

@@ -1,5 +1,6 @@
 """The Celery app that workers run, and its tasks: `celery -A speechfleet.tasks worker`."""
 
+import os
 import pkgutil
 from functools import partial
 from typing import Any, NoReturn
@@ -42,6 +43,8 @@ class _JobTask(Task):  # type: ignore[misc]
     __call__ = run
 
 
+# Under `celery flower`, which would otherwise listen everywhere with no password.
+os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
 for _name in REQUESTS:

@@ -19,6 +19,18 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no process is left with one at the end."""
+    slow = (
+        "test_residency.py",
+        "test_speaking.py",
+        "test_speakers.py",
+        "test_packaging.py",
+        "test_whisper.py",
+    )
+    items.sort(key=lambda item: (item.path.name not in slow, item.path.parent.name in ("text", "contract")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no CUDA device")

@@ -77,15 +77,15 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
 def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) -> Iterator[Finding]:
     def refuse_download(activity: str, _: float | None) -> None:
         if activity.startswith("downloading"):
-            raise _Missing
+            raise _Missing(activity.partition(" ")[2])
 
     subject = f"unit {name}"
     try:
         with needing_extra():
             device, obstacle = devices.unit_device(unit, settings.device)
             fetch_unit(unit, LoadContext(device, 1, settings.data_dir / "models", refuse_download))
-    except _Missing:
-        message = "is not on this machine, so its first job downloads it."
+    except _Missing as missing:
+        message = f"lacks {missing}, which the first job to need it downloads."
         yield Finding(level="note", subject=subject, message=message, fix=f"speechfleet pull {name}")
     except Exception as error:
         yield Finding(

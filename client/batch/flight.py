@@ -18,7 +18,14 @@ from speechfleet.client.batch.writing import Writing
 from speechfleet.client.formats import extension
 from speechfleet.client.job import OUTAGE_SECONDS, Job, Link
 from speechfleet.client.submitting import Options
-from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable, JobFailed, UnknownJob
+from speechfleet.contract.errors import (
+    FleetBusy,
+    FleetError,
+    FleetUnreachable,
+    JobFailed,
+    UnknownJob,
+    WaitTimeout,
+)
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
 from speechfleet.contract.status import ENDED
@@ -161,7 +168,9 @@ class Flight:
 
     def _land(self, entry: _Entry, job: Job[Any]) -> None:
         try:
-            self._write(entry, result := job.result())
+            self._write(entry, result := job.result(0))
+        except WaitTimeout as error:
+            raise FleetUnreachable("unreachable", error.message) from error
         except FleetError as error:
             if isinstance(error, FleetUnreachable) and error.code != "storage_failed":
                 raise

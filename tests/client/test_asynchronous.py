@@ -45,9 +45,8 @@ def test_caller_cancelled_in_admission_leaves_no_job_running(site):
             first, second = await fleet.call("echo"), asyncio.create_task(fleet.call("echo"))
             await asyncio.to_thread(until, lambda: site.fleet.status().admission.waiting)
             second.cancel()
+            await asyncio.to_thread(until, lambda: not site.fleet.status().admission.waiting, 5)
             await first.cancel()
-            await asyncio.to_thread(
-                until, lambda: [job.state for job in site.fleet.jobs()] == ["cancelled"] * 2
-            )
+            assert [job.id for job in await fleet.jobs()] == [first.id]
 
     asyncio.run(work())

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from speechfleet.contract import FleetError
+from speechfleet.contract import CallResult, FleetError
 from speechfleet.contract.requests import CallRequest, TranscribeRequest
 
 
@@ -47,3 +49,13 @@ def test_previous_result_fills_only_what_is_missing():
     assert TranscribeRequest.parse({"audio": "/b"}, [{"audio": "/a"}]).audio == "/b"
     assert CallRequest.parse({}, [{"text": "hi"}]).payload == {"text": "hi"}
     assert CallRequest.parse({"payload": None}, [{"text": "hi"}]).payload is None
+
+
+def test_payload_is_refused_before_it_is_too_deep_for_a_result():
+    deepest = json.loads("[" * 200 + "]" * 200)
+    assert (
+        CallResult(value=CallRequest.parse({"payload": deepest}).payload).model_dump(mode="json")["value"]
+        == deepest
+    )
+    with pytest.raises(FleetError, match="nested more than 200 deep"):
+        CallRequest.parse({"payload": [deepest]})

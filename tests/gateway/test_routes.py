@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import wave
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import numpy as np
@@ -275,6 +276,7 @@ def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(fro
             TEXT[0],
             ["asr"],
         )
+        talk.send(b"")
         talk.send(sound[64_001:])
         talk.send('{"type": "end"}')
         *messages, done = map(json.loads, talk)
@@ -282,7 +284,7 @@ def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(fro
     assert (words(" ".join(each["text"] for each in finals))[-6:], done) == (TEXT[-6:], {"type": "done"})
     assert front.fleet.jobs()[0].priority == "high"
     until(lambda: not front.fleet.status().holds)
-    for wrong in ("model=asx", "sample_rate=1", "language=Klingon"):
+    for wrong in ("model=asx", "model=tts", "sample_rate=1", "language=Klingon"):
         with connect(f"{url}&{wrong}") as talk:
             assert json.loads(talk.recv(10))["type"] == "error"
 
@@ -387,4 +389,14 @@ def test_with_no_keys_only_this_machine_calls_and_a_full_fleet_says_429(site, sa
     site.kill(site.server)
     assert [site.http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
     assert "speechfleet_redis_up 0.0" in site.http.get("/metrics").text
+    assert "Traceback" not in site.log("gateway")
+
+
+def test_gateway_that_is_stopped_answers_503_and_cancels_the_jobs_that_it_waited_for(site):
+    process = site.gateway()
+    with ThreadPoolExecutor() as callers:
+        reply = callers.submit(site.http.post, "/v1/audio/speech", json={"input": "Hi", "speed": None})
+        until(site.fleet.jobs)
+        process.terminate()
+    assert (reply.result().status_code, process.wait(30), site.fleet.jobs()[0].state) == (503, 0, "cancelled")
     assert "Traceback" not in site.log("gateway")

@@ -38,3 +38,8 @@ def test_speech_with_no_pause_is_cut_short_and_none_is_lost():
 
 def test_silence_steady_noise_and_a_click_are_no_speech():
     assert cut(media.silence(3), media.hiss(0.02, 0.2), media.silence(3))[1] == cut(media.hiss(9))[1] == []
+
+
+def test_knock_does_not_drown_the_quiet_speech_after_it():
+    _, found = cut(media.silence(1), media.hiss(0.04, 0.3), media.silence(0.7), syllables(2, 0.005))
+    assert [each.end for each in found if each.is_final] == [pytest.approx(3.68, abs=0.05)]

@@ -11,10 +11,10 @@ CACHE = ROOT / "build" / "test-cache"
 
 def until(condition, seconds=30):
     """The condition's first true value."""
-    deadline = time.monotonic() + seconds
+    deadline = (start := time.monotonic()) + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.03)
+        time.sleep(0.03 if time.monotonic() < start + 1 else 0.1)
     return value
 
 

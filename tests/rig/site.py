@@ -14,6 +14,7 @@ from celery import Celery
 
 from rig import CACHE, ROOT, until
 from speechfleet.client import Fleet
+from speechfleet.client.commands import worker_command
 from speechfleet.client.redis_server import find_redis_server
 
 SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
@@ -102,7 +103,8 @@ class Site:
         return self.spawn(SPEECHFLEET, *args, log=log, env=env)
 
     def worker(self, name="w1", *args, env=None):
-        process = self.start("worker", "--name", name, *args, log=name, env=env)
+        """By the command line that `speechfleet worker` becomes, which halves the start."""
+        process = self.spawn(*worker_command(name, args[1].split(",") if args else ()), log=name, env=env)
         until(lambda: f"{name} ready" in self.log(name) and self.status_of(name))
         return process
 
@@ -117,10 +119,11 @@ class Site:
 
         self.port = free_port()
         self.base = f"http://127.0.0.1:{self.port}"
-        self.start("gateway", "--port", str(self.port), log="gateway", env=env)
+        process = self.start("gateway", "--port", str(self.port), log="gateway", env=env)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = self.closing(httpx2.Client(base_url=self.base, headers=headers, timeout=90))
         until(lambda: "The gateway is at" in self.log("gateway"), 60)
+        return process
 
     def resident(self, name="w1"):
         return [each.unit for each in self.status_of(name).resident]

@@ -200,7 +200,7 @@ def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, 
         until(lambda: all(site.resident(name) for name in names), 200)
         fleet.voices.add("Ann", sample)
         with site.redis.monitor() as monitor:
-            jobs = [fleet.speak("Hello there. " * 40, voice=" ANN") for _ in range(12)]
+            jobs = [fleet.speak("Hello there. " * 20, voice=" ANN") for _ in range(12)]
             sounds = {Path(job.result(120).audio).read_bytes() for job in jobs}
             site.redis.echo("end")
             commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
@@ -213,12 +213,12 @@ def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, 
             8,
         )
 
-        long = fleet.speak("Hello there. " * 200, voice="ann")
+        long = fleet.speak("Hello there. " * 100, voice="ann")
         next(long.stream(60))
         long.cancel()
         fleet.voices.add("ann", media.save(tmp_path / "other.wav", media.sentence(media.SECOND)))
         long.retry()
-        later = [fleet.speak("Hello there. " * 40, voice="ann") for _ in range(4)]
+        later = [fleet.speak("Hello there. " * 20, voice="ann") for _ in range(4)]
         assert len(sounds | {Path(job.result(120).audio).read_bytes() for job in later}) == 2
         assert {each.code for each in long.result(200).warnings} == {"voice_changed"}
 

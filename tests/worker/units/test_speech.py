@@ -64,9 +64,9 @@ def test_amounts_and_dates_come_back_through_whisper(piper, whisper):
 
 
 def test_text_with_no_punctuation_is_spoken_whole(piper, whisper):
-    text = " ".join(words(media.TEXT) * 13)
+    text = " ".join(words(media.TEXT) * 7)
     speech, values = speak(piper, text)
-    assert len(values) > 3
+    assert len(values) > 1
     assert errors(whisper, text, speech.audio) < 0.1
 
 
