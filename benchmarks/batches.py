@@ -115,7 +115,7 @@ def generation(_: Path) -> None:
         site.worker(plain=False, units__llm__model=CHAT)
         sides = {name: direct(name) for name in ("float32", "bfloat16")}
         sides = {"speechfleet": lambda: site.fleet.generate(PROMPT).result().new_tokens} | sides
-        rounds = [{name: rate(each) for name, each in sides.items()} for _ in range(10)][1:]
+        rounds = [{name: rate(each) for name, each in sides.items()} for _ in range(6)][1:]
     for name in sides:
         ratio = statistics.median(each["speechfleet"] / each[name] for each in rounds)
         print(

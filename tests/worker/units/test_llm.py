@@ -76,16 +76,17 @@ def cue(smol):
 
 
 def test_answer_is_that_of_transformers_with_the_models_template(smol):
-    from transformers import AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer, result = AutoTokenizer.from_pretrained(SMOL), generate(smol, CAPITAL, system="Be brief.")
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CAPITAL}]
     inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    theirs = smol.network.model.generate(**inputs, max_new_tokens=30)[0, result.input_tokens :]
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    theirs = model.generate(**inputs, max_new_tokens=30)[0, result.input_tokens :]
     assert (result.raw_text, result.new_tokens) == (tokenizer.decode(theirs), len(theirs))
     assert (result.text + "<|im_end|>", "Paris" in result.text) == (result.raw_text, True)
     assert (result.finish_reason, result.warnings, result.fallback_used) == ("stop", [], False)
-    assert result.memory.peak >= result.memory.allocated > 500e6
+    assert result.memory.peak >= result.memory.allocated > 300e6
     assert result.latency >= result.attempts[0].latency > 0
 
 
@@ -234,7 +235,11 @@ def test_text_has_neither_reasoning_nor_the_next_turn(
 )
 @pytest.mark.parametrize(
     ("kind", "config"),
-    [("qwen3", {}), ("gpt2", {}), ("t5", {"decoder_start_token_id": 0, "d_ff": 64, "num_decoder_layers": 2})],
+    [
+        ("qwen3", {}),
+        ("gpt2", {}),
+        ("t5", {"decoder_start_token_id": 0, "d_ff": 64, "num_decoder_layers": 2, "dtype": "bfloat16"}),
+    ],
 )
 def test_other_architectures_go_on_after_out_of_memory(tmp_path, kind, config, device):
     unit = load(tiny_chat(tmp_path, kind, **config), "llm", device, max_new_tokens=8)

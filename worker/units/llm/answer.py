@@ -13,7 +13,7 @@ from speechfleet.worker.units.base import Output
 from speechfleet.worker.units.llm.chat import Chat
 
 #: Each step is a round trip to Redis, which takes a core from the model.
-_STEP_SECONDS = 0.1
+_STEP_SECONDS = 0.15
 
 
 class Ending(BaseModel):

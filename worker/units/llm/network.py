@@ -10,6 +10,7 @@ import transformers
 
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import MemoryUse
+from speechfleet.worker.units.llm.packing import pack_weights
 
 #: Below this, dividing by it overflows, and the likeliest token would win anyway.
 _LEAST_TEMPERATURE = 1e-4
@@ -25,8 +26,13 @@ class Network:
         self.continues = not config.is_encoder_decoder
         kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM
         # With 16 bits, rounding alone makes greedy text differ with and without the cache.
-        dtype = "float32" if (dtype, device) == ("auto", "cpu") else dtype
-        self.model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(device).eval()
+        is_widened = (dtype, device) == ("auto", "cpu")
+        model = kind.from_pretrained(
+            folder, dtype="float32" if is_widened else dtype, trust_remote_code=False
+        )
+        self.model = model.to(device).eval()
+        if is_widened and config.dtype in (torch.bfloat16, torch.float16):
+            pack_weights(self.model)
         limits = (
             getattr(config.get_text_config(), name, None)
             for name in ("max_position_embeddings", "n_positions")
