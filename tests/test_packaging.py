@@ -33,6 +33,7 @@ def test_wheel_holds_every_file_and_nothing_under_a_bare_name(wheel):
     assert packed == {f"speechfleet/{path.relative_to(ROOT)}" for path in files if path.suffix != ".pyc"}
 
 
+@pytest.mark.slow
 def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
     python = tmp_path / "venv" / "bin" / "python"
@@ -52,6 +53,7 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
     assert os.access(Path("data/redis-server/bin/redis-server"), os.X_OK)
 
 
+@pytest.mark.slow
 def test_producer_install_has_all_that_it_needs_and_no_engine(wheel, site, sample):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
     programs = Path("venv/bin").absolute()

@@ -25,6 +25,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "celery", "pydantic"}
 
 
+@pytest.mark.slow
 def test_bad_files_fail_by_name_and_the_others_finish(served, sample, tmp_path):
     good = [shutil.copy(sample, tmp_path / name) for name in ("a.wav", "a.mp3", "b #1 [ü].wav")]
     (tmp_path / "empty.mp3").touch()
@@ -83,6 +84,7 @@ def test_status_lists_workers_and_queues(served):
     assert "w1" in served.run("--config", served.config, "status").stdout
 
 
+@pytest.mark.slow
 def test_terminal_shows_a_progress_bar(served, tmp_path):
     path = media.save(tmp_path / "long.wav", np.tile(media.speech(), 18))
     screen, device = pty.openpty()
@@ -120,6 +122,7 @@ def test_terminal_shows_a_progress_bar(served, tmp_path):
         (["call", "echo", "1"], {"SPEECHFLEET_REDIS_URL": "unix:///nowhere.sock"}, 3, "nowhere.sock"),
     ],
 )
+@pytest.mark.slow
 def test_mistake_gets_its_exit_status_and_no_traceback(served, args, env, status, message):
     run = served.run(*args, env=env)
     assert (run.returncode, run.stdout) == (status, "")

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import httpx2
+import pytest
 import yaml
 
 from rig import ROOT, media, until, words
@@ -38,6 +39,7 @@ def test_doctor_names_each_fault_and_its_fix(site):
     assert (down.returncode, re.findall(r"FAIL +(\w+)", down.stdout)) == (3, ["Redis", "device"])
 
 
+@pytest.mark.slow
 def test_pull_leaves_a_worker_nothing_to_fetch_or_convert(site, sample):
     own = {"SPEECHFLEET_DATA_DIR": "fresh", "SPEECHFLEET_UNITS__ASR__MODEL": "openai/whisper-tiny"}
     pulled = site.run(
@@ -54,6 +56,7 @@ def test_pull_leaves_a_worker_nothing_to_fetch_or_convert(site, sample):
     assert site.run("pull", "asx").returncode == 2
 
 
+@pytest.mark.slow
 def test_compose_services_run_and_pass_their_own_health_checks(tmp_path, sample):
     ports = {own: str(free_port()) for own in ("6379", "8470", "5555")}
     secrets = {"REDIS_PASSWORD": "sesame", "API_KEYS": "key", "FLOWER_BASIC_AUTH": "ann:word"}

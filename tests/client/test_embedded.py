@@ -44,6 +44,7 @@ def test_two_commands_at_once_both_succeed(home, sample):
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
+@pytest.mark.slow
 def test_ended_command_leaves_no_process_and_no_job_for_the_next(home, number, status):
     command = start_stuck_job(home)
     assert len(home.processes()) >= 5
@@ -67,6 +68,7 @@ def test_redis_is_private_and_persistent_and_dies_with_the_supervisor(home):
     until(lambda: not home.processes())
 
 
+@pytest.mark.slow
 def test_up_runs_detached_jobs_and_their_records_outlive_it(home):
     assert home.run("call", "echo", "1", "--detach").returncode == 3
     assert home.run("status").returncode == 3

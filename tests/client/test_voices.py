@@ -55,6 +55,7 @@ def test_bad_names_are_refused(site, sample):
             site.fleet.voices.remove(name)
 
 
+@pytest.mark.slow
 def test_bad_reference_is_refused_and_the_old_generation_stays(site, sample, tmp_path):
     site.fleet.voices.add("Ann", sample)
     speech = media.speech()
@@ -104,6 +105,7 @@ def test_enrolled_voice_goes_to_clone_unless_a_unit_is_named(site, sample):
             site.fleet.speak("Hi", **fields)
 
 
+@pytest.mark.slow
 def test_commands_move_a_voice_to_an_embedded_fleet(site, sample, tmp_path):
     assert site.run("voices", "add", "Ann Lee", sample).returncode == 0
     assert site.run("voices", "export", "ann lee", "ann.zip").returncode == 0

@@ -95,6 +95,7 @@ def test_producers_are_let_in_by_arrival_under_the_workers_limits(site):
     assert min(waits) > 0
 
 
+@pytest.mark.slow
 def test_producer_that_dies_in_line_leaves_no_place_and_no_upload(make):
     site = make("max_active = 1")
     site.worker()

@@ -178,6 +178,7 @@ def test_wrong_login_or_certificate_is_refused_at_once_with_advice(tmp_path):
         assert "Traceback" not in logs(site)
 
 
+@pytest.mark.slow
 def test_fleet_on_tls_with_an_acl_user_rides_out_a_restart_and_shows_no_password(tmp_path):
     tls = Certificates(tmp_path / "tls")
     user = f'user fleet on ">{PASSWORD}" ~* &* +@all -@dangerous'
@@ -207,6 +208,7 @@ def test_fleet_on_tls_with_an_acl_user_rides_out_a_restart_and_shows_no_password
         assert "hunter2" not in shown + logs(site)
 
 
+@pytest.mark.slow
 def test_fleet_follows_a_sentinel_failover(tmp_path):
     tls = Certificates(tmp_path / "tls")
     servers, dead = Watched(tls), Server()

@@ -83,6 +83,7 @@ def stored(site):
     return [each["Key"] for each in files + unfinished if not each["Key"].endswith("/")]
 
 
+@pytest.mark.slow
 def test_signed_link_is_copied_at_once_and_its_parts_are_read_from_s3(site, tmp_path):
     media.save(tmp_path / "a b#1.wav", np.tile(np.append(media.speech(), media.silence(60)), 3))
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
@@ -133,6 +134,7 @@ def test_wrong_credentials_refuse_the_job_clearly(site, sample):
     )
 
 
+@pytest.mark.slow
 def test_speech_and_voices_are_written_to_s3_and_deleted_from_it(site, sample):
     job_id = site.run("speak", media.TEXT, "--format", "flac", "--detach").stdout.strip()
     assert site.run("jobs", "wait", job_id, "--out", "a.flac").returncode == 0
@@ -147,6 +149,7 @@ def test_speech_and_voices_are_written_to_s3_and_deleted_from_it(site, sample):
     assert stored(site) == []
 
 
+@pytest.mark.slow
 def test_batch_reads_a_prefix_and_a_manifest_in_place_and_redoes_a_changed_object(site, sample):
     def put(key, body):
         site.s3.put_object(Bucket="audio", Key=f"calls/batch/{key}", Body=body)
@@ -171,6 +174,7 @@ def test_batch_reads_a_prefix_and_a_manifest_in_place_and_redoes_a_changed_objec
     assert "upload" not in json.loads(site.redis.hget(keys.record(site.fleet.jobs()[0].id), "order"))
 
 
+@pytest.mark.slow
 def test_second_machine_shares_only_redis_and_s3(site, tmp_path):
     site.run("evict", "--all", "--hold", "60")
     site.worker(

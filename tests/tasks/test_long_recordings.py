@@ -28,6 +28,7 @@ def check(result):
     assert (result.duration, result.warnings) == (pytest.approx(PERIOD * COPIES, abs=0.1), [])
 
 
+@pytest.mark.slow
 def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
     workers = [site.worker(name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")]
     job = site.fleet.transcribe(lecture)
@@ -49,6 +50,7 @@ def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
     until(lambda: not list((site.data / "storage" / "inputs").iterdir()))
 
 
+@pytest.mark.slow
 def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(site, lecture):
     worker = site.worker(env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
     job = site.fleet.transcribe(lecture, language="en")
@@ -75,6 +77,7 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
     assert list(job.stream()) == result.segments
 
 
+@pytest.mark.slow
 def test_pieces_that_redis_has_lost_are_decoded_again(site, lecture):
     site.worker()
     job = site.fleet.transcribe(lecture, language="en")

@@ -19,6 +19,7 @@ def held(site):
     return {"note": str(site.folder / "ran"), "until": str(site.folder / "go")}
 
 
+@pytest.mark.slow
 def test_killed_workers_job_goes_to_another_and_its_presence_ends(site):
     first = site.worker("w1")
     job = site.fleet.call("echo", held(site))
@@ -152,6 +153,7 @@ def test_passing_faults_are_tried_again_and_bad_input_is_not(tmp_path):
     assert "secret" not in f"{errors}{site.log('w1')}"
 
 
+@pytest.mark.slow
 def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
     with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 8", durable=True) as site:
         site.worker("w1"), site.worker("w2"), site.beat()
@@ -174,6 +176,7 @@ def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["delete", "cancel"])
+@pytest.mark.slow
 def test_hung_call_that_nobody_wants_still_ends_at_its_time_limit(tmp_path, ending):
     with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 4") as site:
         site.worker()

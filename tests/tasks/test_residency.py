@@ -128,6 +128,7 @@ def test_late_order_and_order_for_a_unit_used_since_do_nothing(make):
     assert site.resident() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_second_beat_takes_over(make):
     site = make("idle_seconds = 0.5", a=("", ""))
     site.worker()
@@ -150,6 +151,7 @@ def test_beat_outlives_a_redis_that_forgot_its_lock_and_schedule(make):
 
 
 @pytest.mark.parametrize("failure", ["death", "CUDA out of memory", ILLEGAL])
+@pytest.mark.slow
 def test_loading_ahead_backs_off_however_it_fails(make, failure):
     site = make(bad=("min_warm = 1", f'fails = "{failure}"'), good=("", ""))
     site.worker(), site.beat()
@@ -189,6 +191,7 @@ def test_sweep_ticks_do_not_pile_up(make):
     until(lambda: site.redis.llen("speechfleet:sweeps") == 1 and site.redis.ttl("speechfleet:sweeps") > 0)
 
 
+@pytest.mark.slow
 def test_hold_keeps_a_unit_warm_until_released_or_its_holder_dies(make):
     site = make("idle_seconds = 0.2", a=("", ""))
     site.worker(), site.beat()
@@ -219,6 +222,7 @@ def test_evict_waits_for_the_running_job_and_returns_with_the_child_gone(make):
     assert (site.resident(), site.status_of("w1").paused_for, site.fleet.evict()) == ([], 0, [])
 
 
+@pytest.mark.slow
 def test_worker_that_handed_over_loads_nothing_and_jobs_wait_or_go_elsewhere(make):
     site = make(a=("min_warm = 1", ""), b=("", ""))
     site.worker(), site.beat()
@@ -237,6 +241,7 @@ def test_worker_that_handed_over_loads_nothing_and_jobs_wait_or_go_elsewhere(mak
     assert site.fleet.call("b", 2).result(30).value == 2
 
 
+@pytest.mark.slow
 def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
     site = make(a=("", 'until = "go"'), b=("", ""))
     first = card_worker(site, "w1")
@@ -252,6 +257,7 @@ def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
     assert job.result(60).value == 1
 
 
+@pytest.mark.slow
 def test_full_card_follows_when_full(make):
     site = make(waits=("", ""), moves=('when_full = "cpu"', ""), fails=('when_full = "fail"', ""))
     set_card(site, 1)
@@ -294,6 +300,7 @@ def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(
     assert len({*site.lines("ran"), str(about(site, "a")["pid"])}) == 4
 
 
+@pytest.mark.slow
 def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(make):
     site = make(a=("", ""))
     card_worker(site)

@@ -102,6 +102,7 @@ def test_priorities_share_turns_and_high_forces_a_swap(make):
 
 
 @pytest.mark.parametrize("trouble", ["busy", "frozen", "dead"])
+@pytest.mark.slow
 def test_warm_peer_that_does_not_come_strands_nothing(make, trouble):
     site = make()
     first = site.worker("w1")

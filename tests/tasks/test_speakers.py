@@ -40,6 +40,7 @@ def speakers_of(segments):
     return [word.speaker for word in all_words(segments) if set(words(word.word)) & set(KEY_WORDS)]
 
 
+@pytest.mark.slow
 def test_commands_give_rttm_named_subtitles_and_aligned_words(served, dialogue, tmp_path):
     rows = [line.split() for line in served.run("diarize", dialogue).stdout.splitlines()]
     assert [(len(row), row[1], row[7]) for row in rows] == [(10, "a_talk", name) for name in TURNS]
@@ -116,6 +117,7 @@ def test_long_call_streams_its_channels_in_order(served, tmp_path):
     assert (segments, speakers_of(segments)) == (job.result().segments, ["CHANNEL_1", "CHANNEL_2"] * 4)
 
 
+@pytest.mark.slow
 def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
     with Site(tmp_path, tables=f"{UNITS}[residency]\ncoload = false") as site:
         jobs = [site.fleet.transcribe(dialogue, diarize=True, language="en") for _ in range(3)]
@@ -127,6 +129,7 @@ def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
         until(lambda: not site.leftovers(*(job.id for job in jobs)))
 
 
+@pytest.mark.slow
 def test_job_says_which_unit_nobody_serves_and_passes_between_workers_through_a_crash(
     site, long_dialogue, dialogue
 ):
@@ -150,6 +153,7 @@ def test_job_says_which_unit_nobody_serves_and_passes_between_workers_through_a_
     assert (segments, speakers_of(segments)) == (job.result().segments, TURNS * 3)
 
 
+@pytest.mark.slow
 def test_fleet_embeds_a_voice_once_and_follows_its_changes(site, dialogue, tmp_path):
     fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]
 

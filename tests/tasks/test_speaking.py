@@ -32,6 +32,7 @@ def files(site):
     return [path for path in (site.data / "storage").rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_command_speaks_and_whisper_hears_it(served):
     (served.folder / "text.txt").write_text(f"“{media.FIRST}”\r\n{media.SECOND}", "cp1252")
     done = served.run("speak", "--text-file", "text.txt", "--out", "new/Hello.MP3")
@@ -73,6 +74,7 @@ def test_command_streams_to_stdout(served):
         (["Hi"], "--out FILE"),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_is_told_before_any_work(served, args, told):
     done = served.run("speak", *args)
     assert (done.returncode, told in done.stderr, (served.folder / "a.wav").exists()) == (2, True, False), (
@@ -87,6 +89,7 @@ def test_text_past_the_limit_is_refused(served):
 
 
 @pytest.mark.parametrize("format", ["wav", "mp3", "opus", "flac"])
+@pytest.mark.slow
 def test_stream_begins_before_the_job_ends_and_adds_up_to_its_file(served, format):
     job = served.fleet.speak(" ".join([media.TEXT] * 3), format=format)
     first, state, rest = next(stream := job.stream(60)), job.state, list(stream)
@@ -101,6 +104,7 @@ def test_stream_begins_before_the_job_ends_and_adds_up_to_its_file(served, forma
 
 
 @pytest.mark.parametrize("format", ["pcm", "opus"])
+@pytest.mark.slow
 def test_slow_listener_goes_on_after_the_sentences_files_are_gone(served, format):
     job = served.fleet.speak(f"{media.TEXT} {media.TEXT}", format=format)
     first = next(stream := job.stream(60))
@@ -138,6 +142,7 @@ def test_only_speech_can_be_saved(served):
         served.fleet.call("echo", 1).save("a.wav")
 
 
+@pytest.mark.slow
 def test_book_is_shared_survives_a_frozen_worker_and_comes_in_order(site):
     env = {"SPEECHFLEET_THREADS": "1", "SPEECHFLEET_UNITS__TTS__MODEL": str(steady_voices())}
     workers = {name: site.worker(name, env=env) for name in ("w1", "w2")}
@@ -156,6 +161,7 @@ def test_book_is_shared_survives_a_frozen_worker_and_comes_in_order(site):
     assert b"".join(runs) == audio.read_bytes()
 
 
+@pytest.mark.slow
 def test_cancelled_book_keeps_its_sentences_for_a_retry_and_a_deleted_one_leaves_nothing(site):
     site.worker()
     job = site.fleet.speak(BOOK, format="pcm")
@@ -176,6 +182,7 @@ def test_cancelled_book_keeps_its_sentences_for_a_retry_and_a_deleted_one_leaves
     until(lambda: not site.leftovers(job.id, running.id) and not site.redis.zcard(keys.UPLOADS))
 
 
+@pytest.mark.slow
 def test_retention_takes_the_audio_and_leaves_the_voices(tmp_path, sample):
     with Site(tmp_path, tables="[retention]\njob_days = 0.00002", durable=True) as site:
         site.fleet.voices.add("Ann", sample)
@@ -191,6 +198,7 @@ def test_retention_takes_the_audio_and_leaves_the_voices(tmp_path, sample):
         )
 
 
+@pytest.mark.slow
 def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, pocket, sample):
     with Site(tmp_path, tables=f'[units.clone]\nmodel = "{pocket}"\nmin_warm = 4') as site:
         fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]

@@ -221,6 +221,7 @@ def test_jobs_in_flight_are_bounded_and_outlive_the_command(site):
     assert (len(site.fleet.jobs()), seen[-1].seconds_left, seen[-1].total) == (21, 0, 20)
 
 
+@pytest.mark.slow
 def test_batch_that_is_killed_again_and_again_runs_each_row_once(tmp_path):
     from rig.site import Site
 

@@ -112,6 +112,7 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_file_gives_the_clean_words(whisper, tmp_path, name):
     FILES[name](tmp_path / name)
     result = transcribe(whisper, tmp_path / name)

@@ -87,6 +87,7 @@ def test_words_keep_their_times_across_parts(align, tmp_path):
 
 
 @pytest.mark.parametrize(("matches", "count"), [(True, 9000), (False, 1500)])
+@pytest.mark.slow
 def test_hour_is_searched_in_bounded_memory(matches, count):
     """A word of five letters every 0.4 s. One table for all of it would take 16 GB."""
     dice = np.random.default_rng(0)

@@ -33,6 +33,7 @@ def errors(whisper, text, path):
     ("format", "rate"),
     [("wav", 22_050), ("mp3", 22_050), ("opus", 48_000), ("flac", 22_050), ("aac", 22_050), ("mulaw", 8_000)],
 )
+@pytest.mark.slow
 def test_whisper_hears_what_was_said_in_each_format(piper, whisper, format, rate):
     speech, _ = speak(piper, media.TEXT, format=format)
     heard = transcribe(whisper, speech.audio)
@@ -63,6 +64,7 @@ def test_amounts_and_dates_come_back_through_whisper(piper, whisper):
     assert all(each in heard for each in ("1.2 billion", "july 9", "2031", "7 degrees")), heard
 
 
+@pytest.mark.slow
 def test_text_with_no_punctuation_is_spoken_whole(piper, whisper):
     text = " ".join(words(media.TEXT) * 7)
     speech, values = speak(piper, text)
@@ -70,6 +72,7 @@ def test_text_with_no_punctuation_is_spoken_whole(piper, whisper):
     assert errors(whisper, text, speech.audio) < 0.1
 
 
+@pytest.mark.slow
 def test_each_listed_voice_has_its_own_sound(piper, whisper):
     def lowness(speech):
         samples, rate = media.decode(speech.audio)
@@ -81,6 +84,7 @@ def test_each_listed_voice_has_its_own_sound(piper, whisper):
     assert (second.voice, errors(whisper, media.TEXT, second.audio) < 0.15) == (VOICES[1], True)
 
 
+@pytest.mark.slow
 def test_what_the_voice_cannot_pronounce_is_warned_of_with_its_time(piper):
     speech, values = speak(piper, "Good morning. 你好世界。 😀\n\n* * *\n\nGood night.")
     first, second = speech.warnings

@@ -100,6 +100,7 @@ def test_window_that_loops_is_retried_with_its_full_padding(whisper, spied, samp
         (lambda attempt: replace(attempt, finished=False), "limit of tokens"),
     ],
 )
+@pytest.mark.slow
 def test_window_that_stays_bad_gives_a_warning_with_its_times(whisper, spied, tmp_path, spoil, reason):
     spied.spoil = spoil
     samples = np.concatenate([media.silence(10), media.sentence(media.FIRST)])
@@ -138,6 +139,7 @@ def test_speech_that_really_repeats_is_kept(whisper, tmp_path):
     assert (words(result.text), result.warnings) == (words(media.SECOND) * 5, [])
 
 
+@pytest.mark.slow
 def test_ctranslate2_gives_the_same_words(long_sample):
     result = transcribe(load("openai/whisper-base", engine="ctranslate2"), long_sample)
     assert error_rate(f"{media.TEXT} " * 8, result.text) < 0.02

@@ -21,6 +21,7 @@ from speechfleet.worker.units.attribution import Attribution
         ("facebook/wav2vec2-base-960h", {"kind": "transformers"}),
     ],
 )
+@pytest.mark.slow
 def test_each_word_lies_in_its_own_sentence_and_none_in_the_pause(model, options, tmp_path):
     truth = talk.join(
         tmp_path / "a.wav", [(text, media.sentence(text)) for text in (media.FIRST, media.SECOND)], 2
@@ -95,6 +96,7 @@ def call(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_channels_are_heard_apart_and_merged_by_time(whisper, call):
     result = transcribe(whisper, call, split_channels=True, channels=2, words=True)
     assert [each.start for each in result.segments] == sorted(each.start for each in result.segments)
