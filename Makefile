@@ -11,7 +11,7 @@ SPEECH ?=
 SEED ?= 1
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
-JOBS ?= 4
+JOBS ?= 3
 
 .PHONY: demo test chaos lint bench bench-transcription bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 

@@ -84,7 +84,11 @@ def test_frozen_worker_that_wakes_overwrites_nothing(site):
     site.worker("w2")
     second = job.result(30).value
     os.killpg(frozen.pid, signal.SIGCONT)
-    until(lambda: "this outcome is dropped" in site.log("w1"))
+    until(
+        lambda: (
+            "this outcome is dropped" in site.log("w1") and f"{job.id} on echo succeeded" in site.log("w2")
+        )
+    )
     assert job.result().value == json.loads(site.redis.get(keys.result(job.id)))["result"]["value"] == second
     assert (str(second["pid"]), site.redis.llen("celery")) == (site.lines("ran")[1], 1)
 
