@@ -36,7 +36,8 @@ def noting(site, unit, line, priority="normal", **more):
 
 
 def block(site, unit="a"):
-    job = site.fleet.call(unit, {"note": "blocked", "until": "go"})
+    """It ends by outlasting its worker's look at the board, so that the next choice sees every job."""
+    job = site.fleet.call(unit, {"note": "blocked", "until": "go", "sleep": 0.05})
     until(lambda: site.lines("blocked"))
     return job
 
