@@ -17,7 +17,7 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.source import Source
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.units.base import Arrays, LoadContext, Speaker
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.pretrained import begin_loading
 from speechfleet.worker.units.synthesizer import Reader, Synthesizer
 
 _MOST_REFERENCE_SECONDS = 30
@@ -31,14 +31,11 @@ class CloneUnit(Synthesizer[str]):
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self.model, self._device, self._language = settings.model, context.device, settings.language
-        folder = model_folder(settings.model, settings.revision, context.announce)
-        context.announce(f"loading {settings.model}", None)
-        transformers.logging.disable_progress_bar()
+        folder = begin_loading(settings, context)
         if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":
             raise FleetError(
                 "load_failed", f"A clone unit runs Pocket TTS, and {settings.model} is a {kind} model."
             )
-        torch.set_num_threads(context.threads)
         self._processor = transformers.PocketTTSProcessor.from_pretrained(folder)
         self._network = transformers.PocketTTSForConditionalGeneration.from_pretrained(folder).eval()
         self._rate: int = self._processor.feature_extractor.sampling_rate

@@ -18,7 +18,7 @@ from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.units.base import LoadContext, Output, Unit
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.pretrained import begin_loading
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
 
 Piece = tuple[Stretch, TranscribeRequest]
@@ -31,10 +31,7 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._settings = settings
-        folder = model_folder(settings.model, settings.revision, context.announce)
-        context.announce(f"loading {settings.model}", None)
-        torch.set_num_threads(context.threads)
-        transformers.logging.disable_progress_bar()
+        folder = begin_loading(settings, context)
         self._pipeline = transformers.pipeline(
             "automatic-speech-recognition",
             model=str(folder),
@@ -43,7 +40,10 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         )
         generation = getattr(self._pipeline.model, "generation_config", None)
         self._takes_language = bool(getattr(generation, "lang_to_id", None))
-        self._times_words = self._pipeline.type.startswith("ctc")
+        # The pipeline asks any CTC model's tokenizer for offsets, which only wav2vec2's has.
+        self._times_words = self._pipeline.type.startswith("ctc") and isinstance(
+            self._pipeline.tokenizer, transformers.Wav2Vec2CTCTokenizer
+        )
         self._voice = VoiceActivity()
         # A missing library or a full device shows only when the model runs.
         self._recognize(np.zeros(RATE // 2, np.float32), None)

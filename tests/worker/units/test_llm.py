@@ -1,6 +1,7 @@
 """The `llm` kind on a real model, through the stage runner."""
 
 import itertools
+import json
 import weakref
 
 import pytest
@@ -250,6 +251,22 @@ def test_other_architectures_go_on_after_out_of_memory(tmp_path, kind, config, d
     result = generate(unit)
     assert (result.raw_text, result.new_tokens, result.fallback_used) == (whole.raw_text, 8, True)
     assert result.memory.reserved >= result.memory.allocated > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "own"),
+    [
+        ("qwen3", {}, {"forced_eos_token_id": 256, "max_time": 1e-9, "stop_strings": ["a"]}),
+        ("qwen3", {}, {"prompt_lookup_num_tokens": 3, "do_sample": True, "num_return_sequences": 2}),
+        ("t5", {"decoder_start_token_id": 256, "num_decoder_layers": 2}, {"decoder_start_token_id": None}),
+    ],
+)
+def test_models_own_way_of_generating_changes_neither_the_answer_nor_its_end(tmp_path, kind, config, own):
+    plain = generate(load(tiny_chat(tmp_path, kind, **config), "llm"), max_new_tokens=8)
+    path = tmp_path / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    result = generate(load(tmp_path, "llm"), max_new_tokens=8)
+    assert (result.raw_text, result.finish_reason) == (plain.raw_text, plain.finish_reason)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from rig import media, words
+from rig.chat import tiny_chat
 from rig.units import load, transcribe
 from speechfleet.contract import FleetError
 
@@ -29,6 +30,18 @@ def test_options_that_the_model_lacks_are_not_dropped_in_silence(wav2vec2, sampl
     ]
     with pytest.raises(FleetError, match="can't translate"):
         transcribe(wav2vec2, sample, translate=True)
+
+
+def test_ctc_model_whose_tokenizer_gives_no_offsets_has_rough_times(tmp_path, sample):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    tiny_chat(tmp_path)
+    config = transformers.ParakeetCTCConfig(vocab_size=257, pad_token_id=256, encoder_config=sizes)
+    transformers.ParakeetForCTC(config).save_pretrained(tmp_path)
+    transformers.ParakeetFeatureExtractor().save_pretrained(tmp_path)
+    result = transcribe(load(tmp_path, "transformers"), sample, words=True)
+    assert [warning.code for warning in result.warnings] == ["rough_times"]
 
 
 def test_whisper_unit_names_the_right_kind_for_another_model(tmp_path):

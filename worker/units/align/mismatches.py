@@ -44,7 +44,8 @@ def find_mismatches(
                 _warning(heard[first], heard[last - 1], "There is speech that the text doesn't have")
             )
     found.sort(key=lambda each: each.start or 0)
-    if rest := found[_MOST_WARNINGS - 1 : -1] and found[_MOST_WARNINGS - 1 :]:
+    if len(found) > _MOST_WARNINGS:
+        rest = found[_MOST_WARNINGS - 1 :]
         found[-len(rest) :] = [
             _warning(rest[0].start or 0, rest[-1].end or 0, f"There are {len(rest)} more mismatches")
         ]

@@ -25,7 +25,7 @@ from speechfleet.worker.units.align.mismatches import find_mismatches
 from speechfleet.worker.units.align.search import Placed, align
 from speechfleet.worker.units.align.spelling import Speller
 from speechfleet.worker.units.base import LoadContext, Output, Unit
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.pretrained import begin_loading
 from speechfleet.worker.units.recognizer import Passage, Stretch, stretches
 
 #: A CTC model marks each letter with a short spike, so words seem apart where they run together.
@@ -48,10 +48,7 @@ class AlignUnit(Unit[AlignRequest, AudioPart, Stretch, Heard]):
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._settings, self._device = settings, context.device
         self._language = settings.language.partition("-")[0]
-        folder = model_folder(settings.model, settings.revision, context.announce)
-        context.announce(f"loading {settings.model}", None)
-        transformers.logging.disable_progress_bar()
-        torch.set_num_threads(context.threads)
+        folder = begin_loading(settings, context)
         self._network = transformers.AutoModelForCTC.from_pretrained(folder).eval().to(context.device)
         self._features = transformers.AutoFeatureExtractor.from_pretrained(folder)
         tokenizer, config = transformers.AutoTokenizer.from_pretrained(folder), self._network.config

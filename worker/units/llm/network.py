@@ -14,6 +14,13 @@ from speechfleet.worker.units.llm.packing import pack_weights
 
 #: Below this, dividing by it overflows, and the likeliest token would win anyway.
 _LEAST_TEMPERATURE = 1e-4
+#: What a model's generation_config.json may not decide: sampling, which only a request may ask for, a cache of a
+#: fixed size, an end that would pass for the model's own, and any way to make several tokens in a step.
+_OVERRULED = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "penalty_alpha", "dola_layers"),
+    *("cache_implementation", "max_length", "max_time", "stop_strings", "forced_eos_token_id"),
+    *("num_return_sequences", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp"),
+)
 
 
 def is_greedy(request: GenerateRequest) -> bool:
@@ -39,10 +46,11 @@ class Network:
         )
         self.limit: int | None = next(filter(None, limits), None)
         own = self.model.generation_config
-        # Many models ask for sampling, which only a request may, or for a cache of a fixed size.
         self._sampling = {name: getattr(own, name) for name in ("top_k", "top_p", "min_p")}
-        for name in (*self._sampling, "temperature", "do_sample", "max_length", "cache_implementation"):
+        for name in _OVERRULED:
             setattr(own, name, None)
+        if own.decoder_start_token_id is None:
+            own.decoder_start_token_id = own.bos_token_id
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         self.ends: list[int] = [each for each in (*ends, end_token) if each is not None]
         self._device, self._process, self._peak = torch.device(device), psutil.Process(), 0

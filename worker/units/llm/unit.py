@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 import transformers
 
 from speechfleet.contract.errors import FleetError
@@ -15,11 +14,11 @@ from speechfleet.contract.results import Attempt, Generation, JobWarning
 from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.residency.faults import describe, is_out_of_memory
 from speechfleet.worker.units.base import Live, LoadContext, Output, Unit
-from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.llm.answer import Answer, Ending, Step
 from speechfleet.worker.units.llm.attempts import Plan, plan_attempts
 from speechfleet.worker.units.llm.chat import Chat
 from speechfleet.worker.units.llm.network import Network, is_greedy
+from speechfleet.worker.units.pretrained import begin_loading
 
 _MOST_ERROR_CHARACTERS = 500
 
@@ -39,10 +38,7 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
 
     def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
         self._settings, self._make_room = settings, context.make_room
-        folder = model_folder(settings.model, settings.revision, context.announce)
-        context.announce(f"loading {settings.model}", None)
-        torch.set_num_threads(context.threads)
-        transformers.logging.disable_progress_bar()
+        folder = begin_loading(settings, context)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.network = Network(folder, context.device, settings.dtype, tokenizer.eos_token_id)
         self._chat = Chat(tokenizer, continues=self.network.continues)

@@ -1,7 +1,9 @@
 """Whisper on CTranslate2, the engine for CUDA."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +35,7 @@ class Ct2Engine:
     def __init__(
         self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int, device: str
     ) -> None:
-        def convert(folder: Path) -> None:
-            converter = ctranslate2.converters.TransformersConverter(str(checkpoint.folder))
-            converter.convert(str(folder), quantization="float16", force=True)
-
-        folder = converted(checkpoint.folder, cache, "ctranslate2", convert)
+        folder = converted(checkpoint.folder, cache, "ctranslate2", partial(_convert, checkpoint, vocabulary))
         kind, _, index = device.partition(":")
         self._vocabulary = vocabulary
         self.batch_size = 16 if kind == "cuda" else 8
@@ -109,6 +107,18 @@ class Ct2Engine:
 
     def give_back(self) -> None:
         trim_heap()
+
+
+def _convert(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
+    converter = ctranslate2.converters.TransformersConverter(str(checkpoint.folder))
+    converter.convert(str(folder), quantization="float16", force=True)
+    # The converter finds no languages in a model that doesn't list them, and takes its heads unchecked.
+    sound = {
+        "lang_ids": sorted(vocabulary.languages.values()),
+        "alignment_heads": checkpoint.shape.timing_heads,
+    }
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | sound))
 
 
 def _precisions(kind: str, index: int) -> Iterator[str]:
