@@ -1,21 +1,24 @@
 """Sizes in bytes, as people write them."""
 
 import re
+from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ByteSize, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ByteSize
 
-_BYTE_SIZE = TypeAdapter(ByteSize)
+# pydantic's own reading makes 1 byte of "1,5 GB" and 5 of "5. GB", and rounds "4.1 GB" down.
+_SIZE = re.compile(
+    r"(?P<number>\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:(?P<prefix>[kmgtp])(?P<binary>i)?)?b?"
+)
 
 
 def parse_size(value: Any) -> int:
-    # pydantic reads "1,5 GB" as 1 byte, so the whole text must be one number and one unit.
-    if re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgtp]i?)?b?\s*", str(value), re.IGNORECASE):
-        try:
-            text = str(value).strip()
-            return int(_BYTE_SIZE.validate_python(text + "b" if text[-1].lower() in "kmgtpi" else text))
-        except (ValidationError, OverflowError):
-            pass
+    if found := _SIZE.fullmatch(str(value).strip().lower()):
+        power = " kmgtp".index(found["prefix"] or " ")
+        size: Fraction = Fraction(found["number"]) * (1024 if found["binary"] else 1000) ** power
+        # A part of a byte shows a forgotten unit, and rounded to 0 it would turn a limit off.
+        if size.denominator == 1 or (power and size > 1):
+            return int(size)
     raise ValueError(f'{value!r} is not a size; write a number of bytes, or the like of "28GiB" or "1.5 GB"')
 
 
