@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, read_input, tell_warnings, usage_error
-from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+from speechfleet.cli.terminal import emit, given_text, tell_warnings
 from speechfleet.contract.requests import GenerateRequest
 
 
@@ -19,10 +18,7 @@ def generate(
     as_json: bool,
     detach: bool,
 ) -> None:
-    if (prompt is None) == (text_file is None):
-        raise usage_error("Give either a PROMPT or --text-file.")
-    if prompt is None or prompt == "-":
-        prompt = read_input(text_file or Path("-"), MAX_TEXT_CHARACTERS)
+    prompt = given_text(prompt, text_file, "PROMPT")
     unit = GenerateRequest.parse({"prompt": prompt, **fields}).unit or GenerateRequest.default_unit
     with Session.for_jobs(detach=detach) as session:
         job = session.generate(prompt, priority=priority, **fields)

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, emit_bytes, read_input, say, tell_warnings, usage_error
+from speechfleet.cli.terminal import emit, emit_bytes, given_text, say, tell_warnings, usage_error
 from speechfleet.client import Job
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import Speech
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
@@ -25,10 +24,7 @@ def speak(
     *,
     detach: bool,
 ) -> None:
-    if (text is None) == (text_file is None):
-        raise usage_error("Give either a TEXT or --text-file.")
-    if text is None or text == "-":
-        text = read_input(text_file or Path("-"), MAX_TEXT_CHARACTERS)
+    text = given_text(text, text_file, "TEXT")
     is_piped = str(out) == "-"
     fields = {**fields, "format": fields["format"] or (_format_of(out) if out and not is_piped else None)}
     SpeakRequest.parse({"text": text, **fields})

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
 from speechfleet.contract.results import Result
-from speechfleet.contract.text import decode_text
+from speechfleet.contract.text import decode_text, read_job_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_voice", "unknown_job", "unknown_worker")
@@ -45,18 +45,18 @@ def clock(time: float | None) -> str:
     return datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else ""
 
 
-def read_input(path: Path, most_characters: int | None = None) -> str:
-    """A text file, or stdin for `-`. One that is surely too long is refused before all of it is read."""
-    # No encoding takes more than four bytes for a character.
-    most_bytes = most_characters and 4 * (most_characters + 1)
+def given_text(text: str | None, text_file: Path | None, name: str) -> str:
+    """A job's text, from the argument that is called `name`, from stdin for `-`, or from --text-file."""
+    if (text is None) == (text_file is None):
+        raise usage_error(f"Give either a {name} or --text-file.")
+    return read_input(text_file or Path("-"), for_job=True) if text is None or text == "-" else text
+
+
+def read_input(path: Path, *, for_job: bool = False) -> str:
+    """A text file, or stdin for `-`."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            data = file.read(-1 if most_bytes is None else most_bytes + 1)
-        if most_bytes is not None and len(data) > most_bytes:
-            raise FleetError(
-                "too_large", f"{path} is over the limit of {most_characters:,} characters. Split it."
-            )
-        return decode_text(data)
+            return read_job_text(file, str(path)) if for_job else decode_text(file.read())
     except (OSError, ValueError) as error:
         raise usage_error(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None
 

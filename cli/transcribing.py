@@ -17,9 +17,9 @@ from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
 from speechfleet.client import Job, render
 from speechfleet.client.formats import extension
-from speechfleet.client.saving import whole_file
+from speechfleet.client.saving import make_folder, whole_file
+from speechfleet.client.submitting import NOT_YET
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
-from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.store.connection import without_secrets
@@ -75,7 +75,7 @@ def align(
         for format in writing.formats
     ):
         raise usage_error(f"The result would replace {text_file}. Use another --out.")
-    text = read_input(text_file, MAX_TEXT_CHARACTERS)
+    text = read_input(text_file, for_job=True)
     return listen("align", [audio], {**fields, "text": text}, priority, writing, detach=detach)
 
 
@@ -89,7 +89,7 @@ def listen(
     detach: bool,
 ) -> int:
     """Send a job for each recording. Gives the exit status. A file that fails doesn't stop the others."""
-    REQUESTS[f"speechfleet.{task}"].parse({"audio": "checked later", **fields})
+    REQUESTS[f"speechfleet.{task}"].parse({"audio": NOT_YET, **fields})
     inputs = list(
         {each if "://" in each else os.path.normpath(Path.cwd() / each): each for each in audio}.values()
     )
@@ -144,12 +144,7 @@ def _plan_outputs(
         return [None] * len(inputs)
     if detach:
         raise usage_error("--detach prints ids and writes no files, so it can't go with --out.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise usage_error(f"Can't use {out} as the folder for --out: {error.strerror}.") from None
-    if not os.access(out, os.W_OK):
-        raise usage_error(f"Can't write in {out}, the folder for --out.")
+    make_folder(out)
     return output_stems(inputs, out, formats)
 
 

@@ -1,4 +1,4 @@
-"""Writing a user's file whole or not at all."""
+"""Writing a user's files, each whole or not at all."""
 
 import hashlib
 import os
@@ -9,6 +9,18 @@ from pathlib import Path
 from typing import IO
 
 from speechfleet.contract.errors import FleetError
+
+
+def make_folder(out: Path) -> None:
+    """Before any work is done, so that none is wasted."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = error.strerror
+    else:
+        reason = None if os.access(out, os.W_OK) else "you may not write in it"
+    if reason:
+        raise FleetError("invalid_request", f"Can't use {out} as the folder for the outputs: {reason}.")
 
 
 @contextmanager

@@ -8,6 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -23,8 +26,22 @@ def read_text(path: Path) -> str:
     return decode_text(path.read_bytes())
 
 
+def read_job_text(file: IO[bytes], name: str) -> str:
+    """A text that is surely too long for a job is refused before all of it is read."""
+    # No encoding takes more than four bytes for a character.
+    data = file.read((most := 4 * (MAX_TEXT_CHARACTERS + 1)) + 1)
+    if len(data) > most:
+        raise FleetError(
+            "too_large", f"{name} is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it."
+        )
+    return decode_text(data)
+
+
 def decode_text(data: bytes) -> str:
-    text = data.decode(find_encoding(io.BytesIO(data)))
+    try:
+        text = data.decode(find_encoding(io.BytesIO(data)))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it has a damaged character near byte {error.start:,}. Save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,10 +13,9 @@ from speechfleet.client.batch.rows import Row
 from speechfleet.client.submitting import NOT_YET, check_priority, known_unit
 from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 from speechfleet.contract.names import suggest
 from speechfleet.contract.requests import REQUESTS, Priority, Request
-from speechfleet.contract.text import decode_text
+from speechfleet.contract.text import read_job_text
 from speechfleet.store.directory import Directory
 from speechfleet.store.storage import open_stored
 from speechfleet.store.transfer import local_path, reading
@@ -156,14 +155,8 @@ def _value(name: str, cell: str) -> Any:
 
 def _read_text(location: str) -> str:
     stamp_of(location)  # A pipe would never end.
-    # No encoding takes more than four bytes for a character.
     with reading(location), open_stored(location) as file:
-        data = file.read((most := 4 * (MAX_TEXT_CHARACTERS + 1)) + 1)
-    if len(data) > most:
-        raise FleetError(
-            "too_large", f"The text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it."
-        )
-    try:
-        return decode_text(data).strip()
-    except ValueError as error:
-        raise FleetError("invalid_request", f"The text can't be read: {error}.") from None
+        try:
+            return read_job_text(file, "The text").strip()
+        except ValueError as error:
+            raise FleetError("invalid_request", f"The text can't be read: {error}.") from None

@@ -1,6 +1,5 @@
 """A batch's way: read the source, name the outputs, run what is left, and report."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from speechfleet.client.batch.progress import Tally
 from speechfleet.client.batch.report import is_report, write_report
 from speechfleet.client.batch.writing import Writing
 from speechfleet.client.job import Link
+from speechfleet.client.saving import make_folder
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_IN_FLIGHT
 from speechfleet.contract.requests import Priority, Request
@@ -56,7 +56,7 @@ class Batch:
             raise _refusal(
                 "The outputs would be read as inputs by the next run. Give them a folder of their own."
             )
-        _make_folder(out)
+        make_folder(out)
         with open_ledger(out) as ledger:
             planner = Planner(ledger, items, self.writing, source_id := identity(source, out), check)
             with ledger.together():
@@ -93,15 +93,6 @@ def _find(source: str) -> tuple[str, str | None]:
     except FleetError as error:
         raise _refusal(error.message) if error.code != "storage_failed" else error from None
     return source, None
-
-
-def _make_folder(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _refusal(f"Can't use {out} as the folder for the outputs: {error.strerror}.") from None
-    if not os.access(out, os.W_OK):
-        raise _refusal(f"Can't write in {out}, the folder for the outputs.")
 
 
 def _refusal(message: str) -> FleetError:

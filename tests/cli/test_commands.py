@@ -108,7 +108,7 @@ def test_terminal_shows_a_progress_bar(served, tmp_path):
         (["transcribe", "a.wav", "--format", "doc"], {}, 2, "doc"),
         (["transcribe", "a.wav", "--unit", "asr-fst"], {}, 2, "did you mean 'asr-fast'"),
         (["transcribe", "a.wav", "--keywords-file", "gone.txt"], {}, 2, "gone.txt"),
-        (["transcribe", "a.wav", "--out", "speechfleet.toml"], {}, 2, "--out"),
+        (["transcribe", "a.wav", "--out", "speechfleet.toml"], {}, 2, "as the folder for the outputs"),
         (["call", "echo", "{oops"], {}, 2, "not JSON"),
         (["render", "speechfleet.toml"], {}, 2, "not a transcript"),
         (["jobs", "show", "nope"], {}, 2, "no job 'nope'"),
