@@ -10,7 +10,7 @@ from pathlib import Path
 from speechfleet.client.batch.items import Items
 from speechfleet.client.batch.ledger import Ledger
 from speechfleet.client.batch.planning import row_of
-from speechfleet.client.batch.rows import REPORTED, as_text
+from speechfleet.client.batch.rows import INPUTS, REPORTED, as_text
 from speechfleet.client.saving import whole_file
 
 _FAILED = "state = 'failed'"
@@ -33,7 +33,7 @@ def write_report(ledger: Ledger, items: Items, out: Path, source: str, source_id
     path = out / name
     own = dict.fromkeys(name for row in ledger.each(_FAILED) for name in _cells(row, items))
     # A reader that doesn't expect the byte order mark, which Excel needs, misreads only the first heading.
-    names = [REPORTED[0], *(own or ["audio"]), *REPORTED[1:]]
+    names = [REPORTED[0], *own, *([] if own.keys() & INPUTS else ["audio"]), *REPORTED[1:]]
     with whole_file(path, alone=True) as file:
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
         writer = csv.writer(text)

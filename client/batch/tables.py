@@ -3,8 +3,8 @@
 import csv
 import itertools
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from speechfleet.client.batch.rows import INPUTS, KNOWN, REPORTED, Row, column_name, from_text
@@ -64,11 +64,10 @@ def _names(headings: Sequence[str], number: int) -> list[str]:
 def _find_header(head: Sequence[str]) -> tuple[int, str]:
     """The first line that names an input. It may be a title, and then gives way to a likelier line."""
     found = []
-    for at, line in enumerate(head):
+    for at in range(len(head)):
         readings = [
             ([column_name(each) for each in _trimmed(next(_records(head[at:], delimiter)))], delimiter)
             for delimiter in _DELIMITERS
-            if delimiter == _NONE or delimiter in line
         ]
         names, delimiter = max(readings, key=lambda each: len(KNOWN.intersection(each[0])))
         if inputs := set(names).intersection(INPUTS):
@@ -92,33 +91,38 @@ def _find_header(head: Sequence[str]) -> tuple[int, str]:
 
 def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str] | str]:
     """Each record's cells. A line whose quotes don't pair comes as it is, and takes no other line with it."""
-    source, again, taken = iter(lines), deque[str](), list[str]()
+    source, taken = iter(lines), list[str]()
 
-    def feed() -> Iterator[str]:
-        while line := (again.popleft() if again else next(source, "")):
+    def feed(again: list[str]) -> Iterator[str]:
+        for line in itertools.chain(again, source):
             taken.append(line)
             yield line
 
+    again: list[str] = []
     while True:
         try:
-            for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            for record in _strictly(feed(again), delimiter):
                 if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in record):
                     raise csv.Error  # Two stray quotes have made one cell of several rows.
                 taken.clear()
                 yield record
             return
         except csv.Error:
-            line, *others = taken
-            again.extendleft(reversed(others))
+            # Only the last may begin a record of several lines. From any other, one would run into the same fault.
+            alone, again = (taken[:-1], taken[-1:]) if taken[1:] else (taken[:], [])
             taken.clear()
-        yield _loosely(line, delimiter)
+        yield from (_alone(line, delimiter) for line in alone)
 
 
-def _loosely(line: str, delimiter: str) -> list[str] | str:
+def _alone(line: str, delimiter: str) -> list[str] | str:
+    with suppress(csv.Error):
+        return next(_strictly([line], delimiter))
     if delimiter in ("\t", _NONE):
         return line.split(delimiter)  # Programs that write tabs seldom quote, and mean a quote as a quote.
-    try:
-        tight = re.sub(f'" +(?={re.escape(delimiter)})', '"', line).rstrip()
-        return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return line
+    with suppress(csv.Error):
+        return next(_strictly([re.sub(f'" +(?={re.escape(delimiter)})', '"', line).rstrip()], delimiter))
+    return line
+
+
+def _strictly(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)

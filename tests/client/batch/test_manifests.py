@@ -130,6 +130,16 @@ def test_damage_and_stray_quotes_cost_no_other_row():
     assert rows("audio,error_code\na,'-5")[0].cells == {"audio": "a", "error_code": "'-5"}
 
 
+def test_heading_may_have_several_lines():
+    (row,) = rows('"Name of\ncaller";audio\nAnn;a.wav\n')
+    assert (row.number, row.cells) == (2, {"Name of\ncaller": "Ann", "audio": "a.wav"})
+
+
+def test_rows_that_each_leave_a_quote_open_fail_one_by_one_in_linear_time():
+    found = rows("audio,note\n" + 'a.wav","x\n' * 30_000)
+    assert [row.number for row in found if row.fault] == list(range(2, 30_002))
+
+
 def test_json_lines_keep_their_types():
     (row,) = rows('{"unit": "echo", "payload": "7", "n": 7, "tags": ["a"], "metadata": {"m": true}}')
     request = item(row.cells).request
@@ -156,3 +166,11 @@ def test_whatever_a_csv_writer_saves_is_read_back(table, delimiter):
         for row in table
         for each in row
     )
+
+
+@settings(derandomize=True, database=None, max_examples=200, deadline=None)
+@given(st.lists(st.text('a ,;\t"', max_size=5), max_size=6), st.sampled_from(",;\t"))
+def test_no_line_is_lost_or_doubled_whatever_its_quotes(ends, delimiter):
+    lines = [f"audio{delimiter}x\n", *(f"{number}{end}\n" for number, end in enumerate(ends))]
+    kept = "".join(cell for row in read_table(iter(lines)) for cell in (*row.cells.values(), *row.rest))
+    assert list(filter(str.isdigit, kept)) == list(map(str, range(len(ends))))

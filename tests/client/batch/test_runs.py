@@ -166,6 +166,13 @@ def test_report_keeps_cells_as_text_and_runs_as_the_same_rows(served):
     assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 2, 2)
 
 
+def test_report_of_rows_that_have_no_input_is_still_a_manifest(served):
+    Path("list.jsonl").write_text('{"file": "a.wav"}\n')
+    assert counts(served.fleet.batch("list.jsonl", "out")) == (0, 0, 1)
+    assert counts(served.fleet.batch("out/failures.csv", "out")) == (0, 0, 1)
+    assert (report("out")[0]["file"], report("out")[0]["audio"]) == ("a.wav", "")
+
+
 @pytest.mark.parametrize(
     ("source", "options", "reason"),
     [
