@@ -44,8 +44,8 @@ _MONARCHS = (
 _COUNTED = "(?i:chapter|part|book|volume|act|scene|section|war|phase|stage|type|class|title|article|appendix)"
 
 
-def _any_of(table: dict[str, str]) -> str:
-    return rf"(?<![\w.])({'|'.join(map(re.escape, table))})\b"
+def _any_of(table: dict[str, str], flags: str = "") -> str:
+    return rf"(?<![\w.])((?{flags}:{'|'.join(map(re.escape, table))}))\b"
 
 
 def expand(text: str) -> str:
@@ -53,7 +53,7 @@ def expand(text: str) -> str:
     text = re.sub(rf"{_any_of(_TITLES)}(?:\.|(?= [A-Za-z]))", lambda found: _TITLES[found[1]], text)
     text = re.sub(rf"{_any_of(_RANKS)}\.(?= [A-Z])", lambda found: _RANKS[found[1]], text)
     text = re.sub(
-        rf"(?i){_any_of(_BEFORE_NUMBER)}\. ?(?=\d)",
+        rf"{_any_of(_BEFORE_NUMBER, 'ai')}\. ?(?=\d)",
         lambda found: f"{_BEFORE_NUMBER[found[1].lower()]} ",
         text,
     )

@@ -21,10 +21,17 @@ _SIGNS = {
 }
 _SIGNS |= {"÷": "divided by", "≈": "about", "≤": "at most", "≥": "at least", "©": "copyright", "§": "section"}
 _SIGNS |= {"²": "squared", "³": "cubed", "°": "degrees", "$": "dollars", "€": "euros", "£": "pounds"}
+_OTHER_MARKS = str.maketrans(".,", ",.")
+#: Some rules take quadratic time. A sentence is shorter than this, but a word to align may have any length.
+_STRETCH = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
 
 
 def say_in_english(text: str, *, day_first: bool = False) -> str:
     """`text` is a sentence that `letters` has seen. `day_first` says how to read 3/4/2031."""
+    return " ".join(_say(stretch, day_first) for stretch in _STRETCH.findall(text))
+
+
+def _say(text: str, day_first: bool) -> str:
     for pattern, reading in _rules(day_first):
         text = re.sub(pattern, reading, text)
     return text.strip()
@@ -45,6 +52,8 @@ def _rules(day_first: bool) -> list[Rule]:
         (r"° ?(?=[CF]\b)", "°"),
         (r"(?<![\w)%°.-])[-–](?=[$€£¥₹]?\.?\d)", "minus "),
         (r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
+        (r"(?<![\d.,])\d{1,3}(?:\.\d{3})+,\d\d\b", lambda found: found[0].translate(_OTHER_MARKS)),
+        (r"(?<![\w/.-])(\d\d?)-(?=\d/\d\d?(?![\d/]))", r"\1 "),
         (r"(?<=€)(\d+),(\d\d)\b|\b(\d+),(\d\d)(?= ?€)", lambda found: found[0].replace(",", ".")),
         (r"(T\d\d:\d\d(?::\d\d)?)(?:\.\d+)?([+-])(\d\d):(\d\d)", _offset),
         (r"(?i)(?<=\bcall |\bdial )(?:911|999|112)\b|\b\d{5}-\d{4}\b", _telephone),
@@ -65,7 +74,7 @@ def _rules(day_first: bool) -> list[Rule]:
         (calendar.MONTH_AND_YEAR, calendar.month_and_year),
         (
             r"(?<![\d.])\d+(?:\.\d+){2,}",
-            lambda found: f" {' point '.join(map(cardinal, found[0].split('.')))}",
+            lambda found: f" {' point '.join(map(bare, found[0].split('.')))}",
         ),
         (r"\b(\d)' ?(\d\d?)(?:\"|'')", lambda found: f"{cardinal(found[1])} foot {cardinal(found[2])}"),
         (r"(?<=[\d%])[-–](?=\d+(?:\.\d+)?%)", " to "),
@@ -82,8 +91,8 @@ def _rules(day_first: bool) -> list[Rule]:
         (r"(?<=\d)(k|M|bn)\b", lambda found: {"k": " thousand", "M": " million", "bn": " billion"}[found[1]]),
         (r"#(?=\d)", " number "),
         (r"~ ?(?=\w)", " about "),
-        (r"(?<!\S)<(?= ?\d)|(?<= )<(?= )", " less than "),
-        (r"(?<!\S)>(?= ?\d)|(?<= )>(?= )", " more than "),
+        (r"(?<![^\s\d])<(?= ?\d)|(?<= )<(?= )", " less than "),
+        (r"(?<![^\s\d])>(?= ?\d)|(?<= )>(?= )", " more than "),
         (NUMBER, _number),
         (f"[{''.join(_SIGNS)}]", lambda found: f" {_SIGNS[found[0]]} "),
         (r"[Α-ω]", lambda found: f" {unicodedata.name(found[0], '').rpartition(' ')[2].lower()} "),

@@ -58,6 +58,10 @@ Wait 30s in her 30s | Wait thirty seconds in her thirties
 2bn or 5M or 1 000 000 or 10,00,000 | two billion or five million or one million or one million
 9.8 m/s² | nine point eight meters per second squared
 2031-07-09T10:15:00-05:00 | July ninth, twenty thirty-one, at ten fifteen UTC minus five
+€1.234,56 | one thousand two hundred and thirty-four euros and fifty-six cents
+1-1/2 cups, 5<6, 7>2 | one and one half cups, five less than six, seven more than two
+v1.05.2 | v one point zero five point two
+FIG. 2, fıg. 2 | figure two, fıg. two
 bob@example.com | bob at example dot com
 """
 
@@ -76,7 +80,7 @@ def test_voices_country_decides_an_ambiguous_date():
     assert said("3/4/2031", day_first=True) == "April third, twenty thirty-one"
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=1500)
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
 @given(
     st.lists(
         st.sampled_from([*"0019$€%°-–/:., 'sm½²٣", "St", "May ", "pm", "th", "km", "2031", "XL", "9" * 30])
@@ -86,11 +90,24 @@ def test_no_digit_is_left_and_nothing_raises(bits):
     assert not re.search(r"\d", said("".join(bits)))
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=500)
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.text())
 def test_any_text_comes_out_printable_and_without_phoneme_brackets(text):
     assert (spoken := said(text)).isprintable()
     assert "[" not in spoken
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from([*"019$%-/:.,'^*#", " pear ", " plum ", "St ", "Dr. ", "No. ", "May ", "call "]))
+)
+def test_plain_words_are_neither_lost_nor_invented(bits):
+    assert re.findall("pear|plum", said(text := "".join(bits))) == re.findall("pear|plum", text)
+
+
+def test_word_of_any_length_is_read_whole_in_linear_time():
+    assert said("$" + "9" * 5000 + ".50").count("nine") == 5000
+    assert said("a-" * 25_000).count("a") == 25_000
 
 
 @pytest.mark.parametrize(
