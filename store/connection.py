@@ -30,6 +30,12 @@ _SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
 Redis = Any
 
 
+class _Backoff(ExponentialWithJitterBackoff):
+    def compute(self, failures: int) -> float:
+        # Older releases of redis-py overflow at 1,024 failures, which is 17 minutes into an outage.
+        return super().compute(min(failures, 64))
+
+
 def socket_folder(data_dir: Path) -> Path:
     """The private folder for an embedded fleet's sockets."""
     folder = data_dir.resolve() / "run"
@@ -65,7 +71,7 @@ def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
     """A client that tries again through an outage, and goes on writing to a Redis whose memory is full."""
     # A process that must never give up also outwaits a server that came back with the wrong password.
     policy = Retry if retries == FOR_EVER else RetryUnlessRefused
-    retry = policy(ExponentialWithJitterBackoff(base=0.1, cap=1), retries)
+    retry = policy(_Backoff(base=0.1, cap=1), retries)
     return InsistentRedis.from_pool(make_pool(url, decode_responses=decode, retry=retry))
 
 

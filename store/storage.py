@@ -170,11 +170,14 @@ def _remove_folder(files: Any, path: str) -> None:
         raise ValueError("It is no job's folder.")
     if "file" in files.protocol:
         shutil.rmtree(path)
-    elif glob.has_magic(path):  # fsspec would take the names for patterns.
-        for each in files.find(path):
-            files.rm_file(each)
-    elif found := files.find(path):
+        return
+    found = files.find(path)
+    if found and not glob.has_magic(path):  # fsspec would take the names for patterns.
         files.rm(found)
+        # S3 lists the files that it refused in a reply that says 200, and s3fs drops the list.
+        found = files.find(path)
+    for each in found:
+        files.rm_file(each)
 
 
 def _abort_uploads(files: Any, path: str) -> None:

@@ -396,6 +396,19 @@ def test_beat_waits_for_redis_and_stores_its_schedule_again_when_that_is_lost(tm
         assert beat.wait(30) == 0
 
 
+def test_client_that_waits_for_ever_outlasts_thousands_of_tries(monkeypatch):
+    waits = []
+    monkeypatch.setattr("redis.retry.sleep", waits.append)
+
+    def attempt():
+        if len(waits) < 2000:
+            raise redis.ConnectionError
+
+    with connect(f"redis://127.0.0.1:{free_port()}/0", FOR_EVER) as client:
+        client.get_retry().call_with_retry(attempt, lambda _: None)
+    assert (len(waits), max(waits)) == (2000, 1)
+
+
 def test_users_own_celery_app_keeps_its_transport_and_its_pool_limit(monkeypatch):
     monkeypatch.setattr(pools, "_limit", [3])
     url = f"redis://127.0.0.1:{free_port()}/0"
