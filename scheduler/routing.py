@@ -10,12 +10,9 @@ from kombu.utils.scheduling import round_robin_cycle
 from speechfleet.contract.names import spellings
 from speechfleet.contract.requests import REQUESTS, Priority
 from speechfleet.store.keys import QUEUE
+from speechfleet.store.keys import queue_name as queue_name
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-
-
-def queue_name(unit: str, priority: Priority = "normal") -> str:
-    return f"{QUEUE}{unit}" if priority == "normal" else f"{QUEUE}{unit}.{priority}"
 
 
 @cache

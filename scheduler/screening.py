@@ -13,9 +13,9 @@ from pydantic import BaseModel
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.store import keys
 from speechfleet.store.connection import Redis
 from speechfleet.store.presence import Presence
+from speechfleet.store.replies import send_reply, wait_for_reply
 
 SCREEN_COMMAND = "speechfleet_screen"
 _SECONDS = 60
@@ -66,8 +66,7 @@ def screen_here(inquiry: Inquiry) -> Verdict:
 
 
 def answer(redis: Redis, token: str, inquiry: Inquiry) -> None:
-    key = keys.replies(token)
-    redis.pipeline().rpush(key, screen_here(inquiry).model_dump_json()).expire(key, _SECONDS).execute()
+    send_reply(redis, token, screen_here(inquiry))
 
 
 def _ask(app: FleetApp, redis: Redis, worker_id: str, hostname: str, inquiry: Inquiry) -> Verdict | None:
@@ -75,6 +74,6 @@ def _ask(app: FleetApp, redis: Redis, worker_id: str, hostname: str, inquiry: In
     arguments = {"token": token, "url": inquiry.url, "name": inquiry.name}
     app.control.broadcast(SCREEN_COMMAND, arguments, [hostname])
     while time.monotonic() < deadline and Presence(redis).workers([worker_id]):
-        if reply := redis.blpop([keys.replies(token)], 1):
-            return Verdict.model_validate_json(reply[1])
+        if verdict := wait_for_reply(redis, token, Verdict, 1):
+            return verdict
     return None

@@ -54,6 +54,10 @@ class Look:
     wanted_for: Literal["closing", "order", "sweep", ""]
 
 
+#: Until a worker's first look.
+NO_LOOK = Look({}, 0, "", False, "")
+
+
 class Board:
     def __init__(self, redis: Redis, worker_id: str) -> None:
         self._redis = redis

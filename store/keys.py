@@ -63,6 +63,10 @@ UNACKED_INDEX = f"{UNACKED}:index"
 BEAT = f"{PREFIX}beat:"
 
 
+def queue_name(unit: str, priority: str = "normal") -> str:
+    return f"{QUEUE}{unit}" if priority == "normal" else f"{QUEUE}{unit}.{priority}"
+
+
 def record(job_id: str) -> str:
     return f"{PREFIX}job:{job_id}"
 

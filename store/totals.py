@@ -52,7 +52,7 @@ def read_queues(redis: Redis, units: Sequence[str]) -> Iterator[tuple[str, str, 
     ]
     batch = redis.pipeline(transaction=False)
     for _, priority, name in queues:
-        queue = keys.QUEUE + name + ("" if priority == "normal" else f".{priority}")
+        queue = keys.queue_name(name, priority)
         batch.llen(queue).lindex(queue, -1)
     *replies, demand, (seconds, microseconds) = batch.hgetall(keys.DEMAND).time().execute()
     found = defaultdict[tuple[str, str], tuple[int, float]](lambda: (0, 0))

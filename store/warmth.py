@@ -9,6 +9,7 @@ from speechfleet.contract.names import fold
 from speechfleet.contract.settings import UnitSettings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
+from speechfleet.store.replies import send_reply, wait_for_reply
 
 HOLD_SECONDS = 8
 _SIZE_SECONDS = 30 * 86_400
@@ -79,7 +80,7 @@ class Warmth:
         """Whether the order still counts, and the fleet can spare this copy."""
         script_keys = [order.lease, keys.presence(order.worker_id), keys.WORKERS, keys.HOLDS]
         args = (order.token, f",{fold(order.unit or '')},", order.keep, int(order.action == "idle"))
-        return bool(run_script(self._redis, "begin_eviction", script_keys, *args, keys.presence("")))
+        return bool(run_script(self._redis, "begin_eviction", script_keys, *args))
 
     def back_off(self, worker_id: str, unit: str) -> None:
         """Note an attempt to load ahead as failed, before it is made: it may kill the child that makes it."""
@@ -96,15 +97,13 @@ class Warmth:
         return bool(self._redis.exists(keys.backoff(worker_id, unit)))
 
     def reply(self, order: WorkerOrder, evicted: Evicted) -> None:
-        key = keys.replies(order.token)
-        self._redis.pipeline().rpush(key, evicted.model_dump_json()).expire(key, 60).execute()
+        send_reply(self._redis, order.token, evicted)
 
     def next_reply(self, token: str, seconds: float) -> Evicted | None:
-        found = self._redis.blpop([keys.replies(token)], seconds)
-        return Evicted.model_validate_json(found[1]) if found else None
+        return wait_for_reply(self._redis, token, Evicted, seconds)
 
     def take_card(self, card: str, holder: str) -> bool:
-        return bool(run_script(self._redis, "take_card", [keys.card(card)], holder, keys.presence("")))
+        return bool(run_script(self._redis, "take_card", [keys.card(card)], holder))
 
     def release_card(self, card: str, holder: str) -> None:
         run_script(self._redis, "end_lease", [keys.card(card)], holder)

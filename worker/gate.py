@@ -9,7 +9,7 @@ from redis import RedisError
 from speechfleet.contract.names import fold
 from speechfleet.scheduler.arbiter import Snapshot, poll_seconds, rank_queues
 from speechfleet.scheduler.routing import PRIORITIES, queues_of, read_queue_name
-from speechfleet.store.board import Board, Demand, Look
+from speechfleet.store.board import NO_LOOK, Board, Demand
 from speechfleet.store.presence import Identity, Report
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Gate:
         self._max_wait = max_wait
         self.replace_child = replace_child
         self._set_poll = set_poll
-        self._look = Look({}, 0, "", False, "")
+        self._look = NO_LOOK
         self._able = True
         self._faulty_since: float | None = None
 

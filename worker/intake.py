@@ -10,7 +10,7 @@ from speechfleet.contract.settings import Settings
 from speechfleet.scheduler import arbiter
 from speechfleet.scheduler.arbiter import Pick, Snapshot
 from speechfleet.scheduler.routing import PRIORITIES
-from speechfleet.store.board import Board, Look
+from speechfleet.store.board import NO_LOOK, Board
 from speechfleet.store.presence import Identity, Rota, Turn
 
 #: A look at the board serves the jobs of this many seconds.
@@ -32,7 +32,7 @@ class Intake:
         self._rank = arbiter.NORMAL
         self._warm: Collection[str] = ()
         self._began = self._ready_at = self._looked_at = -math.inf
-        self._look = Look({}, 0, "", False, "")
+        self._look = NO_LOOK
         self._ranked: list[Pick] = []
         self._ranked_from: tuple[float, Rota] | None = None
 

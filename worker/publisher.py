@@ -127,25 +127,22 @@ class Publisher:
             self._event("task-failed", job_id, exception=outcome.code, traceback=None)
 
     def _send_callbacks(self, request: Context, result: Any) -> None:
-        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
-        steps = []
         with _faults_of_the_producer(request.id):
-            steps += [(callback, family) for callback in request.callbacks or ()]
+            for callback in request.callbacks or ():
+                self._send_step(request, callback, result)
             if request.chain:
-                steps.append((request.chain[-1], family | {"chain": request.chain[:-1]}))
-        for step, options in steps:
-            with _faults_of_the_producer(request.id):
-                self._app.signature(step).apply_async((result,), **options)
+                self._send_step(request, request.chain[-1], result, chain=request.chain[:-1])
 
     def _send_errbacks(self, request: Context) -> None:
         """Celery would run here any that a user's loader has imported."""
-        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
-        errbacks: list[Any] = []
         with _faults_of_the_producer(request.id):
-            errbacks += request.errbacks or ()
-        for errback in errbacks:
-            with _faults_of_the_producer(request.id):
-                self._app.signature(errback).apply_async((request.id,), **family)
+            for errback in request.errbacks or ():
+                self._send_step(request, errback, request.id)
+
+    def _send_step(self, request: Context, step: Any, argument: Any, **options: Any) -> None:
+        family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
+        with _faults_of_the_producer(request.id):
+            self._app.signature(step).apply_async((argument,), **family, **options)
 
     def _event(self, kind: str, job_id: str, **fields: Any) -> None:
         self._events.send(kind, uuid=job_id, **fields)

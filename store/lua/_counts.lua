@@ -11,6 +11,11 @@ local function count_jobs(with_stages)
   return counts
 end
 
+local function leave_line(id)
+  redis.call('ZREM', K.line_alive, id)
+  if redis.call('ZREM', K.line, id) == 1 then ring() end
+end
+
 local function drop_dead_producers()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', K.line_alive, '-inf', now())) do
     redis.call('ZREM', K.line, id)

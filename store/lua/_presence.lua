@@ -3,6 +3,12 @@ local function set_presence(worker_id, field, value)
   if redis.call('EXISTS', K.presence .. worker_id) == 1 then redis.call('HSET', K.presence .. worker_id, field, value) end
 end
 
+-- Whether "worker id/process id" is the child of a worker that is present.
+local function is_alive(holder)
+  local worker_id, pid = string.match(holder, '^(.*)/(.*)$')
+  return redis.call('HGET', K.presence .. worker_id, 'pid') == pid
+end
+
 local function show_stages(worker_id, stages)
   if stages ~= '' then set_presence(worker_id, 'stages', stages) end
 end

@@ -27,6 +27,13 @@ local function note_if_waiting(id)
   if fields.state == 'running' then redis.call('HSET', K.record .. id, 'state', 'queued', 'queued_at', now()) end
 end
 
+-- Gives an open job to another unit.
+local function move_job(id, created, from, to)
+  redis.call('HSET', K.record .. id, 'unit', to)
+  redis.call('ZREM', K.index .. 'open', entry_of(id, from, created))
+  redis.call('ZADD', K.index .. 'open', 0, entry_of(id, to, created))
+end
+
 -- Adds a part's timings to its job's, and its seconds of the device to its unit's pace. Either may be ''.
 local function add_costs(id, unit, before, spent, device_seconds)
   for stage, seconds in pairs(spent ~= '' and cjson.decode(spent) or {}) do

@@ -14,6 +14,10 @@ local function fold(unit)
   return (string.gsub(string.lower(unit), '_', '-'))
 end
 
+local function queue_of(unit, priority)
+  return K.queue .. unit .. (priority == 'normal' and '' or '.' .. priority)
+end
+
 local function is_open(state)
   return state == 'queued' or state == 'running'
 end
@@ -73,8 +77,9 @@ local function end_job(id, state, outcome)
   local was, so_far, since, progress, unit, created, admitted, webhook = unpack(redis.call('HMGET', record,
     'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created', 'admission_seconds', 'webhook'))
   if not is_open(was) then return false end
+  local queued = seconds_queued(so_far, since)
   redis.call('HSET', record, 'state', state, state == 'succeeded' and 'result' or 'error', outcome, 'ended', now(),
-    'queue_seconds', seconds_queued(so_far, since), 'progress', state == 'succeeded' and 1 or progress or 0,
+    'queue_seconds', queued, 'progress', state == 'succeeded' and 1 or progress or 0,
     'activity', '', 'activity_progress', '', 'queued_at', '')
   redis.call('XADD', K.log .. id, '*', 'ended', state)
   local entry = entry_of(id, unit, created)
@@ -85,7 +90,7 @@ local function end_job(id, state, outcome)
     if state == 'succeeded' then redis.call('DEL', K.parts .. id) end
   end
   add_total('jobs ' .. fold(unit) .. ' ' .. state, 1)
-  add_total('seconds ' .. fold(unit) .. ' queue', seconds_queued(so_far, since))
+  add_total('seconds ' .. fold(unit) .. ' queue', queued)
   add_total('seconds ' .. fold(unit) .. ' admission', admitted)
   if webhook then
     redis.call('HDEL', record, 'webhook_tries')

@@ -17,11 +17,10 @@ local function discard(voice)
   return files
 end
 
--- Writes an entry down as used now, which puts off its end. Holders are "worker id/process id", and the dead go.
+-- Writes an entry down as used now, which puts off its end. Holders that have died go.
 local function note_use(id, model, entry, seconds)
   for holder in pairs(entry.holders) do
-    local worker, pid = string.match(holder, '^(.*)/(.*)$')
-    if redis.call('HGET', K.presence .. worker, 'pid') ~= pid then entry.holders[holder] = nil end
+    if not is_alive(holder) then entry.holders[holder] = nil end
   end
   entry.last_used = now()
   redis.call('HSET', K.speakers .. id, model, cjson.encode(entry))

@@ -11,10 +11,6 @@ local function message_of(tag, task)
     .. '"},"delivery_mode":2,"delivery_tag":' .. cjson.encode(tag) .. ',"priority":0}}'
 end
 
-local function queue_of(unit, priority)
-  return K.queue .. unit .. (priority == 'normal' and '' or '.' .. priority)
-end
-
 -- `place` is 'first' or 'last' in the queue. Returns the message's tag.
 local function send(id, part, task, unit, priority, place)
   local queue, microseconds = queue_of(unit, priority), now() * 1e6

@@ -1,5 +1,5 @@
 -- Makes an upload a voice's newest generation.
--- Uses: _voices
+-- Uses: _presence, _voices
 -- KEYS: the name's last generation, if it was removed
 -- ARGV: the folded name, the voice as JSON
 -- Returns the voice as JSON and then the files of the generation before, or nothing if the upload is lost.

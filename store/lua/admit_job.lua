@@ -36,6 +36,5 @@ redis.call('HSET', K.record .. id, 'admission_seconds', math.max(0, time - arriv
 -- From here on the record owns the file.
 redis.call('ZREM', K.uploads, upload)
 wake(id, 0, 'last')
-redis.call('ZREM', K.line_alive, id)
-if redis.call('ZREM', K.line, id) == 1 then ring() end
+leave_line(id)
 return 'accepted'

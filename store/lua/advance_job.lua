@@ -15,7 +15,7 @@ for field in pairs(fields) do
 end
 redis.call('HDEL', record, 'last', 'finished', 'invitation')
 redis.call('HDEL', K.held .. lease.worker_id, lease.token)
-redis.call('HSET', record, 'advanced', lease.token, 'unit', ARGV[2], 'parts', 1, 'part:0:tries', 0, 'progress', ARGV[4],
+redis.call('HSET', record, 'advanced', lease.token, 'parts', 1, 'part:0:tries', 0, 'progress', ARGV[4],
   'state', 'queued', 'queued_at', now(), 'tries', math.max(fields.tries or 0, fields[field_of(lease, 'tries')]))
 -- The seams stay, since a worker that serves both units remembers them.
 for _, field in ipairs(redis.call('HKEYS', K.parts .. id)) do
@@ -24,8 +24,7 @@ end
 redis.call('HSET', K.parts .. id, 'earlier', ARGV[3])
 -- The log so far only says which of the first unit's parts had finished.
 redis.call('XADD', K.log .. id, '*', 'advanced', 1)
-redis.call('ZREM', K.index .. 'open', entry_of(id, fields.unit, fields.created))
-redis.call('ZADD', K.index .. 'open', 0, entry_of(id, ARGV[2], fields.created))
+move_job(id, fields.created, fields.unit, ARGV[2])
 wake(id, 0, 'last')
 redis.call('DEL', K.board)
 return 1

@@ -1,7 +1,7 @@
 -- Uses up an eviction lease. If the fleet can spare this copy, it stops counting as warm in the same step, so
 -- that of two workers who are each told to evict the last but one, only one does.
 -- KEYS: the order's lease, this worker's presence, workers, holds
--- ARGV: token, ",unit,", copies to keep, 1 if a hold keeps one too, the prefix of presence keys
+-- ARGV: token, ",unit,", copies to keep, 1 if a hold keeps one too
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
 redis.call('DEL', KEYS[1])
 local unit, keep = ARGV[2], tonumber(ARGV[3])
@@ -13,7 +13,7 @@ end
 if keep > 0 then
   local others = 0
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[3], now(), '+inf')) do
-    local warm = ARGV[5] .. id ~= KEYS[2] and redis.call('HGET', ARGV[5] .. id, 'warm')
+    local warm = K.presence .. id ~= KEYS[2] and redis.call('HGET', K.presence .. id, 'warm')
     if warm and string.find(warm, unit, 1, true) then others = others + 1 end
   end
   if others < keep then return 0 end

@@ -2,11 +2,12 @@
 -- Uses: _record, _wake
 -- ARGV: the lease, 'middle', 'last' or 'beyond' the recording's end, its pieces, the time spent as JSON,
 --       its seconds of the device
--- Returns the number of parts once all are finished, and 0 until then. Or it refuses: 'lost' if the job has ended or
--- the lease is lost, 'behind' if Redis lacks some pieces, 'changed' if the parts disagree on where the recording ends.
+-- Returns the number of parts once all are finished, and 0 until then. Or it refuses: 'ended', 'lost', 'behind' if
+-- Redis lacks some pieces, or 'changed' if the parts disagree on where the recording ends.
 local lease, place = cjson.decode(ARGV[1]), ARGV[2]
 local id, record = lease.job_id, K.record .. lease.job_id
-if not holds(lease) or has_ended(id) then return 'lost' end
+if has_ended(id) then return 'ended' end
+if not holds(lease) then return 'lost' end
 
 local function is_finished(part)
   return redis.call('HEXISTS', K.parts .. id, 'finished:' .. part) == 1

@@ -16,11 +16,7 @@ if not has_ended(id) then
   redis.call('HINCRBY', record, field_of(lease, 'strikes'), ARGV[4])
   local tries = redis.call('HINCRBY', record, field_of(lease, 'tries'), 0 - ARGV[3])
   if tries == 0 and lease.part == 0 and not progress then redis.call('HDEL', record, 'started', 'worker') end
-  if ARGV[7] ~= '' then
-    redis.call('HSET', record, 'unit', ARGV[7])
-    redis.call('ZREM', K.index .. 'open', entry_of(id, unit, created))
-    redis.call('ZADD', K.index .. 'open', 0, entry_of(id, ARGV[7], created))
-  end
+  if ARGV[7] ~= '' then move_job(id, created, unit, ARGV[7]) end
 end
 if tonumber(ARGV[2]) > 0 then
   redis.call('ZADD', K.leases, now() + ARGV[2], name_of(lease))

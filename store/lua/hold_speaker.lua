@@ -1,5 +1,5 @@
 -- Notes an entry's use, and whether the worker now has it in memory. It also drops the entries whose time is up.
--- Uses: _voices
+-- Uses: _presence, _voices
 -- ARGV: the upload's id, the model, the holder, 1 if it holds the entry, 1 if it has just used it, seconds to keep it
 local entries = K.speakers .. ARGV[1]
 local listed = redis.call('HGETALL', entries)

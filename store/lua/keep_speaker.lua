@@ -1,5 +1,5 @@
 -- Publishes what the lease's holder has derived.
--- Uses: _voices
+-- Uses: _presence, _voices
 -- KEYS: the lease
 -- ARGV: the folded name, the upload's id, the model, the token, the entry as JSON, seconds to keep it unused
 -- Returns whether it was taken. If not, its file stays due.

@@ -54,9 +54,7 @@ local function draw()
     demand.waiting, demand.waited, demand.served_ago = {}, {}, {}
     for rank, priority in ipairs({'high', 'normal', 'low'}) do
       local count, field = 0, priority .. ':' .. unit
-      for name in pairs(demand.names) do
-        count = count + length(K.queue .. name .. (priority == 'normal' and '' or '.' .. priority))
-      end
+      for name in pairs(demand.names) do count = count + length(queue_of(name, priority)) end
       if count == 0 and known[field] then redis.call('HDEL', K.demand, field) end
       if count > 0 and not known[field] then redis.call('HSET', K.demand, field, looked) end
       demand.waiting[rank], demand.waited[rank] = count, count > 0 and time - (known[field] or looked) or 0

@@ -8,7 +8,7 @@ local last, grace = unpack(redis.call('HMGET', K.pulse, 'at', 'grace'))
 grace = tonumber(grace or 0)
 if grace > time or time - (last or time) > tonumber(ARGV[1]) then grace = math.max(grace, time + ARGV[2]) end
 redis.call('HSET', K.pulse, 'at', time, 'grace', grace)
-redis.call('EXPIRE', K.pulse, 30 * 86400)
+redis.call('EXPIRE', K.pulse, K.demand_seconds)
 
 local due = {}
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', K.leases, -time, grace > time and 0 or time, 'LIMIT', 0, 500)) do

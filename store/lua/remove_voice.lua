@@ -1,4 +1,4 @@
--- Uses: _voices
+-- Uses: _presence, _voices
 -- KEYS: the name's last generation
 -- ARGV: the folded name, seconds to remember its generation
 -- Returns its files.

@@ -1,5 +1,5 @@
 -- Finds what a model has derived from a voice, or else takes the lease to derive it.
--- Uses: _voices
+-- Uses: _presence, _voices
 -- KEYS: the lease
 -- ARGV: the folded name, the upload's id, the model, a token, the lease's seconds, a file found damaged or ''
 -- Returns the entry as JSON, 'yours', 'taken', or 'gone' if the voice was replaced or removed.

@@ -91,9 +91,10 @@ def test_leases_that_ran_out_while_redis_was_away_are_spared(site, leases):
     assert (site.redis.llen("unit.echo.high"), leases.claim(lease("b"))) == (0, None)
 
 
-def test_first_outcome_stands(records, leases):
+def test_first_outcome_stands(site, records, leases):
     leases.claim(lease("a"))
     assert records.cancel("job")
+    assert report(leases, lease("a"), 0, "late") == finish(site, lease("a")) == "ended"
     assert leases.commit(lease("a"), {"value": 1}) == ("had ended", None)
     assert not records.cancel("job")
     assert records.get("job").info.result is None
