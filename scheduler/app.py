@@ -7,6 +7,7 @@ from typing import Any
 
 from celery import Celery
 from celery.backends.base import DisabledBackend
+from celery.loaders.base import BaseLoader
 from kombu import Exchange, Queue, pools
 
 from speechfleet.contract.settings import Settings
@@ -22,11 +23,16 @@ ORDER_TASK = "speechfleet.order"
 _VISIBILITY_SECONDS = 15
 
 
+class _Loader(BaseLoader):  # type: ignore[misc]
+    def read_configuration(self, env: str = "") -> None:
+        """Celery would import the module that CELERY_CONFIG_MODULE names, and its settings would outrank ours."""
+
+
 class FleetApp(Celery):  # type: ignore[misc]
     """The settings are read on first use, so importing an app does nothing."""
 
     def __init__(self, settings: Callable[[], Settings], *, results: bool = True) -> None:
-        super().__init__("speechfleet", set_as_current=False, loader="app", fixups=[])
+        super().__init__("speechfleet", set_as_current=False, loader=_Loader, fixups=[])
         self._read_settings = settings
         self._results = results
         self.add_defaults(lambda: _configuration(self.settings))

@@ -2,10 +2,12 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import quote
 
 import kombu
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.transport import redis as stock
 from kombu.transport import virtual
 from redis import OutOfMemoryError
@@ -44,6 +46,13 @@ class BrokerConnection(kombu.Connection):  # type: ignore[misc]
 
 class QoS(stock.QoS):  # type: ignore[misc]
     """kombu frees a message's slot only once Redis has heard, so one failed write would idle a worker for good."""
+
+    def append(self, message: Any, delivery_tag: str) -> None:
+        """A message with an `eta` counts as lost only after it. Each copy brought back would add to the prefetch."""
+        super().append(message, delivery_tag)
+        if (due := _due_time(message)) > time.time():
+            with self.channel.conn_or_acquire() as client:
+                client.zadd(self.unacked_index_key, {delivery_tag: due}, xx=True)
 
     def ack(self, delivery_tag: str) -> None:
         try:
@@ -117,6 +126,13 @@ class Transport(stock.Transport):  # type: ignore[misc]
             self.close_connection(connection)
             raise
         return connection
+
+
+def _due_time(message: Any) -> float:
+    with suppress(ValueError, TypeError, AttributeError, OverflowError):  # Celery drops such a message.
+        if eta := message.headers.get("eta"):
+            return float(maybe_make_aware(maybe_iso8601(eta)).timestamp())
+    return 0
 
 
 def stock_url(url: str, *, login: bool = False) -> str:

@@ -38,11 +38,14 @@ def filesystem(url: str) -> tuple[Any, str]:
     protocol, found, path = url.partition("://")
     if not found or protocol == "file":
         return fsspec.filesystem("file", auto_mkdir=True), path if found else url
+    host, slash, rest = path.partition("/")
     try:
-        return fsspec.filesystem(protocol, use_listings_cache=False), path
+        # fsspec finds a host and a login in the URL, but would also read `::` and `?` in the rest.
+        files, root = fsspec.url_to_fs(f"{protocol}://{host}/", use_listings_cache=False)
     except (ImportError, ValueError) as error:
         hint = "Install the `s3` extra." if protocol == "s3" else str(error)
         raise FleetUnreachable("storage_failed", f"Can't open {without_secrets(url)}. {hint}") from error
+    return files, root.rstrip("/") + slash + rest
 
 
 def remote_size(url: str) -> int:

@@ -22,6 +22,7 @@ from speechfleet.worker.boot import (
     executor,
     start_child,
 )
+from speechfleet.worker.discretion import Discretion
 
 
 class _WorkerApp(FleetApp):
@@ -47,6 +48,7 @@ class _JobTask(Task):  # type: ignore[misc]
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
+app.steps["consumer"].add(Discretion)
 for _name in REQUESTS:
     app.register_task(type(_name, (_JobTask,), {"name": _name})())
 

@@ -7,7 +7,8 @@ from speechfleet.tasks import app
 
 if __name__ == "__main__":
     try:
-        app.start(sys.argv[1:])
+        # Unless the app is named, Celery takes it from the variable APP, which many deployments set.
+        app.start(["--app", "speechfleet.tasks:app", *sys.argv[1:]])
     except SettingsError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

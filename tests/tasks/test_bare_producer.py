@@ -5,11 +5,15 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+from functools import partial
 
 import pytest
 from celery import chord
+from celery.exceptions import TaskRevokedError
 
 from rig import media, until, words
+from speechfleet.store import keys
 
 PRODUCER = """
 import json, sys
@@ -90,6 +94,43 @@ def test_chain_and_chord_pass_results_on(app):
 
 def test_failure_reaches_the_end_of_a_chain(app):
     assert settled(app, (call(app, payload={"raise": "x"}) | call(app)).delay()).args[0] == "unit_failed"
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_cancelled_or_expired_step_reaches_the_end_of_its_chain(served, app, expired):
+    note, go = served.folder / f"began-{expired}", served.folder / f"go-{expired}"
+    first = call(app, payload={"note": str(note), "until": str(go)}).set(expires=1e-6 if expired else None)
+    last = (first | call(app)).delay()
+    if not expired:
+        until(note.exists)
+        served.fleet.job(last.parent.id).cancel()
+        go.touch()
+    assert isinstance(settled(app, last), TaskRevokedError)
+
+
+def test_message_with_a_countdown_is_not_brought_back_before_its_time(served, app):
+    result = call(app, payload=1).apply_async(countdown=3600)
+    until(lambda: served.redis.zrangebyscore(keys.UNACKED_INDEX, time.time() + 3500, "+inf"))
+    assert settled(app, call(app, payload=2).apply_async(countdown=0.1))["value"] == 2
+    assert app.backend.get_task_meta(result.id)["status"] == "PENDING"
+
+
+def test_message_that_is_no_job_stays_out_of_the_log(served, app):
+    with app.producer_or_acquire() as producer:
+        publish = partial(producer.publish, routing_key="unit.echo")
+        publish({"text": "confidential"})
+        publish(b"confidential", content_type="application/json", content_encoding="utf-8")
+        publish(
+            [[], {"text": "confidential"}, {}], headers={"task": "speechfleet.call", "id": "e", "eta": "x"}
+        )
+    misspelt = app.send_task("speechfleet.speek", kwargs={"text": "confidential"}, queue="unit.echo")
+    assert "speechfleet.speek" in str(settled(app, misspelt))
+    log = served.log("w1")
+    assert (log.count("A message is dropped"), "speechfleet.speek" in log, "confidential" in log) == (
+        4,
+        True,
+        False,
+    )
 
 
 def test_failed_chord_member_stays_out_of_the_log(served, app):

@@ -21,6 +21,7 @@ def held(site):
 
 def test_plain_celery_commands_work_whatever_celery_variables_say(site):
     env = {"CELERY_BROKER_URL": "memory://", "CELERY_RESULT_BACKEND": "cache+memory://"}
+    env |= {"CELERY_CONFIG_MODULE": "theirs.celeryconfig"}
     celery = [sys.executable, "-m", "celery", "-A", "speechfleet.tasks"]
     site.spawn(*celery, "worker", "-Q", "unit.echo", log="worker", env=env)
     job = site.fleet.call("echo", 1, priority="high")
@@ -28,6 +29,12 @@ def test_plain_celery_commands_work_whatever_celery_variables_say(site):
     until(lambda: site.redis.exists(f"celery-task-meta-{job.id}"))
     assert site.spawn(*celery, "inspect", "ping", "--timeout", "2", log="ping", env=env).wait(60) == 0
     assert [worker.units for worker in site.fleet.status().workers] == [["echo"]]
+
+
+def test_own_commands_run_the_fleets_app_whatever_the_variable_app_says(site):
+    command = [sys.executable, "-m", "speechfleet.tasks", "report"]
+    assert site.spawn(*command, log="report", env={"APP": "theirs"}).wait(60) == 0
+    assert "speechfleet.worker.boot" in site.log("report")
 
 
 def test_child_that_is_spawned_as_on_macos_runs_jobs_and_is_replaced(site):
