@@ -152,9 +152,8 @@ def test_celery_variables_and_the_users_own_app_are_left_alone(served, monkeypat
     monkeypatch.setenv("CELERY_RESULT_BACKEND", "cache+memory://")
     monkeypatch.setenv("CELERY_CONFIG_MODULE", "theirs.celeryconfig")
     current = celery.current_app._get_current_object()
-    with Fleet(served.url) as fleet:
-        with fleet.hold("echo"):
-            assert fleet.call("echo", 1).result(30).value == 1
+    with Fleet(served.url) as fleet, fleet.hold("echo"):
+        assert fleet.call("echo", 1).result(30).value == 1
     assert celery.current_app._get_current_object() is current
 
 
