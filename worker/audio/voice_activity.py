@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from speechfleet.worker.audio.samples import Samples, in_blocks, level
+from speechfleet.worker.sessions import open_session
 
 FRAME = 512
 _CONTEXT = 64
@@ -17,9 +18,7 @@ class VoiceActivity:
     def __init__(self) -> None:
         # Importing the package would import torch, which takes longer than a short job.
         model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+        self._session = open_session(Path(str(model)), "cpu", 1)
 
     def chances(self, samples: Samples) -> Samples:
         return np.concatenate([np.zeros(0, np.float32), *(chances for _, chances in self.scan([samples]))])

@@ -12,10 +12,10 @@ from piper import PiperConfig, PiperVoice
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.sessions import open_session
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.units.base import Announce, LoadContext
 from speechfleet.worker.units.hub import model_file
-from speechfleet.worker.units.sessions import open_session
 from speechfleet.worker.units.synthesizer import Reader, Synthesizer
 
 #: Each voice is a model of its own. The default loads with the unit, and another when a job names it.

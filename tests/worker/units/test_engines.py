@@ -69,6 +69,17 @@ def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, n
     assert all(len(attempt.tokens) <= 224 and np.isfinite(attempt.mean_log_chance) for attempt in attempts)
 
 
+def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds():
+    from speechfleet.worker.units.whisper.onnx_engine import sample_positions
+
+    for heard in range(1, 1501):
+        positions, bias = sample_positions(heard)
+        assert positions[:heard].tolist() == list(range(heard))
+        assert np.all(np.diff(positions) > 0)
+        assert len(positions) <= heard + (1500 - heard) // 12 + 1
+        assert np.exp(bias).sum() == pytest.approx(1500, rel=1e-4)
+
+
 @pytest.mark.cuda
 def test_cuda_runs_in_half_precision_where_the_card_has_it(tmp_path):
     tiny_whisper(tmp_path)

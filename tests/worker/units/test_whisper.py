@@ -94,6 +94,14 @@ def test_window_that_loops_is_retried_with_its_full_padding(whisper, spied, samp
     assert spied.encoded == [(1, True), (1, False)]
 
 
+def test_window_whose_text_ends_long_after_its_sound_is_retried_with_its_full_padding(whisper, spied, sample):
+    stamps = whisper._vocabulary.first_timestamp
+    lost = Attempt([stamps, *whisper._vocabulary.encode(" The"), stamps + 1286], True, -0.1, 0)
+    spied.spoil = lambda attempt: lost if len(spied.prompts) == 1 else attempt
+    assert words(transcribe(whisper, sample).text) == words(media.TEXT)
+    assert spied.encoded == [(1, True), (1, False)]
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [

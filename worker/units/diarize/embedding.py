@@ -8,10 +8,10 @@ import numpy as np
 
 from speechfleet.worker.audio.mel import HOP, MelPower
 from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.sessions import open_session
 from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.diarize import ge2e
 from speechfleet.worker.units.hub import file_digest, onnx_file
-from speechfleet.worker.units.sessions import open_session
 
 #: It goes up when the same weights would derive something else from a voice.
 _EXTRACTION = 1

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.voice_activity import FRAME
 from speechfleet.worker.audio.windows import Window
+from speechfleet.worker.sessions import open_session
 from speechfleet.worker.units.diarize.embedding import Embedder
 from speechfleet.worker.units.hub import file_digest
-from speechfleet.worker.units.sessions import open_session
 
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.

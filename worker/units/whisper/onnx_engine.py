@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import onnxruntime
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.residency.probes import trim_heap
+from speechfleet.worker.sessions import open_own_session
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Attempt
@@ -25,23 +26,22 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 #: Raise this when the graphs change, so that cached conversions are made again.
-_GRAPH_VERSION = 2
+_GRAPH_VERSION = 3
 _BATCH_BYTES = 2**30
 _MAX_BATCH = 16
 _LAST = np.array([-1])
 _LEAST_TO_SPLIT, _SHORT_SHARE = 4, 0.6
 
-#: Half a second of the silence after a window is kept whole, and the rest is sampled.
-_KEPT_PADDING = 25
-_SAMPLED_PADDING = 120
+#: One in this many silent positions is computed. They thin out away from the sound, by this power.
+_SAMPLING, _THINNING = 12, 1.5
 
 
 @dataclass(frozen=True)
 class Heard:
     """An encoded window."""
 
-    #: Keys and values for each decoder layer, in turn.
-    arrays: list[Samples]
+    #: The keys and values of each decoder layer and their scales, by the decoder's names for them.
+    arrays: dict[str, NDArray[Any]]
     #: What attention adds to each position's score.
     bias: Samples
 
@@ -49,21 +49,17 @@ class Heard:
 def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
     """The encoder positions to compute for a window that fills `heard` of them, and their attention biases.
 
-    Whisper expects 30 s, and loops or drops words when the silence after a short window is cut off. So an even
+    Whisper expects 30 s, and loops or drops words when the silence after a short window is cut off. So a
     sample of the silent positions stays, and attention counts each as many times as the ones it stands for.
     """
-    kept = heard + _KEPT_PADDING
-    if kept + _SAMPLED_PADDING >= POSITIONS:
-        return np.arange(POSITIONS), np.zeros(POSITIONS, np.float32)
-    sampled = np.linspace(kept, POSITIONS - 1, _SAMPLED_PADDING).round().astype(np.int64)
-    bias = np.zeros(kept + _SAMPLED_PADDING, np.float32)
-    bias[kept:] = np.log((POSITIONS - kept) / _SAMPLED_PADDING)
-    return np.concatenate([np.arange(kept), sampled]), bias
+    shares = np.linspace(0, 1, (POSITIONS - heard) // _SAMPLING + 2) ** _THINNING
+    edges = np.union1d(np.arange(heard), np.round(heard + (POSITIONS - heard) * shares).astype(np.int64))
+    return (edges[:-1] + edges[1:]) // 2, np.log(np.diff(edges), dtype=np.float32)
 
 
 class OnnxEngine:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int) -> None:
-        limit = _weight_limit()
+        limit = _weight_limit(checkpoint.folder, cache)
 
         def convert(folder: Path) -> None:
             from speechfleet.worker.units.whisper.onnx_graphs import write_decoder, write_encoder
@@ -72,14 +68,15 @@ class OnnxEngine:
             write_decoder(checkpoint, limit, folder / "decoder.onnx")
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
-        self._encoder = _session(folder / "encoder.onnx", threads)
-        self._decoder = _session(folder / "decoder.onnx", threads)
+        self._encoder = open_own_session(folder / "encoder.onnx", threads)
+        self._decoder = open_own_session(folder / "decoder.onnx", threads)
+        self._heard_names = [each.name for each in self._encoder.get_outputs()]
         self._vocabulary = vocabulary
         self._threads = threads
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
         self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
-        full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * 4
+        full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
         self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
 
     def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
@@ -87,9 +84,8 @@ class OnnxEngine:
         def encode_one(spectrogram: Spectrogram) -> Heard:
             positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
             features = spectrogram.padded(len(positions))[None]
-            return Heard(
-                self._encoder.run(None, {"features": features, "positions": positions, "bias": bias}), bias
-            )
+            arrays = self._encoder.run(None, {"features": features, "positions": positions, "bias": bias})
+            return Heard(dict(zip(self._heard_names, arrays, strict=True)), bias)
 
         return self._in_lanes(encode_one, spectrograms)
 
@@ -179,13 +175,16 @@ class _Batch:
     def __init__(self, decoder: onnxruntime.InferenceSession, windows: Sequence[Heard]) -> None:
         self._decoder = decoder
         self._position = 0
-        names, pasts = [each.name for each in decoder.get_outputs()], len(windows[0].arrays)
-        self._stepping, self._reading = names[: pasts + 1], names[pasts:]
-        heads, size, _ = windows[0].arrays[0].shape
-        self._inputs = {"bias": _stack([window.bias[None, None] for window in windows], -np.inf)}
-        for index, arrays in enumerate(zip(*(window.arrays for window in windows), strict=True)):
-            self._inputs[f"heard{index}"] = _stack(arrays, 0)
-            self._inputs[f"past{index}"] = np.zeros((len(windows), heads, 0, size), np.float32)
+        heads, _, size = windows[0].arrays["heard_values0"].shape
+        layers = range(sum(name.startswith("heard_values") for name in windows[0].arrays))
+        self._pasts = [f"past_{name}{layer}" for layer in layers for name in ("keys", "values")]
+        self._stepping = ["logits", *(f"next_{name}" for name in self._pasts)]
+        self._reading = ["logits", *(f"attention{layer}" for layer in layers)]
+        self._inputs = {
+            name: _stack([each.arrays[name] for each in windows], 0) for name in windows[0].arrays
+        }
+        self._inputs |= {name: np.zeros((len(windows), heads, 0, size), np.float32) for name in self._pasts}
+        self._inputs["bias"] = _stack([window.bias[None, None] for window in windows], -np.inf)
 
     def attend_to(self, spans: Sequence[range], heard: int) -> None:
         """Turn one window into a row for each span, deaf to the rest of the sound. They share its keys."""
@@ -200,8 +199,8 @@ class _Batch:
         self._position += len(positions)
         logits: Samples
         inputs = {"tokens": np.array(tokens), "positions": positions, "picked": _LAST, **self._inputs}
-        *past, logits = self._decoder.run(self._stepping, inputs)
-        self._inputs |= {f"past{index}": array for index, array in enumerate(past)}
+        logits, *pasts = self._decoder.run(self._stepping, inputs)
+        self._inputs.update(zip(self._pasts, pasts, strict=True))
         return logits
 
     def read(self, tokens: list[int], first: int) -> tuple[Samples, list[Samples]]:
@@ -224,40 +223,25 @@ class _Batch:
             self._inputs[name] = array[:-1]
 
 
-def _stack(arrays: Sequence[Samples], padding: float) -> Samples:
+def _stack(arrays: Sequence[NDArray[Any]], padding: float) -> NDArray[Any]:
     if len(arrays) == 1:
         return arrays[0][None]
-    stacked = np.full((len(arrays), *max(array.shape for array in arrays)), padding, np.float32)
+    stacked = np.full((len(arrays), *max(array.shape for array in arrays)), padding, arrays[0].dtype)
     for row, array in zip(stacked, arrays, strict=True):
         row[:, : array.shape[1], : array.shape[2]] = array
     return stacked
 
 
-def _session(path: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    # Idle threads must not spin while the other session, the other lane or the next job's preparing needs a core.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # Shapes change with every window and every token, so a remembered memory plan is never used again.
-    options.enable_mem_pattern = False
-    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-
-
-def _weight_limit() -> int:
+def _weight_limit(source: Path, cache: Path) -> int:
     """The largest weight that this processor multiplies exactly: without VNNI, x86 overflows at 16 bits."""
-    from onnx import TensorProto, helper, numpy_helper
 
-    graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["rows", "weights"], ["product"])],
-        "overflow",
-        [helper.make_tensor_value_info("rows", TensorProto.UINT8, [32, 64])],
-        [helper.make_tensor_value_info("product", TensorProto.INT32, None)],
-        [numpy_helper.from_array(np.full((64, 32), 127, np.int8), "weights")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    (product,) = session.run(None, {"rows": np.full((32, 64), 255, np.uint8)})
-    return 127 if (product == 64 * 255 * 127).all() else 64
+    def write(folder: Path) -> None:
+        from speechfleet.worker.units.whisper.onnx_graphs import write_overflow_test
+
+        write_overflow_test(folder / "test.onnx")
+
+    # Only the graph is kept, since machines with other processors may share the cache.
+    session = open_own_session(converted(source, cache, "overflow", write) / "test.onnx", 1)
+    # A lone row has a kernel of its own.
+    products = [session.run(None, {"rows": np.full((count, 64), 255, np.uint8)})[0] for count in (1, 32)]
+    return 127 if (np.concatenate(products) == 64 * 255 * 127).all() else 64

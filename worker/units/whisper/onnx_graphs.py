@@ -1,138 +1,200 @@
 """Writing Whisper as two int8 ONNX graphs, straight from its weights.
 
 The encoder takes a window of any length and returns the keys and values that the decoder attends to, so
-language detection and retries reuse them. Activations are scaled row by row: one scale for a whole tensor
-triples the error, and would let a window's neighbours in a batch change its text.
+language detection and retries reuse them. No scale is shared by windows, so a window's neighbours in a batch
+can't change its text.
 """
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Weights
+from speechfleet.worker.units.whisper.onnx_builder import Graph, Rows
 
-_RUNTIME = "com.microsoft"
-_RUNTIME_OPERATORS = frozenset({"Gelu", "MatMulIntegerToFloat", "MultiHeadAttention"})
+#: A normalised row's bytes reach this many standard deviations.
+_REACH = 4.2
 
 
-class _Graph:
+class _Whisper(Graph):
+    """The residual stream is kept rotated, and the weights that read and write it are rotated to match.
+
+    That spreads Whisper's few huge channels over all of them. Each normalised row then looks like Gaussian
+    noise, so one fixed step fits all rows, and no pass is spent on finding or undoing a row's own.
+    """
+
     def __init__(self, checkpoint: Checkpoint, weight_limit: int) -> None:
+        super().__init__(weight_limit)
         self.weights = checkpoint
         self.width = checkpoint.shape.d_model
-        self._weight_limit = weight_limit
-        self._model = helper.make_model(
-            helper.make_graph([], "whisper", [], []),
-            opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(_RUNTIME, 1)],
-            ir_version=9,
+        self.rotation = _rotation(self.width)
+
+    def layer(self, name: str) -> tuple[Weights, Weights]:
+        weight = self.weights[f"{name}.weight"]
+        has_bias = f"{name}.bias" in self.weights
+        return weight, self.weights[f"{name}.bias"] if has_bias else np.zeros(len(weight), np.float32)
+
+    def normalised(self, x: str) -> Rows:
+        steps = self("LayerNormalization", x, np.full(self.width, 127 / _REACH, np.float32))
+        return Rows(self.round(steps, np.uint8(128)), 128, _REACH / 127)
+
+    def read(self, rows: Rows, norm: str, weight: Weights, bias: Weights) -> str:
+        """A linear layer on normalised rows, with the gain and shift of `norm` folded in."""
+        gain, shift = self.layer(norm)
+        return self.linear(rows, (weight * gain) @ self.rotation, bias + weight @ shift)
+
+    def add_back(self, x: str, rows: Rows, name: str) -> str:
+        weight, bias = self.layer(name)
+        return self("Add", x, self.linear(rows, self.rotation.T @ weight, bias @ self.rotation))
+
+    def projections(self, x: str, layer: str) -> list[str]:
+        """The queries, keys and values of a layer's attention to itself."""
+        rows, norm = self.normalised(x), f"{layer}.self_attn_layer_norm"
+        return [self.read(rows, norm, *self.layer(f"{layer}.self_attn.{of}_proj")) for of in "qkv"]
+
+    def encoder_attention(self, x: str, layer: str, heads: int, bias: str) -> str:
+        """In bytes, and a head at a time, so that its scores stay in the processor's cache."""
+        size = self.width // heads
+        queries, keys, values = self.projections(x, layer)
+        (keys, key_step, _), (values, value_step, mean) = self.columns(keys), self.columns(values)
+        queries = self("Mul", queries, key_step)
+        steps = self.step_for(
+            self("Reshape", self("ReduceMax", self("Abs", queries), axes=[0]), [heads, size]), 1, 127
         )
-        self._graph = self._model.graph
+        by_column = self("Reshape", self("Expand", steps, [heads, size]), [-1])
+        queries = self.round(self("Div", queries, by_column), np.uint8(128))
+        scales = self("Reshape", self("Mul", steps, np.float32(size**-0.5)), [-1])
+        parts = ((queries, 1), (self("Transpose", keys), 0), (values, 1), (scales, 0))
+        one, mixed = np.float32(1), []
+        for query, key, value, scale in zip(
+            *(self.many(heads, "Split", whole, axis=axis) for whole, axis in parts), strict=True
+        ):
+            chances = self(
+                "Softmax", self("MatMulIntegerToFloat", query, key, scale, one, np.uint8(128), "", bias)
+            )
+            step = self("Div", self("ReduceMax", chances, axes=[1]), np.float32(255))
+            chances = self("QuantizeLinear", chances, self("Reshape", step, [-1]), axis=0)
+            mixed.append(self("Mul", self("MatMulIntegerToFloat", chances, value, one, one), step))
+        whole = self("Add", self("Mul", self("Concat", *mixed, axis=1), value_step), mean)
+        return self.add_back(x, self.rows(whole), f"{layer}.self_attn.out_proj")
 
-    def input(self, name: str, rank: int, element: int = TensorProto.FLOAT) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, element, [None] * rank))
-        return name
-
-    def output(self, value: str) -> None:
-        self._graph.output.append(helper.make_tensor_value_info(value, TensorProto.FLOAT, None))
-
-    def constant(self, value: Any) -> str:
-        name = f"constant{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
-        return name
-
-    def many(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
-        """Add a node with `count` outputs. An input that isn't a value's name becomes a constant."""
-        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        outputs = [f"{operator}{len(self._graph.node)}.{index}" for index in range(count)]
-        domain = _RUNTIME if operator in _RUNTIME_OPERATORS else ""
-        self._graph.node.append(helper.make_node(operator, names, outputs, domain=domain, **attributes))
-        return outputs
-
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        return self.many(1, operator, *inputs, **attributes)[0]
-
-    def norm(self, x: str, name: str) -> str:
-        return self("LayerNormalization", x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
-
-    def quantize(self, x: str) -> tuple[str, str]:
-        """Rows of `x` as bytes around 128, and each row's scale."""
-        peak = self("Max", self("ReduceMax", x, axes=[1]), self("Neg", self("ReduceMin", x, axes=[1])))
-        scale = self("Add", self("Div", peak, np.float32(127)), np.float32(1e-12))
-        return self("QuantizeLinear", self("Div", x, scale), np.float32(1), np.uint8(128)), scale
-
-    def multiply(self, quantized: tuple[str, str], weight: Weights) -> str:
-        rows, row_scale = quantized
-        scale = np.maximum(np.abs(weight).max(axis=1), 1e-12) / np.float32(self._weight_limit)
-        rounded = np.round(weight / scale[:, None]).astype(np.int8).T
-        product = self("MatMulIntegerToFloat", rows, rounded, np.float32(1), scale, np.uint8(128))
-        return self("Mul", product, row_scale)
-
-    def linear(self, quantized: tuple[str, str], name: str) -> str:
-        product = self.multiply(quantized, self.weights[f"{name}.weight"])
-        return (
-            self("Add", product, self.weights[f"{name}.bias"]) if f"{name}.bias" in self.weights else product
+    def decoder_attention(self, x: str, index: int, heads: int, by_token: str) -> str:
+        """Each token attends to those before it. The past keys and values come out again, longer."""
+        layer = f"decoder.layers.{index}"
+        past = [self.input(f"past_{name}{index}", 4) for name in ("keys", "values")]
+        projected = [self("Reshape", each, by_token) for each in self.projections(x, layer)]
+        mixed, *longer = self.many(
+            3, "MultiHeadAttention", *projected, "", "", "", *past, num_heads=heads, unidirectional=1
         )
-
-    def self_attention(
-        self, x: str, layer: str, heads: int, shape: Any, *, bias: str = "", past: tuple[str, ...] = ()
-    ) -> str:
-        """With `past` keys and values it is causal, and the longer keys and values become outputs."""
-        rows = self.quantize(self.norm(x, f"{layer}.self_attn_layer_norm"))
-        projected = [
-            self("Reshape", self.linear(rows, f"{layer}.self_attn.{of}_proj"), shape) for of in "qkv"
-        ]
-        inputs = [*projected, "", "", bias, *past]
-        mixed, *present = self.many(
-            1 + len(past), "MultiHeadAttention", *inputs, num_heads=heads, unidirectional=int(bool(past))
-        )
-        for value in present:
-            self.output(value)
-        return self.add_back(x, self("Reshape", mixed, [-1, self.width]), f"{layer}.self_attn.out_proj")
+        for name, value in zip(past, longer, strict=True):
+            self.output(value, f"next_{name}")
+        mixed = self("Reshape", mixed, [-1, self.width])
+        return self.add_back(x, self.rows(mixed), f"{layer}.self_attn.out_proj")
 
     def feed_forward(self, x: str, layer: str) -> str:
-        wide = self.linear(self.quantize(self.norm(x, f"{layer}.final_layer_norm")), f"{layer}.fc1")
-        return self.add_back(x, self("Gelu", wide), f"{layer}.fc2")
+        wide = self.read(self.normalised(x), f"{layer}.final_layer_norm", *self.layer(f"{layer}.fc1"))
+        return self.add_back(x, self.gelu_rows(self("FastGelu", wide)), f"{layer}.fc2")
 
-    def add_back(self, x: str, branch: str, name: str) -> str:
-        return self("Add", x, self.linear(self.quantize(branch), name))
+    def columns(self, x: str) -> tuple[str, str, str]:
+        """Signed bytes around each column's mean, each column's step, and that mean."""
+        mean = self("ReduceMean", x, axes=[0])
+        centred = self("Sub", x, mean)
+        step = self.step_for(centred, 0, self.weight_limit)
+        return self.round(self("Div", centred, step), np.int8(0)), step, mean
 
-    def save(self, path: Path) -> None:
-        onnx.save_model(self._model, path)
+    def convolutions(self, features: str) -> str:
+        """The second is a matrix product over each three neighbouring frames, so that it too is in int8."""
+        frames = self("FastGelu", self("Conv", features, *self.layer("encoder.conv1"), pads=[1, 1]))
+        frames = self("Pad", self("Transpose", self("Squeeze", frames, [0])), [1, 0, 0, 0])
+        taps = [self("Slice", frames, [first], [2**31 if first else -1], [0], [2]) for first in range(3)]
+        weight, bias = self.layer("encoder.conv2")
+        weight = weight.transpose(0, 2, 1).reshape(self.width, -1)
+        return self("FastGelu", self.linear(self.gelu_rows(self("Concat", *taps, axis=1)), weight, bias))
+
+    def hear(self, rows: Rows, index: int, heads: int) -> None:
+        """Put out a decoder layer's keys and values as bytes, since every token reads them all."""
+        layer = f"decoder.layers.{index}.encoder_attn"
+        (keys, key_step, _), (values, value_step, mean) = (
+            self.columns(self.read(rows, "encoder.layer_norm", *self.layer(f"{layer}.{of}_proj")))
+            for of in "kv"
+        )
+        keys = self("Reshape", self("Transpose", keys), [heads, self.width // heads, -1])
+        middle = np.full((1, self.width // heads), 128, np.uint8)
+        heard = {
+            "keys": keys,
+            "values": self("Transpose", self("Reshape", values, [0, heads, -1]), perm=[1, 0, 2]),
+            "excess": self("MatMulInteger", middle, keys),
+        }
+        for name, row in (("key_step", key_step), ("value_step", value_step), ("mean", mean)):
+            heard[name] = self("Reshape", row, [heads, 1, -1])
+        for name, value in heard.items():
+            self.output(value, f"heard_{name}{index}")
+
+    def cross_attention(self, x: str, index: int, by_head: str, bias: str) -> str:
+        """ONNX Runtime multiplies a lone row of bytes without repacking the matrix, but only if the row has no
+        zero point. So the query's 128 stays in the product, and comes off afterwards as `excess`.
+        """
+        layer = f"decoder.layers.{index}"
+        keys, values = (
+            self.input(f"heard_{name}{index}", 4, TensorProto.INT8) for name in ("keys", "values")
+        )
+        excess = self.input(f"heard_excess{index}", 4, TensorProto.INT32)
+        key_step, value_step, mean = (
+            self.input(f"heard_{name}{index}", 4) for name in ("key_step", "value_step", "mean")
+        )
+        scale = (self.width / self.weights.shape.decoder_attention_heads) ** -0.5
+        weight, shift = self.layer(f"{layer}.encoder_attn.q_proj")
+        query = self.read(
+            self.normalised(x), f"{layer}.encoder_attn_layer_norm", weight * scale, shift * scale
+        )
+        query = self("Mul", self("Transpose", self("Reshape", query, by_head), perm=[0, 2, 1, 3]), key_step)
+        step = self.step_for(query, 3, 127)
+        scores = self("MatMulInteger", self.round(self("Div", query, step), np.uint8(128)), keys)
+        scores = self("Mul", self("Cast", self("Sub", scores, excess), to=TensorProto.FLOAT), step)
+        attention = self("Softmax", self("Add", scores, bias))
+        self.output(attention, f"attention{index}")
+
+        # Weights too faint for a byte fall on the mean.
+        step = self("Div", self("ReduceMax", attention, axes=[3]), np.float32(255))
+        mixed = self("MatMulInteger", self.round(self("Div", attention, step), np.uint8(0)), values)
+        mixed = self("Mul", self("Cast", mixed, to=TensorProto.FLOAT), step)
+        mixed = self("Transpose", self("Add", self("Mul", mixed, value_step), mean), perm=[0, 2, 1, 3])
+        rows = self.rows(self("Reshape", mixed, [-1, self.width]))
+        return self.add_back(x, rows, f"{layer}.encoder_attn.out_proj")
+
+
+def _rotation(width: int) -> Weights:
+    """A random one that keeps every row's mean, so that normalising and rotating can go in either order."""
+    columns = np.random.default_rng(0).normal(size=(2, width, width))
+    columns[:, :, 0] = 1
+    first, second = np.linalg.qr(columns).Q
+    rotation: Weights = (first @ second.T).astype(np.float32)
+    return rotation
 
 
 def write_encoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
-    """`features` [1, bands, frames] gives, per decoder layer, keys [heads, size, frames / 2] and values."""
-    graph, shape = _Graph(checkpoint, weight_limit), checkpoint.shape
-    x = graph.input("features", 3)
-    for stride, name in enumerate(("encoder.conv1", "encoder.conv2"), start=1):
-        weights = checkpoint[f"{name}.weight"], checkpoint[f"{name}.bias"]
-        x = graph("Gelu", graph("Conv", x, *weights, pads=[1, 1], strides=[stride]))
-    x = graph("Transpose", graph("Squeeze", x, [0]))
+    """`features` [1, bands, frames] at `positions`, with each one's attention `bias`, give the decoder's `heard_*`."""
+    graph, shape = _Whisper(checkpoint, weight_limit), checkpoint.shape
     positions = graph.input("positions", 1, TensorProto.INT64)
+    x = graph.convolutions(graph.input("features", 3))
     x = graph("Add", x, graph("Gather", checkpoint["encoder.embed_positions.weight"], positions))
-    bias = graph(
-        "Expand", graph.input("bias", 1), graph("Concat", [1, 1], graph("Shape", positions), [1], axis=0)
-    )
+    x = graph("MatMul", x, graph.rotation)
+    bias = graph.input("bias", 1)
     for index in range(shape.encoder_layers):
         layer = f"encoder.layers.{index}"
-        x = graph.self_attention(x, layer, shape.encoder_attention_heads, [1, -1, graph.width], bias=bias)
-        x = graph.feed_forward(x, layer)
-    rows = graph.quantize(graph.norm(x, "encoder.layer_norm"))
-    heads = shape.decoder_attention_heads
+        x = graph.feed_forward(graph.encoder_attention(x, layer, shape.encoder_attention_heads, bias), layer)
+    rows = graph.normalised(x)
     for index in range(shape.decoder_layers):
-        for of, order in (("k", [1, 2, 0]), ("v", [1, 0, 2])):
-            projected = graph.linear(rows, f"decoder.layers.{index}.encoder_attn.{of}_proj")
-            graph.output(graph("Transpose", graph("Reshape", projected, [0, heads, -1]), perm=order))
+        graph.hear(rows, index, shape.decoder_attention_heads)
     graph.save(path)
 
 
 def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
-    """`tokens` [batch, count] give each layer's longer past, the logits that follow each `picked` token, and each
-    layer's attention to the sound.
+    """`tokens` [batch, count] give each layer's `next_past*`, the `logits` that follow each `picked` token, and each
+    layer's `attention*` to the sound.
     """
-    graph, shape = _Graph(checkpoint, weight_limit), checkpoint.shape
+    graph, shape = _Whisper(checkpoint, weight_limit), checkpoint.shape
     heads, width = shape.decoder_attention_heads, graph.width
     tokens = graph.input("tokens", 2, TensorProto.INT64)
     positions = graph.input("positions", 1, TensorProto.INT64)
@@ -141,31 +203,28 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
     by_head = graph("Concat", graph("Shape", tokens), [heads, width // heads], axis=0)
 
     table = checkpoint["decoder.embed_tokens.weight"]
-    x = graph("Cast", graph("Gather", table.astype(np.float16), tokens), to=TensorProto.FLOAT)
-    x = graph("Add", x, graph("Gather", checkpoint["decoder.embed_positions.weight"], positions))
-    x = graph("Reshape", x, [-1, width])
-    attentions = []
+    x = graph("Gather", (table @ graph.rotation).astype(np.float16), tokens)
+    places = graph("Gather", checkpoint["decoder.embed_positions.weight"] @ graph.rotation, positions)
+    x = graph("Reshape", graph("Add", graph("Cast", x, to=TensorProto.FLOAT), places), [-1, width])
     for index in range(shape.decoder_layers):
-        layer = f"decoder.layers.{index}"
-        past = tuple(graph.input(f"past{2 * index + offset}", 4) for offset in (0, 1))
-        keys, values = (graph.input(f"heard{2 * index + offset}", 4) for offset in (0, 1))
-        x = graph.self_attention(x, layer, heads, by_token, past=past)
-
-        rows = graph.quantize(graph.norm(x, f"{layer}.encoder_attn_layer_norm"))
-        query = graph(
-            "Mul", graph.linear(rows, f"{layer}.encoder_attn.q_proj"), np.float32((width / heads) ** -0.5)
-        )
-        query = graph("Transpose", graph("Reshape", query, by_head), perm=[0, 2, 1, 3])
-        attention = graph("Softmax", graph("Add", graph("MatMul", query, keys), bias))
-        attentions.append(attention)
-        mixed = graph("Transpose", graph("MatMul", attention, values), perm=[0, 2, 1, 3])
-        x = graph.add_back(x, graph("Reshape", mixed, [-1, width]), f"{layer}.encoder_attn.out_proj")
-        x = graph.feed_forward(x, layer)
+        x = graph.decoder_attention(x, index, heads, by_token)
+        x = graph.feed_forward(graph.cross_attention(x, index, by_head, bias), f"decoder.layers.{index}")
 
     last = graph("Gather", graph("Reshape", x, by_token), graph.input("picked", 1, TensorProto.INT64), axis=1)
-    last = graph("Reshape", last, [-1, width])
-    projection = table if "proj_out.weight" not in checkpoint else checkpoint["proj_out.weight"]  # noqa: SIM401
-    graph.output(graph.multiply(graph.quantize(graph.norm(last, "decoder.layer_norm")), projection))
-    for attention in attentions:
-        graph.output(attention)
+    rows = graph.normalised(graph("Reshape", last, [-1, width]))
+    if "proj_out.weight" in checkpoint:
+        table = checkpoint["proj_out.weight"]
+    # What all tokens share changes no chance, and would only use up their bits.
+    logits = graph.read(
+        rows, "decoder.layer_norm", table - table.mean(axis=0), np.zeros(len(table), np.float32)
+    )
+    graph.output(logits, "logits")
+    graph.save(path)
+
+
+def write_overflow_test(path: Path) -> None:
+    """`rows` [any, 64] of bytes times the largest weights."""
+    graph = Graph(127)
+    rows = graph.input("rows", 2, TensorProto.UINT8)
+    graph.output(graph("MatMulInteger", rows, np.full((64, 32), 127, np.int8)), "product")
     graph.save(path)

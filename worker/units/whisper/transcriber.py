@@ -24,8 +24,11 @@ _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 4
 #: People say three to five. With far fewer, the model has skipped something.
 _MIN_TOKENS_A_SECOND = 1.5
+#: A piece of a window that went wrong is held to more: the model writes a sentence once where it was said twice.
+_MIN_TOKENS_A_SECOND_AGAIN = 2.5
 _RETRY_TEMPERATURE = 0.5
-_OVERRUN_SECONDS = 0.5
+#: A phrase that begins or ends this long after the sound shows that the short padding misled the model.
+_LATE_START_SECONDS, _LATE_END_SECONDS = 0.5, 3
 #: Whisper's own test for a window with nothing said in it.
 _NO_SPEECH_CHANCE, _NO_SPEECH_LOG_CHANCE = 0.6, -1.0
 _SURELY_SPEECH_SECONDS = 3
@@ -120,7 +123,8 @@ class Transcriber:
     def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> None:
         window = draft.window
         overran = any(
-            each.start > window.end + _OVERRUN_SECONDS for each in self._phrases(draft, attempt.tokens)
+            each.start > window.end + _LATE_START_SECONDS or (each.end or 0) > window.end + _LATE_END_SECONDS
+            for each in self._phrases(draft, attempt.tokens)
         )
         if self._short and (overran or self._is_bad(attempt)):
             attempt = self._again(draft, temperature=0)
@@ -128,7 +132,8 @@ class Transcriber:
             sum(token < self._vocabulary.end for token in attempt.tokens),
             window.speech_seconds(),
         )
-        too_few = spoken >= _SURELY_SPEECH_SECONDS and written < _MIN_TOKENS_A_SECOND * spoken
+        least = _MIN_TOKENS_A_SECOND_AGAIN if draft.depth else _MIN_TOKENS_A_SECOND
+        too_few = spoken >= _SURELY_SPEECH_SECONDS and written < least * spoken
         if (
             (too_few or self._is_bad(attempt))
             and window.seconds >= _MIN_SPLIT_SECONDS
