@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from corpus import joined, read_set
 from faster_whisper import WhisperModel
+from peer import convert_for_peer
 from pyannote.core import Annotation, Segment, Timeline
 from pyannote.metrics.diarization import DiarizationErrorRate
 from stand import stand
-from transcription import convert_for_peer
 
 from rig import media, talk
 from rig.timing import all_words, boundary_errors, timed_clips

@@ -1,0 +1,68 @@
+"""How near the encoder comes to the fastest matrix product that this machine is seen to do."""
+
+import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from onnx import TensorProto
+
+from speechfleet.worker.sessions import open_session
+from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape
+from speechfleet.worker.units.whisper.features import LogMel
+from speechfleet.worker.units.whisper.onnx_builder import Graph
+from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine, sample_positions
+from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+
+HEADER = ("Encoder", "GOP/s", "Peak in int8", "Peak in float32", "Share of the peaks")
+_SIDES = (512, 1024, 2048)
+_WINDOW_SECONDS, _WINDOWS = 15, 4
+
+
+def encoder_cells(model: str, cache: Path) -> list[str]:
+    checkpoint = Checkpoint(model_folder(model, None, lambda *_: None))
+    engine = OnnxEngine(checkpoint, Vocabulary(checkpoint), cache, usable_cores())
+    sound = np.random.default_rng(0).normal(0, 0.1, _WINDOW_SECONDS * 16_000).astype(np.float32)
+    spectrogram = LogMel(checkpoint.shape.num_mel_bins)(sound)
+    seconds = _least_seconds(partial(engine.encode, [spectrogram] * _WINDOWS, short=True)) / _WINDOWS
+    in_bytes, in_floats = _operations(checkpoint.shape, len(sample_positions(spectrogram.heard)[0]))
+    byte_peak, float_peak = (max(map(rate, _SIDES)) for rate in (_byte_rate, _float_rate))
+    share = (in_bytes / byte_peak + in_floats / float_peak) / seconds
+    rates = ((in_bytes + in_floats) / seconds, byte_peak, float_peak)
+    return [f"{_WINDOW_SECONDS} s windows", *(f"{rate / 1e9:.0f}" for rate in rates), f"{share:.0%}"]
+
+
+def _operations(shape: Shape, positions: int) -> tuple[int, int]:
+    """The multiplications and additions in its matrix products: those in int8, and those in float32."""
+    width = shape.d_model
+    squares = 3 + 12 * shape.encoder_layers + 2 * shape.decoder_layers
+    attention = 2 * shape.encoder_layers * positions * width
+    floats = attention + 6 * shape.num_mel_bins * width + width**2
+    return 2 * positions * squares * width**2, 2 * positions * floats
+
+
+def _byte_rate(side: int) -> float:
+    graph = Graph(64)
+    rows = graph.input("rows", 2, TensorProto.UINT8)
+    graph.output(graph("MatMulInteger", rows, np.ones((side, side), np.int8)), "product")
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(path := Path(folder, "product.onnx"))
+        session = open_session(path, "cpu", usable_cores())
+        by_onnx = _least_seconds(partial(session.run, None, {"rows": np.ones((side, side), np.uint8)}))
+    square = torch.ones(side, side, dtype=torch.int8)
+    return 2 * side**3 / min(by_onnx, _least_seconds(partial(torch._int_mm, square, square)))
+
+
+def _float_rate(side: int) -> float:
+    square = np.ones((side, side), np.float32)
+    tensor = torch.from_numpy(square)
+    return 2 * side**3 / min(map(_least_seconds, (lambda: square @ square, lambda: tensor @ tensor)))
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=8))

@@ -1,0 +1,86 @@
+"""How long one short clip takes: on a warm worker, after an idle eviction, and from cold."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+from corpus import Clip
+from peer import Contender, peer_command
+from stand import until
+
+from speechfleet.client import Fleet
+
+HEADER = ("One clip", "Seconds", "Peer's", "Ratio")
+SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
+_EVICTING_SOON = {"SPEECHFLEET_RESIDENCY__IDLE_SECONDS": "1", "SPEECHFLEET_RESIDENCY__SWEEP_SECONDS": "1"}
+
+
+@dataclass(frozen=True)
+class Wait:
+    work: str
+    #: Ours and the peer's, for each clip.
+    pairs: Sequence[tuple[float, float]]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(ours / theirs for ours, theirs in self.pairs)
+
+    def cells(self) -> list[str]:
+        medians = map(statistics.median, zip(*self.pairs, strict=True))
+        return [self.work, *(f"{figure:.2f}" for figure in (*medians, self.ratio))]
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def command_seconds(command: Sequence[str]) -> float:
+    return timed(partial(subprocess.run, command, check=True, capture_output=True))
+
+
+def warm(clips: list[Clip], ours: Contender, peers: dict[str, Contender]) -> Wait:
+    """For each clip, the quickest of the peer's settings counts."""
+    pairs = [
+        (
+            timed(partial(ours, [clip], "en")),
+            min(timed(partial(peer, [clip], "en")) for peer in peers.values()),
+        )
+        for clip in clips
+    ]
+    return Wait("on a warm worker", pairs)
+
+
+def after_eviction(clips: list[Clip], converted: str) -> Wait:
+    """The job is sent the moment that the unit has gone, so it also waits for the worker's new child."""
+    with patch.dict(os.environ, _EVICTING_SOON), Fleet() as fleet:
+
+        def transcribe(clip: Clip) -> None:
+            fleet.transcribe(clip.path, language="en").result()
+
+        transcribe(clips[0])
+        ours = []
+        for clip in clips:
+            until(lambda: not fleet.status().workers[0].resident)
+            ours.append(timed(partial(transcribe, clip)))
+    theirs = [command_seconds(peer_command(converted, clip)) for clip in clips]
+    return Wait("after idle eviction", list(zip(ours, theirs, strict=True)))
+
+
+def from_cold(clips: list[Clip], converted: str) -> Wait:
+    pairs = [
+        (
+            command_seconds([SPEECHFLEET, "transcribe", str(clip.path), "--language", "en"]),
+            command_seconds(peer_command(converted, clip)),
+        )
+        for clip in clips
+    ]
+    return Wait("as a command from cold", pairs)
