@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from corpus import Clip, error_rate
 from peer import Contender
 
-HEADER = ("Work", "Audio s per s", "Peer's fastest", "Ratio", "Errors, %", "That peer's", "Peer's fewest")
-_OURS = "speechfleet"
+HEADER = ("Work", "Audio s per s", "Peer's fastest", "Ratio", "Errors, %", "Peer's")
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,15 @@ class Throughput:
     ratio: float
     errors: float
     peer_errors: float
-    peer_fewest_errors: float
 
     def cells(self) -> list[str]:
-        figures = (self.ratio, self.errors, self.peer_errors, self.peer_fewest_errors)
+        figures = (self.ratio, self.errors, self.peer_errors)
         peer = f"{self.peer_speed:.1f}, {self.peer_setting}"
         return [self.work, f"{self.speed:.1f}", peer, *(f"{figure:.2f}" for figure in figures)]
+
+
+def fastest(peers: dict[str, Contender], trial: list[Clip], language: str | None) -> tuple[str, Contender]:
+    return min(peers.items(), key=lambda peer: _run(f"trial, {peer[0]}", peer[1], trial, language)[0])
 
 
 def compare(
@@ -34,31 +36,26 @@ def compare(
     clips: list[Clip],
     language: str | None,
     ours: Contender,
-    peers: dict[str, Contender],
+    peer: tuple[str, Contender],
     rounds: int,
 ) -> Throughput:
-    """Every setting runs once. Then the fleet and the peer's fastest take turns, and the median ratio counts."""
-    contenders = {**peers, _OURS: ours}
-    seconds: dict[str, list[float]] = {}
-    errors = {}
-
-    def run(label: str) -> None:
-        start = time.perf_counter()
-        heard = contenders[label](clips, language)
-        seconds.setdefault(label, []).append(time.perf_counter() - start)
-        errors[label] = error_rate(clips, heard)
-        print(f"{work}, {label}: {seconds[label][-1]:.1f} s, {errors[label]:.2f}% errors", file=sys.stderr)
-
-    for label in contenders:
-        run(label)
-    fastest = min(peers, key=lambda label: seconds[label][0])
-    for _ in range(rounds - 1):
-        run(fastest)
-        run(_OURS)
+    """The two take turns, and the median of the rounds' ratios counts."""
+    setting, theirs = peer
+    own_times, peer_times = [], []
+    for _ in range(rounds):
+        seconds, peer_errors = _run(f"{work}, {setting}", theirs, clips, language)
+        peer_times.append(seconds)
+        seconds, errors = _run(f"{work}, speechfleet", ours, clips, language)
+        own_times.append(seconds)
     audio = sum(clip.seconds for clip in clips)
-    speed, peer_speed = (audio / statistics.median(seconds[label]) for label in (_OURS, fastest))
-    ratio = statistics.median(
-        theirs / own for theirs, own in zip(seconds[fastest], seconds[_OURS], strict=True)
-    )
-    fewest = min(errors[label] for label in peers)
-    return Throughput(work, speed, peer_speed, fastest, ratio, errors[_OURS], errors[fastest], fewest)
+    speed, peer_speed = (audio / statistics.median(times) for times in (own_times, peer_times))
+    ratio = statistics.median(other / own for other, own in zip(peer_times, own_times, strict=True))
+    return Throughput(work, speed, peer_speed, setting, ratio, errors, peer_errors)
+
+
+def _run(label: str, contender: Contender, clips: list[Clip], language: str | None) -> tuple[float, float]:
+    start = time.perf_counter()
+    heard = contender(clips, language)
+    seconds, errors = time.perf_counter() - start, error_rate(clips, heard)
+    print(f"{label}: {seconds:.1f} s, {errors:.2f}% errors", file=sys.stderr, flush=True)
+    return seconds, errors

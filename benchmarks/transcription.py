@@ -24,7 +24,7 @@ from speechfleet.worker.threads import usable_cores
 _MODELS = ("openai/whisper-base", "openai/whisper-small")
 _SETS = ("clips", "chapters", "meetings", "languages")
 _PARTS = (*_SETS, "waits", "peak")
-_LONE_CLIPS = 9
+_LONE_CLIPS, _TRIAL_CLIPS = 7, 4
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -37,6 +37,8 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
     """Print a model's tables, and give how many times as fast as the peer each kind of work was."""
     os.environ |= {"SPEECHFLEET_DATA_DIR": str(folder / "data"), "SPEECHFLEET_DEVICE": "cpu"}
     os.environ["SPEECHFLEET_UNITS__ASR__MODEL"] = model
+    # The peer's turns are long enough for the unit to be evicted.
+    os.environ["SPEECHFLEET_RESIDENCY__IDLE_SECONDS"] = "0"
     converted = convert_for_peer(model, folder / "peer")
     peers = peer_settings(converted)
     by_length = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)
@@ -52,11 +54,21 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
             warm_up(lone[:2], "en")
         for work in filter(parts.__contains__, _SETS):
             clips = read_set(speech / work)
-            clips = [joined(clips, folder / "all.wav")] if work == "chapters" else clips
-            # Replicas share out files, so they can't help with one.
-            rivals = {name: peer for name, peer in peers.items() if len(clips) > 1 or "replica" not in name}
             language = None if work == "languages" else "en"
-            rates.append(throughput.compare(work, clips, language, ours, rivals, rounds))
+            if work == "chapters":
+                # Replicas share out files, so they can't help with one.
+                trial, rivals = (
+                    [joined(clips[: len(clips) // 6], folder / "trial.wav")],
+                    ("sequential", "batched"),
+                )
+                clips = [joined(clips, folder / "all.wav")]
+            else:
+                trial, rivals = (
+                    clips[:: len(clips) // _TRIAL_CLIPS][:_TRIAL_CLIPS],
+                    ("sequential", "batched", "a replica per core"),
+                )
+            peer = throughput.fastest({name: peers[name] for name in rivals}, trial, language)
+            rates.append(throughput.compare(work, clips, language, ours, peer, rounds))
         if "waits" in parts:
             times.append(waits.warm(lone, ours, {name: peers[name] for name in ("no timestamps", "batched")}))
     if "waits" in parts:

@@ -1,5 +1,6 @@
 """The program, and the commands that send no job. Each imports only when it runs, for a quick `--help`."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -308,3 +309,6 @@ def main() -> None:
             raise
         say(f"Error: {error}")
         sys.exit(exit_status(error))
+    finally:
+        # Python would search every module for garbage on its way out.
+        gc.freeze()

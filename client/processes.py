@@ -48,6 +48,10 @@ class Supervised:
         logger.warning("%s ended with status %s, and starts again", self.name, status)
         self._start()
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def ask_to_stop(self) -> None:
         self._process.terminate()
 

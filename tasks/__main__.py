@@ -1,5 +1,6 @@
 """Celery's command line for the fleet's app, without the current folder on the import path."""
 
+import gc
 import sys
 
 from speechfleet.contract.errors import SettingsError
@@ -12,3 +13,6 @@ if __name__ == "__main__":
     except SettingsError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        # Python would search every module for garbage on its way out, while a command waits.
+        gc.freeze()

@@ -19,7 +19,8 @@ from celery.exceptions import Ignore, Terminated, WorkerLostError
 from celery.worker.consumer import Consumer
 from celery.worker.control import Panel, revoke
 from celery.worker.request import Request
-from celery.worker.state import REVOKE_EXPIRES
+from celery.worker.state import REVOKE_EXPIRES, reserved_requests
+from kombu.asynchronous import set_event_loop
 from kombu.utils.functional import maybe_list
 from redis import RedisError
 
@@ -112,6 +113,9 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def close(self, worker: Any) -> None:
         self._heartbeat.begin_closing()
+        if not reserved_requests:
+            # There is no task to tend the loop for, and a pool that finds one takes half a second to stop.
+            set_event_loop(None)
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)

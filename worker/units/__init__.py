@@ -26,8 +26,8 @@ def import_engine(settings: UnitSettings) -> None:
     with suppress(Exception):
         pkgutil.resolve_name(_KINDS[settings.kind])
         if settings.kind == "whisper":
-            for library in ("onnx", "huggingface_hub.file_download"):
-                importlib.import_module(library)
+            # Not `onnx`, which only a conversion needs, and which takes twice as long to import as a model to load.
+            importlib.import_module("huggingface_hub.file_download")
 
 
 def load_unit(settings: UnitSettings, context: LoadContext) -> AnyUnit:
