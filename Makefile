@@ -19,7 +19,7 @@ demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
 	$(BIN)/speechfleet transcribe build/demo.mp3 --unit asr-fast
 
-# The tests start hundreds of processes, which would each compile the source where Python may not keep its bytecode.
+# Tests and benchmarks start many processes, which would each compile the source where Python may not keep its bytecode.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q $(FOLDERS) tests/rig
 	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
@@ -36,6 +36,7 @@ lint: $(VENV)/.dev build/src
 bench: bench-transcription bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
+	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
 
 bench-speakers: $(VENV)/.bench
@@ -78,6 +79,7 @@ endif
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml
 	$(PIP) --editable '.[all$(if $(GPU),$(comma)cuda)]'
+	$(BIN)/python -m compileall -q $(FOLDERS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
