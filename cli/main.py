@@ -297,6 +297,8 @@ def pull(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage.
+    gc.set_threshold(50_000)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

@@ -13,10 +13,7 @@ _CELERY = [sys.executable, "-P", "-m", "speechfleet.tasks"]
 
 
 def worker_command(name: str, units: Sequence[str] = ()) -> list[str]:
-    queues = ["--queues", ",".join(queue_name(unit) for unit in units)] if units else []
-    # Gossip makes every worker read every other's events, and mingling adds a second to each start.
-    quiet = ["--without-gossip", "--without-mingle"]
-    return [*_CELERY, "--quiet", "worker", f"--hostname={name}", "--loglevel=INFO", *quiet, *queues]
+    return [*_CELERY, "worker", name, *map(queue_name, units)]
 
 
 def beat_command() -> list[str]:

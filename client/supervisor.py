@@ -19,7 +19,6 @@ from speechfleet.client.processes import StartFailure, Supervised
 from speechfleet.contract.config import PREFIX, load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
-from speechfleet.store import keys
 from speechfleet.store.connection import connect, redis_url, socket_folder, without_secrets
 from speechfleet.store.directory import publish_directory
 from speechfleet.store.presence import Presence
@@ -32,7 +31,7 @@ _BEAT_DELAY_SECONDS = 10
 _REDIS_START_SECONDS = 60
 #: A job that is cut off keeps its record and runs again, so nobody need wait long for one.
 _WORKER_STOP_SECONDS = 2
-_ACKNOWLEDGE_SECONDS = 0.1
+_IDLE_SECONDS = 0.1
 _REDIS_STOP_SECONDS = 20
 
 
@@ -174,11 +173,11 @@ class Supervisor:
     def _stop(self) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._listener.close()
-        self._await_acknowledgement()
+        self._await_idleness()
         processes, deadline = self._processes.values(), time.monotonic() + _WORKER_STOP_SECONDS
         for process in processes:
             process.ask_to_stop()
-        while self._server and any(each.is_running for each in processes) and time.monotonic() < deadline:
+        while any(each.is_running for each in processes) and time.monotonic() < deadline:
             self._end_fetches()
             time.sleep(0.01)
         for process in processes:
@@ -192,19 +191,24 @@ class Supervisor:
         with suppress(OSError):
             folder.rmdir()
 
-    def _await_acknowledgement(self) -> None:
+    def _await_idleness(self) -> None:
         """A user learns of a job's end just before its worker does, and an idle worker stops sooner."""
-        deadline = time.monotonic() + _ACKNOWLEDGE_SECONDS
-        with suppress(redis.RedisError):
-            while self._server and self._redis.exists(keys.UNACKED) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        deadline = time.monotonic() + _IDLE_SECONDS
+        while self._processes and not self._fetches() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def _end_fetches(self) -> None:
         """A worker that stops would first wait out its pending fetch, for up to a second."""
+        for client in self._fetches():
+            with suppress(redis.RedisError):
+                self._redis.client_unblock(client)
+
+    def _fetches(self) -> list[int]:
+        """The connections to our own Redis on which a worker waits for a message."""
         with suppress(redis.RedisError):
-            for client in self._redis.client_list():
-                if client["cmd"] == "brpop":
-                    self._redis.client_unblock(int(client["id"]))
+            clients = self._redis.client_list() if self._server else []
+            return [int(each["id"]) for each in clients if each["cmd"] == "brpop" and "b" in each["flags"]]
+        return []
 
 
 def main() -> None:

@@ -1,13 +1,39 @@
-"""Celery's command line for the fleet's app, without the current folder on the import path."""
+"""Running the fleet's app without the current folder on the import path.
+
+`worker NAME [QUEUE]...` starts a worker. Anything else goes to Celery's command line.
+"""
 
 import gc
 import sys
 
+from celery.utils.nodenames import default_nodename, host_format
+from celery.worker import state
+
 from speechfleet.contract.errors import SettingsError
 from speechfleet.tasks import app
 
+
+def _work(name: str, *queues: str) -> int:
+    """Not by way of Celery's command line, whose plugins take a fifth of a second to import."""
+    worker = app.Worker(
+        hostname=host_format(default_nodename(name)),
+        queues=list(queues) or None,
+        loglevel="INFO",
+        quiet=True,
+        # Gossip makes every worker read every other's events, and mingling adds a second to each start.
+        without_gossip=True,
+        without_mingle=True,
+    )
+    worker.start()
+    # Celery would call Ctrl-C a failure.
+    was_asked = state.should_stop is not None or state.should_terminate is not None
+    return 0 if was_asked else int(worker.exitcode or 0)
+
+
 if __name__ == "__main__":
     try:
+        if sys.argv[1:2] == ["worker"]:
+            sys.exit(_work(*sys.argv[2:]))
         # Unless the app is named, Celery takes it from the variable APP, which many deployments set.
         app.start(["--app", "speechfleet.tasks:app", *sys.argv[1:]])
     except SettingsError as error:

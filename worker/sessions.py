@@ -10,7 +10,6 @@ from speechfleet.contract.errors import FleetError
 def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
     """For a ready-made graph."""
     options = _options(threads)
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     kind, _, index = device.partition(":")
     card = {"device_id": int(index or 0), "cudnn_conv_algo_search": "HEURISTIC"}
     provider = ("CUDAExecutionProvider", card) if kind == "cuda" else ("CPUExecutionProvider", {})
@@ -24,8 +23,6 @@ def open_own_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     """For a graph that was written for the CPU as it should run, so that optimising it would only slow the load."""
     options = _options(threads)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Idle threads must not spin while another session, or the next job's preparing, needs a core.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
@@ -35,4 +32,6 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options.log_severity_level = 3
     # Few inputs have the same shape, so a remembered memory plan is never used again.
     options.enable_mem_pattern = False
+    # Between runs, the cores have other work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -1,11 +1,10 @@
 """Whisper on the CPU, in int8 on ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -22,15 +21,11 @@ from speechfleet.worker.units.whisper.search import Search, log_sum_exp
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 from speechfleet.worker.units.whisper.words import read_attention
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 3
 _BATCH_BYTES = 2**30
 _MAX_BATCH = 16
 _LAST = np.array([-1])
-_LEAST_TO_SPLIT, _SHORT_SHARE = 4, 0.6
 
 #: One in this many silent positions is computed. They thin out away from the sound, by this power.
 _SAMPLING, _THINNING = 12, 1.5
@@ -68,11 +63,12 @@ class OnnxEngine:
             write_decoder(checkpoint, limit, folder / "decoder.onnx")
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
-        self._encoder = open_own_session(folder / "encoder.onnx", threads)
+        # Two windows at once keep the cores busy through each other's small operators. Each lane is a thread.
+        self._lanes = min(2, threads)
+        self._encoder = open_own_session(folder / "encoder.onnx", threads - self._lanes + 1)
         self._decoder = open_own_session(folder / "decoder.onnx", threads)
         self._heard_names = [each.name for each in self._encoder.get_outputs()]
         self._vocabulary = vocabulary
-        self._threads = threads
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
         self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
@@ -87,7 +83,13 @@ class OnnxEngine:
             arrays = self._encoder.run(None, {"features": features, "positions": positions, "bias": bias})
             return Heard(dict(zip(self._heard_names, arrays, strict=True)), bias)
 
-        return self._in_lanes(encode_one, spectrograms)
+        if len(spectrograms) < 2 or self._lanes < 2:
+            return list(map(encode_one, spectrograms))
+        with ThreadPoolExecutor(self._lanes) as lanes:
+            # The longest first, so that the lanes end together.
+            order = sorted(range(len(spectrograms)), key=lambda index: -spectrograms[index].heard)
+            encoding = {index: lanes.submit(encode_one, spectrograms[index]) for index in order}
+        return [encoding[index].result() for index in range(len(spectrograms))]
 
     def languages(self, window: Heard, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
         batch = _Batch(self._decoder, [window])
@@ -101,49 +103,6 @@ class OnnxEngine:
         ]
 
     def generate(
-        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
-    ) -> list[Attempt]:
-        """Short windows go apart from long ones: every token reads all of the padding to its batch's longest."""
-        by_length = sorted(range(len(windows)), key=lambda index: len(windows[index].bias))
-        # The short ones are the cheaper, so they are the more.
-        cut = round(len(windows) * _SHORT_SHARE) if len(windows) >= _LEAST_TO_SPLIT else 0
-        groups = [group for group in (by_length[:cut], by_length[cut:]) if group]
-
-        def generate_group(group: list[int]) -> list[Attempt]:
-            return self._search(
-                [windows[each] for each in group], [prompts[each] for each in group], temperature
-            )
-
-        attempts = dict(zip(by_length, chain(*self._in_lanes(generate_group, groups)), strict=True))
-        return [attempts[index] for index in range(len(windows))]
-
-    def align(
-        self, window: Heard, prompt: list[int], tokens: list[int], heard: int
-    ) -> tuple[NDArray[np.int64], list[float]]:
-        lead = [*prompt, self._vocabulary.no_timestamps]
-        logits, attentions = _Batch(self._decoder, [window]).read([*lead, *tokens], len(prompt))
-        rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
-        chances = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
-        weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
-        return read_attention(np.array(weights)), chances
-
-    def give_back(self) -> None:
-        # An arena shrinks only at the end of a run, so this makes the smallest one.
-        options = onnxruntime.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        features = np.zeros((1, self._bands, 2), np.float32)
-        nothing = {"features": features, "positions": np.arange(1), "bias": np.zeros(1, np.float32)}
-        self._encoder.run(None, nothing, options)
-        trim_heap()
-
-    def _in_lanes(self, step: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Two runs at once keep the cores busy through each other's small operators and Python."""
-        if len(items) < 2 or self._threads < 2:
-            return list(map(step, items))
-        with ThreadPoolExecutor(2) as lanes:
-            return list(lanes.map(step, items))
-
-    def _search(
         self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         vocabulary = self._vocabulary
@@ -167,6 +126,25 @@ class OnnxEngine:
             if not active:
                 return [search.attempt() for search in searches]
             logits = batch.step([search.tokens[-1:] for search in active])
+
+    def align(
+        self, window: Heard, prompt: list[int], tokens: list[int], heard: int
+    ) -> tuple[NDArray[np.int64], list[float]]:
+        lead = [*prompt, self._vocabulary.no_timestamps]
+        logits, attentions = _Batch(self._decoder, [window]).read([*lead, *tokens], len(prompt))
+        rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
+        chances = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
+        weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
+        return read_attention(np.array(weights)), chances
+
+    def give_back(self) -> None:
+        # An arena shrinks only at the end of a run, so this makes the smallest one.
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        features = np.zeros((1, self._bands, 2), np.float32)
+        nothing = {"features": features, "positions": np.arange(1), "bias": np.zeros(1, np.float32)}
+        self._encoder.run(None, nothing, options)
+        trim_heap()
 
 
 class _Batch:
