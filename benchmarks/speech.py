@@ -14,7 +14,7 @@ from functools import partial
 
 import onnxruntime
 from piper import PiperVoice
-from stand import Stand, stand
+from stand import Stand, stand, timed
 
 from speechfleet.contract.config import load_settings
 from speechfleet.worker.speakers.sharing import Speakers
@@ -33,12 +33,6 @@ SENTENCES = [
     "By the time the lighthouse came into view, the children had fallen asleep on the luggage.",
     "It was a long way home, and they were in no hurry.",
 ]
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def compare(measure: str, ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> None:

@@ -32,6 +32,12 @@ def until(condition: Callable[[], object], seconds: float = 300) -> None:
         time.sleep(0.01)
 
 
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def mebibytes_at_peak(status: str) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 

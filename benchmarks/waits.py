@@ -4,8 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from unittest.mock import patch
 
 from corpus import Clip
 from peer import Contender, peer_command
-from stand import until
+from stand import timed, until
 
 from speechfleet.client import Fleet
 
@@ -35,12 +34,6 @@ class Wait:
     def cells(self) -> list[str]:
         medians = map(statistics.median, zip(*self.pairs, strict=True))
         return [self.work, *(f"{figure:.2f}" for figure in (*medians, self.ratio))]
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def command_seconds(command: Sequence[str]) -> float:
