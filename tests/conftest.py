@@ -1,8 +1,6 @@
 """Fixtures import what they need, so the `cuda` tests run where Redis and the hub are missing."""
 
-import math
 import os
-import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,6 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--speech", type=Path, help="a folder of labelled speech; see docs/development.md")
-    parser.addoption("--deadline", type=float, help="a Unix time, after which no test is started")
     parser.addoption("--chaos-jobs", type=int, default=200)
     parser.addoption("--chaos-seed", type=int, default=1)
 
@@ -35,8 +32,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if time.time() > (item.config.getoption("deadline") or math.inf):
-        pytest.skip("the deadline has passed")
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no CUDA device")
 

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,7 +50,9 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
         command = [python.with_name("speechfleet"), "transcribe", sample]
         first, second = (subprocess.run(command, env=env, capture_output=True, text=True) for _ in range(2))
     assert words(first.stdout) == words(second.stdout) == words(media.TEXT), first.stderr
-    assert ("installing conda-forge's" in first.stderr, second.stderr) == (True, "")
+    assert "installing conda-forge's" in first.stderr
+    # A job that takes long, as on a slow machine, tells its progress.
+    assert re.fullmatch(r"(.*sample\.wav: (running|loading).*\n)*", second.stderr)
     assert os.access(Path("data/redis-server/bin/redis-server"), os.X_OK)
 
 
