@@ -43,15 +43,29 @@ def joined(clips: list[Clip], path: Path) -> Clip:
     return Clip(path, " ".join(clip.text for clip in clips), "en", len(samples) / RATE)
 
 
+def sound_of(clip: Clip) -> bytes:
+    """Of a WAV that was made here."""
+    with wave.open(str(clip.path)) as file:
+        return file.readframes(file.getnframes())
+
+
+def repeated(sound: bytes, seconds: int, path: Path) -> Clip:
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        for start in range(0, 2 * RATE * seconds, len(sound)):
+            file.writeframes(sound[: 2 * RATE * seconds - start])
+    return Clip(path, "", "en", seconds)
+
+
 def error_rate(clips: list[Clip], heard: list[str]) -> float:
     """Per cent of words, or of characters in Japanese and Chinese, after Whisper's own normalisation."""
-    said = [_normal(clip.text, clip.language) for clip in clips]
+    said = [normal(clip.text, clip.language) for clip in clips]
     return 100 * jiwer.wer(
-        said, [_normal(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
+        said, [normal(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
     )
 
 
-def _normal(text: str, language: str) -> str:
+def normal(text: str, language: str) -> str:
     if language == "en":
         return _ENGLISH(text)
     return " ".join("".join(_BASIC(text).split())) if language in ("ja", "zh") else _BASIC(text)

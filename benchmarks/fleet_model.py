@@ -31,7 +31,6 @@ class Worker:
     rota: Rota = field(default_factory=Rota)
     listens_to: set[tuple[str, int]] = field(default_factory=set)
     polls: int = 0
-    riding_until: float = 0
     #: It keeps its presence, and takes no more jobs.
     stuck: bool = False
 
@@ -165,7 +164,6 @@ class Arbitrated(FirstComeFirstServed):
             worker.rota = replace(worker.rota, turn=Turn(job.unit, job.rank, self.now, self.now + load))
             self._loaded[job.unit] = self.now + arbiter.load_allowance(view, job.unit)
             self.at(self.now + load, partial(self._end_load, job.unit))
-        worker.riding_until = self.now + load + arbiter.RIDING_SECONDS
         self.at(self.now + load, partial(self._start, worker, job))
 
     def _put_back(self, worker: Worker, job: Job) -> None:
@@ -185,7 +183,7 @@ class Arbitrated(FirstComeFirstServed):
     def _end(self, worker: Worker, job: Job) -> None:
         costs = self._costs[job.unit]
         costs["pace"] = 0.75 * costs.get("pace", job.seconds) + 0.25 * job.seconds
-        if self.now <= worker.riding_until and not worker.stuck:
+        if not worker.stuck:
             view = self._look(worker, job.unit)
             ranked = arbiter.rank_queues(view)
             if rider := self._pop(arbiter.riders_from(ranked, view, ())):

@@ -14,7 +14,7 @@ from sys import argv
 import psutil
 
 from speechfleet.client import Fleet
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.worker.residency import HostProbe, ResidencyManager, UnitSpec
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import LoadContext
@@ -71,8 +71,8 @@ def in_the_fleet(sample: Path) -> None:
 
 def warm_borrow(cache: Path) -> None:
     settings, context = (
-        UnitSettings(kind="whisper", model=MODEL),
-        LoadContext("cpu", 1, cache, lambda *_: None),
+        WhisperSettings(kind="whisper", model=MODEL),
+        LoadContext("cpu", "onnxruntime", 1, cache, lambda *_: None),
     )
     manager = ResidencyManager({"asr": UnitSpec(lambda: load_unit(settings, context))}, HostProbe())
 

@@ -9,11 +9,10 @@ import statistics
 import subprocess
 import sys
 import time
-import wave
 from collections.abc import Callable
 from pathlib import Path
 
-from corpus import RATE, Clip, error_rate, joined, read_set
+from corpus import Clip, error_rate, joined, read_set, repeated, sound_of
 from stand import Stand, kill, mebibytes_at_peak, stand, until
 
 from speechfleet.scheduler.sweep import sweep
@@ -40,10 +39,7 @@ def chapters(site: Stand) -> Clip:
 def memory() -> None:
     def peaks(seconds: int) -> tuple[float, float]:
         site.fleet.evict()
-        with wave.open(str(site.folder / "long.wav"), "wb") as file:
-            file.setparams((1, 2, RATE, 0, "NONE", ""))
-            for start in range(0, 2 * RATE * seconds, len(sound)):
-                file.writeframes(sound[: 2 * RATE * seconds - start])
+        repeated(sound, seconds, site.folder / "long.wav")
         command = [
             sys.executable,
             "-c",
@@ -61,8 +57,7 @@ def memory() -> None:
     with stand() as site:
         # The smallest model, beside which any growth shows most.
         worker = site.worker(plain=False, units__asr__model="openai/whisper-tiny")
-        with wave.open(str(chapters(site).path)) as file:
-            sound = file.readframes(file.getnframes())
+        sound = sound_of(chapters(site))
         site.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()
         short, long = peaks(600), peaks(36_000)
     for name, one, other in zip(("a worker", "the client"), short, long, strict=True):

@@ -67,11 +67,10 @@ class Stand:
         self.celery = stack.enter_context(Celery(broker=self.url, backend=self.url, set_as_current=False))
         # With no backend it subscribes to nothing, so that a flood's results cost the workers no processor.
         self._sender = stack.enter_context(Celery(broker=self.url, set_as_current=False))
-        self._workers = 0
+        self.workers: list[subprocess.Popen[bytes]] = []
 
     def worker(self, *, plain: bool, prefetch: int = 4, **settings: str) -> subprocess.Popen[bytes]:
-        self._workers += 1
-        name = f"w{self._workers}"
+        name = f"w{len(self.workers) + 1}"
         if plain:
             queues = ",".join(f"unit.{unit}" for unit in UNITS)
             command = ["-m", "celery", "-A", "plain_celery", "worker", "-c", "1", "-n", name, "-Q", queues]
@@ -81,10 +80,12 @@ class Stand:
             command = [str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name]
             process = self.spawn(name, *command, **settings)
 
+        self.workers.append(process)
+
         def is_ready() -> bool:
             if process.poll() is not None:
                 raise RuntimeError(self.log(name))
-            return self.redis.info("clients")["blocked_clients"] >= self._workers or self.loads() > 0
+            return self.redis.info("clients")["blocked_clients"] >= len(self.workers) or self.loads() > 0
 
         until(is_ready)
         return process
@@ -105,8 +106,8 @@ class Stand:
 
     @staticmethod
     def peak_mebibytes(worker: subprocess.Popen[bytes]) -> float:
-        """Of its parent and child together, on Linux."""
-        family = (parent := psutil.Process(worker.pid), *parent.children())
+        """Of its parent, its child and that one's decoder processes together, on Linux."""
+        family = (parent := psutil.Process(worker.pid), *parent.children(recursive=True))
         return sum(mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family)
 
     def loads(self) -> int:

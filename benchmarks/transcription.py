@@ -3,7 +3,6 @@
 make bench-transcription SPEECH=/path/to/speech [ARGS="--model openai/whisper-small --rounds 1 --only clips"]
 """
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -17,20 +16,14 @@ import waits
 from corpus import Clip, joined, read_set
 from peer import convert_for_peer, peer_settings
 from plot import plot
+from report import options_parser, print_table, processor
 
 from speechfleet.client import Fleet
-from speechfleet.worker.threads import usable_cores
 
 _MODELS = ("openai/whisper-base", "openai/whisper-small")
 _SETS = ("clips", "chapters", "meetings", "languages")
 _PARTS = (*_SETS, "waits", "peak")
 _LONE_CLIPS, _TRIAL_CLIPS = 7, 4
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows) if rows else ():
-        print("|", " | ".join(row), "|")
-    print(flush=True)
 
 
 def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder: Path) -> dict[str, float]:
@@ -73,7 +66,7 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
             times.append(waits.warm(lone, ours, {name: peers[name] for name in ("no timestamps", "batched")}))
     if "waits" in parts:
         times += [waits.after_eviction(lone, converted), waits.from_cold(lone, converted)]
-    print(f"{model}, {usable_cores()} cores, faster-whisper {version('faster-whisper')}\n")
+    print(f"{model}, {processor()}, faster-whisper {version('faster-whisper')}\n")
     print_table(throughput.HEADER, [each.cells() for each in rates])
     print_table(waits.HEADER, [each.cells() for each in times])
     if "peak" in parts:
@@ -84,15 +77,10 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speech", type=Path)
+    parser = options_parser(__doc__, _PARTS)
     parser.add_argument("--model", nargs="+", default=_MODELS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--plot", type=Path, default=Path("build/speed.svg"))
     options = parser.parse_args()
-    if not (options.speech / "clips").is_dir():
-        parser.error("give the folder of labelled speech: make bench SPEECH=/path/to/speech")
     speeds = {}
     for model in options.model:
         with tempfile.TemporaryDirectory() as scratch:

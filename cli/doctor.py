@@ -11,10 +11,10 @@ from pathlib import Path
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, usage_error
 from speechfleet.client.storing import storage_of
-from speechfleet.client.submitting import known_unit
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.findings import Finding
+from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import FleetStatus
@@ -32,7 +32,7 @@ _NO_ENGINES = "This install has no engines. Install speechfleet with its `worker
 
 def pull(wanted: Sequence[str]) -> int:
     settings = load_settings()
-    names = [known_unit(name, _own_directory(settings)) for name in wanted]
+    names = [_own_directory(settings).find(name) for name in wanted]
     if not _has_engines():
         raise usage_error(_NO_ENGINES)
     return _show(_provision("pull", names or list(settings.units)), as_json=False)
@@ -169,8 +169,7 @@ def _of_storage(directory: Directory) -> Finding:
 
 
 def _own_directory(settings: Settings) -> Directory:
-    kinds = {name: unit.kind for name, unit in settings.units.items()}
-    return Directory(kinds, settings.storage, False, settings.admission)
+    return Directory(describe_units(settings.units), settings.storage, False, settings.admission)
 
 
 def _has_engines() -> bool:

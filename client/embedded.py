@@ -56,7 +56,7 @@ class Reply(BaseModel):
 def settings_digest(settings: Settings) -> str:
     relevant = (settings.units, settings.device, settings.threads, settings.input_roots, settings.residency)
     return hashlib.sha256(
-        repr((relevant, [unit.options for unit in settings.units.values()])).encode()
+        repr((relevant, [unit.model_dump() for unit in settings.units.values()])).encode()
     ).hexdigest()
 
 

@@ -11,7 +11,7 @@ from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job, Link
 from speechfleet.client.residency import Hold, hand_over
 from speechfleet.client.storing import Staging
-from speechfleet.client.submitting import NOT_YET, Callbacks, Options, known_unit, submit
+from speechfleet.client.submitting import NOT_YET, Callbacks, Options, submit
 from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
@@ -293,7 +293,7 @@ class Fleet:
         with self._reaching():
             found = list_jobs(self._redis, state, unit and unit.encode(errors="replace").decode(), limit)
             if unit is not None and not found:
-                known_unit(unit, read_directory(self._redis, self._settings))
+                read_directory(self._redis, self._settings).find(unit)
             return found
 
     def status(self) -> FleetStatus:
@@ -312,7 +312,7 @@ class Fleet:
     def hold(self, unit: str) -> Hold:
         """Keep a copy of a unit warm, loading one if there is none, until the hold is released."""
         with self._reaching():
-            name = known_unit(unit, read_directory(self._redis, self._settings))
+            name = read_directory(self._redis, self._settings).find(unit)
             hold = Hold(Warmth(self._redis), name, self._holds.discard)
             self._holds.add(hold)
             send_sweep(self._app, self._redis)
@@ -347,7 +347,7 @@ class Fleet:
                         "unknown_worker", f"No worker {worker!r} is running{suggest(worker, names)}"
                     )
             if unit is not None:
-                unit = known_unit(unit, read_directory(self._redis, self._settings))
+                unit = read_directory(self._redis, self._settings).find(unit)
                 workers = [each for each in workers if find_unit(unit, each.identity.units)]
             return hand_over(self._app, self._redis, workers, unit, hold, timeout)
 

@@ -15,7 +15,7 @@ from speechfleet.client.patience import check_wanted
 from speechfleet.client.storing import Staging, copying, storage_of
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.limits import MAX_KEY_CHARACTERS
-from speechfleet.contract.names import find_unit, fold, suggest
+from speechfleet.contract.names import fold
 from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.admission import admit, refuse_if_blocked
@@ -64,10 +64,7 @@ def submit(
     """Gives the job's id."""
     check_priority(options.priority)
     directory = read_directory(redis, settings)
-    if (named := request.unit or request.default_unit) is None:
-        raise FleetError("invalid_request", f"{request.task} needs a unit.")
-    unit = known_unit(named, directory)
-    request.check_kind(unit, directory.units[unit])
+    unit = directory.unit_for(request)
     order = Order(
         task=request.task,
         unit=unit,
@@ -112,16 +109,6 @@ def check_priority(priority: str) -> Priority:
     if priority not in PRIORITIES:
         raise FleetError("invalid_request", f"priority must be high, normal or low, not {priority!r}.")
     return priority
-
-
-def known_unit(wanted: str, directory: Directory) -> str:
-    unit = find_unit(wanted, directory.units)
-    if unit is None:
-        hint = (
-            suggest(wanted, directory.units, 0.6) or f"; the fleet has {', '.join(sorted(directory.units))}."
-        )
-        raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
-    return unit
 
 
 def _hear(audio: Any, sink: Callable[[bytes], None]) -> None:

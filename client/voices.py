@@ -89,7 +89,8 @@ class Voices:
         units = read_directory(self._redis, self._app.settings).units
         unit = find_unit(request.unit or request.default_unit, units) or ""
         is_enrolled = name is not None and self._records.get(name) is not None
-        if units.get(unit) == "clone" and not is_enrolled:
+        needs_enrolled = unit in units and request.task in units[unit].tasks and unit not in built_in
+        if needs_enrolled and not is_enrolled:
             raise not_enrolled(name, [each.name for each in self._records.all()])
         if unit in built_in and request.unit is None and name is not None:
             if is_enrolled:

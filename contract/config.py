@@ -6,15 +6,17 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, cast, get_origin
 
 import pydantic_settings
 from dotenv import dotenv_values
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 
 from speechfleet.contract.errors import SettingsError, explain
+from speechfleet.contract.kinds import BUILT_IN_UNITS, unit_keys
 from speechfleet.contract.names import find_unit, nearest
-from speechfleet.contract.settings import BUILT_IN_UNITS, Settings, UnitSettings
+from speechfleet.contract.settings import Settings
 from speechfleet.contract.text import decode_text, read_text
 
 PREFIX = "SPEECHFLEET_"
@@ -22,10 +24,6 @@ CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 _LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
 
 Table = dict[str, Any]
-
-
-class _Variables(pydantic_settings.BaseSettings, Settings):
-    model_config = pydantic_settings.SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__")
 
 
 def load_settings(config: str | os.PathLike[str] | None = None, **overrides: Any) -> Settings:
@@ -90,6 +88,8 @@ def _from_file(path: Path) -> Table:
 
 
 def _from_variables(variables: Mapping[str, str]) -> Table:
+    if not variables:
+        return {}
     values = {}
     for name, value in variables.items():
         key = tuple(name.removeprefix(PREFIX).lower().split("__"))
@@ -98,10 +98,19 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
         if (key[:3] if key[2:3] == ("options",) else key) not in right:
             meant = PREFIX + "__".join(_nearest(key, right)).upper().replace("-", "_")
             raise _refusal(f"{name} is not a setting; did you mean {meant}?")
-        if "__".join(key) in _LISTS and not value.lstrip().startswith("["):
+        is_list = "__".join(key) in _LISTS or (
+            units and get_origin(unit_keys().get("__".join(key[2:]))) is list
+        )
+        if is_list and not value.lstrip().startswith("["):
             value = json.dumps([item.strip() for item in value.split(",") if item.strip()])
         values[name.lower()] = value
-    source = pydantic_settings.EnvSettingsSource(_Variables)
+    # The library goes by a key's type to tell JSON from text, and the unit's kind may not be known yet.
+    any_unit = create_model("AnyUnit", **unit_keys())
+    units_field: Any = (GenericAlias(dict, (str, any_unit)), {})
+    model = create_model("Variables", __base__=(pydantic_settings.BaseSettings, Settings), units=units_field)
+    source = pydantic_settings.EnvSettingsSource(
+        cast(Any, model), env_prefix=PREFIX, env_nested_delimiter="__"
+    )
     source.env_vars = values
     try:
         return source()
@@ -124,7 +133,7 @@ def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...
             yield from ((name, key) for key in type(field.default).model_fields)
     for unit in units:
         yield ("units", unit)
-        yield from (("units", unit, key) for key in UnitSettings.model_fields)
+        yield from (("units", unit, key) for key in unit_keys())
 
 
 def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, ...]:

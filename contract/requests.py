@@ -73,7 +73,6 @@ class Request(BaseModel):
 
     task: ClassVar[str]
     default_unit: ClassVar[str | None]
-    kinds: ClassVar[tuple[str, ...]]
     result: ClassVar[type[Result]]
 
     unit: Annotated[str, Field(pattern=f"^{UNIT_NAME}$", max_length=64)] | None = None
@@ -99,14 +98,6 @@ class Request(BaseModel):
             return cls.model_validate({**inherited, **fields})
         except ValidationError as error:
             raise FleetError("invalid_request", explain(error)) from None
-
-    @classmethod
-    def check_kind(cls, unit: str, kind: str) -> None:
-        if kind not in cls.kinds:
-            needed = " or ".join(cls.kinds)
-            raise FleetError(
-                "invalid_request", f"{cls.task} needs a {needed} unit, and {unit} is a {kind} unit."
-            )
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
@@ -148,7 +139,6 @@ class AudioRequest(Request):
 class AlignRequest(AudioRequest):
     task = "speechfleet.align"
     default_unit = "align"
-    kinds = ("ctc",)
     result = Transcript
 
     text: Text
@@ -190,14 +180,12 @@ class SpeakersRequest(AudioRequest):
 class DiarizeRequest(SpeakersRequest):
     task = "speechfleet.diarize"
     default_unit = "diarize"
-    kinds = ("diarize",)
     result = Diarization
 
 
 class TranscribeRequest(SpeakersRequest):
     task = "speechfleet.transcribe"
     default_unit = "asr"
-    kinds = ("whisper", "transformers")
     result = Transcript
 
     language: Language = None
@@ -241,7 +229,6 @@ SPEAKER_FIELDS = SpeakersRequest.model_fields.keys() - AudioRequest.model_fields
 class SpeakRequest(Request):
     task = "speechfleet.speak"
     default_unit = "tts"
-    kinds = ("piper", "clone")
     result = Speech
 
     text: Text
@@ -270,7 +257,6 @@ class SpeakRequest(Request):
 class GenerateRequest(Request):
     task = "speechfleet.generate"
     default_unit = "llm"
-    kinds = ("llm",)
     result = Generation
 
     prompt: AnyText
@@ -300,7 +286,6 @@ class GenerateRequest(Request):
 class CallRequest(Request):
     task = "speechfleet.call"
     default_unit = None
-    kinds = ("function",)
     result = CallResult
 
     payload: Any = None

@@ -8,64 +8,22 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
+    SerializeAsAny,
     StringConstraints,
     field_validator,
     model_validator,
 )
 
 from speechfleet.contract.errors import SettingsError
-from speechfleet.contract.generation import CachePolicy
-from speechfleet.contract.limits import MAX_AUDIO_BYTES, MAX_NEW_TOKENS
+from speechfleet.contract.fields import Count, Device, Duration, Section
+from speechfleet.contract.kinds import BUILT_IN_UNITS, KINDS, read_unit
+from speechfleet.contract.limits import MAX_AUDIO_BYTES
 from speechfleet.contract.names import UNIT_NAME, find_unit, is_loopback, suggest
 from speechfleet.contract.redis_address import read_address
 from speechfleet.contract.sizes import Size, parse_size
-
-BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
-    "asr": {"kind": "whisper", "model": "openai/whisper-small"},
-    "asr-fast": {"kind": "whisper", "model": "openai/whisper-base"},
-    "asr-large": {"kind": "whisper", "model": "openai/whisper-large-v3-turbo"},
-    "align": {"kind": "ctc", "model": "facebook/wav2vec2-base-960h"},
-    "diarize": {"kind": "diarize"},
-    "tts": {
-        "kind": "piper",
-        "model": "rhasspy/piper-voices",
-        "voices": ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"],
-    },
-    "clone": {"kind": "clone", "model": "eustlb/pocket-tts"},
-    "llm": {"kind": "llm", "model": "Qwen/Qwen3-1.7B"},
-}
-#: The keys of a unit's table that only some kinds read.
-_KEYS_BY_KIND = {
-    "whisper": ("model", "revision", "engine", "window_seconds", "short_windows"),
-    "transformers": ("model", "revision", "window_seconds"),
-    "ctc": ("model", "revision", "window_seconds", "language"),
-    "diarize": ("segmentation", "embedding", "same_speaker", "same_voice"),
-    "piper": ("model", "revision", "voices"),
-    "clone": ("model", "revision", "language"),
-    "llm": (
-        "model",
-        "revision",
-        "dtype",
-        "cache_policy",
-        "prefer_cache",
-        "max_new_tokens",
-        "oom_retry_tokens",
-        "context_hard_cap",
-    ),
-    "function": ("loader", "options"),
-}
-_REQUIRED_KEYS = ("model", "voices", "loader", "segmentation", "embedding")
-
-
-def _device(device: str) -> str:
-    device = device.strip().lower()
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-        raise ValueError(f"{device!r} is not a device; use auto, cpu, cuda, cuda:1 or mps")
-    return device
+from speechfleet.contract.units import UnitSettings
 
 
 def _redis_url(url: str) -> str:
@@ -74,17 +32,11 @@ def _redis_url(url: str) -> str:
     return url
 
 
-Device = Annotated[str, AfterValidator(_device)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
-Count = Annotated[int, Field(ge=0)]
-Duration = Annotated[float, Field(ge=0, le=1e9)]
+UnitOfAnyKind = Annotated[SerializeAsAny[UnitSettings], BeforeValidator(read_unit)]
 SizeOrAuto = Annotated[
     int | Literal["auto"], BeforeValidator(lambda value: value if value == "auto" else parse_size(value))
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class ResidencySettings(Section):
@@ -136,7 +88,7 @@ class GatewaySettings(Section):
     max_upload_bytes: Size = MAX_AUDIO_BYTES
     webhook_prefixes: list[
         Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
-    ] = []
+    ] = Field(default=[])
     webhook_secret: str = Field(default="", repr=False)
 
     @field_validator("max_upload_bytes")
@@ -164,64 +116,6 @@ class GatewaySettings(Section):
             raise SettingsError("invalid_settings", message)
 
 
-class UnitSettings(Section):
-    kind: str
-    device: Device | None = None
-    pin: bool = False
-    min_warm: Count = 0
-    idle_seconds: Duration | None = None
-    when_full: Literal["wait", "cpu", "fail"] = "wait"
-    time_limit_seconds: Duration | None = None
-    load_limit_seconds: Duration = 3600
-
-    model: str = ""
-    revision: str | None = None
-    engine: Literal["auto", "onnxruntime", "ctranslate2"] = "auto"
-    window_seconds: float = Field(default=20, ge=5, le=30)
-    short_windows: bool | None = None
-    voices: list[Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w.-]*$")]] = []
-    language: Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")] = "en-us"
-
-    segmentation: str = "onnx-community/pyannote-segmentation-3.0"
-    embedding: str = "resemblyzer"
-    same_speaker: float | None = Field(default=None, gt=0, le=1)
-    same_voice: float | None = Field(default=None, gt=0, le=1)
-
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    cache_policy: CachePolicy = "adaptive"
-    prefer_cache: bool = True
-    max_new_tokens: int = Field(default=128, ge=1, le=MAX_NEW_TOKENS)
-    oom_retry_tokens: Count = 32
-    context_hard_cap: Count = 16_000
-
-    loader: str = ""
-    options: dict[str, Any] = Field(default={}, repr=False)
-
-    @field_validator("kind")
-    @classmethod
-    def _known(cls, kind: str) -> str:
-        if kind not in _KEYS_BY_KIND:
-            raise ValueError(
-                f"{kind!r} is not one of {', '.join(_KEYS_BY_KIND)}{suggest(kind, _KEYS_BY_KIND, 0.6)}"
-            )
-        return kind
-
-    @model_validator(mode="after")
-    def _fits_kind(self) -> Self:
-        own = _KEYS_BY_KIND[self.kind]
-        for key in sorted(self.model_fields_set):
-            if key not in own and any(key in keys for keys in _KEYS_BY_KIND.values()):
-                raise ValueError(f"a {self.kind} unit has no {key!r}")
-        for key in _REQUIRED_KEYS:
-            if key in own and not getattr(self, key):
-                raise ValueError(f"a {self.kind} unit needs {'' if key == 'voices' else 'a '}{key!r}")
-        if self.loader and not re.fullmatch(r"[\w.]+:[\w.]+", self.loader):
-            raise ValueError(f"the loader must look like 'my_package.module:load', not {self.loader!r}")
-        if "device" in self.options:
-            raise ValueError("set 'device' on the unit itself, not in its options")
-        return self
-
-
 class Settings(Section):
     redis_url: RedisUrl | None = Field(default=None, repr=False)
     result_url: RedisUrl | None = Field(default=None, repr=False)
@@ -229,14 +123,16 @@ class Settings(Section):
     storage_url: str | None = None
     device: Device = "auto"
     threads: Count = 0
-    input_roots: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = []
+    input_roots: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
+        default=[]
+    )
     residency: ResidencySettings = ResidencySettings()
     speaker_cache: SpeakerCacheSettings = SpeakerCacheSettings()
     admission: AdmissionSettings = AdmissionSettings()
     arbiter: ArbiterSettings = ArbiterSettings()
     retention: RetentionSettings = RetentionSettings()
     gateway: GatewaySettings = GatewaySettings()
-    units: dict[str, UnitSettings] = Field(default={}, validate_default=True)
+    units: dict[str, UnitOfAnyKind] = Field(default={}, validate_default=True)
 
     @field_validator("redis_url", "result_url", "storage_url", mode="before")
     @classmethod
@@ -264,10 +160,11 @@ class Settings(Section):
             built_in = find_unit(name, BUILT_IN_UNITS)
             if built_in and isinstance(table, dict):
                 base = BUILT_IN_UNITS[built_in]
-                own = _KEYS_BY_KIND.get(str(table.get("kind", base["kind"])), ())
+                kind = KINDS.get(str(table.get("kind", base["kind"])))
+                own = kind.settings.model_fields if kind else {}
                 table = {key: value for key, value in base.items() if key == "kind" or key in own} | table
             if isinstance(table, dict) and "kind" not in table:
-                hint = suggest(name, BUILT_IN_UNITS, 0.6) or f": {', '.join(_KEYS_BY_KIND)}"
+                hint = suggest(name, BUILT_IN_UNITS, 0.6) or f": {', '.join(KINDS)}"
                 raise ValueError(f"{name!r} is not a built-in unit, so it needs a kind{hint}")
             units[built_in or name] = table
         return units

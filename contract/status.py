@@ -63,7 +63,7 @@ class ResidentUnit(BaseModel):
     kept: bool = False
     #: How long it may idle. Zero is for ever.
     idle_seconds: float = 0
-    #: The most pieces that its next batch may hold. None until it has run a job.
+    #: The most pieces of the usual size that its next batch may hold. None until it has run a job.
     batch_size: int | None = None
 
 

@@ -1,7 +1,7 @@
 """Voices: their names, and what the fleet says of them."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
@@ -60,7 +60,7 @@ def find_voice(name: str, voices: Iterable[str]) -> str | None:
     return next((voice for voice in voices if fold_voice(voice) == fold_voice(name)), None)
 
 
-def choose_built_in(name: str | None, unit: str, voices: list[str]) -> str:
+def choose_built_in(name: str | None, unit: str, voices: Sequence[str]) -> str:
     """One of a Piper unit's voices. The first is its default."""
     if (voice := voices[0] if name is None else find_voice(name, voices)) is None:
         raise FleetError(

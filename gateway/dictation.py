@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from speechfleet.client import AsyncJob, Hold
 from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.submitting import NOT_YET, known_unit
+from speechfleet.client.submitting import NOT_YET
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
@@ -67,7 +67,7 @@ class _Dictation:
             "language": asked.language,
             "prompt": asked.prompt,
         }
-        TranscribeRequest.parse(self._fields | {"audio": NOT_YET})
+        self._request = TranscribeRequest.parse(self._fields | {"audio": NOT_YET})
         self._utterances = Utterances(asked.sample_rate)
         #: None marks the end.
         self._waiting = deque[Utterance | None]()
@@ -75,8 +75,7 @@ class _Dictation:
         self._hold: Hold | None = None
 
     async def run(self) -> None:
-        directory = await directory_of(self._socket)
-        TranscribeRequest.check_kind(self._unit, directory.units[known_unit(self._unit, directory)])
+        (await directory_of(self._socket)).unit_for(self._request)
         self._hold = await self._client.hold(self._unit)
         tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._write())]
         try:

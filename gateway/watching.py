@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from speechfleet.client import Fleet
 from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.submitting import known_unit
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.limits import MAX_HOLD_SECONDS
 from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.units import UnitInfo
 from speechfleet.gateway.bodies import described, read_json
 from speechfleet.gateway.calls import client_of, directory_of, fleet_of
 from speechfleet.gateway.metrics import Figures
@@ -79,14 +79,14 @@ async def list_models(request: Request) -> dict[str, Any]:
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
     directory = await directory_of(request)
-    unit = known_unit(unit_for(id) or ("tts" if "tts" in id else "asr"), directory)
+    unit = directory.find(unit_for(id) or ("tts" if "tts" in id else "asr"))
     return _model(id, directory.units[unit])
 
 
 @router.get("/v1/audio/models")
 async def list_speech_models(request: Request) -> dict[str, Any]:
     units = sorted((await directory_of(request)).units.items())
-    return {"models": [{"id": name} for name, kind in units if kind in SpeakRequest.kinds]}
+    return {"models": [{"id": name} for name, info in units if SpeakRequest.task in info.tasks]}
 
 
 @router.get("/v1/status")
@@ -112,8 +112,9 @@ async def unload(request: Request) -> dict[str, list[str]]:
     }
 
 
-def _model(name: str, kind: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet", "kind": kind}
+def _model(name: str, info: UnitInfo) -> dict[str, Any]:
+    own = info.model_dump(include={"kind", "tasks"})
+    return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet"} | own
 
 
 def _status(fleet: Fleet) -> dict[str, Any]:

@@ -28,8 +28,6 @@ _LEAST_PATIENCE = 0.5
 _IDLE_PEER_SECONDS = 1.5
 #: Two warm units take turns in slices, so that each still fills its batches.
 _SLICE_SECONDS = 0.5
-#: Celery gets its child back this often, for what only the parent knows of, such as a job whose `eta` has come.
-RIDING_SECONDS = 10
 
 Reason = Literal["warm", "high priority", "overdue", "backlog", "nothing warm to do"]
 _SPARE: Reason = "nothing warm to do"

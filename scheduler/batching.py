@@ -1,11 +1,11 @@
-"""How many pieces a batch may hold: what fits in the device, and what takes seconds."""
+"""A batch's budget: what fits in the device, and what takes seconds. A recogniser's is in seconds of audio."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 BATCH_SECONDS = 6
 #: Until a batch has been timed.
-_FIRST_SIZE = 4
+_FIRST_PIECES = 4
 _FIRST_PATIENCE, _MOST_PATIENCE = 16, 1024
 
 
@@ -20,24 +20,25 @@ class BatchSize:
     patience: int = _FIRST_PATIENCE
     #: The ceiling was raised, and no batch has reached it yet.
     probing: bool = False
-    piece_seconds: float | None = None
+    #: The device's time for a weight of one.
+    pace: float | None = None
 
-    def size(self, most: int) -> int:
-        timely = _FIRST_SIZE if self.piece_seconds is None else BATCH_SECONDS / max(self.piece_seconds, 1e-6)
+    def size(self, most: int, piece_weight: int = 1) -> int:
+        timely = _FIRST_PIECES * piece_weight if self.pace is None else BATCH_SECONDS / max(self.pace, 1e-6)
         return max(1, int(min(most, self.ceiling or most, timely)))
 
-    def after_batch(self, pieces: int, seconds: float, most: int) -> Self:
-        each = seconds / pieces
+    def after_batch(self, weight: int, seconds: float, most: int, *, is_full: bool) -> Self:
+        pace = seconds / weight
         # A slowdown counts at once, and a speed-up by halves.
-        each = max(each, (each + (self.piece_seconds or each)) / 2)
-        if self.ceiling is None or pieces < self.ceiling:
-            return replace(self, piece_seconds=each)
+        pace = max(pace, (pace + (self.pace or pace)) / 2)
+        if self.ceiling is None or not is_full or self.size(most) < min(most, self.ceiling):
+            return replace(self, pace=pace)
         if self.ceiling >= most:
-            return type(self)(piece_seconds=each)
+            return type(self)(pace=pace)
         if self.full + 1 < self.patience:
-            return replace(self, piece_seconds=each, full=self.full + 1, probing=False)
-        return replace(self, piece_seconds=each, full=0, ceiling=min(most, 2 * self.ceiling), probing=True)
+            return replace(self, pace=pace, full=self.full + 1, probing=False)
+        return replace(self, pace=pace, full=0, ceiling=min(most, 2 * self.ceiling), probing=True)
 
-    def after_out_of_memory(self, pieces: int) -> Self:
+    def after_out_of_memory(self, weight: int) -> Self:
         patience = min(2 * self.patience, _MOST_PATIENCE) if self.probing else self.patience
-        return replace(self, ceiling=max(1, pieces // 2), full=0, patience=patience, probing=False)
+        return replace(self, ceiling=max(1, weight // 2), full=0, patience=patience, probing=False)

@@ -1,37 +1,25 @@
-"""The stage arbiter: which step a free thread of a worker takes next, and why."""
+"""The stage arbiter: which step a free host thread of a worker takes next, and why."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Literal
 
 from speechfleet.contract.settings import ArbiterSettings
 
-Stage = Literal["prepare", "decode", "finalize"]
-DECODE_FIRST = "decode goes first"
+Stage = Literal["prepare", "report", "finalize"]
+ONE_AT_A_TIME = "its jobs run one at a time"
 
 
-@dataclass(frozen=True, slots=True)
-class Pending:
-    """The steps that this thread could take. An age is in seconds, and None where there is no such step."""
-
-    can_decode: bool
-    #: The batches that it has decoded since its last other step.
-    burst: int
-    prepare_age: float | None
-    finalize_age: float | None
-
-
-def next_step(pending: Pending, settings: ArbiterSettings) -> tuple[Stage, str] | None:
-    others: tuple[tuple[Stage, float | None, float], ...] = (
-        ("finalize", pending.finalize_age, settings.finalize_aging_ms),
-        ("prepare", pending.prepare_age, settings.prepare_aging_ms),
-    )
-    waiting = [(stage, 1000 * age, limit) for stage, age, limit in others if age is not None]
-    if aged := [(age - limit, stage) for stage, age, limit in waiting if 0 < limit <= age]:
-        stage = max(aged)[1]
+def next_step(ages: Mapping[Stage, float], settings: ArbiterSettings) -> tuple[Stage, str] | None:
+    """`ages` has the stages that have a step to take, each with the seconds for which it has waited."""
+    limits: dict[Stage, float] = {
+        "finalize": settings.finalize_aging_ms,
+        "prepare": settings.prepare_aging_ms,
+    }
+    overdue = {
+        stage: 1000 * ages[stage] - limit for stage, limit in limits.items() if limit and stage in ages
+    }
+    if overdue and overdue[stage := max(overdue, key=overdue.__getitem__)] >= 0:
         return stage, f"{stage} has aged"
-    if pending.can_decode and not (waiting and 0 < settings.decode_burst <= pending.burst):
-        return "decode", DECODE_FIRST
-    if not waiting:
-        return None
-    stage = max(waiting, key=lambda each: each[1])[0]
-    return stage, "decode_burst is spent" if pending.can_decode else "nothing to decode"
+    if "report" in ages:
+        return "report", "report goes first"
+    return (max(ages, key=ages.__getitem__), "nothing to report") if ages else None

@@ -8,6 +8,7 @@ from kombu.transport.redis import PRIORITY_STEPS, Channel
 from pydantic import BaseModel
 
 from speechfleet.contract.requests import Priority
+from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 
 #: kombu keeps a list beside each queue for each step of a message's numeric priority.
@@ -51,7 +52,7 @@ class Look:
     report: str
     paused: bool
     #: Why its child is wanted back, if it is.
-    wanted_for: Literal["closing", "order", "sweep", ""]
+    wanted_for: Literal["closing", "order", "message", "sweep", ""]
 
 
 #: Until a worker's first look.
@@ -69,6 +70,10 @@ class Board:
         text, report, paused, wanted_for = run_script(self._redis, "read_board", [], *args, *NUMERIC_LISTS)
         drawing = _Drawing.model_validate_json(text)
         return Look(drawing.units, drawing.workers, report, bool(paused), wanted_for)
+
+    def take_sweep(self) -> bool:
+        """Take the sweep's tick from its queue. False if another worker has."""
+        return bool(self._redis.delete(keys.SWEEPS))
 
     def begin_load(self, unit: str, expected_seconds: float) -> None:
         run_script(self._redis, "note_load", [], unit, expected_seconds)

@@ -11,6 +11,7 @@ WORKERS = f"{PREFIX}workers"
 #: Hash of each unit's kind, as the workers published them.
 UNITS = f"{PREFIX}units"
 #: Hash of the built-in voices of each unit, as the workers published them.
+UNIT_INFO = f"{PREFIX}unit_info"
 UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices, by their folded names.
 VOICES = f"{PREFIX}voices"

@@ -121,6 +121,10 @@ class Presence:
         """Its child then takes no more riders."""
         run_script(self._redis, "amend_presence", [], worker_id, "closing", 1)
 
+    def note_message_due(self, worker_id: str, *, is_due: bool) -> None:
+        """Its parent holds a message for its child, which takes no more riders meanwhile."""
+        run_script(self._redis, "amend_presence", [], worker_id, "message_due", int(is_due))
+
     def batch_ceiling(self, worker_id: str, unit: str) -> int | None:
         return int(self._redis.hget(keys.tally(worker_id), f"batch:{unit}") or 0) or None
 

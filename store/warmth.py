@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from speechfleet.contract.names import fold
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.units import UnitSettings
 from speechfleet.store import keys
 from speechfleet.store.connection import Redis, run_script
 from speechfleet.store.replies import send_reply, wait_for_reply
@@ -124,12 +124,5 @@ class Warmth:
 
 def _size_key(unit: UnitSettings, device: str) -> str:
     """A size holds for one model on one sort of device, whatever the unit is called."""
-    what = (
-        unit.kind,
-        unit.model,
-        unit.revision,
-        unit.engine,
-        unit.loader,
-        sorted(map(repr, unit.options.items())),
-    )
+    what = unit.model_dump(include={"kind", "model", "revision", "engine", "loader", "options"})
     return keys.size(f"{hashlib.sha256(repr(what).encode()).hexdigest()[:24]}:{device.partition(':')[0]}")

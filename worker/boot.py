@@ -40,7 +40,7 @@ from speechfleet.worker.executor import WAITED, Executor
 from speechfleet.worker.gate import Gate
 from speechfleet.worker.heartbeat import Heartbeat
 from speechfleet.worker.publisher import HIDDEN, shown_for
-from speechfleet.worker.threads import limit_libraries, usable_cores
+from speechfleet.worker.threads import limit_heaps, limit_libraries, usable_cores
 
 #: How the parent tells its child who they are. Unlike memory, the environment survives `spawn`.
 _IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
@@ -75,7 +75,8 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         for name in ("celery.app.trace", "celery.worker.strategy"):
             logging.getLogger(name).setLevel(logging.WARNING)
         os.environ[_IDENTITY_VARIABLE] = identity.model_dump_json()
-        limit_libraries(app.settings.threads or usable_cores())
+        limit_libraries(threads := app.settings.threads or usable_cores())
+        limit_heaps(threads)
         self._heartbeat = Heartbeat(app, identity)
         self._gate = Gate(
             self._heartbeat.board,

@@ -1,9 +1,11 @@
 """From the settings to what the residency manager needs: probes, limits, and a way to load each unit."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from speechfleet.contract.kinds import KINDS, describe_units
 from speechfleet.contract.settings import Settings
 from speechfleet.store.warmth import Warmth
 from speechfleet.worker import devices
@@ -32,27 +34,33 @@ def idle_seconds(settings: Settings, name: str) -> float:
     return settings.residency.idle_seconds if own is None else own
 
 
+def load_context(settings: Settings, placed: devices.Placement, announce: Announce) -> LoadContext:
+    threads, cache = settings.threads or usable_cores(), settings.data_dir / "models"
+    return LoadContext(
+        placed.device, placed.engine, threads, cache, announce, fleet=describe_units(settings.units)
+    )
+
+
 def unit_spec(settings: Settings, name: str, announce: Announce, make_room: Callable[[], None]) -> UnitSpec:
     unit = settings.units[name]
-    device, obstacle = devices.unit_device(unit, settings.device)
+    placed = devices.place_unit(unit, settings.device)
 
-    def loader(device: str, obstacle: str | None = None) -> Callable[[], Any]:
+    def loader(placed: devices.Placement) -> Callable[[], Any]:
         def load() -> Any:
-            if obstacle:
-                raise RuntimeError(f"{device} can't be used, since {obstacle}")
-            threads = settings.threads or usable_cores()
-            with needing_extra():
-                return load_unit(
-                    unit, LoadContext(device, threads, settings.data_dir / "models", announce, make_room)
-                )
+            if placed.obstacle:
+                raise RuntimeError(f"{placed.device} can't be used, since {placed.obstacle}")
+            with needing_extra(KINDS[unit.kind].extra):
+                return load_unit(unit, replace(load_context(settings, placed, announce), make_room=make_room))
 
         return load
 
     # A function may be given a card that the driver doesn't show, and is then measured on the host.
-    probe = probe_for(device if devices.exists(device) else "cpu")
+    probe = probe_for(placed.device if devices.exists(placed.device) else "cpu")
     may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
-    fallback = UnitSpec(loader("cpu"), probe=probe_for("cpu")) if may_fall_back else None
-    return UnitSpec(loader(device, obstacle), idle_seconds(settings, name), unit.pin, probe, fallback)
+    fallback = (
+        UnitSpec(loader(devices.place_on(unit, "cpu")), probe=probe_for("cpu")) if may_fall_back else None
+    )
+    return UnitSpec(loader(placed), idle_seconds(settings, name), unit.pin, probe, fallback)
 
 
 class FleetSizes:

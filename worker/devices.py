@@ -9,14 +9,21 @@ import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.kinds import KINDS
+from speechfleet.contract.units import UnitSettings
 
 logger = logging.getLogger(__name__)
 
-#: The usual build of ONNX Runtime has only the CPU, so these kinds stay there unless their own table says otherwise.
-_ON_ONNX_RUNTIME = ("diarize", "piper")
 _CUBLAS = ("libcublasLt.so.12", "libcublas.so.12")
+
+
+class Placement(NamedTuple):
+    device: str
+    engine: str | None
+    #: Why the unit can't run there.
+    obstacle: str | None = None
 
 
 @cache
@@ -40,38 +47,46 @@ def exists(device: str) -> bool:
     return not device.startswith("cuda") or int(device.partition(":")[2]) < cuda_devices()
 
 
-def unit_device(unit: UnitSettings, worker_device: str) -> tuple[str, str | None]:
-    """The unit's device, and why it can't be used. Only `auto` falls back to the CPU."""
-    wanted = unit.device or ("cpu" if unit.kind in _ON_ONNX_RUNTIME else worker_device)
-    device = machine_device(wanted)
-    obstacle = _obstacle(unit, device)
+def place_unit(unit: UnitSettings, worker_device: str) -> Placement:
+    """Only `auto` falls back to the CPU."""
+    wanted = unit.device or KINDS[unit.kind].default_device or worker_device
+    placed = place_on(unit, machine_device(wanted))
     # A worker on `mps` still serves the kinds that have no engine for it.
-    if obstacle and (wanted == "auto" or (unit.device is None and device == "mps")):
-        logger.warning("%s runs on the CPU, since %s", unit.model, obstacle)
-        return "cpu", None
-    return device, obstacle
+    if placed.obstacle and (wanted == "auto" or (unit.device is None and placed.device == "mps")):
+        logger.warning("%s runs on the CPU, since %s", unit.title, placed.obstacle)
+        return place_on(unit, "cpu")
+    return placed
+
+
+def place_on(unit: UnitSettings, device: str) -> Placement:
+    """With the first of the kind's engines that can use the device."""
+    if not (by_device := KINDS[unit.kind].engines):
+        return Placement(device, None)
+    if not exists(device):
+        return Placement(device, None, f"this machine has {cuda_devices()} CUDA devices.")
+    refusals = []
+    for engine in by_device.get(device.partition(":")[0], ()):
+        if unit.wanted_engine in (None, engine):
+            if device == "cpu" or not (obstacle := _OBSTACLES[engine](device)):
+                return Placement(device, engine)
+            refusals.append(obstacle)
+    return Placement(device, None, " ".join(refusals) or "the unit's engine doesn't run on that device.")
 
 
 def why_on_cpu(unit: UnitSettings, best: str) -> str | None:
     """Why a unit that could use this machine's `best` device doesn't."""
-    return None if unit.device or unit.kind in _ON_ONNX_RUNTIME else _obstacle(unit, best)
+    return None if unit.device or KINDS[unit.kind].default_device else place_on(unit, best).obstacle
 
 
-def _obstacle(unit: UnitSettings, device: str) -> str | None:
-    if device == "cpu" or unit.kind == "function":
-        return None
-    if not exists(device):
-        return f"this machine has {cuda_devices()} CUDA devices."
-    if unit.kind == "whisper":
-        if device == "mps" or unit.engine == "onnxruntime":
-            return "the unit's engine doesn't run on that device."
-        return None if _load_cublas() else "cuBLAS 12 is missing. Install the `cuda` extra."
-    if unit.kind in _ON_ONNX_RUNTIME:
-        import onnxruntime
+def _ctranslate2_obstacle(device: str) -> str | None:
+    return None if _load_cublas() else "cuBLAS 12 is missing. Install the `cuda` extra."
 
-        usable = device != "mps" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        return None if usable else "ONNX Runtime has no provider for it. For CUDA, install onnxruntime-gpu."
-    return _torch_obstacle(device)
+
+def _onnxruntime_obstacle(device: str) -> str | None:
+    import onnxruntime
+
+    usable = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    return None if usable else "ONNX Runtime has no provider for it. For CUDA, install onnxruntime-gpu."
 
 
 def _torch_obstacle(device: str) -> str | None:
@@ -101,3 +116,10 @@ def _load_cublas() -> bool:
     except OSError:
         return False
     return True
+
+
+_OBSTACLES = {
+    "ctranslate2": _ctranslate2_obstacle,
+    "onnxruntime": _onnxruntime_obstacle,
+    "torch": _torch_obstacle,
+}

@@ -19,7 +19,7 @@ from speechfleet.scheduler.sweep import sweep
 from speechfleet.store import keys
 from speechfleet.store.board import Board
 from speechfleet.store.connection import FOR_EVER, connect, redis_url
-from speechfleet.store.leases import MAX_TRIES, Claim, Leases
+from speechfleet.store.leases import MAX_TRIES, Claim, Lease, Leases
 from speechfleet.store.orders import Order
 from speechfleet.store.presence import Identity, Presence
 from speechfleet.store.records import Records
@@ -31,11 +31,12 @@ from speechfleet.worker.opening import Opener
 from speechfleet.worker.outcomes import Outcomes
 from speechfleet.worker.post import Post
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
+from speechfleet.worker.runner.work import Work
 from speechfleet.worker.setbacks import STRIKE_WAITS
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.steward import Steward, Unavailable
+from speechfleet.worker.threads import usable_cores
 from speechfleet.worker.units.base import AnyUnit
-from speechfleet.worker.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ logger = logging.getLogger(__name__)
 WAITED = "speechfleet_waited"
 _FULL_WAIT_SECONDS = 3
 _UNAVAILABLE_SECONDS = 1
-_STRAY_SECONDS = 4
+_STRAY_SECONDS = 3
 
 
 class Executor:
@@ -51,6 +52,7 @@ class Executor:
         self._app = app
         self._settings = app.settings
         self._worker = worker
+        self._threads = app.settings.threads or usable_cores()
         # Work that is done is worth waiting out any outage for.
         self._redis = redis = connect(redis_url(app.settings), FOR_EVER)
         # On a connection of its own, which spares every job a visit to the pool.
@@ -58,26 +60,18 @@ class Executor:
         self._intake = Intake(app.settings, worker, Board(redis, worker.id))
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases)
         speakers = Speakers(app.settings, redis, worker.id)
-        self._opener = Opener(app.settings, redis, speakers)
+        self._opener = Opener(app.settings, redis, speakers, self._threads)
         self._post = Post(
-            app.settings, worker, redis, self._leases, self._intake, self._outcomes, self._opener
+            app.settings, worker, redis, self._leases, self._intake, self._outcomes, self._opener, self.sweep
         )
         self._batch_sizes: dict[str, BatchSize] = {}
         self.steward = Steward(app.settings, worker, redis, self._intake, speakers)
-        self._busy = threading.Lock()
+        self._hand: Hand | None = None
         threading.Thread(target=self._drop_stray_leases, daemon=True).start()
 
     def handle(self, task: str, message: Context) -> None:
         """Do what a message wakes us for, if that still needs doing and nobody else is at it."""
         message.id = str(message.id)
-        with self._busy:
-            self._handle(task, message)
-
-    def sweep(self) -> None:
-        sweep(self._app, self._redis)
-        self._opener.tidy()
-
-    def _handle(self, task: str, message: Context) -> None:
         part = (message.headers or {}).get(keys.PART_HEADER)
         if part is None:
             self._adopt(task, message)
@@ -90,27 +84,43 @@ class Executor:
             self._run(claim, message.get(WAITED, 0))
         except BaseException as error:
             self._outcomes.flush()
-            self._give_up_all(self._leases)
+            for lease in self._own_leases(self._leases):
+                self._leases.give_up(lease)
             if not isinstance(error, Exception):
                 raise
             # Recovery sends the jobs again. Raised, this would make Celery publish a failure beside an outcome.
             logger.error("Job %s was interrupted by %s", message.id, job_error(message.id, error).code)
         finally:
+            self._hand = None
             self._outcomes.flush()
             self.steward.publish()
 
-    def _give_up_all(self, leases: Leases) -> None:
-        for lease in leases.held_by(self._worker.id):
-            if lease.pid == os.getpid():
-                leases.give_up(lease)
+    def sweep(self) -> None:
+        """It may come in the middle of a run, whose jobs must not suffer from it."""
+        try:
+            sweep(self._app, self._redis)
+            self._opener.tidy()
+        except Exception as error:
+            logger.warning("The sweep failed, and the next will try again: %r", error)
+
+    def _own_leases(self, leases: Leases) -> list[Lease]:
+        return [lease for lease in leases.held_by(self._worker.id) if lease.pid == os.getpid()]
 
     def _drop_stray_leases(self) -> None:
-        """Between tasks this child holds none. A Redis that has lost its last writes may say otherwise."""
+        """A Redis that has lost its last writes may say that this child holds a lease which it has ended."""
         leases = Leases(connect(redis_url(self._settings), retries=1))
+        unknown: set[str] = set()
         while True:
             time.sleep(_STRAY_SECONDS)
-            with self._busy, suppress(RedisError):
-                self._give_up_all(leases)
+            before, unknown = unknown, set()
+            with suppress(RedisError):
+                own, hand = self._own_leases(leases), self._hand
+                known = (hand.tokens() if hand else set()) | self._outcomes.tokens()
+                unknown = {lease.token for lease in own} - known
+                # Twice, since a lease is in no hand for a moment as it is taken and as it is ended.
+                for lease in own:
+                    if lease.token in unknown & before:
+                        leases.give_up(lease)
 
     def _adopt(self, task: str, message: Context) -> None:
         default = REQUESTS[task].default_unit or ""
@@ -121,7 +131,7 @@ class Executor:
     def _run(self, lead: Claim, waited: float) -> None:
         record = lead.record
         name = find_unit(record.unit, self._worker.units) or ""
-        hand = Hand(self._post, name, size := self._batch_size(name))
+        self._hand = hand = Hand(self._post, name, size := self._batch_size(name))
         if (work := hand.add(lead, owed=True)) is None:
             return
         waited = max(waited, record.queue_seconds)
@@ -152,10 +162,10 @@ class Executor:
 
     def _drive(self, name: str, hand: Hand, unit: AnyUnit) -> None:
         works = hand.begin(unit, self._intake.ready(self.steward.warm()))
-        most = unit.batch_size
-        self.steward.batch_sizes[name] = lambda: hand.batch_size.size(most)
+        most, usual = unit.batch_size, unit.piece_weight
+        self.steward.batch_sizes[name] = lambda: max(1, hand.batch_size.size(most, usual) // usual)
         try:
-            runner.run(unit, works, hand, self._settings.arbiter)
+            runner.run(unit, works, hand, self._settings.arbiter, self._threads)
         finally:
             hand.finish()
 

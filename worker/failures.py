@@ -12,21 +12,19 @@ from speechfleet.worker.residency.faults import describe, is_out_of_memory
 logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE = 2_000
-_ENGINES = (
-    "anyascii av huggingface_hub jinja2 kaldi_native_fbank num2words numpy onnxruntime rapidfuzz tokenizers torch "
-    "transformers"
-)
-_EXTRAS = dict.fromkeys(_ENGINES.split(), "worker") | {"piper": "piper"}
 
 
 @contextmanager
-def needing_extra() -> Iterator[None]:
+def needing_extra(extra: str = "worker") -> Iterator[None]:
+    """A user's loader may lack modules of its own, which no extra brings."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get(error.name or "")) is None:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals["__name__"].startswith("speechfleet."):
             raise
-        raise FleetError("load_failed", f"{error}. Install speechfleet with its `{extra}` extra.") from error
+        extras = ",".join(dict.fromkeys(["worker", extra]))
+        raise FleetError("load_failed", f"{error}. Install speechfleet with `[{extras}]`.") from error
 
 
 def job_error(job_id: str, error: Exception) -> JobError:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,24 +14,24 @@ from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.results import Result
 from speechfleet.contract.status import ENDED, Stages, Timings
+from speechfleet.scheduler.arbiter import HIGH
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
-from speechfleet.scheduler.stages import DECODE_FIRST
 from speechfleet.store.directory import read_directory
 from speechfleet.store.leases import NEXT_PART, Claim, Taking
 from speechfleet.store.parts import Parts
 from speechfleet.store.presence import Presence
 from speechfleet.store.records import Records
 from speechfleet.worker.post import Post
+from speechfleet.worker.runner.serial import DECODING_ONE
+from speechfleet.worker.runner.work import Postponed, Work
 from speechfleet.worker.setbacks import error_for, setback_for, time_limit
 from speechfleet.worker.units.base import AnyUnit, Output
-from speechfleet.worker.work import Postponed, Work
 
 logger = logging.getLogger(__name__)
 
 #: How often a part that is still finding its place in a recording asks whether to go on.
 _ASK_SECONDS = 0.5
-_DECODING_ONE = Stages(decoding=1, reason=DECODE_FIRST)
 
 
 @dataclass(eq=False)
@@ -61,15 +61,39 @@ class Hand:
         self._shown = Stages()
         #: The rider that came with the last commit, or the part that was taken as the last one closed.
         self._next: Claim | None = None
-        #: The last part that it took of a job that may have more.
-        self._long: Held | None = None
+        #: Those that are taken, and whose input is not yet open.
+        self._opening: set[Held] = set()
+        #: Those of its leases, from when each is taken until it is given back or its outcome is committed.
+        self._tokens: set[str] = set()
+        #: A part of each job that may have more, the oldest job first.
+        self._long: dict[str, Held] = {}
         self._settings = post.settings.units.get(name)
-        # The runner's two threads share the jobs, the intake and what is shown.
+        # The runner's threads share the jobs, the intake and what is shown.
         self._lock = threading.RLock()
 
     def add(self, claim: Claim, *, owed: bool) -> Work | None:
         """Check a job and open its input. None if that has ended it, or has sent it to another unit's queue."""
-        record = claim.record
+        return self._reserve(claim, owed=owed)()
+
+    def tokens(self) -> set[str]:
+        with self._lock:
+            return self._tokens | ({self._next.lease.token} if self._next else set())
+
+    def _reserve(self, claim: Claim, *, owed: bool) -> Callable[[], Work | None]:
+        def open_input() -> Work | None:
+            work = self._open(held)
+            with self._lock:
+                self._opening.discard(held)
+                self._tokens -= set() if work else {claim.lease.token}
+            return work
+
+        with self._lock:
+            self._opening.add(held := Held(claim, ExitStack(), owed))
+            self._tokens.add(claim.lease.token)
+        return open_input
+
+    def _open(self, held: Held) -> Work | None:
+        claim, record, started = held.claim, held.claim.record, time.monotonic()
         if record.state in ENDED:
             self._post.outcomes.publish_stored(claim)
             return None
@@ -78,7 +102,6 @@ class Hand:
             return None
         # After a crash, a job runs alone: it may be the cause.
         self._takes_riders &= claim.tries == 1
-        held, started = Held(claim, ExitStack(), owed), time.monotonic()
         try:
             work = self._post.opener.open(claim, self._name, held.files, partial(self._go_on_passing, held))
         except Exception as error:
@@ -90,7 +113,9 @@ class Hand:
         work.spent.prepare += held.asked_at - started
         with self._lock:
             self.jobs[work] = held
-            self._long = held if work.part else self._long
+            work.is_urgent = held.rank == HIGH or held.owed
+            if work.part and work.part.expects_more:
+                self._long[claim.lease.job_id] = held
             if self._unit and (work.part or claim.values):
                 self._start(work, self._unit)
         return work
@@ -108,41 +133,44 @@ class Hand:
 
     def finish(self) -> None:
         """Let go of the unit, which may be about to be evicted and loaded again."""
-        self._unit = None
+        # Where jobs end side by side, the last stages to reach Redis may not be the newest.
+        is_known, self._unit = self._is_serial, None
         for held in self.jobs.values():
             self._limit(held, self._load_limit())
-        self.show(Stages(reason=self._shown.reason))
+        self.show(Stages(reason=self._shown.reason), anyway=not is_known)
 
     def hand_back(
         self, work: Work, seconds: float = 0, activity: str = "", *, refund: bool = True, strike: bool = False
     ) -> None:
+        self._post.opener.expect_again(self.jobs[work].claim)
         lease = self._drop(work).claim.lease
         self._leases.hand_back(lease, seconds, activity, refund=refund, strike=strike, spent=work.spent)
+        self._tokens.discard(lease.token)
 
     def put_back(self, works: Sequence[Work]) -> None:
         # The newest first, since each goes to the head of its queue.
         for work in reversed(works):
             self.hand_back(work)
 
-    def take(self, *, ahead: bool) -> Work | None:
-        while True:
-            with self._lock:
-                claim, self._next = self._next, None
-                claim = claim or self._next_part(ahead=ahead)
-                if claim is None and (taking := self._taking(ahead=ahead)):
-                    claim = self._leases.take_rider(taking)
-                if claim is None:
-                    return None
-                self._shown = _DECODING_ONE if self._is_serial else self._shown
-                passed_urgent = self._intake.took(PRIORITIES.index(claim.record.order.priority))
-            if claim.lease.part == 0:
-                self._post.outcomes.tell_taken(claim)
-            if work := self.add(claim, owed=passed_urgent):
-                return work
+    def take(self, *, ahead: bool) -> Callable[[], Work | None] | None:
+        with self._lock:
+            if self._next is None and self._intake.takes_sweep():
+                self._post.sweep()
+            claim, self._next = self._next, None
+            claim = claim or self._next_part(ahead=ahead)
+            if claim is None and (taking := self._taking(ahead=ahead)):
+                claim = self._leases.take_rider(taking)
+            if claim is None:
+                return None
+            self._shown = DECODING_ONE if self._is_serial else self._shown
+            passed_urgent = self._intake.took(PRIORITIES.index(claim.record.order.priority))
+            open_input = self._reserve(claim, owed=passed_urgent)
+        if claim.lease.part == 0:
+            self._post.outcomes.tell_taken(claim)
+        return open_input
 
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> dict[Work, Exception]:
         held, unit = self.jobs[work], self._unit
-        held.owed = False
         streamed = [each for output in outputs for each in output.streamed]
         last = last and _is_whole_job(work) and not work.then
         if unit is None or (last and not streamed and not work.values):
@@ -187,13 +215,18 @@ class Hand:
 
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         with self._lock:
-            jobs = [held for work in unfinished if (held := self.jobs.get(work))]
-            ranks = [held.rank for held in jobs]
-            return not any(held.owed for held in jobs) and self._intake.makes_way(ranks)
+            jobs = {work: held for work in unfinished if (held := self.jobs.get(work))}
+            is_owed = not self._is_serial and any(
+                held.owed and not work.device_seconds for work, held in jobs.items()
+            )
+            # With those that were taken since, which the board may still show as waiting.
+            later = [held for work, held in self.jobs.items() if not work.device_seconds]
+            ranks = [held.rank for held in (*jobs.values(), *later, *self._opening)]
+            return bool(jobs) and not is_owed and self._intake.makes_way(ranks)
 
-    def show(self, stages: Stages) -> None:
+    def show(self, stages: Stages, *, anyway: bool = False) -> None:
         with self._lock:
-            if vars(stages) != vars(self._shown):
+            if anyway or vars(stages) != vars(self._shown):
                 self._shown = stages
                 Presence(self._post.redis).show_stages(self._post.worker.id, stages)
 
@@ -210,12 +243,16 @@ class Hand:
             )
         if outcome is None or put_off:
             self.show(stages or self._shown)
+            self._tokens.discard(claim.lease.token)
             return
         self._shown = stages or self._shown
+        # A rider that came with the commit would keep a sweep waiting.
         then = self._taking(ahead=False) if self._is_serial else None
+        then = None if self._intake.has_sweep() else then
         rider = self._post.outcomes.end(claim, outcome, work.spent, work.device_seconds, stages, then)
         with self._lock:
             self._next = rider or self._next
+            self._tokens.discard(claim.lease.token)
 
     def put_back_all(self) -> None:
         if claim := self._next:
@@ -227,24 +264,26 @@ class Hand:
             if setback.strike:
                 logger.warning("Job %s is %s, in %g s", claim.lease.job_id, setback.activity, setback.seconds)
             with self._lock:
-                self._long = None
+                self._long.pop(claim.lease.job_id, None)
             self._leases.hand_back(
                 claim.lease, setback.seconds, setback.activity, strike=setback.strike, spent=spent
             )
         return setback is not None
 
     def _next_part(self, *, ahead: bool) -> Claim | None:
-        if not (self._takes_riders and (long := self._long)):
-            return None
-        if any(held is long and _is_whole_job(work) for work, held in self.jobs.items()):
-            return None
-        if not self._intake.goes_on(long.rank, [held.rank for held in self.jobs.values()], ahead=ahead):
-            return None
-        blank = self._post.new_lease(long.claim.lease.job_id, NEXT_PART, self._load_limit())
-        self._long = None
-        if (claim := self._leases.claim_next(blank, helpers_wanted=self._intake.has_idle_peer())) is None:
+        for job_id, long in sorted(self._long.items(), key=lambda each: each[1].rank):
+            if not (self._takes_riders and self._intake.goes_on(long.rank, self._ranks(), ahead=ahead)):
+                continue
+            blank = self._post.new_lease(job_id, NEXT_PART, self._load_limit())
+            if claim := self._leases.claim_next(blank, helpers_wanted=self._intake.has_idle_peer()):
+                return claim
+            del self._long[job_id]
             self._post.opener.let_go(long.claim)
-        return claim
+        return None
+
+    def _ranks(self) -> list[int]:
+        with self._lock:
+            return [held.rank for held in (*self.jobs.values(), *self._opening)]
 
     def _go_on_passing(self, held: Held) -> None:
         if time.monotonic() < held.asked_at + _ASK_SECONDS:
@@ -266,21 +305,20 @@ class Hand:
         return self._unit is not None and not self._unit.overlaps
 
     def _taking(self, *, ahead: bool) -> Taking | None:
-        in_hand = [held.rank for held in self.jobs.values()]
-        picks = self._intake.riders_from(in_hand, ahead=ahead) if self._takes_riders else []
+        picks = self._intake.riders_from(self._ranks(), ahead=ahead) if self._takes_riders else []
         if not picks:
             return None
         queues = [queue for pick in picks for queue in queues_of(self._name, PRIORITIES[pick.rank])]
         # A call starts at once. Any other job gets its own limit once its input is open.
         limit = time_limit(self._settings) if self._is_serial and self._settings else self._load_limit()
         blank = self._post.new_lease(time_limit=limit)
-        return Taking(self._name, queues, blank, _DECODING_ONE if self._is_serial else None)
+        return Taking(self._name, queues, blank, DECODING_ONE if self._is_serial else None)
 
     def _drop(self, work: Work) -> Held:
         with self._lock:
             held = self.jobs.pop(work)
-            if held is self._long and work.part and work.part.place in ("last", "beyond"):
-                self._long = None
+            if work.part and work.part.place in ("last", "beyond"):
+                self._long.pop(held.claim.lease.job_id, None)
         held.files.close()
         return held
 

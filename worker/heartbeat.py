@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 
 import psutil
+from celery.worker.state import reserved_requests
 
 from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.status import JobError
@@ -48,7 +49,7 @@ class Heartbeat:
         self._stopping = threading.Event()
         #: When it last renewed its leases, and when it last did so after a gap.
         self._renewed_at, self._back_at = time.monotonic(), -math.inf
-        self._is_new = True
+        self._is_new, self._was_due = True, False
         self._screener = ThreadPoolExecutor(2, "screening")
         # Apart, so that slow storage never holds up a renewal.
         duties = (
@@ -148,6 +149,11 @@ class Heartbeat:
             else:
                 self._leases.renew(lease)
         self._presence.publish(self._worker)
+        # Only the parent knows of a job whose `eta` has come, and a child with riders would never ask for it.
+        is_due = len(reserved_requests) > 1
+        if is_due or self._was_due:
+            self._presence.note_message_due(self._worker.id, is_due=is_due)
+        self._was_due = is_due
 
     def _end_overdue(self, lease: Lease, *, alone: bool) -> None:
         """Celery's own time limit would publish a second outcome. The next child publishes this one.

@@ -6,7 +6,7 @@ import stat
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
@@ -17,7 +17,7 @@ from speechfleet.store.connection import without_secrets
 from speechfleet.store.roots import is_within
 from speechfleet.store.storage import open_stored, remote_size
 from speechfleet.store.transfer import copy_audio, is_http, local_path, open_http, reading, url_name
-from speechfleet.worker.source import Source
+from speechfleet.worker.source import PositionedFile, Source
 
 
 @contextmanager
@@ -94,4 +94,7 @@ def _fetched(url: str, roots: Sequence[str], copy: IO[bytes]) -> Source:
     name = url_name(url)
     with open_http(url, WithinRoots()) as response:
         copy_audio(response, name, copy.write)
-    return Source(name, lambda: nullcontext(copy))
+    copy.flush()
+    # It has no name to open it by, and several threads may read it.
+    read_at, size = partial(os.pread, copy.fileno()), copy.tell()
+    return Source(name, lambda: io.BufferedReader(PositionedFile(read_at, lambda: size)))

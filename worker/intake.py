@@ -15,8 +15,6 @@ from speechfleet.store.presence import Identity, Rota, Turn
 
 #: A look at the board serves the jobs of this many seconds.
 _FRESH_SECONDS = 0.03
-#: A run that goes from part to part stops for a sweep only this often, since each stop leaves a batch half empty.
-_LONG_RUN_SECONDS = 30
 
 
 class Intake:
@@ -31,7 +29,7 @@ class Intake:
         self._unit = ""
         self._rank = arbiter.NORMAL
         self._warm: Collection[str] = ()
-        self._began = self._ready_at = self._looked_at = -math.inf
+        self._began = self._looked_at = -math.inf
         self._look = NO_LOOK
         self._ranked: list[Pick] = []
         self._ranked_from: tuple[float, Rota] | None = None
@@ -56,7 +54,7 @@ class Intake:
     def ready(self, warm: Collection[str]) -> float:
         """Note that the unit is borrowed, and give the seconds that its load took, or zero."""
         now, was_cold = time.monotonic(), self._unit not in self._warm
-        self._warm, self._ready_at = [fold(each) for each in warm], now
+        self._warm = [fold(each) for each in warm]
         if not was_cold:
             return 0
         self._board.end_load(self._unit, PRIORITIES[self._rank], now - self._began)
@@ -65,22 +63,29 @@ class Intake:
 
     def riders_from(self, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:
         view = self._view()
-        if self._look.wanted_for or (
-            view.now > self._ready_at + arbiter.RIDING_SECONDS and (ahead or not in_hand)
-        ):
-            return []
-        return self._picks(view, in_hand, ahead=ahead)
+        return [] if self._is_wanted_back else self._picks(view, in_hand, ahead=ahead)
 
     def goes_on(self, rank: int, in_hand: Collection[int], *, ahead: bool) -> bool:
         """Whether a long job's next part comes before every job that waits."""
         view = self._view()
-        if self._look.wanted_for in ("closing", "order") or view.now > self._ready_at + _LONG_RUN_SECONDS:
+        if self._is_wanted_back:
             return False
         picks = self._picks(view, in_hand, ahead=ahead)
         return next((pick.rank for pick in picks if pick.waiting or pick.rank == rank), None) == rank
 
+    def takes_sweep(self) -> bool:
+        """Whether a sweep's tick waited, and is now this worker's. To leave it to Celery would end the run."""
+        self._view()
+        if self._look.wanted_for != "sweep":
+            return False
+        self._look = replace(self._look, wanted_for="")
+        return self._board.take_sweep()
+
     def has_idle_peer(self) -> bool:
         return self._view().of(self._unit).emptiest_idle is not None
+
+    def has_sweep(self) -> bool:
+        return self._look.wanted_for == "sweep"
 
     def is_closing(self) -> bool:
         self._view()
@@ -104,6 +109,10 @@ class Intake:
     def bar(self, unit: str, seconds: float) -> None:
         """Leave a unit's queues alone for a while, since each of its jobs would only be handed back."""
         self.rota = replace(self.rota, barred=self.rota.barred | {fold(unit): time.monotonic() + seconds})
+
+    @property
+    def _is_wanted_back(self) -> bool:
+        return self._look.wanted_for not in ("", "sweep")
 
     def _picks(self, view: Snapshot, in_hand: Collection[int], *, ahead: bool) -> list[Pick]:
         if ahead and view.of(self._unit).emptiest_idle is not None:

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import (
     REQUESTS,
@@ -28,13 +29,14 @@ from speechfleet.store.outputs import Outputs
 from speechfleet.store.parts import Parts
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.inputs import open_input
+from speechfleet.worker.runner.work import Postponed, Work
 from speechfleet.worker.setbacks import TooNew, error_for
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.text.sentences import count_parts
-from speechfleet.worker.work import Postponed, Work
 
 if TYPE_CHECKING:
+    from speechfleet.worker.audio.decoders import Decoders
     from speechfleet.worker.audio.parts import AudioPart, PartReader
 
 #: A long recording stays open between its parts, since to open it again is to read it again from the start.
@@ -46,20 +48,24 @@ _FIRST_SHARE = 0.25
 
 @dataclass
 class _Open:
-    reader: "PartReader"
-    files: ExitStack
+    files: ExitStack = field(default_factory=ExitStack)
+    #: The first of the job's parts to get the lock opens it.
+    reader: "PartReader | None" = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
     users: int = 0
     idle_since: float = 0
     #: Its job may have more parts for this worker.
-    wanted: bool = False
+    wanted: bool = True
 
 
 class Opener:
-    def __init__(self, settings: Settings, redis: Redis, speakers: Speakers) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, redis: Redis, speakers: Speakers, threads: int) -> None:
+        self._settings, self._units = settings, describe_units(settings.units)
         self._redis, self._parts, self._speakers = redis, Parts(redis), speakers
         self._open: dict[tuple[str, str], _Open] = {}
         self._lock = threading.RLock()
+        self._threads = threads
+        self._decoders: Decoders | None = None
 
     def open(self, claim: Claim, unit: str, files: ExitStack, meanwhile: Callable[[], None]) -> Work:
         """`unit` is the one that would run it. Its input stays open until `files` is closed.
@@ -73,11 +79,12 @@ class Opener:
             raise TooNew
         request = REQUESTS[order.task].parse(order.fields, order.previous)
         if not find_unit(claim.record.unit, [unit]):
-            raise _unknown_unit(claim.record.unit, settings.units)
+            named = claim.record.unit
+            raise FleetError("unknown_unit", f"There is no unit {named!r}{suggest(named, settings.units)}")
         first = request.diarization if isinstance(request, TranscribeRequest) else None
         then = self._second_unit(order.unit, request) if first and not claim.record.has_advanced else None
         request = first if first and then else request
-        request.check_kind(unit, settings.units[unit].kind)
+        self._units[unit].check(unit, request, self._units)
         if isinstance(request, SpeakRequest):
             return Work(request, self._text_part(claim, request, unit, files))
         if not isinstance(request, AudioRequest):
@@ -87,9 +94,11 @@ class Opener:
 
     def let_go(self, claim: Claim) -> None:
         """The job has ended, or has no part left to take."""
-        with self._lock:
-            if found := self._open.get(_key(claim)):
-                found.wanted = False
+        self._want(claim, is_wanted=False)
+
+    def expect_again(self, claim: Claim) -> None:
+        """The part goes back to its queue."""
+        self._want(claim, is_wanted=True)
 
     def tidy(self) -> None:
         with self._lock:
@@ -98,13 +107,14 @@ class Opener:
                 if not self._open[key].wanted or self._age(key) > _IDLE_SECONDS or key in idle[_MOST_IDLE:]:
                     self._open.pop(key).files.close()
 
+    def _want(self, claim: Claim, *, is_wanted: bool) -> None:
+        with self._lock:
+            if found := self._open.get(_key(claim)):
+                found.wanted = is_wanted
+
     def _second_unit(self, named: str, request: Request) -> str:
         """It is checked now, so that the first unit's work isn't in vain."""
-        units = read_directory(self._redis, self._settings).units
-        if (unit := find_unit(named, units)) is None:
-            raise _unknown_unit(named, units)
-        request.check_kind(unit, units[unit])
-        return unit
+        return read_directory(self._redis, self._settings).unit_for(request, named)
 
     def _audio_part(
         self, claim: Claim, request: AudioRequest, files: ExitStack, meanwhile: Callable[[], None]
@@ -114,6 +124,7 @@ class Opener:
 
         voices = list(map(self._speakers.find, request.voices)) if isinstance(request, DiarizeRequest) else []
         reader = files.enter_context(self._reader(claim, request))
+        files.callback(reader.leave, claim.lease.part)
         if claim.record.has_advanced and "speakers" not in reader.notes:
             if (found := self._parts.earlier(claim.lease.job_id)) is None:
                 raise Postponed  # The job has ended since, or Redis has lost its last writes.
@@ -123,7 +134,7 @@ class Opener:
         )
 
     def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
-        built_in = self._settings.units[unit].voices
+        built_in = self._settings.units[unit].built_in_voices
         voice = (
             choose_built_in(request.voice, unit, built_in) if built_in else self._speakers.find(request.voice)
         )
@@ -141,23 +152,25 @@ class Opener:
     @contextmanager
     def _reader(self, claim: Claim, request: AudioRequest) -> Iterator["PartReader"]:
         with self._lock:
-            if found := self._open.get(_key(claim)):
-                found.users += 1
-        if found is None:
-            found = self._open_anew(claim, request)
-            with self._lock:
-                self._open[_key(claim)] = found
+            found = self._open.setdefault(_key(claim), _Open())
+            found.users += 1
         try:
+            with found.lock:
+                found.reader = found.reader or self._open_anew(claim, request, found.files)
             yield found.reader
         finally:
             with self._lock:
                 found.users, found.idle_since = found.users - 1, time.monotonic()
+                found.wanted &= found.reader is not None
                 self.tidy()
 
-    def _open_anew(self, claim: Claim, request: AudioRequest) -> _Open:
+    def _open_anew(self, claim: Claim, request: AudioRequest, kept: ExitStack) -> "PartReader":
+        from speechfleet.worker.audio.decoders import Decoders
         from speechfleet.worker.audio.length import count_channels, measure
         from speechfleet.worker.audio.parts import PartReader, expected_parts
 
+        with self._lock:
+            self._decoders = self._decoders or Decoders(self._threads)
         with ExitStack() as files:
             source = files.enter_context(
                 open_input(request.audio, [*self._settings.input_roots, self._settings.storage])
@@ -168,14 +181,14 @@ class Opener:
             is_split = isinstance(request, TranscribeRequest) and request.split_channels
             agree = partial(self._parts.agree_seam, claim.lease.job_id)
             reader = PartReader(
-                replace(source, seconds=seconds), agree, count_channels(source) if is_split else None
+                replace(source, seconds=seconds),
+                agree,
+                count_channels(source) if is_split else None,
+                self._decoders,
             )
             files.callback(reader.close)
-            return _Open(reader, files.pop_all(), users=1, wanted=True)
-
-
-def _unknown_unit(named: str, units: Iterable[str]) -> FleetError:
-    return FleetError("unknown_unit", f"There is no unit {named!r}{suggest(named, units)}")
+            kept.push(files.pop_all())
+            return reader
 
 
 def _key(claim: Claim) -> tuple[str, str]:

@@ -78,6 +78,11 @@ class Outcomes:
         runtime = job.ended - job.started if job.ended and job.started else 0
         self._add(Ending(claim, job.state, job.error or job.result or {}, runtime))
 
+    def tokens(self) -> set[str]:
+        """Those of the leases that it holds until their outcomes are published."""
+        with self._lock:
+            return {ending.claim.lease.token for ending in self._endings}
+
     def flush(self) -> None:
         with self._lock:
             riders, endings, self._riders, self._endings = self._riders, self._endings, [], []

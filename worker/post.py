@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from speechfleet.contract.settings import Settings
@@ -22,6 +23,7 @@ class Post:
     intake: Intake
     outcomes: Outcomes
     opener: Opener
+    sweep: Callable[[], None]
 
     def new_lease(self, job_id: str = "", part: int = 0, time_limit: float | None = None) -> Lease:
         return Lease(

@@ -7,19 +7,15 @@ from collections.abc import Iterator, Sequence
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.findings import Finding
-from speechfleet.contract.settings import Settings, UnitSettings
+from speechfleet.contract.kinds import KINDS
+from speechfleet.contract.settings import Settings
 from speechfleet.contract.sizes import format_size
+from speechfleet.contract.units import UnitSettings
 from speechfleet.worker import catalogue, devices
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.residency.faults import describe
 from speechfleet.worker.residency.probes import release_caches
-from speechfleet.worker.threads import usable_cores
-from speechfleet.worker.units import load_unit
-from speechfleet.worker.units.base import LoadContext
-from speechfleet.worker.units.fetching import fetch_unit
-
-#: They convert their models when they first load.
-_CONVERTING = ("whisper", "diarize")
+from speechfleet.worker.units import fetch_unit, load_unit
 
 
 class _Missing(Exception):
@@ -38,20 +34,21 @@ def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
     for name in names:
         unit = settings.units[name]
         try:
-            with needing_extra():
-                device = devices.unit_device(unit, settings.device)[0]
-                context = LoadContext(
-                    device, settings.threads or usable_cores(), settings.data_dir / "models", announce
+            with needing_extra(KINDS[unit.kind].extra):
+                context = catalogue.load_context(
+                    settings, devices.place_unit(unit, settings.device), announce
                 )
                 fetch_unit(unit, context)
-                if unit.kind in _CONVERTING:
+                if KINDS[unit.kind].converts and context.engine:
                     load_unit(unit, context).close()
                     release_caches()
         except Exception as error:
             yield Finding(level="fail", subject=name, message=describe(error))
         else:
             yield Finding(
-                level="ok", subject=name, message="has nothing to fetch" if unit.loader else "is ready"
+                level="ok",
+                subject=name,
+                message="is ready" if KINDS[unit.kind].engines else "has nothing to fetch",
             )
 
 
@@ -81,9 +78,9 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) ->
 
     subject = f"unit {name}"
     try:
-        with needing_extra():
-            device, obstacle = devices.unit_device(unit, settings.device)
-            fetch_unit(unit, LoadContext(device, 1, settings.data_dir / "models", refuse_download))
+        with needing_extra(KINDS[unit.kind].extra):
+            placed = devices.place_unit(unit, settings.device)
+            fetch_unit(unit, catalogue.load_context(settings, placed, refuse_download))
     except _Missing as missing:
         message = f"lacks {missing}, which the first job to need it downloads."
         yield Finding(level="note", subject=subject, message=message, fix=f"speechfleet pull {name}")
@@ -95,17 +92,15 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) ->
             fix=f"Mend [units.{name}], or the install.",
         )
     else:
-        if obstacle:
-            message = f"can't use {device}, since {obstacle}"
+        if placed.obstacle:
+            message = f"can't use {placed.device}, since {placed.obstacle}"
             yield Finding(
                 level="fail", subject=subject, message=message, fix="Mend that, or set the unit's `device`."
             )
         elif reason := devices.why_on_cpu(unit, best):
             yield Finding(level="note", subject=subject, message=f"runs on the CPU, since {reason}")
         else:
-            yield Finding(
-                level="ok", subject=subject, message=f"{unit.model or unit.loader or unit.kind}, on {device}"
-            )
+            yield Finding(level="ok", subject=subject, message=f"{unit.title}, on {placed.device}")
 
 
 if __name__ == "__main__":

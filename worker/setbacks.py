@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from speechfleet.contract.errors import FleetError, JobCancelled
 from speechfleet.contract.passing import is_disk_full, may_pass
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.units import UnitSettings
 from speechfleet.store.leases import TOO_NEW, Claim, Refusal
 from speechfleet.worker.residency import LoadFailed
-from speechfleet.worker.work import Postponed
+from speechfleet.worker.runner.work import Postponed
 
 #: The waits after each strike against a part. After the last, its job fails.
 STRIKE_WAITS = (1, 2, 4, 8, 15)

@@ -1,9 +1,10 @@
 """A job's input file, as the audio reader sees it."""
 
+import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,29 @@ class Source:
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     #: A rough length, for progress. Zero where it is not known.
     seconds: float = 0.0
+
+
+class PositionedFile(io.RawIOBase):
+    """A file with a position of its own, over a function that reads a count of bytes at an offset."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes], size: Callable[[], int]) -> None:
+        self._read_at, self._size, self._position = read_at, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read_at(len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        offset += self._size() if whence == io.SEEK_END else self._position * (whence == io.SEEK_CUR)
+        if offset < 0:
+            raise ValueError("negative seek position")
+        self._position = offset
+        return offset

@@ -1,8 +1,11 @@
 """How many threads this process may keep busy."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+_M_ARENA_MAX = -8
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -15,6 +18,15 @@ def limit_libraries(threads: int) -> None:
     """Bound the libraries that size their pools from the host's cores. Call it before they are imported."""
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ.setdefault(variable, str(threads))
+
+
+def limit_heaps(threads: int) -> None:
+    """glibc gives each thread a heap of its own, and each would grow to the most audio that its thread has held.
+
+    Call it before any thread starts.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1 + threads // 4)
 
 
 def _quotas(root: Path) -> Iterator[float]:

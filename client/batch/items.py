@@ -10,7 +10,7 @@ from typing import Any
 
 from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.rows import Row
-from speechfleet.client.submitting import NOT_YET, check_priority, known_unit
+from speechfleet.client.submitting import NOT_YET, check_priority
 from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
@@ -97,7 +97,10 @@ class Items:
     def shared_request(self, kind: type[Request]) -> Request:
         """The options by themselves. If they are wrong, so is every row."""
         inputs = {name: "a" for name, field in kind.model_fields.items() if field.is_required()}
-        return kind.parse(inputs | self._shared_for(kind))
+        request = kind.parse(inputs | self._shared_for(kind))
+        if request.unit:
+            self._directory.unit_for(request)
+        return request
 
     def item(self, row: Row, kind: type[Request]) -> Item:
         cells, own = dict(row.cells), _FIELDS[kind]
@@ -129,9 +132,11 @@ class Items:
 
     def _kind_of(self, unit: str) -> type[Request]:
         if unit not in self._kinds:
-            kind = self._directory.units[known_unit(unit, self._directory)]
-            if (found := next((each for each in REQUESTS.values() if kind in each.kinds), None)) is None:
-                raise FleetError("invalid_request", f"{unit} is a {kind} unit, which needs a newer client.")
+            info = self._directory.units[self._directory.find(unit)]
+            if (found := next((REQUESTS[task] for task in info.tasks if task in REQUESTS), None)) is None:
+                raise FleetError(
+                    "invalid_request", f"{unit} is a {info.kind} unit, which needs a newer client."
+                )
             self._kinds[unit] = found
         return self._kinds[unit]
 

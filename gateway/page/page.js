@@ -87,7 +87,7 @@ function jobRow(job) {
 }
 
 async function offerUnits() {
-  const listens = (await ask("v1/models")).data.filter((each) => ["whisper", "transformers"].includes(each.kind));
+  const listens = (await ask("v1/models")).data.filter((each) => each.tasks.includes("speechfleet.transcribe"));
   part("unit").replaceChildren(...listens.map((each) => new Option(each.id, each.id, false, each.id === "asr")));
 }
 

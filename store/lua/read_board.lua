@@ -76,9 +76,9 @@ local board = ARGV[3] == '' and redis.call('GET', K.board) or draw()
 local paused = math.max(0, redis.call('PTTL', K.pause .. worker_id))
 if ARGV[3] ~= '' then set_presence(worker_id, 'loading', ARGV[3]) end
 if tonumber(ARGV[2]) > 0 and paused == 0 then set_presence(worker_id, 'idle_until', time + ARGV[2]) end
-local child, closing = unpack(redis.call('HMGET', K.presence .. worker_id, 'child', 'closing'))
-local wanted_for = closing and 'closing' or ''
-if not closing and redis.call('EXISTS', K.orders .. worker_id, K.sweeps) > 0 then
+local child, closing, due = unpack(redis.call('HMGET', K.presence .. worker_id, 'child', 'closing', 'message_due'))
+local wanted_for = closing and 'closing' or due == '1' and 'message' or ''
+if wanted_for == '' and redis.call('EXISTS', K.orders .. worker_id, K.sweeps) > 0 then
   wanted_for = redis.call('EXISTS', K.orders .. worker_id) == 1 and 'order' or 'sweep'
 end
 return {board, child or '', paused, wanted_for}

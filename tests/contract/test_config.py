@@ -89,6 +89,7 @@ def test_dash_and_underscore_name_the_same_unit(monkeypatch):
         "asr",
         "asr-fast",
         "asr-large",
+        "asr-parakeet",
         "align",
         "diarize",
         "tts",

@@ -16,8 +16,9 @@ from rig.manual import PAGES, anchors, links, name_of, quoted, rows
 from speechfleet.cli.main import app
 from speechfleet.client import Fleet, Job, Voices
 from speechfleet.contract import limits
+from speechfleet.contract.kinds import BUILT_IN_UNITS, KINDS
 from speechfleet.contract.requests import REQUESTS, Request
-from speechfleet.contract.settings import BUILT_IN_UNITS, Settings, UnitSettings
+from speechfleet.contract.settings import Settings
 from speechfleet.contract.sizes import parse_size
 
 DOCS = ROOT / "docs"
@@ -84,7 +85,9 @@ def test_index_leads_to_every_page(index):
 
 
 def test_every_setting_is_listed_with_its_default():
-    fields = {f"units.<name>.{key}": field for key, field in UnitSettings.model_fields.items()}
+    # Where kinds differ in a default, the manual's column has the first one's.
+    own = [each for kind in reversed(KINDS.values()) for each in kind.settings.model_fields.items()]
+    fields = {f"units.<name>.{key}": field for key, field in own}
     for name, field in Settings.model_fields.items():
         if isinstance(field.default, BaseModel):
             fields |= {f"{name}.{key}": each for key, each in type(field.default).model_fields.items()}

@@ -8,19 +8,21 @@ from functools import partial
 from pathlib import Path
 
 from rig import CACHE
+from speechfleet.contract.kinds import read_unit
 from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
-from speechfleet.contract.settings import ArbiterSettings, UnitSettings
+from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker import runner
+from speechfleet.worker.devices import place_on
+from speechfleet.worker.runner.work import Work
 from speechfleet.worker.source import Source
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import LoadContext
-from speechfleet.worker.work import Work
 
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
-    context = LoadContext(device, 2, cache, lambda *_: None)
-    return load_unit(UnitSettings(kind=kind, **settings | ({"model": str(model)} if model else {})), context)
+    unit = read_unit({"kind": kind, **settings} | ({"model": str(model)} if model else {}))
+    return load_unit(unit, LoadContext(device, place_on(unit, device).engine, 2, cache, lambda *_: None))
 
 
 def source(path):
@@ -49,10 +51,10 @@ class Table:
 
     def __init__(self, riders=()):
         self.riders, self.outcomes, self.shown = list(riders), {}, []
-        self.batch_size = BatchSize(piece_seconds=0)
+        self.batch_size = BatchSize(pace=0)
 
     def take(self, ahead):
-        return self.riders.pop(0) if self.riders else None
+        return [self.riders.pop(0)].pop if self.riders else None
 
     def report(self, work, outputs, last):
         return {}
@@ -74,10 +76,10 @@ class Table:
         self.outcomes[work] = outcome
 
 
-def run(unit, first, *riders, table=None, **settings):
+def run(unit, first, *riders, table=None, threads=1, **settings):
     table = table or Table()
     table.riders += riders
-    runner.run(unit, [first], table, ArbiterSettings(**settings))
+    runner.run(unit, [first], table, ArbiterSettings(**settings), threads)
     return table.outcomes
 
 
@@ -108,7 +110,7 @@ def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
     request, values = SpeakRequest.parse({"text": text, **fields}), []
     for number in range(count_parts(text)):
         part = TextPart(request.text, number, Shelf(), voice)
-        values += [each.value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
+        values += [each().value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
     return unit.finalize(request, part, values), values
 
 
@@ -123,9 +125,9 @@ def tiny_whisper(folder, decoder_layers=2, **saving):
     import torch
     import transformers
 
-    from speechfleet.contract.languages import CODES
+    from speechfleet.contract.kinds import WHISPER_LANGUAGES
 
-    languages = [f"<|{code}|>" for code in sorted(CODES - {"yue"})]
+    languages = [f"<|{code}|>" for code in WHISPER_LANGUAGES if code != "yue"]
     tasks = ["translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps"]
     special = ["<|endoftext|>", "<|startoftranscript|>", *languages, *(f"<|{name}|>" for name in tasks)]
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())

@@ -123,7 +123,7 @@ def test_stage_limit_holds_new_jobs_back_and_bare_jobs_count_but_never_wait(make
     until(lambda: admission(site).blocking == ["max_decoding"])
     assert admission(site).counts.active == 1
     stages = site.status_of("w1").stages
-    assert (stages.decoding, stages.reason) == (1, "decode goes first")
+    assert (stages.decoding, stages.reason) == (1, "its jobs run one at a time")
     with pytest.raises(FleetBusy, match="max_decoding 1/1"):
         site.fleet.call("echo", admission_timeout=0)
     with ThreadPoolExecutor() as pool:

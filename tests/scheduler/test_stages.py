@@ -2,31 +2,30 @@ import pytest
 
 from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.scheduler.batching import BatchSize
-from speechfleet.scheduler.stages import Pending, next_step
+from speechfleet.scheduler.stages import next_step
 
 
 @pytest.mark.parametrize(
-    ("pending", "step"),
+    ("ages", "step"),
     [
-        (Pending(True, 3, 0.009, 0.009), ("decode", "decode goes first")),
-        (Pending(True, 4, 0.002, 0.001), ("prepare", "decode_burst is spent")),
-        (Pending(True, 9, None, None), ("decode", "decode goes first")),
-        (Pending(True, 0, 0.010, 0.009), ("prepare", "prepare has aged")),
-        (Pending(True, 0, 0.011, 0.012), ("finalize", "finalize has aged")),
-        (Pending(False, 0, None, 0), ("finalize", "nothing to decode")),
-        (Pending(False, 0, None, None), None),
+        ({"report": 0, "prepare": 0.009, "finalize": 0.009}, ("report", "report goes first")),
+        ({"report": 9, "prepare": 0.010, "finalize": 0.009}, ("prepare", "prepare has aged")),
+        ({"report": 0, "prepare": 0.011, "finalize": 0.012}, ("finalize", "finalize has aged")),
+        ({"prepare": 0.001, "finalize": 0.002}, ("finalize", "nothing to report")),
+        ({}, None),
     ],
 )
-def test_decoding_goes_first_until_its_burst_is_spent_or_a_step_has_aged(pending, step):
-    assert next_step(pending, ArbiterSettings()) == step
+def test_reports_go_first_until_another_step_has_aged(ages, step):
+    assert next_step(ages, ArbiterSettings()) == step
 
 
 def test_zero_turns_a_limit_off():
-    off = ArbiterSettings(decode_burst=0, prepare_aging_ms=0, finalize_aging_ms=0)
-    assert next_step(Pending(True, 99, 99, 99), off)[0] == "decode"
+    off = ArbiterSettings(prepare_aging_ms=0, finalize_aging_ms=0)
+    assert next_step({"report": 0, "prepare": 99, "finalize": 99}, off)[0] == "report"
 
 
 @pytest.mark.parametrize(("seconds", "size"), [(0.4, 16), (6, 4), (400, 1)])
 def test_batch_holds_seconds_of_work(seconds, size):
     assert BatchSize().size(16) == 4
-    assert BatchSize().after_batch(4, seconds, 16).size(16) == size
+    assert BatchSize().size(2400, piece_weight=20) == 80
+    assert BatchSize().after_batch(4, seconds, 16, is_full=True).size(16) == size

@@ -268,7 +268,8 @@ def test_timings_say_where_the_time_went(make):
     finish(site, jobs)
     first, second = (job.info() for job in jobs)
     assert (first.timings.load > 0, first.timings.decode >= 0.3, second.timings.load) == (True, True, 0)
-    assert second.timings.queue >= first.ended - second.created > 0
+    # A timing is rounded to microseconds, and the rider is taken at the very moment that the first job ends.
+    assert second.timings.queue + 1e-5 >= first.ended - second.created > 0
     assert sum(seconds for _, seconds in first.timings) <= first.ended - first.created + 0.001
     shown = site.run("jobs", "show", first.id).stdout
     assert all(f"{stage} {seconds:.3f} s" in shown for stage, seconds in first.timings)
@@ -281,3 +282,23 @@ def test_clips_share_batches(site, sample):
     assert [words(job.result(120).text) for job in clips] == [words(media.TEXT)] * 3
     assert len({job.info().timings.decode for job in clips}) < 3
     assert broken.info().error.code == "bad_audio"
+
+
+@pytest.mark.slow
+def test_run_goes_on_through_sweeps_and_ends_for_a_job_whose_eta_has_come(make):
+    site = make()
+    backlog = [site.fleet.call("a", {"sleep": 0.1}) for _ in range(1000)]
+    site.worker()
+    backlog[0].result(30)
+
+    def brought_by_celery():
+        (active,) = site.fleet._app.control.inspect(timeout=30, limit=1).active().values()
+        return [each["id"] for each in active]
+
+    site.start("beat", log="beat", env={"SPEECHFLEET_RESIDENCY__SWEEP_SECONDS": "0.5"})
+    until(lambda: site.fleet.status().beat)
+    backlog[max(120, len(site.fleet.jobs(state="succeeded", limit=1000)) + 30)].result(120)
+    assert brought_by_celery() == [backlog[0].id]
+    delayed = bare(site.producer(), 1, "unit.a.high", countdown=1)
+    until(lambda: site.redis.exists(f"celery-task-meta-{delayed.id}"))
+    assert backlog[-1].state == "queued"

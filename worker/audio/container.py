@@ -40,6 +40,8 @@ class Media:
     seconds: float | None
     #: The length, where the header records it exactly: less sound than this means that some is missing.
     promised_seconds: float | None
+    #: Reads a count of bytes at an offset, and leaves FFmpeg's place in the file alone.
+    peek: Callable[[int, int], bytes]
 
 
 class _Nameless:
@@ -71,6 +73,13 @@ class _Nameless:
             data, self._fault = b"", error
         for at in (position - start for position in self._masked if 0 <= position - start < len(data)):
             data = data[:at] + b"\xff" + data[at + 1 :]
+        return data
+
+    def peek(self, count: int, offset: int) -> bytes:
+        place = self.tell()
+        self.seek(offset)
+        data = self.read(count)
+        self.seek(place)
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -141,7 +150,7 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
                 promised = wav_seconds
             elif name == "matroska" and seconds and len(container.streams) == 1:
                 promised = seconds - (container.start_time or 0) / av.time_base
-            yield Media(container, stream, seconds, promised)
+            yield Media(container, stream, seconds, promised, nameless.peek)
 
 
 def next_recording(source: Source, format: str, after: int) -> int | None:

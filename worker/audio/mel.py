@@ -12,7 +12,7 @@ class MelPower:
         self._taper = np.hanning(FFT + 1)[:-1].astype(np.float32)
         self._filters = [
             (slice(used[0], used[-1] + 1), weights[used[0] : used[-1] + 1])
-            for weights in _mel_filters(bands)
+            for weights in mel_filters(bands, FFT)
             if len(used := np.flatnonzero(weights))
         ]
 
@@ -29,12 +29,12 @@ class MelPower:
         return mel
 
 
-def _mel_filters(bands: int) -> Samples:
+def mel_filters(bands: int, fft: int) -> Samples:
     """Triangles of equal area on Slaney's scale: linear up to 1 kHz, which is 15 mel, and logarithmic above."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
-    hertz = np.fft.rfftfreq(FFT, 1 / RATE)
+    hertz = np.fft.rfftfreq(fft, 1 / RATE)
     triangles = [np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(bands)]
     filters: Samples = (np.array(triangles) * 2 / (edges[2:] - edges[:-2])[:, None]).astype(np.float32)
     return filters

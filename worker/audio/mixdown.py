@@ -15,23 +15,28 @@ _STEADY, _LIVELY = 1.6, 4.0
 class Mixdown:
     """A weighted mean, in which a channel wired the wrong way round is turned back so that it can't cancel."""
 
-    def __init__(self, channels: Sequence[str]) -> None:
+    def __init__(self, channels: Sequence[str], rate: int) -> None:
+        #: The weights are chosen from about as many samples as the models hear.
+        self._stride = max(1, round(rate / RATE))
         surround = len(channels) > 3 and "FC" in channels
         weights = [_BESIDE_CENTRE if surround and name != "FC" else 1.0 for name in channels]
         self._weights = np.array(weights, np.float32) / np.float32(sum(weights))
         self._signs = np.ones(len(channels), np.float32)
 
-    def __call__(self, frames: Samples) -> Samples:
-        """Mix `frames`, which has a column for each channel."""
-        if frames.shape[1] == 1:
-            return frames[:, 0]
-        centred = frames - frames.mean(axis=0, dtype=np.float64)
-        energy = np.einsum("nc,nc->c", centred, centred)
+    def __call__(self, channels: Sequence[Samples]) -> Samples:
+        if len(channels) == 1:
+            return channels[0]
+        centred = np.array([channel[:: self._stride] for channel in channels])
+        centred -= centred.mean(axis=1, keepdims=True)
+        energy = np.einsum("cn,cn->c", centred, centred).astype(np.float64)
         loudest = int(energy.argmax())
-        shared = np.einsum("nc,n->c", centred, centred[:, loudest])
+        shared = np.einsum("cn,n->c", centred, centred[loudest])
         clear = np.abs(shared) > _CLEAR_CORRELATION * np.sqrt(energy * energy[loudest])
         self._signs[clear] = np.sign(shared[clear]) * self._signs[loudest]
-        mixed: Samples = np.einsum("nc,c->n", frames, self._weights * self._signs * _worth_hearing(frames))
+        weights = self._weights * self._signs * _worth_hearing(centred)
+        mixed: Samples = channels[0] * weights[0]
+        for channel, weight in zip(channels[1:], weights[1:], strict=True):
+            mixed += channel * weight
         return mixed
 
 
@@ -45,10 +50,11 @@ def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:
             yield at, np.ascontiguousarray(frames[:, at])
 
 
-def _worth_hearing(frames: Samples) -> Samples:
+def _worth_hearing(channels: Samples) -> Samples:
     """Zero for a channel of steady hiss or hum, if another rises and falls as speech does."""
-    if len(frames) < RATE:
-        return np.ones(frames.shape[1], np.float32)
-    floors, peaks = np.array([np.percentile(loudness(channel), [10, 99]) for channel in frames.T]).T
+    if channels.shape[1] < RATE:
+        return np.ones(len(channels), np.float32)
+    levels = np.sort([loudness(channel) for channel in channels])
+    floors, peaks = (levels[:, round(share * (levels.shape[1] - 1))] for share in (0.1, 0.99))
     drowning = (peaks < _STEADY * floors) & (peaks > _LIVELY * floors).any()
     return np.array(~drowning, np.float32)

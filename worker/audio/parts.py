@@ -1,37 +1,33 @@
-"""Reading a recording one part at a time, with each seam in a pause.
-
-Seeking is inexact in most formats, so a reader only goes forward, and starts over to go back.
-"""
+"""Reading a recording by its parts, with each seam in a pause."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.results import Diarization, JobWarning
-from speechfleet.worker.audio.recording import Recording
+from speechfleet.worker.audio.blocks import LEAST_PART_SECONDS, Block, block_start
+from speechfleet.worker.audio.decoders import MOST_CURSORS, BlockReader, Decoders
+from speechfleet.worker.audio.recording import clip_spans
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.voice_activity import Activity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Speaker
 
 #: A seam lies this near to a multiple of a part's length, and the voice model hears a little more to find its feet.
 _REACH_SECONDS, _HEARD_SECONDS = 5, 7
-#: A shorter remainder stays with the part before it.
-_LEAST_SECONDS = 20
-#: Parts that were read and not finished. One that made way for an urgent job is soon wanted again.
-_MOST_KEPT = 16
 
 #: Given a part and its first sample, or None if the recording ends before it, gives what all workers go by.
 Agree = Callable[[int, int | None], int | None]
 
 
 def expected_parts(seconds: float) -> int:
-    return 1 + max(0, math.floor((seconds - _LEAST_SECONDS) / PART_SECONDS))
+    return 1 + max(0, math.floor((seconds - LEAST_PART_SECONDS) / PART_SECONDS))
 
 
 @dataclass(frozen=True)
@@ -49,94 +45,138 @@ class Excerpt:
         return self.start + len(self.samples) / RATE
 
 
+@dataclass
+class _Shared:
+    """A block, which two parts need. The first to take the lock decodes it."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    block: Block | None = None
+    uses: int = 0
+
+
 class PartReader:
-    """One job's, for one thread at a time."""
+    """One job's. Several threads may each read a part of their own."""
 
     def __init__(
-        self, source: Source, agree: Agree = lambda _, sample: sample, channels: int | None = None
+        self,
+        source: Source,
+        agree: Agree = lambda _, sample: sample,
+        channels: int | None = None,
+        decoders: Decoders | None = None,
     ) -> None:
         """With a number of `channels`, excerpts have a column for each."""
-        self.source, self._channels = source, channels
+        decoders = decoders or Decoders(1)
+        self.source = source
         #: What a kind has learned of the recording from the parts that this worker ran.
         self.notes: dict[str, Any] = {}
         self._agree = agree
+        self._reader = BlockReader(source, channels, decoders)
+        #: How far out of order its threads may come to their parts.
+        self._slack = min(decoders.threads, MOST_CURSORS) + 1
+        self._lock, self._seam_lock = threading.Lock(), threading.Lock()
         self._seams: dict[int, int | None] = {0: 0}
+        #: The parts that were read and not finished, and which of them have gone back to their queue.
         self._kept: dict[int, Excerpt] = {}
-        self._recording = Recording(source, channels=channels)
-        self._runs: Generator[Samples, None, None] | None = None
-        #: The sound from sample `_first` up to where the recording has been read.
-        self._held: list[Samples] = []
-        self._first = 0
+        self._put_back: set[int] = set()
+        self._blocks: dict[int, _Shared] = {}
 
-    def read(self, part: int, voice: VoiceActivity, meanwhile: Callable[[], None]) -> Excerpt:
+    def read(self, part: int, voice: Activity, meanwhile: Callable[[], None]) -> Excerpt:
         """`meanwhile` is called while earlier sound is passed over. If it raises, the way so far isn't lost."""
-        if part not in self._kept:
-            for old in list(self._kept)[:-_MOST_KEPT]:
-                self.forget(old)
-            self._kept[part] = self._cut(part, voice, meanwhile)
-        return self._kept[part]
+        excerpt = self._kept.get(part) or self._cut(part, voice, meanwhile)
+        with self._lock:
+            self._kept[part] = excerpt
+            self._put_back.discard(part)
+            # One that made way for an urgent job is wanted again first, unless another worker has taken it.
+            for taken in [each for each in self._put_back if each < part - self._slack]:
+                self._put_back.remove(taken)
+                self._kept.pop(taken, None)
+        return excerpt
+
+    def leave(self, part: int) -> None:
+        """This worker no longer holds the part."""
+        with self._lock:
+            self._put_back |= self._kept.keys() & {part}
 
     def forget(self, part: int) -> None:
-        self._kept.pop(part, None)
+        with self._lock:
+            self._kept.pop(part, None)
 
     def close(self) -> None:
-        runs, self._runs, self._held = self._runs, None, []
-        if runs:
-            runs.close()
+        self._reader.close()
 
-    def _cut(self, part: int, voice: VoiceActivity, meanwhile: Callable[[], None]) -> Excerpt:
-        first, due = max(0, part * PART_SECONDS - _HEARD_SECONDS) * RATE, (part + 1) * PART_SECONDS
-        sound = self._sound(first, (due + _LEAST_SECONDS) * RATE, meanwhile)
-        if (start := self._seam(part, sound, voice)) is None:
-            return Excerpt(self._recording.seconds, self._recording.silence(0), [], "beyond")
-        if (end := self._seam(part + 1, sound, voice)) is None:
-            sound = self._sound(first, math.inf, meanwhile)
-        samples = sound[start - first : None if end is None else end - first].copy()
-        warnings = self._recording.warnings(start / RATE, math.inf if end is None else end / RATE)
-        return Excerpt(start / RATE, samples, warnings, "last" if end is None else "middle")
+    def _cut(self, part: int, voice: Activity, meanwhile: Callable[[], None]) -> Excerpt:
+        blocks = self._blocks_of(part, meanwhile)
+        if (start := self._seam(part, blocks[0], voice)) is None:
+            return Excerpt(blocks[0].until, blocks[0].samples[:0], [], "beyond")
+        if (end := self._seam(part + 1, blocks[-1], voice)) is None:
+            while not blocks[-1].is_last:
+                blocks.append(self._reader.read(blocks[-1].number + 1, meanwhile))
+        runs = [_between(block, start, end) for block in blocks]
+        damage: list[tuple[float, float]] = []
+        for since, until in (span for block in blocks for span in block.damage):
+            # Two blocks may each have a share of one stretch.
+            damage.append((damage.pop()[0] if damage and since <= damage[-1][1] else since, until))
+        damage = clip_spans(damage, start / RATE, math.inf if end is None else end / RATE)
+        samples = runs[0] if len(runs) == 1 else np.concatenate(runs)
+        return Excerpt(
+            start / RATE, samples, list(map(_warning, damage)), "last" if end is None else "middle"
+        )
 
-    def _seam(self, part: int, sound: Samples, voice: VoiceActivity) -> int | None:
-        if part not in self._seams:
-            due = part * PART_SECONDS
-            spare = self._recording.seconds - due - _LEAST_SECONDS
-            if spare < -1:
-                return None  # No worker could think otherwise.
-            proposal = None
-            if spare >= 0:
-                start = (due - _HEARD_SECONDS) * RATE - self._first
-                around = sound[start : start + 2 * _HEARD_SECONDS * RATE]
-                columns = around.reshape(len(around), -1).T
-                chances = np.max([voice.chances(column) for column in columns], axis=0)
-                window = Window(due - _HEARD_SECONDS, columns.mean(axis=0), chances)
-                proposal = round(window.split(due - _REACH_SECONDS, due + _REACH_SECONDS)[1].start * RATE)
-            self._seams[part] = self._agree(part, proposal)
-        return self._seams[part]
+    def _blocks_of(self, part: int, meanwhile: Callable[[], None]) -> list[Block]:
+        """The one that has its start, and the one that has its end."""
+        own = range(max(0, part - 1), part + 1)
+        if self._reader.is_shared:
+            # Its neighbour is likely to be at the earlier one, and to wait for that would leave a decoder idle.
+            order = list(reversed(own) if own[0] in self._blocks else own)
+        else:
+            # A block that a lone cursor has gone past would cost all the sound before it again.
+            position = self._reader.position
+            order = list(range(min(position, own[0]), part + 1) if part - position <= self._slack else own)
+        with self._lock:
+            shared = {number: self._blocks.setdefault(number, _Shared()) for number in order}
+        found = {}
+        for number, each in shared.items():
+            with each.lock:
+                found[number] = each.block = each.block or self._reader.read(number, meanwhile)
+        with self._lock:
+            for number in own:
+                shared[number].uses += 1
+                if shared[number].uses > 1:
+                    self._blocks.pop(number, None)
+            for oldest in list(self._blocks)[: -2 * self._slack]:
+                del self._blocks[oldest]
+        return [found[number] for number in own]
 
-    def _sound(self, first: int, last: float, meanwhile: Callable[[], None]) -> Samples:
-        """From sample `first` to `last` or a little more, as far as the recording goes."""
-        if self._runs is None or first < self._first:
-            self.close()
-            self._recording = Recording(self.source, channels=self._channels)
-            self._runs = self._recording.__iter__()
-        recording, self._first = self._recording, first
-        # A second early, for the resampler to settle and for a frame that lies across the start.
-        recording.wanted_from = first / RATE - 1
-        while recording.position < last and (run := self._next_run()) is not None:
-            self._held.append(run)
-            if recording.position <= first:
-                self._held.clear()
-                meanwhile()
-        joined = np.concatenate([recording.silence(0), *self._held])
-        self._held = [joined[len(joined) - max(0, recording.position - first) :]]
-        return self._held[0]
+    def _seam(self, part: int, block: Block, voice: Activity) -> int | None:
+        """`block` is the one before the part's own."""
+        due = part * PART_SECONDS
+        if part and block.until < due + LEAST_PART_SECONDS - 1:
+            return None  # No worker could think otherwise.
+        with self._seam_lock:
+            if part not in self._seams:
+                self._seams[part] = self._agree(
+                    part, None if block.is_last else _pause_near(due, block, voice)
+                )
+            return self._seams[part]
 
-    def _next_run(self) -> Samples | None:
-        assert self._runs is not None
-        try:
-            return next(self._runs, None)
-        except BaseException:
-            self.close()  # The stream would seem to have ended.
-            raise
+
+def _pause_near(due: int, block: Block, voice: Activity) -> int:
+    around = _between(block, (due - _HEARD_SECONDS) * RATE, (due + _HEARD_SECONDS) * RATE)
+    channels = np.ascontiguousarray(around.reshape(len(around), -1).T)
+    chances = np.max([voice.chances(channel) for channel in channels], axis=0)
+    window = Window(due - _HEARD_SECONDS, channels.mean(axis=0), chances)
+    return round(window.split(due - _REACH_SECONDS, due + _REACH_SECONDS)[1].start * RATE)
+
+
+def _between(block: Block, start: int, end: int | None) -> Samples:
+    first = block_start(block.number)
+    return block.samples[max(0, start - first) : None if end is None else max(0, end - first)]
+
+
+def _warning(span: tuple[float, float]) -> JobWarning:
+    start, end = span
+    message = f"The sound from {start:.2f} s to {end:.2f} s is damaged or missing, and was skipped."
+    return JobWarning(code="damaged_audio", message=message, start=round(start, 3), end=round(end, 3))
 
 
 @dataclass
@@ -157,6 +197,10 @@ class AudioPart:
     def seconds(self) -> float:
         return self.reader.source.seconds
 
+    @property
+    def expects_more(self) -> bool:
+        return self.number > 0 or expected_parts(self.seconds) > 1
+
     def share(self, excerpt: Excerpt, until: float) -> float:
         """How much of the recording lies between the part's start and this time."""
         whole = excerpt.end if excerpt.place == "last" else max(self.seconds, excerpt.end)
@@ -165,7 +209,7 @@ class AudioPart:
     def finish(self) -> None:
         self.reader.forget(self.number)
 
-    def read(self, voice: VoiceActivity) -> Excerpt:
+    def read(self, voice: Activity) -> Excerpt:
         excerpt = self.reader.read(self.number, voice, self.meanwhile)
         self.place = excerpt.place
         return excerpt

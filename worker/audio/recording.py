@@ -1,19 +1,22 @@
 """Decoding a recording as a stream, with every sample at its true time."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import av
 import numpy as np
 
 from speechfleet.contract.limits import check_audio_seconds
-from speechfleet.contract.results import JobWarning
 from speechfleet.worker.audio.container import Media, bad_audio, next_recording, open_media
-from speechfleet.worker.audio.mixdown import Mixdown
+from speechfleet.worker.audio.converter import RUN_SECONDS, Converter
+from speechfleet.worker.audio.mp3 import count_frames
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.source import Source
 
-_RUN_SECONDS = 8
+Packet: TypeAlias = "av.Packet[av.AudioStream]"
+
 #: Timestamps wander by less than this without anything being missing.
 _JITTER_SECONDS = 0.05
 #: In a broadcast stream, a longer jump is a new clock and not a pause.
@@ -27,9 +30,19 @@ _MAX_WARNINGS = 100
 _UNTIMED = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"})
 #: Their frames are numbered without gaps, so a gap is lost sound and not a pause in recording.
 _GAPLESS = frozenset({"flac", "ogg"})
+#: A packet of these has a fixed length that its decoder's state can't change.
+_STEADY_CODECS = ("aac", "alac", "flac", "mp3", "opus", "pcm_")
+#: Enough for a decoder to gather what a frame needs of those before it.
+_LEAD_IN_SECONDS = 1
+_LEAP_BYTES = 2**18
+_PADDING_SECONDS = 0.2
 _AMR_SILENCE_BYTES = 7
 #: MP3s that were joined end to end have these between their frames.
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
+
+
+def clip_spans(spans: Iterable[Sequence[float]], since: float, until: float) -> list[tuple[float, float]]:
+    return [(max(start, since), min(end, until)) for start, end in spans if end >= since and start < until]
 
 
 class Recording:
@@ -42,8 +55,11 @@ class Recording:
         self._clock = 0.0
         self._emitted = 0
         self._next_byte = 0
-        #: Sound before this time may be passed over. It is still decoded, which alone keeps the clock right.
+        self._end: int | None = None
+        #: Sound before this time may be passed over. It is still read, which alone keeps the clock right.
         self.wanted_from = 0.0
+        #: Whether most of such sound needs no decoding. Known once the file is open.
+        self.passes_quickly = False
 
     @property
     def position(self) -> int:
@@ -58,21 +74,9 @@ class Recording:
     def silence(self, count: int) -> Samples:
         return np.zeros((count, self._channels) if self._channels else count, np.float32)
 
-    def warnings(self, since: float = 0, until: float = math.inf) -> list[JobWarning]:
-        spans = [
-            (max(start, since), min(end, until))
-            for start, end in self._damage
-            if end >= since and start < until
-        ]
-        return [
-            JobWarning(
-                code="damaged_audio",
-                message=f"The sound from {start:.2f} s to {end:.2f} s is damaged or missing, and was skipped.",
-                start=round(start, 3),
-                end=round(end, 3),
-            )
-            for start, end in spans
-        ]
+    def damage(self, since: float = 0, until: float = math.inf) -> list[tuple[float, float]]:
+        """The start and end of each stretch that is damaged or missing."""
+        return clip_spans(self._damage, since, until)
 
     def __iter__(self) -> Generator[Samples, None, None]:
         start: int | None = 0
@@ -81,32 +85,52 @@ class Recording:
             with open_media(self._source, start) as media:
                 format = media.container.format.name
                 for run in self._convert(self._decode(media)):
+                    run = run if self._end is None else run[: max(0, self._end - self._emitted)]
                     self._emitted += len(run)
                     check_audio_seconds(self.seconds, self._source.name)
                     yield run
             start = next_recording(self._source, format, start + self._next_byte) if self._next_byte else None
 
     def _decode(self, media: Media) -> Iterator[av.AudioFrame | float]:
-        """Frames, and between them the seconds of silence that keep the next frame on time."""
+        """Frames, and between them the seconds of silence that keep the next frame on time, or that are passed over."""
         container = media.container
         name = container.format.name
         jumps = name in _BROADCAST
         # A video's clock starts with its first stream, which may be the picture.
         origin = (container.start_time or 0) / av.time_base if _has_picture(media) else None
-        heard = False
+        heard = has_leapt = False
         good_bytes, good_seconds = 0, 0.0
         began = self._clock
+        lengths = _Lengths(media)
+        self.passes_quickly = lengths.are_known
         for packet in self._packets(media):
             # Demuxers step over damage without a word. This is the sound that would fit in what they left out.
             unread = 0.0
-            if packet.pos is not None:
-                unread = (packet.pos - self._next_byte) * good_seconds / good_bytes if good_bytes else 0
-                self._next_byte = packet.pos + (0 if name == "ogg" else packet.size)
+            if (position := packet.pos) is not None:
+                unread = (position - self._next_byte) * good_seconds / good_bytes if good_bytes else 0
+                self._next_byte = position + (0 if name == "ogg" else packet.size)
             if name == "aac" and unread > _JITTER_SECONDS:
                 yield self._skip(unread, damaged=True)
+            spare = self.wanted_from - _LEAD_IN_SECONDS - self._clock
+            if (
+                spare > 0
+                and 0 < (usual := lengths.usual(packet)) <= spare
+                and self._is_on_time(packet, origin, name)
+            ):
+                count, size = _leap(media, packet, spare / usual) if name == "mp3" else (1, packet.size)
+                has_leapt |= count > 1
+                good_bytes, good_seconds = good_bytes + size, good_seconds + count * usual
+                self._clock += count * usual
+                yield count * usual
+                continue
             try:
                 frames = media.stream.decode(packet)
             except av.FFmpegError:
+                if usual := lengths.usual(packet):
+                    # Just as it counts for a reader that passes over it.
+                    good_bytes, good_seconds = good_bytes + packet.size, good_seconds + usual
+                    yield self._skip(usual, damaged=True)
+                    continue
                 lost = float((packet.duration or 0) * (packet.time_base or 0))
                 harmless = _is_amr_silence(media, packet) or bytes(packet).startswith(_TAGS)
                 if name in _UNTIMED and good_bytes and not harmless:
@@ -115,8 +139,9 @@ class Recording:
                 yield self._skip(lost, damaged=not harmless)
                 continue
             good_bytes += packet.size
+            lengths.decoded.append((packet, frames))
             for frame in frames:
-                if frame.pts is not None and frame.time is not None and name not in _UNTIMED:
+                if name not in _UNTIMED and frame.pts is not None and frame.time is not None:
                     origin = frame.time - self._clock if origin is None else origin
                     gap = frame.time - origin - self._clock
                     if gap < -1 or (jumps and heard and gap > _CLOCK_JUMP_SECONDS):
@@ -125,15 +150,24 @@ class Recording:
                         lost_bytes = gap > _AUDIBLE_SECONDS and (unread > gap / 4 or name == "asf")
                         yield self._skip(gap, damaged=heard and (name in _GAPLESS or lost_bytes))
                 heard = True
-                self._clock += frame.samples / frame.sample_rate
-                good_seconds += frame.samples / frame.sample_rate
+                self._clock += (seconds := frame.samples / frame.sample_rate)
+                good_seconds += seconds
                 yield frame
         if not heard and not began and (self._damage or not self._clock):
             raise bad_audio(self._source.name, "holds no sound that can be decoded.")
         if (end := began + (media.promised_seconds or 0)) > self._clock + _MISSING_END_SECONDS:
             self._note_damage(self._clock, end)
+        elif has_leapt and 0 < self._clock - end < _PADDING_SECONDS:
+            self._end = round(end * self._rate)  # FFmpeg no longer knows where the encoder's padding begins.
 
-    def _packets(self, media: Media) -> Iterator["av.Packet[av.AudioStream]"]:
+    def _is_on_time(self, packet: Packet, origin: float | None, format: str) -> bool:
+        if format in _UNTIMED:
+            return True
+        if packet.pts is None or packet.time_base is None or origin is None:
+            return False
+        return abs(packet.pts * float(packet.time_base) - origin - self._clock) < _JITTER_SECONDS / 2
+
+    def _packets(self, media: Media) -> Iterator[Packet]:
         for _ in range(_MAX_READ_ERRORS):
             try:
                 yield from media.container.demux(media.stream)
@@ -163,71 +197,71 @@ class Recording:
             self._damage.append([start, end])
 
     def _convert(self, decoded: Iterator[av.AudioFrame | float]) -> Iterator[Samples]:
-        converter: _Converter | None = None
+        converter: Converter | None = None
+        is_resuming = False
         for item in decoded:
             if self._clock < self.wanted_from:
                 converter, before, self._emitted = None, self._emitted, round(self._clock * self._rate)
-                if before // (_RUN_SECONDS * self._rate) != self._emitted // (_RUN_SECONDS * self._rate):
+                if before // (RUN_SECONDS * self._rate) != self._emitted // (RUN_SECONDS * self._rate):
                     yield self.silence(0)
+                is_resuming = True
                 continue
-            if converter and (isinstance(item, float) or not converter.takes(item)):
-                yield from self._mix(converter, converter.finish())
+            if converter and (isinstance(item, float) or not converter.add(item)):
+                yield from converter.finish()
                 converter = None
             if isinstance(item, float):
                 count = round(self._clock * self._rate) - self._emitted
-                for start in range(0, count, _RUN_SECONDS * self._rate):
-                    yield self.silence(min(_RUN_SECONDS * self._rate, count - start))
-            else:
-                converter = converter or _Converter(item, self._rate)
-                yield from self._mix(converter, converter.add(item))
+                for start in range(0, count, RUN_SECONDS * self._rate):
+                    yield self.silence(min(RUN_SECONDS * self._rate, count - start))
+            elif converter is None:
+                start_seconds = self._clock - item.samples / item.sample_rate
+                converter = Converter(item, start_seconds, self._rate, self._channels, self._note_damage)
+                self._emitted = converter.align() if is_resuming else self._emitted
+            elif converter.has_run:
+                yield from converter.drain()
+            is_resuming = False
         if converter:
-            yield from self._mix(converter, converter.finish())
-
-    def _mix(self, converter: "_Converter", resampled: list[av.AudioFrame]) -> Iterator[Samples]:
-        for frame in resampled:
-            frames = frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
-            sound = np.abs(frames) < 1e15  # False for NaN too.
-            if not sound.all():
-                rows = np.flatnonzero(~sound.all(axis=1)) / self._rate + self.seconds
-                self._note_damage(float(rows[0]), float(rows[-1]))
-                frames = np.where(sound, frames, np.float32(0))
-            yield _columns(frames, self._channels) if self._channels else converter.mixdown(frames)
+            yield from converter.finish()
 
 
-class _Converter:
-    """Resamples frames of one shape. It gathers them first, since each call costs more than a frame's work."""
+class _Lengths:
+    """Learns how long a packet's sound is, so that one which is like the last few needn't be decoded to know."""
 
-    def __init__(self, first: av.AudioFrame, rate: int) -> None:
-        self._shape = _shape(first)
-        self._gathered = av.AudioFifo()
-        self._resampler = av.AudioResampler("flt", first.layout, rate)
-        self.mixdown = Mixdown([channel.name for channel in first.layout.channels])
+    def __init__(self, media: Media) -> None:
+        format, codec = media.container.format.name, media.stream.codec_context.codec.canonical_name
+        self.are_known = codec.startswith(_STEADY_CODECS) and format not in _UNTIMED - {"mp3", "wav"}
+        self._is_mp3 = codec == "mp3"
+        #: The packets that were decoded since the last question, with their frames.
+        self.decoded: deque[tuple[Packet, list[av.AudioFrame]]] = deque(maxlen=3)
+        self._sort: tuple[int | None, int] | None = None
+        self._seconds = 0.0
 
-    def takes(self, frame: av.AudioFrame) -> bool:
-        return _shape(frame) == self._shape
+    def usual(self, packet: Packet) -> float:
+        """Zero for a packet that is unlike them."""
+        if not self.are_known:
+            return 0
+        if len(self.decoded) == self.decoded.maxlen:
+            seen = {
+                (self._sort_of(each), sum(frame.samples / frame.sample_rate for frame in frames))
+                for each, frames in self.decoded
+            }
+            self._sort, self._seconds = seen.pop() if len(seen) == 1 else (None, 0)
+            self.decoded.clear()
+        return self._seconds if packet.duration and self._sort_of(packet) == self._sort else 0
 
-    def add(self, frame: av.AudioFrame) -> list[av.AudioFrame]:
-        frame.pts = None
-        self._gathered.write(frame)
-        return self._drain() if self._gathered.samples >= _RUN_SECONDS * frame.sample_rate else []
-
-    def finish(self) -> list[av.AudioFrame]:
-        return self._drain() + self._resampler.resample(None)
-
-    def _drain(self) -> list[av.AudioFrame]:
-        frame = self._gathered.read()
-        return self._resampler.resample(frame) if frame else []
-
-
-def _columns(frames: Samples, count: int) -> Samples:
-    """A recording may change its number of channels on the way. Any beyond the first `count` join the last."""
-    if frames.shape[1] > count:
-        return np.column_stack([frames[:, : count - 1], frames[:, count - 1 :].mean(axis=1)])
-    return np.pad(frames, ((0, 0), (0, count - frames.shape[1])))
+    def _sort_of(self, packet: Packet) -> tuple[int | None, int]:
+        # An MP3 frame's header has its sample rate, and damage or a tag has no header.
+        return packet.duration, int.from_bytes(bytes(packet)[:3]) & 0xFFFF0C if self._is_mp3 else 0
 
 
-def _shape(frame: av.AudioFrame) -> tuple[str, str, int]:
-    return frame.format.name, frame.layout.name, frame.sample_rate
+def _leap(media: Media, packet: Packet, most: float) -> tuple[int, int]:
+    """Pass over this packet of an MP3, and more like it up to `most` in all. Gives their count and their bytes."""
+    if packet.pos is not None and packet.pos >= 0:
+        count, size = count_frames(media.peek(_LEAP_BYTES, packet.pos), int(min(most, _LEAP_BYTES)))
+        if count > 1:
+            media.container.seek(packet.pos + size, unsupported_byte_offset=True)
+            return count, size
+    return 1, packet.size
 
 
 def _has_picture(media: Media) -> bool:
@@ -235,6 +269,6 @@ def _has_picture(media: Media) -> bool:
     return any(not stream.disposition & cover for stream in media.container.streams.video)
 
 
-def _is_amr_silence(media: Media, packet: "av.Packet[av.AudioStream]") -> bool:
+def _is_amr_silence(media: Media, packet: Packet) -> bool:
     """Phones send these short frames in pauses, and FFmpeg refuses them."""
     return media.stream.codec_context.name.startswith("amr") and packet.size <= _AMR_SILENCE_BYTES

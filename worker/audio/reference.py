@@ -9,8 +9,8 @@ from speechfleet.contract.limits import (
     MIN_REFERENCE_SPEECH_SECONDS,
 )
 from speechfleet.worker.audio.recording import Recording
-from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import FRAME, VoiceActivity
+from speechfleet.worker.audio.samples import FRAME, RATE, Samples
+from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.source import Source
 
 _ADVICE = f"A reference needs {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s of one person speaking."
@@ -25,8 +25,8 @@ def check_reference(source: Source) -> float:
         fault = f"is too short: {int(10 * seconds) / 10} s"
     elif spoken < MIN_REFERENCE_SPEECH_SECONDS:
         fault = f"has only {spoken:.1f} s of speech" if spoken else "has no speech"
-    elif damage := recording.warnings():
-        fault = f"is damaged at {damage[0].start:.1f} s"
+    elif damage := recording.damage():
+        fault = f"is damaged at {damage[0][0]:.1f} s"
     else:
         return round(seconds, 3)
     raise FleetError("bad_audio", f"{source.name} {fault}. {_ADVICE}")

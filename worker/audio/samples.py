@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 RATE = 16_000
 Samples = NDArray[np.float32]
 
-_FRAME = 512
+#: The 32 ms by which loudness and voice activity are measured.
+FRAME = 512
+_MEAN = np.full(FRAME, 1 / FRAME, np.float32)
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
@@ -20,8 +22,9 @@ _ABOVE_NOISE = 30.0
 
 def loudness(samples: Samples) -> NDArray[np.float64]:
     """The RMS of each whole frame of 32 ms."""
-    frames = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME)
-    rms: NDArray[np.float64] = frames.std(axis=1, dtype=np.float64)
+    frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
+    centred = frames - np.vecdot(frames, _MEAN)[:, None]
+    rms: NDArray[np.float64] = np.sqrt(np.vecdot(centred, centred) / FRAME, dtype=np.float64)
     return rms
 
 
@@ -35,7 +38,7 @@ def level(samples: Samples) -> Samples:
     nearby = np.lib.stride_tricks.sliding_window_view(np.pad(rms, _REACH), 2 * _REACH + 1).max(axis=1)
     heard = np.minimum(loud, np.maximum(nearby * _SLACK, np.percentile(rms, 10) * _ABOVE_NOISE))
     gains = _TARGET_RMS / np.maximum(heard, _TARGET_RMS / _MAX_GAIN)
-    gain = np.interp(np.arange(len(samples)), (np.arange(len(rms)) + 0.5) * _FRAME, gains).astype(np.float32)
+    gain = np.interp(np.arange(len(samples)), (np.arange(len(rms)) + 0.5) * FRAME, gains).astype(np.float32)
     levelled: Samples = np.clip((samples - np.median(samples[::16])) * gain, -2, 2)
     return levelled
 

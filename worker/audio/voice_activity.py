@@ -3,15 +3,23 @@
 from collections.abc import Iterable, Iterator
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from speechfleet.worker.audio.samples import Samples, in_blocks, level
+from speechfleet.worker.audio.samples import FRAME, Samples, in_blocks, level
 from speechfleet.worker.sessions import open_session
 
-FRAME = 512
 _CONTEXT = 64
 _BLOCK_FRAMES = 256
+
+
+class Activity(Protocol):
+    """Gives each frame a value from 0 to 1. Over a half is speech, and the lowest values are the clearest pauses."""
+
+    def chances(self, samples: Samples) -> Samples: ...
+
+    def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
 
 
 class VoiceActivity:

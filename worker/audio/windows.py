@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import FRAME
+from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 
 FRAME_SECONDS = FRAME / RATE
 #: A stretch above the low chance is speech if it reaches the high one.
@@ -68,9 +67,12 @@ def cut_windows(
     longest = int(max_seconds / FRAME_SECONDS)
     held = Window(start, np.zeros(0, np.float32), np.zeros(0, np.float32))
     for samples, chances in blocks:
-        held = Window(
-            held.start, np.concatenate([held.samples, samples]), np.concatenate([held.chances, chances])
-        )
+        if len(held.samples):
+            samples, chances = (
+                np.concatenate([held.samples, samples]),
+                np.concatenate([held.chances, chances]),
+            )
+        held = Window(held.start, samples, chances)
         while len((held := _from_first_speech(held)).chances) > longest + _LONG_PAUSE_FRAMES:
             window, held = _take(held, longest)
             if len(window.samples):
@@ -116,9 +118,8 @@ def _clearest_pause(window: Window, first: int, last: int) -> int:
     count = len(window.chances)
     last = max(1, min(last, count - 1))
     first = max(1, min(first, last))
-    frames = np.pad(window.samples, (0, count * FRAME - len(window.samples))).reshape(count, FRAME)
-    loudness = frames.astype(np.float64).std(axis=1)
-    cost = window.chances + 0.1 * np.minimum(loudness / (np.median(loudness) + 1e-12), 2)
+    levels = np.pad(levels := loudness(window.samples), (0, count - len(levels)))
+    cost = window.chances + 0.1 * np.minimum(levels / (np.median(levels) + 1e-12), 2)
     # The narrow kernel keeps the cut off a word, and the wide one prefers the longer pause.
     score = sum(
         np.convolve(np.pad(cost, reach, constant_values=1), np.ones(2 * reach + 1), "valid") / (2 * reach + 1)

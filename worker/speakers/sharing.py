@@ -18,11 +18,11 @@ from speechfleet.store.leases import LEASE_SECONDS
 from speechfleet.store.speakers import Derivation, Entry, holder_name
 from speechfleet.store.storage import Uploads, read_whole, write_stored
 from speechfleet.store.voices import VOICE_FORMAT, Voice, VoiceRecords
+from speechfleet.worker.runner.work import Postponed
 from speechfleet.worker.setbacks import TooNew
 from speechfleet.worker.source import Source
 from speechfleet.worker.speakers.cache import SpeakerCache, SpeakerKey
 from speechfleet.worker.units.base import Arrays, Extract, Speaker
-from speechfleet.worker.work import Postponed
 
 _ASK_SECONDS = 0.05
 

@@ -34,6 +34,10 @@ class TextPart:
         return "middle" if self.number + 1 < count_parts(self.text) else "last"
 
     @property
+    def expects_more(self) -> bool:
+        return self.place == "middle"
+
+    @property
     def seconds(self) -> float:
         return len(self.text) / CHARACTERS_PER_SECOND
 

@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
+from speechfleet.contract.units import UnitInfo
 from speechfleet.worker.source import Source
 
 if TYPE_CHECKING:
@@ -42,12 +43,16 @@ class Speaker:
 class LoadContext:
     #: `cpu`, `mps`, or `cuda` with or without an index.
     device: str
+    #: One of its kind's for that device, if the kind has any.
+    engine: str | None
     threads: int
     #: Where conversions are kept.
     cache: Path
     announce: Announce
     #: Evicts the idle units and frees what was dropped, for a kind that has its own retreat after out-of-memory.
     make_room: Callable[[], None] = lambda: None
+    #: The units that a refusal may point to.
+    fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,11 @@ class Output(Generic[Value]):
     streamed: Sequence[BaseModel] = ()
 
 
+#: What `decode` gives for a piece: its output, or what finishes that on the host, such as by encoding its sound.
+#: A part's are finished one at a time, in order.
+Decoded: TypeAlias = Output[Value] | Callable[[], Output[Value]]
+
+
 class Live(Generic[Value]):
     """A piece that gives outputs on the way to its last. Its kind decodes one at a time."""
 
@@ -69,8 +79,11 @@ class Live(Generic[Value]):
 
 
 class Unit(ABC, Generic[Asked, Share, Piece, Value]):
-    #: The most pieces that `decode` takes at once.
+    #: The most weight that `decode` takes at once, and what a piece usually weighs.
     batch_size: int = 1
+    piece_weight: int = 1
+    #: Whether a batch is padded to its longest piece. It then holds pieces of like weight, and not the next in order.
+    pads: bool = False
     #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
     overlaps: bool = True
     #: The type of an output's value, by which the record keeps it. So it belongs to the records' format.
@@ -78,18 +91,21 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
 
     @abstractmethod
     def prepare(self, request: Asked, part: Share, done: Sequence[Value]) -> Iterator[Piece]:
-        """Cut a part into pieces, lazily, on the CPU. It goes on after the pieces that gave `done`."""
+        """Cut a part into pieces, lazily, on the CPU. It goes on after the pieces that gave `done`.
+
+        Several parts may be prepared at once, also of one job.
+        """
 
     @abstractmethod
-    def decode(self, pieces: Sequence[Piece]) -> list[Output[Value]]:
-        """Run one batch on the device. Its pieces may come from several jobs, each job's in order."""
+    def decode(self, pieces: Sequence[Piece]) -> Sequence[Decoded[Value]]:
+        """Run one batch on the device, with no I/O. Its pieces may come from several jobs."""
 
     @abstractmethod
     def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Result:
         """Build a job's result from all its parts' values, on the CPU. `part` is the one that finished last."""
 
     def weight(self, piece: Piece) -> int:
-        """The places that a piece takes in a batch: one, or none if it needs no model."""
+        """What a piece takes of a batch's budget: one, or a recogniser's seconds. Zero if it needs no model."""
         return 1
 
     def is_awaited(self, piece: Piece) -> bool:

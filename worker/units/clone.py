@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.kinds import CloneSettings
 from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.source import Source
@@ -29,7 +29,7 @@ class CloneUnit(Synthesizer[str]):
     #: The model is made for about 50 tokens at a time.
     most_characters = 180
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: CloneSettings, context: LoadContext) -> None:
         self.model, self._device, self._language = settings.model, context.device, settings.language
         folder = begin_loading(settings, context)
         if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":

@@ -1,22 +1,27 @@
 """The `function` kind: a user's own loader."""
 
+import importlib.util
 import json
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
+from speechfleet.contract.config import config_path
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import FunctionSettings
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.results import CallResult
-from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 
 
 class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
     overlaps = False
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: FunctionSettings, context: LoadContext) -> None:
         self._loader = settings.loader
         context.announce(f"loading {settings.loader}", None)
         try:
@@ -52,3 +57,13 @@ class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
             raise FleetError("unit_failed", str(error)) from error
         # A copy in JSON's own types, which the function can't change afterwards.
         return json.loads(json.dumps(value))
+
+
+def find_loader(settings: FunctionSettings, context: LoadContext) -> None:
+    """Where a worker would look. Nothing of it is run."""
+    package, config = settings.loader.replace(":", ".").partition(".")[0], config_path()
+    folders = [*sys.path, str(Path.cwd()), *([str(config.parent)] if config else [])]
+    if not (importlib.util.find_spec(package) or PathFinder.find_spec(package, folders)):
+        raise FleetError(
+            "load_failed", f"The loader's module {package} is neither installed nor beside the settings."
+        )

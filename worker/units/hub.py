@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.worker.units.base import Announce
+from speechfleet.contract.units import ModelSettings
+from speechfleet.worker.units.base import Announce, LoadContext
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 _TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
 _ANNOUNCE_SECONDS = 0.25
+
+
+def fetch_model(settings: ModelSettings, context: LoadContext) -> Path:
+    return model_folder(settings.model, settings.revision, context.announce)
 
 
 def model_folder(model: str, revision: str | None, announce: Announce) -> Path:

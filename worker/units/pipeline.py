@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import PipelineSettings
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
-from speechfleet.contract.settings import UnitSettings
 from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.parts import AudioPart
@@ -29,7 +29,7 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
 
     value_type = Passage
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: PipelineSettings, context: LoadContext) -> None:
         self._settings = settings
         folder = begin_loading(settings, context)
         self._pipeline = transformers.pipeline(

@@ -10,7 +10,7 @@ from pathlib import Path
 from piper import PiperConfig, PiperVoice
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.kinds import PiperSettings
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.sessions import open_session
 from speechfleet.worker.text.parts import TextPart
@@ -26,7 +26,7 @@ _LINES_A_LANE, _MOST_LANES = 4, 8
 class PiperUnit(Synthesizer[list[int]]):
     most_characters = 400
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: PiperSettings, context: LoadContext) -> None:
         self.model, self._revision, self._context = settings.model, settings.revision, context
         self.lanes = min(context.threads, _MOST_LANES) if context.device == "cpu" else 1
         self.batch_size = _LINES_A_LANE * self.lanes if self.lanes > 1 else 1
@@ -74,6 +74,11 @@ class PiperUnit(Synthesizer[list[int]]):
             partial(_say, voice),
             partial(_say, lane) if lane else None,
         )
+
+
+def fetch_voices(settings: PiperSettings, context: LoadContext) -> None:
+    for voice in settings.voices:
+        voice_files(settings.model, voice, settings.revision, context.announce)
 
 
 def voice_files(model: str, name: str, revision: str | None, announce: Announce) -> list[Path]:

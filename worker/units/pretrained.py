@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 import transformers
 
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.units.base import LoadContext
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.hub import fetch_model
 
 
-def begin_loading(settings: UnitSettings, context: LoadContext) -> Path:
+def begin_loading(settings: ModelSettings, context: LoadContext) -> Path:
     """Fetch the model and set the libraries up. Gives its folder."""
-    folder = model_folder(settings.model, settings.revision, context.announce)
+    folder = fetch_model(settings, context)
     context.announce(f"loading {settings.model}", None)
     torch.set_num_threads(context.threads)
     transformers.logging.disable_progress_bar()

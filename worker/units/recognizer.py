@@ -1,6 +1,7 @@
 """What every speech-recognition kind shares: a recording in, as windows, and a transcript out."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.worker.audio.mixdown import distinct_channels
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.voice_activity import Activity
 from speechfleet.worker.audio.windows import Window, cut_windows
 from speechfleet.worker.units.attribution import Attribution, split_between
 from speechfleet.worker.units.base import Output
 
 _PAUSE_SECONDS = 0.7
+UNREAD_SPEECH = "There seems to be speech, but the model found no words in it"
 
 Said = tuple[Segment, str | None]
 
@@ -34,6 +36,11 @@ class Stretch:
     #: The segments of a part's channels by their stretches. They are streamed at its end, in order of time.
     held: dict[tuple[int, float], list[Segment]] = field(default_factory=dict)
 
+    @property
+    def weight(self) -> int:
+        """The seconds that the model must hear."""
+        return math.ceil(self.window.seconds) if self.window else 0
+
 
 @dataclass(frozen=True)
 class Passage:
@@ -48,7 +55,7 @@ class Passage:
 def stretches(
     audio: AudioPart,
     done: Sequence[Passage],
-    voice: VoiceActivity,
+    voice: Activity,
     window_seconds: float,
     warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
@@ -99,6 +106,13 @@ def output(
         streamed = sorted(itertools.chain(*stretch.held.values()), key=lambda segment: segment.start)
     passage = Passage(stretch.until, list(said), [*warnings, *stretch.warnings], stretch.channel)
     return Output(passage, stretch.progress, streamed)
+
+
+def window_warning(window: Window, code: str, message: str) -> JobWarning:
+    start, end = round(window.start, 3), round(window.end, 3)
+    return JobWarning(
+        code=code, message=f"{message}, from {start:.2f} s to {end:.2f} s.", start=start, end=end
+    )
 
 
 def _has_pause(one: Word, other: Word) -> bool:

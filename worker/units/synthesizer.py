@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from speechfleet.worker.text.english import say_in_english
 from speechfleet.worker.text.letters import pronounceable, tidy
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.text.sentences import Break, Cut, cuts
-from speechfleet.worker.units.base import Output, Unit
+from speechfleet.worker.units.base import Decoded, Output, Unit
 
 Tokens = TypeVar("Tokens")
 Say = Callable[[Tokens], tuple[Samples, bool]]
@@ -98,7 +99,7 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
     def weight(self, piece: Line[Tokens]) -> int:
         return int(bool(piece.breaths))
 
-    def decode(self, pieces: Sequence[Line[Tokens]]) -> list[Output[Said]]:
+    def decode(self, pieces: Sequence[Line[Tokens]]) -> list[Decoded[Said]]:
         """Lines side by side use the cores better than one after another, unless one is much the longest."""
         lengths = [line.characters for line in pieces]
         if self.lanes == 1 or max(lengths) * self.lanes**_SCALING >= sum(lengths):
@@ -145,9 +146,12 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
         return breaths, strange
 
 
-def _say(line: Line[Tokens], say: Say[Tokens]) -> Output[Said]:
+def _say(line: Line[Tokens], say: Say[Tokens]) -> Decoded[Said]:
+    return partial(_store, line, [say(breath) for breath in line.breaths])
+
+
+def _store(line: Line[Tokens], runs: Sequence[tuple[Samples, bool]]) -> Output[Said]:
     request, rate, voice = line.request, line.reader.sample_rate, line.part.voice
-    runs = [say(breath) for breath in line.breaths]
     warnings = []
     if strange := "".join(dict.fromkeys(line.strange)):
         message = f"The voice can't pronounce {strange[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."

@@ -12,6 +12,7 @@ from speechfleet.client.batch.manifests import read_manifest
 from speechfleet.client.batch.rows import Row, as_text, from_text
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract import FleetError
+from speechfleet.contract.kinds import describe_kind
 from speechfleet.contract.settings import AdmissionSettings
 from speechfleet.store.directory import Directory
 
@@ -26,6 +27,7 @@ def rows(data, name="list.csv"):
 
 def item(cells, **shared):
     units = {"asr": "whisper", "tts": "piper", "llm": "llm", "echo": "function", "align": "ctc"}
+    units = {name: describe_kind(kind) for name, kind in units.items()}
     items = Items(str(Path.cwd()), Directory(units, "/s", True, AdmissionSettings()), shared, "low")
     return items.item(row := Row(2, cells), items.kind(row))
 

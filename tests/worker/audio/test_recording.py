@@ -1,6 +1,7 @@
 import http.server
 import struct
 import threading
+import wave
 
 import numpy as np
 import pytest
@@ -94,9 +95,8 @@ def test_damage_is_skipped_with_its_times_and_later_sound_stays_on_time(tmp_path
     data[start : start + size] = bytes(size) if junk == "zeros" else np.random.default_rng(0).bytes(size)
     (tmp_path / name).write_bytes(data)
     heard, recording = read(tmp_path / name)
-    assert {warning.code for warning in recording.warnings()} == {"damaged_audio"}
-    assert 10.5 < recording.warnings()[0].start < 12.8
-    assert 13.5 < recording.warnings()[-1].end < 15.5
+    assert 10.5 < recording.damage()[0][0] < 12.8
+    assert 13.5 < recording.damage()[-1][1] < 15.5
     assert 20 + np.argmax(np.abs(heard[20 * RATE :]) > 0.3) / RATE == pytest.approx(25, abs=0.3)
 
 
@@ -107,8 +107,8 @@ def test_damage_is_skipped_with_its_times_and_later_sound_stays_on_time(tmp_path
 def test_file_that_was_cut_short_says_what_is_missing(tmp_path, name, codec):
     data = save(tmp_path / name, hiss(20), codec=codec).read_bytes()
     (tmp_path / name).write_bytes(data[: len(data) // 2])
-    (warning,) = read(tmp_path / name)[1].warnings()
-    assert (warning.start, warning.end) == pytest.approx((10, 20), abs=0.6)
+    ((start, end),) = read(tmp_path / name)[1].damage()
+    assert (start, end) == pytest.approx((10, 20), abs=0.6)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.webm", "libopus"), ("a.ts", "aac"), ("a.wma", "wmav2")])
@@ -117,8 +117,8 @@ def test_damage_that_a_demuxer_steps_over_is_reported(tmp_path, name, codec):
     data[len(data) * 4 // 10 : len(data) // 2] = bytes(len(data) // 2 - len(data) * 4 // 10)
     (tmp_path / name).write_bytes(data)
     _, recording = read(tmp_path / name)
-    assert recording.warnings()[0].start == pytest.approx(12, abs=1)
-    assert recording.warnings()[-1].end > 14.5
+    assert recording.damage()[0][0] == pytest.approx(12, abs=1)
+    assert recording.damage()[-1][1] > 14.5
     assert recording.seconds == pytest.approx(30, abs=0.3)
 
 
@@ -133,7 +133,7 @@ def test_samples_that_are_no_numbers_count_as_damage(tmp_path):
     samples[RATE : RATE + 1600] = np.nan
     heard, recording = read(save(tmp_path / "a.wav", samples, codec="pcm_f32le"))
     assert np.isfinite(heard).all()
-    assert [(warning.start, warning.end) for warning in recording.warnings()] == [(1.0, 1.1)]
+    assert recording.damage() == [pytest.approx((1.0, 1.1), abs=0.0005)]
 
 
 @pytest.mark.parametrize("name", ["day.wav", "day.ulaw"])
@@ -145,3 +145,15 @@ def test_more_than_24_hours_is_refused_without_decoding(tmp_path, name):
     with pytest.raises(FleetError, match="24 hours") as caught:
         measure(source(tmp_path / name))
     assert caught.value.code == "too_large"
+
+
+@pytest.mark.parametrize("count", [7, 8, 9, 16])
+def test_every_one_of_many_channels_is_heard(tmp_path, count):
+    channels = np.zeros((RATE, count), "<i2")
+    channels[:, -1] = 3000
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((count, 2, RATE, 0, "NONE", ""))
+        file.writeframes(channels.tobytes())
+    assert read(tmp_path / "a.wav")[0].min() > 0.001
+    apart = np.concatenate(list(Recording(source(tmp_path / "a.wav"), channels=count)))
+    assert np.array_equal(apart * 2**15, channels)

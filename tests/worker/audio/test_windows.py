@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from speechfleet.worker.audio.voice_activity import FRAME
+from speechfleet.worker.audio.samples import FRAME
 from speechfleet.worker.audio.windows import FRAME_SECONDS, cut_windows
 
 

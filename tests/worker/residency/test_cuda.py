@@ -7,8 +7,8 @@ from rig.units import Table, run
 from speechfleet.contract import CallResult
 from speechfleet.contract.requests import CallRequest
 from speechfleet.worker.residency import CudaProbe, Limits, NoRoom, ResidencyManager, UnitSpec
+from speechfleet.worker.runner.work import Work
 from speechfleet.worker.units.base import Output, Unit
-from speechfleet.worker.work import Work
 
 pytestmark = pytest.mark.cuda
 GIB = 2**30

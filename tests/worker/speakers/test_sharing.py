@@ -19,8 +19,8 @@ from speechfleet.contract.status import SpeakerCacheStatus
 from speechfleet.store import keys
 from speechfleet.store.speakers import KEEP_SECONDS, Derivation
 from speechfleet.store.voices import VoiceRecords
+from speechfleet.worker.runner.work import Postponed
 from speechfleet.worker.speakers.sharing import Speakers
-from speechfleet.worker.work import Postponed
 
 
 class Model:

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rig.chat import SMOL, STORY, run_out_of_memory, tiny_chat
 from rig.units import Table, load, run
 from speechfleet.contract import FleetError
+from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.worker.runner.work import Postponed, Work
 from speechfleet.worker.units.llm.markup import Markup
-from speechfleet.worker.work import Postponed, Work
 
 CAPITAL = "What is the capital of France?"
 
@@ -301,7 +301,7 @@ def test_cache_policy_has_its_spellings_and_no_others():
     spellings = {"on": [True, 1, "1", " True", "CACHE"], "off": [False, 0, "0", "false", "safe", "no_cache"]}
     for policy, each in ((policy, each) for policy, own in spellings.items() for each in own):
         assert GenerateRequest(prompt="a", cache_policy=each).cache_policy == policy
-        assert UnitSettings(kind="llm", model="m", cache_policy=each).cache_policy == policy
+        assert LlmSettings(kind="llm", model="m", cache_policy=each).cache_policy == policy
     for wrong in ("", "yes", 2, "auto", []):
         with pytest.raises(FleetError, match="cache_policy: must be on, off or adaptive"):
             GenerateRequest.parse({"prompt": "a", "cache_policy": wrong})

@@ -111,7 +111,7 @@ def test_lines_that_are_said_side_by_side_keep_their_order(piper):
         "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
     )
     lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, Shelf(), VOICES[0]), [])
-    said = [each.value for each in piper.decode(list(lines))]
+    said = [each().value for each in piper.decode(list(lines))]
     assert [each.until for each in said] == [41, 48, 78, len(text)]
     assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
 

@@ -54,7 +54,9 @@ def looping(attempt):
 
 
 def test_long_recording_is_batched_and_loses_no_word_at_a_seam(whisper, spied, long_sample, monkeypatch):
-    monkeypatch.setattr("speechfleet.worker.runner._FILL_SECONDS", 60)  # However slowly its pieces come
+    monkeypatch.setattr(
+        "speechfleet.worker.runner.pipelined._FILL_SECONDS", 60
+    )  # However slowly its pieces come
     result = transcribe(whisper, long_sample)
     assert words(result.text) == words(media.TEXT) * 8
     assert spied.encoded[0][0] >= 4

@@ -109,8 +109,8 @@ def test_channels_are_heard_apart_and_merged_by_time(whisper, call):
 def test_channels_stream_in_order_once_also_after_a_crash(whisper, call):
     def streamed(done):
         table, logged, job = Table(), [], work(call, split_channels=True, channels=2)
-        table.report = lambda _, outputs, last: logged.extend(
-            each for output in outputs for each in output.streamed
+        table.report = lambda _, outputs, last: (
+            logged.extend(each for output in outputs for each in output.streamed) or {}
         )
         job.values = whisper.load(whisper.dump(done))
         return run(whisper, job, table=table)[job].segments, logged, job.values

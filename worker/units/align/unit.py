@@ -1,7 +1,5 @@
 """The `ctc` kind's three steps. Parts only listen; the text is laid against the whole at the end."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,14 +10,13 @@ import torch
 import transformers
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import CtcSettings
 from speechfleet.contract.requests import AlignRequest
-from speechfleet.contract.results import Segment, Transcript, Word
-from speechfleet.contract.settings import UnitSettings
+from speechfleet.contract.results import Transcript, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.voice_activity import VoiceActivity
-from speechfleet.worker.text.sentences import Break, Cut, cuts
 from speechfleet.worker.units.align.emissions import Emissions, pack
 from speechfleet.worker.units.align.mismatches import find_mismatches
 from speechfleet.worker.units.align.search import Placed, align
@@ -27,12 +24,12 @@ from speechfleet.worker.units.align.spelling import Speller
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.pretrained import begin_loading
 from speechfleet.worker.units.recognizer import Passage, Stretch, stretches
+from speechfleet.worker.units.segments import sentence_segments
 
 #: A CTC model marks each letter with a short spike, so words seem apart where they run together.
 _JOINED_SECONDS = 0.2
 #: And before and after a pause, they seem shorter than they are.
 _EARLY_SECONDS, _LATE_SECONDS = 0.06, 0.08
-_SEGMENT_CHARACTERS = 300
 _LEAST_SAMPLES = RATE // 10
 
 
@@ -45,7 +42,7 @@ class Heard(Passage):
 class AlignUnit(Unit[AlignRequest, AudioPart, Stretch, Heard]):
     value_type = Heard
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: CtcSettings, context: LoadContext) -> None:
         self._settings, self._device = settings, context.device
         self._language = settings.language.partition("-")[0]
         folder = begin_loading(settings, context)
@@ -116,7 +113,7 @@ class AlignUnit(Unit[AlignRequest, AudioPart, Stretch, Heard]):
             text=" ".join(text.split()),
             language=self._language,
             duration=duration,
-            segments=list(_segments(text, spans, words)),
+            segments=list(sentence_segments(text, spans, words)),
             warnings=[*warnings, *find_mismatches(words, judged, heard, self._language)],
         )
 
@@ -137,14 +134,3 @@ def _times(placed: Sequence[Placed], frame: float, duration: float) -> list[tupl
     edges[:, 1] += np.append(np.where(is_joined, gaps / 2, _LATE_SECONDS), _LATE_SECONDS)
     ordered = np.maximum.accumulate(edges.clip(0, duration).round(3).reshape(-1))
     return [(start, end) for start, end in ordered.reshape(-1, 2).tolist()]
-
-
-def _segments(text: str, spans: Sequence[tuple[int, int]], words: Sequence[Word]) -> Iterator[Segment]:
-    """One for each sentence."""
-    ends = [cut.at for cut in cuts(text, 0, Cut(len(text), Break.SENTENCE), _SEGMENT_CHARACTERS)]
-    for _, run in itertools.groupby(range(len(words)), lambda at: bisect.bisect_right(ends, spans[at][0])):
-        own = list(run)
-        written = " ".join(text[spans[own[0]][0] : spans[own[-1]][1]].split())
-        yield Segment(
-            start=words[own[0]].start, end=words[own[-1]].end, text=written, words=[words[at] for at in own]
-        )

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import FRAME
+from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.sessions import open_session
 from speechfleet.worker.units.diarize.embedding import Embedder

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import DiarizeSettings
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.contract.results import Diarization, JobWarning, Turn
-from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.reference import reference_speech
-from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.voice_activity import FRAME, VoiceActivity
+from speechfleet.worker.audio.samples import FRAME, RATE, Samples
+from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.source import Source
 from speechfleet.worker.units.base import Arrays, LoadContext, Output, Speaker, Unit
 from speechfleet.worker.units.diarize.clustering import centre, find_speakers
-from speechfleet.worker.units.diarize.embedding import load_embedder
+from speechfleet.worker.units.diarize.embedding import embedder_weights, load_embedder
 from speechfleet.worker.units.diarize.naming import name_speakers
 from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Phrase, Segmenter
 from speechfleet.worker.units.diarize.timeline import Glimpse, turns_of
@@ -46,10 +46,15 @@ class Seen(Glimpse):
     warnings: list[JobWarning] = field(default_factory=list)
 
 
+def fetch_models(settings: DiarizeSettings, context: LoadContext) -> None:
+    onnx_file(settings.segmentation, context.announce)
+    embedder_weights(settings.embedding, context)
+
+
 class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
     value_type = Seen
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: DiarizeSettings, context: LoadContext) -> None:
         self._model = f"{settings.segmentation} + {settings.embedding}"
         graph = onnx_file(settings.segmentation, context.announce)
         self._embed = load_embedder(settings.embedding, context)

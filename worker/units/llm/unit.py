@@ -9,9 +9,9 @@ from typing import Any, Literal
 import transformers
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Attempt, Generation, JobWarning
-from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.residency.faults import describe, is_out_of_memory
 from speechfleet.worker.units.base import Live, LoadContext, Output, Unit
 from speechfleet.worker.units.llm.answer import Answer, Ending, Step
@@ -36,7 +36,7 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
     overlaps = False
     value_type = Step
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: LlmSettings, context: LoadContext) -> None:
         self._settings, self._make_room = settings, context.make_room
         folder = begin_loading(settings, context)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.residency.probes import trim_heap
+from speechfleet.worker.units.budget import seconds_that_fit
 from speechfleet.worker.units.conversions import converted
-from speechfleet.worker.units.whisper.checkpoint import Checkpoint
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape
 from speechfleet.worker.units.whisper.engine import Attempt
 from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
@@ -27,18 +28,21 @@ _KEPT_PADDING = 100
 _MIN_POSITIONS = 500
 #: Above every count of mel bands, since CTranslate2 tells an encoded window from a spectrogram by its shape.
 _MIN_SPAN = 130
+#: The audio in a batch: on the CPU, and at most on a card.
+_CPU_SECONDS, _MOST_SECONDS = 160, 1280
 
 Encoded = NDArray[np.floating[Any]]
 
 
 class Ct2Engine:
+    pads = True
+
     def __init__(
         self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int, device: str
     ) -> None:
         folder = converted(checkpoint.folder, cache, "ctranslate2", partial(_convert, checkpoint, vocabulary))
         kind, _, index = device.partition(":")
         self._vocabulary = vocabulary
-        self.batch_size = 16 if kind == "cuda" else 8
         silence = Spectrogram(np.zeros((checkpoint.shape.num_mel_bins, 2), np.float32), 0.0)
         precisions = list(_precisions(kind, int(index or 0)))
         for self.precision in precisions:
@@ -59,6 +63,9 @@ class Ct2Engine:
                 del self._model
             else:
                 break
+        self.batch_seconds = _CPU_SECONDS
+        if kind == "cuda":
+            self.batch_seconds = seconds_that_fit(device, _bytes_a_second(checkpoint.shape), _MOST_SECONDS)
 
     def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
         longest = max(each.heard for each in spectrograms)
@@ -107,6 +114,13 @@ class Ct2Engine:
 
     def give_back(self) -> None:
         trim_heap()
+
+
+def _bytes_a_second(shape: Shape) -> int:
+    """The decoder's keys and values, and an encoder layer's scores and activations, in half precision."""
+    kept = 2 * shape.decoder_layers * shape.d_model
+    passing = 2 * shape.encoder_attention_heads * POSITIONS + 12 * shape.d_model
+    return 2 * (kept + passing) * POSITIONS // 30
 
 
 def _convert(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:

@@ -24,7 +24,10 @@ class Attempt:
 
 
 class Engine(Protocol[Encoded]):
-    batch_size: int
+    #: The most audio that a batch has memory for.
+    batch_seconds: int
+    #: Whether the encoder pads a batch to its longest window.
+    pads: bool
 
     def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
         """Run the encoder. `short` spares it most of the silence that pads a window to 30 s."""

@@ -14,6 +14,7 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.residency.probes import trim_heap
 from speechfleet.worker.sessions import open_own_session
 from speechfleet.worker.units.conversions import converted
+from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Attempt
 from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
@@ -24,7 +25,8 @@ from speechfleet.worker.units.whisper.words import read_attention
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 3
 _BATCH_BYTES = 2**30
-_MAX_BATCH = 16
+#: A larger batch is no faster on a CPU.
+_MOST_SECONDS = 320
 _LAST = np.array([-1])
 
 #: One in this many silent positions is computed. They thin out away from the sound, by this power.
@@ -53,8 +55,10 @@ def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
 
 
 class OnnxEngine:
+    pads = False
+
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int) -> None:
-        limit = _weight_limit(checkpoint.folder, cache)
+        limit = weight_limit(checkpoint.folder, cache)
 
         def convert(folder: Path) -> None:
             from speechfleet.worker.units.whisper.onnx_graphs import write_decoder, write_encoder
@@ -73,7 +77,7 @@ class OnnxEngine:
         shape = checkpoint.shape
         self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
-        self.batch_size = max(1, min(_MAX_BATCH, _BATCH_BYTES // full_window_bytes))
+        self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
 
     def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
         # Each on its own, so that none is padded to its neighbour's length.
@@ -208,18 +212,3 @@ def _stack(arrays: Sequence[NDArray[Any]], padding: float) -> NDArray[Any]:
     for row, array in zip(stacked, arrays, strict=True):
         row[:, : array.shape[1], : array.shape[2]] = array
     return stacked
-
-
-def _weight_limit(source: Path, cache: Path) -> int:
-    """The largest weight that this processor multiplies exactly: without VNNI, x86 overflows at 16 bits."""
-
-    def write(folder: Path) -> None:
-        from speechfleet.worker.units.whisper.onnx_graphs import write_overflow_test
-
-        write_overflow_test(folder / "test.onnx")
-
-    # Only the graph is kept, since machines with other processors may share the cache.
-    session = open_own_session(converted(source, cache, "overflow", write) / "test.onnx", 1)
-    # A lone row has a kernel of its own.
-    products = [session.run(None, {"rows": np.full((count, 64), 255, np.uint8)})[0] for count in (1, 32)]
-    return 127 if (np.concatenate(products) == 64 * 255 * 127).all() else 64

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
-from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Weights
-from speechfleet.worker.units.whisper.onnx_builder import Graph, Rows
+from speechfleet.worker.units.onnx_builder import Graph, Rows
+from speechfleet.worker.units.weights import Weights
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 
 #: A normalised row's bytes reach this many standard deviations.
 _REACH = 4.2
@@ -219,12 +220,4 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
         rows, "decoder.layer_norm", table - table.mean(axis=0), np.zeros(len(table), np.float32)
     )
     graph.output(logits, "logits")
-    graph.save(path)
-
-
-def write_overflow_test(path: Path) -> None:
-    """`rows` [any, 64] of bytes times the largest weights."""
-    graph = Graph(127)
-    rows = graph.input("rows", 2, TensorProto.UINT8)
-    graph.output(graph("MatMulInteger", rows, np.full((64, 32), 127, np.int8)), "product")
     graph.save(path)

@@ -10,6 +10,7 @@ import numpy as np
 from speechfleet.contract.results import JobWarning, Segment
 from speechfleet.worker.audio.samples import RATE, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
+from speechfleet.worker.units.recognizer import UNREAD_SPEECH, window_warning
 from speechfleet.worker.units.whisper.checkpoint import Shape
 from speechfleet.worker.units.whisper.engine import Attempt, Engine
 from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
@@ -148,9 +149,8 @@ class Transcriber:
             cut = before_loop(attempt.tokens, self._vocabulary.end)
             fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
             self._keep(draft, encoded, self._phrases(draft, cut or attempt.tokens))
-            _warn(
-                draft, window, "unreliable_text", f"The model {fault}, so the text may be wrong or cut short"
-            )
+            message = f"The model {fault}, so the text may be wrong or cut short"
+            draft.warnings.append(window_warning(window, "unreliable_text", message))
             return
         silent = (
             attempt.no_speech_chance > _NO_SPEECH_CHANCE and attempt.mean_log_chance < _NO_SPEECH_LOG_CHANCE
@@ -161,9 +161,7 @@ class Transcriber:
         if rest and phrases and draft.depth < _MAX_DEPTH:
             self._add(draft, [rest])
         elif rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
-            _warn(
-                draft, rest, "unread_speech", "There seems to be speech, but the model found no words in it"
-            )
+            draft.warnings.append(window_warning(rest, "unread_speech", UNREAD_SPEECH))
 
     def _add(self, draft: Draft, windows: Sequence[Window]) -> None:
         parts = [
@@ -206,10 +204,3 @@ class Transcriber:
                 partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
             )
         draft.said += [(segment, draft.language) for segment in segments]
-
-
-def _warn(draft: Draft, window: Window, code: str, message: str) -> None:
-    start, end = round(window.start, 3), round(window.end, 3)
-    draft.warnings.append(
-        JobWarning(code=code, message=f"{message}, from {start:.2f} s to {end:.2f} s.", start=start, end=end)
-    )

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
-from speechfleet.contract.settings import UnitSettings
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.units.base import LoadContext, Output, Unit
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.hub import fetch_model
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Engine
@@ -22,16 +22,19 @@ from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 #: CTranslate2's short windows have been measured on models up to whisper-small's width.
 _WIDEST_MEASURED = 768
+#: What a window costs however short it is, in seconds of audio: with its padding cut, and with all of it.
+_LEAST_SECONDS, _FULL_SECONDS = 10, 30
 
 Piece = tuple[Stretch, Draft | None]
 
 
 class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
     value_type = Passage
+    piece_weight = 20
 
-    def __init__(self, settings: UnitSettings, context: LoadContext) -> None:
+    def __init__(self, settings: WhisperSettings, context: LoadContext) -> None:
         self._settings = settings
-        checkpoint = Checkpoint(model_folder(settings.model, settings.revision, context.announce))
+        checkpoint = Checkpoint(fetch_model(settings, context))
         context.announce(f"loading {settings.model}", None)
         self._vocabulary = vocabulary = Vocabulary(checkpoint)
         shape = checkpoint.shape
@@ -39,7 +42,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         self._translates = vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         short = True
         self.engine: Engine[Any]
-        if settings.engine == "ctranslate2" or context.device != "cpu":
+        if context.engine == "ctranslate2":
             from speechfleet.worker.units.whisper.ct2_engine import Ct2Engine
 
             self.engine = Ct2Engine(checkpoint, vocabulary, context.cache, context.threads, context.device)
@@ -51,7 +54,8 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         short = short if settings.short_windows is None else settings.short_windows
         self._transcriber = Transcriber(self.engine, vocabulary, shape, short_windows=short)
         self._voice = VoiceActivity()
-        self.batch_size = self.engine.batch_size
+        self._least_seconds = _LEAST_SECONDS if short else _FULL_SECONDS
+        self.batch_size, self.pads = self.engine.batch_seconds, self.engine.pads and short
         self._transcriber.try_out()
 
     def prepare(
@@ -68,7 +72,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
 
     def weight(self, piece: Piece) -> int:
-        return int(piece[1] is not None)
+        return piece[0].weight and max(self._least_seconds, piece[0].weight)
 
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
         # Not for short jobs, which would lose a twentieth of their speed to taking the memory again.

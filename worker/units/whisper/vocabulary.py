@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from speechfleet.contract.languages import CODES
+from speechfleet.contract.kinds import WHISPER_LANGUAGES
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 
 SECONDS_PER_TIMESTAMP = 0.02
@@ -24,7 +24,7 @@ class Vocabulary:
         self.no_speech = no_timestamps - 1
         self.first_timestamp = no_timestamps + 1
         self.multilingual = shape.is_multilingual is not False and shape.vocab_size != _ENGLISH_ONLY_SIZE
-        tokens = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in sorted(CODES)}
+        tokens = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in WHISPER_LANGUAGES}
         self.languages = {code: token for code, token in tokens.items() if token is not None}
         #: Symbols that mark sounds and speakers in subtitles, and every special token but the end.
         self.suppressed = sorted({*(shape.suppress_tokens or ()), *range(self.end + 1, self.first_timestamp)})

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from speechfleet.worker.units.whisper.checkpoint import Weights
+from speechfleet.worker.units.weights import Weights
 
 _RUNTIME = "com.microsoft"
-_RUNTIME_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention"})
+_RUNTIME_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"})
 _TINY = np.float32(1e-12)
 #: GELU gives nothing below this, so its bytes need little room for negative values.
 _GELU_DEPTH, _GELU_ZERO = 0.17, 32
@@ -31,7 +31,7 @@ class Graph:
     def __init__(self, weight_limit: int) -> None:
         self.weight_limit = weight_limit
         self._model = helper.make_model(
-            helper.make_graph([], "whisper", [], []),
+            helper.make_graph([], "speechfleet", [], []),
             opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(_RUNTIME, 1)],
             ir_version=9,
         )
@@ -69,19 +69,23 @@ class Graph:
     def rows(self, x: str) -> Rows:
         return self._rows(x, self.step_for(x, 1, 127), 128)
 
-    def gelu_rows(self, x: str) -> Rows:
-        step = self("Div", self("ReduceMax", x, axes=[1]), np.float32(255 - _GELU_ZERO))
-        return self._rows(x, self("Max", step, np.float32(_GELU_DEPTH / _GELU_ZERO)), _GELU_ZERO)
+    def rectified_rows(self, x: str, depth: float, zero: int) -> Rows:
+        """For values that are never below `-depth`, and so need only `zero` steps for their negative side."""
+        step = self("Div", self("ReduceMax", x, axes=[1]), np.float32(255 - zero))
+        return self._rows(x, self("Max", step, np.float32(depth / zero)), zero)
 
-    def linear(self, rows: Rows, weight: Weights, bias: Weights) -> str:
+    def gelu_rows(self, x: str) -> Rows:
+        return self.rectified_rows(x, _GELU_DEPTH, _GELU_ZERO)
+
+    def linear(self, rows: Rows, weight: Weights, bias: Weights | None) -> str:
         scale = np.maximum(np.abs(weight).max(axis=1), _TINY) / np.float32(self.weight_limit)
         rounded = np.round(weight / scale[:, None]).astype(np.int8).T
         zero = np.uint8(rows.zero)
         if not isinstance(rows.step, str):
-            step = np.float32(rows.step)
-            return self("MatMulIntegerToFloat", rows.name, rounded, step, scale, zero, "", bias)
-        product = self("MatMulIntegerToFloat", rows.name, rounded, np.float32(1), scale, zero)
-        return self("Add", self("Mul", product, rows.step), bias)
+            step, shift = np.float32(rows.step), "" if bias is None else bias
+            return self("MatMulIntegerToFloat", rows.name, rounded, step, scale, zero, "", shift)
+        product = self("MatMulIntegerToFloat", rows.name, rounded, rows.step, scale, zero)
+        return product if bias is None else self("Add", product, bias)
 
     def save(self, path: Path) -> None:
         """The weights go beside the graph, where ONNX Runtime maps them instead of parsing them."""
@@ -98,3 +102,11 @@ class Graph:
         name = f"constant{len(self._graph.initializer)}"
         self._graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         return name
+
+
+def write_overflow_test(path: Path) -> None:
+    """`rows` [any, 64] of bytes times the largest weights."""
+    graph = Graph(127)
+    rows = graph.input("rows", 2, TensorProto.UINT8)
+    graph.output(graph("MatMulInteger", rows, np.full((64, 32), 127, np.int8)), "product")
+    graph.save(path)

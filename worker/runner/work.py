@@ -1,6 +1,6 @@
 """A job's part as the stage runner sees it, and what the runner asks of whoever gives it jobs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,6 +28,10 @@ class Part(Protocol):
     def seconds(self) -> float:
         """About how much sound the whole job has."""
 
+    @property
+    def expects_more(self) -> bool:
+        """Whether the job seems to have other parts, before any is prepared."""
+
     def finish(self) -> None:
         """Let go of what it has read."""
 
@@ -40,6 +44,8 @@ class Work:
     then: str | None = None
     #: This unit's share of the job's progress.
     share: float = 1
+    #: It has high priority, or was given its own priority's turn.
+    is_urgent: bool = False
     #: What each piece gave, so far. A run goes on from here.
     values: list[Any] = field(default_factory=list)
     spent: Timings = field(default_factory=Timings)
@@ -50,12 +56,15 @@ class Work:
 
 
 class Desk(Protocol):
-    """Either of the runner's threads may call it."""
+    """Any of the runner's threads may call it."""
 
     batch_size: BatchSize
 
-    def take(self, *, ahead: bool) -> Work | None:
-        """A rider, without waiting for one. `ahead` says that the device is busy with an earlier batch."""
+    def take(self, *, ahead: bool) -> Callable[[], Work | None] | None:
+        """A rider, without waiting for one. `ahead` says that the device is busy with an earlier batch.
+
+        What it gives opens the rider's input, which may be slow, and gives nothing if that has ended the job.
+        """
 
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> Mapping[Work, Exception]:
         """Hear the outputs that follow `work.values`. Gives the parts that must now stop, each with the reason."""

@@ -1,0 +1,266 @@
+"""Every kind of unit, each described once. Settings, `doctor`, `pull`, device choice and loading all read this."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, StringConstraints, field_validator
+
+from speechfleet.contract import requests
+from speechfleet.contract.fields import Count
+from speechfleet.contract.generation import CachePolicy
+from speechfleet.contract.languages import language_code
+from speechfleet.contract.limits import MAX_NEW_TOKENS
+from speechfleet.contract.names import suggest
+from speechfleet.contract.units import Kind, ModelSettings, UnitInfo, UnitSettings
+
+_Locale = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")]
+_Language = Annotated[
+    str, AfterValidator(lambda name: language_code(name) or name), Field(pattern="^[a-z]{2,3}$")
+]
+_TORCH = dict.fromkeys(("cpu", "cuda", "mps"), ("torch",))
+_ONNX_RUNTIME = dict.fromkeys(("cpu", "cuda"), ("onnxruntime",))
+
+WHISPER_LANGUAGES = re.findall(
+    r"\w+",
+    """af am ar as az ba be bg bn bo br bs ca cs cy da de el en es et eu fa fi fo fr gl gu ha haw he hi hr ht hu hy id
+    is it ja jw ka kk km kn ko la lb ln lo lt lv mg mi mk ml mn mr ms mt my ne nl nn no oc pa pl ps pt ro ru sa sd si
+    sk sl sn so sq sr su sv sw ta te tg th tk tl tr tt uk ur uz vi yi yo yue zh""",
+)
+
+
+class WhisperSettings(ModelSettings):
+    engine: Literal["auto", "onnxruntime", "ctranslate2"] = "auto"
+    window_seconds: float = Field(default=20, ge=5, le=30)
+    short_windows: bool | None = None
+
+    @property
+    def wanted_engine(self) -> str | None:
+        return None if self.engine == "auto" else self.engine
+
+    def abilities(self) -> dict[str, Any]:
+        is_whole = re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model)
+        return {"languages": WHISPER_LANGUAGES, "translates": True if is_whole else None}
+
+
+_WHISPER = Kind(
+    "whisper",
+    WhisperSettings,
+    [requests.TranscribeRequest],
+    "whisper.unit:WhisperUnit",
+    engines={"cpu": ("onnxruntime", "ctranslate2"), "cuda": ("ctranslate2",)},
+    converts=True,
+    built_in={
+        "asr": {"model": "openai/whisper-small"},
+        "asr-fast": {"model": "openai/whisper-base"},
+        "asr-large": {"model": "openai/whisper-large-v3-turbo"},
+    },
+)
+
+_PARAKEET_V3 = "nvidia/parakeet-tdt-0.6b-v3"
+PARAKEET_V3_LANGUAGES = re.findall(
+    r"\w+", "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk"
+)
+
+
+class ParakeetSettings(ModelSettings):
+    engine: Literal["auto", "onnxruntime", "torch"] = "auto"
+    window_seconds: float = Field(default=40, ge=5, le=60)
+    languages: list[_Language] = Field(default=[])
+
+    @property
+    def wanted_engine(self) -> str | None:
+        return None if self.engine == "auto" else self.engine
+
+    def abilities(self) -> dict[str, Any]:
+        known = PARAKEET_V3_LANGUAGES if self.model == _PARAKEET_V3 else None
+        return {"languages": self.languages or known, "translates": False}
+
+
+_PARAKEET = Kind(
+    "parakeet",
+    ParakeetSettings,
+    [requests.TranscribeRequest],
+    "parakeet.unit:ParakeetUnit",
+    engines=_TORCH | {"cpu": ("onnxruntime", "torch")},
+    converts=True,
+    released_as="transformers",
+    built_in={"asr-parakeet": {"model": _PARAKEET_V3}},
+)
+
+
+class PipelineSettings(ModelSettings):
+    window_seconds: float = Field(default=20, ge=5, le=60)
+
+
+_PIPELINE = Kind(
+    "transformers", PipelineSettings, [requests.TranscribeRequest], "pipeline:PipelineUnit", engines=_TORCH
+)
+
+
+class CtcSettings(ModelSettings):
+    window_seconds: float = Field(default=20, ge=5, le=60)
+    language: _Locale = "en-us"
+
+
+_CTC = Kind(
+    "ctc",
+    CtcSettings,
+    [requests.AlignRequest],
+    "align.unit:AlignUnit",
+    engines=_TORCH,
+    built_in={"align": {"model": "facebook/wav2vec2-base-960h"}},
+)
+
+
+class DiarizeSettings(UnitSettings):
+    segmentation: str = Field(default="onnx-community/pyannote-segmentation-3.0", min_length=1)
+    embedding: str = Field(default="resemblyzer", min_length=1)
+    same_speaker: float | None = Field(default=None, gt=0, le=1)
+    same_voice: float | None = Field(default=None, gt=0, le=1)
+
+
+_DIARIZE = Kind(
+    "diarize",
+    DiarizeSettings,
+    [requests.DiarizeRequest],
+    "diarize.unit:DiarizeUnit",
+    fetch="diarize.unit:fetch_models",
+    engines=_ONNX_RUNTIME,
+    # The usual build of ONNX Runtime has only the CPU.
+    default_device="cpu",
+    converts=True,
+    built_in={"diarize": {}},
+)
+
+
+class PiperSettings(ModelSettings):
+    voices: list[Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w.-]*$")]]
+
+    @property
+    def built_in_voices(self) -> Sequence[str]:
+        return self.voices
+
+
+_PIPER = Kind(
+    "piper",
+    PiperSettings,
+    [requests.SpeakRequest],
+    "piper:PiperUnit",
+    fetch="piper:fetch_voices",
+    engines=_ONNX_RUNTIME,
+    default_device="cpu",
+    extra="piper",
+    built_in={
+        "tts": {
+            "model": "rhasspy/piper-voices",
+            "voices": ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"],
+        }
+    },
+)
+
+
+class CloneSettings(ModelSettings):
+    language: _Locale = "en-us"
+
+
+_CLONE = Kind(
+    "clone",
+    CloneSettings,
+    [requests.SpeakRequest],
+    "clone:CloneUnit",
+    engines=_TORCH,
+    built_in={"clone": {"model": "eustlb/pocket-tts"}},
+)
+
+
+class LlmSettings(ModelSettings):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    cache_policy: CachePolicy = "adaptive"
+    prefer_cache: bool = True
+    max_new_tokens: int = Field(default=128, ge=1, le=MAX_NEW_TOKENS)
+    oom_retry_tokens: Count = 32
+    context_hard_cap: Count = 16_000
+
+
+_LLM = Kind(
+    "llm",
+    LlmSettings,
+    [requests.GenerateRequest],
+    "llm.unit:LlmUnit",
+    engines=_TORCH,
+    built_in={"llm": {"model": "Qwen/Qwen3-1.7B"}},
+)
+
+
+class FunctionSettings(UnitSettings):
+    loader: str
+    options: dict[str, Any] = Field(default={}, repr=False)
+
+    @field_validator("loader")
+    @classmethod
+    def _importable(cls, loader: str) -> str:
+        if not re.fullmatch(r"[\w.]+:[\w.]+", loader):
+            raise ValueError(f"the loader must look like 'my_package.module:load', not {loader!r}")
+        return loader
+
+    @field_validator("options")
+    @classmethod
+    def _no_device(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if "device" in options:
+            raise ValueError("set 'device' on the unit itself, not in its options")
+        return options
+
+    @property
+    def title(self) -> str:
+        return self.loader
+
+
+_FUNCTION = Kind(
+    "function",
+    FunctionSettings,
+    [requests.CallRequest],
+    "function:FunctionUnit",
+    fetch="function:find_loader",
+)
+
+KINDS = {
+    kind.name: kind
+    for kind in (_WHISPER, _PARAKEET, _PIPELINE, _CTC, _DIARIZE, _PIPER, _CLONE, _LLM, _FUNCTION)
+}
+BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
+    name: {"kind": kind.name, **table} for kind in KINDS.values() for name, table in kind.built_in.items()
+}
+
+
+def unit_keys() -> dict[str, Any]:
+    """The type of each key that any kind's table may have."""
+    return {
+        key: field.annotation for kind in KINDS.values() for key, field in kind.settings.model_fields.items()
+    }
+
+
+def read_unit(table: Any) -> UnitSettings:
+    """A unit's table, as its kind's settings. Raises ValueError."""
+    if not isinstance(table, Mapping):
+        return UnitSettings.model_validate(table)
+    if (kind := KINDS.get(name := str(table.get("kind")))) is None:
+        raise ValueError(f"the kind {name!r} is not one of {', '.join(KINDS)}{suggest(name, KINDS, 0.6)}")
+    own = kind.settings.model_fields
+    for key in sorted(table.keys() - own.keys()):
+        raise ValueError(f"a {name} unit has no {key!r}")
+    for key in own:
+        if own[key].is_required() and not table.get(key):
+            raise ValueError(f"a {name} unit needs {'' if key.endswith('s') else 'a '}{key!r}")
+    return kind.settings.model_validate(table)
+
+
+def describe_kind(name: str) -> UnitInfo:
+    """A unit of which only the kind is known."""
+    return UnitInfo(kind=name, tasks=[each.task for each in KINDS[name].tasks] if name in KINDS else [])
+
+
+def describe_units(units: Mapping[str, UnitSettings]) -> dict[str, UnitInfo]:
+    return {
+        name: describe_kind(unit.kind).model_copy(update=unit.abilities()) for name, unit in units.items()
+    }

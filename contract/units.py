@@ -1,0 +1,109 @@
+"""What all units have in common: their settings, their kind's description, and what workers publish of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.fields import Count, Device, Duration, Section
+from speechfleet.contract.requests import Request, TranscribeRequest
+
+
+class UnitSettings(Section):
+    """Each kind adds keys of its own."""
+
+    kind: str
+    device: Device | None = None
+    pin: bool = False
+    min_warm: Count = 0
+    idle_seconds: Duration | None = None
+    when_full: Literal["wait", "cpu", "fail"] = "wait"
+    time_limit_seconds: Duration | None = None
+    load_limit_seconds: Duration = 3600
+
+    @property
+    def title(self) -> str:
+        """What it runs, for messages."""
+        return self.kind
+
+    @property
+    def wanted_engine(self) -> str | None:
+        return None
+
+    @property
+    def built_in_voices(self) -> Sequence[str]:
+        return ()
+
+    def abilities(self) -> dict[str, Any]:
+        """The optional fields of `UnitInfo`, as far as they are known without the model."""
+        return {}
+
+
+class ModelSettings(UnitSettings):
+    model: str
+    revision: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self.model
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Its code is named and not imported, so that a producer needs no engine."""
+
+    name: str
+    settings: type[UnitSettings]
+    tasks: Sequence[type[Request]]
+    #: Under `speechfleet.worker.units`: the unit's class, and the function that fetches its files.
+    unit: str
+    fetch: str = "hub:fetch_model"
+    #: For each sort of device, in order of preference. With none at all, it takes any device.
+    engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.
+    default_device: str | None = None
+    #: What installs its libraries.
+    extra: str = "worker"
+    #: Its first load converts the model, so `pull` loads it.
+    converts: bool = False
+    #: The first release's client refuses a kind that it doesn't know, so it is told one with the same tasks.
+    released_as: str | None = None
+    #: The tables of its built-in units.
+    built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+class UnitInfo(BaseModel):
+    """All that a producer needs to know of a unit. Unknown fields are ignored."""
+
+    kind: str
+    tasks: list[str]
+    #: Either is None where only the loaded model can tell.
+    languages: list[str] | None = None
+    translates: bool | None = None
+
+    def check(self, name: str, request: Request, fleet: Mapping[str, "UnitInfo"]) -> None:
+        """Refuse what this unit surely can't do, and name one of the `fleet` that can."""
+        serving = {other: info for other, info in fleet.items() if request.task in info.tasks}
+        if request.task not in self.tasks:
+            needed = " or ".join(dict.fromkeys(info.kind for info in serving.values())) or "different"
+            raise FleetError(
+                "invalid_request", f"{request.task} needs a {needed} unit, and {name} is a {self.kind} unit."
+            )
+        if isinstance(request, TranscribeRequest) and (lack := self._lack(request)):
+            able = [other for other, info in serving.items() if info._surely_does(request)]
+            able.sort(key=lambda other: other != request.default_unit)
+            cure = f"Use the unit {able[0]}." if able else "No unit of this fleet is known to."
+            raise FleetError("invalid_request", f"{name} {lack}. {cure}")
+
+    def _lack(self, request: TranscribeRequest) -> str | None:
+        if request.translate and self.translates is False:
+            return "can't translate"
+        if request.language and self.languages is not None and request.language not in self.languages:
+            return f"doesn't know the language {request.language!r}"
+        return None
+
+    def _surely_does(self, request: TranscribeRequest) -> bool:
+        knows = not request.language or request.language in (self.languages or ())
+        return knows and bool(self.translates or not request.translate)

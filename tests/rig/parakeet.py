@@ -1,0 +1,58 @@
+"""A Parakeet with random weights, which needs no download."""
+
+import string
+
+REAL = "nvidia/parakeet-tdt-0.6b-v3"
+
+
+def tiny_parakeet(folder, *, silent=False, encoder=None, **options):
+    """As transformers saves it. A `silent` one always writes a blank, and moves on by one frame."""
+    import tokenizers
+    import torch
+    import transformers
+
+    pieces = [
+        "<unk>",
+        "<pad>",
+        ".",
+        *(mark + letter for mark in ("", "▁") for letter in string.ascii_lowercase),
+        "<blank>",
+    ]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(pieces, range(99), strict=False)), []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    tokenizer.add_special_tokens(["<unk>", "<pad>", "<blank>"])
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+    shape |= {
+        "subsampling_conv_channels": 16,
+        "num_mel_bins": 128,
+        "initializer_range": 0.15,
+        "scale_input": False,
+    }
+    config = transformers.ParakeetTDTConfig(
+        encoder_config=shape | (encoder or {}),
+        vocab_size=len(pieces),
+        blank_token_id=len(pieces) - 1,
+        pad_token_id=1,
+        decoder_hidden_size=32,
+        **options,
+    )
+    torch.manual_seed(0)
+    model = transformers.ParakeetForTDT(config).eval()
+    with torch.no_grad():
+        # Fresh biases, gains and statistics are zeros and ones, which would hide a mistake in folding them.
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim == 1 and "inv_freq" not in name:
+                tensor += 0.2 * torch.rand_like(tensor)
+        model.joint.head.bias[config.blank_token_id] += 100 if silent else 1
+        model.joint.head.bias[len(pieces) + 1] += 100 * silent
+    model.generation_config.decoder_start_token_id = config.blank_token_id
+    model.generation_config.suppress_tokens = list(range(len(pieces), len(pieces) + len(config.durations)))
+    model.save_pretrained(folder)
+    transformers.ParakeetFeatureExtractor(feature_size=config.encoder_config.num_mel_bins).save_pretrained(
+        folder
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return model

@@ -1,0 +1,148 @@
+"""`asr-parakeet` through a fleet, also for a client and beside a worker of the last release."""
+
+import io
+import json
+import subprocess
+import sys
+import sysconfig
+import tarfile
+
+import numpy as np
+import pytest
+from websockets.sync.client import connect
+
+from rig import ROOT, media, until, words
+from rig.site import UNITS, Site
+from speechfleet.contract import JobFailed, JobRefused
+from speechfleet.store import keys
+
+RELEASE = "8f13183"
+UNIT = "asr-parakeet"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("parakeet"), tables=UNITS) as site:
+        site.worker()
+        yield site
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A command line that starts Python with the last release in place of this code."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the project's git history")
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder / "speechfleet", filter="data")
+    # Without `site`, the editable install is not found.
+    return ["env", f"PYTHONPATH={folder}:{sysconfig.get_path('purelib')}", sys.executable, "-S", "-P"]
+
+
+@pytest.mark.slow
+def test_command_transcribes_a_recording_of_several_parts_and_streams_it_in_order(served):
+    once = np.concatenate([media.speech(), media.silence(29 - len(media.speech()) / media.RATE)])
+    path = media.save(served.inputs / "talk.mp3", *[np.tile(once, 5)] * 2, codec="mp3", rate=44_100)
+    ran = served.run("transcribe", path, "--unit", UNIT, "--format", "json")
+    result = json.loads(ran.stdout)
+    assert (words(result["text"]), result["language"], result["warnings"]) == (
+        words(media.TEXT) * 5,
+        "en",
+        [],
+    )
+    assert [each["start"] for each in result["segments"][::2]] == pytest.approx(
+        0.25 + 29 * np.arange(5), abs=0.4
+    )
+    job = served.fleet.job(served.fleet.jobs(unit=UNIT)[0].id)
+    assert list(job.stream()) == job.result().segments
+
+
+@pytest.mark.slow
+def test_channels_and_speakers_are_told_apart(served, sample):
+    first, second = media.sentence(media.FIRST), media.sentence(media.SECOND)
+    sides = np.pad(first, (0, len(second))), np.pad(second, (len(first), 0))
+    split = served.fleet.transcribe(
+        media.save(served.inputs / "call.wav", *sides), unit=UNIT, split_channels=True
+    )
+    assert [(each.speaker, words(each.text)) for each in split.result(250).segments] == [
+        ("CHANNEL_1", words(media.FIRST)),
+        ("CHANNEL_2", words(media.SECOND)),
+    ]
+    result = served.fleet.transcribe(sample, unit=UNIT, diarize=True, num_speakers=1).result(250)
+    assert words(result.text) == words(media.TEXT)
+    assert {word.speaker for each in result.segments for word in each.words} == {"SPEAKER_00"}
+
+
+@pytest.mark.slow
+def test_gateway_lists_it_transcribes_and_takes_dictation(served, sample):
+    served.gateway()
+    assert served.http.get(f"/v1/models/{UNIT}").json()["tasks"] == ["speechfleet.transcribe"]
+    served.fleet.transcribe(sample, unit=UNIT).result(250)
+    form = {
+        "data": {"model": UNIT, "response_format": "verbose_json"},
+        "files": {"file": sample.read_bytes()},
+    }
+    heard = served.http.post("/v1/audio/transcriptions", **form).json()
+    assert (words(heard["text"]), heard["language"]) == (words(media.TEXT), "english")
+    assert served.http.post("/v1/audio/translations", **form).status_code == 400
+    with connect(f"ws://127.0.0.1:{served.port}/v1/audio/stream?model={UNIT}") as talk:
+        talk.send((media.sentence(media.FIRST) * 32_767).astype("<i2").tobytes())
+        talk.send('{"type": "end"}')
+        finals = [each["text"] for each in map(json.loads, talk) if each["type"] == "final"]
+    assert words(" ".join(finals)) == words(media.FIRST)
+
+
+@pytest.mark.parametrize(
+    ("fields", "refusal"),
+    [
+        ({"translate": True}, "asr-parakeet can't translate. Use the unit asr."),
+        ({"language": "ja"}, "asr-parakeet doesn't know the language 'ja'. Use the unit asr."),
+        (
+            {"language": "zu"},
+            "asr-parakeet doesn't know the language 'zu'. No unit of this fleet is known to.",
+        ),
+    ],
+)
+def test_what_it_cannot_do_is_refused_with_a_unit_that_can(served, sample, fields, refusal):
+    with pytest.raises(JobRefused, match=refusal):
+        served.fleet.transcribe(sample, unit=UNIT, **fields)
+    bare = served.producer().send_task(
+        "speechfleet.transcribe", kwargs={"audio": "a", **fields}, queue=f"unit.{UNIT}"
+    )
+    until(bare.ready)
+    with pytest.raises(JobFailed, match=refusal):
+        served.fleet.job(bare.id).result()
+
+
+@pytest.mark.slow
+def test_released_client_uses_old_units_and_the_new_one(served, released, sample):
+    program = f"""if True:
+        from speechfleet.client import Fleet
+        from speechfleet.contract import requests
+        assert requests.TranscribeRequest.kinds == ("whisper", "transformers")
+        with Fleet() as fleet:
+            assert fleet.call("echo", 7).result(100).value == 7
+            assert "{UNIT}" in fleet.status().queues and fleet.voices.list() and fleet.jobs()
+            for unit in ("asr", "{UNIT}"):
+                print(fleet.transcribe({str(sample)!r}, unit=unit).result(250).text)
+        """
+    printed = subprocess.check_output([*released, "-c", program], cwd=served.folder, text=True)
+    assert words(printed) == words(media.TEXT) * 2
+    (served.folder / "list.csv").write_text(f"audio\n{sample}\n")
+    batch = ["-m", "speechfleet.cli", "batch", "list.csv", "--unit", UNIT, "--out", "out"]
+    subprocess.run([*released, *batch], cwd=served.folder, check=True)
+    (written,) = (served.folder / "out").glob("sample.txt")
+    assert words(written.read_text()) == words(media.TEXT)
+
+
+def test_client_goes_by_the_published_tasks_and_else_by_the_kind(site, sample):
+    """One unit is from a newer worker, and one from the first release, whose worker has changed it since."""
+    site.redis.hset(keys.UNITS, mapping={"novel": "novelty", "old": "function"})
+    described = {"kind": "novelty", "tasks": ["speechfleet.transcribe"], "more": 1}
+    site.redis.hset(keys.UNIT_INFO, "novel", json.dumps(described))
+    site.redis.hset(keys.UNIT_INFO, "old", json.dumps(described | {"kind": "whisper"}))
+    assert site.fleet.transcribe(sample, unit="novel", language="Zulu").state == "queued"
+    assert site.fleet.call("old").state == "queued"
+    with pytest.raises(JobRefused, match="novel is a novelty unit"):
+        site.fleet.call("novel")

@@ -1,0 +1,23 @@
+"""The stage runner: it drives every kind through prepare, decode and finalize. The calling thread is the device's."""
+
+from collections.abc import Sequence
+
+from speechfleet.contract.settings import ArbiterSettings
+from speechfleet.worker.runner.pipelined import PipelinedRun
+from speechfleet.worker.runner.serial import run_serially
+from speechfleet.worker.runner.work import Desk, Work
+from speechfleet.worker.units.base import AnyUnit
+
+
+def run(unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSettings, threads: int) -> None:
+    """Run these jobs and the riders that `desk` gives, until there are no more or it calls for the device.
+
+    Up to `threads` of them are prepared at once. One job's error never touches another. A fault of the device is
+    raised, and marks the jobs that met it.
+    """
+    for work in works:
+        work.suspect = False
+    if unit.overlaps:
+        PipelinedRun(unit, works, desk, settings, threads).run()
+    else:
+        run_serially(unit, works, desk)

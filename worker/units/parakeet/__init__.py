@@ -1,0 +1,1 @@
+"""The `parakeet` kind: token-and-duration transducers (TDT) with a FastConformer encoder."""

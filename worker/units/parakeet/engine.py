@@ -1,0 +1,52 @@
+"""What the `parakeet` kind asks of the library that does its arithmetic."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from speechfleet.worker.audio.samples import Samples
+
+#: An engine's own array, with a row for each of a window's frames.
+Encoded = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    #: The encoder's frame at which it was written, and the frames that the model says it lasts.
+    frame: int
+    duration: int
+    probability: float
+
+
+class Engine(Protocol):
+    #: The most audio that a batch has memory for.
+    batch_seconds: int
+
+    def encode(self, windows: Sequence[Samples]) -> list[Encoded]:
+        """From sound to what the joint network reads. No window changes another's result."""
+
+    def search(self, windows: Sequence[Encoded]) -> list[list[Token]]:
+        """Greedily, and all windows together."""
+
+    def step(
+        self, frames: Sequence[Encoded], tokens: Sequence[int], states: Samples
+    ) -> tuple[Samples, Samples]:
+        """For a search that the kind steers. Each row has a frame, its last token, and the LSTM's state before that.
+
+        Gives the logits of the tokens and then of the durations, and the state after the last token.
+        """
+
+
+def like_lengths(lengths: Sequence[int], most: int, padding: float) -> Iterator[list[int]]:
+    """Groups of indices, the longest first. With its padding, which is up to that share, a group is within `most`."""
+    group: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if group:
+            padded = lengths[group[0]] * (len(group) + 1)
+            if padded > most or padded * (1 - padding) > sum(lengths[each] for each in (*group, index)):
+                yield group
+                group = []
+        group.append(index)
+    if group:
+        yield group

@@ -1,0 +1,37 @@
+"""Parakeet's tokens as text."""
+
+import re
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from speechfleet.contract.kinds import PARAKEET_V3_LANGUAGES
+from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = checkpoint.tokenizer()
+        added = self._tokenizer.get_added_tokens_decoder()
+        #: Marks such as `<unk>` and `<|nospeech|>`. Digits are among the added tokens too.
+        self._marks = {id for id, token in added.items() if re.fullmatch("<.+>", token.content)}
+        #: Each token's, as it reads after another, in lower case.
+        self.texts = self._texts(checkpoint.shape.vocab_size)
+        self.letters = frozenset("".join(self.texts))
+
+    def decode(self, tokens: Sequence[int]) -> list[str]:
+        """What each adds to the text."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return [("" if id in self._marks else stream.step(self._tokenizer, id)) or "" for id in tokens]
+
+    def _texts(self, size: int) -> list[str]:
+        once, twice = (self._tokenizer.decode_batch([[id] * count for id in range(size)]) for count in (1, 2))
+        found = (both[len(first) :].lower() for first, both in zip(once, twice, strict=True))
+        return ["" if id in self._marks else text for id, text in enumerate(found)]
+
+    def languages(self) -> list[str] | None:
+        """A checkpoint doesn't list them. Version 3 and its fine-tunes have tags, and English models only ASCII."""
+        if all(self._tokenizer.token_to_id(f"<|{code}|>") is not None for code in PARAKEET_V3_LANGUAGES):
+            return PARAKEET_V3_LANGUAGES
+        letters = (letter for token in self._tokenizer.get_vocab() for letter in token if letter.isalpha())
+        return ["en"] if all(letter.isascii() for letter in letters) else None
