@@ -13,7 +13,7 @@ SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
 JOBS ?= 3
 
-.PHONY: demo test chaos lint bench bench-transcription bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
@@ -33,11 +33,17 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-bench: bench-transcription bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
+bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python -m compileall -q $(FOLDERS)
 	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
+
+bench-parakeet: $(VENV)/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/parakeet.py "$(SPEECH)" $(ARGS)
+
+bench-feeding: $(VENV)/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/feeding.py "$(SPEECH)" $(ARGS)
 
 bench-speakers: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/speakers.py "$(SPEECH)" $(ARGS)

@@ -1,0 +1,193 @@
+"""`asr-parakeet` through the whole fleet, beside its peers, in one run. For Linux.
+
+make bench-parakeet SPEECH=/path/to/speech [ARGS="--only speed --rounds 1"]
+"""
+
+import random
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import jiwer
+import throughput
+from corpus import RATE, Clip, error_rate, joined, normal, read_set, repeated, sound_of
+from parakeet_peers import onnx_asr_settings, transformers_settings
+from peer import Contender, convert_for_peer, peer_settings
+from report import options_parser, print_table, processor
+from stand import HERE, Stand, stand, timed
+from tokenizers import Tokenizer
+
+from rig.parakeet import REAL, tiny_parakeet
+from speechfleet.contract.limits import MAX_KEYWORDS
+from speechfleet.worker.units.hub import model_folder
+
+_PARTS = ("errors", "speed", "keywords", "memory")
+_TURBO = "openai/whisper-large-v3-turbo"
+_CACHE = HERE.parent / "build" / "test-cache"
+
+
+@contextmanager
+def fleet(**unit: str) -> Iterator[tuple[Stand, Contender]]:
+    """With the unit loaded, by a child that has not converted it."""
+    with stand(units=()) as site:
+
+        def ours(clips: list[Clip], language: str | None, keywords: Sequence[str] = ()) -> list[str]:
+            jobs = [
+                site.fleet.transcribe(clip.path, unit="asr-parakeet", keywords=keywords) for clip in clips
+            ]
+            return [job.result().text for job in jobs]
+
+        own = {f"units__asr_parakeet__{key}": value for key, value in unit.items()}
+        site.worker(plain=False, device="cpu", data_dir=str(_CACHE), **own)
+        silence = repeated(bytes(2 * RATE), 1, site.folder / "silence.wav")
+        ours([silence], None)
+        site.fleet.evict()
+        ours([silence], None)
+        yield site, ours
+
+
+def errors(speech: Path, folder: Path) -> None:
+    """transformers gets the chapters as their own utterances, since it can't cut a recording."""
+    sets = {name: read_set(speech / name) for name in ("clips", "chapters", "meetings")}
+    theirs = transformers_settings(model_folder(REAL, None, lambda *_: None))["float32, a replica per core"]
+    columns = [[error_rate(clips, theirs(clips, None)) for clips in sets.values()]]
+    sets["chapters"] = [joined(sets["chapters"], folder / "chapters.wav")]
+    for engine in ("onnxruntime", "torch"):
+        with fleet(engine=engine) as (_, ours):
+            columns.append([error_rate(clips, ours(clips, None)) for clips in sets.values()])
+    rows = [[name, *(f"{each:.2f}" for each in row)] for name, *row in zip(sets, *columns, strict=True)]
+    print_table(("Word errors, %", "transformers", "int8", "torch"), rows)
+
+
+def speed(speech: Path, folder: Path, rounds: int) -> None:
+    """On a share of the speech, since the slowest peer takes longer than the sound lasts."""
+    weights = model_folder(REAL, None, lambda *_: None)
+    clips = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)[3::8]
+    utterances = read_set(speech / "chapters")[-12:]
+    long, trial = joined(utterances, folder / "long.wav"), clips[2:4]
+
+    def cut_for(peer: Contender) -> Contender:
+        return lambda _, language: [" ".join(peer(utterances, language))]
+
+    rows = []
+    with fleet() as (_, ours):
+        ours(clips, None)
+        for name, settings in (
+            ("transformers", partial(transformers_settings, weights)),
+            ("onnx-asr", partial(onnx_asr_settings, weights, _CACHE / "onnx-asr")),
+        ):
+            peers = settings()
+            for peer in peers.values():
+                peer(clips[:1], None)
+            setting, peer = throughput.fastest(peers, clips[:6], None)
+            rows.append((name, throughput.compare("clips", clips, None, ours, (setting, peer), rounds)))
+            rows.append(
+                (name, throughput.compare("long", [long], None, ours, (setting, cut_for(peer)), rounds))
+            )
+        peers = peer_settings(convert_for_peer(_TURBO, folder / "turbo"))
+        best = throughput.fastest(
+            {name: peers[name] for name in ("no timestamps", "a replica per core")}, trial, "en"
+        )
+        rows.append(("turbo", throughput.compare("clips", clips, "en", ours, best, rounds)))
+        rows.append(
+            ("turbo", throughput.compare("long", [long], "en", ours, ("batched", peers["batched"]), rounds))
+        )
+    print(
+        f"{len(clips)} clips of {sum(each.seconds for each in clips):.0f} s, and a recording of {long.seconds:.0f} s\n"
+    )
+    print_table(("Peer", *throughput.HEADER), [[name, *each.cells()] for name, each in rows])
+
+
+def keywords(speech: Path, folder: Path) -> None:
+    """A rare word is one that Whisper's vocabulary has no single token for, in either case."""
+    common = Tokenizer.from_file(
+        str(model_folder("openai/whisper-base", None, lambda *_: None) / "tokenizer.json")
+    )
+
+    def rare_in(clips: Sequence[Clip]) -> set[str]:
+        said = {word for clip in clips for word in re.findall(r"[a-z]{4,}", normal(clip.text, "en"))}
+        return {
+            word for word in said if not any(common.token_to_id(f"Ġ{each}") for each in (word, word.title()))
+        }
+
+    clips = read_set(speech / "clips") + read_set(speech / "meetings")
+    rare, text = rare_in(clips), " ".join(clip.text.lower() for clip in clips)
+    names = sorted(token[1:] for token in common.get_vocab() if re.fullmatch("Ġ[A-Z][a-z]{3,}", token))
+    absent = [
+        name for name in names if name.lower() not in text and not common.token_to_id(f"Ġ{name.lower()}")
+    ]
+    others = random.Random(0).sample(absent, MAX_KEYWORDS - len(rare))
+    lists = {
+        "None": [],
+        f"The {len(rare)} rare words": sorted(rare),
+        "Those, and names up to 1,000": [*sorted(rare), *others],
+    }
+    rows = []
+    with fleet() as (_, ours):
+        for name, given in lists.items():
+            heard: list[str] = []
+            seconds = timed(lambda: heard.extend(ours(clips, None, [each.title() for each in given])))  # noqa: B023
+            wrong = _errors_by_rarity(clips, heard, rare)
+            rows.append([name, str(wrong[True]), str(wrong[False]), f"{seconds:.0f} s"])
+    said = Counter(word in rare for clip in clips for word in normal(clip.text, "en").split())
+    print_table(("Keywords", f"Errors in {said[True]} rare words", f"In {said[False]} others", "Time"), rows)
+
+
+def _errors_by_rarity(clips: Sequence[Clip], heard: Sequence[str], rare: set[str]) -> Counter[bool]:
+    """An insertion counts against the other words, even of a keyword."""
+    found = jiwer.process_words(
+        *([normal(text, "en") for text in texts] for texts in ([each.text for each in clips], heard))
+    )
+    wrong: Counter[bool] = Counter()
+    for said, chunks in zip(found.references, found.alignments, strict=True):
+        for chunk in chunks:
+            if chunk.type == "insert":
+                wrong[False] += chunk.hyp_end_idx - chunk.hyp_start_idx
+            elif chunk.type != "equal":
+                wrong.update(word in rare for word in said[chunk.ref_start_idx : chunk.ref_end_idx])
+    return wrong
+
+
+def memory(speech: Path, folder: Path) -> None:
+    """Ten hours of speech would take the real model most of an hour, so its recording is mostly pauses."""
+    sound = sound_of(joined(read_set(speech / "chapters"), folder / "chapters.wav"))
+    tiny_parakeet(folder / "tiny", silent=True)
+    rows = []
+    for name, unit, hours in (
+        (
+            "The real model; 13 minutes of speech in every 5 hours",
+            {},
+            sound.ljust(2 * RATE * 5 * 3600, b"\0"),
+        ),
+        ("A tiny model; all speech", {"model": str(folder / "tiny")}, sound),
+    ):
+        with fleet(**unit) as (site, ours):
+            peaks = []
+            for recording, seconds in ((sound, 600), (hours, 36_000)):
+                ours([repeated(recording, seconds, folder / "long.wav")], None)
+                peaks.append(site.peak_mebibytes(site.workers[0]))
+        rows.append([name, *(f"{each:.0f} MiB" for each in peaks), f"{peaks[1] / peaks[0]:.2f}"])
+    print_table(("Peak memory of a worker", "10 minutes", "10 hours", "Ratio"), rows)
+
+
+def main() -> None:
+    parser = options_parser(__doc__, _PARTS)
+    options = parser.parse_args()
+    print(f"{processor()}\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = {
+            "errors": errors,
+            "speed": partial(speed, rounds=options.rounds),
+            "keywords": keywords,
+            "memory": memory,
+        }
+        for name in options.only:
+            parts[name](options.speech, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
