@@ -155,12 +155,14 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
 
 def next_recording(source: Source, format: str, after: int) -> int | None:
     """Where another recording begins in an Ogg or WAV file, which FFmpeg would stop short of."""
+    if format not in ("ogg", "wav"):
+        return None
     with source.open() as file:
         file.seek(after)
         if format == "wav":
             found = re.search(rb"RIFF....WAVEfmt ", file.read(_SCAN_BYTES), re.DOTALL)
             return found and after + found.start()
-        while format == "ogg" and len(data := file.read(_SCAN_BYTES)) >= len(_OGG_START):
+        while len(data := file.read(_SCAN_BYTES)) >= len(_OGG_START):
             if (place := data.find(_OGG_START)) >= 0:
                 return after + place
             after = file.seek(after + len(data) - len(_OGG_START) + 1)

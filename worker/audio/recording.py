@@ -34,7 +34,7 @@ _GAPLESS = frozenset({"flac", "ogg"})
 _STEADY_CODECS = ("aac", "alac", "flac", "mp3", "opus", "pcm_")
 #: Enough for a decoder to gather what a frame needs of those before it.
 _LEAD_IN_SECONDS = 1
-_LEAP_BYTES = 2**18
+_SKIP_BYTES = 2**18
 _PADDING_SECONDS = 0.2
 _AMR_SILENCE_BYTES = 7
 #: MP3s that were joined end to end have these between their frames.
@@ -98,7 +98,7 @@ class Recording:
         jumps = name in _BROADCAST
         # A video's clock starts with its first stream, which may be the picture.
         origin = (container.start_time or 0) / av.time_base if _has_picture(media) else None
-        heard = has_leapt = False
+        heard = False
         good_bytes, good_seconds = 0, 0.0
         began = self._clock
         lengths = _Lengths(media)
@@ -117,8 +117,9 @@ class Recording:
                 and 0 < (usual := lengths.usual(packet)) <= spare
                 and self._is_on_time(packet, origin, name)
             ):
-                count, size = _leap(media, packet, spare / usual) if name == "mp3" else (1, packet.size)
-                has_leapt |= count > 1
+                count, size = (
+                    _skip_frames(media, packet, spare / usual) if name == "mp3" else (1, packet.size)
+                )
                 good_bytes, good_seconds = good_bytes + size, good_seconds + count * usual
                 self._clock += count * usual
                 yield count * usual
@@ -157,8 +158,9 @@ class Recording:
             raise bad_audio(self._source.name, "holds no sound that can be decoded.")
         if (end := began + (media.promised_seconds or 0)) > self._clock + _MISSING_END_SECONDS:
             self._note_damage(self._clock, end)
-        elif has_leapt and 0 < self._clock - end < _PADDING_SECONDS:
-            self._end = round(end * self._rate)  # FFmpeg no longer knows where the encoder's padding begins.
+        elif name == "mp3" and 0 < self._clock - end < _PADDING_SECONDS:
+            # After a seek, FFmpeg no longer knows where the encoder's padding begins.
+            self._end = round(end * self._rate)
 
     def _is_on_time(self, packet: Packet, origin: float | None, format: str) -> bool:
         if format in _UNTIMED:
@@ -254,10 +256,11 @@ class _Lengths:
         return packet.duration, int.from_bytes(bytes(packet)[:3]) & 0xFFFF0C if self._is_mp3 else 0
 
 
-def _leap(media: Media, packet: Packet, most: float) -> tuple[int, int]:
+def _skip_frames(media: Media, packet: Packet, most: float) -> tuple[int, int]:
     """Pass over this packet of an MP3, and more like it up to `most` in all. Gives their count and their bytes."""
     if packet.pos is not None and packet.pos >= 0:
-        count, size = count_frames(media.peek(_LEAP_BYTES, packet.pos), int(min(most, _LEAP_BYTES)))
+        # FFmpeg cuts the encoder's delay off the packet that follows a seek, so that one must be passed over too.
+        count, size = count_frames(media.peek(_SKIP_BYTES, packet.pos), int(min(most, _SKIP_BYTES)) - 2)
         if count > 1:
             media.container.seek(packet.pos + size, unsupported_byte_offset=True)
             return count, size

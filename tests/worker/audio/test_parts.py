@@ -69,8 +69,8 @@ def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(
 
 def test_reader_goes_back_and_keeps_its_way_when_interrupted(tmp_path, voice, talk, monkeypatch):
     monkeypatch.setattr(blocks, "_PASSING_SECONDS", 0)
-    path, opened = media.save(tmp_path / "a.wav", talk), []
-    reader = PartReader(Source("a.wav", lambda: opened.append(1) or path.open("rb")))
+    path, opened = media.save(tmp_path / "a.flac", talk, codec="flac"), []
+    reader = PartReader(Source("a.flac", lambda: opened.append(1) or path.open("rb")))
 
     def interrupt():
         raise InterruptedError
