@@ -2,6 +2,7 @@
 # The extra `all` has piper, which is GPL. For an image without it: --build-arg EXTRAS=worker,gateway,flower,s3
 FROM python:3.11-slim AS base
 RUN useradd --create-home --uid 1000 speechfleet && install -d -o speechfleet /data
+RUN pip install --no-cache-dir 'pip>=23.2.1'
 WORKDIR /data
 ENV SPEECHFLEET_DATA_DIR=/data HF_HOME=/data/huggingface PIP_NO_CACHE_DIR=1
 EXPOSE 8470

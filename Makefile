@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FOLDERS := cli client contract gateway scheduler store tasks worker
 TORCH := torch==2.13.0
-GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | head -n 1)
+GPU := $(if $(shell $(PYTHON) -I contract/cards.py 2>/dev/null),yes)
+# For a card or a driver that PyPI's torch doesn't support. docs/gpu.md says which.
+TORCH_INDEX ?=
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 SEED ?= 1
@@ -13,7 +15,7 @@ SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
 JOBS ?= 3
 
-.PHONY: demo test chaos lint bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
@@ -32,6 +34,15 @@ lint: $(VENV)/.dev build/src
 	$(BIN)/ruff format --check .
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
+
+# It looks for a card before it installs anything.
+gpu-check:
+	@$(if $(GPU),,echo 'There is no NVIDIA card here that CUDA can use. Check nvidia-smi.' >&2; exit 1)
+	$(MAKE) $(VENV)/.dev $(VENV)/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_check.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+
+gpu-kit: $(VENV)/.dev $(VENV)/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_kit.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
 bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
 
@@ -74,12 +85,15 @@ clean:
 	rm -rf $(VENV) build speechfleet.egg-info
 
 # PyPI's torch for Linux brings gigabytes of CUDA, so without a GPU the CPU build is taken: from wherever pip
-# is set up to look, else from PyTorch's own index.
+# is set up to look, else from PyTorch's own index. An older pip, such as Debian 12's, can't install from there.
 $(VENV)/.torch:
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=23.2.1'
 ifeq ($(shell uname)$(GPU),Linux)
 	$(PIP) '$(TORCH)+cpu' 2>/dev/null || $(PIP) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu
+else
+	$(PIP) '$(TORCH)' $(if $(TORCH_INDEX),--index-url '$(TORCH_INDEX)')
 endif
 	touch $@
 

@@ -1,8 +1,8 @@
 # docs/deploying.md says how to use this. Its three secrets come from .env or the environment.
 name: speechfleet
 
+# Each service gets an image name of its own, since builds of one name collide. They share all their layers.
 x-fleet: &fleet
-  image: speechfleet:cpu
   build: { context: ., target: cpu }
   pull_policy: build
   restart: unless-stopped
@@ -42,7 +42,11 @@ services:
 
   worker:
     <<: *worker
+    image: speechfleet:cpu
     command: [speechfleet, worker]
+    environment: &worker-environment
+      <<: *environment
+      HF_TOKEN: ${HF_TOKEN:-}
 
   worker-gpu:
     <<: *worker
@@ -51,7 +55,7 @@ services:
     build: { context: ., target: cuda }
     command: [speechfleet, worker]
     environment:
-      <<: *environment
+      <<: *worker-environment
       SPEECHFLEET_DEVICE: cuda
     deploy:
       resources:

@@ -15,8 +15,8 @@ from speechfleet.worker.threads import usable_cores
 from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.onnx_builder import Graph
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape
-from speechfleet.worker.units.whisper.features import LogMel
-from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine, sample_positions
+from speechfleet.worker.units.whisper.features import LogMel, sample_positions
+from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 HEADER = ("Encoder", "GOP/s", "Peak in int8", "Peak in float32", "Share of the peaks")

@@ -1,8 +1,5 @@
 """The command lines that start the fleet's processes. The client starts them, and never imports them."""
 
-import os
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,15 +39,3 @@ def redis_command(program: str, folder: Path, socket: Path) -> list[str]:
         "--loglevel",
         "warning",
     ]
-
-
-def worker_devices(device: str) -> list[str]:
-    """The `device` of each worker that `up` starts: one for each card, where there are several."""
-    program = shutil.which("nvidia-smi")
-    if device != "auto" or not program:
-        return [device]
-    listing = subprocess.run([program, "--list-gpus"], capture_output=True, text=True).stdout
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = min(count, len([each for each in visible.split(",") if each.strip() not in ("", "-1")]))
-    return [f"cuda:{index}" for index in range(count)] if count > 1 else [device]

@@ -16,6 +16,7 @@ import redis
 from speechfleet.client import commands
 from speechfleet.client.embedded import Note, Reply, Role, log_path, send, settings_digest
 from speechfleet.client.processes import StartFailure, Supervised
+from speechfleet.contract.cards import OWN_CARD_VARIABLE, find_cards
 from speechfleet.contract.config import PREFIX, load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
@@ -151,13 +152,12 @@ class Supervisor:
         # Most commands are over before the first sweep, and beat's start would only slow their worker's.
         delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _BEAT_DELAY_SECONDS)
         self._beat_due = time.monotonic() + delay
-        for device in commands.worker_devices(self._settings.device):
-            name = socket.gethostname() + (
-                "" if device == self._settings.device else f"-{device.replace(':', '')}"
-            )
-            self._processes[name] = Supervised(
-                f"Worker {name}", commands.worker_command(name), {f"{PREFIX}DEVICE": device}
-            )
+        cards = len(find_cards()) if self._settings.device == "auto" else 0
+        for index in range(cards or 1):
+            name = socket.gethostname() + (f"-cuda{index}" if cards > 1 else "")
+            # Each keeps `auto`, so a unit that can't use the card still runs on the CPU.
+            env = {f"{PREFIX}DEVICE": self._settings.device, OWN_CARD_VARIABLE: str(index)}
+            self._processes[name] = Supervised(f"Worker {name}", commands.worker_command(name), env)
 
     def _tend(self) -> None:
         if time.monotonic() >= self._beat_due:

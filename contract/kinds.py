@@ -19,7 +19,6 @@ _Language = Annotated[
     str, AfterValidator(lambda name: language_code(name) or name), Field(pattern="^[a-z]{2,3}$")
 ]
 _TORCH = dict.fromkeys(("cpu", "cuda", "mps"), ("torch",))
-_ONNX_RUNTIME = dict.fromkeys(("cpu", "cuda"), ("onnxruntime",))
 
 WHISPER_LANGUAGES = re.findall(
     r"\w+",
@@ -30,13 +29,9 @@ WHISPER_LANGUAGES = re.findall(
 
 
 class WhisperSettings(ModelSettings):
-    engine: Literal["auto", "onnxruntime", "ctranslate2"] = "auto"
+    engine: Literal["auto", "onnxruntime", "ctranslate2", "torch"] = "auto"
     window_seconds: float = Field(default=20, ge=5, le=30)
     short_windows: bool | None = None
-
-    @property
-    def wanted_engine(self) -> str | None:
-        return None if self.engine == "auto" else self.engine
 
     def abilities(self) -> dict[str, Any]:
         is_whole = re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model)
@@ -48,7 +43,8 @@ _WHISPER = Kind(
     WhisperSettings,
     [requests.TranscribeRequest],
     "whisper.unit:WhisperUnit",
-    engines={"cpu": ("onnxruntime", "ctranslate2"), "cuda": ("ctranslate2",)},
+    # On CUDA, torch goes first once `make gpu-check` has shown it to be as right and faster.
+    engines=_TORCH | {"cpu": ("onnxruntime", "ctranslate2", "torch"), "cuda": ("ctranslate2", "torch")},
     converts=True,
     built_in={
         "asr": {"model": "openai/whisper-small"},
@@ -67,10 +63,6 @@ class ParakeetSettings(ModelSettings):
     engine: Literal["auto", "onnxruntime", "torch"] = "auto"
     window_seconds: float = Field(default=40, ge=5, le=60)
     languages: list[_Language] = Field(default=[])
-
-    @property
-    def wanted_engine(self) -> str | None:
-        return None if self.engine == "auto" else self.engine
 
     def abilities(self) -> dict[str, Any]:
         known = PARAKEET_V3_LANGUAGES if self.model == _PARAKEET_V3 else None
@@ -94,7 +86,11 @@ class PipelineSettings(ModelSettings):
 
 
 _PIPELINE = Kind(
-    "transformers", PipelineSettings, [requests.TranscribeRequest], "pipeline:PipelineUnit", engines=_TORCH
+    "transformers",
+    PipelineSettings,
+    [requests.TranscribeRequest],
+    "pipeline.unit:PipelineUnit",
+    engines=_TORCH,
 )
 
 
@@ -107,13 +103,14 @@ _CTC = Kind(
     "ctc",
     CtcSettings,
     [requests.AlignRequest],
-    "align.unit:AlignUnit",
+    "align.unit:open_aligner",
     engines=_TORCH,
     built_in={"align": {"model": "facebook/wav2vec2-base-960h"}},
 )
 
 
 class DiarizeSettings(UnitSettings):
+    engine: Literal["auto", "onnxruntime", "torch"] = "auto"
     segmentation: str = Field(default="onnx-community/pyannote-segmentation-3.0", min_length=1)
     embedding: str = Field(default="resemblyzer", min_length=1)
     same_speaker: float | None = Field(default=None, gt=0, le=1)
@@ -126,9 +123,8 @@ _DIARIZE = Kind(
     [requests.DiarizeRequest],
     "diarize.unit:DiarizeUnit",
     fetch="diarize.unit:fetch_models",
-    engines=_ONNX_RUNTIME,
-    # The usual build of ONNX Runtime has only the CPU.
-    default_device="cpu",
+    engines={"cpu": ("onnxruntime", "torch"), "cuda": ("torch", "onnxruntime")},
+    card_is_optional=True,
     converts=True,
     built_in={"diarize": {}},
 )
@@ -148,7 +144,8 @@ _PIPER = Kind(
     [requests.SpeakRequest],
     "piper:PiperUnit",
     fetch="piper:fetch_voices",
-    engines=_ONNX_RUNTIME,
+    engines=dict.fromkeys(("cpu", "cuda"), ("onnxruntime",)),
+    # The usual build of ONNX Runtime has only the CPU.
     default_device="cpu",
     extra="piper",
     built_in={
@@ -161,6 +158,9 @@ _PIPER = Kind(
 
 
 class CloneSettings(ModelSettings):
+    #: Unset, it is the one that the model's processor names.
+    codec: str | None = Field(default=None, min_length=1)
+    codec_revision: str | None = None
     language: _Locale = "en-us"
 
 
@@ -169,6 +169,7 @@ _CLONE = Kind(
     CloneSettings,
     [requests.SpeakRequest],
     "clone:CloneUnit",
+    fetch="clone_files:fetch_models",
     engines=_TORCH,
     built_in={"clone": {"model": "eustlb/pocket-tts"}},
 )

@@ -17,7 +17,7 @@ _PASSING_CLASSES = re.compile(
 
 def may_pass(error: BaseException) -> bool:
     for each in causes(error):
-        if status := _http_status(each):
+        if status := http_status(each):
             return status in (408, 429) or status >= 500
         if "Cert" in type(each).__name__:
             return False
@@ -44,7 +44,7 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         found = found.__cause__ or getattr(found, "reason", None)
 
 
-def _http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore's
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")

@@ -170,5 +170,10 @@ class Settings(Section):
         return units
 
     @property
+    def models_dir(self) -> Path:
+        """For what is made from models' files, and can be made again."""
+        return self.data_dir / "models"
+
+    @property
     def storage(self) -> str:
         return self.storage_url or str(self.data_dir / "storage")

@@ -30,7 +30,8 @@ class UnitSettings(Section):
 
     @property
     def wanted_engine(self) -> str | None:
-        return None
+        """A kind that has several engines has the key `engine`."""
+        return None if (engine := getattr(self, "engine", "auto")) == "auto" else engine
 
     @property
     def built_in_voices(self) -> Sequence[str]:
@@ -64,6 +65,8 @@ class Kind:
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.
     default_device: str | None = None
+    #: It runs on the CPU where it can't use the card, even on a worker that was told to use that.
+    card_is_optional: bool = False
     #: What installs its libraries.
     extra: str = "worker"
     #: Its first load converts the model, so `pull` loads it.

@@ -1,4 +1,4 @@
-"""Fixtures import what they need, so the `cuda` tests run where Redis and the hub are missing."""
+"""Fixtures import what they need, so the `cuda` tests run with no more than the GPU kit has."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--speech", type=Path, help="a folder of labelled speech; see docs/development.md")
+    parser.addoption("--device", default="cpu", help="for the fleet of tests/gpu: cpu, or cuda:N")
     parser.addoption("--chaos-jobs", type=int, default=200)
     parser.addoption("--chaos-seed", type=int, default=1)
 
@@ -27,6 +28,8 @@ def pytest_collection_modifyitems(items):
         "test_speakers.py",
         "test_packaging.py",
         "test_whisper.py",
+        "test_whisper_torch.py",
+        "test_fleet.py",
     )
     items.sort(key=lambda item: (item.path.name not in slow, item.path.parent.name in ("text", "contract")))
 

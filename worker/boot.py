@@ -4,7 +4,6 @@ import gc
 import logging
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
 import uuid
@@ -24,6 +23,7 @@ from kombu.asynchronous import set_event_loop
 from kombu.utils.functional import maybe_list
 from redis import RedisError
 
+from speechfleet.contract.cards import find_cards
 from speechfleet.contract.config import config_path
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.names import find_unit, suggest
@@ -146,7 +146,7 @@ def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
         return {}
     device = settings.device
     if device == "auto":
-        device = "cuda" if shutil.which("nvidia-smi") else "cpu"
+        device = "cuda" if find_cards() else "cpu"
     on_device = [name for name in units if settings.units[name].device in (None, "auto", device)]
     with suppress(RedisError), connect(redis_url(settings), retries=1) as redis:
         return {name: Warmth(redis).size(settings.units[name], device) or 0 for name in on_device}

@@ -8,9 +8,10 @@ from typing import Any
 from speechfleet.contract.kinds import KINDS, describe_units
 from speechfleet.contract.settings import Settings
 from speechfleet.store.warmth import Warmth
-from speechfleet.worker import devices
+from speechfleet.worker.devices.obstacles import find_obstacle
+from speechfleet.worker.devices.placement import Placement, exists, place_on, place_unit
 from speechfleet.worker.failures import needing_extra
-from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, UnitSpec
+from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, Probe, UnitSpec
 from speechfleet.worker.threads import usable_cores
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import Announce, LoadContext
@@ -34,31 +35,43 @@ def idle_seconds(settings: Settings, name: str) -> float:
     return settings.residency.idle_seconds if own is None else own
 
 
-def load_context(settings: Settings, placed: devices.Placement, announce: Announce) -> LoadContext:
-    threads, cache = settings.threads or usable_cores(), settings.data_dir / "models"
+def load_context(settings: Settings, placed: Placement, announce: Announce) -> LoadContext:
     return LoadContext(
-        placed.device, placed.engine, threads, cache, announce, fleet=describe_units(settings.units)
+        placed.device,
+        placed.engine,
+        settings.threads or usable_cores(),
+        settings.models_dir,
+        announce,
+        fleet=describe_units(settings.units),
+        can_use=lambda engine: not find_obstacle(engine, placed.device, settings.models_dir),
     )
 
 
-def unit_spec(settings: Settings, name: str, announce: Announce, make_room: Callable[[], None]) -> UnitSpec:
+def unit_spec(
+    settings: Settings, name: str, announce: Announce, make_room: Callable[[Probe], None]
+) -> UnitSpec:
     unit = settings.units[name]
-    placed = devices.place_unit(unit, settings.device)
+    placed = place_unit(unit, settings)
 
-    def loader(placed: devices.Placement) -> Callable[[], Any]:
+    def loader(placed: Placement) -> Callable[[], Any]:
         def load() -> Any:
             if placed.obstacle:
                 raise RuntimeError(f"{placed.device} can't be used, since {placed.obstacle}")
             with needing_extra(KINDS[unit.kind].extra):
-                return load_unit(unit, replace(load_context(settings, placed, announce), make_room=make_room))
+                context = load_context(settings, placed, announce)
+                return load_unit(
+                    unit, replace(context, make_room=lambda: make_room(probe_for(placed.device)))
+                )
 
         return load
 
     # A function may be given a card that the driver doesn't show, and is then measured on the host.
-    probe = probe_for(placed.device if devices.exists(placed.device) else "cpu")
+    probe = probe_for(placed.device if exists(placed.device) else "cpu")
     may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
     fallback = (
-        UnitSpec(loader(devices.place_on(unit, "cpu")), probe=probe_for("cpu")) if may_fall_back else None
+        UnitSpec(loader(place_on(unit, "cpu", settings.models_dir)), probe=probe_for("cpu"))
+        if may_fall_back
+        else None
     )
     return UnitSpec(loader(placed), idle_seconds(settings, name), unit.pin, probe, fallback)
 

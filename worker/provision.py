@@ -11,7 +11,9 @@ from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.sizes import format_size
 from speechfleet.contract.units import UnitSettings
-from speechfleet.worker import catalogue, devices
+from speechfleet.worker import catalogue
+from speechfleet.worker.devices import placement
+from speechfleet.worker.devices.obstacles import card_of, cards
 from speechfleet.worker.failures import needing_extra
 from speechfleet.worker.residency.faults import describe
 from speechfleet.worker.residency.probes import release_caches
@@ -35,9 +37,7 @@ def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
         unit = settings.units[name]
         try:
             with needing_extra(KINDS[unit.kind].extra):
-                context = catalogue.load_context(
-                    settings, devices.place_unit(unit, settings.device), announce
-                )
+                context = catalogue.load_context(settings, placement.place_unit(unit, settings), announce)
                 fetch_unit(unit, context)
                 if KINDS[unit.kind].converts and context.engine:
                     load_unit(unit, context).close()
@@ -53,12 +53,12 @@ def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
 
 
 def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
-    device = devices.machine_device(settings.device)
+    device = placement.machine_device(settings.device)
     try:
-        if not devices.exists(device):
+        if not placement.exists(device):
             raise FleetError(
                 "device_failed",
-                f"{device} is set, and this machine has {devices.cuda_devices()} CUDA devices.",
+                f"{device} is set, and this machine has {len(cards())} CUDA devices.",
             )
         memory = catalogue.probe_for(device).memory()
     except FleetError as error:
@@ -66,20 +66,20 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
             level="fail", subject="device", message=error.message, fix="Check nvidia-smi, or set `device`."
         )
         return
-    yield Finding(level="ok", subject="device", message=f"{device}, with {format_size(memory.free)} free")
+    title = f"{device} ({card.name})" if (card := card_of(device)) else device
+    yield Finding(level="ok", subject="device", message=f"{title}, with {format_size(memory.free)} free")
     for name in names:
-        yield from _check_unit(settings, name, settings.units[name], device)
+        yield from _check_unit(settings, name, settings.units[name])
 
 
-def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) -> Iterator[Finding]:
+def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[Finding]:
     def refuse_download(activity: str, _: float | None) -> None:
         if activity.startswith("downloading"):
             raise _Missing(activity.partition(" ")[2])
 
-    subject = f"unit {name}"
+    subject, placed = f"unit {name}", placement.place_unit(unit, settings)
     try:
         with needing_extra(KINDS[unit.kind].extra):
-            placed = devices.place_unit(unit, settings.device)
             fetch_unit(unit, catalogue.load_context(settings, placed, refuse_download))
     except _Missing as missing:
         message = f"lacks {missing}, which the first job to need it downloads."
@@ -92,19 +92,20 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings, best: str) ->
             fix=f"Mend [units.{name}], or the install.",
         )
     else:
-        if placed.obstacle:
-            message = f"can't use {placed.device}, since {placed.obstacle}"
-            yield Finding(
-                level="fail", subject=subject, message=message, fix="Mend that, or set the unit's `device`."
-            )
-        elif reason := devices.why_on_cpu(unit, best):
-            yield Finding(level="note", subject=subject, message=f"runs on the CPU, since {reason}")
-        else:
+        if not (placed.obstacle or placed.passed_over):
             yield Finding(level="ok", subject=subject, message=f"{unit.title}, on {placed.device}")
+    if placed.obstacle:
+        message = f"can't use {placed.device}, since {placed.obstacle}"
+        yield Finding(
+            level="fail", subject=subject, message=message, fix="Mend that, or set the unit's `device`."
+        )
+    elif placed.passed_over:
+        where = "on the CPU" if placed.device == "cpu" else f"with {placed.engine}"
+        yield Finding(level="note", subject=subject, message=f"runs {where}, since {placed.passed_over}")
 
 
 if __name__ == "__main__":
-    logging.getLogger(devices.__name__).setLevel(logging.ERROR)
+    logging.getLogger(placement.__name__).setLevel(logging.ERROR)
     findings, sys.stdout = sys.stdout, sys.stderr
     for finding in {"pull": pull, "check": check}[sys.argv[1]](load_settings(), sys.argv[2:]):
         print(finding.model_dump_json(), file=findings, flush=True)

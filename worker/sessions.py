@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from speechfleet.contract.errors import FleetError
 
 
-def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
+def open_session(graph: Path | bytes, device: str, threads: int) -> onnxruntime.InferenceSession:
     """For a ready-made graph."""
     options = _options(threads)
     kind, _, index = device.partition(":")
     card = {"device_id": int(index or 0), "cudnn_conv_algo_search": "HEURISTIC"}
     provider = ("CUDAExecutionProvider", card) if kind == "cuda" else ("CPUExecutionProvider", {})
-    session = onnxruntime.InferenceSession(str(path), options, [provider])
+    session = onnxruntime.InferenceSession(graph, options, [provider])
     if provider[0] not in session.get_providers():
         raise FleetError("load_failed", f"ONNX Runtime can't use {device}. Install onnxruntime-gpu.")
     return session

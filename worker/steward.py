@@ -18,7 +18,8 @@ from speechfleet.store.connection import Redis
 from speechfleet.store.presence import Identity, Presence, Report
 from speechfleet.store.totals import note_event
 from speechfleet.store.warmth import Evicted, Warmth, WorkerOrder
-from speechfleet.worker import catalogue, devices
+from speechfleet.worker import catalogue
+from speechfleet.worker.devices.placement import machine_device
 from speechfleet.worker.intake import Intake
 from speechfleet.worker.residency import DeviceFault, Event, LoadFailed, NoRoom, Probe, ResidencyManager
 from speechfleet.worker.speakers.sharing import Speakers
@@ -53,7 +54,7 @@ class Steward:
         self._settings = settings
         self._worker = worker
         self._presence, self._warmth = Presence(redis), Warmth(redis)
-        device = self._presence.settle_device(worker.id, devices.machine_device(settings.device))
+        device = self._presence.settle_device(worker.id, machine_device(settings.device))
         self._probe = catalogue.probe_for(device)
         self._announce: Announce = lambda *_: None
         self._specs = {
@@ -125,11 +126,11 @@ class Steward:
     def close(self) -> None:
         self._manager.close()
 
-    def _make_room(self) -> None:
+    def _make_room(self, probe: Probe) -> None:
         for each in self._manager.status():
-            if not each.pinned:
+            if each.device == probe.name and not each.pinned:
                 self._manager.evict(each.name, reason="out of memory")
-        self._probe.release()
+        probe.release()
 
     def _hand_over(self, order: WorkerOrder, unit: str | None) -> None:
         gone = self._manager.evict(unit) if unit or order.unit is None else []

@@ -59,7 +59,7 @@ def test_pull_leaves_a_worker_nothing_to_fetch_or_convert(site, sample):
 @pytest.mark.slow
 def test_compose_services_run_and_pass_their_own_health_checks(tmp_path, sample):
     ports = {own: str(free_port()) for own in ("6379", "8470", "5555")}
-    secrets = {"REDIS_PASSWORD": "sesame", "API_KEYS": "key", "FLOWER_BASIC_AUTH": "ann:word"}
+    secrets = {"REDIS_PASSWORD": "sesame", "API_KEYS": "key", "FLOWER_BASIC_AUTH": "ann:word", "HF_TOKEN": ""}
     text = (ROOT / "docker-compose.yaml").read_text()
     assert set(re.findall(r"- (\S+):\d+:\d+", text)) == {"127.0.0.1"}
     text = re.sub(r"\$\{(\w+).*?\}", lambda found: secrets[found[1]], text).replace("$$", "$")
@@ -98,3 +98,13 @@ def test_compose_services_run_and_pass_their_own_health_checks(tmp_path, sample)
             httpx2.get(f"http://127.0.0.1:{ports['5555']}", auth=each).status_code
             for each in (None, ("ann", "word"))
         ] == [401, 200]
+
+
+def test_compose_builds_no_image_name_twice_and_gives_workers_the_hubs_token():
+    services = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())["services"]
+    names = [each.get("image", name) for name, each in services.items() if "build" in each]
+    assert len(names) == len(set(names)) == 5
+    assert [name for name, each in services.items() if "HF_TOKEN" in each["environment"]] == [
+        "worker",
+        "worker-gpu",
+    ]

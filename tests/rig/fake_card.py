@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+from speechfleet.contract.cards import Card
 from speechfleet.tasks import app
-from speechfleet.worker import catalogue, devices
+from speechfleet.worker import catalogue
+from speechfleet.worker.devices import obstacles, placement
 from speechfleet.worker.residency import DeviceFault, HostProbe, Memory
 
 
@@ -26,5 +28,6 @@ class FakeCard(HostProbe):
 
 
 catalogue.CudaProbe = FakeCard
-devices.cuda_devices = lambda: 1
+obstacles.find_cards = lambda: [Card("A card", "0", 16 * 2**30, 90, 13_000)]
+placement.find_obstacle = lambda _, device, __: None if device == "cpu" else "the card is made up."
 app.start(["worker", "--hostname", sys.argv[1], "--loglevel=INFO", "--without-mingle"])

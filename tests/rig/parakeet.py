@@ -5,8 +5,8 @@ import string
 REAL = "nvidia/parakeet-tdt-0.6b-v3"
 
 
-def tiny_parakeet(folder, *, silent=False, encoder=None, **options):
-    """As transformers saves it. A `silent` one always writes a blank, and moves on by one frame."""
+def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None, **options):
+    """A `silent` one writes a blank for each frame, and a `forced` one a word for every two."""
     import tokenizers
     import torch
     import transformers
@@ -16,9 +16,10 @@ def tiny_parakeet(folder, *, silent=False, encoder=None, **options):
         "<pad>",
         ".",
         *(mark + letter for mark in ("", "▁") for letter in string.ascii_lowercase),
+        *(f"▁{number}" for number in range(tokens - 56)),
         "<blank>",
     ]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(pieces, range(99), strict=False)), []))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         tokenizers.pre_tokenizers.Metaspace(),
         tokenizers.decoders.Metaspace(),
@@ -36,8 +37,7 @@ def tiny_parakeet(folder, *, silent=False, encoder=None, **options):
         vocab_size=len(pieces),
         blank_token_id=len(pieces) - 1,
         pad_token_id=1,
-        decoder_hidden_size=32,
-        **options,
+        **{"decoder_hidden_size": 32} | options,
     )
     torch.manual_seed(0)
     model = transformers.ParakeetForTDT(config).eval()
@@ -48,6 +48,8 @@ def tiny_parakeet(folder, *, silent=False, encoder=None, **options):
                 tensor += 0.2 * torch.rand_like(tensor)
         model.joint.head.bias[config.blank_token_id] += 100 if silent else 1
         model.joint.head.bias[len(pieces) + 1] += 100 * silent
+        if forced:
+            model.joint.head.bias[[pieces.index("▁a"), len(pieces) + 2]] += 100
     model.generation_config.decoder_start_token_id = config.blank_token_id
     model.generation_config.suppress_tokens = list(range(len(pieces), len(pieces) + len(config.durations)))
     model.save_pretrained(folder)

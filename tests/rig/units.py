@@ -13,7 +13,8 @@ from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
 from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker import runner
-from speechfleet.worker.devices import place_on
+from speechfleet.worker.devices.obstacles import find_obstacle
+from speechfleet.worker.devices.placement import place_on
 from speechfleet.worker.runner.work import Work
 from speechfleet.worker.source import Source
 from speechfleet.worker.units import load_unit
@@ -22,7 +23,13 @@ from speechfleet.worker.units.base import LoadContext
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
     unit = read_unit({"kind": kind, **settings} | ({"model": str(model)} if model else {}))
-    return load_unit(unit, LoadContext(device, place_on(unit, device).engine, 2, cache, lambda *_: None))
+    placed = place_on(unit, device, CACHE / "models")
+    assert not placed.obstacle, placed.obstacle
+
+    def can_use(engine):
+        return not find_obstacle(engine, device, CACHE / "models")
+
+    return load_unit(unit, LoadContext(device, placed.engine, 2, cache, lambda *_: None, can_use=can_use))
 
 
 def source(path):
@@ -86,7 +93,8 @@ def run(unit, first, *riders, table=None, threads=1, **settings):
 def transcribe(unit, path, **fields):
     values = []
     for part in works(path, **fields):
-        if isinstance(outcome := run(unit, part)[part], Exception):
+        (table := Table()).gather = lambda _: None  # The result is built below, from all parts.
+        if isinstance(outcome := run(unit, part, table=table)[part], Exception):
             raise outcome
         values += part.values
     return unit.finalize(part.request, part.part, values)
@@ -119,8 +127,11 @@ def references(folder):
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def tiny_whisper(folder, decoder_layers=2, **saving):
-    """A Whisper with random weights and a vocabulary of the real size, as transformers saves it."""
+def tiny_whisper(folder, decoder_layers=2, shape=None, forced_tokens=0, **saving):
+    """A Whisper with random weights and a vocabulary of the real size, as transformers saves it.
+
+    With `forced_tokens`, any engine that is given no prompt writes one timestamp, that many words, and the end.
+    """
     import tokenizers
     import torch
     import transformers
@@ -136,17 +147,20 @@ def tiny_whisper(folder, decoder_layers=2, **saving):
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special[1:])
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.WhisperConfig(
-        d_model=64,
-        encoder_layers=2,
-        decoder_layers=decoder_layers,
-        encoder_attention_heads=2,
-        decoder_attention_heads=2,
-        encoder_ffn_dim=128,
-        decoder_ffn_dim=128,
-        init_std=0.1,
-    )
+    sizes = {"d_model": 64, "encoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    sizes |= {"encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.1}
+    config = transformers.WhisperConfig(decoder_layers=decoder_layers, **sizes | (shape or {}))
     model = transformers.WhisperForConditionalGeneration(config).eval()
+    if forced_tokens:
+        # Each position's embedding drowns all else, and is that of the token to write there.
+        script = [vocabulary[each] for each in ("<|en|>", "<|transcribe|>")] + [len(vocabulary)]
+        script += [*range(1000, 1000 + forced_tokens), *[vocabulary["<|endoftext|>"]] * 448]
+        decoder = model.model.decoder
+        decoder.embed_tokens.weight.data[config.pad_token_id].normal_(0, config.init_std)
+        decoder.embed_positions.weight.data = (
+            decoder.embed_tokens.weight.data[script[:448]] * 20 / config.init_std
+        )
+        decoder.layer_norm.weight.data *= 4
     model.to(saving.pop("dtype", torch.float32)).save_pretrained(folder, **saving)
     generation = {"lang_to_id": {token: vocabulary[token] for token in languages}, "suppress_tokens": [1]}
     (folder / "generation_config.json").write_text(

@@ -5,11 +5,11 @@ import numpy as np
 from speechfleet.worker.audio.samples import RATE, Samples
 
 FFT, HOP = 400, 160
+TAPER = np.hanning(FFT + 1)[:-1].astype(np.float32)
 
 
 class MelPower:
     def __init__(self, bands: int) -> None:
-        self._taper = np.hanning(FFT + 1)[:-1].astype(np.float32)
         self._filters = [
             (slice(used[0], used[-1] + 1), weights[used[0] : used[-1] + 1])
             for weights in mel_filters(bands, FFT)
@@ -20,7 +20,7 @@ class MelPower:
         """Bands by the first `count` frames."""
         padded = np.pad(np.pad(samples, (0, 2 * FFT)), (FFT // 2, 0), mode="reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, FFT)[::HOP][:count]
-        spectrum = np.fft.rfft(frames * self._taper)
+        spectrum = np.fft.rfft(frames * TAPER)
         power = spectrum.real**2 + spectrum.imag**2
         mel = np.zeros((len(self._filters), count), np.float32)
         # Band by band, since a matrix product would wake BLAS's threads, which then spin beside the model's.

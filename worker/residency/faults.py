@@ -2,16 +2,26 @@
 
 import errno
 import re
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.passing import causes
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 # The libraries' errors share no base class, and importing them to check would load every engine.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|failed to allocate|std::bad_alloc|_STATUS_ALLOC_FAILED"
-    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    # What cuBLAS and cuDNN say when there is no room for their handles. A trial has ruled out a wrong install.
+    r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED",
     re.IGNORECASE,
 )
+_HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|DefaultCPUAllocator")
+#: How Thrust, inside CTranslate2, reports an earlier call's error.
+_STALE = "cudaErrorInvalidDevice: invalid device ordinal"
 _STICKY = re.compile(
     r"illegal (memory access|instruction)|device-side assert|launch (failure|timed out)|misaligned address"
     r"|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|busy or unavailable|driver shutting down"
@@ -56,6 +66,23 @@ def is_out_of_memory(error: BaseException) -> bool:
         or (_is_librarys(each) and _OUT_OF_MEMORY.search(str(each)))
         for each in causes(error)
     )
+
+
+def is_host_memory(error: BaseException) -> bool:
+    """Whether an out-of-memory error is surely the host's, even in a unit that runs on a card."""
+    return any(
+        isinstance(each, (OSError, MemoryError)) or _HOST_MEMORY.search(str(each)) for each in causes(error)
+    ) and not any(re.search("cuda|cublas|cudnn", str(each), re.IGNORECASE) for each in causes(error))
+
+
+def despite_stale_error(call: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
+    """After out-of-memory, CTranslate2 leaves CUDA's last error set. Its next call fails of that, and clears it."""
+    try:
+        return call(*args, **options)
+    except RuntimeError as error:
+        if _STALE not in str(error):
+            raise
+    return call(*args, **options)
 
 
 def describe(error: BaseException) -> str:

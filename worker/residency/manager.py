@@ -18,11 +18,12 @@ from speechfleet.worker.residency.faults import (
     LoadFailed,
     NoRoom,
     describe,
+    is_host_memory,
     is_out_of_memory,
     is_sticky,
 )
 from speechfleet.worker.residency.policy import Limits, Plan, Resident, Space
-from speechfleet.worker.residency.probes import Probe
+from speechfleet.worker.residency.probes import HostProbe, Probe
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ class ResidencyManager:
         return self._borrow(name, self._spec(name))
 
     def call(self, name: str, work: Callable[[Any], T]) -> T:
-        """`work(model)`. After out-of-memory it evicts the idle units and tries once more, then the fallback."""
+        """`work(model)`. After out-of-memory it evicts the idle units there and tries once more, then the fallback."""
         spec: UnitSpec | None = self._spec(name)
         while spec:
             for last in (False, True):
@@ -130,10 +131,10 @@ class ResidencyManager:
                         if not is_out_of_memory(error):
                             _raise_if_sticky(error)
                             raise
-                        cause = describe(error)
+                        cause, on_host = describe(error), is_host_memory(error)
                     # Only now is the error gone, and with it the frames that held the failed attempt's memory.
                     probe = self._entries[name].probe
-                    self._on_device(self._free_memory, probe, not last)
+                    self._on_device(self._free_memory, probe, not last, on_host)
                 del model
             on_fallback = spec.fallback is not None and probe is self._probe_of(spec.fallback)
             if spec := None if on_fallback else spec.fallback:
@@ -288,7 +289,7 @@ class ResidencyManager:
                 entry = _Entry(spec.load(), probe, 0, started, borrowers=1)
             except Exception as error:
                 cause, ran_out, sticky = describe(error), is_out_of_memory(error), is_sticky(error)
-                passing = may_pass(error)
+                passing, on_host = may_pass(error), is_host_memory(error)
             else:
                 probe.release()
                 self._sizes[name, probe.name] = entry.bytes = max(0, probe.used() - before)
@@ -296,7 +297,7 @@ class ResidencyManager:
                 self._note(Event("load", name, probe.name, reason, entry.bytes, self._clock() - started))
                 return entry
             # The error is dropped first: its frames hold whatever was half loaded.
-            self._free_memory(probe, ran_out and not last)
+            self._free_memory(probe, ran_out and not last, on_host)
             if sticky:
                 raise DeviceFault("device_failed", f"The device failed while {name} loaded: {cause}")
             if not ran_out:
@@ -336,9 +337,11 @@ class ResidencyManager:
         logger.error("%s It is not tried again for %g s.", message, backoff)
         return LoadFailed("load_failed", message, passing=passing)
 
-    def _free_memory(self, probe: Probe, evict: bool) -> None:
+    def _free_memory(self, probe: Probe, evict: bool, on_host: bool) -> None:
+        """Only the units in the memory that ran out are evicted."""
+        full = HostProbe.name if on_host and probe.name.startswith("cuda") else probe.name
         for each in self.status() if evict else ():
-            if not each.pinned:
+            if each.device == full and not each.pinned:
                 self._unload(each.name, "out of memory")
         probe.release()
 

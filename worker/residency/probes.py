@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import psutil
 
+from speechfleet.contract.cards import Card
+from speechfleet.worker.devices.obstacles import card_of
 from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -71,21 +73,34 @@ class HostProbe:
 
 
 class CudaProbe:
-    """It asks the driver's management library, so that looking creates no CUDA context."""
+    """It asks the driver's management library, NVML, so that looking creates no CUDA context."""
 
     def __init__(self, index: int = 0) -> None:
         self._index = index
-        self._started = False
         self.name = f"cuda:{index}"
 
     @property
     def identity(self) -> str:
         """The same in every process and container that has this card."""
-        return str(self._ask("nvmlDeviceGetUUID") or f"{socket.gethostname()}/{self._bus}")
+        return f"GPU-{self._card.uuid}"
 
     def memory(self) -> Memory:
-        memory = self._ask("nvmlDeviceGetMemoryInfo")
-        return Memory(memory.free, memory.total) if memory else HostProbe().memory()
+        """What torch has cached and doesn't use counts as free, since every load first releases it."""
+        total, (reserved, cached) = self._card.total_bytes, self._held_by_torch()
+        try:
+            import pynvml
+
+            try:
+                memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
+            except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_LibraryNotFound):
+                # A GPU that shares the host's memory has no figures of its own, or no such library.
+                return HostProbe().memory()
+            except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotFound):
+                # Some containers may use a card and not look at it. Out-of-memory then tells of the other users.
+                return Memory(total - reserved + cached, total)
+        except Exception as error:
+            raise DeviceFault("device_failed", f"{self.name} can't be used: {error}") from None
+        return Memory(min(memory.total, memory.free + cached), memory.total)
 
     def used(self) -> int:
         # The whole card's: inside a container, the driver can't say which process is ours.
@@ -98,30 +113,33 @@ class CudaProbe:
     def release(self) -> None:
         release_caches()
 
+    @property
+    def _card(self) -> Card:
+        if (card := card_of(self.name)) is None:
+            raise DeviceFault("device_failed", f"{self.name} can't be used: the CUDA driver doesn't show it.")
+        return card
+
     @cached_property
-    def _bus(self) -> str:
-        """CUDA numbers the cards that are visible, in its own order, so the card is found by its address."""
-        driver = ctypes.CDLL("libcuda.so.1")
-        device, bus = ctypes.c_int(), ctypes.create_string_buffer(32)
-        status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), self._index)
-        if status := status or driver.cuDeviceGetPCIBusId(bus, len(bus), device):
-            raise OSError(f"the CUDA driver gave error {status}")
-        return bus.value.decode()
+    def _handle(self) -> Any:
+        """By UUID: NVML numbers cards in another order than CUDA, and a MIG instance has its parent's address."""
+        import pynvml
 
-    def _ask(self, question: str) -> Any:
+        pynvml.nvmlInit()
         try:
-            bus = self._bus
-            import pynvml
+            return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._card.uuid}")
+        except pynvml.NVMLError_NotFound:
+            return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self._card.uuid}")
 
-            # A GPU that shares the host's memory has no figures of its own, or no such library.
-            with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_LibraryNotFound):
-                if not self._started:
-                    pynvml.nvmlInit()
-                    self._started = True
-                return getattr(pynvml, question)(pynvml.nvmlDeviceGetHandleByPciBusId(bus))
-            return None
-        except Exception as error:
-            raise DeviceFault("device_failed", f"{self.name} can't be used: {error}") from None
+    def _held_by_torch(self) -> tuple[int, int]:
+        """The bytes that its allocator has reserved, and those of them that it could give back."""
+        cuda: Any = sys.modules.get("torch.cuda")
+        if not getattr(cuda, "is_initialized", bool)():  # Another thread may be importing it.
+            return 0, 0
+        counts = cuda.memory_stats(self._index)
+        reserved, *kept = (
+            counts.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
+        )
+        return reserved, max(0, reserved - sum(kept))
 
 
 def release_caches() -> None:

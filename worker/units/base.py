@@ -49,10 +49,12 @@ class LoadContext:
     #: Where conversions are kept.
     cache: Path
     announce: Announce
-    #: Evicts the idle units and frees what was dropped, for a kind that has its own retreat after out-of-memory.
+    #: Evicts its device's idle units and frees what was dropped, for a kind with its own retreat after out-of-memory.
     make_room: Callable[[], None] = lambda: None
     #: The units that a refusal may point to.
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
+    #: Whether another engine can use the device too.
+    can_use: Callable[[str], bool] = lambda _: True
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """The `clone` kind: Pocket TTS in transformers, which speaks in the voice of a short recording."""
 
 import hashlib
+import json
 import math
 import re
+import tempfile
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +21,10 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.source import Source
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.units.base import Arrays, LoadContext, Speaker
+from speechfleet.worker.units.clone_files import CODEC_FILE, PROCESSOR_FILE, codec_folder
 from speechfleet.worker.units.pretrained import begin_loading
 from speechfleet.worker.units.synthesizer import Reader, Synthesizer
+from speechfleet.worker.units.weights import SavedModel
 
 _MOST_REFERENCE_SECONDS = 30
 #: It goes up when the same weights would derive something else from a voice.
@@ -36,7 +42,7 @@ class CloneUnit(Synthesizer[str]):
             raise FleetError(
                 "load_failed", f"A clone unit runs Pocket TTS, and {settings.model} is a {kind} model."
             )
-        self._processor = transformers.PocketTTSProcessor.from_pretrained(folder)
+        self._processor = _open_processor(folder, codec_folder(folder, settings, context))
         self._network = transformers.PocketTTSForConditionalGeneration.from_pretrained(folder).eval()
         self._rate: int = self._processor.feature_extractor.sampling_rate
         #: What the speaker cache knows this model by.
@@ -101,3 +107,18 @@ class CloneUnit(Synthesizer[str]):
                 digest.update(name.encode())
                 digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()[:32]
+
+
+def _open_processor(folder: Path, codec: Path) -> Any:
+    """transformers would ask the hub for the codec's latest revision, so it is shown a copy that names ours."""
+    described = SavedModel(folder).json(PROCESSOR_FILE)
+    described["audio_tokenizer"] = {
+        "audio_tokenizer_class": "PocketTTSAudioTokenizerModel",
+        "audio_tokenizer_name_or_path": str(codec.resolve()),
+    }
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path.name not in (PROCESSOR_FILE, CODEC_FILE):
+                Path(copy, path.name).symlink_to(path.resolve())
+        Path(copy, PROCESSOR_FILE).write_text(json.dumps(described))
+        return transformers.PocketTTSProcessor.from_pretrained(copy)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.passing import causes, http_status
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.units.base import Announce, LoadContext
 
@@ -24,14 +25,14 @@ def fetch_model(settings: ModelSettings, context: LoadContext) -> Path:
     return model_folder(settings.model, settings.revision, context.announce)
 
 
-def model_folder(model: str, revision: str | None, announce: Announce) -> Path:
+def model_folder(model: str, revision: str | None, announce: Announce, *, has_tokenizer: bool = True) -> Path:
     """A model that is already on disk is found with no network call."""
     if _is_folder(model):
         return Path(model)
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)
-    if isinstance(config, str) and _is_whole(Path(config).parent):
+    if isinstance(config, str) and _is_whole(Path(config).parent, has_tokenizer):
         return Path(config).parent
     with _downloading(model, announce) as reporter:
         from huggingface_hub import list_repo_files, snapshot_download
@@ -85,8 +86,8 @@ def _is_folder(model: str) -> bool:
     return Path(model).is_dir()
 
 
-def _is_whole(folder: Path) -> bool:
-    if not any((folder / name).exists() for name in _TOKENIZERS):
+def _is_whole(folder: Path, has_tokenizer: bool) -> bool:
+    if has_tokenizer and not any((folder / name).exists() for name in _TOKENIZERS):
         return False
     for weights in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{weights}.index.json"
@@ -121,15 +122,25 @@ def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     try:
         yield Reporter
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FleetError(
-            "load_failed",
-            f"{model} is not on this worker, and downloading it failed: {reason} "
-            "Check the unit's `model`, and the network.",
-        ) from error
+        raise FleetError("load_failed", f"{model} is not on this worker, and {_explain(error)}") from error
     finally:
         # A bar draws once more when it is collected, which may be during the job.
         Reporter.announced = math.inf
+
+
+def _explain(error: Exception) -> str:
+    """The hub's library reports some refusals as a failed connection, with the true answer as the cause."""
+    from huggingface_hub.errors import GatedRepoError
+
+    status = next(filter(None, map(http_status, causes(error))), None)
+    token = "set HF_TOKEN on the worker to a read token from https://huggingface.co/settings/tokens."
+    if status == 403 or any(isinstance(each, GatedRepoError) for each in causes(error)):
+        return f"the hub refused it ({status}). If it is gated, accept its terms on its page, and {token}"
+    # To a caller with no token, the hub answers 401 for a model that doesn't exist.
+    if status in (401, 404):
+        return f"the hub has no such model, revision or file ({status}). Check the name. If it is private, {token}"
+    reason = str(error).strip().partition("\n")[0]
+    return f"downloading it failed: {reason} Check the unit's `model`, and the network."
 
 
 def _weights(files: list[str]) -> list[str]:

@@ -42,6 +42,9 @@ class SavedModel:
 
     @cached_property
     def _readers(self) -> dict[str, Callable[[], Any]]:
+        return self.readers("numpy")
+
+    def readers(self, framework: str) -> dict[str, Callable[[], Any]]:
         """One tensor is read at a time, so converting a large model needs little more memory than the result."""
         readers: dict[str, Callable[[], Any]] = {}
         if paths := sorted(self.folder.glob("model*.safetensors")):
@@ -49,7 +52,7 @@ class SavedModel:
             from safetensors import safe_open
 
             for path in paths:
-                file: Any = safe_open(path, framework="numpy")
+                file: Any = safe_open(path, framework=framework)
                 readers |= {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
         elif paths := sorted(self.folder.glob("pytorch_model*.bin")):
             import torch

@@ -228,6 +228,11 @@ def test_real_allocation_failures_are_out_of_memory():
     [
         (RuntimeError("CUDA failed with error out of memory"), True, False),
         (RuntimeError("cuBLAS failed with status CUBLAS_STATUS_ALLOC_FAILED"), True, False),
+        (
+            RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+            True,
+            False,
+        ),
         (RuntimeError("CUDA error: device-side assert triggered"), False, True),
         (RuntimeError("CUDA error: unspecified launch failure"), False, True),
         (RuntimeError("CUDA error: no kernel image is available"), False, False),
@@ -236,3 +241,29 @@ def test_real_allocation_failures_are_out_of_memory():
 )
 def test_device_errors_are_told_apart(error, ran_out, sticky):
     assert (is_out_of_memory(error), is_sticky(error)) == (ran_out, sticky)
+
+
+@pytest.mark.parametrize("while_loading", [False, True])
+@pytest.mark.parametrize(
+    ("unit", "error", "gone"),
+    [
+        ("on card", RuntimeError("CUDA out of memory"), "idle on card"),
+        ("on card", MemoryError(), "idle on host"),
+        ("on host", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "idle on host"),
+    ],
+)
+def test_out_of_memory_evicts_only_from_the_memory_that_ran_out(unit, error, gone, while_loading):
+    card, host, errors = Device(name="cuda:0"), Device(name="cpu"), [error]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    specs = {f"{state}on card": card.spec(f"{state}on card", 1) for state in ("", "idle ")}
+    specs |= {f"{state}on host": host.spec(f"{state}on host", 1, probe=host) for state in ("", "idle ")}
+    manager = card.manager(specs)
+    manager.warm("idle on card"), manager.warm("idle on host")
+    if while_loading:
+        (card if unit == "on card" else host).errors.append(errors.pop)
+    manager.call(unit, fail_once)
+    assert card.closed + host.closed == [gone]

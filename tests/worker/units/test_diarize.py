@@ -13,6 +13,8 @@ from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.worker.units.base import Speaker
 from speechfleet.worker.units.diarize.clustering import assign, find_speakers
 from speechfleet.worker.units.diarize.segmentation import Phrase
+from speechfleet.worker.units.diarize.torch_models import TorchSegmentation
+from speechfleet.worker.units.hub import onnx_file
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +114,33 @@ def test_ten_hours_are_clustered_in_bounded_memory_and_a_rare_speaker_is_kept():
         == len({(who, *assign(window, speakers)) for who, window in zip(truth, windows, strict=True)})
         == 6
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_torch_runs_both_models_in_batches_as_onnx_runtime_runs_each_window(device):
+    exact, batched = load(None, "diarize"), load(None, "diarize", device, engine="torch")
+    sounds = [media.speech(), media.sentence(media.SECOND)[:9_000], media.speech()[::-1] + media.hiss(1)[0]]
+    assert isinstance(batched._segmenter._batched, TorchSegmentation)
+    for ours, theirs in zip(batched._segmenter.scores(sounds), exact._segmenter.scores(sounds), strict=True):
+        assert np.abs(np.exp(ours) - np.exp(theirs)).mean() < (1e-4 if device == "cpu" else 3e-3)
+    assert np.abs(np.subtract(batched._embed(sounds), exact._embed(sounds))).max() < (
+        1e-3 if device == "cpu" else 1e-2
+    )
+
+
+def test_torch_engine_finds_the_same_turns(diarize, tmp_path):
+    talk.dialogue(tmp_path / "a.wav")
+    ours = transcribe(load(None, "diarize", engine="torch"), tmp_path / "a.wav", kind=DiarizeRequest)
+    assert ours.turns == diarize(tmp_path / "a.wav").turns != []
+
+
+def test_segmentation_graph_of_another_shape_stays_on_onnx_runtime(tmp_path, caplog, sample):
+    model = onnx.load(onnx_file("onnx-community/pyannote-segmentation-3.0", lambda *_: None))
+    last = model.graph.node[-1]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(7, np.float32), "more"))
+    model.graph.node.append(helper.make_node("Add", ["before", "more"], last.output))
+    last.output[0] = "before"
+    onnx.save(model, tmp_path / "model.onnx")
+    unit = load(None, "diarize", engine="torch", segmentation=str(tmp_path))
+    assert {each.speaker for each in transcribe(unit, sample, kind=DiarizeRequest).turns} == {"SPEAKER_00"}
+    assert "runs on ONNX Runtime" in caplog.text

@@ -7,41 +7,35 @@ import pytest
 import torch
 import transformers
 
-from rig.units import tiny_whisper
-from speechfleet.worker.units.whisper.checkpoint import Checkpoint
-from speechfleet.worker.units.whisper.features import LogMel
-from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+from rig import CACHE
+from rig.units import load, tiny_whisper
+from speechfleet.worker.devices.obstacles import find_obstacle
+from speechfleet.worker.units.whisper.engine import Spans
+from speechfleet.worker.units.whisper.features import LogMel, sample_positions
 
 SOUND = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
-ENGINES = ["onnxruntime", "ctranslate2", pytest.param("cuda", marks=pytest.mark.cuda)]
+ENGINES = [
+    *((name, "cpu") for name in ("onnxruntime", "ctranslate2", "torch")),
+    *(pytest.param(name, "cuda:0", marks=pytest.mark.cuda) for name in ("ctranslate2", "torch")),
+]
 
 
-def engine_for(name, folder):
-    checkpoint = Checkpoint(folder)
-    vocabulary = Vocabulary(checkpoint)
-    if name == "onnxruntime":
-        from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
-
-        return OnnxEngine(checkpoint, vocabulary, folder / "cache", 1), vocabulary
-    pytest.importorskip("ctranslate2")
-    from speechfleet.worker.devices import _load_cublas
-    from speechfleet.worker.units.whisper.ct2_engine import Ct2Engine
-
-    assert name != "cuda" or _load_cublas()
-    return Ct2Engine(
-        checkpoint, vocabulary, folder / "cache", 1, "cuda:0" if name == "cuda" else "cpu"
-    ), vocabulary
+def engine_for(name, folder, device="cpu"):
+    if name == "ctranslate2" and (obstacle := find_obstacle(name, device, CACHE / "models")):
+        pytest.skip(obstacle)
+    unit = load(folder, device=device, cache=folder / "cache", engine=name)
+    return unit.engine, unit._vocabulary
 
 
-def assert_agrees_with_transformers(name, model, folder):
-    engine, vocabulary = engine_for(name, folder)
+def assert_agrees_with_transformers(name, model, folder, device="cpu"):
+    engine, vocabulary = engine_for(name, folder, device)
     spectrogram = LogMel(80)(SOUND)
     with torch.no_grad():
         features = torch.tensor(spectrogram.padded(1500))[None]
         logits = model(features, decoder_input_ids=torch.tensor([[vocabulary.start]])).logits[0, 0]
     expected = logits[list(vocabulary.languages.values())].log_softmax(0).numpy()
-    (encoded,) = engine.encode([spectrogram], short=False)
-    (chances,) = engine.languages(encoded, [range(spectrogram.heard)], spectrogram.heard)
+    (encoded,) = engine.encode([engine.features(SOUND)], short=False)
+    ((chances,),) = engine.languages([encoded], [Spans([range(spectrogram.heard)], spectrogram.heard)])
     assert expected.std() > 0.5
     assert np.abs(np.log(list(chances.values())) - expected).mean() < 0.1
 
@@ -52,16 +46,16 @@ def test_spectrogram_is_the_one_whisper_was_trained_on(bands):
     assert np.abs(LogMel(bands)(SOUND).padded(1500) - expected).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_engine_agrees_with_transformers(tmp_path, name):
-    assert_agrees_with_transformers(name, tiny_whisper(tmp_path), tmp_path)
+@pytest.mark.parametrize(("name", "device"), ENGINES)
+def test_engine_agrees_with_transformers(tmp_path, name, device):
+    assert_agrees_with_transformers(name, tiny_whisper(tmp_path), tmp_path, device)
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, name):
+@pytest.mark.parametrize(("name", "device"), ENGINES)
+def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, name, device):
     tiny_whisper(tmp_path)
-    engine, vocabulary = engine_for(name, tmp_path)
-    windows = engine.encode([LogMel(80)(SOUND), LogMel(80)(SOUND[:9_000])], short=True)
+    engine, vocabulary = engine_for(name, tmp_path, device)
+    windows = engine.encode([engine.features(SOUND), engine.features(SOUND[:9_000])], short=True)
     attempts = engine.generate(
         windows, [vocabulary.prompt([5], code, translate=False) for code in ("en", "de")], 0
     )
@@ -70,8 +64,6 @@ def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, n
 
 
 def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds():
-    from speechfleet.worker.units.whisper.onnx_engine import sample_positions
-
     for heard in range(1, 1501):
         positions, bias = sample_positions(heard)
         assert positions[:heard].tolist() == list(range(heard))
@@ -80,11 +72,31 @@ def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds()
         assert np.exp(bias).sum() == pytest.approx(1500, rel=1e-4)
 
 
-@pytest.mark.cuda
-def test_cuda_runs_in_half_precision_where_the_card_has_it(tmp_path):
+@pytest.mark.parametrize(("name", "device"), ENGINES)
+def test_engine_finds_languages_in_spans_and_times_tokens(tmp_path, name, device):
+    """The model lists no languages, and timing heads that it has lost."""
     tiny_whisper(tmp_path)
-    engine, _ = engine_for("cuda", tmp_path)
-    assert ("float16" in engine.precision) == (torch.cuda.get_device_capability() >= (7, 0))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": [[7, 0], [19, 11]]}))
+    engine, vocabulary = engine_for(name, tmp_path, device)
+    windows = engine.encode([engine.features(SOUND), engine.features(SOUND[:9_000])], short=True)
+    spans = [Spans([range(151), range(20, 70)], 151), Spans([range(29)], 29)]
+    (whole, part), (other,) = engine.languages(windows, spans)
+    assert [sum(each.values()) for each in (whole, part, other)] == pytest.approx([1] * 3, abs=1e-2)
+    assert (whole != part, other) == (
+        True,
+        pytest.approx(engine.languages(windows[1:], spans[1:])[0][0], abs=1e-3),
+    )
+    places, chances = engine.align(windows[0], vocabulary.prompt([], "en", translate=False), [5, 6, 7], 151)
+    assert (len(places), len(chances), places[-1] > 0, places.tolist()) == (4, 3, True, sorted(places))
+
+
+@pytest.mark.parametrize(("name", "device"), ENGINES)
+def test_forced_model_writes_its_script_on_every_engine(tmp_path, name, device):
+    tiny_whisper(tmp_path, forced_tokens=40)
+    engine, vocabulary = engine_for(name, tmp_path, device)
+    windows = engine.encode([engine.features(SOUND)], short=True)
+    (found,) = engine.generate(windows, [vocabulary.prompt([], "en", translate=False)], 0)
+    assert (found.tokens, found.finished) == ([vocabulary.first_timestamp, *range(1000, 1040)], True)
 
 
 @pytest.mark.parametrize("saving", [{"max_shard_size": "1MB"}, {"dtype": torch.bfloat16}, None])
@@ -93,7 +105,8 @@ def test_sharded_half_and_pickled_weights_all_convert(tmp_path, saving):
     if saving is None:
         (tmp_path / "model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_agrees_with_transformers("onnxruntime", model, tmp_path)
+    for name in ("onnxruntime", "torch"):
+        assert_agrees_with_transformers(name, model, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +119,7 @@ def test_sharded_half_and_pickled_weights_all_convert(tmp_path, saving):
     ],
 )
 def test_what_a_model_cannot_do_is_refused(tmp_path, sample, layers, change, fields, reason):
-    from rig.units import load, transcribe
+    from rig.units import transcribe
     from speechfleet.contract import FleetError
 
     tiny_whisper(tmp_path, layers)

@@ -5,12 +5,15 @@ import pytest
 import torch
 import transformers
 
+from rig.graphs import addresses, fake_graphs
 from rig.parakeet import tiny_parakeet
 from rig.units import load
 from speechfleet.contract import FleetError
-from speechfleet.worker.units.parakeet.engine import like_lengths
+from speechfleet.worker.units.budget import like_lengths
+from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.units.parakeet.keywords import keyword_tree
 from speechfleet.worker.units.parakeet.recognizer import Sound
+from speechfleet.worker.units.parakeet.torch_engine import TorchEngine
 
 SHAPES = {
     "usual": {},
@@ -130,20 +133,37 @@ def test_neighbours_and_keywords_that_never_come_change_no_token(saved, engine):
     )
 
 
-def test_torch_step_never_asks_the_device_for_a_value(saved):
-    """Tensors on the meta device have no values, so to ask for one raises."""
-    from speechfleet.worker.units.parakeet.torch_engine import _Search
+def test_bfloat16_stays_near_float32(saved, monkeypatch):
+    expected = opened(saved[0], "torch").engine.encode(sounds()[:3])
+    monkeypatch.setattr("speechfleet.worker.units.parakeet.torch_engine.capability", lambda _: 9)
+    found = opened(saved[0], "torch").engine.encode(sounds()[:3])
+    assert 1e-3 < distance(torch.cat(found), torch.cat(expected)) < 0.06
 
-    engine = opened(saved[0], "torch").engine
-    engine._network.to("meta")
-    engine._durations = engine._durations.to("meta")
-    counters = [torch.zeros(3, dtype=torch.long, device="meta") for _ in range(4)]
-    states = torch.zeros(3, engine._shape.state_size, device="meta")
+
+def test_torch_step_and_encoder_run_on_the_meta_device(saved):
+    """Tensors there have no values, so a wait for one, or a shape that depends on one, raises."""
+    engine = TorchEngine(Checkpoint(saved[0]), "meta", 1)
+    before = dict(vars(engine.greedy))
     with torch.inference_mode():
-        assert engine._advance(_Search(torch.zeros(3, 9, 32, device="meta"), *counters, states)).shape == (
-            3,
-            4,
+        engine.greedy.step(8)
+    assert [name for name, each in vars(engine.greedy).items() if each is not before[name]] == []
+    assert all(each.is_meta for each in engine.encode(sounds()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(saved, monkeypatch, device):
+    eager = opened(saved[0], "torch", device).engine
+    eager.greedy.graphs._recorder = None
+    if device == "cpu":
+        fake_graphs(monkeypatch)
+    engine = opened(saved[0], "torch", device).engine
+    encoded, before = engine.encode(sounds()[:3]), addresses(engine.greedy)
+    for windows in (encoded, encoded[::-1] * 4, encoded[1:2] * 520):
+        found, expected = (
+            [[(t.id, t.frame) for t in own] for own in each.search(windows)] for each in (engine, eager)
         )
+        assert found == expected
+    assert (engine.greedy.graphs.is_on, addresses(engine.greedy)) == (True, before)
 
 
 def test_groups_hold_like_lengths_within_their_room():

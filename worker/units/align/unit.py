@@ -1,136 +1,15 @@
-"""The `ctc` kind's three steps. Parts only listen; the text is laid against the whole at the end."""
+"""The `ctc` kind's choice between its two sorts of aligner."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
-
-import numpy as np
-import torch
 import transformers
 
-from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import CtcSettings
-from speechfleet.contract.requests import AlignRequest
-from speechfleet.contract.results import Transcript, Word
-from speechfleet.contract.words import word_spans
-from speechfleet.worker.audio.parts import AudioPart
-from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.audio.voice_activity import VoiceActivity
-from speechfleet.worker.units.align.emissions import Emissions, pack
-from speechfleet.worker.units.align.mismatches import find_mismatches
-from speechfleet.worker.units.align.search import Placed, align
-from speechfleet.worker.units.align.spelling import Speller
-from speechfleet.worker.units.base import LoadContext, Output, Unit
+from speechfleet.worker.units.align.ctc_unit import CtcAlignUnit
+from speechfleet.worker.units.align.qwen_unit import QwenAlignUnit
+from speechfleet.worker.units.base import AnyUnit, LoadContext
 from speechfleet.worker.units.pretrained import begin_loading
-from speechfleet.worker.units.recognizer import Passage, Stretch, stretches
-from speechfleet.worker.units.segments import sentence_segments
-
-#: A CTC model marks each letter with a short spike, so words seem apart where they run together.
-_JOINED_SECONDS = 0.2
-#: And before and after a pause, they seem shorter than they are.
-_EARLY_SECONDS, _LATE_SECONDS = 0.06, 0.08
-_LEAST_SAMPLES = RATE // 10
 
 
-@dataclass(frozen=True)
-class Heard(Passage):
-    first_frame: int = 0
-    packed: str = field(default="", repr=False)
-
-
-class AlignUnit(Unit[AlignRequest, AudioPart, Stretch, Heard]):
-    value_type = Heard
-
-    def __init__(self, settings: CtcSettings, context: LoadContext) -> None:
-        self._settings, self._device = settings, context.device
-        self._language = settings.language.partition("-")[0]
-        folder = begin_loading(settings, context)
-        self._network = transformers.AutoModelForCTC.from_pretrained(folder).eval().to(context.device)
-        self._features = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        tokenizer, config = transformers.AutoTokenizer.from_pretrained(folder), self._network.config
-        if self._features.sampling_rate != RATE or not hasattr(config, "conv_stride"):
-            raise FleetError("load_failed", f"{settings.model} is no model of wav2vec2's family, at 16 kHz.")
-        self._hop: int = math.prod(config.conv_stride)
-        vocabulary = tokenizer.get_vocab()
-        self._silent = [config.pad_token_id, *(vocabulary[each] for each in "| " if each in vocabulary)]
-        self._speller = Speller(vocabulary, self._silent, self._language)
-        self._voice = VoiceActivity()
-        # A missing library or a full device shows only when the model runs.
-        self._listen(np.zeros(0, np.float32))
-
-    def prepare(self, request: AlignRequest, part: AudioPart, done: Sequence[Heard]) -> Iterator[Stretch]:
-        if request.language not in (None, self._language) or not (
-            part.number or self._speller.covers(request.text)
-        ):
-            asked = (
-                repr(request.language)
-                if request.language not in (None, self._language)
-                else "the text's script"
-            )
-            raise FleetError(
-                "unsupported_language",
-                f"{self._settings.model} aligns the language {self._language!r}, and doesn't cover {asked}. "
-                "Use a ctc unit with a model of that language.",
-            )
-        yield from stretches(part, done, self._voice, self._settings.window_seconds, [])
-
-    def weight(self, piece: Stretch) -> int:
-        return int(piece.window is not None)
-
-    def decode(self, pieces: Sequence[Stretch]) -> list[Output[Heard]]:
-        outputs = []
-        for stretch in pieces:
-            first, packed = 0, ""
-            if window := stretch.window:
-                # All windows share the recording's own grid of frames.
-                first = math.ceil(round(window.start * RATE) / self._hop)
-                packed = pack(
-                    self._listen(level(window.samples)[first * self._hop - round(window.start * RATE) :])
-                )
-            heard = Heard(stretch.until, warnings=list(stretch.warnings), first_frame=first, packed=packed)
-            outputs.append(Output(heard, stretch.progress))
-        return outputs
-
-    def finalize(self, request: AlignRequest, part: AudioPart, values: Sequence[Heard]) -> Transcript:
-        text, duration, frame = request.text, round(values[-1].until, 3), self._hop / RATE
-        runs = ((each.first_frame, each.packed) for each in values if each.packed)
-        emissions = Emissions.unpack(runs, math.ceil(values[-1].until / frame), self._silent[0])
-        spans, spell = word_spans(text), cache(self._speller)
-        spelt = [spell(text[first:last]) for first, last in spans]
-        placed = list(align(spelt, emissions, self._silent))
-        words = [
-            Word(word=text[first:last], start=start, end=end, confidence=round(own.confidence, 3))
-            for (first, last), (start, end), own in zip(
-                spans, _times(placed, frame, duration), placed, strict=True
-            )
-        ]
-        heard = frame * emissions.heard(self._silent)[0]
-        warnings = {each.model_dump_json(): each for value in values for each in value.warnings}.values()
-        judged = [word for word, tokens in zip(words, spelt, strict=True) if tokens]
-        return Transcript(
-            model=self._settings.model,
-            text=" ".join(text.split()),
-            language=self._language,
-            duration=duration,
-            segments=list(sentence_segments(text, spans, words)),
-            warnings=[*warnings, *find_mismatches(words, judged, heard, self._language)],
-        )
-
-    def _listen(self, samples: Samples) -> Samples:
-        samples = np.pad(samples, (0, max(0, _LEAST_SAMPLES - len(samples))))
-        inputs = self._features(samples, sampling_rate=RATE, return_tensors="pt")
-        with torch.inference_mode():
-            logits = self._network(inputs["input_values"].to(self._device, self._network.dtype)).logits[0]
-            chances: Samples = logits.float().log_softmax(-1).cpu().numpy()
-        return chances
-
-
-def _times(placed: Sequence[Placed], frame: float, duration: float) -> list[tuple[float, float]]:
-    edges = frame * np.array([(each.first, each.last) for each in placed], float)
-    gaps = edges[1:, 0] - edges[:-1, 1]
-    is_joined = gaps < _JOINED_SECONDS
-    edges[:, 0] -= np.append(_EARLY_SECONDS, np.where(is_joined, gaps / 2, _EARLY_SECONDS))
-    edges[:, 1] += np.append(np.where(is_joined, gaps / 2, _LATE_SECONDS), _LATE_SECONDS)
-    ordered = np.maximum.accumulate(edges.clip(0, duration).round(3).reshape(-1))
-    return [(start, end) for start, end in ordered.reshape(-1, 2).tolist()]
+def open_aligner(settings: CtcSettings, context: LoadContext) -> AnyUnit:
+    folder = begin_loading(settings, context)
+    is_qwen = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_asr"
+    return (QwenAlignUnit if is_qwen else CtcAlignUnit)(settings, folder, context.device)

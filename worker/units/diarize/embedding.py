@@ -1,8 +1,9 @@
 """From one speaker's sound to a direction that stands for the voice."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,23 @@ from speechfleet.worker.units.hub import file_digest, onnx_file
 
 #: It goes up when the same weights would derive something else from a voice.
 _EXTRACTION = 1
+#: The cuts that one thread takes at a time.
+_CUTS = 8
+
+#: `map`, or a thread pool's.
+Map = Callable[..., Iterable[Any]]
+
+
+class OnnxGraph:
+    """One with a single input and output, on the card if ONNX Runtime can use it."""
+
+    def __init__(self, graph: Path, context: LoadContext) -> None:
+        self._session = open_session(graph, context.device if context.can_use("onnxruntime") else "cpu", 1)
+        self._input: str = self._session.get_inputs()[0].name
+
+    def __call__(self, given: Samples) -> Samples:
+        found: Samples = self._session.run(None, {self._input: given})[0]
+        return found
 
 
 class Embedder(ABC):
@@ -24,14 +42,12 @@ class Embedder(ABC):
     #: How many windows hear each second. More cost as much more, and help only a model that tells voices well apart.
     cover: int
 
-    def __init__(self, graph: Path, weights: Path, device: str) -> None:
-        self._session = open_session(graph, device, 1)
-        self._input: str = self._session.get_inputs()[0].name
+    def __init__(self, weights: Path) -> None:
         #: What the speaker cache knows this model by.
         self.identity = f"embedding{_EXTRACTION}-{file_digest(weights)}"
 
     @abstractmethod
-    def __call__(self, sounds: Sequence[Samples]) -> list[Samples]:
+    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
         """Each has a length of up to one: less where the sound's own stretches disagree."""
 
 
@@ -41,29 +57,49 @@ def embedder_weights(name: str, context: LoadContext) -> Path:
 
 
 def load_embedder(name: str, context: LoadContext) -> Embedder:
-    if (weights := embedder_weights(name, context)).name == ge2e.WEIGHTS:
-        return Ge2e(ge2e.graph_of(weights.parent, context.cache), weights, context.device)
-    return Filterbank(weights, weights, context.device)
+    weights = embedder_weights(name, context)
+    return (Ge2e if weights.name == ge2e.WEIGHTS else Filterbank)(weights, context)
 
 
 class Ge2e(Embedder):
     same_speaker, same_voice, cover = 0.7, 0.83, 2
-    #: It was trained on 1.6 s at a time, at -30 dB.
-    _FRAMES, _LEVEL = 160, 10**-1.5
-    _mel = MelPower(40)
+    #: It was trained at -30 dB.
+    _LEVEL = 10**-1.5
+    _mel = MelPower(ge2e.BANDS)
 
-    def __call__(self, sounds: Sequence[Samples]) -> list[Samples]:
-        cuts = []
-        for sound in sounds:
-            sound = np.resize(sound, max(len(sound), self._FRAMES * HOP))
-            mel = self._mel(sound * np.float32(self._LEVEL / (sound.std() + 1e-9)), len(sound) // HOP).T
-            starts = np.linspace(0, len(mel) - self._FRAMES, -(-len(mel) // self._FRAMES)).astype(int)
-            cuts.append([mel[start : start + self._FRAMES] for start in starts])
-        (found,) = self._session.run(
-            None, {self._input: np.stack([each for own in cuts for each in own], axis=1)}
-        )
-        groups = np.split(unit_length(found), np.cumsum([len(own) for own in cuts])[:-1])
-        return [group.mean(axis=0) for group in groups]
+    def __init__(self, weights: Path, context: LoadContext) -> None:
+        super().__init__(weights)
+        self._batched = None
+        if context.engine == "torch":
+            from speechfleet.worker.units.diarize.torch_models import TorchGe2e
+
+            self._batched = TorchGe2e(weights, context.device)
+        else:
+            self._graph = OnnxGraph(ge2e.graph_of(weights.parent, context.cache), context)
+
+    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
+        sounds = list(each(self._level, sounds))
+        counts = (len(sound) // HOP for sound in sounds)
+        starts = [
+            np.linspace(0, count - ge2e.FRAMES, -(-count // ge2e.FRAMES)).astype(int).tolist()
+            for count in counts
+        ]
+        if self._batched:
+            found = self._batched(sounds, starts)
+        else:
+            cuts = [cut for own in each(self._cuts, sounds, starts) for cut in own]
+            groups = (np.stack(cuts[first : first + _CUTS], axis=1) for first in range(0, len(cuts), _CUTS))
+            found = np.concatenate(list(each(self._graph, groups)))
+        by_sound = np.split(unit_length(found), np.cumsum([len(own) for own in starts])[:-1])
+        return [own.mean(axis=0) for own in by_sound]
+
+    def _level(self, sound: Samples) -> Samples:
+        sound = np.resize(sound, max(len(sound), ge2e.FRAMES * HOP))
+        return sound * np.float32(self._LEVEL / (sound.std() + 1e-9))
+
+    def _cuts(self, sound: Samples, starts: Sequence[int]) -> list[Samples]:
+        mel = self._mel(sound, len(sound) // HOP).T
+        return [mel[start : start + ge2e.FRAMES] for start in starts]
 
 
 class Filterbank(Embedder):
@@ -71,11 +107,12 @@ class Filterbank(Embedder):
 
     same_speaker, same_voice, cover = 0.55, 0.7, 4
 
-    def __call__(self, sounds: Sequence[Samples]) -> list[Samples]:
-        return [
-            unit_length(self._session.run(None, {self._input: _filterbanks(each)[None]})[0][0])
-            for each in sounds
-        ]
+    def __init__(self, weights: Path, context: LoadContext) -> None:
+        super().__init__(weights)
+        self._graph = OnnxGraph(weights, context)
+
+    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
+        return list(each(lambda sound: unit_length(self._graph(_filterbanks(sound)[None])[0]), sounds))
 
 
 def _filterbanks(sound: Samples) -> Samples:

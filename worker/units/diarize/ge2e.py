@@ -17,6 +17,8 @@ from speechfleet.worker.units.base import Announce
 from speechfleet.worker.units.conversions import converted
 
 WEIGHTS = "pretrained.pt"
+#: It was trained on this many frames at a time, of this many mel bands.
+FRAMES, BANDS = 160, 40
 _WHEEL = (
     "https://files.pythonhosted.org/packages/d9/b5/d897d5de5b2123a1ad5d32e8e007d83f76582f5c32c60992577263bd7c7e/"
     "Resemblyzer-0.1.4-py3-none-any.whl"

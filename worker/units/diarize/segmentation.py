@@ -2,7 +2,8 @@
 
 import base64
 import itertools
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.windows import Window
-from speechfleet.worker.sessions import open_session
-from speechfleet.worker.units.diarize.embedding import Embedder
+from speechfleet.worker.units.base import LoadContext
+from speechfleet.worker.units.diarize.embedding import Embedder, Map, OnnxGraph
 from speechfleet.worker.units.hub import file_digest
+
+logger = logging.getLogger(__name__)
 
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.
@@ -49,52 +52,78 @@ class Phrase:
         return sum(end - start for start, end in self.spans)
 
 
+@dataclass(frozen=True)
+class _Utterance:
+    """A phrase before its embedding."""
+
+    talker: int
+    spans: list[tuple[float, float]]
+    alone: float
+    sound: Samples
+
+
 class Segmenter:
-    def __init__(self, graph: Path, device: str) -> None:
-        self._session = open_session(graph, device, 1)
-        self.identity = file_digest(graph)
-        if len(self._classes(np.zeros(1, np.float32))[0]) != len(_CLASSES):
+    def __init__(self, graph: Path, context: LoadContext) -> None:
+        self.identity, self._batched = file_digest(graph), None
+        if context.engine == "torch":
+            from speechfleet.worker.units.diarize.torch_models import TorchSegmentation
+
+            try:
+                self._batched = TorchSegmentation(graph, WINDOW_SECONDS * RATE, context.device)
+            except ValueError as error:
+                logger.warning("%s, so it runs on ONNX Runtime", error)
+        if self._batched is None:
+            self._graph = OnnxGraph(graph, context)
+        if self.scores([np.zeros(1, np.float32)])[0].shape[1] != len(_CLASSES):
             raise ValueError(f"{graph} does not give the seven classes of pyannote's segmentation 3.0")
 
-    def phrases(self, window: Window, embed: Embedder) -> list[Phrase]:
-        samples = window.samples
-        classes, places = (self._classes(samples) + _LEANING).argmax(axis=1), np.arange(len(samples))
-        active = _CLASSES[classes[places * len(classes) // (WINDOW_SECONDS * RATE)]].T
-        voiced, is_alone = window.chances[places // FRAME] > 0.5, active.sum(axis=0) == 1
-        found = [
-            (talker, own) for talker, whole in enumerate(active) for own in _between_pauses(whole, voiced)
-        ]
-        sounds = []
-        for _, own in found:
-            choices = (own & is_alone & voiced, own & is_alone)
-            sounds.append(
-                samples[next((each for each in choices if each.sum() >= _LEAST_ALONE_SECONDS * RATE), own)]
-            )
-        return [
-            Phrase(
-                talker,
-                [(start, end) for start, end in (_runs(own) / RATE + window.start).round(3).tolist()],
-                round(float((own & is_alone).sum()) / RATE, 2),
-                base64.b64encode(vector.astype("<f2").tobytes()).decode(),
-            )
-            for (talker, own), vector in zip(found, embed(sounds) if sounds else [], strict=True)
-        ]
+    def phrases(self, windows: Sequence[Window], embed: Embedder, each: Map = map) -> list[list[Phrase]]:
+        if not windows:
+            return []
+        found = list(each(_utterances, windows, self.scores([window.samples for window in windows], each)))
+        sounds = [utterance.sound for own in found for utterance in own]
+        packed = (
+            base64.b64encode(vector.astype("<f2").tobytes()).decode()
+            for vector in (embed(sounds, each) if sounds else ())
+        )
+        return [[Phrase(one.talker, one.spans, one.alone, next(packed)) for one in own] for own in found]
 
-    def _classes(self, samples: Samples) -> Samples:
-        window = np.pad(samples, (0, WINDOW_SECONDS * RATE - len(samples)))[None, None]
-        scores: Samples = self._session.run(None, {self._session.get_inputs()[0].name: window})[0][0]
-        return scores
+    def scores(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
+        """Frames by classes."""
+        if self._batched is not None:
+            return list(self._batched(sounds))
+        padded = (np.pad(sound, (0, WINDOW_SECONDS * RATE - len(sound)))[None, None] for sound in sounds)
+        return [own[0] for own in each(self._graph, padded)]
+
+
+def _utterances(window: Window, scores: Samples) -> list[_Utterance]:
+    samples = window.samples
+    classes, places = (scores + _LEANING).argmax(axis=1), np.arange(len(samples))
+    active = _CLASSES.T.take(classes[places * len(classes) // (WINDOW_SECONDS * RATE)], axis=1)
+    voiced, is_alone = (window.chances > 0.5)[places // FRAME], active.sum(axis=0, dtype=np.uint8) == 1
+    found = []
+    for talker, whole in enumerate(active):
+        for own in _between_pauses(whole, voiced):
+            choices = (own & is_alone & voiced, own & is_alone)
+            clearest = next(
+                (each for each in choices if np.count_nonzero(each) >= _LEAST_ALONE_SECONDS * RATE), own
+            )
+            spans = [(start, end) for start, end in (_runs(own) / RATE + window.start).round(3).tolist()]
+            found.append(
+                _Utterance(talker, spans, round(np.count_nonzero(choices[1]) / RATE, 2), samples[clearest])
+            )
+    return found
 
 
 def _between_pauses(active: Mask, voiced: Mask) -> Iterator[Mask]:
     cuts, speaks = [0], active & voiced
     for start, end in _runs(~speaks).tolist():
-        sides = speaks[cuts[-1] : start].sum(), speaks[end:].sum()
+        sides = np.count_nonzero(speaks[cuts[-1] : start]), np.count_nonzero(speaks[end:])
         if end - start >= _PAUSE_SECONDS * RATE and min(sides) >= _PHRASE_SECONDS * RATE:
             cuts.append((start + end) // 2)
     for start, end in itertools.pairwise([*cuts, len(active)]):
         own = np.pad(active[start:end], (start, len(active) - end))
-        if own.sum() >= _LEAST_SECONDS * RATE:
+        if np.count_nonzero(own) >= _LEAST_SECONDS * RATE:
             yield own
 
 

@@ -21,13 +21,14 @@ from speechfleet.worker.units.base import Arrays, LoadContext, Output, Speaker, 
 from speechfleet.worker.units.diarize.clustering import centre, find_speakers
 from speechfleet.worker.units.diarize.embedding import embedder_weights, load_embedder
 from speechfleet.worker.units.diarize.naming import name_speakers
-from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Phrase, Segmenter
+from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Segmenter
 from speechfleet.worker.units.diarize.timeline import Glimpse, turns_of
 from speechfleet.worker.units.hub import onnx_file
 
 _WINDOW_FRAMES = WINDOW_SECONDS * RATE // FRAME
 #: The voice model must be at least this sure of some frames, or a window is taken for silence.
 _SPEECH_CHANCE, _SPEECH_FRAMES = 0.3, 3
+_CARD_WINDOWS = 64
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,12 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         graph = onnx_file(settings.segmentation, context.announce)
         self._embed = load_embedder(settings.embedding, context)
         context.announce(f"loading {self._model}", None)
-        self._segmenter, self._voice = Segmenter(graph, context.device), VoiceActivity()
+        self._segmenter, self._voice = Segmenter(graph, context), VoiceActivity()
         self._same_speaker = settings.same_speaker or self._embed.same_speaker
         self._same_voice = settings.same_voice or self._embed.same_voice
-        # Both models are recurrent or small, so a window for each core is faster than all cores on one.
+        # On the CPU, both models are recurrent or small, so a window for each core is faster than all cores on one.
         self._lanes = context.threads
-        self.batch_size = min(32, 6 * context.threads)
+        self.batch_size = min(32, 6 * context.threads) if context.device == "cpu" else _CARD_WINDOWS
         self._embed([np.zeros(RATE, np.float32)])
 
     def prepare(self, request: DiarizeRequest, part: AudioPart, done: Sequence[Seen]) -> Iterator[Look]:
@@ -77,14 +78,21 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         return int(piece.has_speech)
 
     def decode(self, pieces: Sequence[Look]) -> list[Output[Seen]]:
-        def see(look: Look) -> Output[Seen]:
-            phrases = self._segmenter.phrases(look.window, self._embed) if look.has_speech else []
-            return Output(
-                Seen(look.window.start, look.window.end, phrases, list(look.warnings)), look.progress
-            )
-
         with ThreadPoolExecutor(self._lanes) as lanes:
-            return list(lanes.map(see, pieces))
+            spoken = [look.window for look in pieces if look.has_speech]
+            found = iter(self._segmenter.phrases(spoken, self._embed, lanes.map))
+        return [
+            Output(
+                Seen(
+                    look.window.start,
+                    look.window.end,
+                    next(found) if look.has_speech else [],
+                    list(look.warnings),
+                ),
+                look.progress,
+            )
+            for look in pieces
+        ]
 
     def finalize(self, request: DiarizeRequest, part: AudioPart, values: Sequence[Seen]) -> Diarization:
         least, most = request.speaker_range
@@ -110,9 +118,7 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
     def _extract(self, reference: Source) -> Arrays:
         """In the same way as a recording's speakers, so that the two compare."""
         windows = self._windows(0, reference_speech(reference, RATE))
-        phrases: list[Phrase] = [
-            each for window in windows for each in self._segmenter.phrases(window, self._embed)
-        ]
+        phrases = [each for own in self._segmenter.phrases(windows, self._embed) for each in own]
         if not phrases:
             raise FleetError(
                 "bad_audio", "The diarizer hears nobody in a voice's reference. Add a clearer one."

@@ -15,6 +15,7 @@ from speechfleet.worker.units.weights import SavedModel
 Activation = Literal["relu", "silu", "swish", "gelu", "tanh"]
 #: Added to a band's power before its logarithm, and to its deviation before the division by it.
 LOG_GUARD, DEVIATION_GUARD = 2.0**-24, 1e-5
+BATCH_NORM_GUARD = 1e-5
 
 
 class EncoderShape(BaseModel):

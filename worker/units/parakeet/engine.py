@@ -1,6 +1,6 @@
 """What the `parakeet` kind asks of the library that does its arithmetic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,17 +36,3 @@ class Engine(Protocol):
 
         Gives the logits of the tokens and then of the durations, and the state after the last token.
         """
-
-
-def like_lengths(lengths: Sequence[int], most: int, padding: float) -> Iterator[list[int]]:
-    """Groups of indices, the longest first. With its padding, which is up to that share, a group is within `most`."""
-    group: list[int] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if group:
-            padded = lengths[group[0]] * (len(group) + 1)
-            if padded > most or padded * (1 - padding) > sum(lengths[each] for each in (*group, index)):
-                yield group
-                group = []
-        group.append(index)
-    if group:
-        yield group

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.sessions import SharedSession, open_own_session
+from speechfleet.worker.units.budget import like_lengths
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.engine import Token, like_lengths
+from speechfleet.worker.units.parakeet.engine import Token
 
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 1

@@ -10,10 +10,15 @@ import numpy as np
 from onnx import TensorProto
 
 from speechfleet.worker.units.onnx_builder import Graph, Rows
-from speechfleet.worker.units.parakeet.checkpoint import DEVIATION_GUARD, LOG_GUARD, Activation, Checkpoint
+from speechfleet.worker.units.parakeet.checkpoint import (
+    BATCH_NORM_GUARD,
+    DEVIATION_GUARD,
+    LOG_GUARD,
+    Activation,
+    Checkpoint,
+)
 from speechfleet.worker.units.weights import Weights
 
-_BATCH_NORM_GUARD = 1e-5
 #: SiLU and GELU give nothing below this, so their int8 rows need little room for negative values.
 _DEPTH, _ZERO = 0.28, 16
 _GROUP_BANDS = 32
@@ -129,7 +134,7 @@ class _Encoder(_Parakeet):
         )
         gated = self("Mul", self("Mul", signal, self("Sigmoid", gate)), self.kept)
         (taps, bias), (scale, shift) = self.layer(f"{name}.depthwise_conv"), self.layer(f"{name}.norm")
-        scale = scale / np.sqrt(self.weights[f"{name}.norm.running_var"] + np.float32(_BATCH_NORM_GUARD))
+        scale = scale / np.sqrt(self.weights[f"{name}.norm.running_var"] + np.float32(BATCH_NORM_GUARD))
         shift = shift + (bias - self.weights[f"{name}.norm.running_mean"]) * scale
         # As an image one pixel high, since ONNX Runtime's fast kernel is for two dimensions.
         image = self("Transpose", self("Reshape", gated, self.as_image), perm=[0, 3, 1, 2])

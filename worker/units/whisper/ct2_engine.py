@@ -1,22 +1,31 @@
-"""Whisper on CTranslate2, the engine for CUDA."""
+"""Whisper on CTranslate2, the first choice on CUDA.
+
+CTranslate2 can't slice or join its arrays, so torch holds the encoder's output. That stays on the card, unless the
+installed torch can't use it.
+"""
 
 import json
 import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ctranslate2
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.devices.cublas import load_cublas
+from speechfleet.worker.residency.faults import despite_stale_error
 from speechfleet.worker.residency.probes import trim_heap
+from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.budget import seconds_that_fit
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape
-from speechfleet.worker.units.whisper.engine import Attempt
-from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
+from speechfleet.worker.units.whisper.engine import Attempt, Spans
+from speechfleet.worker.units.whisper.features import POSITIONS, LogMel, Spectrogram
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -31,27 +40,29 @@ _MIN_SPAN = 130
 #: The audio in a batch: on the CPU, and at most on a card.
 _CPU_SECONDS, _MOST_SECONDS = 160, 1280
 
-Encoded = NDArray[np.floating[Any]]
+Encoded: TypeAlias = torch.Tensor
 
 
 class Ct2Engine:
-    pads = True
+    pads, mixes_prompts = True, False
 
-    def __init__(
-        self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int, device: str
-    ) -> None:
-        folder = converted(checkpoint.folder, cache, "ctranslate2", partial(_convert, checkpoint, vocabulary))
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, context: LoadContext) -> None:
+        folder, device = converted_folder(checkpoint, vocabulary, context.cache), context.device
         kind, _, index = device.partition(":")
-        self._vocabulary = vocabulary
+        if kind == "cuda":
+            load_cublas()
+        self._vocabulary, self._log_mel = vocabulary, LogMel(checkpoint.shape.num_mel_bins)
+        self._held_on = torch.device(device if context.can_use("torch") else "cpu")
         silence = Spectrogram(np.zeros((checkpoint.shape.num_mel_bins, 2), np.float32), 0.0)
         precisions = list(_precisions(kind, int(index or 0)))
         for self.precision in precisions:
-            self._model = ctranslate2.models.Whisper(
+            self._model = despite_stale_error(
+                ctranslate2.models.Whisper,
                 str(folder),
                 kind,
                 device_index=int(index or 0),
                 compute_type=self.precision,
-                intra_threads=threads,
+                intra_threads=context.threads,
             )
             try:
                 self.encode([silence], short=True)
@@ -67,27 +78,33 @@ class Ct2Engine:
         if kind == "cuda":
             self.batch_seconds = seconds_that_fit(device, _bytes_a_second(checkpoint.shape), _MOST_SECONDS)
 
-    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
-        longest = max(each.heard for each in spectrograms)
-        positions = min(POSITIONS, max(_MIN_POSITIONS, longest + _KEPT_PADDING)) if short else POSITIONS
-        features = _view([each.padded(positions) for each in spectrograms])
-        return list(np.array(self._model.encode(features, to_cpu=True)))
+    def features(self, samples: Samples) -> Spectrogram:
+        return self._log_mel(samples)
 
-    def languages(self, window: Encoded, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
-        found = []
-        for span in spans:
-            part = np.concatenate([window[span.start : span.stop], window[heard:]])
-            part = np.tile(part, (-(-_MIN_SPAN // len(part)), 1))
-            (ranked,) = self._model.detect_language(_view([part]))
-            chances = {token.strip("<|>"): chance for token, chance in ranked}
-            found.append({code: chances.get(code, 0.0) for code in self._vocabulary.languages})
-        return found
+    def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
+        longest = max(each.heard for each in features)
+        positions = min(POSITIONS, max(_MIN_POSITIONS, longest + _KEPT_PADDING)) if short else POSITIONS
+        padded = ctranslate2.StorageView.from_array(np.stack([each.padded(positions) for each in features]))
+        is_on_host = self._held_on.type == "cpu"
+        encoded = despite_stale_error(self._model.encode, padded, to_cpu=is_on_host)
+        # The tensor shares the array's memory, and keeps it alive.
+        return list(torch.as_tensor(np.array(encoded) if is_on_host else encoded, device=self._held_on))
+
+    def languages(self, windows: Sequence[Encoded], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
+        return [
+            [
+                self._language(torch.cat([window[span.start : span.stop], window[own.heard :]]))
+                for span in own.each
+            ]
+            for window, own in zip(windows, spans, strict=True)
+        ]
 
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         limit = self._vocabulary.max_new_tokens
-        results = self._model.generate(
+        results = despite_stale_error(
+            self._model.generate,
             _view(windows),
             list(prompts),
             beam_size=1,
@@ -108,12 +125,20 @@ class Ct2Engine:
     def align(
         self, window: Encoded, prompt: list[int], tokens: list[int], heard: int
     ) -> tuple[NDArray[np.int64], list[float]]:
-        (found,) = self._model.align(_view([window]), prompt, [tokens], 2 * min(heard, len(window)))
+        (found,) = despite_stale_error(
+            self._model.align, _view([window]), prompt, [tokens], 2 * min(heard, len(window))
+        )
         places, positions = np.array([(0, 0), *found.alignments, (len(tokens), heard)]).T
         return positions[np.searchsorted(places, np.arange(len(tokens) + 1))], found.text_token_probs
 
     def give_back(self) -> None:
         trim_heap()
+
+    def _language(self, part: Encoded) -> dict[str, float]:
+        view = _view([part.repeat(-(-_MIN_SPAN // len(part)), 1)])
+        (ranked,) = despite_stale_error(self._model.detect_language, view)
+        chances = {token.strip("<|>"): chance for token, chance in ranked}
+        return {code: chances.get(code, 0.0) for code in self._vocabulary.languages}
 
 
 def _bytes_a_second(shape: Shape) -> int:
@@ -121,6 +146,10 @@ def _bytes_a_second(shape: Shape) -> int:
     kept = 2 * shape.decoder_layers * shape.d_model
     passing = 2 * shape.encoder_attention_heads * POSITIONS + 12 * shape.d_model
     return 2 * (kept + passing) * POSITIONS // 30
+
+
+def converted_folder(checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path) -> Path:
+    return converted(checkpoint.folder, cache, "ctranslate2", partial(_convert, checkpoint, vocabulary))
 
 
 def _convert(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
@@ -140,5 +169,11 @@ def _precisions(kind: str, index: int) -> Iterator[str]:
     return (precision for precision in _FASTEST_FIRST if precision in supported)
 
 
-def _view(arrays: Sequence[Encoded]) -> Any:
-    return ctranslate2.StorageView.from_array(np.stack(arrays))
+def _view(windows: Sequence[Encoded]) -> Any:
+    stacked = torch.stack(list(windows))
+    if not stacked.is_cuda:
+        return ctranslate2.StorageView.from_array(stacked.numpy())
+    # CTranslate2 reads on a stream of its own, and takes an array to be on the current card.
+    with torch.cuda.device(stacked.device):
+        torch.cuda.current_stream().synchronize()
+        return ctranslate2.StorageView.from_array(stacked)

@@ -7,8 +7,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from speechfleet.worker.units.whisper.features import Spectrogram
+from speechfleet.worker.audio.samples import Samples
 
+Features = TypeVar("Features")
 Encoded = TypeVar("Encoded")
 
 
@@ -23,22 +24,35 @@ class Attempt:
     no_speech_chance: float
 
 
-class Engine(Protocol[Encoded]):
+@dataclass(frozen=True)
+class Spans:
+    """Stretches of one window's positions, of which the first `heard` hold sound."""
+
+    each: Sequence[range]
+    heard: int
+
+
+class Engine(Protocol[Features, Encoded]):
     #: The most audio that a batch has memory for.
     batch_seconds: int
     #: Whether the encoder pads a batch to its longest window.
     pads: bool
+    #: Whether one call of `generate` may have prompts of several lengths.
+    mixes_prompts: bool
 
-    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Encoded]:
+    def features(self, samples: Samples) -> Features:
+        """The host's share of the work on a window. Any thread may call it."""
+
+    def encode(self, features: Sequence[Features], *, short: bool) -> list[Encoded]:
         """Run the encoder. `short` spares it most of the silence that pads a window to 30 s."""
 
-    def languages(self, window: Encoded, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
-        """The chance of each language in each span of the window's `heard` positions."""
+    def languages(self, windows: Sequence[Encoded], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
+        """The probability of each language in each span of each window."""
 
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
-        """Decode with timestamps, greedily at temperature 0. The prompts have one length."""
+        """Decode with timestamps, greedily at temperature 0."""
 
     def align(
         self, window: Encoded, prompt: list[int], tokens: list[int], heard: int

@@ -1,5 +1,6 @@
 """Telling when the decoder has fallen into repeating itself."""
 
+import itertools
 from collections.abc import Sequence
 
 _LONGEST_PHRASE = 40
@@ -18,6 +19,9 @@ def before_loop(tokens: Sequence[int], first_special: int) -> list[int] | None:
     """The tokens up to the end of a loop's first copy, or None if they hold no loop."""
     places = [place for place, token in enumerate(tokens) if token < first_special]
     text = [tokens[place] for place in places]
+    # All of a loop but its first copy is pairs of tokens that came before. Most texts have too few for one.
+    if len(text) - len(set(itertools.pairwise(text))) < _MIN_TOKENS - _MIN_TOKENS // _MIN_COPIES:
+        return None
     for end in range(_MIN_TOKENS, len(text) + 1):
         if period := _loop_period(text[:end]):
             return list(tokens[: places[end - _span(period) + period - 1] + 1])

@@ -16,8 +16,8 @@ from speechfleet.worker.sessions import open_own_session
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
-from speechfleet.worker.units.whisper.engine import Attempt
-from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram
+from speechfleet.worker.units.whisper.engine import Attempt, Spans
+from speechfleet.worker.units.whisper.features import POSITIONS, LogMel, Spectrogram, sample_positions
 from speechfleet.worker.units.whisper.search import Search, log_sum_exp
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 from speechfleet.worker.units.whisper.words import read_attention
@@ -28,9 +28,6 @@ _BATCH_BYTES = 2**30
 #: A larger batch is no faster on a CPU.
 _MOST_SECONDS = 320
 _LAST = np.array([-1])
-
-#: One in this many silent positions is computed. They thin out away from the sound, by this power.
-_SAMPLING, _THINNING = 12, 1.5
 
 
 @dataclass(frozen=True)
@@ -43,19 +40,8 @@ class Heard:
     bias: Samples
 
 
-def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
-    """The encoder positions to compute for a window that fills `heard` of them, and their attention biases.
-
-    Whisper expects 30 s, and loops or drops words when the silence after a short window is cut off. So a
-    sample of the silent positions stays, and attention counts each as many times as the ones it stands for.
-    """
-    shares = np.linspace(0, 1, (POSITIONS - heard) // _SAMPLING + 2) ** _THINNING
-    edges = np.union1d(np.arange(heard), np.round(heard + (POSITIONS - heard) * shares).astype(np.int64))
-    return (edges[:-1] + edges[1:]) // 2, np.log(np.diff(edges), dtype=np.float32)
-
-
 class OnnxEngine:
-    pads = False
+    pads = mixes_prompts = False
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int) -> None:
         limit = weight_limit(checkpoint.folder, cache)
@@ -76,29 +62,36 @@ class OnnxEngine:
         self._suppressed = np.array(vocabulary.suppressed)
         shape = checkpoint.shape
         self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
+        self._log_mel = LogMel(self._bands)
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
         self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
 
-    def encode(self, spectrograms: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
+    def features(self, samples: Samples) -> Spectrogram:
+        return self._log_mel(samples)
+
+    def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
         # Each on its own, so that none is padded to its neighbour's length.
         def encode_one(spectrogram: Spectrogram) -> Heard:
             positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
-            features = spectrogram.padded(len(positions))[None]
-            arrays = self._encoder.run(None, {"features": features, "positions": positions, "bias": bias})
+            padded = spectrogram.padded(len(positions))[None]
+            arrays = self._encoder.run(None, {"features": padded, "positions": positions, "bias": bias})
             return Heard(dict(zip(self._heard_names, arrays, strict=True)), bias)
 
-        if len(spectrograms) < 2 or self._lanes < 2:
-            return list(map(encode_one, spectrograms))
+        if len(features) < 2 or self._lanes < 2:
+            return list(map(encode_one, features))
         with ThreadPoolExecutor(self._lanes) as lanes:
             # The longest first, so that the lanes end together.
-            order = sorted(range(len(spectrograms)), key=lambda index: -spectrograms[index].heard)
-            encoding = {index: lanes.submit(encode_one, spectrograms[index]) for index in order}
-        return [encoding[index].result() for index in range(len(spectrograms))]
+            order = sorted(range(len(features)), key=lambda index: -features[index].heard)
+            encoding = {index: lanes.submit(encode_one, features[index]) for index in order}
+        return [encoding[index].result() for index in range(len(features))]
 
-    def languages(self, window: Heard, spans: Sequence[range], heard: int) -> list[dict[str, float]]:
+    def languages(self, windows: Sequence[Heard], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
+        return list(map(self._languages, windows, spans))
+
+    def _languages(self, window: Heard, spans: Spans) -> list[dict[str, float]]:
         batch = _Batch(self._decoder, [window])
-        batch.attend_to(spans, heard)
-        logits = batch.step([[self._vocabulary.start]] * len(spans))[
+        batch.attend_to(spans.each, spans.heard)
+        logits = batch.step([[self._vocabulary.start]] * len(spans.each))[
             :, list(self._vocabulary.languages.values())
         ]
         return [

@@ -7,7 +7,7 @@ from speechfleet.worker.units.whisper.engine import Attempt
 from speechfleet.worker.units.whisper.loops import ends_in_loop
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
-_LATEST_FIRST_TIMESTAMP = 50
+LATEST_FIRST_TIMESTAMP = 50
 
 
 def log_sum_exp(logits: Samples) -> float:
@@ -51,7 +51,7 @@ class Search:
         """Text stands between two timestamps, and time never runs backwards."""
         stamps, tokens = self._vocabulary.first_timestamp, self.tokens
         if not tokens:
-            logits[:stamps] = logits[stamps + _LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
+            logits[:stamps] = logits[stamps + LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
             return
         if tokens[-1] < stamps:
             logits[stamps : self._earliest + 1] = -np.inf

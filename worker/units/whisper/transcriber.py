@@ -12,8 +12,8 @@ from speechfleet.worker.audio.samples import RATE, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.units.recognizer import UNREAD_SPEECH, window_warning
 from speechfleet.worker.units.whisper.checkpoint import Shape
-from speechfleet.worker.units.whisper.engine import Attempt, Engine
-from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
+from speechfleet.worker.units.whisper.engine import Attempt, Engine, Spans
+from speechfleet.worker.units.whisper.features import positions_in
 from speechfleet.worker.units.whisper.language import LanguageTracker, Reading, spans_of
 from speechfleet.worker.units.whisper.loops import before_loop
 from speechfleet.worker.units.whisper.segments import Phrase, read_phrases, to_segments, unread_speech
@@ -52,7 +52,8 @@ class Draft:
     """A window on its way to text."""
 
     window: Window
-    spectrogram: Spectrogram
+    #: The engine's own.
+    features: Any
     steering: Steering
     language: str | None
     depth: int
@@ -62,73 +63,90 @@ class Draft:
 
 class Transcriber:
     def __init__(
-        self, engine: Engine[Any], vocabulary: Vocabulary, shape: Shape, *, short_windows: bool
+        self, engine: Engine[Any, Any], vocabulary: Vocabulary, shape: Shape, *, short_windows: bool
     ) -> None:
         self._engine = engine
         self._vocabulary = vocabulary
-        self._log_mel = LogMel(shape.num_mel_bins)
         self._lead = shape.attention_lead
         self._short = short_windows
 
     def try_out(self) -> None:
         """Run the encoder and the decoder once. A missing library or a full device shows only then."""
-        spectrogram = self._log_mel(np.zeros(RATE // 10, np.float32))
-        (window,) = self._engine.encode([spectrogram], short=True)
+        heard = positions_in(len(samples := np.zeros(RATE // 10, np.float32)))
+        (window,) = self._engine.encode([self._engine.features(samples)], short=True)
         if self._vocabulary.multilingual:
-            self._engine.languages(window, [range(spectrogram.heard)], spectrogram.heard)
+            self._engine.languages([window], [Spans([range(heard)], heard)])
         else:
             self._engine.generate([window], [self._vocabulary.prompt([], "en", translate=False)], 0)
 
     def draft(self, window: Window, steering: Steering, language: str | None = None, depth: int = 0) -> Draft:
         return Draft(
-            window, self._log_mel(level(window.samples)), steering, language or steering.language, depth
+            window,
+            self._engine.features(level(window.samples)),
+            steering,
+            language or steering.language,
+            depth,
         )
 
     def transcribe(self, drafts: Sequence[Draft]) -> None:
         """Fill in each draft's `said` and `warnings`."""
         if not drafts:
             return
-        encoded = self._engine.encode([draft.spectrogram for draft in drafts], short=self._short)
+        encoded = self._engine.encode([draft.features for draft in drafts], short=self._short)
         self._find_languages(drafts, encoded)
-        by_prompt_length: dict[int, list[tuple[Draft, Any]]] = {}
-        for draft, window in zip(drafts, encoded, strict=True):
-            if draft.language:
-                by_prompt_length.setdefault(len(self._prompt(draft)), []).append((draft, window))
-        for group in by_prompt_length.values():
-            prompts = [self._prompt(draft) for draft, _ in group]
-            attempts = self._engine.generate([window for _, window in group], prompts, 0)
-            for (draft, window), attempt in zip(group, attempts, strict=True):
-                self._settle(draft, window, attempt)
+        known = [(draft, window) for draft, window in zip(drafts, encoded, strict=True) if draft.language]
+        attempts = self._generate(known, 0)
+        # Retries are batched too: on a GPU, a window alone takes nearly as long as a full batch.
+        misled = [
+            at for at, (draft, _) in enumerate(known) if self._short and self._was_misled(draft, attempts[at])
+        ]
+        for at, attempt in zip(misled, self._again([known[at][0] for at in misled], 0), strict=True):
+            attempts[at] = attempt
+        self._add(
+            [(each[0], self._settle(*each, attempt)) for each, attempt in zip(known, attempts, strict=True)]
+        )
+
+    def _generate(self, encoded: Sequence[tuple[Draft, Any]], temperature: float) -> list[Attempt]:
+        prompts = [self._prompt(draft) for draft, _ in encoded]
+        groups: dict[int, list[int]] = {}
+        for at, prompt in enumerate(prompts):
+            groups.setdefault(0 if self._engine.mixes_prompts else len(prompt), []).append(at)
+        attempts: dict[int, Attempt] = {}
+        for group in groups.values():
+            windows = [encoded[at][1] for at in group]
+            found = self._engine.generate(windows, [prompts[at] for at in group], temperature)
+            attempts.update(zip(group, found, strict=True))
+        return [attempts[at] for at in range(len(encoded))]
 
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
         """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""
-        readings = []
-        for draft, window in zip(drafts, encoded, strict=True):
-            if draft.language is None:
-                times = spans_of(draft.window)
-                spans = [
-                    range(*(round((time - draft.window.start) / SECONDS_PER_TIMESTAMP) for time in span))
-                    for span in times
-                ]
-                reading = Reading(
-                    draft.window, times, self._engine.languages(window, spans, draft.spectrogram.heard)
-                )
-                draft.steering.tracker.observe(reading)
-                readings.append((draft, reading))
+        unknown = [at for at, draft in enumerate(drafts) if draft.language is None]
+        times = [spans_of(drafts[at].window) for at in unknown]
+        spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
+        found = self._engine.languages([encoded[at] for at in unknown], spans)
+        readings = [
+            (drafts[at], Reading(drafts[at].window, own, chances))
+            for at, own, chances in zip(unknown, times, found, strict=True)
+        ]
+        for draft, reading in readings:
+            draft.steering.tracker.observe(reading)
         for draft, reading in readings:
             if draft.depth < _MAX_DEPTH and (change := reading.change()):
-                self._add(draft, draft.window.split(change, change))
+                self._add([(draft, draft.window.split(change, change))])
             else:
                 draft.language = draft.steering.tracker.choose(reading)
 
-    def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> None:
-        window = draft.window
-        overran = any(
-            each.start > window.end + _LATE_START_SECONDS or (each.end or 0) > window.end + _LATE_END_SECONDS
+    def _was_misled(self, draft: Draft, attempt: Attempt) -> bool:
+        """Whether the short padding may be why the attempt went wrong."""
+        end = draft.window.end
+        return self._is_bad(attempt) or any(
+            each.start > end + _LATE_START_SECONDS or (each.end or 0) > end + _LATE_END_SECONDS
             for each in self._phrases(draft, attempt.tokens)
         )
-        if self._short and (overran or self._is_bad(attempt)):
-            attempt = self._again(draft, temperature=0)
+
+    def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> Sequence[Window]:
+        """Keep what is good of an attempt. Gives the sound that must be read again."""
+        window = draft.window
         written, spoken = (
             sum(token < self._vocabulary.end for token in attempt.tokens),
             window.speech_seconds(),
@@ -141,9 +159,8 @@ class Transcriber:
             and draft.depth < _MAX_DEPTH
         ):
             # Halves also read speech that really does repeat, or that is too dense for the token limit.
-            self._add(draft, window.split(window.start + window.seconds / 3, window.end - window.seconds / 3))
-            return
-        if self._is_bad(attempt) and not self._is_bad(sampled := self._again(draft, _RETRY_TEMPERATURE)):
+            return window.split(window.start + window.seconds / 3, window.end - window.seconds / 3)
+        if self._is_bad(attempt) and not self._is_bad(sampled := self._again([draft], _RETRY_TEMPERATURE)[0]):
             attempt = sampled
         if self._is_bad(attempt):
             cut = before_loop(attempt.tokens, self._vocabulary.end)
@@ -151,7 +168,7 @@ class Transcriber:
             self._keep(draft, encoded, self._phrases(draft, cut or attempt.tokens))
             message = f"The model {fault}, so the text may be wrong or cut short"
             draft.warnings.append(window_warning(window, "unreliable_text", message))
-            return
+            return []
         silent = (
             attempt.no_speech_chance > _NO_SPEECH_CHANCE and attempt.mean_log_chance < _NO_SPEECH_LOG_CHANCE
         )
@@ -159,25 +176,31 @@ class Transcriber:
         rest = unread_speech(phrases, window) if phrases else window
         self._keep(draft, encoded, phrases, until=rest.start if rest else None)
         if rest and phrases and draft.depth < _MAX_DEPTH:
-            self._add(draft, [rest])
-        elif rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
+            return [rest]
+        if rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
             draft.warnings.append(window_warning(rest, "unread_speech", UNREAD_SPEECH))
+        return []
 
-    def _add(self, draft: Draft, windows: Sequence[Window]) -> None:
+    def _add(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
+        """Transcribe more windows for each draft, and append what they say."""
         parts = [
-            self.draft(trimmed, draft.steering, draft.language, draft.depth + 1)
+            (draft, self.draft(trimmed, draft.steering, draft.language, draft.depth + 1))
+            for draft, windows in further
             for window in windows
             if len((trimmed := window.trimmed()).samples)
         ]
-        self.transcribe(parts)
-        for part in parts:
+        self.transcribe([part for _, part in parts])
+        for draft, part in parts:
             draft.said += part.said
             draft.warnings += part.warnings
 
-    def _again(self, draft: Draft, temperature: float) -> Attempt:
-        """Decode with the full 30 s of padding."""
-        encoded = self._engine.encode([draft.spectrogram], short=False)
-        return self._engine.generate(encoded, [self._prompt(draft)], temperature)[0]
+    def _again(self, drafts: Sequence[Draft], temperature: float) -> list[Attempt]:
+        """Decode with the full 30 s of padding, as many at once as then fit."""
+        attempts, most = [], max(1, self._engine.batch_seconds // 30)
+        for group in (drafts[first : first + most] for first in range(0, len(drafts), most)):
+            encoded = self._engine.encode([draft.features for draft in group], short=False)
+            attempts += self._generate(list(zip(group, encoded, strict=True)), temperature)
+        return attempts
 
     def _is_bad(self, attempt: Attempt) -> bool:
         return not attempt.finished or before_loop(attempt.tokens, self._vocabulary.end) is not None
@@ -204,3 +227,8 @@ class Transcriber:
                 partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
             )
         draft.said += [(segment, draft.language) for segment in segments]
+
+
+def _as_positions(window: Window, times: Sequence[tuple[float, float]]) -> Spans:
+    each = [range(*(round((time - window.start) / SECONDS_PER_TIMESTAMP) for time in span)) for span in times]
+    return Spans(each, positions_in(len(window.samples)))

@@ -41,12 +41,16 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         # The turbo and distilled models lost translation when their decoders were cut down.
         self._translates = vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         short = True
-        self.engine: Engine[Any]
+        self.engine: Engine[Any, Any]
         if context.engine == "ctranslate2":
             from speechfleet.worker.units.whisper.ct2_engine import Ct2Engine
 
-            self.engine = Ct2Engine(checkpoint, vocabulary, context.cache, context.threads, context.device)
+            self.engine = Ct2Engine(checkpoint, vocabulary, context)
             short = shape.d_model <= _WIDEST_MEASURED
+        elif context.engine == "torch":
+            from speechfleet.worker.units.whisper.torch_engine import TorchEngine
+
+            self.engine = TorchEngine(checkpoint, vocabulary, context.threads, context.device)
         else:
             from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
 

@@ -1,0 +1,175 @@
+"""Packs `make gpu-check` for a Linux host with no network, which has Python 3.12, torch, NumPy and ONNX Runtime.
+
+make gpu-kit [SPEECH=/path/to/speech]
+"""
+
+import argparse
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterable
+from importlib.metadata import Distribution, distribution
+from pathlib import Path
+from unittest import mock
+
+import gpu_models
+from huggingface_hub import constants
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from speechfleet.client.redis_server import find_redis_server
+
+ROOT = Path(__file__).resolve().parents[1]
+_PYTHON = "3.12"
+_WANTED = (
+    "speechfleet[worker,piper]",
+    "faster-whisper",
+    "hypothesis",
+    "jiwer",
+    "pip",
+    "pytest-timeout",
+    "setuptools",
+    "whisper-normalizer",
+)
+#: The host has these. py-rattler only installs Redis, which the kit has.
+_LEFT_OUT = ("numpy", "onnxruntime", "py-rattler", "torch", "torchaudio")
+_MODELS = {
+    gpu_models.SMALL: "*",
+    "onnx-community/pyannote-segmentation-3.0": "onnx/model.onnx",
+    "rhasspy/piper-voices": "en/en_US/ljspeech/medium/*",
+}
+_CLIPS = 24
+_PIECE_BYTES = 48 * 2**20
+_PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+
+
+def needed() -> list[Distribution]:
+    """At the versions that are installed here, which the tests have passed with."""
+    found: dict[str, Distribution] = {}
+    seen, pending = set(), list(map(Requirement, _WANTED))
+    while pending:
+        name, extras = canonicalize_name((wanted := pending.pop()).name), frozenset(wanted.extras)
+        if name not in _LEFT_OUT and (name, extras) not in seen:
+            seen.add((name, extras))
+            found[name] = distribution(name)
+            for each in map(Requirement, found[name].requires or ()):
+                facts = (
+                    {"extra": extra, "python_version": _PYTHON, "python_full_version": f"{_PYTHON}.3"}
+                    for extra in ("", *extras)
+                )
+                pending += [each] if not each.marker or any(map(each.marker.evaluate, facts)) else []
+    return [each for name, each in found.items() if name != "speechfleet"]
+
+
+def download(names: Iterable[str], folder: Path) -> None:
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 36))]
+    target = [f"--python-version={_PYTHON}", *(f"--platform={tag}_{platform.machine()}" for tag in tags)]
+    subprocess.run(
+        [*_PIP, "download", "--no-deps", "--only-binary=:all:", *target, "-d", folder, *names], check=True
+    )
+
+
+def add_wheels(folder: Path) -> None:
+    pure: dict[bool, list[str]] = {True: [], False: []}
+    for each in needed():
+        pure["none-any" in (each.read_text("WHEEL") or "")].append(f"{each.name}=={each.version}")
+    # Some pure packages have no wheel of their own.
+    subprocess.run([*_PIP, "wheel", "--no-deps", "-w", folder, *pure[True]], check=True)
+    download(pure[False], folder)
+
+
+def add_redis(folder: Path) -> None:
+    """conda-forge's, which runs on any Linux, with the libraries that it brings."""
+    with mock.patch.dict(os.environ, PATH=""):  # Not this machine's own
+        program = Path(find_redis_server(gpu_models.CACHE))
+    linked = subprocess.check_output(["ldd", program], text=True)
+    own = [
+        Path(each)
+        for each in re.findall(r"=> (\S+)", linked)
+        if Path(each).is_relative_to(program.parents[1])
+    ]
+    for path, place in ((program, "bin"), *((each, "lib") for each in own)):
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / place)
+
+
+def add_models(folder: Path) -> None:
+    hub = Path(constants.HF_HUB_CACHE)
+    for name, pattern in _MODELS.items():
+        main = hub / f"models--{name.replace('/', '--')}" / "refs" / "main"
+        for path in (main, *(main.parents[1] / "snapshots" / main.read_text()).glob(pattern)):
+            _copy(path, folder / "hub" / path.relative_to(hub))
+    shutil.copytree(gpu_models.CACHE / "models" / "resemblyzer", folder / "resemblyzer")
+
+
+def add_clips(speech: Path, folder: Path) -> None:
+    header, *rows = (speech / "clips" / "refs.tsv").read_text(encoding="utf-8").splitlines()
+    rows = rows[:: max(1, len(rows) // _CLIPS)][:_CLIPS]
+    for name in (row.split("\t")[header.split("\t").index("file")] for row in rows):
+        _copy(speech / "clips" / name, folder / "clips" / name)
+    (folder / "clips" / "refs.tsv").write_text("\n".join([header, *rows, ""]), encoding="utf-8")
+
+
+def add_source(folder: Path) -> None:
+    listing = subprocess.check_output(
+        ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT, text=True
+    )
+    for name in listing.split("\0"):
+        if (ROOT / name).is_file():
+            _copy(ROOT / name, folder / name)
+
+
+def pack(name: str, contents: Path, out: Path) -> None:
+    """One compressed stream, in pieces. Each archive has a piece, the digests of all, and the script."""
+    whole = Path(shutil.make_archive(str(contents), "gztar", contents))
+    pieces = []
+    with whole.open("rb") as file:
+        while data := file.read(_PIECE_BYTES):
+            pieces.append(piece := whole.with_name(f"{name}.{len(pieces) + 1:02}"))
+            piece.write_bytes(data)
+    digests = whole.with_name(f"{name}.sha256")
+    digests.write_text(
+        "".join(f"{hashlib.sha256(each.read_bytes()).hexdigest()}  {each.name}\n" for each in pieces)
+    )
+    for piece in pieces:
+        with tarfile.open(out / f"{piece.name}.tar", "w") as archive:
+            for path in (piece, digests):
+                archive.add(path, f"gpu-kit/{path.name}")
+            archive.add(ROOT / "benchmarks" / "gpu_kit.sh", "gpu-kit/run.sh")
+    print(f"{out}/{name}.*.tar: {len(pieces)} archives, {whole.stat().st_size / 2**20:.0f} MiB")
+
+
+def _copy(path: Path, to: Path) -> None:
+    to.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(path, to)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speech", type=Path)
+    options = parser.parse_args()
+    shutil.rmtree(out := ROOT / "build" / "gpu-kit", ignore_errors=True)
+    out.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        kit, cublas = Path(scratch, "kit"), Path(scratch, "cublas")
+        gpu_models.fetch()
+        add_source(kit / "source")
+        add_wheels(kit / "wheels")
+        add_redis(kit / "redis")
+        add_models(kit / "models")
+        if options.speech:
+            add_clips(options.speech, kit / "speech")
+        pack("kit", kit, out)
+        download(["nvidia-cublas-cu12"], cublas / "wheels")
+        pack("cublas", cublas, out)
+    print("On the host, unpack each with `tar xf`, and run gpu-kit/run.sh. The cublas archives are optional.")
+
+
+if __name__ == "__main__":
+    main()

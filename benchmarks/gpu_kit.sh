@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Sets up beside this script, with no network and no change to the host's Python, and runs the GPU check.
+#   [PYTHON=python3] [CHECKOUT=folder] run.sh [--device cpu] [--only STEP...] [--out report.md]
+# CHECKOUT is a working tree to check in place of the source that was packed.
+set -euo pipefail
+kit=$(cd "$(dirname "$0")" && pwd)
+source=$(realpath -m "${CHECKOUT:-$kit/source}")
+python=${PYTHON:-python3}
+
+"$python" - <<'CHECK'
+import importlib.util, sys
+if sys.version_info[:2] != (3, 12):
+    sys.exit("The kit's wheels are for Python 3.12. Set PYTHON to one.")
+if missing := [name for name in ("torch", "numpy", "onnxruntime") if not importlib.util.find_spec(name)]:
+    sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON to one that has them.")
+CHECK
+
+for name in kit cublas; do
+    if [ ! -e "$kit/$name.installed" ] && [ -e "$kit/$name.sha256" ]; then
+        (cd "$kit" && sha256sum --quiet --check "$name.sha256") || { echo "Unpack all of the $name archives first." >&2; exit 1; }
+        cat "$kit/$name".[0-9][0-9] | tar xz --no-same-owner -C "$kit"
+        if [ "$name" = kit ]; then
+            # The kit's packages come before the host's, which stay in view.
+            "$python" -m venv --without-pip "$kit/env"
+            "$python" -c 'import sys; print(*(each for each in sys.path if each.endswith("-packages")), sep="\n")' \
+                > "$kit/env/lib/python3.12/site-packages/host.pth"
+            unpacked=("$kit"/wheels/pip-*.whl)
+            "$kit/env/bin/python" "${unpacked[0]}/pip" install --quiet --no-index --ignore-installed "${unpacked[0]}"
+        fi
+        "$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --ignore-installed "$kit"/wheels/*.whl
+        rm -r "$kit/wheels"
+        touch "$kit/$name.installed"
+    fi
+done
+"$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable "$source"
+mkdir -p "$source/build/test-cache/models"
+cp -r "$kit/models/resemblyzer" "$source/build/test-cache/models/"
+
+# CTranslate2 asks for cuBLAS 12 by name, and has been seen to run on torch's 13.
+if [ ! -e "$kit/cublas.installed" ]; then
+    newer=$("$python" -c 'import glob, sys; print(*[path for each in sys.path for path in glob.glob(f"{each}/nvidia/*/lib/libcublas.so.13")][:1])')
+    if [ -n "$newer" ]; then
+        mkdir -p "$kit/lib"
+        ln -sf "$newer" "$kit/lib/libcublas.so.12"
+        export LD_LIBRARY_PATH="$kit/lib:$(dirname "$newer")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        export GPU_CHECK_NOTE="CTranslate2 and faster-whisper ran on torch's cuBLAS 13, under the name of cuBLAS 12."
+    fi
+fi
+
+export PATH="$kit/redis/bin:$PATH" PYTHONPATH="$source/tests" HF_HUB_CACHE="$kit/models/hub" HF_HUB_OFFLINE=1
+speech=()
+[ ! -d "$kit/speech" ] || speech=(--speech "$kit/speech")
+exec "$kit/env/bin/python" "$source/benchmarks/gpu_check.py" --out "$kit/report.md" "${speech[@]}" "$@"

@@ -1,0 +1,98 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from speechfleet.contract.cards import OWN_CARD_VARIABLE, Card
+from speechfleet.contract.settings import Settings
+from speechfleet.worker.devices import obstacles, placement, trial
+
+H100, V100 = Card("H100", "1", 2**36, 90, 13_000), Card("V100", "2", 2**34, 70, 13_000)
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    found = [H100, V100]
+    for module in (obstacles, placement):
+        monkeypatch.setattr(module, "cards", lambda: found)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("unit", "device", "broken", "expected"),
+    [
+        ("asr", "auto", [], ("cuda:1", "ctranslate2")),
+        ("asr", "auto", ["ctranslate2"], ("cuda:1", "torch")),
+        ("asr", "cuda:0", ["ctranslate2"], ("cuda:0", "torch")),
+        ("asr", "auto", ["ctranslate2", "torch"], ("cpu", "onnxruntime")),
+        ("asr", "cuda", ["ctranslate2", "torch"], ("cuda:1", None)),
+        ("asr", "mps", [], ("mps", "torch")),
+        ("diarize", "auto", ["onnxruntime"], ("cuda:1", "torch")),
+        ("diarize", "cuda", ["onnxruntime", "torch"], ("cpu", "onnxruntime")),
+        ("tts", "cuda", [], ("cpu", "onnxruntime")),
+    ],
+)
+def test_unit_takes_the_first_engine_that_works(cards, monkeypatch, unit, device, broken, expected):
+    monkeypatch.setenv(OWN_CARD_VARIABLE, "1")
+    monkeypatch.setattr(
+        placement, "find_obstacle", lambda engine, on, _: on != "cpu" and engine in broken and engine
+    )
+    settings = Settings(device=device)
+    placed = placement.place_unit(settings.units[unit], settings)
+    assert placed[:2] == expected
+    assert bool(placed.obstacle) == (placed.engine is None)
+
+
+@pytest.mark.parametrize("engine", ["torch", "ctranslate2", "onnxruntime"])
+def test_trial_runs_on_a_device_that_works(engine):
+    run = subprocess.run(
+        [sys.executable, "-m", trial.__name__, engine, "cpu"], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout.strip()) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("engine", "card", "machine", "error", "advice"),
+    [
+        ("torch", V100, "x86_64", "no kernel image is available", "CUDA 13 has dropped this card"),
+        ("torch", H100._replace(driver=12_080), "x86_64", "The NVIDIA driver is too old", "driver R580"),
+        (
+            "ctranslate2",
+            H100._replace(driver=12_040),
+            "x86_64",
+            "cudaErrorUnsupportedPtxVersion",
+            "Install driver R570",
+        ),
+        ("ctranslate2", H100, "aarch64", "not compiled with CUDA support", "only on x86-64"),
+    ],
+)
+def test_failed_trial_says_what_to_install(cards, monkeypatch, engine, card, machine, error, advice):
+    def fail(_):
+        raise RuntimeError(f"{error}\nand more")
+
+    cards[0], (title, _, advise) = card, trial._ENGINES[engine]
+    monkeypatch.setitem(trial._ENGINES, engine, (title, fail, advise))
+    monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda="13.0"))
+    monkeypatch.setattr(trial, "load_cublas", lambda: True)
+    monkeypatch.setattr(trial.platform, "machine", lambda: machine)
+    status, obstacle = trial.run_trial(engine, "cuda:0")
+    assert (status, obstacle.startswith(f"{title} can't use the {card.name}: {error}. ")) == (1, True)
+    assert advice in obstacle
+
+
+def test_only_a_pass_is_remembered_and_only_for_its_driver(cards, monkeypatch, tmp_path):
+    def ask(status):
+        monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(returncode=status, stdout=""))
+        return obstacles.find_obstacle.__wrapped__("torch", "cuda:0", tmp_path)
+
+    crashed = "torch crashed on cuda:0, with status -11."
+    assert [ask(status) for status in (-11, obstacles.NO_ROOM, -11, 0, -11)] == [
+        crashed,
+        None,
+        crashed,
+        None,
+        None,
+    ]
+    cards[0] = H100._replace(driver=12_000)
+    assert ask(-11) == crashed

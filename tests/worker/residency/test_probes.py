@@ -1,0 +1,70 @@
+"""The card's probe, on a fake NVML and a fake allocator."""
+
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from speechfleet.contract.cards import Card
+from speechfleet.worker.devices import obstacles
+from speechfleet.worker.residency import CudaProbe, DeviceFault, Limits, Memory, ResidencyManager, UnitSpec
+
+GIB = 2**30
+
+
+@pytest.fixture
+def handles(monkeypatch):
+    """What NVML answers for each UUID: the free bytes of 20 GiB, or an error's class."""
+    known = {}
+
+    def handle(uuid):
+        if uuid not in known:
+            raise pynvml.NVMLError_NotFound
+        return uuid
+
+    def memory(uuid):
+        if not isinstance(known[uuid], int):
+            raise known[uuid]
+        return SimpleNamespace(free=known[uuid], total=20 * GIB)
+
+    monkeypatch.setattr(obstacles, "cards", lambda: [Card("H100", "own", 20 * GIB, 90, 13_000)])
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
+    return known
+
+
+@pytest.mark.parametrize(
+    ("known", "free"),
+    [
+        ({"GPU-own": 7 * GIB}, 7),
+        ({"GPU-parent": pynvml.NVMLError_NoPermission, "MIG-own": 9 * GIB}, 9),
+        ({"MIG-own": pynvml.NVMLError_NoPermission}, 20),
+        ({}, 20),
+    ],
+)
+def test_card_or_mig_instance_is_found_by_its_uuid(handles, known, free):
+    handles |= known
+    assert CudaProbe(0).memory() == Memory(free * GIB, 20 * GIB)
+
+
+def test_lost_card_is_a_fault(handles):
+    handles["GPU-own"] = pynvml.NVMLError_GpuIsLost
+    for index, reason in enumerate(["GPU is lost", "doesn't show it"]):
+        with pytest.raises(DeviceFault, match=reason):
+            CudaProbe(index).memory()
+
+
+def test_memory_that_torch_only_caches_squeezes_nothing_out(handles, monkeypatch):
+    handles["GPU-own"] = 15 * GIB
+    manager = ResidencyManager({"a": UnitSpec(object)}, probe := CudaProbe(0), Limits(), inline=True)
+    manager.warm("a")
+    counts = {"reserved": 17 * GIB, "active": 3 * GIB, "inactive_split": GIB}
+    stats = {f"{name}_bytes.all.current": count for name, count in counts.items()}
+    handles["GPU-own"] = GIB
+    assert manager.squeezed() == ["a"]
+    monkeypatch.setitem(
+        sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True, memory_stats=lambda _: stats)
+    )
+    assert (probe.memory().free, manager.squeezed()) == (14 * GIB, [])

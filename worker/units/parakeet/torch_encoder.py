@@ -1,0 +1,168 @@
+"""Parakeet's spectrogram and conformer on torch, for a padded batch. No window changes another's result."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.audio.torch_mel import TorchMel, stack_sounds
+from speechfleet.worker.units.parakeet.checkpoint import (
+    BATCH_NORM_GUARD,
+    DEVIATION_GUARD,
+    LOG_GUARD,
+    Activation,
+    Checkpoint,
+    EncoderShape,
+)
+from speechfleet.worker.units.torch_layers import Linear, TorchWeights, join_heads, split_heads
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "swish": functional.silu,
+    "gelu": functional.gelu,
+    "tanh": torch.tanh,
+}
+#: A batch's frames are a multiple of this, which a card's fast kernels need.
+_ALIGNMENT = 8
+
+
+class _Block:
+    def __init__(self, weights: TorchWeights, exact: TorchWeights, name: str, shape: EncoderShape) -> None:
+        self._heads, self._activate = shape.num_attention_heads, ACTIVATIONS[shape.hidden_act]
+        self._feed_forwards = [
+            (
+                weights.norm(f"{name}.norm_feed_forward{number}"),
+                weights.linear(f"{name}.feed_forward{number}.linear1"),
+                weights.linear(f"{name}.feed_forward{number}.linear2"),
+            )
+            for number in (1, 2)
+        ]
+        attention, convolution = f"{name}.self_attn", f"{name}.conv"
+        self._attention_norm = weights.norm(f"{name}.norm_self_att")
+        self._projections = weights.linear(*(f"{attention}.{each}_proj" for each in "qkv"))
+        self._content_bias, self._distance_bias = (
+            weights[f"{attention}.bias_{each}"][:, None] for each in "uv"
+        )
+        scale = (shape.hidden_size // self._heads) ** -0.5
+        self._distance_keys = (exact[f"{attention}.relative_k_proj.weight"] * scale).to(weights.dtype)
+        self._out = weights.linear(f"{attention}.o_proj")
+        self._convolution_norm = weights.norm(f"{name}.norm_conv")
+        self._gated, self._mix = (weights.linear(f"{convolution}.pointwise_conv{each}") for each in (1, 2))
+        # Batch normalisation is folded into the convolution before it.
+        (taps, bias), (gain, shift) = (
+            exact.layer(f"{convolution}.{each}") for each in ("depthwise_conv", "norm")
+        )
+        gain = gain * (exact[f"{convolution}.norm.running_var"] + BATCH_NORM_GUARD).rsqrt()
+        shift = shift + (bias - exact[f"{convolution}.norm.running_mean"]) * gain
+        self._taps, self._shift = (taps * gain[:, None, None]).to(weights.dtype), shift.to(weights.dtype)
+        self._last_norm = weights.norm(f"{name}.norm_out")
+
+    def __call__(self, x: Tensor, distances: Tensor, is_kept: Tensor, key_bias: Tensor) -> Tensor:
+        x.add_(self._feed_forward(x, 0), alpha=0.5)
+        x += self._attention(x, distances, key_bias)
+        gated = functional.glu(self._gated(self._convolution_norm(x))).mul_(is_kept[..., None])
+        padding, width = self._taps.shape[-1] // 2, len(self._taps)
+        mixed = functional.conv1d(gated.mT, self._taps, self._shift, padding=padding, groups=width)
+        x += self._mix(self._activate(mixed.mT.contiguous()))
+        return self._last_norm(x.add_(self._feed_forward(x, 1), alpha=0.5))
+
+    def _feed_forward(self, x: Tensor, number: int) -> Tensor:
+        norm, up, down = self._feed_forwards[number]
+        return down(self._activate(up(norm(x))))
+
+    def _attention(self, x: Tensor, distances: Tensor, key_bias: Tensor) -> Tensor:
+        rows, count, _ = x.shape
+        queries, keys, values = split_heads(self._projections(self._attention_norm(x)), 3, self._heads)
+        # All windows share the distances' keys, so each head is one product.
+        distance_keys = (self._distance_keys @ distances.T).unflatten(0, (self._heads, -1))
+        by_head = (queries + self._distance_bias).transpose(0, 1).flatten(1, 2)
+        by_distance = (by_head @ distance_keys).view(self._heads, rows, -1).transpose(0, 1)
+        # Read again with rows that are one shorter, each row starts one distance earlier than the row above.
+        by_frame = by_distance[..., count - 1 : -1].unflatten(-1, (count, -1))[..., :count]
+        bias = torch.add(by_frame, key_bias, out=by_frame.new_empty(by_frame.shape))
+        mixed = functional.scaled_dot_product_attention(queries + self._content_bias, keys, values, bias)
+        return self._out(join_heads(mixed))
+
+
+class Encoder:
+    def __init__(self, checkpoint: Checkpoint, exact: TorchWeights, precision: torch.dtype) -> None:
+        """`exact` reads the weights in float32."""
+        self._features, self._shape = checkpoint.features, checkpoint.shape.encoder
+        self._device, self._precision = exact.device, precision
+        weights, shape, name = (
+            TorchWeights(checkpoint, exact.device, precision),
+            self._shape,
+            "encoder.subsampling",
+        )
+        self._mel = TorchMel(
+            checkpoint.mel_filters(), checkpoint.taper(), self._features.hop_length, exact.device
+        )
+        #: Each step has a convolution with a stride. All but the first then mix the channels.
+        self._subsampling = [
+            [
+                weights.layer(f"{name}.layers.{index}")
+                for index in ((3 * step - 1, 3 * step) if step else (0,))
+            ]
+            for step in range(shape.convolutions)
+        ]
+        scale = math.sqrt(shape.hidden_size) if shape.scale_input else 1
+        self._embed = Linear(*((each * scale).to(precision) for each in exact.layer(f"{name}.linear")))
+        self._blocks = [
+            _Block(weights, exact, f"encoder.layers.{number}", shape)
+            for number in range(shape.num_hidden_layers)
+        ]
+        self._project = exact.linear("encoder_projector")
+
+    def __call__(self, windows: Sequence[Samples]) -> Tensor:
+        """Windows by frames by what the joint network reads."""
+        lengths = torch.tensor([len(window) for window in windows], device=self._device)[:, None]
+        counts = lengths // self._features.hop_length
+        x, counts = self._subsample(self._spectrogram(windows, lengths, counts), counts)
+        is_kept = self._before(counts, x.shape[1])
+        key_bias = x.new_zeros(is_kept.shape).masked_fill(~is_kept, -math.inf)[:, None, None]
+        distances = self._distances(x.shape[1])
+        for block in self._blocks:
+            x = block(x, distances, is_kept, key_bias)
+        return self._project(x.float())
+
+    def _spectrogram(self, windows: Sequence[Samples], lengths: Tensor, counts: Tensor) -> Tensor:
+        hop, half, step = (
+            self._features.hop_length,
+            self._features.n_fft // 2,
+            _ALIGNMENT * self._shape.stride,
+        )
+        frames = -(-(max(map(len, windows)) // hop) // step) * step
+        sound = stack_sounds(windows, (frames - 1) * hop + half, self._device)
+        sound = sound - (self._features.preemphasis or 0) * functional.pad(sound[:, :-1], (1, 0))
+        logs = torch.log(
+            self._mel(functional.pad(sound * self._before(lengths, sound.shape[1]), (half, 0))) + LOG_GUARD
+        )
+        kept, counts = self._before(counts, frames)[..., None], counts[..., None]
+        centred = (logs - (logs * kept).sum(dim=1, keepdim=True) / counts) * kept
+        deviation = (centred.square().sum(dim=1, keepdim=True) / (counts - 1)).sqrt()
+        return (centred / (deviation + DEVIATION_GUARD)).to(self._precision)
+
+    def _subsample(self, features: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        shape, x = self._shape, features[:, None]
+        kernel, stride = shape.subsampling_conv_kernel_size, shape.subsampling_conv_stride
+        padding = (kernel - 1) // 2
+        for strided, *mixing in self._subsampling:
+            x = functional.conv2d(x, *strided, stride, padding, groups=x.shape[1])
+            x = ACTIVATIONS[shape.subsampler_hidden_act](functional.conv2d(x, *mixing[0]) if mixing else x)
+            counts = (counts + 2 * padding - kernel) // stride + 1
+            x *= self._before(counts, x.shape[2])[:, None, :, None]
+        return self._embed(x.transpose(1, 2).flatten(2)), counts
+
+    def _distances(self, count: int) -> Tensor:
+        """The sinusoids of each distance between two frames, from the greatest down, and one more."""
+        width = self._shape.hidden_size
+        rates = 10_000 ** -(torch.arange(0, width, 2, device=self._device) / width)
+        angles = torch.arange(count - 1, -count - 1, -1, device=self._device)[:, None] * rates
+        return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1).to(self._precision)
+
+    def _before(self, ends: Tensor, length: int) -> Tensor:
+        return torch.arange(length, device=self._device) < ends

@@ -1,0 +1,1 @@
+"""The `transformers` kind: any speech-recognition model that the library has classes for."""
