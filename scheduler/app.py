@@ -105,7 +105,8 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn" if sys.platform == "darwin" else "fork",
-        "worker_proc_alive_timeout": 120,
+        # A child may first try three engines on its card, each for up to 100 s.
+        "worker_proc_alive_timeout": 360,
         # Celery waits this long for a dead child's last result, and ours are all in the record.
         "worker_lost_wait": 0.1,
         "worker_send_task_events": True,

@@ -5,6 +5,7 @@ import itertools
 import jiwer
 import numpy as np
 import pytest
+import transformers
 
 from rig import media, talk, words
 from rig.parakeet import REAL, tiny_parakeet
@@ -37,13 +38,24 @@ def test_sentences_become_segments_and_the_language_is_named(parakeet, sample):
 
 
 @pytest.mark.slow
-def test_torch_engine_hears_the_same(parakeet, sample):
-    ours, theirs = (
-        transcribe(each, sample, words=True) for each in (parakeet, load(REAL, "parakeet", engine="torch"))
-    )
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_torch_engine_hears_the_same_and_writes_the_tokens_of_transformers(parakeet, sample):
+    unit = load(REAL, "parakeet", engine="torch")
+    ours, theirs = (transcribe(each, sample, words=True) for each in (parakeet, unit))
     assert words(theirs.text) == words(media.TEXT)
     starts = [[word.start for word in all_words(each.segments)] for each in (ours, theirs)]
     assert starts[0] == pytest.approx(starts[1], abs=0.17)
+    sounds = [media.speech(), media.speech()[4_000:]]
+    found = unit.engine.search(unit.engine.encode(sounds))
+    del unit
+    model, processor = (
+        each.from_pretrained(REAL) for each in (transformers.ParakeetForTDT, transformers.AutoProcessor)
+    )
+    for sound, tokens in zip(sounds, found, strict=True):
+        made = model.generate(
+            **processor(sound, sampling_rate=16_000), return_dict_in_generate=True
+        ).sequences[0]
+        assert [each.id for each in tokens] == made[made != model.config.blank_token_id].tolist()
 
 
 @pytest.mark.parametrize("gain", [1e-4, 3e4])
