@@ -159,7 +159,7 @@ def _anchor(table: Table, folder: Path) -> Table:
     if isinstance(roots := table.get("input_roots"), list):
         table["input_roots"] = [absolute(root) for root in roots]
     for unit in units.values() if isinstance(units := table.get("units"), dict) else ():
-        for key in ("model", "segmentation", "embedding") if isinstance(unit, dict) else ():
+        for key in ("model", "codec", "segmentation", "embedding") if isinstance(unit, dict) else ():
             model = unit.get(key)
             if model and isinstance(model, str) and (model[0] in ".~" or Path(absolute(model)).is_dir()):
                 unit[key] = absolute(model)
