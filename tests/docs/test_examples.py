@@ -26,7 +26,7 @@ from speechfleet.contract.config import load_settings
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 #: These start a service or act on a whole machine. They are parsed here, and run by their own tests.
 NOT_RUN = {"up", "worker", "beat", "gateway", "flower", "pull", "doctor", "evict"}
-OTHER_PROGRAMS = {".", "docker", "ffplay", "printf", "python"}
+OTHER_PROGRAMS = {".", "/tmp/gpu-kit/run.sh", "docker", "ffplay", "for", "printf", "python"}
 
 
 def block_of(page, language, holding):
