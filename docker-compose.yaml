@@ -46,7 +46,7 @@ services:
     command: [speechfleet, worker]
     environment: &worker-environment
       <<: *environment
-      HF_TOKEN: ${HF_TOKEN:-}
+      HF_TOKEN: "${HF_TOKEN:-}"
 
   worker-gpu:
     <<: *worker

@@ -9,6 +9,7 @@ import pytest
 from rig import media, until, words
 from speechfleet.contract import JobCancelled
 from speechfleet.store import keys
+from speechfleet.store.presence import Presence
 
 COPIES, PERIOD = 24, 23
 
@@ -28,9 +29,17 @@ def check(result):
     assert (result.duration, result.warnings) == (pytest.approx(PERIOD * COPIES, abs=0.1), [])
 
 
+def with_small_batches(site, name, env=None):
+    """A fast machine would decode the lecture in two or three batches, and leave no time to interrupt it."""
+    process = site.worker(name, env=env)
+    for worker in (presence := Presence(site.redis)).workers():
+        presence.keep_batch_ceiling(worker.identity.id, "asr", 10)
+    return process
+
+
 @pytest.mark.slow
 def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
-    workers = [site.worker(name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")]
+    workers = [with_small_batches(site, name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")]
     job = site.fleet.transcribe(lecture)
     streamed, progress, seen = job.stream(200), [], set()
     first = next(streamed)
@@ -52,7 +61,7 @@ def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
 
 @pytest.mark.slow
 def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(site, lecture):
-    worker = site.worker(env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
+    worker = with_small_batches(site, "w1", env={"SPEECHFLEET_RESIDENCY__COLOAD": "false"})
     job = site.fleet.transcribe(lecture, language="en")
     until(lambda: job.info().progress, 120)
     site.fleet.call("echo", priority="high").result(60)
@@ -62,7 +71,7 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
     assert worker.wait(60) == 0
     stopped = job.info()
     assert (stopped.state, stopped.tries, site.redis.zcard("speechfleet:leases")) == ("queued", 1, 0)
-    site.worker("w2")
+    with_small_batches(site, "w2")
     until(lambda: job.info().progress > stopped.progress, 120)
     assert job.cancel()
     until(lambda: not site.redis.zcard("speechfleet:leases") and not site.fleet.status().queues["asr"])
@@ -79,7 +88,7 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
 
 @pytest.mark.slow
 def test_pieces_that_redis_has_lost_are_decoded_again(site, lecture):
-    site.worker()
+    with_small_batches(site, "w1")
     job = site.fleet.transcribe(lecture, language="en")
     forget = """
         for part = 0, 20 do

@@ -86,10 +86,10 @@ def test_keyword_mends_a_name_and_a_thousand_others_change_nothing(parakeet, tmp
         for each in itertools.product("BCDFGKLMPT", "aeiou", "lnrst", ("ley", "ton", "sen", "by"))
     ]
     plain, helped, crowded = (
-        words(transcribe(parakeet, path, keywords=each).text) for each in ([], ["Kathrynne"], others)
+        words(transcribe(parakeet, path, keywords=each).text) for each in ([], ["Kathryn"], others)
     )
-    assert (len(others), "kathrynne" in plain, crowded[:5], crowded[-1]) == (1000, False, plain[:5], "today")
-    assert helped[:6] == [*plain[:5], "kathrynne"]
+    assert (len(others), "kathryn" in plain, crowded[:5], crowded[-1]) == (1000, False, plain[:5], "today")
+    assert helped[:6] == [*plain[:5], "kathryn"]
 
 
 def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample, monkeypatch):
