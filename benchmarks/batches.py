@@ -18,7 +18,7 @@ from typing import Any
 
 from stand import Stand, mebibytes_at_peak, stand
 
-from speechfleet.store.presence import Presence
+from speechfleet.store.fleet.presence import Presence
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Write a long story about a ferry and its captain."

@@ -17,7 +17,7 @@ from report import options_parser, print_table, processor
 from stand import Stand, stand, timed
 
 from rig.parakeet import tiny_parakeet
-from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.devices.cpu import usable_cores
 
 _PARTS = ("long", "short", "busy")
 #: The chapters, which last 13 minutes, are repeated this often.

@@ -1,4 +1,4 @@
-"""A fleet as events in made-up time. The decisions are the real queue arbiter's; the board mirrors its script."""
+"""A fleet as events in made-up time. The decisions are the real queue arbiter's; demand is as its script has it."""
 
 import heapq
 import itertools
@@ -9,8 +9,8 @@ from functools import partial
 
 from speechfleet.scheduler import arbiter
 from speechfleet.scheduler.arbiter import RANKS, Pick, Snapshot
-from speechfleet.store.board import Demand
-from speechfleet.store.presence import Rota, Turn
+from speechfleet.store.fleet.demand import Demand
+from speechfleet.store.fleet.presence import ArbiterState, Turn
 
 _PASSING_SECONDS = 0.01
 
@@ -28,7 +28,7 @@ class Job:
 class Worker:
     #: The least recently used comes first.
     warm: list[str] = field(default_factory=list)
-    rota: Rota = field(default_factory=Rota)
+    arbiter_state: ArbiterState = field(default_factory=ArbiterState)
     listens_to: set[tuple[str, int]] = field(default_factory=set)
     polls: int = 0
     #: It keeps its presence, and takes no more jobs.
@@ -92,27 +92,29 @@ class Arbitrated(FirstComeFirstServed):
         self._served = dict.fromkeys(self._queues, -1e9)
         self._loaded = dict.fromkeys(loads, -1e9)
         self._costs: dict[str, dict[str, float]] = {unit: {} for unit in loads}
-        self._board: dict[str, Demand] = {}
-        self._drawn_at = -1e9
+        self._demand: dict[str, Demand] = {}
+        self._polled_at = -1e9
 
     def _look(self, worker: Worker, running: str | None = None, *, fresh: bool = False) -> Snapshot:
-        if fresh or self.now >= self._drawn_at + len(self.workers) // 10 / 1000:
+        if fresh or self.now >= self._polled_at + len(self.workers) // 10 / 1000:
             self._draw()
-        return Snapshot(self._loads, worker.warm, self._board, worker.rota, self.now, self._max_wait, running)
+        return Snapshot(
+            self._loads, worker.warm, self._demand, worker.arbiter_state, self.now, self._max_wait, running
+        )
 
     def _draw(self) -> None:
         self.counts["drawings"] += 1
         holders = Counter(unit for worker in self.workers for unit in worker.warm)
-        idle_holders = Counter(unit for worker in self._idle for unit in worker.warm)
+        idle_warm_workers = Counter(unit for worker in self._idle for unit in worker.warm)
         emptiest = min((len(worker.warm) for worker in self._idle), default=None)
-        self._drawn_at, self._board = self.now, {}
+        self._polled_at, self._demand = self.now, {}
         for unit in self._loads:
             waiting = tuple(len(self._queues[unit, rank]) for rank in RANKS)
             waited = tuple(self.now - self._since[unit, rank] if waiting[rank] else 0 for rank in RANKS)
             served = tuple(self.now - self._served[unit, rank] for rank in RANKS)
             ago = served, max(0, self.now - self._loaded[unit])
-            self._board[unit] = Demand(
-                waiting, waited, *ago, holders[unit], idle_holders[unit], emptiest, **self._costs[unit]
+            self._demand[unit] = Demand(
+                waiting, waited, *ago, holders[unit], idle_warm_workers[unit], emptiest, **self._costs[unit]
             )
 
     def _arrive(self, job: Job, *, first: bool = False) -> None:
@@ -154,20 +156,22 @@ class Arbitrated(FirstComeFirstServed):
         self.counts["leads"] += 1
         cold = job.unit not in worker.warm
         view = arbiter.before_fetch(self._look(worker, fresh=cold), job.unit, job.rank, self.now - job.sent)
-        if cold and arbiter.passes_on(view, job.unit, job.rank):
+        if cold and arbiter.should_put_back(view, job.unit, job.rank):
             self.counts["passed on"] += 1
             self.at(self.now + _PASSING_SECONDS, partial(self._put_back, worker, job))
             return
-        worker.rota = arbiter.after_taking(worker.rota, job.rank, arbiter.rank_queues(view))
+        worker.arbiter_state = arbiter.after_taking(worker.arbiter_state, job.rank, arbiter.rank_queues(view))
         load = self._borrow(worker, job.unit)
         if cold:
-            worker.rota = replace(worker.rota, turn=Turn(job.unit, job.rank, self.now, self.now + load))
+            worker.arbiter_state = replace(
+                worker.arbiter_state, turn=Turn(job.unit, job.rank, self.now, self.now + load)
+            )
             self._loaded[job.unit] = self.now + arbiter.load_allowance(view, job.unit)
             self.at(self.now + load, partial(self._end_load, job.unit))
         self.at(self.now + load, partial(self._start, worker, job))
 
     def _put_back(self, worker: Worker, job: Job) -> None:
-        self._drawn_at = -1e9
+        self._polled_at = -1e9
         self._arrive(job, first=True)
         self._fetch(worker)
 
@@ -187,7 +191,7 @@ class Arbitrated(FirstComeFirstServed):
             view = self._look(worker, job.unit)
             ranked = arbiter.rank_queues(view)
             if rider := self._pop(arbiter.riders_from(ranked, view, ())):
-                worker.rota = arbiter.after_taking(worker.rota, rider.rank, ranked)
+                worker.arbiter_state = arbiter.after_taking(worker.arbiter_state, rider.rank, ranked)
                 self.counts["riders"] += 1
                 self._start(worker, rider)
                 return

@@ -20,10 +20,10 @@ from stand import stand, timed
 
 from rig.units import load, transcribe, works
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.devices.cpu import usable_cores
 from speechfleet.worker.devices.cublas import load_cublas
 from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.residency.probes import release_caches
-from speechfleet.worker.threads import usable_cores
 
 _ROUNDS, _WINDOW_SECONDS = 3, 30
 _PEER_BATCHES = (16, 64)

@@ -20,7 +20,7 @@ from onnxruntime.quantization import quantize_dynamic
 from peer import Contender
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.devices.cpu import usable_cores
 from speechfleet.worker.units.int8 import weight_limit
 
 _BATCH = 8

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from speechfleet.worker.sessions import open_session
-from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.devices.cpu import usable_cores
+from speechfleet.worker.devices.onnx_sessions import open_session
 from speechfleet.worker.units.hub import model_folder
 from speechfleet.worker.units.onnx_builder import Graph
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape

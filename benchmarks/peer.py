@@ -9,7 +9,7 @@ from corpus import Clip
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-from speechfleet.worker.threads import usable_cores
+from speechfleet.worker.devices.cpu import usable_cores
 from speechfleet.worker.units.hub import model_folder
 
 Contender = Callable[[list[Clip], str | None], list[str]]

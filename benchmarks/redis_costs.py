@@ -1,4 +1,4 @@
-"""What one real worker and its client ask of a real Redis, when the board shows a large fleet around them."""
+"""What one real worker and its client ask of a real Redis, when Redis shows a large fleet around them."""
 
 import json
 import random
@@ -12,7 +12,7 @@ from stand import Stand, stand
 
 from speechfleet.contract.names import spellings
 from speechfleet.store import keys
-from speechfleet.store.board import Board
+from speechfleet.store.fleet.demand import DemandReader
 
 
 class Cost(NamedTuple):
@@ -26,16 +26,16 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
     names = [f"u{number}" for number in range(units)]
     with stand(units=names) as site:
         _invent_workers(site, workers, names)
-        board = Board(site.redis, "nobody")
+        demand = DemandReader(site.redis, "nobody")
 
         def draw() -> None:
             site.redis.delete(keys.BOARD)
-            board.look()
+            demand.poll()
 
         drawing = Cost(0, _cost(site, lambda: [draw() for _ in range(200)]).seconds / 200)
         # Pinned, so that the costs below hold no drawings, and with no holder for the one unit that is used.
         site.redis.delete(keys.BOARD)
-        look = board.look()
+        look = demand.poll()
         drawn = {unit: asdict(demand) for unit, demand in look.units.items() if unit != "u0"}
         site.redis.delete(keys.WORKERS)
         unused = Cost(*(each / 10 for each in _cost(site, lambda: time.sleep(10))))
@@ -48,17 +48,17 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
         def per_job(work: Callable[[], object]) -> Cost:
             return Cost(*(each / 200 for each in _cost(site, work, less=idle)))
 
-        # Each lasts long enough to get its own look at the board, and to be published on its own.
+        # Each lasts long enough to get its own poll of demand, and to be published on its own.
         lead = per_job(lambda: [(site.fleet.call("u0", 0.06).result(), time.sleep(0.01)) for _ in range(200)])
         rider = per_job(lambda: [job.result() for job in [site.fleet.call("u0", 0.06) for _ in range(200)]])
     return {"leads": lead, "riders": rider, "drawings": drawing, "worker-seconds": worker}
 
 
 def _invent_workers(site: Stand, workers: int, units: list[str]) -> None:
-    chance, serves = random.Random(0), json.dumps({unit: spellings(unit) for unit in units})
+    probability, serves = random.Random(0), json.dumps({unit: spellings(unit) for unit in units})
     for number in range(workers):
         site.redis.zadd(keys.WORKERS, {f"w{number}": time.time() + 3600})
-        warm = f",{','.join(chance.sample(units, 2))},"
+        warm = f",{','.join(probability.sample(units, 2))},"
         site.redis.hset(keys.presence(f"w{number}"), mapping={"serves": serves, "warm": warm})
 
 

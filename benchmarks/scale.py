@@ -16,7 +16,8 @@ from corpus import Clip, error_rate, joined, read_set, repeated, sound_of
 from stand import Stand, kill, mebibytes_at_peak, stand, until
 
 from speechfleet.scheduler.sweep import sweep
-from speechfleet.store import keys, recovery
+from speechfleet.store import keys
+from speechfleet.store.jobs import recovery
 
 ROUNDS = 3
 #: The command line, which then reports its own peak.
@@ -103,8 +104,8 @@ def backlog() -> None:
         return 1000 * statistics.median(times)
 
     def search(site: Stand) -> None:
-        site.redis.delete(keys.SEARCHED)
-        recovery.find_losses(site.redis)
+        site.redis.delete(keys.LOSS_SEARCH)
+        recovery.find_lost_messages(site.redis)
         recovery.reap(site.redis)
 
     def fetch(site: Stand, ids: list[str]) -> float:
@@ -141,14 +142,14 @@ def backlog() -> None:
 
 
 def takeover() -> None:
-    times, chance = [], random.Random(0)
+    times, probability = [], random.Random(0)
     for _ in range(2 * ROUNDS):
         with stand() as site:
             first, job = site.worker(plain=False), site.fleet.call("a", 600)
             until(site.loads)
             site.worker(plain=False)
             until(lambda: len(site.fleet.status().workers) == 2)
-            time.sleep(2 + 2 * chance.random())
+            time.sleep(2 + 2 * probability.random())
             kill(first)
             start = time.perf_counter()
             until(lambda: job.info().tries == 2)  # noqa: B023

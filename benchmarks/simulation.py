@@ -19,26 +19,28 @@ BURST_FACTOR, BURST_SECONDS, CALM_SECONDS = 5, 20, 140
 
 def demand(utilisation: float) -> tuple[dict[str, float], list[Job]]:
     """Each unit's load time, and the jobs. Popularity follows Zipf's law, and each unit has its own bursts."""
-    chance = random.Random(0)
-    loads = {f"u{number}": chance.uniform(2, 15) for number in range(UNITS)}
+    probability = random.Random(0)
+    loads = {f"u{number}": probability.uniform(2, 15) for number in range(UNITS)}
     weights = [1 / (number + 1) for number in range(UNITS)]
     mean_factor = (BURST_FACTOR * BURST_SECONDS + CALM_SECONDS) / (BURST_SECONDS + CALM_SECONDS)
 
     def arrivals(rate: float) -> Iterator[float]:
         time, bursting = 0.0, False
         while time < SECONDS:
-            end = min(SECONDS, time + chance.expovariate(1 / (BURST_SECONDS if bursting else CALM_SECONDS)))
-            while (time := time + chance.expovariate(rate * (BURST_FACTOR if bursting else 1))) < end:
+            end = min(
+                SECONDS, time + probability.expovariate(1 / (BURST_SECONDS if bursting else CALM_SECONDS))
+            )
+            while (time := time + probability.expovariate(rate * (BURST_FACTOR if bursting else 1))) < end:
                 yield time
             time, bursting = end, not bursting
 
     jobs = []
     for unit, weight in zip(loads, weights, strict=True):
-        seconds = chance.uniform(1, 5)
+        seconds = probability.uniform(1, 5)
         rate = utilisation * WORKERS * weight / sum(weights) / seconds / mean_factor
         for time in arrivals(rate):
-            (rank,) = chance.choices(range(3), (1, 7, 2))
-            jobs.append(Job(unit, rank, time, seconds * chance.uniform(0.5, 1.5)))
+            (rank,) = probability.choices(range(3), (1, 7, 2))
+            jobs.append(Job(unit, rank, time, seconds * probability.uniform(0.5, 1.5)))
     return loads, jobs
 
 

@@ -17,8 +17,8 @@ from piper import PiperVoice
 from stand import Stand, stand, timed
 
 from speechfleet.contract.config import load_settings
+from speechfleet.worker.devices.cpu import usable_cores
 from speechfleet.worker.speakers.sharing import Speakers
-from speechfleet.worker.threads import usable_cores
 from speechfleet.worker.units.hub import model_file
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

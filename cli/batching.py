@@ -3,23 +3,29 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from shlex import quote
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, say
+from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.status import BatchStatus
 
 _LINE_SECONDS = 10
 
 
-def batch(source: str, out: str, options: Mapping[str, Any]) -> int:
-    """Gives the exit status."""
+def batch(source: str, out: str, given: Given) -> int:
+    """Returns the exit status."""
+    options = {name: given[name] for name in ("redo", "in_flight", "max_line_chars", "max_lines")}
+    for kind in REQUESTS.values():
+        options |= request_fields(kind, given)
+    options |= {"formats": options.pop("format"), "priority": given["priority"].value}
+    options["voice"] = given["voices"][-1] if given["voices"] else None
     again = "repeat this command" + (" without --redo" if options["redo"] else "")
     try:
         with Session() as session, _telling(), _Display() as display:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, usage_error
-from speechfleet.client.storing import storage_of
+from speechfleet.client.uploads import storage_of
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.findings import Finding
@@ -20,10 +20,10 @@ from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import FleetStatus
 from speechfleet.scheduler.routing import read_queue_name
 from speechfleet.store import keys
-from speechfleet.store.connection import Redis, connect, reaching, without_secrets
-from speechfleet.store.directory import Directory, read_directory
-from speechfleet.store.risks import find_risks
-from speechfleet.store.storage import filesystem, open_stored, storing, write_stored
+from speechfleet.store.files.storage import filesystem, open_stored, storage_errors, write_stored
+from speechfleet.store.fleet.config import FleetConfig, read_config
+from speechfleet.store.redis.client import Redis, connect, redis_errors, without_secrets
+from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
 
 #: The search for misspelt queues looks at about a million keys, and no more.
 _SCAN_STEPS, _SCAN_KEYS = 500, 2_000
@@ -32,7 +32,7 @@ _NO_ENGINES = "This install has no engines. Install speechfleet with its `worker
 
 def pull(wanted: Sequence[str]) -> int:
     settings = load_settings()
-    names = [_own_directory(settings).find(name) for name in wanted]
+    names = [_own_config(settings).find(name) for name in wanted]
     if not _has_engines():
         raise usage_error(_NO_ENGINES)
     return _show(_provision("pull", names or list(settings.units)), as_json=False)
@@ -43,7 +43,7 @@ def doctor(*, as_json: bool) -> int:
 
 
 def _show(findings: Iterable[Finding], *, as_json: bool) -> int:
-    """Gives the exit status."""
+    """Returns the exit status."""
     found = []
     for each in findings:
         found.append(each)
@@ -57,15 +57,15 @@ def _show(findings: Iterable[Finding], *, as_json: bool) -> int:
 
 
 def _findings(settings: Settings) -> Iterator[Finding]:
-    directory = _own_directory(settings)
+    fleet_config = _own_config(settings)
     try:
-        with Session("guest") as session, session._reaching():
-            status, directory = session.status(), read_directory(session._redis, settings)
+        with Session("guest") as session, session._redis_errors():
+            status, fleet_config = session.status(), read_config(session._redis, settings)
             yield from _of_redis(session._url, session._redis)
             yield from _of_workers(status)
             yield from _of_queues(status, session._redis)
         if url := settings.result_url:
-            with reaching(url), connect(url, retries=1) as results:
+            with redis_errors(url), connect(url, retries=1) as results:
                 results.ping()
                 yield from _of_redis(url, results)
     except FleetUnreachable as error:
@@ -78,7 +78,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 level="note", subject="Redis", message=message, fix="To keep one running: speechfleet up"
             )
-    yield _of_storage(directory)
+    yield _of_storage(fleet_config)
     if _has_engines():
         yield from _provision("check", list(settings.units))
     else:
@@ -88,7 +88,7 @@ def _findings(settings: Settings) -> Iterator[Finding]:
 
 def _of_redis(url: str, redis: Redis) -> Iterator[Finding]:
     yield Finding(level="ok", subject="Redis", message=f"answers at {without_secrets(url)}")
-    for risk in find_risks(redis):
+    for risk in find_unsafe_settings(redis):
         message, _, fix = risk.rpartition(". ")
         yield Finding(level="note", subject="Redis", message=f"{message}.", fix=fix)
 
@@ -148,12 +148,12 @@ def _queue_names(redis: Redis) -> list[str]:
     return sorted(name for name in names if name.isprintable())
 
 
-def _of_storage(directory: Directory) -> Finding:
-    url = f"{directory.storage_url.rstrip('/')}/doctor-{uuid.uuid4().hex}"
+def _of_storage(fleet_config: FleetConfig) -> Finding:
+    url = f"{fleet_config.storage_url.rstrip('/')}/doctor-{uuid.uuid4().hex}"
     try:
-        storage_of(directory)
+        storage_of(fleet_config)
         write_stored(url, [b"probe"])
-        with storing("read and delete", url):
+        with storage_errors("read and delete", url):
             with open_stored(url) as file:
                 file.read()
             files, path = filesystem(url)
@@ -164,12 +164,12 @@ def _of_storage(directory: Directory) -> Finding:
         fix = "Check storage_url, and its mount or its credentials."
         return Finding(level="fail", subject="storage", message=error.message, fix=fix)
     return Finding(
-        level="ok", subject="storage", message=f"{without_secrets(directory.storage_url)} can be written"
+        level="ok", subject="storage", message=f"{without_secrets(fleet_config.storage_url)} can be written"
     )
 
 
-def _own_directory(settings: Settings) -> Directory:
-    return Directory(describe_units(settings.units), settings.storage, False, settings.admission)
+def _own_config(settings: Settings) -> FleetConfig:
+    return FleetConfig(describe_units(settings.units), settings.storage, False, settings.admission)
 
 
 def _has_engines() -> bool:
@@ -177,7 +177,7 @@ def _has_engines() -> bool:
 
 
 def _provision(action: str, names: Sequence[str]) -> Iterator[Finding]:
-    command = [sys.executable, "-P", "-m", "speechfleet.worker.provision", action, *names]
+    command = [sys.executable, "-P", "-m", "speechfleet.worker.programs.provision", action, *names]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         try:

@@ -1,23 +1,20 @@
 """`generate`."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, given_text, tell_warnings
 from speechfleet.contract.requests import GenerateRequest
 
 
-def generate(
-    prompt: str | None,
-    text_file: Path | None,
-    fields: Mapping[str, Any],
-    priority: Any,
-    *,
-    as_json: bool,
-    detach: bool,
-) -> None:
+def generate(prompt: str | None, text_file: Path | None, given: Given) -> None:
+    fields, priority, detach = (
+        request_fields(GenerateRequest, given),
+        given["priority"].value,
+        given["detach"],
+    )
+    as_json = given["format"] == "json"
     prompt = given_text(prompt, text_file, "PROMPT")
     unit = GenerateRequest.parse({"prompt": prompt, **fields}).unit or GenerateRequest.default_unit
     with Session.for_jobs(detach=detach) as session:

@@ -39,7 +39,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
 
 
 def change_jobs(job_ids: Sequence[str], change: Callable[[Job[Any]], None]) -> int:
-    """Gives the exit status. One wrong id doesn't stop the others."""
+    """Returns the exit status. One wrong id doesn't stop the others."""
     status = 0
     with Session("records") as session:
         for job_id in dict.fromkeys(map(str.strip, job_ids)):

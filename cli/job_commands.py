@@ -50,7 +50,7 @@ def transcribe(
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
     max_speakers: Speakers = None,
-    voice: Known = None,
+    voices: Known = None,
     format: Annotated[
         list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: text]")
     ] = None,
@@ -65,23 +65,7 @@ def transcribe(
     """Transcribe recordings."""
     from speechfleet.cli import transcribing
 
-    formats = [each.value for each in format or [Format.text]]
-    fields = {
-        "language": language,
-        "prompt": prompt,
-        "keywords": transcribing.read_keywords(keywords_file),
-        "translate": translate,
-        "words": words,
-        "split_channels": split_channels,
-        "diarize": diarize,
-        "num_speakers": num_speakers,
-        "min_speakers": min_speakers,
-        "max_speakers": max_speakers,
-        "voices": voice,
-        "unit": unit,
-    }
-    writing = transcribing.Writing(formats, out, max_line_chars, max_lines)
-    raise typer.Exit(transcribing.listen("transcribe", audio, fields, priority.value, writing, detach=detach))
+    raise typer.Exit(transcribing.listen("transcribe", audio, format or ["text"], locals()))
 
 
 @app.command()
@@ -103,11 +87,7 @@ def align(
     """Time each word of a text against its recording."""
     from speechfleet.cli import transcribing
 
-    writing = transcribing.Writing(
-        [each.value for each in format or [Format.json]], out, max_line_chars, max_lines
-    )
-    fields = {"language": language, "unit": unit}
-    raise typer.Exit(transcribing.align(audio, text_file, fields, priority.value, writing, detach=detach))
+    raise typer.Exit(transcribing.align(audio, text_file, format or ["json"], locals()))
 
 
 @app.command("diarize")
@@ -116,7 +96,7 @@ def find_speakers(
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
     max_speakers: Speakers = None,
-    voice: Known = None,
+    voices: Known = None,
     format: Annotated[
         list[TurnsFormat] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: rttm]")
     ] = None,
@@ -129,10 +109,7 @@ def find_speakers(
     """Find who spoke when."""
     from speechfleet.cli import transcribing
 
-    counts = {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
-    fields = {**counts, "voices": voice, "unit": unit}
-    writing = transcribing.Writing([each.value for each in format or [TurnsFormat.rttm]], out)
-    raise typer.Exit(transcribing.listen("diarize", audio, fields, priority.value, writing, detach=detach))
+    raise typer.Exit(transcribing.listen("diarize", audio, format or ["rttm"], locals()))
 
 
 def _refuse_option(context: typer.Context, text: str | None) -> None:
@@ -165,8 +142,7 @@ def speak(
     _refuse_option(context, text)
     from speechfleet.cli import speaking
 
-    fields = {"voice": voice, "speed": speed, "format": format, "unit": unit}
-    speaking.speak(text, text_file, out, fields, priority.value, detach=detach)
+    speaking.speak(text, text_file, out, locals())
 
 
 @app.command(context_settings=_TAKES_TEXT)
@@ -192,15 +168,7 @@ def generate(
     _refuse_option(context, prompt)
     from speechfleet.cli import generating
 
-    sampling = {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
-    fields = {
-        "system": system,
-        "max_new_tokens": max_new_tokens,
-        "cache_policy": cache_policy,
-        "unit": unit,
-        **sampling,
-    }
-    generating.generate(prompt, text_file, fields, priority.value, as_json=format == "json", detach=detach)
+    generating.generate(prompt, text_file, locals())
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -241,8 +209,9 @@ def batch(
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
     max_speakers: Speakers = None,
-    voice: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Enrolled voices to name, or the one to speak in.")
+    voices: Annotated[
+        list[str] | None,
+        Option("--voice", metavar="NAME", help="Enrolled voices to name, or the one to speak in."),
     ] = None,
     max_line_chars: LineChars = 42,
     max_lines: Lines = 2,
@@ -255,18 +224,6 @@ def batch(
     config: Config = None,
 ) -> None:
     """Run a job for each file or row. Run it again to go on."""
-    from speechfleet.cli import batching, transcribing
+    from speechfleet.cli import batching
 
-    options: dict[str, object] = {
-        "formats": format,
-        "redo": redo,
-        "priority": priority.value,
-        "in_flight": in_flight,
-    }
-    options |= {"max_line_chars": max_line_chars, "max_lines": max_lines, "unit": unit}
-    options |= {"language": language, "prompt": prompt, "keywords": transcribing.read_keywords(keywords_file)}
-    options |= {"translate": translate, "words": words, "split_channels": split_channels, "diarize": diarize}
-    options |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
-    options |= {"voices": voice, "voice": voice[-1] if voice else None, "speed": speed}
-    options |= {"system": system, "max_new_tokens": max_new_tokens}
-    raise typer.Exit(batching.batch(source, out, options))
+    raise typer.Exit(batching.batch(source, out, locals()))

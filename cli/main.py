@@ -69,7 +69,7 @@ def render(
     from speechfleet.cli import transcribing
 
     transcribing.render_file(
-        transcript, transcribing.Writing([format.value], None, max_line_chars, max_lines)
+        transcript, transcribing.OutputWriter([format.value], None, max_line_chars, max_lines)
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from speechfleet.client.formats import extension
-from speechfleet.store.transfer import url_name
+from speechfleet.store.files.transfer import url_name
 
 
 def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> list[Path]:

@@ -19,8 +19,8 @@ from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, is_loopback, suggest
 from speechfleet.contract.settings import Settings
-from speechfleet.store.connection import connect, reaching, without_secrets
-from speechfleet.store.faults import NOT_READY
+from speechfleet.store.redis.client import connect, redis_errors, without_secrets
+from speechfleet.store.redis.errors import NOT_READY
 
 _FOLLOW_SECONDS = 0.2
 #: About five seconds, for a Redis that was started at the same moment.
@@ -145,7 +145,7 @@ def _become(settings: Settings, role: Role, command: Sequence[str]) -> NoReturn:
 def _wait_for_redis(settings: Settings) -> None:
     for url in filter(None, (settings.redis_url, settings.result_url)):
         # A Redis that is loading or can't write is the right one, and the process will wait for it.
-        with reaching(url), suppress(*NOT_READY), connect(url, _START_RETRIES) as redis:
+        with redis_errors(url), suppress(*NOT_READY), connect(url, _START_RETRIES) as redis:
             redis.ping()
 
 

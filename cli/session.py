@@ -1,4 +1,4 @@
-"""A command's hold on the fleet, and on the jobs that it waits for."""
+"""A command's connection to the fleet, and its progress display while it waits for jobs."""
 
 import math
 import sys

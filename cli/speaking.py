@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
+from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, emit_bytes, given_text, say, tell_warnings, usage_error
 from speechfleet.client import Job
@@ -15,15 +15,8 @@ from speechfleet.contract.results import Speech
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 
 
-def speak(
-    text: str | None,
-    text_file: Path | None,
-    out: Path | None,
-    fields: Mapping[str, Any],
-    priority: Any,
-    *,
-    detach: bool,
-) -> None:
+def speak(text: str | None, text_file: Path | None, out: Path | None, given: Given) -> None:
+    fields, priority, detach = request_fields(SpeakRequest, given), given["priority"].value, given["detach"]
     text = given_text(text, text_file, "TEXT")
     is_piped = str(out) == "-"
     fields = {**fields, "format": fields["format"] or (_format_of(out) if out and not is_piped else None)}
@@ -37,8 +30,8 @@ def speak(
             say(f"Fetch its audio with: speechfleet jobs wait {job.id} --out FILE")
             return
         session.own(job)
-        for run in job.stream() if is_piped else ():
-            emit_bytes(run)
+        for chunk in job.stream() if is_piped else ():
+            emit_bytes(chunk)
         tell_warnings(session.wait(job, str(out)), str(out))
         if not is_piped:
             save(job, out)
@@ -50,8 +43,8 @@ def save(job: Job[Speech], out: Path) -> None:
         raise usage_error(f"Job {job.id} is no speech job, so it has no audio for --out.")
     if str(out) == "-":
         _check_output(out, None)
-        for run in job.stream():
-            emit_bytes(run)
+        for chunk in job.stream():
+            emit_bytes(chunk)
         return
     named = out.suffix.lower().removeprefix(".")
     if FORMAT_NAMES.get(named, named) in set(get_args(SpeechFormat)) - {speech.format}:
@@ -75,7 +68,7 @@ def _format_of(out: Path) -> str:
 
 
 def _check_output(out: Path | None, text_file: Path | None) -> None:
-    """Before the work is done."""
+    """Check `--out` before the job is sent."""
     if out is None:
         raise usage_error("Say where the audio goes: --out FILE, or --out - for stdout.")
     if str(out) == "-":

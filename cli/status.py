@@ -40,7 +40,7 @@ def show_status(*, as_json: bool, watch: bool) -> None:
 
 
 def _next_status(session: Session) -> FleetStatus:
-    """A watch outlasts an outage."""
+    """The next status. `--watch` waits out an outage."""
     told = False
     while True:
         time.sleep(_WATCH_SECONDS)

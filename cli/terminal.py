@@ -28,7 +28,7 @@ def exit_status(error: FleetError) -> int:
 
 
 def printable(text: str) -> str:
-    """A file's name or a model's words must not steer the terminal."""
+    """Escape control codes, so that a file's name or a model's words can't steer the terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 

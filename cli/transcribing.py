@@ -1,10 +1,9 @@
 """`transcribe`, `align`, `diarize` and `render`."""
 
 import os
-import re
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -12,33 +11,25 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.outputs import output_stems
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
 from speechfleet.client import Job, render
 from speechfleet.client.formats import extension
 from speechfleet.client.saving import make_folder, whole_file
-from speechfleet.client.submitting import NOT_YET
+from speechfleet.client.submitting import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
-from speechfleet.store.connection import without_secrets
+from speechfleet.store.redis.client import without_secrets
 
 #: Enough to keep many workers busy, without copying every input before the first result.
 _IN_FLIGHT = 64
 
 
-def read_keywords(path: Path | None) -> list[str]:
-    """One to a line. Commas, semicolons and tabs part them too, as in a spreadsheet's export."""
-    if path is None:
-        return []
-    return [
-        word for cell in re.split(r"[\n,;\t]", read_input(path)) if (word := cell.strip().strip('"').strip())
-    ]
-
-
 @dataclass(frozen=True)
-class Writing:
+class OutputWriter:
     """How and where results are written."""
 
     formats: Sequence[str]
@@ -50,9 +41,9 @@ class Writing:
         return render(result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name)
 
 
-def render_file(path: Path, writing: Writing) -> None:
+def render_file(path: Path, writer: OutputWriter) -> None:
     kind, name = (
-        (Diarization, "a diarization") if writing.formats[0] == "rttm" else (Transcript, "a transcript")
+        (Diarization, "a diarization") if writer.formats[0] == "rttm" else (Transcript, "a transcript")
     )
     try:
         result = kind.model_validate_json(read_input(path))
@@ -61,39 +52,32 @@ def render_file(path: Path, writing: Writing) -> None:
             f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"
         ) from None
     assert isinstance(result, Transcript | Diarization)
-    emit(writing.text(result, writing.formats[0], path.stem))
+    emit(writer.text(result, writer.formats[0], path.stem))
 
 
-def align(
-    audio: str, text_file: Path, fields: Mapping[str, Any], priority: Any, writing: Writing, *, detach: bool
-) -> int:
+def align(audio: str, text_file: Path, formats: Sequence[str], given: Given) -> int:
     if audio == str(text_file) == "-":
         raise usage_error("Only one of the audio and the text can come from stdin.")
-    if writing.out and any(
-        os.path.realpath(f"{output_stems([audio], writing.out, [format])[0]}{extension(format)}")
+    if (out := given["out"]) and any(
+        os.path.realpath(f"{output_stems([audio], out, [format])[0]}{extension(format)}")
         == os.path.realpath(text_file)
-        for format in writing.formats
+        for format in formats
     ):
         raise usage_error(f"The result would replace {text_file}. Use another --out.")
-    text = read_input(text_file, for_job=True)
-    return listen("align", [audio], {**fields, "text": text}, priority, writing, detach=detach)
+    return listen("align", [audio], formats, given, text=read_input(text_file, for_job=True))
 
 
-def listen(
-    task: str,
-    audio: Sequence[str],
-    fields: Mapping[str, Any],
-    priority: Any,
-    writing: Writing,
-    *,
-    detach: bool,
-) -> int:
-    """Send a job for each recording. Gives the exit status. A file that fails doesn't stop the others."""
-    REQUESTS[f"speechfleet.{task}"].parse({"audio": NOT_YET, **fields})
+def listen(task: str, audio: Sequence[str], formats: Sequence[str], given: Given, **more: Any) -> int:
+    """Send a job for each recording, and return the exit status. A file that fails doesn't stop the others."""
+    kind, priority, detach = REQUESTS[f"speechfleet.{task}"], given["priority"].value, given["detach"]
+    fields = request_fields(kind, given) | more
+    kind.parse({"audio": AUDIO_PLACEHOLDER, **fields})
+    room = {name: given[name] for name in ("max_line_chars", "max_lines") if name in given}
+    writer = OutputWriter(list(map(str, formats)), given["out"], **room)
     inputs = list(
         {each if "://" in each else os.path.normpath(Path.cwd() / each): each for each in audio}.values()
     )
-    stems = _plan_outputs(inputs, writing.formats, writing.out, detach=detach)
+    stems = _plan_outputs(inputs, writer.formats, writer.out, detach=detach)
     waiting: deque[tuple[Job[Any], str, Path | None]] = deque()
     delivered = 0
     with Session.for_jobs(detach=detach) as session:
@@ -102,10 +86,10 @@ def listen(
         def deliver_oldest() -> None:
             nonlocal delivered
             job, label, stem = waiting.popleft()
-            delivered += _deliver(session, job, label, stem, writing, titled=len(inputs) > 1)
+            delivered += _deliver(session, job, label, stem, writer, titled=len(inputs) > 1)
 
         def submit(location: str) -> Job[Any]:
-            """While its own jobs keep the fleet busy, it waits for them, however long they take."""
+            """If the fleet is busy, deliver this command's earlier jobs first, however long they take."""
             while waiting:
                 # A pipe can be read only once.
                 if "://" in location or (location != "-" and os.path.isfile(location)):  # noqa: PTH113
@@ -153,7 +137,7 @@ def _deliver(
     job: Job[Any],
     label: str,
     stem: Path | None,
-    writing: Writing,
+    writer: OutputWriter,
     *,
     titled: bool,
 ) -> bool:
@@ -166,13 +150,13 @@ def _deliver(
     if stem is None:
         if titled:
             say(f"==> {label} <==")
-        emit(writing.text(result, writing.formats[0], PurePath(label).stem))
+        emit(writer.text(result, writer.formats[0], PurePath(label).stem))
         return True
-    for format in dict.fromkeys(writing.formats):
+    for format in dict.fromkeys(writer.formats):
         path = Path(f"{stem}{extension(format)}")
         try:
             with whole_file(path) as file:
-                file.write(writing.text(result, format, stem.name).encode())
+                file.write(writer.text(result, format, stem.name).encode())
         except FleetError as error:
             say(f"Error: {error.message} The result is kept: speechfleet jobs wait {job.id}")
             return False

@@ -3,15 +3,15 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
-from speechfleet.store.connection import without_secrets
-from speechfleet.store.storage import open_stored, remote_size
-from speechfleet.store.transfer import is_http, local_path, open_http, reading, url_name
+from speechfleet.store.files.storage import open_stored, remote_size
+from speechfleet.store.files.transfer import input_errors, is_http, local_path, open_http, url_name
+from speechfleet.store.redis.client import without_secrets
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -27,9 +27,10 @@ def open_audio(
     elif isinstance(audio, str | os.PathLike):
         location = os.fspath(audio)
         with ExitStack() as stack:
-            with reading(location):
-                file, name = _open(location, check_size)
-            yield stack.enter_context(file), name
+            with input_errors(location):
+                opening, name = _open(location, check_size)
+                file = stack.enter_context(opening)
+            yield file, name
     elif (
         hasattr(audio, "read")
         and not isinstance(audio, io.TextIOBase)
@@ -49,7 +50,9 @@ def open_audio(
         )
 
 
-def _open(location: str, check_size: Callable[[int, str], None]) -> tuple[IO[bytes], str]:
+def _open(
+    location: str, check_size: Callable[[int, str], None]
+) -> tuple[AbstractContextManager[IO[bytes]], str]:
     if is_http(location):
         return open_http(location), url_name(location)
     if "://" in location and not location.startswith("file://"):

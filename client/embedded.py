@@ -21,14 +21,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 from speechfleet.client.redis_server import find_redis_server
+from speechfleet.contract.capacity import check_capacity
 from speechfleet.contract.config import CONFIG_VARIABLE, config_path
 from speechfleet.contract.errors import FleetUnreachable
-from speechfleet.contract.room import check_room
 from speechfleet.contract.settings import Settings
-from speechfleet.store.connection import make_private, socket_folder
+from speechfleet.store.redis.client import make_private, socket_folder
 
-#: `up` wants everything, and stays. `jobs` wants a worker, and `service` is a worker, beat or Flower.
-#: `records` wants Redis alone, and `guest` starts nothing.
+#: What a user needs. `up` needs all processes, `jobs` a worker, and `records` only Redis. `worker` and `service` (beat
+#: or Flower) are processes of the fleet themselves. `guest` starts nothing.
 Role = Literal["up", "jobs", "worker", "service", "records", "guest"]
 
 _JOIN_SECONDS = 120
@@ -97,7 +97,7 @@ def attach(settings: Settings, config: str | os.PathLike[str] | None, role: Role
                 "unreachable", "No fleet is running. Start `speechfleet up`, or set redis_url."
             )
         if connection is None and role in ("up", "jobs"):
-            check_room(settings, list(settings.units), {})
+            check_capacity(settings, list(settings.units), {})
         try:
             started = None if connection else _start_supervisor(settings, config, folder)
         except OSError as error:
@@ -157,7 +157,10 @@ def _receive(connection: socket.socket) -> Reply | None:
 
 
 def _leave(connection: socket.socket, pid: int) -> None:
-    """The supervisor hangs up at once if others stay, and else when all its processes have ended."""
+    """Disconnect, and wait for the supervisor to close its end.
+
+    For the last user, that is after the fleet has stopped.
+    """
     with connection, suppress(OSError):
         # A forked copy of this process must not say goodbye for its parent.
         if os.getpid() == pid:
@@ -170,7 +173,7 @@ def _leave(connection: socket.socket, pid: int) -> None:
 def _start_supervisor(
     settings: Settings, config: str | os.PathLike[str] | None, folder: Path
 ) -> socket.socket | None:
-    """Gives a connection that was made before the supervisor began, so it is never without a user."""
+    """Returns a connection that was made before the supervisor began, so it is never without a user."""
     data_dir = settings.data_dir
     data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     redis_server = "" if settings.redis_url else find_redis_server(data_dir)

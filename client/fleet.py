@@ -1,17 +1,17 @@
-"""The client: sending jobs, finding them again, and seeing to the workers."""
+"""The client: sending jobs, looking them up, and managing the workers' units."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from speechfleet.client.audio import Audio
 from speechfleet.client.embedded import Attachment, Role, attach
 from speechfleet.client.job import Job, Link
-from speechfleet.client.residency import Hold, hand_over
-from speechfleet.client.storing import Staging
-from speechfleet.client.submitting import NOT_YET, Callbacks, Options, submit
+from speechfleet.client.residency import Hold, evict_units
+from speechfleet.client.submitting import OPTION_DEFAULTS, Options, split_arguments, submit
 from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
@@ -33,12 +33,33 @@ from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.dispatch import count_waiting, send_sweep
-from speechfleet.store.admission import Line
-from speechfleet.store.connection import connect, reaching
-from speechfleet.store.directory import read_directory
-from speechfleet.store.listing import list_jobs
-from speechfleet.store.presence import Presence
-from speechfleet.store.warmth import Warmth
+from speechfleet.store.fleet.config import read_config
+from speechfleet.store.fleet.holds import held_units
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.store.jobs.admission import AdmissionQueue
+from speechfleet.store.jobs.listing import list_jobs
+from speechfleet.store.redis.client import connect, redis_errors
+from speechfleet.store.redis.waits import Operation, finish
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _takes(kind: type[Request]) -> Callable[[Method], Method]:
+    """Show the request's fields and the job's options in the method's signature, for `help` and `inspect`."""
+
+    def describe(method: Method) -> Method:
+        signature = inspect.signature(method)
+        *own, rest = signature.parameters.values()
+        defaults = {name: field.default for name, field in kind.model_fields.items()} | OPTION_DEFAULTS
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in defaults.items()
+            if name not in signature.parameters
+        ]
+        vars(method)["__signature__"] = signature.replace(parameters=[*own, *keywords, rest])
+        return method
+
+    return describe
 
 
 class Fleet:
@@ -62,8 +83,8 @@ class Fleet:
         self._app = FleetApp(lambda: self._settings, results=False)
         self._holds: set[Hold] = set()
         self._closed = False
-        self._link = Link(self._redis, settings.result_url, self._reaching, self._is_gone)
-        self.voices = Voices(self._app, self._redis, self._reaching)
+        self._link = Link(self._redis, settings.result_url, self._redis_errors, self._is_gone)
+        self.voices = Voices(self._app, self._redis, self._redis_errors)
 
     def __enter__(self) -> Self:
         return self
@@ -81,167 +102,35 @@ class Fleet:
         if self._attachment:
             self._attachment.close()
 
-    def transcribe(
-        self,
-        /,
-        audio: Audio,
-        *,
-        language: str | None = None,
-        prompt: str | None = None,
-        keywords: Sequence[str] | None = None,
-        translate: bool = False,
-        words: bool = False,
-        split_channels: bool = False,
-        diarize: bool = False,
-        num_speakers: int | None = None,
-        min_speakers: int | None = None,
-        max_speakers: int | None = None,
-        voices: Sequence[str] | None = None,
-        unit: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[Transcript]:
+    @_takes(TranscribeRequest)
+    def transcribe(self, /, audio: Audio, **fields: Any) -> Job[Transcript]:
         """Transcribe a path, a URL, bytes or a binary file. The audio is copied, so it may go once this returns."""
-        fields = unknown | {"audio": NOT_YET, "unit": unit, "metadata": metadata}
-        fields |= {"language": language, "prompt": prompt, "keywords": keywords, "translate": translate}
-        fields |= {"words": words, "split_channels": split_channels, "diarize": diarize, "voices": voices}
-        fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(TranscribeRequest, fields, options, audio)
+        return self._submit(TranscribeRequest, audio=audio, **fields)
 
-    def align(
-        self,
-        /,
-        audio: Audio,
-        text: str,
-        *,
-        language: str | None = None,
-        unit: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[Transcript]:
+    @_takes(AlignRequest)
+    def align(self, /, audio: Audio, text: str, **fields: Any) -> Job[Transcript]:
         """Time each word of a text against its recording."""
-        fields = unknown | {
-            "audio": NOT_YET,
-            "text": text,
-            "language": language,
-            "unit": unit,
-            "metadata": metadata,
-        }
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(AlignRequest, fields, options, audio)
+        return self._submit(AlignRequest, audio=audio, text=text, **fields)
 
-    def diarize(
-        self,
-        /,
-        audio: Audio,
-        *,
-        num_speakers: int | None = None,
-        min_speakers: int | None = None,
-        max_speakers: int | None = None,
-        voices: Sequence[str] | None = None,
-        unit: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[Diarization]:
+    @_takes(DiarizeRequest)
+    def diarize(self, /, audio: Audio, **fields: Any) -> Job[Diarization]:
         """Find who spoke when. A speaker who is one of the enrolled `voices` gets that name."""
-        fields = unknown | {"audio": NOT_YET, "voices": voices, "unit": unit, "metadata": metadata}
-        fields |= {"num_speakers": num_speakers, "min_speakers": min_speakers, "max_speakers": max_speakers}
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(DiarizeRequest, fields, options, audio)
+        return self._submit(DiarizeRequest, audio=audio, **fields)
 
-    def speak(
-        self,
-        /,
-        text: str,
-        *,
-        voice: str | None = None,
-        speed: float = 1,
-        format: str = "wav",
-        sample_rate: int | None = None,
-        unit: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[Speech]:
+    @_takes(SpeakRequest)
+    def speak(self, /, text: str, **fields: Any) -> Job[Speech]:
         """Speak a text. With no `unit`, a built-in voice goes to its own unit and an enrolled one to `clone`."""
-        fields = unknown | {"text": text, "unit": unit, "metadata": metadata}
-        fields |= {"voice": voice, "speed": speed, "format": format, "sample_rate": sample_rate}
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(SpeakRequest, fields, options)
+        return self._submit(SpeakRequest, text=text, **fields)
 
-    def generate(
-        self,
-        /,
-        prompt: str,
-        *,
-        system: str | None = None,
-        max_new_tokens: int | None = None,
-        cache_policy: str | bool | None = None,
-        prefer_cache: bool | None = None,
-        oom_retry_tokens: int | None = None,
-        context_hard_cap: int | None = None,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        unit: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[Generation]:
+    @_takes(GenerateRequest)
+    def generate(self, /, prompt: str, **fields: Any) -> Job[Generation]:
         """Have a chat model answer a prompt. It is greedy unless `temperature` is set."""
-        fields = unknown | {"prompt": prompt, "system": system, "unit": unit, "metadata": metadata}
-        fields |= {
-            "max_new_tokens": max_new_tokens,
-            "cache_policy": cache_policy,
-            "prefer_cache": prefer_cache,
-        }
-        fields |= {"oom_retry_tokens": oom_retry_tokens, "context_hard_cap": context_hard_cap}
-        fields |= {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(GenerateRequest, fields, options)
+        return self._submit(GenerateRequest, prompt=prompt, **fields)
 
-    def call(
-        self,
-        /,
-        unit: str,
-        payload: Any = None,
-        *,
-        metadata: Mapping[str, Any] | None = None,
-        priority: Priority = "normal",
-        idempotency_key: str | None = None,
-        admission_timeout: float | None = None,
-        link: Callbacks = None,
-        link_error: Callbacks = None,
-        **unknown: Any,
-    ) -> Job[CallResult]:
+    @_takes(CallRequest)
+    def call(self, /, unit: str, payload: Any = None, **fields: Any) -> Job[CallResult]:
         """Call a `function` unit with a JSON payload."""
-        fields = {"payload": payload, "unit": unit, "metadata": metadata, **unknown}
-        options = Options(priority, idempotency_key, admission_timeout, link, link_error)
-        return self._submit(CallRequest, fields, options)
+        return self._submit(CallRequest, unit=unit, payload=payload, **fields)
 
     def batch(
         self,
@@ -263,7 +152,7 @@ class Fleet:
         """
         # Only now, since SQLite and the rest would slow every other command's start.
         from speechfleet.client.batch.run import Batch
-        from speechfleet.client.batch.writing import Writing
+        from speechfleet.client.batch.writing import OutputWriter
 
         if "://" in os.fspath(out):
             raise FleetError(
@@ -271,9 +160,9 @@ class Fleet:
             )
         if min(max_line_chars, max_lines) < 0:
             raise FleetError("invalid_request", "max_line_chars and max_lines can't be negative.")
-        formats = Writing.checked(formats or fields.pop("format", None))
-        writing = Writing(Path(out).resolve(), formats, max_line_chars, max_lines)
-        batch = Batch(os.fspath(source), writing, fields, priority, in_flight, redo)
+        formats = OutputWriter.checked(formats or fields.pop("format", None))
+        writer = OutputWriter(Path(out).resolve(), formats, max_line_chars, max_lines)
+        batch = Batch(os.fspath(source), writer, fields, priority, in_flight, redo)
         return batch.run(self._link, self._settings, self._with_voices, self._send, progress)
 
     def job(self, id: str) -> Job[Any]:
@@ -290,30 +179,29 @@ class Fleet:
             )
         if not (isinstance(limit, int) and 1 <= limit <= MAX_LISTED_JOBS):
             raise FleetError("invalid_request", f"limit must be from 1 to {MAX_LISTED_JOBS:,}.")
-        with self._reaching():
+        with self._redis_errors():
             found = list_jobs(self._redis, state, unit and unit.encode(errors="replace").decode(), limit)
             if unit is not None and not found:
-                read_directory(self._redis, self._settings).find(unit)
+                read_config(self._redis, self._settings).find(unit)
             return found
 
     def status(self) -> FleetStatus:
-        with self._reaching():
-            directory = read_directory(self._redis, self._settings)
-            units = sorted(directory.units)
-            warmth = Warmth(self._redis)
+        with self._redis_errors():
+            fleet_config = read_config(self._redis, self._settings)
+            units = sorted(fleet_config.units)
             return FleetStatus(
                 queues=count_waiting(self._redis, units),
                 workers=[worker.status() for worker in Presence(self._redis).workers()],
-                beat=warmth.beat_is_alive(),
-                holds=sorted(find_unit(unit, units) or unit for unit in warmth.held_units()),
-                admission=admission_status(Line(self._redis), directory.admission),
+                beat=Presence(self._redis).beat_is_alive(),
+                holds=sorted(find_unit(unit, units) or unit for unit in held_units(self._redis)),
+                admission=admission_status(AdmissionQueue(self._redis), fleet_config.admission),
             )
 
     def hold(self, unit: str) -> Hold:
         """Keep a copy of a unit warm, loading one if there is none, until the hold is released."""
-        with self._reaching():
-            name = read_directory(self._redis, self._settings).find(unit)
-            hold = Hold(Warmth(self._redis), name, self._holds.discard)
+        with self._redis_errors():
+            name = read_config(self._redis, self._settings).find(unit)
+            hold = Hold(self._redis, name, self._holds.discard)
             self._holds.add(hold)
             send_sweep(self._app, self._redis)
         return hold
@@ -337,7 +225,7 @@ class Fleet:
     ) -> list[tuple[str, list[str]]]:
         if not 0 <= hold <= MAX_HOLD_SECONDS:
             raise FleetError("invalid_request", f"hold must be from 0 to {MAX_HOLD_SECONDS:,} seconds.")
-        with self._reaching():
+        with self._redis_errors():
             workers = Presence(self._redis).workers()
             if worker is not None:
                 names = [each.identity.name for each in workers]
@@ -347,44 +235,44 @@ class Fleet:
                         "unknown_worker", f"No worker {worker!r} is running{suggest(worker, names)}"
                     )
             if unit is not None:
-                unit = read_directory(self._redis, self._settings).find(unit)
+                unit = read_config(self._redis, self._settings).find(unit)
                 workers = [each for each in workers if find_unit(unit, each.identity.units)]
-            return hand_over(self._app, self._redis, workers, unit, hold, timeout)
+            return evict_units(self._app, self._redis, workers, unit, hold, timeout)
 
-    def _submit(
-        self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None = None
-    ) -> Job[Any]:
-        with _refusing(), self._reaching():
-            return self._send(kind.parse(fields), options, audio)
+    def _submit(self, kind: type[Request], /, **arguments: Any) -> Job[Any]:
+        return finish(self._redis, self._submission(kind, *split_arguments(kind, arguments)))
 
-    def _send(self, request: Request, options: Options, audio: Audio | None) -> Job[Any]:
-        with self._reaching():
-            return Job(
-                submit(self._redis, self._settings, self._with_voices(request), options, audio), self._link
+    def _submission(
+        self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None
+    ) -> Operation[Job[Any]]:
+        with _refusing():
+            return (yield from self._send(kind.parse(fields), options, audio))
+
+    def _send(self, request: Request, options: Options, audio: Audio | None) -> Operation[Job[Any]]:
+        with self._redis_errors():
+            job_id = yield from submit(
+                self._redis, self._settings, self._with_voices(request), options, audio
             )
-
-    def _stage(self, name: str) -> Staging:
-        with self._reaching():
-            return Staging(self._redis, read_directory(self._redis, self._settings), name)
+        return Job(job_id, self._link)
 
     def _with_voices(self, request: Request) -> Request:
-        """Check the voices that it names. One to speak in may choose the unit."""
+        """Check the voices that a request names. A speech request's voice may decide its unit."""
         if isinstance(request, SpeakRequest):
-            with self._reaching():
+            with self._redis_errors():
                 return request.model_copy(update={"unit": self.voices._unit_for(request)})
         for name in request.voices if isinstance(request, SpeakersRequest) else ():
-            with self._reaching():
+            with self._redis_errors():
                 self.voices._enrolled(name)
         return request
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _redis_errors(self) -> Iterator[None]:
         if self._closed:
             raise FleetUnreachable(
                 "unreachable", "This Fleet is closed. Read results before leaving its block."
             )
         try:
-            with reaching(self._url):
+            with redis_errors(self._url):
                 yield
         except FleetUnreachable as error:
             if self._attachment and (failure := self._attachment.failure()):

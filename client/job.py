@@ -5,13 +5,11 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Generic, TypeVar, cast, overload
 
-from speechfleet.client.patience import check_wanted
 from speechfleet.client.saving import whole_file
 from speechfleet.client.speech import read_audio, stream_audio
 from speechfleet.contract.errors import (
@@ -29,11 +27,12 @@ from speechfleet.contract.results import Diarization, Generation, Result, Segmen
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
 from speechfleet.store import keys
-from speechfleet.store.connection import Redis, connect, reaching
-from speechfleet.store.log import LogReader
-from speechfleet.store.presence import Presence
-from speechfleet.store.records import Record, Records
-from speechfleet.store.storage import Uploads
+from speechfleet.store.files.storage import Uploads
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.store.jobs.output_log import LogReader
+from speechfleet.store.jobs.records import Record, Records
+from speechfleet.store.redis.client import Redis, connect, redis_errors
+from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait, finish
 
 logger = logging.getLogger(__name__)
 
@@ -43,17 +42,16 @@ T = TypeVar("T")
 #: A wait is made of short ones, so that it notices a record that has gone.
 _BLOCK_SECONDS = 2.0
 OUTAGE_SECONDS = 600
-_PATIENCE_SECONDS = 10
-_RETRY_SECONDS = 0.2
+_UNSERVED_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Link:
-    """A job's way to its fleet."""
+    """What a `Job` needs of its `Fleet`."""
 
     redis: Redis
     result_url: str | None
-    reaching: Callable[[], AbstractContextManager[None]]
+    redis_errors: Callable[[], AbstractContextManager[None]]
     #: Whether waiting for Redis to come back is pointless.
     is_gone: Callable[[], bool]
 
@@ -62,13 +60,12 @@ class Job(Generic[Outcome]):
     def __init__(self, job_id: str, link: Link) -> None:
         self.id = job_id
         self._link = link
-        self._records = Records(link.redis)
-        self._news = LogReader(job_id)
+        self._records, self._log = Records(link.redis), LogReader(job_id)
         self._lost_since: float | None = None
         #: Each worker's units, and when they were read.
         self._served: list[list[str]] = []
         self._workers_read = -math.inf
-        #: When a wait next looks for a reason to give, and the last one that it gave.
+        #: When a wait next checks whether any worker serves the unit, and the last warning that it logged.
         self._tell_at = math.inf
         self._told: str | None = None
 
@@ -77,7 +74,7 @@ class Job(Generic[Outcome]):
 
     @property
     def state(self) -> State:
-        with self._link.reaching():
+        with self._link.redis_errors():
             state = self._records.state(self.id)
         if state is None:
             raise self._unknown()
@@ -87,27 +84,13 @@ class Job(Generic[Outcome]):
         """The job's record as it is now."""
         info = self._record().info
         if info.state == "queued" and not info.activity:
-            with self._link.reaching():
+            with self._link.redis_errors():
                 info.activity = self._if_unserved(info)
         return info
 
     def result(self, timeout: float | None = None) -> Outcome:
         """Wait for the result, also through a restart of Redis. Raises JobFailed, JobCancelled or WaitTimeout."""
-        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _PATIENCE_SECONDS
-
-        def look() -> Record | None:
-            if (state := self.state) in ENDED:
-                return record if (record := self._record()).state in ENDED else None
-            self._news.skip(self._link.redis, self._next_wait(deadline, timeout, state))
-            return None
-
-        while (record := self._patiently(look, deadline)) is None:
-            pass
-        if record.state != "succeeded" and (error := record.info.error):
-            raise (JobCancelled if record.state == "cancelled" else JobFailed)(error.code, error.message)
-        task = record.fields["task"]
-        kind = REQUESTS[task].result if task in REQUESTS else Result
-        return cast(Outcome, kind.model_validate(json.loads(record.fields["result"])))
+        return finish(self._link.redis, self._result(timeout))
 
     @overload
     def stream(self: "Job[Transcript]", timeout: float | None = None) -> Iterator[Segment]: ...
@@ -126,28 +109,15 @@ class Job(Generic[Outcome]):
 
         At the end it raises as `result` does.
         """
-        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _PATIENCE_SECONDS
-
-        def whole() -> Speech | None:
-            has_succeeded = self._patiently(lambda: self.state, deadline) == "succeeded"
-            return cast(Speech, self.result()) if has_succeeded else None
-
-        entries = self._entries(deadline, timeout)
-        for first in entries:
-            if (task := self._patiently(self._task, deadline)) == SpeakRequest.task:
-                yield from stream_audio(map(Sentence.model_validate, chain([first], entries)), whole)
-            elif task == GenerateRequest.task:
-                yield from (Fragment.model_validate(each).text for each in chain([first], entries))
+        for step in self._stream(timeout):
+            if isinstance(step, Wait):
+                step.block(self._link.redis)
             else:
-                yield from map(Segment.model_validate, chain([first], entries))
-            return
-        # Some kinds know nothing until they have heard it all.
-        result = self.result()
-        yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
+                yield step
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
         """Wait for a speech job's result, and copy its audio to a file."""
-        if self._patiently(self._task, _deadline(timeout)) != SpeakRequest.task:
+        if finish(self._link.redis, self._task(timeout)) != SpeakRequest.task:
             raise FleetError(
                 "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
             )
@@ -160,7 +130,7 @@ class Job(Generic[Outcome]):
         """End the job as cancelled. False if it had ended already."""
         if self.state in ENDED:
             return False
-        with self._link.reaching():
+        with self._link.redis_errors():
             return self._records.cancel(self.id)
 
     def retry(self) -> None:
@@ -168,7 +138,7 @@ class Job(Generic[Outcome]):
         record = self._record()
         if record.state in ("failed", "cancelled"):
             self._forget_result()
-        with self._link.reaching():
+        with self._link.redis_errors():
             reply = self._records.retry(record)
         if reply is None:
             raise self._unknown()
@@ -179,49 +149,92 @@ class Job(Generic[Outcome]):
     def delete(self) -> None:
         """Erase the job's record, its result and its files. One that hasn't ended is stopped."""
         record = self._record()
-        with self._link.reaching():
+        with self._link.redis_errors():
             self._records.delete(record)
-            for url in filter(None, (record.order.upload, record.fields.get("outputs"))):
+            for url in filter(None, (record.spec.upload, record.fields.get("outputs"))):
                 Uploads(self._link.redis).delete_if_reachable(url)
         self._forget_result()
 
-    def _entries(self, deadline: float, timeout: float | None) -> Iterator[Any]:
+    def _result(self, timeout: float | None) -> Operation[Outcome]:
+        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _UNSERVED_SECONDS
+
+        def look() -> Record | Wait:
+            if (state := self.state) in ENDED and (state := (record := self._record()).state) in ENDED:
+                return record
+            return self._log.wait(self._next_wait(deadline, timeout, state))
+
+        while isinstance(found := (yield from self._despite_outage(look, deadline)), Wait):
+            yield found
+            self._log.skip(found.reply)
+        if found.state != "succeeded" and (error := found.info.error):
+            raise (JobCancelled if found.state == "cancelled" else JobFailed)(error.code, error.message)
+        task = found.fields["task"]
+        kind = REQUESTS[task].result if task in REQUESTS else Result
+        return cast(Outcome, kind.model_validate(json.loads(found.fields["result"])))
+
+    def _stream(self, timeout: float | None) -> Generator[Any, None, None]:
+        """The job's outputs, with a `Wait` between them wherever it must wait."""
+        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _UNSERVED_SECONDS
+
+        def finished_speech() -> Operation[Speech | None]:
+            state = yield from self._despite_outage(lambda: self.state, deadline)
+            return cast(Speech, (yield from self._result(None))) if state == "succeeded" else None
+
+        task, is_empty = (yield from self._task(timeout)), True
+        if task == SpeakRequest.task:
+            yield from stream_audio(
+                self._outputs(Sentence.model_validate, deadline, timeout), finished_speech
+            )
+            return
+        parse = (
+            (lambda each: Fragment(**each).text) if task == GenerateRequest.task else Segment.model_validate
+        )
+        for step in self._outputs(parse, deadline, timeout):
+            is_empty &= isinstance(step, Wait)
+            yield step
+        if is_empty:  # Aligners and diarizers have no output until their result.
+            result = yield from self._result(None)
+            yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
+
+    def _outputs(
+        self, parse: Callable[[Any], T], deadline: float, timeout: float | None
+    ) -> Iterator[T | Wait]:
         log = LogReader(self.id)
 
-        def look() -> tuple[State, list[Any] | None]:
-            # The state comes first: once that has ended, the log is whole.
+        def look() -> list[Any] | Wait | State:
+            # The state is read first, because the log is complete once the job has ended.
             state = self.state
-            entries = log.read(self._link.redis, 0)
-            if entries is None and state not in ENDED:
-                entries = log.read(self._link.redis, self._next_wait(deadline, timeout, state))
-            return state, entries
+            if (outputs := log.read(self._link.redis)) is not None:
+                return outputs
+            return state if state in ENDED else log.wait(self._next_wait(deadline, timeout, state))
 
-        while True:
-            state, entries = self._patiently(look, deadline)
-            yield from entries or ()
-            if state in ENDED and entries is None:
-                break
-        if state != "succeeded":
-            self.result()
+        while not isinstance(found := (yield from self._despite_outage(look, deadline)), str):
+            if isinstance(found, Wait):
+                yield found
+                found = log.take(found.reply) or []
+            yield from map(parse, found)
+        if found != "succeeded":
+            yield from self._result(None)
 
     def _if_unserved(self, info: JobInfo) -> str | None:
-        """A fleet with no worker at all may only be starting, and gets a moment."""
+        """A message if no worker serves the job's unit. A fleet with no workers at all first gets time to start."""
         if time.monotonic() > self._workers_read + _BLOCK_SECONDS:
             self._workers_read = time.monotonic()
             self._served = [worker.identity.units for worker in Presence(self._link.redis).workers()]
         if any(find_unit(info.unit, units) for units in self._served):
             return None
-        if not self._served and time.time() < (info.created or 0) + _PATIENCE_SECONDS:
+        if not self._served and time.time() < (info.created or 0) + _UNSERVED_SECONDS:
             return None
         return f"waiting: no worker serves {info.unit}. Start one: speechfleet worker --units {info.unit}"
 
-    def _task(self) -> str:
-        if (task := self._records.task(self.id)) is None:
+    def _task(self, timeout: float | None) -> Operation[str]:
+        task = yield from self._despite_outage(lambda: self._records.task(self.id), _deadline(timeout))
+        if task is None:
             raise self._unknown()
         return task
 
     def _record(self) -> Record:
-        with self._link.reaching():
+        with self._link.redis_errors():
             record = self._records.get(self.id)
         if record is None:
             raise self._unknown()
@@ -229,31 +242,30 @@ class Job(Generic[Outcome]):
 
     def _forget_result(self) -> None:
         if url := self._link.result_url:
-            with reaching(url), connect(url, retries=4) as results:
+            with redis_errors(url), connect(url, retries=4) as results:
                 results.delete(keys.result(self.id))
         else:
-            with self._link.reaching():
+            with self._link.redis_errors():
                 self._link.redis.delete(keys.result(self.id))
 
     def _next_wait(self, deadline: float, timeout: float | None, state: State) -> float:
         if (left := deadline - time.monotonic()) <= 0:
             self._lost_since = None
-            # Not for a caller who only polls.
+            # A caller that only polls is spared this lookup.
             reason = state == "queued" and (timeout or 0) >= 1 and self.info().activity
             message = f"Job {self.id} is still {state} after {timeout:g} s"
             raise WaitTimeout("wait_timeout", f"{message}, {reason}" if reason else f"{message}.")
         if state == "queued" and time.monotonic() > self._tell_at:
-            self._tell_at = time.monotonic() + _PATIENCE_SECONDS
+            self._tell_at = time.monotonic() + _UNSERVED_SECONDS
             if (reason := self._if_unserved(self._record().info)) and reason != self._told:
                 logger.warning("Job %s is %s", self.id, reason)
                 self._told = reason
         return min(left, _BLOCK_SECONDS)
 
-    def _patiently(self, look: Callable[[], T], deadline: float) -> T:
+    def _despite_outage(self, look: Callable[[], T], deadline: float) -> Operation[T]:
         while True:
-            check_wanted()
             try:
-                with self._link.reaching():
+                with self._link.redis_errors():
                     found = look()
             except FleetUnreachable as error:
                 now = time.monotonic()
@@ -264,7 +276,7 @@ class Job(Generic[Outcome]):
                     raise WaitTimeout(
                         "wait_timeout", f"Job {self.id} can't be seen. {error.message}"
                     ) from error
-                time.sleep(_RETRY_SECONDS)
+                yield Wait(RETRY_SECONDS)
             else:
                 self._lost_since = None
                 return found

@@ -12,7 +12,7 @@ from speechfleet.contract.errors import FleetError
 
 
 def make_folder(out: Path) -> None:
-    """Before any work is done, so that none is wasted."""
+    """Create the output folder, and check it before any job is sent."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -25,9 +25,9 @@ def make_folder(out: Path) -> None:
 
 @contextmanager
 def whole_file(path: str | os.PathLike[str], *, alone: bool = False) -> Iterator[IO[bytes]]:
-    """Raises `output_failed`. A link is followed, and a pipe or a device is written as it is.
+    """Write to a draft, and rename it at the end. A pipe or a device is written directly. Raises `output_failed`.
 
-    A writer that is `alone` has one draft for each file, and so takes up any that a killed one has left.
+    With `alone`, there is no other writer, so the draft has a fixed name and replaces one that a killed run left.
     """
     try:
         if Path(path).exists() and not Path(path).is_file():

@@ -11,8 +11,7 @@ from typing import Any
 from redis import RedisError
 
 from speechfleet.client.audio import open_audio
-from speechfleet.client.patience import check_wanted
-from speechfleet.client.storing import Staging, copying, storage_of
+from speechfleet.client.uploads import Staging, copying, storage_of
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.limits import MAX_KEY_CHARACTERS
 from speechfleet.contract.names import fold
@@ -20,20 +19,21 @@ from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.admission import admit, refuse_if_blocked
 from speechfleet.scheduler.routing import PRIORITIES
-from speechfleet.store.admission import Line
-from speechfleet.store.connection import Redis
-from speechfleet.store.directory import Directory, read_directory
-from speechfleet.store.orders import Order
-from speechfleet.store.records import Records
-from speechfleet.store.storage import Uploads
-from speechfleet.store.totals import count_refusal
-from speechfleet.store.transfer import copy_audio
+from speechfleet.store.files.storage import Uploads
+from speechfleet.store.files.transfer import copy_audio
+from speechfleet.store.fleet.config import FleetConfig, read_config
+from speechfleet.store.fleet.metrics import count_refusal
+from speechfleet.store.jobs.admission import AdmissionQueue
+from speechfleet.store.jobs.records import Records
+from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.redis.waits import Operation, Wait
 
 #: A Celery signature, or a list of them.
 Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
-#: In place of the audio's URL, since a request is checked before its audio is copied.
-NOT_YET = "not copied yet"
+#: Stands in for the audio's URL, since a request is validated before its audio is uploaded.
+AUDIO_PLACEHOLDER = "not copied yet"
 #: A key decides its job's id, so it lasts exactly as long as the record does.
 _KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 
@@ -42,30 +42,42 @@ _KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 class Options:
     """What every job method takes, beside its request."""
 
-    priority: Priority
-    idempotency_key: str | None
-    admission_timeout: float | None
-    link: Callbacks
-    link_error: Callbacks
-    #: For a producer that has written the id down. Sending that job again does nothing.
+    priority: Priority = "normal"
+    idempotency_key: str | None = None
+    admission_timeout: float | None = None
+    link: Callbacks = None
+    link_error: Callbacks = None
+    #: For a batch, which saves each id first. Sending the same id again does nothing.
     job_id: str | None = None
     #: The audio is a location that the workers read, so it isn't copied.
     in_place: bool = False
     webhook: str | None = None
 
 
+#: The options that are public. The rest are for batches and the gateway.
+OPTION_DEFAULTS = {
+    name: getattr(Options, name)
+    for name in ("priority", "idempotency_key", "admission_timeout", "link", "link_error")
+}
+
+
+def split_arguments(kind: type[Request], arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Options, Any]:
+    """A job method's arguments, as its request's fields, its options and its audio."""
+    fields = {name: value for name, value in arguments.items() if name not in OPTION_DEFAULTS}
+    options = Options(**{name: arguments[name] for name in arguments.keys() & OPTION_DEFAULTS})
+    if "audio" in kind.model_fields:
+        return fields | {"audio": AUDIO_PLACEHOLDER}, options, fields["audio"]
+    return fields, options, None
+
+
 def submit(
-    redis: Redis,
-    settings: Settings,
-    request: Request,
-    options: Options,
-    audio: Any,
-) -> str:
-    """Gives the job's id."""
+    redis: Redis, settings: Settings, request: Request, options: Options, audio: Any
+) -> Operation[str]:
+    """Returns the job's id."""
     check_priority(options.priority)
-    directory = read_directory(redis, settings)
-    unit = directory.unit_for(request)
-    order = Order(
+    fleet_config = read_config(redis, settings)
+    unit = fleet_config.unit_for(request)
+    spec = JobSpec(
         task=request.task,
         unit=unit,
         priority=options.priority,
@@ -74,34 +86,35 @@ def submit(
         checked=True,
         webhook=options.webhook,
     )
-    timeout = _admission_timeout(options.admission_timeout, settings, directory)
+    timeout = _admission_timeout(options.admission_timeout, settings, fleet_config)
     keyed, has_audio = options.idempotency_key is not None, "audio" in type(request).model_fields
     job_id = _keyed_id(options.idempotency_key) if keyed else options.job_id or str(uuid.uuid4())
-    digest = hashlib.sha256(_essence(order) if keyed else b"")
+    digest = hashlib.sha256(_fingerprint(spec) if keyed else b"")
     if options.in_place or isinstance(audio, Staging):
-        has_audio, order.fields["audio"] = False, audio if options.in_place else audio.url
-        order.upload = None if options.in_place else audio.url
+        has_audio, spec.fields["audio"] = False, audio if options.in_place else audio.url
+        spec.upload = None if options.in_place else audio.url
         if keyed:
-            _hear(audio.encode() if options.in_place else audio.url, digest.update)
+            _hash_audio(audio.encode() if options.in_place else audio.url, digest.update)
     if keyed and (first := Records(redis).get(job_id)):
         if has_audio:
-            _hear(audio, digest.update)
-        return _same_job(job_id, first.order, digest.hexdigest())
+            _hash_audio(audio, digest.update)
+        return _same_job(job_id, first.spec, digest.hexdigest())
     with ExitStack() as stack:
-        # A batch asks again and again, and loses nothing by a refusal.
+        # A batch retries by itself, so its refusals are not counted.
         stack.enter_context(nullcontext() if options.job_id else _counting_refusals(redis, unit))
         if has_audio:
             if not timeout:
-                refuse_if_blocked(Line(redis), directory.admission)
+                refuse_if_blocked(AdmissionQueue(redis), fleet_config.admission)
             sinks = [digest.update] if keyed else []
-            order.upload = order.fields["audio"] = _upload(redis, stack, audio, directory, sinks)
-        order.digest = digest.hexdigest() if keyed else None
-        _accept(redis, job_id, order, directory, timeout, is_known=keyed or bool(options.job_id))
+            spec.upload = spec.fields["audio"] = _upload(redis, stack, audio, fleet_config, sinks)
+            yield Wait(0)  # A caller that was cancelled during the upload stops here.
+        spec.digest = digest.hexdigest() if keyed else None
+        yield from _accept(redis, job_id, spec, fleet_config, timeout, is_known=keyed or bool(options.job_id))
     # Another producer may have used the key meanwhile.
-    if order.digest and (first := Records(redis).get(job_id)):
-        if order.upload and order.upload != first.order.upload:
-            Uploads(redis).delete(order.upload)
-        return _same_job(job_id, first.order, order.digest)
+    if spec.digest and (first := Records(redis).get(job_id)):
+        if spec.upload and spec.upload != first.spec.upload:
+            Uploads(redis).delete(spec.upload)
+        return _same_job(job_id, first.spec, spec.digest)
     return job_id
 
 
@@ -111,7 +124,7 @@ def check_priority(priority: str) -> Priority:
     return priority
 
 
-def _hear(audio: Any, sink: Callable[[bytes], None]) -> None:
+def _hash_audio(audio: Any, sink: Callable[[bytes], None]) -> None:
     with open_audio(audio) as (file, name):
         copy_audio(file, name, sink)
 
@@ -134,14 +147,14 @@ def _keyed_id(key: object) -> str:
     return str(uuid.uuid5(_KEYED_IDS, json.dumps(key)))
 
 
-def _essence(order: Order) -> bytes:
+def _fingerprint(spec: JobSpec) -> bytes:
     """What makes two requests the same, beside their audio's bytes."""
-    fields = {name: value for name, value in order.fields.items() if name not in ("audio", "unit")}
+    fields = {name: value for name, value in spec.fields.items() if name not in ("audio", "unit")}
     # Twice, since keys of several types can be sorted only once they are text.
-    return json.dumps(json.loads(json.dumps([order.task, fold(order.unit), fields])), sort_keys=True).encode()
+    return json.dumps(json.loads(json.dumps([spec.task, fold(spec.unit), fields])), sort_keys=True).encode()
 
 
-def _same_job(job_id: str, first: Order, digest: str) -> str:
+def _same_job(job_id: str, first: JobSpec, digest: str) -> str:
     if first.digest != digest:
         raise FleetError(
             "idempotency_conflict",
@@ -150,20 +163,24 @@ def _same_job(job_id: str, first: Order, digest: str) -> str:
     return job_id
 
 
-def _admission_timeout(given: float | None, settings: Settings, directory: Directory) -> float:
+def _admission_timeout(given: float | None, settings: Settings, fleet_config: FleetConfig) -> float:
     """Limits are the workers' to set, but how long to wait is the producer's, if it says."""
     own = settings.admission
     if given is None:
-        return (own if "timeout_seconds" in own.model_fields_set else directory.admission).timeout_seconds
+        return (own if "timeout_seconds" in own.model_fields_set else fleet_config.admission).timeout_seconds
     if not (isinstance(given, int | float) and given >= 0):
         raise FleetError("invalid_request", f"admission_timeout must be 0 or more seconds, not {given!r}.")
     return given
 
 
 def _upload(
-    redis: Redis, stack: ExitStack, audio: Any, directory: Directory, sinks: Sequence[Callable[[bytes], None]]
+    redis: Redis,
+    stack: ExitStack,
+    audio: Any,
+    fleet_config: FleetConfig,
+    sinks: Sequence[Callable[[bytes], None]],
 ) -> str:
-    storage = storage_of(directory)
+    storage = storage_of(fleet_config)
     with open_audio(audio) as (file, name):
         url = Uploads(redis).place(storage, name)
         stack.enter_context(copying(redis, url, file, name, sinks))
@@ -171,16 +188,16 @@ def _upload(
 
 
 def _accept(
-    redis: Redis, job_id: str, order: Order, directory: Directory, timeout: float, *, is_known: bool
-) -> None:
-    line = Line(redis)
+    redis: Redis, job_id: str, spec: JobSpec, fleet_config: FleetConfig, timeout: float, *, is_known: bool
+) -> Operation[None]:
+    queue = AdmissionQueue(redis)
     try:
-        admit(line, job_id, order, directory.admission, timeout, check_wanted)
+        yield from admit(queue, job_id, spec, fleet_config.admission, timeout)
     except BaseException:
         with suppress(RedisError):
-            if not line.leave(job_id):
-                if order.upload:
-                    Uploads(redis).delete(order.upload)
+            if not queue.leave(job_id):
+                if spec.upload:
+                    Uploads(redis).delete(spec.upload)
             elif not is_known:
                 Records(redis).cancel(job_id)  # Its producer will never learn its id.
         raise

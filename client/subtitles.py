@@ -73,21 +73,21 @@ def cues(segments: Sequence[Segment], width: float, height: float, *, labelled: 
 
 
 def _uninterrupted(segment: Segment, bits: list[_Bit], starts: Sequence[float]) -> Iterator[list[_Bit]]:
-    """It is cut where another segment begins, so that it can go on afterwards."""
+    """Cut a segment's words wherever another segment begins, so that its cues can resume after the interruption."""
     own = bisect.bisect_right(starts, segment.start)
     for _, run in itertools.groupby(bits, lambda bit: max(own, bisect.bisect_left(starts, bit.start))):
         yield list(run)
 
 
 def _cut(bits: Sequence[_Bit], segment: Segment, width: float, height: float) -> list[Sequence[_Bit]]:
-    """With no word times, it is cut only for room, since the times of the cuts are guesses."""
+    """Cut words into cues. Without word times, cut only for room, since the cuts' times would be guesses."""
     if segment.words:
         return _group(bits, width, height, _MOST_SECONDS)
     return [bits] if _count_lines(bits, width) <= height else _group(bits, width, height, math.inf)
 
 
 def _in_turn(ordered: Sequence[Cue]) -> Iterator[Cue]:
-    """Two who speak at once share the time, so neither's cues flash by or fall behind."""
+    """Remove overlaps. Two people who speak at once share the time, so no cue flashes by or falls behind."""
     free = 0
     for cue, following in itertools.zip_longest(ordered, ordered[1:]):
         length, start = cue.end - cue.start, max(cue.start, free)

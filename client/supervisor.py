@@ -20,10 +20,10 @@ from speechfleet.contract.cards import OWN_CARD_VARIABLE, find_cards
 from speechfleet.contract.config import PREFIX, load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
-from speechfleet.store.connection import connect, redis_url, socket_folder, without_secrets
-from speechfleet.store.directory import publish_directory
-from speechfleet.store.presence import Presence
-from speechfleet.store.records import Records
+from speechfleet.store.fleet.config import publish_config
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.store.jobs.records import Records
+from speechfleet.store.redis.client import connect, redis_url, socket_folder, without_secrets
 
 logger = logging.getLogger("speechfleet.supervisor")
 
@@ -86,7 +86,7 @@ class Supervisor:
         deadline = time.monotonic() + (_REDIS_START_SECONDS if program else 0)
         while True:
             try:
-                publish_directory(self._redis, settings, alone=bool(program))
+                publish_config(self._redis, settings, alone=bool(program))
                 # With a Redis of our own, whoever is still listed was killed with the last fleet.
                 for worker in Presence(self._redis).workers() if program else ():
                     Presence(self._redis).withdraw(worker.identity.id)
@@ -192,7 +192,7 @@ class Supervisor:
             folder.rmdir()
 
     def _await_idleness(self) -> None:
-        """A user learns of a job's end just before its worker does, and an idle worker stops sooner."""
+        """Give the worker a moment to become idle after its last job, since an idle worker stops sooner."""
         deadline = time.monotonic() + _IDLE_SECONDS
         while self._processes and not self._fetches() and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_REFERENCE_BYTES, check_reference_bytes
-from speechfleet.store.voices import VOICE_FORMAT, Voice
+from speechfleet.store.voices.records import VOICE_FORMAT, Voice
 
 _LABEL, _MOST_LABEL_BYTES = "voice.json", 2**16
 

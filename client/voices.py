@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import IO
 
 from speechfleet.client.audio import Audio, open_audio
-from speechfleet.client.storing import copying, storage_of
+from speechfleet.client.uploads import copying, storage_of
 from speechfleet.client.voice_files import read_voice, write_voice
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_reference_bytes
@@ -20,13 +20,13 @@ from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.voices import VoiceInfo, choose_built_in, find_voice, not_enrolled, voice_name
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.screening import Inquiry, screen
-from speechfleet.store.connection import Redis
-from speechfleet.store.directory import read_built_in_voices, read_directory
-from speechfleet.store.speakers import derived_from
-from speechfleet.store.storage import Uploads
-from speechfleet.store.transfer import copy_audio
-from speechfleet.store.voices import Voice, VoiceRecords
+from speechfleet.scheduler.voice_check import VoiceCheck, check_voice
+from speechfleet.store.files.storage import Uploads
+from speechfleet.store.files.transfer import copy_audio
+from speechfleet.store.fleet.config import read_built_in_voices, read_config
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.voices.records import Voice, VoiceRecords
+from speechfleet.store.voices.speaker_cache import derived_from
 
 _CLONE_UNIT = "clone"
 
@@ -35,14 +35,14 @@ class Voices:
     """Names ignore case and outer spaces."""
 
     def __init__(
-        self, app: FleetApp, redis: Redis, reaching: Callable[[], AbstractContextManager[None]]
+        self, app: FleetApp, redis: Redis, redis_errors: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._app, self._redis, self._reaching = app, redis, reaching
+        self._app, self._redis, self._redis_errors = app, redis, redis_errors
         self._records, self._uploads = VoiceRecords(redis), Uploads(redis)
 
     def list(self) -> builtins.list[VoiceInfo]:
         """The built-in voices, and then the enrolled ones by name."""
-        with self._reaching():
+        with self._redis_errors():
             built_in = [
                 VoiceInfo(name=name, generation=0, unit=unit)
                 for unit, names in self._built_in().items()
@@ -53,19 +53,19 @@ class Voices:
     def add(self, name: str, audio: Audio) -> VoiceInfo:
         """Enrol a voice from a path, a URL, bytes or a binary file. A name that is in use gets a new generation."""
         name = _checked(name)
-        with self._reaching(), open_audio(audio, check_reference_bytes) as (file, shown):
+        with self._redis_errors(), open_audio(audio, check_reference_bytes) as (file, shown):
             return self._enrol(name, file, shown, PurePath(shown).suffix)
 
     def remove(self, name: str) -> None:
         """Delete a voice's reference, and all that was derived from it."""
-        with self._reaching():
+        with self._redis_errors():
             self._erase(self._records.remove(self._enrolled(name).name))
 
     def export(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write an enrolled voice to a file, for `import_` to read in any fleet."""
-        with self._reaching():
+        with self._redis_errors():
             voice = self._enrolled(name)
-            storage_of(read_directory(self._redis, self._app.settings))
+            storage_of(read_config(self._redis, self._app.settings))
         write_voice(path, voice, voice.read_reference())
 
     def import_(self, file: Audio, name: str | None = None) -> VoiceInfo:
@@ -74,7 +74,7 @@ class Voices:
         with open_audio(file) as (opened, shown):
             copy_audio(opened, shown, whole.write, _counter(shown, beside=2**20))
         own, reference, inner = read_voice(whole, shown)
-        with self._reaching():
+        with self._redis_errors():
             name = _checked(own if name is None else name)
             return self._enrol(name, io.BytesIO(reference), inner, PurePath(inner).suffix)
 
@@ -86,7 +86,7 @@ class Voices:
             for unit in sorted(built_in, key=lambda each: each != default):
                 if find_voice(name, built_in[unit]):
                     return unit
-        units = read_directory(self._redis, self._app.settings).units
+        units = read_config(self._redis, self._app.settings).units
         unit = find_unit(request.unit or request.default_unit, units) or ""
         is_enrolled = name is not None and self._records.get(name) is not None
         needs_enrolled = unit in units and request.task in units[unit].tasks and unit not in built_in
@@ -106,15 +106,15 @@ class Voices:
 
     def _enrol(self, name: str, file: IO[bytes], shown: str, suffix: str) -> VoiceInfo:
         self._refuse_built_in(name)
-        storage = storage_of(read_directory(self._redis, self._app.settings))
+        storage = storage_of(read_config(self._redis, self._app.settings))
         # A format with no header is known by its extension. The rest of the file's name may be the speaker's.
         suffix = suffix.lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", suffix) else ""
         url = self._uploads.place(storage, f"reference{suffix}", "voices")
         digest = hashlib.sha256()
         with copying(self._redis, url, file, shown, [_counter(shown), digest.update]):
             try:
-                inquiry = Inquiry(url=url, name=shown.encode(errors="replace").decode(), storage_url=storage)
-                seconds = screen(self._app, self._redis, inquiry)
+                check = VoiceCheck(url=url, name=shown.encode(errors="replace").decode(), storage_url=storage)
+                seconds = check_voice(self._app, self._redis, check)
             except BaseException:
                 self._uploads.delete(url)
                 raise
@@ -164,8 +164,8 @@ def _counter(shown: str, beside: int = 0) -> Callable[[bytes], None]:
     """Refuses a stream as it passes the limit."""
     size = -beside
 
-    def count(run: bytes) -> None:
+    def count(chunk: bytes) -> None:
         nonlocal size
-        check_reference_bytes(size := size + len(run), shown)
+        check_reference_bytes(size := size + len(chunk), shown)
 
     return count

@@ -37,8 +37,10 @@ def load_settings(config: str | os.PathLike[str] | None = None, **overrides: Any
     try:
         return Settings.model_validate(table | overrides)
     except ValidationError as error:
-        where = f"{path} or the {PREFIX} variables" if path else f"the {PREFIX} variables"
-        raise _refusal(f"{explain(error)} (in {where})") from None
+        if any(each["loc"][:1] == (name,) for each in error.errors() for name in overrides):
+            raise _refusal(f"{explain(error)} (in the argument)") from None
+        sources = [*([str(path)] if path else []), *([f"the {PREFIX} variables"] if variables else [])]
+        raise _refusal(f"{explain(error)} (in {' or '.join(sources)})") from None
 
 
 def config_path(config: str | os.PathLike[str] | None = None) -> Path | None:
@@ -56,7 +58,7 @@ def _variables() -> dict[str, str]:
     found: dict[str, str | None] = {}
     dotenv = Path(".env")
     try:
-        # The file is shared with other programs, so it is no business of ours unless it names us.
+        # Other programs share the file, so it is parsed only if it has one of our variables.
         if dotenv.is_file() and PREFIX.encode() in (data := dotenv.read_bytes()).replace(b"\0", b"").upper():
             found = dotenv_values(stream=io.StringIO(decode_text(data)))
     except (OSError, ValueError) as error:
@@ -78,9 +80,9 @@ def _from_file(path: Path) -> Table:
         unit = key[1:2] if key[0] == "units" else ()
         right = list(_known_keys(unit)) if unit else known
         if key not in right:
-            raise _refusal(
-                f"{path} has an unknown key {'.'.join(key)!r}; did you mean {'.'.join(_nearest(key, right))!r}?"
-            )
+            meant = _nearest(key, right)
+            hint = f"; did you mean {'.'.join(meant)!r}?" if meant else "."
+            raise _refusal(f"{path} has an unknown key {'.'.join(key)!r}{hint}")
     for index, name in enumerate(names := list(units) if isinstance(units, dict) else []):
         if twin := find_unit(name, names[:index]):
             raise _refusal(f"{path} has two tables for one unit: {twin!r} and {name!r}.")
@@ -96,15 +98,17 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
         units = key[1:2] if key[0] == "units" else ()
         right = [*_known_keys(units or list(BUILT_IN_UNITS)), ("config",)]
         if (key[:3] if key[2:3] == ("options",) else key) not in right:
-            meant = PREFIX + "__".join(_nearest(key, right)).upper().replace("-", "_")
-            raise _refusal(f"{name} is not a setting; did you mean {meant}?")
+            meant = "__".join(_nearest(key, right)).upper().replace("-", "_")
+            raise _refusal(
+                f"{name} is not a setting" + (f"; did you mean {PREFIX}{meant}?" if meant else ".")
+            )
         is_list = "__".join(key) in _LISTS or (
             units and get_origin(unit_keys().get("__".join(key[2:]))) is list
         )
         if is_list and not value.lstrip().startswith("["):
             value = json.dumps([item.strip() for item in value.split(",") if item.strip()])
         values[name.lower()] = value
-    # The library goes by a key's type to tell JSON from text, and the unit's kind may not be known yet.
+    # pydantic-settings needs each key's type to tell JSON from text, and the unit's kind is not known yet.
     any_unit = create_model("AnyUnit", **unit_keys())
     units_field: Any = (GenericAlias(dict, (str, any_unit)), {})
     model = create_model("Variables", __base__=(pydantic_settings.BaseSettings, Settings), units=units_field)
@@ -119,7 +123,7 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
 
 
 def _keys(table: Table, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """Each table's path, before its keys' paths. A unit's options are the user's own."""
+    """The path of every table and key. A unit's `options` are not entered, since they may have any keys."""
     for name, value in table.items():
         yield (key := (*above, name))
         if isinstance(value, dict) and len(key) < (3 if key[0] == "units" else 2):
@@ -137,14 +141,14 @@ def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...
 
 
 def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, ...]:
-    """A neighbour with a like name; else the same name in another table; else the most alike of all."""
+    """The key to suggest: a similar one in the same table, the same one in another table, or any similar one."""
     siblings = [each[-1] for each in known if each[:-1] == key[:-1]]
     if name := nearest(key[-1], siblings, cutoff=0.75):
         return (*key[:-1], name)
     everywhere = [*known, *_known_keys(["asr"])]
     if elsewhere := [each for each in everywhere if each[-1] == key[-1].lower()]:
         return elsewhere[0]
-    return tuple(str(nearest(" ".join(key), (" ".join(each) for each in known))).split(" "))
+    return tuple((nearest(" ".join(key), (" ".join(each) for each in known), cutoff=0.6) or "").split())
 
 
 def _anchor(table: Table, folder: Path) -> Table:

@@ -1,4 +1,4 @@
-"""The types that several tables of the settings share."""
+"""Field types that several tables of the settings share."""
 
 import re
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What `doctor` and `pull` have to say of one thing."""
+"""One line of the report of `doctor` or `pull`."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 
 class Finding(BaseModel):
-    #: Only `fail` keeps jobs from running as they should.
+    #: `fail` means that jobs are affected. `note` is advice.
     level: Literal["ok", "note", "fail"]
     subject: str
     message: str

@@ -1,4 +1,4 @@
-"""What a request to generate text and its unit's settings have in common, and how text passes to a client."""
+"""Types for text generation that requests, settings and streams share."""
 
 from typing import Annotated, Any, Literal
 

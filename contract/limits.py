@@ -4,7 +4,7 @@ from speechfleet.contract.errors import FleetError
 
 MAX_AUDIO_BYTES = 5 * 10**9
 MAX_AUDIO_SECONDS = 24 * 3600
-#: About the most sound in one part. Workers of one job must agree on it, so it belongs to the records' format.
+#: A part's usual length. All workers of a job must agree on it, so changing it changes the record format.
 PART_SECONDS = 60
 MAX_TEXT_CHARACTERS = 1_000_000
 MIN_SPEED, MAX_SPEED = 0.25, 4

@@ -8,7 +8,7 @@ UNIT_NAME = r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*"
 
 
 def fold(unit: str) -> str:
-    """The one spelling under which a unit is looked up: variables can't hold `-` and ignore case."""
+    """A unit's canonical name. Environment variables can't hold `-`, and ignore case."""
     return unit.lower().replace("_", "-")
 
 

@@ -209,12 +209,13 @@ class TranscribeRequest(SpeakersRequest):
     @model_validator(mode="after")
     def _one_way_to_speakers(self) -> Self:
         if self.split_channels and self.diarization:
-            raise ValueError("split_channels names each speaker by channel, so it can't go with diarize")
+            given = " or ".join(name for name in ("diarize", *sorted(SPEAKER_FIELDS)) if getattr(self, name))
+            raise ValueError(f"split_channels names each speaker by channel, so it can't go with {given}")
         return self
 
     @property
     def diarization(self) -> DiarizeRequest | None:
-        """What must come first. Any field about speakers asks for it."""
+        """The diarization that runs before the transcription. Any field about speakers asks for one."""
         about = {name: getattr(self, name) for name in SPEAKER_FIELDS}
         return DiarizeRequest(audio=self.audio, **about) if self.diarize or any(about.values()) else None
 

@@ -52,7 +52,7 @@ class Turn(BaseModel):
 
 class Diarization(Result):
     duration: Seconds
-    #: By their starts. They overlap where people do.
+    #: Sorted by start. Turns overlap where people talk at once.
     turns: list[Turn]
 
 
@@ -70,7 +70,7 @@ class Speech(Result):
 class Attempt(BaseModel):
     use_cache: bool
     max_new_tokens: int
-    #: Those that it added. An attempt goes on from the last one's tokens.
+    #: The tokens that this attempt added. It continues from the previous attempt's.
     new_tokens: int
     latency: Seconds
     error: str | None = None

@@ -16,7 +16,7 @@ def parse_size(value: Any) -> int:
     if found := _SIZE.fullmatch(str(value).strip().lower()):
         power = " kmgtp".index(found["prefix"] or " ")
         size: Fraction = Fraction(found["number"]) * (1024 if found["binary"] else 1000) ** power
-        # A part of a byte shows a forgotten unit, and rounded to 0 it would turn a limit off.
+        # A fraction of a byte means a forgotten unit, and rounded to 0 it would turn the limit off.
         if size.denominator == 1 or (power and size > 1):
             return int(size)
     raise ValueError(f'{value!r} is not a size; write a number of bytes, or the like of "28GiB" or "1.5 GB"')

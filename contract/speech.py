@@ -19,7 +19,7 @@ OPUS_FRAME, FLAC_FRAME = 960, 1152
 
 
 class Sentence(BaseModel):
-    """Its file holds the format's bytes. For Opus and FLAC those are packets, each after its length in two bytes."""
+    """One encoded sentence in storage. For Opus and FLAC, the file has packets, each after its 2-byte length."""
 
     url: str
     bytes: int

@@ -20,11 +20,11 @@ class Timings(BaseModel):
     """Where a job's seconds went. Preparing goes on beside decoding, so the sum may pass the job's whole time."""
 
     admission: float = 0
-    #: In its queue, and then prepared but waiting for its first batch.
+    #: Time in the queue, plus time spent prepared and waiting for the first batch.
     queue: float = 0
     load: float = 0
     prepare: float = 0
-    #: The whole time of each batch that it had a part in.
+    #: The full duration of each batch that held one of its pieces.
     decode: float = 0
     finalize: float = 0
 
@@ -38,7 +38,7 @@ class JobInfo(BaseModel):
     priority: Priority
     state: State
     progress: float = 0
-    #: What holds up the job, such as a download, and the share of that which is done.
+    #: What the job is waiting for, such as a download, and how far that has come.
     activity: str | None = None
     activity_progress: float | None = None
     worker: str | None = None
@@ -63,7 +63,7 @@ class ResidentUnit(BaseModel):
     kept: bool = False
     #: How long it may idle. Zero is for ever.
     idle_seconds: float = 0
-    #: The most pieces of the usual size that its next batch may hold. None until it has run a job.
+    #: How many typical pieces its next batch may hold. None until it has run a job.
     batch_size: int | None = None
 
 
@@ -85,7 +85,7 @@ class SpeakerCacheStatus(BaseModel):
 
 
 class StageCounts(BaseModel):
-    """Jobs in workers' hands. One that is in several stages counts in the last of them."""
+    """The jobs that workers have taken. One that is in several stages counts in the last of them."""
 
     preparing: int = 0
     ready: int = 0
@@ -109,9 +109,9 @@ class AdmissionStatus(BaseModel):
     counts: JobCounts
     #: The limits that are on, by their settings' names.
     limits: dict[str, int]
-    #: Those that hold new jobs back just now.
+    #: The limits that are reached now.
     blocking: list[str]
-    #: Producers in line.
+    #: Producers that are waiting for admission.
     waiting: int
 
 
@@ -170,11 +170,11 @@ class BatchStatus(BaseModel):
     #: Finished by an earlier run.
     skipped: int = 0
     failed: int = 0
-    #: The audio that this run has heard or spoken, and how long it has taken.
+    #: The audio that this run has transcribed or spoken, and the run's duration.
     audio_seconds: float = 0
     seconds: float = 0
     seconds_left: float | None = None
-    #: What holds it up.
+    #: What the batch is waiting for.
     activity: str | None = None
     #: The path of the failures' manifest, once the batch has ended with any.
     report: str | None = None

@@ -1,24 +1,12 @@
 """Reading text files as editors really save them."""
 
-import codecs
-import io
-import re
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_WIDE, _BAD = re.compile(r"[^\x00-\x7f]"), re.compile(r"[\udc80-\udcff]")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_text(path: Path) -> str:
@@ -39,7 +27,7 @@ def read_job_text(file: IO[bytes], name: str) -> str:
 
 def decode_text(data: bytes) -> str:
     try:
-        text = data.decode(find_encoding(io.BytesIO(data)))
+        text = data.decode(find_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(f"it has a damaged character near byte {error.start:,}. Save it as UTF-8") from None
     if "\0" in text:
@@ -47,24 +35,8 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def find_encoding(file: IO[bytes]) -> str:
-    """It leaves the file at its start."""
-    try:
-        file.seek(0)
-        head = file.read(4096)
-        if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
-            return marked
-        # Without a mark, UTF-16 shows by the zero in each of its spaces and Latin letters.
-        first, second = (head[at::2].count(0) for at in (0, 1))
-        if max(first, second) > 4 * min(first, second) and 20 * (first + second) >= len(head):
-            return "utf-16-be" if first > second else "utf-16-le"
-        runs = codecs.iterdecode(
-            chain([head], iter(partial(file.read, 2**20), b"")), "utf-8", "surrogateescape"
-        )
-        # UTF-8 with a character cut off still has more good ones than bad.
-        balance = sum(
-            len(_WIDE.findall(run)) - 2 * len(_BAD.findall(run)) for run in runs if not run.isascii()
-        )
-        return "utf-8" if balance >= 0 else "cp1252"
-    finally:
-        file.seek(0)
+def find_encoding(data: bytes) -> str:
+    import chardet
+
+    # chardet names no encoding for data with many control codes, such as a terminal's colours.
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"

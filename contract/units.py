@@ -12,7 +12,7 @@ from speechfleet.contract.requests import Request, TranscribeRequest
 
 
 class UnitSettings(Section):
-    """Each kind adds keys of its own."""
+    """The keys that every unit has. Each kind's subclass adds its own."""
 
     kind: str
     device: Device | None = None
@@ -53,7 +53,7 @@ class ModelSettings(UnitSettings):
 
 @dataclass(frozen=True)
 class Kind:
-    """Its code is named and not imported, so that a producer needs no engine."""
+    """The description of a kind. Its code is named and not imported, so that a producer needs no engine."""
 
     name: str
     settings: type[UnitSettings]
@@ -61,17 +61,17 @@ class Kind:
     #: Under `speechfleet.worker.units`: the unit's class, and the function that fetches its files.
     unit: str
     fetch: str = "hub:fetch_model"
-    #: For each sort of device, in order of preference. With none at all, it takes any device.
+    #: The engines for each type of device, in order of preference. A kind with none runs on any device.
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.
     default_device: str | None = None
     #: It runs on the CPU where it can't use the card, even on a worker that was told to use that.
     card_is_optional: bool = False
-    #: What installs its libraries.
+    #: The pip extra that installs its libraries.
     extra: str = "worker"
     #: Its first load converts the model, so `pull` loads it.
     converts: bool = False
-    #: The first release's client refuses a kind that it doesn't know, so it is told one with the same tasks.
+    #: An older kind with the same tasks. The first release's client is shown that, since it refuses unknown kinds.
     released_as: str | None = None
     #: The tables of its built-in units.
     built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

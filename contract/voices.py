@@ -51,7 +51,7 @@ def voice_name(name: object) -> str:
 
 
 def fold_voice(name: str) -> str:
-    """The one spelling under which a voice is looked up. It belongs to the voices' format."""
+    """A voice's canonical name. It is a key in Redis, so changing it changes the voice format."""
     name = "".join(each for each in name if unicodedata.category(each) != "Cf")
     return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", name).casefold()).split())
 

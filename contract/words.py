@@ -13,7 +13,7 @@ _UNSPACED = re.compile(
 
 
 def word_spans(text: str) -> list[Span]:
-    """What stands between spaces. In a script that has none, each character. Punctuation stays with its word."""
+    """Each word's span. In a script without spaces, each character is a word. Punctuation stays with its word."""
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
         start, has_letter, was_unspaced, opened = found.start(), False, False, None
@@ -31,7 +31,7 @@ def word_spans(text: str) -> list[Span]:
 
 
 def locate(words: Sequence[str], text: str) -> list[Span] | None:
-    """None unless the words, in this order, are the whole text."""
+    """Each word's span in the text, or None unless the words in this order make up the whole text."""
     spans, end = [], 0
     for word in map(str.strip, words):
         if not word or (start := text.find(word, end)) < 0 or text[end:start].strip():
@@ -41,7 +41,7 @@ def locate(words: Sequence[str], text: str) -> list[Span] | None:
 
 
 def join_texts(texts: Iterable[str]) -> str:
-    """With spaces, but for none inside a script that has none."""
+    """Join with spaces, except within a script that has none."""
     joined: list[str] = []
     for text in filter(None, texts):
         is_unspaced = joined and _UNSPACED.search(joined[-1][-2:]) and _UNSPACED.search(text[:2])

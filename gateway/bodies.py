@@ -14,8 +14,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.storing import Staging
+from speechfleet.client.event_loop import FILES, off_loop
+from speechfleet.client.uploads import Staging
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.gateway.calls import fleet_of
@@ -26,8 +26,8 @@ Shape = TypeVar("Shape", bound=BaseModel)
 #: For JSON, and for a form beside its file.
 _MOST_TEXT_BYTES = MAX_PAYLOAD_BYTES + 2**20
 _MOST_FIELDS = 3_000
-#: A file is written in runs of this size. One that ends sooner takes the client's own way to storage.
-_RUN_BYTES = 2**20
+#: An upload goes to storage in chunks of this size. A smaller file is sent from memory.
+_CHUNK_BYTES = 2**20
 _FILE_FIELDS = ("file", "audio", "audio_sample")
 
 
@@ -57,8 +57,8 @@ def is_form(request: Request) -> bool:
 async def read_json(request: Request, shape: type[Shape]) -> Shape:
     _check_length(request, _MOST_TEXT_BYTES, 0)
     body = bytearray()
-    async for run in request.stream():
-        body += run
+    async for chunk in request.stream():
+        body += chunk
         _check_size(len(body), _MOST_TEXT_BYTES, "The request")
     try:
         fields = json.loads(body or b"{}")
@@ -99,21 +99,23 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
     try:
         try:
             parser = MultipartParser(options[b"boundary"], parts.callbacks())
-            async for run in request.stream():
-                parser.write(run)
+            async for chunk in request.stream():
+                parser.write(chunk)
                 _check_size(
-                    (size := size + len(run)) - parts.file_bytes, _MOST_TEXT_BYTES, "The form beside its file"
+                    (size := size + len(chunk)) - parts.file_bytes,
+                    _MOST_TEXT_BYTES,
+                    "The form beside its file",
                 )
-                if staged and len(parts.sound) >= _RUN_BYTES:
+                if staged and len(parts.sound) >= _CHUNK_BYTES:
                     if staging is None:
                         staging = await _stage(request, parts.name)
-                    await off_loop(partial(staging.write, parts.take()))
+                    await off_loop(partial(staging.write, parts.take()), threads=FILES)
         except FormParserError:
             raise refusal("The form can't be read as multipart/form-data.") from None
         if not parts.has_ended:
             raise refusal("The form was cut short.")
         if staging:
-            await off_loop(partial(staging.write, parts.take(), last=True))
+            await off_loop(partial(staging.write, parts.take(), last=True), threads=FILES)
             parts.form.file = staging
         elif parts.name:
             parts.form.file = io.BytesIO(parts.take())
@@ -121,11 +123,11 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
         yield parts.form
     finally:
         if staging:
-            await off_loop(staging.close)
+            await off_loop(staging.close, threads=FILES)
 
 
 async def _stage(request: Request, name: str) -> Staging:
-    return await off_loop(partial(fleet_of(request)._stage, name), Staging.close)
+    return await off_loop(partial(fleet_of(request).stage, name), Staging.close)
 
 
 class _Parts:
@@ -149,8 +151,8 @@ class _Parts:
         }
 
     def take(self) -> bytes:
-        run, self.sound = bytes(self.sound), bytearray()
-        return run
+        chunk, self.sound = bytes(self.sound), bytearray()
+        return chunk
 
     def _end_header(self) -> None:
         if self._head == b"content-disposition":

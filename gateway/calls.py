@@ -4,48 +4,44 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from speechfleet.client import AsyncFleet, AsyncJob, Fleet
-from speechfleet.client.asynchronous import off_loop
+from speechfleet.client import AsyncJob
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.service import AsyncServiceFleet, ServiceFleet
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.errors import error_body
-from speechfleet.store.directory import Directory, read_directory
+from speechfleet.store.fleet.config import FleetConfig
 
 T = TypeVar("T")
 
 
-def client_of(call: HTTPConnection) -> AsyncFleet:
-    client: AsyncFleet = call.app.state.client
+def client_of(call: HTTPConnection) -> AsyncServiceFleet:
+    client: AsyncServiceFleet = call.app.state.client
     return client
 
 
-def fleet_of(call: HTTPConnection) -> Fleet:
-    """The client's inner one, for what only a gateway does. Its calls block."""
-    fleet = client_of(call)._fleet
-    assert fleet
-    return fleet
+def fleet_of(call: HTTPConnection) -> ServiceFleet:
+    """The blocking client. Call it through `off_loop`."""
+    return client_of(call).blocking
 
 
 def settings_of(call: HTTPConnection) -> GatewaySettings:
-    return fleet_of(call)._settings.gateway
+    return fleet_of(call).settings.gateway
 
 
-async def directory_of(call: HTTPConnection) -> Directory:
-    fleet = fleet_of(call)
-    with fleet._reaching():
-        return await off_loop(partial(read_directory, fleet._redis, fleet._settings))
+async def config_of(call: HTTPConnection) -> FleetConfig:
+    return await off_loop(fleet_of(call).fleet_config)
 
 
-async def attended(receive: Receive, work: Awaitable[T]) -> T:
-    """For a request whose body has been read."""
+async def until_disconnect(receive: Receive, work: Awaitable[T]) -> T:
+    """Await `work`, and cancel it if the caller disconnects. The request's body must have been read."""
 
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -70,7 +66,7 @@ async def abandon(job: AsyncJob[Any]) -> None:
 
 async def awaiting(request: Request, job: AsyncJob[Any], work: Awaitable[T]) -> T:
     try:
-        return await attended(request.receive, work)
+        return await until_disconnect(request.receive, work)
     except BaseException:
         await abandon(job)
         raise
@@ -81,7 +77,7 @@ def headers_of(job: AsyncJob[Any], result: Result | None = None) -> dict[str, st
     return {"X-Request-Id": job.id} | ({"X-Speechfleet-Warnings": codes} if codes else {})
 
 
-class Streamed(Response):
+class StreamedResponse(Response):
     """A failure on the way breaks the connection, so that no caller takes the part for the whole."""
 
     def __init__(
@@ -98,23 +94,23 @@ class Streamed(Response):
 
     @classmethod
     async def begin(
-        cls, request: Request, job: AsyncJob[Any], runs: AsyncGenerator[bytes, None], media_type: str
-    ) -> "Streamed":
-        """Once there is something to send. A job that fails before then gets its own status."""
-        return cls(job, await awaiting(request, job, anext(runs, b"")), runs, media_type, headers_of(job))
+        cls, request: Request, job: AsyncJob[Any], chunks: AsyncGenerator[bytes, None], media_type: str
+    ) -> "StreamedResponse":
+        """Wait for the first chunk before answering, so that a job that fails early gets its own HTTP status."""
+        return cls(job, await awaiting(request, job, anext(chunks, b"")), chunks, media_type, headers_of(job))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def pour() -> None:
+        async def send_body() -> None:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
-            async for run in self._rest:
-                await send({"type": "http.response.body", "body": run, "more_body": True})
+            async for chunk in self._rest:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body"})
 
         try:
             async with aclosing(self._rest):
                 with suppress(ClientDisconnect, FleetError):
-                    await attended(receive, pour())
+                    await until_disconnect(receive, send_body())
         finally:
             await abandon(self._job)
 

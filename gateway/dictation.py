@@ -12,17 +12,17 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, Field
 
 from speechfleet.client import AsyncJob, Hold
-from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.submitting import NOT_YET
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.submitting import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
 from speechfleet.gateway.bodies import parse
-from speechfleet.gateway.calls import client_of, directory_of
+from speechfleet.gateway.calls import client_of, config_of
 from speechfleet.gateway.errors import error_body, refusal
 from speechfleet.gateway.names import unit_for
 from speechfleet.gateway.utterances import Utterance, Utterances
-from speechfleet.store.joining import joiner_for
+from speechfleet.store.files.joining import joiner_for
 
 router = APIRouter()
 
@@ -35,7 +35,7 @@ _MOST_WAITING_BYTES = 16 * 2**20
 _LANGUAGE_SECONDS = 3
 
 
-class Dictating(BaseModel):
+class DictationQuery(BaseModel):
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
@@ -47,7 +47,7 @@ async def dictate(socket: WebSocket) -> None:
     await socket.accept()
     with suppress(WebSocketDisconnect):
         try:
-            await _Dictation(socket, parse(Dictating, dict(socket.query_params))).run()
+            await _Dictation(socket, parse(DictationQuery, dict(socket.query_params))).run()
         except FleetError as error:
             await socket.send_json({"type": "error", **error_body(error)})
             await socket.close(1013 if isinstance(error, FleetBusy) else 1008)
@@ -59,7 +59,7 @@ async def dictate(socket: WebSocket) -> None:
 class _Dictation:
     """One job runs at a time. Every final utterance gets one, and of the partial ones only the newest."""
 
-    def __init__(self, socket: WebSocket, asked: Dictating) -> None:
+    def __init__(self, socket: WebSocket, asked: DictationQuery) -> None:
         self._socket, self._client, self._rate = socket, client_of(socket), asked.sample_rate
         self._unit = unit_for(asked.model) or TranscribeRequest.default_unit
         self._fields: dict[str, Any] = {
@@ -67,7 +67,7 @@ class _Dictation:
             "language": asked.language,
             "prompt": asked.prompt,
         }
-        self._request = TranscribeRequest.parse(self._fields | {"audio": NOT_YET})
+        self._request = TranscribeRequest.parse(self._fields | {"audio": AUDIO_PLACEHOLDER})
         self._utterances = Utterances(asked.sample_rate)
         #: None marks the end.
         self._waiting = deque[Utterance | None]()
@@ -75,7 +75,7 @@ class _Dictation:
         self._hold: Hold | None = None
 
     async def run(self) -> None:
-        (await directory_of(self._socket)).unit_for(self._request)
+        (await config_of(self._socket)).unit_for(self._request)
         self._hold = await self._client.hold(self._unit)
         tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._write())]
         try:
@@ -108,7 +108,7 @@ class _Dictation:
                 patience = _MID_WORD_SECONDS if self._utterances.is_mid_word else _STALL_SECONDS
                 patience += min(2, len(sound) / 2 / self._rate)
             else:
-                ends = _order(message.get("text")) == "end"
+                ends = _control_type(message.get("text")) == "end"
                 await self._offer([*self._utterances.flush(), *[None] * ends])
 
     async def _offer(self, utterances: Iterable[Utterance | None]) -> None:
@@ -129,7 +129,7 @@ class _Dictation:
         rested_at, is_shown = 0.0, False
         while utterance := await self._next():
             span, began = (utterance.start, utterance.end), time.monotonic()
-            # The worker is left half its time, so that a final text seldom waits behind a partial one.
+            # Partial texts take at most half the worker's time, so that a final text seldom waits behind one.
             if not (utterance.is_final or utterance.is_settled) and began < rested_at:
                 continue
             if (result := known.get(span) or await self._transcribe(utterance)) is None:
@@ -137,7 +137,7 @@ class _Dictation:
             known, rested_at = {span: result} if utterance.is_settled else {}, 2 * time.monotonic() - began
             if utterance.is_final and result.text and utterance.end - utterance.start >= _LANGUAGE_SECONDS:
                 self._fields["language"] = self._fields["language"] or result.language
-            # An empty one takes back the partial text before it.
+            # An empty text is sent only to clear the partial text before it.
             if result.text or is_shown:
                 await self._socket.send_json(_message(utterance, result))
             is_shown = bool(result.text) and not utterance.is_final
@@ -178,10 +178,10 @@ async def _erase(job: AsyncJob[Transcript]) -> None:
         await job.delete()
 
 
-def _order(text: str | None) -> str:
+def _control_type(text: str | None) -> str:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if (order := json.loads(text or "")["type"]) in ("end", "flush"):
-            return str(order)
+        if (kind := json.loads(text or "")["type"]) in ("end", "flush"):
+            return str(kind)
     raise refusal('Send sound as binary messages. A text message is {"type": "end"} or {"type": "flush"}.')
 
 

@@ -1,27 +1,24 @@
-"""Any job without waiting, for callers with no way to Redis."""
+"""The routes under /v1/jobs: sending any job without waiting for it, and looking it up later."""
 
 import json
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
-from speechfleet.client import Job
-from speechfleet.client.asynchronous import off_loop
-from speechfleet.client.submitting import NOT_YET, Options
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.submitting import AUDIO_PLACEHOLDER, Options
 from speechfleet.contract.names import suggest
 from speechfleet.contract.requests import REQUESTS, Priority, SpeakRequest
 from speechfleet.contract.status import JobInfo, State
 from speechfleet.gateway.bodies import described, is_form, parse, read_form, read_json
-from speechfleet.gateway.calls import Streamed, attended, client_of, fleet_of, settings_of
+from speechfleet.gateway.calls import StreamedResponse, client_of, fleet_of, settings_of, until_disconnect
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.speaking import MEDIA_TYPES
+from speechfleet.gateway.speech import MEDIA_TYPES
 from speechfleet.gateway.webhooks import is_listed, shown
-from speechfleet.store.directory import read_input_roots
-from speechfleet.store.roots import is_within
+from speechfleet.store.files.input_roots import is_within
 
 router = APIRouter(prefix="/v1/jobs")
 
@@ -29,7 +26,7 @@ _TASKS = {task.removeprefix("speechfleet."): kind for task, kind in REQUESTS.ite
 _JSON_FIELDS = ("metadata", "payload")
 
 
-class Ordering(BaseModel):
+class JobForm(BaseModel):
     """All other fields are those of the task's request."""
 
     model_config = ConfigDict(extra="allow")
@@ -40,16 +37,16 @@ class Ordering(BaseModel):
     webhook: str | None = Field(default=None, max_length=2_000)
 
 
-@router.post("", status_code=202, openapi_extra=described(json=Ordering, form=Ordering))
+@router.post("", status_code=202, openapi_extra=described(json=JobForm, form=JobForm))
 async def submit(request: Request) -> Response:
     if not is_form(request):
-        return await _accept(request, await read_json(request, Ordering), None)
+        return await _accept(request, await read_json(request, JobForm), None)
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         fields = form.fields(("keywords", "voices"))
         for name in fields.keys() & _JSON_FIELDS:
             with suppress(ValueError, RecursionError):
                 fields[name] = json.loads(fields[name])
-        return await _accept(request, parse(Ordering, fields), form.file)
+        return await _accept(request, parse(JobForm, fields), form.file)
 
 
 @router.get("")
@@ -70,7 +67,7 @@ async def fetch_audio(request: Request, id: str) -> Response:
     job = await client_of(request).job(id)
     if (info := await job.info()).task != SpeakRequest.task or not info.result:
         raise refusal(f"Job {id} has no audio: it is {info.state}, and only speech that succeeded has any.")
-    return await Streamed.begin(request, job, job.stream(), MEDIA_TYPES[info.result["format"]])
+    return await StreamedResponse.begin(request, job, job.stream(), MEDIA_TYPES[info.result["format"]])
 
 
 @router.delete("/{id}", response_model=JobInfo)
@@ -92,15 +89,15 @@ def _answer(info: JobInfo, status: Literal[200, 202] = 200) -> Response:
     )
 
 
-async def _accept(request: Request, order: Ordering, file: Any) -> Response:
-    fleet, fields = fleet_of(request), dict(order.model_extra or {})
-    if (kind := _TASKS.get(order.task.removeprefix("speechfleet."))) is None:
-        raise refusal(f"task must be one of {', '.join(_TASKS)}{suggest(order.task, _TASKS, 0.6)}")
-    if order.webhook and not is_listed(order.webhook, settings_of(request)):
+async def _accept(request: Request, form: JobForm, file: Any) -> Response:
+    fields = dict(form.model_extra or {})
+    if (kind := _TASKS.get(form.task.removeprefix("speechfleet."))) is None:
+        raise refusal(f"task must be one of {', '.join(_TASKS)}{suggest(form.task, _TASKS, 0.6)}")
+    if form.webhook and not is_listed(form.webhook, settings_of(request)):
         raise refusal("webhook must lie under one of the gateway's webhook_prefixes.")
     location = fields.get("audio")
     if "audio" not in kind.model_fields and file is not None:
-        raise refusal(f"{order.task} takes no file.")
+        raise refusal(f"{form.task} takes no file.")
     if "audio" in kind.model_fields:
         if (file is None) == (location is None) or (
             file is None and not await _is_readable(request, location)
@@ -108,22 +105,17 @@ async def _accept(request: Request, order: Ordering, file: Any) -> Response:
             raise refusal(
                 "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots."
             )
-        fields["audio"] = location or NOT_YET
-    key = order.idempotency_key or request.headers.get("idempotency-key")
-    options = Options(
-        order.priority, key, None, None, None, in_place=bool(location), webhook=order.webhook or None
-    )
-    sending = off_loop(
-        partial(fleet._submit, kind, fields, options, location or file), None if key else Job.cancel
-    )
-    return _answer(await off_loop((await attended(request.receive, sending)).info), 202)
+        fields["audio"] = location or AUDIO_PLACEHOLDER
+    key = form.idempotency_key or request.headers.get("idempotency-key")
+    options = Options(form.priority, key, in_place=bool(location), webhook=form.webhook or None)
+    sending = client_of(request).submit(kind, fields, options, location or file)
+    return _answer(await (await until_disconnect(request.receive, sending)).info(), 202)
 
 
 async def _is_readable(request: Request, location: object) -> bool:
-    """Never a path, and nothing of the fleet's own storage. The gateway itself fetches nothing."""
+    """Whether a caller may name this URL: it must be within `input_roots`, and outside the fleet's own storage."""
     fleet = fleet_of(request)
     if not isinstance(location, str) or location.startswith(("/", "file:")):
         return False
-    with fleet._reaching():
-        *roots, storage = await off_loop(partial(read_input_roots, fleet._redis, fleet._settings))
+    *roots, storage = await off_loop(fleet.input_roots)
     return is_within(location, roots) and not is_within(location, [storage])

@@ -7,10 +7,9 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from speechfleet.client import Fleet
+from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.names import fold
-from speechfleet.store.totals import read_queues, read_totals
 
 #: By their names in Redis: the metric, its labels, and what it counts.
 _TOTALS = {
@@ -24,27 +23,27 @@ _TOTALS = {
 
 
 @dataclass(frozen=True)
-class Figures:
-    fleet: Fleet
+class FleetCollector:
+    fleet: ServiceFleet
     statuses: Mapping[int, int]
 
     def collect(self) -> Iterator[Metric]:
         found: list[Metric] = []
-        with suppress(FleetUnreachable), self.fleet._reaching():
+        with suppress(FleetUnreachable):
             found = [*self._of_workers(), *self._of_totals()]
         yield from found
         yield _gauge("redis_up", "", "Whether Redis answers.", [[bool(found)]])
         yield _counter("gateway_responses", "status", "This gateway's responses.", self.statuses.items())
 
     def _of_totals(self) -> Iterator[Metric]:
-        totals = read_totals(self.fleet._redis)
+        totals = self.fleet.totals()
         for name, described in _TOTALS.items():
             yield _counter(*described, ((*labels, value) for labels, value in totals[name].items()))
 
     def _of_workers(self) -> Iterator[Metric]:
         status = self.fleet.status()
         units = list(map(fold, status.queues))
-        queues = list(read_queues(self.fleet._redis, units))
+        queues = self.fleet.queues(units)
         # Workers may share a name, and two series may not.
         workers = {each.name: each for each in status.workers}.items()
         yield _gauge("queue_depth", "unit priority", "Messages waiting.", (each[:3] for each in queues))

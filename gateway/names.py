@@ -3,23 +3,8 @@
 import re
 
 _MODELS = re.compile(r"whisper-1|tts-1(-hd)?(-\d+)?|gpt-[\w.-]*(transcribe|tts)[\w.-]*")
-VOICES = frozenset(
-    [
-        "alloy",
-        "ash",
-        "ballad",
-        "cedar",
-        "coral",
-        "echo",
-        "fable",
-        "marin",
-        "nova",
-        "onyx",
-        "sage",
-        "shimmer",
-        "verse",
-    ]
-)
+_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+VOICES = frozenset(_VOICES.split())
 
 
 def unit_for(model: str | None) -> str | None:

@@ -11,11 +11,11 @@ from importlib.metadata import version
 import uvicorn
 from fastapi import FastAPI
 
-from speechfleet.client import AsyncFleet
+from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway import dictation, jobs, listening, speaking, watching
+from speechfleet.gateway import dictation, jobs, monitoring, speech, transcription
+from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors, refusal
-from speechfleet.gateway.guard import MOST_CALLS, Guard
 from speechfleet.gateway.webhooks import deliver_for_ever
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class _Server(uvicorn.Server):
             await asyncio.wait(self.server_state.tasks, timeout=_CANCELLING_SECONDS)
 
 
-def make_app(client: AsyncFleet, settings: GatewaySettings) -> FastAPI:
+def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
     # FastAPI's own pages would load scripts from other sites.
     app = FastAPI(
         title="speechfleet",
@@ -42,10 +42,10 @@ def make_app(client: AsyncFleet, settings: GatewaySettings) -> FastAPI:
         responses={"4XX": {"model": Failure}},
     )
     app.state.client, app.state.statuses = client, Counter()
-    for routes in (listening, speaking, jobs, dictation, watching):
+    for routes in (transcription, speech, jobs, dictation, monitoring):
         app.include_router(routes.router)
     handle_errors(app)
-    app.add_middleware(Guard, keys=settings.api_keys, statuses=app.state.statuses)
+    app.add_middleware(AccessMiddleware, keys=settings.api_keys, statuses=app.state.statuses)
     return app
 
 
@@ -68,9 +68,10 @@ def serve(settings: GatewaySettings) -> None:
 
 
 async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
-    async with AsyncFleet() as client:
-        fleet = await client._inner()
-        webhooks = asyncio.create_task(deliver_for_ever(fleet)) if settings.webhook_prefixes else None
+    async with AsyncServiceFleet() as client:
+        webhooks = (
+            asyncio.create_task(deliver_for_ever(client.blocking)) if settings.webhook_prefixes else None
+        )
         # No line for each request: a URL may hold a key or a prompt.
         config = uvicorn.Config(
             make_app(client, settings),

@@ -1,7 +1,7 @@
 """A fifth of a second of silence in each format of speech, from fixed frames, since a gateway has no FFmpeg."""
 
 from speechfleet.contract.speech import FLAC_FRAME, OPUS_FRAME, SpeechFormat
-from speechfleet.store.joining import OPUS_SILENCE, joiner_for, silent_flac_frame
+from speechfleet.store.files.joining import OPUS_SILENCE, joiner_for, silent_flac_frame
 
 RATE = 24_000
 _SAMPLES = RATE // 5

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _FRAME_SECONDS = 0.02
-#: The rest are in frames.
+#: All the lengths below are in frames.
 _MEMORY = 250
 _LEAD = 50
-#: At a breath the text so far is asked for, so that it is ready if the pause turns out to be the end.
+#: At a short pause the text so far is requested, so that it is ready if the pause ends the utterance.
 _BREATH, _PAUSE = 12, 30
 #: From `_LONG` on a breath is enough, which keeps each job short.
 _LONG, _LONGEST = 250, 750
 _PARTIAL = 50
 _LEAST_SPEECH = 4
-#: The loudest this many say nothing of the speaker. Gaps within a word are shorter than the second.
+#: This many of the loudest frames are ignored, as knocks. Gaps within a word are shorter than `_GAP`.
 _KNOCK, _GAP = 20, 5
 #: Speech is this many times as loud as the noise, and no quieter than this share of the loudest or than this.
 _OVER_NOISE, _UNDER_PEAK, _LEAST_LEVEL = 2.5, 1 / 20, 20

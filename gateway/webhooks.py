@@ -1,26 +1,24 @@
 """Telling a caller that its job has ended, as the Standard Webhooks specification has it."""
 
 import asyncio
-import base64
-import hmac
-import http.client
 import json
 import logging
-import time
-from contextlib import closing, suppress
+import ssl
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
+import httpx2
 from redis import RedisError
+from standardwebhooks import Webhook
 
-from speechfleet.client import Fleet
-from speechfleet.client.asynchronous import off_loop
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.contract.status import ENDED, JobInfo
-from speechfleet.store.records import Records
-from speechfleet.store.roots import is_within
-from speechfleet.store.webhooks import Webhooks
+from speechfleet.store.files.input_roots import is_within
 
 logger = logging.getLogger(__name__)
 
@@ -41,53 +39,56 @@ def shown(info: JobInfo) -> str:
     return json.dumps(info.model_dump())
 
 
-async def deliver_for_ever(fleet: Fleet) -> None:
-    owed, running = Webhooks(fleet._redis), set[asyncio.Task[None]]()
-    while True:
-        with suppress(RedisError):
-            for job_id in await off_loop(owed.take_due) if len(running) < _MOST_AT_ONCE else ():
-                running.add(task := asyncio.create_task(off_loop(partial(_deliver, fleet, job_id))))
-                task.add_done_callback(running.discard)
-        await asyncio.sleep(_POLL_SECONDS)
+async def deliver_for_ever(fleet: ServiceFleet) -> None:
+    running = set[asyncio.Task[None]]()
+    # With the system's certificates, and no proxy. A redirect is not followed, since it could lead anywhere.
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx2.AsyncClient(
+        verify=ssl.create_default_context(), trust_env=False, timeout=None, limits=limits
+    ) as http:
+        while True:
+            with suppress(RedisError):
+                for job_id in await off_loop(fleet.webhooks.take_due) if len(running) < _MOST_AT_ONCE else ():
+                    running.add(task := asyncio.create_task(_deliver(fleet, http, job_id)))
+                    task.add_done_callback(running.discard)
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-def _deliver(fleet: Fleet, job_id: str) -> None:
-    owed, settings = Webhooks(fleet._redis), fleet._settings.gateway
+async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, job_id: str) -> None:
+    owed, settings = fleet.webhooks, fleet.settings.gateway
     with suppress(RedisError):  # It comes due again by itself.
-        record = Records(fleet._redis).get(job_id)
+        record = await off_loop(partial(fleet.record, job_id))
         # A job that has been retried makes its webhook due again when it ends.
         if (
             record is None
             or record.state not in ENDED
-            or (fault := _post(record.order.webhook or "", record.info, settings)) is None
+            or (fault := await _post(http, record.spec.webhook or "", record.info, settings)) is None
         ):
-            owed.settle(job_id)
+            await off_loop(partial(owed.settle, job_id))
         else:
-            sequel = "It is tried again." if owed.put_off(job_id) else "That was its last try."
+            has_more = await off_loop(partial(owed.postpone, job_id))
+            sequel = "It is tried again." if has_more else "That was its last try."
             logger.warning("The webhook of job %s failed: %s. %s", job_id, fault, sequel)
 
 
-def _post(url: str, info: JobInfo, settings: GatewaySettings) -> str | None:
-    """Gives what went wrong. A redirect is not followed, since it could lead anywhere."""
+async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: GatewaySettings) -> str | None:
+    """Returns what went wrong, if anything did."""
     if not is_listed(url, settings):
         return "this gateway doesn't list its URL"
-    event, now = f"{info.id}-{round((info.ended or 0) * 1000)}", int(time.time())
-    body = f'{{"id": "{event}", "type": "job.{info.state}", "data": {shown(info)}}}'.encode()
-    signature = base64.b64encode(
-        hmac.digest(settings.webhook_key, f"{event}.{now}.".encode() + body, "sha256")
-    )
+    event, now = f"{info.id}-{round((info.ended or 0) * 1000)}", datetime.now(UTC)
+    body = f'{{"id": "{event}", "type": "job.{info.state}", "data": {shown(info)}}}'
     headers = {
+        "Content-Type": "application/json",
         "webhook-id": event,
-        "webhook-timestamp": str(now),
-        "webhook-signature": f"v1,{signature.decode()}",
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": Webhook(settings.webhook_key).sign(event, now, body),
     }
-    parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     try:
-        with closing(kind(parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
-            target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-            connection.request("POST", target, body, headers | {"Content-Type": "application/json"})
-            with connection.getresponse() as response:
-                return None if 200 <= response.status < 300 else f"HTTP {response.status}"
-    except (OSError, http.client.HTTPException) as error:
+        # As a stream, so that the answer's body is never read.
+        async with (
+            asyncio.timeout(_TIMEOUT_SECONDS),
+            http.stream("POST", url, content=body, headers=headers) as reply,
+        ):
+            return None if reply.is_success else f"HTTP {reply.status_code}"
+    except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
         return type(error).__name__

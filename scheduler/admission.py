@@ -1,17 +1,18 @@
 """Admission: holding new jobs back while the fleet is at one of its limits. Accepted work never waits on it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import redis
 
 from speechfleet.contract.errors import FleetBusy
 from speechfleet.contract.settings import AdmissionSettings
 from speechfleet.contract.status import AdmissionStatus, JobCounts
-from speechfleet.store.admission import PLACE_SECONDS, Line, Standing
-from speechfleet.store.orders import Order
+from speechfleet.store.jobs.admission import PLACE_SECONDS, AdmissionCounts, AdmissionQueue
+from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.redis.waits import Operation, Wait
 
-#: A job's end wakes the first in line, but a change of stage wakes nobody.
+#: The first waiting producer polls this often, since only a job's end wakes it, and not a change of stage.
 _FIRST_IN_LINE_SECONDS = 0.1
 
 
@@ -25,51 +26,48 @@ def blocking(counts: JobCounts, limits: Mapping[str, int]) -> list[str]:
     return [name for name, limit in limits.items() if getattr(counts, name) >= limit]
 
 
-def admission_status(line: Line, settings: AdmissionSettings) -> AdmissionStatus:
-    standing, limits = line.standing(), limits_of(settings)
+def admission_status(queue: AdmissionQueue, settings: AdmissionSettings) -> AdmissionStatus:
+    counts, limits = queue.counts(), limits_of(settings)
     return AdmissionStatus(
-        counts=JobCounts.model_validate(standing.model_dump()),
+        counts=JobCounts.model_validate(counts.model_dump()),
         limits={f"max_{name}": limit for name, limit in limits.items()},
-        blocking=[f"max_{name}" for name in blocking(standing, limits)],
-        waiting=standing.producers,
+        blocking=[f"max_{name}" for name in blocking(counts, limits)],
+        waiting=counts.producers,
     )
 
 
-def refuse_if_blocked(line: Line, settings: AdmissionSettings) -> None:
-    """For a producer that won't wait, before it copies its audio in vain."""
-    if (limits := limits_of(settings)) and blocking(standing := line.standing(), limits):
-        raise _busy(standing, limits, 0)
+def refuse_if_blocked(queue: AdmissionQueue, settings: AdmissionSettings) -> None:
+    """Raise FleetBusy now, so that a producer with no timeout doesn't upload its audio for nothing."""
+    if (limits := limits_of(settings)) and blocking(counts := queue.counts(), limits):
+        raise _busy(counts, limits, 0)
 
 
 def admit(
-    line: Line,
-    job_id: str,
-    order: Order,
-    settings: AdmissionSettings,
-    timeout: float,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> None:
+    queue: AdmissionQueue, job_id: str, spec: JobSpec, settings: AdmissionSettings, timeout: float
+) -> Operation[None]:
     """Return once the job is accepted, in order of arrival. Raises FleetBusy after `timeout` seconds."""
     limits, deadline, arrival = limits_of(settings), time.monotonic() + timeout, ""
     while True:
-        meanwhile()
         try:
-            if not (standing := line.enter(job_id, order, limits, arrival)):
+            if not (counts := queue.enter(job_id, spec, limits, arrival)):
                 return
-            arrival, left = standing.arrival, deadline - time.monotonic()
+            arrival, left = counts.arrival, deadline - time.monotonic()
             if left <= 0:
-                raise _busy(standing, limits, timeout)
-            line.wait(job_id, min(left, PLACE_SECONDS / 4 if standing.producers else _FIRST_IN_LINE_SECONDS))
+                raise _busy(counts, limits, timeout)
+            yield queue.wait(
+                job_id, min(left, PLACE_SECONDS / 4 if counts.producers else _FIRST_IN_LINE_SECONDS)
+            )
         except (redis.ConnectionError, redis.TimeoutError):
-            # One that is in line waits for Redis too, and keeps its place.
+            # A producer that is already waiting keeps its place through an outage.
             if not arrival or time.monotonic() > deadline:
                 raise
+            yield Wait(0)
 
 
-def _busy(standing: Standing, limits: Mapping[str, int], waited: float) -> FleetBusy:
-    names = blocking(standing, limits) or limits
-    reasons = [f"max_{name} {getattr(standing, name)}/{limits[name]}" for name in names]
-    if standing.producers:
-        reasons.append(f"{standing.producers} in line before this job")
+def _busy(counts: AdmissionCounts, limits: Mapping[str, int], waited: float) -> FleetBusy:
+    names = blocking(counts, limits) or limits
+    reasons = [f"max_{name} {getattr(counts, name)}/{limits[name]}" for name in names]
+    if counts.producers:
+        reasons.append(f"{counts.producers} in line before this job")
     still = f"still busy after {waited:g} s" if waited else "busy"
     return FleetBusy("busy", f"The fleet is {still}: {', '.join(reasons)}. Send the job again later.")

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from celery import Celery
 from celery.backends.base import DisabledBackend
 from celery.loaders.base import BaseLoader
 from kombu import Exchange, Queue, pools
@@ -16,10 +15,12 @@ from speechfleet.scheduler.broker import BrokerConnection, flower_options, stock
 from speechfleet.scheduler.routing import queue_names, route
 from speechfleet.scheduler.startup import RedisCheck
 from speechfleet.store import keys
-from speechfleet.store.connection import Redis, connect, redis_url, result_url
+from speechfleet.store.redis import overrides
+from speechfleet.store.redis.client import Redis, connect, redis_url, result_url
 
 SWEEP_TASK = "speechfleet.sweep"
-ORDER_TASK = "speechfleet.order"
+#: The task that carries a `WorkerCommand`. Its name stays as released, since releases may share a fleet.
+COMMAND_TASK = "speechfleet.order"
 _VISIBILITY_SECONDS = 15
 
 
@@ -28,7 +29,7 @@ class _Loader(BaseLoader):  # type: ignore[misc]
         """Celery would import the module that CELERY_CONFIG_MODULE names, and its settings would outrank ours."""
 
 
-class FleetApp(Celery):  # type: ignore[misc]
+class FleetApp(overrides.App):
     """The settings are read on first use, so importing an app does nothing."""
 
     def __init__(self, settings: Callable[[], Settings], *, results: bool = True) -> None:
@@ -54,12 +55,15 @@ class FleetApp(Celery):  # type: ignore[misc]
             self.conf.broker_pool_limit = pools.get_limit()
         return super().pool
 
-    def _connection(self, *_: Any, transport_options: Any = None, **__: Any) -> Any:
-        """Every connection to the broker. The URL that Celery passes may come from CELERY_BROKER_URL."""
-        options = self.conf.broker_transport_options | (transport_options or {})
+    def open_broker(self, transport_options: dict[str, Any]) -> Any:
+        """Open a connection to the fleet's Redis.
+
+        Celery's own URL is ignored, since CELERY_BROKER_URL may have set it.
+        """
+        options = self.conf.broker_transport_options | transport_options
         return BrokerConnection.to(redis_url(self.settings), options)
 
-    def _get_backend(self) -> Any:
+    def make_backend(self) -> Any:
         # A client reads outcomes from the record, and with a backend Celery would subscribe to every job.
         return (ResultBackend if self._results else DisabledBackend)(app=self)
 
@@ -84,9 +88,9 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "broker_connection_retry_on_startup": True,
         "broker_channel_error_retry": True,
         "broker_transport_options": {
-            "queue_order_strategy": "speechfleet.scheduler.routing:ArbiterOrder",
-            # This brings back a bare producer's message whose worker died before it took the lease. Under
-            # kombu's own key names, it would also run again the long tasks of the user's other apps.
+            "queue_order_strategy": "speechfleet.scheduler.routing:QueueRanking",
+            # kombu restores a bare producer's message whose worker died before it took the lease. The keys are our own,
+            # or kombu would also restore the long tasks of the user's other apps.
             "visibility_timeout": _VISIBILITY_SECONDS,
             "unacked_restore_interval": 2,
             "unacked_restore_throttle": 1,
@@ -101,7 +105,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "control_exchange": "speechfleet",
         # One job at a time on one device. Unlike `solo`, prefork keeps answering while a model holds the GIL.
         "worker_pool": "prefork",
-        "worker_consumer": "speechfleet.worker.boot:FleetConsumer",
+        "worker_consumer": "speechfleet.worker.parent.messages:FleetConsumer",
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": "spawn" if sys.platform == "darwin" else "fork",

@@ -4,26 +4,26 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from speechfleet.store.board import Demand
-from speechfleet.store.presence import Rota
+from speechfleet.store.fleet.demand import Demand
+from speechfleet.store.fleet.presence import ArbiterState
 
-#: A priority's rank, which is its place in every triple.
+#: A priority's rank is its index in every (high, normal, low) triple.
 HIGH, NORMAL, LOW = RANKS = range(3)
-#: The jobs that each gets in a round, while all have work.
+#: Weighted round robin: the jobs that each priority gets in a round, while all have work.
 _SHARES = (7, 2, 1)
-#: In place of what it has spent, for a priority whose jobs sat out a whole round on a cold unit. It then goes first.
+#: Marks a priority that got no job in a whole round because its unit was cold. It goes first in the next.
 _OWED = -1
-#: How many times `max_wait_seconds` each waits for a cold unit.
+#: For each priority, the multiple of `max_wait_seconds` after which a cold unit's queue is overdue.
 _WAIT_FACTORS = (1, 1, 10)
-#: Overdue by this many times more, a queue goes before all priorities. Their swaps could take every chance.
+#: A queue that is overdue by this further multiple outranks all priorities, so that it can't starve.
 _STARVING_FACTOR = 10
-#: A turn lasts this many loads against a backlog, so that at most a fifth of the time goes to loading.
+#: A newly loaded unit keeps the worker for this many load times, so that loads take at most a fifth of the time.
 _TURN_LOADS = 4
-#: A first load may hold a download, which the next won't.
+#: A load's time is capped at this, since a first load may include a download.
 _LONGEST_LOAD = 30.0
 _GUESSED_LOAD = 1.0
-#: However fast a load is, it also costs memory and maybe an eviction, so a peer gets this long.
-_LEAST_PATIENCE = 0.5
+#: A warm peer gets at least this long to take a job, since even a quick load costs memory or an eviction.
+_LEAST_PEER_SECONDS = 0.5
 #: An idle peer looks at the queues at least this often.
 _IDLE_PEER_SECONDS = 1.5
 #: Two warm units take turns in slices, so that each still fills its batches.
@@ -36,13 +36,13 @@ _NO_DEMAND = Demand()
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """One worker's view. Units go by their folded names."""
+    """All that the arbiter knows, from one worker's point of view. Units have their canonical names."""
 
     serves: Collection[str]
     warm: Collection[str]
     demand: Mapping[str, Demand]
-    rota: Rota
-    #: On the clock of the rota's times.
+    arbiter_state: ArbiterState
+    #: On the worker's monotonic clock, like the times in `arbiter_state`.
     now: float
     #: Zero lets a cold unit wait for as long as the warm ones have work.
     max_wait: float
@@ -68,12 +68,12 @@ def rank_queues(view: Snapshot) -> list[Pick]:
     cold = [
         unit
         for unit in view.serves
-        if view.may_load and unit not in view.warm and view.rota.barred.get(unit, 0) <= view.now
+        if view.may_load and unit not in view.warm and view.arbiter_state.barred.get(unit, 0) <= view.now
     ]
     busy = view.running is not None or any(any(view.of(unit).waiting) for unit in warm)
     ranked: list[Pick] = []
     spare: list[Pick] = []
-    for rank in _ranks_in_turn(view.rota.spent):
+    for rank in _ranks_in_turn(view.arbiter_state.spent):
         swaps = [
             Pick(unit, rank, _why_load(view, demand, rank), demand.waiting[rank])
             for unit in _longest_unserved_first(view, cold, rank)
@@ -99,47 +99,47 @@ def before_fetch(view: Snapshot, unit: str, rank: int, waited: float) -> Snapsho
     return replace(view, demand={**view.demand, unit: demand}, running=None)
 
 
-def passes_on(view: Snapshot, unit: str, rank: int) -> bool:
-    """Whether to put back a cold unit's job, which was fetched by an older board.
+def should_put_back(view: Snapshot, unit: str, rank: int) -> bool:
+    """Whether to put back a job that needs a load, because a peer has warmed its unit since the fetch.
 
-    Only a holder has a better claim here. Two empty workers could pass the job back and forth.
+    An idle peer without the unit doesn't count, or two empty workers could pass the job back and forth.
     """
     return _leaves_to_peer(view, replace(view.of(unit), emptiest_idle=None), rank, busy=False)
 
 
 def load_allowance(view: Snapshot, unit: str) -> float:
-    """How long peers should wait for a load that is beginning. A first one gets as long as any may."""
+    """How long peers should wait for a load that is beginning. A first load gets the longest allowance."""
     return min(view.of(unit).load or _LONGEST_LOAD, view.max_wait or _LONGEST_LOAD)
 
 
-def riders_from(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[int]) -> list[Pick]:
-    """The running unit's queues that come before any other unit's work. `in_hand` has the ranks of its jobs."""
+def riders_from(ranked: Sequence[Pick], view: Snapshot, active: Collection[int]) -> list[Pick]:
+    """The running unit's queues that come before any other unit's work. `active` has the ranks of its jobs."""
     own = []
     for pick in ranked:
         if pick.unit == view.running:
             own.append(pick)
         elif pick.waiting and pick.reason != _SPARE:
             break
-    if HIGH in in_hand and own and own[0].rank == HIGH:
-        return own[:1]  # Others would only make its batch longer.
+    if HIGH in active and own and own[0].rank == HIGH:
+        return own[:1]  # Less urgent jobs would only lengthen the urgent job's batch.
     return own
 
 
-def makes_way_for(ranked: Sequence[Pick], view: Snapshot, in_hand: Collection[int]) -> Pick | None:
-    """The job, if there is one, for which the jobs in hand should go back to their queue."""
+def preempting_job(ranked: Sequence[Pick], view: Snapshot, active: Collection[int]) -> Pick | None:
+    """The waiting job, if any, for which the active jobs should be put back."""
     first = next((pick for pick in ranked if pick.waiting), None)
-    if first is None or HIGH in in_hand or first.reason == _SPARE:
+    if first is None or HIGH in active or first.reason == _SPARE:
         return None
     if first.rank == HIGH:
-        return None if view.of(first.unit).idle_holders >= first.waiting else first
+        return None if view.of(first.unit).idle_warm_workers >= first.waiting else first
     is_due = first.unit != view.running and _is_overdue(view, view.of(first.unit), first.rank)
     return first if is_due else None
 
 
-def after_taking(rota: Rota, rank: int, ranked: Sequence[Pick]) -> Rota:
-    """Count a job against its priority's share. With no rival there is no round, so order is strict again."""
+def after_taking(arbiter_state: ArbiterState, rank: int, ranked: Sequence[Pick]) -> ArbiterState:
+    """Count a job against its priority's share of the round. With no other priority waiting, the round restarts."""
     rivals = {pick.rank for pick in ranked if pick.waiting} - {rank}
-    spent = [max(count, _OWED if each in rivals else 0) for each, count in enumerate(rota.spent)]
+    spent = [max(count, _OWED if each in rivals else 0) for each, count in enumerate(arbiter_state.spent)]
     if not rivals:
         spent = [0, 0, 0]
     elif spent[rank] < _SHARES[rank]:
@@ -147,21 +147,27 @@ def after_taking(rota: Rota, rank: int, ranked: Sequence[Pick]) -> Rota:
     else:
         spent = [int(each == rank) or (_OWED if each in rivals and spent[each] <= 0 else 0) for each in RANKS]
     high, normal, low = spent
-    return rota if rota.spent == (high, normal, low) else replace(rota, spent=(high, normal, low))
+    return (
+        arbiter_state
+        if arbiter_state.spent == (high, normal, low)
+        else replace(arbiter_state, spent=(high, normal, low))
+    )
 
 
 def poll_seconds(workers: int) -> float:
-    """How long an idle worker reads the same queues. Where there are many, one of them soon looks again."""
+    """How long an idle worker blocks on one set of queues. In a large fleet it is longer, to spare Redis."""
     return min(1.0, max(0.2, workers / 100))
 
 
 def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) -> bool:
-    """Whether another worker should get to a cold unit's queue first. One that doesn't is soon given up on."""
+    """Whether a peer should take a cold unit's jobs. A peer that doesn't do so soon counts as stuck."""
     unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
-    if demand.holders:
+    if demand.warm_workers:
         load = demand.load or _GUESSED_LOAD
-        worth = max(_LEAST_PATIENCE, min(load, view.max_wait or _LONGEST_LOAD))
-        backlog = (sum(demand.waiting[: rank + 1]) - demand.idle_holders) * demand.pace / demand.holders
+        worth = max(_LEAST_PEER_SECONDS, min(load, view.max_wait or _LONGEST_LOAD))
+        backlog = (
+            (sum(demand.waiting[: rank + 1]) - demand.idle_warm_workers) * demand.pace / demand.warm_workers
+        )
         if backlog <= max(worth, load) and unserved < worth:
             return True
     if demand.emptiest_idle is None or unserved >= _IDLE_PEER_SECONDS:
@@ -205,8 +211,8 @@ def _starving_for(view: Snapshot, pick: Pick) -> float:
 
 
 def _is_in_turn(view: Snapshot, rival: Demand, rank: int) -> bool:
-    """Whether the unit that was loaded last has yet to earn its load."""
-    turn = view.rota.turn
+    """Whether the unit that was loaded last is still in its turn, which pays for its load."""
+    turn = view.arbiter_state.turn
     if turn is None or turn.unit not in view.warm:
         return False
     own, load = view.of(turn.unit), min(turn.loaded - turn.began, _LONGEST_LOAD)
@@ -221,12 +227,12 @@ def _is_in_turn(view: Snapshot, rival: Demand, rank: int) -> bool:
 
 
 def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
-    """Whether the unit would be further behind with this worker than its own would be without it."""
-    if not (view.max_wait and rival.holders and rival.waiting[rank]):
+    """Whether the rival unit's backlog, even with this worker, would outlast that of the warm units without it."""
+    if not (view.max_wait and rival.warm_workers and rival.waiting[rank]):
         return False
     own = [demand for unit in view.warm if any((demand := view.of(unit)).waiting) or unit == view.running]
-    if any(demand.holders < 2 for demand in own):
+    if any(demand.warm_workers < 2 for demand in own):
         return False
-    behind = max((sum(each.waiting) * each.pace / (each.holders - 1) for each in own), default=0)
-    theirs = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.holders + 1)
+    behind = max((sum(each.waiting) * each.pace / (each.warm_workers - 1) for each in own), default=0)
+    theirs = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.warm_workers + 1)
     return theirs > behind + max(rival.load or _GUESSED_LOAD, view.max_wait * _WAIT_FACTORS[rank])

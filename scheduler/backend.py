@@ -3,20 +3,20 @@
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
 from celery.exceptions import TaskRevokedError
 
-from speechfleet.store.connection import FOR_EVER, Redis, connect, result_url, without_secrets
+from speechfleet.store.redis import overrides
+from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url, without_secrets
 
 
-class ResultBackend(RedisBackend):  # type: ignore[misc]
+class ResultBackend(overrides.Backend):
     def as_uri(self, include_password: bool = False) -> str:
         return self._fleet_url if include_password else without_secrets(self._fleet_url)
 
     def mark_as_revoked(
         self, task_id: str, reason: str = "", request: Any = None, store_result: bool = True
     ) -> None:
-        """Celery's own leaves the rest of a chain pending, and whoever waits for its end would do so for ever."""
+        """Also revoke the rest of a chain. Celery leaves it pending, so a wait for its end would never return."""
         error = TaskRevokedError(reason)
         self.mark_as_failure(
             task_id,
@@ -27,7 +27,7 @@ class ResultBackend(RedisBackend):  # type: ignore[misc]
             state=states.REVOKED,
         )
 
-    def _create_client(self, **_: Any) -> Redis:
+    def make_client(self) -> Redis:
         # Celery fails a whole chord if one of its own commands fails while it joins the results.
         return connect(self._fleet_url, FOR_EVER, decode=False)
 

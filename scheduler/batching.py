@@ -1,26 +1,26 @@
-"""A batch's budget: what fits in the device, and what takes seconds. A recogniser's is in seconds of audio."""
+"""Adaptive batch size: what fits in the device's memory and takes a few seconds. A recogniser counts audio seconds."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 BATCH_SECONDS = 6
-#: Until a batch has been timed.
+#: The pieces in a batch until one has been timed.
 _FIRST_PIECES = 4
-_FIRST_PATIENCE, _MOST_PATIENCE = 16, 1024
+_FIRST_PROBE_AFTER, _MOST_PROBE_AFTER = 16, 1024
 
 
 @dataclass(frozen=True, slots=True)
 class BatchSize:
     """What one worker has learned of one unit. `most` is the kind's own limit."""
 
-    #: Set by running out of memory.
+    #: The largest weight to try, once a batch has run out of memory.
     ceiling: int | None = None
     #: The full batches since the ceiling moved, and how many it takes to try a higher one.
     full: int = 0
-    patience: int = _FIRST_PATIENCE
+    probe_after: int = _FIRST_PROBE_AFTER
     #: The ceiling was raised, and no batch has reached it yet.
     probing: bool = False
-    #: The device's time for a weight of one.
+    #: The device's seconds for each unit of weight.
     pace: float | None = None
 
     def size(self, most: int, piece_weight: int = 1) -> int:
@@ -35,10 +35,10 @@ class BatchSize:
             return replace(self, pace=pace)
         if self.ceiling >= most:
             return type(self)(pace=pace)
-        if self.full + 1 < self.patience:
+        if self.full + 1 < self.probe_after:
             return replace(self, pace=pace, full=self.full + 1, probing=False)
         return replace(self, pace=pace, full=0, ceiling=min(most, 2 * self.ceiling), probing=True)
 
     def after_out_of_memory(self, weight: int) -> Self:
-        patience = min(2 * self.patience, _MOST_PATIENCE) if self.probing else self.patience
-        return replace(self, ceiling=max(1, weight // 2), full=0, patience=patience, probing=False)
+        probe_after = min(2 * self.probe_after, _MOST_PROBE_AFTER) if self.probing else self.probe_after
+        return replace(self, ceiling=max(1, weight // 2), full=0, probe_after=probe_after, probing=False)

@@ -12,7 +12,7 @@ from redis import RedisError
 from speechfleet.scheduler.app import SWEEP_TASK, FleetApp
 from speechfleet.scheduler.dispatch import send_sweep
 from speechfleet.scheduler.startup import exit_if_refused
-from speechfleet.store.warmth import Warmth
+from speechfleet.store.fleet.presence import Presence
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
             if not self._has_schedule:
                 self.setup_schedule()
                 self._has_schedule = True
-            Warmth(self._store).note_beat()
+            Presence(self._store).note_beat()
             seconds: float = super().tick(*args, **options)
         except RedisError as error:
             logger.warning("Beat lost its lock or its Redis, and waits for them: %s", error)

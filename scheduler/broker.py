@@ -10,21 +10,21 @@ import kombu
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.transport import redis as stock
 from kombu.transport import virtual
-from redis import OutOfMemoryError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from speechfleet.contract.redis_address import read_address
-from speechfleet.store.connection import without_secrets
-from speechfleet.store.insisting import NO_KEY, InsistentRedis
-from speechfleet.store.pools import make_pool, tls_options
+from speechfleet.store.redis import overrides
+from speechfleet.store.redis.client import without_secrets
+from speechfleet.store.redis.full_memory import NO_KEY, FullMemoryRedis
+from speechfleet.store.redis.pools import make_pool, tls_options
 
 #: Between tries to connect. Celery's own wait grows to 30 s.
 _RETRY_SECONDS = 1
 
 
 class BrokerConnection(kombu.Connection):  # type: ignore[misc]
-    """Its `password` is the whole URL: the one field that kombu copies to each clone and Celery never shows."""
+    """The whole Redis URL is kept as `password`, the one field that kombu copies to clones and Celery never shows."""
 
     @classmethod
     def to(cls, url: str, options: dict[str, Any]) -> Self:
@@ -45,10 +45,10 @@ class BrokerConnection(kombu.Connection):  # type: ignore[misc]
 
 
 class QoS(stock.QoS):  # type: ignore[misc]
-    """kombu frees a message's slot only once Redis has heard, so one failed write would idle a worker for good."""
+    """kombu frees a prefetch slot only after its write to Redis, so one failed write would idle a worker for good."""
 
     def append(self, message: Any, delivery_tag: str) -> None:
-        """A message with an `eta` counts as lost only after it. Each copy brought back would add to the prefetch."""
+        """Start the visibility timeout of a message at its `eta`. Each restored copy would take a prefetch slot."""
         super().append(message, delivery_tag)
         if (due := _due_time(message)) > time.time():
             with self.channel.conn_or_acquire() as client:
@@ -67,8 +67,9 @@ class QoS(stock.QoS):  # type: ignore[misc]
             virtual.QoS.ack(self, delivery_tag)
 
 
-class Channel(stock.Channel):  # type: ignore[misc]
+class Channel(overrides.Channel):
     QoS = QoS
+    client_class = FullMemoryRedis
     _subscribe_at = -math.inf
 
     def __init__(self, transport: Any, **options: Any) -> None:
@@ -76,11 +77,8 @@ class Channel(stock.Channel):  # type: ignore[misc]
         self._url = transport.client.password
         super().__init__(transport, **options)
 
-    def _get_client(self) -> type[InsistentRedis]:
-        return InsistentRedis
-
-    def _get_pool(self, asynchronous: bool = False) -> Any:
-        if asynchronous:
+    def make_pool(self, *, is_polled: bool) -> Any:
+        if is_polled:
             pool = make_pool(self._url, health_check_interval=self.health_check_interval)
             pool.connection_class = self._polled(pool.connection_class)
         else:
@@ -90,35 +88,29 @@ class Channel(stock.Channel):  # type: ignore[misc]
         return pool
 
     def _polled(self, kind: Any) -> Any:
-        """The event loop must learn that a socket is gone."""
+        """A connection class that tells Celery's event loop when its socket is gone."""
         channel = self
 
         class Polled(kind):  # type: ignore[misc]
             def disconnect(self, *args: Any, **options: Any) -> None:
                 super().disconnect(*args, **options)
-                if channel._registered:
-                    channel._on_connection_disconnect(self)
+                channel.note_disconnect(self)
 
         return Polled
 
-    def _subscribe(self) -> None:
-        if time.monotonic() >= self._subscribe_at:
-            super()._subscribe()
+    def may_subscribe(self) -> bool:
+        return time.monotonic() >= self._subscribe_at
 
-    def _receive_one(self, client: Any) -> Any:
-        try:
-            return super()._receive_one(client)
-        except OutOfMemoryError:
-            # A full Redis 8 refuses subscriptions. Jobs need none, so only remote control waits.
-            self._in_listen, self._subscribe_at = None, time.monotonic() + _RETRY_SECONDS
-            return None
+    def postpone_subscription(self) -> None:
+        """A full Redis 8 refuses subscriptions. Jobs need none, so only remote control waits."""
+        self._subscribe_at = time.monotonic() + _RETRY_SECONDS
 
 
 class Transport(stock.Transport):  # type: ignore[misc]
     Channel = Channel
 
     def establish_connection(self) -> Any:
-        """Only a Redis that takes writes counts, or the consumer would start and fail many times a second."""
+        """Fail unless Redis takes writes. Otherwise the consumer would start and fail many times a second."""
         connection = super().establish_connection()
         try:
             self.channels[-1].client.delete(NO_KEY)

@@ -1,28 +1,28 @@
-"""Sending the fleet's own messages, and counting the jobs that wait. A job's message is sent by its scripts."""
+"""Sending commands and sweep ticks, and counting waiting jobs. Jobs' messages are sent by Lua scripts."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from speechfleet.scheduler.app import ORDER_TASK, SWEEP_TASK, FleetApp
+from speechfleet.scheduler.app import COMMAND_TASK, SWEEP_TASK, FleetApp
 from speechfleet.scheduler.routing import own_queue, queue_names
 from speechfleet.store import keys
-from speechfleet.store.board import NUMERIC_LISTS
-from speechfleet.store.connection import Redis
-from speechfleet.store.warmth import WorkerOrder
+from speechfleet.store.fleet.commands import WorkerCommand
+from speechfleet.store.fleet.demand import NUMERIC_LISTS
+from speechfleet.store.redis.client import Redis
 
-_ORDERS_SECONDS = 600
+_QUEUE_SECONDS = 600
 _TICK_SECONDS = 60
 
 
-def send_order(app: FleetApp, redis: Redis, order: WorkerOrder) -> None:
-    queue = keys.orders(order.worker_id)
-    _send_own(app, ORDER_TASK, queue, kwargs={"order": order.model_dump_json()})
-    # The worker's heartbeat renews this, so only a dead worker's orders lapse.
-    redis.expire(queue, _ORDERS_SECONDS)
+def send_command(app: FleetApp, redis: Redis, command: WorkerCommand) -> None:
+    queue = keys.commands(command.worker_id)
+    _send_own(app, COMMAND_TASK, queue, kwargs={"order": command.model_dump_json()})
+    # The worker's heartbeat renews this, so only a dead worker's commands expire.
+    redis.expire(queue, _QUEUE_SECONDS)
 
 
 def send_sweep(app: FleetApp, redis: Redis) -> Any:
-    """One tick is as good as many, so only the newest waits, and not for long."""
+    """Queue a sweep tick. Only the newest is kept, and it expires."""
     sent = _send_own(app, SWEEP_TASK, keys.SWEEPS)
     redis.pipeline().ltrim(keys.SWEEPS, 0, 0).expire(keys.SWEEPS, _TICK_SECONDS).execute()
     return sent

@@ -20,6 +20,10 @@ def queues_of(unit: str, priority: Priority) -> tuple[str, ...]:
     return tuple(queue_name(spelling, priority) for spelling in spellings(unit))
 
 
+#: The key of Celery's request under which the parent notes how long the job's queue had waited.
+WAITED = "speechfleet_waited"
+
+
 def queue_names(unit: str) -> list[str]:
     return [queue for priority in PRIORITIES for queue in queues_of(unit, priority)]
 
@@ -46,7 +50,7 @@ def route(
     return {"queue": queue_name(unit)} if isinstance(unit, str) else None
 
 
-class ArbiterOrder(round_robin_cycle):  # type: ignore[misc]
+class QueueRanking(round_robin_cycle):  # type: ignore[misc]
     """kombu's order of queues: the fleet's own first, then those that the queue arbiter picks."""
 
     #: kombu makes the instances, so the worker sets this here.
@@ -56,7 +60,7 @@ class ArbiterOrder(round_robin_cycle):  # type: ignore[misc]
         queues: list[str] = self.items[:n]
         # Control channels use this class too.
         own = [queue for queue in queues if not queue.startswith(QUEUE)]
-        if ArbiterOrder.picks is None or len(own) == len(queues):
+        if QueueRanking.picks is None or len(own) == len(queues):
             return queues
         consumed = set(queues)
-        return own + [queue for queue in ArbiterOrder.picks() if queue in consumed]
+        return own + [queue for queue in QueueRanking.picks() if queue in consumed]

@@ -9,9 +9,9 @@ from celery import bootsteps
 from redis import RedisError
 
 from speechfleet.contract.settings import Settings
-from speechfleet.store.connection import connect, redis_url, result_url, without_secrets
-from speechfleet.store.faults import explain, refusal
-from speechfleet.store.risks import find_risks
+from speechfleet.store.redis.client import connect, redis_url, result_url, without_secrets
+from speechfleet.store.redis.errors import explain, refusal
+from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class RedisCheck(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, consumer: Any) -> None:
         for url in list(self._unchecked):
             with suppress(RedisError), connect(url, retries=0) as redis:
-                for risk in find_risks(redis):
+                for risk in find_unsafe_settings(redis):
                     logger.warning("Redis at %s %s", without_secrets(url), risk)
                 self._unchecked.remove(url)
 

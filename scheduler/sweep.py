@@ -1,25 +1,25 @@
-"""The sweep: which idle units go, and which are loaded ahead. The workers check each order again."""
+"""The sweep: deciding which idle units to evict and which to load ahead. Workers check each command again."""
 
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from speechfleet.contract.names import find_unit, fold
 from speechfleet.contract.status import ResidentUnit
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.dispatch import send_order
-from speechfleet.store.connection import Redis
-from speechfleet.store.presence import Presence, Report, Worker
-from speechfleet.store.warmth import Warmth, WorkerOrder
+from speechfleet.scheduler.dispatch import send_command
+from speechfleet.store.fleet.commands import Action, Commands, WorkerCommand
+from speechfleet.store.fleet.holds import held_units
+from speechfleet.store.fleet.presence import Presence, Report, Worker
+from speechfleet.store.redis.client import Redis
 
-#: An order waits behind the worker's running job, and no second one is sent while its lease lasts.
-_ORDER_SECONDS = 120
+#: A command waits behind the worker's running job, and no second one is sent while its lease lasts.
+_COMMAND_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Decision:
-    action: Literal["idle", "squeezed", "warm", "hollow"]
+    action: Action
     worker_id: str
     unit: str
     keep: int = 0
@@ -33,20 +33,22 @@ def decide(workers: Sequence[Worker], held: Collection[str]) -> Iterator[Decisio
     for worker, report in reports:
         for unit, count in worker.identity.min_warm.items():
             wanted[fold(unit)] = max(count, wanted.get(fold(unit), 0))
-        yield from (Decision("squeezed", worker.identity.id, unit) for unit in report.squeezed)
-        if report.hollow:
-            yield Decision("hollow", worker.identity.id, "")
+        yield from (
+            Decision(Action.EVICT_IF_MEMORY_IS_SHORT, worker.identity.id, unit) for unit in report.must_evict
+        )
+        if report.needs_new_child:
+            yield Decision(Action.REPLACE_CHILD, worker.identity.id, "")
         for resident in report.resident:
-            if resident.unit not in report.squeezed:
+            if resident.unit not in report.must_evict:
                 copies.setdefault(fold(resident.unit), []).append((worker.identity.id, resident))
-    for unit, holders in copies.items():
+    for unit, loaded in copies.items():
         keep = wanted.get(unit, 0)
         overdue = [
-            (id, each) for id, each in holders if not each.pinned and 0 < each.idle_seconds <= each.idle_for
+            (id, each) for id, each in loaded if not each.pinned and 0 < each.idle_seconds <= each.idle_for
         ]
         overdue.sort(key=lambda copy: -copy[1].idle_for)
-        for worker_id, resident in overdue[: max(0, len(holders) - keep)]:
-            yield Decision("idle", worker_id, resident.unit, keep)
+        for worker_id, resident in overdue[: max(0, len(loaded) - keep)]:
+            yield Decision(Action.EVICT_IF_IDLE, worker_id, resident.unit, keep)
     chosen: list[str] = []
     for unit, count in sorted(wanted.items()):
         cold = [(worker, report) for worker, report in reports if not _has(report, unit)]
@@ -56,18 +58,20 @@ def decide(workers: Sequence[Worker], held: Collection[str]) -> Iterator[Decisio
         )
         for worker, _ in able[: max(0, count - (len(reports) - len(cold)))]:
             chosen.append(worker.identity.id)
-            yield Decision("warm", worker.identity.id, find_unit(unit, worker.identity.units) or unit)
+            yield Decision(
+                Action.LOAD_AHEAD, worker.identity.id, find_unit(unit, worker.identity.units) or unit
+            )
 
 
 def sweep(app: FleetApp, redis: Redis) -> None:
-    warmth = Warmth(redis)
-    for each in decide(Presence(redis).workers(), warmth.held_units()):
+    commands = Commands(redis)
+    for each in decide(Presence(redis).workers(), held_units(redis)):
         token = uuid.uuid4().hex
-        order = WorkerOrder(
+        command = WorkerCommand(
             action=each.action, worker_id=each.worker_id, unit=each.unit, keep=each.keep, token=token
         )
-        if warmth.lease_order(order, _ORDER_SECONDS):
-            send_order(app, redis, order)
+        if commands.lease(command, _COMMAND_SECONDS):
+            send_command(app, redis, command)
 
 
 def _has(report: Report, unit: str) -> bool:

@@ -10,7 +10,7 @@ UPLOADS = f"{PREFIX}uploads"
 WORKERS = f"{PREFIX}workers"
 #: Hash of each unit's kind, as the workers published them.
 UNITS = f"{PREFIX}units"
-#: Hash of the built-in voices of each unit, as the workers published them.
+#: Hash of each unit's tasks and languages, and hash of its built-in voices, as the workers published them.
 UNIT_INFO = f"{PREFIX}unit_info"
 UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices, by their folded names.
@@ -20,7 +20,7 @@ STORAGE_URL = f"{PREFIX}storage_url"
 INPUT_ROOTS = f"{PREFIX}input_roots"
 #: Sorted set of `unit/token`, by when the hold runs out.
 HOLDS = f"{PREFIX}holds"
-#: There while a beat is ticking.
+#: Exists while a beat is running.
 BEAT_ALIVE = f"{PREFIX}beat_alive"
 #: The queue of sweep ticks, which every worker reads.
 SWEEPS = f"{PREFIX}sweeps"
@@ -29,20 +29,20 @@ FINISHING = f"{PREFIX}finishing"
 #: Sorted set of the tags of the messages that should be in the queues.
 SENT = f"{PREFIX}sent"
 #: Sorted set of deleted jobs whose results are still in the Redis at `result_url`.
-FORGOTTEN = f"{PREFIX}forgotten"
+DELETED_RESULTS = f"{PREFIX}forgotten"
 #: Hash of when recovery last ran, and until when it spares the leases that ran out.
-PULSE = f"{PREFIX}pulse"
-#: There for a round after a worker has searched for lost messages.
-SEARCHED = f"{PREFIX}searched"
+RECOVERY_CLOCK = f"{PREFIX}pulse"
+#: Exists for a moment after a worker has searched for lost messages, so that no other does.
+LOSS_SEARCH = f"{PREFIX}searched"
 #: The workers' settings for admission.
 ADMISSION = f"{PREFIX}admission"
-#: Sorted sets of the producers who wait for admission: by arrival, and by when each counts as dead.
-LINE = f"{PREFIX}line"
-LINE_ALIVE = f"{PREFIX}line_alive"
+#: Sorted sets of the producers that wait for admission: by arrival, and by when each counts as dead.
+ADMISSION_QUEUE = f"{PREFIX}line"
+ADMISSION_DEADLINES = f"{PREFIX}line_alive"
 #: Hash of what is known of each unit: since when its queues have had jobs, when it was served, and its costs.
 DEMAND = f"{PREFIX}demand"
-#: The last drawing of the board, in a fleet that is large enough to share one.
-BOARD = f"{PREFIX}board"
+#: The last poll of demand, in a fleet that is large enough to share one.
+SHARED_DEMAND = f"{PREFIX}board"
 #: Hash of the fleet's counters, by `name unit label`.
 TOTALS = f"{PREFIX}totals"
 #: Stream of the latest loads and evictions.
@@ -91,13 +91,13 @@ def result(job_id: str) -> str:
     return f"celery-task-meta-{job_id}"
 
 
-def bell(job_id: str) -> str:
-    """What a producer in line blocks on."""
+def admission_signal(job_id: str) -> str:
+    """The list that a producer blocks on while it waits for admission."""
     return f"{PREFIX}bell:{job_id}"
 
 
 def revoked(job_id: str) -> str:
-    """There while Celery remembers that the job was revoked."""
+    """Exists while Celery remembers that the job was revoked."""
     return f"{PREFIX}revoked:{job_id}"
 
 
@@ -105,32 +105,32 @@ def presence(worker_id: str) -> str:
     return f"{PREFIX}worker:{worker_id}"
 
 
-def held(worker_id: str) -> str:
-    """Hash of the leases that a worker's child holds, for its parent to renew."""
+def worker_leases(worker_id: str) -> str:
+    """Hash of the leases of a worker's child, for its parent to renew."""
     return f"{PREFIX}held:{worker_id}"
 
 
-def tally(worker_id: str) -> str:
-    """Hash of what a worker knows beyond any one child: its counters, and the device that `auto` came to."""
+def worker_state(worker_id: str) -> str:
+    """Hash of what outlives a worker's child: counters, batch ceilings, and the device that `auto` chose."""
     return f"{PREFIX}tally:{worker_id}"
 
 
 def pause(worker_id: str) -> str:
-    """There while a worker may load nothing."""
+    """Exists while a worker may load nothing."""
     return f"{PREFIX}pause:{worker_id}"
 
 
-def orders(worker_id: str) -> str:
-    """A worker's own queue."""
+def commands(worker_id: str) -> str:
+    """A worker's own queue, for its commands."""
     return f"{PREFIX}orders:{worker_id}"
 
 
-def order_lease(worker_id: str, subject: str) -> str:
+def command_lease(worker_id: str, subject: str) -> str:
     return f"{PREFIX}order:{worker_id}:{subject}"
 
 
 def backoff(worker_id: str, unit: str) -> str:
-    """There while a worker doesn't try again to load a unit ahead."""
+    """Exists while a worker backs off from loading a unit ahead."""
     return f"{PREFIX}backoff:{worker_id}:{unit}"
 
 
@@ -158,28 +158,28 @@ def speakers(upload_id: str) -> str:
 
 
 def extraction(upload_id: str, model: str) -> str:
-    """The lease under which one worker derives it."""
+    """The lease under which one worker extracts a model's speaker data from a voice."""
     return f"{PREFIX}extraction:{upload_id}:{model}"
 
 
-#: The scripts' table `K`. A name that ends in an id is given up to there.
+#: The Lua scripts' table `K`. For a key that ends in an id, it has the prefix.
 FOR_SCRIPTS = {
-    "board": BOARD,
+    "shared_demand": SHARED_DEMAND,
     "demand": DEMAND,
     "demand_seconds": str(30 * 86_400),
     "events": EVENTS,
     "finishing": FINISHING,
-    "forgotten": FORGOTTEN,
+    "deleted_results": DELETED_RESULTS,
     "format": str(FORMAT),
     "format_header": FORMAT_HEADER,
-    "held_seconds": "3600",
+    "worker_leases_seconds": "3600",
     "leases": LEASES,
-    "line": LINE,
-    "line_alive": LINE_ALIVE,
+    "admission_queue": ADMISSION_QUEUE,
+    "admission_deadlines": ADMISSION_DEADLINES,
     "part_header": PART_HEADER,
-    "pulse": PULSE,
+    "recovery_clock": RECOVERY_CLOCK,
     "queue": QUEUE,
-    "searched": SEARCHED,
+    "loss_search": LOSS_SEARCH,
     "sent": SENT,
     "sweeps": SWEEPS,
     "totals": TOTALS,
@@ -191,5 +191,17 @@ FOR_SCRIPTS = {
     "workers": WORKERS,
 } | {
     name.__name__: name("")
-    for name in (bell, held, index, log, orders, parts, pause, presence, record, revoked, speakers)
+    for name in (
+        admission_signal,
+        worker_leases,
+        index,
+        log,
+        commands,
+        parts,
+        pause,
+        presence,
+        record,
+        revoked,
+        speakers,
+    )
 }

@@ -9,20 +9,14 @@ from celery import Task, signals
 
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.scheduler.app import ORDER_TASK, SWEEP_TASK, FleetApp
-from speechfleet.store.connection import connect, redis_url
-from speechfleet.store.records import Records
-from speechfleet.store.warmth import WorkerOrder
-from speechfleet.worker.boot import (
-    DiscreetRequest,
-    FleetStep,
-    despite_sigterm,
-    end_child,
-    end_task,
-    executor,
-    start_child,
-)
-from speechfleet.worker.discretion import Discretion
+from speechfleet.scheduler.app import COMMAND_TASK, SWEEP_TASK, FleetApp
+from speechfleet.store.fleet.commands import WorkerCommand
+from speechfleet.store.jobs.records import Records
+from speechfleet.store.redis.client import connect, redis_url
+from speechfleet.worker.child import despite_sigterm, end_child, end_task, executor, start_child
+from speechfleet.worker.parent.boot import FleetStep
+from speechfleet.worker.parent.log_redaction import LogRedaction
+from speechfleet.worker.parent.messages import RedactedRequest
 
 
 class _WorkerApp(FleetApp):
@@ -32,7 +26,7 @@ class _WorkerApp(FleetApp):
 
 
 class _JobTask(Task):  # type: ignore[misc]
-    Request = DiscreetRequest
+    Request = RedactedRequest
     typing = False
 
     def run(self, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -48,26 +42,26 @@ class _JobTask(Task):  # type: ignore[misc]
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
-app.steps["consumer"].add(Discretion)
+app.steps["consumer"].add(LogRedaction)
 for _name in REQUESTS:
     app.register_task(type(_name, (_JobTask,), {"name": _name})())
 
 
 # The fleet's own messages stay out of Flower and the result backend.
-_own_task = partial(app.task, shared=False, ignore_result=True, send_events=False, Request=DiscreetRequest)
+_own_task = partial(app.task, shared=False, ignore_result=True, send_events=False, Request=RedactedRequest)
 
 
 def _sweep() -> None:
-    executor(app).sweep()
+    executor(app).services.sweep()
 
 
-def _obey(order: str) -> NoReturn:
-    executor(app).steward.obey(WorkerOrder.model_validate_json(order))
+def _handle_command(order: str) -> NoReturn:
+    executor(app).commands.handle(WorkerCommand.model_validate_json(order))
     end_task(app)
 
 
 _own_task(name=SWEEP_TASK)(_sweep)
-_own_task(name=ORDER_TASK)(_obey)
+_own_task(name=COMMAND_TASK)(_handle_command)
 
 
 def _start_child(**_: Any) -> None:

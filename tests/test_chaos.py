@@ -123,7 +123,7 @@ def skip_to_end_of_retention(site, job_ids):
         for key in (keys.record, keys.log, keys.parts, keys.result):
             assert site.redis.ttl(key(job_id)) != -1, key(job_id)
             site.redis.delete(key(job_id))
-    for key in site.redis.keys(keys.held("*")):
+    for key in site.redis.keys(keys.worker_leases("*")):
         assert site.redis.ttl(key) != -1
         site.redis.delete(key)
     for url, due in site.redis.zrange(keys.UPLOADS, 0, -1, withscores=True):

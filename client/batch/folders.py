@@ -10,8 +10,8 @@ from typing import Any
 
 from speechfleet.client.batch.rows import Row, Stamp
 from speechfleet.contract.errors import FleetError
-from speechfleet.store.storage import filesystem
-from speechfleet.store.transfer import is_http, reading
+from speechfleet.store.files.storage import filesystem
+from speechfleet.store.files.transfer import input_errors, is_http
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ def is_folder(location: str) -> bool:
     if is_http(location):
         return False
     files, path = filesystem(location)
-    with reading(location):
+    with input_errors(location):
         return bool(files.isdir(path))
 
 
 def stamp_of(location: str) -> Stamp:
     if is_http(location):
         return Stamp(0, "")
-    with reading(location):
+    with input_errors(location):
         if "://" in location:
             files, path = filesystem(location)
             return _remote_stamp(files.info(path))
@@ -64,7 +64,7 @@ def _local_files(folder: str, avoided: Collection[str]) -> Iterator[tuple[str, F
     """Links are followed, but not in a circle."""
     avoided = {*avoided, os.path.realpath(folder)}
     try:
-        with reading(folder), os.scandir(folder) as found:
+        with input_errors(folder), os.scandir(folder) as found:
             entries = sorted(
                 (entry.name, entry.is_dir()) for entry in found if not entry.name.startswith(".")
             )
@@ -81,7 +81,7 @@ def _local_files(folder: str, avoided: Collection[str]) -> Iterator[tuple[str, F
 
 def _remote_files(url: str) -> Iterator[tuple[str, Stamp]]:
     files, path = filesystem(url)
-    with reading(url):
+    with input_errors(url):
         entries = files.ls(path, detail=True)
     for entry in sorted(entries, key=lambda each: each["name"]):
         name = entry["name"].rstrip("/")

@@ -10,15 +10,15 @@ from typing import Any
 
 from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.rows import Row
-from speechfleet.client.submitting import NOT_YET, check_priority
+from speechfleet.client.submitting import AUDIO_PLACEHOLDER, check_priority
 from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
 from speechfleet.contract.requests import REQUESTS, Priority, Request
 from speechfleet.contract.text import read_job_text
-from speechfleet.store.directory import Directory
-from speechfleet.store.storage import open_stored
-from speechfleet.store.transfer import local_path, reading
+from speechfleet.store.files.storage import open_stored
+from speechfleet.store.files.transfer import input_errors, local_path
+from speechfleet.store.fleet.config import FleetConfig
 
 #: With no unit named, the first of these columns that a row fills decides its task.
 _BY_INPUT: dict[str, type[Request]] = {
@@ -37,7 +37,7 @@ _FRACTIONS = ("speed", "temperature", "top_p", "repetition_penalty")
 
 @dataclass(frozen=True)
 class Item:
-    #: Its `audio` is not the real one yet.
+    #: Its `audio` is still a placeholder.
     request: Request
     audio: str | None
     priority: Priority
@@ -45,10 +45,10 @@ class Item:
 
 class Items:
     def __init__(
-        self, base: str, directory: Directory, shared: Mapping[str, Any], priority: Priority
+        self, base: str, fleet_config: FleetConfig, shared: Mapping[str, Any], priority: Priority
     ) -> None:
         """Relative paths start from `base`. A row's own cells outrank `shared`."""
-        self._base, self._directory, self._priority = base, directory, check_priority(priority)
+        self._base, self._fleet_config, self._priority = base, fleet_config, check_priority(priority)
         self._shared = {name: value for name, value in shared.items() if value is not None}
         self._kinds: dict[str, type[Request]] = {}
         known = frozenset().union(*_FIELDS.values()) - {"audio", "text", "payload"}
@@ -95,11 +95,11 @@ class Items:
         return sorted(name for name, value in self._shared.items() if value and name not in used)
 
     def shared_request(self, kind: type[Request]) -> Request:
-        """The options by themselves. If they are wrong, so is every row."""
+        """A request from the batch's options alone. If that is invalid, so is every row."""
         inputs = {name: "a" for name, field in kind.model_fields.items() if field.is_required()}
         request = kind.parse(inputs | self._shared_for(kind))
         if request.unit:
-            self._directory.unit_for(request)
+            self._fleet_config.unit_for(request)
         return request
 
     def item(self, row: Row, kind: type[Request]) -> Item:
@@ -125,14 +125,14 @@ class Items:
         if isinstance(metadata := fields.get("metadata", {}), Mapping):
             fields["metadata"] = {**shared.get("metadata", {}), **others, **metadata} or None
         audio = self.locate(fields["audio"]) if "audio" in fields else None
-        return Item(kind.parse(fields | ({"audio": NOT_YET} if audio else {})), audio, priority)
+        return Item(kind.parse(fields | ({"audio": AUDIO_PLACEHOLDER} if audio else {})), audio, priority)
 
     def _shared_for(self, kind: type[Request]) -> dict[str, Any]:
         return {name: value for name, value in self._shared.items() if name in _FIELDS[kind]}
 
     def _kind_of(self, unit: str) -> type[Request]:
         if unit not in self._kinds:
-            info = self._directory.units[self._directory.find(unit)]
+            info = self._fleet_config.units[self._fleet_config.find(unit)]
             if (found := next((REQUESTS[task] for task in info.tasks if task in REQUESTS), None)) is None:
                 raise FleetError(
                     "invalid_request", f"{unit} is a {info.kind} unit, which needs a newer client."
@@ -160,7 +160,7 @@ def _value(name: str, cell: str) -> Any:
 
 def _read_text(location: str) -> str:
     stamp_of(location)  # A pipe would never end.
-    with reading(location), open_stored(location) as file:
+    with input_errors(location), open_stored(location) as file:
         try:
             return read_job_text(file, "The text").strip()
         except ValueError as error:

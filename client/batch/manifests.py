@@ -14,19 +14,23 @@ from speechfleet.client.batch.tables import read_table
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.text import find_encoding
-from speechfleet.store.connection import without_secrets
-from speechfleet.store.storage import open_stored
-from speechfleet.store.transfer import reading
+from speechfleet.store.files.storage import open_stored
+from speechfleet.store.files.transfer import input_errors
+from speechfleet.store.redis.client import without_secrets
 
+#: The encoding is judged by this much of the start.
+_ENCODING_BYTES = 16 * 2**20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_manifest(location: str) -> Iterator[Row]:
-    with reading(location), open_stored(location) as file:
+    with input_errors(location), open_stored(location) as file:
         try:
-            if file.read(4) in _WORKBOOKS:
+            if (start := file.read(_ENCODING_BYTES)).startswith(_WORKBOOKS):
                 raise ValueError("it is a workbook or an archive. Save it as CSV")
-            with io.TextIOWrapper(file, find_encoding(file), "surrogateescape") as text:
+            file.seek(0)
+            with io.TextIOWrapper(file, find_encoding(start), "surrogateescape") as text:
+                del start
                 lines = _lines(text)
                 head = list(itertools.islice(lines, 20))
                 first = "".join(head).lstrip()
@@ -78,7 +82,7 @@ def _read_objects(lines: Iterator[str]) -> Iterator[Row]:
 
 
 def _cells(found: dict[str, Any]) -> dict[str, str]:
-    """As a table would hold it, so that one way reads both, and a report keeps every value's type."""
+    """A JSON object as a table's cells, so that one code path reads both and a report keeps each value's type."""
     named = {column_name(name): value for name, value in found.items()}
     if len(named) < len(found):
         raise ValueError("two of its keys are the same but for case or spaces")

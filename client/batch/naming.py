@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from speechfleet.client.batch.ledger import Ledger, pack, unpack
+from speechfleet.client.batch.database import BatchDatabase, pack, unpack
 from speechfleet.contract.errors import FleetError
-from speechfleet.store.connection import without_secrets
-from speechfleet.store.transfer import is_http
+from speechfleet.store.files.transfer import is_http
+from speechfleet.store.redis.client import without_secrets
 
 #: File systems allow 255, and a number and an extension may follow.
 _MOST_BYTES = 230
@@ -30,86 +30,88 @@ def checked_output(cell: str) -> str:
 
 
 class Namer:
-    def __init__(self, ledger: Ledger, out: Path, base: str, source_id: str) -> None:
+    def __init__(self, database: BatchDatabase, out: Path, base: str, source_id: str) -> None:
         """Inputs under `base` are mirrored from there, and the others from the folder that they all share."""
-        self._ledger, self._out, self._source_id = ledger, out, source_id
+        self._database, self._out, self._source_id = database, out, source_id
         self._base = base.rstrip("/") + "/"
 
     def name_all(self) -> None:
-        ledger = self._ledger
-        for row in ledger.each("output IS NOT NULL"):
+        database = self._database
+        for row in database.each("output IS NOT NULL"):
             self._grant(row, unpack(row["output"]))
-        ledger.run(
+        database.run(
             f"UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = {_ORIGIN}) WHERE output IS NULL"
         )
         unnamed = "key IS NULL AND output IS NULL"
-        ledger.run("CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)")
+        database.run(
+            "CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)"
+        )
         shared = self._shared_folder(unnamed)
-        for row in ledger.each(f"{unnamed} AND location IS NOT NULL"):
+        for row in database.each(f"{unnamed} AND location IS NOT NULL"):
             name = self._mirror(unpack(row["location"]), shared)
-            ledger.run(
+            database.run(
                 "INSERT INTO wanted VALUES (?, ?, ?, ?)",
                 [row["place"], pack(name), _key(name), _key(_stem(name))],
             )
         for column in ("whole", "short"):
-            ledger.run(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
-        for row in ledger.each(unnamed):
+            database.run(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
+        for row in database.each(unnamed):
             self._give(row, next(stem for stem in self._choices(row) if self._is_free(row, stem)))
 
     def _grant(self, row: sqlite3.Row, stem: str) -> None:
-        ledger, key = self._ledger, _key(stem)
-        owner = ledger.run("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
-        if rival := ledger.one("SELECT row FROM plan WHERE key = ?", key):
+        database, key = self._database, _key(stem)
+        owner = database.run("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
+        if rival := database.one("SELECT row FROM plan WHERE key = ?", key):
             reason = f"Row {json.loads(rival)[0]} has the same output."
         elif owner and owner["source"] != self._source_id and owner["origin"] != _origin(row):
             reason = "A row of another manifest or folder has that output."
         else:
             self._give(row, stem)
             return
-        ledger.fail(row["place"], FleetError("invalid_request", reason))
+        database.fail(row["place"], FleetError("invalid_request", reason))
 
     def _give(self, row: sqlite3.Row, stem: str) -> None:
-        ledger, key, origin = self._ledger, _key(stem), _origin(row)
-        ledger.run("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
-        ledger.run(
+        database, key, origin = self._database, _key(stem), _origin(row)
+        database.run("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
+        database.run(
             "INSERT INTO outputs (key, stem, origin, source) VALUES (?, ?, ?, ?) "
             "ON CONFLICT DO UPDATE SET origin = excluded.origin",
             [key, pack(stem), origin, self._source_id],
         )
-        ledger.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
+        database.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
 
     def _choices(self, row: sqlite3.Row) -> Iterator[str]:
-        ledger, place = self._ledger, row["place"]
+        database, place = self._database, row["place"]
         if row["location"] is None:
             yield (name := f"{place:05}")
         else:
-            name = unpack(ledger.one("SELECT name FROM wanted WHERE place = ?", place))
+            name = unpack(database.one("SELECT name FROM wanted WHERE place = ?", place))
             whole, short = _key(name), _key(_stem(name))
             rivals = ("short = ?1 AND whole < ?2", "short = ?1 AND whole > ?2", "whole = ?1 AND whole != ?2")
-            if not any(ledger.one(f"SELECT 1 FROM wanted WHERE {each}", short, whole) for each in rivals):
+            if not any(database.one(f"SELECT 1 FROM wanted WHERE {each}", short, whole) for each in rivals):
                 yield _stem(name)
             yield name
         yield from (f"{name}.{number}" for number in itertools.count(max(2, place)))
 
     def _is_free(self, row: sqlite3.Row, stem: str) -> bool:
-        ledger, key = self._ledger, _key(stem)
-        if ledger.one("SELECT 1 FROM plan WHERE key = ?", key):
+        database, key = self._database, _key(stem)
+        if database.one("SELECT 1 FROM plan WHERE key = ?", key):
             return False
-        if owner := ledger.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
+        if owner := database.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
             # A row with no file is known by its text, so one that was edited comes as a new row in its old place.
             return row["location"] is None and owner["source"] == self._source_id
         within = "SELECT 1 FROM wanted WHERE whole > ?1 AND whole < ?2"
         return not any(
             os.path.lexists(f"{self._out}/{stem}{extension}")
-            or ledger.one(within, _key(f"{stem}{extension}/"), _key(f"{stem}{extension}0"))
+            or database.one(within, _key(f"{stem}{extension}/"), _key(f"{stem}{extension}0"))
             for extension in json.loads(row["looks"] or "{}")
         )
 
     def _shared_folder(self, unnamed: str) -> int:
         """How many steps it has."""
         shared: list[str] | None = None
-        if self._ledger.one(f"SELECT 1 FROM plan WHERE {unnamed} AND location IS NOT NULL"):
-            for (location,) in self._ledger.run("SELECT location FROM plan WHERE location IS NOT NULL"):
+        if self._database.one(f"SELECT 1 FROM plan WHERE {unnamed} AND location IS NOT NULL"):
+            for (location,) in self._database.run("SELECT location FROM plan WHERE location IS NOT NULL"):
                 if not (location := unpack(location)).startswith(self._base):
                     steps = _steps(location)[:-1]
                     shared = steps if shared is None else list(os.path.commonprefix([shared, steps]))  # noqa: RUF071

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.database import BatchDatabase, pack, unpack
 from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.items import Item, Items
-from speechfleet.client.batch.ledger import Ledger, pack, unpack
 from speechfleet.client.batch.naming import checked_output
 from speechfleet.client.batch.rows import KNOWN, Row
-from speechfleet.client.batch.writing import Writing
+from speechfleet.client.batch.writing import OutputWriter
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
 from speechfleet.contract.requests import Request, TranscribeRequest
@@ -31,7 +31,7 @@ def digest(value: Any) -> str:
 
 
 def identity(location: str, out: Path) -> str:
-    """It holds when the inputs and the outputs are moved together, and gives away no secret in a URL."""
+    """A file's identity. It survives moving inputs and outputs together, and reveals no secret of a URL."""
     return digest(location if "://" in location else os.path.relpath(location, out))
 
 
@@ -46,14 +46,14 @@ def _is_same(planned: sqlite3.Row) -> bool:
 class Planner:
     def __init__(
         self,
-        ledger: Ledger,
+        database: BatchDatabase,
         items: Items,
-        writing: Writing,
+        writer: OutputWriter,
         source_id: str,
         check: Callable[[Request], object],
     ) -> None:
         """`check` refuses a request that the fleet would."""
-        self._ledger, self._items, self._writing, self._check = ledger, items, writing, check
+        self._database, self._items, self._writer, self._check = database, items, writer, check
         self._kinds: set[type[Request]] = set()
         self._source_id = source_id
         self._columns: set[str] = set()
@@ -64,30 +64,30 @@ class Planner:
         for place, row in enumerate(rows, start=1):
             self._add(place, row)
             count(place)
-        for planned in self._ledger.each("guessed IS NOT NULL") if self._beside_audio else ():
+        for planned in self._database.each("guessed IS NOT NULL") if self._beside_audio else ():
             if planned["guessed"] in self._beside_audio:
                 # With a unit, it stays a recording's row in the report too.
                 row = row_of(planned)
                 text = json.dumps(
                     [row.number, row.cells | {"unit": TranscribeRequest.default_unit}, row.rest]
                 )
-                self._ledger.run("UPDATE plan SET row = ? WHERE place = ?", [text, planned["place"]])
-                self._ledger.fail(planned["place"], FleetError("invalid_request", "The row has no audio."))
-        if self._kinds and (unused := self._items.unused(self._kinds) + self._writing.unused(self._kinds)):
+                self._database.run("UPDATE plan SET row = ? WHERE place = ?", [text, planned["place"]])
+                self._database.fail(planned["place"], FleetError("invalid_request", "The row has no audio."))
+        if self._kinds and (unused := self._items.unused(self._kinds) + self._writer.unused(self._kinds)):
             tasks = " or ".join(sorted(kind.task.partition(".")[2] for kind in self._kinds))
             logger.warning("The batch's task is %s, so these have no effect: %s.", tasks, ", ".join(unused))
 
     def compare(self, *, redo: bool) -> None:
         """Mark the rows that an earlier run has finished or sent."""
-        ledger = self._ledger
+        database = self._database
         if redo:
-            # For good, so that a run which is cut off goes on without the option.
-            ledger.run("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
-        for row in ledger.each("state = 'new'"):
+            # This is saved, so that an interrupted run resumes without `--redo`.
+            database.run("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
+        for row in database.each("state = 'new'"):
             if not (lacking := self.lacking(row)) or (
                 self._claim(row, lacking) and row["job"] and _is_same(row)
             ):
-                ledger.run(
+                database.run(
                     "UPDATE plan SET state = ? WHERE place = ?", ["sent" if lacking else "done", row["place"]]
                 )
 
@@ -95,12 +95,12 @@ class Planner:
         """Note these files as the row's own and unwritten. It fails if one is there that no batch wrote."""
         written = json.loads(row["written"] or "{}")
         for name in (unpack(row["stem"]) + each for each in extensions if each not in written):
-            if os.path.lexists(f"{self._writing.out}/{name}"):
+            if os.path.lexists(f"{self._writer.out}/{name}"):
                 message = f"{name} is there already, and no batch wrote it. Move it, or give the row another output."
-                self._ledger.fail(row["place"], FleetError("output_failed", message))
+                self._database.fail(row["place"], FleetError("output_failed", message))
                 return False
         stale = dict.fromkeys([*extensions, *(() if _is_same(row) else written)], (None, 0))
-        self._ledger.run(
+        self._database.run(
             "UPDATE outputs SET written = ? WHERE key = ?", [json.dumps(written | stale), row["key"]]
         )
         return True
@@ -113,7 +113,7 @@ class Planner:
             last_look, size = written.get(extension, (None, 0))
             try:
                 # A power cut leaves a new file empty.
-                path = f"{self._writing.out}/{unpack(row['stem'])}{extension}"
+                path = f"{self._writer.out}/{unpack(row['stem'])}{extension}"
                 return bool(last_look == look and (os.path.getsize(path) or not size))  # noqa: PTH202  (faster)
             except OSError:
                 return False
@@ -141,7 +141,7 @@ class Planner:
                 error = raised
         texts = [name for name in ("text", "text_file", "prompt") if name in cells]
         self._beside_audio.update([*texts, "prompt"] if "audio" in cells else ())
-        self._ledger.run(
+        self._database.run(
             "INSERT INTO plan (place, row, input, repeat, location, output, essence, looks, weight, guessed) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
@@ -151,18 +151,18 @@ class Planner:
             ],
         )
         if error:
-            self._ledger.fail(place, error)
+            self._database.fail(place, error)
 
     def _origin(self, row: Row, location: str | None) -> tuple[str, int]:
-        """What it is known by from run to run, and which of the rows with that it is."""
+        """The row's identity from run to run, and its number among the rows with the same identity."""
         asked = {name: cell for name, cell in row.cells.items() if name in KNOWN and name not in _INCIDENTAL}
-        input = identity(location, self._writing.out) if location else digest([self._source_id, asked])
+        input = identity(location, self._writer.out) if location else digest([self._source_id, asked])
         told = re.fullmatch(r"id-(\w+)-(\d{1,9})", row.origin)
         if told and (told[1] == input or not location):
             origin = told[1], int(told[2])
-            if not self._ledger.one("SELECT 1 FROM plan WHERE input = ? AND repeat = ?", *origin):
+            if not self._database.one("SELECT 1 FROM plan WHERE input = ? AND repeat = ?", *origin):
                 return origin
-        return input, 1 + (self._ledger.one("SELECT max(repeat) FROM plan WHERE input = ?", input) or 0)
+        return input, 1 + (self._database.one("SELECT max(repeat) FROM plan WHERE input = ?", input) or 0)
 
     def _describe(self, row: Row, item: Item) -> tuple[str, str, int]:
         request = item.request
@@ -171,11 +171,9 @@ class Planner:
         fields = request.model_dump(exclude_defaults=True, exclude={"audio", "metadata", "unit"})
         unit = fold(request.unit or request.default_unit or "")
         file = (
-            [identity(item.audio, self._writing.out), stamp.size, stamp.mark]
-            if item.audio and stamp
-            else None
+            [identity(item.audio, self._writer.out), stamp.size, stamp.mark] if item.audio and stamp else None
         )
-        looks = {extension: digest(shape)[:12] for extension, shape in self._writing.looks(request).items()}
+        looks = {extension: digest(shape)[:12] for extension, shape in self._writer.looks(request).items()}
         weight = stamp.size if stamp else len(fields.get("text") or "")
         return digest([request.task, unit, fields, file]), json.dumps(looks), max(1, weight)
 

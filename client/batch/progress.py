@@ -5,18 +5,18 @@ import sqlite3
 import time
 from collections.abc import Callable
 
-from speechfleet.client.batch.ledger import Ledger
+from speechfleet.client.batch.database import BatchDatabase
 from speechfleet.client.batch.planning import row_of
 from speechfleet.contract.results import Result
 from speechfleet.contract.status import BatchStatus
-from speechfleet.store.connection import without_secrets
+from speechfleet.store.redis.client import without_secrets
 
 logger = logging.getLogger(__name__)
 
 _TELL_SECONDS = 0.25
 
 
-class Tally:
+class BatchProgress:
     def __init__(self, listener: Callable[[BatchStatus], object] | None) -> None:
         self.status, self._listener = BatchStatus(), listener
         self._began = self._told = time.monotonic()
@@ -29,11 +29,11 @@ class Tally:
             self.status.total = rows
             self.tell("reading the inputs")
 
-    def begin(self, ledger: Ledger) -> None:
-        self.status.total = ledger.one("SELECT count(*) FROM plan")
-        self.status.skipped = ledger.one("SELECT count(*) FROM plan WHERE state = 'done'")
-        self._weight = ledger.one("SELECT total(weight) FROM plan WHERE state IN ('new', 'sent')")
-        for row in ledger.each("state = 'failed'"):
+    def begin(self, database: BatchDatabase) -> None:
+        self.status.total = database.one("SELECT count(*) FROM plan")
+        self.status.skipped = database.one("SELECT count(*) FROM plan WHERE state = 'done'")
+        self._weight = database.one("SELECT total(weight) FROM plan WHERE state IN ('new', 'sent')")
+        for row in database.each("state = 'failed'"):
             self.status.failed += 1
             logger.error("%s: %s: %s", _label(row), row["code"], row["message"])
         self._sending_since = time.monotonic()

@@ -7,8 +7,8 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from speechfleet.client.batch.database import BatchDatabase
 from speechfleet.client.batch.items import Items
-from speechfleet.client.batch.ledger import Ledger
 from speechfleet.client.batch.planning import row_of
 from speechfleet.client.batch.rows import INPUTS, REPORTED, as_text
 from speechfleet.client.saving import whole_file
@@ -16,29 +16,31 @@ from speechfleet.client.saving import whole_file
 _FAILED = "state = 'failed'"
 
 
-def write_report(ledger: Ledger, items: Items, out: Path, source: str, source_id: str) -> Path | None:
+def write_report(
+    database: BatchDatabase, items: Items, out: Path, source: str, source_id: str
+) -> Path | None:
     """With no failures, the source's earlier report goes. One that is itself the source keeps its header."""
-    has_failures = ledger.one(f"SELECT 1 FROM plan WHERE {_FAILED}")
-    owners = dict(ledger.run("SELECT name, source FROM reports").fetchall())
+    has_failures = database.one(f"SELECT 1 FROM plan WHERE {_FAILED}")
+    owners = dict(database.run("SELECT name, source FROM reports").fetchall())
     name = next(
         (name for name, owner in owners.items() if owner == source_id or str(out / name) == source), None
     )
     if not has_failures and (name is None or str(out / name) != source):
         if name:
             (out / name).unlink(missing_ok=True)
-            ledger.run("DELETE FROM reports WHERE name = ?", [name])
+            database.run("DELETE FROM reports WHERE name = ?", [name])
         return None
     name = name or next(each for each in _names() if each not in owners and not (out / each).exists())
-    ledger.run("INSERT OR IGNORE INTO reports VALUES (?, ?)", [name, source_id])
+    database.run("INSERT OR IGNORE INTO reports VALUES (?, ?)", [name, source_id])
     path = out / name
-    own = dict.fromkeys(name for row in ledger.each(_FAILED) for name in _cells(row, items))
+    own = dict.fromkeys(name for row in database.each(_FAILED) for name in _cells(row, items))
     # A reader that doesn't expect the byte order mark, which Excel needs, misreads only the first heading.
     names = [REPORTED[0], *own, *([] if own.keys() & INPUTS else ["audio"]), *REPORTED[1:]]
     with whole_file(path, alone=True) as file:
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
         writer = csv.writer(text)
         writer.writerow(map(as_text, names))
-        for planned in ledger.each(_FAILED):
+        for planned in database.each(_FAILED):
             row = row_of(planned)
             told = (
                 str(row.number or ""),

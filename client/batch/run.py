@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from speechfleet.client.batch.flight import Flight, Means, Send
+from speechfleet.client.batch.database import open_database
 from speechfleet.client.batch.folders import is_folder, read_folder, stamp_of
 from speechfleet.client.batch.items import Items
-from speechfleet.client.batch.ledger import open_ledger
+from speechfleet.client.batch.jobs import BatchContext, BatchJobs, Send
 from speechfleet.client.batch.manifests import read_manifest
 from speechfleet.client.batch.naming import Namer
 from speechfleet.client.batch.planning import Planner, identity
-from speechfleet.client.batch.progress import Tally
+from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.report import is_report, write_report
-from speechfleet.client.batch.writing import Writing
+from speechfleet.client.batch.writing import OutputWriter
 from speechfleet.client.job import Link
 from speechfleet.client.saving import make_folder
 from speechfleet.contract.errors import FleetError
@@ -22,15 +22,15 @@ from speechfleet.contract.limits import MAX_IN_FLIGHT
 from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import BatchStatus
-from speechfleet.store.connection import without_secrets
-from speechfleet.store.directory import read_directory, read_input_roots
-from speechfleet.store.transfer import is_http, local_path
+from speechfleet.store.files.transfer import is_http, local_path
+from speechfleet.store.fleet.config import read_config, read_input_roots
+from speechfleet.store.redis.client import without_secrets
 
 
 @dataclass(frozen=True)
 class Batch:
     source: str
-    writing: Writing
+    writer: OutputWriter
     shared: Mapping[str, Any]
     priority: Priority
     in_flight: int
@@ -46,36 +46,37 @@ class Batch:
     ) -> BatchStatus:
         if not (isinstance(self.in_flight, int) and 1 <= self.in_flight <= MAX_IN_FLIGHT):
             raise _refusal(f"in_flight must be from 1 to {MAX_IN_FLIGHT:,}.")
-        tally, out = Tally(listener), self.writing.out
+        progress, out = BatchProgress(listener), self.writer.out
         source, folder = _find(self.source)
         base = folder or source.rpartition("/")[0] or "/"
-        with link.reaching():
-            directory, roots = read_directory(link.redis, settings), read_input_roots(link.redis, settings)
-        items = Items(base, directory, {"format": self.writing.speech_format, **self.shared}, self.priority)
+        with link.redis_errors():
+            fleet_config, roots = read_config(link.redis, settings), read_input_roots(link.redis, settings)
+        items = Items(base, fleet_config, {"format": self.writer.speech_format, **self.shared}, self.priority)
         if folder == str(out) and items.folder_column != "audio":
             raise _refusal(
                 "The outputs would be read as inputs by the next run. Give them a folder of their own."
             )
         make_folder(out)
-        with open_ledger(out) as ledger:
-            planner = Planner(ledger, items, self.writing, source_id := identity(source, out), check)
-            with ledger.together():
+        with open_database(out) as database:
+            planner = Planner(database, items, self.writer, source_id := identity(source, out), check)
+            with database.together():
                 planner.read(
                     read_folder(folder, items.folder_column, out) if folder else read_manifest(source),
-                    tally.count,
+                    progress.count,
                 )
-                if not (ledger.one("SELECT 1 FROM plan") or is_report(Path(source))):
+                if not (database.one("SELECT 1 FROM plan") or is_report(Path(source))):
                     lacks = f"{items.folder_column.removesuffix('_file')} files" if folder else "rows"
                     raise _refusal(f"{without_secrets(source)} has no {lacks}.")
-                Namer(ledger, out, base, source_id).name_all()
+                Namer(database, out, base, source_id).name_all()
                 planner.compare(redo=self.redo)
-            tally.begin(ledger)
-            Flight(
-                Means(link, send, roots, ledger, items, planner, self.writing, tally), self.in_flight
+            progress.begin(database)
+            BatchJobs(
+                BatchContext(link, send, roots, database, items, planner, self.writer, progress),
+                self.in_flight,
             ).run()
-            report = write_report(ledger, items, out, source, source_id)
-        tally.status.report = str(report) if report else None
-        return tally.tell()
+            report = write_report(database, items, out, source, source_id)
+        progress.status.report = str(report) if report else None
+        return progress.tell()
 
 
 def _find(source: str) -> tuple[str, str | None]:

@@ -24,7 +24,7 @@ _SPEECH = get_args(SpeechFormat)
 
 
 @dataclass(frozen=True)
-class Writing:
+class OutputWriter:
     out: Path
     formats: Sequence[str]
     max_line_chars: int
@@ -63,13 +63,13 @@ class Writing:
         ]
 
     def looks(self, request: Request) -> dict[str, Any]:
-        """By each file's extension, what shapes it beside the job's result."""
+        """For each file's extension, the options that affect its content beside the job's result."""
         room = [self.max_line_chars, self.max_lines]
         shapes = {"json": request.metadata, "srt": room, "vtt": room}
         return {extension(format): shapes.get(format) for format in self.formats_for(request)}
 
     def write(self, stem: str, request: Request, result: Result, format: str) -> int:
-        """Gives the file's size."""
+        """Returns the file's size."""
         with whole_file(self.out / f"{stem}{extension(format)}", alone=True) as file:
             return sum(map(file.write, self._content(stem, request, result, format)))
 

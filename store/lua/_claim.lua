@@ -1,4 +1,4 @@
--- A job's first part that waits, and was in no crash. Else a new one, if the job may have more.
+-- The job's first waiting part that was in no crash. Otherwise a new part, if the job may have more.
 local function next_part(id, fields)
   if not is_open(fields.state) then return nil end
   for _, part in ipairs(parts_with(fields, 'sent')) do
@@ -41,28 +41,28 @@ local function take_lease(lease, fields, terms)
     'queue_seconds', fields.queue_seconds, 'worker', terms.worker, field_of(lease, 'token'), lease.token,
     field_of(lease, 'tries'), tries + 1, 'activity', '', 'activity_progress', '')
   if fields.progress then redis.call('SREM', K.finishing, id) end
-  if fields.expected then invite(id, fields) end
+  if fields.expected then offer_next_part(id, fields) end
   return true
 end
 
--- Takes a lease, on the job's next part if it names none. `terms` has the lease's seconds, the worker's name, the most
--- tries, and the error after those. Returns the lease, the record and what the part has decoded. The job may have
--- ended, and need only publishing. Returns false if there is nothing to do. `unseen` leaves the queue as unserved.
+-- Takes a lease, on the job's next part if the lease names none. `terms` has the lease's seconds, the worker's name,
+-- the most tries, and the error after those. With `unseen`, the queue does not count as served. Returns the lease, the
+-- record and the part's decoded values, or false if there is nothing to do.
 local function claim(lease, terms, unseen)
   local id, time = lease.job_id, now()
-  local presence, held = K.presence .. lease.worker_id, K.held .. lease.worker_id
+  local presence, worker_leases = K.presence .. lease.worker_id, K.worker_leases .. lease.worker_id
   local fields = read_record(id)
   if not fields.state then return false end
   if lease.part < 0 then
-    local before = redis.call('HGET', held, lease.token)
+    local before = redis.call('HGET', worker_leases, lease.token)
     lease.part = before and cjson.decode(before).part or next_part(id, fields)
     if not lease.part then return false end
   end
   if fields[field_of(lease, 'token')] ~= lease.token and not take_lease(lease, fields, terms) then return false end
   redis.call('ZADD', K.leases, time + terms.seconds, name_of(lease))
   local text = cjson.encode(lease)
-  redis.call('HSET', held, lease.token, text)
-  redis.call('EXPIRE', held, K.held_seconds)
+  redis.call('HSET', worker_leases, lease.token, text)
+  redis.call('EXPIRE', worker_leases, K.worker_leases_seconds)
   local warm, idle_until = unpack(redis.call('HMGET', presence, 'warm', 'idle_until'))
   if idle_until then redis.call('HDEL', presence, 'idle_until') end
   local unit = fold(fields.unit)

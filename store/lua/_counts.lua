@@ -1,4 +1,4 @@
--- What the limits of admission are limits on, by their names without `max_`. The stages cost a read for each worker.
+-- The counts that admission limits, named as the settings are without `max_`. Stages cost a read for each worker.
 local function count_jobs(with_stages)
   local active = redis.call('ZCARD', K.index .. 'open')
   local counts = {active = active, backlog = active - redis.call('SCARD', K.finishing)}
@@ -11,14 +11,14 @@ local function count_jobs(with_stages)
   return counts
 end
 
-local function leave_line(id)
-  redis.call('ZREM', K.line_alive, id)
-  if redis.call('ZREM', K.line, id) == 1 then ring() end
+local function leave_admission(id)
+  redis.call('ZREM', K.admission_deadlines, id)
+  if redis.call('ZREM', K.admission_queue, id) == 1 then wake_first_producer() end
 end
 
 local function drop_dead_producers()
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', K.line_alive, '-inf', now())) do
-    redis.call('ZREM', K.line, id)
-    redis.call('ZREM', K.line_alive, id)
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', K.admission_deadlines, '-inf', now())) do
+    redis.call('ZREM', K.admission_queue, id)
+    redis.call('ZREM', K.admission_deadlines, id)
   end
 end

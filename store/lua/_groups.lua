@@ -1,4 +1,4 @@
--- The first words of a sorted set's members, at the cost of one read for each that differs.
+-- The distinct first words of a sorted set's members, at one read for each.
 local function groups_in(key)
   local groups, from = {}, '-'
   while true do

@@ -1,4 +1,4 @@
--- Only a worker's parent keeps its presence alive, so nothing else may make one anew.
+-- Sets a field only if the presence exists, since nothing but the worker's parent may create or renew it.
 local function set_presence(worker_id, field, value)
   if redis.call('EXISTS', K.presence .. worker_id) == 1 then redis.call('HSET', K.presence .. worker_id, field, value) end
 end

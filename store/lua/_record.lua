@@ -18,7 +18,7 @@ local function is_leased(id, part)
   return tonumber(redis.call('ZSCORE', K.leases, id .. '/' .. part) or 0) > 0
 end
 
--- A job with no part in a worker's hands waits again.
+-- Sets a running job back to queued if none of its parts is leased.
 local function note_if_waiting(id)
   local fields = read_record(id)
   for _, part in ipairs(parts_with(fields, 'token')) do

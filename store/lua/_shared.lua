@@ -34,21 +34,21 @@ local function field_of(lease, field)
   return 'part:' .. lease.part .. ':' .. field
 end
 
-local function holds(lease)
+local function has_lease(lease)
   return redis.call('HGET', K.record .. lease.job_id, field_of(lease, 'token')) == lease.token
 end
 
 -- Wakes the producer that has waited longest for admission.
-local function ring()
-  local first = redis.call('ZRANGE', K.line, 0, 0)[1]
+local function wake_first_producer()
+  local first = redis.call('ZRANGE', K.admission_queue, 0, 0)[1]
   if first then
-    redis.call('LPUSH', K.bell .. first, 1)
-    redis.call('LTRIM', K.bell .. first, 0, 0)
-    redis.call('EXPIRE', K.bell .. first, 10)
+    redis.call('LPUSH', K.admission_signal .. first, 1)
+    redis.call('LTRIM', K.admission_signal .. first, 0, 0)
+    redis.call('EXPIRE', K.admission_signal .. first, 10)
   end
 end
 
--- A job's member in an index, which sorts by unit and then by age.
+-- A job's member in an index. Members sort by unit and then by age.
 local function entry_of(id, unit, created)
   return string.format('%s %017.6f %s', fold(unit), created, id)
 end
@@ -97,7 +97,7 @@ local function end_job(id, state, outcome)
     redis.call('ZADD', K.webhooks, now(), id)
     redis.call('EXPIRE', K.webhooks, K.demand_seconds)
   end
-  ring()
+  wake_first_producer()
   return true
 end
 
@@ -114,7 +114,7 @@ end
 
 -- Notes that the outcome is published, and starts the job's retention. `terms` has its seconds, or 0 for ever, and
 -- says where Celery's result is.
-local function retire(lease, terms, upload)
+local function start_retention(lease, terms, upload)
   redis.call('HSET', K.record .. lease.job_id, 'published', terms.results)
   drop_lease(lease)
   local outputs, state = unpack(redis.call('HMGET', K.record .. lease.job_id, 'outputs', 'state'))

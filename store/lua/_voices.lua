@@ -17,7 +17,7 @@ local function discard(voice)
   return files
 end
 
--- Writes an entry down as used now, which puts off its end. Holders that have died go.
+-- Marks an entry as used now, which postpones its expiry, and drops holders that have died.
 local function note_use(id, model, entry, seconds)
   for holder in pairs(entry.holders) do
     if not is_alive(holder) then entry.holders[holder] = nil end

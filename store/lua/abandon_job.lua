@@ -4,5 +4,5 @@ local id = ARGV[1]
 end_job(id, 'cancelled', ARGV[2])
 local state, published = unpack(redis.call('HMGET', K.record .. id, 'state', 'published'))
 if state == 'cancelled' and not published and may_publish(id, 0) then
-  retire({job_id = id, part = 0}, cjson.decode(ARGV[3]), ARGV[4])
+  start_retention({job_id = id, part = 0}, cjson.decode(ARGV[3]), ARGV[4])
 end

@@ -1,4 +1,4 @@
--- Counts one more of something, and may keep an event.
+-- Adds one to a counter, and optionally logs an event.
 -- ARGV: the total's field, then the event as JSON and the most events to keep, or neither
 add_total(ARGV[1], 1)
 redis.call('EXPIRE', K.totals, K.demand_seconds)

@@ -1,6 +1,6 @@
--- Accepts a job if no limit is reached and no producer has waited longer. Its slot, its record and its message come
--- in one step, so a producer that dies leaves all of them or none. Otherwise the producer keeps its place in line.
--- Uses: _counts, _record, _wake
+-- Accepts a job if no limit is reached and no producer has waited longer. The record and the message are written
+-- together, so a producer that dies leaves both or neither. Otherwise the producer keeps its place in the queue.
+-- Uses: _counts, _record, _messages
 -- ARGV: job id, the limits by their counts' names, its arrival or '', seconds to keep its place, the copied input or '',
 --       then what `begin_job` takes after the id
 -- Returns 'accepted', 'upload lost', 'full', or the counts, with the producers ahead and this one's arrival.
@@ -18,15 +18,15 @@ local time = now()
 local arrival = ARGV[3] ~= '' and ARGV[3] or string.format('%.6f', time)
 if next(limits) then
   drop_dead_producers()
-  redis.call('ZADD', K.line, arrival, id)
-  local ahead = redis.call('ZRANK', K.line, id)
+  redis.call('ZADD', K.admission_queue, arrival, id)
+  local ahead = redis.call('ZRANK', K.admission_queue, id)
   local counts = count_jobs(limits.preparing or limits.ready or limits.decoding or limits.finalizing)
   local blocked = ahead > 0
   for name, limit in pairs(limits) do blocked = blocked or counts[name] >= limit end
   if blocked then
-    redis.call('ZADD', K.line_alive, time + ARGV[4], id)
-    redis.call('EXPIRE', K.line, 60)
-    redis.call('EXPIRE', K.line_alive, 60)
+    redis.call('ZADD', K.admission_deadlines, time + ARGV[4], id)
+    redis.call('EXPIRE', K.admission_queue, 60)
+    redis.call('EXPIRE', K.admission_deadlines, 60)
     counts.producers, counts.arrival = ahead, arrival
     return cjson.encode(counts)
   end
@@ -35,6 +35,6 @@ begin_job(id, unpack(ARGV, 6))
 redis.call('HSET', K.record .. id, 'admission_seconds', math.max(0, time - arrival))
 -- From here on the record owns the file.
 redis.call('ZREM', K.uploads, upload)
-wake(id, 0, 'last')
-leave_line(id)
+queue_part(id, 0, 'last')
+leave_admission(id)
 return 'accepted'

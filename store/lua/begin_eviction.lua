@@ -1,6 +1,6 @@
--- Uses up an eviction lease. If the fleet can spare this copy, it stops counting as warm in the same step, so
--- that of two workers who are each told to evict the last but one, only one does.
--- KEYS: the order's lease, this worker's presence, workers, holds
+-- Consumes an eviction lease. If the fleet can spare this copy, it stops counting as warm in the same step, so two
+-- workers can't both evict the last copies that `min_warm` needs.
+-- KEYS: the command's lease, this worker's presence, workers, holds
 -- ARGV: token, ",unit,", copies to keep, 1 if a hold keeps one too
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
 redis.call('DEL', KEYS[1])

@@ -1,5 +1,5 @@
 -- Takes the lease on the part that a Celery message was for.
--- Uses: _record, _wake, _claim
+-- Uses: _record, _messages, _claim
 -- ARGV: the lease, the terms, the message's delivery tag, the error of a job that Celery was told to revoke
 -- The lease now brings the job back after a crash. kombu would also do so while it runs, if it is slow.
 redis.call('HDEL', K.unacked, ARGV[3])

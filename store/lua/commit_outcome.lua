@@ -1,5 +1,5 @@
 -- Ends a job and, to save a round trip, may take the next.
--- Uses: _record, _wake, _claim, _take, _presence
+-- Uses: _record, _messages, _claim, _riders, _presence
 -- KEYS: what take_rider has, or none
 -- ARGV: the lease, state, the outcome as JSON, the time spent as JSON or '', the job's seconds of the device or '',
 --       the worker's stages without the job or '', then what take_rider has
@@ -7,27 +7,27 @@
 local lease = cjson.decode(ARGV[1])
 
 local function commit()
-  local id, held = lease.job_id, K.held .. lease.worker_id
+  local id, worker_leases = lease.job_id, K.worker_leases .. lease.worker_id
   local token, unit, spent, parts, task = unpack(redis.call(
     'HMGET', K.record .. id, field_of(lease, 'token'), 'unit', 'spent', 'parts', 'task'))
   if token ~= lease.token then return 'lost' end
   -- The lease comes without a deadline: the child is not to be killed for a job that it has finished.
-  if lease.time_limit ~= cjson.null then redis.call('HSET', held, lease.token, ARGV[1]) end
+  if lease.time_limit ~= cjson.null then redis.call('HSET', worker_leases, lease.token, ARGV[1]) end
   local ended = end_job(id, ARGV[2], ARGV[3])
   if ended then add_costs(id, unit, spent, ARGV[4], ARGV[5]) end
-  -- Within a text its quotes would be escaped. Only a function's value may have this key for something else.
+  -- A transcript's own quotes are escaped, so only a function's value could match this by accident.
   if ended and task ~= 'speechfleet.call' then
     add_total('audio ' .. fold(unit), string.match(ARGV[3], ', "duration": ([%d.]+)'))
   end
   if parts ~= '1' and not may_publish(id, lease.part) then
     drop_lease(lease)
-    redis.call('HDEL', held, lease.token)
+    redis.call('HDEL', worker_leases, lease.token)
     return 'elsewhere'
   end
   return ended and 'committed' or 'had ended'
 end
 
 local ending = commit()
-local rider = #KEYS > 0 and take(KEYS, ARGV[7], cjson.decode(ARGV[8]), cjson.decode(ARGV[9]))
+local rider = #KEYS > 0 and take_rider(KEYS, ARGV[7], cjson.decode(ARGV[8]), cjson.decode(ARGV[9]))
 show_stages(lease.worker_id, rider and ARGV[10] or ARGV[6])
 return {ending, rider or nil}

@@ -1,5 +1,5 @@
 -- Closes a part of a long job. The one that completes the job keeps its lease, to build and commit the outcome.
--- Uses: _record, _wake
+-- Uses: _record, _messages
 -- ARGV: the lease, 'middle', 'last' or 'beyond' the recording's end, its pieces, the time spent as JSON,
 --       its seconds of the device
 -- Returns the number of parts once all are finished, and 0 until then. Or it refuses: 'ended', 'lost', 'behind' if
@@ -7,7 +7,7 @@
 local lease, place = cjson.decode(ARGV[1]), ARGV[2]
 local id, record = lease.job_id, K.record .. lease.job_id
 if has_ended(id) then return 'ended' end
-if not holds(lease) then return 'lost' end
+if not has_lease(lease) then return 'lost' end
 
 local function is_finished(part)
   return redis.call('HEXISTS', K.parts .. id, 'finished:' .. part) == 1
@@ -38,7 +38,7 @@ end
 add_costs(id, fields.unit, fields.spent, ARGV[4], ARGV[5])
 redis.call('HSET', record, 'tries', math.max(fields.tries or 0, fields[field_of(lease, 'tries')]))
 drop_lease(lease)
-redis.call('HDEL', K.held .. lease.worker_id, lease.token)
+redis.call('HDEL', K.worker_leases .. lease.worker_id, lease.token)
 for _, field in ipairs({'tries', 'strikes', 'pieces', 'share', 'sent', 'former'}) do
   redis.call('HDEL', record, field_of(lease, field))
 end
@@ -46,7 +46,7 @@ end
 local following = lease.part + 1
 if place == 'middle' and not fields['part:' .. following .. ':tries'] and not is_finished(following) then
   redis.call('HSET', record, 'parts', math.max(opened, following + 1), 'part:' .. following .. ':tries', 0)
-  wake(id, following, 'first')
+  queue_part(id, following, 'first')
 end
 note_if_waiting(id)
 return 0

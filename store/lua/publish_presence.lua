@@ -1,4 +1,4 @@
--- KEYS: workers, presence, tally, the worker's own queue
+-- KEYS: workers, presence, worker state, the worker's own queue
 -- ARGV: worker id, seconds to last, the presence as JSON, each unit's spellings as JSON
 local time = now()
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', time)

@@ -3,9 +3,9 @@
 local terms, deleted = cjson.decode(ARGV[1]), {}
 for index = 2, #ARGV, 2 do
   local lease = cjson.decode(ARGV[index])
-  redis.call('HDEL', K.held .. lease.worker_id, lease.token)
-  if holds(lease) then
-    retire(lease, terms, ARGV[index + 1])
+  redis.call('HDEL', K.worker_leases .. lease.worker_id, lease.token)
+  if has_lease(lease) then
+    start_retention(lease, terms, ARGV[index + 1])
   elseif redis.call('EXISTS', K.record .. lease.job_id) == 0 then
     deleted[#deleted + 1] = lease.job_id
   end

@@ -5,7 +5,7 @@
 local lease = cjson.decode(ARGV[1])
 local id, record = lease.job_id, K.record .. lease.job_id
 if has_ended(id) then return 'ended' end
-if not holds(lease) then return 'lost' end
+if not has_lease(lease) then return 'lost' end
 local pieces, share, progress = unpack(redis.call(
   'HMGET', record, field_of(lease, 'pieces'), field_of(lease, 'share'), 'progress'))
 if tonumber(pieces or 0) < tonumber(ARGV[4]) then return 'behind' end

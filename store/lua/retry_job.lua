@@ -1,5 +1,5 @@
 -- Queues a failed or cancelled job's unfinished parts again. Whoever still runs one loses its lease.
--- Uses: _record, _wake
+-- Uses: _record, _messages
 -- ARGV: job id, a token for this retry, the copied input or '', what to show while a part waits for its former
 --       holder to stop, or '' if it need not
 -- Returns 'retried', or the state that is in the way, or nothing if there is no such job.
@@ -10,7 +10,7 @@ if fields.state ~= 'failed' and fields.state ~= 'cancelled' then return fields.s
 local former = fields.state == 'cancelled' and ARGV[4] ~= '' and is_leased(id, 0)
   and (fields['part:0:token'] or fields['part:0:former'])
 local former_until = redis.call('ZSCORE', K.leases, id .. '/0')
-recall(id, fields)
+withdraw_parts(id, fields)
 redis.call('DEL', K.revoked .. id)
 if fields.published then redis.call('HSET', record, 'published_before', 1) end
 redis.call('HDEL', record, 'error', 'ended', 'published', 'publisher', 'tries')
@@ -22,7 +22,7 @@ redis.call('ZREM', K.index .. fields.state, entry)
 redis.call('ZADD', K.index .. 'open', 0, entry)
 for _, part in ipairs(parts_with(fields, 'tries')) do
   redis.call('HSET', record, 'part:' .. part .. ':tries', 0, 'part:' .. part .. ':strikes', 0)
-  if not former then wake(id, part, 'last') end
+  if not former then queue_part(id, part, 'last') end
 end
 if former then
   redis.call('HSET', record, 'part:0:former', former, 'activity', ARGV[4])

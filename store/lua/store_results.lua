@@ -1,4 +1,4 @@
--- What Celery's Redis backend does for one result, for many.
+-- Stores and announces many results at once, as Celery's Redis backend does for one.
 -- KEYS: Celery's key for each job
 -- ARGV: seconds to keep or 0, then each result
 for index, key in ipairs(KEYS) do

@@ -1,5 +1,5 @@
--- The lease lasts while its holder is its worker's child and that worker is present. So the parent's heartbeat
--- renews it, however long a load holds the child's interpreter.
+-- Takes the lease to load on a card. It is valid while its holder is the child of a present worker, so it needs no
+-- renewal by the child, whose interpreter a load may block.
 -- Uses: _presence
 -- KEYS: the card's lease
 -- ARGV: "worker id/process id"

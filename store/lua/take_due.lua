@@ -1,4 +1,4 @@
--- Takes members whose time has come. They come due again later, in case the taker dies.
+-- Takes the members that are due. They become due again later, in case the taker dies.
 -- KEYS: a sorted set by time
 -- ARGV: seconds until then
 -- A score below zero is such a member: minus the time at which to take it again.

@@ -1,12 +1,14 @@
 import asyncio
 import inspect
+import threading
 from pathlib import Path
 
 import pytest
 
 from rig import media, until, words
 from speechfleet.client import AsyncFleet, AsyncJob, Fleet, Job
-from speechfleet.contract import JobFailed, WaitTimeout
+from speechfleet.contract import JobCancelled, JobFailed, WaitTimeout
+from speechfleet.contract.requests import REQUESTS
 
 
 def test_it_has_every_public_name_of_the_plain_client():
@@ -50,3 +52,24 @@ def test_caller_cancelled_in_admission_leaves_no_job_running(site):
             assert [job.id for job in await fleet.jobs()] == [first.id]
 
     asyncio.run(work())
+
+
+def test_many_waits_take_few_threads_and_delay_no_other_call(site):
+    async def work():
+        async with AsyncFleet(config=site.config) as fleet:
+            jobs = [await fleet.call("echo") for _ in range(300)]
+            waits = [asyncio.create_task(job.result()) for job in jobs]
+            waits += [asyncio.create_task(anext(job.stream())) for job in jobs]
+            await asyncio.to_thread(until, lambda: site.redis.info("clients")["blocked_clients"] > 500)
+            assert sum(each.name.startswith("speechfleet") for each in threading.enumerate()) <= 64
+            assert all([await job.cancel() for job in jobs])
+            errors = await asyncio.gather(*waits, return_exceptions=True)
+            assert {type(each) for each in errors} == {JobCancelled}
+
+    asyncio.run(work())
+
+
+def test_signatures_name_every_field_and_option():
+    for task, kind in REQUESTS.items():
+        names = inspect.signature(getattr(Fleet, task.partition(".")[2])).parameters.keys()
+        assert names >= {*kind.model_fields, "priority", "idempotency_key", "link"}

@@ -80,7 +80,7 @@ def test_bad_reference_is_refused_and_the_old_generation_stays(site, sample, tmp
 
 
 def test_producer_without_the_libraries_has_a_busy_worker_check_its_reference(site, sample, monkeypatch):
-    monkeypatch.setattr("speechfleet.scheduler.screening.importlib.util.find_spec", lambda _: None)
+    monkeypatch.setattr("speechfleet.scheduler.voice_check.importlib.util.find_spec", lambda _: None)
     with pytest.raises(FleetUnreachable, match="Start a worker"):
         site.fleet.voices.add("Ann", sample)
     site.worker("w1", "--units", "echo")

@@ -174,3 +174,13 @@ def test_refusal_never_quotes_a_password(monkeypatch):
 )
 def test_sizes(size, count):
     assert parse_size(size) == count
+
+
+def test_variable_like_no_setting_gets_no_guess(monkeypatch):
+    monkeypatch.setenv("SPEECHFLEET_COLOUR_SCHEME", "dark")
+    assert refusal() == "SPEECHFLEET_COLOUR_SCHEME is not a setting."
+
+
+def test_bad_argument_is_not_blamed_on_variables():
+    with pytest.raises(SettingsError, match=r"redis_url.*\(in the argument\)$"):
+        load_settings(redis_url="localhost:6379")

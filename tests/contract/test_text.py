@@ -30,7 +30,17 @@ def test_any_bytes_are_whole_text_or_refused(head, rest):
 
 def test_damaged_text_is_refused_with_the_place_and_the_cure():
     with pytest.raises(ValueError, match="near byte 7. Save it as UTF-8"):
-        decode_text("é é é".encode()[:-1].replace(b" ", b"  ", 1))
+        decode_text("é  é é".encode()[:-1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["Zoë", "€", "“Müller” – José\n", "a" * 300_000 + "é\n"], ids=len)
+def test_short_text_and_late_accents_are_read(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_terminal_colours_are_still_text():
+    assert decode_text("\x1b[31mrouge foncé\x1b[0m".encode()) == "\x1b[31mrouge foncé\x1b[0m"
 
 
 def test_text_that_is_surely_too_long_is_not_read_to_its_end():

@@ -128,7 +128,7 @@ def run_python(code):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_examples_are_well_formed(page, monkeypatch):
     for block in blocks(page):
-        assert block.language in ("sh", "console", "python", "toml", "csv")
+        assert block.language in ("sh", "console", "python", "toml", "csv", "mermaid")
         if block.language == "toml":
             Path("page.toml").write_text(block.text.replace("whsec_...", "secret"))
             load_settings("page.toml")
@@ -156,7 +156,7 @@ def test_examples_run(page, site, monkeypatch):
         text = block.text
         for written, real in site.stand_ins.items():
             text = text.replace(written, real)
-        if block.language == "python":
+        if block.language == "python" and page.name != "adding-a-kind.md":  # That has a test of its own.
             run_python(text)
         elif block.language == "console":
             command, shown = text.removeprefix("$ ").split("\n", 1)

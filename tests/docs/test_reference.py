@@ -187,3 +187,9 @@ def test_every_route_is_listed():
 
     listed = {name.split()[-1] for _, cells in rows("gateway.md") for name in quoted(cells[0])}
     assert make_app(None, GatewaySettings()).openapi()["paths"].keys() <= listed
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "adding-a-kind.md"])
+def test_files_that_the_manual_names_exist(page):
+    named = re.findall(rf"\b(?:{'|'.join(FOLDERS)})/[\w/.]*[\w/]", (DOCS / page).read_text())
+    assert {name for name in named if not (ROOT / name).exists()} <= {"worker/units/loudness.py"}

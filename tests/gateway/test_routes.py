@@ -223,13 +223,13 @@ def test_jobs_are_taken_shown_cancelled_and_erased(front, sample):
 
 def test_caller_names_no_path_and_no_unlisted_webhook(front, sample):
     inside, hooks = shutil.copy(sample, front.inputs), f"http://127.0.0.1:{front.hook_port}/hooks"
-    orders = [{"audio": each} for each in (inside, f"file://{inside}", "inputs/sample.wav", hooks, [inside])]
-    orders += [
+    specs = [{"audio": each} for each in (inside, f"file://{inside}", "inputs/sample.wav", hooks, [inside])]
+    specs += [
         {"task": "call", "unit": "echo", "webhook": hooks + each}
         for each in ("2", "/../x", "/%2e%2e/x", "/ x")
     ]
     before = front.fleet.jobs(limit=1)
-    assert {front.http.post("/v1/jobs", json=each).status_code for each in orders} == {400}
+    assert {front.http.post("/v1/jobs", json=each).status_code for each in specs} == {400}
     assert front.http.post("/v1/audio/transcriptions", files={"file": (None, inside)}).status_code == 400
     assert front.fleet.jobs(limit=1) == before
 
@@ -245,13 +245,13 @@ def test_webhook_is_signed_and_retried_and_follows_no_redirect(api, front):
             self.end_headers()
 
     with http.server.HTTPServer(("127.0.0.1", front.hook_port), Receiver) as server:
-        order = {
+        spec = {
             "task": "call",
             "unit": "echo",
             "payload": "é",
             "webhook": f"http://127.0.0.1:{front.hook_port}/hooks?a=1",
         }
-        job_id, server.timeout = front.http.post("/v1/jobs", json=order).json()["id"], 30
+        job_id, server.timeout = front.http.post("/v1/jobs", json=spec).json()["id"], 30
         for _ in range(2):
             server.handle_request()
     (_, _, first), (path, body, headers) = calls.get_nowait(), calls.get_nowait()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from speechfleet.contract.cards import Card
 from speechfleet.tasks import app
-from speechfleet.worker import catalogue
+from speechfleet.worker.agent import unit_specs
 from speechfleet.worker.devices import obstacles, placement
 from speechfleet.worker.residency import DeviceFault, HostProbe, Memory
 
@@ -27,7 +27,7 @@ class FakeCard(HostProbe):
         return 2 * 2**30
 
 
-catalogue.CudaProbe = FakeCard
+unit_specs.CudaProbe = FakeCard
 obstacles.find_cards = lambda: [Card("A card", "0", 16 * 2**30, 90, 13_000)]
 placement.find_obstacle = lambda _, device, __: None if device == "cpu" else "the card is made up."
 app.start(["worker", "--hostname", sys.argv[1], "--loglevel=INFO", "--without-mingle"])

@@ -13,10 +13,10 @@ from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
 from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.worker import runner
+from speechfleet.worker.audio.source import Source
 from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.devices.placement import place_on
 from speechfleet.worker.runner.work import Work
-from speechfleet.worker.source import Source
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import LoadContext
 
@@ -53,8 +53,8 @@ def work(path, **fields):
     return next(works(path, **fields))
 
 
-class Table:
-    """A desk for the stage runner, with its riders in a list."""
+class FakeSource:
+    """A job source for the stage runner, with its riders in a list."""
 
     def __init__(self, riders=()):
         self.riders, self.outcomes, self.shown = list(riders), {}, []
@@ -84,7 +84,7 @@ class Table:
 
 
 def run(unit, first, *riders, table=None, threads=1, **settings):
-    table = table or Table()
+    table = table or FakeSource()
     table.riders += riders
     runner.run(unit, [first], table, ArbiterSettings(**settings), threads)
     return table.outcomes
@@ -93,21 +93,21 @@ def run(unit, first, *riders, table=None, threads=1, **settings):
 def transcribe(unit, path, **fields):
     values = []
     for part in works(path, **fields):
-        (table := Table()).gather = lambda _: None  # The result is built below, from all parts.
+        (table := FakeSource()).gather = lambda _: None  # The result is built below, from all parts.
         if isinstance(outcome := run(unit, part, table=table)[part], Exception):
             raise outcome
         values += part.values
     return unit.finalize(part.request, part.part, values)
 
 
-class Shelf:
+class OutputFolder:
     """A speech job's files, in the current folder."""
 
     def __init__(self):
-        from speechfleet.store.outputs import Outputs
+        from speechfleet.store.files.outputs import Outputs
 
         outputs = Outputs(None, "job", f"{Path.cwd()}/")
-        self.keep, self.join = outputs.keep, outputs.join
+        self.save, self.join = outputs.save, outputs.join
 
 
 def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
@@ -117,7 +117,7 @@ def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
 
     request, values = SpeakRequest.parse({"text": text, **fields}), []
     for number in range(count_parts(text)):
-        part = TextPart(request.text, number, Shelf(), voice)
+        part = TextPart(request.text, number, OutputFolder(), voice)
         values += [each().value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
     return unit.finalize(request, part, values), values
 

@@ -13,12 +13,12 @@ from speechfleet.scheduler.arbiter import (
     RANKS,
     Snapshot,
     after_taking,
-    makes_way_for,
+    preempting_job,
     rank_queues,
     riders_from,
 )
-from speechfleet.store.board import Demand
-from speechfleet.store.presence import Rota, Turn
+from speechfleet.store.fleet.demand import Demand
+from speechfleet.store.fleet.presence import ArbiterState, Turn
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -30,8 +30,8 @@ def jobs(count=1, rank=NORMAL, waited=0, served_ago=9999, **fields):
     return Demand(triple(count), triple(waited), (served_ago,) * 3, **fields)
 
 
-def view(warm="a", rota=None, now=1000, running=None, **demand):
-    return Snapshot("abc", warm, demand, rota or Rota(), now, 30, running)
+def view(warm="a", arbiter_state=None, now=1000, running=None, **demand):
+    return Snapshot("abc", warm, demand, arbiter_state or ArbiterState(), now, 30, running)
 
 
 def choice(snapshot):
@@ -45,8 +45,8 @@ def choice(snapshot):
         (jobs(waited=30), ("b", "overdue")),
         (jobs(waited=99, served_ago=5), ("a", "warm")),
         (jobs(rank=HIGH), ("b", "high priority")),
-        (jobs(rank=HIGH, holders=1, idle_holders=1), ("a", "warm")),
-        (jobs(waited=30, holders=1), ("b", "overdue")),
+        (jobs(rank=HIGH, warm_workers=1, idle_warm_workers=1), ("a", "warm")),
+        (jobs(waited=30, warm_workers=1), ("b", "overdue")),
     ],
 )
 def test_warm_backlog_gives_way_only_for_a_reason(rival, expected):
@@ -54,18 +54,18 @@ def test_warm_backlog_gives_way_only_for_a_reason(rival, expected):
 
 
 def test_low_work_for_a_cold_unit_waits_ten_times_as_long():
-    spent = Rota(spent=(0, 2, 0))
-    assert choice(view(rota=spent, a=jobs(50), b=jobs(rank=LOW, waited=299))) == ("a", "warm")
-    assert choice(view(rota=spent, a=jobs(50), b=jobs(rank=LOW, waited=300))) == ("b", "overdue")
+    spent = ArbiterState(spent=(0, 2, 0))
+    assert choice(view(arbiter_state=spent, a=jobs(50), b=jobs(rank=LOW, waited=299))) == ("a", "warm")
+    assert choice(view(arbiter_state=spent, a=jobs(50), b=jobs(rank=LOW, waited=300))) == ("b", "overdue")
     assert choice(view(b=jobs(rank=LOW))) == ("b", "nothing warm to do")
 
 
 def test_stream_of_urgent_cold_jobs_leaves_an_overdue_one_its_share():
-    rota, taken = Rota(), []
+    arbiter_state, taken = ArbiterState(), []
     for _ in range(8):
-        ranked = rank_queues(view(rota=rota, b=jobs(rank=HIGH), c=jobs(waited=30)))
+        ranked = rank_queues(view(arbiter_state=arbiter_state, b=jobs(rank=HIGH), c=jobs(waited=30)))
         pick = next(pick for pick in ranked if pick.waiting)
-        rota = after_taking(rota, pick.rank, ranked)
+        arbiter_state = after_taking(arbiter_state, pick.rank, ranked)
         taken.append(pick.unit)
     assert "".join(taken) == "bbbbbbbc"
 
@@ -88,19 +88,19 @@ def test_zero_max_wait_never_calls_a_unit_overdue():
     ],
 )
 def test_load_buys_a_turn(now, rival, unit):
-    rota = Rota(turn=Turn("a", NORMAL, began=1000, loaded=1020))
-    assert choice(view(rota=rota, now=now, a=jobs(50), b=rival))[0] == unit
+    arbiter_state = ArbiterState(turn=Turn("a", NORMAL, began=1000, loaded=1020))
+    assert choice(view(arbiter_state=arbiter_state, now=now, a=jobs(50), b=rival))[0] == unit
 
 
 @pytest.mark.parametrize(
     ("rival", "takes"),
     [
-        (jobs(5, holders=1, load=10, pace=1), False),
-        (jobs(11, holders=1, load=10, pace=1), True),
-        (jobs(11, holders=2, load=10, pace=1), False),
-        (jobs(1, holders=1, idle_holders=1, load=10, pace=99), False),
-        (jobs(1, waited=10, holders=1, idle_holders=1, load=10), True),
-        (jobs(1, waited=30, holders=1, load=999), True),
+        (jobs(5, warm_workers=1, load=10, pace=1), False),
+        (jobs(11, warm_workers=1, load=10, pace=1), True),
+        (jobs(11, warm_workers=2, load=10, pace=1), False),
+        (jobs(1, warm_workers=1, idle_warm_workers=1, load=10, pace=99), False),
+        (jobs(1, waited=10, warm_workers=1, idle_warm_workers=1, load=10), True),
+        (jobs(1, waited=30, warm_workers=1, load=999), True),
         (jobs(1, emptiest_idle=0), False),
         (jobs(1, emptiest_idle=1), True),
         (jobs(1, waited=2, emptiest_idle=0), True),
@@ -111,8 +111,8 @@ def test_idle_worker_loads_only_if_no_peer_will_be_sooner(rival, takes):
 
 
 def test_turn_that_urgent_jobs_bought_does_not_pass_to_bulk_work():
-    rota = Rota(turn=Turn("a", HIGH, began=980, loaded=1000))
-    assert choice(view(rota=rota, a=jobs(99, LOW), b=jobs(99, HIGH, waited=25)))[0] == "b"
+    arbiter_state = ArbiterState(turn=Turn("a", HIGH, began=980, loaded=1000))
+    assert choice(view(arbiter_state=arbiter_state, a=jobs(99, LOW), b=jobs(99, HIGH, waited=25)))[0] == "b"
 
 
 def test_first_load_that_is_slow_is_not_doubled_for_one_job():
@@ -122,35 +122,37 @@ def test_first_load_that_is_slow_is_not_doubled_for_one_job():
 
 
 def test_busy_worker_moves_to_a_far_deeper_backlog_unless_it_is_the_last_holder():
-    deep = jobs(500, waited=99, served_ago=0, holders=1)
-    assert choice(view(a=jobs(5, holders=9), b=deep)) == ("b", "backlog")
-    assert choice(view(a=jobs(5, holders=1), b=deep)) == ("a", "warm")
+    deep = jobs(500, waited=99, served_ago=0, warm_workers=1)
+    assert choice(view(a=jobs(5, warm_workers=9), b=deep)) == ("b", "backlog")
+    assert choice(view(a=jobs(5, warm_workers=1), b=deep)) == ("a", "warm")
 
 
 def test_worker_that_may_not_load_reads_only_warm_queues():
     assert {pick.unit for pick in rank_queues(replace(view(), may_load=False))} == {"a"}
-    assert {pick.unit for pick in rank_queues(view(rota=Rota(barred={"b": 1001, "c": 999})))} == {"a", "c"}
+    assert {
+        pick.unit for pick in rank_queues(view(arbiter_state=ArbiterState(barred={"b": 1001, "c": 999})))
+    } == {"a", "c"}
 
 
 @pytest.mark.parametrize(
     ("waiting", "shares"), [((9, 9, 9), [70, 20, 10]), ((0, 9, 9), [0, 67, 33]), ((9, 0, 9), [88, 0, 12])]
 )
 def test_priorities_share_turns(waiting, shares):
-    rota, taken = Rota(), Counter()
+    arbiter_state, taken = ArbiterState(), Counter()
     for _ in range(100):
-        ranked = rank_queues(view(rota=rota, a=Demand(waiting)))
+        ranked = rank_queues(view(arbiter_state=arbiter_state, a=Demand(waiting)))
         rank = next(pick.rank for pick in ranked if pick.waiting)
-        rota = after_taking(rota, rank, ranked)
+        arbiter_state = after_taking(arbiter_state, rank, ranked)
         taken[rank] += 1
     assert [taken[rank] for rank in RANKS] == shares
 
 
 def test_round_ends_when_the_rivals_are_gone():
-    assert after_taking(Rota(spent=(7, 1, 0)), NORMAL, rank_queues(view(a=jobs()))).spent == (0, 0, 0)
+    assert after_taking(ArbiterState(spent=(7, 1, 0)), NORMAL, rank_queues(view(a=jobs()))).spent == (0, 0, 0)
 
 
 @pytest.mark.parametrize(
-    ("rival", "in_hand", "rides", "makes_way"),
+    ("rival", "in_hand", "rides", "is_preempted"),
     [
         (jobs(waited=5), [NORMAL], [HIGH, NORMAL, LOW], False),
         (jobs(waited=5), [HIGH], [HIGH], False),
@@ -159,17 +161,17 @@ def test_round_ends_when_the_rivals_are_gone():
         (jobs(rank=HIGH), [HIGH], [HIGH], False),
     ],
 )
-def test_run_takes_riders_until_another_unit_is_due(rival, in_hand, rides, makes_way):
+def test_run_takes_riders_until_another_unit_is_due(rival, in_hand, rides, is_preempted):
     snapshot = view(running="a", a=jobs(9), b=rival)
     ranked = rank_queues(snapshot)
     assert [pick.rank for pick in riders_from(ranked, snapshot, in_hand)] == rides
-    assert (makes_way_for(ranked, snapshot, in_hand) is not None) == makes_way
+    assert (preempting_job(ranked, snapshot, in_hand) is not None) == is_preempted
 
 
-@pytest.mark.parametrize(("waited", "makes_way"), [(29, False), (30, True)])
-def test_long_job_also_makes_way_for_a_warm_unit_that_is_overdue(waited, makes_way):
+@pytest.mark.parametrize(("waited", "is_preempted"), [(29, False), (30, True)])
+def test_long_job_also_makes_way_for_a_warm_unit_that_is_overdue(waited, is_preempted):
     snapshot = view(warm="ab", running="a", b=jobs(waited=waited))
-    assert (makes_way_for(rank_queues(snapshot), snapshot, [NORMAL]) is not None) == makes_way
+    assert (preempting_job(rank_queues(snapshot), snapshot, [NORMAL]) is not None) == is_preempted
 
 
 JOBS = st.lists(

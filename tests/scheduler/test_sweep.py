@@ -1,7 +1,7 @@
 from speechfleet.contract.settings import ResidencySettings
 from speechfleet.contract.status import ResidentUnit
 from speechfleet.scheduler.sweep import decide
-from speechfleet.store.presence import Identity, Report, Worker
+from speechfleet.store.fleet.presence import Identity, Report, Worker
 
 
 def worker(name, idle=None, min_warm=0, paused_for=0, pinned=False, **report):

@@ -1,25 +1,31 @@
 """What an earlier release stored still opens, and what a later one stores does no harm."""
 
 import json
+import sqlite3
+import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from rig import media, until, words
+from rig import media, release_sample, until, words
+from rig.site import Site
 from speechfleet.contract import JobFailed
 from speechfleet.store import keys
-from speechfleet.store.leases import TOO_NEW
+from speechfleet.store.jobs.leases import TOO_NEW
 
 SAMPLES = Path(__file__).with_name("samples")
 
 
-def restore(site, name):
+def restore(site, text):
     """A sample holds keys as a release wrote them. Never change one: add another."""
-    for key, (kind, value) in json.loads(
-        (SAMPLES / name).read_text().replace("FOLDER", str(site.folder))
-    ).items():
-        if kind == "hash":
+    for key, (kind, value) in json.loads(text.replace("FOLDER", str(site.folder))).items():
+        if kind == "string":
+            site.redis.set(key, value)
+        elif kind == "set":
+            site.redis.sadd(key, *value)
+        elif kind == "hash":
             site.redis.hset(key, mapping=value)
         elif kind == "list":
             site.redis.rpush(key, *value)
@@ -31,13 +37,13 @@ def restore(site, name):
 
 
 def test_there_is_a_sample_of_every_format():
-    assert {path.name for path in SAMPLES.iterdir()} == {
+    assert {path.name for path in SAMPLES.glob("format-*")} == {
         f"format-{each + 1}.json" for each in range(keys.FORMAT)
     }
 
 
 def test_records_messages_and_parts_of_format_1_open_whole(site):
-    restore(site, "format-1.json")
+    restore(site, (SAMPLES / "format-1.json").read_text())
     jobs = {job.metadata["is"]: site.fleet.job(job.id) for job in site.fleet.jobs()}
     assert jobs["done"].result().value == {"é": [1]}
     with pytest.raises(JobFailed, match="unit_failed: ValueError: no"):
@@ -52,6 +58,38 @@ def test_records_messages_and_parts_of_format_1_open_whole(site):
     until(lambda: site.redis.llen("celery") == 1)
     result = jobs["half done"].result(120)
     assert (words(result.text), list(jobs["half done"].stream())) == (words(media.TEXT) * 2, result.segments)
+
+
+@pytest.mark.slow
+def test_all_that_the_first_release_stored_opens_and_runs_to_its_end(tmp_path):
+    with (
+        Site(tmp_path, tables=release_sample.tables()) as site,
+        zipfile.ZipFile(SAMPLES / "release-1.zip") as archive,
+    ):
+        archive.extractall(tmp_path)
+        restore(site, archive.read("redis.json").decode())
+        with closing(sqlite3.connect(tmp_path / "out" / ".speechfleet-batch.sqlite")) as database:
+            database.executescript(archive.read("batch.sql").decode().replace("FOLDER", str(tmp_path)))
+        jobs = {job.metadata["is"]: site.fleet.job(job.id) for job in site.fleet.jobs() if job.metadata}
+        states = {"ended": "succeeded", "half done": "running", "queued": "queued"}
+        assert [job.state for job in jobs.values()] == [states[name.partition(" ")[2]] for name in jobs]
+        assert (len(jobs), "Ann" in [voice.name for voice in site.fleet.voices.list()]) == (15, True)
+        (tmp_path / "go").touch()
+        site.worker()
+        results = {name: job.result(250) for name, job in jobs.items()}
+        for state, copies in (("ended", 1), ("queued", 1), ("half done", release_sample.COPIES)):
+            for unit in ("asr", "align"):
+                timed = [word.word for each in results[f"{unit} {state}"].segments for word in each.words]
+                assert words(" ".join(timed)) == words(media.TEXT) * copies
+            assert {turn.speaker for turn in results[f"diarize {state}"].turns} == {"Ann"}
+            assert results[f"llm {state}"].text.startswith(results["llm ended"].text)
+            jobs[f"tts {state}"].save(path := tmp_path / "spoken.opus")
+            samples, rate = media.decode(str(path))
+            assert len(samples) / rate == pytest.approx(results[f"tts {state}"].duration, rel=0.02)
+        assert results["tts half done"].duration > 30 * results["tts ended"].duration
+        assert site.run(*release_sample.BATCH).returncode == 0
+        values = [json.loads((tmp_path / "out" / f"row{at}.json").read_text())["value"] for at in range(3)]
+        assert (values, len(site.fleet.jobs(unit="echo"))) == ([1, {"until": "go"}, 3], 3)
 
 
 def test_message_holds_no_request_and_a_record_only_the_options_that_were_set(site):
@@ -86,7 +124,7 @@ def test_job_of_a_task_that_is_too_new_waits_and_is_no_failure(site):
 
 
 def test_client_ignores_what_a_newer_worker_adds(site):
-    restore(site, "format-1.json")
+    restore(site, (SAMPLES / "format-1.json").read_text())
     (done,) = site.fleet.jobs(state="succeeded")
     result = {"value": 1, "novelty": 2, "warnings": [{"code": "new", "message": "", "novelty": 3}]}
     site.redis.hset(keys.record(done.id), mapping={"result": json.dumps(result), "novelty": 4})

@@ -9,7 +9,7 @@ import pytest
 from rig import media, until, words
 from speechfleet.contract import JobCancelled
 from speechfleet.store import keys
-from speechfleet.store.presence import Presence
+from speechfleet.store.fleet.presence import Presence
 
 COPIES, PERIOD = 24, 23
 

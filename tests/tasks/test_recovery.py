@@ -12,7 +12,8 @@ import pytest
 from rig import until
 from rig.site import SPEECHFLEET, UNITS, Site
 from speechfleet.contract import JobFailed, WaitTimeout
-from speechfleet.store import keys, recovery
+from speechfleet.store import keys
+from speechfleet.store.jobs import recovery
 
 
 def held(site):
@@ -117,11 +118,11 @@ def test_only_a_message_that_is_gone_is_taken_for_lost(site):
     for _ in range(150):
         app.send_task("speechfleet.call", queue="unit.echo", ignore_result=True)
     lost, _ = site.fleet.call("echo"), site.fleet.call("echo")
-    recovery.find_losses(site.redis)
+    recovery.find_lost_messages(site.redis)
     assert site.redis.zrange(keys.LEASES, 0, -1) == []
     site.redis.lrem("unit.echo", 1, site.redis.lindex("unit.echo", 1))
-    site.redis.delete(keys.SEARCHED)
-    recovery.find_losses(site.redis)
+    site.redis.delete(keys.LOSS_SEARCH)
+    recovery.find_lost_messages(site.redis)
     assert site.redis.zrange(keys.LEASES, 0, -1) == [f"{lost.id}/0"]
 
 
@@ -208,7 +209,7 @@ def test_job_whose_end_redis_has_lost_runs_again(site):
     site.worker()
     job = site.fleet.call("echo", held(site))
     until(lambda: site.lines("ran"))
-    names = [keys.record(job.id), keys.LEASES, keys.index("open"), *site.redis.keys(keys.held("*"))]
+    names = [keys.record(job.id), keys.LEASES, keys.index("open"), *site.redis.keys(keys.worker_leases("*"))]
     for name in names:
         site.redis.copy(name, f"before:{name}")
     (site.folder / "go").touch()

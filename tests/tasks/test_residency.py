@@ -12,9 +12,9 @@ import pytest
 from rig import until
 from rig.site import Site
 from speechfleet.contract import JobFailed, WaitTimeout
-from speechfleet.scheduler.dispatch import send_order
-from speechfleet.store.presence import Presence
-from speechfleet.store.warmth import Warmth, WorkerOrder
+from speechfleet.scheduler.dispatch import send_command
+from speechfleet.store.fleet.commands import Commands, WorkerCommand
+from speechfleet.store.fleet.presence import Presence
 
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 
@@ -58,13 +58,13 @@ def card_worker(site, name="w1"):
 
 
 def obeyed(site, name, token="token", lease=True, **fields):
-    """Send an order as a sweep would, and give a way to wait until it has been read."""
+    """Send a command as a sweep would, and give a way to wait until it has been read."""
     (worker,) = [each for each in Presence(site.redis).workers() if each.identity.name == name]
-    order = WorkerOrder(worker_id=worker.identity.id, token=token, **fields)
+    command = WorkerCommand(worker_id=worker.identity.id, token=token, **fields)
     if lease:
-        Warmth(site.redis).lease_order(order, 60)
-    send_order(site.fleet._app, site.redis, order)
-    return lambda: not site.redis.exists(order.lease)
+        Commands(site.redis).lease(command, 60)
+    send_command(site.fleet._app, site.redis, command)
+    return lambda: not site.redis.exists(command.lease)
 
 
 def test_idle_unit_goes_only_with_a_beat_and_takes_its_child_along(make):
@@ -289,7 +289,7 @@ def test_job_that_runs_out_of_memory_evicts_idle_units_then_waits(make):
     about(site, "a")
     site.fleet.call("b", {"note": "ran", "runtime_error": "CUDA out of memory", "times": 2}).result(30)
     assert (site.lines("events"), len(site.lines("ran"))) == (["load a", "load b", "close a"], 3)
-    assert "handed back" in site.log("w1")
+    assert "put back" in site.log("w1")
 
 
 def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(make):

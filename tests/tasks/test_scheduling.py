@@ -36,7 +36,7 @@ def noting(site, unit, line, priority="normal", **more):
 
 
 def block(site, unit="a"):
-    """It ends by outlasting its worker's look at the board, so that the next choice sees every job."""
+    """It ends by outlasting its worker's poll of demand, so that the next choice sees every job."""
     job = site.fleet.call(unit, {"note": "blocked", "until": "go", "sleep": 0.05})
     until(lambda: site.lines("blocked"))
     return job

@@ -34,7 +34,7 @@ def test_plain_celery_commands_work_whatever_celery_variables_say(site):
 def test_own_commands_run_the_fleets_app_whatever_the_variable_app_says(site):
     command = [sys.executable, "-m", "speechfleet.tasks", "report"]
     assert site.spawn(*command, log="report", env={"APP": "theirs"}).wait(60) == 0
-    assert "speechfleet.worker.boot" in site.log("report")
+    assert "speechfleet.worker.parent.messages" in site.log("report")
 
 
 def test_child_that_is_spawned_as_on_macos_runs_jobs_and_is_replaced(site):

@@ -10,7 +10,7 @@ import numpy as np
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 
 #: A shorter remainder stays with the part before it. Each block ends this far into a part, and so shows whether
 #: there is such a part.
@@ -19,7 +19,7 @@ _PASSING_SECONDS = 0.2
 
 
 def block_start(number: int) -> int:
-    """Its first sample."""
+    """The number of a block's first sample."""
     return number and (number * PART_SECONDS + LEAST_PART_SECONDS) * RATE
 
 
@@ -31,7 +31,7 @@ class Block:
     damage: list[tuple[float, float]]
     #: Where it ends, or where the recording does if that is sooner.
     until: float
-    #: Whether the sound before a block can be passed over for much less than it takes to decode.
+    #: Whether the audio before a block can be skipped much faster than it can be decoded.
     passes_quickly: bool
 
     @property
@@ -40,7 +40,7 @@ class Block:
 
 
 class Cursor:
-    """Seeking is inexact in most formats, so it only goes forward, and starts over to go back."""
+    """Reads a recording's blocks. Seeking is inexact in most formats, so it only reads forward, or starts over."""
 
     def __init__(self, source: Source, channels: int | None) -> None:
         self._source, self._channels = source, channels
@@ -51,7 +51,7 @@ class Cursor:
         self._first = 0
 
     def read(self, number: int) -> Block | None:
-        """None if it is still passing over earlier sound after a moment. It goes on from there when asked again."""
+        """Read a block. Returns None if skipping to it takes long, and the next call then continues the skip."""
         first, last = block_start(number), block_start(number + 1)
         if self._runs is None or first < self._first:
             self.close()

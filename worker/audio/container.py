@@ -13,7 +13,7 @@ from av.container import InputContainer
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.worker.audio.headers import after_tags, read_wav_header
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 
 # Formats that hold their own sound. Playlists, concat files and manifests name other files, so are left out.
 _FORMATS = (
@@ -61,7 +61,7 @@ class _Nameless:
         return self
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        """FFmpeg takes a failed read for damage or for the file's end, and the rest would be lost."""
+        """Raise any read error. FFmpeg would take it for damage or for the file's end, and the rest would be lost."""
         if self._fault and raised is not GeneratorExit:
             raise self._fault
 

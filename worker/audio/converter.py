@@ -15,7 +15,7 @@ _LOUDEST = 1e15
 
 
 class Converter:
-    """For frames of one shape. It gathers them first, since each call costs more than a frame's work."""
+    """Converts frames of one rate and layout. It buffers them, since each call costs more than one frame's work."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class Converter:
         columns: int | None,
         note_damage: Callable[[float, float], None],
     ) -> None:
-        """The `first` frame begins at `seconds`. `note_damage` hears the times of samples that are no numbers."""
+        """The `first` frame begins at `seconds`. `note_damage` is called with the times of NaN samples."""
         self._own_rate, self._rate, self._columns, self._note_damage = (
             first.sample_rate,
             rate,

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from speechfleet.worker.audio.blocks import Block, Cursor
-from speechfleet.worker.source import PositionedFile, Source
+from speechfleet.worker.audio.source import PositionedFile, Source
 
 _READ_BYTES = 2**19
 #: It ends after this long with nothing to do, and gives its memory back.
@@ -33,7 +33,7 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the child asks for."""
+    """The child's request for a block."""
 
     cursor: int
     name: str
@@ -45,7 +45,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Bytes:
-    """What the process asks for meanwhile. With no `start`, that is the file's size."""
+    """The process's request for bytes of the file. With no `start`, it asks for the file's size."""
 
     start: int | None
     count: int
@@ -68,7 +68,7 @@ class _Channel:
 
 
 class ProcessLost(ConnectionError):
-    """It was killed, or has crashed. As a lost connection, it is a fault that may pass."""
+    """The decoder process was killed or crashed. It is a ConnectionError, so the part is tried again."""
 
 
 class DecoderProcess:

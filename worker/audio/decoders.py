@@ -13,7 +13,7 @@ from typing import IO
 from speechfleet.worker.audio.blocks import Block, Cursor
 from speechfleet.worker.audio.container import bad_audio
 from speechfleet.worker.audio.decoder_process import Bytes, DecoderProcess, ProcessLost, Wanted
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 
 #: Each cursor reads all of the file that lies before its blocks, so more would gain little.
 MOST_CURSORS = 8
@@ -77,7 +77,7 @@ class _Place:
     #: The first block that it can read without starting over.
     next: int = 0
     files: ExitStack = field(default_factory=ExitStack)
-    #: It has one or the other, once it has read.
+    #: After its first read, it has a local cursor or one in a decoder process.
     cursor: Cursor | None = None
     file: IO[bytes] | None = None
 
@@ -89,7 +89,7 @@ class _Place:
 
 
 class BlockReader:
-    """One recording's, for any number of threads."""
+    """Reads one recording's blocks, from any number of threads."""
 
     def __init__(self, source: Source, channels: int | None, decoders: Decoders) -> None:
         self._source, self._channels, self._decoders = source, channels, decoders
@@ -109,7 +109,7 @@ class BlockReader:
         return max((place.next for place in self._places), default=0)
 
     def read(self, number: int, meanwhile: Callable[[], None]) -> Block:
-        """`meanwhile` is called while earlier sound is passed over. If it raises, the way so far isn't lost."""
+        """Read a block. `meanwhile` is called while earlier audio is skipped. If it raises, the position is kept."""
         with (changed := self._decoders.changed):
             self._waiting.append(number)
             place = changed.wait_for(lambda: number == min(self._waiting) and self._place_for(number))

@@ -1,4 +1,4 @@
-"""One sentence's sound in an output format. Sentences are encoded apart, and `store.joining` puts them together."""
+"""Encoding one sentence in an output format. `store/files/joining.py` puts the sentences together."""
 
 import io
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _OPTIONS = {"flac": {"frame_size": str(FLAC_FRAME)}, "opus": {"compression_level
 
 
 def output_rate(format: SpeechFormat, rate: int) -> int:
-    """The nearest that the format has."""
+    """The sample rate nearest to this one that the format supports."""
     rates = av.Codec(_CODECS[format], "w").audio_rates if format in _CODECS else None
     return _OWN_RATES.get(format) or min(rates or [rate], key=lambda each: abs(each - rate))
 
@@ -54,7 +54,7 @@ def resample(samples: Samples, rate: int, to: int) -> Samples:
 
 
 def change_speed(samples: Samples, rate: int, speed: float) -> Samples:
-    """At the same pitch."""
+    """Change the speed and keep the pitch."""
     if speed == 1:
         return samples
     graph = av.filter.Graph()

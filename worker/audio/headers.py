@@ -10,7 +10,7 @@ _PLACEHOLDER_SIZE = 0x7F00_0000
 
 
 def read_wav_header(file: IO[bytes]) -> tuple[int | None, float | None]:
-    """Where the size of the sound stands, if it was never set right; and the seconds of sound."""
+    """Returns the offset of the data chunk's size if that was never filled in, and the audio's seconds."""
     end = file.seek(0, io.SEEK_END)
     position, bytes_per_second = 12, 0
     for _ in range(100):

@@ -9,7 +9,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, check_audio_seconds
 from speechfleet.worker.audio.container import Media, next_recording, open_media
 from speechfleet.worker.audio.recording import Recording
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 
 #: The pages that begin an Ogg recording's own streams all lie within this.
 _OGG_HEAD_BYTES = 1024

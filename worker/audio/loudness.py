@@ -16,9 +16,9 @@ _LEAST, _RANGE = 0.55, 100
 
 
 class LoudnessActivity:
-    """For a model that writes nothing for noise. It leaves out only steady sound, and ranks the pauses in the rest."""
+    """Voice activity for a model that writes nothing for noise. It drops only steady sound, and ranks the pauses."""
 
-    def chances(self, samples: Samples) -> Samples:
+    def probabilities(self, samples: Samples) -> Samples:
         count = -(-len(samples) // FRAME)
         if len(samples) < FRAME:
             return np.zeros(count, np.float32)
@@ -30,11 +30,11 @@ class LoudnessActivity:
         stands_out = (levels > _RISE * _nearby(np.minimum, levels, _REACH_FRAMES)).any(axis=0)
         share = 1 + np.log(levels / _nearby(np.maximum, levels, _REACH_FRAMES)).max(axis=0) / np.log(_RANGE)
         values = _LEAST + (1 - _LEAST) * share.clip(0, 1)
-        chances: Samples = (values * _nearby(np.maximum, stands_out, _MARGIN_FRAMES)).astype(np.float32)
-        return np.pad(chances, (0, count - len(chances)), "edge")
+        probabilities: Samples = (values * _nearby(np.maximum, stands_out, _MARGIN_FRAMES)).astype(np.float32)
+        return np.pad(probabilities, (0, count - len(probabilities)), "edge")
 
     def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
-        return ((run, self.chances(run)) for run in runs)
+        return ((run, self.probabilities(run)) for run in runs)
 
 
 def _nearby(pick: np.ufunc, values: NDArray[Any], reach: int) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Any number of channels to one without losing the speech, or to those that differ."""
+"""Mixing channels down to one without losing speech, and finding the channels that differ."""
 
 from collections.abc import Iterator, Sequence
 
@@ -41,7 +41,7 @@ class Mixdown:
 
 
 def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:
-    """Each with its number, but for one that is a copy of a louder one, as when mono is saved as stereo."""
+    """Each channel with its number, without those that are copies of a louder one, as when mono is saved as stereo."""
     shared = np.einsum("nc,nd->cd", frames, frames, dtype=np.float64)
     sizes = np.sqrt(np.diag(shared))
     is_copy = np.abs(shared) > _COPY_CORRELATION * np.outer(sizes, sizes)

@@ -11,7 +11,7 @@ _SAMPLE_RATES = (44_100, 48_000, 32_000)
 
 
 def count_frames(data: bytes, most: int) -> tuple[int, int]:
-    """Of the frames like the first that `data` begins with, how many lead to yet another, and their bytes."""
+    """Count the leading frames that match the first and are followed by another. Returns the count and their bytes."""
     count = at = -1
     if len(data) > 2:
         version, following = data[1], 0

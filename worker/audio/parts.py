@@ -1,4 +1,4 @@
-"""Reading a recording by its parts, with each seam in a pause."""
+"""Reading a recording part by part. The boundary (seam) between two parts lies in a pause."""
 
 import math
 import threading
@@ -14,15 +14,15 @@ from speechfleet.worker.audio.blocks import LEAST_PART_SECONDS, Block, block_sta
 from speechfleet.worker.audio.decoders import MOST_CURSORS, BlockReader, Decoders
 from speechfleet.worker.audio.recording import clip_spans
 from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.audio.voice_activity import Activity
 from speechfleet.worker.audio.windows import Window
-from speechfleet.worker.source import Source
-from speechfleet.worker.units.base import Speaker
 
-#: A seam lies this near to a multiple of a part's length, and the voice model hears a little more to find its feet.
+#: A seam lies this near to a multiple of a part's length. Voice activity runs on a little more, to settle.
 _REACH_SECONDS, _HEARD_SECONDS = 5, 7
 
-#: Given a part and its first sample, or None if the recording ends before it, gives what all workers go by.
+#: Proposes a part's first sample, or None past the end, and returns the one that all workers have agreed on.
 Agree = Callable[[int, int | None], int | None]
 
 
@@ -55,7 +55,7 @@ class _Shared:
 
 
 class PartReader:
-    """One job's. Several threads may each read a part of their own."""
+    """Reads one job's recording. Several threads may each read a different part."""
 
     def __init__(
         self,
@@ -81,12 +81,12 @@ class PartReader:
         self._blocks: dict[int, _Shared] = {}
 
     def read(self, part: int, voice: Activity, meanwhile: Callable[[], None]) -> Excerpt:
-        """`meanwhile` is called while earlier sound is passed over. If it raises, the way so far isn't lost."""
+        """Read a part. `meanwhile` is called while earlier audio is skipped. If it raises, the position is kept."""
         excerpt = self._kept.get(part) or self._cut(part, voice, meanwhile)
         with self._lock:
             self._kept[part] = excerpt
             self._put_back.discard(part)
-            # One that made way for an urgent job is wanted again first, unless another worker has taken it.
+            # A preempted part is read again first, unless another worker has taken it.
             for taken in [each for each in self._put_back if each < part - self._slack]:
                 self._put_back.remove(taken)
                 self._kept.pop(taken, None)
@@ -126,7 +126,8 @@ class PartReader:
         """The one that has its start, and the one that has its end."""
         own = range(max(0, part - 1), part + 1)
         if self._reader.is_shared:
-            # Its neighbour is likely to be at the earlier one, and to wait for that would leave a decoder idle.
+            # The neighbouring part is probably decoding the earlier block, and waiting for it would leave a decoder
+            # idle.
             order = list(reversed(own) if own[0] in self._blocks else own)
         else:
             # A block that a lone cursor has gone past would cost all the sound before it again.
@@ -151,7 +152,7 @@ class PartReader:
         """`block` is the one before the part's own."""
         due = part * PART_SECONDS
         if part and block.until < due + LEAST_PART_SECONDS - 1:
-            return None  # No worker could think otherwise.
+            return None  # All workers find the same.
         with self._seam_lock:
             if part not in self._seams:
                 self._seams[part] = self._agree(
@@ -163,8 +164,8 @@ class PartReader:
 def _pause_near(due: int, block: Block, voice: Activity) -> int:
     around = _between(block, (due - _HEARD_SECONDS) * RATE, (due + _HEARD_SECONDS) * RATE)
     channels = np.ascontiguousarray(around.reshape(len(around), -1).T)
-    chances = np.max([voice.chances(channel) for channel in channels], axis=0)
-    window = Window(due - _HEARD_SECONDS, channels.mean(axis=0), chances)
+    probabilities = np.max([voice.probabilities(channel) for channel in channels], axis=0)
+    window = Window(due - _HEARD_SECONDS, channels.mean(axis=0), probabilities)
     return round(window.split(due - _REACH_SECONDS, due + _REACH_SECONDS)[1].start * RATE)
 
 

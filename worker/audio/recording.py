@@ -13,7 +13,7 @@ from speechfleet.worker.audio.container import Media, bad_audio, next_recording,
 from speechfleet.worker.audio.converter import RUN_SECONDS, Converter
 from speechfleet.worker.audio.mp3 import count_frames
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 
 Packet: TypeAlias = "av.Packet[av.AudioStream]"
 
@@ -104,7 +104,7 @@ class Recording:
         lengths = _Lengths(media)
         self.passes_quickly = lengths.are_known
         for packet in self._packets(media):
-            # Demuxers step over damage without a word. This is the sound that would fit in what they left out.
+            # Demuxers skip damage silently. This is the duration that would fit in the bytes that they skipped.
             unread = 0.0
             if (position := packet.pos) is not None:
                 unread = (position - self._next_byte) * good_seconds / good_bytes if good_bytes else 0
@@ -128,7 +128,7 @@ class Recording:
                 frames = media.stream.decode(packet)
             except av.FFmpegError:
                 if usual := lengths.usual(packet):
-                    # Just as it counts for a reader that passes over it.
+                    # Counted in the same way as by a reader that skips this packet.
                     good_bytes, good_seconds = good_bytes + packet.size, good_seconds + usual
                     yield self._skip(usual, damaged=True)
                     continue
@@ -174,7 +174,7 @@ class Recording:
             try:
                 yield from media.container.demux(media.stream)
             except av.FFmpegError as error:
-                # Ogg's word for a next recording that has another rate or other channels.
+                # This is how the Ogg demuxer reports a chained recording with another rate or other channels.
                 if media.container.format.name == "ogg" and isinstance(error, av.error.PatchWelcomeError):
                     return
                 self._note_damage(self._clock, self._clock)
@@ -227,7 +227,7 @@ class Recording:
 
 
 class _Lengths:
-    """Learns how long a packet's sound is, so that one which is like the last few needn't be decoded to know."""
+    """Learns packets' durations, so that a packet like the last few can be skipped without decoding."""
 
     def __init__(self, media: Media) -> None:
         format, codec = media.container.format.name, media.stream.codec_context.codec.canonical_name
@@ -239,7 +239,7 @@ class _Lengths:
         self._seconds = 0.0
 
     def usual(self, packet: Packet) -> float:
-        """Zero for a packet that is unlike them."""
+        """The duration of recent packets like this one, or zero if it differs from them."""
         if not self.are_known:
             return 0
         if len(self.decoded) == self.decoded.maxlen:
@@ -257,7 +257,7 @@ class _Lengths:
 
 
 def _skip_frames(media: Media, packet: Packet, most: float) -> tuple[int, int]:
-    """Pass over this packet of an MP3, and more like it up to `most` in all. Gives their count and their bytes."""
+    """Pass over this packet of an MP3, and more like it up to `most` in all. Returns their count and their bytes."""
     if packet.pos is not None and packet.pos >= 0:
         # FFmpeg cuts the encoder's delay off the packet that follows a seek, so that one must be passed over too.
         count, size = count_frames(media.peek(_SKIP_BYTES, packet.pos), int(min(most, _SKIP_BYTES)) - 2)

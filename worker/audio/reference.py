@@ -10,8 +10,8 @@ from speechfleet.contract.limits import (
 )
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
+from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.voice_activity import VoiceActivity
-from speechfleet.worker.source import Source
 
 _ADVICE = f"A reference needs {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s of one person speaking."
 _LEAD_SECONDS = 0.25
@@ -50,5 +50,5 @@ def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
 
 
 def _speech_times(samples: Samples) -> list[float]:
-    chances = VoiceActivity().chances(samples)
-    return [at * FRAME / RATE for at, chance in enumerate(chances) if chance > 0.5]
+    probabilities = VoiceActivity().probabilities(samples)
+    return [at * FRAME / RATE for at, probability in enumerate(probabilities) if probability > 0.5]

@@ -1,4 +1,4 @@
-"""The form that audio has inside a worker: mono float32 at 16 kHz."""
+"""Audio inside a worker: mono float32 at 16 kHz, and its loudness."""
 
 from collections.abc import Iterable, Iterator
 

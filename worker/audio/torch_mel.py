@@ -36,7 +36,7 @@ class TorchMel:
 
 
 class TorchMelPower:
-    """Gives what `MelPower` does."""
+    """Returns what `MelPower` does."""
 
     def __init__(self, bands: int, device: torch.device) -> None:
         self._mel, self._device = TorchMel(mel_filters(bands, FFT), TAPER, HOP, device), device

@@ -8,16 +8,16 @@ from typing import Protocol
 import numpy as np
 
 from speechfleet.worker.audio.samples import FRAME, Samples, in_blocks, level
-from speechfleet.worker.sessions import open_session
+from speechfleet.worker.devices.onnx_sessions import open_session
 
 _CONTEXT = 64
 _BLOCK_FRAMES = 256
 
 
 class Activity(Protocol):
-    """Gives each frame a value from 0 to 1. Over a half is speech, and the lowest values are the clearest pauses."""
+    """Returns each frame a value from 0 to 1. Over a half is speech, and the lowest values are the clearest pauses."""
 
-    def chances(self, samples: Samples) -> Samples: ...
+    def probabilities(self, samples: Samples) -> Samples: ...
 
     def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
 
@@ -28,11 +28,13 @@ class VoiceActivity:
         model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
         self._session = open_session(Path(str(model)), "cpu", 1)
 
-    def chances(self, samples: Samples) -> Samples:
-        return np.concatenate([np.zeros(0, np.float32), *(chances for _, chances in self.scan([samples]))])
+    def probabilities(self, samples: Samples) -> Samples:
+        return np.concatenate(
+            [np.zeros(0, np.float32), *(probabilities for _, probabilities in self.scan([samples]))]
+        )
 
     def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
-        """Blocks of the samples, each with a chance of speech for every frame."""
+        """Blocks of the samples, each with a probability of speech for every frame."""
         hidden = cell = np.zeros((1, 1, 128), np.float32)
         context = np.zeros(_CONTEXT, np.float32)
         for block in in_blocks(runs, _BLOCK_FRAMES * FRAME):
@@ -42,7 +44,7 @@ class VoiceActivity:
                 yield block, np.zeros(len(padded) // FRAME, np.float32)
                 continue
             frames = np.lib.stride_tricks.sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME]
-            chances, hidden, cell = self._session.run(
+            probabilities, hidden, cell = self._session.run(
                 ["speech_probs", "hn", "cn"], {"input": np.ascontiguousarray(frames), "h": hidden, "c": cell}
             )
-            yield block, chances.reshape(-1)
+            yield block, probabilities.reshape(-1)

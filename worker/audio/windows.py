@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 
 FRAME_SECONDS = FRAME / RATE
-#: A stretch above the low chance is speech if it reaches the high one.
+#: A stretch above the low probability is speech if it reaches the high one.
 _LOW, _HIGH = 0.2, 0.5
 _MIN_SPEECH_FRAMES = 3
 _PAD_FRAMES = 18
@@ -19,11 +19,11 @@ _LONG_PAUSE_FRAMES = 125
 
 @dataclass(frozen=True)
 class Window:
-    """Samples from `start` seconds on, with each frame's chance of speech."""
+    """Samples from `start` seconds on, with each frame's probability of speech."""
 
     start: float
     samples: Samples
-    chances: Samples
+    probabilities: Samples
 
     @property
     def seconds(self) -> float:
@@ -36,7 +36,7 @@ class Window:
     @property
     def speech(self) -> list[tuple[float, float]]:
         """The stretches of speech, in seconds from the start of the recording."""
-        times = np.minimum(self.start + _speech_runs(self.chances) * FRAME_SECONDS, self.end)
+        times = np.minimum(self.start + _speech_runs(self.probabilities) * FRAME_SECONDS, self.end)
         return [(start, end) for start, end in times.tolist()]
 
     def speech_seconds(self, start: float = 0, end: float = float("inf")) -> float:
@@ -44,11 +44,11 @@ class Window:
 
     def frames(self, first: int, last: int | None = None) -> "Window":
         samples = self.samples[first * FRAME : None if last is None else last * FRAME]
-        return Window(self.start + first * FRAME_SECONDS, samples, self.chances[first:last])
+        return Window(self.start + first * FRAME_SECONDS, samples, self.probabilities[first:last])
 
     def trimmed(self) -> "Window":
         """Without the silence at either end. Empty if it holds no speech."""
-        runs = _speech_runs(self.chances)
+        runs = _speech_runs(self.probabilities)
         if not len(runs):
             return self.frames(0, 0)
         return self.frames(max(0, int(runs[0, 0]) - _PAD_FRAMES), int(runs[-1, 1]) + _PAD_FRAMES)
@@ -66,14 +66,14 @@ def cut_windows(
     """Windows of up to `max_seconds`, of a stream that begins at `start`."""
     longest = int(max_seconds / FRAME_SECONDS)
     held = Window(start, np.zeros(0, np.float32), np.zeros(0, np.float32))
-    for samples, chances in blocks:
+    for samples, probabilities in blocks:
         if len(held.samples):
-            samples, chances = (
+            samples, probabilities = (
                 np.concatenate([held.samples, samples]),
-                np.concatenate([held.chances, chances]),
+                np.concatenate([held.probabilities, probabilities]),
             )
-        held = Window(held.start, samples, chances)
-        while len((held := _from_first_speech(held)).chances) > longest + _LONG_PAUSE_FRAMES:
+        held = Window(held.start, samples, probabilities)
+        while len((held := _from_first_speech(held)).probabilities) > longest + _LONG_PAUSE_FRAMES:
             window, held = _take(held, longest)
             if len(window.samples):
                 yield window
@@ -84,8 +84,8 @@ def cut_windows(
 
 
 def _take(held: Window, longest: int) -> tuple[Window, Window]:
-    runs = _speech_runs(held.chances)
-    count = len(held.chances)
+    runs = _speech_runs(held.probabilities)
+    count = len(held.probabilities)
     pauses = np.append(runs[1:, 0], count) - runs[:, 1]
     before_long_pause = runs[pauses >= _LONG_PAUSE_FRAMES, 1] + _PAD_FRAMES
     if len(before_long_pause) and before_long_pause[0] <= longest:
@@ -99,27 +99,27 @@ def _take(held: Window, longest: int) -> tuple[Window, Window]:
 
 
 def _from_first_speech(held: Window) -> Window:
-    runs = _speech_runs(held.chances)
+    runs = _speech_runs(held.probabilities)
     # With no speech yet, keep the end: it may prove to be the start of a word.
-    first = int(runs[0, 0]) if len(runs) else len(held.chances) - 2 * _PAD_FRAMES
+    first = int(runs[0, 0]) if len(runs) else len(held.probabilities) - 2 * _PAD_FRAMES
     return held.frames(max(0, first - _PAD_FRAMES))
 
 
-def _speech_runs(chances: Samples) -> NDArray[np.intp]:
+def _speech_runs(probabilities: Samples) -> NDArray[np.intp]:
     """A row of first and past-the-last frame for each stretch of speech."""
-    runs = np.flatnonzero(np.diff(chances > _LOW, prepend=False, append=False)).reshape(-1, 2)
-    sure = np.concatenate([[0], np.cumsum(chances > _HIGH)])
+    runs = np.flatnonzero(np.diff(probabilities > _LOW, prepend=False, append=False)).reshape(-1, 2)
+    sure = np.concatenate([[0], np.cumsum(probabilities > _HIGH)])
     speech: NDArray[np.intp] = runs[sure[runs[:, 1]] - sure[runs[:, 0]] >= _MIN_SPEECH_FRAMES]
     return speech
 
 
 def _clearest_pause(window: Window, first: int, last: int) -> int:
     """The frame in the middle of the widest pause. In unbroken speech, the quietest moment."""
-    count = len(window.chances)
+    count = len(window.probabilities)
     last = max(1, min(last, count - 1))
     first = max(1, min(first, last))
     levels = np.pad(levels := loudness(window.samples), (0, count - len(levels)))
-    cost = window.chances + 0.1 * np.minimum(levels / (np.median(levels) + 1e-12), 2)
+    cost = window.probabilities + 0.1 * np.minimum(levels / (np.median(levels) + 1e-12), 2)
     # The narrow kernel keeps the cut off a word, and the wide one prefers the longer pause.
     score = sum(
         np.convolve(np.pad(cost, reach, constant_values=1), np.ones(2 * reach + 1), "valid") / (2 * reach + 1)

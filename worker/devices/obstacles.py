@@ -33,7 +33,7 @@ def card_of(device: str) -> Card | None:
 
 @cache
 def find_obstacle(engine: str, device: str, folder: Path) -> str | None:
-    """Why not, and what to install. A pass is noted in `folder`, since each new child of a worker asks again."""
+    """Why the engine can't use the device, and what to install. A success is cached in `folder` for later children."""
     if device == "cpu" or (passed := folder / f"trial-{_circumstances(engine, device)}").exists():
         return None
     command = [sys.executable, "-P", "-m", "speechfleet.worker.devices.trial", engine, device]

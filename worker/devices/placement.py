@@ -21,12 +21,12 @@ class Placement(NamedTuple):
     engine: str | None
     #: Why the unit can't run there, and what to install.
     obstacle: str | None = None
-    #: The same for the engines that it would have preferred.
+    #: Why the engines or the device that it prefers were not used.
     passed_over: str | None = None
 
 
 def machine_device(wanted: str) -> str:
-    """What `wanted` comes to on this machine, whatever the unit."""
+    """The device that a setting such as `auto` means on this machine."""
     if wanted == "auto" and not cards():
         return "mps" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
     return f"cuda:{os.environ.get(OWN_CARD_VARIABLE, 0)}" if wanted in ("auto", "cuda") else wanted

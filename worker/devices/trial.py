@@ -100,7 +100,7 @@ def _run_onnxruntime(device: str) -> None:
     import numpy as np
     import onnx.parser
 
-    from speechfleet.worker.sessions import open_session
+    from speechfleet.worker.devices.onnx_sessions import open_session
 
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 17]> trial (float[1,1,8] x) => (float[1,1,1] y) { y = Conv(x, x) }'

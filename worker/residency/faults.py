@@ -3,10 +3,11 @@
 import errno
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.passing import causes
+from speechfleet.contract.transient import causes, is_instance
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,6 +30,7 @@ _STICKY = re.compile(
     r"|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED",
     re.IGNORECASE,
 )
+_OUT_OF_MEMORY_CLASSES = {"torch": ["OutOfMemoryError"], "cupy.cuda.memory": ["OutOfMemoryError"]}
 _LIBRARIES = ("ctranslate2", "onnxruntime", "torch")
 
 
@@ -37,7 +39,7 @@ class LoadFailed(FleetError):
 
     def __init__(self, code: str, message: str, *, passing: bool = False) -> None:
         super().__init__(code, message)
-        #: Its cause was an outage or the like.
+        #: Whether its cause was transient, such as an outage.
         self.passing = passing
 
 
@@ -55,21 +57,37 @@ class NoRoom(FleetError):
 
 
 def is_sticky(error: BaseException) -> bool:
-    return any(_is_librarys(each) and _STICKY.search(str(each)) for each in causes(error))
+    return any(_is_from_library(each) and _STICKY.search(str(each)) for each in causes(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return not is_sticky(error) and any(
         isinstance(each, MemoryError)
-        or type(each).__name__ == "OutOfMemoryError"
+        or is_instance(each, _OUT_OF_MEMORY_CLASSES)
         or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
-        or (_is_librarys(each) and _OUT_OF_MEMORY.search(str(each)))
+        or (_is_from_library(each) and _OUT_OF_MEMORY.search(str(each)))
         for each in causes(error)
     )
 
 
-def is_host_memory(error: BaseException) -> bool:
-    """Whether an out-of-memory error is surely the host's, even in a unit that runs on a card."""
+@dataclass(frozen=True)
+class OutOfMemory:
+    cause: str
+    #: It was surely the host's memory that ran out, even if the unit runs on a card.
+    on_host: bool
+
+
+def attempt(step: Callable[[], T]) -> T | OutOfMemory:
+    """Run a step that may run out of memory. That error is dropped, since its frames hold the step's tensors."""
+    try:
+        return step()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return OutOfMemory(describe(error), _is_host_memory(error))
+
+
+def _is_host_memory(error: BaseException) -> bool:
     return any(
         isinstance(each, (OSError, MemoryError)) or _HOST_MEMORY.search(str(each)) for each in causes(error)
     ) and not any(re.search("cuda|cublas|cudnn", str(each), re.IGNORECASE) for each in causes(error))
@@ -89,6 +107,6 @@ def describe(error: BaseException) -> str:
     return error.message if isinstance(error, FleetError) else f"{type(error).__name__}: {error}"
 
 
-def _is_librarys(error: BaseException) -> bool:
-    """Any other error that has these words in it is only quoting them."""
+def _is_from_library(error: BaseException) -> bool:
+    """Whether a model library raised it. Any other error with these words in it is only quoting them."""
     return isinstance(error, RuntimeError) or type(error).__module__.startswith(_LIBRARIES)

@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.passing import may_pass
 from speechfleet.contract.sizes import format_size
+from speechfleet.contract.transient import is_transient
 from speechfleet.worker.residency import policy
 from speechfleet.worker.residency.faults import (
     DeviceFault,
     LoadFailed,
     NoRoom,
+    OutOfMemory,
+    attempt,
     describe,
-    is_host_memory,
-    is_out_of_memory,
     is_sticky,
 )
 from speechfleet.worker.residency.policy import Limits, Plan, Resident, Space
@@ -33,6 +34,7 @@ _FIRST_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 60
 #: Loading ahead must not push out a unit that jobs are using.
 _SETTLED_SECONDS = 5
+_MOST_EXTRAS = 2
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ class _Entry:
     bytes: int
     used_at: float
     borrowers: int = 0
+    #: Each extra model and its size, the most recently used last.
+    extras: Mapping[str, tuple[Any, int]] = field(default_factory=dict)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes + sum(size for _, size in self.extras.values())
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,7 @@ class ResidencyManager:
         self._sizes: Sizes = {} if sizes is None else sizes
         self._on_use, self._on_event, self._load_guard = on_use, on_event, load_guard
         self._thread = None if inline else ThreadPoolExecutor(1, "device")
-        self._lock = threading.Lock()
+        self._lock, self._extras_lock = threading.Lock(), threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._failures: dict[str, _Failure] = {}
         #: Units that are wanted warm, and so are the last to make room.
@@ -120,26 +128,42 @@ class ResidencyManager:
         return self._borrow(name, self._spec(name))
 
     def call(self, name: str, work: Callable[[Any], T]) -> T:
-        """`work(model)`. After out-of-memory it evicts the idle units there and tries once more, then the fallback."""
-        spec: UnitSpec | None = self._spec(name)
-        while spec:
-            for last in (False, True):
-                with self._borrow(name, spec) as model:
-                    try:
-                        return work(model)
-                    except Exception as error:
-                        if not is_out_of_memory(error):
-                            _raise_if_sticky(error)
-                            raise
-                        cause, on_host = describe(error), is_host_memory(error)
-                    # Only now is the error gone, and with it the frames that held the failed attempt's memory.
-                    probe = self._entries[name].probe
-                    self._on_device(self._free_memory, probe, not last, on_host)
-                del model
-            on_fallback = spec.fallback is not None and probe is self._probe_of(spec.fallback)
-            if spec := None if on_fallback else spec.fallback:
-                self.evict(name, reason="out of memory")
-        raise NoRoom("out_of_memory", f"Unit {name} ran out of memory: {cause}", ran_out=True)
+        """Return `work(model)`.
+
+        After out-of-memory, evict the idle units and try once more, and then use the fallback.
+        """
+        spec = self._spec(name)
+        while True:
+            with self._borrow(name, spec) as model:
+                probe = self._entries[name].probe
+                try:
+                    outcome = self._retrying(
+                        partial(work, model), partial(self._on_device, self._free_memory, probe)
+                    )
+                except Exception as error:
+                    _raise_if_sticky(error)
+                    raise
+                if self._entries[name].extras:
+                    self._on_device(self._fit_extras, name)
+            del model
+            if not isinstance(outcome, OutOfMemory):
+                return outcome
+            if spec.fallback is None or probe is self._probe_of(spec.fallback):
+                raise NoRoom("out_of_memory", f"Unit {name} ran out of memory: {outcome.cause}", ran_out=True)
+            spec = spec.fallback
+            self.evict(name, reason="out of memory")
+
+    def use_extra(self, name: str, key: str, load: Callable[[], tuple[T, int]]) -> T:
+        """A further model of a borrowed unit, such as another voice. `load` returns it and its bytes.
+
+        The last few stay with the unit and count towards its size. The limits are checked when `call` ends.
+        """
+        entry = self._entries[name]
+        with self._extras_lock:
+            extra: tuple[T, int] = entry.extras.get(key) or load()
+            others = [(other, each) for other, each in entry.extras.items() if other != key]
+            entry.extras = dict([*others, (key, extra)][-_MOST_EXTRAS:])
+        return extra[0]
 
     def touch(self, name: str) -> bool:
         """Restart a unit's idle clock. False if it isn't resident, and then it is not loaded."""
@@ -157,7 +181,7 @@ class ResidencyManager:
                 Resident(
                     name,
                     entry.probe.name,
-                    entry.bytes,
+                    entry.total_bytes,
                     idle_for=0 if entry.borrowers else now - entry.used_at,
                     borrowed=entry.borrowers > 0,
                     pinned=self._units[name].pin,
@@ -181,7 +205,7 @@ class ResidencyManager:
         """Unload what is overdue. Nothing else does, so call this now and then."""
         return self._evict_each(lambda: [(each, "idle") for each in self.overdue() if name in (None, each)])
 
-    def squeezed(self) -> list[str]:
+    def must_evict(self) -> list[str]:
         """The units that must go because other programs have eaten into `min_free_bytes`."""
         return [name for name, _ in policy.relieve(self.status(), self._space(self._probe)).evictions]
 
@@ -198,6 +222,10 @@ class ResidencyManager:
     def warm(self, name: str) -> None:
         """Load a unit ahead of its jobs."""
         self._give_back(self._await_load(name, self._spec(name), "kept warm"))
+
+    def make_room(self, name: str, failure: OutOfMemory) -> None:
+        """For a borrower that retries by itself after out-of-memory: free what `call` would before its second try."""
+        self._on_device(self._free_memory, self._entries[name].probe, failure)
 
     def close(self) -> None:
         """Unload what isn't borrowed, and end the device's thread."""
@@ -262,10 +290,18 @@ class ResidencyManager:
             probe.name, memory.free, memory.total, max_bytes, probe.reserve() if reserve is None else reserve
         )
 
+    def _retrying(self, step: Callable[[], T], free: Callable[[OutOfMemory | None], None]) -> T | OutOfMemory:
+        """The one retry after out-of-memory, for loads and for calls."""
+        if isinstance(outcome := attempt(step), OutOfMemory):
+            free(outcome)
+            if isinstance(outcome := attempt(step), OutOfMemory):
+                free(None)
+        return outcome
+
     # From here on, everything runs on the device's thread.
 
     def _load(self, name: str, spec: UnitSpec, reason: str) -> _Entry:
-        """The unit, borrowed. A borrower who queued behind another's load finds it here."""
+        """Load and borrow a unit. A borrower that queued behind another's load finds it already loaded."""
         if entry := self._take(name):
             return entry
         if (failure := self._failures.get(name)) and self._clock() < failure.retry_at:
@@ -282,27 +318,33 @@ class ResidencyManager:
         return self._load(name, spec.fallback, reason)
 
     def _construct(self, name: str, spec: UnitSpec, probe: Probe, reason: str) -> _Entry:
-        for last in (False, True):
-            probe.release()  # Garbage that went during the load would make the unit look smaller.
+        failure, before = None, 0
+
+        def load() -> _Entry:
+            nonlocal before
+            probe.release()  # Garbage that is collected during the load would make the unit look smaller.
             started, before = self._clock(), probe.used()
-            try:
-                entry = _Entry(spec.load(), probe, 0, started, borrowers=1)
-            except Exception as error:
-                cause, ran_out, sticky = describe(error), is_out_of_memory(error), is_sticky(error)
-                passing, on_host = may_pass(error), is_host_memory(error)
-            else:
-                probe.release()
-                self._sizes[name, probe.name] = entry.bytes = max(0, probe.used() - before)
-                self._failures.pop(name, None)
-                self._note(Event("load", name, probe.name, reason, entry.bytes, self._clock() - started))
-                return entry
-            # The error is dropped first: its frames hold whatever was half loaded.
-            self._free_memory(probe, ran_out and not last, on_host)
+            return _Entry(spec.load(), probe, 0, started, borrowers=1)
+
+        try:
+            entry = self._retrying(load, partial(self._free_memory, probe))
+        except DeviceFault:
+            raise
+        except Exception as error:
+            failure = describe(error), is_sticky(error), is_transient(error)
+        probe.release()  # Only now that the error is dropped, since its frames hold whatever was half loaded.
+        if failure:
+            cause, sticky, transient = failure
             if sticky:
                 raise DeviceFault("device_failed", f"The device failed while {name} loaded: {cause}")
-            if not ran_out:
-                raise self._back_off(name, f"Unit {name} can't load: {cause}", passing)
-        raise NoRoom("out_of_memory", f"Unit {name} ran out of memory while loading: {cause}", ran_out=True)
+            raise self._back_off(name, f"Unit {name} can't load: {cause}", transient)
+        if isinstance(entry, OutOfMemory):
+            message = f"Unit {name} ran out of memory while loading: {entry.cause}"
+            raise NoRoom("out_of_memory", message, ran_out=True)
+        self._sizes[name, probe.name] = entry.bytes = max(0, probe.used() - before)
+        self._failures.pop(name, None)
+        self._note(Event("load", name, probe.name, reason, entry.bytes, self._clock() - entry.used_at))
+        return entry
 
     def _admit(self, name: str, entry: _Entry) -> _Entry:
         """Check the limits again, now that the true size is known."""
@@ -314,6 +356,15 @@ class ResidencyManager:
         with self._lock:
             self._entries[name] = entry
         return entry
+
+    def _fit_extras(self, name: str) -> None:
+        """Evict other units if the extras have broken a limit in bytes. If that is not enough, drop the extras."""
+        entry = self._entries[name]
+        plan = policy.make_room(self.status(), Limits(max_units=0), self._space(entry.probe), 0)
+        for victim, limit in plan.evictions:
+            self._unload(victim, f"{limit}, for {name}")
+        if plan.obstacle:
+            entry.extras = {}
 
     def _make_room(self, name: str, probe: Probe, size: int, *, loaded: bool = False) -> None:
         """Plan again after each eviction: a victim may have been borrowed since, or freed less than its size."""
@@ -337,10 +388,10 @@ class ResidencyManager:
         logger.error("%s It is not tried again for %g s.", message, backoff)
         return LoadFailed("load_failed", message, passing=passing)
 
-    def _free_memory(self, probe: Probe, evict: bool, on_host: bool) -> None:
-        """Only the units in the memory that ran out are evicted."""
-        full = HostProbe.name if on_host and probe.name.startswith("cuda") else probe.name
-        for each in self.status() if evict else ():
+    def _free_memory(self, probe: Probe, failure: OutOfMemory | None) -> None:
+        """Evict the idle units in the memory that ran out, if one did, and empty the libraries' caches."""
+        full = HostProbe.name if failure and failure.on_host and probe.name.startswith("cuda") else probe.name
+        for each in self.status() if failure else ():
             if each.device == full and not each.pinned:
                 self._unload(each.name, "out of memory")
         probe.release()
@@ -359,9 +410,9 @@ class ResidencyManager:
             getattr(entry.model, "close", lambda: None)()
         except (Exception, SystemExit) as error:
             logger.warning("Closing %s failed, and it is dropped all the same: %s", name, describe(error))
-        entry.model = None
+        size, entry.model, entry.extras = entry.total_bytes, None, {}
         entry.probe.release()
-        self._note(Event("evict", name, entry.probe.name, reason, entry.bytes, self._clock() - started))
+        self._note(Event("evict", name, entry.probe.name, reason, size, self._clock() - started))
 
     def _note(self, event: Event) -> None:
         verb = "Loaded" if event.action == "load" else "Evicted"

@@ -50,7 +50,7 @@ class Plan:
     evictions: tuple[tuple[str, str], ...] = ()
     #: Why there would be no room even so.
     obstacle: str | None = None
-    #: There would be none with every unpinned unit and every other program gone.
+    #: There would be no room even with every unpinned unit and every other program gone.
     hopeless: bool = False
 
 
@@ -61,7 +61,7 @@ def make_room(
     size: int,
     movable: Callable[[Resident], bool] = lambda _: True,
 ) -> Plan:
-    """Room for one more unit of `size` bytes. If there is none to be had, nothing is evicted in vain."""
+    """Plan the evictions that make room for a unit of `size` bytes. If none would be enough, plan none."""
     staying, free = list(residents), space.free
     evictions = []
     while broken := _broken_limit(staying, limits, space, size, free):
@@ -101,7 +101,7 @@ def _broken_limit(
 ) -> tuple[str, str] | None:
     needs = f"it takes {format_size(size)}"
     held = sum(each.bytes for each in staying if each.device == space.device)
-    # Bytes come first: a unit that goes for them also frees a slot, but not the other way round.
+    # The limits in bytes are checked first, since an eviction for them also frees a slot.
     if space.max_bytes and held + size > space.max_bytes:
         return (
             "max_bytes",

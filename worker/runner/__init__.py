@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.worker.runner.pipelined import PipelinedRun
 from speechfleet.worker.runner.serial import run_serially
-from speechfleet.worker.runner.work import Desk, Work
+from speechfleet.worker.runner.work import JobSource, Work
 from speechfleet.worker.units.base import AnyUnit
 
 
-def run(unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSettings, threads: int) -> None:
-    """Run these jobs and the riders that `desk` gives, until there are no more or it calls for the device.
+def run(
+    unit: AnyUnit, works: Sequence[Work], source: JobSource, settings: ArbiterSettings, threads: int
+) -> None:
+    """Run these jobs and the riders that `source` gives, until there are no more or it calls for the device.
 
     Up to `threads` of them are prepared at once. One job's error never touches another. A fault of the device is
     raised, and marks the jobs that met it.
@@ -18,6 +20,6 @@ def run(unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSetti
     for work in works:
         work.suspect = False
     if unit.overlaps:
-        PipelinedRun(unit, works, desk, settings, threads).run()
+        PipelinedRun(unit, works, source, settings, threads).run()
     else:
-        run_serially(unit, works, desk)
+        run_serially(unit, works, source)

@@ -8,7 +8,7 @@ from speechfleet.worker.runner.jobs import Job, Piece
 
 @dataclass(frozen=True)
 class Batch:
-    #: Each has its share in its own `batch`.
+    #: Each job's pieces of this batch are in its own `batch` attribute.
     jobs: list[Job]
     #: What it takes of the budget, with its padding.
     weight: int
@@ -21,9 +21,9 @@ class Batch:
 
 
 def fill_batch(jobs: Sequence[Job], budget: int, *, pads: bool) -> Batch:
-    """`jobs` are in their order of turns, and the first ready piece always goes, even if it is over the budget.
+    """Fill a batch from `jobs`, in their order. The first ready piece always goes, even if it is over the budget.
 
-    The rest follow in order. Where a batch is padded to its longest piece, those most like the first go instead.
+    For a unit that pads, the pieces closest in weight to the first follow it. Otherwise the next in order do.
     """
     waiting = [job for job in jobs if job.ready]
     waiting = waiting[:1] if waiting[0].alone else [job for job in waiting if not job.alone]

@@ -16,12 +16,12 @@ from speechfleet.contract.status import Stages
 from speechfleet.scheduler.stages import Stage, next_step
 from speechfleet.worker.runner.jobs import Job, Piece
 from speechfleet.worker.runner.steps import finalize, own_error, report
-from speechfleet.worker.runner.work import Desk, Work
+from speechfleet.worker.runner.work import JobSource, Work
 from speechfleet.worker.units.base import AnyUnit, Decoded
 
 #: Pieces that need no model take nothing of the budget, but a job's buffer is bounded for them too.
 _MOST_READY = 256
-#: Each step looks through the jobs in hand, and the parent renews each one's lease.
+#: Each step looks through the active jobs, and the parent renews each one's lease.
 _MOST_JOBS = 256
 #: Stages change with every piece, and are published at most this often.
 _SHOW_SECONDS = 0.05
@@ -30,28 +30,31 @@ Step = Callable[[], None]
 
 
 class HostSteps:
-    """Whoever changes something starts the steps that have become possible, so no thread polls."""
+    """Schedules the host's steps.
+
+    Each change of state starts the steps that it has made possible, so no thread polls.
+    """
 
     def __init__(
         self,
         unit: AnyUnit,
         works: Sequence[Work],
-        desk: Desk,
+        source: JobSource,
         settings: ArbiterSettings,
         threads: int,
         changed: threading.Condition,
     ) -> None:
-        self._unit, self._desk, self._settings = unit, desk, settings
+        self._unit, self._source, self._settings = unit, source, settings
         self._threads, self._changed = threads, changed
-        #: In their order of turns.
+        #: Sorted by `Job.turn`.
         self.jobs: list[Job] = []
         for work in works:
             self._add(work, time.monotonic())
         self._running: Counter[str] = Counter()
         self._possible_since: dict[Stage, float] = {}
-        #: The desk is asked again only after it has given a rider, or after a batch.
+        #: The source is asked again only after it has given a rider, or after a batch.
         self._may_take, self._is_taking = True, False
-        #: After a batch, the desk is asked whether to go on. True if the jobs may have to make way.
+        #: Set after a batch, until the source has been asked whether to go on. True if the jobs may be preempted.
         self._question: bool | None = None
         self._stopping = threading.Event()
         self._fault: BaseException | None = None
@@ -60,7 +63,7 @@ class HostSteps:
 
     @property
     def budget(self) -> int:
-        return self._desk.batch_size.size(self._unit.batch_size, self._unit.piece_weight)
+        return self._source.batch_size.size(self._unit.batch_size, self._unit.piece_weight)
 
     @property
     def is_over(self) -> bool:
@@ -72,11 +75,11 @@ class HostSteps:
 
     @property
     def owes_answer(self) -> bool:
-        """Whether the last batch's jobs may yet be cancelled or have to make way."""
+        """Whether the last batch's jobs may yet turn out to be cancelled or preempted."""
         return bool(self._running["report"] or self._running["ask"])
 
-    def after_batch(self, *, may_make_way: bool) -> None:
-        self._may_take, self._question = True, may_make_way or bool(self._question)
+    def after_batch(self, *, may_preempt: bool) -> None:
+        self._may_take, self._question = True, may_preempt or bool(self._question)
 
     def finish(self) -> None:
         """Keep what was decoded, end the jobs that need the device no more, and leave the rest."""
@@ -92,7 +95,7 @@ class HostSteps:
             raise fault
 
     def start_steps(self) -> None:
-        """Call it with the lock. One thread more than may prepare keeps slow inputs from holding up the rest."""
+        """Call it with the lock held. One thread is kept free of preparing, so that slow inputs can't block reports."""
         while not self._fault:
             now, possible = time.monotonic(), self._possible_steps()
             self._possible_since = {stage: self._possible_since.get(stage, now) for stage in possible}
@@ -105,7 +108,7 @@ class HostSteps:
             self._start(stage, possible[stage])
         if not self._stopping.is_set():
             if self._question is not None and not self._running["ask"]:
-                self._submit("ask", None, partial(self._ask, may_make_way=self._question))
+                self._submit("ask", None, partial(self._ask, may_preempt=self._question))
                 self._question = None
             if not self._running["show"] and (stages := self._stages()) != self._shown:
                 self._submit("show", None, partial(self._show, stages))
@@ -113,7 +116,8 @@ class HostSteps:
     def _possible_steps(self) -> dict[Stage, Job | None]:
         """The job that each stage would take up next. To prepare no job is to take a rider."""
         possible: dict[Stage, Job | None] = {}
-        # One piece more than a batch shows whether the job ends with that batch. Like lengths need some choice.
+        # One piece beyond a batch shows whether the job ends with it. A unit that pads needs two batches to choose
+        # from.
         room = ahead = self.budget * (2 if self._unit.pads else 1)
         may_prepare = not self._stopping.is_set() and self._running["prepare"] < self._threads
         for job in self.jobs:
@@ -126,7 +130,7 @@ class HostSteps:
                 possible.setdefault("prepare", job)
         # A job that is being prepared will need room too.
         room -= self._running["prepare"] * self._unit.piece_weight
-        # Its sound takes memory even if it needs no model, as in a long silence.
+        # A job's audio takes memory even where it needs no model, as in a long silence.
         has_memory = (
             sum(job.seconds for job in self.jobs) < ahead + self.budget + self._threads * PART_SECONDS
         )
@@ -181,7 +185,7 @@ class HostSteps:
 
     def _take(self, *, ahead: bool) -> None:
         """Riders are taken one after another, and opened side by side."""
-        open_rider, taken_at = self._desk.take(ahead=ahead), time.monotonic()
+        open_rider, taken_at = self._source.take(ahead=ahead), time.monotonic()
         with self._changed:
             self._is_taking = False
             self._may_take |= open_rider is not None
@@ -213,7 +217,7 @@ class HostSteps:
                 job.prepared += 1
 
     def _report(self, job: Job, decoded: Sequence[Decoded[Any]], batches: int, *, last: bool) -> None:
-        stopped = report(self._desk, job.work, decoded, last=last)
+        stopped = report(self._source, job.work, decoded, last=last)
         with self._changed:
             job.unreported_batches -= batches
             for each in self.jobs:
@@ -222,19 +226,19 @@ class HostSteps:
 
     def _finalize(self, job: Job) -> None:
         job.close()
-        outcome = job.error or finalize(self._unit, self._desk, job.work)
+        outcome = job.error or finalize(self._unit, self._source, job.work)
         with self._changed:
             self.jobs.remove(job)
             self._may_take |= not self.jobs
             self._shown = stages = self._stages()
-        self._desk.end(job.work, outcome, stages)
+        self._source.end(job.work, outcome, stages)
 
-    def _ask(self, *, may_make_way: bool) -> None:
+    def _ask(self, *, may_preempt: bool) -> None:
         with self._changed:
             unfinished = [job.work for job in self.jobs if job.needs_device]
-        if unfinished and may_make_way and self._desk.wants_device(unfinished):
+        if unfinished and may_preempt and self._source.wants_device(unfinished):
             self._stopping.set()
-        elif unfinished and self._desk.is_closing():
+        elif unfinished and self._source.is_closing():
             self._put_back_unbegun()
 
     def _put_back_unbegun(self) -> None:
@@ -246,11 +250,11 @@ class HostSteps:
             self.jobs = [job for job in self.jobs if not job.is_leaving]
         for job in leaving:
             job.close()
-        self._desk.put_back([job.work for job in leaving])
+        self._source.put_back_many([job.work for job in leaving])
 
     def _show(self, stages: Stages) -> None:
         self._shown = stages
-        self._desk.show(stages)
+        self._source.show(stages)
         self._stopping.wait(_SHOW_SECONDS)
 
 

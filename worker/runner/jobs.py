@@ -15,7 +15,7 @@ _URGENT_LEAD_SECONDS = 15
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    #: Its place among its part's values.
+    #: Its index among its part's values.
     number: int
     content: Any
     weight: int
@@ -37,10 +37,10 @@ class Job:
     decoded: dict[int, Decoded[Any]] = field(default_factory=dict)
     #: The batches that have given it something to report, and whose report has not ended.
     unreported_batches: int = 0
-    #: The stages in which a host thread is at it.
+    #: The stages that a host thread is running for it now.
     steps: set[str] = field(default_factory=set)
     error: Exception | None = None
-    #: It was in a batch that failed, and must show on its own whether it was the cause.
+    #: It was in a batch that failed, so it is decoded alone to see whether it was the cause.
     alone: bool = False
     #: It has been in a batch, in this run or an earlier one.
     has_begun: bool = False
@@ -49,7 +49,7 @@ class Job:
 
     @property
     def turn(self) -> float:
-        """The job with the lowest goes first."""
+        """The sort key for jobs. The lowest goes first."""
         return self.taken_at - _URGENT_LEAD_SECONDS * self.work.is_urgent
 
     @cached_property

@@ -9,25 +9,25 @@ from speechfleet.worker.residency.faults import is_out_of_memory
 from speechfleet.worker.runner.batches import Batch, fill_batch
 from speechfleet.worker.runner.host import HostSteps
 from speechfleet.worker.runner.steps import own_error
-from speechfleet.worker.runner.work import Desk, Work
+from speechfleet.worker.runner.work import JobSource, Work
 from speechfleet.worker.units.base import AnyUnit
 
 #: How long prepared pieces wait for more, so that a slow download or a long silence doesn't idle the device.
 _FILL_SECONDS = 0.5
-#: The device waits this share of a batch's time to hear whether to go on. After a long batch, that is enough for a
-#: cancel or an urgent job to take effect at once. After a short one, one more does no harm.
+#: After a batch, the device waits this share of the batch's time to learn whether its jobs are cancelled or preempted.
+#: That is enough after a long batch, and one more short batch does no harm.
 _ANSWER_SHARE = 0.01
 
 
 class PipelinedRun:
-    """The device's side. It shares the jobs with the host's side under one lock, which no step runs under."""
+    """The device's thread. It shares the jobs with `HostSteps` under one lock, which no step holds while it works."""
 
     def __init__(
-        self, unit: AnyUnit, works: Sequence[Work], desk: Desk, settings: ArbiterSettings, threads: int
+        self, unit: AnyUnit, works: Sequence[Work], source: JobSource, settings: ArbiterSettings, threads: int
     ) -> None:
-        self._unit, self._desk, self._burst = unit, desk, settings.decode_burst
+        self._unit, self._source, self._burst = unit, source, settings.decode_burst
         self._changed = threading.Condition()
-        self._host = HostSteps(unit, works, desk, settings, threads, self._changed)
+        self._host = HostSteps(unit, works, source, settings, threads, self._changed)
         self._answer_by = 0.0
 
     def run(self) -> None:
@@ -74,13 +74,13 @@ class PipelinedRun:
         try:
             decoded = dict(zip(pieces, self._unit.decode([piece.content for piece in pieces]), strict=True))
         except Exception as error:
-            self._retreat(batch, error, time.monotonic() - started)
+            self._recover(batch, error, time.monotonic() - started)
             return
         seconds = (now := time.monotonic()) - started
         self._answer_by = now + _ANSWER_SHARE * seconds
         with self._changed:
             if batch.weight and (most := self._unit.batch_size) > 1:
-                self._desk.batch_size = self._desk.batch_size.after_batch(
+                self._source.batch_size = self._source.batch_size.after_batch(
                     batch.weight, seconds, most, is_full=batch.is_full
                 )
             for job in batch.jobs:
@@ -90,16 +90,16 @@ class PipelinedRun:
                     job.decoded |= {piece.number: decoded[piece] for piece in job.batch}
                     job.unreported_batches += job.reported in job.decoded
                 job.batch = []
-            self._host.after_batch(may_make_way=bool(batch.weight))
+            self._host.after_batch(may_preempt=bool(batch.weight))
 
-    def _retreat(self, batch: Batch, error: Exception, seconds: float) -> None:
+    def _recover(self, batch: Batch, error: Exception, seconds: float) -> None:
         """After a failed batch: try half as much, or each job alone, until only the cause is left."""
         halve = is_out_of_memory(error) and sum(piece.weight > 0 for piece in batch.pieces) > 1
         if not halve:
             own_error(error, [job.work for job in batch.jobs])
         with self._changed:
             if halve:
-                self._desk.batch_size = self._desk.batch_size.after_out_of_memory(batch.weight)
+                self._source.batch_size = self._source.batch_size.after_out_of_memory(batch.weight)
             for job in batch.jobs:
                 job.work.spent.decode += seconds
                 if not halve and len(batch.jobs) == 1:
@@ -108,4 +108,4 @@ class PipelinedRun:
                     job.alone |= not halve
                     job.ready = sorted(job.batch + job.ready, key=lambda piece: piece.number)
                 job.batch = []
-            self._host.after_batch(may_make_way=False)
+            self._host.after_batch(may_preempt=False)

@@ -1,4 +1,4 @@
-"""Running one job at a time, for a kind whose decoding may last any time. No job waits in hand behind another."""
+"""Running one job at a time, for a kind whose decoding may last any time. No job is taken before its turn."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -9,26 +9,26 @@ from typing import Any
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.stages import ONE_AT_A_TIME
 from speechfleet.worker.runner.steps import finalize, own_error, report
-from speechfleet.worker.runner.work import Desk, Postponed, Work
+from speechfleet.worker.runner.work import JobSource, Postponed, Work
 from speechfleet.worker.units.base import AnyUnit, Live, Output
 
 DECODING_ONE, _IDLE = Stages(decoding=1, reason=ONE_AT_A_TIME), Stages(reason=ONE_AT_A_TIME)
 
 
-def run_serially(unit: AnyUnit, works: Sequence[Work], desk: Desk) -> None:
-    for work in _with_riders(works, desk):
-        desk.show(DECODING_ONE)
-        desk.end(work, _decode(unit, desk, work) or finalize(unit, desk, work), _IDLE)
+def run_serially(unit: AnyUnit, works: Sequence[Work], source: JobSource) -> None:
+    for work in _with_riders(works, source):
+        source.show(DECODING_ONE)
+        source.end(work, _decode(unit, source, work) or finalize(unit, source, work), _IDLE)
 
 
-def _with_riders(works: Sequence[Work], desk: Desk) -> Iterator[Work]:
+def _with_riders(works: Sequence[Work], source: JobSource) -> Iterator[Work]:
     yield from works
-    while open_rider := desk.take(ahead=False):
+    while open_rider := source.take(ahead=False):
         if work := open_rider():
             yield work
 
 
-def _decode(unit: AnyUnit, desk: Desk, work: Work) -> Exception | None:
+def _decode(unit: AnyUnit, source: JobSource, work: Work) -> Exception | None:
     started = time.monotonic()
     try:
         pieces = list(unit.prepare(work.request, work.part, tuple(work.values)))
@@ -36,7 +36,7 @@ def _decode(unit: AnyUnit, desk: Desk, work: Work) -> Exception | None:
         return own_error(error, [work])
     work.spent.prepare += time.monotonic() - started
     for number, piece in enumerate(pieces, 1):
-        started, progress = time.monotonic(), _Progress(desk, work)
+        started, progress = time.monotonic(), _Progress(source, work)
         if isinstance(piece, Live):
             piece.emit = progress.emit
         try:
@@ -48,26 +48,26 @@ def _decode(unit: AnyUnit, desk: Desk, work: Work) -> Exception | None:
             work.spent.decode += seconds
             work.device_seconds += seconds
             progress.wait()
-        if stop := progress.refusal or report(desk, work, decoded, last=number == len(pieces)).get(work):
+        if stop := progress.refusal or report(source, work, decoded, last=number == len(pieces)).get(work):
             return stop
     return None
 
 
 class _Progress:
-    """Reports a piece's early outputs beside the device's thread, which hears the answer at its next output."""
+    """Reports a piece's early outputs from another thread. The device's thread gets the answer at its next output."""
 
-    def __init__(self, desk: Desk, work: Work) -> None:
-        self._desk, self._work = desk, work
+    def __init__(self, source: JobSource, work: Work) -> None:
+        self._source, self._work = source, work
         self._last: Future[None] | None = None
-        self._makes_way = False
+        self._is_preempted = False
         self.refusal: Exception | None = None
 
     def emit(self, output: Output[Any]) -> None:
         self.wait()
         if self.refusal:
             raise self.refusal
-        makes_way, self._last = self._makes_way, _reporter().submit(self._report, output)
-        if makes_way:
+        is_preempted, self._last = self._is_preempted, _reporter().submit(self._report, output)
+        if is_preempted:
             raise Postponed
 
     def wait(self) -> None:
@@ -75,8 +75,8 @@ class _Progress:
             self._last.result()
 
     def _report(self, output: Output[Any]) -> None:
-        self.refusal = report(self._desk, self._work, [output], last=False).get(self._work)
-        self._makes_way = not self.refusal and self._desk.wants_device([self._work])
+        self.refusal = report(self._source, self._work, [output], last=False).get(self._work)
+        self._is_preempted = not self.refusal and self._source.wants_device([self._work])
 
 
 @cache

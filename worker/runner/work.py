@@ -12,7 +12,11 @@ from speechfleet.worker.units.base import Output
 
 
 class Postponed(Exception):
-    """The part gives way, or must go on from what Redis has kept of it."""
+    """The part is put back at once: it was preempted, or must resume from what Redis has saved."""
+
+
+class TooNew(Exception):
+    """A newer client sent the job, with an option or a voice that this worker doesn't know."""
 
 
 class Part(Protocol):
@@ -41,12 +45,12 @@ class Work:
     request: Request
     part: Part | None
     #: The unit that the job goes to next, if this one's result is not its outcome.
-    then: str | None = None
+    next_unit: str | None = None
     #: This unit's share of the job's progress.
     share: float = 1
     #: It has high priority, or was given its own priority's turn.
     is_urgent: bool = False
-    #: What each piece gave, so far. A run goes on from here.
+    #: The values of the pieces that are decoded so far. A later run resumes after them.
     values: list[Any] = field(default_factory=list)
     spent: Timings = field(default_factory=Timings)
     #: Its own share of its batches' time.
@@ -55,32 +59,35 @@ class Work:
     suspect: bool = False
 
 
-class Desk(Protocol):
-    """Any of the runner's threads may call it."""
+class JobSource(Protocol):
+    """Where the runner gets its jobs, and what it reports to. Any of the runner's threads may call it."""
 
     batch_size: BatchSize
 
     def take(self, *, ahead: bool) -> Callable[[], Work | None] | None:
-        """A rider, without waiting for one. `ahead` says that the device is busy with an earlier batch.
+        """Claim a rider, without waiting for one. `ahead` says that the device is busy with an earlier batch.
 
-        What it gives opens the rider's input, which may be slow, and gives nothing if that has ended the job.
+        Returns a function that opens the rider's input, which may be slow. That returns None if the job failed.
         """
 
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> Mapping[Work, Exception]:
-        """Hear the outputs that follow `work.values`. Gives the parts that must now stop, each with the reason."""
+        """Save the outputs that follow `work.values`. Returns the parts that must now stop, each with the reason."""
 
     def wants_device(self, unfinished: Sequence[Work]) -> bool:
         """Whether the run should stop between two batches, and leave these jobs for later."""
 
     def is_closing(self) -> bool:
-        """Whether jobs that have not begun should go to `put_back` now."""
+        """Whether jobs that have not begun should go to `put_back_many` now."""
 
-    def put_back(self, works: Sequence[Work]) -> None: ...
+    def put_back_many(self, works: Sequence[Work]) -> None: ...
 
     def gather(self, work: Work) -> Sequence[Any] | None:
-        """Close a part whose pieces are all decoded. Gives all the job's values, unless other parts are unfinished."""
+        """Close a part whose pieces are all decoded.
+
+        Returns all the job's values, unless other parts are unfinished.
+        """
 
     def show(self, stages: Stages) -> None: ...
 
     def end(self, work: Work, outcome: Result | Exception | None, stages: Stages) -> None:
-        """There is no outcome while other parts are unfinished. `stages` no longer count this job."""
+        """End a part. `outcome` is None while other parts are unfinished. `stages` no longer count this job."""

@@ -31,7 +31,7 @@ class SpeakerCache:
         self._lock = threading.Lock()
 
     def __contains__(self, key: SpeakerKey) -> bool:
-        """This is no use of the entry, and isn't counted."""
+        """A test of membership is not counted as a hit or a miss."""
         with self._lock:
             return key.folded() in self._entries
 
@@ -60,7 +60,7 @@ class SpeakerCache:
         return fits
 
     def clear(self, voice: str | None = None) -> int:
-        """Drop a voice's entries, of every model and generation, or all and the counters. Gives their number."""
+        """Drop a voice's entries, of every model and generation, or all and the counters. Returns their number."""
         name = None if voice is None else fold_voice(voice)
         with self._lock:
             gone = [key for key in self._entries if name in (None, key.voice)]
@@ -84,7 +84,7 @@ class SpeakerCache:
         self._bytes -= self._entries.pop(key, (None, 0))[1]
 
 
-# These go by what a value can do, since a worker may have neither torch nor NumPy.
+# These use duck typing, since a worker may have neither torch nor NumPy.
 def size_of(value: Any) -> int:
     """The bytes of the tensors, arrays and byte strings in it, however deep."""
     if isinstance(value, Mapping):
@@ -95,7 +95,7 @@ def size_of(value: Any) -> int:
 
 
 def on_host(value: Any) -> Any:
-    """A copy, since a view or a gradient's history would keep more alive than is counted."""
+    """Copy to the host. A view or an autograd history would keep more memory alive than is counted."""
     if isinstance(value, Mapping):
         return {name: on_host(each) for name, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):

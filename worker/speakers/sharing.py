@@ -13,22 +13,21 @@ from functools import partial
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import not_enrolled
-from speechfleet.store.connection import Redis
-from speechfleet.store.leases import LEASE_SECONDS
-from speechfleet.store.speakers import Derivation, Entry, holder_name
-from speechfleet.store.storage import Uploads, read_whole, write_stored
-from speechfleet.store.voices import VOICE_FORMAT, Voice, VoiceRecords
-from speechfleet.worker.runner.work import Postponed
-from speechfleet.worker.setbacks import TooNew
-from speechfleet.worker.source import Source
+from speechfleet.store.files.storage import Uploads, read_whole, write_stored
+from speechfleet.store.jobs.leases import LEASE_SECONDS
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.voices.records import VOICE_FORMAT, Voice, VoiceRecords
+from speechfleet.store.voices.speaker_cache import Derivation, Entry, holder_name
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
+from speechfleet.worker.runner.work import Postponed, TooNew
 from speechfleet.worker.speakers.cache import SpeakerCache, SpeakerKey
-from speechfleet.worker.units.base import Arrays, Extract, Speaker
 
 _ASK_SECONDS = 0.05
 
 
 class Speakers:
-    """No notices are sent. Each part of a job asks Redis for the voice's generation, and so can miss none."""
+    """Each part of a job asks Redis for the voice's generation, so the cache needs no invalidation messages."""
 
     def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
         self.cache = SpeakerCache(settings.speaker_cache.max_bytes)
@@ -47,7 +46,7 @@ class Speakers:
             raise TooNew
         return Speaker(voice.name, voice.generation, partial(self._derive, voice))
 
-    def tidy(self) -> None:
+    def drop_stale(self) -> None:
         """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""
         with self._lock:
             for voice in self._voices.stale([each.voice for each in self._held.values()]):
@@ -62,7 +61,7 @@ class Speakers:
         )
         arrays: Arrays | None = self.cache.get(key)
         if is_new := arrays is None:
-            self.tidy()  # Or the next would clear the new generation with the old.
+            self.drop_stale()  # Otherwise a later call would clear the new generation along with the old.
         arrays = self._fetch(shared, extract) if arrays is None else arrays
         with self._lock:
             if holds := self.cache.put(key, arrays) if is_new else key in self.cache:

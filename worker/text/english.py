@@ -27,7 +27,7 @@ _STRETCH = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
 
 
 def say_in_english(text: str, *, day_first: bool = False) -> str:
-    """`text` is a sentence that `letters` has seen. `day_first` says how to read 3/4/2031."""
+    """Spell out a sentence that `letters.tidy` has cleaned. `day_first` says how to read 3/4/2031."""
     return " ".join(_say(stretch, day_first) for stretch in _STRETCH.findall(text))
 
 

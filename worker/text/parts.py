@@ -5,27 +5,27 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from speechfleet.contract.speech import Sentence
+from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.text.sentences import Cut, count_parts, cuts, seam
-from speechfleet.worker.units.base import Speaker
 
 #: A rough pace, for time limits.
 CHARACTERS_PER_SECOND = 15
 
 
-class Shelf(Protocol):
+class OutputFolder(Protocol):
     """Where a job's sound goes. Each method gives a URL."""
 
-    def keep(self, sentence: bytes) -> str: ...
+    def save(self, sentence: bytes) -> str: ...
 
     def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
-        """Also gives the file's size."""
+        """Join the sentences. Returns the file's URL and size."""
 
 
 @dataclass
 class TextPart:
     text: str
     number: int
-    shelf: Shelf
+    output_folder: OutputFolder
     #: A built-in voice's name, or an enrolled speaker.
     voice: str | Speaker
 
@@ -49,4 +49,4 @@ class TextPart:
         return cuts(self.text, start, seam(self.text, self.number + 1), most)
 
     def finish(self) -> None:
-        """It holds nothing."""
+        """A text part has nothing to release."""

@@ -56,7 +56,7 @@ def count_parts(text: str) -> int:
 
 
 def seam(text: str, part: int) -> Cut:
-    """Where a part begins. Finding it takes a look at no other part."""
+    """Where a part begins. It is found without looking at any other part."""
     if not 0 < part < count_parts(text):
         return Cut(part and len(text), Break.SENTENCE)
     return _best_cut(text, part * PART_CHARACTERS, _REACH)

@@ -5,52 +5,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
 from speechfleet.contract.units import UnitInfo
-from speechfleet.worker.source import Source
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from speechfleet.worker.residency.faults import OutOfMemory
 
 Asked = TypeVar("Asked", bound=Request)
 Share = TypeVar("Share")
 Piece = TypeVar("Piece")
 Value = TypeVar("Value")
 
-#: Hears what a load is doing, and the share of that which is done, where that is known.
+#: Is told what a load is doing, and how far that has come if that is known.
 Announce = Callable[[str, float | None], None]
-Arrays = Mapping[str, "NDArray[Any]"]
-#: Derives something from a voice's reference. It may use the device.
-Extract = Callable[[Source], Arrays]
-
-
-@dataclass(frozen=True)
-class Speaker:
-    """One generation of an enrolled voice."""
-
-    name: str
-    generation: int
-    #: Goes through the speaker cache. Its text names the model, and must change whenever the weights do.
-    derive: Callable[[str, Extract], Arrays]
 
 
 @dataclass(frozen=True)
 class LoadContext:
     #: `cpu`, `mps`, or `cuda` with or without an index.
     device: str
-    #: One of its kind's for that device, if the kind has any.
+    #: The engine to use, if the kind has any.
     engine: str | None
     threads: int
     #: Where conversions are kept.
     cache: Path
     announce: Announce
-    #: Evicts its device's idle units and frees what was dropped, for a kind with its own retreat after out-of-memory.
-    make_room: Callable[[], None] = lambda: None
+    #: `ResidencyManager.make_room` and `use_extra`, for this unit.
+    make_room: Callable[[OutOfMemory], None] = lambda _: None
+    use_extra: Callable[[str, Callable[[], tuple[Any, int]]], Any] = lambda _, load: load()[0]
     #: The units that a refusal may point to.
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
     #: Whether another engine can use the device too.
@@ -59,7 +44,7 @@ class LoadContext:
 
 @dataclass(frozen=True)
 class Output(Generic[Value]):
-    """What one piece gave."""
+    """The decoded result of one piece."""
 
     value: Value
     #: The share of the whole job that its part has done with this piece.
@@ -68,15 +53,15 @@ class Output(Generic[Value]):
     streamed: Sequence[BaseModel] = ()
 
 
-#: What `decode` gives for a piece: its output, or what finishes that on the host, such as by encoding its sound.
-#: A part's are finished one at a time, in order.
+#: What `decode` returns for a piece: its output, or a function that completes it on the host, as by encoding audio. A
+#: part's functions are called one at a time, in order.
 Decoded: TypeAlias = Output[Value] | Callable[[], Output[Value]]
 
 
 class Live(Generic[Value]):
-    """A piece that gives outputs on the way to its last. Its kind decodes one at a time."""
+    """A piece that emits outputs before its last one, as a chat model's answer does. Such pieces are never batched."""
 
-    #: Set by the stage runner. It raises when the job must stop, as when it is cancelled or has to make way.
+    #: Set by the stage runner. It raises when the job is cancelled or preempted.
     emit: Callable[[Output[Value]], None]
 
 
@@ -88,7 +73,7 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
     pads: bool = False
     #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
     overlaps: bool = True
-    #: The type of an output's value, by which the record keeps it. So it belongs to the records' format.
+    #: The type of an output's value. Values are saved in Redis, so changing it changes the record format.
     value_type: ClassVar[Any] = Any
 
     @abstractmethod
@@ -125,7 +110,7 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
         return TypeAdapter(self.value_type)
 
     def close(self) -> None:
-        """Give back what dropping the unit would not."""
+        """Free whatever dropping the unit would not."""
 
 
 AnyUnit = Unit[Any, Any, Any, Any]

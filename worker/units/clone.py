@@ -18,16 +18,17 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import CloneSettings
 from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.audio.speaker import Arrays, Speaker
 from speechfleet.worker.text.parts import TextPart
-from speechfleet.worker.units.base import Arrays, LoadContext, Speaker
+from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.clone_files import CODEC_FILE, PROCESSOR_FILE, codec_folder
 from speechfleet.worker.units.pretrained import begin_loading
-from speechfleet.worker.units.synthesizer import Reader, Synthesizer
+from speechfleet.worker.units.synthesizer import Synthesizer, VoiceModel
 from speechfleet.worker.units.weights import SavedModel
 
 _MOST_REFERENCE_SECONDS = 30
-#: It goes up when the same weights would derive something else from a voice.
+#: Raise this when extraction changes, so that the speaker cache's old entries are not used.
 _EXTRACTION = 1
 
 
@@ -52,11 +53,11 @@ class CloneUnit(Synthesizer[str]):
         # A missing library or a full device shows only when the model runs.
         self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi.")[0], frames=2)
 
-    def reader(self, part: TextPart) -> Reader[str]:
+    def voice_model(self, part: TextPart) -> VoiceModel[str]:
         assert isinstance(part.voice, Speaker)
         # Once for the part, and only when the device's thread asks.
         prompt = cache(partial(part.voice.derive, self.identity, self.extract))
-        return Reader(self._language, self._rate, self._script, partial(self._say, prompt))
+        return VoiceModel(self._language, self._rate, self._script, partial(self._synthesize, prompt))
 
     def extract(self, reference: Source) -> Arrays:
         samples = reference_speech(reference, self._rate, _MOST_REFERENCE_SECONDS)
@@ -73,7 +74,7 @@ class CloneUnit(Synthesizer[str]):
             text = re.sub(marks, "", text)
         return text, ""
 
-    def _say(self, prompt: Callable[[], Arrays], script: str) -> tuple[Samples, bool]:
+    def _synthesize(self, prompt: Callable[[], Arrays], script: str) -> tuple[Samples, bool]:
         # The library's own allowance, worked out here to know when it is used up.
         count = len(self._processor.tokenizer.encode(script, add_special_tokens=False))
         frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)

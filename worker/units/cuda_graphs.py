@@ -86,7 +86,7 @@ def recorder_for(device: torch.device) -> Recorder | None:
 
 
 class StepGraphs:
-    """One engine's. Each set of sizes is recorded at its first use, so a load records only one."""
+    """One engine's graphs. Each set of sizes is recorded at its first use, so that a load records only one."""
 
     def __init__(self, device: torch.device, title: str) -> None:
         self._device, self._title = device, title

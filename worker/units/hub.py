@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.passing import causes, http_status
+from speechfleet.contract.transient import causes, http_status
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.units.base import Announce, LoadContext
 

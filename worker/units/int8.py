@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from speechfleet.worker.sessions import open_own_session
+from speechfleet.worker.devices.onnx_sessions import open_own_session
 from speechfleet.worker.units.conversions import converted
 
 
@@ -18,6 +18,6 @@ def weight_limit(source: Path, cache: Path) -> int:
 
     # Only the graph is kept, since machines with other processors may share the cache.
     session = open_own_session(converted(source, cache, "overflow", write) / "test.onnx", 1)
-    # A lone row has a kernel of its own.
+    # A single row takes another kernel.
     products = [session.run(None, {"rows": np.full((count, 64), 255, np.uint8)})[0] for count in (1, 32)]
     return 127 if (np.concatenate(products) == 64 * 255 * 127).all() else 64

@@ -13,17 +13,17 @@ from speechfleet.worker.units.weights import Weights
 _RUNTIME = "com.microsoft"
 _RUNTIME_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"})
 _TINY = np.float32(1e-12)
-#: GELU gives nothing below this, so its bytes need little room for negative values.
+#: GELU's output is never below minus this, so its uint8 range needs little room for negative values.
 _GELU_DEPTH, _GELU_ZERO = 0.17, 32
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix as unsigned bytes."""
+    """A matrix that is quantised to uint8."""
 
     name: str
     zero: int
-    #: What one step is worth: the same everywhere, or the name of a column with a value for each row.
+    #: The quantisation scale: a constant, or the name of a tensor with one for each row.
     step: float | str
 
 
@@ -58,12 +58,12 @@ class Graph:
         return self.many(1, operator, *inputs, **attributes)[0]
 
     def step_for(self, x: str, axis: int, limit: float) -> str:
-        """The step that takes the largest magnitude along `axis` to `limit`."""
+        """The scale that maps the largest magnitude along `axis` to `limit`."""
         peak = self("ReduceMax", self("Abs", x), axes=[axis])
         return self("Add", self("Div", peak, np.float32(limit)), _TINY)
 
     def round(self, x: str, zero: np.integer[Any]) -> str:
-        """To bytes of `zero`'s type."""
+        """Quantise to the integer type of `zero`."""
         return self("QuantizeLinear", x, np.float32(1), zero)
 
     def rows(self, x: str) -> Rows:
@@ -105,7 +105,7 @@ class Graph:
 
 
 def write_overflow_test(path: Path) -> None:
-    """`rows` [any, 64] of bytes times the largest weights."""
+    """A graph that multiplies uint8 `rows` [any, 64] by the largest int8 weights."""
     graph = Graph(127)
     rows = graph.input("rows", 2, TensorProto.UINT8)
     graph.output(graph("MatMulInteger", rows, np.full((64, 32), 127, np.int8)), "product")

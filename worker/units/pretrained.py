@@ -23,7 +23,7 @@ _BYTES_A_SECOND = 8 * 2**20
 
 
 def begin_loading(settings: ModelSettings, context: LoadContext) -> Path:
-    """Fetch the model and set the libraries up. Gives its folder."""
+    """Fetch the model and set the libraries up. Returns its folder."""
     folder = fetch_model(settings, context)
     context.announce(f"loading {settings.model}", None)
     torch.set_num_threads(context.threads)

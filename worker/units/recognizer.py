@@ -30,7 +30,7 @@ class Stretch:
     until: float
     progress: float
     warnings: Sequence[JobWarning] = ()
-    #: From zero, where channels are heard apart. A part's last stretch has none.
+    #: The channel, from zero, when channels are transcribed separately. A part's last stretch has none.
     channel: int | None = None
     attribution: Attribution | None = None
     #: The segments of a part's channels by their stretches. They are streamed at its end, in order of time.
@@ -38,7 +38,7 @@ class Stretch:
 
     @property
     def weight(self) -> int:
-        """The seconds that the model must hear."""
+        """The seconds of audio that the model must decode."""
         return math.ceil(self.window.seconds) if self.window else 0
 
 

@@ -23,95 +23,102 @@ from speechfleet.worker.text.sentences import Break, Cut, cuts
 from speechfleet.worker.units.base import Decoded, Output, Unit
 
 Tokens = TypeVar("Tokens")
-Say = Callable[[Tokens], tuple[Samples, bool]]
+Synthesize = Callable[[Tokens], tuple[Samples, bool]]
 
 _PAUSES = {Break.PARAGRAPH: 0.5, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
 #: Room for the peaks that resampling and lossy formats add.
 _PEAK = 0.9
-#: A job's first line goes out alone and the next two together. The listener then has enough to outlast a batch.
+#: A job's first utterance is decoded alone, and the next two together. That buffers the listener for a full batch.
 _AWAITED = (0, 2)
-#: One line on n cores is about n to this power times as fast as on one.
+#: One utterance on n cores is about n to this power times as fast as on one.
 _SCALING = 0.6
 _MOST_WARNINGS, _MOST_QUOTED = 100, 20
 
 
 @dataclass(frozen=True)
-class Reader(Generic[Tokens]):
+class VoiceModel(Generic[Tokens]):
     """A model with one voice."""
 
     #: As in `en-us`.
     language: str
     sample_rate: int
-    #: On the CPU: words as the model takes them, or None if they make no sound, and what it has no symbol for.
-    spell: Callable[[str], tuple[Tokens | None, str]]
-    #: On the device: their sound, and whether the model came to their end.
-    say: Say[Tokens]
-    #: The same on one core, for a model that can say several lines at once.
-    say_in_lane: Say[Tokens] | None = None
+    #: On the CPU: the model's tokens for some words, or None if they are silent, and the characters that it lacks.
+    tokenize: Callable[[str], tuple[Tokens | None, str]]
+    #: On the device: the tokens' audio, and whether the model reached their end.
+    synthesize: Synthesize[Tokens]
+    #: The same on one core, for a model that can run several utterances at once.
+    synthesize_on_one_core: Synthesize[Tokens] | None = None
 
 
 @dataclass(frozen=True)
-class Line(Generic[Tokens]):
-    """The text up to `end`, from where the last line ended. It may have nothing to say."""
+class Utterance(Generic[Tokens]):
+    """The text from the previous utterance's end up to `end`. It may have nothing to say."""
 
     request: SpeakRequest
     part: TextPart
-    reader: Reader[Tokens]
-    #: Several, if numbers have made it too long for one breath.
-    breaths: list[Tokens]
+    voice_model: VoiceModel[Tokens]
+    #: There are several if spelt-out numbers have made it too long for the model.
+    chunks: list[Tokens]
     end: Cut
     progress: float
-    strange: str
+    unknown: str
     characters: int
     is_awaited: bool
 
 
 @dataclass(frozen=True)
-class Said:
+class Spoken:
     until: int
     sentence: Sentence | None
     generation: int = 0
     warnings: list[JobWarning] = field(default_factory=list)
 
 
-class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
-    value_type = Said
+class Synthesizer(Unit[SpeakRequest, TextPart, Utterance[Tokens], Spoken]):
+    value_type = Spoken
     model: str
     #: The most characters that the model says well in one go.
     most_characters: int
-    lanes = 1
+    #: How many utterances it synthesizes at once, each on a core of its own.
+    side_by_side = 1
 
     @abstractmethod
-    def reader(self, part: TextPart) -> Reader[Tokens]: ...
+    def voice_model(self, part: TextPart) -> VoiceModel[Tokens]: ...
 
-    def prepare(self, request: SpeakRequest, part: TextPart, done: Sequence[Said]) -> Iterator[Line[Tokens]]:
-        reader, first = self.reader(part), part.start
+    def prepare(
+        self, request: SpeakRequest, part: TextPart, done: Sequence[Spoken]
+    ) -> Iterator[Utterance[Tokens]]:
+        voice_model, first = self.voice_model(part), part.start
         start = done[-1].until if done else first
         for number, end in enumerate(part.cuts(start, self.most_characters), len(done)):
-            breaths, strange = self._spell(reader, part.text[start : end.at])
+            chunks, unknown = self._tokenize(voice_model, part.text[start : end.at])
             share, is_awaited = (end.at - first) / len(part.text), part.number == 0 and number in _AWAITED
-            yield Line(request, part, reader, breaths, end, share, strange, end.at - start, is_awaited)
+            yield Utterance(
+                request, part, voice_model, chunks, end, share, unknown, end.at - start, is_awaited
+            )
             start = end.at
 
-    def is_awaited(self, piece: Line[Tokens]) -> bool:
+    def is_awaited(self, piece: Utterance[Tokens]) -> bool:
         return piece.is_awaited
 
-    def weight(self, piece: Line[Tokens]) -> int:
-        return int(bool(piece.breaths))
+    def weight(self, piece: Utterance[Tokens]) -> int:
+        return int(bool(piece.chunks))
 
-    def decode(self, pieces: Sequence[Line[Tokens]]) -> list[Decoded[Said]]:
-        """Lines side by side use the cores better than one after another, unless one is much the longest."""
+    def decode(self, pieces: Sequence[Utterance[Tokens]]) -> list[Decoded[Spoken]]:
+        """Utterances use the cores better side by side than in turn, unless one is much the longest."""
         lengths = [line.characters for line in pieces]
-        if self.lanes == 1 or max(lengths) * self.lanes**_SCALING >= sum(lengths):
-            return [_say(line, line.reader.say) for line in pieces]
-        with ThreadPoolExecutor(self.lanes) as lanes:
+        if self.side_by_side == 1 or max(lengths) * self.side_by_side**_SCALING >= sum(lengths):
+            return [_synthesize(line, line.voice_model.synthesize) for line in pieces]
+        with ThreadPoolExecutor(self.side_by_side) as threads:
             said = {
-                id(line): lanes.submit(_say, line, line.reader.say_in_lane or line.reader.say)
+                id(line): threads.submit(
+                    _synthesize, line, line.voice_model.synthesize_on_one_core or line.voice_model.synthesize
+                )
                 for line in sorted(pieces, key=lambda line: -line.characters)
             }
         return [said[id(line)].result() for line in pieces]
 
-    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Said]) -> Speech:
+    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Spoken]) -> Speech:
         name = part.voice if isinstance(part.voice, str) else part.voice.name
         sentences = [each.sentence for each in values if each.sentence]
         if not sentences:
@@ -120,7 +127,7 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
             raise FleetError(
                 "unit_failed", "The job's workers have models of different sample rates for this unit."
             )
-        url, size = part.shelf.join(sentences)
+        url, size = part.output_folder.join(sentences)
         return Speech(
             model=self.model,
             audio=url,
@@ -132,29 +139,29 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Line[Tokens], Said]):
             warnings=_warnings(values),
         )
 
-    def _spell(self, reader: Reader[Tokens], written: str) -> tuple[list[Tokens], str]:
-        language, text = reader.language.partition("-")[0], tidy(written)
-        text, strange = pronounceable(text, language)
+    def _tokenize(self, voice_model: VoiceModel[Tokens], written: str) -> tuple[list[Tokens], str]:
+        language, text = voice_model.language.partition("-")[0], tidy(written)
+        text, unknown = pronounceable(text, language)
         if language == "en":
-            text = say_in_english(text, day_first=reader.language != "en-us")
-        breaths, start = [], 0
+            text = say_in_english(text, day_first=voice_model.language != "en-us")
+        chunks, start = [], 0
         for end in cuts(text, 0, Cut(len(text), Break.SENTENCE), self.most_characters):
             words, start = text[start : end.at], end.at
-            tokens, missing = reader.spell(words) if re.search(r"[^\W_]", words) else (None, "")
-            breaths += [] if tokens is None else [tokens]
-            strange += missing
-        return breaths, strange
+            tokens, missing = voice_model.tokenize(words) if re.search(r"[^\W_]", words) else (None, "")
+            chunks += [] if tokens is None else [tokens]
+            unknown += missing
+        return chunks, unknown
 
 
-def _say(line: Line[Tokens], say: Say[Tokens]) -> Decoded[Said]:
-    return partial(_store, line, [say(breath) for breath in line.breaths])
+def _synthesize(line: Utterance[Tokens], synthesize: Synthesize[Tokens]) -> Decoded[Spoken]:
+    return partial(_store, line, [synthesize(chunk) for chunk in line.chunks])
 
 
-def _store(line: Line[Tokens], runs: Sequence[tuple[Samples, bool]]) -> Output[Said]:
-    request, rate, voice = line.request, line.reader.sample_rate, line.part.voice
+def _store(line: Utterance[Tokens], runs: Sequence[tuple[Samples, bool]]) -> Output[Spoken]:
+    request, rate, voice = line.request, line.voice_model.sample_rate, line.part.voice
     warnings = []
-    if strange := "".join(dict.fromkeys(line.strange)):
-        message = f"The voice can't pronounce {strange[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."
+    if unknown := "".join(dict.fromkeys(line.unknown)):
+        message = f"The voice can't pronounce {unknown[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."
         warnings.append(JobWarning(code="unpronounceable", message=message))
     if not all(is_whole for _, is_whole in runs):
         message = "The model didn't come to the end of a sentence, so it may be cut short or garbled."
@@ -167,13 +174,13 @@ def _store(line: Line[Tokens], runs: Sequence[tuple[Samples, bool]]) -> Output[S
         )
         data, count = encode(samples, rate, request.format, request.sample_rate)
         sentence = Sentence(
-            url=line.part.shelf.keep(data),
+            url=line.part.output_folder.save(data),
             bytes=len(data),
             format=request.format,
             sample_rate=output_rate(request.format, request.sample_rate or rate),
             samples=count,
         )
-    said = Said(line.end.at, sentence, 0 if isinstance(voice, str) else voice.generation, warnings)
+    said = Spoken(line.end.at, sentence, 0 if isinstance(voice, str) else voice.generation, warnings)
     return Output(said, line.progress, [sentence] if sentence else [])
 
 
@@ -184,8 +191,8 @@ def _level(samples: Samples) -> Samples:
     return levelled
 
 
-def _warnings(values: Sequence[Said]) -> list[JobWarning]:
-    """With their times in the whole. Past the most that are listed, a code's last one covers the rest."""
+def _warnings(values: Sequence[Spoken]) -> list[JobWarning]:
+    """The warnings, with their times in the whole file. Past the limit, a code's last warning covers the rest."""
     found: list[JobWarning] = []
     last: dict[str, JobWarning] = {}
     clock, generation = 0.0, values[0].generation

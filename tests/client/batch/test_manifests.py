@@ -14,7 +14,7 @@ from speechfleet.client.batch.tables import read_table
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import describe_kind
 from speechfleet.contract.settings import AdmissionSettings
-from speechfleet.store.directory import Directory
+from speechfleet.store.fleet.config import FleetConfig
 
 CLEAN = 'audio,language,note\ncafé.wav,fr,"a, b; c"\nb.wav,,\n'
 CELLS = [{"audio": "café.wav", "language": "fr", "note": "a, b; c"}, {"audio": "b.wav"}]
@@ -28,7 +28,7 @@ def rows(data, name="list.csv"):
 def item(cells, **shared):
     units = {"asr": "whisper", "tts": "piper", "llm": "llm", "echo": "function", "align": "ctc"}
     units = {name: describe_kind(kind) for name, kind in units.items()}
-    items = Items(str(Path.cwd()), Directory(units, "/s", True, AdmissionSettings()), shared, "low")
+    items = Items(str(Path.cwd()), FleetConfig(units, "/s", True, AdmissionSettings()), shared, "low")
     return items.item(row := Row(2, cells), items.kind(row))
 
 

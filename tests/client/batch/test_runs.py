@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rig import media, until, words
-from speechfleet.client.batch.ledger import FORMAT, NAME
+from speechfleet.client.batch.database import FORMAT, NAME
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
 

@@ -10,8 +10,7 @@ import pytest
 from rig import media
 from rig.units import source
 from speechfleet.contract import FleetError
-from speechfleet.contract.passing import may_pass
-from speechfleet.worker import inputs
+from speechfleet.contract.transient import is_transient
 from speechfleet.worker.audio import blocks
 from speechfleet.worker.audio.decoders import Decoders
 from speechfleet.worker.audio.length import measure
@@ -20,9 +19,10 @@ from speechfleet.worker.audio.mp3 import count_frames
 from speechfleet.worker.audio.parts import PartReader
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE
+from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import cut_windows
-from speechfleet.worker.source import Source
+from speechfleet.worker.jobs import inputs
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_storage_that_fails_half_way_is_no_end_of_the_recording(tmp_path, voice,
     for _ in range(2):
         with pytest.raises(FleetError, match="input_missing") as raised:
             read(reader, 2, voice)
-        assert may_pass(raised.value)
+        assert is_transient(raised.value)
     reader.close()
 
 
@@ -206,7 +206,7 @@ def test_process_starts_only_under_load_and_is_replaced_when_killed(tmp_path, vo
     ids=["silence", "hiss", "hum"],
 )
 def test_loudness_leaves_out_steady_sound_but_not_speech_under_it(steady):
-    assert not LoudnessActivity().chances(steady).any()
+    assert not LoudnessActivity().probabilities(steady).any()
     speech = media.sentence(media.FIRST)
     mixed = steady + np.pad(speech * np.float32(0.05 / speech.std()), (3 * RATE, 6 * RATE - len(speech)))
     (window,) = cut_windows(LoudnessActivity().scan([mixed]), 40)

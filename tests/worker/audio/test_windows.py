@@ -6,12 +6,12 @@ from speechfleet.worker.audio.samples import FRAME
 from speechfleet.worker.audio.windows import FRAME_SECONDS, cut_windows
 
 
-def cut(chances, block=256, seconds=20):
-    chances = np.float32(chances)
-    samples = np.arange(len(chances) * FRAME, dtype=np.float32)
+def cut(probabilities, block=256, seconds=20):
+    probabilities = np.float32(probabilities)
+    samples = np.arange(len(probabilities) * FRAME, dtype=np.float32)
     blocks = [
-        (samples[start * FRAME : (start + block) * FRAME], chances[start : start + block])
-        for start in range(0, len(chances), block)
+        (samples[start * FRAME : (start + block) * FRAME], probabilities[start : start + block])
+        for start in range(0, len(probabilities), block)
     ]
     return list(cut_windows(blocks, seconds))
 
@@ -19,15 +19,15 @@ def cut(chances, block=256, seconds=20):
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(8, 900)), max_size=8), st.integers(50, 400))
 def test_all_speech_is_in_exactly_one_window_at_its_true_time(runs, block):
-    chances = [chance for pause, length in runs for chance in [0.0] * pause + [0.9] * length]
-    covered = np.zeros(len(chances), int)
-    for window in cut(chances, block):
+    probabilities = [probability for pause, length in runs for probability in [0.0] * pause + [0.9] * length]
+    covered = np.zeros(len(probabilities), int)
+    for window in cut(probabilities, block):
         first = round(window.start / FRAME_SECONDS)
         assert window.seconds <= 20
         assert window.samples[:1].tolist() in ([], [first * FRAME])
-        covered[first : first + len(window.chances)] += 1
+        covered[first : first + len(window.probabilities)] += 1
     assert covered.max(initial=0) <= 1
-    assert covered[np.array(chances) > 0].all()
+    assert covered[np.array(probabilities) > 0].all()
 
 
 def test_cut_falls_in_the_longest_pause():

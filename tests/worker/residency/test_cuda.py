@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rig.units import Table, run
+from rig.units import FakeSource, run
 from speechfleet.contract import CallResult
 from speechfleet.contract.requests import CallRequest
 from speechfleet.worker.residency import CudaProbe, Limits, NoRoom, ResidencyManager, UnitSpec
@@ -67,7 +67,7 @@ def test_batch_finds_its_size_after_real_out_of_memory(probe):
         def finalize(self, request, part, values):
             return CallResult(value=values)
 
-    table = Table()
+    table = FakeSource()
     ended = run(Greedy(), *(Work(CallRequest(), None) for _ in range(2)), table=table)
     assert [each.value for each in ended.values()] == [list(range(20))] * 2
     assert table.batch_size.ceiling == 4

@@ -267,3 +267,23 @@ def test_out_of_memory_evicts_only_from_the_memory_that_ran_out(unit, error, gon
         (card if unit == "on card" else host).errors.append(errors.pop)
     manager.call(unit, fail_once)
     assert card.closed + host.closed == [gone]
+
+
+def test_extra_models_count_towards_their_unit_and_only_the_last_two_stay(device):
+    manager, loads = device.manager({"a": 10}), []
+
+    def extra(key):
+        return manager.use_extra("a", key, lambda: loads.append(key) or (key.upper(), 20))
+
+    assert manager.call("a", lambda _: [extra(key) for key in "xyxzxy"]) == list("XYXZXY")
+    assert (loads, manager.status()[0].bytes) == (list("xyzy"), 50)
+
+
+@pytest.mark.parametrize(
+    ("size", "left"), [(10, {"a": 20, "b": 30}), (30, {"a": 40}), (60, {"a": 10, "b": 30})]
+)
+def test_extra_model_evicts_other_units_for_max_bytes_or_else_goes(device, size, left):
+    manager = device.manager({"a": 10, "b": 30}, Limits(max_bytes=50))
+    use(manager, device, "b")
+    manager.call("a", lambda _: manager.use_extra("a", "x", lambda: (None, size)))
+    assert {each.name: each.bytes for each in manager.status()} == left

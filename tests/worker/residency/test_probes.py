@@ -63,8 +63,8 @@ def test_memory_that_torch_only_caches_squeezes_nothing_out(handles, monkeypatch
     counts = {"reserved": 17 * GIB, "active": 3 * GIB, "inactive_split": GIB}
     stats = {f"{name}_bytes.all.current": count for name, count in counts.items()}
     handles["GPU-own"] = GIB
-    assert manager.squeezed() == ["a"]
+    assert manager.must_evict() == ["a"]
     monkeypatch.setitem(
         sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True, memory_stats=lambda _: stats)
     )
-    assert (probe.memory().free, manager.squeezed()) == (14 * GIB, [])
+    assert (probe.memory().free, manager.must_evict()) == (14 * GIB, [])

@@ -17,8 +17,8 @@ from speechfleet.contract import FleetError
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.status import SpeakerCacheStatus
 from speechfleet.store import keys
-from speechfleet.store.speakers import KEEP_SECONDS, Derivation
-from speechfleet.store.voices import VoiceRecords
+from speechfleet.store.voices.records import VoiceRecords
+from speechfleet.store.voices.speaker_cache import KEEP_SECONDS, Derivation
 from speechfleet.worker.runner.work import Postponed
 from speechfleet.worker.speakers.sharing import Speakers
 
@@ -125,7 +125,7 @@ def test_damaged_file_is_extracted_again(site, new_worker, sample, harm):
 
 def test_worker_that_heard_nothing_never_uses_a_replaced_or_removed_voice(site, new_worker, sample, other):
     worker, model = new_worker(), Model()
-    worker.tidy = lambda: None
+    worker.drop_stale = lambda: None
     model(worker)
     site.fleet.voices.add("ANN", other)
     assert model(worker) == digest(other)
@@ -141,7 +141,7 @@ def test_worker_that_heard_nothing_never_uses_a_replaced_or_removed_voice(site, 
 def test_voice_that_is_removed_during_its_extraction_leaves_nothing(site, new_worker):
     worker = new_worker()
     Model(meanwhile=lambda: site.fleet.voices.remove("ann"))(worker)
-    worker.tidy()
+    worker.drop_stale()
     assert (stored(site), site.redis.keys(keys.speakers("*")), worker.cache.status().entries) == ([], [], 0)
 
 
@@ -187,5 +187,5 @@ def test_redis_hears_when_an_entry_leaves_a_workers_memory(site, new_worker):
     Model("first")(worker)
     assert holders() == {"first": 1}
     Model("second")(worker)
-    worker.tidy()
+    worker.drop_stale()
     assert holders() == {"first": 0, "second": 1}

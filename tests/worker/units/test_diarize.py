@@ -10,7 +10,7 @@ from rig import ROOT, media, talk
 from rig.units import load, source, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import DiarizeRequest
-from speechfleet.worker.units.base import Speaker
+from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.units.diarize.clustering import assign, find_speakers
 from speechfleet.worker.units.diarize.segmentation import Phrase
 from speechfleet.worker.units.diarize.torch_models import TorchSegmentation

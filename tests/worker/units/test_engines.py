@@ -35,9 +35,9 @@ def assert_agrees_with_transformers(name, model, folder, device="cpu"):
         logits = model(features, decoder_input_ids=torch.tensor([[vocabulary.start]])).logits[0, 0]
     expected = logits[list(vocabulary.languages.values())].log_softmax(0).numpy()
     (encoded,) = engine.encode([engine.features(SOUND)], short=False)
-    ((chances,),) = engine.languages([encoded], [Spans([range(spectrogram.heard)], spectrogram.heard)])
+    ((probabilities,),) = engine.languages([encoded], [Spans([range(spectrogram.heard)], spectrogram.heard)])
     assert expected.std() > 0.5
-    assert np.abs(np.log(list(chances.values())) - expected).mean() < 0.1
+    assert np.abs(np.log(list(probabilities.values())) - expected).mean() < 0.1
 
 
 @pytest.mark.parametrize("bands", [80, 128])
@@ -60,7 +60,9 @@ def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, n
         windows, [vocabulary.prompt([5], code, translate=False) for code in ("en", "de")], 0
     )
     assert [attempt.tokens[0] >= vocabulary.first_timestamp for attempt in attempts] == [True, True]
-    assert all(len(attempt.tokens) <= 224 and np.isfinite(attempt.mean_log_chance) for attempt in attempts)
+    assert all(
+        len(attempt.tokens) <= 224 and np.isfinite(attempt.mean_log_probability) for attempt in attempts
+    )
 
 
 def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds():
@@ -86,8 +88,10 @@ def test_engine_finds_languages_in_spans_and_times_tokens(tmp_path, name, device
         True,
         pytest.approx(engine.languages(windows[1:], spans[1:])[0][0], abs=1e-3),
     )
-    places, chances = engine.align(windows[0], vocabulary.prompt([], "en", translate=False), [5, 6, 7], 151)
-    assert (len(places), len(chances), places[-1] > 0, places.tolist()) == (4, 3, True, sorted(places))
+    places, probabilities = engine.align(
+        windows[0], vocabulary.prompt([], "en", translate=False), [5, 6, 7], 151
+    )
+    assert (len(places), len(probabilities), places[-1] > 0, places.tolist()) == (4, 3, True, sorted(places))
 
 
 @pytest.mark.parametrize(("name", "device"), ENGINES)

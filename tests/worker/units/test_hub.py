@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from speechfleet.contract import FleetError
-from speechfleet.contract.passing import may_pass
+from speechfleet.contract.transient import is_transient
 from speechfleet.worker.units.hub import model_file, model_folder
 
 SCRIPT = """
@@ -60,5 +60,5 @@ def test_refusal_by_the_hub_is_no_network_fault(monkeypatch, tmp_path, status, c
         for fetch in (lambda *rest: model_folder("a/b", *rest), lambda *rest: model_file("a/b", "c", *rest)):
             with pytest.raises(FleetError, match=advice) as caught:
                 fetch(None, lambda *_: None)
-            assert ("network" in caught.value.message, may_pass(caught.value)) == (False, False)
+            assert ("network" in caught.value.message, is_transient(caught.value)) == (False, False)
         server.shutdown()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rig.chat import SMOL, STORY, run_out_of_memory, tiny_chat
-from rig.units import Table, load, run
+from rig.units import FakeSource, load, run
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
@@ -20,7 +20,7 @@ from speechfleet.worker.units.llm.markup import Markup
 CAPITAL = "What is the capital of France?"
 
 
-class Listener(Table):
+class Listener(FakeSource):
     def __init__(self):
         super().__init__()
         self.heard = []

@@ -10,11 +10,11 @@ import pytest
 
 from rig import media, words
 from rig.pocket import tiny_pocket
-from rig.units import Shelf, load, source, speak, steady_voices, transcribe
+from rig.units import OutputFolder, load, source, speak, steady_voices, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
+from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.text.parts import TextPart
-from speechfleet.worker.units.base import Speaker
 from speechfleet.worker.units.hub import model_file
 
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
@@ -110,7 +110,7 @@ def test_lines_that_are_said_side_by_side_keep_their_order(piper):
     text = (
         "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
     )
-    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, Shelf(), VOICES[0]), [])
+    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, OutputFolder(), VOICES[0]), [])
     said = [each().value for each in piper.decode(list(lines))]
     assert [each.until for each in said] == [41, 48, 78, len(text)]
     assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
@@ -120,7 +120,7 @@ def test_part_goes_on_after_its_last_sentence(piper):
     text = "One more. Two more. Three more."
     _, values = speak(piper, text)
     done = piper.load(piper.dump(values[:2]))
-    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, Shelf(), VOICES[0]), done)
+    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, OutputFolder(), VOICES[0]), done)
     assert [(line.end.at, line.progress) for line in lines] == [(len(text), 1)]
 
 
@@ -174,5 +174,5 @@ def test_clone_speaks_on_a_card(pocket):
     unit = load(pocket, "clone", device="cuda:0")
     voice = Speaker("Ann", 1, lambda *_: unit._encode(media.hiss(3)))
     (line,) = unit.prepare(SpeakRequest(text="Hi."), TextPart("Hi.", 0, None, voice), [])
-    samples, is_whole = line.reader.say(line.breaths[0])
+    samples, is_whole = line.voice_model.synthesize(line.chunks[0])
     assert (is_whole, np.isfinite(samples).all(), samples.any()) == (True, True, True)

@@ -79,7 +79,7 @@ def test_waiting_windows_take_finished_rows_of_replayed_graphs_and_read_as_they_
     engine.search._steps, before = torch_search._STEPS_A_CHECK, addresses(engine.rows)
     together = decode(engine, vocabulary, sounds, contexts)
     assert [each.tokens for each in together] == [each.tokens for each in alone]
-    for name in ("mean_log_chance", "no_speech_chance"):
+    for name in ("mean_log_probability", "no_speech_probability"):
         assert [getattr(each, name) for each in together] == pytest.approx(
             [getattr(each, name) for each in alone], abs=1e-3
         )
@@ -121,7 +121,7 @@ def test_timestamp_rules_choose_what_the_host_search_chooses(tiny, monkeypatch, 
             row[vocabulary.suppressed] = -np.inf
             search.advance(row)
         assert (found.tokens, found.finished) == (search.tokens, search.attempt().finished)
-        assert found.mean_log_chance == pytest.approx(search.attempt().mean_log_chance, abs=1e-3)
+        assert found.mean_log_probability == pytest.approx(search.attempt().mean_log_probability, abs=1e-3)
         stamps += sum(token >= vocabulary.first_timestamp for token in found.tokens)
     assert stamps > 30
 

@@ -1,4 +1,7 @@
-"""Aligning with a CTC model. Parts only listen; the text is laid against the whole at the end."""
+"""Forced alignment with a CTC model.
+
+Parts only compute emissions, and the text is aligned to all of them at the end.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -129,8 +132,8 @@ class CtcAlignUnit(Unit[AlignRequest, AudioPart, Piece, Heard]):
         )
 
 
-def _output(piece: Piece, log_chances: Samples | None) -> Output[Heard]:
-    stretch, packed = piece.stretch, "" if log_chances is None else pack(log_chances)
+def _output(piece: Piece, log_probabilities: Samples | None) -> Output[Heard]:
+    stretch, packed = piece.stretch, "" if log_probabilities is None else pack(log_probabilities)
     heard = Heard(
         stretch.until, warnings=list(stretch.warnings), first_frame=piece.first_frame, packed=packed
     )

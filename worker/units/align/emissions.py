@@ -1,4 +1,4 @@
-"""What a CTC model heard in each frame, small enough to keep for a day of sound."""
+"""A CTC model's emissions, compressed enough to keep for a day of audio."""
 
 import base64
 import zlib
@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
 
-#: Only a frame's likeliest tokens are kept. Any other costs the most, as a negative logarithm.
+#: Only a frame's likeliest tokens are kept. Any other gets this negative log probability.
 _KEPT, MOST_COST = 8, 14.0
 _STEP = MOST_COST / 255
 
 
-def pack(log_chances: Samples) -> str:
+def pack(log_probabilities: Samples) -> str:
     """From frames by tokens."""
-    tokens = np.argsort(-log_chances, axis=1)[:, :_KEPT]
-    costs = np.minimum(255, -np.take_along_axis(log_chances, tokens, 1) / _STEP).round().astype(np.uint8)
+    tokens = np.argsort(-log_probabilities, axis=1)[:, :_KEPT]
+    costs = (
+        np.minimum(255, -np.take_along_axis(log_probabilities, tokens, 1) / _STEP).round().astype(np.uint8)
+    )
     tokens = np.where(costs == 255, tokens[:, :1], tokens).astype("<u2")
     return base64.b64encode(zlib.compress(tokens.T.tobytes() + costs.T.tobytes())).decode()
 
@@ -54,7 +56,7 @@ class Emissions:
         return found * np.float32(_STEP)
 
     def heard(self, silent: Iterable[int]) -> tuple[NDArray[np.intp], NDArray[np.uint16]]:
-        """The model's own reading: the frame at which each letter begins, and its token."""
+        """The greedy CTC transcript: the frame at which each letter begins, and its token."""
         best = self.tokens[:, 0]
         frames = np.flatnonzero(
             (np.diff(best.astype(np.int32), prepend=-1) != 0) & ~np.isin(best, list(silent))

@@ -18,7 +18,7 @@ from speechfleet.worker.audio.loudness import LoudnessActivity
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.source import Source
+from speechfleet.worker.audio.source import Source
 from speechfleet.worker.units.base import Output, Unit
 from speechfleet.worker.units.pretrained import Batching, half_precision
 from speechfleet.worker.units.segments import sentence_segments
@@ -137,10 +137,10 @@ class QwenAlignUnit(Unit[AlignRequest, AudioPart, Piece, Timed]):
         )
         return [
             [
-                (each["start_time"], each["end_time"], chance)
-                for each, chance in zip(own, chances, strict=True)
+                (each["start_time"], each["end_time"], probability)
+                for each, probability in zip(own, probabilities, strict=True)
             ]
-            for own, chances in zip(found, sure, strict=True)
+            for own, probabilities in zip(found, sure, strict=True)
         ]
 
     def _whole(self, source: Source) -> Samples:

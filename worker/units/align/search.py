@@ -1,6 +1,7 @@
 """Forced alignment of any length, in bounded memory.
 
-Where the model's own reading agrees with the text for a while, the text is pinned. Between pins, Viterbi's search runs.
+Where the greedy transcript agrees with the text for a while, the text is anchored (pinned). Viterbi search runs between
+the pins.
 """
 
 import itertools
@@ -102,9 +103,11 @@ def _viterbi(
         path[frame] = state
         state -= int(moves[frame, state])
 
-    chances = np.exp(-np.minimum(table[np.arange(len(path)), columns[path]], MOST_COST))
+    probabilities = np.exp(-np.minimum(table[np.arange(len(path)), columns[path]], MOST_COST))
     edges = np.searchsorted(path, np.arange(len(columns) + 1))
-    sure = np.array([chances[start:end].max() for start, end in zip(edges[1::2], edges[2::2], strict=False)])
+    sure = np.array(
+        [probabilities[start:end].max() for start, end in zip(edges[1::2], edges[2::2], strict=False)]
+    )
     return [
         Placed(
             first + int(edges[2 * start + 1]),

@@ -1,4 +1,4 @@
-"""From each window's own speakers to the recording's, in memory that doesn't grow with the square of its length."""
+"""Clustering the windows' local speakers into the recording's, without a similarity matrix of all phrases."""
 
 import itertools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _SPEAKER_SHARE, _SPEAKER_SECONDS = 0.005, (1.5, 15)
 _DOUBTFUL_SECONDS, _DOUBT = 4, 0.05
 #: Counted for both speakers.
 _OVERLAP_SECONDS = 2
-#: What likeness gains for phrases of one talker, and loses for two talkers and for phrases that are said at once.
+#: Added to the similarity of one local speaker's phrases, and taken from that of two, or of overlapping phrases.
 _KIN, _APART, _AT_ONCE = 0.03, 0.1, 0.3
 #: A phrase is judged by its talker's whole sound too, as if that were this many more seconds of it.
 _TALKER_SECONDS = 1.0
@@ -53,7 +53,7 @@ class _Groups:
 def find_speakers(
     windows: Sequence[Sequence[Phrase]], same: float, least: int, most: int, cover: int = 2
 ) -> Samples:
-    """Each speaker's direction. There are fewer than `least` only if the recording has too few phrases.
+    """Each speaker's centroid. There are fewer than `least` only if the recording has too few phrases.
 
     Windows overlap, so each second is in about `cover` phrases.
     """
@@ -82,12 +82,12 @@ def assign(phrases: Sequence[Phrase], speakers: Samples) -> list[int]:
     for at in sorted(range(len(phrases)), key=lambda at: -_weight(phrases[at])):
         own = phrases[at]
         talker = centre([each for each in phrases if each.talker == own.talker])
-        likeness = speakers @ unit_length(own.embedding * _weight(own) + talker * _TALKER_SECONDS)
+        similarity = speakers @ unit_length(own.embedding * _weight(own) + talker * _TALKER_SECONDS)
         for speaker in set(picks.values()):
-            likeness[speaker] += min(
+            similarity[speaker] += min(
                 _bond(own, phrases[other]) for other, pick in picks.items() if pick == speaker
             )
-        picks[at] = int(likeness.argmax())
+        picks[at] = int(similarity.argmax())
     return [picks[at] for at in range(len(phrases))]
 
 
@@ -132,8 +132,8 @@ def _merge(groups: _Groups, same: float, least: int, most: int, doubtful: float 
     totals, seconds, bonds = merged.totals, merged.seconds, merged.bonds
 
     def compare(at: int) -> Samples:
-        # Between the mean likeness of their phrases, which slights a varied voice, and that of their centres,
-        # which rises with a group's size whoever is in it.
+        # Halfway between average linkage, which penalises a varied voice, and centroid linkage, whose similarity rises
+        # with any group's size.
         scales = np.sqrt(seconds * np.linalg.norm(totals, axis=1)) + np.float32(1e-9)
         row: Samples = np.einsum("nd,d->n", totals, totals[at]) / (scales * scales[at])
         row += np.clip(bonds[at] / np.minimum(seconds, seconds[at]), -1, _KIN)
@@ -141,14 +141,14 @@ def _merge(groups: _Groups, same: float, least: int, most: int, doubtful: float 
         row[~alive] = row[at] = -np.inf
         return row
 
-    likeness = np.array([compare(at) for at in range(len(groups))])
+    similarity = np.array([compare(at) for at in range(len(groups))])
     for count in range(len(groups), least, -1):
-        first, second = divmod(int(likeness.argmax()), len(groups))
-        if likeness[first, second] < same and count <= most:
+        first, second = divmod(int(similarity.argmax()), len(groups))
+        if similarity[first, second] < same and count <= most:
             break
         for table in (totals, seconds, bonds, bonds.T):
             table[first] += table[second]
         alive[second] = False
-        likeness[second] = likeness[:, second] = -np.inf
-        likeness[first] = likeness[:, first] = compare(first)
+        similarity[second] = similarity[:, second] = -np.inf
+        similarity[first] = similarity[:, first] = compare(first)
     return merged.only(np.flatnonzero(alive).tolist())

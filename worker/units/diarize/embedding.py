@@ -1,4 +1,4 @@
-"""From one speaker's sound to a direction that stands for the voice."""
+"""Speaker embeddings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 
 from speechfleet.worker.audio.mel import HOP, MelPower
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.sessions import open_session
+from speechfleet.worker.devices.onnx_sessions import open_session
 from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.diarize import ge2e
 from speechfleet.worker.units.hub import file_digest, onnx_file
 
-#: It goes up when the same weights would derive something else from a voice.
+#: Raise this when extraction changes, so that the speaker cache's old entries are not used.
 _EXTRACTION = 1
 #: The cuts that one thread takes at a time.
 _CUTS = 8
@@ -36,10 +36,10 @@ class OnnxGraph:
 
 
 class Embedder(ABC):
-    #: The likeness from which two speakers in a recording are one, and that from which one is an enrolled voice.
+    #: The similarity from which two speakers in a recording are one, and that from which one is an enrolled voice.
     same_speaker: float
     same_voice: float
-    #: How many windows hear each second. More cost as much more, and help only a model that tells voices well apart.
+    #: How many windows cover each second. More cost more, and help only a model that separates voices well.
     cover: int
 
     def __init__(self, weights: Path) -> None:
@@ -48,7 +48,7 @@ class Embedder(ABC):
 
     @abstractmethod
     def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
-        """Each has a length of up to one: less where the sound's own stretches disagree."""
+        """Embed each sound. A vector's norm is below one where the sound's own stretches disagree."""
 
 
 def embedder_weights(name: str, context: LoadContext) -> Path:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from speechfleet.contract.voices import find_voice
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.units.base import Arrays
+from speechfleet.worker.audio.speaker import Arrays
 from speechfleet.worker.units.diarize.timeline import Span
 
-#: An embedding of this much speech is half noise, which lowers its likeness to every other. That is made up for.
+#: An embedding of this much speech is half noise, which lowers its similarity to every other. That is made up for.
 _NOISE_SECONDS = 0.4
 #: But no further than for this much, or a stranger's one word could get a name.
 _LEAST_SECONDS = 1.5
@@ -28,8 +28,8 @@ def name_speakers(
         for name, own in voices.items()
     ]
     names: dict[int, str] = {}
-    for likeness, at, name in sorted(pairs, reverse=True):
-        if likeness >= same and at not in names and name not in names.values():
+    for similarity, at, name in sorted(pairs, reverse=True):
+        if similarity >= same and at not in names and name not in names.values():
             names[at] = name
     labels = (f"SPEAKER_{number:02}" for number in itertools.count())
     free = (label for label in labels if not find_voice(label, voices))

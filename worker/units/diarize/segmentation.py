@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.
 _CLASSES = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
-#: Added to the log of each class's chance. The model misses far more overlap than it makes up.
+#: Added to the log of each class's probability. The model misses far more overlap than it makes up.
 _LEANING = _CLASSES.sum(axis=1) == 2
 _LEAST_SECONDS, _LEAST_ALONE_SECONDS = 0.15, 0.5
 #: The model may miss a change of speaker at a pause, so a talker is cut at each one this long.
@@ -100,7 +100,7 @@ def _utterances(window: Window, scores: Samples) -> list[_Utterance]:
     samples = window.samples
     classes, places = (scores + _LEANING).argmax(axis=1), np.arange(len(samples))
     active = _CLASSES.T.take(classes[places * len(classes) // (WINDOW_SECONDS * RATE)], axis=1)
-    voiced, is_alone = (window.chances > 0.5)[places // FRAME], active.sum(axis=0, dtype=np.uint8) == 1
+    voiced, is_alone = (window.probabilities > 0.5)[places // FRAME], active.sum(axis=0, dtype=np.uint8) == 1
     found = []
     for talker, whole in enumerate(active):
         for own in _between_pauses(whole, voiced):

@@ -19,8 +19,8 @@ _QUORUM = 0.3
 
 
 @dataclass(frozen=True)
-class Glimpse:
-    """What one window showed."""
+class WindowActivity:
+    """The speakers' activity in one window."""
 
     start: float
     end: float
@@ -30,7 +30,7 @@ class Glimpse:
 Span = tuple[float, float, int]
 
 
-def turns_of(glimpses: Sequence[Glimpse], speakers: Samples) -> list[Span]:
+def turns_of(glimpses: Sequence[WindowActivity], speakers: Samples) -> list[Span]:
     """Each with its speaker's number, by their starts."""
     turns: list[Span] = []
     latest: dict[int, int] = {}
@@ -61,9 +61,9 @@ def _widened(turns: list[Span], duration: float) -> list[Span]:
     return [(start, end, turn[2]) for (start, end), turn in zip(times, turns, strict=True)]
 
 
-def _overlapping(glimpses: Sequence[Glimpse]) -> Iterator[list[Glimpse]]:
+def _overlapping(glimpses: Sequence[WindowActivity]) -> Iterator[list[WindowActivity]]:
     """No window reaches across a seam, so a run is a part at most."""
-    run: list[Glimpse] = []
+    run: list[WindowActivity] = []
     for glimpse in glimpses:
         if run and glimpse.start >= run[-1].end - _FRAME_SECONDS:
             yield run
@@ -73,7 +73,7 @@ def _overlapping(glimpses: Sequence[Glimpse]) -> Iterator[list[Glimpse]]:
         yield run
 
 
-def _vote(glimpses: Sequence[Glimpse], speakers: Samples) -> Iterator[Span]:
+def _vote(glimpses: Sequence[WindowActivity], speakers: Samples) -> Iterator[Span]:
     origin = glimpses[0].start
 
     def frames(start: float, end: float) -> slice:

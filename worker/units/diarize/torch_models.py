@@ -100,7 +100,7 @@ def _read_weights(path: Path) -> list[Samples]:
             for weight, recurrent, bias in zip(*own, strict=True):
                 # ONNX has the gates as input, output, forget, cell, and torch as input, forget, cell, output.
                 gates = (np.split(each, 4) for each in (weight, recurrent, *np.split(bias, 2)))
-                found += [np.concatenate([each[gate] for gate in (0, 2, 3, 1)]) for each in gates]
+                found += [np.concatenate([each[selector] for selector in (0, 2, 3, 1)]) for each in gates]
         else:
             found += [each.T if node.op_type == "MatMul" else each for each in own]
     return found

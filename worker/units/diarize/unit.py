@@ -1,4 +1,4 @@
-"""The `diarize` kind's three steps. Parts only look and listen; the speakers are found once, over all of them."""
+"""The `diarize` kind's three steps. Parts only segment and embed, and clustering runs once over all of them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,36 +14,37 @@ from speechfleet.contract.results import Diarization, JobWarning, Turn
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.audio.speaker import Arrays, Speaker
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window
-from speechfleet.worker.source import Source
-from speechfleet.worker.units.base import Arrays, LoadContext, Output, Speaker, Unit
+from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.diarize.clustering import centre, find_speakers
 from speechfleet.worker.units.diarize.embedding import embedder_weights, load_embedder
 from speechfleet.worker.units.diarize.naming import name_speakers
 from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Segmenter
-from speechfleet.worker.units.diarize.timeline import Glimpse, turns_of
+from speechfleet.worker.units.diarize.timeline import WindowActivity, turns_of
 from speechfleet.worker.units.hub import onnx_file
 
 _WINDOW_FRAMES = WINDOW_SECONDS * RATE // FRAME
 #: The voice model must be at least this sure of some frames, or a window is taken for silence.
-_SPEECH_CHANCE, _SPEECH_FRAMES = 0.3, 3
+_SPEECH_PROBABILITY, _SPEECH_FRAMES = 0.3, 3
 _CARD_WINDOWS = 64
 
 
 @dataclass(frozen=True)
-class Look:
+class View:
     window: Window
     progress: float
     warnings: Sequence[JobWarning]
 
     @property
     def has_speech(self) -> bool:
-        return bool((self.window.chances > _SPEECH_CHANCE).sum() >= _SPEECH_FRAMES)
+        return bool((self.window.probabilities > _SPEECH_PROBABILITY).sum() >= _SPEECH_FRAMES)
 
 
 @dataclass(frozen=True)
-class Seen(Glimpse):
+class Seen(WindowActivity):
     warnings: list[JobWarning] = field(default_factory=list)
 
 
@@ -52,7 +53,7 @@ def fetch_models(settings: DiarizeSettings, context: LoadContext) -> None:
     embedder_weights(settings.embedding, context)
 
 
-class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
+class DiarizeUnit(Unit[DiarizeRequest, AudioPart, View, Seen]):
     value_type = Seen
 
     def __init__(self, settings: DiarizeSettings, context: LoadContext) -> None:
@@ -64,23 +65,23 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
         self._same_speaker = settings.same_speaker or self._embed.same_speaker
         self._same_voice = settings.same_voice or self._embed.same_voice
         # On the CPU, both models are recurrent or small, so a window for each core is faster than all cores on one.
-        self._lanes = context.threads
+        self._side_by_side = context.threads
         self.batch_size = min(32, 6 * context.threads) if context.device == "cpu" else _CARD_WINDOWS
         self._embed([np.zeros(RATE, np.float32)])
 
-    def prepare(self, request: DiarizeRequest, part: AudioPart, done: Sequence[Seen]) -> Iterator[Look]:
+    def prepare(self, request: DiarizeRequest, part: AudioPart, done: Sequence[Seen]) -> Iterator[View]:
         excerpt = part.read(self._voice)
         for window in self._windows(excerpt.start, excerpt.samples)[len(done) :]:
             is_last = math.isclose(window.end, excerpt.end, abs_tol=1e-4)
-            yield Look(window, part.share(excerpt, window.end), excerpt.warnings if is_last else [])
+            yield View(window, part.share(excerpt, window.end), excerpt.warnings if is_last else [])
 
-    def weight(self, piece: Look) -> int:
+    def weight(self, piece: View) -> int:
         return int(piece.has_speech)
 
-    def decode(self, pieces: Sequence[Look]) -> list[Output[Seen]]:
-        with ThreadPoolExecutor(self._lanes) as lanes:
+    def decode(self, pieces: Sequence[View]) -> list[Output[Seen]]:
+        with ThreadPoolExecutor(self._side_by_side) as pool:
             spoken = [look.window for look in pieces if look.has_speech]
-            found = iter(self._segmenter.phrases(spoken, self._embed, lanes.map))
+            found = iter(self._segmenter.phrases(spoken, self._embed, pool.map))
         return [
             Output(
                 Seen(
@@ -132,8 +133,8 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, Look, Seen]):
 
     def _windows(self, start: float, samples: Samples) -> list[Window]:
         """They overlap evenly, and the last ends with the sound."""
-        whole = Window(start, samples, self._voice.chances(samples))
-        spare = max(0, len(whole.chances) - _WINDOW_FRAMES)
+        whole = Window(start, samples, self._voice.probabilities(samples))
+        spare = max(0, len(whole.probabilities) - _WINDOW_FRAMES)
         firsts = (
             np.linspace(0, spare, 1 + math.ceil(self._embed.cover * spare / _WINDOW_FRAMES))
             .round()

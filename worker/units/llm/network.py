@@ -55,7 +55,7 @@ class Network:
         self.ends: list[int] = [each for each in (*ends, end_token) if each is not None]
         self._device, self._process, self._peak = torch.device(device), psutil.Process(), 0
 
-    def try_out(self, prompt: Sequence[int]) -> None:
+    def warm_up(self, prompt: Sequence[int]) -> None:
         inputs = torch.tensor([prompt], device=self._device)
         with torch.inference_mode():
             self.model(inputs, use_cache=False, **{} if self.continues else {"decoder_input_ids": inputs})
@@ -67,9 +67,9 @@ class Network:
         so_far: Sequence[int],
         count: int,
         use_cache: bool,
-        hear: Callable[[int], bool],
+        on_token: Callable[[int], bool],
     ) -> None:
-        """Up to `count` more tokens, each given to `hear`, which says whether to stop."""
+        """Generate up to `count` tokens. Each goes to `on_token`, which returns whether to stop."""
         options: dict[str, Any] = {"repetition_penalty": request.repetition_penalty}
         if not is_greedy(request):
             options |= self._sampling | {"temperature": request.temperature}
@@ -80,7 +80,7 @@ class Network:
         inputs = torch.tensor([[*prompt, *so_far] if self.continues else prompt], device=self._device)
 
         def stops(tokens: Any, *_: Any, **__: Any) -> Any:
-            return torch.tensor([hear(int(tokens[0, -1]))], device=tokens.device)
+            return torch.tensor([on_token(int(tokens[0, -1]))], device=tokens.device)
 
         with torch.inference_mode():
             self.model.generate(

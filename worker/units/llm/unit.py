@@ -12,7 +12,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Attempt, Generation, JobWarning
-from speechfleet.worker.residency.faults import describe, is_out_of_memory
+from speechfleet.worker.residency.faults import OutOfMemory, attempt
 from speechfleet.worker.units.base import Live, LoadContext, Output, Unit
 from speechfleet.worker.units.llm.answer import Answer, Ending, Step
 from speechfleet.worker.units.llm.attempts import Plan, plan_attempts
@@ -43,7 +43,7 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
         self.network = Network(folder, context.device, settings.dtype, tokenizer.eos_token_id)
         self._chat = Chat(tokenizer, continues=self.network.continues)
         # A missing library or a broken template shows only when the model runs.
-        self.network.try_out(self._chat.encode("Hi", None)[0][-4:])
+        self.network.warm_up(self._chat.encode("Hi", None)[0][-4:])
 
     def prepare(self, request: GenerateRequest, part: None, done: Sequence[Step]) -> Iterator[Question]:
         if not (done and done[-1].ending):
@@ -95,13 +95,12 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
         # Attempts that failed on another worker, or before a retry, say little of the memory here and now.
         earlier = len(answer.attempts)
         for plan in plans:
-            attempt = self._attempt(question, plan)
-            if attempt.error is None:
-                return answer.step(1, attempt, self._ending(question, plan))
-            # Only now is the error gone, and with it the frames that held the attempt's tensors.
+            done, failure = self._attempt(question, plan)
+            if failure is None:
+                return answer.step(1, done, self._ending(question, plan))
             if plan is not plans[-1]:
-                self._make_room()
-            question.emit(answer.step(len(answer.tokens) / plans[0].max_new_tokens, attempt))
+                self._make_room(failure)
+            question.emit(answer.step(len(answer.tokens) / plans[0].max_new_tokens, done))
         tried = "; ".join(
             f"{'with' if each.use_cache else 'without'} the cache, for {each.max_new_tokens} tokens: {each.error}"
             for each in answer.attempts[earlier:]
@@ -110,11 +109,11 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
             "out_of_memory", f"A prompt of {len(question.prompt)} tokens ran out of memory {tried}"
         )
 
-    def _attempt(self, question: Question, plan: Plan) -> Attempt:
+    def _attempt(self, question: Question, plan: Plan) -> tuple[Attempt, OutOfMemory | None]:
         tokens, most = question.answer.tokens, min(plan.max_new_tokens, question.room)
-        before, started, error = len(tokens), time.monotonic(), None
+        before, started, failure = len(tokens), time.monotonic(), None
 
-        def hear(token: int) -> bool:
+        def on_token(token: int) -> bool:
             # On a GPU the library may learn a token late that it should have stopped.
             if len(tokens) < most and not self._has_ended(tokens):
                 tokens.append(token)
@@ -123,22 +122,24 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
                 question.emit(question.answer.step(len(tokens) / most))
             return self._has_ended(tokens)
 
-        try:
-            if before < most and not self._has_ended(tokens):
-                self.network.generate(
-                    question.request, question.prompt, list(tokens), most - before, plan.use_cache, hear
-                )
-        except Exception as raised:
-            if not is_out_of_memory(raised):
-                raise
-            error = describe(raised)[:_MOST_ERROR_CHARACTERS]
-        return Attempt(
+        if before < most and not self._has_ended(tokens):
+            arguments = (
+                question.request,
+                question.prompt,
+                list(tokens),
+                most - before,
+                plan.use_cache,
+                on_token,
+            )
+            failure = attempt(lambda: self.network.generate(*arguments))
+        done = Attempt(
             use_cache=plan.use_cache,
             max_new_tokens=plan.max_new_tokens,
             new_tokens=len(tokens) - before,
             latency=round(time.monotonic() - started, 4),
-            error=error,
+            error=failure.cause[:_MOST_ERROR_CHARACTERS] if failure else None,
         )
+        return done, failure
 
     def _has_ended(self, tokens: Sequence[int]) -> bool:
         return bool(tokens) and (tokens[-1] in self.network.ends or self._chat.has_left_turn(tokens))

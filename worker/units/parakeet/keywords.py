@@ -24,7 +24,7 @@ _MOST_FORKS, _MOST_PATHS = 32, 8
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """In a tree of the keywords' characters, each of which begins with a space."""
+    """A node in the trie of the keywords' characters. Each keyword begins with a space."""
 
     #: What a keyword that ends here earns. The root has the most that any can.
     bonus: float
@@ -53,7 +53,7 @@ def keyword_tree(keywords: Sequence[str]) -> Node:
 
 @dataclass(frozen=True, slots=True)
 class _Path:
-    #: The LSTM's, before the last token.
+    #: The LSTM's state before the last token.
     state: Samples
     tokens: tuple[Token, ...] = ()
     score: float = 0

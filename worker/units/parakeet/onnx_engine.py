@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.sessions import SharedSession, open_own_session
+from speechfleet.worker.devices.onnx_sessions import SharedSession, open_own_session
 from speechfleet.worker.units.budget import like_lengths
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
@@ -55,14 +55,14 @@ class OnnxEngine:
 
     def encode(self, windows: Sequence[Samples]) -> list[Samples]:
         # A group for each core is faster than all cores on one, and the largest go first so that all end together.
-        with ThreadPoolExecutor(self._threads) as lanes:
-            frames = list(lanes.map(self._subsample, windows))
+        with ThreadPoolExecutor(self._threads) as pool:
+            frames = list(pool.map(self._subsample, windows))
             lengths = list(map(len, frames))
             room = min(_GROUP_FRAMES, sum(lengths) // self._threads)
             groups = sorted(
                 like_lengths(lengths, room, _GROUP_PADDING), key=lambda each: -len(each) * lengths[each[0]]
             )
-            results = lanes.map(self._encode, ([frames[index] for index in group] for group in groups))
+            results = pool.map(self._encode, ([frames[index] for index in group] for group in groups))
             encoded = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
         return [encoded[index] for index in range(len(windows))]
 
@@ -109,7 +109,7 @@ class OnnxEngine:
         return after, predicted
 
     def _encode(self, group: Sequence[Samples]) -> list[Samples]:
-        """The first is the longest."""
+        """Encode a group of windows, of which the first is the longest."""
         frames = np.zeros((len(group), *group[0].shape), np.float32)
         mask = np.zeros(frames.shape[:2], np.int32)
         for row, own in enumerate(group):

@@ -128,11 +128,11 @@ class _Encoder(_Parakeet):
         rows, gain = self.normalised(x, f"{layer}.norm_conv")
         name = f"{layer}.conv"
         weight, bias = self.matrix(f"{name}.pointwise_conv1")
-        signal, gate = (
+        signal, selector = (
             self.project(rows, *half)
             for half in zip(np.split(weight * gain, 2), np.split(bias, 2), strict=True)
         )
-        gated = self("Mul", self("Mul", signal, self("Sigmoid", gate)), self.kept)
+        gated = self("Mul", self("Mul", signal, self("Sigmoid", selector)), self.kept)
         (taps, bias), (scale, shift) = self.layer(f"{name}.depthwise_conv"), self.layer(f"{name}.norm")
         scale = scale / np.sqrt(self.weights[f"{name}.norm.running_var"] + np.float32(BATCH_NORM_GUARD))
         shift = shift + (bias - self.weights[f"{name}.norm.running_mean"]) * scale
@@ -232,7 +232,7 @@ def write_joint(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
     graph, shape = _Parakeet(checkpoint, weight_limit), checkpoint.shape
     rows = graph.activated_rows(graph.input("sum", 2), shape.hidden_act)
     weight, bias = graph.layer("joint.head")
-    # What all tokens or all durations share changes no probability, and would only use up their bits.
+    # A constant that all tokens or all durations share changes no probability, and would waste int8 range.
     centred = [each - each.mean(axis=0) for each in np.split(weight, [shape.vocab_size])]
     graph.output(graph.linear(rows, np.concatenate(centred), bias), "logits")
     graph.save(path)

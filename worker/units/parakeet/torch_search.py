@@ -1,4 +1,4 @@
-"""Parakeet's greedy search on torch: all windows together, in tensors that never move."""
+"""Parakeet's greedy search on torch: all windows together, in tensors at fixed addresses."""
 
 from collections.abc import Sequence
 
@@ -94,7 +94,7 @@ class GreedySearch:
             symbols.add_(1).mul_(moves == 0)
 
     def _start(self, windows: Sequence[Tensor]) -> list[int]:
-        """Gives each window's first frame."""
+        """Returns each window's first frame."""
         edges = np.cumsum([0, *map(len, windows)])
         torch.cat(list(windows), out=self._frames[: edges[-1]])
         counters = np.zeros(self._counters.shape, np.int64)

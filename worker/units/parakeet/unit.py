@@ -138,7 +138,7 @@ class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             if (unread := window.frames(first, last)).seconds >= _UNREAD_SECONDS:
                 start = int(np.convolve(sound.is_loud[first:last], np.ones(_SAMPLE_FRAMES), "valid").argmax())
                 if (
-                    self._voice.chances(unread.frames(start, start + _SAMPLE_FRAMES).samples) > 0.5
+                    self._voice.probabilities(unread.frames(start, start + _SAMPLE_FRAMES).samples) > 0.5
                 ).mean() > 0.5:
                     yield window_warning(unread, "unread_speech", UNREAD_SPEECH)
 

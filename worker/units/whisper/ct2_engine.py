@@ -131,14 +131,14 @@ class Ct2Engine:
         places, positions = np.array([(0, 0), *found.alignments, (len(tokens), heard)]).T
         return positions[np.searchsorted(places, np.arange(len(tokens) + 1))], found.text_token_probs
 
-    def give_back(self) -> None:
+    def release_memory(self) -> None:
         trim_heap()
 
     def _language(self, part: Encoded) -> dict[str, float]:
         view = _view([part.repeat(-(-_MIN_SPAN // len(part)), 1)])
         (ranked,) = despite_stale_error(self._model.detect_language, view)
-        chances = {token.strip("<|>"): chance for token, chance in ranked}
-        return {code: chances.get(code, 0.0) for code in self._vocabulary.languages}
+        probabilities = {token.strip("<|>"): probability for token, probability in ranked}
+        return {code: probabilities.get(code, 0.0) for code in self._vocabulary.languages}
 
 
 def _bytes_a_second(shape: Shape) -> int:

@@ -20,13 +20,13 @@ class Attempt:
     tokens: list[int]
     #: False if decoding was stopped before the model ended it.
     finished: bool
-    mean_log_chance: float
-    no_speech_chance: float
+    mean_log_probability: float
+    no_speech_probability: float
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Stretches of one window's positions, of which the first `heard` hold sound."""
+    """Ranges of one window's encoder positions. The first `heard` positions hold audio, and the rest padding."""
 
     each: Sequence[range]
     heard: int
@@ -57,7 +57,7 @@ class Engine(Protocol[Features, Encoded]):
     def align(
         self, window: Encoded, prompt: list[int], tokens: list[int], heard: int
     ) -> tuple[NDArray[np.int64], list[float]]:
-        """The position at which each token begins and the last ends, among the first `heard`, and each one's chance."""
+        """Each token's start and the last one's end, within the first `heard` positions, and their probabilities."""
 
-    def give_back(self) -> None:
-        """Return the host memory that earlier batches used. Each has other shapes, so it would creep up."""
+    def release_memory(self) -> None:
+        """Free the host memory of earlier batches. Each has other shapes, so it would keep growing."""

@@ -9,14 +9,14 @@ from functools import cached_property
 from speechfleet.worker.audio.windows import Window
 
 _MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
-#: A window shows its language with one of these chances, given that many seconds of speech.
+#: A window shows its language with one of these probabilities, given that many seconds of speech.
 _SURE = ((0.8, 1.5), (0.95, 0.8))
 _SPAN_SPEECH_SECONDS = 0.8
 #: For a change, one of two neighbouring spans is this sure, and each prefers its own language by the margin.
 _SURE_OF_SPAN, _MARGIN = 0.9, 0.15
 _LOYALTY = 3.0
 
-Chances = dict[str, float]
+Probabilities = dict[str, float]
 
 
 def spans_of(window: Window) -> list[tuple[float, float]]:
@@ -34,16 +34,16 @@ def _phrases(window: Window) -> list[Window]:
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model thinks of one window's language."""
+    """The language probabilities of one window."""
 
     window: Window
     times: Sequence[tuple[float, float]]
     #: For each of `times`, which are `spans_of(window)`.
-    spans: Sequence[Chances]
+    spans: Sequence[Probabilities]
 
     @cached_property
-    def _spoken(self) -> list[tuple[float, float, Chances]]:
-        """The start, the seconds of speech and the chances of each span that has enough speech to judge."""
+    def _spoken(self) -> list[tuple[float, float, Probabilities]]:
+        """The start, the seconds of speech and the probabilities of each span that has enough speech to judge."""
         spans = [
             (t[0], self.window.speech_seconds(*t), each)
             for t, each in zip(self.times, self.spans, strict=True)
@@ -51,8 +51,8 @@ class Reading:
         return [span for span in spans[1:] if span[1] >= _SPAN_SPEECH_SECONDS]
 
     @cached_property
-    def chances(self) -> Chances:
-        """The whole window's view, evened out by its spans', which an accent misleads less often."""
+    def probabilities(self) -> Probabilities:
+        """The whole window's probabilities, averaged with its spans', which an accent misleads less often."""
         whole, total = self.spans[0], sum(seconds for _, seconds, _ in self._spoken)
         if not total:
             return whole
@@ -72,10 +72,12 @@ class Reading:
         return max(changes)[1] if changes else None
 
     def sure(self) -> str | None:
-        chances = self.chances
-        code, spoken = _likeliest(chances), self.window.speech_seconds()
+        probabilities = self.probabilities
+        code, spoken = _likeliest(probabilities), self.window.speech_seconds()
         return (
-            code if any(chances[code] >= chance and spoken >= seconds for chance, seconds in _SURE) else None
+            code
+            if any(probabilities[code] >= probability and spoken >= seconds for probability, seconds in _SURE)
+            else None
         )
 
 
@@ -92,16 +94,20 @@ class LanguageTracker:
         if code := reading.sure():
             self._shown[code] = None
         weight = 1000 * reading.window.speech_seconds()
-        self._evidence.update({code: round(weight * chance) for code, chance in reading.chances.items()})
+        self._evidence.update(
+            {code: round(weight * probability) for code, probability in reading.probabilities.items()}
+        )
 
     def choose(self, reading: Reading) -> str:
-        chances = reading.chances
-        known = {code: chances[code] * (_LOYALTY if code == self._current else 1) for code in self._shown}
+        probabilities = reading.probabilities
+        known = {
+            code: probabilities[code] * (_LOYALTY if code == self._current else 1) for code in self._shown
+        }
         self._current = reading.sure() or (
             _likeliest(known) if known else self._evidence.most_common(1)[0][0]
         )
         return self._current
 
 
-def _likeliest(chances: Chances) -> str:
-    return max(chances, key=chances.__getitem__)
+def _likeliest(probabilities: Probabilities) -> str:
+    return max(probabilities, key=probabilities.__getitem__)

@@ -11,8 +11,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.devices.onnx_sessions import open_own_session
 from speechfleet.worker.residency.probes import trim_heap
-from speechfleet.worker.sessions import open_own_session
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
@@ -53,9 +53,9 @@ class OnnxEngine:
             write_decoder(checkpoint, limit, folder / "decoder.onnx")
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
-        # Two windows at once keep the cores busy through each other's small operators. Each lane is a thread.
-        self._lanes = min(2, threads)
-        self._encoder = open_own_session(folder / "encoder.onnx", threads - self._lanes + 1)
+        # Two windows are encoded at once, on two threads, to keep the cores busy through small operators.
+        self._side_by_side = min(2, threads)
+        self._encoder = open_own_session(folder / "encoder.onnx", threads - self._side_by_side + 1)
         self._decoder = open_own_session(folder / "decoder.onnx", threads)
         self._heard_names = [each.name for each in self._encoder.get_outputs()]
         self._vocabulary = vocabulary
@@ -77,12 +77,12 @@ class OnnxEngine:
             arrays = self._encoder.run(None, {"features": padded, "positions": positions, "bias": bias})
             return Heard(dict(zip(self._heard_names, arrays, strict=True)), bias)
 
-        if len(features) < 2 or self._lanes < 2:
+        if len(features) < 2 or self._side_by_side < 2:
             return list(map(encode_one, features))
-        with ThreadPoolExecutor(self._lanes) as lanes:
-            # The longest first, so that the lanes end together.
+        with ThreadPoolExecutor(self._side_by_side) as pool:
+            # The longest go first, so that the threads end together.
             order = sorted(range(len(features)), key=lambda index: -features[index].heard)
-            encoding = {index: lanes.submit(encode_one, features[index]) for index in order}
+            encoding = {index: pool.submit(encode_one, features[index]) for index in order}
         return [encoding[index].result() for index in range(len(features))]
 
     def languages(self, windows: Sequence[Heard], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
@@ -130,11 +130,11 @@ class OnnxEngine:
         lead = [*prompt, self._vocabulary.no_timestamps]
         logits, attentions = _Batch(self._decoder, [window]).read([*lead, *tokens], len(prompt))
         rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
-        chances = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
+        probabilities = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
         weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
-        return read_attention(np.array(weights)), chances
+        return read_attention(np.array(weights)), probabilities
 
-    def give_back(self) -> None:
+    def release_memory(self) -> None:
         # An arena shrinks only at the end of a run, so this makes the smallest one.
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
@@ -162,7 +162,7 @@ class _Batch:
         self._inputs["bias"] = _stack([window.bias[None, None] for window in windows], -np.inf)
 
     def attend_to(self, spans: Sequence[range], heard: int) -> None:
-        """Turn one window into a row for each span, deaf to the rest of the sound. They share its keys."""
+        """Turn one window into a row for each span, with the rest of the audio masked. The rows share its keys."""
         for name, array in self._inputs.items():
             if not name.startswith("heard"):
                 self._inputs[name] = np.repeat(array, len(spans), axis=0)

@@ -14,15 +14,15 @@ from speechfleet.worker.units.onnx_builder import Graph, Rows
 from speechfleet.worker.units.weights import Weights
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 
-#: A normalised row's bytes reach this many standard deviations.
+#: A normalised row's uint8 range covers this many standard deviations.
 _REACH = 4.2
 
 
 class _Whisper(Graph):
     """The residual stream is kept rotated, and the weights that read and write it are rotated to match.
 
-    That spreads Whisper's few huge channels over all of them. Each normalised row then looks like Gaussian
-    noise, so one fixed step fits all rows, and no pass is spent on finding or undoing a row's own.
+    That spreads Whisper's few outlier channels over all channels. Each normalised row then looks Gaussian, so one
+    static quantisation scale fits all rows.
     """
 
     def __init__(self, checkpoint: Checkpoint, weight_limit: int) -> None:
@@ -55,7 +55,7 @@ class _Whisper(Graph):
         return [self.read(rows, norm, *self.layer(f"{layer}.self_attn.{of}_proj")) for of in "qkv"]
 
     def encoder_attention(self, x: str, layer: str, heads: int, bias: str) -> str:
-        """In bytes, and a head at a time, so that its scores stay in the processor's cache."""
+        """Self-attention in int8, one head at a time, so that its scores stay in the processor's cache."""
         size = self.width // heads
         queries, keys, values = self.projections(x, layer)
         (keys, key_step, _), (values, value_step, mean) = self.columns(keys), self.columns(values)
@@ -71,12 +71,12 @@ class _Whisper(Graph):
         for query, key, value, scale in zip(
             *(self.many(heads, "Split", whole, axis=axis) for whole, axis in parts), strict=True
         ):
-            chances = self(
+            probabilities = self(
                 "Softmax", self("MatMulIntegerToFloat", query, key, scale, one, np.uint8(128), "", bias)
             )
-            step = self("Div", self("ReduceMax", chances, axes=[1]), np.float32(255))
-            chances = self("QuantizeLinear", chances, self("Reshape", step, [-1]), axis=0)
-            mixed.append(self("Mul", self("MatMulIntegerToFloat", chances, value, one, one), step))
+            step = self("Div", self("ReduceMax", probabilities, axes=[1]), np.float32(255))
+            probabilities = self("QuantizeLinear", probabilities, self("Reshape", step, [-1]), axis=0)
+            mixed.append(self("Mul", self("MatMulIntegerToFloat", probabilities, value, one, one), step))
         whole = self("Add", self("Mul", self("Concat", *mixed, axis=1), value_step), mean)
         return self.add_back(x, self.rows(whole), f"{layer}.self_attn.out_proj")
 
@@ -98,7 +98,7 @@ class _Whisper(Graph):
         return self.add_back(x, self.gelu_rows(self("FastGelu", wide)), f"{layer}.fc2")
 
     def columns(self, x: str) -> tuple[str, str, str]:
-        """Signed bytes around each column's mean, each column's step, and that mean."""
+        """Quantise each column to int8 around its mean. Returns the values, the scales and the means."""
         mean = self("ReduceMean", x, axes=[0])
         centred = self("Sub", x, mean)
         step = self.step_for(centred, 0, self.weight_limit)
@@ -113,8 +113,8 @@ class _Whisper(Graph):
         weight = weight.transpose(0, 2, 1).reshape(self.width, -1)
         return self("FastGelu", self.linear(self.gelu_rows(self("Concat", *taps, axis=1)), weight, bias))
 
-    def hear(self, rows: Rows, index: int, heads: int) -> None:
-        """Put out a decoder layer's keys and values as bytes, since every token reads them all."""
+    def cross_keys(self, rows: Rows, index: int, heads: int) -> None:
+        """Output a decoder layer's cross-attention keys and values in int8, since every token reads them all."""
         layer = f"decoder.layers.{index}.encoder_attn"
         (keys, key_step, _), (values, value_step, mean) = (
             self.columns(self.read(rows, "encoder.layer_norm", *self.layer(f"{layer}.{of}_proj")))
@@ -133,8 +133,8 @@ class _Whisper(Graph):
             self.output(value, f"heard_{name}{index}")
 
     def cross_attention(self, x: str, index: int, by_head: str, bias: str) -> str:
-        """ONNX Runtime multiplies a lone row of bytes without repacking the matrix, but only if the row has no
-        zero point. So the query's 128 stays in the product, and comes off afterwards as `excess`.
+        """ONNX Runtime multiplies a single uint8 row without repacking the matrix, but only if the row has no zero
+        point. So the query's offset of 128 stays in the product, and is subtracted afterwards as `excess`.
         """
         layer = f"decoder.layers.{index}"
         keys, values = (
@@ -156,7 +156,7 @@ class _Whisper(Graph):
         attention = self("Softmax", self("Add", scores, bias))
         self.output(attention, f"attention{index}")
 
-        # Weights too faint for a byte fall on the mean.
+        # Attention weights that round to zero in uint8 go to the mean value.
         step = self("Div", self("ReduceMax", attention, axes=[3]), np.float32(255))
         mixed = self("MatMulInteger", self.round(self("Div", attention, step), np.uint8(0)), values)
         mixed = self("Mul", self("Cast", mixed, to=TensorProto.FLOAT), step)
@@ -166,7 +166,7 @@ class _Whisper(Graph):
 
 
 def _rotation(width: int) -> Weights:
-    """A random one that keeps every row's mean, so that normalising and rotating can go in either order."""
+    """A random rotation that keeps every row's mean, so that it commutes with layer normalisation."""
     columns = np.random.default_rng(0).normal(size=(2, width, width))
     columns[:, :, 0] = 1
     first, second = np.linalg.qr(columns).Q
@@ -187,7 +187,7 @@ def write_encoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
         x = graph.feed_forward(graph.encoder_attention(x, layer, shape.encoder_attention_heads, bias), layer)
     rows = graph.normalised(x)
     for index in range(shape.decoder_layers):
-        graph.hear(rows, index, shape.decoder_attention_heads)
+        graph.cross_keys(rows, index, shape.decoder_attention_heads)
     graph.save(path)
 
 
@@ -215,7 +215,7 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
     rows = graph.normalised(graph("Reshape", last, [-1, width]))
     if "proj_out.weight" in checkpoint:
         table = checkpoint["proj_out.weight"]
-    # What all tokens share changes no chance, and would only use up their bits.
+    # A constant that all tokens share changes no probability, and would waste int8 range.
     logits = graph.read(
         rows, "decoder.layer_norm", table - table.mean(axis=0), np.zeros(len(table), np.float32)
     )

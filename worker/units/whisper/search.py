@@ -16,13 +16,13 @@ def log_sum_exp(logits: Samples) -> float:
 
 
 class Search:
-    def __init__(self, vocabulary: Vocabulary, temperature: float, no_speech_chance: float) -> None:
+    def __init__(self, vocabulary: Vocabulary, temperature: float, no_speech_probability: float) -> None:
         self._vocabulary = vocabulary
         self._temperature = temperature
-        self._no_speech_chance = no_speech_chance
+        self._no_speech_probability = no_speech_probability
         # Seeded, so that a job which is run again gives the same text.
         self._random = np.random.default_rng(0) if temperature else None
-        self._log_chance = 0.0
+        self._log_probability = 0.0
         self._earliest = vocabulary.first_timestamp
         self._finished = False
         self.tokens: list[int] = []
@@ -35,7 +35,7 @@ class Search:
             token = int(np.argmax(logits / self._temperature + self._random.gumbel(size=len(logits))))
         else:
             token = int(logits.argmax())
-        self._log_chance += float(logits[token]) - log_sum_exp(logits)
+        self._log_probability += float(logits[token]) - log_sum_exp(logits)
         self._finished = token == vocabulary.end
         if self._finished:
             return False
@@ -44,8 +44,8 @@ class Search:
         return len(self.tokens) < vocabulary.max_new_tokens and not ends_in_loop(self.tokens, vocabulary.end)
 
     def attempt(self) -> Attempt:
-        mean = self._log_chance / (len(self.tokens) + 1)
-        return Attempt(self.tokens, self._finished, mean, self._no_speech_chance)
+        mean = self._log_probability / (len(self.tokens) + 1)
+        return Attempt(self.tokens, self._finished, mean, self._no_speech_probability)
 
     def _forbid(self, logits: Samples) -> None:
         """Text stands between two timestamps, and time never runs backwards."""
@@ -59,6 +59,6 @@ class Search:
             logits[stamps:] = -np.inf
         else:
             logits[: self._vocabulary.end] = logits[stamps : self._earliest] = -np.inf
-        # A time's chance is spread over many neighbouring tokens, so they compete with text together.
+        # A time's probability is spread over many neighbouring tokens, so they compete with text together.
         if log_sum_exp(logits[stamps:]) > logits[:stamps].max():
             logits[:stamps] = -np.inf

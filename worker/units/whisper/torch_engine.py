@@ -80,8 +80,8 @@ class TorchEngine:
     def languages(self, windows: Sequence[Encoded], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
         found: dict[int, Samples] = {}
         for group in like_lengths([len(window.bias) for window in windows], self._group[0], 1):
-            chances = self._languages([windows[at] for at in group], [spans[at] for at in group])
-            found.update(zip(group, chances, strict=True))
+            probabilities = self._languages([windows[at] for at in group], [spans[at] for at in group])
+            found.update(zip(group, probabilities, strict=True))
         return [
             [
                 dict(zip(self._vocabulary.languages, row, strict=True))
@@ -122,7 +122,7 @@ class TorchEngine:
         own = probabilities.gather(1, given[0, len(prompt) + 1 :, None].clamp(max=self._vocabulary.end - 1))
         return read_attention(torch.stack(attentions).mean(0, keepdim=True).cpu().numpy()), own[:, 0].tolist()
 
-    def give_back(self) -> None:
+    def release_memory(self) -> None:
         if self._device.type == "cpu":
             trim_heap()
 
@@ -147,7 +147,7 @@ class TorchEngine:
         )
 
     def _languages(self, windows: Sequence[Encoded], spans: Sequence[Spans]) -> Samples:
-        """Each span is a start token of its own, which hears only that span and the padding."""
+        """Each span gets a start token of its own, which attends only to that span and the padding."""
         encoded = pad_sequence([window.states for window in windows], batch_first=True)
         biases = stack_biases([window.bias for window in windows], encoded.shape[1])
         biases = biases.repeat(max(len(own.each) for own in spans), axis=2)
@@ -161,8 +161,8 @@ class TorchEngine:
 
         starts = torch.full((len(windows), bias.shape[2]), self._vocabulary.start, device=self._device)
         decoded = self._network.decode(starts, torch.zeros_like(starts), lambda _, __, new: new[1], to_sound)
-        chances: Samples = self._network.logits(decoded, self._language_tokens).softmax(2).cpu().numpy()
-        return chances
+        probabilities: Samples = self._network.logits(decoded, self._language_tokens).softmax(2).cpu().numpy()
+        return probabilities
 
     def _tensor(self, values: object, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

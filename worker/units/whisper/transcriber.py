@@ -25,18 +25,18 @@ _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 4
 #: People say three to five. With far fewer, the model has skipped something.
 _MIN_TOKENS_A_SECOND = 1.5
-#: A piece of a window that went wrong is held to more: the model writes a sentence once where it was said twice.
+#: A retried piece has a higher minimum, since the model may write a repeated sentence only once.
 _MIN_TOKENS_A_SECOND_AGAIN = 2.5
 _RETRY_TEMPERATURE = 0.5
 #: A phrase that begins or ends this long after the sound shows that the short padding misled the model.
 _LATE_START_SECONDS, _LATE_END_SECONDS = 0.5, 3
 #: Whisper's own test for a window with nothing said in it.
-_NO_SPEECH_CHANCE, _NO_SPEECH_LOG_CHANCE = 0.6, -1.0
+_NO_SPEECH_PROBABILITY, _NO_SPEECH_LOG_PROBABILITY = 0.6, -1.0
 _SURELY_SPEECH_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Steering:
+class DecodeOptions:
     """One job's options, shared by its windows and by no other job's."""
 
     language: str | None
@@ -54,7 +54,7 @@ class Draft:
     window: Window
     #: The engine's own.
     features: Any
-    steering: Steering
+    decode_options: DecodeOptions
     language: str | None
     depth: int
     said: list[tuple[Segment, str | None]] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Transcriber:
         self._lead = shape.attention_lead
         self._short = short_windows
 
-    def try_out(self) -> None:
+    def warm_up(self) -> None:
         """Run the encoder and the decoder once. A missing library or a full device shows only then."""
         heard = positions_in(len(samples := np.zeros(RATE // 10, np.float32)))
         (window,) = self._engine.encode([self._engine.features(samples)], short=True)
@@ -79,12 +79,14 @@ class Transcriber:
         else:
             self._engine.generate([window], [self._vocabulary.prompt([], "en", translate=False)], 0)
 
-    def draft(self, window: Window, steering: Steering, language: str | None = None, depth: int = 0) -> Draft:
+    def draft(
+        self, window: Window, decode_options: DecodeOptions, language: str | None = None, depth: int = 0
+    ) -> Draft:
         return Draft(
             window,
             self._engine.features(level(window.samples)),
-            steering,
-            language or steering.language,
+            decode_options,
+            language or decode_options.language,
             depth,
         )
 
@@ -125,16 +127,16 @@ class Transcriber:
         spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
         found = self._engine.languages([encoded[at] for at in unknown], spans)
         readings = [
-            (drafts[at], Reading(drafts[at].window, own, chances))
-            for at, own, chances in zip(unknown, times, found, strict=True)
+            (drafts[at], Reading(drafts[at].window, own, probabilities))
+            for at, own, probabilities in zip(unknown, times, found, strict=True)
         ]
         for draft, reading in readings:
-            draft.steering.tracker.observe(reading)
+            draft.decode_options.tracker.observe(reading)
         for draft, reading in readings:
             if draft.depth < _MAX_DEPTH and (change := reading.change()):
                 self._add([(draft, draft.window.split(change, change))])
             else:
-                draft.language = draft.steering.tracker.choose(reading)
+                draft.language = draft.decode_options.tracker.choose(reading)
 
     def _was_misled(self, draft: Draft, attempt: Attempt) -> bool:
         """Whether the short padding may be why the attempt went wrong."""
@@ -145,7 +147,7 @@ class Transcriber:
         )
 
     def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> Sequence[Window]:
-        """Keep what is good of an attempt. Gives the sound that must be read again."""
+        """Keep the good part of an attempt. Returns the audio that must be decoded again."""
         window = draft.window
         written, spoken = (
             sum(token < self._vocabulary.end for token in attempt.tokens),
@@ -170,7 +172,8 @@ class Transcriber:
             draft.warnings.append(window_warning(window, "unreliable_text", message))
             return []
         silent = (
-            attempt.no_speech_chance > _NO_SPEECH_CHANCE and attempt.mean_log_chance < _NO_SPEECH_LOG_CHANCE
+            attempt.no_speech_probability > _NO_SPEECH_PROBABILITY
+            and attempt.mean_log_probability < _NO_SPEECH_LOG_PROBABILITY
         )
         phrases = [] if silent else self._phrases(draft, attempt.tokens)
         rest = unread_speech(phrases, window) if phrases else window
@@ -184,7 +187,7 @@ class Transcriber:
     def _add(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
         """Transcribe more windows for each draft, and append what they say."""
         parts = [
-            (draft, self.draft(trimmed, draft.steering, draft.language, draft.depth + 1))
+            (draft, self.draft(trimmed, draft.decode_options, draft.language, draft.depth + 1))
             for draft, windows in further
             for window in windows
             if len((trimmed := window.trimmed()).samples)
@@ -208,7 +211,7 @@ class Transcriber:
     def _prompt(self, draft: Draft) -> list[int]:
         assert draft.language is not None
         return self._vocabulary.prompt(
-            draft.steering.context, draft.language, translate=draft.steering.translate
+            draft.decode_options.context, draft.language, translate=draft.decode_options.translate
         )
 
     def _phrases(self, draft: Draft, tokens: Sequence[int]) -> list[Phrase]:
@@ -218,11 +221,13 @@ class Transcriber:
         self, draft: Draft, encoded: Any, phrases: Sequence[Phrase], until: float | None = None
     ) -> None:
         segments = to_segments(phrases, draft.window, until)
-        if segments and draft.steering.words:
+        if segments and draft.decode_options.words:
             read = draft.window.frames(
                 0, max(1, round((until - draft.window.start) / FRAME_SECONDS)) if until else None
             )
-            prompt = self._vocabulary.prompt([], draft.language or "en", translate=draft.steering.translate)
+            prompt = self._vocabulary.prompt(
+                [], draft.language or "en", translate=draft.decode_options.translate
+            )
             segments = time_words(
                 partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
             )

@@ -17,7 +17,7 @@ from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretc
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
 from speechfleet.worker.units.whisper.engine import Engine
 from speechfleet.worker.units.whisper.language import LanguageTracker
-from speechfleet.worker.units.whisper.transcriber import Draft, Steering, Transcriber
+from speechfleet.worker.units.whisper.transcriber import DecodeOptions, Draft, Transcriber
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 #: CTranslate2's short windows have been measured on models up to whisper-small's width.
@@ -60,7 +60,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         self._voice = VoiceActivity()
         self._least_seconds = _LEAST_SECONDS if short else _FULL_SECONDS
         self.batch_size, self.pads = self.engine.batch_seconds, self.engine.pads and short
-        self._transcriber.try_out()
+        self._transcriber.warm_up()
 
     def prepare(
         self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
@@ -68,12 +68,14 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         self._check(request)
         context, warnings = self._context(request)
         tracker = part.reader.notes.setdefault("languages", LanguageTracker())
-        steering = Steering(self._language(request), request.translate, context, tracker, request.needs_words)
+        decode_options = DecodeOptions(
+            self._language(request), request.translate, context, tracker, request.needs_words
+        )
         if request.translate and request.needs_words:
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
         for stretch in stretches(part, done, self._voice, self._settings.window_seconds, warnings):
-            yield stretch, self._transcriber.draft(stretch.window, steering) if stretch.window else None
+            yield stretch, self._transcriber.draft(stretch.window, decode_options) if stretch.window else None
 
     def weight(self, piece: Piece) -> int:
         return piece[0].weight and max(self._least_seconds, piece[0].weight)
@@ -81,7 +83,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
     def decode(self, pieces: Sequence[Piece]) -> list[Output[Passage]]:
         # Not for short jobs, which would lose a twentieth of their speed to taking the memory again.
         if any(draft and stretch.until > 2 * PART_SECONDS for stretch, draft in pieces):
-            self.engine.give_back()
+            self.engine.release_memory()
         # Copies, so that a batch which failed half way can be decoded again.
         drafts = [draft and replace(draft, said=[], warnings=[]) for _, draft in pieces]
         self._transcriber.transcribe([draft for draft in drafts if draft])

@@ -1,4 +1,4 @@
-"""Timing each word, by where in the sound the decoder looks as it reads the word."""
+"""Word times, from the decoder's cross-attention."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ _PAUSE_STEPS = 8
 #: Quiet is within this share of the way from the window's noise to its speech, in decibels.
 _QUIET_SHARE = 0.35
 
-#: An engine's, for one window.
+#: `Engine.align`, for one window.
 Align = Callable[[list[int], int], tuple[NDArray[np.int64], list[float]]]
 
 
@@ -30,7 +30,7 @@ def time_words(
     text = " " + " ".join(segment.text for segment in segments)
     tokens, offsets = vocabulary.encode_with_offsets(text)
     steps = max(1, len(window.samples) // _STEP)
-    edges, chances = align(tokens, steps)
+    edges, probabilities = align(tokens, steps)
     edges = np.clip(edges + lead, 0, steps)
     # Several tokens may share a character, and one token may hold several words of a script without spaces.
     starts, firsts = np.unique([*(start for start, _ in offsets), len(text)], return_index=True)
@@ -38,8 +38,8 @@ def time_words(
 
     def timed(first: int, last: int) -> tuple[int, int, float]:
         own = [
-            chance
-            for chance, (start, end) in zip(chances, offsets, strict=True)
+            probability
+            for probability, (start, end) in zip(probabilities, offsets, strict=True)
             if start < last and end > first
         ]
         spoken = first + len(re.sub(r"\W+$", "", text[first:last]) or text[first:last])
@@ -52,14 +52,14 @@ def time_words(
     for segment in segments:
         words = []
         for first, last in word_spans(segment.text):
-            start, end, chance = timed(place + first, place + last)
+            start, end, probability = timed(place + first, place + last)
             start = max(start, free)
             free = max(end, start + 1)
             begins, ends = (
                 round(window.start + min(each, steps) * SECONDS_PER_TIMESTAMP, 3) for each in (start, free)
             )
             words.append(
-                Word(word=segment.text[first:last], start=begins, end=ends, confidence=round(chance, 3))
+                Word(word=segment.text[first:last], start=begins, end=ends, confidence=round(probability, 3))
             )
         found.append(Segment(start=words[0].start, end=words[-1].end, text=segment.text, words=words))
         place += len(segment.text) + 1
@@ -95,7 +95,7 @@ def _quiet(window: Window, steps: int) -> NDArray[np.bool_]:
 
 
 def _sounding(start: int, end: int, is_quiet: Sequence[bool] | NDArray[np.bool_]) -> tuple[int, int]:
-    """The decoder gives a pause to one of its neighbours. The word is the longest sound in what it was given."""
+    """The decoder assigns a pause to a neighbouring word, so the word is the longest sound within its span."""
     runs = [
         list(run) for quiet, run in itertools.groupby(range(start, end), is_quiet.__getitem__) if not quiet
     ]

@@ -1,0 +1,25 @@
+"""From a command's options to a request's fields, which have the same names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from speechfleet.cli.terminal import read_input
+from speechfleet.contract.requests import Request
+
+#: A command's parameters, by their names.
+Given = Mapping[str, Any]
+
+
+def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
+    """The options that are fields of this request. The job's input is left out, since each command reads its own."""
+    fields = {
+        name: given[name]
+        for name in given
+        if name in kind.model_fields and not kind.model_fields[name].is_required()
+    }
+    if "keywords" in kind.model_fields and (path := given.get("keywords_file")):
+        # Commas, semicolons and tabs separate keywords too, as in a spreadsheet's export.
+        cells = (cell.strip().strip('"').strip() for cell in re.split(r"[\n,;\t]", read_input(path)))
+        fields["keywords"] = list(filter(None, cells))
+    return fields

@@ -1,0 +1,99 @@
+"""Running the client's operations for asyncio. They wait on `redis.asyncio`, and take a thread only while they work."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from redis import RedisError
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.redis.pools import current_server, make_async_client
+from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
+
+T = TypeVar("T")
+#: Undoes a call that succeeded after its caller was cancelled.
+Undo = Callable[[Any], object] | None
+
+#: Each blocking read takes a connection. More waits than this take turns.
+_MOST_WAITS = 512
+# Three pools, so that neither slow storage nor many waiting jobs can delay a single quick call.
+CALLS, WAITS, FILES = (ThreadPoolExecutor(count, "speechfleet") for count in (16, 16, 32))
+#: What `Waiter.next` returns for a generator that has ended.
+END = object()
+
+
+async def off_loop(call: Callable[[], T], undo: Undo = None, threads: Executor = CALLS) -> T:
+    future = threads.submit(call)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if undo:
+            future.add_done_callback(partial(_undo_if_succeeded, undo))
+        raise
+
+
+class Waiter:
+    """Drives operations, and makes their blocking reads."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        #: By event loop and server. After a failover, the operations' own commands find the new master.
+        self._clients: dict[object, Redis] = {}
+
+    async def finish(self, operation: Operation[T], threads: Executor = WAITS, undo: Undo = None) -> T:
+        def with_result() -> Generator[Any, None, None]:
+            yield (yield from operation)
+
+        result: T = await self.next(with_result(), threads, undo)
+        return result
+
+    async def next(self, steps: Generator[Any, None, None], threads: Executor, undo: Undo = None) -> Any:
+        """The generator's next item that is no `Wait`. If the caller is cancelled, the generator is closed."""
+
+        def abandon(step: Any) -> None:
+            steps.close()
+            if undo and not isinstance(step, Wait):
+                undo(step)
+
+        while isinstance(step := await off_loop(partial(next, steps, END), abandon, threads), Wait):
+            try:
+                await self._wait(step)
+            except asyncio.CancelledError:
+                _in_background(steps.close)
+                raise
+        return step
+
+    async def close(self) -> None:
+        clients, self._clients = self._clients, {}
+        for client in clients.values():
+            with suppress(RuntimeError, RedisError):  # Its event loop or its server may be gone.
+                await client.aclose()
+
+    async def _wait(self, wait: Wait) -> None:
+        if wait.read:
+            if (key := (asyncio.get_running_loop(), current_server(self._url))) not in self._clients:
+                self._clients[key] = make_async_client(self._url, _MOST_WAITS)
+            with suppress(RedisError):
+                wait.reply = await wait.read(self._clients[key])
+                return
+        await asyncio.sleep(min(wait.seconds, RETRY_SECONDS))
+
+
+def _undo_if_succeeded(undo: Callable[[Any], object], call: Future[Any]) -> None:
+    if not call.cancelled() and call.exception() is None:
+        _in_background(partial(undo, call.result()))
+
+
+def _in_background(clean_up: Callable[[], object]) -> None:
+    """On a thread of its own, since the pools take no work once the interpreter is exiting."""
+    threading.Thread(target=_ignoring_errors, args=[clean_up]).start()
+
+
+def _ignoring_errors(call: Callable[[], object]) -> None:
+    with suppress(FleetError):
+        call()

@@ -1,0 +1,72 @@
+"""Copying a caller's audio to the fleet's storage."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from redis import RedisError
+
+from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.store.files.storage import Uploads, creating, storage_errors
+from speechfleet.store.fleet.config import FleetConfig
+from speechfleet.store.redis.client import Redis
+
+
+def not_mounted(storage: str) -> FleetUnreachable:
+    return FleetUnreachable(
+        "storage_failed",
+        f"The workers keep audio in {storage}, which this machine doesn't have. "
+        "Mount it at that path, or give the workers a storage_url that both can reach.",
+    )
+
+
+def storage_of(fleet_config: FleetConfig) -> str:
+    storage = fleet_config.storage_url
+    if fleet_config.published and storage.startswith("/") and not Path(storage).is_dir():
+        raise not_mounted(storage)
+    return storage
+
+
+@contextmanager
+def copying(
+    redis: Redis, url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]
+) -> Iterator[None]:
+    """Upload a file, and keep it while the block runs. It is deleted later unless a record owns it by then."""
+    uploads = Uploads(redis)
+    with uploads.keeping(url):
+        try:
+            with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]):
+                uploads.put(url, file, name, *sinks)
+        except BaseException:
+            with suppress(RedisError):
+                uploads.delete(url, unfinished=True)
+            raise
+        yield
+
+
+class Staging:
+    """Audio that is written to storage as it arrives, before its job is known. It can then be a job's audio."""
+
+    def __init__(self, redis: Redis, fleet_config: FleetConfig, name: str) -> None:
+        self._uploads, self._name = Uploads(redis), name
+        self.url = self._uploads.place(storage_of(fleet_config), name)
+        self._lock, self._keeping, self._writing = threading.Lock(), ExitStack(), ExitStack()
+        self._keeping.enter_context(self._uploads.keeping(self.url))
+        self._file: IO[bytes] | None = None
+
+    def write(self, chunk: bytes, *, last: bool = False) -> None:
+        with self._lock, storage_errors(f"copy {self._name} to", self.url.rsplit("/", 3)[0]):
+            self._file = self._file or self._writing.enter_context(creating(self.url))
+            self._file.write(chunk)
+            if last:
+                self._writing.close()
+
+    def close(self) -> None:
+        """It is deleted, unless a job owns it by now."""
+        with self._lock, self._keeping, suppress(RedisError):
+            with suppress(FleetUnreachable), storage_errors("close", self.url):
+                self._writing.close()
+            if self._uploads.is_unowned(self.url):
+                self._uploads.delete(self.url, unfinished=True)

@@ -1,0 +1,124 @@
+"""The routes about the fleet itself: its models, health, status page and metrics, and handing a device over."""
+
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import Response
+
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.service import ServiceFleet
+from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.limits import MAX_HOLD_SECONDS
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.units import UnitInfo
+from speechfleet.gateway.bodies import described, read_json
+from speechfleet.gateway.calls import client_of, config_of, fleet_of
+from speechfleet.gateway.metrics import FleetCollector
+from speechfleet.gateway.names import unit_for
+
+router = APIRouter()
+
+_PAGE = {"/": ("index.html", "text/html"), "/page.js": ("page.js", "text/javascript")}
+_PAGE["/page.css"] = ("page.css", "text/css")
+_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_RECENT_JOBS = 20
+
+
+class UnloadBody(BaseModel):
+    # A misspelt unit must not unload every one.
+    model_config = ConfigDict(extra="forbid")
+
+    unit: str | None = None
+    model: str | None = None
+    worker: str | None = None
+    hold: float = Field(default=0, ge=0, le=MAX_HOLD_SECONDS)
+    timeout: float = Field(default=300, ge=0, le=3600)
+
+
+async def page(request: Request) -> Response:
+    name, kind = _PAGE[request.url.path]
+    content = (files(__package__) / "page" / name).read_bytes()
+    return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=kind)
+
+
+for _path in _PAGE:
+    router.add_api_route(_path, page, include_in_schema=False)
+
+
+@router.head("/healthz", include_in_schema=False)
+@router.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.head("/readyz", include_in_schema=False)
+@router.get("/readyz")
+async def is_ready(request: Request) -> dict[str, str]:
+    """Whether a job would be accepted, which takes Redis and no worker."""
+    try:
+        await config_of(request)
+    except FleetUnreachable as error:
+        # Anybody may ask, and the message has Redis's address.
+        raise FleetUnreachable(error.code, "Redis can't be reached.") from None
+    return {"status": "ok"}
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    return {
+        "object": "list",
+        "data": [_model(*each) for each in sorted((await config_of(request)).units.items())],
+    }
+
+
+@router.get("/v1/models/{id}")
+async def show_model(request: Request, id: str) -> dict[str, Any]:
+    fleet_config = await config_of(request)
+    unit = fleet_config.find(unit_for(id) or ("tts" if "tts" in id else "asr"))
+    return _model(id, fleet_config.units[unit])
+
+
+@router.get("/v1/audio/models")
+async def list_speech_models(request: Request) -> dict[str, Any]:
+    units = sorted((await config_of(request)).units.items())
+    return {"models": [{"id": name} for name, info in units if SpeakRequest.task in info.tasks]}
+
+
+@router.get("/v1/status")
+async def show_status(request: Request) -> dict[str, Any]:
+    return await off_loop(partial(_status, fleet_of(request)))
+
+
+@router.get("/metrics")
+async def show_metrics(request: Request) -> Response:
+    figures = FleetCollector(fleet_of(request), dict(request.app.state.statuses))
+    return Response(await off_loop(partial(generate_latest, figures)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.post("/model/unload", openapi_extra=described(json=UnloadBody))
+async def unload(request: Request) -> dict[str, list[str]]:
+    """It answers once the memory is free. With no unit named, all go."""
+    asked = await read_json(request, UnloadBody)
+    unit = asked.model if asked.unit is None else asked.unit
+    return {
+        "evicted": await client_of(request).evict(
+            unit, worker=asked.worker, hold=asked.hold, timeout=asked.timeout
+        )
+    }
+
+
+def _model(name: str, info: UnitInfo) -> dict[str, Any]:
+    own = info.model_dump(include={"kind", "tasks"})
+    return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet"} | own
+
+
+def _status(fleet: ServiceFleet) -> dict[str, Any]:
+    events = [each.model_dump() for each in fleet.events()]
+    # Metadata and an error's message may hold a user's text.
+    hidden: Any = {"metadata": True, "result": True, "error": {"message"}}
+    jobs = [each.model_dump(exclude=hidden) for each in fleet.jobs(limit=_RECENT_JOBS)]
+    return fleet.status().model_dump() | {"events": events, "jobs": jobs}

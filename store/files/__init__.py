@@ -1,0 +1,1 @@
+"""Audio and other files: storage, transfers, input roots and speech outputs."""

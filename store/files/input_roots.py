@@ -1,0 +1,24 @@
+"""Whether a job may name a location: it must lie in one of these folders or URL prefixes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from speechfleet.store.files.transfer import local_path
+
+_LOCAL = ("/", "file://")
+
+
+def is_within(location: str, roots: Sequence[str]) -> bool:
+    if location.startswith(_LOCAL):
+        if not (named := local_path(location)).startswith("/") or "\0" in named:
+            return False
+        path = Path(os.path.realpath(named))
+        folders = [root.removeprefix("file://") for root in roots if root.startswith(_LOCAL)]
+        return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
+    steps = unquote(location.partition("?")[0]).replace("\\", "/").split("/")
+    # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
+    return ".." not in steps and any(
+        location.startswith(root.rstrip("/") + "/") for root in roots if "://" in root
+    )

@@ -1,0 +1,66 @@
+"""A speech job's folder in storage: a file for each sentence, and finally the joined file.
+
+No name is written twice, so a worker that has lost its lease can't overwrite a file that the record names.
+"""
+
+import hashlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.speech import Sentence
+from speechfleet.store.files.joining import joiner_for
+from speechfleet.store.files.storage import open_stored, storage_errors, write_stored
+from speechfleet.store.jobs.leases import Claim
+from speechfleet.store.redis.client import Redis, run_script, without_secrets
+
+
+class Outputs:
+    def __init__(self, redis: Redis, job_id: str, folder: str) -> None:
+        self._redis, self._job_id, self._folder = redis, job_id, folder
+
+    @classmethod
+    def of(cls, redis: Redis, claim: Claim, storage_url: str) -> Self | None:
+        """The job's folder, which is noted in the record before any file is written. None if the lease is lost."""
+        job_id, fields = claim.lease.job_id, claim.record.fields
+        # A bare producer chooses its job's id, and an idempotency key may bring one back.
+        name = hashlib.sha256(f"{fields['created']} {job_id}".encode()).hexdigest()[:32]
+        proposal = f"{storage_url.rstrip('/')}/outputs/{name}/"
+        folder = fields.get("outputs") or run_script(
+            redis, "assign_outputs", [], claim.lease.model_dump_json(), proposal
+        )
+        return cls(redis, job_id, folder) if folder else None
+
+    def save(self, sentence: bytes) -> str:
+        url = f"{self._folder}sentences/{uuid.uuid4().hex}"
+        write_stored(url, [sentence])
+        return url
+
+    def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
+        """The file's URL and size."""
+        url = f"{self._folder}speech-{uuid.uuid4().hex[:8]}.{sentences[0].format}"
+        return url, write_stored(url, _joined(sentences))
+
+    def leave(self) -> None:
+        """Schedule the deletion of any files that were written after the job was deleted or finished."""
+        run_script(self._redis, "delete_late_outputs", [], self._job_id, self._folder)
+
+
+def read_sentence(sentence: Sentence) -> bytes:
+    with storage_errors("read", sentence.url), open_stored(sentence.url) as file:
+        data = file.read()
+    if len(data) != sentence.bytes:
+        raise damaged(sentence.url)
+    return data
+
+
+def damaged(url: str) -> FleetError:
+    return FleetError("storage_failed", f"{without_secrets(url)} is damaged. Send the job again.")
+
+
+def _joined(sentences: Sequence[Sentence]) -> Iterator[bytes]:
+    joiner = joiner_for(sentences[0].format, sentences[0].sample_rate)
+    yield joiner.head(sum(each.samples for each in sentences))
+    yield from (joiner.body(read_sentence(each)) for each in sentences)
+    yield joiner.tail()

@@ -1,0 +1,193 @@
+"""The fleet's storage, a folder or an fsspec URL: reading, writing, and deleting files when they are due."""
+
+import glob
+import hashlib
+import logging
+import os
+import re
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from redis import RedisError
+
+from speechfleet.contract.errors import FleetError, FleetUnreachable
+from speechfleet.store import keys
+from speechfleet.store.files.transfer import copy_audio
+from speechfleet.store.redis.client import Redis, run_script, without_secrets
+
+logger = logging.getLogger(__name__)
+
+_MAX_NAME_BYTES = 200
+#: A copy that no job owns yet is deleted once its producer has been silent for this long.
+_ABANDONED_SECONDS = 12
+_RENEW_SECONDS = 2
+_RETRY_SECONDS = 60
+#: The buffer for a remote file. s3fs's default is 50 MiB.
+_BLOCK_BYTES = 5 * 2**20
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec filesystem for a URL or a path, and the path in it. No character of a name is special."""
+    import fsspec
+
+    protocol, found, path = url.partition("://")
+    if not found or protocol == "file":
+        return fsspec.filesystem("file", auto_mkdir=True), path if found else url
+    host, slash, rest = path.partition("/")
+    try:
+        # fsspec finds a host and a login in the URL, but would also read `::` and `?` in the rest.
+        files, root = fsspec.url_to_fs(f"{protocol}://{host}/", use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        hint = "Install the `s3` extra." if protocol == "s3" else str(error)
+        raise FleetUnreachable("storage_failed", f"Can't open {without_secrets(url)}. {hint}") from error
+    return files, root.rstrip("/") + slash + rest
+
+
+def remote_size(url: str) -> int:
+    files, path = filesystem(url)
+    return files.size(path) or 0
+
+
+def open_stored(url: str) -> IO[bytes]:
+    files, path = filesystem(url)
+    file: IO[bytes] = files.open(path, "rb", block_size=_BLOCK_BYTES)
+    return file
+
+
+@contextmanager
+def storage_errors(action: str, url: str) -> Iterator[None]:
+    """Turn a failure of storage into `storage_failed`."""
+    try:
+        yield
+    except (FleetError, MemoryError):
+        raise
+    except Exception as error:  # Each storage library has errors of its own.
+        reason = str(getattr(error, "strerror", None) or error).partition("?")[0].rstrip(".")
+        message = f"Can't {action} {without_secrets(url)}: {reason}."
+        raise FleetUnreachable("storage_failed", message) from error
+
+
+def read_whole(url: str, sha256: str, most_bytes: int) -> bytes | None:
+    """None if the file is damaged or missing."""
+    with storage_errors("read", url), suppress(FileNotFoundError), open_stored(url) as file:
+        data = file.read(most_bytes + 1)
+        return data if hashlib.sha256(data).hexdigest() == sha256 else None
+    return None
+
+
+def write_stored(url: str, chunks: Iterable[bytes]) -> int:
+    """Returns the file's size."""
+    with storage_errors("write", url), creating(url) as file:
+        return sum(map(file.write, chunks))
+
+
+@contextmanager
+def creating(url: str) -> Iterator[IO[bytes]]:
+    files, path = filesystem(url)
+    with files.open(path, "wb", block_size=_BLOCK_BYTES) as file:
+        yield file
+        if "file" in files.protocol:
+            # Redis will soon name this file, and a power cut must not take it.
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Uploads:
+    """Files in storage. Each is owned by a job's record or has a due time for deletion, so none is left for ever."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def place(self, storage_url: str, name: str, folder: str = "inputs") -> str:
+        name = re.sub(r"[\x00-\x1f/\\?\ud800-\udfff]", "_", name).strip()
+        name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
+        return f"{storage_url.rstrip('/')}/{folder}/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
+
+    @contextmanager
+    def keeping(self, url: str) -> Iterator[None]:
+        """Keep postponing a new file's deletion while it is written and its job waits for admission."""
+        run_script(self._redis, "set_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(_RENEW_SECONDS):
+                with suppress(RedisError):
+                    run_script(self._redis, "postpone_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def is_unowned(self, url: str) -> bool:
+        """Whether the file is due as an abandoned upload, which means that no job has taken it over."""
+        due, (now, _) = self._redis.pipeline().zscore(keys.UPLOADS, url).time().execute()
+        return due is not None and bool(due <= now + 1 + _ABANDONED_SECONDS)
+
+    def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
+        with creating(url) as copy:
+            copy_audio(audio, name, copy.write, *sinks)
+
+    def delete(self, url: str, *, unfinished: bool = False) -> bool:
+        """Delete a file, or else schedule another try. `unfinished` also aborts a multipart upload to it."""
+        try:
+            files, path = filesystem(url)
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if unfinished and "s3" in files.protocol:
+                    _abort_uploads(files, path)
+                (_remove_folder if url.endswith("/") else _remove_file)(files, path)
+        except Exception as error:
+            logger.warning("Can't delete a stored file yet: %s", type(error).__name__)
+            run_script(self._redis, "set_due", [keys.UPLOADS], url, _RETRY_SECONDS)
+            return False
+        self._redis.zrem(keys.UPLOADS, url)
+        return True
+
+    def delete_if_reachable(self, url: str) -> None:
+        """A client's `delete`. A folder that is not mounted on its machine is left to the workers."""
+        if "://" in url or Path(url.rstrip("/")).parents[1].is_dir():
+            self.delete(url)
+
+    def delete_due(self) -> None:
+        """Delete the files that are due. It stops at a failure, since each call to dead storage may take long."""
+        while urls := run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
+            if not all(self.delete(url, unfinished=True) for url in urls):
+                return
+
+
+def _remove_file(files: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        files.rm_file(path)
+    if "file" in files.protocol:
+        files.rmdir(path.rpartition("/")[0])
+
+
+def _remove_folder(files: Any, path: str) -> None:
+    if not re.search(r"/outputs/[0-9a-f]{32}/(sentences/)?$", path):
+        raise ValueError("It is no job's folder.")
+    if "file" in files.protocol:
+        shutil.rmtree(path)
+        return
+    found = files.find(path)
+    if found and not glob.has_magic(path):  # fsspec would take the names for patterns.
+        files.rm(found)
+        # S3 lists the files that it refused in a reply that says 200, and s3fs drops the list.
+        found = files.find(path)
+    for each in found:
+        files.rm_file(each)
+
+
+def _abort_uploads(files: Any, path: str) -> None:
+    """S3 keeps the parts of an unfinished multipart upload for ever, and doesn't list them as files."""
+    bucket, _, key = path.partition("/")
+    with suppress(PermissionError):
+        for upload in files.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
+            files.call_s3(
+                "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+            )

@@ -1,0 +1,1 @@
+"""What workers, beat and clients know of each other: presence, demand, published settings, commands and metrics."""

@@ -1,0 +1,79 @@
+"""Commands to one worker, from the sweep or from an operator, and the leases that make a late one harmless."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel
+
+from speechfleet.contract.names import fold
+from speechfleet.store import keys
+from speechfleet.store.redis.client import Redis, run_script
+
+
+class Action(StrEnum):
+    """The values are those in the messages, which workers of other releases read too."""
+
+    EVICT_IF_IDLE = "idle"
+    EVICT_IF_MEMORY_IS_SHORT = "squeezed"
+    LOAD_AHEAD = "warm"
+    #: An operator's, which has no condition.
+    EVICT = "evict"
+    #: For a child that has no unit, and still holds what failed loads left in memory.
+    REPLACE_CHILD = "hollow"
+
+
+class WorkerCommand(BaseModel):
+    """A command is carried out only while its lease holds its token, so a late or repeated one does nothing."""
+
+    action: Action
+    worker_id: str
+    #: None, for EVICT, is every unit.
+    unit: str | None
+    token: str
+    #: For EVICT_IF_IDLE, the copies that must stay in the fleet.
+    keep: int = 0
+    #: For EVICT, how long the worker then loads nothing.
+    pause_seconds: float = 0
+
+    @property
+    def lease(self) -> str:
+        return keys.command_lease(
+            self.worker_id, self.token if self.action == Action.EVICT else fold(self.unit or "")
+        )
+
+
+class Evicted(BaseModel):
+    """A worker's answer to `evict`."""
+
+    worker_id: str
+    units: list[str]
+    #: The child that is about to be replaced. Its memory is free once another has taken its place.
+    leaving_pid: int | None
+
+
+class Commands:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def lease(self, command: WorkerCommand, seconds: int) -> bool:
+        """False if the worker has another command for that unit."""
+        return bool(self._redis.set(command.lease, command.token, nx=True, ex=seconds))
+
+    def renew(self, command: WorkerCommand, seconds: int) -> None:
+        self._redis.expire(command.lease, seconds)
+
+    def is_current(self, command: WorkerCommand) -> bool:
+        return bool(self._redis.get(command.lease) == command.token)
+
+    def end(self, command: WorkerCommand) -> None:
+        run_script(self._redis, "end_lease", [command.lease], command.token)
+
+    def begin_eviction(self, command: WorkerCommand) -> bool:
+        """Whether the command still counts, and the fleet can spare this copy."""
+        script_keys = [command.lease, keys.presence(command.worker_id), keys.WORKERS, keys.HOLDS]
+        args = (
+            command.token,
+            f",{fold(command.unit or '')},",
+            command.keep,
+            int(command.action == Action.EVICT_IF_IDLE),
+        )
+        return bool(run_script(self._redis, "begin_eviction", script_keys, *args))

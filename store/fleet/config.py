@@ -1,0 +1,105 @@
+"""What workers publish about the fleet, so that a producer needs nothing but `redis_url`."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import KINDS, describe_kind, describe_units
+from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.requests import Request
+from speechfleet.contract.settings import AdmissionSettings, Settings
+from speechfleet.contract.units import UnitInfo
+from speechfleet.store import keys
+from speechfleet.store.redis.client import Redis, without_secrets
+
+#: The published settings outlast the workers, since jobs are accepted while none runs.
+_KEEP_SECONDS = 90 * 86_400
+
+
+@dataclass(frozen=True)
+class FleetConfig:
+    units: dict[str, UnitInfo]
+    storage_url: str
+    published: bool
+    admission: AdmissionSettings
+
+    def find(self, wanted: str) -> str:
+        """The fleet's own spelling of a unit's name."""
+        if (unit := find_unit(wanted, self.units)) is None:
+            hint = suggest(wanted, self.units, 0.6) or f"; the fleet has {', '.join(sorted(self.units))}."
+            raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
+        return unit
+
+    def unit_for(self, request: Request, named: str | None = None) -> str:
+        """The unit that a request goes to. It is refused if that unit can't do it."""
+        if (named := named or request.unit or request.default_unit) is None:
+            raise FleetError("invalid_request", f"{request.task} needs a unit.")
+        unit = self.find(named)
+        self.units[unit].check(unit, request, self.units)
+        return unit
+
+
+def publish_config(redis: Redis, settings: Settings, *, alone: bool = False) -> None:
+    """`alone` says that these settings are the whole fleet's, so any other units are gone."""
+    if settings.storage.startswith("/"):
+        # A client takes a missing folder to mean that it is on another machine.
+        Path(settings.storage).mkdir(parents=True, exist_ok=True)
+    with redis.pipeline() as batch:
+        for key, fields in _unit_hashes(settings).items():
+            if alone:
+                batch.delete(key)
+            batch.hset(key, mapping=fields)
+            batch.expire(key, _KEEP_SECONDS)
+        batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
+        roots = [root for root in settings.input_roots if root == without_secrets(root)]
+        batch.set(keys.INPUT_ROOTS, json.dumps(roots), ex=_KEEP_SECONDS)
+        batch.expire(keys.TOTALS, _KEEP_SECONDS)
+        batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
+        batch.execute()
+
+
+def read_config(redis: Redis, own: Settings) -> FleetConfig:
+    """What is published, and `own` settings where nothing is."""
+    batch = redis.pipeline(transaction=False).hgetall(keys.UNITS).hgetall(keys.UNIT_INFO)
+    kinds, described, (storage_url, limits) = batch.mget(keys.STORAGE_URL, keys.ADMISSION).execute()
+    units = {name: _read_info(kind, described.get(name)) for name, kind in kinds.items()}
+    # A newer worker may publish limits that this client doesn't know.
+    admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
+    units |= describe_units({name: unit for name, unit in own.units.items() if not find_unit(name, units)})
+    return FleetConfig(units, storage_url or own.storage, storage_url is not None, admission)
+
+
+def read_input_roots(redis: Redis, own: Settings) -> list[str]:
+    """The workers' `input_roots`, followed by the storage URL."""
+    roots, storage_url = redis.mget(keys.INPUT_ROOTS, keys.STORAGE_URL)
+    return [*(json.loads(roots) if roots else own.input_roots), storage_url or own.storage]
+
+
+def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:
+    """The built-in voices of each unit that has any."""
+    published = {name: voices.split() for name, voices in redis.hgetall(keys.UNIT_VOICES).items()}
+    unpublished = {
+        name: list(unit.built_in_voices) for name, unit in own.units.items() if not find_unit(name, published)
+    }
+    return {name: voices for name, voices in sorted((published | unpublished).items()) if voices}
+
+
+def _unit_hashes(settings: Settings) -> dict[str, dict[Any, str]]:
+    units = settings.units
+    return {
+        keys.UNITS: {name: KINDS[unit.kind].released_as or unit.kind for name, unit in units.items()},
+        keys.UNIT_INFO: {name: info.model_dump_json() for name, info in describe_units(units).items()},
+        keys.UNIT_VOICES: {name: " ".join(unit.built_in_voices) for name, unit in units.items()},
+    }
+
+
+@lru_cache(maxsize=1024)
+def _read_info(kind: str, described: str | None) -> UnitInfo:
+    """A worker of the first release publishes only the kind, and may have given the unit another since."""
+    by_kind = describe_kind(kind)
+    info = UnitInfo.model_validate_json(described) if described else by_kind
+    is_stale = info.kind != kind and info.kind in KINDS and KINDS[info.kind].released_as != kind
+    return by_kind if is_stale else info

@@ -1,0 +1,53 @@
+"""What workers share about loading units: measured sizes, whose turn it is on a card, and backoff after failures."""
+
+import hashlib
+
+from speechfleet.contract.units import UnitSettings
+from speechfleet.store import keys
+from speechfleet.store.redis.client import Redis, run_script
+
+_SIZE_SECONDS = 30 * 86_400
+#: A unit that seems too large is never loaded, and so never measured again, while that size is remembered.
+_TOO_LARGE_SECONDS = 600
+_MAX_BACKOFF_SECONDS = 600
+
+
+class Loads:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def size(self, unit: UnitSettings, device: str) -> int | None:
+        size = self._redis.get(_size_key(unit, device))
+        return None if size is None else int(size)
+
+    def save_size(self, unit: UnitSettings, device: str, size: int, *, is_too_large: bool) -> None:
+        self._redis.set(
+            _size_key(unit, device), size, ex=_TOO_LARGE_SECONDS if is_too_large else _SIZE_SECONDS
+        )
+
+    def take_card(self, card: str, holder: str) -> bool:
+        """Workers that share a card load one at a time, so that each measures only its own unit."""
+        return bool(run_script(self._redis, "take_card", [keys.card(card)], holder))
+
+    def release_card(self, card: str, holder: str) -> None:
+        run_script(self._redis, "end_lease", [keys.card(card)], holder)
+
+    def back_off(self, worker_id: str, unit: str) -> None:
+        """Count a load ahead as failed before it starts, since it may kill the child. `end_backoff` undoes this."""
+        failures = self._redis.hincrby(keys.worker_state(worker_id), f"failures:{unit}")
+        self._redis.set(
+            keys.backoff(worker_id, unit), 1, ex=min(5 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS)
+        )
+
+    def end_backoff(self, worker_id: str, unit: str) -> None:
+        batch = self._redis.pipeline().hdel(keys.worker_state(worker_id), f"failures:{unit}")
+        batch.delete(keys.backoff(worker_id, unit)).execute()
+
+    def is_backing_off(self, worker_id: str, unit: str) -> bool:
+        return bool(self._redis.exists(keys.backoff(worker_id, unit)))
+
+
+def _size_key(unit: UnitSettings, device: str) -> str:
+    """A size holds for one model on one sort of device, whatever the unit is called."""
+    what = unit.model_dump(include={"kind", "model", "revision", "engine", "loader", "options"})
+    return keys.size(f"{hashlib.sha256(repr(what).encode()).hexdigest()[:24]}:{device.partition(':')[0]}")

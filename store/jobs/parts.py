@@ -1,0 +1,42 @@
+"""What the parts of a long job share: its plan, the boundaries (seams) between them, and their decoded values."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from speechfleet.contract.status import Timings
+from speechfleet.store import keys
+from speechfleet.store.jobs.leases import Lease, Refusal
+from speechfleet.store.redis.client import Redis, run_script
+
+
+class Parts:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def plan(self, lease: Lease, seconds: float, expected: int) -> None:
+        run_script(self._redis, "plan_parts", [], lease.model_dump_json(), seconds, expected)
+
+    def agree_seam(self, job_id: str, part: int, sample: int | None) -> int | None:
+        """Propose a part's first sample, or None if the recording ends before it. Returns what was agreed."""
+        seam = int(run_script(self._redis, "agree_seam", [], job_id, part, -1 if sample is None else sample))
+        return None if seam < 0 else seam
+
+    def finish(
+        self, lease: Lease, place: str | None, pieces: int, spent: Timings, device_seconds: float
+    ) -> int | Refusal:
+        """Close a part. Returns the number of parts if that completes the job, and otherwise zero."""
+        args = (lease.model_dump_json(), place or "", pieces, spent.model_dump_json(), device_seconds or "")
+        reply: int | Refusal = run_script(self._redis, "finish_part", [], *args)
+        return reply
+
+    def values(self, job_id: str, count: int) -> Iterator[list[Any] | None]:
+        """Each part's values, in order. None for a part that Redis has lost."""
+        for part in range(count):
+            text = self._redis.hget(keys.parts(job_id), str(part))
+            yield text and json.loads(f"[{text}]")
+
+    def earlier(self, job_id: str) -> str | None:
+        """The result of the first of a job's two units."""
+        text: str | None = self._redis.hget(keys.parts(job_id), "earlier")
+        return text

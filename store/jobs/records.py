@@ -1,0 +1,182 @@
+"""Job records. The record is the truth about a job; a message only wakes a worker to look at it."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_METADATA_BYTES
+from speechfleet.contract.names import fold
+from speechfleet.contract.requests import CallRequest, check_json
+from speechfleet.contract.settings import Settings
+from speechfleet.contract.status import JobError, JobInfo, State, Timings
+from speechfleet.store import keys
+from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.redis.client import Redis, run_script
+
+CANCELLED = JobError(code="cancelled", message="The job was cancelled.").model_dump_json()
+_CALL_RUNS = "waiting for its cancelled call to end"
+
+
+@dataclass
+class Record:
+    """A job's hash in Redis. Fields are parsed on demand, since a worker needs few of them."""
+
+    job_id: str
+    fields: Mapping[str, Any]
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        fields = self.fields
+        if "order" in fields:  # The field's name in format 1
+            return JobSpec.load(fields["order"])
+        queue = fields.get("sent_to") or fields["unit"], fields["priority"]
+        return JobSpec.from_message(fields["task"], queue, fields["message"])
+
+    @property
+    def unit(self) -> str:
+        """The unit that the job needs now, in the workers' spelling if they know it."""
+        known: str = self.fields["unit"]
+        wanted = self.spec.unit if self.has_advanced else self.spec.first_unit
+        return known if fold(known) == fold(wanted) else wanted
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether the first of its two units is done with it."""
+        return "advanced" in self.fields
+
+    @property
+    def state(self) -> State:
+        state: State = self.fields["state"]
+        return state
+
+    def tries(self, part: int) -> int:
+        return int(self.fields.get(f"part:{part}:tries", 0))
+
+    def backoffs(self, part: int) -> int:
+        """How often the part has been put back for a transient fault."""
+        return int(self.fields.get(f"part:{part}:strikes", 0))
+
+    @property
+    def seconds(self) -> float | None:
+        """A long recording's length, as its first part measured it."""
+        return float(self.fields["seconds"]) if "seconds" in self.fields else None
+
+    @property
+    def queue_seconds(self) -> float:
+        return float(self.fields.get("queue_seconds", 0))
+
+    @cached_property
+    def info(self) -> JobInfo:
+        fields, spec = self.fields, self.spec
+        seconds = vars(Timings.model_validate_json(fields.get("spent", "{}")))
+        seconds["admission"] = float(fields.get("admission_seconds", 0))
+        seconds["queue"] += self.queue_seconds
+        plain = ("worker", "activity", "activity_progress", "created", "started", "ended")
+        return JobInfo(
+            id=self.job_id,
+            task=spec.task,
+            unit=self.unit,
+            priority=spec.priority,
+            state=self.state,
+            progress=round(float(fields.get("progress", 0)), 4),
+            tries=max(
+                (int(count) for name, count in fields.items() if re.fullmatch(r"(part:\d+:)?tries", name)),
+                default=0,
+            ),
+            metadata=_metadata(spec),
+            timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
+            **{name: fields[name] for name in plain if fields.get(name)},
+            **{name: json.loads(fields[name]) for name in ("result", "error") if name in fields},
+        )
+
+
+def new_record(spec: JobSpec, unit: str) -> tuple[str, ...]:
+    """The arguments of Lua's `begin_job` after the id. `unit` is the one whose queues the job waits in."""
+    return (
+        spec.task,
+        unit,
+        spec.priority,
+        "order",
+        spec.dump(),
+        *(("webhook", "1") if spec.webhook else ()),
+    )
+
+
+def retention_terms(settings: Settings) -> str:
+    """The terms for Lua's `start_retention`."""
+    results = "apart" if settings.result_url else "here"
+    return json.dumps({"seconds": settings.retention.job_seconds, "results": results})
+
+
+def _metadata(spec: JobSpec) -> Any:
+    """Metadata that fails this check also fails the job, with the reason."""
+    metadata = spec.fields.get("metadata")
+    with suppress(ValueError, FleetError):
+        if metadata is not None:
+            check_json(metadata, "metadata", MAX_METADATA_BYTES)
+        return metadata
+    return None
+
+
+class Records:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def adopt(self, job_id: str, spec: JobSpec, unit: str) -> None:
+        """Give a bare producer's job its record, unless it has one."""
+        run_script(self._redis, "adopt_job", [], job_id, *new_record(spec, unit))
+
+    def get(self, job_id: str) -> Record | None:
+        fields = self._redis.hgetall(keys.record(job_id))
+        return Record(job_id, fields) if fields else None
+
+    def state(self, job_id: str) -> State | None:
+        state: State | None = self._redis.hget(keys.record(job_id), "state")
+        return state
+
+    def glance(self, job_ids: Iterable[str]) -> list[tuple[State | None, float]]:
+        """Each job's state and progress, in one round trip."""
+        batch = self._redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            batch.hmget(keys.record(job_id), "state", "progress")
+        return [(state, float(progress or 0)) for state, progress in batch.execute()]
+
+    def task(self, job_id: str) -> str | None:
+        task: str | None = self._redis.hget(keys.record(job_id), "task")
+        return task
+
+    def cancel(self, job_id: str) -> bool:
+        """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
+        return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))
+
+    def retry(self, record: Record) -> State | Literal["retried"] | None:
+        """Returns "retried", or the state that prevents a retry, or None if the job is gone."""
+        # Nothing stops a function's call, and it must not run twice at once.
+        waits = _CALL_RUNS if record.spec.task == CallRequest.task else ""
+        args = (record.job_id, uuid.uuid4().hex, record.spec.upload or "", waits)
+        reply: State | Literal["retried"] | None = run_script(self._redis, "retry_job", [], *args)
+        return reply
+
+    def delete(self, record: Record) -> None:
+        """Erase the job, and make its files due for deletion."""
+        upload = record.state != "succeeded" or "published" not in record.fields
+        run_script(self._redis, "delete_job", [], record.job_id, (upload and record.spec.upload) or "")
+
+    def abandon(self, job_id: str, settings: Settings) -> None:
+        """Cancel a job that no worker will look at again."""
+        if record := self.get(job_id):
+            args = (job_id, CANCELLED, retention_terms(settings), record.spec.upload or "")
+            run_script(self._redis, "abandon_job", [], *args)
+
+    def note_revoked(self, job_ids: Iterable[str], seconds: int) -> None:
+        """Keep these jobs from being taken as riders, and have each cancelled when its message is fetched."""
+        batch = self._redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            batch.set(keys.revoked(job_id), 1, ex=seconds)
+        batch.execute()

@@ -1,0 +1,112 @@
+"""What a producer asked for, from the client or from a bare Celery message."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+from kombu.utils import json as celery_json
+from pydantic import BaseModel
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import SPEAKER_FIELDS, DiarizeRequest, Priority, TranscribeRequest
+
+#: What a spec keeps of a Celery request, so that a job which is sent again loses none of it.
+_ENVELOPE = (
+    "callbacks",
+    "chain",
+    "chord",
+    "errbacks",
+    "group",
+    "group_index",
+    "ignore_result",
+    "parent_id",
+    "root_id",
+)
+
+
+class JobSpec(BaseModel):
+    """A job's request, stored unchecked. The worker that runs the job validates it."""
+
+    task: str
+    unit: str
+    priority: Priority
+    fields: dict[str, Any] = {}
+    #: The task's positional arguments: the result before it in a chain.
+    previous: list[Any] = []
+    #: The message's callbacks, chain and chord, by the names that Celery's request gives them.
+    envelope: dict[str, Any] = {}
+    #: The client's copy of the audio, which the job owns.
+    upload: str | None = None
+    #: Its message did not hold a task's arguments in plain JSON.
+    garbled: bool = False
+    #: The client has checked it, so a field that a worker doesn't know comes from a newer release.
+    checked: bool = False
+    #: A digest of the request and its audio, for a job with an idempotency key.
+    digest: str | None = None
+    #: The URL that a gateway tells of the job's end.
+    webhook: str | None = None
+
+    @cached_property
+    def first_unit(self) -> str:
+        """The unit that runs first. That is `unit`, except for a transcript with speakers, which is diarized first."""
+        if self.task == TranscribeRequest.task and any(map(self.fields.get, ("diarize", *SPEAKER_FIELDS))):
+            with suppress(FleetError):  # The job's own unit then fails it.
+                if TranscribeRequest.parse(self.fields, self.previous).diarization:
+                    return DiarizeRequest.default_unit or ""
+        return self.unit
+
+    def dump(self) -> str:
+        """Only the envelope uses Celery's JSON, whose special keys could also occur in a user's payload."""
+        stored = {
+            name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
+        } | {"envelope": celery_json.dumps(self.envelope)}
+        try:
+            return json.dumps(stored)
+        except TypeError:
+            return json.dumps(stored | {"fields": {}, "previous": [], "garbled": True})
+
+    @classmethod
+    def load(cls, text: str) -> Self:
+        stored = json.loads(text)
+        try:
+            envelope = celery_json.loads(stored["envelope"])
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+            envelope = json.loads(stored["envelope"])
+        return cls.model_validate(stored | {"envelope": envelope})
+
+    @classmethod
+    def from_request(
+        cls,
+        task: str,
+        queue: tuple[str, Priority],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        request: Mapping[str, Any],
+    ) -> Self:
+        """`queue` is the unit and priority that it was sent to. A `unit` in the request outranks that."""
+        named = kwargs.get("unit")
+        return cls(
+            task=task,
+            unit=named[:64].encode(errors="replace").decode()
+            if named and isinstance(named, str)
+            else queue[0],
+            priority=queue[1],
+            fields=dict(kwargs),
+            previous=list(args),
+            envelope={name: value for name in _ENVELOPE if (value := request.get(name)) is not None},
+        )
+
+    @classmethod
+    def from_message(cls, task: str, queue: tuple[str, Priority], text: str) -> Self:
+        """Read a message as it lay in its queue: Celery's protocol 2, in kombu's envelope."""
+        try:
+            message = json.loads(text)
+            body = message["body"]
+            encoded = message["properties"].get("body_encoding") == "base64"
+            args, kwargs, embedded = celery_json.loads(base64.b64decode(body) if encoded else body)
+            return cls.from_request(task, queue, args, kwargs, message["headers"] | (embedded or {}))
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
+            return cls(task=task, unit=queue[0], priority=queue[1], garbled=True)

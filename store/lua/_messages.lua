@@ -1,0 +1,68 @@
+-- A message that wakes a worker for a part: Celery's protocol 2, in kombu's envelope. It holds no request, since the
+-- record has it. Its tag is "queue place job/part", and tags sort as their messages lie in the queue.
+local function message_of(tag, task)
+  local queue, id, part = string.match(tag, '^(%S+) %d+ (.*)/(-?%d+)$')
+  local quoted = cjson.encode(id)
+  -- Written out, so that the same tag always gives the same bytes to search a queue for.
+  return '{"body":"[[], {}, {}]","content-type":"application/json","content-encoding":"utf-8",'
+    .. '"headers":{"lang":"py","task":' .. cjson.encode(task) .. ',"id":' .. quoted .. ',"root_id":' .. quoted
+    .. ',"' .. K.format_header .. '":' .. K.format .. ',"' .. K.part_header .. '":' .. part .. '},'
+    .. '"properties":{"correlation_id":' .. quoted .. ',"delivery_info":{"exchange":"","routing_key":"' .. queue
+    .. '"},"delivery_mode":2,"delivery_tag":' .. cjson.encode(tag) .. ',"priority":0}}'
+end
+
+-- `place` is 'first' or 'last' in the queue. Returns the message's tag.
+local function send(id, part, task, unit, priority, place)
+  local queue, microseconds = queue_of(unit, priority), now() * 1e6
+  local tag = string.format('%s %017.0f %s/%d', queue, place == 'first' and 9e15 - microseconds or 1e16 + microseconds,
+    id, part)
+  if redis.call(place == 'first' and 'RPUSH' or 'LPUSH', queue, message_of(tag, task)) == 1 then
+    redis.call('HSET', K.demand, priority .. ':' .. fold(unit), now())
+    redis.call('EXPIRE', K.demand, K.demand_seconds)
+  end
+  return tag
+end
+
+-- Queues a part, and keeps its tag so that a loss can be noticed. `priority` may overrule the job's own.
+local function queue_part(id, part, place, priority)
+  local field = 'part:' .. part .. ':sent'
+  local task, unit, own, before = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority', field))
+  if before then redis.call('ZREM', K.sent, before) end
+  local tag = send(id, part, task, unit, priority or own, place)
+  redis.call('HSET', K.record .. id, field, tag)
+  redis.call('ZADD', K.sent, 0, tag)
+end
+
+-- Takes a message out of its queue, if it lies near an end. Any other is dropped when a worker gets to it.
+local function unsend(tag, task)
+  local queue, message = string.match(tag, '^%S+'), message_of(tag, task)
+  redis.call('ZREM', K.sent, tag)
+  for _, side in ipairs({-1, 1}) do
+    if redis.call('LPOS', queue, message, 'RANK', side, 'MAXLEN', 1000) then
+      return redis.call('LREM', queue, side, message)
+    end
+  end
+end
+
+-- Offers a long job's next part to an idle worker, but only if no other job waits, since a second worker must first
+-- read the recording up to that part. Losing the offer does no harm.
+local function offer_next_part(id, fields)
+  local opened = tonumber(fields.parts)
+  if opened >= tonumber(fields.expected or 0) or fields.last then
+    if fields.invitation then unsend(fields.invitation, fields.task) end
+  elseif opened - (fields.finished or 0) < 64 and redis.call('LLEN', queue_of(fields.unit, fields.priority)) == 0 then
+    redis.call('HSET', K.record .. id, 'invitation', send(id, -1, fields.task, fields.unit, fields.priority, 'last'))
+  end
+end
+
+-- Ends every lease on a job and takes back its messages.
+local function withdraw_parts(id, fields)
+  for _, part in ipairs(parts_with(fields, 'tries')) do
+    local lease = {job_id = id, part = part}
+    local tag = fields[field_of(lease, 'sent')]
+    drop_lease(lease)
+    if tag then unsend(tag, fields.task) end
+  end
+  if fields.invitation then unsend(fields.invitation, fields.task) end
+  redis.call('SREM', K.finishing, id)
+end

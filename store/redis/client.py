@@ -1,0 +1,123 @@
+"""Reaching Redis, and running our scripts on it."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import redis
+from kombu.exceptions import OperationalError
+from redis.backoff import ExponentialWithJitterBackoff
+from redis.retry import Retry
+
+from speechfleet.contract.settings import Settings
+from speechfleet.store.keys import FOR_SCRIPTS
+from speechfleet.store.redis.errors import RetryUnlessRefused, explain
+from speechfleet.store.redis.full_memory import FullMemoryRedis, with_digest, with_prelude
+from speechfleet.store.redis.pools import make_pool
+
+FOR_EVER = -1
+#: A socket's whole path must fit in about 104 bytes, and ours also stands in URLs.
+_SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
+
+# redis-py types each reply as "this or an awaitable", which would need a cast at every call.
+Redis = Any
+
+
+class _Backoff(ExponentialWithJitterBackoff):
+    def compute(self, failures: int) -> float:
+        # Older releases of redis-py overflow at 1,024 failures, which is 17 minutes into an outage.
+        return super().compute(min(failures, 64))
+
+
+def socket_folder(data_dir: Path) -> Path:
+    """The private folder for an embedded fleet's sockets."""
+    folder = data_dir.resolve() / "run"
+    if not _SOCKET_FOLDER.fullmatch(str(folder)):
+        # Not TMPDIR: every process that shares the data_dir must find the same place.
+        digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+        folder = Path(f"/tmp/speechfleet-{os.getuid()}-{digest}")
+    return folder
+
+
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(f"{folder} belongs to someone else")
+    folder.chmod(0o700)
+
+
+def redis_url(settings: Settings) -> str:
+    return settings.redis_url or f"unix://{socket_folder(settings.data_dir)}/redis.sock"
+
+
+def result_url(settings: Settings) -> str:
+    return settings.result_url or redis_url(settings)
+
+
+def without_secrets(url: str) -> str:
+    """A URL fit for a message: no user, password or query."""
+    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if "://" in url else url
+
+
+def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
+    """A client that tries again through an outage, and goes on writing to a Redis whose memory is full."""
+    # A process that retries for ever also waits out a server that came back with the wrong password.
+    policy = Retry if retries == FOR_EVER else RetryUnlessRefused
+    retry = policy(_Backoff(base=0.1, cap=1), retries)
+    return FullMemoryRedis.from_pool(make_pool(url, decode_responses=decode, retry=retry))
+
+
+@contextmanager
+def redis_errors(url: str) -> Iterator[None]:
+    """Turn Redis's errors into ours."""
+    try:
+        yield
+    except (redis.RedisError, OperationalError) as error:
+        raise explain(error, without_secrets(url)) from error
+
+
+def run_script(
+    client: Redis,
+    name: str,
+    keys: Sequence[str | bytes],
+    *args: str | float,
+    despite_full_memory: bool = True,
+) -> Any:
+    """Run a script of `store/lua`. With `despite_full_memory`, it also runs when Redis has reached `maxmemory`.
+
+    Without it, a full Redis refuses the script, but only if the script's first write needs memory.
+    """
+    source, digest = _script(name)
+    try:
+        return _evaluate(client, source, digest, keys, args)
+    except redis.OutOfMemoryError:
+        if not despite_full_memory:
+            raise
+        return _evaluate(client, *with_prelude(source), keys, args)
+
+
+def _evaluate(
+    client: Redis, source: str, digest: str, keys: Sequence[str | bytes], args: Sequence[str | float]
+) -> Any:
+    try:
+        return client.evalsha(digest, len(keys), *keys, *args)
+    except redis.exceptions.NoScriptError:
+        return client.eval(source, len(keys), *keys, *args)
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files("speechfleet.store") / "lua"
+    own = (folder / f"{name}.lua").read_text()
+    used = re.findall(r"_\w+", "".join(re.findall(r"^-- Uses: .*", own, re.MULTILINE)))
+    names = ", ".join(f"{key} = '{value}'" for key, value in FOR_SCRIPTS.items())
+    shared = [(folder / f"{part}.lua").read_text() for part in ("_shared", *used)]
+    return with_digest("\n".join([f"local K = {{{names}}}", *shared, own]))

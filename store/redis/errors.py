@@ -1,0 +1,95 @@
+"""Telling Redis's errors apart: an outage to wait out, a refusal that waiting won't cure, and a full server."""
+
+import re
+import ssl
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import redis
+from redis.exceptions import MasterDownError
+from redis.retry import Retry
+
+from speechfleet.contract.errors import FleetUnreachable
+
+#: A code leads the reply, or follows a colon when a transaction or a script on Redis 6 passes it on.
+_CODE = re.compile(r"(?:^|: -?)(OOM|MISCONF|READONLY|NOREPLICAS|MASTERDOWN|UNBLOCKED|BUSY) ")
+
+
+class Unwritable(redis.ConnectionError):
+    """Redis answers, but takes no writes for now. Celery, kombu and redis-py all wait out a ConnectionError."""
+
+
+class DiskFull(Unwritable):
+    """Redis can't save to its disk."""
+
+
+class UnknownMaster(redis.ConnectionError):
+    """The Sentinels watch no master of that name."""
+
+
+NOT_READY = (Unwritable, redis.BusyLoadingError)
+
+
+def recast(error: redis.ResponseError, connection: Any) -> redis.RedisError:
+    """Convert an error to the class that says how to handle it. For an outage, also close the connection."""
+    code = found[1] if (found := _CODE.search(str(error))) else None
+    if code == "OOM":
+        return redis.OutOfMemoryError(str(error))
+    if code or isinstance(error, redis.ReadOnlyError | MasterDownError):
+        # More replies may be on their way, and the master may be another server by now.
+        connection.disconnect()
+        return (DiskFull if code == "MISCONF" else Unwritable)(str(error))
+    return error
+
+
+def refusal(error: BaseException) -> str | None:
+    """Advice for the user if the URL is at fault, as with a wrong password. None for an outage."""
+    for cause in _causes(error):
+        if isinstance(cause, redis.AuthenticationError):
+            return "Check the user and password in its URL, where special characters are percent-escaped."
+        if isinstance(cause, UnknownMaster):
+            return "Check master_name in its URL."
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return "Its certificate must name this host, and come from an authority in ssl_ca_certs."
+        if isinstance(cause, ssl.SSLError) and re.search(r"ALERT_.*(CERTIFICATE|UNKNOWN_CA)", str(cause)):
+            return "It wants a client certificate that it trusts: set ssl_certfile and ssl_keyfile."
+    return None
+
+
+def explain(error: BaseException, where: str) -> FleetUnreachable:
+    for cause in _causes(error):
+        if isinstance(cause, redis.OutOfMemoryError):
+            return FleetUnreachable(
+                "redis_full",
+                f"Redis at {where} has reached its maxmemory, so it takes no new jobs. Accepted jobs go on. "
+                "Raise maxmemory, or lower retention.job_days so that later jobs are kept for less long.",
+            )
+        if isinstance(cause, DiskFull):
+            return FleetUnreachable(
+                "redis_full",
+                f"Redis at {where} can't write to its disk, so it takes no new jobs. Accepted jobs wait. "
+                "Free space on that disk, or see Redis's log for the cause, and don't restart it before then.",
+            )
+    advice = refusal(error) or "Check redis_url, and that it runs."
+    return FleetUnreachable("unreachable", f"Can't use Redis at {where}: {str(error).rstrip('.')}. {advice}")
+
+
+class RetryUnlessRefused(Retry):
+    """Stops at a wrong password or certificate, which redis-py would retry like any ConnectionError."""
+
+    def call_with_retry(self, do: Callable[[], Any], fail: Any, *args: Any, **options: Any) -> Any:
+        def fail_or_stop(error: Exception, *rest: Any) -> None:
+            fail(error, *rest)
+            if refusal(error):
+                raise error
+
+        return super().call_with_retry(do, fail_or_stop, *args, **options)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """redis-py wraps the socket's errors, and kombu wraps redis-py's."""
+    while error:
+        yield error
+        inner = error.__cause__ or error.__context__
+        # Any other context is an earlier error, which was being handled when this one came.
+        error = inner if error.__cause__ or isinstance(inner, OSError) else None

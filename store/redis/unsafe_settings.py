@@ -1,0 +1,40 @@
+"""The settings of a Redis server that can lose jobs."""
+
+from contextlib import suppress
+
+from redis import ResponseError
+
+from speechfleet.store.redis.client import Redis
+
+
+def find_unsafe_settings(redis: Redis) -> list[str]:
+    """Each finding continues a sentence that starts with the server. A setting that can't be read counts as safe."""
+    policy = _info(redis, "memory", "maxmemory_policy") or _config(redis, "maxmemory-policy")
+    logs = _info(redis, "persistence", "aof_enabled") or _config(redis, "appendonly")
+    risks = []
+    if policy not in (None, "noeviction"):
+        risks.append(
+            f"may evict keys, and with them accepted jobs: its maxmemory-policy is {policy}. Set it to noeviction."
+        )
+    if logs in ("0", "no"):
+        snapshots = _config(redis, "save")
+        if snapshots is None:
+            fault = "keeps no append-only file, so a crash loses recent jobs, or all."
+        elif snapshots:
+            fault = "keeps snapshots only, so a crash loses the jobs since the last one."
+        else:
+            fault = "has no persistence, so a restart loses every job."
+        risks.append(f"{fault} Set appendonly to yes.")
+    return risks
+
+
+def _info(redis: Redis, section: str, name: str) -> str | None:
+    with suppress(ResponseError, KeyError):
+        return str(redis.info(section)[name])
+    return None
+
+
+def _config(redis: Redis, name: str) -> str | None:
+    with suppress(ResponseError, KeyError):
+        return str(redis.config_get(name)[name] or "")
+    return None

@@ -1,0 +1,1 @@
+"""Enrolled voices, and the speaker cache's metadata."""

@@ -1,0 +1,77 @@
+"""The fleet's share of the speaker cache: what each model has derived from a voice, and the lease to derive it."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel
+
+from speechfleet.contract.voices import SpeakerEntry
+from speechfleet.store import keys
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.store.jobs.leases import LEASE_SECONDS
+from speechfleet.store.redis.client import Redis, run_script
+from speechfleet.store.voices.records import Voice
+
+#: An entry that nobody uses for this long goes, such as that of a model which was replaced.
+KEEP_SECONDS = 30 * 86_400
+
+
+class Entry(BaseModel):
+    generation: int
+    bytes: int
+    url: str
+    sha256: str
+    #: Each as `holder_name` gives it.
+    holders: dict[str, bool] = {}
+    last_used: float = 0
+
+
+def holder_name(worker_id: str, pid: int) -> str:
+    return f"{worker_id}/{pid}"
+
+
+class Derivation:
+    """One model's entry for one generation of a voice."""
+
+    def __init__(self, redis: Redis, voice: Voice, model: str) -> None:
+        self.voice, self.model = voice, model
+        self._redis = redis
+        self._lease = [keys.extraction(voice.id, model)]
+        self._subject = (voice.folded, voice.id, model)
+
+    def seek(self, token: str, damaged: str = "") -> Entry | Literal["yours", "taken", "gone"]:
+        """Find the entry, or take or renew the lease to extract it (`yours`). An entry with the `damaged` file is
+        dropped.
+        """
+        reply = run_script(
+            self._redis, "find_speaker", self._lease, *self._subject, token, LEASE_SECONDS, damaged
+        )
+        return reply if reply in ("yours", "taken", "gone") else Entry.model_validate_json(reply)
+
+    def keep(self, token: str, entry: Entry) -> bool:
+        args = (token, entry.model_dump_json(), KEEP_SECONDS)
+        return bool(run_script(self._redis, "save_speaker", self._lease, *self._subject, *args))
+
+    def release(self, token: str) -> None:
+        run_script(self._redis, "end_lease", self._lease, token)
+
+    def note(self, holder: str, *, holds: bool, used: bool) -> None:
+        args = (self.voice.id, self.model, holder, int(holds), int(used), KEEP_SECONDS)
+        run_script(self._redis, "note_speaker_use", [], *args)
+
+
+def derived_from(redis: Redis, voices: Sequence[Voice]) -> list[list[SpeakerEntry]]:
+    workers = Presence(redis).workers()
+    names = {
+        holder_name(each.identity.id, each.report.pid): each.identity.name for each in workers if each.report
+    }
+
+    def shown(model: str, text: str) -> SpeakerEntry:
+        entry = Entry.model_validate_json(text)
+        holders = sorted(names[each] for each in entry.holders if each in names)
+        return SpeakerEntry(model=model, holders=holders, **entry.model_dump(exclude={"holders", "sha256"}))
+
+    batch = redis.pipeline(transaction=False)
+    for voice in voices:
+        batch.hgetall(keys.speakers(voice.id))
+    return [[shown(*each) for each in sorted(entries.items())] for entries in batch.execute()]

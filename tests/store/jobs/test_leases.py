@@ -1,0 +1,185 @@
+import pytest
+
+from speechfleet.contract import Segment
+from speechfleet.contract.status import JobError, Timings
+from speechfleet.store import keys
+from speechfleet.store.jobs import recovery
+from speechfleet.store.jobs.leases import NEXT_PART, Lease, Leases
+from speechfleet.store.jobs.output_log import LogReader
+from speechfleet.store.jobs.parts import Parts
+from speechfleet.store.jobs.records import Records
+from speechfleet.store.jobs.spec import JobSpec
+
+KEEP = '{"seconds": 60, "results": "here"}'
+
+
+def lease(token, part=0):
+    return Lease(job_id="job", part=part, token=token, worker_id=token, pid=1)
+
+
+def report(leases, held, first, *texts, share=0.1):
+    return leases.report(held, share, first, texts, [Segment(start=0, end=1, text=text) for text in texts])
+
+
+def logged(site):
+    return [segment["text"] for segment in LogReader("job").read(site.redis) or ()]
+
+
+@pytest.fixture
+def records(site):
+    records = Records(site.redis)
+    records.adopt("job", JobSpec(task="speechfleet.call", unit="echo", priority="normal"), "echo")
+    return records
+
+
+@pytest.fixture
+def leases(site, records):
+    return Leases(site.redis)
+
+
+@pytest.fixture
+def three(site, leases):
+    """The leases on the three parts of a long job."""
+    first = leases.claim(lease("a")).lease
+    Parts(site.redis).plan(first, 180, 3)
+    return [first, *(leases.claim(lease(token, NEXT_PART)).lease for token in "bc")]
+
+
+def finish(site, held, place="middle", pieces=0):
+    return Parts(site.redis).finish(held, place, pieces, Timings(decode=1), 1)
+
+
+def run_out(site):
+    site.redis.zadd(keys.LEASES, {"job/0": 1})
+    recovery.reap(site.redis)
+
+
+def test_part_has_one_holder_and_a_repeated_claim_is_one_try(leases):
+    assert leases.claim(lease("a")).record.info.state == "running"
+    assert leases.claim(lease("b")) is None
+    assert leases.claim(lease("a")).record.info.tries == 1
+
+
+def test_holder_that_was_replaced_can_write_nothing(site, records, leases):
+    leases.claim(lease("old"))
+    run_out(site)
+    leases.claim(lease("new"))
+    assert not leases.renew(lease("old"))
+    assert report(leases, lease("old"), 0, "stale") == "lost"
+    assert finish(site, lease("old")) == "lost"
+    assert leases.commit(lease("old"), {"value": "stale"}) == ("lost", None)
+    leases.release([(lease("old"), None)], KEEP)
+    assert leases.commit(lease("new"), {"value": "fresh"}) == ("committed", None)
+    assert records.get("job").info.result["value"] == "fresh"
+    assert site.redis.ttl(keys.record("job")) == -1
+
+
+def test_late_holder_keeps_a_part_that_nobody_took(site, records, leases):
+    leases.claim(lease("late"))
+    run_out(site)
+    assert records.state("job") == "queued"
+    assert leases.renew(lease("late"))
+    assert records.state("job") == "running"
+    assert leases.claim(lease("other")) is None
+
+
+def test_leases_that_ran_out_while_redis_was_away_are_spared(site, leases):
+    leases.claim(lease("a"))
+    site.redis.zadd(keys.LEASES, {"job/0": 1})
+    site.redis.hset(keys.RECOVERY_CLOCK, "at", 1)
+    assert recovery.reap(site.redis, 7) == pytest.approx(7, abs=0.01)
+    recovery.reap(site.redis)
+    assert (site.redis.llen("unit.echo.high"), leases.claim(lease("b"))) == (0, None)
+
+
+def test_first_outcome_stands(site, records, leases):
+    leases.claim(lease("a"))
+    assert records.cancel("job")
+    assert report(leases, lease("a"), 0, "late") == finish(site, lease("a")) == "ended"
+    assert leases.commit(lease("a"), {"value": 1}) == ("had ended", None)
+    assert not records.cancel("job")
+    assert records.get("job").info.result is None
+
+
+def test_outcome_is_offered_for_publishing_until_it_is_released(site, leases):
+    leases.claim(lease("a"))
+    leases.commit(lease("a"), {"value": 1})
+    run_out(site)
+    recovery.reap(site.redis)
+    assert site.redis.llen("unit.echo.high") == 1
+    assert leases.claim(lease("b")).record.info.state == "succeeded"
+    leases.release([(lease("b"), None)], KEEP)
+    assert (leases.claim(lease("c")), leases.renew(lease("b"))) == (None, False)
+    assert [0 < site.redis.ttl(key("job")) <= 60 for key in (keys.record, keys.log)] == [True, True]
+
+
+def test_job_that_is_deleted_while_it_is_published_is_named(records, leases):
+    leases.claim(lease("a"))
+    leases.commit(lease("a"), {"value": 1})
+    records.delete(records.get("job"))
+    assert leases.release([(lease("a"), None)], KEEP) == ["job"]
+
+
+def test_part_that_runs_again_goes_on_after_its_last_batch(site, records, leases):
+    leases.claim(lease("a"))
+    for _ in range(2):
+        report(leases, lease("a"), 0, "one", "two", share=0.5)
+    run_out(site)
+    assert leases.claim(lease("b")).values == ["one", "two"]
+    report(leases, lease("b"), 2, "three", share=0.75)
+    assert (logged(site), records.get("job").info.progress) == (["one", "two", "three"], 0.75)
+
+
+def test_parts_that_finish_out_of_order_are_read_in_order(site, records, leases, three):
+    assert [held.part for held in three] == [0, 1, 2]
+    assert (leases.claim(lease("d", NEXT_PART)), site.redis.llen("unit.echo")) == (None, 0)
+    for held in reversed(three):
+        report(leases, held, 0, held.token)
+    assert (logged(site), records.get("job").info.progress) == (["a"], 0.3)
+    assert [finish(site, three[2], "last"), finish(site, three[0]), logged(site)] == [0, 0, ["a", "b"]]
+    assert (finish(site, three[1]), logged(site)) == (3, ["a", "b", "c"])
+    assert list(Parts(site.redis).values("job", 3)) == [["a"], ["b"], ["c"]]
+    assert leases.claim(lease("again")) is None
+
+
+def test_header_that_is_wrong_either_way_loses_no_part(site, leases, three):
+    assert [finish(site, held) for held in three] == [0, 0, 0]
+    fourth = leases.claim(lease("d", NEXT_PART)).lease
+    assert [Parts(site.redis).agree_seam("job", 4, sample) for sample in (7, 8, None)] == [7, 7, 7]
+    fifth = leases.claim(lease("e", NEXT_PART)).lease
+    assert (finish(site, fifth, "beyond"), finish(site, fourth, "last")) == (0, 4)
+
+
+def test_one_part_publishes_and_a_retry_keeps_the_finished_ones(site, records, leases, three):
+    finish(site, three[0])
+    error = JobError(code="unit_failed", message="")
+    assert [leases.commit(held, error)[0] for held in three[1:]] == ["committed", "elsewhere"]
+    leases.release([(three[1], None)], KEEP)
+    assert records.retry(records.get("job")) == "retried"
+    assert [leases.claim(lease(token, NEXT_PART)).lease.part for token in "de"] == [1, 2]
+    assert [site.redis.ttl(key("job")) for key in (keys.record, keys.log, keys.parts)] == [-1] * 3
+
+
+def test_part_is_not_closed_over_pieces_that_redis_has_lost(site, leases, three):
+    assert report(leases, three[0], 0, "one") is None
+    assert report(leases, three[0], 2, "three") == "behind"
+    assert [finish(site, three[0], pieces=pieces) for pieces in (2, 1)] == ["behind", 0]
+
+
+@pytest.mark.parametrize(
+    "closings",
+    [
+        [(0, "middle"), (1, "beyond")],
+        [(1, "middle"), (0, "last")],
+        [(2, "last"), (1, "last")],
+        [(2, "last"), (1, "beyond")],
+        [(1, "last"), (2, "middle")],
+    ],
+)
+def test_parts_that_disagree_on_the_recordings_end_are_refused(site, three, closings):
+    assert [finish(site, three[part], place) for part, place in closings] == [0, "changed"]
+
+
+def test_part_that_was_wrongly_taken_to_lie_beyond_the_end_is_opened_again(site, leases, three):
+    assert [finish(site, held, "beyond") for held in three[1:]] + [finish(site, three[0])] == [0, 0, 0]
+    assert leases.claim(lease("d", NEXT_PART)).lease.part == 1

@@ -1,0 +1,24 @@
+"""An enrolled voice, as a kind sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from speechfleet.worker.audio.source import Source
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Arrays = Mapping[str, "NDArray[Any]"]
+#: Derives something from a voice's reference. It may use the device.
+Extract = Callable[[Source], Arrays]
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """One generation of the voice."""
+
+    name: str
+    generation: int
+    #: Extracts through the speaker cache. The string names the model, and must change whenever its weights do.
+    derive: Callable[[str, Extract], Arrays]

@@ -1,0 +1,36 @@
+"""From any exception to the code and message that a job fails with."""
+
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.status import JobError
+from speechfleet.worker.residency.faults import describe, is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+_MAX_MESSAGE = 2_000
+
+
+@contextmanager
+def needing_extra(extra: str = "worker") -> Iterator[None]:
+    """Name the pip extra when one of our own imports fails. A failed import in a user's loader is left as it is."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals["__name__"].startswith("speechfleet."):
+            raise
+        extras = ",".join(dict.fromkeys(["worker", extra]))
+        raise FleetError("load_failed", f"{error}. Install speechfleet with `[{extras}]`.") from error
+
+
+def job_error(job_id: str, error: Exception) -> JobError:
+    if not isinstance(error, FleetError):
+        # Only the frames are logged, since an exception's text may quote the job's input.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Job %s raised %s at:\n%s", job_id, type(error).__name__, frames.rstrip())
+        error = FleetError("out_of_memory" if is_out_of_memory(error) else "unit_failed", describe(error))
+    return JobError(code=error.code, message=error.message[:_MAX_MESSAGE])

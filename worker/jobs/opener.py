@@ -1,0 +1,197 @@
+"""From a claim to work for the runner. A bad request or bad audio is refused here, before a model is loaded for it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import describe_units
+from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.requests import (
+    REQUESTS,
+    AudioRequest,
+    DiarizeRequest,
+    Request,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from speechfleet.contract.results import Diarization
+from speechfleet.contract.settings import Settings
+from speechfleet.contract.voices import choose_built_in
+from speechfleet.store.files.outputs import Outputs
+from speechfleet.store.fleet.config import read_config
+from speechfleet.store.jobs.leases import Claim
+from speechfleet.store.jobs.parts import Parts
+from speechfleet.store.redis.client import Redis
+from speechfleet.worker.jobs.errors import needing_extra
+from speechfleet.worker.jobs.inputs import open_input
+from speechfleet.worker.jobs.retry_policy import error_for
+from speechfleet.worker.runner.work import Postponed, TooNew, Work
+from speechfleet.worker.speakers.sharing import Speakers
+from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.sentences import count_parts
+
+if TYPE_CHECKING:
+    from speechfleet.worker.audio.decoders import Decoders
+    from speechfleet.worker.audio.parts import AudioPart, PartReader
+
+#: A long recording stays open between its parts, since to open it again is to read it again from the start.
+_MOST_IDLE = 3
+_IDLE_SECONDS = 300
+#: The share of a job's progress that goes to the first of its two units.
+_FIRST_SHARE = 0.25
+
+
+@dataclass
+class _Open:
+    files: ExitStack = field(default_factory=ExitStack)
+    #: The first of the job's parts to get the lock opens it.
+    reader: "PartReader | None" = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: int = 0
+    idle_since: float = 0
+    #: Its job may have more parts for this worker.
+    wanted: bool = True
+
+
+class Opener:
+    def __init__(self, settings: Settings, redis: Redis, speakers: Speakers, threads: int) -> None:
+        self._settings, self._units = settings, describe_units(settings.units)
+        self._redis, self._parts, self._speakers = redis, Parts(redis), speakers
+        self._open: dict[tuple[str, str], _Open] = {}
+        self._lock = threading.RLock()
+        self._threads = threads
+        self._decoders: Decoders | None = None
+
+    def open(self, claim: Claim, unit: str, files: ExitStack, meanwhile: Callable[[], None]) -> Work:
+        """`unit` is the one that would run it. Its input stays open until `files` is closed.
+
+        `meanwhile` is called now and then while the sound before a part is passed over.
+        """
+        spec, settings = claim.record.spec, self._settings
+        if spec.garbled:
+            raise FleetError("invalid_request", "The message's arguments are not plain JSON.")
+        if spec.checked and not spec.fields.keys() <= REQUESTS[spec.task].model_fields.keys():
+            raise TooNew
+        request = REQUESTS[spec.task].parse(spec.fields, spec.previous)
+        if not find_unit(claim.record.unit, [unit]):
+            named = claim.record.unit
+            raise FleetError("unknown_unit", f"There is no unit {named!r}{suggest(named, settings.units)}")
+        first = request.diarization if isinstance(request, TranscribeRequest) else None
+        next_unit = self._second_unit(spec.unit, request) if first and not claim.record.has_advanced else None
+        request = first if first and next_unit else request
+        self._units[unit].check(unit, request, self._units)
+        if isinstance(request, SpeakRequest):
+            return Work(request, self._text_part(claim, request, unit, files))
+        if not isinstance(request, AudioRequest):
+            return Work(request, None)
+        part = self._audio_part(claim, request, files, meanwhile)
+        return Work(request, part, next_unit, _FIRST_SHARE if next_unit else 1 - _FIRST_SHARE if first else 1)
+
+    def close_input(self, claim: Claim) -> None:
+        """Let the job's recording close, since the job has ended or has no part left to take."""
+        self._want(claim, is_wanted=False)
+
+    def keep_input(self, claim: Claim) -> None:
+        """Keep the job's recording open, since its part is put back and may return here."""
+        self._want(claim, is_wanted=True)
+
+    def drop_stale(self) -> None:
+        with self._lock:
+            idle = sorted((key for key, each in self._open.items() if not each.users), key=self._age)
+            for key in idle:
+                if not self._open[key].wanted or self._age(key) > _IDLE_SECONDS or key in idle[_MOST_IDLE:]:
+                    self._open.pop(key).files.close()
+
+    def _want(self, claim: Claim, *, is_wanted: bool) -> None:
+        with self._lock:
+            if found := self._open.get(_key(claim)):
+                found.wanted = is_wanted
+
+    def _second_unit(self, named: str, request: Request) -> str:
+        """Check the second unit before the first one runs, so that no work is wasted."""
+        return read_config(self._redis, self._settings).unit_for(request, named)
+
+    def _audio_part(
+        self, claim: Claim, request: AudioRequest, files: ExitStack, meanwhile: Callable[[], None]
+    ) -> "AudioPart":
+        with needing_extra():
+            from speechfleet.worker.audio.parts import AudioPart
+
+        voices = list(map(self._speakers.find, request.voices)) if isinstance(request, DiarizeRequest) else []
+        reader = files.enter_context(self._reader(claim, request))
+        files.callback(reader.leave, claim.lease.part)
+        if claim.record.has_advanced and "speakers" not in reader.notes:
+            if (found := self._parts.earlier(claim.lease.job_id)) is None:
+                raise Postponed  # The job has ended since, or Redis has lost its last writes.
+            reader.notes["speakers"] = Diarization.model_validate_json(found)
+        return AudioPart(
+            reader, claim.lease.part, meanwhile, voices=voices, speakers=reader.notes.get("speakers")
+        )
+
+    def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
+        built_in = self._settings.units[unit].built_in_voices
+        voice = (
+            choose_built_in(request.voice, unit, built_in) if built_in else self._speakers.find(request.voice)
+        )
+        if (outputs := Outputs.of(self._redis, claim, self._settings.storage)) is None:
+            raise error_for("lost")
+        files.callback(outputs.leave)
+        part = TextPart(request.text, claim.lease.part, outputs, voice)
+        if not claim.record.seconds and (expected := count_parts(request.text)) > 1:
+            self._parts.plan(claim.lease, part.seconds, expected)
+        return part
+
+    def _age(self, key: tuple[str, str]) -> float:
+        return time.monotonic() - self._open[key].idle_since
+
+    @contextmanager
+    def _reader(self, claim: Claim, request: AudioRequest) -> Iterator["PartReader"]:
+        with self._lock:
+            found = self._open.setdefault(_key(claim), _Open())
+            found.users += 1
+        try:
+            with found.lock:
+                found.reader = found.reader or self._open_anew(claim, request, found.files)
+            yield found.reader
+        finally:
+            with self._lock:
+                found.users, found.idle_since = found.users - 1, time.monotonic()
+                found.wanted &= found.reader is not None
+                self.drop_stale()
+
+    def _open_anew(self, claim: Claim, request: AudioRequest, kept: ExitStack) -> "PartReader":
+        from speechfleet.worker.audio.decoders import Decoders
+        from speechfleet.worker.audio.length import count_channels, measure
+        from speechfleet.worker.audio.parts import PartReader, expected_parts
+
+        with self._lock:
+            self._decoders = self._decoders or Decoders(self._threads)
+        with ExitStack() as files:
+            source = files.enter_context(
+                open_input(request.audio, [*self._settings.input_roots, self._settings.storage])
+            )
+            seconds = claim.record.seconds or measure(source)
+            if not claim.record.seconds and (expected := expected_parts(seconds)) > 1:
+                self._parts.plan(claim.lease, seconds, expected)
+            is_split = isinstance(request, TranscribeRequest) and request.split_channels
+            agree = partial(self._parts.agree_seam, claim.lease.job_id)
+            reader = PartReader(
+                replace(source, seconds=seconds),
+                agree,
+                count_channels(source) if is_split else None,
+                self._decoders,
+            )
+            files.callback(reader.close)
+            kept.push(files.pop_all())
+            return reader
+
+
+def _key(claim: Claim) -> tuple[str, str]:
+    """Identifies one run of a job. An idempotency key may reuse an id, and a retry may follow a repair of the file."""
+    fields = claim.record.fields
+    return claim.lease.job_id, fields.get("retried") or fields["created"]

@@ -1,0 +1,133 @@
+"""Ending a job: its outcome is committed at once, and published with those of the same few milliseconds."""
+
+import logging
+import math
+import threading
+import time
+
+from speechfleet.contract.results import Result
+from speechfleet.contract.status import ENDED, JobError, Stages, Timings
+from speechfleet.scheduler.app import FleetApp
+from speechfleet.store.files.storage import Uploads
+from speechfleet.store.jobs.leases import Claim, Leases, RiderRequest
+from speechfleet.store.jobs.records import Records, retention_terms
+from speechfleet.store.redis.client import Redis
+from speechfleet.worker.jobs.errors import job_error
+from speechfleet.worker.jobs.publisher import Ending, Publisher
+
+logger = logging.getLogger(__name__)
+
+#: Outcomes are published at once, unless some were published less than this long ago.
+_GATHER_SECONDS = 0.05
+
+
+class Outcomes:
+    """A job's lease is held until it is published, so after a crash another worker publishes it."""
+
+    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
+        self._retention = retention_terms(app.settings)
+        self._publisher = Publisher(app, hostname)
+        self._redis = redis
+        self._leases = leases
+        self._lock = threading.RLock()
+        self._riders: list[Claim] = []
+        self._endings: list[Ending] = []
+        self._flushed_at = -math.inf
+        self._has_pending = threading.Event()
+        threading.Thread(target=self._flush_pending, daemon=True).start()
+
+    def note_rider(self, rider: Claim) -> None:
+        with self._lock:
+            self._riders.append(rider)
+            self._flush_soon()
+
+    def end(
+        self,
+        claim: Claim,
+        outcome: Result | Exception,
+        spent: Timings | None = None,
+        device_seconds: float = 0,
+        stages: Stages | None = None,
+        then: RiderRequest | None = None,
+    ) -> Claim | None:
+        """Returns the rider that `then` asks for, if there is one."""
+        job_id = claim.lease.job_id
+        failed = isinstance(outcome, Exception)
+        ending = (
+            job_error(job_id, outcome) if isinstance(outcome, Exception) else outcome.model_dump(mode="json")
+        )
+        commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then)
+        match commit:
+            case "committed":
+                runtime = spent.load + spent.prepare + spent.decode + spent.finalize if spent else 0
+                self._add(Ending(claim, "failed" if failed else "succeeded", ending, runtime))
+            case "had ended":
+                self.publish_stored(claim)
+            case "lost":
+                logger.warning("Job %s was deleted or taken over, so this outcome is dropped", job_id)
+                self._leases.give_up(claim.lease)
+        return rider
+
+    def publish_stored(self, claim: Claim) -> None:
+        """For a job that was cancelled, or whose worker died after committing."""
+        record = Records(self._redis).get(claim.lease.job_id)
+        if record is None or record.state not in ENDED:
+            self._leases.give_up(claim.lease)
+            return
+        job = record.info
+        runtime = job.ended - job.started if job.ended and job.started else 0
+        self._add(Ending(claim, job.state, job.error or job.result or {}, runtime))
+
+    def tokens(self) -> set[str]:
+        """The tokens of the leases whose outcomes are committed and not yet published."""
+        with self._lock:
+            return {ending.claim.lease.token for ending in self._endings}
+
+    def flush(self) -> None:
+        with self._lock:
+            riders, endings, self._riders, self._endings = self._riders, self._endings, [], []
+            try:
+                if riders or endings:
+                    self._publish(riders, endings)
+            except Exception as error:
+                logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
+                for ending in endings:
+                    self._leases.give_up(ending.claim.lease)
+
+    def _add(self, ending: Ending) -> None:
+        if ending.state == "succeeded" and (upload := ending.claim.record.spec.upload):
+            Uploads(self._redis).delete(upload)
+        with self._lock:
+            self._endings.append(ending)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
+            self.flush()
+        elif not self._has_pending.is_set():
+            self._has_pending.set()
+
+    def _flush_pending(self) -> None:
+        """Publish delayed outcomes from a thread, since the next job may run for long."""
+        while self._has_pending.wait():
+            time.sleep(2 * _GATHER_SECONDS)
+            self._has_pending.clear()
+            if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
+                self.flush()
+            else:
+                self._has_pending.set()
+
+    def _publish(self, riders: list[Claim], endings: list[Ending]) -> None:
+        self._flushed_at = time.monotonic()
+        self._publisher.publish(riders, endings)
+        if endings:
+            kept = [
+                (each.claim.lease, None if each.state == "succeeded" else each.claim.record.spec.upload)
+                for each in endings
+            ]
+            self._publisher.forget(self._leases.release(kept, self._retention))
+        for each in endings:
+            code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
+            logger.info(
+                "Job %s on %s %s%s", each.claim.lease.job_id, each.claim.record.unit, each.state, code
+            )

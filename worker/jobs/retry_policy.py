@@ -1,0 +1,50 @@
+"""Which errors send a part back to its queue instead of ending its job, and for how long."""
+
+from dataclasses import dataclass
+
+from speechfleet.contract.errors import FleetError, JobCancelled
+from speechfleet.contract.transient import is_disk_full, is_transient
+from speechfleet.store.jobs.leases import TOO_NEW, Claim, Refusal
+from speechfleet.worker.residency import LoadFailed
+from speechfleet.worker.runner.work import Postponed, TooNew
+
+#: The waits after each transient fault. After the last, the job fails.
+BACKOFF_SECONDS = (1, 2, 4, 8, 15)
+#: The fleet's own storage and disks get about an hour to come back.
+_LONG_BACKOFF_SECONDS = (*BACKOFF_SECONDS, *[15] * 240)
+
+
+@dataclass(frozen=True)
+class Retry:
+    seconds: float
+    activity: str = ""
+    backoff: bool = False
+
+
+def error_for(refusal: Refusal) -> Exception:
+    if refusal == "behind":
+        return Postponed()
+    if refusal == "changed":
+        return FleetError("bad_audio", "The recording changed while it was being read. Send it again.")
+    return JobCancelled("cancelled", "The job is no longer wanted.")
+
+
+def retry_for(error: Exception, claim: Claim) -> Retry | None:
+    if isinstance(error, Postponed):
+        return Retry(0)
+    if isinstance(error, TooNew):
+        return Retry(1, TOO_NEW)
+    if not (error.passing if isinstance(error, LoadFailed) else is_transient(error)):
+        return None
+    code = error.code if isinstance(error, FleetError) else type(error).__name__
+    is_own = (
+        is_disk_full(error)
+        or code == "storage_failed"
+        or (code == "input_missing" and claim.record.spec.upload)
+    )
+    waits = _LONG_BACKOFF_SECONDS if is_own else BACKOFF_SECONDS
+    return (
+        Retry(waits[claim.backoffs], f"waiting to try again after {code}", True)
+        if claim.backoffs < len(waits)
+        else None
+    )

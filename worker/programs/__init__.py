@@ -1,0 +1,1 @@
+"""Programs that the commands start, so that they need not import a worker's libraries."""
