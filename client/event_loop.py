@@ -60,9 +60,15 @@ class Waiter:
             if undo and not isinstance(step, Wait):
                 undo(step)
 
+        task = asyncio.current_task()
+        assert task
+        cancels = task.cancelling()
         while isinstance(step := await off_loop(partial(next, steps, END), abandon, threads), Wait):
             try:
                 await self._wait(step)
+                # redis-py waits with `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
+                if task.cancelling() > cancels:
+                    raise asyncio.CancelledError
             except asyncio.CancelledError:
                 _in_background(steps.close)
                 raise

@@ -98,9 +98,10 @@ def save(site, archive):
         (version,) = database.execute("PRAGMA user_version").fetchone()
         statements = "\n".join([*database.iterdump(), f"PRAGMA user_version = {version};"])
     for name, text in (("redis.json", json.dumps(keys, indent=1)), ("batch.sql", statements)):
-        archive.writestr(
-            name, text.replace(str(site.folder), "FOLDER").replace(str(steady_voices()), "VOICES")
-        )
+        # Lua's JSON escapes each slash, and here that is quoted again.
+        for folder in (str(site.folder), str(site.folder).replace("/", "\\\\/")):
+            text = text.replace(folder, "FOLDER")
+        archive.writestr(name, text.replace(str(steady_voices()), "VOICES"))
     for path in (*site.data.glob("storage/**/*"), *site.folder.glob("out/[!.]*"), site.folder / "rows.jsonl"):
         if path.is_file():
             archive.write(path, path.relative_to(site.folder))

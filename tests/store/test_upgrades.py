@@ -71,8 +71,11 @@ def test_all_that_the_first_release_stored_opens_and_runs_to_its_end(tmp_path):
         with closing(sqlite3.connect(tmp_path / "out" / ".speechfleet-batch.sqlite")) as database:
             database.executescript(archive.read("batch.sql").decode().replace("FOLDER", str(tmp_path)))
         jobs = {job.metadata["is"]: site.fleet.job(job.id) for job in site.fleet.jobs() if job.metadata}
-        states = {"ended": "succeeded", "half done": "running", "queued": "queued"}
-        assert [job.state for job in jobs.values()] == [states[name.partition(" ")[2]] for name in jobs]
+        for name, job in jobs.items():
+            info, state = job.info(), name.partition(" ")[2]
+            assert (info.state == "succeeded", info.progress > 0) == (state == "ended", state != "queued"), (
+                name
+            )
         assert (len(jobs), "Ann" in [voice.name for voice in site.fleet.voices.list()]) == (15, True)
         (tmp_path / "go").touch()
         site.worker()

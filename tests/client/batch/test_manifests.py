@@ -58,7 +58,7 @@ def test_manifest_as_people_save_it_reads_like_a_clean_one(data):
 
 
 def test_late_byte_of_windows_1252_decides_the_whole_files_encoding():
-    assert rows(("text\n" + "x" * 3_000_000 + "\ncafé").encode("cp1252"))[1].cells == {"text": "café"}
+    assert rows(("text\n" + "x" * 3_000_000 + "\ncafé\n").encode("cp1252"))[1].cells == {"text": "café"}
 
 
 @pytest.mark.parametrize("head", ["text\n", "text\tvoice\n"])

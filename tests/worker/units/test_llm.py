@@ -117,7 +117,7 @@ def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(smol, story
         held.append(weakref.ref(tensor := torch.ones(9)))
         run_out_of_memory(tensor.device)
 
-    monkeypatch.setattr(smol, "_make_room", lambda: alive.append(held[0]() is not None))
+    monkeypatch.setattr(smol, "_make_room", lambda _: alive.append(held[0]() is not None))
     cue(4, fault=fault)
     result = generate(smol, max_new_tokens=6, prefer_cache=first)
     assert (result.text, tried(result)) == (story.text, [(first, 6, 3, True), (not first, 6, 3, False)])

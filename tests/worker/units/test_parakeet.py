@@ -97,7 +97,9 @@ def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample,
 
     def forgetful(windows):
         passes.append(len(windows))
-        return [[each for each in tokens if len(passes) > 1 or each.frame > 56] for tokens in search(windows)]
+        (tokens,) = search(windows)
+        full_stop = [parakeet._vocabulary.texts[each.id] for each in tokens].index(".")
+        return [tokens if len(passes) > 1 else tokens[full_stop + 1 :]]
 
     expected = transcribe(parakeet, sample, words=True)
     monkeypatch.setattr(parakeet.engine, "search", forgetful)
