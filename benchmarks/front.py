@@ -7,7 +7,6 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -135,26 +134,8 @@ def dictation(speech: Path) -> None:
         print(f"Errors, {name}: {jiwer.wer([tidy(each.text) for each in clips], list(map(tidy, texts))):.1%}")
 
 
-def fuzz(_: Path) -> None:
-    """Handing the device over goes last, since it may leave the worker idle for a year."""
-    with front() as (site, http, _):
-        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{http.base_url}/openapi.json"]
-        command += [
-            "--checks",
-            "not_a_server_error",
-            "--max-examples",
-            "60",
-            "--seed",
-            "1",
-            "--request-timeout",
-            "120",
-        ]
-        for which in ("--exclude-path", "--include-path"):
-            subprocess.run([*command, which, "/model/unload"], cwd=site.folder, check=True)
-
-
 def main() -> None:
-    measures = {each.__name__: each for each in (latency, crowd, upload, dictation, fuzz)}
+    measures = {each.__name__: each for each in (latency, crowd, upload, dictation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

@@ -108,8 +108,29 @@ def latency() -> None:
             row(f"A lone warm no-op job from {source}, there and back", f"{ours:.1f} ms", f"{theirs:.1f} ms")
 
 
+def cancelled() -> None:
+    """The time includes the unit's load."""
+
+    def seconds(count: int, *, cancel: bool) -> float:
+        with stand() as site:
+            site.worker(plain=False)
+            site.fleet.call("a", 0).result()
+            site.fleet.evict(hold=3600)
+            jobs = [site.fleet.call("a", 0) for _ in range(count)]
+            for job in jobs if cancel else ():
+                job.cancel()
+            site.fleet.evict(hold=0.001)
+            start = time.perf_counter()
+            site.fleet.call("a", 0).result()
+            return time.perf_counter() - start
+
+    for count in (1_500, 20_000):
+        ours, live = seconds(count, cancel=True), seconds(count, cancel=False)
+        row(f"A job behind {count:,} cancelled ones", f"{ours:.1f} s, and {live:.1f} s behind live ones", "")
+
+
 if __name__ == "__main__":
     print("| Work | speechfleet | Plain Celery | Ratio |\n|---|---|---|---|")
-    for measure in (interleaved, two_workers, cold_job, no_ops, latency):
+    for measure in (interleaved, two_workers, cold_job, no_ops, latency, cancelled):
         if measure.__name__ in sys.argv or len(sys.argv) == 1:
             measure()

@@ -1,18 +1,18 @@
 """`call`."""
 
 import json
-import sys
+from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, usage_error
+from speechfleet.cli.terminal import emit, read_input, usage_error
+from speechfleet.contract.limits import MAX_PAYLOAD_FILE_BYTES
 from speechfleet.contract.requests import CallRequest
-from speechfleet.contract.text import decode_text
 
 
 def call(unit: str, text: str, priority: Any, *, detach: bool) -> None:
     try:
-        payload = json.loads(decode_text(sys.stdin.buffer.read()) if text == "-" else text)
+        payload = json.loads(read_input(Path("-"), MAX_PAYLOAD_FILE_BYTES) if text == "-" else text)
     except (ValueError, RecursionError) as error:
         raise usage_error(
             f"""The payload is not JSON: {error}. Text needs its quotes, as in '"hello"'."""

@@ -4,6 +4,7 @@ import importlib.util
 import subprocess
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from speechfleet.cli.terminal import emit, printable, usage_error
 from speechfleet.client.uploads import storage_of
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable
-from speechfleet.contract.findings import Finding
+from speechfleet.contract.findings import Finding, Level
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import Settings
@@ -22,8 +23,11 @@ from speechfleet.scheduler.routing import read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.files.storage import filesystem, open_stored, storage_errors, write_stored
 from speechfleet.store.fleet.config import FleetConfig, read_config
+from speechfleet.store.fleet.declaration import describe_disagreement
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.store.jobs.messages import read_dead_letters
 from speechfleet.store.redis.client import Redis, connect, redis_errors, without_secrets
-from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
+from speechfleet.store.redis.unsafe_settings import find_full_memory, find_unsafe_settings
 
 #: The search for misspelt queues looks at about a million keys, and no more.
 _SCAN_STEPS, _SCAN_KEYS = 500, 2_000
@@ -63,7 +67,9 @@ def _findings(settings: Settings) -> Iterator[Finding]:
             status, fleet_config = session.status(), read_config(session._redis, settings)
             yield from _of_redis(session._url, session._redis)
             yield from _of_workers(status)
+            yield from _of_disagreements(session._redis)
             yield from _of_queues(status, session._redis)
+            yield from _of_dead_letters(session._redis)
         if url := settings.result_url:
             with redis_errors(url), connect(url, retries=1) as results:
                 results.ping()
@@ -88,6 +94,9 @@ def _findings(settings: Settings) -> Iterator[Finding]:
 
 def _of_redis(url: str, redis: Redis) -> Iterator[Finding]:
     yield Finding(level="ok", subject="Redis", message=f"answers at {without_secrets(url)}")
+    if full := find_full_memory(redis):
+        fix = "Raise maxmemory. New jobs are refused from nine tenths of it on."
+        yield Finding(level="fail", subject="Redis's memory", message=full, fix=fix)
     for risk in find_unsafe_settings(redis):
         message, _, fix = risk.rpartition(". ")
         yield Finding(level="note", subject="Redis", message=f"{message}.", fix=fix)
@@ -109,6 +118,33 @@ def _of_workers(status: FleetStatus) -> Iterator[Finding]:
     else:
         message = "None is running, so idle units stay loaded."
         yield Finding(level="fail", subject="beat", message=message, fix="speechfleet beat")
+
+
+def _of_disagreements(redis: Redis) -> Iterator[Finding]:
+    workers = [worker.identity for worker in Presence(redis).workers()]
+    for setting in dict.fromkeys(setting for worker in workers for setting in worker.shared):
+        if message := describe_disagreement(setting, workers):
+            level: Level = "note" if setting == "input_roots" else "fail"
+            yield Finding(
+                level=level, subject="settings", message=message, fix=f"Give all the same {setting}."
+            )
+    for unit in dict.fromkeys(unit for worker in workers for unit in worker.models):
+        if len({worker.models[unit].model_dump_json() for worker in workers if unit in worker.models}) > 1:
+            message = f"Workers have different models for {unit}, so one job may use several."
+            yield Finding(
+                level="note", subject="settings", message=message, fix="speechfleet status names them."
+            )
+
+
+def _of_dead_letters(redis: Redis) -> Iterator[Finding]:
+    letters = read_dead_letters(redis)
+    for (queue, reason), count in Counter((each.queue, each.reason) for each in letters).items():
+        yield Finding(
+            level="note",
+            subject="dead letters",
+            message=f"{count} set aside from {queue}, as no job. {reason}",
+            fix=f"Mend the producer. The entries are in the list {keys.DEAD_LETTERS}, which you may delete.",
+        )
 
 
 def _of_queues(status: FleetStatus, redis: Redis) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from speechfleet.cli.terminal import read_input
+from speechfleet.contract.limits import MAX_KEYWORDS_FILE_BYTES
 from speechfleet.contract.requests import Request
 
 #: A command's parameters, by their names.
@@ -20,6 +21,7 @@ def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
     }
     if "keywords" in kind.model_fields and (path := given.get("keywords_file")):
         # Commas, semicolons and tabs separate keywords too, as in a spreadsheet's export.
-        cells = (cell.strip().strip('"').strip() for cell in re.split(r"[\n,;\t]", read_input(path)))
+        text = read_input(path, MAX_KEYWORDS_FILE_BYTES)
+        cells = (cell.strip().strip('"').strip() for cell in re.split(r"[\n,;\t]", text))
         fields["keywords"] = list(filter(None, cells))
     return fields

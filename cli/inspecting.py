@@ -7,7 +7,7 @@ from typing import Any
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.speaking import save
-from speechfleet.cli.terminal import clock, emit, emit_table, exit_status, say, tell_warnings
+from speechfleet.cli.terminal import clock, emit, emit_table, exit_status, printable, say, tell_warnings
 from speechfleet.client import Job, render
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.results import Generation, Result, Transcript
@@ -57,6 +57,12 @@ def cancel(job: Job[Any]) -> None:
     say(f"Cancelled {job.id}." if job.cancel() else f"Job {job.id} had ended already: it is {job.state}.")
 
 
+def cancel_all(unit: str | None) -> None:
+    with Session("records") as session:
+        count = session._cancel_all(unit)
+    say(f"Cancelled {count:,} job{'s' * (count != 1)}.")
+
+
 def retry(job: Job[Any]) -> None:
     job.retry()
     emit(f"{job.id}\n")
@@ -70,7 +76,7 @@ def delete(job: Job[Any]) -> None:
 def show_job(job_id: str, *, as_json: bool) -> None:
     with Session("records") as session:
         info = session.job(job_id.strip()).info()
-    emit(info.model_dump_json() + "\n" if as_json else _describe(info))
+    emit(info.model_dump_json() + "\n" if as_json else printable(_describe(info)))
 
 
 def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_json: bool) -> None:

@@ -164,11 +164,20 @@ def wait(
 
 
 @jobs.command()
-def cancel(job_ids: JobIds, config: Config = None) -> None:
+def cancel(
+    job_ids: Annotated[list[str] | None, Argument(metavar="[ID]...")] = None,
+    every: Annotated[bool, Option("--all", help="Every job that waits or runs.")] = False,
+    unit: Annotated[str | None, Option(help="With --all, only this unit's.")] = None,
+    config: Config = None,
+) -> None:
     """Cancel jobs that wait or run."""
     from speechfleet.cli import inspecting
 
-    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.cancel))
+    if every == bool(job_ids) or (unit is not None and not every):
+        raise typer.BadParameter("give either ids or --all. --unit goes with --all.")
+    if job_ids:
+        raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.cancel))
+    inspecting.cancel_all(unit)
 
 
 @jobs.command()

@@ -10,9 +10,10 @@ from rich.table import Table
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, say
 from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import ResidencySettings
 from speechfleet.contract.sizes import format_size
-from speechfleet.contract.status import FleetStatus, ResidentUnit, WorkerStatus
+from speechfleet.contract.status import FleetStatus, ResidentUnit, UnitModel, WorkerStatus
 
 _WATCH_SECONDS = 1
 
@@ -80,10 +81,14 @@ def _tables(status: FleetStatus) -> RenderableType:
             )
         if worker.fault:
             notes.append(printable(f"{worker.name}: {worker.fault}"))
-    queues = _table("Unit", "Waiting", "Served by")
+    queues = _table("Unit", "Waiting", "Served by", "Model")
     for name, waiting in status.queues.items():
-        serving = [worker.name for worker in status.workers if name in worker.units]
-        queues.add_row(name, str(waiting), ", ".join(serving) or "nobody")
+        serving: dict[str, list[str]] = {}
+        for worker in status.workers:
+            if served := find_unit(name, worker.units):
+                serving.setdefault(_model(worker.models.get(served)), []).append(worker.name)
+        for number, (model, names) in enumerate(serving.items() or [("", ["nobody"])]):
+            queues.add_row(name, "" if number else str(waiting), ", ".join(names), model)
     if limits := status.admission.limits:
         counts = status.admission.counts.model_dump()
         levels = [
@@ -104,6 +109,10 @@ def _table(*headers: str) -> Table:
     for header in headers:
         table.add_column(header, overflow="fold", no_wrap=header in ("Used", "Free", "Total", "Size"))
     return table
+
+
+def _model(unit: UnitModel | None) -> str:
+    return "?" if unit is None else "@".join(filter(None, (unit.model, unit.revision)))
 
 
 def _worker_state(worker: WorkerStatus) -> str:

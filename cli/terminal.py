@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
 from speechfleet.contract.results import Result
-from speechfleet.contract.text import decode_text, read_job_text
+from speechfleet.contract.text import read_job_text, read_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_voice", "unknown_job", "unknown_worker")
@@ -49,14 +49,14 @@ def given_text(text: str | None, text_file: Path | None, name: str) -> str:
     """A job's text, from the argument that is called `name`, from stdin for `-`, or from --text-file."""
     if (text is None) == (text_file is None):
         raise usage_error(f"Give either a {name} or --text-file.")
-    return read_input(text_file or Path("-"), for_job=True) if text is None or text == "-" else text
+    return read_input(text_file or Path("-")) if text is None or text == "-" else text
 
 
-def read_input(path: Path, *, for_job: bool = False) -> str:
-    """A text file, or stdin for `-`."""
+def read_input(path: Path, most_bytes: int | None = None) -> str:
+    """A text file, or stdin for `-`. Without `most_bytes`, it is a job's text and has the limit of one."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            return read_job_text(file, str(path)) if for_job else decode_text(file.read())
+            return read_text(file, most_bytes) if most_bytes else read_job_text(file, str(path))
     except (OSError, ValueError) as error:
         raise usage_error(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None
 
@@ -67,6 +67,7 @@ def emit(text: str) -> None:
 
 
 def emit_table(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     emit("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
 

@@ -20,6 +20,7 @@ from speechfleet.client.formats import extension
 from speechfleet.client.saving import make_folder, whole_file
 from speechfleet.client.submitting import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
+from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.store.redis.client import without_secrets
@@ -46,7 +47,7 @@ def render_file(path: Path, writer: OutputWriter) -> None:
         (Diarization, "a diarization") if writer.formats[0] == "rttm" else (Transcript, "a transcript")
     )
     try:
-        result = kind.model_validate_json(read_input(path))
+        result = kind.model_validate_json(read_input(path, MAX_TRANSCRIPT_FILE_BYTES))
     except ValidationError as error:
         raise usage_error(
             f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"
@@ -64,7 +65,7 @@ def align(audio: str, text_file: Path, formats: Sequence[str], given: Given) -> 
         for format in formats
     ):
         raise usage_error(f"The result would replace {text_file}. Use another --out.")
-    return listen("align", [audio], formats, given, text=read_input(text_file, for_job=True))
+    return listen("align", [audio], formats, given, text=read_input(text_file))
 
 
 def listen(task: str, audio: Sequence[str], formats: Sequence[str], given: Given, **more: Any) -> int:

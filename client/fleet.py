@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_LISTED_JOBS
-from speechfleet.contract.names import find_unit, suggest
+from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
 from speechfleet.contract.requests import (
     AlignRequest,
     CallRequest,
@@ -32,6 +33,7 @@ from speechfleet.contract.results import CallResult, Diarization, Generation, Sp
 from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.cancelling import cancel_all
 from speechfleet.scheduler.dispatch import count_waiting, send_sweep
 from speechfleet.store.fleet.config import read_config
 from speechfleet.store.fleet.holds import held_units
@@ -219,6 +221,18 @@ class Fleet:
         It waits for running jobs. The workers then load nothing for `hold` seconds.
         """
         return sorted({name for _, units in self._evict(unit, worker, hold, timeout) for name in units})
+
+    def _cancel_all(self, unit: str | None) -> int:
+        with self._redis_errors():
+            fleet_config = read_config(self._redis, self._settings)
+            if unit is None:
+                return cancel_all(self._redis, None, fleet_config.units)
+            # A unit that has left the settings may still have jobs.
+            is_name = re.fullmatch(UNIT_NAME, unit)
+            count = cancel_all(self._redis, find_unit(unit, fleet_config.units) or unit, ()) if is_name else 0
+            if not count:
+                fleet_config.find(unit)
+            return count
 
     def _evict(
         self, unit: str | None, worker: str | None, hold: float, timeout: float | None

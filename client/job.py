@@ -26,11 +26,11 @@ from speechfleet.contract.requests import REQUESTS, GenerateRequest, SpeakReques
 from speechfleet.contract.results import Diarization, Generation, Result, Segment, Speech, Transcript
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
-from speechfleet.store import keys
 from speechfleet.store.files.storage import Uploads
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.output_log import LogReader
 from speechfleet.store.jobs.records import Record, Records
+from speechfleet.store.jobs.results import forget_results
 from speechfleet.store.redis.client import Redis, connect, redis_errors
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait, finish
 
@@ -136,8 +136,6 @@ class Job(Generic[Outcome]):
     def retry(self) -> None:
         """Queue a failed or cancelled job again, under the same id. What it had finished is kept."""
         record = self._record()
-        if record.state in ("failed", "cancelled"):
-            self._forget_result()
         with self._link.redis_errors():
             reply = self._records.retry(record)
         if reply is None:
@@ -145,6 +143,7 @@ class Job(Generic[Outcome]):
         if reply != "retried":
             message = f"Job {self.id} is {reply}. Only one that failed or was cancelled can be retried."
             raise FleetError("invalid_request", message)
+        self._forget_result()
 
     def delete(self) -> None:
         """Erase the job's record, its result and its files. One that hasn't ended is stopped."""
@@ -241,12 +240,10 @@ class Job(Generic[Outcome]):
         return record
 
     def _forget_result(self) -> None:
+        """The scripts have seen to a result in the fleet's own Redis."""
         if url := self._link.result_url:
             with redis_errors(url), connect(url, retries=4) as results:
-                results.delete(keys.result(self.id))
-        else:
-            with self._link.redis_errors():
-                self._link.redis.delete(keys.result(self.id))
+                forget_results(self._link.redis, results, [self.id])
 
     def _next_wait(self, deadline: float, timeout: float | None, state: State) -> float:
         if (left := deadline - time.monotonic()) <= 0:

@@ -11,9 +11,9 @@ from speechfleet.client.uploads import Staging
 from speechfleet.contract.requests import Request
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import ResidencyEvent
+from speechfleet.store import keys
 from speechfleet.store.fleet.config import FleetConfig, read_config, read_input_roots
 from speechfleet.store.fleet.metrics import read_events, read_queues, read_totals
-from speechfleet.store.jobs.records import Record, Records
 from speechfleet.store.jobs.webhooks import Webhooks
 
 
@@ -24,11 +24,20 @@ class ServiceFleet(Fleet):
 
     @property
     def webhooks(self) -> Webhooks:
-        """Its methods raise Redis's own errors, as `record` does."""
+        """Its methods raise Redis's own errors."""
         return Webhooks(self._redis)
 
-    def record(self, job_id: str) -> Record | None:
-        return Records(self._redis).get(job_id)
+    def abandon(self, digest: str, job_id: str, seconds: float) -> None:
+        """Note that nobody waits for the job of the request with this digest."""
+        with self._redis_errors():
+            key = keys.abandoned(digest)
+            self._redis.pipeline().rpush(key, job_id).expire(key, round(seconds) + 600).execute()
+
+    def take_abandoned(self, digest: str, job_id: str | None = None) -> str | None:
+        """Take this job, or any, out of those that `abandon` has noted. None if there is none, or another has it."""
+        with self._redis_errors():
+            key = keys.abandoned(digest)
+            return (job_id if self._redis.lrem(key, 1, job_id) else None) if job_id else self._redis.lpop(key)
 
     def stage(self, name: str) -> Staging:
         """Begin an upload, which a job can then take as its audio."""

@@ -20,7 +20,8 @@ from speechfleet.contract.cards import OWN_CARD_VARIABLE, find_cards
 from speechfleet.contract.config import PREFIX, load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
-from speechfleet.store.fleet.config import publish_config
+from speechfleet.store.files.storage import make_folder
+from speechfleet.store.fleet.declaration import Declaration
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import connect, redis_url, socket_folder, without_secrets
@@ -86,7 +87,9 @@ class Supervisor:
         deadline = time.monotonic() + (_REDIS_START_SECONDS if program else 0)
         while True:
             try:
-                publish_config(self._redis, settings, alone=bool(program))
+                make_folder(settings.storage)
+                declaration = Declaration(self._redis, settings)
+                (declaration.replace_all if program else declaration.publish)()
                 # With a Redis of our own, whoever is still listed was killed with the last fleet.
                 for worker in Presence(self._redis).workers() if program else ():
                     Presence(self._redis).withdraw(worker.identity.id)

@@ -15,9 +15,10 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from speechfleet.contract.errors import SettingsError, explain
 from speechfleet.contract.kinds import BUILT_IN_UNITS, unit_keys
+from speechfleet.contract.limits import MAX_SETTINGS_BYTES
 from speechfleet.contract.names import find_unit, nearest
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.text import decode_text, read_text
+from speechfleet.contract.text import read_text
 
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
@@ -58,9 +59,11 @@ def _variables() -> dict[str, str]:
     found: dict[str, str | None] = {}
     dotenv = Path(".env")
     try:
+        with dotenv.open("rb") if dotenv.is_file() else io.BytesIO() as file:
+            data = file.read(MAX_SETTINGS_BYTES + 1)
         # Other programs share the file, so it is parsed only if it has one of our variables.
-        if dotenv.is_file() and PREFIX.encode() in (data := dotenv.read_bytes()).replace(b"\0", b"").upper():
-            found = dotenv_values(stream=io.StringIO(decode_text(data)))
+        if PREFIX.encode() in data.replace(b"\0", b"").upper():
+            found = dotenv_values(stream=io.StringIO(read_text(io.BytesIO(data), MAX_SETTINGS_BYTES)))
     except (OSError, ValueError) as error:
         raise _refusal(f"Can't read {dotenv.absolute()}: {error}") from None
     named = [*found.items(), *os.environ.items()]
@@ -69,10 +72,11 @@ def _variables() -> dict[str, str]:
 
 def _from_file(path: Path) -> Table:
     try:
-        table = tomllib.loads(read_text(path))
+        with path.open("rb") as file:
+            table = tomllib.loads(read_text(file, MAX_SETTINGS_BYTES))
     except OSError as error:
         raise _refusal(f"Can't read the settings file {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _refusal(f"{path} is not valid TOML: {error}") from None
     units = table.get("units")
     known = list(_known_keys([]))

@@ -4,10 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+#: `fail` means that jobs are affected. `note` is advice.
+Level = Literal["ok", "note", "fail"]
+
 
 class Finding(BaseModel):
-    #: `fail` means that jobs are affected. `note` is advice.
-    level: Literal["ok", "note", "fail"]
+    level: Level
     subject: str
     message: str
     fix: str = ""

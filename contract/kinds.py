@@ -116,6 +116,10 @@ class DiarizeSettings(UnitSettings):
     same_speaker: float | None = Field(default=None, gt=0, le=1)
     same_voice: float | None = Field(default=None, gt=0, le=1)
 
+    @property
+    def title(self) -> str:
+        return f"{self.segmentation} with {self.embedding}"
+
 
 _DIARIZE = Kind(
     "diarize",

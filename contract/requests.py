@@ -36,15 +36,15 @@ def check_json(value: object, name: str, max_bytes: int) -> None:
         size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from error
-    if size > 2 * limits.MAX_JSON_DEPTH and _is_too_deep(value):
+    if size > 2 * limits.MAX_JSON_DEPTH and is_deeper_than(value, limits.MAX_JSON_DEPTH):
         raise ValueError(f"{name} is nested more than {limits.MAX_JSON_DEPTH} deep")
     if size > max_bytes:
         raise FleetError("too_large", f"{name} is {size:,} bytes of JSON; the limit is {max_bytes:,}.")
 
 
-def _is_too_deep(value: object) -> bool:
+def is_deeper_than(value: object, depth: int) -> bool:
     level = [value]
-    for _ in range(limits.MAX_JSON_DEPTH + 1):
+    for _ in range(depth + 1):
         if not (nests := [each for each in level if isinstance(each, dict | list | tuple)]):
             return False
         level = [inner for each in nests for inner in (each.values() if isinstance(each, dict) else each)]

@@ -115,11 +115,20 @@ class AdmissionStatus(BaseModel):
     waiting: int
 
 
+class UnitModel(BaseModel):
+    """What a worker runs for a unit, as its settings name it."""
+
+    model: str
+    revision: str | None = None
+
+
 class WorkerStatus(BaseModel):
     name: str
     device: str
     #: The units whose queues it reads.
     units: list[str]
+    #: By unit. Empty for a worker of the first release.
+    models: dict[str, UnitModel] = {}
     policy: ResidencySettings
     resident: list[ResidentUnit] = []
     loading: str | None = None

@@ -3,7 +3,7 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.gateway.calls import fleet_of
 from speechfleet.gateway.errors import refusal
+from speechfleet.gateway.retries import Retries
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -56,9 +57,10 @@ def is_form(request: Request) -> bool:
 
 async def read_json(request: Request, shape: type[Shape]) -> Shape:
     _check_length(request, _MOST_TEXT_BYTES, 0)
-    body = bytearray()
+    body, retries = bytearray(), Retries.of(request)
     async for chunk in request.stream():
         body += chunk
+        retries.note(chunk)
         _check_size(len(body), _MOST_TEXT_BYTES, "The request")
     try:
         fields = json.loads(body or b"{}")
@@ -94,7 +96,7 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
     if not (is_form(request) and options.get(b"boundary")):
         raise refusal("The request must be multipart/form-data, with the audio as `file`.")
     _check_length(request, most_bytes, _MOST_TEXT_BYTES)
-    parts, size = _Parts(most_bytes), 0
+    parts, size = _Parts(most_bytes, (retries := Retries.of(request)).note), 0
     staging: Staging | None = None
     try:
         try:
@@ -114,6 +116,7 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
             raise refusal("The form can't be read as multipart/form-data.") from None
         if not parts.has_ended:
             raise refusal("The form was cut short.")
+        retries.note(repr(dict(parts.form.texts)).encode())
         if staging:
             await off_loop(partial(staging.write, parts.take(), last=True), threads=FILES)
             parts.form.file = staging
@@ -131,7 +134,8 @@ async def _stage(request: Request, name: str) -> Staging:
 
 
 class _Parts:
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, on_sound: Callable[[bytes], None]) -> None:
+        self._on_sound = on_sound
         self.form, self.sound, self.name, self.file_bytes, self.has_ended = Form(), bytearray(), "", 0, False
         self._most_bytes, self._count = most_bytes, 0
         self._head, self._text = bytearray(), bytearray()
@@ -172,7 +176,9 @@ class _Parts:
 
     def _add(self, data: bytes, start: int, end: int) -> None:
         (self.sound if self._field is None else self._text).extend(data[start:end])
-        self.file_bytes += end - start if self._field is None else 0
+        if self._field is None:
+            self.file_bytes += end - start
+            self._on_sound(data[start:end])
         _check_size(self.file_bytes, self._most_bytes, "The file")
 
     def _end(self) -> None:

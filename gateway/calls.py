@@ -1,10 +1,11 @@
-"""A call that waits for its job. If its caller hangs up, the job is cancelled."""
+"""A call that waits for its job. If its caller hangs up and doesn't call again, the job is cancelled."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
@@ -17,9 +18,11 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.errors import error_body
+from speechfleet.gateway.retries import Retries
 from speechfleet.store.fleet.config import FleetConfig
 
 T = TypeVar("T")
+Outcome = TypeVar("Outcome", bound=Result)
 
 
 def client_of(call: HTTPConnection) -> AsyncServiceFleet:
@@ -64,17 +67,25 @@ async def abandon(job: AsyncJob[Any]) -> None:
         await job.cancel()
 
 
+async def send_job(request: Request, send: Callable[[], Awaitable[AsyncJob[Outcome]]]) -> AsyncJob[Outcome]:
+    """Send the request's job, unless the request is a retry whose job is still there."""
+    return await Retries.of(request).earlier_job() or await until_disconnect(request.receive, send())
+
+
 async def awaiting(request: Request, job: AsyncJob[Any], work: Awaitable[T]) -> T:
     try:
         return await until_disconnect(request.receive, work)
-    except BaseException:
-        await abandon(job)
+    except BaseException as error:
+        with suppress(FleetError):
+            if not (isinstance(error, ClientDisconnect) and await Retries.of(request).keep(job)):
+                await job.cancel()
         raise
 
 
 def headers_of(job: AsyncJob[Any], result: Result | None = None) -> dict[str, str]:
     codes = ",".join(dict.fromkeys(each.code for each in result.warnings)) if result else ""
-    return {"X-Request-Id": job.id} | ({"X-Speechfleet-Warnings": codes} if codes else {})
+    # A bare producer's id may be any text.
+    return {"X-Request-Id": quote(job.id)} | ({"X-Speechfleet-Warnings": codes} if codes else {})
 
 
 class StreamedResponse(Response):

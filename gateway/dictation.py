@@ -21,6 +21,7 @@ from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.calls import client_of, config_of
 from speechfleet.gateway.errors import error_body, refusal
 from speechfleet.gateway.names import unit_for
+from speechfleet.gateway.stalls import raise_when_lost
 from speechfleet.gateway.utterances import Utterance, Utterances
 from speechfleet.store.files.joining import joiner_for
 
@@ -77,7 +78,7 @@ class _Dictation:
     async def run(self) -> None:
         (await config_of(self._socket)).unit_for(self._request)
         self._hold = await self._client.hold(self._unit)
-        tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._write())]
+        tasks = list(map(asyncio.create_task, (self._listen(), self._write(), raise_when_lost(self._socket))))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:

@@ -16,6 +16,7 @@ _STATUSES = {
     401: ("invalid_api_key",),
     403: ("forbidden",),
     404: ("unknown_unit", "unknown_job", "unknown_worker"),
+    408: ("request_timeout",),
     409: ("idempotency_conflict", "cancelled", "wait_timeout"),
     413: ("too_large",),
     429: ("busy",),
@@ -49,7 +50,10 @@ def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
 def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
     status = status or _STATUS.get(error.code, 500)
     # OpenAI's client would send a job again after a 409 or a 500, and the fleet has already tried what may help.
-    headers = {"Retry-After": str(_RETRY_SECONDS)} if status in (429, 503) else {"X-Should-Retry": "false"}
+    headers = (
+        {"Retry-After": str(_RETRY_SECONDS)} if status in (408, 429, 503) else {"X-Should-Retry": "false"}
+    )
+    headers |= {"Connection": "close"} if status == 408 else {}
     headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return JSONResponse(error_body(error, status), status, headers)
 

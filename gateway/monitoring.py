@@ -1,5 +1,6 @@
 """The routes about the fleet itself: its models, health, status page and metrics, and handing a device over."""
 
+from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -13,7 +14,9 @@ from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.limits import MAX_HOLD_SECONDS
+from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.status import WorkerStatus
 from speechfleet.contract.units import UnitInfo
 from speechfleet.gateway.bodies import described, read_json
 from speechfleet.gateway.calls import client_of, config_of, fleet_of
@@ -69,17 +72,15 @@ async def is_ready(request: Request) -> dict[str, str]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    return {
-        "object": "list",
-        "data": [_model(*each) for each in sorted((await config_of(request)).units.items())],
-    }
+    units, workers = (await config_of(request)).units, (await client_of(request).status()).workers
+    return {"object": "list", "data": [_model(name, name, units[name], workers) for name in sorted(units)]}
 
 
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
     fleet_config = await config_of(request)
     unit = fleet_config.find(unit_for(id) or ("tts" if "tts" in id else "asr"))
-    return _model(id, fleet_config.units[unit])
+    return _model(id, unit, fleet_config.units[unit], (await client_of(request).status()).workers)
 
 
 @router.get("/v1/audio/models")
@@ -111,8 +112,13 @@ async def unload(request: Request) -> dict[str, list[str]]:
     }
 
 
-def _model(name: str, info: UnitInfo) -> dict[str, Any]:
+def _model(name: str, unit: str, info: UnitInfo, workers: Sequence[WorkerStatus]) -> dict[str, Any]:
     own = info.model_dump(include={"kind", "tasks"})
+    own["workers"] = [
+        {"name": worker.name, **worker.models[served].model_dump()}
+        for worker in workers
+        if (served := find_unit(unit, worker.models))
+    ]
     return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet"} | own
 
 

@@ -16,6 +16,7 @@ from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway import dictation, jobs, monitoring, speech, transcription
 from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors, refusal
+from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
 from speechfleet.gateway.webhooks import deliver_for_ever
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
     for routes in (transcription, speech, jobs, dictation, monitoring):
         app.include_router(routes.router)
     handle_errors(app)
+    app.add_middleware(StallMiddleware)
     app.add_middleware(AccessMiddleware, keys=settings.api_keys, statuses=app.state.statuses)
     return app
 
@@ -83,6 +85,8 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             timeout_graceful_shutdown=_CLOSING_SECONDS,
             # A dictation that is far ahead of its text isn't read, and nor would its answers to pings be.
             ws_ping_timeout=None,
+            ws_ping_interval=PING_SECONDS,
+            ws=WatchedWebSocket,
             ws_max_size=_MOST_MESSAGE_BYTES,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -18,7 +19,7 @@ from speechfleet.contract.results import Speech
 from speechfleet.contract.speech import SpeechFormat
 from speechfleet.contract.voices import find_voice
 from speechfleet.gateway.bodies import described, parse, read_form, read_json
-from speechfleet.gateway.calls import StreamedResponse, as_events, client_of, until_disconnect
+from speechfleet.gateway.calls import StreamedResponse, as_events, client_of, send_job
 from speechfleet.gateway.errors import error_response
 from speechfleet.gateway.names import VOICES, unit_for
 from speechfleet.gateway.silence import RATE, silence
@@ -59,7 +60,8 @@ async def speak(request: Request) -> Response:
     if voice and voice.lower() in VOICES:
         voice = find_voice(voice, [each.name for each in await client.voices.list()])
     unit = unit_for(asked.model)
-    sending = client.speak(
+    send = partial(
+        client.speak,
         asked.input,
         voice=voice,
         speed=asked.speed,
@@ -68,7 +70,7 @@ async def speak(request: Request) -> Response:
         sample_rate=RATE if format == "pcm" else None,
         unit=None if unit == SpeakRequest.default_unit else unit,
     )
-    chunks = _chunks(job := await until_disconnect(request.receive, sending), format)
+    chunks = _chunks(job := await send_job(request, send), format)
     if is_sse:
         return await StreamedResponse.begin(request, job, as_events(_events(chunks)), "text/event-stream")
     return await StreamedResponse.begin(request, job, chunks, MEDIA_TYPES[format])

@@ -1,5 +1,6 @@
 """The routes that take a recording and wait for its text."""
 
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -14,8 +15,8 @@ from speechfleet.gateway.calls import (
     awaiting,
     client_of,
     headers_of,
+    send_job,
     settings_of,
-    until_disconnect,
 )
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.names import unit_for
@@ -70,8 +71,10 @@ async def translate(request: Request) -> Response:
 async def align(request: Request) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         asked = parse(AlignForm, form.fields())
-        sending = client_of(request).align(form.audio, asked.text, language=asked.language, unit=asked.model)
-        job = await until_disconnect(request.receive, sending)
+        send = partial(
+            client_of(request).align, form.audio, asked.text, language=asked.language, unit=asked.model
+        )
+        job = await send_job(request, send)
     result = await awaiting(request, job, job.result())
     kind = "application/json" if asked.response_format == "json" else "text/plain"
     return Response(render(result, asked.response_format), headers=headers_of(job, result), media_type=kind)
@@ -81,7 +84,7 @@ async def _listen(request: Request, task: str) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         asked = parse(TranscriptionForm, form.fields(_LISTS))
         fields: dict[str, Any] = _fields(asked) | {"translate": task == "translate"}
-        job = await until_disconnect(request.receive, client_of(request).transcribe(form.audio, **fields))
+        job = await send_job(request, partial(client_of(request).transcribe, form.audio, **fields))
     format = asked.response_format
     if asked.stream:
         events = as_events(as_stream(job, diarized=format == "diarized_json"))

@@ -17,7 +17,7 @@ from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.contract.status import ENDED, JobInfo
+from speechfleet.contract.status import JobInfo
 from speechfleet.store.files.input_roots import is_within
 
 logger = logging.getLogger(__name__)
@@ -48,27 +48,22 @@ async def deliver_for_ever(fleet: ServiceFleet) -> None:
     ) as http:
         while True:
             with suppress(RedisError):
-                for job_id in await off_loop(fleet.webhooks.take_due) if len(running) < _MOST_AT_ONCE else ():
-                    running.add(task := asyncio.create_task(_deliver(fleet, http, job_id)))
+                for event in await off_loop(fleet.webhooks.take_due) if len(running) < _MOST_AT_ONCE else ():
+                    running.add(task := asyncio.create_task(_deliver(fleet, http, event)))
                     task.add_done_callback(running.discard)
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, job_id: str) -> None:
+async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) -> None:
     owed, settings = fleet.webhooks, fleet.settings.gateway
     with suppress(RedisError):  # It comes due again by itself.
-        record = await off_loop(partial(fleet.record, job_id))
-        # A job that has been retried makes its webhook due again when it ends.
-        if (
-            record is None
-            or record.state not in ENDED
-            or (fault := await _post(http, record.spec.webhook or "", record.info, settings)) is None
-        ):
-            await off_loop(partial(owed.settle, job_id))
-        else:
-            has_more = await off_loop(partial(owed.postpone, job_id))
+        record = await off_loop(partial(owed.record, event))
+        if record and (fault := await _post(http, record.spec.webhook or "", record.info, settings)):
+            has_more = await off_loop(partial(owed.postpone, event))
             sequel = "It is tried again." if has_more else "That was its last try."
-            logger.warning("The webhook of job %s failed: %s. %s", job_id, fault, sequel)
+            logger.warning("The webhook of job %s failed: %s. %s", record.job_id, fault, sequel)
+        else:
+            await off_loop(partial(owed.settle, event))
 
 
 async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: GatewaySettings) -> str | None:

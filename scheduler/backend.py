@@ -1,12 +1,30 @@
 """Celery's result backend, on the fleet's own connections."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from celery import states
 from celery.exceptions import TaskRevokedError
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from speechfleet.store.redis import overrides
 from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url, without_secrets
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def skipping_bad_callbacks(job_id: str) -> Iterator[None]:
+    """A malformed callback would fail on every try, and must not hold back any job's own outcome."""
+    try:
+        yield
+    except (OperationalError, RedisError):
+        raise
+    except Exception as error:
+        logger.error("A callback of job %s can't be sent: %s", job_id, type(error).__name__)
 
 
 class ResultBackend(overrides.Backend):
@@ -17,15 +35,15 @@ class ResultBackend(overrides.Backend):
         self, task_id: str, reason: str = "", request: Any = None, store_result: bool = True
     ) -> None:
         """Also revoke the rest of a chain. Celery leaves it pending, so a wait for its end would never return."""
-        error = TaskRevokedError(reason)
-        self.mark_as_failure(
-            task_id,
-            error,
-            request=request,
-            store_result=store_result,
-            call_errbacks=False,
-            state=states.REVOKED,
-        )
+        with skipping_bad_callbacks(task_id):
+            self.mark_as_failure(
+                task_id, TaskRevokedError(reason), None, request, store_result, False, states.REVOKED
+            )
+
+    def store_result(self, task_id: str, *args: Any, request: Any = None, **options: Any) -> Any:
+        """The publisher stores a job's own result behind a fence. It leaves only the rest of a chain to Celery."""
+        if getattr(request, "stored_id", None) != task_id:
+            super().store_result(task_id, *args, request=request, **options)
 
     def make_client(self) -> Redis:
         # Celery fails a whole chord if one of its own commands fails while it joins the results.

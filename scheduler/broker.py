@@ -1,23 +1,27 @@
 """kombu's Redis transport, on the fleet's own connections."""
 
+import logging
 import math
 import time
-from contextlib import suppress
+from datetime import datetime
 from typing import Any, Self
 from urllib.parse import quote
 
 import kombu
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.transport import redis as stock
 from kombu.transport import virtual
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from speechfleet.contract.redis_address import read_address
+from speechfleet.store import keys
+from speechfleet.store.jobs.messages import read_message, set_aside
 from speechfleet.store.redis import overrides
 from speechfleet.store.redis.client import without_secrets
 from speechfleet.store.redis.full_memory import NO_KEY, FullMemoryRedis
 from speechfleet.store.redis.pools import make_pool, tls_options
+
+logger = logging.getLogger(__name__)
 
 #: Between tries to connect. Celery's own wait grows to 30 s.
 _RETRY_SECONDS = 1
@@ -50,7 +54,9 @@ class QoS(stock.QoS):  # type: ignore[misc]
     def append(self, message: Any, delivery_tag: str) -> None:
         """Start the visibility timeout of a message at its `eta`. Each restored copy would take a prefetch slot."""
         super().append(message, delivery_tag)
-        if (due := _due_time(message)) > time.time():
+        if (eta := message.headers.get("eta")) and (
+            due := datetime.fromisoformat(eta).timestamp()
+        ) > time.time():
             with self.channel.conn_or_acquire() as client:
                 client.zadd(self.unacked_index_key, {delivery_tag: due}, xx=True)
 
@@ -67,9 +73,24 @@ class QoS(stock.QoS):  # type: ignore[misc]
             virtual.QoS.ack(self, delivery_tag)
 
 
+class _MessageGuard(FullMemoryRedis):
+    """Rewrites each entry that is fetched from a unit's queue, before kombu reads it."""
+
+    def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
+        reply = super().parse_response(connection, command_name, **options)  # type: ignore[no-untyped-call]
+        if command_name != "BRPOP" or not reply or not reply[0].startswith(keys.QUEUE.encode()):
+            return reply
+        name, entry = reply
+        queue, message = name.decode().partition(Channel.sep)[0], read_message(entry)
+        if message.job_id is not None:
+            return name, message.rewritten(queue)
+        logger.warning("An entry of %s is set aside. %s", queue, set_aside(self, queue, entry, message))
+        return None
+
+
 class Channel(overrides.Channel):
     QoS = QoS
-    client_class = FullMemoryRedis
+    client_class = _MessageGuard
     _subscribe_at = -math.inf
 
     def __init__(self, transport: Any, **options: Any) -> None:
@@ -118,13 +139,6 @@ class Transport(stock.Transport):  # type: ignore[misc]
             self.close_connection(connection)
             raise
         return connection
-
-
-def _due_time(message: Any) -> float:
-    with suppress(ValueError, TypeError, AttributeError, OverflowError):  # Celery drops such a message.
-        if eta := message.headers.get("eta"):
-            return float(maybe_make_aware(maybe_iso8601(eta)).timestamp())
-    return 0
 
 
 def stock_url(url: str, *, login: bool = False) -> str:

@@ -1,5 +1,7 @@
 """The name of every key of ours in Redis."""
 
+from speechfleet.contract.limits import MAX_JOB_ID_CHARACTERS
+
 PREFIX = "speechfleet:"
 
 #: Sorted set of `job/part`, by when the lease runs out.
@@ -16,8 +18,10 @@ UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices, by their folded names.
 VOICES = f"{PREFIX}voices"
 STORAGE_URL = f"{PREFIX}storage_url"
-#: JSON: the folders and URL prefixes that the last worker to say so reads.
+#: JSON: the folders and URL prefixes that the workers read.
 INPUT_ROOTS = f"{PREFIX}input_roots"
+#: Sorted set of the digests of the workers' lists of units, by when a worker last had each.
+DECLARATIONS = f"{PREFIX}declarations"
 #: Sorted set of `unit/token`, by when the hold runs out.
 HOLDS = f"{PREFIX}holds"
 #: Exists while a beat is running.
@@ -28,8 +32,12 @@ SWEEPS = f"{PREFIX}sweeps"
 FINISHING = f"{PREFIX}finishing"
 #: Sorted set of the tags of the messages that should be in the queues.
 SENT = f"{PREFIX}sent"
-#: Sorted set of deleted jobs whose results are still in the Redis at `result_url`.
-DELETED_RESULTS = f"{PREFIX}forgotten"
+#: Sorted set of the jobs that have ended, and that no worker is about to publish.
+UNPUBLISHED = f"{PREFIX}unpublished"
+#: List of the queue entries that named no job, the newest first.
+DEAD_LETTERS = f"{PREFIX}dead_letters"
+#: Sorted set of deleted or retried jobs whose earlier results are still in the Redis at `result_url`.
+STALE_RESULTS = f"{PREFIX}forgotten"
 #: Hash of when recovery last ran, and until when it spares the leases that ran out.
 RECOVERY_CLOCK = f"{PREFIX}pulse"
 #: Exists for a moment after a worker has searched for lost messages, so that no other does.
@@ -47,8 +55,10 @@ SHARED_DEMAND = f"{PREFIX}board"
 TOTALS = f"{PREFIX}totals"
 #: Stream of the latest loads and evictions.
 EVENTS = f"{PREFIX}events"
-#: Sorted set of the jobs whose webhooks are owed, by when each is due.
+#: Sorted set of the ended jobs whose webhooks are not yet in the outbox.
 WEBHOOKS = f"{PREFIX}webhooks"
+#: Sorted set of the webhooks' events, as `time job`, by when each is due.
+OUTBOX = f"{PREFIX}outbox"
 
 #: What a unit's queues start with.
 QUEUE = "unit."
@@ -89,6 +99,31 @@ def index(state: str) -> str:
 def result(job_id: str) -> str:
     """Celery's own, in the Redis at `result_url`."""
     return f"celery-task-meta-{job_id}"
+
+
+def declaration(digest: str) -> str:
+    """Set of the units in some workers' settings, and of what identifies those workers."""
+    return f"{PREFIX}declaration:{digest}"
+
+
+def supporters(key: str) -> str:
+    """Sorted set of the workers whose settings have the value that is published at `key`."""
+    return f"{PREFIX}supporters:{key}"
+
+
+def attempt(job_id: str) -> str:
+    """Beside a retried job's result: the time of its last retry."""
+    return f"{PREFIX}attempt:{job_id}"
+
+
+def webhook_event(event: str) -> str:
+    """A copy of a job's record, until its webhook is delivered."""
+    return f"{PREFIX}outbox:{event}"
+
+
+def abandoned(digest: str) -> str:
+    """List of the jobs of one request to the gateway whose callers hung up and may call again."""
+    return f"{PREFIX}abandoned:{digest}"
 
 
 def admission_signal(job_id: str) -> str:
@@ -169,7 +204,14 @@ FOR_SCRIPTS = {
     "demand_seconds": str(30 * 86_400),
     "events": EVENTS,
     "finishing": FINISHING,
-    "deleted_results": DELETED_RESULTS,
+    "most_id_characters": str(MAX_JOB_ID_CHARACTERS),
+    "declarations": DECLARATIONS,
+    # How long a unit stays published after its last worker, if no other has taken that worker's place.
+    "unit_seconds": str(7 * 86_400),
+    "outbox": OUTBOX,
+    "outbox_seconds": str(3 * 86_400),
+    "stale_results": STALE_RESULTS,
+    "unpublished": UNPUBLISHED,
     "format": str(FORMAT),
     "format_header": FORMAT_HEADER,
     "worker_leases_seconds": "3600",
@@ -193,6 +235,11 @@ FOR_SCRIPTS = {
     name.__name__: name("")
     for name in (
         admission_signal,
+        attempt,
+        declaration,
+        supporters,
+        result,
+        webhook_event,
         worker_leases,
         index,
         log,

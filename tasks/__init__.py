@@ -15,7 +15,6 @@ from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import connect, redis_url
 from speechfleet.worker.child import despite_sigterm, end_child, end_task, executor, start_child
 from speechfleet.worker.parent.boot import FleetStep
-from speechfleet.worker.parent.log_redaction import LogRedaction
 from speechfleet.worker.parent.messages import RedactedRequest
 
 
@@ -42,7 +41,6 @@ class _JobTask(Task):  # type: ignore[misc]
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
-app.steps["consumer"].add(LogRedaction)
 for _name in REQUESTS:
     app.register_task(type(_name, (_JobTask,), {"name": _name})())
 

@@ -1,4 +1,4 @@
-"""Jobs on three workers, while workers, beat, producers and Redis are killed, frozen and terminated."""
+"""Jobs on three workers are cancelled, retried and deleted, while every process is killed, frozen and terminated."""
 
 import base64
 import itertools
@@ -7,25 +7,31 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
+import redis
 
 from rig import ROOT, media, until, words
+from rig.receiver import Receiver
 from rig.site import SPEECHFLEET, UNITS, Site
-from speechfleet.contract import FleetUnreachable
+from speechfleet.contract import FleetUnreachable, UnknownJob
 from speechfleet.store import keys
 
 WORKERS, PRODUCERS = ("w1", "w2", "w3"), ("p1", "p2")
 TABLES = f'{UNITS}[units.other]\nkind = "function"\nloader = "rig.loaders:load"\n'
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 COPIES = 12
+CHANGES = {3: "cancel", 4: "retry", 5: "cancel and retry", 6: "delete"}
+CELERY_STATES = {"succeeded": "SUCCESS", "failed": "FAILURE", "cancelled": "REVOKED"}
 
 
-def plan_jobs(count, chance, folder, sample):
+def plan_jobs(count, chance, folder, sample, webhook):
     """Each job, with the words or the error code that it should end in."""
     (folder / "bad.wav").write_text("not audio")
     long = media.save(
@@ -48,7 +54,65 @@ def plan_jobs(count, chance, folder, sample):
             job |= {"audio": str(folder / "bad.wav"), "code": "bad_audio"}
         elif number % 20 == 2:
             job |= {"payload": {"raise": key}, "code": "unit_failed"}
+        elif change := CHANGES.get(number % 10):
+            job |= {"change": change, "after": chance.random() / 4}
+            job["payload"] |= {"needs": f"mended-{key}"} if change == "retry" else {}
+        if "audio" not in job and chance.random() < (0.5 if "change" in job else 0.1):
+            job["webhook"] = webhook
         yield job
+
+
+def accepted(site):
+    return dict(line.split() for name in PRODUCERS for line in site.lines(f"{name}.ids"))
+
+
+def change_jobs(site, plan, stop):
+    """Make each planned change as soon as it can be made. Returns the results that were stale after a retry."""
+    waiting, due, stale = {job["key"]: job for job in plan if "change" in job}, {}, []
+    while waiting and not stop.wait(0.01):
+        for key, job_id in accepted(site).items():
+            if (
+                key in waiting
+                and due.setdefault(key, time.monotonic() + waiting[key]["after"]) < time.monotonic()
+            ):
+                with suppress(FleetUnreachable, redis.RedisError):
+                    if change_job(site, job_id, waiting[key], stale):
+                        del waiting[key]
+    return stale
+
+
+def change_job(site, job_id, planned, stale):
+    """Returns whether it is done. It may be repeated, since Redis may have gone before it answered."""
+    change = planned["change"]
+    if change == "delete":
+        with suppress(UnknownJob):
+            site.fleet.job(job_id).delete()
+        return True
+    job = site.fleet.job(job_id)
+    if "cancel" in change:
+        job.cancel()
+    if "retry" in change and (state := job.state) != "succeeded":
+        if state not in ("failed", "cancelled"):
+            return False
+        (site.folder / f"mended-{planned['key']}").write_text(planned["key"])
+        job.retry()
+        result, ended = (
+            site.redis.pipeline().get(keys.result(job_id)).hget(keys.record(job_id), "ended").execute()
+        )
+        stale += [result] if result and not ended else []
+    return True
+
+
+def check_webhooks(receiver, planned, job):
+    """Each end was told, and an event that came twice was the same."""
+    events = {json.dumps(each) for each in receiver.events if each["data"]["id"] == job.id}
+    ends = sorted((each["data"]["ended"], each["type"]) for each in map(json.loads, events))
+    assert ends[-1] == (job.ended, f"job.{job.state}")
+    earlier = {"retry": {"job.failed"}, "cancel and retry": {"job.cancelled"}}.get(
+        planned.get("change"), set()
+    )
+    assert {kind for _, kind in ends[:-1]} <= earlier
+    assert len(ends) == len(dict(ends)) >= 1 + (planned.get("change") == "retry")
 
 
 class Troublemaker:
@@ -57,7 +121,7 @@ class Troublemaker:
     def __init__(self, site, chance):
         self.site, self.chance, self.dealt = site, chance, Counter()
         self.commands = {name: [SPEECHFLEET, "worker", "--name", name] for name in WORKERS}
-        self.commands["beat"] = [SPEECHFLEET, "beat"]
+        self.commands |= {name: [SPEECHFLEET, name] for name in ("beat", "gateway")}
         for name in PRODUCERS:
             self.commands[name] = [
                 sys.executable,
@@ -74,7 +138,7 @@ class Troublemaker:
 
     def strike(self):
         if not self.blows:
-            groups = (WORKERS, WORKERS, PRODUCERS, ("beat",))
+            groups = (WORKERS, WORKERS, PRODUCERS, ("beat", "gateway"))
             self.blows = [*itertools.product(groups, SIGNALS), (("redis",), signal.SIGKILL)]
             self.chance.shuffle(self.blows)
         group, number = self.blows.pop()
@@ -120,7 +184,7 @@ def callbacks(site):
 
 def skip_to_end_of_retention(site, job_ids):
     for job_id in job_ids:
-        for key in (keys.record, keys.log, keys.parts, keys.result):
+        for key in (keys.record, keys.log, keys.parts, keys.result, keys.attempt):
             assert site.redis.ttl(key(job_id)) != -1, key(job_id)
             site.redis.delete(key(job_id))
     for key in site.redis.keys(keys.worker_leases("*")):
@@ -134,11 +198,19 @@ def skip_to_end_of_retention(site, job_ids):
 @pytest.mark.timeout(1800)
 def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sample, pytestconfig):
     count, chance = pytestconfig.getoption("chaos_jobs"), random.Random(pytestconfig.getoption("chaos_seed"))
-    plan = list(plan_jobs(count, chance, tmp_path, sample))
+    receiver, stop = Receiver(), threading.Event()
+    plan = list(plan_jobs(count, chance, tmp_path, sample, receiver.url))
     for index, name in enumerate(PRODUCERS):
         (tmp_path / f"{name}.json").write_text(json.dumps(plan[index :: len(PRODUCERS)]))
     first_seen = {}
-    with Site(tmp_path, tables=TABLES, durable=True) as site:
+    with (
+        Site(tmp_path, tables=TABLES, durable=True) as site,
+        ThreadPoolExecutor() as pool,
+        ExitStack() as stack,
+    ):
+        stack.callback(stop.set)
+        site.env |= site.closing(receiver).env
+        changes = pool.submit(change_jobs, site, plan, stop)
         trouble = Troublemaker(site, chance)
 
         def watch():
@@ -160,33 +232,60 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
                 or not (
                     trouble.thaw_at
                     or trouble.is_sending()
-                    or site.redis.exists(keys.index("open"), keys.LEASES, keys.SENT)
+                    or not changes.done()
+                    or site.redis.exists(
+                        keys.index("open"),
+                        keys.LEASES,
+                        keys.SENT,
+                        keys.UNPUBLISHED,
+                        keys.WEBHOOKS,
+                        keys.OUTBOX,
+                    )
                 )
             ),
             600,
         )
 
-        ids = dict(line.split() for name in PRODUCERS for line in site.lines(f"{name}.ids"))
-        assert sorted(ids.values()) == sorted(job.id for job in site.fleet.jobs(limit=count + 1))
-        (told, sent), ends = callbacks(site), Counter()
+        ids, (told, sent), ends = accepted(site), callbacks(site), Counter()
+        kept = [job for job in plan if job.get("change") != "delete"]
+        assert sorted(ids[job["key"]] for job in kept) == sorted(
+            job.id for job in site.fleet.jobs(limit=count)
+        )
+        assert changes.result() == []
         for planned in plan:
-            job = site.fleet.job(ids[planned["key"]]).info()
-            code, stored = job.error and job.error.code, json.loads(site.redis.get(keys.result(job.id)))
+            job_id, change = ids[planned["key"]], planned.get("change", "")
+            if change == "delete":
+                ends["deleted"] += 1
+                assert len(set(receiver.types(job_id))) == ("webhook" in planned)
+                assert not site.redis.exists(keys.record(job_id), keys.result(job_id))
+                continue
+            job, stored = site.fleet.job(job_id).info(), json.loads(site.redis.get(keys.result(job_id)))
+            code, last = job.error and job.error.code, json.dumps(job.result or job_id, sort_keys=True)
             ends[code or job.state] += 1
-            assert first_seen.get(job.id, (job.state, job.ended)) == (job.state, job.ended)
-            assert sum("ended" in entry for _, entry in site.redis.xrange(keys.log(job.id))) == 1
-            assert told[job.id] == {json.dumps(job.id if code else job.result, sort_keys=True)}
-            assert stored["status"] == ("FAILURE" if code else "SUCCESS")
-            assert code == planned.get("code") or (code, job.tries) == ("crashed", 3)
+            ends["tried again"] += job.tries > 1
+            assert stored["status"] == CELERY_STATES[job.state]
+            assert (
+                code == planned.get("code")
+                or (code, job.tries) == ("crashed", 3)
+                or (code, change) == ("cancelled", "cancel")
+            )
             if not code:
                 assert stored["result"] == job.result
-                got = words(job.result["text"]) if "words" in planned else job.result["value"][0]
-                assert got == planned.get("words", planned["key"])
-            ends["tried again"] += job.tries > 1
-
+                value = words(job.result["text"]) if "words" in planned else job.result["value"]
+                assert planned.get("words", planned["key"]) in (value, value[0])
+            if "retry" not in change:
+                assert first_seen.get(job.id, (job.state, job.ended)) == (job.state, job.ended)
+                assert sum("ended" in entry for _, entry in site.redis.xrange(keys.log(job.id))) == 1
+            if "webhook" in planned:
+                check_webhooks(receiver, planned, job)
+            elif code == "cancelled":
+                assert not told[job_id]
+            else:
+                assert {last} <= told[job_id] <= {last, json.dumps(job_id) if change == "retry" else last}
         site.redis.delete("celery")
         skip_to_end_of_retention(site, ids.values())
         until(lambda: watch() or not site.leftovers(*ids.values()), 90)
         lasting = [key for key in site.redis.keys() if site.redis.ttl(key) == -1]  # noqa: SIM118
         assert [key for key in lasting if not key.startswith(("_kombu.binding", keys.BEAT))] == []
-    print(f"\n{count} jobs: {dict(ends)}; {sent - count} callbacks came twice.\nBlows: {dict(trouble.dealt)}")
+    repeated = sent - sum(map(len, told.values()))
+    print(f"\n{count} jobs: {dict(ends)}; {repeated} callbacks came twice.\nBlows: {dict(trouble.dealt)}")

@@ -69,6 +69,7 @@ def start_child(app: FleetApp) -> None:
 def end_child(app: FleetApp, exit_status: int | None) -> None:
     if _is_fleet_worker():
         executor(app).agent.manager.close()
+        executor(app).services.background.wait()
         # billiard would sleep for a second first, which every command with an embedded fleet would wait out.
         os._exit(exit_status if isinstance(exit_status, int) else 0)
 

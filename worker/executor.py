@@ -73,7 +73,8 @@ class Executor:
         except BaseException as error:
             self._outcomes.flush()
             for lease in self._own_leases(self._leases):
-                self._leases.give_up(lease)
+                if lease.token not in self.services.background.tokens():
+                    self._leases.give_up(lease)
             if not isinstance(error, Exception):
                 raise
             # Recovery sends the jobs again. Raised, this would make Celery publish a failure beside an outcome.
@@ -157,7 +158,8 @@ class Executor:
             before, unknown = unknown, set()
             with suppress(RedisError):
                 own, active = self._own_leases(leases), self._active
-                known = (active.tokens() if active else set()) | self._outcomes.tokens()
+                known = (active.tokens() if active else set()) | self.services.background.tokens()
+                known |= self._outcomes.tokens()
                 unknown = {lease.token for lease in own} - known
                 # A lease must be unknown in two rounds, since each is unknown for a moment when it is taken or ended.
                 for lease in own:

@@ -1,6 +1,7 @@
 """Whether a job may name a location: it must lie in one of these folders or URL prefixes."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,7 +18,8 @@ def is_within(location: str, roots: Sequence[str]) -> bool:
         path = Path(os.path.realpath(named))
         folders = [root.removeprefix("file://") for root in roots if root.startswith(_LOCAL)]
         return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
-    steps = unquote(location.partition("?")[0]).replace("\\", "/").split("/")
+    # Some servers drop what follows a semicolon in a step, and a proxy may unescape the path a second time.
+    steps = re.split(r"[/\\;]", unquote(unquote(location.partition("?")[0])))
     # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
     return ".." not in steps and any(
         location.startswith(root.rstrip("/") + "/") for root in roots if "://" in root

@@ -40,12 +40,31 @@ def filesystem(url: str) -> tuple[Any, str]:
         return fsspec.filesystem("file", auto_mkdir=True), path if found else url
     host, slash, rest = path.partition("/")
     try:
+        if protocol == "s3":
+            from speechfleet.store.files.s3 import S3
+
+            # Cloudflare R2 refuses a multipart upload whose parts differ in size.
+            return S3(use_listings_cache=False, fixed_upload_size=True), path
         # fsspec finds a host and a login in the URL, but would also read `::` and `?` in the rest.
         files, root = fsspec.url_to_fs(f"{protocol}://{host}/", use_listings_cache=False)
     except (ImportError, ValueError) as error:
         hint = "Install the `s3` extra." if protocol == "s3" else str(error)
         raise FleetUnreachable("storage_failed", f"Can't open {without_secrets(url)}. {hint}") from error
     return files, root.rstrip("/") + slash + rest
+
+
+def import_filesystem(url: str) -> None:
+    """Import a URL's library now, and not later on some thread. If it is missing, each use will say so."""
+    import fsspec
+
+    with suppress(ImportError, ValueError):
+        fsspec.get_filesystem_class(url.partition("://")[0] if "://" in url else "file")
+
+
+def make_folder(storage_url: str) -> None:
+    """A client takes a missing folder to mean that the storage is on another machine."""
+    if storage_url.startswith("/"):
+        Path(storage_url).mkdir(parents=True, exist_ok=True)
 
 
 def remote_size(url: str) -> int:
@@ -176,7 +195,8 @@ def _remove_folder(files: Any, path: str) -> None:
         return
     found = files.find(path)
     if found and not glob.has_magic(path):  # fsspec would take the names for patterns.
-        files.rm(found)
+        with suppress(PermissionError):  # Some servers want rights on the whole bucket for this.
+            files.rm(found)
         # S3 lists the files that it refused in a reply that says 200, and s3fs drops the list.
         found = files.find(path)
     for each in found:

@@ -1,10 +1,8 @@
-"""What workers publish about the fleet, so that a producer needs nothing but `redis_url`."""
+"""Reading what workers publish about the fleet, so that a producer needs nothing but `redis_url`."""
 
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-from typing import Any
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import KINDS, describe_kind, describe_units
@@ -13,10 +11,7 @@ from speechfleet.contract.requests import Request
 from speechfleet.contract.settings import AdmissionSettings, Settings
 from speechfleet.contract.units import UnitInfo
 from speechfleet.store import keys
-from speechfleet.store.redis.client import Redis, without_secrets
-
-#: The published settings outlast the workers, since jobs are accepted while none runs.
-_KEEP_SECONDS = 90 * 86_400
+from speechfleet.store.redis.client import Redis
 
 
 @dataclass(frozen=True)
@@ -40,25 +35,6 @@ class FleetConfig:
         unit = self.find(named)
         self.units[unit].check(unit, request, self.units)
         return unit
-
-
-def publish_config(redis: Redis, settings: Settings, *, alone: bool = False) -> None:
-    """`alone` says that these settings are the whole fleet's, so any other units are gone."""
-    if settings.storage.startswith("/"):
-        # A client takes a missing folder to mean that it is on another machine.
-        Path(settings.storage).mkdir(parents=True, exist_ok=True)
-    with redis.pipeline() as batch:
-        for key, fields in _unit_hashes(settings).items():
-            if alone:
-                batch.delete(key)
-            batch.hset(key, mapping=fields)
-            batch.expire(key, _KEEP_SECONDS)
-        batch.set(keys.STORAGE_URL, settings.storage, ex=_KEEP_SECONDS)
-        roots = [root for root in settings.input_roots if root == without_secrets(root)]
-        batch.set(keys.INPUT_ROOTS, json.dumps(roots), ex=_KEEP_SECONDS)
-        batch.expire(keys.TOTALS, _KEEP_SECONDS)
-        batch.set(keys.ADMISSION, settings.admission.model_dump_json(), ex=_KEEP_SECONDS)
-        batch.execute()
 
 
 def read_config(redis: Redis, own: Settings) -> FleetConfig:
@@ -85,15 +61,6 @@ def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:
         name: list(unit.built_in_voices) for name, unit in own.units.items() if not find_unit(name, published)
     }
     return {name: voices for name, voices in sorted((published | unpublished).items()) if voices}
-
-
-def _unit_hashes(settings: Settings) -> dict[str, dict[Any, str]]:
-    units = settings.units
-    return {
-        keys.UNITS: {name: KINDS[unit.kind].released_as or unit.kind for name, unit in units.items()},
-        keys.UNIT_INFO: {name: info.model_dump_json() for name, info in describe_units(units).items()},
-        keys.UNIT_VOICES: {name: " ".join(unit.built_in_voices) for name, unit in units.items()},
-    }
 
 
 @lru_cache(maxsize=1024)

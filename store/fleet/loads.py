@@ -7,7 +7,7 @@ from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
 _SIZE_SECONDS = 30 * 86_400
-#: A unit that seems too large is never loaded, and so never measured again, while that size is remembered.
+#: A worker doesn't start if a pinned unit seems too large, and so can't measure it again.
 _TOO_LARGE_SECONDS = 600
 _MAX_BACKOFF_SECONDS = 600
 

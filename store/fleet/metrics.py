@@ -1,9 +1,9 @@
 """What the whole fleet has done, for its operators: counters, the latest loads and evictions, and the queues' ages."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import get_args
 
 from speechfleet.contract.names import fold, spellings
@@ -44,28 +44,12 @@ def read_totals(redis: Redis) -> defaultdict[str, dict[tuple[str, ...], float]]:
 
 def read_queues(redis: Redis, units: Sequence[str]) -> Iterator[tuple[str, str, int, float]]:
     """Each unit and priority, with its messages and the seconds that the next of them has waited."""
-    queues = [
-        (unit, priority, name)
-        for unit in units
-        for priority in get_args(Priority)
-        for name in spellings(unit)
-    ]
-    batch = redis.pipeline(transaction=False)
-    for _, priority, name in queues:
-        queue = keys.queue_name(name, priority)
-        batch.llen(queue).lindex(queue, -1)
-    *replies, demand, (seconds, microseconds) = batch.hgetall(keys.DEMAND).time().execute()
-    found = defaultdict[tuple[str, str], tuple[int, float]](lambda: (0, 0))
-    for (unit, priority, _), count, message in zip(queues, replies[::2], replies[1::2], strict=True):
-        # A bare producer's message has no time, so it goes by how long its queue has had any.
-        since = message and (_queued_at(redis, message) or demand.get(f"{priority}:{fold(unit)}"))
-        age = seconds + microseconds / 1e6 - float(since) if since else 0
-        found[unit, priority] = found[unit, priority][0] + count, max(found[unit, priority][1], age)
-    return ((*queue, *figures) for queue, figures in found.items())
-
-
-def _queued_at(redis: Redis, message: str) -> str | None:
-    with suppress(ValueError, LookupError, TypeError):
-        since: str | None = redis.hget(keys.record(json.loads(message)["headers"]["id"]), "queued_at")
-        return since
-    return None
+    demand, (seconds, microseconds) = redis.pipeline().hgetall(keys.DEMAND).time().execute()
+    for unit, priority in itertools.product(units, get_args(Priority)):
+        total, age = 0, 0.0
+        for name in spellings(unit):
+            count, queued_at = run_script(redis, "read_queue", [keys.queue_name(name, priority)])
+            # A bare producer's message has no time, so it goes by how long its queue has had any.
+            since = count and (queued_at or demand.get(f"{priority}:{fold(unit)}"))
+            total, age = total + count, max(age, seconds + microseconds / 1e6 - float(since) if since else 0)
+        yield unit, priority, total, age

@@ -8,7 +8,14 @@ from pydantic import BaseModel, Field
 
 from speechfleet.contract.names import fold, spellings
 from speechfleet.contract.settings import ResidencySettings
-from speechfleet.contract.status import MemoryStatus, ResidentUnit, SpeakerCacheStatus, Stages, WorkerStatus
+from speechfleet.contract.status import (
+    MemoryStatus,
+    ResidentUnit,
+    SpeakerCacheStatus,
+    Stages,
+    UnitModel,
+    WorkerStatus,
+)
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
@@ -27,6 +34,9 @@ class Identity(BaseModel):
     units: list[str]
     policy: ResidencySettings
     min_warm: dict[str, int]
+    models: dict[str, UnitModel] = {}
+    #: The settings that all workers should agree on.
+    shared: dict[str, str] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +96,7 @@ class Worker:
         return WorkerStatus(
             name=identity.name,
             units=identity.units,
+            models=identity.models,
             policy=identity.policy,
             healthy=report.fault is None,
             paused_for=self.paused_for,

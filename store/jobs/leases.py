@@ -71,7 +71,7 @@ class RiderRequest:
 class _Claimed(BaseModel):
     lease: Lease
     fields: dict[str, str]
-    values: list[Any]
+    values: list[Any] = []
 
 
 class Leases:
@@ -90,6 +90,10 @@ class Leases:
 
     def take_rider(self, request: RiderRequest) -> Claim | None:
         return _read_claim(run_script(self._redis, "take_rider", request.queues, *self._rider_args(request)))
+
+    def claim_unpublished(self, blank: Lease) -> list[Claim]:
+        """Some ended jobs that wait to be published. `blank` has no job id yet."""
+        return list(filter(None, map(_read_claim, self._run("claim_unpublished", blank, self._terms))))
 
     def update(self, lease: Lease) -> None:
         """Tell the parent of a new deadline."""
@@ -128,13 +132,14 @@ class Leases:
         first: int,
         values: Sequence[Any],
         streamed: Sequence[BaseModel],
+        model: str = "",
         *,
         last: bool = False,
     ) -> Refusal | None:
         """Save the values of the pieces from number `first` on, and log what is streamed."""
         logged = f"[{','.join(map(_json, streamed))}]" if streamed else ""
         kept = json.dumps(values)[1:-1]
-        reply = self._run("report_progress", lease, share, int(last), first, len(values), kept, logged)
+        reply = self._run("report_progress", lease, share, int(last), first, len(values), kept, logged, model)
         return None if reply == "kept" else cast(Refusal, reply)
 
     def commit(
@@ -176,7 +181,7 @@ class Leases:
         )
 
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
-        """Release published jobs' leases and start their retention. Returns the ids of those deleted meanwhile."""
+        """Release published jobs' leases and start their retention. Returns the ids of those that were lost."""
         args = (each for lease, upload in published for each in (lease.model_dump_json(), upload or ""))
         return list(run_script(self._redis, "release_jobs", [], retention, *args))
 

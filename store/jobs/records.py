@@ -16,6 +16,7 @@ from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import JobError, JobInfo, State, Timings
 from speechfleet.store import keys
+from speechfleet.store.jobs.messages import read_message
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.client import Redis, run_script
 
@@ -36,7 +37,7 @@ class Record:
         if "order" in fields:  # The field's name in format 1
             return JobSpec.load(fields["order"])
         queue = fields.get("sent_to") or fields["unit"], fields["priority"]
-        return JobSpec.from_message(fields["task"], queue, fields["message"])
+        return JobSpec.from_message(read_message(fields["message"]), queue)
 
     @property
     def unit(self) -> str:
@@ -147,12 +148,17 @@ class Records:
             batch.hmget(keys.record(job_id), "state", "progress")
         return [(state, float(progress or 0)) for state, progress in batch.execute()]
 
+    def models(self, job_id: str) -> list[tuple[str, str]]:
+        """Each unit and model that has saved outputs of the job."""
+        names = (name.split(" ", 2) for name in self._redis.hkeys(keys.record(job_id)))
+        return [(words[1], words[2]) for words in names if words[0] == "model"]
+
     def task(self, job_id: str) -> str | None:
         task: str | None = self._redis.hget(keys.record(job_id), "task")
         return task
 
     def cancel(self, job_id: str) -> bool:
-        """False if the job had ended. A worker publishes the outcome when it next looks at the job."""
+        """False if the job had ended."""
         return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))
 
     def retry(self, record: Record) -> State | Literal["retried"] | None:
@@ -166,7 +172,9 @@ class Records:
     def delete(self, record: Record) -> None:
         """Erase the job, and make its files due for deletion."""
         upload = record.state != "succeeded" or "published" not in record.fields
-        run_script(self._redis, "delete_job", [], record.job_id, (upload and record.spec.upload) or "")
+        run_script(
+            self._redis, "delete_job", [], record.job_id, (upload and record.spec.upload) or "", CANCELLED
+        )
 
     def abandon(self, job_id: str, settings: Settings) -> None:
         """Cancel a job that no worker will look at again."""

@@ -1,7 +1,6 @@
 """Resending parts whose lease expired or whose message was lost. Every worker's parent does it, without beat."""
 
-from speechfleet.store import keys
-from speechfleet.store.redis.client import Redis, connect, run_script
+from speechfleet.store.redis.client import Redis, run_script
 
 #: If no worker has run recovery for this long, Redis was down, and live workers could not renew their leases.
 OUTAGE_SECONDS = 4
@@ -17,11 +16,3 @@ def reap(redis: Redis, grace_seconds: float = 0) -> float:
 
 def find_lost_messages(redis: Redis) -> None:
     run_script(redis, "find_lost_messages", [], _ROUND_MILLISECONDS, _FETCH_SECONDS)
-
-
-def delete_results(redis: Redis, result_url: str) -> None:
-    """Delete deleted jobs' Celery results from `result_url`, which the deleting client may not know."""
-    if job_ids := run_script(redis, "take_due", [keys.DELETED_RESULTS], 60):
-        with connect(result_url, retries=1) as results:
-            results.delete(*map(keys.result, job_ids))
-        redis.zrem(keys.DELETED_RESULTS, *job_ids)

@@ -1,6 +1,5 @@
 """What a producer asked for, from the client or from a bare Celery message."""
 
-import base64
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pydantic import BaseModel
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import SPEAKER_FIELDS, DiarizeRequest, Priority, TranscribeRequest
+from speechfleet.store.jobs.messages import FAULT_FIELD, Message
 
 #: What a spec keeps of a Celery request, so that a job which is sent again loses none of it.
 _ENVELOPE = (
@@ -42,6 +42,8 @@ class JobSpec(BaseModel):
     upload: str | None = None
     #: Its message did not hold a task's arguments in plain JSON.
     garbled: bool = False
+    #: What is wrong with its message, where that is known.
+    fault: str | None = None
     #: The client has checked it, so a field that a worker doesn't know comes from a newer release.
     checked: bool = False
     #: A digest of the request and its audio, for a job with an idempotency key.
@@ -96,17 +98,11 @@ class JobSpec(BaseModel):
             priority=queue[1],
             fields=dict(kwargs),
             previous=list(args),
+            garbled=FAULT_FIELD in kwargs,
+            fault=kwargs.get(FAULT_FIELD),
             envelope={name: value for name in _ENVELOPE if (value := request.get(name)) is not None},
         )
 
     @classmethod
-    def from_message(cls, task: str, queue: tuple[str, Priority], text: str) -> Self:
-        """Read a message as it lay in its queue: Celery's protocol 2, in kombu's envelope."""
-        try:
-            message = json.loads(text)
-            body = message["body"]
-            encoded = message["properties"].get("body_encoding") == "base64"
-            args, kwargs, embedded = celery_json.loads(base64.b64decode(body) if encoded else body)
-            return cls.from_request(task, queue, args, kwargs, message["headers"] | (embedded or {}))
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
-            return cls(task=task, unit=queue[0], priority=queue[1], garbled=True)
+    def from_message(cls, message: Message, queue: tuple[str, Priority]) -> Self:
+        return cls.from_request(message.task, queue, *message.arguments, message.headers | message.embedded)

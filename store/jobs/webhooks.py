@@ -1,6 +1,10 @@
-"""The webhooks that are owed. A job's end makes its own due, and any gateway may deliver it."""
+"""The webhooks that are owed. A job's end makes its own due, and any gateway may deliver it.
+
+Each event is delivered from a copy of the record, so it outlasts a retry or a delete of its job.
+"""
 
 from speechfleet.store import keys
+from speechfleet.store.jobs.records import Record
 from speechfleet.store.redis.client import Redis, run_script
 
 #: About a day in all.
@@ -14,12 +18,18 @@ class Webhooks:
         self._redis = redis
 
     def take_due(self) -> list[str]:
-        """Jobs' ids."""
-        return list(run_script(self._redis, "take_due", [keys.WEBHOOKS], _LEASE_SECONDS))
+        """The events to deliver now."""
+        run_script(self._redis, "fill_outbox", [])
+        return list(run_script(self._redis, "take_due", [keys.OUTBOX], _LEASE_SECONDS))
 
-    def settle(self, job_id: str) -> None:
-        self._redis.zrem(keys.WEBHOOKS, job_id)
+    def record(self, event: str) -> Record | None:
+        """The job's record as it was at that end."""
+        fields = self._redis.hgetall(keys.webhook_event(event))
+        return Record(event.partition(" ")[2], fields) if fields else None
 
-    def postpone(self, job_id: str) -> bool:
+    def settle(self, event: str) -> None:
+        self._redis.pipeline().zrem(keys.OUTBOX, event).delete(keys.webhook_event(event)).execute()
+
+    def postpone(self, event: str) -> bool:
         """False if that was the last try."""
-        return bool(run_script(self._redis, "postpone_webhook", [], job_id, *_WAITS))
+        return bool(run_script(self._redis, "postpone_webhook", [], event, *_WAITS))

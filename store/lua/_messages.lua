@@ -23,8 +23,10 @@ local function send(id, part, task, unit, priority, place)
   return tag
 end
 
--- Queues a part, and keeps its tag so that a loss can be noticed. `priority` may overrule the job's own.
+-- Queues a part, and keeps its tag so that a loss can be noticed. `priority` may overrule the job's own. A job that
+-- has ended needs only to be published, which any worker can do.
 local function queue_part(id, part, place, priority)
+  if has_ended(id) then return redis.call('ZADD', K.unpublished, now(), id) end
   local field = 'part:' .. part .. ':sent'
   local task, unit, own, before = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority', field))
   if before then redis.call('ZREM', K.sent, before) end
@@ -33,12 +35,16 @@ local function queue_part(id, part, place, priority)
   redis.call('ZADD', K.sent, 0, tag)
 end
 
--- Takes a message out of its queue, if it lies near an end. Any other is dropped when a worker gets to it.
+-- Takes a message out of its queue, searching from the nearer end. One that lies deeper than the search goes is
+-- dropped when a worker gets to it. An invitation has no place in `K.sent`, and is sent only to an empty queue.
 local function unsend(tag, task)
   local queue, message = string.match(tag, '^%S+'), message_of(tag, task)
-  redis.call('ZREM', K.sent, tag)
-  for _, side in ipairs({-1, 1}) do
-    if redis.call('LPOS', queue, message, 'RANK', side, 'MAXLEN', 1000) then
+  local ahead = redis.call('ZLEXCOUNT', K.sent, '[' .. queue .. ' ', '(' .. tag)
+  local behind = redis.call('ZLEXCOUNT', K.sent, '(' .. tag, '(' .. queue .. '!')
+  local depth = redis.call('ZREM', K.sent, tag) == 1 and 100000 or 1000
+  for _, side in ipairs(ahead <= behind and {-1, 1} or {1, -1}) do
+    if redis.call('LLEN', queue) <= depth then return redis.call('LREM', queue, side, message) end
+    if redis.call('LPOS', queue, message, 'RANK', side, 'MAXLEN', depth) then
       return redis.call('LREM', queue, side, message)
     end
   end
@@ -65,4 +71,5 @@ local function withdraw_parts(id, fields)
   end
   if fields.invitation then unsend(fields.invitation, fields.task) end
   redis.call('SREM', K.finishing, id)
+  redis.call('ZREM', K.unpublished, id)
 end

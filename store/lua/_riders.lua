@@ -4,10 +4,15 @@ local function is_set(value) return value ~= nil and value ~= cjson.null end
 local function headers_of_rider(text, tasks)
   -- Reading a large message would hold up everyone who uses this Redis.
   if #text > 262144 then return nil end
+  -- Bytes that aren't UTF-8 would make the record unreadable. Celery itself writes only ASCII.
+  if string.find(text, '[\128-\255]') then return nil end
   local is_json, message = pcall(cjson.decode, text)
   if not is_json or type(message) ~= 'table' or message['content-type'] ~= 'application/json' then return nil end
   local headers = message.headers
   if type(headers) ~= 'table' or type(headers.id) ~= 'string' or not tasks[headers.task or ''] then return nil end
+  if #headers.id == 0 or #headers.id > tonumber(K.most_id_characters) then return nil end
+  local part = headers[K.part_header]
+  if is_set(part) and not (type(part) == 'number' and part % 1 == 0 and part >= -1 and part <= 1e6) then return nil end
   if is_set(headers.eta) or is_set(headers.expires) or is_set(headers.compression) then return nil end
   if redis.call('EXISTS', K.revoked .. headers.id) == 1 then return nil end
   return headers

@@ -119,9 +119,10 @@ local function start_retention(lease, terms, upload)
   drop_lease(lease)
   local outputs, state = unpack(redis.call('HMGET', K.record .. lease.job_id, 'outputs', 'state'))
   if outputs and state == 'succeeded' then redis.call('ZADD', K.uploads, now(), outputs .. 'sentences/') end
+  if upload ~= '' and state == 'succeeded' then redis.call('ZADD', K.uploads, now(), upload) end
   if terms.seconds > 0 then
     if outputs then redis.call('ZADD', K.uploads, now() + terms.seconds, outputs) end
     for _, key in ipairs({K.record, K.log, K.parts}) do redis.call('EXPIRE', key .. lease.job_id, terms.seconds) end
-    if upload ~= '' then redis.call('ZADD', K.uploads, now() + terms.seconds, upload) end
+    if upload ~= '' and state ~= 'succeeded' then redis.call('ZADD', K.uploads, now() + terms.seconds, upload) end
   end
 end

@@ -1,2 +1,3 @@
+-- Uses: _record, _messages, _cancel
 -- ARGV: job id, the error as JSON
-return end_job(ARGV[1], 'cancelled', ARGV[2]) and 1 or 0
+return cancel_job(ARGV[1], ARGV[2]) and 1 or 0

@@ -1,5 +1,5 @@
 -- Queues a failed or cancelled job's unfinished parts again. Whoever still runs one loses its lease.
--- Uses: _record, _messages
+-- Uses: _record, _messages, _results, _webhooks
 -- ARGV: job id, a token for this retry, the copied input or '', what to show while a part waits for its former
 --       holder to stop, or '' if it need not
 -- Returns 'retried', or the state that is in the way, or nothing if there is no such job.
@@ -7,14 +7,17 @@ local id, record = ARGV[1], K.record .. ARGV[1]
 local fields = read_record(id)
 if fields.retried == ARGV[2] then return 'retried' end
 if fields.state ~= 'failed' and fields.state ~= 'cancelled' then return fields.state end
-local former = fields.state == 'cancelled' and ARGV[4] ~= '' and is_leased(id, 0)
+local former = fields.state == 'cancelled' and ARGV[4] ~= '' and not fields.publisher and is_leased(id, 0)
   and (fields['part:0:token'] or fields['part:0:former'])
 local former_until = redis.call('ZSCORE', K.leases, id .. '/0')
 withdraw_parts(id, fields)
 redis.call('DEL', K.revoked .. id)
-if fields.published then redis.call('HSET', record, 'published_before', 1) end
+move_to_outbox(id)
+local attempt = string.format('%.6f', math.max(now(), (fields.attempt or fields.created) + 1e-3))
+if forget_earlier_result(id, attempt) or fields.published then redis.call('HSET', record, 'published_before', 1) end
+if fields.published == 'apart' then redis.call('ZADD', K.stale_results, now(), id) end
 redis.call('HDEL', record, 'error', 'ended', 'published', 'publisher', 'tries')
-redis.call('HSET', record, 'state', 'queued', 'queued_at', now(), 'retried', ARGV[2])
+redis.call('HSET', record, 'state', 'queued', 'queued_at', now(), 'retried', ARGV[2], 'attempt', attempt)
 for _, key in ipairs({K.record, K.log, K.parts}) do redis.call('PERSIST', key .. id) end
 redis.call('ZREM', K.uploads, ARGV[3], fields.outputs or '')
 local entry = entry_of(id, fields.unit, fields.created)

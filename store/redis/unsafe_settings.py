@@ -1,9 +1,10 @@
-"""The settings of a Redis server that can lose jobs."""
+"""The settings of a Redis server that can lose jobs, and whether it is full."""
 
 from contextlib import suppress
 
 from redis import ResponseError
 
+from speechfleet.contract.sizes import format_size
 from speechfleet.store.redis.client import Redis
 
 
@@ -26,6 +27,19 @@ def find_unsafe_settings(redis: Redis) -> list[str]:
             fault = "has no persistence, so a restart loses every job."
         risks.append(f"{fault} Set appendonly to yes.")
     return risks
+
+
+def find_full_memory(redis: Redis) -> str | None:
+    """As `find_unsafe_settings`, if Redis is so full that new jobs are refused. admit_job.lua has the same rule."""
+    with suppress(ResponseError):
+        memory = redis.info("memory")
+        used, most = (
+            memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0),
+            memory.get("maxmemory", 0),
+        )
+        if most and used > 0.9 * most:
+            return f"has used {format_size(used)} of its maxmemory of {format_size(most)}."
+    return None
 
 
 def _info(redis: Redis, section: str, name: str) -> str | None:

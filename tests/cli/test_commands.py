@@ -75,6 +75,32 @@ def test_failed_job_exits_with_1(served):
     assert (run.returncode, run.stderr) == (1, "Error: unit_failed: ValueError: torn page\n")
 
 
+def test_error_reaches_no_terminal_as_escape_codes(served):
+    job = served.fleet.call("echo", {"raise": "\x1b]0;title\x07\x1b[2J\x9b"})
+    waited = served.run("jobs", "wait", job.id).stderr
+    for text in (waited, served.run("jobs", "show", job.id).stdout):
+        assert ("title" in text, set(text) & set("\x1b\x07\x9b")) == (True, set())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "transcribe a.wav --keywords-file big",
+        "call echo - <big",
+        "render big",
+        "status --config big",
+        "speak --text-file big --out a.wav",
+        "align a.wav --text-file big",
+    ],
+)
+def test_huge_file_is_refused_before_it_fills_the_memory(served, command):
+    with (served.folder / "big").open("wb") as file:
+        file.truncate(3 * 10**9)
+    capped = ["sh", "-c", f'ulimit -v 2000000; exec "$0" {command}', SPEECHFLEET]
+    run = subprocess.run(capped, cwd=served.folder, env=served.env, capture_output=True, text=True)
+    assert (run.returncode in (1, 2), "limit" in run.stderr, "Traceback" in run.stderr) == (True, True, False)
+
+
 def test_status_lists_workers_and_queues(served):
     assert json.loads(served.run("call", "echo", "-5").stdout)["value"] == -5
     status = json.loads(served.run("status", "--json").stdout)

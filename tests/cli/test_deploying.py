@@ -18,11 +18,13 @@ from rig.site import Site, free_port
 def test_doctor_names_each_fault_and_its_fix(site):
     site.fleet.call("echo")
     site.redis.lpush("unit.ars", "lost")
+    site.redis.config_set("maxmemory", 100_000)
     (site.folder / "file").touch()
     env = {"SPEECHFLEET_STORAGE_URL": "file/storage", "SPEECHFLEET_UNITS__ALIGN__MODEL": "/no/such/folder"}
     run = site.run("doctor", "--json", env=env)
     found = {(each["level"], each["subject"], each["fix"]) for each in json.loads(run.stdout)}
     assert {subject for level, subject, _ in found if level == "fail"} == {
+        "Redis's memory",
         "workers",
         "beat",
         "queues",

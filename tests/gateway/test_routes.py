@@ -12,6 +12,7 @@ import subprocess
 import sys
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import httpx2
 import numpy as np
@@ -221,12 +222,21 @@ def test_jobs_are_taken_shown_cancelled_and_erased(front, sample):
     ]
 
 
+def test_job_whose_id_is_not_ascii_gives_its_audio(front):
+    front.producer().send_task(
+        "speechfleet.speak", kwargs={"text": "Hi."}, queue="unit.tts", task_id="речь 1"
+    )
+    until(lambda: front.redis.exists(keys.result("речь 1")), 60)
+    reply = front.http.get(front.http.get("/v1/jobs/речь 1").json()["result"]["audio"])
+    assert (reply.content[:4], unquote(reply.headers["x-request-id"])) == (b"RIFF", "речь 1")
+
+
 def test_caller_names_no_path_and_no_unlisted_webhook(front, sample):
     inside, hooks = shutil.copy(sample, front.inputs), f"http://127.0.0.1:{front.hook_port}/hooks"
     specs = [{"audio": each} for each in (inside, f"file://{inside}", "inputs/sample.wav", hooks, [inside])]
     specs += [
         {"task": "call", "unit": "echo", "webhook": hooks + each}
-        for each in ("2", "/../x", "/%2e%2e/x", "/ x")
+        for each in ("2", "/../x", "/%2e%2e/x", "/%252e%252e/x", "/..;/x", "/..%3b/x", "/ x")
     ]
     before = front.fleet.jobs(limit=1)
     assert {front.http.post("/v1/jobs", json=each).status_code for each in specs} == {400}
@@ -263,7 +273,7 @@ def test_webhook_is_signed_and_retried_and_follows_no_redirect(api, front):
         job_id,
         "é",
     )
-    until(lambda: not front.redis.exists(keys.WEBHOOKS))
+    until(lambda: not front.redis.exists(keys.WEBHOOKS, keys.OUTBOX))
 
 
 def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(front):

@@ -1,27 +1,39 @@
 """A producer for the chaos run. Killed at any point and started again, it goes on where it was."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
+import httpx2
+
 from speechfleet.client import Fleet
 from speechfleet.contract import FleetUnreachable
 
+
+def send(fleet, http, job):
+    """The job's id. One with a webhook goes through the gateway, and the others have callbacks."""
+    options = {"idempotency_key": job["key"], "priority": job["priority"]}
+    if "webhook" in job:
+        spec = {"task": "call"} | options | {name: job[name] for name in ("unit", "payload", "webhook")}
+        return http.post("/v1/jobs", json=spec).raise_for_status().json()["id"]
+    options |= {"link": {"task": "mine.done"}, "link_error": {"task": "mine.failed"}}
+    if "audio" in job:
+        return fleet.transcribe(job["audio"], language="en", **options).id
+    return fleet.call(job["unit"], job["payload"], **options).id
+
+
 if __name__ == "__main__":
     plan, accepted = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    http = httpx2.Client(base_url=f"http://127.0.0.1:{os.environ['SPEECHFLEET_GATEWAY__PORT']}")
     with Fleet() as fleet, accepted.open("a", buffering=1) as notes:
         for job in plan[len(accepted.read_text().splitlines()) :]:
-            options = {"idempotency_key": job["key"], "priority": job["priority"]}
-            options |= {"link": {"task": "mine.done"}, "link_error": {"task": "mine.failed"}}
             while True:
                 try:
-                    if "audio" in job:
-                        sent = fleet.transcribe(job["audio"], language="en", **options)
-                    else:
-                        sent = fleet.call(job["unit"], job["payload"], **options)
+                    job_id = send(fleet, http, job)
                     break
-                except FleetUnreachable:
+                except (FleetUnreachable, httpx2.HTTPError):
                     time.sleep(0.2)
-            notes.write(f"{job['key']} {sent.id}\n")
+            notes.write(f"{job['key']} {job_id}\n")
             time.sleep(0.12)

@@ -113,16 +113,16 @@ class Site:
         until(lambda: self.fleet.status().beat)
         return process
 
-    def gateway(self, key=None, env=None):
+    def gateway(self, key=None, env=None, program=(SPEECHFLEET,)):
         """It is then at `base`, and `http` is a client of it."""
         import httpx2
 
         self.port = free_port()
         self.base = f"http://127.0.0.1:{self.port}"
-        process = self.start("gateway", "--port", str(self.port), log="gateway", env=env)
+        process = self.spawn(*program, "gateway", "--port", str(self.port), log="gateway", env=env)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = self.closing(httpx2.Client(base_url=self.base, headers=headers, timeout=90))
-        until(lambda: "The gateway is at" in self.log("gateway"), 60)
+        until(lambda: f"The gateway is at {self.base}" in self.log("gateway"), 60)
         return process
 
     def resident(self, name="w1"):

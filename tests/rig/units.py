@@ -119,7 +119,8 @@ def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
     for number in range(count_parts(text)):
         part = TextPart(request.text, number, OutputFolder(), voice)
         values += [each().value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
-    return unit.finalize(request, part, values), values
+    result = unit.finalize(request, part, values)
+    return result() if callable(result) else result, values
 
 
 def references(folder):

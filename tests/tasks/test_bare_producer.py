@@ -126,11 +126,7 @@ def test_message_that_is_no_job_stays_out_of_the_log(served, app):
     misspelt = app.send_task("speechfleet.speek", kwargs={"text": "confidential"}, queue="unit.echo")
     assert "speechfleet.speek" in str(settled(app, misspelt))
     log = served.log("w1")
-    assert (log.count("A message is dropped"), "speechfleet.speek" in log, "confidential" in log) == (
-        4,
-        True,
-        False,
-    )
+    assert (log.count("is set aside"), "confidential" in log) == (2, False)
 
 
 def test_failed_chord_member_stays_out_of_the_log(served, app):

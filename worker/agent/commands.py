@@ -24,6 +24,7 @@ class CommandHandler:
         self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
         self._agent, self._manager, self._reporter = agent, agent.manager, agent.reporter
         self._commands, self._loads = Commands(self._redis), Loads(self._redis)
+        self._background = services.background
 
     def handle(self, command: WorkerCommand) -> None:
         if not self._commands.is_current(command):
@@ -44,6 +45,7 @@ class CommandHandler:
         self._commands.end(command)
 
     def _evict_for_operator(self, command: WorkerCommand, unit: str | None) -> None:
+        self._background.wait()
         gone = self._manager.evict(unit) if unit or command.unit is None else []
         if command.pause_seconds:
             Presence(self._redis).pause(self._worker.id, command.pause_seconds)
@@ -88,7 +90,8 @@ class CommandHandler:
 
     def _replace_child_if_empty(self) -> None:
         """Only the end of the process frees a CUDA context and the imported libraries."""
-        self._agent.needs_new_child |= self._reporter.last_load_at is not None and not self._manager.status()
+        is_empty = not (self._manager.status() or self._background.tokens())
+        self._agent.needs_new_child |= self._reporter.last_load_at is not None and is_empty
 
 
 @contextmanager

@@ -41,6 +41,8 @@ class Reporter:
         """Such a child has no unit to evict, and yet keeps whatever the load left in memory."""
         if self.last_load_at is None or self.report.loading or self._manager.status():
             return False
+        if self._services.background.tokens():
+            return False
         return 0 < self._services.settings.residency.idle_seconds <= time.monotonic() - self.last_load_at
 
     def refresh(self) -> None:

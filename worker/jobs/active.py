@@ -1,6 +1,5 @@
 """The parts that a child has leased during one run of a unit: opening them, ending them, and putting them back."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 from speechfleet.contract.errors import JobCancelled
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
-from speechfleet.contract.results import Result
+from speechfleet.contract.results import JobWarning, Result
 from speechfleet.contract.status import ENDED, Stages, Timings
 from speechfleet.scheduler.arbiter import HIGH
 from speechfleet.scheduler.batching import BatchSize
@@ -21,16 +20,15 @@ from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
+from speechfleet.worker.jobs.models import mixed_models, model_label
 from speechfleet.worker.jobs.progress import finish_part, is_whole_job, save_outputs
-from speechfleet.worker.jobs.retry_policy import error_for, retry_for
+from speechfleet.worker.jobs.retry_policy import error_for, retry_later
 from speechfleet.worker.jobs.riders import Riders, rank_of
 from speechfleet.worker.jobs.services import ChildServices
 from speechfleet.worker.jobs.time_limits import load_limit, time_limit, with_limit
 from speechfleet.worker.runner.serial import DECODING_ONE
 from speechfleet.worker.runner.work import Postponed, Work
-from speechfleet.worker.units.base import AnyUnit, Output
-
-logger = logging.getLogger(__name__)
+from speechfleet.worker.units.base import AnyUnit, Finalized, Output
 
 #: How often a part that is still skipping to its place in a recording asks whether to go on.
 _ASK_SECONDS = 0.5
@@ -59,6 +57,7 @@ class ActiveJobs:
         self.batch_size = batch_size
         self.parts: dict[Work, ActivePart] = {}
         self._unit: AnyUnit | None = None
+        self._model = ""
         self._riders = Riders(services, name)
         self._shown = Stages()
         #: The parts that are leased and whose input is not yet open.
@@ -82,7 +81,8 @@ class ActiveJobs:
             work.spent.load += load_seconds
             if not self._is_wanted(part):
                 self.end(work, JobCancelled("cancelled", "It was cancelled while its unit loaded."))
-        self._unit = unit
+        assert self._settings
+        self._unit, self._model = unit, model_label(self._settings)
         for work in self.parts:
             self._start(work, unit)
         return list(self.parts)
@@ -137,7 +137,9 @@ class ActiveJobs:
 
     def report(self, work: Work, outputs: Sequence[Output[Any]], *, last: bool) -> dict[Work, Exception]:
         lease, unit = self.parts[work].claim.lease, self._unit
-        refusal = save_outputs(self._leases, lease, unit, work, outputs, last=last) if unit else None
+        refusal = (
+            save_outputs(self._leases, lease, unit, self._model, work, outputs, last=last) if unit else None
+        )
         if refusal != "ended":
             return {work: error_for(refusal)} if refusal else {}
         with self._lock:
@@ -180,8 +182,13 @@ class ActiveJobs:
                 self._shown = stages
                 Presence(self._services.redis).show_stages(self._services.worker.id, stages)
 
-    def end(self, work: Work, outcome: Result | Exception | None, stages: Stages | None = None) -> None:
+    def end(self, work: Work, outcome: Finalized | Exception | None, stages: Stages | None = None) -> None:
         claim = self.parts[work].claim
+        if not (outcome is None or isinstance(outcome, Exception) or work.next_unit):
+            outcome = self._with_model_warnings(claim, work, outcome)
+        if callable(outcome):
+            self._services.background.finish(claim, work, outcome, self.parts[work].files.pop_all())
+            outcome = None
         is_retried = isinstance(outcome, Exception) and self._retry_later(claim, outcome, work.spent)
         if work.part and not is_retried and (outcome is not None or work.part.place != "middle"):
             self._services.opener.close_input(claim)
@@ -269,15 +276,17 @@ class ActiveJobs:
         return part
 
     def _retry_later(self, claim: Claim, error: Exception, spent: Timings | None = None) -> bool:
-        if retry := retry_for(error, claim):
-            if retry.backoff:
-                logger.warning("Job %s is %s, in %g s", claim.lease.job_id, retry.activity, retry.seconds)
-            with self._lock:
+        # Under the lock, so that no thread claims the part again before its job has left `long_jobs`.
+        with self._lock:
+            if is_retried := retry_later(self._leases, claim, error, spent):
                 self._riders.long_jobs.pop(claim.lease.job_id, None)
-            self._leases.put_back(
-                claim.lease, retry.seconds, retry.activity, backoff=retry.backoff, spent=spent
-            )
-        return retry is not None
+        return is_retried
+
+    def _with_model_warnings(self, claim: Claim, work: Work, outcome: Finalized) -> Finalized:
+        if is_whole_job(work) and not (claim.values or claim.record.has_advanced):
+            return outcome  # No other worker had a share in it.
+        warnings = mixed_models(Records(self._services.redis), claim.lease.job_id, self._name, self._model)
+        return (lambda: _warned(outcome(), warnings)) if callable(outcome) else _warned(outcome, warnings)
 
     def _while_skipping(self, part: ActivePart) -> None:
         """Called while the audio before a part is skipped. Raises if the job was cancelled or is preempted."""
@@ -304,3 +313,7 @@ class ActiveJobs:
     def _is_serial(self) -> bool:
         """Whether the unit runs one job at a time, and takes the next as the last one ends."""
         return self._unit is not None and not self._unit.overlaps
+
+
+def _warned(result: Result, warnings: Sequence[JobWarning]) -> Result:
+    return result.model_copy(update={"warnings": [*result.warnings, *warnings]})

@@ -22,14 +22,15 @@ from speechfleet.contract.requests import (
 from speechfleet.contract.results import Diarization
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import choose_built_in
+from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.outputs import Outputs
 from speechfleet.store.fleet.config import read_config
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
-from speechfleet.store.redis.client import Redis
+from speechfleet.store.redis.client import Redis, without_secrets
 from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.jobs.inputs import open_input
-from speechfleet.worker.jobs.retry_policy import error_for
+from speechfleet.worker.jobs.retry_policy import OtherStorage, error_for
 from speechfleet.worker.runner.work import Postponed, TooNew, Work
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.text.parts import TextPart
@@ -74,7 +75,7 @@ class Opener:
         """
         spec, settings = claim.record.spec, self._settings
         if spec.garbled:
-            raise FleetError("invalid_request", "The message's arguments are not plain JSON.")
+            raise FleetError("invalid_request", spec.fault or "The message's arguments are not plain JSON.")
         if spec.checked and not spec.fields.keys() <= REQUESTS[spec.task].model_fields.keys():
             raise TooNew
         request = REQUESTS[spec.task].parse(spec.fields, spec.previous)
@@ -171,10 +172,14 @@ class Opener:
 
         with self._lock:
             self._decoders = self._decoders or Decoders(self._threads)
-        with ExitStack() as files:
-            source = files.enter_context(
-                open_input(request.audio, [*self._settings.input_roots, self._settings.storage])
+        roots = [*self._settings.input_roots, self._settings.storage]
+        if (upload := claim.record.spec.upload) and not is_within(upload, roots):
+            theirs, own = map(without_secrets, (upload.rsplit("/", 3)[0], self._settings.storage))
+            raise OtherStorage(
+                "storage_failed", f"The audio is in {theirs}, and the worker's storage_url is {own}."
             )
+        with ExitStack() as files:
+            source = files.enter_context(open_input(request.audio, roots))
             seconds = claim.record.seconds or measure(source)
             if not claim.record.seconds and (expected := expected_parts(seconds)) > 1:
                 self._parts.plan(claim.lease, seconds, expected)

@@ -4,13 +4,14 @@ import logging
 import math
 import threading
 import time
+from dataclasses import replace
 
 from speechfleet.contract.results import Result
-from speechfleet.contract.status import ENDED, JobError, Stages, Timings
+from speechfleet.contract.status import ENDED, Stages, Timings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
 from speechfleet.store.jobs.leases import Claim, Leases, RiderRequest
-from speechfleet.store.jobs.records import Records, retention_terms
+from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.errors import job_error
 from speechfleet.worker.jobs.publisher import Ending, Publisher
@@ -25,8 +26,7 @@ class Outcomes:
     """A job's lease is held until it is published, so after a crash another worker publishes it."""
 
     def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
-        self._retention = retention_terms(app.settings)
-        self._publisher = Publisher(app, hostname)
+        self._publisher = Publisher(app, hostname, redis, leases)
         self._redis = redis
         self._leases = leases
         self._lock = threading.RLock()
@@ -74,9 +74,7 @@ class Outcomes:
         if record is None or record.state not in ENDED:
             self._leases.give_up(claim.lease)
             return
-        job = record.info
-        runtime = job.ended - job.started if job.ended and job.started else 0
-        self._add(Ending(claim, job.state, job.error or job.result or {}, runtime))
+        self._add(Ending.stored(claim, record))
 
     def tokens(self) -> set[str]:
         """The tokens of the leases whose outcomes are committed and not yet published."""
@@ -88,7 +86,8 @@ class Outcomes:
             riders, endings, self._riders, self._endings = self._riders, self._endings, [], []
             try:
                 if riders or endings:
-                    self._publish(riders, endings)
+                    self._flushed_at = time.monotonic()
+                    self._publisher.publish(riders, endings)
             except Exception as error:
                 logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
                 for ending in endings:
@@ -97,6 +96,7 @@ class Outcomes:
     def _add(self, ending: Ending) -> None:
         if ending.state == "succeeded" and (upload := ending.claim.record.spec.upload):
             Uploads(self._redis).delete(upload)
+            ending = replace(ending, is_upload_deleted=True)
         with self._lock:
             self._endings.append(ending)
             self._flush_soon()
@@ -116,18 +116,3 @@ class Outcomes:
                 self.flush()
             else:
                 self._has_pending.set()
-
-    def _publish(self, riders: list[Claim], endings: list[Ending]) -> None:
-        self._flushed_at = time.monotonic()
-        self._publisher.publish(riders, endings)
-        if endings:
-            kept = [
-                (each.claim.lease, None if each.state == "succeeded" else each.claim.record.spec.upload)
-                for each in endings
-            ]
-            self._publisher.forget(self._leases.release(kept, self._retention))
-        for each in endings:
-            code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
-            logger.info(
-                "Job %s on %s %s%s", each.claim.lease.job_id, each.claim.record.unit, each.state, code
-            )

@@ -16,14 +16,21 @@ def is_whole_job(work: Work) -> bool:
 
 
 def save_outputs(
-    leases: Leases, lease: Lease, unit: AnyUnit, work: Work, outputs: Sequence[Output[Any]], *, last: bool
+    leases: Leases,
+    lease: Lease,
+    unit: AnyUnit,
+    model: str,
+    work: Work,
+    outputs: Sequence[Output[Any]],
+    *,
+    last: bool,
 ) -> Refusal | None:
     streamed = [each for output in outputs for each in output.streamed]
     last = last and is_whole_job(work) and not work.next_unit
     if last and not streamed and not work.values:
         return None  # The outcome is committed next, and has all of it.
     values, progress = unit.dump([output.value for output in outputs]), work.share * outputs[-1].progress
-    return leases.report(lease, progress, len(work.values), values, streamed, last=last)
+    return leases.report(lease, progress, len(work.values), values, streamed, model, last=last)
 
 
 def finish_part(parts: Parts, lease: Lease, unit: AnyUnit, work: Work) -> Sequence[Any] | None:

@@ -3,27 +3,29 @@
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+from celery import states
 from celery.app.task import Context
-from kombu.exceptions import OperationalError
-from redis import RedisError
+from celery.exceptions import TaskRevokedError
 
 from speechfleet.contract.errors import JobFailed
 from speechfleet.contract.status import JobError, State
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.store import keys
-from speechfleet.store.jobs.leases import Claim
-from speechfleet.store.redis.client import FOR_EVER, connect, result_url, run_script
+from speechfleet.scheduler.backend import skipping_bad_callbacks
+from speechfleet.store.jobs.leases import Claim, Leases
+from speechfleet.store.jobs.records import Record, retention_terms
+from speechfleet.store.jobs.results import forget_results, store_results
+from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url
 
 logger = logging.getLogger(__name__)
 
 HIDDEN = "(hidden)"
+_CELERY_STATES = {"succeeded": states.SUCCESS, "failed": states.FAILURE, "cancelled": states.REVOKED}
 
 
 def shown_for(unit: str) -> str:
@@ -37,18 +39,39 @@ class Ending:
     state: State
     outcome: dict[str, Any] | JobError
     runtime: float
+    #: Whether the job's copy of its audio is already deleted.
+    is_upload_deleted: bool = False
+
+    @classmethod
+    def stored(cls, claim: Claim, record: Record) -> Self:
+        """From the record of a job that has ended."""
+        job = record.info
+        runtime = job.ended - job.started if job.ended and job.started else 0
+        return cls(claim, job.state, job.error or job.result or {}, runtime)
+
+    @property
+    def error(self) -> Exception | None:
+        """What Celery's result raises."""
+        if not isinstance(self.outcome, JobError):
+            return None
+        if self.state == "cancelled":
+            return TaskRevokedError("cancelled")  # type: ignore[no-any-return]
+        return JobFailed(self.outcome.code, self.outcome.message)
 
 
 class Publisher:
-    """Not thread-safe. `Outcomes` calls it under a lock."""
+    """Not thread-safe."""
 
-    def __init__(self, app: FleetApp, hostname: str) -> None:
-        self._app = app
-        self._hostname = hostname
+    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
+        self._app, self._hostname, self._redis, self._leases = app, hostname, redis, leases
         self._results = connect(result_url(app.settings), FOR_EVER)
+        self._retention = retention_terms(app.settings)
 
     def publish(self, riders: Sequence[Claim], endings: Sequence[Ending]) -> None:
-        """`riders` get the events that Celery's parent sends for the jobs that it brings itself."""
+        """Publish the endings and release their leases.
+
+        `riders` get the events that Celery's parent sends for the jobs that it brings itself.
+        """
         for claim in riders:
             job_id, spec = claim.lease.job_id, claim.record.spec
             family = {
@@ -66,66 +89,74 @@ class Publisher:
             )
             if claim.record.state == "running":
                 self._event("task-started", job_id)
-        self._store([each for each in endings if each.state == "succeeded"])
+        results = [(each.claim.record, self._result(each)) for each in endings]
+        stale = store_results(self._results, results, self._app.settings.retention.job_seconds)
         for ending in endings:
-            self._send_callbacks_and_event(ending)
+            if ending.claim.lease.job_id not in stale:
+                self._send_callbacks_and_event(ending)
         self._events.flush()
+        if endings:
+            self._release(endings)
 
-    def forget(self, job_ids: Sequence[str]) -> None:
-        if job_ids:
-            self._results.delete(*map(keys.result, job_ids))
-
-    def _store(self, succeeded: Sequence[Ending]) -> None:
-        """Store results in one round trip. Celery's backend takes two for each."""
-        names, values, now = [], [], datetime.now(UTC).isoformat()
-        for ending in succeeded:
-            job_id, envelope = ending.claim.lease.job_id, ending.claim.record.spec.envelope
-            if not envelope.get("ignore_result"):
-                meta: dict[str, Any] = {
-                    "status": "SUCCESS",
-                    "result": ending.outcome,
-                    "traceback": None,
-                    "children": [],
-                }
-                family = {"group_id": envelope.get("group"), "parent_id": envelope.get("parent_id")}
-                meta |= {"date_done": now, "task_id": job_id} | {
-                    name: id for name, id in family.items() if id
-                }
-                names.append(keys.result(job_id))
-                values.append(json.dumps(meta, default=str))
-        if names:
-            run_script(
-                self._results, "store_results", names, self._app.settings.retention.job_seconds, *values
+    def _release(self, endings: Sequence[Ending]) -> None:
+        kept = [
+            (each.claim.lease, None if each.is_upload_deleted else each.claim.record.spec.upload)
+            for each in endings
+        ]
+        forget_results(self._redis, self._results, self._leases.release(kept, self._retention))
+        for each in endings:
+            code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
+            logger.info(
+                "Job %s on %s %s%s", each.claim.lease.job_id, each.claim.record.unit, each.state, code
             )
+
+    def _result(self, ending: Ending) -> str:
+        """As Celery's backend would store it, which takes two round trips for each and has no fence."""
+        envelope, error = ending.claim.record.spec.envelope, ending.error
+        if envelope.get("ignore_result"):
+            return ""
+        meta = {
+            "status": _CELERY_STATES[ending.state],
+            "result": self._backend.prepare_exception(error) if error else ending.outcome,
+            "traceback": None,
+            "children": [],
+            "date_done": datetime.now(UTC).isoformat(),
+            "task_id": ending.claim.lease.job_id,
+        }
+        family = {"group_id": envelope.get("group"), "parent_id": envelope.get("parent_id")}
+        return json.dumps(meta | {name: id for name, id in family.items() if id}, default=str)
 
     def _send_callbacks_and_event(self, ending: Ending) -> None:
         job_id, spec, outcome = ending.claim.lease.job_id, ending.claim.record.spec, ending.outcome
-        request = Context(spec.envelope, id=job_id, task=spec.task, hostname=self._hostname, delivery_info={})
+        request = Context(
+            spec.envelope,
+            id=job_id,
+            stored_id=job_id,
+            task=spec.task,
+            hostname=self._hostname,
+            delivery_info={},
+        )
         if "published_before" in ending.claim.record.fields:
             request.chord = None  # It has counted this job's first outcome.
-        store = not request.ignore_result
         if not isinstance(outcome, JobError):
             self._send_callbacks(request, outcome)
             if request.chord:
-                with _skipping_bad_callbacks(job_id):
+                with skipping_bad_callbacks(job_id):
                     self._backend.mark_as_done(job_id, outcome, request, store_result=False)
             self._event("task-succeeded", job_id, result=HIDDEN, runtime=ending.runtime)
-        elif ending.state == "cancelled":
-            with _skipping_bad_callbacks(job_id):
-                self._backend.mark_as_revoked(job_id, "cancelled", request, store)
+            return
+        with skipping_bad_callbacks(job_id):
+            stores, state = not request.ignore_result, _CELERY_STATES[ending.state]
+            self._backend.mark_as_failure(job_id, ending.error, None, request, stores, False, state)
+        if ending.state == "cancelled":
             self._event("task-revoked", job_id, terminated=False, signum=None, expired=False)
         else:
-            error = JobFailed(outcome.code, outcome.message)
-            with _skipping_bad_callbacks(job_id):
-                self._backend.mark_as_failure(
-                    job_id, error, request=request, store_result=store, call_errbacks=False
-                )
             self._send_errbacks(request)
             # The message may quote the job's input, so Flower gets the code alone.
             self._event("task-failed", job_id, exception=outcome.code, traceback=None)
 
     def _send_callbacks(self, request: Context, result: Any) -> None:
-        with _skipping_bad_callbacks(request.id):
+        with skipping_bad_callbacks(request.id):
             for callback in request.callbacks or ():
                 self._send_step(request, callback, result)
             if request.chain:
@@ -133,13 +164,13 @@ class Publisher:
 
     def _send_errbacks(self, request: Context) -> None:
         """Send each errback as a message. Celery would run one in this process if a user's loader had imported it."""
-        with _skipping_bad_callbacks(request.id):
+        with skipping_bad_callbacks(request.id):
             for errback in request.errbacks or ():
                 self._send_step(request, errback, request.id)
 
     def _send_step(self, request: Context, step: Any, argument: Any, **options: Any) -> None:
         family = {"parent_id": request.id, "root_id": request.root_id or request.id, "add_to_parent": False}
-        with _skipping_bad_callbacks(request.id):
+        with skipping_bad_callbacks(request.id):
             self._app.signature(step).apply_async((argument,), **family, **options)
 
     def _event(self, kind: str, job_id: str, **fields: Any) -> None:
@@ -159,14 +190,3 @@ class Publisher:
             buffer_group={"task"},
             buffer_limit=math.inf,
         )
-
-
-@contextmanager
-def _skipping_bad_callbacks(job_id: str) -> Iterator[None]:
-    """A malformed callback would fail on every try, and must not hold back any job's own outcome."""
-    try:
-        yield
-    except (OperationalError, RedisError):
-        raise
-    except Exception as error:
-        logger.error("A callback of job %s can't be sent: %s", job_id, type(error).__name__)

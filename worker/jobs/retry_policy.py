@@ -1,17 +1,25 @@
 """Which errors send a part back to its queue instead of ending its job, and for how long."""
 
+import logging
 from dataclasses import dataclass
 
 from speechfleet.contract.errors import FleetError, JobCancelled
+from speechfleet.contract.status import Timings
 from speechfleet.contract.transient import is_disk_full, is_transient
-from speechfleet.store.jobs.leases import TOO_NEW, Claim, Refusal
+from speechfleet.store.jobs.leases import TOO_NEW, Claim, Leases, Refusal
 from speechfleet.worker.residency import LoadFailed
 from speechfleet.worker.runner.work import Postponed, TooNew
+
+logger = logging.getLogger(__name__)
 
 #: The waits after each transient fault. After the last, the job fails.
 BACKOFF_SECONDS = (1, 2, 4, 8, 15)
 #: The fleet's own storage and disks get about an hour to come back.
 _LONG_BACKOFF_SECONDS = (*BACKOFF_SECONDS, *[15] * 240)
+
+
+class OtherStorage(FleetError):
+    """The job's audio is in a storage that is not this worker's. Another worker may have it."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +37,29 @@ def error_for(refusal: Refusal) -> Exception:
     return JobCancelled("cancelled", "The job is no longer wanted.")
 
 
+def retry_later(leases: Leases, claim: Claim, error: Exception, spent: Timings | None = None) -> bool:
+    """Put the part back, if a later try may do better."""
+    if retry := retry_for(error, claim):
+        if retry.backoff:
+            logger.warning("Job %s is %s, in %g s", claim.lease.job_id, retry.activity, retry.seconds)
+        leases.put_back(claim.lease, retry.seconds, retry.activity, backoff=retry.backoff, spent=spent)
+    return retry is not None
+
+
 def retry_for(error: Exception, claim: Claim) -> Retry | None:
     if isinstance(error, Postponed):
         return Retry(0)
     if isinstance(error, TooNew):
         return Retry(1, TOO_NEW)
-    if not (error.passing if isinstance(error, LoadFailed) else is_transient(error)):
+    if not (
+        error.passing
+        if isinstance(error, LoadFailed)
+        else isinstance(error, OtherStorage) or is_transient(error)
+    ):
         return None
     code = error.code if isinstance(error, FleetError) else type(error).__name__
     is_own = (
-        is_disk_full(error)
+        (error.is_disk_full if isinstance(error, LoadFailed) else is_disk_full(error))
         or code == "storage_failed"
         or (code == "input_missing" and claim.record.spec.upload)
     )

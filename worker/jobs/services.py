@@ -11,6 +11,7 @@ from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import Lease, Leases
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
 from speechfleet.worker.devices.cpu import usable_cores
+from speechfleet.worker.jobs.background import Background
 from speechfleet.worker.jobs.opener import Opener
 from speechfleet.worker.jobs.outcomes import Outcomes
 from speechfleet.worker.jobs.selector import JobSelector
@@ -29,6 +30,7 @@ class ChildServices:
         self.leases = Leases(redis.client(), worker.name)
         self.selector = JobSelector(app.settings, worker, DemandReader(redis, worker.id))
         self.outcomes = Outcomes(app, worker.hostname, redis, self.leases)
+        self.background = Background(self.leases, self.outcomes)
         self.speakers = Speakers(app.settings, redis, worker.id)
         self.opener = Opener(app.settings, redis, self.speakers, self.threads)
 

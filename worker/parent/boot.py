@@ -16,9 +16,12 @@ from speechfleet.contract.cards import find_cards
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.status import UnitModel
+from speechfleet.contract.units import ModelSettings, UnitSettings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.routing import QueueRanking, own_queue, queue_names, read_queue_name
 from speechfleet.store import keys
+from speechfleet.store.fleet.declaration import shared_settings
 from speechfleet.store.fleet.demand import DemandReader
 from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Identity
@@ -55,6 +58,8 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
             units=units,
             policy=settings.residency,
             min_warm={name: settings.units[name].min_warm for name in units if settings.units[name].min_warm},
+            models={name: _model_of(settings.units[name]) for name in units},
+            shared=shared_settings(settings),
         )
         for queue in (keys.commands(identity.id), keys.SWEEPS):
             app.amqp.queues.select_add(own_queue(queue))
@@ -65,7 +70,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         limit_libraries(threads := app.settings.threads or usable_cores())
         limit_heaps(threads)
         keeper = LeaseKeeper(redis := connect(redis_url(settings), retries=1), identity.id)
-        self._heartbeat = Heartbeat(settings, identity, redis, keeper)
+        self._heartbeat = Heartbeat(app, identity, redis, keeper)
         self._selector = QueueSelector(
             DemandReader(redis, identity.id),
             identity,
@@ -99,6 +104,10 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
+
+
+def _model_of(unit: UnitSettings) -> UnitModel:
+    return UnitModel(model=unit.title, revision=unit.revision if isinstance(unit, ModelSettings) else None)
 
 
 def _select_queues(app: FleetApp) -> list[str]:

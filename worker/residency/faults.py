@@ -37,10 +37,11 @@ _LIBRARIES = ("ctranslate2", "onnxruntime", "torch")
 class LoadFailed(FleetError):
     """A unit's loader raised an error, now or so lately that it is not tried again yet."""
 
-    def __init__(self, code: str, message: str, *, passing: bool = False) -> None:
+    def __init__(self, code: str, message: str, *, passing: bool = False, is_disk_full: bool = False) -> None:
         super().__init__(code, message)
         #: Whether its cause was transient, such as an outage.
         self.passing = passing
+        self.is_disk_full = is_disk_full
 
 
 class DeviceFault(FleetError):

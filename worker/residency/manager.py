@@ -1,6 +1,7 @@
 """The residency manager: it loads units when they are borrowed, and unloads them when the policy says."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.sizes import format_size
-from speechfleet.contract.transient import is_transient
+from speechfleet.contract.transient import is_disk_full, is_transient
 from speechfleet.worker.residency import policy
 from speechfleet.worker.residency.faults import (
     DeviceFault,
@@ -35,6 +36,10 @@ _MAX_BACKOFF_SECONDS = 60
 #: Loading ahead must not push out a unit that jobs are using.
 _SETTLED_SECONDS = 5
 _MOST_EXTRAS = 2
+#: How long a size that can never fit is believed, once it has been measured again.
+_BELIEVED_SECONDS = 600
+#: A unit that only lacks room is measured again after this wait, and once, since that takes memory from other programs.
+_PATIENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -85,10 +90,9 @@ class _Entry:
 
 @dataclass(frozen=True)
 class _Failure:
-    message: str
+    error: Callable[[], LoadFailed]
     backoff: float
     retry_at: float
-    passing: bool
 
 
 class ResidencyManager:
@@ -120,6 +124,9 @@ class ResidencyManager:
         self._lock, self._extras_lock = threading.Lock(), threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._failures: dict[str, _Failure] = {}
+        #: By unit and device: when its size was measured again, and since when it has been refused.
+        self._remeasured_at: dict[tuple[str, str], float] = {}
+        self._refused_since: dict[tuple[str, str], float] = {}
         #: Units that are wanted warm, and so are the last to make room.
         self.kept: Collection[str] = ()
 
@@ -305,17 +312,45 @@ class ResidencyManager:
         if entry := self._take(name):
             return entry
         if (failure := self._failures.get(name)) and self._clock() < failure.retry_at:
-            raise LoadFailed("load_failed", failure.message, passing=failure.passing)
+            raise failure.error()
         probe = self._probe_of(spec)
         try:
             with self._load_guard(name, probe):
-                self._make_room(name, probe, self._sizes.get((name, probe.name)) or 0)
-                return self._admit(name, self._construct(name, spec, probe, reason))
+                return self._load_if_room(name, spec, probe, reason)
         except NoRoom as error:
             if spec.fallback is None:
                 raise
             logger.warning("Using the fallback. %s", error.message)
         return self._load(name, spec.fallback, reason)
+
+    def _load_if_room(self, name: str, spec: UnitSpec, probe: Probe, reason: str) -> _Entry:
+        """Memory may have grown for another reason while a size was measured, so a size that refuses is taken again."""
+        key = name, probe.name
+        try:
+            self._make_room(name, probe, self._sizes.get(key) or 0)
+            entry = self._admit(name, self._construct(name, spec, probe, reason))
+        except NoRoom as error:
+            if not self._doubts_size(key, error) or self._plan(probe, 0, loaded=False).obstacle:
+                raise
+            entry = None
+        if entry is None:
+            self._make_room(name, probe, 0)
+            entry = self._construct(name, spec, probe, "measured again")
+            self._remeasured_at[key] = self._clock()
+            self._admit(name, entry)
+        self._refused_since.pop(key, None)
+        return entry
+
+    def _doubts_size(self, key: tuple[str, str], refusal: NoRoom) -> bool:
+        now = self._clock()
+        if refusal.ran_out:
+            return False
+        if refusal.hopeless:
+            return now >= self._remeasured_at.get(key, -math.inf) + _BELIEVED_SECONDS
+        if key in self._remeasured_at or now < self._refused_since.setdefault(key, now) + _PATIENCE_SECONDS:
+            return False
+        self._remeasured_at[key] = now
+        return True
 
     def _construct(self, name: str, spec: UnitSpec, probe: Probe, reason: str) -> _Entry:
         failure, before = None, 0
@@ -331,13 +366,13 @@ class ResidencyManager:
         except DeviceFault:
             raise
         except Exception as error:
-            failure = describe(error), is_sticky(error), is_transient(error)
+            failure = describe(error), is_sticky(error), is_transient(error), is_disk_full(error)
         probe.release()  # Only now that the error is dropped, since its frames hold whatever was half loaded.
         if failure:
-            cause, sticky, transient = failure
+            cause, sticky, transient, is_full = failure
             if sticky:
                 raise DeviceFault("device_failed", f"The device failed while {name} loaded: {cause}")
-            raise self._back_off(name, f"Unit {name} can't load: {cause}", transient)
+            raise self._back_off(name, f"Unit {name} can't load: {cause}", transient, is_full)
         if isinstance(entry, OutOfMemory):
             message = f"Unit {name} ran out of memory while loading: {entry.cause}"
             raise NoRoom("out_of_memory", message, ran_out=True)
@@ -381,12 +416,13 @@ class ResidencyManager:
         space = replace(space, free=space.free + size) if loaded else space
         return policy.make_room(self.status(), self._limits, space, size)
 
-    def _back_off(self, name: str, message: str, passing: bool) -> LoadFailed:
+    def _back_off(self, name: str, message: str, passing: bool, is_full: bool) -> LoadFailed:
         last = self._failures.get(name)
         backoff = min(2 * last.backoff, _MAX_BACKOFF_SECONDS) if last else _FIRST_BACKOFF_SECONDS
-        self._failures[name] = _Failure(message, backoff, self._clock() + backoff, passing)
+        error = partial(LoadFailed, "load_failed", message, passing=passing, is_disk_full=is_full)
+        self._failures[name] = _Failure(error, backoff, self._clock() + backoff)
         logger.error("%s It is not tried again for %g s.", message, backoff)
-        return LoadFailed("load_failed", message, passing=passing)
+        return error()
 
     def _free_memory(self, probe: Probe, failure: OutOfMemory | None) -> None:
         """Evict the idle units in the memory that ran out, if one did, and empty the libraries' caches."""

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import os
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,8 @@ from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MAX_RESERVE = 4 * 2**30
+#: What each `uncounted` block has left in this process's memory.
+_uncounted: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class HostProbe:
         return Memory(host.available, host.total)
 
     def used(self) -> int:
-        return psutil.Process().memory_info().rss
+        return psutil.Process().memory_info().rss - sum(_uncounted)
 
     def reserve(self) -> int:
         return 0
@@ -103,9 +107,20 @@ class CudaProbe:
         return Memory(min(memory.total, memory.free + cached), memory.total)
 
     def used(self) -> int:
-        # The whole card's: inside a container, the driver can't say which process is ours.
-        memory = self.memory()
-        return memory.total - memory.free
+        """The whole card's, less the other processes'. A container may not see those, nor which one is its own."""
+        memory, others = self.memory(), dict[int, int]()
+        with suppress(Exception):  # Not every card and driver lists its processes.
+            import pynvml
+
+            for list_processes in (
+                pynvml.nvmlDeviceGetComputeRunningProcesses,
+                pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+            ):
+                others |= {each.pid: each.usedGpuMemory or 0 for each in list_processes(self._handle)}
+        others.pop(os.getpid(), None)
+        return (
+            memory.total - memory.free - sum(size for pid, size in others.items() if psutil.pid_exists(pid))
+        )
 
     def reserve(self) -> int:
         return min(_MAX_RESERVE, self.memory().total // 10)
@@ -140,6 +155,17 @@ class CudaProbe:
             counts.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
         )
         return reserved, max(0, reserved - sum(kept))
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For a step of a first load, such as a conversion, whose libraries and buffers are no part of the unit's size."""
+    before = HostProbe().used()
+    try:
+        yield
+    finally:
+        release_caches()
+        _uncounted.append(max(0, HostProbe().used() - before))
 
 
 def release_caches() -> None:

@@ -4,10 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from speechfleet.contract.results import Result
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
 from speechfleet.worker.runner.work import JobSource, Work
-from speechfleet.worker.units.base import AnyUnit, Decoded, Output
+from speechfleet.worker.units.base import AnyUnit, Decoded, Finalized, Output
 
 
 def own_error(error: Exception, works: Sequence[Work]) -> Exception:
@@ -32,7 +31,7 @@ def report(
     return stopped
 
 
-def finalize(unit: AnyUnit, source: JobSource, work: Work) -> Result | Exception | None:
+def finalize(unit: AnyUnit, source: JobSource, work: Work) -> Finalized | Exception | None:
     """Build the job's result. Returns None while other parts are unfinished."""
     started = time.monotonic()
     try:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Result
 from speechfleet.contract.status import Stages, Timings
 from speechfleet.scheduler.batching import BatchSize
-from speechfleet.worker.units.base import Output
+from speechfleet.worker.units.base import Finalized, Output
 
 
 class Postponed(Exception):
@@ -89,5 +88,5 @@ class JobSource(Protocol):
 
     def show(self, stages: Stages) -> None: ...
 
-    def end(self, work: Work, outcome: Result | Exception | None, stages: Stages) -> None:
+    def end(self, work: Work, outcome: Finalized | Exception | None, stages: Stages) -> None:
         """End a part. `outcome` is None while other parts are unfinished. `stages` no longer count this job."""

@@ -57,6 +57,9 @@ class Output(Generic[Value]):
 #: part's functions are called one at a time, in order.
 Decoded: TypeAlias = Output[Value] | Callable[[], Output[Value]]
 
+#: What `finalize` returns: the result, or a function that builds it while other jobs run. That must not hold the unit.
+Finalized: TypeAlias = Result | Callable[[], Result]
+
 
 class Live(Generic[Value]):
     """A piece that emits outputs before its last one, as a chat model's answer does. Such pieces are never batched."""
@@ -88,7 +91,7 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
         """Run one batch on the device, with no I/O. Its pieces may come from several jobs."""
 
     @abstractmethod
-    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Result:
+    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Finalized:
         """Build a job's result from all its parts' values, on the CPU. `part` is the one that finished last."""
 
     def weight(self, piece: Piece) -> int:

@@ -1,5 +1,6 @@
 """Converting a model once, however many workers ask at the same moment."""
 
+import errno
 import hashlib
 import logging
 import os
@@ -9,9 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from speechfleet.worker.residency.probes import uncounted
+
 logger = logging.getLogger(__name__)
 
 _MODEL_FILES = (".bin", ".json", ".pt", ".safetensors")
+_FULL_BYTES = 2**20
 
 
 def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
@@ -29,13 +33,27 @@ def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], 
                 shutil.rmtree(stale)
             logger.info("Converting %s to %s, once", source, recipe)
             draft = cache / f"{stem}-draft"
-            draft.mkdir()
-            convert(draft)
-            for path in draft.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            draft.rename(folder)
+            try:
+                with uncounted():
+                    _fill(draft, convert)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
     return folder
+
+
+def _fill(draft: Path, convert: Callable[[Path], None]) -> None:
+    draft.mkdir()
+    try:
+        convert(draft)
+    except Exception as error:
+        # The converters report a full disk in errors of their own, most of them with no errno.
+        if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(draft).free < _FULL_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent)) from error
+        raise
+    for path in draft.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _digest(value: object) -> str:

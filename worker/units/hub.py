@@ -14,6 +14,7 @@ from typing import Any
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.transient import causes, http_status
 from speechfleet.contract.units import ModelSettings
+from speechfleet.worker.residency.probes import uncounted
 from speechfleet.worker.units.base import Announce, LoadContext
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
@@ -75,6 +76,16 @@ def onnx_file(model: str, announce: Announce) -> Path:
     return model_file(model, min(names, key=lambda name: (len(name), name)), None, announce)
 
 
+def cached_commit(model: str, revision: str | None) -> str | None:
+    """The start of the commit that this worker has for a revision. None for a folder."""
+    if Path(model).is_dir():
+        return None
+    from huggingface_hub import constants
+
+    ref = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "refs", revision or "main")
+    return (ref.read_text() if ref.is_file() else revision or "")[:12] or None
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
@@ -120,7 +131,8 @@ def _downloading(model: str, announce: Announce) -> Iterator[Any]:
 
     announce(activity, None)
     try:
-        yield Reporter
+        with uncounted():
+            yield Reporter
     except Exception as error:
         raise FleetError("load_failed", f"{model} is not on this worker, and {_explain(error)}") from error
     finally:

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,8 +19,8 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.text.english import say_in_english
 from speechfleet.worker.text.letters import pronounceable, tidy
 from speechfleet.worker.text.parts import TextPart
-from speechfleet.worker.text.sentences import Break, Cut, cuts
-from speechfleet.worker.units.base import Decoded, Output, Unit
+from speechfleet.worker.text.sentences import Break, Cut, count_parts, cuts
+from speechfleet.worker.units.base import Decoded, Finalized, Output, Unit
 
 Tokens = TypeVar("Tokens")
 Synthesize = Callable[[Tokens], tuple[Samples, bool]]
@@ -32,6 +32,8 @@ _PEAK = 0.9
 _AWAITED = (0, 2)
 #: One utterance on n cores is about n to this power times as fast as on one.
 _SCALING = 0.6
+#: A text is cut no finer, so that a long run of digits is still read digit by digit.
+_LEAST_CHARACTERS = 32
 _MOST_WARNINGS, _MOST_QUOTED = 100, 20
 
 
@@ -90,8 +92,8 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Utterance[Tokens], Spoken]):
     ) -> Iterator[Utterance[Tokens]]:
         voice_model, first = self.voice_model(part), part.start
         start = done[-1].until if done else first
-        for number, end in enumerate(part.cuts(start, self.most_characters), len(done)):
-            chunks, unknown = self._tokenize(voice_model, part.text[start : end.at])
+        utterances = self._cut(voice_model, part.text, start, part.cuts(start, self.most_characters))
+        for number, (end, chunks, unknown) in enumerate(utterances, len(done)):
             share, is_awaited = (end.at - first) / len(part.text), part.number == 0 and number in _AWAITED
             yield Utterance(
                 request, part, voice_model, chunks, end, share, unknown, end.at - start, is_awaited
@@ -118,7 +120,7 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Utterance[Tokens], Spoken]):
             }
         return [said[id(line)].result() for line in pieces]
 
-    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Spoken]) -> Speech:
+    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Spoken]) -> Finalized:
         name = part.voice if isinstance(part.voice, str) else part.voice.name
         sentences = [each.sentence for each in values if each.sentence]
         if not sentences:
@@ -127,17 +129,36 @@ class Synthesizer(Unit[SpeakRequest, TextPart, Utterance[Tokens], Spoken]):
             raise FleetError(
                 "unit_failed", "The job's workers have models of different sample rates for this unit."
             )
-        url, size = part.output_folder.join(sentences)
-        return Speech(
-            model=self.model,
-            audio=url,
-            bytes=size,
-            duration=round(sum(each.seconds for each in sentences), 3),
-            sample_rate=sentences[0].sample_rate,
-            format=request.format,
-            voice=name,
-            warnings=_warnings(values),
-        )
+        model = self.model
+
+        def join() -> Speech:
+            url, size = part.output_folder.join(sentences)
+            return Speech(
+                model=model,
+                audio=url,
+                bytes=size,
+                duration=round(sum(each.seconds for each in sentences), 3),
+                sample_rate=sentences[0].sample_rate,
+                format=request.format,
+                voice=name,
+                warnings=_warnings(values),
+            )
+
+        return join if count_parts(part.text) > 1 else join()
+
+    def _cut(
+        self, voice_model: VoiceModel[Tokens], text: str, start: int, ends: Iterable[Cut]
+    ) -> Iterator[tuple[Cut, list[Tokens], str]]:
+        """Each utterance's end, tokens and unknown characters. One that grows too long when spelt out is cut again."""
+        for end in ends:
+            chunks, unknown = self._tokenize(voice_model, text[start : end.at])
+            if len(chunks) > 1 and (length := end.at - start) > _LEAST_CHARACTERS:
+                # To a third of the model's limit, since its memory grows with an utterance's length.
+                most = max(_LEAST_CHARACTERS, length // (3 * len(chunks)))
+                yield from self._cut(voice_model, text, start, cuts(text, start, end, most))
+            else:
+                yield end, chunks, unknown
+            start = end.at
 
     def _tokenize(self, voice_model: VoiceModel[Tokens], written: str) -> tuple[list[Tokens], str]:
         language, text = voice_model.language.partition("-")[0], tidy(written)

@@ -1,7 +1,8 @@
-"""Storage on a real S3 server: SeaweedFS, from conda-forge."""
+"""Storage on a real S3 server, SeaweedFS from conda-forge, with just the rights that the manual lists."""
 
 import http.server
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -9,13 +10,14 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from functools import partial
+from textwrap import dedent
 
 import numpy as np
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.session import Session
 
-from rig import CACHE, media, until, words
+from rig import CACHE, ROOT, media, until, words
 from rig.site import Site
 from speechfleet.store import keys
 
@@ -37,6 +39,22 @@ def free_ports(count):
         ]
 
 
+def documented_rights():
+    """As a bucket's policy, since SeaweedFS attaches none to a user from its settings file."""
+    (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/fleet.md").read_text(), re.DOTALL)
+    policy = json.loads(text.replace("bucket/path", "audio/fleet").replace(":::bucket", ":::audio"))
+    # On AWS, `s3:PutObject` covers the steps of a multipart upload. SeaweedFS has a name for each, and checks a
+    # listing against its prefix, not its bucket.
+    steps = ["s3:CreateMultipartUpload", "s3:UploadPart", "s3:CompleteMultipartUpload"]
+    for each in policy["Statement"]:
+        each["Action"] += steps if "s3:PutObject" in each["Action"] else []
+        each["Resource"] += ["arn:aws:s3:::audio/*"] if "s3:ListBucket" in each["Action"] else []
+    inputs = {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": ["arn:aws:s3:::audio/calls/*"]}
+    return json.dumps(
+        policy | {"Statement": [each | {"Principal": "*"} for each in (*policy["Statement"], inputs)]}
+    )
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
@@ -44,8 +62,11 @@ def site(tmp_path_factory):
         f"{service}.port{kind}" for service in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
     ]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    identities = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": SECRET}], "actions": actions}
+        for name, actions in (("admin", ["Admin"]), (KEY, []))
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     options = [
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
@@ -63,7 +84,7 @@ def site(tmp_path_factory):
         )
         site.env |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
         site.env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-        client = Session().create_client("s3", "us-east-1", None, True, None, endpoint, KEY, SECRET)
+        client = Session().create_client("s3", "us-east-1", None, True, None, endpoint, "admin", SECRET)
         site.s3 = site.closing(client)
 
         def is_up():
@@ -73,6 +94,7 @@ def site(tmp_path_factory):
                 return client.put_object(Bucket="audio", Key="probe", Body=b"x" * 10_000)
 
         until(is_up, 120)
+        client.put_bucket_policy(Bucket="audio", Policy=documented_rights())
         site.worker(env={"SPEECHFLEET_INPUT_ROOTS": "s3://audio/calls"})
         yield site
 
@@ -123,6 +145,29 @@ def test_blocks_of_a_producer_that_died_are_removed(site):
     assert stored(site) == ["fleet/inputs/dead/a.wav"]
     site.redis.zadd(keys.UPLOADS, {"s3://audio/fleet/inputs/dead/a.wav": 1})
     until(lambda: not stored(site))
+
+
+def test_parts_of_an_upload_have_one_size_and_the_rights_end_at_the_path(site):
+    script = """
+        import sys, s3fs
+        from speechfleet.store.files import storage
+        call = s3fs.S3FileSystem._call_s3
+        async def noting(self, method, *args, **options):
+            if method == "upload_part":
+                print(len(options["Body"]))
+            return await call(self, method, *args, **options)
+        s3fs.S3FileSystem._call_s3 = noting
+        storage.write_stored(sys.argv[1], [bytes(size * 10**6) for size in (3, 4, 7, 1, 2)])
+    """
+    inside, outside = (
+        subprocess.run(
+            [sys.executable, "-c", dedent(script), url], env=site.env, capture_output=True, text=True
+        )
+        for url in ("s3://audio/fleet/a", "s3://audio/elsewhere/a")
+    )
+    site.s3.delete_object(Bucket="audio", Key="fleet/a")
+    assert list(map(int, inside.stdout.split())) == [5 * 2**20] * 3 + [17 * 10**6 - 15 * 2**20]
+    assert "storage_failed" in outside.stderr
 
 
 def test_wrong_credentials_refuse_the_job_clearly(site, sample):

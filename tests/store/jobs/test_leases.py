@@ -106,8 +106,12 @@ def test_outcome_is_offered_for_publishing_until_it_is_released(site, leases):
     leases.commit(lease("a"), {"value": 1})
     run_out(site)
     recovery.reap(site.redis)
-    assert site.redis.llen("unit.echo.high") == 1
-    assert leases.claim(lease("b")).record.info.state == "succeeded"
+    (claim,) = leases.claim_unpublished(lease("b").model_copy(update={"job_id": ""}))
+    assert (claim.lease, claim.record.state, site.redis.llen("unit.echo.high")) == (
+        lease("b"),
+        "succeeded",
+        0,
+    )
     leases.release([(lease("b"), None)], KEEP)
     assert (leases.claim(lease("c")), leases.renew(lease("b"))) == (None, False)
     assert [0 < site.redis.ttl(key("job")) <= 60 for key in (keys.record, keys.log)] == [True, True]

@@ -1,4 +1,4 @@
-"""The private methods of Celery, kombu and redis-py that we override. A new version may change any without notice."""
+"""The libraries' private methods that we override. A new version may change any without notice."""
 
 import inspect
 import re
@@ -7,6 +7,7 @@ import pytest
 from celery.worker.request import Request
 
 from speechfleet.scheduler import app, backend, beat, broker
+from speechfleet.store.files import s3
 from speechfleet.store.redis import full_memory, overrides, pools
 from speechfleet.worker.parent import messages
 
@@ -20,13 +21,14 @@ OVERRIDES = {
     (overrides.Channel, "_subscribe"): ["self"],
     (overrides.Channel, "_receive_one"): ["self", "c"],
     (overrides.Connection, "_connect"): ["self"],
+    (s3.S3, "_call_s3"): ["self", "method"],
 }
 
 
 def test_no_other_private_method_is_overridden():
     classes = [
         each
-        for module in (app, backend, beat, broker, full_memory, messages, overrides, pools)
+        for module in (app, backend, beat, broker, full_memory, messages, overrides, pools, s3)
         for each in vars(module).values()
         if inspect.isclass(each) and each.__module__ == module.__name__
     ]

@@ -1,10 +1,17 @@
 """A job's life cycle in a child, step by step: on a real Redis, with no worker process and no stage runner."""
 
+import errno
+import json
+import math
+import threading
 import time
 
 import pytest
+import redis
 
 from rig import until
+from rig.fake_device import Device
+from speechfleet.client import Fleet
 from speechfleet.contract import JobCancelled, JobFailed
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.requests import TranscribeRequest
@@ -15,8 +22,10 @@ from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity, Presence
 from speechfleet.store.jobs import recovery
 from speechfleet.worker.jobs.active import ActiveJobs
+from speechfleet.worker.jobs.retry_policy import retry_for
 from speechfleet.worker.jobs.riders import rank_of
 from speechfleet.worker.jobs.services import ChildServices
+from speechfleet.worker.residency import LoadFailed, UnitSpec
 from speechfleet.worker.units.base import Output, Unit
 
 
@@ -155,3 +164,63 @@ def test_riders_are_taken_in_order_and_go_back_in_order(site, child):
     active.put_back_all()
     queued = site.redis.lrange("unit.echo", 0, -1)[::-1]
     assert all(job.id in message for job, message in zip((first, *waiting), queued, strict=True))
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one Redis", "result_url"])
+@pytest.mark.parametrize("is_published", [False, True], ids=["late", "early"])
+def test_outcome_from_before_a_retry_is_never_celerys_result_after_it(site, monkeypatch, apart, is_published):
+    url = site.url[:-1] + str(int(apart))
+    if apart:
+        monkeypatch.setenv("SPEECHFLEET_RESULT_URL", url)
+    child, fleet = site.closing(Child(site)), site.closing(Fleet(config=site.config))
+    results = site.closing(redis.Redis.from_url(url))
+    job = fleet.call("echo", link_error={"task": "mine.failed"})
+    active, work = child.start(job)
+    child.services.outcomes._flushed_at = math.inf  # As just after another outcome, so that this one waits.
+    active.end(work, ValueError("no"))
+    if is_published:
+        child.services.outcomes.flush()
+    job.retry()
+    child.services.outcomes.flush()
+    assert (job.state, results.get(keys.result(job.id))) == ("queued", None)
+    assert site.redis.llen("celery") == is_published
+    active, work = child.start(job)
+    active.end(work, CallResult(value=7))
+    child.services.outcomes.flush()
+    assert json.loads(results.get(keys.result(job.id)))["result"]["value"] == 7
+
+
+def test_result_that_is_built_in_the_background_keeps_its_lease_and_lets_the_next_job_run(site, child):
+    book, other, go = site.fleet.call("echo"), site.fleet.call("echo"), threading.Event()
+    active, work = child.start(book)
+    active.end(work, lambda: go.wait(30) and CallResult(value="joined"))
+    active, work = child.start(other)
+    active.end(work, CallResult(value=1))
+    assert (child.published(other)["status"], book.state, child.leases()) == ("SUCCESS", "running", [book.id])
+    go.set()
+    child.services.background.wait()
+    assert (book.result(0).value, child.leases()) == ("joined", [])
+
+
+@pytest.mark.parametrize(("error", "state"), [(ConnectionError, "queued"), (ValueError, "failed")])
+def test_fault_in_the_background_is_retried_or_fails_as_any_other(site, child, error, state):
+    def build():
+        raise error
+
+    active, work = child.start(job := site.fleet.call("echo"))
+    active.end(work, build)
+    child.services.background.wait()
+    assert (job.state, child.leases()) == (state, [])
+
+
+@pytest.mark.parametrize(("is_full", "tries"), [(True, 245), (False, 5)])
+def test_load_that_meets_a_full_disk_is_tried_for_an_hour(site, child, is_full, tries):
+    def load():
+        raise OSError(errno.ENOSPC if is_full else errno.EIO, "no")
+
+    with pytest.raises(LoadFailed) as caught:
+        Device().manager({"echo": UnitSpec(load)}).warm("echo")
+    claim = child.claim(site.fleet.call("echo"))
+    for backoffs, is_retried in ((tries - 1, True), (tries, False)):
+        claim.record.fields["part:0:strikes"] = str(backoffs)
+        assert bool(retry_for(caught.value, claim)) == is_retried

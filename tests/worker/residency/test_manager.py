@@ -2,12 +2,13 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pytest
 
-from rig.fake_device import Device
+from rig.fake_device import Device, Model
 from speechfleet.worker.residency import DeviceFault, Limits, LoadFailed, NoRoom, UnitSpec
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
 
@@ -44,6 +45,33 @@ def test_least_recently_used_unit_goes_with_its_reason(device, limits, left, rea
 def test_room_is_made_before_the_load_from_a_remembered_size(device):
     manager = device.manager({"a": 40, "b": 40}, Limits(max_bytes=50), sizes={("b", "fake"): 40})
     assert (use(manager, device, "ab"), device.peak) == ("b", 40)
+
+
+@pytest.mark.parametrize("limits", [Limits(min_free_bytes=20), Limits(max_bytes=50)])
+def test_remembered_size_that_refuses_a_unit_is_measured_again(device, limits):
+    sizes = {("a", "fake"): 95}
+    assert (use(device.manager({"a": 30}, limits, sizes=sizes), device, "a"), sizes) == (
+        "a",
+        {("a", "fake"): 30},
+    )
+
+
+def test_first_load_during_which_memory_grew_for_another_reason_is_not_refused(device):
+    def load():
+        if not device.loads:
+            beside.append(Model(device, "a cache", 40))
+        return device.spec("a", 30).load()
+
+    beside, manager = [], device.manager({"a": UnitSpec(load)}, Limits(max_bytes=50))
+    assert (use(manager, device, "a"), manager.status()[0].bytes) == ("a", 30)
+
+
+def test_unit_that_is_really_too_large_is_measured_again_only_now_and_then(device):
+    manager = device.manager({"a": 60}, Limits(max_bytes=50), sizes={("a", "fake"): 60})
+    for device.now, loads in ((0, 1), (599, 1), (601, 2)):
+        with pytest.raises(NoRoom) as caught:
+            manager.warm("a")
+        assert (caught.value.hopeless, len(device.loads), device.used()) == (True, loads, 0)
 
 
 def test_borrowed_unit_is_never_unloaded(device):
@@ -168,12 +196,22 @@ def test_unit_that_can_never_fit_is_told_from_one_that_must_wait_and_evicts_noth
     sizes = {("big", "fake"): 95, ("b", "fake"): 50}
     manager = device.manager({"a": 5, "b": 50, "big": 95}, Limits(min_free_bytes=10), sizes=sizes)
     use(manager, device, "a")
-    device.others = 60
-    for name, hopeless in (("b", False), ("big", True)):
+    for name, device.others, hopeless in (("b", 60, False), ("big", 0, True)):
         with pytest.raises(NoRoom, match="min_free_bytes") as caught, manager.use(name):
             pass
         assert caught.value.hopeless == hopeless
-    assert (device.loads, device.closed) == (["a"], [])
+    assert (device.loads, device.closed) == (["a", "big"], ["big"])
+
+
+@pytest.mark.parametrize(("size", "loads"), [(10, 1), (25, 1), (50, 2)], ids=["wrong", "right", "runs out"])
+def test_unit_that_has_waited_for_room_for_a_minute_is_measured_again_once(device, size, loads):
+    manager = device.manager({"a": size}, Limits(min_free_bytes=20), sizes={("a", "fake"): 50})
+    device.others, counts = 60, []
+    for device.now in (0, 59, 61, 9999):
+        with suppress(NoRoom):
+            manager.warm("a")
+        counts.append(len(device.loads))
+    assert (counts, bool(manager.status())) == ([0, 0, loads, loads], size == 10)
 
 
 def test_sticky_error_is_not_tried_again(device):

@@ -1,5 +1,6 @@
 """The card's probe, on a fake NVML and a fake allocator."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -32,6 +33,8 @@ def handles(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
+    for name in ("Compute", "Graphics"):
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}RunningProcesses", lambda _: [])
     return known
 
 
@@ -68,3 +71,18 @@ def test_memory_that_torch_only_caches_squeezes_nothing_out(handles, monkeypatch
         sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True, memory_stats=lambda _: stats)
     )
     assert (probe.memory().free, manager.must_evict()) == (14 * GIB, [])
+
+
+def test_other_programs_memory_is_no_part_of_a_units_size(handles, monkeypatch):
+    def load():
+        handles["GPU-own"] -= 9 * GIB
+        running.extend(
+            SimpleNamespace(pid=pid, usedGpuMemory=size * GIB)
+            for pid, size in ((os.getpid(), 2), (os.getppid(), 7))
+        )
+
+    handles["GPU-own"], running = 19 * GIB, []
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: running)
+    manager = ResidencyManager({"a": UnitSpec(load)}, CudaProbe(0), Limits(), inline=True)
+    manager.warm("a")
+    assert manager.status()[0].bytes == 2 * GIB

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from speechfleet.contract.transient import is_disk_full
+from speechfleet.worker.residency import HostProbe, Limits, ResidencyManager, UnitSpec
 from speechfleet.worker.units.conversions import converted
 
 WORKER = """
@@ -57,3 +59,25 @@ def test_failed_conversion_is_never_used(model):
     with pytest.raises(OSError, match="disk full"):
         converted(model, model.parent / "cache", "test", fail)
     assert copy_of(model).read_text() == "old"
+
+
+def test_full_disk_is_told_as_such_whatever_the_converter_raises_and_the_draft_goes(model):
+    def fail(folder):
+        (folder / "out").write_text("half")
+        raise RuntimeError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    with pytest.raises(OSError, match="No space left") as caught:
+        converted(model, model.parent / "cache", "test", fail)
+    assert (is_disk_full(caught.value), list(model.parent.glob("cache/*/*"))) == (True, [])
+
+
+def test_what_a_conversion_leaves_in_memory_is_no_part_of_the_units_size(model):
+    libraries = []
+
+    def load():
+        converted(model, model.parent / "cache", "test", lambda _: libraries.append(b"x" * 200 * 2**20))
+        return b"w" * 50 * 2**20
+
+    manager = ResidencyManager({"a": UnitSpec(load)}, HostProbe(), Limits(), inline=True)
+    manager.warm("a")
+    assert manager.status()[0].bytes == pytest.approx(50 * 2**20, abs=25 * 2**20)

@@ -176,3 +176,11 @@ def test_clone_speaks_on_a_card(pocket):
     (line,) = unit.prepare(SpeakRequest(text="Hi."), TextPart("Hi.", 0, None, voice), [])
     samples, is_whole = line.voice_model.synthesize(line.chunks[0])
     assert (is_whole, np.isfinite(samples).all(), samples.any()) == (True, True, True)
+
+
+def test_long_run_of_digits_is_spoken_in_short_utterances_and_whole(piper):
+    request = SpeakRequest.parse({"text": "1234567890" * 1000})
+    lines = list(piper.prepare(request, TextPart(request.text, 0, OutputFolder(), VOICES[0]), []))
+    assert {len(line.chunks) for line in lines} == {1}
+    assert sum(line.characters for line in lines) == lines[-1].end.at
+    assert piper.decode(lines[:1])[0]().value.sentence.seconds < 15

@@ -1,0 +1,36 @@
+"""Celery's results, in the fleet's Redis or the one at `result_url`. An attempt that was retried can't store one."""
+
+from collections.abc import Sequence
+
+from speechfleet.store import keys
+from speechfleet.store.jobs.records import Record
+from speechfleet.store.redis.client import Redis, connect, run_script
+
+_RETRY_SECONDS = 60
+
+
+def store_results(results: Redis, outcomes: Sequence[tuple[Record, str]], seconds: int) -> set[str]:
+    """Each record is as it was claimed, with its result's JSON or "". Returns the ids that were retried since."""
+    args = []
+    for record, text in outcomes:
+        attempt = record.fields.get("attempt")
+        args += [record.job_id, attempt or record.fields["created"], int(bool(attempt)), text]
+    return set(run_script(results, "store_results", [], seconds, *args)) if args else set()
+
+
+def forget_results(redis: Redis, results: Redis, job_ids: Sequence[str]) -> None:
+    """Delete the results of deleted jobs, and those of retried jobs' earlier attempts."""
+    for job_id in job_ids:
+        ended, attempt = redis.hmget(keys.record(job_id), "ended", "attempt")
+        if attempt:
+            run_script(results, "forget_result", [], job_id, attempt)
+        elif not ended:
+            results.delete(keys.result(job_id), keys.attempt(job_id))
+
+
+def forget_stale_results(redis: Redis, result_url: str) -> None:
+    """For the jobs that a client deleted or retried, since it may not know `result_url`."""
+    if job_ids := run_script(redis, "take_due", [keys.STALE_RESULTS], _RETRY_SECONDS):
+        with connect(result_url, retries=1) as results:
+            forget_results(redis, results, job_ids)
+        redis.zrem(keys.STALE_RESULTS, *job_ids)

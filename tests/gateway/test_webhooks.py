@@ -1,0 +1,60 @@
+"""Each end of a job gets its webhook, whatever is done to the job afterwards."""
+
+import pytest
+from standardwebhooks import Webhook
+
+from rig import until
+from rig.receiver import SECRET, Receiver
+from speechfleet.store import keys
+
+
+@pytest.fixture
+def receiver(site):
+    receiver = site.closing(Receiver())
+    receiver.gateway = site.gateway(env=receiver.env)
+    return receiver
+
+
+def post(site, receiver, payload=None):
+    spec = {"task": "call", "unit": "echo", "payload": payload, "webhook": receiver.url}
+    return site.fleet.job(site.http.post("/v1/jobs", json=spec).json()["id"])
+
+
+def test_receiver_that_retries_before_it_answers_hears_of_the_next_end(site, receiver):
+    def retry(event):
+        if event["type"] == "job.failed":
+            (site.folder / "mended").touch()
+            (job := site.fleet.job(event["data"]["id"])).retry()
+            job.result(30)
+
+    receiver.on_event = retry
+    site.worker()
+    job = post(site, receiver, {"needs": "mended"})
+    until(lambda: len(receiver.events) == 2 and not site.redis.exists(keys.OUTBOX, keys.WEBHOOKS))
+    assert receiver.types(job.id) == ["job.failed", "job.succeeded"]
+    assert receiver.events[0]["id"] != receiver.events[1]["id"]
+
+
+def test_webhook_outlasts_a_retry_or_a_delete_and_then_leaves_nothing(site, receiver):
+    done, retried, waiting = (post(site, receiver, each) for each in ("é", {"raise": "x"}, {"until": "go"}))
+    site.kill(receiver.gateway)
+    site.worker()
+    until(lambda: waiting.state == "running")
+    retried.retry()
+    for job in (done, retried, waiting):
+        job.delete()
+    (site.folder / "go").touch()
+    site.gateway(env=receiver.env)
+    until(lambda: not site.leftovers(done.id, retried.id, waiting.id))
+    assert [sorted(receiver.types(job.id)) for job in (done, retried, waiting)] == [
+        ["job.succeeded"],
+        ["job.cancelled", "job.failed"],
+        ["job.cancelled"],
+    ]
+    assert "é" in [(each["data"]["result"] or {}).get("value") for each in receiver.events]
+
+
+def test_secret_of_any_text_verifies_as_the_manual_says(site, receiver):
+    post(site, receiver).cancel()
+    body, headers = until(lambda: receiver.requests)[0]
+    assert Webhook(SECRET.encode()).verify(body, headers)["type"] == "job.cancelled"
