@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 import statistics
+import subprocess
 import sys
 import threading
 import time
@@ -26,9 +27,16 @@ from websockets.sync.client import connect
 from whisper_normalizer.english import EnglishTextNormalizer
 
 from rig.timing import timed_clips
+from speechfleet.client import Fleet
 
 ROUTE, FIELDS = "/v1/audio/transcriptions", {"model": "asr-fast", "language": "en"}
 RATE = 16_000
+UPLOAD = """
+import sys
+from speechfleet.client import Fleet
+Fleet(gateway_url=sys.argv[1]).transcribe(sys.argv[2]).delete()
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+"""
 
 
 @contextmanager
@@ -73,6 +81,56 @@ def latency(speech: Path) -> None:
     for name, own in spans.items():
         whole, outside = 1000 * np.median(own, axis=0)
         print(f"{name}: {whole:.0f} ms, of which {outside:.1f} ms outside the worker")
+
+
+def transports(speech: Path) -> None:
+    """The Python client through the gateway and on Redis, less the worker's own time."""
+    clip = shortest(speech)
+    with front() as (site, http, _), Fleet(gateway_url=str(http.base_url)) as remote:
+        for title, send in {
+            "A no-op job": lambda fleet: fleet.call("a", 0),
+            "The shortest clip": lambda fleet: fleet.transcribe(clip, unit="asr-fast", language="en"),
+        }.items():
+            spans: dict[Fleet, list[float]] = {site.fleet: [], remote: []}
+            for fleet in [*spans] * 60:
+                start, job = time.perf_counter(), send(fleet)
+                job.result()
+                whole, info = time.perf_counter() - start, job.info()
+                spans[fleet].append(1000 * (whole - (info.ended - info.started)))
+                time.sleep(0.1)
+            print(
+                f"{title}, on Redis and through the gateway:",
+                *(f"{np.median(each):.1f} ms" for each in spans.values()),
+            )
+        for size in (10**7, 10**9):
+            with (path := site.folder / "large.wav").open("wb") as file:
+                file.truncate(size)
+            command = [sys.executable, "-P", "-c", UPLOAD, str(http.base_url), str(path)]
+            peak = int(subprocess.check_output(command)) / 1024
+            print(f"The client's peak memory with an upload of {size:,} bytes: {peak:.0f} MiB")
+
+
+def turns(speech: Path) -> None:
+    """A key's job behind another key's 5,000, on a recogniser that is running."""
+    clip, keys = shortest(speech), {f"gateway__keys__{name}__key": name for name in ("large", "small")}
+    with front(**keys) as (site, http, _):
+        large, small = (Fleet(gateway_url=str(http.base_url), api_key=name) for name in ("large", "small"))
+        site.fleet.evict(hold=3600)
+        for _ in range(5000):
+            large.transcribe(clip, unit="asr-fast", language="en")
+        site.fleet.evict(hold=0.001)
+        until(lambda: large.jobs(state="succeeded", limit=1))
+        for _ in range(5):
+            time.sleep(3)
+            (job := small.transcribe(clip, unit="asr-fast", language="en")).result()
+            own, size = job.info(), site.fleet.status().workers[0].resident[0].batch_size
+            others = large.jobs(state="succeeded", limit=1000) + large.jobs(state="running")
+            passed = sum(own.created < each.started < own.started for each in others)
+            print(
+                f"Started after {own.started - own.created:.1f} s and {passed} other jobs, and ended after",
+                f"{own.ended - own.created:.1f} s. Its batch took {own.timings.decode:.1f} s,",
+                f"with room for {size} windows.",
+            )
 
 
 def crowd(speech: Path) -> None:
@@ -135,7 +193,7 @@ def dictation(speech: Path) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (latency, crowd, upload, dictation)}
+    measures = {each.__name__: each for each in (latency, transports, turns, crowd, upload, dictation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

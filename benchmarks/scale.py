@@ -78,7 +78,7 @@ def spreading() -> None:
         site.worker(plain=False, units__asr__model="openai/whisper-base", **kept)
         os.sched_setaffinity(0, cores)
         while not all(each.resident for each in site.fleet.status().workers):
-            sweep(site.fleet._app, site.redis)
+            sweep(site.fleet._transport.app, site.redis)
             time.sleep(1)
 
     rounds, cores = [], sorted(os.sched_getaffinity(0))
@@ -122,7 +122,9 @@ def backlog() -> None:
         ids += (site.fleet.call("a", 0).id for _ in range(size - len(ids)))
         return {
             "Submit": median(lambda: ids.append(site.fleet.call("a", 0).id)),
-            "Sweep and recovery": median(lambda: (sweep(site.fleet._app, site.redis), search(site))),
+            "Sweep and recovery": median(
+                lambda: (sweep(site.fleet._transport.app, site.redis), search(site))
+            ),
             "`status`": median(site.fleet.status),
             "`jobs list`, 100 jobs": median(site.fleet.jobs),
             "Fetch and run a no-op job": fetch(site, ids),

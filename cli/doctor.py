@@ -6,12 +6,13 @@ import sys
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, usage_error
-from speechfleet.client.uploads import storage_of
+from speechfleet.client.transports.direct import DirectTransport
+from speechfleet.client.transports.uploads import storage_of
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.findings import Finding, Level
@@ -22,7 +23,7 @@ from speechfleet.contract.status import FleetStatus
 from speechfleet.scheduler.routing import read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.files.storage import filesystem, open_stored, storage_errors, write_stored
-from speechfleet.store.fleet.config import FleetConfig, read_config
+from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.fleet.declaration import describe_disagreement
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.messages import read_dead_letters
@@ -43,7 +44,8 @@ def pull(wanted: Sequence[str]) -> int:
 
 
 def doctor(*, as_json: bool) -> int:
-    return _show(_findings(load_settings()), as_json=as_json)
+    settings = load_settings()
+    return _show(_of_gateway(settings) if settings.gateway_url else _findings(settings), as_json=as_json)
 
 
 def _show(findings: Iterable[Finding], *, as_json: bool) -> int:
@@ -57,19 +59,38 @@ def _show(findings: Iterable[Finding], *, as_json: bool) -> int:
     if as_json:
         emit(f"[{','.join(each.model_dump_json() for each in found)}]\n")
     failed = {each.subject for each in found if each.level == "fail"}
-    return 3 if "Redis" in failed else int(bool(failed))
+    return 3 if failed & {"Redis", "gateway"} else int(bool(failed))
+
+
+def _of_gateway(settings: Settings) -> Iterator[Finding]:
+    """All that a machine which has only the gateway can check."""
+    with Session() as session:
+        try:
+            owner = session.transport.owner()
+        except FleetError as error:
+            subject, setting = (
+                ("key", "api_key") if error.code == "invalid_api_key" else ("gateway", "gateway_url")
+            )
+            yield Finding(level="fail", subject=subject, message=error.message, fix=f"Mend {setting}.")
+            return
+        key = f", and knows the key as {owner}" if owner else ""
+        yield Finding(level="ok", subject="gateway", message=f"answers at {settings.gateway_url}{key}")
+        try:
+            yield from _of_workers(session.status())
+        except FleetError as error:
+            yield Finding(level="note", subject="workers", message=error.message)
 
 
 def _findings(settings: Settings) -> Iterator[Finding]:
     fleet_config = _own_config(settings)
     try:
-        with Session("guest") as session, session._redis_errors():
-            status, fleet_config = session.status(), read_config(session._redis, settings)
-            yield from _of_redis(session._url, session._redis)
+        with closing(DirectTransport(settings, None, "guest")) as transport, transport.errors():
+            status, fleet_config = transport.status(), transport.fleet_config()
+            yield from _of_redis(transport.url, transport.redis)
             yield from _of_workers(status)
-            yield from _of_disagreements(session._redis)
-            yield from _of_queues(status, session._redis)
-            yield from _of_dead_letters(session._redis)
+            yield from _of_disagreements(transport.redis)
+            yield from _of_queues(status, transport.redis)
+            yield from _of_dead_letters(transport.redis)
         if url := settings.result_url:
             with redis_errors(url), connect(url, retries=1) as results:
                 results.ping()

@@ -59,7 +59,7 @@ def cancel(job: Job[Any]) -> None:
 
 def cancel_all(unit: str | None) -> None:
     with Session("records") as session:
-        count = session._cancel_all(unit)
+        count = session.transport.cancel_all(unit)
     say(f"Cancelled {count:,} job{'s' * (count != 1)}.")
 
 
@@ -100,9 +100,18 @@ def _plainly(result: Result) -> str:
     return (result.text if isinstance(result, Generation) else result.model_dump_json()) + "\n"
 
 
+def _delays(info: JobInfo) -> str:
+    """Why the job was in its queue for so long."""
+    causes = [f"{seconds:.1f} s while its worker was {cause}" for cause, seconds in info.delays.items()]
+    if info.started and (rest := info.timings.queue - sum(info.delays.values())) >= 1:
+        causes.append(f"{rest:.1f} s behind other jobs, or for its worker to be free")
+    return ", ".join(causes)
+
+
 def _describe(info: JobInfo) -> str:
     rows: dict[str, object] = {"id": info.id, "task": info.task, "unit": info.unit, "priority": info.priority}
     rows |= {
+        "key": info.owner,
         "state": info.state,
         "progress": f"{info.progress:.0%}",
         "doing": info.activity,
@@ -111,6 +120,7 @@ def _describe(info: JobInfo) -> str:
     for name, time in (("created", info.created), ("started", info.started), ("ended", info.ended)):
         rows[name] = clock(time)
     rows["timings"] = ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings)
+    rows["waited"] = _delays(info)
     rows["metadata"] = info.metadata and json.dumps(info.metadata, ensure_ascii=False)
     rows["error"] = info.error and f"{info.error.code}: {info.error.message}"
     if result := info.result:

@@ -14,6 +14,7 @@ from speechfleet.cli.options import (
     FLOWER_PORT,
     AsJson,
     Config,
+    Day,
     JobId,
     JobIds,
     LineChars,
@@ -209,6 +210,14 @@ def status(
 
 
 @app.command()
+def usage(since: Day = None, until: Day = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Show what each key has used, by unit and day."""
+    from speechfleet.cli.usage import show_usage
+
+    show_usage(since, until, as_json=as_json)
+
+
+@app.command()
 def evict(
     unit: Annotated[str | None, Argument(metavar="[UNIT]")] = None,
     everything: Annotated[bool, Option("--all", help="Every unit.")] = False,
@@ -263,7 +272,7 @@ def beat(config: Config = None) -> None:
 @app.command()
 def gateway(
     host: Annotated[
-        str | None, Option(help="Beyond loopback, api_keys must be set. [default: 127.0.0.1]")
+        str | None, Option(help="Beyond loopback, keys must be set. [default: 127.0.0.1]")
     ] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8470]")] = None,
     config: Config = None,

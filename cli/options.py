@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import os
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -84,6 +85,10 @@ KeywordsFile = Annotated[Path | None, Option(help="Names and terms to expect, on
 Translate = Annotated[bool, Option("--translate", help="Give the text in English.")]
 Words = Annotated[bool, Option("--words", help="Time every word.")]
 SplitChannels = Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")]
+Scores = Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")]
+Day = Annotated[
+    datetime | None, Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC. It counts too.")
+]
 Diarize = Annotated[bool, Option("--diarize", help="Give each word its speaker.")]
 System = Annotated[str | None, Option(help="What the chat model is to do with the prompt.")]
 NewTokens = Annotated[int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")]

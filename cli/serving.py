@@ -1,12 +1,13 @@
 """`up`, `worker`, `beat`, `gateway` and `flower`."""
 
 import importlib.util
+import logging
 import os
 import re
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, NoReturn
 
@@ -19,8 +20,11 @@ from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, is_loopback, suggest
 from speechfleet.contract.settings import Settings
+from speechfleet.scheduler.logs import start_logging
 from speechfleet.store.redis.client import connect, redis_errors, without_secrets
 from speechfleet.store.redis.errors import NOT_READY
+
+Tell = Callable[[str], None]
 
 _FOLLOW_SECONDS = 0.2
 #: About five seconds, for a Redis that was started at the same moment.
@@ -35,20 +39,21 @@ _LIBRARIES = {
 def up() -> None:
     settings = load_settings()
     settings.gateway.check_exposure()
+    tell = _teller(settings)
     _wait_for_redis(settings)
     attachment = attach(settings, None, "up")
     services: list[Supervised] = []
     with log_path(settings.data_dir).open("rb") as log:
         try:
-            say(f"The fleet is up, on {without_secrets(attachment.redis_url)}. Ctrl-C stops it.")
-            services += _start_services(settings)
+            tell(f"The fleet is up, on {without_secrets(attachment.redis_url)}. Ctrl-C stops it.")
+            services += _start_services(settings, tell)
             while not (failure := attachment.failure()):
                 _copy_new_lines(log)
-                services = [each for each in services if _revives(each)]
+                services = [each for each in services if _revives(each, tell)]
                 time.sleep(_FOLLOW_SECONDS)
             raise failure
         except KeyboardInterrupt:
-            say("Stopping.")
+            tell("Stopping.")
         finally:
             for service in services:
                 service.ask_to_stop()
@@ -58,7 +63,15 @@ def up() -> None:
             _copy_new_lines(log)
 
 
-def _start_services(settings: Settings) -> Iterator[Supervised]:
+def _teller(settings: Settings) -> Tell:
+    """`up` writes its own lines among those of the fleet's processes, so in JSON if theirs are."""
+    if settings.log_format == "text":
+        return say
+    start_logging(settings, "up")
+    return logging.getLogger(__name__).info
+
+
+def _start_services(settings: Settings, tell: Tell) -> Iterator[Supervised]:
     """Jobs run without these, so one that can't start is left out."""
     port = os.environ.get("FLOWER_PORT", "")
     flower_at = "127.0.0.1", int(port) if port.isdecimal() else FLOWER_PORT
@@ -77,20 +90,20 @@ def _start_services(settings: Settings) -> Iterator[Supervised]:
                 (host, port_number), family=socket.AF_INET6 if ":" in host else socket.AF_INET
             ).close()
         except FleetError as error:
-            say(error.message)
+            tell(error.message)
         except (OSError, OverflowError) as error:
-            say(f"{name} is left out, since it can't listen on port {port_number}: {error}.")
+            tell(f"{name} is left out, since it can't listen on port {port_number}: {error}.")
         else:
             if extra == "flower":
-                say(f"Flower is at http://{host}:{port_number}")
+                tell(f"Flower is at http://{host}:{port_number}")
             yield Supervised(name, command)
 
 
-def _revives(service: Supervised) -> bool:
+def _revives(service: Supervised, tell: Tell) -> bool:
     try:
         service.revive()
     except StartFailure as error:
-        say(f"{error}, so it is left out.")
+        tell(f"{error}, so it is left out.")
         return False
     return True
 
@@ -105,7 +118,8 @@ def gateway(host: str | None, port: int | None) -> None:
     from speechfleet.gateway.server import serve
 
     given = {name: value for name, value in (("host", host), ("port", port)) if value is not None}
-    serve(load_settings().gateway.model_copy(update=given))
+    start_logging(settings := load_settings(), "gateway")
+    serve(settings.gateway.model_copy(update=given))
 
 
 def worker(name: str | None, units: str | None) -> NoReturn:

@@ -12,12 +12,13 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from speechfleet.cli.terminal import printable, say
 from speechfleet.client import Fleet, Job
 from speechfleet.client.embedded import Role
+from speechfleet.client.transports.base import Transport
+from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
 from speechfleet.contract.status import JobInfo
 
 _REFRESH_SECONDS = 0.25
 _LINE_SECONDS = 10
-_AWAY = "waiting for Redis to come back"
 
 
 class Session(Fleet):
@@ -25,13 +26,21 @@ class Session(Fleet):
         self._role = role
         self._unfinished: dict[str, Job[Any]] = {}
         super().__init__()
+        self._attachment = (
+            self._transport.attachment if isinstance(self._transport, DirectTransport) else None
+        )
+
+    @property
+    def transport(self) -> Transport:
+        return self._transport
 
     @classmethod
     def for_jobs(cls, *, detach: bool) -> "Session":
         if not detach:
             return cls()
         refusal = FleetUnreachable(
-            "unreachable", "Nothing would run a detached job. Start `speechfleet up`, or set redis_url."
+            "unreachable",
+            "Nothing would run a detached job. Start `speechfleet up`, or set redis_url or gateway_url.",
         )
         try:
             session = cls("guest")
@@ -88,8 +97,8 @@ class Session(Fleet):
                 except FleetUnreachable:
                     if time.monotonic() >= deadline:
                         raise
-                    if outage and activity != _AWAY:
-                        say(f"{label}: {(activity := _AWAY)}")
+                    if outage and activity != (away := f"waiting for {self._transport.peer} to come back"):
+                        say(f"{label}: {(activity := away)}")
                     continue
                 if now >= deadline:
                     raise WaitTimeout(

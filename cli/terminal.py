@@ -13,7 +13,15 @@ from speechfleet.contract.results import Result
 from speechfleet.contract.text import read_job_text, read_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_USAGE_CODES = ("invalid_request", "unknown_unit", "unknown_voice", "unknown_job", "unknown_worker")
+_USAGE_CODES = (
+    "invalid_request",
+    "unknown_unit",
+    "unknown_voice",
+    "unknown_job",
+    "unknown_worker",
+    "invalid_api_key",
+    "forbidden",
+)
 
 
 def usage_error(message: str) -> FleetError:

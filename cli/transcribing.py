@@ -17,8 +17,8 @@ from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
 from speechfleet.client import Job, render
 from speechfleet.client.formats import extension
+from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.client.saving import make_folder, whole_file
-from speechfleet.client.submitting import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
 from speechfleet.contract.requests import REQUESTS
@@ -103,7 +103,7 @@ def listen(task: str, audio: Sequence[str], formats: Sequence[str], given: Given
             try:
                 job = submit(location)
             except JobRefused as error:
-                if exit_status(error) != 1:
+                if exit_status(error) != 1 or getattr(error, "quota", None) == "max_priority":
                     raise
                 say(f"Error: {error}")
                 continue

@@ -11,9 +11,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from speechfleet.client.event_loop import CALLS, END, FILES, WAITS, Waiter, off_loop
 from speechfleet.client.fleet import Fleet
+from speechfleet.client.hold import Hold
 from speechfleet.client.job import Job, Outcome
-from speechfleet.client.residency import Hold
-from speechfleet.client.submitting import Options, split_arguments
+from speechfleet.client.options import Options, split_arguments
 from speechfleet.client.voices import Voices
 from speechfleet.contract.errors import WaitTimeout
 from speechfleet.contract.requests import REQUESTS, Request, SpeakRequest
@@ -78,7 +78,7 @@ class AsyncJob(Generic[Outcome]):
         return await off_loop(partial(self._job.save, path), threads=FILES)
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
-        is_speech = await self._waiter.finish(self._job._task(timeout)) == SpeakRequest.task
+        is_speech = await self._waiter.finish(self._job._find_task(timeout)) == SpeakRequest.task
         steps = self._job._stream(timeout)
         while (item := await self._waiter.next(steps, FILES if is_speech else WAITS)) is not END:
             yield item
@@ -104,8 +104,17 @@ class AsyncVoices:
 class AsyncFleet:
     """The same methods as `Fleet`, to be awaited. It connects, or starts the embedded fleet, when it is first used."""
 
-    def __init__(self, redis_url: str | None = None, *, config: str | os.PathLike[str] | None = None) -> None:
-        self._open: Callable[[], Fleet] = partial(Fleet, redis_url, config=config)
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        *,
+        gateway_url: str | None = None,
+        api_key: str | None = None,
+        config: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._open: Callable[[], Fleet] = partial(
+            Fleet, redis_url, gateway_url=gateway_url, api_key=api_key, config=config
+        )
         self._fleet: Fleet | None = None
         self._opening = asyncio.Lock()
         self.voices = AsyncVoices(self)
@@ -125,6 +134,7 @@ class AsyncFleet:
     call = _sending(Fleet.call)
     jobs = _awaitable(Fleet.jobs)
     status = _awaitable(Fleet.status)
+    usage = _awaitable(Fleet.usage)
     evict = _awaitable(Fleet.evict, None)
 
     async def job(self, id: str) -> AsyncJob[Any]:
@@ -157,21 +167,20 @@ class AsyncFleet:
 
     async def close(self) -> None:
         if self._fleet:
-            await self._waiter.close()
+            await self._fleet._transport.close_waits()
             await off_loop(self._fleet.close)
 
     async def _inner(self) -> Fleet:
         async with self._opening:
             if self._fleet is None:
                 self._fleet = await off_loop(self._open, Fleet.close)
-                self._waiter = Waiter(self._fleet._url)
+                self._waiter = Waiter(self._fleet._transport)
         return self._fleet
 
     async def _submit(
         self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Any
     ) -> AsyncJob[Any]:
         submission = (await self._inner())._submission(kind, fields, options, audio)
-        # Without an idempotency key, a caller who is cancelled can never find the job again.
-        undo = None if options.idempotency_key else Job.cancel
+        undo = None if options.can_be_found_again else Job.cancel
         job = await self._waiter.finish(submission, WAITS if audio is None else FILES, undo)
         return AsyncJob(job, self._waiter)

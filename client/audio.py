@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import check_audio_bytes
+from speechfleet.contract.limits import check_audio_bytes, check_reference_bytes
 from speechfleet.store.files.storage import open_stored, remote_size
 from speechfleet.store.files.transfer import input_errors, is_http, local_path, open_http, url_name
 from speechfleet.store.redis.client import without_secrets
@@ -48,6 +48,17 @@ def open_audio(
         raise FleetError(
             "invalid_request", "audio must be a path, a URL, bytes, or an open file in binary mode."
         )
+
+
+def reference_counter(shown: str, beside: int = 0) -> Callable[[bytes], None]:
+    """Refuses a voice's reference as it passes the limit."""
+    size = -beside
+
+    def count(chunk: bytes) -> None:
+        nonlocal size
+        check_reference_bytes(size := size + len(chunk), shown)
+
+    return count
 
 
 def _open(

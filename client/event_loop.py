@@ -1,4 +1,4 @@
-"""Running the client's operations for asyncio. They wait on `redis.asyncio`, and take a thread only while they work."""
+"""Running the client's operations for asyncio. They wait on the event loop, and take a thread only while they work."""
 
 import asyncio
 import threading
@@ -8,19 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from redis import RedisError
-
+from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
-from speechfleet.store.redis.client import Redis
-from speechfleet.store.redis.pools import current_server, make_async_client
-from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
+from speechfleet.store.redis.waits import Operation, Wait
 
 T = TypeVar("T")
 #: Undoes a call that succeeded after its caller was cancelled.
 Undo = Callable[[Any], object] | None
 
-#: Each blocking read takes a connection. More waits than this take turns.
-_MOST_WAITS = 512
 # Three pools, so that neither slow storage nor many waiting jobs can delay a single quick call.
 CALLS, WAITS, FILES = (ThreadPoolExecutor(count, "speechfleet") for count in (16, 16, 32))
 #: What `Waiter.next` returns for a generator that has ended.
@@ -40,10 +35,8 @@ async def off_loop(call: Callable[[], T], undo: Undo = None, threads: Executor =
 class Waiter:
     """Drives operations, and makes their blocking reads."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        #: By event loop and server. After a failover, the operations' own commands find the new master.
-        self._clients: dict[object, Redis] = {}
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
 
     async def finish(self, operation: Operation[T], threads: Executor = WAITS, undo: Undo = None) -> T:
         def with_result() -> Generator[Any, None, None]:
@@ -65,7 +58,7 @@ class Waiter:
         cancels = task.cancelling()
         while isinstance(step := await off_loop(partial(next, steps, END), abandon, threads), Wait):
             try:
-                await self._wait(step)
+                await self._transport.wait(step)
                 # redis-py waits with `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
                 if task.cancelling() > cancels:
                     raise asyncio.CancelledError
@@ -73,21 +66,6 @@ class Waiter:
                 _in_background(steps.close)
                 raise
         return step
-
-    async def close(self) -> None:
-        clients, self._clients = self._clients, {}
-        for client in clients.values():
-            with suppress(RuntimeError, RedisError):  # Its event loop or its server may be gone.
-                await client.aclose()
-
-    async def _wait(self, wait: Wait) -> None:
-        if wait.read:
-            if (key := (asyncio.get_running_loop(), current_server(self._url))) not in self._clients:
-                self._clients[key] = make_async_client(self._url, _MOST_WAITS)
-            with suppress(RedisError):
-                wait.reply = await wait.read(self._clients[key])
-                return
-        await asyncio.sleep(min(wait.seconds, RETRY_SECONDS))
 
 
 def _undo_if_succeeded(undo: Callable[[Any], object], call: Future[Any]) -> None:

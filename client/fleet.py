@@ -2,22 +2,23 @@
 
 import inspect
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
 
 from speechfleet.client.audio import Audio
-from speechfleet.client.embedded import Attachment, Role, attach
-from speechfleet.client.job import Job, Link
-from speechfleet.client.residency import Hold, evict_units
-from speechfleet.client.submitting import OPTION_DEFAULTS, Options, split_arguments, submit
+from speechfleet.client.embedded import Role
+from speechfleet.client.hold import Hold
+from speechfleet.client.job import Job
+from speechfleet.client.options import OPTION_DEFAULTS, Options, split_arguments
+from speechfleet.client.transports.base import Transport
+from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.client.voices import Voices
 from speechfleet.contract.config import load_settings
-from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused
+from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused, SettingsError
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_LISTED_JOBS
-from speechfleet.contract.names import UNIT_NAME, find_unit, suggest
 from speechfleet.contract.requests import (
     AlignRequest,
     CallRequest,
@@ -25,23 +26,12 @@ from speechfleet.contract.requests import (
     GenerateRequest,
     Priority,
     Request,
-    SpeakersRequest,
     SpeakRequest,
     TranscribeRequest,
 )
 from speechfleet.contract.results import CallResult, Diarization, Generation, Speech, Transcript
-from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State
-from speechfleet.scheduler.admission import admission_status
-from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.cancelling import cancel_all
-from speechfleet.scheduler.dispatch import count_waiting, send_sweep
-from speechfleet.store.fleet.config import read_config
-from speechfleet.store.fleet.holds import held_units
-from speechfleet.store.fleet.presence import Presence
-from speechfleet.store.jobs.admission import AdmissionQueue
-from speechfleet.store.jobs.listing import list_jobs
-from speechfleet.store.redis.client import connect, redis_errors
-from speechfleet.store.redis.waits import Operation, finish
+from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State, Usage
+from speechfleet.store.redis.waits import Operation
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -67,26 +57,36 @@ def _takes(kind: type[Request]) -> Callable[[Method], Method]:
 class Fleet:
     """A connection to a fleet, safe to share between threads.
 
-    With no `redis_url` here or in the settings, it joins the embedded fleet, and starts it if need be.
+    With a `gateway_url` it goes through that gateway. With neither that nor a `redis_url`, here or in the settings,
+    it joins the embedded fleet, and starts it if need be.
     """
 
     _role: Role = "jobs"
 
-    def __init__(self, redis_url: str | None = None, *, config: str | os.PathLike[str] | None = None) -> None:
-        settings = load_settings(config, **({"redis_url": redis_url} if redis_url else {}))
-        self._attachment: Attachment | None = None
-        if settings.redis_url:
-            self._url = settings.redis_url
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        *,
+        gateway_url: str | None = None,
+        api_key: str | None = None,
+        config: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if redis_url and gateway_url:
+            raise SettingsError("invalid_settings", "Give either redis_url or gateway_url.")
+        given = {"redis_url": redis_url, "gateway_url": gateway_url, "api_key": api_key}
+        settings = load_settings(config, **{name: value for name, value in given.items() if value})
+        if settings.gateway_url and not redis_url:
+            from speechfleet.client.transports.http import HttpTransport
+
+            self._attach(HttpTransport(settings))
+        elif api_key:
+            raise SettingsError("invalid_settings", "api_key is for a gateway, so it needs gateway_url.")
         else:
-            self._attachment = attach(settings, config, self._role)
-            self._url = self._attachment.redis_url
-        self._settings = settings.model_copy(update={"redis_url": self._url})
-        self._redis = connect(self._url, retries=4)
-        self._app = FleetApp(lambda: self._settings, results=False)
+            self._attach(DirectTransport(settings, config, self._role))
+
+    def _attach(self, transport: Transport) -> None:
+        self._transport, self.voices = transport, Voices(transport)
         self._holds: set[Hold] = set()
-        self._closed = False
-        self._link = Link(self._redis, settings.result_url, self._redis_errors, self._is_gone)
-        self.voices = Voices(self._app, self._redis, self._redis_errors)
 
     def __enter__(self) -> Self:
         return self
@@ -98,11 +98,7 @@ class Fleet:
         """Jobs that were accepted stay accepted. An embedded fleet stops when its last user has closed."""
         for hold in list(self._holds):
             hold.release()
-        self._closed = True
-        self._redis.close()
-        self._app.close()
-        if self._attachment:
-            self._attachment.close()
+        self._transport.close()
 
     @_takes(TranscribeRequest)
     def transcribe(self, /, audio: Audio, **fields: Any) -> Job[Transcript]:
@@ -165,47 +161,29 @@ class Fleet:
         formats = OutputWriter.checked(formats or fields.pop("format", None))
         writer = OutputWriter(Path(out).resolve(), formats, max_line_chars, max_lines)
         batch = Batch(os.fspath(source), writer, fields, priority, in_flight, redo)
-        return batch.run(self._link, self._settings, self._with_voices, self._send, progress)
+        return batch.run(self._transport, progress)
 
     def job(self, id: str) -> Job[Any]:
-        """The job with this id. Raises UnknownJob if there is none."""
-        job: Job[Any] = Job(id.encode(errors="backslashreplace").decode(), self._link)
-        job.state  # noqa: B018
-        return job
+        """The job with this id, or the one whose id begins so. Raises UnknownJob if there is none."""
+        return Job(self._transport.find(id.encode(errors="backslashreplace").decode()), self._transport)
 
     def jobs(self, *, state: State | None = None, unit: str | None = None, limit: int = 100) -> list[JobInfo]:
         """The newest jobs, without their results."""
-        if state not in (None, *get_args(State)):
-            raise FleetError(
-                "invalid_request", f"state must be one of {', '.join(get_args(State))}, not {state!r}."
-            )
-        if not (isinstance(limit, int) and 1 <= limit <= MAX_LISTED_JOBS):
-            raise FleetError("invalid_request", f"limit must be from 1 to {MAX_LISTED_JOBS:,}.")
-        with self._redis_errors():
-            found = list_jobs(self._redis, state, unit and unit.encode(errors="replace").decode(), limit)
-            if unit is not None and not found:
-                read_config(self._redis, self._settings).find(unit)
-            return found
+        check_listing(state, limit)
+        return self._transport.list_jobs(state, unit and unit.encode(errors="replace").decode(), limit)
 
     def status(self) -> FleetStatus:
-        with self._redis_errors():
-            fleet_config = read_config(self._redis, self._settings)
-            units = sorted(fleet_config.units)
-            return FleetStatus(
-                queues=count_waiting(self._redis, units),
-                workers=[worker.status() for worker in Presence(self._redis).workers()],
-                beat=Presence(self._redis).beat_is_alive(),
-                holds=sorted(find_unit(unit, units) or unit for unit in held_units(self._redis)),
-                admission=admission_status(AdmissionQueue(self._redis), fleet_config.admission),
-            )
+        return self._transport.status()
+
+    def usage(self, *, since: date | None = None, until: date | None = None) -> list[Usage]:
+        """A row for each key, unit and day, the oldest first. Both days count. A named key gets only its own."""
+        if not all(day is None or type(day) is date for day in (since, until)):
+            raise FleetError("invalid_request", "since and until must be a datetime.date each.")
+        return self._transport.usage(since, until)
 
     def hold(self, unit: str) -> Hold:
         """Keep a copy of a unit warm, loading one if there is none, until the hold is released."""
-        with self._redis_errors():
-            name = read_config(self._redis, self._settings).find(unit)
-            hold = Hold(self._redis, name, self._holds.discard)
-            self._holds.add(hold)
-            send_sweep(self._app, self._redis)
+        self._holds.add(hold := Hold(self._transport, unit, self._holds.discard))
         return hold
 
     def evict(
@@ -222,79 +200,31 @@ class Fleet:
         """
         return sorted({name for _, units in self._evict(unit, worker, hold, timeout) for name in units})
 
-    def _cancel_all(self, unit: str | None) -> int:
-        with self._redis_errors():
-            fleet_config = read_config(self._redis, self._settings)
-            if unit is None:
-                return cancel_all(self._redis, None, fleet_config.units)
-            # A unit that has left the settings may still have jobs.
-            is_name = re.fullmatch(UNIT_NAME, unit)
-            count = cancel_all(self._redis, find_unit(unit, fleet_config.units) or unit, ()) if is_name else 0
-            if not count:
-                fleet_config.find(unit)
-            return count
-
     def _evict(
         self, unit: str | None, worker: str | None, hold: float, timeout: float | None
     ) -> list[tuple[str, list[str]]]:
         if not 0 <= hold <= MAX_HOLD_SECONDS:
             raise FleetError("invalid_request", f"hold must be from 0 to {MAX_HOLD_SECONDS:,} seconds.")
-        with self._redis_errors():
-            workers = Presence(self._redis).workers()
-            if worker is not None:
-                names = [each.identity.name for each in workers]
-                workers = [each for each in workers if worker in (each.identity.name, each.identity.hostname)]
-                if not workers:
-                    raise FleetError(
-                        "unknown_worker", f"No worker {worker!r} is running{suggest(worker, names)}"
-                    )
-            if unit is not None:
-                unit = read_config(self._redis, self._settings).find(unit)
-                workers = [each for each in workers if find_unit(unit, each.identity.units)]
-            return evict_units(self._app, self._redis, workers, unit, hold, timeout)
+        return self._transport.evict(unit, worker, hold, timeout)
 
     def _submit(self, kind: type[Request], /, **arguments: Any) -> Job[Any]:
-        return finish(self._redis, self._submission(kind, *split_arguments(kind, arguments)))
+        return self._transport.finish(self._submission(kind, *split_arguments(kind, arguments)))
 
     def _submission(
         self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None
     ) -> Operation[Job[Any]]:
         with _refusing():
-            return (yield from self._send(kind.parse(fields), options, audio))
+            job_id = yield from self._transport.submit(kind.parse(fields), options, audio)
+        return Job(job_id, self._transport, kind.task)
 
-    def _send(self, request: Request, options: Options, audio: Audio | None) -> Operation[Job[Any]]:
-        with self._redis_errors():
-            job_id = yield from submit(
-                self._redis, self._settings, self._with_voices(request), options, audio
-            )
-        return Job(job_id, self._link)
 
-    def _with_voices(self, request: Request) -> Request:
-        """Check the voices that a request names. A speech request's voice may decide its unit."""
-        if isinstance(request, SpeakRequest):
-            with self._redis_errors():
-                return request.model_copy(update={"unit": self.voices._unit_for(request)})
-        for name in request.voices if isinstance(request, SpeakersRequest) else ():
-            with self._redis_errors():
-                self.voices._enrolled(name)
-        return request
-
-    @contextmanager
-    def _redis_errors(self) -> Iterator[None]:
-        if self._closed:
-            raise FleetUnreachable(
-                "unreachable", "This Fleet is closed. Read results before leaving its block."
-            )
-        try:
-            with redis_errors(self._url):
-                yield
-        except FleetUnreachable as error:
-            if self._attachment and (failure := self._attachment.failure()):
-                raise failure from error
-            raise
-
-    def _is_gone(self) -> bool:
-        return self._closed or bool(self._attachment and self._attachment.failure())
+def check_listing(state: State | None, limit: int) -> None:
+    if state not in (None, *get_args(State)):
+        raise FleetError(
+            "invalid_request", f"state must be one of {', '.join(get_args(State))}, not {state!r}."
+        )
+    if not (isinstance(limit, int) and 1 <= limit <= MAX_LISTED_JOBS):
+        raise FleetError("invalid_request", f"limit must be from 1 to {MAX_LISTED_JOBS:,}.")
 
 
 @contextmanager

@@ -1,71 +1,139 @@
 """The client for a server that stands in front of the fleet, such as the gateway. It is not part of the public API."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
-from speechfleet.client.asynchronous import AsyncFleet, AsyncJob
+from speechfleet.client.asynchronous import AsyncFleet, AsyncJob, AsyncVoices
 from speechfleet.client.audio import Audio
 from speechfleet.client.fleet import Fleet
-from speechfleet.client.submitting import Options
-from speechfleet.client.uploads import Staging
-from speechfleet.contract.requests import Request
+from speechfleet.client.options import Options
+from speechfleet.client.transports.direct import DirectTransport
+from speechfleet.client.transports.uploads import Staging
+from speechfleet.client.voices import Voices
+from speechfleet.contract.config import load_settings
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.keys import Caller
+from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.status import ResidencyEvent
+from speechfleet.contract.status import JobInfo, ResidencyEvent
 from speechfleet.store import keys
-from speechfleet.store.fleet.config import FleetConfig, read_config, read_input_roots
-from speechfleet.store.fleet.metrics import read_events, read_queues, read_totals
+from speechfleet.store.files.storage import open_stored, storage_errors
+from speechfleet.store.fleet.metrics import count_open, read_events, read_queues, read_totals
+from speechfleet.store.jobs import usage
+from speechfleet.store.jobs.output_log import LogReader
 from speechfleet.store.jobs.webhooks import Webhooks
+from speechfleet.store.redis.waits import Operation
+
+T = TypeVar("T")
+
+_BLOCK_SECONDS = 2
 
 
 class ServiceFleet(Fleet):
+    """It goes straight to Redis, whatever `gateway_url` says."""
+
+    _transport: DirectTransport
+
+    def __init__(self) -> None:
+        self._attach(DirectTransport(load_settings(), None, "jobs"))
+
+    def acting_for(self, caller: Caller) -> Self:
+        other = copy.copy(self)
+        other._transport = self._transport.acting_for(caller)
+        other.voices = Voices(other._transport)
+        return other
+
+    @property
+    def transport(self) -> DirectTransport:
+        return self._transport
+
     @property
     def settings(self) -> Settings:
-        return self._settings
+        return self._transport.settings
+
+    @property
+    def caller(self) -> Caller:
+        return self._transport.caller
 
     @property
     def webhooks(self) -> Webhooks:
         """Its methods raise Redis's own errors."""
-        return Webhooks(self._redis)
+        return Webhooks(self._transport.redis)
+
+    def info_within(self, text: str, seconds: float) -> Operation[JobInfo]:
+        """The record of the job that `text` names, once it has ended or after `seconds`."""
+        job_id, log, deadline = self._transport.find(text), LogReader(), time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            found = yield from self._transport.await_end(job_id, log, min(left, _BLOCK_SECONDS))
+            if isinstance(found, JobInfo):
+                return found
+        return self._transport.info(job_id)
+
+    def read_sentence(self, job_id: str, name: str) -> bytes:
+        with self._transport.errors():
+            folder = self._transport.redis.hget(keys.record(job_id), "outputs")
+        if not (folder and re.fullmatch(r"[0-9a-f]{32}", name)):
+            raise FleetError("invalid_request", f"Job {job_id} has no such sentence.")
+        with storage_errors("read", url := f"{folder}sentences/{name}"):
+            try:
+                with open_stored(url) as file:
+                    return file.read()
+            except FileNotFoundError:
+                raise FleetError(
+                    "input_missing", f"That sentence of job {job_id} is not in storage."
+                ) from None
+
+    def count_request(self) -> None:
+        with self._transport.errors():
+            usage.count_request(self._transport.redis, self.caller)
+
+    def check_quotas(self, priority: Priority) -> None:
+        """For a job with audio that is yet to be made."""
+        usage.check_priority_quota(self.caller, priority)
+        with self._transport.errors():
+            usage.check_quotas(self._transport.redis, self.caller, has_audio=True)
+
+    def count_utterance(self, unit: str, seconds: float) -> None:
+        with self._transport.errors():
+            usage.count_utterance(self._transport.redis, self.caller, unit, seconds)
 
     def abandon(self, digest: str, job_id: str, seconds: float) -> None:
         """Note that nobody waits for the job of the request with this digest."""
-        with self._redis_errors():
+        with self._transport.errors():
             key = keys.abandoned(digest)
-            self._redis.pipeline().rpush(key, job_id).expire(key, round(seconds) + 600).execute()
+            self._transport.redis.pipeline().rpush(key, job_id).expire(key, round(seconds) + 600).execute()
 
     def take_abandoned(self, digest: str, job_id: str | None = None) -> str | None:
         """Take this job, or any, out of those that `abandon` has noted. None if there is none, or another has it."""
-        with self._redis_errors():
-            key = keys.abandoned(digest)
-            return (job_id if self._redis.lrem(key, 1, job_id) else None) if job_id else self._redis.lpop(key)
+        with self._transport.errors():
+            redis, key = self._transport.redis, keys.abandoned(digest)
+            return (job_id if redis.lrem(key, 1, job_id) else None) if job_id else redis.lpop(key)
 
     def stage(self, name: str) -> Staging:
         """Begin an upload, which a job can then take as its audio."""
-        with self._redis_errors():
-            return Staging(self._redis, self.fleet_config(), name)
-
-    def fleet_config(self) -> FleetConfig:
-        with self._redis_errors():
-            return read_config(self._redis, self._settings)
-
-    def input_roots(self) -> Sequence[str]:
-        """Where the workers read from. The last is the fleet's own storage."""
-        with self._redis_errors():
-            return read_input_roots(self._redis, self._settings)
+        with self._transport.errors():
+            return Staging(self._transport.redis, self._transport.fleet_config(), name)
 
     def events(self) -> Sequence[ResidencyEvent]:
-        with self._redis_errors():
-            return read_events(self._redis)
+        with self._transport.errors():
+            return read_events(self._transport.redis)
 
     def totals(self) -> Mapping[str, Mapping[Any, float]]:
         """Each counter's values, by their labels."""
-        with self._redis_errors():
-            return read_totals(self._redis)
+        with self._transport.errors():
+            return read_totals(self._transport.redis)
 
     def queues(self, units: Sequence[str]) -> list[tuple[str, str, int, float]]:
         """The unit, priority, length and age of each queue."""
-        with self._redis_errors():
-            return list(read_queues(self._redis, units))
+        with self._transport.errors():
+            return list(read_queues(self._transport.redis, units))
+
+    def open_jobs(self, units: Sequence[str]) -> Iterator[tuple[str, int]]:
+        with self._transport.errors():
+            return zip(units, count_open(self._transport.redis, units), strict=True)
 
 
 class AsyncServiceFleet(AsyncFleet):
@@ -73,11 +141,20 @@ class AsyncServiceFleet(AsyncFleet):
         super().__init__()
         self._open = ServiceFleet
 
+    def acting_for(self, caller: Caller) -> Self:
+        """The same connections, with this caller's rights. It must have been entered."""
+        other = copy.copy(self)
+        other._fleet, other.voices = self.blocking.acting_for(caller), AsyncVoices(other)
+        return other
+
     @property
     def blocking(self) -> ServiceFleet:
         """Once it has been entered."""
         assert isinstance(self._fleet, ServiceFleet)
         return self._fleet
+
+    async def run(self, operation: Operation[T]) -> T:
+        return await self._waiter.finish(operation)
 
     async def submit(
         self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | Staging | None

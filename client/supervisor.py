@@ -20,6 +20,7 @@ from speechfleet.contract.cards import OWN_CARD_VARIABLE, find_cards
 from speechfleet.contract.config import PREFIX, load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
+from speechfleet.scheduler.logs import start_logging
 from speechfleet.store.files.storage import make_folder
 from speechfleet.store.fleet.declaration import Declaration
 from speechfleet.store.fleet.presence import Presence
@@ -82,6 +83,7 @@ class Supervisor:
             folder = settings.data_dir / "redis"
             folder.mkdir(exist_ok=True)
             command = commands.redis_command(program, folder, socket_folder(settings.data_dir) / "redis.sock")
+            command += ["--logfile", str(folder / "redis.log")] if settings.log_format == "json" else []
             # It holds the lock too, so that no second server can ever open the same files.
             self._server = Supervised("Redis", command, keep=[lock])
         deadline = time.monotonic() + (_REDIS_START_SECONDS if program else 0)
@@ -216,10 +218,10 @@ class Supervisor:
 
 def main() -> None:
     listener, lock, redis_server = sys.argv[1:]
-    logging.basicConfig(format="[%(asctime)s: %(levelname)s/Supervisor] %(message)s", level=logging.INFO)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        supervisor = Supervisor(load_settings(), socket.socket(fileno=int(listener)))
+        start_logging(settings := load_settings(), "supervisor")
+        supervisor = Supervisor(settings, socket.socket(fileno=int(listener)))
     except FleetError as error:
         sys.exit(error.message)
     supervisor.run(redis_server, int(lock))

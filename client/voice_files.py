@@ -1,6 +1,6 @@
 """An exported voice: a ZIP file with `voice.json`, and the reference as it was uploaded."""
 
-import os
+import io
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from typing import IO
 
 from pydantic import BaseModel
 
-from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_REFERENCE_BYTES, check_reference_bytes
 from speechfleet.store.voices.records import VOICE_FORMAT, Voice
@@ -25,11 +24,12 @@ class _Label(BaseModel):
     reference: str
 
 
-def write_voice(path: str | os.PathLike[str], voice: Voice, reference: bytes) -> None:
+def pack_voice(voice: Voice, reference: bytes) -> bytes:
     label = _Label(format=VOICE_FORMAT, name=voice.name, reference=PurePosixPath(voice.reference).name)
-    with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr(_LABEL, label.model_dump_json())
         archive.writestr(label.reference, reference)
+    return file.getvalue()
 
 
 def read_voice(file: IO[bytes], shown: str) -> tuple[str, bytes, str]:

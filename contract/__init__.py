@@ -24,7 +24,7 @@ from speechfleet.contract.results import (
     Turn,
     Word,
 )
-from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo
+from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, Usage
 from speechfleet.contract.voices import VoiceInfo
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "Transcript",
     "Turn",
     "UnknownJob",
+    "Usage",
     "VoiceInfo",
     "WaitTimeout",
     "Word",

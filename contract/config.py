@@ -14,6 +14,7 @@ from dotenv import dotenv_values
 from pydantic import BaseModel, ValidationError, create_model
 
 from speechfleet.contract.errors import SettingsError, explain
+from speechfleet.contract.keys import KeySettings
 from speechfleet.contract.kinds import BUILT_IN_UNITS, unit_keys
 from speechfleet.contract.limits import MAX_SETTINGS_BYTES
 from speechfleet.contract.names import find_unit, nearest
@@ -23,6 +24,7 @@ from speechfleet.contract.text import read_text
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 _LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
+_NAMED_KEYS = ("gateway", "keys")
 
 Table = dict[str, Any]
 
@@ -82,7 +84,7 @@ def _from_file(path: Path) -> Table:
     known = list(_known_keys([]))
     for key in _keys(table):
         unit = key[1:2] if key[0] == "units" else ()
-        right = list(_known_keys(unit)) if unit else known
+        right = list(_known_keys(unit)) if unit else [*known, *_keys_of_named_key(key)]
         if key not in right:
             meant = _nearest(key, right)
             hint = f"; did you mean {'.'.join(meant)!r}?" if meant else "."
@@ -100,7 +102,7 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
     for name, value in variables.items():
         key = tuple(name.removeprefix(PREFIX).lower().split("__"))
         units = key[1:2] if key[0] == "units" else ()
-        right = [*_known_keys(units or list(BUILT_IN_UNITS)), ("config",)]
+        right = [*_known_keys(units or list(BUILT_IN_UNITS)), *_keys_of_named_key(key), ("config",)]
         if (key[:3] if key[2:3] == ("options",) else key) not in right:
             meant = "__".join(_nearest(key, right)).upper().replace("-", "_")
             raise _refusal(
@@ -130,7 +132,9 @@ def _keys(table: Table, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]
     """The path of every table and key. A unit's `options` are not entered, since they may have any keys."""
     for name, value in table.items():
         yield (key := (*above, name))
-        if isinstance(value, dict) and len(key) < (3 if key[0] == "units" else 2):
+        if isinstance(value, dict) and len(key) < (
+            3 if key[0] == "units" else 4 if key[:2] == _NAMED_KEYS else 2
+        ):
             yield from _keys(value, key)
 
 
@@ -142,6 +146,12 @@ def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...
     for unit in units:
         yield ("units", unit)
         yield from (("units", unit, key) for key in unit_keys())
+
+
+def _keys_of_named_key(key: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The table `[gateway.keys.NAME]` that this key lies in, and all that it may hold."""
+    is_inside = key[:2] == _NAMED_KEYS and len(key) > 2
+    return [key[:3], *((*key[:3], name) for name in KeySettings.model_fields)] if is_inside else []
 
 
 def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, ...]:
@@ -174,11 +184,12 @@ def _anchor(table: Table, folder: Path) -> Table:
     return table
 
 
-def _merge(under: Table, over: Table, *, units: bool = False, top: bool = True) -> Table:
+def _merge(under: Table, over: Table, above: tuple[str, ...] = ()) -> Table:
+    """A variable can't hold `-` or case, so it names the unit or the key that is spelt like it."""
     merged = dict(under)
     for name, value in over.items():
-        name = (find_unit(name, merged) or name) if units else name
+        name = (find_unit(name, merged) or name) if above in (("units",), _NAMED_KEYS) else name
         if isinstance(value, dict) and isinstance(merged.get(name, {}), dict):
-            value = _merge(merged.get(name, {}), value, units=top and name == "units", top=False)
+            value = _merge(merged.get(name, {}), value, (*above, name))
         merged[name] = value
     return merged

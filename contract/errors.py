@@ -30,7 +30,11 @@ class JobRefused(FleetError):
 
 
 class FleetBusy(JobRefused):
-    """A limit of admission held the job back for longer than the producer would wait."""
+    """A limit of admission held the job back for longer than the producer would wait, or a key is at a quota."""
+
+    #: The quota's name, and the seconds after which another try may pass it.
+    quota: str | None = None
+    retry_after: float = 0
 
 
 class JobFailed(FleetError):

@@ -74,6 +74,8 @@ class Request(BaseModel):
     task: ClassVar[str]
     default_unit: ClassVar[str | None]
     result: ClassVar[type[Result]]
+    #: Whether it hears or makes any.
+    has_audio: ClassVar[bool] = False
 
     unit: Annotated[str, Field(pattern=f"^{UNIT_NAME}$", max_length=64)] | None = None
     metadata: dict[str, JsonValue] | None = None
@@ -129,6 +131,8 @@ SpeakerCount = Annotated[int, Field(ge=1, le=limits.MAX_SPEAKERS)] | None
 
 
 class AudioRequest(Request):
+    has_audio = True
+
     audio: str = Field(min_length=1, max_length=8192)
 
     @classmethod
@@ -195,6 +199,7 @@ class TranscribeRequest(SpeakersRequest):
     words: bool = False
     split_channels: bool = False
     diarize: bool = False
+    scores: bool = False
 
     @field_validator("keywords", mode="before")
     @classmethod
@@ -231,6 +236,7 @@ class SpeakRequest(Request):
     task = "speechfleet.speak"
     default_unit = "tts"
     result = Speech
+    has_audio = True
 
     text: Text
     voice: str | None = None

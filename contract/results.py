@@ -35,6 +35,9 @@ class Segment(BaseModel):
     text: str
     speaker: str | None = None
     words: list[Word] | None = []
+    #: With `scores`, where the model has them: the tokens' mean log probability, and that of there being no speech.
+    avg_logprob: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    no_speech_prob: float | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Transcript(Result):

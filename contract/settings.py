@@ -4,6 +4,7 @@ import base64
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import (
@@ -18,6 +19,7 @@ from pydantic import (
 
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.fields import Count, Device, Duration, Section
+from speechfleet.contract.keys import UNNAMED, Caller, KeySettings, Secret, key_digest
 from speechfleet.contract.kinds import BUILT_IN_UNITS, KINDS, read_unit
 from speechfleet.contract.limits import MAX_AUDIO_BYTES
 from speechfleet.contract.names import UNIT_NAME, find_unit, is_loopback, suggest
@@ -32,6 +34,20 @@ def _redis_url(url: str) -> str:
     return url
 
 
+def _gateway_url(url: str) -> str:
+    """OpenAI's clients are given the same address with `/v1`."""
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    if not (
+        re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url)
+        and urlsplit(url).hostname
+        and urlsplit(url).port != 0
+    ):
+        raise ValueError("must be like https://speech.example, with no user, password or query")
+    return url
+
+
+_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+GatewayUrl = Annotated[str, AfterValidator(_gateway_url)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
 UnitOfAnyKind = Annotated[SerializeAsAny[UnitSettings], BeforeValidator(read_unit)]
 SizeOrAuto = Annotated[
@@ -82,9 +98,8 @@ class RetentionSettings(Section):
 class GatewaySettings(Section):
     host: str = "127.0.0.1"
     port: int = Field(default=8470, ge=0, le=65_535)
-    api_keys: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
-        default=[], repr=False
-    )
+    api_keys: list[Secret] = Field(default=[], repr=False)
+    keys: dict[str, KeySettings] = Field(default={})
     max_upload_bytes: Size = MAX_AUDIO_BYTES
     webhook_prefixes: list[
         Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
@@ -102,6 +117,24 @@ class GatewaySettings(Section):
             raise ValueError("webhook_prefixes needs a webhook_secret to sign with")
         return self
 
+    @model_validator(mode="after")
+    def _distinct_keys(self) -> Self:
+        taken = dict.fromkeys(map(key_digest, self.api_keys), "api_keys")
+        for name, named in self.keys.items():
+            if not re.fullmatch(UNIT_NAME, name) or len(name) > 64:
+                raise ValueError(
+                    f"{name!r} is no key's name; use up to 64 letters and digits, joined by - or _"
+                )
+            if (other := taken.setdefault(named.digest, f"keys.{name}")) != f"keys.{name}":
+                raise ValueError(f"keys.{name} has the same value as {other}")
+        return self
+
+    @property
+    def callers(self) -> dict[bytes, Caller]:
+        """By the digest of their keys."""
+        named = {each.digest: Caller(name, each.admin, each) for name, each in self.keys.items()}
+        return dict.fromkeys(map(key_digest, self.api_keys), UNNAMED) | named
+
     @property
     def webhook_key(self) -> bytes:
         """The libraries that check a signature write their keys as `whsec_` and base 64."""
@@ -109,16 +142,20 @@ class GatewaySettings(Section):
         return base64.b64decode(f"{secret[6:]}==") if secret.startswith("whsec_") else secret.encode()
 
     def check_exposure(self) -> None:
-        if not (self.api_keys or is_loopback(self.host)):
-            message = (
-                f"The gateway on {self.host!r} needs keys. Set gateway.api_keys, or listen on 127.0.0.1."
-            )
+        if not (self.callers or is_loopback(self.host)):
+            message = f"The gateway on {self.host!r} needs keys. Set gateway.keys, or listen on 127.0.0.1."
             raise SettingsError("invalid_settings", message)
 
 
 class Settings(Section):
     redis_url: RedisUrl | None = Field(default=None, repr=False)
     result_url: RedisUrl | None = Field(default=None, repr=False)
+    gateway_url: GatewayUrl | None = None
+    api_key: Annotated[Secret, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]*$")] | None = Field(
+        default=None, repr=False
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("speechfleet"))
     storage_url: str | None = None
     device: Device = "auto"
@@ -134,7 +171,7 @@ class Settings(Section):
     gateway: GatewaySettings = GatewaySettings()
     units: dict[str, UnitOfAnyKind] = Field(default={}, validate_default=True)
 
-    @field_validator("redis_url", "result_url", "storage_url", mode="before")
+    @field_validator("redis_url", "result_url", "storage_url", "gateway_url", "api_key", mode="before")
     @classmethod
     def _blank_is_unset(cls, value: Any) -> Any:
         return None if isinstance(value, str) and not value.strip() else value

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from speechfleet.contract.requests import Priority
 from speechfleet.contract.settings import ResidencySettings
+from speechfleet.contract.units import UnitInfo
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ENDED: frozenset[State] = frozenset({"succeeded", "failed", "cancelled"})
@@ -37,6 +38,8 @@ class JobInfo(BaseModel):
     unit: str
     priority: Priority
     state: State
+    #: The name of the key that sent it.
+    owner: str | None = None
     progress: float = 0
     #: What the job is waiting for, such as a download, and how far that has come.
     activity: str | None = None
@@ -47,9 +50,24 @@ class JobInfo(BaseModel):
     started: float | None = None
     ended: float | None = None
     timings: Timings = Timings()
+    #: Of its time in the queue, the seconds that its worker spent on something other than jobs, by what that was.
+    delays: dict[str, float] = {}
     metadata: Any = None
     error: JobError | None = None
     result: dict[str, Any] | None = None
+
+
+class Usage(BaseModel):
+    """What one key used of one unit on one day, in UTC. Jobs that no named key sent have an empty `key`."""
+
+    key: str
+    unit: str
+    day: str
+    jobs: int = 0
+    audio_seconds: float = 0
+    characters: int = 0
+    tokens: int = 0
+    device_seconds: float = 0
 
 
 class ResidentUnit(BaseModel):
@@ -155,6 +173,16 @@ class FleetStatus(BaseModel):
     #: The units that a client holds warm.
     holds: list[str] = []
     admission: AdmissionStatus
+
+
+class ClientConfig(BaseModel):
+    """What a client that has only a gateway needs to know."""
+
+    #: The name of the caller's key.
+    key: str | None
+    units: dict[str, UnitInfo]
+    #: The URL prefixes under which it may name audio.
+    input_roots: list[str]
 
 
 class ResidencyEvent(BaseModel):

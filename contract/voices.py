@@ -29,6 +29,8 @@ class VoiceInfo(BaseModel):
     generation: int
     #: The unit that a built-in voice belongs to.
     unit: str | None = None
+    #: The name of the key that enrolled it. With none, it is for all to use.
+    owner: str | None = None
     #: The reference's length.
     seconds: float | None = None
     created: float | None = None

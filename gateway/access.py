@@ -1,70 +1,90 @@
-"""Access control. It goes by the headers, before any of the body is read."""
+"""Access control: who calls, and whether they may now. It goes by the headers, before any of the body is read."""
 
 import asyncio
-import hashlib
 import hmac
-from collections import Counter
-from collections.abc import Sequence
+import re
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.keys import UNNAMED, Caller, key_digest
 from speechfleet.contract.names import is_loopback
+from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway.access_log import note
+from speechfleet.gateway.calls import caller_of
 from speechfleet.gateway.errors import error_response
+from speechfleet.gateway.retries import CLIENT
 
 #: The paths that need no key, since they show none of the fleet's data.
 _OPEN = ("/", "/page.js", "/page.css", "/healthz", "/readyz")
 #: Each call in progress may hold a connection to Redis.
 MOST_CALLS = 400
-_HEADERS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
+#: Following or ending what a key has begun doesn't count against its requests a minute.
+_UNCOUNTED = re.compile(
+    r"(GET|DELETE) /v1/jobs/.+|POST /v1/jobs/(.+/)?cancel|GET /v1/progress|(PUT|DELETE) /v1/holds/.+"
+)
+
+
+async def require_admin(call: HTTPConnection) -> None:
+    if not (caller := caller_of(call)).is_admin:
+        raise FleetError("forbidden", f"This needs an admin's key, and {caller.name} is none.")
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], statuses: Counter[int]) -> None:
-        self._app, self._statuses = app, statuses
-        self._keys = [_digest(key.encode()) for key in keys]
+    """It gives each call a client that has only its key's rights."""
+
+    def __init__(self, app: ASGIApp, client: AsyncServiceFleet, settings: GatewaySettings) -> None:
+        self._app, self._client, self._callers = app, client, settings.callers
         self._calls = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-
         has_answered = False
 
-        async def counted(message: Message) -> None:
+        async def noting(message: Message) -> None:
             nonlocal has_answered
             has_answered = True
-            if message["type"].endswith("http.response.start"):
-                self._statuses[message["status"]] += 1
-                message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
         # Only these can wait for a worker. An operator must still see a gateway that is full.
         is_call = scope.get("method") in ("POST", None)
-        error = None if scope["path"] in _OPEN else self._objection(HTTPConnection(scope))
-        if not error and is_call and self._calls >= MOST_CALLS:
-            error = FleetError("busy", f"This gateway has {MOST_CALLS} calls in progress. Try again later.")
-        self._calls += (is_call := is_call and not error)
+        self._calls += is_call
         try:
-            return await (error_response(error) if error else self._app)(scope, receive, counted)
+            try:
+                scope[CLIENT] = await self._admit(HTTPConnection(scope), is_call=is_call)
+            except FleetError as error:
+                return await error_response(error)(scope, receive, send)
+            return await self._app(scope, receive, noting)
         except asyncio.CancelledError:
             # Only a server that is stopping does this. The call has cancelled its job on the way here.
             if not has_answered:
                 await error_response(FleetError("unreachable", "The gateway is stopping."))(
-                    scope, receive, counted
+                    scope, receive, send
                 )
         finally:
             self._calls -= is_call
 
-    def _objection(self, call: HTTPConnection) -> FleetError | None:
-        if not self._keys:
+    async def _admit(self, call: HTTPConnection, *, is_call: bool) -> AsyncServiceFleet:
+        if call.scope["path"] in _OPEN:
+            return self._client
+        caller = self._identify(call)
+        note(call, key=caller.name)
+        if is_call and self._calls > MOST_CALLS:
+            raise FleetError("busy", f"This gateway has {MOST_CALLS} calls in progress. Try again later.")
+        client = self._client.acting_for(caller)
+        route = f"{call.scope.get('method')} {call.scope['path']}"
+        if caller.quotas.requests_per_minute and not _UNCOUNTED.fullmatch(route):
+            await off_loop(client.blocking.count_request)
+        return client
+
+    def _identify(self, call: HTTPConnection) -> Caller:
+        if not self._callers:
             if _is_from_this_machine(call):
-                return None
-            return FleetError(
-                "forbidden", "With no api_keys set, only this machine's programs and page may call."
-            )
+                return UNNAMED
+            raise FleetError("forbidden", "With no keys set, only this machine's programs and page may call.")
         scheme, _, token = call.headers.get("authorization", "").partition(" ")
         given = (token.strip() if scheme.lower() == "bearer" else call.headers.get("x-api-key", "")).encode(
             "latin-1"
@@ -72,15 +92,12 @@ class AccessMiddleware:
         if not given and call.scope["type"] == "websocket":
             given = call.query_params.get("api_key", "").encode()  # A browser can't give a WebSocket headers.
         # Digests have one length, and every key is compared.
-        if sum(hmac.compare_digest(_digest(given), key) for key in self._keys):
-            return None
-        return FleetError(
-            "invalid_api_key", "Give one of the gateway's keys, as `Authorization: Bearer KEY`."
-        )
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+        digest = key_digest(given)
+        found = [caller for known, caller in self._callers.items() if hmac.compare_digest(digest, known)]
+        if not (given and found):
+            message = "Give one of the gateway's keys, as `Authorization: Bearer KEY` or the setting api_key."
+            raise FleetError("invalid_api_key", message)
+        return found[0]
 
 
 def _is_from_this_machine(call: HTTPConnection) -> bool:

@@ -15,7 +15,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from speechfleet.client.event_loop import FILES, off_loop
-from speechfleet.client.uploads import Staging
+from speechfleet.client.transports.uploads import Staging
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.gateway.calls import fleet_of
@@ -62,13 +62,18 @@ async def read_json(request: Request, shape: type[Shape]) -> Shape:
         body += chunk
         retries.note(chunk)
         _check_size(len(body), _MOST_TEXT_BYTES, "The request")
+    return parse(shape, parse_json(body))
+
+
+def parse_json(text: str | bytearray) -> dict[str, Any]:
+    """An object's fields. A null is unset."""
     try:
-        fields = json.loads(body or b"{}")
+        fields = json.loads(text or "{}")
     except (ValueError, RecursionError):
         raise refusal("The request's body is not valid JSON.") from None
     if not isinstance(fields, dict):
         raise refusal("The request's body must be a JSON object.")
-    return parse(shape, {name: value for name, value in fields.items() if value is not None})
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 @dataclass

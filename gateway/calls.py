@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -13,20 +15,24 @@ from starlette.types import Receive, Scope, Send
 
 from speechfleet.client import AsyncJob
 from speechfleet.client.event_loop import off_loop
+from speechfleet.client.options import Options
 from speechfleet.client.service import AsyncServiceFleet, ServiceFleet
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.results import Result
+from speechfleet.contract.keys import Caller
+from speechfleet.contract.requests import Request as JobRequest
+from speechfleet.contract.results import JobWarning
 from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway.access_log import note
 from speechfleet.gateway.errors import error_body
-from speechfleet.gateway.retries import Retries
+from speechfleet.gateway.retries import CLIENT, Retries
 from speechfleet.store.fleet.config import FleetConfig
 
 T = TypeVar("T")
-Outcome = TypeVar("Outcome", bound=Result)
 
 
 def client_of(call: HTTPConnection) -> AsyncServiceFleet:
-    client: AsyncServiceFleet = call.app.state.client
+    """It has only the rights of the call's key."""
+    client: AsyncServiceFleet = call.scope[CLIENT]
     return client
 
 
@@ -35,12 +41,22 @@ def fleet_of(call: HTTPConnection) -> ServiceFleet:
     return client_of(call).blocking
 
 
+def caller_of(call: HTTPConnection) -> Caller:
+    return fleet_of(call).caller
+
+
+async def find_job(call: HTTPConnection, text: str) -> str:
+    """The id of the caller's job that `text` names. Every route on a job passes here, or through `Fleet.job`."""
+    note(call, job_id=(job_id := await off_loop(partial(fleet_of(call).transport.find, text))))
+    return job_id
+
+
 def settings_of(call: HTTPConnection) -> GatewaySettings:
     return fleet_of(call).settings.gateway
 
 
 async def config_of(call: HTTPConnection) -> FleetConfig:
-    return await off_loop(fleet_of(call).fleet_config)
+    return await off_loop(fleet_of(call).transport.fleet_config)
 
 
 async def until_disconnect(receive: Receive, work: Awaitable[T]) -> T:
@@ -62,30 +78,60 @@ async def until_disconnect(receive: Receive, work: Awaitable[T]) -> T:
             await asyncio.wait([task])
 
 
-async def abandon(job: AsyncJob[Any]) -> None:
-    with suppress(FleetError):
-        await job.cancel()
+@dataclass(frozen=True)
+class Call:
+    """A request and the job that it waits for."""
 
+    request: Request
+    job: AsyncJob[Any]
+    #: With an idempotency key, the caller can come back for the job, so it is never cancelled.
+    is_kept: bool
 
-async def send_job(request: Request, send: Callable[[], Awaitable[AsyncJob[Outcome]]]) -> AsyncJob[Outcome]:
-    """Send the request's job, unless the request is a retry whose job is still there."""
-    return await Retries.of(request).earlier_job() or await until_disconnect(request.receive, send())
+    @classmethod
+    async def send(
+        cls,
+        request: Request,
+        kind: type[JobRequest],
+        fields: Mapping[str, Any],
+        options: Options,
+        audio: Any = None,
+    ) -> "Call":
+        """Send the request's job, unless the request is a retry whose job is still there."""
+        job = await Retries.of(request).earlier_job() or await until_disconnect(
+            request.receive, client_of(request).submit(kind, fields, options, audio)
+        )
+        note(request, job_id=job.id, unit=fields.get("unit") or kind.default_unit)
+        return cls(request, job, options.can_be_found_again)
 
+    async def awaiting(self, work: Awaitable[T]) -> T:
+        try:
+            return await until_disconnect(self.request.receive, work)
+        except BaseException as error:
+            with suppress(FleetError):
+                may_return = isinstance(error, ClientDisconnect) and not self.is_kept
+                if not (may_return and await Retries.of(self.request).keep(self.job)):
+                    await self._abandon()
+            raise
 
-async def awaiting(request: Request, job: AsyncJob[Any], work: Awaitable[T]) -> T:
-    try:
-        return await until_disconnect(request.receive, work)
-    except BaseException as error:
+    async def stream(
+        self, chunks: AsyncGenerator[bytes, None], media_type: str, headers: Mapping[str, str]
+    ) -> "StreamedResponse":
+        """Wait for the first chunk before answering, so that a job that fails early gets its own HTTP status."""
+        first = await self.awaiting(anext(chunks, b""))
+        return StreamedResponse(
+            first, chunks, media_type, {**headers_of(self.job.id), **headers}, on_end=self._abandon
+        )
+
+    async def _abandon(self) -> None:
         with suppress(FleetError):
-            if not (isinstance(error, ClientDisconnect) and await Retries.of(request).keep(job)):
-                await job.cancel()
-        raise
+            if not self.is_kept:
+                await self.job.cancel()
 
 
-def headers_of(job: AsyncJob[Any], result: Result | None = None) -> dict[str, str]:
-    codes = ",".join(dict.fromkeys(each.code for each in result.warnings)) if result else ""
+def headers_of(job_id: str, warnings: Sequence[JobWarning] = ()) -> dict[str, str]:
+    codes = ",".join(dict.fromkeys(each.code for each in warnings))
     # A bare producer's id may be any text.
-    return {"X-Request-Id": quote(job.id)} | ({"X-Speechfleet-Warnings": codes} if codes else {})
+    return {"X-Request-Id": quote(job_id)} | ({"X-Speechfleet-Warnings": codes} if codes else {})
 
 
 class StreamedResponse(Response):
@@ -93,26 +139,22 @@ class StreamedResponse(Response):
 
     def __init__(
         self,
-        job: AsyncJob[Any],
         first: bytes,
         rest: AsyncGenerator[bytes, None],
         media_type: str,
         headers: Mapping[str, str],
+        status: int = 200,
+        on_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.status_code, self.media_type, self.background = status, media_type, None
         self.init_headers({**headers, "X-Accel-Buffering": "no"})
-        self._job, self._first, self._rest = job, first, rest
-
-    @classmethod
-    async def begin(
-        cls, request: Request, job: AsyncJob[Any], chunks: AsyncGenerator[bytes, None], media_type: str
-    ) -> "StreamedResponse":
-        """Wait for the first chunk before answering, so that a job that fails early gets its own HTTP status."""
-        return cls(job, await awaiting(request, job, anext(chunks, b"")), chunks, media_type, headers_of(job))
+        self._on_end, self._first, self._rest = on_end, first, rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_body() -> None:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send(
+                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+            )
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
             async for chunk in self._rest:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -123,7 +165,8 @@ class StreamedResponse(Response):
                 with suppress(ClientDisconnect, FleetError):
                     await until_disconnect(receive, send_body())
         finally:
-            await abandon(self._job)
+            if self._on_end:
+                await self._on_end()
 
 
 async def as_events(events: AsyncIterator[Mapping[str, Any]]) -> AsyncGenerator[bytes, None]:

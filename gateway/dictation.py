@@ -4,22 +4,26 @@ import asyncio
 import json
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from speechfleet.client import AsyncJob, Hold
 from speechfleet.client.event_loop import off_loop
-from speechfleet.client.submitting import AUDIO_PLACEHOLDER
+from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
+from speechfleet.gateway.access_log import note
 from speechfleet.gateway.bodies import parse
-from speechfleet.gateway.calls import client_of, config_of
+from speechfleet.gateway.calls import client_of, config_of, fleet_of
 from speechfleet.gateway.errors import error_body, refusal
+from speechfleet.gateway.fields import read_job, with_json_read
 from speechfleet.gateway.names import unit_for
 from speechfleet.gateway.stalls import raise_when_lost
 from speechfleet.gateway.utterances import Utterance, Utterances
@@ -34,9 +38,14 @@ _HOLD_SECONDS = 10
 _MOST_WAITING_BYTES = 16 * 2**20
 #: Whisper is unsure of the language in less.
 _LANGUAGE_SECONDS = 3
+#: The fields of a job that have an effect here, beside those of the query.
+_FIELDS = ("keywords", "translate", "unit", "metadata", "priority")
 
 
 class DictationQuery(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    api_key: str | None = None
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
@@ -48,7 +57,7 @@ async def dictate(socket: WebSocket) -> None:
     await socket.accept()
     with suppress(WebSocketDisconnect):
         try:
-            await _Dictation(socket, parse(DictationQuery, dict(socket.query_params))).run()
+            await _Dictation(socket, _query(socket)).run()
         except FleetError as error:
             await socket.send_json({"type": "error", **error_body(error)})
             await socket.close(1013 if isinstance(error, FleetBusy) else 1008)
@@ -57,18 +66,24 @@ async def dictate(socket: WebSocket) -> None:
             await socket.close()
 
 
+def _query(socket: WebSocket) -> DictationQuery:
+    given = [(name.removesuffix("[]"), value) for name, value in socket.query_params.multi_items()]
+    keywords = ",".join(value for name, value in given if name == "keywords")
+    return parse(DictationQuery, with_json_read(dict(given)) | ({"keywords": keywords} if keywords else {}))
+
+
 class _Dictation:
     """One job runs at a time. Every final utterance gets one, and of the partial ones only the newest."""
 
     def __init__(self, socket: WebSocket, asked: DictationQuery) -> None:
         self._socket, self._client, self._rate = socket, client_of(socket), asked.sample_rate
-        self._unit = unit_for(asked.model) or TranscribeRequest.default_unit
-        self._fields: dict[str, Any] = {
-            "unit": self._unit,
-            "language": asked.language,
-            "prompt": asked.prompt,
-        }
-        self._request = TranscribeRequest.parse(self._fields | {"audio": AUDIO_PLACEHOLDER})
+        fields = {"audio": AUDIO_PLACEHOLDER, "unit": unit_for(asked.model)}
+        fields |= asked.model_dump(include={"language", "prompt"})
+        job = read_job(socket, TranscribeRequest, fields, asked, only=_FIELDS, priority="high")
+        self._fields, self._ignored = job.fields, list(job.ignored.reasons)
+        self._options = replace(job.options, is_metered=False)
+        self._request = TranscribeRequest.parse(self._fields)
+        self._unit = self._request.unit or TranscribeRequest.default_unit
         self._utterances = Utterances(asked.sample_rate)
         #: None marks the end.
         self._waiting = deque[Utterance | None]()
@@ -76,7 +91,8 @@ class _Dictation:
         self._hold: Hold | None = None
 
     async def run(self) -> None:
-        (await config_of(self._socket)).unit_for(self._request)
+        note(self._socket, unit=(await config_of(self._socket)).unit_for(self._request))
+        await off_loop(partial(fleet_of(self._socket).check_quotas, self._options.priority))
         self._hold = await self._client.hold(self._unit)
         tasks = list(map(asyncio.create_task, (self._listen(), self._write(), raise_when_lost(self._socket))))
         try:
@@ -138,10 +154,17 @@ class _Dictation:
             known, rested_at = {span: result} if utterance.is_settled else {}, 2 * time.monotonic() - began
             if utterance.is_final and result.text and utterance.end - utterance.start >= _LANGUAGE_SECONDS:
                 self._fields["language"] = self._fields["language"] or result.language
+            if utterance.is_final:
+                await off_loop(
+                    partial(fleet_of(self._socket).count_utterance, self._unit, self._seconds(utterance))
+                )
             # An empty text is sent only to clear the partial text before it.
             if result.text or is_shown:
-                await self._socket.send_json(_message(utterance, result))
+                await self._socket.send_json(_message(utterance, result, self._ignored))
             is_shown = bool(result.text) and not utterance.is_final
+
+    def _seconds(self, utterance: Utterance) -> float:
+        return len(utterance.sound) / 2 / self._rate
 
     async def _next(self) -> Utterance | None:
         async with self._changed:
@@ -151,10 +174,10 @@ class _Dictation:
 
     async def _transcribe(self, utterance: Utterance) -> Transcript | None:
         wav = joiner_for("wav", self._rate).head(len(utterance.sound) // 2) + utterance.sound
-        patience = None if utterance.is_final else 0
+        options = replace(self._options, admission_timeout=None if utterance.is_final else 0)
         try:
-            job = await self._client.transcribe(
-                wav, priority="high", admission_timeout=patience, **self._fields
+            job: AsyncJob[Transcript] = await self._client.submit(
+                TranscribeRequest, self._fields, options, wav
             )
         except FleetBusy:
             if utterance.is_final:
@@ -186,12 +209,12 @@ def _control_type(text: str | None) -> str:
     raise refusal('Send sound as binary messages. A text message is {"type": "end"} or {"type": "flush"}.')
 
 
-def _message(utterance: Utterance, result: Transcript) -> dict[str, Any]:
+def _message(utterance: Utterance, result: Transcript, ignored: Sequence[str]) -> dict[str, Any]:
     return {
         "type": "final" if utterance.is_final else "partial",
         "text": result.text,
         "start": round(utterance.start + (result.segments[0].start if result.segments else 0), 3),
         "end": utterance.end,
         "language": result.language,
-        "warnings": [each.code for each in result.warnings],
-    }
+        "warnings": [each.code for each in result.warnings] + ["option_ignored"] * bool(ignored),
+    } | ({"ignored": ignored} if ignored else {})

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.gateway.access_log import VERSION_HEADER
 
 _STATUSES = {
     400: ("invalid_request", "bad_audio", "unknown_voice", "unsupported_language", "input_missing"),
@@ -19,12 +20,14 @@ _STATUSES = {
     408: ("request_timeout",),
     409: ("idempotency_conflict", "cancelled", "wait_timeout"),
     413: ("too_large",),
-    429: ("busy",),
+    429: ("busy", "quota_exceeded"),
     503: ("unreachable", "redis_full", "storage_failed", "out_of_memory"),
 }
 _STATUS = {code: status for status, codes in _STATUSES.items() for code in codes}
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _RETRY_SECONDS = 2
+#: OpenAI's client won't wait longer, and would try again at once.
+_MOST_RETRY_SECONDS = 60
 
 
 class Error(BaseModel):
@@ -44,15 +47,17 @@ def refusal(message: str) -> FleetError:
 
 def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
     kind = _TYPES.get(status or _STATUS.get(error.code, 500), "invalid_request_error")
-    return Failure(error=Error(message=error.message, type=kind, code=error.code)).model_dump()
+    return Failure(
+        error=Error(message=error.message, type=kind, param=getattr(error, "quota", None), code=error.code)
+    ).model_dump()
 
 
 def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
     status = status or _STATUS.get(error.code, 500)
     # OpenAI's client would send a job again after a 409 or a 500, and the fleet has already tried what may help.
-    headers = (
-        {"Retry-After": str(_RETRY_SECONDS)} if status in (408, 429, 503) else {"X-Should-Retry": "false"}
-    )
+    wait = getattr(error, "retry_after", 0) or _RETRY_SECONDS
+    headers = {"Retry-After": str(wait)} if status in (408, 429, 503) else {}
+    headers |= {} if headers and wait <= _MOST_RETRY_SECONDS else {"X-Should-Retry": "false"}
     headers |= {"Connection": "close"} if status == 408 else {}
     headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return JSONResponse(error_body(error, status), status, headers)
@@ -71,7 +76,9 @@ def handle_errors(app: FastAPI) -> None:
             return response
         if isinstance(error, ClientDisconnect):
             return error_response(FleetError("cancelled", "The caller hung up."), 499)
-        return error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
+        response = error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
+        response.headers.update(VERSION_HEADER)  # This answer passes through no middleware.
+        return response
 
     for kind in (FleetError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer)

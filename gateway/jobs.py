@@ -1,101 +1,162 @@
-"""The routes under /v1/jobs: sending any job without waiting for it, and looking it up later."""
+"""The routes under /v1/jobs: sending any job without waiting for it, looking it up, and changing it."""
 
 import json
-from contextlib import suppress
-from typing import Any, Literal
+import re
+import uuid
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
-from fastapi import APIRouter, Request
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Query, Request
+from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
-from speechfleet.client.event_loop import off_loop
-from speechfleet.client.submitting import AUDIO_PLACEHOLDER, Options
+from speechfleet.client.event_loop import FILES, off_loop
+from speechfleet.client.fleet import check_listing
+from speechfleet.client.options import AUDIO_PLACEHOLDER
+from speechfleet.contract import requests
+from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import REQUESTS, Priority, SpeakRequest
 from speechfleet.contract.status import JobInfo, State
-from speechfleet.gateway.bodies import described, is_form, parse, read_form, read_json
-from speechfleet.gateway.calls import StreamedResponse, client_of, fleet_of, settings_of, until_disconnect
+from speechfleet.gateway.access_log import note
+from speechfleet.gateway.bodies import described, is_form, parse, parse_json, read_form, read_json
+from speechfleet.gateway.calls import client_of, find_job, fleet_of, settings_of, until_disconnect
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.speech import MEDIA_TYPES
-from speechfleet.gateway.webhooks import is_listed, shown
-from speechfleet.store.files.input_roots import is_within
+from speechfleet.gateway.fields import LIST_FIELDS, JobOptions, with_json_read
+from speechfleet.gateway.outputs import rendered
+from speechfleet.gateway.webhooks import shown
+from speechfleet.store.files.input_roots import is_within, may_be_within
+from speechfleet.store.jobs.listing import place_of
 
-router = APIRouter(prefix="/v1/jobs")
+router = APIRouter()
 
-_TASKS = {task.removeprefix("speechfleet."): kind for task, kind in REQUESTS.items()}
-_JSON_FIELDS = ("metadata", "payload")
+_TASKS = {task.removeprefix("speechfleet."): kind for task, kind in requests.REQUESTS.items()}
 
 
-class JobForm(BaseModel):
+class JobForm(JobOptions):
     """All other fields are those of the task's request."""
 
     model_config = ConfigDict(extra="allow")
 
     task: str = Field(default="transcribe", examples=list(_TASKS))
-    priority: Priority = "normal"
-    idempotency_key: str | None = None
-    webhook: str | None = Field(default=None, max_length=2_000)
+    nonce: uuid.UUID | None = None
+
+    @property
+    def kind(self) -> type[requests.Request]:
+        if (kind := _TASKS.get(self.task.removeprefix("speechfleet."))) is None:
+            raise refusal(f"task must be one of {', '.join(_TASKS)}{suggest(self.task, _TASKS, 0.6)}")
+        return kind
 
 
-@router.post("", status_code=202, openapi_extra=described(json=JobForm, form=JobForm))
+@router.post("/v1/jobs", status_code=202, openapi_extra=described(json=JobForm, form=JobForm))
 async def submit(request: Request) -> Response:
     if not is_form(request):
         return await _accept(request, await read_json(request, JobForm), None)
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        fields = form.fields(("keywords", "voices"))
-        for name in fields.keys() & _JSON_FIELDS:
-            with suppress(ValueError, RecursionError):
-                fields[name] = json.loads(fields[name])
-        return await _accept(request, parse(JobForm, fields), form.file)
+        fields = with_json_read(form.fields(LIST_FIELDS))
+        return await _accept(request, parse(JobForm, parse_json(fields.pop("json", "")) | fields), form.file)
 
 
-@router.get("")
+@router.post("/v1/jobs/check", openapi_extra=described(json=JobForm))
+async def check(request: Request) -> dict[str, str]:
+    """Whether a job's fields and voices are right, without its audio. It sends nothing."""
+    kind = (form := await read_json(request, JobForm)).kind
+    fields = (form.model_extra or {}) | ({"audio": AUDIO_PLACEHOLDER} if "audio" in kind.model_fields else {})
+    await off_loop(partial(fleet_of(request).transport.check, kind.parse(fields)))
+    return {"status": "ok"}
+
+
+@router.post("/v1/jobs/cancel")
+async def cancel_all(request: Request, unit: str | None = None) -> dict[str, int]:
+    """Cancel all the caller's jobs that wait or run."""
+    return {"cancelled": await off_loop(partial(fleet_of(request).transport.cancel_all, unit), threads=FILES)}
+
+
+@router.get("/v1/jobs")
 async def list_jobs(
-    request: Request, state: State | None = None, unit: str | None = None, limit: int = 100
+    request: Request, state: State | None = None, unit: str | None = None, limit: int = 100, after: str = ""
 ) -> Response:
-    found = await client_of(request).jobs(state=state, unit=unit, limit=limit)
-    return Response(f'{{"jobs":[{",".join(map(shown, found))}]}}', media_type="application/json")
-
-
-@router.get("/{id}", response_model=JobInfo)
-async def show(request: Request, id: str) -> Response:
-    return _answer(await (await client_of(request).job(id)).info())
-
-
-@router.get("/{id}/audio")
-async def fetch_audio(request: Request, id: str) -> Response:
-    job = await client_of(request).job(id)
-    if (info := await job.info()).task != SpeakRequest.task or not info.result:
-        raise refusal(f"Job {id} has no audio: it is {info.state}, and only speech that succeeded has any.")
-    return await StreamedResponse.begin(request, job, job.stream(), MEDIA_TYPES[info.result["format"]])
-
-
-@router.delete("/{id}", response_model=JobInfo)
-async def end(request: Request, id: str) -> Response:
-    """Cancel a job that waits or runs. Erase one that has ended."""
-    job = await client_of(request).job(id)
-    was_open, info = await job.cancel(), await job.info()
-    if not was_open:
-        await job.delete()
-    return _answer(info)
-
-
-def _answer(info: JobInfo, status: Literal[200, 202] = 200) -> Response:
+    """`after` is the `next` of the page before, or a job's id."""
+    check_listing(state, limit)
+    transport, place = fleet_of(request).transport, after.replace("_", " ", 1)
+    if after and not re.match(r"\d{10}\.\d{6} ", place):
+        place = place_of(await off_loop(partial(transport.info, await find_job(request, after))))
+    found = await off_loop(partial(transport.list_jobs, state, unit, limit + 1, place))
+    more = (
+        f'true,"next":{json.dumps(place_of(found[limit - 1]).replace(" ", "_", 1))}'
+        if found[limit:]
+        else 'false,"next":null'
+    )
     return Response(
-        shown(info),
-        status,
-        {"Location": f"{router.prefix}/{info.id}"} if status == 202 else None,
-        "application/json",
+        f'{{"jobs":[{",".join(map(shown, found[:limit]))}],"has_more":{more}}}', media_type="application/json"
     )
 
 
+@router.get("/v1/progress")
+async def show_progress(
+    request: Request, id: Annotated[list[str], Query(max_length=MAX_GLANCED_JOBS)]
+) -> dict[str, Any]:
+    """Several jobs at once, by their whole ids. An unknown job's state is null."""
+    found = zip(id, await off_loop(partial(fleet_of(request).transport.glance, id)), strict=True)
+    return {"jobs": [{"id": each, "state": state, "progress": progress} for each, (state, progress) in found]}
+
+
+@router.get("/v1/jobs/{id}", response_model=JobInfo)
+async def show(
+    request: Request,
+    id: str,
+    format: Literal["json", "text", "srt", "vtt", "tsv", "rttm"] = "json",
+    wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0,
+    result: bool = True,
+    max_line_chars: Annotated[int, Query(ge=0)] = 42,
+    max_lines: Annotated[int, Query(ge=0)] = 2,
+) -> Response:
+    """With `wait`, it answers when the job has ended or after that many seconds."""
+    info = await until_disconnect(
+        request.receive, client_of(request).run(fleet_of(request).info_within(id, wait))
+    )
+    if format == "json":
+        return _answer(request, info if result else info.model_copy(update={"result": None}))
+    note(request, job_id=info.id, unit=info.unit)
+    return await off_loop(partial(rendered, info, format, max_line_chars, max_lines))
+
+
+@router.delete("/v1/jobs/{id}", response_model=JobInfo)
+async def end(request: Request, id: str, erase: bool = False) -> Response:
+    """Cancel a job that waits or runs. Erase one that has ended, or with `erase` any."""
+    job = await client_of(request).job(id)
+    was_open, info = await job.cancel(), await job.info()
+    if erase or not was_open:
+        await job.delete()
+    return _answer(request, info)
+
+
+@router.post("/v1/jobs/{id}/cancel")
+async def cancel(request: Request, id: str) -> dict[str, Any]:
+    """It never erases, so it is safe to repeat."""
+    job = await client_of(request).job(await find_job(request, id))
+    return {"id": job.id, "cancelled": await job.cancel(), "state": await job.state}
+
+
+@router.post("/v1/jobs/{id}/retry", response_model=JobInfo)
+async def retry(request: Request, id: str, nonce: uuid.UUID | None = None) -> Response:
+    job_id, transport = await find_job(request, id), fleet_of(request).transport
+    await off_loop(partial(transport.retry, job_id, str(nonce or uuid.uuid4())))
+    return _answer(request, await off_loop(partial(transport.info, job_id)))
+
+
+def _answer(request: Request, info: JobInfo, status: Literal[200, 202] = 200) -> Response:
+    note(request, job_id=info.id, unit=info.unit)
+    headers = {"Location": f"/v1/jobs/{quote(info.id)}"} if status == 202 else None
+    return Response(shown(info), status, headers, "application/json")
+
+
 async def _accept(request: Request, form: JobForm, file: Any) -> Response:
-    fields = dict(form.model_extra or {})
-    if (kind := _TASKS.get(form.task.removeprefix("speechfleet."))) is None:
-        raise refusal(f"task must be one of {', '.join(_TASKS)}{suggest(form.task, _TASKS, 0.6)}")
-    if form.webhook and not is_listed(form.webhook, settings_of(request)):
-        raise refusal("webhook must lie under one of the gateway's webhook_prefixes.")
+    kind, fields = form.kind, dict(form.model_extra or {})
+    form.idempotency_key = form.idempotency_key or request.headers.get("idempotency-key")
     location = fields.get("audio")
+    options = replace(form.for_client(request, form.nonce), in_place=bool(location))
     if "audio" not in kind.model_fields and file is not None:
         raise refusal(f"{form.task} takes no file.")
     if "audio" in kind.model_fields:
@@ -106,16 +167,13 @@ async def _accept(request: Request, form: JobForm, file: Any) -> Response:
                 "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots."
             )
         fields["audio"] = location or AUDIO_PLACEHOLDER
-    key = form.idempotency_key or request.headers.get("idempotency-key")
-    options = Options(form.priority, key, in_place=bool(location), webhook=form.webhook or None)
     sending = client_of(request).submit(kind, fields, options, location or file)
-    return _answer(await (await until_disconnect(request.receive, sending)).info(), 202)
+    return _answer(request, await (await until_disconnect(request.receive, sending)).info(), 202)
 
 
 async def _is_readable(request: Request, location: object) -> bool:
     """Whether a caller may name this URL: it must be within `input_roots`, and outside the fleet's own storage."""
-    fleet = fleet_of(request)
     if not isinstance(location, str) or location.startswith(("/", "file:")):
         return False
-    *roots, storage = await off_loop(fleet.input_roots)
-    return is_within(location, roots) and not is_within(location, [storage])
+    *roots, storage = await off_loop(fleet_of(request).transport.input_roots)
+    return is_within(location, roots) and not may_be_within(location, storage)

@@ -20,6 +20,8 @@ _TOTALS = {
     "evicts": ("evictions", "unit reason", "Evictions of a unit."),
     "refusals": ("refusals", "unit", "Jobs that admission refused."),
 }
+#: What a job counts as until its unit has finished one.
+_UNMEASURED_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,15 @@ class FleetCollector:
     def collect(self) -> Iterator[Metric]:
         found: list[Metric] = []
         with suppress(FleetUnreachable):
-            found = [*self._of_workers(), *self._of_totals()]
+            found = list(self._of_fleet())
         yield from found
         yield _gauge("redis_up", "", "Whether Redis answers.", [[bool(found)]])
         yield _counter("gateway_responses", "status", "This gateway's responses.", self.statuses.items())
 
-    def _of_totals(self) -> Iterator[Metric]:
-        totals = self.fleet.totals()
+    def _of_fleet(self) -> Iterator[Metric]:
+        status, totals = self.fleet.status(), self.fleet.totals()
         for name, described in _TOTALS.items():
             yield _counter(*described, ((*labels, value) for labels, value in totals[name].items()))
-
-    def _of_workers(self) -> Iterator[Metric]:
-        status = self.fleet.status()
         units = list(map(fold, status.queues))
         queues = self.fleet.queues(units)
         # Workers may share a name, and two series may not.
@@ -49,6 +48,12 @@ class FleetCollector:
         yield _gauge("queue_depth", "unit priority", "Messages waiting.", (each[:3] for each in queues))
         ages = ((*each[:2], each[3]) for each in queues)
         yield _gauge("queue_age_seconds", "unit priority", "How long the next message has waited.", ages)
+        work = (
+            (fold(unit), count * totals["cost"].get((fold(unit),), _UNMEASURED_SECONDS))
+            for unit, count in status.queues.items()
+        )
+        yield _gauge("queue_device_seconds", "unit", "The device time that the waiting jobs may take.", work)
+        yield _gauge("unit_jobs_open", "unit", "Jobs that wait or run.", self.fleet.open_jobs(units))
         serving = ((unit, sum(unit in map(fold, each.units) for each in status.workers)) for unit in units)
         yield _gauge("unit_workers", "unit", "Workers that serve the unit.", serving)
         yield _gauge("beat_up", "", "Whether a beat is running.", [[status.beat]])

@@ -1,11 +1,12 @@
 """The routes about the fleet itself: its models, health, status page and metrics, and handing a device over."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
@@ -13,13 +14,14 @@ from starlette.responses import Response
 from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.errors import FleetUnreachable
-from speechfleet.contract.limits import MAX_HOLD_SECONDS
+from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.status import WorkerStatus
 from speechfleet.contract.units import UnitInfo
+from speechfleet.gateway.access import require_admin
 from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import client_of, config_of, fleet_of
+from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of
 from speechfleet.gateway.metrics import FleetCollector
 from speechfleet.gateway.names import unit_for
 
@@ -29,6 +31,7 @@ _PAGE = {"/": ("index.html", "text/html"), "/page.js": ("page.js", "text/javascr
 _PAGE["/page.css"] = ("page.css", "text/css")
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _RECENT_JOBS = 20
+_ADMIN = [Depends(require_admin)]
 
 
 class UnloadBody(BaseModel):
@@ -39,7 +42,7 @@ class UnloadBody(BaseModel):
     model: str | None = None
     worker: str | None = None
     hold: float = Field(default=0, ge=0, le=MAX_HOLD_SECONDS)
-    timeout: float = Field(default=300, ge=0, le=3600)
+    timeout: float = Field(default=300, ge=0, le=MAX_WAIT_SECONDS)
 
 
 async def page(request: Request) -> Response:
@@ -72,7 +75,7 @@ async def is_ready(request: Request) -> dict[str, str]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    units, workers = (await config_of(request)).units, (await client_of(request).status()).workers
+    units, workers = (await config_of(request)).units, await _workers(request)
     return {"object": "list", "data": [_model(name, name, units[name], workers) for name in sorted(units)]}
 
 
@@ -80,7 +83,7 @@ async def list_models(request: Request) -> dict[str, Any]:
 async def show_model(request: Request, id: str) -> dict[str, Any]:
     fleet_config = await config_of(request)
     unit = fleet_config.find(unit_for(id) or ("tts" if "tts" in id else "asr"))
-    return _model(id, unit, fleet_config.units[unit], (await client_of(request).status()).workers)
+    return _model(id, unit, fleet_config.units[unit], await _workers(request))
 
 
 @router.get("/v1/audio/models")
@@ -89,27 +92,31 @@ async def list_speech_models(request: Request) -> dict[str, Any]:
     return {"models": [{"id": name} for name, info in units if SpeakRequest.task in info.tasks]}
 
 
-@router.get("/v1/status")
+@router.get("/v1/status", dependencies=_ADMIN)
 async def show_status(request: Request) -> dict[str, Any]:
     return await off_loop(partial(_status, fleet_of(request)))
 
 
-@router.get("/metrics")
+@router.get("/metrics", dependencies=_ADMIN)
 async def show_metrics(request: Request) -> Response:
     figures = FleetCollector(fleet_of(request), dict(request.app.state.statuses))
     return Response(await off_loop(partial(generate_latest, figures)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.post("/model/unload", openapi_extra=described(json=UnloadBody))
-async def unload(request: Request) -> dict[str, list[str]]:
+@router.post("/model/unload", dependencies=_ADMIN, openapi_extra=described(json=UnloadBody))
+async def unload(request: Request, by_worker: bool = False) -> dict[str, Any]:
     """It answers once the memory is free. With no unit named, all go."""
     asked = await read_json(request, UnloadBody)
     unit = asked.model if asked.unit is None else asked.unit
-    return {
-        "evicted": await client_of(request).evict(
-            unit, worker=asked.worker, hold=asked.hold, timeout=asked.timeout
-        )
-    }
+    evict = partial(fleet_of(request).transport.evict, unit, asked.worker, asked.hold, asked.timeout)
+    found = await off_loop(evict, threads=ThreadPoolExecutor(1))
+    workers = {"workers": [{"name": name, "evicted": units} for name, units in found]} if by_worker else {}
+    return {"evicted": sorted({name for _, units in found for name in units}), **workers}
+
+
+async def _workers(request: Request) -> Sequence[WorkerStatus]:
+    """They are part of the fleet's status, which only an admin sees."""
+    return (await client_of(request).status()).workers if caller_of(request).is_admin else []
 
 
 def _model(name: str, unit: str, info: UnitInfo, workers: Sequence[WorkerStatus]) -> dict[str, Any]:

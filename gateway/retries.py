@@ -18,6 +18,9 @@ from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
 
+#: Where a call's scope has its client.
+CLIENT = "speechfleet.client"
+
 #: The header by which OpenAI's clients are known. They wait 0.5 s before a retry, and twice as long before each next.
 _RETRY_COUNT = "x-stainless-retry-count"
 _MOST_BACKOFF_SECONDS, _SPARE_SECONDS = 8, 3
@@ -28,7 +31,7 @@ class Retries:
     """One request. It does nothing for a caller that isn't known to retry."""
 
     def __init__(self, request: Request) -> None:
-        self._client: AsyncServiceFleet = request.app.state.client
+        self._client: AsyncServiceFleet = request.scope[CLIENT]
         count = request.headers.get(_RETRY_COUNT, "")
         self._count = int(count) if count.isdecimal() and len(count) < 3 else None
         caller = [request.headers.get(name) for name in ("authorization", "x-api-key")]

@@ -10,11 +10,13 @@ from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.routing import Route, WebSocketRoute, compile_path
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway import dictation, jobs, monitoring, speech, transcription
+from speechfleet.gateway import account, dictation, jobs, monitoring, outputs, speech, transcription, voices
 from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
+from speechfleet.gateway.access_log import AccessLogMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors, refusal
 from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
 from speechfleet.gateway.webhooks import deliver_for_ever
@@ -42,19 +44,24 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"model": Failure}},
     )
-    app.state.client, app.state.statuses = client, Counter()
-    for routes in (transcription, speech, jobs, dictation, monitoring):
-        app.include_router(routes.router)
+    routers = [
+        each.router for each in (transcription, speech, voices, jobs, outputs, dictation, account, monitoring)
+    ]
+    for router in routers:
+        app.include_router(router)
+    paths = [
+        each.path for router in routers for each in router.routes if isinstance(each, Route | WebSocketRoute)
+    ]
+    app.state.routes, app.state.statuses = [(path, compile_path(path)[0]) for path in paths], Counter()
     handle_errors(app)
     app.add_middleware(StallMiddleware)
-    app.add_middleware(AccessMiddleware, keys=settings.api_keys, statuses=app.state.statuses)
+    app.add_middleware(AccessMiddleware, client=client, settings=settings)
+    app.add_middleware(AccessLogMiddleware, statuses=app.state.statuses)
     return app
 
 
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
-    logging.basicConfig(format="[%(asctime)s: %(levelname)s/Gateway] %(message)s")
-    logger.setLevel(logging.INFO)
     _allow_many_connections()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
@@ -74,7 +81,7 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
         webhooks = (
             asyncio.create_task(deliver_for_ever(client.blocking)) if settings.webhook_prefixes else None
         )
-        # No line for each request: a URL may hold a key or a prompt.
+        # uvicorn's own access log would show each URL, which may hold a key or a prompt.
         config = uvicorn.Config(
             make_app(client, settings),
             log_config=None,

@@ -1,32 +1,31 @@
 """The routes that take a recording and wait for its text."""
 
-from functools import partial
-from typing import Any, Literal
+import base64
+import re
+from dataclasses import replace
+from typing import Literal
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from speechfleet.client import render
+from speechfleet.client.options import AUDIO_PLACEHOLDER
+from speechfleet.contract.limits import MAX_JOB_REFERENCES
+from speechfleet.contract.requests import AlignRequest, TranscribeRequest
+from speechfleet.contract.results import Transcript
 from speechfleet.gateway.bodies import described, parse, read_form
-from speechfleet.gateway.calls import (
-    StreamedResponse,
-    as_events,
-    awaiting,
-    client_of,
-    headers_of,
-    send_job,
-    settings_of,
-)
+from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
 from speechfleet.gateway.errors import refusal
+from speechfleet.gateway.fields import LIST_FIELDS, JobAsked, read_job, with_json_read
 from speechfleet.gateway.names import unit_for
-from speechfleet.gateway.transcripts import as_json, as_stream
+from speechfleet.gateway.transcripts import Shown, as_json, as_stream
 
 router = APIRouter()
 
 _LISTS = (
     "timestamp_granularities",
-    "keywords",
+    *LIST_FIELDS,
     "languages",
     "known_speaker_names",
     "known_speaker_references",
@@ -34,7 +33,9 @@ _LISTS = (
 
 
 class TranscriptionForm(BaseModel):
-    """Fields that it doesn't have are ignored."""
+    """It also takes the other fields of a transcription job."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     language: str | None = None
@@ -45,12 +46,14 @@ class TranscriptionForm(BaseModel):
     timestamp_granularities: list[Literal["word", "segment"]] = []
     stream: bool = False
     known_speaker_names: list[str] = []
-    known_speaker_references: list[str] = []
+    known_speaker_references: list[str] = Field(default=[], max_length=MAX_JOB_REFERENCES)
     num_speakers: int | None = None
     split_channels: bool = False
 
 
 class AlignForm(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     text: str = Field(min_length=1)
     model: str | None = None
     language: str | None = None
@@ -70,43 +73,91 @@ async def translate(request: Request) -> Response:
 @router.post("/v1/align", openapi_extra=described(form=AlignForm))
 async def align(request: Request) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(AlignForm, form.fields())
-        send = partial(
-            client_of(request).align, form.audio, asked.text, language=asked.language, unit=asked.model
-        )
-        job = await send_job(request, send)
-    result = await awaiting(request, job, job.result())
+        asked = parse(AlignForm, with_json_read(form.fields()))
+        fields = {
+            "audio": AUDIO_PLACEHOLDER,
+            "text": asked.text,
+            "language": asked.language,
+            "unit": asked.model,
+        }
+        job = read_job(request, AlignRequest, fields, asked)
+        call = await Call.send(request, AlignRequest, job.fields, job.options, form.audio)
+    result, headers = await _result(call, job)
     kind = "application/json" if asked.response_format == "json" else "text/plain"
-    return Response(render(result, asked.response_format), headers=headers_of(job, result), media_type=kind)
+    return Response(render(result, asked.response_format), headers=headers, media_type=kind)
 
 
 async def _listen(request: Request, task: str) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(TranscriptionForm, form.fields(_LISTS))
-        fields: dict[str, Any] = _fields(asked) | {"translate": task == "translate"}
-        job = await send_job(request, partial(client_of(request).transcribe, form.audio, **fields))
-    format = asked.response_format
+        asked = parse(TranscriptionForm, with_json_read(form.fields(_LISTS)))
+        job = _job(request, asked, task)
+        call = await Call.send(request, TranscribeRequest, job.fields, job.options, form.audio)
+    format, sent = asked.response_format, TranscribeRequest.parse(job.fields)
+    extra = asked.model_extra or {}
+    shown = Shown(
+        speakers=format == "diarized_json" or sent.diarization is not None or sent.split_channels,
+        words="word" in asked.timestamp_granularities or (sent.words and "words" in extra),
+        segments="segment" in asked.timestamp_granularities or (sent.scores and "scores" in extra),
+    )
     if asked.stream:
-        events = as_events(as_stream(job, diarized=format == "diarized_json"))
-        return await StreamedResponse.begin(request, job, events, "text/event-stream")
-    result = await awaiting(request, job, job.result())
-    headers = headers_of(job, result)
+        events = as_events(as_stream(call.job, shown, job.ignored.warnings))
+        return await call.stream(events, "text/event-stream", job.ignored.headers)
+    result, headers = await _result(call, job)
     if format.endswith("json"):
-        return JSONResponse(as_json(result, format, task, asked.timestamp_granularities), headers=headers)
+        return JSONResponse(
+            as_json(result, format, "translate" if sent.translate else task, shown), headers=headers
+        )
     return PlainTextResponse(render(result, format), headers=headers)
 
 
-def _fields(asked: TranscriptionForm) -> dict[str, Any]:
-    if asked.known_speaker_references:
-        raise refusal(
-            "known_speaker_references: enrol each speaker once at /v1/audio/voices, and send only known_speaker_names."
-        )
-    format = asked.response_format
-    return asked.model_dump(include={"prompt", "keywords", "num_speakers", "split_channels"}) | {
+async def _result(call: Call, job: JobAsked) -> tuple[Transcript, dict[str, str]]:
+    result: Transcript = await call.awaiting(call.job.result())
+    result.warnings += job.ignored.warnings
+    return result, job.ignored.headers | headers_of(call.job.id, result.warnings)
+
+
+def _job(request: Request, asked: TranscriptionForm, task: str) -> JobAsked:
+    format, extra = asked.response_format, asked.model_extra or {}
+    language = asked.language or (asked.languages[0] if len(asked.languages) == 1 else None)
+    fields = asked.model_dump(include={"prompt", "keywords", "num_speakers", "split_channels"}) | {
+        "audio": AUDIO_PLACEHOLDER,
         "unit": unit_for(asked.model),
-        "language": asked.language or (asked.languages[0] if len(asked.languages) == 1 else None),
+        "language": language,
+        "translate": task == "translate",
         # Subtitles are cut between words.
         "words": "word" in asked.timestamp_granularities or format in ("srt", "vtt"),
+        "scores": format == "verbose_json",
         "diarize": format == "diarized_json" and not asked.split_channels,
         "voices": asked.known_speaker_names,
     }
+    job = read_job(request, TranscribeRequest, fields, asked)
+    job.options = replace(job.options, references=_references(asked))
+    if asked.languages not in ([], [language]):
+        job.ignored.add("languages", "a job has one language, or detects it.")
+    if asked.stream and format not in ("json", "text", "diarized_json"):
+        job.ignored.add("response_format", "a stream is always events.")
+    if not (asked.stream or format.endswith("json")):
+        unshown = {"scores", "timestamp_granularities", *(["words"] if format == "text" else [])}
+        for name in sorted(unshown & (asked.model_fields_set | extra.keys())):
+            job.ignored.add(name, f"{format} has no place for it.")
+    return job
+
+
+def _references(asked: TranscriptionForm) -> dict[str, bytes]:
+    """Each is a data URL, and belongs to the name in the same place."""
+    if not asked.known_speaker_references:
+        return {}
+    names = TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "voices": asked.known_speaker_names}).voices
+    if len(names) != len(asked.known_speaker_references):
+        raise refusal("known_speaker_references needs as many different known_speaker_names.")
+    found = {}
+    for name, url in zip(names, asked.known_speaker_references, strict=True):
+        try:
+            if not (head := re.match(r"data:[^,]*;base64,", url)):
+                raise ValueError
+            found[name] = base64.b64decode("".join(url[head.end() :].split()), validate=True)
+        except ValueError:
+            raise refusal(
+                "known_speaker_references: each must be a data URL, as in data:audio/wav;base64,..."
+            ) from None
+    return found

@@ -1,56 +1,81 @@
 """A transcript in the shapes of OpenAI's API."""
 
 import zlib
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from speechfleet.client import AsyncJob
 from speechfleet.contract.languages import NAMES
-from speechfleet.contract.results import Segment, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript
 from speechfleet.contract.words import join_texts
 
-#: Whisper's own figures, which OpenAI's types require and the fleet doesn't keep.
+#: OpenAI's types require these. A segment's own scores take their place where the model has them.
 _UNMEASURED = {"seek": 0, "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "no_speech_prob": 0.0}
+_SCORES = {"avg_logprob", "no_speech_prob"}
 
 
-def as_json(result: Transcript, format: str, task: str, granularities: Collection[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Shown:
+    """What the caller asked for beside the text. It is added to a format that would lack it."""
+
+    speakers: bool
+    words: bool
+    segments: bool
+
+
+def as_json(result: Transcript, format: str, task: str, shown: Shown) -> dict[str, Any]:
     body: dict[str, Any] = {"text": result.text, "usage": {"type": "duration", "seconds": result.duration}}
     if format != "json":
         body |= {"task": task, "duration": result.duration}
-    if format == "diarized_json":
-        body["segments"] = [_diarized(*each) for each in enumerate(result.segments)]
     if format == "verbose_json":
         language = "en" if task == "translate" else result.language or ""
         body["language"] = NAMES.get(language, language)
         body["segments"] = [_verbose(*each) for each in enumerate(result.segments)]
-        if "word" in granularities:
-            words = (word for segment in result.segments for word in segment.words or ())
-            body["words"] = [word.model_dump(include={"word", "start", "end"}) for word in words]
-    return body | _warnings(result)
+    elif shown.speakers or shown.segments:
+        body["segments"] = [_segment(*each) for each in enumerate(result.segments)]
+    return body | _words(result, shown) | _warnings(result.warnings)
 
 
-async def as_stream(job: AsyncJob[Transcript], *, diarized: bool) -> AsyncIterator[dict[str, Any]]:
-    number, last = 0, ""
+async def as_stream(
+    job: AsyncJob[Transcript], shown: Shown, warnings: Sequence[JobWarning]
+) -> AsyncIterator[dict[str, Any]]:
+    number, last, has_segments = 0, "", shown.speakers or shown.segments
     async for segment in job.stream():
         delta = {"type": "transcript.text.delta", "delta": join_texts([last, segment.text])[len(last) :]}
-        yield delta | ({"segment_id": f"seg_{number}"} if diarized else {})
-        if diarized:
-            yield _diarized(number, segment)
+        yield delta | ({"segment_id": f"seg_{number}"} if has_segments else {})
+        if has_segments:
+            yield _segment(number, segment)
         number, last = number + 1, segment.text or last
     result = await job.result()
-    yield {"type": "transcript.text.done", "text": result.text} | _warnings(result)
+    done = {"type": "transcript.text.done", "text": result.text}
+    yield done | _words(result, shown) | _warnings([*result.warnings, *warnings])
 
 
-def _warnings(result: Transcript) -> dict[str, Any]:
-    return {"warnings": [each.model_dump() for each in result.warnings]} if result.warnings else {}
+def _warnings(warnings: Sequence[JobWarning]) -> dict[str, Any]:
+    return {"warnings": [each.model_dump() for each in warnings]} if warnings else {}
+
+
+def _words(result: Transcript, shown: Shown) -> dict[str, Any]:
+    words = (word for segment in result.segments for word in segment.words or ())
+    names = {"word", "start", "end", "speaker"}
+    return (
+        {"words": [word.model_dump(include=names, exclude_none=True) for word in words]}
+        if shown.words
+        else {}
+    )
 
 
 def _verbose(number: int, segment: Segment) -> dict[str, Any]:
     text = segment.text.encode()
     own = {"id": number, "compression_ratio": round(len(text) / len(zlib.compress(text)), 3)}
-    return own | segment.model_dump(include={"start", "end", "text"}) | _UNMEASURED
+    return (
+        own
+        | _UNMEASURED
+        | segment.model_dump(include={"start", "end", "text", "speaker", *_SCORES}, exclude_none=True)
+    )
 
 
-def _diarized(number: int, segment: Segment) -> dict[str, Any]:
+def _segment(number: int, segment: Segment) -> dict[str, Any]:
     own = {"type": "transcript.text.segment", "id": f"seg_{number}"}
-    return own | segment.model_dump(include={"start", "end", "text", "speaker"})
+    return own | segment.model_dump(include={"start", "end", "text", "speaker", *_SCORES})

@@ -18,6 +18,7 @@ from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.contract.status import JobInfo
+from speechfleet.scheduler.logs import with_fields
 from speechfleet.store.files.input_roots import is_within
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,13 @@ async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) ->
         if record and (fault := await _post(http, record.spec.webhook or "", record.info, settings)):
             has_more = await off_loop(partial(owed.postpone, event))
             sequel = "It is tried again." if has_more else "That was its last try."
-            logger.warning("The webhook of job %s failed: %s. %s", record.job_id, fault, sequel)
+            logger.warning(
+                "The webhook of job %s failed: %s. %s",
+                record.job_id,
+                fault,
+                sequel,
+                extra=with_fields(job_id=record.job_id, unit=record.unit, key=record.spec.owner),
+            )
         else:
             await off_loop(partial(owed.settle, event))
 

@@ -12,6 +12,7 @@ from kombu import Exchange, Queue, pools
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.backend import ResultBackend
 from speechfleet.scheduler.broker import BrokerConnection, flower_options, stock_url
+from speechfleet.scheduler.logs import CeleryLogging
 from speechfleet.scheduler.routing import queue_names, route
 from speechfleet.scheduler.startup import RedisCheck
 from speechfleet.store import keys
@@ -33,7 +34,7 @@ class FleetApp(overrides.App):
     """The settings are read on first use, so importing an app does nothing."""
 
     def __init__(self, settings: Callable[[], Settings], *, results: bool = True) -> None:
-        super().__init__("speechfleet", set_as_current=False, loader=_Loader, fixups=[])
+        super().__init__("speechfleet", set_as_current=False, loader=_Loader, fixups=[], log=CeleryLogging)
         self._read_settings = settings
         self._results = results
         self.add_defaults(lambda: _configuration(self.settings))

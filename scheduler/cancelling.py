@@ -14,13 +14,14 @@ from speechfleet.store.redis.client import Redis, run_script
 _PAGE = 200
 
 
-def cancel_all(redis: Redis, unit: str | None, known: Iterable[str]) -> int:
-    """Cancel one unit's jobs, or all, and return their number. `known` are the fleet's units."""
+def cancel_all(redis: Redis, unit: str | None, known: Iterable[str], owner: str | None = None) -> int:
+    """Cancel the jobs of one unit or key, or all, and return their number. `known` are the fleet's units."""
     seconds, microseconds = redis.time()
-    args, count = (fold(unit or ""), seconds + microseconds / 1e6, CANCELLED), 0
+    args, count = (fold(unit or ""), seconds + microseconds / 1e6, CANCELLED, owner or ""), 0
     while cancelled := run_script(redis, "cancel_oldest", [], *args):
         count += cancelled
-    return count + sum(_cancel_messages(redis, each) for each in ([unit] if unit else known))
+    units = () if owner else [unit] if unit else known
+    return count + sum(_cancel_messages(redis, each) for each in units)
 
 
 def _cancel_messages(redis: Redis, unit: str) -> int:

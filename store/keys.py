@@ -15,7 +15,7 @@ UNITS = f"{PREFIX}units"
 #: Hash of each unit's tasks and languages, and hash of its built-in voices, as the workers published them.
 UNIT_INFO = f"{PREFIX}unit_info"
 UNIT_VOICES = f"{PREFIX}unit_voices"
-#: Hash of the enrolled voices, by their folded names.
+#: Hash of the enrolled voices that have no owner, by their folded names.
 VOICES = f"{PREFIX}voices"
 STORAGE_URL = f"{PREFIX}storage_url"
 #: JSON: the folders and URL prefixes that the workers read.
@@ -60,6 +60,11 @@ WEBHOOKS = f"{PREFIX}webhooks"
 #: Sorted set of the webhooks' events, as `time job`, by when each is due.
 OUTBOX = f"{PREFIX}outbox"
 
+#: Set of the names of the keys that have jobs.
+OWNERS = f"{PREFIX}owners"
+#: How long usage is kept.
+USAGE_DAYS = 400
+
 #: What a unit's queues start with.
 QUEUE = "unit."
 #: The header that names the part. A message without it is a bare producer's, and has no record yet.
@@ -91,9 +96,33 @@ def parts(job_id: str) -> str:
     return f"{PREFIX}parts:{job_id}"
 
 
-def index(state: str) -> str:
-    """Sorted set of `unit time id`, for the jobs that ended in this state or for the `open` ones."""
-    return f"{PREFIX}index:{state}"
+def index(name: str, owner: str | None = None) -> str:
+    """Sorted set of `unit time id`, for the jobs that ended in this state or for the `open` ones. Or of their `ids`."""
+    return f"{PREFIX}index:{name}:{owner}" if owner else f"{PREFIX}index:{name}"
+
+
+def turns(queue: str) -> str:
+    """Hash of the place of each key's last message in a queue."""
+    return f"{PREFIX}turns:{queue}"
+
+
+def usage(day: str) -> str:
+    """Hash of the amounts by `key unit name`, and of each key's audio, for a day that is counted from 1970."""
+    return f"{PREFIX}usage:{day}"
+
+
+def counted(token: str) -> str:
+    """Exists for a moment after an utterance has been counted."""
+    return f"{PREFIX}counted:{token}"
+
+
+def requests(owner: str) -> str:
+    """Sorted set of a key's requests of the last minute."""
+    return f"{PREFIX}requests:{owner}"
+
+
+def voices(owner: str | None) -> str:
+    return f"{VOICES}:{owner}" if owner else VOICES
 
 
 def result(job_id: str) -> str:
@@ -146,7 +175,7 @@ def worker_leases(worker_id: str) -> str:
 
 
 def worker_state(worker_id: str) -> str:
-    """Hash of what outlives a worker's child: counters, batch ceilings, and the device that `auto` chose."""
+    """Hash of what outlives a worker's child: counters, batch ceilings, its latest loads, and its device."""
     return f"{PREFIX}tally:{worker_id}"
 
 
@@ -208,6 +237,8 @@ FOR_SCRIPTS = {
     "declarations": DECLARATIONS,
     # How long a unit stays published after its last worker, if no other has taken that worker's place.
     "unit_seconds": str(7 * 86_400),
+    "owners": OWNERS,
+    "usage_seconds": str(USAGE_DAYS * 86_400),
     "outbox": OUTBOX,
     "outbox_seconds": str(3 * 86_400),
     "stale_results": STALE_RESULTS,
@@ -250,5 +281,8 @@ FOR_SCRIPTS = {
         record,
         revoked,
         speakers,
+        turns,
+        usage,
+        worker_state,
     )
 }

@@ -10,11 +10,15 @@ from celery.utils.nodenames import default_nodename, host_format
 from celery.worker import state
 
 from speechfleet.contract.errors import SettingsError
+from speechfleet.scheduler.logs import start_logging
 from speechfleet.tasks import app
 
 
 def _work(name: str, *queues: str) -> int:
     """Not by way of Celery's command line, whose plugins take a fifth of a second to import."""
+    if app.settings.log_format == "json":
+        start_logging(app.settings, "worker")  # For the warnings that come before Celery sets up the log.
+        vars(sys)["__stdout__"] = None  # Celery writes its notices of a shutdown there, past the log.
     worker = app.Worker(
         hostname=host_format(default_nodename(name)),
         queues=list(queues) or None,
@@ -34,6 +38,8 @@ if __name__ == "__main__":
     try:
         if sys.argv[1:2] == ["worker"]:
             sys.exit(_work(*sys.argv[2:]))
+        if sys.argv[1:2] == ["flower"]:
+            start_logging(app.settings, "flower")
         # Unless the app is named, Celery takes it from the variable APP, which many deployments set.
         app.start(["--app", "speechfleet.tasks:app", *sys.argv[1:]])
     except SettingsError as error:

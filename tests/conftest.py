@@ -34,6 +34,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path.name not in slow, item.path.parent.name in ("text", "contract")))
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_transports"):
+        transports = ["redis"] if metafunc.definition.get_closest_marker("redis_only") else ["redis", "http"]
+        for name in {"site", "served"}.intersection(metafunc.fixturenames):
+            metafunc.parametrize(name, transports, indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("no CUDA device")
@@ -75,16 +82,18 @@ def sample(tmp_path_factory):
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, request):
     """A Redis and settings of the test's own, with no worker yet."""
     from rig.site import Site
 
     with Site(tmp_path) as site:
+        if getattr(request, "param", None) == "http":
+            site.go_through_gateway()
         yield site
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, request):
     """A Redis and a worker that a module's tests share."""
     from rig.site import UNITS, Site
     from rig.units import steady_voices
@@ -102,4 +111,6 @@ def served(tmp_path_factory):
     """
     with Site(tmp_path_factory.mktemp("served"), tables=tables) as site:
         site.worker()
+        if getattr(request, "param", None) == "http":
+            site.go_through_gateway()
         yield site

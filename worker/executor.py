@@ -25,7 +25,7 @@ from speechfleet.worker import runner
 from speechfleet.worker.agent.agent import ResidencyAgent, Unavailable
 from speechfleet.worker.agent.commands import CommandHandler
 from speechfleet.worker.jobs.active import ActiveJobs
-from speechfleet.worker.jobs.errors import job_error
+from speechfleet.worker.jobs.errors import about, job_error
 from speechfleet.worker.jobs.retry_policy import BACKOFF_SECONDS
 from speechfleet.worker.jobs.riders import rank_of
 from speechfleet.worker.jobs.services import ChildServices
@@ -78,7 +78,9 @@ class Executor:
             if not isinstance(error, Exception):
                 raise
             # Recovery sends the jobs again. Raised, this would make Celery publish a failure beside an outcome.
-            logger.error("Job %s was interrupted by %s", message.id, job_error(message.id, error).code)
+            logger.error(
+                "Job %s was interrupted by %s", message.id, job_error(claim, error).code, extra=about(claim)
+            )
         finally:
             self._active = None
             self._outcomes.flush()
@@ -102,9 +104,15 @@ class Executor:
             )
         except (Unavailable, NoRoom, LoadFailed, DeviceFault) as error:
             for work in [work for work in active.parts if work.suspect] or list(active.parts):
-                job_id = active.parts[work].claim.lease.job_id
+                claim = active.parts[work].claim
                 if self._put_back(name, active, work, error):
-                    logger.info("Job %s on %s is put back: %s", job_id, name, type(error).__name__)
+                    logger.info(
+                        "Job %s on %s is put back: %s",
+                        claim.lease.job_id,
+                        name,
+                        type(error).__name__,
+                        extra=about(claim),
+                    )
                 else:
                     active.end(work, error)
         finally:

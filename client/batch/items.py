@@ -10,7 +10,7 @@ from typing import Any
 
 from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.rows import Row
-from speechfleet.client.submitting import AUDIO_PLACEHOLDER, check_priority
+from speechfleet.client.options import AUDIO_PLACEHOLDER, check_priority
 from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
@@ -28,7 +28,7 @@ _BY_INPUT: dict[str, type[Request]] = {
     "prompt": requests.GenerateRequest,
 }
 _FIELDS = {kind: frozenset(kind.model_fields) for kind in REQUESTS.values()}
-_SWITCHES = ("translate", "words", "split_channels", "diarize", "prefer_cache")
+_SWITCHES = ("translate", "words", "split_channels", "diarize", "scores", "prefer_cache")
 #: A spreadsheet saves these in its user's language.
 _TRUTHS = dict.fromkeys(["wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"], True)
 _TRUTHS |= dict.fromkeys(["falsch", "faux", "falso", "onwaar", "falskt", "fałsz"], False)

@@ -5,7 +5,7 @@ import json
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +16,9 @@ from speechfleet.client.batch.planning import Planner, row_of
 from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.writing import OutputWriter
 from speechfleet.client.formats import extension
-from speechfleet.client.job import OUTAGE_SECONDS, Job, Link
-from speechfleet.client.submitting import Options
+from speechfleet.client.job import Job
+from speechfleet.client.options import Options
+from speechfleet.client.transports.base import OUTAGE_SECONDS, Transport
 from speechfleet.contract.errors import (
     FleetBusy,
     FleetError,
@@ -26,20 +27,16 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Result
+from speechfleet.contract.results import Result, Speech
 from speechfleet.contract.status import ENDED
 from speechfleet.store.files.input_roots import is_within
-from speechfleet.store.jobs.records import Records
-from speechfleet.store.redis.waits import Operation, finish
-
-#: Takes a request, its options and its audio.
-Send = Callable[[Request, Options, Any], Operation[Job[Any]]]
 
 #: Looking more often would take a core from a worker on the same machine.
 _POLL_SECONDS = 0.1
 _SENDING_SECONDS = 0.25
 _ADMISSION_SECONDS = 10
+#: A quota may be raised, so it is tried again after at most this.
+_QUOTA_SECONDS = 60
 #: The codes with which a worker says that it can't read a file in place.
 _UNREACHED = ("invalid_request", "input_missing", "storage_failed")
 
@@ -50,18 +47,17 @@ class _Entry:
     #: Whether a worker is to read its audio where it lies.
     in_place: bool = True
     item: Item | None = None
-    #: An earlier run's job, or an id that is saved and may not have been sent.
-    job_id: str | None = None
+    #: It decides the job's id, which is saved before the job is sent.
+    nonce: str | None = None
     #: The job is an earlier run's, and this run has not yet seen it unfinished.
     is_inherited: bool = False
 
 
 @dataclass(frozen=True)
 class BatchContext:
-    link: Link
-    send: Send
+    transport: Transport
     #: The folders and prefixes that workers read.
-    roots: list[str]
+    roots: Sequence[str]
     database: BatchDatabase
     items: Items
     planner: Planner
@@ -74,13 +70,20 @@ class BatchJobs:
 
     def __init__(self, context: BatchContext, most: int) -> None:
         self._context, self._most = context, most
-        self._link, self._database, self._progress = context.link, context.database, context.progress
+        self._transport, self._database, self._progress = (
+            context.transport,
+            context.database,
+            context.progress,
+        )
         self._rows = itertools.chain(
             self._database.each("state = 'sent'"), self._database.each("state = 'new'")
         )
         self._unsent: list[_Entry] = []
         self._in_flight: dict[str, _Entry] = {}
         self._activity: str | None = None
+        self._owner = self._transport.owner()
+        #: A gateway's refusal, and until when it stands if no job ends. Each try would upload a file again.
+        self._refusal: tuple[FleetBusy, float] | None = None
 
     def run(self) -> None:
         lost_since = None
@@ -96,17 +99,17 @@ class BatchJobs:
                 lost_since = None
             except FleetUnreachable as error:
                 lost_since = lost_since or time.monotonic()
-                is_hopeless = error.code == "storage_failed" or self._link.is_gone()
+                is_hopeless = error.code == "storage_failed" or self._transport.is_gone()
                 if is_hopeless or time.monotonic() > lost_since + OUTAGE_SECONDS:
                     raise
-                self._progress.tell("waiting for Redis to come back")
+                self._progress.tell(f"waiting for {self._transport.peer} to come back")
                 time.sleep(5 * _POLL_SECONDS)
 
     def _peek(self) -> _Entry | None:
         """The next to send. An earlier run's jobs go straight into flight."""
         while not self._unsent and len(self._in_flight) < self._most and (row := next(self._rows, None)):
             if row["state"] == "sent":
-                self._in_flight[row["job"]] = _Entry(row, job_id=row["job"], is_inherited=True)
+                self._in_flight[row["job"]] = _Entry(row, is_inherited=True)
             else:
                 self._unsent.append(_Entry(row))
         return self._unsent[0] if self._unsent else None
@@ -115,9 +118,20 @@ class BatchJobs:
         deadline, self._activity = time.monotonic() + _SENDING_SECONDS, None
         while (entry := self._peek()) and time.monotonic() < deadline:
             try:
+                if self._refusal and time.monotonic() < self._refusal[1]:
+                    raise self._refusal[0].with_traceback(None)
+                self._refusal = None
                 self._send(entry)
-            except FleetBusy:
-                self._activity = None if self._in_flight else "waiting for admission"
+            except FleetBusy as error:
+                if error.quota == "max_priority":
+                    self._fail(self._unsent.pop(0), error)
+                    continue
+                self._refusal = self._refusal or (
+                    error,
+                    time.monotonic() + min(error.retry_after, _QUOTA_SECONDS),
+                )
+                cause = f"the quota {error.quota}" if error.quota else "admission"
+                self._activity = None if self._in_flight else f"waiting for {cause}"
                 time.sleep(_POLL_SECONDS)
                 return
             except FleetUnreachable as error:
@@ -131,14 +145,14 @@ class BatchJobs:
 
     def _send(self, entry: _Entry) -> None:
         row, item = entry.row, self._item(entry)
-        if entry.job_id is None:
+        is_new, entry.nonce = entry.nonce is None, entry.nonce or str(uuid.uuid4())
+        job_id = Options(nonce=entry.nonce).job_id(self._owner)
+        if is_new:
             if row["job"]:
                 with suppress(UnknownJob):
-                    Job(row["job"], self._link).cancel()  # Its file or its options have changed since.
-            entry.job_id = str(uuid.uuid4())
+                    self._transport.cancel(row["job"])  # Its file or its options have changed since.
             self._database.run(
-                "UPDATE outputs SET job = ?, essence = ? WHERE key = ?",
-                [entry.job_id, row["essence"], row["key"]],
+                "UPDATE outputs SET job = ?, essence = ? WHERE key = ?", [job_id, row["essence"], row["key"]]
             )
         entry.in_place &= (
             item.audio is not None and item.audio.isprintable() and is_within(item.audio, self._context.roots)
@@ -146,17 +160,18 @@ class BatchJobs:
         # While jobs are in flight, it collects them instead of waiting for admission.
         timeout = 0 if self._in_flight else _ADMISSION_SECONDS
         options = Options(
-            item.priority, admission_timeout=timeout, job_id=entry.job_id, in_place=entry.in_place
+            item.priority,
+            admission_timeout=timeout,
+            nonce=entry.nonce,
+            is_of_batch=True,
+            in_place=entry.in_place,
         )
-        finish(self._link.redis, self._context.send(item.request, options, item.audio))
-        self._in_flight[entry.job_id] = entry
+        self._transport.finish(self._transport.submit(item.request, options, item.audio))
+        self._in_flight[job_id] = entry
 
     def _collect(self) -> bool:
         """Write the outputs of the jobs that have ended. Returns whether there were any."""
-        with self._link.redis_errors():
-            seen = dict(
-                zip(self._in_flight, Records(self._link.redis).glance(list(self._in_flight)), strict=True)
-            )
+        seen = dict(zip(self._in_flight, self._transport.glance(list(self._in_flight)), strict=True))
         if self._progress.is_due:
             under_way = sum(
                 self._in_flight[job_id].row["weight"] * share for job_id, (_, share) in seen.items()
@@ -164,20 +179,22 @@ class BatchJobs:
             self._progress.tell(self._activity or self._waiting_reason(), under_way)
         ended = [job_id for job_id, (state, _) in seen.items() if state is None or state in ENDED]
         for job_id in ended:
-            self._collect_one(self._in_flight[job_id], Job(job_id, self._link))
+            self._collect_one(self._in_flight[job_id], Job(job_id, self._transport))
             del self._in_flight[job_id]
+            if self._refusal and self._refusal[0].quota in (None, "max_active"):
+                self._refusal = None
         for entry in self._in_flight.values():
             entry.is_inherited = False
         return bool(ended)
 
     def _waiting_reason(self) -> str | None:
         with suppress(UnknownJob, StopIteration):
-            return Job(next(iter(self._in_flight)), self._link).info().activity
+            return Job(next(iter(self._in_flight)), self._transport).info().activity
         return None
 
     def _collect_one(self, entry: _Entry, job: Job[Any]) -> None:
         try:
-            self._write(entry, result := job.result(0))
+            self._write(entry, job.id, result := job.result(0))
         except WaitTimeout as error:
             raise FleetUnreachable("unreachable", error.message) from error
         except FleetError as error:
@@ -194,11 +211,12 @@ class BatchJobs:
         else:
             self._progress.succeeded(entry.row, result)
 
-    def _write(self, entry: _Entry, result: Result) -> None:
+    def _write(self, entry: _Entry, job_id: str, result: Result) -> None:
         row, request, writer = entry.row, self._item(entry).request, self._context.writer
         looks, lacking = json.loads(row["looks"]), self._context.planner.lacking(row)
+        audio = self._transport.read_audio(job_id, result) if isinstance(result, Speech) else ()
         written = {
-            name: [looks[name], writer.write(unpack(row["stem"]), request, result, format)]
+            name: [looks[name], writer.write(unpack(row["stem"]), request, result, audio, format)]
             for format in writer.formats_for(request)
             if (name := extension(format)) in lacking
         }
@@ -214,5 +232,7 @@ class BatchJobs:
         return entry.item
 
     def _fail(self, entry: _Entry, error: FleetError) -> None:
+        if error.code == "invalid_api_key":
+            raise error
         self._database.fail(entry.row["place"], error)
         self._progress.failed(entry.row, error)

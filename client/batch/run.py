@@ -8,22 +8,20 @@ from typing import Any
 from speechfleet.client.batch.database import open_database
 from speechfleet.client.batch.folders import is_folder, read_folder, stamp_of
 from speechfleet.client.batch.items import Items
-from speechfleet.client.batch.jobs import BatchContext, BatchJobs, Send
+from speechfleet.client.batch.jobs import BatchContext, BatchJobs
 from speechfleet.client.batch.manifests import read_manifest
 from speechfleet.client.batch.naming import Namer
 from speechfleet.client.batch.planning import Planner, identity
 from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.report import is_report, write_report
 from speechfleet.client.batch.writing import OutputWriter
-from speechfleet.client.job import Link
 from speechfleet.client.saving import make_folder
+from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_IN_FLIGHT
-from speechfleet.contract.requests import Priority, Request
-from speechfleet.contract.settings import Settings
+from speechfleet.contract.requests import Priority
 from speechfleet.contract.status import BatchStatus
 from speechfleet.store.files.transfer import is_http, local_path
-from speechfleet.store.fleet.config import read_config, read_input_roots
 from speechfleet.store.redis.client import without_secrets
 
 
@@ -36,21 +34,13 @@ class Batch:
     in_flight: int
     redo: bool
 
-    def run(
-        self,
-        link: Link,
-        settings: Settings,
-        check: Callable[[Request], object],
-        send: Send,
-        listener: Callable[[BatchStatus], object] | None,
-    ) -> BatchStatus:
+    def run(self, transport: Transport, listener: Callable[[BatchStatus], object] | None) -> BatchStatus:
         if not (isinstance(self.in_flight, int) and 1 <= self.in_flight <= MAX_IN_FLIGHT):
             raise _refusal(f"in_flight must be from 1 to {MAX_IN_FLIGHT:,}.")
         progress, out = BatchProgress(listener), self.writer.out
         source, folder = _find(self.source)
         base = folder or source.rpartition("/")[0] or "/"
-        with link.redis_errors():
-            fleet_config, roots = read_config(link.redis, settings), read_input_roots(link.redis, settings)
+        fleet_config, roots = transport.fleet_config(), transport.input_roots()
         items = Items(base, fleet_config, {"format": self.writer.speech_format, **self.shared}, self.priority)
         if folder == str(out) and items.folder_column != "audio":
             raise _refusal(
@@ -58,7 +48,9 @@ class Batch:
             )
         make_folder(out)
         with open_database(out) as database:
-            planner = Planner(database, items, self.writer, source_id := identity(source, out), check)
+            planner = Planner(
+                database, items, self.writer, source_id := identity(source, out), transport.check
+            )
             with database.together():
                 planner.read(
                     read_folder(folder, items.folder_column, out) if folder else read_manifest(source),
@@ -71,7 +63,7 @@ class Batch:
                 planner.compare(redo=self.redo)
             progress.begin(database)
             BatchJobs(
-                BatchContext(link, send, roots, database, items, planner, self.writer, progress),
+                BatchContext(transport, roots, database, items, planner, self.writer, progress),
                 self.in_flight,
             ).run()
             report = write_report(database, items, out, source, source_id)

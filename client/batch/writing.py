@@ -8,10 +8,9 @@ from typing import Any, get_args
 
 from speechfleet.client.formats import extension, render
 from speechfleet.client.saving import whole_file
-from speechfleet.client.speech import read_audio
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import Request, SpeakRequest
-from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript
+from speechfleet.contract.results import Diarization, Generation, Result, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 
 #: What each result can be written as, beside JSON. The first is the default.
@@ -68,19 +67,19 @@ class OutputWriter:
         shapes = {"json": request.metadata, "srt": room, "vtt": room}
         return {extension(format): shapes.get(format) for format in self.formats_for(request)}
 
-    def write(self, stem: str, request: Request, result: Result, format: str) -> int:
-        """Returns the file's size."""
+    def write(self, stem: str, request: Request, result: Result, audio: Iterable[bytes], format: str) -> int:
+        """Returns the file's size. `audio` is a speech job's."""
         with whole_file(self.out / f"{stem}{extension(format)}", alone=True) as file:
-            return sum(map(file.write, self._content(stem, request, result, format)))
+            return sum(
+                map(file.write, audio if format in _SPEECH else [self._text(stem, request, result, format)])
+            )
 
-    def _content(self, stem: str, request: Request, result: Result, format: str) -> Iterable[bytes]:
+    def _text(self, stem: str, request: Request, result: Result, format: str) -> bytes:
         if format == "json":
             whole = result.model_dump(mode="json") | (
                 {"metadata": request.metadata} if request.metadata else {}
             )
             text = json.dumps(whole, ensure_ascii=False, separators=(",", ":")) + "\n"
-        elif isinstance(result, Speech):
-            return read_audio(result)
         elif isinstance(result, Generation):
             text = result.text + "\n"
         else:
@@ -89,4 +88,4 @@ class OutputWriter:
             text = render(
                 result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name
             )
-        return [text.encode(errors="backslashreplace")]
+        return text.encode(errors="backslashreplace")

@@ -25,7 +25,7 @@ function fill(id, items, none) {
 async function ask(path, options = {}) {
   const key = sessionStorage.getItem("key");
   const response = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  part("login").hidden = response.status !== 401;
+  if (path === "v1/status") part("login").hidden = ![401, 403].includes(response.status);
   if (response.status === 401) throw new Error(key ? "That key is wrong." : "This gateway needs a key.");
   const body = await response.json();
   if (!response.ok) throw new Error(body.error.message);
@@ -93,6 +93,7 @@ async function offerUnits() {
 
 async function refresh() {
   try {
+    if (!part("unit").length) await offerUnits().catch(() => {});
     const status = await ask("v1/status");
     const units = Object.keys(status.queues);
     fill("workers", status.workers.map((each) => workerCard(each, units)), "No worker is running.");
@@ -100,7 +101,6 @@ async function refresh() {
     fill("events", status.events.map(eventItem), "None yet");
     fill("jobs", status.jobs.map(jobRow), "None yet");
     part("notice").textContent = status.beat ? "" : "No beat is running, so idle units stay loaded.";
-    if (!part("unit").length) await offerUnits();
   } catch (error) {
     part("notice").textContent = error instanceof TypeError ? "The gateway doesn't answer." : error.message;
   }

@@ -24,3 +24,13 @@ def is_within(location: str, roots: Sequence[str]) -> bool:
     return ".." not in steps and any(
         location.startswith(root.rstrip("/") + "/") for root in roots if "://" in root
     )
+
+
+def may_be_within(location: str, root: str) -> bool:
+    """Whether any server could take a URL for one under `root`, by unescaping it or by dropping empty steps."""
+
+    def steps(url: str) -> list[str]:
+        path = unquote(unquote(re.sub(r"^[^/]*://([^/]*@)?", "", url.partition("?")[0]))).lower()
+        return [step for step in re.split(r"[/\\]", path) if step not in ("", ".")]
+
+    return "://" in root and steps(location)[: len(steps(root))] == steps(root)

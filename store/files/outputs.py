@@ -16,6 +16,11 @@ from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.redis.client import Redis, run_script, without_secrets
 
 
+def folder_url(storage_url: str, name: str) -> str:
+    """`name` is 32 hexadecimal digits."""
+    return f"{storage_url.rstrip('/')}/outputs/{name}/"
+
+
 class Outputs:
     def __init__(self, redis: Redis, job_id: str, folder: str) -> None:
         self._redis, self._job_id, self._folder = redis, job_id, folder
@@ -26,7 +31,7 @@ class Outputs:
         job_id, fields = claim.lease.job_id, claim.record.fields
         # A bare producer chooses its job's id, and an idempotency key may bring one back.
         name = hashlib.sha256(f"{fields['created']} {job_id}".encode()).hexdigest()[:32]
-        proposal = f"{storage_url.rstrip('/')}/outputs/{name}/"
+        proposal = folder_url(storage_url, name)
         folder = fields.get("outputs") or run_script(
             redis, "assign_outputs", [], claim.lease.model_dump_json(), proposal
         )

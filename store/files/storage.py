@@ -144,10 +144,9 @@ class Uploads:
         finally:
             done.set()
 
-    def is_unowned(self, url: str) -> bool:
-        """Whether the file is due as an abandoned upload, which means that no job has taken it over."""
-        due, (now, _) = self._redis.pipeline().zscore(keys.UPLOADS, url).time().execute()
-        return due is not None and bool(due <= now + 1 + _ABANDONED_SECONDS)
+    def take_unowned(self, url: str) -> bool:
+        """Whether no job has taken the file over. From then on none can, and the caller should delete it."""
+        return bool(run_script(self._redis, "take_upload", [], url, 1 + _ABANDONED_SECONDS, _RETRY_SECONDS))
 
     def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
         with creating(url) as copy:

@@ -53,3 +53,11 @@ def read_queues(redis: Redis, units: Sequence[str]) -> Iterator[tuple[str, str, 
             since = count and (queued_at or demand.get(f"{priority}:{fold(unit)}"))
             total, age = total + count, max(age, seconds + microseconds / 1e6 - float(since) if since else 0)
         yield unit, priority, total, age
+
+
+def count_open(redis: Redis, units: Sequence[str]) -> list[int]:
+    """Each unit's jobs that have a record and have not ended."""
+    batch = redis.pipeline(transaction=False)
+    for unit in map(fold, units):
+        batch.zlexcount(keys.index("open"), f"[{unit} ", f"({unit}!")
+    return list(batch.execute())

@@ -157,6 +157,10 @@ class Presence:
     def count(self, worker_id: str, action: Literal["load", "evict"]) -> None:
         self._redis.hincrby(keys.worker_state(worker_id), action)
 
+    def note_delay(self, worker_id: str, cause: str, seconds: float) -> None:
+        """So that the jobs which waited meanwhile can say why."""
+        run_script(self._redis, "note_delay", [], worker_id, cause, seconds)
+
     def settle_device(self, worker_id: str, device: str) -> str:
         """The device that the worker's first child found. A later child must not fall back to the CPU if it is gone."""
         key = keys.worker_state(worker_id)

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping
 
 from speechfleet.contract.errors import FleetUnreachable
+from speechfleet.contract.keys import UNNAMED, Caller, Quotas
+from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.status import JobCounts
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import new_record
 from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.jobs.usage import job_quotas, quota_error
 from speechfleet.store.redis.client import Redis, run_script
 from speechfleet.store.redis.waits import Wait
 
@@ -25,8 +28,8 @@ class AdmissionCounts(JobCounts):
 
 
 class AdmissionQueue:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
+    def __init__(self, redis: Redis, caller: Caller = UNNAMED) -> None:
+        self._redis, self._caller = redis, caller
 
     def counts(self) -> AdmissionCounts:
         """The counts, with all the waiting producers."""
@@ -36,7 +39,16 @@ class AdmissionQueue:
         self, job_id: str, spec: JobSpec, limits: Mapping[str, int], arrival: str = ""
     ) -> AdmissionCounts | None:
         """Accept the job and send its message. If a limit is reached, keep its place and return the counts."""
-        args = (job_id, json.dumps(limits), arrival, PLACE_SECONDS, spec.upload or "")
+        quotas = job_quotas(self._caller, has_audio=REQUESTS[spec.task].has_audio)
+        args = (
+            job_id,
+            json.dumps(limits),
+            arrival,
+            PLACE_SECONDS,
+            spec.upload or "",
+            spec.owner or "",
+            quotas,
+        )
         reply = run_script(
             self._redis, "admit_job", [], *args, *new_record(spec, spec.first_unit), despite_full_memory=False
         )
@@ -52,6 +64,8 @@ class AdmissionQueue:
                 "Redis has used nine tenths of its maxmemory, and keeps the rest for the jobs that it has. "
                 "Send the job later, or give Redis more memory.",
             )
+        if reply in Quotas.model_fields:
+            raise quota_error(self._caller, reply)
         return None if reply == "accepted" else AdmissionCounts.model_validate_json(reply)
 
     def wait(self, job_id: str, seconds: float) -> Wait:

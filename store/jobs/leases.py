@@ -1,7 +1,7 @@
 """The right to run a part of a job. Every write by its holder is fenced by its token."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -118,9 +118,11 @@ class Leases:
         backoff: bool = False,
         spent: Timings | None = None,
         unit: str = "",
+        device_seconds: float = 0,
     ) -> None:
         """Queue the part again after `seconds`. `refund` takes back its try, and `backoff` counts a transient fault."""
-        self._run("put_back", lease, seconds, int(refund), int(backoff), activity, _json(spent), unit)
+        args = (seconds, int(refund), int(backoff), activity, _json(spent), unit, device_seconds or "")
+        self._run("put_back", lease, *args)
 
     def announce(self, lease: Lease, activity: str, progress: float | None) -> None:
         self._run("announce_activity", lease, activity, "" if progress is None else progress)
@@ -150,6 +152,7 @@ class Leases:
         device_seconds: float = 0,
         stages: Stages | None = None,
         then: RiderRequest | None = None,
+        used: Mapping[str, float] | None = None,
     ) -> tuple[Commit, Claim | None]:
         """End the job, unless it has ended or the lease is lost. Also returns the rider that `then` asks for."""
         failed = isinstance(outcome, JobError)
@@ -162,6 +165,7 @@ class Leases:
             *("failed" if failed else "succeeded", text, _json(spent)),
             device_seconds or "",
             _json(stages),
+            json.dumps(used or {}),
             *(self._rider_args(then) if then else ()),
         )
         return ending, _read_claim(rider[0]) if rider else None

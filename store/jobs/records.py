@@ -2,12 +2,11 @@
 
 import json
 import re
-import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_METADATA_BYTES
@@ -78,7 +77,7 @@ class Record:
         seconds = vars(Timings.model_validate_json(fields.get("spent", "{}")))
         seconds["admission"] = float(fields.get("admission_seconds", 0))
         seconds["queue"] += self.queue_seconds
-        plain = ("worker", "activity", "activity_progress", "created", "started", "ended")
+        plain = ("owner", "worker", "activity", "activity_progress", "created", "started", "ended")
         return JobInfo(
             id=self.job_id,
             task=spec.task,
@@ -92,6 +91,7 @@ class Record:
             ),
             metadata=_metadata(spec),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
+            delays={cause: round(each, 3) for cause, each in json.loads(fields.get("delays", "{}")).items()},
             **{name: fields[name] for name in plain if fields.get(name)},
             **{name: json.loads(fields[name]) for name in ("result", "error") if name in fields},
         )
@@ -99,14 +99,14 @@ class Record:
 
 def new_record(spec: JobSpec, unit: str) -> tuple[str, ...]:
     """The arguments of Lua's `begin_job` after the id. `unit` is the one whose queues the job waits in."""
-    return (
-        spec.task,
-        unit,
-        spec.priority,
-        "order",
-        spec.dump(),
-        *(("webhook", "1") if spec.webhook else ()),
-    )
+    optional = {
+        "webhook": spec.webhook and "1",
+        "owner": spec.owner,
+        "outputs": spec.folder,
+        "unmetered": "" if spec.is_metered else "1",
+    }
+    extra = (each for name, value in optional.items() if value for each in (name, value))
+    return spec.task, unit, spec.priority, "order", spec.dump(), *extra
 
 
 def retention_terms(settings: Settings) -> str:
@@ -141,12 +141,20 @@ class Records:
         state: State | None = self._redis.hget(keys.record(job_id), "state")
         return state
 
-    def glance(self, job_ids: Iterable[str]) -> list[tuple[State | None, float]]:
+    def is_visible(self, job_id: str, owner: str | None) -> bool:
+        """Whether the job exists, and is this key's if one is named."""
+        state, its_owner = self._redis.hmget(keys.record(job_id), "state", "owner")
+        return state is not None and owner in (None, its_owner)
+
+    def glance(self, job_ids: Iterable[str], owner: str | None = None) -> list[tuple[State | None, float]]:
         """Each job's state and progress, in one round trip."""
         batch = self._redis.pipeline(transaction=False)
         for job_id in job_ids:
-            batch.hmget(keys.record(job_id), "state", "progress")
-        return [(state, float(progress or 0)) for state, progress in batch.execute()]
+            batch.hmget(keys.record(job_id), "state", "progress", "owner")
+        return [
+            (state, float(progress or 0)) if owner in (None, its_owner) else (None, 0)
+            for state, progress, its_owner in batch.execute()
+        ]
 
     def models(self, job_id: str) -> list[tuple[str, str]]:
         """Each unit and model that has saved outputs of the job."""
@@ -161,12 +169,12 @@ class Records:
         """False if the job had ended."""
         return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))
 
-    def retry(self, record: Record) -> State | Literal["retried"] | None:
-        """Returns "retried", or the state that prevents a retry, or None if the job is gone."""
+    def retry(self, record: Record, token: str, caller: str = "", quotas: str = "{}") -> str | None:
+        """Returns "retried", or the state or the quota that prevents a retry, or None if the job is gone."""
         # Nothing stops a function's call, and it must not run twice at once.
         waits = _CALL_RUNS if record.spec.task == CallRequest.task else ""
-        args = (record.job_id, uuid.uuid4().hex, record.spec.upload or "", waits)
-        reply: State | Literal["retried"] | None = run_script(self._redis, "retry_job", [], *args)
+        args = (record.job_id, token, record.spec.upload or "", waits, caller, quotas)
+        reply: str | None = run_script(self._redis, "retry_job", [], *args)
         return reply
 
     def delete(self, record: Record) -> None:

@@ -27,6 +27,10 @@ _ENVELOPE = (
 )
 
 
+#: A field that no request has. A worker of the first release then leaves the job to a newer one.
+_NEEDS_NEWER = "speechfleet_owner"
+
+
 class JobSpec(BaseModel):
     """A job's request, stored unchecked. The worker that runs the job validates it."""
 
@@ -50,6 +54,14 @@ class JobSpec(BaseModel):
     digest: str | None = None
     #: The URL that a gateway tells of the job's end.
     webhook: str | None = None
+    #: The name of the key that sent it.
+    owner: str | None = None
+    #: Voices for this job alone: each one's recording, in the job's folder.
+    references: dict[str, str] | None = None
+    #: That folder, if the job has files there before it runs.
+    folder: str | None = None
+    #: Whether it counts as a job, with its audio. Dictation counts its utterances instead.
+    is_metered: bool = True
 
     @cached_property
     def first_unit(self) -> str:
@@ -65,6 +77,8 @@ class JobSpec(BaseModel):
         stored = {
             name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
         } | {"envelope": celery_json.dumps(self.envelope)}
+        if self.owner or self.references:
+            stored["fields"] = self.fields | {_NEEDS_NEWER: True}
         try:
             return json.dumps(stored)
         except TypeError:
@@ -73,6 +87,8 @@ class JobSpec(BaseModel):
     @classmethod
     def load(cls, text: str) -> Self:
         stored = json.loads(text)
+        if stored.get("checked"):
+            stored["fields"].pop(_NEEDS_NEWER, None)
         try:
             envelope = celery_json.loads(stored["envelope"])
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):

@@ -14,6 +14,20 @@ local function next_part(id, fields)
   return part
 end
 
+-- Notes what the job's worker did, other than jobs, while the job waited.
+local function note_delays(lease, fields)
+  local since = tonumber(fields.queued_at)
+  if not since or now() - since < 0.2 then return end
+  local began, listed = unpack(redis.call('HMGET', K.worker_state .. lease.worker_id, 'began', 'delays'))
+  local spans, delays = cjson.decode(listed or '[]'), cjson.decode(fields.delays or '{}')
+  spans[#spans + 1] = {'not yet running', 0, tonumber(began or 0)}
+  for _, span in ipairs(spans) do
+    local seconds = span[3] - math.max(span[2], since)
+    if seconds >= 0.1 then delays[span[1]] = (delays[span[1]] or 0) + seconds end
+  end
+  if next(delays) then redis.call('HSET', K.record .. lease.job_id, 'delays', cjson.encode(delays)) end
+end
+
 local function take_lease(lease, fields, terms)
   local id, record, name = lease.job_id, K.record .. lease.job_id, name_of(lease)
   local tag, tries = fields[field_of(lease, 'sent')], tonumber(fields[field_of(lease, 'tries')])
@@ -36,6 +50,7 @@ local function take_lease(lease, fields, terms)
     return false
   end
   fields.state, fields[field_of(lease, 'tries')] = 'running', tostring(tries + 1)
+  note_delays(lease, fields)
   fields.queue_seconds = seconds_queued(fields.queue_seconds, fields.queued_at)
   redis.call('HSET', record, 'state', 'running', 'started', fields.started or now(), 'queued_at', '',
     'queue_seconds', fields.queue_seconds, 'worker', terms.worker, field_of(lease, 'token'), lease.token,

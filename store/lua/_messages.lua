@@ -23,14 +23,48 @@ local function send(id, part, task, unit, priority, place)
   return tag
 end
 
+-- Keys take turns in a queue. Messages that share a place are one round, and a key has one message in each. So a key's
+-- next message joins the round after its last, however long another key's backlog is. Returns the message's tag.
+local function send_in_turn(id, part, task, unit, priority, owner)
+  local queue = queue_of(unit, priority)
+  local turns, from, to = K.turns .. queue, '[' .. queue .. ' ', '(' .. queue .. '!'
+  local function place_of(tag) return tag and string.match(tag, '^%S+ (%d+)') end
+  if redis.call('EXISTS', turns) == 0 then
+    if not owner then return send(id, part, task, unit, priority, 'last') end
+    -- Jobs with no owner take turns as one key, from the first named key on.
+    redis.call('HSET', turns, '', place_of(redis.call('ZREVRANGEBYLEX', K.sent, to, from, 'LIMIT', 0, 1)[1]) or '0')
+  end
+  local after = place_of(redis.call('ZRANGEBYLEX', K.sent, from, to, 'LIMIT', 0, 1)[1]) or '0'
+  local last = redis.call('HGET', turns, owner or '')
+  -- The place of a key whose other jobs have all been cancelled no longer counts.
+  local is_alone = owner and redis.call('ZLEXCOUNT', index_of('open', owner), '[' .. fold(unit) .. ' ', '(' .. fold(unit) .. '!') < 2
+  if last and last > after and not is_alone then after = last end
+  local place = place_of(redis.call('ZRANGEBYLEX', K.sent, from .. after .. '!', to, 'LIMIT', 0, 1)[1])
+  local tag = place and string.format('%s %s %s/%d', queue, place, id, part)
+  local ahead = tag and redis.call('ZREVRANGEBYLEX', K.sent, '(' .. tag, from, 'LIMIT', 0, 1)[1]
+  if ahead then
+    local its_task = redis.call('HGET', K.record .. string.match(ahead, '^%S+ %d+ (.*)/'), 'task') or ''
+    -- The message that it should follow may have been fetched just now, so that its own turn has come.
+    if redis.call('LINSERT', queue, 'BEFORE', message_of(ahead, its_task), message_of(tag, task)) < 1 then
+      redis.call('RPUSH', queue, message_of(tag, task))
+    end
+  else
+    tag = send(id, part, task, unit, priority, 'last')
+  end
+  redis.call('HSET', turns, owner or '', place_of(tag))
+  redis.call('EXPIRE', turns, K.demand_seconds)
+  return tag
+end
+
 -- Queues a part, and keeps its tag so that a loss can be noticed. `priority` may overrule the job's own. A job that
 -- has ended needs only to be published, which any worker can do.
 local function queue_part(id, part, place, priority)
   if has_ended(id) then return redis.call('ZADD', K.unpublished, now(), id) end
   local field = 'part:' .. part .. ':sent'
-  local task, unit, own, before = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority', field))
+  local task, unit, own, owner, before = unpack(redis.call('HMGET', K.record .. id, 'task', 'unit', 'priority', 'owner', field))
   if before then redis.call('ZREM', K.sent, before) end
-  local tag = send(id, part, task, unit, priority or own, place)
+  local tag = place == 'last' and send_in_turn(id, part, task, unit, priority or own, owner)
+    or send(id, part, task, unit, priority or own, place)
   redis.call('HSET', K.record .. id, field, tag)
   redis.call('ZADD', K.sent, 0, tag)
 end

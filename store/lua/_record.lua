@@ -30,8 +30,24 @@ end
 -- Gives an open job to another unit.
 local function move_job(id, created, from, to)
   redis.call('HSET', K.record .. id, 'unit', to)
-  redis.call('ZREM', K.index .. 'open', entry_of(id, from, created))
-  redis.call('ZADD', K.index .. 'open', 0, entry_of(id, to, created))
+  local owner = redis.call('HGET', K.record .. id, 'owner')
+  remove_from_index('open', owner, entry_of(id, from, created))
+  add_to_index('open', owner, entry_of(id, to, created))
+end
+
+-- Counts a part's seconds of the device, which may be '', for its job and its key.
+local function count_device_time(id, unit, seconds)
+  if seconds == '' then return end
+  redis.call('HINCRBYFLOAT', K.record .. id, 'device_seconds', seconds)
+  add_usage(redis.call('HGET', K.record .. id, 'owner'), unit, 'device_seconds', seconds)
+end
+
+-- Once a unit is done with a job, moves the unit's running average towards the job's whole device time.
+local function note_job_cost(id, unit)
+  local seconds, field = redis.call('HGET', K.record .. id, 'device_seconds'), 'cost ' .. fold(unit)
+  if not seconds then return end
+  redis.call('HSET', K.totals, field, 0.9 * (redis.call('HGET', K.totals, field) or seconds) + 0.1 * seconds)
+  redis.call('HDEL', K.record .. id, 'device_seconds')
 end
 
 -- Adds a part's timings to its job's, and its seconds of the device to its unit's pace. Either may be ''.
@@ -45,6 +61,7 @@ local function add_costs(id, unit, before, spent, device_seconds)
     spent = cjson.encode(sum)
   end
   if spent ~= '' then redis.call('HSET', K.record .. id, 'spent', spent) end
+  count_device_time(id, unit, device_seconds)
   if device_seconds ~= '' then
     local field = 'pace:' .. fold(unit)
     local pace = redis.call('HGET', K.demand, field) or device_seconds

@@ -53,13 +53,33 @@ local function entry_of(id, unit, created)
   return string.format('%s %017.6f %s', fold(unit), created, id)
 end
 
+-- An index of all jobs, or of one key's.
+local function index_of(name, owner)
+  return K.index .. name .. (owner and ':' .. owner or '')
+end
+
+local function add_to_index(name, owner, entry)
+  redis.call('ZADD', index_of(name), 0, entry)
+  if owner then
+    redis.call('ZADD', index_of(name, owner), 0, entry)
+    redis.call('SADD', K.owners, owner)
+  end
+end
+
+local function remove_from_index(name, owner, entry)
+  redis.call('ZREM', index_of(name), entry)
+  if owner then redis.call('ZREM', index_of(name, owner), entry) end
+end
+
 -- The one place where a job is accepted. What follows `priority` is more fields and values, in turn.
 local function begin_job(id, task, unit, priority, ...)
   local time = string.format('%.6f', now())
   -- A part is open for as long as it has its count of tries.
   redis.call('HSET', K.record .. id, 'format', K.format, 'parts', 1, 'part:0:tries', 0, 'state', 'queued',
     'created', time, 'queued_at', time, 'task', task, 'unit', unit, 'priority', priority, ...)
-  redis.call('ZADD', K.index .. 'open', 0, entry_of(id, unit, time))
+  local owner = redis.call('HGET', K.record .. id, 'owner')
+  add_to_index('open', owner, entry_of(id, unit, time))
+  if #id == 36 and string.find(id, '^%x+%-%x+%-%x+%-%x+%-%x+$') then add_to_index('ids', owner, id) end
 end
 
 -- A record's `queue_seconds`, with the wait that began at its `queued_at` if that is still going on.
@@ -71,20 +91,48 @@ local function add_total(field, amount)
   if (tonumber(amount) or 0) > 0 then redis.call('HINCRBYFLOAT', K.totals, field, amount) end
 end
 
--- The one place where a job gets its outcome.
-local function end_job(id, state, outcome)
+local function todays_usage()
+  return K.usage .. math.floor(now() / 86400)
+end
+
+local function add_usage(owner, unit, name, amount)
+  if (tonumber(amount) or 0) <= 0 then return end
+  redis.call('HINCRBYFLOAT', todays_usage(), (owner or '') .. ' ' .. fold(unit) .. ' ' .. name, amount)
+  -- For the key's quota, over all units.
+  if name == 'audio_seconds' then redis.call('HINCRBYFLOAT', todays_usage(), owner or '', amount) end
+  redis.call('EXPIRE', todays_usage(), K.usage_seconds)
+end
+
+-- Counts a job that a worker has begun. `used` has its amounts, and without it the job was stopped, and counts the
+-- audio that was done. The record keeps what has been counted, so a retry adds only the rest.
+local function count_job(id, used)
+  local owner, unit, started, unmetered, counted, seconds, progress = unpack(redis.call(
+    'HMGET', K.record .. id, 'owner', 'unit', 'started', 'unmetered', 'counted', 'seconds', 'progress'))
+  if unmetered or not started then return end
+  used, counted = used or {audio_seconds = (seconds or 0) * (progress or 0)}, cjson.decode(counted or '{}')
+  used.jobs = 1
+  for name, amount in pairs(used) do
+    add_usage(owner, unit, name, amount - (counted[name] or 0))
+    counted[name] = math.max(amount, counted[name] or 0)
+  end
+  redis.call('HSET', K.record .. id, 'counted', cjson.encode(counted))
+end
+
+-- The one place where a job gets its outcome. `used` is as `count_job` takes it.
+local function end_job(id, state, outcome, used)
   local record = K.record .. id
-  local was, so_far, since, progress, unit, created, admitted, webhook = unpack(redis.call('HMGET', record,
-    'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created', 'admission_seconds', 'webhook'))
+  local was, so_far, since, progress, unit, created, admitted, webhook, owner = unpack(redis.call('HMGET', record,
+    'state', 'queue_seconds', 'queued_at', 'progress', 'unit', 'created', 'admission_seconds', 'webhook', 'owner'))
   if not is_open(was) then return false end
+  count_job(id, used)
   local queued = seconds_queued(so_far, since)
   redis.call('HSET', record, 'state', state, state == 'succeeded' and 'result' or 'error', outcome, 'ended', now(),
     'queue_seconds', queued, 'progress', state == 'succeeded' and 1 or progress or 0,
     'activity', '', 'activity_progress', '', 'queued_at', '')
   redis.call('XADD', K.log .. id, '*', 'ended', state)
   local entry = entry_of(id, unit, created)
-  redis.call('ZREM', K.index .. 'open', entry)
-  redis.call('ZADD', K.index .. state, 0, entry)
+  remove_from_index('open', owner, entry)
+  add_to_index(state, owner, entry)
   if progress then
     redis.call('SREM', K.finishing, id)
     if state == 'succeeded' then redis.call('DEL', K.parts .. id) end
@@ -117,8 +165,12 @@ end
 local function start_retention(lease, terms, upload)
   redis.call('HSET', K.record .. lease.job_id, 'published', terms.results)
   drop_lease(lease)
-  local outputs, state = unpack(redis.call('HMGET', K.record .. lease.job_id, 'outputs', 'state'))
-  if outputs and state == 'succeeded' then redis.call('ZADD', K.uploads, now(), outputs .. 'sentences/') end
+  local outputs, state, task = unpack(redis.call('HMGET', K.record .. lease.job_id, 'outputs', 'state', 'task'))
+  if outputs and state == 'succeeded' then
+    -- Only speech keeps a file. Another job's folder has the references of its speakers.
+    redis.call('ZADD', K.uploads, now(), outputs .. (task == 'speechfleet.speak' and 'sentences/' or ''))
+    outputs = task == 'speechfleet.speak' and outputs
+  end
   if upload ~= '' and state == 'succeeded' then redis.call('ZADD', K.uploads, now(), upload) end
   if terms.seconds > 0 then
     if outputs then redis.call('ZADD', K.uploads, now() + terms.seconds, outputs) end

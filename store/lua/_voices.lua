@@ -1,5 +1,12 @@
+-- A voice's hash and its field there. A key's voice goes by the key's name, a line break, and its own folded name.
+local function place_of_voice(name)
+  local owner, own = string.match(name, '^([^\n]*)\n(.*)$')
+  if owner then return K.voices .. ':' .. owner, own end
+  return K.voices, name
+end
+
 local function read_voice(name)
-  local text = redis.call('HGET', K.voices, name)
+  local text = redis.call('HGET', place_of_voice(name))
   return text and cjson.decode(text)
 end
 

@@ -1,9 +1,9 @@
 -- Accepts a job if no limit is reached and no producer has waited longer. The record and the message are written
 -- together, so a producer that dies leaves both or neither. Otherwise the producer keeps its place in the queue.
--- Uses: _counts, _record, _messages
+-- Uses: _counts, _record, _messages, _quotas
 -- ARGV: job id, the limits by their counts' names, its arrival or '', seconds to keep its place, the copied input or '',
---       then what `begin_job` takes after the id
--- Returns 'accepted', 'upload lost', 'full', or the counts, with the producers ahead and this one's arrival.
+--       the key's name or '', its quotas, then what `begin_job` takes after the id
+-- Returns 'accepted', 'upload lost', 'full', a quota's name, or the counts, with the producers ahead and this one's arrival.
 local id, limits, upload = ARGV[1], cjson.decode(ARGV[2]), ARGV[5]
 if redis.call('EXISTS', K.record .. id) == 1 then return 'accepted' end
 if upload ~= '' and tonumber(redis.call('ZSCORE', K.uploads, upload) or -1) < 0 then return 'upload lost' end
@@ -14,6 +14,9 @@ if type(memory) == 'string' and string.find(memory, 'maxmemory_policy:noeviction
   local most = bytes('maxmemory')
   if most > 0 and bytes('used_memory') - bytes('mem_not_counted_for_evict') > 0.9 * most then return 'full' end
 end
+local quota = ARGV[6] ~= '' and reached_quota(ARGV[6], ARGV[7])
+if quota then return quota end
+
 local time = now()
 local arrival = ARGV[3] ~= '' and ARGV[3] or string.format('%.6f', time)
 if next(limits) then
@@ -31,10 +34,10 @@ if next(limits) then
     return cjson.encode(counts)
   end
 end
-begin_job(id, unpack(ARGV, 6))
+begin_job(id, unpack(ARGV, 8))
 redis.call('HSET', K.record .. id, 'admission_seconds', math.max(0, time - arrival))
--- From here on the record owns the file.
-redis.call('ZREM', K.uploads, upload)
+-- From here on the record owns its files.
+redis.call('ZREM', K.uploads, upload, redis.call('HGET', K.record .. id, 'outputs') or '')
 queue_part(id, 0, 'last')
 leave_admission(id)
 return 'accepted'

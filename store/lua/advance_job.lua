@@ -9,6 +9,7 @@ local fields = read_record(id)
 if fields.advanced == lease.token then return 1 end
 if not has_lease(lease) or has_ended(id) then return false end
 add_costs(id, fields.unit, fields.spent, ARGV[5], ARGV[6])
+note_job_cost(id, fields.unit)
 withdraw_parts(id, fields)
 for field in pairs(fields) do
   if string.find(field, '^part:') then redis.call('HDEL', record, field) end

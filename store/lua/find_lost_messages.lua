@@ -20,13 +20,32 @@ for _, queue in ipairs(groups_in(K.sent)) do
   end
 end
 
-for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
-  for _, unit in ipairs(groups_in(K.index .. state)) do
-    -- Entries are in order of acceptance, so one that ended late holds back the rest for a while.
-    for _ = 1, 2000 do
-      local entry = oldest_of(K.index .. state, unit, 1)[1]
-      if not entry or redis.call('EXISTS', K.record .. string.match(entry, '^%S+ %S+ (.*)$')) == 1 then break end
-      redis.call('ZREM', K.index .. state, entry)
+local function drop_expired(owner)
+  local indexes = {index_of('open', owner), index_of('ids', owner)}
+  for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
+    local index = index_of(state, owner)
+    indexes[#indexes + 1] = index
+    for _, unit in ipairs(groups_in(index)) do
+      -- Entries are in order of acceptance, so one that ended late holds back the rest for a while.
+      for _ = 1, 2000 do
+        local entry = oldest_of(index, unit, 1)[1]
+        local id = entry and string.match(entry, '^%S+ %S+ (.*)$')
+        if not id or redis.call('EXISTS', K.record .. id) == 1 then break end
+        redis.call('ZREM', index, entry)
+        redis.call('ZREM', indexes[2], id)
+      end
     end
   end
+  -- The first release erases jobs and leaves them in these two, so a few of each are checked in every round.
+  for which = 1, 2 do
+    local first = math.floor(now() * 1e6) % math.max(1, redis.call('ZCARD', indexes[which]) - 4)
+    for _, entry in ipairs(redis.call('ZRANGE', indexes[which], first, first + 4)) do
+      local id = which == 2 and entry or string.match(entry, '^%S+ %S+ (.*)$')
+      if redis.call('EXISTS', K.record .. id) == 0 then redis.call('ZREM', indexes[which], entry) end
+    end
+  end
+  if owner and redis.call('EXISTS', unpack(indexes)) == 0 then redis.call('SREM', K.owners, owner) end
 end
+
+drop_expired()
+for _, owner in ipairs(redis.call('SMEMBERS', K.owners)) do drop_expired(owner) end

@@ -6,6 +6,7 @@ redis.call('ZADD', KEYS[1], time + ARGV[2], ARGV[1])
 redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('HSET', KEYS[2], 'worker', ARGV[3], 'serves', ARGV[4])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
+redis.call('HSETNX', KEYS[3], 'began', time)
 -- These outlast an outage of Redis, but not the worker by long.
 redis.call('EXPIRE', KEYS[3], 600)
 redis.call('EXPIRE', KEYS[4], 600)

@@ -4,6 +4,6 @@
 -- Returns its files.
 local voice = read_voice(ARGV[1])
 if not voice then return {} end
-redis.call('HDEL', K.voices, ARGV[1])
+redis.call('HDEL', place_of_voice(ARGV[1]))
 redis.call('SET', KEYS[1], voice.generation, 'EX', ARGV[2])
 return discard(voice)

@@ -30,10 +30,13 @@ class Voice(BaseModel, frozen=True):
     sha256: str
     seconds: float
     created: float = 0
+    #: The name of the key that enrolled it. With none, it is for all to use.
+    owner: str | None = None
 
     @property
     def folded(self) -> str:
-        return fold_voice(self.name)
+        """What the scripts know it by."""
+        return _folded(self.name, self.owner)
 
     def read_reference(self) -> bytes:
         """Raises `input_missing` if storage has lost or damaged it."""
@@ -47,27 +50,37 @@ class Voice(BaseModel, frozen=True):
 class VoiceRecords:
     """The voices in Redis. `add` and `remove` return the files that became due, so the caller can delete them now."""
 
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
+    def __init__(self, redis: Redis, owner: str | None = None) -> None:
+        """It sees this key's voices, and those with no owner. The key's own hide others of the same name."""
+        self._redis, self._owners = redis, list(dict.fromkeys([owner, None]))
 
     def get(self, name: str) -> Voice | None:
-        text = self._redis.hget(keys.VOICES, fold_voice(name))
-        return _read(text) if text else None
+        texts = (self._redis.hget(keys.voices(owner), fold_voice(name)) for owner in self._owners)
+        return next((_read(text) for text in texts if text), None)
 
     def all(self) -> list[Voice]:
-        return [_read(text) for _, text in sorted(dict(self._redis.hscan_iter(keys.VOICES)).items())]
+        texts = {
+            name: text
+            for owner in self._owners[::-1]
+            for name, text in self._redis.hscan_iter(keys.voices(owner))
+        }
+        return [_read(text) for _, text in sorted(texts.items())]
 
     def stale(self, voices: list[Voice]) -> list[Voice]:
-        """Those of `voices` that have been replaced or removed."""
-        texts = self._redis.hmget(keys.VOICES, [each.folded for each in voices]) if voices else []
+        """Those of `voices`, whoever owns them, that have been replaced or removed."""
+        batch = self._redis.pipeline(transaction=False)
+        for each in voices:
+            batch.hget(keys.voices(each.owner), fold_voice(each.name))
         return [
-            each for each, text in zip(voices, texts, strict=True) if not text or _read(text).id != each.id
+            each
+            for each, text in zip(voices, batch.execute(), strict=True)
+            if not text or _read(text).id != each.id
         ]
 
     def add(self, voice: Voice) -> tuple[Voice, list[str]]:
-        args = (voice.folded, voice.model_dump_json())
+        args = (voice.folded, voice.model_dump_json(exclude_none=True))
         reply = run_script(
-            self._redis, "add_voice", [_generation_key(voice.name)], *args, despite_full_memory=False
+            self._redis, "add_voice", [_generation_key(voice)], *args, despite_full_memory=False
         )
         if reply is None:
             raise FleetError(
@@ -75,14 +88,19 @@ class VoiceRecords:
             )
         return _read(reply[0]), reply[1:]
 
-    def remove(self, name: str) -> list[str]:
-        args = (fold_voice(name), _REMEMBER_SECONDS)
-        return list(run_script(self._redis, "remove_voice", [_generation_key(name)], *args))
+    def remove(self, voice: Voice) -> list[str]:
+        return list(
+            run_script(self._redis, "remove_voice", [_generation_key(voice)], voice.folded, _REMEMBER_SECONDS)
+        )
 
 
 _read = Voice.model_validate_json
 
 
-def _generation_key(name: str) -> str:
+def _folded(name: str, owner: str | None) -> str:
+    return f"{owner}\n{fold_voice(name)}" if owner else fold_voice(name)
+
+
+def _generation_key(voice: Voice) -> str:
     """By a digest, so that a removed voice leaves no name behind."""
-    return keys.generation(hashlib.sha256(fold_voice(name).encode()).hexdigest())
+    return keys.generation(hashlib.sha256(voice.folded.encode()).hexdigest())

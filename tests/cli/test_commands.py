@@ -14,6 +14,8 @@ from rig import media, words
 from rig.site import SPEECHFLEET, free_port
 from speechfleet.cli.outputs import output_stems
 
+pytestmark = pytest.mark.both_transports
+
 
 def test_help_imports_nothing_heavy():
     run = subprocess.run(
@@ -93,6 +95,7 @@ def test_error_reaches_no_terminal_as_escape_codes(served):
         "align a.wav --text-file big",
     ],
 )
+@pytest.mark.redis_only
 def test_huge_file_is_refused_before_it_fills_the_memory(served, command):
     with (served.folder / "big").open("wb") as file:
         file.truncate(3 * 10**9)
@@ -107,14 +110,14 @@ def test_status_lists_workers_and_queues(served):
     (worker,) = status["workers"]
     assert (status["queues"]["echo"], worker["name"]) == (0, "w1")
     assert {"unit", "bytes", "idle_for"} <= set(worker["resident"][0])
-    assert "w1" in served.run("--config", served.config, "status").stdout
+    assert "w1" in served.run("--config", served.client_config, "status").stdout
 
 
 @pytest.mark.slow
 def test_terminal_shows_a_progress_bar(served, tmp_path):
     path = media.save(tmp_path / "long.wav", np.tile(media.speech(), 18))
     screen, device = pty.openpty()
-    env = served.env | {"TERM": "xterm", "COLUMNS": "200"}
+    env = served.client_env | {"TERM": "xterm", "COLUMNS": "200"}
     command = [SPEECHFLEET, "transcribe", path]
     with subprocess.Popen(command, cwd=served.folder, env=env, stdout=subprocess.DEVNULL, stderr=device):
         os.close(device)
@@ -149,6 +152,7 @@ def test_terminal_shows_a_progress_bar(served, tmp_path):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.redis_only
 def test_mistake_gets_its_exit_status_and_no_traceback(served, args, env, status, message):
     run = served.run(*args, env=env)
     assert (run.returncode, run.stdout) == (status, "")

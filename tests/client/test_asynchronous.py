@@ -10,6 +10,8 @@ from speechfleet.client import AsyncFleet, AsyncJob, Fleet, Job
 from speechfleet.contract import JobCancelled, JobFailed, WaitTimeout
 from speechfleet.contract.requests import REQUESTS
 
+pytestmark = pytest.mark.both_transports
+
 
 def test_it_has_every_public_name_of_the_plain_client():
     for plain, own in ((Fleet, AsyncFleet), (Job, AsyncJob)):
@@ -19,7 +21,7 @@ def test_it_has_every_public_name_of_the_plain_client():
 
 def test_jobs_are_sent_awaited_and_streamed_without_blocking_the_loop(served, sample):
     async def work():
-        async with AsyncFleet(config=served.config) as fleet:
+        async with AsyncFleet(config=served.client_config) as fleet:
             held = await fleet.call("echo", {"until": str(go := Path("go").absolute())})
             with pytest.raises(WaitTimeout, match="0.2 s"):
                 await held.result(0.2)
@@ -39,6 +41,7 @@ def test_jobs_are_sent_awaited_and_streamed_without_blocking_the_loop(served, sa
     asyncio.run(work())
 
 
+@pytest.mark.redis_only
 def test_caller_cancelled_in_admission_leaves_no_job_running(site):
     site.config.write_text(site.config.read_text() + "\n[admission]\nmax_active = 1\n")
 
@@ -54,6 +57,7 @@ def test_caller_cancelled_in_admission_leaves_no_job_running(site):
     asyncio.run(work())
 
 
+@pytest.mark.redis_only
 def test_many_waits_take_few_threads_and_delay_no_other_call(site):
     async def work():
         async with AsyncFleet(config=site.config) as fleet:

@@ -20,6 +20,8 @@ from speechfleet.contract import (
     WaitTimeout,
 )
 
+pytestmark = pytest.mark.both_transports
+
 
 def uploads(site):
     return list((site.data / "storage").glob("inputs/*"))
@@ -35,6 +37,7 @@ def test_path_bytes_file_and_url_give_one_transcript(served, sample, tmp_path):
     until(lambda: not uploads(served))
 
 
+@pytest.mark.redis_only
 def test_producer_needs_nothing_but_the_redis_url(served, sample):
     with Fleet(redis_url=served.url) as fleet:
         assert fleet.call("My-Unit", [1, "é", None]).result(30).value == [1, "é", None]
@@ -147,6 +150,7 @@ def test_one_fleet_serves_many_threads(served):
     assert list(values) == list(range(100))
 
 
+@pytest.mark.redis_only
 def test_celery_variables_and_the_users_own_app_are_left_alone(served, monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
     monkeypatch.setenv("CELERY_RESULT_BACKEND", "cache+memory://")

@@ -8,8 +8,10 @@ import pytest
 
 from rig import until
 from rig.site import UNITS, Site
-from speechfleet.contract import FleetUnreachable, JobFailed, JobRefused, UnknownJob
+from speechfleet.contract import FleetUnreachable, JobFailed, JobRefused, UnknownJob, WaitTimeout
 from speechfleet.store import keys
+
+pytestmark = pytest.mark.both_transports
 
 
 def test_idempotency_key_gives_the_first_job_to_racing_producers(site):
@@ -101,6 +103,7 @@ def test_retention_leaves_nothing(tmp_path):
         until(lambda: not site.leftovers(*(job.id for job in jobs)))
 
 
+@pytest.mark.redis_only
 def test_full_disk_refuses_the_job_and_keeps_nothing(site, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -119,3 +122,49 @@ def test_redis_that_is_nearly_full_keeps_its_room_for_accepted_jobs(site):
         site.fleet.transcribe(b"sound")
     site.worker()
     assert (accepted.result(30).value, site.leftovers()) == (1, [])
+
+
+def test_start_of_an_id_names_a_job_if_no_other_shares_it(site):
+    ids = [site.fleet.call("echo").id for _ in range(2)]
+    assert (site.fleet.job(ids[0][:8].upper()).id, site.run("jobs", "cancel", ids[1][:13]).returncode) == (
+        ids[0],
+        0,
+    )
+    assert site.fleet.job(ids[1]).state == "cancelled"
+    for job_id in (
+        "order-12",
+        "abcd0000-0000-4000-8000-000000000001",
+        "abcd0000-0000-4000-8000-000000000002",
+    ):
+        site.producer().send_task("speechfleet.call", queue="unit.echo", task_id=job_id)
+    site.run("jobs", "cancel", "--all")
+    for start, code in (
+        ("order-1", "unknown_job"),
+        (ids[0][:3], "unknown_job"),
+        ("", "unknown_job"),
+        ("abcd0", "Several"),
+    ):
+        assert code in (run := site.run("jobs", "show", start)).stderr
+        assert run.returncode == 2
+
+
+def test_slow_job_says_that_it_waited_for_another_jobs_load(site):
+    site.worker(
+        env={
+            "SPEECHFLEET_UNITS__SLOW__KIND": "function",
+            "SPEECHFLEET_UNITS__SLOW__LOADER": "rig.loaders:load",
+            "SPEECHFLEET_UNITS__SLOW__OPTIONS__UNTIL": "loaded",
+        }
+    )
+    until(lambda: "slow" in site.fleet.status().queues)
+    site.fleet.call("slow")
+    until(lambda: site.status_of("w1").loading)
+    job = site.fleet.call("echo")
+    until(lambda: job.info().activity == "waiting for a worker that is loading slow")
+    with pytest.raises(WaitTimeout):
+        job.result(1)
+    (site.folder / "loaded").touch()
+    job.result(30)
+    info = job.info()
+    assert 1 <= info.delays["loading slow"] <= info.timings.queue
+    assert "s while its worker was loading slow" in site.run("jobs", "show", job.id).stdout

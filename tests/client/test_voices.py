@@ -10,6 +10,8 @@ from rig import media
 from rig.site import Site
 from speechfleet.contract import FleetError, FleetUnreachable, JobRefused
 
+pytestmark = pytest.mark.both_transports
+
 BUILT_IN = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
 
 
@@ -79,6 +81,7 @@ def test_bad_reference_is_refused_and_the_old_generation_stays(site, sample, tmp
     assert (enrolled(site), files(site)) == ([("Ann", 1)], ["reference.wav"])
 
 
+@pytest.mark.redis_only
 def test_producer_without_the_libraries_has_a_busy_worker_check_its_reference(site, sample, monkeypatch):
     monkeypatch.setattr("speechfleet.scheduler.voice_check.importlib.util.find_spec", lambda _: None)
     with pytest.raises(FleetUnreachable, match="Start a worker"):

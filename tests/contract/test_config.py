@@ -1,4 +1,5 @@
 import codecs
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,33 @@ def test_variable_like_no_setting_gets_no_guess(monkeypatch):
 def test_bad_argument_is_not_blamed_on_variables():
     with pytest.raises(SettingsError, match=r"redis_url.*\(in the argument\)$"):
         load_settings(redis_url="localhost:6379")
+
+
+def test_named_keys_come_from_the_file_and_from_variables(tmp_path, monkeypatch):
+    (tmp_path / "speechfleet.toml").write_text("[gateway.keys.Call-Centre]\nmax_active = 3")
+    monkeypatch.setenv("SPEECHFLEET_GATEWAY__KEYS__CALL_CENTRE__KEY", " 1234 ")
+    monkeypatch.setenv("SPEECHFLEET_GATEWAY__KEYS__OPS", '{"key": "other", "admin": true}')
+    settings = load_settings()
+    callers = settings.gateway.callers
+    assert [(each.name, each.is_admin, each.quotas.max_active) for each in callers.values()] == [
+        ("Call-Centre", False, 3),
+        ("ops", True, 0),
+    ]
+    assert (hashlib.sha256(b"1234").digest() in callers, "1234" in repr(settings)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ('keys.a = { key = "secret", max_activ = 1 }', "did you mean 'gateway.keys.a.max_active'"),
+        ("keys.a = { admin = true }", "either key or key_sha256"),
+        ('keys.a = { key_sha256 = "secret" }', "key_sha256"),
+        ('keys."a b" = { key = "secret" }', "no key's name"),
+        ('keys.a.key = "secret"\napi_keys = ["secret"]', "keys.a has the same value as api_keys"),
+    ],
+)
+def test_wrong_named_key_is_refused_and_not_quoted(tmp_path, text, told):
+    (tmp_path / "speechfleet.toml").write_text(f"[gateway]\n{text}")
+    with pytest.raises(SettingsError, match=told) as caught:
+        load_settings()
+    assert "secret" not in caught.value.message

@@ -128,7 +128,9 @@ def run_python(code):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
 def test_examples_are_well_formed(page, monkeypatch):
     for block in blocks(page):
-        assert block.language in ("sh", "console", "python", "toml", "csv", "mermaid")
+        assert block.language in ("sh", "console", "python", "toml", "csv", "json", "mermaid")
+        if block.language == "json":
+            json.loads(block.text)
         if block.language == "toml":
             Path("page.toml").write_text(block.text.replace("whsec_...", "secret"))
             load_settings("page.toml")

@@ -51,6 +51,9 @@ LIMITS = {
     "MAX_KEYWORDS_FILE_BYTES": ("`--keywords-file`", "{} MiB", 2**20),
     "MAX_PAYLOAD_FILE_BYTES": ("What `call -` reads", "{} MiB", 2**20),
     "MAX_TRANSCRIPT_FILE_BYTES": ("What `render` reads", "{} MiB", 2**20),
+    "MAX_GLANCED_JOBS": ("`/v1/progress`", "{} jobs", 1),
+    "MAX_WAIT_SECONDS": ("`wait`", "{} s", 1),
+    "MAX_JOB_REFERENCES": ("`known_speaker_references[]`", "{} recordings", 1),
     "MAX_LISTED_JOBS": ("`jobs list`", "{} jobs", 1),
     "MAX_IN_FLIGHT": ("A batch", "{} jobs", 1),
     "MAX_HOLD_SECONDS": ("`evict --hold`", "{} days", 86_400),
@@ -110,7 +113,7 @@ def test_every_setting_is_listed_with_its_default():
             value = tomllib.loads(f"value = {cell.strip('`')}")["value"]
             assert default == (parse_size(value) if re.fullmatch(r'`"\d+\w*B"`', cell) else value), key
         else:
-            assert default in (PydanticUndefined, None, "", []), key
+            assert default in (PydanticUndefined, None, "", [], {}), key
 
 
 def test_every_built_in_unit_and_extra_is_listed():

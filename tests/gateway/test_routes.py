@@ -23,6 +23,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from rig import ROOT, media, until, words
+from speechfleet.client import render
 from speechfleet.store import keys
 
 TEXT = words(media.TEXT)
@@ -142,6 +143,143 @@ def test_errors_have_openais_shapes(api, front, sample):
             call()
         assert (caught.value.code, caught.value.type) == (code, "invalid_request_error")
     assert front.http.get("/nowhere").json()["error"]["message"] == "Not Found."
+
+
+def test_a_jobs_own_fields_work_on_openais_routes(api, front, sample):
+    own = {"diarize": "true", "metadata": '{"ticket": 7}', "priority": "low", "max_speakers": "1"}
+    create = api.audio.transcriptions.with_raw_response.create
+    reply = create(file=sample, model="asr", response_format="srt", extra_body=own)
+    job = front.fleet.job(reply.headers["x-request-id"]).info()
+    assert ("SPEAKER_00" in reply.text, job.metadata, job.priority) == (True, {"ticket": 7}, "low")
+    assert "x-speechfleet-warnings" not in reply.headers
+    form = {
+        "data": own | {"words": "true", "idempotency_key": "once"},
+        "files": {"file": sample.read_bytes()},
+    }
+    first, again = (front.http.post("/v1/audio/transcriptions", **form) for _ in range(2))
+    assert first.headers["x-request-id"] == again.headers["x-request-id"]
+    assert {each["speaker"] for each in first.json()["segments"] + first.json()["words"]} == {"SPEAKER_00"}
+    said = front.http.post(
+        "/v1/audio/speech", json={"input": "Hi", "response_format": "wav", "sample_rate": 8000}
+    )
+    assert media.decode(io.BytesIO(said.content))[1] == 8000
+
+
+def test_field_with_no_effect_is_named_and_is_no_error(front, sample):
+    data = {
+        "redact_pii": "true",
+        "temperature": "0.3",
+        "priority": "9",
+        "split_channels": "true",
+        "diarize": "true",
+        "é\n": "1",
+    }
+    replies = [
+        front.http.post("/v1/audio/transcriptions", data=data | more, files={"file": sample.read_bytes()})
+        for more in ({}, {"response_format": "text"}, {"stream": "true"})
+    ]
+    named = {"redact_pii", "temperature", "priority", "diarize"}
+    for reply in replies:
+        assert (reply.status_code, set(reply.headers["x-speechfleet-ignored"].split(",")) > named) == (
+            200,
+            True,
+        )
+        assert "option_ignored" in reply.headers["x-speechfleet-warnings"]
+    for body in (replies[0].json(), json.loads(replies[2].text.split("data: ")[-1])):
+        assert {
+            each["message"].split()[0] for each in body["warnings"] if each["code"] == "option_ignored"
+        } > named
+    said = front.http.post("/v1/audio/speech", json={"input": "Hi", "instructions": "Whisper."})
+    assert said.headers["x-speechfleet-ignored"] == "instructions"
+    with connect(
+        f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key&keywords=a&keywords=b&redact_pii=1"
+    ) as talk:
+        talk.send(pcm(media.speech()))
+        talk.send('{"type": "end"}')
+        *_, final, _ = map(json.loads, talk)
+    assert (final["ignored"], final["warnings"]) == (["redact_pii"], ["option_ignored"])
+    assert json.loads(front.redis.hget(keys.record(front.fleet.jobs()[0].id), "order"))["fields"][
+        "keywords"
+    ] == ["a", "b"]
+
+
+def test_verbose_json_has_the_models_own_scores(api, front, sample, tmp_path):
+    noisy = media.save(
+        tmp_path / "a.wav", media.speech() + 0.1 * np.random.default_rng(0).normal(size=len(media.speech()))
+    )
+    clear, unclear = (
+        api.audio.transcriptions.create(file=each, model="asr", response_format="verbose_json").segments[0]
+        for each in (sample, noisy)
+    )
+    assert (unclear.avg_logprob < clear.avg_logprob < 0, 0 < clear.no_speech_prob < 0.5) == (True, True)
+    assert "avg_logprob" not in front.fleet.transcribe(sample).result(60).model_dump_json()
+
+
+def test_speaker_is_named_by_a_reference_that_comes_with_the_request_and_then_goes(api, front, sample):
+    before = set(front.data.glob("storage/outputs/*"))
+    options = {
+        "model": "gpt-4o-transcribe-diarize",
+        "response_format": "diarized_json",
+        "known_speaker_names": ["agent"],
+    }
+    url = f"data:audio/wav;base64,{base64.b64encode(sample.read_bytes()).decode()}"
+    heard = api.audio.transcriptions.create(file=sample, known_speaker_references=[url], **options)
+    assert {each.speaker for each in heard.segments} == {"agent"}
+    until(lambda: set(front.data.glob("storage/outputs/*")) <= before)
+    for wrong in ([url, url], ["/etc/hosts"], ["data:audio/wav;base64,bm8="]):
+        with pytest.raises(openai.BadRequestError):
+            api.audio.transcriptions.create(file=sample, known_speaker_references=wrong, **options)
+
+
+def test_job_is_given_in_each_format_by_the_start_of_its_id(front, sample):
+    job, waiting = front.fleet.transcribe(sample, words=True), front.fleet.transcribe(sample, unit="idle")
+    for format in ("srt", "vtt", "text", "tsv"):
+        reply = front.http.get(f"/v1/jobs/{job.id[:8]}", params={"format": format, "wait": 60})
+        assert reply.text == render(job.result(), format)
+    asked = [(job, "rttm"), (job, "doc"), (waiting, "srt")]
+    assert [front.http.get(f"/v1/jobs/{each.id}?format={format}").status_code for each, format in asked] == [
+        400,
+        400,
+        409,
+    ]
+    waiting.cancel()
+
+
+def test_pages_have_each_job_once_while_jobs_come_and_go(site):
+    site.gateway()
+    jobs, seen, after = (
+        [site.fleet.call("echo") if number % 3 else site.fleet.speak("Hi") for number in range(25)],
+        [],
+        "",
+    )
+    for job in jobs[::2]:
+        job.cancel()
+    while after is not None:
+        page = site.http.get("/v1/jobs", params={"limit": 5, "after": after}).json()
+        seen, after = seen + [each["id"] for each in page["jobs"]], page["next"]
+        site.fleet.job(seen[-1]).delete()
+        site.fleet.call("echo")
+    assert (seen, page["has_more"]) == ([job.id for job in reversed(jobs)], False)
+    assert site.http.get("/v1/jobs", params={"limit": 1, "after": seen[0]}).json()["jobs"][0]["id"] == seen[1]
+
+
+def test_waiting_work_is_estimated_in_device_seconds_also_with_no_worker(site):
+    def figure(name):
+        return float(re.search(rf'speechfleet_{name}{{unit="echo"}} (.*)', site.http.get("/metrics").text)[1])
+
+    site.gateway()
+    worker = site.worker()
+    site.fleet.call("echo", {"sleep": 0.5}).result(30)
+    (row,) = site.fleet.usage()
+    worker.terminate()
+    worker.wait(30)
+    assert figure("queue_device_seconds") == 0
+    for _ in range(20):
+        site.fleet.call("echo")
+    assert (figure("queue_device_seconds"), figure("unit_jobs_open")) == (
+        pytest.approx(20 * row.device_seconds, 0.01),
+        20,
+    )
 
 
 def test_align_times_a_text(front, sample):

@@ -46,6 +46,8 @@ class Site:
         self.data = folder / "data"
         self.inputs = folder / "inputs"
         self.config = folder / "speechfleet.toml"
+        #: The settings of `fleet` and of the commands that `run` runs.
+        self.client_config = self.config
         self.data.mkdir()
         self.inputs.mkdir()
         server = redis_server()
@@ -125,6 +127,21 @@ class Site:
         until(lambda: f"The gateway is at {self.base}" in self.log("gateway"), 60)
         return process
 
+    def go_through_gateway(self):
+        """From here on, clients know only a gateway and a named key."""
+        self.gateway(
+            env={"SPEECHFLEET_GATEWAY__KEYS__OPS__KEY": "key", "SPEECHFLEET_GATEWAY__KEYS__OPS__ADMIN": "1"}
+        )
+        self.client_config = self.folder / "client.toml"
+        self.client_config.write_text(f'gateway_url = "{self.base}"\napi_key = "key"\ndata_dir = "unused"')
+        self.fleet = self.closing(Fleet(config=self.client_config))
+
+    @property
+    def client_env(self):
+        return self.env | (
+            {} if self.client_config == self.config else {"SPEECHFLEET_CONFIG": str(self.client_config)}
+        )
+
     def resident(self, name="w1"):
         return [each.unit for each in self.status_of(name).resident]
 
@@ -141,7 +158,7 @@ class Site:
         return subprocess.run(
             [SPEECHFLEET, *map(str, args)],
             cwd=self.folder,
-            env=self.env | (env or {}),
+            env=self.client_env | (env or {}),
             input=stdin or "",
             capture_output=True,
             text=True,

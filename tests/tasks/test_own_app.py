@@ -28,7 +28,7 @@ def test_neither_app_disturbs_the_other_and_callbacks_run_in_the_users(tmp_path)
             "4",
             sorted(["mine good", f"mine {failed}"]),
         )
-        assert len(app.control.ping(timeout=2)) == len(site.fleet._app.control.ping(timeout=1)) == 1
+        assert len(app.control.ping(timeout=2)) == len(site.fleet._transport.app.control.ping(timeout=1)) == 1
         assert (site.lines("slow"), site.redis.zscore("unacked_index", tag)) == (["began"], began - 60)
         assert ([worker.name for worker in site.fleet.status().workers], site.redis.hlen(keys.UNACKED)) == (
             ["w1"],

@@ -63,7 +63,7 @@ def obeyed(site, name, token="token", lease=True, **fields):
     command = WorkerCommand(worker_id=worker.identity.id, token=token, **fields)
     if lease:
         Commands(site.redis).lease(command, 60)
-    send_command(site.fleet._app, site.redis, command)
+    send_command(site.fleet._transport.app, site.redis, command)
     return lambda: not site.redis.exists(command.lease)
 
 
@@ -274,13 +274,13 @@ def test_full_card_follows_when_full(make):
     until(lambda: site.resident() == ["moves"])
 
 
-def test_unit_that_can_never_fit_fails_and_is_not_loaded_again(make):
+def test_unit_that_can_never_fit_fails_and_is_measured_only_once_more(make):
     site = make('max_bytes = "20MiB"', a=("", "mib = 60"))
     site.worker()
-    for _ in range(2):
+    for _ in range(3):
         with pytest.raises(JobFailed, match="out_of_memory.*never fit"):
             about(site, "a")
-    assert site.lines("events") == ["load a", "close a"]
+    assert site.lines("events") == ["load a", "close a"] * 2
 
 
 def test_job_that_runs_out_of_memory_evicts_idle_units_then_waits(make):

@@ -217,7 +217,9 @@ def test_terminating_ends_the_rider_that_is_named_and_no_other(make):
     site.worker()
     until(lambda: site.lines("ran"))
     for job, state in ((lead, "running"), (rider, "cancelled")):
-        assert site.fleet._app.control.revoke(job.id, terminate=True, reply=True, limit=1, timeout=10)
+        assert site.fleet._transport.app.control.revoke(
+            job.id, terminate=True, reply=True, limit=1, timeout=10
+        )
         assert rider.state == state
     assert site.fleet.call("a", 1).result(30).value == 1
     assert (lead.state, site.lines("ran")) == ("succeeded", ["rider"])
@@ -292,7 +294,7 @@ def test_run_goes_on_through_sweeps_and_ends_for_a_job_whose_eta_has_come(make):
     backlog[0].result(30)
 
     def brought_by_celery():
-        (active,) = site.fleet._app.control.inspect(timeout=30, limit=1).active().values()
+        (active,) = site.fleet._transport.app.control.inspect(timeout=30, limit=1).active().values()
         return [each["id"] for each in active]
 
     site.start("beat", log="beat", env={"SPEECHFLEET_RESIDENCY__SWEEP_SECONDS": "0.5"})

@@ -70,7 +70,7 @@ def test_job_that_celery_revokes_ends_as_cancelled(site):
     site.worker()
     blocker = site.fleet.call("echo", held(site))
     job = site.fleet.call("echo", 1)
-    assert site.fleet._app.control.revoke(job.id, reply=True, limit=1, timeout=10)
+    assert site.fleet._transport.app.control.revoke(job.id, reply=True, limit=1, timeout=10)
     (site.folder / "go").touch()
     until(lambda: (blocker.state, job.state) == ("succeeded", "cancelled"))
     job.retry()
@@ -86,7 +86,7 @@ def test_chord_hears_of_a_member_that_was_revoked_or_cancelled_and_retried(site,
     child = int(until(lambda: site.lines("ran"))[0])
     job = site.fleet.job(site.fleet.jobs()[0].id)
     if revoked:
-        assert site.fleet._app.control.revoke(job.id, reply=True, limit=1, timeout=10)
+        assert site.fleet._transport.app.control.revoke(job.id, reply=True, limit=1, timeout=10)
         os.kill(child, signal.SIGKILL)
     else:
         job.cancel()

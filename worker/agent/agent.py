@@ -94,7 +94,7 @@ class ResidencyAgent:
     def _loading(self, name: str, probe: Probe) -> Iterator[None]:
         if seconds := self._presence.paused_for(self._worker.id):
             raise Unavailable("unavailable", f"Its worker has handed its device over for {seconds:.0f} s.")
-        self.reporter.report.loading = name
+        self.reporter.report.loading, began = name, time.monotonic()
         self.reporter.publish()
         import_engine(self._settings.units[name])
         try:
@@ -106,6 +106,7 @@ class ResidencyAgent:
         finally:
             self.reporter.last_load_at, self.reporter.report.loading = time.monotonic(), None
             self._announce("", None)
+            self._presence.note_delay(self._worker.id, f"loading {name}", time.monotonic() - began)
 
     @contextmanager
     def _card_lease(self, card: str) -> Iterator[None]:

@@ -12,7 +12,7 @@ from speechfleet.contract.errors import JobCancelled
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.results import JobWarning, Result
-from speechfleet.contract.status import ENDED, Stages, Timings
+from speechfleet.contract.status import ENDED, Stages
 from speechfleet.scheduler.arbiter import HIGH
 from speechfleet.scheduler.batching import BatchSize
 from speechfleet.store.fleet.config import read_config
@@ -110,7 +110,15 @@ class ActiveJobs:
         """As `Leases.put_back`."""
         self._services.opener.keep_input(self.parts[work].claim)
         lease = self._drop(work).claim.lease
-        self._leases.put_back(lease, seconds, activity, refund=refund, backoff=backoff, spent=work.spent)
+        self._leases.put_back(
+            lease,
+            seconds,
+            activity,
+            refund=refund,
+            backoff=backoff,
+            spent=work.spent,
+            device_seconds=work.device_seconds,
+        )
         self._tokens.discard(lease.token)
 
     def put_back_all(self) -> None:
@@ -189,7 +197,7 @@ class ActiveJobs:
         if callable(outcome):
             self._services.background.finish(claim, work, outcome, self.parts[work].files.pop_all())
             outcome = None
-        is_retried = isinstance(outcome, Exception) and self._retry_later(claim, outcome, work.spent)
+        is_retried = isinstance(outcome, Exception) and self._retry_later(claim, outcome, work)
         if work.part and not is_retried and (outcome is not None or work.part.place != "middle"):
             self._services.opener.close_input(claim)
         self._drop(work)
@@ -275,10 +283,10 @@ class ActiveJobs:
         part.files.close()
         return part
 
-    def _retry_later(self, claim: Claim, error: Exception, spent: Timings | None = None) -> bool:
+    def _retry_later(self, claim: Claim, error: Exception, work: Work | None = None) -> bool:
         # Under the lock, so that no thread claims the part again before its job has left `long_jobs`.
         with self._lock:
-            if is_retried := retry_later(self._leases, claim, error, spent):
+            if is_retried := retry_later(self._leases, claim, error, work):
                 self._riders.long_jobs.pop(claim.lease.job_id, None)
         return is_retried
 

@@ -43,7 +43,7 @@ class Background:
             outcome = error
         work.spent.finalize += time.monotonic() - started
         try:
-            if not (isinstance(outcome, Exception) and retry_later(self._leases, claim, outcome, work.spent)):
+            if not (isinstance(outcome, Exception) and retry_later(self._leases, claim, outcome, work)):
                 self._outcomes.end(claim, outcome, work.spent, work.device_seconds)
         finally:
             del self._threads[claim.lease.token]

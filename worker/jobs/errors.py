@@ -4,9 +4,12 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.status import JobError
+from speechfleet.scheduler.logs import with_fields
+from speechfleet.store.jobs.leases import Claim
 from speechfleet.worker.residency.faults import describe, is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -27,10 +30,22 @@ def needing_extra(extra: str = "worker") -> Iterator[None]:
         raise FleetError("load_failed", f"{error}. Install speechfleet with `[{extras}]`.") from error
 
 
-def job_error(job_id: str, error: Exception) -> JobError:
+def about(claim: Claim) -> dict[str, Any]:
+    """For the `extra` of a log line about a job."""
+    fields = claim.record.fields
+    return with_fields(job_id=claim.lease.job_id, unit=fields["unit"], key=fields.get("owner"))
+
+
+def job_error(claim: Claim, error: Exception) -> JobError:
     if not isinstance(error, FleetError):
         # Only the frames are logged, since an exception's text may quote the job's input.
         frames = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Job %s raised %s at:\n%s", job_id, type(error).__name__, frames.rstrip())
+        logger.error(
+            "Job %s raised %s at:\n%s",
+            claim.lease.job_id,
+            type(error).__name__,
+            frames.rstrip(),
+            extra=about(claim),
+        )
         error = FleetError("out_of_memory" if is_out_of_memory(error) else "unit_failed", describe(error))
     return JobError(code=error.code, message=error.message[:_MAX_MESSAGE])

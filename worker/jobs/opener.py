@@ -28,6 +28,7 @@ from speechfleet.store.fleet.config import read_config
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.redis.client import Redis, without_secrets
+from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
 from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.jobs.inputs import open_input
 from speechfleet.worker.jobs.retry_policy import OtherStorage, error_for
@@ -123,7 +124,10 @@ class Opener:
         with needing_extra():
             from speechfleet.worker.audio.parts import AudioPart
 
-        voices = list(map(self._speakers.find, request.voices)) if isinstance(request, DiarizeRequest) else []
+        voices = [
+            self._speaker(claim, name)
+            for name in (request.voices if isinstance(request, DiarizeRequest) else ())
+        ]
         reader = files.enter_context(self._reader(claim, request))
         files.callback(reader.leave, claim.lease.part)
         if claim.record.has_advanced and "speakers" not in reader.notes:
@@ -134,10 +138,24 @@ class Opener:
             reader, claim.lease.part, meanwhile, voices=voices, speakers=reader.notes.get("speakers")
         )
 
+    def _speaker(self, claim: Claim, name: str | None) -> Speaker:
+        spec = claim.record.spec
+        if not (name and (url := (spec.references or {}).get(name))):
+            return self._speakers.find(name, spec.owner)
+
+        def derive(_: str, extract: Extract) -> Arrays:
+            """The job's own reference is used once, so it skips the speaker cache."""
+            with open_input(url, [self._settings.storage]) as source:
+                return extract(replace(source, name=f"The reference of {name}"))
+
+        return Speaker(name, 0, derive)
+
     def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
         built_in = self._settings.units[unit].built_in_voices
         voice = (
-            choose_built_in(request.voice, unit, built_in) if built_in else self._speakers.find(request.voice)
+            choose_built_in(request.voice, unit, built_in)
+            if built_in
+            else self._speaker(claim, request.voice)
         )
         if (outputs := Outputs.of(self._redis, claim, self._settings.storage)) is None:
             raise error_for("lost")

@@ -6,14 +6,15 @@ import threading
 import time
 from dataclasses import replace
 
-from speechfleet.contract.results import Result
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.results import Generation, Result, Speech
 from speechfleet.contract.status import ENDED, Stages, Timings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
 from speechfleet.store.jobs.leases import Claim, Leases, RiderRequest
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.jobs.errors import job_error
+from speechfleet.worker.jobs.errors import about, job_error
 from speechfleet.worker.jobs.publisher import Ending, Publisher
 
 logger = logging.getLogger(__name__)
@@ -54,9 +55,10 @@ class Outcomes:
         job_id = claim.lease.job_id
         failed = isinstance(outcome, Exception)
         ending = (
-            job_error(job_id, outcome) if isinstance(outcome, Exception) else outcome.model_dump(mode="json")
+            job_error(claim, outcome) if isinstance(outcome, Exception) else outcome.model_dump(mode="json")
         )
-        commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then)
+        used = {} if isinstance(outcome, Exception) else _usage(claim, outcome)
+        commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then, used)
         match commit:
             case "committed":
                 runtime = spent.load + spent.prepare + spent.decode + spent.finalize if spent else 0
@@ -64,7 +66,9 @@ class Outcomes:
             case "had ended":
                 self.publish_stored(claim)
             case "lost":
-                logger.warning("Job %s was deleted or taken over, so this outcome is dropped", job_id)
+                logger.warning(
+                    "Job %s was deleted or taken over, so this outcome is dropped", job_id, extra=about(claim)
+                )
                 self._leases.give_up(claim.lease)
         return rider
 
@@ -116,3 +120,13 @@ class Outcomes:
                 self.flush()
             else:
                 self._has_pending.set()
+
+
+def _usage(claim: Claim, result: Result) -> dict[str, float]:
+    used = {"audio_seconds": getattr(result, "duration", 0)}
+    if isinstance(result, Speech):
+        spec = claim.record.spec
+        used["characters"] = len(SpeakRequest.parse(spec.fields, spec.previous).text)
+    if isinstance(result, Generation):
+        used["tokens"] = result.input_tokens + result.new_tokens
+    return used

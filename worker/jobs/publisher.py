@@ -21,6 +21,7 @@ from speechfleet.store.jobs.leases import Claim, Leases
 from speechfleet.store.jobs.records import Record, retention_terms
 from speechfleet.store.jobs.results import forget_results, store_results
 from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url
+from speechfleet.worker.jobs.errors import about
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,12 @@ class Publisher:
         for each in endings:
             code = f": {each.outcome.code}" if isinstance(each.outcome, JobError) else ""
             logger.info(
-                "Job %s on %s %s%s", each.claim.lease.job_id, each.claim.record.unit, each.state, code
+                "Job %s on %s %s%s",
+                each.claim.lease.job_id,
+                each.claim.record.unit,
+                each.state,
+                code,
+                extra=about(each.claim),
             )
 
     def _result(self, ending: Ending) -> str:

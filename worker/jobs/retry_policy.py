@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from speechfleet.contract.errors import FleetError, JobCancelled
-from speechfleet.contract.status import Timings
 from speechfleet.contract.transient import is_disk_full, is_transient
 from speechfleet.store.jobs.leases import TOO_NEW, Claim, Leases, Refusal
+from speechfleet.worker.jobs.errors import about
 from speechfleet.worker.residency import LoadFailed
-from speechfleet.worker.runner.work import Postponed, TooNew
+from speechfleet.worker.runner.work import Postponed, TooNew, Work
 
 logger = logging.getLogger(__name__)
 
@@ -37,12 +37,21 @@ def error_for(refusal: Refusal) -> Exception:
     return JobCancelled("cancelled", "The job is no longer wanted.")
 
 
-def retry_later(leases: Leases, claim: Claim, error: Exception, spent: Timings | None = None) -> bool:
+def retry_later(leases: Leases, claim: Claim, error: Exception, work: Work | None = None) -> bool:
     """Put the part back, if a later try may do better."""
     if retry := retry_for(error, claim):
         if retry.backoff:
-            logger.warning("Job %s is %s, in %g s", claim.lease.job_id, retry.activity, retry.seconds)
-        leases.put_back(claim.lease, retry.seconds, retry.activity, backoff=retry.backoff, spent=spent)
+            logger.warning(
+                "Job %s is %s, in %g s", claim.lease.job_id, retry.activity, retry.seconds, extra=about(claim)
+            )
+        leases.put_back(
+            claim.lease,
+            retry.seconds,
+            retry.activity,
+            backoff=retry.backoff,
+            spent=work.spent if work else None,
+            device_seconds=work.device_seconds if work else 0,
+        )
     return retry is not None
 
 

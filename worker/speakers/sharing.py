@@ -38,9 +38,9 @@ class Speakers:
         self._held: dict[SpeakerKey, Derivation] = {}
         self._lock = threading.Lock()
 
-    def find(self, name: str | None) -> Speaker:
-        """The voice's present generation. Raises `unknown_voice`."""
-        if name is None or (voice := self._voices.get(name)) is None:
+    def find(self, name: str | None, owner: str | None = None) -> Speaker:
+        """The present generation of the voice that this key means. Raises `unknown_voice`."""
+        if name is None or (voice := VoiceRecords(self._redis, owner).get(name)) is None:
             raise not_enrolled(name)
         if voice.format > VOICE_FORMAT:
             raise TooNew
@@ -50,13 +50,13 @@ class Speakers:
         """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""
         with self._lock:
             for voice in self._voices.stale([each.voice for each in self._held.values()]):
-                self.cache.clear(voice.name)
+                self.cache.clear(voice.folded)
             for key in [key for key in self._held if key not in self.cache]:
                 self._held.pop(key).note(self._holder, holds=False, used=False)
 
     def _derive(self, voice: Voice, model: str, extract: Extract) -> Arrays:
         key, shared = (
-            SpeakerKey(model, voice.name, voice.generation, voice.id),
+            SpeakerKey(model, voice.folded, voice.generation, voice.id),
             Derivation(self._redis, voice, model),
         )
         arrays: Arrays | None = self.cache.get(key)

@@ -19,12 +19,14 @@ def split_between(segment: Segment, are_apart: Callable[[Word, Word], bool]) -> 
         return [segment]
     cuts = [at for at in range(1, len(words)) if are_apart(words[at - 1], words[at])]
     return [
-        Segment(
-            start=words[first].start,
-            end=words[last - 1].end,
-            text=segment.text[spans[first][0] : spans[last - 1][1]],
-            speaker=words[first].speaker,
-            words=words[first:last],
+        segment.model_copy(
+            update={
+                "start": words[first].start,
+                "end": words[last - 1].end,
+                "text": segment.text[spans[first][0] : spans[last - 1][1]],
+                "speaker": words[first].speaker,
+                "words": words[first:last],
+            }
         )
         for first, last in itertools.pairwise([0, *cuts, len(words)])
     ]

@@ -15,6 +15,8 @@ from speechfleet.client.batch.database import FORMAT, NAME
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
 
+pytestmark = pytest.mark.both_transports
+
 SAMPLES = Path(__file__).with_name("samples")
 
 
@@ -196,6 +198,7 @@ def test_wrong_option_is_refused_before_any_job(served, source, options, reason)
     assert served.fleet.jobs(limit=1) == before
 
 
+@pytest.mark.redis_only
 def test_audio_that_workers_read_is_not_copied_unless_they_turn_out_not_to(served):
     silence(served.inputs / "near/a.wav", "far/a.wav")
 

@@ -5,7 +5,7 @@ from speechfleet.contract.status import JobError, Timings
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
 from speechfleet.store.jobs.leases import NEXT_PART, Lease, Leases
-from speechfleet.store.jobs.output_log import LogReader
+from speechfleet.store.jobs.output_log import LogReader, read_log
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.jobs.spec import JobSpec
@@ -22,7 +22,7 @@ def report(leases, held, first, *texts, share=0.1):
 
 
 def logged(site):
-    return [segment["text"] for segment in LogReader("job").read(site.redis) or ()]
+    return [segment["text"] for segment in LogReader().take(read_log(site.redis, "job", "0"))]
 
 
 @pytest.fixture
@@ -159,7 +159,7 @@ def test_one_part_publishes_and_a_retry_keeps_the_finished_ones(site, records, l
     error = JobError(code="unit_failed", message="")
     assert [leases.commit(held, error)[0] for held in three[1:]] == ["committed", "elsewhere"]
     leases.release([(three[1], None)], KEEP)
-    assert records.retry(records.get("job")) == "retried"
+    assert records.retry(records.get("job"), "token") == "retried"
     assert [leases.claim(lease(token, NEXT_PART)).lease.part for token in "de"] == [1, 2]
     assert [site.redis.ttl(key("job")) for key in (keys.record, keys.log, keys.parts)] == [-1] * 3
 

@@ -285,10 +285,10 @@ def test_full_redis_takes_what_insists_with_the_usual_replies(tmp_path):
             client.lpush("text", 1)
 
         with pytest.raises(FleetUnreachable, match="redis_full.*maxmemory"), redis_errors(server.url):
-            run_script(client, "store_results", ["result"], 0, "refused", despite_full_memory=False)
-        assert client.get("result") is None
-        run_script(client, "store_results", ["result"], 0, "kept")
-        assert client.get("result") == "kept"
+            run_script(client, "store_results", [], 0, "job", 1, 0, "refused", despite_full_memory=False)
+        assert client.get("celery-task-meta-job") is None
+        run_script(client, "store_results", [], 0, "job", 1, 0, "kept")
+        assert client.get("celery-task-meta-job") == "kept"
 
 
 def test_full_redis_refuses_new_jobs_while_a_new_worker_drains_the_accepted(tmp_path):
@@ -316,7 +316,7 @@ def test_full_redis_refuses_new_jobs_while_a_new_worker_drains_the_accepted(tmp_
 
         server.redis.config_set("maxmemory", 0)
         echo(site, "room again")
-        until(lambda: site.fleet._app.control.ping(timeout=0.5, limit=1))
+        until(lambda: site.fleet._transport.app.control.ping(timeout=0.5, limit=1))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limit on file size")
@@ -363,7 +363,7 @@ def test_message_that_cannot_be_settled_still_frees_its_slot(tmp_path, verb, opt
     server = Server()
     with site_on(tmp_path, server.url, server) as site:
         site.fleet.call("echo", 1)
-        channel = site.closing(site.fleet._app.connection()).default_channel
+        channel = site.closing(site.fleet._transport.app.connection()).default_channel
         channel.basic_qos(prefetch_count=1)
         message = channel.basic_get("unit.echo")
         assert not channel.qos.can_consume()

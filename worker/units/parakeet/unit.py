@@ -46,7 +46,7 @@ _TRIM_SECONDS = 2
 class Piece:
     stretch: Stretch
     sound: Sound | None
-    needs_words: bool
+    request: TranscribeRequest
 
 
 class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
@@ -94,7 +94,7 @@ class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             )
         for stretch in stretches(part, done, LoudnessActivity(), self._settings.window_seconds, warnings):
             sound = Sound.of(stretch.window.samples, tree) if stretch.window else None
-            yield Piece(stretch, sound, request.needs_words)
+            yield Piece(stretch, sound, request)
 
     def weight(self, piece: Piece) -> int:
         return piece.stretch.weight
@@ -117,8 +117,12 @@ class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             return output(piece.stretch)
         texts = self._vocabulary.decode([token.id for token in tokens])
         segments = to_segments(tokens, texts, window, self._checkpoint.frame_seconds, piece.sound.is_loud)
-        for segment in () if piece.needs_words else segments:
-            segment.words = []
+        for segment in segments:
+            if piece.request.scores:
+                confidences = [max(word.confidence or 0, 1e-3) for word in segment.words or ()]
+                segment.avg_logprob = round(float(np.log(confidences).mean()), 4)
+            if not piece.request.needs_words:
+                segment.words = []
         warnings = list(self._doubts(window, piece.sound, tokens))
         return output(piece.stretch, [(segment, None) for segment in segments], warnings)
 

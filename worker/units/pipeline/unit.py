@@ -75,7 +75,7 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             JobWarning(
                 code="option_ignored", message=f"{model} takes no {option}, so it had no effect on the text."
             )
-            for option, value in asked.items()
+            for option, value in (asked | {"scores": request.scores}).items()
             if value and option not in takes
         ]
         asked["words"] = request.needs_words

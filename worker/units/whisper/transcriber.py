@@ -45,6 +45,7 @@ class DecodeOptions:
     context: Sequence[int]
     tracker: LanguageTracker = field(default_factory=LanguageTracker)
     words: bool = False
+    scores: bool = False
 
 
 @dataclass
@@ -167,7 +168,7 @@ class Transcriber:
         if self._is_bad(attempt):
             cut = before_loop(attempt.tokens, self._vocabulary.end)
             fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
-            self._keep(draft, encoded, self._phrases(draft, cut or attempt.tokens))
+            self._keep(draft, encoded, attempt, self._phrases(draft, cut or attempt.tokens))
             message = f"The model {fault}, so the text may be wrong or cut short"
             draft.warnings.append(window_warning(window, "unreliable_text", message))
             return []
@@ -177,7 +178,7 @@ class Transcriber:
         )
         phrases = [] if silent else self._phrases(draft, attempt.tokens)
         rest = unread_speech(phrases, window) if phrases else window
-        self._keep(draft, encoded, phrases, until=rest.start if rest else None)
+        self._keep(draft, encoded, attempt, phrases, until=rest.start if rest else None)
         if rest and phrases and draft.depth < _MAX_DEPTH:
             return [rest]
         if rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
@@ -218,7 +219,12 @@ class Transcriber:
         return read_phrases(tokens, draft.window, self._vocabulary)
 
     def _keep(
-        self, draft: Draft, encoded: Any, phrases: Sequence[Phrase], until: float | None = None
+        self,
+        draft: Draft,
+        encoded: Any,
+        attempt: Attempt,
+        phrases: Sequence[Phrase],
+        until: float | None = None,
     ) -> None:
         segments = to_segments(phrases, draft.window, until)
         if segments and draft.decode_options.words:
@@ -231,6 +237,9 @@ class Transcriber:
             segments = time_words(
                 partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
             )
+        for segment in segments if draft.decode_options.scores else ():
+            segment.avg_logprob = round(attempt.mean_log_probability, 4)
+            segment.no_speech_prob = round(attempt.no_speech_probability, 4)
         draft.said += [(segment, draft.language) for segment in segments]
 
 

@@ -69,7 +69,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         context, warnings = self._context(request)
         tracker = part.reader.notes.setdefault("languages", LanguageTracker())
         decode_options = DecodeOptions(
-            self._language(request), request.translate, context, tracker, request.needs_words
+            self._language(request), request.translate, context, tracker, request.needs_words, request.scores
         )
         if request.translate and request.needs_words:
             message = "A translation's words are not the ones that were spoken, so their times are rough."

@@ -1,67 +1,30 @@
-"""What a client can ask of residency: keeping a unit loaded, and evicting units."""
+"""Having workers evict units, and waiting until their memory is free."""
 
-import logging
 import math
-import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Self
+from collections.abc import Sequence
 
-from redis import RedisError
-
-from speechfleet.contract.errors import WaitTimeout
+from speechfleet.contract.errors import FleetError, WaitTimeout
+from speechfleet.contract.names import find_unit, suggest
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.dispatch import send_command
 from speechfleet.store.fleet.commands import Action, Commands, Evicted, WorkerCommand
-from speechfleet.store.fleet.holds import HOLD_SECONDS, end_hold, renew_hold
 from speechfleet.store.fleet.presence import Presence, Worker
 from speechfleet.store.fleet.replies import wait_for_reply
 from speechfleet.store.redis.client import Redis
-
-logger = logging.getLogger(__name__)
 
 _COMMAND_SECONDS = 8
 _REPLY_SECONDS = 0.5
 _REPLACEMENT_SECONDS = 0.02
 
 
-class Hold:
-    """Keeps a unit warm until `release`, the end of its `with` block, or the death of this process."""
-
-    def __init__(self, redis: Redis, unit: str, on_release: Callable[["Hold"], None]) -> None:
-        self.unit = unit
-        self._redis = redis
-        self._on_release = on_release
-        self._token = uuid.uuid4().hex
-        self._released = threading.Event()
-        renew_hold(redis, unit, self._token)
-        self._renewer = threading.Thread(target=self._renew, daemon=True)
-        self._renewer.start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def release(self) -> None:
-        if self._released.is_set():
-            return
-        self._released.set()
-        self._renewer.join()
-        self._on_release(self)
-        # Unrenewed, it ends by itself.
-        with suppress(RedisError):
-            end_hold(self._redis, self.unit, self._token)
-
-    def _renew(self) -> None:
-        while not self._released.wait(HOLD_SECONDS / 4):
-            try:
-                renew_hold(self._redis, self.unit, self._token)
-            except RedisError as error:
-                logger.warning("The hold on %s can't be renewed: %s", self.unit, error)
+def choose_workers(workers: Sequence[Worker], unit: str | None, name: str | None) -> list[Worker]:
+    named = [each for each in workers if name in (None, each.identity.name, each.identity.hostname)]
+    if name is not None and not named:
+        hint = suggest(name, [each.identity.name for each in workers])
+        raise FleetError("unknown_worker", f"No worker {name!r} is running{hint}")
+    return [each for each in named if unit is None or find_unit(unit, each.identity.units)]
 
 
 def evict_units(

@@ -68,5 +68,5 @@ class Staging:
         with self._lock, self._keeping, suppress(RedisError):
             with suppress(FleetUnreachable), storage_errors("close", self.url):
                 self._writing.close()
-            if self._uploads.is_unowned(self.url):
+            if self._uploads.take_unowned(self.url):
                 self._uploads.delete(self.url, unfinished=True)

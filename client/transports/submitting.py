@@ -5,76 +5,38 @@ import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from redis import RedisError
 
 from speechfleet.client.audio import open_audio
-from speechfleet.client.uploads import Staging, copying, storage_of
+from speechfleet.client.options import Callbacks, Options
+from speechfleet.client.transports.uploads import Staging, copying, storage_of
 from speechfleet.contract.errors import FleetBusy, FleetError
-from speechfleet.contract.limits import MAX_KEY_CHARACTERS
+from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import fold
-from speechfleet.contract.requests import Priority, Request
+from speechfleet.contract.requests import Request
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.admission import admit, refuse_if_blocked
-from speechfleet.scheduler.routing import PRIORITIES
-from speechfleet.store.files.storage import Uploads
+from speechfleet.store.files.outputs import folder_url
+from speechfleet.store.files.storage import Uploads, write_stored
 from speechfleet.store.files.transfer import copy_audio
 from speechfleet.store.fleet.config import FleetConfig, read_config
 from speechfleet.store.fleet.metrics import count_refusal
 from speechfleet.store.jobs.admission import AdmissionQueue
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.jobs.usage import check_priority_quota, check_quotas
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.redis.waits import Operation, Wait
 
-#: A Celery signature, or a list of them.
-Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-
-#: Stands in for the audio's URL, since a request is validated before its audio is uploaded.
-AUDIO_PLACEHOLDER = "not copied yet"
-#: A key decides its job's id, so it lasts exactly as long as the record does.
-_KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
-
-
-@dataclass(frozen=True)
-class Options:
-    """What every job method takes, beside its request."""
-
-    priority: Priority = "normal"
-    idempotency_key: str | None = None
-    admission_timeout: float | None = None
-    link: Callbacks = None
-    link_error: Callbacks = None
-    #: For a batch, which saves each id first. Sending the same id again does nothing.
-    job_id: str | None = None
-    #: The audio is a location that the workers read, so it isn't copied.
-    in_place: bool = False
-    webhook: str | None = None
-
-
-#: The options that are public. The rest are for batches and the gateway.
-OPTION_DEFAULTS = {
-    name: getattr(Options, name)
-    for name in ("priority", "idempotency_key", "admission_timeout", "link", "link_error")
-}
-
-
-def split_arguments(kind: type[Request], arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Options, Any]:
-    """A job method's arguments, as its request's fields, its options and its audio."""
-    fields = {name: value for name, value in arguments.items() if name not in OPTION_DEFAULTS}
-    options = Options(**{name: arguments[name] for name in arguments.keys() & OPTION_DEFAULTS})
-    if "audio" in kind.model_fields:
-        return fields | {"audio": AUDIO_PLACEHOLDER}, options, fields["audio"]
-    return fields, options, None
-
 
 def submit(
-    redis: Redis, settings: Settings, request: Request, options: Options, audio: Any
+    redis: Redis, settings: Settings, caller: Caller, request: Request, options: Options, audio: Any
 ) -> Operation[str]:
     """Returns the job's id."""
-    check_priority(options.priority)
+    options.check()
+    check_priority_quota(caller, options.priority)
     fleet_config = read_config(redis, settings)
     unit = fleet_config.unit_for(request)
     spec = JobSpec(
@@ -85,11 +47,15 @@ def submit(
         envelope={"callbacks": _signatures(options.link), "errbacks": _signatures(options.link_error)},
         checked=True,
         webhook=options.webhook,
+        owner=caller.name,
+        is_metered=options.is_metered,
     )
     timeout = _admission_timeout(options.admission_timeout, settings, fleet_config)
     keyed, has_audio = options.idempotency_key is not None, "audio" in type(request).model_fields
-    job_id = _keyed_id(options.idempotency_key) if keyed else options.job_id or str(uuid.uuid4())
-    digest = hashlib.sha256(_fingerprint(spec) if keyed else b"")
+    job_id, queue = options.job_id(caller.name), AdmissionQueue(redis, caller)
+    digest = hashlib.sha256(b"".join([_fingerprint(spec), *options.references.values()]) if keyed else b"")
+    if options.nonce and not keyed and Records(redis).state(job_id):
+        return job_id
     if options.in_place or isinstance(audio, Staging):
         has_audio, spec.fields["audio"] = False, audio if options.in_place else audio.url
         spec.upload = None if options.in_place else audio.url
@@ -101,27 +67,26 @@ def submit(
         return _same_job(job_id, first.spec, digest.hexdigest())
     with ExitStack() as stack:
         # A batch retries by itself, so its refusals are not counted.
-        stack.enter_context(nullcontext() if options.job_id else _counting_refusals(redis, unit))
+        stack.enter_context(nullcontext() if options.is_of_batch else _counting_refusals(redis, unit))
         if has_audio:
+            check_quotas(redis, caller, has_audio=True)
             if not timeout:
-                refuse_if_blocked(AdmissionQueue(redis), fleet_config.admission)
+                refuse_if_blocked(queue, fleet_config.admission)
             sinks = [digest.update] if keyed else []
             spec.upload = spec.fields["audio"] = _upload(redis, stack, audio, fleet_config, sinks)
             yield Wait(0)  # A caller that was cancelled during the upload stops here.
+        if options.references:
+            spec.folder, spec.references = _store_references(redis, stack, options.references, fleet_config)
         spec.digest = digest.hexdigest() if keyed else None
-        yield from _accept(redis, job_id, spec, fleet_config, timeout, is_known=keyed or bool(options.job_id))
+        yield from _accept(
+            redis, queue, job_id, spec, fleet_config, timeout, is_known=options.can_be_found_again
+        )
     # Another producer may have used the key meanwhile.
     if spec.digest and (first := Records(redis).get(job_id)):
         if spec.upload and spec.upload != first.spec.upload:
             Uploads(redis).delete(spec.upload)
         return _same_job(job_id, first.spec, spec.digest)
     return job_id
-
-
-def check_priority(priority: str) -> Priority:
-    if priority not in PRIORITIES:
-        raise FleetError("invalid_request", f"priority must be high, normal or low, not {priority!r}.")
-    return priority
 
 
 def _hash_audio(audio: Any, sink: Callable[[bytes], None]) -> None:
@@ -137,14 +102,6 @@ def _counting_refusals(redis: Redis, unit: str) -> Iterator[None]:
         with suppress(RedisError):
             count_refusal(redis, unit)
         raise
-
-
-def _keyed_id(key: object) -> str:
-    if not (isinstance(key, str) and key.strip() and len(key) <= MAX_KEY_CHARACTERS):
-        raise FleetError(
-            "invalid_request", f"idempotency_key must be text of 1 to {MAX_KEY_CHARACTERS:,} characters."
-        )
-    return str(uuid.uuid5(_KEYED_IDS, json.dumps(key)))
 
 
 def _fingerprint(spec: JobSpec) -> bytes:
@@ -168,8 +125,6 @@ def _admission_timeout(given: float | None, settings: Settings, fleet_config: Fl
     own = settings.admission
     if given is None:
         return (own if "timeout_seconds" in own.model_fields_set else fleet_config.admission).timeout_seconds
-    if not (isinstance(given, int | float) and given >= 0):
-        raise FleetError("invalid_request", f"admission_timeout must be 0 or more seconds, not {given!r}.")
     return given
 
 
@@ -187,10 +142,28 @@ def _upload(
     return url
 
 
+def _store_references(
+    redis: Redis, stack: ExitStack, references: Mapping[str, bytes], fleet_config: FleetConfig
+) -> tuple[str, dict[str, str]]:
+    """Returns a new folder for the job, and each reference's URL in it."""
+    folder = folder_url(storage_of(fleet_config), uuid.uuid4().hex)
+    stack.enter_context(Uploads(redis).keeping(folder))
+    urls = {name: f"{folder}reference-{number}" for number, name in enumerate(references)}
+    for name, url in urls.items():
+        write_stored(url, [references[name]])
+    return folder, urls
+
+
 def _accept(
-    redis: Redis, job_id: str, spec: JobSpec, fleet_config: FleetConfig, timeout: float, *, is_known: bool
+    redis: Redis,
+    queue: AdmissionQueue,
+    job_id: str,
+    spec: JobSpec,
+    fleet_config: FleetConfig,
+    timeout: float,
+    *,
+    is_known: bool,
 ) -> Operation[None]:
-    queue = AdmissionQueue(redis)
     try:
         yield from admit(queue, job_id, spec, fleet_config.admission, timeout)
     except BaseException:

@@ -1,0 +1,67 @@
+"""The gateway's named keys, and whom a client acts for."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Annotated, Self, get_args
+
+from pydantic import Field, StringConstraints, model_validator
+
+from speechfleet.contract.fields import Count, Section
+from speechfleet.contract.requests import Priority
+
+#: The most urgent first.
+PRIORITY_ORDER: tuple[Priority, ...] = get_args(Priority)
+
+Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Sha256 = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*[0-9a-fA-F]{64}\s*$")]
+
+
+def key_digest(key: str | bytes) -> bytes:
+    return hashlib.sha256(key.encode() if isinstance(key, str) else key).digest()
+
+
+class Quotas(Section):
+    """Zero turns one off."""
+
+    max_active: Count = 0
+    requests_per_minute: Count = 0
+    audio_hours_per_day: float = Field(default=0, ge=0, le=1e9)
+    max_priority: Priority = "high"
+
+
+class KeySettings(Quotas):
+    key: Secret | None = Field(default=None, repr=False)
+    key_sha256: _Sha256 | None = Field(default=None, repr=False)
+    admin: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_secret(self) -> Self:
+        if (self.key is None) == (self.key_sha256 is None):
+            raise ValueError("needs either key or key_sha256")
+        return self
+
+    @property
+    def digest(self) -> bytes:
+        return key_digest(self.key) if self.key else bytes.fromhex(self.key_sha256 or "")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """By default, whoever has Redis or one of `api_keys`: no name, and every right."""
+
+    #: Its key's name, which owns the jobs and voices that it makes.
+    name: str | None = None
+    is_admin: bool = True
+    quotas: Quotas = Quotas()  # noqa: RUF009  (frozen)
+
+    @property
+    def scope(self) -> str | None:
+        """The one owner whose jobs it sees. None if it sees all."""
+        return None if self.is_admin else self.name
+
+    def at_most(self, priority: Priority) -> Priority:
+        """For a priority that the caller didn't choose."""
+        return max(priority, self.quotas.max_priority, key=PRIORITY_ORDER.index)
+
+
+UNNAMED = Caller()

@@ -1,0 +1,24 @@
+# Not run on a cluster. It needs KEDA, and a Prometheus that reads the gateway's /metrics with an admin's key.
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: speechfleet-worker
+spec:
+  scaleTargetRef: { name: speechfleet-worker }
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  pollingInterval: 15
+  cooldownPeriod: 600
+  triggers:
+    # A worker for each five minutes of waiting work. Every gateway gives the whole fleet's figures, hence `max`.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        query: sum(max by (unit) (speechfleet_queue_device_seconds{unit=~"asr|asr-parakeet|diarize|tts"}))
+        threshold: "300"
+    # The last worker stays for as long as a job runs, though none waits.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        query: clamp_max(max(speechfleet_unit_jobs_open{unit=~"asr|asr-parakeet|diarize|tts"}), 1)
+        threshold: "1"

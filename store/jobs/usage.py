@@ -1,0 +1,88 @@
+"""What each key has used, by unit and day, and its quotas. The scripts that end a job count it."""
+
+import json
+import math
+import time
+import uuid
+from collections import defaultdict
+from datetime import UTC, date, datetime
+
+from speechfleet.contract.errors import FleetBusy
+from speechfleet.contract.keys import PRIORITY_ORDER, Caller
+from speechfleet.contract.requests import Priority
+from speechfleet.contract.status import Usage
+from speechfleet.store import keys
+from speechfleet.store.redis.client import Redis, run_script
+
+_DAY_SECONDS = 86_400
+#: A job may end at any moment.
+_ACTIVE_RETRY_SECONDS = 2
+#: No wait helps a priority that is too high, but a 429 must name one.
+_PRIORITY_RETRY_SECONDS = 3600
+
+
+def read_usage(redis: Redis, owner: str | None, since: date | None, until: date | None) -> list[Usage]:
+    """One key's rows, or with no `owner` everyone's, the oldest day first."""
+    today, batch = redis.time()[0] // _DAY_SECONDS, redis.pipeline(transaction=False)
+    days = {
+        number: day
+        for number in range(today - keys.USAGE_DAYS, today + 1)
+        if (since or date.min)
+        <= (day := datetime.fromtimestamp(number * _DAY_SECONDS, UTC).date())
+        <= (until or date.max)
+    }
+    for number in days:
+        batch.hgetall(keys.usage(str(number)))
+    rows = defaultdict[tuple[str, str, str], dict[str, float]](dict)
+    for day, fields in zip(days.values(), batch.execute(), strict=True):
+        for field, amount in fields.items():
+            match field.split(" "):
+                case key, unit, name if owner in (None, key):
+                    rows[day.isoformat(), key, unit][name] = round(float(amount), 3)
+    return [
+        Usage.model_validate({"day": day, "key": key, "unit": unit} | amounts)
+        for (day, key, unit), amounts in sorted(rows.items())
+    ]
+
+
+def count_utterance(redis: Redis, caller: Caller, unit: str, seconds: float) -> None:
+    mark = [keys.counted(uuid.uuid4().hex)]
+    run_script(redis, "count_utterance", mark, caller.name or "", unit, seconds)
+
+
+def count_request(redis: Redis, caller: Caller) -> None:
+    """Raises FleetBusy if the caller has made all its requests of the last minute."""
+    most, recent = caller.quotas.requests_per_minute, keys.requests(caller.name or "")
+    if most and (wait := run_script(redis, "count_request", [recent], most, uuid.uuid4().hex)):
+        raise quota_error(caller, "requests_per_minute", float(wait))
+
+
+def check_quotas(redis: Redis, caller: Caller, *, has_audio: bool) -> None:
+    """Raise FleetBusy now, before an upload. The script that accepts a job decides."""
+    quotas = job_quotas(caller, has_audio=has_audio)
+    if quotas != "{}" and (quota := run_script(redis, "check_quotas", [], caller.name or "", quotas)):
+        raise quota_error(caller, quota)
+
+
+def check_priority_quota(caller: Caller, priority: Priority) -> None:
+    if PRIORITY_ORDER.index(priority) < PRIORITY_ORDER.index(caller.quotas.max_priority):
+        raise quota_error(caller, "max_priority", _PRIORITY_RETRY_SECONDS)
+
+
+def job_quotas(caller: Caller, *, has_audio: bool) -> str:
+    """For Lua's `reached_quota`. `has_audio` is whether the job hears or makes any."""
+    names = {"max_active", "audio_hours_per_day"} if has_audio else {"max_active"}
+    return json.dumps(caller.quotas.model_dump(include=names, exclude_defaults=True))
+
+
+def quota_error(caller: Caller, quota: str, seconds: float = _ACTIVE_RETRY_SECONDS) -> FleetBusy:
+    if quota == "audio_hours_per_day":
+        seconds = _DAY_SECONDS - time.time() % _DAY_SECONDS
+    cure = {
+        "max_active": "Send the job when one of the key's others has ended.",
+        "max_priority": "Ask for a lower priority.",
+    }.get(quota, f"Try again in {math.ceil(seconds):,} s.")
+    message = f"The key {caller.name} is at its quota {quota} = {getattr(caller.quotas, quota)}. {cure}"
+    error = FleetBusy("quota_exceeded", message)
+    error.quota, error.retry_after = quota, math.ceil(seconds)
+    return error

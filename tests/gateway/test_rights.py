@@ -1,0 +1,224 @@
+"""Every route and socket, with no key, a wrong one, the owner's, another team's, an admin's and one of `api_keys`."""
+
+import hashlib
+import json
+import uuid
+
+import httpx2
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from rig import until
+from rig.site import UNITS, Site
+from speechfleet.client import Fleet
+from speechfleet.contract import FleetError, JobRefused
+from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway.server import make_app
+
+KEYS = (None, "wrong", "ours", "theirs", "ops", "released")
+OPEN, ANY = (200,) * 6, (401, 401, 200, 200, 200, 200)
+OWN, ADMIN = (401, 401, 200, 404, 200, 200), (401, 401, 403, 403, 200, 200)
+#: A team's voices are its own even beside an admin, since their names mean nothing outside it.
+OWN_VOICE = (401, 401, 200, 404, 404, 404)
+CALL, FORM = {"json": {"task": "call", "unit": "echo"}}, {"files": {"file": b"no sound"}}
+
+
+def refused_later(statuses, status):
+    """For a request that passes access control, and is then answered with another status than 200."""
+    return tuple(status if each == 200 else each for each in statuses)
+
+
+#: Each route, with the statuses for `KEYS` and what to send.
+TABLE = {
+    **{f"GET {path}": (OPEN, {}) for path in ("/", "/page.js", "/page.css", "/healthz", "/readyz")},
+    **{f"HEAD {path}": (OPEN, {}) for path in ("/healthz", "/readyz")},
+    **{f"{method} /openapi.json": (ANY, {}) for method in ("GET", "HEAD")},
+    **{
+        f"GET /v1/{path}": (ANY, {})
+        for path in ("models", "audio/models", "audio/voices", "config", "usage", "jobs")
+    },
+    "GET /v1/models/{id}": (ANY, {}),
+    "GET /v1/progress": (ANY, {"params": {"id": "x"}}),
+    "POST /v1/audio/transcriptions": (refused_later(ANY, 400), FORM),
+    "POST /v1/audio/translations": (refused_later(ANY, 400), FORM),
+    "POST /v1/align": (refused_later(ANY, 400), FORM),
+    "POST /v1/audio/speech": (ANY, {"json": {"input": "Hi"}}),
+    "POST /v1/audio/voices": (refused_later(ANY, 400), FORM),
+    "GET /v1/audio/voices/{name:path}": (OWN_VOICE, {}),
+    "DELETE /v1/audio/voices/{name:path}": (OWN_VOICE, {}),
+    "POST /v1/jobs": (refused_later(ANY, 202), CALL),
+    "POST /v1/jobs/check": (ANY, CALL),
+    "POST /v1/jobs/cancel": (ANY, {}),
+    "GET /v1/jobs/{id}": (OWN, {}),
+    "GET /v1/jobs/{id}/audio": (OWN, {}),
+    "GET /v1/jobs/{id}/log": (OWN, {}),
+    "GET /v1/jobs/{id}/sentences/{name}": (refused_later(OWN, 400), {}),
+    "POST /v1/jobs/{id}/cancel": (OWN, {}),
+    "POST /v1/jobs/{id}/retry": (refused_later(OWN, 400), {}),
+    "DELETE /v1/jobs/{id}": (OWN, {}),
+    "PUT /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
+    "DELETE /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
+    "WS /v1/audio/stream": (refused_later(ANY, 101), {}),
+    "GET /v1/status": (ADMIN, {}),
+    "GET /metrics": (ADMIN, {}),
+    "POST /model/unload": (ADMIN, {"json": {"unit": "echo"}}),
+}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, pocket):
+    from rig.units import steady_voices
+
+    tables = f"""{UNITS}
+        [units.tts]
+        model = "{steady_voices()}"
+        [units.clone]
+        model = "{pocket}"
+        [residency]
+        max_units = 0
+        [gateway]
+        api_keys = ["released"]
+        keys.ours.key = "ours"
+        keys.theirs.key_sha256 = "{hashlib.sha256(b"theirs").hexdigest()}"
+        keys.ops = {{ key = "ops", admin = true }}
+    """
+    with Site(tmp_path_factory.mktemp("rights"), tables=tables) as site:
+        site.worker()
+        site.gateway()
+        site.ours, site.theirs, site.ops = (
+            site.closing(Fleet(gateway_url=site.base, api_key=key)) for key in ("ours", "theirs", "ops")
+        )
+        yield site
+
+
+def send(site, key, method, path, **options):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    if method != "WS":
+        return site.http.request(method, path, headers=headers, **options)
+    try:
+        with connect(f"ws://127.0.0.1:{site.port}{path}", additional_headers=headers):
+            return httpx2.Response(101)
+    except InvalidStatus as error:
+        return httpx2.Response(error.response.status_code)
+
+
+def test_table_has_every_route():
+    def walk(routes):
+        for route in routes:
+            if inner := getattr(route, "original_router", None):
+                yield from walk(inner.routes)
+            else:
+                yield from (f"{method} {route.path}" for method in getattr(route, "methods", ["WS"]))
+
+    assert set(walk(make_app(None, GatewaySettings()).routes)) == TABLE.keys()
+
+
+@pytest.mark.parametrize("route", TABLE)
+def test_each_key_gets_its_status(site, sample, route):
+    (method, path), (expected, options), found = route.split(), TABLE[route], {}
+    if "{name:path}" in path:
+        site.ours.voices.add("Cy", sample)
+    # The owner goes last, since its request may remove the thing.
+    for key in sorted(KEYS, key=lambda key: key == "ours"):
+        job = site.ours.speak("Hi") if path.startswith("/v1/jobs/{id}") else None
+        if job:
+            job.result(60)
+        values = {
+            "{id}": job.id if job else "asr",
+            "{name:path}": "Cy",
+            "{name}": "0" * 32,
+            "{token}": "0" * 32,
+        }
+        filled = "/".join(values.get(step, step) for step in path.split("/"))
+        found[key] = (reply := send(site, key, method, filled, **options)).status_code
+        if job and key == "theirs":
+            unknown = send(site, key, method, filled.replace(job.id, other := str(uuid.uuid4())))
+            assert (reply.text.replace(job.id, other), job.state) == (unknown.text, "succeeded")
+            assert send(site, key, method, filled.replace(job.id, job.id[:8])).status_code == 404
+    assert tuple(found[key] for key in KEYS) == expected
+
+
+def test_lists_progress_cancelling_and_idempotency_keys_stay_within_a_team(site):
+    payload = {"until": str(site.folder / "go")}
+    ours, theirs = (each.call("echo", payload, idempotency_key="k") for each in (site.ours, site.theirs))
+    assert ours.id == site.ours.call("echo", payload, idempotency_key="k").id != theirs.id
+    until(lambda: ours.state == "running")
+    for state in (None, "running", "queued", "succeeded"):
+        assert {job.owner for job in site.theirs.jobs(state=state)} <= {"theirs"}
+    assert {ours.id, theirs.id} <= {job.id for job in site.ops.jobs()} & {job.id for job in site.fleet.jobs()}
+    seen = send(site, "theirs", "GET", "/v1/progress", params={"id": [ours.id, theirs.id]}).json()["jobs"]
+    assert [each["state"] for each in seen] == [None, "queued"]
+    assert send(site, "theirs", "GET", "/v1/jobs", params={"after": ours.id}).status_code == 404
+    assert send(site, "theirs", "POST", "/v1/jobs/cancel").json() == {"cancelled": 1}
+    claimed = send(site, "theirs", "POST", "/v1/jobs", json=CALL["json"] | {"nonce": ours.id}).json()
+    assert (claimed["id"] != ours.id, claimed["owner"], ours.state) == (True, "theirs", "running")
+    (site.folder / "go").touch()
+    assert send(site, "theirs", "GET", "/v1/models/echo").json()["workers"] == []
+
+
+@pytest.mark.slow
+def test_two_teams_anns_are_never_mixed_and_a_voice_with_no_owner_is_for_all(site, sample, tmp_path):
+    from rig import media
+
+    other = media.save(tmp_path / "other.wav", media.speech()[: 3 * media.RATE])
+    site.ours.voices.add("Ann", sample)
+    with pytest.raises(JobRefused, match="unknown_voice") as caught:
+        site.theirs.speak("Hi", voice="ann")
+    assert "'Ann'" not in caught.value.message
+    site.theirs.voices.add("ann", other)
+    site.fleet.voices.add("Bo", sample)
+    for team in (site.ours, site.theirs, site.ours):
+        assert [team.speak("Hi", voice=name).result(120).voice.title() for name in ("ANN", "bo")] == [
+            "Ann",
+            "Bo",
+        ]
+    anns = [
+        next(each for each in team.voices.list() if each.name.lower() == "ann")
+        for team in (site.ours, site.theirs)
+    ]
+    assert [(each.owner, each.generation, len(each.derived)) for each in anns] == [
+        ("ours", 1, 1),
+        ("theirs", 1, 1),
+    ]
+    assert (anns[0].seconds > anns[1].seconds, anns[0].derived[0].url != anns[1].derived[0].url) == (
+        True,
+        True,
+    )
+    until(lambda: site.status_of("w1").speaker_cache.entries == 3)
+    for change in (site.theirs.voices.remove, lambda name: site.theirs.voices.export(name, "bo.zip")):
+        with pytest.raises(FleetError, match="forbidden"):
+            change("Bo")
+    site.theirs.voices.remove("Ann")
+    site.ops.voices.remove("Bo")
+    assert [each.name for each in site.ours.voices.list() if each.generation] == ["Ann"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "fleet/inputs/a/a.wav",
+        "/fleet/inputs/a",
+        "./fleet/a",
+        "%66leet/a",
+        "calls/../fleet/a",
+        "FLEET/a",
+        "calls/a.wav",
+    ],
+)
+def test_no_key_names_stored_audio_even_under_an_input_root(site, path):
+    from speechfleet.store.files.input_roots import is_within, may_be_within
+
+    url = f"s3://audio/{path}"
+    assert (is_within(url, ["s3://audio"]) and not may_be_within(url, "s3://audio/fleet")) == (
+        path == "calls/a.wav"
+    )
+
+
+def test_no_key_names_anothers_upload_or_speech(site):
+    spoken, failed = site.ours.speak("Hi"), site.ours.transcribe(b"no sound")
+    spoken.result(60)
+    upload = json.loads(site.redis.hget(f"speechfleet:job:{failed.id}", "order"))["upload"]
+    stored = site.fleet.job(spoken.id).result().audio
+    for url in (upload, stored, f"file://{stored}", f"{site.base}/v1/jobs/{spoken.id}/audio"):
+        assert send(site, "theirs", "POST", "/v1/jobs", json={"audio": url}).status_code == 400

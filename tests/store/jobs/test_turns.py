@@ -1,0 +1,90 @@
+"""Keys take turns in a queue, and their usage is counted once."""
+
+import json
+import random
+
+import pytest
+
+from rig import until
+from speechfleet.client.options import Options
+from speechfleet.contract.keys import Caller
+from speechfleet.contract.requests import CallRequest
+from speechfleet.store import keys
+from speechfleet.store.jobs import recovery
+from speechfleet.store.jobs.leases import Lease, Leases
+
+
+def send(site, owner, line=""):
+    transport = site.fleet._transport.acting_for(Caller(owner))
+    request = CallRequest(unit="echo", payload={"note": "ran", "line": line or owner})
+    return transport.finish(transport.submit(request, Options(), None))
+
+
+def queued(site):
+    return [json.loads(each)["headers"]["id"] for each in site.redis.lrange("unit.echo", 0, -1)][::-1]
+
+
+@pytest.mark.parametrize(("large", "small"), [("a", "b"), (None, "b"), ("a", None)])
+def test_job_starts_near_the_head_of_another_keys_backlog(site, large, small):
+    backlog = [send(site, large, "large") for _ in range(5000 if large and small else 100)]
+    few = [send(site, small, "small") for _ in range(3)]
+    order = queued(site)
+    assert all(order.index(each) <= 2 * number + 2 for number, each in enumerate(few))
+    assert [each for each in order if each not in few] == backlog
+    if large and small:
+        site.worker()
+        until(lambda: len(site.lines("ran")) > 7)
+        assert site.lines("ran")[:7].count("small") == 3
+
+
+def test_any_mix_keeps_each_keys_order_and_every_message_where_recovery_expects_it(site):
+    chance, sent = random.Random(1), {}
+    for _ in range(600):
+        if sent and chance.random() < 0.2:
+            site.fleet.job(gone := chance.choice(list(sent))).cancel()
+            del sent[gone]
+        else:
+            owner = chance.choice(["a", "a", "a", "b", "c", None])
+            sent[send(site, owner, "x")] = owner
+    order = queued(site)
+    assert [tag.split()[2].partition("/")[0] for tag in site.redis.zrange(keys.SENT, 0, -1)] == order
+    for owner in ("a", "b", "c", None):
+        assert [each for each in order if sent[each] == owner] == [
+            each for each in sent if sent[each] == owner
+        ]
+    assert {sent[each] for each in order[:20]} == {"a", "b", "c", None}
+
+
+def test_key_that_cancels_its_backlog_is_not_left_at_the_back(site):
+    for _ in range(50):
+        send(site, "a"), send(site, "b")
+    site.fleet._transport.acting_for(Caller("b", is_admin=False)).cancel_all(None)
+    job_id = send(site, "b")
+    assert queued(site).index(job_id) <= 2
+
+
+def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_retry(site):
+    def claim(token):
+        return leases.claim(Lease(job_id=job.id, part=0, token=token, worker_id="w", pid=1)).lease
+
+    job, leases = site.fleet.job(send(site, "a")), Leases(site.redis)
+    crashed = claim("crashed")
+    site.redis.zadd(keys.LEASES, {f"{job.id}/0": 1})
+    recovery.reap(site.redis)
+    stopped = claim("stopped")
+    assert leases.commit(crashed, {}, None, 100, used={"audio_seconds": 100})[0] == "lost"
+    site.redis.hset(keys.record(job.id), mapping={"seconds": 60, "progress": 0.5})
+    job.cancel()
+    for _ in range(2):
+        leases.commit(stopped, {}, None, 2, used={"audio_seconds": 60})
+    assert [(each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()] == [
+        (1, 30, 2)
+    ]
+    leases.give_up(stopped)
+    job.retry()
+    last = claim("last")
+    for _ in range(2):
+        leases.commit(last, {}, None, 3, used={"audio_seconds": 60})
+    assert [
+        (each.key, each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()
+    ] == [("a", 1, 60, 5)]
