@@ -15,7 +15,7 @@ SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
 JOBS ?= 3
 
-.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
@@ -44,7 +44,7 @@ gpu-check:
 gpu-kit: $(VENV)/.dev $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_kit.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
-bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
+bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python -m compileall -q $(FOLDERS)
@@ -58,6 +58,9 @@ bench-feeding: $(VENV)/.bench
 
 bench-speakers: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/speakers.py "$(SPEECH)" $(ARGS)
+
+bench-redaction: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python benchmarks/redaction.py $(ARGS)
 
 bench-speech: $(VENV)/.installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/speech.py $(ARGS)

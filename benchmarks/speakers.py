@@ -1,11 +1,16 @@
 """Word times, alignment and diarization through the whole fleet, scored against labelled speech.
 
 make bench-speakers SPEECH=/path/to/speech [ARGS="--only turns --embedding FOLDER"]
+
+`--only community` scores the peer instead. It needs `pip install moonshine-voice==0.1.0`, a third-party copy.
 """
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -22,10 +27,14 @@ from stand import stand
 from rig import media, talk
 from rig.timing import all_words, boundary_errors, timed_clips
 from speechfleet.client import Fleet
-from speechfleet.contract import Diarization
+from speechfleet.contract import Diarization, Turn
 
 MODEL = "openai/whisper-base"
 GATHERINGS = [(count, 1000 * count + seed) for count in range(2, 7) for seed in range(4)]
+#: The meetings on which the thresholds were chosen.
+TUNING = {"dev00", "trn03", "trn08", "tst00"}
+
+Turns = list[tuple[float, float, str]]
 
 
 def word_times(fleet: Fleet, speech: Path, folder: Path) -> None:
@@ -53,30 +62,49 @@ def annotation(turns: Iterable[tuple[float, float, str]]) -> Annotation:
     return made.support()
 
 
-def score(name: str, cases: list[tuple[list[tuple[float, float, str]], Diarization]]) -> None:
+def score(name: str, cases: list[tuple[Turns, Diarization]]) -> None:
     # The scorer's collar is its whole width.
-    metric, right = DiarizationErrorRate(collar=0.5, skip_overlap=False), 0
+    metric, misses = DiarizationErrorRate(collar=0.5, skip_overlap=False), []
     for truth, result in cases:
         found = annotation((each.start, each.end, each.speaker) for each in result.turns)
         metric(annotation(truth), found, uem=Timeline([Segment(0, result.duration)]))
-        right += len(found.labels()) == len(annotation(truth).labels())
+        misses.append(abs(len(found.labels()) - len(annotation(truth).labels())))
     shares = ", ".join(
         f"{kind} {100 * metric[kind] / metric['total']:.1f}"
         for kind in ("missed detection", "false alarm", "confusion")
     )
     print(
-        f"{name}: {100 * abs(metric):.1f}% ({shares}). The count is right in {right} of {len(cases)}.",
+        f"{name}: {100 * abs(metric):.1f}% ({shares}). The count is right in {misses.count(0)} of {len(cases)}, "
+        f"and within one in {sum(each <= 1 for each in misses)}.",
         flush=True,
     )
 
 
-def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
-    meetings = []
-    for path in sorted((speech / "meetings").glob("*.flac")):
+def score_meetings(found: dict[Path, Diarization]) -> None:
+    cases: dict[str, tuple[Turns, Diarization]] = {}
+    for path, result in found.items():
         rows = [line.split() for line in path.with_suffix(".rttm").read_text().splitlines()]
-        truth = [(float(row[3]), float(row[3]) + float(row[4]), row[7]) for row in rows]
-        meetings.append((truth, fleet.diarize(path).result()))
-    score("Meetings", meetings)
+        cases[path.stem] = [(float(row[3]), float(row[3]) + float(row[4]), row[7]) for row in rows], result
+    score("Meetings", list(cases.values()))
+    score("The tuning half", [case for name, case in cases.items() if name in TUNING])
+    score("The other half", [case for name, case in cases.items() if name not in TUNING])
+
+
+def community(speech: Path, folder: Path) -> None:
+    found = {}
+    for path in sorted((speech / "meetings").glob("*.flac")):
+        copy = media.save(folder / "meeting.wav", sound := talk.read(path))
+        printed = subprocess.check_output(
+            [sys.executable, Path(__file__).with_name("community_peer.py"), copy]
+        )
+        own = [Turn(start=start, end=end, speaker=who) for start, end, who in json.loads(printed)]
+        found[path] = Diarization(duration=len(sound) / media.RATE, turns=own)
+    score_meetings(found)
+
+
+def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
+    meetings = sorted((speech / "meetings").glob("*.flac"))
+    score_meetings({path: fleet.diarize(path).result() for path in meetings})
     for who, sounds in talk.clips(speech).items():
         fleet.voices.add(who, media.save(folder / "reference.wav", sounds[0]))
     cases, named, strangers = [], [], []
@@ -137,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--embedding", default="resemblyzer")
-    parser.add_argument("--only", choices=[*measures, "memory"])
+    parser.add_argument("--only", choices=[*measures, "memory", "community"])
     options = parser.parse_args()
     if not (speech := options.speech.resolve() / "clips").is_dir():
         parser.error("give the folder of labelled speech: make bench-speakers SPEECH=/path/to/speech")
@@ -153,6 +181,8 @@ def main() -> None:
                     measure(fleet, speech.parent, Path(scratch))
         if options.only in (None, "memory"):
             memory(speech.parent, Path(scratch))
+        if options.only == "community":
+            community(speech.parent, Path(scratch))
 
 
 if __name__ == "__main__":

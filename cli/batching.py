@@ -1,10 +1,11 @@
-"""`batch`."""
+"""`batch` and `export`."""
 
 import logging
 import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from shlex import quote
 
 from rich.console import Console
@@ -36,10 +37,22 @@ def batch(source: str, out: str, given: Given) -> int:
     counts = [f"{status.succeeded:,} done" + (f" ({status.warned:,} with warnings)" if status.warned else "")]
     counts += [f"{status.skipped:,} done before", f"{status.failed:,} failed"]
     emit(f"{', '.join(counts)}, of {status.total:,}, in {_span(status.seconds)}{_pace(status)}.\n")
+    if status.stale:
+        emit(f"{status.stale:,} of the folder's files {'is' if status.stale == 1 else 'are'} stale.\n")
     if status.report:
         emit(f"The failures are in {status.report}\n")
         say(f"To try them again, {again}. Or mend that file, and give it in place of {quote(source)}.")
     return 1 if status.failed else 0
+
+
+def export(folder: Path, out: Path) -> int:
+    """Returns the exit status."""
+    from speechfleet.client.batch.export import export
+
+    with _telling():
+        rows, left_out = export(folder, out)
+    say(f"Wrote {out}: {rows:,} segment{'s' * (rows != 1)}.")
+    return 1 if left_out else 0
 
 
 class _Display(Progress):

@@ -2,24 +2,29 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, read_input, usage_error
 from speechfleet.contract.limits import MAX_PAYLOAD_FILE_BYTES
 from speechfleet.contract.requests import CallRequest
 
 
-def call(unit: str, text: str, priority: Any, *, detach: bool) -> None:
+def call(unit: str, text: str, given: Given) -> None:
+    priority, detach, then = (
+        given["priority"].value,
+        given["detach"],
+        request_fields(CallRequest, given)["then"],
+    )
     try:
         payload = json.loads(read_input(Path("-"), MAX_PAYLOAD_FILE_BYTES) if text == "-" else text)
     except (ValueError, RecursionError) as error:
         raise usage_error(
             f"""The payload is not JSON: {error}. Text needs its quotes, as in '"hello"'."""
         ) from None
-    CallRequest.parse({"unit": unit, "payload": payload})
+    CallRequest.parse({"unit": unit, "payload": payload, "then": then})
     with Session.for_jobs(detach=detach) as session:
-        job = session.call(unit, payload, priority=priority)
+        job = session.call(unit, payload, then=then, priority=priority)
         if detach:
             emit(f"{job.id}\n")
         else:

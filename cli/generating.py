@@ -4,7 +4,7 @@ from pathlib import Path
 
 from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, given_text, tell_warnings
+from speechfleet.cli.terminal import emit, given_text, tell_steps, tell_warnings
 from speechfleet.contract.requests import GenerateRequest
 
 
@@ -29,4 +29,6 @@ def generate(prompt: str | None, text_file: Path | None, given: Given) -> None:
                 emit(fragment)
         result = session.wait(job, unit)
         emit(result.model_dump_json() + "\n" if as_json else "\n")
+        if not as_json:
+            tell_steps(result, job.id, to_stdout=True)
         tell_warnings(result, unit)

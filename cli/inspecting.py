@@ -7,7 +7,16 @@ from typing import Any
 
 from speechfleet.cli.session import Session
 from speechfleet.cli.speaking import save
-from speechfleet.cli.terminal import clock, emit, emit_table, exit_status, printable, say, tell_warnings
+from speechfleet.cli.terminal import (
+    clock,
+    emit,
+    emit_table,
+    exit_status,
+    printable,
+    say,
+    tell_steps,
+    tell_warnings,
+)
 from speechfleet.client import Job, render
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.results import Generation, Result, Transcript
@@ -89,9 +98,11 @@ def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_jso
                 emit(info.model_dump_json() + "\n")
         tell_warnings(result, job.id)
         if out:
-            save(job, out)
+            save(session.transport, job, out)
         elif not as_json:
             emit(_plainly(result))
+            if isinstance(result, Transcript | Generation):
+                tell_steps(result, job.id, to_stdout=True)
 
 
 def _plainly(result: Result) -> str:
@@ -112,6 +123,7 @@ def _describe(info: JobInfo) -> str:
     rows: dict[str, object] = {"id": info.id, "task": info.task, "unit": info.unit, "priority": info.priority}
     rows |= {
         "key": info.owner,
+        "then": ", ".join(info.steps) + (f" (at step {info.step})" if info.step and not info.result else ""),
         "state": info.state,
         "progress": f"{info.progress:.0%}",
         "doing": info.activity,

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from speechfleet.cli.options import (
     AnswerFormat,
+    ChannelNames,
     Config,
     Detach,
     Diarize,
@@ -23,10 +24,13 @@ from speechfleet.cli.options import (
     Priority,
     Prompt,
     Recordings,
+    Redact,
     Scores,
     Speakers,
     SplitChannels,
     System,
+    Then,
+    Track,
     Translate,
     TurnsFormat,
     Urgency,
@@ -47,7 +51,10 @@ def transcribe(
     translate: Translate = False,
     words: Words = False,
     scores: Scores = False,
+    redact: Redact = None,
+    track: Track = None,
     split_channels: SplitChannels = False,
+    channel_names: ChannelNames = None,
     diarize: Diarize = False,
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
@@ -60,6 +67,7 @@ def transcribe(
     max_lines: Lines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: asr]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -75,6 +83,7 @@ def align(
     audio: Annotated[str, Argument(metavar="AUDIO", help="An audio or video file, a URL, or - for stdin.")],
     text_file: Annotated[Path, Option(metavar="FILE", help="What is said in it.")],
     language: Annotated[str | None, Option(help="Refuse the job unless the unit's model has it.")] = None,
+    track: Track = None,
     format: Annotated[
         list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: json]")
     ] = None,
@@ -82,6 +91,7 @@ def align(
     max_lines: Lines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: align]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -95,6 +105,7 @@ def align(
 @app.command("diarize")
 def find_speakers(
     audio: Recordings,
+    track: Track = None,
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
     max_speakers: Speakers = None,
@@ -104,6 +115,7 @@ def find_speakers(
     ] = None,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: diarize]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -136,6 +148,7 @@ def speak(
     speed: Annotated[float, Option(metavar="X", help="From 0.25 to 4.")] = 1,
     format: Annotated[str | None, Option(help="wav, mp3, opus, flac, aac, pcm or mulaw.")] = None,
     unit: Annotated[str | None, Option(help="[default: tts, or clone for an enrolled voice]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -162,6 +175,7 @@ def generate(
     repetition_penalty: Annotated[float | None, Option(metavar="X", help="[default: the model's]")] = None,
     format: Annotated[AnswerFormat, Option(case_sensitive=False)] = AnswerFormat.text,
     unit: Annotated[str | None, Option(help="[default: llm]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -177,6 +191,7 @@ def generate(
 def call(
     unit: Annotated[str, Argument(metavar="UNIT")],
     payload: Annotated[str, Argument(metavar="JSON", help="The payload, or - to read it from stdin.")],
+    then: Then = None,
     priority: Urgency = Priority.normal,
     detach: Detach = False,
     config: Config = None,
@@ -184,7 +199,7 @@ def call(
     """Call a function unit, and print its result as JSON."""
     from speechfleet.cli import calling
 
-    calling.call(unit, payload, priority.value, detach=detach)
+    calling.call(unit, payload, locals())
 
 
 @app.command()
@@ -207,7 +222,10 @@ def batch(
     translate: Translate = False,
     words: Words = False,
     scores: Scores = False,
+    redact: Redact = None,
+    track: Track = None,
     split_channels: SplitChannels = False,
+    channel_names: ChannelNames = None,
     diarize: Diarize = False,
     num_speakers: Speakers = None,
     min_speakers: Speakers = None,
@@ -222,6 +240,7 @@ def batch(
     system: System = None,
     max_new_tokens: NewTokens = None,
     unit: Annotated[str | None, Option(help="It decides the task. [default: by each row's input]")] = None,
+    then: Then = None,
     priority: Urgency = Priority.low,
     in_flight: Annotated[int, Option(metavar="N", help="The most jobs in the fleet at once.")] = 128,
     config: Config = None,

@@ -19,6 +19,7 @@ from speechfleet.cli.options import (
     JobIds,
     LineChars,
     Lines,
+    OutFolder,
     SavedFormat,
     State,
     VoiceName,
@@ -60,18 +61,30 @@ def _options(
 
 @app.command()
 def render(
-    transcript: Annotated[Path, Argument(metavar="TRANSCRIPT.json", help="Or - for stdin.")],
+    transcripts: Annotated[list[Path], Argument(metavar="TRANSCRIPT.json...", help="Or - for stdin.")],
     format: Annotated[SavedFormat, Option(case_sensitive=False)] = SavedFormat.text,
     max_line_chars: LineChars = 42,
     max_lines: Lines = 2,
+    out: OutFolder = None,
     config: Config = None,
 ) -> None:
-    """Print a saved transcript in another format, with no fleet."""
+    """Write saved transcripts in another format, with no fleet."""
     from speechfleet.cli import transcribing
 
-    transcribing.render_file(
-        transcript, transcribing.OutputWriter([format.value], None, max_line_chars, max_lines)
-    )
+    writer = transcribing.OutputWriter([format.value], out, max_line_chars, max_lines)
+    raise typer.Exit(transcribing.render_files(transcripts, writer))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A batch's outputs.")],
+    out: Annotated[Path, Option(metavar="FILE", help="It ends in .csv or .jsonl.")],
+    config: Config = None,
+) -> None:
+    """Write one table of a batch's segments, with no fleet."""
+    from speechfleet.cli import batching
+
+    raise typer.Exit(batching.export(folder, out))
 
 
 @voices.command("add")

@@ -85,6 +85,20 @@ KeywordsFile = Annotated[Path | None, Option(help="Names and terms to expect, on
 Translate = Annotated[bool, Option("--translate", help="Give the text in English.")]
 Words = Annotated[bool, Option("--words", help="Time every word.")]
 SplitChannels = Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")]
+Track = Annotated[int | None, Option(metavar="N", help="The sound track, from 1. [default: by language]")]
+ChannelNames = Annotated[
+    list[str] | None, Option("--channel-names", metavar="A,B", help="Split the channels, and name each.")
+]
+Redact = Annotated[
+    list[str] | None, Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn and digits, or all.")
+]
+Then = Annotated[
+    list[str] | None,
+    Option(
+        metavar="STEP",
+        help="""A further step, as in '{"task": "generate", "system": "Summarise."}'. Repeat it.""",
+    ),
+]
 Scores = Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")]
 Day = Annotated[
     datetime | None, Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC. It counts too.")

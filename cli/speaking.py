@@ -3,15 +3,16 @@
 import os
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, emit_bytes, given_text, say, tell_warnings, usage_error
+from speechfleet.cli.terminal import emit, emit_bytes, given_text, say, tell_steps, tell_warnings, usage_error
 from speechfleet.client import Job
+from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import SpeakRequest
-from speechfleet.contract.results import Speech
+from speechfleet.contract.results import speech_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 
 
@@ -32,18 +33,18 @@ def speak(text: str | None, text_file: Path | None, out: Path | None, given: Giv
         session.own(job)
         for chunk in job.stream() if is_piped else ():
             emit_bytes(chunk)
-        tell_warnings(session.wait(job, str(out)), str(out))
+        tell_warnings(result := session.wait(job, str(out)), str(out))
+        tell_steps(result, job.id, to_stdout=not is_piped)
         if not is_piped:
-            save(job, out)
+            save(session.transport, job, out)
 
 
-def save(job: Job[Speech], out: Path) -> None:
-    speech = job.result()
-    if not isinstance(speech, Speech):
+def save(transport: Transport, job: Job[Any], out: Path) -> None:
+    if not (speech := speech_in(job.result())):
         raise usage_error(f"Job {job.id} is no speech job, so it has no audio for --out.")
     if str(out) == "-":
         _check_output(out, None)
-        for chunk in job.stream():
+        for chunk in transport.read_audio(job.id, speech):
             emit_bytes(chunk)
         return
     named = out.suffix.lower().removeprefix(".")

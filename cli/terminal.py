@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
-from speechfleet.contract.results import Result
+from speechfleet.contract.results import Result, Speech, all_warnings
 from speechfleet.contract.text import read_job_text, read_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -45,8 +45,18 @@ def say(message: str) -> None:
 
 
 def tell_warnings(result: Result, label: str) -> None:
-    for warning in result.warnings:
+    for warning in all_warnings(result):
         say(f"Warning: {label}: {warning.code}: {warning.message}")
+
+
+def tell_steps(result: Result, job_id: str, *, to_stdout: bool) -> None:
+    """What the job's steps gave, after a result whose format has no place for that."""
+    for step in result.then:
+        if isinstance(step, Speech):
+            say(f"Fetch its audio with: speechfleet jobs wait {job_id} --out FILE")
+            continue
+        text = step.text if hasattr(step, "text") else step.model_dump_json()
+        emit(f"\n{text}\n") if to_stdout else say(text)
 
 
 def clock(time: float | None) -> str:

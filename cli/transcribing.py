@@ -14,7 +14,15 @@ from pydantic import ValidationError
 from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.outputs import output_stems
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import emit, exit_status, read_input, say, tell_warnings, usage_error
+from speechfleet.cli.terminal import (
+    emit,
+    exit_status,
+    read_input,
+    say,
+    tell_steps,
+    tell_warnings,
+    usage_error,
+)
 from speechfleet.client import Job, render
 from speechfleet.client.formats import extension
 from speechfleet.client.options import AUDIO_PLACEHOLDER
@@ -42,10 +50,20 @@ class OutputWriter:
         return render(result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name)
 
 
-def render_file(path: Path, writer: OutputWriter) -> None:
-    kind, name = (
-        (Diarization, "a diarization") if writer.formats[0] == "rttm" else (Transcript, "a transcript")
-    )
+def render_files(paths: Sequence[Path], writer: OutputWriter) -> int:
+    """Returns the exit status. A file that fails doesn't stop the others."""
+    status, names = 0, list(dict.fromkeys(map(str, paths)))
+    for name, stem in zip(names, _plan_outputs(names, writer.formats, writer.out, detach=False), strict=True):
+        try:
+            _write(_read_result(Path(name), writer.formats[0]), name, stem, writer, titled=len(names) > 1)
+        except FleetError as error:
+            say(f"Error: {error}")
+            status = max(status, exit_status(error))
+    return status
+
+
+def _read_result(path: Path, format: str) -> Transcript | Diarization:
+    kind, name = (Diarization, "a diarization") if format == "rttm" else (Transcript, "a transcript")
     try:
         result = kind.model_validate_json(read_input(path, MAX_TRANSCRIPT_FILE_BYTES))
     except ValidationError as error:
@@ -53,7 +71,7 @@ def render_file(path: Path, writer: OutputWriter) -> None:
             f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"
         ) from None
     assert isinstance(result, Transcript | Diarization)
-    emit(writer.text(result, writer.formats[0], path.stem))
+    return result
 
 
 def align(audio: str, text_file: Path, formats: Sequence[str], given: Given) -> int:
@@ -74,6 +92,8 @@ def listen(task: str, audio: Sequence[str], formats: Sequence[str], given: Given
     fields = request_fields(kind, given) | more
     kind.parse({"audio": AUDIO_PLACEHOLDER, **fields})
     room = {name: given[name] for name in ("max_line_chars", "max_lines") if name in given}
+    # Only JSON has the steps' results.
+    formats = [*formats, "json"] if fields["then"] and given["out"] else formats
     writer = OutputWriter(list(map(str, formats)), given["out"], **room)
     inputs = list(
         {each if "://" in each else os.path.normpath(Path.cwd() / each): each for each in audio}.values()
@@ -148,18 +168,27 @@ def _deliver(
         say(f"Error: {label}: {error}")
         return False
     tell_warnings(result, label)
+    try:
+        _write(result, label, stem, writer, titled=titled)
+    except FleetError as error:
+        if stem is None:
+            raise
+        say(f"Error: {error.message} The result is kept: speechfleet jobs wait {job.id}")
+        return False
+    if stem is None and writer.formats[0] != "json":
+        tell_steps(result, job.id, to_stdout=writer.formats[0] == "text")
+    return True
+
+
+def _write(
+    result: Transcript | Diarization, label: str, stem: Path | None, writer: OutputWriter, *, titled: bool
+) -> None:
     if stem is None:
         if titled:
             say(f"==> {label} <==")
         emit(writer.text(result, writer.formats[0], PurePath(label).stem))
-        return True
+        return
     for format in dict.fromkeys(writer.formats):
-        path = Path(f"{stem}{extension(format)}")
-        try:
-            with whole_file(path) as file:
-                file.write(writer.text(result, format, stem.name).encode())
-        except FleetError as error:
-            say(f"Error: {error.message} The result is kept: speechfleet jobs wait {job.id}")
-            return False
+        with whole_file(path := Path(f"{stem}{extension(format)}")) as file:
+            file.write(writer.text(result, format, stem.name).encode())
         say(f"Wrote {path}")
-    return True

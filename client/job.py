@@ -22,7 +22,15 @@ from speechfleet.contract.errors import (
 )
 from speechfleet.contract.generation import Fragment
 from speechfleet.contract.requests import REQUESTS, GenerateRequest, SpeakRequest
-from speechfleet.contract.results import Diarization, Generation, Result, Segment, Speech, Transcript
+from speechfleet.contract.results import (
+    Diarization,
+    Generation,
+    Result,
+    Segment,
+    Speech,
+    Transcript,
+    speech_in,
+)
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
 from speechfleet.store.jobs.output_log import LogReader
@@ -89,14 +97,16 @@ class Job(Generic[Outcome]):
                 yield step
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
-        """Wait for a speech job's result, and copy its audio to a file."""
-        if self._transport.finish(self._find_task(timeout)) != SpeakRequest.task:
+        """Wait for the result of a job that speaks, itself or in a step, and copy its audio to a file."""
+        task = self._transport.finish(self._find_task(timeout))
+        if task != SpeakRequest.task and SpeakRequest.task not in self.info().steps:
             raise FleetError(
                 "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
             )
-        result = self.result(timeout)
+        speech = speech_in(result := self.result(timeout))
+        assert speech
         with whole_file(path) as file:
-            file.writelines(self._transport.read_audio(self.id, cast(Speech, result)))
+            file.writelines(self._transport.read_audio(self.id, speech))
         return result
 
     def cancel(self) -> bool:
@@ -144,7 +154,7 @@ class Job(Generic[Outcome]):
         for step in self._outputs(parse, deadline, timeout):
             is_empty &= isinstance(step, Wait)
             yield step
-        if is_empty:  # Aligners and diarizers have no output until their result.
+        if is_empty:  # Aligners, diarizers and jobs that redact have no output until their result.
             result = yield from self._result(None)
             yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
 

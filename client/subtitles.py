@@ -6,9 +6,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from speechfleet.contract.results import Segment
-from speechfleet.contract.words import locate, word_spans
+from speechfleet.contract.words import Span, locate, word_spans
 
 _MOST_SECONDS = 7
 #: A cue ends at any pause this long, and gladly at a third of it.
@@ -18,6 +20,12 @@ _LEAST_MILLISECONDS = 700
 #: What each cue costs. Ending one after a sentence pays for that, and ending one anywhere costs the most.
 _CUE, _AFTER_SENTENCE, _AFTER_CLAUSE, _ANYWHERE = 2.0, -2.5, 0.5, 5.0
 _CLOSING = r"[\"'”’»)\]」』）]*$"
+#: BudouX's models, each with the letters that show its language.
+_SCRIPTS = {
+    "japanese": r"[\u3040-\u30ff]",
+    "thai": r"[\u0e00-\u0e7f]",
+    "simplified_chinese": r"[\u3400-\u9fff]",
+}
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,7 @@ def _bits(segment: Segment, width: float) -> list[_Bit]:
         spans, pace = word_spans(text), max(0, segment.end - segment.start) / (len(text) or 1)
         times = [(segment.start + pace * first, segment.start + pace * last) for first, last in spans]
     bits = []
-    for (first, last), (start, end) in zip(spans, times, strict=True):
+    for (first, last), (start, end) in _phrases(text, spans, times, width):
         step, pace = int(min(width, last - first)), (end - start) / (last - first)
         for at in range(first, last, step):
             until, gap = min(at + step, last), " " if at and text[at - 1] == " " else ""
@@ -112,6 +120,32 @@ def _bits(segment: Segment, width: float) -> list[_Bit]:
                 _Bit(text[at:until], start + pace * (at - first), start + pace * (until - first), gap)
             )
     return bits
+
+
+def _phrases(
+    text: str, spans: Sequence[Span], times: Sequence[tuple[float, float]], width: float
+) -> list[tuple[Span, tuple[float, float]]]:
+    """Where a script has no spaces, each character has its own time. Join those of a word, if it fits a line."""
+    script = next((name for name, letters in _SCRIPTS.items() if re.search(letters, text)), None)
+    cuts = {0, *itertools.accumulate(map(len, _parser(script).parse(text)))} if script else None
+    runs: list[list[int]] = []
+    for at, (first, _) in enumerate(spans):
+        if cuts is None or first in cuts or not at or spans[at - 1][1] != first:
+            runs.append([])
+        runs[-1].append(at)
+    fitting = (
+        each
+        for run in runs
+        for each in ([run] if spans[run[-1]][1] - spans[run[0]][0] <= width else ([at] for at in run))
+    )
+    return [((spans[run[0]][0], spans[run[-1]][1]), (times[run[0]][0], times[run[-1]][1])) for run in fitting]
+
+
+@cache
+def _parser(script: str) -> Any:
+    import budoux
+
+    return getattr(budoux, f"load_default_{script}_parser")()
 
 
 def _group(bits: Sequence[_Bit], width: float, height: float, longest: float) -> list[Sequence[_Bit]]:

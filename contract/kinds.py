@@ -35,7 +35,10 @@ class WhisperSettings(ModelSettings):
 
     def abilities(self) -> dict[str, Any]:
         is_whole = re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model)
-        return {"languages": WHISPER_LANGUAGES, "translates": True if is_whole else None}
+        is_english = re.fullmatch(r"(openai|distil-whisper)/[\w-]+\.en", self.model)
+        is_cut = is_english or re.fullmatch(r"openai/whisper-[\w-]+-turbo|distil-whisper/.+", self.model)
+        translates = True if is_whole else False if is_cut else None
+        return {"languages": ["en"] if is_english else WHISPER_LANGUAGES, "translates": translates}
 
 
 _WHISPER = Kind(
@@ -83,6 +86,9 @@ _PARAKEET = Kind(
 
 class PipelineSettings(ModelSettings):
     window_seconds: float = Field(default=20, ge=5, le=60)
+
+    def abilities(self) -> dict[str, Any]:
+        return {"translates": False}
 
 
 _PIPELINE = Kind(

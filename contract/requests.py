@@ -28,6 +28,7 @@ from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
+Redaction = Literal["card", "phone", "email", "iban", "ssn", "digits", "all"]
 
 
 def check_json(value: object, name: str, max_bytes: int) -> None:
@@ -54,10 +55,13 @@ def is_deeper_than(value: object, depth: int) -> bool:
 def _field_of(previous: Any, name: str) -> dict[str, Any]:
     if isinstance(previous, str):
         return {name: previous}
-    return {name: previous[name]} if isinstance(previous, dict) and name in previous else {}
+    if not isinstance(previous, dict):
+        return {}
+    # A function unit's result has what the function returned under `value`.
+    return {name: previous[name]} if name in previous else _field_of(previous.get("value"), name)
 
 
-def _text_of(previous: Any, name: str) -> dict[str, Any]:
+def text_of(previous: Any, name: str) -> dict[str, Any]:
     """A chord's body gets a list of results, and reads them as paragraphs."""
     texts = [
         _field_of(each, "text").get("text")
@@ -79,6 +83,28 @@ class Request(BaseModel):
 
     unit: Annotated[str, Field(pattern=f"^{UNIT_NAME}$", max_length=64)] | None = None
     metadata: dict[str, JsonValue] | None = None
+    #: Each step's `task` and fields. `contract/steps.py` checks the fields.
+    then: list[dict[str, Any]] = Field(default=[], max_length=limits.MAX_STEPS)
+
+    @field_validator("then", mode="before")
+    @classmethod
+    def _one_or_more(cls, steps: Any) -> Any:
+        return [steps] if isinstance(steps, Mapping) else [] if steps is None else steps
+
+    @field_validator("then")
+    @classmethod
+    def _steps(cls, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        check_json(steps, "then", limits.MAX_STEPS_BYTES)
+        tasks = [f"speechfleet.{str(step.get('task')).removeprefix('speechfleet.')}" for step in steps]
+        if unknown := set(tasks) - REQUESTS.keys():
+            known = ", ".join(task.removeprefix("speechfleet.") for task in REQUESTS)
+            hint = ". redact is a field of transcribe" if "speechfleet.redact" in unknown else ""
+            raise ValueError(f"each step needs a task, which is one of {known}{hint}")
+        for name in sorted({"audio", "metadata", "then"}.intersection(key for step in steps for key in step)):
+            raise ValueError(f"{name} is the job's, and can't be given for a step")
+        if [cls.task, *tasks].count(SpeakRequest.task) > 1:
+            raise ValueError("a job can speak only once")
+        return [step | {"task": task} for step, task in zip(steps, tasks, strict=True)]
 
     @field_validator("metadata")
     @classmethod
@@ -134,6 +160,7 @@ class AudioRequest(Request):
     has_audio = True
 
     audio: str = Field(min_length=1, max_length=8192)
+    track: int | None = Field(default=None, ge=1, le=limits.MAX_TRACKS)
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
@@ -200,11 +227,34 @@ class TranscribeRequest(SpeakersRequest):
     split_channels: bool = False
     diarize: bool = False
     scores: bool = False
+    channel_names: list[str] = Field(default=[], max_length=limits.MAX_CHANNELS)
+    redact: list[Redaction] = []
 
-    @field_validator("keywords", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _listed(cls, keywords: Any) -> Any:
-        return keywords.split(",") if isinstance(keywords, str) else keywords or []
+    def _names_imply_splitting(cls, fields: Any) -> Any:
+        return fields | {"split_channels": True} if fields.get("channel_names") else fields
+
+    @field_validator("keywords", "channel_names", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        return given.split(",") if isinstance(given, str) and given else given or []
+
+    @field_validator("channel_names")
+    @classmethod
+    def _channel_names(cls, names: list[str]) -> list[str]:
+        return [voice_name(name, "channel") for name in names]
+
+    @field_validator("redact", mode="before")
+    @classmethod
+    def _kinds(cls, kinds: Any) -> Any:
+        listed = [kinds] if isinstance(kinds, str) else kinds or []
+        if not isinstance(listed, list | tuple | set):
+            return listed
+        return sorted(
+            {kind for each in listed for kind in re.findall(r"[^\s,;]+", str(each).lower())}
+            - {"false", "none"}
+        )
 
     @field_validator("keywords")
     @classmethod
@@ -213,8 +263,10 @@ class TranscribeRequest(SpeakersRequest):
 
     @model_validator(mode="after")
     def _one_way_to_speakers(self) -> Self:
-        if self.split_channels and self.diarization:
-            given = " or ".join(name for name in ("diarize", *sorted(SPEAKER_FIELDS)) if getattr(self, name))
+        given = " or ".join(
+            name for name in ("diarize", *sorted(SPEAKER_FIELDS - {"voices"})) if getattr(self, name)
+        )
+        if self.split_channels and given:
             raise ValueError(f"split_channels names each speaker by channel, so it can't go with {given}")
         return self
 
@@ -222,7 +274,8 @@ class TranscribeRequest(SpeakersRequest):
     def diarization(self) -> DiarizeRequest | None:
         """The diarization that runs before the transcription. Any field about speakers asks for one."""
         about = {name: getattr(self, name) for name in SPEAKER_FIELDS}
-        return DiarizeRequest(audio=self.audio, **about) if self.diarize or any(about.values()) else None
+        is_wanted = self.diarize or any(about.values())
+        return DiarizeRequest(audio=self.audio, track=self.track, **about) if is_wanted else None
 
     @property
     def needs_words(self) -> bool:
@@ -258,7 +311,7 @@ class SpeakRequest(Request):
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
-        return _text_of(previous, "text")
+        return text_of(previous, "text")
 
 
 class GenerateRequest(Request):
@@ -287,7 +340,7 @@ class GenerateRequest(Request):
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
-        return _text_of(previous, "prompt")
+        return text_of(previous, "prompt")
 
 
 class CallRequest(Request):

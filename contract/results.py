@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializeAsAny, field_validator
 
 Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
@@ -19,6 +19,13 @@ class JobWarning(BaseModel):
 class Result(BaseModel):
     model: str = ""
     warnings: list[JobWarning] = []
+    #: The results of the job's steps, in order.
+    then: list[SerializeAsAny["Result"]] = Field(default=[], exclude_if=lambda steps: not steps)
+
+    @field_validator("then", mode="before")
+    @classmethod
+    def _typed(cls, steps: Any) -> Any:
+        return [_typed(step) for step in steps] if isinstance(steps, list) else steps
 
 
 class Word(BaseModel):
@@ -103,3 +110,26 @@ class Generation(Result):
 
 class CallResult(Result):
     value: Any
+
+
+def _typed(step: Any) -> Any:
+    """A step's result is known by a field that no other has."""
+    kinds: dict[str, type[Result]] = {
+        "segments": Transcript,
+        "turns": Diarization,
+        "raw_text": Generation,
+        "value": CallResult,
+    }
+    for name, kind in ({"audio": Speech} | kinds).items() if isinstance(step, dict) else ():
+        if name in step:
+            return kind.model_validate(step)
+    return step
+
+
+def all_warnings(result: Result) -> list[JobWarning]:
+    return [warning for each in (result, *result.then) for warning in each.warnings]
+
+
+def speech_in(result: Result) -> Speech | None:
+    """The speech that a job or one of its steps has made."""
+    return next((each for each in (result, *result.then) if isinstance(each, Speech)), None)

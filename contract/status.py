@@ -40,6 +40,9 @@ class JobInfo(BaseModel):
     state: State
     #: The name of the key that sent it.
     owner: str | None = None
+    #: The tasks of its steps, and the number of the one that it has reached. Its own task is 0.
+    steps: list[str] = []
+    step: int = 0
     progress: float = 0
     #: What the job is waiting for, such as a download, and how far that has come.
     activity: str | None = None
@@ -204,9 +207,12 @@ class BatchStatus(BaseModel):
     #: Finished by this run, and how many of those have warnings.
     succeeded: int = 0
     warned: int = 0
-    #: Finished by an earlier run.
+    #: Finished by an earlier run, and how many of those stay as another manifest corrected them.
     skipped: int = 0
+    kept: int = 0
     failed: int = 0
+    #: The files in the folder that are not what the batch now asks for. It logs each one.
+    stale: int = 0
     #: The audio that this run has transcribed or spoken, and the run's duration.
     audio_seconds: float = 0
     seconds: float = 0

@@ -37,18 +37,18 @@ class VoiceInfo(BaseModel):
     derived: list[SpeakerEntry] = []
 
 
-def voice_name(name: object) -> str:
+def voice_name(name: object, of: str = "voice") -> str:
     """The name as it is shown. Raises ValueError for one that can't be a voice's."""
     if not isinstance(name, str):
-        raise ValueError("a voice's name must be text")
+        raise ValueError(f"a {of}'s name must be text")
     name = " ".join(name.split())
     kinds = {unicodedata.category(character) for character in name}
     if kinds <= {"Cf", "Zs"}:
-        raise ValueError("a voice's name can't be blank")
+        raise ValueError(f"a {of}'s name can't be blank")
     if kinds & {"Cc", "Cs"}:
-        raise ValueError("a voice's name can't hold control characters")
+        raise ValueError(f"a {of}'s name can't hold control characters")
     if len(name) > MAX_VOICE_NAME_CHARACTERS:
-        raise ValueError(f"a voice's name may have up to {MAX_VOICE_NAME_CHARACTERS} characters")
+        raise ValueError(f"a {of}'s name may have up to {MAX_VOICE_NAME_CHARACTERS} characters")
     return name
 
 

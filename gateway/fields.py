@@ -26,7 +26,7 @@ from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.webhooks import is_listed
 
 #: In a form, each of these may be repeated, and each of those is JSON.
-LIST_FIELDS, JSON_FIELDS = ("keywords", "voices"), ("metadata", "payload")
+LIST_FIELDS, JSON_FIELDS = ("keywords", "voices", "channel_names", "redact"), ("metadata", "payload", "then")
 _MOST_NAMED, _MOST_NAME_CHARACTERS = 20, 40
 
 
@@ -59,6 +59,12 @@ def with_json_read(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name in fields.keys() & JSON_FIELDS:
         with suppress(ValueError, RecursionError):
             read[name] = json.loads(fields[name])
+    for name in fields.keys() & {"channel_names", "redact"}:
+        # One value may be the whole list.
+        if isinstance(fields[name], list) and len(fields[name]) == 1:
+            read[name] = fields[name][0]
+            with suppress(ValueError, RecursionError):
+                read[name] = json.loads(read[name]) if read[name].startswith("[") else read[name]
     return read
 
 
@@ -130,5 +136,7 @@ def read_job(
                 raise refusal("another of the request's fields has decided it.")
             taken[name] = value
         except FleetError as error:
+            if name == "redact":  # The answer would have the words that the caller must not get.
+                raise
             ignored.add(name, error.message)
     return JobAsked(taken, parse(JobOptions, options).for_client(call, usual=priority), ignored)

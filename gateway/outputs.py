@@ -12,8 +12,8 @@ from starlette.responses import Response
 from speechfleet.client import render
 from speechfleet.client.event_loop import FILES, off_loop
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import REQUESTS, SpeakRequest
-from speechfleet.contract.results import Diarization, Generation, Speech, Transcript
+from speechfleet.contract.requests import REQUESTS
+from speechfleet.contract.results import Diarization, Generation, Result, Transcript, speech_in
 from speechfleet.contract.status import JobInfo
 from speechfleet.gateway.calls import (
     StreamedResponse,
@@ -61,9 +61,9 @@ async def fetch_audio(request: Request, id: str) -> Response:
     """A `Range` of the form `bytes=N-` resumes a download."""
     transport = fleet_of(request).transport
     info = await off_loop(partial(transport.info, await find_job(request, id)))
-    if info.task != SpeakRequest.task or not info.result:
+    kind = REQUESTS[info.task].result if info.task in REQUESTS else Result
+    if not (speech := info.result and speech_in(kind.model_validate(info.result))):
         raise refusal(f"Job {id} has no audio: it is {info.state}, and only speech that succeeded has any.")
-    speech = Speech.model_validate(info.result)
     asked = re.fullmatch(r"bytes=(\d{1,15})-", request.headers.get("range", ""))
     start = int(asked[1]) if asked and int(asked[1]) < speech.bytes else 0
     headers = headers_of(info.id) | {"Content-Length": str(speech.bytes - start)}

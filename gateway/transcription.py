@@ -13,13 +13,13 @@ from speechfleet.client import render
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.limits import MAX_JOB_REFERENCES
 from speechfleet.contract.requests import AlignRequest, TranscribeRequest
-from speechfleet.contract.results import Transcript
+from speechfleet.contract.results import Transcript, all_warnings
 from speechfleet.gateway.bodies import described, parse, read_form
 from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.fields import LIST_FIELDS, JobAsked, read_job, with_json_read
 from speechfleet.gateway.names import unit_for
-from speechfleet.gateway.transcripts import Shown, as_json, as_stream
+from speechfleet.gateway.transcripts import Shown, as_json, as_stream, hide_storage
 
 router = APIRouter()
 
@@ -111,9 +111,9 @@ async def _listen(request: Request, task: str) -> Response:
 
 
 async def _result(call: Call, job: JobAsked) -> tuple[Transcript, dict[str, str]]:
-    result: Transcript = await call.awaiting(call.job.result())
+    result = hide_storage(await call.awaiting(call.job.result()), call.job.id)
     result.warnings += job.ignored.warnings
-    return result, job.ignored.headers | headers_of(call.job.id, result.warnings)
+    return result, job.ignored.headers | headers_of(call.job.id, all_warnings(result))
 
 
 def _job(request: Request, asked: TranscriptionForm, task: str) -> JobAsked:
@@ -127,7 +127,7 @@ def _job(request: Request, asked: TranscriptionForm, task: str) -> JobAsked:
         # Subtitles are cut between words.
         "words": "word" in asked.timestamp_granularities or format in ("srt", "vtt"),
         "scores": format == "verbose_json",
-        "diarize": format == "diarized_json" and not asked.split_channels,
+        "diarize": format == "diarized_json" and not (asked.split_channels or extra.get("channel_names")),
         "voices": asked.known_speaker_names,
     }
     job = read_job(request, TranscribeRequest, fields, asked)

@@ -7,8 +7,9 @@ from typing import Any
 
 from speechfleet.client import AsyncJob
 from speechfleet.contract.languages import NAMES
-from speechfleet.contract.results import JobWarning, Segment, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript, speech_in
 from speechfleet.contract.words import join_texts
+from speechfleet.gateway.webhooks import audio_route
 
 #: OpenAI's types require these. A segment's own scores take their place where the model has them.
 _UNMEASURED = {"seek": 0, "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "no_speech_prob": 0.0}
@@ -34,7 +35,7 @@ def as_json(result: Transcript, format: str, task: str, shown: Shown) -> dict[st
         body["segments"] = [_verbose(*each) for each in enumerate(result.segments)]
     elif shown.speakers or shown.segments:
         body["segments"] = [_segment(*each) for each in enumerate(result.segments)]
-    return body | _words(result, shown) | _warnings(result.warnings)
+    return body | _words(result, shown) | _steps(result) | _warnings(result.warnings)
 
 
 async def as_stream(
@@ -49,7 +50,23 @@ async def as_stream(
         number, last = number + 1, segment.text or last
     result = await job.result()
     done = {"type": "transcript.text.done", "text": result.text}
-    yield done | _words(result, shown) | _warnings([*result.warnings, *warnings])
+    yield (
+        done
+        | _words(result, shown)
+        | _steps(hide_storage(result, job.id))
+        | _warnings([*result.warnings, *warnings])
+    )
+
+
+def hide_storage(result: Transcript, job_id: str) -> Transcript:
+    """A step's speech gets its route, in place of its place in storage."""
+    if speech := speech_in(result):
+        speech.audio = audio_route(job_id)
+    return result
+
+
+def _steps(result: Transcript) -> dict[str, Any]:
+    return result.model_dump(mode="json", include={"then"})
 
 
 def _warnings(warnings: Sequence[JobWarning]) -> dict[str, Any]:

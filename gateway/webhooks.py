@@ -15,7 +15,6 @@ from standardwebhooks import Webhook
 
 from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
-from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.contract.status import JobInfo
 from speechfleet.scheduler.logs import with_fields
@@ -35,9 +34,14 @@ def is_listed(url: str, settings: GatewaySettings) -> bool:
 
 def shown(info: JobInfo) -> str:
     """A job's record as JSON, with a route in place of its audio's place in storage."""
-    if info.task == SpeakRequest.task and info.result:
-        info.result["audio"] = f"/v1/jobs/{quote(info.id, safe='')}/audio"
+    for result in [info.result, *info.result.get("then", ())] if info.result else ():
+        if "audio" in result:
+            result["audio"] = audio_route(info.id)
     return json.dumps(info.model_dump())
+
+
+def audio_route(job_id: str) -> str:
+    return f"/v1/jobs/{quote(job_id, safe='')}/audio"
 
 
 async def deliver_for_ever(fleet: ServiceFleet) -> None:

@@ -20,6 +20,7 @@ PRAGMA locking_mode = EXCLUSIVE;  -- One run at a time. The log then needs no sh
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA temp_store = FILE;
+PRAGMA secure_delete = ON;        -- A transcript may be replaced by a redacted one.
 CREATE TABLE IF NOT EXISTS outputs (
     key BLOB PRIMARY KEY,  -- The stem, as a file system that ignores case sees it
     stem BLOB NOT NULL,    -- The files' path under the folder, less the extension
@@ -30,6 +31,15 @@ CREATE TABLE IF NOT EXISTS outputs (
     written TEXT           -- JSON: by extension, a digest of what shaped the file or null, and its size
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS reports (name TEXT PRIMARY KEY, source TEXT UNIQUE);
+CREATE TABLE IF NOT EXISTS requests (  -- The source that last asked for each output, and a digest of its file's stamp
+    key BLOB PRIMARY KEY, source TEXT, is_manifest INTEGER, essence TEXT, file TEXT
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS replaced (  -- What each other source had asked for before
+    key BLOB, source TEXT, essence TEXT, PRIMARY KEY (key, source)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS segments (  -- For `export`: the input's name, and compressed JSON if no file has that
+    key BLOB PRIMARY KEY, essence TEXT, name BLOB, rows BLOB
+);
 PRAGMA user_version = {FORMAT};
 CREATE TEMP TABLE plan (
     place INTEGER PRIMARY KEY,
@@ -39,11 +49,12 @@ CREATE TEMP TABLE plan (
     location BLOB,
     output BLOB,               -- The stem that the row asks for
     essence TEXT,
+    file TEXT,
     looks TEXT,
     weight INTEGER,
     guessed TEXT,              -- The column that decided its task, for want of audio
     key BLOB UNIQUE,
-    state TEXT NOT NULL DEFAULT 'new',  -- Or 'sent' by an earlier run, 'done' by one, or 'failed'
+    state TEXT NOT NULL DEFAULT 'new',  -- Or 'sent' by an earlier run, 'done' by one, 'kept' as corrected, or 'failed'
     code TEXT,
     message TEXT,
     UNIQUE (input, repeat)

@@ -20,7 +20,7 @@ _SOUND = (
     "m4a m4b m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts mulaw oga ogg ogv opus rf64 sln sph spx ts tta "
     "ul ulaw voc w64 wav wave weba webm wma wmv wv"
 )
-_EXTENSIONS = {"audio": _SOUND.split(), "text_file": ["txt", "md"]}
+_EXTENSIONS = {"audio": _SOUND.split(), "text_file": ["txt", "md"], "payload": ["txt", "md", "json"]}
 
 
 def is_folder(location: str) -> bool:
@@ -37,7 +37,7 @@ def stamp_of(location: str) -> Stamp:
     with input_errors(location):
         if "://" in location:
             files, path = filesystem(location)
-            return _remote_stamp(files.info(path))
+            return remote_stamp(files.info(path))
         found = Path(location).stat()
     if not stat.S_ISREG(found.st_mode):
         raise FleetError("bad_audio", f"{location} is not a file.")
@@ -45,8 +45,12 @@ def stamp_of(location: str) -> Stamp:
 
 
 def read_folder(folder: str, column: str, out: Path) -> Iterator[Row]:
-    """Its sound for the column `audio`, and else its texts. Hidden files and the folder `out` are left out."""
+    """Its sound for `audio`, its texts for `text_file`, and also its JSON for `payload`.
+
+    Hidden files and the folder `out` are left out.
+    """
     wanted, others = {f".{each}" for each in _EXTENSIONS[column]}, Counter[str]()
+    column = "text_file" if column == "payload" else column
     listing = _remote_files(folder) if "://" in folder else _local_files(folder, {os.path.realpath(out)})
     for location, found in listing:
         if isinstance(found, FleetError):
@@ -89,12 +93,10 @@ def _remote_files(url: str) -> Iterator[tuple[str, Stamp]]:
         if name.strip("/") != path.strip("/") and not (leaf := name.rpartition("/")[2]).startswith("."):
             location = f"{url.rstrip('/')}/{leaf}"
             yield from (
-                _remote_files(location)
-                if entry["type"] == "directory"
-                else [(location, _remote_stamp(entry))]
+                _remote_files(location) if entry["type"] == "directory" else [(location, remote_stamp(entry))]
             )
 
 
-def _remote_stamp(entry: Mapping[str, Any]) -> Stamp:
+def remote_stamp(entry: Mapping[str, Any]) -> Stamp:
     marks = (entry.get(name) for name in ("ETag", "etag", "LastModified", "mtime", "updated"))
     return Stamp(entry.get("size") or 0, str(next(filter(None, marks), "")))

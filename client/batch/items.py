@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from speechfleet.contract.text import read_job_text
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors, local_path
 from speechfleet.store.fleet.config import FleetConfig
+from speechfleet.store.redis.client import without_secrets
 
 #: With no unit named, the first of these columns that a row fills decides its task.
 _BY_INPUT: dict[str, type[Request]] = {
@@ -32,6 +34,7 @@ _SWITCHES = ("translate", "words", "split_channels", "diarize", "scores", "prefe
 #: A spreadsheet saves these in its user's language.
 _TRUTHS = dict.fromkeys(["wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"], True)
 _TRUTHS |= dict.fromkeys(["falsch", "faux", "falso", "onwaar", "falskt", "fałsz"], False)
+_LISTS = ("keywords", "voices", "channel_names", "redact")
 _FRACTIONS = ("speed", "temperature", "top_p", "repetition_penalty")
 
 
@@ -41,6 +44,8 @@ class Item:
     request: Request
     audio: str | None
     priority: Priority
+    #: What its text file holds.
+    text: str | None = None
 
 
 class Items:
@@ -57,10 +62,9 @@ class Items:
                 "invalid_request", f"A batch has no option {name[:40]!r}{suggest(name, known, 0.7)}"
             )
         unit = self._shared.get("unit")
-        #: The column that a folder's files go in.
-        self.folder_column = (
-            "audio" if unit is None or "audio" in _FIELDS[self._kind_of(unit)] else "text_file"
-        )
+        fields = _FIELDS[self._kind_of(unit)] if unit else {"audio"}
+        #: What a folder's files are to its jobs.
+        self.folder_column = next((each for each in ("audio", "payload") if each in fields), "text_file")
 
     def locate(self, cell: str) -> str:
         """A full path or a URL."""
@@ -73,6 +77,10 @@ class Items:
         if found and not path.startswith("/"):
             return f"{protocol}://{os.path.normpath(f'{base}/{path}')}"
         return os.path.normpath(os.path.join(self._base, path))  # noqa: PTH118  (many times as fast)
+
+    def name(self, location: str) -> str:
+        """As a table shows it."""
+        return without_secrets(location.removeprefix(self._base.rstrip("/") + "/"))
 
     def kind(self, row: Row) -> type[Request]:
         if row.fault:
@@ -115,7 +123,10 @@ class Items:
                 else text
             )
         fields = shared | {name: _value(name, cell) for name, cell in cells.items() if name in own}
-        if text is not None and "text" in own:
+        if "payload" in own and "payload" not in cells and "text_file" in cells:
+            text = _read_text(location := self.locate(cells.pop("text_file")))
+            fields["payload"] = _json("The file", text) if location.lower().endswith(".json") else text
+        elif text is not None and "text" in own:
             fields["text"] = text
         elif text is not None:
             fields["prompt"] = text and "\n\n".join(filter(None, [fields.get("prompt"), text]))
@@ -125,7 +136,9 @@ class Items:
         if isinstance(metadata := fields.get("metadata", {}), Mapping):
             fields["metadata"] = {**shared.get("metadata", {}), **others, **metadata} or None
         audio = self.locate(fields["audio"]) if "audio" in fields else None
-        return Item(kind.parse(fields | ({"audio": AUDIO_PLACEHOLDER} if audio else {})), audio, priority)
+        return Item(
+            kind.parse(fields | ({"audio": AUDIO_PLACEHOLDER} if audio else {})), audio, priority, text
+        )
 
     def _shared_for(self, kind: type[Request]) -> dict[str, Any]:
         return {name: value for name, value in self._shared.items() if name in _FIELDS[kind]}
@@ -146,20 +159,25 @@ def _value(name: str, cell: str) -> Any:
         return _TRUTHS.get(cell.lower(), cell)
     if name in _FRACTIONS:
         return cell.replace(",", ".")
-    if name in ("keywords", "voices") and not cell.startswith("["):
+    if name in _LISTS and not cell.startswith("["):
         return [each.strip() for each in re.split(r"[,;\n]", cell) if each.strip()]
-    if name in ("keywords", "voices", "metadata", "payload"):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            if name == "payload" and not cell.startswith(("{", "[")):
-                return cell
-            raise FleetError("invalid_request", f"{name} is not valid JSON.") from None
-    return cell
+    if name == "payload" and not cell.startswith(("{", "[")):
+        with suppress(FleetError):
+            return _json(name, cell)
+        return cell
+    return _json(name, cell) if name in (*_LISTS, "metadata", "payload", "then") else cell
+
+
+def _json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise FleetError("invalid_request", f"{name} is not valid JSON.") from None
 
 
 def _read_text(location: str) -> str:
-    stamp_of(location)  # A pipe would never end.
+    if not location.startswith("s3://"):
+        stamp_of(location)  # A pipe would never end.
     with input_errors(location), open_stored(location) as file:
         try:
             return read_job_text(file, "The text").strip()

@@ -10,7 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import BatchDatabase, unpack
+from speechfleet.client.batch.export import keep_segments
 from speechfleet.client.batch.items import Item, Items
 from speechfleet.client.batch.planning import Planner, row_of
 from speechfleet.client.batch.progress import BatchProgress
@@ -27,7 +29,7 @@ from speechfleet.contract.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from speechfleet.contract.results import Result, Speech
+from speechfleet.contract.results import Result, speech_in
 from speechfleet.contract.status import ENDED
 from speechfleet.store.files.input_roots import is_within
 
@@ -61,6 +63,7 @@ class BatchContext:
     database: BatchDatabase
     items: Items
     planner: Planner
+    corrections: Corrections
     writer: OutputWriter
     progress: BatchProgress
 
@@ -151,6 +154,7 @@ class BatchJobs:
             if row["job"]:
                 with suppress(UnknownJob):
                     self._transport.cancel(row["job"])  # Its file or its options have changed since.
+            self._context.corrections.note_request(row)
             self._database.run(
                 "UPDATE outputs SET job = ?, essence = ? WHERE key = ?", [job_id, row["essence"], row["key"]]
             )
@@ -214,12 +218,15 @@ class BatchJobs:
     def _write(self, entry: _Entry, job_id: str, result: Result) -> None:
         row, request, writer = entry.row, self._item(entry).request, self._context.writer
         looks, lacking = json.loads(row["looks"]), self._context.planner.lacking(row)
-        audio = self._transport.read_audio(job_id, result) if isinstance(result, Speech) else ()
+        audio = self._transport.read_audio(job_id, speech) if (speech := speech_in(result)) else ()
         written = {
             name: [looks[name], writer.write(unpack(row["stem"]), request, result, audio, format)]
             for format in writer.formats_for(request)
             if (name := extension(format)) in lacking
         }
+        keep_segments(
+            self._database, row, self._context.items.name(unpack(row["location"] or row["stem"])), result
+        )
         self._database.run(
             "UPDATE outputs SET written = json_patch(written, ?) WHERE key = ?",
             [json.dumps(written), row["key"]],

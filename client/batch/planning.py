@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import BatchDatabase, pack, unpack
-from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.items import Item, Items
 from speechfleet.client.batch.naming import checked_output
 from speechfleet.client.batch.rows import KNOWN, Row
+from speechfleet.client.batch.stamps import Stamps
 from speechfleet.client.batch.writing import OutputWriter
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
@@ -55,7 +56,7 @@ class Planner:
         """`check` refuses a request that the fleet would."""
         self._database, self._items, self._writer, self._check = database, items, writer, check
         self._kinds: set[type[Request]] = set()
-        self._source_id = source_id
+        self._source_id, self._stamps = source_id, Stamps(database)
         self._columns: set[str] = set()
         #: The inputs that mean something else in a manifest of recordings.
         self._beside_audio: set[str] = set()
@@ -77,14 +78,16 @@ class Planner:
             tasks = " or ".join(sorted(kind.task.partition(".")[2] for kind in self._kinds))
             logger.warning("The batch's task is %s, so these have no effect: %s.", tasks, ", ".join(unused))
 
-    def compare(self, *, redo: bool) -> None:
+    def compare(self, corrections: Corrections, *, redo: bool) -> None:
         """Mark the rows that an earlier run has finished or sent."""
         database = self._database
         if redo:
             # This is saved, so that an interrupted run resumes without `--redo`.
             database.run("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
         for row in database.each("state = 'new'"):
-            if not (lacking := self.lacking(row)) or (
+            if corrections.is_kept(row):
+                database.run("UPDATE plan SET state = 'kept' WHERE place = ?", [row["place"]])
+            elif not (lacking := self.lacking(row)) or (
                 self._claim(row, lacking) and row["job"] and _is_same(row)
             ):
                 database.run(
@@ -126,7 +129,7 @@ class Planner:
         cells = row.cells
         file = next((name for name in ("audio", "text_file") if name in cells), None)
         location = self._items.locate(cells[file]) if file else None
-        output = essence = looks = weight = error = None
+        output = essence = stamp = looks = weight = error = None
         self._question_columns(row)
         try:
             output = checked_output(cells["output"]) if "output" in cells else None
@@ -136,17 +139,17 @@ class Planner:
         else:
             self._check_options(kind)
             try:
-                essence, looks, weight = self._describe(row, self._items.item(row, kind))
+                essence, stamp, looks, weight = self._describe(row, self._items.item(row, kind))
             except FleetError as raised:
                 error = raised
         texts = [name for name in ("text", "text_file", "prompt") if name in cells]
         self._beside_audio.update([*texts, "prompt"] if "audio" in cells else ())
         self._database.run(
-            "INSERT INTO plan (place, row, input, repeat, location, output, essence, looks, weight, guessed) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO plan (place, row, input, repeat, location, output, essence, file, looks, weight, guessed) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
                 *(place, json.dumps([row.number, cells, row.rest]), *self._origin(row, location)),
-                *(location and pack(location), output and pack(output), essence, looks, weight),
+                *(location and pack(location), output and pack(output), essence, stamp, looks, weight),
                 texts[0] if texts and not error and self._items.is_guessed(row) else None,
             ],
         )
@@ -164,9 +167,9 @@ class Planner:
                 return origin
         return input, 1 + (self._database.one("SELECT max(repeat) FROM plan WHERE input = ?", input) or 0)
 
-    def _describe(self, row: Row, item: Item) -> tuple[str, str, int]:
+    def _describe(self, row: Row, item: Item) -> tuple[str, str, str, int]:
         request = item.request
-        stamp = (row.stamp or stamp_of(item.audio)) if item.audio else None
+        stamp = (row.stamp or self._stamps.of(item.audio)) if item.audio else None
         # Defaults are left out, so that a field which a later release adds changes no digest.
         fields = request.model_dump(exclude_defaults=True, exclude={"audio", "metadata", "unit"})
         unit = fold(request.unit or request.default_unit or "")
@@ -175,7 +178,12 @@ class Planner:
         )
         looks = {extension: digest(shape)[:12] for extension, shape in self._writer.looks(request).items()}
         weight = stamp.size if stamp else len(fields.get("text") or "")
-        return digest([request.task, unit, fields, file]), json.dumps(looks), max(1, weight)
+        return (
+            digest([request.task, unit, fields, file]),
+            digest(file or item.text),
+            json.dumps(looks),
+            max(1, weight),
+        )
 
     def _check_options(self, kind: type[Request]) -> None:
         if kind not in self._kinds:

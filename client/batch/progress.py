@@ -3,11 +3,11 @@
 import logging
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from speechfleet.client.batch.database import BatchDatabase
 from speechfleet.client.batch.planning import row_of
-from speechfleet.contract.results import Result
+from speechfleet.contract.results import Result, all_warnings
 from speechfleet.contract.status import BatchStatus
 from speechfleet.store.redis.client import without_secrets
 
@@ -31,7 +31,10 @@ class BatchProgress:
 
     def begin(self, database: BatchDatabase) -> None:
         self.status.total = database.one("SELECT count(*) FROM plan")
-        self.status.skipped = database.one("SELECT count(*) FROM plan WHERE state = 'done'")
+        self.status.skipped = database.one("SELECT count(*) FROM plan WHERE state IN ('done', 'kept')")
+        for row in database.each("state = 'kept'"):
+            self.status.kept += 1
+            logger.warning("%s: another manifest's correction is kept. --redo would replace it.", _label(row))
         self._weight = database.one("SELECT total(weight) FROM plan WHERE state IN ('new', 'sent')")
         for row in database.each("state = 'failed'"):
             self.status.failed += 1
@@ -41,16 +44,21 @@ class BatchProgress:
 
     def succeeded(self, row: sqlite3.Row, result: Result) -> None:
         self.status.succeeded += 1
-        self.status.warned += bool(result.warnings)
+        self.status.warned += bool(warnings := all_warnings(result))
         self.status.audio_seconds += getattr(result, "duration", 0)
         self._ended += row["weight"]
-        for warning in result.warnings:
+        for warning in warnings:
             logger.warning("%s: %s: %s", _label(row), warning.code, warning.message)
 
     def failed(self, row: sqlite3.Row, error: Exception) -> None:
         self.status.failed += 1
         self._weight -= row["weight"]
         logger.error("%s: %s", _label(row), error)
+
+    def note_stale(self, files: Iterable[tuple[str, str]]) -> None:
+        for name, reason in files:
+            self.status.stale += 1
+            logger.warning("%s is stale: %s.", name, reason)
 
     @property
     def is_due(self) -> bool:

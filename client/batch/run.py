@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import open_database
 from speechfleet.client.batch.folders import is_folder, read_folder, stamp_of
 from speechfleet.client.batch.items import Items
@@ -23,6 +24,12 @@ from speechfleet.contract.requests import Priority
 from speechfleet.contract.status import BatchStatus
 from speechfleet.store.files.transfer import is_http, local_path
 from speechfleet.store.redis.client import without_secrets
+
+_FILES = {
+    "audio": "audio files",
+    "text_file": "text files",
+    "payload": "text or JSON files, which a function unit takes",
+}
 
 
 @dataclass(frozen=True)
@@ -51,21 +58,23 @@ class Batch:
             planner = Planner(
                 database, items, self.writer, source_id := identity(source, out), transport.check
             )
+            corrections = Corrections(database, out, source_id, is_manifest=not folder)
             with database.together():
                 planner.read(
                     read_folder(folder, items.folder_column, out) if folder else read_manifest(source),
                     progress.count,
                 )
                 if not (database.one("SELECT 1 FROM plan") or is_report(Path(source))):
-                    lacks = f"{items.folder_column.removesuffix('_file')} files" if folder else "rows"
+                    lacks = _FILES[items.folder_column] if folder else "rows"
                     raise _refusal(f"{without_secrets(source)} has no {lacks}.")
                 Namer(database, out, base, source_id).name_all()
-                planner.compare(redo=self.redo)
+                planner.compare(corrections, redo=self.redo)
             progress.begin(database)
             BatchJobs(
-                BatchContext(transport, roots, database, items, planner, self.writer, progress),
+                BatchContext(transport, roots, database, items, planner, corrections, self.writer, progress),
                 self.in_flight,
             ).run()
+            progress.note_stale(corrections.stale())
             report = write_report(database, items, out, source, source_id)
         progress.status.report = str(report) if report else None
         return progress.tell()

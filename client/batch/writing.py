@@ -12,6 +12,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import Request, SpeakRequest
 from speechfleet.contract.results import Diarization, Generation, Result, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
+from speechfleet.contract.steps import planned_steps
 
 #: What each result can be written as, beside JSON. The first is the default.
 _FORMATS: dict[type[Result], tuple[str, ...]] = {
@@ -51,7 +52,12 @@ class OutputWriter:
     def formats_for(self, request: Request) -> list[str]:
         own = (*_FORMATS.get(request.result, ()), "json")
         asked = sorted(set(self.formats).intersection(own))
-        return [request.format, *asked] if isinstance(request, SpeakRequest) else asked or [own[0]]
+        formats = [request.format, *asked] if isinstance(request, SpeakRequest) else asked or [own[0]]
+        if not request.then:
+            return formats
+        # Only JSON has the steps' results.
+        spoken = [step.format for step in planned_steps(request) if isinstance(step, SpeakRequest)]
+        return list(dict.fromkeys([*formats, "json", *spoken]))
 
     def unused(self, kinds: Collection[type[Request]]) -> list[str]:
         used = {"json", *(name for kind in kinds for name in _FORMATS.get(kind.result, ()))}

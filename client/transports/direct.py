@@ -25,7 +25,7 @@ from speechfleet.client.transports.uploads import not_mounted
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller, Quotas
 from speechfleet.contract.names import UNIT_NAME, find_unit
-from speechfleet.contract.requests import REQUESTS, Request
+from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Speech
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.speech import Sentence
@@ -209,7 +209,7 @@ class DirectTransport(Transport):
 
     def retry(self, job_id: str, nonce: str) -> None:
         record = self._record(job_id)
-        quotas = job_quotas(self.caller, has_audio=REQUESTS.get(record.spec.task, Request).has_audio)
+        quotas = job_quotas(self.caller, has_audio=record.spec.has_audio)
         with self.errors():
             reply = self._records.retry(record, nonce, self.caller.name or "", quotas)
         if reply is None:

@@ -14,6 +14,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import Request, SpeakersRequest, SpeakRequest
+from speechfleet.contract.steps import planned_steps
 from speechfleet.contract.voices import VoiceInfo, choose_built_in, find_voice, not_enrolled
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.voice_check import VoiceCheck, check_voice
@@ -51,6 +52,11 @@ class Enrolment:
 
     def with_unit(self, request: Request, references: Collection[str] = ()) -> Request:
         """Check the voices that a request names and doesn't bring. A speech request's voice may decide its unit."""
+        if planned := planned_steps(request):
+            fleet = read_config(self._redis, self._app.settings)
+            units = [fleet.unit_for(self.with_unit(step, references)) for step in planned]
+            steps = [step | {"unit": unit} for step, unit in zip(request.then, units, strict=True)]
+            request = request.model_copy(update={"then": steps})
         if isinstance(request, SpeakRequest):
             return request.model_copy(update={"unit": self._unit_for(request)})
         for name in request.voices if isinstance(request, SpeakersRequest) else ():

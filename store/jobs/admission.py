@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller, Quotas
-from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.status import JobCounts
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import new_record
@@ -39,7 +38,7 @@ class AdmissionQueue:
         self, job_id: str, spec: JobSpec, limits: Mapping[str, int], arrival: str = ""
     ) -> AdmissionCounts | None:
         """Accept the job and send its message. If a limit is reached, keep its place and return the counts."""
-        quotas = job_quotas(self._caller, has_audio=REQUESTS[spec.task].has_audio)
+        quotas = job_quotas(self._caller, has_audio=spec.has_audio)
         args = (
             job_id,
             json.dumps(limits),

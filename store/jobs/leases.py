@@ -178,11 +178,16 @@ class Leases:
         progress: float,
         spent: Timings,
         device_seconds: float,
+        next_task: str = "",
+        used: Mapping[str, float] | None = None,
     ) -> bool:
-        """Pass the job to its second unit. False if it has ended or the lease is lost."""
-        return bool(
-            self._run("advance_job", lease, unit, _json(result), progress, _json(spent), device_seconds or "")
-        )
+        """Pass the job to its next unit. False if it has ended or the lease is lost.
+
+        With `next_task`, the result is a step's, which has `used` so much. Otherwise it is the diarizer's.
+        """
+        text = json.dumps(result.model_dump(mode="json"))
+        args = (text, progress, _json(spent), device_seconds or "", next_task, json.dumps(used or {}))
+        return bool(self._run("advance_job", lease, unit, *args))
 
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
         """Release published jobs' leases and start their retention. Returns the ids of those that were lost."""

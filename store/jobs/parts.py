@@ -40,3 +40,12 @@ class Parts:
         """The result of the first of a job's two units."""
         text: str | None = self._redis.hget(keys.parts(job_id), "earlier")
         return text
+
+    def results(self, job_id: str, count: int) -> list[dict[str, Any]] | None:
+        """Those of a job's own task and its first steps. None if any is gone."""
+        texts = (
+            self._redis.hmget(keys.parts(job_id), [f"result:{each}" for each in range(count)])
+            if count
+            else []
+        )
+        return None if None in texts else list(map(json.loads, texts))

@@ -42,13 +42,22 @@ class Record:
     def unit(self) -> str:
         """The unit that the job needs now, in the workers' spelling if they know it."""
         known: str = self.fields["unit"]
-        wanted = self.spec.unit if self.has_advanced else self.spec.first_unit
+        wanted = known if self.step else self.spec.unit if self.has_advanced else self.spec.first_unit
         return known if fold(known) == fold(wanted) else wanted
 
     @property
     def has_advanced(self) -> bool:
-        """Whether the first of its two units is done with it."""
+        """Whether the diarizer is done with the transcript that the job is making."""
         return "advanced" in self.fields
+
+    @property
+    def step(self) -> int:
+        """The number of the step of `then` that it has reached, or 0 while it is at its own task."""
+        return int(self.fields.get("step", 0))
+
+    @property
+    def step_task(self) -> str:
+        return self.fields["step_task"] if self.step else self.spec.task
 
     @property
     def state(self) -> State:
@@ -84,6 +93,8 @@ class Record:
             unit=self.unit,
             priority=spec.priority,
             state=self.state,
+            steps=spec.step_tasks,
+            step=self.step,
             progress=round(float(fields.get("progress", 0)), 4),
             tries=max(
                 (int(count) for name, count in fields.items() if re.fullmatch(r"(part:\d+:)?tries", name)),
@@ -172,7 +183,7 @@ class Records:
     def retry(self, record: Record, token: str, caller: str = "", quotas: str = "{}") -> str | None:
         """Returns "retried", or the state or the quota that prevents a retry, or None if the job is gone."""
         # Nothing stops a function's call, and it must not run twice at once.
-        waits = _CALL_RUNS if record.spec.task == CallRequest.task else ""
+        waits = _CALL_RUNS if record.step_task == CallRequest.task else ""
         args = (record.job_id, token, record.spec.upload or "", waits, caller, quotas)
         reply: str | None = run_script(self._redis, "retry_job", [], *args)
         return reply

@@ -10,7 +10,14 @@ from kombu.utils import json as celery_json
 from pydantic import BaseModel
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import SPEAKER_FIELDS, DiarizeRequest, Priority, TranscribeRequest
+from speechfleet.contract.requests import (
+    REQUESTS,
+    SPEAKER_FIELDS,
+    CallRequest,
+    DiarizeRequest,
+    Priority,
+    TranscribeRequest,
+)
 from speechfleet.store.jobs.messages import FAULT_FIELD, Message
 
 #: What a spec keeps of a Celery request, so that a job which is sent again loses none of it.
@@ -72,12 +79,34 @@ class JobSpec(BaseModel):
                     return DiarizeRequest.default_unit or ""
         return self.unit
 
+    @property
+    def checked_steps(self) -> list[dict[str, Any]]:
+        """The steps of `then`, if a client has checked them."""
+        steps: list[dict[str, Any]] = self.fields.get("then", []) if self.checked else []
+        return steps
+
+    @property
+    def step_tasks(self) -> list[str]:
+        """Empty if the steps are invalid, which fails the job."""
+        with suppress(FleetError, KeyError):
+            return [step["task"] for step in CallRequest.parse({"then": self.fields["then"]}).then]
+        return []
+
+    @property
+    def has_audio(self) -> bool:
+        """Whether it hears or makes any."""
+        return any(REQUESTS[task].has_audio for task in (self.task, *self.step_tasks) if task in REQUESTS)
+
     def dump(self) -> str:
         """Only the envelope uses Celery's JSON, whose special keys could also occur in a user's payload."""
         stored = {
             name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
         } | {"envelope": celery_json.dumps(self.envelope)}
-        if self.owner or self.references:
+        if (
+            self.owner
+            or self.references
+            or (self.checked and {"voices", "split_channels"} <= self.fields.keys())
+        ):
             stored["fields"] = self.fields | {_NEEDS_NEWER: True}
         try:
             return json.dumps(stored)

@@ -165,11 +165,13 @@ end
 local function start_retention(lease, terms, upload)
   redis.call('HSET', K.record .. lease.job_id, 'published', terms.results)
   drop_lease(lease)
-  local outputs, state, task = unpack(redis.call('HMGET', K.record .. lease.job_id, 'outputs', 'state', 'task'))
+  local outputs, state, task, speaks = unpack(redis.call(
+    'HMGET', K.record .. lease.job_id, 'outputs', 'state', 'task', 'speaks'))
+  speaks = speaks or task == 'speechfleet.speak'
   if outputs and state == 'succeeded' then
     -- Only speech keeps a file. Another job's folder has the references of its speakers.
-    redis.call('ZADD', K.uploads, now(), outputs .. (task == 'speechfleet.speak' and 'sentences/' or ''))
-    outputs = task == 'speechfleet.speak' and outputs
+    redis.call('ZADD', K.uploads, now(), outputs .. (speaks and 'sentences/' or ''))
+    outputs = speaks and outputs
   end
   if upload ~= '' and state == 'succeeded' then redis.call('ZADD', K.uploads, now(), upload) end
   if terms.seconds > 0 then

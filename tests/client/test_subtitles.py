@@ -41,6 +41,19 @@ def test_cues_and_lines_break_at_punctuation():
     ]
 
 
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("width", range(9, 17))
+def test_japanese_lines_break_between_words(width, timed):
+    phrases = ["今日は", "天気が", "良いので、", "図書館で", "コンピューターの", "勉強を", "しました。"]
+    lines = [
+        line
+        for *_, own in cues([segment("".join(phrases), timed=timed)], max_line_chars=width)
+        for line in own
+    ]
+    assert "".join(lines) == "".join(phrases)
+    assert set(itertools.accumulate(map(len, lines))) <= set(itertools.accumulate(map(len, phrases)))
+
+
 def test_cue_ends_at_a_pause_and_takes_its_words_times():
     assert cues([segment("one two three four", pause_before="three")]) == [
         (0, 0.6, ["one two"]),

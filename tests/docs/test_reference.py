@@ -39,6 +39,9 @@ LIMITS = {
     "MAX_SPEAKERS": ("`num_speakers`", "{} speakers", 1),
     "MAX_NAMED_VOICES": ("`voices`", "{} voices", 1),
     "MAX_CHANNELS": ("`split_channels`", "{} channels", 1),
+    "MAX_TRACKS": ("`track`", "to {}", 1),
+    "MAX_STEPS": ("`then`", "{} steps", 1),
+    "MAX_STEPS_BYTES": ("`then`", "{} MiB", 2**20),
     "MAX_PAYLOAD_BYTES": ("A function's payload", "{} MiB", 2**20),
     "MAX_JSON_DEPTH": ("A function's payload", "{} deep", 1),
     "MAX_METADATA_BYTES": ("`metadata`", "{} KiB", 2**10),
@@ -156,7 +159,7 @@ def test_every_command_is_listed_with_its_options():
         row = " ".join(usages[name])
         return set(re.findall(r"--[\w-]+", row)).union(*map(listed, re.findall(r"options of `(\w+)`", row)))
 
-    shared = {"--config", "--priority", "--unit", "--detach"}
+    shared = {"--config", "--priority", "--unit", "--detach", "--then"}
     options = {
         name: {option for each in command.params for option in each.opts if option.startswith("--")}
         for name, command in commands()

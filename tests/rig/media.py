@@ -59,6 +59,20 @@ def save(path, *channels, codec="pcm_s16le", rate=RATE, format=None, options=Non
     return path
 
 
+def save_tracks(path, **tracks):
+    """A sound track for each language tag, of which the first is the default."""
+    with av.open(str(path), "w") as container:
+        streams = [container.add_stream("aac", rate=RATE, layout="mono") for _ in tracks]
+        for stream, language in zip(streams, tracks, strict=True):
+            stream.metadata["language"] = language
+            stream.disposition = av.stream.Disposition.default.value * (stream is streams[0])
+        for stream, sound in zip(streams, tracks.values(), strict=True):
+            frame = av.AudioFrame.from_ndarray(np.float32([sound]), format="fltp", layout="mono")
+            frame.sample_rate, frame.time_base, frame.pts = RATE, Fraction(1, RATE), 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
 def _add_picture(container, kind, seconds):
     stream = container.add_stream("png" if kind == "cover" else "mpeg4", rate=5)
     stream.width = stream.height = 64

@@ -97,6 +97,7 @@ def test_gateway_lists_it_transcribes_and_takes_dictation(served, sample):
     ("fields", "refusal"),
     [
         ({"translate": True}, "asr-parakeet can't translate. Use the unit asr."),
+        ({"translate": True, "unit": "asr-large"}, "asr-large can't translate. Use the unit asr."),
         ({"language": "ja"}, "asr-parakeet doesn't know the language 'ja'. Use the unit asr."),
         (
             {"language": "zu"},
@@ -106,7 +107,7 @@ def test_gateway_lists_it_transcribes_and_takes_dictation(served, sample):
 )
 def test_what_it_cannot_do_is_refused_with_a_unit_that_can(served, sample, fields, refusal):
     with pytest.raises(JobRefused, match=refusal):
-        served.fleet.transcribe(sample, unit=UNIT, **fields)
+        served.fleet.transcribe(sample, **{"unit": UNIT} | fields)
     bare = served.producer().send_task(
         "speechfleet.transcribe", kwargs={"audio": "a", **fields}, queue=f"unit.{UNIT}"
     )

@@ -165,7 +165,7 @@ def test_riders_have_their_own_results_failures_callbacks_and_events(make):
     ]
     names = [json.loads(message)["headers"]["task"] for message in site.redis.lrange("celery", 0, -1)]
     assert (names, site.lines("ran")) == (["mine.done", "mine.failed", "mine.done"], [])
-    (child,) = {each["pid"] for each in events if each.get("uuid") == cancelled.id}
+    (child,) = {each["pid"] for each in events if each.get("uuid") == sent[0].id}
     assert "worker" in psutil.Process(child).parent().cmdline()
     for job, ending in zip(sent, ("succeeded", "failed", "succeeded"), strict=True):
         own = [(each["type"], each["pid"]) for each in events if each.get("uuid") == job.id]

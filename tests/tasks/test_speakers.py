@@ -117,6 +117,32 @@ def test_long_call_streams_its_channels_in_order(served, tmp_path):
     assert (segments, speakers_of(segments)) == (job.result().segments, ["CHANNEL_1", "CHANNEL_2"] * 4)
 
 
+def test_channels_go_by_their_names_or_by_the_voices_on_them(served, tmp_path):
+    sounds = [talk.line(*each) for each in talk.LINES]
+    channels = [
+        np.concatenate([each * (at % 2 == side) for at, each in enumerate(sounds)]) for side in (0, 1)
+    ]
+    call = media.save(tmp_path / "a.wav", *channels)
+    named = served.run("transcribe", call, "--channel-names", "Agent,Caller").stdout
+    assert [line.split(":")[0] for line in named.splitlines()] == ["Agent", "Caller"] * 2
+    served.fleet.voices.add("Jo", reference(tmp_path, talk.MAN))
+    job = served.fleet.transcribe(call, split_channels=True, voices=["Jo"], words=True)
+    assert speakers_of(job.result(120).segments) == ["CHANNEL_1", "Jo"] * 2
+
+
+def test_track_reaches_every_unit_that_listens(served, tmp_path):
+    tracks = {"ger": media.sentence(media.SECOND), "eng": media.sentence(media.FIRST)}
+    video = media.save_tracks(tmp_path / "a.mp4", **tracks)
+    result = served.fleet.transcribe(video, language="en", diarize=True).result(120)
+    assert (words(result.text), [each.code for each in result.warnings]) == (
+        words(media.FIRST),
+        ["tracks_unread"],
+    )
+    assert served.fleet.align(video, media.FIRST, track=2).result(120).warnings == []
+    seconds = [served.fleet.diarize(video, track=each).result(120).duration for each in (1, 2)]
+    assert seconds == pytest.approx([len(each) / media.RATE for each in tracks.values()], abs=0.15)
+
+
 @pytest.mark.slow
 def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
     with Site(tmp_path, tables=f"{UNITS}[residency]\ncoload = false") as site:

@@ -140,7 +140,7 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
         except (av.FFmpegError, ValueError) as error:
             raise bad_audio(source.name, _diagnose(head)) from error
         with container:
-            stream = _choose_stream(container, source.name)
+            stream = _choose_stream(container, source.name, source.track)
             seconds = _header_seconds(container, stream)
             name = container.format.name.partition(",")[0]
             promised = seconds if name in ("flac", "mov") or (name == "mp3" and counted) else None
@@ -169,8 +169,13 @@ def next_recording(source: Source, format: str, after: int) -> int | None:
     return None
 
 
-def _choose_stream(container: InputContainer, name: str) -> av.AudioStream:
-    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+def _choose_stream(container: InputContainer, name: str, track: int | None) -> av.AudioStream:
+    tracks = container.streams.audio
+    if track and 0 < len(tracks) < track:
+        raise FleetError("invalid_request", f"{name} has no sound track {track}, only {len(tracks)}.")
+    streams = [
+        each for each in (tracks[track - 1 : track] if track else tracks) if each.codec_context is not None
+    ]
     if not streams:
         what = "sound in a codec that can't be read" if container.streams.audio else "no sound track"
         raise bad_audio(name, f"has {what}.")

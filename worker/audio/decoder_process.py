@@ -37,6 +37,7 @@ class Wanted:
 
     cursor: int
     name: str
+    track: int | None
     channels: int | None
     block: int
     #: The cursors that it has no more use for.
@@ -144,7 +145,7 @@ def serve() -> None:
             wanted: Wanted = channel.receive()
             for each in cursors.keys() & wanted.closed:
                 cursors.pop(each).close()
-            source = Source(wanted.name, lambda: _open_remote(channel))
+            source = Source(wanted.name, lambda: _open_remote(channel), track=wanted.track)
             cursor = cursors.setdefault(wanted.cursor, Cursor(source, wanted.channels))
             try:
                 reply: Block | Exception | None = cursor.read(wanted.block)

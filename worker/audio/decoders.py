@@ -175,7 +175,7 @@ class BlockReader:
 
         with self._decoders.changed:
             closed, place.decoder.closed = place.decoder.closed, []
-        wanted = Wanted(place.id, self._source.name, self._channels, number, closed)
+        wanted = Wanted(place.id, self._source.name, self._source.track, self._channels, number, closed)
         with suppress(ProcessLost):
             return process.read(wanted, supply)
         try:

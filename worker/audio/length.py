@@ -18,8 +18,12 @@ _OGG_HEAD_BYTES = 1024
 def measure(source: Source) -> float:
     """The recording's rough length. Refuses what isn't audio or is too long."""
     with open_media(source) as media:
-        seconds, format = _first_length(source, media), media.container.format.name
-        may_be_joined = format == "ogg" or (format == "wav" and media.promised_seconds)
+        return length_of(source, media)
+
+
+def length_of(source: Source, media: Media) -> float:
+    seconds, format = _first_length(source, media), media.container.format.name
+    may_be_joined = format == "ogg" or (format == "wav" and media.promised_seconds)
     return _decode_length(source) if may_be_joined and _is_joined(source, format) else seconds
 
 

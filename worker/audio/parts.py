@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -69,6 +69,8 @@ class PartReader:
         self.source = source
         #: What a kind has learned of the recording from the parts that this worker ran.
         self.notes: dict[str, Any] = {}
+        #: What the job's first part is to warn of.
+        self.warnings: list[JobWarning] = []
         self._agree = agree
         self._reader = BlockReader(source, channels, decoders)
         #: How far out of order its threads may come to their parts.
@@ -118,9 +120,8 @@ class PartReader:
             damage.append((damage.pop()[0] if damage and since <= damage[-1][1] else since, until))
         damage = clip_spans(damage, start / RATE, math.inf if end is None else end / RATE)
         samples = runs[0] if len(runs) == 1 else np.concatenate(runs)
-        return Excerpt(
-            start / RATE, samples, list(map(_warning, damage)), "last" if end is None else "middle"
-        )
+        warnings = [*(() if part else self.warnings), *map(_warning, damage)]
+        return Excerpt(start / RATE, samples, warnings, "last" if end is None else "middle")
 
     def _blocks_of(self, part: int, meanwhile: Callable[[], None]) -> list[Block]:
         """The one that has its start, and the one that has its end."""
@@ -193,6 +194,8 @@ class AudioPart:
     voices: Sequence[Speaker] = ()
     #: What the job's first unit found.
     speakers: Diarization | None = None
+    #: By the channels' numbers, from zero.
+    channel_names: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:

@@ -14,6 +14,8 @@ class Source:
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     #: A rough length, for progress. Zero where it is not known.
     seconds: float = 0.0
+    #: The sound track, from 1. Unset, it is the file's default.
+    track: int | None = None
 
 
 class PositionedFile(io.RawIOBase):

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
+from speechfleet.contract.results import Diarization
 from speechfleet.worker.audio.source import Source
 
 if TYPE_CHECKING:
@@ -22,3 +25,10 @@ class Speaker:
     generation: int
     #: Extracts through the speaker cache. The string names the model, and must change whenever its weights do.
     derive: Callable[[str, Extract], Arrays]
+
+
+class FoundSpeakers(Diarization):
+    """What the diarizer tells the recogniser. Where channels are split, it has no turns."""
+
+    #: The enrolled voice on each channel that has one, by the channel's number from zero.
+    channels: dict[int, str] = Field(default={})

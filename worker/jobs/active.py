@@ -11,7 +11,8 @@ from typing import Any
 from speechfleet.contract.errors import JobCancelled
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.names import find_unit
-from speechfleet.contract.results import JobWarning, Result
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.results import JobWarning, Result, Transcript
 from speechfleet.contract.status import ENDED, Stages
 from speechfleet.scheduler.arbiter import HIGH
 from speechfleet.scheduler.batching import BatchSize
@@ -20,8 +21,9 @@ from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
+from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.jobs.models import mixed_models, model_label
-from speechfleet.worker.jobs.progress import finish_part, is_whole_job, save_outputs
+from speechfleet.worker.jobs.progress import finish_part, is_whole_job, load_values, save_outputs
 from speechfleet.worker.jobs.retry_policy import error_for, retry_later
 from speechfleet.worker.jobs.riders import Riders, rank_of
 from speechfleet.worker.jobs.services import ChildServices
@@ -192,8 +194,8 @@ class ActiveJobs:
 
     def end(self, work: Work, outcome: Finalized | Exception | None, stages: Stages | None = None) -> None:
         claim = self.parts[work].claim
-        if not (outcome is None or isinstance(outcome, Exception) or work.next_unit):
-            outcome = self._with_model_warnings(claim, work, outcome)
+        if not (outcome is None or isinstance(outcome, Exception) or not work.ends_step):
+            outcome = _redacted(work, self._with_model_warnings(claim, work, outcome))
         if callable(outcome):
             self._services.background.finish(claim, work, outcome, self.parts[work].files.pop_all())
             outcome = None
@@ -202,12 +204,7 @@ class ActiveJobs:
             self._services.opener.close_input(claim)
         self._drop(work)
         if work.next_unit and isinstance(outcome, Result):
-            costs = (work.share, work.spent, work.device_seconds)
-            outcome = (
-                None
-                if self._leases.advance(claim.lease, work.next_unit, outcome, *costs)
-                else error_for("ended")
-            )
+            outcome = self._services.outcomes.pass_on(claim, work, outcome)
         if outcome is None or is_retried:
             self.show(stages or self._shown)
             self._tokens.discard(claim.lease.token)
@@ -270,7 +267,7 @@ class ActiveJobs:
         """Restore what an earlier try decoded, and start the part's own time limit."""
         assert self._settings
         part = self.parts[work]
-        work.values = work.values or unit.load(part.claim.values)
+        work.values = work.values or load_values(unit, work, part.claim.values)
         sound = min(work.part.seconds, PART_SECONDS) if work.part else None
         seconds = time_limit(self._settings, sound, part.claim.lease.part * PART_SECONDS)
         part.claim = with_limit(part.claim, seconds, self._leases)
@@ -325,3 +322,15 @@ class ActiveJobs:
 
 def _warned(result: Result, warnings: Sequence[JobWarning]) -> Result:
     return result.model_copy(update={"warnings": [*result.warnings, *warnings]})
+
+
+def _redacted(work: Work, outcome: Finalized) -> Finalized | Exception:
+    if not (isinstance(work.request, TranscribeRequest) and work.request.redact):
+        return outcome
+    try:
+        with needing_extra():
+            from speechfleet.worker.text.redaction.transcripts import redact
+        assert isinstance(outcome, Transcript)
+        return redact(outcome, work.request.redact)
+    except Exception as error:
+        return error

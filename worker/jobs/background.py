@@ -43,6 +43,10 @@ class Background:
             outcome = error
         work.spent.finalize += time.monotonic() - started
         try:
+            if work.next_unit and isinstance(outcome, Result):
+                if (refusal := self._outcomes.pass_on(claim, work, outcome)) is None:
+                    return
+                outcome = refusal
             if not (isinstance(outcome, Exception) and retry_later(self._leases, claim, outcome, work)):
                 self._outcomes.end(claim, outcome, work.spent, work.device_seconds)
         finally:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.status import JobError
+from speechfleet.contract.steps import about_step
 from speechfleet.scheduler.logs import with_fields
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.worker.residency.faults import describe, is_out_of_memory
@@ -37,6 +39,7 @@ def about(claim: Claim) -> dict[str, Any]:
 
 
 def job_error(claim: Claim, error: Exception) -> JobError:
+    record = claim.record
     if not isinstance(error, FleetError):
         # Only the frames are logged, since an exception's text may quote the job's input.
         frames = "".join(traceback.format_tb(error.__traceback__))
@@ -47,5 +50,8 @@ def job_error(claim: Claim, error: Exception) -> JobError:
             frames.rstrip(),
             extra=about(claim),
         )
-        error = FleetError("out_of_memory" if is_out_of_memory(error) else "unit_failed", describe(error))
-    return JobError(code=error.code, message=error.message[:_MAX_MESSAGE])
+        is_private = record.step_task == TranscribeRequest.task and "redact" in str(record.spec.fields)
+        cause = type(error).__name__ if is_private else describe(error)
+        error = FleetError("out_of_memory" if is_out_of_memory(error) else "unit_failed", cause)
+    message = about_step(record.step, record.step_task, error.message) if record.step else error.message
+    return JobError(code=error.code, message=message[:_MAX_MESSAGE])

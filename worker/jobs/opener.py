@@ -12,27 +12,26 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import (
-    REQUESTS,
     AudioRequest,
     DiarizeRequest,
     Request,
     SpeakRequest,
     TranscribeRequest,
 )
-from speechfleet.contract.results import Diarization
+from speechfleet.contract.results import JobWarning
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import choose_built_in
 from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.outputs import Outputs
-from speechfleet.store.fleet.config import read_config
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.redis.client import Redis, without_secrets
-from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
+from speechfleet.worker.audio.speaker import Arrays, Extract, FoundSpeakers, Speaker
 from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.jobs.inputs import open_input
 from speechfleet.worker.jobs.retry_policy import OtherStorage, error_for
-from speechfleet.worker.runner.work import Postponed, TooNew, Work
+from speechfleet.worker.jobs.stages import current_stage
+from speechfleet.worker.runner.work import Postponed, Seal, Work
 from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.text.sentences import count_parts
@@ -44,8 +43,6 @@ if TYPE_CHECKING:
 #: A long recording stays open between its parts, since to open it again is to read it again from the start.
 _MOST_IDLE = 3
 _IDLE_SECONDS = 300
-#: The share of a job's progress that goes to the first of its two units.
-_FIRST_SHARE = 0.25
 
 
 @dataclass
@@ -64,7 +61,7 @@ class Opener:
     def __init__(self, settings: Settings, redis: Redis, speakers: Speakers, threads: int) -> None:
         self._settings, self._units = settings, describe_units(settings.units)
         self._redis, self._parts, self._speakers = redis, Parts(redis), speakers
-        self._open: dict[tuple[str, str], _Open] = {}
+        self._open: dict[tuple[str, str, int], _Open] = {}
         self._lock = threading.RLock()
         self._threads = threads
         self._decoders: Decoders | None = None
@@ -74,25 +71,23 @@ class Opener:
 
         `meanwhile` is called now and then while the sound before a part is passed over.
         """
-        spec, settings = claim.record.spec, self._settings
-        if spec.garbled:
-            raise FleetError("invalid_request", spec.fault or "The message's arguments are not plain JSON.")
-        if spec.checked and not spec.fields.keys() <= REQUESTS[spec.task].model_fields.keys():
-            raise TooNew
-        request = REQUESTS[spec.task].parse(spec.fields, spec.previous)
-        if not find_unit(claim.record.unit, [unit]):
-            named = claim.record.unit
-            raise FleetError("unknown_unit", f"There is no unit {named!r}{suggest(named, settings.units)}")
-        first = request.diarization if isinstance(request, TranscribeRequest) else None
-        next_unit = self._second_unit(spec.unit, request) if first and not claim.record.has_advanced else None
-        request = first if first and next_unit else request
+        stage = current_stage(self._redis, self._settings, claim.record)
+        if not find_unit(named := claim.record.unit, [unit]):
+            raise FleetError(
+                "unknown_unit", f"There is no unit {named!r}{suggest(named, self._settings.units)}"
+            )
+        work, request = stage.work, stage.work.request
         self._units[unit].check(unit, request, self._units)
         if isinstance(request, SpeakRequest):
-            return Work(request, self._text_part(claim, request, unit, files))
-        if not isinstance(request, AudioRequest):
-            return Work(request, None)
-        part = self._audio_part(claim, request, files, meanwhile)
-        return Work(request, part, next_unit, _FIRST_SHARE if next_unit else 1 - _FIRST_SHARE if first else 1)
+            work.part = self._text_part(claim, request, unit, files)
+        elif isinstance(stage.request, AudioRequest):
+            work.part = part = self._audio_part(claim, stage.request, request, files, meanwhile)
+            if stage.is_private and work.ends_step:
+                work.seal, work.is_streamed = self._seal(claim, part.reader), False
+                # Only now, so that a recording which has changed fails its own job.
+                for value in claim.values[:1]:
+                    work.seal.open(value)
+        return work
 
     def close_input(self, claim: Claim) -> None:
         """Let the job's recording close, since the job has ended or has no part left to take."""
@@ -114,13 +109,23 @@ class Opener:
             if found := self._open.get(_key(claim)):
                 found.wanted = is_wanted
 
-    def _second_unit(self, named: str, request: Request) -> str:
-        """Check the second unit before the first one runs, so that no work is wasted."""
-        return read_config(self._redis, self._settings).unit_for(request, named)
+    def _seal(self, claim: Claim, reader: "PartReader") -> Seal:
+        with needing_extra():
+            from speechfleet.worker.jobs.sealing import RecordingSeal
+        if "seal" not in reader.notes:
+            reader.notes["seal"] = RecordingSeal(reader.source, claim.lease.job_id)
+        seal: Seal = reader.notes["seal"]
+        return seal
 
     def _audio_part(
-        self, claim: Claim, request: AudioRequest, files: ExitStack, meanwhile: Callable[[], None]
+        self,
+        claim: Claim,
+        step: AudioRequest,
+        request: Request,
+        files: ExitStack,
+        meanwhile: Callable[[], None],
     ) -> "AudioPart":
+        """`request` is what this unit is asked, which may be the diarization for `step`."""
         with needing_extra():
             from speechfleet.worker.audio.parts import AudioPart
 
@@ -128,14 +133,17 @@ class Opener:
             self._speaker(claim, name)
             for name in (request.voices if isinstance(request, DiarizeRequest) else ())
         ]
-        reader = files.enter_context(self._reader(claim, request))
+        reader = files.enter_context(self._reader(claim, step))
         files.callback(reader.leave, claim.lease.part)
         if claim.record.has_advanced and "speakers" not in reader.notes:
             if (found := self._parts.earlier(claim.lease.job_id)) is None:
                 raise Postponed  # The job has ended since, or Redis has lost its last writes.
-            reader.notes["speakers"] = Diarization.model_validate_json(found)
+            reader.notes["speakers"] = FoundSpeakers.model_validate_json(found)
+        speakers = reader.notes.get("speakers")
+        names = dict(enumerate(step.channel_names if isinstance(step, TranscribeRequest) else ()))
+        names |= speakers.channels if speakers else {}
         return AudioPart(
-            reader, claim.lease.part, meanwhile, voices=voices, speakers=reader.notes.get("speakers")
+            reader, claim.lease.part, meanwhile, voices=voices, speakers=speakers, channel_names=names
         )
 
     def _speaker(self, claim: Claim, name: str | None) -> Speaker:
@@ -165,7 +173,7 @@ class Opener:
             self._parts.plan(claim.lease, part.seconds, expected)
         return part
 
-    def _age(self, key: tuple[str, str]) -> float:
+    def _age(self, key: tuple[str, str, int]) -> float:
         return time.monotonic() - self._open[key].idle_since
 
     @contextmanager
@@ -185,8 +193,9 @@ class Opener:
 
     def _open_anew(self, claim: Claim, request: AudioRequest, kept: ExitStack) -> "PartReader":
         from speechfleet.worker.audio.decoders import Decoders
-        from speechfleet.worker.audio.length import count_channels, measure
+        from speechfleet.worker.audio.length import count_channels
         from speechfleet.worker.audio.parts import PartReader, expected_parts
+        from speechfleet.worker.audio.tracks import with_track
 
         with self._lock:
             self._decoders = self._decoders or Decoders(self._threads)
@@ -197,24 +206,29 @@ class Opener:
                 "storage_failed", f"The audio is in {theirs}, and the worker's storage_url is {own}."
             )
         with ExitStack() as files:
-            source = files.enter_context(open_input(request.audio, roots))
-            seconds = claim.record.seconds or measure(source)
-            if not claim.record.seconds and (expected := expected_parts(seconds)) > 1:
-                self._parts.plan(claim.lease, seconds, expected)
-            is_split = isinstance(request, TranscribeRequest) and request.split_channels
-            agree = partial(self._parts.agree_seam, claim.lease.job_id)
-            reader = PartReader(
-                replace(source, seconds=seconds),
-                agree,
-                count_channels(source) if is_split else None,
-                self._decoders,
+            source = replace(
+                files.enter_context(open_input(request.audio, roots)), seconds=claim.record.seconds or 0
             )
+            source, warnings = with_track(source, request.track, getattr(request, "language", None))
+            if not claim.record.seconds and (expected := expected_parts(source.seconds)) > 1:
+                self._parts.plan(claim.lease, source.seconds, expected)
+            is_split = isinstance(request, TranscribeRequest) and request.split_channels
+            channels = count_channels(source) if is_split else None
+            if isinstance(request, TranscribeRequest) and 1 < (channels or 0) < len(request.channel_names):
+                message = (
+                    f"The recording has {channels} channels, so the further channel_names had no effect."
+                )
+                warnings.append(JobWarning(code="option_ignored", message=message))
+            reader = PartReader(
+                source, partial(self._parts.agree_seam, claim.lease.job_id), channels, self._decoders
+            )
+            reader.warnings = warnings
             files.callback(reader.close)
             kept.push(files.pop_all())
             return reader
 
 
-def _key(claim: Claim) -> tuple[str, str]:
-    """Identifies one run of a job. An idempotency key may reuse an id, and a retry may follow a repair of the file."""
+def _key(claim: Claim) -> tuple[str, str, int]:
+    """Identifies one run of a step. An idempotency key may reuse an id, and a retry may follow a repair of the file."""
     fields = claim.record.fields
-    return claim.lease.job_id, fields.get("retried") or fields["created"]
+    return claim.lease.job_id, fields.get("retried") or fields["created"], claim.record.step

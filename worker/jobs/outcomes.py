@@ -5,17 +5,24 @@ import math
 import threading
 import time
 from dataclasses import replace
+from typing import Any
 
-from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import Request, SpeakRequest
 from speechfleet.contract.results import Generation, Result, Speech
-from speechfleet.contract.status import ENDED, Stages, Timings
+from speechfleet.contract.status import ENDED, JobError, Stages, Timings
+from speechfleet.contract.steps import step_request
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
 from speechfleet.store.jobs.leases import Claim, Leases, RiderRequest
+from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.errors import about, job_error
 from speechfleet.worker.jobs.publisher import Ending, Publisher
+from speechfleet.worker.jobs.retry_policy import error_for
+from speechfleet.worker.jobs.stages import first_request
+from speechfleet.worker.runner.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +49,15 @@ class Outcomes:
             self._riders.append(rider)
             self._flush_soon()
 
+    def pass_on(self, claim: Claim, work: Work, result: Result) -> Exception | None:
+        """Give the job to its next unit. Returns an error if the job has ended meanwhile."""
+        assert work.next_unit
+        record, costs = claim.record, (work.reached, work.spent, work.device_seconds)
+        next_task = first_request(record).then[record.step]["task"] if work.ends_step else ""
+        used = _usage(work.request, result) if work.ends_step else None
+        is_passed = self._leases.advance(claim.lease, work.next_unit, result, *costs, next_task, used)
+        return None if is_passed else error_for("ended")
+
     def end(
         self,
         claim: Claim,
@@ -53,11 +69,8 @@ class Outcomes:
     ) -> Claim | None:
         """Returns the rider that `then` asks for, if there is one."""
         job_id = claim.lease.job_id
-        failed = isinstance(outcome, Exception)
-        ending = (
-            job_error(claim, outcome) if isinstance(outcome, Exception) else outcome.model_dump(mode="json")
-        )
-        used = {} if isinstance(outcome, Exception) else _usage(claim, outcome)
+        ending, used = self._ending(claim, outcome)
+        failed = isinstance(ending, JobError)
         commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then, used)
         match commit:
             case "committed":
@@ -97,6 +110,21 @@ class Outcomes:
                 for ending in endings:
                     self._leases.give_up(ending.claim.lease)
 
+    def _ending(
+        self, claim: Claim, outcome: Result | Exception
+    ) -> tuple[dict[str, Any] | JobError, dict[str, float]]:
+        """The job's result or error, and what its last step has used."""
+        record = claim.record
+        if isinstance(outcome, Exception):
+            return job_error(claim, outcome), {}
+        if (earlier := Parts(self._redis).results(record.job_id, record.step)) is None:
+            return job_error(
+                claim, FleetError("unit_failed", "Redis has lost a finished step. Send the job again.")
+            ), {}
+        request = step_request(first_request(record), earlier) if isinstance(outcome, Speech) else None
+        first, *steps = [*earlier, outcome.model_dump(mode="json")]
+        return first | ({"then": steps} if steps else {}), _usage(request, outcome)
+
     def _add(self, ending: Ending) -> None:
         if ending.state == "succeeded" and (upload := ending.claim.record.spec.upload):
             Uploads(self._redis).delete(upload)
@@ -122,11 +150,10 @@ class Outcomes:
                 self._has_pending.set()
 
 
-def _usage(claim: Claim, result: Result) -> dict[str, float]:
+def _usage(request: Request | None, result: Result) -> dict[str, float]:
     used = {"audio_seconds": getattr(result, "duration", 0)}
-    if isinstance(result, Speech):
-        spec = claim.record.spec
-        used["characters"] = len(SpeakRequest.parse(spec.fields, spec.previous).text)
+    if isinstance(request, SpeakRequest):
+        used["characters"] = len(request.text)
     if isinstance(result, Generation):
         used["tokens"] = result.input_tokens + result.new_tokens
     return used

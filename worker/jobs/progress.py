@@ -25,12 +25,17 @@ def save_outputs(
     *,
     last: bool,
 ) -> Refusal | None:
-    streamed = [each for output in outputs for each in output.streamed]
+    streamed = [each for output in outputs for each in output.streamed if work.is_streamed]
     last = last and is_whole_job(work) and not work.next_unit
     if last and not streamed and not work.values:
         return None  # The outcome is committed next, and has all of it.
     values, progress = unit.dump([output.value for output in outputs]), work.share * outputs[-1].progress
+    values = list(map(work.seal.close, values)) if work.seal else values
     return leases.report(lease, progress, len(work.values), values, streamed, model, last=last)
+
+
+def load_values(unit: AnyUnit, work: Work, saved: Sequence[Any]) -> list[Any]:
+    return unit.load(list(map(work.seal.open, saved)) if work.seal else saved)
 
 
 def finish_part(parts: Parts, lease: Lease, unit: AnyUnit, work: Work) -> Sequence[Any] | None:
@@ -45,5 +50,5 @@ def finish_part(parts: Parts, lease: Lease, unit: AnyUnit, work: Work) -> Sequen
     for dumped in parts.values(lease.job_id, count):
         if dumped is None:
             raise FleetError("unit_failed", "Redis has lost a finished part. Send the job again.")
-        values += unit.load(dumped)
+        values += load_values(unit, work, dumped)
     return values if count else None

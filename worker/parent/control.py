@@ -37,7 +37,7 @@ class RemoteControl:
                     lease.job_id in job_ids and records.cancel(lease.job_id) and records.get(lease.job_id)
                 )
                 # A function's call can be stopped only by killing the child.
-                if record and record.spec.task == CallRequest.task:
+                if record and record.step_task == CallRequest.task:
                     self._keeper.kill_child(lease)
         return revoke(state, task_id, **options)
 

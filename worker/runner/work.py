@@ -39,6 +39,14 @@ class Part(Protocol):
         """Let go of what it has read."""
 
 
+class Seal(Protocol):
+    """Encrypts a value for Redis, and decrypts it."""
+
+    def close(self, value: Any) -> str: ...
+
+    def open(self, sealed: str) -> Any: ...
+
+
 @dataclass(eq=False)
 class Work:
     request: Request
@@ -47,6 +55,13 @@ class Work:
     next_unit: str | None = None
     #: This unit's share of the job's progress.
     share: float = 1
+    #: The job's progress once this unit is done.
+    reached: float = 1
+    #: False while the diarizer works for a recogniser.
+    ends_step: bool = True
+    #: Whether its outputs go to the job's log.
+    is_streamed: bool = True
+    seal: Seal | None = None
     #: It has high priority, or was given its own priority's turn.
     is_urgent: bool = False
     #: The values of the pieces that are decoded so far. A later run resumes after them.

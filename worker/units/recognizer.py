@@ -33,6 +33,7 @@ class Stretch:
     #: The channel, from zero, when channels are transcribed separately. A part's last stretch has none.
     channel: int | None = None
     attribution: Attribution | None = None
+    channel_name: str | None = None
     #: The segments of a part's channels by their stretches. They are streamed at its end, in order of time.
     held: dict[tuple[int, float], list[Segment]] = field(default_factory=dict)
 
@@ -77,14 +78,16 @@ def stretches(
         for each in done
         if each.channel is not None and not is_streamed
     }
-    attribution, whole = Attribution(speakers.turns) if speakers else None, audio.share(excerpt, excerpt.end)
+    attribution = Attribution(speakers.turns) if speakers and None in channels else None
+    whole = audio.share(excerpt, excerpt.end)
     for number, (channel, samples) in enumerate(channels.items()):
         # By time and not by count, since another worker might cut the same sound into other windows.
         start = max((each.until for each in done if each.channel in (channel, None)), default=excerpt.start)
         rest = samples[max(0, round((start - excerpt.start) * RATE)) :]
+        name = None if channel is None else audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
         for window in cut_windows(voice.scan([rest]), window_seconds, start):
             share = (number * whole + audio.share(excerpt, window.end)) / len(channels)
-            yield Stretch(window, window.end, share, (), channel, attribution, held)
+            yield Stretch(window, window.end, share, (), channel, attribution, name, held)
     yield Stretch(None, excerpt.end, whole, warnings, held=held)
 
 
@@ -98,7 +101,7 @@ def output(
     streamed = [segment for segment, _ in said]
     if stretch.channel is not None:
         for segment in streamed:
-            segment.speaker = f"CHANNEL_{stretch.channel + 1}"
+            segment.speaker = stretch.channel_name
             for word in segment.words or ():
                 word.speaker = segment.speaker
         stretch.held[stretch.channel, stretch.until], streamed = streamed, []

@@ -219,6 +219,28 @@ def test_batch_reads_a_prefix_and_a_manifest_in_place_and_redoes_a_changed_objec
     assert "upload" not in json.loads(site.redis.hget(keys.record(site.fleet.jobs()[0].id), "order"))
 
 
+def test_manifests_files_are_checked_by_one_listing(site, tmp_path):
+    for at in range(30):
+        site.s3.put_object(Bucket="audio", Key=f"calls/many/{at:02}.wav", Body=bytes(at))
+    script = """
+        import pathlib, sys, s3fs
+        from speechfleet.client.batch.database import open_database
+        from speechfleet.client.batch.folders import stamp_of
+        from speechfleet.client.batch.stamps import Stamps
+        urls = [f"s3://audio/calls/many/{at:02}.wav" for at in range(30)]
+        alone, call = list(map(stamp_of, urls)), s3fs.S3FileSystem._call_s3
+        async def noting(self, method, *args, **options):
+            print(method)
+            return await call(self, method, *args, **options)
+        s3fs.S3FileSystem._call_s3 = noting
+        s3fs.S3FileSystem.call_s3 = s3fs.core.sync_wrapper(noting)
+        with open_database(pathlib.Path(sys.argv[1])) as database:
+            assert list(map(Stamps(database).of, urls)) == alone
+    """
+    calls = subprocess.check_output([sys.executable, "-c", dedent(script), tmp_path], env=site.env, text=True)
+    assert calls.split() == ["list_objects_v2"]
+
+
 @pytest.mark.slow
 def test_second_machine_shares_only_redis_and_s3(site, tmp_path):
     site.run("evict", "--all", "--hold", "60")

@@ -67,6 +67,39 @@ def test_missing_and_wrong_sentences_are_reported_where_they_are(align, tmp_path
         assert result.segments[-2].start == pytest.approx(truth[2][0], abs=0.3)
 
 
+def test_short_wrong_sentence_between_real_ones_is_reported(align, speech, tmp_path):
+    names = [f"{each}.flac" for each in ("1993-147965-0000", "1089-134691-0001", "1688-142285-0003")]
+    truth = talk.join(tmp_path / "a.wav", [(name, talk.read(speech / "clips" / name)) for name in names], 0.6)
+    texts = {row["file"]: row["text"] for row in references(speech / "clips")}
+    assert align(tmp_path / "a.wav", " ".join(texts[name] for name in names)).warnings == []
+    wrong = f"{texts[names[0]]} The cat climbed onto the roof again. {texts[names[2]]}"
+    warnings = align(tmp_path / "a.wav", wrong).warnings
+    assert {each.code for each in warnings} == {"text_mismatch"}
+    assert all(each.start < truth[1][1] and each.end > truth[1][0] for each in warnings)
+
+
+def test_labels_and_notes_of_a_script_take_no_time_from_speech(align, tmp_path):
+    (_, first), (_, second) = talk.LINES[:2]
+    sounds = [talk.line(*talk.LINES[0]), media.hiss(6), talk.line(*talk.LINES[1])]
+    truth = talk.join(tmp_path / "a.wav", list(enumerate(sounds)), 0.1)
+    result = align(tmp_path / "a.wav", f"ANN: {first}\n[Applause]\nBO: {second}")
+    found = {each.word: each for each in all_words(result.segments)}
+    assert (result.warnings, is_in_order(all_words(result.segments), result.duration)) == ([], True)
+    assert found["BO:"].start == found["BO:"].end == pytest.approx(truth[2][0], abs=0.3)
+    assert truth[0][1] - 0.5 < found["[Applause]"].start < found["[Applause]"].end < truth[2][0] + 0.3
+    assert [each.text[:4] for each in result.segments] == ["ANN:", "[App", "BO: "]
+
+
+def test_words_in_brackets_that_are_read_aloud_keep_their_times(align, tmp_path):
+    media.save(
+        tmp_path / "a.wav", talk.line(talk.WOMAN, text := "Note: the train (which was late) has left.")
+    )
+    assert all(
+        each.end > each.start and each.confidence > 0.3
+        for each in all_words(align(tmp_path / "a.wav", text).segments)
+    )
+
+
 def test_language_that_the_model_lacks_is_refused(align, sample):
     for text, fields in (("Привет, как дела?", {}), ("Guten Morgen", {"language": "German"})):
         with pytest.raises(FleetError, match="unsupported_language"):

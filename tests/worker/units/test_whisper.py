@@ -151,6 +151,15 @@ def test_speech_that_really_repeats_is_kept(whisper, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("times", [4, 6, 8])
+@pytest.mark.parametrize("with_words", [False, True])
+def test_real_sentence_is_written_as_often_as_it_is_said(whisper, speech, tmp_path, times, with_words):
+    once = np.append(samples_of(speech / "clips" / "1089-134691-0000.flac"), media.silence(0.4))
+    result = transcribe(whisper, media.save(tmp_path / "a.wav", np.tile(once, times)), words=with_words)
+    assert (words(result.text), result.warnings) == (words("He could wait no longer") * times, [])
+    assert result.segments[-1].end > result.duration - 1.5
+
+
 def test_ctranslate2_gives_the_same_words(long_sample):
     result = transcribe(load("openai/whisper-base", engine="ctranslate2"), long_sample)
     assert error_rate(f"{media.TEXT} " * 8, result.text) < 0.02

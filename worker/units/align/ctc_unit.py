@@ -3,8 +3,9 @@
 Parts only compute emissions, and the text is aligned to all of them at the end.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from speechfleet.contract.results import Transcript, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.whispering import WhisperingActivity
 from speechfleet.worker.units.align.emissions import Emissions, pack
 from speechfleet.worker.units.align.mismatches import find_mismatches
+from speechfleet.worker.units.align.notes import Note, find_notes
 from speechfleet.worker.units.align.search import Placed, align
 from speechfleet.worker.units.align.spelling import Speller
 from speechfleet.worker.units.base import Decoded, Output, Unit
@@ -35,6 +37,9 @@ _JOINED_SECONDS = 0.2
 #: And before and after a pause, they seem shorter than they are.
 _EARLY_SECONDS, _LATE_SECONDS = 0.06, 0.08
 _LEAST_SAMPLES = RATE // 10
+#: A label or a note is read aloud if its words are on average this sure.
+_SAID_CONFIDENCE = 0.6
+_MOST_NOTE_SECONDS = 7
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class CtcAlignUnit(Unit[AlignRequest, AudioPart, Piece, Heard]):
         vocabulary = tokenizer.get_vocab()
         self._silent = [config.pad_token_id, *(vocabulary[each] for each in "| " if each in vocabulary)]
         self._speller = Speller(vocabulary, self._silent, self._language)
-        self._voice = VoiceActivity()
+        self._voice = WhisperingActivity()
         # A missing library or a full device shows only when the model runs.
         self._model.logits([np.zeros(_LEAST_SAMPLES, np.float32)])
 
@@ -112,24 +117,47 @@ class CtcAlignUnit(Unit[AlignRequest, AudioPart, Piece, Heard]):
         emissions = Emissions.unpack(runs, math.ceil(values[-1].until / frame), self._silent[0])
         spans, spell = word_spans(text), cache(self._speller)
         spelt = [spell(text[first:last]) for first, last in spans]
-        placed = list(align(spelt, emissions, self._silent))
+        spoken, placed, unspoken = self._place(spelt, find_notes(text, spans), emissions)
+        times = dict(zip(spoken, _times(placed, frame, duration), strict=True))
+        times |= _note_times(unspoken, times, duration)
+        confidences = {at: round(own.confidence, 3) for at, own in zip(spoken, placed, strict=True)}
         words = [
-            Word(word=text[first:last], start=start, end=end, confidence=round(own.confidence, 3))
-            for (first, last), (start, end), own in zip(
-                spans, _times(placed, frame, duration), placed, strict=True
+            Word(
+                word=text[first:last], start=times[at][0], end=times[at][1], confidence=confidences.get(at, 0)
             )
+            for at, (first, last) in enumerate(spans)
         ]
-        heard = frame * emissions.heard(self._silent)[0]
+        frames, letters = emissions.heard(self._silent)
+        mismatches = find_mismatches(
+            [words[at] for at in spoken],
+            [spelt[at] for at in spoken],
+            frame * frames,
+            letters,
+            self._language,
+        )
         warnings = {each.model_dump_json(): each for value in values for each in value.warnings}.values()
-        judged = [word for word, tokens in zip(words, spelt, strict=True) if tokens]
+        apart = {
+            edge for note in unspoken for edge in (note.words.start, *[note.words.stop] * (not note.is_label))
+        }
         return Transcript(
             model=self._settings.model,
             text=" ".join(text.split()),
             language=self._language,
             duration=duration,
-            segments=list(sentence_segments(text, spans, words)),
-            warnings=[*warnings, *find_mismatches(words, judged, heard, self._language)],
+            segments=list(sentence_segments(text, spans, words, apart)),
+            warnings=[*warnings, *mismatches],
         )
+
+    def _place(
+        self, spelt: Sequence[Sequence[int]], notes: Sequence[Note], emissions: Emissions
+    ) -> tuple[list[int], list[Placed], list[Note]]:
+        """The numbers of the words that are spoken, their frames, and the notes that nobody says."""
+        placed = list(align(spelt, emissions, self._silent))
+        unspoken = [note for note in notes if not _is_said([placed[at] for at in note.words if spelt[at]])]
+        spoken = sorted(set(range(len(spelt))).difference(at for note in unspoken for at in note.words))
+        if not (unspoken and spoken):
+            return list(range(len(spelt))), placed, []
+        return spoken, list(align([spelt[at] for at in spoken], emissions, self._silent)), unspoken
 
 
 def _output(piece: Piece, log_probabilities: Samples | None) -> Output[Heard]:
@@ -148,3 +176,24 @@ def _times(placed: Sequence[Placed], frame: float, duration: float) -> list[tupl
     edges[:, 1] += np.append(np.where(is_joined, gaps / 2, _LATE_SECONDS), _LATE_SECONDS)
     ordered = np.maximum.accumulate(edges.clip(0, duration).round(3).reshape(-1))
     return [(start, end) for start, end in ordered.reshape(-1, 2).tolist()]
+
+
+def _is_said(placed: Sequence[Placed]) -> bool:
+    return bool(placed) and np.mean([each.confidence for each in placed]).item() >= _SAID_CONFIDENCE
+
+
+def _note_times(
+    notes: Sequence[Note], spoken: Mapping[int, tuple[float, float]], duration: float
+) -> dict[int, tuple[float, float]]:
+    """Notes share the pause that they stand in. A label takes no time, and lies at the start of what it labels."""
+    times: dict[int, tuple[float, float]] = {}
+    is_label = {at: note.is_label for note in notes for at in note.words}
+    for _, run in itertools.groupby(enumerate(is_label), lambda each: each[1] - each[0]):
+        own = [at for _, at in run]
+        start, end = spoken.get(own[0] - 1, (0, 0))[1], spoken.get(own[-1] + 1, (duration, 0))[0]
+        lasting = [at for at in own if not is_label[at]]
+        edges = np.linspace(start, min(end, start + _MOST_NOTE_SECONDS), len(lasting) + 1).round(3).tolist()
+        times.update(zip(lasting, itertools.pairwise(edges), strict=True))
+        for at in reversed(own):
+            end = times.setdefault(at, (end, end))[0]
+    return times

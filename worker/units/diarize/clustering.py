@@ -22,10 +22,9 @@ _DOUBTFUL_SECONDS, _DOUBT = 4, 0.05
 _OVERLAP_SECONDS = 2
 #: Added to the similarity of one local speaker's phrases, and taken from that of two, or of overlapping phrases.
 _KIN, _APART, _AT_ONCE = 0.03, 0.1, 0.3
-#: A phrase is judged by its talker's whole sound too, as if that were this many more seconds of it.
-_TALKER_SECONDS = 1.0
 #: What a second of sound under another voice counts for.
 _COVERED = 0.2
+_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,19 @@ def find_speakers(
         found = _merge(groups, np.inf, count, count).sure(enough, least)
         if found.seconds.min() >= enough:
             break
-    return unit_length(_merge(found, np.inf, 1, most).totals)
+    speakers = unit_length(_merge(found, np.inf, 1, most).totals)
+    for _ in range(_ROUNDS if len(speakers) > 1 else 0):
+        speakers = _estimated_again(windows, speakers)
+    return speakers
+
+
+def _estimated_again(windows: Sequence[Sequence[Phrase]], speakers: Samples) -> Samples:
+    """Merging can't undo an early mistake. So, as in VBx, the phrases choose again and the centroids follow them."""
+    totals = np.float32(1e-3) * speakers
+    for window in windows:
+        for phrase, speaker in zip(window, assign(window, speakers), strict=True):
+            totals[speaker] += phrase.embedding * _weight(phrase)
+    return unit_length(totals)
 
 
 def assign(phrases: Sequence[Phrase], speakers: Samples) -> list[int]:
@@ -81,8 +92,7 @@ def assign(phrases: Sequence[Phrase], speakers: Samples) -> list[int]:
     picks: dict[int, int] = {}
     for at in sorted(range(len(phrases)), key=lambda at: -_weight(phrases[at])):
         own = phrases[at]
-        talker = centre([each for each in phrases if each.talker == own.talker])
-        similarity = speakers @ unit_length(own.embedding * _weight(own) + talker * _TALKER_SECONDS)
+        similarity = speakers @ unit_length(own.embedding)
         for speaker in set(picks.values()):
             similarity[speaker] += min(
                 _bond(own, phrases[other]) for other, pick in picks.items() if pick == speaker

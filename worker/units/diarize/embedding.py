@@ -15,7 +15,7 @@ from speechfleet.worker.units.diarize import ge2e
 from speechfleet.worker.units.hub import file_digest, onnx_file
 
 #: Raise this when extraction changes, so that the speaker cache's old entries are not used.
-_EXTRACTION = 1
+_EXTRACTION = 2
 #: The cuts that one thread takes at a time.
 _CUTS = 8
 

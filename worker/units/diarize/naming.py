@@ -16,7 +16,10 @@ _LEAST_SECONDS = 1.5
 
 
 def name_speakers(
-    turns: Sequence[Span], speakers: Samples, voices: Mapping[str, Arrays], same: float
+    turns: Sequence[Span],
+    speakers: Samples | Mapping[int, Samples],
+    voices: Mapping[str, Arrays],
+    same: float,
 ) -> dict[int, str]:
     """Each voice names one speaker at most, the most alike first. The rest are numbered as they appear."""
     seconds: dict[int, float] = {}

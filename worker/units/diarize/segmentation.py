@@ -21,11 +21,12 @@ logger = logging.getLogger(__name__)
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.
 _CLASSES = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
-#: Added to the log of each class's probability. The model misses far more overlap than it makes up.
-_LEANING = _CLASSES.sum(axis=1) == 2
+#: Added to the log of each class's probability, by its number of speakers. The model
+#: misses far more overlap than it makes up.
+_LEANING = np.array([0.5, 0, 1.5])[_CLASSES.sum(axis=1)]
 _LEAST_SECONDS, _LEAST_ALONE_SECONDS = 0.15, 0.5
 #: The model may miss a change of speaker at a pause, so a talker is cut at each one this long.
-_PAUSE_SECONDS, _PHRASE_SECONDS = 0.3, 0.6
+_PAUSE_SECONDS, _PHRASE_SECONDS = 0.15, 0.6
 
 Mask = NDArray[np.bool_]
 

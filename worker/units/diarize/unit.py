@@ -1,6 +1,7 @@
 """The `diarize` kind's three steps. Parts only segment and embed, and clustering runs once over all of them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ import numpy as np
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import DiarizeSettings
+from speechfleet.contract.limits import MAX_SPEAKERS
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.contract.results import Diarization, JobWarning, Turn
+from speechfleet.worker.audio.mixdown import distinct_channels
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.speaker import Arrays, Speaker
+from speechfleet.worker.audio.speaker import Arrays, FoundSpeakers, Speaker
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.units.base import LoadContext, Output, Unit
@@ -23,7 +26,7 @@ from speechfleet.worker.units.diarize.clustering import centre, find_speakers
 from speechfleet.worker.units.diarize.embedding import embedder_weights, load_embedder
 from speechfleet.worker.units.diarize.naming import name_speakers
 from speechfleet.worker.units.diarize.segmentation import WINDOW_SECONDS, Segmenter
-from speechfleet.worker.units.diarize.timeline import WindowActivity, turns_of
+from speechfleet.worker.units.diarize.timeline import Span, WindowActivity, turns_of
 from speechfleet.worker.units.hub import onnx_file
 
 _WINDOW_FRAMES = WINDOW_SECONDS * RATE // FRAME
@@ -37,6 +40,7 @@ class View:
     window: Window
     progress: float
     warnings: Sequence[JobWarning]
+    channel: int | None = None
 
     @property
     def has_speech(self) -> bool:
@@ -46,6 +50,8 @@ class View:
 @dataclass(frozen=True)
 class Seen(WindowActivity):
     warnings: list[JobWarning] = field(default_factory=list)
+    #: From zero, if the channels are split.
+    channel: int | None = None
 
 
 def fetch_models(settings: DiarizeSettings, context: LoadContext) -> None:
@@ -71,9 +77,18 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, View, Seen]):
 
     def prepare(self, request: DiarizeRequest, part: AudioPart, done: Sequence[Seen]) -> Iterator[View]:
         excerpt = part.read(self._voice)
-        for window in self._windows(excerpt.start, excerpt.samples)[len(done) :]:
-            is_last = math.isclose(window.end, excerpt.end, abs_tol=1e-4)
-            yield View(window, part.share(excerpt, window.end), excerpt.warnings if is_last else [])
+        channels: dict[int | None, Samples] = {None: excerpt.samples}
+        if excerpt.samples.ndim > 1:
+            channels = dict(distinct_channels(excerpt.samples))
+        views = [
+            (number, channel, window)
+            for number, (channel, samples) in enumerate(channels.items())
+            for window in self._windows(excerpt.start, samples)
+        ]
+        whole = part.share(excerpt, excerpt.end)
+        for at, (number, channel, window) in enumerate(views[len(done) :], len(done) + 1):
+            progress = (number * whole + part.share(excerpt, window.end)) / len(channels)
+            yield View(window, progress, excerpt.warnings if at == len(views) else [], channel)
 
     def weight(self, piece: View) -> int:
         return int(piece.has_speech)
@@ -89,6 +104,7 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, View, Seen]):
                     look.window.end,
                     next(found) if look.has_speech else [],
                     list(look.warnings),
+                    look.channel,
                 ),
                 look.progress,
             )
@@ -98,6 +114,11 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, View, Seen]):
     def finalize(self, request: DiarizeRequest, part: AudioPart, values: Sequence[Seen]) -> Diarization:
         least, most = request.speaker_range
         warnings, turns = [warning for each in values for warning in each.warnings], []
+        if values[0].channel is not None:
+            names = self._name_channels(values, part.voices)
+            return FoundSpeakers(
+                model=self._model, duration=round(values[-1].end, 3), turns=[], channels=names
+            )
         if any(each.phrases for each in values):
             speakers = find_speakers(
                 [each.phrases for each in values], self._same_speaker, least, most, self._embed.cover
@@ -111,6 +132,24 @@ class DiarizeUnit(Unit[DiarizeRequest, AudioPart, View, Seen]):
         return Diarization(
             model=self._model, duration=round(values[-1].end, 3), turns=turns, warnings=warnings
         )
+
+    def _name_channels(self, values: Sequence[Seen], voices: Sequence[Speaker]) -> dict[int, str]:
+        """Each channel goes by whoever speaks most on it, since it may also have an echo of the other side."""
+        centroids: dict[int, Samples] = {}
+        spans: list[Span] = []
+        for channel in sorted({each.channel or 0 for each in values if each.phrases}):
+            own = [each for each in values if each.channel == channel]
+            found = find_speakers(
+                [each.phrases for each in own], self._same_speaker, 1, MAX_SPEAKERS, self._embed.cover
+            )
+            seconds: Counter[int] = Counter()
+            for start, end, speaker in turns_of(own, found):
+                seconds[speaker] += round(1000 * (end - start))
+            for speaker, milliseconds in seconds.most_common(1):
+                centroids[channel] = found[speaker]
+                spans.append((0, milliseconds / 1000, channel))
+        names = name_speakers(spans, centroids, prints := self._prints(voices), self._same_voice)
+        return {channel: name for channel, name in names.items() if name in prints}
 
     def _prints(self, voices: Sequence[Speaker]) -> dict[str, Arrays]:
         identity = f"{self._embed.identity}-{self._segmenter.identity}"

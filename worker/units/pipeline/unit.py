@@ -17,7 +17,7 @@ from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.whispering import WhisperingActivity
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.units.base import Decoded, LoadContext, Output, Unit
 from speechfleet.worker.units.pipeline.ctc import CtcRecognizer
@@ -50,7 +50,7 @@ class PipelineUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
     def __init__(self, settings: PipelineSettings, context: LoadContext) -> None:
         self._settings = settings
         self.model = _open_model(begin_loading(settings, context), context.device)
-        self.batch_size, self._voice = self.model.batching.seconds, VoiceActivity()
+        self.batch_size, self._voice = self.model.batching.seconds, WhisperingActivity()
         # A missing library or a full device shows only when the model runs.
         silence = np.zeros(self.model.batching.rate // 2, np.float32)
         try:

@@ -12,6 +12,7 @@ from speechfleet.worker.audio.samples import RATE, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.units.recognizer import UNREAD_SPEECH, window_warning
 from speechfleet.worker.units.whisper.checkpoint import Shape
+from speechfleet.worker.units.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered
 from speechfleet.worker.units.whisper.engine import Attempt, Engine, Spans
 from speechfleet.worker.units.whisper.features import positions_in
 from speechfleet.worker.units.whisper.language import LanguageTracker, Reading, spans_of
@@ -33,6 +34,8 @@ _LATE_START_SECONDS, _LATE_END_SECONDS = 0.5, 3
 #: Whisper's own test for a window with nothing said in it.
 _NO_SPEECH_PROBABILITY, _NO_SPEECH_LOG_PROBABILITY = 0.6, -1.0
 _SURELY_SPEECH_SECONDS = 3
+#: So much speech with no words is warned of.
+_WARNED_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,10 @@ class Transcriber:
         if self._is_bad(attempt):
             cut = before_loop(attempt.tokens, self._vocabulary.end)
             fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
-            self._keep(draft, encoded, attempt, self._phrases(draft, cut or attempt.tokens))
+            segments = to_segments(self._phrases(draft, cut or attempt.tokens), window)
+            self._keep(
+                draft, attempt, self._timed(draft, encoded, window, segments, draft.decode_options.words)
+            )
             message = f"The model {fault}, so the text may be wrong or cut short"
             draft.warnings.append(window_warning(window, "unreliable_text", message))
             return []
@@ -178,10 +184,25 @@ class Transcriber:
         )
         phrases = [] if silent else self._phrases(draft, attempt.tokens)
         rest = unread_speech(phrases, window) if phrases else window
-        self._keep(draft, encoded, attempt, phrases, until=rest.start if rest else None)
+        read = (
+            window.frames(0, max(1, round((rest.start - window.start) / FRAME_SECONDS))) if rest else window
+        )
+        segments = to_segments(phrases, window, rest.start if rest else None)
+        is_checked = bool(segments) and not draft.decode_options.translate and may_lack_text(segments, read)
+        timed = self._timed(draft, encoded, read, segments, is_checked or draft.decode_options.words)
+        spans = [(word.start, word.end) for segment in timed for word in segment.words or ()]
+        gaps = uncovered(spans, read) if is_checked else []
+        doubted = [(window.start, window.end)] if repeats(segments) else gaps
+        if doubted and draft.depth < _MAX_DEPTH and len(pieces := cut_at_pauses(window, doubted)) > 1:
+            return pieces
+        self._keep(draft, attempt, timed if draft.decode_options.words else segments)
+        for start, end in gaps:
+            if window.speech_seconds(start, end) >= _WARNED_SECONDS:
+                gap = window.frames(*(round((each - window.start) / FRAME_SECONDS) for each in (start, end)))
+                draft.warnings.append(window_warning(gap, "unread_speech", UNREAD_SPEECH))
         if rest and phrases and draft.depth < _MAX_DEPTH:
             return [rest]
-        if rest and rest.speech_seconds() >= _SURELY_SPEECH_SECONDS:
+        if rest and rest.speech_seconds() >= _WARNED_SECONDS:
             draft.warnings.append(window_warning(rest, "unread_speech", UNREAD_SPEECH))
         return []
 
@@ -218,25 +239,18 @@ class Transcriber:
     def _phrases(self, draft: Draft, tokens: Sequence[int]) -> list[Phrase]:
         return read_phrases(tokens, draft.window, self._vocabulary)
 
-    def _keep(
-        self,
-        draft: Draft,
-        encoded: Any,
-        attempt: Attempt,
-        phrases: Sequence[Phrase],
-        until: float | None = None,
-    ) -> None:
-        segments = to_segments(phrases, draft.window, until)
-        if segments and draft.decode_options.words:
-            read = draft.window.frames(
-                0, max(1, round((until - draft.window.start) / FRAME_SECONDS)) if until else None
-            )
-            prompt = self._vocabulary.prompt(
-                [], draft.language or "en", translate=draft.decode_options.translate
-            )
-            segments = time_words(
-                partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
-            )
+    def _timed(
+        self, draft: Draft, encoded: Any, read: Window, segments: list[Segment], is_wanted: bool
+    ) -> list[Segment]:
+        """With their words, if `is_wanted`. `read` is the window up to where their speech ends."""
+        if not (segments and is_wanted):
+            return segments
+        prompt = self._vocabulary.prompt([], draft.language or "en", translate=draft.decode_options.translate)
+        return time_words(
+            partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
+        )
+
+    def _keep(self, draft: Draft, attempt: Attempt, segments: Sequence[Segment]) -> None:
         for segment in segments if draft.decode_options.scores else ():
             segment.avg_logprob = round(attempt.mean_log_probability, 4)
             segment.no_speech_prob = round(attempt.no_speech_probability, 4)

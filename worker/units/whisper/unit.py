@@ -10,7 +10,7 @@ from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.worker.audio.parts import AudioPart
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.whispering import WhisperingActivity
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 from speechfleet.worker.units.hub import fetch_model
 from speechfleet.worker.units.recognizer import Passage, Stretch, output, stretches, transcript
@@ -57,7 +57,7 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             self.engine = OnnxEngine(checkpoint, vocabulary, context.cache, context.threads)
         short = short if settings.short_windows is None else settings.short_windows
         self._transcriber = Transcriber(self.engine, vocabulary, shape, short_windows=short)
-        self._voice = VoiceActivity()
+        self._voice = WhisperingActivity()
         self._least_seconds = _LEAST_SECONDS if short else _FULL_SECONDS
         self.batch_size, self.pads = self.engine.batch_seconds, self.engine.pads and short
         self._transcriber.warm_up()

@@ -1,0 +1,143 @@
+import itertools
+import random
+import re
+
+import pytest
+
+from speechfleet.contract.results import Segment, Transcript, Word
+from speechfleet.worker.text.redaction.transcripts import redact
+
+
+def transcript(*lines, language="en", words=True):
+    """Each line is a text, or a speaker and a text. Each word takes a second."""
+    clock, segments = itertools.count(), []
+    for speaker, text in (each if isinstance(each, tuple) else (None, each) for each in lines):
+        own = [Word(word=word, start=at, end=at + 1) for word, at in zip(text.split(), clock, strict=False)]
+        segments.append(
+            Segment(start=own[0].start, end=own[-1].end, text=text, speaker=speaker, words=own * words)
+        )
+    return Transcript(text=" ".join(each.text for each in segments), language=language, segments=segments)
+
+
+def redacted(text, *kinds, language="en"):
+    return redact(transcript(text, language=language), kinds or ["all"]).text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("It is 4111-1111-1111-1111.", "It is [CARD]."),
+        ("It is 4,532,015,112,830,366, thanks.", "It is [CARD], thanks."),
+        ("4111 1111 1111 1112, and that was $49.99", "[CARD], and that was $49.99"),
+        ("5500 0000 2019 2024 is the one", "[CARD] is the one"),
+        ("four five three two oh one five one one two eight three oh three double six.", "[CARD]."),
+        ("forty five thirty two, uh, zero one five one, twelve eighty three, triple 3 6.", "[CARD]."),
+        ("four five three to zero one five won one too ate three zero three six six", "[CARD]"),
+        ("4532 0151 bun 283 0366", "[CARD]"),
+        (
+            "4532, okay, 0151, got it, 1283, and then 0366",
+            "[CARD], okay, [CARD], got it, [CARD], and then [CARD]",
+        ),
+        (
+            "My card is 4532 0151 where are my glasses 1283 0366",
+            "My card is [CARD] where are my glasses [CARD]",
+        ),
+        ("My Amex is 3782 822463 10005, security code 1234.", "My Amex is [CARD], security code [CARD]."),
+        ("Call (415) 555-0132 or 415.555.0199.", "Call [PHONE] or [PHONE]."),
+        ("It's +44 20 7946 0958.", "It's [PHONE]."),
+        ("oh seven seven double oh nine hundred four six one", "[PHONE]"),
+        ("My mobile is 555-2019.", "My mobile is [PHONE]."),
+        ("123-45-6789", "[SSN]"),
+        ("My social is one two three four five six seven eight nine.", "My social is [SSN]."),
+        ("Pay DE89 3704 0044 0532 0130 00 by Friday.", "Pay [IBAN] by Friday."),
+        ("Use G B 82 West 1234 5698 7654 32. I think so.", "Use [IBAN]. I think so."),
+        ("NL91ABNA0417164300", "[IBAN]"),
+        ("The order number is 48213377.", "The order number is [DIGITS]."),
+        ("Write to jane.doe+x@example.co.uk.", "Write to [EMAIL]."),
+        ("It's jane at example dot com, thanks.", "It's [EMAIL], thanks."),
+        ("My email is Jane Doe at Example.com.", "My email is [EMAIL]."),
+        ("That is j, a, n, e underscore 84 at river side dot co dot uk", "That is [EMAIL]"),
+        ("Use jane at gmail please", "Use [EMAIL] please"),
+        ("My email is janeatexample.com.", "My email is [EMAIL]."),
+        ("番号は4111の1111の1111の1111です。", "番号は[CARD]です。"),
+    ],
+)
+def test_each_kind_is_found_as_it_is_said(text, expected):
+    assert redacted(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It cost $1,250,000.50, or 1,100,000 euros, plus $19.99, $24.99 and $104.50.",
+        "Two hundred fifty thousand three hundred and twelve dollars and fifty cents.",
+        "In 2019, 2020, 2021 and 2022, and from 1998-2004.",
+        "In nineteen ninety nine, two thousand and one, twenty twenty and twenty twenty one.",
+        "We call from 10:30 to 11:45, at 9.15 and on 03/15/2024.",
+        "Use the card from seven thirty to nine forty-five and again at six fifteen.",
+        "On March 15, 2024, 25 people came, from 150 to 250 of them twice.",
+        "The card ending in 1234 expires in 2027.",
+        "Visit us at example.com, or look at www.example.org. We met at home. Come along.",
+        "One, two, three, go. Room 4012, gate 15.",
+    ],
+)
+def test_prices_years_and_times_stay(text):
+    assert redacted(text) == text
+
+
+def test_numbers_are_read_in_the_transcripts_language():
+    said = "vier fünf drei zwo null eins fünf eins zwölf dreiundachtzig null drei sechs sechs"
+    assert redacted(f"Die Nummer ist {said}.", language="de") == "Die Nummer ist [CARD]."
+
+
+def test_only_the_kinds_asked_for_go():
+    parts = ["Card 4111 1111 1111 1111", "phone 415 555 0132", "social 123-45-6789", "a@example.com"]
+    text = ", ".join([*parts, "DE89 3704 0044 0532 0130 00"])
+    for kind in ("card", "phone", "ssn", "email", "iban"):
+        assert re.findall(r"\[(\w+)", redacted(text, kind)) == [kind.upper()]
+    assert (
+        redacted(text, "digits") == "Card [DIGITS], phone [DIGITS], social [DIGITS], a@example.com, [DIGITS]"
+    )
+
+
+@pytest.mark.parametrize("words", [True, False])
+def test_number_across_segments_is_one_label_with_all_its_time(words):
+    result = redact(transcript("It is 4532.", "0151, 1283.", "0366, thanks.", "Bye.", words=words), ["card"])
+    assert [(each.start, each.end, each.text) for each in result.segments] == [
+        (0, 7, "It is [CARD], thanks."),
+        (7, 8, "Bye."),
+    ]
+    timed = [(each.word, each.start, each.end) for each in result.segments[0].words]
+    assert timed == [("It", 0, 1), ("is", 1, 2), ("[CARD],", 2, 6), ("thanks.", 6, 7)] * words
+
+
+def test_other_speaker_may_say_anything_in_between():
+    aside = ("Bo", "Take your time, the line is rather poor today, and we are in no hurry at all.")
+    result = redact(transcript(("Ann", "4532 0151"), aside, ("Ann", "1283 0366")), ["card"])
+    assert [each.text for each in result.segments] == ["[CARD]", aside[1], "[CARD]"]
+
+
+def test_no_card_gets_through_with_a_digit_misheard_and_cuts_anywhere():
+    dice, names = random.Random(1), "zero one two three four five six seven eight nine"
+    for _ in range(500):
+        digits = dice.choices("0123456789", k=16)
+        said = [names.split()[int(each)] for each in digits] if dice.random() < 0.5 else digits
+        said[dice.randrange(16)] = dice.choice(["", "7", "7 7", "bun", "for", "oh"])
+        if said is digits and dice.random() < 0.7:
+            said = [
+                "".join(each if each.isdigit() else f" {each} " for each in said[at : at + 4])
+                for at in (0, 4, 8, 12)
+            ]
+        words = ["Sure,", *" ".join(said).split(), "thanks."]
+        cuts = [0, *sorted(dice.sample(range(1, len(words)), 2)), len(words)]
+        result = redact(transcript(*(" ".join(words[a:b]) for a, b in itertools.pairwise(cuts))), ["card"])
+        left = re.findall(rf"\d|{names.replace(' ', '|')}", result.text)
+        assert (len(left) <= 1, "[CARD]" in result.text) == (True, True), words
+        assert " ".join(word.word for each in result.segments for word in each.words) == result.text
+
+
+@pytest.mark.parametrize(
+    "piece", ["at a ", "1 ", "one and ", "a.", "email ", "DE 1 ", "double ", "@", "hundred 1 "]
+)
+def test_long_strange_text_is_searched_to_its_end(piece):
+    assert redacted(piece * 5000 + " Then, card 4111 1111 1111 1111.").endswith("card [CARD].")
