@@ -53,7 +53,7 @@ LIMITS = {
     "MAX_SETTINGS_BYTES": ("A settings file", "{} MiB", 2**20),
     "MAX_KEYWORDS_FILE_BYTES": ("`--keywords-file`", "{} MiB", 2**20),
     "MAX_PAYLOAD_FILE_BYTES": ("What `call -` reads", "{} MiB", 2**20),
-    "MAX_TRANSCRIPT_FILE_BYTES": ("What `render` reads", "{} MiB", 2**20),
+    "MAX_TRANSCRIPT_FILE_BYTES": ("Each file that `render`", "{} MiB", 2**20),
     "MAX_GLANCED_JOBS": ("`/v1/progress`", "{} jobs", 1),
     "MAX_WAIT_SECONDS": ("`wait`", "{} s", 1),
     "MAX_JOB_REFERENCES": ("`known_speaker_references[]`", "{} recordings", 1),

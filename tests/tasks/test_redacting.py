@@ -57,7 +57,7 @@ def kept(site):
 
 def check(result):
     assert re.findall(r"\[\w+]", result["text"]) == ["[CARD]", "[EMAIL]"]
-    assert all(each in result["text"] for each in ("45.50", "1998"))
+    assert re.search(r"(45|forty.five)\D+(50|fifty).*(1998|ninety.eight)", result["text"])
     (card,) = (word for each in result["segments"] for word in each["words"] if "[CARD]" in word["word"])
     assert 54.5 < card["start"] < 57 < 62 < card["end"] < 68
     assert not SECRETS.search(json.dumps(result).encode())

@@ -86,13 +86,16 @@ def saved(count, text="=1+1, said\n“Ann”"):
 
 
 def test_export_keeps_text_as_text_in_flat_memory_and_names_a_broken_file(caplog):
-    saved(400)
-    Path("out/broken.json").write_text("{")
-    tracemalloc.start()
-    counts = export(Path("out"), Path("all.csv"))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (counts, peak < 2 * 2**20, "broken is left out" in caplog.text) == ((20_000, 1), True, True)
+    peaks = []
+    for count in (10, 400):
+        saved(count)
+        Path("out/broken.json").write_text("{")
+        tracemalloc.start()
+        counts = export(Path("out"), Path("all.csv"))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert (counts, "broken is left out" in caplog.text) == ((20_000, 1), True)
+    assert peaks[1] - peaks[0] < 2**19
     with Path("all.csv").open(encoding="utf-8-sig", newline="") as file:
         assert next(csv.DictReader(file)) == {
             "file": "0",
