@@ -6,6 +6,7 @@ import pytest
 
 from rig import media, words
 from rig.units import transcribe
+from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.whispering import WhisperingActivity
 
 SAID = "Please leave the keys under the mat and close the door behind you."
@@ -34,6 +35,7 @@ def sounds():
 
 
 @pytest.mark.parametrize("name", sounds())
-def test_noise_and_music_are_no_speech(name):
-    # The voice model may take the first 32 ms of any sound for speech.
-    assert WhisperingActivity().probabilities(np.float32(sounds()[name]))[1:].max() < 0.5
+def test_noise_and_music_are_not_taken_for_whispering(whisper, tmp_path, name):
+    sound = np.float32(sounds()[name])
+    assert np.array_equal(WhisperingActivity().probabilities(sound), VoiceActivity().probabilities(sound))
+    assert transcribe(whisper, media.save(tmp_path / "a.wav", sound)).text == ""

@@ -49,9 +49,11 @@ def find_mismatches(
         for first, last in (
             np.flatnonzero(np.diff(is_doubtful, prepend=False, append=False)).reshape(-1, 2).tolist()
         ):
-            found.append(
-                _warning(judged[first].start, judged[last - 1].end, "The text doesn't match the speech")
-            )
+            # A run takes in the right words beside it.
+            unsure = [word for word in judged[first:last] if (word.confidence or 0) <= _SURE] or judged[
+                first:last
+            ]
+            found.append(_warning(unsure[0].start, unsure[-1].end, "The text doesn't match the speech"))
     for first, last in gaps.reshape(-1, 2).tolist():
         if last - first >= _STRAY_LETTERS:
             found.append(

@@ -12,7 +12,8 @@ from speechfleet.worker.units.diarize.segmentation import Phrase
 _FRAME_SECONDS = 0.02
 #: A shorter pause is part of its speaker's turn, unless somebody else speaks for most of it.
 _PAUSE_SECONDS = 1.3
-_LEAST_SECONDS = 0.1
+#: A turn lasts the first many seconds, or the second if it begins under another's. The model makes short overlaps up.
+_LEAST_SECONDS, _LEAST_COVERED_SECONDS = 0.1, 0.35
 _MARGIN_SECONDS = 0.2
 #: The share of the windows that must hear a speaker. They miss more than they make up.
 _QUORUM = 0.3
@@ -46,7 +47,15 @@ def turns_of(glimpses: Sequence[WindowActivity], speakers: Samples) -> list[Span
                 continue
         latest[speaker] = len(turns)
         turns.append((start, end, speaker))
-    return _widened([turn for turn in turns if turn[1] - turn[0] >= _LEAST_SECONDS], glimpses[-1].end)
+    return _widened(list(_long_enough(turns)), glimpses[-1].end)
+
+
+def _long_enough(turns: list[Span]) -> Iterator[Span]:
+    spoken_until = 0.0
+    for start, end, speaker in turns:
+        if end - start >= (_LEAST_COVERED_SECONDS if start < spoken_until else _LEAST_SECONDS):
+            yield start, end, speaker
+            spoken_until = max(spoken_until, end)
 
 
 def _widened(turns: list[Span], duration: float) -> list[Span]:
