@@ -46,7 +46,12 @@ def front(**settings: str) -> Iterator[tuple[Stand, httpx2.Client, int]]:
     with stand() as site:
         site.worker(plain=False, units__llm__model="HuggingFaceTB/SmolLM2-135M-Instruct", **small | settings)
         process = site.spawn(
-            "gateway", str(Path(sys.executable).with_name("speechfleet")), "gateway", "--port", "0"
+            "gateway",
+            str(Path(sys.executable).with_name("speechfleet")),
+            "gateway",
+            "--port",
+            "0",
+            **settings,
         )
         until(lambda: "http" in site.log("gateway"))
         url = re.findall(r"http://\S+", site.log("gateway"))[0]

@@ -5,7 +5,7 @@ No checksum can clear a number, since the model may have misheard a digit. One o
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_lowercase
 
 import phonenumbers
@@ -56,7 +56,8 @@ class DigitRuns:
         self, tokens: Sequence[Token], numbers: Sequence[Number], cues: Sequence[Cue | None]
     ) -> None:
         self._tokens, self._cues, self._words = tokens, cues, [token.word for token in tokens]
-        self._runs = self._join([number for number in numbers if number.form != "amount"])
+        read = (replace(each, form="plain") if self._is_announced(each) else each for each in numbers)
+        self._runs = self._join([number for number in read if number.form != "amount"])
 
     def findings(self) -> Iterator[Finding]:
         at = 0
@@ -66,6 +67,16 @@ class DigitRuns:
                 pieces.pop()
             yield from (Finding(start, end, kinds) for start, end in self._spans(pieces) if kinds)
             at += len(pieces)
+
+    def _is_announced(self, number: Number) -> bool:
+        """Whether the words before it outweigh its being written as a price or a year."""
+        cue, before = self._cues[number.first], self._words[max(0, number.first - 3) : number.first]
+        if number.form == "amount":
+            return (
+                len(number.digits) == {"ssn": 9, "phone": 10}.get(cue or "")
+                and self._words[number.first][0].isdecimal()
+            )
+        return cue is not None and before[-2:] in (["number", "is"], ["number", "was"])
 
     def _join(self, numbers: Sequence[Number]) -> list[_Run]:
         runs: list[_Run] = []

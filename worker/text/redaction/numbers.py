@@ -153,7 +153,9 @@ def _is_amount(number: Number, words: Sequence[str]) -> bool:
     )
     if before in _CURRENCIES or after[0] in _UNITS:
         # Models write a large amount with separators.
-        is_bare = number.form == "plain" and words[number.first].isdecimal()
+        is_bare = number.form == "plain" and (
+            words[number.first].isdecimal() or words[number.first].count("-") > 1
+        )
         return len(number.digits) <= (6 if is_bare else _MOST_AMOUNT_DIGITS)
     is_time = after[0] in ("am", "pm", "o'clock") or after[:2] in (["a", "m"], ["p", "m"])
     is_date = after[0] in _ORDINALS | _MONTHS - {"may"} or before in _MONTHS
