@@ -1,5 +1,5 @@
 # docker build --target cpu .      docker build --target cuda .
-# The extra `all` has piper, which is GPL. For an image without it: --build-arg EXTRAS=worker,gateway,flower,s3
+# The extra `all` has piper and kokoro, which are GPL. For an image without them: --build-arg EXTRAS=worker,gateway,flower,s3
 FROM python:3.11-slim AS base
 RUN useradd --create-home --uid 1000 speechfleet && install -d -o speechfleet /data
 RUN pip install --no-cache-dir 'pip>=23.2.1'

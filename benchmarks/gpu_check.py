@@ -25,7 +25,7 @@ from speechfleet.contract.cards import find_cards
 ROOT = Path(__file__).resolve().parents[1]
 _SECONDS = 470
 #: Each step, and the seconds that are kept for it, however slow those before it are.
-_STEPS = {"tests": 60, "fleet": 70, "errors": 20, "whisper": 130, "parakeet": 60}
+_STEPS = {"tests": 60, "fleet": 70, "errors": 20, "whisper": 130, "parakeet": 60, "kokoro": 30}
 _LOG_LINES = 40
 
 
@@ -92,7 +92,7 @@ def run_steps(names: Sequence[str], device: str, speech: Path | None, folder: Pa
     yield Step("fetch", ["benchmarks/gpu_models.py", "fetch"], folder).finish(None)
     end = time.monotonic() + _SECONDS
     # Large models are written and converted on the host while the tests run, and before anything is timed.
-    is_timed = {"whisper", "parakeet"}.__contains__
+    is_timed = {"whisper", "parakeet", "kokoro"}.__contains__
     preparing = (
         Step("models", ["benchmarks/gpu_models.py", device], folder) if any(map(is_timed, names)) else None
     )
@@ -127,7 +127,7 @@ def write_report(outcomes: Sequence[Outcome], device: str) -> str:
         )
         lines.append(f"| {each.name} | {each.result}{counts.rstrip(': ')} | {each.seconds:.0f} |")
     for each in outcomes:
-        if each.name in ("errors", "whisper", "parakeet") and each.printed:
+        if each.name in ("errors", "whisper", "parakeet", "kokoro") and each.printed:
             lines += ["", each.printed]
     for each in outcomes:
         if each.result != "passed":

@@ -23,12 +23,14 @@ from huggingface_hub import constants
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from rig.kokoro import MODEL as KOKORO
+from rig.kokoro import kokoro_voices
 from speechfleet.client.redis_server import find_redis_server
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTHON = "3.12"
 _WANTED = (
-    "speechfleet[worker,piper]",
+    "speechfleet[worker,piper,kokoro]",
     "faster-whisper",
     "hypothesis",
     "jiwer",
@@ -43,6 +45,7 @@ _MODELS = {
     gpu_models.SMALL: "*",
     "onnx-community/pyannote-segmentation-3.0": "onnx/model.onnx",
     "rhasspy/piper-voices": "en/en_US/ljspeech/medium/*",
+    KOKORO: "**/*.*",
 }
 _CLIPS = 24
 _PIECE_BYTES = 48 * 2**20
@@ -106,6 +109,7 @@ def add_models(folder: Path) -> None:
         for path in (main, *(main.parents[1] / "snapshots" / main.read_text()).glob(pattern)):
             _copy(path, folder / "hub" / path.relative_to(hub))
     shutil.copytree(gpu_models.CACHE / "models" / "resemblyzer", folder / "resemblyzer")
+    _copy(kokoro_voices() / "af_heart.bin", folder / "kokoro-voices" / "af_heart.bin")
 
 
 def add_clips(speech: Path, folder: Path) -> None:

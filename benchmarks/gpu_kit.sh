@@ -35,6 +35,7 @@ done
 "$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable "$source"
 mkdir -p "$source/build/test-cache/models"
 cp -r "$kit/models/resemblyzer" "$source/build/test-cache/models/"
+cp -r "$kit/models/kokoro-voices" "$source/build/test-cache/"
 
 # CTranslate2 asks for cuBLAS 12 by name, and has been seen to run on torch's 13.
 if [ ! -e "$kit/cublas.installed" ]; then

@@ -12,9 +12,11 @@ from huggingface_hub import try_to_load_from_cache
 from stand import HERE
 
 from rig import media
+from rig.kokoro import MODEL as KOKORO
+from rig.kokoro import kokoro_voices
 from rig.parakeet import REAL, tiny_parakeet
 from rig.units import load, tiny_whisper
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.hub import model_file, model_folder
 
 CACHE = HERE.parent / "build" / "test-cache"
 SMALL, TURBO = "openai/whisper-tiny", "openai/whisper-large-v3-turbo"
@@ -125,6 +127,9 @@ def fetch() -> None:
     model_folder(SMALL, None, lambda *_: None)
     load(None, "diarize")
     media.speech()
+    kokoro_voices()
+    for name in ("tokenizer.json", "onnx/model.onnx"):
+        model_file(KOKORO, name, None, lambda *_: None)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,12 @@ from corpus import RATE, Clip, error_rate, joined, repeated, sound_of
 from faster_whisper import BatchedInferencePipeline, WhisperModel, decode_audio
 from gpu_models import CACHE, Model
 from report import print_table
+from speech import SENTENCES
 from stand import stand, timed
 
-from rig.units import load, transcribe, works
+from rig.kokoro import kokoro_voices
+from rig.units import load, text_part, transcribe, works
+from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.devices.cpu import usable_cores
 from speechfleet.worker.devices.cublas import load_cublas
@@ -120,6 +123,27 @@ def parakeet(bench: Bench) -> None:
     _print_rates("torch", bench.unit_rates(model, "parakeet", "torch", run), peer)
 
 
+def kokoro(bench: Bench) -> None:
+    unit = load(gpu_models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()))
+    request = SpeakRequest(text=" ".join(SENTENCES))
+    lines = list(unit.prepare(request, text_part(request, 0, "af_heart"), []))
+    lines = lines[:2] if bench.device == "cpu" else lines * (unit.batch_size // len(lines))
+    seconds = (
+        sum(len(sound.samples) for own in unit.synthesize(lines) for sound in own) / lines[0].sample_rate
+    )
+    ways = {"One sentence at a time": [[line] for line in lines], f"{len(lines)} to a batch": [lines]}
+    times = {
+        name: statistics.median(
+            timed(lambda own=own: list(map(unit.synthesize, own))) for _ in range(_ROUNDS)
+        )
+        for name, own in ways.items()
+    }
+    print("Kokoro, with its real weights:\n")
+    print_table(
+        ("Engine", "Audio s per s"), [[name, f"{seconds / each:.0f}"] for name, each in times.items()]
+    )
+
+
 def _faster_whisper(bench: Bench, model: Model) -> float:
     """It is given the decoded sound, already cut, so it needs no voice activity model."""
     load_cublas()
@@ -199,7 +223,7 @@ def _describe(clips: Sequence[Clip]) -> str:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (errors, whisper, parakeet)}
+    parts = {each.__name__: each for each in (errors, whisper, parakeet, kokoro)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--device", default="cuda:0")

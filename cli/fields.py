@@ -1,8 +1,10 @@
 """From a command's options to a request's fields, which have the same names."""
 
+import csv
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.terminal import read_input, usage_error
@@ -27,9 +29,34 @@ def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
         fields["keywords"] = list(filter(None, cells))
     if fields.get("channel_names"):
         fields["channel_names"] = ",".join(fields["channel_names"]).split(",")
+    if fields.get("pronunciations"):
+        fields["pronunciations"] = dict(
+            pair for text in fields["pronunciations"] for pair in _pronunciations(text)
+        )
     if fields.get("then"):
         fields["then"] = [step for text in fields["then"] for step in _steps(text)]
     return fields
+
+
+def _pronunciations(given: str) -> list[tuple[str, Any]]:
+    """WORD=SAID or a JSON object, or a file of either. In a file, a tab, a comma or a semicolon will do for the =."""
+    text = given if re.match(r"\s*\{|.*=", given) else read_input(Path(given), MAX_KEYWORDS_FILE_BYTES)
+    if text.lstrip().startswith("{"):
+        try:
+            return list(json.loads(text).items())
+        except (ValueError, RecursionError) as error:
+            raise usage_error(f"--pronunciations is not valid JSON: {error}.") from None
+    mark = next((each for each in "=\t;" if each in text.strip().partition("\n")[0]), ",")
+    pairs, rows = [], csv.reader(text.split("\n"), delimiter=mark, skipinitialspace=True)
+    try:
+        for cells in filter(None, ([cell for cell in row if cell.strip()] for row in rows)):
+            word, said = cells
+            pairs.append((word, said))
+    except (ValueError, csv.Error):
+        raise usage_error(
+            f"Line {rows.line_num} of {given} must have one word and one way to say it."
+        ) from None
+    return pairs
 
 
 def _steps(text: str) -> list[Any]:

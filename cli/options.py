@@ -83,6 +83,13 @@ Language = Annotated[str | None, Option(help="A code or a name. [default: detect
 Prompt = Annotated[str | None, Option(help="Text that sets the style and the subject.")]
 KeywordsFile = Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")]
 Translate = Annotated[bool, Option("--translate", help="Give the text in English.")]
+Markup = Annotated[
+    str | None, Option(help="none, markdown or ssml. [default: by the file's extension, .md or .ssml]")
+]
+Pronunciations = Annotated[
+    list[str] | None,
+    Option(metavar="WORD=SAID|FILE", help="A respelling or /IPA/, or a file with one to a line. Repeat it."),
+]
 Words = Annotated[bool, Option("--words", help="Time every word.")]
 SplitChannels = Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")]
 Track = Annotated[int | None, Option(metavar="N", help="The sound track, from 1. [default: by language]")]

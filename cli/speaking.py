@@ -8,10 +8,11 @@ from typing import Any, get_args
 from speechfleet.cli.fields import Given, request_fields
 from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, emit_bytes, given_text, say, tell_steps, tell_warnings, usage_error
-from speechfleet.client import Job
+from speechfleet.client import Job, render
+from speechfleet.client.saving import whole_file
 from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.requests import SpeakRequest, markup_of
 from speechfleet.contract.results import speech_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 
@@ -21,6 +22,10 @@ def speak(text: str | None, text_file: Path | None, out: Path | None, given: Giv
     text = given_text(text, text_file, "TEXT")
     is_piped = str(out) == "-"
     fields = {**fields, "format": fields["format"] or (_format_of(out) if out and not is_piped else None)}
+    fields["markup"] = fields["markup"] or markup_of(text_file.name if text_file else "")
+    if captions := given["captions"]:
+        _check_captions(captions, out, text_file, detach=detach)
+        fields["words"] = True
     SpeakRequest.parse({"text": text, **fields})
     if not detach:
         _check_output(out, text_file)
@@ -37,6 +42,10 @@ def speak(text: str | None, text_file: Path | None, out: Path | None, given: Giv
         tell_steps(result, job.id, to_stdout=not is_piped)
         if not is_piped:
             save(session.transport, job, out)
+        if captions:
+            with whole_file(captions) as file:
+                file.write(render(result, captions.suffix[1:].lower()).encode())
+            say(f"Wrote {captions}")
 
 
 def save(transport: Transport, job: Job[Any], out: Path) -> None:
@@ -68,8 +77,18 @@ def _format_of(out: Path) -> str:
     return name
 
 
-def _check_output(out: Path | None, text_file: Path | None) -> None:
-    """Check `--out` before the job is sent."""
+def _check_captions(captions: Path, out: Path | None, text_file: Path | None, *, detach: bool) -> None:
+    if detach:
+        raise usage_error(
+            "--captions can't go with --detach. Give --words, and render the job's result later."
+        )
+    if captions.suffix.lower() not in (".srt", ".vtt") or captions == out:
+        raise usage_error("--captions takes a file of its own, whose name ends in .srt or .vtt.")
+    _check_output(captions, text_file, "--captions")
+
+
+def _check_output(out: Path | None, text_file: Path | None, option: str = "--out") -> None:
+    """Check an output's place before the job is sent."""
     if out is None:
         raise usage_error("Say where the audio goes: --out FILE, or --out - for stdout.")
     if str(out) == "-":
@@ -80,4 +99,6 @@ def _check_output(out: Path | None, text_file: Path | None) -> None:
         raise usage_error(f"{out} is the text's own file.")
     nearest = next(each for each in (out.absolute(), *out.absolute().parents) if os.path.exists(each))  # noqa: PTH110
     if nearest.is_dir() == (nearest == out.absolute()) or not os.access(nearest, os.W_OK):
-        raise usage_error(f"Can't write {out}. --out takes a file's name, in a folder that you may write in.")
+        raise usage_error(
+            f"Can't write {out}. {option} takes a file's name, in a folder that you may write in."
+        )

@@ -24,13 +24,13 @@ from speechfleet.cli.terminal import (
     usage_error,
 )
 from speechfleet.client import Job, render
-from speechfleet.client.formats import extension
+from speechfleet.client.formats import captions_of, extension
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.client.saving import make_folder, whole_file
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain
 from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.contract.results import Diarization, Transcript
+from speechfleet.contract.results import Diarization, Speech, Transcript
 from speechfleet.store.redis.client import without_secrets
 
 #: Enough to keep many workers busy, without copying every input before the first result.
@@ -65,7 +65,11 @@ def render_files(paths: Sequence[Path], writer: OutputWriter) -> int:
 def _read_result(path: Path, format: str) -> Transcript | Diarization:
     kind, name = (Diarization, "a diarization") if format == "rttm" else (Transcript, "a transcript")
     try:
-        result = kind.model_validate_json(read_input(path, MAX_TRANSCRIPT_FILE_BYTES))
+        text = read_input(path, MAX_TRANSCRIPT_FILE_BYTES)
+        with suppress(ValidationError):
+            if kind is Transcript and (speech := Speech.model_validate_json(text)).segments:
+                return captions_of(speech)
+        result = kind.model_validate_json(text)
     except ValidationError as error:
         raise usage_error(
             f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"

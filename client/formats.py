@@ -9,19 +9,19 @@ import re
 from collections.abc import Sequence
 
 from speechfleet.client.subtitles import Cue, cues
-from speechfleet.contract.results import Diarization, Transcript
+from speechfleet.contract.results import Diarization, Speech, Transcript
 from speechfleet.contract.words import join_texts
 
 
 def render(
-    result: Transcript | Diarization,
+    result: Transcript | Diarization | Speech,
     format: str,
     *,
     max_line_chars: int = 42,
     max_lines: int = 2,
     name: str = "audio",
 ) -> str:
-    """`format` is text, json, srt, vtt or tsv for a transcript, and rttm or json for turns.
+    """`format` is text, json, srt, vtt or tsv for a transcript or for speech with `words`, and rttm or json for turns.
 
     The two limits are a subtitle's, and 0 turns one off. `name` is the recording's, for RTTM.
     """
@@ -31,6 +31,8 @@ def render(
     match result, format:
         case _, "json":
             return result.model_dump_json() + "\n"
+        case Speech() as speech, _:
+            return render(captions_of(speech), format, max_line_chars=max_line_chars, max_lines=max_lines)
         case Diarization() as turns, "rttm":
             return _rttm(turns, name)
         case Transcript() as transcript, "text":
@@ -47,6 +49,17 @@ def render(
 
 def extension(format: str) -> str:
     return ".txt" if format == "text" else f".{format}"
+
+
+def captions_of(speech: Speech) -> Transcript:
+    """The voices are named only where there are several."""
+    if not (segments := speech.segments):
+        raise ValueError("the speech has no times, since its job didn't ask for words")
+    if len({each.speaker for each in segments}) == 1:
+        segments = [each.model_copy(update={"speaker": None}) for each in segments]
+    return Transcript(
+        text=" ".join(each.text for each in segments), duration=speech.duration, segments=segments
+    )
 
 
 def _one_line(text: str | None) -> str:

@@ -181,6 +181,8 @@ def _anchor(table: Table, folder: Path) -> Table:
             model = unit.get(key)
             if model and isinstance(model, str) and (model[0] in ".~" or Path(absolute(model)).is_dir()):
                 unit[key] = absolute(model)
+        if isinstance(unit, dict) and "voices_dir" in unit:
+            unit["voices_dir"] = absolute(unit["voices_dir"]) or None
     return table
 
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, StringConstraints, field_validator
@@ -12,6 +14,7 @@ from speechfleet.contract.generation import CachePolicy
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.limits import MAX_NEW_TOKENS
 from speechfleet.contract.names import suggest
+from speechfleet.contract.pronunciations import Pronunciations
 from speechfleet.contract.units import Kind, ModelSettings, UnitInfo, UnitSettings
 
 _Locale = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")]
@@ -140,7 +143,11 @@ _DIARIZE = Kind(
 )
 
 
-class PiperSettings(ModelSettings):
+class SpeakingSettings(ModelSettings):
+    pronunciations: Pronunciations = Field(default={})
+
+
+class PiperSettings(SpeakingSettings):
     voices: list[Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w.-]*$")]]
 
     @property
@@ -167,7 +174,50 @@ _PIPER = Kind(
 )
 
 
-class CloneSettings(ModelSettings):
+#: By a voice's first letter. Its Japanese and Mandarin need phonemisers of their own, and are not offered.
+_KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
+KOKORO_VOICES = re.findall(
+    r"\w+",
+    """af_heart af_alloy af_aoede af_bella af_jessica af_kore af_nicole af_nova af_river af_sarah af_sky am_adam am_echo
+    am_eric am_fenrir am_liam am_michael am_onyx am_puck am_santa bf_alice bf_emma bf_isabella bf_lily bm_daniel
+    bm_fable bm_george bm_lewis ef_dora em_alex em_santa ff_siwis hf_alpha hf_beta hm_omega hm_psi if_sara im_nicola
+    pf_dora pm_alex pm_santa""",
+)
+
+
+class KokoroSettings(SpeakingSettings):
+    voices_dir: Path | None = None
+
+    @property
+    def built_in_voices(self) -> Sequence[str]:
+        """A folder's own, where it can be read."""
+        found = []
+        with suppress(OSError):
+            found = [path.stem for path in self.voices_dir.glob("*.bin")] if self.voices_dir else []
+        offered = [name for name in found if re.fullmatch(rf"[{''.join(_KOKORO_LOCALES)}][fm]_\w+", name)]
+        return sorted(offered, key=lambda name: (name != KOKORO_VOICES[0], name)) or KOKORO_VOICES
+
+    def locale_of(self, voice: str) -> str:
+        return _KOKORO_LOCALES[voice[0]]
+
+    def abilities(self) -> dict[str, Any]:
+        return {"blends": True}
+
+
+_KOKORO = Kind(
+    "kokoro",
+    KokoroSettings,
+    [requests.SpeakRequest],
+    "kokoro.unit:KokoroUnit",
+    fetch="kokoro.files:fetch_files",
+    engines=_TORCH,
+    extra="kokoro",
+    released_as="piper",
+    built_in={"tts-kokoro": {"model": "onnx-community/Kokoro-82M-v1.0-ONNX"}},
+)
+
+
+class CloneSettings(SpeakingSettings):
     #: Unset, it is the one that the model's processor names.
     codec: str | None = Field(default=None, min_length=1)
     codec_revision: str | None = None
@@ -237,7 +287,7 @@ _FUNCTION = Kind(
 
 KINDS = {
     kind.name: kind
-    for kind in (_WHISPER, _PARAKEET, _PIPELINE, _CTC, _DIARIZE, _PIPER, _CLONE, _LLM, _FUNCTION)
+    for kind in (_WHISPER, _PARAKEET, _PIPELINE, _CTC, _DIARIZE, _PIPER, _KOKORO, _CLONE, _LLM, _FUNCTION)
 }
 BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
     name: {"kind": kind.name, **table} for kind in KINDS.values() for name, table in kind.built_in.items()

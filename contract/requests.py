@@ -23,11 +23,14 @@ from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.generation import CachePolicy
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
+from speechfleet.contract.pronunciations import Pronunciations
 from speechfleet.contract.results import CallResult, Diarization, Generation, Result, Speech, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
+from speechfleet.contract.ssml import read_ssml
 from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
+Markup = Literal["none", "markdown", "ssml"]
 Redaction = Literal["card", "phone", "email", "iban", "ssn", "digits", "all"]
 
 
@@ -296,13 +299,29 @@ class SpeakRequest(Request):
     speed: float = Field(default=1, ge=limits.MIN_SPEED, le=limits.MAX_SPEED)
     format: SpeechFormat = "wav"
     sample_rate: int | None = Field(default=None, ge=8_000, le=48_000)
+    markup: Markup = "none"
+    pronunciations: Pronunciations = Field(default={})
+    words: bool = False
+
+    @property
+    def named_voices(self) -> list[str | None]:
+        """The job's own voice, and then those that its markup names. None is the unit's default."""
+        used = read_ssml(self.text).voices if self.markup == "ssml" else [None]
+        own = used[0] if self.voice is None and None not in used else self.voice
+        return list(dict.fromkeys([own, *filter(None, used)]))
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        if self.markup == "ssml":
+            read_ssml(self.text)
+        return self
 
     @field_validator("voice")
     @classmethod
     def _name(cls, voice: str | None) -> str | None:
         return None if voice is None else voice_name(voice)
 
-    @field_validator("speed", "format", mode="before")
+    @field_validator("speed", "format", "markup", mode="before")
     @classmethod
     def _spelt(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, str):
@@ -312,6 +331,12 @@ class SpeakRequest(Request):
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:
         return text_of(previous, "text")
+
+
+def markup_of(file: str) -> Markup:
+    """What a text file's name says that it holds."""
+    extension = file.rpartition(".")[2].lower()
+    return "markdown" if extension in ("md", "markdown") else "ssml" if extension == "ssml" else "none"
 
 
 class GenerateRequest(Request):

@@ -75,6 +75,8 @@ class Speech(Result):
     voice: str = ""
     #: The file's size.
     bytes: int = 0
+    #: With `words`: one for each sentence, with its voice as the speaker.
+    segments: list[Segment] = Field(default=[], exclude_if=lambda segments: not segments)
 
 
 class Attempt(BaseModel):

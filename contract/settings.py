@@ -105,6 +105,9 @@ class GatewaySettings(Section):
         Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
     ] = Field(default=[])
     webhook_secret: str = Field(default="", repr=False)
+    voice_aliases: dict[str, Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
+        default={}
+    )
 
     @field_validator("max_upload_bytes")
     @classmethod

@@ -37,6 +37,10 @@ class UnitSettings(Section):
     def built_in_voices(self) -> Sequence[str]:
         return ()
 
+    def locale_of(self, voice: str) -> str:
+        """A built-in voice's language, as far as its name tells, as in `en-us`."""
+        return voice.partition("-")[0].lower().replace("_", "-")
+
     def abilities(self) -> dict[str, Any]:
         """The optional fields of `UnitInfo`, as far as they are known without the model."""
         return {}
@@ -85,6 +89,8 @@ class UnitInfo(BaseModel):
     #: Either is None where only the loaded model can tell.
     languages: list[str] | None = None
     translates: bool | None = None
+    #: Whether its built-in voices can be blended.
+    blends: bool = False
 
     def check(self, name: str, request: Request, fleet: Mapping[str, "UnitInfo"]) -> None:
         """Refuse what this unit surely can't do, and name one of the `fleet` that can."""

@@ -1,5 +1,6 @@
 """Voices: their names, and what the fleet says of them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,24 @@ from pydantic import BaseModel
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_VOICE_NAME_CHARACTERS
 from speechfleet.contract.names import suggest
+
+#: Each of OpenAI's voices, and the one of Kokoro's that stands for it.
+OPENAI_VOICES = {
+    "alloy": "af_alloy",
+    "ash": "am_fenrir",
+    "ballad": "bm_george",
+    "cedar": "am_michael",
+    "coral": "af_bella",
+    "echo": "am_echo",
+    "fable": "bm_fable",
+    "marin": "af_heart",
+    "nova": "af_nova",
+    "onyx": "am_onyx",
+    "sage": "af_sarah",
+    "shimmer": "af_aoede",
+    "verse": "am_puck",
+}
+_MOST_LISTED = 10
 
 
 class SpeakerEntry(BaseModel):
@@ -62,14 +81,47 @@ def find_voice(name: str, voices: Iterable[str]) -> str | None:
     return next((voice for voice in voices if fold_voice(voice) == fold_voice(name)), None)
 
 
-def choose_built_in(name: str | None, unit: str, voices: Sequence[str]) -> str:
-    """One of a Piper unit's voices. The first is its default."""
-    if (voice := voices[0] if name is None else find_voice(name, voices)) is None:
+def blend_of(name: str) -> list[tuple[str, float]]:
+    """The voices and weights of a name such as `af_heart(2)+af_sky`."""
+    shares = (
+        re.fullmatch(r"(.+?) ?\((\d{1,3}(?:\.\d{1,3})?)\)|(.*)", each.strip()) for each in name.split("+")
+    )
+    return [(each[1] or each[3], float(each[2] or 1)) for each in shares if each]
+
+
+def find_built_in(name: str, voices: Sequence[str], *, blends: bool) -> str | None:
+    """The unit's own spelling of a voice or a blend."""
+    if not blends:
+        return find_voice(name, voices)
+    shares = [(find_voice(each, voices), weight) for each, weight in blend_of(name)]
+    if not all(voice and weight for voice, weight in shares):
+        return None
+    return "+".join(f"{voice}" if weight == 1 else f"{voice}({weight:g})" for voice, weight in shares)
+
+
+def choose_built_in(name: str | None, unit: str, voices: Sequence[str], *, blends: bool) -> str:
+    """The first voice is the unit's default."""
+    if name is None:
+        return voices[0]
+    if voice := find_built_in(
+        OPENAI_VOICES.get(name.lower(), name) if blends else name, voices, blends=blends
+    ):
+        return voice
+    refuse_unoffered(name)
+    listed = ", ".join(voices[:_MOST_LISTED]) + (
+        ", and more: speechfleet voices list" * (len(voices) > _MOST_LISTED)
+    )
+    raise FleetError(
+        "unknown_voice",
+        f"{unit} has no voice {name!r}. It has {listed}. An enrolled voice needs a clone unit.",
+    )
+
+
+def refuse_unoffered(name: str) -> None:
+    if re.match(r"(?i)[jz][fm]_", name):
         raise FleetError(
-            "unknown_voice",
-            f"{unit} has no voice {name!r}. It has {', '.join(voices)}. An enrolled voice needs a clone unit.",
+            "unknown_voice", f"Kokoro's Japanese and Mandarin voices, such as {name!r}, are not offered."
         )
-    return voice
 
 
 def not_enrolled(name: str | None, enrolled: Iterable[str] = ()) -> FleetError:

@@ -26,7 +26,8 @@ from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.webhooks import is_listed
 
 #: In a form, each of these may be repeated, and each of those is JSON.
-LIST_FIELDS, JSON_FIELDS = ("keywords", "voices", "channel_names", "redact"), ("metadata", "payload", "then")
+LIST_FIELDS = ("keywords", "voices", "channel_names", "redact")
+JSON_FIELDS = ("metadata", "payload", "pronunciations", "then")
 _MOST_NAMED, _MOST_NAME_CHARACTERS = 20, 40
 
 

@@ -1,12 +1,36 @@
-"""OpenAI's own names for its models and voices, which stand for the fleet's defaults."""
+"""OpenAI's own names for its models and voices, which stand for the fleet's."""
 
 import re
+from collections.abc import Mapping, Sequence
+
+from speechfleet.contract.names import find_unit
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.voices import OPENAI_VOICES, VoiceInfo, blend_of, find_voice
 
 _MODELS = re.compile(r"whisper-1|tts-1(-hd)?(-\d+)?|gpt-[\w.-]*(transcribe|tts)[\w.-]*")
-_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
-VOICES = frozenset(_VOICES.split())
 
 
 def unit_for(model: str | None) -> str | None:
     """None for the task's default."""
     return None if not model or _MODELS.fullmatch(model) else model
+
+
+def is_alias(voice: str, aliases: Mapping[str, str]) -> bool:
+    return voice.lower() in OPENAI_VOICES or find_voice(voice, aliases) is not None
+
+
+def voice_for(
+    alias: str, unit: str | None, aliases: Mapping[str, str], voices: Sequence[VoiceInfo]
+) -> str | None:
+    """None for the unit's default. The settings' alias is passed over if the request names a unit that lacks it."""
+    own = [
+        each.name
+        for each in voices
+        if each.unit and find_unit(unit or SpeakRequest.default_unit, [each.unit])
+    ]
+    listed = aliases.get(find_voice(alias, aliases) or "")
+    if listed and (not (unit and own) or find_voice(blend_of(listed)[0][0], own)):
+        return listed
+    if (kokoro := OPENAI_VOICES.get(alias.lower())) is None:
+        return alias
+    return find_voice(alias, [each.name for each in voices]) or find_voice(kokoro, own)

@@ -13,7 +13,7 @@ from speechfleet.client import render
 from speechfleet.client.event_loop import FILES, off_loop
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.contract.results import Diarization, Generation, Result, Transcript, speech_in
+from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript, speech_in
 from speechfleet.contract.status import JobInfo
 from speechfleet.gateway.calls import (
     StreamedResponse,
@@ -44,7 +44,9 @@ def rendered(info: JobInfo, format: str, max_line_chars: int, max_lines: int) ->
     result = REQUESTS[info.task].result.model_validate(info.result) if info.task in REQUESTS else None
     if isinstance(result, Generation) and format == "text":
         text = result.text + "\n"
-    elif isinstance(result, Transcript | Diarization) and isinstance(result, Diarization) == (
+    elif isinstance(result, Speech) and not result.segments:
+        raise refusal(f"Speech can be written as {format} only if its job had `words`.")
+    elif isinstance(result, Transcript | Diarization | Speech) and isinstance(result, Diarization) == (
         format == "rttm"
     ):
         text = render(result, format, max_line_chars=max_line_chars, max_lines=max_lines)

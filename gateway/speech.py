@@ -16,11 +16,10 @@ from speechfleet.contract.errors import WaitTimeout
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import Speech
 from speechfleet.contract.speech import SpeechFormat
-from speechfleet.contract.voices import find_voice
 from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import Call, as_events, client_of
+from speechfleet.gateway.calls import Call, as_events, client_of, settings_of
 from speechfleet.gateway.fields import read_job
-from speechfleet.gateway.names import VOICES, unit_for
+from speechfleet.gateway.names import is_alias, unit_for, voice_for
 from speechfleet.gateway.outputs import MEDIA_TYPES
 from speechfleet.gateway.silence import RATE, silence
 
@@ -48,9 +47,10 @@ async def speak(request: Request) -> Response:
     asked, client = await read_json(request, SpeechBody), client_of(request)
     format, is_sse = asked.response_format, asked.stream_format == "sse"
     voice = (asked.voice.get("id") if isinstance(asked.voice, dict) else asked.voice) or None
-    if voice and voice.lower() in VOICES:
-        voice = find_voice(voice, [each.name for each in await client.voices.list()])
-    unit = unit_for(asked.model)
+    unit, aliases = unit_for(asked.model), settings_of(request).voice_aliases
+    unit = None if unit == SpeakRequest.default_unit else unit
+    if voice and is_alias(voice, aliases):
+        voice = voice_for(voice, unit, aliases, await client.voices.list())
     # Chat front ends send each fragment of an answer, and some are only marks.
     is_silent = not re.search(r"[^\W_]", asked.input)
     fields = {
@@ -60,7 +60,7 @@ async def speak(request: Request) -> Response:
         "format": format,
         # OpenAI's raw samples have one rate, since no header can say otherwise.
         "sample_rate": RATE if format == "pcm" else None,
-        "unit": None if unit == SpeakRequest.default_unit else unit,
+        "unit": unit,
     }
     job = read_job(request, SpeakRequest, fields, asked)
     media_type, headers = "text/event-stream" if is_sse else MEDIA_TYPES[format], job.ignored.headers

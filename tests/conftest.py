@@ -26,6 +26,8 @@ def pytest_collection_modifyitems(items):
         "test_residency.py",
         "test_speaking.py",
         "test_speakers.py",
+        "test_narrating.py",
+        "test_kokoro.py",
         "test_packaging.py",
         "test_whisper.py",
         "test_whisper_torch.py",

@@ -20,7 +20,11 @@ _SOUND = (
     "m4a m4b m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts mulaw oga ogg ogv opus rf64 sln sph spx ts tta "
     "ul ulaw voc w64 wav wave weba webm wma wmv wv"
 )
-_EXTENSIONS = {"audio": _SOUND.split(), "text_file": ["txt", "md"], "payload": ["txt", "md", "json"]}
+_EXTENSIONS = {
+    "audio": _SOUND.split(),
+    "text_file": ["txt", "md", "markdown", "ssml"],
+    "payload": ["txt", "md", "json"],
+}
 
 
 def is_folder(location: str) -> bool:

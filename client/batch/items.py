@@ -50,11 +50,18 @@ class Item:
 
 class Items:
     def __init__(
-        self, base: str, fleet_config: FleetConfig, shared: Mapping[str, Any], priority: Priority
+        self,
+        base: str,
+        fleet_config: FleetConfig,
+        shared: Mapping[str, Any],
+        priority: Priority,
+        *,
+        has_captions: bool = False,
     ) -> None:
         """Relative paths start from `base`. A row's own cells outrank `shared`."""
         self._base, self._fleet_config, self._priority = base, fleet_config, check_priority(priority)
         self._shared = {name: value for name, value in shared.items() if value is not None}
+        self._has_captions = has_captions
         self._kinds: dict[str, type[Request]] = {}
         known = frozenset().union(*_FIELDS.values()) - {"audio", "text", "payload"}
         for name in self._shared.keys() - known:
@@ -117,11 +124,9 @@ class Items:
         shared, text = self._shared_for(kind), None
         if "text" in own or kind is requests.GenerateRequest:
             text = cells.pop("text", None)
-            text = (
-                _read_text(self.locate(cells.pop("text_file")))
-                if text is None and "text_file" in cells
-                else text
-            )
+            if text is None and "text_file" in cells:
+                text = _read_text(location := self.locate(cells.pop("text_file")))
+                shared = ({"markup": requests.markup_of(location)} if "markup" in own else {}) | shared
         fields = shared | {name: _value(name, cell) for name, cell in cells.items() if name in own}
         if "payload" in own and "payload" not in cells and "text_file" in cells:
             text = _read_text(location := self.locate(cells.pop("text_file")))
@@ -130,6 +135,8 @@ class Items:
             fields["text"] = text
         elif text is not None:
             fields["prompt"] = text and "\n\n".join(filter(None, [fields.get("prompt"), text]))
+        if self._has_captions and kind is requests.SpeakRequest:
+            fields["words"] = True
         if "voices" in own and "voice" in cells:
             fields["voices"] = [cells.pop("voice")]
         others = {name: cell for name, cell in cells.items() if name not in own}
@@ -165,7 +172,7 @@ def _value(name: str, cell: str) -> Any:
         with suppress(FleetError):
             return _json(name, cell)
         return cell
-    return _json(name, cell) if name in (*_LISTS, "metadata", "payload", "then") else cell
+    return _json(name, cell) if name in (*_LISTS, "metadata", "payload", "pronunciations", "then") else cell
 
 
 def _json(name: str, text: str) -> Any:

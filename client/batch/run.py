@@ -48,7 +48,9 @@ class Batch:
         source, folder = _find(self.source)
         base = folder or source.rpartition("/")[0] or "/"
         fleet_config, roots = transport.fleet_config(), transport.input_roots()
-        items = Items(base, fleet_config, {"format": self.writer.speech_format, **self.shared}, self.priority)
+        shared = {"format": self.writer.speech_format, **self.shared}
+        has_captions = not {"srt", "vtt"}.isdisjoint(self.writer.formats)
+        items = Items(base, fleet_config, shared, self.priority, has_captions=has_captions)
         if folder == str(out) and items.folder_column != "audio":
             raise _refusal(
                 "The outputs would be read as inputs by the next run. Give them a folder of their own."

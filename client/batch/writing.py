@@ -10,15 +10,16 @@ from speechfleet.client.formats import extension, render
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import Request, SpeakRequest
-from speechfleet.contract.results import Diarization, Generation, Result, Transcript
+from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.steps import planned_steps
 
-#: What each result can be written as, beside JSON. The first is the default.
+#: What each result can be written as, beside JSON. The first is the default, except for speech, which has its audio.
 _FORMATS: dict[type[Result], tuple[str, ...]] = {
     Transcript: ("text", "srt", "vtt", "tsv"),
     Diarization: ("rttm",),
     Generation: ("text",),
+    Speech: ("srt", "vtt"),
 }
 _SPEECH = get_args(SpeechFormat)
 
@@ -89,7 +90,7 @@ class OutputWriter:
         elif isinstance(result, Generation):
             text = result.text + "\n"
         else:
-            assert isinstance(result, Transcript | Diarization)
+            assert isinstance(result, Transcript | Diarization | Speech)
             name = stem.rpartition("/")[2]
             text = render(
                 result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name

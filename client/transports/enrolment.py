@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import IO
 
@@ -15,7 +15,15 @@ from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import Request, SpeakersRequest, SpeakRequest
 from speechfleet.contract.steps import planned_steps
-from speechfleet.contract.voices import VoiceInfo, choose_built_in, find_voice, not_enrolled
+from speechfleet.contract.units import UnitInfo
+from speechfleet.contract.voices import (
+    VoiceInfo,
+    choose_built_in,
+    find_built_in,
+    find_voice,
+    not_enrolled,
+    refuse_unoffered,
+)
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.voice_check import VoiceCheck, check_voice
 from speechfleet.store.files.storage import Uploads
@@ -65,33 +73,41 @@ class Enrolment:
         return request
 
     def _unit_for(self, request: SpeakRequest) -> str | None:
-        """Check a request's voice. With no unit named, the voice picks its own."""
-        built_in, name = self._built_in(), request.voice
-        default = find_unit(request.default_unit, built_in)
-        if request.unit is None and name is not None:
-            for unit in sorted(built_in, key=lambda each: each != default):
-                if find_voice(name, built_in[unit]):
-                    return unit
-        units = read_config(self._redis, self._app.settings).units
-        unit = find_unit(request.unit or request.default_unit, units) or ""
-        is_enrolled = name is not None and self._records.get(name) is not None
-        needs_enrolled = unit in units and request.task in units[unit].tasks and unit not in built_in
-        if needs_enrolled and not is_enrolled:
-            raise not_enrolled(name, [each.name for each in self._records.all()])
-        if unit in built_in and request.unit is None and name is not None:
-            if is_enrolled:
-                return _CLONE_UNIT
-            known = [each.name for each in self.describe_all()]
-            hint = (
-                suggest(name, known, 0.6) or f". It has {', '.join(known[:10])}. See: speechfleet voices list"
-            )
-            raise FleetError("unknown_voice", f"The fleet has no voice {name!r}{hint}")
-        if unit in built_in:
-            choose_built_in(name, unit, built_in[unit])
-        return request.unit
+        """Check a request's voices. With no unit named, the first of them picks its own."""
+        built_in, units = self._built_in(), read_config(self._redis, self._app.settings).units
+        names, named = request.named_voices, request.unit
+        if named is None and (first := next(filter(None, names), None)):
+            named = self._unit_of(first, built_in, units)
+        unit = find_unit(named or request.default_unit, units) or ""
+        for name in names:
+            if unit in built_in:
+                choose_built_in(name, unit, built_in[unit], blends=units[unit].blends)
+            elif (
+                unit in units and request.task in units[unit].tasks and not (name and self._records.get(name))
+            ):
+                raise not_enrolled(name, [each.name for each in self._records.all()])
+        return named
+
+    def _unit_of(
+        self, name: str, built_in: Mapping[str, list[str]], units: Mapping[str, UnitInfo]
+    ) -> str | None:
+        """An enrolled voice goes before that of any unit but the default, since it may be older than the unit."""
+        default = find_unit(SpeakRequest.default_unit, built_in)
+        having = [unit for unit in built_in if find_built_in(name, built_in[unit], blends=units[unit].blends)]
+        if default in having:
+            return default
+        if self._records.get(name):
+            return _CLONE_UNIT if default else None
+        if having or not default:
+            return next(iter(having), None)
+        refuse_unoffered(name)
+        known = [each.name for each in self.describe_all()]
+        hint = suggest(name, known, 0.6) or f". It has {', '.join(known[:10])}. See: speechfleet voices list"
+        raise FleetError("unknown_voice", f"The fleet has no voice {name!r}{hint}")
 
     def add(self, name: str, file: IO[bytes], shown: str, nonce: str) -> VoiceInfo:
-        self._refuse_built_in(name)
+        if not self._records.get(name):
+            self._refuse_built_in(name)
         storage = storage_of(read_config(self._redis, self._app.settings))
         # A format with no header is known by its extension. The rest of the file's name may be the speaker's.
         suffix = PurePath(shown).suffix

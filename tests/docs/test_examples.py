@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 from rig import ROOT, media
 from rig.chat import SMOL
+from rig.kokoro import kokoro_voices
 from rig.manual import PAGES, blocks, name_of
 from rig.site import Site
 from speechfleet.cli.main import app
@@ -51,6 +52,7 @@ def site(tmp_path_factory, pocket):
             [units]
             asr.model = "openai/whisper-base"
             tts.model = "{steady_voices()}"
+            tts-kokoro.voices_dir = "{kokoro_voices()}"
             clone.model = "{pocket}"
             llm = {{ model = "{SMOL}", max_new_tokens = 4 }}
             {block_of("docs/units.md", "toml", "shout")}
@@ -81,6 +83,7 @@ def add_files(folder):
     media.save(folder / "ann.wav", media.speech())
     for name, text in (("chapter", media.FIRST), ("book", "The end."), ("names", "Ann\nBo")):
         (folder / f"{name}.txt").write_text(text)
+    (folder / "article.md").write_text("# News")
     (folder / "calls.csv").write_text(block_of("docs/batches.md", "csv", "audio"))
 
 

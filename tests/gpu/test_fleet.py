@@ -7,6 +7,7 @@ import pytest
 from rig import media, until, words
 from rig.chat import tiny_chat
 from rig.ctc import tiny_wav2vec2
+from rig.kokoro import kokoro_voices
 from rig.parakeet import tiny_parakeet
 from rig.qwen import tiny_qwen
 from rig.site import Site
@@ -38,6 +39,7 @@ def site(tmp_path_factory, device, pocket):
         align = {{ model = "{folder}/ctc" }}
         diarize = {{ engine = "torch" }}
         tts = {{ voices = ["en_US-ljspeech-medium"] }}
+        tts-kokoro = {{ voices_dir = "{kokoro_voices()}" }}
         clone = {{ model = "{pocket}" }}
         llm = {{ model = "{folder}/chat" }}
         memory = {{ kind = "function", loader = "rig.memory:load" }}
@@ -70,6 +72,10 @@ def _cloned(fleet, sample, unit):
     return fleet.speak("Hello there.", voice="ann").result(120).duration > 0
 
 
+def _narrated(fleet, sample, unit):
+    return _transcribed(fleet, fleet.speak(media.TEXT, unit=unit).result(120).audio, "asr")
+
+
 def _has_text(fleet, sample, unit):
     return bool(fleet.transcribe(sample, unit=unit).result(120).text)
 
@@ -84,6 +90,7 @@ JOBS = {
         len({each.speaker for each in fleet.diarize(sample).result(120).turns}) == 1
     ),
     ("piper", "tts"): lambda fleet, *_: fleet.speak("Good morning to you.").result(120).duration > 0.5,
+    ("kokoro", "tts-kokoro"): _narrated,
     ("clone", "clone"): _cloned,
     ("llm", "llm"): lambda fleet, *_: bool(fleet.generate("Hello", max_new_tokens=8).result(120).text),
     ("function", "memory"): lambda fleet, *_: fleet.call("memory", 7).result(120).value == 7,

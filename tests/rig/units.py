@@ -110,14 +110,20 @@ class OutputFolder:
         self.save, self.join = outputs.save, outputs.join
 
 
+def text_part(request, number=0, voice="en_US-ljspeech-medium", **more):
+    from speechfleet.worker.text.parts import TextPart, script_of
+
+    others = {name: name for name in request.named_voices if name}
+    return TextPart(script_of(request), number, OutputFolder(), voice, others, **more)
+
+
 def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
     """The result, and each sentence's value."""
-    from speechfleet.worker.text.parts import TextPart
     from speechfleet.worker.text.sentences import count_parts
 
     request, values = SpeakRequest.parse({"text": text, **fields}), []
-    for number in range(count_parts(text)):
-        part = TextPart(request.text, number, OutputFolder(), voice)
+    for number in range(count_parts(text_part(request).text)):
+        part = text_part(request, number, voice)
         values += [each().value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
     result = unit.finalize(request, part, values)
     return result() if callable(result) else result, values

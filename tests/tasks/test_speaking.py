@@ -62,7 +62,7 @@ def test_command_streams_to_stdout(served):
         (["... ?!", "--out", "a.wav"], "nothing to say"),
         (["Hi", "--out", "a.wav", "--voice", "en_US-jon-medium"], "did you mean 'en_US-john-medium'"),
         (["Hi", "--out", "a.wav", "--unit", "clone"], "Name an enrolled voice"),
-        (["Hi", "--out", "a.wav", "--unit", "asr"], "needs a piper or clone unit"),
+        (["Hi", "--out", "a.wav", "--unit", "asr"], "needs a piper or kokoro or clone unit"),
         (["Hi", "--out", "a.wav", "--speed", "nan"], "speed"),
         (["Hi", "--out", "a.txt"], "names no format"),
         (["Hi", "--out", "inputs", "--format", "wav"], "takes a file's name"),

@@ -33,7 +33,7 @@ from speechfleet.worker.jobs.retry_policy import OtherStorage, error_for
 from speechfleet.worker.jobs.stages import current_stage
 from speechfleet.worker.runner.work import Postponed, Seal, Work
 from speechfleet.worker.speakers.sharing import Speakers
-from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.parts import TextPart, Voice, script_of
 from speechfleet.worker.text.sentences import count_parts
 
 if TYPE_CHECKING:
@@ -159,19 +159,36 @@ class Opener:
         return Speaker(name, 0, derive)
 
     def _text_part(self, claim: Claim, request: SpeakRequest, unit: str, files: ExitStack) -> TextPart:
-        built_in = self._settings.units[unit].built_in_voices
-        voice = (
-            choose_built_in(request.voice, unit, built_in)
-            if built_in
-            else self._speaker(claim, request.voice)
-        )
+        with needing_extra():
+            script = script_of(request)
+        built_in, blends = self._settings.units[unit].built_in_voices, self._units[unit].blends
+
+        def find(name: str | None) -> Voice:
+            return (
+                choose_built_in(name, unit, built_in, blends=blends)
+                if built_in
+                else self._speaker(claim, name)
+            )
+
+        voices = {name: find(name) for name in request.named_voices}
+        own, others = voices[request.named_voices[0]], {name: voices[name] for name in script.voices if name}
         if (outputs := Outputs.of(self._redis, claim, self._settings.storage)) is None:
             raise error_for("lost")
         files.callback(outputs.leave)
-        part = TextPart(request.text, claim.lease.part, outputs, voice)
-        if not claim.record.seconds and (expected := count_parts(request.text)) > 1:
+        part = TextPart(
+            script, claim.lease.part, outputs, own, others, self._speakers_of(unit), self._speakers.cached
+        )
+        if not claim.record.seconds and (expected := count_parts(script.text)) > 1:
             self._parts.plan(claim.lease, part.seconds, expected)
         return part
+
+    def _speakers_of(self, unit: str) -> dict[str, str]:
+        """For each language a built-in voice, of this unit if it has one."""
+        found: dict[str, str] = {}
+        for each in (self._settings.units[unit], *self._settings.units.values()):
+            for voice in each.built_in_voices:
+                found.setdefault(each.locale_of(voice).partition("-")[0], voice)
+        return found
 
     def _age(self, key: tuple[str, str, int]) -> float:
         return time.monotonic() - self._open[key].idle_since

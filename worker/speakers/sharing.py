@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -45,6 +45,13 @@ class Speakers:
         if voice.format > VOICE_FORMAT:
             raise TooNew
         return Speaker(voice.name, voice.generation, partial(self._derive, voice))
+
+    def cached(self, model: str, voice: str, derive: Callable[[], Arrays]) -> Arrays:
+        """What comes from a built-in voice is quicker to derive again than to share, so it stays on this worker."""
+        arrays: Arrays | None = self.cache.get(key := SpeakerKey(model, voice))
+        if arrays is None:
+            self.cache.put(key, arrays := derive())
+        return arrays
 
     def drop_stale(self) -> None:
         """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""

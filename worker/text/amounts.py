@@ -7,12 +7,26 @@ from speechfleet.worker.text.numbers import NUMBER, cardinal, fraction
 #: Each with one and several of itself, and of its hundredth.
 _CURRENCIES = {
     "$ US$ USD": "dollar/dollars/cent/cents",
-    "C$ CA$ CAD": "Canadian dollar/Canadian dollars/cent/cents",
+    "C$ CA$ CAN$ CAD": "Canadian dollar/Canadian dollars/cent/cents",
     "A$ AU$ AUD": "Australian dollar/Australian dollars/cent/cents",
     "€ EUR": "euro/euros/cent/cents",
     "£ GBP": "pound/pounds/penny/pence",
     "¥ JPY": "yen/yen//",
     "₹ INR": "rupee/rupees/paisa/paise",
+    "R$ BRL": "real/reais/centavo/centavos",
+    "MX$ MXN": "Mexican peso/Mexican pesos/centavo/centavos",
+    "NZ$ NZD": "New Zealand dollar/New Zealand dollars/cent/cents",
+    "HK$ HKD": "Hong Kong dollar/Hong Kong dollars/cent/cents",
+    "S$ SGD": "Singapore dollar/Singapore dollars/cent/cents",
+    "NT$ TWD": "Taiwan dollar/Taiwan dollars/cent/cents",
+    "CN¥ CNY RMB": "yuan/yuan//",
+    "₩ KRW": "won/won//",
+    "₽ RUB": "ruble/rubles/kopek/kopeks",
+    "₺": "lira/liras//",
+    "₪ ILS": "shekel/shekels//",
+    "₴ UAH": "hryvnia/hryvnias//",
+    "₦ NGN": "naira/naira//",
+    "₱": "peso/pesos/centavo/centavos",
     "CHF": "Swiss franc/Swiss francs/centime/centimes",
 }
 _MONEY = {sign: names.split("/") for signs, names in _CURRENCIES.items() for sign in signs.split()}
@@ -96,7 +110,7 @@ _SIGN = rf"(?<![A-Za-z])(?:{_any_of(_MONEY)})(?![A-Za-z])"
 #: The dash between two whole amounts.
 RANGE = re.compile(
     rf"(\d(?: ?(?:{_any_of(_UNITS | _SCALES)}|[KMB]|[mb]illion))?)[-–]"
-    rf"(?=[$€£¥₹]\d|(?<=\D.)\d[\d.,]* ?(?:{_any_of(_UNITS)})(?![A-Za-z]))"
+    rf"(?=[A-Z]{{0,3}}[$€£¥₹]\d|(?<=\D.)\d[\d.,]* ?(?:{_any_of(_UNITS)})(?![A-Za-z]))"
 )
 PRICE = re.compile(
     rf"(?P<sign>{_SIGN}) ?(?P<minus>-)?(?:(?P<low>{NUMBER})[-–])?(?P<number>{NUMBER})"

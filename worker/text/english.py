@@ -22,6 +22,18 @@ _SIGNS = {
 _SIGNS |= {"÷": "divided by", "≈": "about", "≤": "at most", "≥": "at least", "©": "copyright", "§": "section"}
 _SIGNS |= {"²": "squared", "³": "cubed", "°": "degrees", "$": "dollars", "€": "euros", "£": "pounds"}
 _OTHER_MARKS = str.maketrans(".,", ",.")
+_NOT_AN_AMOUNT = (
+    r"(?<!000)(?![.,:/-]?\d|\w| ?[%°]| (?:lines|words|years|pages|characters|bytes|digits|times|people)\b)"
+)
+#: Digits that the words beside them show to be a code.
+_CODES = (
+    r"(?i)\b(?:zip|postcode|(?:pass)?code|password|pin(?= is|:| \d{4}\b)|otp|cvv|id|extension|ext\."
+    r"|(?:account|booking|card|case|claim|confirmation|customer|invoice|member|order|pin|policy|reference|routing|serial"
+    rf"|ticket|tracking) (?:number|no\.))(?: (?:is|was))?[:,]? ?#?(\d{{3,}}(?:[ -]\d{{3,}})*){_NOT_AN_AMOUNT}",
+    r"(?i)(?<![\d.,])(\d{4,})(?= is your (?:[\w-]+ ){0,3}(?:(?:pass)?code|pin|otp|password)\b)",
+    r"#(\d{5,})\b",
+    r"[a-z], [A-Z]{2} (\d{5})\b(?![.,]\d)",
+)
 #: Some rules take quadratic time. A sentence is shorter than this, but a word to align may have any length.
 _STRETCH = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
 
@@ -50,13 +62,14 @@ def _rules(day_first: bool) -> list[Rule]:
             lambda found: found[0].replace(".", " dot "),
         ),
         (r"° ?(?=[CF]\b)", "°"),
-        (r"(?<![\w)%°.-])[-–](?=[$€£¥₹]?\.?\d)", "minus "),
+        (r"(?<![\w)%°.-])[-–](?=(?:[A-Z]{0,3}[$€£¥₹])?\.?\d)", "minus "),
         (r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
         (r"(?<![\d.,])\d{1,3}(?:\.\d{3})+,\d\d\b", lambda found: found[0].translate(_OTHER_MARKS)),
         (r"(?<![\w/.-])(\d\d?)-(?=\d/\d\d?(?![\d/]))", r"\1 "),
-        (r"(?<=€)(\d+),(\d\d)\b|\b(\d+),(\d\d)(?= ?€)", lambda found: found[0].replace(",", ".")),
+        (r"(?:€|R\$) ?\d+,\d\d\b|\b\d+,\d\d(?= ?€)", lambda found: found[0].replace(",", ".")),
         (r"(T\d\d:\d\d(?::\d\d)?)(?:\.\d+)?([+-])(\d\d):(\d\d)", _offset),
         (r"(?i)(?<=\bcall |\bdial )(?:911|999|112)\b|\b\d{5}-\d{4}\b", _telephone),
+        *((pattern, _code) for pattern in _CODES),
         (r"\b401\(?[kK]\b\)?", "four oh one K"),
         (calendar.ISO_DATE, calendar.iso_date),
         (calendar.SHORT_DATE, partial(calendar.short_date, day_first=day_first)),
@@ -105,6 +118,11 @@ def _rules(day_first: bool) -> list[Rule]:
 
 def _telephone(found: re.Match[str]) -> str:
     return "plus " * found[0].startswith("+") + ", ".join(map(digits, re.findall(r"\d+", found[0])))
+
+
+def _code(found: re.Match[str]) -> str:
+    said = ", ".join(map(digits, re.split("[ -]", found[1])))
+    return f"{found[0].removesuffix(found[1]).replace('#', ' number ')} {said}"
 
 
 def _cued(found: re.Match[str]) -> str:

@@ -32,7 +32,7 @@ _PLAIN |= str.maketrans(
 )
 #: Piper reads what stands in double brackets as phonemes.
 _PLAIN |= str.maketrans({"[": "(", "]": ")", "{": "(", "}": ")"})
-_SIGNS = "$€£¥₹¢°±×÷≈≠≤≥©§²³‰"
+_SIGNS = "$€£¥₹₩₽₺₪₴₦₱¢°±×÷≈≠≤≥©§²³‰"
 
 
 def tidy(text: str) -> str:

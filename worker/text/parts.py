@@ -1,15 +1,36 @@
 """A part of a text, as a kind that speaks is given it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from speechfleet.contract.limits import MAX_READING_CHARACTERS
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.contract.script import Reading, Script
 from speechfleet.contract.speech import Sentence
-from speechfleet.worker.audio.speaker import Speaker
-from speechfleet.worker.text.sentences import Cut, count_parts, cuts, seam
+from speechfleet.contract.ssml import read_ssml
+from speechfleet.worker.audio.speaker import Arrays, Speaker
+from speechfleet.worker.text.pronunciations import Lexicon
+from speechfleet.worker.text.sentences import Break, Cut, count_parts, cuts, seam
 
 #: A rough pace, for time limits.
 CHARACTERS_PER_SECOND = 15
+
+#: A built-in voice's name, or an enrolled speaker.
+Voice = str | Speaker
+
+
+def script_of(request: SpeakRequest) -> Script:
+    if request.markup == "markdown":
+        from speechfleet.worker.text.markdown import read_markdown
+
+        return read_markdown(request.text)
+    return read_ssml(request.text) if request.markup == "ssml" else Script(request.text)
+
+
+def name_of(voice: Voice) -> str:
+    return voice if isinstance(voice, str) else voice.name
 
 
 class OutputFolder(Protocol):
@@ -23,11 +44,20 @@ class OutputFolder(Protocol):
 
 @dataclass
 class TextPart:
-    text: str
+    script: Script
     number: int
     output_folder: OutputFolder
-    #: A built-in voice's name, or an enrolled speaker.
-    voice: str | Speaker
+    #: The job's own voice, and the others by the names that the script has for them.
+    voice: Voice
+    other_voices: Mapping[str, Voice] = field(default_factory=dict)
+    #: For each language, a built-in voice of the fleet that speaks it.
+    speakers_of: Mapping[str, str] = field(default_factory=dict)
+    #: What a model derives from a built-in voice, through the speaker cache: `cached(model, voice, derive)`.
+    cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
+
+    @property
+    def text(self) -> str:
+        return self.script.text
 
     @property
     def place(self) -> str:
@@ -45,8 +75,30 @@ class TextPart:
     def start(self) -> int:
         return seam(self.text, self.number).at
 
-    def cuts(self, start: int, most: int) -> Iterator[Cut]:
-        return cuts(self.text, start, seam(self.text, self.number + 1), most)
+    def voice_at(self, place: int) -> Voice:
+        name = self.script.style_at(place).voice
+        return self.voice if name is None else self.other_voices[name]
+
+    def readings(self, lexicon: Lexicon) -> list[Reading]:
+        """Those of the markup, and the lexicon's wherever the markup has none."""
+        start = max(0, self.start - MAX_READING_CHARACTERS)
+        end = seam(self.text, self.number + 1).at + MAX_READING_CHARACTERS
+        marked = self.script.readings
+        marked = marked[bisect_left(marked, (start,)) : bisect_left(marked, (end,))]
+        found = lexicon.find(self.text, start, end)
+        free = (
+            own for own in found if not any(each.start < own.end and own.start < each.end for each in marked)
+        )
+        return sorted([*marked, *free])
+
+    def cuts(self, start: int, most: int, readings: Sequence[Reading]) -> Iterator[Cut]:
+        end, breaks = seam(self.text, self.number + 1), self.script.breaks
+        asked = breaks[bisect_right(breaks, start) : bisect_left(breaks, end.at)]
+        for stop in (*(Cut(at, Break.WORD) for at in asked), end):
+            for cut in cuts(self.text, start, stop, most):
+                if cut == stop or not any(each.start < cut.at < each.end for each in readings):
+                    yield cut
+            start = stop.at
 
     def finish(self) -> None:
         """A text part has nothing to release."""

@@ -1,12 +1,15 @@
 """Where to cut a text: at paragraphs and sentences, then clauses, then words.
 
-Workers of one job must agree on the seams between its parts, so these rules belong to the records' format.
+Workers of one job must agree on the seams between its parts, so `_kind` belongs to the records' format. The rules for
+lines apply only within a part.
 """
 
 import re
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
+
+from speechfleet.worker.text.lines import ends_item, is_hyphenated
 
 PART_CHARACTERS = 1000
 #: A seam lies this near to a multiple of a part's length, and a shorter remainder stays with the part before.
@@ -43,7 +46,9 @@ class Break(IntEnum):
     LINE = 3
     CLAUSE = 4
     SENTENCE = 5
-    PARAGRAPH = 6
+    #: After a short line that stands alone.
+    ITEM = 6
+    PARAGRAPH = 7
 
 
 class Cut(NamedTuple):
@@ -59,7 +64,7 @@ def seam(text: str, part: int) -> Cut:
     """Where a part begins. It is found without looking at any other part."""
     if not 0 < part < count_parts(text):
         return Cut(part and len(text), Break.SENTENCE)
-    return _best_cut(text, part * PART_CHARACTERS, _REACH)
+    return _best_cut(text, part * PART_CHARACTERS, _REACH, is_seam=True)
 
 
 def cuts(text: str, start: int, end: Cut, most: int) -> Iterator[Cut]:
@@ -76,15 +81,21 @@ def cuts(text: str, start: int, end: Cut, most: int) -> Iterator[Cut]:
         start = cut.at
 
 
-def _best_cut(text: str, near: int, reach: int, latest: int | None = None) -> Cut:
+def _best_cut(text: str, near: int, reach: int, latest: int | None = None, *, is_seam: bool = False) -> Cut:
     latest = min(near + reach, latest or len(text))
-    found = [cut for cut in _gaps(text, near - reach, latest + 1) if cut.at <= latest]
+    found = [cut for cut in _gaps(text, near - reach, latest + 1, is_seam=is_seam) if cut.at <= latest]
     return max(found, key=lambda cut: (cut.kind, -abs(cut.at - near)), default=Cut(near, Break.LETTER))
 
 
-def _gaps(text: str, start: int, end: int) -> Iterator[Cut]:
+def _gaps(text: str, start: int, end: int, *, is_seam: bool = False) -> Iterator[Cut]:
     for gap in _GAP.finditer(text, start, end):
-        yield Cut(gap.end(), _kind(text, gap))
+        kind = _kind(text, gap)
+        if not is_seam and "\n" in gap[0] and kind in (Break.LINE, Break.CLAUSE):
+            if is_hyphenated(text, gap.start()):
+                kind = Break.LETTER
+            elif ends_item(text, gap.start() + len(gap[0].rstrip()), gap.end()):
+                kind = Break.ITEM
+        yield Cut(gap.end(), kind)
 
 
 def _kind(text: str, gap: re.Match[str]) -> Break:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,13 @@ from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Arrays, Speaker
-from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.text.reading import Alphabet
 from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.clone_files import CODEC_FILE, PROCESSOR_FILE, codec_folder
 from speechfleet.worker.units.pretrained import begin_loading
-from speechfleet.worker.units.synthesizer import Synthesizer, VoiceModel
+from speechfleet.worker.units.synthesizer import Synthesizer
+from speechfleet.worker.units.utterances import Sound, VoiceModel
 from speechfleet.worker.units.weights import SavedModel
 
 _MOST_REFERENCE_SECONDS = 30
@@ -32,12 +34,13 @@ _MOST_REFERENCE_SECONDS = 30
 _EXTRACTION = 1
 
 
-class CloneUnit(Synthesizer[str]):
+class CloneUnit(Synthesizer):
     #: The model is made for about 50 tokens at a time.
-    most_characters = 180
+    most_characters = most_symbols = 180
 
     def __init__(self, settings: CloneSettings, context: LoadContext) -> None:
-        self.model, self._device, self._language = settings.model, context.device, settings.language
+        super().__init__(settings)
+        self._device, self._alphabet = context.device, Alphabet(settings.language, str)
         folder = begin_loading(settings, context)
         if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":
             raise FleetError(
@@ -51,19 +54,19 @@ class CloneUnit(Synthesizer[str]):
         for module in (self._network, self._processor.audio_tokenizer):
             module.to(context.device)
         # A missing library or a full device shows only when the model runs.
-        self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi.")[0], frames=2)
+        self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi."), frames=2)
 
-    def voice_model(self, part: TextPart) -> VoiceModel[str]:
-        assert isinstance(part.voice, Speaker)
+    def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
+        assert isinstance(voice, Speaker)
         # Once for the part, and only when the device's thread asks.
-        prompt = cache(partial(part.voice.derive, self.identity, self.extract))
-        return VoiceModel(self._language, self._rate, self._script, partial(self._synthesize, prompt))
+        prompt = cache(partial(voice.derive, self.identity, self.extract))
+        return VoiceModel(self._alphabet, self._rate, partial(self._synthesize, prompt))
 
     def extract(self, reference: Source) -> Arrays:
         samples = reference_speech(reference, self._rate, _MOST_REFERENCE_SECONDS)
         return self._encode(samples * np.float32(0.9 / max(np.abs(samples).max(), 1e-4)))
 
-    def _script(self, words: str) -> tuple[str, str]:
+    def _script(self, words: str) -> str:
         """The words as the model's template tidies them, with none of the marks that steer the model."""
         processor = self._processor
         text = processor.apply_chat_template([{"role": "user", "content": [{"type": "text", "text": words}]}])
@@ -72,14 +75,15 @@ class CloneUnit(Synthesizer[str]):
         )
         while re.search(marks, text):
             text = re.sub(marks, "", text)
-        return text, ""
+        return str(text)
 
-    def _synthesize(self, prompt: Callable[[], Arrays], script: str) -> tuple[Samples, bool]:
+    def _synthesize(self, prompt: Callable[[], Arrays], letters: Sequence[str]) -> Sound:
+        script = self._script("".join(letters))
         # The library's own allowance, worked out here to know when it is used up.
         count = len(self._processor.tokenizer.encode(script, add_special_tokens=False))
         frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)
         samples, used = self._generate(prompt(), script, frames)
-        return samples, used < frames
+        return Sound(samples, is_whole=used < frames)
 
     def _encode(self, samples: Samples) -> Arrays:
         codec = self._processor.audio_tokenizer

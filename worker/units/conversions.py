@@ -19,8 +19,12 @@ _FULL_BYTES = 2**20
 
 
 def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
-    """The folder that `convert` filled from `source`. It is made again when the source's files change."""
-    files = sorted(path for path in source.iterdir() if path.suffix in _MODEL_FILES)
+    """The folder that `convert` filled from `source`, a file or a folder. It is made again when that changes."""
+    files = (
+        [source]
+        if source.is_file()
+        else sorted(path for path in source.iterdir() if path.suffix in _MODEL_FILES)
+    )
     stem = f"{_digest(source.resolve())}-{recipe}"
     folder = cache / f"{stem}-{_digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])}"
     if folder.is_dir():

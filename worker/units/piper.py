@@ -1,50 +1,55 @@
 """The `piper` kind: Piper's voices on ONNX Runtime. piper-tts turns words into their phonemes."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from piper import PiperConfig, PiperVoice
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import PiperSettings
-from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.devices.onnx_sessions import open_session
-from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.text.reading import Alphabet
 from speechfleet.worker.units.base import Announce, LoadContext
+from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.hub import model_file
-from speechfleet.worker.units.synthesizer import Synthesizer, VoiceModel
+from speechfleet.worker.units.synthesizer import Synthesizer
+from speechfleet.worker.units.utterances import Sound, VoiceModel
 
 _UTTERANCES_A_CORE, _MOST_CORES = 4, 8
 
 
-class PiperUnit(Synthesizer[list[int]]):
-    most_characters = 400
+class PiperUnit(Synthesizer):
+    most_characters, most_symbols = 400, 480
 
     def __init__(self, settings: PiperSettings, context: LoadContext) -> None:
-        self.model, self._revision, self._context = settings.model, settings.revision, context
+        super().__init__(settings)
+        self._revision, self._context = settings.revision, context
         self.side_by_side = min(context.threads, _MOST_CORES) if context.device == "cpu" else 1
         self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
         self._default_name, self._default = settings.voices[0], self._load(settings.voices[0])[0]
         # A missing library or a full device shows only when the model runs.
-        self._default.synthesize(self._default.tokenize("1")[0] or [0])
+        self._default.synthesize([" "])
 
-    def voice_model(self, part: TextPart) -> VoiceModel[list[int]]:
+    def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
         """Each voice is a model of its own. The default loads with the unit, and another when a job names it."""
-        name = part.voice
-        assert isinstance(name, str)
-        return (
-            self._default
-            if name == self._default_name
-            else self._context.use_extra(name, partial(self._load, name))
-        )
+        assert isinstance(voice, str)
+        if voice == self._default_name:
+            return self._default
+        model: VoiceModel = self._context.use_extra(voice, partial(self._load, voice))
+        return model
 
-    def _load(self, name: str) -> tuple[VoiceModel[list[int]], int]:
+    def _load(self, name: str) -> tuple[VoiceModel, int]:
         """The voice, and the bytes of its sessions' weights."""
         announce = self._context.announce
         described, weights = voice_files(self.model, name, self._revision, announce)
         announce(f"loading {name}", None)
+        weights = _with_durations(weights, self._context.cache)
         try:
             description = json.loads(described.read_bytes())
             voice = PiperVoice(
@@ -60,10 +65,13 @@ class PiperUnit(Synthesizer[list[int]]):
         language = description.get("language", {}).get("code") or voice.config.espeak_voice
         one_core = replace(voice, session=open_session(weights, "cpu", 1)) if self.side_by_side > 1 else None
         announce("", None)
-        model = VoiceModel(
+        locale, from_ipa = (
             language.lower().replace("_", "-"),
+            list if voice.config.phoneme_type == "espeak" else None,
+        )
+        model = VoiceModel(
+            Alphabet(locale, partial(_phonemize, voice), from_ipa, voice.config.phoneme_id_map),
             voice.config.sample_rate,
-            partial(_tokenize, voice),
             partial(_synthesize, voice),
             partial(_synthesize, one_core) if one_core else None,
         )
@@ -84,16 +92,29 @@ def voice_files(model: str, name: str, revision: str | None, announce: Announce)
     return [model_file(model, f"{stem}{suffix}", revision, announce) for suffix in (".onnx.json", ".onnx")]
 
 
-def _tokenize(voice: PiperVoice, words: str) -> tuple[list[int] | None, str]:
-    phonemes = [each for sentence in voice.phonemize(words) for each in (" ", *sentence)][1:]
-    known = [each for each in phonemes if each in voice.config.phoneme_id_map]
-    missing = "".join(each for each in phonemes if each.isalpha() and each not in voice.config.phoneme_id_map)
-    if not any(each.isalpha() for each in known):
-        return None, words
-    return voice.phonemes_to_ids(known), missing
+def _with_durations(weights: Path, cache: Path) -> Path:
+    """A copy of the graph that also gives each phoneme's length, where it has them."""
+
+    def convert(folder: Path) -> None:
+        import onnx
+        from piper.patch_voice_with_alignment import add_alignment_output
+
+        model = onnx.load(weights)
+        with suppress(ValueError):
+            add_alignment_output(model)
+        onnx.save(model, folder / "voice.onnx")
+
+    return converted(weights, cache, "durations", convert) / "voice.onnx"
 
 
-def _synthesize(voice: PiperVoice, ids: list[int]) -> tuple[Samples, bool]:
-    samples = voice.phoneme_ids_to_audio(ids)
-    assert not isinstance(samples, tuple)
-    return samples, True
+def _phonemize(voice: PiperVoice, words: str) -> list[str]:
+    return [each for sentence in voice.phonemize(words) for each in (" ", *sentence)][1:]
+
+
+def _synthesize(voice: PiperVoice, phonemes: Sequence[str]) -> Sound:
+    made = voice.phoneme_ids_to_audio(voice.phonemes_to_ids(list(phonemes)), include_alignments=True)
+    samples, lengths = made if isinstance(made, tuple) else (made, None)
+    # The ids are a start, and then each phoneme and the end with a gap before it.
+    if lengths is None or len(lengths) != 2 * len(phonemes) + 3:
+        return Sound(samples)
+    return Sound(samples, (np.cumsum(lengths)[1::2] - lengths[1::2] / 2).tolist())

@@ -10,11 +10,10 @@ import pytest
 
 from rig import media, words
 from rig.pocket import tiny_pocket
-from rig.units import OutputFolder, load, source, speak, steady_voices, transcribe
+from rig.units import load, source, speak, steady_voices, text_part, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.speaker import Speaker
-from speechfleet.worker.text.parts import TextPart
 from speechfleet.worker.units.hub import model_file
 
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
@@ -110,7 +109,7 @@ def test_lines_that_are_said_side_by_side_keep_their_order(piper):
     text = (
         "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
     )
-    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, OutputFolder(), VOICES[0]), [])
+    lines = piper.prepare(request := SpeakRequest(text=text), text_part(request), [])
     said = [each().value for each in piper.decode(list(lines))]
     assert [each.until for each in said] == [41, 48, 78, len(text)]
     assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
@@ -120,8 +119,8 @@ def test_part_goes_on_after_its_last_sentence(piper):
     text = "One more. Two more. Three more."
     _, values = speak(piper, text)
     done = piper.load(piper.dump(values[:2]))
-    lines = piper.prepare(SpeakRequest(text=text), TextPart(text, 0, OutputFolder(), VOICES[0]), done)
-    assert [(line.end.at, line.progress) for line in lines] == [(len(text), 1)]
+    lines = piper.prepare(request := SpeakRequest(text=text), text_part(request), done)
+    assert [(line.start, line.end) for line in lines] == [(20, len(text))]
 
 
 def test_voice_may_be_two_files_in_a_folder(tmp_path):
@@ -153,6 +152,13 @@ def test_clone_speaks_each_sentence_from_one_look_at_the_voice(pocket, sample, t
     assert Path(first.audio).read_bytes() == Path(again.audio).read_bytes() != Path(second.audio).read_bytes()
 
 
+def test_clone_says_that_its_times_are_rough_and_that_it_takes_no_ipa(pocket, sample):
+    fields = {"words": True, "pronunciations": {"there": "/ðɛr/"}}
+    speech, _ = speak(load(pocket, "clone"), "Hi there. Go there.", speaker(sample, []), **fields)
+    assert [each.code for each in speech.warnings] == ["option_ignored", "rough_times"]
+    assert [word.word for each in speech.segments for word in each.words] == ["Hi", "there.", "Go", "there."]
+
+
 def test_clone_that_never_comes_to_an_end_says_so(sample, tmp_path):
     unit = load(tiny_pocket(tmp_path / "model", eos_threshold=1e9), "clone")
     assert [each.code for each in speak(unit, "Hi.", speaker(sample, []))[0].warnings] == [
@@ -173,14 +179,14 @@ def test_clone_is_known_by_its_weights_and_not_by_its_folder(pocket, tmp_path):
 def test_clone_speaks_on_a_card(pocket):
     unit = load(pocket, "clone", device="cuda:0")
     voice = Speaker("Ann", 1, lambda *_: unit._encode(media.hiss(3)))
-    (line,) = unit.prepare(SpeakRequest(text="Hi."), TextPart("Hi.", 0, None, voice), [])
-    samples, is_whole = line.voice_model.synthesize(line.chunks[0])
-    assert (is_whole, np.isfinite(samples).all(), samples.any()) == (True, True, True)
+    (line,) = unit.prepare(request := SpeakRequest(text="Hi."), text_part(request, 0, voice), [])
+    sound = line.voice_model.synthesize(line.chunks[0])
+    assert (sound.is_whole, np.isfinite(sound.samples).all(), sound.samples.any()) == (True, True, True)
 
 
 def test_long_run_of_digits_is_spoken_in_short_utterances_and_whole(piper):
     request = SpeakRequest.parse({"text": "1234567890" * 1000})
-    lines = list(piper.prepare(request, TextPart(request.text, 0, OutputFolder(), VOICES[0]), []))
+    lines = list(piper.prepare(request, text_part(request), []))
     assert {len(line.chunks) for line in lines} == {1}
-    assert sum(line.characters for line in lines) == lines[-1].end.at
+    assert sum(line.characters for line in lines) == lines[-1].end
     assert piper.decode(lines[:1])[0]().value.sentence.seconds < 15

@@ -16,12 +16,12 @@ from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.residency.probes import trim_heap
+from speechfleet.worker.text.language import LanguageNamer
 from speechfleet.worker.units.base import Decoded, LoadContext, Output, Unit
 from speechfleet.worker.units.hub import fetch_model
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.units.parakeet.engine import Engine, Token
 from speechfleet.worker.units.parakeet.keywords import keyword_tree
-from speechfleet.worker.units.parakeet.language import LanguageNamer
 from speechfleet.worker.units.parakeet.recognizer import Recognizer, Sound
 from speechfleet.worker.units.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.units.parakeet.words import to_segments

@@ -1,4 +1,4 @@
-"""Naming a transcript's language by its text, since the model doesn't say what it heard."""
+"""Naming the language that a text is in."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,10 @@ class LanguageNamer:
             return self._languages[0] if text and self._languages else None
         totals: dict[str, float] = {}
         for start in range(0, len(text), max(_CHARACTERS, len(text) // _STRETCHES)):
-            for code, probability in self._identifier.rank(stretch := text[start : start + _CHARACTERS]):
+            for code, probability in self.probabilities(stretch := text[start : start + _CHARACTERS]).items():
                 weight = _ENGLISH_WEIGHT if code == "en" and len(text) < _CHARACTERS else 1
                 totals[code] = totals.get(code, 0) + weight * probability * len(stretch)
         return max(totals, key=totals.__getitem__)
+
+    def probabilities(self, text: str) -> dict[str, float]:
+        return dict(self._identifier.rank(text)) if self._identifier else {}

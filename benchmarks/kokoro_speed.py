@@ -1,0 +1,171 @@
+"""`tts-kokoro` through the whole fleet against kokoro-onnx in this process, and words' times against `align`.
+
+make bench-kokoro SPEECH=/path/to/speech [ARGS="--only rate"]
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from corpus import Clip, error_rate, read_set
+from kokoro_onnx import Kokoro
+from speech import SENTENCES, compare
+from stand import Stand, stand, timed
+
+from rig import media
+from rig.kokoro import MODEL, kokoro_voices
+from rig.timing import all_words, boundary_errors
+from speechfleet.contract.kinds import KOKORO_VOICES
+from speechfleet.worker.devices.cpu import usable_cores
+from speechfleet.worker.units.hub import model_file
+from speechfleet.worker.units.kokoro.files import read_styles
+
+VOICE = "af_heart"
+_HEARD_LINES = 36
+#: By the voices' first letters.
+_IN_EACH_LANGUAGE = {
+    "a": ("en", SENTENCES[0]),
+    "b": ("en", SENTENCES[0]),
+    "e": (
+        "es",
+        "El barco salió del puerto poco después del amanecer, y los niños se durmieron sobre las maletas.",
+    ),
+    "f": (
+        "fr",
+        "Le bateau a quitté le port peu après le lever du soleil, et les enfants dorment sur les valises.",
+    ),
+    "h": ("hi", "आज मौसम बहुत अच्छा है और हम सब घर जा रहे हैं।"),
+    "i": ("it", "La nave ha lasciato il porto poco dopo il mattino, e i bambini dormono sulle valigie."),
+    "p": ("pt", "O barco saiu do porto pouco depois do amanhecer, e as crianças dormiram sobre as malas."),
+}
+
+
+def open_peer(folder: Path, threads: int) -> Kokoro:
+    np.savez(
+        voices := folder / "voices.npz", **{VOICE: read_styles(kokoro_voices() / f"{VOICE}.bin")[:, None]}
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    graph = model_file(MODEL, "onnx/model.onnx", None, lambda *_: None)
+    return Kokoro.from_session(onnxruntime.InferenceSession(str(graph), options), str(voices))
+
+
+def say(peer: Kokoro, texts: Sequence[str], lanes: int) -> list[np.ndarray]:
+    with ThreadPoolExecutor(lanes) as pool:
+        return [sound for sound, _ in pool.map(partial(peer.create, voice=VOICE), texts)]
+
+
+def rate(site: Stand, _: Path) -> None:
+    """A trial finds the peer's fastest way."""
+    cores, sentences = usable_cores(), SENTENCES * 2
+    whole, single, text = open_peer(site.folder, cores), open_peer(site.folder, 1), " ".join(sentences)
+    shares = [" ".join(each) for each in np.array_split(sentences, cores)]
+    ways = {
+        "the whole text on all cores": partial(say, whole, [text], 1),
+        "a sentence on each core": partial(say, single, sentences, cores),
+        "a share of the text on each core": partial(say, single, shares, cores),
+    }
+    best = min(ways, key=lambda name: timed(ways[name]))
+
+    def ours() -> float:
+        return len(text) / timed(lambda: site.fleet.speak(text, voice=VOICE).save(site.folder / "ours.wav"))
+
+    compare(f"Characters a second, the peer with {best}", ours, lambda: len(text) / timed(ways[best]), 3)
+    own, peer = len(media.decode(site.folder / "ours.wav")[0]), sum(map(len, say(whole, [text], 1)))
+    print(f"The text lasts {own / 24_000:.1f} s, and the peer's {peer / 24_000:.1f} s.")
+
+
+def first_audio(site: Stand, _: Path) -> None:
+    peer = open_peer(site.folder, usable_cores())
+
+    def ours(text: str) -> float:
+        start = time.perf_counter()
+        next((job := site.fleet.speak(text, voice=VOICE)).stream())
+        seconds = time.perf_counter() - start
+        job.result()
+        return 1000 * seconds
+
+    async def first_chunk(text: str) -> float:
+        start = time.perf_counter()
+        times = [time.perf_counter() async for _ in peer.create_stream(text, VOICE)]
+        await asyncio.sleep(0.2)  # Its threads spin for a while, and would slow the other side.
+        return 1000 * (times[0] - start)
+
+    for name, text in (
+        ("a paragraph", " ".join(SENTENCES[:3])),
+        ("one sentence", SENTENCES[0]),
+        ("four words", SENTENCES[1]),
+    ):
+        compare(
+            f"First audio, ms: {name}",
+            partial(ours, text),
+            lambda text=text: asyncio.run(first_chunk(text)),
+            5,
+        )
+
+
+def errors(site: Stand, speech: Path) -> None:
+    lines = read_set(speech / "chapters")[:_HEARD_LINES]
+    texts = [f"{line.text.capitalize().rstrip('.')}." for line in lines]
+    jobs = [site.fleet.speak(text, voice=VOICE) for text in texts]
+    ours = [job.result().audio for job in jobs]
+    theirs = [
+        media.save(site.folder / f"{number}.wav", media.resample(sound, 24_000, media.RATE))
+        for number, sound in enumerate(say(open_peer(site.folder, 1), texts, usable_cores()))
+    ]
+    for name, paths in (("speechfleet", ours), ("kokoro-onnx", theirs)):
+        heard = [
+            job.result().text for job in [site.fleet.transcribe(path, unit="asr-parakeet") for path in paths]
+        ]
+        print(f"{name}: {error_rate(lines, heard):.2f}% of {len(' '.join(texts).split())} words", flush=True)
+
+
+def voices(site: Stand, _: Path) -> None:
+    """Every voice says a sentence. Parakeet has no Hindi, so whisper-small hears that."""
+    for letter, (language, text) in _IN_EACH_LANGUAGE.items():
+        names = [name for name in KOKORO_VOICES if name[0] == letter]
+        paths = [job.result().audio for job in [site.fleet.speak(text, voice=name) for name in names]]
+        unit = "asr" if language == "hi" else "asr-parakeet"
+        heard = [site.fleet.transcribe(path, unit=unit, language=language).result().text for path in paths]
+        said = [Clip(Path(path), text, language, 0) for path in paths]
+        print(f"{letter}, {len(names)} voices: {error_rate(said, heard):.1f}%", set(heard), flush=True)
+
+
+def word_times(site: Stand, _: Path) -> None:
+    text = " ".join([*SENTENCES, "Dr. Reed paid $1.2 billion for 15 ships on 9 July 2031."])
+    for voice in (VOICE, "bm_george", "en_US-ljspeech-medium", "en_US-john-medium"):
+        speech = site.fleet.speak(text, voice=voice, words=True).result()
+        aligned = all_words(site.fleet.align(speech.audio, text).result().segments)
+        found = boundary_errors(
+            [(each.word, each.start, each.end) for each in aligned], all_words(speech.segments)
+        )
+        print(
+            f"{voice}: median {1000 * statistics.median(found):.0f} ms, mean {1000 * statistics.mean(found):.0f} ms"
+        )
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (rate, first_audio, errors, voices, word_times)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("speech", type=Path)
+    parser.add_argument("--only", choices=measures, action="append")
+    options = parser.parse_args()
+    if not (options.speech / "chapters").is_dir():
+        parser.error("give the folder of labelled speech: make bench-kokoro SPEECH=/path/to/speech")
+    with stand() as site:
+        settings = {"units__tts_kokoro__voices_dir": str(kokoro_voices()), "residency__coload": "true"}
+        worker = site.worker(plain=False, **settings)
+        for name in options.only or measures:
+            measures[name](site, options.speech.resolve())
+            print(f"The worker's peak memory so far: {site.peak_mebibytes(worker):.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

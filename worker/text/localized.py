@@ -1,0 +1,114 @@
+"""Amounts, dates and ordinals in languages other than English. The phonemiser reads the bare numbers."""
+
+import re
+from datetime import date
+from functools import partial
+
+from babel import Locale, dates, numbers, units
+from babel.localedata import exists
+from num2words import num2words
+
+_NUMBER = r"(?<![\d.,])(?P<number>\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)|\d+(?:[.,]\d+)*)"
+_CURRENCIES = {"R$": "BRL", "US$": "USD", "$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR"}
+_CURRENCIES |= {code: code for code in (*_CURRENCIES.values(), "CHF", "MXN")}
+_SIGN = rf"(?<![A-Za-z])(?P<sign>{'|'.join(map(re.escape, _CURRENCIES))})(?![A-Za-z])"
+_SCALE = r"(?P<scale> (?:mil|mila|mille|[mb]ill?[ihoó]\w+|Milli\w+|हज\u093c?ार|लाख|करोड\u093c?)(?!\w))?"
+_MEASURES = {
+    "km/h": "speed-kilometer-per-hour",
+    "km": "length-kilometer",
+    "cm": "length-centimeter",
+    "mm": "length-millimeter",
+    "m²": "area-square-meter",
+    "m": "length-meter",
+    "kg": "mass-kilogram",
+    "mg": "mass-milligram",
+    "g": "mass-gram",
+    "ml": "volume-milliliter",
+    "min": "duration-minute",
+    "°C": "temperature-celsius",
+}
+#: In these a currency's name begins with its noun, and the country after it goes without saying.
+_ROMANCE = ("ca", "es", "fr", "it", "pt", "ro")
+#: "One" before a noun, and the word between a million and its noun.
+_ONE, _OF = {"es": "un", "it": "un", "de": "ein"}, {"es": "de", "pt": "de", "fr": "de", "it": "di"}
+_CODE = re.compile(
+    r"(?i)(?:\b(?:code|código|codice|pin|otp|cep|cap|plz)\b|कोड)[^\d.,]{1,24}(\d{4,}(?:-\d+)?)(?![.,]?\d)"
+)
+
+
+def spell_ordinals(text: str, language: str) -> str:
+    """It goes before `letters.tidy`, after which 1º looks like a temperature."""
+    if language in ("es", "it", "pt"):
+        return re.sub(
+            r"\b(\d{1,3})\.?([ºª])(?! ?[CF]\b)",
+            lambda found: ordinal(found[1], language, found[2] == "ª"),
+            text,
+        )
+    if language == "fr":
+        text = re.sub(r"\b1(?:re|ère)\b", "première", text)
+        return re.sub(r"\b(\d{1,3})(?:er|e|ème)\b", lambda found: ordinal(found[1], language), text)
+    return text
+
+
+def ordinal(number: str, language: str, is_feminine: bool = False) -> str:
+    try:
+        said: str = num2words(int(number), lang=language, to="ordinal")
+    except (NotImplementedError, OverflowError):
+        return number
+    return re.sub(r"o\b", "a", said) if is_feminine else said
+
+
+def say_localized(text: str, language: str) -> str:
+    """Spell out a sentence that `letters.tidy` has cleaned."""
+    if not exists(language):
+        return text
+    locale = Locale(language)
+    text = _CODE.sub(
+        lambda found: found[0].removesuffix(found[1]) + " ".join(found[1].replace("-", ",")), text
+    )
+    text = re.sub(r"\b(?P<d>\d\d?)[/.](?P<m>\d\d?)[/.](?P<y>\d{4})\b", partial(_date, locale), text)
+    text = re.sub(r"\b(?P<y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)\b", partial(_date, locale), text)
+    for price in (rf"{_NUMBER}{_SCALE} ?{_SIGN}(?! ?\d)", rf"{_SIGN} ?{_NUMBER}{_SCALE}"):
+        text = re.sub(price, partial(_price, locale), text)
+    text = re.sub(rf"{_NUMBER} ?(?P<unit>{'|'.join(_MEASURES)})(?![\w'/])", partial(_measure, locale), text)
+    hours = "[h:]" if language == "fr" else "h"
+    text = re.sub(rf"\b(\d\d?) ?(?:{hours} ?([0-5]\d)|h)\b", partial(_time, locale), text)
+    return re.sub(
+        r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b",
+        lambda found: found[0].replace(" ", ""),
+        text,
+    )
+
+
+def _date(locale: Locale, found: re.Match[str]) -> str:
+    try:
+        return dates.format_date(date(*map(int, found.group("y", "m", "d"))), "long", locale)
+    except ValueError:
+        return found[0]
+
+
+def _price(locale: Locale, found: re.Match[str]) -> str:
+    language, scale, number = locale.language, found["scale"] or "", found["number"].replace(" ", "")
+    cents = "" if scale or not (last := re.search(r"[.,](\d\d)$", number)) else last[1]
+    whole = number[:-3] if cents else number
+    is_one = whole == "1" and not scale
+    name = numbers.get_currency_name(_CURRENCIES[found["sign"]], 1 if is_one else 100, locale)
+    name = name.split()[0].lower() if language in _ROMANCE else name
+    between = _OF.get(language, "") if len(scale) > len(" mille") else ""
+    return f" {_ONE.get(language, whole) if is_one else whole}{scale} {between} {name} {cents.lstrip('0')} "
+
+
+def _measure(locale: Locale, found: re.Match[str]) -> str:
+    return _counted(found["number"].replace(" ", ""), _MEASURES[found["unit"]], locale)
+
+
+def _time(locale: Locale, found: re.Match[str]) -> str:
+    return f"{_counted(str(int(found[1])), 'duration-hour', locale)} {(found[2] or '').lstrip('0')}"
+
+
+def _counted(number: str, unit: str, locale: Locale) -> str:
+    """The number stays as it is written, and only decides the form of the unit's name."""
+    count = int(number) if number.isdigit() and len(number) < 4 else 100
+    said = units.format_unit(count, unit, "long", locale=locale).replace("\xa0", " ")
+    is_masculine_one = count == 1 and not unit.startswith("duration")
+    return said.replace(str(count), _ONE.get(locale.language, number) if is_masculine_one else number)

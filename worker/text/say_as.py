@@ -1,0 +1,53 @@
+"""Writing out a span in the way that SSML's `say-as` asks."""
+
+import re
+from datetime import date
+
+from babel import dates
+from babel.localedata import exists
+
+from speechfleet.worker.text import localized, numbers
+
+_MOST_DIGITS = 15
+
+
+def say_as(text: str, kind: str, format: str, locale: str) -> str:
+    """A span that isn't of its kind stays as it is."""
+    language, groups = locale.partition("-")[0], re.findall(r"[0-9]+", text)
+    is_number = (
+        bool(re.fullmatch(r"[0-9][0-9,. ]*(?:st|nd|rd|th)?", text)) and len("".join(groups)) <= _MOST_DIGITS
+    )
+    if kind == "characters":
+        # Without the commas, "a" would be read as a word.
+        return ", ".join(each.upper() for each in text if each.isalnum() or each in "&+=@%")
+    if kind in ("digits", "telephone"):
+        parted = re.sub(r"(?<=[0-9])[-.) ]+(?=[0-9])", ", ", text.replace("(", ""))
+        return re.sub(
+            r"[0-9]+",
+            lambda found: numbers.digits(found[0]) if language == "en" else " ".join(found[0]),
+            parted,
+        )
+    if kind == "ordinal" and is_number:
+        return (
+            numbers.ordinal("".join(groups))
+            if language == "en"
+            else localized.ordinal("".join(groups), language)
+        )
+    if kind == "cardinal" and language == "en" and re.fullmatch(numbers.NUMBER, text):
+        return numbers.cardinal(text)
+    order = re.sub(r"([dmy])\1*|.", r"\1", format.lower())
+    if kind == "date" and len(order) == len(groups) and len("".join(groups)) <= 8 and exists(language):
+        return _date(dict(zip(order, map(int, groups), strict=True)), language) or text
+    return text
+
+
+def _date(given: dict[str, int], language: str) -> str | None:
+    year = given.get("y", 2000)
+    try:
+        day = date(
+            year + (2000 if year < 50 else 1900 if year < 100 else 0), given.get("m", 1), given.get("d", 1)
+        )
+    except ValueError:
+        return None
+    skeleton = "".join(field for field in ("y", "MMMM", "d") if field[0].lower() in given)
+    return dates.format_skeleton(skeleton, day, locale=language)

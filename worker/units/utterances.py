@@ -1,0 +1,67 @@
+"""What a kind that speaks is given to say, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from speechfleet.contract.requests import SpeakRequest
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.text.reading import Alphabet, Phonemes
+from speechfleet.worker.text.word_times import Placed
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: Samples
+    #: The sample at which each symbol starts, and then the last one's end. None where the model doesn't say.
+    edges: Sequence[float] | None = None
+    #: Whether the model reached the symbols' end.
+    is_whole: bool = True
+
+    def loud_span(self, share: float) -> tuple[int, int]:
+        """From the first sample with this share of the peak to the last."""
+        is_loud = (size := np.abs(self.samples)) >= share * size.max(initial=0)
+        return (int(is_loud.argmax()), len(size) - int(is_loud[::-1].argmax())) if len(size) else (0, 0)
+
+
+Synthesize = Callable[[Sequence[str]], Sound]
+
+
+@dataclass(frozen=True)
+class VoiceModel:
+    """A model with one voice."""
+
+    alphabet: Alphabet
+    sample_rate: int
+    #: On the device.
+    synthesize: Synthesize
+    #: The same on one core, for a model that can run several utterances at once.
+    synthesize_on_one_core: Synthesize | None = None
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """The text from `start` up to `end`. It may have nothing to say."""
+
+    request: SpeakRequest
+    part: TextPart
+    voice: Voice
+    voice_model: VoiceModel
+    #: That of the job's own voice, which all its others are brought to.
+    sample_rate: int
+    start: int
+    end: int
+    phonemes: Phonemes
+    #: The phonemes, in several runs if spelt-out numbers have made them too many for the model.
+    chunks: list[Sequence[str]]
+    #: Empty unless the job asks for words.
+    words: list[Placed]
+    #: The silence before it and after it, in seconds.
+    pauses: tuple[float, float]
+    is_awaited: bool
+
+    @property
+    def characters(self) -> int:
+        return self.end - self.start
