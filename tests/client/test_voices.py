@@ -9,6 +9,7 @@ import pytest
 from rig import media
 from rig.site import Site
 from speechfleet.contract import FleetError, FleetUnreachable, JobRefused
+from speechfleet.contract.kinds import KOKORO_VOICES
 
 pytestmark = pytest.mark.both_transports
 
@@ -27,7 +28,7 @@ def test_names_ignore_case_and_outer_spaces_and_generations_only_go_up(site, sam
     voices = site.fleet.voices
     assert [(each.name, each.generation, each.unit) for each in voices.list()] == [
         (name, 0, "tts") for name in BUILT_IN
-    ]
+    ] + [(name, 0, "tts-kokoro") for name in KOKORO_VOICES]
     assert voices.add("  Zoë Straße ", sample).seconds == pytest.approx(
         len(media.speech()) / media.RATE, abs=0.01
     )
@@ -119,6 +120,7 @@ def test_commands_move_a_voice_to_an_embedded_fleet(site, sample, tmp_path):
         assert other.run("voices", "remove", "bo").returncode == 0
         assert [each["name"] for each in json.loads(other.run("voices", "list", "--json").stdout)] == [
             *BUILT_IN,
+            *KOKORO_VOICES,
             "Ann Lee",
         ]
         assert other.run("voices", "list").stdout.splitlines()[-1].split()[:3] == ["Ann", "Lee", "1"]

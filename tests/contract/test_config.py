@@ -94,6 +94,7 @@ def test_dash_and_underscore_name_the_same_unit(monkeypatch):
         "align",
         "diarize",
         "tts",
+        "tts-kokoro",
         "clone",
         "llm",
         "my-ocr",

@@ -115,7 +115,9 @@ def test_speech_as_events_is_heard_right_and_models_are_listed(api, front):
     sound = b"".join(base64.b64decode(each["audio"]) for each in deltas)
     heard = api.audio.transcriptions.create(file=("a.wav", sound), model="asr")
     assert (words(heard.text), done["type"]) == (TEXT, "speech.audio.done")
-    assert front.http.get("/v1/audio/models").json() == {"models": [{"id": "clone"}, {"id": "tts"}]}
+    assert front.http.get("/v1/audio/models").json() == {
+        "models": [{"id": "clone"}, {"id": "tts"}, {"id": "tts-kokoro"}]
+    }
     assert {"asr", "echo"} <= {each.id for each in api.models.list()}
     assert api.models.retrieve("whisper-1").kind == "whisper"
 
