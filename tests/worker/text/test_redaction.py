@@ -47,6 +47,14 @@ def redacted(text, *kinds, language="en"):
         ("It's +44 20 7946 0958.", "It's [PHONE]."),
         ("oh seven seven double oh nine hundred four six one", "[PHONE]"),
         ("My mobile is 555-2019.", "My mobile is [PHONE]."),
+        (
+            "My card is 4539 1488 0343 $6467. It was $45.50 in 1998.",
+            "My card is [CARD]. It was $45.50 in 1998.",
+        ),
+        ("4539, $1488, $0343, 6467, for $250", "[CARD], for $250"),
+        ("My card is $4539, $1488, $343, $6467.", "My card is $[CARD]."),
+        ("4111 1111 1111 1111, $250", "[CARD], $250"),
+        ("Call me on 415 555 $0176", "Call me on [PHONE]"),
         ("123-45-6789", "[SSN]"),
         ("It is $566-64-3010.", "It is $[SSN]."),
         ("My social is $566,643,010.", "My social is $[SSN]."),
@@ -74,6 +82,8 @@ def test_each_kind_is_found_as_it_is_said(text, expected):
     [
         "It cost $1,250,000.50, or 1,100,000 euros, plus $19.99, $24.99 and $104.50.",
         "Two hundred fifty thousand three hundred and twelve dollars and fifty cents.",
+        "Es kostet 250 € 300 € oder 450 €.",
+        "The bids were $250, $300, $450 and $1200.",
         "In 2019, 2020, 2021 and 2022, and from 1998-2004.",
         "In nineteen ninety nine, two thousand and one, twenty twenty and twenty twenty one.",
         "We call from 10:30 to 11:45, at 9.15 and on 03/15/2024.",

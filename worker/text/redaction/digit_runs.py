@@ -14,7 +14,7 @@ from stdnum.us import ssn
 
 from speechfleet.contract.requests import Redaction
 from speechfleet.worker.text.redaction.cues import CUES, Cue
-from speechfleet.worker.text.redaction.numbers import Number
+from speechfleet.worker.text.redaction.numbers import CURRENCIES, Number
 from speechfleet.worker.text.redaction.tokens import FILLERS, HESITATIONS, ZEROS, Finding, Token
 
 #: What a model may write for a digit.
@@ -32,6 +32,7 @@ _SOUND_ALIKES |= {"ate": "8", "nein": "9"} | dict.fromkeys(ZEROS, "0")
 #: The most words between two pieces of one number.
 _MOST_GAP = 10
 _LEAST_RUN, _LEAST_CARD, _WHOLE_CARD, _MOST_CARD = 6, 12, 15, 19
+_BETWEEN_GROUPS = FILLERS | CURRENCIES
 _SECURITY_CODE = re.compile(r"\b(cvv|cvc|c v [vc]|security code|on the back)\b")
 
 
@@ -56,7 +57,13 @@ class DigitRuns:
         self, tokens: Sequence[Token], numbers: Sequence[Number], cues: Sequence[Cue | None]
     ) -> None:
         self._tokens, self._cues, self._words = tokens, cues, [token.word for token in tokens]
-        read = (replace(each, form="plain") if self._is_announced(each) else each for each in numbers)
+        groups = {each.first for row in self._rows(numbers) if self._is_one_number(row) for each in row}
+        read = (
+            replace(each, form="plain")
+            if self._is_announced(each) or (each.form == "amount" and each.first in groups)
+            else each
+            for each in numbers
+        )
         self._runs = self._join([number for number in read if number.form != "amount"])
 
     def findings(self) -> Iterator[Finding]:
@@ -67,6 +74,30 @@ class DigitRuns:
                 pieces.pop()
             yield from (Finding(start, end, kinds) for start, end in self._spans(pieces) if kinds)
             at += len(pieces)
+
+    def _rows(self, numbers: Sequence[Number]) -> list[list[Number]]:
+        """Groups of bare digits with no real word between them."""
+        rows: list[list[Number]] = []
+        for number in numbers:
+            if number.form != "amount" or self._words[number.first].replace("-", "").isdecimal():
+                is_near = rows and number.first - rows[-1][-1].last <= _MOST_GAP
+                if not (
+                    is_near and _BETWEEN_GROUPS.issuperset(self._words[rows[-1][-1].last : number.first])
+                ):
+                    rows.append([])
+                rows[-1].append(number)
+        return rows
+
+    def _is_one_number(self, row: Sequence[Number]) -> bool:
+        """A model may write some of a number's groups as prices. They are its own unless it is whole without them."""
+        cue, count = self._cues[row[0].first], sum(len(each.digits) for each in row)
+        rest = sum(len(each.digits) for each in row if each.form != "amount")
+        least, whole = {"phone": (10, 10), "ssn": (9, 9)}.get(cue or "", (_LEAST_CARD, _WHOLE_CARD))
+        return (
+            rest < whole
+            and count >= least
+            and (cue in ("card", "phone", "ssn") or any(each.form == "plain" for each in row))
+        )
 
     def _is_announced(self, number: Number) -> bool:
         """Whether the words before it outweigh its being written as a price or a year."""
@@ -82,7 +113,11 @@ class DigitRuns:
         runs: list[_Run] = []
         for number in numbers:
             if runs and number.first - runs[-1].last <= 3:
-                gap = [word for word in self._words[runs[-1].last : number.first] if word not in HESITATIONS]
+                gap = [
+                    word
+                    for word in self._words[runs[-1].last : number.first]
+                    if word not in HESITATIONS | CURRENCIES
+                ]
                 is_spelt = number.is_spelt and runs[-1].numbers[-1].is_spelt
                 if all(word in (_SOUND_ALIKES if is_spelt else ZEROS) for word in gap):
                     runs[-1].numbers.append(number)
@@ -99,7 +134,7 @@ class DigitRuns:
         for run in self._runs[at + 1 : at + _MOST_CARD]:
             gap = self._words[pieces[-1].last : min(run.first, pieces[-1].last + _MOST_GAP + 1)]
             is_card_piece = cue == "card" and min(len(run.digits), len(pieces[-1].digits)) >= 3
-            is_word = not (is_card_piece or FILLERS.issuperset(gap))
+            is_word = not (is_card_piece or _BETWEEN_GROUPS.issuperset(gap))
             if (
                 count >= whole
                 or count + len(run.digits) > _WHOLE_CARD + 2

@@ -15,8 +15,8 @@ _REPEATS = {"double": 2, "triple": 3, "treble": 3, "quadruple": 4}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
 _OTHER_NAMES = {"nought": "0", "naught": "0", "niner": "9", "zwo": "2"} | HAN_DIGITS
 _MOST_WORDS = 4
-_CURRENCIES = word_set("$ € £ ¥ ₹")
-_UNITS = _CURRENCIES | word_set(
+CURRENCIES = word_set("$ € £ ¥ ₹")
+_UNITS = CURRENCIES | word_set(
     """% percent dollar dollars bucks cent cents euro euros pounds pence yen rupees francs usd eur gbp
     miles kilometres kilometers metres meters kilos kilograms tons people units years months days hours minutes"""
 )
@@ -151,7 +151,8 @@ def _is_amount(number: Number, words: Sequence[str]) -> bool:
         words[number.first - 1] if number.first else "",
         [*words[number.last : number.last + 2], ""],
     )
-    if before in _CURRENCIES or after[0] in _UNITS:
+    is_next_price = after[0] in CURRENCIES and after[1][:1].isdecimal() and number.form == "plain"
+    if before in CURRENCIES or (after[0] in _UNITS and not is_next_price):
         # Models write a large amount with separators.
         is_bare = number.form == "plain" and (
             words[number.first].isdecimal() or words[number.first].count("-") > 1
