@@ -64,13 +64,13 @@ def render_files(paths: Sequence[Path], writer: OutputWriter) -> int:
 
 def _read_result(path: Path, format: str) -> Transcript | Diarization:
     kind, name = (Diarization, "a diarization") if format == "rttm" else (Transcript, "a transcript")
+    text = read_input(path, MAX_TRANSCRIPT_FILE_BYTES)
     try:
-        text = read_input(path, MAX_TRANSCRIPT_FILE_BYTES)
+        result = kind.model_validate_json(text)
+    except ValidationError as error:
         with suppress(ValidationError):
             if kind is Transcript and (speech := Speech.model_validate_json(text)).segments:
                 return captions_of(speech)
-        result = kind.model_validate_json(text)
-    except ValidationError as error:
         raise usage_error(
             f"{path} is not {name}, as `--format json` writes it for one input: {explain(error)}"
         ) from None

@@ -32,6 +32,9 @@ from speechfleet.contract.voices import fold_voice, voice_name
 Priority = Literal["high", "normal", "low"]
 Markup = Literal["none", "markdown", "ssml"]
 Redaction = Literal["card", "phone", "email", "iban", "ssn", "digits", "all"]
+#: Where all values come as text, as in a form or a manifest: the fields that are lists, and those that are JSON.
+LIST_FIELDS = ("keywords", "voices", "channel_names", "redact")
+JSON_FIELDS = ("metadata", "payload", "pronunciations", "then")
 
 
 def check_json(value: object, name: str, max_bytes: int) -> None:

@@ -115,14 +115,15 @@ class CallResult(Result):
 
 
 def _typed(step: Any) -> Any:
-    """A step's result is known by a field that no other has."""
+    """A step's result is known by one of its fields."""
     kinds: dict[str, type[Result]] = {
+        "audio": Speech,  # First, since speech may have segments too.
         "segments": Transcript,
         "turns": Diarization,
         "raw_text": Generation,
         "value": CallResult,
     }
-    for name, kind in ({"audio": Speech} | kinds).items() if isinstance(step, dict) else ():
+    for name, kind in kinds.items() if isinstance(step, dict) else ():
         if name in step:
             return kind.model_validate(step)
     return step

@@ -18,16 +18,13 @@ from speechfleet.client.options import Options
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import Priority, Request
+from speechfleet.contract.requests import JSON_FIELDS, Priority, Request
 from speechfleet.contract.results import JobWarning
 from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.calls import caller_of, settings_of
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.webhooks import is_listed
 
-#: In a form, each of these may be repeated, and each of those is JSON.
-LIST_FIELDS = ("keywords", "voices", "channel_names", "redact")
-JSON_FIELDS = ("metadata", "payload", "pronunciations", "then")
 _MOST_NAMED, _MOST_NAME_CHARACTERS = 20, 40
 
 

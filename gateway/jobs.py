@@ -18,12 +18,13 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract import requests
 from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
+from speechfleet.contract.requests import LIST_FIELDS
 from speechfleet.contract.status import JobInfo, State
 from speechfleet.gateway.access_log import note
 from speechfleet.gateway.bodies import described, is_form, parse, parse_json, read_form, read_json
 from speechfleet.gateway.calls import client_of, find_job, fleet_of, settings_of, until_disconnect
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import LIST_FIELDS, JobOptions, with_json_read
+from speechfleet.gateway.fields import JobOptions, with_json_read
 from speechfleet.gateway.outputs import rendered
 from speechfleet.gateway.webhooks import shown
 from speechfleet.store.files.input_roots import is_within, may_be_within

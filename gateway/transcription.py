@@ -12,12 +12,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from speechfleet.client import render
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.limits import MAX_JOB_REFERENCES
-from speechfleet.contract.requests import AlignRequest, TranscribeRequest
+from speechfleet.contract.requests import LIST_FIELDS, AlignRequest, TranscribeRequest
 from speechfleet.contract.results import Transcript, all_warnings
 from speechfleet.gateway.bodies import described, parse, read_form
 from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import LIST_FIELDS, JobAsked, read_job, with_json_read
+from speechfleet.gateway.fields import JobAsked, read_job, with_json_read
 from speechfleet.gateway.names import unit_for
 from speechfleet.gateway.transcripts import Shown, as_json, as_stream, hide_storage
 

@@ -15,7 +15,7 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER, check_priority
 from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import REQUESTS, Priority, Request
+from speechfleet.contract.requests import JSON_FIELDS, LIST_FIELDS, REQUESTS, Priority, Request
 from speechfleet.contract.text import read_job_text
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors, local_path
@@ -34,7 +34,6 @@ _SWITCHES = ("translate", "words", "split_channels", "diarize", "scores", "prefe
 #: A spreadsheet saves these in its user's language.
 _TRUTHS = dict.fromkeys(["wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"], True)
 _TRUTHS |= dict.fromkeys(["falsch", "faux", "falso", "onwaar", "falskt", "fałsz"], False)
-_LISTS = ("keywords", "voices", "channel_names", "redact")
 _FRACTIONS = ("speed", "temperature", "top_p", "repetition_penalty")
 
 
@@ -166,13 +165,13 @@ def _value(name: str, cell: str) -> Any:
         return _TRUTHS.get(cell.lower(), cell)
     if name in _FRACTIONS:
         return cell.replace(",", ".")
-    if name in _LISTS and not cell.startswith("["):
+    if name in LIST_FIELDS and not cell.startswith("["):
         return [each.strip() for each in re.split(r"[,;\n]", cell) if each.strip()]
     if name == "payload" and not cell.startswith(("{", "[")):
         with suppress(FleetError):
             return _json(name, cell)
         return cell
-    return _json(name, cell) if name in (*_LISTS, "metadata", "payload", "pronunciations", "then") else cell
+    return _json(name, cell) if name in (*LIST_FIELDS, *JSON_FIELDS) else cell
 
 
 def _json(name: str, text: str) -> Any:

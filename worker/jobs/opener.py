@@ -176,19 +176,25 @@ class Opener:
             raise error_for("lost")
         files.callback(outputs.leave)
         part = TextPart(
-            script, claim.lease.part, outputs, own, others, self._speakers_of(unit), self._speakers.cached
+            script,
+            claim.lease.part,
+            outputs,
+            own,
+            others,
+            partial(self._voice_for, unit),
+            self._speakers.cached,
         )
         if not claim.record.seconds and (expected := count_parts(script.text)) > 1:
             self._parts.plan(claim.lease, part.seconds, expected)
         return part
 
-    def _speakers_of(self, unit: str) -> dict[str, str]:
-        """For each language a built-in voice, of this unit if it has one."""
-        found: dict[str, str] = {}
+    def _voice_for(self, unit: str, language: str) -> str | None:
+        """A built-in voice that speaks it, of this unit if it has one."""
         for each in (self._settings.units[unit], *self._settings.units.values()):
             for voice in each.built_in_voices:
-                found.setdefault(each.locale_of(voice).partition("-")[0], voice)
-        return found
+                if each.locale_of(voice).partition("-")[0] == language:
+                    return voice
+        return None
 
     def _age(self, key: tuple[str, str, int]) -> float:
         return time.monotonic() - self._open[key].idle_since

@@ -6,7 +6,17 @@ from collections.abc import Callable
 from functools import partial
 
 from speechfleet.worker.text import abbreviations, amounts, calendar
-from speechfleet.worker.text.numbers import NUMBER, bare, cardinal, digits, fraction, ordinal, pair, year
+from speechfleet.worker.text.numbers import (
+    NUMBER,
+    SPACED_NUMBER,
+    bare,
+    cardinal,
+    digits,
+    fraction,
+    ordinal,
+    pair,
+    year,
+)
 
 Rule = tuple[re.Pattern[str] | str, str | Callable[[re.Match[str]], str]]
 
@@ -63,7 +73,7 @@ def _rules(day_first: bool) -> list[Rule]:
         ),
         (r"° ?(?=[CF]\b)", "°"),
         (r"(?<![\w)%°.-])[-–](?=(?:[A-Z]{0,3}[$€£¥₹])?\.?\d)", "minus "),
-        (r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
+        (SPACED_NUMBER + r"|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
         (r"(?<![\d.,])\d{1,3}(?:\.\d{3})+,\d\d\b", lambda found: found[0].translate(_OTHER_MARKS)),
         (r"(?<![\w/.-])(\d\d?)-(?=\d/\d\d?(?![\d/]))", r"\1 "),
         (r"(?:€|R\$) ?\d+,\d\d\b|\b\d+,\d\d(?= ?€)", lambda found: found[0].replace(",", ".")),

@@ -8,6 +8,8 @@ from babel import Locale, dates, numbers, units
 from babel.localedata import exists
 from num2words import num2words
 
+from speechfleet.worker.text.numbers import SPACED_NUMBER
+
 _NUMBER = r"(?<![\d.,])(?P<number>\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)|\d+(?:[.,]\d+)*)"
 _CURRENCIES = {"R$": "BRL", "US$": "USD", "$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR"}
 _CURRENCIES |= {code: code for code in (*_CURRENCIES.values(), "CHF", "MXN")}
@@ -73,11 +75,7 @@ def say_localized(text: str, language: str) -> str:
     text = re.sub(rf"{_NUMBER} ?(?P<unit>{'|'.join(_MEASURES)})(?![\w'/])", partial(_measure, locale), text)
     hours = "[h:]" if language == "fr" else "h"
     text = re.sub(rf"\b(\d\d?) ?(?:{hours} ?([0-5]\d)|h)\b", partial(_time, locale), text)
-    return re.sub(
-        r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b",
-        lambda found: found[0].replace(" ", ""),
-        text,
-    )
+    return re.sub(SPACED_NUMBER, lambda found: found[0].replace(" ", ""), text)
 
 
 def _date(locale: Locale, found: re.Match[str]) -> str:

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from speechfleet.contract.limits import MAX_READING_CHARACTERS
@@ -50,8 +51,8 @@ class TextPart:
     #: The job's own voice, and the others by the names that the script has for them.
     voice: Voice
     other_voices: Mapping[str, Voice] = field(default_factory=dict)
-    #: For each language, a built-in voice of the fleet that speaks it.
-    speakers_of: Mapping[str, str] = field(default_factory=dict)
+    #: Finds a built-in voice of the fleet that speaks a language.
+    voice_for: Callable[[str], str | None] = lambda _: None
     #: What a model derives from a built-in voice, through the speaker cache: `cached(model, voice, derive)`.
     cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
 
@@ -71,7 +72,7 @@ class TextPart:
     def seconds(self) -> float:
         return len(self.text) / CHARACTERS_PER_SECOND
 
-    @property
+    @cached_property
     def start(self) -> int:
         return seam(self.text, self.number).at
 

@@ -8,14 +8,13 @@ from babel.localedata import exists
 
 from speechfleet.worker.text import localized, numbers
 
-_MOST_DIGITS = 15
-
 
 def say_as(text: str, kind: str, format: str, locale: str) -> str:
     """A span that isn't of its kind stays as it is."""
     language, groups = locale.partition("-")[0], re.findall(r"[0-9]+", text)
     is_number = (
-        bool(re.fullmatch(r"[0-9][0-9,. ]*(?:st|nd|rd|th)?", text)) and len("".join(groups)) <= _MOST_DIGITS
+        bool(re.fullmatch(r"[0-9][0-9,. ]*(?:st|nd|rd|th)?", text))
+        and len("".join(groups)) <= numbers.MOST_DIGITS
     )
     if kind == "characters":
         # Without the commas, "a" would be read as a word.

@@ -42,11 +42,11 @@ def language_warnings(namer: LanguageNamer, part: TextPart, values: Sequence[Spo
         if probabilities[language] > max(
             _LEAST_PROBABILITY, _LEAST_ODDS * probabilities.get(said.language, 1)
         ):
-            fault = f"The text is in {NAMES[language].title()}, and {said.voice} speaks {NAMES[said.language].title()}."
-            warning = JobWarning(
-                code="other_language", message=f"{fault} {_cure(part, language)}", start=clock[first]
-            )
-            found.setdefault((said.voice, language), warning).end = clock[last]
+            if (key := (said.voice, language)) not in found:
+                own, other = (NAMES[each].title() for each in (said.language, language))
+                message = f"The text is in {other}, and {said.voice} speaks {own}. {_cure(part, language)}"
+                found[key] = JobWarning(code="other_language", message=message, start=clock[first])
+            found[key].end = clock[last]
     return list(found.values())
 
 
@@ -61,8 +61,8 @@ def _stretches(text: str, values: Sequence[Spoken]) -> Iterator[int]:
 
 
 def _cure(part: TextPart, language: str) -> str:
-    if language in part.speakers_of:
-        return f"Use the voice {part.speakers_of[language]}."
+    if voice := part.voice_for(language):
+        return f"Use the voice {voice}."
     if language in PIPER_VOICES:
         return f"Add {PIPER_VOICES[language]} to the voices of a piper unit such as tts, and use that."
     return "No built-in voice speaks it."

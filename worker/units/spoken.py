@@ -20,8 +20,6 @@ from speechfleet.worker.units.utterances import Sound, Utterance
 
 #: Room for the peaks that resampling and lossy formats add.
 _PEAK = 0.9
-#: Sound below this share of the peak is taken for silence.
-_QUIET = 0.02
 #: These are about the model, so one of each covers the whole job.
 _ONCE = ("option_ignored", "rough_times")
 _MOST_WARNINGS, _MOST_QUOTED = 100, 20
@@ -125,7 +123,7 @@ def _doubts(line: Utterance, sounds: Sequence[Sound]) -> Iterator[JobWarning]:
 def _edges(line: Utterance, sounds: Sequence[Sound]) -> np.ndarray:
     edges, start = [0.0], 0
     for symbols, sound in zip(line.chunks, sounds, strict=True):
-        own = np.linspace(*sound.loud_span(_QUIET), len(symbols) + 1) if sound.edges is None else sound.edges
+        own = np.linspace(*sound.loud_span(), len(symbols) + 1) if sound.edges is None else sound.edges
         edges[-1:] = (start + np.clip(own, 0, len(sound.samples))).tolist()
         start += len(sound.samples)
     return np.array(edges)

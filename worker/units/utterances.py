@@ -11,6 +11,9 @@ from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet, Phonemes
 from speechfleet.worker.text.word_times import Placed
 
+#: Sound below this share of the peak is taken for silence.
+_QUIET = 0.02
+
 
 @dataclass(frozen=True)
 class Sound:
@@ -20,9 +23,9 @@ class Sound:
     #: Whether the model reached the symbols' end.
     is_whole: bool = True
 
-    def loud_span(self, share: float) -> tuple[int, int]:
-        """From the first sample with this share of the peak to the last."""
-        is_loud = (size := np.abs(self.samples)) >= share * size.max(initial=0)
+    def loud_span(self) -> tuple[int, int]:
+        """From the first sample that isn't silence to the last."""
+        is_loud = (size := np.abs(self.samples)) >= _QUIET * size.max(initial=0)
         return (int(is_loud.argmax()), len(size) - int(is_loud[::-1].argmax())) if len(size) else (0, 0)
 
 
@@ -61,7 +64,3 @@ class Utterance:
     #: The silence before it and after it, in seconds.
     pauses: tuple[float, float]
     is_awaited: bool
-
-    @property
-    def characters(self) -> int:
-        return self.end - self.start

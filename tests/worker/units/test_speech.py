@@ -120,7 +120,8 @@ def test_part_goes_on_after_its_last_sentence(piper):
     _, values = speak(piper, text)
     done = piper.load(piper.dump(values[:2]))
     lines = piper.prepare(request := SpeakRequest(text=text), text_part(request), done)
-    assert [(line.start, line.end) for line in lines] == [(20, len(text))]
+    said = [(line.start, line.end, piper.decode([line])[0]().progress) for line in lines]
+    assert said == [(20, len(text), 1)]
 
 
 def test_voice_may_be_two_files_in_a_folder(tmp_path):
@@ -188,5 +189,5 @@ def test_long_run_of_digits_is_spoken_in_short_utterances_and_whole(piper):
     request = SpeakRequest.parse({"text": "1234567890" * 1000})
     lines = list(piper.prepare(request, text_part(request), []))
     assert {len(line.chunks) for line in lines} == {1}
-    assert sum(line.characters for line in lines) == lines[-1].end
+    assert sum(line.end - line.start for line in lines) == lines[-1].end
     assert piper.decode(lines[:1])[0]().value.sentence.seconds < 15

@@ -32,7 +32,7 @@ _SOUND_ALIKES |= {"ate": "8", "nein": "9"} | dict.fromkeys(ZEROS, "0")
 #: The most words between two pieces of one number.
 _MOST_GAP = 10
 _LEAST_RUN, _LEAST_CARD, _WHOLE_CARD, _MOST_CARD = 6, 12, 15, 19
-_BETWEEN_GROUPS = FILLERS | CURRENCIES
+_PASSED_OVER, _BETWEEN_GROUPS = HESITATIONS | CURRENCIES, FILLERS | CURRENCIES
 _SECURITY_CODE = re.compile(r"\b(cvv|cvc|c v [vc]|security code|on the back)\b")
 
 
@@ -101,23 +101,19 @@ class DigitRuns:
 
     def _is_announced(self, number: Number) -> bool:
         """Whether the words before it outweigh its being written as a price or a year."""
-        cue, before = self._cues[number.first], self._words[max(0, number.first - 3) : number.first]
+        cue, before = self._cues[number.first], self._words[max(0, number.first - 2) : number.first]
         if number.form == "amount":
             return (
                 len(number.digits) == {"ssn": 9, "phone": 10}.get(cue or "")
                 and self._words[number.first][0].isdecimal()
             )
-        return cue is not None and before[-2:] in (["number", "is"], ["number", "was"])
+        return cue is not None and before in (["number", "is"], ["number", "was"])
 
     def _join(self, numbers: Sequence[Number]) -> list[_Run]:
         runs: list[_Run] = []
         for number in numbers:
             if runs and number.first - runs[-1].last <= 3:
-                gap = [
-                    word
-                    for word in self._words[runs[-1].last : number.first]
-                    if word not in HESITATIONS | CURRENCIES
-                ]
+                gap = [word for word in self._words[runs[-1].last : number.first] if word not in _PASSED_OVER]
                 is_spelt = number.is_spelt and runs[-1].numbers[-1].is_spelt
                 if all(word in (_SOUND_ALIKES if is_spelt else ZEROS) for word in gap):
                     runs[-1].numbers.append(number)

@@ -17,11 +17,12 @@ _DOMAIN = re.compile(
 )
 _BARE = re.compile(rf"\b{_LABEL}(?:{_STEP}){{0,4}}(?:\.| {_DOT} ){_ENDINGS}\b(?:{_STEP})?", re.IGNORECASE)
 _ATS = word_set("at arroba arobase chiocciola")
-_CUES = word_set("email emails mail gmail address send write")
+_CUES = word_set("email emails mail gmail send write")
 _JOINERS = word_set("dot punkt punto ponto point underscore dash hyphen plus +")
 #: These come before an address, or before a site's name, and are no part of one.
 _OTHER_WORDS = _CUES | word_set(
-    """is it's that's was be are to me us him her them it you we they the a an and or at on in for from with by my your
+    """address
+    is it's that's was be are to me us him her them it you we they the a an and or at on in for from with by my your
     our use try write contact send reach okay ok yes yeah sure so uh um that this there here out up now more online
     look looking looked available found work works working shop site website page visit ist es est é"""
 )
@@ -40,7 +41,7 @@ def find_emails(text: str, tokens: Sequence[Token]) -> Iterator[Finding]:
                 yield Finding(tokens[min(first, at - 1)].start, end, ["email"])
             elif domain and first < at and not domain[0].lstrip().lower().startswith("www"):
                 yield Finding(tokens[first].start, domain.end(), ["email"])
-        elif token.word in _CUES - {"address"}:
+        elif token.word in _CUES:
             # The model may have lost the "at", as in "janeatexample.com".
             near = tokens[min(at + _CUE_TOKENS, len(tokens) - 1)].end
             if (bare := _BARE.search(text, token.end, near + 100)) and bare.start() < near:

@@ -28,8 +28,6 @@ _UTTERANCES_A_CORE, _MOST_CORES = 3, 8
 _CARD_UTTERANCES, _MOST_SECONDS, _BYTES_A_SECOND = 32, 300, 40 * 2**20
 #: A phoneme is heard this many frames before its place by the durations.
 _EARLY_FRAMES = 2
-#: The durations count silence to the last phoneme. It ends with the last sound that has this share of the peak.
-_QUIET = 0.02
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,8 @@ class KokoroUnit(Synthesizer):
 
 
 def _timed(samples: Samples, edges: Sequence[int]) -> Sound:
+    """The durations count silence to the last phoneme, which ends here with the last sound."""
     return Sound(
         samples,
-        np.clip(np.subtract(edges, _EARLY_FRAMES * FRAME), *Sound(samples).loud_span(_QUIET)).tolist(),
+        np.clip(np.subtract(edges, _EARLY_FRAMES * FRAME), *Sound(samples).loud_span()).tolist(),
     )
