@@ -1,6 +1,5 @@
 """`redact` through a fleet: nothing that it takes out is kept or sent anywhere."""
 
-import itertools
 import json
 import re
 from contextlib import closing
@@ -56,16 +55,11 @@ def kept(site):
     return b"\n".join([*written, *(body for body, _ in site.receiver.requests)])
 
 
-def labels(text):
-    """A number has several in a row where the model has heard a word in a pause."""
-    return [label for label, _ in itertools.groupby(re.findall(r"\[\w+]", text))]
-
-
 def check(result):
-    assert labels(result["text"]) == ["[CARD]", "[EMAIL]"]
+    assert re.findall(r"\[\w+]", result["text"]) == ["[CARD]", "[EMAIL]"]
     assert re.search(r"(45|forty.five)\D+(50|fifty).*(1998|ninety.eight)", result["text"])
-    card = [word for each in result["segments"] for word in each["words"] if "[CARD]" in word["word"]]
-    assert 54.5 < card[0]["start"] < 57 < 62 < card[-1]["end"] < 68
+    (card,) = (word for each in result["segments"] for word in each["words"] if "[CARD]" in word["word"])
+    assert 54.5 < card["start"] < 57 < 62 < card["end"] < 68
     assert not SECRETS.search(json.dumps(result).encode())
 
 
@@ -103,7 +97,7 @@ def test_worker_that_takes_over_reads_what_the_dead_one_had_sealed(tmp_path, cal
         until(lambda: site.redis.hexists(keys.parts(job.id), "0"), 120)
         site.kill(first)
         site.worker("w2")
-        assert labels(job.result(200).text) == ["[CARD]", "[EMAIL]"] * 5
+        assert re.findall(r"\[\w+]", job.result(200).text) == ["[CARD]", "[EMAIL]"] * 5
         assert SECRETS.findall(kept(site)) == []
 
 
