@@ -15,7 +15,7 @@ SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
 JOBS ?= 3
 
-.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-chat bench-live bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
@@ -44,7 +44,7 @@ gpu-check:
 gpu-kit: $(VENV)/.dev $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_kit.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
-bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
+bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-chat bench-live bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python -m compileall -q $(FOLDERS)
@@ -67,6 +67,12 @@ bench-speech: $(VENV)/.installed
 
 bench-kokoro: $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/kokoro_speed.py "$(SPEECH)" $(ARGS)
+
+bench-chat: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python benchmarks/chat.py
+
+bench-live: $(VENV)/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/live.py "$(SPEECH)" $(ARGS)
 
 bench-batches: $(VENV)/.installed
 	$(BIN)/python benchmarks/batches.py "$(SPEECH)" $(ARGS)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.terminal import read_input, usage_error
-from speechfleet.contract.limits import MAX_KEYWORDS_FILE_BYTES
+from speechfleet.contract.limits import MAX_KEYWORDS_FILE_BYTES, MAX_PAYLOAD_FILE_BYTES
 from speechfleet.contract.requests import Request
 
 #: A command's parameters, by their names.
@@ -16,7 +16,7 @@ Given = Mapping[str, Any]
 
 
 def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
-    """The options that are fields of this request. The job's input is left out, since each command reads its own."""
+    """The options that are fields of this request. A required input is left out, since each command reads its own."""
     fields = {
         name: given[name]
         for name in given
@@ -33,6 +33,8 @@ def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
         fields["pronunciations"] = dict(
             pair for text in fields["pronunciations"] for pair in _pronunciations(text)
         )
+    if fields.get("messages"):
+        fields["messages"] = _messages(fields["messages"])
     if fields.get("then"):
         fields["then"] = [step for text in fields["then"] for step in _steps(text)]
     return fields
@@ -57,6 +59,14 @@ def _pronunciations(given: str) -> list[tuple[str, Any]]:
             f"Line {rows.line_num} of {given} must have one word and one way to say it."
         ) from None
     return pairs
+
+
+def _messages(given: str) -> Any:
+    text = given if given.lstrip().startswith(("[", "{")) else read_input(Path(given), MAX_PAYLOAD_FILE_BYTES)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise usage_error(f"--messages is not valid JSON: {error}.") from None
 
 
 def _steps(text: str) -> list[Any]:

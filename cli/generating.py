@@ -15,10 +15,11 @@ def generate(prompt: str | None, text_file: Path | None, given: Given) -> None:
         given["detach"],
     )
     as_json = given["format"] == "json"
-    prompt = given_text(prompt, text_file, "PROMPT")
-    unit = GenerateRequest.parse({"prompt": prompt, **fields}).unit or GenerateRequest.default_unit
+    if fields["messages"] is None or prompt is not None or text_file:
+        fields["prompt"] = given_text(prompt, text_file, "PROMPT")
+    unit = GenerateRequest.parse(fields).unit or GenerateRequest.default_unit
     with Session.for_jobs(detach=detach) as session:
-        job = session.generate(prompt, priority=priority, **fields)
+        job = session.generate(priority=priority, **fields)
         if detach:
             emit(f"{job.id}\n")
             return

@@ -175,6 +175,12 @@ def generate(
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Or - for stdin.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from here.")] = None,
     system: System = None,
+    messages: Annotated[
+        str | None, Option(metavar="JSON", help="A conversation in place of the prompt, or a file of one.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")
+    ] = None,
     max_new_tokens: NewTokens = None,
     cache_policy: Annotated[
         str | None, Option(metavar="P", help="on, off or adaptive. [default: the unit's]")

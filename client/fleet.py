@@ -121,8 +121,8 @@ class Fleet:
         return self._submit(SpeakRequest, text=text, **fields)
 
     @_takes(GenerateRequest)
-    def generate(self, /, prompt: str, **fields: Any) -> Job[Generation]:
-        """Have a chat model answer a prompt. It is greedy unless `temperature` is set."""
+    def generate(self, /, prompt: str | None = None, **fields: Any) -> Job[Generation]:
+        """Have a chat model answer a prompt, or `messages`. It is greedy unless `temperature` is set."""
         return self._submit(GenerateRequest, prompt=prompt, **fields)
 
     @_takes(CallRequest)

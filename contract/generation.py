@@ -2,7 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from speechfleet.contract import limits
+from speechfleet.contract.fields import AnyText
 
 _POLICIES = (
     dict.fromkeys(("on", "true", "1", "cache"), "on")
@@ -24,3 +27,46 @@ class Fragment(BaseModel):
     """The next characters of an answer."""
 
     text: str
+
+
+def _joined(content: Any) -> Any:
+    """OpenAI's API also takes a message as a list of parts."""
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f"may have only parts of text, and {str(kind)[:40]} is not supported")
+    return "\n".join(part["text"] for part in content)
+
+
+class Message(BaseModel):
+    """One turn of a conversation."""
+
+    model_config = ConfigDict(frozen=True)
+
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[AnyText, BeforeValidator(_joined)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("role") in ("tool", "function"):
+            raise ValueError(f"the role {given['role']} is not supported, since the model is given no tools")
+        for name in ("tool_calls", "function_call", "audio"):
+            if given.get(name):
+                raise ValueError(f"{name} is not supported")
+        return given | {"role": "system"} if given.get("role") == "developer" else given
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) and stop else stop or []
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]],
+    Field(max_length=limits.MAX_STOPS),
+    BeforeValidator(_listed),
+]

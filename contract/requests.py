@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -20,7 +19,8 @@ from pydantic import (
 
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
-from speechfleet.contract.generation import CachePolicy
+from speechfleet.contract.fields import AnyText
+from speechfleet.contract.generation import CachePolicy, Message, Stops
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
 from speechfleet.contract.pronunciations import Pronunciations
@@ -33,8 +33,8 @@ Priority = Literal["high", "normal", "low"]
 Markup = Literal["none", "markdown", "ssml"]
 Redaction = Literal["card", "phone", "email", "iban", "ssn", "digits", "all"]
 #: Where all values come as text, as in a form or a manifest: the fields that are lists, and those that are JSON.
-LIST_FIELDS = ("keywords", "voices", "channel_names", "redact")
-JSON_FIELDS = ("metadata", "payload", "pronunciations", "then")
+LIST_FIELDS = ("keywords", "voices", "channel_names", "redact", "stop")
+JSON_FIELDS = ("messages", "metadata", "payload", "pronunciations", "then")
 
 
 def check_json(value: object, name: str, max_bytes: int) -> None:
@@ -138,17 +138,6 @@ class Request(BaseModel):
         raise NotImplementedError
 
 
-def _within_limit(text: Any, info: ValidationInfo) -> str:
-    if not isinstance(text, str):
-        raise ValueError("must be text")
-    if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
-        raise FleetError(
-            "too_large", f"{info.field_name} has {len(text):,} characters; the limit is {most:,}. Split it."
-        )
-    # Half an emoji, as JavaScript leaves when it cuts a string.
-    return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
-
-
 def _sayable(text: str) -> str:
     text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text)  # A terminal's colours
     if not re.search(r"[^\W_]", text):
@@ -156,7 +145,6 @@ def _sayable(text: str) -> str:
     return text
 
 
-AnyText = Annotated[str, BeforeValidator(_within_limit)]
 Text = Annotated[AnyText, AfterValidator(_sayable)]
 Language = Annotated[str | None, AfterValidator(lambda language: language_code(language or ""))]
 SpeakerCount = Annotated[int, Field(ge=1, le=limits.MAX_SPEAKERS)] | None
@@ -347,8 +335,11 @@ class GenerateRequest(Request):
     default_unit = "llm"
     result = Generation
 
-    prompt: AnyText
+    prompt: AnyText | None = None
     system: AnyText | None = None
+    #: A conversation, in place of `prompt` and `system`.
+    messages: list[Message] | None = Field(default=None, min_length=1, max_length=limits.MAX_MESSAGES)
+    stop: Stops = []
     temperature: float | None = Field(default=None, ge=0, le=10)
     top_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)
@@ -361,10 +352,42 @@ class GenerateRequest(Request):
 
     @field_validator("prompt")
     @classmethod
-    def _not_blank(cls, prompt: str) -> str:
-        if not prompt.strip():
+    def _not_blank(cls, prompt: str | None) -> str | None:
+        if prompt is not None and not prompt.strip():
             raise ValueError("is empty")
         return prompt
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if self.messages is None and self.prompt is None:
+            raise ValueError("prompt: it is required, unless messages are given")
+        if self.messages is not None and (self.prompt, self.system) != (None, None):
+            raise ValueError("messages stand in place of prompt and system, so give one or the other")
+        if self.messages and not any(each.content.strip() for each in self.messages):
+            raise ValueError("messages: all are empty")
+        if (size := sum(len(each.content) for each in self.messages or ())) > limits.MAX_TEXT_CHARACTERS:
+            most = limits.MAX_TEXT_CHARACTERS
+            raise FleetError("too_large", f"messages have {size:,} characters; the limit is {most:,}.")
+        return self
+
+    @property
+    def conversation(self) -> list[Message]:
+        system = [Message(role="system", content=self.system.strip())] if self.system else []
+        return self.messages or [*system, Message(role="user", content=self.prompt or "")]
+
+    @staticmethod
+    def followed_by(fields: Mapping[str, Any], text: Any) -> dict[str, Any]:
+        """The fields, with a text after their prompt or their messages."""
+        if isinstance(messages := fields.get("messages"), list):
+            return {**fields, "messages": [*messages, {"role": "user", "content": text}]}
+        prompt = fields.get("prompt")
+        return {**fields, "prompt": f"{prompt}\n\n{text}" if prompt and isinstance(text, str) else text}
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any], previous: Sequence[Any] = ()) -> Self:
+        if fields.get("messages") and len(previous) == 1 and (found := text_of(previous[0], "text")):
+            return super().parse(cls.followed_by(fields, found["text"]))
+        return super().parse(fields, previous)
 
     @classmethod
     def _inherit(cls, previous: Any) -> dict[str, Any]:

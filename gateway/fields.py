@@ -57,7 +57,7 @@ def with_json_read(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name in fields.keys() & JSON_FIELDS:
         with suppress(ValueError, RecursionError):
             read[name] = json.loads(fields[name])
-    for name in fields.keys() & {"channel_names", "redact"}:
+    for name in fields.keys() & {"channel_names", "redact", "stop"}:
         # One value may be the whole list.
         if isinstance(fields[name], list) and len(fields[name]) == 1:
             read[name] = fields[name][0]

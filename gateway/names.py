@@ -7,7 +7,9 @@ from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.voices import OPENAI_VOICES, VoiceInfo, blend_of, find_voice
 
-_MODELS = re.compile(r"whisper-1|tts-1(-hd)?(-\d+)?|gpt-[\w.-]*(transcribe|tts)[\w.-]*")
+_MODELS = re.compile(
+    r"whisper-1|tts-1(-hd)?(-\d+)?|(chat)?gpt-(\d|realtime)[\w.-]*|gpt-[\w.-]*(transcribe|tts)[\w.-]*"
+)
 
 
 def unit_for(model: str | None) -> str | None:

@@ -14,7 +14,17 @@ from starlette.routing import Route, WebSocketRoute, compile_path
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway import account, dictation, jobs, monitoring, outputs, speech, transcription, voices
+from speechfleet.gateway import (
+    account,
+    chat,
+    dictation,
+    jobs,
+    monitoring,
+    outputs,
+    speech,
+    transcription,
+    voices,
+)
 from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
 from speechfleet.gateway.access_log import AccessLogMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors, refusal
@@ -45,7 +55,8 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
         responses={"4XX": {"model": Failure}},
     )
     routers = [
-        each.router for each in (transcription, speech, voices, jobs, outputs, dictation, account, monitoring)
+        each.router
+        for each in (transcription, speech, chat, voices, jobs, outputs, dictation, account, monitoring)
     ]
     for router in routers:
         app.include_router(router)

@@ -105,7 +105,8 @@ async def _listen(request: Request, task: str) -> Response:
     result, headers = await _result(call, job)
     if format.endswith("json"):
         return JSONResponse(
-            as_json(result, format, "translate" if sent.translate else task, shown), headers=headers
+            as_json(result, call.job.id, format, "translate" if sent.translate else task, shown),
+            headers=headers,
         )
     return PlainTextResponse(render(result, format), headers=headers)
 

@@ -3,13 +3,15 @@
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from speechfleet.client import AsyncJob
 from speechfleet.contract.languages import NAMES
-from speechfleet.contract.results import JobWarning, Segment, Transcript, speech_in
+from speechfleet.contract.results import JobWarning, Result, Segment, Transcript, speech_in
 from speechfleet.contract.words import join_texts
 from speechfleet.gateway.webhooks import audio_route
+
+R = TypeVar("R", bound=Result)
 
 #: OpenAI's types require these. A segment's own scores take their place where the model has them.
 _UNMEASURED = {"seek": 0, "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "no_speech_prob": 0.0}
@@ -25,7 +27,7 @@ class Shown:
     segments: bool
 
 
-def as_json(result: Transcript, format: str, task: str, shown: Shown) -> dict[str, Any]:
+def as_json(result: Transcript, job_id: str, format: str, task: str, shown: Shown) -> dict[str, Any]:
     body: dict[str, Any] = {"text": result.text, "usage": {"type": "duration", "seconds": result.duration}}
     if format != "json":
         body |= {"task": task, "duration": result.duration}
@@ -35,7 +37,7 @@ def as_json(result: Transcript, format: str, task: str, shown: Shown) -> dict[st
         body["segments"] = [_verbose(*each) for each in enumerate(result.segments)]
     elif shown.speakers or shown.segments:
         body["segments"] = [_segment(*each) for each in enumerate(result.segments)]
-    return body | _words(result, shown) | _steps(result) | _warnings(result.warnings)
+    return body | _words(result, shown) | steps_and_warnings(result, job_id)
 
 
 async def as_stream(
@@ -50,27 +52,22 @@ async def as_stream(
         number, last = number + 1, segment.text or last
     result = await job.result()
     done = {"type": "transcript.text.done", "text": result.text}
-    yield (
-        done
-        | _words(result, shown)
-        | _steps(hide_storage(result, job.id))
-        | _warnings([*result.warnings, *warnings])
+    yield done | _words(result, shown) | steps_and_warnings(result, job.id, warnings)
+
+
+def steps_and_warnings(result: Result, job_id: str, more: Sequence[JobWarning] = ()) -> dict[str, Any]:
+    """What OpenAI's shapes have no place for."""
+    warnings = [each.model_dump() for each in (*result.warnings, *more)]
+    return hide_storage(result, job_id).model_dump(mode="json", include={"then"}) | (
+        {"warnings": warnings} if warnings else {}
     )
 
 
-def hide_storage(result: Transcript, job_id: str) -> Transcript:
+def hide_storage(result: R, job_id: str) -> R:
     """A step's speech gets its route, in place of its place in storage."""
     if speech := speech_in(result):
         speech.audio = audio_route(job_id)
     return result
-
-
-def _steps(result: Transcript) -> dict[str, Any]:
-    return result.model_dump(mode="json", include={"then"})
-
-
-def _warnings(warnings: Sequence[JobWarning]) -> dict[str, Any]:
-    return {"warnings": [each.model_dump() for each in warnings]} if warnings else {}
 
 
 def _words(result: Transcript, shown: Shown) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from speechfleet.contract.settings import ArbiterSettings
 
 Stage = Literal["prepare", "report", "finalize"]
 ONE_AT_A_TIME = "its jobs run one at a time"
+BETWEEN_STEPS = "its jobs join and leave between steps"
 
 
 def next_step(ages: Mapping[Stage, float], settings: ArbiterSettings) -> tuple[Stage, str] | None:

@@ -28,6 +28,7 @@ _BY_INPUT: dict[str, type[Request]] = {
     "text": requests.SpeakRequest,
     "text_file": requests.SpeakRequest,
     "prompt": requests.GenerateRequest,
+    "messages": requests.GenerateRequest,
 }
 _FIELDS = {kind: frozenset(kind.model_fields) for kind in REQUESTS.values()}
 _SWITCHES = ("translate", "words", "split_channels", "diarize", "scores", "prefer_cache")
@@ -111,6 +112,9 @@ class Items:
     def shared_request(self, kind: type[Request]) -> Request:
         """A request from the batch's options alone. If that is invalid, so is every row."""
         inputs = {name: "a" for name, field in kind.model_fields.items() if field.is_required()}
+        inputs |= (
+            {"prompt": "a"} if kind is requests.GenerateRequest and "messages" not in self._shared else {}
+        )
         request = kind.parse(inputs | self._shared_for(kind))
         if request.unit:
             self._fleet_config.unit_for(request)
@@ -133,7 +137,7 @@ class Items:
         elif text is not None and "text" in own:
             fields["text"] = text
         elif text is not None:
-            fields["prompt"] = text and "\n\n".join(filter(None, [fields.get("prompt"), text]))
+            fields = requests.GenerateRequest.followed_by(fields, text) if text else fields | {"prompt": ""}
         if self._has_captions and kind is requests.SpeakRequest:
             fields["words"] = True
         if "voices" in own and "voice" in cells:
@@ -165,6 +169,8 @@ def _value(name: str, cell: str) -> Any:
         return _TRUTHS.get(cell.lower(), cell)
     if name in _FRACTIONS:
         return cell.replace(",", ".")
+    if name == "stop" and not re.match(r'\[\s*["\]]', cell):
+        return cell
     if name in LIST_FIELDS and not cell.startswith("["):
         return [each.strip() for each in re.split(r"[,;\n]", cell) if each.strip()]
     if name == "payload" and not cell.startswith(("{", "[")):

@@ -7,7 +7,7 @@ from functools import lru_cache
 from speechfleet.contract.requests import REQUESTS
 
 #: A row needs one of these.
-INPUTS = ("audio", "text", "text_file", "prompt", "payload")
+INPUTS = ("audio", "text", "text_file", "prompt", "messages", "payload")
 #: A report of failures has these beside its rows' own columns.
 REPORTED = ("error_row", "error_code", "error_message", "error_id")
 KNOWN = frozenset(

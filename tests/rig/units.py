@@ -72,6 +72,9 @@ class FakeSource:
     def is_closing(self):
         return False
 
+    def put_back_many(self, works):
+        self.riders[:0] = works
+
     def gather(self, work):
         return work.values
 

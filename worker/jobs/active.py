@@ -259,7 +259,7 @@ class ActiveJobs:
             work.is_urgent = part.rank == HIGH or part.has_turn
             if work.part and work.part.expects_more:
                 self._riders.long_jobs[claim.lease.job_id] = claim
-            if self._unit and (work.part or claim.values):
+            if self._unit and (claim.values or not self._is_serial):
                 self._start(work, self._unit)
         return work
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.worker.runner.pipelined import PipelinedRun
 from speechfleet.worker.runner.serial import run_serially
+from speechfleet.worker.runner.stepped import SteppedRun
 from speechfleet.worker.runner.work import JobSource, Work
 from speechfleet.worker.units.base import AnyUnit
 
@@ -19,7 +20,9 @@ def run(
     """
     for work in works:
         work.suspect = False
-    if unit.overlaps:
+    if unit.is_stepped:
+        SteppedRun(unit, works, source).run()
+    elif unit.overlaps:
         PipelinedRun(unit, works, source, settings, threads).run()
     else:
         run_serially(unit, works, source)

@@ -2,15 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from typing import Any
 
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.stages import ONE_AT_A_TIME
 from speechfleet.worker.runner.steps import finalize, own_error, report
-from speechfleet.worker.runner.work import JobSource, Postponed, Work
-from speechfleet.worker.units.base import AnyUnit, Live, Output
+from speechfleet.worker.runner.work import JobSource, Work
+from speechfleet.worker.units.base import AnyUnit
 
 DECODING_ONE, _IDLE = Stages(decoding=1, reason=ONE_AT_A_TIME), Stages(reason=ONE_AT_A_TIME)
 
@@ -36,9 +33,7 @@ def _decode(unit: AnyUnit, source: JobSource, work: Work) -> Exception | None:
         return own_error(error, [work])
     work.spent.prepare += time.monotonic() - started
     for number, piece in enumerate(pieces, 1):
-        started, progress = time.monotonic(), _Progress(source, work)
-        if isinstance(piece, Live):
-            piece.emit = progress.emit
+        started = time.monotonic()
         try:
             decoded = unit.decode([piece])
         except Exception as error:
@@ -47,38 +42,6 @@ def _decode(unit: AnyUnit, source: JobSource, work: Work) -> Exception | None:
             seconds = time.monotonic() - started
             work.spent.decode += seconds
             work.device_seconds += seconds
-            progress.wait()
-        if stop := progress.refusal or report(source, work, decoded, last=number == len(pieces)).get(work):
+        if stop := report(source, work, decoded, last=number == len(pieces)).get(work):
             return stop
     return None
-
-
-class _Progress:
-    """Reports a piece's early outputs from another thread. The device's thread gets the answer at its next output."""
-
-    def __init__(self, source: JobSource, work: Work) -> None:
-        self._source, self._work = source, work
-        self._last: Future[None] | None = None
-        self._is_preempted = False
-        self.refusal: Exception | None = None
-
-    def emit(self, output: Output[Any]) -> None:
-        self.wait()
-        if self.refusal:
-            raise self.refusal
-        is_preempted, self._last = self._is_preempted, _reporter().submit(self._report, output)
-        if is_preempted:
-            raise Postponed
-
-    def wait(self) -> None:
-        if self._last:
-            self._last.result()
-
-    def _report(self, output: Output[Any]) -> None:
-        self.refusal = report(self._source, self._work, [output], last=False).get(self._work)
-        self._is_preempted = not self.refusal and self._source.wants_device([self._work])
-
-
-@cache
-def _reporter() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "progress")

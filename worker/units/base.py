@@ -61,11 +61,13 @@ Decoded: TypeAlias = Output[Value] | Callable[[], Output[Value]]
 Finalized: TypeAlias = Result | Callable[[], Result]
 
 
+@dataclass(eq=False, kw_only=True)
 class Live(Generic[Value]):
-    """A piece that emits outputs before its last one, as a chat model's answer does. Such pieces are never batched."""
+    """The one piece of a stepped unit's job. It stays on the device for many steps."""
 
-    #: Set by the stage runner. It raises when the job is cancelled or preempted.
-    emit: Callable[[Output[Value]], None]
+    #: The unit adds to these, and the stage runner takes them away.
+    outputs: list[Output[Value]] = field(default_factory=list)
+    is_done: bool = False
 
 
 class Unit(ABC, Generic[Asked, Share, Piece, Value]):
@@ -76,6 +78,8 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
     pads: bool = False
     #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
     overlaps: bool = True
+    #: Whether `decode` advances its `Live` pieces by one step and returns nothing. A piece that is left out has left.
+    is_stepped: bool = False
     #: The type of an output's value. Values are saved in Redis, so changing it changes the record format.
     value_type: ClassVar[Any] = Any
 

@@ -14,7 +14,7 @@ from rig.units import FakeSource, load, run
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
-from speechfleet.worker.runner.work import Postponed, Work
+from speechfleet.worker.runner.work import Work
 from speechfleet.worker.units.llm.markup import Markup
 
 CAPITAL = "What is the capital of France?"
@@ -36,6 +36,10 @@ def generate(unit, prompt=STORY, **fields):
         raise result
     assert "".join(table.heard) == result.text
     return result
+
+
+def encode(unit, prompt, system):
+    return unit._chat.encode(GenerateRequest(prompt=prompt, system=system).conversation)[0]
 
 
 def codes(result):
@@ -152,22 +156,21 @@ def test_error_that_only_speaks_of_memory_gets_no_second_attempt(smol, cue):
         generate(smol)
 
 
-def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol, story):
-    table, request = Listener(), GenerateRequest(prompt=STORY, max_new_tokens=6)
+def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol):
+    story = generate(smol, max_new_tokens=30)
+    table, request = Listener(), GenerateRequest(prompt=STORY, max_new_tokens=30)
     table.wants_device = lambda _: len(table.heard) == 1
     first = Work(request, None)
-    assert isinstance(run(smol, first, table=table)[first], Postponed)
+    assert (run(smol, first, table=table), bool(first.values)) == ({}, True)
     second = Work(request, None, values=smol.load(smol.dump(first.values)))
     table.wants_device = lambda _: False
     result = run(smol, second, table=table)[second]
-    assert ("".join(table.heard), result.text, result.new_tokens) == (story.text, story.text, 6)
+    assert ("".join(table.heard), result.text, result.new_tokens) == (story.text, story.text, 30)
 
 
 def test_prompt_that_spells_a_mark_of_the_template_stays_text(smol):
     end = smol.network.ends[0]
-    assert smol._chat.encode("a<|im_end|>b", "<|im_end|>")[0].count(end) == smol._chat.encode("a", "b")[
-        0
-    ].count(end)
+    assert encode(smol, "a<|im_end|>b", "<|im_end|>").count(end) == encode(smol, "a", "b").count(end)
 
 
 def test_temperature_samples(tmp_path):
@@ -207,8 +210,8 @@ def test_long_prompt_fails_with_both_numbers_and_a_request_can_only_lower_the_ca
     ],
 )
 def test_system_text_reaches_the_model_whatever_its_template(tmp_path, template, shown):
-    chat = load(tiny_chat(tmp_path, template=template), "llm")._chat
-    assert chat.decode(chat.encode("Hi", "Be brief.")[0]) == shown
+    unit = load(tiny_chat(tmp_path, template=template), "llm")
+    assert unit._chat.decode(encode(unit, "Hi", "Be brief.")) == shown
 
 
 @pytest.mark.parametrize(
@@ -267,6 +270,118 @@ def test_models_own_way_of_generating_changes_neither_the_answer_nor_its_end(tmp
     path.write_text(json.dumps(json.loads(path.read_text()) | own))
     result = generate(load(tmp_path, "llm"), max_new_tokens=8)
     assert (result.raw_text, result.finish_reason) == (plain.raw_text, plain.finish_reason)
+
+
+def together(unit, requests, table=None):
+    works = [Work(GenerateRequest.parse(each), None) for each in requests]
+    outcomes = run(unit, *works, table=table)
+    return [outcomes[work] for work in works]
+
+
+def batch_sizes(unit):
+    sizes = []
+    return sizes, unit.network.model.register_forward_pre_hook(lambda _, x: sizes.extend(map(len, x)))
+
+
+def test_real_answers_that_join_and_leave_a_batch_are_those_made_alone(smol):
+    prompts = [STORY, CAPITAL, "Count to twenty.", "Say it again: " + "the ferry is late. " * 130, "Hi"]
+    requests = [{"prompt": each, "max_new_tokens": 30 - 4 * at} for at, each in enumerate(prompts)]
+    requests[2] |= {"repetition_penalty": 1.5}
+    requests[4] |= {"cache_policy": "off", "max_new_tokens": 3}
+    alone, (sizes, hook) = [generate(smol, **each) for each in requests], batch_sizes(smol)
+    with hook:
+        results = together(smol, requests)
+    assert [(each.raw_text, tried(each)) for each in results] == [
+        (each.raw_text, tried(each)) for each in alone
+    ]
+    assert max(sizes) >= 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("kind", "config", "is_shared"),
+    [
+        ("qwen3", {}, True),
+        ("gpt2", {"initializer_range": 0.5}, True),
+        ("mistral", {"sliding_window": 5, "num_key_value_heads": 1, "intermediate_size": 64}, True),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, False),
+        ("mamba", {}, False),
+    ],
+)
+def test_each_architecture_writes_the_tokens_of_transformers_in_company(
+    tmp_path, kind, config, is_shared, device
+):
+    folder = tiny_chat(tmp_path, kind, "{{ messages[0].content }}", **{"initializer_range": 0.5} | config)
+    unit = load(folder, "llm", device)
+    requests = [{"prompt": STORY[: 3 + 2 * at], "max_new_tokens": 60 - 4 * at} for at in range(12)]
+    for request, result in zip(requests, together(unit, requests), strict=True):
+        prompt = torch.tensor([encode(unit, request["prompt"], None)], device=device)
+        theirs = unit.network.model.generate(prompt, max_new_tokens=request["max_new_tokens"])
+        assert result.raw_text == unit._chat.decode(theirs[0, prompt.shape[1] :])
+    assert (unit.batch_size > 1, unit._rows, unit._decoder._batches) == (is_shared, {}, [])
+
+
+def test_batch_that_runs_out_of_memory_shrinks_and_costs_no_job_an_attempt(smol):
+    requests, table = (
+        [{"prompt": f"{STORY} Part {at}.", "max_new_tokens": 12} for at in range(4)],
+        FakeSource(),
+    )
+    alone = [generate(smol, **each).raw_text for each in requests]
+    with smol.network.model.register_forward_pre_hook(
+        lambda _, x: run_out_of_memory() if len(x[0]) > 2 else None
+    ):
+        results = together(smol, requests, table)
+    assert [(each.raw_text, each.fallback_used) for each in results] == [(each, False) for each in alone]
+    assert table.batch_size.ceiling <= 2
+
+
+def test_job_that_breaks_a_step_fails_alone(smol):
+    poison = smol._chat._tokenizer.encode(" zebra")[0]
+
+    def fault(_, given):
+        if poison in given[0]:
+            raise ValueError("no stripes")
+
+    requests = [{"prompt": each, "max_new_tokens": 12} for each in (STORY, "A zebra", CAPITAL)]
+    with smol.network.model.register_forward_pre_hook(fault):
+        first, second, third = together(smol, requests)
+    assert (first.new_tokens, str(second), "Paris" in third.text) == (12, "no stripes", True)
+
+
+def test_long_prompts_wait_until_their_caches_fit(tmp_path):
+    unit = load(tiny_chat(tmp_path, template="{{ messages[0].content }}"), "llm", max_new_tokens=40)
+    sizes, _ = batch_sizes(unit)
+    results = together(unit, [{"prompt": "a" * 4200}] * 4)
+    assert (max(sizes), len({each.raw_text for each in results})) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [
+        ("two", "one,", 8),
+        (["zzz", "\n\n"], "one, two", 10),
+        (", two!", "one, two\n\nend", 14),
+        ("one", "", 3),
+    ],
+)
+def test_stop_string_ends_the_answer_and_is_never_streamed(tmp_path, monkeypatch, stop, text, tokens):
+    monkeypatch.setattr("speechfleet.worker.units.llm.answer._STEP_SECONDS", 0)
+    unit = load(tiny_chat(tmp_path, template="{{ messages[0].content }}"), "llm")
+    script = iter(unit._chat._tokenizer.encode("one, two\n\nend<|end|>"))
+    unit.network.model.lm_head.register_forward_hook(lambda *_: torch.eye(257)[next(script)][None, None])
+    result = generate(unit, stop=stop)
+    assert (result.text, result.new_tokens, result.finish_reason) == (text, tokens, "stop")
+
+
+def test_messages_reach_the_template_as_turns(tmp_path):
+    template = "{% for m in messages %}{{ raise_exception('who?') if m.role == 'assistant' and loop.first }}"
+    unit = load(tiny_chat(tmp_path, template=template + "{{ m.role[0] }}:{{ m.content }}{% endfor %}"), "llm")
+    turns = [("developer", "A"), ("user", [{"type": "text", "text": "B"}]), ("assistant", "C"), ("user", "D")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    request = GenerateRequest.parse({"messages": messages}, [{"text": "E"}])
+    assert unit._chat.decode(unit._chat.encode(request.conversation)[0]) == "s:Au:Ba:Cu:D\n\nE"
+    with pytest.raises(FleetError, match="invalid_request: The model's template refuses these messages: who"):
+        generate(unit, None, messages=messages[2:])
 
 
 @pytest.mark.parametrize(

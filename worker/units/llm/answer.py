@@ -20,7 +20,7 @@ class Ending(BaseModel):
     text: str
     raw_text: str
     input_tokens: int
-    #: What ended it: the model, `max_new_tokens`, or the model's context.
+    #: What ended it: the model or a stop string, `max_new_tokens`, or the model's context.
     cause: Literal["model", "tokens", "context"]
     is_last_resort: bool
     memory: MemoryUse
@@ -37,8 +37,8 @@ class Step(BaseModel):
 
 
 class Answer:
-    def __init__(self, chat: Chat, opening: str, done: Sequence[Step]) -> None:
-        self._chat, self._opening = chat, opening
+    def __init__(self, chat: Chat, opening: str, stops: Sequence[str], done: Sequence[Step]) -> None:
+        self._chat, self._opening, self._stops = chat, opening, stops
         self.tokens = [token for step in done for token in step.tokens]
         self.attempts = [step.attempt for step in done if step.attempt]
         self._kept, self._streamed = len(self.tokens), done[-1].streamed if done else 0
@@ -49,6 +49,18 @@ class Answer:
         return time.monotonic() > self._due_at
 
     def text(self, *, whole: bool) -> str:
+        """Up to the first stop string. Until it is `whole`, also without what may become one."""
+        text = self._written(whole=whole)
+        ends = [text.index(stop) for stop in self._stops if stop in text]
+        if not whole:
+            beginnings = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
+            ends += [len(text) - len(each) for each in beginnings if text.endswith(each)]
+        return text[: min(ends, default=None)].rstrip()
+
+    def has_stop(self, *, whole: bool) -> bool:
+        return bool(self._stops) and any(map(self._written(whole=whole).__contains__, self._stops))
+
+    def _written(self, *, whole: bool) -> str:
         return self._chat.markup.answer(self._opening + self._chat.decode(self.tokens), whole=whole)
 
     def step(

@@ -31,7 +31,7 @@ class Markup:
         return next((mark for mark in _REASONING if prompt.rstrip().endswith(mark)), "")
 
     def answer(self, raw: str, *, whole: bool) -> str:
-        """Until the text is `whole`, only what no later token can change."""
+        """Until the text is `whole`, only what no later token can change. It keeps the spaces at its end."""
         if not whole:
             raw = raw.rstrip("\ufffd")  # A character may take several tokens.
             starts = range(max(0, len(raw) - self._longest), len(raw))
@@ -50,4 +50,4 @@ class Markup:
                 kept.append(run)  # An answer that only mentions the mark.
             else:
                 awaited = _REASONING.get(run)
-        return "".join(kept).strip()
+        return "".join(kept).lstrip()

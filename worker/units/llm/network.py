@@ -1,16 +1,20 @@
-"""The model itself: loading it, running it, and measuring its memory."""
+"""The model itself: loading it, setting it up for an answer, and measuring its memory."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import MemoryUse
+from speechfleet.worker.units.llm.decoder import Row
 from speechfleet.worker.units.llm.packing import pack_weights
+from speechfleet.worker.units.torch_layers import inference
 
 #: Below this, dividing by it overflows, and the likeliest token would win anyway.
 _LEAST_TEMPERATURE = 1e-4
@@ -25,6 +29,17 @@ _OVERRULED = (
 
 def is_greedy(request: GenerateRequest) -> bool:
     return (request.temperature or 0) < _LEAST_TEMPERATURE
+
+
+def _can_share_cache(model: Any) -> bool:
+    """Not with recurrent state, nor where positions are scaled by the longest row in the batch."""
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    return (
+        {"position_ids", "logits_to_keep", "cache"} <= inspect.signature(model.forward).parameters.keys()
+        and not ("dynamic" in rope or "longrope" in rope)
+        and {type(each) for each in DynamicCache(config=model.config).layers}
+        <= {DynamicLayer, DynamicSlidingWindowLayer}
+    )
 
 
 class Network:
@@ -53,23 +68,24 @@ class Network:
             own.decoder_start_token_id = own.bos_token_id
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         self.ends: list[int] = [each for each in (*ends, end_token) if each is not None]
+        self.shares_cache = self.continues and _can_share_cache(self.model)
         self._device, self._process, self._peak = torch.device(device), psutil.Process(), 0
 
     def warm_up(self, prompt: Sequence[int]) -> None:
         inputs = torch.tensor([prompt], device=self._device)
-        with torch.inference_mode():
+        with inference():
             self.model(inputs, use_cache=False, **{} if self.continues else {"decoder_input_ids": inputs})
 
-    def generate(
+    @inference()
+    def begin(
         self,
         request: GenerateRequest,
         prompt: Sequence[int],
         so_far: Sequence[int],
         count: int,
         use_cache: bool,
-        on_token: Callable[[int], bool],
-    ) -> None:
-        """Generate up to `count` tokens. Each goes to `on_token`, which returns whether to stop."""
+    ) -> Row:
+        """A row for up to `count` more tokens. transformers sets it up, by the model's own settings and the request."""
         options: dict[str, Any] = {"repetition_penalty": request.repetition_penalty}
         if not is_greedy(request):
             options |= self._sampling | {"temperature": request.temperature}
@@ -79,22 +95,30 @@ class Network:
             options["decoder_input_ids"] = torch.tensor([[first, *so_far]], device=self._device)
         inputs = torch.tensor([[*prompt, *so_far] if self.continues else prompt], device=self._device)
 
-        def stops(tokens: Any, *_: Any, **__: Any) -> Any:
-            return torch.tensor([on_token(int(tokens[0, -1]))], device=tokens.device)
+        def as_row(
+            model: Any,
+            input_ids: Any,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **given: Any,
+        ) -> Row:
+            own = None if use_cache and self.shares_cache else given
+            return Row(input_ids, logits_processor, not is_greedy(request), own)
 
-        with torch.inference_mode():
-            self.model.generate(
-                input_ids=inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=count,
-                use_cache=use_cache,
-                do_sample=not is_greedy(request),
-                num_beams=1,
-                eos_token_id=self.ends or None,
-                pad_token_id=self.ends[0] if self.ends else None,
-                stopping_criteria=transformers.StoppingCriteriaList([stops]),
-                **{name: value for name, value in options.items() if value is not None},
-            )
+        row: Row = self.model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=count,
+            use_cache=use_cache,
+            do_sample=not is_greedy(request),
+            num_beams=1,
+            eos_token_id=self.ends or None,
+            pad_token_id=self.ends[0] if self.ends else None,
+            custom_generate=as_row,
+            **{name: value for name, value in options.items() if value is not None},
+        )
+        return row
 
     def reset_peak(self) -> None:
         self._peak = 0

@@ -1,14 +1,16 @@
-"""The unit: one prompt at a time, in as many attempts as its cache policy allows."""
+"""The unit: several answers at once, each in as many attempts as its cache policy allows."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import transformers
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.generation import Message
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Attempt, Generation, JobWarning
@@ -17,23 +19,37 @@ from speechfleet.worker.units.base import Live, LoadContext, Output, Unit
 from speechfleet.worker.units.llm.answer import Answer, Ending, Step
 from speechfleet.worker.units.llm.attempts import Plan, plan_attempts
 from speechfleet.worker.units.llm.chat import Chat
+from speechfleet.worker.units.llm.decoder import Decoder, Row
 from speechfleet.worker.units.llm.network import Network, is_greedy
 from speechfleet.worker.units.pretrained import begin_loading
 
 _MOST_ERROR_CHARACTERS = 500
+#: A job weighs one for each so many tokens of its prompt and its longest answer, which bounds the caches' memory.
+_TOKENS_A_WEIGHT = 2048
+_HOST_BATCH, _CARD_BATCH = 8, 32
 
 
-@dataclass
+@dataclass(eq=False)
 class Question(Live[Step]):
     request: GenerateRequest
     prompt: list[int]
     #: The new tokens that the model's context has room for.
     room: int
     answer: Answer
+    #: The attempt that is running, and those that may follow it.
+    plans: list[Plan]
+    #: Those that have failed here. Earlier ones, on another worker, say little of the memory here and now.
+    failed: list[Attempt] = field(default_factory=list)
+    #: When the running attempt began, and the tokens that it began with.
+    began: tuple[float, int] | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self.plans[0].max_new_tokens, self.room)
 
 
 class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
-    overlaps = False
+    is_stepped = True
     value_type = Step
 
     def __init__(self, settings: LlmSettings, context: LoadContext) -> None:
@@ -42,18 +58,39 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.network = Network(folder, context.device, settings.dtype, tokenizer.eos_token_id)
         self._chat = Chat(tokenizer, continues=self.network.continues)
+        self._decoder, self._rows = Decoder(self.network.model), dict[Question, Row]()
+        if self.network.shares_cache:
+            self.batch_size = _CARD_BATCH if context.device.startswith("cuda") else _HOST_BATCH
         # A missing library or a broken template shows only when the model runs.
-        self.network.warm_up(self._chat.encode("Hi", None)[0][-4:])
+        self.network.warm_up(self._chat.encode([Message(role="user", content="Hi")])[0][-4:])
 
     def prepare(self, request: GenerateRequest, part: None, done: Sequence[Step]) -> Iterator[Question]:
+        def chosen(name: str) -> Any:
+            own = getattr(request, name)
+            return getattr(self._settings, name) if own is None else own
+
         if not (done and done[-1].ending):
-            prompt, opening = self._chat.encode(request.prompt, request.system)
+            prompt, opening = self._chat.encode(request.conversation)
             yield Question(
-                request, prompt, self._room(request, len(prompt)), Answer(self._chat, opening, done)
+                request,
+                prompt,
+                self._room(request, len(prompt)),
+                Answer(self._chat, opening, request.stop, done),
+                plan_attempts(
+                    *map(chosen, ("cache_policy", "prefer_cache", "max_new_tokens", "oom_retry_tokens"))
+                ),
             )
 
+    def weight(self, piece: Question) -> int:
+        return math.ceil((len(piece.prompt) + piece.most_tokens) / _TOKENS_A_WEIGHT)
+
     def decode(self, pieces: Sequence[Question]) -> list[Output[Step]]:
-        return [self._answer(question) for question in pieces]
+        # Only a job that runs out of memory alone has failed an attempt. The stage runner shrinks a batch.
+        if len(pieces) != 1:
+            self._advance(pieces)
+        elif failure := attempt(lambda: self._advance(pieces)):
+            self._try_again(pieces[0], failure)
+        return []
 
     def finalize(self, request: GenerateRequest, part: None, values: Sequence[Step]) -> Generation:
         attempts, ending = [step.attempt for step in values if step.attempt], values[-1].ending
@@ -82,79 +119,81 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
             return limit - count if self.network.continues else limit - 1
         raise FleetError("too_large", f"The prompt has {count} tokens, and {reason}. Shorten or split it.")
 
-    def _answer(self, question: Question) -> Output[Step]:
-        def chosen(name: str) -> Any:
-            own = getattr(question.request, name)
-            return getattr(self._settings, name) if own is None else own
+    def _advance(self, questions: Sequence[Question]) -> None:
+        if questions and not (self._rows or any(each.failed for each in questions)):
+            self.network.reset_peak()
+        for question in questions:
+            question.began = question.began or (time.monotonic(), len(question.answer.tokens))
+        # An answer that is resumed, or whose last attempt is short, may need no more tokens.
+        writing = [each for each in questions if each in self._rows or not self._finish(each)]
+        try:
+            self._rows = {each: self._rows.get(each) or self._begin(each) for each in writing}
+            tokens = self._decoder.step(list(self._rows.values()))
+        except BaseException:
+            self._rows = {}
+            self._decoder.keep([])
+            raise
+        for question, row in self._rows.items():
+            if row in tokens:
+                (answer := question.answer).tokens.append(tokens[row])
+                if not self._finish(question) and answer.is_due:
+                    self.network.memory()
+                    question.outputs.append(answer.step(len(answer.tokens) / question.most_tokens))
 
-        plans = plan_attempts(
-            *map(chosen, ("cache_policy", "prefer_cache", "max_new_tokens", "oom_retry_tokens"))
+    def _begin(self, question: Question) -> Row:
+        tokens, use_cache = question.answer.tokens, question.plans[0].use_cache
+        return self.network.begin(
+            question.request, question.prompt, tokens, question.most_tokens - len(tokens), use_cache
         )
-        answer = question.answer
-        self.network.reset_peak()
-        # Attempts that failed on another worker, or before a retry, say little of the memory here and now.
-        earlier = len(answer.attempts)
-        for plan in plans:
-            done, failure = self._attempt(question, plan)
-            if failure is None:
-                return answer.step(1, done, self._ending(question, plan))
-            if plan is not plans[-1]:
-                self._make_room(failure)
-            question.emit(answer.step(len(answer.tokens) / plans[0].max_new_tokens, done))
-        tried = "; ".join(
-            f"{'with' if each.use_cache else 'without'} the cache, for {each.max_new_tokens} tokens: {each.error}"
-            for each in answer.attempts[earlier:]
-        )
-        raise FleetError(
-            "out_of_memory", f"A prompt of {len(question.prompt)} tokens ran out of memory {tried}"
-        )
 
-    def _attempt(self, question: Question, plan: Plan) -> tuple[Attempt, OutOfMemory | None]:
-        tokens, most = question.answer.tokens, min(plan.max_new_tokens, question.room)
-        before, started, failure = len(tokens), time.monotonic(), None
-
-        def on_token(token: int) -> bool:
-            # On a GPU the library may learn a token late that it should have stopped.
-            if len(tokens) < most and not self._has_ended(tokens):
-                tokens.append(token)
-            if question.answer.is_due:
-                self.network.memory()
-                question.emit(question.answer.step(len(tokens) / most))
-            return self._has_ended(tokens)
-
-        if before < most and not self._has_ended(tokens):
-            arguments = (
-                question.request,
-                question.prompt,
-                list(tokens),
-                most - before,
-                plan.use_cache,
-                on_token,
+    def _finish(self, question: Question) -> bool:
+        """End the answer, if it is complete."""
+        answer, plan, tokens = question.answer, question.plans[0], question.answer.tokens
+        has_ended = bool(tokens) and (tokens[-1] in self.network.ends or self._chat.has_left_turn(tokens))
+        is_last = has_ended or len(tokens) >= question.most_tokens
+        has_ended = has_ended or answer.has_stop(whole=is_last)
+        if has_ended or is_last:
+            cut: Literal["tokens", "context"] = "context" if len(tokens) < plan.max_new_tokens else "tokens"
+            ending = Ending(
+                text=answer.text(whole=True),
+                raw_text=self._chat.decode(tokens),
+                input_tokens=len(question.prompt),
+                cause="model" if has_ended else cut,
+                is_last_resort=plan.is_last_resort,
+                memory=self.network.memory(),
             )
-            failure = attempt(lambda: self.network.generate(*arguments))
-        done = Attempt(
-            use_cache=plan.use_cache,
-            max_new_tokens=plan.max_new_tokens,
-            new_tokens=len(tokens) - before,
-            latency=round(time.monotonic() - started, 4),
-            error=failure.cause[:_MOST_ERROR_CHARACTERS] if failure else None,
-        )
-        return done, failure
+            question.outputs.append(answer.step(1, _report(question, None), ending))
+            question.is_done = True
+        return question.is_done
 
-    def _has_ended(self, tokens: Sequence[int]) -> bool:
-        return bool(tokens) and (tokens[-1] in self.network.ends or self._chat.has_left_turn(tokens))
-
-    def _ending(self, question: Question, plan: Plan) -> Ending:
-        tokens = question.answer.tokens
-        cause: Literal["tokens", "context"] = "context" if len(tokens) < plan.max_new_tokens else "tokens"
-        return Ending(
-            text=question.answer.text(whole=True),
-            raw_text=self._chat.decode(tokens),
-            input_tokens=len(question.prompt),
-            cause="model" if self._has_ended(tokens) else cause,
-            is_last_resort=plan.is_last_resort,
-            memory=self.network.memory(),
+    def _try_again(self, question: Question, failure: OutOfMemory) -> None:
+        question.failed.append(done := _report(question, failure))
+        question.outputs.append(
+            question.answer.step(len(question.answer.tokens) / question.most_tokens, done)
         )
+        question.plans, question.began = question.plans[1:], None
+        if not question.plans:
+            tried = "; ".join(
+                f"{'with' if each.use_cache else 'without'} the cache, for {each.max_new_tokens} tokens: {each.error}"
+                for each in question.failed
+            )
+            raise FleetError(
+                "out_of_memory", f"A prompt of {len(question.prompt)} tokens ran out of memory {tried}"
+            )
+        self._make_room(failure)
+
+
+def _report(question: Question, failure: OutOfMemory | None) -> Attempt:
+    """Of the attempt that ends now."""
+    assert question.began
+    (started, before), plan = question.began, question.plans[0]
+    return Attempt(
+        use_cache=plan.use_cache,
+        max_new_tokens=plan.max_new_tokens,
+        new_tokens=len(question.answer.tokens) - before,
+        latency=round(time.monotonic() - started, 4),
+        error=failure.cause[:_MOST_ERROR_CHARACTERS] if failure else None,
+    )
 
 
 def _warnings(request: GenerateRequest, ending: Ending, count: int) -> Iterator[JobWarning]:

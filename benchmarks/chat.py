@@ -1,0 +1,79 @@
+"""A chat model's tokens a second through the fleet, with one job and with eight, beside transformers' `generate`.
+
+make bench-chat
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from report import print_table, processor
+from stand import stand
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rig.chat import SMOL
+from speechfleet.client import Fleet
+
+_ROUNDS, _TOKENS = 3, 128
+_TOPICS = (
+    "a ferry",
+    "an old map",
+    "a bakery",
+    "two foxes",
+    "a lighthouse",
+    "a night train",
+    "a garden",
+    "a lost key",
+)
+_PROMPTS = [f"Write a long story about {topic}." for topic in _TOPICS]
+
+
+def rate(write: Callable[[], int]) -> float:
+    start = time.perf_counter()
+    return write() / (time.perf_counter() - start)
+
+
+def through_fleet(fleet: Fleet, prompts: Sequence[str]) -> int:
+    jobs = [fleet.generate(prompt, max_new_tokens=_TOKENS) for prompt in prompts]
+    return sum(job.result().new_tokens for job in jobs)
+
+
+def peer(dtype: torch.dtype) -> Callable[[Sequence[str]], int]:
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+
+    def write(prompts: Sequence[str]) -> int:
+        turns = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        inputs = tokenizer.apply_chat_template(
+            turns, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        model.generate(**inputs, min_new_tokens=_TOKENS, max_new_tokens=_TOKENS)
+        return _TOKENS * len(prompts)
+
+    return write
+
+
+def main() -> None:
+    with stand(units=()) as site:
+        site.worker(plain=False, units__llm__model=SMOL)
+        ways = {
+            "speechfleet": partial(through_fleet, site.fleet),
+            "transformers, float32": peer(torch.float32),
+        }
+        rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in ways for count in (1, 8)}
+        site.fleet.generate("Hello", max_new_tokens=2).result()
+        for _ in range(_ROUNDS):
+            for (name, count), own in rates.items():
+                own.append(rate(partial(ways[name], _PROMPTS[:count])))
+    print(f"{processor()}\n")
+    medians = [(name, *(statistics.median(rates[name, count]) for count in (1, 8))) for name in ways]
+    print_table(
+        ("Tokens a second", "One job", "Eight at once", "Ratio"),
+        [[name, f"{one:.0f}", f"{eight:.0f}", f"{eight / one:.1f}"] for name, one, eight in medians],
+    )
+
+
+if __name__ == "__main__":
+    main()
