@@ -1,15 +1,12 @@
-"""What the gateway adds to the client, how it bears a crowd and a large upload, and how soon dictation answers.
+"""What the gateway adds to the client, and how it bears a crowd and a large upload.
 
-make bench-gateway SPEECH=/path/to/speech [ARGS="--only dictation"]
+make bench-gateway SPEECH=/path/to/speech [ARGS="--only upload"]
 """
 
 import argparse
-import json
 import re
-import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,15 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
-import jiwer
 import numpy as np
-from corpus import read_set
-from faster_whisper import decode_audio
 from stand import Stand, mebibytes_at_peak, stand, until
-from websockets.sync.client import connect
-from whisper_normalizer.english import EnglishTextNormalizer
 
-from rig.timing import timed_clips
 from speechfleet.client import Fleet
 
 ROUTE, FIELDS = "/v1/audio/transcriptions", {"model": "asr-fast", "language": "en"}
@@ -161,44 +152,8 @@ def upload(_: Path) -> None:
             print(f"After {size:,} bytes ({status}): {peak:.0f} MiB at its peak")
 
 
-def dictate(url: str, samples: np.ndarray) -> tuple[str, float]:
-    """In real time, with quiet to follow and no word of the end. Gives the text, and when its last came."""
-    sound = (np.append(samples, np.zeros(3 * RATE)) * 32_767).astype("<i2").tobytes()
-    with connect(url) as socket:
-        start = time.perf_counter()
-
-        def speak() -> None:
-            for at in range(0, len(sound), 3200):
-                time.sleep(max(0, start + (at + 3200) / 2 / RATE - time.perf_counter()))
-                socket.send(sound[at : at + 3200])
-            socket.send(json.dumps({"type": "end"}))
-
-        threading.Thread(target=speak).start()
-        messages = [(each, time.perf_counter() - start) for each in map(json.loads, socket)]
-    finals = [(each["text"], when) for each, when in messages if each["type"] == "final"]
-    return " ".join(text for text, _ in finals), finals[-1][1]
-
-
-def dictation(speech: Path) -> None:
-    ends = {path.name: words[-1][2] for path, words in timed_clips(speech).items()}
-    clips, tidy = (
-        [each for each in read_set(speech / "clips") if each.path.name in ends],
-        EnglishTextNormalizer(),
-    )
-    with front() as (site, http, _):
-        whole = [site.fleet.transcribe(each.path, unit="asr-fast").result().text for each in clips]
-        url = f"ws://{http.base_url.netloc.decode()}/v1/audio/stream?model=asr-fast"
-        heard = [dictate(url, decode_audio(str(each.path))) for each in clips]
-    waits = [when - ends[clip.path.name] for clip, (_, when) in zip(clips, heard, strict=True)]
-    print(
-        f"Final text after {statistics.median(waits):.2f} s, and at most {max(waits):.2f} s, in {len(waits)} clips."
-    )
-    for name, texts in (("dictated", [text for text, _ in heard]), ("whole", whole)):
-        print(f"Errors, {name}: {jiwer.wer([tidy(each.text) for each in clips], list(map(tidy, texts))):.1%}")
-
-
 def main() -> None:
-    measures = {each.__name__: each for each in (latency, transports, turns, crowd, upload, dictation)}
+    measures = {each.__name__: each for each in (latency, transports, turns, crowd, upload)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

@@ -290,10 +290,26 @@ def gateway(
     port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8470]")] = None,
     config: Config = None,
 ) -> None:
-    """Serve OpenAI's audio API, dictation and the status page."""
+    """Serve OpenAI's API, live transcription and the page."""
     from speechfleet.cli import serving
 
     serving.gateway(host, port)
+
+
+@app.command()
+def wyoming(
+    host: Annotated[
+        str, Option(help="It has no keys, so give only an address of a network you trust.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 10_300,
+    unit: Annotated[str | None, Option(help="The unit that transcribes. [default: asr]")] = None,
+    voice: Annotated[str | None, Option(help="For a request that names none. [default: that of tts]")] = None,
+    config: Config = None,
+) -> None:
+    """Serve transcription and speech to Home Assistant."""
+    from speechfleet.cli import serving
+
+    serving.wyoming(host, port, unit, voice)
 
 
 @app.command()

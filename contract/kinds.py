@@ -175,7 +175,7 @@ _PIPER = Kind(
 
 
 #: By a voice's first letter. Its Japanese and Mandarin need phonemisers of their own, and are not offered.
-_KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
+KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
 KOKORO_VOICES = re.findall(
     r"\w+",
     """af_heart af_alloy af_aoede af_bella af_jessica af_kore af_nicole af_nova af_river af_sarah af_sky am_adam am_echo
@@ -194,11 +194,11 @@ class KokoroSettings(SpeakingSettings):
         found = []
         with suppress(OSError):
             found = [path.stem for path in self.voices_dir.glob("*.bin")] if self.voices_dir else []
-        offered = [name for name in found if re.fullmatch(rf"[{''.join(_KOKORO_LOCALES)}][fm]_\w+", name)]
+        offered = [name for name in found if re.fullmatch(rf"[{''.join(KOKORO_LOCALES)}][fm]_\w+", name)]
         return sorted(offered, key=lambda name: (name != KOKORO_VOICES[0], name)) or KOKORO_VOICES
 
     def locale_of(self, voice: str) -> str:
-        return _KOKORO_LOCALES[voice[0]]
+        return KOKORO_LOCALES[voice[0]]
 
     def abilities(self) -> dict[str, Any]:
         return {"blends": True}

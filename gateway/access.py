@@ -21,6 +21,8 @@ from speechfleet.gateway.retries import CLIENT
 
 #: The paths that need no key, since they show none of the fleet's data.
 _OPEN = ("/", "/page.js", "/page.css", "/healthz", "/readyz")
+#: How OpenAI's clients in a browser give their key.
+_KEY_PROTOCOL = "openai-insecure-api-key."
 #: Each call in progress may hold a connection to Redis.
 MOST_CALLS = 400
 #: Following or ending what a key has begun doesn't count against its requests a minute.
@@ -90,7 +92,9 @@ class AccessMiddleware:
             "latin-1"
         )
         if not given and call.scope["type"] == "websocket":
-            given = call.query_params.get("api_key", "").encode()  # A browser can't give a WebSocket headers.
+            # A browser can't give a WebSocket headers.
+            offered = (each for each in call.scope["subprotocols"] if each.startswith(_KEY_PROTOCOL))
+            given = call.query_params.get("api_key", next(offered, "").removeprefix(_KEY_PROTOCOL)).encode()
         # Digests have one length, and every key is compared.
         digest = key_digest(given)
         found = [caller for known, caller in self._callers.items() if hmac.compare_digest(digest, known)]

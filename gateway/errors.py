@@ -13,7 +13,14 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.gateway.access_log import VERSION_HEADER
 
 _STATUSES = {
-    400: ("invalid_request", "bad_audio", "unknown_voice", "unsupported_language", "input_missing"),
+    400: (
+        "invalid_request",
+        "bad_audio",
+        "unknown_voice",
+        "unsupported_language",
+        "input_missing",
+        "input_audio_buffer_commit_empty",
+    ),
     401: ("invalid_api_key",),
     403: ("forbidden",),
     404: ("unknown_unit", "unknown_job", "unknown_worker"),

@@ -66,6 +66,13 @@ def with_json_read(fields: Mapping[str, Any]) -> dict[str, Any]:
     return read
 
 
+def read_query(call: HTTPConnection) -> dict[str, Any]:
+    """A list is given as one value with commas, or by repeating its name."""
+    given = [(name.removesuffix("[]"), value) for name, value in call.query_params.multi_items()]
+    lists = {name: [value for other, value in given if other == name] for name in ("keywords", "redact")}
+    return with_json_read(dict(given)) | {name: ",".join(values) for name, values in lists.items() if values}
+
+
 @dataclass
 class Ignored:
     """The fields of a request that have no effect, each with the reason."""

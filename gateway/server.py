@@ -21,13 +21,15 @@ from speechfleet.gateway import (
     jobs,
     monitoring,
     outputs,
+    realtime,
     speech,
     transcription,
     voices,
 )
 from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
 from speechfleet.gateway.access_log import AccessLogMiddleware
-from speechfleet.gateway.errors import Failure, handle_errors, refusal
+from speechfleet.gateway.errors import Failure, handle_errors
+from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
 from speechfleet.gateway.webhooks import deliver_for_ever
 
@@ -56,7 +58,18 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
     )
     routers = [
         each.router
-        for each in (transcription, speech, chat, voices, jobs, outputs, dictation, account, monitoring)
+        for each in (
+            transcription,
+            speech,
+            chat,
+            voices,
+            jobs,
+            outputs,
+            dictation,
+            realtime,
+            account,
+            monitoring,
+        )
     ]
     for router in routers:
         app.include_router(router)
@@ -74,16 +87,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
     _allow_many_connections()
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except OSError as error:
-        raise refusal(
-            f"The gateway can't listen on {settings.host}, port {settings.port}: {error.strerror}."
-        ) from None
-    # Inherited by each connection. Without it, a response's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with listener, suppress(KeyboardInterrupt):
+    with listen("The gateway", settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
         asyncio.run(_run(settings, listener))
 
 
@@ -107,8 +111,7 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             ws=WatchedWebSocket,
             ws_max_size=_MOST_MESSAGE_BYTES,
         )
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        logger.info("The gateway is at http://%s:%d", host, listener.getsockname()[1])
+        logger.info("The gateway is at http://%s", address_of(listener))
         try:
             await _Server(config).serve([listener])
         finally:

@@ -70,14 +70,13 @@ def hide_storage(result: R, job_id: str) -> R:
     return result
 
 
-def _words(result: Transcript, shown: Shown) -> dict[str, Any]:
+def timed_words(result: Transcript) -> list[dict[str, Any]]:
     words = (word for segment in result.segments for word in segment.words or ())
-    names = {"word", "start", "end", "speaker"}
-    return (
-        {"words": [word.model_dump(include=names, exclude_none=True) for word in words]}
-        if shown.words
-        else {}
-    )
+    return [word.model_dump(include={"word", "start", "end", "speaker"}, exclude_none=True) for word in words]
+
+
+def _words(result: Transcript, shown: Shown) -> dict[str, Any]:
+    return {"words": timed_words(result)} if shown.words else {}
 
 
 def _verbose(number: int, segment: Segment) -> dict[str, Any]:

@@ -60,6 +60,8 @@ TABLE = {
     "PUT /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
     "DELETE /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
     "WS /v1/audio/stream": (refused_later(ANY, 101), {}),
+    "WS /v1/realtime": (refused_later(ANY, 101), {}),
+    "POST /v1/chat/completions": (refused_later(ANY, 400), {"json": {}}),
     "GET /v1/status": (ADMIN, {}),
     "GET /metrics": (ADMIN, {}),
     "POST /model/unload": (ADMIN, {"json": {"unit": "echo"}}),

@@ -1,0 +1,1 @@
+"""Live transcription: the session that dictation, the Realtime API and Wyoming share."""

@@ -1,0 +1,59 @@
+"""A turn's text as deltas, none of which is ever taken back. A word is given out once two partial texts agree on it."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+from speechfleet.contract.words import join_texts
+
+#: A word with the marks and spaces before it. The marks after it wait for the next word, which decides them.
+_WORD = re.compile(r"\W*\w+(?:['’]\w+)*")
+#: The last words of a partial text are the likeliest to change.
+_HELD_WORDS = 2
+#: How far from its own count of words the end of the given text is looked for in a later one.
+_REACH = 6
+
+
+class Deltas:
+    def __init__(self) -> None:
+        #: All the deltas so far.
+        self.text = ""
+        #: Of the open utterance: the words that are given out, and those that followed them in its last partial text.
+        self._given: list[str] = []
+        self._doubted: list[str] = []
+
+    def after_partial(self, text: str) -> str:
+        words = _WORD.findall(text)
+        rest = words[self._end_in(words) :]
+        pairs = zip(rest[:-_HELD_WORDS], self._doubted, strict=False)
+        agreed = [word for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        delta = self._give("".join(agreed))
+        self._given, self._doubted = self._given + agreed, rest[len(agreed) :]
+        return delta
+
+    def after_final(self, text: str) -> str:
+        words = _WORD.findall(text)
+        delta = self._give(text[sum(map(len, words[: self._end_in(words)])) :])
+        self._given, self._doubted = [], []
+        return delta
+
+    def _give(self, text: str) -> str:
+        if text and not (self._given and re.match(r"\W", text)):
+            text = join_texts([self.text[-1:], text])[len(self.text[-1:]) :]
+        self.text += text
+        return text
+
+    def _end_in(self, words: Sequence[str]) -> int:
+        """How many of these words stand for the given ones, which a later text may spell otherwise."""
+        count, given = len(self._given), _letters(self._given)
+        if _letters(words[:count]) == given:
+            return count
+        return max(
+            range(max(0, min(count, len(words)) - _REACH), min(len(words), count + _REACH) + 1),
+            key=lambda end: SequenceMatcher(None, given, _letters(words[:end]), autojunk=False).ratio(),
+        )
+
+
+def _letters(words: Sequence[str]) -> str:
+    return re.sub(r"\W", "", "".join(words)).casefold()

@@ -1,0 +1,48 @@
+"""What the fleet offers, as Wyoming describes it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
+
+from speechfleet.contract.kinds import KOKORO_LOCALES, WHISPER_LANGUAGES
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.units import UnitInfo
+from speechfleet.contract.voices import VoiceInfo
+
+
+def describe(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], unit: str) -> Info:
+    """The default `unit` comes first."""
+    models = [
+        AsrModel(**_artifact(name), languages=list(info.languages or WHISPER_LANGUAGES))
+        for name, info in sorted(units.items(), key=lambda each: (each[0] != unit, each[0]))
+        if TranscribeRequest.task in info.tasks
+    ]
+    spoken = [TtsVoice(**_artifact(each.name), languages=[locale_of(each)]) for each in voices]
+    return Info(
+        asr=[AsrProgram(**_artifact("speechfleet"), models=models)],
+        tts=[TtsProgram(**_artifact("speechfleet"), voices=spoken, supports_synthesize_streaming=True)],
+    )
+
+
+def locale_of(voice: VoiceInfo) -> str:
+    """Piper's and Kokoro's voices have it in their names. Any other is taken for English."""
+    if voice.unit and (found := re.match(r"[a-z]{2,3}_[A-Z]{2}(?=-)", voice.name)):
+        return found[0]
+    locale = (
+        KOKORO_LOCALES.get(voice.name[0], "en") if voice.unit and re.match(r".[fm]_", voice.name) else "en"
+    )
+    language, _, region = locale.partition("-")
+    return f"{language}_{region.upper()}" if region else language
+
+
+def _artifact(name: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "description": name,
+        "attribution": Attribution(name="speechfleet", url=""),
+        "installed": True,
+        "version": version("speechfleet"),
+    }

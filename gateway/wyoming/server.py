@@ -1,0 +1,105 @@
+"""Serving Wyoming over TCP."""
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import suppress
+from typing import cast
+
+from wyoming.event import Event, async_read_event
+
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.options import AUDIO_PLACEHOLDER
+from speechfleet.client.service import AsyncServiceFleet
+from speechfleet.contract.names import is_loopback
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.gateway.listening import address_of, listen
+from speechfleet.gateway.wyoming.handler import Defaults, Handler
+
+logger = logging.getLogger(__name__)
+
+_MOST_CONNECTIONS = 400
+_MOST_EVENT_BYTES = 16 * 2**20
+#: Reading runs this many events ahead, to notice a client that hangs up while it waits for its answer.
+_READ_AHEAD = 8
+_LINGER_SECONDS = 60
+
+
+class _BoundedReader:
+    """The library reads as many bytes as an event's header claims."""
+
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self._reader, self.readline = reader, reader.readline
+
+    async def readexactly(self, count: int) -> bytes:
+        if count > _MOST_EVENT_BYTES:
+            raise ValueError("an event is too large")
+        return await self._reader.readexactly(count)
+
+
+def serve(host: str, port: int, unit: str | None, voice: str | None) -> None:
+    with listen("Wyoming", host, port) as listener, suppress(KeyboardInterrupt):
+        if not is_loopback(host):
+            logger.warning("Wyoming has no keys, so whoever can reach %s can use the fleet.", host)
+        asyncio.run(_run(listener, unit, voice))
+
+
+async def _run(listener: socket.socket, unit: str | None, voice: str | None) -> None:
+    connections: set[asyncio.Task[None]] = set()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(connections) >= _MOST_CONNECTIONS:
+            writer.close()
+            return
+        connections.add(task := asyncio.create_task(_talk(client, defaults, reader, writer)))
+        task.add_done_callback(connections.discard)
+
+    async with AsyncServiceFleet() as client:
+        config = await off_loop(client.blocking.transport.fleet_config)
+        defaults = Defaults(
+            config.unit_for(TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "unit": unit})), voice
+        )
+        stopping = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+        server = await asyncio.start_server(accept, sock=listener)
+        logger.info("Wyoming is at tcp://%s", address_of(listener))
+        try:
+            await stopping.wait()
+        finally:
+            server.close()
+            for task in connections:
+                task.cancel()
+            await asyncio.gather(*connections, return_exceptions=True)
+
+
+async def _talk(
+    client: AsyncServiceFleet, defaults: Defaults, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """When the client hangs up, or sends what is no event, its job is cancelled."""
+    events = asyncio.Queue[Event](_READ_AHEAD)
+
+    async def read() -> None:
+        with suppress(EOFError, ConnectionError, LookupError, TypeError, AttributeError, RecursionError):
+            while event := await async_read_event(cast(asyncio.StreamReader, _BoundedReader(reader))):
+                await events.put(event)
+
+    reading = asyncio.create_task(read())
+    answering = asyncio.create_task(Handler(client, defaults, events.get, writer).run())
+    try:
+        await asyncio.wait([reading, answering], return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            reading.cancel()
+            await asyncio.wait([reading])
+            with suppress(ConnectionError, TimeoutError):
+                answering.result()
+                # Closing with bytes unread would reset the connection, and the client might never see its error.
+                writer.write_eof()
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    while await reader.read(2**16):
+                        continue
+    finally:
+        reading.cancel()
+        answering.cancel()
+        await asyncio.wait([reading, answering])
+        writer.close()

@@ -1,0 +1,220 @@
+"""OpenAI's Realtime API, with the official client and with Pipecat's service."""
+
+import base64
+import json
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import pytest
+from openai.types.realtime import RealtimeServerEvent
+from pydantic import TypeAdapter
+from websockets.sync.client import connect
+
+from rig import ROOT, media, until, words
+from rig.site import Site
+from rig.talk import WOMAN, line
+
+EVENTS = TypeAdapter(RealtimeServerEvent)
+FIRST, SECOND = words(media.FIRST), words(media.SECOND)
+MANUAL = {"turn_detection": None}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("realtime")) as site:
+        site.first = site.worker()
+        site.gateway()
+        yield site
+
+
+def spoken(text):
+    return media.sentence(text) if text in (media.FIRST, media.SECOND) else line(WOMAN, text)
+
+
+def sound(*runs, rate=24_000):
+    samples = np.concatenate(
+        [spoken(each) if isinstance(each, str) else media.silence(each) for each in runs]
+    )
+    count = len(samples) * rate // media.RATE
+    samples = np.fft.irfft(np.fft.rfft(samples), count) * count / len(samples)
+    return (samples.clip(-1, 1) * 32_767).astype("<i2").tobytes()
+
+
+class Talk:
+    def __init__(self, connection):
+        self.connection, self.events = connection, []
+
+    def update(self, **given):
+        self.connection.session.update(session={"type": "transcription", "audio": {"input": given}})
+        return self.until("updated", "error")
+
+    def say(self, sound):
+        for at in range(0, len(sound), 4_801):
+            self.connection.input_audio_buffer.append(audio=base64.b64encode(sound[at : at + 4_801]).decode())
+
+    def until(self, *kinds):
+        """Every event is checked against the client's own types."""
+        while True:
+            EVENTS.validate_python(event := json.loads(self.connection.recv_bytes()))
+            self.events.append(event)
+            if (kind := event["type"].rpartition(".")[2]) in kinds:
+                return event
+            assert kind not in ("error", "failed"), event
+
+    def completed(self):
+        event = self.until("completed")
+        own = [each for each in self.events if each.get("item_id") == event["item_id"]]
+        assert "".join(each.get("delta", "") for each in own) == event["transcript"]
+        return event
+
+    def kinds(self):
+        return list(dict.fromkeys(each["type"].rpartition(".")[2] for each in self.events))
+
+
+@pytest.fixture
+def api(site):
+    with openai.OpenAI(base_url=f"{site.base}/v1", api_key="any") as api:
+        yield api
+
+
+@pytest.fixture
+def talk(api):
+    with api.realtime.connect(extra_query={"intent": "transcription"}) as connection:
+        (talk := Talk(connection)).until("created")
+        yield talk
+
+
+def test_server_finds_the_turns_and_completes_them_in_order(talk):
+    updated = talk.update(
+        transcription={"model": "gpt-4o-transcribe"}, noise_reduction={"type": "near_field"}
+    )
+    assert [each["message"][:15] for each in updated["warnings"]] == ["noise_reduction"]
+    talk.say(sound(1, media.FIRST, 1, media.SECOND, 1))
+    first, second = talk.completed(), talk.completed()
+    assert [words(each["transcript"]) for each in (first, second)] == [FIRST, SECOND]
+    commits = [
+        (each["previous_item_id"], each["item_id"]) for each in talk.events if "committed" in each["type"]
+    ]
+    assert commits == [(None, first["item_id"]), (first["item_id"], second["item_id"])]
+    assert [each for each in talk.kinds() if each != "delta"][2:] == [
+        "speech_started",
+        "speech_stopped",
+        "committed",
+        "added",
+        "done",
+        "completed",
+    ]
+    stopped = next(each["audio_end_ms"] for each in talk.events if "audio_end_ms" in each)
+    # The sentence's recording ends in about 0.3 s of silence.
+    assert stopped == pytest.approx(1500 + len(media.sentence(media.FIRST)) / 16 - 300, abs=300)
+
+
+def test_deltas_come_while_the_speaker_goes_on(site, talk):
+    talk.update(turn_detection={"type": "server_vad", "silence_duration_ms": 10_000})
+    for _ in range(3):
+        before = site.log("w1").count("succeeded")
+        talk.say(sound(media.FIRST))
+        until(lambda before=before: site.log("w1").count("succeeded") > before, 60)
+        talk.update()
+        if "delta" in talk.kinds():
+            break
+    talk.connection.input_audio_buffer.commit()
+    assert words(talk.completed()["transcript"])[: len(FIRST)] == FIRST
+
+
+@pytest.mark.parametrize("format", ["audio/pcmu", "audio/pcma"])
+def test_commit_ends_a_turn_of_telephone_sound_and_clear_drops_one(talk, format):
+    import audioop
+
+    encode = {"audio/pcmu": audioop.lin2ulaw, "audio/pcma": audioop.lin2alaw}[format]
+    talk.update(format={"type": format}, **MANUAL)
+    talk.say(encode(sound(media.SECOND, rate=8_000), 2))
+    talk.connection.input_audio_buffer.clear()
+    talk.connection.input_audio_buffer.commit(event_id="mine")
+    error = talk.until("error")["error"]
+    assert (error["code"], error["event_id"]) == ("input_audio_buffer_commit_empty", "mine")
+    talk.say(encode(sound(media.FIRST, 2, media.FIRST, rate=8_000), 2))
+    talk.connection.input_audio_buffer.commit()
+    heard = words(talk.completed()["transcript"])
+    assert (heard.count("market"), "station" in heard, "speech_started" in talk.kinds()) == (2, False, False)
+
+
+def test_words_are_timed_in_the_stream_and_a_card_with_pauses_is_redacted_whole(talk):
+    talk.update(transcription={"words": True, "redact": ["card"], "keywords": ["market"], "language": "en"})
+    groups = [
+        "My card number is four five three nine,",
+        1,
+        "one four eight eight,",
+        1,
+        "zero three four three,",
+        1,
+    ]
+    talk.say(sound(5, *groups, "six four six seven.", 3))
+    done = talk.completed()
+    assert ("[CARD]" in done["transcript"], any(map(str.isdigit, done["transcript"]))) == (True, False)
+    assert [each["word"] for each in done["words"]] == done["transcript"].split()
+    assert done["words"][0]["start"] == pytest.approx(5, abs=0.4)
+
+
+def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
+    deep = {"type": "session.update", "session": json.loads('{"a":' * 50 + "1" + "}" * 50)}
+    for event, said in [
+        ("[", "JSON object"),
+        ({"type": "input_audio_buffer.append", "audio": "é"}, "base64"),
+        ({"type": "input_audio_buffer.append"}, "base64"),
+        ({"type": "x"}, "no event"),
+        (deep, "must be an object"),
+        ({"type": "response.create"}, "Speech-to-speech"),
+        ({"type": "session.update", "session": {"type": "realtime"}}, "Speech-to-speech"),
+        ({"type": "session.update", "session": {"redact": ["all"]}}, "belongs in"),
+    ]:
+        talk.connection.send_raw(event if isinstance(event, str) else json.dumps(event))
+        assert said in talk.until("error")["error"]["message"]
+    for given in ({"model": "asx"}, {"model": "tts"}, {"redact": "names"}, {"language": "Klingon"}, 3):
+        assert talk.update(transcription=given)["type"] == "error"
+    assert talk.update(format={"type": "audio/opus"})["type"] == "error"
+    talk.say(sound(media.FIRST, 1))
+    assert words(talk.completed()["transcript"]) == FIRST
+
+
+def test_speech_to_speech_model_is_refused_in_words(api):
+    with api.realtime.connect(model="gpt-realtime") as connection:
+        assert "only transcription sessions" in connection.recv().error.message
+
+
+def test_first_version_of_the_protocol_works(site):
+    with connect(
+        f"ws://127.0.0.1:{site.port}/v1/realtime", additional_headers={"OpenAI-Beta": "realtime=v1"}
+    ) as ws:
+        given = {"input_audio_format": "g711_ulaw", "turn_detection": None}
+        ws.send(json.dumps({"type": "transcription_session.update", "session": given}))
+        created, updated = json.loads(ws.recv(30)), json.loads(ws.recv(30))
+    assert (created["type"], updated["session"].items() >= given.items()) == (
+        "transcription_session.created",
+        True,
+    )
+
+
+@pytest.mark.parametrize("turns", ["local", "server"])
+def test_pipecat_gets_its_transcripts(site, turns):
+    command = [
+        sys.executable,
+        ROOT / "tests/rig/voice_agent.py",
+        f"ws://127.0.0.1:{site.port}/v1/realtime",
+        turns,
+    ]
+    printed = subprocess.check_output(command, input=sound(media.FIRST, 1, rate=16_000), timeout=200)
+    assert words(printed.decode()) == FIRST
+
+
+def test_no_utterance_is_lost_when_its_worker_is_killed(site, talk):
+    talk.say(sound(*[media.FIRST, 1, media.SECOND, 1] * 4))
+    heard = [talk.completed()]
+    site.kill(site.first)
+    site.worker("w2")
+    heard += [talk.completed() for _ in range(7)]
+    assert [words(each["transcript"]) for each in heard] == [FIRST, SECOND] * 4
+    talk.connection.close()
+    until(lambda: not site.fleet.status().holds)

@@ -1,0 +1,49 @@
+"""Prints what Pipecat's service for the Realtime API makes of stdin, which has 16 kHz samples.
+
+voice_agent.py URL local|server    Whose voice activity ends the turn
+"""
+
+import asyncio
+import sys
+
+from pipecat.frames.frames import (
+    EndFrame,
+    InputAudioRawFrame,
+    TranscriptionFrame,
+    VADUserStoppedSpeakingFrame,
+)
+from pipecat.pipeline.pipeline import Pipeline
+from pipecat.pipeline.runner import PipelineRunner
+from pipecat.pipeline.task import PipelineParams, PipelineTask
+from pipecat.processors.frame_processor import FrameProcessor
+from pipecat.services.openai.stt import OpenAIRealtimeSTTService
+
+
+class Printer(FrameProcessor):
+    async def process_frame(self, frame, direction):
+        await super().process_frame(frame, direction)
+        if isinstance(frame, TranscriptionFrame):
+            print(frame.text)
+            await self.task.queue_frame(EndFrame())
+        await self.push_frame(frame, direction)
+
+
+async def main(url, turns):
+    service = OpenAIRealtimeSTTService(
+        api_key="any", base_url=url, turn_detection=None if turns == "server" else False
+    )
+    printer, sound = Printer(), sys.stdin.buffer.read()
+    task = printer.task = PipelineTask(
+        Pipeline([service, printer]), params=PipelineParams(audio_in_sample_rate=16_000)
+    )
+    running = asyncio.create_task(PipelineRunner(handle_sigint=False).run(task))
+    while not (service._session_ready or running.done()):
+        await asyncio.sleep(0.05)
+    await task.queue_frames(
+        [InputAudioRawFrame(sound[at : at + 640], 16_000, 1) for at in range(0, len(sound), 640)]
+    )
+    await task.queue_frames([VADUserStoppedSpeakingFrame()] * (turns == "local"))
+    await running
+
+
+asyncio.run(main(*sys.argv[1:]))
