@@ -1,12 +1,14 @@
-"""Live transcription with `asr-fast`, through the Realtime API: its delay, errors and memory, alone and in a crowd.
+"""Live transcription, through the Realtime API: its delay, errors and memory, alone and in a crowd.
 
 make bench-live SPEECH=/path/to/speech [ARGS="--only delay crowd"]
 """
 
 import argparse
 import base64
+import itertools
 import json
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -38,7 +40,6 @@ class Told:
     #: For each text, in seconds of the stream: when its turn's pause was over, and when it came.
     ends: list[float] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
-    early_deltas: int = 0
 
     @property
     def text(self) -> str:
@@ -49,13 +50,15 @@ def pcm(samples: np.ndarray) -> bytes:
     return (samples.clip(-1, 1) * 32_767).astype("<i2").tobytes()
 
 
-def stream(url: str, samples: np.ndarray, pace: float = 1) -> Told:
+def stream(
+    url: str, samples: np.ndarray, pace: float = 1, unit: str = _UNIT, pause_ms: int = _PAUSE_MS
+) -> Told:
     """At `pace` times real time, with a second of quiet after it."""
     sound, told, size = pcm(np.append(samples, np.zeros(RATE))), Told(), 2 * round(_CHUNK_SECONDS * RATE)
     given = {
         "format": {"type": "audio/pcm", "rate": RATE},
-        "transcription": {"model": _UNIT, "language": "en"},
-        "turn_detection": {"type": "server_vad", "silence_duration_ms": _PAUSE_MS},
+        "transcription": {"model": unit, "language": "en"},
+        "turn_detection": {"type": "server_vad", "silence_duration_ms": pause_ms},
     }
     with connect(url) as socket:
 
@@ -75,7 +78,6 @@ def stream(url: str, samples: np.ndarray, pace: float = 1) -> Told:
             kind, item = (event := json.loads(socket.recv()))["type"].rpartition(".")[2], event.get("item_id")
             assert kind not in ("error", "failed"), event
             is_sent |= kind == "cleared"
-            told.early_deltas += kind == "delta" and item not in waiting
             waiting = (
                 waiting | {item}
                 if kind == "committed"
@@ -100,9 +102,9 @@ def live() -> Iterator[tuple[Stand, str, psutil.Process]]:
         yield site, url, psutil.Process(pid)
 
 
-def whole(site: Stand, samples: np.ndarray) -> str:
+def whole(site: Stand, samples: np.ndarray, unit: str = _UNIT) -> str:
     wav = joiner_for("wav", RATE).head(len(samples)) + pcm(samples)
-    return site.fleet.transcribe(wav, unit=_UNIT, language="en").result().text
+    return site.fleet.transcribe(wav, unit=unit, language="en").result().text
 
 
 def with_noise(samples: np.ndarray, decibels: float) -> np.ndarray:
@@ -124,17 +126,17 @@ def delay(speech: Path) -> None:
 def errors(speech: Path) -> None:
     """Four times as fast as it is spoken, which leaves time for the partial texts that deltas come from."""
     clips, rows = read_set(speech / "clips"), []
+    clean = [decode_audio(str(clip.path)) for clip in clips]
+    sets = {"clean": clean, "noise at 10 dB": [with_noise(each, 10) for each in clean]}
     with live() as (site, url, _):
-        for name, change in (
-            ("Clean", lambda samples: samples),
-            ("Noise at 10 dB", partial(with_noise, decibels=10)),
-        ):
-            sounds = [change(decode_audio(str(clip.path))) for clip in clips]
-            told = [stream(url, sound, 4) for sound in sounds]
-            texts = [whole(site, sound) for sound in sounds], [each.text for each in told]
-            rates = (f"{error_rate(clips, each):.2f}" for each in texts)
-            rows.append([name, *rates, str(sum(each.early_deltas for each in told))])
-    print_table(("Word errors, %", "Sent whole", "Live", "Deltas before a turn's end"), rows)
+        for unit, (name, sounds) in itertools.product((_UNIT, "asr-parakeet"), sets.items()):
+            texts = [[whole(site, sound, unit) for sound in sounds]]
+            texts += [
+                [stream(url, sound, 4, unit, pause).text for sound in sounds] for pause in (_PAUSE_MS, 600)
+            ]
+            rows.append([f"{unit}, {name}", *(f"{error_rate(clips, each):.1f}" for each in texts)])
+            print(rows[-1], file=sys.stderr)
+    print_table(("Word errors, %", "Sent whole", "Live, pause of 0.3 s", "Pause of 0.6 s"), rows)
 
 
 def _talk(clips: Sequence[Clip]) -> np.ndarray:

@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from speechfleet.cli import job_commands
 from speechfleet.cli.options import (
-    FLOWER_PORT,
     AsJson,
     Config,
     Day,
@@ -24,6 +23,7 @@ from speechfleet.cli.options import (
     State,
     VoiceName,
 )
+from speechfleet.contract.names import FLOWER_PORT
 
 app = typer.Typer(
     help="A Celery worker fleet for speech models.",

@@ -8,8 +8,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-FLOWER_PORT = 5555
-
 
 class Format(StrEnum):
     text = "text"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, NoReturn
 
-from speechfleet.cli.options import FLOWER_PORT
 from speechfleet.cli.terminal import say, usage_error
 from speechfleet.client import commands
 from speechfleet.client.embedded import Role, attach, log_path
@@ -73,8 +72,7 @@ def _teller(settings: Settings) -> Tell:
 
 def _start_services(settings: Settings, tell: Tell) -> Iterator[Supervised]:
     """Jobs run without these, so one that can't start is left out."""
-    port = os.environ.get("FLOWER_PORT", "")
-    flower_at = "127.0.0.1", int(port) if port.isdecimal() else FLOWER_PORT
+    flower_at = "127.0.0.1", commands.flower_port()
     for name, extra, (host, port_number), command in (
         (
             "The gateway",

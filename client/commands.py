@@ -1,12 +1,19 @@
 """The command lines that start the fleet's processes. The client starts them, and never imports them."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from speechfleet.contract.names import FLOWER_PORT
 from speechfleet.scheduler.routing import queue_name
 
 _CELERY = [sys.executable, "-P", "-m", "speechfleet.tasks"]
+
+
+def flower_port() -> int:
+    """Where `up` serves Flower."""
+    return int(port) if (port := os.environ.get("FLOWER_PORT", "")).isdecimal() else FLOWER_PORT
 
 
 def worker_command(name: str, units: Sequence[str] = ()) -> list[str]:

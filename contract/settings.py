@@ -104,6 +104,7 @@ class GatewaySettings(Section):
     webhook_prefixes: list[
         Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
     ] = Field(default=[])
+    flower_url: Annotated[str, StringConstraints(pattern=r"^(https?://\S+)?$")] = ""
     webhook_secret: str = Field(default="", repr=False)
     voice_aliases: dict[str, Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
         default={}

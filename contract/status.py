@@ -168,7 +168,7 @@ class WorkerStatus(BaseModel):
 
 
 class FleetStatus(BaseModel):
-    #: Messages waiting, by unit.
+    #: Jobs waiting, by unit.
     queues: dict[str, int]
     workers: list[WorkerStatus]
     #: Whether a beat is running. Without one, no unit is evicted for idleness or loaded ahead.
@@ -186,6 +186,10 @@ class ClientConfig(BaseModel):
     units: dict[str, UnitInfo]
     #: The URL prefixes under which it may name audio.
     input_roots: list[str]
+    is_admin: bool = False
+    #: For an admin's page: Flower's address, or else its port on the gateway's host.
+    flower_url: str | None = None
+    flower_port: int | None = None
 
 
 class ResidencyEvent(BaseModel):

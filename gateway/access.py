@@ -20,7 +20,7 @@ from speechfleet.gateway.errors import error_response
 from speechfleet.gateway.retries import CLIENT
 
 #: The paths that need no key, since they show none of the fleet's data.
-_OPEN = ("/", "/page.js", "/page.css", "/healthz", "/readyz")
+_OPEN = re.compile(r"/(page\.js|page\.css|page/[\w.]+|healthz|readyz)?")
 #: How OpenAI's clients in a browser give their key.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 #: Each call in progress may hold a connection to Redis.
@@ -70,7 +70,7 @@ class AccessMiddleware:
             self._calls -= is_call
 
     async def _admit(self, call: HTTPConnection, *, is_call: bool) -> AsyncServiceFleet:
-        if call.scope["path"] in _OPEN:
+        if _OPEN.fullmatch(call.scope["path"]):
             return self._client
         caller = self._identify(call)
         note(call, key=caller.name)

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request
 
+from speechfleet.client.commands import flower_port
 from speechfleet.client.event_loop import off_loop
 from speechfleet.contract.status import ClientConfig
-from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of
+from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of, settings_of
 
 router = APIRouter()
 
@@ -19,7 +20,11 @@ Token = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 async def show_config(request: Request) -> ClientConfig:
     *roots, _ = await off_loop(fleet_of(request).transport.input_roots)
     urls = [root for root in roots if "://" in root and not root.startswith("file:") and "@" not in root]
-    return ClientConfig(key=caller_of(request).name, units=(await config_of(request)).units, input_roots=urls)
+    caller, units = caller_of(request), (await config_of(request)).units
+    config = ClientConfig(key=caller.name, units=units, input_roots=urls, is_admin=caller.is_admin)
+    if caller.is_admin:
+        config.flower_url, config.flower_port = settings_of(request).flower_url or None, flower_port()
+    return config
 
 
 @router.get("/v1/usage")

@@ -1,9 +1,8 @@
-"""The routes about the fleet itself: its models, health, status page and metrics, and handing a device over."""
+"""The routes about the fleet itself: its models, health, status and metrics, and handing a device over."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request
@@ -27,9 +26,6 @@ from speechfleet.gateway.names import unit_for
 
 router = APIRouter()
 
-_PAGE = {"/": ("index.html", "text/html"), "/page.js": ("page.js", "text/javascript")}
-_PAGE["/page.css"] = ("page.css", "text/css")
-_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _RECENT_JOBS = 20
 _ADMIN = [Depends(require_admin)]
 
@@ -43,16 +39,6 @@ class UnloadBody(BaseModel):
     worker: str | None = None
     hold: float = Field(default=0, ge=0, le=MAX_HOLD_SECONDS)
     timeout: float = Field(default=300, ge=0, le=MAX_WAIT_SECONDS)
-
-
-async def page(request: Request) -> Response:
-    name, kind = _PAGE[request.url.path]
-    content = (files(__package__) / "page" / name).read_bytes()
-    return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=kind)
-
-
-for _path in _PAGE:
-    router.add_api_route(_path, page, include_in_schema=False)
 
 
 @router.head("/healthz", include_in_schema=False)

@@ -21,6 +21,7 @@ from speechfleet.gateway import (
     jobs,
     monitoring,
     outputs,
+    page_files,
     realtime,
     speech,
     transcription,
@@ -69,6 +70,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
             realtime,
             account,
             monitoring,
+            page_files,
         )
     ]
     for router in routers:

@@ -8,7 +8,7 @@ from speechfleet.scheduler.routing import own_queue, queue_names
 from speechfleet.store import keys
 from speechfleet.store.fleet.commands import WorkerCommand
 from speechfleet.store.fleet.demand import NUMERIC_LISTS
-from speechfleet.store.redis.client import Redis
+from speechfleet.store.redis.client import Redis, run_script
 
 _QUEUE_SECONDS = 600
 _TICK_SECONDS = 60
@@ -40,3 +40,11 @@ def count_waiting(redis: Redis, units: Iterable[str]) -> dict[str, int]:
         batch.llen(name)
     lengths = iter(batch.execute())
     return {unit: sum(next(lengths) for _ in names) for unit, names in lists.items()}
+
+
+def count_waiting_jobs(redis: Redis, units: Iterable[str]) -> dict[str, int]:
+    """Without the messages for the further parts of a job that is running. Those are put at a queue's head."""
+    counts = count_waiting(redis, units)
+    for unit in (unit for unit, count in counts.items() if count):
+        counts[unit] = max(0, counts[unit] - run_script(redis, "count_running", list(queue_names(unit))))
+    return counts

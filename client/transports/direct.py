@@ -34,7 +34,7 @@ from speechfleet.contract.voices import VoiceInfo
 from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.cancelling import cancel_all
-from speechfleet.scheduler.dispatch import count_waiting, send_sweep
+from speechfleet.scheduler.dispatch import count_waiting_jobs, send_sweep
 from speechfleet.store.files.outputs import damaged, read_sentence
 from speechfleet.store.files.storage import Uploads, open_stored, storage_errors
 from speechfleet.store.fleet.config import FleetConfig, read_config, read_input_roots
@@ -253,7 +253,7 @@ class DirectTransport(Transport):
         units = sorted(fleet_config.units)
         with self.errors():
             return FleetStatus(
-                queues=count_waiting(self.redis, units),
+                queues=count_waiting_jobs(self.redis, units),
                 workers=[worker.status() for worker in Presence(self.redis).workers()],
                 beat=Presence(self.redis).beat_is_alive(),
                 holds=sorted(find_unit(unit, units) or unit for unit in held_units(self.redis)),

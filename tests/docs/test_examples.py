@@ -26,7 +26,7 @@ from speechfleet.contract.config import load_settings
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 #: These start a service or act on a whole machine. They are parsed here, and run by their own tests.
-NOT_RUN = {"up", "worker", "beat", "gateway", "flower", "pull", "doctor", "evict"}
+NOT_RUN = {"up", "worker", "beat", "gateway", "wyoming", "flower", "pull", "doctor", "evict"}
 OTHER_PROGRAMS = {".", "/tmp/gpu-kit/run.sh", "docker", "ffplay", "for", "printf", "python"}
 
 
@@ -80,6 +80,9 @@ def add_files(folder):
         (folder / name).parent.mkdir(exist_ok=True)
         media.save(folder / name, sound, codec="mp3")
     media.save(folder / "call.wav", sound, np.zeros_like(sound))
+    (folder / "call.pcm").write_bytes(
+        (media.resample(sound, media.RATE, 24_000) * 32_767).astype("<i2").tobytes()
+    )
     media.save(folder / "ann.wav", media.speech())
     for name, text in (("chapter", media.FIRST), ("book", "The end."), ("names", "Ann\nBo")):
         (folder / f"{name}.txt").write_text(text)

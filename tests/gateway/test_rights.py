@@ -31,7 +31,10 @@ def refused_later(statuses, status):
 
 #: Each route, with the statuses for `KEYS` and what to send.
 TABLE = {
-    **{f"GET {path}": (OPEN, {}) for path in ("/", "/page.js", "/page.css", "/healthz", "/readyz")},
+    **{
+        f"GET {path}": (OPEN, {})
+        for path in ("/", "/page.js", "/page.css", "/page/{name}", "/healthz", "/readyz")
+    },
     **{f"HEAD {path}": (OPEN, {}) for path in ("/healthz", "/readyz")},
     **{f"{method} /openapi.json": (ANY, {}) for method in ("GET", "HEAD")},
     **{
@@ -129,7 +132,7 @@ def test_each_key_gets_its_status(site, sample, route):
         values = {
             "{id}": job.id if job else "asr",
             "{name:path}": "Cy",
-            "{name}": "0" * 32,
+            "{name}": "api.js" if path.startswith("/page") else "0" * 32,
             "{token}": "0" * 32,
         }
         filled = "/".join(values.get(step, step) for step in path.split("/"))

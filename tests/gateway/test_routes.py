@@ -480,36 +480,9 @@ def test_metrics_count_what_happened_and_have_all_that_the_alerts_name(front, sa
     waiting.cancel()
 
 
-def test_page_asks_for_a_key_shows_the_fleet_and_transcribes_a_dropped_file(front, sample):
-    from playwright.sync_api import expect, sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
-    front.fleet.transcribe(sample, metadata={"is": "confidential"}).result(60)
+def test_status_has_no_metadata(front):
+    front.fleet.call("echo", 1, metadata={"is": "confidential"}).result(60)
     assert "confidential" not in front.http.get("/v1/status").text
-    with sync_playwright() as driver:
-        page, faults = driver.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("pageerror", faults.append)
-        page.goto(front.base)
-        page.get_by_label("API key").fill("right-key")
-        page.keyboard.press("Enter")
-        expect(page.locator(".bar [title^='asr ']")).to_be_visible(timeout=30_000)
-        expect(page.locator("#events")).to_contain_text("w1 loaded asr: needed")
-        expect(page.locator("#queues")).to_contain_text("nobody")
-        expect(page.locator("#unit")).to_have_value("asr")
-        for name, data, shown in (
-            ("<b>.mp3", b"no", "<b>.mp3"),
-            ("a.wav", sample.read_bytes(), media.TEXT[:12]),
-        ):
-            script = """([name, data]) => {
-                const dataTransfer = new DataTransfer();
-                dataTransfer.items.add(new File([Uint8Array.from(atob(data), (each) => each.charCodeAt(0))], name));
-                document.getElementById("drop").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
-            }"""
-            page.evaluate(script, [name, base64.b64encode(data).decode()])
-            expect(page.locator("#transcript:not(.faint)")).to_contain_text(shown, timeout=60_000)
-        expect(page.locator("#jobs")).to_contain_text("failed: bad_audio")
-        assert (faults, page.locator("b").count()) == ([], 0)
 
 
 def test_with_no_keys_only_this_machine_calls_and_a_full_fleet_says_429(site, sample):

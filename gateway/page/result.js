@@ -1,0 +1,113 @@
+// One job in full: its state until it ends, and then its result, with its audio and its downloads.
+import { SLOW, ask, fetchBlob, jobPath } from "./api.js";
+import { button, make, reporting, save } from "./dom.js";
+import { controls, stateLine } from "./job.js";
+import { isOpen, moment, timestamp } from "./wording.js";
+
+const EXTENSIONS = { text: "txt", srt: "srt", vtt: "vtt", tsv: "tsv", rttm: "rttm" };
+
+export class ResultCard {
+  constructor(card) {
+    this.card = card;
+  }
+
+  // `recording` is the file that was sent, if this page still has it. The fleet deletes its copy.
+  async show(id, { recording, autoplay = false } = {}) {
+    Object.assign(this, { id, recording, autoplay, job: null });
+    await this.refresh();
+  }
+
+  async refresh() {
+    if (!this.id || this.job?.state === "succeeded") return;
+    const id = this.id;
+    const brief = await ask(`${jobPath(id)}?result=false`).catch((error) => {
+      if (error.status === 404 || error.status === 400) this.id = null;
+      throw error;
+    });
+    const job = brief.state === "succeeded" ? await ask(jobPath(id), SLOW) : brief;
+    if (id !== this.id || JSON.stringify(job) === JSON.stringify(this.job)) return;
+    this.job = job;
+    URL.revokeObjectURL(this.audioUrl);
+    this.card.hidden = false;
+    this.card.replaceChildren(...this.#head(job), ...(job.result ? this.#results(job) : []));
+  }
+
+  #head(job) {
+    const about = [job.unit, job.owner, moment(job.created)].filter(Boolean).join(" · ");
+    const actions = make("div", "actions", controls(job, () => this.refresh()));
+    return [
+      make("h2", "", nameOf(job)),
+      make("p", "faint", make("code", "id", job.id), ` · ${about}`),
+      make("div", isOpen(job) ? "live" : "", !job.result && stateLine(job), actions),
+      make("p", "problem"),
+    ];
+  }
+
+  #results(job) {
+    const results = [job.result, ...(job.result.then ?? [])];
+    const audio = Object.assign(make("audio"), { controls: true, hidden: true, autoplay: this.autoplay });
+    const play = (blob) => Object.assign(audio, { src: (this.audioUrl = URL.createObjectURL(blob)), hidden: false });
+    const speech = results.find((each) => each.audio);
+    const sound = speech && fetchBlob(`${jobPath(job.id)}/audio`, SLOW);
+    if (speech) queueMicrotask(() => reporting(this.card, async () => play(await sound)));
+    else if (this.recording) play(this.recording);
+    const isTimed = job.result.segments || job.result.turns;
+    const warnings = results.flatMap((each) => each.warnings ?? []);
+    return [
+      audio,
+      make("div", "", isTimed && !speech && !this.recording && recordingPicker(play)),
+      make("div", "actions", make("span", "faint", "Download"), ...downloads(job, speech, sound)),
+      ...warnings.map((each) => make("p", "faint", `Warning: ${each.message}`)),
+      ...results.map((each) => body(each, audio)),
+    ];
+  }
+}
+
+const nameOf = (job) => (typeof job.metadata?.file === "string" ? job.metadata.file : job.task.replace("speechfleet.", ""));
+
+function downloads(job, speech, sound) {
+  const { result } = job;
+  const stem = nameOf(job).replace(/(?<=.)\.\w+$/, "");
+  const formats = result.turns ? ["rttm"] : result.segments ? ["text", "srt", "vtt", "tsv"] : result.text ? ["text"] : [];
+  const rendered = (format) => async () =>
+    save(await fetchBlob(`${jobPath(job.id)}?format=${format}`, SLOW), `${stem}.${EXTENSIONS[format]}`);
+  return [
+    speech && button(speech.format, async () => save(await sound, `${stem}.${speech.format}`)),
+    ...formats.map((format) => button(EXTENSIONS[format], rendered(format))),
+    button("json", () => save(new Blob([JSON.stringify(result, null, 2)]), `${stem}.json`)),
+  ];
+}
+
+function recordingPicker(play) {
+  const input = Object.assign(make("input"), { type: "file" });
+  input.addEventListener("change", () => input.files[0] && play(input.files[0]));
+  return make("label", "", "The fleet keeps no recording. To listen along, choose yours:", input);
+}
+
+function body(result, audio) {
+  const segments = result.segments ?? result.turns;
+  if (segments?.length) return timedLines(segments, audio);
+  if (segments) return make("p", "faint", "No speech was heard.");
+  return make("p", "text", "value" in result ? JSON.stringify(result.value, null, 2) : result.text);
+}
+
+function timedLines(segments, audio) {
+  const list = make("div", "segments");
+  const lines = segments.map((segment) => {
+    const seek = button(timestamp(segment.start), () => {
+      audio.currentTime = segment.start;
+      if (audio.src) return audio.play().catch(() => Promise.reject(new Error("This browser can't play that file.")));
+    });
+    const speaker = segment.speaker && make("strong", "", `${segment.speaker} `);
+    return list.appendChild(make("p", "segment", seek, make("span", "", speaker, segment.text)));
+  });
+  let playing;
+  audio.addEventListener("timeupdate", () => {
+    const line = lines[segments.findLastIndex((segment) => segment.start <= audio.currentTime + 0.01)];
+    if (line === playing) return;
+    playing?.classList.remove("playing");
+    (playing = line)?.classList.add("playing");
+    if (line) list.scrollTo({ top: line.offsetTop - list.clientHeight / 3, behavior: "smooth" });
+  });
+  return list;
+}
