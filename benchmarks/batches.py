@@ -11,10 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from stand import Stand, mebibytes_at_peak, stand
 
@@ -83,48 +81,8 @@ def busy(speech: Path) -> None:
         print("High jobs waited, in s:", *(f"{each:.1f}" for each in waits))
 
 
-def generation(_: Path) -> None:
-    import torch
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
-
-    def direct(dtype: str) -> Callable[[], int]:
-        model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=dtype)
-
-        @torch.inference_mode()
-        def generate() -> int:
-            turns = [{"role": "user", "content": PROMPT}]
-            inputs: Any = tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, return_tensors="pt"
-            )
-            made = model.generate(**inputs, max_new_tokens=128, do_sample=False)[
-                0, inputs["input_ids"].shape[1] :
-            ]
-            tokenizer.decode(made)
-            return len(made)
-
-        return generate
-
-    def rate(generate: Callable[[], int]) -> float:
-        time.sleep(0.3)  # The other side's threads spin for a while.
-        start = time.perf_counter()
-        return generate() / (time.perf_counter() - start)
-
-    with stand() as site:
-        site.worker(plain=False, units__llm__model=CHAT)
-        sides = {name: direct(name) for name in ("float32", "bfloat16")}
-        sides = {"speechfleet": lambda: site.fleet.generate(PROMPT).result().new_tokens} | sides
-        rounds = [{name: rate(each) for name, each in sides.items()} for _ in range(6)][1:]
-    for name in sides:
-        ratio = statistics.median(each["speechfleet"] / each[name] for each in rounds)
-        print(
-            f"{name}: {statistics.median(each[name] for each in rounds):.1f} tokens a second. Ratio: {ratio:.2f}"
-        )
-
-
 def main() -> None:
-    measures = {"rows": rows, "busy": busy, "generation": generation}
+    measures = {"rows": rows, "busy": busy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

@@ -61,6 +61,7 @@ def main() -> None:
         ways = {
             "speechfleet": partial(through_fleet, site.fleet),
             "transformers, float32": peer(torch.float32),
+            "transformers, bfloat16": peer(torch.bfloat16),
         }
         rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in ways for count in (1, 8)}
         site.fleet.generate("Hello", max_new_tokens=2).result()

@@ -13,6 +13,9 @@ from contextlib import suppress
 logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
+HAS_DEATH_SIGNAL = sys.platform == "linux"
+#: Elsewhere a shell in the process's group waits for our end of its pipe to close, and then kills the group.
+_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
 #: A process that ends this soon, this many times running, will never start.
 _EARLY_SECONDS = 10
 _MAX_EARLY_ENDS = 3
@@ -35,13 +38,14 @@ class Supervised:
         self._variables = dict(variables or {})
         self._keep = keep
         self._early_ends = 0
+        self._guard: subprocess.Popen[bytes] | None = None
         self._start()
 
     def revive(self) -> None:
         """Start it again if it has ended."""
         if (status := self._process.poll()) is None:
             return
-        self._signal_group(signal.SIGKILL)
+        self._kill_group()
         self._early_ends = self._early_ends + 1 if time.monotonic() < self._started + _EARLY_SECONDS else 0
         if self._early_ends >= _MAX_EARLY_ENDS:
             raise StartFailure(f"{self.name} keeps ending, with status {status}")
@@ -59,7 +63,7 @@ class Supervised:
         """Wait for it until `deadline`, then kill it and whatever it started."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
-        self._signal_group(signal.SIGKILL)
+        self._kill_group()
         self._process.wait()
 
     def _start(self) -> None:
@@ -70,14 +74,19 @@ class Supervised:
                 env=os.environ | self._variables,
                 pass_fds=self._keep,
                 process_group=0,
-                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+                preexec_fn=_die_with_parent if HAS_DEATH_SIGNAL else None,
             )
+            if not HAS_DEATH_SIGNAL:
+                self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=self._process.pid)
         except OSError as error:
             raise StartFailure(f"{self.name} can't start: {error}") from error
 
-    def _signal_group(self, number: int) -> None:
+    def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        if guard := self._guard:
+            self._guard = None
+            guard.communicate()
 
 
 def _die_with_parent() -> None:

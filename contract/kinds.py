@@ -32,7 +32,7 @@ WHISPER_LANGUAGES = re.findall(
 
 
 class WhisperSettings(ModelSettings):
-    engine: Literal["auto", "onnxruntime", "ctranslate2", "torch"] = "auto"
+    engine: Literal["auto", "onnxruntime", "ctranslate2", "torch", "mlx"] = "auto"
     window_seconds: float = Field(default=20, ge=5, le=30)
     short_windows: bool | None = None
 
@@ -50,7 +50,11 @@ _WHISPER = Kind(
     [requests.TranscribeRequest],
     "whisper.unit:WhisperUnit",
     # On CUDA, torch goes first once `make gpu-check` has shown it to be as right and faster.
-    engines=_TORCH | {"cpu": ("onnxruntime", "ctranslate2", "torch"), "cuda": ("ctranslate2", "torch")},
+    engines={
+        "cpu": ("onnxruntime", "ctranslate2", "torch", "mlx"),
+        "cuda": ("ctranslate2", "torch"),
+        "mps": ("mlx", "torch"),
+    },
     converts=True,
     built_in={
         "asr": {"model": "openai/whisper-small"},
@@ -66,7 +70,7 @@ PARAKEET_V3_LANGUAGES = re.findall(
 
 
 class ParakeetSettings(ModelSettings):
-    engine: Literal["auto", "onnxruntime", "torch"] = "auto"
+    engine: Literal["auto", "onnxruntime", "torch", "mlx"] = "auto"
     window_seconds: float = Field(default=40, ge=5, le=60)
     languages: list[_Language] = Field(default=[])
 
@@ -80,7 +84,7 @@ _PARAKEET = Kind(
     ParakeetSettings,
     [requests.TranscribeRequest],
     "parakeet.unit:ParakeetUnit",
-    engines=_TORCH | {"cpu": ("onnxruntime", "torch")},
+    engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     released_as="transformers",
     built_in={"asr-parakeet": {"model": _PARAKEET_V3}},

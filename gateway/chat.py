@@ -13,10 +13,10 @@ from speechfleet.client import AsyncJob
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Generation, JobWarning, all_warnings
 from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import Call, as_events, headers_of
+from speechfleet.gateway.calls import Call, as_events, config_of, headers_of
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.fields import read_job
-from speechfleet.gateway.names import unit_for
+from speechfleet.gateway.names import chat_unit_for
 from speechfleet.gateway.transcripts import steps_and_warnings
 
 router = APIRouter()
@@ -63,7 +63,7 @@ async def complete(request: Request) -> Response:
     _drop_what_asks_nothing(asked.model_extra or {})
     most = asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens
     fields = asked.model_dump(include={"messages", "temperature", "top_p", "stop"})
-    fields |= {"unit": unit_for(asked.model), "max_new_tokens": most}
+    fields |= {"unit": chat_unit_for(asked.model, (await config_of(request)).units), "max_new_tokens": most}
     job = read_job(request, GenerateRequest, fields, asked)
     call = await Call.send(request, GenerateRequest, job.fields, job.options)
     head = {

@@ -22,7 +22,7 @@ from speechfleet.gateway.access import require_admin
 from speechfleet.gateway.bodies import described, read_json
 from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of
 from speechfleet.gateway.metrics import FleetCollector
-from speechfleet.gateway.names import unit_for
+from speechfleet.gateway.names import chat_unit_for, unit_for
 
 router = APIRouter()
 
@@ -68,7 +68,10 @@ async def list_models(request: Request) -> dict[str, Any]:
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
     fleet_config = await config_of(request)
-    unit = fleet_config.find(unit_for(id) or ("tts" if "tts" in id else "asr"))
+    named = (
+        (chat_unit_for(id, fleet_config.units) or "llm") if unit_for(id) else "tts" if "tts" in id else "asr"
+    )
+    unit = fleet_config.find(named)
     return _model(id, unit, fleet_config.units[unit], await _workers(request))
 
 

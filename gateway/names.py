@@ -1,20 +1,24 @@
 """OpenAI's own names for its models and voices, which stand for the fleet's."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.voices import OPENAI_VOICES, VoiceInfo, blend_of, find_voice
 
-_MODELS = re.compile(
-    r"whisper-1|tts-1(-hd)?(-\d+)?|(chat)?gpt-(\d|realtime)[\w.-]*|gpt-[\w.-]*(transcribe|tts)[\w.-]*"
-)
+_MODELS = re.compile(r"whisper-1|tts-1(-hd)?(-\d+)?|gpt-[\w.-]*(transcribe|tts|realtime)[\w.-]*")
 
 
 def unit_for(model: str | None) -> str | None:
     """None for the task's default."""
     return None if not model or _MODELS.fullmatch(model) else model
+
+
+def chat_unit_for(model: str | None, units: Collection[str]) -> str | None:
+    """None for the task's default. A unit of the fleet's own may have a name such as `gpt-2`."""
+    is_openai = model and re.match(r"(chat)?gpt-\d", model) and not find_unit(model, units)
+    return None if is_openai else model or None
 
 
 def is_alias(voice: str, aliases: Mapping[str, str]) -> bool:

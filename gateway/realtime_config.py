@@ -60,7 +60,7 @@ class TurnDetection(_Shape):
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(default=500, ge=0, le=MOST_PAUSE_MS)
     silence_duration_ms: int = Field(default=500, ge=0, le=MOST_PAUSE_MS)
-    eagerness: Literal["low", "medium", "high", "auto"] = Field(default="auto", exclude=True)
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
 
     @property
     def rules(self) -> TurnRules:
@@ -136,6 +136,8 @@ class SessionConfig(_Shape):
         given = self.audio.input.model_dump(include={"format", "transcription", "turn_detection"})
         if given["format"]["type"] in _G711:
             del given["format"]["rate"]
+        if (turns := given["turn_detection"]) and turns["type"] == "server_vad":
+            del turns["eagerness"]
         if not is_beta:
             return {"type": self.type, "audio": {"input": given}}
         formats = {name: beta for beta, name in _BETA_FORMATS.items()}
@@ -158,4 +160,6 @@ def _from_beta(changes: Mapping[str, Any]) -> Mapping[str, Any]:
     given = {name: rest.pop(beta) for beta, name in _BETA_NAMES.items() if beta in rest}
     if format := rest.pop("input_audio_format", None):
         given["format"] = {"type": _BETA_FORMATS.get(str(format), format)}
+    if given and "audio" in rest:
+        raise refusal("With audio, turn_detection and the like belong in audio.input.")
     return rest | {"audio": {"input": given}} if given else rest

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import socket
 from collections import Counter
 from contextlib import suppress
@@ -33,6 +32,7 @@ from speechfleet.gateway.errors import Failure, handle_errors
 from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
 from speechfleet.gateway.webhooks import deliver_for_ever
+from speechfleet.scheduler.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
 
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
-    _allow_many_connections()
+    allow_open_files(16 * MOST_CALLS)
     with listen("The gateway", settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
         asyncio.run(_run(settings, listener))
 
@@ -119,10 +119,3 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
         finally:
             if webhooks:
                 webhooks.cancel()
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 16 * MOST_CALLS if hard == resource.RLIM_INFINITY else min(hard, 16 * MOST_CALLS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -21,6 +21,8 @@ from speechfleet.store.redis.client import Redis, connect, redis_url, result_url
 
 SWEEP_TASK = "speechfleet.sweep"
 #: The task that carries a `WorkerCommand`. Its name stays as released, since releases may share a fleet.
+#: On macOS, a forked child can't use the GPU or much of the system's libraries.
+START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 COMMAND_TASK = "speechfleet.order"
 _VISIBILITY_SECONDS = 15
 
@@ -109,7 +111,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_consumer": "speechfleet.worker.parent.messages:FleetConsumer",
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
-        "worker_pool_start_method": "spawn" if sys.platform == "darwin" else "fork",
+        "worker_pool_start_method": START_METHOD,
         # A child may first try three engines on its card, each for up to 100 s.
         "worker_proc_alive_timeout": 360,
         # Celery waits this long for a dead child's last result, and ours are all in the record.

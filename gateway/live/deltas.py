@@ -8,11 +8,10 @@ from difflib import SequenceMatcher
 from speechfleet.contract.words import join_texts
 
 #: A word with the marks and spaces before it. The marks after it wait for the next word, which decides them.
-_WORD = re.compile(r"\W*\w+(?:['’]\w+)*")
+#: In Thai, Japanese and Chinese, each character counts as one.
+_WORD = re.compile(r"\W*(?:[\u0e00-\u0e7f\u3040-\u9fff](?<=\w)|\w+(?:['’]\w+)*)")
 #: The last words of a partial text are the likeliest to change.
 _HELD_WORDS = 2
-#: How far from its own count of words the end of the given text is looked for in a later one.
-_REACH = 6
 
 
 class Deltas:
@@ -46,14 +45,15 @@ class Deltas:
 
     def _end_in(self, words: Sequence[str]) -> int:
         """How many of these words stand for the given ones, which a later text may spell otherwise."""
-        count, given = len(self._given), _letters(self._given)
-        if _letters(words[:count]) == given:
-            return count
-        return max(
-            range(max(0, min(count, len(words)) - _REACH), min(len(words), count + _REACH) + 1),
-            key=lambda end: SequenceMatcher(None, given, _letters(words[:end]), autojunk=False).ratio(),
-        )
+        count, known = len(self._given), [*self._given, *self._doubted]
+        edits = SequenceMatcher(
+            None, list(map(_key, known)), list(map(_key, words)), autojunk=False
+        ).get_opcodes()
+        for _, first, last, start, end in edits:
+            if first < count <= last:
+                return start + round((end - start) * (count - first) / (last - first))
+        return 0
 
 
-def _letters(words: Sequence[str]) -> str:
-    return re.sub(r"\W", "", "".join(words)).casefold()
+def _key(word: str) -> str:
+    return re.sub(r"\W", "", word).casefold()

@@ -111,6 +111,11 @@ class LiveSession:
     def turn(self) -> int:
         return self._utterances.turn
 
+    @property
+    def _is_limited(self) -> bool:
+        """Whether its key may have only so many jobs. It then has one at a time, so that no final one is refused."""
+        return bool(self._client.blocking.caller.quotas.max_active)
+
     async def configure(self, settings: LiveSettings) -> None:
         """They hold for the utterances that end from now on. Raises FleetError, and changes nothing, if they can't."""
         fleet = self._client.blocking
@@ -212,7 +217,7 @@ class LiveSession:
             return False
         self._partials = {each: task for each, task in self._partials.items() if not task.done()}
         if utterance.is_settled:
-            return len(self._partials) < 2
+            return len(self._partials) < (1 if self._is_limited else 2)
         return _shows_partials(self.settings) and not self._partials and time.monotonic() > self._rested_at
 
     async def _write_partial(
@@ -251,6 +256,8 @@ class LiveSession:
             if early:
                 await asyncio.wait([early])
             result = early.result() if early and not early.cancelled() else None
+            while not result and self._is_limited and self._tasks:
+                await asyncio.wait(self._tasks)
             result = result or await self._transcribe(utterance, unit, settings)
             await off_loop(partial(self._client.blocking.count_utterance, unit, utterance.seconds))
         except FleetError as error:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from speechfleet.gateway.live import pcm
 from speechfleet.gateway.live.voice_activity import FRAME_SECONDS
 
 MOST_PAUSE_MS = 10_000
@@ -15,6 +16,9 @@ _TAIL = 3
 #: A long utterance ends at a pause of this length, though its turn goes on.
 _BREATH = 8
 _PARTIAL_EVERY = 31
+#: A forced cut lies in this last share of an utterance. No partial text reaches into it, or deltas would come twice.
+_CUT_SHARE = 0.25
+_SILENT_RMS = 30
 #: Once speech has begun, it goes on until its probability is under this share of the threshold.
 _HYSTERESIS = 0.4
 
@@ -135,8 +139,19 @@ class Utterances:
             yield from self.flush()
         elif self._spoken >= _LEAST_SPEECH:
             yield from self._within_turn()
-        elif not self._spoken:
-            self._drop(max(0, len(self._frames) - round(rules.lead / FRAME_SECONDS)))
+        elif not self._spoken and (excess := len(self._frames) - round(rules.lead / FRAME_SECONDS)) > 0:
+            yield from self._without_speech(excess)
+
+    def _without_speech(self, excess: int) -> Iterator[Utterance]:
+        """A caller that commits wants all its sound read, and a worker hears whispering where this model doesn't."""
+        if self.rules.pause is not None:
+            self._drop(excess)
+            return
+        levels = [pcm.rms(frame, 2) for frame in self._frames]
+        count = min(range(3 * len(levels) // 4, len(levels)), key=levels.__getitem__)
+        if max(levels[:count]) > _SILENT_RMS:
+            yield self._utterance(count, is_final=True)
+        self._drop(count)
 
     def _within_turn(self) -> Iterator[Utterance]:
         rules, seconds = self.rules, self._age * FRAME_SECONDS
@@ -145,6 +160,8 @@ class Utterances:
             yield self._cut(self._settled_count)
         elif seconds >= rules.longest:
             yield self._cut(self._least_likely())
+        elif seconds >= (1 - _CUT_SHARE) * rules.longest:
+            return
         elif (self._quiet == _TAIL and rules.pause is not None) or (
             not self._quiet and self._unasked >= _PARTIAL_EVERY
         ):
@@ -152,10 +169,10 @@ class Utterances:
             yield self._utterance(len(self._frames), is_final=False)
 
     def _least_likely(self) -> int:
-        """The middle of the clearest pause in the utterance's second half."""
+        """The middle of the clearest pause near the utterance's end."""
         sums, count = [0, *itertools.accumulate(self._probabilities)], len(self._frames)
         return min(
-            range(count - self._age // 2, count - _BREATH),
+            range(count - int(_CUT_SHARE * self._age), count - _BREATH),
             key=lambda at: sum((sums[at + reach] - sums[at - reach]) / reach for reach in (1, _BREATH)),
         )
 
@@ -169,6 +186,7 @@ class Utterances:
             self.turn, round(self._start + self._seconds(len(self._frames)), 3), self._has_started
         )
         self.turn, self._has_started, self._spoken = self.turn + 1, False, 0
+        self._age = self._unasked = 0
         return ended
 
     def _utterance(self, count: int, *, is_final: bool) -> Utterance:

@@ -45,6 +45,7 @@ async function dictate() {
   let problem = "The connection to the gateway was lost.";
   const ended = new Promise((resolve) => {
     const end = () => {
+      clearTimeout(timer);
       socket.onclose = socket.onmessage = null;
       socket.close();
       microphone.close();
@@ -68,7 +69,6 @@ async function dictate() {
       showState("Stop", "Waiting for the last words…");
       timer = setTimeout(end, LAST_TEXT_MS);
       await ended;
-      clearTimeout(timer);
     };
   });
   socket.onmessage = (event) => {

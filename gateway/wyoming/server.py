@@ -16,6 +16,7 @@ from speechfleet.contract.names import is_loopback
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.wyoming.handler import Defaults, Handler
+from speechfleet.scheduler.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class _BoundedReader:
 
 
 def serve(host: str, port: int, unit: str | None, voice: str | None) -> None:
+    allow_open_files(16 * _MOST_CONNECTIONS)
     with listen("Wyoming", host, port) as listener, suppress(KeyboardInterrupt):
         if not is_loopback(host):
             logger.warning("Wyoming has no keys, so whoever can reach %s can use the fleet.", host)

@@ -40,7 +40,7 @@ def test_plain_and_streamed_answers_are_the_jobs(site, create):
     own = site.fleet.generate(messages=TALK).result(120)
     plain = create(model="gpt-4o-mini", messages=TALK, n=1, tools=[], seed=3)
     assert (plain.choices[0].message.content, plain.choices[0].finish_reason) == (own.text, "stop")
-    assert "Paris" in own.text
+    assert ("Paris" in own.text, site.http.get("/v1/models/gpt-4o-mini").json()["kind"]) == (True, "llm")
     assert (plain.usage.prompt_tokens, plain.usage.completion_tokens) == (own.input_tokens, own.new_tokens)
     assert [each["message"][:18] for each in plain.warnings] == ["seed had no effect"]
     *chunks, last = create(model="llm", messages=TALK, stream=True, stream_options={"include_usage": True})

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from websockets.sync.client import connect
 
 from rig import ROOT, media, until, words
-from rig.site import Site
+from rig.site import UNITS, Site
 from rig.talk import WOMAN, line
 
 EVENTS = TypeAdapter(RealtimeServerEvent)
@@ -169,6 +169,7 @@ def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
         ({"type": "response.create"}, "Speech-to-speech"),
         ({"type": "session.update", "session": {"type": "realtime"}}, "Speech-to-speech"),
         ({"type": "session.update", "session": {"redact": ["all"]}}, "belongs in"),
+        ({"type": "session.update", "session": {"turn_detection": None, "audio": {}}}, "belong in"),
     ]:
         talk.connection.send_raw(event if isinstance(event, str) else json.dumps(event))
         assert said in talk.until("error")["error"]["message"]
@@ -177,6 +178,24 @@ def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
     assert talk.update(format={"type": "audio/opus"})["type"] == "error"
     talk.say(sound(media.FIRST, 1))
     assert words(talk.completed()["transcript"]) == FIRST
+
+
+def test_update_changes_only_what_it_names(talk):
+    talk.update(turn_detection={"type": "semantic_vad", "eagerness": "low"}, transcription={"redact": "all"})
+    shown = talk.update(transcription={"language": "de"})["session"]["audio"]["input"]
+    assert (shown["turn_detection"]["eagerness"], shown["transcription"]["redact"]) == ("low", "all")
+
+
+def test_key_with_room_for_one_job_gets_every_text(tmp_path):
+    with Site(tmp_path, tables=f'{UNITS}[gateway.keys.one]\nkey = "one"\nmax_active = 1') as site:
+        site.gateway()
+        with connect(f"ws://127.0.0.1:{site.port}/v1/audio/stream?api_key=one") as talk:
+            talk.send(sound(media.FIRST, 1, media.SECOND, rate=16_000))
+            talk.send('{"type": "end"}')
+            until(site.fleet.jobs)
+            site.worker()
+            texts = [each["text"] for each in map(json.loads, talk) if each["type"] == "final"]
+    assert list(map(words, texts)) == [FIRST, SECOND]
 
 
 def test_speech_to_speech_model_is_refused_in_words(api):

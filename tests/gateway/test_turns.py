@@ -82,8 +82,24 @@ def test_every_frame_of_speech_is_in_exactly_one_utterance_of_bounded_length(run
     found += cutter.commit()
     assert b"".join(each.sound for each in finals(found)).count(1) == sound.count(1)
     assert all(each.seconds < 26 for each in finals(found))
+    partials = [each for each in found if isinstance(each, Utterance) and not each.is_final]
+    assert all(
+        each.end <= final.end for each in partials for final in finals(found) if final.start == each.start
+    )
     turns = [each.turn for each in found]
     assert turns == sorted(turns)
+
+
+def test_without_turn_detection_sound_that_seems_no_speech_is_still_sent():
+    found, cutter = cut(sound := pcm(media.hiss(30)), TurnRules(None, lead=10), lambda _: 0)
+    assert b"".join(each.sound for each in finals([*found, *cutter.commit()])) == sound
+    assert cut(bytes(len(sound)), TurnRules(None, lead=10), lambda _: 0)[0] == []
+
+
+def test_turn_that_follows_a_clear_in_mid_speech_has_its_whole_length():
+    _, cutter = cut(bytes(20 * 32_000), hear=lambda _: 1)
+    cutter.clear()
+    assert finals(cutter.add(bytes(20 * 32_000))) == []
 
 
 @pytest.mark.parametrize(
@@ -99,6 +115,12 @@ def test_every_frame_of_speech_is_in_exactly_one_utterance_of_bounded_length(run
             "Icecream is so good!",
             ["Ice cream is", " so good!"],
         ),
+        (
+            ["It is twenty five dollars for the"] * 2,
+            "It is $25 for the hour.",
+            ["It is twenty five dollars", " for the hour."],
+        ),
+        (["今天很好，我们去公园"] * 2, "今天很好我们去公园吃饭。", ["今天很好，我们去", "公园吃饭。"]),
         (["We a b c", "We a b c"], "", ["We a"]),
         (["Thanks for watching", "Two of them"], "Two of them.", ["Two of them."]),
     ],

@@ -70,3 +70,16 @@ def load(device="cpu", **options):
 
 def broken(device="cpu"):
     raise OSError("the weights are on a disk that is not mounted")
+
+
+def mlx_weights(device):
+    import mlx.core as mx
+
+    mx.eval(weights := mx.ones(2**25))
+    return lambda _: (2 * weights).sum().item()
+
+
+def mlx_gauge(device):
+    import mlx.core as mx
+
+    return lambda _: [mx.get_active_memory(), mx.get_cache_memory()]

@@ -13,6 +13,7 @@ from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.devices.placement import Placement, exists, place_on, place_unit
 from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, ResidencyManager, UnitSpec
+from speechfleet.worker.residency.probes import UnifiedProbe
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import Announce, LoadContext
 
@@ -21,7 +22,7 @@ from speechfleet.worker.units.base import Announce, LoadContext
 def probe_for(device: str) -> CudaProbe | HostProbe:
     if device.startswith("cuda"):
         return CudaProbe(int(device.partition(":")[2]))
-    return probe_for("cpu") if device == "mps" else HostProbe()
+    return UnifiedProbe() if device == "mps" else HostProbe()
 
 
 def limits_of(settings: Settings) -> Limits:
@@ -67,7 +68,7 @@ def unit_spec(
         return load
 
     # A function may be given a card that the driver doesn't show, and is then measured on the host.
-    probe = probe_for(placed.device if exists(placed.device) else "cpu")
+    probe = probe_for("mps" if placed.engine == "mlx" else placed.device if exists(placed.device) else "cpu")
     may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
     fallback = (
         UnitSpec(loader(place_on(unit, "cpu", settings.models_dir)), probe=probe_for("cpu"))

@@ -5,6 +5,7 @@ The trial has a process of its own: it may crash, and it leaves a CUDA context a
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from speechfleet.contract.cards import Card, find_cards
 
 #: A driver may first have to compile a library's kernels for a card that is newer than they are.
 _TRIAL_SECONDS = 100
-_LIBRARIES = ("ctranslate2", "nvidia", "onnxruntime", "torch")
+_LIBRARIES = ("ctranslate2", "mlx", "nvidia", "onnxruntime", "torch")
 #: A trial's exit status when the card was too full to tell.
 NO_ROOM = 75
 
@@ -34,6 +35,8 @@ def card_of(device: str) -> Card | None:
 @cache
 def find_obstacle(engine: str, device: str, folder: Path) -> str | None:
     """Why the engine can't use the device, and what to install. A success is cached in `folder` for later children."""
+    if engine == "mlx" and not all(map(importlib.util.find_spec, ("mlx", "parakeet_mlx"))):
+        return "MLX is not installed. Install speechfleet with `[mlx]`."
     if device == "cpu" or (passed := folder / f"trial-{_circumstances(engine, device)}").exists():
         return None
     command = [sys.executable, "-P", "-m", "speechfleet.worker.devices.trial", engine, device]

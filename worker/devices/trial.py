@@ -114,7 +114,17 @@ def _advise_onnxruntime(card: Card) -> str:
     return "Install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it names."
 
 
+def _run_mlx(device: str) -> None:
+    import mlx.core as mx
+
+    with mx.stream(mx.cpu if device == "cpu" else mx.gpu):
+        x = mx.ones((1, 1, 8, 64), mx.float16)
+        if mx.fast.scaled_dot_product_attention(x, x, x, scale=1).mean().item() != 1:
+            raise RuntimeError("its arithmetic is wrong")
+
+
 _ENGINES: dict[str, tuple[str, Callable[[str], None], Callable[[Card], str]]] = {
+    "mlx": ("MLX", _run_mlx, lambda _: "It runs on Apple silicon, or on the CPU."),
     "torch": ("torch", _run_torch, _advise_torch),
     "ctranslate2": ("CTranslate2", _run_ctranslate2, _advise_ctranslate2),
     "onnxruntime": ("ONNX Runtime", _run_onnxruntime, _advise_onnxruntime),

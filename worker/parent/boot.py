@@ -19,6 +19,7 @@ from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import UnitModel
 from speechfleet.contract.units import ModelSettings, UnitSettings
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.open_files import allow_open_files
 from speechfleet.scheduler.routing import QueueRanking, own_queue, queue_names, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.fleet.declaration import shared_settings
@@ -69,6 +70,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         os.environ[IDENTITY_VARIABLE] = identity.model_dump_json()
         limit_libraries(threads := app.settings.threads or usable_cores())
         limit_heaps(threads)
+        allow_open_files(1024)  # A run may hold 256 jobs, each with its input open.
         keeper = LeaseKeeper(redis := connect(redis_url(settings), retries=1), identity.id)
         self._heartbeat = Heartbeat(app, identity, redis, keeper)
         self._selector = QueueSelector(

@@ -67,6 +67,7 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
         )
         return
     title = f"{device} ({card.name})" if (card := card_of(device)) else device
+    title = "mps (Apple's GPU, which shares the main memory)" if device == "mps" else title
     yield Finding(level="ok", subject="device", message=f"{title}, with {format_size(memory.free)} free")
     for name in names:
         yield from _check_unit(settings, name, settings.units[name])
@@ -93,7 +94,8 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[F
         )
     else:
         if not (placed.obstacle or placed.passed_over):
-            yield Finding(level="ok", subject=subject, message=f"{unit.title}, on {placed.device}")
+            engine = f" with {placed.engine}" if placed.engine else ""
+            yield Finding(level="ok", subject=subject, message=f"{unit.title}, on {placed.device}{engine}")
     if placed.obstacle:
         message = f"can't use {placed.device}, since {placed.obstacle}"
         yield Finding(

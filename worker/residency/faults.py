@@ -16,6 +16,8 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|failed to allocate|std::bad_alloc|_STATUS_ALLOC_FAILED"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    # MLX's
+    r"|\[(metal::)?malloc\]|CommandBufferCallbackErrorOutOfMemory"
     # What cuBLAS and cuDNN say when there is no room for their handles. A trial has ruled out a wrong install.
     r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED",
     re.IGNORECASE,

@@ -20,6 +20,8 @@ from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MAX_RESERVE = 4 * 2**30
+#: macOS's `rusage_info_v0`, in fields of 8 bytes, and the place of its `ri_phys_footprint`.
+_RUSAGE_FIELDS, _RUSAGE_FOOTPRINT = 12, 9
 #: What each `uncounted` block has left in this process's memory.
 _uncounted: list[int] = []
 
@@ -49,7 +51,7 @@ class Probe(Protocol):
 
 
 class HostProbe:
-    """Main memory, which Apple's GPUs share. Inside a container, the container's limit counts."""
+    """Main memory. Inside a container, the container's limit counts."""
 
     name = "cpu"
 
@@ -74,6 +76,34 @@ class HostProbe:
 
     def release(self) -> None:
         release_caches()
+
+
+class UnifiedProbe(HostProbe):
+    """Main memory as Apple's GPU shares it. What MLX has cached counts as free, since every load first releases it."""
+
+    def memory(self) -> Memory:
+        host = super().memory()
+        return Memory(min(host.total, host.free + _cached_by_mlx()), host.total)
+
+    def used(self) -> int:
+        return _footprint() - _cached_by_mlx() - sum(_uncounted)
+
+    def reserve(self) -> int:
+        """macOS swaps long before an allocation fails, so out-of-memory would come too late to evict by."""
+        return min(_MAX_RESERVE, self.memory().total // 10) if sys.platform == "darwin" else 0
+
+
+def _cached_by_mlx() -> int:
+    # Another thread may be importing it.
+    return int(getattr(sys.modules.get("mlx.core"), "get_cache_memory", int)())
+
+
+def _footprint() -> int:
+    """On macOS the resident size leaves out the GPU's buffers, and the physical footprint has them."""
+    usage = (ctypes.c_uint64 * _RUSAGE_FIELDS)()
+    if sys.platform == "darwin" and ctypes.CDLL(None).proc_pid_rusage(os.getpid(), 0, usage) == 0:
+        return int(usage[_RUSAGE_FOOTPRINT])
+    return psutil.Process().memory_info().rss
 
 
 class CudaProbe:
@@ -177,6 +207,8 @@ def release_caches() -> None:
                 torch.cuda.empty_cache()
             if torch.backends.mps.is_available():
                 torch.mps.empty_cache()
+    if mlx := sys.modules.get("mlx.core"):
+        mlx.clear_cache()
     trim_heap()
 
 

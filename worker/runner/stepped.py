@@ -52,9 +52,9 @@ class SteppedRun:
     def __init__(self, unit: AnyUnit, works: Sequence[Work], source: JobSource) -> None:
         self._unit, self._source = unit, source
         self._jobs = [self._prepare(work) for work in works]
-        #: Those that go back to their queue, after a step that failed.
+        #: Those that go back to their queue: they don't fit, or were in a step that failed.
         self._leaving: list[_Job] = []
-        #: Set by such a step, until a job has ended. No rider is taken meanwhile.
+        #: Set from then until a job has ended. No rider is taken meanwhile.
         self._is_shrunk = False
         self._pending: Future[_Exchange] | None = None
         self._asked_at = -_ASK_SECONDS
@@ -106,13 +106,10 @@ class SteppedRun:
         return _Exchange(outputs, ending, leaving, list(self._jobs), room)
 
     def _step(self) -> None:
-        jobs, weight = list[_Job](), 0
-        # A rider's weight is known only once it is taken, so the last one may have to wait.
-        for job in (job for job in self._jobs if not job.is_over):
-            if jobs and weight + job.weight > self._unit.batch_size:
-                break
-            jobs.append(job)
-            weight += job.weight
+        jobs = [job for job in self._jobs if not job.is_over]
+        # A rider's weight is known only once it is taken.
+        while (weight := sum(job.weight for job in jobs)) > self._unit.batch_size and len(jobs) > 1:
+            self._put_back([jobs.pop()])
         started = time.monotonic()
         try:
             self._unit.decode([job.piece for job in jobs])
@@ -136,9 +133,11 @@ class SteppedRun:
         if len(jobs) == 1:
             jobs[0].error = error
             return
-        leaving = [job for job in self._jobs if not job.is_over][len(jobs) // 2 :]
+        self._put_back(jobs[len(jobs) // 2 :])
+
+    def _put_back(self, leaving: list[_Job]) -> None:
         self._jobs = [job for job in self._jobs if job not in leaving]
-        self._leaving, self._is_shrunk = self._leaving + leaving, True
+        self._leaving, self._is_shrunk = leaving + self._leaving, True
 
     def _talk(self, exchange: _Exchange, *, may_preempt: bool) -> _Exchange:
         source, running = self._source, exchange.running

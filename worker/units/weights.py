@@ -34,6 +34,9 @@ class SavedModel:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(self.folder).backend_tokenizer
         return tokenizer
 
+    def names(self) -> list[str]:
+        return list(self._readers)
+
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 

@@ -15,7 +15,7 @@ from speechfleet.worker.units.whisper.features import LogMel, sample_positions
 
 SOUND = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
 ENGINES = [
-    *((name, "cpu") for name in ("onnxruntime", "ctranslate2", "torch")),
+    *((name, "cpu") for name in ("onnxruntime", "ctranslate2", "torch", "mlx")),
     *(pytest.param(name, "cuda:0", marks=pytest.mark.cuda) for name in ("ctranslate2", "torch")),
 ]
 
@@ -109,7 +109,7 @@ def test_sharded_half_and_pickled_weights_all_convert(tmp_path, saving):
     if saving is None:
         (tmp_path / "model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    for name in ("onnxruntime", "torch"):
+    for name in ("onnxruntime", "torch", "mlx"):
         assert_agrees_with_transformers(name, model, tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""Both engines against transformers' own Parakeet, on random weights."""
+"""The engines against transformers' own Parakeet, on random weights."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,9 @@ SHAPES = {
     },
 }
 ON_CARD = pytest.param("torch", "cuda:0", marks=pytest.mark.cuda)
-ENGINES = pytest.mark.parametrize(("engine", "device"), [("onnxruntime", "cpu"), ("torch", "cpu"), ON_CARD])
+ENGINES = pytest.mark.parametrize(
+    ("engine", "device"), [("onnxruntime", "cpu"), ("torch", "cpu"), ("mlx", "cpu"), ON_CARD]
+)
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -68,7 +70,7 @@ def distance(found, expected):
 @ENGINES
 def test_batch_is_encoded_as_transformers_encodes_each_window_alone(saved, engine, device):
     folder, model = saved
-    is_exact = (engine, device) == ("torch", "cpu")
+    is_exact = engine != "onnxruntime" and device == "cpu"
     for sound, found in zip(sounds(), opened(folder, engine, device).engine.encode(sounds()), strict=True):
         with torch.inference_mode():
             heard = model.get_audio_features(**features(folder, sound))
@@ -118,7 +120,7 @@ def test_model_that_never_moves_on_is_made_to(tmp_path, engine, device):
     assert [(each.id, each.frame) for each in found] == [(7, frame) for frame in range(6) for _ in range(3)]
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", "torch"])
+@pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mlx"])
 def test_neighbours_and_keywords_that_never_come_change_no_token(saved, engine):
     unit = opened(saved[0], engine)
 

@@ -112,9 +112,9 @@ class Decoder:
         return self._forward(tokens, batch.cache, position_ids=positions, attention_mask=mask)
 
     def _read_prompts(self) -> dict[Row, Tensor]:
-        """The logits of those that have been read to their end."""
+        """The logits of those that have been read to their end. The shortest go first."""
         finished, budget = {}, _PROMPT_TOKENS
-        for row, batch in self._reading.items():
+        for row, batch in sorted(self._reading.items(), key=lambda each: each[0].tokens.shape[1]):
             start = batch.cache.get_seq_length()
             logits = self._forward(tokens := row.tokens[:, start : start + _PROMPT_TOKENS], batch.cache)
             if start + _PROMPT_TOKENS >= row.tokens.shape[1]:

@@ -120,7 +120,7 @@ class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
         raise FleetError("too_large", f"The prompt has {count} tokens, and {reason}. Shorten or split it.")
 
     def _advance(self, questions: Sequence[Question]) -> None:
-        if questions and not (self._rows or any(each.failed for each in questions)):
+        if questions and not any(each.began or each.failed for each in questions):
             self.network.reset_peak()
         for question in questions:
             question.began = question.began or (time.monotonic(), len(question.answer.tokens))

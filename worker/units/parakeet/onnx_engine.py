@@ -15,7 +15,7 @@ from speechfleet.worker.units.budget import like_lengths
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.engine import Token
+from speechfleet.worker.units.parakeet.host_search import HostSearchEngine
 
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 1
@@ -23,12 +23,13 @@ _GRAPH_VERSION = 1
 _THREAD_SECONDS = 120
 #: Short windows are encoded together up to this many frames, so that the weights are read once for them all.
 _GROUP_FRAMES, _GROUP_PADDING = 400, 0.03
-#: The spectrum and the subsampling go in runs that stay in the processor's cache.
-_SPECTRUM_FRAMES, _SUBSAMPLING_VALUES = 256, 2**20
+#: The subsampling goes in runs that stay in the processor's cache.
+_SUBSAMPLING_VALUES = 2**20
 
 
-class OnnxEngine:
+class OnnxEngine(HostSearchEngine):
     def __init__(self, checkpoint: Checkpoint, cache: Path, threads: int, window_seconds: float) -> None:
+        super().__init__(checkpoint)
         limit = weight_limit(checkpoint.folder, cache)
         most_frames = checkpoint.frames_in(round((window_seconds + 1) * RATE))
 
@@ -42,7 +43,6 @@ class OnnxEngine:
             onnx_graphs.write_joint(checkpoint, limit, folder / "joint.onnx")
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}-{most_frames}", convert)
-        self._checkpoint, self._shape, self._taper = checkpoint, checkpoint.shape, checkpoint.taper()
         self._features = open_own_session(folder / "features.onnx", 1)
         self._subsampling = open_own_session(folder / "subsampling.onnx", 1, has_convolutions=True)
         self._encoder = SharedSession(
@@ -66,47 +66,13 @@ class OnnxEngine:
             encoded = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
         return [encoded[index] for index in range(len(windows))]
 
-    def search(self, windows: Sequence[Samples]) -> list[list[Token]]:
-        shape, found = self._shape, [list[Token]() for _ in windows]
-        frames, lengths = np.concatenate(windows), np.array([len(window) for window in windows])
-        durations, starts = np.array(shape.durations), np.cumsum(lengths) - lengths
-        # These have a place for each window that is not finished. `at` counts in all windows' frames.
-        rows, at, ends, symbols = np.arange(len(windows)), starts, starts + lengths, np.zeros_like(lengths)
-        blanks, zeros = (
-            [shape.blank_token_id] * len(rows),
-            np.zeros((len(rows), shape.state_size), np.float32),
-        )
-        states, predicted = self._predict(blanks, zeros)
-        while len(rows):
-            (logits,) = self._joint.run(None, {"sum": frames[at] + predicted})
-            scores = logits[:, : shape.vocab_size]
-            tokens, moves = scores.argmax(axis=1), durations[logits[:, shape.vocab_size :].argmax(axis=1)]
-            is_blank = tokens == shape.blank_token_id
-            if len(written := (~is_blank).nonzero()[0]):
-                scores = scores[written]
-                probabilities = 1 / np.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1)
-                columns = (each[written].tolist() for each in (rows, tokens, at - starts[rows], moves))
-                for row, *token in zip(*columns, probabilities.tolist(), strict=True):
-                    found[row].append(Token(*token))
-                states[written], predicted[written] = self._predict(tokens[written], states[written])
-            symbols += 1
-            moves = np.maximum(moves, is_blank | (symbols >= shape.max_symbols_per_step))
-            at, symbols = at + moves, symbols * (moves == 0)
-            if not (goes_on := at < ends).all():
-                rows, at, ends, symbols, states, predicted = (
-                    each[goes_on] for each in (rows, at, ends, symbols, states, predicted)
-                )
-        return found
-
-    def step(
-        self, frames: Sequence[Samples], tokens: Sequence[int], states: Samples
-    ) -> tuple[Samples, Samples]:
-        after, predicted = self._predict(tokens, states)
-        return self._joint.run(None, {"sum": np.array(frames) + predicted})[0], after
-
     def _predict(self, tokens: ArrayLike, states: Samples) -> tuple[Samples, Samples]:
         after, predicted = self._predictor.run(None, {"tokens": np.asarray(tokens), "state": states})
         return after, predicted
+
+    def _join(self, sums: Samples) -> Samples:
+        logits: Samples = self._joint.run(None, {"sum": sums})[0]
+        return logits
 
     def _encode(self, group: Sequence[Samples]) -> list[Samples]:
         """Encode a group of windows, of which the first is the longest."""
@@ -131,19 +97,3 @@ class OnnxEngine:
             run = features[first * stride : (start + step + reach) * stride]
             runs.append(self._subsampling.run(None, {"features": run[None, None]})[0][start - first :][:step])
         return np.concatenate(runs)
-
-    def _power(self, samples: Samples) -> Samples:
-        shape = self._checkpoint.features
-        sound = np.zeros(len(samples) + shape.n_fft, np.float32)
-        inside = sound[shape.n_fft // 2 :][: len(samples)]
-        np.multiply(samples[:-1], -(shape.preemphasis or 0), out=inside[1:])
-        inside += samples
-        frames = np.lib.stride_tricks.sliding_window_view(sound, shape.n_fft)[:: shape.hop_length]
-        power = np.empty((len(samples) // shape.hop_length, shape.n_fft // 2 + 1), np.float32)
-        for start in range(0, len(power), _SPECTRUM_FRAMES):
-            run = power[start : start + _SPECTRUM_FRAMES]
-            squares = np.square(
-                np.fft.rfft(frames[start : start + len(run)] * self._taper, norm="forward").view(np.float32)
-            )
-            np.add(squares[:, ::2], squares[:, 1::2], out=run)
-        return power

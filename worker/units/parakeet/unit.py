@@ -152,6 +152,10 @@ def _open_engine(checkpoint: Checkpoint, settings: ParakeetSettings, context: Lo
         from speechfleet.worker.units.parakeet.torch_engine import TorchEngine
 
         return TorchEngine(checkpoint, context.device, context.threads)
+    if context.engine == "mlx":
+        from speechfleet.worker.units.parakeet.mlx_engine import MlxEngine
+
+        return MlxEngine(checkpoint, context.cache, context.device)
     from speechfleet.worker.units.parakeet.onnx_engine import OnnxEngine
 
     return OnnxEngine(checkpoint, context.cache, context.threads, settings.window_seconds)

@@ -16,11 +16,9 @@ from speechfleet.worker.residency.probes import trim_heap
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
 from speechfleet.worker.units.whisper.checkpoint import Checkpoint
-from speechfleet.worker.units.whisper.engine import Attempt, Spans
-from speechfleet.worker.units.whisper.features import POSITIONS, LogMel, Spectrogram, sample_positions
-from speechfleet.worker.units.whisper.search import Search, log_sum_exp
+from speechfleet.worker.units.whisper.features import POSITIONS, Spectrogram, sample_positions
+from speechfleet.worker.units.whisper.host_search import HostSearchEngine
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
-from speechfleet.worker.units.whisper.words import read_attention
 
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 3
@@ -40,10 +38,9 @@ class Heard:
     bias: Samples
 
 
-class OnnxEngine:
-    pads = mixes_prompts = False
-
+class OnnxEngine(HostSearchEngine[Heard]):
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int) -> None:
+        super().__init__(shape := checkpoint.shape, vocabulary)
         limit = weight_limit(checkpoint.folder, cache)
 
         def convert(folder: Path) -> None:
@@ -58,16 +55,9 @@ class OnnxEngine:
         self._encoder = open_own_session(folder / "encoder.onnx", threads - self._side_by_side + 1)
         self._decoder = open_own_session(folder / "decoder.onnx", threads)
         self._heard_names = [each.name for each in self._encoder.get_outputs()]
-        self._vocabulary = vocabulary
-        self._suppressed = np.array(vocabulary.suppressed)
-        shape = checkpoint.shape
-        self._bands, self._timing_heads = shape.num_mel_bins, shape.timing_heads
-        self._log_mel = LogMel(self._bands)
+        self._bands = shape.num_mel_bins
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
         self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
-
-    def features(self, samples: Samples) -> Spectrogram:
-        return self._log_mel(samples)
 
     def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
         # Each on its own, so that none is padded to its neighbour's length.
@@ -85,55 +75,6 @@ class OnnxEngine:
             encoding = {index: pool.submit(encode_one, features[index]) for index in order}
         return [encoding[index].result() for index in range(len(features))]
 
-    def languages(self, windows: Sequence[Heard], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
-        return list(map(self._languages, windows, spans))
-
-    def _languages(self, window: Heard, spans: Spans) -> list[dict[str, float]]:
-        batch = _Batch(self._decoder, [window])
-        batch.attend_to(spans.each, spans.heard)
-        logits = batch.step([[self._vocabulary.start]] * len(spans.each))[
-            :, list(self._vocabulary.languages.values())
-        ]
-        return [
-            dict(zip(self._vocabulary.languages, np.exp(row - log_sum_exp(row)).tolist(), strict=True))
-            for row in logits
-        ]
-
-    def generate(
-        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
-    ) -> list[Attempt]:
-        vocabulary = self._vocabulary
-        batch = _Batch(self._decoder, windows)
-        task = prompts[0].index(vocabulary.start) + 1
-        logits = batch.step([prompt[:task] for prompt in prompts])
-        searches = [
-            Search(vocabulary, temperature, float(np.exp(row[vocabulary.no_speech] - log_sum_exp(row))))
-            for row in logits
-        ]
-        if task < len(prompts[0]):
-            logits = batch.step([prompt[task:] for prompt in prompts])
-        active = list(searches)
-        while True:
-            logits[:, self._suppressed] = -np.inf
-            for row in reversed(range(len(active))):
-                if not active[row].advance(logits[row]):
-                    active[row] = active[-1]
-                    active.pop()
-                    batch.replace_with_last(row)
-            if not active:
-                return [search.attempt() for search in searches]
-            logits = batch.step([search.tokens[-1:] for search in active])
-
-    def align(
-        self, window: Heard, prompt: list[int], tokens: list[int], heard: int
-    ) -> tuple[NDArray[np.int64], list[float]]:
-        lead = [*prompt, self._vocabulary.no_timestamps]
-        logits, attentions = _Batch(self._decoder, [window]).read([*lead, *tokens], len(prompt))
-        rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
-        probabilities = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
-        weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
-        return read_attention(np.array(weights)), probabilities
-
     def release_memory(self) -> None:
         # An arena shrinks only at the end of a run, so this makes the smallest one.
         options = onnxruntime.RunOptions()
@@ -142,6 +83,9 @@ class OnnxEngine:
         nothing = {"features": features, "positions": np.arange(1), "bias": np.zeros(1, np.float32)}
         self._encoder.run(None, nothing, options)
         trim_heap()
+
+    def _batch(self, windows: Sequence[Heard]) -> "_Batch":
+        return _Batch(self._decoder, windows)
 
 
 class _Batch:
@@ -162,7 +106,7 @@ class _Batch:
         self._inputs["bias"] = _stack([window.bias[None, None] for window in windows], -np.inf)
 
     def attend_to(self, spans: Sequence[range], heard: int) -> None:
-        """Turn one window into a row for each span, with the rest of the audio masked. The rows share its keys."""
+        """The rows share the window's keys."""
         for name, array in self._inputs.items():
             if not name.startswith("heard"):
                 self._inputs[name] = np.repeat(array, len(spans), axis=0)
@@ -179,7 +123,6 @@ class _Batch:
         return logits
 
     def read(self, tokens: list[int], first: int) -> tuple[Samples, list[Samples]]:
-        """One window's whole text at once: the logits from token `first` on, and each layer's attention."""
         positions = np.arange(len(tokens))
         inputs = {
             "tokens": np.array([tokens]),
@@ -191,7 +134,7 @@ class _Batch:
         return logits, attentions
 
     def replace_with_last(self, row: int) -> None:
-        """Drop a finished window by copying one row, not all of them."""
+        """It copies one row, not all of them."""
         for name, array in self._inputs.items():
             if row < len(array) - 1:
                 array[row] = array[-1]

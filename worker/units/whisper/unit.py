@@ -51,6 +51,10 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             from speechfleet.worker.units.whisper.torch_engine import TorchEngine
 
             self.engine = TorchEngine(checkpoint, vocabulary, context.threads, context.device)
+        elif context.engine == "mlx":
+            from speechfleet.worker.units.whisper.mlx_engine import MlxEngine
+
+            self.engine = MlxEngine(checkpoint, vocabulary, context.cache, context.device)
         else:
             from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
 
