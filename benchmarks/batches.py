@@ -1,6 +1,6 @@
-"""A batch's memory and its hold on a worker, and text generation against transformers in this process.
+"""A batch's memory, and its hold on a worker.
 
-make bench-batches SPEECH=/path/to/speech [ARGS="--only generation"]
+make bench-batches SPEECH=/path/to/speech [ARGS="--only busy"]
 """
 
 import argparse
@@ -17,9 +17,6 @@ from pathlib import Path
 from stand import Stand, mebibytes_at_peak, stand
 
 from speechfleet.store.fleet.presence import Presence
-
-CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "Write a long story about a ferry and its captain."
 
 
 def command(site: Stand, *args: str) -> tuple[float, float]:

@@ -18,46 +18,107 @@ import pytest
 import redis
 
 from rig import ROOT, media, until, words
+from rig.chat import STORY, tiny_chat
+from rig.kokoro import kokoro_voices
+from rig.parakeet import tiny_parakeet
 from rig.receiver import Receiver
 from rig.site import SPEECHFLEET, UNITS, Site
+from rig.units import load, run, transcribe
 from speechfleet.contract import FleetUnreachable, UnknownJob
+from speechfleet.contract.requests import GenerateRequest
 from speechfleet.store import keys
+from speechfleet.worker.runner.work import Work
 
 WORKERS, PRODUCERS = ("w1", "w2", "w3"), ("p1", "p2")
-TABLES = f'{UNITS}[units.other]\nkind = "function"\nloader = "rig.loaders:load"\n'
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 COPIES = 12
 CHANGES = {3: "cancel", 4: "retry", 5: "cancel and retry", 6: "delete"}
 CELERY_STATES = {"succeeded": "SUCCESS", "failed": "FAILURE", "cancelled": "REVOKED"}
 
 
+def tables_for(folder):
+    (
+        tiny_parakeet(folder / "parakeet", forced=True),
+        tiny_chat(folder / "chat", template="{{ messages[0].content }}"),
+    )
+    return f"""{UNITS}
+        [units.other]
+        kind = "function"
+        loader = "rig.loaders:load"
+        [units.asr-parakeet]
+        model = "{folder}/parakeet"
+        [units.llm]
+        model = "{folder}/chat"
+        [units.tts-kokoro]
+        voices_dir = "{kokoro_voices()}"
+        [gateway]
+        keys.team.key = "team"
+        keys.posting.key = "posting"
+    """
+
+
+def plan_model_job(number, folder, sample, undisturbed):
+    """For some numbers, a job for a model, with the words that its last step should give."""
+    heard, spoken = {"audio": str(sample), "language": "en"}, {"text": "Good morning to you."}
+    if number % 250 == 20:
+        return "transcribe", heard | {"audio": str(folder / "long.flac")}, words(media.TEXT) * COPIES
+    if number % 100 == 50:
+        return (
+            "transcribe",
+            heard | ({"redact": "all", "diarize": True} if number % 200 == 150 else {}),
+            words(media.TEXT),
+        )
+    if number % 100 == 10:
+        return "transcribe", heard | {"unit": "asr-parakeet"}, undisturbed["parakeet"]
+    if number % 100 == 30:
+        voice = {"voice": "af_heart"} if number % 500 == 130 else {}
+        return (
+            "speak",
+            spoken | voice | {"then": [{"task": "transcribe", "language": "en"}]},
+            words(spoken["text"]),
+        )
+    if number % 100 in (87, 88, 89):
+        return (
+            "generate",
+            {"messages": [{"role": "user", "content": STORY}], "max_new_tokens": 300},
+            undisturbed["llm"],
+        )
+    return None
+
+
 def plan_jobs(count, chance, folder, sample, webhook):
     """Each job, with the words or the error code that it should end in."""
     (folder / "bad.wav").write_text("not audio")
-    long = media.save(
+    media.save(
         folder / "long.flac", np.tile(np.append(media.speech(), media.silence(9)), COPIES), codec="flac"
     )
+    answer = Work(GenerateRequest(prompt=STORY, max_new_tokens=300), None)
+    undisturbed = {
+        "parakeet": words(transcribe(load(folder / "parakeet", "parakeet"), sample).text),
+        "llm": words(run(load(folder / "chat", "llm"), answer)[answer].text),
+    }
     for number in range(count):
         key = str(number)
-        job = {"key": key, "priority": chance.choice(("high", "normal", "normal", "low"))}
-        job |= {
+        call = {
             "unit": chance.choice(("echo", "other")),
             "payload": {"unique": key, "sleep": chance.random() / 5},
         }
-        if number % 250 == 20:
-            job |= {"audio": str(long), "words": words(media.TEXT) * COPIES}
-        elif number % 100 == 50:
-            job |= {"audio": str(sample), "words": words(media.TEXT)}
+        job = {"key": key, "task": "call", "fields": call, "is_teams": chance.random() < 0.2}
+        job["priority"] = chance.choice(("high", "normal", "normal", "low"))
+        if planned := plan_model_job(number, folder, sample, undisturbed):
+            job |= dict(zip(("task", "fields", "words"), planned, strict=True))
         elif number % 250 == 70:
-            job |= {"payload": {"die": 1}, "code": "crashed"}
+            job["code"], call["payload"] = "crashed", {"die": 1}
         elif number % 20 == 1:
-            job |= {"audio": str(folder / "bad.wav"), "code": "bad_audio"}
+            job |= {"task": "transcribe", "fields": {"audio": str(folder / "bad.wav")}, "code": "bad_audio"}
         elif number % 20 == 2:
-            job |= {"payload": {"raise": key}, "code": "unit_failed"}
+            job["code"], call["payload"] = "unit_failed", {"raise": key}
         elif change := CHANGES.get(number % 10):
             job |= {"change": change, "after": chance.random() / 4}
-            job["payload"] |= {"needs": f"mended-{key}"} if change == "retry" else {}
-        if "audio" not in job and chance.random() < (0.5 if "change" in job else 0.1):
+            call["payload"] |= {"needs": f"mended-{key}"} if change == "retry" else {}
+        if job["task"] == "call" and chance.random() < 0.2:
+            call["then"] = [{"task": "call", "unit": "other"}]
+        if job["task"] == "call" and chance.random() < (0.5 if "change" in job else 0.1):
             job["webhook"] = webhook
         yield job
 
@@ -199,12 +260,13 @@ def skip_to_end_of_retention(site, job_ids):
 def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sample, pytestconfig):
     count, chance = pytestconfig.getoption("chaos_jobs"), random.Random(pytestconfig.getoption("chaos_seed"))
     receiver, stop = Receiver(), threading.Event()
+    tables = tables_for(tmp_path)
     plan = list(plan_jobs(count, chance, tmp_path, sample, receiver.url))
     for index, name in enumerate(PRODUCERS):
         (tmp_path / f"{name}.json").write_text(json.dumps(plan[index :: len(PRODUCERS)]))
     first_seen = {}
     with (
-        Site(tmp_path, tables=TABLES, durable=True) as site,
+        Site(tmp_path, tables=tables, durable=True) as site,
         ThreadPoolExecutor() as pool,
         ExitStack() as stack,
     ):
@@ -262,6 +324,9 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
             job, stored = site.fleet.job(job_id).info(), json.loads(site.redis.get(keys.result(job_id)))
             code, last = job.error and job.error.code, json.dumps(job.result or job_id, sort_keys=True)
             ends[code or job.state] += 1
+            assert job.owner == (
+                "posting" if "webhook" in planned else "team" if planned["is_teams"] else None
+            )
             ends["tried again"] += job.tries > 1
             assert stored["status"] == CELERY_STATES[job.state]
             assert (
@@ -271,14 +336,16 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
             )
             if not code:
                 assert stored["result"] == job.result
-                value = words(job.result["text"]) if "words" in planned else job.result["value"]
+                steps = job.result.get("then", [])
+                value = words([job.result, *steps][-1]["text"]) if "words" in planned else job.result["value"]
+                assert len(steps) == len(planned["fields"].get("then", ()))
                 assert planned.get("words", planned["key"]) in (value, value[0])
             if "retry" not in change:
                 assert first_seen.get(job.id, (job.state, job.ended)) == (job.state, job.ended)
                 assert sum("ended" in entry for _, entry in site.redis.xrange(keys.log(job.id))) == 1
             if "webhook" in planned:
                 check_webhooks(receiver, planned, job)
-            elif code == "cancelled":
+            elif code == "cancelled" or planned["is_teams"]:
                 assert not told[job_id]
             else:
                 assert {last} <= told[job_id] <= {last, json.dumps(job_id) if change == "retry" else last}

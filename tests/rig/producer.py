@@ -12,26 +12,31 @@ from speechfleet.client import Fleet
 from speechfleet.contract import FleetUnreachable
 
 
-def send(fleet, http, job):
-    """The job's id. One with a webhook goes through the gateway, and the others have callbacks."""
+def send(fleet, team, http, job):
+    """The job's id. One with a webhook is posted, a team's goes through its gateway, and others have callbacks."""
     options = {"idempotency_key": job["key"], "priority": job["priority"]}
     if "webhook" in job:
-        spec = {"task": "call"} | options | {name: job[name] for name in ("unit", "payload", "webhook")}
+        spec = {"task": job["task"], "webhook": job["webhook"]} | options | job["fields"]
         return http.post("/v1/jobs", json=spec).raise_for_status().json()["id"]
+    if job["is_teams"]:
+        return getattr(team, job["task"])(**job["fields"], **options).id
     options |= {"link": {"task": "mine.done"}, "link_error": {"task": "mine.failed"}}
-    if "audio" in job:
-        return fleet.transcribe(job["audio"], language="en", **options).id
-    return fleet.call(job["unit"], job["payload"], **options).id
+    return getattr(fleet, job["task"])(**job["fields"], **options).id
 
 
 if __name__ == "__main__":
     plan, accepted = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
-    http = httpx2.Client(base_url=f"http://127.0.0.1:{os.environ['SPEECHFLEET_GATEWAY__PORT']}")
-    with Fleet() as fleet, accepted.open("a", buffering=1) as notes:
+    url = f"http://127.0.0.1:{os.environ['SPEECHFLEET_GATEWAY__PORT']}"
+    http = httpx2.Client(base_url=url, headers={"X-API-Key": "posting"})
+    with (
+        Fleet() as fleet,
+        Fleet(gateway_url=url, api_key="team") as team,
+        accepted.open("a", buffering=1) as notes,
+    ):
         for job in plan[len(accepted.read_text().splitlines()) :]:
             while True:
                 try:
-                    job_id = send(fleet, http, job)
+                    job_id = send(fleet, team, http, job)
                     break
                 except (FleetUnreachable, httpx2.HTTPError):
                     time.sleep(0.2)
