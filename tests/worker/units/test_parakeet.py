@@ -122,6 +122,26 @@ def test_speech_that_gets_no_words_is_warned_of(tmp_path, sample):
     assert (result.text, [each.code for each in result.warnings]) == ("", ["unread_speech"])
 
 
+def test_short_phrase_is_not_written_in_another_alphabet_than_its_language_has(
+    parakeet, tmp_path, monkeypatch
+):
+    clip, letter = (
+        media.save(tmp_path / "a.wav", media.sentence(media.FIRST)[:40_000]),
+        parakeet._vocabulary.texts.index("ж"),
+    )
+    plain, join = transcribe(parakeet, clip).text, parakeet.engine._join
+
+    def mistaken(sums):
+        logits = join(sums)
+        scores = logits[:, : len(parakeet._vocabulary.texts)]
+        scores[:, letter] = np.where(scores.argmax(1) < scores.shape[1] - 1, scores.max(1) + 1, -99)
+        return logits
+
+    monkeypatch.setattr(parakeet.engine, "_join", mistaken)
+    texts = [transcribe(parakeet, clip, language=each).text for each in ("en", "ru", None)]
+    assert (texts[0], "ж" in texts[1], "ж" in texts[2]) == (plain, True, True)
+
+
 def test_model_that_lists_no_languages_is_judged_by_its_letters(tmp_path, sample):
     tiny_parakeet(tmp_path)
     with pytest.raises(FleetError, match="doesn't know the language 'de'"):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.audio.samples import Samples
@@ -75,7 +76,10 @@ class KeywordSearch:
     def __init__(self, engine: Engine, shape: Shape, texts: Sequence[str]) -> None:
         self._engine, self._shape, self._texts = engine, shape, texts
 
-    def __call__(self, windows: Sequence[Encoded], trees: Sequence[Node]) -> list[list[Token]]:
+    def __call__(
+        self, windows: Sequence[Encoded], trees: Sequence[Node], bans: Sequence[NDArray[np.bool_]] = ()
+    ) -> list[list[Token]]:
+        """`bans` has, for each window, the tokens that it may not write."""
         shape = self._shape
         beams = [[_Path(np.zeros(shape.state_size, np.float32))] for _ in windows]
         # The paths that are furthest behind move, so that rivals have heard about the same sound.
@@ -92,6 +96,8 @@ class KeywordSearch:
                 np.array([path.state for _, path in moving]),
             )
             for (row, path), own, state in zip(moving, logits, states, strict=True):
+                if bans:
+                    own[: shape.vocab_size][bans[row]] = -np.inf
                 beams[row] = [each for each in beams[row] if each is not path]
                 beams[row] += self._extend(path, own, state, trees[row])
             for row in {row for row, _ in moving}:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.units.parakeet.engine import Engine, Token
-from speechfleet.worker.units.parakeet.keywords import KeywordSearch, Node
+from speechfleet.worker.units.parakeet.keywords import KeywordSearch, Node, keyword_tree
 from speechfleet.worker.units.parakeet.vocabulary import Vocabulary
 
 #: The spectrogram's logarithm has a floor, so a window whose peak lies outside these is scaled to the middle one.
@@ -37,9 +37,13 @@ class Sound:
     #: For each 32 ms.
     is_loud: NDArray[np.bool_]
     keywords: Node | None = None
+    #: The tokens that it may not write.
+    banned: NDArray[np.bool_] | None = None
 
     @classmethod
-    def of(cls, samples: Samples, keywords: Node | None = None) -> Self:
+    def of(
+        cls, samples: Samples, keywords: Node | None = None, banned: NDArray[np.bool_] | None = None
+    ) -> Self:
         peak = max(samples.max(), -samples.min())
         if peak and not _QUIETEST <= peak <= _LOUDEST:
             samples = samples * np.float32(_USUAL / max(peak, 1e-20))
@@ -47,7 +51,7 @@ class Sound:
             samples = np.pad(samples, (0, _LEAST_SAMPLES - len(samples)))
         ranked = np.sort(levels := loudness(samples))
         pauses, speech = ranked[len(ranked) // 10], ranked[len(ranked) * 9 // 10]
-        return cls(samples, levels > max(_LOUD_SHARE * speech, _ABOVE_PAUSES * pauses), keywords)
+        return cls(samples, levels > max(_LOUD_SHARE * speech, _ABOVE_PAUSES * pauses), keywords, banned)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Recognizer:
 
     def _inside(self, sound: Sound, gap: Gap) -> Sound:
         first, last = (round(frame * self._frame_seconds * RATE) for frame in (gap.first, gap.last))
-        return Sound.of(sound.samples[first:last], sound.keywords)
+        return Sound.of(sound.samples[first:last], sound.keywords, sound.banned)
 
     def _one_pass(self, sounds: Sequence[Sound]) -> list[list[Token]]:
         encoded = self._engine.encode([sound.samples for sound in sounds])
@@ -114,7 +118,13 @@ class Recognizer:
                 list(itertools.compress(encoded, (each.keywords for each in sounds))), trees
             )
         )
-        return [next(favoured if sound.keywords else greedy) for sound in sounds]
+        found = [next(favoured if sound.keywords else greedy) for sound in sounds]
+        # Few windows write a banned token, so only those go through the slower search that can forbid one.
+        for row, sound in enumerate(sounds):
+            if sound.banned is not None and any(sound.banned[token.id] for token in found[row]):
+                tree = sound.keywords or keyword_tree([])
+                (found[row],) = self._favour_keywords([encoded[row]], [tree], [sound.banned])
+        return found
 
 
 def _is_spoken(text: str) -> bool:

@@ -40,6 +40,8 @@ _JUDGED_TOKENS, _LEAST_PROBABILITY = 20, 0.75
 #: Loud sound with no words is warned of from this length on, if the voice model hears speech in a sample of it.
 _UNREAD_SECONDS, _SAMPLE_FRAMES = 3, 24
 _TRIM_SECONDS = 2
+#: In less sound, the model may mistake the language and write English in Cyrillic.
+_SHORT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,12 @@ class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
                 "keywords", keyword_tree(written)
             )
         for stretch in stretches(part, done, LoudnessActivity(), self._settings.window_seconds, warnings):
-            sound = Sound.of(stretch.window.samples, tree) if stretch.window else None
+            sound = None
+            if window := stretch.window:
+                is_short = window.seconds < _SHORT_SECONDS
+                sound = Sound.of(
+                    window.samples, tree, self._vocabulary.foreign_to(request.language) if is_short else None
+                )
             yield Piece(stretch, sound, request)
 
     def weight(self, piece: Piece) -> int:

@@ -3,10 +3,15 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
 from speechfleet.contract.kinds import PARAKEET_V3_LANGUAGES
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
+
+#: The alphabets other than Latin, each with the languages that are written in it.
+_ALPHABETS = {"[\u0400-\u04ff]": ("bg", "ru", "uk"), "[\u0370-\u03ff]": ("el",)}
 
 
 class Vocabulary:
@@ -18,6 +23,18 @@ class Vocabulary:
         #: Each token's, as it reads after another, in lower case.
         self.texts = self._texts(checkpoint.shape.vocab_size)
         self.letters = frozenset("".join(self.texts))
+        self._has_letter = {
+            letters: np.array([bool(re.search(letters, text)) for text in self.texts])
+            for letters in _ALPHABETS
+        }
+
+    def foreign_to(self, language: str | None) -> NDArray[np.bool_] | None:
+        """For each token, whether it is in an alphabet that this language doesn't use. Any may borrow a Latin word."""
+        if language not in PARAKEET_V3_LANGUAGES:
+            return None
+        return np.any(
+            [self._has_letter[letters] for letters, own in _ALPHABETS.items() if language not in own], 0
+        )
 
     def decode(self, tokens: Sequence[int]) -> list[str]:
         """What each adds to the text."""
