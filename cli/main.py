@@ -23,7 +23,6 @@ from speechfleet.cli.options import (
     State,
     VoiceName,
 )
-from speechfleet.contract.names import FLOWER_PORT
 
 app = typer.Typer(
     help="A Celery worker fleet for speech models.",
@@ -315,7 +314,7 @@ def wyoming(
 @app.command()
 def flower(
     host: Annotated[str, Option(help="Beyond loopback, FLOWER_BASIC_AUTH must be set.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535)] = FLOWER_PORT,
+    port: Annotated[int | None, Option(min=1, max=65535, help="[default: 5555]")] = None,
     config: Config = None,
 ) -> None:
     """Run Flower, to watch jobs in a browser."""

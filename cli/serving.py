@@ -146,11 +146,11 @@ def beat() -> NoReturn:
     _become(load_settings(), "service", commands.beat_command())
 
 
-def flower(host: str, port: int) -> NoReturn:
+def flower(host: str, port: int | None) -> NoReturn:
     _need("Flower", "flower")
     if not (is_loopback(host) or os.environ.get("FLOWER_BASIC_AUTH")):
         raise usage_error(f"Flower on {host} needs a password. Set FLOWER_BASIC_AUTH to user:password.")
-    _become(load_settings(), "service", commands.flower_command(host, port))
+    _become(load_settings(), "service", commands.flower_command(host, port or commands.FLOWER_PORT))
 
 
 def _become(settings: Settings, role: Role, command: Sequence[str]) -> NoReturn:

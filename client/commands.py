@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from speechfleet.contract.names import FLOWER_PORT
 from speechfleet.scheduler.routing import queue_name
 
+FLOWER_PORT = 5555
 _CELERY = [sys.executable, "-P", "-m", "speechfleet.tasks"]
 
 

@@ -49,10 +49,9 @@ _WHISPER = Kind(
     WhisperSettings,
     [requests.TranscribeRequest],
     "whisper.unit:WhisperUnit",
-    # On CUDA, torch goes first once `make gpu-check` has shown it to be as right and faster.
     engines={
         "cpu": ("onnxruntime", "ctranslate2", "torch", "mlx"),
-        "cuda": ("ctranslate2", "torch"),
+        "cuda": ("torch", "ctranslate2"),
         "mps": ("mlx", "torch"),
     },
     converts=True,

@@ -4,7 +4,6 @@ import difflib
 import ipaddress
 from collections.abc import Iterable
 
-FLOWER_PORT = 5555
 UNIT_NAME = r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*"
 
 

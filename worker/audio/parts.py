@@ -75,7 +75,9 @@ class PartReader:
         self._reader = BlockReader(source, channels, decoders)
         #: How far out of order its threads may come to their parts.
         self._slack = min(decoders.threads, MOST_CURSORS) + 1
-        self._lock, self._seam_lock = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        #: One for each seam, so that many threads can search for theirs at once.
+        self._seam_locks: dict[int, threading.Lock] = {}
         self._seams: dict[int, int | None] = {0: 0}
         #: The parts that were read and not finished, and which of them have gone back to their queue.
         self._kept: dict[int, Excerpt] = {}
@@ -154,7 +156,7 @@ class PartReader:
         due = part * PART_SECONDS
         if part and block.until < due + LEAST_PART_SECONDS - 1:
             return None  # All workers find the same.
-        with self._seam_lock:
+        with self._seam_locks.setdefault(part, threading.Lock()):
             if part not in self._seams:
                 self._seams[part] = self._agree(
                     part, None if block.is_last else _pause_near(due, block, voice)

@@ -29,6 +29,7 @@ def load_weights(
         for name, values, dtype in read():
             tensors[name] = mx.array(np.ascontiguousarray(values)).astype(dtype)
             mx.eval(tensors[name])
+        model.close()
         mx.save_safetensors(str(folder / "weights.safetensors"), tensors)
 
     recipe = f"mlx{_VERSION}-{str(precision).rpartition('.')[2]}"

@@ -34,6 +34,10 @@ class SavedModel:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(self.folder).backend_tokenizer
         return tokenizer
 
+    def close(self) -> None:
+        """Unmap the weights' files, whose pages count as this process's memory. A later read maps them again."""
+        vars(self).pop("_readers", None)
+
     def names(self) -> list[str]:
         return list(self._readers)
 

@@ -22,12 +22,13 @@ def cards(monkeypatch):
 @pytest.mark.parametrize(
     ("unit", "device", "broken", "expected"),
     [
-        ("asr", "auto", [], ("cuda:1", "ctranslate2")),
-        ("asr", "auto", ["ctranslate2"], ("cuda:1", "torch")),
-        ("asr", "cuda:0", ["ctranslate2"], ("cuda:0", "torch")),
+        ("asr", "auto", [], ("cuda:1", "torch")),
+        ("asr", "auto", ["torch"], ("cuda:1", "ctranslate2")),
+        ("asr", "cuda:0", ["torch"], ("cuda:0", "ctranslate2")),
         ("asr", "auto", ["ctranslate2", "torch"], ("cpu", "onnxruntime")),
         ("asr", "cuda", ["ctranslate2", "torch"], ("cuda:1", None)),
-        ("asr", "mps", [], ("mps", "torch")),
+        ("asr", "mps", [], ("mps", "mlx")),
+        ("asr", "mps", ["mlx"], ("mps", "torch")),
         ("diarize", "auto", ["onnxruntime"], ("cuda:1", "torch")),
         ("diarize", "cuda", ["onnxruntime", "torch"], ("cpu", "onnxruntime")),
         ("tts", "cuda", [], ("cpu", "onnxruntime")),
