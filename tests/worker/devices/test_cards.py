@@ -54,7 +54,8 @@ def test_doctor_says_what_to_install(driver, tmp_path):
     with Site(tmp_path, embedded=True) as site:
         findings = json.loads(site.run("doctor", "--json", env=driver).stdout)
     said = " ".join(each["message"] for each in findings if each["subject"] == "unit asr")
-    assert "runs on the CPU, since CTranslate2 can't use the H100" in said
+    assert "runs on the CPU, since torch can't use the H100" in said
+    assert "CTranslate2 can't use the H100" in said
     assert "driver R570 or newer" in said
     assert "torch can't use the H100" in said
 
