@@ -57,7 +57,6 @@ def test_doctor_says_what_to_install(driver, tmp_path):
     assert "runs on the CPU, since torch can't use the H100" in said
     assert "CTranslate2 can't use the H100" in said
     assert "driver R570 or newer" in said
-    assert "torch can't use the H100" in said
 
 
 def test_makefile_pins_torch_with_a_card_and_upgrades_pip_first(driver, tmp_path):

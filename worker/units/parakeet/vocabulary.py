@@ -32,9 +32,8 @@ class Vocabulary:
         """For each token, whether it is in an alphabet that this language doesn't use. Any may borrow a Latin word."""
         if language not in PARAKEET_V3_LANGUAGES:
             return None
-        return np.any(
-            [self._has_letter[letters] for letters, own in _ALPHABETS.items() if language not in own], 0
-        )
+        foreign = [self._has_letter[letters] for letters, own in _ALPHABETS.items() if language not in own]
+        return np.asarray(np.any(foreign, axis=0), np.bool_)
 
     def decode(self, tokens: Sequence[int]) -> list[str]:
         """What each adds to the text."""
