@@ -111,17 +111,15 @@ def test_server_finds_the_turns_and_completes_them_in_order(talk):
     assert stopped == pytest.approx(1500 + len(media.sentence(media.FIRST)) / 16 - 300, abs=300)
 
 
-def test_deltas_come_while_the_speaker_goes_on(site, talk):
+def test_deltas_come_while_the_speaker_goes_on(talk):
+    """From partial texts, or where a busy machine drops those, from the first utterance of a long turn."""
     talk.update(turn_detection={"type": "server_vad", "silence_duration_ms": 10_000})
-    for _ in range(3):
-        before = site.log("w1").count("succeeded")
-        talk.say(sound(media.FIRST))
-        until(lambda before=before: site.log("w1").count("succeeded") > before, 60)
-        talk.update()
-        if "delta" in talk.kinds():
-            break
+    talk.say(sound(*[media.FIRST, 0.5, media.SECOND, 0.5] * 3))
+    first = talk.until("delta")
     talk.connection.input_audio_buffer.commit()
-    assert words(talk.completed()["transcript"])[: len(FIRST)] == FIRST
+    done = talk.completed()
+    assert words(done["transcript"])[: len(FIRST)] == FIRST
+    assert len(first["delta"]) < len(done["transcript"])
 
 
 @pytest.mark.parametrize("format", ["audio/pcmu", "audio/pcma"])
