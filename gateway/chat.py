@@ -87,7 +87,7 @@ async def complete(request: Request) -> Response:
 
 def _drop_what_asks_nothing(extra: dict[str, Any]) -> None:
     for name, value in list(extra.items()):
-        if value is None or value in _UNSUPPORTED.get(name, ()):
+        if value in _UNSUPPORTED.get(name, ()):
             del extra[name]
         elif name in _UNSUPPORTED:
             raise refusal(f"{name} is not supported: the answer is one choice of plain text. Leave it out.")

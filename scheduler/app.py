@@ -21,9 +21,9 @@ from speechfleet.store.redis.client import Redis, connect, redis_url, result_url
 
 SWEEP_TASK = "speechfleet.sweep"
 #: The task that carries a `WorkerCommand`. Its name stays as released, since releases may share a fleet.
+COMMAND_TASK = "speechfleet.order"
 #: On macOS, a forked child can't use the GPU or much of the system's libraries.
 START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
-COMMAND_TASK = "speechfleet.order"
 _VISIBILITY_SECONDS = 15
 
 

@@ -12,6 +12,8 @@ from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.units import UnitInfo
 from speechfleet.contract.voices import VoiceInfo
 
+_VERSION = version("speechfleet")
+
 
 def describe(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], unit: str) -> Info:
     """The default `unit` comes first."""
@@ -44,5 +46,5 @@ def _artifact(name: str) -> dict[str, Any]:
         "description": name,
         "attribution": Attribution(name="speechfleet", url=""),
         "installed": True,
-        "version": version("speechfleet"),
+        "version": _VERSION,
     }
