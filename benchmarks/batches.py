@@ -14,9 +14,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from stand import Stand, mebibytes_at_peak, stand
 
 from speechfleet.store.fleet.presence import Presence
+
+ROUNDS = 3
 
 
 def command(site: Stand, *args: str) -> tuple[float, float]:
@@ -42,7 +45,11 @@ def rows(_: Path) -> None:
                 file.writelines(
                     itertools.chain(["unit,payload,id\n"], (f"a,0,{each}\n" for each in range(count)))
                 )
-            first, again = (command(site, "batch", "rows.csv", "--out", str(count)) for _ in range(2))
+            runs = [
+                [command(site, "batch", "rows.csv", "--out", f"{count}-{turn}") for _ in range(2)]
+                for turn in range(ROUNDS)
+            ]
+            first, again = np.median(runs, axis=0)
             print(
                 f"{count:,} rows: {first[0]:.1f} s and {first[1]:.0f} MiB. "
                 f"Again: {again[0]:.1f} s and {again[1]:.0f} MiB.",
@@ -79,15 +86,15 @@ def busy(speech: Path) -> None:
 
 
 def main() -> None:
-    measures = {"rows": rows, "busy": busy}
+    measures = {"rows": [rows], "busy": [busy] * ROUNDS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)
     options = parser.parse_args()
     if options.only in (None, "busy") and not (options.speech / "clips").is_dir():
         parser.error("give the folder of labelled speech: make bench-batches SPEECH=/path/to/speech")
-    for name, measure in measures.items():
-        if options.only in (None, name):
+    for name, runs in measures.items():
+        for measure in runs if options.only in (None, name) else ():
             measure(options.speech)
 
 

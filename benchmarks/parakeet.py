@@ -5,6 +5,7 @@ make bench-parakeet SPEECH=/path/to/speech [ARGS="--only speed --rounds 1"]
 
 import random
 import re
+import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,7 @@ from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.units.hub import model_folder
 
-_PARTS = ("errors", "speed", "keywords", "memory")
+_PARTS = ("errors", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"
 _CACHE = HERE.parent / "build" / "test-cache"
 
@@ -42,7 +43,7 @@ def fleet(**unit: str) -> Iterator[tuple[Stand, Contender]]:
             return [job.result().text for job in jobs]
 
         own = {f"units__asr_parakeet__{key}": value for key, value in unit.items()}
-        site.worker(plain=False, device="cpu", data_dir=str(_CACHE), **own)
+        site.worker(plain=False, device="cpu", data_dir=str(_CACHE), residency__coload="true", **own)
         silence = repeated(bytes(2 * RATE), 1, site.folder / "silence.wav")
         ours([silence], None)
         site.fleet.evict()
@@ -68,7 +69,7 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
     weights = model_folder(REAL, None, lambda *_: None)
     clips = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)[3::8]
     utterances = read_set(speech / "chapters")[-12:]
-    long, trial = joined(utterances, folder / "long.wav"), clips[2:4]
+    long = joined(utterances, folder / "long.wav")
 
     def cut_for(peer: Contender) -> Contender:
         return lambda _, language: [" ".join(peer(utterances, language))]
@@ -88,21 +89,39 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
             rows.append(
                 (name, throughput.compare("long", [long], None, ours, (setting, cut_for(peer)), rounds))
             )
-        peers = peer_settings(convert_for_peer(_TURBO, folder / "turbo"))
-        best = throughput.fastest(
-            {name: peers[name] for name in ("no timestamps", "a replica per core")}, trial, "en"
-        )
-        rows.append(("turbo", throughput.compare("clips", clips, "en", ours, best, rounds)))
-        rows.append(
-            ("turbo", throughput.compare("long", [long], "en", ours, ("batched", peers["batched"]), rounds))
-        )
     print(
         f"{len(clips)} clips of {sum(each.seconds for each in clips):.0f} s, and a recording of {long.seconds:.0f} s\n"
     )
     print_table(("Peer", *throughput.HEADER), [[name, *each.cells()] for name, each in rows])
 
 
-def keywords(speech: Path, folder: Path) -> None:
+def turbo(speech: Path, folder: Path, rounds: int) -> None:
+    """Both of the fleet's large recognisers against faster-whisper's turbo, which is slower than the sound on a CPU."""
+    clips = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)[7::16]
+    long = joined(read_set(speech / "chapters")[-9:], folder / "long.wav")
+    peers = peer_settings(convert_for_peer(_TURBO, folder / "turbo"))
+    best = throughput.fastest(
+        {name: peers[name] for name in ("no timestamps", "a replica per core")}, clips[:2], "en"
+    )
+    rows = []
+    with fleet() as (site, parakeet):
+
+        def large(clips: list[Clip], language: str | None) -> list[str]:
+            jobs = [site.fleet.transcribe(clip.path, unit="asr-large", language=language) for clip in clips]
+            return [job.result().text for job in jobs]
+
+        large(clips[:1], "en")
+        for work, some, peer in (("clips", clips, best), ("long", [long], ("batched", peers["batched"]))):
+            found = throughput.compare_each(work, some, "en", [parakeet, large], peer, rounds)
+            rows += [
+                [unit, *each.cells()] for unit, each in zip(("asr-parakeet", "asr-large"), found, strict=True)
+            ]
+    seconds = sum(each.seconds for each in clips)
+    print(f"{len(clips)} clips of {seconds:.0f} s, and a recording of {long.seconds:.0f} s\n")
+    print_table(("Unit", *throughput.HEADER), rows)
+
+
+def keywords(speech: Path, folder: Path, rounds: int) -> None:
     """A rare word is one that Whisper's vocabulary has no single token for, in either case."""
     common = Tokenizer.from_file(
         str(model_folder("openai/whisper-base", None, lambda *_: None) / "tokenizer.json")
@@ -128,11 +147,14 @@ def keywords(speech: Path, folder: Path) -> None:
     }
     rows = []
     with fleet() as (_, ours):
-        for name, given in lists.items():
-            heard: list[str] = []
-            seconds = timed(lambda: heard.extend(ours(clips, None, [each.title() for each in given])))  # noqa: B023
-            wrong = _errors_by_rarity(clips, heard, rare)
-            rows.append([name, str(wrong[True]), str(wrong[False]), f"{seconds:.0f} s"])
+        runs = {
+            name: partial(ours, keywords=[each.title() for each in given]) for name, given in lists.items()
+        }
+        times = [[timed(partial(run, clips[::8], None)) for run in runs.values()] for _ in range(rounds)]
+        for column, (name, run) in enumerate(runs.items()):
+            wrong = _errors_by_rarity(clips, run(clips, None), rare)
+            slower = statistics.median(each[column] / each[0] for each in times)
+            rows.append([name, str(wrong[True]), str(wrong[False]), f"{slower:.2f}"])
     said = Counter(word in rare for clip in clips for word in normal(clip.text, "en").split())
     print_table(("Keywords", f"Errors in {said[True]} rare words", f"In {said[False]} others", "Time"), rows)
 
@@ -182,7 +204,8 @@ def main() -> None:
         parts = {
             "errors": errors,
             "speed": partial(speed, rounds=options.rounds),
-            "keywords": keywords,
+            "turbo": partial(turbo, rounds=options.rounds),
+            "keywords": partial(keywords, rounds=options.rounds),
             "memory": memory,
         }
         for name in options.only:

@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corpus import Clip, error_rate
@@ -39,18 +40,35 @@ def compare(
     peer: tuple[str, Contender],
     rounds: int,
 ) -> Throughput:
-    """The two take turns, and the median of the rounds' ratios counts."""
+    return compare_each(work, clips, language, [ours], peer, rounds)[0]
+
+
+def compare_each(
+    work: str,
+    clips: list[Clip],
+    language: str | None,
+    ours: Sequence[Contender],
+    peer: tuple[str, Contender],
+    rounds: int,
+) -> list[Throughput]:
+    """They take turns, and the median of the rounds' ratios counts."""
     setting, theirs = peer
-    own_times, peer_times = [], []
-    for _ in range(rounds):
-        seconds, peer_errors = _run(f"{work}, {setting}", theirs, clips, language)
-        peer_times.append(seconds)
-        seconds, errors = _run(f"{work}, speechfleet", ours, clips, language)
-        own_times.append(seconds)
+    sides = [(setting, theirs), *(("speechfleet", each) for each in ours)]
+    runs = [[_run(f"{work}, {name}", side, clips, language) for name, side in sides] for _ in range(rounds)]
+    (peer_times, peer_errors), *own = (list(zip(*side, strict=True)) for side in zip(*runs, strict=True))
     audio = sum(clip.seconds for clip in clips)
-    speed, peer_speed = (audio / statistics.median(times) for times in (own_times, peer_times))
-    ratio = statistics.median(other / own for other, own in zip(peer_times, own_times, strict=True))
-    return Throughput(work, speed, peer_speed, setting, ratio, errors, peer_errors)
+    return [
+        Throughput(
+            work,
+            audio / statistics.median(times),
+            audio / statistics.median(peer_times),
+            setting,
+            statistics.median(other / one for other, one in zip(peer_times, times, strict=True)),
+            errors[-1],
+            peer_errors[-1],
+        )
+        for times, errors in own
+    ]
 
 
 def _run(label: str, contender: Contender, clips: list[Clip], language: str | None) -> tuple[float, float]:

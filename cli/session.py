@@ -6,9 +6,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
 from speechfleet.cli.terminal import printable, say
 from speechfleet.client import Fleet, Job
 from speechfleet.client.embedded import Role
@@ -71,6 +68,10 @@ class Session(Fleet):
 
         With `until_begun`, it gives None once there is something to stream.
         """
+        # Only now, while the job is on its way.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
         started = told = time.monotonic()
         deadline = math.inf if timeout is None else started + timeout
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())

@@ -6,6 +6,7 @@ always learns when its last user has gone.
 
 import fcntl
 import hashlib
+import json
 import os
 import select
 import socket
@@ -20,6 +21,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from speechfleet.client.commands import own_workers
 from speechfleet.client.redis_server import find_redis_server
 from speechfleet.contract.capacity import check_capacity
 from speechfleet.contract.config import CONFIG_VARIABLE, config_path
@@ -31,6 +33,7 @@ from speechfleet.store.redis.client import make_private, socket_folder
 #: or Flower) are processes of the fleet themselves. `guest` starts nothing.
 Role = Literal["up", "jobs", "worker", "service", "records", "guest"]
 
+_WITH_WORKERS = ("up", "jobs")
 _JOIN_SECONDS = 120
 _LEAVE_SECONDS = 30
 
@@ -96,16 +99,16 @@ def attach(settings: Settings, config: str | os.PathLike[str] | None, role: Role
             raise FleetUnreachable(
                 "unreachable", "No fleet is running. Start `speechfleet up`, or set redis_url."
             )
-        if connection is None and role in ("up", "jobs"):
+        if connection is None and role in _WITH_WORKERS:
             check_capacity(settings, list(settings.units), {})
         try:
-            started = None if connection else _start_supervisor(settings, config, folder)
+            started = None if connection else _start_supervisor(settings, config, folder, role)
         except OSError as error:
             raise _unreachable(f"{error}. Check data_dir.") from error
         if connection := connection or started:
             greeting = _greet(connection, role)
             if greeting and not greeting.error:
-                if role in ("up", "jobs") and not greeting.lasting:
+                if role in _WITH_WORKERS and not greeting.lasting:
                     _warn_of_other_settings(settings, greeting)
                 return Attachment(connection, greeting)
             connection.close()
@@ -171,7 +174,7 @@ def _leave(connection: socket.socket, pid: int) -> None:
 
 
 def _start_supervisor(
-    settings: Settings, config: str | os.PathLike[str] | None, folder: Path
+    settings: Settings, config: str | os.PathLike[str] | None, folder: Path, role: Role
 ) -> socket.socket | None:
     """Returns a connection that was made before the supervisor began, so it is never without a user."""
     data_dir = settings.data_dir
@@ -189,17 +192,12 @@ def _start_supervisor(
         connection = _connect(folder)
         file = config_path(config)
         inherited = (listener.fileno(), lock.fileno())
+        workers = own_workers(settings) if role in _WITH_WORKERS else []
+        arguments = [*map(str, inherited), redis_server, json.dumps(workers)]
         log_path(data_dir).write_bytes(b"")
         with log_path(data_dir).open("ab") as log:
             supervisor = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "speechfleet.client.supervisor",
-                    *map(str, inherited),
-                    redis_server,
-                ],
+                [sys.executable, "-P", "-m", "speechfleet.client.supervisor", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -32,14 +32,21 @@ class Supervised:
         command: Sequence[str],
         variables: Mapping[str, str] | None = None,
         keep: Sequence[int] = (),
+        *,
+        held: bool = False,
     ) -> None:
+        """A process that is `held` has a stdin that stays open until `release`."""
         self.name = name
         self._command = command
         self._variables = dict(variables or {})
         self._keep = keep
         self._early_ends = 0
         self._guard: subprocess.Popen[bytes] | None = None
-        self._start()
+        self._start(subprocess.PIPE if held else subprocess.DEVNULL)
+
+    def release(self) -> None:
+        if self._process.stdin:
+            self._process.stdin.close()
 
     def revive(self) -> None:
         """Start it again if it has ended."""
@@ -50,7 +57,7 @@ class Supervised:
         if self._early_ends >= _MAX_EARLY_ENDS:
             raise StartFailure(f"{self.name} keeps ending, with status {status}")
         logger.warning("%s ended with status %s, and starts again", self.name, status)
-        self._start()
+        self._start(subprocess.DEVNULL)
 
     @property
     def is_running(self) -> bool:
@@ -66,11 +73,12 @@ class Supervised:
         self._kill_group()
         self._process.wait()
 
-    def _start(self) -> None:
+    def _start(self, stdin: int) -> None:
         self._started = time.monotonic()
         try:
             self._process = subprocess.Popen(
                 self._command,
+                stdin=stdin,
                 env=os.environ | self._variables,
                 pass_fds=self._keep,
                 process_group=0,

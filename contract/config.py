@@ -23,6 +23,8 @@ from speechfleet.contract.text import read_text
 
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
+#: A worker with this variable starts when its stdin ends. That lets it import while its Redis is being set up.
+HELD_VARIABLE = "_SPEECHFLEET_HELD"
 _LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
 _NAMED_KEYS = ("gateway", "keys")
 

@@ -4,11 +4,13 @@
 """
 
 import gc
+import os
 import sys
 
 from celery.utils.nodenames import default_nodename, host_format
 from celery.worker import state
 
+from speechfleet.contract.config import HELD_VARIABLE
 from speechfleet.contract.errors import SettingsError
 from speechfleet.scheduler.logs import start_logging
 from speechfleet.tasks import app
@@ -19,6 +21,8 @@ def _work(name: str, *queues: str) -> int:
     if app.settings.log_format == "json":
         start_logging(app.settings, "worker")  # For the warnings that come before Celery sets up the log.
         vars(sys)["__stdout__"] = None  # Celery writes its notices of a shutdown there, past the log.
+    if os.environ.pop(HELD_VARIABLE, None):
+        sys.stdin.read()
     worker = app.Worker(
         hostname=host_format(default_nodename(name)),
         queues=list(queues) or None,

@@ -1,12 +1,11 @@
 """One module or package for each kind. A kind knows nothing of Redis or Celery."""
 
-import importlib
 import pkgutil
 from contextlib import suppress
 from typing import Any
 
 from speechfleet.contract.kinds import KINDS
-from speechfleet.contract.units import ModelSettings, UnitSettings
+from speechfleet.contract.units import UnitSettings
 from speechfleet.worker.units.base import AnyUnit, LoadContext
 
 
@@ -15,9 +14,6 @@ def import_engine(settings: UnitSettings) -> None:
     # What is missing is reported by the load itself.
     with suppress(Exception):
         _resolve(KINDS[settings.kind].unit)
-        if isinstance(settings, ModelSettings):
-            # Not `onnx`, which only a conversion needs, and which takes twice as long to import as a model to load.
-            importlib.import_module("huggingface_hub.file_download")
 
 
 def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:

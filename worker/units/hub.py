@@ -30,11 +30,9 @@ def model_folder(model: str, revision: str | None, announce: Announce, *, has_to
     """A model that is already on disk is found with no network call."""
     if _is_folder(model):
         return Path(model)
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    if isinstance(config, str) and _is_whole(Path(config).parent, has_tokenizer):
-        return Path(config).parent
+    cached = _cached_folder(model, revision)
+    if (cached / "config.json").is_file() and _is_whole(cached, has_tokenizer):
+        return cached
     with _downloading(model, announce) as reporter:
         from huggingface_hub import list_repo_files, snapshot_download
 
@@ -51,11 +49,11 @@ def model_file(model: str, name: str, revision: str | None, announce: Announce) 
         if not Path(model, name).is_file():
             raise FleetError("load_failed", f"{model} has no {Path(name).name} on this worker.")
         return Path(model, name)
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    if isinstance(cached := try_to_load_from_cache(model, name, revision=revision), str):
-        return Path(cached)
+    if (cached := _cached_folder(model, revision) / name).is_file():
+        return cached
     with _downloading(f"{model}/{name}", announce) as reporter:
+        from huggingface_hub import hf_hub_download
+
         return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter))
 
 
@@ -64,12 +62,12 @@ def onnx_file(model: str, announce: Announce) -> Path:
     if _is_folder(model):
         names = [str(path.relative_to(model)) for path in Path(model).glob("**/*.onnx")]
     else:
-        from huggingface_hub import constants, list_repo_files
-
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots")
+        snapshots = _repository(model) / "snapshots"
         names = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("**/*.onnx")]
         if not names:
             with _downloading(model, announce):
+                from huggingface_hub import list_repo_files
+
                 names = [name for name in list_repo_files(model) if name.endswith(".onnx")]
     if not names:
         raise FleetError("load_failed", f"{model} has no .onnx file.")
@@ -78,17 +76,28 @@ def onnx_file(model: str, announce: Announce) -> Path:
 
 def cached_commit(model: str, revision: str | None) -> str | None:
     """The start of the commit that this worker has for a revision. None for a folder."""
-    if Path(model).is_dir():
-        return None
-    from huggingface_hub import constants
-
-    ref = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "refs", revision or "main")
-    return (ref.read_text() if ref.is_file() else revision or "")[:12] or None
+    return None if Path(model).is_dir() else _commit(model, revision)[:12] or None
 
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
+def _repository(model: str) -> Path:
+    """Its place in the hub's cache. The library's own lookup imports an HTTP client, which would slow each load."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+
+
+def _commit(model: str, revision: str | None) -> str:
+    ref = _repository(model) / "refs" / (revision or "main")
+    return ref.read_text() if ref.is_file() else revision or ""
+
+
+def _cached_folder(model: str, revision: str | None) -> Path:
+    return _repository(model) / "snapshots" / _commit(model, revision)
 
 
 def _is_folder(model: str) -> bool:

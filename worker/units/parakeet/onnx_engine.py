@@ -41,6 +41,7 @@ class OnnxEngine(HostSearchEngine):
             onnx_graphs.write_encoder(checkpoint, limit, most_frames, folder / "encoder.onnx")
             onnx_graphs.write_predictor(checkpoint, limit, folder / "predictor.onnx")
             onnx_graphs.write_joint(checkpoint, limit, folder / "joint.onnx")
+            checkpoint.close()
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}-{most_frames}", convert)
         self._features = open_own_session(folder / "features.onnx", 1)

@@ -11,7 +11,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.devices.onnx_sessions import open_own_session
+from speechfleet.worker.devices.onnx_sessions import SharedSession, open_own_session
 from speechfleet.worker.residency.probes import trim_heap
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.int8 import weight_limit
@@ -48,13 +48,15 @@ class OnnxEngine(HostSearchEngine[Heard]):
 
             write_encoder(checkpoint, limit, folder / "encoder.onnx")
             write_decoder(checkpoint, limit, folder / "decoder.onnx")
+            checkpoint.close()
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
-        # Two windows are encoded at once, on two threads, to keep the cores busy through small operators.
+        # Two windows are encoded at once, to keep the cores busy through small operators. A lone one gets them all.
         self._side_by_side = min(2, threads)
-        self._encoder = open_own_session(folder / "encoder.onnx", threads - self._side_by_side + 1)
+        self._session = open_own_session(folder / "encoder.onnx", threads)
+        self._encoder = SharedSession(self._session)
         self._decoder = open_own_session(folder / "decoder.onnx", threads)
-        self._heard_names = [each.name for each in self._encoder.get_outputs()]
+        self._heard_names = [each.name for each in self._session.get_outputs()]
         self._bands = shape.num_mel_bins
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
         self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
@@ -64,7 +66,7 @@ class OnnxEngine(HostSearchEngine[Heard]):
         def encode_one(spectrogram: Spectrogram) -> Heard:
             positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
             padded = spectrogram.padded(len(positions))[None]
-            arrays = self._encoder.run(None, {"features": padded, "positions": positions, "bias": bias})
+            arrays = self._encoder.run({"features": padded, "positions": positions, "bias": bias})
             return Heard(dict(zip(self._heard_names, arrays, strict=True)), bias)
 
         if len(features) < 2 or self._side_by_side < 2:
@@ -81,7 +83,7 @@ class OnnxEngine(HostSearchEngine[Heard]):
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         features = np.zeros((1, self._bands, 2), np.float32)
         nothing = {"features": features, "positions": np.arange(1), "bias": np.zeros(1, np.float32)}
-        self._encoder.run(None, nothing, options)
+        self._session.run(None, nothing, options)
         trim_heap()
 
     def _batch(self, windows: Sequence[Heard]) -> "_Batch":
