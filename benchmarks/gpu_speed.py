@@ -40,7 +40,7 @@ class Bench:
     def __init__(self, device: str, speech: Path | None, folder: Path) -> None:
         self.device, self.clips = device, gpu_models.clips(speech)
         # The CPU only rehearses.
-        self.seconds, self.copies = (60, 1) if device == "cpu" else (1920, 2)
+        self.seconds, self.copies = (60, 1) if device == "cpu" else (1920, 6)
         self.talk = repeated(
             sound_of(joined(self.clips, folder / "clips.wav")), self.seconds, folder / "talk.wav"
         )
@@ -78,7 +78,13 @@ class Bench:
     def _rates_alone(self, unit: Any, run: Run) -> tuple[float, float]:
         windows, size = self.windows * self.copies, unit.engine.batch_seconds // _WINDOW_SECONDS
         batches = [windows[first : first + size] for first in range(0, len(windows), size)]
-        alone = self.rate(lambda: [run(unit, batch) for batch in batches], self.copies)
+
+        def run_all() -> None:
+            # The results are dropped, as a worker drops them.
+            for batch in batches:
+                run(unit, batch)
+
+        alone = self.rate(run_all, self.copies)
         head = repeated(sound_of(self.talk), min(300, self.seconds), self.talk.path.with_stem("head"))
         seconds = timed(
             lambda: [list(unit.prepare(each.request, each.part, ())) for each in works(head.path)]
@@ -108,8 +114,10 @@ def whisper(bench: Bench) -> None:
     model, obstacle = gpu_models.whisper(bench.device), bench.obstacle("ctranslate2")
     print(f"Whisper: {model.label}. " + (f"faster-whisper can't run: {obstacle}\n" if obstacle else "\n"))
     _print_peer("faster-whisper", peer := None if obstacle else _faster_whisper(bench, model), 2)
-    for engine in ["torch"] if obstacle else ["torch", "ctranslate2"]:
-        _print_rates(engine, bench.unit_rates(model, "whisper", engine, run), peer)
+    _print_rates("torch", bench.unit_rates(model, "whisper", "torch", run), peer)
+    if not obstacle:
+        bench.copies = min(bench.copies, 2)  # It is slower, and its batches are smaller.
+        _print_rates("ctranslate2", bench.unit_rates(model, "whisper", "ctranslate2", run), peer)
 
 
 def parakeet(bench: Bench) -> None:
@@ -119,7 +127,6 @@ def parakeet(bench: Bench) -> None:
     model = gpu_models.parakeet(bench.device)
     print(f"Parakeet: {model.label}.\n")
     _print_peer("transformers", peer := _transformers(bench, model), 3)
-    bench.copies *= 3
     _print_rates("torch", bench.unit_rates(model, "parakeet", "torch", run), peer)
 
 

@@ -14,6 +14,8 @@ _UNSPACED = re.compile(
 
 def word_spans(text: str) -> list[Span]:
     """Each word's span. In a script without spaces, each character is a word. Punctuation stays with its word."""
+    if not _UNSPACED.search(text):
+        return [found.span() for found in re.finditer(r"\S+", text)]
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
         start, has_letter, was_unspaced, opened = found.start(), False, False, None

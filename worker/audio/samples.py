@@ -1,6 +1,8 @@
 """Audio inside a worker: mono float32 at 16 kHz, and its loudness."""
 
+import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ Samples = NDArray[np.float32]
 #: The 32 ms by which loudness and voice activity are measured.
 FRAME = 512
 _MEAN = np.full(FRAME, 1 / FRAME, np.float32)
+_RAMP = np.arange(FRAME, dtype=np.float32) / FRAME
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
@@ -34,13 +37,25 @@ def level(samples: Samples) -> Samples:
     if not rms.any():
         return samples
     # The loudest quarter of a second sets the least gain. A click is too short to count.
-    loud = np.sort(rms)[-min(_LOUD_FRAMES, len(rms))]
-    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(rms, _REACH), 2 * _REACH + 1).max(axis=1)
-    heard = np.minimum(loud, np.maximum(nearby * _SLACK, np.percentile(rms, 10) * _ABOVE_NOISE))
+    ranked = np.sort(rms)
+    loud, noise = ranked[-min(_LOUD_FRAMES, len(rms))], _quantile(ranked, 0.1)
+    spread = np.concatenate([np.zeros(_REACH), rms, np.zeros(_REACH)])
+    nearby = spread[np.arange(len(rms)) + np.arange(2 * _REACH + 1)[:, None]].max(axis=0)
+    heard = np.minimum(loud, np.maximum(nearby * _SLACK, noise * _ABOVE_NOISE))
     gains = _TARGET_RMS / np.maximum(heard, _TARGET_RMS / _MAX_GAIN)
-    gain = np.interp(np.arange(len(samples)), (np.arange(len(rms)) + 0.5) * FRAME, gains).astype(np.float32)
-    levelled: Samples = np.clip((samples - np.median(samples[::16])) * gain, -2, 2)
-    return levelled
+    # The gain runs in a straight line from the middle of each frame to that of the next.
+    corners = np.concatenate([gains[:1], gains, gains[-1:], gains[-1:]], dtype=np.float32)[:, None]
+    gain = ((corners[1:] - corners[:-1]) * _RAMP + corners[:-1]).reshape(-1)
+    levelled: Samples = samples - np.float32(_quantile(np.sort(samples[::16]), 0.5))
+    levelled *= gain[FRAME // 2 : FRAME // 2 + len(samples)]
+    return levelled.clip(-2, 2, out=levelled)
+
+
+def _quantile(ranked: NDArray[np.floating[Any]], share: float) -> float:
+    """NumPy's own takes far longer to start than this takes in all."""
+    place = share * (len(ranked) - 1)
+    low, high = ranked[math.floor(place)].item(), ranked[math.ceil(place)].item()
+    return float(low + (high - low) * (place % 1))
 
 
 def in_blocks(runs: Iterable[Samples], size: int) -> Iterator[Samples]:

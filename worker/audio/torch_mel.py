@@ -1,6 +1,7 @@
 """Mel spectrograms of a whole batch, on the model's device."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,10 +10,27 @@ from torch.nn import functional
 
 from speechfleet.worker.audio.mel import FFT, HOP, TAPER, mel_filters
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.devices.streams import on_stream
 
 
 def stack_sounds(sounds: Sequence[Samples], length: int, device: torch.device) -> Tensor:
     """Each is cut or padded with zeros to `length`."""
+    if device.type != "cuda":
+        return _stack(sounds, length, device)
+    # On a stream of its own, the copy runs while the card still works on the group before.
+    with on_stream(copying := _copy_stream(device)):
+        stacked = _stack(sounds, length, device)
+    (usual := torch.cuda.current_stream(device)).wait_stream(copying)
+    stacked.record_stream(usual)
+    return stacked
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _stack(sounds: Sequence[Samples], length: int, device: torch.device) -> Tensor:
     stacked = torch.zeros(len(sounds), length, device=device)
     for row, sound in zip(stacked, sounds, strict=True):
         own = torch.from_numpy(np.require(sound[:length], np.float32, ["C", "W"]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ _MIN_SPEECH_FRAMES = 3
 _PAD_FRAMES = 18
 #: Whisper invents words in long silences, and encoding them is wasted work.
 _LONG_PAUSE_FRAMES = 125
+#: Three moving averages in one. The narrow one keeps a cut off a word, and the wide one prefers the longer pause.
+_SMOOTHING = np.sum([(abs(np.arange(-12, 13)) <= reach) / (2 * reach + 1) for reach in (1, 4, 12)], axis=0)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Window:
     def end(self) -> float:
         return self.start + self.seconds
 
-    @property
+    @cached_property
     def speech(self) -> list[tuple[float, float]]:
         """The stretches of speech, in seconds from the start of the recording."""
         times = np.minimum(self.start + _speech_runs(self.probabilities) * FRAME_SECONDS, self.end)
@@ -107,9 +110,10 @@ def _from_first_speech(held: Window) -> Window:
 
 def _speech_runs(probabilities: Samples) -> NDArray[np.intp]:
     """A row of first and past-the-last frame for each stretch of speech."""
-    runs = np.flatnonzero(np.diff(probabilities > _LOW, prepend=False, append=False)).reshape(-1, 2)
-    sure = np.concatenate([[0], np.cumsum(probabilities > _HIGH)])
-    speech: NDArray[np.intp] = runs[sure[runs[:, 1]] - sure[runs[:, 0]] >= _MIN_SPEECH_FRAMES]
+    is_above = np.concatenate([[False], probabilities > _LOW, [False]])
+    runs = (is_above[1:] != is_above[:-1]).nonzero()[0].reshape(-1, 2)
+    sure = (probabilities > _HIGH).nonzero()[0].searchsorted(runs)
+    speech: NDArray[np.intp] = runs[sure[:, 1] - sure[:, 0] >= _MIN_SPEECH_FRAMES]
     return speech
 
 
@@ -118,11 +122,8 @@ def _clearest_pause(window: Window, first: int, last: int) -> int:
     count = len(window.probabilities)
     last = max(1, min(last, count - 1))
     first = max(1, min(first, last))
-    levels = np.pad(levels := loudness(window.samples), (0, count - len(levels)))
+    levels = np.concatenate([levels := loudness(window.samples), np.zeros(count - len(levels))])
     cost = window.probabilities + 0.1 * np.minimum(levels / (np.median(levels) + 1e-12), 2)
-    # The narrow kernel keeps the cut off a word, and the wide one prefers the longer pause.
-    score = sum(
-        np.convolve(np.pad(cost, reach, constant_values=1), np.ones(2 * reach + 1), "valid") / (2 * reach + 1)
-        for reach in (1, 4, 12)
-    )
-    return first + int(np.argmin(np.asarray(score)[first : last + 1]))
+    outside = np.ones(len(_SMOOTHING) // 2)
+    score = np.convolve(np.concatenate([outside, cost, outside]), _SMOOTHING, "valid")
+    return first + int(score[first : last + 1].argmin())

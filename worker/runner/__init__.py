@@ -9,6 +9,9 @@ from speechfleet.worker.runner.stepped import SteppedRun
 from speechfleet.worker.runner.work import JobSource, Work
 from speechfleet.worker.units.base import AnyUnit
 
+#: The host's threads share the GIL with the device's. More would prepare no faster, and would keep a card waiting.
+_MOST_THREADS = 8
+
 
 def run(
     unit: AnyUnit, works: Sequence[Work], source: JobSource, settings: ArbiterSettings, threads: int
@@ -23,6 +26,6 @@ def run(
     if unit.is_stepped:
         SteppedRun(unit, works, source).run()
     elif unit.overlaps:
-        PipelinedRun(unit, works, source, settings, threads).run()
+        PipelinedRun(unit, works, source, settings, min(threads, _MOST_THREADS)).run()
     else:
         run_serially(unit, works, source)

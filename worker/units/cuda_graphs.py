@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import torch
 
+from speechfleet.worker.devices.streams import on_stream
 from speechfleet.worker.residency.faults import describe, is_out_of_memory, is_sticky
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Recorder:
         usual = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(usual)
         try:
-            with self._on_stream():
+            with on_stream(self._stream):
                 step()
         finally:
             usual.wait_stream(self._stream)
@@ -49,7 +50,7 @@ class Recorder:
     def record(self, step: Step) -> Step:
         """Nothing runs until the result is called."""
         graph = torch.cuda.CUDAGraph()
-        with self._on_stream(), _no_collection():
+        with on_stream(self._stream), _no_collection():
             # Other threads may go on using the card.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -61,12 +62,6 @@ class Recorder:
             graph.capture_end()
         replay: Step = graph.replay
         return replay
-
-    @contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        # Without the first, leaving would make a CUDA context on card 0.
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            yield
 
 
 @contextmanager

@@ -14,11 +14,19 @@ def sentence_segments(
     text: str, spans: Sequence[tuple[int, int]], words: Sequence[Word], apart: Collection[int] = ()
 ) -> Iterator[Segment]:
     """`spans` has each word's place in the text. A segment also begins at each word whose number is in `apart`."""
-    ends = [cut.at for cut in cuts(text, 0, Cut(len(text), Break.SENTENCE), _SEGMENT_CHARACTERS)]
-    ends = sorted([*ends, *(spans[at][0] for at in apart if at < len(spans))]) if apart else ends
-    for _, run in itertools.groupby(range(len(words)), lambda at: bisect.bisect_right(ends, spans[at][0])):
-        own = list(run)
-        written = " ".join(text[spans[own[0]][0] : spans[own[-1]][1]].split())
+    for first, last, written in sentence_ranges(text, spans, apart):
         yield Segment(
-            start=words[own[0]].start, end=words[own[-1]].end, text=written, words=[words[at] for at in own]
+            start=words[first].start, end=words[last - 1].end, text=written, words=list(words[first:last])
         )
+
+
+def sentence_ranges(
+    text: str, spans: Sequence[tuple[int, int]], apart: Collection[int]
+) -> Iterator[tuple[int, int, str]]:
+    """Each segment's first word, the word after its last, and its text."""
+    ends = cuts(text, 0, Cut(len(text), Break.SENTENCE), _SEGMENT_CHARACTERS)
+    firsts = {bisect.bisect_left(spans, (cut.at,)) for cut in ends}.union(
+        at for at in apart if at < len(spans)
+    )
+    for first, last in itertools.pairwise(sorted({0, *firsts, len(spans)})):
+        yield first, last, " ".join(text[spans[first][0] : spans[last - 1][1]].split())

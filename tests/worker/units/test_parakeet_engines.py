@@ -168,6 +168,25 @@ def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(saved, monkeypat
     assert (engine.greedy.graphs.is_on, addresses(engine.greedy)) == (True, before)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_replayed_tiles_encode_as_each_window_alone_does(saved, monkeypatch, device):
+    eager = opened(saved[0], "torch", device).engine
+    eager.encoder.graphs._recorder = None
+    if device == "cpu":
+        fake_graphs(monkeypatch)
+    engine = opened(saved[0], "torch", device).engine
+    before, speech = addresses(engine.encoder), np.tile(sounds()[0], 20)
+    # The same shape with other sound and fewer rows, several tiles, and rows of unlike length in one.
+    for seconds in ([2] * 9, [2, 1.9], [30, 29, 26] * 7, [5, 4.9, 3.9, 0.25]):
+        windows = [speech[at * 900 :][: round(each * 16_000)] for at, each in enumerate(seconds)]
+        for found, window in zip(engine.encode(windows), windows, strict=True):
+            assert distance(*map(as_array, (found, *eager.encode([window])))) < (
+                1e-4 if device == "cpu" else 0.05
+            )
+    assert len(engine.encoder.graphs._replays) > 2
+    assert (engine.encoder.graphs.is_on, addresses(engine.encoder)) == (True, before)
+
+
 def test_groups_hold_like_lengths_within_their_room():
     assert list(like_lengths([10, 50, 49, 9, 48, 200], most=100, padding=0.1)) == [[5], [1, 2], [4], [0, 3]]
 

@@ -1,8 +1,7 @@
 """What the `parakeet` kind asks of the library that does its arithmetic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from speechfleet.worker.audio.samples import Samples
 
@@ -10,8 +9,7 @@ from speechfleet.worker.audio.samples import Samples
 Encoded = Any
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(NamedTuple):
     id: int
     #: The encoder's frame at which it was written, and the frames that the model says it lasts.
     frame: int

@@ -5,7 +5,7 @@ The model can leave out whole sentences, as when the language changes or after d
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.units.parakeet.engine import Engine, Token
 from speechfleet.worker.units.parakeet.keywords import KeywordSearch, Node, keyword_tree
-from speechfleet.worker.units.parakeet.vocabulary import Vocabulary
+from speechfleet.worker.units.parakeet.vocabulary import Vocabulary, is_spoken
 
 #: The spectrogram's logarithm has a floor, so a window whose peak lies outside these is scaled to the middle one.
 _QUIETEST, _USUAL, _LOUDEST = 0.02, 0.3, 4
@@ -80,29 +80,30 @@ class Recognizer:
             for (row, gap), tokens in reversed(list(zip(gaps, again, strict=True))):
                 if tokens and sum(token.probability for token in tokens) >= _LEAST_PROBABILITY * len(tokens):
                     found[row][gap.at : gap.at] = [
-                        replace(each, frame=each.frame + gap.first) for each in tokens
+                        each._replace(frame=each.frame + gap.first) for each in tokens
                     ]
         return found
 
     def gaps(self, sound: Sound, tokens: Sequence[Token]) -> Iterator[Gap]:
         texts, scale = self._vocabulary.texts, self._frame_seconds * RATE / FRAME
         # Punctuation is written anywhere in the pause after its word.
-        spoken = [(at, each) for at, each in enumerate(tokens) if _is_spoken(texts[each.id])]
-        starts = [0, *(token.frame + max(1, token.duration) for _, token in spoken)]
-        ends = [*((at, token.frame) for at, token in spoken), (len(tokens), int(len(sound.is_loud) / scale))]
-        margin = round(_MARGIN_SECONDS / self._frame_seconds)
-        for start, (at, end) in zip(starts, ends, strict=True):
-            if (end - start) * self._frame_seconds >= _UNREAD_SECONDS:
+        spoken = [at for at, token in enumerate(tokens) if is_spoken(texts[token.id])]
+        margin, least = round(_MARGIN_SECONDS / self._frame_seconds), _UNREAD_SECONDS / self._frame_seconds
+        after = 0
+        for at in [*spoken, len(tokens)]:
+            token = tokens[at] if at < len(tokens) else Token(0, int(len(sound.is_loud) / scale), 0, 0)
+            start, end, after = after, token.frame, token.frame + (token.duration or 1)
+            if end - start >= least:
                 loud = (
                     np.flatnonzero(sound.is_loud[round(start * scale) : round(end * scale)]) / scale + start
                 )
                 if len(loud) * FRAME / RATE >= _UNREAD_SECONDS:
                     # A number's space, or an opening mark, is a token of its own that belongs to the next word.
                     marks = itertools.takewhile(
-                        lambda each: not _is_spoken(texts[tokens[each].id]), range(at)[::-1]
+                        lambda each: not is_spoken(texts[tokens[each].id]), range(at)[::-1]
                     )
-                    at = min([at, *(each for each in marks if texts[tokens[each].id].startswith(" "))])
-                    yield Gap(max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin), at)
+                    before = min([at, *(each for each in marks if texts[tokens[each].id].startswith(" "))])
+                    yield Gap(max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin), before)
 
     def _inside(self, sound: Sound, gap: Gap) -> Sound:
         first, last = (round(frame * self._frame_seconds * RATE) for frame in (gap.first, gap.last))
@@ -125,7 +126,3 @@ class Recognizer:
                 tree = sound.keywords or keyword_tree([])
                 (found[row],) = self._favour_keywords([encoded[row]], [tree], [sound.banned])
         return found
-
-
-def _is_spoken(text: str) -> bool:
-    return any(map(str.isalnum, text))

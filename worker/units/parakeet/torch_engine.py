@@ -13,14 +13,13 @@ from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.units.parakeet.engine import Token
 from speechfleet.worker.units.parakeet.torch_encoder import Encoder
 from speechfleet.worker.units.parakeet.torch_search import GreedySearch, Transducer
+from speechfleet.worker.units.parakeet.torch_tiles import TILE_FRAMES, TiledEncoder, row_length
 from speechfleet.worker.units.torch_layers import TorchWeights, capability, inference
 
 #: The audio in a batch: where the device's memory is the host's, and at most on a card.
-_HOST_SECONDS, _MOST_SECONDS = 160, 2400
-#: One run of the encoder takes at most this. The first convolution's output must have under 2**31 values.
-_GROUP_SECONDS = 1200
+_HOST_SECONDS, _MOST_SECONDS = 160, 3840
 #: The share of an encoder's batch that may be padding. A card gains more from a large batch than it loses to that.
-_HOST_PADDING, _CARD_PADDING = 0.05, 0.15
+_HOST_PADDING, _CARD_PADDING = 0.05, 0.3
 
 
 class TorchEngine:
@@ -32,7 +31,9 @@ class TorchEngine:
         # The activations are too large for float16. The search is a small share of the work, and stays exact.
         self.precision = torch.bfloat16 if capability(self._device) >= 8 else torch.float32
         exact = TorchWeights(checkpoint, self._device, torch.float32)
-        self._encoder = Encoder(checkpoint, exact, self.precision)
+        self.encoder = TiledEncoder(
+            Encoder(checkpoint, exact, self.precision), checkpoint.shape, self.precision, self._device
+        )
         self._transducer = Transducer(exact, checkpoint.shape)
         self._padding = _CARD_PADDING if is_card else _HOST_PADDING
         self.batch_seconds = _HOST_SECONDS
@@ -42,14 +43,17 @@ class TorchEngine:
         self.greedy = GreedySearch(self._transducer, checkpoint.shape, most_frames, self._device)
         if self.greedy.graphs.is_on:
             noise = np.random.default_rng(0).normal(0, 0.1, 4 * RATE).astype(np.float32)
+            self.encoder.verify_graphs(noise)
             self.greedy.verify_graphs(*self.encode([noise]))
 
     @inference()
     def encode(self, windows: Sequence[Samples]) -> list[Tensor]:
-        encoded, most = {}, min(self.batch_seconds, _GROUP_SECONDS) * RATE
-        for group in like_lengths(list(map(len, windows)), most, self._padding):
-            for index, rows in zip(group, self._encoder([windows[index] for index in group]), strict=True):
-                encoded[index] = rows[: self._checkpoint.frames_in(len(windows[index]))]
+        encoded, frames = {}, [self._checkpoint.frames_in(len(window)) for window in windows]
+        lengths = list(map(row_length, frames)) if self.encoder.graphs.is_on else frames
+        most = min(TILE_FRAMES[-1], round(self.batch_seconds / self._checkpoint.frame_seconds))
+        for group in like_lengths(lengths, most, self._padding):
+            for index, rows in zip(group, self.encoder([windows[index] for index in group]), strict=True):
+                encoded[index] = rows[: frames[index]]
         return [encoded[index] for index in range(len(windows))]
 
     @inference()

@@ -1,5 +1,6 @@
 """Parakeet's greedy search on torch: all windows together, in tensors at fixed addresses."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from speechfleet.worker.units.torch_layers import TorchWeights
 
 #: Asking whether all windows are finished waits for the device, so a step is this many moves.
 _MOVES = 16
-_ROW_BUCKETS = (8, 32, 128, 512)
+_ROW_BUCKETS = (8, 32, 64, 96, 128, 192, 256, 512)
 
 
 class Transducer:
@@ -69,11 +70,11 @@ class GreedySearch:
             self.graphs.run(self.step, rows)
             steps.append(self._written[: len(windows)].clone())
         by_window = torch.cat(steps, dim=1).cpu().numpy()
-        written = (moves[moves[:, 0] != self._shape.blank_token_id].tolist() for moves in by_window)
-        return [
-            [Token(int(id), int(at) - start, int(move), sure) for id, at, move, sure in moves]
-            for moves, start in zip(written, starts, strict=True)
-        ]
+        is_written = by_window[..., 0] != self._shape.blank_token_id
+        by_window[..., 1] -= np.array(starts)[:, None]
+        written = by_window[is_written].T
+        tokens = map(Token, *written[:3].astype(int).tolist(), written[3].tolist())
+        return [list(itertools.islice(tokens, count)) for count in is_written.sum(axis=1).tolist()]
 
     def step(self, rows: int) -> None:
         shape, states = self._shape, self._states[:rows]

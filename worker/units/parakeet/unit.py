@@ -123,7 +123,14 @@ class ParakeetUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         if not ((window := piece.stretch.window) and piece.sound):
             return output(piece.stretch)
         texts = self._vocabulary.decode([token.id for token in tokens])
-        segments = to_segments(tokens, texts, window, self._checkpoint.frame_seconds, piece.sound.is_loud)
+        segments = to_segments(
+            tokens,
+            texts,
+            window,
+            self._checkpoint.frame_seconds,
+            piece.sound.is_loud,
+            with_words=piece.request.needs_words or piece.request.scores,
+        )
         for segment in segments:
             if piece.request.scores:
                 confidences = [max(word.confidence or 0, 1e-3) for word in segment.words or ()]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,12 @@ from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
 
 #: The alphabets other than Latin, each with the languages that are written in it.
 _ALPHABETS = {"[\u0400-\u04ff]": ("bg", "ru", "uk"), "[\u0370-\u03ff]": ("el",)}
+
+
+@lru_cache(2**14)
+def is_spoken(text: str) -> bool:
+    """Whether a token's text is more than spaces and punctuation."""
+    return any(map(str.isalnum, text))
 
 
 class Vocabulary:

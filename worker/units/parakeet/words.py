@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from speechfleet.contract.results import Segment, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
-from speechfleet.worker.units.attribution import split_between
 from speechfleet.worker.units.parakeet.engine import Token
-from speechfleet.worker.units.segments import sentence_segments
+from speechfleet.worker.units.parakeet.vocabulary import is_spoken
+from speechfleet.worker.units.segments import sentence_ranges
 
 _PAUSE_SECONDS = 1.0
 #: How long before its sound a word may have been written, and ended.
@@ -27,31 +27,37 @@ def to_segments(
     window: Window,
     frame_seconds: float,
     is_loud: NDArray[np.bool_],
+    *,
+    with_words: bool = True,
 ) -> list[Segment]:
     """`texts` has what each token adds. A segment ends with a sentence, or at a pause."""
-    text, ends = "".join(texts), list(itertools.accumulate(map(len, texts)))
-    if not any(character.isalnum() for character in text):
+    # Punctuation is written in the pause after its word, and has no sound.
+    if not any(has_sound := list(map(is_spoken, texts))):
         return []
-    spans, frames, confidences = word_spans(text), [], []
+    text, ends = "".join(texts), list(itertools.accumulate(map(len, texts)))
+    spans, spoken = word_spans(text), []
     for first, last in spans:
-        own = range(bisect.bisect_right(ends, first), bisect.bisect_left(ends, last) + 1)
-        # Punctuation is written in the pause after its word, and has no sound.
-        spoken = [tokens[at] for at in own if any(character.isalnum() for character in texts[at])] or [
-            tokens[own[0]]
-        ]
-        frames.append((spoken[0].frame, spoken[-1].frame + max(1, spoken[-1].duration)))
-        confidences.append(round(sum(token.probability for token in spoken) / len(spoken), 3))
-    times = _times(np.array(frames) * frame_seconds, is_loud).clip(0, window.seconds) + window.start
-    words = [
-        Word(word=text[first:last], start=start, end=end, confidence=confidence)
-        for (first, last), (start, end), confidence in zip(
-            spans, times.round(3).tolist(), confidences, strict=True
-        )
-    ]
+        low, high = bisect.bisect_right(ends, first), bisect.bisect_left(ends, last) + 1
+        spoken.append([*itertools.compress(tokens[low:high], has_sound[low:high])] or [tokens[low]])
+    frames = np.array(
+        [[own[0].frame for own in spoken], [own[-1].frame + (own[-1].duration or 1) for own in spoken]]
+    )
+    times = (_times(frames.T * frame_seconds, is_loud).clip(0, window.seconds) + window.start).round(3)
+    after_pauses = np.flatnonzero(times[1:, 0] - times[:-1, 1] >= _PAUSE_SECONDS) + 1
+    edges = times.tolist()
+
+    def word(at: int) -> Word:
+        confidence = round(sum(token.probability for token in spoken[at]) / len(spoken[at]), 3)
+        return Word(word=text[slice(*spans[at])], start=edges[at][0], end=edges[at][1], confidence=confidence)
+
     return [
-        each
-        for sentence in sentence_segments(text, spans, words)
-        for each in split_between(sentence, lambda one, other: other.start - one.end >= _PAUSE_SECONDS)
+        Segment(
+            start=edges[first][0],
+            end=edges[last - 1][1],
+            text=written,
+            words=list(map(word, range(first, last))) if with_words else [],
+        )
+        for first, last, written in sentence_ranges(text, spans, after_pauses.tolist())
     ]
 
 

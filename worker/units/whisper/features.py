@@ -1,6 +1,7 @@
 """The encoder's input: the log-mel spectrogram that Whisper was trained on, and the positions to compute."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ def positions_in(samples: int) -> int:
     return (frames_in(samples) + 1) // 2
 
 
+@cache
 def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
     """The encoder positions to compute for a window that fills `heard` of them, and their attention biases.
 

@@ -133,6 +133,8 @@ class TorchEngine:
         # Whole windows need no bias, and so get the fastest kernel.
         is_whole = min(counts) == POSITIONS
         length = POSITIONS if is_whole else aligned(max(counts))
+        # The sound goes first, since each other copy waits for the card.
+        power = self._mel(sounds, 2 * length)
         positions = self._tensor(np.array([np.pad(each, (0, length - len(each))) for each, _ in sampled]))
         bias = self._tensor(stack_biases([each for _, each in sampled], length), self.precision)
         frames = torch.arange(2 * length, device=self._device)
@@ -140,7 +142,7 @@ class TorchEngine:
             frames < self._tensor(each)[:, None, None]
             for each in ([2 * count for count in counts], [frames_in(len(sound)) for sound in sounds])
         )
-        logs = self._mel(sounds, 2 * length).mT.clamp(min=1e-10).log10().masked_fill(~is_sound, -10)
+        logs = power.mT.clamp(min=1e-10).log10().masked_fill(~is_sound, -10)
         features = (logs.maximum(logs.amax((1, 2), keepdim=True) - 8) + 4) / 4
         return self._network.encode(
             features.to(self.precision), is_kept, positions, None if is_whole else bias
