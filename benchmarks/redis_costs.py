@@ -29,19 +29,19 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
         demand = DemandReader(site.redis, "nobody")
 
         def draw() -> None:
-            site.redis.delete(keys.BOARD)
+            site.redis.delete(keys.SHARED_DEMAND)
             demand.poll()
 
         drawing = Cost(0, _cost(site, lambda: [draw() for _ in range(200)]).seconds / 200)
         # Pinned, so that the costs below hold no drawings, and with no holder for the one unit that is used.
-        site.redis.delete(keys.BOARD)
+        site.redis.delete(keys.SHARED_DEMAND)
         look = demand.poll()
         drawn = {unit: asdict(demand) for unit, demand in look.units.items() if unit != "u0"}
         site.redis.delete(keys.WORKERS)
         unused = Cost(*(each / 10 for each in _cost(site, lambda: time.sleep(10))))
         site.worker(plain=False)
         site.fleet.call("u0", 0).result()
-        site.redis.set(keys.BOARD, json.dumps({"workers": workers, "units": drawn}))
+        site.redis.set(keys.SHARED_DEMAND, json.dumps({"workers": workers, "units": drawn}))
         idle = Cost(*(each / 30 for each in _cost(site, lambda: time.sleep(30))))
         worker = Cost(idle.commands, idle.seconds - unused.seconds)
 

@@ -20,6 +20,7 @@ from speechfleet.cli.options import (
     LineChars,
     Lines,
     Markup,
+    Messages,
     NewTokens,
     OutFolder,
     Priority,
@@ -30,6 +31,7 @@ from speechfleet.cli.options import (
     Scores,
     Speakers,
     SplitChannels,
+    Stop,
     System,
     Then,
     Track,
@@ -175,12 +177,8 @@ def generate(
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Or - for stdin.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from here.")] = None,
     system: System = None,
-    messages: Annotated[
-        str | None, Option(metavar="JSON", help="A conversation in place of the prompt, or a file of one.")
-    ] = None,
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")
-    ] = None,
+    messages: Messages = None,
+    stop: Stop = None,
     max_new_tokens: NewTokens = None,
     cache_policy: Annotated[
         str | None, Option(metavar="P", help="on, off or adaptive. [default: the unit's]")
@@ -255,6 +253,8 @@ def batch(
     markup: Markup = None,
     pronunciations: Pronunciations = None,
     system: System = None,
+    messages: Messages = None,
+    stop: Stop = None,
     max_new_tokens: NewTokens = None,
     unit: Annotated[str | None, Option(help="It decides the task. [default: by each row's input]")] = None,
     then: Then = None,

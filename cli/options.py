@@ -110,6 +110,10 @@ Day = Annotated[
 ]
 Diarize = Annotated[bool, Option("--diarize", help="Give each word its speaker.")]
 System = Annotated[str | None, Option(help="What the chat model is to do with the prompt.")]
+Messages = Annotated[
+    str | None, Option(metavar="JSON", help="A conversation in place of the prompt, or a file of one.")
+]
+Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")]
 NewTokens = Annotated[int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")]
 VoiceName = Annotated[str, Argument(metavar="NAME")]
 JobId = Annotated[str, Argument(metavar="ID")]

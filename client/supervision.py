@@ -157,8 +157,9 @@ class Supervisor:
         delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _BEAT_DELAY_SECONDS)
         self._beat_due = time.monotonic() + delay
         for name, command, variables in commands.own_workers(self._settings):
-            self._processes[name] = self._held.pop(name, None) or Supervised(name, command, variables)
-            self._processes[name].release()
+            process = self._held.pop(name, None) or Supervised(name, command, variables)
+            self._processes[name] = process
+            process.release()
 
     def _tend(self) -> None:
         if time.monotonic() >= self._beat_due:

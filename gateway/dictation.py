@@ -9,13 +9,13 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, ConfigDict, Field
 
 from speechfleet.client.options import AUDIO_PLACEHOLDER
-from speechfleet.contract.errors import FleetBusy, FleetError
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
 from speechfleet.gateway.access_log import note
 from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.calls import client_of
-from speechfleet.gateway.errors import error_body, refusal
+from speechfleet.gateway.errors import close_code, error_body, refusal
 from speechfleet.gateway.fields import read_job, read_query
 from speechfleet.gateway.live.session import (
     JOB_FIELDS,
@@ -53,7 +53,7 @@ async def dictate(socket: WebSocket) -> None:
             await _Dictation(socket, read_query(socket)).run()
         except FleetError as error:
             await socket.send_json({"type": "error", **error_body(error)})
-            await socket.close(1013 if isinstance(error, FleetBusy) else 1008)
+            await socket.close(close_code(error))
         else:
             await socket.send_json({"type": "done"})
             await socket.close()

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
+from starlette.status import WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
 
-from speechfleet.contract.errors import FleetError
+from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.gateway.access_log import VERSION_HEADER
 
 _STATUSES = {
@@ -68,6 +69,11 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
     headers |= {"Connection": "close"} if status == 408 else {}
     headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return JSONResponse(error_body(error, status), status, headers)
+
+
+def close_code(error: FleetError) -> int:
+    """For a WebSocket that the error ends."""
+    return WS_1013_TRY_AGAIN_LATER if isinstance(error, FleetBusy) else WS_1008_POLICY_VIOLATION
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -4,7 +4,7 @@ Callers of those routes send fields that are meant for other servers. So one tha
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,6 +71,11 @@ def read_query(call: HTTPConnection) -> dict[str, Any]:
     given = [(name.removesuffix("[]"), value) for name, value in call.query_params.multi_items()]
     lists = {name: [value for other, value in given if other == name] for name in ("keywords", "redact")}
     return with_json_read(dict(given)) | {name: ",".join(values) for name, values in lists.items() if values}
+
+
+def one_language(language: str | None, languages: Sequence[str]) -> str | None:
+    """OpenAI's `languages` counts only where it leaves no choice."""
+    return language or (languages[0] if len(languages) == 1 else None)
 
 
 @dataclass

@@ -68,9 +68,8 @@ async def list_models(request: Request) -> dict[str, Any]:
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
     fleet_config = await config_of(request)
-    named = (
-        (chat_unit_for(id, fleet_config.units) or "llm") if unit_for(id) else "tts" if "tts" in id else "asr"
-    )
+    default = "tts" if "tts" in id else "asr"
+    named = (chat_unit_for(id, fleet_config.units) or "llm") if unit_for(id) else default
     unit = fleet_config.find(named)
     return _model(id, unit, fleet_config.units[unit], await _workers(request))
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from speechfleet.contract.errors import FleetBusy, FleetError
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import is_deeper_than
 from speechfleet.contract.results import Transcript
 from speechfleet.gateway.access_log import note
 from speechfleet.gateway.calls import client_of
-from speechfleet.gateway.errors import error_body, refusal
+from speechfleet.gateway.errors import close_code, error_body, refusal
 from speechfleet.gateway.fields import read_query
 from speechfleet.gateway.live.deltas import Deltas
 from speechfleet.gateway.live.session import Event, Heard, LiveSession
@@ -41,7 +41,7 @@ async def connect(socket: WebSocket) -> None:
             await connection.run()
         except FleetError as error:
             await connection.send_error(error)
-            await socket.close(1013 if isinstance(error, FleetBusy) else 1008)
+            await socket.close(close_code(error))
 
 
 @dataclass

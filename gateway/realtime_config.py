@@ -11,7 +11,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import Ignored, read_job
+from speechfleet.gateway.fields import Ignored, one_language, read_job
 from speechfleet.gateway.live import pcm
 from speechfleet.gateway.live.session import JOB_FIELDS, LEAST_RATE, MOST_RATE, LiveSettings
 from speechfleet.gateway.live.utterances import MOST_PAUSE_MS, TurnRules
@@ -107,9 +107,7 @@ class SessionConfig(_Shape):
     def settings(self, call: HTTPConnection) -> tuple[LiveSettings, Ignored]:
         given = self.audio.input
         asked, turns = given.transcription, given.turn_detection
-        language = asked.language or (
-            asked.languages[0] if asked.languages and not asked.languages[1:] else None
-        )
+        language = one_language(asked.language, asked.languages or [])
         fields = {
             "audio": AUDIO_PLACEHOLDER,
             "unit": unit_for(asked.model),

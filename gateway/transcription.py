@@ -17,7 +17,7 @@ from speechfleet.contract.results import Transcript, all_warnings
 from speechfleet.gateway.bodies import described, parse, read_form
 from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import JobAsked, read_job, with_json_read
+from speechfleet.gateway.fields import JobAsked, one_language, read_job, with_json_read
 from speechfleet.gateway.names import unit_for
 from speechfleet.gateway.transcripts import Shown, as_json, as_stream, hide_storage
 
@@ -119,7 +119,7 @@ async def _result(call: Call, job: JobAsked) -> tuple[Transcript, dict[str, str]
 
 def _job(request: Request, asked: TranscriptionForm, task: str) -> JobAsked:
     format, extra = asked.response_format, asked.model_extra or {}
-    language = asked.language or (asked.languages[0] if len(asked.languages) == 1 else None)
+    language = one_language(asked.language, asked.languages)
     fields = asked.model_dump(include={"prompt", "keywords", "num_speakers", "split_channels"}) | {
         "audio": AUDIO_PLACEHOLDER,
         "unit": unit_for(asked.model),

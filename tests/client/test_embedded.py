@@ -13,7 +13,7 @@ import httpx2
 import pytest
 
 from rig import media, until, words
-from rig.site import Site
+from rig.site import Site, redis_server
 
 
 @pytest.fixture
@@ -109,3 +109,18 @@ def test_redis_that_cannot_start_is_reported(home):
     run = home.run("call", "echo", "1", env={"PATH": f"{home.folder}{os.pathsep}{home.env['PATH']}"})
     assert run.returncode == 3
     assert "Redis keeps ending" in run.stderr
+
+
+def test_supervisor_imports_no_library_before_it_starts_its_workers():
+    script = "import sys, speechfleet.client.supervisor; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert {"celery", "pydantic", "redis"}.isdisjoint(imported)
+
+
+def test_worker_that_was_started_ahead_waits_for_a_slow_redis(home):
+    slow = home.folder / "redis-server"
+    slow.write_text(f'#!/bin/sh\nsleep 4\nexec {redis_server()} "$@"\n')
+    slow.chmod(0o755)
+    run = home.run("call", "echo", "1", env={"PATH": f"{home.folder}{os.pathsep}{home.env['PATH']}"})
+    assert (run.returncode, json.loads(run.stdout)["value"]) == (0, 1)
+    assert "ERROR" not in (home.data / "fleet.log").read_text()

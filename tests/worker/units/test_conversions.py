@@ -1,11 +1,19 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from rig.parakeet import tiny_parakeet
 from speechfleet.contract.transient import is_disk_full
 from speechfleet.worker.residency import HostProbe, Limits, ResidencyManager, UnitSpec
 from speechfleet.worker.units.conversions import converted
+from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.units.parakeet.checkpoint import Checkpoint as ParakeetCheckpoint
+from speechfleet.worker.units.parakeet.onnx_engine import OnnxEngine as ParakeetEngine
+from speechfleet.worker.units.whisper.checkpoint import Checkpoint
+from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
+from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
 WORKER = """
 import sys, time
@@ -81,3 +89,16 @@ def test_what_a_conversion_leaves_in_memory_is_no_part_of_the_units_size(model):
     manager = ResidencyManager({"a": UnitSpec(load)}, HostProbe(), Limits(), inline=True)
     manager.warm("a")
     assert manager.status()[0].bytes == pytest.approx(50 * 2**20, abs=25 * 2**20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_converting_to_onnx_leaves_no_weights_mapped_that_would_later_shrink_the_units_size(tmp_path):
+    whisper = Checkpoint(model_folder("openai/whisper-tiny", None, lambda *_: None))
+    tiny_parakeet(tmp_path / "parakeet")
+    parakeet = ParakeetCheckpoint(tmp_path / "parakeet")
+    mapped = Path("/proc/self/maps").read_text
+    files = [str((each.folder / "model.safetensors").resolve()) for each in (whisper, parakeet)]
+    before = list(map(mapped().count, files))
+    OnnxEngine(whisper, Vocabulary(whisper), tmp_path / "cache", 1)
+    ParakeetEngine(parakeet, tmp_path / "cache", 1, 10)
+    assert all(mapped().count(file) <= count for file, count in zip(files, before, strict=True))
