@@ -34,8 +34,6 @@ _LAST_WORD = re.compile(r"[\w.]*$")
 _GAP = re.compile(
     r"(?P<wide>[。！？，、；：—]+)[」』”）]*\s*|(?P<mark>[.!?…।؟,;:،]*)(?P<closing>[\"'”’»)\]*_]*)\s+"
 )
-#: All but a lone space with no mark before it, where no sentence ends.
-_MARKED_GAP = re.compile(rf"(?![^\W_]| \S)(?:{_GAP.pattern})")
 
 
 class Break(IntEnum):
@@ -71,11 +69,7 @@ def seam(text: str, part: int) -> Cut:
 
 def cuts(text: str, start: int, end: Cut, most: int) -> Iterator[Cut]:
     """The end of each sentence from `start` on, with more cuts wherever one has over `most` characters."""
-    inside = [
-        cut
-        for cut in _gaps(text, start, end.at, pattern=_MARKED_GAP)
-        if cut.kind >= Break.SENTENCE and cut.at < end.at
-    ]
+    inside = [cut for cut in _gaps(text, start, end.at) if cut.kind >= Break.SENTENCE and cut.at < end.at]
     for cut in [*inside, end] if start < end.at else []:
         while (length := cut.at - start) > most:
             # As near to even shares as it can, so that no word is left alone at the end.
@@ -93,10 +87,8 @@ def _best_cut(text: str, near: int, reach: int, latest: int | None = None, *, is
     return max(found, key=lambda cut: (cut.kind, -abs(cut.at - near)), default=Cut(near, Break.LETTER))
 
 
-def _gaps(
-    text: str, start: int, end: int, *, is_seam: bool = False, pattern: re.Pattern[str] = _GAP
-) -> Iterator[Cut]:
-    for gap in pattern.finditer(text, start, end):
+def _gaps(text: str, start: int, end: int, *, is_seam: bool = False) -> Iterator[Cut]:
+    for gap in _GAP.finditer(text, start, end):
         kind = _kind(text, gap)
         if not is_seam and "\n" in gap[0] and kind in (Break.LINE, Break.CLAUSE):
             if is_hyphenated(text, gap.start()):
@@ -108,7 +100,7 @@ def _gaps(
 
 def _kind(text: str, gap: re.Match[str]) -> Break:
     if gap[0] == " " and text[gap.start() - 1 : gap.end() + 1 : 2].isalpha() and gap.start():
-        return Break.WORD  # Most are, and the rest of this is slow.
+        return Break.WORD  # Most gaps are a space between two letters, and the rest of this is slow.
     space = gap[0].replace("\r\n", "\n")
     if len(re.findall(r"[\n\r]", space)) > 1 or "\u2029" in space or "\f" in space:
         return Break.PARAGRAPH

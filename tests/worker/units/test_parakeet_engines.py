@@ -152,13 +152,18 @@ def test_torch_step_and_encoder_run_on_the_meta_device(saved):
     assert all(each.is_meta for each in engine.encode(sounds()))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(saved, monkeypatch, device):
-    eager = opened(saved[0], "torch", device).engine
-    eager.greedy.graphs._recorder = None
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def replaying(request, saved, monkeypatch):
+    """An engine that replays graphs, one that records none, and their device."""
+    eager = opened(saved[0], "torch", device := request.param).engine
+    eager.greedy.graphs._recorder = eager.encoder.graphs._recorder = None
     if device == "cpu":
         fake_graphs(monkeypatch)
-    engine = opened(saved[0], "torch", device).engine
+    return opened(saved[0], "torch", device).engine, eager, device
+
+
+def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(replaying):
+    engine, eager, _ = replaying
     encoded, before = engine.encode(sounds()[:3]), addresses(engine.greedy)
     for windows in (encoded, encoded[::-1] * 4, encoded[1:2] * 520):
         found, expected = (
@@ -168,13 +173,8 @@ def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(saved, monkeypat
     assert (engine.greedy.graphs.is_on, addresses(engine.greedy)) == (True, before)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_replayed_tiles_encode_as_each_window_alone_does(saved, monkeypatch, device):
-    eager = opened(saved[0], "torch", device).engine
-    eager.encoder.graphs._recorder = None
-    if device == "cpu":
-        fake_graphs(monkeypatch)
-    engine = opened(saved[0], "torch", device).engine
+def test_replayed_tiles_encode_as_each_window_alone_does(replaying):
+    engine, eager, device = replaying
     before, speech = addresses(engine.encoder), np.tile(sounds()[0], 20)
     # The same shape with other sound and fewer rows, several tiles, and rows of unlike length in one.
     for seconds in ([2] * 9, [2, 1.9], [30, 29, 26] * 7, [5, 4.9, 3.9, 0.25]):

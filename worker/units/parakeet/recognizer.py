@@ -87,13 +87,12 @@ class Recognizer:
     def gaps(self, sound: Sound, tokens: Sequence[Token]) -> Iterator[Gap]:
         texts, scale = self._vocabulary.texts, self._frame_seconds * RATE / FRAME
         # Punctuation is written anywhere in the pause after its word.
-        spoken = [at for at, token in enumerate(tokens) if is_spoken(texts[token.id])]
-        margin, least = round(_MARGIN_SECONDS / self._frame_seconds), _UNREAD_SECONDS / self._frame_seconds
-        after = 0
-        for at in [*spoken, len(tokens)]:
-            token = tokens[at] if at < len(tokens) else Token(0, int(len(sound.is_loud) / scale), 0, 0)
-            start, end, after = after, token.frame, token.frame + (token.duration or 1)
-            if end - start >= least:
+        spoken = [(at, each) for at, each in enumerate(tokens) if is_spoken(texts[each.id])]
+        starts = [0, *(token.frame + max(1, token.duration) for _, token in spoken)]
+        ends = [*((at, token.frame) for at, token in spoken), (len(tokens), int(len(sound.is_loud) / scale))]
+        margin = round(_MARGIN_SECONDS / self._frame_seconds)
+        for start, (at, end) in zip(starts, ends, strict=True):
+            if (end - start) * self._frame_seconds >= _UNREAD_SECONDS:
                 loud = (
                     np.flatnonzero(sound.is_loud[round(start * scale) : round(end * scale)]) / scale + start
                 )
@@ -102,8 +101,8 @@ class Recognizer:
                     marks = itertools.takewhile(
                         lambda each: not is_spoken(texts[tokens[each].id]), range(at)[::-1]
                     )
-                    before = min([at, *(each for each in marks if texts[tokens[each].id].startswith(" "))])
-                    yield Gap(max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin), before)
+                    at = min([at, *(each for each in marks if texts[tokens[each].id].startswith(" "))])
+                    yield Gap(max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin), at)
 
     def _inside(self, sound: Sound, gap: Gap) -> Sound:
         first, last = (round(frame * self._frame_seconds * RATE) for frame in (gap.first, gap.last))

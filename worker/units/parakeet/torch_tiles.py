@@ -27,8 +27,8 @@ class TiledEncoder:
     """From a group of windows to windows by frames by what the joint network reads."""
 
     def __init__(self, encoder: Encoder, shape: Shape, precision: torch.dtype, device: torch.device) -> None:
-        self._encoder, most = encoder, TILE_FRAMES[-1]
-        self.graphs = StepGraphs(device, "Parakeet's encoder")
+        self._encoder, self.graphs = encoder, StepGraphs(device, "Parakeet's encoder")
+        most = TILE_FRAMES[-1] if self.graphs.is_on else 0
         self._input = torch.zeros(most, shape.encoder.hidden_size, dtype=precision, device=device)
         self._counts = torch.ones(most // _ROW_STEP, 1, dtype=torch.long, device=device)
         self._output = torch.zeros(most, shape.decoder_hidden_size, device=device)

@@ -39,10 +39,8 @@ def to_segments(
     for first, last in spans:
         low, high = bisect.bisect_right(ends, first), bisect.bisect_left(ends, last) + 1
         spoken.append([*itertools.compress(tokens[low:high], has_sound[low:high])] or [tokens[low]])
-    frames = np.array(
-        [[own[0].frame for own in spoken], [own[-1].frame + (own[-1].duration or 1) for own in spoken]]
-    )
-    times = (_times(frames.T * frame_seconds, is_loud).clip(0, window.seconds) + window.start).round(3)
+    frames = np.array([(own[0].frame, own[-1].frame + max(1, own[-1].duration)) for own in spoken])
+    times = (_times(frames * frame_seconds, is_loud).clip(0, window.seconds) + window.start).round(3)
     after_pauses = np.flatnonzero(times[1:, 0] - times[:-1, 1] >= _PAUSE_SECONDS) + 1
     edges = times.tolist()
 
