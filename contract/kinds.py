@@ -85,7 +85,6 @@ _PARAKEET = Kind(
     "parakeet.unit:ParakeetUnit",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
-    released_as="transformers",
     built_in={"asr-parakeet": {"model": _PARAKEET_V3}},
 )
 
@@ -215,7 +214,6 @@ _KOKORO = Kind(
     fetch="kokoro.files:fetch_files",
     engines=_TORCH,
     extra="kokoro",
-    released_as="piper",
     built_in={"tts-kokoro": {"model": "onnx-community/Kokoro-82M-v1.0-ONNX"}},
 )
 

@@ -148,7 +148,7 @@ class WorkerStatus(BaseModel):
     device: str
     #: The units whose queues it reads.
     units: list[str]
-    #: By unit. Empty for a worker of the first release.
+    #: By unit.
     models: dict[str, UnitModel] = {}
     policy: ResidencySettings
     resident: list[ResidentUnit] = []

@@ -75,8 +75,6 @@ class Kind:
     extra: str = "worker"
     #: Its first load converts the model, so `pull` loads it.
     converts: bool = False
-    #: An older kind with the same tasks. The first release's client is shown that, since it refuses unknown kinds.
-    released_as: str | None = None
     #: The tables of its built-in units.
     built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

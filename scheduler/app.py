@@ -20,8 +20,8 @@ from speechfleet.store.redis import overrides
 from speechfleet.store.redis.client import Redis, connect, redis_url, result_url
 
 SWEEP_TASK = "speechfleet.sweep"
-#: The task that carries a `WorkerCommand`. Its name stays as released, since releases may share a fleet.
-COMMAND_TASK = "speechfleet.order"
+#: The task that carries a `WorkerCommand`.
+COMMAND_TASK = "speechfleet.command"
 #: On macOS, a forked child can't use the GPU or much of the system's libraries.
 START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 _VISIBILITY_SECONDS = 15

@@ -16,7 +16,7 @@ _TICK_SECONDS = 60
 
 def send_command(app: FleetApp, redis: Redis, command: WorkerCommand) -> None:
     queue = keys.commands(command.worker_id)
-    _send_own(app, COMMAND_TASK, queue, kwargs={"order": command.model_dump_json()})
+    _send_own(app, COMMAND_TASK, queue, kwargs={"command": command.model_dump_json()})
     # The worker's heartbeat renews this, so only a dead worker's commands expire.
     redis.expire(queue, _QUEUE_SECONDS)
 

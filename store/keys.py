@@ -10,9 +10,7 @@ LEASES = f"{PREFIX}leases"
 UPLOADS = f"{PREFIX}uploads"
 #: Sorted set of worker ids, by when their presence runs out.
 WORKERS = f"{PREFIX}workers"
-#: Hash of each unit's kind, as the workers published them.
-UNITS = f"{PREFIX}units"
-#: Hash of each unit's tasks and languages, and hash of its built-in voices, as the workers published them.
+#: Hash of each unit's kind, tasks and languages, and hash of its built-in voices, as the workers published them.
 UNIT_INFO = f"{PREFIX}unit_info"
 UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices that have no owner, by their folded names.

@@ -53,8 +53,8 @@ def _sweep() -> None:
     executor(app).services.sweep()
 
 
-def _handle_command(order: str) -> NoReturn:
-    executor(app).commands.handle(WorkerCommand.model_validate_json(order))
+def _handle_command(command: str) -> NoReturn:
+    executor(app).commands.handle(WorkerCommand.model_validate_json(command))
     end_task(app)
 
 

@@ -1,6 +1,6 @@
 """Commands to one worker, from the sweep or from an operator, and the leases that make a late one harmless."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from pydantic import BaseModel
 
@@ -10,15 +10,13 @@ from speechfleet.store.redis.client import Redis, run_script
 
 
 class Action(StrEnum):
-    """The values are those in the messages, which workers of other releases read too."""
-
-    EVICT_IF_IDLE = "idle"
-    EVICT_IF_MEMORY_IS_SHORT = "squeezed"
-    LOAD_AHEAD = "warm"
+    EVICT_IF_IDLE = auto()
+    EVICT_IF_MEMORY_IS_SHORT = auto()
+    LOAD_AHEAD = auto()
     #: An operator's, which has no condition.
-    EVICT = "evict"
+    EVICT = auto()
     #: For a child that has no unit, and still holds what failed loads left in memory.
-    REPLACE_CHILD = "hollow"
+    REPLACE_CHILD = auto()
 
 
 class WorkerCommand(BaseModel):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.kinds import KINDS, describe_kind, describe_units
+from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import Request
 from speechfleet.contract.settings import AdmissionSettings, Settings
@@ -39,9 +39,9 @@ class FleetConfig:
 
 def read_config(redis: Redis, own: Settings) -> FleetConfig:
     """What is published, and `own` settings where nothing is."""
-    batch = redis.pipeline(transaction=False).hgetall(keys.UNITS).hgetall(keys.UNIT_INFO)
-    kinds, described, (storage_url, limits) = batch.mget(keys.STORAGE_URL, keys.ADMISSION).execute()
-    units = {name: _read_info(kind, described.get(name)) for name, kind in kinds.items()}
+    batch = redis.pipeline(transaction=False).hgetall(keys.UNIT_INFO)
+    described, (storage_url, limits) = batch.mget(keys.STORAGE_URL, keys.ADMISSION).execute()
+    units = {name: _parse_unit(text) for name, text in described.items()}
     # A newer worker may publish limits that this client doesn't know.
     admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
     units |= describe_units({name: unit for name, unit in own.units.items() if not find_unit(name, units)})
@@ -64,9 +64,6 @@ def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:
 
 
 @lru_cache(maxsize=1024)
-def _read_info(kind: str, described: str | None) -> UnitInfo:
-    """A worker of the first release publishes only the kind, and may have given the unit another since."""
-    by_kind = describe_kind(kind)
-    info = UnitInfo.model_validate_json(described) if described else by_kind
-    is_stale = info.kind != kind and info.kind in KINDS and KINDS[info.kind].released_as != kind
-    return by_kind if is_stale else info
+def _parse_unit(text: str) -> UnitInfo:
+    """Cached, since every job that is sent reads all units."""
+    return UnitInfo.model_validate_json(text)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from speechfleet.contract.config import config_path
-from speechfleet.contract.kinds import KINDS, describe_units
+from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.settings import Settings
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity
@@ -44,7 +44,6 @@ class Declaration:
         """With no `worker`, it is for one that is about to start."""
         self._redis, self._worker_id, units = redis, worker.id if worker else "", settings.units
         self._hashes: Mapping[str, Mapping[Any, str]] = {
-            keys.UNITS: {name: KINDS[unit.kind].released_as or unit.kind for name, unit in units.items()},
             keys.UNIT_INFO: {name: info.model_dump_json() for name, info in describe_units(units).items()},
             keys.UNIT_VOICES: {name: " ".join(unit.built_in_voices) for name, unit in units.items()},
         }

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 from kombu.transport.redis import PRIORITY_STEPS, Channel
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from speechfleet.contract.requests import Priority
 from speechfleet.store import keys
@@ -27,8 +27,8 @@ class Demand:
     #: The time since its last load ended, or was expected to.
     loaded_ago: float = math.inf
     #: The workers that have it warm or are loading it, and those of them that are asking for work.
-    warm_workers: Annotated[int, Field(validation_alias="holders")] = 0
-    idle_warm_workers: Annotated[int, Field(validation_alias="idle_holders")] = 0
+    warm_workers: int = 0
+    idle_warm_workers: int = 0
     #: Of the idle workers that serve it, the fewest units that any holds. None if none is idle.
     emptiest_idle: int | None = None
     #: The duration of its last load, and the average device time of its recent jobs.

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from speechfleet.contract.names import fold, spellings
 from speechfleet.contract.settings import ResidencySettings
@@ -61,8 +61,8 @@ class ArbiterState:
     barred: dict[str, float] = field(default_factory=dict)
 
 
-class Report(BaseModel, validate_by_name=True, serialize_by_alias=True):
-    """What a worker's child publishes. An alias is the field's name in Redis, where other releases read it."""
+class Report(BaseModel):
+    """What a worker's child publishes."""
 
     pid: int
     device: str
@@ -73,11 +73,11 @@ class Report(BaseModel, validate_by_name=True, serialize_by_alias=True):
     #: Units that are wanted warm, but that it can't load ahead just now.
     cannot_warm: list[str] = []
     #: Units that must be evicted to restore `min_free_bytes`.
-    must_evict: list[str] = Field(default=[], alias="squeezed")
+    must_evict: list[str] = []
     #: The child has no unit and has been idle since a failed load, so replacing it would free memory.
-    needs_new_child: bool = Field(default=False, alias="hollow")
+    needs_new_child: bool = False
     speaker_cache: SpeakerCacheStatus = SpeakerCacheStatus()
-    arbiter_state: ArbiterState = Field(default=ArbiterState(), alias="rota")
+    arbiter_state: ArbiterState = ArbiterState()
     queue_reason: str | None = None
 
 

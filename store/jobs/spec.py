@@ -34,8 +34,8 @@ _ENVELOPE = (
 )
 
 
-#: A field that no request has. A worker of the first release then leaves the job to a newer one.
-_NEEDS_NEWER = "speechfleet_owner"
+#: Some stored records have this among their fields. It is no option of a request, and is dropped as they are read.
+_STORED_MARKER = "speechfleet_owner"
 
 
 class JobSpec(BaseModel):
@@ -102,12 +102,6 @@ class JobSpec(BaseModel):
         stored = {
             name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
         } | {"envelope": celery_json.dumps(self.envelope)}
-        if (
-            self.owner
-            or self.references
-            or (self.checked and {"voices", "split_channels"} <= self.fields.keys())
-        ):
-            stored["fields"] = self.fields | {_NEEDS_NEWER: True}
         try:
             return json.dumps(stored)
         except TypeError:
@@ -117,7 +111,7 @@ class JobSpec(BaseModel):
     def load(cls, text: str) -> Self:
         stored = json.loads(text)
         if stored.get("checked"):
-            stored["fields"].pop(_NEEDS_NEWER, None)
+            stored["fields"].pop(_STORED_MARKER, None)
         try:
             envelope = celery_json.loads(stored["envelope"])
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):

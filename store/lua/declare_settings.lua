@@ -53,12 +53,6 @@ local function share(key, value)
   redis.call('EXPIRE', supporters, 60)
 end
 
-if redis.call('EXISTS', K.declarations) == 0 then
-  -- Workers of the first release publish units and declare none.
-  local earlier = redis.call('HKEYS', KEYS[1])
-  for index, unit in ipairs(earlier) do earlier[index] = 'unit ' .. unit end
-  if #earlier > 0 then declare('earlier', earlier) end
-end
 local before = tonumber(redis.call('ZSCORE', K.declarations, digest))
 declare(digest, marks)
 -- After an outage every declaration is old, until its workers have been back for a moment.

@@ -21,7 +21,8 @@ for _, queue in ipairs(groups_in(K.sent)) do
 end
 
 local function drop_expired(owner)
-  local indexes = {index_of('open', owner), index_of('ids', owner)}
+  local ids = index_of('ids', owner)
+  local indexes = {index_of('open', owner), ids}
   for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
     local index = index_of(state, owner)
     indexes[#indexes + 1] = index
@@ -32,16 +33,8 @@ local function drop_expired(owner)
         local id = entry and string.match(entry, '^%S+ %S+ (.*)$')
         if not id or redis.call('EXISTS', K.record .. id) == 1 then break end
         redis.call('ZREM', index, entry)
-        redis.call('ZREM', indexes[2], id)
+        redis.call('ZREM', ids, id)
       end
-    end
-  end
-  -- The first release erases jobs and leaves them in these two, so a few of each are checked in every round.
-  for which = 1, 2 do
-    local first = math.floor(now() * 1e6) % math.max(1, redis.call('ZCARD', indexes[which]) - 4)
-    for _, entry in ipairs(redis.call('ZRANGE', indexes[which], first, first + 4)) do
-      local id = which == 2 and entry or string.match(entry, '^%S+ %S+ (.*)$')
-      if redis.call('EXISTS', K.record .. id) == 0 then redis.call('ZREM', indexes[which], entry) end
     end
   end
   if owner and redis.call('EXISTS', unpack(indexes)) == 0 then redis.call('SREM', K.owners, owner) end

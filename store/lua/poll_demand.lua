@@ -25,7 +25,8 @@ local function read_workers(ids)
   local units = {}
   for serves, count in pairs(fewest) do
     for unit, spellings in pairs(cjson.decode(serves)) do
-      local found = units[unit] or {holders = warm_workers[unit] or 0, idle_holders = idle_warm_workers[unit] or 0, names = {}}
+      local found = units[unit]
+        or {warm_workers = warm_workers[unit] or 0, idle_warm_workers = idle_warm_workers[unit] or 0, names = {}}
       for _, spelling in ipairs(spellings) do found.names[spelling] = true end
       if count < (found.emptiest_idle or math.huge) then found.emptiest_idle = count end
       units[unit] = found

@@ -16,14 +16,14 @@ EXTRA = {"SPEECHFLEET_UNITS__EXTRA__KIND": "function", "SPEECHFLEET_UNITS__EXTRA
 
 def test_unit_goes_once_its_worker_is_back_without_it_and_not_before(site):
     first = site.worker(env=EXTRA)
-    until(lambda: site.redis.hexists(keys.UNITS, "extra"))
+    until(lambda: site.redis.hexists(keys.UNIT_INFO, "extra"))
     site.kill(first)
     job = site.fleet.call("extra")
     site.worker()
-    until(lambda: not site.redis.hexists(keys.UNITS, "extra"))
+    until(lambda: not site.redis.hexists(keys.UNIT_INFO, "extra"))
     with pytest.raises(JobRefused, match="unknown_unit"):
         site.fleet.call("extra")
-    assert not any(site.redis.hexists(key, "extra") for key in (keys.UNIT_INFO, keys.UNIT_VOICES))
+    assert not site.redis.hexists(keys.UNIT_VOICES, "extra")
     assert (site.run("jobs", "cancel", "--all", "--unit", "extra").returncode, job.state) == (0, "cancelled")
 
 
@@ -37,15 +37,15 @@ def test_unit_of_another_machines_worker_stays_for_a_week_after_it(site):
         site.redis.zincrby(keys.DECLARATIONS, -days * 86_400, theirs)
         own.publish()
         own.publish()
-        assert site.redis.hexists(keys.UNITS, "extra") == stays
+        assert site.redis.hexists(keys.UNIT_INFO, "extra") == stays
 
 
 def test_next_beat_publishes_all_again_after_redis_is_emptied(site):
     (declaration := Declaration(site.redis, load_settings(site.config))).publish()
-    before = site.redis.hgetall(keys.UNITS), site.redis.get(keys.STORAGE_URL)
+    before = site.redis.hgetall(keys.UNIT_INFO), site.redis.get(keys.STORAGE_URL)
     site.redis.flushall()
     declaration.publish()
-    assert (site.redis.hgetall(keys.UNITS), site.redis.get(keys.STORAGE_URL)) == before
+    assert (site.redis.hgetall(keys.UNIT_INFO), site.redis.get(keys.STORAGE_URL)) == before
 
 
 def test_workers_that_disagree_leave_the_first_value_and_both_are_named(site, sample):

@@ -1,22 +1,16 @@
-"""`asr-parakeet` through a fleet, also for a client and beside a worker of the last release."""
+"""`asr-parakeet` through a fleet."""
 
-import io
 import json
-import subprocess
-import sys
-import sysconfig
-import tarfile
 
 import numpy as np
 import pytest
 from websockets.sync.client import connect
 
-from rig import ROOT, media, until, words
+from rig import media, until, words
 from rig.site import UNITS, Site
 from speechfleet.contract import JobFailed, JobRefused
 from speechfleet.store import keys
 
-RELEASE = "8f13183"
 UNIT = "asr-parakeet"
 
 
@@ -25,19 +19,6 @@ def served(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("parakeet"), tables=UNITS) as site:
         site.worker()
         yield site
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """A command line that starts Python with the last release in place of this code."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "speechfleet", filter="data")
-    # Without `site`, the editable install is not found.
-    return ["env", f"PYTHONPATH={folder}:{sysconfig.get_path('purelib')}", sys.executable, "-S", "-P"]
 
 
 @pytest.mark.slow
@@ -116,34 +97,9 @@ def test_what_it_cannot_do_is_refused_with_a_unit_that_can(served, sample, field
         served.fleet.job(bare.id).result()
 
 
-@pytest.mark.slow
-def test_released_client_uses_old_units_and_the_new_one(served, released, sample):
-    program = f"""if True:
-        from speechfleet.client import Fleet
-        from speechfleet.contract import requests
-        assert requests.TranscribeRequest.kinds == ("whisper", "transformers")
-        with Fleet() as fleet:
-            assert fleet.call("echo", 7).result(100).value == 7
-            assert "{UNIT}" in fleet.status().queues and fleet.voices.list() and fleet.jobs()
-            for unit in ("asr", "{UNIT}"):
-                print(fleet.transcribe({str(sample)!r}, unit=unit).result(250).text)
-        """
-    printed = subprocess.check_output([*released, "-c", program], cwd=served.folder, text=True)
-    assert words(printed) == words(media.TEXT) * 2
-    (served.folder / "list.csv").write_text(f"audio\n{sample}\n")
-    batch = ["-m", "speechfleet.cli", "batch", "list.csv", "--unit", UNIT, "--out", "out"]
-    subprocess.run([*released, *batch], cwd=served.folder, check=True)
-    (written,) = (served.folder / "out").glob("sample.txt")
-    assert words(written.read_text()) == words(media.TEXT)
-
-
-def test_client_goes_by_the_published_tasks_and_else_by_the_kind(site, sample):
-    """One unit is from a newer worker, and one from the first release, whose worker has changed it since."""
-    site.redis.hset(keys.UNITS, mapping={"novel": "novelty", "old": "function"})
+def test_client_goes_by_the_published_tasks_of_a_kind_that_it_does_not_know(site, sample):
     described = {"kind": "novelty", "tasks": ["speechfleet.transcribe"], "more": 1}
     site.redis.hset(keys.UNIT_INFO, "novel", json.dumps(described))
-    site.redis.hset(keys.UNIT_INFO, "old", json.dumps(described | {"kind": "whisper"}))
     assert site.fleet.transcribe(sample, unit="novel", language="Zulu").state == "queued"
-    assert site.fleet.call("old").state == "queued"
     with pytest.raises(JobRefused, match="novel is a novelty unit"):
         site.fleet.call("novel")

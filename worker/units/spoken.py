@@ -31,7 +31,7 @@ class Spoken:
     sentence: Sentence | None
     generation: int = 0
     warnings: list[JobWarning] = field(default_factory=list)
-    #: Both are empty in the first release's records.
+    #: Stored parts may lack both.
     voice: str = ""
     language: str = ""
     #: Its times count from the sentence's start.
