@@ -2,6 +2,8 @@
 
     PYTHONPATH=RELEASE/build/src:RELEASE/tests python -P tests/rig/release_sample.py tests/store/samples/NAME.zip
 
+NAME says which jobs it gets: see `FILLERS`. `release-1` is from commit 8f13183, and `release-2` from a3e5694.
+
 The archive has Redis's keys, the batch's SQLite file as SQL, and all other files. FOLDER stands for their folder.
 It needs ffmpeg, which keeps the recordings small.
 """
@@ -17,10 +19,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rig import media, until
+from rig import media, talk, until
 from rig.chat import SMOL, STORY
 from rig.site import UNITS, Site
 from rig.units import steady_voices
+from speechfleet.client import Fleet
 
 #: Nothing in the sample may come due for deletion, however late it is opened.
 TABLES = f"""{UNITS}
@@ -32,19 +35,30 @@ TABLES = f"""{UNITS}
 BATCH = ("batch", "rows.jsonl", "--out", "out", "--unit", "echo")
 COPIES = 12
 BOOK = " ".join([media.FIRST, media.SECOND] * 20)
+#: The gateway's named keys. Each is its own secret.
+KEYS = {f"SPEECHFLEET_GATEWAY__KEYS__{name.upper()}__KEY": name for name in ("calls", "podcasts")}
+#: Of half a minute each. Fewer might all be decoded before the worker is killed.
+FEW_COPIES = 8
+EMAIL = "My email is margaret at riverside dot org."
+ECHO = {"task": "call", "unit": "echo"}
+ONE_THREAD = {"SPEECHFLEET_THREADS": "1"}
+BARE_ID = "bare-and-queued"
 
 
 def tables():
     return f'{TABLES}\n[units.tts]\nmodel = "{steady_voices()}"'
 
 
+def opus(site, name, sound):
+    wav, path = media.save(site.inputs / f"{name}.wav", sound), site.inputs / f"{name}.opus"
+    subprocess.run(["ffmpeg", "-v", "error", "-i", wav, "-b:a", "12k", path], check=True)
+    return path
+
+
 def senders(site):
     """For each unit, what sends a short job and a long one."""
     fleet, long = site.fleet, np.concatenate([media.speech(), media.silence(20)] * COPIES)
-    sounds = [site.inputs / "short.opus", site.inputs / "long.opus"]
-    for path, sound in zip(sounds, (media.speech(), long), strict=True):
-        wav = media.save(path.with_suffix(".wav"), sound)
-        subprocess.run(["ffmpeg", "-v", "error", "-i", wav, "-b:a", "12k", path], check=True)
+    sounds = [opus(site, "short", media.speech()), opus(site, "long", long)]
     return {
         "asr": lambda size, **given: fleet.transcribe(sounds[size], words=True, **given),
         "align": lambda size, **given: fleet.align(
@@ -56,7 +70,7 @@ def senders(site):
     }
 
 
-def fill(site):
+def fill_with_every_task(site):
     send = senders(site)
     site.fleet.voices.add("Ann", site.inputs / "short.opus")
     for unit in send:
@@ -67,6 +81,61 @@ def fill(site):
         site.kill(worker)
         assert job.state == "running"
         send[unit](0, metadata={"is": f"{unit} queued"})
+    interrupt_batch(site)
+
+
+def fill_with_keys_and_steps(site):
+    """Each worker serves only some units, so a job that needs several stops at the first that has no worker."""
+    site.gateway(env=KEYS)
+    calls, podcasts = (site.closing(Fleet(gateway_url=site.base, api_key=key)) for key in KEYS.values())
+    short = opus(site, "short", media.speech())
+    podcasts.voices.add("Ann", short)
+
+    def named(name):
+        return {"metadata": {"is": name}}
+
+    def interrupt(worker, job):
+        until(lambda: job.info().progress > 0.3, 300)
+        site.kill(worker)
+        assert job.state == "running"
+
+    def repeated(name, sound):
+        return opus(site, name, np.tile(np.pad(sound, (0, 30 * media.RATE - len(sound))), FEW_COPIES))
+
+    interrupt_batch(site)
+    worker = site.worker("asr", "--units", "asr", env=ONE_THREAD)
+    call = repeated("call", np.concatenate([media.sentence(media.FIRST), talk.line(talk.WOMAN, EMAIL)]))
+    before_echo = calls.transcribe(short, then=[ECHO], **named("steps after a transcript"))
+    until(lambda: before_echo.info().step == 1, 200)
+    interrupt(worker, calls.transcribe(call, redact=["all"], language="en", **named("redacting half done")))
+
+    worker = site.worker("others", "--units", "diarize,tts")
+    talk.dialogue(wav := site.inputs / "dialogue.wav")
+    dialogue = opus(site, "talk", talk.read(wav))
+    speakers = podcasts.transcribe(dialogue, voices=["Ann"], num_speakers=2, **named("speakers diarized"))
+    spoken = calls.speak(
+        media.FIRST, format="opus", then=[{"task": "transcribe"}], **named("steps after speech")
+    )
+    until(lambda: spoken.info().step == 1, 200)
+    until(lambda: speakers.info().progress > 0 and speakers.state == "queued", 200)
+    site.kill(worker)
+
+    # This worker is the last, so its lease is left for the next release to recover.
+    worker = site.worker("parakeet", "--units", "asr-parakeet", env=ONE_THREAD)
+    podcasts.transcribe(short, unit="asr-parakeet", **named("parakeet ended")).result(300)
+    long = repeated("long", media.speech())
+    interrupt(
+        worker, podcasts.transcribe(long, unit="asr-parakeet", words=True, **named("parakeet half done"))
+    )
+
+    calls.transcribe(short, priority="high", then=[ECHO], **named("steps queued"))
+    calls.call("echo", 1, idempotency_key="once", **named("call queued"))
+    podcasts.call("echo", 2, priority="low", **named("low call queued"))
+    podcasts.call("echo", 3, **named("call cancelled")).cancel()
+    site.producer().send_task("speechfleet.call", kwargs={"payload": 4}, queue="unit.echo", task_id=BARE_ID)
+
+
+def interrupt_batch(site):
     rows = [{"payload": each, "output": f"row{at}"} for at, each in enumerate([1, {"until": "go"}, 3])]
     (site.folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     worker, batch = site.worker("echo", "--units", "echo"), site.start(*BATCH, log="batch")
@@ -107,11 +176,13 @@ def save(site, archive):
             archive.write(path, path.relative_to(site.folder))
 
 
+FILLERS = {"release-1": fill_with_every_task, "release-2": fill_with_keys_and_steps}
+
 if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         Site(Path(folder), tables=tables()) as site,
         zipfile.ZipFile(sys.argv[1], "w", zipfile.ZIP_DEFLATED) as archive,
     ):
-        fill(site)
+        FILLERS[Path(sys.argv[1]).stem](site)
         save(site, archive)

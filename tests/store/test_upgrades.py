@@ -1,9 +1,12 @@
 """What an earlier release stored still opens, and what a later one stores does no harm."""
 
 import json
+import re
 import sqlite3
+import time
 import zipfile
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 
 from rig import media, release_sample, until, words
 from rig.site import Site
+from speechfleet.client import Fleet
 from speechfleet.contract import JobFailed
 from speechfleet.store import keys
 from speechfleet.store.jobs.leases import TOO_NEW
@@ -60,24 +64,38 @@ def test_records_messages_and_parts_of_format_1_open_whole(site):
     assert (words(result.text), list(jobs["half done"].stream())) == (words(media.TEXT) * 2, result.segments)
 
 
-@pytest.mark.slow
-def test_all_that_the_first_release_stored_opens_and_runs_to_its_end(tmp_path):
+@contextmanager
+def site_of(release, folder):
+    """A site with all that the release had stored when its workers were killed, and its jobs by their names."""
     with (
-        Site(tmp_path, tables=release_sample.tables()) as site,
-        zipfile.ZipFile(SAMPLES / "release-1.zip") as archive,
+        Site(folder, tables=release_sample.tables()) as site,
+        zipfile.ZipFile(SAMPLES / f"{release}.zip") as archive,
     ):
-        archive.extractall(tmp_path)
-        restore(site, archive.read("redis.json").decode())
-        with closing(sqlite3.connect(tmp_path / "out" / ".speechfleet-batch.sqlite")) as database:
-            database.executescript(archive.read("batch.sql").decode().replace("FOLDER", str(tmp_path)))
-        jobs = {job.metadata["is"]: site.fleet.job(job.id) for job in site.fleet.jobs() if job.metadata}
+        archive.extractall(folder)
+        # Usage is read for the last 400 days, so the sample's day becomes yesterday.
+        yesterday = f"speechfleet:usage:{int(time.time()) // 86_400 - 1}"
+        restore(site, re.sub(r"speechfleet:usage:\d+", yesterday, archive.read("redis.json").decode()))
+        with closing(sqlite3.connect(folder / "out" / ".speechfleet-batch.sqlite")) as database:
+            database.executescript(archive.read("batch.sql").decode().replace("FOLDER", str(folder)))
+        (folder / "go").touch()
+        yield site, {job.metadata["is"]: site.fleet.job(job.id) for job in site.fleet.jobs() if job.metadata}
+
+
+def assert_batch_resumes(site):
+    assert site.run(*release_sample.BATCH).returncode == 0
+    values = [json.loads((site.folder / "out" / f"row{at}.json").read_text())["value"] for at in range(3)]
+    assert values == [1, {"until": "go"}, 3]
+
+
+@pytest.mark.slow
+def test_every_task_of_release_1_opens_and_runs_to_its_end(tmp_path):
+    with site_of("release-1", tmp_path) as (site, jobs):
         for name, job in jobs.items():
             info, state = job.info(), name.partition(" ")[2]
             assert (info.state == "succeeded", info.progress > 0) == (state == "ended", state != "queued"), (
                 name
             )
         assert (len(jobs), "Ann" in [voice.name for voice in site.fleet.voices.list()]) == (15, True)
-        (tmp_path / "go").touch()
         site.worker()
         results = {name: job.result(250) for name, job in jobs.items()}
         for state, copies in (("ended", 1), ("queued", 1), ("half done", release_sample.COPIES)):
@@ -90,9 +108,106 @@ def test_all_that_the_first_release_stored_opens_and_runs_to_its_end(tmp_path):
             samples, rate = media.decode(str(path))
             assert len(samples) / rate == pytest.approx(results[f"tts {state}"].duration, rel=0.02)
         assert results["tts half done"].duration > 30 * results["tts ended"].duration
-        assert site.run(*release_sample.BATCH).returncode == 0
-        values = [json.loads((tmp_path / "out" / f"row{at}.json").read_text())["value"] for at in range(3)]
-        assert (values, len(site.fleet.jobs(unit="echo"))) == ([1, {"until": "go"}, 3], 3)
+        assert_batch_resumes(site)
+        assert len(site.fleet.jobs(unit="echo")) == 3
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """Release 2's site with a gateway and a worker, and what each job and the usage were before that worker."""
+    with site_of("release-2", tmp_path_factory.mktemp("upgraded")) as (site, site.jobs):
+        site.gateway(env=release_sample.KEYS)
+        site.keys = {
+            name: site.closing(Fleet(gateway_url=site.base, api_key=name))
+            for name in release_sample.KEYS.values()
+        }
+        site.stored = {name: job.info() for name, job in site.jobs.items()}
+        site.stored_usage = site.fleet.usage()
+        site.worker()
+        yield site
+
+
+@pytest.mark.slow
+class TestRelease2:
+    def test_records_open_where_their_jobs_had_stopped(self, upgraded):
+        found = {
+            name: (info.owner, info.unit, info.state, info.step, info.progress > 0)
+            for name, info in upgraded.stored.items()
+        }
+        assert found == {
+            "parakeet ended": ("podcasts", "asr-parakeet", "succeeded", 0, True),
+            "parakeet half done": ("podcasts", "asr-parakeet", "running", 0, True),
+            "redacting half done": ("calls", "asr", "queued", 0, True),
+            "speakers diarized": ("podcasts", "asr", "queued", 0, True),
+            "steps after a transcript": ("calls", "echo", "queued", 1, True),
+            "steps after speech": ("calls", "asr", "queued", 1, True),
+            "steps queued": ("calls", "asr", "queued", 0, False),
+            "call queued": ("calls", "echo", "queued", 0, False),
+            "low call queued": ("podcasts", "echo", "queued", 0, False),
+            "call cancelled": ("podcasts", "echo", "cancelled", 0, False),
+        }
+
+    def test_parakeet_goes_on_from_its_stored_parts(self, upgraded):
+        assert words(upgraded.jobs["parakeet ended"].result().text) == words(media.TEXT)
+        result = (job := upgraded.jobs["parakeet half done"]).result(250)
+        timed = [word.word for each in result.segments for word in each.words]
+        assert words(" ".join(timed)) == words(media.TEXT) * release_sample.FEW_COPIES
+        assert list(job.stream()) == result.segments
+
+    def test_redacting_job_reads_what_was_encrypted(self, upgraded):
+        text = upgraded.jobs["redacting half done"].result(250).text
+        assert text.count("[EMAIL]") == words(text).count("weather") == release_sample.FEW_COPIES
+        assert "riverside" not in text.lower()
+
+    def test_transcript_gets_the_stored_speakers(self, upgraded):
+        segments = upgraded.jobs["speakers diarized"].result(250).segments
+        speakers = [speaker for speaker, _ in groupby(each.speaker for each in segments)]
+        assert speakers == ["Ann", speakers[1]] * 2
+        assert "coffee" in words(" ".join(each.text for each in segments if each.speaker == "Ann"))
+
+    @pytest.mark.parametrize("name", ["steps after a transcript", "steps queued"])
+    def test_step_gets_the_transcript(self, upgraded, name):
+        result = upgraded.jobs[name].result(250)
+        assert words(result.then[0].value["text"]) == words(result.text) == words(media.TEXT)
+
+    def test_step_hears_the_stored_speech(self, upgraded):
+        assert words(upgraded.jobs["steps after speech"].result(250).then[0].text) == words(media.FIRST)
+
+    def test_queued_messages_run_and_a_cancelled_job_can_be_retried(self, upgraded):
+        upgraded.jobs["call cancelled"].retry()
+        calls = [upgraded.jobs[name] for name in ("call queued", "low call queued", "call cancelled")]
+        assert [job.result(250).value for job in calls] == [1, 2, 3]
+        until((bare := upgraded.producer().AsyncResult(release_sample.BARE_ID)).ready, 250)
+        assert bare.result["value"] == 4
+
+    def test_each_key_keeps_its_jobs_voices_and_idempotency_keys(self, upgraded):
+        for key, fleet in upgraded.keys.items():
+            own = {info.id for info in upgraded.stored.values() if info.owner == key}
+            assert {info.id for info in fleet.jobs()} == own
+            assert ("Ann" in [voice.name for voice in fleet.voices.list()]) == (key == "podcasts")
+        again = upgraded.keys["calls"].call("echo", 1, idempotency_key="once", metadata={"is": "call queued"})
+        assert again.id == upgraded.jobs["call queued"].id
+
+    def test_usage_is_kept_and_counts_a_half_done_job_once(self, upgraded):
+        def parakeet_totals(usage):
+            rows = [each for each in usage if (each.key, each.unit) == ("podcasts", "asr-parakeet")]
+            return sum(each.jobs for each in rows), sum(each.audio_seconds for each in rows)
+
+        short, long = (
+            upgraded.jobs[f"parakeet {state}"].result(250).duration for state in ("ended", "half done")
+        )
+        assert parakeet_totals(upgraded.stored_usage) == pytest.approx((1, short), abs=0.01)
+        assert parakeet_totals(upgraded.keys["podcasts"].usage()) == pytest.approx(
+            (2, short + long), abs=0.01
+        )
+
+    def test_batch_resumes(self, upgraded):
+        assert_batch_resumes(upgraded)
+
+    def test_new_job_runs_on_a_unit_that_the_release_had_published(self, upgraded, sample):
+        assert words(upgraded.fleet.transcribe(sample, unit="asr-parakeet").result(250).text) == words(
+            media.TEXT
+        )
 
 
 def test_message_holds_no_request_and_a_record_only_the_options_that_were_set(site):
