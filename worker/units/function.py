@@ -5,7 +5,6 @@ import json
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
-from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from speechfleet.contract.kinds import FunctionSettings
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.results import CallResult
-from speechfleet.worker.residency.faults import despite_stale_error
 from speechfleet.worker.units.base import LoadContext, Output, Unit
 
 
@@ -27,9 +25,7 @@ class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
         self._loader = settings.loader
         context.announce(f"loading {settings.loader}", None)
         try:
-            self._function = despite_stale_error(
-                partial(pkgutil.resolve_name(settings.loader), device=context.device, **settings.options)
-            )
+            self._function = pkgutil.resolve_name(settings.loader)(device=context.device, **settings.options)
         except SystemExit as error:
             raise RuntimeError(f"the loader called sys.exit({error.code!r})") from error
         if not callable(self._function):
@@ -52,7 +48,7 @@ class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
     def _call(self, payload: Any) -> Any:
         try:
             # A copy, since the call is made again after out-of-memory.
-            value = despite_stale_error(lambda: self._function(json.loads(json.dumps(payload))))
+            value = self._function(json.loads(json.dumps(payload)))
         except SystemExit as error:
             raise FleetError("unit_failed", f"The function called sys.exit({error.code!r}).") from error
         try:

@@ -114,15 +114,7 @@ class Transcriber:
 
     def _generate(self, encoded: Sequence[tuple[Draft, Any]], temperature: float) -> list[Attempt]:
         prompts = [self._prompt(draft) for draft, _ in encoded]
-        groups: dict[int, list[int]] = {}
-        for at, prompt in enumerate(prompts):
-            groups.setdefault(0 if self._engine.mixes_prompts else len(prompt), []).append(at)
-        attempts: dict[int, Attempt] = {}
-        for group in groups.values():
-            windows = [encoded[at][1] for at in group]
-            found = self._engine.generate(windows, [prompts[at] for at in group], temperature)
-            attempts.update(zip(group, found, strict=True))
-        return [attempts[at] for at in range(len(encoded))]
+        return self._engine.generate([window for _, window in encoded], prompts, temperature)
 
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
         """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""

@@ -20,8 +20,6 @@ from speechfleet.worker.units.whisper.language import LanguageTracker
 from speechfleet.worker.units.whisper.transcriber import DecodeOptions, Draft, Transcriber
 from speechfleet.worker.units.whisper.vocabulary import Vocabulary
 
-#: CTranslate2's short windows have been measured on models up to whisper-small's width.
-_WIDEST_MEASURED = 768
 #: What a window costs however short it is, in seconds of audio: with its padding cut, and with all of it.
 _LEAST_SECONDS, _FULL_SECONDS = 10, 30
 
@@ -40,14 +38,8 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
         shape = checkpoint.shape
         # The turbo and distilled models lost translation when their decoders were cut down.
         self._translates = vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
-        short = True
         self.engine: Engine[Any, Any]
-        if context.engine == "ctranslate2":
-            from speechfleet.worker.units.whisper.ct2_engine import Ct2Engine
-
-            self.engine = Ct2Engine(checkpoint, vocabulary, context)
-            short = shape.d_model <= _WIDEST_MEASURED
-        elif context.engine == "torch":
+        if context.engine == "torch":
             from speechfleet.worker.units.whisper.torch_engine import TorchEngine
 
             self.engine = TorchEngine(checkpoint, vocabulary, context.threads, context.device)
@@ -59,11 +51,11 @@ class WhisperUnit(Unit[TranscribeRequest, AudioPart, Piece, Passage]):
             from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
 
             self.engine = OnnxEngine(checkpoint, vocabulary, context.cache, context.threads)
-        short = short if settings.short_windows is None else settings.short_windows
+        short = settings.short_windows
         self._transcriber = Transcriber(self.engine, vocabulary, shape, short_windows=short)
         self._voice = WhisperingActivity()
         self._least_seconds = _LEAST_SECONDS if short else _FULL_SECONDS
-        self.batch_size, self.pads = self.engine.batch_seconds, self.engine.pads and short
+        self.batch_size = self.engine.batch_seconds
         self._transcriber.warm_up()
 
     def prepare(
