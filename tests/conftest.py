@@ -1,6 +1,7 @@
 """Fixtures import what they need, so the `cuda` tests run with no more than the GPU kit has."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,13 @@ def pytest_runtest_setup(item):
 def _own_folder(tmp_path, monkeypatch):
     """A developer's speechfleet.toml or .env must not reach a test."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_torch():
+    """Models that sample draw from torch's global generator, which would depend on the tests that ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from rig.kokoro import kokoro_voices
 from rig.parakeet import tiny_parakeet
 from rig.receiver import Receiver
 from rig.site import SPEECHFLEET, UNITS, Site
-from rig.units import load, run, transcribe
+from rig.units import load, run, steady_voices, transcribe
 from speechfleet.contract import FleetUnreachable, UnknownJob
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.store import keys
@@ -49,6 +49,8 @@ def tables_for(folder):
         model = "{folder}/parakeet"
         [units.llm]
         model = "{folder}/chat"
+        [units.tts]
+        model = "{steady_voices()}"
         [units.tts-kokoro]
         voices_dir = "{kokoro_voices()}"
         [gateway]

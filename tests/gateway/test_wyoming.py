@@ -14,12 +14,14 @@ from wyoming.info import Describe, Info
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop, SynthesizeVoice
 
 from rig import media, until, words
-from rig.site import Site, free_port
+from rig.site import UNITS, Site, free_port
+from rig.units import steady_voices
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("wyoming")) as site:
+    tables = f'{UNITS}[units.tts]\nmodel = "{steady_voices()}"'
+    with Site(tmp_path_factory.mktemp("wyoming"), tables=tables) as site:
         site.start("worker", "--name", "w1", "--units", "asr,tts", log="w1")
         site.port = free_port()
         site.server = site.start("wyoming", "--port", str(site.port), log="wyoming")

@@ -10,6 +10,7 @@ import pytest
 from rig import ROOT, media, until, words
 from rig.chat import SMOL, STORY
 from rig.site import UNITS, Site
+from rig.units import steady_voices
 from speechfleet.contract import JobCancelled, JobRefused
 
 EXAMPLES = ROOT / "examples"
@@ -23,6 +24,8 @@ def site(tmp_path_factory):
         [units.llm]
         model = "{SMOL}"
         max_new_tokens = 12
+        [units.tts]
+        model = "{steady_voices()}"
         [units.saboteur]
         kind = "function"
         loader = "rig.chat:saboteur"

@@ -36,7 +36,8 @@ def amr(path):
     if not shutil.which("sox"):
         pytest.skip("making AMR needs sox")
     wav = save(path.with_suffix(".wav"), speech())
-    subprocess.run(["sox", wav, "-r", "8000", "-t", "amr-nb", "-C", "7", path], check=True)
+    # -D turns off sox's dither, which is random.
+    subprocess.run(["sox", "-D", wav, "-r", "8000", "-t", "amr-nb", "-C", "7", path], check=True)
 
 
 def one_speaker_each(path):
