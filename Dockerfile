@@ -14,7 +14,7 @@ ARG EXTRAS=all
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN pip install torch==2.13.0
 COPY . /src
-RUN pip install "/src[$EXTRAS,cuda]" && rm -r /src
+RUN pip install "/src[$EXTRAS]" && rm -r /src
 USER speechfleet
 
 FROM base AS cpu

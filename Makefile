@@ -110,7 +110,7 @@ endif
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml
-	$(PIP) --editable '.[all$(if $(GPU),$(comma)cuda)]'
+	$(PIP) --editable '.[all]'
 	$(BIN)/python -m compileall -q $(FOLDERS)
 	touch $@
 
@@ -118,13 +118,12 @@ $(VENV)/.dev: $(VENV)/.installed
 	$(PIP) --editable '.[worker,dev]'
 	touch $@
 
+# faster-whisper, a peer, needs cuBLAS 12 on a GPU, and torch brings 13.
 $(VENV)/.bench: $(VENV)/.installed
-	$(PIP) --editable '.[worker,bench]'
+	$(PIP) --editable '.[worker,bench]' $(if $(GPU),nvidia-cublas-cu12)
 	touch $@
 
 # mypy and import-linter can't follow setuptools' package-dir, so they get the package as a tree of links.
 build/src:
 	mkdir -p $@/speechfleet
 	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $@/speechfleet/$$folder; done
-
-comma := ,

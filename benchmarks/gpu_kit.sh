@@ -37,14 +37,14 @@ mkdir -p "$source/build/test-cache/models"
 cp -r "$kit/models/resemblyzer" "$source/build/test-cache/models/"
 cp -r "$kit/models/kokoro-voices" "$source/build/test-cache/"
 
-# CTranslate2 asks for cuBLAS 12 by name, and has been seen to run on torch's 13.
+# faster-whisper, a peer, asks for cuBLAS 12 by name, and has been seen to run on torch's 13.
 if [ ! -e "$kit/cublas.installed" ]; then
     newer=$("$python" -c 'import glob, sys; print(*[path for each in sys.path for path in glob.glob(f"{each}/nvidia/*/lib/libcublas.so.13")][:1])')
     if [ -n "$newer" ]; then
         mkdir -p "$kit/lib"
         ln -sf "$newer" "$kit/lib/libcublas.so.12"
         export LD_LIBRARY_PATH="$kit/lib:$(dirname "$newer")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-        export GPU_CHECK_NOTE="CTranslate2 and faster-whisper ran on torch's cuBLAS 13, under the name of cuBLAS 12."
+        export GPU_CHECK_NOTE="faster-whisper ran on torch's cuBLAS 13, under the name of cuBLAS 12."
     fi
 fi
 

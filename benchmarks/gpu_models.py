@@ -113,12 +113,7 @@ def _real(name: str) -> Model | None:
 
 def prepare(device: str) -> None:
     """All that takes time and needs no card."""
-    from speechfleet.worker.units.whisper.checkpoint import Checkpoint
-    from speechfleet.worker.units.whisper.ct2_engine import converted_folder
-    from speechfleet.worker.units.whisper.vocabulary import Vocabulary
-
-    peer_folder(model := whisper(device))
-    converted_folder(checkpoint := Checkpoint(model.folder), Vocabulary(checkpoint), CACHE / "models")
+    peer_folder(whisper(device))
     parakeet(device)
 
 

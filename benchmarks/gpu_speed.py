@@ -1,7 +1,9 @@
 """The engines and the fleet on a card, beside their peers. `make gpu-check` runs each part."""
 
 import argparse
+import ctypes
 import statistics
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,8 +26,6 @@ from rig.units import load, text_part, transcribe, works
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.devices.cublas import load_cublas
-from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.residency.probes import release_caches
 
 _ROUNDS, _WINDOW_SECONDS = 3, 30
@@ -51,9 +51,6 @@ class Bench:
         """Audio seconds a second: the median round, after one to warm up. Each work ends by waiting for its result."""
         work()
         return copies * self.seconds / statistics.median(timed(work) for _ in range(_ROUNDS))
-
-    def obstacle(self, engine: str) -> str | None:
-        return find_obstacle(engine, self.device, CACHE / "models")
 
     def load(self, model: Model, kind: str, engine: str) -> Any:
         release_caches()
@@ -93,15 +90,9 @@ class Bench:
 
 
 def errors(bench: Bench) -> None:
-    model, rows = gpu_models.real_whisper(bench.device), []
-    for engine in ("ctranslate2", "torch"):
-        if not (found := bench.obstacle(engine)):
-            unit = bench.load(model, "whisper", engine)
-            heard = [transcribe(unit, clip.path, language="en").text for clip in bench.clips]
-            found = f"{error_rate(bench.clips, heard):.2f}"
-        rows.append([engine, found])
-    print(f"Word errors of {model.label}, on {_describe(bench.clips)}:\n")
-    print_table(("Engine", "Errors, %"), rows)
+    unit = bench.load(model := gpu_models.real_whisper(bench.device), "whisper", "torch")
+    heard = [transcribe(unit, clip.path, language="en").text for clip in bench.clips]
+    print(f"Word errors of {model.label}, on {_describe(bench.clips)}: {error_rate(bench.clips, heard):.2f}%")
 
 
 def whisper(bench: Bench) -> None:
@@ -111,13 +102,14 @@ def whisper(bench: Bench) -> None:
             engine.encode(list(map(engine.features, windows)), short=True), [prompt] * len(windows), 0
         )
 
-    model, obstacle = gpu_models.whisper(bench.device), bench.obstacle("ctranslate2")
-    print(f"Whisper: {model.label}. " + (f"faster-whisper can't run: {obstacle}\n" if obstacle else "\n"))
-    _print_peer("faster-whisper", peer := None if obstacle else _faster_whisper(bench, model), 2)
+    model, peer = gpu_models.whisper(bench.device), None
+    print(f"Whisper: {model.label}.\n")
+    try:
+        peer = _faster_whisper(bench, model)
+    except (RuntimeError, ValueError) as error:
+        print(f"faster-whisper can't run: {error}\n")
+    _print_peer("faster-whisper", peer, 2)
     _print_rates("torch", bench.unit_rates(model, "whisper", "torch", run), peer)
-    if not obstacle:
-        bench.copies = min(bench.copies, 2)  # It is slower, and its batches are smaller.
-        _print_rates("ctranslate2", bench.unit_rates(model, "whisper", "ctranslate2", run), peer)
 
 
 def parakeet(bench: Bench) -> None:
@@ -153,7 +145,7 @@ def kokoro(bench: Bench) -> None:
 
 def _faster_whisper(bench: Bench, model: Model) -> float:
     """It is given the decoded sound, already cut, so it needs no voice activity model."""
-    load_cublas()
+    _load_cublas_12()
     kind, _, index = bench.device.partition(":")
     precision = "int8" if kind == "cpu" else "float16"
     peer = BatchedInferencePipeline(
@@ -171,6 +163,15 @@ def _faster_whisper(bench: Bench, model: Model) -> float:
         )
 
     return bench.rate(partial(run, _fastest(run)))
+
+
+def _load_cublas_12() -> None:
+    """faster-whisper looks for it by name alone, so pip's copy is loaded first, by its path."""
+    for name in ("libcublasLt.so.12", "libcublas.so.12"):
+        for path in (Path(folder, "nvidia", "cublas", "lib", name) for folder in sys.path):
+            if path.exists():
+                ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+                break
 
 
 def _transformers(bench: Bench, model: Model) -> float:

@@ -32,9 +32,19 @@ WHISPER_LANGUAGES = re.findall(
 
 
 class WhisperSettings(ModelSettings):
-    engine: Literal["auto", "onnxruntime", "ctranslate2", "torch", "mlx"] = "auto"
+    engine: Literal["auto", "onnxruntime", "torch", "mlx"] = "auto"
     window_seconds: float = Field(default=20, ge=5, le=30)
-    short_windows: bool | None = None
+    short_windows: bool = True
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _no_ctranslate2(cls, engine: object) -> object:
+        if engine == "ctranslate2":
+            raise ValueError(
+                'there is no CTranslate2 engine. Write engine = "auto" or leave the key out, '
+                "which runs torch on a GPU and ONNX Runtime on the CPU"
+            )
+        return engine
 
     def abilities(self) -> dict[str, Any]:
         is_whole = re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model)
@@ -49,11 +59,7 @@ _WHISPER = Kind(
     WhisperSettings,
     [requests.TranscribeRequest],
     "whisper.unit:WhisperUnit",
-    engines={
-        "cpu": ("onnxruntime", "ctranslate2", "torch", "mlx"),
-        "cuda": ("torch", "ctranslate2"),
-        "mps": ("mlx", "torch"),
-    },
+    engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={
         "asr": {"model": "openai/whisper-small"},

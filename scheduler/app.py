@@ -112,7 +112,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": START_METHOD,
-        # A child may first try three engines on its card, each for up to 100 s.
+        # A child may first try each engine on its GPU, each for up to 100 s.
         "worker_proc_alive_timeout": 360,
         # Celery waits this long for a dead child's last result, and ours are all in the record.
         "worker_lost_wait": 0.1,

@@ -156,6 +156,7 @@ def test_misspelt_variable_is_refused_with_the_nearest(monkeypatch, name, meant)
         ('[units."a.b"]\nkind = "function"', "no unit name"),
         ('[units.x]\nkind = "function"', "needs a 'loader'"),
         ('[units.asr]\nloader = "a:b"', "has no 'loader'"),
+        ('[units.asr]\nengine = "ctranslate2"', 'no CTranslate2 engine. Write engine = "auto"'),
         ("[units.asr-fast]\n[units.asr_fast]", "two tables for one unit"),
     ],
 )

@@ -17,7 +17,7 @@ from speechfleet.contract.cards import Card, find_cards
 
 #: A driver may first have to compile a library's kernels for a card that is newer than they are.
 _TRIAL_SECONDS = 100
-_LIBRARIES = ("ctranslate2", "mlx", "nvidia", "onnxruntime", "torch")
+_LIBRARIES = ("mlx", "nvidia", "onnxruntime", "torch")
 #: A trial's exit status when the card was too full to tell.
 NO_ROOM = 75
 

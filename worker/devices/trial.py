@@ -1,18 +1,13 @@
 """A program that runs a tiny network with one engine on one device, and prints what to install if that fails."""
 
-import platform
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from speechfleet.contract.cards import Card
-from speechfleet.worker.devices.cublas import load_cublas
 from speechfleet.worker.devices.obstacles import NO_ROOM, card_of
 
 _CUDA_12_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
-#: CTranslate2's wheel has machine code up to this capability. A newer card's is compiled by a driver for CUDA 12.8.
-_CT2_NEWEST_CAPABILITY, _CT2_COMPILING_DRIVER = 89, 12_080
 _CUDA_13_OLDEST_CAPABILITY = 75
 
 
@@ -55,43 +50,6 @@ def _advise_torch(card: Card) -> str:
     return "Check nvidia-smi, and that this build of torch supports the card."
 
 
-def _run_ctranslate2(device: str) -> None:
-    kind, _, index = device.partition(":")
-    if kind == "cuda" and not load_cublas():
-        raise RuntimeError("cuBLAS 12 is missing")
-    import ctranslate2
-    import numpy as np
-    from ctranslate2.specs import TransformerEncoderModelSpec, TransformerEncoderSpec
-
-    encoder, square = TransformerEncoderSpec(num_layers=1, num_heads=1), np.eye(8, dtype=np.float32)
-    (layer,) = encoder.layer
-    for norm in (encoder.layer_norm, layer.self_attention.layer_norm, layer.ffn.layer_norm):
-        norm.gamma, norm.beta = np.ones((2, 8), np.float32)
-    for linear in (*encoder.embeddings, *layer.self_attention.linear, layer.ffn.linear_0, layer.ffn.linear_1):
-        linear.weight = square
-    layer.self_attention.linear[0].weight = np.tile(square, (3, 1))
-    spec = TransformerEncoderModelSpec(encoder)
-    spec.register_vocabulary(["<unk>", *"abcdefg"])
-    spec.validate()
-    with tempfile.TemporaryDirectory() as folder:
-        spec.save(folder)
-        model = ctranslate2.Encoder(folder, kind, device_index=int(index or 0))
-    model.forward_batch([["a", "b"]]).last_hidden_state.to_device(ctranslate2.Device.cpu)
-
-
-def _advise_ctranslate2(card: Card) -> str:
-    if platform.machine() != "x86_64":
-        return "Its wheel has CUDA only on x86-64."
-    needs = [] if load_cublas() else ["speechfleet's `cuda` extra"]
-    if card.capability > _CT2_NEWEST_CAPABILITY and card.driver < _CT2_COMPILING_DRIVER:
-        needs.append("driver R570 or newer")
-    return (
-        f"Install {' and '.join(needs)}."
-        if needs
-        else "Check nvidia-smi, and that the driver is R525 or newer."
-    )
-
-
 def _run_onnxruntime(device: str) -> None:
     import onnxruntime
 
@@ -126,14 +84,10 @@ def _run_mlx(device: str) -> None:
 _ENGINES: dict[str, tuple[str, Callable[[str], None], Callable[[Card], str]]] = {
     "mlx": ("MLX", _run_mlx, lambda _: "It runs on Apple silicon, or on the CPU."),
     "torch": ("torch", _run_torch, _advise_torch),
-    "ctranslate2": ("CTranslate2", _run_ctranslate2, _advise_ctranslate2),
     "onnxruntime": ("ONNX Runtime", _run_onnxruntime, _advise_onnxruntime),
 }
 
 if __name__ == "__main__":
-    if sys.argv[1] == "ctranslate2":
-        # It would import both for its converters, which takes ten times as long as the trial.
-        sys.modules["torch"] = sys.modules["transformers"] = None  # type: ignore[assignment]
     with redirect_stdout(sys.stderr):
         status, obstacle = run_trial(*sys.argv[1:])
     print(obstacle)

@@ -4,12 +4,11 @@ import errno
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.transient import causes, is_instance
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 # The libraries' errors share no base class, and importing them to check would load every engine.
@@ -23,8 +22,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|DefaultCPUAllocator")
-#: How Thrust, inside CTranslate2, reports an earlier call's error.
-_STALE = "cudaErrorInvalidDevice: invalid device ordinal"
 _STICKY = re.compile(
     r"illegal (memory access|instruction)|device-side assert|launch (failure|timed out)|misaligned address"
     r"|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|busy or unavailable|driver shutting down"
@@ -33,7 +30,7 @@ _STICKY = re.compile(
     re.IGNORECASE,
 )
 _OUT_OF_MEMORY_CLASSES = {"torch": ["OutOfMemoryError"], "cupy.cuda.memory": ["OutOfMemoryError"]}
-_LIBRARIES = ("ctranslate2", "onnxruntime", "torch")
+_LIBRARIES = ("onnxruntime", "torch")
 
 
 class LoadFailed(FleetError):
@@ -94,16 +91,6 @@ def _is_host_memory(error: BaseException) -> bool:
     return any(
         isinstance(each, (OSError, MemoryError)) or _HOST_MEMORY.search(str(each)) for each in causes(error)
     ) and not any(re.search("cuda|cublas|cudnn", str(each), re.IGNORECASE) for each in causes(error))
-
-
-def despite_stale_error(call: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
-    """After out-of-memory, CTranslate2 leaves CUDA's last error set. Its next call fails of that, and clears it."""
-    try:
-        return call(*args, **options)
-    except RuntimeError as error:
-        if _STALE not in str(error):
-            raise
-    return call(*args, **options)
 
 
 def describe(error: BaseException) -> str:

@@ -55,8 +55,6 @@ def test_doctor_says_what_to_install(driver, tmp_path):
         findings = json.loads(site.run("doctor", "--json", env=driver).stdout)
     said = " ".join(each["message"] for each in findings if each["subject"] == "unit asr")
     assert "runs on the CPU, since torch can't use the H100" in said
-    assert "CTranslate2 can't use the H100" in said
-    assert "driver R570 or newer" in said
 
 
 def test_makefile_pins_torch_with_a_card_and_upgrades_pip_first(driver, tmp_path):
@@ -69,9 +67,9 @@ def test_makefile_pins_torch_with_a_card_and_upgrades_pip_first(driver, tmp_path
         f"PYTHON={sys.executable}",
         f"{tmp_path}/.installed",
     ]
-    for env, extras in ((driver, "all,cuda"), ({"CUDA_VISIBLE_DEVICES": ""}, "all")):
+    for env in (driver, {"CUDA_VISIBLE_DEVICES": ""}):
         plan = subprocess.check_output(command, env={"PATH": "/usr/bin:/bin"} | env, text=True)
-        assert plan.index("'pip>=23.2.1'") < plan.index("'torch==2.") < plan.index(f"'.[{extras}]'")
+        assert plan.index("'pip>=23.2.1'") < plan.index("'torch==2.") < plan.index("'.[all]'")
 
 
 def test_gpu_check_with_no_card_says_so_and_fails():

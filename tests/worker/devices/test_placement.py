@@ -23,10 +23,9 @@ def cards(monkeypatch):
     ("unit", "device", "broken", "expected"),
     [
         ("asr", "auto", [], ("cuda:1", "torch")),
-        ("asr", "auto", ["torch"], ("cuda:1", "ctranslate2")),
-        ("asr", "cuda:0", ["torch"], ("cuda:0", "ctranslate2")),
-        ("asr", "auto", ["ctranslate2", "torch"], ("cpu", "onnxruntime")),
-        ("asr", "cuda", ["ctranslate2", "torch"], ("cuda:1", None)),
+        ("asr", "cuda:0", [], ("cuda:0", "torch")),
+        ("asr", "auto", ["torch"], ("cpu", "onnxruntime")),
+        ("asr", "cuda", ["torch"], ("cuda:1", None)),
         ("asr", "mps", [], ("mps", "mlx")),
         ("asr", "mps", ["mlx"], ("mps", "torch")),
         ("diarize", "auto", ["onnxruntime"], ("cuda:1", "torch")),
@@ -45,7 +44,7 @@ def test_unit_takes_the_first_engine_that_works(cards, monkeypatch, unit, device
     assert bool(placed.obstacle) == (placed.engine is None)
 
 
-@pytest.mark.parametrize("engine", ["torch", "ctranslate2", "onnxruntime"])
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
 def test_trial_runs_on_a_device_that_works(engine):
     run = subprocess.run(
         [sys.executable, "-m", trial.__name__, engine, "cpu"], capture_output=True, text=True
@@ -54,30 +53,20 @@ def test_trial_runs_on_a_device_that_works(engine):
 
 
 @pytest.mark.parametrize(
-    ("engine", "card", "machine", "error", "advice"),
+    ("card", "error", "advice"),
     [
-        ("torch", V100, "x86_64", "no kernel image is available", "CUDA 13 has dropped this card"),
-        ("torch", H100._replace(driver=12_080), "x86_64", "The NVIDIA driver is too old", "driver R580"),
-        (
-            "ctranslate2",
-            H100._replace(driver=12_040),
-            "x86_64",
-            "cudaErrorUnsupportedPtxVersion",
-            "Install driver R570",
-        ),
-        ("ctranslate2", H100, "aarch64", "not compiled with CUDA support", "only on x86-64"),
+        (V100, "no kernel image is available", "CUDA 13 has dropped this card"),
+        (H100._replace(driver=12_080), "The NVIDIA driver is too old", "driver R580"),
     ],
 )
-def test_failed_trial_says_what_to_install(cards, monkeypatch, engine, card, machine, error, advice):
+def test_failed_trial_says_what_to_install(cards, monkeypatch, card, error, advice):
     def fail(_):
         raise RuntimeError(f"{error}\nand more")
 
-    cards[0], (title, _, advise) = card, trial._ENGINES[engine]
-    monkeypatch.setitem(trial._ENGINES, engine, (title, fail, advise))
+    cards[0], (title, _, advise) = card, trial._ENGINES["torch"]
+    monkeypatch.setitem(trial._ENGINES, "torch", (title, fail, advise))
     monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda="13.0"))
-    monkeypatch.setattr(trial, "load_cublas", lambda: True)
-    monkeypatch.setattr(trial.platform, "machine", lambda: machine)
-    status, obstacle = trial.run_trial(engine, "cuda:0")
+    status, obstacle = trial.run_trial("torch", "cuda:0")
     assert (status, obstacle.startswith(f"{title} can't use the {card.name}: {error}. ")) == (1, True)
     assert advice in obstacle
 

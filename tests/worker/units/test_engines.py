@@ -7,22 +7,18 @@ import pytest
 import torch
 import transformers
 
-from rig import CACHE
 from rig.units import load, tiny_whisper
-from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.units.whisper.engine import Spans
 from speechfleet.worker.units.whisper.features import LogMel, sample_positions
 
 SOUND = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
 ENGINES = [
-    *((name, "cpu") for name in ("onnxruntime", "ctranslate2", "torch", "mlx")),
-    *(pytest.param(name, "cuda:0", marks=pytest.mark.cuda) for name in ("ctranslate2", "torch")),
+    *((name, "cpu") for name in ("onnxruntime", "torch", "mlx")),
+    pytest.param("torch", "cuda:0", marks=pytest.mark.cuda),
 ]
 
 
 def engine_for(name, folder, device="cpu"):
-    if name == "ctranslate2" and (obstacle := find_obstacle(name, device, CACHE / "models")):
-        pytest.skip(obstacle)
     unit = load(folder, device=device, cache=folder / "cache", engine=name)
     return unit.engine, unit._vocabulary
 
@@ -63,6 +59,18 @@ def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, n
     assert all(
         len(attempt.tokens) <= 224 and np.isfinite(attempt.mean_log_probability) for attempt in attempts
     )
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "torch", "mlx"])
+def test_prompts_of_several_lengths_each_get_their_own_attempt(tmp_path, name):
+    tiny_whisper(tmp_path, forced_tokens=20)
+    engine, vocabulary = engine_for(name, tmp_path)
+    windows = engine.encode([engine.features(SOUND)] * 3, short=True)
+    prompts = [vocabulary.prompt(context, "en", translate=False) for context in ([], [5, 6], [])]
+    alone = [engine.generate(windows[:1], [prompt], 0)[0].tokens for prompt in prompts]
+    assert alone[0] != alone[1]
+    assert [each.tokens for each in engine.generate(windows, prompts, 0)] == alone
+    assert engine.generate([], [], 0) == []
 
 
 def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds():

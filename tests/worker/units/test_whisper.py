@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rig import media, words
-from rig.units import load, references, run, source, transcribe, work
+from rig.units import references, run, source, transcribe, work
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.units.whisper.engine import Attempt
 
@@ -158,12 +158,6 @@ def test_real_sentence_is_written_as_often_as_it_is_said(whisper, speech, tmp_pa
     result = transcribe(whisper, media.save(tmp_path / "a.wav", np.tile(once, times)), words=with_words)
     assert (words(result.text), result.warnings) == (words("He could wait no longer") * times, [])
     assert result.segments[-1].end > result.duration - 1.5
-
-
-def test_ctranslate2_gives_the_same_words(long_sample):
-    result = transcribe(load("openai/whisper-base", engine="ctranslate2"), long_sample)
-    assert error_rate(f"{media.TEXT} " * 8, result.text) < 0.02
-    assert result.language == "en"
 
 
 def test_real_clips_are_read_well(whisper, speech):

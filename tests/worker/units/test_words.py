@@ -17,7 +17,6 @@ from speechfleet.worker.units.attribution import Attribution
     ("model", "options"),
     [
         ("openai/whisper-base", {}),
-        ("openai/whisper-base", {"engine": "ctranslate2"}),
         ("facebook/wav2vec2-base-960h", {"kind": "transformers"}),
     ],
 )

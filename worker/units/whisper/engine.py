@@ -35,10 +35,6 @@ class Spans:
 class Engine(Protocol[Features, Encoded]):
     #: The most audio that a batch has memory for.
     batch_seconds: int
-    #: Whether the encoder pads a batch to its longest window.
-    pads: bool
-    #: Whether one call of `generate` may have prompts of several lengths.
-    mixes_prompts: bool
 
     def features(self, samples: Samples) -> Features:
         """The host's share of the work on a window. Any thread may call it."""
@@ -52,7 +48,7 @@ class Engine(Protocol[Features, Encoded]):
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
-        """Decode with timestamps, greedily at temperature 0."""
+        """Decode with timestamps, greedily at temperature 0. The prompts may differ in length."""
 
     def align(
         self, window: Encoded, prompt: list[int], tokens: list[int], heard: int

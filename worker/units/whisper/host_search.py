@@ -35,8 +35,6 @@ class DecoderBatch(Protocol):
 
 
 class HostSearchEngine(ABC, Generic[Heard]):
-    pads = mixes_prompts = False
-
     def __init__(self, shape: Shape, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._suppressed = vocabulary, np.array(vocabulary.suppressed)
         self._timing_heads, self._log_mel = shape.timing_heads, LogMel(shape.num_mel_bins)
@@ -62,6 +60,19 @@ class HostSearchEngine(ABC, Generic[Heard]):
         ]
 
     def generate(
+        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Attempt]:
+        # A decoder batch has one position for all its rows, so only prompts of one length can share it.
+        by_length: dict[int, list[int]] = {}
+        for at, prompt in enumerate(prompts):
+            by_length.setdefault(len(prompt), []).append(at)
+        attempts: dict[int, Attempt] = {}
+        for group in by_length.values():
+            found = self._search([windows[at] for at in group], [prompts[at] for at in group], temperature)
+            attempts.update(zip(group, found, strict=True))
+        return [attempts[at] for at in range(len(prompts))]
+
+    def _search(
         self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
         vocabulary = self._vocabulary

@@ -33,9 +33,6 @@ _CARD_MOST_SAMPLED = 1250
 
 
 class TorchEngine:
-    pads = False
-    mixes_prompts = True
-
     @inference()
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, threads: int, device: str) -> None:
         torch.set_num_threads(threads)
