@@ -1,88 +1,99 @@
-"""Decoding a recording a block at a time. A block is about a part long, and any reader finds the same samples in it."""
+"""A recording's recent blocks of samples, which the threads that read its parts share."""
 
+import itertools
 import math
-import time
-from collections.abc import Generator
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from speechfleet.contract.limits import PART_SECONDS
+from speechfleet.worker.audio.converter import RUN_SECONDS
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
 
-#: A shorter remainder stays with the part before it. Each block ends this far into a part, and so shows whether
-#: there is such a part.
-LEAST_PART_SECONDS = 20
-_PASSING_SECONDS = 0.2
-
-
-def block_start(number: int) -> int:
-    """The number of a block's first sample."""
-    return number and (number * PART_SECONDS + LEAST_PART_SECONDS) * RATE
+BLOCK = RUN_SECONDS * RATE
+#: Enough for eight parts that are read in any order, and a few before them that were preempted.
+_MOST_KEPT = 13 * PART_SECONDS // RUN_SECONDS
 
 
 @dataclass(frozen=True)
 class Block:
-    number: int
     samples: Samples
     #: The start and end of each damaged stretch, in seconds of the recording.
     damage: list[tuple[float, float]]
-    #: Where it ends, or where the recording does if that is sooner.
-    until: float
-    #: Whether the audio before a block can be skipped much faster than it can be decoded.
-    passes_quickly: bool
-
-    @property
-    def is_last(self) -> bool:
-        return block_start(self.number) + len(self.samples) < block_start(self.number + 1)
 
 
-class Cursor:
-    """Reads a recording's blocks. Seeking is inexact in most formats, so it only reads forward, or starts over."""
+class BlockCache:
+    """Decodes with one cursor, which seeks to a missing block if it can, and otherwise reads on or starts over."""
 
     def __init__(self, source: Source, channels: int | None) -> None:
-        self._source, self._channels = source, channels
-        self._recording = Recording(source, channels=channels)
-        self._runs: Generator[Samples, None, None] | None = None
-        #: The sound from sample `_first` up to where the recording has been read.
-        self._held: list[Samples] = []
-        self._first = 0
+        self.recording = Recording(source, channels=channels)
+        #: The recording's length in samples, once the cursor has reached its end.
+        self.length = math.inf
+        self._kept: dict[int, Block] = {}
+        self._cursor: Iterator[Block] | None = None
+        self._next = 0
+        self._waiting: list[int] = []
+        self._is_busy = False
+        self._changed = threading.Condition()
 
-    def read(self, number: int) -> Block | None:
-        """Read a block. Returns None if skipping to it takes long, and the next call then continues the skip."""
-        first, last = block_start(number), block_start(number + 1)
-        if self._runs is None or first < self._first:
-            self.close()
-            self._recording = Recording(self._source, channels=self._channels)
-            self._runs = self._recording.__iter__()
-        recording, self._first = self._recording, first
-        # A second early, for the resampler to settle and for a frame that lies across the start.
-        recording.wanted_from = first / RATE - 1
-        pause_at = time.monotonic() + _PASSING_SECONDS
-        while recording.position < last and (run := self._next_run()) is not None:
-            self._held.append(run)
-            if recording.position <= first:
-                self._held.clear()
-                if time.monotonic() >= pause_at:
-                    return None
-        sound = np.concatenate([recording.silence(0), *self._held])
-        sound = sound[len(sound) - max(0, recording.position - first) :]
-        self._held, self._first = [sound[last - first :].copy()], last
-        damage = recording.damage(first / RATE, last / RATE if recording.position >= last else math.inf)
-        until = min(recording.seconds, last / RATE)
-        return Block(number, sound[: last - first], damage, until, recording.passes_quickly)
+    def read(self, numbers: range) -> list[Block]:
+        """These blocks, or as many as the recording has."""
+        with self._turn(numbers.start):
+            within = itertools.takewhile(lambda number: number * BLOCK <= self.length, numbers)
+            return [block for number in within if (block := self._kept.get(number) or self._decode(number))]
+
+    def drop(self, number: int) -> None:
+        self._kept.pop(number, None)
 
     def close(self) -> None:
-        runs, self._runs, self._held = self._runs, None, []
-        if runs:
-            runs.close()
+        self._cursor = None
+        self.recording.close()
 
-    def _next_run(self) -> Samples | None:
-        assert self._runs is not None
+    @contextmanager
+    def _turn(self, first: int) -> Iterator[None]:
+        """One thread has the cursor at a time. The earliest block goes first, which saves seeks."""
+        with self._changed:
+            self._waiting.append(first)
+            self._changed.wait_for(lambda: not self._is_busy and first == min(self._waiting))
+            self._waiting.remove(first)
+            self._is_busy = True
         try:
-            return next(self._runs, None)
+            yield
+        finally:
+            with self._changed:
+                self._is_busy = False
+                self._changed.notify_all()
+
+    def _decode(self, number: int) -> Block | None:
+        try:
+            if self._cursor is None or number < self._next or (number > self._next and self.recording.seeks):
+                self._next = self.recording.seek(number * BLOCK) // BLOCK
+                self._cursor = self._blocks()
+            for block in self._cursor:
+                self._kept[self._next] = block
+                self._next += 1
+                for oldest in list(self._kept)[:-_MOST_KEPT]:
+                    self.drop(oldest)
+                if self._next > number:
+                    return block
         except BaseException:
-            self.close()  # The stream would seem to have ended.
+            self.close()  # Otherwise the next read would take the failed cursor for the recording's end.
             raise
+        return None
+
+    def _blocks(self) -> Iterator[Block]:
+        recording = self.recording
+        first, held = recording.position, [recording.silence(0)]
+        for run in recording.runs():
+            held.append(run)
+            while recording.position >= first + BLOCK:
+                samples = np.concatenate(held)
+                yield Block(samples[:BLOCK], recording.damage(first / RATE, (first + BLOCK) / RATE))
+                first, held = first + BLOCK, [samples[BLOCK:]]
+        self.length = recording.position
+        yield Block(np.concatenate(held), recording.damage(first / RATE))

@@ -2,17 +2,17 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import IO, Self, cast
+from typing import IO
 
 import av
 from av.container import InputContainer
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.worker.audio.headers import after_tags, read_wav_header
+from speechfleet.worker.audio.headers import id3_size, read_wav_header
 from speechfleet.worker.audio.source import Source
 
 # Formats that hold their own sound. Playlists, concat files and manifests name other files, so are left out.
@@ -32,76 +32,86 @@ _OGG_START = b"OggS\0\2"
 _SCAN_BYTES = 2**20
 
 
+class _File:
+    """The file as FFmpeg sees it: from byte `start` on, and without its name, so a wrong extension does no harm."""
+
+    def __init__(self, file: IO[bytes], start: int) -> None:
+        self._file, self.start = file, start
+        self.size = file.seek(0, io.SEEK_END) - start
+        self._position = 0
+        self._error: BaseException | None = None
+        #: These bytes read as "size unknown". Given a WAV's stale size, FFmpeg would stop there, after searching all
+        #: the sound beyond it for tags.
+        self.masked = range(0)
+
+    def peek(self, count: int, offset: int) -> bytes:
+        """Read at an offset, and leave FFmpeg's position alone."""
+        if offset >= self.size:
+            return b""
+        self._file.seek(self.start + offset)
+        return self._file.read(count)
+
+    def read(self, count: int) -> bytes:
+        try:
+            data = b"" if self._error else self.peek(count, self._position)
+        except BaseException as error:
+            data, self._error = b"", error
+        for at in (each - self._position for each in self.masked if 0 <= each - self._position < len(data)):
+            data = data[:at] + b"\xff" + data[at + 1 :]
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        offset += (0, self._position, self.size)[whence]
+        if offset < 0:
+            return -1  # FFmpeg tries offsets before the start of a short file, and copes with a refusal.
+        self._position = offset
+        return offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def check(self) -> None:
+        """Raise any error from `read`, which FFmpeg would take for damage or for the file's end."""
+        if error := self._error:
+            raise error
+
+
 @dataclass(frozen=True)
 class Media:
+    file: _File
     container: InputContainer
     stream: av.AudioStream
+    #: The first of the names of FFmpeg's demuxer.
+    format: str
     #: The header's length, which may be a guess.
     seconds: float | None
     #: The length, where the header records it exactly: less sound than this means that some is missing.
     promised_seconds: float | None
-    #: Reads a count of bytes at an offset, and leaves FFmpeg's place in the file alone.
-    peek: Callable[[int, int], bytes]
 
+    @property
+    def codec(self) -> str:
+        return self.stream.codec_context.codec.canonical_name
 
-class _Nameless:
-    """A file without its name, so that FFmpeg judges by content and a wrong extension does no harm.
+    @property
+    def is_mp3(self) -> bool:
+        return self.format == self.codec == "mp3"
 
-    The four bytes at `unknown_size_at` read as "size unknown". Given a WAV's stale size, FFmpeg would stop there,
-    after searching all the sound beyond it for tags.
-    """
+    @property
+    def has_picture(self) -> bool:
+        cover = av.stream.Disposition.attached_pic
+        return any(not stream.disposition & cover for stream in self.container.streams.video)
 
-    def __init__(self, file: IO[bytes], unknown_size_at: int | None) -> None:
-        self._file = file
-        self._masked = range(unknown_size_at, unknown_size_at + 4) if unknown_size_at else range(0)
-        self.tell: Callable[[], int] = file.tell
-        self._fault: Exception | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        """Raise any read error. FFmpeg would take it for damage or for the file's end, and the rest would be lost."""
-        if self._fault and raised is not GeneratorExit:
-            raise self._fault
-
-    def read(self, size: int) -> bytes:
-        start = self.tell()
-        try:
-            data = b"" if self._fault else self._file.read(size)
-        except Exception as error:
-            data, self._fault = b"", error
-        for at in (position - start for position in self._masked if 0 <= position - start < len(data)):
-            data = data[:at] + b"\xff" + data[at + 1 :]
-        return data
-
-    def peek(self, count: int, offset: int) -> bytes:
-        place = self.tell()
-        self.seek(offset)
-        data = self.read(count)
-        self.seek(place)
-        return data
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError):
-            return -1  # FFmpeg tries offsets before the start of a short file, and copes with a refusal.
-
-
-class _Tail(io.RawIOBase):
-    """A file from some byte on."""
-
-    def __init__(self, file: IO[bytes], start: int) -> None:
-        self._file, self._start = file, start
-
-    def read(self, size: int = -1) -> bytes:
-        return self._file.read(size)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return (
-            self._file.seek(offset + self._start if whence == io.SEEK_SET else offset, whence) - self._start
-        )
+    def next_recording(self, after: int) -> int | None:
+        """Where another recording begins in an Ogg or WAV file, which FFmpeg would stop short of."""
+        if self.format == "wav":
+            found = re.search(rb"RIFF....WAVEfmt ", self.file.peek(_SCAN_BYTES, after), re.DOTALL)
+            return found and self.file.start + after + found.start()
+        while self.format == "ogg" and len(data := self.file.peek(_SCAN_BYTES, after)) >= len(_OGG_START):
+            if (place := data.find(_OGG_START)) >= 0:
+                return self.file.start + after + place
+            after += len(data) - len(_OGG_START) + 1
+        return None
 
 
 def bad_audio(name: str, reason: str) -> FleetError:
@@ -111,10 +121,9 @@ def bad_audio(name: str, reason: str) -> FleetError:
 @contextmanager
 def open_media(source: Source, start: int = 0) -> Iterator[Media]:
     """`start` is the first byte of a recording that was joined on to another."""
-    with source.open() as whole, ExitStack() as stack:
-        file = cast(IO[bytes], _Tail(whole, start)) if start else whole
-        file.seek(0)
-        head = file.read(64)
+    with source.open() as whole:
+        file = _File(whole, start)
+        head = file.peek(64, 0)
         if not head:
             raise bad_audio(source.name, "is empty. Check that it was saved or copied whole.")
         # PyAV reads through the file object, so FFmpeg needs no protocol of its own.
@@ -122,24 +131,27 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
         headerless = None if _HEADER.match(head) else _HEADERLESS.get(PurePath(source.name).suffix.lower())
         if headerless:
             options |= {"format_whitelist": headerless, "sample_rate": "8000"}
-        stale_size_at, wav_seconds = read_wav_header(file) if head.startswith(b"RIFF") else (None, None)
+        is_wav = head.startswith(b"RIFF")
+        stale_size_at, wav_seconds = read_wav_header(file.peek, file.size) if is_wav else (None, None)
+        if stale_size_at:
+            file.masked = range(stale_size_at, stale_size_at + 4)
         if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
-        first_frame = after_tags(file, head)
+        first_frame = file.peek(48, id3_size(head))
         # An MP3's length is a guess, unless it opens with its encoder's count of frames.
         counted = re.search(b"Xing|Info", first_frame) is not None
         if not headerless and _ADTS.match(first_frame):
             # The parser would hide the packets' true places in the file, which are the only sign of damage.
             options["fflags"] = "+noparse"
-        file.seek(0)
-        nameless = stack.enter_context(_Nameless(file, stale_size_at))
         try:
             container = av.open(
-                nameless, "r", format=headerless, container_options=options, metadata_errors="replace"
+                file, "r", format=headerless, container_options=options, metadata_errors="replace"
             )
         except (av.FFmpegError, ValueError) as error:
+            file.check()
             raise bad_audio(source.name, _diagnose(head)) from error
         with container:
+            file.check()
             stream = _choose_stream(container, source.name, source.track)
             seconds = _header_seconds(container, stream)
             name = container.format.name.partition(",")[0]
@@ -150,23 +162,7 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
                 promised = wav_seconds
             elif name == "matroska" and seconds and len(container.streams) == 1:
                 promised = seconds - (container.start_time or 0) / av.time_base
-            yield Media(container, stream, seconds, promised, nameless.peek)
-
-
-def next_recording(source: Source, format: str, after: int) -> int | None:
-    """Where another recording begins in an Ogg or WAV file, which FFmpeg would stop short of."""
-    if format not in ("ogg", "wav"):
-        return None
-    with source.open() as file:
-        file.seek(after)
-        if format == "wav":
-            found = re.search(rb"RIFF....WAVEfmt ", file.read(_SCAN_BYTES), re.DOTALL)
-            return found and after + found.start()
-        while len(data := file.read(_SCAN_BYTES)) >= len(_OGG_START):
-            if (place := data.find(_OGG_START)) >= 0:
-                return after + place
-            after = file.seek(after + len(data) - len(_OGG_START) + 1)
-    return None
+            yield Media(file, container, stream, name, seconds, promised)
 
 
 def _choose_stream(container: InputContainer, name: str, track: int | None) -> av.AudioStream:

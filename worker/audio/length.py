@@ -1,18 +1,23 @@
 """How long a recording is, with as little decoding as its format allows."""
 
-import math
-from collections import deque
+import itertools
+from contextlib import suppress
 
 import av
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, check_audio_seconds
-from speechfleet.worker.audio.container import Media, next_recording, open_media
-from speechfleet.worker.audio.recording import Recording
+from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, PART_SECONDS, check_audio_seconds
+from speechfleet.worker.audio.container import Media, open_media
+from speechfleet.worker.audio.damage import Damage
+from speechfleet.worker.audio.decoder import Decoder
+from speechfleet.worker.audio.mp3 import Mp3Decoder
 from speechfleet.worker.audio.source import Source
 
 #: The pages that begin an Ogg recording's own streams all lie within this.
 _OGG_HEAD_BYTES = 1024
+#: Where a FLAC file's timestamps are sampled, as shares of its size. They are uneven, so as to miss equal joins.
+_FLAC_SAMPLES = (0.13, 0.31, 0.47, 0.71)
+_FLAC_TAIL_BYTES = 2**17
 
 
 def measure(source: Source) -> float:
@@ -22,9 +27,10 @@ def measure(source: Source) -> float:
 
 
 def length_of(source: Source, media: Media) -> float:
-    seconds, format = _first_length(source, media), media.container.format.name
-    may_be_joined = format == "ogg" or (format == "wav" and media.promised_seconds)
-    return _decode_length(source) if may_be_joined and _is_joined(source, format) else seconds
+    seconds = _first_length(source, media)
+    is_joined = _is_joined(media)
+    media.file.check()
+    return _count_seconds(source) if is_joined else seconds
 
 
 def count_channels(source: Source) -> int:
@@ -38,16 +44,20 @@ def count_channels(source: Source) -> int:
 
 
 def _first_length(source: Source, media: Media) -> float:
-    guessed = media.container.format.name in ("mp3", "aac") and not media.promised_seconds
+    guessed = media.format in ("mp3", "aac") and not media.promised_seconds
     if media.seconds and media.seconds <= MAX_AUDIO_SECONDS and not guessed:
         return media.seconds
     # The header is silent or claims too much, or the length is a guess from the first frame's bit rate.
+    if media.is_mp3:
+        seconds = Mp3Decoder(media, Damage()).count_seconds()
+        check_audio_seconds(seconds, source.name)
+        return seconds
     stream = media.stream
     base = float(stream.time_base or 0)
     origin = stream.start_time or 0
     seconds = 0.0
     try:
-        if media.seconds and base and media.container.format.name not in ("mp3", "aac"):
+        if media.seconds and base and media.format not in ("mp3", "aac"):
             media.container.seek(origin + int((MAX_AUDIO_SECONDS + 1) / base), stream=stream)
         for packet in media.container.demux(stream):
             if packet.pts is not None:
@@ -58,18 +68,37 @@ def _first_length(source: Source, media: Media) -> float:
     return seconds
 
 
-def _is_joined(source: Source, format: str) -> bool:
-    """Whether more recordings follow the first, of which its header knows nothing."""
-    after = _OGG_HEAD_BYTES
-    if format == "wav":
-        with source.open() as file:
-            file.seek(4)
-            after = int.from_bytes(file.read(4), "little")
-    return next_recording(source, format, after) is not None
+def _is_joined(media: Media) -> bool:
+    """Whether more recordings may follow the first, of which its header knows nothing."""
+    if media.format == "wav" and media.promised_seconds:
+        return media.next_recording(int.from_bytes(media.file.peek(4, 4), "little")) is not None
+    if media.format == "flac" and (media.promised_seconds or 0) > PART_SECONDS:
+        return not _flac_is_in_order(media)
+    return media.format == "ogg" and media.next_recording(_OGG_HEAD_BYTES) is not None
 
 
-def _decode_length(source: Source) -> float:
-    recording = Recording(source)
-    recording.wanted_from = math.inf
-    deque(recording, maxlen=0)
-    return recording.seconds
+def _flac_is_in_order(media: Media) -> bool:
+    """Whether its timestamps rise to the header's length. If they start again, a seek may land in the wrong file."""
+    size, times = media.file.size, []
+    with suppress(av.FFmpegError):
+        for offset in (*(int(share * size) for share in _FLAC_SAMPLES), max(0, size - _FLAC_TAIL_BYTES)):
+            media.container.seek(offset, unsupported_byte_offset=True)
+            times.append(next(media.container.demux(media.stream)).pts or 0)
+        ends = [each.pts + (each.duration or 0) for each in media.container.demux(media.stream) if each.pts]
+        is_rising = all(one < other for one, other in itertools.pairwise(times[: len(_FLAC_SAMPLES)]))
+        return is_rising and ends[-1:] == [media.stream.duration]
+    return False
+
+
+def _count_seconds(source: Source) -> float:
+    """The length of all the recordings in a file, by their packets."""
+    seconds = 0.0
+    start: int | None = 0
+    while start is not None:
+        with open_media(source, start) as media:
+            decoder = Decoder(media, Damage())
+            seconds += decoder.count_seconds()
+            media.file.check()
+            check_audio_seconds(seconds, source.name)
+            start = decoder.next_recording()
+    return seconds

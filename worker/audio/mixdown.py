@@ -7,7 +7,7 @@ import numpy as np
 from speechfleet.worker.audio.samples import RATE, Samples, loudness
 
 _BESIDE_CENTRE = 0.3
-_CLEAR_CORRELATION, _COPY_CORRELATION = 0.3, 0.98
+_CLEAR_CORRELATION, _COPY_CORRELATION = 0.1, 0.98
 #: How far a channel's loudest moments stand above its quiet ones.
 _STEADY, _LIVELY = 1.6, 4.0
 
@@ -21,7 +21,6 @@ class Mixdown:
         surround = len(channels) > 3 and "FC" in channels
         weights = [_BESIDE_CENTRE if surround and name != "FC" else 1.0 for name in channels]
         self._weights = np.array(weights, np.float32) / np.float32(sum(weights))
-        self._signs = np.ones(len(channels), np.float32)
 
     def __call__(self, channels: Sequence[Samples]) -> Samples:
         if len(channels) == 1:
@@ -32,8 +31,9 @@ class Mixdown:
         loudest = int(energy.argmax())
         shared = np.einsum("cn,n->c", centred, centred[loudest])
         clear = np.abs(shared) > _CLEAR_CORRELATION * np.sqrt(energy * energy[loudest])
-        self._signs[clear] = np.sign(shared[clear]) * self._signs[loudest]
-        weights = self._weights * self._signs * _worth_hearing(centred)
+        # The first of the related channels keeps its polarity, whichever is the loudest in this run.
+        is_inverted = clear & (shared * shared[clear.argmax()].astype(np.float64) < 0)
+        weights = np.where(is_inverted, -self._weights, self._weights) * _worth_hearing(centred)
         mixed: Samples = channels[0] * weights[0]
         for channel, weight in zip(channels[1:], weights[1:], strict=True):
             mixed += channel * weight

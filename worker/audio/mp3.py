@@ -1,35 +1,109 @@
-"""Counting an MP3's frames by their headers, which is ten times as fast as to have FFmpeg hand each one over."""
+"""Decoding an MP3 without FFmpeg's demuxer.
 
-from functools import cache
+That demuxer can't seek exactly, and hands over one frame at a time, which adds a third to the cost of decoding.
+"""
 
-#: In kbit/s, for MPEG 1 and for the later versions.
-_BIT_RATES = (
-    (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
-    (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
-)
-_SAMPLE_RATES = (44_100, 48_000, 32_000)
+import bisect
+from collections.abc import Iterator
+from contextlib import suppress
+
+import av
+
+from speechfleet.worker.audio.container import Media
+from speechfleet.worker.audio.damage import Damage
+from speechfleet.worker.audio.decoder import Decoded, Decoder
+from speechfleet.worker.audio.mp3_frames import Frames, Place, Stretch
+
+_INDEX_SECONDS = 60
+#: The bit rate is constant if the first frame's rate and the file's size give the length to within this.
+_CONSTANT_SECONDS = 0.1
+#: How far padding can move a frame from where the mean size puts it.
+_PADDING_BYTES = 2
 
 
-def count_frames(data: bytes, most: int) -> tuple[int, int]:
-    """Count the leading frames that match the first and are followed by another. Returns the count and their bytes."""
-    count = at = -1
-    if len(data) > 2:
-        version, following = data[1], 0
-        sizes = _frame_sizes(version, data[2] >> 2 & 3)
-        while count < most and following + 2 < len(data) and data[following] == 0xFF:
-            if data[following + 1] != version or not (size := sizes[data[following + 2]]):
+class Mp3Decoder(Decoder):
+    def __init__(self, media: Media, damage: Damage, clock: float = 0) -> None:
+        super().__init__(media, damage, clock)
+        self._frames = Frames(media.file.peek, media.file.size)
+        # FFmpeg has passed over the tags and the Xing frame, and has read the encoder's delay from the latter.
+        offset, framing = self._frames.find(next(self._packets()).pos or 0)
+        self._delay = (media.stream.start_time or 0) * self._tick
+        #: Places from which to count frames, about a minute apart. Their seconds include the delay.
+        self._index = [Place(0, offset, offset, framing)] if framing else []
+        self._place = self._index[0] if framing else None
+        self._constant_size: float | None = None
+
+    def decode(self) -> Iterator[Decoded]:
+        before = b""
+        for stretch in self._frames.walk(self._place) if self._place else ():
+            start, self.clock = stretch.start.seconds - self._delay, stretch.end.seconds - self._delay
+            if not stretch.count:
+                self._damage.note(max(0, start), self.clock)
+                continue
+            data = self._frames.read(stretch.start.offset, stretch.end.offset)
+            if len(frames := self._decode_frames(data)) == stretch.count:
+                yield start, frames
+            else:
+                yield from self._decode_singly(stretch, data, before)
+            before = data
+
+    def can_seek(self, seconds: float) -> bool:
+        if first := self._place:
+            size = first.framing.sizes[self._frames.read(first.offset, first.offset + 3)[2] >> 4]
+            by_size = (self.media.file.size - first.offset) / size * first.framing.seconds - self._delay
+            self._constant_size = size if abs(by_size - seconds) < _CONSTANT_SECONDS else None
+        return first is not None
+
+    def seek(self, seconds: float) -> bool:
+        self._place = self._jump(seconds) or self._count_to(seconds)
+        self.media.stream.codec_context.flush_buffers()
+        self.has_sound = True
+        return True
+
+    def count_seconds(self) -> float:
+        stretches = self._frames.walk(self._place) if self._place else ()
+        return max((stretch.end.seconds - self._delay for stretch in stretches), default=0)
+
+    def _jump(self, seconds: float) -> Place | None:
+        """At a constant bit rate a frame's offset follows from its time, so the bytes before it need no reading."""
+        if self._constant_size is None:
+            return None
+        first = self._index[0]
+        count = int(seconds / first.framing.seconds)
+        expected = round(first.offset + count * self._constant_size)
+        offset, framing = self._frames.find(expected - _PADDING_BYTES)
+        is_there = framing is first.framing and offset <= expected + _PADDING_BYTES
+        return first._replace(seconds=count * first.framing.seconds, offset=offset) if is_there else None
+
+    def _count_to(self, seconds: float) -> Place:
+        place = self._index[bisect.bisect(self._index, seconds, key=lambda each: each.seconds) - 1]
+        for stretch in self._frames.walk(place):
+            if stretch.start.seconds > seconds:
                 break
-            count, at, following = count + 1, following, following + size
-    return max(0, count), max(0, at)
+            place = stretch.start
+            if place.seconds > self._index[-1].seconds + _INDEX_SECONDS:
+                self._index.append(place)
+        return place
 
+    def _decode_frames(self, data: bytes) -> list[av.AudioFrame]:
+        # A packet that is made from bytes lacks the padding that the codec may read into.
+        packet = av.Packet(len(data))
+        packet.update(data)
+        with suppress(av.FFmpegError):
+            frames = self.media.stream.codec_context.decode(packet)
+            self.has_sound |= bool(frames)
+            return frames
+        return []
 
-@cache
-def _frame_sizes(second: int, rate_index: int) -> list[int]:
-    """By a header's third byte. Zero for another sample rate, and for all that is not layer 3."""
-    sizes, divisor = [0] * 256, {3: 1, 2: 2, 0: 4}.get(second >> 3 & 3)
-    if second & 0xE6 == 0xE2 and divisor and rate_index < len(_SAMPLE_RATES):
-        samples, rate = 1152 if divisor == 1 else 576, _SAMPLE_RATES[rate_index] // divisor
-        for index, bit_rate in enumerate(_BIT_RATES[divisor > 1], 1):
-            for flags in range(4):
-                sizes[index << 4 | rate_index << 2 | flags] = samples * 125 * bit_rate // rate + (flags >> 1)
-    return sizes
+    def _decode_singly(self, stretch: Stretch, data: bytes, before: bytes) -> Iterator[Decoded]:
+        """The codec leaves a bad frame out of a batch without saying which. `before` restores its state."""
+        self.media.stream.codec_context.flush_buffers()
+        if before:
+            self._decode_frames(before)
+        framing = stretch.start.framing
+        for number, frame in enumerate(framing.one.findall(data) or [data]):
+            start = stretch.start.seconds - self._delay + number * framing.seconds
+            if frames := self._decode_frames(frame):
+                yield start, frames
+            else:
+                self._damage.note(max(0, start), start + framing.seconds)
