@@ -57,7 +57,14 @@ class Reply(BaseModel):
 
 
 def settings_digest(settings: Settings) -> str:
-    relevant = (settings.units, settings.device, settings.threads, settings.input_roots, settings.residency)
+    relevant = (
+        settings.units,
+        settings.device,
+        settings.threads,
+        settings.job_processes,
+        settings.input_roots,
+        settings.residency,
+    )
     return hashlib.sha256(
         repr((relevant, [unit.model_dump() for unit in settings.units.values()])).encode()
     ).hexdigest()

@@ -58,7 +58,7 @@ _WHISPER = Kind(
     "whisper",
     WhisperSettings,
     [requests.TranscribeRequest],
-    "whisper.unit:WhisperUnit",
+    "whisper.unit:WhisperModel",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={
@@ -88,7 +88,7 @@ _PARAKEET = Kind(
     "parakeet",
     ParakeetSettings,
     [requests.TranscribeRequest],
-    "parakeet.unit:ParakeetUnit",
+    "parakeet.unit:ParakeetModel",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={"asr-parakeet": {"model": _PARAKEET_V3}},
@@ -106,7 +106,7 @@ _PIPELINE = Kind(
     "transformers",
     PipelineSettings,
     [requests.TranscribeRequest],
-    "pipeline.unit:PipelineUnit",
+    "pipeline.unit:PipelineModel",
     engines=_TORCH,
 )
 
@@ -142,7 +142,7 @@ _DIARIZE = Kind(
     "diarize",
     DiarizeSettings,
     [requests.DiarizeRequest],
-    "diarize.unit:DiarizeUnit",
+    "diarize.unit:DiarizeModel",
     fetch="diarize.unit:fetch_models",
     engines={"cpu": ("onnxruntime", "torch"), "cuda": ("torch", "onnxruntime")},
     card_is_optional=True,
@@ -167,7 +167,7 @@ _PIPER = Kind(
     "piper",
     PiperSettings,
     [requests.SpeakRequest],
-    "piper:PiperUnit",
+    "piper:PiperModel",
     fetch="piper:fetch_voices",
     engines=dict.fromkeys(("cpu", "cuda"), ("onnxruntime",)),
     # The usual build of ONNX Runtime has only the CPU.
@@ -216,7 +216,7 @@ _KOKORO = Kind(
     "kokoro",
     KokoroSettings,
     [requests.SpeakRequest],
-    "kokoro.unit:KokoroUnit",
+    "kokoro.unit:KokoroModel",
     fetch="kokoro.files:fetch_files",
     engines=_TORCH,
     extra="kokoro",
@@ -235,7 +235,7 @@ _CLONE = Kind(
     "clone",
     CloneSettings,
     [requests.SpeakRequest],
-    "clone:CloneUnit",
+    "clone:CloneModel",
     fetch="clone_files:fetch_models",
     engines=_TORCH,
     built_in={"clone": {"model": "eustlb/pocket-tts"}},
@@ -255,7 +255,7 @@ _LLM = Kind(
     "llm",
     LlmSettings,
     [requests.GenerateRequest],
-    "llm.unit:LlmUnit",
+    "llm.unit:LlmModel",
     engines=_TORCH,
     built_in={"llm": {"model": "Qwen/Qwen3-1.7B"}},
 )
@@ -288,7 +288,7 @@ _FUNCTION = Kind(
     "function",
     FunctionSettings,
     [requests.CallRequest],
-    "function:FunctionUnit",
+    "function:FunctionModel",
     fetch="function:find_loader",
 )
 

@@ -164,6 +164,7 @@ class Settings(Section):
     storage_url: str | None = None
     device: Device = "auto"
     threads: Count = 0
+    job_processes: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = "auto"
     input_roots: list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
         default=[]
     )

@@ -19,6 +19,8 @@ from speechfleet.store import keys
 from speechfleet.store.redis import overrides
 from speechfleet.store.redis.client import Redis, connect, redis_url, result_url
 
+#: A worker sends this to itself when a part that was waiting for its input needs the device.
+RESUME_TASK = "speechfleet.resume"
 SWEEP_TASK = "speechfleet.sweep"
 #: The task that carries a `WorkerCommand`.
 COMMAND_TASK = "speechfleet.command"

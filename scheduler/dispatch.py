@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from speechfleet.scheduler.app import COMMAND_TASK, SWEEP_TASK, FleetApp
+from speechfleet.scheduler.app import COMMAND_TASK, RESUME_TASK, SWEEP_TASK, FleetApp
 from speechfleet.scheduler.routing import own_queue, queue_names
 from speechfleet.store import keys
 from speechfleet.store.fleet.commands import WorkerCommand
@@ -18,6 +18,11 @@ def send_command(app: FleetApp, redis: Redis, command: WorkerCommand) -> None:
     queue = keys.commands(command.worker_id)
     _send_own(app, COMMAND_TASK, queue, kwargs={"command": command.model_dump_json()})
     # The worker's heartbeat renews this, so only a dead worker's commands expire.
+    redis.expire(queue, _QUEUE_SECONDS)
+
+
+def send_resume(app: FleetApp, redis: Redis, worker_id: str) -> None:
+    _send_own(app, RESUME_TASK, queue := keys.commands(worker_id))
     redis.expire(queue, _QUEUE_SECONDS)
 
 

@@ -48,6 +48,11 @@ def start_logging(settings: Settings, process: str) -> None:
         handler.setFormatter(_JsonFormatter(process))
 
 
+def hide_chord_errors() -> None:
+    """Celery logs a failed chord with its member's message, which may quote the job's input."""
+    logging.getLogger("celery.backends.redis").addFilter(lambda line: not str(line.msg).startswith("Chord "))
+
+
 class CeleryLogging(Logging):  # type: ignore[misc]
     """Only the fleet's own loggers go down to `debug`, where the libraries would print jobs' messages."""
 

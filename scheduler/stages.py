@@ -1,11 +1,12 @@
 """The stage arbiter: which step a free host thread of a worker takes next, and why."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, get_args
 
 from speechfleet.contract.settings import ArbiterSettings
 
 Stage = Literal["prepare", "report", "finalize"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 ONE_AT_A_TIME = "its jobs run one at a time"
 BETWEEN_STEPS = "its jobs join and leave between steps"
 

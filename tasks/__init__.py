@@ -9,7 +9,7 @@ from celery import Task, signals
 
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.scheduler.app import COMMAND_TASK, SWEEP_TASK, FleetApp
+from speechfleet.scheduler.app import COMMAND_TASK, RESUME_TASK, SWEEP_TASK, FleetApp
 from speechfleet.store.fleet.commands import WorkerCommand
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import connect, redis_url
@@ -49,6 +49,12 @@ for _name in REQUESTS:
 _own_task = partial(app.task, shared=False, ignore_result=True, send_events=False, Request=RedactedRequest)
 
 
+def _resume() -> NoReturn:
+    with despite_sigterm():
+        executor(app).resume()
+    end_task(app)
+
+
 def _sweep() -> None:
     executor(app).services.sweep()
 
@@ -58,6 +64,7 @@ def _handle_command(command: str) -> NoReturn:
     end_task(app)
 
 
+_own_task(name=RESUME_TASK)(_resume)
 _own_task(name=SWEEP_TASK)(_sweep)
 _own_task(name=COMMAND_TASK)(_handle_command)
 

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
+import psutil
 import pytest
 import redis
 
@@ -23,13 +24,13 @@ from rig.kokoro import kokoro_voices
 from rig.parakeet import tiny_parakeet
 from rig.receiver import Receiver
 from rig.site import SPEECHFLEET, UNITS, Site
-from rig.units import load, run, steady_voices, transcribe
+from rig.units import Work, load, run, steady_voices, transcribe
 from speechfleet.contract import FleetUnreachable, UnknownJob
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.store import keys
-from speechfleet.worker.runner.work import Work
 
 WORKERS, PRODUCERS = ("w1", "w2", "w3"), ("p1", "p2")
+JOB_PROCESSES = {"w1": 2, "w2": 1}
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 COPIES = 12
 CHANGES = {3: "cancel", 4: "retry", 5: "cancel and retry", 6: "delete"}
@@ -94,7 +95,7 @@ def plan_jobs(count, chance, folder, sample, webhook):
     media.save(
         folder / "long.flac", np.tile(np.append(media.speech(), media.silence(9)), COPIES), codec="flac"
     )
-    answer = Work(GenerateRequest(prompt=STORY, max_new_tokens=300), None)
+    answer = Work(GenerateRequest(prompt=STORY, max_new_tokens=300))
     undisturbed = {
         "parakeet": words(transcribe(load(folder / "parakeet", "parakeet"), sample).text),
         "llm": words(run(load(folder / "chat", "llm"), answer)[answer].text),
@@ -197,7 +198,8 @@ class Troublemaker:
         self.thaw_at, self.hit, self.blows = {}, set(), []
 
     def start(self, name):
-        return self.site.spawn(*self.commands[name], log=name, env={"SPEECHFLEET_THREADS": "1"})
+        env = {"SPEECHFLEET_THREADS": "1", "SPEECHFLEET_JOB_PROCESSES": str(JOB_PROCESSES.get(name, 0))}
+        return self.site.spawn(*self.commands[name], log=name, env=env)
 
     def strike(self):
         if not self.blows:
@@ -220,6 +222,15 @@ class Troublemaker:
     def signal(self, name, number):
         with suppress(ProcessLookupError):
             os.killpg(self.running[name].pid, number)
+
+    def kill_job_process(self):
+        """One that has got as far as taking jobs, if there is any."""
+        for process in self.site.processes():
+            with suppress(psutil.Error):
+                if "speechfleet.worker.jobs.process" in process.cmdline() and process.num_threads() > 6:
+                    process.kill()
+                    self.dealt["job process SIGKILL"] += 1
+                    return
 
     def mend(self):
         for name, process in self.running.items():
@@ -288,6 +299,7 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
         until(lambda: len(site.fleet.status().workers) == len(WORKERS), 120)
         while trouble.is_sending() or trouble.blows:
             trouble.strike()
+            trouble.kill_job_process()
             for _ in range(chance.randint(1, 8)):
                 watch()
         until(

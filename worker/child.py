@@ -1,7 +1,6 @@
 """The start and the end of a worker's child process, and of each Celery task in it."""
 
 import gc
-import logging
 import multiprocessing
 import os
 import signal
@@ -16,6 +15,7 @@ from celery.exceptions import Ignore
 
 from speechfleet.contract.config import config_path
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.logs import hide_chord_errors
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.worker.executor import Executor
 from speechfleet.worker.parent.boot import IDENTITY_VARIABLE
@@ -55,10 +55,7 @@ def executor(app: FleetApp) -> Executor:
 
 def start_child(app: FleetApp) -> None:
     if _is_fleet_worker():
-        # Celery logs a failed chord with its member's message, which may quote the job's input.
-        logging.getLogger("celery.backends.redis").addFilter(
-            lambda line: not str(line.msg).startswith("Chord ")
-        )
+        hide_chord_errors()
         # Python lets no daemon have children, and a user's function may want a pool of its own.
         vars(multiprocessing.current_process())["_config"]["daemon"] = False
         executor(app)
@@ -68,8 +65,8 @@ def start_child(app: FleetApp) -> None:
 
 def end_child(app: FleetApp, exit_status: int | None) -> None:
     if _is_fleet_worker():
+        executor(app).dispatcher.drain()
         executor(app).agent.manager.close()
-        executor(app).services.background.wait()
         # billiard would sleep for a second first, which every command with an embedded fleet would wait out.
         os._exit(exit_status if isinstance(exit_status, int) else 0)
 

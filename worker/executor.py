@@ -2,59 +2,86 @@
 
 import logging
 import os
-import threading
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from celery.app.task import Context
-from redis import RedisError
 
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.batching import BatchSize
+from speechfleet.scheduler.logs import with_fields
 from speechfleet.scheduler.routing import WAITED, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity, Presence
-from speechfleet.store.jobs.leases import MAX_TRIES, Claim, Lease, Leases
+from speechfleet.store.jobs.leases import MAX_TRIES, Claim, Lease
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.jobs.spec import JobSpec
-from speechfleet.store.redis.client import connect, redis_url
-from speechfleet.worker import runner
 from speechfleet.worker.agent.agent import ResidencyAgent, Unavailable
 from speechfleet.worker.agent.commands import CommandHandler
-from speechfleet.worker.jobs.active import ActiveJobs
-from speechfleet.worker.jobs.errors import about, job_error
+from speechfleet.worker.device.dispatcher import Dispatcher
+from speechfleet.worker.device.housekeeping import start_housekeeping
+from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.jobs.errors import Fault
+from speechfleet.worker.jobs.messages import PartInfo
 from speechfleet.worker.jobs.retry_policy import BACKOFF_SECONDS
-from speechfleet.worker.jobs.riders import rank_of
-from speechfleet.worker.jobs.services import ChildServices
 from speechfleet.worker.jobs.time_limits import load_limit
+from speechfleet.worker.postponed import Postponed
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
-from speechfleet.worker.runner.work import Work
-from speechfleet.worker.units.base import AnyUnit
+from speechfleet.worker.units.base import AnyModel
 
 logger = logging.getLogger(__name__)
 
 _FULL_WAIT_SECONDS = 3
 _UNAVAILABLE_SECONDS = 1
-_STRAY_SECONDS = 3
 
 
 class Executor:
     def __init__(self, app: FleetApp, worker: Identity) -> None:
         self._settings, self._worker = app.settings, worker
         self.services = services = ChildServices(app, worker)
-        self._leases, self._selector, self._outcomes = services.leases, services.selector, services.outcomes
-        self._presence = Presence(services.redis)
-        self.agent = ResidencyAgent(services)
-        self.commands = CommandHandler(services, self.agent)
+        self._leases, self._selector, self._presence = (
+            services.leases,
+            services.selector,
+            Presence(services.redis),
+        )
+        self.dispatcher = Dispatcher(services)
+        self.agent = ResidencyAgent(services, self.dispatcher)
+        self.commands = CommandHandler(services, self.agent, self.dispatcher)
         self._batch_sizes: dict[str, BatchSize] = {}
-        self._active: ActiveJobs | None = None
-        threading.Thread(target=self._drop_stray_leases, daemon=True).start()
+        start_housekeeping(services, self.dispatcher)
 
     def handle(self, task: str, message: Context) -> None:
         """A message only wakes the worker. The record says whether its job still needs doing."""
+        if claim := self._claim(task, message):
+            unit = find_unit(claim.record.unit, self._worker.units) or ""
+            with self._attending():
+                if self.dispatcher.start(unit, claim):
+                    self._run(unit, max(message.get(WAITED, 0), claim.record.queue_seconds), claim)
+
+    def resume(self) -> None:
+        """Run the parts that were away when their run ended, and now want their units."""
+        with self._attending():
+            for unit in dict.fromkeys(part.unit for part in self.dispatcher.parked()):
+                self._run(unit, 0, None)
+
+    @contextmanager
+    def _attending(self) -> Iterator[None]:
+        self.dispatcher.attend()
+        try:
+            yield
+        except Exception as error:
+            # Raised, this would make Celery publish a failure beside an outcome.
+            logger.error("A run was interrupted by %s", type(error).__name__)
+            self.dispatcher.stop([(part, Postponed(1, refund=False)) for part in self.dispatcher.parked()])
+        finally:
+            self.dispatcher.rest()
+            self.agent.reporter.publish()
+
+    def _claim(self, task: str, message: Context) -> Claim | None:
         message.id = str(message.id)
         queue = read_queue_name(message.delivery_info.get("routing_key") or "")
         if (part := (message.headers or {}).get(keys.PART_HEADER)) is None:
@@ -65,111 +92,70 @@ class Executor:
                 message.id, spec, find_unit(spec.unit, self._worker.units) or sent_to[0]
             )
         unit = self._settings.units.get(find_unit(queue[0], self._worker.units) or "") if queue else None
-        lease = self.services.new_lease(message.id, part or 0, load_limit(unit))
-        if (claim := self._leases.claim(lease, message.properties.get("delivery_tag", ""))) is None:
-            return
-        try:
-            self._run(claim, message.get(WAITED, 0))
-        except BaseException as error:
-            self._outcomes.flush()
-            for lease in self._own_leases(self._leases):
-                if lease.token not in self.services.background.tokens():
-                    self._leases.give_up(lease)
-            if not isinstance(error, Exception):
-                raise
-            # Recovery sends the jobs again. Raised, this would make Celery publish a failure beside an outcome.
-            logger.error(
-                "Job %s was interrupted by %s", message.id, job_error(claim, error).code, extra=about(claim)
-            )
-        finally:
-            self._active = None
-            self._outcomes.flush()
-            self.agent.reporter.publish()
+        lease = Lease.new(self._worker.id, os.getpid(), load_limit(unit), message.id, part or 0)
+        return self._leases.claim(lease, message.properties.get("delivery_tag", ""))
 
-    def _run(self, first: Claim, waited: float) -> None:
-        name = find_unit(first.record.unit, self._worker.units) or ""
-        size = self._batch_sizes.get(name) or BatchSize(self._presence.batch_ceiling(self._worker.id, name))
-        self._batch_sizes[name] = size
-        self._active = active = ActiveJobs(self.services, name, size)
-        if (work := active.add(first)) is None:
+    def _run(self, unit: str, waited: float, first: Claim | None) -> None:
+        """Serve the unit's parked parts. `first` is the one that Celery brought, which a peer may take instead."""
+        if not (parts := self.dispatcher.parked(unit)):
             return
-        if not self._selector.begin(
-            name, rank_of(first), self.agent.warm(), max(waited, first.record.queue_seconds)
-        ):
-            active.put_back(work)
+        rank = min(part.info.rank for part in parts)
+        if not self._selector.begin(unit, rank, self.agent.warm(), waited, may_leave=first is not None):
+            self.dispatcher.stop([(part, Postponed()) for part in parts])
             return
+        if unit not in self._batch_sizes:
+            self._batch_sizes[unit] = BatchSize(self._presence.batch_ceiling(self._worker.id, unit))
+        ceiling = self._batch_sizes[unit].ceiling
+        announce = partial(self._leases.announce, first.lease) if first else lambda *_: None
         try:
-            self.agent.call(
-                name, partial(self._leases.announce, first.lease), partial(self._run_unit, name, active)
-            )
+            if first is None:
+                self._limit_to_load(unit)
+            self.agent.call(unit, announce, partial(self._serve, unit))
         except (Unavailable, NoRoom, LoadFailed, DeviceFault) as error:
-            for work in [work for work in active.parts if work.suspect] or list(active.parts):
-                claim = active.parts[work].claim
-                if self._put_back(name, active, work, error):
-                    logger.info(
-                        "Job %s on %s is put back: %s",
-                        claim.lease.job_id,
-                        name,
-                        type(error).__name__,
-                        extra=about(claim),
-                    )
-                else:
-                    active.end(work, error)
-        finally:
-            self._batch_sizes[name] = active.batch_size
-        if active.batch_size.ceiling != size.ceiling:
-            self._presence.keep_batch_ceiling(self._worker.id, name, active.batch_size.ceiling)
-        active.put_back_all()
+            parts = self.dispatcher.parked(unit)
+            blamed = [part for part in parts if part.is_suspect] or parts
+            ends = {part: self._after_failure(unit, part.info, error) for part in blamed}
+            self.dispatcher.stop([(part, ends.get(part, Postponed())) for part in parts])
+        if (learned := self._batch_sizes[unit].ceiling) != ceiling:
+            self._presence.keep_batch_ceiling(self._worker.id, unit, learned)
 
-    def _run_unit(self, name: str, active: ActiveJobs, unit: AnyUnit) -> None:
-        works = active.begin(unit, self._selector.ready(self.agent.warm()))
-        most, usual = unit.batch_size, unit.piece_weight
-        self.agent.reporter.batch_sizes[name] = lambda: max(1, active.batch_size.size(most, usual) // usual)
+    def _serve(self, unit: str, model: AnyModel) -> None:
+        load_seconds = self._selector.ready(self.agent.warm())
+        most, usual = model.batch_size, model.piece_weight
+        self.agent.reporter.batch_sizes[unit] = lambda: max(
+            1, self._batch_sizes[unit].size(most, usual) // usual
+        )
         try:
-            runner.run(unit, works, active, self._settings.arbiter, self.services.threads)
-        finally:
-            active.release_unit()
+            self.dispatcher.serve(unit, model, self.agent.device_of(unit), self._batch_sizes, load_seconds)
+        except Exception:
+            self._limit_to_load(unit)  # The unit may now be evicted, and loaded again.
+            raise
 
-    def _put_back(self, name: str, active: ActiveJobs, work: Work, error: Exception) -> bool:
-        """Queue the job again, if a later try or another worker may do better."""
-        claim = active.parts[work].claim
+    def _limit_to_load(self, unit: str) -> None:
+        tokens = [part.info.token for part in self.dispatcher.parked(unit)]
+        self._leases.limit(self._worker.id, tokens, load_limit(self._settings.units[unit]))
+
+    def _after_failure(self, unit: str, part: PartInfo, error: FleetError) -> Exception:
+        """What a part ends with when its unit can't run."""
+        if not (postponed := self._postponement(unit, part, error)):
+            return Fault.of(error)
+        extra = with_fields(job_id=part.job_id, unit=unit)
+        logger.info("Job %s on %s is put back: %s", part.job_id, unit, type(error).__name__, extra=extra)
+        return postponed
+
+    def _postponement(self, unit: str, part: PartInfo, error: FleetError) -> Postponed | None:
+        """If a later try or another worker may do better."""
         if isinstance(error, Unavailable):
-            self._selector.bar(name, _UNAVAILABLE_SECONDS)
-            active.put_back(work, 0, f"waiting: {error.message}")
-        elif isinstance(error, DeviceFault) and claim.tries < MAX_TRIES:
+            self._selector.bar(unit, _UNAVAILABLE_SECONDS)
+            return Postponed(0, f"waiting: {error.message}")
+        if isinstance(error, DeviceFault) and part.tries < MAX_TRIES:
             # The job may be what broke the device, so this try counts.
-            active.put_back(work, 0, "waiting: its worker's device failed.", refund=False)
-        elif isinstance(error, NoRoom) and not error.hopeless:
-            backoff = error.ran_out and not self.agent.is_crowded(name)
-            if self._settings.units[name].when_full == "fail" or (
-                backoff and claim.backoffs >= len(BACKOFF_SECONDS)
-            ):
-                return False
-            seconds = BACKOFF_SECONDS[claim.backoffs] if backoff else _FULL_WAIT_SECONDS
-            self._selector.bar(name, 0 if backoff else seconds)
-            active.put_back(work, seconds, f"waiting for memory for {name}", backoff=backoff)
-        else:
-            return False
-        return True
-
-    def _own_leases(self, leases: Leases) -> list[Lease]:
-        return [lease for lease in leases.of_worker(self._worker.id) if lease.pid == os.getpid()]
-
-    def _drop_stray_leases(self) -> None:
-        """Give up leases that this child has ended but Redis still shows, as after a failover that lost the last
-        writes.
-        """
-        leases = Leases(connect(redis_url(self._settings), retries=1))
-        unknown: set[str] = set()
-        while True:
-            time.sleep(_STRAY_SECONDS)
-            before, unknown = unknown, set()
-            with suppress(RedisError):
-                own, active = self._own_leases(leases), self._active
-                known = (active.tokens() if active else set()) | self.services.background.tokens()
-                known |= self._outcomes.tokens()
-                unknown = {lease.token for lease in own} - known
-                # A lease must be unknown in two rounds, since each is unknown for a moment when it is taken or ended.
-                for lease in own:
-                    if lease.token in unknown & before:
-                        leases.give_up(lease)
+            return Postponed(0, "waiting: its worker's device failed.", refund=False)
+        if not isinstance(error, NoRoom) or error.hopeless or self._settings.units[unit].when_full == "fail":
+            return None
+        backoff = error.ran_out and not self.agent.is_crowded(unit)
+        if backoff and part.backoffs >= len(BACKOFF_SECONDS):
+            return None
+        seconds = BACKOFF_SECONDS[part.backoffs] if backoff else _FULL_WAIT_SECONDS
+        self._selector.bar(unit, 0 if backoff else seconds)
+        return Postponed(seconds, f"waiting for memory for {unit}", backoff=backoff)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from speechfleet.contract.status import Timings
 from speechfleet.store import keys
-from speechfleet.store.jobs.leases import Lease, Refusal
+from speechfleet.store.jobs.leases import Costs, Lease, Refusal
 from speechfleet.store.redis.client import Redis, run_script
+
+_PARTS_A_READ = 64
 
 
 class Parts:
@@ -22,19 +23,19 @@ class Parts:
         seam = int(run_script(self._redis, "agree_seam", [], job_id, part, -1 if sample is None else sample))
         return None if seam < 0 else seam
 
-    def finish(
-        self, lease: Lease, place: str | None, pieces: int, spent: Timings, device_seconds: float
-    ) -> int | Refusal:
+    def finish(self, lease: Lease, place: str, pieces: int, costs: Costs) -> int | Refusal:
         """Close a part. Returns the number of parts if that completes the job, and otherwise zero."""
-        args = (lease.model_dump_json(), place or "", pieces, spent.model_dump_json(), device_seconds or "")
+        args = (lease.model_dump_json(), place, pieces, *costs.args)
         reply: int | Refusal = run_script(self._redis, "finish_part", [], *args)
         return reply
 
     def values(self, job_id: str, count: int) -> Iterator[list[Any] | None]:
         """Each part's values, in order. None for a part that Redis has lost."""
-        for part in range(count):
-            text = self._redis.hget(keys.parts(job_id), str(part))
-            yield text and json.loads(f"[{text}]")
+        for first in range(0, count, _PARTS_A_READ):
+            for text in self._redis.hmget(
+                keys.parts(job_id), list(range(count)[first : first + _PARTS_A_READ])
+            ):
+                yield text and json.loads(f"[{text}]")
 
     def earlier(self, job_id: str) -> str | None:
         """The result of the first of a job's two units."""

@@ -62,11 +62,11 @@ end
 
 -- Takes a lease, on the job's next part if the lease names none. `terms` has the lease's seconds, the worker's name,
 -- the most tries, and the error after those. With `unseen`, the queue does not count as served. Returns the lease, the
--- record and the part's decoded values, or false if there is nothing to do.
+-- record and the part's decoded values, or false if there is nothing to do. Only a claim of part 0 has the request.
 local function claim(lease, terms, unseen)
   local id, time = lease.job_id, now()
   local presence, worker_leases = K.presence .. lease.worker_id, K.worker_leases .. lease.worker_id
-  local fields = read_record(id)
+  local fields = (lease.part == 0 and read_whole_record or read_record)(id)
   if not fields.state then return false end
   if lease.part < 0 then
     local before = redis.call('HGET', worker_leases, lease.token)
@@ -87,4 +87,16 @@ local function claim(lease, terms, unseen)
   local values = fields[field_of(lease, 'pieces')] and redis.call('HGET', K.parts .. id, lease.part) or ''
   -- As one string, which a client reads many times faster than a list.
   return '{"lease":' .. text .. ',"fields":' .. cjson.encode(fields) .. ',"values":[' .. values .. ']}'
+end
+
+-- Calls `claim_one` with up to `count` copies of the blank lease, each with a token of its own, until it gives nothing.
+local function claim_many(blank, count, claim_one)
+  local claims = {}
+  for number = 1, count do
+    local lease = cjson.decode(blank)
+    lease.token = lease.token .. '-' .. number
+    claims[number] = claim_one(lease) or nil
+    if not claims[number] then break end
+  end
+  return '[' .. table.concat(claims, ',') .. ']'
 end

@@ -8,7 +8,3 @@ local function is_alive(holder)
   local worker_id, pid = string.match(holder, '^(.*)/(.*)$')
   return redis.call('HGET', K.presence .. worker_id, 'pid') == pid
 end
-
-local function show_stages(worker_id, stages)
-  if stages ~= '' then set_presence(worker_id, 'stages', stages) end
-end

@@ -1,6 +1,20 @@
-local function read_record(id)
+local function read_whole_record(id)
   local fields, listed = {}, redis.call('HGETALL', K.record .. id)
   for index = 1, #listed, 2 do fields[listed[index]] = listed[index + 1] end
+  return fields
+end
+
+local is_bulky = {order = true, message = true, result = true}
+
+-- A record without its request and its result, which may be megabytes.
+local function read_record(id)
+  local fields, names = {}, {}
+  for _, name in ipairs(redis.call('HKEYS', K.record .. id)) do
+    if not is_bulky[name] then names[#names + 1] = name end
+  end
+  for index, value in ipairs(names[1] and redis.call('HMGET', K.record .. id, unpack(names)) or {}) do
+    fields[names[index]] = value
+  end
   return fields
 end
 

@@ -3,20 +3,25 @@
 import csv
 import itertools
 import json
-from dataclasses import replace
+import pickle
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from rig import CACHE
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import read_unit
 from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
-from speechfleet.contract.settings import ArbiterSettings
 from speechfleet.scheduler.batching import BatchSize
-from speechfleet.worker import runner
 from speechfleet.worker.audio.source import Source
+from speechfleet.worker.device.batcher import Batcher
+from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
 from speechfleet.worker.devices.obstacles import find_obstacle
 from speechfleet.worker.devices.placement import place_on
-from speechfleet.worker.runner.work import Work
+from speechfleet.worker.jobs.messages import PartInfo, Stop
+from speechfleet.worker.pieces import Interim
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import LoadContext
 
@@ -29,23 +34,62 @@ def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings
     def can_use(engine):
         return not find_obstacle(engine, device, CACHE / "models")
 
-    return load_unit(unit, LoadContext(device, placed.engine, 2, cache, lambda *_: None, can_use=can_use))
+    def derive(speaker, model, extract):
+        """A test's speaker has its reference's path as its origin."""
+        derived.append(model)
+        return extract(source(speaker.origin))
+
+    derived = []
+    loaded = load_unit(
+        unit, LoadContext(device, placed.engine, 2, cache, lambda *_: None, derive=derive, can_use=can_use)
+    )
+    loaded.derived, loaded.new_processor = derived, copied(loaded.new_processor)
+    return loaded
 
 
 def source(path):
     return Source(Path(path).name, lambda: Path(path).open("rb"))
 
 
+def copied(data):
+    """As another process would get it."""
+    return pickle.loads(pickle.dumps(data))
+
+
+def model_runner(unit):
+    return lambda pieces: copied(unit.run([copied(piece.input) for piece in pieces])) if pieces else []
+
+
+@dataclass(eq=False)
+class Work:
+    """One part of a job, for `run`."""
+
+    request: object
+    #: Makes the part that the unit's processor is given.
+    part_for: Callable = lambda unit: None
+    values: list = field(default_factory=list)
+    streamed: list = field(default_factory=list)
+    part: object = None
+
+
 def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None, **fields):
     """A job's parts, each made when the one before has been read."""
     from speechfleet.worker.audio.length import measure
-    from speechfleet.worker.audio.parts import AudioPart, PartReader
+    from speechfleet.worker.audio.parts import PartReader
+    from speechfleet.worker.units.audio_part import AudioPart
 
     reader = PartReader(replace(source(path), seconds=measure(source(path))), channels=channels)
+    job_key = uuid.uuid4().hex
+
+    def part_for(number, unit):
+        excerpt = reader.read(number, unit.processor.voice)
+        if excerpt.place != "middle":
+            reader.close()
+        return AudioPart(job_key, number, reader.source, excerpt, model_runner(unit), voices, speakers)
+
     for number in itertools.count():
-        part = AudioPart(reader, number, voices=voices, speakers=speakers)
-        yield Work(kind.parse({"audio": str(path), **fields}), part)
-        if part.place != "middle":
+        yield (last := Work(kind.parse({"audio": str(path), **fields}), partial(part_for, number)))
+        if last.part.place != "middle":
             return
 
 
@@ -53,54 +97,68 @@ def work(path, **fields):
     return next(works(path, **fields))
 
 
-class FakeSource:
-    """A job source for the stage runner, with its riders in a list."""
-
-    def __init__(self, riders=()):
-        self.riders, self.outcomes, self.shown = list(riders), {}, []
-        self.batch_size = BatchSize(pace=0)
-
-    def take(self, ahead):
-        return [self.riders.pop(0)].pop if self.riders else None
-
-    def report(self, work, outputs, last):
-        return {}
-
-    def wants_device(self, unfinished):
-        return False
-
-    def is_closing(self):
-        return False
-
-    def put_back_many(self, works):
-        self.riders[:0] = works
-
-    def gather(self, work):
-        return work.values
-
-    def show(self, stages):
-        self.shown.append(stages)
-
-    def end(self, work, outcome, stages):
-        assert work not in self.outcomes
-        self.outcomes[work] = outcome
+def prepare(unit, job):
+    """Its items, each with its piece or None."""
+    job.part = job.part_for(unit)
+    return list(unit.processor.prepare(job.request, job.part, tuple(job.values)))
 
 
-def run(unit, first, *riders, table=None, threads=1, **settings):
-    table = table or FakeSource()
-    table.riders += riders
-    runner.run(unit, [first], table, ArbiterSettings(**settings), threads)
-    return table.outcomes
+def decode(unit, jobs, batcher=None):
+    """Add to each job's values, through the real batcher on this thread. Returns the errors of those that failed."""
+    batcher, sent, items, errors = batcher or Batcher(unit, BatchSize(pace=0), 0), [], {}, {}
+    runner = Runner(lambda *messages: sent.extend(messages))
+    for job in jobs:
+        try:
+            items[job] = prepare(unit, job)
+        except FleetError as error:
+            errors[job] = error
+            continue
+        part = TrackedPart(PartInfo(job, "", 1, 1, 0, False), "", runner, False, is_prepared=True)
+        pieces = [(number, copied(piece)) for number, (_, piece) in enumerate(items[job]) if piece]
+        part.queued = [QueuedPiece(part, number, *piece, False, 0) for number, piece in pieces]
+        batcher.update(part)
+    while batch := batcher.next_batch():
+        try:
+            batcher.answer(batch, copied(unit.run([piece.input for piece in batch.pieces])), 0)
+        except Exception as error:
+            batcher.recover(batch, error, 0)
+            errors |= {
+                each.token: error for each in sent if isinstance(each, Stop) and each.token not in errors
+            }
+    for job, own in items.items():
+        answers = [
+            each for message in sent if message.token is job for each in getattr(message, "answers", ())
+        ]
+        for number, (item, piece) in enumerate(own if job not in errors else ()):
+            for answer in [answer for at, answer in answers if at == number] if piece else [None]:
+                output = unit.processor.complete(
+                    item, answer.answer if isinstance(answer, Interim) else answer
+                )
+                job.values.append(output.value)
+                job.streamed += output.streamed
+    return errors
+
+
+def run(unit, *jobs, batcher=None):
+    """Each job's result or error."""
+    errors = decode(unit, jobs, batcher)
+    return {
+        job: errors.get(job) or unit.processor.finalize(job.request, job.part, job.values) for job in jobs
+    }
+
+
+def whole_job(unit, parts):
+    """The result of a job's parts, and their values."""
+    values = []
+    for part in parts:
+        for error in decode(unit, [part]).values():
+            raise error
+        values += part.values
+    return unit.processor.finalize(part.request, part.part, values), values
 
 
 def transcribe(unit, path, **fields):
-    values = []
-    for part in works(path, **fields):
-        (table := FakeSource()).gather = lambda _: None  # The result is built below, from all parts.
-        if isinstance(outcome := run(unit, part, table=table)[part], Exception):
-            raise outcome
-        values += part.values
-    return unit.finalize(part.request, part.part, values)
+    return whole_job(unit, works(path, **fields))[0]
 
 
 class OutputFolder:
@@ -124,12 +182,13 @@ def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
     """The result, and each sentence's value."""
     from speechfleet.worker.text.sentences import count_parts
 
-    request, values = SpeakRequest.parse({"text": text, **fields}), []
-    for number in range(count_parts(text_part(request).text)):
-        part = text_part(request, number, voice)
-        values += [each().value for line in unit.prepare(request, part, []) for each in unit.decode([line])]
-    result = unit.finalize(request, part, values)
-    return result() if callable(result) else result, values
+    request = SpeakRequest.parse({"text": text, **fields})
+    numbers = range(count_parts(text_part(request).text))
+    return whole_job(unit, (speech_work(request, voice, number) for number in numbers))
+
+
+def speech_work(request, voice="en_US-ljspeech-medium", number=0):
+    return Work(request, lambda unit: text_part(request, number, voice, run_model=model_runner(unit)))
 
 
 def references(folder):

@@ -14,11 +14,12 @@ from speechfleet.store.fleet.metrics import note_event
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.worker.agent import unit_specs
 from speechfleet.worker.agent.reporter import Reporter
+from speechfleet.worker.device.dispatcher import Dispatcher
+from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.devices.placement import machine_device
-from speechfleet.worker.jobs.services import ChildServices
 from speechfleet.worker.residency import DeviceFault, Event, Probe, ResidencyManager
 from speechfleet.worker.units import import_engine
-from speechfleet.worker.units.base import Announce, AnyUnit
+from speechfleet.worker.units.base import Announce, AnyModel
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +37,20 @@ class Unavailable(FleetError):
 
 
 class ResidencyAgent:
-    def __init__(self, services: ChildServices) -> None:
+    def __init__(self, services: ChildServices, dispatcher: Dispatcher) -> None:
         self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
+        self._dispatcher = dispatcher
         self._presence, self._loads = Presence(self._redis), Loads(self._redis)
         device = self._presence.settle_device(self._worker.id, machine_device(self._settings.device))
         self._probe = unit_specs.probe_for(device)
         self._announce: Announce = lambda *_: None
         self._specs = {
             name: unit_specs.unit_spec(
-                self._settings, name, lambda *news: self._announce(*news), lambda: self.manager
+                self._settings,
+                name,
+                services.speakers,
+                lambda *news: self._announce(*news),
+                lambda: self.manager,
             )
             for name in self._worker.units
         }
@@ -58,12 +64,12 @@ class ResidencyAgent:
             load_guard=self._loading,
             inline=True,
         )
-        self.reporter: Reporter = Reporter(services, self.manager, self._probe, device)
+        self.reporter: Reporter = Reporter(services, dispatcher, self.manager, self._probe, device)
         #: Set when this process should end: its device has failed, or it has no unit and only holds libraries' memory.
         self.needs_new_child = False
         self.reporter.start()
 
-    def call(self, name: str, announce: Announce, work: Callable[[AnyUnit], T]) -> T:
+    def call(self, name: str, announce: Announce, work: Callable[[AnyModel], T]) -> T:
         """Borrow the unit and return `work(unit)`. Raises Unavailable, NoRoom, LoadFailed or DeviceFault."""
         if (fault := self.reporter.report.fault) or self.needs_new_child:
             raise Unavailable("unavailable", fault or "Its worker is starting a new child.")
@@ -78,6 +84,10 @@ class ResidencyAgent:
 
     def warm(self) -> list[str]:
         return [each.name for each in self.manager.status()]
+
+    def device_of(self, name: str) -> str:
+        """Where a resident unit is."""
+        return next(each.device for each in self.manager.status() if each.name == name)
 
     def is_crowded(self, name: str) -> bool:
         """Whether other programs use so much of the unit's card that waiting for them may help."""
@@ -125,6 +135,8 @@ class ResidencyAgent:
     def _count(self, event: Event) -> None:
         if event.reason == "closing":
             return  # Redis may be gone, and must not delay the exit.
+        if event.action == "evict":
+            self._dispatcher.unload(event.unit)
         self._presence.count(self._worker.id, event.action)
         note_event(self._redis, ResidencyEvent(worker=self._worker.name, **vars(event)))
         self.reporter.publish()

@@ -13,18 +13,19 @@ from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.fleet.replies import send_reply
 from speechfleet.worker.agent.agent import ResidencyAgent, Unavailable
-from speechfleet.worker.jobs.services import ChildServices
+from speechfleet.worker.device.dispatcher import Dispatcher
+from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
 
 logger = logging.getLogger(__name__)
 
 
 class CommandHandler:
-    def __init__(self, services: ChildServices, agent: ResidencyAgent) -> None:
+    def __init__(self, services: ChildServices, agent: ResidencyAgent, dispatcher: Dispatcher) -> None:
         self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
         self._agent, self._manager, self._reporter = agent, agent.manager, agent.reporter
         self._commands, self._loads = Commands(self._redis), Loads(self._redis)
-        self._background = services.background
+        self._dispatcher = dispatcher
 
     def handle(self, command: WorkerCommand) -> None:
         if not self._commands.is_current(command):
@@ -45,7 +46,7 @@ class CommandHandler:
         self._commands.end(command)
 
     def _evict_for_operator(self, command: WorkerCommand, unit: str | None) -> None:
-        self._background.wait()
+        self._dispatcher.drain()
         gone = self._manager.evict(unit) if unit or command.unit is None else []
         if command.pause_seconds:
             Presence(self._redis).pause(self._worker.id, command.pause_seconds)
@@ -90,7 +91,7 @@ class CommandHandler:
 
     def _replace_child_if_empty(self) -> None:
         """Only the end of the process frees a CUDA context and the imported libraries."""
-        is_empty = not (self._manager.status() or self._background.tokens())
+        is_empty = not (self._manager.status() or self._dispatcher.tokens())
         self._agent.needs_new_child |= self._reporter.last_load_at is not None and is_empty
 
 

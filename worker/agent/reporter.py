@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 
 from speechfleet.contract.names import fold
-from speechfleet.contract.status import MemoryStatus, ResidentUnit, Stages
+from speechfleet.contract.status import MemoryStatus, ResidentUnit
 from speechfleet.store.fleet.holds import held_units
 from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Presence, Report
 from speechfleet.worker.agent.unit_specs import idle_seconds
-from speechfleet.worker.jobs.services import ChildServices
+from speechfleet.worker.device.dispatcher import Dispatcher
+from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.residency import DeviceFault, Probe, ResidencyManager
 
 logger = logging.getLogger(__name__)
@@ -21,8 +22,16 @@ _REFRESH_SECONDS = 1
 
 
 class Reporter:
-    def __init__(self, services: ChildServices, manager: ResidencyManager, probe: Probe, device: str) -> None:
+    def __init__(
+        self,
+        services: ChildServices,
+        dispatcher: Dispatcher,
+        manager: ResidencyManager,
+        probe: Probe,
+        device: str,
+    ) -> None:
         self._services, self._worker, self._manager, self._probe = services, services.worker, manager, probe
+        self._dispatcher = dispatcher
         self._presence, self._loads = Presence(services.redis), Loads(services.redis)
         self.report = Report(pid=os.getpid(), device=device)
         #: Held from reading the manager to writing Redis, so that no older report lands on a newer one.
@@ -34,14 +43,13 @@ class Reporter:
 
     def start(self) -> None:
         self.refresh()
-        self._presence.show_stages(self._worker.id, Stages())
         threading.Thread(target=self._keep_refreshing, daemon=True).start()
 
     def is_idle_after_failed_load(self) -> bool:
         """Such a child has no unit to evict, and yet keeps whatever the load left in memory."""
         if self.last_load_at is None or self.report.loading or self._manager.status():
             return False
-        if self._services.background.tokens():
+        if self._dispatcher.tokens():
             return False
         return 0 < self._services.settings.residency.idle_seconds <= time.monotonic() - self.last_load_at
 

@@ -14,6 +14,7 @@ from speechfleet.worker.devices.placement import Placement, exists, place_on, pl
 from speechfleet.worker.jobs.errors import needing_extra
 from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, ResidencyManager, UnitSpec
 from speechfleet.worker.residency.probes import UnifiedProbe
+from speechfleet.worker.speakers.sharing import Speakers
 from speechfleet.worker.units import load_unit
 from speechfleet.worker.units.base import Announce, LoadContext
 
@@ -49,7 +50,11 @@ def load_context(settings: Settings, placed: Placement, announce: Announce) -> L
 
 
 def unit_spec(
-    settings: Settings, name: str, announce: Announce, manager: Callable[[], ResidencyManager]
+    settings: Settings,
+    name: str,
+    speakers: Speakers,
+    announce: Announce,
+    manager: Callable[[], ResidencyManager],
 ) -> UnitSpec:
     unit = settings.units[name]
     placed = place_unit(unit, settings)
@@ -59,9 +64,12 @@ def unit_spec(
             if placed.obstacle:
                 raise RuntimeError(f"{placed.device} can't be used, since {placed.obstacle}")
             with needing_extra(KINDS[unit.kind].extra):
-                own = partial(manager().make_room, name), partial(manager().use_extra, name)
                 context = replace(
-                    load_context(settings, placed, announce), make_room=own[0], use_extra=own[1]
+                    load_context(settings, placed, announce),
+                    make_room=partial(manager().make_room, name),
+                    use_extra=partial(manager().use_extra, name),
+                    derive=speakers.derive,
+                    cached=speakers.cached,
                 )
                 return load_unit(unit, context)
 

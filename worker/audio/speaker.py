@@ -23,8 +23,8 @@ class Speaker:
 
     name: str
     generation: int
-    #: Extracts through the speaker cache. The string names the model, and must change whenever its weights do.
-    derive: Callable[[str, Extract], Arrays]
+    #: Where the speaker cache finds its reference: the voice's record, or the URL of a job's own recording.
+    origin: Any
 
 
 class FoundSpeakers(Diarization):

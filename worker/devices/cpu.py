@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+LIBRARY_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _M_ARENA_MAX = -8
 
 
@@ -16,7 +17,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def limit_libraries(threads: int) -> None:
     """Bound the libraries that size their pools from the host's cores. Call it before they are imported."""
-    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
+    for variable in LIBRARY_THREADS:
         os.environ.setdefault(variable, str(threads))
 
 

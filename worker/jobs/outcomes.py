@@ -1,156 +1,122 @@
-"""Ending a job: its outcome is committed at once, and published with those of the same few milliseconds."""
+"""Ending jobs: committing their outcomes, and publishing them. Those that end together go to Redis together."""
 
+import json
 import logging
-import math
-import threading
-import time
-from dataclasses import replace
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
-from speechfleet.contract.errors import FleetError
+from pydantic import BaseModel
+
 from speechfleet.contract.requests import Request, SpeakRequest
-from speechfleet.contract.results import Generation, Result, Speech
-from speechfleet.contract.status import ENDED, JobError, Stages, Timings
-from speechfleet.contract.steps import step_request
+from speechfleet.contract.results import Generation, Result
+from speechfleet.contract.status import ENDED, JobError
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
-from speechfleet.store.jobs.leases import Claim, Leases, RiderRequest
-from speechfleet.store.jobs.parts import Parts
+from speechfleet.store.jobs.leases import Claim, Commit, Leases, Outcome
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.jobs.errors import about, job_error
+from speechfleet.worker.jobs.errors import Fault, about, error_for, job_error
+from speechfleet.worker.jobs.gathering import Gatherer
+from speechfleet.worker.jobs.messages import Released, Tell
+from speechfleet.worker.jobs.part import Part
+from speechfleet.worker.jobs.plan import Plan
 from speechfleet.worker.jobs.publisher import Ending, Publisher
-from speechfleet.worker.jobs.retry_policy import error_for
-from speechfleet.worker.jobs.stages import first_request
-from speechfleet.worker.runner.work import Work
 
 logger = logging.getLogger(__name__)
 
-#: Outcomes are published at once, unless some were published less than this long ago.
-_GATHER_SECONDS = 0.05
+_COMMIT_SECONDS, _PUBLISH_SECONDS = 0.005, 0.05
 
 
 class Outcomes:
     """A job's lease is held until it is published, so after a crash another worker publishes it."""
 
-    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
+    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases, tell: Tell) -> None:
         self._publisher = Publisher(app, hostname, redis, leases)
-        self._redis = redis
-        self._leases = leases
-        self._lock = threading.RLock()
-        self._riders: list[Claim] = []
-        self._endings: list[Ending] = []
-        self._flushed_at = -math.inf
-        self._has_pending = threading.Event()
-        threading.Thread(target=self._flush_pending, daemon=True).start()
+        self._redis, self._leases, self._tell = redis, leases, tell
+        self._commits = Gatherer(self._commit_all, _COMMIT_SECONDS)
+        self._news = Gatherer(self._publish_all, _PUBLISH_SECONDS)
+        #: The tokens of the leases that publishing will release.
+        self.publishing: set[str] = set()
 
     def note_rider(self, rider: Claim) -> None:
-        with self._lock:
-            self._riders.append(rider)
-            self._flush_soon()
+        self._news.add(rider)
 
-    def pass_on(self, claim: Claim, work: Work, result: Result) -> Exception | None:
-        """Give the job to its next unit. Returns an error if the job has ended meanwhile."""
-        assert work.next_unit
-        record, costs = claim.record, (work.reached, work.spent, work.device_seconds)
-        next_task = first_request(record).then[record.step]["task"] if work.ends_step else ""
-        used = _usage(work.request, result) if work.ends_step else None
-        is_passed = self._leases.advance(claim.lease, work.next_unit, result, *costs, next_task, used)
-        return None if is_passed else error_for("ended")
+    def pass_on(self, part: Part, plan: Plan, result: Result) -> None:
+        """Give the job to its next unit. Raises if the job has ended meanwhile."""
+        assert plan.next_unit
+        used = _usage(plan.request, result) if plan.ends_step else None
+        args = (plan.next_unit, result, plan.reached, part.costs, plan.next_task, used)
+        if not self._leases.advance(part.claim.lease, *args):
+            raise error_for("ended")
 
-    def end(
-        self,
-        claim: Claim,
-        outcome: Result | Exception,
-        spent: Timings | None = None,
-        device_seconds: float = 0,
-        stages: Stages | None = None,
-        then: RiderRequest | None = None,
-    ) -> Claim | None:
-        """Returns the rider that `then` asks for, if there is one."""
-        job_id = claim.lease.job_id
-        ending, used = self._ending(claim, outcome)
-        failed = isinstance(ending, JobError)
-        commit, rider = self._leases.commit(claim.lease, ending, spent, device_seconds, stages, then, used)
-        match commit:
-            case "committed":
-                runtime = spent.load + spent.prepare + spent.decode + spent.finalize if spent else 0
-                self._add(Ending(claim, "failed" if failed else "succeeded", ending, runtime))
-            case "had ended":
-                self.publish_stored(claim)
-            case "lost":
-                logger.warning(
-                    "Job %s was deleted or taken over, so this outcome is dropped", job_id, extra=about(claim)
-                )
-                self._leases.give_up(claim.lease)
-        return rider
+    def succeed(
+        self, part: Part, plan: Plan, result: Result, streamed: Sequence[BaseModel], *, at_once: bool
+    ) -> None:
+        """`streamed` is what the job's log still lacks."""
+        first, *steps = [*plan.earlier, result.model_dump(mode="json")]
+        text = json.dumps(first | ({"then": steps} if steps else {}))
+        outcome = Outcome(part.claim.lease, text, part.costs, _usage(plan.request, result), streamed)
+        self._end(part, outcome, at_once=at_once)
+
+    def fail(self, part: Part, fault: Fault) -> None:
+        self._end(part, Outcome(part.claim.lease, job_error(part.claim, fault), part.costs), at_once=True)
 
     def publish_stored(self, claim: Claim) -> None:
         """For a job that was cancelled, or whose worker died after committing."""
         record = Records(self._redis).get(claim.lease.job_id)
         if record is None or record.state not in ENDED:
             self._leases.give_up(claim.lease)
-            return
-        self._add(Ending.stored(claim, record))
-
-    def tokens(self) -> set[str]:
-        """The tokens of the leases whose outcomes are committed and not yet published."""
-        with self._lock:
-            return {ending.claim.lease.token for ending in self._endings}
+        else:
+            self._publish(Ending.stored(claim, record))
 
     def flush(self) -> None:
-        with self._lock:
-            riders, endings, self._riders, self._endings = self._riders, self._endings, [], []
-            try:
-                if riders or endings:
-                    self._flushed_at = time.monotonic()
-                    self._publisher.publish(riders, endings)
-            except Exception as error:
-                logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
-                for ending in endings:
-                    self._leases.give_up(ending.claim.lease)
+        self._news.flush()
 
-    def _ending(
-        self, claim: Claim, outcome: Result | Exception
-    ) -> tuple[dict[str, Any] | JobError, dict[str, float]]:
-        """The job's result or error, and what its last step has used."""
-        record = claim.record
-        if isinstance(outcome, Exception):
-            return job_error(claim, outcome), {}
-        if (earlier := Parts(self._redis).results(record.job_id, record.step)) is None:
-            return job_error(
-                claim, FleetError("unit_failed", "Redis has lost a finished step. Send the job again.")
-            ), {}
-        request = step_request(first_request(record), earlier) if isinstance(outcome, Speech) else None
-        first, *steps = [*earlier, outcome.model_dump(mode="json")]
-        return first | ({"then": steps} if steps else {}), _usage(request, outcome)
+    def _end(self, part: Part, outcome: Outcome, *, at_once: bool) -> None:
+        claim, spent, committed = part.claim, part.spent, Future[Commit]()
+        self._commits.add((outcome, committed), at_once=at_once)
+        match committed.result():
+            case "committed":
+                state: Any = "failed" if isinstance(outcome.ending, JobError) else "succeeded"
+                runtime = spent.load + spent.prepare + spent.decode + spent.finalize
+                self._publish(Ending(claim, state, outcome.ending, runtime))
+            case "had ended":
+                self.publish_stored(claim)
+            case "lost":
+                message = "Job %s was deleted or taken over, so this outcome is dropped"
+                logger.warning(message, claim.lease.job_id, extra=about(claim))
+                self._leases.give_up(claim.lease)
 
-    def _add(self, ending: Ending) -> None:
+    def _publish(self, ending: Ending) -> None:
         if ending.state == "succeeded" and (upload := ending.claim.record.spec.upload):
             Uploads(self._redis).delete(upload)
-            ending = replace(ending, is_upload_deleted=True)
-        with self._lock:
-            self._endings.append(ending)
-            self._flush_soon()
+            ending = ending._replace(is_upload_deleted=True)
+        self.publishing.add(ending.claim.lease.token)
+        self._news.add(ending)
 
-    def _flush_soon(self) -> None:
-        if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
-            self.flush()
-        elif not self._has_pending.is_set():
-            self._has_pending.set()
+    def _commit_all(self, waiting: list[tuple[Outcome, Future[Commit]]]) -> None:
+        try:
+            replies = self._leases.commit([outcome for outcome, _ in waiting])
+        except Exception as error:
+            for _, committed in waiting:
+                committed.set_exception(error)
+        else:
+            for (_, committed), reply in zip(waiting, replies, strict=True):
+                committed.set_result(reply)
 
-    def _flush_pending(self) -> None:
-        """Publish delayed outcomes from a thread, since the next job may run for long."""
-        while self._has_pending.wait():
-            time.sleep(2 * _GATHER_SECONDS)
-            self._has_pending.clear()
-            if time.monotonic() > self._flushed_at + _GATHER_SECONDS:
-                self.flush()
-            else:
-                self._has_pending.set()
+    def _publish_all(self, news: list[Claim | Ending]) -> None:
+        endings = [each for each in news if isinstance(each, Ending)]
+        try:
+            self._publisher.publish([each for each in news if isinstance(each, Claim)], endings)
+        except Exception as error:
+            # The device process finds the leases that are left, and gives them up.
+            logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
+        if endings:
+            self._tell(Released([ending.claim.lease.token for ending in endings]))
 
 
-def _usage(request: Request | None, result: Result) -> dict[str, float]:
+def _usage(request: Request, result: Result) -> dict[str, float]:
     used = {"audio_seconds": getattr(result, "duration", 0)}
     if isinstance(request, SpeakRequest):
         used["characters"] = len(request.text)

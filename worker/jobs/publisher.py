@@ -4,10 +4,9 @@ import json
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from celery import states
 from celery.app.task import Context
@@ -34,11 +33,11 @@ def shown_for(unit: str) -> str:
     return repr({"unit": unit})
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     claim: Claim
     state: State
-    outcome: dict[str, Any] | JobError
+    #: The result as JSON, or the error.
+    outcome: str | JobError
     runtime: float
     #: Whether the job's copy of its audio is already deleted.
     is_upload_deleted: bool = False
@@ -46,9 +45,10 @@ class Ending:
     @classmethod
     def stored(cls, claim: Claim, record: Record) -> Self:
         """From the record of a job that has ended."""
-        job = record.info
-        runtime = job.ended - job.started if job.ended and job.started else 0
-        return cls(claim, job.state, job.error or job.result or {}, runtime)
+        fields = record.fields
+        runtime = float(fields["ended"]) - float(fields["started"]) if fields.get("started") else 0
+        outcome = fields.get("result") or JobError.model_validate_json(fields["error"])
+        return cls(claim, record.state, outcome, runtime)
 
     @property
     def error(self) -> Exception | None:
@@ -121,36 +121,27 @@ class Publisher:
         envelope, error = ending.claim.record.spec.envelope, ending.error
         if envelope.get("ignore_result"):
             return ""
-        meta = {
+        meta: dict[str, Any] = {
             "status": _CELERY_STATES[ending.state],
-            "result": self._backend.prepare_exception(error) if error else ending.outcome,
             "traceback": None,
             "children": [],
             "date_done": datetime.now(UTC).isoformat(),
             "task_id": ending.claim.lease.job_id,
         }
         family = {"group_id": envelope.get("group"), "parent_id": envelope.get("parent_id")}
-        return json.dumps(meta | {name: id for name, id in family.items() if id}, default=str)
+        rest = json.dumps(meta | {name: id for name, id in family.items() if id}, default=str)
+        # The result is JSON already, and may be megabytes.
+        result = json.dumps(self._backend.prepare_exception(error), default=str) if error else ending.outcome
+        return f'{{"result": {result}, {rest[1:]}'
 
     def _send_callbacks_and_event(self, ending: Ending) -> None:
         job_id, spec, outcome = ending.claim.lease.job_id, ending.claim.record.spec, ending.outcome
-        request = Context(
-            spec.envelope,
-            id=job_id,
-            stored_id=job_id,
-            task=spec.task,
-            hostname=self._hostname,
-            delivery_info={},
-        )
-        if "published_before" in ending.claim.record.fields:
-            request.chord = None  # It has counted this job's first outcome.
-        if not isinstance(outcome, JobError):
-            self._send_callbacks(request, outcome)
-            if request.chord:
-                with skipping_bad_callbacks(job_id):
-                    self._backend.mark_as_done(job_id, outcome, request, store_result=False)
+        if isinstance(outcome, str):
+            if any(map(spec.envelope.get, ("callbacks", "chain", "chord"))):
+                self._send_callbacks(self._request(ending), json.loads(outcome))
             self._event("task-succeeded", job_id, result=HIDDEN, runtime=ending.runtime)
             return
+        request = self._request(ending)
         with skipping_bad_callbacks(job_id):
             stores, state = not request.ignore_result, _CELERY_STATES[ending.state]
             self._backend.mark_as_failure(job_id, ending.error, None, request, stores, False, state)
@@ -161,12 +152,25 @@ class Publisher:
             # The message may quote the job's input, so Flower gets the code alone.
             self._event("task-failed", job_id, exception=outcome.code, traceback=None)
 
+    def _request(self, ending: Ending) -> Context:
+        record = ending.claim.record
+        ids = {"id": record.job_id, "stored_id": record.job_id}
+        request = Context(
+            record.spec.envelope, task=record.spec.task, hostname=self._hostname, delivery_info={}, **ids
+        )
+        if "published_before" in record.fields:
+            request.chord = None  # It has counted this job's first outcome.
+        return request
+
     def _send_callbacks(self, request: Context, result: Any) -> None:
         with skipping_bad_callbacks(request.id):
             for callback in request.callbacks or ():
                 self._send_step(request, callback, result)
             if request.chain:
                 self._send_step(request, request.chain[-1], result, chain=request.chain[:-1])
+        if request.chord:
+            with skipping_bad_callbacks(request.id):
+                self._backend.mark_as_done(request.id, result, request, store_result=False)
 
     def _send_errbacks(self, request: Context) -> None:
         """Send each errback as a message. Celery would run one in this process if a user's loader had imported it."""

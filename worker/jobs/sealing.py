@@ -13,7 +13,7 @@ from typing import Any
 from cryptography.fernet import Fernet, InvalidToken
 
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.jobs.retry_policy import error_for
+from speechfleet.worker.jobs.errors import error_for
 
 #: A recording is read whole up to their product, and a larger one in this many places.
 _BLOCKS, _BLOCK_BYTES = 128, 2**18

@@ -1,32 +1,26 @@
-"""How long a part may take. The limit is written on its lease, and the parent enforces it."""
+"""How long a part may take. The parent enforces the limit on its lease, and a part that is away enforces its own."""
 
-import time
-from dataclasses import replace
-
+from speechfleet.contract.kinds import KINDS
+from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.units import UnitSettings
-from speechfleet.store.jobs.leases import Claim, Leases
 
 _CALL_SECONDS = 3600
+_PART_SECONDS = 900
 
 
-def time_limit(
-    unit: UnitSettings, sound_seconds: float | None = None, passed_seconds: float = 0
-) -> float | None:
-    """The limit for a call, or for a part with `sound_seconds` of audio that starts `passed_seconds` in."""
+def part_limit(unit: UnitSettings) -> float | None:
+    """The limit for a call, or for a part of a recording or a text."""
     if unit.time_limit_seconds is not None:
-        own = unit.time_limit_seconds
-    else:
-        own = _CALL_SECONDS if sound_seconds is None else 300 + 10 * sound_seconds
-    return own + passed_seconds / 20 if own else None
+        return unit.time_limit_seconds or None
+    return _PART_SECONDS if any(task.has_audio for task in KINDS[unit.kind].tasks) else _CALL_SECONDS
+
+
+def long_limit(unit: UnitSettings, parts: int) -> float | None:
+    """The limit for work that must also pass over this many parts, to skip their audio or to join them."""
+    own = part_limit(unit)
+    return own and own + parts * PART_SECONDS / 20
 
 
 def load_limit(unit: UnitSettings | None) -> float | None:
-    """The limit for opening the input and loading the unit."""
+    """The limit for opening the input, and for loading the unit."""
     return (unit and unit.load_limit_seconds) or None
-
-
-def with_limit(claim: Claim, seconds: float | None, leases: Leases) -> Claim:
-    """Start a new limit from now."""
-    timed = {"deadline": seconds and time.monotonic() + seconds, "time_limit": seconds}
-    leases.update(lease := claim.lease.model_copy(update=timed))
-    return replace(claim, lease=lease)

@@ -70,7 +70,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         os.environ[IDENTITY_VARIABLE] = identity.model_dump_json()
         limit_libraries(threads := app.settings.threads or usable_cores())
         limit_heaps(threads)
-        allow_open_files(1024)  # A run may hold 256 jobs, each with its input open.
+        allow_open_files(1024)  # A runner may hold 256 jobs, each with its input open.
         keeper = LeaseKeeper(redis := connect(redis_url(settings), retries=1), identity.id)
         self._heartbeat = Heartbeat(app, identity, redis, keeper)
         self._selector = QueueSelector(

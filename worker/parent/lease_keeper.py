@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import time
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ import psutil
 
 from speechfleet.contract.status import JobError
 from speechfleet.store.jobs import recovery
-from speechfleet.store.jobs.leases import LEASE_SECONDS, NEXT_PART, Lease, Leases
+from speechfleet.store.jobs.leases import LEASE_SECONDS, NEXT_PART, Lease, Leases, Outcome
 from speechfleet.store.redis.client import Redis
 
 RENEW_SECONDS = 2
@@ -31,14 +30,16 @@ class LeaseKeeper:
             self._back_at = now
         self._renewed_at = now
         timed = {lease.job_id for lease in leases if lease.deadline}
-        for lease in leases:
-            if not _is_running(lease.pid):
-                self._leases.give_up(lease)
+        alive = set(filter(_is_running, {lease.pid for lease in leases}))
+        self._leases.give_up(*(lease for lease in leases if lease.pid not in alive))
+        renewed = []
+        for lease in (lease for lease in leases if lease.pid in alive):
             # Time that the worker spent frozen or waiting for Redis does not count against the job.
-            elif lease.deadline and now > max(lease.deadline, self._back_at + (lease.time_limit or 0)):
+            if lease.deadline and now > max(lease.deadline, self._back_at + (lease.time_limit or 0)):
                 self._end_overdue(lease, alone=len(timed) == 1)
             else:
-                self._leases.renew(lease)
+                renewed.append(lease)
+        self._leases.renew(*renewed)
 
     def resend_expired(self) -> float:
         """Returns the seconds until the next lease in the fleet would expire."""
@@ -50,9 +51,9 @@ class LeaseKeeper:
 
     def recover_child(self, pid: int | None) -> None:
         """Send a dead child's jobs again now, without waiting for their leases to expire."""
-        for lease in self._leases.of_worker(self._worker_id):
-            if lease.pid == pid:
-                self._leases.give_up(lease)
+        self._leases.give_up(
+            *(lease for lease in self._leases.of_worker(self._worker_id) if lease.pid == pid)
+        )
         self.resend_expired()
 
     def offer_again(self, job_id: str, part: int) -> None:
@@ -63,9 +64,12 @@ class LeaseKeeper:
             )
 
     def kill_child(self, lease: Lease) -> None:
+        """With its job processes, since one that hangs would not notice that the child has gone."""
         if lease.pid != os.getpid():
-            with suppress(ProcessLookupError):
-                os.kill(lease.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                child = psutil.Process(lease.pid)
+                for process in (child, *child.children()):
+                    process.kill()
         self._leases.give_up(lease)
 
     def _end_overdue(self, lease: Lease, *, alone: bool) -> None:
@@ -75,7 +79,7 @@ class LeaseKeeper:
         """
         if alone:
             message = f"The job made no end within its time limit of {lease.time_limit:g} s."
-            self._leases.commit(lease, JobError(code="timeout", message=message))
+            self._leases.commit([Outcome(lease, JobError(code="timeout", message=message))])
         self.kill_child(lease)
 
 

@@ -1,7 +1,5 @@
 """Publishing the outcomes that no child will: of jobs that were cancelled in a queue, or whose worker has died."""
 
-import os
-
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import Lease, Leases
@@ -18,7 +16,7 @@ class Unpublished:
 
     def publish_some(self) -> bool:
         """Returns whether there were any. The leases aren't renewed, so after a failure recovery brings them back."""
-        blank = Lease(job_id="", part=0, token=os.urandom(16).hex(), worker_id=self._worker_id, pid=0)
+        blank = Lease.new(self._worker_id, pid=0, time_limit=None)
         claims = self._leases.claim_unpublished(blank)
         if claims:
             self._publisher.publish([], [Ending.stored(claim, claim.record) for claim in claims])

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.scheduler.voice_check import CheckResult, VoiceCheck
-from speechfleet.worker.jobs.inputs import open_input
+from speechfleet.worker.jobs.inputs import Input
 
 
 def run_check(check: VoiceCheck) -> CheckResult:
     from speechfleet.worker.audio.reference import check_reference
 
     try:
-        with open_input(check.url, [check.storage_url]) as source:
+        with Input(check.url, [check.storage_url]).open() as source:
             return CheckResult(seconds=check_reference(replace(source, name=check.name)))
     except FleetError as error:
         return CheckResult(code=error.code, message=error.message)

@@ -13,17 +13,30 @@ from functools import partial
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.voices import not_enrolled
-from speechfleet.store.files.storage import Uploads, read_whole, write_stored
-from speechfleet.store.jobs.leases import LEASE_SECONDS
+from speechfleet.store.files.storage import Uploads, open_stored, read_whole, write_stored
+from speechfleet.store.files.transfer import input_errors
+from speechfleet.store.jobs.leases import LEASE_SECONDS, TOO_NEW
+from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.voices.records import VOICE_FORMAT, Voice, VoiceRecords
 from speechfleet.store.voices.speaker_cache import Derivation, Entry, holder_name
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
-from speechfleet.worker.runner.work import Postponed, TooNew
+from speechfleet.worker.postponed import Postponed
 from speechfleet.worker.speakers.cache import SpeakerCache, SpeakerKey
 
 _ASK_SECONDS = 0.05
+
+
+def find_speaker(redis: Redis, name: str | None, spec: JobSpec) -> Speaker:
+    """The job's own voice of this name, or else the present generation of its key's. Raises `unknown_voice`."""
+    if name and (url := (spec.references or {}).get(name)):
+        return Speaker(name, 0, url)
+    if name is None or (voice := VoiceRecords(redis, spec.owner).get(name)) is None:
+        raise not_enrolled(name)
+    if voice.format > VOICE_FORMAT:
+        raise Postponed(1, TOO_NEW)
+    return Speaker(voice.name, voice.generation, voice)
 
 
 class Speakers:
@@ -38,13 +51,14 @@ class Speakers:
         self._held: dict[SpeakerKey, Derivation] = {}
         self._lock = threading.Lock()
 
-    def find(self, name: str | None, owner: str | None = None) -> Speaker:
-        """The present generation of the voice that this key means. Raises `unknown_voice`."""
-        if name is None or (voice := VoiceRecords(self._redis, owner).get(name)) is None:
-            raise not_enrolled(name)
-        if voice.format > VOICE_FORMAT:
-            raise TooNew
-        return Speaker(voice.name, voice.generation, partial(self._derive, voice))
+    def derive(self, speaker: Speaker, model: str, extract: Extract) -> Arrays:
+        """`model` names the model, and must change whenever its weights do."""
+        if isinstance(speaker.origin, Voice):
+            return self._derive(speaker.origin, model, extract)
+        # A job's own reference is used once, so it skips the cache.
+        with input_errors(speaker.origin), open_stored(speaker.origin) as file:
+            data = file.read()
+        return extract(Source(f"The reference of {speaker.name}", partial(io.BytesIO, data)))
 
     def cached(self, model: str, voice: str, derive: Callable[[], Arrays]) -> Arrays:
         """What comes from a built-in voice is quicker to derive again than to share, so it stays on this worker."""

@@ -11,7 +11,8 @@ from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.script import Reading, Script
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.ssml import read_ssml
-from speechfleet.worker.audio.speaker import Arrays, Speaker
+from speechfleet.worker.audio.speaker import Speaker
+from speechfleet.worker.pieces import RunModel
 from speechfleet.worker.text.pronunciations import Lexicon
 from speechfleet.worker.text.sentences import Break, Cut, count_parts, cuts, seam
 
@@ -53,8 +54,9 @@ class TextPart:
     other_voices: Mapping[str, Voice] = field(default_factory=dict)
     #: Finds a built-in voice of the fleet that speaks a language.
     voice_for: Callable[[str], str | None] = lambda _: None
-    #: What a model derives from a built-in voice, through the speaker cache: `cached(model, voice, derive)`.
-    cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
+    run_model: RunModel = list
+    #: Tells the job's client of a download.
+    announce: Callable[[str, float | None], None] = lambda *_: None
 
     @property
     def text(self) -> str:
@@ -63,10 +65,6 @@ class TextPart:
     @property
     def place(self) -> str:
         return "middle" if self.number + 1 < count_parts(self.text) else "last"
-
-    @property
-    def expects_more(self) -> bool:
-        return self.place == "middle"
 
     @property
     def seconds(self) -> float:
@@ -100,6 +98,3 @@ class TextPart:
                 if cut == stop or not any(each.start < cut.at < each.end for each in readings):
                     yield cut
             start = stop.at
-
-    def finish(self) -> None:
-        """A text part has nothing to release."""

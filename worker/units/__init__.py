@@ -6,7 +6,7 @@ from typing import Any
 
 from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.units import UnitSettings
-from speechfleet.worker.units.base import AnyUnit, LoadContext
+from speechfleet.worker.units.base import AnyModel, LoadContext
 
 
 def import_engine(settings: UnitSettings) -> None:
@@ -21,9 +21,9 @@ def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
     _resolve(KINDS[settings.kind].fetch)(settings, context)
 
 
-def load_unit(settings: UnitSettings, context: LoadContext) -> AnyUnit:
-    unit: AnyUnit = _resolve(KINDS[settings.kind].unit)(settings, context)
-    return unit
+def load_unit(settings: UnitSettings, context: LoadContext) -> AnyModel:
+    model: AnyModel = _resolve(KINDS[settings.kind].unit)(settings, context)
+    return model
 
 
 def _resolve(name: str) -> Any:

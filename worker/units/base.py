@@ -1,26 +1,34 @@
-"""The three steps that every kind has, and what a kind is told when it loads."""
+"""The two halves that every kind has, and what a kind is told when it loads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Result
 from speechfleet.contract.units import UnitInfo
+from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
+from speechfleet.worker.pieces import Piece
 from speechfleet.worker.residency.faults import OutOfMemory
 
 Asked = TypeVar("Asked", bound=Request)
 Share = TypeVar("Share")
-Piece = TypeVar("Piece")
+Item = TypeVar("Item")
 Value = TypeVar("Value")
+Input = TypeVar("Input")
+Answer = TypeVar("Answer")
 
 #: Is told what a load is doing, and how far that has come if that is known.
 Announce = Callable[[str, float | None], None]
+
+
+def _no_speaker_cache(speaker: Speaker, model: str, extract: Extract) -> Arrays:
+    raise LookupError(f"{speaker.name} is an enrolled voice, which only a worker can find")
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,9 @@ class LoadContext:
     #: `ResidencyManager.make_room` and `use_extra`, for this unit.
     make_room: Callable[[OutOfMemory], None] = lambda _: None
     use_extra: Callable[[str, Callable[[], tuple[Any, int]]], Any] = lambda _, load: load()[0]
+    #: The speaker cache: `Speakers.derive` for an enrolled voice, and `Speakers.cached` for a built-in one.
+    derive: Callable[[Speaker, str, Extract], Arrays] = _no_speaker_cache
+    cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
     #: The units that a refusal may point to.
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
     #: Whether another engine can use the device too.
@@ -44,67 +55,37 @@ class LoadContext:
 
 @dataclass(frozen=True)
 class Output(Generic[Value]):
-    """The decoded result of one piece."""
+    """What has been made of one item."""
 
     value: Value
-    #: The share of the whole job that its part has done with this piece.
+    #: The share of the whole job that its part has done with this item.
     progress: float
     #: What a client that streams the job gets now.
     streamed: Sequence[BaseModel] = ()
 
 
-#: What `decode` returns for a piece: its output, or a function that completes it on the host, as by encoding audio. A
-#: part's functions are called one at a time, in order.
-Decoded: TypeAlias = Output[Value] | Callable[[], Output[Value]]
+class Processor(ABC, Generic[Asked, Share, Item, Value]):
+    """The half of a kind that runs in a job process. It has the tokenizer and the settings, but no weights.
 
-#: What `finalize` returns: the result, or a function that builds it while other jobs run. That must not hold the unit.
-Finalized: TypeAlias = Result | Callable[[], Result]
+    Several threads call it at once, each for a part of its own.
+    """
 
-
-@dataclass(eq=False, kw_only=True)
-class Live(Generic[Value]):
-    """The one piece of a stepped unit's job. It stays on the device for many steps."""
-
-    #: The unit adds to these, and the stage runner takes them away.
-    outputs: list[Output[Value]] = field(default_factory=list)
-    is_done: bool = False
-
-
-class Unit(ABC, Generic[Asked, Share, Piece, Value]):
-    #: The most weight that `decode` takes at once, and what a piece usually weighs.
-    batch_size: int = 1
-    piece_weight: int = 1
-    #: Whether a batch is padded to its longest piece. It then holds pieces of like weight, and not the next in order.
-    pads: bool = False
-    #: Whether jobs may be taken and prepared while another decodes. Not so where a decode may last any time.
-    overlaps: bool = True
-    #: Whether `decode` advances its `Live` pieces by one step and returns nothing. A piece that is left out has left.
-    is_stepped: bool = False
     #: The type of an output's value. Values are saved in Redis, so changing it changes the record format.
     value_type: ClassVar[Any] = Any
 
     @abstractmethod
-    def prepare(self, request: Asked, part: Share, done: Sequence[Value]) -> Iterator[Piece]:
-        """Cut a part into pieces, lazily, on the CPU. It goes on after the pieces that gave `done`.
-
-        Several parts may be prepared at once, also of one job.
-        """
-
-    @abstractmethod
-    def decode(self, pieces: Sequence[Piece]) -> Sequence[Decoded[Value]]:
-        """Run one batch on the device, with no I/O. Its pieces may come from several jobs."""
+    def prepare(
+        self, request: Asked, part: Share, done: Sequence[Value]
+    ) -> Iterator[tuple[Item, Piece | None]]:
+        """Cut a part into items, after those that gave `done`. Each comes with its piece, if it needs the model."""
 
     @abstractmethod
-    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Finalized:
-        """Build a job's result from all its parts' values, on the CPU. `part` is the one that finished last."""
+    def complete(self, item: Item, answer: Any) -> Output[Value]:
+        """Make an item's output from the model's answer, which is None for an item with no piece. Items go in order."""
 
-    def weight(self, piece: Piece) -> int:
-        """What a piece takes of a batch's budget: one, or a recogniser's seconds. Zero if it needs no model."""
-        return 1
-
-    def is_awaited(self, piece: Piece) -> bool:
-        """Whether a listener waits for it. It then waits neither for a full batch nor for its job's next pieces."""
-        return False
+    @abstractmethod
+    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Result:
+        """Build a job's result from all its parts' values. `part` is the one that finished last."""
 
     def dump(self, values: Sequence[Value]) -> list[Any]:
         return [self._adapter.dump_python(value, mode="json") for value in values]
@@ -116,8 +97,36 @@ class Unit(ABC, Generic[Asked, Share, Piece, Value]):
     def _adapter(self) -> TypeAdapter[Any]:
         return TypeAdapter(self.value_type)
 
+
+AnyProcessor = Processor[Any, Any, Any, Any]
+
+
+class Model(ABC, Generic[Input, Answer]):
+    """The half of a kind that runs in the device process. It has the weights, and only one thread calls it."""
+
+    #: The most weight that `run` takes at once, and what a piece usually weighs.
+    batch_size: int = 1
+    piece_weight: int = 1
+    #: Whether a batch is padded to its longest piece. It then holds pieces of like weight, and not the next in order.
+    pads: bool = False
+    #: Whether `run` may last any time, so that no job is taken before the last has ended.
+    is_serial: bool = False
+    #: Whether `run` advances its inputs by one step, and answers with an `Interim` until one is done. It gets the same
+    #: objects at each step, and an input that is left out has left.
+    is_stepped: bool = False
+
+    def __init__(self, new_processor: Callable[[], AnyProcessor]) -> None:
+        """`new_processor` is pickled for each job process, so it must be a class or a `partial` of plain data."""
+        self.new_processor = new_processor
+        #: For the parts that run on threads of the device process.
+        self.processor = new_processor()
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Input]) -> Sequence[Answer]:
+        """Run one batch on the device. Its inputs may come from several jobs, and from any engine's processor."""
+
     def close(self) -> None:
-        """Free whatever dropping the unit would not."""
+        """Free whatever dropping the model would not."""
 
 
-AnyUnit = Unit[Any, Any, Any, Any]
+AnyModel = Model[Any, Any]

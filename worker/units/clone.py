@@ -5,8 +5,8 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,11 @@ from speechfleet.worker.audio.reference import reference_speech
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Arrays, Speaker
-from speechfleet.worker.text.parts import TextPart, Voice
-from speechfleet.worker.text.reading import Alphabet
-from speechfleet.worker.units.base import LoadContext
+from speechfleet.worker.units.base import LoadContext, Model
 from speechfleet.worker.units.clone_files import CODEC_FILE, PROCESSOR_FILE, codec_folder
+from speechfleet.worker.units.clone_processor import CloneProcessor
 from speechfleet.worker.units.pretrained import begin_loading
-from speechfleet.worker.units.synthesizer import Synthesizer
-from speechfleet.worker.units.utterances import Sound, VoiceModel
+from speechfleet.worker.units.utterances import Line, Sound
 from speechfleet.worker.units.weights import SavedModel
 
 _MOST_REFERENCE_SECONDS = 30
@@ -34,13 +32,9 @@ _MOST_REFERENCE_SECONDS = 30
 _EXTRACTION = 1
 
 
-class CloneUnit(Synthesizer):
-    #: The model is made for about 50 tokens at a time.
-    most_characters = most_symbols = 180
-
+class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
     def __init__(self, settings: CloneSettings, context: LoadContext) -> None:
-        super().__init__(settings)
-        self._device, self._alphabet = context.device, Alphabet(settings.language, str)
+        self._device, self._derive = context.device, context.derive
         folder = begin_loading(settings, context)
         if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":
             raise FleetError(
@@ -49,6 +43,7 @@ class CloneUnit(Synthesizer):
         self._processor = _open_processor(folder, codec_folder(folder, settings, context))
         self._network = transformers.PocketTTSForConditionalGeneration.from_pretrained(folder).eval()
         self._rate: int = self._processor.feature_extractor.sampling_rate
+        super().__init__(partial(CloneProcessor, settings, self._rate))
         #: What the speaker cache knows this model by.
         self.identity = f"pocket_tts-{self._digest()}"
         for module in (self._network, self._processor.audio_tokenizer):
@@ -56,11 +51,14 @@ class CloneUnit(Synthesizer):
         # A missing library or a full device shows only when the model runs.
         self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi."), frames=2)
 
-    def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
-        assert isinstance(voice, Speaker)
-        # Once for the part, and only when the device's thread asks.
-        prompt = cache(partial(voice.derive, self.identity, self.extract))
-        return VoiceModel(self._alphabet, self._rate, partial(self._synthesize, prompt))
+    def run(self, inputs: Sequence[Line | Speaker]) -> list[list[Sound] | Arrays]:
+        """A speaker's answer is the prompt that its lines then have as their voice."""
+        return [
+            self._derive(each, self.identity, self.extract)
+            if isinstance(each, Speaker)
+            else [self._synthesize(each.voice, chunk) for chunk in each.chunks]
+            for each in inputs
+        ]
 
     def extract(self, reference: Source) -> Arrays:
         samples = reference_speech(reference, self._rate, _MOST_REFERENCE_SECONDS)
@@ -77,12 +75,12 @@ class CloneUnit(Synthesizer):
             text = re.sub(marks, "", text)
         return str(text)
 
-    def _synthesize(self, prompt: Callable[[], Arrays], letters: Sequence[str]) -> Sound:
+    def _synthesize(self, prompt: Arrays, letters: Sequence[str]) -> Sound:
         script = self._script("".join(letters))
         # The library's own allowance, worked out here to know when it is used up.
         count = len(self._processor.tokenizer.encode(script, add_special_tokens=False))
         frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)
-        samples, used = self._generate(prompt(), script, frames)
+        samples, used = self._generate(prompt, script, frames)
         return Sound(samples, is_whole=used < frames)
 
     def _encode(self, samples: Samples) -> Arrays:

@@ -5,6 +5,7 @@ import json
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,30 @@ from speechfleet.contract.kinds import FunctionSettings
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.requests import CallRequest, check_json
 from speechfleet.contract.results import CallResult
-from speechfleet.worker.units.base import LoadContext, Output, Unit
+from speechfleet.worker.pieces import Piece
+from speechfleet.worker.units.base import LoadContext, Model, Output, Processor
 
 
-class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
-    overlaps = False
+class FunctionProcessor(Processor[CallRequest, None, None, Any]):
+    def __init__(self, loader: str) -> None:
+        self._loader = loader
+
+    def prepare(self, request: CallRequest, part: None, done: Sequence[Any]) -> Iterator[tuple[None, Piece]]:
+        if not done:
+            yield None, Piece(request.payload)
+
+    def complete(self, item: None, answer: Any) -> Output[Any]:
+        return Output(answer, 1.0)
+
+    def finalize(self, request: CallRequest, part: None, values: Sequence[Any]) -> CallResult:
+        return CallResult(model=self._loader, value=values[0])
+
+
+class FunctionModel(Model[Any, Any]):
+    is_serial = True
 
     def __init__(self, settings: FunctionSettings, context: LoadContext) -> None:
-        self._loader = settings.loader
+        super().__init__(partial(FunctionProcessor, settings.loader))
         context.announce(f"loading {settings.loader}", None)
         try:
             self._function = pkgutil.resolve_name(settings.loader)(device=context.device, **settings.options)
@@ -31,15 +48,8 @@ class FunctionUnit(Unit[CallRequest, None, CallRequest, Any]):
         if not callable(self._function):
             raise TypeError(f"{settings.loader} returned {type(self._function).__name__}, not a callable")
 
-    def prepare(self, request: CallRequest, part: None, done: Sequence[Any]) -> Iterator[CallRequest]:
-        if not done:
-            yield request
-
-    def decode(self, pieces: Sequence[CallRequest]) -> list[Output[Any]]:
-        return [Output(self._call(request.payload), 1.0) for request in pieces]
-
-    def finalize(self, request: CallRequest, part: None, values: Sequence[Any]) -> CallResult:
-        return CallResult(model=self._loader, value=values[0])
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(map(self._call, inputs))
 
     def close(self) -> None:
         if callable(close := getattr(self._function, "close", None)):

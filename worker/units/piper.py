@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from piper import PiperConfig, PiperVoice
@@ -18,64 +19,72 @@ from speechfleet.worker.text.reading import Alphabet
 from speechfleet.worker.units.base import Announce, LoadContext
 from speechfleet.worker.units.conversions import converted
 from speechfleet.worker.units.hub import model_file
-from speechfleet.worker.units.synthesizer import Synthesizer
+from speechfleet.worker.units.speech_processor import SpeechProcessor
+from speechfleet.worker.units.synthesizer import Synthesize, Synthesizer
 from speechfleet.worker.units.utterances import Sound, VoiceModel
 
 _UTTERANCES_A_CORE, _MOST_CORES = 4, 8
 
 
-class PiperUnit(Synthesizer):
+class PiperProcessor(SpeechProcessor):
     most_characters, most_symbols = 400, 480
 
-    def __init__(self, settings: PiperSettings, context: LoadContext) -> None:
+    def __init__(self, settings: PiperSettings, cache: Path) -> None:
         super().__init__(settings)
-        self._revision, self._context = settings.revision, context
-        self.side_by_side = min(context.threads, _MOST_CORES) if context.device == "cpu" else 1
-        self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
-        self._default_name, self._default = settings.voices[0], self._load(settings.voices[0])[0]
-        # A missing library or a full device shows only when the model runs.
-        self._default.synthesize([" "])
+        self._settings, self._cache = settings, cache
+        self._voices: dict[str, VoiceModel] = {}
 
     def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
-        """Each voice is a model of its own. The default loads with the unit, and another when a job names it."""
         assert isinstance(voice, str)
-        if voice == self._default_name:
-            return self._default
-        model: VoiceModel = self._context.use_extra(voice, partial(self._load, voice))
-        return model
+        if voice not in self._voices:
+            # The weights are fetched here too, so that their download doesn't hold up the device.
+            described, _ = voice_files(self._settings.model, voice, self._settings.revision, part.announce)
+            part.announce("", None)
+            config, language = _read_description(described)
+            reader = PiperVoice(None, config, download_dir=self._cache)
+            locale = language.lower().replace("_", "-")
+            from_ipa = list if config.phoneme_type == "espeak" else None
+            alphabet = Alphabet(locale, partial(_phonemize, reader), from_ipa, config.phoneme_id_map)
+            self._voices[voice] = VoiceModel(alphabet, config.sample_rate, voice)
+        return self._voices[voice]
 
-    def _load(self, name: str) -> tuple[VoiceModel, int]:
+
+class _Sessions(NamedTuple):
+    all_cores: PiperVoice
+    one_core: PiperVoice
+
+
+class PiperModel(Synthesizer):
+    def __init__(self, settings: PiperSettings, context: LoadContext) -> None:
+        super().__init__(partial(PiperProcessor, settings, context.cache))
+        self._settings, self._context = settings, context
+        self.side_by_side = min(context.threads, _MOST_CORES) if context.device == "cpu" else 1
+        self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
+        self._default, _ = self._load(settings.voices[0])
+        # A missing library or a full device shows only when the model runs.
+        _synthesize(self._default.all_cores, [" "])
+
+    def speaking_as(self, voice: str, *, on_one_core: bool) -> Synthesize:
+        """Each voice is a model of its own. The default loads with the unit, and another when a job names it."""
+        sessions = self._default
+        if voice != self._settings.voices[0]:
+            sessions = self._context.use_extra(voice, partial(self._load, voice))
+        return partial(_synthesize, sessions.one_core if on_one_core else sessions.all_cores)
+
+    def _load(self, name: str) -> tuple[_Sessions, int]:
         """The voice, and the bytes of its sessions' weights."""
-        announce = self._context.announce
-        described, weights = voice_files(self.model, name, self._revision, announce)
-        announce(f"loading {name}", None)
-        weights = _with_durations(weights, self._context.cache)
-        try:
-            description = json.loads(described.read_bytes())
-            voice = PiperVoice(
-                open_session(weights, self._context.device, self._context.threads),
-                PiperConfig.from_dict(description),
-            )
-        except (ValueError, LookupError) as error:
-            raise FleetError(
-                "load_failed", f"{described} is no Piper voice's description: {error!r}"
-            ) from error
-        voice = replace(voice, download_dir=self._context.cache)
-        # Some American voices were trained on the phonemes of British English.
-        language = description.get("language", {}).get("code") or voice.config.espeak_voice
-        one_core = replace(voice, session=open_session(weights, "cpu", 1)) if self.side_by_side > 1 else None
-        announce("", None)
-        locale, from_ipa = (
-            language.lower().replace("_", "-"),
-            list if voice.config.phoneme_type == "espeak" else None,
+        context = self._context
+        described, weights = voice_files(
+            self._settings.model, name, self._settings.revision, context.announce
         )
-        model = VoiceModel(
-            Alphabet(locale, partial(_phonemize, voice), from_ipa, voice.config.phoneme_id_map),
-            voice.config.sample_rate,
-            partial(_synthesize, voice),
-            partial(_synthesize, one_core) if one_core else None,
-        )
-        return model, weights.stat().st_size * (2 if one_core else 1)
+        context.announce(f"loading {name}", None)
+        weights = _with_durations(weights, context.cache)
+        config, _ = _read_description(described)
+        voice = one_core = PiperVoice(open_session(weights, context.device, context.threads), config)
+        if self.side_by_side > 1:
+            one_core = replace(voice, session=open_session(weights, "cpu", 1))
+        context.announce("", None)
+        return _Sessions(voice, one_core), weights.stat().st_size * (1 if one_core is voice else 2)
 
 
 def fetch_voices(settings: PiperSettings, context: LoadContext) -> None:
@@ -90,6 +99,17 @@ def voice_files(model: str, name: str, revision: str | None, announce: Announce)
     # A folder may hold the files directly.
     stem = name if Path(model, f"{name}.onnx").is_file() else filed
     return [model_file(model, f"{stem}{suffix}", revision, announce) for suffix in (".onnx.json", ".onnx")]
+
+
+def _read_description(path: Path) -> tuple[PiperConfig, str]:
+    """A voice's settings and its language."""
+    try:
+        description = json.loads(path.read_bytes())
+        config = PiperConfig.from_dict(description)
+    except (ValueError, LookupError) as error:
+        raise FleetError("load_failed", f"{path} is no Piper voice's description: {error!r}") from error
+    # Some American voices were trained on the phonemes of British English.
+    return config, description.get("language", {}).get("code") or config.espeak_voice
 
 
 def _with_durations(weights: Path, cache: Path) -> Path:

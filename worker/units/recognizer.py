@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from speechfleet.contract.languages import WITHOUT_SPACES
 from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.worker.audio.mixdown import distinct_channels
-from speechfleet.worker.audio.parts import AudioPart
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.voice_activity import Activity
 from speechfleet.worker.audio.windows import Window, cut_windows
 from speechfleet.worker.units.attribution import Attribution, split_between
+from speechfleet.worker.units.audio_part import AudioPart
 from speechfleet.worker.units.base import Output
 
 _PAUSE_SECONDS = 0.7
@@ -61,7 +61,7 @@ def stretches(
     warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
     """The last stretch holds the part's true end and its warnings, after the given ones."""
-    excerpt, speakers = audio.read(voice), audio.speakers
+    excerpt, speakers = audio.excerpt, audio.speakers
     # Damage is warned of by both units, in the same words.
     warnings = [*warnings, *excerpt.warnings, *(speakers.warnings if speakers and not audio.number else ())]
     channels: dict[int | None, Samples] = {None: excerpt.samples}
@@ -79,14 +79,14 @@ def stretches(
         if each.channel is not None and not is_streamed
     }
     attribution = Attribution(speakers.turns) if speakers and None in channels else None
-    whole = audio.share(excerpt, excerpt.end)
+    whole = audio.share(excerpt.end)
     for number, (channel, samples) in enumerate(channels.items()):
         # By time and not by count, since another worker might cut the same sound into other windows.
         start = max((each.until for each in done if each.channel in (channel, None)), default=excerpt.start)
         rest = samples[max(0, round((start - excerpt.start) * RATE)) :]
         name = None if channel is None else audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
         for window in cut_windows(voice.scan([rest]), window_seconds, start):
-            share = (number * whole + audio.share(excerpt, window.end)) / len(channels)
+            share = (number * whole + audio.share(window.end)) / len(channels)
             yield Stretch(window, window.end, share, (), channel, attribution, name, held)
     yield Stretch(None, excerpt.end, whole, warnings, held=held)
 

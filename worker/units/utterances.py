@@ -1,7 +1,8 @@
 """What a kind that speaks is given to say, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,19 +30,21 @@ class Sound:
         return (int(is_loud.argmax()), len(size) - int(is_loud[::-1].argmax())) if len(size) else (0, 0)
 
 
-Synthesize = Callable[[Sequence[str]], Sound]
-
-
 @dataclass(frozen=True)
 class VoiceModel:
-    """A model with one voice."""
+    """What a processor knows of a model with one voice."""
 
     alphabet: Alphabet
     sample_rate: int
-    #: On the device.
-    synthesize: Synthesize
-    #: The same on one core, for a model that can run several utterances at once.
-    synthesize_on_one_core: Synthesize | None = None
+    #: How a `Line` names the voice to the model.
+    voice: Any
+
+
+class Line(NamedTuple):
+    """An utterance for the model."""
+
+    voice: Any
+    chunks: list[Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -63,4 +66,3 @@ class Utterance:
     words: list[Placed]
     #: The silence before it and after it, in seconds.
     pauses: tuple[float, float]
-    is_awaited: bool

@@ -1,10 +1,12 @@
+import json
+
 import pytest
 
 from speechfleet.contract import Segment
 from speechfleet.contract.status import JobError, Timings
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
-from speechfleet.store.jobs.leases import NEXT_PART, Lease, Leases
+from speechfleet.store.jobs.leases import NEXT_PART, Costs, Lease, Leases, Outcome, PutBack
 from speechfleet.store.jobs.output_log import LogReader, read_log
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
@@ -46,7 +48,11 @@ def three(site, leases):
 
 
 def finish(site, held, place="middle", pieces=0):
-    return Parts(site.redis).finish(held, place, pieces, Timings(decode=1), 1)
+    return Parts(site.redis).finish(held, place, pieces, Costs(Timings(decode=1), 1))
+
+
+def commit(leases, held, ending):
+    return leases.commit([Outcome(held, json.dumps(ending) if isinstance(ending, dict) else ending)])[0]
 
 
 def run_out(site):
@@ -67,9 +73,9 @@ def test_holder_that_was_replaced_can_write_nothing(site, records, leases):
     assert not leases.renew(lease("old"))
     assert report(leases, lease("old"), 0, "stale") == "lost"
     assert finish(site, lease("old")) == "lost"
-    assert leases.commit(lease("old"), {"value": "stale"}) == ("lost", None)
+    assert commit(leases, lease("old"), {"value": "stale"}) == "lost"
     leases.release([(lease("old"), None)], KEEP)
-    assert leases.commit(lease("new"), {"value": "fresh"}) == ("committed", None)
+    assert commit(leases, lease("new"), {"value": "fresh"}) == "committed"
     assert records.get("job").info.result["value"] == "fresh"
     assert site.redis.ttl(keys.record("job")) == -1
 
@@ -96,14 +102,14 @@ def test_first_outcome_stands(site, records, leases):
     leases.claim(lease("a"))
     assert records.cancel("job")
     assert report(leases, lease("a"), 0, "late") == finish(site, lease("a")) == "ended"
-    assert leases.commit(lease("a"), {"value": 1}) == ("had ended", None)
+    assert commit(leases, lease("a"), {"value": 1}) == "had ended"
     assert not records.cancel("job")
     assert records.get("job").info.result is None
 
 
 def test_outcome_is_offered_for_publishing_until_it_is_released(site, leases):
     leases.claim(lease("a"))
-    leases.commit(lease("a"), {"value": 1})
+    commit(leases, lease("a"), {"value": 1})
     run_out(site)
     recovery.reap(site.redis)
     (claim,) = leases.claim_unpublished(lease("b").model_copy(update={"job_id": ""}))
@@ -119,7 +125,7 @@ def test_outcome_is_offered_for_publishing_until_it_is_released(site, leases):
 
 def test_job_that_is_deleted_while_it_is_published_is_named(records, leases):
     leases.claim(lease("a"))
-    leases.commit(lease("a"), {"value": 1})
+    commit(leases, lease("a"), {"value": 1})
     records.delete(records.get("job"))
     assert leases.release([(lease("a"), None)], KEEP) == ["job"]
 
@@ -157,7 +163,7 @@ def test_header_that_is_wrong_either_way_loses_no_part(site, leases, three):
 def test_one_part_publishes_and_a_retry_keeps_the_finished_ones(site, records, leases, three):
     finish(site, three[0])
     error = JobError(code="unit_failed", message="")
-    assert [leases.commit(held, error)[0] for held in three[1:]] == ["committed", "elsewhere"]
+    assert [commit(leases, held, error) for held in three[1:]] == ["committed", "elsewhere"]
     leases.release([(three[1], None)], KEEP)
     assert records.retry(records.get("job"), "token") == "retried"
     assert [leases.claim(lease(token, NEXT_PART)).lease.part for token in "de"] == [1, 2]
@@ -187,3 +193,30 @@ def test_parts_that_disagree_on_the_recordings_end_are_refused(site, three, clos
 def test_part_that_was_wrongly_taken_to_lie_beyond_the_end_is_opened_again(site, leases, three):
     assert [finish(site, held, "beyond") for held in three[1:]] + [finish(site, three[0])] == [0, 0, 0]
     assert leases.claim(lease("d", NEXT_PART)).lease.part == 1
+
+
+def test_later_parts_claims_do_not_carry_the_request_again(site, records):
+    spec = JobSpec(task="speechfleet.speak", unit="tts", priority="normal", fields={"text": "a" * 1_000_000})
+    records.adopt("book", spec, "tts")
+    leases, blank = Leases(site.redis), lease("next", NEXT_PART).model_copy(update={"job_id": "book"})
+    Parts(site.redis).plan(
+        leases.claim(blank.model_copy(update={"part": 0, "token": "first"})).lease, 60_000, 1000
+    )
+    before = site.redis.info("stats")["total_net_output_bytes"]
+    claims = leases.claim_next(blank, 20, helpers_wanted=False)
+    assert [(each.lease.part, each.record.spec) for each in claims] == [(part, spec) for part in range(1, 21)]
+    assert site.redis.info("stats")["total_net_output_bytes"] - before < 1_100_000
+
+
+def test_claim_of_many_that_is_sent_twice_gives_the_same_riders(site):
+    jobs = [site.fleet.call("echo") for _ in range(3)]
+    leases, blank = Leases(site.redis), Lease.new("w", 1, None)
+    first, again = (
+        [each.lease for each in leases.take_riders(blank, 2, "echo", ["unit.echo"])] for _ in range(2)
+    )
+    assert (first, [each.job_id for each in first]) == (again, [job.id for job in jobs[:2]])
+    leases.put_back(*map(PutBack, first))
+    tags = [
+        json.loads(each)["properties"]["delivery_tag"] for each in site.redis.lrange("unit.echo", 0, -1)[::-1]
+    ]
+    assert (tags, [tag.split()[2] for tag in tags]) == (sorted(tags), [f"{job.id}/0" for job in jobs])

@@ -11,7 +11,7 @@ from speechfleet.contract.keys import Caller
 from speechfleet.contract.requests import CallRequest
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
-from speechfleet.store.jobs.leases import Lease, Leases
+from speechfleet.store.jobs.leases import Costs, Lease, Leases, Outcome
 
 
 def send(site, owner, line=""):
@@ -67,16 +67,21 @@ def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_
     def claim(token):
         return leases.claim(Lease(job_id=job.id, part=0, token=token, worker_id="w", pid=1)).lease
 
+    def commit(lease, device_seconds, audio_seconds):
+        return leases.commit(
+            [Outcome(lease, "{}", Costs(None, device_seconds), {"audio_seconds": audio_seconds})]
+        )
+
     job, leases = site.fleet.job(send(site, "a")), Leases(site.redis)
     crashed = claim("crashed")
     site.redis.zadd(keys.LEASES, {f"{job.id}/0": 1})
     recovery.reap(site.redis)
     stopped = claim("stopped")
-    assert leases.commit(crashed, {}, None, 100, used={"audio_seconds": 100})[0] == "lost"
+    assert commit(crashed, 100, 100) == ["lost"]
     site.redis.hset(keys.record(job.id), mapping={"seconds": 60, "progress": 0.5})
     job.cancel()
     for _ in range(2):
-        leases.commit(stopped, {}, None, 2, used={"audio_seconds": 60})
+        commit(stopped, 2, 60)
     assert [(each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()] == [
         (1, 30, 2)
     ]
@@ -84,7 +89,7 @@ def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_
     job.retry()
     last = claim("last")
     for _ in range(2):
-        leases.commit(last, {}, None, 3, used={"audio_seconds": 60})
+        commit(last, 3, 60)
     assert [
         (each.key, each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()
     ] == [("a", 1, 60, 5)]

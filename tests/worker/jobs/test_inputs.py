@@ -6,12 +6,12 @@ import fsspec
 import pytest
 
 from speechfleet.contract import FleetError
-from speechfleet.worker.jobs.inputs import open_input
+from speechfleet.worker.jobs.inputs import Input
 
 
 def read(location, *roots):
     try:
-        with open_input(str(location), [str(root) for root in roots]) as source, source.open() as file:
+        with Input(str(location), [str(root) for root in roots]).open() as source, source.open() as file:
             file.seek(0)
             return file.read()
     except FleetError as error:

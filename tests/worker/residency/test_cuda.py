@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from rig.units import FakeSource, run
+from rig.units import Work, run
 from speechfleet.contract import CallResult
 from speechfleet.contract.requests import CallRequest
+from speechfleet.scheduler.batching import BatchSize
+from speechfleet.worker.device.batcher import Batcher
+from speechfleet.worker.pieces import Piece
 from speechfleet.worker.residency import CudaProbe, Limits, NoRoom, ResidencyManager, UnitSpec
-from speechfleet.worker.runner.work import Work
-from speechfleet.worker.units.base import Output, Unit
+from speechfleet.worker.units.base import Model, Output, Processor
 
 pytestmark = pytest.mark.cuda
 GIB = 2**30
@@ -54,20 +56,24 @@ def test_real_out_of_memory_evicts_idle_units_and_leaks_nothing(probe):
 
 
 def test_batch_finds_its_size_after_real_out_of_memory(probe):
-    class Greedy(Unit):
-        batch_size, piece_bytes = 16, probe.memory().free // 6
-
+    class Counting(Processor):
         def prepare(self, request, part, done):
-            yield from range(20)
+            return ((number, Piece(number)) for number in range(20))
 
-        def decode(self, pieces):
-            weights(len(pieces) * self.piece_bytes).load()
-            return [Output(piece, 0) for piece in pieces]
+        def complete(self, item, answer):
+            return Output(answer, 0)
 
         def finalize(self, request, part, values):
             return CallResult(value=values)
 
-    table = FakeSource()
-    ended = run(Greedy(), *(Work(CallRequest(), None) for _ in range(2)), table=table)
+    class Greedy(Model):
+        batch_size, piece_bytes = 16, probe.memory().free // 6
+
+        def run(self, inputs):
+            weights(len(inputs) * self.piece_bytes).load()
+            return inputs
+
+    batcher = Batcher(model := Greedy(Counting), BatchSize(pace=0), 0)
+    ended = run(model, *(Work(CallRequest()) for _ in range(2)), batcher=batcher)
     assert [each.value for each in ended.values()] == [list(range(20))] * 2
-    assert table.batch_size.ceiling == 4
+    assert batcher.size.ceiling == 4

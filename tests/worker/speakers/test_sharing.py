@@ -17,10 +17,15 @@ from speechfleet.contract import FleetError
 from speechfleet.contract.config import load_settings
 from speechfleet.contract.status import SpeakerCacheStatus
 from speechfleet.store import keys
+from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.voices.records import VoiceRecords
 from speechfleet.store.voices.speaker_cache import KEEP_SECONDS, Derivation
-from speechfleet.worker.runner.work import Postponed
-from speechfleet.worker.speakers.sharing import Speakers
+from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.speakers.sharing import Speakers, find_speaker
+
+
+def find(speakers, name):
+    return find_speaker(speakers._redis, name, JobSpec(task="", unit="", priority="normal"))
 
 
 class Model:
@@ -28,7 +33,7 @@ class Model:
         self.name, self.meanwhile, self.extractions = name, meanwhile, 0
 
     def __call__(self, speakers, voice="ann"):
-        return speakers.find(voice).derive(self.name, self.extract)["x"].tobytes()
+        return speakers.derive(find(speakers, voice), self.name, self.extract)["x"].tobytes()
 
     def extract(self, source):
         self.extractions += 1
@@ -146,10 +151,10 @@ def test_voice_that_is_removed_during_its_extraction_leaves_nothing(site, new_wo
 
 
 def test_part_whose_voice_was_replaced_before_its_first_use_begins_again(site, new_worker, other):
-    speaker = new_worker().find("ann")
+    speaker = find(worker := new_worker(), "ann")
     site.fleet.voices.add("ann", other)
     with pytest.raises(Postponed):
-        speaker.derive("m", Model().extract)
+        worker.derive(speaker, "m", Model().extract)
 
 
 def test_nothing_is_derived_from_a_damaged_reference(site, new_worker):

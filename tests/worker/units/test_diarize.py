@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from rig import ROOT, media, talk
-from rig.units import load, source, transcribe
+from rig.units import load, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.worker.audio.speaker import Speaker
@@ -25,7 +25,7 @@ def diarize():
 
 def enrolled(name, sound, folder):
     path = media.save(folder / f"{name}.wav", sound)
-    return Speaker(name, 1, lambda _, extract: extract(source(path)))
+    return Speaker(name, 1, path)
 
 
 def test_labels_hold_across_parts(diarize, tmp_path):

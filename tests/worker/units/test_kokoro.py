@@ -12,7 +12,7 @@ import torch
 
 from rig import media, words
 from rig.kokoro import MODEL, kokoro_voices
-from rig.units import load, speak, text_part, transcribe
+from rig.units import load, prepare, speak, speech_work, text_part, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import KOKORO_VOICES, read_unit
 from speechfleet.contract.requests import SpeakRequest
@@ -95,11 +95,11 @@ def test_skipping_the_silence_keeps_the_first_and_last_weak_sounds(kokoro, text)
 @pytest.mark.parametrize("device", DEVICES)
 def test_sentence_in_a_batch_sounds_as_it_does_alone_on_the_cpu(kokoro, device):
     unit, request = kokoro if device == "cpu" else open_unit(device), SpeakRequest(text=" ".join(LINES))
-    lines = list(kokoro.prepare(request, text_part(request, 0, "af_heart"), []))
-    alone = [kokoro.synthesize([line])[0] for line in lines]
+    lines = [piece.input for _, piece in prepare(kokoro, speech_work(request, "af_heart"))]
+    alone = [kokoro.run([line])[0] for line in lines]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(unit, "most_frames", 1000)
-        together = unit.synthesize(lines)
+        together = unit.run(lines)
     for (one,), (other,) in zip(together, alone, strict=True):
         assert (len(one.samples), difference(one.samples, other.samples) < 0.05) == (len(other.samples), True)
         assert one.edges == pytest.approx(other.edges, abs=600)
@@ -163,7 +163,8 @@ def test_ipa_and_a_respelling_are_heard_and_the_jobs_own_wins(kokoro, whisper):
 def test_blend_lies_between_its_voices(kokoro):
     part = text_part(SpeakRequest(text="Hi"))
     heart, sky, blend = (
-        kokoro.voice_model(part, each).styles for each in ("af_heart", "af_sky", "af_heart(3)+af_sky")
+        kokoro.styles_of(kokoro.processor.voice_model(part, each).voice)
+        for each in ("af_heart", "af_sky", "af_heart(3)+af_sky")
     )
     assert np.allclose(blend, 0.75 * heart + 0.25 * sky, atol=1e-6)
 

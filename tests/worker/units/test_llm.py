@@ -10,31 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rig.chat import SMOL, STORY, run_out_of_memory, tiny_chat
-from rig.units import FakeSource, load, run
+from rig.units import Work, load, run
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
-from speechfleet.worker.runner.work import Work
+from speechfleet.scheduler.batching import BatchSize
+from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.units.llm.markup import Markup
 
 CAPITAL = "What is the capital of France?"
 
 
-class Listener(FakeSource):
-    def __init__(self):
-        super().__init__()
-        self.heard = []
-
-    def report(self, work, outputs, last):
-        self.heard += [each.text for output in outputs for each in output.streamed]
-        return {}
-
-
 def generate(unit, prompt=STORY, **fields):
-    work, table = Work(GenerateRequest.parse({"prompt": prompt, **fields}), None), Listener()
-    if isinstance(result := run(unit, work, table=table)[work], Exception):
+    work = Work(GenerateRequest.parse({"prompt": prompt, **fields}))
+    if isinstance(result := run(unit, work)[work], Exception):
         raise result
-    assert "".join(table.heard) == result.text
+    assert "".join(each.text for each in work.streamed) == result.text
     return result
 
 
@@ -158,14 +149,17 @@ def test_error_that_only_speaks_of_memory_gets_no_second_attempt(smol, cue):
 
 def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol):
     story = generate(smol, max_new_tokens=30)
-    table, request = Listener(), GenerateRequest(prompt=STORY, max_new_tokens=30)
-    table.wants_device = lambda _: len(table.heard) == 1
-    first = Work(request, None)
-    assert (run(smol, first, table=table), bool(first.values)) == ({}, True)
-    second = Work(request, None, values=smol.load(smol.dump(first.values)))
-    table.wants_device = lambda _: False
-    result = run(smol, second, table=table)[second]
-    assert ("".join(table.heard), result.text, result.new_tokens) == (story.text, story.text, 30)
+    first = Work(GenerateRequest(prompt=STORY, max_new_tokens=30))
+    run(smol, first)
+    second = Work(first.request, values=smol.processor.load(smol.processor.dump(first.values[:1])))
+    result = run(smol, second)[second]
+    heard = story.text[: second.values[0].streamed] + "".join(each.text for each in second.streamed)
+    assert (len(first.values) > 1, heard, result.text, result.new_tokens) == (
+        True,
+        story.text,
+        story.text,
+        30,
+    )
 
 
 def test_prompt_that_spells_a_mark_of_the_template_stays_text(smol):
@@ -272,9 +266,9 @@ def test_models_own_way_of_generating_changes_neither_the_answer_nor_its_end(tmp
     assert (result.raw_text, result.finish_reason) == (plain.raw_text, plain.finish_reason)
 
 
-def together(unit, requests, table=None):
-    works = [Work(GenerateRequest.parse(each), None) for each in requests]
-    outcomes = run(unit, *works, table=table)
+def together(unit, requests, batcher=None):
+    works = [Work(GenerateRequest.parse(each)) for each in requests]
+    outcomes = run(unit, *works, batcher=batcher)
     return [outcomes[work] for work in works]
 
 
@@ -322,17 +316,17 @@ def test_each_architecture_writes_the_tokens_of_transformers_in_company(
 
 
 def test_batch_that_runs_out_of_memory_shrinks_and_costs_no_job_an_attempt(smol):
-    requests, table = (
+    requests, batcher = (
         [{"prompt": f"{STORY} Part {at}.", "max_new_tokens": 12} for at in range(4)],
-        FakeSource(),
+        Batcher(smol, BatchSize(pace=0), 0),
     )
     alone = [generate(smol, **each).raw_text for each in requests]
     with smol.network.model.register_forward_pre_hook(
         lambda _, x: run_out_of_memory() if len(x[0]) > 2 else None
     ):
-        results = together(smol, requests, table)
+        results = together(smol, requests, batcher)
     assert [(each.raw_text, each.fallback_used) for each in results] == [(each, False) for each in alone]
-    assert table.batch_size.ceiling <= 2
+    assert batcher.size.ceiling <= 2
 
 
 def test_job_that_breaks_a_step_fails_alone(smol):

@@ -10,11 +10,12 @@ import pytest
 
 from rig import media, words
 from rig.pocket import tiny_pocket
-from rig.units import load, source, speak, steady_voices, text_part, transcribe
+from rig.units import load, prepare, speak, speech_work, steady_voices, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.units.hub import model_file
+from speechfleet.worker.units.utterances import Line
 
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 
@@ -109,8 +110,9 @@ def test_lines_that_are_said_side_by_side_keep_their_order(piper):
     text = (
         "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
     )
-    lines = piper.prepare(request := SpeakRequest(text=text), text_part(request), [])
-    said = [each().value for each in piper.decode(list(lines))]
+    lines = prepare(piper, speech_work(SpeakRequest(text=text)))
+    sounds = piper.run([piece.input for _, piece in lines])
+    said = [piper.processor.complete(line, own).value for (line, _), own in zip(lines, sounds, strict=True)]
     assert [each.until for each in said] == [41, 48, 78, len(text)]
     assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
 
@@ -118,9 +120,12 @@ def test_lines_that_are_said_side_by_side_keep_their_order(piper):
 def test_part_goes_on_after_its_last_sentence(piper):
     text = "One more. Two more. Three more."
     _, values = speak(piper, text)
-    done = piper.load(piper.dump(values[:2]))
-    lines = piper.prepare(request := SpeakRequest(text=text), text_part(request), done)
-    said = [(line.start, line.end, piper.decode([line])[0]().progress) for line in lines]
+    job = speech_work(SpeakRequest(text=text))
+    job.values = piper.processor.load(piper.processor.dump(values[:2]))
+    said = [
+        (line.start, line.end, piper.processor.complete(line, *piper.run([piece.input])).progress)
+        for line, piece in prepare(piper, job)
+    ]
     assert said == [(20, len(text), 1)]
 
 
@@ -136,35 +141,34 @@ def test_voice_may_be_two_files_in_a_folder(tmp_path):
         speak(unit, "Hello.", "absent")
 
 
-def speaker(path, asked):
-    def derive(model, extract):
-        asked.append(model)
-        return extract(source(path))
-
-    return Speaker("Ann", 1, derive)
+def speaker(path):
+    return Speaker("Ann", 1, path)
 
 
 def test_clone_speaks_each_sentence_from_one_look_at_the_voice(pocket, sample, tmp_path):
-    unit, asked = load(pocket, "clone"), []
+    unit = load(pocket, "clone")
     other = media.save(tmp_path / "other.wav", media.sentence(media.SECOND))
     text = "Hello there. <voice><sound_<sound>start> is text."
-    first, again, second = (speak(unit, text, speaker(path, asked))[0] for path in (sample, sample, other))
-    assert (first.sample_rate, first.voice, first.warnings, asked) == (24_000, "Ann", [], [unit.identity] * 3)
+    first, again, second = (speak(unit, text, speaker(path))[0] for path in (sample, sample, other))
+    assert (first.sample_rate, first.voice, first.warnings, unit.derived) == (
+        24_000,
+        "Ann",
+        [],
+        [unit.identity] * 3,
+    )
     assert Path(first.audio).read_bytes() == Path(again.audio).read_bytes() != Path(second.audio).read_bytes()
 
 
 def test_clone_says_that_its_times_are_rough_and_that_it_takes_no_ipa(pocket, sample):
     fields = {"words": True, "pronunciations": {"there": "/ðɛr/"}}
-    speech, _ = speak(load(pocket, "clone"), "Hi there. Go there.", speaker(sample, []), **fields)
+    speech, _ = speak(load(pocket, "clone"), "Hi there. Go there.", speaker(sample), **fields)
     assert [each.code for each in speech.warnings] == ["option_ignored", "rough_times"]
     assert [word.word for each in speech.segments for word in each.words] == ["Hi", "there.", "Go", "there."]
 
 
 def test_clone_that_never_comes_to_an_end_says_so(sample, tmp_path):
     unit = load(tiny_pocket(tmp_path / "model", eos_threshold=1e9), "clone")
-    assert [each.code for each in speak(unit, "Hi.", speaker(sample, []))[0].warnings] == [
-        "unreliable_speech"
-    ]
+    assert [each.code for each in speak(unit, "Hi.", speaker(sample))[0].warnings] == ["unreliable_speech"]
 
 
 def test_clone_is_known_by_its_weights_and_not_by_its_folder(pocket, tmp_path):
@@ -179,15 +183,13 @@ def test_clone_is_known_by_its_weights_and_not_by_its_folder(pocket, tmp_path):
 @pytest.mark.cuda
 def test_clone_speaks_on_a_card(pocket):
     unit = load(pocket, "clone", device="cuda:0")
-    voice = Speaker("Ann", 1, lambda *_: unit._encode(media.hiss(3)))
-    (line,) = unit.prepare(request := SpeakRequest(text="Hi."), text_part(request, 0, voice), [])
-    sound = line.voice_model.synthesize(line.chunks[0])
+    ((sound,),) = unit.run([Line(unit._encode(media.hiss(3)), ["Hi."])])
     assert (sound.is_whole, np.isfinite(sound.samples).all(), sound.samples.any()) == (True, True, True)
 
 
 def test_long_run_of_digits_is_spoken_in_short_utterances_and_whole(piper):
     request = SpeakRequest.parse({"text": "1234567890" * 1000})
-    lines = list(piper.prepare(request, text_part(request), []))
+    lines, pieces = zip(*prepare(piper, speech_work(request)), strict=True)
     assert {len(line.chunks) for line in lines} == {1}
     assert sum(line.end - line.start for line in lines) == lines[-1].end
-    assert piper.decode(lines[:1])[0]().value.sentence.seconds < 15
+    assert piper.processor.complete(lines[0], *piper.run([pieces[0].input])).value.sentence.seconds < 15

@@ -41,7 +41,7 @@ def spied(whisper, monkeypatch):
         return encode(spectrograms, short=short)
 
     def spy_generate(windows, prompts, temperature):
-        spy.prompts += [whisper._vocabulary.decode(prompt) for prompt in prompts]
+        spy.prompts += [whisper.processor.vocabulary.decode(prompt) for prompt in prompts]
         return [spy.spoil(attempt) for attempt in generate(windows, prompts, temperature)]
 
     monkeypatch.setattr(whisper.engine, "encode", spy_encode)
@@ -53,10 +53,7 @@ def looping(attempt):
     return replace(attempt, tokens=attempt.tokens[:4] + attempt.tokens[2:4] * 110, finished=False)
 
 
-def test_long_recording_is_batched_and_loses_no_word_at_a_seam(whisper, spied, long_sample, monkeypatch):
-    monkeypatch.setattr(
-        "speechfleet.worker.runner.pipelined._FILL_SECONDS", 60
-    )  # However slowly its pieces come
+def test_long_recording_is_batched_and_loses_no_word_at_a_seam(whisper, spied, long_sample):
     result = transcribe(whisper, long_sample)
     assert words(result.text) == words(media.TEXT) * 8
     assert spied.encoded[0][0] >= 4
@@ -97,8 +94,8 @@ def test_window_that_loops_is_retried_with_its_full_padding(whisper, spied, samp
 
 
 def test_window_whose_text_ends_long_after_its_sound_is_retried_with_its_full_padding(whisper, spied, sample):
-    stamps = whisper._vocabulary.first_timestamp
-    lost = Attempt([stamps, *whisper._vocabulary.encode(" The"), stamps + 1286], True, -0.1, 0)
+    stamps = whisper.processor.vocabulary.first_timestamp
+    lost = Attempt([stamps, *whisper.processor.vocabulary.encode(" The"), stamps + 1286], True, -0.1, 0)
     spied.spoil = lambda attempt: lost if len(spied.prompts) == 1 else attempt
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
     assert spied.encoded == [(1, True), (1, False)]
@@ -124,8 +121,10 @@ def test_window_that_stays_bad_gives_a_warning_with_its_times(whisper, spied, tm
 
 
 def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, sample):
-    stamps = whisper._vocabulary.first_timestamp
-    first = Attempt([stamps, *whisper._vocabulary.encode(f" {media.FIRST}"), stamps + 200], True, -0.1, 0)
+    stamps = whisper.processor.vocabulary.first_timestamp
+    first = Attempt(
+        [stamps, *whisper.processor.vocabulary.encode(f" {media.FIRST}"), stamps + 200], True, -0.1, 0
+    )
     spied.spoil = lambda attempt: first if len(spied.prompts) == 1 else attempt
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
 
@@ -133,8 +132,10 @@ def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, samp
 @pytest.mark.parametrize("texts", [[media.FIRST, media.SECOND], [media.FIRST]])
 def test_window_whose_middle_the_model_skipped_is_read_in_halves(whisper, spied, tmp_path, texts):
     sample = media.save(tmp_path / "a.wav", np.concatenate([media.sentence(text) for text in texts]))
-    stamps = whisper._vocabulary.first_timestamp
-    ends = Attempt([stamps, *whisper._vocabulary.encode(" The station."), stamps + 420], True, -0.1, 0)
+    stamps = whisper.processor.vocabulary.first_timestamp
+    ends = Attempt(
+        [stamps, *whisper.processor.vocabulary.encode(" The station."), stamps + 420], True, -0.1, 0
+    )
     spied.spoil = lambda attempt: ends if len(spied.prompts) == 1 else attempt
     assert words(transcribe(whisper, sample).text) == words(" ".join(texts))
 

@@ -7,7 +7,7 @@ import pytest
 
 from rig import media, talk, words
 from rig.timing import all_words, boundary_errors, is_in_order, timed_clips
-from rig.units import FakeSource, load, references, run, transcribe, work
+from rig.units import load, references, run, transcribe, work
 from speechfleet.contract import Diarization, Segment, Turn, Word
 from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.units.attribution import Attribution
@@ -107,12 +107,9 @@ def test_channels_are_heard_apart_and_merged_by_time(whisper, call):
 
 def test_channels_stream_in_order_once_also_after_a_crash(whisper, call):
     def streamed(done):
-        table, logged, job = FakeSource(), [], work(call, split_channels=True, channels=2)
-        table.report = lambda _, outputs, last: (
-            logged.extend(each for output in outputs for each in output.streamed) or {}
-        )
-        job.values = whisper.load(whisper.dump(done))
-        return run(whisper, job, table=table)[job].segments, logged, job.values
+        job = work(call, split_channels=True, channels=2)
+        job.values = whisper.processor.load(whisper.processor.dump(done))
+        return run(whisper, job)[job].segments, job.streamed, job.values
 
     segments, logged, values = streamed([])
     assert logged == segments == streamed(values[:1])[1] == streamed(values[:-1])[1]

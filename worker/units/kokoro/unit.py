@@ -1,27 +1,24 @@
-"""The `kokoro` kind's voices, and its batches."""
+"""The `kokoro` kind's model: its voices and its batches."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
 
 from speechfleet.contract.kinds import KokoroSettings
-from speechfleet.contract.voices import blend_of
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.speaker import Arrays
-from speechfleet.worker.text.parts import TextPart, Voice
-from speechfleet.worker.text.reading import Alphabet
 from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.budget import seconds_that_fit
 from speechfleet.worker.units.kokoro import phonemes
 from speechfleet.worker.units.kokoro.files import model_files, read_styles, voice_file
 from speechfleet.worker.units.kokoro.network import Network
+from speechfleet.worker.units.kokoro.processor import Blend, KokoroProcessor
 from speechfleet.worker.units.kokoro.vocoder import FRAME, RATE
-from speechfleet.worker.units.synthesizer import Synthesizer
-from speechfleet.worker.units.utterances import Sound, Utterance, VoiceModel
+from speechfleet.worker.units.synthesizer import Synthesize, Synthesizer
+from speechfleet.worker.units.utterances import Line, Sound
 
 _UTTERANCES_A_CORE, _MOST_CORES = 3, 8
 #: On a card: the utterances in a batch, the most sound that the vocoder makes at once, and its memory for a second.
@@ -30,25 +27,16 @@ _CARD_UTTERANCES, _MOST_SECONDS, _BYTES_A_SECOND = 32, 300, 40 * 2**20
 _EARLY_FRAMES = 2
 
 
-@dataclass(frozen=True)
-class KokoroVoice(VoiceModel):
-    styles: Samples = field(kw_only=True)
-
-
-class KokoroUnit(Synthesizer):
-    most_characters, most_symbols = 300, 400
-    #: It starts with little silence, and Parakeet makes up a word where such a file ends with more.
-    ends_with_pause = False
-
+class KokoroModel(Synthesizer):
     def __init__(self, settings: KokoroSettings, context: LoadContext) -> None:
-        super().__init__(settings)
-        self._settings, self._context = settings, context
+        self._context = context
         default = read_styles(voice_file(settings, settings.built_in_voices[0], context.announce))
         vocabulary, weights = model_files(settings, context.announce)
         context.announce(f"loading {settings.model}", None)
         torch.set_num_threads(context.threads)
         self._ids: dict[str, int] = json.loads(vocabulary.read_bytes())["model"]["vocab"]
         self._ids.pop("$", None)  # It marks the two ends.
+        super().__init__(partial(KokoroProcessor, settings, self._ids, RATE))
         self.network, self.most_frames = Network(weights, context.device, context.threads), 0
         if context.device == "cpu":
             self.side_by_side = min(context.threads, _MOST_CORES)
@@ -61,37 +49,27 @@ class KokoroUnit(Synthesizer):
         # A missing library or a full device shows only when the model runs.
         self._say([(phonemes.from_text("en-us", "a"), default)])
 
-    def voice_model(self, part: TextPart, voice: Voice) -> KokoroVoice:
-        assert isinstance(voice, str)
-        shares, announce = blend_of(voice), self._context.announce
-        paths = [voice_file(self._settings, name, announce) for name, _ in shares]
-        announce("", None)
-
-        def blend() -> Arrays:
-            voices = list(map(read_styles, paths))
+    def styles_of(self, blend: Blend) -> Samples:
+        def mix() -> Arrays:
+            voices = list(map(read_styles, blend.paths))
             rows = [each[: min(map(len, voices))] for each in voices]
-            return {"styles": np.average(rows, 0, [share for _, share in shares]).astype(np.float32)}
+            return {"styles": np.average(rows, 0, blend.shares).astype(np.float32)}
 
-        stamps = " ".join(f"{path}@{path.stat().st_mtime_ns}" for path in paths)
-        styles = part.cached(f"kokoro {stamps}", voice, blend)["styles"]
-        locale = self._settings.locale_of(shares[0][0])
-        alphabet = Alphabet(
-            locale, partial(phonemes.from_text, locale), partial(phonemes.from_ipa, locale), self._ids
-        )
-        on_all, on_one = (partial(self._say_one, threads, styles) for threads in (self._context.threads, 1))
-        return KokoroVoice(alphabet, RATE, on_all, on_one, styles=styles)
+        return self._context.cached(f"kokoro {blend.stamp}", blend.name, mix)["styles"]
 
-    def synthesize(self, lines: Sequence[Utterance]) -> list[list[Sound]]:
+    def speaking_as(self, voice: Blend, *, on_one_core: bool) -> Synthesize:
+        return partial(self._say_one, 1 if on_one_core else self._context.threads, self.styles_of(voice))
+
+    def run(self, inputs: Sequence[Line]) -> list[list[Sound]]:
         if not self.most_frames:
             try:
-                return super().synthesize(lines)
+                return super().run(inputs)
             finally:
                 # The count that any thread sets last is the one that new threads get.
                 torch.set_num_threads(self._context.threads)
-        voiced = [(line, model) for line in lines if isinstance(model := line.voice_model, KokoroVoice)]
-        chunks = [(chunk, model.styles) for line, model in voiced for chunk in line.chunks]
-        sounds = iter(self._say(chunks) if chunks else ())
-        return [[next(sounds) for _ in line.chunks] for line in lines]
+        styles = {voice: self.styles_of(voice) for voice in {line.voice for line in inputs}}
+        sounds = iter(self._say([(chunk, styles[line.voice]) for line in inputs for chunk in line.chunks]))
+        return [[next(sounds) for _ in line.chunks] for line in inputs]
 
     def _say_one(self, threads: int, styles: Samples, symbols: Sequence[str]) -> Sound:
         if torch.get_num_threads() != threads:

@@ -31,6 +31,14 @@ def is_greedy(request: GenerateRequest) -> bool:
     return (request.temperature or 0) < _LEAST_TEMPERATURE
 
 
+def context_limit(config: Any) -> int | None:
+    """The most tokens that a model takes, if its configuration says."""
+    limits = (
+        getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "n_positions")
+    )
+    return next(filter(None, limits), None)
+
+
 def _can_share_cache(model: Any) -> bool:
     """Not with recurrent state, nor where positions are scaled by the longest row in the batch."""
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
@@ -55,11 +63,6 @@ class Network:
         self.model = model.to(device).eval()
         if is_widened and config.dtype in (torch.bfloat16, torch.float16):
             pack_weights(self.model)
-        limits = (
-            getattr(config.get_text_config(), name, None)
-            for name in ("max_position_embeddings", "n_positions")
-        )
-        self.limit: int | None = next(filter(None, limits), None)
         own = self.model.generation_config
         self._sampling = {name: getattr(own, name) for name in ("top_k", "top_p", "min_p")}
         for name in _OVERRULED:

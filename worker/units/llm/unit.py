@@ -1,36 +1,33 @@
-"""The unit: several answers at once, each in as many attempts as its cache policy allows."""
+"""The `llm` kind's model: several answers at once, each in as many attempts as its cache policy allows."""
 
-import math
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-import transformers
+from functools import partial
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.generation import Message
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
-from speechfleet.contract.results import Attempt, Generation, JobWarning
+from speechfleet.contract.results import Attempt
+from speechfleet.worker.pieces import Interim
 from speechfleet.worker.residency.faults import OutOfMemory, attempt
-from speechfleet.worker.units.base import Live, LoadContext, Output, Unit
+from speechfleet.worker.units.base import LoadContext, Model, Output
 from speechfleet.worker.units.llm.answer import Answer, Ending, Step
-from speechfleet.worker.units.llm.attempts import Plan, plan_attempts
-from speechfleet.worker.units.llm.chat import Chat
+from speechfleet.worker.units.llm.attempts import Plan
 from speechfleet.worker.units.llm.decoder import Decoder, Row
-from speechfleet.worker.units.llm.network import Network, is_greedy
+from speechfleet.worker.units.llm.network import Network
+from speechfleet.worker.units.llm.processor import LlmProcessor, Prompt
 from speechfleet.worker.units.pretrained import begin_loading
 
 _MOST_ERROR_CHARACTERS = 500
-#: A job weighs one for each so many tokens of its prompt and its longest answer, which bounds the caches' memory.
-_TOKENS_A_WEIGHT = 2048
 _HOST_BATCH, _CARD_BATCH = 8, 32
 
 
 @dataclass(eq=False)
-class Question(Live[Step]):
+class Question:
     request: GenerateRequest
     prompt: list[int]
     #: The new tokens that the model's context has room for.
@@ -42,82 +39,54 @@ class Question(Live[Step]):
     failed: list[Attempt] = field(default_factory=list)
     #: When the running attempt began, and the tokens that it began with.
     began: tuple[float, int] | None = None
+    #: The steps that have not been given to the job yet.
+    outputs: list[Output[Step]] = field(default_factory=list)
+    is_done: bool = False
 
     @property
     def most_tokens(self) -> int:
         return min(self.plans[0].max_new_tokens, self.room)
 
+    def next_answer(self) -> Output[Step] | Interim:
+        if self.is_done and len(self.outputs) == 1:
+            return self.outputs[0]
+        return Interim(self.outputs.pop(0) if self.outputs else None)
 
-class LlmUnit(Unit[GenerateRequest, None, Question, Step]):
+
+class LlmModel(Model[Prompt, Output[Step] | Interim]):
+    processor: LlmProcessor
     is_stepped = True
-    value_type = Step
 
     def __init__(self, settings: LlmSettings, context: LoadContext) -> None:
-        self._settings, self._make_room = settings, context.make_room
         folder = begin_loading(settings, context)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        self.network = Network(folder, context.device, settings.dtype, tokenizer.eos_token_id)
-        self._chat = Chat(tokenizer, continues=self.network.continues)
+        super().__init__(partial(LlmProcessor, settings, folder))
+        self._chat, self._make_room = self.processor.chat, context.make_room
+        self.network = Network(folder, context.device, settings.dtype, self.processor.tokenizer.eos_token_id)
+        #: A prompt that sits out some steps goes on from its question.
+        self._questions = WeakKeyDictionary[Prompt, Question]()
         self._decoder, self._rows = Decoder(self.network.model), dict[Question, Row]()
         if self.network.shares_cache:
             self.batch_size = _CARD_BATCH if context.device.startswith("cuda") else _HOST_BATCH
         # A missing library or a broken template shows only when the model runs.
         self.network.warm_up(self._chat.encode([Message(role="user", content="Hi")])[0][-4:])
 
-    def prepare(self, request: GenerateRequest, part: None, done: Sequence[Step]) -> Iterator[Question]:
-        def chosen(name: str) -> Any:
-            own = getattr(request, name)
-            return getattr(self._settings, name) if own is None else own
+    def run(self, inputs: Sequence[Prompt]) -> list[Output[Step] | Interim]:
+        questions = list(map(self._question_for, inputs))
+        unfinished = [each for each in questions if not each.is_done]
+        # Only a job that runs out of memory alone has failed an attempt. The batcher shrinks a batch.
+        if len(unfinished) != 1:
+            self._advance(unfinished)
+        elif failure := attempt(lambda: self._advance(unfinished)):
+            self._try_again(unfinished[0], failure)
+        return [each.next_answer() for each in questions]
 
-        if not (done and done[-1].ending):
-            prompt, opening = self._chat.encode(request.conversation)
-            yield Question(
-                request,
-                prompt,
-                self._room(request, len(prompt)),
-                Answer(self._chat, opening, request.stop, done),
-                plan_attempts(
-                    *map(chosen, ("cache_policy", "prefer_cache", "max_new_tokens", "oom_retry_tokens"))
-                ),
+    def _question_for(self, prompt: Prompt) -> Question:
+        if prompt not in self._questions:
+            answer = Answer(self._chat, prompt.opening, prompt.request.stop, prompt.done)
+            self._questions[prompt] = Question(
+                prompt.request, prompt.tokens, prompt.room, answer, prompt.plans
             )
-
-    def weight(self, piece: Question) -> int:
-        return math.ceil((len(piece.prompt) + piece.most_tokens) / _TOKENS_A_WEIGHT)
-
-    def decode(self, pieces: Sequence[Question]) -> list[Output[Step]]:
-        # Only a job that runs out of memory alone has failed an attempt. The stage runner shrinks a batch.
-        if len(pieces) != 1:
-            self._advance(pieces)
-        elif failure := attempt(lambda: self._advance(pieces)):
-            self._try_again(pieces[0], failure)
-        return []
-
-    def finalize(self, request: GenerateRequest, part: None, values: Sequence[Step]) -> Generation:
-        attempts, ending = [step.attempt for step in values if step.attempt], values[-1].ending
-        assert ending
-        count = sum(len(step.tokens) for step in values)
-        return Generation(
-            model=self._settings.model,
-            warnings=list(_warnings(request, ending, count)),
-            **ending.model_dump(include={"text", "raw_text", "input_tokens", "memory"}),
-            finish_reason="stop" if ending.cause == "model" else "length",
-            new_tokens=count,
-            use_cache=attempts[-1].use_cache,
-            fallback_used=len(attempts) > 1,
-            attempts=attempts,
-            latency=round(sum(step.seconds for step in values), 4),
-        )
-
-    def _room(self, request: GenerateRequest, count: int) -> int:
-        cap = min(filter(None, (self._settings.context_hard_cap, request.context_hard_cap)), default=None)
-        limit = self.network.limit or sys.maxsize
-        if cap and cap < min(count, limit):
-            reason = f"context_hard_cap is {cap}"
-        elif count >= limit:
-            reason = f"{self._settings.model} takes {limit}, its answer included"
-        else:
-            return limit - count if self.network.continues else limit - 1
-        raise FleetError("too_large", f"The prompt has {count} tokens, and {reason}. Shorten or split it.")
+        return self._questions[prompt]
 
     def _advance(self, questions: Sequence[Question]) -> None:
         if questions and not any(each.began or each.failed for each in questions):
@@ -194,16 +163,3 @@ def _report(question: Question, failure: OutOfMemory | None) -> Attempt:
         latency=round(time.monotonic() - started, 4),
         error=failure.cause[:_MOST_ERROR_CHARACTERS] if failure else None,
     )
-
-
-def _warnings(request: GenerateRequest, ending: Ending, count: int) -> Iterator[JobWarning]:
-    if ending.is_last_resort:
-        message = f"Memory ran out twice, so the answer's room was cut. It has {count} tokens."
-        yield JobWarning(code="cut_for_memory", message=message)
-    elif ending.cause != "model":
-        cure = "Raise max_new_tokens." if ending.cause == "tokens" else "The model's context is full."
-        yield JobWarning(code="text_cut", message=f"The answer was cut after {count} tokens. {cure}")
-    if not ending.text:
-        yield JobWarning(code="empty_text", message="The model gave no answer. raw_text has what it wrote.")
-    if request.top_p is not None and is_greedy(request):
-        yield JobWarning(code="option_ignored", message="top_p has no effect without a temperature.")

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from speechfleet.worker.audio.samples import Samples
 
 #: An engine's own array, with a row for each of a window's frames.
@@ -17,6 +20,27 @@ class Token(NamedTuple):
     probability: float
 
 
+#: A window's tokens, with a column for each field of `Token`.
+Tokens = NDArray[np.float64]
+
+
+class Query(NamedTuple):
+    """A window for the model."""
+
+    samples: Samples
+    keywords: tuple[str, ...] = ()
+    #: If it is given, the model may write no alphabet that this language lacks.
+    language: str | None = None
+
+
+def pack_tokens(tokens: Sequence[Token]) -> Tokens:
+    return np.array(tokens, np.float64).reshape(-1, len(Token._fields))
+
+
+def read_tokens(tokens: Tokens) -> list[Token]:
+    return list(map(Token, *tokens[:, :3].T.astype(int).tolist(), tokens[:, 3].tolist()))
+
+
 class Engine(Protocol):
     #: The most audio that a batch has memory for.
     batch_seconds: int
@@ -24,7 +48,7 @@ class Engine(Protocol):
     def encode(self, windows: Sequence[Samples]) -> list[Encoded]:
         """From sound to what the joint network reads. No window changes another's result."""
 
-    def search(self, windows: Sequence[Encoded]) -> list[list[Token]]:
+    def search(self, windows: Sequence[Encoded]) -> list[Tokens]:
         """Greedily, and all windows together."""
 
     def step(

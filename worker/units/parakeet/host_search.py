@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.engine import Token
+from speechfleet.worker.units.parakeet.engine import Token, Tokens, pack_tokens
 
 #: The spectrum goes in runs that stay in the processor's cache.
 _SPECTRUM_FRAMES = 256
@@ -26,7 +26,7 @@ class HostSearchEngine(ABC):
     def _join(self, sums: Samples) -> Samples:
         """The logits of the tokens, and then of the durations."""
 
-    def search(self, windows: Sequence[Samples]) -> list[list[Token]]:
+    def search(self, windows: Sequence[Samples]) -> list[Tokens]:
         shape, found = self._shape, [list[Token]() for _ in windows]
         frames, lengths = np.concatenate(windows), np.array([len(window) for window in windows])
         durations, starts = np.array(shape.durations), np.cumsum(lengths) - lengths
@@ -56,7 +56,7 @@ class HostSearchEngine(ABC):
                 rows, at, ends, symbols, states, predicted = (
                     each[goes_on] for each in (rows, at, ends, symbols, states, predicted)
                 )
-        return found
+        return list(map(pack_tokens, found))
 
     def step(
         self, frames: Sequence[Samples], tokens: Sequence[int], states: Samples

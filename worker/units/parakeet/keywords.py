@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.units.parakeet.checkpoint import Shape
-from speechfleet.worker.units.parakeet.engine import Encoded, Engine, Token
+from speechfleet.worker.units.parakeet.engine import Encoded, Engine, Token, Tokens, pack_tokens
 
 #: A keyword's bonus in log probability, for each character and at most. A short one is easily heard by mistake.
 _CHARACTER_BONUS, _MOST_BONUS = 0.75, 10.0
@@ -78,7 +78,7 @@ class KeywordSearch:
 
     def __call__(
         self, windows: Sequence[Encoded], trees: Sequence[Node], bans: Sequence[NDArray[np.bool_]] = ()
-    ) -> list[list[Token]]:
+    ) -> list[Tokens]:
         """`bans` has, for each window, the tokens that it may not write."""
         shape = self._shape
         beams = [[_Path(np.zeros(shape.state_size, np.float32))] for _ in windows]
@@ -103,7 +103,7 @@ class KeywordSearch:
             for row in {row for row, _ in moving}:
                 beams[row] = _prune(beams[row], trees[row].bonus)
         ended = ([path for path in beam if path.earned or not path.is_bound] for beam in beams)
-        return [list(max(beam, key=lambda path: path.score + path.earned).tokens) for beam in ended]
+        return [pack_tokens(max(beam, key=lambda path: path.score + path.earned).tokens) for beam in ended]
 
     def _extend(self, path: _Path, logits: Samples, state: Samples, root: Node) -> Iterator[_Path]:
         shape = self._shape

@@ -10,7 +10,7 @@ from torch import Tensor
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.units.budget import like_lengths, seconds_that_fit
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.engine import Token
+from speechfleet.worker.units.parakeet.engine import Tokens
 from speechfleet.worker.units.parakeet.torch_encoder import Encoder
 from speechfleet.worker.units.parakeet.torch_search import GreedySearch, Transducer
 from speechfleet.worker.units.parakeet.torch_tiles import TILE_FRAMES, TiledEncoder, row_length
@@ -57,7 +57,7 @@ class TorchEngine:
         return [encoded[index] for index in range(len(windows))]
 
     @inference()
-    def search(self, windows: Sequence[Tensor]) -> list[list[Token]]:
+    def search(self, windows: Sequence[Tensor]) -> list[Tokens]:
         return self.greedy(windows)
 
     @inference()

@@ -1,6 +1,5 @@
 """Parakeet's greedy search on torch: all windows together, in tensors at fixed addresses."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from speechfleet.worker.units.cuda_graphs import StepGraphs
 from speechfleet.worker.units.parakeet.checkpoint import Shape
-from speechfleet.worker.units.parakeet.engine import Token
+from speechfleet.worker.units.parakeet.engine import Tokens
 from speechfleet.worker.units.parakeet.torch_encoder import ACTIVATIONS
 from speechfleet.worker.units.torch_layers import TorchWeights
 
@@ -59,7 +58,7 @@ class GreedySearch:
     def verify_graphs(self, window: Tensor) -> None:
         self.graphs.verify(self.step, _ROW_BUCKETS[:1], lambda: self._start([window]), self.outputs)
 
-    def __call__(self, windows: Sequence[Tensor]) -> list[list[Token]]:
+    def __call__(self, windows: Sequence[Tensor]) -> list[Tokens]:
         if len(windows) > 1 and (
             len(windows) > _ROW_BUCKETS[-1] or sum(map(len, windows)) > len(self._frames)
         ):
@@ -72,9 +71,8 @@ class GreedySearch:
         by_window = torch.cat(steps, dim=1).cpu().numpy()
         is_written = by_window[..., 0] != self._shape.blank_token_id
         by_window[..., 1] -= np.array(starts)[:, None]
-        written = by_window[is_written].T
-        tokens = map(Token, *written[:3].astype(int).tolist(), written[3].tolist())
-        return [list(itertools.islice(tokens, count)) for count in is_written.sum(axis=1).tolist()]
+        written = by_window[is_written].astype(np.float64)
+        return np.split(written, is_written.sum(axis=1).cumsum()[:-1])
 
     def step(self, rows: int) -> None:
         shape, states = self._shape, self._states[:rows]

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.units.pretrained import Batching
+
+if TYPE_CHECKING:
+    from speechfleet.worker.units.pretrained import Batching
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Heard:
     is_cut: bool = False
 
 
-class Model(Protocol):
-    batching: Batching
+class Recognizer(Protocol):
+    batching: "Batching"
     #: The names of the options that it can follow.
     takes: list[str]
     #: The longest window that it reads whole.

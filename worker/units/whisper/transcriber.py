@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from speechfleet.contract.results import JobWarning, Segment
-from speechfleet.worker.audio.samples import RATE, level
+from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
-from speechfleet.worker.units.recognizer import UNREAD_SPEECH, window_warning
+from speechfleet.worker.units.recognizer import UNREAD_SPEECH, Said, window_warning
 from speechfleet.worker.units.whisper.checkpoint import Shape
 from speechfleet.worker.units.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered
 from speechfleet.worker.units.whisper.engine import Attempt, Engine, Spans
-from speechfleet.worker.units.whisper.features import positions_in
+from speechfleet.worker.units.whisper.features import Spectrogram, positions_in
 from speechfleet.worker.units.whisper.language import LanguageTracker, Reading, spans_of
 from speechfleet.worker.units.whisper.loops import before_loop
 from speechfleet.worker.units.whisper.segments import Phrase, read_phrases, to_segments, unread_speech
@@ -36,6 +36,7 @@ _NO_SPEECH_PROBABILITY, _NO_SPEECH_LOG_PROBABILITY = 0.6, -1.0
 _SURELY_SPEECH_SECONDS = 3
 #: So much speech with no words is warned of.
 _WARNED_SECONDS = 1.5
+_TRACKED_JOBS = 1024
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,27 @@ class DecodeOptions:
     translate: bool
     #: The prompt and the keywords.
     context: Sequence[int]
-    tracker: LanguageTracker = field(default_factory=LanguageTracker)
+    #: Names the job, so that its windows share one `LanguageTracker`.
+    job_key: str
     words: bool = False
     scores: bool = False
+
+
+class Query(NamedTuple):
+    """A window for the model."""
+
+    window: Window
+    #: Its samples at an ordinary level, and their spectrogram if the processor has made that.
+    levelled: Samples
+    spectrogram: Spectrogram | None
+    decode_options: DecodeOptions
+    #: The times to detect the language in, unless the job names one.
+    spans: list[tuple[float, float]]
+
+
+class Text(NamedTuple):
+    said: list[Said]
+    warnings: list[JobWarning]
 
 
 @dataclass
@@ -61,7 +80,8 @@ class Draft:
     decode_options: DecodeOptions
     language: str | None
     depth: int
-    said: list[tuple[Segment, str | None]] = field(default_factory=list)
+    spans: list[tuple[float, float]]
+    said: list[Said] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
 
 
@@ -73,6 +93,7 @@ class Transcriber:
         self._vocabulary = vocabulary
         self._lead = shape.attention_lead
         self._short = short_windows
+        self._tracker_of = lru_cache(_TRACKED_JOBS)(lambda job_key: LanguageTracker())
 
     def warm_up(self) -> None:
         """Run the encoder and the decoder once. A missing library or a full device shows only then."""
@@ -83,16 +104,9 @@ class Transcriber:
         else:
             self._engine.generate([window], [self._vocabulary.prompt([], "en", translate=False)], 0)
 
-    def draft(
-        self, window: Window, decode_options: DecodeOptions, language: str | None = None, depth: int = 0
-    ) -> Draft:
-        return Draft(
-            window,
-            self._engine.features(level(window.samples)),
-            decode_options,
-            language or decode_options.language,
-            depth,
-        )
+    def draft(self, query: Query, features: Any) -> Draft:
+        options = query.decode_options
+        return Draft(query.window, features, options, options.language, 0, query.spans)
 
     def transcribe(self, drafts: Sequence[Draft]) -> None:
         """Fill in each draft's `said` and `warnings`."""
@@ -119,7 +133,7 @@ class Transcriber:
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
         """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""
         unknown = [at for at, draft in enumerate(drafts) if draft.language is None]
-        times = [spans_of(drafts[at].window) for at in unknown]
+        times = [drafts[at].spans for at in unknown]
         spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
         found = self._engine.languages([encoded[at] for at in unknown], spans)
         readings = [
@@ -127,12 +141,12 @@ class Transcriber:
             for at, own, probabilities in zip(unknown, times, found, strict=True)
         ]
         for draft, reading in readings:
-            draft.decode_options.tracker.observe(reading)
+            self._tracker_of(draft.decode_options.job_key).observe(reading)
         for draft, reading in readings:
             if draft.depth < _MAX_DEPTH and (change := reading.change()):
                 self._add([(draft, draft.window.split(change, change))])
             else:
-                draft.language = draft.decode_options.tracker.choose(reading)
+                draft.language = self._tracker_of(draft.decode_options.job_key).choose(reading)
 
     def _was_misled(self, draft: Draft, attempt: Attempt) -> bool:
         """Whether the short padding may be why the attempt went wrong."""
@@ -201,7 +215,7 @@ class Transcriber:
     def _add(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
         """Transcribe more windows for each draft, and append what they say."""
         parts = [
-            (draft, self.draft(trimmed, draft.decode_options, draft.language, draft.depth + 1))
+            (draft, self._narrowed(draft, trimmed))
             for draft, windows in further
             for window in windows
             if len((trimmed := window.trimmed()).samples)
@@ -210,6 +224,13 @@ class Transcriber:
         for draft, part in parts:
             draft.said += part.said
             draft.warnings += part.warnings
+
+    def _narrowed(self, draft: Draft, window: Window) -> Draft:
+        features, spans = (
+            self._engine.features(level(window.samples)),
+            [] if draft.language else spans_of(window),
+        )
+        return Draft(window, features, draft.decode_options, draft.language, draft.depth + 1, spans)
 
     def _again(self, drafts: Sequence[Draft], temperature: float) -> list[Attempt]:
         """Decode with the full 30 s of padding, as many at once as then fit."""

@@ -1,0 +1,52 @@
+import socket
+from multiprocessing.connection import Connection
+
+import numpy as np
+import pytest
+
+from speechfleet.worker.jobs.channel import Channel, SharedMemory, new_memory
+
+
+@pytest.fixture(params=["linux", "darwin"])
+def ends(request, monkeypatch):
+    """A job process's end, the packets at the device's end, and the memory as the device sees it."""
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", request.param)
+        file = new_memory()
+    with file:
+        theirs, ours = SharedMemory(file.fileno()), SharedMemory(file.fileno())
+    one, other = socket.socketpair()
+    with one.dup() as hang_up:
+        sender = Channel(Connection(one.detach()), theirs, writes_memory=True)
+        packets = Channel(Connection(other.detach()), ours, writes_memory=False).packets()
+        yield sender, packets, ours
+        hang_up.shutdown(socket.SHUT_RDWR)
+    assert (list(packets), list(sender.packets())) == ([], [])
+
+
+def pass_on(ends, message):
+    sender, packets, _ = ends
+    sender.send(message)
+    return next(packets).pop()
+
+
+def is_shared(array, memory):
+    return memory.address <= array.ctypes.data < memory.address + memory.size
+
+
+def test_large_arrays_cross_in_shared_memory_and_all_else_in_the_packet(ends):
+    large, small = np.arange(50_000, dtype=np.float32), np.arange(5)
+    text, *arrays = pass_on(ends, ("é", large, small, large[::2]))
+    assert (text, [is_shared(each, ends[2]) for each in arrays]) == ("é", [True, False, False])
+    assert [each.tolist() for each in arrays] == [large.tolist(), small.tolist(), large[::2].tolist()]
+
+
+def test_memory_is_used_again_only_once_no_view_of_it_is_left(ends):
+    def send(value):
+        return pass_on(ends, np.full(ends[2].size // 10, value, np.float32))
+
+    views = [send(value)[5:][:3] for value in range(4)]
+    assert [is_shared(each, ends[2]) for each in views] == [True, True, False, False]
+    del views[0]
+    views.append(send(9))
+    assert ([each[0] for each in views], is_shared(views[-1], ends[2])) == ([1, 2, 3, 9], True)

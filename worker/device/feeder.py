@@ -1,0 +1,116 @@
+"""The feeder: during a run, it has runners take as many jobs as keep the device busy, and no more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from speechfleet.scheduler.routing import PRIORITIES, queues_of
+from speechfleet.worker.device.batcher import Batcher
+from speechfleet.worker.device.selector import JobSelector
+from speechfleet.worker.device.tracking import Runner, TrackedPart
+from speechfleet.worker.jobs.messages import Take
+
+#: A runner is asked once fewer than the first many of its parts need its CPU, for up to the second many in all.
+_FEW_BUSY, _MOST_BUSY = 4, 8
+#: Of one long job at a time. Runs of parts spare a runner the audio around their seams, and short runs spread the job.
+_MOST_PARTS = 4
+#: In one runner. Each has a thread and an open file.
+_MOST_HELD = 256
+
+
+@dataclass(frozen=True)
+class _LongJob:
+    rank: int
+    #: The one runner that can go on with it cheaply. None if any can.
+    home: Runner | None
+
+
+class Feeder:
+    def __init__(self, unit: str, batcher: Batcher, selector: JobSelector, time_limit: float | None) -> None:
+        self._unit, self._batcher, self._selector, self._time_limit = unit, batcher, selector, time_limit
+        #: False once a job must run alone, or the run is preempted.
+        self.is_on = True
+        #: The jobs that may have more parts, by their ids, the oldest first.
+        self._long_jobs: dict[str, _LongJob] = {}
+        #: A moving average of what a part's pieces weigh.
+        self._part_weight = float(batcher.model.piece_weight)
+        #: The parts that runners have been asked for, and have not replied about.
+        self.asked = 0
+        #: Whether the queues are worth asking, and whether several runners may ask at once.
+        self._may_ask, self._has_backlog = True, False
+
+    def ask_again(self) -> None:
+        """Jobs may have come since the queues were found empty."""
+        self._may_ask = True
+
+    def note_reply(self, take: Take, count: int) -> None:
+        self.asked -= take.most
+        if not take.job_id:
+            self._may_ask = self._has_backlog = count == take.most
+        elif count < take.most:
+            self.forget(take.job_id)
+
+    def note_prepared(self, part: TrackedPart, *, has_more: bool, is_shareable: bool) -> None:
+        weight = sum(piece.weight for piece in part.queued)
+        self._part_weight = max(1, (self._part_weight + weight) / 2)
+        if has_more:
+            self._long_jobs[part.info.job_id] = _LongJob(
+                part.info.rank, None if is_shareable else part.runner
+            )
+
+    def forget(self, job_id: str) -> None:
+        """Take no more of the job's parts, unless one of them says again that there are more."""
+        self._long_jobs.pop(job_id, None)
+
+    def forget_runner(self, runner: Runner) -> None:
+        self._long_jobs = {job_id: job for job_id, job in self._long_jobs.items() if job.home is not runner}
+
+    def feed(self, runners: Sequence[Runner]) -> None:
+        """`runners` may take riders. A long job's own runner goes on with it too."""
+        if not (self.is_on and (self._may_ask or self._long_jobs) and self._room() > 0):
+            return
+        batcher = self._batcher
+        homes = [job.home for job in self._long_jobs.values() if job.home and job.home not in runners]
+        for runner in sorted({*runners, *homes}, key=lambda each: (batcher.busy[each], batcher.held[each])):
+            is_free = not runner.take and batcher.busy[runner] < _FEW_BUSY
+            count = min(self._room(), _MOST_BUSY - batcher.busy[runner], _MOST_HELD - batcher.held[runner])
+            if is_free and count > 0 and (take := self._next_take(runner, count, runners)):
+                runner.take, self.asked = take, self.asked + take.most
+                runner.send(take)
+
+    def _room(self) -> int:
+        """How many more parts the run should have."""
+        batcher, model = self._batcher, self._batcher.model
+        if model.is_serial:
+            return int(not (batcher.parts or self.asked))
+        if model.is_stepped:
+            room = batcher.budget - (batcher.running.weight if batcher.running else 0)
+        else:
+            # One batch is prepared ahead. A model that pads needs two to choose from.
+            room = batcher.budget * (2 if model.pads else 1)
+        room -= batcher.weight + round((len(batcher.preparing) + self.asked) * self._part_weight)
+        return max(1, int(room / self._part_weight)) if room > 0 else 0
+
+    def _next_take(self, runner: Runner, count: int, runners: Sequence[Runner]) -> Take | None:
+        """A long job's next parts, if they come before every job that waits, and otherwise riders."""
+        selector, batcher = self._selector, self._batcher
+        picks = selector.riders_from(+batcher.ranks, ahead=batcher.running is not None)
+        # The priorities' shares are counted in single jobs.
+        count = 1 if selector.has_rivals() else count
+        for job_id, job in sorted(self._long_jobs.items(), key=lambda each: each[1].rank):
+            is_next = job.rank == next(
+                (pick.rank for pick in picks if pick.waiting or pick.rank == job.rank), None
+            )
+            if is_next and (job.home is runner if job.home else runner in runners):
+                has_turn, is_invited = selector.took(job.rank), selector.has_idle_peer()
+                return Take(
+                    self._unit, min(count, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
+                )
+        if not (picks and self._may_ask and runner in runners):
+            return None
+        self._may_ask = self._has_backlog
+        has_turn = selector.took(next((pick.rank for pick in picks if pick.waiting), picks[0].rank))
+        queues = [queue for pick in picks for queue in queues_of(self._unit, PRIORITIES[pick.rank])]
+        # Jobs are shared out, so that a few long ones don't all go to the first runner that asks.
+        waiting = sum(pick.waiting for pick in picks)
+        count = min(count, max(1, -(-waiting // len(runners))))
+        return Take(self._unit, count, self._time_limit, queues, has_turn=has_turn)

@@ -1,0 +1,52 @@
+"""Bounding how many of a runner's parts use the CPU at once. The stage arbiter chooses who goes next."""
+
+import threading
+import time
+from collections import Counter, deque
+
+from speechfleet.contract.settings import ArbiterSettings
+from speechfleet.scheduler.stages import STAGES, Stage, next_step
+
+
+class StageGate:
+    """Up to `threads` parts are in one stage, and one more in all, so that no stage can shut the others out."""
+
+    def __init__(self, threads: int, settings: ArbiterSettings) -> None:
+        self._threads, self._settings = threads, settings
+        self._lock = threading.Lock()
+        self._inside = Counter[Stage]()
+        self._waiting = {stage: deque[threading.Lock]() for stage in STAGES}
+        #: Since when each stage has had a part waiting and none let in.
+        self._since: dict[Stage, float] = {}
+        #: Why the last part was let in.
+        self.reason: str | None = None
+
+    def enter(self, stage: Stage) -> None:
+        (turn := threading.Lock()).acquire()
+        with self._lock:
+            self._waiting[stage].append(turn)
+            self._since.setdefault(stage, time.monotonic())
+            self._let_in()
+        turn.acquire()
+
+    def leave(self, stage: Stage) -> None:
+        with self._lock:
+            self._inside[stage] -= 1
+            self._let_in()
+
+    def _let_in(self) -> None:
+        while self._since and self._inside.total() <= self._threads:
+            now = time.monotonic()
+            ages = {
+                stage: now - since
+                for stage, since in self._since.items()
+                if self._inside[stage] < self._threads
+            }
+            if not (choice := next_step(ages, self._settings)):
+                return
+            stage, self.reason = choice
+            self._inside[stage] += 1
+            self._waiting[stage].popleft().release()
+            self._since[stage] = now
+            if not self._waiting[stage]:
+                del self._since[stage]
