@@ -1,6 +1,7 @@
 from speechfleet.contract.settings import ResidencySettings
 from speechfleet.contract.status import ResidentUnit
 from speechfleet.scheduler.sweep import decide
+from speechfleet.store.fleet.commands import Action
 from speechfleet.store.fleet.presence import Identity, Report, Worker
 
 
@@ -27,12 +28,16 @@ def decided(*workers, held=()):
 
 
 def test_only_unpinned_copies_past_their_idle_time_go():
-    assert decided(worker("w1", 9), worker("w2", 10), worker("w3", 99, pinned=True)) == [("idle", "w2")]
+    assert decided(worker("w1", 9), worker("w2", 10), worker("w3", 99, pinned=True)) == [
+        (Action.EVICT_IF_IDLE, "w2")
+    ]
 
 
 def test_min_warm_and_holds_keep_the_most_recently_used_copies():
-    assert decided(worker("w1", 20, 2), worker("w2", 40, 2), worker("w3", 30, 2)) == [("idle", "w2")]
-    assert decided(worker("w1", 20), worker("w2", 40), held=["a-b"]) == [("idle", "w2")]
+    assert decided(worker("w1", 20, 2), worker("w2", 40, 2), worker("w3", 30, 2)) == [
+        (Action.EVICT_IF_IDLE, "w2")
+    ]
+    assert decided(worker("w1", 20), worker("w2", 40), held=["a-b"]) == [(Action.EVICT_IF_IDLE, "w2")]
 
 
 def test_missing_copies_load_only_where_they_can():
@@ -44,4 +49,4 @@ def test_missing_copies_load_only_where_they_can():
         worker("free1"),
         worker("free2"),
     ]
-    assert decided(*workers) == [("warm", "free1")]
+    assert decided(*workers) == [(Action.LOAD_AHEAD, "free1")]

@@ -13,7 +13,7 @@ from rig import until
 from rig.site import Site
 from speechfleet.contract import JobFailed, WaitTimeout
 from speechfleet.scheduler.dispatch import send_command
-from speechfleet.store.fleet.commands import Commands, WorkerCommand
+from speechfleet.store.fleet.commands import Action, Commands, WorkerCommand
 from speechfleet.store.fleet.presence import Presence
 
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
@@ -102,12 +102,12 @@ def test_min_warm_loads_ahead_and_survives_racing_orders(make):
     site = make("idle_seconds = 0.1", a=("min_warm = 1", ""))
     site.worker("w1"), site.worker("w2")
     for name in ("w1", "w2"):
-        obeyed(site, name, action="warm", unit="a")
+        obeyed(site, name, action=Action.LOAD_AHEAD, unit="a")
     until(lambda: site.resident("w1") and site.resident("w2"))
     until(
         lambda: all(each.idle_for > 0.2 for worker in site.fleet.status().workers for each in worker.resident)
     )
-    for done in [obeyed(site, name, action="idle", unit="a", keep=1) for name in ("w1", "w2")]:
+    for done in [obeyed(site, name, action=Action.EVICT_IF_IDLE, unit="a", keep=1) for name in ("w1", "w2")]:
         until(done)
     until(lambda: site.lines("events") == ["load a", "load a", "close a"])
     assert site.fleet.evict("a") == ["a"]
@@ -123,8 +123,8 @@ def test_late_order_and_order_for_a_unit_used_since_do_nothing(make):
     site = make(a=("idle_seconds = 0.01", ""), b=("", ""))
     site.worker()
     about(site, "a"), about(site, "b")
-    obeyed(site, "w1", lease=False, action="idle", unit="a")
-    until(obeyed(site, "w1", action="idle", unit="b"))
+    obeyed(site, "w1", lease=False, action=Action.EVICT_IF_IDLE, unit="a")
+    until(obeyed(site, "w1", action=Action.EVICT_IF_IDLE, unit="b"))
     assert site.resident() == ["a", "b"]
 
 
