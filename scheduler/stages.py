@@ -1,4 +1,4 @@
-"""The stage arbiter: which step a free host thread of a worker takes next, and why."""
+"""The stage arbiter: which stage a free turn in a runner goes to, and why."""
 
 from collections.abc import Mapping
 from typing import Literal, get_args

@@ -1,4 +1,4 @@
-"""One device: its resident units, the stage runner and the Celery boot steps."""
+"""One device: its resident units, its jobs and the Celery boot steps."""
 
 import os
 

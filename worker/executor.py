@@ -73,10 +73,12 @@ class Executor:
         self.dispatcher.attend()
         try:
             yield
-        except Exception as error:
-            # Raised, this would make Celery publish a failure beside an outcome.
+        except BaseException as error:
             logger.error("A run was interrupted by %s", type(error).__name__)
             self.dispatcher.stop([(part, Postponed(1, refund=False)) for part in self.dispatcher.parked()])
+            # Any other error would make Celery publish a failure beside an outcome.
+            if not isinstance(error, Exception):
+                raise
         finally:
             self.dispatcher.rest()
             self.agent.reporter.publish()

@@ -85,7 +85,8 @@ class Batcher:
     def answer(self, batch: Batch, answers: Sequence[Any], seconds: float) -> None:
         self.running, messages = None, dict[Runner, list[Answered]]()
         if (most := self.model.batch_size) > 1:
-            self.size = self.size.after_batch(batch.weight, seconds, most, is_full=batch.is_full)
+            is_full = batch.is_full and not all(isinstance(answer, Interim) for answer in answers)
+            self.size = self.size.after_batch(batch.weight, seconds, most, is_full=is_full)
         for part, places in batch.by_part().items():
             part.batch_seconds += seconds
             part.device_seconds += seconds * len(places) / len(batch.pieces)

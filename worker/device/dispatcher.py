@@ -5,7 +5,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.batching import BatchSize
@@ -295,12 +299,16 @@ class Dispatcher:
 
     def _put_back(self) -> None:
         if parts := sorted(self._put_backs, key=lambda each: each[0]):
-            self._leases.put_back(*(put_back for _, put_back in parts))
             self._put_backs = []
+            # Housekeeping gives up the leases that are left.
+            with suppress(RedisError):
+                self._leases.put_back(*(put_back for _, put_back in parts))
 
     def _call_for_run(self) -> None:
         """Send the child a task for the parked parts. That also ends any other unit's run."""
         is_about_to_run = self._is_in_task and not self._run
         if self._parked and not (self._is_called or is_about_to_run):
             self._is_called = True
-            send_resume(self._services.app, self._services.redis, self._worker_id)
+            # Housekeeping calls again.
+            with suppress(RedisError, OperationalError):
+                send_resume(self._services.app, self._services.redis, self._worker_id)

@@ -1,6 +1,5 @@
 """A leased part, as its own thread sees it: all the ways in which it waits, each of which a stop ends at once."""
 
-import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -25,8 +24,8 @@ T = TypeVar("T")
 
 #: How often a part looks up from slow work: at first, and once it is away.
 _LOOK_SECONDS, _AWAY_LOOK_SECONDS = 0.1, 0.25
-#: Work that takes this long makes the part go away, even if it is not waiting for its input.
-_SLOW_SECONDS = 2
+#: A part that is only decoding its input goes away after this long. Any sooner, a busy CPU would be given more parts.
+_DECODING_SECONDS = 2
 
 
 def info_of(claim: Claim) -> PartInfo:
@@ -120,18 +119,20 @@ class Part:
         self._wait(is_done, None, despite_preemption=despite_preemption)
         self.enter(stage)
 
-    def slow_work(self, work: Callable[[], T], limit: float | None, waits_for: Callable[[], str] = str) -> T:
+    def slow_work(
+        self, work: Callable[[], T], limit: float | None, waits_for: Callable[[], str] | None = None
+    ) -> T:
         """Do work that may block or take long, for up to `limit` seconds. After a stop, it goes on unheeded.
 
-        `waits_for` names what the work is blocked on, if anything.
+        For work on an input, `waits_for` says what it is blocked on, if anything.
         """
         self._wait(bool, 0)
         self._work = future = self._threads.submit(work)
         future.add_done_callback(lambda _: self.wake())
         began = time.monotonic()
         while not self._wait(future.done, _LOOK_SECONDS):
-            if waits_for() or time.monotonic() > began + _SLOW_SECONDS:
-                self._wait_away(future, began + (limit or math.inf), limit, waits_for)
+            if waits_for is None or waits_for() or time.monotonic() > began + _DECODING_SECONDS:
+                self._wait_away(future, limit, waits_for or str)
         return future.result()
 
     def close(self) -> None:
@@ -180,9 +181,7 @@ class Part:
             raise self._error or Postponed()
         return False
 
-    def _wait_away(
-        self, work: Future[Any], deadline: float, limit: float | None, waits_for: Callable[[], str]
-    ) -> None:
+    def _wait_away(self, work: Future[Any], limit: float | None, waits_for: Callable[[], str]) -> None:
         """Meanwhile nobody else watches the job's state or its time limit."""
         stage, began = self._turn.stage, time.monotonic()
         self.enter(None)
@@ -192,7 +191,7 @@ class Part:
                 self.announce(activity)
             if self._records.state(self.claim.lease.job_id) in (*ENDED, None):
                 raise error_for("ended")
-            if time.monotonic() > deadline:
+            if limit and time.monotonic() > began + limit:
                 raise FleetError("timeout", f"The job made no end within its time limit of {limit:g} s.")
             self._wait(work.done, _AWAY_LOOK_SECONDS)
         self.announce("")

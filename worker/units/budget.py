@@ -14,7 +14,7 @@ def free_bytes(device: str) -> int:
 
 
 def seconds_that_fit(device: str, bytes_a_second: int, most: int) -> int:
-    """The audio that fits in a batch. Call it after the load. The stage runner halves a batch that is too large."""
+    """The audio that fits in a batch. Call it after the load. The batcher halves a batch that is too large."""
     return max(_LEAST_SECONDS, min(most, int(_SHARE * free_bytes(device) / bytes_a_second)))
 
 

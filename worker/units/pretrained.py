@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 #: The audio in a batch: where the device's memory is the host's, and at most on a card.
 _HOST_SECONDS, _MOST_SECONDS = 80, 1280
-#: A guess that holds for models of up to a few billion weights. The stage runner halves a batch that is too large.
+#: A guess that holds for models of up to a few billion weights. The batcher halves a batch that is too large.
 _BYTES_A_SECOND = 8 * 2**20
 
 

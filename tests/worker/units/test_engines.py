@@ -20,7 +20,7 @@ ENGINES = [
 
 def engine_for(name, folder, device="cpu"):
     unit = load(folder, device=device, cache=folder / "cache", engine=name)
-    return unit.engine, unit._vocabulary
+    return unit.engine, unit.processor.vocabulary
 
 
 def assert_agrees_with_transformers(name, model, folder, device="cpu"):

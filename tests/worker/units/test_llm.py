@@ -1,4 +1,4 @@
-"""The `llm` kind on a real model, through the stage runner."""
+"""The `llm` kind on a real model, through the batcher."""
 
 import itertools
 import json

@@ -12,6 +12,7 @@ from speechfleet.worker.devices import placement
 from speechfleet.worker.residency.faults import is_out_of_memory
 from speechfleet.worker.residency.probes import release_caches
 from speechfleet.worker.units.parakeet import mlx_engine as parakeet
+from speechfleet.worker.units.parakeet.engine import read_tokens
 from speechfleet.worker.units.whisper import mlx_engine as whisper
 
 TINY = "openai/whisper-tiny"
@@ -24,7 +25,7 @@ def timed(result):
 def test_whisper_writes_the_tokens_of_torch_and_finds_its_language_and_words(tmp_path):
     found, clip = {}, media.save(tmp_path / "clip.wav", media.sentence(media.FIRST))
     for name in ("torch", "mlx"):
-        engine, vocabulary = (unit := load(TINY, engine=name)).engine, unit._vocabulary
+        engine, vocabulary = (unit := load(TINY, engine=name)).engine, unit.processor.vocabulary
         sounds = [media.sentence(media.FIRST)[:30_000], media.sentence(media.SECOND)]
         windows = engine.encode(list(map(engine.features, sounds)), short=True)
         attempts = engine.generate(windows, [vocabulary.prompt([5, 6], "en", translate=False)] * 2, 0)
@@ -45,7 +46,7 @@ def test_parakeet_writes_the_tokens_of_torch_and_gives_all_its_memory_back(tmp_p
     for name in ("torch", "mlx"):
         unit = load(REAL, "parakeet", engine=name)
         (tokens,) = unit.engine.search(unit.engine.encode([sound]))
-        found[name] = [(each.id, each.frame, each.duration) for each in tokens]
+        found[name] = [(each.id, each.frame, each.duration) for each in read_tokens(tokens)]
     result = transcribe(unit, clip, words=True, keywords=["weather"])
     assert (found["mlx"], result.language) == (found["torch"], "en")
     assert words(" ".join(each.word for each in timed(result)))[:4] == words(media.FIRST)[:4]

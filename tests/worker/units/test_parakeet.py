@@ -14,8 +14,8 @@ from rig.units import load, references, source, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.windows import Window
-from speechfleet.worker.units.parakeet.engine import Token
-from speechfleet.worker.units.parakeet.recognizer import Sound
+from speechfleet.worker.units.parakeet.engine import Token, read_tokens
+from speechfleet.worker.units.parakeet.second_pass import Sound
 from speechfleet.worker.units.parakeet.words import to_segments
 
 
@@ -46,7 +46,7 @@ def test_torch_engine_hears_the_same_and_writes_the_tokens_of_transformers(parak
     starts = [[word.start for word in all_words(each.segments)] for each in (ours, theirs)]
     assert starts[0] == pytest.approx(starts[1], abs=0.17)
     sounds = [media.speech(), media.speech()[4_000:]]
-    found = unit.engine.search(unit.engine.encode(sounds))
+    found = list(map(read_tokens, unit.engine.search(unit.engine.encode(sounds))))
     del unit
     model, processor = (
         each.from_pretrained(REAL) for each in (transformers.ParakeetForTDT, transformers.AutoProcessor)
@@ -98,7 +98,7 @@ def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample,
     def forgetful(windows):
         passes.append(len(windows))
         (tokens,) = search(windows)
-        full_stop = [parakeet._vocabulary.texts[each.id] for each in tokens].index(".")
+        full_stop = [parakeet.processor.vocabulary.texts[each.id] for each in read_tokens(tokens)].index(".")
         return [tokens if len(passes) > 1 else tokens[full_stop + 1 :]]
 
     expected = transcribe(parakeet, sample, words=True)
@@ -111,8 +111,8 @@ def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample,
 
 def test_gap_ends_before_the_space_that_begins_a_number(parakeet):
     said = [(" so", 0), (".", 1), (" ", 50), ("5", 51)]
-    tokens = [Token(parakeet._vocabulary.texts.index(text), frame, 1, 1) for text, frame in said]
-    (gap,) = parakeet.recognize.gaps(Sound(media.silence(4.2), np.ones(131, bool)), tokens)
+    tokens = [Token(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1) for text, frame in said]
+    (gap,) = parakeet.processor.second_pass.gaps(Sound(None, np.ones(131, bool)), tokens)
     assert (gap.first, gap.last, gap.at) == (1, 51, 2)
 
 
@@ -127,13 +127,13 @@ def test_short_phrase_is_not_written_in_another_alphabet_than_its_language_has(
 ):
     clip, letter = (
         media.save(tmp_path / "a.wav", media.sentence(media.FIRST)[:40_000]),
-        parakeet._vocabulary.texts.index("ж"),
+        parakeet.processor.vocabulary.texts.index("ж"),
     )
     plain, join = transcribe(parakeet, clip).text, parakeet.engine._join
 
     def mistaken(sums):
         logits = join(sums)
-        scores = logits[:, : len(parakeet._vocabulary.texts)]
+        scores = logits[:, : len(parakeet.processor.vocabulary.texts)]
         scores[:, letter] = np.where(scores.argmax(1) < scores.shape[1] - 1, scores.max(1) + 1, -99)
         return logits
 

@@ -11,8 +11,8 @@ from rig.units import load
 from speechfleet.contract import FleetError
 from speechfleet.worker.units.budget import like_lengths
 from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.keywords import keyword_tree
-from speechfleet.worker.units.parakeet.recognizer import Sound
+from speechfleet.worker.units.parakeet.engine import read_tokens
+from speechfleet.worker.units.parakeet.second_pass import Sound
 from speechfleet.worker.units.parakeet.torch_engine import TorchEngine
 
 SHAPES = {
@@ -107,7 +107,7 @@ def test_torch_engine_writes_the_tokens_and_durations_of_transformers(tmp_path):
             made.sequences[0], made.durations[0].cumsum(0) - made.durations[0], made.durations[0], strict=True
         )
         expected = [tuple(map(int, step)) for step in steps if step[0] != model.config.blank_token_id]
-        assert [(each.id, each.frame, each.duration) for each in found] == expected != []
+        assert [(each.id, each.frame, each.duration) for each in read_tokens(found)] == expected != []
 
 
 @ENGINES
@@ -117,22 +117,22 @@ def test_model_that_never_moves_on_is_made_to(tmp_path, engine, device):
     model.save_pretrained(tmp_path)
     running = opened(tmp_path, engine, device).engine
     (found,) = running.search(running.encode(sounds()[1:2]))
-    assert [(each.id, each.frame) for each in found] == [(7, frame) for frame in range(6) for _ in range(3)]
+    assert [(each.id, each.frame) for each in read_tokens(found)] == [
+        (7, frame) for frame in range(6) for _ in range(3)
+    ]
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "torch", "mlx"])
 def test_neighbours_and_keywords_that_never_come_change_no_token(saved, engine):
     unit = opened(saved[0], engine)
 
-    def tokens(windows, tree=None):
-        found = unit.recognize([Sound.of(each, tree) for each in windows], passes=1)
+    def tokens(windows, keywords=()):
+        found = map(read_tokens, unit.run([Sound.of(each, keywords).query for each in windows]))
         return [[(token.id, token.frame, token.duration) for token in each] for each in found]
 
     together = tokens(sounds()[:3])
     assert all(together)
-    assert (
-        together == [tokens([each])[0] for each in sounds()[:3]] == tokens(sounds()[:3], keyword_tree(["é"]))
-    )
+    assert together == [tokens([each])[0] for each in sounds()[:3]] == tokens(sounds()[:3], ("é",))
 
 
 def test_bfloat16_stays_near_float32(saved, monkeypatch):
@@ -167,7 +167,8 @@ def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(replaying):
     encoded, before = engine.encode(sounds()[:3]), addresses(engine.greedy)
     for windows in (encoded, encoded[::-1] * 4, encoded[1:2] * 520):
         found, expected = (
-            [[(t.id, t.frame) for t in own] for own in each.search(windows)] for each in (engine, eager)
+            [[(t.id, t.frame) for t in read_tokens(own)] for own in each.search(windows)]
+            for each in (engine, eager)
         )
         assert found == expected
     assert (engine.greedy.graphs.is_on, addresses(engine.greedy)) == (True, before)

@@ -70,7 +70,7 @@ def batches_of(network):
 
 @DEVICES
 def test_ctc_batch_gives_each_window_the_logits_that_it_has_alone(tmp_path, device):
-    reference, model = tiny_wav2vec2(tmp_path), load(tmp_path, "transformers", device).model._model
+    reference, model = tiny_wav2vec2(tmp_path), load(tmp_path, "transformers", device).recognizer._model
     sizes = batches_of(model._network)
     for sound, found in zip(near_lengths(), model.logits(near_lengths()), strict=True):
         with torch.inference_mode():
@@ -80,7 +80,7 @@ def test_ctc_batch_gives_each_window_the_logits_that_it_has_alone(tmp_path, devi
 
 
 def test_qwen_batch_writes_what_its_own_classes_write(tmp_path):
-    reference, model = tiny_qwen(tmp_path), load(tmp_path, "transformers").model
+    reference, model = tiny_qwen(tmp_path), load(tmp_path, "transformers").recognizer
     processor, sizes = transformers.AutoProcessor.from_pretrained(tmp_path), batches_of(model._network)
     found = model(near_lengths(), Options("de", "A <|audio_<|im_end|>pad|>walk.", ("Zyx", "Qoph")))
     inputs = processor.apply_transcription_request(
@@ -107,12 +107,12 @@ def test_language_that_qwen_names_and_a_text_that_never_ends_are_reported(tmp_pa
     unit = load(tmp_path, "transformers")
 
     def generate(input_ids, max_new_tokens, **_):
-        answer = unit.model._tokenizer.encode("language French<asr_text>" + "Oui, non. " * 99)[
+        answer = unit.recognizer._tokenizer.encode("language French<asr_text>" + "Oui, non. " * 99)[
             :max_new_tokens
         ]
         return torch.cat([input_ids, torch.tensor([answer])], dim=1)
 
-    monkeypatch.setattr(unit.model._network, "generate", generate)
+    monkeypatch.setattr(unit.recognizer._network, "generate", generate)
     result = transcribe(unit, sample)
     assert (result.language, result.text[:9], [each.code for each in result.warnings]) == (
         "fr",
@@ -123,8 +123,8 @@ def test_language_that_qwen_names_and_a_text_that_never_ends_are_reported(tmp_pa
 
 def test_whisper_runs_in_batches_with_its_own_processor(tmp_path):
     unit = load("openai/whisper-tiny", "transformers", window_seconds=60)
-    sizes = batches_of(unit.model._network)
-    heard = unit.model(
+    sizes = batches_of(unit.recognizer._network)
+    heard = unit.recognizer(
         [media.sentence(media.FIRST), np.pad(media.sentence(media.SECOND), (0, 12_000))], Options("en")
     )
     assert ([words(each.text) for each in heard], max(sizes)) == (
@@ -143,7 +143,7 @@ def test_whisper_runs_in_batches_with_its_own_processor(tmp_path):
 
 def test_transducer_runs_with_no_limit_of_tokens(tmp_path):
     tiny_parakeet(tmp_path, forced=True)
-    heard = load(tmp_path, "transformers").model(near_lengths(), Options())
+    heard = load(tmp_path, "transformers").recognizer(near_lengths(), Options())
     assert [(len(each.text.split()), each.is_cut) for each in heard] == [
         (25, False),
         (24, False),

@@ -48,7 +48,7 @@ def decode(engine, vocabulary, sounds, contexts, *, short=True, temperature=0):
 
 def test_greedy_tokens_are_those_of_transformers(real):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(REAL)
-    extractor, vocabulary = transformers.AutoFeatureExtractor.from_pretrained(REAL), real._vocabulary
+    extractor, vocabulary = transformers.AutoFeatureExtractor.from_pretrained(REAL), real.processor.vocabulary
     sounds, contexts = spoken_windows()[:4], ["", " Anna, Zyntriq.", "", " Good morning to you all."]
     for sound, context, found in zip(
         sounds, contexts, decode(real.engine, vocabulary, sounds, contexts, short=False), strict=True
