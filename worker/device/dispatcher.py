@@ -19,6 +19,7 @@ from speechfleet.store.jobs.leases import Claim, PutBack
 from speechfleet.worker.device.batcher import stop_part
 from speechfleet.worker.device.job_processes import JobProcesses, count_job_processes
 from speechfleet.worker.device.run import Run
+from speechfleet.worker.device.serial import run_riders
 from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
 from speechfleet.worker.jobs import messages
@@ -46,8 +47,8 @@ class Dispatcher:
         #: Whether the child is in a task, and whether it has been sent one for the parked parts.
         self._is_in_task = self._is_called = False
         threads = min(_MOST_THREADS, services.threads)
-        runner = JobRunner(services.app, services.worker, os.getpid(), threads, self._receive_own)
-        self._own = Runner(runner.send)
+        self._runner = JobRunner(services.app, services.worker, os.getpid(), threads, self._receive_own)
+        self._own = Runner(self._runner.send)
         self._processes = JobProcesses(services.settings, services.worker, self._receive, self._note_death)
         #: For the present run: how many job processes it should have, and what they are offered.
         self._process_count = 0
@@ -88,7 +89,9 @@ class Dispatcher:
             with self._changed:
                 self._begin(run, device, load_seconds)
             run.serve(self._processes.pin_memory if device.startswith("cuda") else lambda: None)
-            if model.is_stepped:
+            if model.is_serial:
+                run_riders(unit, model, self._runner, run.next_rider, partial(self._track_call, unit))
+            elif model.is_stepped:
                 model.run([])  # It frees the last pieces' state.
         finally:
             with self._changed:
@@ -164,7 +167,7 @@ class Dispatcher:
         services, model = self._services, run.batcher.model
         label, processor = model_label(services.settings.units[run.unit]), model.processor
         self._run = run
-        offer = messages.Loaded(run.unit, model.new_processor, label, load_seconds, model.is_serial)
+        offer = messages.Loaded(run.unit, model.new_processor, label, load_seconds)
         # The host's share of such a job is next to nothing, so a process would only add its delay.
         if model.is_serial or model.is_stepped:
             self._reason, self._process_count = ONE_AT_A_TIME if model.is_serial else BETWEEN_STEPS, 0
@@ -189,6 +192,13 @@ class Dispatcher:
             self._parked.pop(part, None)
             part.is_suspect = False
             run.join(part)
+
+    def _track_call(self, unit: str, claim: Claim) -> None:
+        with self._changed:
+            self._parts[claim.lease.token] = TrackedPart(
+                info_of(claim), unit, self._own, False, is_in_batch=True
+            )
+            self._after_change()
 
     def _receive_own(self, *received: ToDevice) -> None:
         self._receive(self._own, *received)

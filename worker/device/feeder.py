@@ -1,8 +1,10 @@
 """The feeder: during a run, it has runners take as many jobs as keep the device busy, and no more."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from speechfleet.scheduler.arbiter import Pick
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.selector import JobSelector
@@ -66,9 +68,9 @@ class Feeder:
 
     def feed(self, runners: Sequence[Runner]) -> None:
         """`runners` may take riders. A long job's own runner goes on with it too."""
-        if not (self.is_on and (self._may_ask or self._long_jobs) and self._room() > 0):
+        batcher, may_find = self._batcher, self._may_ask or self._long_jobs
+        if batcher.model.is_serial or not (self.is_on and may_find and self._room() > 0):
             return
-        batcher = self._batcher
         homes = [job.home for job in self._long_jobs.values() if job.home and job.home not in runners]
         for runner in sorted({*runners, *homes}, key=lambda each: (batcher.busy[each], batcher.held[each])):
             is_free = not runner.take and batcher.busy[runner] < _FEW_BUSY
@@ -77,11 +79,13 @@ class Feeder:
                 runner.take, self.asked = take, self.asked + take.most
                 runner.send(take)
 
+    def next_rider(self) -> Take | None:
+        """For a serial unit, whose last job has ended."""
+        return self._riders(self._selector.riders_from((), ahead=False), 1) if self.is_on else None
+
     def _room(self) -> int:
         """How many more parts the run should have."""
         batcher, model = self._batcher, self._batcher.model
-        if model.is_serial:
-            return int(not (batcher.parts or self.asked))
         if model.is_stepped:
             room = batcher.budget - (batcher.running.weight if batcher.running else 0)
         else:
@@ -108,9 +112,12 @@ class Feeder:
         if not (picks and self._may_ask and runner in runners):
             return None
         self._may_ask = self._has_backlog
-        has_turn = selector.took(next((pick.rank for pick in picks if pick.waiting), picks[0].rank))
-        queues = [queue for pick in picks for queue in queues_of(self._unit, PRIORITIES[pick.rank])]
         # Jobs are shared out, so that a few long ones don't all go to the first runner that asks.
-        waiting = sum(pick.waiting for pick in picks)
-        count = min(count, max(1, -(-waiting // len(runners))))
-        return Take(self._unit, count, self._time_limit, queues, has_turn=has_turn)
+        share = math.ceil(sum(pick.waiting for pick in picks) / len(runners))
+        return self._riders(picks, min(count, max(1, share)))
+
+    def _riders(self, picks: Sequence[Pick], count: int) -> Take | None:
+        first = next((pick for pick in picks if pick.waiting), None)
+        has_turn = first is not None and self._selector.took(first.rank)
+        queues = [queue for pick in picks for queue in queues_of(self._unit, PRIORITIES[pick.rank])]
+        return Take(self._unit, count, self._time_limit, queues, has_turn=has_turn) if picks else None

@@ -14,7 +14,7 @@ from speechfleet.worker.device.feeder import Feeder
 from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.device.tracking import Runner, TrackedPart
 from speechfleet.worker.jobs.errors import error_for
-from speechfleet.worker.jobs.messages import Preempt
+from speechfleet.worker.jobs.messages import Preempt, Take
 from speechfleet.worker.jobs.time_limits import part_limit
 from speechfleet.worker.units.base import AnyModel
 
@@ -25,7 +25,7 @@ _YOUNG_SECONDS = 1
 
 
 class Run:
-    """All methods but `serve` are called with the lock of `changed`, which `serve` frees while the model runs."""
+    """`serve` and `next_rider` take the lock of `changed`, and all other methods are called with it."""
 
     def __init__(
         self,
@@ -69,6 +69,11 @@ class Run:
                     self.batcher.answer(batch, answers, time.monotonic() - started)
                     self.feeder.ask_again()
             del batch  # Its pieces hold shared memory.
+
+    def next_rider(self) -> Take | None:
+        with self._changed:
+            self._take_sweep()
+            return self.feeder.next_rider()
 
     def join(self, part: TrackedPart) -> None:
         # After a crash, a job runs alone: it may be the cause.
@@ -118,14 +123,15 @@ class Run:
                     return batch
                 self._changed.wait(min(_LOOK_SECONDS, seconds if seconds > 0 else math.inf))
 
+    def _take_sweep(self) -> None:
+        if self._selector.takes_sweep():
+            self._services.sweep()
+
     def _look_around(self) -> None:
         selector, now = self._selector, time.monotonic()
         self._looked_at = now
         self.feeder.ask_again()
-        if selector.takes_sweep():
-            self._services.sweep()
-        if self.batcher.model.is_serial:
-            return
+        self._take_sweep()
         parts = [part for part in self.batcher.parts if part.needs_device and not part.is_stopped]
         self.stop_cancelled(part for part in parts if now > part.taken_at + _YOUNG_SECONDS)
         has_turn = any(part.has_turn for part in parts)

@@ -21,10 +21,10 @@ class Gatherer(Generic[T]):
         self._has_items = threading.Event()
         threading.Thread(target=self._flush_late, daemon=True).start()
 
-    def add(self, item: T, *, at_once: bool = False) -> None:
+    def add(self, item: T) -> None:
         with self._adding:
             self._items.append(item)
-        if at_once or time.monotonic() > self._handled_at + self._seconds:
+        if time.monotonic() > self._handled_at + self._seconds:
             self.flush()
         elif not self._has_items.is_set():
             self._has_items.set()

@@ -125,7 +125,7 @@ def _run(part: Part, services: Services) -> None:
     if plan.next_unit:
         services.outcomes.pass_on(part, plan, result)
     else:
-        services.outcomes.succeed(part, plan, result, unlogged, at_once=unit.is_serial)
+        services.outcomes.succeed(part, plan, result, unlogged)
 
 
 def _other_unit(part: Part, services: Services) -> str | None:

@@ -49,7 +49,6 @@ class Loaded(NamedTuple):
     label: str
     #: The time that its load took just now, or zero.
     seconds: float
-    is_serial: bool
 
 
 class Unloaded(NamedTuple):

@@ -42,6 +42,10 @@ class Outcomes:
     def note_rider(self, rider: Claim) -> None:
         self._news.add(rider)
 
+    def commit(self, outcome: Outcome) -> Commit:
+        self._commits.add((outcome, committed := Future[Commit]()))
+        return committed.result()
+
     def pass_on(self, part: Part, plan: Plan, result: Result) -> None:
         """Give the job to its next unit. Raises if the job has ended meanwhile."""
         assert plan.next_unit
@@ -50,17 +54,15 @@ class Outcomes:
         if not self._leases.advance(part.claim.lease, *args):
             raise error_for("ended")
 
-    def succeed(
-        self, part: Part, plan: Plan, result: Result, streamed: Sequence[BaseModel], *, at_once: bool
-    ) -> None:
+    def succeed(self, part: Part, plan: Plan, result: Result, streamed: Sequence[BaseModel]) -> None:
         """`streamed` is what the job's log still lacks."""
         first, *steps = [*plan.earlier, result.model_dump(mode="json")]
         text = json.dumps(first | ({"then": steps} if steps else {}))
         outcome = Outcome(part.claim.lease, text, part.costs, _usage(plan.request, result), streamed)
-        self._end(part, outcome, at_once=at_once)
+        self._end(part, outcome)
 
     def fail(self, part: Part, fault: Fault) -> None:
-        self._end(part, Outcome(part.claim.lease, job_error(part.claim, fault), part.costs), at_once=True)
+        self._end(part, Outcome(part.claim.lease, job_error(part.claim, fault), part.costs))
 
     def publish_stored(self, claim: Claim) -> None:
         """For a job that was cancelled, or whose worker died after committing."""
@@ -73,10 +75,9 @@ class Outcomes:
     def flush(self) -> None:
         self._news.flush()
 
-    def _end(self, part: Part, outcome: Outcome, *, at_once: bool) -> None:
-        claim, spent, committed = part.claim, part.spent, Future[Commit]()
-        self._commits.add((outcome, committed), at_once=at_once)
-        match committed.result():
+    def _end(self, part: Part, outcome: Outcome) -> None:
+        claim, spent = part.claim, part.spent
+        match part.commit(outcome):
             case "committed":
                 state: Any = "failed" if isinstance(outcome.ending, JobError) else "succeeded"
                 runtime = spent.load + spent.prepare + spent.decode + spent.finalize
@@ -97,7 +98,7 @@ class Outcomes:
 
     def _commit_all(self, waiting: list[tuple[Outcome, Future[Commit]]]) -> None:
         try:
-            replies = self._leases.commit([outcome for outcome, _ in waiting])
+            replies, _ = self._leases.commit([outcome for outcome, _ in waiting])
         except Exception as error:
             for _, committed in waiting:
                 committed.set_exception(error)

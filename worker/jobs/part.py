@@ -6,13 +6,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.status import ENDED, Timings
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.scheduler.stages import Stage
-from speechfleet.store.jobs.leases import Claim, Costs, Leases
+from speechfleet.store.jobs.leases import Claim, Commit, Costs, Leases, Outcome
 from speechfleet.store.jobs.records import Records
 from speechfleet.worker.jobs.errors import error_for
 from speechfleet.worker.jobs.messages import Answered, Awaiting, Away, PartInfo, Submitted, Tell
@@ -40,20 +41,24 @@ class _Turn(threading.local):
     began = 0.0
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What a part is given by its runner."""
+
+    tell: Tell
+    gate: StageGate
+    #: For slow work.
+    threads: Executor
+    leases: Leases
+    records: Records
+    commit: Callable[[Outcome], Commit]
+
+
 class Part:
-    def __init__(
-        self,
-        claim: Claim,
-        unit: str,
-        tell: Tell,
-        gate: StageGate,
-        threads: Executor,
-        leases: Leases,
-        records: Records,
-    ) -> None:
+    def __init__(self, claim: Claim, unit: str, around: Surroundings) -> None:
         self.claim, self.unit, self.token = claim, unit, claim.lease.token
-        self.tell, self.gate = tell, gate
-        self._threads, self._leases, self._records = threads, leases, records
+        self.tell, self.gate, self.commit = around.tell, around.gate, around.commit
+        self._threads, self._leases, self._records = around.threads, around.leases, around.records
         #: Celery brought it, and the device process waits to hear that it is open.
         self.is_first = False
         #: Closed when the part ends.

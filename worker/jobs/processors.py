@@ -9,9 +9,8 @@ from speechfleet.worker.units.base import AnyProcessor
 
 class LoadedUnit(NamedTuple):
     processor: AnyProcessor
-    #: As `Loaded` has them.
+    #: The model and its revision.
     label: str
-    is_serial: bool
 
 
 class Processors:
@@ -20,7 +19,7 @@ class Processors:
         self._waiting: set[Part] = set()
 
     def add(self, message: Loaded) -> None:
-        unit = LoadedUnit(message.new_processor(), message.label, message.is_serial)
+        unit = LoadedUnit(message.new_processor(), message.label)
         self._units[message.unit] = unit
         for part in [each for each in self._waiting.copy() if each.unit == message.unit]:
             part.spent.load += message.seconds

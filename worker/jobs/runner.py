@@ -4,23 +4,25 @@ Each job process has one, and so has the device process itself.
 """
 
 import logging
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 from redis import RedisError
 
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.fleet.presence import Identity
-from speechfleet.store.jobs.leases import NEXT_PART, Claim, Lease, Leases
+from speechfleet.store.jobs.leases import NEXT_PART, Claim, Commit, Lease, Leases, Outcome, RiderRequest
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
 from speechfleet.worker.jobs import messages
 from speechfleet.worker.jobs.errors import about
 from speechfleet.worker.jobs.life import Services, live
-from speechfleet.worker.jobs.messages import Tell, ToRunner
+from speechfleet.worker.jobs.messages import Submitted, Take, Tell, ToDevice, ToRunner
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
-from speechfleet.worker.jobs.part import Part, info_of
+from speechfleet.worker.jobs.part import Part, Surroundings, info_of
 from speechfleet.worker.jobs.processors import Processors
 from speechfleet.worker.jobs.stage_gate import StageGate
 
@@ -36,14 +38,18 @@ class JobRunner:
         self._worker_id, self._child_pid, self._tell = worker.id, child_pid, tell
         # This client retries for ever, so that an outage loses no finished work.
         redis = connect(redis_url(app.settings), FOR_EVER)
-        self._leases, self._records = Leases(redis, worker.name), Records(redis)
+        # Leases have a connection of their own, which saves a checkout from the pool for every job.
+        self._leases = Leases(redis.client(), worker.name)
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, tell)
         self._jobs, self._processors = OpenJobs(app.settings, redis), Processors()
         self._services = Services(
             app.settings, redis, self._leases, self._jobs, self._processors, self._outcomes
         )
-        self._gate = StageGate(threads, app.settings.arbiter)
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "part")
+        gate = StageGate(threads, app.settings.arbiter)
+        self._around = Surroundings(
+            tell, gate, self._threads, self._leases, Records(redis), self._outcomes.commit
+        )
         self._parts: dict[str, Part] = {}
 
     def send(self, *received: ToRunner) -> None:
@@ -52,10 +58,10 @@ class JobRunner:
             match message:
                 case messages.Answered(token) if part := self._parts.get(token):
                     part.receive(message)
-                case messages.Take():
+                case Take():
                     self._threads.submit(self._take, message)
                 case messages.Start(unit, claim):
-                    (part := self._new_part(claim, unit)).is_first = True
+                    (part := self._new_part(claim, unit, self._around)).is_first = True
                     self._threads.submit(self._run, part)
                 case messages.Preempt(token) if part := self._parts.get(token):
                     part.preempt()
@@ -70,32 +76,60 @@ class JobRunner:
                 case messages.Tidy():
                     self._threads.submit(self._jobs.tidy)
 
-    def _take(self, take: messages.Take) -> None:
+    def claim(self, take: Take | None) -> list[Claim]:
+        if take and take.job_id:
+            blank = Lease.new(self._worker_id, self._child_pid, take.time_limit, take.job_id, NEXT_PART)
+            return self._leases.claim_next(blank, take.most, helpers_wanted=take.helpers_wanted)
+        return self._leases.take_riders(self._riders(take)) if take else []
+
+    def run_here(
+        self,
+        unit: str,
+        claim: Claim,
+        answer: Callable[[Submitted], Sequence[ToRunner]],
+        next_take: Callable[[], Take | None],
+    ) -> list[Claim] | None:
+        """Run a rider on the calling thread, with `answer` in place of the device.
+
+        Its commit also claims what `next_take` asks for, which is returned. None if it didn't come to a commit.
+        """
+        following = None
+
+        def tell(*told: ToDevice) -> None:
+            part.enter(None)
+            self.send(*(reply for each in told if isinstance(each, Submitted) for reply in answer(each)))
+
+        def commit(outcome: Outcome) -> Commit:
+            nonlocal following
+            take = next_take()
+            (reply,), following = self._leases.commit([outcome], self._riders(take) if take else None)
+            return reply
+
+        self._outcomes.note_rider(claim)
+        self._run(part := self._new_part(claim, unit, replace(self._around, tell=tell, commit=commit)))
+        return following
+
+    def _take(self, take: Take) -> None:
         try:
-            claims = self._claim(take)
+            claims = self.claim(take)
         except Exception as error:
             logger.error("Claiming jobs failed: %s", type(error).__name__)
             claims = []
-        parts = [self._new_part(claim, take.unit) for claim in claims]
+        parts = [self._new_part(claim, take.unit, self._around) for claim in claims]
         self._tell(messages.Took(list(map(info_of, claims))))
         for claim in claims:
             if claim.lease.part == 0:
                 self._outcomes.note_rider(claim)
-        if len(parts) == 1:
-            self._run(parts[0])
-        else:
-            for part in parts:
-                self._threads.submit(self._run, part)
+        for part in parts:
+            self._threads.submit(self._run, part)
 
-    def _claim(self, take: messages.Take) -> list[Claim]:
-        blank = Lease.new(self._worker_id, self._child_pid, take.time_limit, take.job_id, NEXT_PART)
-        if take.job_id:
-            return self._leases.claim_next(blank, take.most, helpers_wanted=take.helpers_wanted)
-        return self._leases.take_riders(blank, take.most, take.unit, take.queues)
+    def _riders(self, take: Take) -> RiderRequest:
+        return RiderRequest(
+            Lease.new(self._worker_id, self._child_pid, take.time_limit), take.most, take.unit, take.queues
+        )
 
-    def _new_part(self, claim: Claim, unit: str) -> Part:
-        part = Part(claim, unit, self._tell, self._gate, self._threads, self._leases, self._records)
-        self._parts[part.token] = part
+    def _new_part(self, claim: Claim, unit: str, around: Surroundings) -> Part:
+        self._parts[claim.lease.token] = part = Part(claim, unit, around)
         return part
 
     def _run(self, part: Part) -> None:

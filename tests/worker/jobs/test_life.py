@@ -40,7 +40,7 @@ class Child:
         self.runner = JobRunner(
             self.app, worker, os.getpid(), 2, lambda *told: list(map(self._told.put, told))
         )
-        self.runner.send(messages.Loaded("echo", ShouterProcessor, "shouter", 0, False))
+        self.runner.send(messages.Loaded("echo", ShouterProcessor, "shouter", 0))
 
     def claim(self, job, unit="echo"):
         """As if Celery had brought the job's message."""
