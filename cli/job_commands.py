@@ -259,7 +259,9 @@ def batch(
     unit: Annotated[str | None, Option(help="It decides the task. [default: by each row's input]")] = None,
     then: Then = None,
     priority: Urgency = Priority.low,
-    in_flight: Annotated[int, Option(metavar="N", help="The most jobs in the fleet at once.")] = 128,
+    in_flight: Annotated[
+        int | None, Option(metavar="N", help="The most jobs in the fleet at once. [default: by its rate]")
+    ] = None,
     config: Config = None,
 ) -> None:
     """Run a job for each file or row. Run it again to go on."""

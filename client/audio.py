@@ -21,23 +21,21 @@ def open_audio(
     audio: Audio, check_size: Callable[[int, str], None] = check_audio_bytes
 ) -> Iterator[tuple[IO[bytes], str]]:
     """The bytes and their name. What is known to be too large is refused before any of it is read."""
+    name = audio_name(audio)
     if isinstance(audio, bytes | bytearray | memoryview):
-        check_size(memoryview(audio).nbytes, "audio")
-        yield io.BytesIO(audio), "audio"
+        check_size(memoryview(audio).nbytes, name)
+        yield io.BytesIO(audio), name
     elif isinstance(audio, str | os.PathLike):
         location = os.fspath(audio)
         with ExitStack() as stack:
             with input_errors(location):
-                opening, name = _open(location, check_size)
-                file = stack.enter_context(opening)
+                file = stack.enter_context(_open(location, name, check_size))
             yield file, name
     elif (
         hasattr(audio, "read")
         and not isinstance(audio, io.TextIOBase)
         and not getattr(audio, "closed", False)
     ):
-        path = getattr(audio, "name", None)
-        name = Path(path).name if isinstance(path, str) else "audio"
         if isinstance(audio, io.IOBase) and audio.seekable():
             start = audio.tell()
             size = audio.seek(0, io.SEEK_END) - start
@@ -48,6 +46,18 @@ def open_audio(
         raise FleetError(
             "invalid_request", "audio must be a path, a URL, bytes, or an open file in binary mode."
         )
+
+
+def audio_name(audio: Audio) -> str:
+    """Its file's name, for messages and for its copy in storage."""
+    if not isinstance(audio, str | os.PathLike):
+        return Path(path).name if isinstance(path := getattr(audio, "name", None), str) else "audio"
+    with input_errors(location := os.fspath(audio)):
+        if is_http(location):
+            return url_name(location)
+        if _is_remote(location):
+            return without_secrets(location).rpartition("/")[2]
+        return Path(local_path(location)).name
 
 
 def reference_counter(shown: str, beside: int = 0) -> Callable[[bytes], None]:
@@ -61,15 +71,18 @@ def reference_counter(shown: str, beside: int = 0) -> Callable[[bytes], None]:
     return count
 
 
+def _is_remote(location: str) -> bool:
+    return "://" in location and not location.startswith("file://")
+
+
 def _open(
-    location: str, check_size: Callable[[int, str], None]
-) -> tuple[AbstractContextManager[IO[bytes]], str]:
+    location: str, name: str, check_size: Callable[[int, str], None]
+) -> AbstractContextManager[IO[bytes]]:
     if is_http(location):
-        return open_http(location), url_name(location)
-    if "://" in location and not location.startswith("file://"):
-        name = without_secrets(location).rpartition("/")[2]
+        return open_http(location)
+    if _is_remote(location):
         check_size(remote_size(location), name)
-        return open_stored(location), name
+        return open_stored(location)
     path = Path(local_path(location))
-    check_size(path.stat().st_size, path.name)
-    return path.open("rb"), path.name
+    check_size(path.stat().st_size, name)
+    return path.open("rb")

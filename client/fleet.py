@@ -138,7 +138,7 @@ class Fleet:
         formats: Sequence[str] | None = None,
         redo: bool = False,
         priority: Priority = "low",
-        in_flight: int = 128,
+        in_flight: int | None = None,
         max_line_chars: int = 42,
         max_lines: int = 2,
         progress: Callable[[BatchStatus], object] | None = None,
@@ -146,7 +146,8 @@ class Fleet:
     ) -> BatchStatus:
         """Run a job for each file of a folder or S3 prefix, or each row of a manifest, and write the results in `out`.
 
-        `fields` are request fields for every row. Called again, it does only what is left.
+        `fields` are request fields for every row. Called again, it does only what is left. With no `in_flight`, the
+        number of jobs in the fleet follows its rate.
         """
         # Only now, since SQLite and the rest would slow every other command's start.
         from speechfleet.client.batch.run import Batch

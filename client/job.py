@@ -12,16 +12,10 @@ from typing import Any, Generic, TypeVar, cast, overload
 
 from speechfleet.client.saving import whole_file
 from speechfleet.client.speech import stream_audio
-from speechfleet.client.transports.base import OUTAGE_SECONDS, UNSERVED, Transport, unknown_job
-from speechfleet.contract.errors import (
-    FleetError,
-    FleetUnreachable,
-    JobCancelled,
-    JobFailed,
-    WaitTimeout,
-)
+from speechfleet.client.transports.base import OUTAGE_SECONDS, UNSERVED, Transport, result_of, unknown_job
+from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
 from speechfleet.contract.generation import Fragment
-from speechfleet.contract.requests import REQUESTS, GenerateRequest, SpeakRequest
+from speechfleet.contract.requests import GenerateRequest, SpeakRequest
 from speechfleet.contract.results import (
     Diarization,
     Generation,
@@ -126,10 +120,7 @@ class Job(Generic[Outcome]):
         look = partial(self._transport.await_end, self.id, self._log)
         while not isinstance(found := (yield from self._despite_outage(look, deadline)), JobInfo):
             self._go_on_waiting(found, deadline, timeout)
-        if found.state != "succeeded" and (error := found.error):
-            raise (JobCancelled if found.state == "cancelled" else JobFailed)(error.code, error.message)
-        kind = REQUESTS[found.task].result if found.task in REQUESTS else Result
-        return cast(Outcome, kind.model_validate(found.result))
+        return cast(Outcome, result_of(found))
 
     def _stream(self, timeout: float | None) -> Generator[Any, None, None]:
         """The job's outputs, with a `Wait` between them wherever it must wait."""

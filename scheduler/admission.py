@@ -36,26 +36,40 @@ def admission_status(queue: AdmissionQueue, settings: AdmissionSettings) -> Admi
     )
 
 
-def refuse_if_blocked(queue: AdmissionQueue, settings: AdmissionSettings) -> None:
-    """Raise FleetBusy now, so that a producer with no timeout doesn't upload its audio for nothing."""
-    if (limits := limits_of(settings)) and blocking(counts := queue.counts(), limits):
+def count_room(queue: AdmissionQueue, settings: AdmissionSettings, wanted: int, timeout: float) -> int:
+    """For how many of `wanted` jobs it is worth uploading audio. That is at least one, which may have to wait.
+
+    With no `timeout` it raises FleetBusy now, if a limit is reached.
+    """
+    if not (limits := limits_of(settings)) or (timeout and wanted == 1):
+        return wanted
+    if (is_blocked := blocking(counts := queue.counts(), limits)) and not timeout:
         raise _busy(counts, limits, 0)
+    if is_blocked or counts.producers:
+        return 1
+    # A new job is in no stage, so only these count it.
+    return min(
+        [wanted, *(limits[name] - getattr(counts, name) for name in limits.keys() & {"active", "backlog"})]
+    )
 
 
 def admit(
-    queue: AdmissionQueue, job_id: str, spec: JobSpec, settings: AdmissionSettings, timeout: float
-) -> Operation[None]:
-    """Return once the job is accepted, in order of arrival. Raises FleetBusy after `timeout` seconds."""
+    queue: AdmissionQueue, jobs: Mapping[str, JobSpec], settings: AdmissionSettings, timeout: float
+) -> Operation[int]:
+    """Wait until the first job is accepted, in order of arrival. Raises FleetBusy after `timeout` seconds.
+
+    Returns how many were accepted: the first, and those after it that didn't have to wait.
+    """
     limits, deadline, arrival = limits_of(settings), time.monotonic() + timeout, ""
     while True:
         try:
-            if not (counts := queue.enter(job_id, spec, limits, arrival)):
-                return
+            if isinstance(counts := queue.enter(jobs, limits, arrival), int):
+                return counts
             arrival, left = counts.arrival, deadline - time.monotonic()
             if left <= 0:
                 raise _busy(counts, limits, timeout)
             yield queue.wait(
-                job_id, min(left, PLACE_SECONDS / 4 if counts.producers else _FIRST_IN_LINE_SECONDS)
+                next(iter(jobs)), min(left, PLACE_SECONDS / 4 if counts.producers else _FIRST_IN_LINE_SECONDS)
             )
         except (redis.ConnectionError, redis.TimeoutError):
             # A producer that is already waiting keeps its place through an outage.

@@ -73,7 +73,7 @@ def unpack(name: bytes) -> str:
 
 class BatchDatabase:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self.run = connection.execute
+        self._connection, self.run, self.run_many = connection, connection.execute, connection.executemany
 
     def one(self, query: str, *args: Any) -> Any:
         """The first column of the first row, if there is one."""
@@ -100,6 +100,16 @@ class BatchDatabase:
         self.run("BEGIN")
         yield
         self.run("COMMIT")
+
+    @contextmanager
+    def one_commit(self) -> Iterator[None]:
+        """For changes that each stand alone. Those made before an error are kept."""
+        self.run("BEGIN")
+        try:
+            yield
+        finally:
+            if self._connection.in_transaction:  # A full disk has rolled it back.
+                self.run("COMMIT")
 
 
 @contextmanager

@@ -177,7 +177,7 @@ class Planner:
             [identity(item.audio, self._writer.out), stamp.size, stamp.mark] if item.audio and stamp else None
         )
         looks = {extension: digest(shape)[:12] for extension, shape in self._writer.looks(request).items()}
-        weight = stamp.size if stamp else len(fields.get("text") or "")
+        weight = stamp.size if stamp else len(fields.get("text") or item.text or "")
         return (
             digest([request.task, unit, fields, file]),
             digest(file or item.text),

@@ -7,14 +7,16 @@ from typing import Any
 
 from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import open_database
+from speechfleet.client.batch.flight import BatchContext
 from speechfleet.client.batch.folders import is_folder, read_folder, stamp_of
 from speechfleet.client.batch.items import Items
-from speechfleet.client.batch.jobs import BatchContext, BatchJobs
+from speechfleet.client.batch.jobs import run_jobs
 from speechfleet.client.batch.manifests import read_manifest
 from speechfleet.client.batch.naming import Namer
 from speechfleet.client.batch.planning import Planner, identity
 from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.report import is_report, write_report
+from speechfleet.client.batch.window import Window
 from speechfleet.client.batch.writing import OutputWriter
 from speechfleet.client.saving import make_folder
 from speechfleet.client.transports.base import Transport
@@ -38,11 +40,14 @@ class Batch:
     writer: OutputWriter
     shared: Mapping[str, Any]
     priority: Priority
-    in_flight: int
+    in_flight: int | None
     redo: bool
 
     def run(self, transport: Transport, listener: Callable[[BatchStatus], object] | None) -> BatchStatus:
-        if not (isinstance(self.in_flight, int) and 1 <= self.in_flight <= MAX_IN_FLIGHT):
+        if not (
+            self.in_flight is None
+            or (isinstance(self.in_flight, int) and 1 <= self.in_flight <= MAX_IN_FLIGHT)
+        ):
             raise _refusal(f"in_flight must be from 1 to {MAX_IN_FLIGHT:,}.")
         progress, out = BatchProgress(listener), self.writer.out
         source, folder = _find(self.source)
@@ -72,10 +77,10 @@ class Batch:
                 Namer(database, out, base, source_id).name_all()
                 planner.compare(corrections, redo=self.redo)
             progress.begin(database)
-            BatchJobs(
+            run_jobs(
                 BatchContext(transport, roots, database, items, planner, corrections, self.writer, progress),
-                self.in_flight,
-            ).run()
+                Window(self.in_flight),
+            )
             progress.note_stale(corrections.stale())
             report = write_report(database, items, out, source, source_id)
         progress.status.report = str(report) if report else None

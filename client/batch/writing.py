@@ -76,7 +76,7 @@ class OutputWriter:
 
     def write(self, stem: str, request: Request, result: Result, audio: Iterable[bytes], format: str) -> int:
         """Returns the file's size. `audio` is a speech job's."""
-        with whole_file(self.out / f"{stem}{extension(format)}", alone=True) as file:
+        with whole_file(f"{self.out}/{stem}{extension(format)}", alone=True) as file:
             return sum(
                 map(file.write, audio if format in _SPEECH else [self._text(stem, request, result, format)])
             )

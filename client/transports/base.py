@@ -4,18 +4,27 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from datetime import date
 from typing import IO, Any, TypeVar
 
 from speechfleet.client.options import Options
-from speechfleet.contract.errors import FleetUnreachable, UnknownJob
-from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Speech
+from speechfleet.contract.errors import (
+    FleetBusy,
+    FleetError,
+    FleetUnreachable,
+    JobCancelled,
+    JobFailed,
+    UnknownJob,
+)
+from speechfleet.contract.requests import REQUESTS, Request
+from speechfleet.contract.results import Result, Speech
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import FleetStatus, JobInfo, State, Usage
 from speechfleet.contract.voices import VoiceInfo
 from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.jobs.output_log import LogPage, LogReader
+from speechfleet.store.jobs.records import JobOutcome
 from speechfleet.store.redis.waits import Operation, Wait
 
 T = TypeVar("T")
@@ -24,6 +33,32 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 600
 #: How a queued job's `activity` begins while no worker serves its unit.
 UNSERVED = "waiting: no worker serves"
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: Request
+    options: Options
+    audio: Any
+
+
+#: The id of a job that was accepted, or why it was not.
+Reply = str | FleetError
+
+
+def holds_back_others(error: FleetError) -> bool:
+    """Whether a refusal is for the fleet's or the key's state, and so would meet the next job too."""
+    return isinstance(error, FleetUnreachable) or (
+        isinstance(error, FleetBusy) and error.quota != "max_priority"
+    )
+
+
+def result_of(outcome: JobOutcome | JobInfo) -> Result:
+    """An ended job's result. Raises JobFailed or JobCancelled."""
+    if outcome.state != "succeeded" and (error := outcome.error):
+        raise (JobCancelled if outcome.state == "cancelled" else JobFailed)(error.code, error.message)
+    kind = REQUESTS[outcome.task].result if outcome.task in REQUESTS else Result
+    return kind.model_validate(outcome.result)
 
 
 def unknown_job(job_id: str) -> UnknownJob:
@@ -94,6 +129,13 @@ class Transport(ABC):
         """Returns the job's id."""
 
     @abstractmethod
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
+        """The replies for the first jobs, and at least for one. The rest are to be submitted again.
+
+        Only the first job waits for admission. An error that `holds_back_others` is raised, or is the last reply.
+        """
+
+    @abstractmethod
     def find(self, text: str) -> str:
         """The id that `text` is, or is the start of."""
 
@@ -106,6 +148,10 @@ class Transport(ABC):
     @abstractmethod
     def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
         """Each job's state and progress. The state is None for a job that isn't there."""
+
+    @abstractmethod
+    def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
+        """Those of the first jobs, and at least of one. A job that isn't there has None."""
 
     @abstractmethod
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:

@@ -17,10 +17,10 @@ from redis import RedisError
 
 from speechfleet.client.embedded import Role, attach
 from speechfleet.client.options import Options
-from speechfleet.client.transports.base import UNSERVED, Transport, unknown_job
+from speechfleet.client.transports.base import UNSERVED, Reply, Submission, Transport, unknown_job
 from speechfleet.client.transports.enrolment import Enrolment
 from speechfleet.client.transports.evicting import choose_workers, evict_units
-from speechfleet.client.transports.submitting import submit
+from speechfleet.client.transports.submitting import Submitter
 from speechfleet.client.transports.uploads import not_mounted
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller, Quotas
@@ -43,7 +43,7 @@ from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.admission import AdmissionQueue
 from speechfleet.store.jobs.listing import ids_starting_with, list_jobs
 from speechfleet.store.jobs.output_log import LogPage, LogReader, entries_of, read_log, wait_for_log
-from speechfleet.store.jobs.records import Record, Records
+from speechfleet.store.jobs.records import JobOutcome, Record, Records
 from speechfleet.store.jobs.results import forget_results
 from speechfleet.store.jobs.usage import job_quotas, quota_error, read_usage
 from speechfleet.store.redis.client import Redis, connect, redis_errors
@@ -140,9 +140,14 @@ class DirectTransport(Transport):
             self._voices.with_unit(request)
 
     def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
+        (reply,) = yield from self.submit_many([Submission(request, options, audio)])
+        if isinstance(reply, FleetError):
+            raise reply
+        return reply
+
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
         with self.errors():
-            request = self._voices.with_unit(request, options.references)
-            return (yield from submit(self.redis, self.settings, self.caller, request, options, audio))
+            return (yield from Submitter(self.redis, self.settings, self.caller, self._voices).submit(group))
 
     def find(self, text: str) -> str:
         with self.errors():
@@ -171,6 +176,10 @@ class DirectTransport(Transport):
     def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
         with self.errors():
             return self._records.glance(job_ids, self.caller.scope)
+
+    def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
+        with self.errors():
+            return self._records.outcomes(job_ids)
 
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
         if isinstance(found := self._end_or_state(job_id), JobInfo) or not seconds:

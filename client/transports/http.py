@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,9 +14,16 @@ from urllib.parse import quote
 
 from speechfleet.client.audio import open_audio, reference_counter
 from speechfleet.client.options import Options
-from speechfleet.client.transports.base import OUTAGE_SECONDS, Transport, unknown_job
+from speechfleet.client.transports.base import (
+    OUTAGE_SECONDS,
+    Reply,
+    Submission,
+    Transport,
+    holds_back_others,
+    unknown_job,
+)
 from speechfleet.client.transports.connection import Connection
-from speechfleet.contract.errors import FleetError, WaitTimeout
+from speechfleet.contract.errors import FleetError, UnknownJob, WaitTimeout
 from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Speech
@@ -26,12 +34,15 @@ from speechfleet.contract.voices import VoiceInfo
 from speechfleet.store.files.transfer import copy_audio, input_errors
 from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.jobs.output_log import LogPage, LogReader
+from speechfleet.store.jobs.records import JobOutcome
 from speechfleet.store.redis.waits import Operation, Wait
 
 #: How long a new job or voice is sent again, which is enough for a gateway to restart.
 _SENDING_SECONDS = 60
 #: The gateway answers within this if it isn't told how long to wait: for admission, or for the check of a voice.
 _USUAL_SECONDS = 120
+#: Each job of a group takes a request. After this long, the caller gets the replies so far.
+_GROUP_SECONDS = 0.25
 
 
 class HttpTransport(Transport):
@@ -115,6 +126,20 @@ class HttpTransport(Transport):
                     self._call("POST", f"{_path(options.job_id(self.owner()))}/cancel", patience=0)
             raise
 
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
+        replies, deadline = list[Reply](), time.monotonic() + _GROUP_SECONDS
+        for each in group:
+            options = replace(each.options, admission_timeout=0) if replies else each.options
+            try:
+                replies.append((yield from self.submit(each.request, options, each.audio)))
+            except FleetError as error:
+                replies.append(error)
+                if holds_back_others(error):
+                    break
+            if time.monotonic() > deadline:
+                break
+        return replies
+
     def find(self, text: str) -> str:
         return str(self._call("GET", _path(text), params={"result": False})["id"])
 
@@ -132,6 +157,13 @@ class HttpTransport(Transport):
                 "GET", "/v1/progress", params={"id": job_ids[first : first + MAX_GLANCED_JOBS]}
             )["jobs"]
         ]
+
+    def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
+        try:
+            info = self.info(job_ids[0])
+        except UnknownJob:
+            return [None]
+        return [JobOutcome(info.task, info.state, info.result, info.error)]
 
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
         response = yield from self._wait_for(_path(job_id), seconds)

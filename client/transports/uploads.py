@@ -36,14 +36,26 @@ def copying(
     """Upload a file, and keep it while the block runs. It is deleted later unless a record owns it by then."""
     uploads = Uploads(redis)
     with uploads.keeping(url):
-        try:
-            with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]):
-                uploads.put(url, file, name, *sinks)
-        except BaseException:
-            with suppress(RedisError):
-                uploads.delete(url, unfinished=True)
-            raise
+        with deleting_on_failure(uploads, url):
+            copy_file(uploads, url, file, name, sinks)
         yield
+
+
+def copy_file(
+    uploads: Uploads, url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]
+) -> None:
+    with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]):
+        uploads.put(url, file, name, *sinks)
+
+
+@contextmanager
+def deleting_on_failure(uploads: Uploads, url: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(RedisError):
+            uploads.delete(url, unfinished=True)
+        raise
 
 
 class Staging:

@@ -128,15 +128,15 @@ class Uploads:
         return f"{storage_url.rstrip('/')}/{folder}/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
 
     @contextmanager
-    def keeping(self, url: str) -> Iterator[None]:
-        """Keep postponing a new file's deletion while it is written and its job waits for admission."""
-        run_script(self._redis, "set_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+    def keeping(self, *urls: str) -> Iterator[None]:
+        """Keep postponing new files' deletion while they are written and their jobs wait for admission."""
+        run_script(self._redis, "set_due", [keys.UPLOADS], *urls, _ABANDONED_SECONDS)
         done = threading.Event()
 
         def renew() -> None:
             while not done.wait(_RENEW_SECONDS):
                 with suppress(RedisError):
-                    run_script(self._redis, "postpone_due", [keys.UPLOADS], url, _ABANDONED_SECONDS)
+                    run_script(self._redis, "postpone_due", [keys.UPLOADS], *urls, _ABANDONED_SECONDS)
 
         threading.Thread(target=renew, daemon=True).start()
         try:

@@ -35,22 +35,24 @@ class AdmissionQueue:
         return AdmissionCounts.model_validate_json(run_script(self._redis, "count_jobs", []))
 
     def enter(
-        self, job_id: str, spec: JobSpec, limits: Mapping[str, int], arrival: str = ""
-    ) -> AdmissionCounts | None:
-        """Accept the job and send its message. If a limit is reached, keep its place and return the counts."""
-        quotas = job_quotas(self._caller, has_audio=spec.has_audio)
-        args = (
-            job_id,
-            json.dumps(limits),
-            arrival,
-            PLACE_SECONDS,
-            spec.upload or "",
-            spec.owner or "",
-            quotas,
-        )
-        reply = run_script(
-            self._redis, "admit_job", [], *args, *new_record(spec, spec.first_unit), despite_full_memory=False
-        )
+        self, jobs: Mapping[str, JobSpec], limits: Mapping[str, int], arrival: str = ""
+    ) -> int | AdmissionCounts:
+        """Accept jobs in order and send their messages, until one is held back. Returns how many were accepted.
+
+        If a limit holds back the first, it keeps its place, and the counts are returned.
+        """
+        caller = self._caller
+        quotas = {has_audio: job_quotas(caller, has_audio=has_audio) for has_audio in (False, True)}
+        args: list[str | int] = [json.dumps(limits), arrival, PLACE_SECONDS, caller.name or ""]
+        for job_id, spec in jobs.items():
+            record, own_quotas = (
+                new_record(spec, spec.first_unit),
+                quotas[spec.has_audio] if caller.name else "",
+            )
+            args += (job_id, spec.upload or "", spec.folder or "", own_quotas, len(record), *record)
+        reply = run_script(self._redis, "admit_jobs", [], *args, despite_full_memory=False)
+        if isinstance(reply, int):
+            return reply
         if reply == "upload lost":
             raise FleetUnreachable(
                 "storage_failed",
@@ -65,12 +67,11 @@ class AdmissionQueue:
             )
         if reply in Quotas.model_fields:
             raise quota_error(self._caller, reply)
-        return None if reply == "accepted" else AdmissionCounts.model_validate_json(reply)
+        return AdmissionCounts.model_validate_json(reply)
 
     def wait(self, job_id: str, seconds: float) -> Wait:
         """The wait ends early if the producer is first in the queue and a job has ended."""
         return Wait(seconds, lambda redis: redis.blpop([keys.admission_signal(job_id)], max(seconds, 0.01)))
 
-    def leave(self, job_id: str) -> bool:
-        """Leave the queue. Returns True if the job was accepted after all."""
-        return bool(run_script(self._redis, "leave_admission", [], job_id))
+    def leave(self, job_id: str) -> None:
+        run_script(self._redis, "leave_admission", [], job_id)

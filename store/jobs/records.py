@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_METADATA_BYTES
@@ -21,6 +21,17 @@ from speechfleet.store.redis.client import Redis, run_script
 
 CANCELLED = JobError(code="cancelled", message="The job was cancelled.").model_dump_json()
 _CALL_RUNS = "waiting for its cancelled call to end"
+#: One reply holds results up to about this size.
+_OUTCOME_BYTES = 2**20
+
+
+class JobOutcome(NamedTuple):
+    """The fields of `JobInfo` that say how a job has ended."""
+
+    task: str
+    state: State
+    result: dict[str, Any] | None
+    error: JobError | None
 
 
 @dataclass
@@ -159,12 +170,14 @@ class Records:
 
     def glance(self, job_ids: Iterable[str], owner: str | None = None) -> list[tuple[State | None, float]]:
         """Each job's state and progress, in one round trip."""
-        batch = self._redis.pipeline(transaction=False)
-        for job_id in job_ids:
-            batch.hmget(keys.record(job_id), "state", "progress", "owner")
+        found = json.loads(run_script(self._redis, "read_states", [], owner or "", *job_ids))
+        return [(state, float(progress)) for state, progress in found]
+
+    def outcomes(self, job_ids: Sequence[str]) -> list[JobOutcome | None]:
+        """Those of the first jobs, as many as fit in one reply. A job that isn't there has None."""
+        found = json.loads(run_script(self._redis, "read_outcomes", [], _OUTCOME_BYTES, *job_ids))
         return [
-            (state, float(progress or 0)) if owner in (None, its_owner) else (None, 0)
-            for state, progress, its_owner in batch.execute()
+            each and JobOutcome(each[0], each[1], each[2], each[3] and JobError(**each[3])) for each in found
         ]
 
     def models(self, job_id: str) -> list[tuple[str, str]]:

@@ -1,3 +1,3 @@
 -- KEYS: a sorted set by time
--- ARGV: member, seconds from now
-redis.call('ZADD', KEYS[1], now() + ARGV[2], ARGV[1])
+-- ARGV: members, then seconds from now
+for index = 1, #ARGV - 1 do redis.call('ZADD', KEYS[1], now() + ARGV[#ARGV], ARGV[index]) end

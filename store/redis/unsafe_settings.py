@@ -30,7 +30,7 @@ def find_unsafe_settings(redis: Redis) -> list[str]:
 
 
 def find_full_memory(redis: Redis) -> str | None:
-    """As `find_unsafe_settings`, if Redis is so full that new jobs are refused. admit_job.lua has the same rule."""
+    """As `find_unsafe_settings`, if Redis is so full that new jobs are refused. admit_jobs.lua has the same rule."""
     with suppress(ResponseError):
         memory = redis.info("memory")
         used, most = (

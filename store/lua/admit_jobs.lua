@@ -1,0 +1,87 @@
+-- Accepts jobs in order, for as long as no limit is reached and no producer has waited longer. A record and its message
+-- are written together, so a producer that dies leaves both or neither. If the first job is held back, it keeps its
+-- place in the queue.
+-- Uses: _counts, _messages, _quotas
+-- ARGV: the limits by their counts' names, the first job's arrival or '', seconds to keep its place, the key's name or
+--       '', then for each job: its id, its copied input or '', its folder or '', its quotas, the number of values
+--       that `begin_job` takes after the id, and those values
+-- Returns how many were accepted. If none was: 'upload lost', 'full', a quota's name, or the counts, with the producers
+-- ahead and this one's arrival.
+local limits, owner = cjson.decode(ARGV[1]), ARGV[4]
+-- About what a job's record, message and index entries take beside its spec.
+local JOB_BYTES = 2000
+-- Queues and lists order jobs by time, which stands still in a script. This is less than it takes to accept a job.
+local TICK_SECONDS = 5e-6
+
+-- The last tenth of Redis's memory is for the results of jobs that are accepted. INFO may be forbidden.
+local function free_bytes()
+  local memory = redis.pcall('INFO', 'memory')
+  if type(memory) ~= 'string' or not string.find(memory, 'maxmemory_policy:noeviction', 1, true) then return math.huge end
+  local function bytes(name)
+    local _, last = string.find(memory, '\n' .. name .. ':', 1, true)
+    return last and tonumber(string.match(memory, '^%d+', last + 1)) or 0
+  end
+  local most = bytes('maxmemory')
+  return most > 0 and 0.9 * most - bytes('used_memory') + bytes('mem_not_counted_for_evict') or math.huge
+end
+
+local free, counts = free_bytes(), nil
+
+local function is_at_limit()
+  counts = counts or count_jobs(limits.preparing or limits.ready or limits.decoding or limits.finalizing)
+  for name, limit in pairs(limits) do
+    if counts[name] >= limit then return true end
+  end
+end
+
+-- Puts the first job in the queue. Returns the counts if it must wait there.
+local function wait_in_queue(id, arrival)
+  drop_dead_producers()
+  redis.call('ZADD', K.admission_queue, arrival, id)
+  local ahead = redis.call('ZRANK', K.admission_queue, id)
+  if not is_at_limit() and ahead == 0 then return end
+  redis.call('ZADD', K.admission_deadlines, now() + ARGV[3], id)
+  redis.call('EXPIRE', K.admission_queue, 60)
+  redis.call('EXPIRE', K.admission_deadlines, 60)
+  counts.producers, counts.arrival = ahead, arrival
+  return cjson.encode(counts)
+end
+
+-- Accepts the job whose arguments are ARGV[at] to ARGV[last], or returns why not. Only the first job may have a place
+-- in the queue, so the others give way to every producer that waits.
+local function admit(at, last, is_first)
+  local id, upload, folder, quotas = unpack(ARGV, at, at + 3)
+  if redis.call('EXISTS', K.record .. id) == 1 then return end
+  if upload ~= '' and tonumber(redis.call('ZSCORE', K.uploads, upload) or -1) < 0 then return 'upload lost' end
+  if free < 0 then return 'full' end
+  local quota = owner ~= '' and reached_quota(owner, quotas)
+  if quota then return quota end
+  local arrival = is_first and ARGV[2] ~= '' and ARGV[2]
+  if next(limits) then
+    if is_first then
+      local waiting = wait_in_queue(id, arrival or string.format('%.6f', now()))
+      if waiting then return waiting end
+    elseif is_at_limit() or redis.call('EXISTS', K.admission_queue) == 1 then
+      return 'busy'
+    end
+    counts.active, counts.backlog = counts.active + 1, counts.backlog + 1
+  end
+  begin_job(id, unpack(ARGV, at + 5, last))
+  if arrival then redis.call('HSET', K.record .. id, 'admission_seconds', math.max(0, now() - arrival)) end
+  -- From here on the record owns its files.
+  if upload ~= '' or folder ~= '' then redis.call('ZREM', K.uploads, upload, folder) end
+  queue_part(id, 0, 'last')
+  if is_first and (arrival or next(limits)) then leave_admission(id) end
+  free = free - JOB_BYTES
+  for index = at, last do free = free - #ARGV[index] end
+  clock = now() + TICK_SECONDS
+end
+
+local accepted, at = 0, 5
+while at <= #ARGV do
+  local last = at + 4 + ARGV[at + 4]
+  local refusal = admit(at, last, accepted == 0)
+  if refusal then return accepted > 0 and accepted or refusal end
+  accepted, at = accepted + 1, last + 1
+end
+return accepted
