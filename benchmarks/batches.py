@@ -1,4 +1,4 @@
-"""A batch's memory, and its hold on a worker.
+"""A batch's rate and memory, and its hold on a worker.
 
 make bench-batches SPEECH=/path/to/speech [ARGS="--only busy"]
 """
@@ -15,11 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from scheduling import PREFETCHES
 from stand import Stand, mebibytes_at_peak, stand
 
 from speechfleet.store.fleet.presence import Presence
 
 ROUNDS = 3
+NO_OPS = 20_000
 
 
 def command(site: Stand, *args: str) -> tuple[float, float]:
@@ -37,14 +39,42 @@ def command(site: Stand, *args: str) -> tuple[float, float]:
     return time.perf_counter() - start, peak
 
 
+def write_no_ops(site: Stand, count: int) -> None:
+    with (site.folder / "rows.csv").open("w") as file:
+        file.writelines(itertools.chain(["unit,payload,id\n"], (f"a,0,{each}\n" for each in range(count))))
+
+
+def rate(_: Path) -> None:
+    """The whole command, from its start to its last file, against a plain worker that only drains a full queue."""
+
+    def ours() -> float:
+        with stand() as site:
+            site.worker(plain=False)
+            site.fleet.call("a", 0).result()
+            write_no_ops(site, NO_OPS)
+            return NO_OPS / command(site, "batch", "rows.csv", "--out", "out")[0]
+
+    def plain(prefetch: int) -> float:
+        with stand() as site:
+            ids = [site.send("a", awaited=False).id for _ in range(3000)]
+            site.worker(plain=True, prefetch=prefetch)
+            return (len(ids) - 1) / (site.started(ids[-1]) - site.started(ids[0]))
+
+    rounds = np.array([[ours(), *map(plain, PREFETCHES)] for _ in range(ROUNDS)])
+    own, peers = rounds[:, 0], rounds[:, 1:]
+    peer = peers[:, np.median(peers, axis=0).argmax()]
+    print(
+        f"No-op rows a second: {np.median(own):,.0f}. Plain Celery's no-op tasks: {np.median(peer):,.0f}. "
+        f"Ratio: {np.median(own / peer):.2f}.",
+        flush=True,
+    )
+
+
 def rows(_: Path) -> None:
     with stand() as site:
         site.worker(plain=False)
         for count in (1_000, 10_000, 100_000):
-            with (site.folder / "rows.csv").open("w") as file:
-                file.writelines(
-                    itertools.chain(["unit,payload,id\n"], (f"a,0,{each}\n" for each in range(count)))
-                )
+            write_no_ops(site, count)
             runs = [
                 [command(site, "batch", "rows.csv", "--out", f"{count}-{turn}") for _ in range(2)]
                 for turn in range(ROUNDS)
@@ -86,7 +116,7 @@ def busy(speech: Path) -> None:
 
 
 def main() -> None:
-    measures = {"rows": [rows], "busy": [busy] * ROUNDS}
+    measures = {"rate": [rate], "rows": [rows], "busy": [busy] * ROUNDS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from speechfleet.client.batch.database import unpack
+from speechfleet.client.batch.database import looks_of, unpack
 from speechfleet.client.batch.export import keep_segments
 from speechfleet.client.batch.flight import BatchContext, Entry, Flight
 from speechfleet.client.formats import extension
@@ -94,7 +94,7 @@ class Collector:
 
     def _write(self, entry: Entry, job_id: str, result: Result) -> Result:
         context, row, request = self._context, entry.row, self._flight.item(entry).request
-        looks, lacking = json.loads(row["looks"]), context.planner.lacking(row)
+        looks, lacking = looks_of(row), context.planner.lacking(row)
         audio = self._transport.read_audio(job_id, speech) if (speech := speech_in(result)) else ()
         written = {
             name: [looks[name], context.writer.write(unpack(row["stem"]), request, result, audio, format)]

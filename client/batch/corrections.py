@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from speechfleet.client.batch.database import BatchDatabase, unpack
+from speechfleet.client.batch.database import BatchDatabase, looks_of, unpack
 
 
 class Corrections:
@@ -46,9 +46,7 @@ class Corrections:
         """Each file that is not what this source now asks for, with the reason."""
         for row in self._database.each("(state IN ('failed', 'kept') OR written LIKE '%null%')"):
             stem, files = unpack(row["stem"] or b""), self._files(row)
-            for extension in dict.fromkeys(
-                [*files, *(json.loads(row["looks"]) if row["state"] == "kept" else ())]
-            ):
+            for extension in dict.fromkeys([*files, *(looks_of(row) if row["state"] == "kept" else ())]):
                 if row["state"] == "kept" and not files.get(extension):
                     yield stem + extension, "its correction was made without this format"
                 elif not files[extension] or not row["essence"]:

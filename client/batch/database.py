@@ -3,9 +3,11 @@
 A name is bytes here, since a file's need not be valid text.
 """
 
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +73,19 @@ def unpack(name: bytes) -> str:
     return name.decode(errors="surrogatepass")
 
 
+def looks_of(planned: sqlite3.Row) -> Mapping[str, str]:
+    """For each of a row's files, by extension, a digest of what shapes it beside the job's result."""
+    return _read_looks(planned["looks"] or "{}")
+
+
+@lru_cache(maxsize=1)  # Rows with no metadata share theirs.
+def _read_looks(text: str) -> Mapping[str, str]:
+    return dict(json.loads(text))
+
+
 class BatchDatabase:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self.run, self.run_many = connection, connection.execute, connection.executemany
+        self._connection, self.run = connection, connection.execute
 
     def one(self, query: str, *args: Any) -> Any:
         """The first column of the first row, if there is one."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.client.batch.corrections import files_of
-from speechfleet.client.batch.database import NAME, BatchDatabase, open_database, pack, unpack
+from speechfleet.client.batch.database import NAME, BatchDatabase, looks_of, open_database, pack, unpack
 from speechfleet.client.batch.rows import as_text
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
@@ -32,7 +32,7 @@ Row = tuple[float, float, str | None, str]
 
 def keep_segments(database: BatchDatabase, row: sqlite3.Row, name: str, result: Result) -> None:
     """The batch's state has the segments wherever no JSON file has them."""
-    rows = [] if ".json" in json.loads(row["looks"]) else _rows(result)
+    rows = [] if ".json" in looks_of(row) else _rows(result)
     kept = [
         row["key"],
         row["essence"],

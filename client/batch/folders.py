@@ -42,7 +42,7 @@ def stamp_of(location: str) -> Stamp:
         if "://" in location:
             files, path = filesystem(location)
             return remote_stamp(files.info(path))
-        found = Path(location).stat()
+        found = os.stat(location)  # noqa: PTH116  (twice as fast)
     if not stat.S_ISREG(found.st_mode):
         raise FleetError("bad_audio", f"{location} is not a file.")
     return Stamp(found.st_size, str(found.st_mtime_ns))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from speechfleet.client.batch.database import BatchDatabase, pack, unpack
+from speechfleet.client.batch.database import BatchDatabase, looks_of, pack, unpack
 from speechfleet.contract.errors import FleetError
 from speechfleet.store.files.transfer import is_http
 from speechfleet.store.redis.client import without_secrets
@@ -18,6 +18,12 @@ from speechfleet.store.redis.client import without_secrets
 #: File systems allow 255, and a number and an extension may follow.
 _MOST_BYTES = 230
 _ORIGIN = "plan.input || ' ' || plan.repeat"
+#: A row's mirrored name, and whether another row's would clash with it once its extension is dropped.
+_WANTED_NAME = """
+    SELECT name, EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole < own.whole)
+        OR EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole > own.whole)
+        OR EXISTS (SELECT 1 FROM wanted WHERE whole = own.short AND whole != own.whole)
+    FROM wanted AS own WHERE place = ?"""
 
 
 def checked_output(cell: str) -> str:
@@ -85,26 +91,25 @@ class Namer:
         if row["location"] is None:
             yield (name := f"{place:05}")
         else:
-            name = unpack(database.one("SELECT name FROM wanted WHERE place = ?", place))
-            whole, short = _key(name), _key(_stem(name))
-            rivals = ("short = ?1 AND whole < ?2", "short = ?1 AND whole > ?2", "whole = ?1 AND whole != ?2")
-            if not any(database.one(f"SELECT 1 FROM wanted WHERE {each}", short, whole) for each in rivals):
+            name, has_rivals = database.run(_WANTED_NAME, [place]).fetchone()
+            name = unpack(name)
+            if not has_rivals:
                 yield _stem(name)
             yield name
         yield from (f"{name}.{number}" for number in itertools.count(max(2, place)))
 
     def _is_free(self, row: sqlite3.Row, stem: str) -> bool:
         database, key = self._database, _key(stem)
-        if database.one("SELECT 1 FROM plan WHERE key = ?", key):
-            return False
+        # Every key of the plan is in `outputs` too.
         if owner := database.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
             # A row with no file is known by its text, so one that was edited comes as a new row in its old place.
-            return row["location"] is None and owner["source"] == self._source_id
+            is_edited = row["location"] is None and owner["source"] == self._source_id
+            return is_edited and not database.one("SELECT 1 FROM plan WHERE key = ?", key)
         within = "SELECT 1 FROM wanted WHERE whole > ?1 AND whole < ?2"
         return not any(
             os.path.lexists(f"{self._out}/{stem}{extension}")
-            or database.one(within, _key(f"{stem}{extension}/"), _key(f"{stem}{extension}0"))
-            for extension in json.loads(row["looks"] or "{}")
+            or database.one(within, (name := _key(stem + extension)) + b"/", name + b"0")
+            for extension in looks_of(row)
         )
 
     def _shared_folder(self, unnamed: str) -> int:

@@ -7,11 +7,12 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from speechfleet.client.batch.corrections import Corrections
-from speechfleet.client.batch.database import BatchDatabase, pack, unpack
+from speechfleet.client.batch.database import BatchDatabase, looks_of, pack, unpack
 from speechfleet.client.batch.items import Item, Items
 from speechfleet.client.batch.naming import checked_output
 from speechfleet.client.batch.rows import KNOWN, Row
@@ -25,12 +26,14 @@ logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS_CHECKED = 200
 _INCIDENTAL = ("metadata", "output", "priority")
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]
 
 
+@lru_cache(maxsize=1)  # A row asks twice.
 def identity(location: str, out: Path) -> str:
     """A file's identity. It survives moving inputs and outputs together, and reveals no secret of a URL."""
     return digest(location if "://" in location else os.path.relpath(location, out))
@@ -96,7 +99,7 @@ class Planner:
 
     def _claim(self, row: sqlite3.Row, extensions: list[str]) -> bool:
         """Note these files as the row's own and unwritten. It fails if one is there that no batch wrote."""
-        written = json.loads(row["written"] or "{}")
+        written = json.loads(row["written"]) if row["written"] else {}
         for name in (unpack(row["stem"]) + each for each in extensions if each not in written):
             if os.path.lexists(f"{self._writer.out}/{name}"):
                 message = f"{name} is there already, and no batch wrote it. Move it, or give the row another output."
@@ -110,7 +113,9 @@ class Planner:
 
     def lacking(self, row: sqlite3.Row) -> list[str]:
         """The extensions of the files to write. One that its user has edited since is left alone."""
-        written = json.loads(row["written"] or "{}") if _is_same(row) else {}
+        if not (row["written"] and _is_same(row)):
+            return list(looks_of(row))
+        written = json.loads(row["written"])
 
         def is_there(extension: str, look: str) -> bool:
             last_look, size = written.get(extension, (None, 0))
@@ -121,9 +126,7 @@ class Planner:
             except OSError:
                 return False
 
-        return [
-            extension for extension, look in json.loads(row["looks"]).items() if not is_there(extension, look)
-        ]
+        return [extension for extension, look in looks_of(row).items() if not is_there(extension, look)]
 
     def _add(self, place: int, row: Row) -> None:
         cells = row.cells

@@ -45,7 +45,7 @@ class BatchProgress:
     def succeeded(self, row: sqlite3.Row, result: Result) -> None:
         self.status.succeeded += 1
         self.status.warned += bool(warnings := all_warnings(result))
-        self.status.audio_seconds += getattr(result, "duration", 0)
+        self.status.audio_seconds += vars(result).get("duration", 0)
         self._ended += row["weight"]
         for warning in warnings:
             logger.warning("%s: %s: %s", _label(row), warning.code, warning.message)

@@ -1,9 +1,11 @@
 """Sending a batch's jobs, many to a call."""
 
+import os
 import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 
 from speechfleet.client.batch.flight import BatchContext, Entry, Flight
 from speechfleet.client.options import Options
@@ -14,7 +16,7 @@ from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.transfer import is_http
 
 #: Redis serves nobody else while it accepts a group, and none of a group's jobs starts before all are uploaded.
-_GROUP_JOBS, _GROUP_BYTES = 128, 8 * 2**20
+_GROUP_JOBS, _GROUP_BYTES = 128, 16 * 2**20
 _SENDING_SECONDS = 0.25
 _ADMISSION_SECONDS = 10
 #: A quota may be raised, so it is tried again after at most this.
@@ -25,6 +27,7 @@ class Sender:
     def __init__(self, context: BatchContext, flight: Flight) -> None:
         self._context, self._flight, self._transport = context, flight, context.transport
         self._owner = self._transport.owner()
+        self._is_within_roots = lru_cache(maxsize=64)(partial(is_within, roots=context.roots))
         #: What sending waits for, if that is worth telling.
         self.activity: str | None = None
         #: A gateway's refusal, and until when it stands if no job ends. Each try would upload a file again.
@@ -88,14 +91,20 @@ class Sender:
         """Make the row's request, and decide whether its audio is copied. Returns about how many bytes it sends."""
         is_new, item = entry.item is None, self._flight.item(entry)
         if is_new and entry.in_place:
-            entry.in_place = bool(
-                item.audio and item.audio.isprintable() and is_within(item.audio, self._context.roots)
-            )
+            entry.in_place = item.audio is not None and self._workers_read(item.audio)
         size = len(entry.row["row"]) + len(item.text or "")
         if item.audio is None or entry.in_place:
             return size
         # A download may be of any size, so it goes alone.
         return size + (_GROUP_BYTES if is_http(item.audio) else int(entry.row["weight"]))
+
+    def _workers_read(self, audio: str) -> bool:
+        if not audio.isprintable():
+            return False
+        # Resolving a path is slow, and a plain file lies where its folder does.
+        is_link = os.path.islink(audio)  # noqa: PTH114  (faster)
+        by_folder = audio.startswith("/") and not is_link and audio not in self._context.roots
+        return self._is_within_roots(audio.rpartition("/")[0] + "/" if by_folder else audio)
 
     def _send(self, group: Sequence[Entry]) -> None:
         flight = self._flight

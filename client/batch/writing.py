@@ -22,6 +22,7 @@ _FORMATS: dict[type[Result], tuple[str, ...]] = {
     Speech: ("srt", "vtt"),
 }
 _SPEECH = get_args(SpeechFormat)
+_compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class OutputWriter:
             whole = result.model_dump(mode="json") | (
                 {"metadata": request.metadata} if request.metadata else {}
             )
-            text = json.dumps(whole, ensure_ascii=False, separators=(",", ":")) + "\n"
+            text = _compact_json(whole) + "\n"
         elif isinstance(result, Generation):
             text = result.text + "\n"
         else:

@@ -24,7 +24,7 @@ from speechfleet.contract.requests import AudioRequest
 from speechfleet.contract.settings import Settings
 from speechfleet.scheduler.admission import admit, count_room
 from speechfleet.store.files.outputs import folder_url
-from speechfleet.store.files.storage import Uploads, write_stored
+from speechfleet.store.files.storage import Uploads, sync_stored, write_stored
 from speechfleet.store.files.transfer import copy_audio
 from speechfleet.store.fleet.config import FleetConfig, read_config
 from speechfleet.store.fleet.metrics import count_refusal
@@ -156,22 +156,26 @@ class Submitter:
     def _copy_all(self, drafts: Sequence[_Draft], stack: ExitStack) -> None:
         """The copies are kept until the stack closes."""
         storage = storage_of(self._fleet_config)
-        urls = [self._uploads.place(storage, each.copy_name or "") for each in drafts]
-        stack.enter_context(self._uploads.keeping(*urls))
-        if len(drafts) == 1:  # On the caller's thread, where Ctrl-C stops a long copy.
-            self._copy(drafts[0], urls[0])
+        copies = [(each, self._uploads.place(storage, each.copy_name or "")) for each in drafts]
+        stack.enter_context(self._uploads.keeping(*(url for _, url in copies)))
+        if (count := min(len(copies), _COPYING_THREADS)) == 1:
+            self._copy(copies)  # A lone copy may be long, and on this thread Ctrl-C stops it.
             return
-        with ThreadPoolExecutor(_COPYING_THREADS) as threads:
-            list(threads.map(self._copy, drafts, urls))
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(self._copy, (copies[first::count] for first in range(count))))
 
-    def _copy(self, draft: _Draft, url: str) -> None:
-        with (
-            _refusing(draft),
-            deleting_on_failure(self._uploads, url),
-            open_audio(draft.audio) as (file, name),
-        ):
-            copy_file(self._uploads, url, file, name, [draft.digest.update] if draft.digest else [])
-            draft.spec.upload = draft.spec.fields["audio"] = url
+    def _copy(self, copies: Sequence[tuple[_Draft, str]]) -> None:
+        for draft, url in copies:
+            with (
+                _refusing(draft),
+                deleting_on_failure(self._uploads, url),
+                open_audio(draft.audio) as (file, name),
+            ):
+                copy_file(url, file, name, [draft.digest.update] if draft.digest else [])
+                draft.spec.upload = draft.spec.fields["audio"] = url
+        for draft, url in copies:
+            if draft.spec.upload:
+                sync_stored(url)
 
     def _complete(self, draft: _Draft, stack: ExitStack) -> None:
         spec = draft.spec

@@ -9,7 +9,8 @@ from typing import IO
 from redis import RedisError
 
 from speechfleet.contract.errors import FleetUnreachable
-from speechfleet.store.files.storage import Uploads, creating, storage_errors
+from speechfleet.store.files.storage import Uploads, creating, storage_errors, sync_stored
+from speechfleet.store.files.transfer import copy_audio
 from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.redis.client import Redis
 
@@ -37,15 +38,15 @@ def copying(
     uploads = Uploads(redis)
     with uploads.keeping(url):
         with deleting_on_failure(uploads, url):
-            copy_file(uploads, url, file, name, sinks)
+            copy_file(url, file, name, sinks)
+            sync_stored(url)
         yield
 
 
-def copy_file(
-    uploads: Uploads, url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]
-) -> None:
-    with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]):
-        uploads.put(url, file, name, *sinks)
+def copy_file(url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]) -> None:
+    """The copy is yet to be synced."""
+    with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]), creating(url, sync=False) as copy:
+        copy_audio(file, name, copy.write, *sinks)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import re
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,6 @@ from redis import RedisError
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.store import keys
-from speechfleet.store.files.transfer import copy_audio
 from speechfleet.store.redis.client import Redis, run_script, without_secrets
 
 logger = logging.getLogger(__name__)
@@ -106,14 +105,39 @@ def write_stored(url: str, chunks: Iterable[bytes]) -> int:
 
 
 @contextmanager
-def creating(url: str) -> Iterator[IO[bytes]]:
-    files, path = filesystem(url)
-    with files.open(path, "wb", block_size=_BLOCK_BYTES) as file:
+def creating(url: str, *, sync: bool = True) -> Iterator[IO[bytes]]:
+    """Redis will soon name this file, and a power cut must not take it. Without `sync`, call `sync_stored` first."""
+    if (path := _folder_path(url)) is None:
+        files, remote_path = filesystem(url)
+        with files.open(remote_path, "wb", block_size=_BLOCK_BYTES) as file:
+            yield file
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
         yield file
-        if "file" in files.protocol:
-            # Redis will soon name this file, and a power cut must not take it.
-            file.flush()
+        file.flush()
+        if sync:
             os.fsync(file.fileno())
+        elif hasattr(os, "posix_fadvise"):
+            # This starts the write to disk, and doesn't wait for it. Pages that are being written stay cached.
+            os.posix_fadvise(file.fileno(), 0, _BLOCK_BYTES, os.POSIX_FADV_DONTNEED)
+
+
+def sync_stored(url: str) -> None:
+    """Files that are all written first, and synced afterwards, share the disk's commits."""
+    if path := _folder_path(url):
+        with storage_errors("write", url):
+            descriptor = os.open(path, os.O_WRONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _folder_path(url: str) -> Path | None:
+    """None if the file is not in a folder of this machine."""
+    path = url.removeprefix("file://")
+    return Path(path) if path != url or "://" not in url else None
 
 
 class Uploads:
@@ -147,10 +171,6 @@ class Uploads:
     def take_unowned(self, url: str) -> bool:
         """Whether no job has taken the file over. From then on none can, and the caller should delete it."""
         return bool(run_script(self._redis, "take_upload", [], url, 1 + _ABANDONED_SECONDS, _RETRY_SECONDS))
-
-    def put(self, url: str, audio: IO[bytes], name: str, *sinks: Callable[[bytes], object]) -> None:
-        with creating(url) as copy:
-            copy_audio(audio, name, copy.write, *sinks)
 
     def delete(self, url: str, *, unfinished: bool = False) -> bool:
         """Delete a file, or else schedule another try. `unfinished` also aborts a multipart upload to it."""
