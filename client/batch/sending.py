@@ -49,6 +49,7 @@ class Sender:
                     return True
         except FleetBusy as error:
             self._refusal = error, time.monotonic() + min(error.retry_after, _QUOTA_SECONDS)
+            self._group_jobs = 1
             self._note_waiting(error)
         except FleetUnreachable as error:
             if error.code != "redis_full":

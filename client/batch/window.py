@@ -8,14 +8,16 @@ from speechfleet.contract.limits import MAX_IN_FLIGHT
 LEAST_IN_FLIGHT = 128
 #: The fleet's queues should hold work for this long, which outlasts a round of collecting and sending.
 _BACKLOG_SECONDS = 2
+#: Rows differ in size, so only much larger ones should shrink the backlog.
+_SIZE_SLACK = 2
 
 
 class Window:
     """With no fixed limit, it allows the jobs that run and a backlog behind them.
 
     The backlog is as large as what has ended lately, which keeps a fast fleet busy, or as what runs, which finds more
-    workers. That rule holds for the rows' number and also for their size, so that long recordings after short clips
-    don't fill the storage.
+    workers. The rows' size is bounded as their number is, so that long recordings after short clips don't
+    fill the storage.
     """
 
     def __init__(self, fixed: int | None) -> None:
@@ -54,7 +56,7 @@ class Window:
             self._ended.popleft()
         running_size = sum(self._sizes[place] for place in self._running)
         self._most_rows = min(MAX_IN_FLIGHT, _with_backlog(len(self._running), len(self._ended)))
-        self._most_size = _with_backlog(running_size, sum(size for _, size in self._ended))
+        self._most_size = _SIZE_SLACK * _with_backlog(running_size, sum(size for _, size in self._ended))
 
 
 def _with_backlog(running: int, ended: int) -> int:

@@ -12,8 +12,10 @@ import pytest
 
 from rig import media, until, words
 from speechfleet.client.batch.database import FORMAT, NAME
+from speechfleet.client.batch.window import LEAST_IN_FLIGHT
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
+from speechfleet.store.jobs.records import Records
 
 pytestmark = pytest.mark.both_transports
 
@@ -199,6 +201,16 @@ def test_wrong_option_is_refused_before_any_job(served, source, options, reason)
 
 
 @pytest.mark.redis_only
+def test_link_under_input_roots_to_a_file_elsewhere_is_copied(served):
+    silence("far.wav", (folder := served.inputs / "links") / "plain.wav")
+    (folder / "link.wav").symlink_to(Path("far.wav").absolute())
+    before = {job.id for job in served.fleet.jobs(limit=1000)}
+    assert counts(served.fleet.batch(folder, "out")) == (2, 0, 0)
+    new = [Records(served.redis).get(job.id) for job in served.fleet.jobs() if job.id not in before]
+    assert [bool(each.spec.upload) for each in new] == [False, True]
+
+
+@pytest.mark.redis_only
 def test_audio_that_workers_read_is_not_copied_unless_they_turn_out_not_to(served):
     silence(served.inputs / "near/a.wav", "far/a.wav")
 
@@ -229,6 +241,54 @@ def test_jobs_in_flight_are_bounded_and_outlive_the_command(site):
     seen = []
     assert counts(site.fleet.batch("list.jsonl", "out", progress=seen.append)) == (20, 0, 0)
     assert (len(site.fleet.jobs()), seen[-1].seconds_left, seen[-1].total) == (21, 0, 20)
+
+
+def test_slow_fleet_gets_a_small_backlog_by_default(site):
+    seen = []
+
+    def stop_once_it_waits(status):
+        seen.append(len(site.fleet.jobs(limit=1000)))
+        if seen[-3:] == [LEAST_IN_FLIGHT] * 3 or seen[-1] > LEAST_IN_FLIGHT:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        site.fleet.batch(calls("list.jsonl", range(400)), "out", progress=stop_once_it_waits)
+    assert seen[-1] == LEAST_IN_FLIGHT
+
+
+def test_more_jobs_are_sent_as_more_run(site):
+    site.start("batch", calls("list.jsonl", range(700)), "--out", "out", log="batch", env=site.client_env)
+    for running in (LEAST_IN_FLIGHT, 2 * LEAST_IN_FLIGHT):
+        until(lambda running=running: len(site.fleet.jobs(limit=1000)) == running)
+        with site.redis.pipeline() as claims:
+            for job in site.fleet.jobs(limit=1000):
+                claims.hset(keys.record(job.id), "state", "running")
+            claims.execute()
+    until(lambda: len(site.fleet.jobs(limit=1000)) == 4 * LEAST_IN_FLIGHT)
+
+
+def test_old_jobs_that_never_end_hide_no_newer_result(site):
+    site.worker("w1", "--units", "echo")
+    silence("a.wav")
+    rows = [{"audio": "a.wav"}] * 140 + [
+        {"unit": "echo", "payload": each, "output": f"n{each}"} for each in range(30)
+    ]
+    Path("list.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    site.start("batch", "list.jsonl", "--out", "out", "--in-flight", "150", log="batch", env=site.client_env)
+    until(lambda: len(list(Path("out").glob("n*.json"))) == 30)
+
+
+@pytest.mark.redis_only
+def test_file_that_goes_missing_fails_only_its_own_row(served):
+    silence("in/a.wav", "in/b.wav", "in/c.wav")
+
+    def remove_once_it_is_planned(status):
+        if not status.activity:
+            Path("in/b.wav").unlink(missing_ok=True)
+
+    assert counts(served.fleet.batch("in", "out", progress=remove_once_it_is_planned)) == (2, 0, 1)
+    assert files("out") == ["a.txt", "c.txt", "failures.csv"]
+    assert report("out")[0]["error_code"] == "input_missing"
 
 
 @pytest.mark.slow
