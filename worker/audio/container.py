@@ -30,6 +30,7 @@ _HEADER = re.compile(
 _ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 _OGG_START = b"OggS\0\2"
 _SCAN_BYTES = 2**20
+_PAST_WAV_HEADER = 1024
 
 
 class _File:
@@ -137,6 +138,10 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             file.masked = range(stale_size_at, stale_size_at + 4)
         if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
+        if is_wav and any(file.peek(64, _PAST_WAV_HEADER)):
+            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes ten times as long as to read a
+            # clip. One is enough, unless the file opens with silence.
+            options["max_probe_packets"] = "1"
         first_frame = file.peek(48, id3_size(head))
         # An MP3's length is a guess, unless it opens with its encoder's count of frames.
         counted = re.search(b"Xing|Info", first_frame) is not None

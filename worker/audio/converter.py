@@ -6,7 +6,6 @@ from typing import cast
 
 import av
 import numpy as np
-from av.audio.frame import format_dtypes
 
 from speechfleet.worker.audio.damage import Damage
 from speechfleet.worker.audio.mixdown import Mixdown
@@ -19,6 +18,8 @@ _FILTER_SECONDS = 0.005
 #: So much stays unconverted until more follows, since it may prove to be an encoder's padding.
 PADDING_SECONDS = 0.2
 _LOUDEST = 1e15
+#: NumPy's kind of number, by the first letter of FFmpeg's sample format: u8, s16, flt, dbl.
+_KINDS = {"u": "u", "s": "i", "f": "f", "d": "f"}
 
 #: Samples, after the number of the first.
 Run = tuple[int, Samples]
@@ -114,7 +115,7 @@ class Converter:
 
 def _channels(frame: av.AudioFrame) -> list[Samples]:
     """As float32 from -1 to 1, with no copy if they are that already."""
-    dtype = np.dtype(format_dtypes.get(frame.format.name, "i8"))
+    dtype = np.dtype(f"{_KINDS[frame.format.name[0]]}{frame.format.bytes}")
     interleaved = 1 if frame.format.is_planar else frame.layout.nb_channels
     planes = [np.frombuffer(cast(bytes, plane), dtype, frame.samples * interleaved) for plane in frame.planes]
     channels = [plane[at::interleaved] for plane in planes for at in range(interleaved)]

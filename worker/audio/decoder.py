@@ -106,10 +106,6 @@ class Decoder:
         self.clock = counted[-1]
         return all(abs(one - other) < 1.01 * self._tick for one, other in zip(times, counted, strict=True))
 
-    def count_seconds(self) -> float:
-        """The length of the rest, without decoding it."""
-        return sum(packet.duration or 0 for packet in self._packets()) * self._tick
-
     def next_recording(self) -> int | None:
         """At the end of this one, the first byte of a recording that was joined on to it."""
         return self.media.next_recording(self._next_byte) if self._next_byte else None
@@ -173,8 +169,6 @@ class Decoder:
             seconds = self._seconds_in(
                 packet.size
             )  # The parser hands over a whole damaged stretch as one packet.
-        elif abs(seconds - self._frame_seconds) < self._tick:
-            seconds = self._frame_seconds  # Matroska rounds durations to milliseconds.
         self._skip(seconds, is_damage=is_damage)
 
     def _seconds_in(self, size: int) -> float:
@@ -182,6 +176,9 @@ class Decoder:
         return size * self._good_seconds / self._good_bytes if self._good_bytes else 0
 
     def _skip(self, seconds: float, *, is_damage: bool) -> None:
+        whole_frames = round(seconds / self._frame_seconds) * self._frame_seconds if self.has_sound else 0
+        if abs(seconds - whole_frames) <= self._tick:
+            seconds = whole_frames  # Matroska rounds its times to milliseconds.
         if is_damage:
             self._damage.note(self.clock, self.clock + seconds)
         self.clock += seconds

@@ -1,6 +1,6 @@
 """How long a recording is, with as little decoding as its format allows."""
 
-import itertools
+from collections import deque
 from contextlib import suppress
 
 import av
@@ -9,8 +9,8 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, PART_SECONDS, check_audio_seconds
 from speechfleet.worker.audio.container import Media, open_media
 from speechfleet.worker.audio.damage import Damage
-from speechfleet.worker.audio.decoder import Decoder
 from speechfleet.worker.audio.mp3 import Mp3Decoder
+from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.source import Source
 
 #: The pages that begin an Ogg recording's own streams all lie within this.
@@ -30,7 +30,7 @@ def length_of(source: Source, media: Media) -> float:
     seconds = _first_length(source, media)
     is_joined = _is_joined(media)
     media.file.check()
-    return _count_seconds(source) if is_joined else seconds
+    return _decode_length(source) if is_joined else seconds
 
 
 def count_channels(source: Source) -> int:
@@ -83,22 +83,15 @@ def _flac_is_in_order(media: Media) -> bool:
     with suppress(av.FFmpegError):
         for offset in (*(int(share * size) for share in _FLAC_SAMPLES), max(0, size - _FLAC_TAIL_BYTES)):
             media.container.seek(offset, unsupported_byte_offset=True)
-            times.append(next(media.container.demux(media.stream)).pts or 0)
-        ends = [each.pts + (each.duration or 0) for each in media.container.demux(media.stream) if each.pts]
-        is_rising = all(one < other for one, other in itertools.pairwise(times[: len(_FLAC_SAMPLES)]))
-        return is_rising and ends[-1:] == [media.stream.duration]
+            packets = media.container.demux(media.stream)
+            ends = (each.pts + (each.duration or 0) for each in packets if each.pts is not None)
+            times.append(next(ends, 0))
+        *sampled, last = times
+        return sampled == sorted(sampled) and max([last, *ends]) == media.stream.duration
     return False
 
 
-def _count_seconds(source: Source) -> float:
-    """The length of all the recordings in a file, by their packets."""
-    seconds = 0.0
-    start: int | None = 0
-    while start is not None:
-        with open_media(source, start) as media:
-            decoder = Decoder(media, Damage())
-            seconds += decoder.count_seconds()
-            media.file.check()
-            check_audio_seconds(seconds, source.name)
-            start = decoder.next_recording()
-    return seconds
+def _decode_length(source: Source) -> float:
+    recording = Recording(source)
+    deque(recording, maxlen=0)
+    return recording.seconds

@@ -26,7 +26,7 @@ class Mp3Decoder(Decoder):
         super().__init__(media, damage, clock)
         self._frames = Frames(media.file.peek, media.file.size)
         # FFmpeg has passed over the tags and the Xing frame, and has read the encoder's delay from the latter.
-        offset, framing = self._frames.find(next(self._packets()).pos or 0)
+        offset, framing = self._frames.find(next((packet.pos or 0 for packet in self._packets()), 0))
         self._delay = (media.stream.start_time or 0) * self._tick
         #: Places from which to count frames, about a minute apart. Their seconds include the delay.
         self._index = [Place(0, offset, offset, framing)] if framing else []
@@ -37,11 +37,11 @@ class Mp3Decoder(Decoder):
         before = b""
         for stretch in self._frames.walk(self._place) if self._place else ():
             start, self.clock = stretch.start.seconds - self._delay, stretch.end.seconds - self._delay
-            if not stretch.count:
+            if not stretch.frames:
                 self._damage.note(max(0, start), self.clock)
                 continue
             data = self._frames.read(stretch.start.offset, stretch.end.offset)
-            if len(frames := self._decode_frames(data)) == stretch.count:
+            if len(frames := self._decode_frames(data)) == stretch.frames:
                 yield start, frames
             else:
                 yield from self._decode_singly(stretch, data, before)

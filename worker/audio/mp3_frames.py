@@ -53,7 +53,7 @@ class Stretch(NamedTuple):
 
     start: Place
     end: Place
-    count: int  # type: ignore[assignment]
+    frames: int
 
 
 class Frames:
@@ -78,32 +78,34 @@ class Frames:
 
     def walk(self, place: Place) -> Iterator[Stretch]:
         while place.offset < self._size:
-            seconds, offset, tag_bytes, framing = place
-            at = self._load(offset)
-            if found := (batch := framing.batch.match(self._data, at)) or framing.one.match(self._data, at):
-                count = _BATCH if batch else 1
-                end = Place(seconds + count * framing.seconds, offset + found.end() - at, tag_bytes, framing)
+            count, end = self._step(place)
+            if end.seconds > place.seconds:  # Tags take no time.
                 yield Stretch(place, end, count)
-            else:
-                is_tag, is_frame = self._data.startswith(TAGS, at), _HEADER.match(self._data, at)
-                following, next_framing = self.find(offset)
-                size = following - offset
-                end = Place(seconds, following, tag_bytes + size * is_tag, next_framing or framing)
-                if size and not is_tag:
-                    # As many frames as would fit, at the bit rate so far. At a constant rate, that is exact.
-                    lost = max(1, round(size * seconds / max(1, offset - tag_bytes) / framing.seconds))
-                    end = end._replace(seconds=seconds + lost * framing.seconds)
-                    is_cut_off = is_frame and following == self._size and size < _MAX_FRAME_BYTES
-                    yield (
-                        Stretch(place, end._replace(seconds=seconds + framing.seconds), 1)
-                        if is_cut_off
-                        else Stretch(place, end, 0)
-                    )
             place = end
 
     def read(self, start: int, end: int) -> bytes:
         at = self._load(start)
         return self._data[at : at + end - start]
+
+    def _step(self, place: Place) -> tuple[int, Place]:
+        """Pass over a batch of frames, one frame, tags or damage. Returns the count of frames and the next place."""
+        seconds, offset, tag_bytes, framing = place
+        at = self._load(offset)
+        for count, pattern in ((_BATCH, framing.batch), (1, framing.one)):
+            if found := pattern.match(self._data, at):
+                return count, Place(
+                    seconds + count * framing.seconds, offset + found.end() - at, tag_bytes, framing
+                )
+        is_tag, is_frame = self._data.startswith(TAGS, at), _HEADER.match(self._data, at)
+        following, next_framing = self.find(offset)
+        size, next_framing = following - offset, next_framing or framing
+        if is_tag or not size:
+            return 0, Place(seconds, following, tag_bytes + size, next_framing)
+        if is_frame and following == self._size and size < _MAX_FRAME_BYTES:  # The last, cut short or padded.
+            return 1, Place(seconds + framing.seconds, following, tag_bytes, framing)
+        # As many frames were lost as would fit, at the bit rate so far. At a constant rate, that is exact.
+        lost = max(1, round(size * seconds / max(1, offset - tag_bytes) / framing.seconds))
+        return 0, Place(seconds + lost * framing.seconds, following, tag_bytes, next_framing)
 
     def _load(self, offset: int) -> int:
         """Have a batch of frames at this offset in the buffer, and return its index there."""
@@ -133,7 +135,7 @@ def _framing(version: int, rate_index: int) -> Framing:
         samples / rate,
         sizes,
         one=re.compile(frame + followed, re.DOTALL),
-        batch=re.compile(b"%b{%d}+%b" % (frame, _BATCH, followed), re.DOTALL),
+        batch=re.compile(b"%b{%d}%b" % (frame, _BATCH, followed), re.DOTALL),
         several=re.compile(b"(?:%b|%b){3}" % (frame, b"(?=%b)" % _END), re.DOTALL),
     )
 

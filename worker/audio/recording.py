@@ -60,6 +60,7 @@ class Recording:
             decoder = self._open()
             self.seeks = decoder.can_seek(self._source.seconds)
         if sample and self.seeks and not decoder.seek(sample / self._rate - _LEAD_IN_SECONDS):
+            decoder.media.file.check()
             self._open()
             self.seeks = False
         self.position = sample if self.seeks else 0
@@ -109,7 +110,7 @@ class Recording:
         self._check_end(decoder, began)
         if converter:
             yield from converter.finish(decoder.clock)
-        yield int(decoder.clock * self._rate), self.silence(0)
+        yield round(decoder.clock * self._rate), self.silence(0)
 
     def _check_end(self, decoder: Decoder, began: float) -> None:
         decoder.media.file.check()
