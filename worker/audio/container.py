@@ -139,8 +139,8 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
         if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
         if is_wav and any(file.peek(64, _PAST_WAV_HEADER)):
-            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes ten times as long as to read a
-            # clip. One is enough, unless the file opens with silence.
+            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes longer than to read a clip.
+            # One is enough, unless the file opens with silence.
             options["max_probe_packets"] = "1"
         first_frame = file.peek(48, id3_size(head))
         # An MP3's length is a guess, unless it opens with its encoder's count of frames.

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import av
 
+from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.worker.audio.container import Media
 from speechfleet.worker.audio.damage import Damage
 from speechfleet.worker.audio.headers import TAGS
@@ -84,8 +85,10 @@ class Decoder:
     def can_seek(self, seconds: float) -> bool:
         """`seconds` is the measured length. It differs from the header's if recordings were joined."""
         media = self.media
+        if media.format == "flac" and seconds <= PART_SECONDS:
+            return False  # A clip is measured by its header alone.
         is_exact = media.codec.startswith(_SEEKING_CODECS.get(media.format, ()))
-        return is_exact and bool(seconds) and abs(seconds - (media.seconds or 0)) < _JITTER_SECONDS
+        return is_exact and seconds > 0 and abs(seconds - (media.seconds or 0)) < _JITTER_SECONDS
 
     def seek(self, seconds: float) -> bool:
         """Go to a frame at or before this time. After False, the decoder is of no more use."""
@@ -94,14 +97,15 @@ class Decoder:
         if self._grid is None:
             return False
         self._origin, anchor, step = self._grid
-        # Damage, or a file that was cut short, may have no frames near the time.
+        # Past the header's length, timestamps may start again.
+        seconds = min(seconds, self.media.seconds or 0)
         early = (_CHECKED_FRAMES + 1) * step
         while not (times := self._times_from(max(0, seconds - early))) or times[-1] > seconds:
             if early > seconds:
                 return False
-            early *= 2
-        # PCM can be cut at any sample.
-        step = 1 / self.media.stream.sample_rate if self.media.codec.startswith("pcm_") else step
+            early *= 2  # Damage, or a file that was cut short, has no frames near the time.
+        if self.media.codec.startswith("pcm_"):
+            step = 1 / self.media.stream.sample_rate
         counted = [anchor + round((time - anchor) / step) * step for time in times]
         self.clock = counted[-1]
         return all(abs(one - other) < 1.01 * self._tick for one, other in zip(times, counted, strict=True))
@@ -119,10 +123,11 @@ class Decoder:
             else:
                 media.container.seek(int((origin + seconds) / self._tick), stream=media.stream)
             decoded = (frame for packet in self._packets() for frame in media.stream.decode(packet))
-            frames = [frame for frame in itertools.islice(decoded, _CHECKED_FRAMES) if frame.time is not None]
+            frames = list(itertools.islice(decoded, _CHECKED_FRAMES))
+            ends = [each.time + each.samples / each.sample_rate for each in frames if each.time is not None]
             # A recording's last frame is shorter than the others, and so would seem out of step.
-            if len(frames) == _CHECKED_FRAMES and frames[-1].samples >= frames[0].samples:
-                return [frame.time - origin + frame.samples / frame.sample_rate for frame in frames]
+            if len(ends) == _CHECKED_FRAMES and frames[-1].samples >= frames[0].samples:
+                return [end - origin for end in ends]
         return []
 
     def _packets(self) -> Iterator[Packet]:

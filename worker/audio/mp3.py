@@ -12,7 +12,7 @@ import av
 from speechfleet.worker.audio.container import Media
 from speechfleet.worker.audio.damage import Damage
 from speechfleet.worker.audio.decoder import Decoded, Decoder
-from speechfleet.worker.audio.mp3_frames import Frames, Place, Stretch
+from speechfleet.worker.audio.mp3_frames import Frames, Framing, Place, Stretch
 
 _INDEX_SECONDS = 60
 #: The bit rate is constant if the first frame's rate and the file's size give the length to within this.
@@ -41,7 +41,7 @@ class Mp3Decoder(Decoder):
                 self._damage.note(max(0, start), self.clock)
                 continue
             data = self._frames.read(stretch.start.offset, stretch.end.offset)
-            if len(frames := self._decode_frames(data)) == stretch.frames:
+            if len(frames := self._decode_frames(data, stretch.start.framing)) == stretch.frames:
                 yield start, frames
             else:
                 yield from self._decode_singly(stretch, data, before)
@@ -85,25 +85,27 @@ class Mp3Decoder(Decoder):
                 self._index.append(place)
         return place
 
-    def _decode_frames(self, data: bytes) -> list[av.AudioFrame]:
+    def _decode_frames(self, data: bytes, framing: Framing) -> list[av.AudioFrame]:
         # A packet that is made from bytes lacks the padding that the codec may read into.
         packet = av.Packet(len(data))
         packet.update(data)
         with suppress(av.FFmpegError):
-            frames = self.media.stream.codec_context.decode(packet)
-            self.has_sound |= bool(frames)
-            return frames
+            if frames := self.media.stream.codec_context.decode(packet):
+                # After a change of sample rate, the codec labels one more frame with the old rate.
+                frames[0].sample_rate = round(frames[0].samples / framing.seconds)
+                self.has_sound = True
+                return frames
         return []
 
     def _decode_singly(self, stretch: Stretch, data: bytes, before: bytes) -> Iterator[Decoded]:
         """The codec leaves a bad frame out of a batch without saying which. `before` restores its state."""
         self.media.stream.codec_context.flush_buffers()
-        if before:
-            self._decode_frames(before)
         framing = stretch.start.framing
+        if before:
+            self._decode_frames(before, framing)
         for number, frame in enumerate(framing.one.findall(data) or [data]):
             start = stretch.start.seconds - self._delay + number * framing.seconds
-            if frames := self._decode_frames(frame):
+            if frames := self._decode_frames(frame, framing):
                 yield start, frames
             else:
                 self._damage.note(max(0, start), start + framing.seconds)

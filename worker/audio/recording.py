@@ -33,7 +33,7 @@ class Recording:
         self._damage = Damage()
         #: The number of the next sample.
         self.position = 0
-        #: Whether `seek` can go anywhere but to the start. Known after the first.
+        #: Whether `seek` can go anywhere but to the start. Known once it has been called.
         self.seeks = False
 
     @property
@@ -68,7 +68,7 @@ class Recording:
         return self.position
 
     def runs(self) -> Iterator[Samples]:
-        """The samples from where `seek` went."""
+        """The samples from where `seek` went. What is decoded before that, or twice, is dropped."""
         decoder, began = self._decoder, 0.0
         assert decoder is not None
         while True:
@@ -120,7 +120,7 @@ class Recording:
         if promised > decoder.clock + _MISSING_END_SECONDS:
             self._damage.note(decoder.clock, promised)
         elif decoder.media.is_mp3 and promised and 0 < decoder.clock - promised < PADDING_SECONDS:
-            decoder.clock = promised
+            decoder.clock = promised  # The rest is the encoder's padding.
 
     def _silence_until(self, sample: int) -> Iterator[Samples]:
         check_audio_seconds(sample / self._rate, self._source.name)

@@ -12,7 +12,7 @@ class Source:
     #: The file's own name, for messages and for formats that have no header.
     name: str
     open: Callable[[], AbstractContextManager[IO[bytes]]]
-    #: A rough length, for progress. Zero where it is not known.
+    #: The length that `measure` gave, or zero if it is not known. A reader checks the header against it to seek.
     seconds: float = 0.0
     #: The sound track, from 1. Unset, it is the file's default.
     track: int | None = None

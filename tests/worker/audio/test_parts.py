@@ -1,33 +1,28 @@
 import io
+import itertools
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
+import av
 import numpy as np
-import psutil
 import pytest
 
 from rig import media
 from rig.units import source
 from speechfleet.contract import FleetError
-from speechfleet.contract.transient import is_transient
-from speechfleet.worker.audio import blocks
-from speechfleet.worker.audio.decoders import Decoders
 from speechfleet.worker.audio.length import measure
 from speechfleet.worker.audio.loudness import LoudnessActivity
-from speechfleet.worker.audio.mp3 import count_frames
 from speechfleet.worker.audio.parts import PartReader
 from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.voice_activity import VoiceActivity
 from speechfleet.worker.audio.windows import cut_windows
-from speechfleet.worker.jobs import inputs
 
-
-@pytest.fixture(scope="module")
-def voice():
-    return VoiceActivity()
+LOUDNESS = LoudnessActivity()
+MP3 = {"codec": "mp3", "rate": 22_050}
+NO_XING = {"options": {"write_xing": "0"}}
 
 
 @pytest.fixture(scope="module")
@@ -35,27 +30,84 @@ def talk():
     return np.tile(media.speech(), 26)
 
 
-@pytest.fixture(scope="module")
-def processes():
-    with closing(Decoders(3)) as decoders:
-        decoders.note_time(1e200)
-        yield decoders
+class Watched:
+    """A measured source that counts how often its file is opened and how many bytes are read, and can fail."""
+
+    def __init__(self, path):
+        self.size, self.opened, self.bytes_read = path.stat().st_size, 0, 0
+        #: Raised once, by the first read that reaches `fails_at`.
+        self.error, self.fails_at = None, 0
+        watched = self
+
+        class File(io.FileIO):
+            def read(self, count):
+                if watched.error and self.tell() + count > watched.fails_at:
+                    error, watched.error = watched.error, None
+                    raise error
+                watched.bytes_read += len(data := super().read(count))
+                return data
+
+        def open_file():
+            self.opened += 1
+            return File(path)
+
+        self.source = Source(path.name, open_file, measure(source(path)))
 
 
-def read(reader, part, voice, meanwhile=lambda: None):
-    return reader.read(part, voice, meanwhile)
+def read_in_order(measured):
+    """Every part, and the first that lies beyond the end."""
+    with closing(PartReader(measured)) as reader:
+        parts = [reader.read(0, LOUDNESS)]
+        while parts[-1].place != "beyond":
+            parts.append(reader.read(len(parts), LOUDNESS))
+        return parts
+
+
+def check_seeking(path, *, seeks=True, error=0.0):
+    """A new reader for each part, and one that goes backwards, must find what one finds from the first byte on."""
+    measured = Watched(path).source
+    expected = read_in_order(measured)
+    assert len(expected) > 2
+    with closing(PartReader(measured)) as backwards:
+        for part, one in reversed(list(enumerate(expected))):
+            with closing(PartReader(measured)) as new:
+                found = new.read(part, LOUDNESS), backwards.read(part, LOUDNESS)
+            for other in found:
+                assert (other.place, other.warnings) == (one.place, one.warnings)
+                if one.place != "beyond":
+                    assert (other.start, other.end) == (one.start, one.end)
+                    assert (other.samples - one.samples).std() <= error * one.samples.std()
+    assert backwards.seeks == seeks
+    return expected
+
+
+def spoil(path, junk):
+    data = bytearray(path.read_bytes())
+    at = len(data) // 5
+    data[at : at + len(junk)] = junk
+    path.write_bytes(data)
+
+
+def variable_rate_mp3(path, samples):
+    """Frames of several bit rates, with no Xing frame to tell of it."""
+    with av.open(str(path), "w", options={"write_xing": "0"}) as container:
+        stream = container.add_stream("mp3", RATE, {"abr": "1", "b": "32k"}, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
+        frame.sample_rate = RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
 
 
 @pytest.mark.parametrize(
     ("name", "codec", "rate"),
     [("a.wav", "pcm_s16le", RATE), ("a.mp3", "mp3", 22_050), ("a.m4a", "aac", 11_025)],
 )
-def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(
-    tmp_path, voice, talk, name, codec, rate
-):
-    path = media.save(tmp_path / name, talk, codec=codec, rate=rate)
-    whole, seams = np.concatenate(list(Recording(source(path)))), {}
-    parts = [read(PartReader(source(path), seams.setdefault), part, voice) for part in (3, 1, 4, 0, 2)]
+def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(tmp_path, talk, name, codec, rate):
+    path, parts = media.save(tmp_path / name, talk, codec=codec, rate=rate), []
+    whole, seams, voice = np.concatenate(list(Recording(source(path)))), {}, VoiceActivity()
+    for part in (3, 1, 4, 0, 2):
+        with closing(PartReader(Watched(path).source, seams.setdefault)) as reader:
+            parts.append(reader.read(part, voice))
     assert [each.place for each in parts] == ["last", "middle", "beyond", "middle", "middle"]
     position = 0
     for excerpt in sorted(parts[:2] + parts[3:], key=lambda each: each.start):
@@ -67,60 +119,200 @@ def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(
     assert position == pytest.approx(len(whole), abs=1)
 
 
-def test_reader_goes_back_and_keeps_its_way_when_interrupted(tmp_path, voice, talk, monkeypatch):
-    monkeypatch.setattr(blocks, "_PASSING_SECONDS", 0)
-    path, opened = media.save(tmp_path / "a.flac", talk, codec="flac"), []
-    reader = PartReader(Source("a.flac", lambda: opened.append(1) or path.open("rb")))
-
-    def interrupt():
-        raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        read(reader, 3, voice, interrupt)
-    last, once = read(reader, 3, voice), len(opened)
-    assert (read(reader, 3, voice) is last, once) == (True, 1)
-    assert read(reader, 2, voice).end == pytest.approx(last.start, abs=1e-9)
-    reader.close()
-
-
-def test_parts_that_made_way_are_kept_until_others_have_taken_them(tmp_path):
-    path, opened = media.save(tmp_path / "a.wav", media.hiss(400)), []
-    with closing(PartReader(Source("a.wav", lambda: opened.append(1) or path.open("rb")))) as reader:
-        first = [read(reader, part, LoudnessActivity()) for part in range(5)]
-        for part in range(5):
-            reader.leave(part)
-        assert [read(reader, part, LoudnessActivity()) is first[part] for part in (0, 4)] == [True, True]
-        assert (len(opened), sorted(reader._kept)) == (1, [0, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "saving"),
+    [
+        ("a.wav", {}),
+        ("a.wav", {"codec": "pcm_u8", "rate": 11_025}),
+        ("a.aiff", {"codec": "pcm_s24be"}),
+        ("a.ulaw", {"codec": "pcm_mulaw", "rate": 8_000, "format": "mulaw"}),
+        ("a.flac", {"codec": "flac", "rate": 22_050}),
+        ("a.m4a", {"codec": "alac"}),
+        ("a.mp3", {"codec": "mp3", "rate": 44_100}),
+        ("a.mp3", {"codec": "mp3", "rate": 8_000, "picture": "cover"}),
+        ("a.mp3", MP3 | NO_XING),
+    ],
+    ids=str,
+)
+def test_reader_seeks_to_the_very_samples_without_reading_those_before(tmp_path, talk, name, saving):
+    check_seeking(path := media.save(tmp_path / name, talk, **saving))
+    watched = Watched(path)
+    with closing(PartReader(watched.source)) as reader:
+        reader.read(3, LOUDNESS)
+    assert watched.bytes_read < watched.size / 3 + 300_000
 
 
-def test_damage_is_reported_by_its_own_part_at_its_true_time(tmp_path, voice, talk):
+@pytest.mark.parametrize(
+    ("name", "saving", "error"),
+    [
+        ("a.opus", {"codec": "libopus"}, 0.01),
+        ("a.webm", {"codec": "libopus"}, 0.01),
+        ("a.mkv", {"codec": "aac", "rate": 11_025}, 0.05),
+        ("a.m4a", {"codec": "aac", "rate": 11_025}, 0.05),
+    ],
+    ids=str,
+)
+def test_reader_seeks_to_the_very_time_in_a_codec_with_a_long_memory(tmp_path, talk, name, saving, error):
+    check_seeking(media.save(tmp_path / name, talk, **saving), error=error)
+
+
+@pytest.mark.parametrize(
+    "junk", [bytes(9_000), np.random.default_rng(1).bytes(9_000)], ids=["zeros", "noise"]
+)
+@pytest.mark.parametrize(
+    ("name", "saving", "error"),
+    [("a.mp3", MP3, 0), ("a.flac", {"codec": "flac"}, 0), ("a.opus", {"codec": "libopus"}, 0.01)],
+    ids=["mp3", "flac", "opus"],
+)
+def test_seek_past_damage_finds_the_same_samples(tmp_path, talk, name, saving, error, junk):
+    spoil(path := media.save(tmp_path / name, talk, **saving), junk)
+    parts = check_seeking(path, error=error)
+    assert [bool(part.warnings) for part in parts] == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_seek_in_an_mp3_of_variable_bit_rate_finds_the_same_samples(tmp_path, talk, is_damaged):
+    path = variable_rate_mp3(tmp_path / "a.mp3", talk)
+    with av.open(str(path)) as container:
+        assert len({packet.size for packet in container.demux()}) > 4
+    spoil(path, bytes(3_000 * is_damaged))
+    check_seeking(path)
+
+
+def test_seek_in_joined_mp3s_counts_no_tag_as_sound_and_follows_the_rate(tmp_path, talk):
+    path = tmp_path / "a.mp3"
+    files = [
+        media.save(path, talk[: 70 * RATE], codec="mp3", rate=rate, picture="cover", **NO_XING).read_bytes()
+        for rate in (22_050, 16_000, 22_050)
+    ]
+    path.write_bytes(b"".join(each + b"TAG" + bytes(125) for each in files))
+    parts = check_seeking(path)
+    assert parts[-1].start == pytest.approx(210, abs=0.4)
+    assert not any(part.warnings for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "seeks"),
+    [("a.wav", "pcm_s16le", True), ("a.mp3", "mp3", True), ("a.flac", "flac", False)],
+)
+def test_parts_that_a_cut_file_still_promises_lie_beyond_its_end(tmp_path, talk, name, codec, seeks):
+    path = media.save(tmp_path / name, talk, codec=codec)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    *_, last, _ = check_seeking(path, seeks=seeks)
+    assert last.warnings[-1].end == pytest.approx(len(talk) / RATE, abs=0.01)
+    with closing(PartReader(Watched(path).source)) as reader:
+        beyond = reader.read(3, LOUDNESS)
+    assert (beyond.place, beyond.start) == ("beyond", pytest.approx(last.end, abs=0.001))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.wav", "pcm_s16le"), ("a.flac", "flac"), ("a.opus", "libopus")]
+)
+def test_joined_files_whose_timestamps_start_again_are_read_forward(tmp_path, talk, name, codec):
+    path = tmp_path / name
+    halves = [media.save(path, talk[at * RATE :][: 75 * RATE], codec=codec).read_bytes() for at in (0, 3)]
+    path.write_bytes(b"".join(halves))
+    assert check_seeking(path, seeks=False)[-1].start == pytest.approx(150, abs=0.1)
+
+
+def test_wandering_timestamps_are_not_trusted_for_a_seek(tmp_path, talk):
+    regular = media.save(tmp_path / "regular.mka", talk, codec="flac")
+    with av.open(str(regular)) as old, av.open(str(path := tmp_path / "a.mka"), "w") as new:
+        stream = new.add_stream_from_template(old.streams.audio[0])
+        for number, packet in enumerate(each for each in old.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + 9 * (number % 3)
+            packet.stream = stream
+            new.mux(packet)
+    check_seeking(path, seeks=False)
+
+
+def test_seek_mixes_channels_as_reading_from_the_start_does(tmp_path, talk):
+    """The right channel is inverted, and which of the two is louder changes."""
+    fade = np.linspace(0.2, 1, len(talk), dtype=np.float32)
+    parts = check_seeking(media.save(tmp_path / "a.wav", talk * fade, -talk * fade[::-1], rate=22_050))
+    assert np.corrcoef(np.concatenate([part.samples for part in parts])[: len(talk)], talk)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.caf"])
+def test_threads_that_read_in_any_order_read_the_file_about_once(tmp_path, talk, name):
+    watched = Watched(media.save(tmp_path / name, np.tile(talk, 2)))
+    expected = read_in_order(watched.source)[:7]
+    watched.opened = watched.bytes_read = 0
+    order = (3, 6, 1, 0, 5, 2, 4)
+    with closing(PartReader(watched.source)) as reader, ThreadPoolExecutor(8) as threads:
+        found = dict(zip(order, threads.map(lambda part: reader.read(part, LOUDNESS), order), strict=True))
+    assert all(np.array_equal(found[part].samples, one.samples) for part, one in enumerate(expected))
+    assert watched.opened <= 1 + reader.seeks
+    assert watched.bytes_read < 1.1 * watched.size
+
+
+def test_preempted_part_is_read_again_from_memory(tmp_path):
+    watched = Watched(media.save(tmp_path / "a.caf", media.hiss(400)))
+    with closing(PartReader(watched.source)) as reader:
+        parts = [reader.read(part, LOUDNESS) for part in range(5)]
+        for finished in (0, 1, 3, 4):
+            reader.forget(finished)
+        before = watched.bytes_read
+        assert np.array_equal(reader.read(2, LOUDNESS).samples, parts[2].samples)
+        assert (reader.seeks, watched.bytes_read) == (False, before)
+        assert np.array_equal(reader.read(0, LOUDNESS).samples, parts[0].samples)
+
+
+@pytest.mark.parametrize(("forgets", "most_minutes"), [(True, 4), (False, 16)])
+def test_memory_stays_flat(tmp_path, forgets, most_minutes):
+    with (path := tmp_path / "a.ulaw").open("wb") as file:
+        file.truncate(40 * 60 * 8_000)
+    with closing(PartReader(Watched(path).source)) as reader:
+        tracemalloc.start()
+        for part in range(39):
+            reader.read(part, LOUDNESS)
+            if forgets:
+                reader.forget(part)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held < most_minutes * 60 * RATE * 4
+
+
+def test_seams_that_others_agreed_on_are_kept(tmp_path, talk):
+    seams = {1: 55 * RATE, 2: 125 * RATE, 3: None}
+    with closing(
+        PartReader(Watched(media.save(tmp_path / "a.wav", talk)).source, seams.setdefault)
+    ) as reader:
+        parts = [reader.read(part, LOUDNESS) for part in (1, 2, 3)]
+    assert [(part.start, part.end, part.place) for part in parts[:2]] == [
+        (55, 125, "middle"),
+        (125, len(talk) / RATE, "last"),
+    ]
+    assert parts[2].place == "beyond"
+
+
+def test_damage_is_reported_by_its_own_part_at_its_true_time(tmp_path, talk):
     path = media.save(tmp_path / "a.flac", talk, codec="flac")
     data = bytearray(path.read_bytes())
     at = len(data) * 150 * RATE // len(talk)
     data[at : at + 20_000] = bytes(20_000)
     path.write_bytes(data)
-    parts = [read(PartReader(source(path)), part, voice) for part in range(4)]
+    parts = check_seeking(path)[:-1]
     assert [[round(each.start, -1) for each in part.warnings] for part in parts] == [[], [], [150], []]
     assert parts[-1].end == pytest.approx(len(talk) / RATE, abs=0.01)
 
 
-@pytest.mark.parametrize("in_process", [False, True])
-def test_storage_that_fails_half_way_is_no_end_of_the_recording(tmp_path, voice, talk, processes, in_process):
-    path = media.save(tmp_path / "a.flac", talk, codec="flac")
+@pytest.mark.parametrize(("name", "codec"), [("a.flac", "flac"), ("a.mp3", "mp3"), ("a.caf", "pcm_s16le")])
+def test_error_of_the_file_is_neither_damage_nor_the_end(tmp_path, talk, name, codec):
+    class Cancelled(BaseException):
+        pass
 
-    class Failing(io.FileIO):
-        def read(self, size):
-            if self.tell() > 1_000_000:
-                raise ConnectionResetError
-            return super().read(size)
-
-    failing = Source("a.flac", lambda: inputs._guarded("a.flac", lambda: Failing(path)), seconds=200)
-    reader = PartReader(failing, decoders=processes if in_process else None)
-    for _ in range(2):
-        with pytest.raises(FleetError, match="input_missing") as raised:
-            read(reader, 2, voice)
-        assert is_transient(raised.value)
-    reader.close()
+    watched = Watched(media.save(tmp_path / name, talk, codec=codec))
+    expected = read_in_order(watched.source)[2]
+    errors = (FleetError("input_missing", "It is gone."), ConnectionResetError(), Cancelled())
+    for error, share in itertools.product(errors, (0, 0.01, 0.5, 0.8)):
+        watched.error, watched.fails_at = error, share * watched.size
+        with closing(PartReader(watched.source)) as reader:
+            with pytest.raises(type(error)):
+                reader.read(2, LOUDNESS)
+            again = reader.read(2, LOUDNESS)
+        assert np.array_equal(again.samples, expected.samples)
+        assert again.warnings == []
 
 
 def test_stream_with_no_count_of_frames_is_measured_truly(tmp_path):
@@ -138,69 +330,6 @@ def test_recordings_joined_end_to_end_are_measured_together(tmp_path, name, code
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "is_damaged", "passes_quickly"),
-    [
-        ("a.mp3", {"codec": "mp3", "rate": 44_100}, False, True),
-        ("a.mp3", {"codec": "mp3"}, True, True),
-        ("a.mp3", {"codec": "mp3", "rate": 8_000, "picture": "cover"}, False, True),
-        ("a.mkv", {"codec": "aac", "rate": 22_050}, False, True),
-        ("a.opus", {"codec": "libopus"}, True, True),
-        ("a.flac", {"codec": "flac"}, True, True),
-        ("a.aac", {"codec": "aac"}, False, False),
-    ],
-)
-def test_parts_that_are_read_at_once_by_processes_are_those_of_one_reader(
-    tmp_path, talk, processes, name, options, is_damaged, passes_quickly
-):
-    path = media.save(tmp_path / name, talk, **options)
-    if is_damaged:
-        data = bytearray(path.read_bytes())
-        data[len(data) // 5 : len(data) // 5 + 5000] = np.random.default_rng(1).bytes(5000)
-        path.write_bytes(data)
-    long, seams = replace(source(path), seconds=200), {}
-    with closing(PartReader(long, seams.setdefault)) as alone:
-        expected = [read(alone, part, LoudnessActivity()) for part in range(4)]
-    with (
-        closing(PartReader(long, seams.setdefault, decoders=processes)) as reader,
-        ThreadPoolExecutor(3) as threads,
-    ):
-        found = [read(reader, 0, LoudnessActivity())]
-        found += list(threads.map(lambda part: read(reader, part, LoudnessActivity()), (3, 1, 2)))
-    with closing(blocks.Cursor(long, None)) as cursor:
-        assert cursor.read(0).passes_quickly == passes_quickly
-    assert any(each.warnings for each in expected) == is_damaged
-    for one, other in zip(expected, sorted(found, key=lambda each: each.start), strict=True):
-        assert (one.start, one.end, one.place, one.warnings) == (
-            other.start,
-            other.end,
-            other.place,
-            other.warnings,
-        )
-        assert np.corrcoef(one.samples, other.samples)[0, 1] > 0.99
-
-
-def test_process_starts_only_under_load_and_is_replaced_when_killed(tmp_path, voice, talk):
-    long, before = (
-        replace(source(media.save(tmp_path / "a.wav", talk)), seconds=200),
-        psutil.Process().children(),
-    )
-    with closing(Decoders(2)) as decoders, closing(PartReader(long, decoders=decoders)) as reader:
-        first = read(reader, 0, voice)
-        assert psutil.Process().children() == before
-        decoders.note_time(1e200)
-        second = read(reader, 1, voice)
-        (process,) = set(psutil.Process().children()) - set(before)
-        process.kill()
-        third = read(reader, 2, voice)
-    assert np.allclose(
-        np.concatenate([first.samples, second.samples, third.samples]),
-        talk[: round(third.end * RATE)],
-        atol=1e-4,
-    )
-    assert set(psutil.Process().children()) <= set(before)
-
-
-@pytest.mark.parametrize(
     "steady",
     [media.silence(9), media.hiss(9), np.float32(np.sin(np.arange(9 * RATE) * 2 * np.pi * 50 / RATE))],
     ids=["silence", "hiss", "hum"],
@@ -211,20 +340,3 @@ def test_loudness_leaves_out_steady_sound_but_not_speech_under_it(steady):
     mixed = steady + np.pad(speech * np.float32(0.05 / speech.std()), (3 * RATE, 6 * RATE - len(speech)))
     (window,) = cut_windows(LoudnessActivity().scan([mixed]), 40)
     assert 1 < window.start < 3.2 < 2.8 + len(speech) / RATE < window.end
-
-
-@pytest.mark.parametrize("rate", [8_000, 22_050, 48_000])
-def test_mp3_is_passed_over_by_its_headers_to_the_very_sample(tmp_path, talk, monkeypatch, rate):
-    def counting(data, most):
-        counts.append((found := count_frames(data, most))[0])
-        return found
-
-    path, counts = media.save(tmp_path / "a.mp3", talk[: 150 * RATE], codec="mp3", rate=rate), []
-    monkeypatch.setattr("speechfleet.worker.audio.recording.count_frames", counting)
-    monkeypatch.setattr(blocks, "_PASSING_SECONDS", 99)
-    with closing(blocks.Cursor(source(path), None)) as cursor:
-        last = cursor.read(2)
-    assert sum(counts) * (1152 if rate > 24_000 else 576) / rate == pytest.approx(138, abs=1)
-    expected = np.concatenate(list(Recording(source(path))))[blocks.block_start(2) :]
-    assert (len(last.samples), last.damage) == (len(expected), [])
-    assert np.allclose(last.samples[:-999], expected[:-999], atol=1e-4)
