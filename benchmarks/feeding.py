@@ -1,62 +1,114 @@
-"""How fast a worker can feed its device, and how busy it keeps one.
+"""What feeding a device costs a worker, how fast it can feed one, and how busy it keeps one. The engine is a stand-in.
 
-make bench-feeding SPEECH=/path/to/speech [ARGS="--rounds 1 --only long"]
+make bench-feeding SPEECH=/path/to/speech [ARGS="--rounds 1 --only cpu long --minutes 20"]
 """
 
 import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from corpus import joined, read_set
+import psutil
+from corpus import Clip, read_set
+from recordings import copies, long_mp3
 from report import options_parser, print_table, processor
-from stand import Stand, stand, timed
+from stand import Stand, cpu_seconds, stand, timed
 
 from rig.parakeet import tiny_parakeet
-from speechfleet.worker.devices.cpu import usable_cores
 
-_PARTS = ("long", "short", "busy")
-#: The chapters, which last 13 minutes, are repeated this often.
-_COPIES = 5
-_SHORT_SECONDS = 20
+_PARTS = ("cpu", "long", "short", "busy")
+_UNIT = "asr-parakeet"
+_JOB_PROCESSES = 2
+_SHORT_SECONDS, _CLIPS_A_MINUTE = 20, 25
 _FFMPEG = ("ffmpeg", "-nostdin", "-v", "error", "-y")
 #: What the stand-in sleeps for each batch, and the seconds of audio that it takes in one.
-_STAND_IN = ("0.75", "400")
+_INSTANT, _SLOW = ("0", "3840"), ("0.75", "400")
 
 
-def make_inputs(speech: Path, folder: Path) -> tuple[Path, list[Path], float]:
-    """One long file and the same sound in short ones, as 44.1 kHz stereo MP3s, and its seconds."""
-    talk = joined(read_set(speech / "chapters") * _COPIES, folder / "talk.wav")
-    encode = [*_FFMPEG, "-i", str(talk.path), "-ar", "44100", "-ac", "2", "-b:a", "128k"]
-    subprocess.run([*encode, folder / "long.mp3"], check=True)
+@dataclass(frozen=True)
+class Inputs:
+    #: An MP3 for each job process.
+    long: list[Path]
+    #: The sound of one of those, in short MP3s.
+    short: list[Path]
+    seconds_each: float
+    #: FLAC files, which are alone in their folder.
+    clips: list[Clip]
+
+
+def make_inputs(speech: Path, minutes: int, folder: Path) -> Inputs:
+    clips = read_set(speech / "clips")
+    talk = long_mp3(clips, 60 * minutes, folder / "talk.mp3")
     cut = ["-c", "copy", "-f", "segment", "-segment_time", str(_SHORT_SECONDS), str(folder / "short%04d.mp3")]
-    subprocess.run([*_FFMPEG, "-i", folder / "long.mp3", *cut], check=True)
-    return folder / "long.mp3", sorted(folder.glob("short*.mp3")), talk.seconds
+    subprocess.run([*_FFMPEG, "-i", talk.path, *cut], check=True)
+    return Inputs(
+        [each.path for each in copies([talk], _JOB_PROCESSES, folder / "long")],
+        sorted(folder.glob("short*.mp3")),
+        talk.seconds,
+        copies(clips, _CLIPS_A_MINUTE * minutes, folder / "clips"),
+    )
+
+
+def transcribe(site: Stand, files: Sequence[Path]) -> None:
+    jobs = [site.fleet.transcribe(file.as_uri(), unit=_UNIT) for file in files]
+    if not "".join(job.result().text for job in jobs):
+        raise RuntimeError("the transcripts are empty")
+
+
+@contextmanager
+def stand_in(site: Stand, inputs: Inputs, pace: Sequence[str]) -> Iterator[psutil.Process]:
+    """A worker whose job processes are ready."""
+    settings = {"units__asr_parakeet__model": str(site.folder / "tiny"), "job_processes": str(_JOB_PROCESSES)}
+    worker = site.spawn("stand-in", sys.executable, "-m", "stand_in", *pace, device="cpu", **settings)
+    site.warm(worker, partial(transcribe, site, inputs.short[:16]))
+    yield psutil.Process(worker.pid)
+    worker.terminate()
+    worker.wait()
+
+
+def cpu_costs(worker: psutil.Process, work: Callable[[], object], rounds: int) -> list[float]:
+    """The median CPU seconds of the device process, of the job processes together, and of the parent."""
+    (device,) = worker.children()
+    groups, costs = ([device], device.children(), [worker]), []
+    if len(groups[1]) != _JOB_PROCESSES:
+        raise RuntimeError(f"the worker has {len(groups[1])} job processes")
+    for _ in range(rounds):
+        before = list(map(cpu_seconds, groups))
+        work()
+        costs.append([cpu_seconds(group) - spent for group, spent in zip(groups, before, strict=True)])
+    return [statistics.median(column) for column in zip(*costs, strict=True)]
+
+
+def print_cpu_costs(site: Stand, worker: psutil.Process, inputs: Inputs, rounds: int) -> None:
+    long = cpu_costs(worker, partial(transcribe, site, inputs.long), rounds)
+    short = cpu_costs(worker, partial(site.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds)
+    hours, jobs = len(inputs.long) * inputs.seconds_each / 3600, len(inputs.clips)
+    print_table(
+        ("CPU time", "Target", "Device process", "Job processes", "Parent"),
+        [
+            ["Long MP3s, s an audio hour", "0.15", *(f"{each / hours:.2f}" for each in long)],
+            ["A batch of FLAC clips, ms a job", "0.3", *(f"{1000 * each / jobs:.2f}" for each in short)],
+        ],
+    )
 
 
 def ffmpeg_seconds(files: Sequence[Path], *options: str) -> float:
-    """For a process on each core to get through them once. Each decodes all of a lone file, so its time is shared."""
-    cores = usable_cores()
-    work = list(files) * (cores if len(files) == 1 else 1)
+    """With as many processes at a time as the worker has job processes."""
 
     def decode(file: Path) -> None:
         subprocess.run([*_FFMPEG, "-i", file, *options, "-f", "null", "-"], check=True)
 
-    with ThreadPoolExecutor(cores) as pool:
-        return timed(lambda: list(pool.map(decode, work))) * len(files) / len(work)
+    with ThreadPoolExecutor(_JOB_PROCESSES) as pool:
+        return timed(lambda: list(pool.map(decode, files)))
 
 
-def transcribe(site: Stand, files: Sequence[Path]) -> None:
-    jobs = [site.fleet.transcribe(file, unit="asr-parakeet") for file in files]
-    if any(job.result().text for job in jobs):
-        raise RuntimeError("the model should say nothing")
-
-
-def feeding(site: Stand, name: str, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
+def feeding(site: Stand, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
     times = []
     for _ in range(rounds):
         times.append(
@@ -66,10 +118,20 @@ def feeding(site: Stand, name: str, files: Sequence[Path], seconds: float, round
                 ffmpeg_seconds(files, "-ar", "16000", "-ac", "1"),
             )
         )
-        print(name, *(f"{each:.2f} s" for each in times[-1]), file=sys.stderr, flush=True)
+        print(*(f"{each:.2f} s" for each in times[-1]), file=sys.stderr, flush=True)
     rates = [f"{seconds / statistics.median(column):.0f}" for column in zip(*times, strict=True)]
     plain, resampled = (f"{statistics.median(each[at] / each[0] for each in times):.2f}" for at in (1, 2))
-    return [name, rates[0], rates[1], plain, rates[2], resampled]
+    return [rates[0], rates[1], plain, rates[2], resampled]
+
+
+def print_feeding(site: Stand, inputs: Inputs, parts: Sequence[str], rounds: int) -> None:
+    rows = []
+    if "long" in parts:
+        seconds = len(inputs.long) * inputs.seconds_each
+        rows.append(["Long", *feeding(site, inputs.long, seconds, rounds), "0.85"])
+    if "short" in parts:
+        rows.append(["Short", *feeding(site, inputs.short, inputs.seconds_each, rounds), ""])
+    print_table(("MP3s", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio", "Target"), rows)
 
 
 def busy_share(site: Stand, files: Sequence[Path]) -> float:
@@ -80,38 +142,33 @@ def busy_share(site: Stand, files: Sequence[Path]) -> float:
     return sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
 
 
+def print_busy_shares(site: Stand, inputs: Inputs, rounds: int) -> None:
+    rows = [
+        [name, ", ".join(f"{busy_share(site, files):.1%}" for _ in range(rounds))]
+        for name, files in (("Long", inputs.long), ("Short", inputs.short * 2))
+    ]
+    print_table(("Backlog", "Device busy, by round"), rows)
+
+
 def main() -> None:
     parser = options_parser(__doc__, _PARTS)
+    parser.add_argument("--minutes", type=int, default=60, help="of a long file; the other inputs follow it")
     options = parser.parse_args()
     if not shutil.which("ffmpeg"):
         parser.error("the ffmpeg program is the peer, and must be installed")
     print(f"{processor()}\n")
     with stand(units=()) as site:
-        long, short, seconds = make_inputs(options.speech, site.folder)
-        tiny_parakeet(model := site.folder / "tiny", silent=True)
-        settings = {"units__asr_parakeet__model": str(model), "device": "cpu"}
+        inputs = make_inputs(options.speech, options.minutes, site.inputs)
+        tiny_parakeet(site.folder / "tiny")
         site.spawn("beat", str(Path(sys.executable).with_name("speechfleet")), "beat")
-        worker = site.worker(plain=False, **settings)
-        transcribe(site, short[:8])
-        works = {"long": [long], "short": short}
-        rows = [
-            feeding(site, name, works[name], seconds, options.rounds)
-            for name in works
-            if name in options.only
-        ]
-        print_table(("Files", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio"), rows)
+        if set(options.only) - {"busy"}:
+            with stand_in(site, inputs, _INSTANT) as worker:
+                if "cpu" in options.only:
+                    print_cpu_costs(site, worker, inputs, options.rounds)
+                print_feeding(site, inputs, options.only, options.rounds)
         if "busy" in options.only:
-            worker.terminate()
-            worker.wait()
-            site.spawn("stand-in", sys.executable, "-m", "stand_in", *_STAND_IN, **settings)
-            shares = {
-                name: [f"{busy_share(site, files * 2):.1%}" for _ in range(options.rounds)]
-                for name, files in works.items()
-            }
-            print_table(
-                ("Backlog", "Device busy, by round"),
-                [[name, ", ".join(each)] for name, each in shares.items()],
-            )
+            with stand_in(site, inputs, _SLOW):
+                print_busy_shares(site, inputs, options.rounds)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,9 @@ from speechfleet.client.redis_server import find_redis_server
 
 HERE = Path(__file__).resolve().parent
 UNITS = "abc"
+_SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
+#: A worker is quiet when it uses less than this share of a core for this long.
+_QUIET_SHARE, _QUIET_SECONDS = 0.1, 1
 
 
 def until(condition: Callable[[], object], seconds: float = 300) -> None:
@@ -38,6 +41,15 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
+
+
+def family(worker: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """Its parent, its device process and its job processes."""
+    return [parent := psutil.Process(worker.pid), *parent.children(recursive=True)]
+
+
 def mebibytes_at_peak(status: str) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
@@ -46,6 +58,9 @@ class Stand:
     def __init__(self, stack: ExitStack, max_wait: float, units: Sequence[str]) -> None:
         self._stack = stack
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        #: Workers read its files in place.
+        self.inputs = self.folder / "inputs"
+        self.inputs.mkdir()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -60,8 +75,8 @@ class Stand:
         until(lambda: "Ready to accept" in self.log("redis"))
         tables = "".join(f'[units.{unit}]\nkind = "function"\nloader = "sleeper:load"\n' for unit in units)
         (config := self.folder / "speechfleet.toml").write_text(
-            f'redis_url = "{self.url}"\ndata_dir = "data"\n[residency]\ncoload = false\n'
-            f"[arbiter]\nmax_wait_seconds = {max_wait}\n{tables}"
+            f'redis_url = "{self.url}"\ndata_dir = "data"\ninput_roots = ["inputs"]\n'
+            f"[residency]\ncoload = false\n[arbiter]\nmax_wait_seconds = {max_wait}\n{tables}"
         )
         self.fleet = stack.enter_context(Fleet(config=config))
         self.celery = stack.enter_context(Celery(broker=self.url, backend=self.url, set_as_current=False))
@@ -77,7 +92,7 @@ class Stand:
             quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
             process = self.spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
         else:
-            command = [str(Path(sys.executable).with_name("speechfleet")), "worker", "--name", name]
+            command = [_SPEECHFLEET, "worker", "--name", name]
             process = self.spawn(name, *command, **settings)
 
         self.workers.append(process)
@@ -89,6 +104,31 @@ class Stand:
 
         until(is_ready)
         return process
+
+    @staticmethod
+    def warm(worker: subprocess.Popen[bytes], backlog: Callable[[], object]) -> None:
+        """A unit's first backlog starts the job processes, which are ready once they have gone quiet."""
+        backlog()
+        processes = family(worker)
+
+        def is_quiet() -> bool:
+            before = cpu_seconds(processes)
+            time.sleep(_QUIET_SECONDS)
+            return cpu_seconds(processes) - before < _QUIET_SHARE * _QUIET_SECONDS
+
+        until(is_quiet)
+        job_processes = [each for child in processes[0].children() for each in child.children()]
+        before = cpu_seconds(job_processes)
+        backlog()
+        if job_processes and cpu_seconds(job_processes) == before:
+            raise RuntimeError("the job processes have started, but take no jobs")
+
+    def batch(self, source: Path, *options: str) -> Path:
+        """Run the `speechfleet batch` command. Returns the new folder that has its outputs."""
+        out = Path(tempfile.mkdtemp(dir=self.folder))
+        if self.spawn("batch", _SPEECHFLEET, "batch", str(source), "--out", str(out), *options).wait():
+            raise RuntimeError(self.log("batch"))
+        return out
 
     def send(self, unit: str, seconds: float = 0, *, awaited: bool = True) -> AsyncResult:
         app = self.celery if awaited else self._sender
@@ -106,9 +146,8 @@ class Stand:
 
     @staticmethod
     def peak_mebibytes(worker: subprocess.Popen[bytes]) -> float:
-        """Of its parent, its child and that one's decoder processes together, on Linux."""
-        family = (parent := psutil.Process(worker.pid), *parent.children(recursive=True))
-        return sum(mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family)
+        """Of all its processes together, on Linux."""
+        return sum(mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family(worker))
 
     def loads(self) -> int:
         with suppress(FileNotFoundError):
@@ -132,8 +171,9 @@ class Stand:
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    if process.poll() is None:  # The id of one that has ended may be another's by now.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager

@@ -1,33 +1,53 @@
-"""A worker whose Parakeet only sleeps: python -m stand_in SECONDS_A_BATCH AUDIO_SECONDS_A_BATCH
+"""A worker whose Parakeet does no arithmetic: python -m stand_in SECONDS_A_BATCH AUDIO_SECONDS_A_BATCH
 
-It notes each batch's start and end in the file `batches`.
+Its model is that of `rig.parakeet.tiny_parakeet`. If batches take any time, it notes each one's start and end in the
+file `batches`.
 """
 
+import runpy
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from speechfleet.tasks import app
-from speechfleet.worker.audio.samples import Samples
+import numpy as np
+
+from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.units.parakeet import unit
-from speechfleet.worker.units.parakeet.engine import Token
+from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
+from speechfleet.worker.units.parakeet.engine import Token, Tokens, pack_tokens
+
+#: A token for every three frames of 80 ms is about four a second, as in speech.
+_TOKEN_FRAMES = 3
+_SENTENCE = "▁t h ▁o ▁w e ▁i ▁f n ▁a ▁s o ▁w ▁g o ▁t ▁m k ▁b y ▁n ."
+_LONGEST_SECONDS = 600
 
 
-class SleepingEngine:
-    batch_seconds = int(sys.argv[2])
+class StandInEngine:
+    def __init__(self, checkpoint: Checkpoint, seconds: float, batch_seconds: int) -> None:
+        self._seconds, self.batch_seconds = seconds, batch_seconds
+        self._token_samples = round(_TOKEN_FRAMES * checkpoint.frame_seconds * RATE)
+        sentence = list(map(checkpoint.tokenizer().token_to_id, _SENTENCE.split()))
+        ids = np.resize(sentence, _LONGEST_SECONDS * RATE // self._token_samples)
+        self._tokens = pack_tokens(
+            [Token(id, at * _TOKEN_FRAMES, _TOKEN_FRAMES, 0.99) for at, id in enumerate(ids)]
+        )
 
-    def encode(self, windows: Sequence[Samples]) -> list[Samples]:
-        if sum(map(len, windows)) > 16_000:  # Not the load's trial
+    def encode(self, windows: Sequence[Samples]) -> Sequence[Samples]:
+        if self._seconds and sum(map(len, windows)) > RATE:  # Not the load's trial
             start = time.monotonic()
-            time.sleep(float(sys.argv[1]))
+            time.sleep(self._seconds)
             with Path("batches").open("a") as file:
                 print(start, time.monotonic(), file=file)
-        return list(windows)
+        return windows
 
-    def search(self, windows: Sequence[Samples]) -> list[list[Token]]:
-        return [[] for _ in windows]
+    def search(self, windows: Sequence[Samples]) -> list[Tokens]:
+        """The tokens leave no gap, so no window gets a second pass."""
+        return [self._tokens[: len(window) // self._token_samples] for window in windows]
 
 
-unit._open_engine = lambda *_: SleepingEngine()
-app.start(["worker", "--hostname", "stand-in", "--without-mingle"])
+if __name__ == "__main__":
+    seconds, batch_seconds = float(sys.argv[1]), int(sys.argv[2])
+    unit._open_engine = lambda checkpoint, *_: StandInEngine(checkpoint, seconds, batch_seconds)
+    sys.argv[1:] = ["worker", "stand-in"]
+    runpy.run_module("speechfleet.tasks", run_name="__main__")
