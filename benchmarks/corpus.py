@@ -3,6 +3,7 @@
 import csv
 import wave
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jiwer
@@ -65,6 +66,7 @@ def error_rate(clips: list[Clip], heard: list[str]) -> float:
     )
 
 
+@cache
 def normal(text: str, language: str) -> str:
     if language == "en":
         return _ENGLISH(text)

@@ -1,6 +1,6 @@
-"""All that needs a card, in under 8 minutes, with one Markdown report. A step that fails doesn't stop the others.
+"""All that needs a GPU, in under 9 minutes, with one Markdown report. A step that fails doesn't stop the others.
 
-make gpu-check [SPEECH=/path/to/speech] [ARGS="--only whisper parakeet"]
+make gpu-check [SPEECH=/path/to/speech] [ARGS="--only parakeet whisper"]
 """
 
 import argparse
@@ -23,9 +23,17 @@ from report import processor
 from speechfleet.contract.cards import find_cards
 
 ROOT = Path(__file__).resolve().parents[1]
-_SECONDS = 470
-#: Each step, and the seconds that are kept for it, however slow those before it are.
-_STEPS = {"tests": 60, "fleet": 70, "errors": 20, "whisper": 130, "parakeet": 60, "kokoro": 30}
+#: Each step, and its share of the check's time. What a step leaves of that goes to those after it.
+_STEPS = {
+    "tests": 60,
+    "fleet": 80,
+    "parakeet": 100,
+    "whisper": 100,
+    "parakeet-engine": 50,
+    "whisper-engine": 100,
+    "kokoro-engine": 30,
+}
+_TEST_STEPS = ("tests", "fleet")
 _LOG_LINES = 40
 
 
@@ -63,7 +71,7 @@ class Step:
         return Outcome(self._name, result, time.monotonic() - self._started, *texts)
 
     def _kill(self) -> None:
-        """With the workers and the Redis that it started, which would keep the card."""
+        """With the workers and the Redis that it started, which would keep the GPU."""
         if self._process.poll() is None:
             for process in (step := psutil.Process(self._process.pid), *step.children(recursive=True)):
                 with suppress(psutil.NoSuchProcess):
@@ -79,37 +87,32 @@ def arguments_of(name: str, device: str, speech: Path | None) -> list[str]:
         return [*pytest, "--continue-on-collection-errors", "-m", "cuda", *map(str, files)]
     if name == "fleet":
         return [*pytest, "tests/gpu/test_fleet.py", f"--device={device}"]
+    kind, _, is_engine = name.partition("-")
     return [
-        "benchmarks/gpu_speed.py",
-        name,
+        "benchmarks/gpu_engines.py" if is_engine else "benchmarks/gpu_fleet.py",
+        kind,
         f"--device={device}",
         *([f"--speech={speech.resolve()}"] if speech else []),
     ]
 
 
-def run_steps(names: Sequence[str], device: str, speech: Path | None, folder: Path) -> Iterator[Outcome]:
+def run_steps(
+    names: Sequence[str], device: str, speech: Path | None, seconds: int, folder: Path
+) -> Iterator[Outcome]:
     # The clock starts after any download.
-    yield Step("fetch", ["benchmarks/gpu_models.py", "fetch"], folder).finish(None)
-    end = time.monotonic() + _SECONDS
-    # Large models are written and converted on the host while the tests run, and before anything is timed.
-    is_timed = {"whisper", "parakeet", "kokoro"}.__contains__
-    preparing = (
-        Step("models", ["benchmarks/gpu_models.py", device], folder) if any(map(is_timed, names)) else None
-    )
-    for number, name in enumerate(names):
-        if preparing and is_timed(name):
-            yield preparing.finish(end - sum(_STEPS[each] for each in names[number:]))
-            preparing = None
-        deadline = end - sum(_STEPS[each] for each in names[number + 1 :])
+    yield Step("fetch", ["benchmarks/gpu_models.py", device, *names], folder).finish(None)
+    deadline = time.monotonic()
+    for name in names:
+        deadline += seconds * _STEPS[name] / sum(_STEPS[each] for each in names)
         yield Step(name, arguments_of(name, device, speech), folder).finish(deadline)
 
 
 def write_report(outcomes: Sequence[Outcome], device: str) -> str:
-    title = "a rehearsal on the CPU, with tiny models"
+    title = "a rehearsal on the CPU"
     if device != "cpu":
-        card = find_cards()[int(device.partition(":")[2])]
-        driver = f"{card.driver // 1000}.{card.driver % 1000 // 10}"
-        title = f"{card.name}, {card.total_bytes / 2**30:.0f} GiB, with a driver for CUDA {driver}"
+        gpu = find_cards()[int(device.partition(":")[2])]
+        driver = f"{gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
+        title = f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB, with a driver for CUDA {driver}"
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "transformers", "ctranslate2", "faster-whisper")
     )
@@ -122,12 +125,12 @@ def write_report(outcomes: Sequence[Outcome], device: str) -> str:
     for each in outcomes:
         counts = (
             f": {each.printed.splitlines()[-1].rpartition(' in ')[0]}"
-            if each.name in ("tests", "fleet") and each.printed
+            if each.name in _TEST_STEPS and each.printed
             else ""
         )
         lines.append(f"| {each.name} | {each.result}{counts.rstrip(': ')} | {each.seconds:.0f} |")
     for each in outcomes:
-        if each.name in ("errors", "whisper", "parakeet", "kokoro") and each.printed:
+        if each.name not in _TEST_STEPS and each.printed:
             lines += ["", each.printed]
     for each in outcomes:
         if each.result != "passed":
@@ -141,13 +144,14 @@ def main() -> int:
     parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu to rehearse")
     parser.add_argument("--speech", type=Path)
     parser.add_argument("--only", nargs="+", choices=_STEPS, default=list(_STEPS))
+    parser.add_argument("--seconds", type=int, default=sum(_STEPS.values()), help="for all the steps")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check.md")
     options = parser.parse_args()
     device = "cuda:0" if options.device == "cuda" else options.device
     if device not in ("cpu", *(f"cuda:{index}" for index in range(len(find_cards())))):
-        sys.exit(f"There is no NVIDIA card at {device} that CUDA can use. Check nvidia-smi.")
+        sys.exit(f"There is no NVIDIA GPU at {device} that CUDA can use. Check nvidia-smi.")
     with tempfile.TemporaryDirectory() as scratch:
-        outcomes = list(run_steps(options.only, device, options.speech, Path(scratch)))
+        outcomes = list(run_steps(options.only, device, options.speech, options.seconds, Path(scratch)))
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(report := write_report(outcomes, device))
     logs = (f"==== {each.name}\n{each.printed}\n{each.logged}\n" for each in outcomes)

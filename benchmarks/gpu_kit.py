@@ -13,24 +13,27 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import tomllib
 from collections.abc import Iterable
 from importlib.metadata import Distribution, distribution
 from pathlib import Path
 from unittest import mock
 
 import gpu_models
+from gpu_weights import ROUNDED, WHOLE, round_weights
 from huggingface_hub import constants
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from rig import CACHE
 from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices
 from speechfleet.client.redis_server import find_redis_server
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTHON = "3.12"
-_WANTED = (
-    "speechfleet[worker,piper,kokoro]",
+_EXTRAS = ("worker", "piper", "kokoro")
+_TOOLS = (
     "faster-whisper",
     "hypothesis",
     "jiwer",
@@ -41,21 +44,22 @@ _WANTED = (
 )
 #: The host has these. py-rattler only installs Redis, which the kit has.
 _LEFT_OUT = ("numpy", "onnxruntime", "py-rattler", "torch", "torchaudio")
-_MODELS = {
-    gpu_models.SMALL: "*",
+_SMALL_MODELS = {
+    gpu_models.TINY: "*",
     "onnx-community/pyannote-segmentation-3.0": "onnx/model.onnx",
     "rhasspy/piper-voices": "en/en_US/ljspeech/medium/*",
     KOKORO: "**/*.*",
 }
-_CLIPS = 24
-_PIECE_BYTES = 48 * 2**20
+_PIECE_BYTES = 58 * 2**20
 _PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
 def needed() -> list[Distribution]:
     """At the versions that are installed here, which the tests have passed with."""
     found: dict[str, Distribution] = {}
-    seen, pending = set(), list(map(Requirement, _WANTED))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    optional = (each for extra in _EXTRAS for each in project["optional-dependencies"][extra])
+    seen, pending = set(), list(map(Requirement, (*project["dependencies"], *optional, *_TOOLS)))
     while pending:
         name, extras = canonicalize_name((wanted := pending.pop()).name), frozenset(wanted.extras)
         if name not in _LEFT_OUT and (name, extras) not in seen:
@@ -67,7 +71,7 @@ def needed() -> list[Distribution]:
                     for extra in ("", *extras)
                 )
                 pending += [each] if not each.marker or any(map(each.marker.evaluate, facts)) else []
-    return [each for name, each in found.items() if name != "speechfleet"]
+    return list(found.values())
 
 
 def download(names: Iterable[str], folder: Path) -> None:
@@ -90,7 +94,7 @@ def add_wheels(folder: Path) -> None:
 def add_redis(folder: Path) -> None:
     """conda-forge's, which runs on any Linux, with the libraries that it brings."""
     with mock.patch.dict(os.environ, PATH=""):  # Not this machine's own
-        program = Path(find_redis_server(gpu_models.CACHE))
+        program = Path(find_redis_server(CACHE))
     linked = subprocess.check_output(["ldd", program], text=True)
     own = [
         Path(each)
@@ -102,22 +106,28 @@ def add_redis(folder: Path) -> None:
         shutil.copy(path, folder / place)
 
 
-def add_models(folder: Path) -> None:
+def add_from_hub(model: str, pattern: str, folder: Path) -> Path:
+    """In the layout of the hub's cache. Returns the folder that has the model's files."""
     hub = Path(constants.HF_HUB_CACHE)
-    for name, pattern in _MODELS.items():
-        main = hub / f"models--{name.replace('/', '--')}" / "refs" / "main"
-        for path in (main, *(main.parents[1] / "snapshots" / main.read_text()).glob(pattern)):
-            _copy(path, folder / "hub" / path.relative_to(hub))
-    shutil.copytree(gpu_models.CACHE / "models" / "resemblyzer", folder / "resemblyzer")
-    _copy(kokoro_voices() / "af_heart.bin", folder / "kokoro-voices" / "af_heart.bin")
+    main = hub / f"models--{model.replace('/', '--')}" / "refs" / "main"
+    snapshot = main.parents[1] / "snapshots" / main.read_text()
+    for path in (main, *snapshot.glob(pattern)):
+        _copy(path, folder / "hub" / path.relative_to(hub))
+    return folder / "hub" / snapshot.relative_to(hub)
 
 
-def add_clips(speech: Path, folder: Path) -> None:
-    header, *rows = (speech / "clips" / "refs.tsv").read_text(encoding="utf-8").splitlines()
-    rows = rows[:: max(1, len(rows) // _CLIPS)][:_CLIPS]
-    for name in (row.split("\t")[header.split("\t").index("file")] for row in rows):
-        _copy(speech / "clips" / name, folder / "clips" / name)
-    (folder / "clips" / "refs.tsv").write_text("\n".join([header, *rows, ""]), encoding="utf-8")
+def add_recogniser(model: str, folder: Path) -> None:
+    whole = gpu_models.folder_of(model) / WHOLE
+    add_from_hub(model, "*.txt", folder)
+    round_weights(whole, add_from_hub(model, "*.json", folder) / ROUNDED)
+
+
+def add_small_models(folder: Path) -> None:
+    gpu_models.fetch_small_models()
+    for model, pattern in _SMALL_MODELS.items():
+        add_from_hub(model, pattern, folder)
+    shutil.copytree(CACHE / "models" / "resemblyzer", folder / "test-cache" / "models" / "resemblyzer")
+    _copy(kokoro_voices() / "af_heart.bin", folder / "test-cache" / "kokoro-voices" / "af_heart.bin")
 
 
 def add_source(folder: Path) -> None:
@@ -129,10 +139,12 @@ def add_source(folder: Path) -> None:
             _copy(ROOT / name, folder / name)
 
 
-def pack(name: str, contents: Path, out: Path) -> None:
+def pack(contents: Path, out: Path) -> None:
     """One compressed stream, in pieces. Each archive has a piece, the digests of all, and the script."""
-    whole = Path(shutil.make_archive(str(contents), "gztar", contents))
-    pieces = []
+    name, whole, pieces = contents.name, contents.with_suffix(".tar.gz"), []
+    # Higher levels take several times as long over weights, and gain next to nothing.
+    with tarfile.open(whole, "w:gz", compresslevel=1) as stream:
+        stream.add(contents, ".")
     with whole.open("rb") as file:
         while data := file.read(_PIECE_BYTES):
             pieces.append(piece := whole.with_name(f"{name}.{len(pieces) + 1:02}"))
@@ -161,18 +173,21 @@ def main() -> None:
     shutil.rmtree(out := ROOT / "build" / "gpu-kit", ignore_errors=True)
     out.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
-        kit, cublas = Path(scratch, "kit"), Path(scratch, "cublas")
-        gpu_models.fetch()
-        add_source(kit / "source")
-        add_wheels(kit / "wheels")
-        add_redis(kit / "redis")
-        add_models(kit / "models")
-        if options.speech:
-            add_clips(options.speech, kit / "speech")
-        pack("kit", kit, out)
-        download(["nvidia-cublas-cu12"], cublas / "wheels")
-        pack("cublas", cublas, out)
-    print("On the host, unpack each with `tar xf`, and run gpu-kit/run.sh. The cublas archives are optional.")
+        base = Path(scratch, "base")
+        add_source(base / "source")
+        add_wheels(base / "wheels")
+        add_redis(base / "redis")
+        for path in (options.speech / "clips").iterdir() if options.speech else ():
+            _copy(path, base / "speech" / "clips" / path.name)
+        pack(base, out)
+        for kind, model in gpu_models.RECOGNISERS.items():
+            add_recogniser(model, Path(scratch, kind, "models"))
+            pack(Path(scratch, kind), out)
+        add_small_models(Path(scratch, "small", "models"))
+        pack(Path(scratch, "small"), out)
+    print(
+        "On the host, unpack each with `tar xf`, and run gpu-kit/run.sh. docs/gpu.md says what each step needs."
+    )
 
 
 if __name__ == "__main__":

@@ -15,40 +15,43 @@ if missing := [name for name in ("torch", "numpy", "onnxruntime") if not importl
     sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON to one that has them.")
 CHECK
 
-for name in kit cublas; do
-    if [ ! -e "$kit/$name.installed" ] && [ -e "$kit/$name.sha256" ]; then
-        (cd "$kit" && sha256sum --quiet --check "$name.sha256") || { echo "Unpack all of the $name archives first." >&2; exit 1; }
-        cat "$kit/$name".[0-9][0-9] | tar xz --no-same-owner -C "$kit"
-        if [ "$name" = kit ]; then
-            # The kit's packages come before the host's, which stay in view.
-            "$python" -m venv --without-pip "$kit/env"
-            "$python" -c 'import sys; print(*(each for each in sys.path if each.endswith("-packages")), sep="\n")' \
-                > "$kit/env/lib/python3.12/site-packages/host.pth"
-            unpacked=("$kit"/wheels/pip-*.whl)
-            "$kit/env/bin/python" "${unpacked[0]}/pip" install --quiet --no-index --ignore-installed "${unpacked[0]}"
-        fi
-        "$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --ignore-installed "$kit"/wheels/*.whl
-        rm -r "$kit/wheels"
-        touch "$kit/$name.installed"
-    fi
+for digests in "$kit"/*.sha256; do
+    name=$(basename "$digests" .sha256)
+    [ ! -e "$kit/$name.unpacked" ] || continue
+    (cd "$kit" && sha256sum --quiet --check "$digests") || { echo "Unpack all of the $name archives first." >&2; exit 1; }
+    cat "$kit/$name".[0-9][0-9] | tar xz --no-same-owner -C "$kit"
+    touch "$kit/$name.unpacked"
 done
-"$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable "$source"
-mkdir -p "$source/build/test-cache/models"
-cp -r "$kit/models/resemblyzer" "$source/build/test-cache/models/"
-cp -r "$kit/models/kokoro-voices" "$source/build/test-cache/"
+[ -e "$kit/base.unpacked" ] || { echo "Unpack the base archives first." >&2; exit 1; }
 
-# faster-whisper, a peer, asks for cuBLAS 12 by name, and has been seen to run on torch's 13.
-if [ ! -e "$kit/cublas.installed" ]; then
-    newer=$("$python" -c 'import glob, sys; print(*[path for each in sys.path for path in glob.glob(f"{each}/nvidia/*/lib/libcublas.so.13")][:1])')
-    if [ -n "$newer" ]; then
-        mkdir -p "$kit/lib"
-        ln -sf "$newer" "$kit/lib/libcublas.so.12"
-        export LD_LIBRARY_PATH="$kit/lib:$(dirname "$newer")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-        export GPU_CHECK_NOTE="faster-whisper ran on torch's cuBLAS 13, under the name of cuBLAS 12."
-    fi
+if [ -d "$kit/wheels" ]; then
+    # The kit's packages come before the host's, which stay in view.
+    "$python" -m venv --without-pip "$kit/env"
+    "$python" -c 'import sys; print(*(each for each in sys.path if each.endswith("-packages")), sep="\n")' \
+        > "$kit/env/lib/python3.12/site-packages/host.pth"
+    pip=("$kit"/wheels/pip-*.whl)
+    "$kit/env/bin/python" "${pip[0]}/pip" install --quiet --no-index --ignore-installed "${pip[0]}"
+    "$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --ignore-installed "$kit"/wheels/*.whl
+    rm -r "$kit/wheels"
+fi
+"$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable "$source"
+"$kit/env/bin/python" "$source/benchmarks/gpu_weights.py" "$kit/models"
+export GPU_CHECK_NOTE="Parakeet's and turbo's matrices were rounded to int8 for the kit, and restored to their own type."
+mkdir -p "$source/build/test-cache"
+[ ! -d "$kit/models/test-cache" ] || cp -r "$kit/models/test-cache/." "$source/build/test-cache/"
+
+# faster-whisper, a peer, asks for cuBLAS 12 by name. It runs on torch's 13, which spares the kit half a gigabyte.
+newer=$("$python" -c 'import glob, sys; print(*[path for each in sys.path for path in glob.glob(f"{each}/nvidia/*/lib/libcublas.so.13")][:1])')
+if [ -n "$newer" ]; then
+    mkdir -p "$kit/lib"
+    ln -sf "$newer" "$kit/lib/libcublas.so.12"
+    export LD_LIBRARY_PATH="$kit/lib:$(dirname "$newer")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    GPU_CHECK_NOTE+=" faster-whisper had torch's cuBLAS 13, under the name of cuBLAS 12."
 fi
 
 export PATH="$kit/redis/bin:$PATH" PYTHONPATH="$source/tests" HF_HUB_CACHE="$kit/models/hub" HF_HUB_OFFLINE=1
 speech=()
 [ ! -d "$kit/speech" ] || speech=(--speech "$kit/speech")
-exec "$kit/env/bin/python" "$source/benchmarks/gpu_check.py" --out "$kit/report.md" "${speech[@]}" "$@"
+# The steps get what the set-up has left of nine minutes, so that the whole command stays under ten.
+exec "$kit/env/bin/python" "$source/benchmarks/gpu_check.py" --out "$kit/report.md" --seconds $((540 - SECONDS)) \
+    "${speech[@]}" "$@"

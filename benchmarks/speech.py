@@ -17,8 +17,9 @@ from piper import PiperVoice
 from stand import Stand, stand, timed
 
 from speechfleet.contract.config import load_settings
+from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.speakers.sharing import Speakers
+from speechfleet.worker.speakers.sharing import Speakers, find_speaker
 from speechfleet.worker.units.hub import model_file
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -123,9 +124,10 @@ def speaker_cache() -> None:
         unit = load(tiny_pocket(site.folder / "model", full_codec=True), "clone")
         reference = media.save(site.folder / "reference.wav", media.speech())
         settings = load_settings(site.folder / "speechfleet.toml")
+        spec = JobSpec(task="speechfleet.speak", unit="clone", priority="normal")
 
         def use(speakers: Speakers) -> None:
-            speakers.find("Ann").derive(unit.identity, unit.extract)
+            speakers.derive(find_speaker(site.redis, "Ann", spec), unit.identity, unit.extract)
 
         rounds = []
         for _ in range(9):

@@ -1,0 +1,152 @@
+"""One worker with a real recogniser, from files to transcripts. `make gpu-check` runs it for each recogniser."""
+
+import argparse
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import gpu_models
+import pynvml
+from corpus import Clip, error_rate
+from recordings import copies, long_mp3
+from stand import Stand, family, stand
+
+from speechfleet.contract.cards import find_cards
+
+_UNIT = "timed"
+_CLIP_SECONDS = 7
+#: Between the jobs of an idle worker, and between two readings of the GPU's busy share.
+_IDLE_SECONDS, _SAMPLE_SECONDS = 0.2, 0.05
+
+
+class Sizes(NamedTuple):
+    mp3s: int
+    clips: int
+    mp3_seconds: int = 1800
+    lone_mp3_seconds: int = 3600
+    rounds: int = 3
+    idle_rounds: int = 15
+
+
+#: Enough for several seconds of an H100's work in each round.
+_SIZES = {"parakeet": Sizes(mp3s=24, clips=8000), "whisper": Sizes(mp3s=6, clips=2000)}
+_REHEARSAL = Sizes(mp3s=2, clips=8, mp3_seconds=20, lone_mp3_seconds=40, rounds=1, idle_rounds=1)
+
+
+class Outcome(NamedTuple):
+    #: Of the median round.
+    seconds: float
+    #: In per cent. The errors are those of the worst round.
+    errors: float
+    busy: float | None
+
+
+#: Gives the transcript of each file.
+Work = Callable[[Sequence[Clip]], list[str]]
+
+
+def transcribe(site: Stand, files: Sequence[Clip]) -> list[str]:
+    jobs = [site.fleet.transcribe(file.path.as_uri(), unit=_UNIT) for file in files]
+    return [job.result().text for job in jobs]
+
+
+def transcribe_folder(site: Stand, files: Sequence[Clip]) -> list[str]:
+    """By the `speechfleet batch` command, whose start counts too."""
+    out = site.batch(files[0].path.parent, "--unit", _UNIT)
+    return [(out / f"{file.path.stem}.txt").read_text(encoding="utf-8") for file in files]
+
+
+@contextmanager
+def busy_shares(device: str) -> Iterator[list[int]]:
+    """The share of the time that a kernel was running, read again and again. Empty where NVML won't tell."""
+    shares, is_over = list[int](), threading.Event()
+
+    def sample() -> None:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            while not is_over.wait(_SAMPLE_SECONDS):
+                shares.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+    if device != "cpu":
+        uuid = find_cards()[int(device.partition(":")[2])].uuid
+        threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield shares
+    finally:
+        is_over.set()
+
+
+def measure(work: Work, files: Sequence[Clip], rounds: int, device: str, pause: float = 0) -> Outcome:
+    times, heard = [], []
+    with busy_shares(device) as shares:
+        for _ in range(rounds):
+            time.sleep(pause)
+            start = time.perf_counter()
+            heard.append(work(files))
+            times.append(time.perf_counter() - start)
+    errors = max(error_rate(list(files), each) for each in heard)
+    return Outcome(statistics.median(times), errors, statistics.fmean(shares) if shares else None)
+
+
+def print_row(name: str, figure: str, target: str, outcome: Outcome) -> None:
+    """At once, so that a step which runs out of time keeps what it has."""
+    busy = "" if outcome.busy is None else f"{outcome.busy:.0f}%"
+    print(f"| {name} | {figure} | {target} | {outcome.errors:.2f}% | {busy} |", flush=True)
+
+
+def print_measures(site: Stand, kind: str, device: str, speech: list[Clip]) -> None:
+    sizes = _REHEARSAL if device == "cpu" else _SIZES[kind]
+    talk = long_mp3(speech, sizes.mp3_seconds, site.inputs / "talk.mp3")
+    lone = long_mp3(speech, sizes.lone_mp3_seconds, site.inputs / "lone.mp3")
+    mp3s = copies([talk], sizes.mp3s, site.inputs / "mp3s")
+    clips = copies(speech, sizes.clips, site.inputs / "clips")
+    clip = min(clips, key=lambda each: abs(each.seconds - _CLIP_SECONDS))
+
+    model = gpu_models.recogniser(kind, device)
+    unit = {
+        f"units__{_UNIT}__kind": kind,
+        f"units__{_UNIT}__model": model,
+        f"units__{_UNIT}__engine": "torch",
+    }
+    processes = "2" if device == "cpu" else "auto"
+    worker = site.worker(plain=False, device=device, job_processes=processes, **unit)
+    by_client = partial(transcribe, site)
+    site.warm(worker, partial(by_client, [talk, *clips[: sizes.clips // 40 + 3]]))
+    print(f"{model}, through one worker with {len(family(worker)) - 2} job processes:\n")
+    print(f"| Measure | Result | Target for Parakeet | Word errors | GPU busy |\n{'|---' * 5}|")
+
+    outcome = measure(by_client, mp3s, sizes.rounds, device)
+    name = f"{len(mp3s)} MP3s of {talk.seconds:,.0f} s, audio s per s"
+    print_row(name, f"{len(mp3s) * talk.seconds / outcome.seconds:,.0f}", "8,000", outcome)
+
+    outcome = measure(by_client, [lone], sizes.rounds, device)
+    print_row(f"One MP3 of {lone.seconds:,.0f} s, s", f"{outcome.seconds:.2f}", "0.8", outcome)
+
+    outcome = measure(by_client, [clip], sizes.idle_rounds, device, _IDLE_SECONDS)
+    name = f"One clip of {clip.seconds:.0f} s on an idle worker, ms"
+    print_row(name, f"{1000 * outcome.seconds:.0f}", "40", outcome._replace(busy=None))
+
+    outcome = measure(partial(transcribe_folder, site), clips, 1, device)
+    mean = statistics.fmean(each.seconds for each in clips)
+    name = f"{len(clips):,} clips of {mean:.0f} s through `speechfleet batch`, a second"
+    print_row(name, f"{len(clips) / outcome.seconds:,.1f}", "800", outcome)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=_SIZES)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--speech", type=Path)
+    options = parser.parse_args()
+    with stand(units=()) as site:
+        print_measures(site, options.kind, options.device, gpu_models.clips(options.speech))
+
+
+if __name__ == "__main__":
+    main()
