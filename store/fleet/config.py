@@ -41,7 +41,9 @@ def read_config(redis: Redis, own: Settings) -> FleetConfig:
     """What is published, and `own` settings where nothing is."""
     batch = redis.pipeline(transaction=False).hgetall(keys.UNIT_INFO)
     described, (storage_url, limits) = batch.mget(keys.STORAGE_URL, keys.ADMISSION).execute()
-    units = {name: _parse_unit(text) for name, text in described.items()}
+    # Redis returns them in any order, and messages list them.
+    units = {name: _parse_unit(described[name]) for name in own.units if name in described}
+    units |= {name: _parse_unit(text) for name, text in sorted(described.items())}
     # A newer worker may publish limits that this client doesn't know.
     admission = AdmissionSettings.model_validate_json(limits, extra="ignore") if limits else own.admission
     units |= describe_units({name: unit for name, unit in own.units.items() if not find_unit(name, units)})

@@ -125,6 +125,8 @@ def decode(unit, jobs, batcher=None):
             errors |= {
                 each.token: error for each in sent if isinstance(each, Stop) and each.token not in errors
             }
+    if unit.is_stepped:
+        unit.run([])
     for job, own in items.items():
         answers = [
             each for message in sent if message.token is job for each in getattr(message, "answers", ())

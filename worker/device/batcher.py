@@ -15,13 +15,11 @@ from speechfleet.worker.pieces import Interim
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
 from speechfleet.worker.units.base import AnyModel
 
-#: While others are being prepared, pieces wait for them this share of a full batch's time, and at most this long.
-_FILL_SHARE, _FILL_SECONDS = 0.2, 0.5
-
 
 class Batcher:
-    def __init__(self, model: AnyModel, size: BatchSize, decode_burst: int) -> None:
-        self.model, self.size = model, size
+    def __init__(self, model: AnyModel, size: BatchSize, decode_burst: int, fill_seconds: float = 0) -> None:
+        """Pieces wait up to `fill_seconds` for those that are being prepared."""
+        self.model, self.size, self._fill_seconds = model, size, fill_seconds
         # A stepped model would drop the state of a piece that sits out a step.
         self._burst = 0 if model.is_stepped else decode_burst
         #: Each part, with the weight that it has queued and whether it needs its runner's CPU.
@@ -56,14 +54,12 @@ class Batcher:
             self._count(part, -1, *counted)
             self.preparing.discard(part)
 
-    def seconds_to_batch(self, *, expects_more: bool) -> float:
-        """How long the pieces may wait, if nothing changes. `expects_more` says that parts are being claimed."""
+    def due_at(self, *, expects_more: bool) -> float:
+        """When to begin a batch, if nothing changes. `expects_more` says that parts are being claimed."""
         if not self.weight:
             return math.inf
-        may_grow = (
-            self.weight < self.budget and (expects_more or self.preparing) and not self.model.is_stepped
-        )
-        return self._due_at - time.monotonic() if may_grow else 0
+        may_grow = self.weight < self.budget and (expects_more or self.preparing)
+        return self._due_at if may_grow else 0
 
     def next_batch(self) -> Batch | None:
         """None if every part with pieces is behind with its reports."""
@@ -121,11 +117,6 @@ class Batcher:
         stop_part(part, error)
         if part in self.parts:
             self.update(part)
-
-    @property
-    def _fill_seconds(self) -> float:
-        pace = self.size.pace
-        return _FILL_SECONDS if pace is None else min(_FILL_SECONDS, _FILL_SHARE * pace * self.budget)
 
     def _count(self, part: TrackedPart, sign: int, weight: int, is_busy: bool) -> None:
         self.weight += sign * weight

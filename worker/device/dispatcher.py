@@ -16,7 +16,7 @@ from speechfleet.scheduler.batching import BatchSize
 from speechfleet.scheduler.dispatch import send_resume
 from speechfleet.scheduler.stages import BETWEEN_STEPS, ONE_AT_A_TIME
 from speechfleet.store.jobs.leases import Claim, PutBack
-from speechfleet.worker.device.batcher import stop_part
+from speechfleet.worker.device.batcher import Batcher, stop_part
 from speechfleet.worker.device.job_processes import JobProcesses, count_job_processes
 from speechfleet.worker.device.run import Run
 from speechfleet.worker.device.serial import run_riders
@@ -32,6 +32,8 @@ from speechfleet.worker.units.base import AnyModel
 
 #: The threads of one process share its GIL. More would prepare no faster, and would keep the device waiting.
 _MOST_THREADS = 8
+#: How long pieces wait for more. An idle GPU loses nothing by a small batch, but a CPU also needs its cores to prepare.
+_FILL_SECONDS, _CPU_FILL_SECONDS = 0.02, 0.5
 
 
 class Dispatcher:
@@ -84,10 +86,17 @@ class Dispatcher:
         self, unit: str, model: AnyModel, device: str, sizes: dict[str, BatchSize], load_seconds: float
     ) -> None:
         """Run the unit's parked parts and their riders. If the device fails, those that are left are parked again."""
-        run = Run(self._services, unit, model, sizes[unit], self._changed, partial(self._runners_for, unit))
+        settings = self._services.settings
+        # The host's share of a call or a chat is next to nothing, so a process would only add its delay.
+        is_light = model.is_serial or model.is_stepped
+        self._process_count = 0 if is_light else count_job_processes(settings, device, self._services.threads)
+        shares_cores = device == "cpu" and not self._process_count
+        fill_seconds = 0 if is_light else _CPU_FILL_SECONDS if shares_cores else _FILL_SECONDS
+        batcher = Batcher(model, sizes[unit], settings.arbiter.decode_burst, fill_seconds)
+        run = Run(self._services, unit, batcher, self._changed, partial(self._runners_for, unit))
         try:
             with self._changed:
-                self._begin(run, device, load_seconds)
+                self._begin(run, load_seconds)
             run.serve(self._processes.pin_memory if device.startswith("cuda") else lambda: None)
             if model.is_serial:
                 run_riders(unit, model, self._runner, run.next_rider, partial(self._track_call, unit))
@@ -163,17 +172,12 @@ class Dispatcher:
         """The job processes that are ready for the unit, and until there are any, the child's own threads."""
         return [runner for runner in self._processes.runners if unit in runner.units] or [self._own]
 
-    def _begin(self, run: Run, device: str, load_seconds: float) -> None:
+    def _begin(self, run: Run, load_seconds: float) -> None:
         services, model = self._services, run.batcher.model
         label, processor = model_label(services.settings.units[run.unit]), model.processor
         self._run = run
         offer = messages.Loaded(run.unit, model.new_processor, label, load_seconds)
-        # The host's share of such a job is next to nothing, so a process would only add its delay.
-        if model.is_serial or model.is_stepped:
-            self._reason, self._process_count = ONE_AT_A_TIME if model.is_serial else BETWEEN_STEPS, 0
-        else:
-            self._offer = offer
-            self._process_count = count_job_processes(services.settings, device, services.threads)
+        self._offer = offer if self._process_count else None
         self._admit(parts := self.parked(run.unit), run)
         if load_seconds:
             run.stop_cancelled(parts)
@@ -242,8 +246,8 @@ class Dispatcher:
                     part.queued.insert(0 if is_follow_up else len(part.queued), queued)
             case messages.Prepared(_, has_more, is_shareable, reason):
                 part.is_prepared = True
-                if run and self._offer:
-                    self._reason = reason
+                if run:
+                    self._reason = _reason_for(run.batcher.model) or reason
                     run.feeder.note_prepared(part, has_more=has_more, is_shareable=is_shareable)
             case messages.Awaiting(_, number):
                 part.awaited, part.unreported_batches = number, 0
@@ -322,3 +326,8 @@ class Dispatcher:
             # Housekeeping calls again.
             with suppress(RedisError, OperationalError):
                 send_resume(self._services.app, self._services.redis, self._worker_id)
+
+
+def _reason_for(model: AnyModel) -> str | None:
+    """Why the stage arbiter has no choice to make, if it has none."""
+    return ONE_AT_A_TIME if model.is_serial else BETWEEN_STEPS if model.is_stepped else None

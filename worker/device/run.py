@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable
 
 from speechfleet.contract.status import ENDED
-from speechfleet.scheduler.batching import BatchSize
 from speechfleet.store.jobs.records import Records
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.batches import Batch
@@ -16,7 +15,6 @@ from speechfleet.worker.device.tracking import Runner, TrackedPart
 from speechfleet.worker.jobs.errors import error_for
 from speechfleet.worker.jobs.messages import Preempt, Take
 from speechfleet.worker.jobs.time_limits import part_limit
-from speechfleet.worker.units.base import AnyModel
 
 #: How often a run looks for new jobs, urgent ones and cancels, unless it is in a batch.
 _LOOK_SECONDS = 0.1
@@ -31,26 +29,21 @@ class Run:
         self,
         services: ChildServices,
         unit: str,
-        model: AnyModel,
-        size: BatchSize,
+        batcher: Batcher,
         changed: threading.Condition,
         runners: Callable[[], list[Runner]],
     ) -> None:
         """`runners` gives those that may take riders now."""
-        settings = services.settings
-        self._services, self._selector, self._changed, self._runners = (
-            services,
-            services.selector,
-            changed,
-            runners,
-        )
-        self.unit, self.time_limit = unit, part_limit(settings.units[unit])
-        self.batcher = Batcher(model, size, settings.arbiter.decode_burst)
-        self.feeder = Feeder(unit, self.batcher, services.selector, self.time_limit)
+        self._services, self._selector = services, services.selector
+        self._changed, self._runners = changed, runners
+        self.unit, self.time_limit = unit, part_limit(services.settings.units[unit])
+        self.batcher, self.feeder = batcher, Feeder(unit, batcher, services.selector, self.time_limit)
         #: The parts that are preempted, and have not ended yet.
         self.leaving: set[TrackedPart] = set()
         self._is_preempted = False
         self._looked_at = time.monotonic()
+        #: When the device's thread wakes by itself, if it sleeps.
+        self._wakes_at = 0.0
 
     def serve(self, between_batches: Callable[[], None]) -> None:
         """The device's loop. One job's error touches no other, and a fault of the device is raised."""
@@ -91,7 +84,7 @@ class Run:
     def advance(self) -> None:
         """After any change: take more jobs if there is room, and wake the device's thread if it has something to do."""
         self.feeder.feed(self._runners())
-        if not self.batcher.running and (self.batcher.weight or self._is_over):
+        if self._is_over or self._due_at < self._wakes_at:
             self._changed.notify_all()
 
     def stop_cancelled(self, parts: Iterable[TrackedPart]) -> None:
@@ -109,6 +102,10 @@ class Run:
     def _is_over(self) -> bool:
         return not (self.batcher.parts or self.feeder.asked)
 
+    @property
+    def _due_at(self) -> float:
+        return self.batcher.due_at(expects_more=self.feeder.asked > 0)
+
     def _next_batch(self) -> Batch | None:
         with self._changed:
             while True:
@@ -117,11 +114,13 @@ class Run:
                 self.feeder.feed(self._runners())
                 if self._is_over:
                     return None
-                seconds = self.batcher.seconds_to_batch(expects_more=self.feeder.asked > 0)
-                if seconds <= 0 and (batch := self.batcher.next_batch()):
+                due_at, now = self._due_at, time.monotonic()
+                if due_at <= now and (batch := self.batcher.next_batch()):
                     self.feeder.feed(self._runners())
                     return batch
-                self._changed.wait(min(_LOOK_SECONDS, seconds if seconds > 0 else math.inf))
+                self._wakes_at = min(now + _LOOK_SECONDS, due_at if due_at > now else math.inf)
+                self._changed.wait(self._wakes_at - now)
+                self._wakes_at = 0
 
     def _take_sweep(self) -> None:
         if self._selector.takes_sweep():

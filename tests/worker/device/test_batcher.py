@@ -130,13 +130,10 @@ def test_piece_that_a_part_waits_for_runs_however_many_of_its_later_ones_have():
         ("/", False, True, False),
     ],
 )
-def test_batch_waits_only_while_it_could_grow_and_nobody_listens(
-    monkeypatch, letters, is_prepared, expects_more, waits
-):
-    monkeypatch.setattr("time.monotonic", lambda: 100)
-    batcher = Batcher(Shouter(), BatchSize(), 0)
+def test_batch_waits_only_while_it_could_grow_and_nobody_listens(letters, is_prepared, expects_more, waits):
+    batcher = Batcher(Shouter(), BatchSize(), 0, 0.5)
     batcher.update(part(letters, since=100, is_prepared=is_prepared))
-    assert batcher.seconds_to_batch(expects_more=expects_more) == (0.5 if waits else 0)
+    assert max(100, batcher.due_at(expects_more=expects_more)) == (100.5 if waits else 100)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
