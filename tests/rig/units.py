@@ -6,6 +6,7 @@ import json
 import pickle
 import uuid
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -78,14 +79,12 @@ def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None,
     from speechfleet.worker.audio.parts import PartReader
     from speechfleet.worker.units.audio_part import AudioPart
 
-    reader = PartReader(replace(source(path), seconds=measure(source(path))), channels=channels)
-    job_key = uuid.uuid4().hex
+    measured, job_key, seams = replace(source(path), seconds=measure(source(path))), uuid.uuid4().hex, {}
 
     def part_for(number, unit):
-        excerpt = reader.read(number, unit.processor.voice)
-        if excerpt.place != "middle":
-            reader.close()
-        return AudioPart(job_key, number, reader.source, excerpt, model_runner(unit), voices, speakers)
+        with closing(PartReader(measured, seams.setdefault, channels)) as reader:
+            excerpt = reader.read(number, unit.processor.voice)
+        return AudioPart(job_key, number, measured, excerpt, model_runner(unit), voices, speakers)
 
     for number in itertools.count():
         yield (last := Work(kind.parse({"audio": str(path), **fields}), partial(part_for, number)))
