@@ -1,4 +1,6 @@
-"""A whole fleet on one device: the card under `make gpu-check`, and else the CPU. It needs only what the kit packs."""
+"""A whole fleet on one device: the GPU under `make gpu-check`, and else the CPU. It needs only what the kit packs."""
+
+import json
 
 import numpy as np
 import psutil
@@ -16,6 +18,7 @@ from speechfleet.contract.kinds import KINDS
 from speechfleet.worker.residency import CudaProbe
 
 WEIGHTS = 2**29
+WITHOUT_JOB_PROCESSES = ("function", "llm")
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def device(pytestconfig):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, device, pocket):
+def site(tmp_path_factory, device, pocket, sample):
     folder = tmp_path_factory.mktemp("gpu")
     tiny_parakeet(folder / "parakeet"), tiny_wav2vec2(folder / "ctc"), tiny_qwen(folder / "qwen")
     tiny_chat(folder / "chat", template="{{ messages[0].content }}")
@@ -46,13 +49,24 @@ def site(tmp_path_factory, device, pocket):
         large = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHTS} }}
         idle = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHTS}, idle_seconds = 2 }}
     """
-    with Site(folder, f'device = "{device}"', tables) as site:
+    with Site(folder, f'device = "{device}"\njob_processes = 2\nlog_format = "json"', tables) as site:
         site.first = site.worker()
+        # A backlog starts the job processes, and they stay for as long as any unit does.
+        for job in [site.fleet.transcribe(sample, unit="asr-parakeet") for _ in range(8)]:
+            job.result(120)
         yield site
 
 
 def resident(site, name="w1"):
     return {each.unit: each.device for each in site.status_of(name).resident}
+
+
+def done_by_job_processes(site, unit):
+    """How many of the unit's jobs they have finished."""
+    (device_process,) = psutil.Process(site.first.pid).children()
+    pids = {each.pid for each in device_process.children()}
+    lines = [json.loads(line) for line in site.log("w1").splitlines() if line.endswith("}")]
+    return sum(line["pid"] in pids and f"on {unit} succeeded" in line["message"] for line in lines)
 
 
 def free_bytes(site, device):
@@ -103,7 +117,12 @@ def test_every_kind_has_a_job_here():
 
 @pytest.mark.parametrize(("kind", "unit"), JOBS)
 def test_kind_runs_on_the_device(site, sample, device, kind, unit):
-    assert JOBS[kind, unit](site.fleet, sample, unit)
+    def has_run_in_a_job_process():
+        assert JOBS[kind, unit](site.fleet, sample, unit)
+        return kind in WITHOUT_JOB_PROCESSES or done_by_job_processes(site, unit)
+
+    # A unit's jobs run on the device process's threads until a job process has built its processor.
+    until(has_run_in_a_job_process, 120)
     assert resident(site)[unit] == (KINDS[kind].default_device or device)
     assert "without CUDA graphs" not in site.log("w1")
 
