@@ -90,9 +90,11 @@ class Converter:
             yield from self._resample([self._frame(row) for row in rows])
 
     def _checked(self, channels: list[Samples]) -> list[Samples]:
-        if all(each.min() > -_LOUDEST and each.max() < _LOUDEST for each in channels):  # False for NaN too.
+        with np.errstate(over="ignore", invalid="ignore"):
+            if all(np.vecdot(each, each) < _LOUDEST**2 for each in channels):  # False for NaN too.
+                return channels
+        if (is_sound := np.abs(channels) < _LOUDEST).all():
             return channels
-        is_sound = np.abs(channels) < _LOUDEST
         times = (self._position + np.flatnonzero(~is_sound.all(axis=0))) / self._own_rate
         self._damage.note(float(times[0]), float(times[-1]))
         return list(np.where(is_sound, channels, np.float32(0)))

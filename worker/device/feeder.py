@@ -19,11 +19,13 @@ _MOST_PARTS = 4
 _MOST_HELD = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LongJob:
     rank: int
-    #: The one runner that can go on with it cheaply. None if any can.
-    home: Runner | None
+    #: The runner that has it open, and reads on where it stopped.
+    home: Runner
+    #: Whether another runner could start one of its parts cheaply.
+    is_shareable: bool = False
 
 
 class Feeder:
@@ -55,9 +57,8 @@ class Feeder:
         weight = sum(piece.weight for piece in part.queued)
         self._part_weight = max(1, (self._part_weight + weight) / 2)
         if has_more:
-            self._long_jobs[part.info.job_id] = _LongJob(
-                part.info.rank, None if is_shareable else part.runner
-            )
+            job = self._long_jobs.setdefault(part.info.job_id, _LongJob(part.info.rank, part.runner))
+            job.is_shareable = is_shareable
 
     def forget(self, job_id: str) -> None:
         """Take no more of the job's parts, unless one of them says again that there are more."""
@@ -71,7 +72,7 @@ class Feeder:
         batcher, may_find = self._batcher, self._may_ask or self._long_jobs
         if batcher.model.is_serial or not (self.is_on and may_find and self._room() > 0):
             return
-        homes = [job.home for job in self._long_jobs.values() if job.home and job.home not in runners]
+        homes = [job.home for job in self._long_jobs.values() if not job.is_shareable]
         for runner in sorted({*runners, *homes}, key=lambda each: (batcher.busy[each], batcher.held[each])):
             is_free = not runner.take and batcher.busy[runner] < _FEW_BUSY
             count = min(self._room(), _MOST_BUSY - batcher.busy[runner], _MOST_HELD - batcher.held[runner])
@@ -100,21 +101,31 @@ class Feeder:
         picks = selector.riders_from(+batcher.ranks, ahead=batcher.running is not None)
         # The priorities' shares are counted in single jobs.
         count = 1 if selector.has_rivals() else count
-        for job_id, job in sorted(self._long_jobs.items(), key=lambda each: each[1].rank):
-            is_next = job.rank == next(
-                (pick.rank for pick in picks if pick.waiting or pick.rank == job.rank), None
+        if job_id := self._long_job_for(runner, runners, picks):
+            has_turn, is_invited = selector.took(self._long_jobs[job_id].rank), selector.has_idle_peer()
+            return Take(
+                self._unit, min(count, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
             )
-            if is_next and (job.home is runner if job.home else runner in runners):
-                has_turn, is_invited = selector.took(job.rank), selector.has_idle_peer()
-                return Take(
-                    self._unit, min(count, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
-                )
         if not (picks and self._may_ask and runner in runners):
             return None
         self._may_ask = self._has_backlog
         # Jobs are shared out, so that a few long ones don't all go to the first runner that asks.
         share = math.ceil(sum(pick.waiting for pick in picks) / len(runners))
-        return self._riders(picks, min(count, max(1, share)))
+        return self._riders(picks, 1 if self._long_jobs else min(count, max(1, share)))
+
+    def _long_job_for(self, runner: Runner, runners: Sequence[Runner], picks: Sequence[Pick]) -> str | None:
+        """A runner goes on with its own jobs. It helps with another's only if no job waits, since that costs a seek."""
+        # One message in the queue may be a long job's invitation to other workers.
+        has_backlog = sum(pick.waiting for pick in picks) > 1
+        jobs = sorted(self._long_jobs.items(), key=lambda each: (each[1].rank, each[1].home is not runner))
+        for job_id, job in jobs:
+            if job.is_shareable and job.home not in runners and runner in runners:
+                job.home = runner
+            may_help = job.is_shareable and runner in runners and not has_backlog
+            first = next((pick.rank for pick in picks if pick.waiting or pick.rank == job.rank), None)
+            if first == job.rank and (job.home is runner or may_help):
+                return job_id
+        return None
 
     def _riders(self, picks: Sequence[Pick], count: int) -> Take | None:
         first = next((pick for pick in picks if pick.waiting), None)
