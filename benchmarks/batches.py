@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from scheduling import PREFETCHES
-from stand import Stand, mebibytes_at_peak, stand
+from stand import Stand, cpu_seconds, mebibytes_at_peak, stand
 
 from speechfleet.store.fleet.presence import Presence
 
@@ -47,12 +47,17 @@ def write_no_ops(site: Stand, count: int) -> None:
 def rate(_: Path) -> None:
     """The whole command, from its start to its last file, against a plain worker that only drains a full queue."""
 
+    redis_costs = []
+
     def ours() -> float:
         with stand() as site:
             site.worker(plain=False)
             site.fleet.call("a", 0).result()
             write_no_ops(site, NO_OPS)
-            return NO_OPS / command(site, "batch", "rows.csv", "--out", "out")[0]
+            before = cpu_seconds([site.redis_process])
+            seconds, _ = command(site, "batch", "rows.csv", "--out", "out")
+            redis_costs.append((cpu_seconds([site.redis_process]) - before) / NO_OPS)
+            return NO_OPS / seconds
 
     def plain(prefetch: int) -> float:
         with stand() as site:
@@ -65,7 +70,7 @@ def rate(_: Path) -> None:
     peer = peers[:, np.median(peers, axis=0).argmax()]
     print(
         f"No-op rows a second: {np.median(own):,.0f}. Plain Celery's no-op tasks: {np.median(peer):,.0f}. "
-        f"Ratio: {np.median(own / peer):.2f}.",
+        f"Ratio: {np.median(own / peer):.2f}. Redis's CPU time for a row: {1000 * np.median(redis_costs):.2f} ms.",
         flush=True,
     )
 

@@ -72,10 +72,10 @@ def stand_in(site: Stand, inputs: Inputs, pace: Sequence[str]) -> Iterator[psuti
     worker.wait()
 
 
-def cpu_costs(worker: psutil.Process, work: Callable[[], object], rounds: int) -> list[float]:
-    """The median CPU seconds of the device process, of the job processes together, and of the parent."""
+def cpu_costs(site: Stand, worker: psutil.Process, work: Callable[[], object], rounds: int) -> list[float]:
+    """The median CPU seconds of the device process, of the job processes together, of the parent and of Redis."""
     (device,) = worker.children()
-    groups, costs = ([device], device.children(), [worker]), []
+    groups, costs = ([device], device.children(), [worker], [site.redis_process]), []
     if len(groups[1]) != _JOB_PROCESSES:
         raise RuntimeError(f"the worker has {len(groups[1])} job processes")
     for _ in range(rounds):
@@ -86,14 +86,14 @@ def cpu_costs(worker: psutil.Process, work: Callable[[], object], rounds: int) -
 
 
 def print_cpu_costs(site: Stand, worker: psutil.Process, inputs: Inputs, rounds: int) -> None:
-    long = cpu_costs(worker, partial(transcribe, site, inputs.long), rounds)
-    short = cpu_costs(worker, partial(site.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds)
+    long = cpu_costs(site, worker, partial(transcribe, site, inputs.long), rounds)
+    short = cpu_costs(site, worker, partial(site.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds)
     hours, jobs = len(inputs.long) * inputs.seconds_each / 3600, len(inputs.clips)
     print_table(
-        ("CPU time", "Target", "Device process", "Job processes", "Parent"),
+        ("CPU time", "Device process", "Job processes", "Parent", "Redis"),
         [
-            ["Long MP3s, s an audio hour", "0.15", *(f"{each / hours:.2f}" for each in long)],
-            ["A batch of FLAC clips, ms a job", "0.3", *(f"{1000 * each / jobs:.2f}" for each in short)],
+            ["Long MP3s, s an audio hour", *(f"{each / hours:.2f}" for each in long)],
+            ["A batch of FLAC clips, ms a job", *(f"{1000 * each / jobs:.2f}" for each in short)],
         ],
     )
 
@@ -128,10 +128,10 @@ def print_feeding(site: Stand, inputs: Inputs, parts: Sequence[str], rounds: int
     rows = []
     if "long" in parts:
         seconds = len(inputs.long) * inputs.seconds_each
-        rows.append(["Long", *feeding(site, inputs.long, seconds, rounds), "0.85"])
+        rows.append(["Long", *feeding(site, inputs.long, seconds, rounds)])
     if "short" in parts:
-        rows.append(["Short", *feeding(site, inputs.short, inputs.seconds_each, rounds), ""])
-    print_table(("MP3s", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio", "Target"), rows)
+        rows.append(["Short", *feeding(site, inputs.short, inputs.seconds_each, rounds)])
+    print_table(("MP3s", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio"), rows)
 
 
 def busy_share(site: Stand, files: Sequence[Path]) -> float:

@@ -66,9 +66,10 @@ class Stand:
             port = probe.getsockname()[1]
         self.url = f"redis://127.0.0.1:{port}/0"
         (cache := HERE.parent / "build" / "test-cache").mkdir(parents=True, exist_ok=True)
-        self.spawn(
+        server = self.spawn(
             "redis", find_redis_server(cache), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
         )
+        self.redis_process = psutil.Process(server.pid)
         self.redis = stack.enter_context(
             redis.Redis.from_url(self.url, decode_responses=True, socket_timeout=None)
         )

@@ -10,8 +10,10 @@ local function now()
   return clock
 end
 
+local folded = {}
 local function fold(unit)
-  return (string.gsub(string.lower(unit), '_', '-'))
+  folded[unit] = folded[unit] or string.gsub(string.lower(unit), '_', '-')
+  return folded[unit]
 end
 
 local function queue_of(unit, priority)
@@ -87,8 +89,26 @@ local function seconds_queued(so_far, since)
   return string.format('%.6f', (so_far or 0) + math.max(0, now() - (tonumber(since) or now())))
 end
 
+-- Counters are summed here and written as the script ends, since one that ends many jobs adds to the same few.
+local sums = {}
+
+local function add_to_sum(key, field, amount)
+  if (tonumber(amount) or 0) <= 0 then return end
+  sums[key] = sums[key] or {}
+  sums[key][field] = (sums[key][field] or 0) + amount
+end
+
+-- Every script's reply passes through this.
+local function after_writing_sums(reply)
+  for key, amounts in pairs(sums) do
+    for field, amount in pairs(amounts) do redis.call('HINCRBYFLOAT', key, field, amount) end
+    redis.call('EXPIRE', key, key == K.totals and K.demand_seconds or K.usage_seconds)
+  end
+  return reply
+end
+
 local function add_total(field, amount)
-  if (tonumber(amount) or 0) > 0 then redis.call('HINCRBYFLOAT', K.totals, field, amount) end
+  add_to_sum(K.totals, field, amount)
 end
 
 local function todays_usage()
@@ -96,11 +116,9 @@ local function todays_usage()
 end
 
 local function add_usage(owner, unit, name, amount)
-  if (tonumber(amount) or 0) <= 0 then return end
-  redis.call('HINCRBYFLOAT', todays_usage(), (owner or '') .. ' ' .. fold(unit) .. ' ' .. name, amount)
+  add_to_sum(todays_usage(), (owner or '') .. ' ' .. fold(unit) .. ' ' .. name, amount)
   -- For the key's quota, over all units.
-  if name == 'audio_seconds' then redis.call('HINCRBYFLOAT', todays_usage(), owner or '', amount) end
-  redis.call('EXPIRE', todays_usage(), K.usage_seconds)
+  if name == 'audio_seconds' then add_to_sum(todays_usage(), owner or '', amount) end
 end
 
 -- Counts a job that a worker has begun. `used` has its amounts, and without it the job was stopped, and counts the

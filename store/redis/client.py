@@ -120,4 +120,5 @@ def _script(name: str) -> tuple[str, str]:
     used = re.findall(r"_\w+", "".join(re.findall(r"^-- Uses: .*", own, re.MULTILINE)))
     names = ", ".join(f"{key} = '{value}'" for key, value in FOR_SCRIPTS.items())
     shared = [(folder / f"{part}.lua").read_text() for part in ("_shared", *used)]
-    return with_digest("\n".join([f"local K = {{{names}}}", *shared, own]))
+    body = f"return after_writing_sums((function()\n{own}\nend)())"
+    return with_digest("\n".join([f"local K = {{{names}}}", *shared, body]))

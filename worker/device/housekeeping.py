@@ -16,7 +16,7 @@ from speechfleet.worker.device.services import ChildServices
 logger = logging.getLogger(__name__)
 
 #: Stages change with every piece, and are published at most this often.
-_SHOW_SECONDS = 0.05
+_SHOW_SECONDS = 0.1
 _TIDY_SECONDS = 3
 
 

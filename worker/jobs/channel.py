@@ -11,8 +11,9 @@ import queue
 import sys
 import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO, Any
@@ -24,6 +25,8 @@ _MEMORY_BYTES = 64 * 2**20
 #: Smaller arrays go through the socket too.
 _LEAST_SHARED_BYTES = 2**14
 _ALIGNMENT = 64
+#: A packet costs the device process as much as several messages do.
+_LINGER_SECONDS = 0.03
 
 
 def new_memory() -> IO[bytes]:
@@ -75,6 +78,8 @@ class Channel:
 
     def __init__(self, connection: Connection, memory: SharedMemory, *, writes_memory: bool) -> None:
         self._connection, self._memory, self._writes_memory = connection, memory, writes_memory
+        #: While this says that more messages are on their way, a packet waits for them a little.
+        self.expects_more: Callable[[], bool] = bool
         self._outbox = queue.SimpleQueue[tuple[Any, ...] | None]()
         threading.Thread(target=self._write_packets, daemon=True).start()
 
@@ -103,6 +108,8 @@ class Channel:
     def _write_packet(self) -> bool:
         """False once the channel is closed."""
         waiting = [self._outbox.get()]
+        if self.expects_more():
+            time.sleep(_LINGER_SECONDS)
         while not self._outbox.empty():
             waiting.append(self._outbox.get())
         blocks: list[tuple[int, int]] = []

@@ -46,9 +46,9 @@ class JobRunner:
             app.settings, redis, self._leases, self._jobs, self._processors, self._outcomes
         )
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "part")
-        gate = StageGate(threads, app.settings.arbiter)
+        self.gate = StageGate(threads, app.settings.arbiter)
         self._around = Surroundings(
-            tell, gate, self._threads, self._leases, Records(redis), self._outcomes.commit
+            tell, self.gate, self._threads, self._leases, Records(redis), self._outcomes.commit
         )
         self._parts: dict[str, Part] = {}
 

@@ -21,6 +21,10 @@ class StageGate:
         #: Why the last part was let in.
         self.reason: str | None = None
 
+    def is_full(self) -> bool:
+        with self._lock:
+            return self._inside.total() >= self._threads
+
     def enter(self, stage: Stage) -> None:
         (turn := threading.Lock()).acquire()
         with self._lock:

@@ -1,5 +1,6 @@
 import socket
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,17 @@ def test_large_arrays_cross_in_shared_memory_and_all_else_in_the_packet(ends):
     text, *arrays = pass_on(ends, ("é", large, small, large[::2]))
     assert (text, [is_shared(each, ends[2]) for each in arrays]) == ("é", [True, False, False])
     assert [each.tolist() for each in arrays] == [large.tolist(), small.tolist(), large[::2].tolist()]
+
+
+def test_packet_waits_for_more_messages_while_they_are_expected(ends, monkeypatch):
+    sender, packets, _ = ends
+    monkeypatch.setattr(
+        "speechfleet.worker.jobs.channel.time", SimpleNamespace(sleep=lambda _: sender.send("late"))
+    )
+    assert pass_on(ends, "alone") == "alone"
+    sender.expects_more = iter([True, False]).__next__
+    sender.send("early")
+    assert next(packets) == ["early", "late"]
 
 
 def test_memory_is_used_again_only_once_no_view_of_it_is_left(ends):
