@@ -115,7 +115,8 @@ def test_full_disk_refuses_the_job_and_keeps_nothing(site, monkeypatch):
 
 
 def test_redis_that_is_nearly_full_keeps_its_room_for_accepted_jobs(site):
-    site.redis.set("ballast", b"x" * 20_000_000)
+    # Sending a large value would leave a buffer as large, which Redis frees at a time of its own.
+    site.redis.setrange("ballast", 40_000_000, "x")
     accepted = site.fleet.call("echo", 1)
     site.redis.config_set("maxmemory", round(1.07 * site.redis.info("memory")["used_memory"]))
     with pytest.raises(FleetUnreachable, match="redis_full"):
