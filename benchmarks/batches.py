@@ -8,15 +8,14 @@ import itertools
 import json
 import statistics
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from scheduling import PREFETCHES
-from stand import Stand, cpu_seconds, mebibytes_at_peak, stand
+from scheduling import PREFETCHES, no_op_rate
+from stand import SPEECHFLEET, Stand, cpu_seconds, mebibytes_at_peak, stand
 
 from speechfleet.store.fleet.presence import Presence
 
@@ -26,9 +25,9 @@ NO_OPS = 20_000
 
 def command(site: Stand, *args: str) -> tuple[float, float]:
     """Its seconds, and its peak memory in MiB, on Linux."""
-    start, program = time.perf_counter(), Path(sys.executable).with_name("speechfleet")
+    start = time.perf_counter()
     process = subprocess.Popen(
-        [program, *args], cwd=site.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [SPEECHFLEET, *args], cwd=site.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     peak = 0.0
     while process.poll() is None:
@@ -59,13 +58,9 @@ def rate(_: Path) -> None:
             redis_costs.append((cpu_seconds([site.redis_process]) - before) / NO_OPS)
             return NO_OPS / seconds
 
-    def plain(prefetch: int) -> float:
-        with stand() as site:
-            ids = [site.send("a", awaited=False).id for _ in range(3000)]
-            site.worker(plain=True, prefetch=prefetch)
-            return (len(ids) - 1) / (site.started(ids[-1]) - site.started(ids[0]))
-
-    rounds = np.array([[ours(), *map(plain, PREFETCHES)] for _ in range(ROUNDS)])
+    rounds = np.array(
+        [[ours(), *(no_op_rate(plain=True, prefetch=each) for each in PREFETCHES)] for _ in range(ROUNDS)]
+    )
     own, peers = rounds[:, 0], rounds[:, 1:]
     peer = peers[:, np.median(peers, axis=0).argmax()]
     print(

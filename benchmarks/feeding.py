@@ -18,7 +18,7 @@ import psutil
 from corpus import Clip, read_set
 from recordings import copies, long_mp3
 from report import options_parser, print_table, processor
-from stand import Stand, cpu_seconds, stand, timed
+from stand import SPEECHFLEET, Stand, cpu_seconds, stand, timed
 
 from rig.parakeet import tiny_parakeet
 
@@ -160,7 +160,7 @@ def main() -> None:
     with stand(units=()) as site:
         inputs = make_inputs(options.speech, options.minutes, site.inputs)
         tiny_parakeet(site.folder / "tiny")
-        site.spawn("beat", str(Path(sys.executable).with_name("speechfleet")), "beat")
+        site.spawn("beat", SPEECHFLEET, "beat")
         if set(options.only) - {"busy"}:
             with stand_in(site, inputs, _INSTANT) as worker:
                 if "cpu" in options.only:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx2
 import numpy as np
-from stand import Stand, mebibytes_at_peak, stand, until
+from stand import SPEECHFLEET, Stand, mebibytes_at_peak, stand, until
 
 from speechfleet.client import Fleet
 
@@ -38,7 +38,7 @@ def front(**settings: str) -> Iterator[tuple[Stand, httpx2.Client, int]]:
         site.worker(plain=False, units__llm__model="HuggingFaceTB/SmolLM2-135M-Instruct", **small | settings)
         process = site.spawn(
             "gateway",
-            str(Path(sys.executable).with_name("speechfleet")),
+            SPEECHFLEET,
             "gateway",
             "--port",
             "0",

@@ -63,21 +63,20 @@ def cold_job() -> None:
     row("A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True))
 
 
-def no_ops() -> None:
-    def rate(*, plain: bool, prefetch: int = 4, client: bool = False) -> float:
-        with stand() as site:
-            ids = [
-                (site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(3000)
-            ]
-            site.worker(plain=plain, prefetch=prefetch)
-            last = site.started(ids[-1])
-            return (len(ids) - 1) / (last - site.started(ids[0]))
+def no_op_rate(*, plain: bool, prefetch: int = 4, client: bool = False) -> float:
+    with stand() as site:
+        ids = [(site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(3000)]
+        site.worker(plain=plain, prefetch=prefetch)
+        last = site.started(ids[-1])
+        return (len(ids) - 1) / (last - site.started(ids[0]))
 
+
+def no_ops() -> None:
     rounds = [
         [
-            rate(plain=False),
-            rate(plain=False, client=True),
-            *(rate(plain=True, prefetch=each) for each in PREFETCHES),
+            no_op_rate(plain=False),
+            no_op_rate(plain=False, client=True),
+            *(no_op_rate(plain=True, prefetch=each) for each in PREFETCHES),
         ]
         for _ in range(ROUNDS)
     ]

@@ -22,7 +22,7 @@ from speechfleet.client.redis_server import find_redis_server
 
 HERE = Path(__file__).resolve().parent
 UNITS = "abc"
-_SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
+SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
 #: A worker is quiet when it uses less than this share of a core for this long.
 _QUIET_SHARE, _QUIET_SECONDS = 0.1, 1
 
@@ -93,7 +93,7 @@ class Stand:
             quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
             process = self.spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
         else:
-            command = [_SPEECHFLEET, "worker", "--name", name]
+            command = [SPEECHFLEET, "worker", "--name", name]
             process = self.spawn(name, *command, **settings)
 
         self.workers.append(process)
@@ -127,7 +127,7 @@ class Stand:
     def batch(self, source: Path, *options: str) -> Path:
         """Run the `speechfleet batch` command. Returns the new folder that has its outputs."""
         out = Path(tempfile.mkdtemp(dir=self.folder))
-        if self.spawn("batch", _SPEECHFLEET, "batch", str(source), "--out", str(out), *options).wait():
+        if self.spawn("batch", SPEECHFLEET, "batch", str(source), "--out", str(out), *options).wait():
             raise RuntimeError(self.log("batch"))
         return out
 

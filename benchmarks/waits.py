@@ -3,21 +3,18 @@
 import os
 import statistics
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 from corpus import Clip
 from peer import Contender, peer_command
-from stand import timed, until
+from stand import SPEECHFLEET, timed, until
 
 from speechfleet.client import Fleet
 
 HEADER = ("One clip", "Seconds", "Peer's", "Ratio")
-SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
 _EVICTING_SOON = {"SPEECHFLEET_RESIDENCY__IDLE_SECONDS": "1", "SPEECHFLEET_RESIDENCY__SWEEP_SECONDS": "1"}
 
 

@@ -15,15 +15,13 @@ _TICK_SECONDS = 60
 
 
 def send_command(app: FleetApp, redis: Redis, command: WorkerCommand) -> None:
-    queue = keys.commands(command.worker_id)
-    _send_own(app, COMMAND_TASK, queue, kwargs={"command": command.model_dump_json()})
-    # The worker's heartbeat renews this, so only a dead worker's commands expire.
-    redis.expire(queue, _QUEUE_SECONDS)
+    _send_to_worker(
+        app, redis, command.worker_id, COMMAND_TASK, kwargs={"command": command.model_dump_json()}
+    )
 
 
 def send_resume(app: FleetApp, redis: Redis, worker_id: str) -> None:
-    _send_own(app, RESUME_TASK, queue := keys.commands(worker_id))
-    redis.expire(queue, _QUEUE_SECONDS)
+    _send_to_worker(app, redis, worker_id, RESUME_TASK)
 
 
 def send_sweep(app: FleetApp, redis: Redis) -> Any:
@@ -31,6 +29,13 @@ def send_sweep(app: FleetApp, redis: Redis) -> Any:
     sent = _send_own(app, SWEEP_TASK, keys.SWEEPS)
     redis.pipeline().ltrim(keys.SWEEPS, 0, 0).expire(keys.SWEEPS, _TICK_SECONDS).execute()
     return sent
+
+
+def _send_to_worker(app: FleetApp, redis: Redis, worker_id: str, task: str, **options: Any) -> None:
+    queue = keys.commands(worker_id)
+    _send_own(app, task, queue, **options)
+    # The worker's heartbeat renews this, so only a dead worker's commands expire.
+    redis.expire(queue, _QUEUE_SECONDS)
 
 
 def _send_own(app: FleetApp, task: str, queue: str, **options: Any) -> Any:

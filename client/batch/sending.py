@@ -150,9 +150,7 @@ class Sender:
 
     def _cancel(self, job_ids: Sequence[str]) -> None:
         """These are earlier runs' jobs, whose files or options have changed since."""
-        for job_id, (state, _) in zip(
-            job_ids, self._transport.glance(job_ids) if job_ids else (), strict=True
-        ):
+        for job_id, (state, _) in zip(job_ids, self._transport.glance(job_ids), strict=True):
             if state and state not in ENDED:
                 with suppress(UnknownJob):
                     self._transport.cancel(job_id)

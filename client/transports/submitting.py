@@ -211,7 +211,7 @@ class Submitter:
                     self._records.cancel(draft.id)  # Its producer will never learn its id.
 
     def _with_records(self, drafts: Sequence[_Draft]) -> list[_Draft]:
-        states = self._records.glance(each.id for each in drafts) if drafts else []
+        states = self._records.glance([each.id for each in drafts])
         return [draft for draft, (state, _) in zip(drafts, states, strict=True) if state]
 
 
@@ -282,8 +282,6 @@ def _store_references(
 
 
 def _signatures(callbacks: Callbacks) -> list[dict[str, Any]]:
-    if callbacks is None:
-        return []
     listed = [callbacks] if isinstance(callbacks, Mapping) else callbacks or []
     if not isinstance(listed, Sequence) or not all(
         isinstance(each, Mapping) and "task" in each for each in listed

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -168,8 +168,10 @@ class Records:
         state, its_owner = self._redis.hmget(keys.record(job_id), "state", "owner")
         return state is not None and owner in (None, its_owner)
 
-    def glance(self, job_ids: Iterable[str], owner: str | None = None) -> list[tuple[State | None, float]]:
+    def glance(self, job_ids: Collection[str], owner: str | None = None) -> list[tuple[State | None, float]]:
         """Each job's state and progress, in one round trip."""
+        if not job_ids:
+            return []
         found = json.loads(run_script(self._redis, "read_states", [], owner or "", *job_ids))
         return [(state, float(progress)) for state, progress in found]
 

@@ -10,10 +10,8 @@ local function now()
   return clock
 end
 
-local folded = {}
 local function fold(unit)
-  folded[unit] = folded[unit] or string.gsub(string.lower(unit), '_', '-')
-  return folded[unit]
+  return (string.gsub(string.lower(unit), '_', '-'))
 end
 
 local function queue_of(unit, priority)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from speechfleet.worker.device.tracking import QueuedPiece, TrackedPart
+from speechfleet.worker.units.grouping import places_by
 
 
 class Batch(NamedTuple):
@@ -15,10 +16,7 @@ class Batch(NamedTuple):
 
     def by_part(self) -> dict[TrackedPart, list[int]]:
         """Each part's places in the batch."""
-        places: dict[TrackedPart, list[int]] = {}
-        for at, piece in enumerate(self.pieces):
-            places.setdefault(piece.part, []).append(at)
-        return places
+        return places_by(piece.part for piece in self.pieces)
 
 
 def fill_batch(parts: Sequence[TrackedPart], budget: int, *, pads: bool) -> Batch:

@@ -91,7 +91,7 @@ class Run:
         jobs: dict[str, list[TrackedPart]] = {}
         for part in parts:
             jobs.setdefault(part.info.job_id, []).append(part)
-        states = Records(self._services.redis).glance(jobs) if jobs else []
+        states = Records(self._services.redis).glance(jobs)
         for (job_id, own), (state, _) in zip(jobs.items(), states, strict=True):
             if state in (*ENDED, None):
                 self.feeder.forget(job_id)

@@ -10,6 +10,7 @@ import transformers
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.units.base import LoadContext
 from speechfleet.worker.units.budget import like_lengths, seconds_that_fit
+from speechfleet.worker.units.grouping import run_in_groups
 from speechfleet.worker.units.hub import fetch_model
 from speechfleet.worker.units.torch_layers import capability
 
@@ -56,7 +57,5 @@ class Batching:
         lengths: Sequence[int] | None = None,
     ) -> list[Result]:
         """The items are sounds, unless their `lengths` are given."""
-        found: dict[int, Result] = {}
-        for group in like_lengths(lengths or list(map(len, items)), self._most, self._padding):
-            found.update(zip(group, model([items[at] for at in group]), strict=True))
-        return [found[at] for at in range(len(items))]
+        groups = like_lengths(lengths or list(map(len, items)), self._most, self._padding)
+        return run_in_groups(groups, lambda group: model([items[at] for at in group]))

@@ -11,6 +11,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import PipelineSettings
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.units.base import LoadContext, Model
+from speechfleet.worker.units.grouping import places_by, run_in_groups
 from speechfleet.worker.units.pipeline.ctc import CtcRecognizer
 from speechfleet.worker.units.pipeline.generative import GenerativeRecognizer
 from speechfleet.worker.units.pipeline.models import Heard, Options, Recognizer
@@ -35,13 +36,12 @@ class PipelineModel(Model[tuple[Samples, Options], Heard]):
             recognizer([silence], Options(language="en"))  # Some must be told a language.
 
     def run(self, inputs: Sequence[tuple[Samples, Options]]) -> list[Heard]:
-        groups: dict[Options, list[int]] = {}
-        for at, (_, options) in enumerate(inputs):
-            groups.setdefault(options, []).append(at)
-        heard: dict[int, Heard] = {}
-        for options, group in groups.items():
-            heard.update(zip(group, self.recognizer([inputs[at][0] for at in group], options), strict=True))
-        return [heard[at] for at in range(len(inputs))]
+        sounds, options = [sound for sound, _ in inputs], [own for _, own in inputs]
+
+        def recognize(group: list[int]) -> Sequence[Heard]:
+            return self.recognizer([sounds[at] for at in group], options[group[0]])
+
+        return run_in_groups(places_by(options).values(), recognize)
 
 
 def _open_recognizer(folder: Path, device: str) -> Recognizer:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.units.grouping import places_by, run_in_groups
 from speechfleet.worker.units.whisper.checkpoint import Shape
 from speechfleet.worker.units.whisper.engine import Attempt, Spans
 from speechfleet.worker.units.whisper.features import LogMel, Spectrogram
@@ -62,15 +63,11 @@ class HostSearchEngine(ABC, Generic[Heard]):
     def generate(
         self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
     ) -> list[Attempt]:
+        def search(group: list[int]) -> list[Attempt]:
+            return self._search([windows[at] for at in group], [prompts[at] for at in group], temperature)
+
         # A decoder batch has one position for all its rows, so only prompts of one length can share it.
-        by_length: dict[int, list[int]] = {}
-        for at, prompt in enumerate(prompts):
-            by_length.setdefault(len(prompt), []).append(at)
-        attempts: dict[int, Attempt] = {}
-        for group in by_length.values():
-            found = self._search([windows[at] for at in group], [prompts[at] for at in group], temperature)
-            attempts.update(zip(group, found, strict=True))
-        return [attempts[at] for at in range(len(prompts))]
+        return run_in_groups(places_by(map(len, prompts)).values(), search)
 
     def _search(
         self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
