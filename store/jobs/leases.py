@@ -118,15 +118,6 @@ class PutBack:
     unit: str = ""
 
 
-@dataclass(frozen=True)
-class RiderRequest:
-    #: A lease with no job id yet.
-    blank: Lease
-    most: int
-    unit: str
-    queues: Sequence[str]
-
-
 class _Claimed(BaseModel):
     lease: Lease
     fields: dict[str, str]
@@ -155,8 +146,10 @@ class Leases:
             self._run("claim_next_parts", blank, self._terms, count, int(helpers_wanted))
         )
 
-    def take_riders(self, request: RiderRequest) -> list[Claim]:
-        return self.commit([], request)[1]
+    def take_riders(self, blank: Lease, count: int, unit: str, queues: Sequence[str]) -> list[Claim]:
+        """Up to `count` of the jobs that wait in a unit's queues. `blank` has no job id yet."""
+        args = (blank.model_dump_json(), self._terms, count, unit)
+        return self._read_claims(run_script(self._redis, "take_riders", queues, *args))
 
     def claim_unpublished(self, blank: Lease) -> list[Claim]:
         """Some ended jobs that wait to be published. `blank` has no job id yet."""
@@ -212,20 +205,15 @@ class Leases:
         )
         return None if reply == "kept" else cast(Refusal, reply)
 
-    def commit(
-        self, outcomes: Sequence[Outcome], then: RiderRequest | None = None
-    ) -> tuple[list[Commit], list[Claim]]:
-        """End jobs, each unless it has ended or its lease is lost. Also returns the riders that `then` asks for."""
-        args: list[str | float] = (
-            [_json(then.blank), self._terms, then.most, then.unit] if then else ["", "", 0, ""]
-        )
+    def commit(self, *outcomes: Outcome) -> list[Commit]:
+        """End jobs, each unless it has ended or its lease is lost."""
+        args: list[str | float] = []
         for each in outcomes:
             failed = isinstance(each.ending, JobError)
             args += [each.lease.model_dump_json(exclude={"deadline"}), "failed" if failed else "succeeded"]
             args += [each.ending if isinstance(each.ending, str) else _json(each.ending), *each.costs.args]
             args += [json.dumps(each.used or {}), _json_list(each.streamed)]
-        claimed, *replies = run_script(self._redis, "commit_and_take", then.queues if then else [], *args)
-        return replies, self._read_claims(claimed)
+        return list(run_script(self._redis, "commit_jobs", [], *args))
 
     def advance(
         self,

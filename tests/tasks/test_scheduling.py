@@ -211,6 +211,31 @@ def test_rider_that_kills_the_child_costs_its_neighbours_nothing(make):
     until(lambda: all(site.redis.exists(f"celery-task-meta-{job.id}") for job in jobs))
 
 
+def test_slow_call_in_a_flood_holds_up_no_job_that_was_claimed_with_it(make):
+    site = make()
+    before = [noting(site, "a", number) for number in range(300)]
+    slow = noting(site, "a", "slow", until="go")
+    after = [noting(site, "a", number) for number in range(300, 340)]
+    site.worker()
+    until(lambda: "slow" in site.lines("ran"))
+    until(
+        lambda: {job.state for job in before} == {"succeeded"} and {job.state for job in after} == {"queued"}
+    )
+    finish(site, [slow, *after])
+    assert site.lines("ran") == [*map(str, range(300)), "slow", *map(str, range(300, 340))]
+
+
+def test_call_that_kills_the_child_in_a_flood_fails_alone(make):
+    site = make()
+    jobs = [noting(site, "a", number, **({"die": 1} if number == 300 else {})) for number in range(340)]
+    site.worker()
+    with pytest.raises(JobFailed, match="crashed"):
+        jobs.pop(300).result(60)
+    finish(site, jobs)
+    calls = Counter(site.lines("ran"))
+    assert (calls.pop("300"), len(calls), max(calls.values()) <= 2) == (3, 339, True)
+
+
 def test_terminating_ends_the_rider_that_is_named_and_no_other(make):
     site = make()
     lead, rider = site.fleet.call("a"), noting(site, "a", "rider", until="go")

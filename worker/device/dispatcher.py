@@ -19,7 +19,7 @@ from speechfleet.store.jobs.leases import Claim, PutBack
 from speechfleet.worker.device.batcher import Batcher, stop_part
 from speechfleet.worker.device.job_processes import JobProcesses, count_job_processes
 from speechfleet.worker.device.run import Run
-from speechfleet.worker.device.serial import run_riders
+from speechfleet.worker.device.serial import SerialRun
 from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
 from speechfleet.worker.jobs import messages
@@ -99,7 +99,8 @@ class Dispatcher:
                 self._begin(run, load_seconds)
             run.serve(self._processes.pin_memory if device.startswith("cuda") else lambda: None)
             if model.is_serial:
-                run_riders(unit, model, self._runner, run.next_rider, partial(self._track_call, unit))
+                riders = SerialRun(unit, model, self._runner, self._leases)
+                riders.serve(run.next_riders, partial(self._track_call, unit))
             elif model.is_stepped:
                 model.run([])  # It frees the last pieces' state.
         finally:

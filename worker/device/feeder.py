@@ -80,9 +80,12 @@ class Feeder:
                 runner.take, self.asked = take, self.asked + take.most
                 runner.send(take)
 
-    def next_rider(self) -> Take | None:
+    def next_riders(self, count: int) -> Take | None:
         """For a serial unit, whose last job has ended."""
-        return self._riders(self._selector.riders_from((), ahead=False), 1) if self.is_on else None
+        if not self.is_on:
+            return None
+        picks = self._selector.riders_from((), ahead=False)
+        return self._riders(picks, 1 if self._selector.has_rivals() else count)
 
     def _room(self) -> int:
         """How many more parts the run should have."""

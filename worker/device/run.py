@@ -23,7 +23,7 @@ _YOUNG_SECONDS = 1
 
 
 class Run:
-    """`serve` and `next_rider` take the lock of `changed`, and all other methods are called with it."""
+    """`serve` and `next_riders` take the lock of `changed`, and all other methods are called with it."""
 
     def __init__(
         self,
@@ -63,10 +63,10 @@ class Run:
                     self.feeder.ask_again()
             del batch  # Its pieces hold shared memory.
 
-    def next_rider(self) -> Take | None:
+    def next_riders(self, count: int) -> Take | None:
         with self._changed:
             self._take_sweep()
-            return self.feeder.next_rider()
+            return self.feeder.next_riders(count)
 
     def join(self, part: TrackedPart) -> None:
         # After a crash, a job runs alone: it may be the cause.

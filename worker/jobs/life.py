@@ -51,7 +51,7 @@ def live(part: Part, services: Services) -> PutBack | None:
     """Run a part to its end. Returns how it is to be put back, if it is."""
     claim = part.claim
     if claim.record.state in ENDED:
-        services.outcomes.publish_stored(claim)
+        services.outcomes.publish_stored(part)
         return None
     if unit := _other_unit(part, services):
         return PutBack(claim.lease, unit=unit)

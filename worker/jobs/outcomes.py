@@ -3,17 +3,18 @@
 import json
 import logging
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Executor
+from contextlib import suppress
 
 from pydantic import BaseModel
+from redis import RedisError
 
 from speechfleet.contract.requests import Request, SpeakRequest
 from speechfleet.contract.results import Generation, Result
-from speechfleet.contract.status import ENDED, JobError
+from speechfleet.contract.status import ENDED, JobError, State
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
-from speechfleet.store.jobs.leases import Claim, Commit, Leases, Outcome
+from speechfleet.store.jobs.leases import Claim, Leases, Outcome
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.errors import Fault, about, error_for, job_error
@@ -29,22 +30,18 @@ _COMMIT_SECONDS, _PUBLISH_SECONDS = 0.005, 0.05
 
 
 class Outcomes:
-    """A job's lease is held until it is published, so after a crash another worker publishes it."""
+    """It takes over a part's lease, and holds it until the outcome is published. After a crash, another worker does."""
 
-    def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases, tell: Tell) -> None:
+    def __init__(
+        self, app: FleetApp, hostname: str, redis: Redis, leases: Leases, threads: Executor, tell: Tell
+    ) -> None:
         self._publisher = Publisher(app, hostname, redis, leases)
-        self._redis, self._leases, self._tell = redis, leases, tell
-        self._commits = Gatherer(self._commit_all, _COMMIT_SECONDS)
+        self._redis, self._leases, self._threads, self._tell = redis, leases, threads, tell
+        self.commits = Gatherer(self._commit_all, _COMMIT_SECONDS)
         self._news = Gatherer(self._publish_all, _PUBLISH_SECONDS)
-        #: The tokens of the leases that publishing will release.
-        self.publishing: set[str] = set()
 
     def note_rider(self, rider: Claim) -> None:
         self._news.add(rider)
-
-    def commit(self, outcome: Outcome) -> Commit:
-        self._commits.add((outcome, committed := Future[Commit]()))
-        return committed.result()
 
     def pass_on(self, part: Part, plan: Plan, result: Result) -> None:
         """Give the job to its next unit. Raises if the job has ended meanwhile."""
@@ -64,47 +61,64 @@ class Outcomes:
     def fail(self, part: Part, fault: Fault) -> None:
         self._end(part, Outcome(part.claim.lease, job_error(part.claim, fault), part.costs))
 
-    def publish_stored(self, claim: Claim) -> None:
+    def publish_stored(self, part: Part) -> None:
         """For a job that was cancelled, or whose worker died after committing."""
-        record = Records(self._redis).get(claim.lease.job_id)
-        if record is None or record.state not in ENDED:
-            self._leases.give_up(claim.lease)
-        else:
-            self._publish(Ending.stored(claim, record))
+        part.is_publishing = True
+        self._settle(part.claim, None)
 
     def flush(self) -> None:
+        self.commits.flush()
         self._news.flush()
 
     def _end(self, part: Part, outcome: Outcome) -> None:
-        claim, spent = part.claim, part.spent
-        match part.commit(outcome):
-            case "committed":
-                state: Any = "failed" if isinstance(outcome.ending, JobError) else "succeeded"
-                runtime = spent.load + spent.prepare + spent.decode + spent.finalize
-                self._publish(Ending(claim, state, outcome.ending, runtime))
-            case "had ended":
-                self.publish_stored(claim)
-            case "lost":
-                message = "Job %s was deleted or taken over, so this outcome is dropped"
-                logger.warning(message, claim.lease.job_id, extra=about(claim))
-                self._leases.give_up(claim.lease)
+        state: State = "failed" if isinstance(outcome.ending, JobError) else "succeeded"
+        runtime = part.spent.load + part.spent.prepare + part.spent.decode + part.spent.finalize
+        part.is_publishing = True
+        self.commits.add((outcome, Ending(part.claim, state, outcome.ending, runtime)))
 
-    def _publish(self, ending: Ending) -> None:
-        if ending.state == "succeeded" and (upload := ending.claim.record.spec.upload):
-            Uploads(self._redis).delete(upload)
-            ending = ending._replace(is_upload_deleted=True)
-        self.publishing.add(ending.claim.lease.token)
-        self._news.add(ending)
-
-    def _commit_all(self, waiting: list[tuple[Outcome, Future[Commit]]]) -> None:
+    def _commit_all(self, waiting: list[tuple[Outcome, Ending]]) -> None:
         try:
-            replies, _ = self._leases.commit([outcome for outcome, _ in waiting])
+            replies = self._leases.commit(*(outcome for outcome, _ in waiting))
         except Exception as error:
-            for _, committed in waiting:
-                committed.set_exception(error)
+            logger.error("Committing failed, and is left to recovery: %s", type(error).__name__)
+            self._give_up([ending.claim for _, ending in waiting])
+            return
+        for (_, ending), reply in zip(waiting, replies, strict=True):
+            claim = ending.claim
+            if reply == "committed" and claim.record.spec.upload:
+                self._threads.submit(self._settle, claim, ending)  # Storage may be slow.
+            elif reply in ("committed", "had ended"):
+                self._settle(claim, ending if reply == "committed" else None)
+            else:
+                if reply == "lost":
+                    message = "Job %s was deleted or taken over, so this outcome is dropped"
+                    logger.warning(message, claim.lease.job_id, extra=about(claim))
+                self._give_up([claim])
+
+    def _settle(self, claim: Claim, ending: Ending | None) -> None:
+        """Delete the job's copy of its audio, and publish its ending. With None, that is read from its record."""
+        try:
+            ending = ending or self._stored_ending(claim)
+            if ending and ending.state == "succeeded" and (upload := claim.record.spec.upload):
+                Uploads(self._redis).delete(upload)
+                ending = ending._replace(is_upload_deleted=True)
+        except Exception as error:
+            logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
+            ending = None
+        if ending:
+            self._news.add(ending)
         else:
-            for (_, committed), reply in zip(waiting, replies, strict=True):
-                committed.set_result(reply)
+            self._give_up([claim])
+
+    def _stored_ending(self, claim: Claim) -> Ending | None:
+        """None if the job has been deleted or retried."""
+        record = Records(self._redis).get(claim.lease.job_id)
+        return Ending.stored(claim, record) if record and record.state in ENDED else None
+
+    def _give_up(self, claims: Sequence[Claim]) -> None:
+        with suppress(RedisError):
+            self._leases.give_up(*(claim.lease for claim in claims))
+        self._tell(Released([claim.lease.token for claim in claims]))
 
     def _publish_all(self, news: list[Claim | Ending]) -> None:
         endings = [each for each in news if isinstance(each, Ending)]

@@ -13,7 +13,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.status import ENDED, Timings
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.scheduler.stages import Stage
-from speechfleet.store.jobs.leases import Claim, Commit, Costs, Leases, Outcome
+from speechfleet.store.jobs.leases import Claim, Costs, Leases
 from speechfleet.store.jobs.records import Records
 from speechfleet.worker.jobs.errors import error_for
 from speechfleet.worker.jobs.messages import Answered, Awaiting, Away, PartInfo, Submitted, Tell
@@ -51,16 +51,17 @@ class Surroundings:
     threads: Executor
     leases: Leases
     records: Records
-    commit: Callable[[Outcome], Commit]
 
 
 class Part:
     def __init__(self, claim: Claim, unit: str, around: Surroundings) -> None:
         self.claim, self.unit, self.token = claim, unit, claim.lease.token
-        self.tell, self.gate, self.commit = around.tell, around.gate, around.commit
+        self.tell, self.gate = around.tell, around.gate
         self._threads, self._leases, self._records = around.threads, around.leases, around.records
         #: Celery brought it, and the device process waits to hear that it is open.
         self.is_first = False
+        #: Its lease has passed to `Outcomes`.
+        self.is_publishing = False
         #: Closed when the part ends.
         self.files = ExitStack()
         self.spent, self.device_seconds = Timings(), 0.0

@@ -13,7 +13,7 @@ from redis import RedisError
 
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.fleet.presence import Identity
-from speechfleet.store.jobs.leases import NEXT_PART, Claim, Commit, Lease, Leases, Outcome, RiderRequest
+from speechfleet.store.jobs.leases import NEXT_PART, Claim, Lease, Leases
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
 from speechfleet.worker.jobs import messages
@@ -40,16 +40,14 @@ class JobRunner:
         redis = connect(redis_url(app.settings), FOR_EVER)
         # Leases have a connection of their own, which saves a checkout from the pool for every job.
         self._leases = Leases(redis.client(), worker.name)
-        self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, tell)
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "part")
+        self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, self._threads, tell)
         self._jobs, self._processors = OpenJobs(app.settings, redis), Processors()
         self._services = Services(
             app.settings, redis, self._leases, self._jobs, self._processors, self._outcomes
         )
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, "part")
         self.gate = StageGate(threads, app.settings.arbiter)
-        self._around = Surroundings(
-            tell, self.gate, self._threads, self._leases, Records(redis), self._outcomes.commit
-        )
+        self._around = Surroundings(tell, self.gate, self._threads, self._leases, Records(redis))
         self._parts: dict[str, Part] = {}
 
     def send(self, *received: ToRunner) -> None:
@@ -76,38 +74,23 @@ class JobRunner:
                 case messages.Tidy():
                     self._threads.submit(self._jobs.tidy)
 
-    def claim(self, take: Take | None) -> list[Claim]:
-        if take and take.job_id:
+    def claim(self, take: Take) -> list[Claim]:
+        self._outcomes.commits.flush()  # The next job may be one that kills the process.
+        if take.job_id:
             blank = Lease.new(self._worker_id, self._child_pid, take.time_limit, take.job_id, NEXT_PART)
             return self._leases.claim_next(blank, take.most, helpers_wanted=take.helpers_wanted)
-        return self._leases.take_riders(self._riders(take)) if take else []
+        blank = Lease.new(self._worker_id, self._child_pid, take.time_limit)
+        return self._leases.take_riders(blank, take.most, take.unit, take.queues)
 
-    def run_here(
-        self,
-        unit: str,
-        claim: Claim,
-        answer: Callable[[Submitted], Sequence[ToRunner]],
-        next_take: Callable[[], Take | None],
-    ) -> list[Claim] | None:
-        """Run a rider on the calling thread, with `answer` in place of the device.
-
-        Its commit also claims what `next_take` asks for, which is returned. None if it didn't come to a commit.
-        """
-        following = None
+    def run_here(self, unit: str, claim: Claim, answer: Callable[[Submitted], Sequence[ToRunner]]) -> None:
+        """Run a rider on the calling thread, with `answer` in place of the device."""
 
         def tell(*told: ToDevice) -> None:
             part.enter(None)
             self.send(*(reply for each in told if isinstance(each, Submitted) for reply in answer(each)))
 
-        def commit(outcome: Outcome) -> Commit:
-            nonlocal following
-            take = next_take()
-            (reply,), following = self._leases.commit([outcome], self._riders(take) if take else None)
-            return reply
-
         self._outcomes.note_rider(claim)
-        self._run(part := self._new_part(claim, unit, replace(self._around, tell=tell, commit=commit)))
-        return following
+        self._run(part := self._new_part(claim, unit, replace(self._around, tell=tell)))
 
     def _take(self, take: Take) -> None:
         try:
@@ -122,11 +105,6 @@ class JobRunner:
                 self._outcomes.note_rider(claim)
         for part in parts:
             self._threads.submit(self._run, part)
-
-    def _riders(self, take: Take) -> RiderRequest:
-        return RiderRequest(
-            Lease.new(self._worker_id, self._child_pid, take.time_limit), take.most, take.unit, take.queues
-        )
 
     def _new_part(self, claim: Claim, unit: str, around: Surroundings) -> Part:
         self._parts[claim.lease.token] = part = Part(claim, unit, around)
@@ -146,6 +124,4 @@ class JobRunner:
                 self._leases.give_up(claim.lease)  # Recovery then sends the part again.
         finally:
             del self._parts[part.token]
-            is_publishing = part.token in self._outcomes.publishing
-            self._outcomes.publishing.discard(part.token)
-            self._tell(messages.Ended(part.token, put_back, is_publishing))
+            self._tell(messages.Ended(part.token, put_back, part.is_publishing))

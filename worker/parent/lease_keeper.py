@@ -79,7 +79,7 @@ class LeaseKeeper:
         """
         if alone:
             message = f"The job made no end within its time limit of {lease.time_limit:g} s."
-            self._leases.commit([Outcome(lease, JobError(code="timeout", message=message))])
+            self._leases.commit(Outcome(lease, JobError(code="timeout", message=message)))
         self.kill_child(lease)
 
 

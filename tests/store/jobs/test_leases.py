@@ -6,7 +6,7 @@ from speechfleet.contract import Segment
 from speechfleet.contract.status import JobError, Timings
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
-from speechfleet.store.jobs.leases import NEXT_PART, Costs, Lease, Leases, Outcome, PutBack, RiderRequest
+from speechfleet.store.jobs.leases import NEXT_PART, Costs, Lease, Leases, Outcome, PutBack
 from speechfleet.store.jobs.output_log import LogReader, read_log
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
@@ -52,7 +52,7 @@ def finish(site, held, place="middle", pieces=0):
 
 
 def commit(leases, held, ending):
-    return leases.commit([Outcome(held, json.dumps(ending) if isinstance(ending, dict) else ending)])[0][0]
+    return leases.commit(Outcome(held, json.dumps(ending) if isinstance(ending, dict) else ending))[0]
 
 
 def run_out(site):
@@ -212,8 +212,7 @@ def test_claim_of_many_that_is_sent_twice_gives_the_same_riders(site):
     jobs = [site.fleet.call("echo") for _ in range(3)]
     leases, blank = Leases(site.redis), Lease.new("w", 1, None)
     first, again = (
-        [each.lease for each in leases.take_riders(RiderRequest(blank, 2, "echo", ["unit.echo"]))]
-        for _ in range(2)
+        [each.lease for each in leases.take_riders(blank, 2, "echo", ["unit.echo"])] for _ in range(2)
     )
     assert (first, [each.job_id for each in first]) == (again, [job.id for job in jobs[:2]])
     leases.put_back(*map(PutBack, first))

@@ -69,7 +69,7 @@ def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_
 
     def commit(lease, device_seconds, audio_seconds):
         return leases.commit(
-            [Outcome(lease, "{}", Costs(None, device_seconds), {"audio_seconds": audio_seconds})]
+            Outcome(lease, "{}", Costs(None, device_seconds), {"audio_seconds": audio_seconds})
         )
 
     job, leases = site.fleet.job(send(site, "a")), Leases(site.redis)
@@ -77,7 +77,7 @@ def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_
     site.redis.zadd(keys.LEASES, {f"{job.id}/0": 1})
     recovery.reap(site.redis)
     stopped = claim("stopped")
-    assert commit(crashed, 100, 100) == (["lost"], [])
+    assert commit(crashed, 100, 100) == ["lost"]
     site.redis.hset(keys.record(job.id), mapping={"seconds": 60, "progress": 0.5})
     job.cancel()
     for _ in range(2):

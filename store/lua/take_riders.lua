@@ -1,3 +1,8 @@
+-- Leases a unit's oldest waiting jobs.
+-- Uses: _record, _messages, _claim
+-- KEYS: the unit's queues, in the order to read them
+-- ARGV: a lease with no job yet, the terms, the most jobs to take, the unit
+-- Returns a JSON list of what `claim` gives.
 local function is_set(value) return value ~= nil and value ~= cjson.null end
 
 -- A message's headers, or nil if the message must go through Celery and can't be a rider.
@@ -46,3 +51,6 @@ local function take_rider(queues, unit, lease, terms)
   end
   return false
 end
+
+local terms = cjson.decode(ARGV[2])
+return claim_many(ARGV[1], tonumber(ARGV[3]), function(lease) return take_rider(KEYS, ARGV[4], lease, terms) end)

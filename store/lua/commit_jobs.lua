@@ -1,11 +1,8 @@
--- Ends jobs, each unless it has ended or its lease is lost, and then leases a unit's oldest waiting jobs.
--- Uses: _record, _messages, _claim, _riders
--- KEYS: the unit's queues, in the order to read them
--- ARGV: a lease with no job yet, the terms, the most jobs to take or 0, the unit. Then for each job to end: its lease,
---       its state, the outcome as JSON, the time spent as JSON or '', its seconds of the device or '', its usage as
---       JSON, and the segments that its log still lacks or ''
--- Returns a JSON list of what `claim` gives. Then for each job to end: 'committed', 'had ended', 'lost', or
--- 'elsewhere' if another part publishes its end.
+-- Ends jobs, each unless it has ended or its lease is lost.
+-- Uses: _record
+-- ARGV: for each job its lease, its state, the outcome as JSON, the time spent as JSON or '', its seconds of the device
+--       or '', its usage as JSON, and the segments that its log still lacks or ''
+-- Returns for each: 'committed', 'had ended', 'lost', or 'elsewhere' if another part publishes its end.
 local function commit(lease_text, state, outcome, own_spent, device_seconds, used, segments)
   local lease = cjson.decode(lease_text)
   local id, worker_leases = lease.job_id, K.worker_leases .. lease.worker_id
@@ -33,10 +30,6 @@ local function commit(lease_text, state, outcome, own_spent, device_seconds, use
   return is_open(was) and 'committed' or 'had ended'
 end
 
-local replies = {'[]'}
-for index = 5, #ARGV, 7 do replies[#replies + 1] = commit(unpack(ARGV, index, index + 6)) end
-if #KEYS > 0 then
-  local terms = cjson.decode(ARGV[2])
-  replies[1] = claim_many(ARGV[1], tonumber(ARGV[3]), function(lease) return take_rider(KEYS, ARGV[4], lease, terms) end)
-end
+local replies = {}
+for index = 1, #ARGV, 7 do replies[#replies + 1] = commit(unpack(ARGV, index, index + 6)) end
 return replies
