@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 BATCH_SECONDS = 6
+#: A shorter batch shows no slowdown. On a GPU, a lone word takes nearly as long as a minute of speech.
+_BRIEF_SECONDS = 1
 #: The pieces in a batch until one has been timed.
 _FIRST_PIECES = 4
 _FIRST_PROBE_AFTER, _MOST_PROBE_AFTER = 16, 1024
@@ -29,6 +31,8 @@ class BatchSize:
 
     def after_batch(self, weight: int, seconds: float, most: int, *, is_full: bool) -> Self:
         pace = seconds / weight
+        if self.pace and seconds < _BRIEF_SECONDS:
+            pace = min(pace, self.pace)
         # A slowdown counts at once, and a speed-up by halves.
         pace = max(pace, (pace + (self.pace or pace)) / 2)
         if self.ceiling is None or not is_full or self.size(most) < min(most, self.ceiling):

@@ -62,8 +62,11 @@ class PartReader:
 
     @property
     def seeks(self) -> bool:
-        """Whether another reader could start at any part cheaply. Known after the first `read`."""
+        """Whether another reader could start at any part cheaply. Known after `open` or the first `read`."""
         return self._blocks.recording.seeks
+
+    def open(self) -> None:
+        self._blocks.recording.seek(0)
 
     def read(self, part: int, voice: Activity) -> Excerpt:
         numbers = _blocks_of(part)

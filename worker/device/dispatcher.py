@@ -245,11 +245,15 @@ class Dispatcher:
                 if not part.is_stopped and (is_follow_up or not part.is_preempted):
                     queued = QueuedPiece(part, number, *piece, is_follow_up, time.monotonic())
                     part.queued.insert(0 if is_follow_up else len(part.queued), queued)
-            case messages.Prepared(_, has_more, is_shareable, reason):
+            case messages.Prepared(_, reason):
                 part.is_prepared = True
                 if run:
                     self._reason = _reason_for(run.batcher.model) or reason
-                    run.feeder.note_prepared(part, has_more=has_more, is_shareable=is_shareable)
+                    run.feeder.note_prepared(part)
+            case messages.HasMore():
+                part.has_more = message
+                if run:
+                    run.feeder.note_long_job(part)
             case messages.Awaiting(_, number):
                 part.awaited, part.unreported_batches = number, 0
             case messages.Away() if not (part.queued or part.is_in_batch):

@@ -13,8 +13,8 @@ from speechfleet.worker.jobs.messages import Take
 
 #: A runner is asked once fewer than the first many of its parts need its CPU, for up to the second many in all.
 _FEW_BUSY, _MOST_BUSY = 4, 16
-#: Of one long job at a time. Runs of parts spare a runner the audio around their seams, and short runs spread the job.
-_MOST_PARTS = 4
+#: Of one long job at a time. For each run of parts, a runner also decodes half a minute around its seams.
+_MOST_PARTS = 8
 #: In one runner. Each has a thread and an open file.
 _MOST_HELD = 256
 
@@ -24,8 +24,9 @@ class _LongJob:
     rank: int
     #: The runner that has it open, and reads on where it stopped.
     home: Runner
+    expected_parts: int
     #: Whether another runner could start one of its parts cheaply.
-    is_shareable: bool = False
+    is_shareable: bool
 
 
 class Feeder:
@@ -53,12 +54,15 @@ class Feeder:
         elif count < take.most:
             self.forget(take.job_id)
 
-    def note_prepared(self, part: TrackedPart, *, has_more: bool, is_shareable: bool) -> None:
+    def note_prepared(self, part: TrackedPart) -> None:
         weight = sum(piece.weight for piece in part.queued)
         self._part_weight = max(1, (self._part_weight + weight) / 2)
-        if has_more:
-            job = self._long_jobs.setdefault(part.info.job_id, _LongJob(part.info.rank, part.runner))
-            job.is_shareable = is_shareable
+
+    def note_long_job(self, part: TrackedPart) -> None:
+        if news := part.has_more:
+            known = self._long_jobs.get(job_id := part.info.job_id)
+            home = known.home if known else part.runner
+            self._long_jobs[job_id] = _LongJob(part.info.rank, home, news.expected_parts, news.is_shareable)
 
     def forget(self, job_id: str) -> None:
         """Take no more of the job's parts, unless one of them says again that there are more."""
@@ -105,9 +109,11 @@ class Feeder:
         # The priorities' shares are counted in single jobs.
         count = 1 if selector.has_rivals() else count
         if job_id := self._long_job_for(runner, runners, picks):
-            has_turn, is_invited = selector.took(self._long_jobs[job_id].rank), selector.has_idle_peer()
+            job = self._long_jobs[job_id]
+            has_turn, is_invited = selector.took(job.rank), selector.has_idle_peer()
+            share = math.ceil(job.expected_parts / len(runners)) if job.is_shareable else _MOST_PARTS
             return Take(
-                self._unit, min(count, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
+                self._unit, min(count, share, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
             )
         if not (picks and self._may_ask and runner in runners):
             return None

@@ -71,6 +71,7 @@ class Run:
     def join(self, part: TrackedPart) -> None:
         # After a crash, a job runs alone: it may be the cause.
         self.feeder.is_on &= part.info.tries == 1
+        self.feeder.note_long_job(part)
         self.batcher.update(part)
         if self._is_preempted:
             self._preempt([part])

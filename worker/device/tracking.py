@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from speechfleet.scheduler.arbiter import HIGH
-from speechfleet.worker.jobs.messages import PartInfo, Take
+from speechfleet.worker.jobs.messages import HasMore, PartInfo, Take
 
 #: An urgent part goes before those that were taken up to this long before it, so that none waits for ever.
 _URGENT_LEAD_SECONDS = 15
@@ -48,6 +48,7 @@ class TrackedPart:
     #: It has been in a batch since it was taken.
     has_run: bool = False
     is_prepared: bool = False
+    has_more: HasMore | None = None
     is_preempted: bool = False
     is_stopped: bool = False
     #: It is outside of any run, and is not asking for its unit.

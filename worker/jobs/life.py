@@ -20,7 +20,7 @@ from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.errors import Fault, about, error_for, needing_extra
-from speechfleet.worker.jobs.messages import Prepared
+from speechfleet.worker.jobs.messages import HasMore, Prepared
 from speechfleet.worker.jobs.models import mixed_models
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_jobs import OpenJobs
@@ -151,7 +151,8 @@ def _submit(
         if piece.is_awaited:
             part.tell(*unsent)
             unsent = []
-    part.tell(*unsent, Prepared(part.token, place == "middle", job.is_shareable, part.gate.reason))
+    more = [HasMore(part.token, job.expected_parts, job.is_shareable)] if place == "middle" else []
+    part.tell(*unsent, Prepared(part.token, part.gate.reason), *more)
     return items
 
 

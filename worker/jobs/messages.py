@@ -133,11 +133,17 @@ class Prepared(NamedTuple):
     """The part has submitted all its pieces, except for follow-ups."""
 
     token: str
-    #: Whether its job has a part after it, and whether another runner could start that part cheaply.
-    has_more: bool
-    is_shareable: bool
     #: Why the stage arbiter chose its last step.
     reason: str | None
+
+
+class HasMore(NamedTuple):
+    """The part's job has a part after it."""
+
+    token: str
+    #: The job's parts in all, by its header, and whether another runner could start one cheaply.
+    expected_parts: int
+    is_shareable: bool
 
 
 class Awaiting(NamedTuple):
@@ -167,6 +173,6 @@ class Released(NamedTuple):
     tokens: list[str]
 
 
-ToDevice = Took | Ready | Opened | Submitted | Prepared | Awaiting | Away | Ended | Released
+ToDevice = Took | Ready | Opened | Submitted | Prepared | HasMore | Awaiting | Away | Ended | Released
 #: Sends messages together.
 Tell = Callable[..., None]

@@ -13,13 +13,18 @@ from speechfleet.worker.units.base import AnyProcessor
 class OpenJob:
     """A job with no input but its request, such as a function's call. The others' classes derive from it."""
 
-    #: Whether another runner could start one of its parts cheaply.
-    is_shareable = True
+    #: By the input's header or length. Known once it is open.
+    expected_parts = 1
     #: Whether a client may play its outputs as they come, so that they must not wait for the result.
     has_listener = False
 
     def __init__(self, plan: Plan, settings: Settings, redis: Redis) -> None:
         self.plan, self._settings, self._redis = plan, settings, redis
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether another runner could start one of its parts cheaply."""
+        return True
 
     def open(self, part: Part) -> Any:
         """Check all that needs no model. Returns what `read` goes on from."""

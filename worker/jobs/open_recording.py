@@ -21,6 +21,7 @@ from speechfleet.worker.audio.speaker import FoundSpeakers, Speaker
 from speechfleet.worker.audio.tracks import with_track
 from speechfleet.worker.jobs.errors import OtherStorage, needing_extra
 from speechfleet.worker.jobs.inputs import Input
+from speechfleet.worker.jobs.messages import HasMore
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.plan import Plan
@@ -44,6 +45,10 @@ class OpenRecording(OpenJob):
         self._speakers: FoundSpeakers | None = None
         self._seal: Any = None
 
+    @property
+    def is_shareable(self) -> bool:
+        return bool(self._reader and self._reader.seeks) and not is_http(self._step.audio)
+
     def open(self, part: Part) -> list[Speaker]:
         """Returns the enrolled voices that the job names."""
         request = self.plan.request
@@ -61,11 +66,14 @@ class OpenRecording(OpenJob):
         assert isinstance(processor, AudioProcessor)
         assert self._reader
         reader, number = self._reader, part.claim.lease.part
+        if not number and self.expected_parts > 1 and self.is_shareable:
+            part.tell(
+                HasMore(part.token, self.expected_parts, True)
+            )  # Others can begin while this part is read.
         limit = long_limit(self._settings.units[part.unit], number)
         excerpt = part.slow_work(partial(reader.read, number, processor.voice), limit, self._input.waits_for)
         if not number:
             excerpt = replace(excerpt, warnings=[*self._warnings, *excerpt.warnings])
-        self.is_shareable = reader.seeks and not is_http(self._step.audio)
         names = dict(enumerate(self._step.channel_names if isinstance(self._step, TranscribeRequest) else ()))
         names |= self._speakers.channels if self._speakers else {}
         job_key = f"{part.claim.record.fields['created']} {part.claim.lease.job_id}"
@@ -105,8 +113,9 @@ class OpenRecording(OpenJob):
         self._check_storage()
         source = replace(files.enter_context(self._input.open()), seconds=known_seconds or 0)
         source, self._warnings = with_track(source, request.track, getattr(request, "language", None))
-        if not known_seconds and (expected := expected_parts(source.seconds)) > 1:
-            parts.plan(claim.lease, source.seconds, expected)
+        self.expected_parts = expected_parts(source.seconds)
+        if not known_seconds and self.expected_parts > 1:
+            parts.plan(claim.lease, source.seconds, self.expected_parts)
         channels = None
         if isinstance(request, TranscribeRequest) and request.split_channels:
             channels = count_channels(source)
@@ -117,6 +126,8 @@ class OpenRecording(OpenJob):
                 self._warnings.append(JobWarning(code="option_ignored", message=message))
         reader = PartReader(source, partial(parts.agree_seam, claim.lease.job_id), channels)
         files.callback(reader.close)
+        if self.expected_parts > 1:
+            reader.open()
         return reader
 
     def _check_storage(self) -> None:

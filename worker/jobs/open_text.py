@@ -30,8 +30,9 @@ class OpenText(OpenJob):
         share = TextPart(
             script, claim.lease.part, outputs, own, others, voice_for, part.run_model, part.announce
         )
-        if not claim.record.seconds and (expected := count_parts(script.text)) > 1:
-            Parts(self._redis).plan(claim.lease, share.seconds, expected)
+        self.expected_parts = count_parts(script.text)
+        if not claim.record.seconds and self.expected_parts > 1:
+            Parts(self._redis).plan(claim.lease, share.seconds, self.expected_parts)
         return share
 
     @property
