@@ -12,7 +12,7 @@ from speechfleet.worker.device.tracking import Runner, TrackedPart
 from speechfleet.worker.jobs.messages import Take
 
 #: A runner is asked once fewer than the first many of its parts need its CPU, for up to the second many in all.
-_FEW_BUSY, _MOST_BUSY = 4, 16
+_FEW_BUSY, _MOST_BUSY = 8, 32
 #: Of one long job at a time. For each run of parts, a runner also decodes half a minute around its seams.
 _MOST_PARTS = 8
 #: In one runner. Each has a thread and an open file.

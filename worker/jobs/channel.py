@@ -11,9 +11,8 @@ import queue
 import sys
 import tempfile
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO, Any
@@ -26,7 +25,7 @@ _MEMORY_BYTES = 64 * 2**20
 _LEAST_SHARED_BYTES = 2**14
 _ALIGNMENT = 64
 #: A packet costs the device process as much as several messages do.
-_LINGER_SECONDS = 0.03
+_LINGER_SECONDS = 0.06
 
 
 def new_memory() -> IO[bytes]:
@@ -78,8 +77,9 @@ class Channel:
 
     def __init__(self, connection: Connection, memory: SharedMemory, *, writes_memory: bool) -> None:
         self._connection, self._memory, self._writes_memory = connection, memory, writes_memory
-        #: While this says that more messages are on their way, a packet waits for them a little.
-        self.expects_more: Callable[[], bool] = bool
+        #: While this is clear, more messages are on their way, and a packet waits for them a little.
+        self.is_quiet = threading.Event()
+        self.is_quiet.set()
         self._outbox = queue.SimpleQueue[tuple[Any, ...] | None]()
         threading.Thread(target=self._write_packets, daemon=True).start()
 
@@ -108,8 +108,7 @@ class Channel:
     def _write_packet(self) -> bool:
         """False once the channel is closed."""
         waiting = [self._outbox.get()]
-        if self.expects_more():
-            time.sleep(_LINGER_SECONDS)
+        self.is_quiet.wait(_LINGER_SECONDS)
         while not self._outbox.empty():
             waiting.append(self._outbox.get())
         blocks: list[tuple[int, int]] = []

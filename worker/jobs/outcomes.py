@@ -26,7 +26,7 @@ from speechfleet.worker.jobs.publisher import Ending, Publisher
 
 logger = logging.getLogger(__name__)
 
-_COMMIT_SECONDS, _PUBLISH_SECONDS = 0.005, 0.05
+_COMMIT_SECONDS, _PUBLISH_SECONDS = 0.02, 0.05
 
 
 class Outcomes:

@@ -30,7 +30,7 @@ def main(socket: str, memory: str) -> None:
     channel = Channel(Connection(int(socket)), SharedMemory(int(memory)), writes_memory=True)
     messages = itertools.chain.from_iterable(channel.packets())
     runner = _start_runner(next(messages), channel)
-    channel.expects_more = runner.gate.is_full
+    channel.is_quiet = runner.gate.has_room
     for message in messages:
         if isinstance(message, Loaded):
             threading.Thread(target=_build_processor, args=(runner, message, channel), daemon=True).start()

@@ -20,10 +20,9 @@ class StageGate:
         self._since: dict[Stage, float] = {}
         #: Why the last part was let in.
         self.reason: str | None = None
-
-    def is_full(self) -> bool:
-        with self._lock:
-            return self._inside.total() >= self._threads
+        #: Set while fewer than `threads` parts are inside.
+        self.has_room = threading.Event()
+        self.has_room.set()
 
     def enter(self, stage: Stage) -> None:
         (turn := threading.Lock()).acquire()
@@ -31,12 +30,20 @@ class StageGate:
             self._waiting[stage].append(turn)
             self._since.setdefault(stage, time.monotonic())
             self._let_in()
+            self._note_room()
         turn.acquire()
 
     def leave(self, stage: Stage) -> None:
         with self._lock:
             self._inside[stage] -= 1
             self._let_in()
+            self._note_room()
+
+    def _note_room(self) -> None:
+        if self._inside.total() >= self._threads:
+            self.has_room.clear()
+        else:
+            self.has_room.set()
 
     def _let_in(self) -> None:
         while self._since and self._inside.total() <= self._threads:

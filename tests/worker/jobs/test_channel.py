@@ -1,6 +1,5 @@
 import socket
 from multiprocessing.connection import Connection
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -44,12 +43,12 @@ def test_large_arrays_cross_in_shared_memory_and_all_else_in_the_packet(ends):
 
 def test_packet_waits_for_more_messages_while_they_are_expected(ends, monkeypatch):
     sender, packets, _ = ends
-    monkeypatch.setattr(
-        "speechfleet.worker.jobs.channel.time", SimpleNamespace(sleep=lambda _: sender.send("late"))
-    )
+    monkeypatch.setattr("speechfleet.worker.jobs.channel._LINGER_SECONDS", 60)
     assert pass_on(ends, "alone") == "alone"
-    sender.expects_more = iter([True, False]).__next__
+    sender.is_quiet.clear()
     sender.send("early")
+    sender.send("late")
+    sender.is_quiet.set()
     assert next(packets) == ["early", "late"]
 
 
