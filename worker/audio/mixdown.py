@@ -1,6 +1,7 @@
 """Mixing channels down to one without losing speech, and finding the channels that differ."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,7 @@ class Mixdown:
         framed = [channel[: count * self._frame].reshape(count, -1) for channel in channels]
         means = [np.vecdot(each, self._mean) for each in framed]
 
+        @cache
         def covariance(one: int, other: int) -> NDArray[np.float64]:
             """For each frame. It centres no copy of the samples, which would cost more than the mixing."""
             products = np.vecdot(framed[one], framed[other]) / self._frame

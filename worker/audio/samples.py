@@ -14,6 +14,8 @@ Samples = NDArray[np.float32]
 FRAME = 512
 _MEAN = np.full(FRAME, 1 / FRAME, np.float32)
 _RAMP = np.arange(FRAME, dtype=np.float32) / FRAME
+#: Loudness is measured this many frames at a time, so that its temporary copy stays in the CPU's cache.
+_CACHED_FRAMES = 128
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
@@ -26,8 +28,12 @@ _ABOVE_NOISE = 30.0
 def loudness(samples: Samples) -> NDArray[np.float64]:
     """The RMS of each whole frame of 32 ms."""
     frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
-    centred = frames - np.vecdot(frames, _MEAN)[:, None]
-    rms: NDArray[np.float64] = np.sqrt(np.vecdot(centred, centred) / FRAME, dtype=np.float64)
+    energy = np.empty(len(frames), np.float32)
+    for first in range(0, len(frames), _CACHED_FRAMES):
+        chunk = frames[first : first + _CACHED_FRAMES]
+        centred = chunk - np.vecdot(chunk, _MEAN)[:, None]
+        energy[first : first + _CACHED_FRAMES] = np.vecdot(centred, centred)
+    rms: NDArray[np.float64] = np.sqrt(energy / FRAME, dtype=np.float64)
     return rms
 
 

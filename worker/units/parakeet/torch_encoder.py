@@ -136,9 +136,11 @@ class Encoder:
         """Windows by frames by what the conformer reads, and a column with each window's number of frames."""
         hop, step = self._features.hop_length, _ALIGNMENT * self._shape.stride
         frames = -(-(max(map(len, windows)) // hop) // step) * step
-        # The sound goes first, since the copy of the lengths waits for the card.
         sound = stack_sounds(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
-        lengths = torch.tensor([len(window) for window in windows], device=self._device)[:, None]
+        # A copy from pinned memory doesn't wait for the GPU, so the next group is queued while this one runs.
+        is_gpu = self._device.type == "cuda"
+        lengths = torch.tensor([[len(window)] for window in windows], pin_memory=is_gpu)
+        lengths = lengths.to(self._device, non_blocking=is_gpu)
         counts = lengths // hop
         return self._subsample(self._spectrogram(sound, lengths, counts), counts)
 
