@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-FOLDERS := cli client contract gateway scheduler store tasks worker
+FOLDERS := cli client contract gateway host scheduler store tasks worker
 TORCH := torch==2.13.0
-GPU := $(if $(shell $(PYTHON) -I contract/cards.py 2>/dev/null),yes)
+GPU := $(if $(shell $(PYTHON) -I host/gpus.py 2>/dev/null),yes)
 # For a card or a driver that PyPI's torch doesn't support. docs/gpu.md says which.
 TORCH_INDEX ?=
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.

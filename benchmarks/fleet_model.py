@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from speechfleet.scheduler import arbiter
-from speechfleet.scheduler.arbiter import RANKS, Pick, Snapshot
+from speechfleet.scheduler.policy import queue_arbiter
+from speechfleet.scheduler.policy.queue_arbiter import RANKS, Pick, Snapshot
 from speechfleet.store.fleet.demand import Demand
 from speechfleet.store.fleet.presence import ArbiterState, Turn
 
@@ -131,14 +131,14 @@ class Arbitrated(FirstComeFirstServed):
         if worker.stuck:
             self._idle.pop(worker, None)
             return
-        picks = arbiter.rank_queues(self._look(worker))
+        picks = queue_arbiter.rank_queues(self._look(worker))
         self._idle.pop(worker, None)
         if job := self._pop(picks):
             self._lead(worker, job)
             return
         self._idle[worker] = None
         worker.listens_to = {(pick.unit, pick.rank) for pick in picks}
-        self._poll_later(worker, arbiter.poll_seconds(len(self.workers)))
+        self._poll_later(worker, queue_arbiter.poll_seconds(len(self.workers)))
 
     def _poll_later(self, worker: Worker, seconds: float) -> None:
         worker.polls += 1
@@ -155,18 +155,18 @@ class Arbitrated(FirstComeFirstServed):
         worker.polls += 1
         self.counts["leads"] += 1
         cold = job.unit not in worker.warm
-        view = arbiter.before_fetch(self._look(worker, fresh=cold), job.unit, job.rank, self.now - job.sent)
-        if cold and arbiter.should_put_back(view, job.unit, job.rank):
+        view = queue_arbiter.before_fetch(self._look(worker, fresh=cold), job.unit, job.rank, self.now - job.sent)
+        if cold and queue_arbiter.should_put_back(view, job.unit, job.rank):
             self.counts["passed on"] += 1
             self.at(self.now + _PASSING_SECONDS, partial(self._put_back, worker, job))
             return
-        worker.arbiter_state = arbiter.after_taking(worker.arbiter_state, job.rank, arbiter.rank_queues(view))
+        worker.arbiter_state = queue_arbiter.after_taking(worker.arbiter_state, job.rank, queue_arbiter.rank_queues(view))
         load = self._borrow(worker, job.unit)
         if cold:
             worker.arbiter_state = replace(
                 worker.arbiter_state, turn=Turn(job.unit, job.rank, self.now, self.now + load)
             )
-            self._loaded[job.unit] = self.now + arbiter.load_allowance(view, job.unit)
+            self._loaded[job.unit] = self.now + queue_arbiter.load_allowance(view, job.unit)
             self.at(self.now + load, partial(self._end_load, job.unit))
         self.at(self.now + load, partial(self._start, worker, job))
 
@@ -189,9 +189,9 @@ class Arbitrated(FirstComeFirstServed):
         costs["pace"] = 0.75 * costs.get("pace", job.seconds) + 0.25 * job.seconds
         if not worker.stuck:
             view = self._look(worker, job.unit)
-            ranked = arbiter.rank_queues(view)
-            if rider := self._pop(arbiter.riders_from(ranked, view, ())):
-                worker.arbiter_state = arbiter.after_taking(worker.arbiter_state, rider.rank, ranked)
+            ranked = queue_arbiter.rank_queues(view)
+            if rider := self._pop(queue_arbiter.riders_from(ranked, view, ())):
+                worker.arbiter_state = queue_arbiter.after_taking(worker.arbiter_state, rider.rank, ranked)
                 self.counts["riders"] += 1
                 self._start(worker, rider)
                 return

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from report import processor
 
-from speechfleet.contract.cards import find_cards
+from speechfleet.host.gpus import find_cards
 
 ROOT = Path(__file__).resolve().parents[1]
 #: Each step, and its share of the check's time. What a step leaves of that goes to those after it.

@@ -16,7 +16,7 @@ from corpus import Clip, error_rate
 from recordings import copies, long_mp3
 from stand import Stand, family, stand
 
-from speechfleet.contract.cards import find_cards
+from speechfleet.host.gpus import find_cards
 
 _UNIT = "timed"
 _CLIP_SECONDS = 7

@@ -28,7 +28,7 @@ from packaging.utils import canonicalize_name
 from rig import CACHE
 from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices
-from speechfleet.client.redis_server import find_redis_server
+from speechfleet.client.embedded.redis_server import find_redis_server
 
 ROOT = Path(__file__).resolve().parents[1]
 _PYTHON = "3.12"

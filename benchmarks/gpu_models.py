@@ -13,7 +13,7 @@ from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices
 from rig.parakeet import REAL as PARAKEET
 from rig.units import load
-from speechfleet.worker.units.hub import model_file, model_folder
+from speechfleet.worker.models.runtime.hub import model_file, model_folder
 
 TINY, TURBO = "openai/whisper-tiny", "openai/whisper-large-v3-turbo"
 RECOGNISERS = {"parakeet": PARAKEET, "whisper": TURBO}

@@ -23,9 +23,9 @@ from rig import media
 from rig.kokoro import MODEL, kokoro_voices
 from rig.timing import all_words, boundary_errors
 from speechfleet.contract.kinds import KOKORO_VOICES
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.units.hub import model_file
-from speechfleet.worker.units.kokoro.files import read_styles
+from speechfleet.host.cpus import usable_cores
+from speechfleet.worker.models.kokoro.files import read_styles
+from speechfleet.worker.models.runtime.hub import model_file
 
 VOICE = "af_heart"
 _HEARD_LINES = 36

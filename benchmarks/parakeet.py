@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 
 from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.worker.models.runtime.hub import model_folder
 
 _PARTS = ("errors", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"

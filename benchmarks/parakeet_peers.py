@@ -19,9 +19,9 @@ from faster_whisper import decode_audio
 from onnxruntime.quantization import quantize_dynamic
 from peer import Contender
 
+from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.units.int8 import weight_limit
+from speechfleet.worker.models.runtime.int8 import weight_limit
 
 _BATCH = 8
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.devices.onnx_sessions import open_session
-from speechfleet.worker.units.hub import model_folder
-from speechfleet.worker.units.onnx_builder import Graph
-from speechfleet.worker.units.whisper.checkpoint import Checkpoint, Shape
-from speechfleet.worker.units.whisper.features import LogMel, sample_positions
-from speechfleet.worker.units.whisper.onnx_engine import OnnxEngine
-from speechfleet.worker.units.whisper.vocabulary import Vocabulary
+from speechfleet.host.cpus import usable_cores
+from speechfleet.worker.models.runtime.hub import model_folder
+from speechfleet.worker.models.runtime.onnx_builder import Graph
+from speechfleet.worker.models.runtime.onnx_sessions import open_session
+from speechfleet.worker.models.whisper.checkpoint import Checkpoint, Shape
+from speechfleet.worker.models.whisper.features import LogMel, sample_positions
+from speechfleet.worker.models.whisper.onnx_engine import OnnxEngine
+from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 HEADER = ("Encoder", "GOP/s", "Peak in int8", "Peak in float32", "Share of the peaks")
 _SIDES = (512, 1024, 2048)

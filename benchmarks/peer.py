@@ -9,8 +9,8 @@ from corpus import Clip
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.units.hub import model_folder
+from speechfleet.host.cpus import usable_cores
+from speechfleet.worker.models.runtime.hub import model_folder
 
 Contender = Callable[[list[Clip], str | None], list[str]]
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from speechfleet.worker.devices.cpu import usable_cores
+from speechfleet.host.cpus import usable_cores
 
 
 def options_parser(description: str | None, parts: Sequence[str]) -> argparse.ArgumentParser:

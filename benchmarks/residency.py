@@ -15,9 +15,9 @@ import psutil
 
 from speechfleet.client import Fleet
 from speechfleet.contract.kinds import WhisperSettings
+from speechfleet.worker.models.base import LoadContext
+from speechfleet.worker.models.loading import load_unit
 from speechfleet.worker.residency import HostProbe, ResidencyManager, UnitSpec
-from speechfleet.worker.units import load_unit
-from speechfleet.worker.units.base import LoadContext
 
 MIB = 2**20
 CYCLES = 50

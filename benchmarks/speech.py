@@ -16,11 +16,12 @@ import onnxruntime
 from piper import PiperVoice
 from stand import Stand, stand, timed
 
-from speechfleet.contract.config import load_settings
+from speechfleet.host.cpus import usable_cores
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.store.jobs.spec import JobSpec
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.speakers.sharing import Speakers, find_speaker
-from speechfleet.worker.units.hub import model_file
+from speechfleet.worker.device.speaker_cache.shared import Speakers
+from speechfleet.worker.jobs.voices import find_speaker
+from speechfleet.worker.models.runtime.hub import model_file
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 #: With no numbers or abbreviations, so that both sides say the same words.

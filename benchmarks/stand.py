@@ -18,7 +18,7 @@ from celery import Celery
 from celery.result import AsyncResult
 
 from speechfleet.client import Fleet
-from speechfleet.client.redis_server import find_redis_server
+from speechfleet.client.embedded.redis_server import find_redis_server
 
 HERE = Path(__file__).resolve().parent
 UNITS = "abc"

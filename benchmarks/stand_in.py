@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.units.parakeet import unit
-from speechfleet.worker.units.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.units.parakeet.engine import Token, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet import model as unit
+from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
+from speechfleet.worker.models.parakeet.engine import Token, Tokens, pack_tokens
 
 #: A token for every three frames of 80 ms is about four a second, as in speech.
 _TOKEN_FRAMES = 3

@@ -13,13 +13,13 @@ from speechfleet.cli.session import Session
 from speechfleet.cli.terminal import emit, printable, usage_error
 from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.client.transports.uploads import storage_of
-from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.findings import Finding, Level
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import FleetStatus
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.routing import read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.files.storage import filesystem, open_stored, storage_errors, write_stored
@@ -234,7 +234,7 @@ def _has_engines() -> bool:
 
 
 def _provision(action: str, names: Sequence[str]) -> Iterator[Finding]:
-    command = [sys.executable, "-P", "-m", "speechfleet.worker.programs.provision", action, *names]
+    command = [sys.executable, "-P", "-m", "speechfleet.worker.device.provision", action, *names]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         try:

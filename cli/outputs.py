@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from speechfleet.client.formats import extension
+from speechfleet.client.formats.rendering import extension
 from speechfleet.store.files.transfer import url_name
 
 

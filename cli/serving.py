@@ -12,13 +12,13 @@ from contextlib import suppress
 from typing import IO, NoReturn
 
 from speechfleet.cli.terminal import say, usage_error
-from speechfleet.client import commands
-from speechfleet.client.embedded import Role, attach, log_path
-from speechfleet.client.processes import StartFailure, Supervised
-from speechfleet.contract.config import load_settings
+from speechfleet.client.embedded import commands
+from speechfleet.client.embedded.membership import Role, attach, log_path
+from speechfleet.client.embedded.processes import StartFailure, Supervised
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit, is_loopback, suggest
 from speechfleet.contract.settings import Settings
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.logs import start_logging
 from speechfleet.store.redis.client import connect, redis_errors, without_secrets
 from speechfleet.store.redis.errors import NOT_READY

@@ -8,7 +8,7 @@ from typing import Any
 
 from speechfleet.cli.terminal import printable, say
 from speechfleet.client import Fleet, Job
-from speechfleet.client.embedded import Role
+from speechfleet.client.embedded.membership import Role
 from speechfleet.client.transports.base import Transport
 from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
 from speechfleet.contract.results import Result, Speech, all_warnings
-from speechfleet.contract.text import read_job_text, read_text
+from speechfleet.host.text_files import read_job_text, read_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _USAGE_CODES = (

@@ -24,7 +24,7 @@ from speechfleet.cli.terminal import (
     usage_error,
 )
 from speechfleet.client import Job, render
-from speechfleet.client.formats import captions_of, extension
+from speechfleet.client.formats.rendering import captions_of, extension
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.client.saving import make_folder, whole_file
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused, explain

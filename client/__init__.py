@@ -8,7 +8,7 @@ __all__ = ["AsyncFleet", "AsyncJob", "Fleet", "Hold", "Job", "Voices", "render"]
 if TYPE_CHECKING:
     from speechfleet.client.asynchronous import AsyncFleet, AsyncJob
     from speechfleet.client.fleet import Fleet
-    from speechfleet.client.formats import render
+    from speechfleet.client.formats.rendering import render
     from speechfleet.client.hold import Hold
     from speechfleet.client.job import Job
     from speechfleet.client.voices import Voices

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
 
 from speechfleet.client.audio import Audio
-from speechfleet.client.embedded import Role
+from speechfleet.client.embedded.membership import Role
 from speechfleet.client.hold import Hold
 from speechfleet.client.job import Job
 from speechfleet.client.options import OPTION_DEFAULTS, Options, split_arguments
 from speechfleet.client.transports.base import Transport
 from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.client.voices import Voices
-from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobRefused, SettingsError
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_LISTED_JOBS
 from speechfleet.contract.requests import (
@@ -31,6 +30,7 @@ from speechfleet.contract.requests import (
 )
 from speechfleet.contract.results import CallResult, Diarization, Generation, Speech, Transcript
 from speechfleet.contract.status import BatchStatus, FleetStatus, JobInfo, State, Usage
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.store.redis.waits import Operation
 
 Method = TypeVar("Method", bound=Callable[..., Any])

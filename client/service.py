@@ -13,12 +13,12 @@ from speechfleet.client.options import Options
 from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.client.transports.uploads import Staging
 from speechfleet.client.voices import Voices
-from speechfleet.contract.config import load_settings
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import JobInfo, ResidencyEvent
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.store import keys
 from speechfleet.store.files.storage import open_stored, storage_errors
 from speechfleet.store.fleet.metrics import count_open, read_events, read_queues, read_totals

@@ -58,7 +58,7 @@ _WHISPER = Kind(
     "whisper",
     WhisperSettings,
     [requests.TranscribeRequest],
-    "whisper.unit:WhisperModel",
+    "whisper.model:WhisperModel",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={
@@ -88,7 +88,7 @@ _PARAKEET = Kind(
     "parakeet",
     ParakeetSettings,
     [requests.TranscribeRequest],
-    "parakeet.unit:ParakeetModel",
+    "parakeet.model:ParakeetModel",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={"asr-parakeet": {"model": _PARAKEET_V3}},
@@ -106,7 +106,7 @@ _PIPELINE = Kind(
     "transformers",
     PipelineSettings,
     [requests.TranscribeRequest],
-    "pipeline.unit:PipelineModel",
+    "transformers_asr.model:PipelineModel",
     engines=_TORCH,
 )
 
@@ -120,7 +120,7 @@ _CTC = Kind(
     "ctc",
     CtcSettings,
     [requests.AlignRequest],
-    "align.unit:open_aligner",
+    "align.model:open_aligner",
     engines=_TORCH,
     built_in={"align": {"model": "facebook/wav2vec2-base-960h"}},
 )
@@ -142,8 +142,8 @@ _DIARIZE = Kind(
     "diarize",
     DiarizeSettings,
     [requests.DiarizeRequest],
-    "diarize.unit:DiarizeModel",
-    fetch="diarize.unit:fetch_models",
+    "diarize.model:DiarizeModel",
+    fetch="diarize.model:fetch_models",
     engines={"cpu": ("onnxruntime", "torch"), "cuda": ("torch", "onnxruntime")},
     card_is_optional=True,
     converts=True,
@@ -167,8 +167,8 @@ _PIPER = Kind(
     "piper",
     PiperSettings,
     [requests.SpeakRequest],
-    "piper:PiperModel",
-    fetch="piper:fetch_voices",
+    "piper.model:PiperModel",
+    fetch="piper.model:fetch_voices",
     engines=dict.fromkeys(("cpu", "cuda"), ("onnxruntime",)),
     # The usual build of ONNX Runtime has only the CPU.
     default_device="cpu",
@@ -216,7 +216,7 @@ _KOKORO = Kind(
     "kokoro",
     KokoroSettings,
     [requests.SpeakRequest],
-    "kokoro.unit:KokoroModel",
+    "kokoro.model:KokoroModel",
     fetch="kokoro.files:fetch_files",
     engines=_TORCH,
     extra="kokoro",
@@ -235,8 +235,8 @@ _CLONE = Kind(
     "clone",
     CloneSettings,
     [requests.SpeakRequest],
-    "clone:CloneModel",
-    fetch="clone_files:fetch_models",
+    "clone.model:CloneModel",
+    fetch="clone.files:fetch_models",
     engines=_TORCH,
     built_in={"clone": {"model": "eustlb/pocket-tts"}},
 )
@@ -255,7 +255,7 @@ _LLM = Kind(
     "llm",
     LlmSettings,
     [requests.GenerateRequest],
-    "llm.unit:LlmModel",
+    "llm.model:LlmModel",
     engines=_TORCH,
     built_in={"llm": {"model": "Qwen/Qwen3-1.7B"}},
 )
@@ -288,8 +288,8 @@ _FUNCTION = Kind(
     "function",
     FunctionSettings,
     [requests.CallRequest],
-    "function:FunctionModel",
-    fetch="function:find_loader",
+    "function.model:FunctionModel",
+    fetch="function.model:find_loader",
 )
 
 KINDS = {

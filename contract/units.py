@@ -62,9 +62,9 @@ class Kind:
     name: str
     settings: type[UnitSettings]
     tasks: Sequence[type[Request]]
-    #: Under `speechfleet.worker.units`: the unit's class, and the function that fetches its files.
+    #: Under `speechfleet.worker.models.loading`: the unit's class, and the function that fetches its files.
     unit: str
-    fetch: str = "hub:fetch_model"
+    fetch: str = "runtime.hub:fetch_model"
     #: The engines for each type of device, in order of preference. A kind with none runs on any device.
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.

@@ -13,26 +13,16 @@ from starlette.routing import Route, WebSocketRoute, compile_path
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway import (
-    account,
-    chat,
-    dictation,
-    jobs,
-    monitoring,
-    outputs,
-    page_files,
-    realtime,
-    speech,
-    transcription,
-    voices,
-)
 from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
 from speechfleet.gateway.access_log import AccessLogMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors
 from speechfleet.gateway.listening import address_of, listen
+from speechfleet.gateway.native import account, dictation, jobs, monitoring, outputs, voices
+from speechfleet.gateway.openai import chat, realtime, speech, transcription
+from speechfleet.gateway.page import routes as page_files
 from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
 from speechfleet.gateway.webhooks import deliver_for_ever
-from speechfleet.scheduler.open_files import allow_open_files
+from speechfleet.host.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 

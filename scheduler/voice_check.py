@@ -52,7 +52,7 @@ def check_locally(check: VoiceCheck) -> CheckResult:
     if not all(map(importlib.util.find_spec, ("av", "onnxruntime", "silero_vad"))):
         advice = "Start a worker that has the `worker` extra, or install that extra here."
         return CheckResult(code=_UNABLE, message=f"Nothing can check the voice's reference. {advice}")
-    command = [sys.executable, "-P", "-m", "speechfleet.worker.programs.check_reference"]
+    command = [sys.executable, "-P", "-m", "speechfleet.worker.jobs.check_reference"]
     try:
         done = subprocess.run(
             command, input=check.model_dump_json().encode(), capture_output=True, timeout=_SECONDS

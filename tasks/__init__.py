@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 from celery import Task, signals
 
-from speechfleet.contract.config import load_settings
 from speechfleet.contract.requests import REQUESTS
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.app import COMMAND_TASK, RESUME_TASK, SWEEP_TASK, FleetApp
 from speechfleet.store.fleet.commands import WorkerCommand
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import connect, redis_url
-from speechfleet.worker.child import despite_sigterm, end_child, end_task, executor, start_child
+from speechfleet.worker.device.child import despite_sigterm, end_child, end_task, executor, start_child
 from speechfleet.worker.parent.boot import FleetStep
 from speechfleet.worker.parent.messages import RedactedRequest
 

@@ -10,8 +10,8 @@ import sys
 from celery.utils.nodenames import default_nodename, host_format
 from celery.worker import state
 
-from speechfleet.contract.config import HELD_VARIABLE
 from speechfleet.contract.errors import SettingsError
+from speechfleet.host.settings_loader import HELD_VARIABLE
 from speechfleet.scheduler.logs import start_logging
 from speechfleet.tasks import app
 

@@ -13,7 +13,7 @@ import pytest
 from rig import ROOT, media, words
 from rig.site import Site
 
-FOLDERS = ("cli", "client", "contract", "gateway", "scheduler", "store", "tasks", "worker")
+FOLDERS = ("cli", "client", "contract", "gateway", "host", "scheduler", "store", "tasks", "worker")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from speechfleet.client.batch.database import looks_of, unpack
 from speechfleet.client.batch.export import keep_segments
 from speechfleet.client.batch.flight import BatchContext, Entry, Flight
-from speechfleet.client.formats import extension
+from speechfleet.client.formats.rendering import extension
 from speechfleet.client.transports.base import result_of, unknown_job
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, UnknownJob
 from speechfleet.contract.limits import MAX_GLANCED_JOBS

@@ -18,7 +18,7 @@ from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
 from speechfleet.contract.results import Diarization, Result, Speech, Transcript
-from speechfleet.contract.text import read_text
+from speechfleet.host.text_files import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from speechfleet.contract import requests
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
 from speechfleet.contract.requests import JSON_FIELDS, LIST_FIELDS, REQUESTS, Priority, Request
-from speechfleet.contract.text import read_job_text
+from speechfleet.host.text_files import read_job_text
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors, local_path
 from speechfleet.store.fleet.config import FleetConfig

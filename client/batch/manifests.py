@@ -13,7 +13,7 @@ from speechfleet.client.batch.rows import KNOWN, Row, column_name
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
-from speechfleet.contract.text import find_encoding
+from speechfleet.host.text_files import find_encoding
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors
 from speechfleet.store.redis.client import without_secrets

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from speechfleet.client.formats import extension, render
+from speechfleet.client.formats.rendering import extension, render
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import Request, SpeakRequest

@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 
 from redis import RedisError
 
-from speechfleet.client.embedded import Role, attach
+from speechfleet.client.embedded.membership import Role, attach
 from speechfleet.client.options import Options
 from speechfleet.client.transports.base import UNSERVED, Reply, Submission, Transport, unknown_job
 from speechfleet.client.transports.enrolment import Enrolment

@@ -18,7 +18,7 @@ from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.gateway.live.load import load_of
 from speechfleet.gateway.live.utterances import Cut, TurnEnded, TurnRules, TurnStarted, Utterance, Utterances
-from speechfleet.gateway.live.voice_activity import VoiceActivity
+from speechfleet.gateway.live.vad import VoiceActivity
 from speechfleet.store.files.joining import joiner_for
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from speechfleet.gateway.live import pcm
-from speechfleet.gateway.live.voice_activity import FRAME_SECONDS
+from speechfleet.gateway.live.vad import FRAME_SECONDS
 
 MOST_PAUSE_MS = 10_000
 #: These lengths are in frames of 32 ms. Less speech than the first is a click.

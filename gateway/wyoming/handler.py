@@ -21,11 +21,11 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_KEYWORDS, MAX_TEXT_CHARACTERS
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.words import join_texts
+from speechfleet.gateway.aliases import is_alias, voice_for
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.live import session as live
 from speechfleet.gateway.live.utterances import TurnRules
-from speechfleet.gateway.names import is_alias, voice_for
-from speechfleet.gateway.silence import RATE
+from speechfleet.gateway.openai.silence import RATE
 from speechfleet.gateway.wyoming.info import describe, locale_of
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from speechfleet.contract.names import is_loopback
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.wyoming.handler import Defaults, Handler
-from speechfleet.scheduler.open_files import allow_open_files
+from speechfleet.host.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from speechfleet.contract.config import config_path
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.settings import Settings
+from speechfleet.host.settings_loader import config_path
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.redis.client import Redis, run_script, without_secrets

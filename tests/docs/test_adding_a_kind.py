@@ -5,7 +5,7 @@ from rig import ROOT
 from rig.manual import blocks
 from rig.site import Site
 
-FOLDERS = ("cli", "client", "contract", "gateway", "scheduler", "store", "tasks", "worker")
+FOLDERS = ("cli", "client", "contract", "gateway", "host", "scheduler", "store", "tasks", "worker")
 
 
 def test_toy_kind_of_the_manual_runs_in_a_copy_of_the_source(tmp_path, sample):

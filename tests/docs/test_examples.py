@@ -22,7 +22,7 @@ from rig.kokoro import kokoro_voices
 from rig.manual import PAGES, blocks, name_of
 from rig.site import Site
 from speechfleet.cli.main import app
-from speechfleet.contract.config import load_settings
+from speechfleet.host.settings_loader import load_settings
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 #: These start a service or act on a whole machine. They are parsed here, and run by their own tests.

@@ -8,7 +8,7 @@ import yaml
 
 from rig import ROOT
 from speechfleet.cli.main import app
-from speechfleet.contract.config import load_settings
+from speechfleet.host.settings_loader import load_settings
 
 FILES = sorted((ROOT / "examples/kubernetes").glob("*.yaml"))
 OBJECTS = [each for path in FILES for each in yaml.safe_load_all(path.read_text())]
@@ -56,7 +56,7 @@ def test_commands_settings_and_metrics_are_the_fleets_own(monkeypatch):
     assert (options.keys(), units <= settings.units.keys()) == ({"worker", "beat", "gateway"}, True)
     for trigger in of_kind("ScaledObject")[0]["spec"]["triggers"]:
         ((metric, named),) = re.findall(r'speechfleet_(\w+)\{unit=~"(.*?)"', trigger["metadata"]["query"])
-        assert f'"{metric}"' in (ROOT / "gateway/metrics.py").read_text()
+        assert f'"{metric}"' in (ROOT / "gateway/native/metrics.py").read_text()
         assert set(named.split("|")) == units
 
 

@@ -212,4 +212,4 @@ def test_every_route_is_listed():
 @pytest.mark.parametrize("page", ["architecture.md", "adding-a-kind.md"])
 def test_files_that_the_manual_names_exist(page):
     named = re.findall(rf"\b(?:{'|'.join(FOLDERS)})/[\w/.]*[\w/]", (DOCS / page).read_text())
-    assert {name for name in named if not (ROOT / name).exists()} <= {"worker/units/loudness.py"}
+    assert {name for name in named if not (ROOT / name).exists()} <= {"worker/models/loudness.py"}

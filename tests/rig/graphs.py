@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from speechfleet.worker.units import cuda_graphs
+from speechfleet.worker.models.runtime import cuda_graphs
 
 
 class Tape(TorchDispatchMode):

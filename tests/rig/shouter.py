@@ -20,8 +20,8 @@ from pathlib import Path
 
 from rig.loaders import note
 from speechfleet.contract import CallResult
-from speechfleet.worker.pieces import Piece
-from speechfleet.worker.units.base import Model, Output, Processor
+from speechfleet.worker.models.base import Model, Output, Processor
+from speechfleet.worker.models.pieces import Piece
 
 
 def weigh(letter):
@@ -79,7 +79,7 @@ class Shouter(Model):
 if __name__ == "__main__":
     from rig import shouter
     from speechfleet.tasks import app
-    from speechfleet.worker.agent import unit_specs
+    from speechfleet.worker.device.loading import unit_specs
 
     def load_unit(settings, context, load=unit_specs.load_unit):
         is_ours = getattr(settings, "loader", "") == "rig.shouter:Shouter"

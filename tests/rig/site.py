@@ -14,8 +14,8 @@ from celery import Celery
 
 from rig import CACHE, ROOT, until
 from speechfleet.client import Fleet
-from speechfleet.client.commands import worker_command
-from speechfleet.client.redis_server import find_redis_server
+from speechfleet.client.embedded.commands import worker_command
+from speechfleet.client.embedded.redis_server import find_redis_server
 
 SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
 UNITS = """

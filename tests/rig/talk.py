@@ -20,7 +20,7 @@ LINES = [
 
 
 def read(path):
-    from speechfleet.worker.audio.recording import Recording
+    from speechfleet.worker.audio.decoding.recording import Recording
 
     return np.concatenate(list(Recording(source(path))))
 

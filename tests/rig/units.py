@@ -15,16 +15,16 @@ from rig import CACHE
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import read_unit
 from speechfleet.contract.requests import SpeakRequest, TranscribeRequest
-from speechfleet.scheduler.batching import BatchSize
+from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.device.batcher import Batcher
+from speechfleet.worker.device.placement.choice import place_on
+from speechfleet.worker.device.placement.obstacles import find_obstacle
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
-from speechfleet.worker.devices.obstacles import find_obstacle
-from speechfleet.worker.devices.placement import place_on
 from speechfleet.worker.jobs.messages import PartInfo, Stop
-from speechfleet.worker.pieces import Interim
-from speechfleet.worker.units import load_unit
-from speechfleet.worker.units.base import LoadContext
+from speechfleet.worker.models.base import LoadContext
+from speechfleet.worker.models.loading import load_unit
+from speechfleet.worker.models.pieces import Interim
 
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
@@ -75,9 +75,9 @@ class Work:
 
 def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None, **fields):
     """A job's parts, each made when the one before has been read."""
-    from speechfleet.worker.audio.length import measure
+    from speechfleet.worker.audio.decoding.length import measure
     from speechfleet.worker.audio.parts import PartReader
-    from speechfleet.worker.units.audio_part import AudioPart
+    from speechfleet.worker.models.recognition.audio_part import AudioPart
 
     measured, job_key, seams = replace(source(path), seconds=measure(source(path))), uuid.uuid4().hex, {}
 
@@ -243,7 +243,7 @@ def steady_voices():
     """A folder of two Piper voices with their noise turned off, so that Whisper hears the same on every run."""
     from filelock import FileLock
 
-    from speechfleet.worker.units.hub import model_file
+    from speechfleet.worker.models.runtime.hub import model_file
 
     (folder := CACHE / "voices").mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "voices.lock"):

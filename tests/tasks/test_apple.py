@@ -15,7 +15,7 @@ app.START_METHOD = "spawn"
 runpy.run_module("speechfleet.tasks", run_name="__main__", alter_sys=True)
 """
 SUPERVISING = """
-import time, speechfleet.client.processes as processes
+import time, speechfleet.client.embedded.processes as processes
 processes.HAS_DEATH_SIGNAL = False
 kept = processes.Supervised("sleeper", ["sh", "-c", "sleep 600 & wait"])
 print(flush=True)

@@ -7,7 +7,7 @@ import pytest
 
 from rig import media, until
 from speechfleet.contract import JobRefused
-from speechfleet.contract.config import load_settings
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.store import keys
 from speechfleet.store.fleet.declaration import Declaration
 

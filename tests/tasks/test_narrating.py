@@ -12,7 +12,7 @@ from rig.timing import all_words, boundary_errors, is_in_order
 from rig.units import steady_voices
 from speechfleet.contract import JobRefused
 from speechfleet.contract.voices import OPENAI_VOICES
-from speechfleet.gateway.names import voice_for
+from speechfleet.gateway.aliases import voice_for
 
 DIALOGUE = """<speak><voice name="{}">Where is the station?</voice><break time="1500ms"/>
 <voice name="{}">It is <say-as interpret-as="digits">42</say-as> Mill Street.</voice></speak>"""

@@ -52,7 +52,7 @@ def set_card(site, state):
 def card_worker(site, name="w1"):
     if not (site.folder / "card").exists():
         set_card(site, 15)
-    process = site.spawn(sys.executable, "-m", "rig.fake_card", name, log=name)
+    process = site.spawn(sys.executable, "-m", "rig.fake_gpu", name, log=name)
     until(lambda: f"{name} ready" in site.log(name) and site.status_of(name))
     return process
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from speechfleet.contract.limits import PART_SECONDS
-from speechfleet.worker.audio.converter import RUN_SECONDS
-from speechfleet.worker.audio.recording import Recording
+from speechfleet.worker.audio.decoding.converter import RUN_SECONDS
+from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
 

@@ -11,10 +11,10 @@ import numpy as np
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.results import JobWarning
 from speechfleet.worker.audio.blocks import BLOCK, BlockCache
-from speechfleet.worker.audio.damage import Damage
+from speechfleet.worker.audio.decoding.damage import Damage
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.voice_activity import Activity
+from speechfleet.worker.audio.vad import Activity
 from speechfleet.worker.audio.windows import Window
 
 #: A shorter remainder stays with the part before it.

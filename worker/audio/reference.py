@@ -8,10 +8,10 @@ from speechfleet.contract.limits import (
     MIN_REFERENCE_SECONDS,
     MIN_REFERENCE_SPEECH_SECONDS,
 )
-from speechfleet.worker.audio.recording import Recording
+from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.vad import VoiceActivity
 
 _ADVICE = f"A reference needs {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s of one person speaking."
 _LEAD_SECONDS = 0.25

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.vad import VoiceActivity
 
 #: A frame stands out if it is this far above its block's pauses, and has this share of its loudest sound.
 _RISE, _LEAST_SHARE = 2.5, 0.03

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from speechfleet.scheduler.batching import BatchSize
+from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batches import Batch, fill_batch
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
 from speechfleet.worker.jobs.errors import Fault
 from speechfleet.worker.jobs.messages import Answered, Stop
-from speechfleet.worker.pieces import Interim
+from speechfleet.worker.models.base import AnyModel
+from speechfleet.worker.models.pieces import Interim
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
-from speechfleet.worker.units.base import AnyModel
 
 
 class Batcher:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from speechfleet.worker.device.tracking import QueuedPiece, TrackedPart
-from speechfleet.worker.units.grouping import places_by
+from speechfleet.worker.models.runtime.grouping import places_by
 
 
 class Batch(NamedTuple):

@@ -12,9 +12,9 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from speechfleet.contract.status import Stages
-from speechfleet.scheduler.batching import BatchSize
 from speechfleet.scheduler.dispatch import send_resume
-from speechfleet.scheduler.stages import BETWEEN_STEPS, ONE_AT_A_TIME
+from speechfleet.scheduler.policy.batch_size import BatchSize
+from speechfleet.scheduler.policy.stage_arbiter import BETWEEN_STEPS, ONE_AT_A_TIME
 from speechfleet.store.jobs.leases import Claim, PutBack
 from speechfleet.worker.device.batcher import Batcher, stop_part
 from speechfleet.worker.device.job_processes import JobProcesses, count_job_processes
@@ -26,9 +26,9 @@ from speechfleet.worker.jobs import messages
 from speechfleet.worker.jobs.messages import ToDevice
 from speechfleet.worker.jobs.models import model_label
 from speechfleet.worker.jobs.part import info_of
+from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.runner import JobRunner
-from speechfleet.worker.postponed import Postponed
-from speechfleet.worker.units.base import AnyModel
+from speechfleet.worker.models.base import AnyModel
 
 #: The threads of one process share its GIL. More would prepare no faster, and would keep the device waiting.
 _MOST_THREADS = 8

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from speechfleet.scheduler.arbiter import Pick
+from speechfleet.scheduler.policy.queue_arbiter import Pick
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.selector import JobSelector

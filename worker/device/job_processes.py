@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from typing import IO, TYPE_CHECKING, Any
 
 from speechfleet.contract.settings import Settings
+from speechfleet.host.cpus import LIBRARY_THREADS
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.worker.device.tracking import Runner
-from speechfleet.worker.devices.cpu import LIBRARY_THREADS
 from speechfleet.worker.jobs.messages import Setup
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from speechfleet.contract.names import fold
 from speechfleet.contract.settings import Settings
-from speechfleet.scheduler import arbiter
-from speechfleet.scheduler.arbiter import Pick, Snapshot
+from speechfleet.scheduler.policy import queue_arbiter
+from speechfleet.scheduler.policy.queue_arbiter import Pick, Snapshot
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.fleet.demand import NO_DEMAND, DemandReader
 from speechfleet.store.fleet.presence import ArbiterState, Identity, Turn
@@ -27,7 +27,7 @@ class JobSelector:
         self.arbiter_state = ArbiterState()
         self.reason: str | None = None
         self._unit = ""
-        self._rank = arbiter.NORMAL
+        self._rank = queue_arbiter.NORMAL
         self._warm: Collection[str] = ()
         self._began = self._polled_at = -math.inf
         self._polled = NO_DEMAND
@@ -41,13 +41,13 @@ class JobSelector:
         cold = self._unit not in self._warm
         self._polled = self._demand.poll(about_to_load=self._unit if cold else "")
         self._began = self._polled_at = time.monotonic()
-        view = arbiter.before_fetch(self._view(), self._unit, rank, waited)
-        if cold and may_leave and arbiter.should_put_back(view, self._unit, rank):
+        view = queue_arbiter.before_fetch(self._view(), self._unit, rank, waited)
+        if cold and may_leave and queue_arbiter.should_put_back(view, self._unit, rank):
             self.reason = f"{unit}: left to a warm peer"
             return False
         if cold:
-            self._demand.begin_load(self._unit, arbiter.load_allowance(view, self._unit))
-        self._ranked, self._ranked_from = arbiter.rank_queues(view), None
+            self._demand.begin_load(self._unit, queue_arbiter.load_allowance(view, self._unit))
+        self._ranked, self._ranked_from = queue_arbiter.rank_queues(view), None
         self.took(rank)
         return True
 
@@ -86,16 +86,16 @@ class JobSelector:
 
     def took(self, rank: int) -> bool:
         """Count a job against its priority's share. Returns whether it went ahead of a waiting `high` job."""
-        self.arbiter_state = arbiter.after_taking(self.arbiter_state, rank, self._ranked)
+        self.arbiter_state = queue_arbiter.after_taking(self.arbiter_state, rank, self._ranked)
         reasons = (pick.reason for pick in self._ranked if pick.rank == rank and pick.unit == self._unit)
         self.reason = f"{self._unit}: {next(reasons, 'first to fetch it')}"
-        return rank != arbiter.HIGH and any(
-            pick.waiting for pick in self._ranked if pick.rank == arbiter.HIGH
+        return rank != queue_arbiter.HIGH and any(
+            pick.waiting for pick in self._ranked if pick.rank == queue_arbiter.HIGH
         )
 
     def is_preempted(self, active: Collection[int]) -> bool:
         view = self._view()
-        if pick := arbiter.preempting_job(arbiter.rank_queues(view), view, active):
+        if pick := queue_arbiter.preempting_job(queue_arbiter.rank_queues(view), view, active):
             self.reason = f"{self._unit}: made way for {pick.unit}, {pick.reason}"
         return pick is not None
 
@@ -113,8 +113,8 @@ class JobSelector:
         if ahead and view.of(self._unit).emptiest_idle is not None:
             return []  # The job would wait here while a peer has nothing to do.
         if self._ranked_from != (state := (self._polled_at, self.arbiter_state)):
-            self._ranked, self._ranked_from = arbiter.rank_queues(view), state
-        return arbiter.riders_from(self._ranked, view, active)
+            self._ranked, self._ranked_from = queue_arbiter.rank_queues(view), state
+        return queue_arbiter.riders_from(self._ranked, view, active)
 
     def _view(self) -> Snapshot:
         if time.monotonic() > self._polled_at + _FRESH_SECONDS:

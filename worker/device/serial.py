@@ -12,10 +12,10 @@ from contextlib import suppress
 from speechfleet.store.jobs.leases import Claim, Leases, PutBack
 from speechfleet.worker.jobs.errors import Fault
 from speechfleet.worker.jobs.messages import Answered, Stop, Submitted, Take
+from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.runner import JobRunner
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.models.base import AnyModel
 from speechfleet.worker.residency.faults import is_out_of_memory, is_sticky
-from speechfleet.worker.units.base import AnyModel
 
 #: After so many calls in a row, each of less than so many seconds, jobs are claimed so many at once.
 _QUICK_CALLS, _QUICK_SECONDS, _GROUP_JOBS = 100, 0.005, 16

@@ -2,6 +2,7 @@
 
 import logging
 
+from speechfleet.host.cpus import usable_cores
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.sweep import sweep
 from speechfleet.store.fleet.demand import DemandReader
@@ -9,8 +10,7 @@ from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import Leases
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
 from speechfleet.worker.device.selector import JobSelector
-from speechfleet.worker.devices.cpu import usable_cores
-from speechfleet.worker.speakers.sharing import Speakers
+from speechfleet.worker.device.speaker_cache.shared import Speakers
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from speechfleet.scheduler.arbiter import HIGH
+from speechfleet.scheduler.policy.queue_arbiter import HIGH
 from speechfleet.worker.jobs.messages import HasMore, PartInfo, Take
 
 #: An urgent part goes before those that were taken up to this long before it, so that none waits for ever.

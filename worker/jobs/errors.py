@@ -14,7 +14,7 @@ from speechfleet.contract.steps import about_step
 from speechfleet.contract.transient import is_disk_full, is_transient
 from speechfleet.scheduler.logs import with_fields
 from speechfleet.store.jobs.leases import Claim, Refusal
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.residency.faults import LoadFailed, describe, is_out_of_memory
 
 logger = logging.getLogger(__name__)

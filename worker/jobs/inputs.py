@@ -27,7 +27,7 @@ from speechfleet.store.files.transfer import (
 )
 from speechfleet.store.redis.client import without_secrets
 from speechfleet.worker.audio.source import PositionedFile, Source
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.jobs.postponed import Postponed
 
 #: An input is slow once one access to it has taken this long.
 _SLOW_SECONDS = 0.25

@@ -29,8 +29,8 @@ from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.processors import LoadedUnit, Processors
 from speechfleet.worker.jobs.retry_policy import postponement
 from speechfleet.worker.jobs.time_limits import long_limit
-from speechfleet.worker.pieces import Interim, Piece
-from speechfleet.worker.units.base import AnyProcessor, Output
+from speechfleet.worker.models.base import AnyProcessor, Output
+from speechfleet.worker.models.pieces import Interim, Piece
 
 logger = logging.getLogger(__name__)
 

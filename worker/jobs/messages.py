@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from speechfleet.contract.settings import Settings
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import Claim, PutBack
-from speechfleet.worker.pieces import Piece
-from speechfleet.worker.units.base import AnyProcessor
+from speechfleet.worker.models.base import AnyProcessor
+from speechfleet.worker.models.pieces import Piece
 
 # From the device process to a runner.
 

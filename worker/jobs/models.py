@@ -4,7 +4,7 @@ from speechfleet.contract.names import fold
 from speechfleet.contract.results import JobWarning
 from speechfleet.contract.units import ModelSettings, UnitSettings
 from speechfleet.store.jobs.records import Records
-from speechfleet.worker.units.hub import cached_commit
+from speechfleet.worker.models.runtime.hub import cached_commit
 
 
 def model_label(unit: UnitSettings) -> str:

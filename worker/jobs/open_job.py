@@ -7,7 +7,7 @@ from speechfleet.contract.settings import Settings
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.plan import Plan
-from speechfleet.worker.units.base import AnyProcessor
+from speechfleet.worker.models.base import AnyProcessor
 
 
 class OpenJob:

@@ -15,21 +15,21 @@ from speechfleet.store.files.transfer import is_http
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.redis.client import Redis, without_secrets
-from speechfleet.worker.audio.length import count_channels
+from speechfleet.worker.audio.decoding.length import count_channels
+from speechfleet.worker.audio.decoding.tracks import with_track
 from speechfleet.worker.audio.parts import PartReader, expected_parts
 from speechfleet.worker.audio.speaker import FoundSpeakers, Speaker
-from speechfleet.worker.audio.tracks import with_track
 from speechfleet.worker.jobs.errors import OtherStorage, needing_extra
 from speechfleet.worker.jobs.inputs import Input
 from speechfleet.worker.jobs.messages import HasMore
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.plan import Plan
+from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.time_limits import load_limit, long_limit
-from speechfleet.worker.postponed import Postponed
-from speechfleet.worker.speakers.sharing import find_speaker
-from speechfleet.worker.units.audio_part import AudioPart, AudioProcessor
-from speechfleet.worker.units.base import AnyProcessor
+from speechfleet.worker.jobs.voices import find_speaker
+from speechfleet.worker.models.base import AnyProcessor
+from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
 
 
 class OpenRecording(OpenJob):
@@ -104,7 +104,7 @@ class OpenRecording(OpenJob):
                 self._speakers = self._found_speakers(claim)
                 if self.plan.is_sealed:
                     with needing_extra():
-                        from speechfleet.worker.jobs.sealing import RecordingSeal
+                        from speechfleet.worker.jobs.encryption import RecordingSeal
                     self._seal = RecordingSeal(reader.source, claim.lease.job_id)
                 self._reader, self._files = reader, files.pop_all()
 

@@ -10,7 +10,7 @@ from speechfleet.store.jobs.parts import Parts
 from speechfleet.worker.jobs.errors import error_for, needing_extra
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
-from speechfleet.worker.speakers.sharing import find_speaker
+from speechfleet.worker.jobs.voices import find_speaker
 from speechfleet.worker.text.parts import TextPart, Voice, script_of
 from speechfleet.worker.text.sentences import count_parts
 

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.status import ENDED, Timings
+from speechfleet.scheduler.policy.stage_arbiter import Stage
 from speechfleet.scheduler.routing import PRIORITIES
-from speechfleet.scheduler.stages import Stage
 from speechfleet.store.jobs.leases import Claim, Costs, Leases
 from speechfleet.store.jobs.records import Records
 from speechfleet.worker.jobs.errors import error_for
 from speechfleet.worker.jobs.messages import Answered, Awaiting, Away, PartInfo, Submitted, Tell
+from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.stage_gate import StageGate
-from speechfleet.worker.pieces import Piece
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.models.pieces import Piece
 
 T = TypeVar("T")
 

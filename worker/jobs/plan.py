@@ -16,7 +16,7 @@ from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Record
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.jobs.postponed import Postponed
 
 #: The share of a transcript's progress that goes to the diarizer.
 _DIARIZER_SHARE = 0.25

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from speechfleet.worker.jobs.messages import Loaded, Opened
 from speechfleet.worker.jobs.part import Part
-from speechfleet.worker.units.base import AnyProcessor
+from speechfleet.worker.models.base import AnyProcessor
 
 
 class LoadedUnit(NamedTuple):

@@ -2,7 +2,7 @@
 
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.worker.jobs.errors import Fault
-from speechfleet.worker.postponed import Postponed
+from speechfleet.worker.jobs.postponed import Postponed
 
 #: The waits after each transient fault. After the last, the job fails.
 BACKOFF_SECONDS = (1, 2, 4, 8, 15)

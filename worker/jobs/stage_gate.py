@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 
 from speechfleet.contract.settings import ArbiterSettings
-from speechfleet.scheduler.stages import STAGES, Stage, next_step
+from speechfleet.scheduler.policy.stage_arbiter import STAGES, Stage, next_step
 
 
 class StageGate:

@@ -12,14 +12,15 @@ from kombu.asynchronous import set_event_loop
 from redis import RedisError
 
 from speechfleet.contract.capacity import check_capacity
-from speechfleet.contract.cards import find_cards
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import UnitModel
 from speechfleet.contract.units import ModelSettings, UnitSettings
+from speechfleet.host.cpus import limit_heaps, limit_libraries, usable_cores
+from speechfleet.host.gpus import find_cards
+from speechfleet.host.open_files import allow_open_files
 from speechfleet.scheduler.app import FleetApp
-from speechfleet.scheduler.open_files import allow_open_files
 from speechfleet.scheduler.routing import QueueRanking, own_queue, queue_names, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.fleet.declaration import shared_settings
@@ -27,7 +28,6 @@ from speechfleet.store.fleet.demand import DemandReader
 from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.redis.client import connect, redis_url
-from speechfleet.worker.devices.cpu import limit_heaps, limit_libraries, usable_cores
 from speechfleet.worker.parent.control import RemoteControl
 from speechfleet.worker.parent.heartbeat import Heartbeat
 from speechfleet.worker.parent.lease_keeper import LeaseKeeper

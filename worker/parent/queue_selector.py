@@ -7,7 +7,7 @@ from collections.abc import Callable
 from redis import RedisError
 
 from speechfleet.contract.names import fold
-from speechfleet.scheduler.arbiter import Snapshot, poll_seconds, rank_queues
+from speechfleet.scheduler.policy.queue_arbiter import Snapshot, poll_seconds, rank_queues
 from speechfleet.scheduler.routing import PRIORITIES, queues_of, read_queue_name
 from speechfleet.store.fleet.demand import NO_DEMAND, Demand, DemandReader
 from speechfleet.store.fleet.presence import Identity, Report

@@ -14,8 +14,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from speechfleet.contract.cards import Card
-from speechfleet.worker.devices.obstacles import card_of
+from speechfleet.host.gpus import Card, card_of
 from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")

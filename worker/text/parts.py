@@ -12,7 +12,7 @@ from speechfleet.contract.script import Reading, Script
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.ssml import read_ssml
 from speechfleet.worker.audio.speaker import Speaker
-from speechfleet.worker.pieces import RunModel
+from speechfleet.worker.models.pieces import RunModel
 from speechfleet.worker.text.pronunciations import Lexicon
 from speechfleet.worker.text.sentences import Break, Cut, count_parts, cuts, seam
 

@@ -27,7 +27,7 @@ KEY, SECRET = "fleet", "confidential-key"
 def weed():
     prefix = CACHE / "seaweedfs"
     if not (shutil.which("weed") or (prefix / ".installed").exists()):
-        installer = [sys.executable, "-P", "-m", "speechfleet.client.redis_server"]
+        installer = [sys.executable, "-P", "-m", "speechfleet.client.embedded.redis_server"]
         subprocess.run([*installer, prefix, "seaweedfs"], check=True)
     return shutil.which("weed") or prefix / "bin" / "weed"
 

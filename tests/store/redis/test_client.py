@@ -19,8 +19,8 @@ from rig.servers import ESCAPED, PASSWORD, Certificates, Server, Watched
 from rig.site import Site, free_port
 from speechfleet.client import Fleet
 from speechfleet.contract import FleetUnreachable, SettingsError
-from speechfleet.contract.config import load_settings
 from speechfleet.contract.redis_address import read_address
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store import keys
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_errors, run_script, without_secrets

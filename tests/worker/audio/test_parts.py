@@ -11,13 +11,13 @@ import pytest
 from rig import media
 from rig.units import source
 from speechfleet.contract import FleetError
-from speechfleet.worker.audio.length import measure
+from speechfleet.worker.audio.decoding.length import measure
+from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.loudness import LoudnessActivity
 from speechfleet.worker.audio.parts import PartReader
-from speechfleet.worker.audio.recording import Recording
 from speechfleet.worker.audio.samples import RATE
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.vad import VoiceActivity
 from speechfleet.worker.audio.windows import cut_windows
 
 LOUDNESS = LoudnessActivity()

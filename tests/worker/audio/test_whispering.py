@@ -6,7 +6,7 @@ import pytest
 
 from rig import media, words
 from rig.units import transcribe
-from speechfleet.worker.audio.voice_activity import VoiceActivity
+from speechfleet.worker.audio.vad import VoiceActivity
 from speechfleet.worker.audio.whispering import WhisperingActivity
 
 SAID = "Please leave the keys under the mat and close the door behind you."

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rig.shouter import Shouter, weigh
 from rig.units import Work, run
 from speechfleet.contract.requests import CallRequest
-from speechfleet.scheduler.batching import BatchSize
+from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.batches import fill_batch
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart

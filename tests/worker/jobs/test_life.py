@@ -13,7 +13,7 @@ from rig.fake_device import Device
 from rig.shouter import ShouterProcessor
 from speechfleet.client import Fleet
 from speechfleet.contract import JobFailed
-from speechfleet.contract.config import load_settings
+from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity

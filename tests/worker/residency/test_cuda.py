@@ -6,11 +6,11 @@ import torch
 from rig.units import Work, run
 from speechfleet.contract import CallResult
 from speechfleet.contract.requests import CallRequest
-from speechfleet.scheduler.batching import BatchSize
+from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batcher import Batcher
-from speechfleet.worker.pieces import Piece
+from speechfleet.worker.models.base import Model, Output, Processor
+from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.residency import CudaProbe, Limits, NoRoom, ResidencyManager, UnitSpec
-from speechfleet.worker.units.base import Model, Output, Processor
 
 pytestmark = pytest.mark.cuda
 GIB = 2**30

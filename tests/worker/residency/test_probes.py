@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from speechfleet.contract.cards import Card
-from speechfleet.worker.devices import obstacles
+from speechfleet.host.gpus import Card
+from speechfleet.worker.device.placement import obstacles
 from speechfleet.worker.residency import CudaProbe, DeviceFault, Limits, Memory, ResidencyManager, UnitSpec
 
 GIB = 2**30

@@ -1,0 +1,63 @@
+"""The command lines that start the fleet's processes. The client starts them, and never imports them."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from speechfleet.contract.settings import Settings
+from speechfleet.host.gpus import OWN_CARD_VARIABLE, find_cards
+from speechfleet.host.settings_loader import HELD_VARIABLE, PREFIX
+from speechfleet.scheduler.routing import queue_name
+
+FLOWER_PORT = 5555
+_CELERY = [sys.executable, "-P", "-m", "speechfleet.tasks"]
+
+
+def flower_port() -> int:
+    """Where `up` serves Flower."""
+    return int(port) if (port := os.environ.get("FLOWER_PORT", "")).isdecimal() else FLOWER_PORT
+
+
+def worker_command(name: str, units: Sequence[str] = ()) -> list[str]:
+    return [*_CELERY, "worker", name, *map(queue_name, units)]
+
+
+def own_workers(settings: Settings) -> list[tuple[str, list[str], dict[str, str]]]:
+    """The title, command and variables of each worker that a supervisor runs: one for each card, or else one."""
+    cards, workers = len(find_cards()) if settings.device == "auto" else 0, []
+    for index in range(cards or 1):
+        name = socket.gethostname() + (f"-cuda{index}" if cards > 1 else "")
+        # Each keeps `auto`, so a unit that can't use the card still runs on the CPU.
+        variables = {f"{PREFIX}DEVICE": settings.device, OWN_CARD_VARIABLE: str(index), HELD_VARIABLE: "1"}
+        workers.append((f"Worker {name}", worker_command(name), variables))
+    return workers
+
+
+def beat_command() -> list[str]:
+    return [*_CELERY, "--quiet", "beat", "--loglevel=WARNING"]
+
+
+def flower_command(host: str, port: int) -> list[str]:
+    return [*_CELERY, "flower", f"--address={host}", f"--port={port}"]
+
+
+def gateway_command() -> list[str]:
+    return [sys.executable, "-P", "-m", "speechfleet.cli", "gateway"]
+
+
+def redis_command(program: str, folder: Path, address: Path) -> list[str]:
+    listen = ["--port", "0", "--unixsocket", str(address), "--unixsocketperm", "700"]
+    return [
+        program,
+        *listen,
+        "--dir",
+        str(folder),
+        "--appendonly",
+        "yes",
+        "--save",
+        "",
+        "--loglevel",
+        "warning",
+    ]

@@ -1,0 +1,1 @@
+"""Writing results as text, JSON, subtitles and tables."""

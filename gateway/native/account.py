@@ -1,0 +1,46 @@
+"""The routes about the caller: what its client needs to know, what it has used, and the units that it holds."""
+
+from datetime import date
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request
+
+from speechfleet.client.embedded.commands import flower_port
+from speechfleet.client.event_loop import off_loop
+from speechfleet.contract.status import ClientConfig
+from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of, settings_of
+
+router = APIRouter()
+
+Token = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
+
+
+@router.get("/v1/config")
+async def show_config(request: Request) -> ClientConfig:
+    *roots, _ = await off_loop(fleet_of(request).transport.input_roots)
+    urls = [root for root in roots if "://" in root and not root.startswith("file:") and "@" not in root]
+    caller, units = caller_of(request), (await config_of(request)).units
+    config = ClientConfig(key=caller.name, units=units, input_roots=urls, is_admin=caller.is_admin)
+    if caller.is_admin:
+        config.flower_url, config.flower_port = settings_of(request).flower_url or None, flower_port()
+    return config
+
+
+@router.get("/v1/usage")
+async def show_usage(
+    request: Request, since: date | None = None, until: date | None = None
+) -> dict[str, Any]:
+    return {"usage": await client_of(request).usage(since=since, until=until)}
+
+
+@router.put("/v1/holds/{token}")
+async def renew_hold(request: Request, token: Token, unit: str, new: bool = False) -> dict[str, str]:
+    """Keep a unit warm for the next 8 s. With `new`, it is loaded now."""
+    return {"unit": await off_loop(partial(fleet_of(request).transport.renew_hold, unit, token, is_new=new))}
+
+
+@router.delete("/v1/holds/{token}")
+async def end_hold(request: Request, token: Token, unit: str) -> dict[str, str]:
+    await off_loop(partial(fleet_of(request).transport.end_hold, unit, token))
+    return {"unit": unit}

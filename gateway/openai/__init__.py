@@ -1,0 +1,1 @@
+"""OpenAI's API: transcription, speech, chat and Realtime."""

@@ -1,0 +1,1 @@
+"""The web page, which uses only the gateway's public routes."""

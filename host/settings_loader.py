@@ -1,0 +1,199 @@
+"""Gathering settings from the file, `.env` and the environment, and refusing what is misspelt."""
+
+import io
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, cast, get_origin
+
+import pydantic_settings
+from dotenv import dotenv_values
+from pydantic import BaseModel, ValidationError, create_model
+
+from speechfleet.contract.errors import SettingsError, explain
+from speechfleet.contract.keys import KeySettings
+from speechfleet.contract.kinds import BUILT_IN_UNITS, unit_keys
+from speechfleet.contract.limits import MAX_SETTINGS_BYTES
+from speechfleet.contract.names import find_unit, nearest
+from speechfleet.contract.settings import Settings
+from speechfleet.host.text_files import read_text
+
+PREFIX = "SPEECHFLEET_"
+CONFIG_VARIABLE = f"{PREFIX}CONFIG"
+#: A worker with this variable starts when its stdin ends. That lets it import while its Redis is being set up.
+HELD_VARIABLE = "_SPEECHFLEET_HELD"
+_LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
+_NAMED_KEYS = ("gateway", "keys")
+
+Table = dict[str, Any]
+
+
+def load_settings(config: str | os.PathLike[str] | None = None, **overrides: Any) -> Settings:
+    variables = _variables()
+    path = config_path(config)
+    variables.pop(CONFIG_VARIABLE, None)
+    table: Table = {}
+    if path:
+        table = _merge(table, _anchor(_from_file(path), path.parent))
+    table = _merge(table, _anchor(_from_variables(variables), Path.cwd()))
+    try:
+        return Settings.model_validate(table | overrides)
+    except ValidationError as error:
+        if any(each["loc"][:1] == (name,) for each in error.errors() for name in overrides):
+            raise _refusal(f"{explain(error)} (in the argument)") from None
+        sources = [*([str(path)] if path else []), *([f"the {PREFIX} variables"] if variables else [])]
+        raise _refusal(f"{explain(error)} (in {' or '.join(sources)})") from None
+
+
+def config_path(config: str | os.PathLike[str] | None = None) -> Path | None:
+    """The settings file in force, if there is one."""
+    named = config or _variables().get(CONFIG_VARIABLE)
+    path = Path(named or "speechfleet.toml").expanduser().absolute()
+    return path if named or path.exists() else None
+
+
+def _refusal(message: str) -> SettingsError:
+    return SettingsError("invalid_settings", message)
+
+
+def _variables() -> dict[str, str]:
+    found: dict[str, str | None] = {}
+    dotenv = Path(".env")
+    try:
+        with dotenv.open("rb") if dotenv.is_file() else io.BytesIO() as file:
+            data = file.read(MAX_SETTINGS_BYTES + 1)
+        # Other programs share the file, so it is parsed only if it has one of our variables.
+        if PREFIX.encode() in data.replace(b"\0", b"").upper():
+            found = dotenv_values(stream=io.StringIO(read_text(io.BytesIO(data), MAX_SETTINGS_BYTES)))
+    except (OSError, ValueError) as error:
+        raise _refusal(f"Can't read {dotenv.absolute()}: {error}") from None
+    named = [*found.items(), *os.environ.items()]
+    return {name.upper(): value for name, value in named if name.upper().startswith(PREFIX) and value}
+
+
+def _from_file(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            table = tomllib.loads(read_text(file, MAX_SETTINGS_BYTES))
+    except OSError as error:
+        raise _refusal(f"Can't read the settings file {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise _refusal(f"{path} is not valid TOML: {error}") from None
+    units = table.get("units")
+    known = list(_known_keys([]))
+    for key in _keys(table):
+        unit = key[1:2] if key[0] == "units" else ()
+        right = list(_known_keys(unit)) if unit else [*known, *_keys_of_named_key(key)]
+        if key not in right:
+            meant = _nearest(key, right)
+            hint = f"; did you mean {'.'.join(meant)!r}?" if meant else "."
+            raise _refusal(f"{path} has an unknown key {'.'.join(key)!r}{hint}")
+    for index, name in enumerate(names := list(units) if isinstance(units, dict) else []):
+        if twin := find_unit(name, names[:index]):
+            raise _refusal(f"{path} has two tables for one unit: {twin!r} and {name!r}.")
+    return table
+
+
+def _from_variables(variables: Mapping[str, str]) -> Table:
+    if not variables:
+        return {}
+    values = {}
+    for name, value in variables.items():
+        key = tuple(name.removeprefix(PREFIX).lower().split("__"))
+        units = key[1:2] if key[0] == "units" else ()
+        right = [*_known_keys(units or list(BUILT_IN_UNITS)), *_keys_of_named_key(key), ("config",)]
+        if (key[:3] if key[2:3] == ("options",) else key) not in right:
+            meant = "__".join(_nearest(key, right)).upper().replace("-", "_")
+            raise _refusal(
+                f"{name} is not a setting" + (f"; did you mean {PREFIX}{meant}?" if meant else ".")
+            )
+        is_list = "__".join(key) in _LISTS or (
+            units and get_origin(unit_keys().get("__".join(key[2:]))) is list
+        )
+        if is_list and not value.lstrip().startswith("["):
+            value = json.dumps([item.strip() for item in value.split(",") if item.strip()])
+        values[name.lower()] = value
+    # pydantic-settings needs each key's type to tell JSON from text, and the unit's kind is not known yet.
+    any_unit = create_model("AnyUnit", **unit_keys())
+    units_field: Any = (GenericAlias(dict, (str, any_unit)), {})
+    model = create_model("Variables", __base__=(pydantic_settings.BaseSettings, Settings), units=units_field)
+    source = pydantic_settings.EnvSettingsSource(
+        cast(Any, model), env_prefix=PREFIX, env_nested_delimiter="__"
+    )
+    source.env_vars = values
+    try:
+        return source()
+    except pydantic_settings.SettingsError as error:
+        raise _refusal(f"A {PREFIX} variable that sets a list or a table must be JSON: {error}") from None
+
+
+def _keys(table: Table, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The path of every table and key. A unit's `options` are not entered, since they may have any keys."""
+    for name, value in table.items():
+        yield (key := (*above, name))
+        if isinstance(value, dict) and len(key) < (
+            3 if key[0] == "units" else 4 if key[:2] == _NAMED_KEYS else 2
+        ):
+            yield from _keys(value, key)
+
+
+def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...]]:
+    for name, field in Settings.model_fields.items():
+        yield (name,)
+        if isinstance(field.default, BaseModel):
+            yield from ((name, key) for key in type(field.default).model_fields)
+    for unit in units:
+        yield ("units", unit)
+        yield from (("units", unit, key) for key in unit_keys())
+
+
+def _keys_of_named_key(key: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The table `[gateway.keys.NAME]` that this key lies in, and all that it may hold."""
+    is_inside = key[:2] == _NAMED_KEYS and len(key) > 2
+    return [key[:3], *((*key[:3], name) for name in KeySettings.model_fields)] if is_inside else []
+
+
+def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """The key to suggest: a similar one in the same table, the same one in another table, or any similar one."""
+    siblings = [each[-1] for each in known if each[:-1] == key[:-1]]
+    if name := nearest(key[-1], siblings, cutoff=0.75):
+        return (*key[:-1], name)
+    everywhere = [*known, *_known_keys(["asr"])]
+    if elsewhere := [each for each in everywhere if each[-1] == key[-1].lower()]:
+        return elsewhere[0]
+    return tuple((nearest(" ".join(key), (" ".join(each) for each in known), cutoff=0.6) or "").split())
+
+
+def _anchor(table: Table, folder: Path) -> Table:
+    """Make paths absolute, so that every process reads them alike."""
+
+    def absolute(location: Any) -> Any:
+        if not isinstance(location, str) or not location.strip() or "://" in location:
+            return location
+        return os.path.normpath(folder / os.path.expanduser(location))  # noqa: PTH111  (never raises)
+
+    table |= {key: absolute(table[key]) for key in ("data_dir", "storage_url") if key in table}
+    if isinstance(roots := table.get("input_roots"), list):
+        table["input_roots"] = [absolute(root) for root in roots]
+    for unit in units.values() if isinstance(units := table.get("units"), dict) else ():
+        for key in ("model", "codec", "segmentation", "embedding") if isinstance(unit, dict) else ():
+            model = unit.get(key)
+            if model and isinstance(model, str) and (model[0] in ".~" or Path(absolute(model)).is_dir()):
+                unit[key] = absolute(model)
+        if isinstance(unit, dict) and "voices_dir" in unit:
+            unit["voices_dir"] = absolute(unit["voices_dir"]) or None
+    return table
+
+
+def _merge(under: Table, over: Table, above: tuple[str, ...] = ()) -> Table:
+    """A variable can't hold `-` or case, so it names the unit or the key that is spelt like it."""
+    merged = dict(under)
+    for name, value in over.items():
+        name = (find_unit(name, merged) or name) if above in (("units",), _NAMED_KEYS) else name
+        if isinstance(value, dict) and isinstance(merged.get(name, {}), dict):
+            value = _merge(merged.get(name, {}), value, (*above, name))
+        merged[name] = value
+    return merged

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from speechfleet.contract.settings import Settings
+from speechfleet.host.gpus import OWN_CARD_VARIABLE, Card
+from speechfleet.worker.device.placement import choice as placement
+from speechfleet.worker.device.placement import obstacles, trial
+
+H100, V100 = Card("H100", "1", 2**36, 90, 13_000), Card("V100", "2", 2**34, 70, 13_000)
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    found = [H100, V100]
+    for module in (obstacles, placement):
+        monkeypatch.setattr(module, "cards", lambda: found)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("unit", "device", "broken", "expected"),
+    [
+        ("asr", "auto", [], ("cuda:1", "torch")),
+        ("asr", "cuda:0", [], ("cuda:0", "torch")),
+        ("asr", "auto", ["torch"], ("cpu", "onnxruntime")),
+        ("asr", "cuda", ["torch"], ("cuda:1", None)),
+        ("asr", "mps", [], ("mps", "mlx")),
+        ("asr", "mps", ["mlx"], ("mps", "torch")),
+        ("diarize", "auto", ["onnxruntime"], ("cuda:1", "torch")),
+        ("diarize", "cuda", ["onnxruntime", "torch"], ("cpu", "onnxruntime")),
+        ("tts", "cuda", [], ("cpu", "onnxruntime")),
+    ],
+)
+def test_unit_takes_the_first_engine_that_works(cards, monkeypatch, unit, device, broken, expected):
+    monkeypatch.setenv(OWN_CARD_VARIABLE, "1")
+    monkeypatch.setattr(
+        placement, "find_obstacle", lambda engine, on, _: on != "cpu" and engine in broken and engine
+    )
+    settings = Settings(device=device)
+    placed = placement.place_unit(settings.units[unit], settings)
+    assert placed[:2] == expected
+    assert bool(placed.obstacle) == (placed.engine is None)
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_trial_runs_on_a_device_that_works(engine):
+    run = subprocess.run(
+        [sys.executable, "-m", trial.__name__, engine, "cpu"], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout.strip()) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("card", "error", "advice"),
+    [
+        (V100, "no kernel image is available", "CUDA 13 has dropped this card"),
+        (H100._replace(driver=12_080), "The NVIDIA driver is too old", "driver R580"),
+    ],
+)
+def test_failed_trial_says_what_to_install(cards, monkeypatch, card, error, advice):
+    def fail(_):
+        raise RuntimeError(f"{error}\nand more")
+
+    cards[0], (title, _, advise) = card, trial._ENGINES["torch"]
+    monkeypatch.setitem(trial._ENGINES, "torch", (title, fail, advise))
+    monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda="13.0"))
+    status, obstacle = trial.run_trial("torch", "cuda:0")
+    assert (status, obstacle.startswith(f"{title} can't use the {card.name}: {error}. ")) == (1, True)
+    assert advice in obstacle
+
+
+def test_only_a_pass_is_remembered_and_only_for_its_driver(cards, monkeypatch, tmp_path):
+    def ask(status):
+        monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(returncode=status, stdout=""))
+        return obstacles.find_obstacle.__wrapped__("torch", "cuda:0", tmp_path)
+
+    crashed = "torch crashed on cuda:0, with status -11."
+    assert [ask(status) for status in (-11, obstacles.NO_ROOM, -11, 0, -11)] == [
+        crashed,
+        None,
+        crashed,
+        None,
+        None,
+    ]
+    cards[0] = H100._replace(driver=12_000)
+    assert ask(-11) == crashed

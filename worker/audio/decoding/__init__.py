@@ -1,0 +1,1 @@
+"""From a file's bytes to samples, each at its true time."""

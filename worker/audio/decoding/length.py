@@ -1,0 +1,97 @@
+"""How long a recording is, with as little decoding as its format allows."""
+
+from collections import deque
+from contextlib import suppress
+
+import av
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_AUDIO_SECONDS, MAX_CHANNELS, PART_SECONDS, check_audio_seconds
+from speechfleet.worker.audio.decoding.container import Media, open_media
+from speechfleet.worker.audio.decoding.damage import Damage
+from speechfleet.worker.audio.decoding.mp3 import Mp3Decoder
+from speechfleet.worker.audio.decoding.recording import Recording
+from speechfleet.worker.audio.source import Source
+
+#: The pages that begin an Ogg recording's own streams all lie within this.
+_OGG_HEAD_BYTES = 1024
+#: Where a FLAC file's timestamps are sampled, as shares of its size. They are uneven, so as to miss equal joins.
+_FLAC_SAMPLES = (0.13, 0.31, 0.47, 0.71)
+_FLAC_TAIL_BYTES = 2**17
+
+
+def measure(source: Source) -> float:
+    """The recording's rough length. Refuses what isn't audio or is too long."""
+    with open_media(source) as media:
+        return length_of(source, media)
+
+
+def length_of(source: Source, media: Media) -> float:
+    seconds = _first_length(source, media)
+    is_joined = _is_joined(media)
+    media.file.check()
+    return _decode_length(source) if is_joined else seconds
+
+
+def count_channels(source: Source) -> int:
+    with open_media(source) as media:
+        count = media.stream.layout.nb_channels
+    if count > MAX_CHANNELS:
+        raise FleetError(
+            "too_large", f"{source.name} has {count} channels, and up to {MAX_CHANNELS} can be split."
+        )
+    return max(1, count)
+
+
+def _first_length(source: Source, media: Media) -> float:
+    guessed = media.format in ("mp3", "aac") and not media.promised_seconds
+    if media.seconds and media.seconds <= MAX_AUDIO_SECONDS and not guessed:
+        return media.seconds
+    # The header is silent or claims too much, or the length is a guess from the first frame's bit rate.
+    if media.is_mp3:
+        seconds = Mp3Decoder(media, Damage()).count_seconds()
+        check_audio_seconds(seconds, source.name)
+        return seconds
+    stream = media.stream
+    base = float(stream.time_base or 0)
+    origin = stream.start_time or 0
+    seconds = 0.0
+    try:
+        if media.seconds and base and media.format not in ("mp3", "aac"):
+            media.container.seek(origin + int((MAX_AUDIO_SECONDS + 1) / base), stream=stream)
+        for packet in media.container.demux(stream):
+            if packet.pts is not None:
+                seconds = max(seconds, (packet.pts + (packet.duration or 0) - origin) * base)
+                check_audio_seconds(seconds, source.name)
+    except av.FFmpegError:
+        return seconds  # Damage is reported, with its times, when the recording is decoded.
+    return seconds
+
+
+def _is_joined(media: Media) -> bool:
+    """Whether more recordings may follow the first, of which its header knows nothing."""
+    if media.format == "wav" and media.promised_seconds:
+        return media.next_recording(int.from_bytes(media.file.peek(4, 4), "little")) is not None
+    if media.format == "flac" and (media.promised_seconds or 0) > PART_SECONDS:
+        return not _flac_is_in_order(media)
+    return media.format == "ogg" and media.next_recording(_OGG_HEAD_BYTES) is not None
+
+
+def _flac_is_in_order(media: Media) -> bool:
+    """Whether its timestamps rise to the header's length. If they start again, a seek may land in the wrong file."""
+    size, times = media.file.size, []
+    with suppress(av.FFmpegError):
+        for offset in (*(int(share * size) for share in _FLAC_SAMPLES), max(0, size - _FLAC_TAIL_BYTES)):
+            media.container.seek(offset, unsupported_byte_offset=True)
+            packets = media.container.demux(media.stream)
+            ends = (each.pts + (each.duration or 0) for each in packets if each.pts is not None)
+            times.append(next(ends, 0))
+        *sampled, last = times
+        return sampled == sorted(sampled) and max([last, *ends]) == media.stream.duration
+    return False
+
+
+def _decode_length(source: Source) -> float:
+    recording = Recording(source)
+    deque(recording, maxlen=0)
+    return recording.seconds

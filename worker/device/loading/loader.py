@@ -1,0 +1,142 @@
+"""A child's residency manager, with the fleet's rules around each load."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.status import ResidencyEvent
+from speechfleet.store.fleet.loads import Loads
+from speechfleet.store.fleet.metrics import note_event
+from speechfleet.store.fleet.presence import Presence
+from speechfleet.worker.device.dispatcher import Dispatcher
+from speechfleet.worker.device.loading import unit_specs
+from speechfleet.worker.device.loading.reporter import Reporter
+from speechfleet.worker.device.placement.choice import machine_device
+from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.models.base import Announce, AnyModel
+from speechfleet.worker.models.loading import import_engine
+from speechfleet.worker.residency import DeviceFault, Event, Probe, ResidencyManager
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CARD_RETRY_SECONDS = 0.1
+#: After this, the job goes back, so that a neighbour's long load doesn't delay the units that are warm here.
+_CARD_WAIT_SECONDS = 5
+#: If less than this share of a card is free for us, other programs may be why a unit ran out of memory.
+_ROOMY_SHARE = 0.85
+
+
+class Unavailable(FleetError):
+    """This worker can't take the job now, through no fault of the job's."""
+
+
+class ResidencyAgent:
+    def __init__(self, services: ChildServices, dispatcher: Dispatcher) -> None:
+        self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
+        self._dispatcher = dispatcher
+        self._presence, self._loads = Presence(self._redis), Loads(self._redis)
+        device = self._presence.settle_device(self._worker.id, machine_device(self._settings.device))
+        self._probe = unit_specs.probe_for(device)
+        self._announce: Announce = lambda *_: None
+        self._specs = {
+            name: unit_specs.unit_spec(
+                self._settings,
+                name,
+                services.speakers,
+                lambda *news: self._announce(*news),
+                lambda: self.manager,
+            )
+            for name in self._worker.units
+        }
+        self.manager: ResidencyManager = ResidencyManager(
+            self._specs,
+            self._probe,
+            unit_specs.limits_of(self._settings),
+            sizes=unit_specs.FleetSizes(self._settings, self._loads),
+            on_use=lambda _: self.reporter.publish(),
+            on_event=self._count,
+            load_guard=self._loading,
+            inline=True,
+        )
+        self.reporter: Reporter = Reporter(services, dispatcher, self.manager, self._probe, device)
+        #: Set when this process should end: its device has failed, or it has no unit and only holds libraries' memory.
+        self.needs_new_child = False
+        self.reporter.start()
+
+    def call(self, name: str, announce: Announce, work: Callable[[AnyModel], T]) -> T:
+        """Borrow the unit and return `work(unit)`. Raises Unavailable, NoRoom, LoadFailed or DeviceFault."""
+        if (fault := self.reporter.report.fault) or self.needs_new_child:
+            raise Unavailable("unavailable", fault or "Its worker is starting a new child.")
+        self._announce = announce
+        try:
+            return self.manager.call(name, work)
+        except DeviceFault:
+            self.give_up_on_device()
+            raise
+        finally:
+            self._announce = lambda *_: None
+
+    def warm(self) -> list[str]:
+        return [each.name for each in self.manager.status()]
+
+    def device_of(self, name: str) -> str:
+        """Where a resident unit is."""
+        return next(each.device for each in self.manager.status() if each.name == name)
+
+    def is_crowded(self, name: str) -> bool:
+        """Whether other programs use so much of the unit's card that waiting for them may help."""
+        probe = self._specs[name].probe or self._probe
+        memory = probe.memory()
+        ours = sum(each.bytes for each in self.manager.status() if each.device == probe.name)
+        return probe.name != "cpu" and memory.free + ours < _ROOMY_SHARE * memory.total
+
+    def give_up_on_device(self) -> None:
+        logger.error("The device failed, so this child is replaced")
+        self.needs_new_child = True
+
+    @contextmanager
+    def _loading(self, name: str, probe: Probe) -> Iterator[None]:
+        if seconds := self._presence.paused_for(self._worker.id):
+            raise Unavailable("unavailable", f"Its worker has handed its device over for {seconds:.0f} s.")
+        self.reporter.report.loading, began = name, time.monotonic()
+        self.reporter.publish()
+        import_engine(self._settings.units[name])
+        try:
+            with ExitStack() as stack:
+                # CPU workers take turns to load only when `min_free_bytes` makes them watch the host's memory.
+                if probe.name != "cpu" or unit_specs.limits_of(self._settings).min_free_bytes:
+                    stack.enter_context(self._card_lease(unit_specs.probe_for(probe.name).identity))
+                yield
+        finally:
+            self.reporter.last_load_at, self.reporter.report.loading = time.monotonic(), None
+            self._announce("", None)
+            self._presence.note_delay(self._worker.id, f"loading {name}", time.monotonic() - began)
+
+    @contextmanager
+    def _card_lease(self, card: str) -> Iterator[None]:
+        holder = f"{self._worker.id}/{os.getpid()}"
+        deadline = time.monotonic() + _CARD_WAIT_SECONDS
+        while not self._loads.take_card(card, holder):
+            if time.monotonic() > deadline:
+                raise Unavailable("unavailable", "Another worker is loading on the same device.")
+            self._announce("waiting for another worker's load", None)
+            time.sleep(_CARD_RETRY_SECONDS)
+        try:
+            yield
+        finally:
+            self._loads.release_card(card, holder)
+
+    def _count(self, event: Event) -> None:
+        if event.reason == "closing":
+            return  # Redis may be gone, and must not delay the exit.
+        if event.action == "evict":
+            self._dispatcher.unload(event.unit)
+        self._presence.count(self._worker.id, event.action)
+        note_event(self._redis, ResidencyEvent(worker=self._worker.name, **vars(event)))
+        self.reporter.publish()

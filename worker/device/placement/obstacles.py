@@ -1,0 +1,55 @@
+"""Whether an engine can use a device, which only running something on it can tell.
+
+The trial has a process of its own: it may crash, and it leaves a CUDA context and an imported library behind.
+"""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from speechfleet.host.gpus import card_of
+
+#: A driver may first have to compile a library's kernels for a card that is newer than they are.
+_TRIAL_SECONDS = 100
+_LIBRARIES = ("mlx", "nvidia", "onnxruntime", "torch")
+#: A trial's exit status when the card was too full to tell.
+NO_ROOM = 75
+
+
+@cache
+def find_obstacle(engine: str, device: str, folder: Path) -> str | None:
+    """Why the engine can't use the device, and what to install. A success is cached in `folder` for later children."""
+    if engine == "mlx" and not all(map(importlib.util.find_spec, ("mlx", "parakeet_mlx"))):
+        return "MLX is not installed. Install speechfleet with `[mlx]`."
+    if device == "cpu" or (passed := folder / f"trial-{_circumstances(engine, device)}").exists():
+        return None
+    command = [sys.executable, "-P", "-m", "speechfleet.worker.device.placement.trial", engine, device]
+    try:
+        trial = subprocess.run(command, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"{engine} hung on {device}. Check nvidia-smi."
+    if trial.returncode == 0:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    if trial.returncode in (0, NO_ROOM):
+        return None
+    return trial.stdout.strip() or f"{engine} crashed on {device}, with status {trial.returncode}."
+
+
+def _circumstances(engine: str, device: str) -> str:
+    """A digest of all that a trial's outcome depends on."""
+    facts = (engine, card_of(device) or device, sys.prefix, os.environ.get("LD_LIBRARY_PATH"), _installed())
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+@cache
+def _installed() -> list[tuple[str, str]]:
+    found = ((each.name or "", each) for each in importlib.metadata.distributions())
+    return sorted((name, each.version) for name, each in found if name.lower().startswith(_LIBRARIES))

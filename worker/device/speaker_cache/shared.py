@@ -1,0 +1,140 @@
+"""Getting what a model derives from a voice: from this worker, from the fleet, or by extracting it once for all."""
+
+import hashlib
+import io
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.settings import Settings
+from speechfleet.store.files.storage import Uploads, open_stored, read_whole, write_stored
+from speechfleet.store.files.transfer import input_errors
+from speechfleet.store.jobs.leases import LEASE_SECONDS
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.voices.records import Voice, VoiceRecords
+from speechfleet.store.voices.speaker_cache import Derivation, Entry, holder_name
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
+from speechfleet.worker.device.speaker_cache.local import SpeakerCache, SpeakerKey
+from speechfleet.worker.jobs.postponed import Postponed
+
+_ASK_SECONDS = 0.05
+
+
+class Speakers:
+    """Each part of a job asks Redis for the voice's generation, so the cache needs no invalidation messages."""
+
+    def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
+        self.cache = SpeakerCache(settings.speaker_cache.max_bytes)
+        self._storage = settings.storage
+        self._redis, self._voices, self._uploads = redis, VoiceRecords(redis), Uploads(redis)
+        self._holder = holder_name(worker_id, os.getpid())
+        #: The entries that Redis has been told this worker holds.
+        self._held: dict[SpeakerKey, Derivation] = {}
+        self._lock = threading.Lock()
+
+    def derive(self, speaker: Speaker, model: str, extract: Extract) -> Arrays:
+        """`model` names the model, and must change whenever its weights do."""
+        if isinstance(speaker.origin, Voice):
+            return self._derive(speaker.origin, model, extract)
+        # A job's own reference is used once, so it skips the cache.
+        with input_errors(speaker.origin), open_stored(speaker.origin) as file:
+            data = file.read()
+        return extract(Source(f"The reference of {speaker.name}", partial(io.BytesIO, data)))
+
+    def cached(self, model: str, voice: str, derive: Callable[[], Arrays]) -> Arrays:
+        """What comes from a built-in voice is quicker to derive again than to share, so it stays on this worker."""
+        arrays: Arrays | None = self.cache.get(key := SpeakerKey(model, voice))
+        if arrays is None:
+            self.cache.put(key, arrays := derive())
+        return arrays
+
+    def drop_stale(self) -> None:
+        """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""
+        with self._lock:
+            for voice in self._voices.stale([each.voice for each in self._held.values()]):
+                self.cache.clear(voice.folded)
+            for key in [key for key in self._held if key not in self.cache]:
+                self._held.pop(key).note(self._holder, holds=False, used=False)
+
+    def _derive(self, voice: Voice, model: str, extract: Extract) -> Arrays:
+        key, shared = (
+            SpeakerKey(model, voice.folded, voice.generation, voice.id),
+            Derivation(self._redis, voice, model),
+        )
+        arrays: Arrays | None = self.cache.get(key)
+        if is_new := arrays is None:
+            self.drop_stale()  # Otherwise a later call would clear the new generation along with the old.
+        arrays = self._fetch(shared, extract) if arrays is None else arrays
+        with self._lock:
+            if holds := self.cache.put(key, arrays) if is_new else key in self.cache:
+                self._held[key] = shared
+            shared.note(self._holder, holds=holds, used=True)
+        return arrays
+
+    def _fetch(self, shared: Derivation, extract: Extract) -> Arrays:
+        token, damaged = uuid.uuid4().hex, ""
+        while (found := shared.seek(token, damaged)) != "yours":
+            if found == "gone":
+                raise Postponed  # The part begins again, and finds what the name means now.
+            if not isinstance(found, Entry):
+                time.sleep(_ASK_SECONDS)
+            elif (arrays := _read(found)) is not None:
+                return arrays
+            else:
+                damaged = found.url
+        with _renewing(shared, token):
+            arrays = self._extract(shared.voice, extract)
+            self._publish(shared, token, arrays)
+        return arrays
+
+    def _extract(self, voice: Voice, extract: Extract) -> Arrays:
+        try:
+            data = voice.read_reference()
+        except FleetError:
+            if self._voices.stale([voice]):
+                raise Postponed from None
+            raise
+        return extract(Source(voice.reference.rpartition("/")[2], partial(io.BytesIO, data)))
+
+    def _publish(self, shared: Derivation, token: str, arrays: Arrays) -> None:
+        from safetensors.numpy import save
+
+        data = save({name: each.copy(order="C") for name, each in arrays.items()})
+        url = self._uploads.place(self._storage, "speaker.safetensors", "speakers")
+        digest = hashlib.sha256(data).hexdigest()
+        with self._uploads.keeping(url):
+            write_stored(url, [data])
+        if not shared.keep(
+            token, Entry(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
+        ):
+            self._uploads.delete(url)
+
+
+def _read(entry: Entry) -> Arrays | None:
+    from safetensors.numpy import load
+
+    data = read_whole(entry.url, entry.sha256, entry.bytes)
+    return None if data is None else load(data)
+
+
+@contextmanager
+def _renewing(shared: Derivation, token: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(LEASE_SECONDS / 4):
+            shared.seek(token)
+
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join()
+        shared.release(token)

@@ -1,0 +1,20 @@
+"""Looking up the voices that a job names."""
+
+from speechfleet.contract.voices import not_enrolled
+from speechfleet.store.jobs.leases import TOO_NEW
+from speechfleet.store.jobs.spec import JobSpec
+from speechfleet.store.redis.client import Redis
+from speechfleet.store.voices.records import VOICE_FORMAT, VoiceRecords
+from speechfleet.worker.audio.speaker import Speaker
+from speechfleet.worker.jobs.postponed import Postponed
+
+
+def find_speaker(redis: Redis, name: str | None, spec: JobSpec) -> Speaker:
+    """The job's own voice of this name, or else the present generation of its key's. Raises `unknown_voice`."""
+    if name and (url := (spec.references or {}).get(name)):
+        return Speaker(name, 0, url)
+    if name is None or (voice := VoiceRecords(redis, spec.owner).get(name)) is None:
+        raise not_enrolled(name)
+    if voice.format > VOICE_FORMAT:
+        raise Postponed(1, TOO_NEW)
+    return Speaker(voice.name, voice.generation, voice)

@@ -1,0 +1,100 @@
+"""The processor for Qwen3's forced aligner. The first part sends the whole recording, with the text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import AlignRequest
+from speechfleet.contract.results import JobWarning, Transcript, Word
+from speechfleet.contract.words import word_spans
+from speechfleet.worker.audio.decoding.recording import Recording
+from speechfleet.worker.audio.loudness import LoudnessActivity
+from speechfleet.worker.audio.samples import RATE, Samples, level
+from speechfleet.worker.audio.source import Source
+from speechfleet.worker.models.base import Output
+from speechfleet.worker.models.pieces import Piece
+from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
+from speechfleet.worker.models.recognition.segments import sentence_segments
+
+#: The model is made for five minutes. Nobody says this many words in them.
+_MOST_SECONDS, _MOST_WORDS = 300, 3_000
+
+#: A word's start, end and confidence.
+WordTime = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Timed:
+    until: float
+    warnings: list[JobWarning]
+    words: list[WordTime] = field(default_factory=list)
+
+
+class QwenAlignProcessor(AudioProcessor[Output[Timed], Timed]):
+    value_type = Timed
+
+    def __init__(self, model: str, languages: Sequence[str]) -> None:
+        self._model, self._languages, self.voice = model, languages, LoudnessActivity()
+
+    def prepare(
+        self, request: AlignRequest, part: AudioPart, done: Sequence[Timed]
+    ) -> Iterator[tuple[Output[Timed], Piece | None]]:
+        if request.language not in (None, *self._languages):
+            message = (
+                f"{self._model} aligns {', '.join(self._languages)}, and doesn't cover {request.language!r}."
+            )
+            raise FleetError(
+                "unsupported_language", f"{message} Use a ctc unit with a model of that language."
+            )
+        spans, excerpt = word_spans(request.text), part.excerpt
+        self._check_size(excerpt.end, len(spans))
+        if done:
+            return
+        piece = None
+        if not part.number:
+            sound = excerpt.samples if excerpt.place == "last" else self._whole(part.source)
+            words = [request.text[first:last] for first, last in spans]
+            piece = Piece((level(sound), words), 1 + len(sound) // RATE)
+        yield Output(Timed(excerpt.end, excerpt.warnings), part.share(excerpt.end)), piece
+
+    def complete(self, item: Output[Timed], answer: list[WordTime] | None) -> Output[Timed]:
+        return Output(replace(item.value, words=answer or []), item.progress)
+
+    def finalize(self, request: AlignRequest, part: AudioPart, values: Sequence[Timed]) -> Transcript:
+        text, spans, duration = request.text, word_spans(request.text), round(values[-1].until, 3)
+        words = [
+            Word(
+                word=text[first:last],
+                start=min(start, duration),
+                end=min(end, duration),
+                confidence=confidence,
+            )
+            for (first, last), (start, end, confidence) in zip(spans, values[0].words, strict=True)
+        ]
+        return Transcript(
+            model=self._model,
+            text=" ".join(text.split()),
+            language=request.language,
+            duration=duration,
+            segments=list(sentence_segments(text, spans, words)),
+            warnings=[warning for value in values for warning in value.warnings],
+        )
+
+    def _whole(self, source: Source) -> Samples:
+        runs = []
+        with closing((recording := Recording(source)).__iter__()) as reading:
+            for run in reading:
+                self._check_size(recording.seconds, 0)
+                runs.append(run)
+        return np.concatenate(runs)
+
+    def _check_size(self, seconds: float, words: int) -> None:
+        if seconds > _MOST_SECONDS or words > _MOST_WORDS:
+            raise FleetError(
+                "too_large",
+                f"{self._model} aligns up to {_MOST_SECONDS // 60} minutes and {_MOST_WORDS:,} words. "
+                "For more, use a model of wav2vec2's family, or transcribe with `words`.",
+            )

@@ -1,0 +1,21 @@
+"""The `clone` kind's processor. The model reads letters, after a prompt that it makes from the voice's reference."""
+
+from speechfleet.contract.kinds import CloneSettings
+from speechfleet.worker.models.pieces import Piece
+from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.utterances import VoiceModel
+from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.text.reading import Alphabet
+
+
+class CloneProcessor(SpeechProcessor):
+    #: The model is made for about 50 tokens at a time.
+    most_characters = most_symbols = 180
+
+    def __init__(self, settings: CloneSettings, rate: int) -> None:
+        super().__init__(settings)
+        self._alphabet, self._rate = Alphabet(settings.language, str), rate
+
+    def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
+        (prompt,) = part.run_model([Piece(voice, is_awaited=True)])
+        return VoiceModel(self._alphabet, self._rate, prompt)

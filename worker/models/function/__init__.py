@@ -1,0 +1,1 @@
+"""The `function` kind: a model that a user's own loader returns."""

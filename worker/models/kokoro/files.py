@@ -1,0 +1,51 @@
+"""Finding Kokoro's files, and reading a voice or a blend from them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import KokoroSettings
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.base import Announce, LoadContext
+from speechfleet.worker.models.runtime.hub import model_file
+
+_STYLE_SIZE = 256
+
+
+def fetch_files(settings: KokoroSettings, context: LoadContext) -> None:
+    model_files(settings, context.announce)
+    for name in settings.built_in_voices:
+        voice_file(settings, name, context.announce)
+
+
+def model_files(settings: KokoroSettings, announce: Announce) -> list[Path]:
+    """Its vocabulary and its weights."""
+    return [
+        model_file(settings.model, name, settings.revision, announce)
+        for name in ("tokenizer.json", "onnx/model.onnx")
+    ]
+
+
+def voice_file(settings: KokoroSettings, name: str, announce: Announce) -> Path:
+    if settings.voices_dir:
+        if not (path := settings.voices_dir / f"{name}.bin").is_file():
+            raise FleetError(
+                "load_failed", f"The voices_dir {settings.voices_dir} has no {name}.bin on this worker."
+            )
+        return path
+    try:
+        return model_file(settings.model, f"voices/{name}.bin", settings.revision, announce)
+    except FleetError as error:
+        raise FleetError(
+            error.code, f"{error.message} Or set the unit's voices_dir to a folder of voices."
+        ) from error
+
+
+def read_styles(path: Path) -> Samples:
+    """A row for each count of phonemes."""
+    if not (size := path.stat().st_size) or size % (4 * _STYLE_SIZE):
+        raise FleetError(
+            "load_failed", f"{path} is no Kokoro voice, which has rows of {_STYLE_SIZE} float32 values."
+        )
+    return np.fromfile(path, "<f4").reshape(-1, _STYLE_SIZE)

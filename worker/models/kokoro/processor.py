@@ -1,0 +1,47 @@
+"""The `kokoro` kind's processor: a voice's files, and the phonemes of its language."""
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from speechfleet.contract.kinds import KokoroSettings
+from speechfleet.contract.voices import blend_of
+from speechfleet.worker.models.kokoro import phonemes
+from speechfleet.worker.models.kokoro.files import voice_file
+from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.utterances import VoiceModel
+from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.text.reading import Alphabet
+
+
+class Blend(NamedTuple):
+    """One voice, or several that are mixed."""
+
+    name: str
+    paths: tuple[Path, ...]
+    shares: tuple[float, ...]
+    #: Changes whenever one of the files does.
+    stamp: str
+
+
+class KokoroProcessor(SpeechProcessor):
+    most_characters, most_symbols = 300, 400
+    #: It starts with little silence, and Parakeet makes up a word where such a file ends with more.
+    ends_with_pause = False
+
+    def __init__(self, settings: KokoroSettings, ids: dict[str, int], rate: int) -> None:
+        """`ids` has the model's symbols."""
+        super().__init__(settings)
+        self._settings, self._ids, self._rate = settings, ids, rate
+
+    def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
+        assert isinstance(voice, str)
+        names, shares = zip(*blend_of(voice), strict=True)
+        paths = tuple(voice_file(self._settings, name, part.announce) for name in names)
+        part.announce("", None)
+        stamp = " ".join(f"{path}@{path.stat().st_mtime_ns}" for path in paths)
+        locale = self._settings.locale_of(names[0])
+        alphabet = Alphabet(
+            locale, partial(phonemes.from_text, locale), partial(phonemes.from_ipa, locale), self._ids
+        )
+        return VoiceModel(alphabet, self._rate, Blend(voice, paths, shares, stamp))

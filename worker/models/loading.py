@@ -1,0 +1,30 @@
+"""Fetching and loading a unit, by the names that `contract/kinds.py` gives for its kind."""
+
+import pkgutil
+from contextlib import suppress
+from typing import Any
+
+from speechfleet.contract.kinds import KINDS
+from speechfleet.contract.units import UnitSettings
+from speechfleet.worker.models.base import AnyModel, LoadContext
+
+
+def import_engine(settings: UnitSettings) -> None:
+    """Bring in a built-in kind's libraries, so that they don't count toward the first unit's size."""
+    # What is missing is reported by the load itself.
+    with suppress(Exception):
+        _resolve(KINDS[settings.kind].unit)
+
+
+def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
+    """Bring a unit's files to this machine without loading it."""
+    _resolve(KINDS[settings.kind].fetch)(settings, context)
+
+
+def load_unit(settings: UnitSettings, context: LoadContext) -> AnyModel:
+    model: AnyModel = _resolve(KINDS[settings.kind].unit)(settings, context)
+    return model
+
+
+def _resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")

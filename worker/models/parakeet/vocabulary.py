@@ -1,0 +1,60 @@
+"""Parakeet's tokens as text."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers.decoders import DecodeStream
+
+from speechfleet.contract.kinds import PARAKEET_V3_LANGUAGES
+from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
+
+#: The alphabets other than Latin, each with the languages that are written in it.
+_ALPHABETS = {"[\u0400-\u04ff]": ("bg", "ru", "uk"), "[\u0370-\u03ff]": ("el",)}
+
+
+@lru_cache(2**14)
+def is_spoken(text: str) -> bool:
+    """Whether a token's text is more than spaces and punctuation."""
+    return any(map(str.isalnum, text))
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = checkpoint.tokenizer()
+        added = self._tokenizer.get_added_tokens_decoder()
+        #: Marks such as `<unk>` and `<|nospeech|>`. Digits are among the added tokens too.
+        self._marks = {id for id, token in added.items() if re.fullmatch("<.+>", token.content)}
+        #: Each token's, as it reads after another, in lower case.
+        self.texts = self._texts(checkpoint.shape.vocab_size)
+        self.letters = frozenset("".join(self.texts))
+        self._has_letter = {
+            letters: np.array([bool(re.search(letters, text)) for text in self.texts])
+            for letters in _ALPHABETS
+        }
+
+    def foreign_to(self, language: str | None) -> NDArray[np.bool_] | None:
+        """For each token, whether it is in an alphabet that this language doesn't use. Any may borrow a Latin word."""
+        if language not in PARAKEET_V3_LANGUAGES:
+            return None
+        foreign = [self._has_letter[letters] for letters, own in _ALPHABETS.items() if language not in own]
+        return np.asarray(np.any(foreign, axis=0), np.bool_)
+
+    def decode(self, tokens: Sequence[int]) -> list[str]:
+        """What each adds to the text."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return [("" if id in self._marks else stream.step(self._tokenizer, id)) or "" for id in tokens]
+
+    def _texts(self, size: int) -> list[str]:
+        once, twice = (self._tokenizer.decode_batch([[id] * count for id in range(size)]) for count in (1, 2))
+        found = (both[len(first) :].lower() for first, both in zip(once, twice, strict=True))
+        return ["" if id in self._marks else text for id, text in enumerate(found)]
+
+    def languages(self) -> list[str] | None:
+        """A checkpoint doesn't list them. Version 3 and its fine-tunes have tags, and English models only ASCII."""
+        if all(self._tokenizer.token_to_id(f"<|{code}|>") is not None for code in PARAKEET_V3_LANGUAGES):
+            return PARAKEET_V3_LANGUAGES
+        letters = (letter for token in self._tokenizer.get_vocab() for letter in token if letter.isalpha())
+        return ["en"] if all(letter.isascii() for letter in letters) else None

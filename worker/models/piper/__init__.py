@@ -1,0 +1,1 @@
+"""The `piper` kind: Piper's voices on ONNX Runtime."""

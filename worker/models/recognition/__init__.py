@@ -1,0 +1,1 @@
+"""What the kinds that take a recording share."""

@@ -1,0 +1,1 @@
+"""What engines share: the hub, weights, conversions, ONNX graphs and sessions, and CUDA graphs."""

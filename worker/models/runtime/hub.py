@@ -1,0 +1,173 @@
+"""Finding a model's files: in a folder, in the hub's cache, or by downloading them."""
+
+import hashlib
+import io
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.transient import causes, http_status
+from speechfleet.contract.units import ModelSettings
+from speechfleet.worker.models.base import Announce, LoadContext
+from speechfleet.worker.residency.probes import uncounted
+
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+_TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
+_ANNOUNCE_SECONDS = 0.25
+
+
+def fetch_model(settings: ModelSettings, context: LoadContext) -> Path:
+    return model_folder(settings.model, settings.revision, context.announce)
+
+
+def model_folder(model: str, revision: str | None, announce: Announce, *, has_tokenizer: bool = True) -> Path:
+    """A model that is already on disk is found with no network call."""
+    if _is_folder(model):
+        return Path(model)
+    cached = _cached_folder(model, revision)
+    if (cached / "config.json").is_file() and _is_whole(cached, has_tokenizer):
+        return cached
+    with _downloading(model, announce) as reporter:
+        from huggingface_hub import list_repo_files, snapshot_download
+
+        files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
+        fetch = partial(snapshot_download, model, revision=revision, tqdm_class=reporter)
+        # The small files go first, so that whole weights in the cache mean a whole model.
+        fetch(allow_patterns=[name for name in files if name.endswith(_SMALL_FILES)])
+        return Path(fetch(allow_patterns=_weights(files)))
+
+
+def model_file(model: str, name: str, revision: str | None, announce: Announce) -> Path:
+    """One file of a folder or repository that holds many models."""
+    if _is_folder(model):
+        if not Path(model, name).is_file():
+            raise FleetError("load_failed", f"{model} has no {Path(name).name} on this worker.")
+        return Path(model, name)
+    if (cached := _cached_folder(model, revision) / name).is_file():
+        return cached
+    with _downloading(f"{model}/{name}", announce) as reporter:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter))
+
+
+def onnx_file(model: str, announce: Announce) -> Path:
+    """The ONNX graph of a folder or repository. Of several, the one with the shortest name: the unquantised one."""
+    if _is_folder(model):
+        names = [str(path.relative_to(model)) for path in Path(model).glob("**/*.onnx")]
+    else:
+        snapshots = _repository(model) / "snapshots"
+        names = ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("**/*.onnx")]
+        if not names:
+            with _downloading(model, announce):
+                from huggingface_hub import list_repo_files
+
+                names = [name for name in list_repo_files(model) if name.endswith(".onnx")]
+    if not names:
+        raise FleetError("load_failed", f"{model} has no .onnx file.")
+    return model_file(model, min(names, key=lambda name: (len(name), name)), None, announce)
+
+
+def cached_commit(model: str, revision: str | None) -> str | None:
+    """The start of the commit that this worker has for a revision. None for a folder."""
+    return None if Path(model).is_dir() else _commit(model, revision)[:12] or None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
+def _repository(model: str) -> Path:
+    """Its place in the hub's cache. The library's own lookup imports an HTTP client, which would slow each load."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+
+
+def _commit(model: str, revision: str | None) -> str:
+    ref = _repository(model) / "refs" / (revision or "main")
+    return ref.read_text() if ref.is_file() else revision or ""
+
+
+def _cached_folder(model: str, revision: str | None) -> Path:
+    return _repository(model) / "snapshots" / _commit(model, revision)
+
+
+def _is_folder(model: str) -> bool:
+    if not Path(model).is_dir() and (Path(model).is_absolute() or model.count("/") > 1):
+        raise FleetError("load_failed", f"The model's folder {model} does not exist on this worker.")
+    return Path(model).is_dir()
+
+
+def _is_whole(folder: Path, has_tokenizer: bool) -> bool:
+    if has_tokenizer and not any((folder / name).exists() for name in _TOKENIZERS):
+        return False
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{weights}.index.json"
+        files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [weights]
+        if all((folder / name).exists() for name in files):
+            return True
+    return False
+
+
+@contextmanager
+def _downloading(model: str, announce: Announce) -> Iterator[Any]:
+    from tqdm.auto import tqdm
+
+    activity = f"downloading {model}"
+
+    class Reporter(tqdm):  # type: ignore[type-arg]
+        """The hub reports progress only to a tqdm. This one draws nothing and tells the waiting client."""
+
+        announced = 0.0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(disable=False, file=io.StringIO())
+            super().__init__(*args, **options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.total and time.monotonic() > Reporter.announced + _ANNOUNCE_SECONDS:
+                Reporter.announced = time.monotonic()
+                announce(activity, min(1.0, self.n / self.total))
+
+    announce(activity, None)
+    try:
+        with uncounted():
+            yield Reporter
+    except Exception as error:
+        raise FleetError("load_failed", f"{model} is not on this worker, and {_explain(error)}") from error
+    finally:
+        # A bar draws once more when it is collected, which may be during the job.
+        Reporter.announced = math.inf
+
+
+def _explain(error: Exception) -> str:
+    """The hub's library reports some refusals as a failed connection, with the true answer as the cause."""
+    from huggingface_hub.errors import GatedRepoError
+
+    status = next(filter(None, map(http_status, causes(error))), None)
+    token = "set HF_TOKEN on the worker to a read token from https://huggingface.co/settings/tokens."
+    if status == 403 or any(isinstance(each, GatedRepoError) for each in causes(error)):
+        return f"the hub refused it ({status}). If it is gated, accept its terms on its page, and {token}"
+    # To a caller with no token, the hub answers 401 for a model that doesn't exist.
+    if status in (401, 404):
+        return f"the hub has no such model, revision or file ({status}). Check the name. If it is private, {token}"
+    reason = str(error).strip().partition("\n")[0]
+    return f"downloading it failed: {reason} Check the unit's `model`, and the network."
+
+
+def _weights(files: list[str]) -> list[str]:
+    """One copy of the weights, where a repository has several formats and precisions."""
+    for whole, shard in (("model.safetensors", "model-0"), ("pytorch_model.bin", "pytorch_model-0")):
+        shards = [name for name in files if name.startswith(shard) and name.endswith(Path(whole).suffix)]
+        if whole in files or shards:
+            return [whole] if whole in files else shards
+    raise ValueError("it has no model.safetensors or pytorch_model.bin.")

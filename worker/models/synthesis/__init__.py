@@ -1,0 +1,1 @@
+"""What the text-to-speech kinds share."""

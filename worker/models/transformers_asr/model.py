@@ -1,0 +1,50 @@
+"""The `transformers` kind's model, and its choice of a way to run it."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import PipelineSettings
+from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.base import LoadContext, Model
+from speechfleet.worker.models.runtime.grouping import places_by, run_in_groups
+from speechfleet.worker.models.runtime.pretrained import begin_loading
+from speechfleet.worker.models.transformers_asr.adapter import Heard, Options, Recognizer
+from speechfleet.worker.models.transformers_asr.ctc import CtcRecognizer
+from speechfleet.worker.models.transformers_asr.generative import GenerativeRecognizer
+from speechfleet.worker.models.transformers_asr.processor import PipelineProcessor
+
+
+class PipelineModel(Model[tuple[Samples, Options], Heard]):
+    piece_weight = 20
+
+    def __init__(self, settings: PipelineSettings, context: LoadContext) -> None:
+        self.recognizer = recognizer = _open_recognizer(begin_loading(settings, context), context.device)
+        self.batch_size, rate = recognizer.batching.seconds, recognizer.batching.rate
+        super().__init__(
+            partial(PipelineProcessor, settings, recognizer.takes, rate, recognizer.most_seconds)
+        )
+        # A missing library or a full device shows only when the model runs.
+        silence = np.zeros(rate // 2, np.float32)
+        try:
+            recognizer([silence], Options())
+        except FleetError:
+            recognizer([silence], Options(language="en"))  # Some must be told a language.
+
+    def run(self, inputs: Sequence[tuple[Samples, Options]]) -> list[Heard]:
+        sounds, options = [sound for sound, _ in inputs], [own for _, own in inputs]
+
+        def recognize(group: list[int]) -> Sequence[Heard]:
+            return self.recognizer([sounds[at] for at in group], options[group[0]])
+
+        return run_in_groups(places_by(options).values(), recognize)
+
+
+def _open_recognizer(folder: Path, device: str) -> Recognizer:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    is_ctc = type(config) in transformers.MODEL_FOR_CTC_MAPPING
+    return CtcRecognizer(folder, device) if is_ctc else GenerativeRecognizer(folder, config, device)

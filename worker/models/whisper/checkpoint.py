@@ -1,0 +1,55 @@
+"""Reading a Whisper model in the layout that transformers saves."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.worker.models.runtime.weights import SavedModel
+
+
+class Shape(BaseModel):
+    """The part of config.json that the engines need."""
+
+    d_model: int
+    num_mel_bins: int
+    vocab_size: int
+    encoder_layers: int
+    encoder_attention_heads: int
+    decoder_layers: int
+    decoder_attention_heads: int
+    max_target_positions: int = 448
+    suppress_tokens: list[int] | None = None
+    is_multilingual: bool | None = None
+    alignment_heads: list[tuple[int, int]] = []
+
+    @property
+    def attention_lead(self) -> int:
+        """By how many positions the timing heads run ahead of the sound. Measured for tiny, base and small."""
+        return {(384, 4): -3, (512, 6): 2, (768, 12): 2}.get((self.d_model, self.decoder_layers), 0)
+
+    @property
+    def timing_heads(self) -> list[tuple[int, int]]:
+        """The layers and heads that follow the sound. A distilled model may list layers that it has lost."""
+        heads = range(self.decoder_attention_heads)
+        every = [
+            (layer, head) for layer in range(self.decoder_layers // 2, self.decoder_layers) for head in heads
+        ]
+        is_sound = all(layer < self.decoder_layers and head in heads for layer, head in self.alignment_heads)
+        return self.alignment_heads if self.alignment_heads and is_sound else every
+
+
+class Checkpoint(SavedModel):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        config = self.json("config.json")
+        if config.get("model_type") != "whisper":
+            raise FleetError(
+                "load_failed",
+                f"{folder} is not a Whisper model as transformers saves it. "
+                'For another speech model, set kind = "transformers".',
+            )
+        generation = self.json("generation_config.json")
+        self.shape = Shape.model_validate(
+            config | {key: value for key, value in generation.items() if value is not None}
+        )

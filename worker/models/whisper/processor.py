@@ -1,0 +1,100 @@
+"""The `whisper` kind's processor: from a part to windows of speech, and from their segments to a transcript."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import WhisperSettings
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.results import JobWarning, Transcript
+from speechfleet.worker.audio.samples import level
+from speechfleet.worker.audio.whispering import WhisperingActivity
+from speechfleet.worker.models.base import Output
+from speechfleet.worker.models.pieces import Piece
+from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
+from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, output, stretches, transcript
+from speechfleet.worker.models.whisper.checkpoint import Checkpoint
+from speechfleet.worker.models.whisper.features import LogMel
+from speechfleet.worker.models.whisper.language import spans_of
+from speechfleet.worker.models.whisper.transcriber import DecodeOptions, Query, Text
+from speechfleet.worker.models.whisper.vocabulary import Vocabulary
+
+#: What a window costs however short it is, in seconds of audio: with its padding cut, and with all of it.
+_LEAST_SECONDS, _FULL_SECONDS = 10, 30
+
+
+class WhisperProcessor(AudioProcessor[Stretch, Passage]):
+    value_type = Passage
+
+    def __init__(self, settings: WhisperSettings, folder: Path, *, makes_spectrograms: bool) -> None:
+        self._settings, shape = settings, (checkpoint := Checkpoint(folder)).shape
+        self.vocabulary, self.voice = Vocabulary(checkpoint), WhisperingActivity()
+        # The turbo and distilled models lost translation when their decoders were cut down.
+        self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
+        self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
+        self._least_seconds = _LEAST_SECONDS if settings.short_windows else _FULL_SECONDS
+
+    def prepare(
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
+    ) -> Iterator[tuple[Stretch, Piece | None]]:
+        self._check(request)
+        context, warnings = self._context(request)
+        options = DecodeOptions(
+            self._language(request),
+            request.translate,
+            context,
+            part.job_key,
+            request.needs_words,
+            request.scores,
+        )
+        if request.translate and request.needs_words:
+            message = "A translation's words are not the ones that were spoken, so their times are rough."
+            warnings.append(JobWarning(code="rough_times", message=message))
+        for stretch in stretches(part, done, self.voice, self._settings.window_seconds, warnings):
+            if not (window := stretch.window):
+                yield stretch, None
+                continue
+            samples = level(window.samples)
+            spectrogram = self._log_mel(samples) if self._log_mel else None
+            query = Query(window, samples, spectrogram, options, [] if options.language else spans_of(window))
+            yield stretch, Piece(query, max(self._least_seconds, stretch.weight))
+
+    def complete(self, item: Stretch, answer: Text | None) -> Output[Passage]:
+        return output(item, answer.said, answer.warnings) if answer else output(item)
+
+    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
+        return transcript(self._settings.model, values, self._language(request), translated=request.translate)
+
+    def _language(self, request: TranscribeRequest) -> str | None:
+        return request.language if self.vocabulary.multilingual else "en"
+
+    def _check(self, request: TranscribeRequest) -> None:
+        model = self._settings.model
+        if request.translate and not self._translates:
+            raise FleetError(
+                "invalid_request",
+                f"{model} can't translate. Use a unit with a model such as openai/whisper-small.",
+            )
+        known = self.vocabulary.languages if self.vocabulary.multilingual else {"en"}
+        if request.language and request.language not in known:
+            raise FleetError("invalid_request", f"{model} doesn't know the language {request.language!r}.")
+
+    def _context(self, request: TranscribeRequest) -> tuple[list[int], list[JobWarning]]:
+        """The tokens that go before every window: the keywords, then as much of the prompt's end as fits."""
+        encode, room = self.vocabulary.encode, self.vocabulary.max_context_tokens
+        warnings = []
+        tokens: list[int] = []
+        for count, keyword in enumerate(request.keywords):
+            more = encode(f" {keyword}{'.' if count == len(request.keywords) - 1 else ','}")
+            if len(tokens) + len(more) > room:
+                message = f"Only the first {count} of {len(request.keywords)} keywords fit in {room} tokens."
+                warnings.append(JobWarning(code="keywords_cut", message=message))
+                break
+            tokens += more
+        words = (request.prompt or "").split()
+        prompt = encode(" " + " ".join(words)) if words else []
+        if (excess := len(tokens) + len(prompt) - room) > 0:
+            message = f"Only the last {len(prompt) - excess} of the prompt's {len(prompt)} tokens fit."
+            warnings.append(JobWarning(code="prompt_cut", message=message))
+            prompt = prompt[excess:]
+        return tokens + prompt, warnings

@@ -1,1 +1,0 @@
-"""Programs that the commands start, so that they need not import a worker's libraries."""
