@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FOLDERS := cli client contract gateway host scheduler store tasks worker
 TORCH := torch==2.13.0
 GPU := $(if $(shell $(PYTHON) -I host/gpus.py 2>/dev/null),yes)
-# For a card or a driver that PyPI's torch doesn't support. docs/gpu.md says which.
+# For a GPU or a driver that PyPI's torch doesn't support. docs/gpu.md says which.
 TORCH_INDEX ?=
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
@@ -35,9 +35,9 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-# It looks for a card before it installs anything.
+# It looks for a GPU before it installs anything.
 gpu-check:
-	@$(if $(GPU),,echo 'There is no NVIDIA card here that CUDA can use. Check nvidia-smi.' >&2; exit 1)
+	@$(if $(GPU),,echo 'There is no NVIDIA GPU here that CUDA can use. Check nvidia-smi.' >&2; exit 1)
 	$(MAKE) $(VENV)/.dev $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_check.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 

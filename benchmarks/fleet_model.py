@@ -155,12 +155,16 @@ class Arbitrated(FirstComeFirstServed):
         worker.polls += 1
         self.counts["leads"] += 1
         cold = job.unit not in worker.warm
-        view = queue_arbiter.before_fetch(self._look(worker, fresh=cold), job.unit, job.rank, self.now - job.sent)
+        view = queue_arbiter.before_fetch(
+            self._look(worker, fresh=cold), job.unit, job.rank, self.now - job.sent
+        )
         if cold and queue_arbiter.should_put_back(view, job.unit, job.rank):
             self.counts["passed on"] += 1
             self.at(self.now + _PASSING_SECONDS, partial(self._put_back, worker, job))
             return
-        worker.arbiter_state = queue_arbiter.after_taking(worker.arbiter_state, job.rank, queue_arbiter.rank_queues(view))
+        worker.arbiter_state = queue_arbiter.after_taking(
+            worker.arbiter_state, job.rank, queue_arbiter.rank_queues(view)
+        )
         load = self._borrow(worker, job.unit)
         if cold:
             worker.arbiter_state = replace(

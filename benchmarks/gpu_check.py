@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from report import processor
 
-from speechfleet.host.gpus import find_cards
+from speechfleet.host.gpus import find_gpus
 
 ROOT = Path(__file__).resolve().parents[1]
 #: Each step, and its share of the check's time. What a step leaves of that goes to those after it.
@@ -110,7 +110,7 @@ def run_steps(
 def write_report(outcomes: Sequence[Outcome], device: str) -> str:
     title = "a rehearsal on the CPU"
     if device != "cpu":
-        gpu = find_cards()[int(device.partition(":")[2])]
+        gpu = find_gpus()[int(device.partition(":")[2])]
         driver = f"{gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
         title = f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB, with a driver for CUDA {driver}"
     libraries = ", ".join(
@@ -148,7 +148,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check.md")
     options = parser.parse_args()
     device = "cuda:0" if options.device == "cuda" else options.device
-    if device not in ("cpu", *(f"cuda:{index}" for index in range(len(find_cards())))):
+    if device not in ("cpu", *(f"cuda:{index}" for index in range(len(find_gpus())))):
         sys.exit(f"There is no NVIDIA GPU at {device} that CUDA can use. Check nvidia-smi.")
     with tempfile.TemporaryDirectory() as scratch:
         outcomes = list(run_steps(options.only, device, options.speech, options.seconds, Path(scratch)))

@@ -16,7 +16,7 @@ from corpus import Clip, error_rate
 from recordings import copies, long_mp3
 from stand import Stand, family, stand
 
-from speechfleet.host.gpus import find_cards
+from speechfleet.host.gpus import find_gpus
 
 _UNIT = "timed"
 _CLIP_SECONDS = 7
@@ -74,7 +74,7 @@ def busy_shares(device: str) -> Iterator[list[int]]:
                 shares.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
 
     if device != "cpu":
-        uuid = find_cards()[int(device.partition(":")[2])].uuid
+        uuid = find_gpus()[int(device.partition(":")[2])].uuid
         threading.Thread(target=sample, daemon=True).start()
     try:
         yield shares

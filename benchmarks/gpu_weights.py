@@ -14,13 +14,13 @@ WHOLE, ROUNDED = "model.safetensors", "rounded.safetensors"
 _PEAKS = ".peaks"
 _STEPS = 127
 #: Smaller tensors would save next to nothing.
-_LEAST_ELEMENTS = 2**16
+_MIN_ELEMENTS = 2**16
 
 
 def round_weights(whole: Path, rounded: Path) -> None:
     tensors = {}
     for name, tensor in load_file(whole).items():
-        if tensor.ndim < 2 or tensor.numel() < _LEAST_ELEMENTS:
+        if tensor.ndim < 2 or tensor.numel() < _MIN_ELEMENTS:
             tensors[name] = tensor
         else:
             tensors[name + _PEAKS] = peaks = tensor.abs().amax(tuple(range(1, tensor.ndim)), keepdim=True)

@@ -29,7 +29,7 @@ def encoder_cells(model: str, cache: Path) -> list[str]:
     engine = OnnxEngine(checkpoint, Vocabulary(checkpoint), cache, usable_cores())
     sound = np.random.default_rng(0).normal(0, 0.1, _WINDOW_SECONDS * 16_000).astype(np.float32)
     spectrogram = LogMel(checkpoint.shape.num_mel_bins)(sound)
-    seconds = _least_seconds(partial(engine.encode, [spectrogram] * _WINDOWS, short=True)) / _WINDOWS
+    seconds = _min_seconds(partial(engine.encode, [spectrogram] * _WINDOWS, short=True)) / _WINDOWS
     in_bytes, in_floats = _operations(checkpoint.shape, len(sample_positions(spectrogram.heard)[0]))
     byte_peak, float_peak = (max(map(rate, _SIDES)) for rate in (_byte_rate, _float_rate))
     share = (in_bytes / byte_peak + in_floats / float_peak) / seconds
@@ -53,16 +53,16 @@ def _byte_rate(side: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         graph.save(path := Path(folder, "product.onnx"))
         session = open_session(path, "cpu", usable_cores())
-        by_onnx = _least_seconds(partial(session.run, None, {"rows": np.ones((side, side), np.uint8)}))
+        by_onnx = _min_seconds(partial(session.run, None, {"rows": np.ones((side, side), np.uint8)}))
     square = torch.ones(side, side, dtype=torch.int8)
-    return 2 * side**3 / min(by_onnx, _least_seconds(partial(torch._int_mm, square, square)))
+    return 2 * side**3 / min(by_onnx, _min_seconds(partial(torch._int_mm, square, square)))
 
 
 def _float_rate(side: int) -> float:
     square = np.ones((side, side), np.float32)
     tensor = torch.from_numpy(square)
-    return 2 * side**3 / min(map(_least_seconds, (lambda: square @ square, lambda: tensor @ tensor)))
+    return 2 * side**3 / min(map(_min_seconds, (lambda: square @ square, lambda: tensor @ tensor)))
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
+def _min_seconds(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=8))

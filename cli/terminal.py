@@ -70,11 +70,11 @@ def given_text(text: str | None, text_file: Path | None, name: str) -> str:
     return read_input(text_file or Path("-")) if text is None or text == "-" else text
 
 
-def read_input(path: Path, most_bytes: int | None = None) -> str:
-    """A text file, or stdin for `-`. Without `most_bytes`, it is a job's text and has the limit of one."""
+def read_input(path: Path, max_bytes: int | None = None) -> str:
+    """A text file, or stdin for `-`. Without `max_bytes`, it is a job's text and has the limit of one."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            return read_text(file, most_bytes) if most_bytes else read_job_text(file, str(path))
+            return read_text(file, max_bytes) if max_bytes else read_job_text(file, str(path))
     except (OSError, ValueError) as error:
         raise usage_error(f"Can't read {path}: {getattr(error, 'strerror', error)}.") from None
 

@@ -21,7 +21,7 @@ else:
         "Hold": "hold",
         "Job": "job",
         "Voices": "voices",
-        "render": "formats",
+        "render": "formats.rendering",
     }
 
     def __getattr__(name: str) -> object:

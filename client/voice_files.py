@@ -14,7 +14,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_REFERENCE_BYTES, check_reference_bytes
 from speechfleet.store.voices.records import VOICE_FORMAT, Voice
 
-_LABEL, _MOST_LABEL_BYTES = "voice.json", 2**16
+_LABEL, _MAX_LABEL_BYTES = "voice.json", 2**16
 
 
 class _Label(BaseModel):
@@ -36,7 +36,7 @@ def read_voice(file: IO[bytes], shown: str) -> tuple[str, bytes, str]:
     """The voice's name, its reference, and that file's name. Nothing is unpacked to disk."""
     with _refusing(shown), zipfile.ZipFile(file) as archive:
         with archive.open(_LABEL) as member:
-            label = _Label.model_validate_json(member.read(_MOST_LABEL_BYTES))
+            label = _Label.model_validate_json(member.read(_MAX_LABEL_BYTES))
         if label.format > VOICE_FORMAT:
             raise FleetError("invalid_request", f"{shown} is from a newer release. Upgrade to import it.")
         with archive.open(label.reference) as member:

@@ -145,7 +145,7 @@ _DIARIZE = Kind(
     "diarize.model:DiarizeModel",
     fetch="diarize.model:fetch_models",
     engines={"cpu": ("onnxruntime", "torch"), "cuda": ("torch", "onnxruntime")},
-    card_is_optional=True,
+    gpu_is_optional=True,
     converts=True,
     built_in={"diarize": {}},
 )

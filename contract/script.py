@@ -60,7 +60,7 @@ class ScriptWriter:
         #: The silence that was asked for since the last word.
         self.silence: float | None = None
         self._runs: list[str] = []
-        self._gap, self._least_pause = "", 0.0
+        self._gap, self._min_pause = "", 0.0
         self._script = Script("", styles=[])
 
     def add(self, text: str) -> None:
@@ -84,7 +84,7 @@ class ScriptWriter:
         self._gap = " " * text[-1:].isspace()
 
     def end_block(self, pause: float) -> None:
-        self._gap, self._least_pause = "\n\n", max(pause, self._least_pause)
+        self._gap, self._min_pause = "\n\n", max(pause, self._min_pause)
 
     def finish(self, warnings: list[JobWarning]) -> Script:
         own = self._script
@@ -98,9 +98,9 @@ class ScriptWriter:
         self._write(self._gap if self.length else "")
         if not styles or styles[-1][1] != self.style:
             styles.append((self.length, self.style))
-        if self.silence is not None or (self._least_pause and self.length):
-            pauses[self.length] = self._least_pause if self.silence is None else self.silence
-        self._gap, self._least_pause, self.silence = "", 0, None
+        if self.silence is not None or (self._min_pause and self.length):
+            pauses[self.length] = self._min_pause if self.silence is None else self.silence
+        self._gap, self._min_pause, self.silence = "", 0, None
 
     def _write(self, text: str) -> None:
         self._runs.append(text)

@@ -32,7 +32,7 @@ _SAY_AS |= {"spell-out": "characters", "verbatim": "characters", "number": "card
 #: Plain text is read that way already.
 _SAY_AS |= dict.fromkeys(("time", "currency", "unit", "fraction", "address"), "plain")
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)"
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 @lru_cache(maxsize=4)
@@ -172,7 +172,7 @@ class _Reader:
         return "plain", ""
 
     def _ignore(self, what: str) -> None:
-        if len(self._ignored) < _MOST_WARNINGS:
+        if len(self._ignored) < _MAX_WARNINGS:
             self._ignored.setdefault(what, self._line)
 
     def _refuse_entity(self, *_: object) -> NoReturn:

@@ -69,8 +69,8 @@ class Kind:
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.
     default_device: str | None = None
-    #: It runs on the CPU where it can't use the card, even on a worker that was told to use that.
-    card_is_optional: bool = False
+    #: It runs on the CPU where it can't use the GPU, even on a worker that was told to use that.
+    gpu_is_optional: bool = False
     #: The pip extra that installs its libraries.
     extra: str = "worker"
     #: Its first load converts the model, so `pull` loads it.

@@ -26,7 +26,7 @@ OPENAI_VOICES = {
     "shimmer": "af_aoede",
     "verse": "am_puck",
 }
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 class SpeakerEntry(BaseModel):
@@ -108,8 +108,8 @@ def choose_built_in(name: str | None, unit: str, voices: Sequence[str], *, blend
     ):
         return voice
     refuse_unoffered(name)
-    listed = ", ".join(voices[:_MOST_LISTED]) + (
-        ", and more: speechfleet voices list" * (len(voices) > _MOST_LISTED)
+    listed = ", ".join(voices[:_MAX_LISTED]) + (
+        ", and more: speechfleet voices list" * (len(voices) > _MAX_LISTED)
     )
     raise FleetError(
         "unknown_voice",

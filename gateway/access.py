@@ -24,7 +24,7 @@ _OPEN = re.compile(r"/(page\.js|page\.css|page/[\w.]+|healthz|readyz)?")
 #: How OpenAI's clients in a browser give their key.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 #: Each call in progress may hold a connection to Redis.
-MOST_CALLS = 400
+MAX_CALLS = 400
 #: Following or ending what a key has begun doesn't count against its requests a minute.
 _UNCOUNTED = re.compile(
     r"(GET|DELETE) /v1/jobs/.+|POST /v1/jobs/(.+/)?cancel|GET /v1/progress|(PUT|DELETE) /v1/holds/.+"
@@ -74,8 +74,8 @@ class AccessMiddleware:
             return self._client
         caller = self._identify(call)
         note(call, key=caller.name)
-        if is_call and self._calls > MOST_CALLS:
-            raise FleetError("busy", f"This gateway has {MOST_CALLS} calls in progress. Try again later.")
+        if is_call and self._calls > MAX_CALLS:
+            raise FleetError("busy", f"This gateway has {MAX_CALLS} calls in progress. Try again later.")
         client = self._client.acting_for(caller)
         route = f"{call.scope.get('method')} {call.scope['path']}"
         if caller.quotas.requests_per_minute and not _UNCOUNTED.fullmatch(route):

@@ -25,8 +25,8 @@ from speechfleet.gateway.retries import Retries
 Shape = TypeVar("Shape", bound=BaseModel)
 
 #: For JSON, and for a form beside its file.
-_MOST_TEXT_BYTES = MAX_PAYLOAD_BYTES + 2**20
-_MOST_FIELDS = 3_000
+_MAX_TEXT_BYTES = MAX_PAYLOAD_BYTES + 2**20
+_MAX_FIELDS = 3_000
 #: An upload goes to storage in chunks of this size. A smaller file is sent from memory.
 _CHUNK_BYTES = 2**20
 _FILE_FIELDS = ("file", "audio", "audio_sample")
@@ -56,12 +56,12 @@ def is_form(request: Request) -> bool:
 
 
 async def read_json(request: Request, shape: type[Shape]) -> Shape:
-    _check_length(request, _MOST_TEXT_BYTES, 0)
+    _check_length(request, _MAX_TEXT_BYTES, 0)
     body, retries = bytearray(), Retries.of(request)
     async for chunk in request.stream():
         body += chunk
         retries.note(chunk)
-        _check_size(len(body), _MOST_TEXT_BYTES, "The request")
+        _check_size(len(body), _MAX_TEXT_BYTES, "The request")
     return parse(shape, parse_json(body))
 
 
@@ -95,13 +95,13 @@ class Form:
 
 
 @asynccontextmanager
-async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -> AsyncIterator[Form]:
+async def read_form(request: Request, max_bytes: int, *, staged: bool = True) -> AsyncIterator[Form]:
     """Unless a job has taken the file by the end of the block, it is deleted. Without `staged` it stays in memory."""
     _, options = parse_options_header(request.headers.get("content-type", ""))
     if not (is_form(request) and options.get(b"boundary")):
         raise refusal("The request must be multipart/form-data, with the audio as `file`.")
-    _check_length(request, most_bytes, _MOST_TEXT_BYTES)
-    parts, size = _Parts(most_bytes, (retries := Retries.of(request)).note), 0
+    _check_length(request, max_bytes, _MAX_TEXT_BYTES)
+    parts, size = _Parts(max_bytes, (retries := Retries.of(request)).note), 0
     staging: Staging | None = None
     try:
         try:
@@ -110,7 +110,7 @@ async def read_form(request: Request, most_bytes: int, *, staged: bool = True) -
                 parser.write(chunk)
                 _check_size(
                     (size := size + len(chunk)) - parts.file_bytes,
-                    _MOST_TEXT_BYTES,
+                    _MAX_TEXT_BYTES,
                     "The form beside its file",
                 )
                 if staged and len(parts.sound) >= _CHUNK_BYTES:
@@ -139,10 +139,10 @@ async def _stage(request: Request, name: str) -> Staging:
 
 
 class _Parts:
-    def __init__(self, most_bytes: int, on_sound: Callable[[bytes], None]) -> None:
+    def __init__(self, max_bytes: int, on_sound: Callable[[bytes], None]) -> None:
         self._on_sound = on_sound
         self.form, self.sound, self.name, self.file_bytes, self.has_ended = Form(), bytearray(), "", 0, False
-        self._most_bytes, self._count = most_bytes, 0
+        self._max_bytes, self._count = max_bytes, 0
         self._head, self._text = bytearray(), bytearray()
         self._options: dict[bytes, bytes] = {}
         #: The field that is being read, or None for the file.
@@ -171,8 +171,8 @@ class _Parts:
     def _begin(self) -> None:
         options, self._options, self._count = self._options, {}, self._count + 1
         self._field = options.get(b"name", b"").decode(errors="replace").removesuffix("[]")
-        if self._count > _MOST_FIELDS:
-            raise FleetError("too_large", f"The form has over {_MOST_FIELDS:,} fields.")
+        if self._count > _MAX_FIELDS:
+            raise FleetError("too_large", f"The form has over {_MAX_FIELDS:,} fields.")
         if self._field in _FILE_FIELDS and b"filename" in options:
             if self.name:
                 raise refusal("file: the form has several. Send one at a time.")
@@ -184,7 +184,7 @@ class _Parts:
         if self._field is None:
             self.file_bytes += end - start
             self._on_sound(data[start:end])
-        _check_size(self.file_bytes, self._most_bytes, "The file")
+        _check_size(self.file_bytes, self._max_bytes, "The file")
 
     def _end(self) -> None:
         if self._field is not None:

@@ -35,7 +35,7 @@ _STATUS = {code: status for status, codes in _STATUSES.items() for code in codes
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _RETRY_SECONDS = 2
 #: OpenAI's client won't wait longer, and would try again at once.
-_MOST_RETRY_SECONDS = 60
+_MAX_RETRY_SECONDS = 60
 
 
 class Error(BaseModel):
@@ -65,7 +65,7 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
     # OpenAI's client would send a job again after a 409 or a 500, and the fleet has already tried what may help.
     wait = getattr(error, "retry_after", 0) or _RETRY_SECONDS
     headers = {"Retry-After": str(wait)} if status in (408, 429, 503) else {}
-    headers |= {} if headers and wait <= _MOST_RETRY_SECONDS else {"X-Should-Retry": "false"}
+    headers |= {} if headers and wait <= _MAX_RETRY_SECONDS else {"X-Should-Retry": "false"}
     headers |= {"Connection": "close"} if status == 408 else {}
     headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return JSONResponse(error_body(error, status), status, headers)

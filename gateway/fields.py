@@ -25,7 +25,7 @@ from speechfleet.gateway.calls import caller_of, settings_of
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.webhooks import is_listed
 
-_MOST_NAMED, _MOST_NAME_CHARACTERS = 20, 40
+_MAX_NAMED, _MAX_NAME_CHARACTERS = 20, 40
 
 
 class JobOptions(BaseModel):
@@ -85,12 +85,12 @@ class Ignored:
     reasons: dict[str, str] = field(default_factory=dict)
 
     def add(self, name: str, reason: str) -> None:
-        if len(self.reasons) < _MOST_NAMED:
-            self.reasons[name[:_MOST_NAME_CHARACTERS].encode(errors="replace").decode()] = reason
+        if len(self.reasons) < _MAX_NAMED:
+            self.reasons[name[:_MAX_NAME_CHARACTERS].encode(errors="replace").decode()] = reason
 
     def add_unknown(self, names: Collection[str], known: Collection[str] = ()) -> None:
-        for name in list(names)[:_MOST_NAMED]:
-            hint = suggest(name[:_MOST_NAME_CHARACTERS], known, 0.8) or "."
+        for name in list(names)[:_MAX_NAMED]:
+            hint = suggest(name[:_MAX_NAME_CHARACTERS], known, 0.8) or "."
             self.add(name, f"this route has no use for it{hint}")
 
     @property

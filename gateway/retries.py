@@ -23,7 +23,7 @@ CLIENT = "speechfleet.client"
 
 #: The header by which OpenAI's clients are known. They wait 0.5 s before a retry, and twice as long before each next.
 _RETRY_COUNT = "x-stainless-retry-count"
-_MOST_BACKOFF_SECONDS, _SPARE_SECONDS = 8, 3
+_MAX_BACKOFF_SECONDS, _SPARE_SECONDS = 8, 3
 _waiting = set[asyncio.Task[None]]()
 
 
@@ -61,7 +61,7 @@ class Retries:
         """Leave the job running for a retry. False if none is expected."""
         if self._count is None:
             return False
-        backoff = min(2**self._count / 2, _MOST_BACKOFF_SECONDS)
+        backoff = min(2**self._count / 2, _MAX_BACKOFF_SECONDS)
         # The retry has to send its file again.
         seconds = backoff + _SPARE_SECONDS + 2 * (self._read_at - self._began)
         await off_loop(partial(self._client.blocking.abandon, self._digest.hexdigest(), job.id, seconds))

@@ -13,7 +13,7 @@ from starlette.routing import Route, WebSocketRoute, compile_path
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.access import MOST_CALLS, AccessMiddleware
+from speechfleet.gateway.access import MAX_CALLS, AccessMiddleware
 from speechfleet.gateway.access_log import AccessLogMiddleware
 from speechfleet.gateway.errors import Failure, handle_errors
 from speechfleet.gateway.listening import address_of, listen
@@ -27,7 +27,7 @@ from speechfleet.host.open_files import allow_open_files
 logger = logging.getLogger(__name__)
 
 _CLOSING_SECONDS, _CANCELLING_SECONDS = 4, 2
-_MOST_MESSAGE_BYTES = 16 * 2**20
+_MAX_MESSAGE_BYTES = 16 * 2**20
 
 
 class _Server(uvicorn.Server):
@@ -78,7 +78,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
 
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
-    allow_open_files(16 * MOST_CALLS)
+    allow_open_files(16 * MAX_CALLS)
     with listen("The gateway", settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
         asyncio.run(_run(settings, listener))
 
@@ -101,7 +101,7 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             ws_ping_timeout=None,
             ws_ping_interval=PING_SECONDS,
             ws=WatchedWebSocket,
-            ws_max_size=_MOST_MESSAGE_BYTES,
+            ws_max_size=_MAX_MESSAGE_BYTES,
         )
         logger.info("The gateway is at http://%s", address_of(listener))
         try:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _TIMEOUT_SECONDS = 10
-_MOST_AT_ONCE = 200
+_MAX_AT_ONCE = 200
 
 
 def is_listed(url: str, settings: GatewaySettings) -> bool:
@@ -53,7 +53,7 @@ async def deliver_for_ever(fleet: ServiceFleet) -> None:
     ) as http:
         while True:
             with suppress(RedisError):
-                for event in await off_loop(fleet.webhooks.take_due) if len(running) < _MOST_AT_ONCE else ():
+                for event in await off_loop(fleet.webhooks.take_due) if len(running) < _MAX_AT_ONCE else ():
                     running.add(task := asyncio.create_task(_deliver(fleet, http, event)))
                     task.add_done_callback(running.discard)
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""The NVIDIA cards that CUDA shows to this process. Run as a program, it prints a line for each.
+"""The NVIDIA GPUs that CUDA shows to this process. Run as a program, it prints a line for each.
 
 It needs only the standard library, since the Makefile runs it before anything is installed.
 """
@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-#: `up` sets this to the index of each worker's card, which is then what `auto` and `cuda` mean in that worker.
-OWN_CARD_VARIABLE = "_SPEECHFLEET_CARD"
+#: `up` sets this to the index of each worker's GPU, which is then what `auto` and `cuda` mean in that worker.
+OWN_GPU_VARIABLE = "_SPEECHFLEET_GPU"
 
 _DRIVER = "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     #: With no prefix. Under MIG it is the instance's own.
     uuid: str
@@ -30,29 +30,29 @@ class Card(NamedTuple):
     driver: int
 
 
-def find_cards() -> list[Card]:
+def find_gpus() -> list[Gpu]:
     """In CUDA's order. Another process asks the driver, since one that has started it can't use it after a fork."""
     try:
         ctypes.CDLL(_DRIVER)
     except OSError:
         return []
     listing = subprocess.run([sys.executable, "-I", __file__], capture_output=True, text=True).stdout
-    return [Card(*json.loads(line)) for line in listing.splitlines()]
+    return [Gpu(*json.loads(line)) for line in listing.splitlines()]
 
 
 @cache
-def cards() -> list[Card]:
-    """`find_cards`, asked once for each process."""
-    return find_cards()
+def gpus() -> list[Gpu]:
+    """`find_gpus`, asked once for each process."""
+    return find_gpus()
 
 
-def card_of(device: str) -> Card | None:
+def gpu_of(device: str) -> Gpu | None:
     """The GPU that a name such as `cuda:1` stands for, if there is one."""
     kind, _, index = device.partition(":")
-    return next(iter(cards()[int(index or 0) :]), None) if kind == "cuda" else None
+    return next(iter(gpus()[int(index or 0) :]), None) if kind == "cuda" else None
 
 
-def _ask_driver() -> Iterator[Card]:
+def _ask_driver() -> Iterator[Gpu]:
     count, version, device, major, minor = (ctypes.c_int() for _ in range(5))
     try:
         driver = ctypes.CDLL(_DRIVER)
@@ -74,9 +74,9 @@ def _ask_driver() -> Iterator[Card]:
         driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         capability = 10 * major.value + minor.value
-        yield Card(name.value.decode(), str(uuid.UUID(bytes=own.raw)), total.value, capability, version.value)
+        yield Gpu(name.value.decode(), str(uuid.UUID(bytes=own.raw)), total.value, capability, version.value)
 
 
 if __name__ == "__main__":
-    for card in _ask_driver():
-        print(json.dumps(card))
+    for gpu in _ask_driver():
+        print(json.dumps(gpu))

@@ -8,10 +8,10 @@ from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
-def read_text(file: IO[bytes], most_bytes: int) -> str:
+def read_text(file: IO[bytes], max_bytes: int) -> str:
     """The file's text with Unix line ends. Raises OSError, or ValueError for what isn't text or is too large."""
-    if len(data := file.read(most_bytes + 1)) > most_bytes:
-        raise ValueError(f"it is over the limit of {most_bytes // 2**20} MiB")
+    if len(data := file.read(max_bytes + 1)) > max_bytes:
+        raise ValueError(f"it is over the limit of {max_bytes // 2**20} MiB")
     return decode_text(data)
 
 

@@ -200,9 +200,9 @@ def replies(token: str) -> str:
     return f"{PREFIX}replies:{token}"
 
 
-def card(identity: str) -> str:
-    """The lease under which a unit loads on a card."""
-    return f"{PREFIX}card:{identity}"
+def gpu(identity: str) -> str:
+    """The lease under which a unit loads on a GPU."""
+    return f"{PREFIX}gpu:{identity}"
 
 
 def size(fingerprint: str) -> str:
@@ -231,7 +231,7 @@ FOR_SCRIPTS = {
     "demand_seconds": str(30 * 86_400),
     "events": EVENTS,
     "finishing": FINISHING,
-    "most_id_characters": str(MAX_JOB_ID_CHARACTERS),
+    "max_id_characters": str(MAX_JOB_ID_CHARACTERS),
     "declarations": DECLARATIONS,
     # How long a unit stays published after its last worker, if no other has taken that worker's place.
     "unit_seconds": str(7 * 86_400),

@@ -16,7 +16,7 @@ from speechfleet.store.files.transfer import is_http
 from speechfleet.store.redis.client import without_secrets
 
 #: File systems allow 255, and a number and an extension may follow.
-_MOST_BYTES = 230
+_MAX_BYTES = 230
 _ORIGIN = "plan.input || ' ' || plan.repeat"
 #: A row's mirrored name, and whether another row's would clash with it once its extension is dropped.
 _WANTED_NAME = """
@@ -139,8 +139,8 @@ def _steps(location: str) -> list[str]:
 
 def _fitting(step: str) -> str:
     step = re.sub(r"[\x00-\x1f]|^\.+$", "_", step)
-    while len(pack(step)) > _MOST_BYTES:
-        step = step[: min(_MOST_BYTES, len(step) - 1)]
+    while len(pack(step)) > _MAX_BYTES:
+        step = step[: min(_MAX_BYTES, len(step) - 1)]
     return step
 
 

@@ -24,7 +24,7 @@ from speechfleet.contract.requests import Request, TranscribeRequest
 
 logger = logging.getLogger(__name__)
 
-_MOST_COLUMNS_CHECKED = 200
+_MAX_COLUMNS_CHECKED = 200
 _INCIDENTAL = ("metadata", "output", "priority")
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
@@ -194,7 +194,7 @@ class Planner:
             self._kinds.add(kind)
 
     def _question_columns(self, row: Row) -> None:
-        for name in row.cells.keys() - self._columns if len(self._columns) < _MOST_COLUMNS_CHECKED else ():
+        for name in row.cells.keys() - self._columns if len(self._columns) < _MAX_COLUMNS_CHECKED else ():
             self._columns.add(name)
             if name not in KNOWN and (meant := nearest(name, KNOWN, 0.8)):
                 logger.warning("The column %r is kept as metadata. Did you mean %r?", name, meant)

@@ -7,7 +7,7 @@ from speechfleet.client.batch.folders import remote_stamp, stamp_of
 from speechfleet.client.batch.rows import Stamp
 from speechfleet.store.files.storage import filesystem
 
-_MOST_REFUSALS = 10
+_MAX_REFUSALS = 10
 
 
 class Stamps:
@@ -41,9 +41,7 @@ class Stamps:
         bucket, _, key = location.removeprefix("s3://").partition("/")
         # A policy may allow listing only under a prefix.
         for prefix in dict.fromkeys(["", key[: key.find("/") + 1], key[: key.rfind("/") + 1]]):
-            if (folder := f"{bucket}/{prefix}") in self._unlistable or len(
-                self._unlistable
-            ) >= _MOST_REFUSALS:
+            if (folder := f"{bucket}/{prefix}") in self._unlistable or len(self._unlistable) >= _MAX_REFUSALS:
                 continue
             with suppress(OSError):
                 before = key[:-1]

@@ -5,7 +5,7 @@ from collections import deque
 from speechfleet.contract.limits import MAX_IN_FLIGHT
 
 #: However slow the fleet is, this many rows may be in flight.
-LEAST_IN_FLIGHT = 128
+MIN_IN_FLIGHT = 128
 #: The fleet's queues should hold work for this long, which outlasts a round of collecting and sending.
 _BACKLOG_SECONDS = 2
 #: Rows differ in size, so only much larger ones should shrink the backlog.
@@ -21,7 +21,7 @@ class Window:
     """
 
     def __init__(self, fixed: int | None) -> None:
-        self._fixed, self._most_rows, self._most_size = fixed, 0, 0
+        self._fixed, self._max_rows, self._max_size = fixed, 0, 0
         #: By each row's place in the plan.
         self._sizes: dict[int, int] = {}
         self._running: set[int] = set()
@@ -34,7 +34,7 @@ class Window:
         rows = len(self._sizes)
         if self._fixed:
             return rows < self._fixed
-        return rows < LEAST_IN_FLIGHT or (rows < self._most_rows and self._size < self._most_size)
+        return rows < MIN_IN_FLIGHT or (rows < self._max_rows and self._size < self._max_size)
 
     def add(self, place: int, size: int) -> None:
         self._sizes[place] = size
@@ -55,8 +55,8 @@ class Window:
         while self._ended and self._ended[0][0] < now - _BACKLOG_SECONDS:
             self._ended.popleft()
         running_size = sum(self._sizes[place] for place in self._running)
-        self._most_rows = min(MAX_IN_FLIGHT, _with_backlog(len(self._running), len(self._ended)))
-        self._most_size = _SIZE_SLACK * _with_backlog(running_size, sum(size for _, size in self._ended))
+        self._max_rows = min(MAX_IN_FLIGHT, _with_backlog(len(self._running), len(self._ended)))
+        self._max_size = _SIZE_SLACK * _with_backlog(running_size, sum(size for _, size in self._ended))
 
 
 def _with_backlog(running: int, ended: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from speechfleet.contract.settings import Settings
-from speechfleet.host.gpus import OWN_CARD_VARIABLE, find_cards
+from speechfleet.host.gpus import OWN_GPU_VARIABLE, find_gpus
 from speechfleet.host.settings_loader import HELD_VARIABLE, PREFIX
 from speechfleet.scheduler.routing import queue_name
 
@@ -25,12 +25,12 @@ def worker_command(name: str, units: Sequence[str] = ()) -> list[str]:
 
 
 def own_workers(settings: Settings) -> list[tuple[str, list[str], dict[str, str]]]:
-    """The title, command and variables of each worker that a supervisor runs: one for each card, or else one."""
-    cards, workers = len(find_cards()) if settings.device == "auto" else 0, []
-    for index in range(cards or 1):
-        name = socket.gethostname() + (f"-cuda{index}" if cards > 1 else "")
-        # Each keeps `auto`, so a unit that can't use the card still runs on the CPU.
-        variables = {f"{PREFIX}DEVICE": settings.device, OWN_CARD_VARIABLE: str(index), HELD_VARIABLE: "1"}
+    """The title, command and variables of each worker that a supervisor runs: one for each GPU, or else one."""
+    gpus, workers = len(find_gpus()) if settings.device == "auto" else 0, []
+    for index in range(gpus or 1):
+        name = socket.gethostname() + (f"-cuda{index}" if gpus > 1 else "")
+        # Each keeps `auto`, so a unit that can't use the GPU still runs on the CPU.
+        variables = {f"{PREFIX}DEVICE": settings.device, OWN_GPU_VARIABLE: str(index), HELD_VARIABLE: "1"}
         workers.append((f"Worker {name}", worker_command(name), variables))
     return workers
 

@@ -12,11 +12,11 @@ from typing import Any
 from speechfleet.contract.results import Segment
 from speechfleet.contract.words import Span, locate, word_spans
 
-_MOST_SECONDS = 7
+_MAX_SECONDS = 7
 #: A cue ends at any pause this long, and gladly at a third of it.
 _PAUSE_SECONDS = 1.0
 #: The least that a cue stays when the next is already due, as when two people speak at once.
-_LEAST_MILLISECONDS = 700
+_MIN_MILLISECONDS = 700
 #: What each cue costs. Ending one after a sentence pays for that, and ending one anywhere costs the most.
 _CUE, _AFTER_SENTENCE, _AFTER_CLAUSE, _ANYWHERE = 2.0, -2.5, 0.5, 5.0
 _CLOSING = r"[\"'”’»)\]」』）]*$"
@@ -71,7 +71,7 @@ def cues(segments: Sequence[Segment], width: float, height: float, *, labelled: 
             found.append(
                 Cue(
                     start,
-                    end if end > start else start + _LEAST_MILLISECONDS,
+                    end if end > start else start + _MIN_MILLISECONDS,
                     segment.speaker,
                     _lines(part, width),
                 )
@@ -90,7 +90,7 @@ def _uninterrupted(segment: Segment, bits: list[_Bit], starts: Sequence[float]) 
 def _cut(bits: Sequence[_Bit], segment: Segment, width: float, height: float) -> list[Sequence[_Bit]]:
     """Cut words into cues. Without word times, cut only for room, since the cuts' times would be guesses."""
     if segment.words:
-        return _group(bits, width, height, _MOST_SECONDS)
+        return _group(bits, width, height, _MAX_SECONDS)
     return [bits] if _count_lines(bits, width) <= height else _group(bits, width, height, math.inf)
 
 
@@ -99,7 +99,7 @@ def _in_turn(ordered: Sequence[Cue]) -> Iterator[Cue]:
     free = 0
     for cue, following in itertools.zip_longest(ordered, ordered[1:]):
         length, start = cue.end - cue.start, max(cue.start, free)
-        least = max(min(length, _LEAST_MILLISECONDS), length // 2)
+        least = max(min(length, _MIN_MILLISECONDS), length // 2)
         free = max(start + least, min(cue.end, following.start if following else cue.end))
         yield replace(cue, start=start, end=free)
 

@@ -51,7 +51,7 @@ from speechfleet.store.redis.pools import current_server, make_async_client
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
 
 #: Each blocking read takes a connection. More waits than this take turns.
-_MOST_WAITS = 512
+_MAX_WAITS = 512
 _CHUNK_BYTES = 2**20
 #: How long a unit counts as served once it was seen to be, and how long a fleet with no workers gets to start.
 _SERVED_SECONDS, _START_SECONDS = 2, 10
@@ -112,7 +112,7 @@ class DirectTransport(Transport):
     async def wait(self, wait: Wait) -> None:
         if wait.read:
             if (key := (asyncio.get_running_loop(), current_server(self.url))) not in self._async_clients:
-                self._async_clients[key] = make_async_client(self.url, _MOST_WAITS)
+                self._async_clients[key] = make_async_client(self.url, _MAX_WAITS)
             with suppress(RedisError):
                 wait.reply = await wait.read(self._async_clients[key])
                 return

@@ -6,7 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels: { app: speechfleet-worker }
-  # A second copy would wait for a card that the first still has.
+  # A second copy would wait for a GPU that the first still has.
   strategy:
     type: RollingUpdate
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }

@@ -23,14 +23,14 @@ from speechfleet.store.files.joining import joiner_for
 
 T = TypeVar("T")
 
-LEAST_RATE, MOST_RATE = 8_000, 96_000
+MIN_RATE, MAX_RATE = 8_000, 96_000
 #: The fields of a job that have an effect here, beside `language` and `prompt`.
 JOB_FIELDS = ("keywords", "words", "redact", "translate", "unit", "metadata", "priority")
 #: Sound that stops coming for this long has paused. In mid-word it is more likely the network, and gets longer.
 _STALL_SECONDS, _MID_WORD_SECONDS = 0.6, 3
 _HOLD_SECONDS = 10
 #: With this much sound waiting for its text, no more is read.
-_MOST_WAITING_BYTES, _MOST_WAITING = 16 * 2**20, 1_000
+_MAX_WAITING_BYTES, _MAX_WAITING = 16 * 2**20, 1_000
 #: A message may hold minutes of sound, and other sessions get their turn after this much of it.
 _SLICE_BYTES = 2**15
 #: Whisper is unsure of the language in less.
@@ -88,7 +88,7 @@ class LiveSession:
 
     def __init__(self, client: AsyncServiceFleet, tell: Callable[[Event], Awaitable[None]]) -> None:
         self._client, self._tell, self.unit = client, tell, ""
-        self._utterances = Utterances(LEAST_RATE, TurnRules(None), VoiceActivity())
+        self._utterances = Utterances(MIN_RATE, TurnRules(None), VoiceActivity())
         self._language: str | None = None
         #: The final utterances and the ends of turns that are not yet told. The first is being written.
         self._waiting: list[Utterance | TurnWritten] = []
@@ -204,7 +204,7 @@ class LiveSession:
     async def _queue(self, item: Utterance | TurnWritten) -> None:
         def has_room() -> bool:
             size = sum(len(each.sound) for each in self._waiting if isinstance(each, Utterance))
-            return size < _MOST_WAITING_BYTES and len(self._waiting) < _MOST_WAITING
+            return size < _MAX_WAITING_BYTES and len(self._waiting) < _MAX_WAITING
 
         async with self._changed:
             await self._changed.wait_for(has_room)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from speechfleet.gateway.live import pcm
 from speechfleet.gateway.live.vad import FRAME_SECONDS
 
-MOST_PAUSE_MS = 10_000
+MAX_PAUSE_MS = 10_000
 #: These lengths are in frames of 32 ms. Less speech than the first is a click.
-_LEAST_SPEECH = 3
+_MIN_SPEECH = 3
 #: An utterance keeps this much of the pause after it. Its text is asked for then, before the pause has ended it.
 _TAIL = 3
 #: A long utterance ends at a pause of this length, though its turn goes on.
@@ -124,20 +124,20 @@ class Utterances:
     def _step(self, frame: bytes) -> Iterator[Cut]:
         rules, probability = self.rules, self._hear(frame)
         pause = math.inf if rules.pause is None else rules.pause
-        is_going_on = self._spoken >= _LEAST_SPEECH and not self._quiet
+        is_going_on = self._spoken >= _MIN_SPEECH and not self._quiet
         is_speech = probability >= rules.threshold * (_HYSTERESIS if is_going_on else 1)
         self._frames.append(frame)
         self._probabilities.append(probability)
         self._spoken, self._quiet = self._spoken + is_speech, 0 if is_speech else self._quiet + 1
-        if self._spoken < _LEAST_SPEECH and self._quiet >= _BREATH:
+        if self._spoken < _MIN_SPEECH and self._quiet >= _BREATH:
             self._spoken = 0
         self._age = self._age + 1 if self._spoken else 0
-        if self._spoken >= _LEAST_SPEECH and not self._has_started:
+        if self._spoken >= _MIN_SPEECH and not self._has_started:
             self._has_started = True
             yield TurnStarted(self.turn, round(self._start, 3))
         if self._has_started and self._quiet >= max(_TAIL, pause / FRAME_SECONDS):
             yield from self.flush()
-        elif self._spoken >= _LEAST_SPEECH:
+        elif self._spoken >= _MIN_SPEECH:
             yield from self._within_turn()
         elif not self._spoken and (excess := len(self._frames) - round(rules.lead / FRAME_SECONDS)) > 0:
             yield from self._without_speech(excess)

@@ -11,7 +11,7 @@ from speechfleet.gateway.live import pcm
 FRAME_SECONDS = 0.032
 _MODEL_SAMPLES = 512
 #: The model misses quiet speech, so the sound is raised until its loudest recent frames reach this level.
-_TARGET_RMS, _MOST_GAIN = 3_000, 30
+_TARGET_RMS, _MAX_GAIN = 3_000, 30
 #: In frames. The very loudest are passed over, as knocks.
 _MEMORY, _KNOCK = 150, 4
 
@@ -40,5 +40,5 @@ class VoiceActivity:
         sound, self._resampler = pcm.ratecv(frame, 2, 1, len(frame) // 2, _MODEL_SAMPLES, self._resampler)
         self._levels.append(pcm.rms(sound, 2))
         loud = sorted(self._levels)[-min(_KNOCK, len(self._levels))]
-        sound = pcm.mul(sound, 2, min(_MOST_GAIN, max(1, _TARGET_RMS / (loud + 1))))
+        sound = pcm.mul(sound, 2, min(_MAX_GAIN, max(1, _TARGET_RMS / (loud + 1))))
         return float(self._detector(sound[: 2 * _MODEL_SAMPLES].ljust(2 * _MODEL_SAMPLES, b"\0")))

@@ -20,14 +20,14 @@ from speechfleet.gateway.errors import close_code, error_body, refusal
 from speechfleet.gateway.fields import read_job, read_query
 from speechfleet.gateway.live.session import (
     JOB_FIELDS,
-    LEAST_RATE,
-    MOST_RATE,
+    MAX_RATE,
+    MIN_RATE,
     Event,
     Heard,
     LiveSession,
     LiveSettings,
 )
-from speechfleet.gateway.live.utterances import MOST_PAUSE_MS, TurnRules, Utterance
+from speechfleet.gateway.live.utterances import MAX_PAUSE_MS, TurnRules, Utterance
 from speechfleet.gateway.openai.transcripts import timed_words
 from speechfleet.gateway.stalls import raise_when_lost
 
@@ -41,8 +41,8 @@ class DictationQuery(BaseModel):
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
-    sample_rate: int = Field(default=16_000, ge=LEAST_RATE, le=MOST_RATE)
-    silence_duration_ms: int = Field(default=600, ge=0, le=MOST_PAUSE_MS)
+    sample_rate: int = Field(default=16_000, ge=MIN_RATE, le=MAX_RATE)
+    silence_duration_ms: int = Field(default=600, ge=0, le=MAX_PAUSE_MS)
 
 
 @router.websocket("/v1/audio/stream")

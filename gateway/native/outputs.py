@@ -33,7 +33,7 @@ MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "mulaw": "audio/basic"}
 }
 _TEXT_TYPES = {"vtt": "text/vtt", "tsv": "text/tab-separated-values"}
 #: Within the timeout of the gateway's connections to Redis.
-_MOST_LOG_SECONDS = 2
+_MAX_LOG_SECONDS = 2
 
 
 def rendered(info: JobInfo, format: str, max_line_chars: int, max_lines: int) -> Response:
@@ -81,7 +81,7 @@ async def read_log(
     request: Request,
     id: str,
     after: Annotated[str, Query(pattern=r"^[0-9]{1,15}(-[0-9]{1,15})?$")] = "0",
-    wait: Annotated[float, Query(ge=0, le=_MOST_LOG_SECONDS)] = 0,
+    wait: Annotated[float, Query(ge=0, le=_MAX_LOG_SECONDS)] = 0,
 ) -> Response:
     reading = fleet_of(request).transport.read_log(await find_job(request, id), after, wait)
     page = await until_disconnect(request.receive, client_of(request).run(reading))

@@ -29,7 +29,7 @@ router = APIRouter()
 
 _SPEAKING_MODELS = re.compile(r"gpt-(4o-(mini-)?)?realtime(?!-whisper).*")
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
-_MOST_UPDATE_CHARACTERS, _MOST_UPDATE_DEPTH = 2**18, 20
+_MAX_UPDATE_CHARACTERS, _MAX_UPDATE_DEPTH = 2**18, 20
 
 
 @router.websocket("/v1/realtime")
@@ -94,7 +94,7 @@ class _Connection:
             event: dict[str, Any] = {}
             try:
                 event = _read_event(text := message.get("text") or "")
-                if event["type"].endswith("session.update") and len(text) > _MOST_UPDATE_CHARACTERS:
+                if event["type"].endswith("session.update") and len(text) > _MAX_UPDATE_CHARACTERS:
                     raise FleetError("too_large", "A session's update may have 256 KiB.")
                 await self._handle(event["type"], event)
             except FleetError as error:
@@ -114,7 +114,7 @@ class _Connection:
             await self._clear()
         elif kind in ("session.update", "transcription_session.update"):
             if not isinstance(changes := event.get("session"), dict) or is_deeper_than(
-                changes, _MOST_UPDATE_DEPTH
+                changes, _MAX_UPDATE_DEPTH
             ):
                 raise refusal("session must be an object with the fields to change.")
             await self._update(changes, "updated", is_beta=kind != "session.update")

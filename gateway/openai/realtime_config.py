@@ -14,8 +14,8 @@ from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.fields import Ignored, one_language, read_job
 from speechfleet.gateway.live import pcm
-from speechfleet.gateway.live.session import JOB_FIELDS, LEAST_RATE, MOST_RATE, LiveSettings
-from speechfleet.gateway.live.utterances import MOST_PAUSE_MS, TurnRules
+from speechfleet.gateway.live.session import JOB_FIELDS, MAX_RATE, MIN_RATE, LiveSettings
+from speechfleet.gateway.live.utterances import MAX_PAUSE_MS, TurnRules
 
 #: The pause that stands in for each `eagerness` of semantic turn detection.
 _PAUSES = {"low": 2, "medium": 0.9, "auto": 0.9, "high": 0.5}
@@ -43,7 +43,7 @@ class _Shape(BaseModel):
 
 class Format(_Shape):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: int = Field(default=24_000, ge=LEAST_RATE, le=MOST_RATE)
+    rate: int = Field(default=24_000, ge=MIN_RATE, le=MAX_RATE)
 
 
 class Transcription(_Shape):
@@ -58,8 +58,8 @@ class Transcription(_Shape):
 class TurnDetection(_Shape):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: float = Field(default=0.5, ge=0, le=1)
-    prefix_padding_ms: int = Field(default=500, ge=0, le=MOST_PAUSE_MS)
-    silence_duration_ms: int = Field(default=500, ge=0, le=MOST_PAUSE_MS)
+    prefix_padding_ms: int = Field(default=500, ge=0, le=MAX_PAUSE_MS)
+    silence_duration_ms: int = Field(default=500, ge=0, le=MAX_PAUSE_MS)
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
 
     @property

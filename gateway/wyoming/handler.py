@@ -99,8 +99,8 @@ class Handler:
                 results.append(event.result)
 
         async def configure(rate: int) -> None:
-            if not live.LEAST_RATE <= rate <= live.MOST_RATE:
-                raise refusal(f"The rate must be from {live.LEAST_RATE:,} to {live.MOST_RATE:,}.")
+            if not live.MIN_RATE <= rate <= live.MAX_RATE:
+                raise refusal(f"The rate must be from {live.MIN_RATE:,} to {live.MAX_RATE:,}.")
             settings = live.LiveSettings(fields, _URGENT, rate, TurnRules(None), wants_partials=False)
             await session.configure(settings)
 

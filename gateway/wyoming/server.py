@@ -20,8 +20,8 @@ from speechfleet.host.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 
-_MOST_CONNECTIONS = 400
-_MOST_EVENT_BYTES = 16 * 2**20
+_MAX_CONNECTIONS = 400
+_MAX_EVENT_BYTES = 16 * 2**20
 #: Reading runs this many events ahead, to notice a client that hangs up while it waits for its answer.
 _READ_AHEAD = 8
 _LINGER_SECONDS = 60
@@ -34,13 +34,13 @@ class _BoundedReader:
         self._reader, self.readline = reader, reader.readline
 
     async def readexactly(self, count: int) -> bytes:
-        if count > _MOST_EVENT_BYTES:
+        if count > _MAX_EVENT_BYTES:
             raise ValueError("an event is too large")
         return await self._reader.readexactly(count)
 
 
 def serve(host: str, port: int, unit: str | None, voice: str | None) -> None:
-    allow_open_files(16 * _MOST_CONNECTIONS)
+    allow_open_files(16 * _MAX_CONNECTIONS)
     with listen("Wyoming", host, port) as listener, suppress(KeyboardInterrupt):
         if not is_loopback(host):
             logger.warning("Wyoming has no keys, so whoever can reach %s can use the fleet.", host)
@@ -51,7 +51,7 @@ async def _run(listener: socket.socket, unit: str | None, voice: str | None) -> 
     connections: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(connections) >= _MOST_CONNECTIONS:
+        if len(connections) >= _MAX_CONNECTIONS:
             writer.close()
             return
         connections.add(task := asyncio.create_task(_talk(client, defaults, reader, writer)))

@@ -8,7 +8,7 @@ BATCH_SECONDS = 6
 _BRIEF_SECONDS = 1
 #: The pieces in a batch until one has been timed.
 _FIRST_PIECES = 4
-_FIRST_PROBE_AFTER, _MOST_PROBE_AFTER = 16, 1024
+_FIRST_PROBE_AFTER, _MAX_PROBE_AFTER = 16, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,5 +44,5 @@ class BatchSize:
         return replace(self, pace=pace, full=0, ceiling=min(most, 2 * self.ceiling), probing=True)
 
     def after_out_of_memory(self, weight: int) -> Self:
-        probe_after = min(2 * self.probe_after, _MOST_PROBE_AFTER) if self.probing else self.probe_after
+        probe_after = min(2 * self.probe_after, _MAX_PROBE_AFTER) if self.probing else self.probe_after
         return replace(self, ceiling=max(1, weight // 2), full=0, probe_after=probe_after, probing=False)

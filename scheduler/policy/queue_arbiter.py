@@ -23,7 +23,7 @@ _TURN_LOADS = 4
 _LONGEST_LOAD = 30.0
 _GUESSED_LOAD = 1.0
 #: A warm peer gets at least this long to take a job, since even a quick load costs memory or an eviction.
-_LEAST_PEER_SECONDS = 0.5
+_MIN_PEER_SECONDS = 0.5
 #: An idle peer looks at the queues at least this often.
 _IDLE_PEER_SECONDS = 1.5
 #: Two warm units take turns in slices, so that each still fills its batches.
@@ -164,7 +164,7 @@ def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) ->
     unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
     if demand.warm_workers:
         load = demand.load or _GUESSED_LOAD
-        worth = max(_LEAST_PEER_SECONDS, min(load, view.max_wait or _LONGEST_LOAD))
+        worth = max(_MIN_PEER_SECONDS, min(load, view.max_wait or _LONGEST_LOAD))
         backlog = (
             (sum(demand.waiting[: rank + 1]) - demand.idle_warm_workers) * demand.pace / demand.warm_workers
         )

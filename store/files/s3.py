@@ -9,7 +9,7 @@ from s3fs import S3FileSystem
 
 #: For a request with all its retries. One that sends data gets more, as for a link of this speed.
 REQUEST_SECONDS = 30
-_LEAST_BYTES_A_SECOND = 64 * 2**10
+_MIN_BYTES_A_SECOND = 64 * 2**10
 
 
 class S3(S3FileSystem):  # type: ignore[misc]
@@ -19,7 +19,7 @@ class S3(S3FileSystem):  # type: ignore[misc]
     retries = 2
 
     async def _call_s3(self, method: str, *defaults: Any, **options: Any) -> Any:
-        seconds = REQUEST_SECONDS + len(options.get("Body") or b"") / _LEAST_BYTES_A_SECOND
+        seconds = REQUEST_SECONDS + len(options.get("Body") or b"") / _MIN_BYTES_A_SECOND
         try:
             async with asyncio.timeout(seconds):
                 return await super()._call_s3(method, *defaults, **options)

@@ -90,10 +90,10 @@ def storage_errors(action: str, url: str) -> Iterator[None]:
         raise FleetUnreachable("storage_failed", message) from error
 
 
-def read_whole(url: str, sha256: str, most_bytes: int) -> bytes | None:
+def read_whole(url: str, sha256: str, max_bytes: int) -> bytes | None:
     """None if the file is damaged or missing."""
     with storage_errors("read", url), suppress(FileNotFoundError), open_stored(url) as file:
-        data = file.read(most_bytes + 1)
+        data = file.read(max_bytes + 1)
         return data if hashlib.sha256(data).hexdigest() == sha256 else None
     return None
 

@@ -1,4 +1,4 @@
-"""What workers share about loading units: measured sizes, whose turn it is on a card, and backoff after failures."""
+"""What workers share about loading units: measured sizes, whose turn it is on a GPU, and backoff after failures."""
 
 import hashlib
 
@@ -25,12 +25,12 @@ class Loads:
             _size_key(unit, device), size, ex=_TOO_LARGE_SECONDS if is_too_large else _SIZE_SECONDS
         )
 
-    def take_card(self, card: str, holder: str) -> bool:
-        """Workers that share a card load one at a time, so that each measures only its own unit."""
-        return bool(run_script(self._redis, "take_card", [keys.card(card)], holder))
+    def take_gpu(self, gpu: str, holder: str) -> bool:
+        """Workers that share a GPU load one at a time, so that each measures only its own unit."""
+        return bool(run_script(self._redis, "take_gpu", [keys.gpu(gpu)], holder))
 
-    def release_card(self, card: str, holder: str) -> None:
-        run_script(self._redis, "end_lease", [keys.card(card)], holder)
+    def release_gpu(self, gpu: str, holder: str) -> None:
+        run_script(self._redis, "end_lease", [keys.gpu(gpu)], holder)
 
     def back_off(self, worker_id: str, unit: str) -> None:
         """Count a load ahead as failed before it starts, since it may kill the child. `end_backoff` undoes this."""

@@ -12,7 +12,7 @@ from speechfleet.contract.status import ResidencyEvent
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
-_MOST_EVENTS = 200
+_MAX_EVENTS = 200
 
 
 def count_refusal(redis: Redis, unit: str) -> None:
@@ -22,7 +22,7 @@ def count_refusal(redis: Redis, unit: str) -> None:
 def note_event(redis: Redis, event: ResidencyEvent) -> None:
     # A reason may go on to name the unit that it made room for.
     total = f"{event.action}s {fold(event.unit)} {event.reason.partition(',')[0]}"
-    run_script(redis, "add_total", [], total, event.model_dump_json(exclude={"time"}), _MOST_EVENTS)
+    run_script(redis, "add_total", [], total, event.model_dump_json(exclude={"time"}), _MAX_EVENTS)
 
 
 def read_events(redis: Redis) -> list[ResidencyEvent]:

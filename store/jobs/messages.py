@@ -28,8 +28,8 @@ FAULT_FIELD = "speechfleet_fault"
 _JSON = "application/json"
 _CALLBACKS = ("callbacks", "errbacks", "chain", "chord")
 #: A payload of the greatest depth, with room for the body or the chain around it.
-_MOST_DEPTH = MAX_JSON_DEPTH + 50
-_MOST_DEAD_LETTERS, _DEAD_LETTER_BYTES, _DEAD_LETTER_SECONDS = 100, 64 * 2**10, 7 * 86_400
+_MAX_DEPTH = MAX_JSON_DEPTH + 50
+_MAX_DEAD_LETTERS, _DEAD_LETTER_BYTES, _DEAD_LETTER_SECONDS = 100, 64 * 2**10, 7 * 86_400
 
 
 def _in_utc(text: object) -> str:
@@ -130,7 +130,7 @@ def _read_into(message: Message, entry: str | bytes) -> None:
         case _:
             raise _Malformed("has a body that is not [args, kwargs, embed], as Celery's protocol has it")
     given = {name: value for name, value in headers.items() if value is not None}
-    if is_deeper_than([embedded, given.get("stamps")], _MOST_DEPTH):
+    if is_deeper_than([embedded, given.get("stamps")], _MAX_DEPTH):
         raise RecursionError
     message.embedded = embedded
     try:
@@ -139,7 +139,7 @@ def _read_into(message: Message, entry: str | bytes) -> None:
     except Exception as error:  # As in `_body`.
         reason = explain(error) if isinstance(error, ValidationError) else "it is not plain JSON"
         raise _Malformed(f"has a wrong header: {reason}") from None
-    if is_deeper_than(body, _MOST_DEPTH):
+    if is_deeper_than(body, _MAX_DEPTH):
         raise RecursionError
     message.args, message.kwargs = args, kwargs
     if FAULT_FIELD in kwargs:
@@ -195,7 +195,7 @@ def set_aside(redis: Redis, queue: str, entry: bytes, message: Message) -> str:
         entry=entry[:_DEAD_LETTER_BYTES].decode(errors="backslashreplace"),
     )
     batch = redis.pipeline().lpush(keys.DEAD_LETTERS, letter.model_dump_json())
-    batch.ltrim(keys.DEAD_LETTERS, 0, _MOST_DEAD_LETTERS - 1)
+    batch.ltrim(keys.DEAD_LETTERS, 0, _MAX_DEAD_LETTERS - 1)
     batch.expire(keys.DEAD_LETTERS, _DEAD_LETTER_SECONDS).execute()
     return letter.reason
 

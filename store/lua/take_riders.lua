@@ -15,7 +15,7 @@ local function headers_of_rider(text, tasks)
   if not is_json or type(message) ~= 'table' or message['content-type'] ~= 'application/json' then return nil end
   local headers = message.headers
   if type(headers) ~= 'table' or type(headers.id) ~= 'string' or not tasks[headers.task or ''] then return nil end
-  if #headers.id == 0 or #headers.id > tonumber(K.most_id_characters) then return nil end
+  if #headers.id == 0 or #headers.id > tonumber(K.max_id_characters) then return nil end
   local part = headers[K.part_header]
   if is_set(part) and not (type(part) == 'number' and part % 1 == 0 and part >= -1 and part <= 1e6) then return nil end
   if is_set(headers.eta) or is_set(headers.expires) or is_set(headers.compression) then return nil end

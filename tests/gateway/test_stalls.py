@@ -12,7 +12,7 @@ from websockets.client import ClientProtocol
 from websockets.uri import parse_uri
 
 from rig import media, until, words
-from speechfleet.gateway.access import MOST_CALLS
+from speechfleet.gateway.access import MAX_CALLS
 
 BODY = b'{"task": "call", "unit": "echo"}'
 HEAD = b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(BODY)
@@ -29,7 +29,7 @@ def test_stalled_bodies_give_up_their_places_and_a_slow_one_keeps_its_own(site):
     with ExitStack() as stack:
         slow, *stalled = (
             stack.enter_context(socket.create_connection(("127.0.0.1", site.port), 30))
-            for _ in range(MOST_CALLS)
+            for _ in range(MAX_CALLS)
         )
         for each in (slow, *stalled):
             each.sendall(HEAD + BODY[:1])

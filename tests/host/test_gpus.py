@@ -1,4 +1,4 @@
-"""A machine whose driver shows two cards that no library can use."""
+"""A machine whose driver shows two GPUs that no library can use."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from rig import ROOT, until, words
 from rig.site import Site
-from speechfleet.host.gpus import Card
+from speechfleet.host.gpus import Gpu
 
 
 @pytest.fixture(scope="module")
@@ -23,19 +23,19 @@ def driver(tmp_path_factory):
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
-def test_cards_are_read_from_the_driver(driver):
-    program = "import json, speechfleet.host.gpus as cards; print(json.dumps(cards.find_cards()))"
+def test_gpus_are_read_from_the_driver(driver):
+    program = "import json, speechfleet.host.gpus as gpus; print(json.dumps(gpus.find_gpus()))"
     assert [
-        Card(*each)
+        Gpu(*each)
         for each in json.loads(subprocess.check_output([sys.executable, "-c", program], env=driver))
     ] == [
-        Card("H100", "11111111-1111-1111-1111-111111111111", 16 * 2**30, 90, 12_040),
-        Card("V100", "22222222-2222-2222-2222-222222222222", 16 * 2**30, 70, 12_040),
+        Gpu("H100", "11111111-1111-1111-1111-111111111111", 16 * 2**30, 90, 12_040),
+        Gpu("V100", "22222222-2222-2222-2222-222222222222", 16 * 2**30, 70, 12_040),
     ]
 
 
 @pytest.mark.slow
-def test_each_card_gets_a_worker_whose_units_fall_back_to_the_cpu(driver, tmp_path, sample):
+def test_each_gpu_gets_a_worker_whose_units_fall_back_to_the_cpu(driver, tmp_path, sample):
     with Site(tmp_path, embedded=True) as site:
         site.start("up", log="up", env=driver)
 
@@ -57,7 +57,7 @@ def test_doctor_says_what_to_install(driver, tmp_path):
     assert "runs on the CPU, since torch can't use the H100" in said
 
 
-def test_makefile_pins_torch_with_a_card_and_upgrades_pip_first(driver, tmp_path):
+def test_makefile_pins_torch_with_a_gpu_and_upgrades_pip_first(driver, tmp_path):
     command = [
         "make",
         "--dry-run",
@@ -72,9 +72,9 @@ def test_makefile_pins_torch_with_a_card_and_upgrades_pip_first(driver, tmp_path
         assert plan.index("'pip>=23.2.1'") < plan.index("'torch==2.") < plan.index("'.[all]'")
 
 
-def test_gpu_check_with_no_card_says_so_and_fails():
+def test_gpu_check_with_no_gpu_says_so_and_fails():
     env = {"PATH": "/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(
         ["make", "-C", ROOT, f"PYTHON={sys.executable}", "gpu-check"], env=env, capture_output=True, text=True
     )
-    assert (run.returncode, "no NVIDIA card" in run.stderr) == (2, True)
+    assert (run.returncode, "no NVIDIA GPU" in run.stderr) == (2, True)

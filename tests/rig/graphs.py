@@ -1,4 +1,4 @@
-"""CUDA graphs without a card: a replay repeats the recorded operators on the recorded tensors, and runs no Python."""
+"""CUDA graphs without a GPU: a replay repeats the recorded operators on the recorded tensors, and runs no Python."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -44,14 +44,14 @@ def stuck(site, unit):
     return job
 
 
-def set_card(site, state):
+def set_gpu(site, state):
     (site.folder / "draft").write_text(str(state))
-    (site.folder / "draft").replace(site.folder / "card")
+    (site.folder / "draft").replace(site.folder / "gpu")
 
 
-def card_worker(site, name="w1"):
-    if not (site.folder / "card").exists():
-        set_card(site, 15)
+def gpu_worker(site, name="w1"):
+    if not (site.folder / "gpu").exists():
+        set_gpu(site, 15)
     process = site.spawn(sys.executable, "-m", "rig.fake_gpu", name, log=name)
     until(lambda: f"{name} ready" in site.log(name) and site.status_of(name))
     return process
@@ -242,12 +242,12 @@ def test_worker_that_handed_over_loads_nothing_and_jobs_wait_or_go_elsewhere(mak
 
 
 @pytest.mark.slow
-def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
+def test_workers_on_one_gpu_load_one_at_a_time_even_if_one_dies(make):
     site = make(a=("", 'until = "go"'), b=("", ""))
-    first = card_worker(site, "w1")
+    first = gpu_worker(site, "w1")
     site.fleet.call("a", 1)
     until(lambda: site.status_of("w1").loading == "a")
-    card_worker(site, "w2")
+    gpu_worker(site, "w2")
     job = site.fleet.call("b", 1)
     until(lambda: job.info().activity == "waiting for another worker's load")
     until(lambda: job.state == "queued")
@@ -258,19 +258,19 @@ def test_workers_on_one_card_load_one_at_a_time_even_if_one_dies(make):
 
 
 @pytest.mark.slow
-def test_full_card_follows_when_full(make):
+def test_full_gpu_follows_when_full(make):
     site = make(waits=("", ""), moves=('when_full = "cpu"', ""), fails=('when_full = "fail"', ""))
-    set_card(site, 1)
-    card_worker(site)
+    set_gpu(site, 1)
+    gpu_worker(site)
     waiting = site.fleet.call("waits", {"about": 1})
     assert about(site, "moves")["device"] == "cpu"
     with pytest.raises(JobFailed, match="out_of_memory.*min_free_bytes"):
         about(site, "fails")
     until(lambda: (waiting.state, waiting.info().activity) == ("queued", "waiting for memory for waits"))
-    set_card(site, 15)
+    set_gpu(site, 15)
     assert (waiting.result(30).value["device"], waiting.info().tries) == ("cuda:0", 1)
     site.beat()
-    set_card(site, 1)
+    set_gpu(site, 1)
     until(lambda: site.resident() == ["moves"])
 
 
@@ -303,16 +303,16 @@ def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(
 @pytest.mark.slow
 def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(make):
     site = make(a=("", ""))
-    card_worker(site)
+    gpu_worker(site)
     job = site.fleet.call("a", {"note": "ran", "until": "go", "runtime_error": ILLEGAL, "times": 1})
     until(lambda: site.lines("ran"))
-    set_card(site, "gone")
+    set_gpu(site, "gone")
     (site.folder / "go").touch()
     # A message that waits long for a new child is sent again.
     until(lambda: not site.status_of("w1").healthy and site.fleet.status().queues["a"] >= 1)
     assert (job.state, len(site.lines("ran"))) == ("queued", 1)
     assert "GPU is lost" in site.run("status").stdout
-    set_card(site, 15)
+    set_gpu(site, 15)
     job.result(60)
     assert site.status_of("w1").healthy
 

@@ -17,7 +17,7 @@ from speechfleet.worker.audio.source import Source
 
 BLOCK = RUN_SECONDS * RATE
 #: Enough for eight parts that are read in any order, and a few before them that were preempted.
-_MOST_KEPT = 13 * PART_SECONDS // RUN_SECONDS
+_MAX_KEPT = 13 * PART_SECONDS // RUN_SECONDS
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class BlockCache:
             for block in self._cursor:
                 self._kept[self._next] = block
                 self._next += 1
-                for oldest in list(self._kept)[:-_MOST_KEPT]:
+                for oldest in list(self._kept)[:-_MAX_KEPT]:
                     self.drop(oldest)
                 if self._next > number:
                     return block

@@ -18,7 +18,7 @@ from speechfleet.worker.audio.vad import Activity
 from speechfleet.worker.audio.windows import Window
 
 #: A shorter remainder stays with the part before it.
-_LEAST_PART_SECONDS = 20
+_MIN_PART_SECONDS = 20
 #: A seam lies this near to a multiple of a part's length. Voice activity runs on a little more, to settle.
 _REACH_SECONDS, _HEARD_SECONDS = 5, 7
 
@@ -27,7 +27,7 @@ Agree = Callable[[int, int | None], int | None]
 
 
 def expected_parts(seconds: float) -> int:
-    return 1 + max(0, math.floor((seconds - _LEAST_PART_SECONDS) / PART_SECONDS))
+    return 1 + max(0, math.floor((seconds - _MIN_PART_SECONDS) / PART_SECONDS))
 
 
 @dataclass(frozen=True)
@@ -99,14 +99,14 @@ class PartReader:
         """The part's first sample, or None if there is no such part. `samples` begin at sample `first`."""
         due = part * PART_SECONDS
         remainder = min(self._blocks.length, first + len(samples)) / RATE - due
-        if part and remainder < _LEAST_PART_SECONDS - 1:
+        if part and remainder < _MIN_PART_SECONDS - 1:
             return None  # All workers find the same.
         with self._seam_locks.setdefault(part, threading.Lock()):
             if part not in self._seams:
                 around = samples[
                     (due - _HEARD_SECONDS) * RATE - first : (due + _HEARD_SECONDS) * RATE - first
                 ]
-                pause = _pause_near(due, around, voice) if remainder >= _LEAST_PART_SECONDS else None
+                pause = _pause_near(due, around, voice) if remainder >= _MIN_PART_SECONDS else None
                 self._seams[part] = self._agree(part, pause)
             return self._seams[part]
 
@@ -114,7 +114,7 @@ class PartReader:
 def _blocks_of(part: int) -> range:
     """From before the part's first seam until it is clear whether another part follows."""
     since = max(0, part * PART_SECONDS - _HEARD_SECONDS)
-    until = (part + 1) * PART_SECONDS + _LEAST_PART_SECONDS
+    until = (part + 1) * PART_SECONDS + _MIN_PART_SECONDS
     return range(since * RATE // BLOCK, math.ceil(until * RATE / BLOCK))
 
 

@@ -32,11 +32,11 @@ def check_reference(source: Source) -> float:
     raise FleetError("bad_audio", f"{source.name} {fault}. {_ADVICE}")
 
 
-def reference_speech(source: Source, rate: int, most_seconds: float = MAX_REFERENCE_SECONDS) -> Samples:
+def reference_speech(source: Source, rate: int, max_seconds: float = MAX_REFERENCE_SECONDS) -> Samples:
     """From just before its first word."""
     times = _speech_times(_read(source, RATE)[0])
     start = round(max(0, times[0] - _LEAD_SECONDS) * rate) if times else 0
-    return _read(source, rate)[0][start : start + round(most_seconds * rate)]
+    return _read(source, rate)[0][start : start + round(max_seconds * rate)]
 
 
 def _read(source: Source, rate: int) -> tuple[Samples, Recording]:

@@ -12,11 +12,11 @@ from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 from speechfleet.worker.audio.vad import VoiceActivity
 
 #: A frame stands out if it is this far above its block's pauses, and has this share of its loudest sound.
-_RISE, _LEAST_SHARE = 2.5, 0.03
+_RISE, _MIN_SHARE = 2.5, 0.03
 #: A block is heard again if so many frames stand out, further than the reach from any speech, and most have no pitch.
-_LEAST_FRAMES, _REACH = 10, 8
-_PITCHED, _MOST_PITCHED = 0.6, 0.25
-#: A stretch counts if the model is then this sure of it for `_LEAST_FRAMES`.
+_MIN_FRAMES, _REACH = 10, 8
+_PITCHED, _MAX_PITCHED = 0.6, 0.25
+#: A stretch counts if the model is then this sure of it for `_MIN_FRAMES`.
 _SURE = 0.9
 #: The pitch's period, and how far and how often its pulses drift, as a voice's do.
 _PERIOD, _DRIFT, _DRIFT_HERTZ = 128, 200, 1.3
@@ -40,7 +40,7 @@ class WhisperingActivity:
                 again = self._voice.probabilities(_with_pitch(block))
                 edges = np.flatnonzero(np.diff(again > 0.5, prepend=False, append=False))
                 for first, last in edges.reshape(-1, 2).tolist():
-                    if np.count_nonzero(again[first:last] > _SURE) >= _LEAST_FRAMES:
+                    if np.count_nonzero(again[first:last] > _SURE) >= _MIN_FRAMES:
                         probabilities[first:last] = np.maximum(probabilities, again)[first:last]
             yield block, probabilities
 
@@ -49,18 +49,18 @@ def _may_be_whispered(block: Samples, probabilities: Samples) -> bool:
     if len(block) <= 2 * _REACH * FRAME + FRAME:
         return False
     is_near_speech = np.convolve(probabilities > 0.5, np.ones(2 * _REACH + 1), "same") > 0
-    if np.count_nonzero(~is_near_speech) < _LEAST_FRAMES:
+    if np.count_nonzero(~is_near_speech) < _MIN_FRAMES:
         return False
     # Differences, so that rumble and hum count for little.
     levels = loudness(slopes := np.diff(block, prepend=block[0]))
-    stands_out = levels > max(_RISE * np.percentile(levels, 10), _LEAST_SHARE * levels.max())
+    stands_out = levels > max(_RISE * np.percentile(levels, 10), _MIN_SHARE * levels.max())
     unexplained = np.flatnonzero(stands_out & ~is_near_speech[: len(levels)])
-    if len(unexplained) < _LEAST_FRAMES:
+    if len(unexplained) < _MIN_FRAMES:
         return False
     frames = slopes[: len(levels) * FRAME].reshape(-1, FRAME)[unexplained]
     correlation = np.fft.irfft(np.abs(np.fft.rfft(frames, 2 * FRAME)) ** 2)
     is_pitched = correlation[:, RATE // 400 : RATE // 60].max(axis=1) > _PITCHED * correlation[:, 0]
-    return bool(is_pitched.mean() <= _MOST_PITCHED)
+    return bool(is_pitched.mean() <= _MAX_PITCHED)
 
 
 def _with_pitch(samples: Samples) -> Samples:

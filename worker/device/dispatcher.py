@@ -31,7 +31,7 @@ from speechfleet.worker.jobs.runner import JobRunner
 from speechfleet.worker.models.base import AnyModel
 
 #: The threads of one process share its GIL. More would prepare no faster, and would keep the device waiting.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 #: How long pieces wait for more. An idle GPU loses nothing by a small batch, but a CPU also needs its cores to prepare.
 _FILL_SECONDS, _CPU_FILL_SECONDS = 0.02, 0.5
 
@@ -48,7 +48,7 @@ class Dispatcher:
         self._run: Run | None = None
         #: Whether the child is in a task, and whether it has been sent one for the parked parts.
         self._is_in_task = self._is_called = False
-        threads = min(_MOST_THREADS, services.threads)
+        threads = min(_MAX_THREADS, services.threads)
         self._runner = JobRunner(services.app, services.worker, os.getpid(), threads, self._receive_own)
         self._own = Runner(self._runner.send)
         self._processes = JobProcesses(services.settings, services.worker, self._receive, self._note_death)

@@ -12,11 +12,11 @@ from speechfleet.worker.device.tracking import Runner, TrackedPart
 from speechfleet.worker.jobs.messages import Take
 
 #: A runner is asked once fewer than the first many of its parts need its CPU, for up to the second many in all.
-_FEW_BUSY, _MOST_BUSY = 8, 32
+_FEW_BUSY, _MAX_BUSY = 8, 32
 #: Of one long job at a time. For each run of parts, a runner also decodes half a minute around its seams.
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 #: In one runner. Each has a thread and an open file.
-_MOST_HELD = 256
+_MAX_HELD = 256
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Feeder:
         homes = [job.home for job in self._long_jobs.values() if not job.is_shareable]
         for runner in sorted({*runners, *homes}, key=lambda each: (batcher.busy[each], batcher.held[each])):
             is_free = not runner.take and batcher.busy[runner] < _FEW_BUSY
-            count = min(self._room(), _MOST_BUSY - batcher.busy[runner], _MOST_HELD - batcher.held[runner])
+            count = min(self._room(), _MAX_BUSY - batcher.busy[runner], _MAX_HELD - batcher.held[runner])
             if is_free and count > 0 and (take := self._next_take(runner, count, runners)):
                 runner.take, self.asked = take, self.asked + take.most
                 runner.send(take)
@@ -111,9 +111,9 @@ class Feeder:
         if job_id := self._long_job_for(runner, runners, picks):
             job = self._long_jobs[job_id]
             has_turn, is_invited = selector.took(job.rank), selector.has_idle_peer()
-            share = math.ceil(job.expected_parts / len(runners)) if job.is_shareable else _MOST_PARTS
+            share = math.ceil(job.expected_parts / len(runners)) if job.is_shareable else _MAX_PARTS
             return Take(
-                self._unit, min(count, share, _MOST_PARTS), self._time_limit, (), job_id, is_invited, has_turn
+                self._unit, min(count, share, _MAX_PARTS), self._time_limit, (), job_id, is_invited, has_turn
             )
         if not (picks and self._may_ask and runner in runners):
             return None

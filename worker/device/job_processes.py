@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 #: Under `auto`: the cores that are left to the device process and the parent, and the most processes.
-_KEPT_CORES, _MOST_PROCESSES = 2, 16
+_KEPT_CORES, _MAX_PROCESSES = 2, 16
 _RESTART_SECONDS = 2
 _VARIABLES = dict.fromkeys(LIBRARY_THREADS, "1") | {
     "CUDA_VISIBLE_DEVICES": "",
@@ -42,7 +42,7 @@ def count_job_processes(settings: Settings, device: str, cores: int) -> int:
     """Under `auto`, a unit on the CPU gets none, since its model needs the cores."""
     if settings.job_processes != "auto":
         return settings.job_processes
-    spare = min(_MOST_PROCESSES, cores - _KEPT_CORES)
+    spare = min(_MAX_PROCESSES, cores - _KEPT_CORES)
     return spare if device.startswith("cuda") and spare > 1 else 0
 
 

@@ -10,7 +10,7 @@ from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.sizes import format_size
 from speechfleet.contract.units import UnitSettings
-from speechfleet.host.gpus import card_of, cards
+from speechfleet.host.gpus import gpu_of, gpus
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.worker.device.loading import unit_specs
 from speechfleet.worker.device.placement import choice as placement
@@ -58,7 +58,7 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
         if not placement.exists(device):
             raise FleetError(
                 "device_failed",
-                f"{device} is set, and this machine has {len(cards())} CUDA devices.",
+                f"{device} is set, and this machine has {len(gpus())} CUDA devices.",
             )
         memory = unit_specs.probe_for(device).memory()
     except FleetError as error:
@@ -66,7 +66,7 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
             level="fail", subject="device", message=error.message, fix="Check nvidia-smi, or set `device`."
         )
         return
-    title = f"{device} ({card.name})" if (card := card_of(device)) else device
+    title = f"{device} ({gpu.name})" if (gpu := gpu_of(device)) else device
     title = "mps (Apple's GPU, which shares the main memory)" if device == "mps" else title
     yield Finding(level="ok", subject="device", message=f"{title}, with {format_size(memory.free)} free")
     for name in names:

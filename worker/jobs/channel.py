@@ -22,7 +22,7 @@ import numpy as np
 #: About 17 minutes of audio. What doesn't fit goes through the socket.
 _MEMORY_BYTES = 64 * 2**20
 #: Smaller arrays go through the socket too.
-_LEAST_SHARED_BYTES = 2**14
+_MIN_SHARED_BYTES = 2**14
 _ALIGNMENT = 64
 #: A packet costs the device process as much as several messages do.
 _LINGER_SECONDS = 0.06
@@ -116,7 +116,7 @@ class Channel:
         def stays_in_packet(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
             start = (
-                self._memory.write(data) if self._writes_memory and len(data) >= _LEAST_SHARED_BYTES else None
+                self._memory.write(data) if self._writes_memory and len(data) >= _MIN_SHARED_BYTES else None
             )
             if start is not None:
                 blocks.append((start, len(data)))

@@ -32,7 +32,7 @@ from speechfleet.worker.jobs.postponed import Postponed
 #: An input is slow once one access to it has taken this long.
 _SLOW_SECONDS = 0.25
 #: With this many slow downloads from one server, a process leaves that server's further jobs in the queue for a while.
-_MOST_SLOW_DOWNLOADS, _SERVER_WAIT_SECONDS = 16, 5
+_MAX_SLOW_DOWNLOADS, _SERVER_WAIT_SECONDS = 16, 5
 
 _downloading: set["Input"] = set()
 
@@ -70,7 +70,7 @@ class Input:
         """Raises Postponed if its server is already slow for many jobs, which would otherwise pile up here."""
         if is_http(self._location):
             slow = sum(other.waits_for() == self._activity for other in _downloading.copy())
-            if slow >= _MOST_SLOW_DOWNLOADS:
+            if slow >= _MAX_SLOW_DOWNLOADS:
                 raise Postponed(_SERVER_WAIT_SECONDS, self._activity)
 
     def abandon(self) -> None:

@@ -20,7 +20,7 @@ from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_text import OpenText
 from speechfleet.worker.jobs.plan import plan_of
 
-_MOST_IDLE = 3
+_MAX_IDLE = 3
 _IDLE_SECONDS = 300
 
 _Key = tuple[str, str, int, bool]
@@ -58,7 +58,7 @@ class OpenJobs:
                 is_unused = not entry.users
                 if is_kept and is_unused:
                     self._idle[key] = None
-                spare = list(self._idle)[:-_MOST_IDLE]
+                spare = list(self._idle)[:-_MAX_IDLE]
             if is_unused and not is_kept:
                 entry.job.close()
             for each in spare:

@@ -29,7 +29,7 @@ from speechfleet.worker.jobs.stage_gate import StageGate
 logger = logging.getLogger(__name__)
 
 #: A thread is only started when none is idle, and the device process bounds the parts.
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 
 class JobRunner:
@@ -40,7 +40,7 @@ class JobRunner:
         redis = connect(redis_url(app.settings), FOR_EVER)
         # Leases have a connection of their own, which saves a checkout from the pool for every job.
         self._leases = Leases(redis.client(), worker.name)
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, "part")
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "part")
         self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, self._threads, tell)
         self._jobs, self._processors = OpenJobs(app.settings, redis), Processors()
         self._services = Services(

@@ -18,7 +18,7 @@ from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import UnitModel
 from speechfleet.contract.units import ModelSettings, UnitSettings
 from speechfleet.host.cpus import limit_heaps, limit_libraries, usable_cores
-from speechfleet.host.gpus import find_cards
+from speechfleet.host.gpus import find_gpus
 from speechfleet.host.open_files import allow_open_files
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.routing import QueueRanking, own_queue, queue_names, read_queue_name
@@ -131,7 +131,7 @@ def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
         return {}
     device = settings.device
     if device == "auto":
-        device = "cuda" if find_cards() else "cpu"
+        device = "cuda" if find_gpus() else "cpu"
     on_device = [name for name in units if settings.units[name].device in (None, "auto", device)]
     with suppress(RedisError), connect(redis_url(settings), retries=1) as redis:
         return {name: Loads(redis).size(settings.units[name], device) or 0 for name in on_device}

@@ -73,7 +73,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 @dataclass(frozen=True)
 class OutOfMemory:
     cause: str
-    #: It was surely the host's memory that ran out, even if the unit runs on a card.
+    #: It was surely the host's memory that ran out, even if the unit runs on a GPU.
     on_host: bool
 
 

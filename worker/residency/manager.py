@@ -35,7 +35,7 @@ _FIRST_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 60
 #: Loading ahead must not push out a unit that jobs are using.
 _SETTLED_SECONDS = 5
-_MOST_EXTRAS = 2
+_MAX_EXTRAS = 2
 #: How long a size that can never fit is believed, once it has been measured again.
 _BELIEVED_SECONDS = 600
 #: A unit that only lacks room is measured again after this wait, and once, since that takes memory from other programs.
@@ -169,7 +169,7 @@ class ResidencyManager:
         with self._extras_lock:
             extra: tuple[T, int] = entry.extras.get(key) or load()
             others = [(other, each) for other, each in entry.extras.items() if other != key]
-            entry.extras = dict([*others, (key, extra)][-_MOST_EXTRAS:])
+            entry.extras = dict([*others, (key, extra)][-_MAX_EXTRAS:])
         return extra[0]
 
     def touch(self, name: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from speechfleet.host.gpus import Card, card_of
+from speechfleet.host.gpus import Gpu, gpu_of
 from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -114,12 +114,12 @@ class CudaProbe:
 
     @property
     def identity(self) -> str:
-        """The same in every process and container that has this card."""
-        return f"GPU-{self._card.uuid}"
+        """The same in every process and container that has this GPU."""
+        return f"GPU-{self._gpu.uuid}"
 
     def memory(self) -> Memory:
         """What torch has cached and doesn't use counts as free, since every load first releases it."""
-        total, (reserved, cached) = self._card.total_bytes, self._held_by_torch()
+        total, (reserved, cached) = self._gpu.total_bytes, self._held_by_torch()
         try:
             import pynvml
 
@@ -129,16 +129,16 @@ class CudaProbe:
                 # A GPU that shares the host's memory has no figures of its own, or no such library.
                 return HostProbe().memory()
             except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotFound):
-                # Some containers may use a card and not look at it. Out-of-memory then tells of the other users.
+                # Some containers may use a GPU and not look at it. Out-of-memory then tells of the other users.
                 return Memory(total - reserved + cached, total)
         except Exception as error:
             raise DeviceFault("device_failed", f"{self.name} can't be used: {error}") from None
         return Memory(min(memory.total, memory.free + cached), memory.total)
 
     def used(self) -> int:
-        """The whole card's, less the other processes'. A container may not see those, nor which one is its own."""
+        """The whole GPU's, less the other processes'. A container may not see those, nor which one is its own."""
         memory, others = self.memory(), dict[int, int]()
-        with suppress(Exception):  # Not every card and driver lists its processes.
+        with suppress(Exception):  # Not every GPU and driver lists its processes.
             import pynvml
 
             for list_processes in (
@@ -158,21 +158,21 @@ class CudaProbe:
         release_caches()
 
     @property
-    def _card(self) -> Card:
-        if (card := card_of(self.name)) is None:
+    def _gpu(self) -> Gpu:
+        if (gpu := gpu_of(self.name)) is None:
             raise DeviceFault("device_failed", f"{self.name} can't be used: the CUDA driver doesn't show it.")
-        return card
+        return gpu
 
     @cached_property
     def _handle(self) -> Any:
-        """By UUID: NVML numbers cards in another order than CUDA, and a MIG instance has its parent's address."""
+        """By UUID: NVML numbers GPUs in another order than CUDA, and a MIG instance has its parent's address."""
         import pynvml
 
         pynvml.nvmlInit()
         try:
-            return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._card.uuid}")
+            return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{self._gpu.uuid}")
         except pynvml.NVMLError_NotFound:
-            return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self._card.uuid}")
+            return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self._gpu.uuid}")
 
     def _held_by_torch(self) -> tuple[int, int]:
         """The bytes that its allocator has reserved, and those of them that it could give back."""

@@ -8,18 +8,18 @@ from num2words import num2words
 NUMBER = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 #: With spaces between its thousands, where it can't be several numbers.
 SPACED_NUMBER = r"(?<![\d.,])\d{1,3}(?: 000| \d{3}(?= \d{3}))(?: \d{3})*\b"
-MOST_DIGITS = 15
+MAX_DIGITS = 15
 
 
 def cardinal(number: int | str) -> str:
     whole, _, decimals = str(number).replace(",", "").partition(".")
-    said = digits(whole) if len(whole) > MOST_DIGITS else _words(int(whole), "cardinal") if whole else ""
+    said = digits(whole) if len(whole) > MAX_DIGITS else _words(int(whole), "cardinal") if whole else ""
     return f"{said} point {digits(decimals)}".strip() if decimals else said
 
 
 def ordinal(number: int | str) -> str:
     whole = str(number).replace(",", "")
-    return digits(whole) if len(whole) > MOST_DIGITS else _words(int(whole), "ordinal")
+    return digits(whole) if len(whole) > MAX_DIGITS else _words(int(whole), "ordinal")
 
 
 def year(number: int | str) -> str:

@@ -14,7 +14,7 @@ def say_as(text: str, kind: str, format: str, locale: str) -> str:
     language, groups = locale.partition("-")[0], re.findall(r"[0-9]+", text)
     is_number = (
         bool(re.fullmatch(r"[0-9][0-9,. ]*(?:st|nd|rd|th)?", text))
-        and len("".join(groups)) <= numbers.MOST_DIGITS
+        and len("".join(groups)) <= numbers.MAX_DIGITS
     )
     if kind == "characters":
         # Without the commas, "a" would be read as a word.

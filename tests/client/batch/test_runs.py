@@ -12,7 +12,7 @@ import pytest
 
 from rig import media, until, words
 from speechfleet.client.batch.database import FORMAT, NAME
-from speechfleet.client.batch.window import LEAST_IN_FLIGHT
+from speechfleet.client.batch.window import MIN_IN_FLIGHT
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import Records
@@ -248,23 +248,23 @@ def test_slow_fleet_gets_a_small_backlog_by_default(site):
 
     def stop_once_it_waits(status):
         seen.append(len(site.fleet.jobs(limit=1000)))
-        if seen[-3:] == [LEAST_IN_FLIGHT] * 3 or seen[-1] > LEAST_IN_FLIGHT:
+        if seen[-3:] == [MIN_IN_FLIGHT] * 3 or seen[-1] > MIN_IN_FLIGHT:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         site.fleet.batch(calls("list.jsonl", range(400)), "out", progress=stop_once_it_waits)
-    assert seen[-1] == LEAST_IN_FLIGHT
+    assert seen[-1] == MIN_IN_FLIGHT
 
 
 def test_more_jobs_are_sent_as_more_run(site):
     site.start("batch", calls("list.jsonl", range(700)), "--out", "out", log="batch", env=site.client_env)
-    for running in (LEAST_IN_FLIGHT, 2 * LEAST_IN_FLIGHT):
+    for running in (MIN_IN_FLIGHT, 2 * MIN_IN_FLIGHT):
         until(lambda running=running: len(site.fleet.jobs(limit=1000)) == running)
         with site.redis.pipeline() as claims:
             for job in site.fleet.jobs(limit=1000):
                 claims.hset(keys.record(job.id), "state", "running")
             claims.execute()
-    until(lambda: len(site.fleet.jobs(limit=1000)) == 4 * LEAST_IN_FLIGHT)
+    until(lambda: len(site.fleet.jobs(limit=1000)) == 4 * MIN_IN_FLIGHT)
 
 
 def test_old_jobs_that_never_end_hide_no_newer_result(site):

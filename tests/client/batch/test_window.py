@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from speechfleet.client.batch.window import LEAST_IN_FLIGHT, Window
+from speechfleet.client.batch.window import MIN_IN_FLIGHT, Window
 from speechfleet.contract.limits import MAX_IN_FLIGHT
 
 
@@ -29,7 +29,7 @@ def simulate(window, slots, job_rounds, rounds=200, size_of=lambda place: 1):
 
 
 def test_slow_fleet_gets_the_least():
-    assert {in_flight for in_flight, _ in simulate(Window(None), 4, 50)} == {LEAST_IN_FLIGHT}
+    assert {in_flight for in_flight, _ in simulate(Window(None), 4, 50)} == {MIN_IN_FLIGHT}
 
 
 @pytest.mark.parametrize(("slots", "job_rounds", "most"), [(1500, 10, 6000), (300, 100, 600), (100, 1, 2200)])
@@ -58,4 +58,4 @@ def test_long_recordings_after_clips_get_no_backlog_of_the_clips_number():
         window.add(count, 60_000_000)
         if not window.has_room:
             break
-    assert count == LEAST_IN_FLIGHT
+    assert count == MIN_IN_FLIGHT

@@ -258,8 +258,8 @@ def test_preempted_part_is_read_again_from_memory(tmp_path):
         assert np.array_equal(reader.read(0, LOUDNESS).samples, parts[0].samples)
 
 
-@pytest.mark.parametrize(("forgets", "most_minutes"), [(True, 4), (False, 16)])
-def test_memory_stays_flat(tmp_path, forgets, most_minutes):
+@pytest.mark.parametrize(("forgets", "max_minutes"), [(True, 4), (False, 16)])
+def test_memory_stays_flat(tmp_path, forgets, max_minutes):
     with (path := tmp_path / "a.ulaw").open("wb") as file:
         file.truncate(40 * 60 * 8_000)
     with closing(PartReader(Watched(path).source)) as reader:
@@ -270,7 +270,7 @@ def test_memory_stays_flat(tmp_path, forgets, most_minutes):
                 reader.forget(part)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert held < most_minutes * 60 * RATE * 4
+    assert held < max_minutes * 60 * RATE * 4
 
 
 def test_seams_that_others_agreed_on_are_kept(tmp_path, talk):

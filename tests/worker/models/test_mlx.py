@@ -76,7 +76,7 @@ def test_half_precision_of_the_gpu_stays_near_float32(tmp_path, monkeypatch):
 
 
 def test_auto_takes_mlx_on_apple_silicon_and_else_torch_with_the_reason(monkeypatch):
-    monkeypatch.setattr(placement, "cards", list)
+    monkeypatch.setattr(placement, "gpus", list)
     with monkeypatch.context() as mac:
         mac.setattr("sys.platform", "darwin"), mac.setattr("platform.machine", lambda: "arm64")
         device = placement.machine_device("auto")

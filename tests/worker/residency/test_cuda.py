@@ -1,4 +1,4 @@
-"""On a real card. No Redis and no download."""
+"""On a real GPU. No Redis and no download."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ def probe():
     return probe
 
 
-def test_eviction_gives_the_card_its_memory_back(probe):
+def test_eviction_gives_the_gpu_its_memory_back(probe):
     before = probe.memory().free
     assert before == pytest.approx(torch.cuda.mem_get_info()[0], abs=0.1 * GIB)
     manager = ResidencyManager({"a": weights(GIB)}, probe, inline=True)

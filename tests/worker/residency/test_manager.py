@@ -285,26 +285,26 @@ def test_device_errors_are_told_apart(error, ran_out, sticky):
 @pytest.mark.parametrize(
     ("unit", "error", "gone"),
     [
-        ("on card", RuntimeError("CUDA out of memory"), "idle on card"),
-        ("on card", MemoryError(), "idle on host"),
+        ("on GPU", RuntimeError("CUDA out of memory"), "idle on GPU"),
+        ("on GPU", MemoryError(), "idle on host"),
         ("on host", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "idle on host"),
     ],
 )
 def test_out_of_memory_evicts_only_from_the_memory_that_ran_out(unit, error, gone, while_loading):
-    card, host, errors = Device(name="cuda:0"), Device(name="cpu"), [error]
+    gpu, host, errors = Device(name="cuda:0"), Device(name="cpu"), [error]
 
     def fail_once(*_):
         if errors:
             raise errors.pop()
 
-    specs = {f"{state}on card": card.spec(f"{state}on card", 1) for state in ("", "idle ")}
+    specs = {f"{state}on GPU": gpu.spec(f"{state}on GPU", 1) for state in ("", "idle ")}
     specs |= {f"{state}on host": host.spec(f"{state}on host", 1, probe=host) for state in ("", "idle ")}
-    manager = card.manager(specs)
-    manager.warm("idle on card"), manager.warm("idle on host")
+    manager = gpu.manager(specs)
+    manager.warm("idle on GPU"), manager.warm("idle on host")
     if while_loading:
-        (card if unit == "on card" else host).errors.append(errors.pop)
+        (gpu if unit == "on GPU" else host).errors.append(errors.pop)
     manager.call(unit, fail_once)
-    assert card.closed + host.closed == [gone]
+    assert gpu.closed + host.closed == [gone]
 
 
 def test_extra_models_count_towards_their_unit_and_only_the_last_two_stay(device):

@@ -1,4 +1,4 @@
-"""The card's probe, on a fake NVML and a fake allocator."""
+"""The GPU's probe, on a fake NVML and a fake allocator."""
 
 import os
 import sys
@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from speechfleet.host.gpus import Card
-from speechfleet.worker.device.placement import obstacles
+from speechfleet.host import gpus
+from speechfleet.host.gpus import Gpu
 from speechfleet.worker.residency import CudaProbe, DeviceFault, Limits, Memory, ResidencyManager, UnitSpec
 
 GIB = 2**30
@@ -29,7 +29,7 @@ def handles(monkeypatch):
             raise known[uuid]
         return SimpleNamespace(free=known[uuid], total=20 * GIB)
 
-    monkeypatch.setattr(obstacles, "cards", lambda: [Card("H100", "own", 20 * GIB, 90, 13_000)])
+    monkeypatch.setattr(gpus, "gpus", lambda: [Gpu("H100", "own", 20 * GIB, 90, 13_000)])
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
@@ -47,12 +47,12 @@ def handles(monkeypatch):
         ({}, 20),
     ],
 )
-def test_card_or_mig_instance_is_found_by_its_uuid(handles, known, free):
+def test_gpu_or_mig_instance_is_found_by_its_uuid(handles, known, free):
     handles |= known
     assert CudaProbe(0).memory() == Memory(free * GIB, 20 * GIB)
 
 
-def test_lost_card_is_a_fault(handles):
+def test_lost_gpu_is_a_fault(handles):
     handles["GPU-own"] = pynvml.NVMLError_GpuIsLost
     for index, reason in enumerate(["GPU is lost", "doesn't show it"]):
         with pytest.raises(DeviceFault, match=reason):

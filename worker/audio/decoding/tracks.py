@@ -18,7 +18,7 @@ from speechfleet.worker.audio.source import Source
 
 #: A track is silent if it stays below this level for this long.
 _SILENT_LEVEL, _SILENT_SECONDS = 1e-3, 600
-_MOST_TRIED = 8
+_MAX_TRIED = 8
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ def with_track(source: Source, track: int | None, language: str | None) -> tuple
             for number, stream in enumerate(streams, start=1)
         ]
     ranked = sorted(tracks, key=lambda each: (not language or each.language != language, not each.is_default))
-    heard = (each for each in ranked[:_MOST_TRIED] if _has_sound(replace(source, track=each.number)))
+    heard = (each for each in ranked[:_MAX_TRIED] if _has_sound(replace(source, track=each.number)))
     chosen = next(heard, None)
     source = replace(source, track=chosen.number if chosen else None)
-    others = ", ".join(str(each) for each in tracks[:_MOST_TRIED] if each != chosen)
+    others = ", ".join(str(each) for each in tracks[:_MAX_TRIED] if each != chosen)
     message = f"The file has {len(tracks)} sound tracks. " + (
         f"Track {chosen} was read, and not {others}. Choose one with `track`."
         if chosen

@@ -25,10 +25,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CARD_RETRY_SECONDS = 0.1
+_GPU_RETRY_SECONDS = 0.1
 #: After this, the job goes back, so that a neighbour's long load doesn't delay the units that are warm here.
-_CARD_WAIT_SECONDS = 5
-#: If less than this share of a card is free for us, other programs may be why a unit ran out of memory.
+_GPU_WAIT_SECONDS = 5
+#: If less than this share of a GPU is free for us, other programs may be why a unit ran out of memory.
 _ROOMY_SHARE = 0.85
 
 
@@ -90,7 +90,7 @@ class ResidencyAgent:
         return next(each.device for each in self.manager.status() if each.name == name)
 
     def is_crowded(self, name: str) -> bool:
-        """Whether other programs use so much of the unit's card that waiting for them may help."""
+        """Whether other programs use so much of the unit's GPU that waiting for them may help."""
         probe = self._specs[name].probe or self._probe
         memory = probe.memory()
         ours = sum(each.bytes for each in self.manager.status() if each.device == probe.name)
@@ -111,7 +111,7 @@ class ResidencyAgent:
             with ExitStack() as stack:
                 # CPU workers take turns to load only when `min_free_bytes` makes them watch the host's memory.
                 if probe.name != "cpu" or unit_specs.limits_of(self._settings).min_free_bytes:
-                    stack.enter_context(self._card_lease(unit_specs.probe_for(probe.name).identity))
+                    stack.enter_context(self._gpu_lease(unit_specs.probe_for(probe.name).identity))
                 yield
         finally:
             self.reporter.last_load_at, self.reporter.report.loading = time.monotonic(), None
@@ -119,18 +119,18 @@ class ResidencyAgent:
             self._presence.note_delay(self._worker.id, f"loading {name}", time.monotonic() - began)
 
     @contextmanager
-    def _card_lease(self, card: str) -> Iterator[None]:
+    def _gpu_lease(self, gpu: str) -> Iterator[None]:
         holder = f"{self._worker.id}/{os.getpid()}"
-        deadline = time.monotonic() + _CARD_WAIT_SECONDS
-        while not self._loads.take_card(card, holder):
+        deadline = time.monotonic() + _GPU_WAIT_SECONDS
+        while not self._loads.take_gpu(gpu, holder):
             if time.monotonic() > deadline:
                 raise Unavailable("unavailable", "Another worker is loading on the same device.")
             self._announce("waiting for another worker's load", None)
-            time.sleep(_CARD_RETRY_SECONDS)
+            time.sleep(_GPU_RETRY_SECONDS)
         try:
             yield
         finally:
-            self._loads.release_card(card, holder)
+            self._loads.release_gpu(gpu, holder)
 
     def _count(self, event: Event) -> None:
         if event.reason == "closing":

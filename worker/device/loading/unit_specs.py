@@ -75,7 +75,7 @@ def unit_spec(
 
         return load
 
-    # A function may be given a card that the driver doesn't show, and is then measured on the host.
+    # A function may be given a GPU that the driver doesn't show, and is then measured on the host.
     probe = probe_for("mps" if placed.engine == "mlx" else placed.device if exists(placed.device) else "cpu")
     may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
     fallback = (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.units import UnitSettings
-from speechfleet.host.gpus import OWN_CARD_VARIABLE, cards
+from speechfleet.host.gpus import OWN_GPU_VARIABLE, gpus
 from speechfleet.worker.device.placement.obstacles import find_obstacle
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,13 @@ class Placement(NamedTuple):
 
 def machine_device(wanted: str) -> str:
     """The device that a setting such as `auto` means on this machine."""
-    if wanted == "auto" and not cards():
+    if wanted == "auto" and not gpus():
         return "mps" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
-    return f"cuda:{os.environ.get(OWN_CARD_VARIABLE, 0)}" if wanted in ("auto", "cuda") else wanted
+    return f"cuda:{os.environ.get(OWN_GPU_VARIABLE, 0)}" if wanted in ("auto", "cuda") else wanted
 
 
 def exists(device: str) -> bool:
-    return not device.startswith("cuda") or int(device.partition(":")[2]) < len(cards())
+    return not device.startswith("cuda") or int(device.partition(":")[2]) < len(gpus())
 
 
 def place_unit(unit: UnitSettings, settings: Settings) -> Placement:
@@ -41,7 +41,7 @@ def place_unit(unit: UnitSettings, settings: Settings) -> Placement:
     kind = KINDS[unit.kind]
     wanted = unit.device or kind.default_device or settings.device
     placed = place_on(unit, machine_device(wanted), settings.models_dir)
-    is_optional = unit.device is None and (placed.device == "mps" or kind.card_is_optional)
+    is_optional = unit.device is None and (placed.device == "mps" or kind.gpu_is_optional)
     if placed.obstacle and (wanted == "auto" or is_optional):
         logger.warning("%s runs on the CPU, since %s", unit.title, placed.obstacle)
         return place_on(unit, "cpu", settings.models_dir)._replace(passed_over=placed.obstacle)
@@ -53,7 +53,7 @@ def place_on(unit: UnitSettings, device: str, cache: Path) -> Placement:
     if not (by_device := KINDS[unit.kind].engines):
         return Placement(device, None)
     if not exists(device):
-        return Placement(device, None, f"this machine has {len(cards())} CUDA devices.")
+        return Placement(device, None, f"this machine has {len(gpus())} CUDA devices.")
     refusals: list[str] = []
     for engine in by_device.get(device.partition(":")[0], ()):
         if unit.wanted_engine in (None, engine):

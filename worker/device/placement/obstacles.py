@@ -13,12 +13,12 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from speechfleet.host.gpus import card_of
+from speechfleet.host.gpus import gpu_of
 
-#: A driver may first have to compile a library's kernels for a card that is newer than they are.
+#: A driver may first have to compile a library's kernels for a GPU that is newer than they are.
 _TRIAL_SECONDS = 100
 _LIBRARIES = ("mlx", "nvidia", "onnxruntime", "torch")
-#: A trial's exit status when the card was too full to tell.
+#: A trial's exit status when the GPU was too full to tell.
 NO_ROOM = 75
 
 
@@ -45,7 +45,7 @@ def find_obstacle(engine: str, device: str, folder: Path) -> str | None:
 
 def _circumstances(engine: str, device: str) -> str:
     """A digest of all that a trial's outcome depends on."""
-    facts = (engine, card_of(device) or device, sys.prefix, os.environ.get("LD_LIBRARY_PATH"), _installed())
+    facts = (engine, gpu_of(device) or device, sys.prefix, os.environ.get("LD_LIBRARY_PATH"), _installed())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

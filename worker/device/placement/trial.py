@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 
-from speechfleet.host.gpus import Card, card_of
+from speechfleet.host.gpus import Gpu, gpu_of
 from speechfleet.worker.device.placement.obstacles import NO_ROOM
 
 _CUDA_12_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
@@ -21,10 +21,10 @@ def run_trial(engine: str, device: str) -> tuple[int, str]:
     except Exception as error:
         if "out of memory" in str(error):
             return NO_ROOM, ""
-        reason, card = str(error).strip().partition("\n")[0].rstrip("."), card_of(device)
-        if card is None:
+        reason, gpu = str(error).strip().partition("\n")[0].rstrip("."), gpu_of(device)
+        if gpu is None:
             return 1, f"{title} can't use {device}: {reason}."
-        return 1, f"{title} can't use the {card.name}: {reason}. {advise(card)}"
+        return 1, f"{title} can't use the {gpu.name}: {reason}. {advise(gpu)}"
     return 0, ""
 
 
@@ -38,16 +38,16 @@ def _run_torch(device: str) -> None:
         raise RuntimeError("its arithmetic is wrong")
 
 
-def _advise_torch(card: Card) -> str:
+def _advise_torch(gpu: Gpu) -> str:
     built_for = getattr(sys.modules.get("torch.version"), "cuda", None)
     if not built_for:
         return "Install a build for CUDA: pip install --force-reinstall torch"
     major = int(built_for.partition(".")[0])
-    if major >= 13 and card.capability < _CUDA_13_OLDEST_CAPABILITY:
-        return f"CUDA {major} has dropped this card. Install a build for CUDA 12: {_CUDA_12_TORCH}"
-    if card.driver // 1000 < major:
+    if major >= 13 and gpu.capability < _CUDA_13_OLDEST_CAPABILITY:
+        return f"CUDA {major} has dropped this GPU. Install a build for CUDA 12: {_CUDA_12_TORCH}"
+    if gpu.driver // 1000 < major:
         return f"It needs driver R580 or newer. Or install a build for CUDA 12: {_CUDA_12_TORCH}"
-    return "Check nvidia-smi, and that this build of torch supports the card."
+    return "Check nvidia-smi, and that this build of torch supports the GPU."
 
 
 def _run_onnxruntime(device: str) -> None:
@@ -68,7 +68,7 @@ def _run_onnxruntime(device: str) -> None:
     session.run(None, {"x": np.ones((1, 1, 8), np.float32)})
 
 
-def _advise_onnxruntime(card: Card) -> str:
+def _advise_onnxruntime(gpu: Gpu) -> str:
     return "Install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it names."
 
 
@@ -81,7 +81,7 @@ def _run_mlx(device: str) -> None:
             raise RuntimeError("its arithmetic is wrong")
 
 
-_ENGINES: dict[str, tuple[str, Callable[[str], None], Callable[[Card], str]]] = {
+_ENGINES: dict[str, tuple[str, Callable[[str], None], Callable[[Gpu], str]]] = {
     "mlx": ("MLX", _run_mlx, lambda _: "It runs on Apple silicon, or on the CPU."),
     "torch": ("torch", _run_torch, _advise_torch),
     "onnxruntime": ("ONNX Runtime", _run_onnxruntime, _advise_onnxruntime),

@@ -11,7 +11,7 @@ import transformers
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import CtcSettings
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.models.align.ctc_processor import LEAST_SAMPLES, CtcAlignProcessor
+from speechfleet.worker.models.align.ctc_processor import MIN_SAMPLES, CtcAlignProcessor
 from speechfleet.worker.models.base import Model
 from speechfleet.worker.models.runtime.ctc import CtcModel
 from speechfleet.worker.models.runtime.pretrained import half_precision
@@ -35,7 +35,7 @@ class CtcAlignModel(Model[Samples, Samples]):
         hop, vocabulary = math.prod(config.conv_stride), tokenizer.get_vocab()
         super().__init__(partial(CtcAlignProcessor, settings, hop, vocabulary, config.pad_token_id))
         # A missing library or a full device shows only when the model runs.
-        self.run([np.zeros(LEAST_SAMPLES, np.float32)])
+        self.run([np.zeros(MIN_SAMPLES, np.float32)])
 
     def run(self, inputs: Sequence[Samples]) -> list[Samples]:
         return [own.log_softmax(-1).cpu().numpy() for own in self._model.logits(inputs)]

@@ -33,10 +33,10 @@ from speechfleet.worker.models.recognition.segments import sentence_segments
 _JOINED_SECONDS = 0.2
 #: And before and after a pause, they seem shorter than they are.
 _EARLY_SECONDS, _LATE_SECONDS = 0.06, 0.08
-LEAST_SAMPLES = RATE // 10
+MIN_SAMPLES = RATE // 10
 #: A label or a note is read aloud if its words are on average this sure.
 _SAID_CONFIDENCE = 0.6
-_MOST_NOTE_SECONDS = 7
+_MAX_NOTE_SECONDS = 7
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class CtcAlignProcessor(AudioProcessor[Item, Heard]):
             # All windows share the recording's own grid of frames.
             first = math.ceil(round(window.start * RATE) / self._hop)
             sound = level(window.samples)[first * self._hop - round(window.start * RATE) :]
-            sound = np.pad(sound, (0, max(0, LEAST_SAMPLES - len(sound))))
+            sound = np.pad(sound, (0, max(0, MIN_SAMPLES - len(sound))))
             yield (stretch, first), Piece(sound, stretch.weight)
 
     def complete(self, item: Item, answer: Samples | None) -> Output[Heard]:
@@ -163,7 +163,7 @@ def _note_times(
         own = [at for _, at in run]
         start, end = spoken.get(own[0] - 1, (0, 0))[1], spoken.get(own[-1] + 1, (duration, 0))[0]
         lasting = [at for at in own if not is_label[at]]
-        edges = np.linspace(start, min(end, start + _MOST_NOTE_SECONDS), len(lasting) + 1).round(3).tolist()
+        edges = np.linspace(start, min(end, start + _MAX_NOTE_SECONDS), len(lasting) + 1).round(3).tolist()
         times.update(zip(lasting, itertools.pairwise(edges), strict=True))
         for at in reversed(own):
             end = times.setdefault(at, (end, end))[0]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.samples import Samples
 
 #: Only a frame's likeliest tokens are kept. Any other gets this negative log probability.
-_KEPT, MOST_COST = 8, 14.0
-_STEP = MOST_COST / 255
+_KEPT, MAX_COST = 8, 14.0
+_STEP = MAX_COST / 255
 
 
 def pack(log_probabilities: Samples) -> str:

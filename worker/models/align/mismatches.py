@@ -10,16 +10,16 @@ from rapidfuzz.distance import Levenshtein
 from speechfleet.contract.results import JobWarning, Word
 
 #: This many words in a row, with a mean confidence below this, are not what was said. One may be a name.
-_DOUBTFUL_WORDS, _LEAST_CONFIDENCE = 4, 0.35
+_DOUBTFUL_WORDS, _MIN_CONFIDENCE = 4, 0.35
 #: Another language in the same letters gets middling confidences. Noisy speech does too, but has some sure words.
 _MIDDLING, _SURE, _FEW_SURE = 0.65, 0.9, 0.15
 #: So many letters heard between two words are speech that the text lacks.
 _STRAY_LETTERS = 15
 #: A wrong text can find its letters scattered in other speech. Then so many of all the letters there differ from it.
-_LEAST_WRONG, _WRONG_SHARE = 10, 0.6
+_MIN_WRONG, _WRONG_SHARE = 10, 0.6
 #: For the pauses around a doubtful word, and for each of its characters.
 _MISPLACED_SECONDS = 0.75
-_MOST_WARNINGS = 100
+_MAX_WARNINGS = 100
 
 
 def find_mismatches(
@@ -36,11 +36,11 @@ def find_mismatches(
     if judged:
         run = np.ones(min(_DOUBTFUL_WORDS, len(judged)))
         confidences = np.array([word.confidence for word in judged])
-        is_low = np.convolve(confidences, run / len(run), "valid") < _LEAST_CONFIDENCE
+        is_low = np.convolve(confidences, run / len(run), "valid") < _MIN_CONFIDENCE
         wrong, whole = (np.convolve(each, run, "valid") for each in _wrong_letters(spelt, letters, gaps))
-        is_unlike = (wrong >= _LEAST_WRONG) & (wrong > _WRONG_SHARE * whole)
+        is_unlike = (wrong >= _MIN_WRONG) & (wrong > _WRONG_SHARE * whole)
         is_doubtful = (np.convolve(is_low | is_unlike, run) > 0) | (
-            (confidences < _LEAST_CONFIDENCE) & _is_misplaced(judged)
+            (confidences < _MIN_CONFIDENCE) & _is_misplaced(judged)
         )
         is_foreign = confidences.mean() < _MIDDLING and (confidences > _SURE).mean() < _FEW_SURE
         if is_foreign or is_doubtful.mean() > 2 / 3:
@@ -60,8 +60,8 @@ def find_mismatches(
                 _warning(heard[first], heard[last - 1], "There is speech that the text doesn't have")
             )
     found.sort(key=lambda each: each.start or 0)
-    if len(found) > _MOST_WARNINGS:
-        rest = found[_MOST_WARNINGS - 1 :]
+    if len(found) > _MAX_WARNINGS:
+        rest = found[_MAX_WARNINGS - 1 :]
         found[-len(rest) :] = [
             _warning(rest[0].start or 0, rest[-1].end or 0, f"There are {len(rest)} more mismatches")
         ]

@@ -20,7 +20,7 @@ from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioPro
 from speechfleet.worker.models.recognition.segments import sentence_segments
 
 #: The model is made for five minutes. Nobody says this many words in them.
-_MOST_SECONDS, _MOST_WORDS = 300, 3_000
+_MAX_SECONDS, _MAX_WORDS = 300, 3_000
 
 #: A word's start, end and confidence.
 WordTime = tuple[float, float, float]
@@ -92,9 +92,9 @@ class QwenAlignProcessor(AudioProcessor[Output[Timed], Timed]):
         return np.concatenate(runs)
 
     def _check_size(self, seconds: float, words: int) -> None:
-        if seconds > _MOST_SECONDS or words > _MOST_WORDS:
+        if seconds > _MAX_SECONDS or words > _MAX_WORDS:
             raise FleetError(
                 "too_large",
-                f"{self._model} aligns up to {_MOST_SECONDS // 60} minutes and {_MOST_WORDS:,} words. "
+                f"{self._model} aligns up to {_MAX_SECONDS // 60} minutes and {_MAX_WORDS:,} words. "
                 "For more, use a model of wav2vec2's family, or transcribe with `words`.",
             )

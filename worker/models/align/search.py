@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from speechfleet.worker.models.align.emissions import MOST_COST, Emissions
+from speechfleet.worker.models.align.emissions import MAX_COST, Emissions
 
 #: A pin lies between two words, with this many agreeing letters on each side, and this many frames after the last.
 _PIN_LETTERS, _PIN_FRAMES = 8, 500
 #: Frames times states. A stretch with no pin that is larger is cut by the letters heard.
-_MOST_CELLS = 20_000_000
+_MAX_CELLS = 20_000_000
 #: What a frame of other speech costs between two words, and in a word that the model has no letters for.
 _STRAY, _WILD = 3.0, 1.0
 
@@ -57,14 +57,14 @@ def _place(
     words: Sequence[Sequence[int]], emissions: Emissions, silent: Sequence[int], first: int, last: int
 ) -> Iterator[Placed]:
     needs = np.cumsum([0, *(2 * len(word) or 1 for word in words)])
-    if len(words) > 1 and (last - first) * needs[-1] > _MOST_CELLS:
+    if len(words) > 1 and (last - first) * needs[-1] > _MAX_CELLS:
         half = len(words) // 2
         sounding = first + np.flatnonzero(~np.isin(emissions.tokens[first:last, 0], silent))
         share = needs[half] / needs[-1]
         cut = int(sounding[int(share * len(sounding))] if len(sounding) else first + share * (last - first))
         yield from _place(words[:half], emissions, silent, first, cut)
         yield from _place(words[half:], emissions, silent, cut, last)
-    elif (last - first) * needs[-1] <= 4 * _MOST_CELLS and (
+    elif (last - first) * needs[-1] <= 4 * _MAX_CELLS and (
         found := _viterbi(words, emissions, silent, first, last)
     ):
         yield from found
@@ -103,7 +103,7 @@ def _viterbi(
         path[frame] = state
         state -= int(moves[frame, state])
 
-    probabilities = np.exp(-np.minimum(table[np.arange(len(path)), columns[path]], MOST_COST))
+    probabilities = np.exp(-np.minimum(table[np.arange(len(path)), columns[path]], MAX_COST))
     edges = np.searchsorted(path, np.arange(len(columns) + 1))
     sure = np.array(
         [probabilities[start:end].max() for start, end in zip(edges[1::2], edges[2::2], strict=False)]

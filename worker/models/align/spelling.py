@@ -8,7 +8,7 @@ from speechfleet.worker.text.english import say_in_english
 from speechfleet.worker.text.letters import tidy
 
 #: More of a text's letters than this in a script that the model lacks mean another language.
-_MOST_FOREIGN = 0.3
+_MAX_FOREIGN = 0.3
 
 
 class Speller:
@@ -25,7 +25,7 @@ class Speller:
         letters = [each for each in tidy(text).lower() if each.isalpha()]
         has_latin = "a" in self._letters
         known = sum(each in self._letters or (has_latin and each < "\u0250") for each in letters)
-        return known >= (1 - _MOST_FOREIGN) * len(letters)
+        return known >= (1 - _MAX_FOREIGN) * len(letters)
 
     def __call__(self, word: str) -> list[int]:
         """No tokens for a word that it can't tell the sound of."""

@@ -27,7 +27,7 @@ from speechfleet.worker.models.runtime.pretrained import begin_loading
 from speechfleet.worker.models.runtime.weights import SavedModel
 from speechfleet.worker.models.synthesis.utterances import Line, Sound
 
-_MOST_REFERENCE_SECONDS = 30
+_MAX_REFERENCE_SECONDS = 30
 #: Raise this when extraction changes, so that the speaker cache's old entries are not used.
 _EXTRACTION = 1
 
@@ -61,7 +61,7 @@ class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
         ]
 
     def extract(self, reference: Source) -> Arrays:
-        samples = reference_speech(reference, self._rate, _MOST_REFERENCE_SECONDS)
+        samples = reference_speech(reference, self._rate, _MAX_REFERENCE_SECONDS)
         return self._encode(samples * np.float32(0.9 / max(np.abs(samples).max(), 1e-4)))
 
     def _script(self, words: str) -> str:

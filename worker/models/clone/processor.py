@@ -10,7 +10,7 @@ from speechfleet.worker.text.reading import Alphabet
 
 class CloneProcessor(SpeechProcessor):
     #: The model is made for about 50 tokens at a time.
-    most_characters = most_symbols = 180
+    max_characters = max_symbols = 180
 
     def __init__(self, settings: CloneSettings, rate: int) -> None:
         super().__init__(settings)

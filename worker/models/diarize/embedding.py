@@ -24,7 +24,7 @@ Map = Callable[..., Iterable[Any]]
 
 
 class OnnxGraph:
-    """One with a single input and output, on the card if ONNX Runtime can use it."""
+    """One with a single input and output, on the GPU if ONNX Runtime can use it."""
 
     def __init__(self, graph: Path, context: LoadContext) -> None:
         self._session = open_session(graph, context.device if context.can_use("onnxruntime") else "cpu", 1)

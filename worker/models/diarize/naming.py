@@ -12,7 +12,7 @@ from speechfleet.worker.models.diarize.timeline import Span
 #: An embedding of this much speech is half noise, which lowers its similarity to every other. That is made up for.
 _NOISE_SECONDS = 0.4
 #: But no further than for this much, or a stranger's one word could get a name.
-_LEAST_SECONDS = 1.5
+_MIN_SECONDS = 1.5
 
 
 def name_speakers(
@@ -40,4 +40,4 @@ def name_speakers(
 
 
 def _allowance(seconds: float) -> float:
-    return math.sqrt(1 + _NOISE_SECONDS / max(seconds, _LEAST_SECONDS))
+    return math.sqrt(1 + _NOISE_SECONDS / max(seconds, _MIN_SECONDS))

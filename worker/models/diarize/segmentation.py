@@ -24,7 +24,7 @@ _CLASSES = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 
 #: Added to the log of each class's probability, by its number of speakers. The model
 #: misses far more overlap than it makes up.
 _LEANING = np.array([0.5, 0, 1.5])[_CLASSES.sum(axis=1)]
-_LEAST_SECONDS, _LEAST_ALONE_SECONDS = 0.15, 0.5
+_MIN_SECONDS, _MIN_ALONE_SECONDS = 0.15, 0.5
 #: The model may miss a change of speaker at a pause, so a talker is cut at each one this long.
 _PAUSE_SECONDS, _PHRASE_SECONDS = 0.15, 0.6
 
@@ -107,7 +107,7 @@ def _utterances(window: Window, scores: Samples) -> list[_Utterance]:
         for own in _between_pauses(whole, voiced):
             choices = (own & is_alone & voiced, own & is_alone)
             clearest = next(
-                (each for each in choices if np.count_nonzero(each) >= _LEAST_ALONE_SECONDS * RATE), own
+                (each for each in choices if np.count_nonzero(each) >= _MIN_ALONE_SECONDS * RATE), own
             )
             spans = [(start, end) for start, end in (_runs(own) / RATE + window.start).round(3).tolist()]
             found.append(
@@ -124,7 +124,7 @@ def _between_pauses(active: Mask, voiced: Mask) -> Iterator[Mask]:
             cuts.append((start + end) // 2)
     for start, end in itertools.pairwise([*cuts, len(active)]):
         own = np.pad(active[start:end], (start, len(active) - end))
-        if np.count_nonzero(own) >= _LEAST_SECONDS * RATE:
+        if np.count_nonzero(own) >= _MIN_SECONDS * RATE:
             yield own
 
 

@@ -13,7 +13,7 @@ _FRAME_SECONDS = 0.02
 #: A shorter pause is part of its speaker's turn, unless somebody else speaks for most of it.
 _PAUSE_SECONDS = 1.3
 #: A turn lasts the first many seconds, or the second if it begins under another's. The model makes short overlaps up.
-_LEAST_SECONDS, _LEAST_COVERED_SECONDS = 0.1, 0.35
+_MIN_SECONDS, _MIN_COVERED_SECONDS = 0.1, 0.35
 _MARGIN_SECONDS = 0.2
 #: The share of the windows that must hear a speaker. They miss more than they make up.
 _QUORUM = 0.3
@@ -53,7 +53,7 @@ def turns_of(glimpses: Sequence[WindowActivity], speakers: Samples) -> list[Span
 def _long_enough(turns: list[Span]) -> Iterator[Span]:
     spoken_until = 0.0
     for start, end, speaker in turns:
-        if end - start >= (_LEAST_COVERED_SECONDS if start < spoken_until else _LEAST_SECONDS):
+        if end - start >= (_MIN_COVERED_SECONDS if start < spoken_until else _MIN_SECONDS):
             yield start, end, speaker
             spoken_until = max(spoken_until, end)
 

@@ -1,4 +1,4 @@
-"""The two default models on torch, which runs them on a card with no other build of ONNX Runtime."""
+"""The two default models on torch, which runs them on a GPU with no other build of ONNX Runtime."""
 
 from collections.abc import Sequence
 from pathlib import Path

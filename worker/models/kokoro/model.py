@@ -20,9 +20,9 @@ from speechfleet.worker.models.runtime.budget import seconds_that_fit
 from speechfleet.worker.models.synthesis.synthesizer import Synthesize, Synthesizer
 from speechfleet.worker.models.synthesis.utterances import Line, Sound
 
-_UTTERANCES_A_CORE, _MOST_CORES = 3, 8
-#: On a card: the utterances in a batch, the most sound that the vocoder makes at once, and its memory for a second.
-_CARD_UTTERANCES, _MOST_SECONDS, _BYTES_A_SECOND = 32, 300, 40 * 2**20
+_UTTERANCES_A_CORE, _MAX_CORES = 3, 8
+#: On a GPU: the utterances in a batch, the most sound that the vocoder makes at once, and its memory for a second.
+_GPU_UTTERANCES, _MAX_SECONDS, _BYTES_A_SECOND = 32, 300, 40 * 2**20
 #: A phoneme is heard this many frames before its place by the durations.
 _EARLY_FRAMES = 2
 
@@ -37,15 +37,13 @@ class KokoroModel(Synthesizer):
         self._ids: dict[str, int] = json.loads(vocabulary.read_bytes())["model"]["vocab"]
         self._ids.pop("$", None)  # It marks the two ends.
         super().__init__(partial(KokoroProcessor, settings, self._ids, RATE))
-        self.network, self.most_frames = Network(weights, context.device, context.threads), 0
+        self.network, self.max_frames = Network(weights, context.device, context.threads), 0
         if context.device == "cpu":
-            self.side_by_side = min(context.threads, _MOST_CORES)
+            self.side_by_side = min(context.threads, _MAX_CORES)
             self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
         elif context.device.startswith("cuda"):
-            self.batch_size = _CARD_UTTERANCES
-            self.most_frames = (
-                seconds_that_fit(context.device, _BYTES_A_SECOND, _MOST_SECONDS) * RATE // FRAME
-            )
+            self.batch_size = _GPU_UTTERANCES
+            self.max_frames = seconds_that_fit(context.device, _BYTES_A_SECOND, _MAX_SECONDS) * RATE // FRAME
         # A missing library or a full device shows only when the model runs.
         self._say([(phonemes.from_text("en-us", "a"), default)])
 
@@ -61,7 +59,7 @@ class KokoroModel(Synthesizer):
         return partial(self._say_one, 1 if on_one_core else self._context.threads, self.styles_of(voice))
 
     def run(self, inputs: Sequence[Line]) -> list[list[Sound]]:
-        if not self.most_frames:
+        if not self.max_frames:
             try:
                 return super().run(inputs)
             finally:
@@ -79,7 +77,7 @@ class KokoroModel(Synthesizer):
     def _say(self, chunks: Sequence[tuple[Sequence[str], Samples]]) -> list[Sound]:
         tokens = [[self._ids[each] for each in symbols] for symbols, _ in chunks]
         rows = [styles[min(len(symbols), len(styles)) - 1] for symbols, styles in chunks]
-        return [_timed(*each) for each in self.network(tokens, rows, self.most_frames)]
+        return [_timed(*each) for each in self.network(tokens, rows, self.max_frames)]
 
 
 def _timed(samples: Samples, edges: Sequence[int]) -> Sound:

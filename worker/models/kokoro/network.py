@@ -40,13 +40,13 @@ class Network:
         self,
         sentences: Sequence[Sequence[int]],
         styles: Sequence[Samples],
-        most_frames: int = 0,
+        max_frames: int = 0,
         *,
         trims: bool = True,
     ) -> list[tuple[Samples, list[int]]]:
         """Each sentence's sound, with the sample at which each token starts and the last one ends.
 
-        The vocoder takes up to `most_frames` at once. If it `trims`, it skips most of the silence around each sentence.
+        The vocoder takes up to `max_frames` at once. If it `trims`, it skips most of the silence around each sentence.
         """
         lengths = Lengths.of([len(each) + 2 for each in sentences], self._device)
         tokens = pad_sequence([torch.tensor([0, *each, 0]) for each in sentences], batch_first=True).to(
@@ -69,7 +69,7 @@ class Network:
         threads = torch.get_num_threads() if self._device.type == "cpu" else 1
         cores, sounds = Cores(threads, self._pool.map) if threads > 1 else Cores(), {}
         thinned = list(map(_thinned, spans, frames.steps))
-        for group in like_lengths([len(own) for own, _ in thinned], most_frames, _PADDING):
+        for group in like_lengths([len(own) for own, _ in thinned], max_frames, _PADDING):
             picks, weights = (
                 pad_sequence([torch.tensor(thinned[row][column]) for row in group], batch_first=True).to(
                     self._device

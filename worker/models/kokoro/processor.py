@@ -25,7 +25,7 @@ class Blend(NamedTuple):
 
 
 class KokoroProcessor(SpeechProcessor):
-    most_characters, most_symbols = 300, 400
+    max_characters, max_symbols = 300, 400
     #: It starts with little silence, and Parakeet makes up a word where such a file ends with more.
     ends_with_pause = False
 

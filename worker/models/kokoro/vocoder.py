@@ -17,7 +17,7 @@ _DECODER = "/decoder/decoder"
 _GENERATOR = f"{_DECODER}/generator"
 _WINDOW, _HOP = 20, 5
 #: The excitation: its lowest pitch, its harmonics' amplitude, and its noise where it has a pitch and where not.
-_LEAST_PITCH, _AMPLITUDE, _VOICED_NOISE, _UNVOICED_NOISE = 10, 0.1, 0.003, 0.1 / 3
+_MIN_PITCH, _AMPLITUDE, _VOICED_NOISE, _UNVOICED_NOISE = 10, 0.1, 0.003, 0.1 / 3
 #: On the CPU a layer takes this many steps at a time, so that what it works on stays in the cache.
 _HOST_STEPS = 2000
 
@@ -169,7 +169,7 @@ class Vocoder:
         turns = functional.interpolate((pitch / RATE).cumsum(2) * step, scale_factor=step, mode="linear")
         tone = (self._harmonics.T * _AMPLITUDE @ (turns.frac() * (2 * math.pi * orders)).sin())[:, 0]
         noise = self._noise.repeat(tone.shape[1] // len(self._noise) + 1)[: tone.shape[1]]
-        is_voiced = (pitch[:, 0] > _LEAST_PITCH).repeat_interleave(step, 1)
+        is_voiced = (pitch[:, 0] > _MIN_PITCH).repeat_interleave(step, 1)
         wave = (
             torch.where(is_voiced, tone + _VOICED_NOISE * noise, _UNVOICED_NOISE * noise)
             .add_(self._offset)

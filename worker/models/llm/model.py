@@ -22,8 +22,8 @@ from speechfleet.worker.models.pieces import Interim
 from speechfleet.worker.models.runtime.pretrained import begin_loading
 from speechfleet.worker.residency.faults import OutOfMemory, attempt
 
-_MOST_ERROR_CHARACTERS = 500
-_HOST_BATCH, _CARD_BATCH = 8, 32
+_MAX_ERROR_CHARACTERS = 500
+_HOST_BATCH, _GPU_BATCH = 8, 32
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Question:
     is_done: bool = False
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return min(self.plans[0].max_new_tokens, self.room)
 
     def next_answer(self) -> Output[Step] | Interim:
@@ -66,7 +66,7 @@ class LlmModel(Model[Prompt, Output[Step] | Interim]):
         self._questions = WeakKeyDictionary[Prompt, Question]()
         self._decoder, self._rows = Decoder(self.network.model), dict[Question, Row]()
         if self.network.shares_cache:
-            self.batch_size = _CARD_BATCH if context.device.startswith("cuda") else _HOST_BATCH
+            self.batch_size = _GPU_BATCH if context.device.startswith("cuda") else _HOST_BATCH
         # A missing library or a broken template shows only when the model runs.
         self.network.warm_up(self._chat.encode([Message(role="user", content="Hi")])[0][-4:])
 
@@ -107,19 +107,19 @@ class LlmModel(Model[Prompt, Output[Step] | Interim]):
                 (answer := question.answer).tokens.append(tokens[row])
                 if not self._finish(question) and answer.is_due:
                     self.network.memory()
-                    question.outputs.append(answer.step(len(answer.tokens) / question.most_tokens))
+                    question.outputs.append(answer.step(len(answer.tokens) / question.max_tokens))
 
     def _begin(self, question: Question) -> Row:
         tokens, use_cache = question.answer.tokens, question.plans[0].use_cache
         return self.network.begin(
-            question.request, question.prompt, tokens, question.most_tokens - len(tokens), use_cache
+            question.request, question.prompt, tokens, question.max_tokens - len(tokens), use_cache
         )
 
     def _finish(self, question: Question) -> bool:
         """End the answer, if it is complete."""
         answer, plan, tokens = question.answer, question.plans[0], question.answer.tokens
         has_ended = bool(tokens) and (tokens[-1] in self.network.ends or self._chat.has_left_turn(tokens))
-        is_last = has_ended or len(tokens) >= question.most_tokens
+        is_last = has_ended or len(tokens) >= question.max_tokens
         has_ended = has_ended or answer.has_stop(whole=is_last)
         if has_ended or is_last:
             cut: Literal["tokens", "context"] = "context" if len(tokens) < plan.max_new_tokens else "tokens"
@@ -137,9 +137,7 @@ class LlmModel(Model[Prompt, Output[Step] | Interim]):
 
     def _try_again(self, question: Question, failure: OutOfMemory) -> None:
         question.failed.append(done := _report(question, failure))
-        question.outputs.append(
-            question.answer.step(len(question.answer.tokens) / question.most_tokens, done)
-        )
+        question.outputs.append(question.answer.step(len(question.answer.tokens) / question.max_tokens, done))
         question.plans, question.began = question.plans[1:], None
         if not question.plans:
             tried = "; ".join(
@@ -161,5 +159,5 @@ def _report(question: Question, failure: OutOfMemory | None) -> Attempt:
         max_new_tokens=plan.max_new_tokens,
         new_tokens=len(question.answer.tokens) - before,
         latency=round(time.monotonic() - started, 4),
-        error=failure.cause[:_MOST_ERROR_CHARACTERS] if failure else None,
+        error=failure.cause[:_MAX_ERROR_CHARACTERS] if failure else None,
     )

@@ -17,7 +17,7 @@ from speechfleet.worker.models.llm.packing import pack_weights
 from speechfleet.worker.models.runtime.torch_layers import inference
 
 #: Below this, dividing by it overflows, and the likeliest token would win anyway.
-_LEAST_TEMPERATURE = 1e-4
+_MIN_TEMPERATURE = 1e-4
 #: What a model's generation_config.json may not decide: sampling, which only a request may ask for, a cache of a
 #: fixed size, an end that would pass for the model's own, and any way to make several tokens in a step.
 _OVERRULED = (
@@ -28,7 +28,7 @@ _OVERRULED = (
 
 
 def is_greedy(request: GenerateRequest) -> bool:
-    return (request.temperature or 0) < _LEAST_TEMPERATURE
+    return (request.temperature or 0) < _MIN_TEMPERATURE
 
 
 def context_limit(config: Any) -> int | None:

@@ -17,10 +17,10 @@ from speechfleet.worker.models.parakeet.checkpoint import Shape
 from speechfleet.worker.models.parakeet.engine import Encoded, Engine, Token, Tokens, pack_tokens
 
 #: A keyword's bonus in log probability, for each character and at most. A short one is easily heard by mistake.
-_CHARACTER_BONUS, _MOST_BONUS = 0.75, 10.0
+_CHARACTER_BONUS, _MAX_BONUS = 0.75, 10.0
 #: Those are for the longest list. A list of a tenth its length makes each word likelier, and adds this share.
 _SHORTER_LIST_SHARE = 0.25
-_MOST_FORKS, _MOST_PATHS = 32, 8
+_MAX_FORKS, _MAX_PATHS = 32, 8
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,7 @@ class Node:
 
 def keyword_tree(keywords: Sequence[str]) -> Node:
     strength = 1 + _SHORTER_LIST_SHARE * math.log10(MAX_KEYWORDS / max(1, len(keywords)))
-    root = Node(strength * _MOST_BONUS)
+    root = Node(strength * _MAX_BONUS)
     for keyword in keywords:
         node = root
         for count, character in enumerate(f" {keyword.lower()}"):
@@ -110,7 +110,7 @@ class KeywordSearch:
         scores, move = logits[: shape.vocab_size], shape.durations[int(logits[shape.vocab_size :].argmax())]
         best = int(scores.argmax())
         near = np.flatnonzero(scores > scores[best] - root.bonus)
-        near = near[np.argsort(-scores[near], kind="stable")[:_MOST_FORKS]]
+        near = near[np.argsort(-scores[near], kind="stable")[:_MAX_FORKS]]
         logs = scores - scores[best] - np.log(np.exp(scores - scores[best]).sum())
         for token in near.tolist():
             score, is_fork = path.score + float(logs[token]), token != best
@@ -140,7 +140,7 @@ class KeywordSearch:
             )
 
 
-def _prune(beam: Sequence[_Path], most_bonus: float) -> list[_Path]:
+def _prune(beam: Sequence[_Path], max_bonus: float) -> list[_Path]:
     """The best path that needs no keyword always stays. Of paths that have come together again, the best does."""
     leader = max((path for path in beam if not path.is_bound), key=lambda path: path.score)
     kept: dict[object, _Path] = {}
@@ -148,7 +148,7 @@ def _prune(beam: Sequence[_Path], most_bonus: float) -> list[_Path]:
         leader,
         *sorted(beam, key=lambda path: -path.score - max((each.bonus for each in path.matches), default=0)),
     ]:
-        if len(kept) < _MOST_PATHS and path.score > leader.score - most_bonus:
+        if len(kept) < _MAX_PATHS and path.score > leader.score - max_bonus:
             kept.setdefault(
                 (path.frame, path.is_bound, path.matches, *(each.id for each in path.tokens[-2:])), path
             )

@@ -19,7 +19,7 @@ from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
 from speechfleet.worker.models.runtime.mlx_weights import load_weights, mlx_device, to_numpy
 from speechfleet.worker.models.runtime.weights import Weights
 
-_BATCH_SECONDS, _MOST_FRAMES = 480, 1024
+_BATCH_SECONDS, _MAX_FRAMES = 480, 1024
 _ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu, "swish": nn.silu, "gelu": nn.gelu, "tanh": mx.tanh}
 #: The conformer's names, and transformers' for the same.
 _NAMES = {
@@ -124,6 +124,6 @@ def _arguments(checkpoint: Checkpoint) -> Any:
         subsampling="dw_striding",
         conv_kernel_size=checkpoint["encoder.layers.0.conv.depthwise_conv.weight"].shape[-1],
         subsampling_conv_channels=shape.subsampling_conv_channels,
-        pos_emb_max_len=_MOST_FRAMES,
+        pos_emb_max_len=_MAX_FRAMES,
         xscaling=shape.scale_input,
     )

@@ -31,19 +31,19 @@ class OnnxEngine(HostSearchEngine):
     def __init__(self, checkpoint: Checkpoint, cache: Path, threads: int, window_seconds: float) -> None:
         super().__init__(checkpoint)
         limit = weight_limit(checkpoint.folder, cache)
-        most_frames = checkpoint.frames_in(round((window_seconds + 1) * RATE))
+        max_frames = checkpoint.frames_in(round((window_seconds + 1) * RATE))
 
         def convert(folder: Path) -> None:
             from speechfleet.worker.models.parakeet import onnx_graphs
 
             onnx_graphs.write_features(checkpoint, folder / "features.onnx")
             onnx_graphs.write_subsampling(checkpoint, folder / "subsampling.onnx")
-            onnx_graphs.write_encoder(checkpoint, limit, most_frames, folder / "encoder.onnx")
+            onnx_graphs.write_encoder(checkpoint, limit, max_frames, folder / "encoder.onnx")
             onnx_graphs.write_predictor(checkpoint, limit, folder / "predictor.onnx")
             onnx_graphs.write_joint(checkpoint, limit, folder / "joint.onnx")
             checkpoint.close()
 
-        folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}-{most_frames}", convert)
+        folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}-{max_frames}", convert)
         self._features = open_own_session(folder / "features.onnx", 1)
         self._subsampling = open_own_session(folder / "subsampling.onnx", 1, has_convolutions=True)
         self._encoder = SharedSession(

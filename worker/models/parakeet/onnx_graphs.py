@@ -56,7 +56,7 @@ class _Parakeet(Graph):
 class _Encoder(_Parakeet):
     """Between layers, all windows' frames are the rows of one matrix."""
 
-    def __init__(self, checkpoint: Checkpoint, weight_limit: int, most_frames: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, weight_limit: int, max_frames: int) -> None:
         super().__init__(checkpoint, weight_limit)
         self.shape = shape = checkpoint.shape.encoder
         self.width, self.heads = shape.hidden_size, shape.num_attention_heads
@@ -71,9 +71,9 @@ class _Encoder(_Parakeet):
         self.shifted = self("Concat", [0, 0], count, [-1], axis=0)
         self.last_frame = self("Sub", count, [1])
         #: The distances between two frames, from the greatest down. A run takes `reach` of them.
-        self.reach = self("Sub", [most_frames], count), self("Add", [most_frames], count)
+        self.reach = self("Sub", [max_frames], count), self("Add", [max_frames], count)
         rates = 10_000 ** -(np.arange(0, self.width, 2) / self.width)
-        angles = np.arange(most_frames - 1, -most_frames - 1, -1)[:, None] * rates
+        angles = np.arange(max_frames - 1, -max_frames - 1, -1)[:, None] * rates
         self.distances = (
             np.stack([np.sin(angles), np.cos(angles)], -1).reshape(len(angles), -1).astype(np.float32)
         )
@@ -189,9 +189,9 @@ def write_subsampling(checkpoint: Checkpoint, path: Path) -> None:
     graph.save(path)
 
 
-def write_encoder(checkpoint: Checkpoint, weight_limit: int, most_frames: int, path: Path) -> None:
+def write_encoder(checkpoint: Checkpoint, weight_limit: int, max_frames: int, path: Path) -> None:
     """`frames` [windows, frames, width], with a `mask` that is 0 on padding, give `encoded` for the joint network."""
-    graph = _Encoder(checkpoint, weight_limit, most_frames)
+    graph = _Encoder(checkpoint, weight_limit, max_frames)
     x = graph("Reshape", graph.frames, [-1, graph.width])
     for index in range(graph.shape.num_hidden_layers):
         layer = f"encoder.layers.{index}"

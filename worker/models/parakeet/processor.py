@@ -35,7 +35,7 @@ from speechfleet.worker.models.recognition.recognizer import (
 from speechfleet.worker.text.language import LanguageNamer
 
 #: A window with this many tokens, which are less likely than this on average, is seldom in a language of the model's.
-_JUDGED_TOKENS, _LEAST_PROBABILITY = 20, 0.75
+_JUDGED_TOKENS, _MIN_PROBABILITY = 20, 0.75
 #: Loud sound with no words is warned of from this length on, if the voice model hears speech in a sample of it.
 _UNREAD_SECONDS, _SAMPLE_FRAMES = 3, 24
 #: In less sound, the model may mistake the language and write English in Cyrillic.
@@ -118,7 +118,7 @@ class ParakeetProcessor(AudioProcessor[Item, Passage]):
     def _doubts(self, window: Window, sound: Sound, tokens: Sequence[Token]) -> Iterator[JobWarning]:
         if (
             len(tokens) >= _JUDGED_TOKENS
-            and np.mean([each.probability for each in tokens]) < _LEAST_PROBABILITY
+            and np.mean([each.probability for each in tokens]) < _MIN_PROBABILITY
         ):
             message = (
                 "The model was unsure of its words. The speech may be unclear, or in a language that it lacks"

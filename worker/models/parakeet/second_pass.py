@@ -19,14 +19,14 @@ from speechfleet.worker.models.pieces import Piece, RunModel
 
 #: The spectrogram's logarithm has a floor, so a window whose peak lies outside these is scaled to the middle one.
 _QUIETEST, _USUAL, _LOUDEST = 0.02, 0.3, 4
-_LEAST_SAMPLES = RATE // 4
+_MIN_SAMPLES = RATE // 4
 #: A loud frame has this share of the window's loud speech, and stands this far above its pauses.
 _LOUD_SHARE, _ABOVE_PAUSES = 0.08, 2.5
 #: A gap between words is read again if it has this much loud sound, and with this margin around that.
 _UNREAD_SECONDS, _MARGIN_SECONDS = 0.8, 0.4
-_MOST_PASSES = 3
+_MAX_PASSES = 3
 #: Read alone, a cough or a laugh may give a doubtful word.
-_LEAST_PROBABILITY = 0.8
+_MIN_PROBABILITY = 0.8
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Sound:
         peak = max(samples.max(), -samples.min())
         if peak and not _QUIETEST <= peak <= _LOUDEST:
             samples = samples * np.float32(_USUAL / max(peak, 1e-20))
-        if len(samples) < _LEAST_SAMPLES:
-            samples = np.pad(samples, (0, _LEAST_SAMPLES - len(samples)))
+        if len(samples) < _MIN_SAMPLES:
+            samples = np.pad(samples, (0, _MIN_SAMPLES - len(samples)))
         ranked = np.sort(levels := loudness(samples))
         pauses, speech = ranked[len(ranked) // 10], ranked[len(ranked) * 9 // 10]
         is_loud = levels > max(_LOUD_SHARE * speech, _ABOVE_PAUSES * pauses)
@@ -75,12 +75,12 @@ class SecondPass:
         gaps = [
             (row, gap) for row, tokens in enumerate(found) if tokens for gap in self.gaps(sounds[row], tokens)
         ]
-        if gaps and passes < _MOST_PASSES:
+        if gaps and passes < _MAX_PASSES:
             inner = [self._inside(sounds[row], gap) for row, gap in gaps]
             answers = run_model([sound.piece() for sound in inner])
             again = self.fill_gaps(inner, list(map(read_tokens, answers)), run_model, passes + 1)
             for (row, gap), tokens in reversed(list(zip(gaps, again, strict=True))):
-                if tokens and sum(token.probability for token in tokens) >= _LEAST_PROBABILITY * len(tokens):
+                if tokens and sum(token.probability for token in tokens) >= _MIN_PROBABILITY * len(tokens):
                     found[row][gap.at : gap.at] = [
                         each._replace(frame=each.frame + gap.first) for each in tokens
                     ]

@@ -28,7 +28,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "tanh": torch.tanh,
 }
-#: A batch's frames are a multiple of this, which a card's fast kernels need.
+#: A batch's frames are a multiple of this, which a GPU's fast kernels need.
 _ALIGNMENT = 8
 
 

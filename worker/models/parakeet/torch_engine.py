@@ -16,10 +16,10 @@ from speechfleet.worker.models.parakeet.torch_tiles import TILE_FRAMES, TiledEnc
 from speechfleet.worker.models.runtime.budget import like_lengths, seconds_that_fit
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, capability, inference
 
-#: The audio in a batch: where the device's memory is the host's, and at most on a card.
-_HOST_SECONDS, _MOST_SECONDS = 160, 3840
-#: The share of an encoder's batch that may be padding. A card gains more from a large batch than it loses to that.
-_HOST_PADDING, _CARD_PADDING = 0.05, 0.3
+#: The audio in a batch: where the device's memory is the host's, and at most on a GPU.
+_HOST_SECONDS, _MAX_SECONDS = 160, 3840
+#: The share of an encoder's batch that may be padding. A GPU gains more from a large batch than it loses to that.
+_HOST_PADDING, _GPU_PADDING = 0.05, 0.3
 
 
 class TorchEngine:
@@ -27,7 +27,7 @@ class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
         self._checkpoint, self._device = checkpoint, torch.device(device)
-        is_card = self._device.type == "cuda"
+        is_gpu = self._device.type == "cuda"
         # The activations are too large for float16. The search is a small share of the work, and stays exact.
         self.precision = torch.bfloat16 if capability(self._device) >= 8 else torch.float32
         exact = TorchWeights(checkpoint, self._device, torch.float32)
@@ -35,12 +35,12 @@ class TorchEngine:
             Encoder(checkpoint, exact, self.precision), checkpoint.shape, self.precision, self._device
         )
         self._transducer = Transducer(exact, checkpoint.shape)
-        self._padding = _CARD_PADDING if is_card else _HOST_PADDING
+        self._padding = _GPU_PADDING if is_gpu else _HOST_PADDING
         self.batch_seconds = _HOST_SECONDS
-        if is_card:
-            self.batch_seconds = seconds_that_fit(device, self._bytes_a_second(), _MOST_SECONDS)
-        most_frames = math.ceil(1.1 * self.batch_seconds / checkpoint.frame_seconds)
-        self.greedy = GreedySearch(self._transducer, checkpoint.shape, most_frames, self._device)
+        if is_gpu:
+            self.batch_seconds = seconds_that_fit(device, self._bytes_a_second(), _MAX_SECONDS)
+        max_frames = math.ceil(1.1 * self.batch_seconds / checkpoint.frame_seconds)
+        self.greedy = GreedySearch(self._transducer, checkpoint.shape, max_frames, self._device)
         if self.greedy.graphs.is_on:
             noise = np.random.default_rng(0).normal(0, 0.1, 4 * RATE).astype(np.float32)
             self.encoder.verify_graphs(noise)

@@ -42,12 +42,12 @@ class Transducer:
 
 
 class GreedySearch:
-    def __init__(self, transducer: Transducer, shape: Shape, most_frames: int, device: torch.device) -> None:
+    def __init__(self, transducer: Transducer, shape: Shape, max_frames: int, device: torch.device) -> None:
         self._transducer, self._shape, rows = transducer, shape, _ROW_BUCKETS[-1]
         self.graphs = StepGraphs(device, "Parakeet")
         self._durations = torch.tensor(shape.durations, device=device)
         #: All windows' frames, one after another.
-        self._frames = torch.zeros(most_frames, shape.decoder_hidden_size, device=device)
+        self._frames = torch.zeros(max_frames, shape.decoder_hidden_size, device=device)
         #: Each row's frame, the frame after its last, the tokens written at this frame so far, and its last token.
         self._counters = torch.zeros(4, rows, dtype=torch.long, device=device)
         self._states = torch.zeros(rows, shape.state_size, device=device)

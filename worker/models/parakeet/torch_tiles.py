@@ -1,6 +1,6 @@
 """Parakeet's conformer as CUDA graphs.
 
-Each of its thousand kernels needs the GIL to be launched, and the host's threads would keep the card waiting for it.
+Each of its thousand kernels needs the GIL to be launched, and the host's threads would keep the GPU waiting for it.
 A graph has a fixed shape, so a group of windows is padded to a tile: one of a few sizes, in rows of a few lengths.
 """
 

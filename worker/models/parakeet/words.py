@@ -18,7 +18,7 @@ _PAUSE_SECONDS = 1.0
 #: How long before its sound a word may have been written, and ended.
 _EARLY_SECONDS = 0.3
 #: A word is drawn back from silence to within this of its loud sound, but keeps this length.
-_MARGIN_SECONDS, _LEAST_SECONDS = 0.06, 0.05
+_MARGIN_SECONDS, _MIN_SECONDS = 0.06, 0.05
 
 
 def to_segments(
@@ -67,9 +67,9 @@ def _times(edges: NDArray[np.float64], is_loud: NDArray[np.bool_]) -> NDArray[np
         onsets = loud[np.searchsorted(loud, starts - FRAME_SECONDS).clip(max=len(loud) - 1)] - _MARGIN_SECONDS
         offsets = loud[(np.searchsorted(loud, ends) - 1).clip(min=0)] + FRAME_SECONDS + _MARGIN_SECONDS
         # A quiet word has no loud sound of its own, and stays where it is.
-        starts = np.where(
-            onsets < ends + _EARLY_SECONDS, np.minimum(onsets, limits - _LEAST_SECONDS), 0
-        ).clip(min=starts)
+        starts = np.where(onsets < ends + _EARLY_SECONDS, np.minimum(onsets, limits - _MIN_SECONDS), 0).clip(
+            min=starts
+        )
         ends = np.where(offsets > starts, np.minimum(ends, offsets), ends)
-    ends = np.minimum(np.maximum(ends, starts + _LEAST_SECONDS), limits)
+    ends = np.minimum(np.maximum(ends, starts + _MIN_SECONDS), limits)
     return np.maximum.accumulate(np.column_stack([starts, ends]).reshape(-1)).reshape(-1, 2)

@@ -23,11 +23,11 @@ from speechfleet.worker.models.synthesis.utterances import Sound, VoiceModel
 from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet
 
-_UTTERANCES_A_CORE, _MOST_CORES = 4, 8
+_UTTERANCES_A_CORE, _MAX_CORES = 4, 8
 
 
 class PiperProcessor(SpeechProcessor):
-    most_characters, most_symbols = 400, 480
+    max_characters, max_symbols = 400, 480
 
     def __init__(self, settings: PiperSettings, cache: Path) -> None:
         super().__init__(settings)
@@ -58,7 +58,7 @@ class PiperModel(Synthesizer):
     def __init__(self, settings: PiperSettings, context: LoadContext) -> None:
         super().__init__(partial(PiperProcessor, settings, context.cache))
         self._settings, self._context = settings, context
-        self.side_by_side = min(context.threads, _MOST_CORES) if context.device == "cpu" else 1
+        self.side_by_side = min(context.threads, _MAX_CORES) if context.device == "cpu" else 1
         self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
         self._default, _ = self._load(settings.voices[0])
         # A missing library or a full device shows only when the model runs.

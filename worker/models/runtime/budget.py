@@ -1,12 +1,12 @@
-"""How much audio a batch may hold on a card, and which windows are run together."""
+"""How much audio a batch may hold on a GPU, and which windows are run together."""
 
 from collections.abc import Iterator, Sequence
 
 from speechfleet.worker.residency.probes import CudaProbe
 
-#: Of the card's free memory. The rest is for other units, and for what the estimate leaves out.
+#: Of the GPU's free memory. The rest is for other units, and for what the estimate leaves out.
 _SHARE = 0.25
-_LEAST_SECONDS = 120
+_MIN_SECONDS = 120
 
 
 def free_bytes(device: str) -> int:
@@ -15,7 +15,7 @@ def free_bytes(device: str) -> int:
 
 def seconds_that_fit(device: str, bytes_a_second: int, most: int) -> int:
     """The audio that fits in a batch. Call it after the load. The batcher halves a batch that is too large."""
-    return max(_LEAST_SECONDS, min(most, int(_SHARE * free_bytes(device) / bytes_a_second)))
+    return max(_MIN_SECONDS, min(most, int(_SHARE * free_bytes(device) / bytes_a_second)))
 
 
 def like_lengths(lengths: Sequence[int], most: int, padding: float) -> Iterator[list[int]]:

@@ -51,7 +51,7 @@ class Recorder:
         """Nothing runs until the result is called."""
         graph = torch.cuda.CUDAGraph()
         with on_stream(self._stream), _no_collection():
-            # Other threads may go on using the card.
+            # Other threads may go on using the GPU.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 step()

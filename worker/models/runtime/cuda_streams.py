@@ -8,6 +8,6 @@ import torch
 
 @contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    # Without the first, leaving would make a CUDA context on card 0.
+    # Without the first, leaving would make a CUDA context on GPU 0.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield

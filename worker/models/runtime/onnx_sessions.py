@@ -16,8 +16,8 @@ def open_session(graph: Path | bytes, device: str, threads: int) -> onnxruntime.
     """Open a third party's graph, with ONNX Runtime's optimisations."""
     options = _options(threads)
     kind, _, index = device.partition(":")
-    card = {"device_id": int(index or 0), "cudnn_conv_algo_search": "HEURISTIC"}
-    provider = ("CUDAExecutionProvider", card) if kind == "cuda" else ("CPUExecutionProvider", {})
+    gpu = {"device_id": int(index or 0), "cudnn_conv_algo_search": "HEURISTIC"}
+    provider = ("CUDAExecutionProvider", gpu) if kind == "cuda" else ("CPUExecutionProvider", {})
     session = onnxruntime.InferenceSession(graph, options, [provider])
     if provider[0] not in session.get_providers():
         raise FleetError("load_failed", f"ONNX Runtime can't use {device}. Install onnxruntime-gpu.")

@@ -17,8 +17,8 @@ from speechfleet.worker.models.runtime.torch_layers import capability
 T = TypeVar("T")
 Result = TypeVar("Result")
 
-#: The audio in a batch: where the device's memory is the host's, and at most on a card.
-_HOST_SECONDS, _MOST_SECONDS = 80, 1280
+#: The audio in a batch: where the device's memory is the host's, and at most on a GPU.
+_HOST_SECONDS, _MAX_SECONDS = 80, 1280
 #: A guess that holds for models of up to a few billion weights. The batcher halves a batch that is too large.
 _BYTES_A_SECOND = 8 * 2**20
 
@@ -40,15 +40,15 @@ def half_precision(device: str, saved: torch.dtype | None = None) -> torch.dtype
 
 
 class Batching:
-    """Groups windows of like length. `padding` is the share of a group that may be padding on a card."""
+    """Groups windows of like length. `padding` is the share of a group that may be padding on a GPU."""
 
     def __init__(self, device: torch.device, rate: int, *, is_on: bool = True, padding: float = 0.2) -> None:
-        self.rate, is_card = rate, device.type == "cuda"
+        self.rate, is_gpu = rate, device.type == "cuda"
         #: The audio in a batch. Where that is a second, each window goes alone.
         self.seconds = _HOST_SECONDS if is_on else 1
-        if is_on and is_card:
-            self.seconds = seconds_that_fit(str(device), _BYTES_A_SECOND, _MOST_SECONDS)
-        self._most, self._padding = is_on * self.seconds * rate, padding if is_card else padding / 4
+        if is_on and is_gpu:
+            self.seconds = seconds_that_fit(str(device), _BYTES_A_SECOND, _MAX_SECONDS)
+        self._most, self._padding = is_on * self.seconds * rate, padding if is_gpu else padding / 4
 
     def run(
         self,

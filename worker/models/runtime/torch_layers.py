@@ -72,7 +72,7 @@ def attend(
 
 
 def capability(device: torch.device) -> int:
-    """A card's major compute capability, and zero for any other device."""
+    """A GPU's major compute capability, and zero for any other device."""
     return int(torch.cuda.get_device_capability(device)[0]) if device.type == "cuda" else 0
 
 

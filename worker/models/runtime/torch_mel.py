@@ -17,7 +17,7 @@ def stack_sounds(sounds: Sequence[Samples], length: int, device: torch.device) -
     """Each is cut or padded with zeros to `length`."""
     if device.type != "cuda":
         return _stack(sounds, length, device)
-    # On a stream of its own, the copy runs while the card still works on the group before.
+    # On a stream of its own, the copy runs while the GPU still works on the group before.
     with on_stream(copying := _copy_stream(device)):
         stacked = _stack(sounds, length, device)
     (usual := torch.cuda.current_stream(device)).wait_stream(copying)

@@ -18,10 +18,10 @@ sk_SK-lili sl_SI-artur sv_SE-nst sw_CD-lanfrica tr_TR-dfki uk_UA-lada vi_VN-vais
 #: For a language that the fleet has no voice for, one that it could add.
 PIPER_VOICES = {name[:2]: f"{name}-medium" for name in _PIPER_NAMES.split()}
 #: Sentences are judged together until they have the first many characters, or a paragraph ends after the second.
-_STRETCH, _LEAST_PARAGRAPH = 200, 40
+_STRETCH, _MIN_PARAGRAPH = 200, 40
 #: In bytes, so that a script with few letters to a word counts alike.
-_LEAST_JUDGED = 20
-_LEAST_PROBABILITY, _LEAST_ODDS = 0.6, 300
+_MIN_JUDGED = 20
+_MIN_PROBABILITY, _MIN_ODDS = 0.6, 300
 
 
 def open_namer() -> LanguageNamer:
@@ -35,13 +35,11 @@ def language_warnings(namer: LanguageNamer, part: TextPart, values: Sequence[Spo
     for first, last in pairwise(_stretches(part.text, values)):
         said = values[first]
         text = part.text[values[first - 1].until if first else 0 : values[last - 1].until]
-        if len("".join(filter(str.isalpha, text)).encode()) < _LEAST_JUDGED:
+        if len("".join(filter(str.isalpha, text)).encode()) < _MIN_JUDGED:
             continue
         probabilities = namer.probabilities(text)
         language = max(probabilities, key=probabilities.__getitem__)
-        if probabilities[language] > max(
-            _LEAST_PROBABILITY, _LEAST_ODDS * probabilities.get(said.language, 1)
-        ):
+        if probabilities[language] > max(_MIN_PROBABILITY, _MIN_ODDS * probabilities.get(said.language, 1)):
             if (key := (said.voice, language)) not in found:
                 own, other = (NAMES[each].title() for each in (said.language, language))
                 message = f"The text is in {other}, and {said.voice} speaks {own}. {_cure(part, language)}"
@@ -53,7 +51,7 @@ def language_warnings(namer: LanguageNamer, part: TextPart, values: Sequence[Spo
 def _stretches(text: str, values: Sequence[Spoken]) -> Iterator[int]:
     yield (start := 0)
     for number, (said, following) in enumerate(pairwise(values), 1):
-        enough = _LEAST_PARAGRAPH if text[said.until - 1] == "\n" else _STRETCH
+        enough = _MIN_PARAGRAPH if text[said.until - 1] == "\n" else _STRETCH
         if said.voice != following.voice or said.until - start >= enough:
             yield number
             start = said.until

@@ -24,14 +24,14 @@ _PAUSES = {Break.PARAGRAPH: 0.5, Break.ITEM: 0.35, Break.SENTENCE: 0.2, Break.CL
 #: A job's first utterance is decoded alone, and the next two together. That buffers the listener for a full batch.
 _AWAITED = (0, 2)
 #: A text is cut no finer, so that a long run of digits is still read digit by digit.
-_LEAST_CHARACTERS = 32
+_MIN_CHARACTERS = 32
 
 
 class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
     value_type = Spoken
     #: The most that the model says well in one go: of the text's characters, and of its own symbols.
-    most_characters: int
-    most_symbols: int
+    max_characters: int
+    max_symbols: int
     #: Whether the last sentence gets its pause too.
     ends_with_pause = True
 
@@ -54,7 +54,7 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
             return self._reader.read(model_of(part.voice_at(start)).alphabet, text, start, end, readings)
 
         start, rate = done[-1].until if done else part.start, model_of(part.voice).sample_rate
-        utterances = self._cut(read, text, start, part.cuts(start, self.most_characters, readings))
+        utterances = self._cut(read, text, start, part.cuts(start, self.max_characters, readings))
         for number, (end, phonemes) in enumerate(utterances, len(done)):
             voice, symbols = part.voice_at(start), phonemes.symbols
             shown = partial(self._reader.rejoin, (model := model_of(voice)).alphabet.language)
@@ -69,7 +69,7 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
                 start=start,
                 end=end.at,
                 phonemes=phonemes,
-                chunks=list(_chunks(symbols, self.most_symbols)),
+                chunks=list(_chunks(symbols, self.max_symbols)),
                 words=place_words(text, (start, end.at), readings, symbols, read, shown) if is_timed else [],
                 pauses=(
                     0 if start else asked.get(0, 0),
@@ -114,10 +114,10 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
     ) -> Iterator[tuple[Cut, Phonemes]]:
         """An utterance that grows too long when spelt out is cut again."""
         for end in ends:
-            chunks = -(-len((phonemes := read(start, end.at)).symbols) // self.most_symbols)
-            if chunks > 1 and (length := end.at - start) > _LEAST_CHARACTERS:
+            chunks = -(-len((phonemes := read(start, end.at)).symbols) // self.max_symbols)
+            if chunks > 1 and (length := end.at - start) > _MIN_CHARACTERS:
                 # To a third of the model's limit, since its memory grows with an utterance's length.
-                most = max(_LEAST_CHARACTERS, length // (3 * chunks))
+                most = max(_MIN_CHARACTERS, length // (3 * chunks))
                 yield from self._cut(read, text, start, cuts(text, start, end, most))
             else:
                 yield end, phonemes

@@ -22,7 +22,7 @@ from speechfleet.worker.text.word_times import time_words
 _PEAK = 0.9
 #: These are about the model, so one of each covers the whole job.
 _ONCE = ("option_ignored", "rough_times")
-_MOST_WARNINGS, _MOST_QUOTED = 100, 20
+_MAX_WARNINGS, _MAX_QUOTED = 100, 20
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def timed_warnings(values: Sequence[Spoken]) -> list[JobWarning]:
             != said.generation
         )
         for warning in [*said.warnings, *[changed] * has_changed]:
-            if warning.code not in last or (len(found) < _MOST_WARNINGS and warning.code not in _ONCE):
+            if warning.code not in last or (len(found) < _MAX_WARNINGS and warning.code not in _ONCE):
                 last[warning.code] = warning.model_copy(update={"start": start})
                 found.append(last[warning.code])
             last[warning.code].end = end
@@ -107,7 +107,7 @@ def timed_warnings(values: Sequence[Spoken]) -> list[JobWarning]:
 
 def _doubts(line: Utterance, sounds: Sequence[Sound]) -> Iterator[JobWarning]:
     if unknown := "".join(dict.fromkeys(line.phonemes.unknown)):
-        message = f"The voice can't pronounce {unknown[:_MOST_QUOTED]!r}. It said what comes nearest, or left it out."
+        message = f"The voice can't pronounce {unknown[:_MAX_QUOTED]!r}. It said what comes nearest, or left it out."
         yield JobWarning(code="unpronounceable", message=message)
     if not all(each.is_whole for each in sounds):
         message = "The model didn't come to the end of a sentence, so it may be cut short or garbled."

@@ -35,7 +35,7 @@ class Recognizer(Protocol):
     #: The names of the options that it can follow.
     takes: list[str]
     #: The longest window that it reads whole.
-    most_seconds: float
+    max_seconds: float
 
     def __call__(self, sounds: Sequence[Samples], options: Options) -> list[Heard]:
         """The sounds are at the rate of its `batching`."""

@@ -14,7 +14,7 @@ from speechfleet.worker.models.transformers_asr.adapter import Heard, Options
 
 
 class CtcRecognizer:
-    most_seconds = math.inf
+    max_seconds = math.inf
 
     def __init__(self, folder: Path, device: str) -> None:
         self._pipeline = transformers.pipeline(

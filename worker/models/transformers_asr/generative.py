@@ -65,7 +65,7 @@ class GenerativeRecognizer:
             generation.eos_token_id = (
                 generation.pad_token_id
             )  # With none, a batch's finished rows go on writing.
-        self.most_seconds = extractor.chunk_length if self._type == "whisper" else math.inf
+        self.max_seconds = extractor.chunk_length if self._type == "whisper" else math.inf
         hides_padding = self._has_template or self._type == "whisper" or extractor.return_attention_mask
         self.batching = Batching(
             self._network.device, extractor.sampling_rate, is_on=hides_padding, padding=0.5

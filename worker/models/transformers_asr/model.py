@@ -25,9 +25,7 @@ class PipelineModel(Model[tuple[Samples, Options], Heard]):
     def __init__(self, settings: PipelineSettings, context: LoadContext) -> None:
         self.recognizer = recognizer = _open_recognizer(begin_loading(settings, context), context.device)
         self.batch_size, rate = recognizer.batching.seconds, recognizer.batching.rate
-        super().__init__(
-            partial(PipelineProcessor, settings, recognizer.takes, rate, recognizer.most_seconds)
-        )
+        super().__init__(partial(PipelineProcessor, settings, recognizer.takes, rate, recognizer.max_seconds))
         # A missing library or a full device shows only when the model runs.
         silence = np.zeros(rate // 2, np.float32)
         try:

@@ -34,11 +34,11 @@ class PipelineProcessor(AudioProcessor[Item, Passage]):
     value_type = Passage
 
     def __init__(
-        self, settings: PipelineSettings, takes: Sequence[str], rate: int, most_seconds: float
+        self, settings: PipelineSettings, takes: Sequence[str], rate: int, max_seconds: float
     ) -> None:
-        """The model `takes` these options, and windows of up to `most_seconds` at its own sample `rate`."""
+        """The model `takes` these options, and windows of up to `max_seconds` at its own sample `rate`."""
         self._settings, self._takes, self._rate = settings, takes, rate
-        self._window_seconds = min(settings.window_seconds, most_seconds)
+        self._window_seconds = min(settings.window_seconds, max_seconds)
         self.voice = WhisperingActivity()
 
     def prepare(

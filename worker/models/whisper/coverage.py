@@ -12,10 +12,10 @@ from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.windows import Window
 
 #: People say 12 to 22, so a segment with half its text missing has fewer.
-_LEAST_CHARACTERS_A_SECOND = 11.5
+_MIN_CHARACTERS_A_SECOND = 11.5
 #: This much speech between two words is more than a breath or a late timestamp.
 _UNCOVERED_SECONDS = 1.2
-_LEAST_PAUSE_SECONDS = 0.1
+_MIN_PAUSE_SECONDS = 0.1
 _REPEAT = re.compile(r"\b(\w.{7,200}?) \1\b")
 
 Span = tuple[float, float]
@@ -28,7 +28,7 @@ def may_lack_text(segments: Sequence[Segment], window: Window) -> bool:
         spoken = _overlap(speech, segment.start, segment.end)
         # A character that is a word by itself takes as long as three letters.
         length = max(len(segment.text), 3 * len(word_spans(segment.text)))
-        if spoken > 2 * _UNCOVERED_SECONDS and length < _LEAST_CHARACTERS_A_SECOND * spoken:
+        if spoken > 2 * _UNCOVERED_SECONDS and length < _MIN_CHARACTERS_A_SECOND * spoken:
             return True
     return bool(uncovered([(each.start, each.end) for each in segments], window))
 
@@ -51,7 +51,7 @@ def cut_at_pauses(window: Window, within: Sequence[Span]) -> list[Window]:
     pauses = [
         (start, end)
         for (_, start), (end, _) in itertools.pairwise(window.speech)
-        if end - start >= _LEAST_PAUSE_SECONDS and any(start < last and end > first for first, last in within)
+        if end - start >= _MIN_PAUSE_SECONDS and any(start < last and end > first for first, last in within)
     ]
     longest, pieces = max((end - start for start, end in pauses), default=0), [window]
     for start, end in pauses:

@@ -21,7 +21,7 @@ from speechfleet.worker.models.whisper.features import POSITIONS, Spectrogram, s
 from speechfleet.worker.models.whisper.host_search import HostSearchEngine
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
-_BATCH_BYTES, _MOST_SECONDS = 2**30, 480
+_BATCH_BYTES, _MAX_SECONDS = 2**30, 480
 Array = Any
 
 
@@ -47,7 +47,7 @@ class MlxEngine(HostSearchEngine[Heard]):
         with mx.stream(self._device):
             self._network = _Network(load_weights(checkpoint, cache, precision, read), shape, precision)
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * precision.size
-        self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
+        self.batch_seconds = max(30, min(_MAX_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
 
     def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
         # Each on its own, so that none is padded to its neighbour's length.

@@ -24,7 +24,7 @@ from speechfleet.worker.residency.probes import trim_heap
 _GRAPH_VERSION = 3
 _BATCH_BYTES = 2**30
 #: A larger batch is no faster on a CPU.
-_MOST_SECONDS = 320
+_MAX_SECONDS = 320
 _LAST = np.array([-1])
 
 
@@ -59,7 +59,7 @@ class OnnxEngine(HostSearchEngine[Heard]):
         self._heard_names = [each.name for each in self._session.get_outputs()]
         self._bands = shape.num_mel_bins
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS
-        self.batch_seconds = max(30, min(_MOST_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
+        self.batch_seconds = max(30, min(_MAX_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
 
     def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
         # Each on its own, so that none is padded to its neighbour's length.

@@ -20,7 +20,7 @@ from speechfleet.worker.models.whisper.transcriber import DecodeOptions, Query, 
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 #: What a window costs however short it is, in seconds of audio: with its padding cut, and with all of it.
-_LEAST_SECONDS, _FULL_SECONDS = 10, 30
+_MIN_SECONDS, _FULL_SECONDS = 10, 30
 
 
 class WhisperProcessor(AudioProcessor[Stretch, Passage]):
@@ -32,7 +32,7 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
         # The turbo and distilled models lost translation when their decoders were cut down.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
-        self._least_seconds = _LEAST_SECONDS if settings.short_windows else _FULL_SECONDS
+        self._min_seconds = _MIN_SECONDS if settings.short_windows else _FULL_SECONDS
 
     def prepare(
         self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
@@ -57,7 +57,7 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
             samples = level(window.samples)
             spectrogram = self._log_mel(samples) if self._log_mel else None
             query = Query(window, samples, spectrogram, options, [] if options.language else spans_of(window))
-            yield stretch, Piece(query, max(self._least_seconds, stretch.weight))
+            yield stretch, Piece(query, max(self._min_seconds, stretch.weight))
 
     def complete(self, item: Stretch, answer: Text | None) -> Output[Passage]:
         return output(item, answer.said, answer.warnings) if answer else output(item)

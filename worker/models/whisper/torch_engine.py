@@ -24,12 +24,12 @@ from speechfleet.worker.residency.probes import trim_heap
 
 #: Where the device's memory is the host's: the audio in a batch, the decoder's rows, and their caches' bytes.
 _HOST_SECONDS, _HOST_ROWS, _HOST_CACHE_BYTES = 160, 8, 2**30
-#: On a card. The caches stay while the unit is loaded, so they get only a share of the free memory.
-_MOST_SECONDS, _MOST_ROWS, _CACHE_SHARE = 3840, 64, 0.1
+#: On a GPU. The caches stay while the unit is loaded, so they get only a share of the free memory.
+_MAX_SECONDS, _MAX_ROWS, _CACHE_SHARE = 3840, 64, 0.1
 #: The positions in one run of the encoder, and the share of them that may be padding.
-_HOST_GROUP, _CARD_GROUP = (3_000, 0.05), (36_000, 0.15)
-#: A longer window is encoded whole on a card, where attention with no bias is much faster.
-_CARD_MOST_SAMPLED = 1250
+_HOST_GROUP, _GPU_GROUP = (3_000, 0.05), (36_000, 0.15)
+#: A longer window is encoded whole on a GPU, where attention with no bias is much faster.
+_GPU_MAX_SAMPLED = 1250
 
 
 class TorchEngine:
@@ -37,21 +37,21 @@ class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, threads: int, device: str) -> None:
         torch.set_num_threads(threads)
         self._vocabulary, self._shape, self._device = vocabulary, checkpoint.shape, torch.device(device)
-        is_card = self._device.type == "cuda"
+        is_gpu = self._device.type == "cuda"
         is_half = capability(self._device) >= 7 or self._device.type == "mps"
         self.precision = torch.float16 if is_half else torch.float32
         self._network = Network(TorchWeights(checkpoint, self._device, self.precision), self._shape)
         self._mel = TorchMelPower(self._shape.num_mel_bins, self._device)
         self._language_tokens = self._tensor(list(vocabulary.languages.values()))
-        room = _CACHE_SHARE * free_bytes(device) if is_card else _HOST_CACHE_BYTES
+        room = _CACHE_SHARE * free_bytes(device) if is_gpu else _HOST_CACHE_BYTES
         rows = int(room // (values_a_row(self._shape) * self.precision.itemsize))
-        self.rows = Rows(self._network, vocabulary, max(2, min(_MOST_ROWS if is_card else _HOST_ROWS, rows)))
+        self.rows = Rows(self._network, vocabulary, max(2, min(_MAX_ROWS if is_gpu else _HOST_ROWS, rows)))
         self.search = BatchSearch(self.rows, vocabulary, self._device)
-        self._most_sampled = _CARD_MOST_SAMPLED if is_card else POSITIONS
-        self._group = _CARD_GROUP if is_card else _HOST_GROUP
+        self._max_sampled = _GPU_MAX_SAMPLED if is_gpu else POSITIONS
+        self._group = _GPU_GROUP if is_gpu else _HOST_GROUP
         self.batch_seconds = _HOST_SECONDS
-        if is_card:
-            self.batch_seconds = seconds_that_fit(device, self._bytes_a_second(), _MOST_SECONDS)
+        if is_gpu:
+            self.batch_seconds = seconds_that_fit(device, self._bytes_a_second(), _MAX_SECONDS)
         if self.search.graphs.is_on:
             tone = np.sin(np.arange(4_000, dtype=np.float32) / 5)
             self.search.verify_graphs(*self.encode([tone], short=True))
@@ -64,7 +64,7 @@ class TorchEngine:
     def encode(self, features: Sequence[Samples], *, short: bool) -> list[Encoded]:
         heard = (positions_in(len(each)) for each in features)
         sampled = [
-            sample_positions(count if short and count <= self._most_sampled else POSITIONS) for count in heard
+            sample_positions(count if short and count <= self._max_sampled else POSITIONS) for count in heard
         ]
         encoded = {}
         for group in like_lengths([len(positions) for positions, _ in sampled], *self._group):
@@ -130,7 +130,7 @@ class TorchEngine:
         # Whole windows need no bias, and so get the fastest kernel.
         is_whole = min(counts) == POSITIONS
         length = POSITIONS if is_whole else aligned(max(counts))
-        # The sound goes first, since each other copy waits for the card.
+        # The sound goes first, since each other copy waits for the GPU.
         power = self._mel(sounds, 2 * length)
         positions = self._tensor(np.array([np.pad(each, (0, length - len(each))) for each, _ in sampled]))
         bias = self._tensor(stack_biases([each for _, each in sampled], length), self.precision)

@@ -57,7 +57,7 @@ class Network:
             weights.norm(f"{of}coder.layer_norm") for of in ("en", "de")
         )
         self._text_positions = weights["decoder.embed_positions.weight"]
-        # A card's fast matrix kernels need aligned rows of logits.
+        # A GPU's fast matrix kernels need aligned rows of logits.
         spare = (0, 0, 0, -shape.vocab_size % 64)
         self._embeddings = self._head = functional.pad(weights["decoder.embed_tokens.weight"], spare)
         if "proj_out.weight" in weights:

@@ -30,8 +30,8 @@ _SOUND_ALIKES = {
 }
 _SOUND_ALIKES |= {"ate": "8", "nein": "9"} | dict.fromkeys(ZEROS, "0")
 #: The most words between two pieces of one number.
-_MOST_GAP = 10
-_LEAST_RUN, _LEAST_CARD, _WHOLE_CARD, _MOST_CARD = 6, 12, 15, 19
+_MAX_GAP = 10
+_MIN_RUN, _MIN_CARD, _WHOLE_CARD, _MAX_CARD = 6, 12, 15, 19
 _PASSED_OVER, _BETWEEN_GROUPS = HESITATIONS | CURRENCIES, FILLERS | CURRENCIES
 _SECURITY_CODE = re.compile(r"\b(cvv|cvc|c v [vc]|security code|on the back)\b")
 
@@ -80,7 +80,7 @@ class DigitRuns:
         rows: list[list[Number]] = []
         for number in numbers:
             if number.form != "amount" or self._words[number.first].replace("-", "").isdecimal():
-                is_near = rows and number.first - rows[-1][-1].last <= _MOST_GAP
+                is_near = rows and number.first - rows[-1][-1].last <= _MAX_GAP
                 if not (
                     is_near and _BETWEEN_GROUPS.issuperset(self._words[rows[-1][-1].last : number.first])
                 ):
@@ -92,7 +92,7 @@ class DigitRuns:
         """A model may write some of a number's groups as prices. They are its own unless it is whole without them."""
         cue, count = self._cues[row[0].first], sum(len(each.digits) for each in row)
         rest = sum(len(each.digits) for each in row if each.form != "amount")
-        least, whole = {"phone": (10, 10), "ssn": (9, 9)}.get(cue or "", (_LEAST_CARD, _WHOLE_CARD))
+        least, whole = {"phone": (10, 10), "ssn": (9, 9)}.get(cue or "", (_MIN_CARD, _WHOLE_CARD))
         return (
             rest < whole
             and count >= least
@@ -127,14 +127,14 @@ class DigitRuns:
         pieces, unknown = [self._runs[at]], 0
         cue, count = self._cues[pieces[0].first], len(pieces[0].digits)
         whole = {"phone": 10, "ssn": 9}.get(cue or "", _WHOLE_CARD + 1)
-        for run in self._runs[at + 1 : at + _MOST_CARD]:
-            gap = self._words[pieces[-1].last : min(run.first, pieces[-1].last + _MOST_GAP + 1)]
+        for run in self._runs[at + 1 : at + _MAX_CARD]:
+            gap = self._words[pieces[-1].last : min(run.first, pieces[-1].last + _MAX_GAP + 1)]
             is_card_piece = cue == "card" and min(len(run.digits), len(pieces[-1].digits)) >= 3
             is_word = not (is_card_piece or _BETWEEN_GROUPS.issuperset(gap))
             if (
                 count >= whole
                 or count + len(run.digits) > _WHOLE_CARD + 2
-                or len(gap) > (_MOST_GAP if not is_word else 1 + run.numbers[0].is_spelt)
+                or len(gap) > (_MAX_GAP if not is_word else 1 + run.numbers[0].is_spelt)
                 or (unknown := unknown + is_word) > 2
                 or any(CUES.get(word, cue) != cue for word in gap)
             ):
@@ -158,14 +158,14 @@ class DigitRuns:
             digits[5:],
         ]
         could_be: dict[Redaction, bool] = {
-            "card": not is_abroad and count >= (8 if cue == "card" else _LEAST_CARD),
+            "card": not is_abroad and count >= (8 if cue == "card" else _MIN_CARD),
             "ssn": 7 <= count <= 11 if cue == "ssn" else count == 9 and (is_ssn_shaped or not cue),
             "phone": count >= 7 and (is_abroad or cue == "phone" or _is_phone(digits, cue, is_ssn_shaped)),
             "digits": True,
         }
         likely: dict[Redaction, bool] = {
             "card": cue == "card"
-            or _WHOLE_CARD <= count <= _MOST_CARD
+            or _WHOLE_CARD <= count <= _MAX_CARD
             or (count > 12 and luhn.is_valid(digits)),
             "ssn": cue == "ssn" or (is_ssn_shaped and ssn.is_valid(digits)),
             "phone": cue in ("phone", None) or is_abroad,
@@ -178,14 +178,14 @@ class DigitRuns:
         plain = len(digits) - sum(len(number.digits) for number in numbers if number.form != "plain")
         if plain == len(digits):
             is_list = len(numbers) > 1 and not any(number.is_spelt for number in numbers)
-            return plain >= _LEAST_RUN + (is_list and not cue)
-        if plain >= _LEAST_RUN or (plain >= 4 and len(digits) >= (7 if cue else _LEAST_CARD)):
+            return plain >= _MIN_RUN + (is_list and not cue)
+        if plain >= _MIN_RUN or (plain >= 4 and len(digits) >= (7 if cue else _MIN_CARD)):
             return True
-        if 4 * sum(number.form == "year" for number in numbers) >= min(len(digits), _LEAST_CARD):
+        if 4 * sum(number.form == "year" for number in numbers) >= min(len(digits), _MIN_CARD):
             return cue == "card" and len(digits) > _WHOLE_CARD and luhn.is_valid(digits)
         if cue == "phone":
             return len(digits) in (7, 10, 11) and plain >= 3
-        return (cue == "card" and len(digits) > _LEAST_CARD) or (cue == "ssn" and len(digits) == 9)
+        return (cue == "card" and len(digits) > _MIN_CARD) or (cue == "ssn" and len(digits) == 9)
 
     def _spans(self, pieces: Sequence[_Run]) -> list[tuple[int, int]]:
         """What was said between the pieces stays, unless it may be a misheard digit."""

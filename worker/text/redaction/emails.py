@@ -27,7 +27,7 @@ _OTHER_WORDS = _CUES | word_set(
     look looking looked available found work works working shop site website page visit ist es est é"""
 )
 #: How many words of a name, and how many tokens in all, may come before the "at".
-_NAME_WORDS, _MOST_TOKENS = 3, 64
+_NAME_WORDS, _MAX_TOKENS = 3, 64
 _CUE_TOKENS = 12
 
 
@@ -51,7 +51,7 @@ def find_emails(text: str, tokens: Sequence[Token]) -> Iterator[Finding]:
 def _name_start(text: str, tokens: Sequence[Token], at: int) -> int:
     """The first token of the part before the "at"."""
     first, words = at, 0
-    while first > max(0, at - _MOST_TOKENS):
+    while first > max(0, at - _MAX_TOKENS):
         token, following = tokens[first - 1], tokens[first]
         between = text[token.end : following.start]
         is_joined = " " not in between or token.word in _JOINERS or following.word in _JOINERS

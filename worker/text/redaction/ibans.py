@@ -14,12 +14,12 @@ _SPELLING = word_set(
     sierra tango uniform victor whiskey yankee zulu"""
 )
 #: Norway's has 13 digits, and a model may drop some.
-_LEAST_DIGITS = 11
+_MIN_DIGITS = 11
 #: With no country before them, fewer may be a phone number.
-_LEAST_BARE_DIGITS = 14
+_MIN_BARE_DIGITS = 14
 #: So many characters may be a whole IBAN, which an ordinary word then ends.
 _USUAL_CHARACTERS = 16
-_MOST_CHARACTERS, _MOST_LETTER_TOKENS = 40, 6
+_MAX_CHARACTERS, _MAX_LETTER_TOKENS = 40, 6
 
 
 def find_ibans(
@@ -32,7 +32,7 @@ def find_ibans(
             first, country = first - 1, letters + country
         is_named = cues[numbers[at].first] == "iban"
         count, written = _extent(tokens, numbers, at) if is_named or _is_country(country) else (1, "")
-        if sum(map(str.isdigit, written)) < (_LEAST_DIGITS if _is_country(country) else _LEAST_BARE_DIGITS):
+        if sum(map(str.isdigit, written)) < (_MIN_DIGITS if _is_country(country) else _MIN_BARE_DIGITS):
             at += 1
             continue
         last = numbers[at + count - 1].last
@@ -60,9 +60,9 @@ def _letters(tokens: Sequence[Token], at: int) -> str:
 def _extent(tokens: Sequence[Token], numbers: Sequence[Number], at: int) -> tuple[int, str]:
     """How many numbers belong together from this one on, and their characters."""
     count, written, unknown = 1, numbers[at].digits, 0
-    while at + count < len(numbers) and len(written) < _MOST_CHARACTERS:
+    while at + count < len(numbers) and len(written) < _MAX_CHARACTERS:
         gap = range(numbers[at + count - 1].last, numbers[at + count].first)
-        if len(gap) > _MOST_LETTER_TOKENS or any(tokens[each].word in CUES for each in gap):
+        if len(gap) > _MAX_LETTER_TOKENS or any(tokens[each].word in CUES for each in gap):
             break
         spelt = [
             "0" if tokens[each].word in ZEROS else _letters(tokens, each)

@@ -14,7 +14,7 @@ from speechfleet.worker.text.redaction.tokens import HAN_DIGITS, Token, tokenize
 _REPEATS = {"double": 2, "triple": 3, "treble": 3, "quadruple": 4}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
 _OTHER_NAMES = {"nought": "0", "naught": "0", "niner": "9", "zwo": "2"} | HAN_DIGITS
-_MOST_WORDS = 4
+_MAX_WORDS = 4
 CURRENCIES = word_set("$ € £ ¥ ₹")
 _UNITS = CURRENCIES | word_set(
     """% percent dollar dollars bucks cent cents euro euros pounds pence yen rupees francs usd eur gbp
@@ -38,7 +38,7 @@ _ORDINARY = re.compile(
     )
 )
 #: With so many digits, a number is no amount, whatever the model wrote beside it.
-_MOST_AMOUNT_DIGITS = 11
+_MAX_AMOUNT_DIGITS = 11
 
 #: `year` and `ordinary` have the form of one, but may be a piece of a card's number. An `amount` is surely none.
 Form = Literal["plain", "year", "ordinary", "amount"]
@@ -97,7 +97,7 @@ def _read(words: Sequence[str], at: int, names: dict[tuple[str, ...], str]) -> N
             "year" if re.fullmatch(_YEAR, word) else "ordinary" if _ORDINARY.fullmatch(word) else "plain"
         )
         return Number(at, at + 1, digits, form, len(groups) == len(digits))
-    for last in range(min(len(words), at + _MOST_WORDS), at, -1):
+    for last in range(min(len(words), at + _MAX_WORDS), at, -1):
         if said := names.get(tuple(words[at:last])):
             return Number(at, last, said, is_spelt=len(said) == 1)
     return None
@@ -157,7 +157,7 @@ def _is_amount(number: Number, words: Sequence[str]) -> bool:
         is_bare = number.form == "plain" and (
             words[number.first].isdecimal() or words[number.first].count("-") > 1
         )
-        return len(number.digits) <= (6 if is_bare else _MOST_AMOUNT_DIGITS)
+        return len(number.digits) <= (6 if is_bare else _MAX_AMOUNT_DIGITS)
     is_time = after[0] in ("am", "pm", "o'clock") or after[:2] in (["a", "m"], ["p", "m"])
     is_date = after[0] in _ORDINALS | _MONTHS - {"may"} or before in _MONTHS
     return (is_time or is_date) and len(number.digits) <= 4

@@ -5,18 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from speechfleet.contract.settings import Settings
-from speechfleet.host.gpus import OWN_CARD_VARIABLE, Card
+from speechfleet.host.gpus import OWN_GPU_VARIABLE, Gpu
 from speechfleet.worker.device.placement import choice as placement
 from speechfleet.worker.device.placement import obstacles, trial
 
-H100, V100 = Card("H100", "1", 2**36, 90, 13_000), Card("V100", "2", 2**34, 70, 13_000)
+H100, V100 = Gpu("H100", "1", 2**36, 90, 13_000), Gpu("V100", "2", 2**34, 70, 13_000)
 
 
 @pytest.fixture
-def cards(monkeypatch):
+def gpus(monkeypatch):
     found = [H100, V100]
-    for module in (obstacles, placement):
-        monkeypatch.setattr(module, "cards", lambda: found)
+    for module in ("speechfleet.host.gpus", placement.__name__):
+        monkeypatch.setattr(f"{module}.gpus", lambda: found)
     return found
 
 
@@ -34,8 +34,8 @@ def cards(monkeypatch):
         ("tts", "cuda", [], ("cpu", "onnxruntime")),
     ],
 )
-def test_unit_takes_the_first_engine_that_works(cards, monkeypatch, unit, device, broken, expected):
-    monkeypatch.setenv(OWN_CARD_VARIABLE, "1")
+def test_unit_takes_the_first_engine_that_works(gpus, monkeypatch, unit, device, broken, expected):
+    monkeypatch.setenv(OWN_GPU_VARIABLE, "1")
     monkeypatch.setattr(
         placement, "find_obstacle", lambda engine, on, _: on != "cpu" and engine in broken and engine
     )
@@ -54,25 +54,25 @@ def test_trial_runs_on_a_device_that_works(engine):
 
 
 @pytest.mark.parametrize(
-    ("card", "error", "advice"),
+    ("gpu", "error", "advice"),
     [
-        (V100, "no kernel image is available", "CUDA 13 has dropped this card"),
+        (V100, "no kernel image is available", "CUDA 13 has dropped this GPU"),
         (H100._replace(driver=12_080), "The NVIDIA driver is too old", "driver R580"),
     ],
 )
-def test_failed_trial_says_what_to_install(cards, monkeypatch, card, error, advice):
+def test_failed_trial_says_what_to_install(gpus, monkeypatch, gpu, error, advice):
     def fail(_):
         raise RuntimeError(f"{error}\nand more")
 
-    cards[0], (title, _, advise) = card, trial._ENGINES["torch"]
+    gpus[0], (title, _, advise) = gpu, trial._ENGINES["torch"]
     monkeypatch.setitem(trial._ENGINES, "torch", (title, fail, advise))
     monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda="13.0"))
     status, obstacle = trial.run_trial("torch", "cuda:0")
-    assert (status, obstacle.startswith(f"{title} can't use the {card.name}: {error}. ")) == (1, True)
+    assert (status, obstacle.startswith(f"{title} can't use the {gpu.name}: {error}. ")) == (1, True)
     assert advice in obstacle
 
 
-def test_only_a_pass_is_remembered_and_only_for_its_driver(cards, monkeypatch, tmp_path):
+def test_only_a_pass_is_remembered_and_only_for_its_driver(gpus, monkeypatch, tmp_path):
     def ask(status):
         monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(returncode=status, stdout=""))
         return obstacles.find_obstacle.__wrapped__("torch", "cuda:0", tmp_path)
@@ -85,5 +85,5 @@ def test_only_a_pass_is_remembered_and_only_for_its_driver(cards, monkeypatch, t
         None,
         None,
     ]
-    cards[0] = H100._replace(driver=12_000)
+    gpus[0] = H100._replace(driver=12_000)
     assert ask(-11) == crashed

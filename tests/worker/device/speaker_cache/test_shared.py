@@ -70,7 +70,7 @@ def stored(site):
 def test_one_extracts_and_the_others_read_even_when_it_outlasts_a_lease(
     site, new_worker, sample, monkeypatch
 ):
-    for module in ("store.voices.speaker_cache", "worker.speakers.sharing"):
+    for module in ("store.voices.speaker_cache", "worker.device.speaker_cache.shared"):
         monkeypatch.setattr(f"speechfleet.{module}.LEASE_SECONDS", 1)
     model, workers = Model(meanwhile=lambda: time.sleep(2)), [new_worker() for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:

@@ -98,7 +98,7 @@ def test_sentence_in_a_batch_sounds_as_it_does_alone_on_the_cpu(kokoro, device):
     lines = [piece.input for _, piece in prepare(kokoro, speech_work(request, "af_heart"))]
     alone = [kokoro.run([line])[0] for line in lines]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unit, "most_frames", 1000)
+        patch.setattr(unit, "max_frames", 1000)
         together = unit.run(lines)
     for (one,), (other,) in zip(together, alone, strict=True):
         assert (len(one.samples), difference(one.samples, other.samples) < 0.05) == (len(other.samples), True)

@@ -29,9 +29,9 @@ SHAPES = {
         "num_decoder_layers": 1,
     },
 }
-ON_CARD = pytest.param("torch", "cuda:0", marks=pytest.mark.cuda)
+ON_GPU = pytest.param("torch", "cuda:0", marks=pytest.mark.cuda)
 ENGINES = pytest.mark.parametrize(
-    ("engine", "device"), [("onnxruntime", "cpu"), ("torch", "cpu"), ("mlx", "cpu"), ON_CARD]
+    ("engine", "device"), [("onnxruntime", "cpu"), ("torch", "cpu"), ("mlx", "cpu"), ON_GPU]
 )
 
 

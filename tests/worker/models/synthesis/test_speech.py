@@ -181,7 +181,7 @@ def test_clone_is_known_by_its_weights_and_not_by_its_folder(pocket, tmp_path):
 
 
 @pytest.mark.cuda
-def test_clone_speaks_on_a_card(pocket):
+def test_clone_speaks_on_a_gpu(pocket):
     unit = load(pocket, "clone", device="cuda:0")
     ((sound,),) = unit.run([Line(unit._encode(media.hiss(3)), ["Hi."])])
     assert (sound.is_whole, np.isfinite(sound.samples).all(), sound.samples.any()) == (True, True, True)

@@ -1,4 +1,4 @@
-"""Whisper's torch engine: against transformers and the other engines, and in the form that a card needs."""
+"""Whisper's torch engine: against transformers and the other engines, and in the form that a GPU needs."""
 
 import jiwer
 import numpy as np
@@ -172,7 +172,7 @@ def test_word_errors_are_within_half_a_point_of_the_onnx_engine(real, whisper, s
 
 
 @pytest.mark.cuda
-def test_card_replays_graphs_in_half_precision_and_eviction_frees_them(tmp_path):
+def test_gpu_replays_graphs_in_half_precision_and_eviction_frees_them(tmp_path):
     tiny_whisper(tmp_path, forced_tokens=40)
     sounds = [media.hiss(1 + number % 25) for number in range(80)]
     contexts = [" w1" * (number % 3 * 30) for number in range(80)]

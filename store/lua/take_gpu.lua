@@ -1,7 +1,7 @@
--- Takes the lease to load on a card. It is valid while its holder is the child of a present worker, so it needs no
+-- Takes the lease to load on a GPU. It is valid while its holder is the child of a present worker, so it needs no
 -- renewal by the child, whose interpreter a load may block.
 -- Uses: _presence
--- KEYS: the card's lease
+-- KEYS: the GPU's lease
 -- ARGV: "worker id/process id"
 local holder = redis.call('GET', KEYS[1])
 if holder and holder ~= ARGV[1] and is_alive(holder) then return 0 end
