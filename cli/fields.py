@@ -10,6 +10,7 @@ from typing import Any
 from speechfleet.cli.terminal import read_input, usage_error
 from speechfleet.contract.limits import MAX_KEYWORDS_FILE_BYTES, MAX_PAYLOAD_FILE_BYTES
 from speechfleet.contract.requests import Request
+from speechfleet.contract.string_fields import split_list
 
 #: A command's parameters, by their names.
 Given = Mapping[str, Any]
@@ -23,12 +24,10 @@ def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
         if name in kind.model_fields and not kind.model_fields[name].is_required()
     }
     if "keywords" in kind.model_fields and (path := given.get("keywords_file")):
-        # Commas, semicolons and tabs separate keywords too, as in a spreadsheet's export.
-        text = read_input(path, MAX_KEYWORDS_FILE_BYTES)
-        cells = (cell.strip().strip('"').strip() for cell in re.split(r"[\n,;\t]", text))
-        fields["keywords"] = list(filter(None, cells))
+        cells = split_list(read_input(path, MAX_KEYWORDS_FILE_BYTES))
+        fields["keywords"] = [keyword for cell in cells if (keyword := cell.strip('" '))]
     if fields.get("channel_names"):
-        fields["channel_names"] = ",".join(fields["channel_names"]).split(",")
+        fields["channel_names"] = split_list(",".join(fields["channel_names"]))
     if fields.get("pronunciations"):
         fields["pronunciations"] = dict(
             pair for text in fields["pronunciations"] for pair in _pronunciations(text)

@@ -12,9 +12,10 @@ from speechfleet.client import Job, render
 from speechfleet.client.saving import whole_file
 from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import SpeakRequest, markup_of
+from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import speech_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
+from speechfleet.contract.string_fields import markup_of
 
 
 def speak(text: str | None, text_file: Path | None, out: Path | None, given: Given) -> None:

@@ -16,6 +16,7 @@ from speechfleet.contract.limits import MAX_NEW_TOKENS
 from speechfleet.contract.names import suggest
 from speechfleet.contract.pronunciations import Pronunciations
 from speechfleet.contract.units import Kind, ModelSettings, UnitInfo, UnitSettings
+from speechfleet.contract.voices import KOKORO_LOCALES
 
 _Locale = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[A-Za-z]{2,3}(-\w+)*$")]
 _Language = Annotated[
@@ -182,8 +183,6 @@ _PIPER = Kind(
 )
 
 
-#: By a voice's first letter. Its Japanese and Mandarin need phonemisers of their own, and are not offered.
-KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
 KOKORO_VOICES = re.findall(
     r"\w+",
     """af_heart af_alloy af_aoede af_bella af_jessica af_kore af_nicole af_nova af_river af_sarah af_sky am_adam am_echo
@@ -204,9 +203,6 @@ class KokoroSettings(SpeakingSettings):
             found = [path.stem for path in self.voices_dir.glob("*.bin")] if self.voices_dir else []
         offered = [name for name in found if re.fullmatch(rf"[{''.join(KOKORO_LOCALES)}][fm]_\w+", name)]
         return sorted(offered, key=lambda name: (name != KOKORO_VOICES[0], name)) or KOKORO_VOICES
-
-    def locale_of(self, voice: str) -> str:
-        return KOKORO_LOCALES[voice[0]]
 
     def abilities(self) -> dict[str, Any]:
         return {"blends": True}

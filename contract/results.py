@@ -1,5 +1,6 @@
 """What a job gives back. Unknown fields are ignored, so an older client reads a newer worker's result."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, SerializeAsAny, field_validator
@@ -24,8 +25,10 @@ class Result(BaseModel):
 
     @field_validator("then", mode="before")
     @classmethod
-    def _typed(cls, steps: Any) -> Any:
-        return [_typed(step) for step in steps] if isinstance(steps, list) else steps
+    def _read_each_as_its_kind(cls, steps: Any) -> Any:
+        if not isinstance(steps, list):
+            return steps
+        return [result_kind(step).model_validate(step) if isinstance(step, dict) else step for step in steps]
 
 
 class Word(BaseModel):
@@ -114,19 +117,19 @@ class CallResult(Result):
     value: Any
 
 
-def _typed(step: Any) -> Any:
-    """A step's result is known by one of its fields."""
-    kinds: dict[str, type[Result]] = {
-        "audio": Speech,  # First, since speech may have segments too.
-        "segments": Transcript,
-        "turns": Diarization,
-        "raw_text": Generation,
-        "value": CallResult,
-    }
-    for name, kind in kinds.items() if isinstance(step, dict) else ():
-        if name in step:
-            return kind.model_validate(step)
-    return step
+#: A result's JSON doesn't name its kind, so a field tells it. Speech comes first, since it may have segments too.
+_KIND_BY_FIELD: dict[str, type[Result]] = {
+    "sample_rate": Speech,
+    "segments": Transcript,
+    "turns": Diarization,
+    "raw_text": Generation,
+    "value": CallResult,
+}
+
+
+def result_kind(fields: Collection[str]) -> type[Result]:
+    """The class of the result whose JSON has these fields."""
+    return next((kind for name, kind in _KIND_BY_FIELD.items() if name in fields), Result)
 
 
 def all_warnings(result: Result) -> list[JobWarning]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+Markup = Literal["none", "markdown", "ssml"]
 SpeechFormat = Literal["wav", "mp3", "opus", "flac", "aac", "pcm", "mulaw"]
 #: Each format's other names, which are also extensions of its files.
 FORMAT_NAMES: dict[str, SpeechFormat] = {

@@ -3,38 +3,41 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from speechfleet.contract.chains import parse_chained, text_in, with_text_appended
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import REQUESTS, GenerateRequest, Request, TranscribeRequest, text_of
+from speechfleet.contract.requests import REQUESTS, AudioRequest, GenerateRequest, Request, TranscribeRequest
 from speechfleet.contract.results import Diarization, Result, Speech
 
-#: What a step can take from each kind of result, where that is not a text.
-_GIVES: dict[type[Result], dict[str, str]] = {Speech: {"audio": "not made yet"}, Diarization: {}}
+#: Stand-ins for the results that have no text, used to check a job's steps before any has run.
+_STAND_INS: dict[type[Result], dict[str, str]] = {Speech: {"audio": "not made yet"}, Diarization: {}}
 
 
 def step_request(first: Request, results: Sequence[Mapping[str, Any]]) -> Request:
-    """The request that follows these results, of which the first is the job's own task's."""
+    """The request of the step that follows these results. The first result is that of the job's own task."""
     if not results:
         return first
     fields = dict(first.then[len(results) - 1])
     kind = REQUESTS[str(fields.pop("task"))]
-    if "audio" in kind.model_fields:
-        made = (each["audio"] for each in reversed(results) if "audio" in each)
-        if (audio := next(made, None)) is None:
-            audio, fields["track"] = (
-                getattr(first, "audio", None),
-                fields.get("track") or getattr(first, "track", None),
-            )
-        if audio is None:
-            raise FleetError(
-                "invalid_request", "It needs a recording or speech, and the job has none before it."
-            )
-        fields["audio"] = audio
-    if kind is GenerateRequest and isinstance(prompt := fields.get("prompt"), str):
-        fields["prompt"] = "\n\n".join([prompt, *text_of(results[-1], "text").values()])
-    request = kind.parse(fields, results[-1:])
+    if issubclass(kind, AudioRequest):
+        fields = _with_audio(fields, first, results)
+    if kind is GenerateRequest and isinstance(fields.get("prompt"), str) and (text := text_in(results[-1])):
+        fields = with_text_appended(fields, text)
+    request = parse_chained(kind, fields, results[-1:])
     if isinstance(request, TranscribeRequest) and isinstance(first, TranscribeRequest):
         return request.model_copy(update={"redact": [*first.redact, *request.redact]})
     return request
+
+
+def _with_audio(
+    fields: dict[str, Any], first: Request, results: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """A step reads the speech that the job has made, or else the job's own recording."""
+    for result in reversed(results):
+        if "audio" in result:
+            return fields | {"audio": result["audio"]}
+    if not isinstance(first, AudioRequest):
+        raise FleetError("invalid_request", "It needs a recording or speech, and the job has none before it.")
+    return fields | {"audio": first.audio, "track": fields.get("track") or first.track}
 
 
 def planned_steps(first: Request) -> list[Request]:
@@ -42,7 +45,9 @@ def planned_steps(first: Request) -> list[Request]:
     planned = [first]
     for number, step in enumerate(first.then, start=1):
         try:
-            planned.append(step_request(first, [_GIVES.get(each.result, {"text": "a"}) for each in planned]))
+            planned.append(
+                step_request(first, [_STAND_INS.get(each.result, {"text": "a"}) for each in planned])
+            )
         except FleetError as error:
             raise FleetError(error.code, about_step(number, str(step["task"]), error.message)) from None
     return planned[1:]

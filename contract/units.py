@@ -37,10 +37,6 @@ class UnitSettings(Section):
     def built_in_voices(self) -> Sequence[str]:
         return ()
 
-    def locale_of(self, voice: str) -> str:
-        """A built-in voice's language, as far as its name tells, as in `en-us`."""
-        return voice.partition("-")[0].lower().replace("_", "-")
-
     def abilities(self) -> dict[str, Any]:
         """The optional fields of `UnitInfo`, as far as they are known without the model."""
         return {}

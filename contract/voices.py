@@ -26,6 +26,8 @@ OPENAI_VOICES = {
     "shimmer": "af_aoede",
     "verse": "am_puck",
 }
+#: Kokoro's locales, by a voice's first letter. Japanese and Mandarin would need other phonemisers.
+KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
 _MAX_LISTED = 10
 
 
@@ -128,3 +130,10 @@ def not_enrolled(name: str | None, enrolled: Iterable[str] = ()) -> FleetError:
     fault = "Name an enrolled voice" if name is None else f"No voice {name!r} is enrolled"
     hint = suggest(name or "", enrolled, 0.6) or ". Add one: speechfleet voices add NAME AUDIO"
     return FleetError("unknown_voice", fault + hint)
+
+
+def locale_of(voice: str) -> str | None:
+    """The locale in a built-in voice's name: `en-us` for Piper's `en_US-john-medium` and for Kokoro's `af_heart`."""
+    if piper := re.match(r"[a-z]{2,3}(_[A-Z]{2})?(?=-)", voice):
+        return piper[0].lower().replace("_", "-")
+    return KOKORO_LOCALES.get(voice[0]) if re.match(r".[fm]_", voice) else None

@@ -3,9 +3,7 @@
 Callers of those routes send fields that are meant for other servers. So one that can't be used is a warning.
 """
 
-import json
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -18,8 +16,9 @@ from speechfleet.client.options import Options
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import JSON_FIELDS, Priority, Request
+from speechfleet.contract.requests import Priority, Request
 from speechfleet.contract.results import JobWarning
+from speechfleet.contract.string_fields import decode_form_values
 from speechfleet.gateway.bodies import parse
 from speechfleet.gateway.calls import caller_of, settings_of
 from speechfleet.gateway.errors import refusal
@@ -51,26 +50,13 @@ class JobOptions(BaseModel):
         return options
 
 
-def with_json_read(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """For a form or a query, whose values are all text."""
-    read = dict(fields)
-    for name in fields.keys() & JSON_FIELDS:
-        with suppress(ValueError, RecursionError):
-            read[name] = json.loads(fields[name])
-    for name in fields.keys() & {"channel_names", "redact", "stop"}:
-        # One value may be the whole list.
-        if isinstance(fields[name], list) and len(fields[name]) == 1:
-            read[name] = fields[name][0]
-            with suppress(ValueError, RecursionError):
-                read[name] = json.loads(read[name]) if read[name].startswith("[") else read[name]
-    return read
-
-
 def read_query(call: HTTPConnection) -> dict[str, Any]:
     """A list is given as one value with commas, or by repeating its name."""
     given = [(name.removesuffix("[]"), value) for name, value in call.query_params.multi_items()]
     lists = {name: [value for other, value in given if other == name] for name in ("keywords", "redact")}
-    return with_json_read(dict(given)) | {name: ",".join(values) for name, values in lists.items() if values}
+    return decode_form_values(dict(given)) | {
+        name: ",".join(values) for name, values in lists.items() if values
+    }
 
 
 def one_language(language: str | None, languages: Sequence[str]) -> str | None:

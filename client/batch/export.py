@@ -17,14 +17,13 @@ from speechfleet.client.batch.rows import as_text
 from speechfleet.client.saving import whole_file
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
-from speechfleet.contract.results import Diarization, Result, Speech, Transcript
+from speechfleet.contract.results import Diarization, Result, Speech, Transcript, result_kind
 from speechfleet.host.text_files import read_text
 
 logger = logging.getLogger(__name__)
 
 _COLUMNS = ("file", "start", "end", "speaker", "text")
 _WITH_SEGMENTS = {".txt", ".srt", ".vtt", ".tsv", ".rttm"}
-_KINDS: dict[str, type[Result]] = {"sample_rate": Speech, "segments": Transcript, "turns": Diarization}
 
 #: Start, end, speaker and text.
 Row = tuple[float, float, str | None, str]
@@ -104,7 +103,7 @@ def _read(path: Path) -> list[Row] | str:
     try:
         with path.open("rb") as file:
             found: Any = json.loads(read_text(file, MAX_TRANSCRIPT_FILE_BYTES))
-        kind = next((kind for field, kind in _KINDS.items() if field in found), Result)
+        kind = result_kind(found)
         return _rows(kind.model_validate(found))
     except (OSError, ValueError, TypeError, RecursionError):
         return f"{path} can't be read as a result"

@@ -1,10 +1,8 @@
 """From a row and the batch's own options to a request."""
 
-import json
 import os
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,11 @@ from speechfleet.client.batch.folders import stamp_of
 from speechfleet.client.batch.rows import Row
 from speechfleet.client.options import AUDIO_PLACEHOLDER, check_priority
 from speechfleet.contract import requests
+from speechfleet.contract.chains import with_text_appended
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import JSON_FIELDS, LIST_FIELDS, REQUESTS, Priority, Request
+from speechfleet.contract.requests import REQUESTS, Priority, Request
+from speechfleet.contract.string_fields import markup_of, read_cell, read_json
 from speechfleet.host.text_files import read_job_text
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors, local_path
@@ -31,11 +31,6 @@ _BY_INPUT: dict[str, type[Request]] = {
     "messages": requests.GenerateRequest,
 }
 _FIELDS = {kind: frozenset(kind.model_fields) for kind in REQUESTS.values()}
-_SWITCHES = ("translate", "words", "split_channels", "diarize", "scores", "prefer_cache")
-#: A spreadsheet saves these in its user's language.
-_TRUTHS = dict.fromkeys(["wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"], True)
-_TRUTHS |= dict.fromkeys(["falsch", "faux", "falso", "onwaar", "falskt", "fałsz"], False)
-_FRACTIONS = ("speed", "temperature", "top_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -129,15 +124,15 @@ class Items:
             text = cells.pop("text", None)
             if text is None and "text_file" in cells:
                 text = _read_text(location := self.locate(cells.pop("text_file")))
-                shared = ({"markup": requests.markup_of(location)} if "markup" in own else {}) | shared
-        fields = shared | {name: _value(name, cell) for name, cell in cells.items() if name in own}
+                shared = ({"markup": markup_of(location)} if "markup" in own else {}) | shared
+        fields = shared | {name: read_cell(name, cell) for name, cell in cells.items() if name in own}
         if "payload" in own and "payload" not in cells and "text_file" in cells:
             text = _read_text(location := self.locate(cells.pop("text_file")))
-            fields["payload"] = _json("The file", text) if location.lower().endswith(".json") else text
+            fields["payload"] = read_json("The file", text) if location.lower().endswith(".json") else text
         elif text is not None and "text" in own:
             fields["text"] = text
         elif text is not None:
-            fields = requests.GenerateRequest.followed_by(fields, text) if text else fields | {"prompt": ""}
+            fields = with_text_appended(fields, text) if text else fields | {"prompt": ""}
         if self._has_captions and kind is requests.SpeakRequest:
             fields["words"] = True
         if "voices" in own and "voice" in cells:
@@ -162,29 +157,6 @@ class Items:
                 )
             self._kinds[unit] = found
         return self._kinds[unit]
-
-
-def _value(name: str, cell: str) -> Any:
-    if name in _SWITCHES:
-        return _TRUTHS.get(cell.lower(), cell)
-    if name in _FRACTIONS:
-        return cell.replace(",", ".")
-    if name == "stop" and not re.match(r'\[\s*["\]]', cell):
-        return cell
-    if name in LIST_FIELDS and not cell.startswith("["):
-        return [each.strip() for each in re.split(r"[,;\n]", cell) if each.strip()]
-    if name == "payload" and not cell.startswith(("{", "[")):
-        with suppress(FleetError):
-            return _json(name, cell)
-        return cell
-    return _json(name, cell) if name in (*LIST_FIELDS, *JSON_FIELDS) else cell
-
-
-def _json(name: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise FleetError("invalid_request", f"{name} is not valid JSON.") from None
 
 
 def _read_text(location: str) -> str:

@@ -18,13 +18,13 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract import requests
 from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import LIST_FIELDS
 from speechfleet.contract.status import JobInfo, State
+from speechfleet.contract.string_fields import LIST_FIELDS, decode_form_values
 from speechfleet.gateway.access_log import note
 from speechfleet.gateway.bodies import described, is_form, parse, parse_json, read_form, read_json
 from speechfleet.gateway.calls import client_of, find_job, fleet_of, settings_of, until_disconnect
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import JobOptions, with_json_read
+from speechfleet.gateway.fields import JobOptions
 from speechfleet.gateway.native.outputs import rendered
 from speechfleet.gateway.webhooks import shown
 from speechfleet.store.files.input_roots import is_within, may_be_within
@@ -55,7 +55,7 @@ async def submit(request: Request) -> Response:
     if not is_form(request):
         return await _accept(request, await read_json(request, JobForm), None)
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        fields = with_json_read(form.fields(LIST_FIELDS))
+        fields = decode_form_values(form.fields(LIST_FIELDS))
         return await _accept(request, parse(JobForm, parse_json(fields.pop("json", "")) | fields), form.file)
 
 

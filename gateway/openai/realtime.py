@@ -12,7 +12,7 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import is_deeper_than
+from speechfleet.contract.json_values import is_deeper_than
 from speechfleet.contract.results import Transcript
 from speechfleet.gateway.access_log import note
 from speechfleet.gateway.calls import client_of

@@ -12,13 +12,14 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from speechfleet.client import render
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.limits import MAX_JOB_REFERENCES
-from speechfleet.contract.requests import LIST_FIELDS, AlignRequest, TranscribeRequest
+from speechfleet.contract.requests import AlignRequest, TranscribeRequest
 from speechfleet.contract.results import Transcript, all_warnings
+from speechfleet.contract.string_fields import LIST_FIELDS, decode_form_values
 from speechfleet.gateway.aliases import unit_for
 from speechfleet.gateway.bodies import described, parse, read_form
 from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
 from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import JobAsked, one_language, read_job, with_json_read
+from speechfleet.gateway.fields import JobAsked, one_language, read_job
 from speechfleet.gateway.openai.transcripts import Shown, as_json, as_stream, hide_storage
 
 router = APIRouter()
@@ -73,7 +74,7 @@ async def translate(request: Request) -> Response:
 @router.post("/v1/align", openapi_extra=described(form=AlignForm))
 async def align(request: Request) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(AlignForm, with_json_read(form.fields()))
+        asked = parse(AlignForm, decode_form_values(form.fields()))
         fields = {
             "audio": AUDIO_PLACEHOLDER,
             "text": asked.text,
@@ -89,7 +90,7 @@ async def align(request: Request) -> Response:
 
 async def _listen(request: Request, task: str) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(TranscriptionForm, with_json_read(form.fields(_LISTS)))
+        asked = parse(TranscriptionForm, decode_form_values(form.fields(_LISTS)))
         job = _job(request, asked, task)
         call = await Call.send(request, TranscribeRequest, job.fields, job.options, form.audio)
     format, sent = asked.response_format, TranscribeRequest.parse(job.fields)

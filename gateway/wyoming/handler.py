@@ -26,7 +26,7 @@ from speechfleet.gateway.errors import refusal
 from speechfleet.gateway.live import session as live
 from speechfleet.gateway.live.utterances import TurnRules
 from speechfleet.gateway.openai.silence import RATE
-from speechfleet.gateway.wyoming.info import describe, locale_of
+from speechfleet.gateway.wyoming.info import describe, wyoming_locale
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ class Handler:
         name, aliases = asked and asked.name, self._client.blocking.settings.gateway.voice_aliases
         if asked and asked.language and not name:
             wanted = asked.language.replace("-", "_").lower()
-            locales = {each.name: locale_of(each).lower() for each in await self._client.voices.list()}
+            locales = {each.name: wyoming_locale(each).lower() for each in await self._client.voices.list()}
             able = [
                 each for each, own in locales.items() if own.partition("_")[0] == wanted.partition("_")[0]
             ]

@@ -1,16 +1,15 @@
 """What the fleet offers, as Wyoming describes it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 
-from speechfleet.contract.kinds import KOKORO_LOCALES, WHISPER_LANGUAGES
+from speechfleet.contract.kinds import WHISPER_LANGUAGES
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.units import UnitInfo
-from speechfleet.contract.voices import VoiceInfo
+from speechfleet.contract.voices import VoiceInfo, locale_of
 
 _VERSION = version("speechfleet")
 
@@ -22,20 +21,16 @@ def describe(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], unit: s
         for name, info in sorted(units.items(), key=lambda each: (each[0] != unit, each[0]))
         if TranscribeRequest.task in info.tasks
     ]
-    spoken = [TtsVoice(**_artifact(each.name), languages=[locale_of(each)]) for each in voices]
+    spoken = [TtsVoice(**_artifact(each.name), languages=[wyoming_locale(each)]) for each in voices]
     return Info(
         asr=[AsrProgram(**_artifact("speechfleet"), models=models)],
         tts=[TtsProgram(**_artifact("speechfleet"), voices=spoken, supports_synthesize_streaming=True)],
     )
 
 
-def locale_of(voice: VoiceInfo) -> str:
-    """Piper's and Kokoro's voices have it in their names. Any other is taken for English."""
-    if voice.unit and (found := re.match(r"[a-z]{2,3}_[A-Z]{2}(?=-)", voice.name)):
-        return found[0]
-    locale = (
-        KOKORO_LOCALES.get(voice.name[0], "en") if voice.unit and re.match(r".[fm]_", voice.name) else "en"
-    )
+def wyoming_locale(voice: VoiceInfo) -> str:
+    """As in `en_US`. An enrolled voice's name tells no locale, so it is taken for English."""
+    locale = (locale_of(voice.name) if voice.unit else None) or "en"
     language, _, region = locale.partition("-")
     return f"{language}_{region.upper()}" if region else language
 

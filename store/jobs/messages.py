@@ -17,9 +17,10 @@ from kombu.utils import json as celery_json
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from speechfleet.contract.errors import explain
+from speechfleet.contract.json_values import is_deeper_than
 from speechfleet.contract.limits import MAX_JOB_ID_CHARACTERS, MAX_JSON_DEPTH
 from speechfleet.contract.names import suggest
-from speechfleet.contract.requests import REQUESTS, CallRequest, is_deeper_than
+from speechfleet.contract.requests import REQUESTS, CallRequest
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis
 

@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.json_values import check_json
 from speechfleet.contract.limits import MAX_METADATA_BYTES
 from speechfleet.contract.names import fold
-from speechfleet.contract.requests import CallRequest, check_json
+from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import JobError, JobInfo, State, Timings
 from speechfleet.store import keys

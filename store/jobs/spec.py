@@ -9,6 +9,7 @@ from typing import Any, Self
 from kombu.utils import json as celery_json
 from pydantic import BaseModel
 
+from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import (
     REQUESTS,
@@ -75,7 +76,7 @@ class JobSpec(BaseModel):
         """The unit that runs first. That is `unit`, except for a transcript with speakers, which is diarized first."""
         if self.task == TranscribeRequest.task and any(map(self.fields.get, ("diarize", *SPEAKER_FIELDS))):
             with suppress(FleetError):  # The job's own unit then fails it.
-                if TranscribeRequest.parse(self.fields, self.previous).diarization:
+                if parse_chained(TranscribeRequest, self.fields, self.previous).diarization:
                     return DiarizeRequest.default_unit or ""
         return self.unit
 
@@ -91,6 +92,13 @@ class JobSpec(BaseModel):
         with suppress(FleetError, KeyError):
             return [step["task"] for step in CallRequest.parse({"then": self.fields["then"]}).then]
         return []
+
+    @property
+    def redacts(self) -> bool:
+        """Whether the job or any of its steps has `redact`. The fields may be invalid, and that still counts."""
+        then = self.fields.get("then")
+        steps = then if isinstance(then, list) else [then]
+        return any(isinstance(fields, dict) and fields.get("redact") for fields in (self.fields, *steps))
 
     @property
     def has_audio(self) -> bool:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from speechfleet.contract import CallResult, FleetError
+from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.requests import CallRequest, TranscribeRequest
 
 
@@ -45,10 +46,10 @@ def test_payload_must_be_json(payload):
 
 
 def test_previous_result_fills_only_what_is_missing():
-    assert TranscribeRequest.parse({}, [{"audio": "/a", "duration": 1}]).audio == "/a"
-    assert TranscribeRequest.parse({"audio": "/b"}, [{"audio": "/a"}]).audio == "/b"
-    assert CallRequest.parse({}, [{"text": "hi"}]).payload == {"text": "hi"}
-    assert CallRequest.parse({"payload": None}, [{"text": "hi"}]).payload is None
+    assert parse_chained(TranscribeRequest, {}, [{"audio": "/a", "duration": 1}]).audio == "/a"
+    assert parse_chained(TranscribeRequest, {"audio": "/b"}, [{"audio": "/a"}]).audio == "/b"
+    assert parse_chained(CallRequest, {}, [{"text": "hi"}]).payload == {"text": "hi"}
+    assert parse_chained(CallRequest, {"payload": None}, [{"text": "hi"}]).payload is None
 
 
 def test_payload_is_refused_before_it_is_too_deep_for_a_result():

@@ -8,7 +8,8 @@ import pytest
 
 from rig import until
 from rig.site import Site
-from speechfleet.contract.requests import JSON_FIELDS, REQUESTS
+from speechfleet.contract.requests import REQUESTS
+from speechfleet.contract.string_fields import JSON_FIELDS
 from speechfleet.store.jobs.messages import read_message
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.jobs.spec import JobSpec

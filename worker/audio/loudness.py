@@ -1,5 +1,6 @@
 """Finding sound and pauses by loudness alone, at a small share of a voice model's cost."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ class LoudnessActivity:
     """Voice activity for a model that writes nothing for noise. It drops only steady sound, and ranks the pauses."""
 
     def probabilities(self, samples: Samples) -> Samples:
-        count = -(-len(samples) // FRAME)
+        count = math.ceil(len(samples) / FRAME)
         if len(samples) < FRAME:
             return np.zeros(count, np.float32)
         # Under a loud hum, speech shows only in the differences between samples.

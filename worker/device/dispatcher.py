@@ -24,11 +24,11 @@ from speechfleet.worker.device.services import ChildServices
 from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
 from speechfleet.worker.jobs import messages
 from speechfleet.worker.jobs.messages import ToDevice
-from speechfleet.worker.jobs.models import model_label
 from speechfleet.worker.jobs.part import info_of
 from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.runner import JobRunner
 from speechfleet.worker.models.base import AnyModel
+from speechfleet.worker.models.loading import model_label
 
 #: The threads of one process share its GIL. More would prepare no faster, and would keep the device waiting.
 _MAX_THREADS = 8

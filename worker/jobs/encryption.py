@@ -19,7 +19,7 @@ from speechfleet.worker.jobs.errors import error_for
 _BLOCKS, _BLOCK_BYTES = 128, 2**18
 
 
-class RecordingSeal:
+class RecordingCipher:
     def __init__(self, source: Source, job_id: str) -> None:
         digest = hashlib.sha256(job_id.encode())
         with source.open() as file:
@@ -27,13 +27,13 @@ class RecordingSeal:
             for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
                 file.seek(start)
                 digest.update(file.read(_BLOCK_BYTES))
-        self._cipher = Fernet(base64.urlsafe_b64encode(digest.digest()))
+        self._fernet = Fernet(base64.urlsafe_b64encode(digest.digest()))
 
-    def close(self, value: Any) -> str:
-        return self._cipher.encrypt(json.dumps(value).encode()).decode()
+    def encrypt(self, value: Any) -> str:
+        return self._fernet.encrypt(json.dumps(value).encode()).decode()
 
-    def open(self, sealed: str) -> Any:
+    def decrypt(self, encrypted: str) -> Any:
         try:
-            return json.loads(self._cipher.decrypt(sealed))
+            return json.loads(self._fernet.decrypt(encrypted))
         except InvalidToken:
             raise error_for("changed") from None

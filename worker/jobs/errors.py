@@ -85,7 +85,7 @@ def job_error(claim: Claim, fault: Fault) -> JobError:
     if fault.frames is not None:
         # Only the frames are logged, since an exception's text may quote the job's input.
         logger.error("Job %s raised %s at:\n%s", record.job_id, fault.name, fault.frames, extra=about(claim))
-        is_private = record.step_task == TranscribeRequest.task and "redact" in str(record.spec.fields)
+        is_private = record.step_task == TranscribeRequest.task and record.spec.redacts
         message = fault.name if is_private else message.encode(errors="backslashreplace").decode()
     message = about_step(record.step, record.step_task, message) if record.step else message
     return JobError(code=fault.code, message=message[:_MAX_MESSAGE])

@@ -10,8 +10,7 @@ from redis import RedisError
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import find_unit
-from speechfleet.contract.requests import TranscribeRequest
-from speechfleet.contract.results import Result, Transcript
+from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import ENDED
 from speechfleet.store.fleet.config import read_config
@@ -19,13 +18,13 @@ from speechfleet.store.jobs.leases import Leases, PutBack
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.jobs.errors import Fault, about, error_for, needing_extra
+from speechfleet.worker.jobs.errors import Fault, about, error_for
 from speechfleet.worker.jobs.messages import HasMore, Prepared
-from speechfleet.worker.jobs.models import mixed_models
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
 from speechfleet.worker.jobs.part import Part
+from speechfleet.worker.jobs.postprocessing import ResultContext, postprocess
 from speechfleet.worker.jobs.processors import LoadedUnit, Processors
 from speechfleet.worker.jobs.retry_policy import postponement
 from speechfleet.worker.jobs.time_limits import long_limit
@@ -85,7 +84,7 @@ def _run(part: Part, services: Services) -> None:
     # Prepare, and submit.
     unit = services.processors.wait_for(part)
     processor = unit.processor
-    values = processor.load(job.unseal(claim.values))
+    values = processor.load(job.decrypt(claim.values))
     share = job.read(part, opened, processor)
     place = share.place if share else "last"
     items = _submit(part, job, processor.prepare(plan.request, share, tuple(values)), place)
@@ -99,7 +98,7 @@ def _run(part: Part, services: Services) -> None:
         if is_last and ends_here and not values and not job.has_listener:
             unlogged = streamed
         else:
-            saved = job.seal(processor.dump([output.value for output in outputs]))
+            saved = job.encrypt(processor.dump([output.value for output in outputs]))
             progress = plan.share * outputs[-1].progress
             args = (claim.lease, progress, len(values), saved, streamed, unit.label)
             if refusal := services.leases.report(*args, last=is_last and ends_here):
@@ -194,25 +193,18 @@ def _all_values(part: Part, job: OpenJob, unit: LoadedUnit, count: int, services
     for saved in Parts(services.redis).values(part.claim.lease.job_id, count):
         if saved is None:
             raise FleetError("unit_failed", "Redis has lost a finished part. Send the job again.")
-        values += unit.processor.load(job.unseal(saved))
+        values += unit.processor.load(job.decrypt(saved))
     return values
 
 
 def _result(
     part: Part, job: OpenJob, unit: LoadedUnit, share: Any, values: Sequence[Any], services: Services
 ) -> Result:
-    claim, request = part.claim, job.plan.request
-    result = unit.processor.finalize(request, share, values)
+    claim = part.claim
+    result = unit.processor.finalize(job.plan.request, share, values)
     if not job.plan.ends_step:
         return result
     is_whole_job = claim.lease.part == 0 and (share is None or share.place == "last")
-    if not is_whole_job or claim.values or claim.record.has_advanced:
-        # Other workers may have had a share in it.
-        warnings = mixed_models(Records(services.redis), claim.lease.job_id, part.unit, unit.label)
-        result = result.model_copy(update={"warnings": [*result.warnings, *warnings]})
-    if isinstance(request, TranscribeRequest) and request.redact:
-        with needing_extra():
-            from speechfleet.worker.text.redaction.transcripts import redact
-        assert isinstance(result, Transcript)
-        return redact(result, request.redact)
-    return result
+    is_one_workers = is_whole_job and not claim.values and not claim.record.has_advanced
+    other_models = [] if is_one_workers else Records(services.redis).models(claim.lease.job_id)
+    return postprocess(result, ResultContext(job.plan.request, [(part.unit, unit.label), *other_models]))

@@ -33,11 +33,11 @@ class OpenJob:
         """The part's share of the input, as the processor takes it."""
         return opened
 
-    def seal(self, values: list[Any]) -> list[Any]:
+    def encrypt(self, values: list[Any]) -> list[Any]:
         """The values as Redis may have them."""
         return values
 
-    def unseal(self, saved: Sequence[Any]) -> Sequence[Any]:
+    def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:
         return saved
 
     def finish(self, part: Part) -> None:

@@ -43,7 +43,7 @@ class OpenRecording(OpenJob):
         self._reader: PartReader | None = None
         self._warnings: list[JobWarning] = []
         self._speakers: FoundSpeakers | None = None
-        self._seal: Any = None
+        self._cipher: Any = None
 
     @property
     def is_shareable(self) -> bool:
@@ -59,7 +59,7 @@ class OpenRecording(OpenJob):
             limit = load_limit(self._settings.units[part.unit])
             part.slow_work(partial(self._open_once, part.claim), limit, self._input.waits_for)
         # Here, so that a recording which has changed fails before a model is loaded for it.
-        self.unseal(part.claim.values[:1])
+        self.decrypt(part.claim.values[:1])
         return voices
 
     def read(self, part: Part, opened: list[Speaker], processor: AnyProcessor) -> AudioPart:
@@ -81,11 +81,11 @@ class OpenRecording(OpenJob):
             job_key, number, reader.source, excerpt, part.run_model, opened, self._speakers, names
         )
 
-    def seal(self, values: list[Any]) -> list[Any]:
-        return list(map(self._seal.close, values)) if self._seal else values
+    def encrypt(self, values: list[Any]) -> list[Any]:
+        return list(map(self._cipher.encrypt, values)) if self._cipher else values
 
-    def unseal(self, saved: Sequence[Any]) -> Sequence[Any]:
-        return list(map(self._seal.open, saved)) if self._seal else saved
+    def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:
+        return list(map(self._cipher.decrypt, saved)) if self._cipher else saved
 
     def finish(self, part: Part) -> None:
         assert self._reader
@@ -102,10 +102,10 @@ class OpenRecording(OpenJob):
             if self._reader is None:
                 reader = self._open_reader(claim, files)
                 self._speakers = self._found_speakers(claim)
-                if self.plan.is_sealed:
+                if self.plan.is_encrypted:
                     with needing_extra():
-                        from speechfleet.worker.jobs.encryption import RecordingSeal
-                    self._seal = RecordingSeal(reader.source, claim.lease.job_id)
+                        from speechfleet.worker.jobs.encryption import RecordingCipher
+                    self._cipher = RecordingCipher(reader.source, claim.lease.job_id)
                 self._reader, self._files = reader, files.pop_all()
 
     def _open_reader(self, claim: Claim, files: ExitStack) -> PartReader:

@@ -4,7 +4,7 @@ from functools import cached_property, partial
 
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.script import Script
-from speechfleet.contract.voices import choose_built_in
+from speechfleet.contract.voices import choose_built_in, locale_of
 from speechfleet.store.files.outputs import Outputs
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.worker.jobs.errors import error_for, needing_extra
@@ -55,6 +55,6 @@ class OpenText(OpenJob):
         """A built-in voice that speaks it, of this unit if it has one."""
         for each in (self._settings.units[unit], *self._settings.units.values()):
             for voice in each.built_in_voices:
-                if each.locale_of(voice).partition("-")[0] == language:
+                if (locale_of(voice) or "").partition("-")[0] == language:
                     return voice
         return None

@@ -6,6 +6,7 @@ A transcript with speakers takes two units, the diarizer first.
 from dataclasses import dataclass
 from typing import Any
 
+from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import REQUESTS, AudioRequest, DiarizeRequest, Request, TranscribeRequest
 from speechfleet.contract.settings import Settings
@@ -40,7 +41,7 @@ class Plan:
     share: float
     reached: float
     #: Whether the job redacts, so that nothing which this unit hears may be saved in the clear.
-    is_sealed: bool
+    is_encrypted: bool
 
     @property
     def ends_step(self) -> bool:
@@ -50,7 +51,7 @@ class Plan:
     @property
     def is_streamed(self) -> bool:
         """Whether its outputs go to the job's log."""
-        return not (self.earlier or self.is_sealed)
+        return not (self.earlier or self.is_encrypted)
 
 
 def _first_request(record: Record) -> Request:
@@ -63,7 +64,7 @@ def _first_request(record: Record) -> Request:
         for task, fields in steps
     ):
         raise Postponed(1, TOO_NEW)
-    return REQUESTS[spec.task].parse(spec.fields, spec.previous)
+    return parse_chained(REQUESTS[spec.task], spec.fields, spec.previous)
 
 
 def plan_of(redis: Redis, settings: Settings, record: Record) -> Plan:
@@ -77,7 +78,7 @@ def plan_of(redis: Redis, settings: Settings, record: Record) -> Plan:
     if speakers and not record.has_advanced:
         recogniser = read_config(redis, settings).unit_for(step, None if number else record.spec.unit)
         own, reached = share * _DIARIZER_SHARE, (number + _DIARIZER_SHARE) * share
-        return Plan(record.spec, step, speakers, earlier, recogniser, "", own, reached, is_sealed=False)
+        return Plan(record.spec, step, speakers, earlier, recogniser, "", own, reached, is_encrypted=False)
     next_unit, next_task = None, ""
     if following := planned[number:]:
         fleet = read_config(redis, settings)
@@ -86,8 +87,10 @@ def plan_of(redis: Redis, settings: Settings, record: Record) -> Plan:
         next_unit, next_task = fleet.unit_for(diarization) if diarization else units[0], following[0].task
     own = share * (1 - _DIARIZER_SHARE) if speakers else share
     redacts = any(isinstance(each, TranscribeRequest) and each.redact for each in (first, *planned))
-    is_sealed = redacts and isinstance(step, AudioRequest)
-    return Plan(record.spec, step, step, earlier, next_unit, next_task, own, (number + 1) * share, is_sealed)
+    is_encrypted = redacts and isinstance(step, AudioRequest)
+    return Plan(
+        record.spec, step, step, earlier, next_unit, next_task, own, (number + 1) * share, is_encrypted
+    )
 
 
 def _diarization(request: Request) -> DiarizeRequest | None:

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from speechfleet.contract.kinds import KINDS
-from speechfleet.contract.units import UnitSettings
+from speechfleet.contract.units import ModelSettings, UnitSettings
 from speechfleet.worker.models.base import AnyModel, LoadContext
+from speechfleet.worker.models.runtime.hub import cached_commit
 
 
 def import_engine(settings: UnitSettings) -> None:
@@ -24,6 +25,13 @@ def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
 def load_unit(settings: UnitSettings, context: LoadContext) -> AnyModel:
     model: AnyModel = _resolve(KINDS[settings.kind].unit)(settings, context)
     return model
+
+
+def model_label(unit: UnitSettings) -> str:
+    """The model's name, with its commit where that is known: a branch may be at another commit on each worker."""
+    if isinstance(unit, ModelSettings) and (commit := cached_commit(unit.model, unit.revision)):
+        return f"{unit.title}@{commit}"
+    return unit.title
 
 
 def _resolve(name: str) -> Any:

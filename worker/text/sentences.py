@@ -4,6 +4,7 @@ Workers of one job must agree on the seams between its parts, so `_kind` belongs
 lines apply only within a part.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from enum import IntEnum
@@ -73,7 +74,7 @@ def cuts(text: str, start: int, end: Cut, most: int) -> Iterator[Cut]:
     for cut in [*inside, end] if start < end.at else []:
         while (length := cut.at - start) > most:
             # As near to even shares as it can, so that no word is left alone at the end.
-            share = length // -(-length // most)
+            share = length // math.ceil(length / most)
             best = _best_cut(text, start + share, share * 3 // 4, start + most)
             yield best
             start = best.at

@@ -1,5 +1,6 @@
 """Speaker embeddings."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -81,7 +82,7 @@ class Ge2e(Embedder):
         sounds = list(each(self._level, sounds))
         counts = (len(sound) // HOP for sound in sounds)
         starts = [
-            np.linspace(0, count - ge2e.FRAMES, -(-count // ge2e.FRAMES)).astype(int).tolist()
+            np.linspace(0, count - ge2e.FRAMES, math.ceil(count / ge2e.FRAMES)).astype(int).tolist()
             for count in counts
         ]
         if self._batched:

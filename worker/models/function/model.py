@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.json_values import check_json
 from speechfleet.contract.kinds import FunctionSettings
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
-from speechfleet.contract.requests import CallRequest, check_json
+from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.results import CallResult
 from speechfleet.host.settings_loader import config_path
 from speechfleet.worker.models.base import LoadContext, Model, Output, Processor

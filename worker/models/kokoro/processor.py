@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechfleet.contract.kinds import KokoroSettings
-from speechfleet.contract.voices import blend_of
+from speechfleet.contract.voices import KOKORO_LOCALES, blend_of
 from speechfleet.worker.models.kokoro import phonemes
 from speechfleet.worker.models.kokoro.files import voice_file
 from speechfleet.worker.models.synthesis.processor import SpeechProcessor
@@ -40,7 +40,7 @@ class KokoroProcessor(SpeechProcessor):
         paths = tuple(voice_file(self._settings, name, part.announce) for name in names)
         part.announce("", None)
         stamp = " ".join(f"{path}@{path.stat().st_mtime_ns}" for path in paths)
-        locale = self._settings.locale_of(names[0])
+        locale = KOKORO_LOCALES[names[0][0]]
         alphabet = Alphabet(
             locale, partial(phonemes.from_text, locale), partial(phonemes.from_ipa, locale), self._ids
         )

@@ -11,6 +11,7 @@ from torch.nn import functional
 from speechfleet.worker.models.kokoro.checkpoint import Checkpoint
 from speechfleet.worker.models.kokoro.convolutions import Convolution, FastConvolution, Upsampling
 from speechfleet.worker.models.kokoro.layers import Lengths, StyleBlock, StyleNorm
+from speechfleet.worker.models.runtime.padding import round_up
 
 RATE, FRAME = 24_000, 600
 _DECODER = "/decoder/decoder"
@@ -54,7 +55,7 @@ class SnakeLayer:
         (rows, steps, channels), clear = x.shape, batch.lengths.clear
         reach, multiple = self._convolution.reach, self._convolution.multiple
         runs = batch.cores.count * math.ceil(steps / batch.cores.count / _HOST_STEPS) if x.is_cpu else 1
-        size = math.ceil(steps / runs / multiple) * multiple
+        size = round_up(steps / runs, multiple)
 
         def run(start: int) -> Tensor:
             origin, end = start - reach // 2, min(start + size, steps)

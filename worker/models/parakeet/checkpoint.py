@@ -93,7 +93,7 @@ class Checkpoint(SavedModel):
 
     def frames_in(self, samples: int) -> int:
         """The encoder's, for a window of this many samples."""
-        return -(-(samples // self.features.hop_length) // self.shape.encoder.stride)
+        return math.ceil(samples // self.features.hop_length / self.shape.encoder.stride)
 
     def mel_filters(self) -> Samples:
         """Bands by frequencies."""

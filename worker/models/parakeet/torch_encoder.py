@@ -17,6 +17,7 @@ from speechfleet.worker.models.parakeet.checkpoint import (
     Checkpoint,
     EncoderShape,
 )
+from speechfleet.worker.models.runtime.padding import round_up
 from speechfleet.worker.models.runtime.torch_layers import Linear, TorchWeights, join_heads, split_heads
 from speechfleet.worker.models.runtime.torch_mel import TorchMel, stack_sounds
 
@@ -135,7 +136,7 @@ class Encoder:
     def embed(self, windows: Sequence[Samples]) -> tuple[Tensor, Tensor]:
         """Windows by frames by what the conformer reads, and a column with each window's number of frames."""
         hop, step = self._features.hop_length, _ALIGNMENT * self._shape.stride
-        frames = -(-(max(map(len, windows)) // hop) // step) * step
+        frames = round_up(max(map(len, windows)) // hop, step)
         sound = stack_sounds(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
         # A copy from pinned memory doesn't wait for the GPU, so the next group is queued while this one runs.
         is_gpu = self._device.type == "cuda"

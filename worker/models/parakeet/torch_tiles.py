@@ -13,6 +13,7 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Shape
 from speechfleet.worker.models.parakeet.torch_encoder import Encoder
 from speechfleet.worker.models.runtime.cuda_graphs import StepGraphs
+from speechfleet.worker.models.runtime.padding import round_up
 
 TILE_FRAMES = (512, 2048, 6144)
 #: A row's frames are a multiple of this.
@@ -20,7 +21,7 @@ _ROW_STEP = 32
 
 
 def row_length(frames: int) -> int:
-    return -(-frames // _ROW_STEP) * _ROW_STEP
+    return round_up(frames, _ROW_STEP)
 
 
 class TiledEncoder:

@@ -1,5 +1,6 @@
 """The processor that every kind that speaks shares: a text in, as sentences, and one audio file out."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +115,8 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
     ) -> Iterator[tuple[Cut, Phonemes]]:
         """An utterance that grows too long when spelt out is cut again."""
         for end in ends:
-            chunks = -(-len((phonemes := read(start, end.at)).symbols) // self.max_symbols)
+            phonemes = read(start, end.at)
+            chunks = math.ceil(len(phonemes.symbols) / self.max_symbols)
             if chunks > 1 and (length := end.at - start) > _MIN_CHARACTERS:
                 # To a third of the model's limit, since its memory grows with an utterance's length.
                 most = max(_MIN_CHARACTERS, length // (3 * chunks))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.runtime.padding import round_up
 from speechfleet.worker.models.runtime.torch_layers import attend
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.features import POSITIONS
@@ -20,7 +21,7 @@ from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 def aligned(length: int) -> int:
     """Fused attention copies a bias whose rows are no multiple of this."""
-    return -(-length // 16) * 16
+    return round_up(length, 16)
 
 
 SOUND_POSITIONS = aligned(POSITIONS)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rig.chat import SMOL, STORY, run_out_of_memory, tiny_chat
 from rig.units import Work, load, run
 from speechfleet.contract import FleetError
+from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.scheduler.policy.batch_size import BatchSize
@@ -372,7 +373,7 @@ def test_messages_reach_the_template_as_turns(tmp_path):
     unit = load(tiny_chat(tmp_path, template=template + "{{ m.role[0] }}:{{ m.content }}{% endfor %}"), "llm")
     turns = [("developer", "A"), ("user", [{"type": "text", "text": "B"}]), ("assistant", "C"), ("user", "D")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    request = GenerateRequest.parse({"messages": messages}, [{"text": "E"}])
+    request = parse_chained(GenerateRequest, {"messages": messages}, [{"text": "E"}])
     assert unit._chat.decode(unit._chat.encode(request.conversation)[0]) == "s:Au:Ba:Cu:D\n\nE"
     with pytest.raises(FleetError, match="invalid_request: The model's template refuses these messages: who"):
         generate(unit, None, messages=messages[2:])
