@@ -8,21 +8,22 @@ from speechfleet.contract.sizes import format_size
 
 
 def check_capacity(settings: Settings, served: Sequence[str], sizes: Mapping[str, int]) -> None:
-    """`sizes` has the units whose size is known from an earlier load."""
+    """`sizes` has the bytes of each unit that has been loaded before. The other units count as empty."""
     residency = settings.residency
     staying = [name for name in served if settings.units[name].pin or settings.units[name].min_warm]
     others = [name for name in served if name not in staying]
-    held = sum(sizes.get(name, 0) for name in staying)
+    staying_bytes = sum(sizes.get(name, 0) for name in staying)
     slots = residency.max_units if residency.coload else 1
     if slots and len(staying) + bool(others) > slots:
         limit = f"max_units = {slots}" if residency.coload else "coload = false"
         crowded = others or staying[slots:]
-    elif residency.max_bytes and held:
-        limit = f"max_bytes = {format_size(residency.max_bytes)}, of which they take {format_size(held)},"
-        crowded = [
-            name for name in others if residency.max_bytes - held < sizes.get(name, 0) <= residency.max_bytes
-        ]
-        crowded = (others or staying) if held > residency.max_bytes else crowded
+    elif residency.max_bytes and staying_bytes:
+        limit = f"max_bytes = {format_size(residency.max_bytes)}, of which they take {format_size(staying_bytes)},"
+        free_bytes = residency.max_bytes - staying_bytes
+        if free_bytes < 0:
+            crowded = others or staying
+        else:
+            crowded = [name for name in others if free_bytes < sizes.get(name, 0) <= residency.max_bytes]
     else:
         return
     if crowded:

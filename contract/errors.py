@@ -4,10 +4,10 @@ from pydantic import ValidationError
 
 
 class FleetError(Exception):
-    """The root error. Its `args` are `(code, message)`, which is what a bare Celery producer sees."""
+    """The root of all the project's errors. A bare Celery producer sees its `args`, which are `(code, message)`."""
 
     def __init__(self, code: str, message: str) -> None:
-        # A file's name may hold bytes that are not text, and a message must survive JSON.
+        # A file name in the message may hold undecodable bytes, which JSON can't carry.
         message = message.encode(errors="backslashreplace").decode()
         super().__init__(code, message)
         self.code = code
@@ -30,10 +30,11 @@ class JobRefused(FleetError):
 
 
 class FleetBusy(JobRefused):
-    """A limit of admission held the job back for longer than the producer would wait, or a key is at a quota."""
+    """Admission held the job back for longer than the producer would wait, or the caller's key has reached a quota."""
 
-    #: The quota's name, and the seconds after which another try may pass it.
+    #: The name of the quota that refused the job, if one did.
     quota: str | None = None
+    #: The seconds after which another try may be accepted.
     retry_after: float = 0
 
 
@@ -46,7 +47,7 @@ class JobCancelled(FleetError):
 
 
 class UnknownJob(FleetError):
-    """No record has this id."""
+    """No job with this id has a record: the id is wrong, or the record has expired."""
 
 
 class WaitTimeout(FleetError, TimeoutError):
@@ -57,7 +58,7 @@ def explain(error: ValidationError) -> str:
     """Say what pydantic refused without quoting the input, which may be a secret or a user's text."""
     faults = []
     for fault in error.errors():
-        place = ".".join(str(step) for step in fault["loc"])
+        place = ".".join(str(key) for key in fault["loc"])
         reason = fault["msg"].removeprefix("Value error, ")
         faults.append(f"{place}: {reason}" if place else reason)
     return "; ".join(faults)

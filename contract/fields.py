@@ -9,29 +9,32 @@ from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError
 
 
-def _device(device: str) -> str:
+def _check_device(device: str) -> str:
     device = device.strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
         raise ValueError(f"{device!r} is not a device; use auto, cpu, cuda, cuda:1 or mps")
     return device
 
 
-def _within_limit(text: Any, info: ValidationInfo) -> str:
+def _check_text(text: Any, info: ValidationInfo) -> str:
     if not isinstance(text, str):
         raise ValueError("must be text")
-    if len(text) > (most := limits.MAX_TEXT_CHARACTERS):
+    limit = limits.MAX_TEXT_CHARACTERS
+    if len(text) > limit:
         raise FleetError(
-            "too_large", f"{info.field_name} has {len(text):,} characters; the limit is {most:,}. Split it."
+            "too_large", f"{info.field_name} has {len(text):,} characters; the limit is {limit:,}. Split it."
         )
-    # Half an emoji, as JavaScript leaves when it cuts a string.
+    # JavaScript leaves a lone surrogate when it cuts a string inside an emoji, and UTF-8 can't encode one.
     return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 
-AnyText = Annotated[str, BeforeValidator(_within_limit)]
-Device = Annotated[str, AfterValidator(_device)]
+AnyText = Annotated[str, BeforeValidator(_check_text)]
+Device = Annotated[str, AfterValidator(_check_device)]
 Count = Annotated[int, Field(ge=0)]
 Duration = Annotated[float, Field(ge=0, le=1e9)]
 
 
 class Section(BaseModel):
+    """A table of the settings."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -14,23 +14,23 @@ _POLICIES = (
 )
 
 
-def _policy(value: Any) -> str:
+def _read_policy(value: Any) -> str:
     if (policy := _POLICIES.get(str(value).strip().lower())) is None:
         raise ValueError(f"must be on, off or adaptive, not {str(value)[:40]!r}")
     return policy
 
 
-CachePolicy = Annotated[Literal["on", "off", "adaptive"], BeforeValidator(_policy)]
+CachePolicy = Annotated[Literal["on", "off", "adaptive"], BeforeValidator(_read_policy)]
 
 
 class Fragment(BaseModel):
-    """The next characters of an answer."""
+    """The next characters of a chat model's answer, as it streams."""
 
     text: str
 
 
-def _joined(content: Any) -> Any:
-    """OpenAI's API also takes a message as a list of parts."""
+def _join_parts(content: Any) -> Any:
+    """OpenAI's API also takes a message's content as a list of parts."""
     if not isinstance(content, list):
         return content
     for part in content:
@@ -41,16 +41,16 @@ def _joined(content: Any) -> Any:
 
 
 class Message(BaseModel):
-    """One turn of a conversation."""
+    """One message of a conversation with a chat model."""
 
     model_config = ConfigDict(frozen=True)
 
     role: Literal["system", "user", "assistant"]
-    content: Annotated[AnyText, BeforeValidator(_joined)]
+    content: Annotated[AnyText, BeforeValidator(_join_parts)]
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, given: Any) -> Any:
+    def _refuse_tools_and_audio(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         if given.get("role") in ("tool", "function"):
@@ -61,12 +61,14 @@ class Message(BaseModel):
         return given | {"role": "system"} if given.get("role") == "developer" else given
 
 
-def _listed(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) and stop else stop or []
+def _as_list(stop: Any) -> Any:
+    if not stop:
+        return []
+    return [stop] if isinstance(stop, str) else stop
 
 
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]],
     Field(max_length=limits.MAX_STOPS),
-    BeforeValidator(_listed),
+    BeforeValidator(_as_list),
 ]

@@ -1,4 +1,4 @@
-"""The gateway's named keys, and whom a client acts for."""
+"""The gateway's named API keys, their quotas, and the caller that a key stands for."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pydantic import Field, StringConstraints, model_validator
 from speechfleet.contract.fields import Count, Section
 from speechfleet.contract.requests import Priority
 
-#: The most urgent first.
+#: The priorities, from the most urgent to the least.
 PRIORITY_ORDER: tuple[Priority, ...] = get_args(Priority)
 
 Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -21,7 +21,7 @@ def key_digest(key: str | bytes) -> bytes:
 
 
 class Quotas(Section):
-    """Zero turns one off."""
+    """The limits on one API key. A limit of zero is off."""
 
     max_active: Count = 0
     requests_per_minute: Count = 0
@@ -47,20 +47,20 @@ class KeySettings(Quotas):
 
 @dataclass(frozen=True)
 class Caller:
-    """By default, whoever has Redis or one of `api_keys`: no name, and every right."""
+    """Who sends a request. The defaults, no name and every right, are for a client on Redis and for `api_keys`."""
 
-    #: Its key's name, which owns the jobs and voices that it makes.
+    #: The API key's name, which is recorded as the owner of the caller's jobs and voices.
     name: str | None = None
     is_admin: bool = True
     quotas: Quotas = Quotas()  # noqa: RUF009  (frozen)
 
     @property
     def scope(self) -> str | None:
-        """The one owner whose jobs it sees. None if it sees all."""
+        """The only owner whose jobs the caller may see. None for an admin, who sees all."""
         return None if self.is_admin else self.name
 
     def at_most(self, priority: Priority) -> Priority:
-        """For a priority that the caller didn't choose."""
+        """Lower a default priority to the highest that the caller's key allows."""
         return max(priority, self.quotas.max_priority, key=PRIORITY_ORDER.index)
 
 

@@ -48,10 +48,13 @@ class WhisperSettings(ModelSettings):
         return engine
 
     def abilities(self) -> dict[str, Any]:
-        is_whole = re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model)
         is_english = re.fullmatch(r"(openai|distil-whisper)/[\w-]+\.en", self.model)
-        is_cut = is_english or re.fullmatch(r"openai/whisper-[\w-]+-turbo|distil-whisper/.+", self.model)
-        translates = True if is_whole else False if is_cut else None
+        is_distilled = re.fullmatch(r"openai/whisper-[\w-]+-turbo|distil-whisper/.+", self.model)
+        translates = None
+        if re.fullmatch(r"openai/whisper-(tiny|base|small|medium|large(-v\d)?)", self.model):
+            translates = True
+        elif is_english or is_distilled:
+            translates = False
         return {"languages": ["en"] if is_english else WHISPER_LANGUAGES, "translates": translates}
 
 
@@ -103,7 +106,7 @@ class PipelineSettings(ModelSettings):
         return {"translates": False}
 
 
-_PIPELINE = Kind(
+_TRANSFORMERS = Kind(
     "transformers",
     PipelineSettings,
     [requests.TranscribeRequest],
@@ -171,7 +174,7 @@ _PIPER = Kind(
     "piper.model:PiperModel",
     fetch="piper.model:fetch_voices",
     engines=dict.fromkeys(("cpu", "cuda"), ("onnxruntime",)),
-    # The usual build of ONNX Runtime has only the CPU.
+    # Piper stays on the CPU by default, since the usual build of ONNX Runtime has no GPU support.
     default_device="cpu",
     extra="piper",
     built_in={
@@ -197,7 +200,7 @@ class KokoroSettings(SpeakingSettings):
 
     @property
     def built_in_voices(self) -> Sequence[str]:
-        """A folder's own, where it can be read."""
+        """The voices in `voices_dir`, if that is set and can be read, and otherwise the model's stock voices."""
         found = []
         with suppress(OSError):
             found = [path.stem for path in self.voices_dir.glob("*.bin")] if self.voices_dir else []
@@ -221,7 +224,7 @@ _KOKORO = Kind(
 
 
 class CloneSettings(SpeakingSettings):
-    #: Unset, it is the one that the model's processor names.
+    #: The audio codec's repository. It defaults to the one that the model's own configuration names.
     codec: str | None = Field(default=None, min_length=1)
     codec_revision: str | None = None
     language: _Locale = "en-us"
@@ -290,7 +293,7 @@ _FUNCTION = Kind(
 
 KINDS = {
     kind.name: kind
-    for kind in (_WHISPER, _PARAKEET, _PIPELINE, _CTC, _DIARIZE, _PIPER, _KOKORO, _CLONE, _LLM, _FUNCTION)
+    for kind in (_WHISPER, _PARAKEET, _TRANSFORMERS, _CTC, _DIARIZE, _PIPER, _KOKORO, _CLONE, _LLM, _FUNCTION)
 }
 BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
     name: {"kind": kind.name, **table} for kind in KINDS.values() for name, table in kind.built_in.items()
@@ -298,21 +301,22 @@ BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
 
 
 def unit_keys() -> dict[str, Any]:
-    """The type of each key that any kind's table may have."""
+    """The type of each key that a `[units.NAME]` table of any kind may have."""
     return {
         key: field.annotation for kind in KINDS.values() for key, field in kind.settings.model_fields.items()
     }
 
 
 def read_unit(table: Any) -> UnitSettings:
-    """A unit's table, as its kind's settings. Raises ValueError."""
+    """Validate a `[units.NAME]` table as the settings of its kind. Raises ValueError."""
     if not isinstance(table, Mapping):
         return UnitSettings.model_validate(table)
-    if (kind := KINDS.get(name := str(table.get("kind")))) is None:
+    name = str(table.get("kind"))
+    if (kind := KINDS.get(name)) is None:
         raise ValueError(f"the kind {name!r} is not one of {', '.join(KINDS)}{suggest(name, KINDS, 0.6)}")
     own = kind.settings.model_fields
-    for key in sorted(table.keys() - own.keys()):
-        raise ValueError(f"a {name} unit has no {key!r}")
+    if unknown := table.keys() - own.keys():
+        raise ValueError(f"a {name} unit has no {min(unknown)!r}")
     for key in own:
         if own[key].is_required() and not table.get(key):
             raise ValueError(f"a {name} unit needs {'' if key.endswith('s') else 'a '}{key!r}")
@@ -320,7 +324,7 @@ def read_unit(table: Any) -> UnitSettings:
 
 
 def describe_kind(name: str) -> UnitInfo:
-    """A unit of which only the kind is known."""
+    """What a producer can know of a unit from its kind alone, without its settings."""
     return UnitInfo(kind=name, tasks=[each.task for each in KINDS[name].tasks] if name in KINDS else [])
 
 

@@ -4,7 +4,7 @@ import re
 
 from speechfleet.contract.names import suggest
 
-#: Javanese has the code that Whisper gave it.
+#: Javanese is `jw`, as in Whisper, although ISO 639-1 has `jv`.
 _ENGLISH_NAMES = """
 aa:afar ab:abkhazian ae:avestan af:afrikaans ak:akan am:amharic an:aragonese ar:arabic as:assamese av:avaric
 ay:aymara az:azerbaijani ba:bashkir be:belarusian bg:bulgarian bi:bislama bm:bambara bn:bengali bo:tibetan
@@ -41,7 +41,7 @@ WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 
 def language_code(language: str) -> str | None:
-    """The code for `de`, `German` or `de-AT`. None, for `auto` or a blank, asks for detection."""
+    """The code for a language given as `de`, `German` or `de-AT`. `auto` or a blank gives None, to detect it."""
     name = "-".join(language.lower().replace("_", " ").split())
     if name in ("", "auto"):
         return None

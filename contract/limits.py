@@ -4,7 +4,7 @@ from speechfleet.contract.errors import FleetError
 
 MAX_AUDIO_BYTES = 5 * 10**9
 MAX_AUDIO_SECONDS = 24 * 3600
-#: A part's usual length. All workers of a job must agree on it, so changing it changes the record format.
+#: A recording is split into parts of about this length. Half-done jobs depend on it, so it is a stored format.
 PART_SECONDS = 60
 MAX_TEXT_CHARACTERS = 1_000_000
 MIN_SPEED, MAX_SPEED = 0.25, 4
@@ -38,7 +38,7 @@ MAX_WAIT_SECONDS = 3_600
 MAX_JOB_REFERENCES = 20
 MAX_IN_FLIGHT = 10_000
 MAX_SETTINGS_BYTES = MAX_KEYWORDS_FILE_BYTES = 2**20
-#: A payload may be in UTF-16, or indented.
+#: A payload's file may be larger than its compact JSON, since it may be indented or in UTF-16.
 MAX_PAYLOAD_FILE_BYTES = 4 * MAX_PAYLOAD_BYTES
 MAX_TRANSCRIPT_FILE_BYTES = 128 * 2**20
 MAX_HOLD_SECONDS = 365 * 86_400

@@ -8,7 +8,7 @@ UNIT_NAME = r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*"
 
 
 def fold(unit: str) -> str:
-    """A unit's canonical name. Environment variables can't hold `-`, and ignore case."""
+    """A unit's canonical name. Case and `_` are folded, since an environment variable's name can't hold `-`."""
     return unit.lower().replace("_", "-")
 
 
@@ -18,7 +18,7 @@ def spellings(unit: str) -> list[str]:
 
 
 def find_unit(name: str, units: Iterable[str]) -> str | None:
-    """The spelling that `units` has for `name`."""
+    """The unit among `units` that `name` means, whatever its case and its use of `-` or `_`."""
     return next((unit for unit in units if fold(unit) == fold(name)), None)
 
 

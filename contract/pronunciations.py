@@ -1,4 +1,4 @@
-"""Words, and how to say them: a respelling, or IPA between slashes."""
+"""The `pronunciations` field: for each word a respelling, or IPA between slashes."""
 
 from typing import Annotated, Any
 
@@ -21,10 +21,13 @@ def _tidy(given: dict[str, str]) -> dict[str, str]:
     return tidied
 
 
-def _or_none(given: Any) -> Any:
+def _none_as_empty(given: Any) -> Any:
     return {} if given is None else given
 
 
 Pronunciations = Annotated[
-    dict[str, str], Field(max_length=MAX_PRONUNCIATIONS), AfterValidator(_tidy), BeforeValidator(_or_none)
+    dict[str, str],
+    Field(max_length=MAX_PRONUNCIATIONS),
+    AfterValidator(_tidy),
+    BeforeValidator(_none_as_empty),
 ]

@@ -1,4 +1,4 @@
-"""Reading a Redis URL. No error quotes it, since it may hold a password."""
+"""Parsing a Redis URL. No error quotes the URL, since it may hold a password."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,23 +15,23 @@ _SENTINEL_OPTIONS = {"master_name", "sentinel_username", "sentinel_password"}
 
 @dataclass(frozen=True)
 class RedisAddress:
-    #: The server, or each Sentinel. Empty for a Unix socket.
+    #: The host and port of the server, or of each Sentinel. Empty for a Unix socket.
     hosts: tuple[tuple[str, int], ...]
     socket: str
     db: int
     tls: bool
-    #: Blank without Sentinel.
+    #: The name by which the Sentinels know the master. Blank if Sentinel is not used.
     master_name: str
     username: str | None = field(repr=False)
     password: str | None = field(repr=False)
     sentinel_username: str | None = field(repr=False)
     sentinel_password: str | None = field(repr=False)
-    #: The rest of the query, which is redis-py's to read.
+    #: The URL's other query options, which are passed on to redis-py.
     options: dict[str, str] = field(repr=False)
 
 
 def read_address(url: str) -> RedisAddress:
-    """Raises ValueError."""
+    """Raises ValueError, with a message that follows the setting's name."""
     try:
         # Celery lists Sentinels as whole URLs, and any of them may carry the password, database or query.
         parts = [urlsplit(each) for each in re.split(r";(?=sentinels?://)", url)]
@@ -45,8 +45,10 @@ def read_address(url: str) -> RedisAddress:
     if "#" in url or any("@" in name for name in options):
         raise ValueError(_NOT_A_URL)
 
-    scheme, path = parts[0].scheme, max((each.path for each in parts), key=len)
-    is_socket, is_sentinel = scheme in ("unix", "redis+socket"), scheme in ("sentinel", "sentinels")
+    scheme = parts[0].scheme
+    path = max((each.path for each in parts), key=len)
+    is_socket = scheme in ("unix", "redis+socket")
+    is_sentinel = scheme in ("sentinel", "sentinels")
     db = options.pop("db", None) or options.pop("virtual_host", None)
     db = db or ("" if is_socket else path.removeprefix("/")) or "0"
     is_known = bool(path) if is_socket else scheme in _PORTS

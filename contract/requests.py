@@ -45,7 +45,7 @@ class Request(BaseModel):
 
     unit: Annotated[str, Field(pattern=f"^{UNIT_NAME}$", max_length=64)] | None = None
     metadata: dict[str, JsonValue] | None = None
-    #: Each step's `task` and fields. `contract/steps.py` checks the fields.
+    #: The steps that follow the job's own task, each with its `task` and fields. `contract/steps.py` checks them.
     then: list[dict[str, Any]] = Field(default=[], max_length=limits.MAX_STEPS)
 
     @field_validator("then", mode="before")
@@ -89,7 +89,9 @@ class Request(BaseModel):
 
 
 def _check_sayable(text: str) -> str:
-    text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text)  # ANSI colour codes
+    text = re.sub(
+        r"\x1b\[[\d;]*[A-Za-z]", "", text
+    )  # Text that is piped from a terminal may have ANSI colour codes.
     if not re.search(r"[^\W_]", text):
         raise ValueError("has no letter or digit, so there is nothing to say")
     return text
@@ -236,7 +238,7 @@ class SpeakRequest(Request):
 
     @property
     def named_voices(self) -> list[str | None]:
-        """The job's own voice, and then those that its markup names. None is the unit's default."""
+        """The job's main voice, and then the voices that its SSML names. None stands for the unit's default voice."""
         used = read_ssml(self.text).voices if self.markup == "ssml" else [None]
         own = used[0] if self.voice is None and None not in used else self.voice
         return list(dict.fromkeys([own, *filter(None, used)]))
@@ -267,13 +269,13 @@ class GenerateRequest(Request):
 
     prompt: AnyText | None = None
     system: AnyText | None = None
-    #: A conversation, in place of `prompt` and `system`.
+    #: A whole conversation, given in place of `prompt` and `system`.
     messages: list[Message] | None = Field(default=None, min_length=1, max_length=limits.MAX_MESSAGES)
     stop: Stops = []
     temperature: float | None = Field(default=None, ge=0, le=10)
     top_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)
-    # Each of these defaults to the unit's setting.
+    # The fields below default to the unit's settings of the same names.
     max_new_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_NEW_TOKENS)
     cache_policy: CachePolicy | None = None
     prefer_cache: bool | None = None

@@ -9,7 +9,7 @@ Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
 
 class JobWarning(BaseModel):
-    """Something that a successful job did less than perfectly, and where in the recording."""
+    """A flaw in a successful job's result, with its span in the recording if it has one."""
 
     code: str
     message: str
@@ -45,7 +45,7 @@ class Segment(BaseModel):
     text: str
     speaker: str | None = None
     words: list[Word] | None = []
-    #: With `scores`, where the model has them: the tokens' mean log probability, and that of there being no speech.
+    #: The tokens' mean log probability, and the probability of no speech. Set if the job asks for `scores`.
     avg_logprob: float | None = Field(default=None, exclude_if=lambda value: value is None)
     no_speech_prob: float | None = Field(default=None, exclude_if=lambda value: value is None)
 
@@ -65,7 +65,7 @@ class Turn(BaseModel):
 
 class Diarization(Result):
     duration: Seconds
-    #: Sorted by start. Turns overlap where people talk at once.
+    #: The speakers' turns, sorted by start. Turns overlap where people talk at once.
     turns: list[Turn]
 
 
@@ -76,23 +76,25 @@ class Speech(Result):
     sample_rate: int
     format: str
     voice: str = ""
-    #: The file's size.
+    #: The size of the audio file.
     bytes: int = 0
-    #: With `words`: one for each sentence, with its voice as the speaker.
+    #: If the job asks for `words`: a segment for each sentence, with its voice as the speaker.
     segments: list[Segment] = Field(default=[], exclude_if=lambda segments: not segments)
 
 
 class Attempt(BaseModel):
+    """One try at generating an answer. After out-of-memory, the next try uses less memory."""
+
     use_cache: bool
     max_new_tokens: int
-    #: The tokens that this attempt added. It continues from the previous attempt's.
+    #: The tokens that this attempt added to those of the attempts before it.
     new_tokens: int
     latency: Seconds
     error: str | None = None
 
 
 class MemoryUse(BaseModel):
-    """On the unit's device, in bytes."""
+    """A chat model's use of its device's memory, in bytes."""
 
     allocated: int
     reserved: int
@@ -102,7 +104,7 @@ class MemoryUse(BaseModel):
 class Generation(Result):
     text: str
     raw_text: str
-    #: `stop` if the model came to its own end, and else `length`.
+    #: `stop` if the answer ended by itself or at a stop string, and `length` if a token limit cut it.
     finish_reason: str
     input_tokens: int
     new_tokens: int

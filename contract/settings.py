@@ -35,7 +35,7 @@ def _redis_url(url: str) -> str:
 
 
 def _gateway_url(url: str) -> str:
-    """OpenAI's clients are given the same address with `/v1`."""
+    """A trailing `/v1` is dropped, so that the address given to OpenAI's clients works here too."""
     url = url.strip().rstrip("/").removesuffix("/v1")
     if not (
         re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url)
@@ -91,7 +91,7 @@ class RetentionSettings(Section):
 
     @property
     def job_seconds(self) -> int:
-        """Zero keeps jobs for ever."""
+        """How long an ended job is kept. Zero means for ever."""
         return max(1, round(self.job_days * 86_400)) if self.job_days else 0
 
 
@@ -129,19 +129,20 @@ class GatewaySettings(Section):
                 raise ValueError(
                     f"{name!r} is no key's name; use up to 64 letters and digits, joined by - or _"
                 )
-            if (other := taken.setdefault(named.digest, f"keys.{name}")) != f"keys.{name}":
-                raise ValueError(f"keys.{name} has the same value as {other}")
+            if named.digest in taken:
+                raise ValueError(f"keys.{name} has the same value as {taken[named.digest]}")
+            taken[named.digest] = f"keys.{name}"
         return self
 
     @property
     def callers(self) -> dict[bytes, Caller]:
-        """By the digest of their keys."""
+        """The caller that each API key stands for, by the key's digest."""
         named = {each.digest: Caller(name, each.admin, each) for name, each in self.keys.items()}
         return dict.fromkeys(map(key_digest, self.api_keys), UNNAMED) | named
 
     @property
     def webhook_key(self) -> bytes:
-        """The libraries that check a signature write their keys as `whsec_` and base 64."""
+        """The key that signs webhooks. Standard Webhooks libraries write a secret as `whsec_` and base 64."""
         secret = self.webhook_secret
         return base64.b64decode(f"{secret[6:]}==") if secret.startswith("whsec_") else secret.encode()
 
@@ -190,7 +191,7 @@ class Settings(Section):
 
     @field_validator("units", mode="before")
     @classmethod
-    def _over_built_in(cls, tables: Any) -> Any:
+    def _merge_with_built_in(cls, tables: Any) -> Any:
         if not isinstance(tables, dict):
             return tables
         units: dict[str, Any] = dict(BUILT_IN_UNITS)
@@ -213,7 +214,7 @@ class Settings(Section):
 
     @property
     def models_dir(self) -> Path:
-        """For what is made from models' files, and can be made again."""
+        """The cache of converted models. It can be deleted, since a load converts them again."""
         return self.data_dir / "models"
 
     @property

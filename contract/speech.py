@@ -1,4 +1,4 @@
-"""The formats of speech, and how it passes from a worker to a client: one stored file for each sentence."""
+"""Speech's input and output formats, and the stored sentences in which it passes from a worker to a client."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ FORMAT_NAMES: dict[str, SpeechFormat] = {
     "ul": "mulaw",
     "mu-law": "mulaw",
 }
-#: The samples in one packet. Every packet of a file is full.
+#: The samples in one Opus or FLAC packet. Sentences are padded to whole packets, so that they can be joined.
 OPUS_FRAME, FLAC_FRAME = 960, 1152
 
 

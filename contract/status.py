@@ -18,14 +18,14 @@ class JobError(BaseModel):
 
 
 class Timings(BaseModel):
-    """Where a job's seconds went. Preparing goes on beside decoding, so the sum may pass the job's whole time."""
+    """Where a job's seconds went. Preparing overlaps decoding, so the sum may exceed the job's whole time."""
 
     admission: float = 0
     #: Time in the queue, plus time spent prepared and waiting for the first batch.
     queue: float = 0
     load: float = 0
     prepare: float = 0
-    #: The full duration of each batch that held one of its pieces.
+    #: The summed durations of the batches that held any of the job's pieces.
     decode: float = 0
     finalize: float = 0
 
@@ -38,10 +38,11 @@ class JobInfo(BaseModel):
     unit: str
     priority: Priority
     state: State
-    #: The name of the key that sent it.
+    #: The name of the API key that sent the job.
     owner: str | None = None
-    #: The tasks of its steps, and the number of the one that it has reached. Its own task is 0.
+    #: The task of each step in the job's `then`.
     steps: list[str] = []
+    #: The step that the job has reached, from 1. Zero is the job's own task.
     step: int = 0
     progress: float = 0
     #: What the job is waiting for, such as a download, and how far that has come.
@@ -53,7 +54,7 @@ class JobInfo(BaseModel):
     started: float | None = None
     ended: float | None = None
     timings: Timings = Timings()
-    #: Of its time in the queue, the seconds that its worker spent on something other than jobs, by what that was.
+    #: The seconds of the job's time in the queue that its worker spent on other things than jobs, by their cause.
     delays: dict[str, float] = {}
     metadata: Any = None
     error: JobError | None = None
@@ -80,16 +81,16 @@ class ResidentUnit(BaseModel):
     device: str = "cpu"
     busy: bool = False
     pinned: bool = False
-    #: Wanted warm by `min_warm` or a hold.
+    #: Whether `min_warm` or a client's hold keeps the unit loaded.
     kept: bool = False
-    #: How long it may idle. Zero is for ever.
+    #: How long the unit may idle before it is evicted. Zero is for ever.
     idle_seconds: float = 0
-    #: How many typical pieces its next batch may hold. None until it has run a job.
+    #: How many typical pieces the unit's next batch may hold. None until it has run a job.
     batch_size: int | None = None
 
 
 class MemoryStatus(BaseModel):
-    """The whole device's, in bytes."""
+    """The whole device's memory in bytes, with what other programs use."""
 
     used: int
     free: int
@@ -99,14 +100,14 @@ class MemoryStatus(BaseModel):
 class SpeakerCacheStatus(BaseModel):
     entries: int = 0
     bytes: int = 0
-    #: Its `max_bytes`.
+    #: The setting `speaker_cache.max_bytes`.
     budget: int = 0
     hits: int = 0
     misses: int = 0
 
 
 class StageCounts(BaseModel):
-    """The jobs that workers have taken. One that is in several stages counts in the last of them."""
+    """How many jobs are in each stage. A job whose parts are in several stages counts in the last of them."""
 
     preparing: int = 0
     ready: int = 0
@@ -115,22 +116,22 @@ class StageCounts(BaseModel):
 
 
 class Stages(StageCounts):
-    #: Why the stage arbiter chose its last step.
+    #: The reason for the stage arbiter's last choice.
     reason: str | None = None
 
 
 class JobCounts(StageCounts):
-    #: Accepted and not yet ended.
+    #: The jobs that have been accepted and have not ended.
     active: int = 0
-    #: Waiting for the device, or on it.
+    #: The jobs that wait for a device or run on one.
     backlog: int = 0
 
 
 class AdmissionStatus(BaseModel):
     counts: JobCounts
-    #: The limits that are on, by their settings' names.
+    #: The admission limits that are turned on, by their settings' names.
     limits: dict[str, int]
-    #: The limits that are reached now.
+    #: The limits that have been reached, and now hold new jobs back.
     blocking: list[str]
     #: Producers that are waiting for admission.
     waiting: int
@@ -146,18 +147,18 @@ class UnitModel(BaseModel):
 class WorkerStatus(BaseModel):
     name: str
     device: str
-    #: The units whose queues it reads.
+    #: The units whose queues the worker reads.
     units: list[str]
-    #: By unit.
+    #: The model that the worker runs for each unit.
     models: dict[str, UnitModel] = {}
     policy: ResidencySettings
     resident: list[ResidentUnit] = []
     loading: str | None = None
     memory: MemoryStatus | None = None
     healthy: bool = True
-    #: Why it isn't healthy.
+    #: Why the worker isn't healthy.
     fault: str | None = None
-    #: The seconds for which `evict --hold` still keeps it from loading.
+    #: The seconds for which `evict --hold` still keeps the worker from loading a unit.
     paused_for: float = 0
     loads: int = 0
     evictions: int = 0
@@ -184,10 +185,10 @@ class ClientConfig(BaseModel):
     #: The name of the caller's key.
     key: str | None
     units: dict[str, UnitInfo]
-    #: The URL prefixes under which it may name audio.
+    #: The URL prefixes under which the client may name audio instead of uploading it.
     input_roots: list[str]
     is_admin: bool = False
-    #: For an admin's page: Flower's address, or else its port on the gateway's host.
+    #: The page links an admin to Flower: at this address, or else at this port of the gateway's host.
     flower_url: str | None = None
     flower_port: int | None = None
 
@@ -208,20 +209,23 @@ class BatchStatus(BaseModel):
     """How far a batch has come, and at its end its summary. The counts are of rows, or of a folder's files."""
 
     total: int = 0
-    #: Finished by this run, and how many of those have warnings.
+    #: The rows that this run has finished.
     succeeded: int = 0
+    #: The succeeded rows that have warnings.
     warned: int = 0
-    #: Finished by an earlier run, and how many of those stay as another manifest corrected them.
+    #: The rows that an earlier run had finished.
     skipped: int = 0
+    #: The skipped rows that another manifest ran again with other options, and whose outputs stay as it left them.
     kept: int = 0
     failed: int = 0
-    #: The files in the folder that are not what the batch now asks for. It logs each one.
+    #: The files in the output folder that no longer match what the batch asks for. Each is logged.
     stale: int = 0
-    #: The audio that this run has transcribed or spoken, and the run's duration.
+    #: The audio that this run has transcribed or spoken.
     audio_seconds: float = 0
+    #: How long this run has taken so far.
     seconds: float = 0
     seconds_left: float | None = None
     #: What the batch is waiting for.
     activity: str | None = None
-    #: The path of the failures' manifest, once the batch has ended with any.
+    #: The path of the manifest that lists the failed rows, once the batch has ended with any.
     report: str | None = None

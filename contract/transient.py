@@ -11,7 +11,7 @@ _TRANSIENT_ERRNOS = frozenset(
     for name in ("EBUSY", "EHOSTDOWN", "EHOSTUNREACH", "EIO", "EMFILE", "ENETDOWN", "ENETUNREACH", "ESTALE")
 )
 _HTTPX = ("NetworkError", "RemoteProtocolError", "TimeoutException")
-#: Each HTTP library has classes of its own.
+#: The exceptions that mean a network fault, by module. Each library has its own, with no common base class.
 _TRANSIENT_CLASSES = {
     "builtins": ("ConnectionError", "TimeoutError"),
     "socket": ("gaierror",),
@@ -41,7 +41,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_instance(error: BaseException, classes: Mapping[str, Sequence[str]]) -> bool:
-    """`isinstance`, for classes given by module and name. It imports nothing: an unimported class can't be raised."""
+    """`isinstance`, for classes given by module and name. A module that isn't loaded can't have raised it."""
     for module, names in classes.items():
         with suppress(KeyError, AttributeError):
             if isinstance(error, operator.attrgetter(*names)(sys.modules[module])):
@@ -56,7 +56,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error and those behind it. urllib keeps its cause in `reason`, and httpcore in its first argument."""
+    """The error and the chain of its causes. urllib keeps its cause in `reason`, and httpcore in its first argument."""
     found: object = error
     for _ in range(10):
         if not isinstance(found, BaseException):
@@ -67,7 +67,7 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 def http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore's
+    if isinstance(response, dict):  # botocore keeps the response as a dict.
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     else:
         status = getattr(response, "status_code", None) or getattr(error, "status", None)

@@ -25,13 +25,14 @@ class UnitSettings(Section):
 
     @property
     def title(self) -> str:
-        """What it runs, for messages."""
+        """The name of the model that the unit runs, for messages."""
         return self.kind
 
     @property
     def wanted_engine(self) -> str | None:
-        """A kind that has several engines has the key `engine`."""
-        return None if (engine := getattr(self, "engine", "auto")) == "auto" else engine
+        """The engine that the unit's settings ask for. None for `auto`, and for a kind with no `engine` setting."""
+        engine = getattr(self, "engine", "auto")
+        return None if engine == "auto" else engine
 
     @property
     def built_in_voices(self) -> Sequence[str]:
@@ -58,20 +59,21 @@ class Kind:
     name: str
     settings: type[UnitSettings]
     tasks: Sequence[type[Request]]
-    #: Under `speechfleet.worker.models.loading`: the unit's class, and the function that fetches its files.
-    unit: str
+    #: The model's class, as `module:name` under `worker/models/`.
+    model: str
+    #: The function that fetches the model's files, named in the same way.
     fetch: str = "runtime.hub:fetch_model"
     #: The engines for each type of device, in order of preference. A kind with none runs on any device.
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    #: Where it runs unless its own table says otherwise. Unset, that is the worker's device.
+    #: The device for a unit whose settings name none. None stands for the worker's device.
     default_device: str | None = None
-    #: It runs on the CPU where it can't use the GPU, even on a worker that was told to use that.
+    #: Whether a unit falls back to the CPU when it can't use the GPU, even under `device = "cuda"`.
     gpu_is_optional: bool = False
-    #: The pip extra that installs its libraries.
+    #: The pip extra that installs the kind's libraries.
     extra: str = "worker"
-    #: Its first load converts the model, so `pull` loads it.
+    #: Whether a unit's first load converts its weights. `pull` then loads it too, to get that done ahead.
     converts: bool = False
-    #: The tables of its built-in units.
+    #: The default settings of the kind's built-in units, by the units' names.
     built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
@@ -80,10 +82,10 @@ class UnitInfo(BaseModel):
 
     kind: str
     tasks: list[str]
-    #: Either is None where only the loaded model can tell.
+    #: `languages` and `translates` are None where only the loaded model can tell.
     languages: list[str] | None = None
     translates: bool | None = None
-    #: Whether its built-in voices can be blended.
+    #: Whether the unit's built-in voices can be blended.
     blends: bool = False
 
     def check(self, name: str, request: Request, fleet: Mapping[str, "UnitInfo"]) -> None:
@@ -94,13 +96,13 @@ class UnitInfo(BaseModel):
             raise FleetError(
                 "invalid_request", f"{request.task} needs a {needed} unit, and {name} is a {self.kind} unit."
             )
-        if isinstance(request, TranscribeRequest) and (lack := self._lack(request)):
+        if isinstance(request, TranscribeRequest) and (missing := self._missing_ability(request)):
             able = [other for other, info in serving.items() if info._surely_does(request)]
             able.sort(key=lambda other: other != request.default_unit)
-            cure = f"Use the unit {able[0]}." if able else "No unit of this fleet is known to."
-            raise FleetError("invalid_request", f"{name} {lack}. {cure}")
+            advice = f"Use the unit {able[0]}." if able else "No unit of this fleet is known to."
+            raise FleetError("invalid_request", f"{name} {missing}. {advice}")
 
-    def _lack(self, request: TranscribeRequest) -> str | None:
+    def _missing_ability(self, request: TranscribeRequest) -> str | None:
         if request.translate and self.translates is False:
             return "can't translate"
         if request.language and self.languages is not None and request.language not in self.languages:

@@ -32,14 +32,14 @@ _MAX_LISTED = 10
 
 
 class SpeakerEntry(BaseModel):
-    """What one model has derived from a voice."""
+    """An entry of the speaker cache: what one model has derived from a voice, such as an embedding."""
 
     #: The model's name, and a digest of its weights.
     model: str
     generation: int
     bytes: int
     url: str
-    #: The workers that have it in memory.
+    #: The workers that have the entry in memory.
     holders: list[str] = []
     last_used: float
 
@@ -50,16 +50,16 @@ class VoiceInfo(BaseModel):
     generation: int
     #: The unit that a built-in voice belongs to.
     unit: str | None = None
-    #: The name of the key that enrolled it. With none, it is for all to use.
+    #: The name of the API key that enrolled the voice. A voice with no owner is shared by all keys.
     owner: str | None = None
-    #: The reference's length.
+    #: The length of the voice's reference recording.
     seconds: float | None = None
     created: float | None = None
     derived: list[SpeakerEntry] = []
 
 
 def voice_name(name: object, of: str = "voice") -> str:
-    """The name as it is shown. Raises ValueError for one that can't be a voice's."""
+    """Tidy a voice's or a channel's name for display. Raises ValueError if the name is not allowed."""
     if not isinstance(name, str):
         raise ValueError(f"a {of}'s name must be text")
     name = " ".join(name.split())
@@ -92,7 +92,7 @@ def blend_of(name: str) -> list[tuple[str, float]]:
 
 
 def find_built_in(name: str, voices: Sequence[str], *, blends: bool) -> str | None:
-    """The unit's own spelling of a voice or a blend."""
+    """A built-in voice or blend as the unit spells it, or None if the unit doesn't have it."""
     if not blends:
         return find_voice(name, voices)
     shares = [(find_voice(each, voices), weight) for each, weight in blend_of(name)]
@@ -102,17 +102,17 @@ def find_built_in(name: str, voices: Sequence[str], *, blends: bool) -> str | No
 
 
 def choose_built_in(name: str | None, unit: str, voices: Sequence[str], *, blends: bool) -> str:
-    """The first voice is the unit's default."""
+    """The built-in voice that a job names, or with no name the unit's first. Raises `unknown_voice`."""
     if name is None:
         return voices[0]
-    if voice := find_built_in(
-        OPENAI_VOICES.get(name.lower(), name) if blends else name, voices, blends=blends
-    ):
+    # Only Kokoro blends voices, and only Kokoro has stand-ins for OpenAI's.
+    wanted = OPENAI_VOICES.get(name.lower(), name) if blends else name
+    if voice := find_built_in(wanted, voices, blends=blends):
         return voice
     refuse_unoffered(name)
-    listed = ", ".join(voices[:_MAX_LISTED]) + (
-        ", and more: speechfleet voices list" * (len(voices) > _MAX_LISTED)
-    )
+    listed = ", ".join(voices[:_MAX_LISTED])
+    if len(voices) > _MAX_LISTED:
+        listed += ", and more: speechfleet voices list"
     raise FleetError(
         "unknown_voice",
         f"{unit} has no voice {name!r}. It has {listed}. An enrolled voice needs a clone unit.",

@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 Span = tuple[int, int]
 
-#: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+#: The scripts that have no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile(
     r"[\u0e00-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
@@ -18,27 +19,37 @@ def word_spans(text: str) -> list[Span]:
         return [found.span() for found in re.finditer(r"\S+", text)]
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
-        start, has_letter, was_unspaced, opened = found.start(), False, False, None
-        for at in range(*found.span()) if _UNSPACED.search(found[0]) else ():
-            kind = unicodedata.category(text[at])
-            if kind in ("Ps", "Pi") and opened is None:
-                opened = at
-            elif kind[0] in "LN":
-                is_unspaced = bool(_UNSPACED.match(text[at]))
-                if has_letter and (is_unspaced or was_unspaced):
-                    spans.append((start, start := opened or at))
-                has_letter, was_unspaced, opened = True, is_unspaced, None
-        spans.append((start, found.end()))
+        inner = _word_starts(text, *found.span()) if _UNSPACED.search(found[0]) else ()
+        spans += pairwise([found.start(), *inner, found.end()])
     return spans
+
+
+def _word_starts(text: str, start: int, end: int) -> Iterator[int]:
+    """Where a new word begins inside a run with no spaces. An opening bracket or quote goes with the word after it."""
+    has_letter = was_unspaced = False
+    opened_at = None
+    for at in range(start, end):
+        category = unicodedata.category(text[at])
+        if category in ("Ps", "Pi") and opened_at is None:
+            opened_at = at
+        elif category[0] in "LN":
+            is_unspaced = bool(_UNSPACED.match(text[at]))
+            if has_letter and (is_unspaced or was_unspaced):
+                yield opened_at or at
+            has_letter = True
+            was_unspaced = is_unspaced
+            opened_at = None
 
 
 def locate(words: Sequence[str], text: str) -> list[Span] | None:
     """Each word's span in the text, or None unless the words in this order make up the whole text."""
     spans, end = [], 0
     for word in map(str.strip, words):
-        if not word or (start := text.find(word, end)) < 0 or text[end:start].strip():
+        start = text.find(word, end)
+        if not word or start < 0 or text[end:start].strip():
             return None
-        spans.append((start, end := start + len(word)))
+        end = start + len(word)
+        spans.append((start, end))
     return None if text[end:].strip() else spans
 
 

@@ -1,4 +1,4 @@
-"""How many threads this process may keep busy."""
+"""How many cores this process may use, and keeping libraries' threads and heaps within that."""
 
 import ctypes
 import os
@@ -16,22 +16,22 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def limit_libraries(threads: int) -> None:
-    """Bound the libraries that size their pools from the host's cores. Call it before they are imported."""
+    """Bound the libraries that size their pools from the host's cores. They read the limit when they are imported."""
     for variable in LIBRARY_THREADS:
         os.environ.setdefault(variable, str(threads))
 
 
 def limit_heaps(threads: int) -> None:
-    """glibc gives each thread a heap of its own, and each would grow to the most audio that its thread has held.
+    """Limit glibc's malloc arenas. By default each thread gets one, which keeps the peak of that thread's audio.
 
-    Call it before any thread starts.
+    The limit must be set before any thread starts.
     """
     if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1 + threads // 4)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota of this process's control group and of each one above it, in either version of cgroups."""
+    """The CPU quotas, in cores, of this process's cgroup and of each one above it. Both v1 and v2 are read."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

@@ -1,6 +1,6 @@
 """The NVIDIA GPUs that CUDA shows to this process. Run as a program, it prints a line for each.
 
-It needs only the standard library, since the Makefile runs it before anything is installed.
+The module uses only the standard library, since the Makefile runs it before anything is installed.
 """
 
 import ctypes
@@ -21,17 +21,17 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 class Gpu(NamedTuple):
     name: str
-    #: With no prefix. Under MIG it is the instance's own.
+    #: The UUID without its `GPU-` or `MIG-` prefix. Under MIG, it is the instance's and not the whole GPU's.
     uuid: str
     total_bytes: int
-    #: Times ten: 90 for an H100.
+    #: The compute capability times ten: 90 for an H100.
     capability: int
-    #: The newest CUDA that its driver runs, as CUDA writes it: 12080 for 12.8.
+    #: The newest CUDA version that the driver supports, as CUDA writes it: 12080 for 12.8.
     driver: int
 
 
 def find_gpus() -> list[Gpu]:
-    """In CUDA's order. Another process asks the driver, since one that has started it can't use it after a fork."""
+    """The GPUs in CUDA's order. A subprocess asks the driver, since CUDA, once started, doesn't survive a fork."""
     try:
         ctypes.CDLL(_DRIVER)
     except OSError:
@@ -42,14 +42,17 @@ def find_gpus() -> list[Gpu]:
 
 @cache
 def gpus() -> list[Gpu]:
-    """`find_gpus`, asked once for each process."""
+    """The result of `find_gpus`, cached for the life of the process."""
     return find_gpus()
 
 
 def gpu_of(device: str) -> Gpu | None:
     """The GPU that a name such as `cuda:1` stands for, if there is one."""
     kind, _, index = device.partition(":")
-    return next(iter(gpus()[int(index or 0) :]), None) if kind == "cuda" else None
+    if kind != "cuda":
+        return None
+    number = int(index or 0)
+    return gpus()[number] if number < len(gpus()) else None
 
 
 def _ask_driver() -> Iterator[Gpu]:
@@ -62,19 +65,19 @@ def _ask_driver() -> Iterator[Gpu]:
         return
     driver.cuDriverGetVersion(ctypes.byref(version))
     for index in range(count.value):
-        name, own, total = (
-            ctypes.create_string_buffer(256),
-            ctypes.create_string_buffer(16),
-            ctypes.c_size_t(),
-        )
+        name = ctypes.create_string_buffer(256)
+        raw_uuid = ctypes.create_string_buffer(16)
+        total = ctypes.c_size_t()
         driver.cuDeviceGet(ctypes.byref(device), index)
         driver.cuDeviceGetName(name, len(name), device)
-        driver.cuDeviceGetUuid_v2(own, device)
+        driver.cuDeviceGetUuid_v2(raw_uuid, device)
         driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
         driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
         capability = 10 * major.value + minor.value
-        yield Gpu(name.value.decode(), str(uuid.UUID(bytes=own.raw)), total.value, capability, version.value)
+        yield Gpu(
+            name.value.decode(), str(uuid.UUID(bytes=raw_uuid.raw)), total.value, capability, version.value
+        )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 def allow_open_files(count: int) -> None:
-    """As far as the system allows."""
+    """Raise the soft limit to `count`, or as near to that as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = count if hard == resource.RLIM_INFINITY else min(hard, count)

@@ -23,7 +23,7 @@ from speechfleet.host.text_files import read_text
 
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
-#: A worker with this variable starts when its stdin ends. That lets it import while its Redis is being set up.
+#: A worker with this variable waits for its stdin to close before it connects. So it can import while Redis starts.
 HELD_VARIABLE = "_SPEECHFLEET_HELD"
 _LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
 _NAMED_KEYS = ("gateway", "keys")
@@ -37,8 +37,8 @@ def load_settings(config: str | os.PathLike[str] | None = None, **overrides: Any
     variables.pop(CONFIG_VARIABLE, None)
     table: Table = {}
     if path:
-        table = _merge(table, _anchor(_from_file(path), path.parent))
-    table = _merge(table, _anchor(_from_variables(variables), Path.cwd()))
+        table = _merge(table, _with_absolute_paths(_from_file(path), path.parent))
+    table = _merge(table, _with_absolute_paths(_from_variables(variables), Path.cwd()))
     try:
         return Settings.model_validate(table | overrides)
     except ValidationError as error:
@@ -65,7 +65,7 @@ def _variables() -> dict[str, str]:
     try:
         with dotenv.open("rb") if dotenv.is_file() else io.BytesIO() as file:
             data = file.read(MAX_SETTINGS_BYTES + 1)
-        # Other programs share the file, so it is parsed only if it has one of our variables.
+        # Other programs use `.env` too, so its faults matter only if it has one of our variables.
         if PREFIX.encode() in data.replace(b"\0", b"").upper():
             found = dotenv_values(stream=io.StringIO(read_text(io.BytesIO(data), MAX_SETTINGS_BYTES)))
     except (OSError, ValueError) as error:
@@ -86,12 +86,13 @@ def _from_file(path: Path) -> Table:
     known = list(_known_keys([]))
     for key in _keys(table):
         unit = key[1:2] if key[0] == "units" else ()
-        right = list(_known_keys(unit)) if unit else [*known, *_keys_of_named_key(key)]
-        if key not in right:
-            meant = _nearest(key, right)
+        valid = list(_known_keys(unit)) if unit else [*known, *_keys_of_named_key(key)]
+        if key not in valid:
+            meant = _nearest(key, valid)
             hint = f"; did you mean {'.'.join(meant)!r}?" if meant else "."
             raise _refusal(f"{path} has an unknown key {'.'.join(key)!r}{hint}")
-    for index, name in enumerate(names := list(units) if isinstance(units, dict) else []):
+    names = list(units) if isinstance(units, dict) else []
+    for index, name in enumerate(names):
         if twin := find_unit(name, names[:index]):
             raise _refusal(f"{path} has two tables for one unit: {twin!r} and {name!r}.")
     return table
@@ -104,9 +105,10 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
     for name, value in variables.items():
         key = tuple(name.removeprefix(PREFIX).lower().split("__"))
         units = key[1:2] if key[0] == "units" else ()
-        right = [*_known_keys(units or list(BUILT_IN_UNITS)), *_keys_of_named_key(key), ("config",)]
-        if (key[:3] if key[2:3] == ("options",) else key) not in right:
-            meant = "__".join(_nearest(key, right)).upper().replace("-", "_")
+        valid = [*_known_keys(units or list(BUILT_IN_UNITS)), *_keys_of_named_key(key), ("config",)]
+        is_option = key[2:3] == ("options",)
+        if (key[:3] if is_option else key) not in valid:
+            meant = "__".join(_nearest(key, valid)).upper().replace("-", "_")
             raise _refusal(
                 f"{name} is not a setting" + (f"; did you mean {PREFIX}{meant}?" if meant else ".")
             )
@@ -133,11 +135,16 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
 def _keys(table: Table, above: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     """The path of every table and key. A unit's `options` are not entered, since they may have any keys."""
     for name, value in table.items():
-        yield (key := (*above, name))
-        if isinstance(value, dict) and len(key) < (
-            3 if key[0] == "units" else 4 if key[:2] == _NAMED_KEYS else 2
-        ):
+        key = (*above, name)
+        yield key
+        if isinstance(value, dict) and len(key) < _max_depth(key):
             yield from _keys(value, key)
+
+
+def _max_depth(key: tuple[str, ...]) -> int:
+    if key[:2] == _NAMED_KEYS:
+        return 4
+    return 3 if key[0] == "units" else 2
 
 
 def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...]]:
@@ -164,11 +171,12 @@ def _nearest(key: tuple[str, ...], known: list[tuple[str, ...]]) -> tuple[str, .
     everywhere = [*known, *_known_keys(["asr"])]
     if elsewhere := [each for each in everywhere if each[-1] == key[-1].lower()]:
         return elsewhere[0]
-    return tuple((nearest(" ".join(key), (" ".join(each) for each in known), cutoff=0.6) or "").split())
+    similar = nearest(" ".join(key), map(" ".join, known), cutoff=0.6)
+    return tuple(similar.split()) if similar else ()
 
 
-def _anchor(table: Table, folder: Path) -> Table:
-    """Make paths absolute, so that every process reads them alike."""
+def _with_absolute_paths(table: Table, folder: Path) -> Table:
+    """Make the settings' paths absolute, so that they don't depend on a process's current folder."""
 
     def absolute(location: Any) -> Any:
         if not isinstance(location, str) or not location.strip() or "://" in location:
@@ -178,21 +186,25 @@ def _anchor(table: Table, folder: Path) -> Table:
     table |= {key: absolute(table[key]) for key in ("data_dir", "storage_url") if key in table}
     if isinstance(roots := table.get("input_roots"), list):
         table["input_roots"] = [absolute(root) for root in roots]
-    for unit in units.values() if isinstance(units := table.get("units"), dict) else ():
-        for key in ("model", "codec", "segmentation", "embedding") if isinstance(unit, dict) else ():
+    units = table.get("units")
+    for unit in units.values() if isinstance(units, dict) else ():
+        if not isinstance(unit, dict):
+            continue
+        for key in ("model", "codec", "segmentation", "embedding"):
             model = unit.get(key)
             if model and isinstance(model, str) and (model[0] in ".~" or Path(absolute(model)).is_dir()):
                 unit[key] = absolute(model)
-        if isinstance(unit, dict) and "voices_dir" in unit:
+        if "voices_dir" in unit:
             unit["voices_dir"] = absolute(unit["voices_dir"]) or None
     return table
 
 
 def _merge(under: Table, over: Table, above: tuple[str, ...] = ()) -> Table:
-    """A variable can't hold `-` or case, so it names the unit or the key that is spelt like it."""
+    """Lay one table over another. Names of units and API keys match loosely, since a variable can't hold `-`."""
     merged = dict(under)
     for name, value in over.items():
-        name = (find_unit(name, merged) or name) if above in (("units",), _NAMED_KEYS) else name
+        if above in (("units",), _NAMED_KEYS):
+            name = find_unit(name, merged) or name
         if isinstance(value, dict) and isinstance(merged.get(name, {}), dict):
             value = _merge(merged.get(name, {}), value, (*above, name))
         merged[name] = value

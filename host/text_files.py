@@ -16,10 +16,11 @@ def read_text(file: IO[bytes], max_bytes: int) -> str:
 
 
 def read_job_text(file: IO[bytes], name: str) -> str:
-    """A text that is surely too long for a job is refused before all of it is read."""
+    """Read a job's text from a file. A file that is surely over the limit is refused before all of it is read."""
     # No encoding takes more than four bytes for a character.
-    data = file.read((most := 4 * (MAX_TEXT_CHARACTERS + 1)) + 1)
-    if len(data) > most:
+    max_bytes = 4 * (MAX_TEXT_CHARACTERS + 1)
+    data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
         raise FleetError(
             "too_large", f"{name} is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it."
         )

@@ -14,7 +14,7 @@ def import_engine(settings: UnitSettings) -> None:
     """Bring in a built-in kind's libraries, so that they don't count toward the first unit's size."""
     # What is missing is reported by the load itself.
     with suppress(Exception):
-        _resolve(KINDS[settings.kind].unit)
+        _resolve(KINDS[settings.kind].model)
 
 
 def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
@@ -23,7 +23,7 @@ def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
 
 
 def load_unit(settings: UnitSettings, context: LoadContext) -> AnyModel:
-    model: AnyModel = _resolve(KINDS[settings.kind].unit)(settings, context)
+    model: AnyModel = _resolve(KINDS[settings.kind].model)(settings, context)
     return model
 
 
