@@ -1,4 +1,4 @@
-# Prometheus rules. Every gateway reports the same fleet, so each takes the highest over them.
+# Prometheus rules. Every gateway reports the whole fleet, so the rules take `max` or `min` over gateways, not a sum.
 groups:
   - name: speechfleet
     rules:

@@ -1,4 +1,4 @@
-"""Dictate through the gateway. It reads 16-bit mono samples at 16 kHz from stdin, or plays a WAV file in real time.
+"""Dictate through the gateway, from 16-bit mono samples at 16 kHz on stdin, or from a WAV file sent in real time.
 
     pip install websockets
     sox -q -d -t raw -r 16000 -c 1 -b 16 -e signed - | python dictate.py
@@ -22,16 +22,16 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import ClientConnection, connect
 
 
-def play(file: wave.Wave_read) -> Iterator[bytes]:
-    while run := file.readframes(file.getframerate() // 10):
-        yield run
+def read_in_real_time(file: wave.Wave_read) -> Iterator[bytes]:
+    while chunk := file.readframes(file.getframerate() // 10):
+        yield chunk
         time.sleep(0.1)
 
 
-def speak(socket: ClientConnection, runs: Iterator[bytes]) -> None:
+def send_audio(socket: ClientConnection, chunks: Iterator[bytes]) -> None:
     with suppress(ConnectionClosed):
-        for run in runs:
-            socket.send(run)
+        for chunk in chunks:
+            socket.send(chunk)
         socket.send(json.dumps({"type": "end"}))
 
 
@@ -41,14 +41,19 @@ parser.add_argument("--url", default="ws://127.0.0.1:8470/v1/audio/stream")
 options = parser.parse_args()
 if options.wav and (options.wav.getnchannels(), options.wav.getsampwidth()) != (1, 2):
     parser.error("the WAV file must be mono, with 16 bits")
-rate = options.wav.getframerate() if options.wav else 16_000
-url = f"{options.url}{'&' if '?' in options.url else '?'}sample_rate={rate}"
-runs = play(options.wav) if options.wav else iter(partial(os.read, 0, 3200), b"")
+if options.wav:
+    rate = options.wav.getframerate()
+    chunks = read_in_real_time(options.wav)
+else:
+    rate = 16_000
+    chunks = iter(partial(os.read, sys.stdin.fileno(), 3200), b"")
+separator = "&" if "?" in options.url else "?"
+url = f"{options.url}{separator}sample_rate={rate}"
+key = os.environ.get("API_KEY", "none")
 
-with connect(
-    url, additional_headers={"Authorization": f"Bearer {os.environ.get('API_KEY', 'none')}"}
-) as socket:
-    threading.Thread(target=speak, args=(socket, runs), daemon=True).start()
+with connect(url, additional_headers={"Authorization": f"Bearer {key}"}) as socket:
+    threading.Thread(target=send_audio, args=(socket, chunks), daemon=True).start()
+    # On a terminal, each text overwrites the partial text before it.
     clear = "\r\x1b[K" if sys.stdout.isatty() else ""
     for message in map(json.loads, socket):
         if message["type"] == "error":

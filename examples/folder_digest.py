@@ -1,4 +1,4 @@
-"""Transcribe a folder's recordings side by side and summarise them together, with only Celery installed.
+"""Transcribe a folder's recordings in parallel and summarise them together, with only Celery installed.
 
     pip install "celery[redis]"
     python folder_digest.py redis://host:6379/0 /shared/calls

@@ -2,7 +2,7 @@
 
     python spoken_summary.py redis://host:6379/0 /shared/call.mp3
 
-The recording must lie in the workers' input_roots. Each step reads the text of the one before.
+The recording must lie in the workers' input_roots. Each task reads the previous task's text.
 """
 
 import sys

@@ -30,7 +30,7 @@ spec:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
           lifecycle:
-            # The Service sends no new calls meanwhile, and those in progress can end. SIGTERM leaves them only 4 s.
+            # SIGTERM gives calls in progress only 4 s, so wait first. The Service sends no new calls meanwhile.
             preStop:
               exec: { command: [sleep, "60"] }
           resources:

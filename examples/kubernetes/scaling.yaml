@@ -1,4 +1,4 @@
-# Not run on a cluster. It needs KEDA, and a Prometheus that reads the gateway's /metrics with an admin's key.
+# Not run on a cluster. Needs KEDA, and a Prometheus that reads the gateway's /metrics with an admin's key.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -16,7 +16,7 @@ spec:
         serverAddress: http://prometheus.monitoring:9090
         query: sum(max by (unit) (speechfleet_queue_device_seconds{unit=~"asr|asr-parakeet|diarize|tts"}))
         threshold: "300"
-    # The last worker stays for as long as a job runs, though none waits.
+    # Keep the last worker while any job is running, even if the queues are empty.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus.monitoring:9090

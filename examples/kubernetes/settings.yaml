@@ -6,5 +6,5 @@ metadata:
 data:
   SPEECHFLEET_STORAGE_URL: s3://bucket/speechfleet
   SPEECHFLEET_LOG_FORMAT: json
-  # For KEDA's source of metrics. Each key's secret is in the Secret, as SPEECHFLEET_GATEWAY__KEYS__<NAME>__KEY.
+  # The key with which Prometheus reads /metrics. Each key's secret is in the Secret, as SPEECHFLEET_GATEWAY__KEYS__<NAME>__KEY.
   SPEECHFLEET_GATEWAY__KEYS__PROMETHEUS__ADMIN: "true"

@@ -1,4 +1,4 @@
-# Not run on a cluster. It has no `replicas`, since scaling.yaml sets that.
+# Not run on a cluster. scaling.yaml sets the number of replicas.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,7 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels: { app: speechfleet-worker }
-  # A second copy would wait for a GPU that the first still has.
+  # No surge, since a new pod would wait for the GPU that the old pod still has.
   strategy:
     type: RollingUpdate
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
@@ -14,11 +14,11 @@ spec:
     metadata:
       labels: { app: speechfleet-worker }
     spec:
-      # On SIGTERM a worker finishes the parts that it has begun. If it is killed first, they run elsewhere.
+      # On SIGTERM a worker finishes the parts that it has begun. If it is killed first, those parts run elsewhere.
       terminationGracePeriodSeconds: 300
-      # The pod's own first process then collects the children that a replaced child leaves.
+      # Lets the pod's init process reap the orphans that a replaced device process leaves.
       shareProcessNamespace: true
-      # A service named speechfleet-gateway would add variables that are refused as misspelt settings.
+      # Service links would add SPEECHFLEET_GATEWAY_* variables, which are refused as misspelt settings.
       enableServiceLinks: false
       securityContext: { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
       tolerations:
@@ -41,7 +41,7 @@ spec:
         - name: models
           persistentVolumeClaim: { claimName: speechfleet-models }
 ---
-# Shared, so that a new worker downloads and converts nothing.
+# Workers share this volume, so that a new worker needn't download or convert models.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

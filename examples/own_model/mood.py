@@ -1,8 +1,8 @@
-"""Transcribe a recording, and have the unit of sentiment.py judge its mood.
+"""Transcribe a recording, and classify its mood with the unit in sentiment.py.
 
 python mood.py call.mp3
 
-With no redis_url set, this starts a fleet for as long as it runs.
+With no redis_url set, the script starts an embedded fleet, which stops when the script ends.
 """
 
 import sys

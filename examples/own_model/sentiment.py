@@ -10,7 +10,7 @@ def load(device: str, model: str) -> Callable[[Any], Any]:
     classifier = pipeline("text-classification", model=model, device=device)
 
     def classify(payload: Any) -> Any:
-        """Takes a text. In a chain it gets the whole result before it, such as a transcript."""
+        """The payload is a text, or in a chain the whole previous result, such as a transcript."""
         return classifier(payload if isinstance(payload, str) else payload["text"], truncation=True)[0]
 
     return classify

@@ -1,4 +1,4 @@
-"""The manual's examples. Each page's run in order on one real fleet, with small models behind its units."""
+"""The manual's examples. Each page's code blocks run in order, on one real fleet with small models."""
 
 import glob
 import json
@@ -25,7 +25,7 @@ from speechfleet.cli.main import app
 from speechfleet.host.settings_loader import load_settings
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-#: These start a service or act on a whole machine. They are parsed here, and run by their own tests.
+#: Commands that start a service or act on a whole machine are only parsed here. Their own tests run them.
 NOT_RUN = {"up", "worker", "beat", "gateway", "wyoming", "flower", "pull", "doctor", "evict"}
 OTHER_PROGRAMS = {".", "/tmp/gpu-kit/run.sh", "docker", "ffplay", "for", "printf", "python"}
 
@@ -74,14 +74,14 @@ def site(tmp_path_factory, pocket):
 
 
 def add_files(folder):
-    """Those that the examples take a reader to have."""
-    sound = media.sentence(media.FIRST)
+    """Create the input files that the examples assume."""
+    samples = media.sentence(media.FIRST)
     for name in ("call.mp3", "chapter.mp3", "calls/a.mp3", "may/0001.mp3", "may/0002.mp3"):
         (folder / name).parent.mkdir(exist_ok=True)
-        media.save(folder / name, sound, codec="mp3")
-    media.save(folder / "call.wav", sound, np.zeros_like(sound))
+        media.save(folder / name, samples, codec="mp3")
+    media.save(folder / "call.wav", samples, np.zeros_like(samples))
     (folder / "call.pcm").write_bytes(
-        (media.resample(sound, media.RATE, 24_000) * 32_767).astype("<i2").tobytes()
+        (media.resample(samples, media.RATE, 24_000) * 32_767).astype("<i2").tobytes()
     )
     media.save(folder / "ann.wav", media.speech())
     for name, text in (("chapter", media.FIRST), ("book", "The end."), ("names", "Ann\nBo")):
@@ -91,7 +91,7 @@ def add_files(folder):
 
 
 def pipelines(script):
-    """Each line's commands, as lists of words without the variables before them."""
+    """Split each line of a shell script into commands, as lists of words without leading `NAME=value`."""
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     for line in script.splitlines():
         commands = [[]]
@@ -112,10 +112,10 @@ def parse(words):
 
 
 def run(words, stdin=b""):
-    """What a command prints, or None for one that can't run here."""
+    """Return the command's stdout, or None if the tests don't run that command."""
     program, *rest = words
     if program == "speechfleet" and rest[0] not in NOT_RUN and "s3://" not in " ".join(rest):
-        # In this process, since the starts of thirty more would take longer than their jobs.
+        # Commands run in this process, since starting a process for each would take longer than the jobs.
         expanded = [each for word in rest for each in glob.glob(word) or [word]]  # noqa: PTH207
         done = CliRunner().invoke(app, expanded, input=stdin, catch_exceptions=False)
         assert done.exit_code == 0, (words, done.stderr)
@@ -164,7 +164,8 @@ def test_examples_run(page, site, monkeypatch):
         text = block.text
         for written, real in site.stand_ins.items():
             text = text.replace(written, real)
-        if block.language == "python" and page.name != "adding-a-kind.md":  # That has a test of its own.
+        # test_adding_a_kind.py runs that page's code.
+        if block.language == "python" and page.name != "adding-a-kind.md":
             run_python(text)
         elif block.language == "console":
             command, shown = text.removeprefix("$ ").split("\n", 1)

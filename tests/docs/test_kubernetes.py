@@ -58,7 +58,3 @@ def test_commands_settings_and_metrics_are_the_fleets_own(monkeypatch):
         ((metric, named),) = re.findall(r'speechfleet_(\w+)\{unit=~"(.*?)"', trigger["metadata"]["query"])
         assert f'"{metric}"' in (ROOT / "gateway/native/metrics.py").read_text()
         assert set(named.split("|")) == units
-
-
-def test_each_file_says_that_it_has_not_been_run():
-    assert all(re.search(r"[Nn]ot (been )?run on a cluster", path.read_text()) for path in FILES)

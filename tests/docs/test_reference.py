@@ -24,7 +24,7 @@ from speechfleet.contract.sizes import parse_size
 DOCS = ROOT / "docs"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"].values()
-#: How limits.md writes each limit: in which row, in what words, and in units of what.
+#: For each limit: how its row in limits.md starts, the text around its number, and the size of that number's unit.
 LIMITS = {
     "MAX_AUDIO_BYTES": ("A recording", "{} GB", 10**9),
     "MAX_AUDIO_SECONDS": ("A recording", "{} hours", 3600),
@@ -105,7 +105,7 @@ def test_index_leads_to_every_page(index):
 
 
 def test_every_setting_is_listed_with_its_default():
-    # Where kinds differ in a default, the manual's column has the first one's.
+    # Where kinds differ in a default, the manual lists the first kind's.
     own = [each for kind in reversed(KINDS.values()) for each in kind.settings.model_fields.items()]
     fields = {f"units.<name>.{key}": field for key, field in own}
     for name, field in Settings.model_fields.items():
