@@ -1,4 +1,4 @@
-"""A CTC model for forced alignment: from a window to each frame's log probabilities."""
+"""The model half of a CTC aligner: from a window of audio to each frame's log probabilities."""
 
 import math
 from collections.abc import Sequence
@@ -21,21 +21,21 @@ class CtcAlignModel(Model[Samples, Samples]):
     piece_weight = 20
 
     def __init__(self, settings: CtcSettings, folder: Path, device: str) -> None:
-        network = (
-            transformers.AutoModelForCTC.from_pretrained(folder, dtype=half_precision(device))
-            .eval()
-            .to(device)
-        )
+        network = transformers.AutoModelForCTC.from_pretrained(folder, dtype=half_precision(device))
+        network = network.eval().to(device)
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        tokenizer, config = transformers.AutoTokenizer.from_pretrained(folder), network.config
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        config = network.config
         if extractor.sampling_rate != RATE or not hasattr(config, "conv_stride"):
-            raise FleetError("load_failed", f"{settings.model} is no model of wav2vec2's family, at 16 kHz.")
+            raise FleetError("load_failed", f"{settings.model} is not a 16 kHz model of wav2vec2's family.")
         self._model = CtcModel(network, extractor)
         self.batch_size = self._model.batching.seconds
-        hop, vocabulary = math.prod(config.conv_stride), tokenizer.get_vocab()
-        super().__init__(partial(CtcAlignProcessor, settings, hop, vocabulary, config.pad_token_id))
-        # A missing library or a full device shows only when the model runs.
+        hop = math.prod(config.conv_stride)
+        super().__init__(
+            partial(CtcAlignProcessor, settings, hop, tokenizer.get_vocab(), config.pad_token_id)
+        )
+        # Warm up now, so that a missing library or a full device fails the load and not the first job.
         self.run([np.zeros(MIN_SAMPLES, np.float32)])
 
     def run(self, inputs: Sequence[Samples]) -> list[Samples]:
-        return [own.log_softmax(-1).cpu().numpy() for own in self._model.logits(inputs)]
+        return [logits.log_softmax(-1).cpu().numpy() for logits in self._model.logits(inputs)]

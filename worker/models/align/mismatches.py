@@ -1,4 +1,4 @@
-"""Where an aligned text and its recording disagree."""
+"""Warnings for the places where an aligned text and its recording disagree."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,56 +9,55 @@ from rapidfuzz.distance import Levenshtein
 
 from speechfleet.contract.results import JobWarning, Word
 
-#: This many words in a row, with a mean confidence below this, are not what was said. One may be a name.
-_DOUBTFUL_WORDS, _MIN_CONFIDENCE = 4, 0.35
-#: Another language in the same letters gets middling confidences. Noisy speech does too, but has some sure words.
-_MIDDLING, _SURE, _FEW_SURE = 0.65, 0.9, 0.15
-#: So many letters heard between two words are speech that the text lacks.
-_STRAY_LETTERS = 15
-#: A wrong text can find its letters scattered in other speech. Then so many of all the letters there differ from it.
-_MIN_WRONG, _WRONG_SHARE = 10, 0.6
-#: For the pauses around a doubtful word, and for each of its characters.
+#: Words are judged in groups of this many, since a single word with low confidence may just be a name.
+_GROUP_WORDS = 4
+#: A group of words whose mean confidence is below this doesn't match the speech.
+_MIN_CONFIDENCE = 0.35
+#: A word with more confidence than this surely matches the speech.
+_HIGH_CONFIDENCE = 0.9
+#: Speech is in another language if the mean confidence and the share of high confidences are both below these.
+#: Noise also lowers the mean, but leaves some words with high confidence.
+_FOREIGN_CONFIDENCE, _FOREIGN_HIGH_SHARE = 0.65, 0.15
+#: A gap between two aligned words has speech that the text lacks if this many letters were recognised in it.
+_MIN_EXTRA_LETTERS = 15
+#: A wrong text can align well to letters scattered in other speech. So a group of words also mismatches if its edit
+#: distance from the greedy transcript reaches this count, and this share of its letters.
+_MIN_WRONG_LETTERS, _MIN_WRONG_SHARE = 10, 0.6
+#: A word is misplaced if the pauses on both its sides are this long, or if it lasts this long for each character.
 _MISPLACED_SECONDS = 0.75
 _MAX_WARNINGS = 100
 
 
 def find_mismatches(
     words: Sequence[Word],
-    spelt: Sequence[Sequence[int]],
-    heard: NDArray[np.floating[Any]],
+    spellings: Sequence[Sequence[int]],
+    letter_times: NDArray[np.floating[Any]],
     letters: NDArray[np.uint16],
     language: str,
 ) -> list[JobWarning]:
-    """`spelt` has each word's letters, if the model has any for it. It heard `letters`, at the times `heard`."""
-    judged = [word for word, own in zip(words, spelt, strict=True) if own]
-    gaps = np.searchsorted(heard, [0, *(time for word in words for time in (word.start, word.end)), np.inf])
+    """Compare aligned `words`, spelt as the tokens in `spellings`, with the greedy transcript's `letters`."""
+    judged = [word for word, spelling in zip(words, spellings, strict=True) if spelling]
+    gaps = np.searchsorted(letter_times, _edges(words, 0))
     found = []
     if judged:
-        run = np.ones(min(_DOUBTFUL_WORDS, len(judged)))
         confidences = np.array([word.confidence for word in judged])
-        is_low = np.convolve(confidences, run / len(run), "valid") < _MIN_CONFIDENCE
-        wrong, whole = (np.convolve(each, run, "valid") for each in _wrong_letters(spelt, letters, gaps))
-        is_unlike = (wrong >= _MIN_WRONG) & (wrong > _WRONG_SHARE * whole)
-        is_doubtful = (np.convolve(is_low | is_unlike, run) > 0) | (
-            (confidences < _MIN_CONFIDENCE) & _is_misplaced(judged)
-        )
-        is_foreign = confidences.mean() < _MIDDLING and (confidences > _SURE).mean() < _FEW_SURE
+        is_doubtful = _in_mismatched_group(confidences, _wrong_letters(spellings, letters, gaps))
+        is_doubtful |= (confidences < _MIN_CONFIDENCE) & _is_misplaced(judged)
+        high_share = (confidences > _HIGH_CONFIDENCE).mean()
+        is_foreign = confidences.mean() < _FOREIGN_CONFIDENCE and high_share < _FOREIGN_HIGH_SHARE
         if is_foreign or is_doubtful.mean() > 2 / 3:
             message = f"The text doesn't match the recording, or isn't in the language {language!r}."
             return [_warning(words[0].start, words[-1].end, f"{message} The words' times can't be trusted")]
-        for first, last in (
-            np.flatnonzero(np.diff(is_doubtful, prepend=False, append=False)).reshape(-1, 2).tolist()
-        ):
-            # A run takes in the right words beside it.
-            unsure = [word for word in judged[first:last] if (word.confidence or 0) <= _SURE] or judged[
-                first:last
-            ]
-            found.append(_warning(unsure[0].start, unsure[-1].end, "The text doesn't match the speech"))
+        changes = np.flatnonzero(np.diff(is_doubtful, prepend=False, append=False))
+        for first, last in changes.reshape(-1, 2).tolist():
+            # A mismatched group includes correct words at its edges, so narrow the warning to the uncertain ones.
+            group = judged[first:last]
+            uncertain = [word for word in group if (word.confidence or 0) <= _HIGH_CONFIDENCE] or group
+            found.append(_warning(uncertain[0].start, uncertain[-1].end, "The text doesn't match the speech"))
     for first, last in gaps.reshape(-1, 2).tolist():
-        if last - first >= _STRAY_LETTERS:
-            found.append(
-                _warning(heard[first], heard[last - 1], "There is speech that the text doesn't have")
-            )
+        if last - first >= _MIN_EXTRA_LETTERS:
+            message = "There is speech that the text doesn't have"
+            found.append(_warning(letter_times[first], letter_times[last - 1], message))
     found.sort(key=lambda each: each.start or 0)
     if len(found) > _MAX_WARNINGS:
         rest = found[_MAX_WARNINGS - 1 :]
@@ -68,9 +67,22 @@ def find_mismatches(
     return found
 
 
+def _edges(words: Sequence[Word], origin: float) -> list[float]:
+    return [origin, *(time for word in words for time in (word.start, word.end)), np.inf]
+
+
+def _in_mismatched_group(confidences: NDArray[np.float64], counts: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """Whether each word is in a group with low confidence or many wrong letters. `counts` is from `_wrong_letters`."""
+    group = np.ones(min(_GROUP_WORDS, len(confidences)))
+    is_low = np.convolve(confidences, group / len(group), "valid") < _MIN_CONFIDENCE
+    wrong, total = (np.convolve(each, group, "valid") for each in counts)
+    is_different = (wrong >= _MIN_WRONG_LETTERS) & (wrong > _MIN_WRONG_SHARE * total)
+    return np.convolve(is_low | is_different, group) > 0
+
+
 def _is_misplaced(words: Sequence[Word]) -> NDArray[np.bool_]:
     """Whether each word lies alone in a long pause, or is stretched over one."""
-    edges = np.diff([-np.inf, *(time for word in words for time in (word.start, word.end)), np.inf])
+    edges = np.diff(_edges(words, -np.inf))
     is_alone = np.minimum(edges[:-1:2], edges[2::2]) >= _MISPLACED_SECONDS
     letters = np.array([len(word.word) for word in words])
     is_misplaced: NDArray[np.bool_] = is_alone | (edges[1::2] >= _MISPLACED_SECONDS * np.maximum(2, letters))
@@ -78,14 +90,16 @@ def _is_misplaced(words: Sequence[Word]) -> NDArray[np.bool_]:
 
 
 def _wrong_letters(
-    spelt: Sequence[Sequence[int]], letters: NDArray[np.uint16], gaps: NDArray[np.intp]
+    spellings: Sequence[Sequence[int]], letters: NDArray[np.uint16], gaps: NDArray[np.intp]
 ) -> NDArray[np.intp]:
-    """For each word that has letters, how many differ from those heard in and after it, and of how many."""
+    """Two rows, with a column for each spelt word: its edit distance from the greedy transcript, and its length."""
     counts = []
-    for own, first, last, following in zip(spelt, gaps[1:-1:2], gaps[2::2], gaps[3::2], strict=True):
-        # More than that is reported as speech that the text lacks.
-        said = letters[first : following if following - last < _STRAY_LETTERS else last].tolist()
-        counts += [(Levenshtein.distance(own, said), max(len(own), len(said)))] if own else []
+    for spelling, first, last, following in zip(spellings, gaps[1:-1:2], gaps[2::2], gaps[3::2], strict=True):
+        # Letters recognised after the word count against it, unless there are enough for a warning of their own.
+        end = following if following - last < _MIN_EXTRA_LETTERS else last
+        if spelling:
+            recognized = letters[first:end].tolist()
+            counts.append((Levenshtein.distance(spelling, recognized), max(len(spelling), len(recognized))))
     return np.array(counts).T
 
 

@@ -1,4 +1,4 @@
-"""The `ctc` kind's choice between its two sorts of aligner."""
+"""Loading a `ctc` unit, as Qwen3's forced aligner or as a CTC model, whichever its config names."""
 
 import transformers
 
@@ -11,5 +11,6 @@ from speechfleet.worker.models.runtime.pretrained import begin_loading
 
 def open_aligner(settings: CtcSettings, context: LoadContext) -> AnyModel:
     folder = begin_loading(settings, context)
-    is_qwen = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_asr"
-    return (QwenAlignModel if is_qwen else CtcAlignModel)(settings, folder, context.device)
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_asr":
+        return QwenAlignModel(settings, folder, context.device)
+    return CtcAlignModel(settings, folder, context.device)

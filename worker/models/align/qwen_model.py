@@ -1,4 +1,4 @@
-"""Qwen3's forced aligner. It reads a whole recording with its text, and names each word's start and end."""
+"""Qwen3's forced aligner, which takes a whole recording with its text and predicts each word's start and end."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,8 +19,8 @@ from speechfleet.worker.models.runtime.torch_layers import inference
 _LANGUAGES = sorted(code for code, name in LANGUAGE_CODE_TO_NAME.items() if name in FORCED_ALIGNER_LANGUAGES)
 
 
-#: A whole recording, and the model's own split of each word.
-Split = tuple[Samples, list[list[str]]]
+#: A whole recording, and each word of its text as the model's processor splits it.
+_SplitInput = tuple[Samples, list[list[str]]]
 
 
 class QwenAlignModel(Model[tuple[Samples, list[str]], list[WordTime]]):
@@ -34,46 +34,55 @@ class QwenAlignModel(Model[tuple[Samples, list[str]], list[WordTime]]):
                 "load_failed", f'{settings.model} is a recogniser, not an aligner. Set kind = "transformers".'
             )
         self._processor = transformers.AutoProcessor.from_pretrained(folder)
-        loader, dtype = transformers.AutoModelForTokenClassification, half_precision(device, config.dtype)
-        self._network = loader.from_pretrained(folder, dtype=dtype).eval().to(device)
+        dtype = half_precision(device, config.dtype)
+        network = transformers.AutoModelForTokenClassification.from_pretrained(folder, dtype=dtype)
+        self._network = network.eval().to(device)
         self._batching = Batching(self._network.device, RATE)
         self.batch_size = self._batching.seconds
-        # A missing library or a full device shows only when the model runs.
+        # Warm up now, so that a missing library or a full device fails the load and not the first job.
         self.run([(np.zeros(RATE, np.float32), ["a"])])
 
     def run(self, inputs: Sequence[tuple[Samples, list[str]]]) -> list[list[WordTime]]:
         split = [
-            (sound, list(map(self._processor.split_words_for_alignment, words))) for sound, words in inputs
+            (samples, list(map(self._processor.split_words_for_alignment, words)))
+            for samples, words in inputs
         ]
-        spoken = [(sound, words) for sound, words in split if any(words)]
-        found = iter(self._batching.run(self._align, spoken, [len(sound) for sound, _ in spoken]))
+        spoken = [(samples, words) for samples, words in split if any(words)]
+        found = iter(self._batching.run(self._align, spoken, [len(samples) for samples, _ in spoken]))
         return [_by_word(words, next(found) if any(words) else []) for _, words in split]
 
     @inference()
-    def _align(self, split: Sequence[Split]) -> list[list[WordTime]]:
-        network, mark = self._network, self._network.config.timestamp_token_id
+    def _align(self, split: Sequence[_SplitInput]) -> list[list[WordTime]]:
+        network = self._network
+        timestamp_token = network.config.timestamp_token_id
         texts = [" ".join(each for word in words for each in word) for _, words in split]
-        inputs, words = self._processor.prepare_forced_aligner_inputs([sound for sound, _ in split], texts)
+        inputs, words = self._processor.prepare_forced_aligner_inputs(
+            [samples for samples, _ in split], texts
+        )
         logits = network(**inputs.to(network.device, network.dtype)).logits
-        found = self._processor.decode_forced_alignment(logits, inputs["input_ids"], words, mark)
-        sure = (
-            own[tokens == mark].float().softmax(-1).amax(-1).view(-1, 2).mean(1).tolist()
-            for own, tokens in zip(logits, inputs["input_ids"], strict=True)
+        found = self._processor.decode_forced_alignment(logits, inputs["input_ids"], words, timestamp_token)
+        # A word's confidence is the mean probability of its two predicted timestamps.
+        confidences = (
+            row[tokens == timestamp_token].float().softmax(-1).amax(-1).view(-1, 2).mean(1).tolist()
+            for row, tokens in zip(logits, inputs["input_ids"], strict=True)
         )
         return [
             [
                 (each["start_time"], each["end_time"], probability)
-                for each, probability in zip(own, probabilities, strict=True)
+                for each, probability in zip(timestamps, probabilities, strict=True)
             ]
-            for own, probabilities in zip(found, sure, strict=True)
+            for timestamps, probabilities in zip(found, confidences, strict=True)
         ]
 
 
 def _by_word(words: Sequence[Sequence[str]], times: Sequence[WordTime]) -> list[WordTime]:
-    """The model may split a word, and has no place for one that is only punctuation."""
-    found, at, end = [], 0, 0.0
+    """Merge the times of each word's fragments. Punctuation has no fragments, and takes the previous word's end."""
+    found = []
+    at, end = 0, 0.0
     for word in words:
-        own, at = times[at : at + len(word)], at + len(word)
-        start, end = (own[0][0], own[-1][1]) if own else (end, end)
-        found.append((start, end, round(sum(each[2] for each in own) / max(1, len(own)), 3)))
+        fragments = times[at : at + len(word)]
+        at += len(word)
+        start, end = (fragments[0][0], fragments[-1][1]) if fragments else (end, end)
+        confidence = sum(each[2] for each in fragments) / max(1, len(fragments))
+        found.append((start, end, round(confidence, 3)))
     return found

@@ -19,29 +19,33 @@ from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
 from speechfleet.worker.models.recognition.segments import sentence_segments
 
-#: The model is made for five minutes. Nobody says this many words in them.
-_MAX_SECONDS, _MAX_WORDS = 300, 3_000
+#: Qwen3's aligner is made for recordings of up to five minutes.
+_MAX_SECONDS = 300
+#: A text with more words than this can't be spoken in five minutes.
+_MAX_WORDS = 3_000
 
 #: A word's start, end and confidence.
 WordTime = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
-class Timed:
+class AlignedPart:
     until: float
     warnings: list[JobWarning]
     words: list[WordTime] = field(default_factory=list)
 
 
-class QwenAlignProcessor(AudioProcessor[Output[Timed], Timed]):
-    value_type = Timed
+class QwenAlignProcessor(AudioProcessor[Output[AlignedPart], AlignedPart]):
+    value_type = AlignedPart
 
     def __init__(self, model: str, languages: Sequence[str]) -> None:
-        self._model, self._languages, self.voice = model, languages, LoudnessActivity()
+        self._model = model
+        self._languages = languages
+        self.voice = LoudnessActivity()
 
     def prepare(
-        self, request: AlignRequest, part: AudioPart, done: Sequence[Timed]
-    ) -> Iterator[tuple[Output[Timed], Piece | None]]:
+        self, request: AlignRequest, part: AudioPart, done: Sequence[AlignedPart]
+    ) -> Iterator[tuple[Output[AlignedPart], Piece | None]]:
         if request.language not in (None, *self._languages):
             message = (
                 f"{self._model} aligns {', '.join(self._languages)}, and doesn't cover {request.language!r}."
@@ -49,22 +53,25 @@ class QwenAlignProcessor(AudioProcessor[Output[Timed], Timed]):
             raise FleetError(
                 "unsupported_language", f"{message} Use a ctc unit with a model of that language."
             )
-        spans, excerpt = word_spans(request.text), part.excerpt
+        spans = word_spans(request.text)
+        excerpt = part.excerpt
         self._check_size(excerpt.end, len(spans))
         if done:
             return
         piece = None
         if not part.number:
-            sound = excerpt.samples if excerpt.place == "last" else self._whole(part.source)
+            samples = excerpt.samples if excerpt.place == "last" else self._read_whole(part.source)
             words = [request.text[first:last] for first, last in spans]
-            piece = Piece((level(sound), words), 1 + len(sound) // RATE)
-        yield Output(Timed(excerpt.end, excerpt.warnings), part.share(excerpt.end)), piece
+            piece = Piece((level(samples), words), 1 + len(samples) // RATE)
+        yield Output(AlignedPart(excerpt.end, excerpt.warnings), part.share(excerpt.end)), piece
 
-    def complete(self, item: Output[Timed], answer: list[WordTime] | None) -> Output[Timed]:
+    def complete(self, item: Output[AlignedPart], answer: list[WordTime] | None) -> Output[AlignedPart]:
         return Output(replace(item.value, words=answer or []), item.progress)
 
-    def finalize(self, request: AlignRequest, part: AudioPart, values: Sequence[Timed]) -> Transcript:
-        text, spans, duration = request.text, word_spans(request.text), round(values[-1].until, 3)
+    def finalize(self, request: AlignRequest, part: AudioPart, values: Sequence[AlignedPart]) -> Transcript:
+        text = request.text
+        spans = word_spans(text)
+        duration = round(values[-1].until, 3)
         words = [
             Word(
                 word=text[first:last],
@@ -83,13 +90,14 @@ class QwenAlignProcessor(AudioProcessor[Output[Timed], Timed]):
             warnings=[warning for value in values for warning in value.warnings],
         )
 
-    def _whole(self, source: Source) -> Samples:
-        runs = []
-        with closing((recording := Recording(source)).__iter__()) as reading:
-            for run in reading:
+    def _read_whole(self, source: Source) -> Samples:
+        blocks = []
+        recording = Recording(source)
+        with closing(recording.__iter__()) as reading:
+            for block in reading:
                 self._check_size(recording.seconds, 0)
-                runs.append(run)
-        return np.concatenate(runs)
+                blocks.append(block)
+        return np.concatenate(blocks)
 
     def _check_size(self, seconds: float, words: int) -> None:
         if seconds > _MAX_SECONDS or words > _MAX_WORDS:

@@ -1,7 +1,6 @@
 """Forced alignment of any length, in bounded memory.
 
-Where the greedy transcript agrees with the text for a while, the text is anchored (pinned). Viterbi search runs between
-the pins.
+The text is anchored to the audio where the greedy transcript agrees with it, and Viterbi search runs between anchors.
 """
 
 import itertools
@@ -13,88 +12,110 @@ from rapidfuzz.distance import Levenshtein
 
 from speechfleet.worker.models.align.emissions import MAX_COST, Emissions
 
-#: A pin lies between two words, with this many agreeing letters on each side, and this many frames after the last.
-_PIN_LETTERS, _PIN_FRAMES = 8, 500
-#: Frames times states. A stretch with no pin that is larger is cut by the letters heard.
+#: An anchor lies between two words, and needs this many letters on each side to match the greedy transcript.
+_ANCHOR_LETTERS = 8
+#: Anchors are at least this many frames apart.
+_MIN_ANCHOR_GAP_FRAMES = 500
+#: The max size of a Viterbi table, as frames times states. A larger search is split in two.
 _MAX_CELLS = 20_000_000
-#: What a frame of other speech costs between two words, and in a word that the model has no letters for.
-_STRAY, _WILD = 3.0, 1.0
+#: The max cost of a frame between two words, so that the search can pass over speech that the text lacks.
+_EXTRA_SPEECH_COST = 3.0
+#: The cost of a silent frame in a word that the model can't spell. A frame of speech there costs half as much.
+_WILDCARD_COST = 1.0
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A word's frames."""
+class WordFrames:
+    """The frames that a word is aligned to, from `first` up to `last`."""
 
     first: int
     last: int
     confidence: float
 
 
-def align(words: Sequence[Sequence[int]], emissions: Emissions, silent: Sequence[int]) -> Iterator[Placed]:
-    """Each word is its tokens, and may have none. `silent` has the blank, and any token for a space."""
-    pins = [(0, 0), *_pins(words, emissions, silent), (len(words), len(emissions.tokens))]
-    for (first_word, first), (last_word, last) in itertools.pairwise(pins):
-        yield from _place(words[first_word:last_word], emissions, silent, first, last)
+def align(
+    words: Sequence[Sequence[int]], emissions: Emissions, blanks: Sequence[int]
+) -> Iterator[WordFrames]:
+    """Align words that are given as tokens, of which a word may have none. `blanks` are the tokens for no letter."""
+    anchors = [(0, 0), *_find_anchors(words, emissions, blanks), (len(words), len(emissions.tokens))]
+    for (first_word, first), (last_word, last) in itertools.pairwise(anchors):
+        yield from _align_between(words[first_word:last_word], emissions, blanks, first, last)
 
 
-def _pins(
-    words: Sequence[Sequence[int]], emissions: Emissions, silent: Sequence[int]
+def _find_anchors(
+    words: Sequence[Sequence[int]], emissions: Emissions, blanks: Sequence[int]
 ) -> Iterator[tuple[int, int]]:
-    """A word's number, and a frame between it and the word before."""
-    frames, heard = emissions.heard(silent)
-    written, starts = [token for word in words for token in word], np.cumsum([0, *map(len, words)])
+    """Yield each anchor as a word's index, and a frame between that word and the one before."""
+    frames, recognized = emissions.greedy_decode(blanks)
+    written = [token for word in words for token in word]
+    starts = np.cumsum([0, *map(len, words)])
     latest = 0
-    for run in Levenshtein.opcodes(written, heard.tolist(), score_hint=len(written) // 20):
-        inside = np.searchsorted(starts, [run.src_start + _PIN_LETTERS, run.src_end - _PIN_LETTERS])
-        for word in range(*inside) if run.tag == "equal" else ():
-            # A letter's sound lasts a frame or two, so this is after the one and not after the other.
-            before, after = frames[run.dest_start + starts[word] - run.src_start - 1 :][:2].tolist()
-            if after - before > 3 and after >= latest + _PIN_FRAMES and words[word] and words[word - 1]:
-                yield word, (latest := after - 1)
+    for match in Levenshtein.opcodes(written, recognized.tolist(), score_hint=len(written) // 20):
+        if match.tag != "equal":
+            continue
+        inside = np.searchsorted(starts, [match.src_start + _ANCHOR_LETTERS, match.src_end - _ANCHOR_LETTERS])
+        for word in range(*inside):
+            # A letter's spike lasts a frame or two, so a gap of over three frames has room for an anchor.
+            before, after = frames[match.dest_start + starts[word] - match.src_start - 1 :][:2].tolist()
+            is_far_enough = after >= latest + _MIN_ANCHOR_GAP_FRAMES
+            if after - before > 3 and is_far_enough and words[word] and words[word - 1]:
+                latest = after - 1
+                yield word, latest
 
 
-def _place(
-    words: Sequence[Sequence[int]], emissions: Emissions, silent: Sequence[int], first: int, last: int
-) -> Iterator[Placed]:
-    needs = np.cumsum([0, *(2 * len(word) or 1 for word in words)])
-    if len(words) > 1 and (last - first) * needs[-1] > _MAX_CELLS:
+def _align_between(
+    words: Sequence[Sequence[int]], emissions: Emissions, blanks: Sequence[int], first: int, last: int
+) -> Iterator[WordFrames]:
+    states = np.cumsum([0, *(2 * len(word) or 1 for word in words)])
+    cells = (last - first) * states[-1]
+    if len(words) > 1 and cells > _MAX_CELLS:
+        # With no anchor to go by, give each half of the words a proportional share of the frames that have letters.
         half = len(words) // 2
-        sounding = first + np.flatnonzero(~np.isin(emissions.tokens[first:last, 0], silent))
-        share = needs[half] / needs[-1]
-        cut = int(sounding[int(share * len(sounding))] if len(sounding) else first + share * (last - first))
-        yield from _place(words[:half], emissions, silent, first, cut)
-        yield from _place(words[half:], emissions, silent, cut, last)
-    elif (last - first) * needs[-1] <= 4 * _MAX_CELLS and (
-        found := _viterbi(words, emissions, silent, first, last)
-    ):
+        letter_frames = first + np.flatnonzero(~np.isin(emissions.tokens[first:last, 0], blanks))
+        share = states[half] / states[-1]
+        cut = int(
+            letter_frames[int(share * len(letter_frames))]
+            if len(letter_frames)
+            else first + share * (last - first)
+        )
+        yield from _align_between(words[:half], emissions, blanks, first, cut)
+        yield from _align_between(words[half:], emissions, blanks, cut, last)
+    elif cells <= 4 * _MAX_CELLS and (found := _viterbi(words, emissions, blanks, first, last)):
         yield from found
-    else:  # There are more letters than frames.
-        edges = (first + needs * (last - first) // max(1, needs[-1])).tolist()
-        yield from (Placed(start, end, 0) for start, end in itertools.pairwise(edges))
+    else:
+        # No path fits, as when there are more letters than frames. Spread the words evenly, with zero confidence.
+        edges = (first + states * (last - first) // max(1, states[-1])).tolist()
+        yield from (WordFrames(start, end, 0) for start, end in itertools.pairwise(edges))
 
 
 def _viterbi(
-    words: Sequence[Sequence[int]], emissions: Emissions, silent: Sequence[int], first: int, last: int
-) -> list[Placed] | None:
-    # Every other state is a letter's. Before each stands one that may be skipped: a blank, or a gap between words.
+    words: Sequence[Sequence[int]], emissions: Emissions, blanks: Sequence[int], first: int, last: int
+) -> list[WordFrames] | None:
+    """The best CTC path for `words` through the frames from `first` up to `last`, or None if no path fits."""
+    # Odd states are letters. Even states may be skipped, and are a blank or the gap between two words.
+    # The token -1 is a wildcard, for a word that the model can't spell.
     wanted, letters = np.unique([token for word in words for token in word or [-1]], return_inverse=True)
-    quiet = emissions.of(np.array(silent), first, last).min(axis=1)
-    table = np.column_stack([emissions.of(wanted, first, last), quiet, np.minimum(quiet, _STRAY)])
-    table[:, np.flatnonzero(wanted == -1)] = np.where(quiet < _WILD, _WILD, _WILD / 2)[:, None]
+    blank_costs = emissions.costs_of(np.array(blanks), first, last).min(axis=1)
+    gap_costs = np.minimum(blank_costs, _EXTRA_SPEECH_COST)
+    table = np.column_stack([emissions.costs_of(wanted, first, last), blank_costs, gap_costs])
+    table[:, np.flatnonzero(wanted == -1)] = np.where(
+        blank_costs < _WILDCARD_COST, _WILDCARD_COST, _WILDCARD_COST / 2
+    )[:, None]
     starts = np.cumsum([0, *(len(word) or 1 for word in words)])
     columns = np.full(2 * len(letters) + 1, len(wanted))
-    columns[1::2], columns[2 * starts] = letters, len(wanted) + 1
-    leaps = np.full(len(columns), np.inf, np.float32)
-    leaps[3::2] = np.where(letters[1:] != letters[:-1], 0, np.inf)
+    columns[1::2] = letters
+    columns[2 * starts] = len(wanted) + 1
+    skip_costs = np.full(len(columns), np.inf, np.float32)
+    skip_costs[3::2] = np.where(letters[1:] != letters[:-1], 0, np.inf)
 
     moves = np.zeros((last - first, len(columns)), np.int8)
     costs = np.full(len(columns) + 2, np.inf, np.float32)
     costs[2] = 0
     for frame, row in enumerate(table):
-        stay, step, leap = costs[2:], costs[1:-1], costs[:-2] + leaps
-        best = np.minimum(stay, step)
-        moves[frame] = np.where(leap < best, 2, step < stay)
-        costs[2:] = np.minimum(best, leap) + row[columns]
+        stay, advance, skip = costs[2:], costs[1:-1], costs[:-2] + skip_costs
+        best = np.minimum(stay, advance)
+        moves[frame] = np.where(skip < best, 2, advance < stay)
+        costs[2:] = np.minimum(best, skip) + row[columns]
     state = len(columns) - 1 - int(costs[-2] < costs[-1])
     if not np.isfinite(costs[state + 2]):
         return None
@@ -105,14 +126,14 @@ def _viterbi(
 
     probabilities = np.exp(-np.minimum(table[np.arange(len(path)), columns[path]], MAX_COST))
     edges = np.searchsorted(path, np.arange(len(columns) + 1))
-    sure = np.array(
+    peaks = np.array(
         [probabilities[start:end].max() for start, end in zip(edges[1::2], edges[2::2], strict=False)]
     )
     return [
-        Placed(
+        WordFrames(
             first + int(edges[2 * start + 1]),
             first + int(edges[2 * end]),
-            float(sure[start:end].mean()) * bool(word),
+            float(peaks[start:end].mean()) if word else 0.0,
         )
         for word, (start, end) in zip(words, itertools.pairwise(starts), strict=True)
     ]

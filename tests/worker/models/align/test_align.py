@@ -80,8 +80,8 @@ def test_short_wrong_sentence_between_real_ones_is_reported(align, speech, tmp_p
 
 def test_labels_and_notes_of_a_script_take_no_time_from_speech(align, tmp_path):
     (_, first), (_, second) = talk.LINES[:2]
-    sounds = [talk.line(*talk.LINES[0]), media.hiss(6), talk.line(*talk.LINES[1])]
-    truth = talk.join(tmp_path / "a.wav", list(enumerate(sounds)), 0.1)
+    clips = [talk.line(*talk.LINES[0]), media.hiss(6), talk.line(*talk.LINES[1])]
+    truth = talk.join(tmp_path / "a.wav", list(enumerate(clips)), 0.1)
     result = align(tmp_path / "a.wav", f"ANN: {first}\n[Applause]\nBO: {second}")
     found = {each.word: each for each in all_words(result.segments)}
     assert (result.warnings, is_in_order(all_words(result.segments), result.duration)) == ([], True)
@@ -122,7 +122,7 @@ def test_words_keep_their_times_across_parts(align, tmp_path):
 @pytest.mark.parametrize(("matches", "count"), [(True, 9000), (False, 1500)])
 @pytest.mark.slow
 def test_hour_is_searched_in_bounded_memory(matches, count):
-    """A word of five letters every 0.4 s. One table for all of it would take 16 GB."""
+    """The hour has a five-letter word every 0.4 s, so a single Viterbi table for it would take 16 GB."""
     dice = np.random.default_rng(0)
     spelt = dice.integers(2, 30, (count, 5))
     best = np.zeros((count, 20), int)

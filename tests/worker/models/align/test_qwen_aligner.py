@@ -25,10 +25,10 @@ def words_of(result):
 
 def test_batched_jobs_get_the_times_of_the_librarys_own_classes(saved, tmp_path):
     folder, model = saved
-    processor, sound = transformers.AutoProcessor.from_pretrained(folder), media.speech()
+    processor, samples = transformers.AutoProcessor.from_pretrained(folder), media.speech()
     asked = {
-        media.save(tmp_path / "a.wav", sound): media.TEXT,
-        media.save(tmp_path / "b.wav", sound[:-4_000]): media.FIRST,
+        media.save(tmp_path / "a.wav", samples): media.TEXT,
+        media.save(tmp_path / "b.wav", samples[:-4_000]): media.FIRST,
     }
     jobs = [work(path, kind=AlignRequest, text=text) for path, text in asked.items()]
     results = run(load(folder, "ctc"), *jobs)
