@@ -1,5 +1,6 @@
-"""Speaker embeddings."""
+"""Speaker embeddings, from Resemblyzer's GE2E encoder or from an ONNX model over filterbanks."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -16,40 +17,41 @@ from speechfleet.worker.models.runtime.hub import file_digest, onnx_file
 from speechfleet.worker.models.runtime.onnx_sessions import open_session
 
 #: Raise this when extraction changes, so that the speaker cache's old entries are not used.
-_EXTRACTION = 2
-#: The cuts that one thread takes at a time.
-_CUTS = 8
+_EXTRACTION_VERSION = 2
+#: GE2E embeds a clip as the mean of fixed-length partials. One ONNX Runtime call takes this many partials.
+_PARTIALS_PER_CALL = 8
 
-#: `map`, or a thread pool's.
+#: The built-in `map`, or a thread pool's `map` to spread the work over cores.
 Map = Callable[..., Iterable[Any]]
 
 
 class OnnxGraph:
-    """One with a single input and output, on the GPU if ONNX Runtime can use it."""
+    """An ONNX graph with one input and one output, which runs on the GPU if ONNX Runtime can use it."""
 
     def __init__(self, graph: Path, context: LoadContext) -> None:
         self._session = open_session(graph, context.device if context.can_use("onnxruntime") else "cpu", 1)
         self._input: str = self._session.get_inputs()[0].name
 
-    def __call__(self, given: Samples) -> Samples:
-        found: Samples = self._session.run(None, {self._input: given})[0]
+    def __call__(self, inputs: Samples) -> Samples:
+        found: Samples = self._session.run(None, {self._input: inputs})[0]
         return found
 
 
 class Embedder(ABC):
-    #: The similarity from which two speakers in a recording are one, and that from which one is an enrolled voice.
+    #: The default similarity at which two clusters of a recording are the same speaker.
     same_speaker: float
+    #: The default similarity at which a speaker gets an enrolled voice's name.
     same_voice: float
-    #: How many windows cover each second. More cost more, and help only a model that separates voices well.
-    cover: int
+    #: How many windows cover each second. More take longer, and help only a model that separates voices well.
+    coverage: int
 
     def __init__(self, weights: Path) -> None:
-        #: What the speaker cache knows this model by.
-        self.identity = f"embedding{_EXTRACTION}-{file_digest(weights)}"
+        #: The model's name in the speaker cache's keys.
+        self.identity = f"embedding{_EXTRACTION_VERSION}-{file_digest(weights)}"
 
     @abstractmethod
-    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
-        """Embed each sound. A vector's norm is below one where the sound's own stretches disagree."""
+    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
+        """Embed each clip. An embedding's norm is below one if the voice varies within the clip."""
 
 
 def embedder_weights(name: str, context: LoadContext) -> Path:
@@ -59,70 +61,79 @@ def embedder_weights(name: str, context: LoadContext) -> Path:
 
 def load_embedder(name: str, context: LoadContext) -> Embedder:
     weights = embedder_weights(name, context)
-    return (Ge2e if weights.name == ge2e.WEIGHTS else Filterbank)(weights, context)
+    embedder = Ge2eEmbedder if weights.name == ge2e.WEIGHTS else FilterbankEmbedder
+    return embedder(weights, context)
 
 
-class Ge2e(Embedder):
-    same_speaker, same_voice, cover = 0.7, 0.83, 2
-    #: It was trained at -30 dB.
+class Ge2eEmbedder(Embedder):
+    same_speaker = 0.7
+    same_voice = 0.83
+    coverage = 2
+    #: GE2E was trained on audio at -30 dB, so clips are scaled to that RMS level.
     _LEVEL = 10**-1.5
     _mel = MelPower(ge2e.BANDS)
 
     def __init__(self, weights: Path, context: LoadContext) -> None:
         super().__init__(weights)
-        self._batched = None
+        self._on_torch = None
         if context.engine == "torch":
             from speechfleet.worker.models.diarize.torch_models import TorchGe2e
 
-            self._batched = TorchGe2e(weights, context.device)
+            self._on_torch = TorchGe2e(weights, context.device)
         else:
-            self._graph = OnnxGraph(ge2e.graph_of(weights.parent, context.cache), context)
+            self._graph = OnnxGraph(ge2e.onnx_graph(weights.parent, context.cache), context)
 
-    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
-        sounds = list(each(self._level, sounds))
-        counts = (len(sound) // HOP for sound in sounds)
+    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
+        clips = list(map_(self._level, clips))
+        counts = (len(clip) // HOP for clip in clips)
         starts = [
             np.linspace(0, count - ge2e.FRAMES, math.ceil(count / ge2e.FRAMES)).astype(int).tolist()
             for count in counts
         ]
-        if self._batched:
-            found = self._batched(sounds, starts)
+        if self._on_torch:
+            found = self._on_torch(clips, starts)
         else:
-            cuts = [cut for own in each(self._cuts, sounds, starts) for cut in own]
-            groups = (np.stack(cuts[first : first + _CUTS], axis=1) for first in range(0, len(cuts), _CUTS))
-            found = np.concatenate(list(each(self._graph, groups)))
-        by_sound = np.split(unit_length(found), np.cumsum([len(own) for own in starts])[:-1])
-        return [own.mean(axis=0) for own in by_sound]
+            partials = list(itertools.chain.from_iterable(map_(self._partials, clips, starts)))
+            groups = (
+                np.stack(partials[first : first + _PARTIALS_PER_CALL], axis=1)
+                for first in range(0, len(partials), _PARTIALS_PER_CALL)
+            )
+            found = np.concatenate(list(map_(self._graph, groups)))
+        by_clip = np.split(unit_length(found), np.cumsum([len(each) for each in starts])[:-1])
+        return [each.mean(axis=0) for each in by_clip]
 
-    def _level(self, sound: Samples) -> Samples:
-        sound = np.resize(sound, max(len(sound), ge2e.FRAMES * HOP))
-        return sound * np.float32(self._LEVEL / (sound.std() + 1e-9))
+    def _level(self, clip: Samples) -> Samples:
+        clip = np.resize(clip, max(len(clip), ge2e.FRAMES * HOP))
+        return clip * np.float32(self._LEVEL / (clip.std() + 1e-9))
 
-    def _cuts(self, sound: Samples, starts: Sequence[int]) -> list[Samples]:
-        mel = self._mel(sound, len(sound) // HOP).T
+    def _partials(self, clip: Samples, starts: Sequence[int]) -> list[Samples]:
+        mel = self._mel(clip, len(clip) // HOP).T
         return [mel[start : start + ge2e.FRAMES] for start in starts]
 
 
-class Filterbank(Embedder):
-    """A graph that takes Kaldi's 80 log filterbanks, as WeSpeaker's and 3D-Speaker's do."""
+class FilterbankEmbedder(Embedder):
+    """An ONNX model that takes Kaldi's 80 log filterbanks, as WeSpeaker's and 3D-Speaker's models do."""
 
-    same_speaker, same_voice, cover = 0.55, 0.7, 4
+    same_speaker = 0.55
+    same_voice = 0.7
+    coverage = 4
 
     def __init__(self, weights: Path, context: LoadContext) -> None:
         super().__init__(weights)
         self._graph = OnnxGraph(weights, context)
 
-    def __call__(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
-        return list(each(lambda sound: unit_length(self._graph(_filterbanks(sound)[None])[0]), sounds))
+    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
+        return list(map_(lambda clip: unit_length(self._graph(_filterbanks(clip)[None])[0]), clips))
 
 
-def _filterbanks(sound: Samples) -> Samples:
+def _filterbanks(clip: Samples) -> Samples:
     import kaldi_native_fbank as kaldi
 
     options = kaldi.FbankOptions()
-    options.frame_opts.dither, options.mel_opts.num_bins = 0, 80
+    options.frame_opts.dither = 0
+    options.mel_opts.num_bins = 80
     banks = kaldi.OnlineFbank(options)
-    banks.accept_waveform(RATE, (np.resize(sound, max(len(sound), RATE)) * 32_768).tolist())
+    banks.accept_waveform(RATE, (np.resize(clip, max(len(clip), RATE)) * 32_768).tolist())
     frames = np.stack([banks.get_frame(at) for at in range(banks.num_frames_ready)])
     centred: Samples = frames - frames.mean(axis=0)
     return centred

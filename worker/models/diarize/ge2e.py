@@ -1,6 +1,6 @@
 """Resemblyzer's speaker encoder (Apache 2.0), as an ONNX graph.
 
-Its weights come from its wheel on PyPI. Installing that would bring librosa and need a C compiler.
+The weights are taken from its wheel on PyPI, since installing the wheel would bring librosa and need a C compiler.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from speechfleet.worker.models.base import Announce
 from speechfleet.worker.models.runtime.conversions import converted
 
 WEIGHTS = "pretrained.pt"
-#: It was trained on this many frames at a time, of this many mel bands.
+#: The shape of the mel spectrograms that the encoder was trained on.
 FRAMES, BANDS = 160, 40
 _WHEEL = (
     "https://files.pythonhosted.org/packages/d9/b5/d897d5de5b2123a1ad5d32e8e007d83f76582f5c32c60992577263bd7c7e/"
@@ -28,7 +28,7 @@ _LAYERS = 3
 
 
 def download(cache: Path, announce: Announce) -> Path:
-    """The folder that holds the weights."""
+    """Download the weights unless they are cached, and return their folder."""
     folder = cache / "resemblyzer"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "resemblyzer.lock"):
@@ -42,20 +42,19 @@ def download(cache: Path, announce: Announce) -> Path:
                     "load_failed", f"Downloading Resemblyzer from PyPI failed: {error}. {advice}"
                 ) from error
             if hashlib.sha256(wheel).hexdigest() != _SHA256:
-                raise FleetError("load_failed", f"Resemblyzer's wheel came damaged. Try again. {advice}")
-            (draft := folder / "draft").write_bytes(
-                zipfile.ZipFile(io.BytesIO(wheel)).read(f"resemblyzer/{WEIGHTS}")
-            )
+                raise FleetError(
+                    "load_failed", f"Resemblyzer's wheel has the wrong SHA-256. Try again. {advice}"
+                )
+            draft = folder / "draft"
+            draft.write_bytes(zipfile.ZipFile(io.BytesIO(wheel)).read(f"resemblyzer/{WEIGHTS}"))
             draft.rename(folder / WEIGHTS)
     return folder
 
 
-def graph_of(folder: Path, cache: Path) -> Path:
-    """It takes mel frames [time, batch, 40], and gives [batch, 256]."""
-    return (
-        converted(folder, cache, "ge2e1", lambda to: _write(folder / WEIGHTS, to / "model.onnx"))
-        / "model.onnx"
-    )
+def onnx_graph(folder: Path, cache: Path) -> Path:
+    """The encoder converted to ONNX. The graph takes mel frames [time, batch, 40], and gives [batch, 256]."""
+    graphs = converted(folder, cache, "ge2e1", lambda to: _write(folder / WEIGHTS, to / "model.onnx"))
+    return graphs / "model.onnx"
 
 
 def _write(weights: Path, path: Path) -> None:
@@ -75,24 +74,23 @@ def _write(weights: Path, path: Path) -> None:
     }
 
     def gates(name: str) -> np.ndarray:
-        """torch has them as input, forget, cell, output, and ONNX as input, output, forget, cell."""
-        return np.concatenate([np.split(state[f"lstm.{name}"], 4)[selector] for selector in (0, 3, 1, 2)])[
-            None
-        ]
+        """Reorder LSTM gates from torch's (input, forget, cell, output) to ONNX's (input, output, forget, cell)."""
+        split = np.split(state[f"lstm.{name}"], 4)
+        return np.concatenate([split[index] for index in (0, 3, 1, 2)])[None]
 
-    nodes, size = [], state["linear.weight"].shape[1]
+    nodes = []
+    size = state["linear.weight"].shape[1]
     for at in range(_LAYERS):
-        own = {f"w{at}": gates(f"weight_ih_l{at}"), f"r{at}": gates(f"weight_hh_l{at}")}
-        own[f"b{at}"] = np.concatenate([gates(f"bias_ih_l{at}"), gates(f"bias_hh_l{at}")], axis=1)
-        constants |= own
-        nodes.append(helper.make_node("LSTM", [f"x{at}", *own], [f"y{at}", f"h{at}"], hidden_size=size))
+        layer = {f"w{at}": gates(f"weight_ih_l{at}"), f"r{at}": gates(f"weight_hh_l{at}")}
+        layer[f"b{at}"] = np.concatenate([gates(f"bias_ih_l{at}"), gates(f"bias_hh_l{at}")], axis=1)
+        constants |= layer
+        nodes.append(helper.make_node("LSTM", [f"x{at}", *layer], [f"y{at}", f"h{at}"], hidden_size=size))
         nodes.append(helper.make_node("Squeeze", [f"y{at}", "one"], [f"x{at + 1}"]))
     nodes[-1] = helper.make_node("Squeeze", [f"h{_LAYERS - 1}", "zero"], ["last"])
     nodes.append(helper.make_node("Gemm", ["last", "w", "b"], ["linear"], transB=1))
     nodes.append(helper.make_node("Relu", ["linear"], ["embedding"]))
-    inputs, outputs = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("x0", "embedding")
-    ]
+    inputs = [helper.make_tensor_value_info("x0", TensorProto.FLOAT, None)]
+    outputs = [helper.make_tensor_value_info("embedding", TensorProto.FLOAT, None)]
     graph = helper.make_graph(
         nodes,
         "ge2e",

@@ -1,4 +1,4 @@
-"""What each of a recording's speakers is called."""
+"""Naming a recording's speakers after the enrolled voices that they match, or else by number."""
 
 import itertools
 import math
@@ -7,37 +7,37 @@ from collections.abc import Mapping, Sequence
 from speechfleet.contract.voices import find_voice
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.speaker import Arrays
-from speechfleet.worker.models.diarize.timeline import Span
+from speechfleet.worker.models.diarize.timeline import SpeakerSpan
 
-#: An embedding of this much speech is half noise, which lowers its similarity to every other. That is made up for.
+#: An embedding of this much speech is half noise. Similarities are scaled up to correct for the noise in short speech.
 _NOISE_SECONDS = 0.4
-#: But no further than for this much, or a stranger's one word could get a name.
+#: Speech shorter than this gets no larger correction, or a stranger's single word could match an enrolled voice.
 _MIN_SECONDS = 1.5
 
 
 def name_speakers(
-    turns: Sequence[Span],
+    turns: Sequence[SpeakerSpan],
     speakers: Samples | Mapping[int, Samples],
     voices: Mapping[str, Arrays],
-    same: float,
+    threshold: float,
 ) -> dict[int, str]:
-    """Each voice names one speaker at most, the most alike first. The rest are numbered as they appear."""
+    """Match each voice to at most one speaker, the most similar first. The rest are numbered as they appear."""
     seconds: dict[int, float] = {}
     for start, end, speaker in turns:
         seconds[speaker] = seconds.get(speaker, 0) + end - start
-    pairs = [
-        (float(speakers[at] @ own["embedding"]) * _allowance(heard) * _allowance(own["seconds"][0]), at, name)
-        for at, heard in seconds.items()
-        for name, own in voices.items()
-    ]
+    pairs = []
+    for at, total in seconds.items():
+        for name, voice in voices.items():
+            similarity = float(speakers[at] @ voice["embedding"]) * _noise_correction(total)
+            pairs.append((similarity * _noise_correction(voice["seconds"][0]), at, name))
     names: dict[int, str] = {}
     for similarity, at, name in sorted(pairs, reverse=True):
-        if similarity >= same and at not in names and name not in names.values():
+        if similarity >= threshold and at not in names and name not in names.values():
             names[at] = name
     labels = (f"SPEAKER_{number:02}" for number in itertools.count())
     free = (label for label in labels if not find_voice(label, voices))
     return {at: names.get(at) or next(free) for at in seconds}
 
 
-def _allowance(seconds: float) -> float:
+def _noise_correction(seconds: float) -> float:
     return math.sqrt(1 + _NOISE_SECONDS / max(seconds, _MIN_SECONDS))

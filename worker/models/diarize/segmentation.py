@@ -1,4 +1,4 @@
-"""Who speaks when within ten seconds, by pyannote's segmentation model. Its speakers are the window's own."""
+"""Who speaks when within one window, by pyannote's segmentation model. Its speakers are local to that window."""
 
 import base64
 import itertools
@@ -21,27 +21,31 @@ logger = logging.getLogger(__name__)
 WINDOW_SECONDS = 10
 #: The model's classes: nobody, each of three speakers, and each pair.
 _CLASSES = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
-#: Added to the log of each class's probability, by its number of speakers. The model
-#: misses far more overlap than it makes up.
-_LEANING = np.array([0.5, 0, 1.5])[_CLASSES.sum(axis=1)]
-_MIN_SECONDS, _MIN_ALONE_SECONDS = 0.15, 0.5
-#: The model may miss a change of speaker at a pause, so a talker is cut at each one this long.
-_PAUSE_SECONDS, _PHRASE_SECONDS = 0.15, 0.6
+#: Added to each class's log probability, by its number of speakers. The bias favours overlap, which the model misses
+#: far more often than it invents.
+_CLASS_BIAS = np.array([0.5, 0, 1.5])[_CLASSES.sum(axis=1)]
+_MIN_PHRASE_SECONDS = 0.15
+#: A phrase with this much clean speech is embedded without its overlapped speech.
+_MIN_ALONE_SECONDS = 0.5
+#: The model may miss a change of speaker at a pause, so a local speaker's speech is split at each pause this long.
+_MIN_PAUSE_SECONDS = 0.15
+#: Speech is split at a pause only if this much of it is left on both sides.
+_MIN_SPLIT_SECONDS = 0.6
 
 Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Phrase:
-    """What one of a window's speakers says between two pauses."""
+class SpeakerPhrase:
+    """What one of a window's local speakers says between two pauses."""
 
-    #: The speaker's number in the window.
+    #: The index of the local speaker in the window.
     talker: int
-    #: In seconds from the start of the recording.
+    #: When the speaker is active, in seconds from the start of the recording.
     spans: list[tuple[float, float]]
-    #: The seconds of it in which nobody else speaks.
+    #: The seconds of the phrase in which nobody else speaks.
     alone: float
-    #: Half-precision floats, in base 64.
+    #: The speaker embedding, as float16 in base64.
     packed: str
 
     @property
@@ -54,79 +58,91 @@ class Phrase:
 
 
 @dataclass(frozen=True)
-class _Utterance:
-    """A phrase before its embedding."""
+class _PhraseAudio:
+    """A phrase that is not embedded yet, with the samples to embed."""
 
     talker: int
     spans: list[tuple[float, float]]
     alone: float
-    sound: Samples
+    samples: Samples
 
 
 class Segmenter:
     def __init__(self, graph: Path, context: LoadContext) -> None:
-        self.identity, self._batched = file_digest(graph), None
+        self.identity = file_digest(graph)
+        self._on_torch = None
         if context.engine == "torch":
             from speechfleet.worker.models.diarize.torch_models import TorchSegmentation
 
             try:
-                self._batched = TorchSegmentation(graph, WINDOW_SECONDS * RATE, context.device)
+                self._on_torch = TorchSegmentation(graph, WINDOW_SECONDS * RATE, context.device)
             except ValueError as error:
                 logger.warning("%s, so it runs on ONNX Runtime", error)
-        if self._batched is None:
+        if self._on_torch is None:
             self._graph = OnnxGraph(graph, context)
         if self.scores([np.zeros(1, np.float32)])[0].shape[1] != len(_CLASSES):
             raise ValueError(f"{graph} does not give the seven classes of pyannote's segmentation 3.0")
 
-    def phrases(self, windows: Sequence[Window], embed: Embedder, each: Map = map) -> list[list[Phrase]]:
+    def phrases(
+        self, windows: Sequence[Window], embed: Embedder, map_: Map = map
+    ) -> list[list[SpeakerPhrase]]:
         if not windows:
             return []
-        found = list(each(_utterances, windows, self.scores([window.samples for window in windows], each)))
-        sounds = [utterance.sound for own in found for utterance in own]
-        packed = (
-            base64.b64encode(vector.astype("<f2").tobytes()).decode()
-            for vector in (embed(sounds, each) if sounds else ())
-        )
-        return [[Phrase(one.talker, one.spans, one.alone, next(packed)) for one in own] for own in found]
+        scores = self.scores([window.samples for window in windows], map_)
+        found = list(map_(_find_phrases, windows, scores))
+        clips = [phrase.samples for row in found for phrase in row]
+        embeddings = embed(clips, map_) if clips else []
+        packed = (base64.b64encode(vector.astype("<f2").tobytes()).decode() for vector in embeddings)
+        return [
+            [SpeakerPhrase(phrase.talker, phrase.spans, phrase.alone, next(packed)) for phrase in row]
+            for row in found
+        ]
 
-    def scores(self, sounds: Sequence[Samples], each: Map = map) -> list[Samples]:
-        """Frames by classes."""
-        if self._batched is not None:
-            return list(self._batched(sounds))
-        padded = (np.pad(sound, (0, WINDOW_SECONDS * RATE - len(sound)))[None, None] for sound in sounds)
-        return [own[0] for own in each(self._graph, padded)]
+    def scores(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
+        """The log probabilities for each clip, as [frames, classes]."""
+        if self._on_torch is not None:
+            return list(self._on_torch(clips))
+        padded = (np.pad(clip, (0, WINDOW_SECONDS * RATE - len(clip)))[None, None] for clip in clips)
+        return [row[0] for row in map_(self._graph, padded)]
 
 
-def _utterances(window: Window, scores: Samples) -> list[_Utterance]:
+def _find_phrases(window: Window, scores: Samples) -> list[_PhraseAudio]:
     samples = window.samples
-    classes, places = (scores + _LEANING).argmax(axis=1), np.arange(len(samples))
-    active = _CLASSES.T.take(classes[places * len(classes) // (WINDOW_SECONDS * RATE)], axis=1)
-    voiced, is_alone = (window.probabilities > 0.5)[places // FRAME], active.sum(axis=0, dtype=np.uint8) == 1
+    classes = (scores + _CLASS_BIAS).argmax(axis=1)
+    positions = np.arange(len(samples))
+    active = _CLASSES.T.take(classes[positions * len(classes) // (WINDOW_SECONDS * RATE)], axis=1)
+    voiced = (window.probabilities > 0.5)[positions // FRAME]
+    is_alone = active.sum(axis=0, dtype=np.uint8) == 1
     found = []
-    for talker, whole in enumerate(active):
-        for own in _between_pauses(whole, voiced):
-            choices = (own & is_alone & voiced, own & is_alone)
-            clearest = next(
-                (each for each in choices if np.count_nonzero(each) >= _MIN_ALONE_SECONDS * RATE), own
+    for talker, activity in enumerate(active):
+        for phrase in _split_at_pauses(activity, voiced):
+            alone = phrase & is_alone
+            clean = (
+                each
+                for each in (alone & voiced, alone)
+                if np.count_nonzero(each) >= _MIN_ALONE_SECONDS * RATE
             )
-            spans = [(start, end) for start, end in (_runs(own) / RATE + window.start).round(3).tolist()]
-            found.append(
-                _Utterance(talker, spans, round(np.count_nonzero(choices[1]) / RATE, 2), samples[clearest])
-            )
+            spans = [
+                (start, end) for start, end in (true_ranges(phrase) / RATE + window.start).round(3).tolist()
+            ]
+            alone_seconds = round(np.count_nonzero(alone) / RATE, 2)
+            found.append(_PhraseAudio(talker, spans, alone_seconds, samples[next(clean, phrase)]))
     return found
 
 
-def _between_pauses(active: Mask, voiced: Mask) -> Iterator[Mask]:
-    cuts, speaks = [0], active & voiced
-    for start, end in _runs(~speaks).tolist():
+def _split_at_pauses(active: Mask, voiced: Mask) -> Iterator[Mask]:
+    cuts = [0]
+    speaks = active & voiced
+    for start, end in true_ranges(~speaks).tolist():
         sides = np.count_nonzero(speaks[cuts[-1] : start]), np.count_nonzero(speaks[end:])
-        if end - start >= _PAUSE_SECONDS * RATE and min(sides) >= _PHRASE_SECONDS * RATE:
+        if end - start >= _MIN_PAUSE_SECONDS * RATE and min(sides) >= _MIN_SPLIT_SECONDS * RATE:
             cuts.append((start + end) // 2)
     for start, end in itertools.pairwise([*cuts, len(active)]):
-        own = np.pad(active[start:end], (start, len(active) - end))
-        if np.count_nonzero(own) >= _MIN_SECONDS * RATE:
-            yield own
+        phrase = np.pad(active[start:end], (start, len(active) - end))
+        if np.count_nonzero(phrase) >= _MIN_PHRASE_SECONDS * RATE:
+            yield phrase
 
 
-def _runs(mask: Mask) -> NDArray[np.intp]:
+def true_ranges(mask: Mask) -> NDArray[np.intp]:
+    """The start and end of each unbroken range of true values, as [ranges, 2]."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""The two default models on torch, which runs them on a GPU with no other build of ONNX Runtime."""
+"""The default segmentation and embedding models on torch, so that a GPU needs no GPU build of ONNX Runtime."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,8 @@ class TorchSegmentation(nn.Module):  # type: ignore[misc]
 
     def __init__(self, graph: Path, samples: int, device: str) -> None:
         super().__init__()
-        self._samples, self._device = samples, torch.device(device)
+        self._samples = samples
+        self._device = torch.device(device)
         self.front = nn.Sequential(
             nn.InstanceNorm1d(1, affine=True),
             nn.Conv1d(1, 80, 251, stride=10, bias=False),
@@ -42,19 +43,17 @@ class TorchSegmentation(nn.Module):  # type: ignore[misc]
         self.eval().to(self._device)
 
     @inference()
-    def forward(self, sounds: Sequence[Samples]) -> Samples:
-        """Each class's log probability in each frame of each sound."""
-        x = self.front(stack_sounds(sounds, self._samples, self._device)[:, None])
+    def forward(self, clips: Sequence[Samples]) -> Samples:
+        """The log probabilities, as [clips, frames, classes]."""
+        x = self.front(stack_sounds(clips, self._samples, self._device)[:, None])
         scores: Samples = self.back(self.lstm(x.mT)[0]).log_softmax(-1).cpu().numpy()
         return scores
 
 
 class TorchGe2e:
     def __init__(self, weights: Path, device: str) -> None:
-        self._device, state = (
-            torch.device(device),
-            torch.load(weights, "cpu", weights_only=True)["model_state"],
-        )
+        self._device = torch.device(device)
+        state = torch.load(weights, "cpu", weights_only=True)["model_state"]
         self._network = nn.ModuleDict(
             {"lstm": nn.LSTM(ge2e.BANDS, 256, 3, batch_first=True), "linear": nn.Linear(256, 256)}
         )
@@ -63,13 +62,13 @@ class TorchGe2e:
         self._mel = TorchMelPower(ge2e.BANDS, self._device)
 
     @inference()
-    def __call__(self, sounds: Sequence[Samples], starts: Sequence[Sequence[int]]) -> Samples:
-        """An embedding for the cut at each of each sound's `starts`."""
-        mel = self._mel(sounds, max(map(len, sounds)) // HOP)
-        cuts = [
-            own[start : start + ge2e.FRAMES] for own, each in zip(mel, starts, strict=True) for start in each
-        ]
-        _, (last, _) = self._network["lstm"](torch.stack(cuts))
+    def __call__(self, clips: Sequence[Samples], starts: Sequence[Sequence[int]]) -> Samples:
+        """An embedding for each partial of each clip. `starts` has the first mel frame of each clip's partials."""
+        mel = self._mel(clips, max(map(len, clips)) // HOP)
+        partials = []
+        for frames, firsts in zip(mel, starts, strict=True):
+            partials += [frames[first : first + ge2e.FRAMES] for first in firsts]
+        _, (last, _) = self._network["lstm"](torch.stack(partials))
         found: Samples = self._network["linear"](last[-1]).relu().cpu().numpy()
         return found
 
@@ -84,7 +83,7 @@ def _pooling(channels: int) -> list[nn.Module]:
 
 
 def _read_weights(path: Path) -> list[Samples]:
-    """In the order and the layout of torch's parameters."""
+    """An ONNX graph's weights, in the order and layout of `TorchSegmentation`'s parameters."""
     graph = onnx.load(path).graph
     arrays = {
         each.name: onnx.numpy_helper.to_array(each)
@@ -93,14 +92,14 @@ def _read_weights(path: Path) -> list[Samples]:
     }
     found: list[Samples] = []
     for node in graph.node:
-        # The first convolution stands in both branches of a test of the input's shape.
+        # The export put the first convolution in both branches of an If on the input's shape. Read only one branch.
         nodes = node.attribute[0].g.node if node.op_type == "If" else [node]
-        own = [arrays[name] for each in nodes for name in each.input if name in arrays]
-        if node.op_type == "LSTM" and len(own) == 3:
-            for weight, recurrent, bias in zip(*own, strict=True):
-                # ONNX has the gates as input, output, forget, cell, and torch as input, forget, cell, output.
+        weights = [arrays[name] for each in nodes for name in each.input if name in arrays]
+        if node.op_type == "LSTM" and len(weights) == 3:
+            for weight, recurrent, bias in zip(*weights, strict=True):
+                # Reorder gates from ONNX's (input, output, forget, cell) to torch's (input, forget, cell, output).
                 gates = (np.split(each, 4) for each in (weight, recurrent, *np.split(bias, 2)))
                 found += [np.concatenate([each[selector] for selector in (0, 2, 3, 1)]) for each in gates]
         else:
-            found += [each.T if node.op_type == "MatMul" else each for each in own]
+            found += [each.T if node.op_type == "MatMul" else each for each in weights]
     return found

@@ -12,7 +12,7 @@ from speechfleet.contract import FleetError
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.models.diarize.clustering import assign, find_speakers
-from speechfleet.worker.models.diarize.segmentation import Phrase
+from speechfleet.worker.models.diarize.segmentation import SpeakerPhrase
 from speechfleet.worker.models.diarize.torch_models import TorchSegmentation
 from speechfleet.worker.models.runtime.hub import onnx_file
 
@@ -23,8 +23,8 @@ def diarize():
     return lambda path, **fields: transcribe(unit, path, kind=DiarizeRequest, **fields)
 
 
-def enrolled(name, sound, folder):
-    path = media.save(folder / f"{name}.wav", sound)
+def enrolled(name, samples, folder):
+    path = media.save(folder / f"{name}.wav", samples)
     return Speaker(name, 1, path)
 
 
@@ -55,8 +55,8 @@ def test_number_of_speakers_is_found_or_obeyed(diarize, tmp_path, fields, count)
 
 def test_one_speaker_no_speaker_and_too_little_speech(diarize, sample, tmp_path):
     assert {each.speaker for each in diarize(sample).turns} == {"SPEAKER_00"}
-    for sound in (media.silence(12), media.hiss(3), media.silence(0.001)):
-        assert diarize(media.save(tmp_path / "a.wav", sound)).turns == []
+    for samples in (media.silence(12), media.hiss(3), media.silence(0.001)):
+        assert diarize(media.save(tmp_path / "a.wav", samples)).turns == []
     result = diarize(media.save(tmp_path / "a.wav", media.speech()[:16_000]), num_speakers=5)
     assert (len(result.turns), [each.code for each in result.warnings]) == (1, ["too_few_speakers"])
 
@@ -81,7 +81,7 @@ def test_real_speakers_are_counted_and_the_enrolled_named(diarize, speech, tmp_p
 
 
 def test_embedding_may_be_a_folder_with_a_graph_over_filterbanks(tmp_path):
-    """This one's embedding is how much each band varies."""
+    """The stand-in graph's embedding is how much each band varies over time."""
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy"]
     graph = helper.make_graph([helper.make_node("ReduceL2", ["x"], ["y"], axes=[1], keepdims=0)], "g", *ends)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), "own.onnx")
@@ -94,14 +94,16 @@ def test_embedding_may_be_a_folder_with_a_graph_over_filterbanks(tmp_path):
 
 
 def test_ten_hours_are_clustered_in_bounded_memory_and_a_rare_speaker_is_kept():
-    """One table for every pair of these phrases would take 200 MB."""
+    """A similarity matrix over all the phrases of ten hours would take 200 MB."""
     dice = np.random.default_rng(0)
     voices, truth = np.eye(64)[:6], dice.integers(0, 5, 7200)
     truth[5000:5020] = 5
 
     def phrase(at, who):
         vector = voices[who] + dice.normal(0, 0.05, 64)
-        return Phrase(0, [(5 * at, 5 * at + 4)], 4, base64.b64encode(vector.astype("<f2").tobytes()).decode())
+        return SpeakerPhrase(
+            0, [(5 * at, 5 * at + 4)], 4, base64.b64encode(vector.astype("<f2").tobytes()).decode()
+        )
 
     windows = [[phrase(at, who)] for at, who in enumerate(truth)]
     tracemalloc.start()
@@ -119,11 +121,11 @@ def test_ten_hours_are_clustered_in_bounded_memory_and_a_rare_speaker_is_kept():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def test_torch_runs_both_models_in_batches_as_onnx_runtime_runs_each_window(device):
     exact, batched = load(None, "diarize"), load(None, "diarize", device, engine="torch")
-    sounds = [media.speech(), media.sentence(media.SECOND)[:9_000], media.speech()[::-1] + media.hiss(1)[0]]
-    assert isinstance(batched._segmenter._batched, TorchSegmentation)
-    for ours, theirs in zip(batched._segmenter.scores(sounds), exact._segmenter.scores(sounds), strict=True):
+    clips = [media.speech(), media.sentence(media.SECOND)[:9_000], media.speech()[::-1] + media.hiss(1)[0]]
+    assert isinstance(batched._segmenter._on_torch, TorchSegmentation)
+    for ours, theirs in zip(batched._segmenter.scores(clips), exact._segmenter.scores(clips), strict=True):
         assert np.abs(np.exp(ours) - np.exp(theirs)).mean() < (1e-4 if device == "cpu" else 3e-3)
-    assert np.abs(np.subtract(batched._embed(sounds), exact._embed(sounds))).max() < (
+    assert np.abs(np.subtract(batched._embed(clips), exact._embed(clips))).max() < (
         1e-3 if device == "cpu" else 1e-2
     )
 
