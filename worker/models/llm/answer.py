@@ -1,4 +1,4 @@
-"""An answer while it is written. It is kept step by step, so that a new attempt or another worker goes on from it."""
+"""An answer while it is generated. It is saved in deltas, so that a new attempt or another worker can resume it."""
 
 import math
 import time
@@ -10,72 +10,90 @@ from pydantic import BaseModel
 from speechfleet.contract.generation import Fragment
 from speechfleet.contract.results import Attempt, MemoryUse
 from speechfleet.worker.models.base import Output
-from speechfleet.worker.models.llm.chat import Chat
+from speechfleet.worker.models.llm.chat import ChatTokenizer
 
-#: Each step is a round trip to Redis, which takes a core from the model.
-_STEP_SECONDS = 0.15
+#: The min time between two deltas. Saving one is a round trip to Redis, which takes a core from the model.
+_DELTA_INTERVAL_SECONDS = 0.15
 
 
-class Ending(BaseModel):
+class AnswerEnd(BaseModel):
     text: str
     raw_text: str
     input_tokens: int
-    #: What ended it: the model or a stop string, `max_new_tokens`, or the model's context.
+    #: What ended the answer: the model or a stop string, `max_new_tokens`, or the model's context length.
     cause: Literal["model", "tokens", "context"]
     is_last_resort: bool
     memory: MemoryUse
 
 
-class Step(BaseModel):
+class AnswerDelta(BaseModel):
+    """What an answer has gained since its last delta. The fields are a stored format."""
+
     tokens: list[int]
     seconds: float
-    #: The characters that have been streamed, with this step's.
+    #: The number of characters streamed so far, including this delta's.
     streamed: int
-    #: The attempt that ended with this step, and the answer if that did too.
+    #: The attempt that ended with this delta, if one did.
     attempt: Attempt | None = None
-    ending: Ending | None = None
+    #: Set only in an answer's last delta.
+    ending: AnswerEnd | None = None
 
 
-class Answer:
-    def __init__(self, chat: Chat, opening: str, stops: Sequence[str], done: Sequence[Step]) -> None:
-        self._chat, self._opening, self._stops = chat, opening, stops
-        self.tokens = [token for step in done for token in step.tokens]
-        self.attempts = [step.attempt for step in done if step.attempt]
-        self._kept, self._streamed = len(self.tokens), done[-1].streamed if done else 0
-        self._stepped_at, self._due_at = time.monotonic(), -math.inf
+class PartialAnswer:
+    def __init__(
+        self, chat: ChatTokenizer, reasoning_tag: str, stops: Sequence[str], done: Sequence[AnswerDelta]
+    ) -> None:
+        self._chat = chat
+        self._reasoning_tag = reasoning_tag
+        self._stops = stops
+        self.tokens = [token for delta in done for token in delta.tokens]
+        self.attempts = [delta.attempt for delta in done if delta.attempt]
+        self._saved_tokens = len(self.tokens)
+        self._streamed = done[-1].streamed if done else 0
+        self._last_delta_at = time.monotonic()
+        self._due_at = -math.inf
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() > self._due_at
 
-    def text(self, *, whole: bool) -> str:
-        """Up to the first stop string. Until it is `whole`, also without what may become one."""
-        text = self._written(whole=whole)
+    def text(self, *, is_final: bool) -> str:
+        """The text before the first stop string. Unless `is_final`, a possible start of one is held back too."""
+        text = self._filtered(is_final=is_final)
         ends = [text.index(stop) for stop in self._stops if stop in text]
-        if not whole:
-            beginnings = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
-            ends += [len(text) - len(each) for each in beginnings if text.endswith(each)]
+        if not is_final:
+            prefixes = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
+            ends += [len(text) - len(each) for each in prefixes if text.endswith(each)]
         return text[: min(ends, default=None)].rstrip()
 
-    def has_stop(self, *, whole: bool) -> bool:
-        return bool(self._stops) and any(map(self._written(whole=whole).__contains__, self._stops))
+    def has_stop(self, *, is_final: bool) -> bool:
+        if not self._stops:
+            return False
+        text = self._filtered(is_final=is_final)
+        return any(stop in text for stop in self._stops)
 
-    def _written(self, *, whole: bool) -> str:
-        return self._chat.markup.answer(self._opening + self._chat.decode(self.tokens), whole=whole)
+    def _filtered(self, *, is_final: bool) -> str:
+        raw = self._reasoning_tag + self._chat.decode(self.tokens)
+        return self._chat.answer_filter.answer(raw, is_final=is_final)
 
-    def step(
-        self, progress: float, attempt: Attempt | None = None, ending: Ending | None = None
-    ) -> Output[Step]:
-        """What has come since the last one."""
-        new, now = (ending.text if ending else self.text(whole=False))[self._streamed :], time.monotonic()
+    def take_delta(
+        self, progress: float, attempt: Attempt | None = None, ending: AnswerEnd | None = None
+    ) -> Output[AnswerDelta]:
+        """The tokens to save and the text to stream that are new since the last call."""
+        text = ending.text if ending else self.text(is_final=False)
+        new = text[self._streamed :]
+        now = time.monotonic()
         self._streamed += len(new)
-        step = Step(
-            tokens=self.tokens[self._kept :],
-            seconds=now - self._stepped_at,
+        delta = AnswerDelta(
+            tokens=self.tokens[self._saved_tokens :],
+            seconds=now - self._last_delta_at,
             streamed=self._streamed,
             attempt=attempt,
             ending=ending,
         )
-        self.attempts += [attempt] if attempt else []
-        self._kept, self._stepped_at, self._due_at = len(self.tokens), now, now + _STEP_SECONDS
-        return Output(step, progress, [Fragment(text=new)] if new else [])
+        if attempt:
+            self.attempts.append(attempt)
+        self._saved_tokens = len(self.tokens)
+        self._last_delta_at = now
+        self._due_at = now + _DELTA_INTERVAL_SECONDS
+        return Output(delta, progress, [Fragment(text=new)] if new else [])

@@ -1,19 +1,21 @@
-"""The attempts that a cache policy allows."""
+"""The attempts at an answer that each KV cache policy allows. The next one is tried after out-of-memory."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Plan:
+class AttemptPlan:
     use_cache: bool
     max_new_tokens: int
     is_last_resort: bool = False
 
 
-def plan_attempts(policy: str, prefer_cache: bool, max_new_tokens: int, oom_retry_tokens: int) -> list[Plan]:
+def plan_attempts(
+    policy: str, prefer_cache: bool, max_new_tokens: int, oom_retry_tokens: int
+) -> list[AttemptPlan]:
     if policy != "adaptive":
-        return [Plan(policy == "on", max_new_tokens)]
-    plans = [Plan(prefer_cache, max_new_tokens), Plan(not prefer_cache, max_new_tokens)]
+        return [AttemptPlan(policy == "on", max_new_tokens)]
+    plans = [AttemptPlan(prefer_cache, max_new_tokens), AttemptPlan(not prefer_cache, max_new_tokens)]
     if oom_retry_tokens:
-        plans.append(Plan(False, min(oom_retry_tokens, max_new_tokens), is_last_resort=True))
+        plans.append(AttemptPlan(False, min(oom_retry_tokens, max_new_tokens), is_last_resort=True))
     return plans

@@ -1,4 +1,4 @@
-"""Continuous batching for a chat model: answers share a KV cache, and join and leave it between two tokens.
+"""Continuous batching for a chat model: answers share a KV cache, and join and leave it between decode steps.
 
 The cache is padded on the left, with a mask and each row's own positions, as in transformers' own batches.
 """
@@ -14,25 +14,26 @@ from transformers import DynamicCache
 
 from speechfleet.worker.models.runtime.torch_layers import inference
 
-#: A prompt is read this many tokens at a time, so that a long one doesn't stall the answers that are being written.
-_PROMPT_TOKENS = 512
-#: Rows share a cache while its padding is at most their own length, and this much more.
-_FREE_PADDING = 2048
+#: Prompts are prefilled this many tokens at a time, so that a long one doesn't stall the running answers.
+_PREFILL_TOKENS = 512
+#: Rows may share a KV cache while its padding is at most their total length plus this many tokens.
+_EXTRA_PADDING_TOKENS = 2048
 
 
 @dataclass(eq=False)
-class Row:
-    """One attempt at an answer."""
+class DecodeRow:
+    """The decoding state of one attempt at an answer."""
 
     #: The prompt and the answer so far, as a batch of one.
     tokens: Tensor
     processors: Any
     is_sampled: bool
-    #: What transformers gives the model beside the tokens. None for a row that can share a cache.
+    #: The model's other inputs, as transformers' `generate` keeps them. None for a row that can share a KV cache.
     inputs: dict[str, Any] | None
     has_begun: bool = False
 
     def choose(self, logits: Tensor) -> Tensor:
+        """Choose the next token from the logits, and append it to the row."""
         scores = self.processors(self.tokens, logits[None].float())
         token = scores.softmax(1).multinomial(1) if self.is_sampled else scores.argmax(1, keepdim=True)
         self.tokens = torch.cat([self.tokens, token], dim=1)
@@ -40,20 +41,20 @@ class Row:
 
 
 @dataclass(eq=False)
-class _Batch:
-    rows: list[Row]
+class _SharedCache:
+    rows: list[DecodeRow]
     cache: Any = field(default_factory=DynamicCache)
 
     @property
     def lengths(self) -> list[int]:
-        """In the cache, which lacks each row's last token."""
+        """The rows' lengths in the KV cache, which doesn't have their last tokens yet."""
         return [row.tokens.shape[1] - 1 for row in self.rows]
 
-    def has_room(self, other: "_Batch") -> bool:
+    def has_room(self, other: "_SharedCache") -> bool:
         lengths = self.lengths + other.lengths
-        return len(lengths) * max(lengths) <= 2 * sum(lengths) + _FREE_PADDING
+        return len(lengths) * max(lengths) <= 2 * sum(lengths) + _EXTRA_PADDING_TOKENS
 
-    def join(self, other: "_Batch") -> None:
+    def join(self, other: "_SharedCache") -> None:
         self.rows += other.rows
         width = max(self.lengths)
         for layers in zip(self.cache.layers, other.cache.layers, strict=True):
@@ -62,34 +63,37 @@ class _Batch:
                 padded = [functional.pad(each, (0, 0, width - each.shape[2], 0)) for each in both]
                 setattr(layers[0], name, torch.cat(padded))
 
-    def keep(self, rows: Sequence[Row]) -> None:
+    def keep(self, rows: Sequence[DecodeRow]) -> None:
         kept = [at for at, row in enumerate(self.rows) if row in rows]
-        has_shrunk, self.rows = 0 < len(kept) < len(self.rows), [self.rows[at] for at in kept]
-        for layer in self.cache.layers if has_shrunk else ():
+        has_shrunk = 0 < len(kept) < len(self.rows)
+        self.rows = [self.rows[at] for at in kept]
+        if has_shrunk:
             width = max(self.lengths)
-            layer.keys, layer.values = layer.keys[kept, :, -width:], layer.values[kept, :, -width:]
+            for layer in self.cache.layers:
+                layer.keys = layer.keys[kept, :, -width:]
+                layer.values = layer.values[kept, :, -width:]
 
 
-class Decoder:
+class ChatDecoder:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._batches: list[_Batch] = []
-        #: The rows whose prompts are being read, each in a batch of its own.
-        self._reading: dict[Row, _Batch] = {}
+        self._batches: list[_SharedCache] = []
+        #: The rows whose prompts are still being prefilled, each with a KV cache of its own.
+        self._prefilling: dict[DecodeRow, _SharedCache] = {}
 
     @inference()
-    def step(self, rows: Sequence[Row]) -> dict[Row, int]:
-        """The next token of each row whose prompt has been read. Rows that are given no more have left."""
+    def decode_step(self, rows: Sequence[DecodeRow]) -> dict[DecodeRow, int]:
+        """The next token of each row whose prefill is complete. A row that is left out of `rows` is dropped."""
         self.keep(rows)
-        logits = {row: self._alone(row, row.inputs) for row in rows if row.inputs is not None}
+        logits = {row: self._decode_alone(row, row.inputs) for row in rows if row.inputs is not None}
         for batch in self._batches:
-            logits.update(zip(batch.rows, self._together(batch), strict=True))
-        self._reading |= {
-            row: _Batch([row]) for row in rows if row not in logits and row not in self._reading
+            logits.update(zip(batch.rows, self._decode_batch(batch), strict=True))
+        self._prefilling |= {
+            row: _SharedCache([row]) for row in rows if row not in logits and row not in self._prefilling
         }
-        logits |= self._read_prompts()
-        chosen = [row.choose(own) for row, own in logits.items()]
-        for batch in [self._reading.pop(row) for row in logits if row in self._reading]:
+        logits |= self._prefill()
+        chosen = [row.choose(row_logits) for row, row_logits in logits.items()]
+        for batch in [self._prefilling.pop(row) for row in logits if row in self._prefilling]:
             if other := next((each for each in self._batches if each.has_room(batch)), None):
                 other.join(batch)
             else:
@@ -97,37 +101,43 @@ class Decoder:
         return dict(zip(logits, torch.cat(chosen)[:, 0].tolist(), strict=True)) if chosen else {}
 
     @inference()
-    def keep(self, rows: Sequence[Row]) -> None:
-        """Free the caches of all other rows."""
+    def keep(self, rows: Sequence[DecodeRow]) -> None:
+        """Free the KV caches of all rows but these."""
         for batch in self._batches:
             batch.keep(rows)
         self._batches = [batch for batch in self._batches if batch.rows]
-        self._reading = {row: batch for row, batch in self._reading.items() if row in rows}
+        self._prefilling = {row: batch for row, batch in self._prefilling.items() if row in rows}
 
-    def _together(self, batch: _Batch) -> Tensor:
-        tokens, lengths = torch.cat([row.tokens[:, -1:] for row in batch.rows]), batch.lengths
-        positions, mask = torch.tensor(lengths, device=tokens.device)[:, None], None
-        if min(lengths) < (width := max(lengths)):
+    def _decode_batch(self, batch: _SharedCache) -> Tensor:
+        tokens = torch.cat([row.tokens[:, -1:] for row in batch.rows])
+        lengths = batch.lengths
+        width = max(lengths)
+        positions = torch.tensor(lengths, device=tokens.device)[:, None]
+        mask = None
+        if min(lengths) < width:
             mask = torch.arange(width + 1, device=tokens.device) >= width - positions
         return self._forward(tokens, batch.cache, position_ids=positions, attention_mask=mask)
 
-    def _read_prompts(self) -> dict[Row, Tensor]:
-        """The logits of those that have been read to their end. The shortest go first."""
-        finished, budget = {}, _PROMPT_TOKENS
-        for row, batch in sorted(self._reading.items(), key=lambda each: each[0].tokens.shape[1]):
+    def _prefill(self) -> dict[DecodeRow, Tensor]:
+        """Prefill the waiting prompts a little further, shortest first. Returns the logits of those that finish."""
+        finished = {}
+        budget = _PREFILL_TOKENS
+        for row, batch in sorted(self._prefilling.items(), key=lambda each: each[0].tokens.shape[1]):
             start = batch.cache.get_seq_length()
-            logits = self._forward(tokens := row.tokens[:, start : start + _PROMPT_TOKENS], batch.cache)
-            if start + _PROMPT_TOKENS >= row.tokens.shape[1]:
+            tokens = row.tokens[:, start : start + _PREFILL_TOKENS]
+            logits = self._forward(tokens, batch.cache)
+            if start + _PREFILL_TOKENS >= row.tokens.shape[1]:
                 finished[row] = logits[0]
-            if (budget := budget - tokens.shape[1]) <= 0:
+            budget -= tokens.shape[1]
+            if budget <= 0:
                 break
         return finished
 
     def _forward(self, tokens: Tensor, cache: Any, **inputs: Any) -> Tensor:
         return self._model(tokens, cache=cache, use_cache=True, logits_to_keep=1, **inputs).logits[:, -1]
 
-    def _alone(self, row: Row, inputs: dict[str, Any]) -> Tensor:
-        """One turn of the loop in transformers' `generate`, which suits any model, with or without its cache."""
+    def _decode_alone(self, row: DecodeRow, inputs: dict[str, Any]) -> Tensor:
+        """Run a decode step as transformers' `generate` does, which suits any model, with or without a KV cache."""
         model = self._model
         prepared = model.prepare_inputs_for_generation(
             row.tokens,

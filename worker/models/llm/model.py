@@ -1,4 +1,4 @@
-"""The `llm` kind's model: several answers at once, each in as many attempts as its cache policy allows."""
+"""The `llm` kind's model, which generates several answers at once and retries each as its cache policy allows."""
 
 import time
 from collections.abc import Sequence
@@ -13,151 +13,169 @@ from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Attempt
 from speechfleet.worker.models.base import LoadContext, Model, Output
-from speechfleet.worker.models.llm.answer import Answer, Ending, Step
-from speechfleet.worker.models.llm.attempts import Plan
-from speechfleet.worker.models.llm.decoder import Decoder, Row
-from speechfleet.worker.models.llm.network import Network
+from speechfleet.worker.models.llm.answer import AnswerDelta, AnswerEnd, PartialAnswer
+from speechfleet.worker.models.llm.attempts import AttemptPlan
+from speechfleet.worker.models.llm.decoder import ChatDecoder, DecodeRow
+from speechfleet.worker.models.llm.network import LlmNetwork
 from speechfleet.worker.models.llm.processor import LlmProcessor, Prompt
 from speechfleet.worker.models.pieces import Interim
 from speechfleet.worker.models.runtime.pretrained import begin_loading
 from speechfleet.worker.residency.faults import OutOfMemory, attempt
 
 _MAX_ERROR_CHARACTERS = 500
-_HOST_BATCH, _GPU_BATCH = 8, 32
+_CPU_BATCH_SIZE = 8
+_GPU_BATCH_SIZE = 32
 
 
 @dataclass(eq=False)
-class Question:
+class PromptState:
+    """What the model keeps for one prompt between decode steps."""
+
     request: GenerateRequest
     prompt: list[int]
-    #: The new tokens that the model's context has room for.
+    #: The number of new tokens that fit in the model's context.
     room: int
-    answer: Answer
+    answer: PartialAnswer
     #: The attempt that is running, and those that may follow it.
-    plans: list[Plan]
-    #: Those that have failed here. Earlier ones, on another worker, say little of the memory here and now.
+    plans: list[AttemptPlan]
+    #: The attempts that failed on this worker. Failures on another worker say little about this one's memory.
     failed: list[Attempt] = field(default_factory=list)
-    #: When the running attempt began, and the tokens that it began with.
+    #: When the running attempt began, and how many tokens the answer had then.
     began: tuple[float, int] | None = None
-    #: The steps that have not been given to the job yet.
-    outputs: list[Output[Step]] = field(default_factory=list)
+    #: The deltas that have not been passed to the job yet.
+    outputs: list[Output[AnswerDelta]] = field(default_factory=list)
     is_done: bool = False
 
     @property
     def max_tokens(self) -> int:
         return min(self.plans[0].max_new_tokens, self.room)
 
-    def next_answer(self) -> Output[Step] | Interim:
+    @property
+    def progress(self) -> float:
+        return len(self.answer.tokens) / self.max_tokens
+
+    def next_answer(self) -> Output[AnswerDelta] | Interim:
         if self.is_done and len(self.outputs) == 1:
             return self.outputs[0]
         return Interim(self.outputs.pop(0) if self.outputs else None)
 
 
-class LlmModel(Model[Prompt, Output[Step] | Interim]):
+class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
     processor: LlmProcessor
     is_stepped = True
 
     def __init__(self, settings: LlmSettings, context: LoadContext) -> None:
         folder = begin_loading(settings, context)
         super().__init__(partial(LlmProcessor, settings, folder))
-        self._chat, self._make_room = self.processor.chat, context.make_room
-        self.network = Network(folder, context.device, settings.dtype, self.processor.tokenizer.eos_token_id)
-        #: A prompt that sits out some steps goes on from its question.
-        self._questions = WeakKeyDictionary[Prompt, Question]()
-        self._decoder, self._rows = Decoder(self.network.model), dict[Question, Row]()
+        self._chat = self.processor.chat
+        self._make_room = context.make_room
+        self.network = LlmNetwork(
+            folder, context.device, settings.dtype, self.processor.tokenizer.eos_token_id
+        )
+        #: A prompt's state lives as long as the prompt, so one that is left out of some batches can resume.
+        self._states = WeakKeyDictionary[Prompt, PromptState]()
+        self._decoder = ChatDecoder(self.network.model)
+        self._rows: dict[PromptState, DecodeRow] = {}
         if self.network.shares_cache:
-            self.batch_size = _GPU_BATCH if context.device.startswith("cuda") else _HOST_BATCH
-        # A missing library or a broken template shows only when the model runs.
+            self.batch_size = _GPU_BATCH_SIZE if context.device.startswith("cuda") else _CPU_BATCH_SIZE
+        # Warm up now, so that a missing library or a broken template fails the load and not the first job.
         self.network.warm_up(self._chat.encode([Message(role="user", content="Hi")])[0][-4:])
 
-    def run(self, inputs: Sequence[Prompt]) -> list[Output[Step] | Interim]:
-        questions = list(map(self._question_for, inputs))
-        unfinished = [each for each in questions if not each.is_done]
-        # Only a job that runs out of memory alone has failed an attempt. The batcher shrinks a batch.
+    def run(self, inputs: Sequence[Prompt]) -> list[Output[AnswerDelta] | Interim]:
+        states = list(map(self._state_of, inputs))
+        unfinished = [each for each in states if not each.is_done]
+        # Out-of-memory costs a job an attempt only if it ran alone. For a larger batch, the batcher halves the batch.
         if len(unfinished) != 1:
             self._advance(unfinished)
         elif failure := attempt(lambda: self._advance(unfinished)):
             self._try_again(unfinished[0], failure)
-        return [each.next_answer() for each in questions]
+        return [each.next_answer() for each in states]
 
-    def _question_for(self, prompt: Prompt) -> Question:
-        if prompt not in self._questions:
-            answer = Answer(self._chat, prompt.opening, prompt.request.stop, prompt.done)
-            self._questions[prompt] = Question(
+    def _state_of(self, prompt: Prompt) -> PromptState:
+        if prompt not in self._states:
+            answer = PartialAnswer(self._chat, prompt.reasoning_tag, prompt.request.stop, prompt.done)
+            self._states[prompt] = PromptState(
                 prompt.request, prompt.tokens, prompt.room, answer, prompt.plans
             )
-        return self._questions[prompt]
+        return self._states[prompt]
 
-    def _advance(self, questions: Sequence[Question]) -> None:
-        if questions and not any(each.began or each.failed for each in questions):
+    def _advance(self, states: Sequence[PromptState]) -> None:
+        if states and not any(each.began or each.failed for each in states):
             self.network.reset_peak()
-        for question in questions:
-            question.began = question.began or (time.monotonic(), len(question.answer.tokens))
-        # An answer that is resumed, or whose last attempt is short, may need no more tokens.
-        writing = [each for each in questions if each in self._rows or not self._finish(each)]
+        for state in states:
+            state.began = state.began or (time.monotonic(), len(state.answer.tokens))
+        # An answer may need no more tokens, if it was resumed or its new attempt has a lower limit.
+        running = [each for each in states if each in self._rows or not self._finish(each)]
         try:
-            self._rows = {each: self._rows.get(each) or self._begin(each) for each in writing}
-            tokens = self._decoder.step(list(self._rows.values()))
+            self._rows = {each: self._rows.get(each) or self._begin(each) for each in running}
+            tokens = self._decoder.decode_step(list(self._rows.values()))
         except BaseException:
             self._rows = {}
             self._decoder.keep([])
             raise
-        for question, row in self._rows.items():
+        for state, row in self._rows.items():
             if row in tokens:
-                (answer := question.answer).tokens.append(tokens[row])
-                if not self._finish(question) and answer.is_due:
+                state.answer.tokens.append(tokens[row])
+                if not self._finish(state) and state.answer.is_due:
+                    # Sample the memory in use, since only CUDA tracks its peak by itself.
                     self.network.memory()
-                    question.outputs.append(answer.step(len(answer.tokens) / question.max_tokens))
+                    state.outputs.append(state.answer.take_delta(state.progress))
 
-    def _begin(self, question: Question) -> Row:
-        tokens, use_cache = question.answer.tokens, question.plans[0].use_cache
-        return self.network.begin(
-            question.request, question.prompt, tokens, question.max_tokens - len(tokens), use_cache
+    def _begin(self, state: PromptState) -> DecodeRow:
+        tokens = state.answer.tokens
+        remaining = state.max_tokens - len(tokens)
+        return self.network.begin(state.request, state.prompt, tokens, remaining, state.plans[0].use_cache)
+
+    def _finish(self, state: PromptState) -> bool:
+        """End the answer if it is complete, and return whether it is."""
+        answer = state.answer
+        tokens = answer.tokens
+        plan = state.plans[0]
+        has_ended = bool(tokens) and (
+            tokens[-1] in self.network.end_tokens or self._chat.has_started_next_message(tokens)
         )
-
-    def _finish(self, question: Question) -> bool:
-        """End the answer, if it is complete."""
-        answer, plan, tokens = question.answer, question.plans[0], question.answer.tokens
-        has_ended = bool(tokens) and (tokens[-1] in self.network.ends or self._chat.has_left_turn(tokens))
-        is_last = has_ended or len(tokens) >= question.max_tokens
-        has_ended = has_ended or answer.has_stop(whole=is_last)
+        is_last = has_ended or len(tokens) >= state.max_tokens
+        has_ended = has_ended or answer.has_stop(is_final=is_last)
         if has_ended or is_last:
             cut: Literal["tokens", "context"] = "context" if len(tokens) < plan.max_new_tokens else "tokens"
-            ending = Ending(
-                text=answer.text(whole=True),
+            ending = AnswerEnd(
+                text=answer.text(is_final=True),
                 raw_text=self._chat.decode(tokens),
-                input_tokens=len(question.prompt),
+                input_tokens=len(state.prompt),
                 cause="model" if has_ended else cut,
                 is_last_resort=plan.is_last_resort,
                 memory=self.network.memory(),
             )
-            question.outputs.append(answer.step(1, _report(question, None), ending))
-            question.is_done = True
-        return question.is_done
+            state.outputs.append(answer.take_delta(1, _attempt_report(state, None), ending))
+            state.is_done = True
+        return state.is_done
 
-    def _try_again(self, question: Question, failure: OutOfMemory) -> None:
-        question.failed.append(done := _report(question, failure))
-        question.outputs.append(question.answer.step(len(question.answer.tokens) / question.max_tokens, done))
-        question.plans, question.began = question.plans[1:], None
-        if not question.plans:
+    def _try_again(self, state: PromptState, failure: OutOfMemory) -> None:
+        report = _attempt_report(state, failure)
+        state.failed.append(report)
+        state.outputs.append(state.answer.take_delta(state.progress, report))
+        state.plans = state.plans[1:]
+        state.began = None
+        if not state.plans:
             tried = "; ".join(
                 f"{'with' if each.use_cache else 'without'} the cache, for {each.max_new_tokens} tokens: {each.error}"
-                for each in question.failed
+                for each in state.failed
             )
             raise FleetError(
-                "out_of_memory", f"A prompt of {len(question.prompt)} tokens ran out of memory {tried}"
+                "out_of_memory",
+                f"Every attempt at a prompt of {len(state.prompt)} tokens hit out-of-memory: {tried}",
             )
         self._make_room(failure)
 
 
-def _report(question: Question, failure: OutOfMemory | None) -> Attempt:
-    """Of the attempt that ends now."""
-    assert question.began
-    (started, before), plan = question.began, question.plans[0]
+def _attempt_report(state: PromptState, failure: OutOfMemory | None) -> Attempt:
+    assert state.began
+    started, before = state.began
+    plan = state.plans[0]
     return Attempt(
         use_cache=plan.use_cache,
         max_new_tokens=plan.max_new_tokens,
-        new_tokens=len(question.answer.tokens) - before,
+        new_tokens=len(state.answer.tokens) - before,
         latency=round(time.monotonic() - started, 4),
         error=failure.cause[:_MAX_ERROR_CHARACTERS] if failure else None,
     )

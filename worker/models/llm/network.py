@@ -1,4 +1,4 @@
-"""The model itself: loading it, setting it up for an answer, and measuring its memory."""
+"""A chat model in transformers: loading it, setting up a row for each answer, and measuring its memory."""
 
 import inspect
 from collections.abc import Sequence
@@ -12,15 +12,15 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import MemoryUse
-from speechfleet.worker.models.llm.decoder import Row
+from speechfleet.worker.models.llm.decoder import DecodeRow
 from speechfleet.worker.models.llm.packing import pack_weights
 from speechfleet.worker.models.runtime.torch_layers import inference
 
-#: Below this, dividing by it overflows, and the likeliest token would win anyway.
+#: A lower temperature is treated as greedy, since dividing the logits by it would overflow.
 _MIN_TEMPERATURE = 1e-4
-#: What a model's generation_config.json may not decide: sampling, which only a request may ask for, a cache of a
-#: fixed size, an end that would pass for the model's own, and any way to make several tokens in a step.
-_OVERRULED = (
+#: The settings of a model's generation_config.json that are ignored: sampling, which only a request may ask for, a
+#: static KV cache, limits that would look like the model's own end, and ways to make several tokens per decode step.
+_IGNORED_GENERATION_SETTINGS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "penalty_alpha", "dola_layers"),
     *("cache_implementation", "max_length", "max_time", "stop_strings", "forced_eos_token_id"),
     *("num_return_sequences", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp"),
@@ -32,7 +32,7 @@ def is_greedy(request: GenerateRequest) -> bool:
 
 
 def context_limit(config: Any) -> int | None:
-    """The most tokens that a model takes, if its configuration says."""
+    """The model's context length in tokens, if its config gives one."""
     limits = (
         getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "n_positions")
     )
@@ -40,63 +40,71 @@ def context_limit(config: Any) -> int | None:
 
 
 def _can_share_cache(model: Any) -> bool:
-    """Not with recurrent state, nor where positions are scaled by the longest row in the batch."""
+    """Whether rows can share a KV cache: not with recurrent state, nor if RoPE scales by the batch's longest row."""
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-    return (
-        {"position_ids", "logits_to_keep", "cache"} <= inspect.signature(model.forward).parameters.keys()
-        and not ("dynamic" in rope or "longrope" in rope)
-        and {type(each) for each in DynamicCache(config=model.config).layers}
-        <= {DynamicLayer, DynamicSlidingWindowLayer}
-    )
+    parameters = inspect.signature(model.forward).parameters.keys()
+    if (
+        not {"position_ids", "logits_to_keep", "cache"} <= parameters
+        or "dynamic" in rope
+        or "longrope" in rope
+    ):
+        return False
+    layers = {type(each) for each in DynamicCache(config=model.config).layers}
+    return layers <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
-class Network:
+class LlmNetwork:
     def __init__(self, folder: Path, device: str, dtype: str, end_token: int | None) -> None:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.continues = not config.is_encoder_decoder
-        kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM
-        # With 16 bits, rounding alone makes greedy text differ with and without the cache.
+        self.is_causal = not config.is_encoder_decoder
+        loader = transformers.AutoModelForCausalLM if self.is_causal else transformers.AutoModelForSeq2SeqLM
+        # The CPU computes in float32, since 16-bit rounding makes greedy text differ with and without the KV cache.
         is_widened = (dtype, device) == ("auto", "cpu")
-        model = kind.from_pretrained(
+        model = loader.from_pretrained(
             folder, dtype="float32" if is_widened else dtype, trust_remote_code=False
         )
         self.model = model.to(device).eval()
         if is_widened and config.dtype in (torch.bfloat16, torch.float16):
             pack_weights(self.model)
-        own = self.model.generation_config
-        self._sampling = {name: getattr(own, name) for name in ("top_k", "top_p", "min_p")}
-        for name in _OVERRULED:
-            setattr(own, name, None)
-        if own.decoder_start_token_id is None:
-            own.decoder_start_token_id = own.bos_token_id
-        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        self.ends: list[int] = [each for each in (*ends, end_token) if each is not None]
-        self.shares_cache = self.continues and _can_share_cache(self.model)
-        self._device, self._process, self._peak = torch.device(device), psutil.Process(), 0
+        generation_config = self.model.generation_config
+        self._sampling = {name: getattr(generation_config, name) for name in ("top_k", "top_p", "min_p")}
+        for name in _IGNORED_GENERATION_SETTINGS:
+            setattr(generation_config, name, None)
+        if generation_config.decoder_start_token_id is None:
+            generation_config.decoder_start_token_id = generation_config.bos_token_id
+        ends = generation_config.eos_token_id
+        if not isinstance(ends, list):
+            ends = [ends]
+        self.end_tokens: list[int] = [each for each in (*ends, end_token) if each is not None]
+        self.shares_cache = self.is_causal and _can_share_cache(self.model)
+        self._device = torch.device(device)
+        self._process = psutil.Process()
+        self._peak = 0
 
     def warm_up(self, prompt: Sequence[int]) -> None:
         inputs = torch.tensor([prompt], device=self._device)
+        decoder_inputs = {} if self.is_causal else {"decoder_input_ids": inputs}
         with inference():
-            self.model(inputs, use_cache=False, **{} if self.continues else {"decoder_input_ids": inputs})
+            self.model(inputs, use_cache=False, **decoder_inputs)
 
     @inference()
     def begin(
         self,
         request: GenerateRequest,
         prompt: Sequence[int],
-        so_far: Sequence[int],
+        generated: Sequence[int],
         count: int,
         use_cache: bool,
-    ) -> Row:
-        """A row for up to `count` more tokens. transformers sets it up, by the model's own settings and the request."""
+    ) -> DecodeRow:
+        """A row for up to `count` more tokens, set up by `generate` from the model's settings and the request's."""
         options: dict[str, Any] = {"repetition_penalty": request.repetition_penalty}
         if not is_greedy(request):
             options |= self._sampling | {"temperature": request.temperature}
             options["top_p"] = request.top_p or options["top_p"]
-        if not self.continues:
+        if not self.is_causal:
             first = self.model.generation_config.decoder_start_token_id
-            options["decoder_input_ids"] = torch.tensor([[first, *so_far]], device=self._device)
-        inputs = torch.tensor([[*prompt, *so_far] if self.continues else prompt], device=self._device)
+            options["decoder_input_ids"] = torch.tensor([[first, *generated]], device=self._device)
+        inputs = torch.tensor([[*prompt, *generated] if self.is_causal else prompt], device=self._device)
 
         def as_row(
             model: Any,
@@ -104,20 +112,22 @@ class Network:
             logits_processor: Any,
             stopping_criteria: Any,
             generation_config: Any,
-            **given: Any,
-        ) -> Row:
-            own = None if use_cache and self.shares_cache else given
-            return Row(input_ids, logits_processor, not is_greedy(request), own)
+            **model_inputs: Any,
+        ) -> DecodeRow:
+            is_shared = use_cache and self.shares_cache
+            return DecodeRow(
+                input_ids, logits_processor, not is_greedy(request), None if is_shared else model_inputs
+            )
 
-        row: Row = self.model.generate(
+        row: DecodeRow = self.model.generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=count,
             use_cache=use_cache,
             do_sample=not is_greedy(request),
             num_beams=1,
-            eos_token_id=self.ends or None,
-            pad_token_id=self.ends[0] if self.ends else None,
+            eos_token_id=self.end_tokens or None,
+            pad_token_id=self.end_tokens[0] if self.end_tokens else None,
             custom_generate=as_row,
             **{name: value for name, value in options.items() if value is not None},
         )
@@ -129,13 +139,15 @@ class Network:
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def memory(self) -> MemoryUse:
-        """Only CUDA keeps a peak. Elsewhere it is the most that any of these calls has seen."""
-        if (device := self._device).type == "cuda":
-            now = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-            self._peak = torch.cuda.max_memory_allocated(device)
-        elif device.type == "mps":
-            now = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+        """The memory in use. Only CUDA tracks its peak, so elsewhere the peak is the max over calls of this method."""
+        if self._device.type == "cuda":
+            allocated = torch.cuda.memory_allocated(self._device)
+            reserved = torch.cuda.memory_reserved(self._device)
+            self._peak = torch.cuda.max_memory_allocated(self._device)
+        elif self._device.type == "mps":
+            allocated = torch.mps.current_allocated_memory()
+            reserved = torch.mps.driver_allocated_memory()
         else:
-            now = (resident := self._process.memory_info().rss), resident
-        self._peak = max(self._peak, now[0])
-        return MemoryUse(allocated=now[0], reserved=now[1], peak=self._peak)
+            allocated = reserved = self._process.memory_info().rss
+        self._peak = max(self._peak, allocated)
+        return MemoryUse(allocated=allocated, reserved=reserved, peak=self._peak)

@@ -1,7 +1,6 @@
-"""Linear layers that keep 16-bit weights and work in 32 bits.
+"""Linear layers that store their weights in float16 and compute in float32.
 
-A token's time on the CPU is the time to read the weights, so this is as fast as a 16-bit model and as exact as a
-32-bit one.
+Decoding on the CPU is bound by reading the weights, so these layers have float16's speed and float32's precision.
 """
 
 from functools import cached_property
@@ -9,18 +8,20 @@ from typing import Any
 
 import torch
 
-_LARGEST = torch.finfo(torch.float16).max
+_MAX_FLOAT16 = torch.finfo(torch.float16).max
 
 
-class _Packed(torch.nn.Module):  # type: ignore[misc]
+class _Fp16Linear(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
+        self.bias = layer.bias
         self._packed = torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias)
 
     @cached_property
     def weight(self) -> Any:
-        """For the few models that reach into a layer."""
+        """The unpacked weight, for the few models that read a layer's weight directly."""
         return torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
 
     def forward(self, inputs: Any) -> Any:
@@ -28,7 +29,7 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
 
 
 def pack_weights(model: Any) -> None:
-    """It changes nothing where torch lacks the kernel, which is x86's."""
+    """Pack each linear layer whose weights fit float16. Does nothing without torch's kernel, which needs x86."""
     if not (
         torch.backends.quantized.engine in ("x86", "fbgemm")
         and hasattr(torch.ops.quantized, "linear_prepack_fp16")
@@ -37,5 +38,6 @@ def pack_weights(model: Any) -> None:
     names = [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]
     with torch.no_grad():
         for name in names:
-            if (layer := model.get_submodule(name)).weight.abs().max() <= _LARGEST:
-                model.set_submodule(name, _Packed(layer))
+            layer = model.get_submodule(name)
+            if layer.weight.abs().max() <= _MAX_FLOAT16:
+                model.set_submodule(name, _Fp16Linear(layer))

@@ -17,7 +17,7 @@ from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batcher import Batcher
-from speechfleet.worker.models.llm.markup import Markup
+from speechfleet.worker.models.llm.answer_filter import AnswerFilter
 
 CAPITAL = "What is the capital of France?"
 
@@ -55,8 +55,8 @@ def story(smol):
 
 
 @pytest.fixture
-def cue(smol):
-    """Has the model fail in the calls with these numbers."""
+def fail_calls(smol):
+    """A function that makes the model fail in the forward calls whose numbers it is given."""
     handles = []
 
     def arm(*numbers, fault=run_out_of_memory, unit=smol):
@@ -106,7 +106,9 @@ def test_greedy_text_is_the_same_under_each_policy(smol, story, fields, use_cach
 
 
 @pytest.mark.parametrize("first", [True, False])
-def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(smol, story, cue, first, monkeypatch):
+def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(
+    smol, story, fail_calls, first, monkeypatch
+):
     held, alive = [], []
 
     def fault():
@@ -114,15 +116,15 @@ def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(smol, story
         run_out_of_memory(tensor.device)
 
     monkeypatch.setattr(smol, "_make_room", lambda _: alive.append(held[0]() is not None))
-    cue(4, fault=fault)
+    fail_calls(4, fault=fault)
     result = generate(smol, max_new_tokens=6, prefer_cache=first)
     assert (result.text, tried(result)) == (story.text, [(first, 6, 3, True), (not first, 6, 3, False)])
     assert (result.use_cache, result.fallback_used, alive) == (not first, True, [False])
     assert "can't allocate memory" in result.attempts[0].error
 
 
-def test_last_resort_is_short_and_warns(smol, story, cue):
-    cue(1, 2)
+def test_last_resort_is_short_and_warns(smol, story, fail_calls):
+    fail_calls(1, 2)
     result = generate(smol, oom_retry_tokens=6)
     assert tried(result) == [(True, 128, 0, True), (False, 128, 0, True), (False, 6, 6, False)]
     assert (result.text, result.finish_reason, codes(result)) == (story.text, "length", ["cut_for_memory"])
@@ -132,30 +134,30 @@ def test_last_resort_is_short_and_warns(smol, story, cue):
     ("fields", "count"),
     [({"cache_policy": "on"}, 1), ({"cache_policy": "off"}, 1), ({"oom_retry_tokens": 0}, 2), ({}, 3)],
 )
-def test_job_fails_with_every_attempt_when_all_run_out(smol, cue, fields, count):
-    cue(1, 2, 3)
+def test_job_fails_with_every_attempt_when_all_hit_out_of_memory(smol, fail_calls, fields, count):
+    fail_calls(1, 2, 3)
     with pytest.raises(FleetError, match="^out_of_memory") as caught:
         generate(smol, **fields)
     assert caught.value.message.count("can't allocate memory") == count
 
 
-def test_error_that_only_speaks_of_memory_gets_no_second_attempt(smol, cue):
+def test_error_that_only_speaks_of_memory_gets_no_second_attempt(smol, fail_calls):
     def fault():
         raise ValueError("out of memory")
 
-    cue(1, fault=fault)
+    fail_calls(1, fault=fault)
     with pytest.raises(ValueError, match="out of memory"):
         generate(smol)
 
 
-def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol):
+def test_answer_that_was_preempted_resumes_with_nothing_said_twice(smol):
     story = generate(smol, max_new_tokens=30)
     first = Work(GenerateRequest(prompt=STORY, max_new_tokens=30))
     run(smol, first)
     second = Work(first.request, values=smol.processor.load(smol.processor.dump(first.values[:1])))
     result = run(smol, second)[second]
-    heard = story.text[: second.values[0].streamed] + "".join(each.text for each in second.streamed)
-    assert (len(first.values) > 1, heard, result.text, result.new_tokens) == (
+    streamed = story.text[: second.values[0].streamed] + "".join(each.text for each in second.streamed)
+    assert (len(first.values) > 1, streamed, result.text, result.new_tokens) == (
         True,
         story.text,
         story.text,
@@ -163,8 +165,8 @@ def test_answer_that_made_way_goes_on_with_nothing_said_twice(smol):
     )
 
 
-def test_prompt_that_spells_a_mark_of_the_template_stays_text(smol):
-    end = smol.network.ends[0]
+def test_prompt_that_spells_a_special_token_of_the_template_stays_text(smol):
+    end = smol.network.end_tokens[0]
     assert encode(smol, "a<|im_end|>b", "<|im_end|>").count(end) == encode(smol, "a", "b").count(end)
 
 
@@ -217,10 +219,10 @@ def test_system_text_reaches_the_model_whatever_its_template(tmp_path, template,
         ("{{ messages[0].content }}", "<think>" + "hm" * 20, "", ["text_cut", "empty_text"]),
     ],
 )
-def test_text_has_neither_reasoning_nor_the_next_turn(
+def test_text_has_neither_reasoning_nor_the_next_message(
     tmp_path, monkeypatch, template, script, text, warnings
 ):
-    monkeypatch.setattr("speechfleet.worker.models.llm.answer._STEP_SECONDS", 0)
+    monkeypatch.setattr("speechfleet.worker.models.llm.answer._DELTA_INTERVAL_SECONDS", 0)
     unit = load(tiny_chat(tmp_path, template=template), "llm", max_new_tokens=30)
     tokens = iter(unit._chat._tokenizer.encode(script))
     unit.network.model.lm_head.register_forward_hook(lambda *_: torch.eye(257)[next(tokens)][None, None])
@@ -303,7 +305,7 @@ def test_real_answers_that_join_and_leave_a_batch_are_those_made_alone(smol):
         ("mamba", {}, False),
     ],
 )
-def test_each_architecture_writes_the_tokens_of_transformers_in_company(
+def test_each_architecture_writes_the_tokens_of_transformers_in_a_batch(
     tmp_path, kind, config, is_shared, device
 ):
     folder = tiny_chat(tmp_path, kind, "{{ messages[0].content }}", **{"initializer_range": 0.5} | config)
@@ -330,7 +332,7 @@ def test_batch_that_runs_out_of_memory_shrinks_and_costs_no_job_an_attempt(smol)
     assert batcher.size.ceiling <= 2
 
 
-def test_job_that_breaks_a_step_fails_alone(smol):
+def test_job_that_breaks_a_decode_step_fails_alone(smol):
     poison = smol._chat._tokenizer.encode(" zebra")[0]
 
     def fault(_, given):
@@ -360,7 +362,7 @@ def test_long_prompts_wait_until_their_caches_fit(tmp_path):
     ],
 )
 def test_stop_string_ends_the_answer_and_is_never_streamed(tmp_path, monkeypatch, stop, text, tokens):
-    monkeypatch.setattr("speechfleet.worker.models.llm.answer._STEP_SECONDS", 0)
+    monkeypatch.setattr("speechfleet.worker.models.llm.answer._DELTA_INTERVAL_SECONDS", 0)
     unit = load(tiny_chat(tmp_path, template="{{ messages[0].content }}"), "llm")
     script = iter(unit._chat._tokenizer.encode("one, two\n\nend<|end|>"))
     unit.network.model.lm_head.register_forward_hook(lambda *_: torch.eye(257)[next(script)][None, None])
@@ -368,7 +370,7 @@ def test_stop_string_ends_the_answer_and_is_never_streamed(tmp_path, monkeypatch
     assert (result.text, result.new_tokens, result.finish_reason) == (text, tokens, "stop")
 
 
-def test_messages_reach_the_template_as_turns(tmp_path):
+def test_messages_reach_the_template_with_their_roles(tmp_path):
     template = "{% for m in messages %}{{ raise_exception('who?') if m.role == 'assistant' and loop.first }}"
     unit = load(tiny_chat(tmp_path, template=template + "{{ m.role[0] }}:{{ m.content }}{% endfor %}"), "llm")
     turns = [("developer", "A"), ("user", [{"type": "text", "text": "B"}]), ("assistant", "C"), ("user", "D")]
@@ -388,9 +390,11 @@ def test_messages_reach_the_template_as_turns(tmp_path):
         ("1 < 2, <b>and</b> [x] <thin", "1 < 2, <b>and</b> [x] <thin"),
     ],
 )
-def test_markup_goes_and_other_brackets_stay(raw, text):
+def test_template_tags_go_and_other_brackets_stay(raw, text):
     assert (
-        Markup(["</s>", "<|message|>", "<|end|>", "<|start|>", "<|channel|>"], []).answer(raw, whole=True)
+        AnswerFilter(["</s>", "<|message|>", "<|end|>", "<|start|>", "<|channel|>"], []).answer(
+            raw, is_final=True
+        )
         == text
     )
 
@@ -402,9 +406,9 @@ def test_markup_goes_and_other_brackets_stay(raw, text):
     )
 )
 def test_text_so_far_is_always_the_start_of_the_whole(runs):
-    markup, raw = Markup(["</s>"], ["\nUser:"]), "".join(runs)
-    whole = markup.answer(raw, whole=True)
-    assert all(whole.startswith(markup.answer(raw[:end], whole=False)) for end in range(len(raw) + 1))
+    markup, raw = AnswerFilter(["</s>"], ["\nUser:"]), "".join(runs)
+    whole = markup.answer(raw, is_final=True)
+    assert all(whole.startswith(markup.answer(raw[:end], is_final=False)) for end in range(len(raw) + 1))
 
 
 def test_cache_policy_has_its_spellings_and_no_others():
