@@ -1,1 +1,1 @@
-"""Text on its way to a voice: cut into parts and sentences, and written out as it is said."""
+"""Text processing: cutting, normalising and phonemising text for speech, and redacting transcripts."""

@@ -1,20 +1,20 @@
-"""English abbreviations and Roman numerals in words."""
+"""Expanding English abbreviations and Roman numerals into words."""
 
 import re
 
 from speechfleet.worker.text.numbers import cardinal, ordinal
-from speechfleet.worker.text.sentences import OPENERS
+from speechfleet.worker.text.sentences import SENTENCE_OPENERS
 
 
 def _table(pairs: str) -> dict[str, str]:
     return dict(each.split("=") for each in pairs.split(", "))
 
 
-#: Before a name, with or without their full stop.
+#: Titles that are expanded before a name, with or without their full stop.
 _TITLES = _table(
     "Mr=Mister, Mrs=Missus, Ms=Miz, Prof=Professor, Capt=Captain, Lt=Lieutenant, Sgt=Sergeant, Mt=Mount"
 )
-#: Before a name, and only with it, since they are also words.
+#: Titles that may also be words or names, so they are expanded only with a full stop and before a capital.
 _RANKS = _table(
     "Rev=Reverend, Fr=Father, Hon=Honorable, Gen=General, Col=Colonel, Maj=Major, Sen=Senator, "
     "Rep=Representative, Gov=Governor, Pres=President, Ft=Fort"
@@ -29,19 +29,21 @@ _ANYWHERE = _table(
     "etc=et cetera, vs=versus, approx=approximately, Approx=approximately, e.g=for example, E.g=for example, "
     "i.e=that is, I.e=that is, cf=compare, et al=and others, w/o=without, Ph.D=P H D, a.m=AM, p.m=PM"
 )
-_WITH_STOP = _table(
+_NEED_FULL_STOP = _table(
     "Co=Company, Mon=Monday, Tue=Tuesday, Tues=Tuesday, Wed=Wednesday, Thu=Thursday, Thur=Thursday, "
     "Thurs=Thursday, Fri=Friday, Jan=January, Feb=February, Apr=April, Aug=August, Sep=September, "
     "Sept=September, Oct=October, Nov=November, Dec=December"
 )
-#: Before a name, and after one.
-_EITHER = {"St": ("Saint", "Street"), "Dr": ("Doctor", "Drive")}
+#: Abbreviations with two readings: a title before a name, and a kind of street after one.
+_TITLE_OR_STREET = {"St": ("Saint", "Street"), "Dr": ("Doctor", "Drive")}
 _ROMAN = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXL])"
 _MONARCHS = (
     "Alexander|Benedict|Catherine|Charles|Edward|Elizabeth|Ferdinand|Frederick|George|Gregory|Henry|James|John|Leo|"
     "Louis|Mary|Napoleon|Nicholas|Paul|Peter|Philip|Pius|Ramses|Richard|Wilhelm|William"
 )
-_COUNTED = "(?i:chapter|part|book|volume|act|scene|section|war|phase|stage|type|class|title|article|appendix)"
+_NUMBERED_NOUNS = (
+    "(?i:chapter|part|book|volume|act|scene|section|war|phase|stage|type|class|title|article|appendix)"
+)
 
 
 def _any_of(table: dict[str, str], flags: str = "") -> str:
@@ -49,48 +51,59 @@ def _any_of(table: dict[str, str], flags: str = "") -> str:
 
 
 def expand(text: str) -> str:
-    text = re.sub(r"(?:(\S+) )?\b(St|Dr)\b(\.?)(?=( ?\S*))", _saint_or_street, text)
-    text = re.sub(rf"{_any_of(_TITLES)}(?:\.|(?= [A-Za-z]))", lambda found: _TITLES[found[1]], text)
-    text = re.sub(rf"{_any_of(_RANKS)}\.(?= [A-Z])", lambda found: _RANKS[found[1]], text)
+    text = re.sub(r"(?:(\S+) )?\b(St|Dr)\b(\.?)(?=( ?\S*))", _title_or_street, text)
+    text = re.sub(rf"{_any_of(_TITLES)}(?:\.|(?= [A-Za-z]))", lambda match: _TITLES[match[1]], text)
+    text = re.sub(rf"{_any_of(_RANKS)}\.(?= [A-Z])", lambda match: _RANKS[match[1]], text)
     text = re.sub(
         rf"{_any_of(_BEFORE_NUMBER, 'ai')}\. ?(?=\d)",
-        lambda found: f"{_BEFORE_NUMBER[found[1].lower()]} ",
+        lambda match: f"{_BEFORE_NUMBER[match[1].lower()]} ",
         text,
     )
-    text = re.sub(rf"{_any_of(_ANYWHERE)}(?:\.(?!$))?", lambda found: _ANYWHERE[found[1]], text)
-    text = re.sub(rf"{_any_of(_WITH_STOP)}\.(?!$)", lambda found: _WITH_STOP[found[1]], text)
-    text = re.sub(rf"\b({_COUNTED}) ({_ROMAN})\b(?!')(?<!\bI(?= [a-z]))", _counted, text)
-    text = re.sub(rf"\b({_MONARCHS}) ({_ROMAN})\b(?!'|(?<= I) [a-z]|(?<= [IVXL])\. [A-Z])", _reigning, text)
+    text = re.sub(rf"{_any_of(_ANYWHERE)}(?:\.(?!$))?", lambda match: _ANYWHERE[match[1]], text)
+    text = re.sub(rf"{_any_of(_NEED_FULL_STOP)}\.(?!$)", lambda match: _NEED_FULL_STOP[match[1]], text)
+    text = re.sub(rf"\b({_NUMBERED_NOUNS}) ({_ROMAN})\b(?!')(?<!\bI(?= [a-z]))", _with_cardinal, text)
+    text = re.sub(
+        rf"\b({_MONARCHS}) ({_ROMAN})\b(?!'|(?<= I) [a-z]|(?<= [IVXL])\. [A-Z])", _with_ordinal, text
+    )
     text = re.sub(r"(?<=World War )I\b", "one", text)
-    text = re.sub(r"\b([A-Z][a-z]+) (II|III|VI|VII|VIII)\b", _counted, text)
-    # The phonemiser would take an initial's full stop for a sentence's end, but A without one for a word.
+    text = re.sub(r"\b([A-Z][a-z]+) (II|III|VI|VII|VIII)\b", _with_cardinal, text)
+    # Drop an initial's full stop, which espeak-ng takes for a sentence's end. "A." keeps it, or it becomes the article.
     return re.sub(r"(?<=\b[B-Z])\.(?= \S)", "", text)
 
 
-def _saint_or_street(found: re.Match[str]) -> str:
-    before, short, stop, after = found[1] or "", found[2], found[3], found[4]
-    earlier = found.string[: found.start()]
-    next_word = re.sub(rf"^(?:{OPENERS}|[NSEW]{{1,2}}|Suite|Apt)\b.*", "", after.strip())
+def _title_or_street(match: re.Match[str]) -> str:
+    """Expand "St" or "Dr" to a title or a street, going by the words around it."""
+    before = match[1] or ""
+    short, stop, after = match.group(2, 3, 4)
+    earlier = match.string[: match.start()]
+    next_word = re.sub(rf"^(?:{SENTENCE_OPENERS}|[NSEW]{{1,2}}|Suite|Apt)\b.*", "", after.strip())
     name_follows = next_word[:1].isupper() or re.match(
         r"(van|von|de|del|da|di|la|le|al|el|bin|ter)\b", next_word
     )
-    is_named = re.fullmatch(rf"(?!(?:{OPENERS}|Mount|Port|\w+day)$)[A-Z][\w']*|\d+(st|nd|rd|th)", before)
+    is_named = re.fullmatch(
+        rf"(?!(?:{SENTENCE_OPENERS}|Mount|Port|\w+day)$)[A-Z][\w']*|\d+(st|nd|rd|th)", before
+    )
     is_address = before[:1].isdigit() or re.search(r"\b\d+ $", earlier)
     is_place = is_address or (
         short == "St" and re.search(r"(?i)\b(on|at|of|off|onto|along|down|the) $", earlier)
     )
-    word = _EITHER[short][bool(is_named and (is_place or not name_follows))]
-    return f"{before} {word}{'' if after else stop}{' ' * after[:1].isalpha()}"
+    title, street = _TITLE_OR_STREET[short]
+    word = street if is_named and (is_place or not name_follows) else title
+    if not after:
+        return f"{before} {word}{stop}"
+    return f"{before} {word} " if after[0].isalpha() else f"{before} {word}"
 
 
-def _counted(found: re.Match[str]) -> str:
-    return f"{found[1]} {cardinal(_value(found[2]))}"
+def _with_cardinal(match: re.Match[str]) -> str:
+    return f"{match[1]} {cardinal(_roman_value(match[2]))}"
 
 
-def _reigning(found: re.Match[str]) -> str:
-    return f"{found[1]} the {ordinal(_value(found[2]))}"
+def _with_ordinal(match: re.Match[str]) -> str:
+    return f"{match[1]} the {ordinal(_roman_value(match[2]))}"
 
 
-def _value(numeral: str) -> int:
+def _roman_value(numeral: str) -> int:
     values = [{"I": 1, "V": 5, "X": 10, "L": 50}[each] for each in numeral]
-    return sum(-each if each < then else each for each, then in zip(values, [*values[1:], 0], strict=True))
+    return sum(
+        -each if each < following else each for each, following in zip(values, [*values[1:], 0], strict=True)
+    )

@@ -1,10 +1,10 @@
-"""Money and measures in English words."""
+"""Spelling out prices and measurements in English."""
 
 import re
 
 from speechfleet.worker.text.numbers import NUMBER, cardinal, fraction
 
-#: Each with one and several of itself, and of its hundredth.
+#: The signs of each currency, and its names: singular, plural, and the same two for its hundredth.
 _CURRENCIES = {
     "$ US$ USD": "dollar/dollars/cent/cents",
     "C$ CA$ CAN$ CAD": "Canadian dollar/Canadian dollars/cent/cents",
@@ -31,7 +31,7 @@ _CURRENCIES = {
 }
 _MONEY = {sign: names.split("/") for signs, names in _CURRENCIES.items() for sign in signs.split()}
 _SCALES = {"k": "thousand", "m": "million", "mn": "million", "b": "billion", "bn": "billion", "t": "trillion"}
-#: The name of one, with `|` where several take an s, or both forms with a slash between.
+#: The signs and name of each unit of measure. A `|` marks the plural's s, and a slash precedes an irregular plural.
 _MEASURES = {
     "%": "percent",
     "‰": "per mille",
@@ -107,7 +107,7 @@ _BEFORE_DECADE = r"(?i)(\b(the|my|your|his|her|our|their|early|mid|late|and|or)[
 _SCALE = r"(?i:[ -]?(?P<scale>thousand|million|billion|trillion|bn)|(?P<letter>mn|[kmbt]))\b"
 _RATE = rf"(?:/(?P<per>{_any_of(_PER | _UNITS)})\b)?"
 _SIGN = rf"(?<![A-Za-z])(?:{_any_of(_MONEY)})(?![A-Za-z])"
-#: The dash between two whole amounts.
+#: The dash in a range whose two amounts each have a sign or a unit, as in "$5-$10" or "5kg-10kg".
 RANGE = re.compile(
     rf"(\d(?: ?(?:{_any_of(_UNITS | _SCALES)}|[KMB]|[mb]illion))?)[-–]"
     rf"(?=[A-Z]{{0,3}}[$€£¥₹]\d|(?<=\D.)\d[\d.,]* ?(?:{_any_of(_UNITS)})(?![A-Za-z]))"
@@ -124,54 +124,60 @@ MEASURE = re.compile(
 )
 
 
-def price(found: re.Match[str]) -> str:
-    parts = found.groupdict()
-    one, several, cent, cents = _MONEY[found["sign"]]
-    number, low = found["number"], parts.get("low")
+def price(match: re.Match[str]) -> str:
+    parts = match.groupdict()
+    singular, plural, cent, cents = _MONEY[match["sign"]]
+    number = match["number"]
     whole, _, decimals = number.replace(",", "").partition(".")
-    # As in "a five dollar bill".
-    if re.search(r"\b[Aa]n? $", found.string[: found.start()]) and not found["per"]:
-        several, cents = one, cent
-    if scale := (found["scale"] or found["letter"] or "").lower():
-        said = f"{cardinal(number)} {_SCALES.get(scale, scale)} {several}"
+    # After "a" or "an" a price is an adjective and stays singular, as in "a five dollar bill".
+    if re.search(r"\b[Aa]n? $", match.string[: match.start()]) and not match["per"]:
+        plural, cents = singular, cent
+    scale = (match["scale"] or match["letter"] or "").lower()
+    if scale:
+        said = f"{cardinal(number)} {_SCALES.get(scale, scale)} {plural}"
     elif cent and 0 < len(decimals) <= 2:
-        counts = (int(whole or 0), one, several), (int(decimals.ljust(2, "0")), cent, cents)
-        amounts = [f"{cardinal(count)} {names[count != 1]}" for count, *names in counts if count]
-        said = " and ".join(amounts) or f"zero {several}"
+        counts = [(int(whole or 0), singular, plural), (int(decimals.ljust(2, "0")), cent, cents)]
+        amounts = [f"{cardinal(count)} {one if count == 1 else many}" for count, one, many in counts if count]
+        said = " and ".join(amounts) or f"zero {plural}"
     else:
-        said = f"{cardinal(number)} {one if number == '1' else several}"
-    return (
-        f" {'minus ' * bool(parts.get('minus'))}{f'{cardinal(low)} to ' if low else ''}{said}{_rate(found)} "
-    )
+        said = f"{cardinal(number)} {singular if number == '1' else plural}"
+    minus = "minus " if parts.get("minus") else ""
+    low = f"{cardinal(parts['low'])} to " if parts.get("low") else ""
+    return f" {minus}{low}{said}{_rate(match)} "
 
 
-def measure(found: re.Match[str]) -> str:
-    number, unit, gap = found["number"], found["unit"], found["gap"]
-    # The 1990s, her 80s, and a road's number are no measures.
-    is_decade = len(number) == 4 or re.search(_BEFORE_DECADE, found.string[: found.start()])
+def measure(match: re.Match[str]) -> str:
+    number, unit, gap = match.group("number", "unit", "gap")
+    # Leave decades such as "1990s" and "her 80s", and labels such as "9-W", which only look like measurements.
+    is_decade = len(number) == 4 or re.search(_BEFORE_DECADE, match.string[: match.start()])
     if (unit == "s" and not gap and number.endswith("0") and is_decade) or (gap == "-" and unit.isupper()):
-        return found[0]
-    said, is_one = cardinal(number) if "/" not in number else "", number == "1" and not found["low"]
-    if not said:
+        return match[0]
+    if "/" in number:
         whole, _, share = number.rpartition(" ")
-        above, below = map(int, share.split("/"))
-        if not 0 < above < below:
-            return found[0]
-        said, is_one = f"{cardinal(whole)} and " * bool(whole) + fraction(above, below), not whole
-    shape = (
-        "square "
-        if found["square"]
-        else {"": "", "²": "square ", "2": "square "}.get(found["power"] or "", "cubic ")
-    )
-    low = f"{cardinal(found['low'])} to " if found["low"] else ""
-    return f" {low}{said} {shape}{_name(unit, is_one or gap == '-')}{_rate(found)} "
+        numerator, denominator = map(int, share.split("/"))
+        if not 0 < numerator < denominator:
+            return match[0]
+        said = fraction(numerator, denominator)
+        if whole:
+            said = f"{cardinal(whole)} and {said}"
+        is_one = not whole
+    else:
+        said = cardinal(number)
+        is_one = number == "1" and not match["low"]
+    shape = ""
+    if match["square"] or match["power"] in ("²", "2"):
+        shape = "square "
+    elif match["power"]:
+        shape = "cubic "
+    low = f"{cardinal(match['low'])} to " if match["low"] else ""
+    return f" {low}{said} {shape}{_name(unit, is_one or gap == '-')}{_rate(match)} "
 
 
 def _name(unit: str, is_one: bool) -> str:
-    one, _, several = _UNITS[unit].partition("/")
-    return one.replace("|", "") if is_one else several or one.replace("|", "s")
+    singular, _, plural = _UNITS[unit].partition("/")
+    return singular.replace("|", "") if is_one else plural or singular.replace("|", "s")
 
 
-def _rate(found: re.Match[str]) -> str:
-    per = found["per"]
+def _rate(match: re.Match[str]) -> str:
+    per = match["per"]
     return f" per {_PER.get(per) or _name(per, True)}" if per else ""

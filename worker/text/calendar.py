@@ -1,4 +1,4 @@
-"""Dates and times in English words."""
+"""Spelling out dates and times in English."""
 
 import re
 
@@ -24,70 +24,75 @@ DAY_FIRST = re.compile(
     rf"{_DAY} (?:of )?{_MONTH}(?![a-z]){_YEAR}"
 )
 MONTH_AND_YEAR = re.compile(rf"\b{_MONTH},? (?P<year>[12]\d{{3}})\b")
-_NOON = r"(?: ?(?P<noon>[AaPp])(?:\.[Mm]\b\.?|[Mm]\b))"
+_AM_PM = r"(?: ?(?P<am_pm>[AaPp])(?:\.[Mm]\b\.?|[Mm]\b))"
 TIME = re.compile(
     rf"(?<![\w:.])(?P<hour>2[0-4]|[01]?\d)(?::(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?(?!\d)(?P<utc>Z\b)?"
-    rf"|(?:\.(?P<dotted>[0-5]\d))?(?= ?[AaPp]\.?[Mm]\b)){_NOON}?(?P<until> ?[-–] ?(?=\d))?"
+    rf"|(?:\.(?P<dotted>[0-5]\d))?(?= ?[AaPp]\.?[Mm]\b)){_AM_PM}?(?P<until> ?[-–] ?(?=\d))?"
 )
 
 
-def iso_date(found: re.Match[str]) -> str:
-    said = f"{_MONTHS[int(found['month']) - 1]} {ordinal(found['day'])}, {year(found['year'])}"
-    return f"{said}, at " if found["then"] else said
+def iso_date(match: re.Match[str]) -> str:
+    said = f"{_MONTHS[int(match['month']) - 1]} {ordinal(match['day'])}, {year(match['year'])}"
+    return f"{said}, at " if match["then"] else said
 
 
-def short_date(found: re.Match[str], *, day_first: bool) -> str:
-    """Where either number could be the month, dots or the voice's country decide."""
-    month, day = int(found[1]), int(found[3])
-    if month > 12 or (day <= 12 and (day_first or found[2] == ".")):
+def short_date(match: re.Match[str], *, day_first: bool) -> str:
+    """Read a date such as 3/4/2031. If either number could be the month, dots or `day_first` put the day first."""
+    month, day = int(match[1]), int(match[3])
+    if month > 12 or (day <= 12 and (day_first or match[2] == ".")):
         month, day = day, month
     if not (1 <= month <= 12 and 1 <= day <= 31):
-        return found[0]
-    return f"{_MONTHS[month - 1]} {ordinal(day)}, {year(found[4]) if len(found[4]) == 4 else pair(found[4])}"
+        return match[0]
+    return f"{_MONTHS[month - 1]} {ordinal(day)}, {year(match[4]) if len(match[4]) == 4 else pair(match[4])}"
 
 
-def month_first(found: re.Match[str]) -> str:
-    # As in "in March 20 people came".
+def month_first(match: re.Match[str]) -> str:
+    # After "in", the number is a count and not a day, as in "in March 20 people came".
     if (
-        found.string[: found.start()].endswith(("In ", " in "))
-        and found[0][-1].isdigit()
-        and not found["year"]
+        match.string[: match.start()].endswith(("In ", " in "))
+        and match[0][-1].isdigit()
+        and not match["year"]
     ):
-        return found[0]
-    return f"{_month(found)} {_low(found)}{ordinal(found['day'])}{_year(found)}"
+        return match[0]
+    return f"{_month(match)} {_range_start(match)}{ordinal(match['day'])}{_year(match)}"
 
 
-def day_first(found: re.Match[str]) -> str:
-    return f"{found['the'] or 'the'} {_low(found)}{ordinal(found['day'])} of {_month(found)}{_year(found)}"
+def day_first(match: re.Match[str]) -> str:
+    return f"{match['the'] or 'the'} {_range_start(match)}{ordinal(match['day'])} of {_month(match)}{_year(match)}"
 
 
-def month_and_year(found: re.Match[str]) -> str:
-    return f"{_month(found)} {year(found['year'])}"
+def month_and_year(match: re.Match[str]) -> str:
+    return f"{_month(match)} {year(match['year'])}"
 
 
-def time(found: re.Match[str]) -> str:
-    hour, minute, second = (
-        int(found["hour"]),
-        found["minute"] or found["dotted"] or "00",
-        int(found["second"] or 0),
-    )
+def time(match: re.Match[str]) -> str:
+    hour = int(match["hour"])
+    minute = match["minute"] or match["dotted"] or "00"
+    second = int(match["second"] or 0)
     said = [cardinal(hour)]
     if minute != "00":
         said.append(pair(minute))
-    elif not found["noon"]:
-        said = ["midnight"] if hour % 24 == 0 else [*said, "o'clock" if hour <= 12 else "hundred"]
-    said += [f"and {cardinal(second)} second{'s' * (second > 1)}"] if second else []
-    said += [f"{found['noon'].upper()}M"] if found["noon"] else ["UTC"] if found["utc"] else []
-    return " ".join(said) + (" to " if found["until"] else " ")
+    elif not match["am_pm"]:
+        if hour % 24 == 0:
+            said = ["midnight"]
+        else:
+            said.append("o'clock" if hour <= 12 else "hundred")
+    if second:
+        said.append(f"and {cardinal(second)} {'second' if second == 1 else 'seconds'}")
+    if match["am_pm"]:
+        said.append(f"{match['am_pm'].upper()}M")
+    elif match["utc"]:
+        said.append("UTC")
+    return " ".join(said) + (" to " if match["until"] else " ")
 
 
-def _month(found: re.Match[str]) -> str:
-    return next(each for each in _MONTHS if each.startswith(found["month"][:3]))
+def _month(match: re.Match[str]) -> str:
+    return next(each for each in _MONTHS if each.startswith(match["month"][:3]))
 
 
-def _low(found: re.Match[str]) -> str:
-    return f"{ordinal(found['low'])} to " if found["low"] else ""
+def _range_start(match: re.Match[str]) -> str:
+    return f"{ordinal(match['low'])} to " if match["low"] else ""
 
 
-def _year(found: re.Match[str]) -> str:
-    return f", {year(found['year'])}" if found["year"] else ""
+def _year(match: re.Match[str]) -> str:
+    return f", {year(match['year'])}" if match["year"] else ""

@@ -1,4 +1,4 @@
-"""English as a person would read it aloud. The rules run in order, each on what the earlier ones have left."""
+"""Text normalisation for English speech. The rules run in order, each on the output of the one before."""
 
 import re
 import unicodedata
@@ -28,14 +28,24 @@ _SIGNS = {
     "%": "percent",
     "±": "plus or minus",
     "×": "times",
+    "÷": "divided by",
+    "≈": "about",
+    "≤": "at most",
+    "≥": "at least",
+    "©": "copyright",
+    "§": "section",
+    "²": "squared",
+    "³": "cubed",
+    "°": "degrees",
+    "$": "dollars",
+    "€": "euros",
+    "£": "pounds",
 }
-_SIGNS |= {"÷": "divided by", "≈": "about", "≤": "at most", "≥": "at least", "©": "copyright", "§": "section"}
-_SIGNS |= {"²": "squared", "³": "cubed", "°": "degrees", "$": "dollars", "€": "euros", "£": "pounds"}
-_OTHER_MARKS = str.maketrans(".,", ",.")
+_SWAP_SEPARATORS = str.maketrans(".,", ",.")
 _NOT_AN_AMOUNT = (
     r"(?<!000)(?![.,:/-]?\d|\w| ?[%°]| (?:lines|words|years|pages|characters|bytes|digits|times|people)\b)"
 )
-#: Digits that the words beside them show to be a code.
+#: Numbers that are read digit by digit, because the words beside them show that they are codes and not amounts.
 _CODES = (
     r"(?i)\b(?:zip|postcode|(?:pass)?code|password|pin(?= is|:| \d{4}\b)|otp|cvv|id|extension|ext\."
     r"|(?:account|booking|card|case|claim|confirmation|customer|invoice|member|order|pin|policy|reference|routing|serial"
@@ -44,13 +54,13 @@ _CODES = (
     r"#(\d{5,})\b",
     r"[a-z], [A-Z]{2} (\d{5})\b(?![.,]\d)",
 )
-#: Some rules take quadratic time. A sentence is shorter than this, but a word to align may have any length.
-_STRETCH = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
+#: Some rules take quadratic time, so text is normalised in chunks. Only an aligner's input can be longer than one.
+_CHUNK = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
 
 
 def say_in_english(text: str, *, day_first: bool = False) -> str:
     """Spell out a sentence that `letters.tidy` has cleaned. `day_first` says how to read 3/4/2031."""
-    return " ".join(_say(stretch, day_first) for stretch in _STRETCH.findall(text))
+    return " ".join(_say(chunk, day_first) for chunk in _CHUNK.findall(text))
 
 
 def _say(text: str, day_first: bool) -> str:
@@ -61,6 +71,7 @@ def _say(text: str, day_first: bool) -> str:
 
 def _rules(day_first: bool) -> list[Rule]:
     return [
+        # Arithmetic, leftover markup, and web addresses.
         (r"(?<=\d) ?\* ?(?=\d)", " times "),
         (r"(?<=\d) - (?=[\d .+-]*\d ?=)", " minus "),
         (r"!=|≠", " does not equal "),
@@ -69,15 +80,17 @@ def _rules(day_first: bool) -> list[Rule]:
         (r"\bhttps?://", ""),
         (
             r"\b(?:[A-Za-z\d-]+[.@])+(?:com|org|net|edu|gov|io|ai|uk|de)\b",
-            lambda found: found[0].replace(".", " dot "),
+            lambda match: match[0].replace(".", " dot "),
         ),
+        # Bring signs and number formats to the one form that the later rules expect.
         (r"° ?(?=[CF]\b)", "°"),
         (r"(?<![\w)%°.-])[-–](?=(?:[A-Z]{0,3}[$€£¥₹])?\.?\d)", "minus "),
-        (SPACED_NUMBER + r"|\b\d\d?(?:,\d\d)+,\d{3}\b", _ungrouped),
-        (r"(?<![\d.,])\d{1,3}(?:\.\d{3})+,\d\d\b", lambda found: found[0].translate(_OTHER_MARKS)),
+        (SPACED_NUMBER + r"|\b\d\d?(?:,\d\d)+,\d{3}\b", _regrouped),
+        (r"(?<![\d.,])\d{1,3}(?:\.\d{3})+,\d\d\b", lambda match: match[0].translate(_SWAP_SEPARATORS)),
         (r"(?<![\w/.-])(\d\d?)-(?=\d/\d\d?(?![\d/]))", r"\1 "),
-        (r"(?:€|R\$) ?\d+,\d\d\b|\b\d+,\d\d(?= ?€)", lambda found: found[0].replace(",", ".")),
-        (r"(T\d\d:\d\d(?::\d\d)?)(?:\.\d+)?([+-])(\d\d):(\d\d)", _offset),
+        (r"(?:€|R\$) ?\d+,\d\d\b|\b\d+,\d\d(?= ?€)", lambda match: match[0].replace(",", ".")),
+        (r"(T\d\d:\d\d(?::\d\d)?)(?:\.\d+)?([+-])(\d\d):(\d\d)", _utc_offset),
+        # Codes, numeric dates and phone numbers go before the rules that would read their dashes as ranges.
         (r"(?i)(?<=\bcall |\bdial )(?:911|999|112)\b|\b\d{5}-\d{4}\b", _telephone),
         *((pattern, _code) for pattern in _CODES),
         (r"\b401\(?[kK]\b\)?", "four oh one K"),
@@ -85,7 +98,8 @@ def _rules(day_first: bool) -> list[Rule]:
         (calendar.SHORT_DATE, partial(calendar.short_date, day_first=day_first)),
         (r"(?<![\w.,-])(?:\+\d{1,3}[ -]|1-)?(?:\(\d{3}\) ?|\d{3}([-.]))\d{3}[-.]\d{4}\b", _telephone),
         (r"(?<![\w.,-])(?:\d{3}-\d\d-\d{4}|\d{3}-0\d{3}|555-\d{4}|\d{4}(?:-\d{4}){2,})\b", _telephone),
-        (r"(?i)\b(?:call|dial|phone|tel|fax|number)\b\D{1,10}(\d{3}-\d{4})\b", _cued),
+        (r"(?i)\b(?:call|dial|phone|tel|fax|number)\b\D{1,10}(\d{3}-\d{4})\b", _local_telephone),
+        # Times, prices, dates in words, version numbers and measurements.
         (r"\b(\d\d?) ?[-–] ?(?=\d\d?(?::\d\d)? ?[AaPp]\.?[Mm]\b)(?<!:\d\d.)", r"\1 to "),
         (calendar.TIME, calendar.time),
         (amounts.RANGE, r"\1 to "),
@@ -97,28 +111,30 @@ def _rules(day_first: bool) -> list[Rule]:
         (calendar.MONTH_AND_YEAR, calendar.month_and_year),
         (
             r"(?<![\d.])\d+(?:\.\d+){2,}",
-            lambda found: f" {' point '.join(map(bare, found[0].split('.')))}",
+            lambda match: f" {' point '.join(map(bare, match[0].split('.')))}",
         ),
-        (r"\b(\d)' ?(\d\d?)(?:\"|'')", lambda found: f"{cardinal(found[1])} foot {cardinal(found[2])}"),
+        (r"\b(\d)' ?(\d\d?)(?:\"|'')", lambda match: f"{cardinal(match[1])} foot {cardinal(match[2])}"),
         (r"(?<=[\d%])[-–](?=\d+(?:\.\d+)?%)", " to "),
         (amounts.MEASURE, amounts.measure),
-        (r".+", lambda found: abbreviations.expand(" ".join(found[0].split()))),
-        (r"\b(\d{1,3}(?:,\d{3})+|\d+)(?i:st|nd|rd|th)\b", lambda found: ordinal(found[1])),
+        (r".+", lambda match: abbreviations.expand(" ".join(match[0].split()))),
+        # Ordinals, decades, fractions, ranges, and all remaining numbers.
+        (r"\b(\d{1,3}(?:,\d{3})+|\d+)(?i:st|nd|rd|th)\b", lambda match: ordinal(match[1])),
         (r"(?<!\w)'?([12]\d\d0|[1-9]0)'?s\b", _decade),
         (r"\b24/7\b", "twenty-four seven"),
         (r"(?<![\d/.])(?:(\d{1,3}) )?(\d\d?)/(\d\d?|100)(?![\d/]|\.\d)", _fraction),
-        (r"\b([12]\d{3})[-–](\d\d)\b(?!-)", lambda found: f"{year(found[1])} to {pair(found[2])}"),
+        (r"\b([12]\d{3})[-–](\d\d)\b(?!-)", lambda match: f"{year(match[1])} to {pair(match[2])}"),
         (rf"(?<![\w.,-])({NUMBER})(?:[-–:]| [-–] )(?={NUMBER}(?![\d-]))", r"\1 to "),
         (r"(?<=\d) ?x ?(?=\d)", " by "),
         (r"(?<=\d)x\b", " times"),
-        (r"(?<=\d)(k|M|bn)\b", lambda found: {"k": " thousand", "M": " million", "bn": " billion"}[found[1]]),
+        (r"(?<=\d)(k|M|bn)\b", lambda match: {"k": " thousand", "M": " million", "bn": " billion"}[match[1]]),
         (r"#(?=\d)", " number "),
         (r"~ ?(?=\w)", " about "),
         (r"(?<![^\s\d])<(?= ?\d)|(?<= )<(?= )", " less than "),
         (r"(?<![^\s\d])>(?= ?\d)|(?<= )>(?= )", " more than "),
         (NUMBER, _number),
-        (f"[{''.join(_SIGNS)}]", lambda found: f" {_SIGNS[found[0]]} "),
-        (r"[Α-ω]", lambda found: f" {unicodedata.name(found[0], '').rpartition(' ')[2].lower()} "),
+        # Symbols, Greek letters, punctuation and spaces.
+        (f"[{''.join(_SIGNS)}]", lambda match: f" {_SIGNS[match[0]]} "),
+        (r"[Α-ω]", lambda match: f" {unicodedata.name(match[0], '').rpartition(' ')[2].lower()} "),
         (r"\s*(?:—|–|--+| - )\s*", ", "),
         (r"(?:\.\.\.)(?=\s*\w)", ", "),
         (r"\s+(?=[,.;:!?)](?:\W|$))|(?<=\()\s+", ""),
@@ -126,41 +142,46 @@ def _rules(day_first: bool) -> list[Rule]:
     ]
 
 
-def _telephone(found: re.Match[str]) -> str:
-    return "plus " * found[0].startswith("+") + ", ".join(map(digits, re.findall(r"\d+", found[0])))
+def _telephone(match: re.Match[str]) -> str:
+    said = ", ".join(map(digits, re.findall(r"\d+", match[0])))
+    return f"plus {said}" if match[0].startswith("+") else said
 
 
-def _code(found: re.Match[str]) -> str:
-    said = ", ".join(map(digits, re.split("[ -]", found[1])))
-    return f"{found[0].removesuffix(found[1]).replace('#', ' number ')} {said}"
+def _code(match: re.Match[str]) -> str:
+    said = ", ".join(map(digits, re.split("[ -]", match[1])))
+    return f"{match[0].removesuffix(match[1]).replace('#', ' number ')} {said}"
 
 
-def _cued(found: re.Match[str]) -> str:
-    """Without a word such as "call", seven digits are as likely a range."""
-    return found[0].removesuffix(found[1]) + ", ".join(map(digits, found[1].split("-")))
+def _local_telephone(match: re.Match[str]) -> str:
+    """Read seven digits after a word such as "call" as a phone number. Elsewhere they are as likely a range."""
+    return match[0].removesuffix(match[1]) + ", ".join(map(digits, match[1].split("-")))
 
 
-def _ungrouped(found: re.Match[str]) -> str:
-    return f"{int(re.sub('[ ,]', '', found[0])):,}" if len(found[0]) < 30 else found[0]
+def _regrouped(match: re.Match[str]) -> str:
+    return f"{int(re.sub('[ ,]', '', match[0])):,}" if len(match[0]) < 30 else match[0]
 
 
-def _offset(found: re.Match[str]) -> str:
-    minutes = f" {cardinal(found[4])}" if int(found[4]) else ""
-    return f"{found[1]}Z {'plus' if found[2] == '+' else 'minus'} {cardinal(found[3])}{minutes}"
+def _utc_offset(match: re.Match[str]) -> str:
+    minutes = f" {cardinal(match[4])}" if int(match[4]) else ""
+    return f"{match[1]}Z {'plus' if match[2] == '+' else 'minus'} {cardinal(match[3])}{minutes}"
 
 
-def _decade(found: re.Match[str]) -> str:
-    said = year(found[1]) if len(found[1]) == 4 else cardinal(found[1])
+def _decade(match: re.Match[str]) -> str:
+    said = year(match[1]) if len(match[1]) == 4 else cardinal(match[1])
     return f"{said[:-1]}ies" if said.endswith("y") else f"{said}s"
 
 
-def _fraction(found: re.Match[str]) -> str:
-    above, below = int(found[2]), int(found[3])
-    if not 0 < above < below or (below > 10 and below not in (12, 16, 32, 64, 100)):
-        return found[0].replace("/", " ")
-    return (f"{cardinal(found[1])} and " if found[1] else "") + fraction(above, below)
+def _fraction(match: re.Match[str]) -> str:
+    numerator, denominator = int(match[2]), int(match[3])
+    if not 0 < numerator < denominator or (denominator > 10 and denominator not in (12, 16, 32, 64, 100)):
+        return match[0].replace("/", " ")
+    return (f"{cardinal(match[1])} and " if match[1] else "") + fraction(numerator, denominator)
 
 
-def _number(found: re.Match[str]) -> str:
-    before, after = found.string[: found.start()][-1:], found.string[found.end() :][:1]
-    return " " * before.isalpha() + bare(found[0]) + " " * after.isalpha()
+def _number(match: re.Match[str]) -> str:
+    said = bare(match[0])
+    if match.string[: match.start()][-1:].isalpha():
+        said = f" {said}"
+    if match.string[match.end() :][:1].isalpha():
+        said = f"{said} "
+    return said

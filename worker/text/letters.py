@@ -1,11 +1,11 @@
-"""Bringing a text down to the letters that a voice can pronounce."""
+"""Reducing a text to the characters that a voice can pronounce."""
 
 import re
 import unicodedata
 
 from anyascii import anyascii
 
-#: The scripts of the languages that don't use Latin letters, as Unicode's names begin. Every voice takes Latin too.
+#: The languages of each non-Latin script, by the first word of its Unicode names. Every voice also takes Latin.
 _SCRIPTS = {
     "ARABIC": "ar fa ur ku",
     "ARMENIAN": "hy",
@@ -30,49 +30,50 @@ _PLAIN = str.maketrans(
 _PLAIN |= str.maketrans(
     {"‐": "-", "‑": "-", "º": "°", "™": " ", "®": " ", "。": ". ", "、": ", ", "\u200b": " "}
 )
-#: Piper reads what stands in double brackets as phonemes.
+#: Brackets become parentheses, since Piper would read text in double brackets as phonemes.
 _PLAIN |= str.maketrans({"[": "(", "]": ")", "{": "(", "}": ")"})
 _SIGNS = "$€£¥₹₩₽₺₪₴₦₱¢°±×÷≈≠≤≥©§²³‰"
 
 
 def tidy(text: str) -> str:
-    """One form for each character, and nothing that is invisible."""
-    # Unicode's own folding would make 11/2 of 1½, and 102 of 10².
+    """Normalise Unicode variants of characters, remove invisible ones, and collapse white space."""
+    # Handle fractions and superscripts before NFKC, which would turn 1½ into 11/2, and 10² into 102.
     text = re.sub(r"(?=[¼-¾⅐-⅞])", " ", text).translate(_PLAIN)
     text = re.sub(
         r"(?<=\d)(?![²³](?![⁰¹²³⁴-⁹]))⁻?[⁰¹²³⁴-⁹]+",
-        lambda run: f"^{unicodedata.normalize('NFKC', run[0])}",
+        lambda match: f"^{unicodedata.normalize('NFKC', match[0])}",
         text,
     )
-    text = re.sub(r"[^²³]+", lambda run: unicodedata.normalize("NFKC", run[0]), text).translate(_PLAIN)
+    text = re.sub(r"[^²³]+", lambda match: unicodedata.normalize("NFKC", match[0]), text).translate(_PLAIN)
     text = "".join(" " if unicodedata.category(each) == "Cc" else each for each in text)
     text = "".join(each for each in text if unicodedata.category(each) != "Cf" and each not in "\ufe0e\ufe0f")
-    # Digits of any script are the same numbers.
+    # Convert the digits of every script to ASCII.
     return " ".join(re.sub(r"\d", lambda digit: str(int(digit[0])), text).split())
 
 
 def pronounceable(text: str, language: str) -> tuple[str, str]:
-    """The text with other scripts in Latin letters and without pictures, and the characters that had to go."""
+    """Transliterate foreign scripts and drop emoji. Returns the new text, and the characters that were replaced."""
     scripts = ("LATIN", *(script for script, languages in _SCRIPTS.items() if language in languages.split()))
-    said, strange = [], []
+    kept, replaced = [], []
     for at, each in enumerate(text):
-        kind, name = unicodedata.category(each), unicodedata.name(each, "")
+        category = unicodedata.category(each)
+        name = unicodedata.name(each, "")
         if language == "en" and each > "\u017f" and name.startswith(("LATIN", "COMBINING")):
-            said.append(anyascii(each))  # The phonemiser would read out its code.
+            kept.append(anyascii(each))  # espeak-ng's English would read out such a letter's code point.
         elif (
             _is_symbol(text, at)
             or each.isascii()
             or each in _SIGNS
-            or kind[0] in "PZ"
+            or category[0] in "PZ"
             or name.startswith((*scripts, "COMBINING"))
         ):
-            said.append(each)
+            kept.append(each)
         else:
-            said.append(anyascii(each) if kind[0] in "LMN" else " ")
-            strange.append(each)
-    return " ".join("".join(said).translate(_PLAIN).split()), "".join(strange)
+            kept.append(anyascii(each) if category[0] in "LMN" else " ")
+            replaced.append(each)
+    return " ".join("".join(kept).translate(_PLAIN).split()), "".join(replaced)
 
 
 def _is_symbol(text: str, at: int) -> bool:
-    """Whether a Greek letter stands alone there, as in 2π or 5 μg."""
+    """Whether the character at `at` is a Greek letter that stands alone, as in 2π or 5 μg."""
     return "Α" <= text[at] <= "ω" and len(re.findall(r"[Ά-ώ]", text[max(0, at - 1) : at + 2])) == 1

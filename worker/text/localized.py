@@ -1,4 +1,4 @@
-"""Amounts, dates and ordinals in languages other than English. The phonemiser reads the bare numbers."""
+"""Spelling out amounts, dates and ordinals in languages other than English. espeak-ng reads plain numbers itself."""
 
 import re
 from datetime import date
@@ -29,26 +29,27 @@ _MEASURES = {
     "min": "duration-minute",
     "°C": "temperature-celsius",
 }
-#: In these a currency's name begins with its noun, and the country after it goes without saying.
+#: Languages in which a currency's name starts with its noun, so that the rest ("estadounidenses") can be dropped.
 _ROMANCE = ("ca", "es", "fr", "it", "pt", "ro")
-#: "One" before a noun, and the word between a million and its noun.
-_ONE, _OF = {"es": "un", "it": "un", "de": "ein"}, {"es": "de", "pt": "de", "fr": "de", "it": "di"}
+_ONE_BEFORE_NOUN = {"es": "un", "it": "un", "de": "ein"}
+#: The word between a million and its noun, as in "dos millones de euros".
+_AFTER_MILLION = {"es": "de", "pt": "de", "fr": "de", "it": "di"}
 _CODE = re.compile(
     r"(?i)(?:\b(?:code|código|codice|pin|otp|cep|cap|plz)\b|कोड)[^\d.,]{1,24}(\d{4,}(?:-\d+)?)(?![.,]?\d)"
 )
 
 
 def spell_ordinals(text: str, language: str) -> str:
-    """It goes before `letters.tidy`, after which 1º looks like a temperature."""
+    """Spell out ordinals such as 1º. Call this before `letters.tidy`, after which 1º looks like a temperature."""
     if language in ("es", "it", "pt"):
         return re.sub(
             r"\b(\d{1,3})\.?([ºª])(?! ?[CF]\b)",
-            lambda found: ordinal(found[1], language, found[2] == "ª"),
+            lambda match: ordinal(match[1], language, match[2] == "ª"),
             text,
         )
     if language == "fr":
         text = re.sub(r"\b1(?:re|ère)\b", "première", text)
-        return re.sub(r"\b(\d{1,3})(?:er|e|ème)\b", lambda found: ordinal(found[1], language), text)
+        return re.sub(r"\b(\d{1,3})(?:er|e|ème)\b", lambda match: ordinal(match[1], language), text)
     return text
 
 
@@ -66,7 +67,7 @@ def say_localized(text: str, language: str) -> str:
         return text
     locale = Locale(language)
     text = _CODE.sub(
-        lambda found: found[0].removesuffix(found[1]) + " ".join(found[1].replace("-", ",")), text
+        lambda match: match[0].removesuffix(match[1]) + " ".join(match[1].replace("-", ",")), text
     )
     text = re.sub(r"\b(?P<d>\d\d?)[/.](?P<m>\d\d?)[/.](?P<y>\d{4})\b", partial(_date, locale), text)
     text = re.sub(r"\b(?P<y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)\b", partial(_date, locale), text)
@@ -75,38 +76,46 @@ def say_localized(text: str, language: str) -> str:
     text = re.sub(rf"{_NUMBER} ?(?P<unit>{'|'.join(_MEASURES)})(?![\w'/])", partial(_measure, locale), text)
     hours = "[h:]" if language == "fr" else "h"
     text = re.sub(rf"\b(\d\d?) ?(?:{hours} ?([0-5]\d)|h)\b", partial(_time, locale), text)
-    return re.sub(SPACED_NUMBER, lambda found: found[0].replace(" ", ""), text)
+    return re.sub(SPACED_NUMBER, lambda match: match[0].replace(" ", ""), text)
 
 
-def _date(locale: Locale, found: re.Match[str]) -> str:
+def _date(locale: Locale, match: re.Match[str]) -> str:
     try:
-        return dates.format_date(date(*map(int, found.group("y", "m", "d"))), "long", locale)
+        return dates.format_date(date(*map(int, match.group("y", "m", "d"))), "long", locale)
     except ValueError:
-        return found[0]
+        return match[0]
 
 
-def _price(locale: Locale, found: re.Match[str]) -> str:
-    language, scale, number = locale.language, found["scale"] or "", found["number"].replace(" ", "")
-    cents = "" if scale or not (last := re.search(r"[.,](\d\d)$", number)) else last[1]
-    whole = number[:-3] if cents else number
+def _price(locale: Locale, match: re.Match[str]) -> str:
+    language = locale.language
+    scale = match["scale"] or ""
+    whole, cents = match["number"].replace(" ", ""), ""
+    if not scale and re.search(r"[.,]\d\d$", whole):
+        whole, cents = whole[:-3], whole[-2:]
     is_one = whole == "1" and not scale
-    name = numbers.get_currency_name(_CURRENCIES[found["sign"]], 1 if is_one else 100, locale)
-    name = name.split()[0].lower() if language in _ROMANCE else name
-    between = _OF.get(language, "") if len(scale) > len(" mille") else ""
-    return f" {_ONE.get(language, whole) if is_one else whole}{scale} {between} {name} {cents.lstrip('0')} "
+    name = numbers.get_currency_name(_CURRENCIES[match["sign"]], 1 if is_one else 100, locale)
+    if language in _ROMANCE:
+        name = name.split()[0].lower()
+    if is_one:
+        whole = _ONE_BEFORE_NOUN.get(language, whole)
+    # Every word for a million or more is longer than the words for a thousand.
+    between = _AFTER_MILLION.get(language, "") if len(scale) > len(" mille") else ""
+    return f" {whole}{scale} {between} {name} {cents.lstrip('0')} "
 
 
-def _measure(locale: Locale, found: re.Match[str]) -> str:
-    return _counted(found["number"].replace(" ", ""), _MEASURES[found["unit"]], locale)
+def _measure(locale: Locale, match: re.Match[str]) -> str:
+    return _counted(match["number"].replace(" ", ""), _MEASURES[match["unit"]], locale)
 
 
-def _time(locale: Locale, found: re.Match[str]) -> str:
-    return f"{_counted(str(int(found[1])), 'duration-hour', locale)} {(found[2] or '').lstrip('0')}"
+def _time(locale: Locale, match: re.Match[str]) -> str:
+    return f"{_counted(str(int(match[1])), 'duration-hour', locale)} {(match[2] or '').lstrip('0')}"
 
 
 def _counted(number: str, unit: str, locale: Locale) -> str:
-    """The number stays as it is written, and only decides the form of the unit's name."""
+    """A number as it was written, followed by its unit's name in the matching plural form."""
     count = int(number) if number.isdigit() and len(number) < 4 else 100
     said = units.format_unit(count, unit, "long", locale=locale).replace("\xa0", " ")
     is_masculine_one = count == 1 and not unit.startswith("duration")
-    return said.replace(str(count), _ONE.get(locale.language, number) if is_masculine_one else number)
+    return said.replace(
+        str(count), _ONE_BEFORE_NOUN.get(locale.language, number) if is_masculine_one else number
+    )

@@ -1,4 +1,4 @@
-"""A part of a text, as a kind that speaks is given it."""
+"""A part of a text, as the processor of a text-to-speech kind gets it."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,8 +16,8 @@ from speechfleet.worker.models.pieces import RunModel
 from speechfleet.worker.text.pronunciations import Lexicon
 from speechfleet.worker.text.sentences import Break, Cut, count_parts, cuts, seam
 
-#: A rough pace, for time limits.
-CHARACTERS_PER_SECOND = 15
+#: A rough speaking rate, from which a job's length is estimated for its time limit.
+_CHARACTERS_PER_SECOND = 15
 
 #: A built-in voice's name, or an enrolled speaker.
 Voice = str | Speaker
@@ -31,17 +31,18 @@ def script_of(request: SpeakRequest) -> Script:
     return read_ssml(request.text) if request.markup == "ssml" else Script(request.text)
 
 
-def name_of(voice: Voice) -> str:
+def voice_name(voice: Voice) -> str:
     return voice if isinstance(voice, str) else voice.name
 
 
 class OutputFolder(Protocol):
-    """Where a job's sound goes. Each method gives a URL."""
+    """The storage folder for a job's audio."""
 
-    def save(self, sentence: bytes) -> str: ...
+    def save(self, sentence: bytes) -> str:
+        """Store one encoded sentence, and return its URL."""
 
     def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
-        """Join the sentences. Returns the file's URL and size."""
+        """Join the stored sentences into one file, and return its URL and size."""
 
 
 @dataclass
@@ -49,13 +50,14 @@ class TextPart:
     script: Script
     number: int
     output_folder: OutputFolder
-    #: The job's own voice, and the others by the names that the script has for them.
+    #: The job's main voice.
     voice: Voice
+    #: The voices that the script's markup switches to, by the names that it uses.
     other_voices: Mapping[str, Voice] = field(default_factory=dict)
-    #: Finds a built-in voice of the fleet that speaks a language.
+    #: Finds one of the fleet's built-in voices for a language, to suggest in a warning.
     voice_for: Callable[[str], str | None] = lambda _: None
     run_model: RunModel = list
-    #: Tells the job's client of a download.
+    #: Reports a download's progress to the job's client.
     announce: Callable[[str, float | None], None] = lambda *_: None
 
     @property
@@ -68,33 +70,37 @@ class TextPart:
 
     @property
     def seconds(self) -> float:
-        return len(self.text) / CHARACTERS_PER_SECOND
+        return len(self.text) / _CHARACTERS_PER_SECOND
 
     @cached_property
     def start(self) -> int:
         return seam(self.text, self.number).at
 
-    def voice_at(self, place: int) -> Voice:
-        name = self.script.style_at(place).voice
+    def voice_at(self, position: int) -> Voice:
+        name = self.script.style_at(position).voice
         return self.voice if name is None else self.other_voices[name]
 
     def readings(self, lexicon: Lexicon) -> list[Reading]:
-        """Those of the markup, and the lexicon's wherever the markup has none."""
+        """The special readings in and near this part: the markup's, and the lexicon's wherever the markup has none."""
         start = max(0, self.start - MAX_READING_CHARACTERS)
         end = seam(self.text, self.number + 1).at + MAX_READING_CHARACTERS
         marked = self.script.readings
         marked = marked[bisect_left(marked, (start,)) : bisect_left(marked, (end,))]
         found = lexicon.find(self.text, start, end)
         free = (
-            own for own in found if not any(each.start < own.end and own.start < each.end for each in marked)
+            reading
+            for reading in found
+            if not any(each.start < reading.end and reading.start < each.end for each in marked)
         )
         return sorted([*marked, *free])
 
-    def cuts(self, start: int, most: int, readings: Sequence[Reading]) -> Iterator[Cut]:
-        end, breaks = seam(self.text, self.number + 1), self.script.breaks
-        asked = breaks[bisect_right(breaks, start) : bisect_left(breaks, end.at)]
-        for stop in (*(Cut(at, Break.WORD) for at in asked), end):
-            for cut in cuts(self.text, start, stop, most):
+    def cuts(self, start: int, max_characters: int, readings: Sequence[Reading]) -> Iterator[Cut]:
+        """Where each of the part's utterances ends, from `start` on. Sentences are not cut inside a reading."""
+        end = seam(self.text, self.number + 1)
+        breaks = self.script.breaks
+        marked = breaks[bisect_right(breaks, start) : bisect_left(breaks, end.at)]
+        for stop in (*(Cut(at, Break.WORD) for at in marked), end):
+            for cut in cuts(self.text, start, stop, max_characters):
                 if cut == stop or not any(each.start < cut.at < each.end for each in readings):
                     yield cut
             start = stop.at

@@ -1,4 +1,4 @@
-"""Finding the words that a job or a unit says in its own way, and IPA as the voices take it."""
+"""Finding the words that have a custom pronunciation in a job or a unit, and converting their IPA for espeak-ng."""
 
 import re
 import unicodedata
@@ -11,31 +11,41 @@ _LOOKALIKES = str.maketrans({"g": "ɡ", "'": "ˈ", ":": "ː", "ʤ": "dʒ", "ʧ":
 
 
 class Lexicon:
-    """A word matches in any case, unless it is in capitals, as "US" is. One in the text's own case goes first."""
+    """Custom pronunciations. An entry matches in any case, unless it is all capitals as in "US". Exact case wins."""
 
     def __init__(self, unit: Mapping[str, str], job: Mapping[str, str]) -> None:
         replaced = {word.casefold() for word in job}
-        entries = {word: said for word, said in unit.items() if word.casefold() not in replaced} | dict(job)
-        self._exact = {_plain(word): said for word, said in entries.items()}
-        self._folded = {word.casefold(): said for word, said in self._exact.items() if not word.isupper()}
+        entries = {
+            word: pronunciation for word, pronunciation in unit.items() if word.casefold() not in replaced
+        } | dict(job)
+        self._exact = {_normalized(word): pronunciation for word, pronunciation in entries.items()}
+        self._folded = {
+            word.casefold(): pronunciation
+            for word, pronunciation in self._exact.items()
+            if not word.isupper()
+        }
         patterns = (_pattern(word) for word in sorted(self._exact, key=len, reverse=True))
         self._words = re.compile(rf"(?<!\w)({'|'.join(patterns)})(['’]s)?(?!\w)") if entries else None
 
     def find(self, text: str, start: int, end: int) -> Iterator[Reading]:
-        for found in self._words.finditer(text, start, end) if self._words else ():
-            word = _plain(found[1])
-            if not (said := self._exact.get(word) or self._folded.get(word.casefold())):
+        if not self._words:
+            return
+        for match in self._words.finditer(text, start, end):
+            word = _normalized(match[1])
+            pronunciation = self._exact.get(word) or self._folded.get(word.casefold())
+            if not pronunciation:
                 continue
-            if said.startswith("/"):
-                ipa = said.strip("/ ")
-                ending = "ɪz" if ipa[-1] in "szʃʒʧʤ" else "s" if ipa[-1] in "ptkfθ" else "z"
-                yield Reading(*found.span(), "ipa", ipa + ending * bool(found[2]))
+            if pronunciation.startswith("/"):
+                ipa = pronunciation.strip("/ ")
+                if match[2]:
+                    ipa += _possessive_ending(ipa)
+                yield Reading(*match.span(), "ipa", ipa)
             else:
-                yield Reading(*found.span(1), "text", said)
+                yield Reading(*match.span(1), "text", pronunciation)
 
 
 def tidy_ipa(ipa: str, language: str) -> str:
-    """From a dictionary's way of writing it to espeak-ng's, which puts the stress just before its vowel."""
+    """Convert a dictionary's IPA to espeak-ng's, which puts a stress mark before the vowel and not the syllable."""
     ipa = re.sub(
         r"[./‿()\[\]\u0361\u035c\u032f]", "", unicodedata.normalize("NFD", ipa).translate(_LOOKALIKES)
     )
@@ -43,7 +53,14 @@ def tidy_ipa(ipa: str, language: str) -> str:
     return ipa.replace("r", "ɹ") if language == "en" else ipa
 
 
-def _plain(word: str) -> str:
+def _possessive_ending(ipa: str) -> str:
+    """The IPA for an English "'s" after a word, which depends on the word's last phoneme."""
+    if ipa[-1] in "szʃʒʧʤ":
+        return "ɪz"
+    return "s" if ipa[-1] in "ptkfθ" else "z"
+
+
+def _normalized(word: str) -> str:
     return unicodedata.normalize("NFC", " ".join(word.split())).replace("’", "'")
 
 

@@ -1,4 +1,4 @@
-"""From a stretch of a script to a voice's phonemes."""
+"""Converting a span of a script to a voice's phonemes."""
 
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -15,19 +15,19 @@ from speechfleet.worker.text.localized import say_localized, spell_ordinals
 from speechfleet.worker.text.pronunciations import tidy_ipa
 from speechfleet.worker.text.say_as import say_as
 
-#: It stands in for IPA that follows, so that the word before isn't stressed as the last of its clause.
-_NEXT_WORD = "tempo"
+#: A word that stands in for the IPA that follows a text, so that the text's last word isn't stressed as clause-final.
+_PLACEHOLDER_WORD = "tempo"
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """What a voice reads: phonemes, or for some models the letters themselves."""
+    """The symbols that a voice takes, and how to get them from text. They are phonemes, or for some models letters."""
 
-    #: As in `en-us`.
+    #: The voice's locale in lower case, such as `en-us`.
     locale: str
     from_text: Callable[[str], Sequence[str]]
     from_ipa: Callable[[str], Sequence[str]] | None = None
-    #: None where the model takes any.
+    #: The symbols that the model has, or None if it takes any.
     symbols: Container[str] | None = None
 
     @property
@@ -38,13 +38,13 @@ class Alphabet:
 @dataclass
 class Phonemes:
     symbols: list[str] = field(default_factory=list)
-    #: The characters and phonemes that the voice lacks.
+    #: The characters and phonemes that the voice can't pronounce, for a warning.
     unknown: str = ""
     skipped_ipa: bool = False
 
 
-class Reader:
-    """It keeps the word lists that it has needed, so it belongs to a unit."""
+class Phonemizer:
+    """Normalises and phonemises text. A unit keeps one, since it caches the word lists that dehyphenation needs."""
 
     def __init__(self) -> None:
         self._word_lists: dict[str, SpellChecker | tuple[()]] = {}
@@ -52,53 +52,58 @@ class Reader:
     def read(
         self, alphabet: Alphabet, text: str, start: int, end: int, readings: Sequence[Reading]
     ) -> Phonemes:
-        """A reading is said where it starts."""
-        found, words = Phonemes(), ""
-        for written, reading in _runs(text, start, end, readings):
+        """The phonemes of `text[start:end]`. A reading is spoken whole, in the span that holds its start."""
+        phonemes = Phonemes()
+        words = ""
+        for written, reading in _split_at_readings(text, start, end, readings):
             if reading and reading.kind == "ipa" and alphabet.from_ipa:
-                self._add(found, alphabet, words, is_followed=True)
-                found.symbols += [*alphabet.from_ipa(tidy_ipa(reading.value, alphabet.language)), " "]
+                self._append_text(phonemes, alphabet, words, is_followed=True)
+                phonemes.symbols += [*alphabet.from_ipa(tidy_ipa(reading.value, alphabet.language)), " "]
                 words = ""
+            elif reading and reading.kind == "text":
+                words += reading.value
             elif reading and reading.kind != "ipa":
-                is_given = reading.kind == "text"
-                words += (
-                    reading.value
-                    if is_given
-                    else say_as(written, reading.kind, reading.value, alphabet.locale)
-                )
+                words += say_as(written, reading.kind, reading.value, alphabet.locale)
             else:
                 words += written
-                found.skipped_ipa |= reading is not None
-        self._add(found, alphabet, words)
-        return _known(found, alphabet)
+                phonemes.skipped_ipa |= reading is not None
+        self._append_text(phonemes, alphabet, words)
+        return _drop_unknown(phonemes, alphabet)
 
-    def rejoin(self, language: str, text: str) -> str:
-        """Mend the words that a line's end has broken. The hyphen stays only between two words that don't make one."""
-        return HYPHENATED.sub(partial(self._joined, language), text)
+    def dehyphenate(self, language: str, text: str) -> str:
+        """Rejoin words that are hyphenated across lines. The hyphen stays only in a compound such as "well-known"."""
+        return HYPHENATED.sub(partial(self._join_halves, language), text)
 
-    def _add(self, found: Phonemes, alphabet: Alphabet, written: str, *, is_followed: bool = False) -> None:
-        language, symbols = alphabet.language, found.symbols
-        text = tidy(spell_ordinals(self.rejoin(language, written), language))
+    def _append_text(
+        self, phonemes: Phonemes, alphabet: Alphabet, written: str, *, is_followed: bool = False
+    ) -> None:
+        language = alphabet.language
+        symbols = phonemes.symbols
+        text = tidy(spell_ordinals(self.dehyphenate(language, written), language))
         text, unknown = pronounceable(text, language)
-        found.unknown += unknown
-        is_english, day_first = language == "en", alphabet.locale != "en-us"
-        text = say_in_english(text, day_first=day_first) if is_english else say_localized(text, language)
-        if symbols and (marks := re.match(r"[.,;:!?]+", text)):
-            symbols[-1:], text = [marks[0][0], " "], text[marks.end() :]
+        phonemes.unknown += unknown
+        if language == "en":
+            text = say_in_english(text, day_first=alphabet.locale != "en-us")
+        else:
+            text = say_localized(text, language)
+        # Punctuation that follows an IPA reading belongs directly after its phonemes, in place of the space.
+        if symbols and (punctuation := re.match(r"[.,;:!?]+", text)):
+            symbols[-1:] = [punctuation[0][0], " "]
+            text = text[punctuation.end() :]
         if not re.search(r"[^\W_]", text):
             return
         if is_followed and text[-1].isalnum():
-            said = list(alphabet.from_text(f"{text} {_NEXT_WORD}"))
+            said = list(alphabet.from_text(f"{text} {_PLACEHOLDER_WORD}"))
             last = max((at for at, each in enumerate(said[:-1]) if each == " "), default=0)
             said = said[:last] or list(alphabet.from_text(text))
         else:
             said = list(alphabet.from_text(text))
         if not any(map(str.isalpha, said)):
-            found.unknown += text
+            phonemes.unknown += text
         symbols += [*said, " "]
 
-    def _joined(self, language: str, found: re.Match[str]) -> str:
-        first, hyphen, second = found.groups()
+    def _join_halves(self, language: str, match: re.Match[str]) -> str:
+        first, hyphen, second = match.groups()
         if language not in self._word_lists:
             is_listed = language in SpellChecker.languages()
             self._word_lists[language] = SpellChecker(language) if is_listed else ()
@@ -106,11 +111,11 @@ class Reader:
         is_compound = (
             (first + second).lower() not in words and first.lower() in words and second.lower() in words
         )
-        keeps = hyphen != "\u00ad" and (is_compound or (second.istitle() and not first.isupper()))
-        return first + "-" * keeps + second
+        keeps_hyphen = hyphen != "\u00ad" and (is_compound or (second.istitle() and not first.isupper()))
+        return f"{first}-{second}" if keeps_hyphen else first + second
 
 
-def _runs(
+def _split_at_readings(
     text: str, start: int, end: int, readings: Sequence[Reading]
 ) -> Iterator[tuple[str, Reading | None]]:
     for reading in readings:
@@ -122,13 +127,18 @@ def _runs(
     yield text[start:end], None
 
 
-def _known(found: Phonemes, alphabet: Alphabet) -> Phonemes:
+def _drop_unknown(phonemes: Phonemes, alphabet: Alphabet) -> Phonemes:
+    """Remove the symbols that the model lacks, and any leading, repeated or trailing space."""
     symbols: list[str] = []
-    for each in found.symbols:
+    for each in phonemes.symbols:
         if alphabet.symbols is not None and each not in alphabet.symbols:
-            found.unknown += each * each.isalpha()
+            if each.isalpha():
+                phonemes.unknown += each
         elif each != " " or symbols[-1:] not in ([], [" "]):
             symbols.append(each)
-    is_silent = not any(map(str.isalnum, symbols))
-    found.symbols = [] if is_silent else symbols[: -1 if symbols[-1] == " " else None]
-    return found
+    if not any(map(str.isalnum, symbols)):
+        symbols = []
+    elif symbols[-1] == " ":
+        symbols.pop()
+    phonemes.symbols = symbols
+    return phonemes

@@ -10,20 +10,21 @@ from speechfleet.worker.text import localized, numbers
 
 
 def say_as(text: str, kind: str, format: str, locale: str) -> str:
-    """A span that isn't of its kind stays as it is."""
-    language, groups = locale.partition("-")[0], re.findall(r"[0-9]+", text)
+    """Spell out `text` as the `kind` that SSML's `interpret-as` names. Text that doesn't fit the kind is unchanged."""
+    language = locale.partition("-")[0]
+    groups = re.findall(r"[0-9]+", text)
     is_number = (
         bool(re.fullmatch(r"[0-9][0-9,. ]*(?:st|nd|rd|th)?", text))
         and len("".join(groups)) <= numbers.MAX_DIGITS
     )
     if kind == "characters":
-        # Without the commas, "a" would be read as a word.
+        # The commas make each letter be read by its name. Without them, "a" would be read as the article.
         return ", ".join(each.upper() for each in text if each.isalnum() or each in "&+=@%")
     if kind in ("digits", "telephone"):
         parted = re.sub(r"(?<=[0-9])[-.) ]+(?=[0-9])", ", ", text.replace("(", ""))
         return re.sub(
             r"[0-9]+",
-            lambda found: numbers.digits(found[0]) if language == "en" else " ".join(found[0]),
+            lambda match: numbers.digits(match[0]) if language == "en" else " ".join(match[0]),
             parted,
         )
     if kind == "ordinal" and is_number:
@@ -40,13 +41,13 @@ def say_as(text: str, kind: str, format: str, locale: str) -> str:
     return text
 
 
-def _date(given: dict[str, int], language: str) -> str | None:
-    year = given.get("y", 2000)
+def _date(fields: dict[str, int], language: str) -> str | None:
+    year = fields.get("y", 2000)
+    if year < 100:
+        year += 2000 if year < 50 else 1900
     try:
-        day = date(
-            year + (2000 if year < 50 else 1900 if year < 100 else 0), given.get("m", 1), given.get("d", 1)
-        )
+        day = date(year, fields.get("m", 1), fields.get("d", 1))
     except ValueError:
         return None
-    skeleton = "".join(field for field in ("y", "MMMM", "d") if field[0].lower() in given)
+    skeleton = "".join(field for field in ("y", "MMMM", "d") if field[0].lower() in fields)
     return dates.format_skeleton(skeleton, day, locale=language)

@@ -1,7 +1,7 @@
-"""Timing the text's own words by their phonemes.
+"""Timing the written words of a text from the times of its phonemes.
 
-A sentence's phonemes are not its words' in a row: numbers are spelt out, and short words run together. So each word is
-also read alone, and the two readings are aligned.
+A sentence's phonemes are not simply its words' in a row, since numbers are spelt out and short words merge. So each
+word is also phonemised alone, and the two sequences are aligned.
 """
 
 import re
@@ -21,8 +21,8 @@ _WORD = re.compile(rf"(?:{HYPHENATED.pattern}|\S)+")
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A word of the text, and where it lies among its utterance's symbols."""
+class WordSymbols:
+    """A written word, and the range of its utterance's symbols that it covers."""
 
     word: str
     first: float
@@ -35,39 +35,43 @@ def place_words(
     readings: Sequence[Reading],
     symbols: Sequence[str],
     read: Callable[[int, int], Phonemes],
-    shown: Callable[[str], str],
-) -> list[Placed]:
-    """What has no sound, such as a dash, joins the word beside it."""
+    dehyphenate: Callable[[str], str],
+) -> list[WordSymbols]:
+    """Find each word of `span` among `symbols`. A token with no phonemes, such as a dash, joins the word beside it."""
     groups: list[list[str]] = []
     alone: list[str] = []
-    starts, waiting = [], ""
-    for found in _WORD.finditer(text, *span):
-        word, own = shown(found[0]), read(*found.span()).symbols
-        if own:
-            starts.append(len(alone) + next(at for at, each in enumerate(own) if each.isalnum()))
-            groups.append([waiting + word])
-            alone, waiting = [*alone, *own, " "], ""
+    starts = []
+    leading = ""
+    for match in _WORD.finditer(text, *span):
+        word = dehyphenate(match[0])
+        phonemes = read(*match.span()).symbols
+        if phonemes:
+            starts.append(len(alone) + next(at for at, each in enumerate(phonemes) if each.isalnum()))
+            groups.append([leading + word])
+            alone += [*phonemes, " "]
+            leading = ""
         elif not groups:
-            waiting += f"{word} "
-        elif any(each.start < found.start() < each.end for each in readings):
+            leading += f"{word} "
+        elif any(each.start < match.start() < each.end for each in readings):
+            # A reading of several words is spoken at its first, so they share that word's symbols.
             groups[-1].append(word)
         else:
             groups[-1][-1] += f" {word}"
     if not groups:
-        return [Placed(waiting.strip(), 0, len(symbols))]
+        return [WordSymbols(leading.strip(), 0, len(symbols))]
     blocks = [each for each in Levenshtein.opcodes(alone, list(symbols)) if each.src_end > each.src_start]
     known = [(each.src_start, each.dest_start) for each in blocks] + [(len(alone), len(symbols) + 1)]
     edges = [0, *np.interp(starts[1:], *np.transpose(known)).round().astype(int).tolist(), len(symbols)]
     placed = []
     for words, (first, last) in zip(groups, pairwise(np.minimum(edges, len(symbols)).tolist()), strict=True):
-        sounding = [at for at in range(first, last) if symbols[at].isalnum()] or [first]
-        shares = np.linspace(sounding[0], min(sounding[-1] + 1, last), len(words) + 1).tolist()
-        placed += [Placed(word, *share) for word, share in zip(words, pairwise(shares), strict=True)]
+        letters = [at for at in range(first, last) if symbols[at].isalnum()] or [first]
+        shares = np.linspace(letters[0], min(letters[-1] + 1, last), len(words) + 1).tolist()
+        placed += [WordSymbols(word, *share) for word, share in zip(words, pairwise(shares), strict=True)]
     return placed
 
 
-def time_words(placed: Sequence[Placed], edges: Sequence[float], speaker: str) -> Segment:
-    """`edges` has the time at which each symbol starts, and then the last one's end."""
+def time_words(placed: Sequence[WordSymbols], edges: Sequence[float], speaker: str) -> Segment:
+    """A segment with each word's times. `edges` has each symbol's start time, followed by the last one's end."""
     times = (
         np.interp([(each.first, each.last) for each in placed], range(len(edges)), edges).round(3).tolist()
     )

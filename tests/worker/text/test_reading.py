@@ -1,4 +1,4 @@
-"""What a voice is given to say. This one reads letters, so that the result can be read."""
+"""What a voice is given to say. The tests' voice takes letters and not phonemes, so that results are legible."""
 
 import pytest
 from hypothesis import given, settings
@@ -8,11 +8,11 @@ from rig.units import text_part
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.text.pronunciations import Lexicon
-from speechfleet.worker.text.reading import Alphabet, Reader
+from speechfleet.worker.text.reading import Alphabet, Phonemizer
 from speechfleet.worker.text.sentences import count_parts
 from speechfleet.worker.text.word_times import place_words
 
-READER = Reader()
+READER = Phonemizer()
 ARTICLE = """\ufeff---
 title: Secret
 ---

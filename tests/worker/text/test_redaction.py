@@ -9,7 +9,7 @@ from speechfleet.worker.text.redaction.transcripts import redact
 
 
 def transcript(*lines, language="en", words=True):
-    """Each line is a text, or a speaker and a text. Each word takes a second."""
+    """Build a transcript in which every word takes a second. A line is a text, or a speaker and a text."""
     clock, segments = itertools.count(), []
     for speaker, text in (each if isinstance(each, tuple) else (None, each) for each in lines):
         own = [Word(word=word, start=at, end=at + 1) for word, at in zip(text.split(), clock, strict=False)]
@@ -130,7 +130,7 @@ def test_other_speaker_may_say_anything_in_between():
     assert [each.text for each in result.segments] == ["[CARD]", aside[1], "[CARD]"]
 
 
-def test_no_card_gets_through_with_a_digit_misheard_and_cuts_anywhere():
+def test_no_card_gets_through_with_a_digit_misrecognised_and_cuts_anywhere():
     dice, names = random.Random(1), "zero one two three four five six seven eight nine"
     for _ in range(500):
         digits = dice.choices("0123456789", k=16)

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from speechfleet.worker.text.sentences import PART_CHARACTERS, count_parts, cuts, seam
 
 
-def split(text, most=200):
+def split(text, max_characters=200):
     ends = [
         cut.at
         for part in range(count_parts(text))
-        for cut in cuts(text, seam(text, part).at, seam(text, part + 1), most)
+        for cut in cuts(text, seam(text, part).at, seam(text, part + 1), max_characters)
     ]
     return [text[start:end] for start, end in itertools.pairwise([0, *ends])]
 
@@ -54,10 +54,10 @@ BITS = st.sampled_from(
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.lists(BITS, min_size=1, max_size=40), st.sampled_from([180, 400]))
-def test_every_character_is_in_one_piece_and_no_piece_or_part_is_too_long(bits, most):
+def test_every_character_is_in_one_piece_and_no_piece_or_part_is_too_long(bits, max_characters):
     text = "".join(bits)
-    pieces = split(text, most)
+    pieces = split(text, max_characters)
     assert "".join(pieces) == text
-    assert all(0 < len(piece) <= most for piece in pieces)
+    assert all(0 < len(piece) <= max_characters for piece in pieces)
     seams = [seam(text, part).at for part in range(count_parts(text) + 1)]
     assert all(0 < end - start < 2 * PART_CHARACTERS for start, end in itertools.pairwise(seams))

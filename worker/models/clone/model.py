@@ -1,4 +1,4 @@
-"""The `clone` kind: Pocket TTS in transformers, which speaks in the voice of a short recording."""
+"""The `clone` kind's model: Pocket TTS in transformers."""
 
 import hashlib
 import json
@@ -25,34 +25,38 @@ from speechfleet.worker.models.clone.files import CODEC_FILE, PROCESSOR_FILE, co
 from speechfleet.worker.models.clone.processor import CloneProcessor
 from speechfleet.worker.models.runtime.pretrained import begin_loading
 from speechfleet.worker.models.runtime.weights import SavedModel
-from speechfleet.worker.models.synthesis.utterances import Line, Sound
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput
 
 _MAX_REFERENCE_SECONDS = 30
 #: Raise this when extraction changes, so that the speaker cache's old entries are not used.
-_EXTRACTION = 1
+_EXTRACTION_VERSION = 1
 
 
-class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
+class CloneModel(Model[TtsInput | Speaker, list[TtsAudio] | Arrays]):
     def __init__(self, settings: CloneSettings, context: LoadContext) -> None:
-        self._device, self._derive = context.device, context.derive
+        self._device = context.device
+        self._derive = context.derive
         folder = begin_loading(settings, context)
-        if (kind := transformers.AutoConfig.from_pretrained(folder).model_type) != "pocket_tts":
+        model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+        if model_type != "pocket_tts":
             raise FleetError(
-                "load_failed", f"A clone unit runs Pocket TTS, and {settings.model} is a {kind} model."
+                "load_failed", f"A clone unit runs Pocket TTS, and {settings.model} is a {model_type} model."
             )
         self._processor = _open_processor(folder, codec_folder(folder, settings, context))
         self._network = transformers.PocketTTSForConditionalGeneration.from_pretrained(folder).eval()
         self._rate: int = self._processor.feature_extractor.sampling_rate
         super().__init__(partial(CloneProcessor, settings, self._rate))
-        #: What the speaker cache knows this model by.
+        #: The model's name in the speaker cache's keys.
         self.identity = f"pocket_tts-{self._digest()}"
         for module in (self._network, self._processor.audio_tokenizer):
             module.to(context.device)
-        # A missing library or a full device shows only when the model runs.
-        self._generate(self._encode(np.ones(self._rate // 4, np.float32)), self._script("Hi."), frames=2)
+        # Warm up now, so that a missing library or a full device fails the load and not the first job.
+        self._generate(
+            self._encode(np.ones(self._rate // 4, np.float32)), self._apply_template("Hi."), frames=2
+        )
 
-    def run(self, inputs: Sequence[Line | Speaker]) -> list[list[Sound] | Arrays]:
-        """A speaker's answer is the prompt that its lines then have as their voice."""
+    def run(self, inputs: Sequence[TtsInput | Speaker]) -> list[list[TtsAudio] | Arrays]:
+        """A `Speaker` is answered with its audio prompt, which the processor then sends as each utterance's voice."""
         return [
             self._derive(each, self.identity, self.extract)
             if isinstance(each, Speaker)
@@ -64,24 +68,24 @@ class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
         samples = reference_speech(reference, self._rate, _MAX_REFERENCE_SECONDS)
         return self._encode(samples * np.float32(0.9 / max(np.abs(samples).max(), 1e-4)))
 
-    def _script(self, words: str) -> str:
-        """The words as the model's template tidies them, with none of the marks that steer the model."""
+    def _apply_template(self, words: str) -> str:
+        """Normalise text by the model's template, and strip special tokens so that a text can't steer the model."""
         processor = self._processor
         text = processor.apply_chat_template([{"role": "user", "content": [{"type": "text", "text": words}]}])
-        marks = "|".join(
+        special = "|".join(
             map(re.escape, processor.tokenizer.all_special_tokens + processor.placeholder_tokens)
         )
-        while re.search(marks, text):
-            text = re.sub(marks, "", text)
+        while re.search(special, text):
+            text = re.sub(special, "", text)
         return str(text)
 
-    def _synthesize(self, prompt: Arrays, letters: Sequence[str]) -> Sound:
-        script = self._script("".join(letters))
-        # The library's own allowance, worked out here to know when it is used up.
-        count = len(self._processor.tokenizer.encode(script, add_special_tokens=False))
+    def _synthesize(self, prompt: Arrays, letters: Sequence[str]) -> TtsAudio:
+        text = self._apply_template("".join(letters))
+        # transformers' default max length, computed here so that reaching it can be reported as incomplete speech.
+        count = len(self._processor.tokenizer.encode(text, add_special_tokens=False))
         frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)
-        samples, used = self._generate(prompt, script, frames)
-        return Sound(samples, is_whole=used < frames)
+        samples, used = self._generate(prompt, text, frames)
+        return TtsAudio(samples, is_complete=used < frames)
 
     def _encode(self, samples: Samples) -> Arrays:
         codec = self._processor.audio_tokenizer
@@ -90,19 +94,21 @@ class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
             encoded = codec.encode(features["input_values"].to(codec.dtype), features["padding_mask"])
         return {"latents": encoded.latents[0][encoded.latents_mask[0].bool()].float().cpu().numpy()}
 
-    def _generate(self, prompt: Arrays, script: str, frames: int) -> tuple[Samples, int]:
+    def _generate(self, prompt: Arrays, text: str, frames: int) -> tuple[Samples, int]:
         processor = self._processor
-        text = f"{processor.audio_prompt_bos_token or ''}{processor.audio_token}{script}{processor.audio_bos_token}"
+        text = f"{processor.audio_prompt_bos_token or ''}{processor.audio_token}{text}{processor.audio_bos_token}"
         latents = torch.tensor(prompt["latents"], dtype=self._network.dtype)
         inputs = processor(text=text, audio_prompt_latents=[latents], return_tensors="pt").to(self._device)
         with torch.inference_mode():
-            (made,) = self._network.generate(**inputs, max_new_tokens=frames, return_dict_in_generate=False)
-            return processor.decode(made).numpy(), len(made)
+            (generated,) = self._network.generate(
+                **inputs, max_new_tokens=frames, return_dict_in_generate=False
+            )
+            return processor.decode(generated).numpy(), len(generated)
 
     def _digest(self) -> str:
-        """Of the weights themselves, since a folder's files can change under one name."""
+        """Hash the weights themselves, since a model's files can change while its name stays the same."""
         digest = hashlib.sha256(
-            f"{_EXTRACTION} {self._processor.feature_extractor.to_json_string()}".encode()
+            f"{_EXTRACTION_VERSION} {self._processor.feature_extractor.to_json_string()}".encode()
         )
         for module in (self._network, self._processor.audio_tokenizer):
             digest.update(module.config.to_json_string().encode())
@@ -113,9 +119,9 @@ class CloneModel(Model[Line | Speaker, list[Sound] | Arrays]):
 
 
 def _open_processor(folder: Path, codec: Path) -> Any:
-    """transformers would ask the hub for the codec's latest revision, so it is shown a copy that names ours."""
-    described = SavedModel(folder).json(PROCESSOR_FILE)
-    described["audio_tokenizer"] = {
+    """Load the processor from a copy that names the local codec, or transformers would fetch its latest revision."""
+    config = SavedModel(folder).json(PROCESSOR_FILE)
+    config["audio_tokenizer"] = {
         "audio_tokenizer_class": "PocketTTSAudioTokenizerModel",
         "audio_tokenizer_name_or_path": str(codec.resolve()),
     }
@@ -123,5 +129,5 @@ def _open_processor(folder: Path, codec: Path) -> Any:
         for path in folder.iterdir():
             if path.name not in (PROCESSOR_FILE, CODEC_FILE):
                 Path(copy, path.name).symlink_to(path.resolve())
-        Path(copy, PROCESSOR_FILE).write_text(json.dumps(described))
+        Path(copy, PROCESSOR_FILE).write_text(json.dumps(config))
         return transformers.PocketTTSProcessor.from_pretrained(copy)

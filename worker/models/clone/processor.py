@@ -1,4 +1,4 @@
-"""The `clone` kind's processor. The model reads letters, after a prompt that it makes from the voice's reference."""
+"""The `clone` kind's processor. Pocket TTS takes plain text, and an audio prompt made from the voice's reference."""
 
 from speechfleet.contract.kinds import CloneSettings
 from speechfleet.worker.models.pieces import Piece
@@ -9,12 +9,13 @@ from speechfleet.worker.text.reading import Alphabet
 
 
 class CloneProcessor(SpeechProcessor):
-    #: The model is made for about 50 tokens at a time.
+    #: Pocket TTS is made for about 50 tokens at a time.
     max_characters = max_symbols = 180
 
     def __init__(self, settings: CloneSettings, rate: int) -> None:
         super().__init__(settings)
-        self._alphabet, self._rate = Alphabet(settings.language, str), rate
+        self._alphabet = Alphabet(settings.language, str)
+        self._rate = rate
 
     def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
         (prompt,) = part.run_model([Piece(voice, is_awaited=True)])

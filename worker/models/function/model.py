@@ -1,4 +1,4 @@
-"""The `function` kind: a user's own loader."""
+"""The `function` kind's model, which calls what a user's loader returned, and its pass-through processor."""
 
 import importlib.util
 import json
@@ -53,12 +53,13 @@ class FunctionModel(Model[Any, Any]):
         return list(map(self._call, inputs))
 
     def close(self) -> None:
-        if callable(close := getattr(self._function, "close", None)):
+        close = getattr(self._function, "close", None)
+        if callable(close):
             close()
 
     def _call(self, payload: Any) -> Any:
         try:
-            # A copy, since the call is made again after out-of-memory.
+            # Pass a copy of the payload, since the function may change it and is called again after out-of-memory.
             value = self._function(json.loads(json.dumps(payload)))
         except SystemExit as error:
             raise FleetError("unit_failed", f"The function called sys.exit({error.code!r}).") from error
@@ -66,14 +67,16 @@ class FunctionModel(Model[Any, Any]):
             check_json(value, "The function's value", MAX_PAYLOAD_BYTES)
         except ValueError as error:
             raise FleetError("unit_failed", str(error)) from error
-        # A copy in JSON's own types, which the function can't change afterwards.
+        # Return a copy in plain JSON types, so that the function can't change its result afterwards.
         return json.loads(json.dumps(value))
 
 
 def find_loader(settings: FunctionSettings, context: LoadContext) -> None:
-    """Where a worker would look. Nothing of it is run."""
-    package, config = settings.loader.replace(":", ".").partition(".")[0], config_path()
-    folders = [*sys.path, str(Path.cwd()), *([str(config.parent)] if config else [])]
+    """Check that a worker could find the loader's package, without importing it."""
+    package = settings.loader.replace(":", ".").partition(".")[0]
+    folders = [*sys.path, str(Path.cwd())]
+    if config := config_path():
+        folders.append(str(config.parent))
     if not (importlib.util.find_spec(package) or PathFinder.find_spec(package, folders)):
         raise FleetError(
             "load_failed", f"The loader's module {package} is neither installed nor beside the settings."

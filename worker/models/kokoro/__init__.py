@@ -1,1 +1,1 @@
-"""The `kokoro` kind."""
+"""The `kokoro` kind: Kokoro's text-to-speech model, on torch."""

@@ -15,9 +15,10 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "LSTM", "MatMu
 class Checkpoint:
     def __init__(self, path: Path, device: torch.device) -> None:
         graph = onnx.load(path).graph
-        self._path, self.device = path, device
+        self._path = path
+        self.device = device
         self._tensors = {each.name: each for each in graph.initializer}
-        # The export took the names from most weights, but each node still has its module's.
+        # The ONNX export dropped most weights' names, so weights are found through their node, which names its module.
         self._layers = {
             node.name.rpartition("/")[0]: [name for name in node.input if name in self._tensors]
             for node in graph.node
@@ -29,18 +30,18 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
-            raise self._lacks(name)
+            raise self._missing_error(name)
         return torch.tensor(
             numpy_helper.to_array(self._tensors[name]), dtype=torch.float32, device=self.device
         )
 
     def layer(self, name: str) -> list[Tensor]:
-        """Its weight, and then whatever else its operator takes, such as a bias."""
+        """A layer's weight, followed by its operator's other parameters, such as a bias."""
         if not self._layers.get(name):
-            raise self._lacks(name)
+            raise self._missing_error(name)
         return list(map(self.tensor, self._layers[name]))
 
-    def _lacks(self, name: str) -> FleetError:
+    def _missing_error(self, name: str) -> FleetError:
         return FleetError(
             "load_failed", f"{self._path} is not Kokoro v1.0's unquantised graph: it has no {name}."
         )

@@ -1,4 +1,4 @@
-"""Finding Kokoro's files, and reading a voice or a blend from them."""
+"""Finding Kokoro's files, and reading a voice's style vectors."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def fetch_files(settings: KokoroSettings, context: LoadContext) -> None:
 
 
 def model_files(settings: KokoroSettings, announce: Announce) -> list[Path]:
-    """Its vocabulary and its weights."""
+    """The paths of Kokoro's vocabulary and weights, which are downloaded if needed."""
     return [
         model_file(settings.model, name, settings.revision, announce)
         for name in ("tokenizer.json", "onnx/model.onnx")
@@ -29,7 +29,8 @@ def model_files(settings: KokoroSettings, announce: Announce) -> list[Path]:
 
 def voice_file(settings: KokoroSettings, name: str, announce: Announce) -> Path:
     if settings.voices_dir:
-        if not (path := settings.voices_dir / f"{name}.bin").is_file():
+        path = settings.voices_dir / f"{name}.bin"
+        if not path.is_file():
             raise FleetError(
                 "load_failed", f"The voices_dir {settings.voices_dir} has no {name}.bin on this worker."
             )
@@ -43,9 +44,10 @@ def voice_file(settings: KokoroSettings, name: str, announce: Announce) -> Path:
 
 
 def read_styles(path: Path) -> Samples:
-    """A row for each count of phonemes."""
-    if not (size := path.stat().st_size) or size % (4 * _STYLE_SIZE):
+    """A voice's style vectors. Kokoro has one for each length of sentence, in phonemes."""
+    size = path.stat().st_size
+    if not size or size % (4 * _STYLE_SIZE):
         raise FleetError(
-            "load_failed", f"{path} is no Kokoro voice, which has rows of {_STYLE_SIZE} float32 values."
+            "load_failed", f"{path} is not a Kokoro voice, which has rows of {_STYLE_SIZE} float32 values."
         )
     return np.fromfile(path, "<f4").reshape(-1, _STYLE_SIZE)

@@ -1,4 +1,4 @@
-"""The layers that Kokoro's networks share. A batch gives each row what it would get alone."""
+"""The layers that Kokoro's networks share. All mask their padding, so that batching doesn't change a row's result."""
 
 import math
 from collections.abc import Sequence
@@ -19,20 +19,20 @@ _EPSILON = 1e-5
 
 @dataclass(frozen=True)
 class Lengths:
-    """How much of each row of a batch is not padding."""
+    """The unpadded length of each row of a batch."""
 
-    steps: tuple[int, ...]
-    #: How many steps each stands for in the statistics, as [rows, 1, time]. Zero for padding.
+    sizes: tuple[int, ...]
+    #: The weight of each position in instance normalisation, as [rows, 1, time]. Padding has zero.
     weights: Tensor
 
     @classmethod
-    def of(cls, steps: Sequence[int], device: torch.device) -> "Lengths":
-        is_real = torch.arange(max(steps)) < torch.tensor(steps)[:, None, None]
-        return cls(tuple(steps), is_real.float().to(device))
+    def of(cls, sizes: Sequence[int], device: torch.device) -> "Lengths":
+        is_real = torch.arange(max(sizes)) < torch.tensor(sizes)[:, None, None]
+        return cls(tuple(sizes), is_real.float().to(device))
 
-    def times(self, factor: int, more: int = 0) -> "Lengths":
-        weights = functional.pad(self.weights.repeat_interleave(factor, 2), (more, 0), value=1)
-        return Lengths(tuple(each * factor + more for each in self.steps), weights)
+    def upsampled(self, factor: int, extra: int = 0) -> "Lengths":
+        weights = functional.pad(self.weights.repeat_interleave(factor, 2), (extra, 0), value=1)
+        return Lengths(tuple(each * factor + extra for each in self.sizes), weights)
 
     @cached_property
     def counts(self) -> Tensor:
@@ -40,20 +40,20 @@ class Lengths:
 
     @cached_property
     def mask(self) -> Tensor | None:
-        return None if len(set(self.steps)) == 1 else self.weights.transpose(1, 2) > 0
+        return None if len(set(self.sizes)) == 1 else self.weights.transpose(1, 2) > 0
 
-    def clear(self, x: Tensor, start: int = 0) -> Tensor:
-        """Zero the padding in place. `x` holds the steps from `start` on."""
+    def zero_padding(self, x: Tensor, start: int = 0) -> Tensor:
+        """Zero the padding in place. `x` is the slice of the batch that begins at position `start`."""
         return x if self.mask is None else x.masked_fill_(~self.mask[:, start : start + x.shape[1]], 0)
 
     def moments(self, x: Tensor, start: int = 0) -> Tensor:
-        """The sums over time of the values and of their squares."""
+        """The weighted sums over time of `x` and of its square. `x` begins at position `start`."""
         weights = self.weights[..., start : start + x.shape[1]]
         return torch.stack([weights @ x, weights @ x.square()])
 
 
 class StyleNorm:
-    """Instance normalisation, with a scale and a shift that the style sets."""
+    """Adaptive instance normalisation (AdaIN), whose scale and shift come from the style vector."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._linear = Linear(*checkpoint.layer(f"{name}/fc"))
@@ -62,60 +62,61 @@ class StyleNorm:
         scale, shift = self._linear(style)[:, None].chunk(2, -1)
         return scale + 1, shift
 
-    def terms(self, sums: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
-        """What to multiply a signal with these `moments` by, and then to add."""
-        (scale, shift), (mean, square) = self.affine(style), sums / lengths.counts
+    def scale_and_shift(self, sums: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
+        """The scale and shift that apply AdaIN to a signal, given its `Lengths.moments` as `sums`."""
+        scale, shift = self.affine(style)
+        mean, square = sums / lengths.counts
         scale = scale * ((square - mean * mean).clamp_(min=0) + _EPSILON).rsqrt_()
         return scale, shift - mean * scale
 
     def __call__(self, x: Tensor, style: Tensor, lengths: Lengths) -> Tensor:
-        # Centred first, since the pitch's mean is far larger than its spread.
+        # Subtract the mean first. The pitch's mean is far larger than its spread, so its variance would lose precision.
         x = x - lengths.weights @ x / lengths.counts
-        scale, shift = self.terms(lengths.moments(x), style, lengths)
+        scale, shift = self.scale_and_shift(lengths.moments(x), style, lengths)
         return torch.addcmul(shift, x, scale)
 
 
-class Recurrent:
-    """An LSTM in both directions."""
-
+class BiLstm:
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         inputs, states, biases = checkpoint.layer(name)[:3]
         self._lstm = nn.LSTM(
             inputs.shape[2], states.shape[2], batch_first=True, bidirectional=True, device=checkpoint.device
         ).requires_grad_(False)
-        given = (each[way] for way in (0, 1) for each in (inputs, states, *biases.chunk(2, 1)))
-        for own, gates in zip(self._lstm.parameters(), given, strict=True):
-            own.copy_(
-                torch.cat([gates.chunk(4)[index] for index in (0, 2, 3, 1)])
-            )  # ONNX's order of gates differs.
+        stored = (each[direction] for direction in (0, 1) for each in (inputs, states, *biases.chunk(2, 1)))
+        for parameter, gates in zip(self._lstm.parameters(), stored, strict=True):
+            # Reorder gates from ONNX's (input, output, forget, cell) to torch's (input, forget, cell, output).
+            parameter.copy_(torch.cat([gates.chunk(4)[index] for index in (0, 2, 3, 1)]))
 
     def __call__(self, x: Tensor, lengths: Lengths) -> Tensor:
         if lengths.mask is None:
             return self._lstm(x)[0]
-        packed = rnn.pack_padded_sequence(x, lengths.steps, batch_first=True, enforce_sorted=False)
+        packed = rnn.pack_padded_sequence(x, lengths.sizes, batch_first=True, enforce_sorted=False)
         return rnn.pad_packed_sequence(self._lstm(packed)[0], batch_first=True)[0]
 
 
 class StyleBlock:
-    """A residual block of two convolutions. One that has a `pool` doubles the rate."""
+    """A residual block of two convolutions with AdaIN. If its weights include a `pool`, it upsamples by two."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._norms = [StyleNorm(checkpoint, f"{name}/norm{number}") for number in (1, 2)]
         self._convolutions = [Convolution(*checkpoint.layer(f"{name}/conv{number}")) for number in (1, 2)]
-        self._skip = (
-            Convolution(*checkpoint.layer(skip)) if (skip := f"{name}/conv1x1") in checkpoint else None
-        )
-        self._pool = checkpoint.layer(pool) if (pool := f"{name}/pool") in checkpoint else None
+        skip, pool = f"{name}/conv1x1", f"{name}/pool"
+        self._skip = Convolution(*checkpoint.layer(skip)) if skip in checkpoint else None
+        self._pool = checkpoint.layer(pool) if pool in checkpoint else None
 
     def __call__(self, x: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
-        y, skipped = self._activate(0, x, style, lengths), self._skip(x) if self._skip else x
+        y = self._activate(0, x, style, lengths)
+        skipped = self._skip(x) if self._skip else x
         if self._pool:
-            (before, centre, after), bias = self._pool[0][:, 0].T, self._pool[1]
+            # `pool` is a depthwise transposed convolution with three taps and a stride of two, written out.
+            before, centre, after = self._pool[0][:, 0].T
+            bias = self._pool[1]
             between = y * after + functional.pad(y[:, 1:], (0, 0, 0, 1)) * before
-            lengths, skipped = lengths.times(2), skipped.repeat_interleave(2, 1)
-            y = lengths.clear(torch.stack([y * centre, between], 2).flatten(1, 2) + bias)
+            lengths = lengths.upsampled(2)
+            skipped = skipped.repeat_interleave(2, 1)
+            y = lengths.zero_padding(torch.stack([y * centre, between], 2).flatten(1, 2) + bias)
         y = self._convolutions[1](self._activate(1, self._convolutions[0](y), style, lengths))
         return y.add_(skipped).div_(math.sqrt(2)), lengths
 
     def _activate(self, number: int, x: Tensor, style: Tensor, lengths: Lengths) -> Tensor:
-        return lengths.clear(functional.leaky_relu_(self._norms[number](x, style, lengths), 0.2))
+        return lengths.zero_padding(functional.leaky_relu_(self._norms[number](x, style, lengths), 0.2))

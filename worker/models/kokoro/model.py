@@ -1,4 +1,4 @@
-"""The `kokoro` kind's model: its voices and its batches."""
+"""The `kokoro` kind's model, which blends voices and batches utterances for the network."""
 
 import json
 from collections.abc import Sequence
@@ -13,17 +13,20 @@ from speechfleet.worker.audio.speaker import Arrays
 from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.kokoro import phonemes
 from speechfleet.worker.models.kokoro.files import model_files, read_styles, voice_file
-from speechfleet.worker.models.kokoro.network import Network
+from speechfleet.worker.models.kokoro.network import KokoroNetwork
 from speechfleet.worker.models.kokoro.processor import Blend, KokoroProcessor
 from speechfleet.worker.models.kokoro.vocoder import FRAME, RATE
 from speechfleet.worker.models.runtime.budget import seconds_that_fit
 from speechfleet.worker.models.synthesis.synthesizer import Synthesize, Synthesizer
-from speechfleet.worker.models.synthesis.utterances import Line, Sound
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput
 
-_UTTERANCES_A_CORE, _MAX_CORES = 3, 8
-#: On a GPU: the utterances in a batch, the most sound that the vocoder makes at once, and its memory for a second.
-_GPU_UTTERANCES, _MAX_SECONDS, _BYTES_A_SECOND = 32, 300, 40 * 2**20
-#: A phoneme is heard this many frames before its place by the durations.
+_UTTERANCES_PER_CORE = 3
+_MAX_CORES = 8
+_GPU_BATCH_UTTERANCES = 32
+#: The max audio that the vocoder makes in one call on a GPU, and the GPU memory that each second of it takes.
+_MAX_VOCODER_SECONDS = 300
+_VOCODER_BYTES_PER_SECOND = 40 * 2**20
+#: A phoneme is audible this many frames earlier than the predicted durations place it.
 _EARLY_FRAMES = 2
 
 
@@ -35,17 +38,25 @@ class KokoroModel(Synthesizer):
         context.announce(f"loading {settings.model}", None)
         torch.set_num_threads(context.threads)
         self._ids: dict[str, int] = json.loads(vocabulary.read_bytes())["model"]["vocab"]
-        self._ids.pop("$", None)  # It marks the two ends.
+        self._ids.pop(
+            "$", None
+        )  # "$" is the token for a sentence's start and end, so no text may produce it.
         super().__init__(partial(KokoroProcessor, settings, self._ids, RATE))
-        self.network, self.max_frames = Network(weights, context.device, context.threads), 0
+        self.network = KokoroNetwork(weights, context.device, context.threads)
+        #: The max frames in a vocoder batch on a GPU. With zero, each utterance is synthesised alone.
+        self.max_frames = 0
         if context.device == "cpu":
-            self.side_by_side = min(context.threads, _MAX_CORES)
-            self.batch_size = _UTTERANCES_A_CORE * self.side_by_side if self.side_by_side > 1 else 1
+            self.parallelism = min(context.threads, _MAX_CORES)
+            self.batch_size = _UTTERANCES_PER_CORE * self.parallelism if self.parallelism > 1 else 1
         elif context.device.startswith("cuda"):
-            self.batch_size = _GPU_UTTERANCES
-            self.max_frames = seconds_that_fit(context.device, _BYTES_A_SECOND, _MAX_SECONDS) * RATE // FRAME
-        # A missing library or a full device shows only when the model runs.
-        self._say([(phonemes.from_text("en-us", "a"), default)])
+            self.batch_size = _GPU_BATCH_UTTERANCES
+            self.max_frames = (
+                seconds_that_fit(context.device, _VOCODER_BYTES_PER_SECOND, _MAX_VOCODER_SECONDS)
+                * RATE
+                // FRAME
+            )
+        # Warm up now, so that a missing library or a full device fails the load and not the first job.
+        self._synthesize([(phonemes.from_text("en-us", "a"), default)])
 
     def styles_of(self, blend: Blend) -> Samples:
         def mix() -> Arrays:
@@ -55,34 +66,38 @@ class KokoroModel(Synthesizer):
 
         return self._context.cached(f"kokoro {blend.stamp}", blend.name, mix)["styles"]
 
-    def speaking_as(self, voice: Blend, *, on_one_core: bool) -> Synthesize:
-        return partial(self._say_one, 1 if on_one_core else self._context.threads, self.styles_of(voice))
+    def synthesizer_for(self, voice: Blend, *, on_one_core: bool) -> Synthesize:
+        return partial(
+            self._synthesize_one, 1 if on_one_core else self._context.threads, self.styles_of(voice)
+        )
 
-    def run(self, inputs: Sequence[Line]) -> list[list[Sound]]:
+    def run(self, inputs: Sequence[TtsInput]) -> list[list[TtsAudio]]:
         if not self.max_frames:
             try:
                 return super().run(inputs)
             finally:
-                # The count that any thread sets last is the one that new threads get.
+                # New threads inherit the last thread count that any thread set in torch, so restore it.
                 torch.set_num_threads(self._context.threads)
-        styles = {voice: self.styles_of(voice) for voice in {line.voice for line in inputs}}
-        sounds = iter(self._say([(chunk, styles[line.voice]) for line in inputs for chunk in line.chunks]))
-        return [[next(sounds) for _ in line.chunks] for line in inputs]
+        styles = {voice: self.styles_of(voice) for voice in {utterance.voice for utterance in inputs}}
+        audio = iter(
+            self._synthesize(
+                [(chunk, styles[utterance.voice]) for utterance in inputs for chunk in utterance.chunks]
+            )
+        )
+        return [[next(audio) for _ in utterance.chunks] for utterance in inputs]
 
-    def _say_one(self, threads: int, styles: Samples, symbols: Sequence[str]) -> Sound:
+    def _synthesize_one(self, threads: int, styles: Samples, symbols: Sequence[str]) -> TtsAudio:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        return self._say([(symbols, styles)])[0]
+        return self._synthesize([(symbols, styles)])[0]
 
-    def _say(self, chunks: Sequence[tuple[Sequence[str], Samples]]) -> list[Sound]:
+    def _synthesize(self, chunks: Sequence[tuple[Sequence[str], Samples]]) -> list[TtsAudio]:
         tokens = [[self._ids[each] for each in symbols] for symbols, _ in chunks]
         rows = [styles[min(len(symbols), len(styles)) - 1] for symbols, styles in chunks]
-        return [_timed(*each) for each in self.network(tokens, rows, self.max_frames)]
+        return [_with_edges(*each) for each in self.network(tokens, rows, self.max_frames)]
 
 
-def _timed(samples: Samples, edges: Sequence[int]) -> Sound:
-    """The durations count silence to the last phoneme, which ends here with the last sound."""
-    return Sound(
-        samples,
-        np.clip(np.subtract(edges, _EARLY_FRAMES * FRAME), *Sound(samples).loud_span()).tolist(),
-    )
+def _with_edges(samples: Samples, edges: Sequence[int]) -> TtsAudio:
+    """Clip the phonemes' edges to the audible span, since Kokoro counts trailing silence to the last phoneme."""
+    shifted = np.subtract(edges, _EARLY_FRAMES * FRAME)
+    return TtsAudio(samples, np.clip(shifted, *TtsAudio(samples).loud_span()).tolist())

@@ -12,27 +12,28 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.kokoro.checkpoint import Checkpoint
 from speechfleet.worker.models.kokoro.layers import Lengths
 from speechfleet.worker.models.kokoro.prosody import Prosody, TextEncoder
-from speechfleet.worker.models.kokoro.vocoder import FRAME, Cores, Decoder, Vocoder
+from speechfleet.worker.models.kokoro.vocoder import FRAME, Cores, FrameDecoder, Vocoder
 from speechfleet.worker.models.runtime.budget import like_lengths
 from speechfleet.worker.models.runtime.torch_layers import inference
 
-#: The share of a batch's frames that may be padding.
-_PADDING = 0.25
-#: Frames with less energy are about 50 dB below speech. So many of them stay at each end.
-_SILENT_ENERGY, _MARGIN_FRAMES = -3, 3
-#: Of the silence beyond, the vocoder gets one frame in so many.
-_THINNING = 4
+#: The max share of a vocoder batch's frames that is padding.
+_MAX_PADDING_SHARE = 0.25
+#: A frame with less predicted energy is silence, about 50 dB below speech.
+_SILENT_ENERGY = -3
+#: The frames of silence that are kept at each end of a sentence.
+_MARGIN_FRAMES = 3
+#: The vocoder gets only one in this many frames of the silence that is trimmed.
+_SILENCE_STRIDE = 4
 
 
-class Network:
+class KokoroNetwork:
     def __init__(self, path: Path, device: str, threads: int) -> None:
         checkpoint = Checkpoint(path, torch.device(device))
-        self._device, self._decoder, self._vocoder = (
-            checkpoint.device,
-            Decoder(checkpoint),
-            Vocoder(checkpoint),
-        )
-        self._prosody, self._text = Prosody(checkpoint), TextEncoder(checkpoint)
+        self._device = checkpoint.device
+        self._decoder = FrameDecoder(checkpoint)
+        self._vocoder = Vocoder(checkpoint)
+        self._prosody = Prosody(checkpoint)
+        self._text = TextEncoder(checkpoint)
         self._pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
 
     @inference()
@@ -42,76 +43,80 @@ class Network:
         styles: Sequence[Samples],
         max_frames: int = 0,
         *,
-        trims: bool = True,
+        trim_silence: bool = True,
     ) -> list[tuple[Samples, list[int]]]:
-        """Each sentence's sound, with the sample at which each token starts and the last one ends.
+        """The audio of each sentence, with the sample at which each token starts and the last one ends.
 
-        The vocoder takes up to `max_frames` at once. If it `trims`, it skips most of the silence around each sentence.
+        The vocoder takes up to `max_frames` at once. `trim_silence` skips most of the silence around each sentence.
         """
         lengths = Lengths.of([len(each) + 2 for each in sentences], self._device)
-        tokens = pad_sequence([torch.tensor([0, *each, 0]) for each in sentences], batch_first=True).to(
-            self._device
-        )
+        padded = pad_sequence([torch.tensor([0, *each, 0]) for each in sentences], batch_first=True)
+        tokens = padded.to(self._device)
+        # Half of a style vector conditions the decoder and the vocoder, and the other half the prosody.
         timbre, manner = torch.tensor(np.stack(styles), device=self._device).chunk(2, 1)
         durations, features = self._prosody.durations(tokens, manner, lengths)
-        places = [torch.repeat_interleave(each) for each in durations.cpu()]
-        rows = torch.arange(len(places), device=self._device)[:, None]
-        each_frame = rows, pad_sequence(places, batch_first=True).to(self._device)
-        frames = Lengths.of(list(map(len, places)), self._device)
+        token_of_frame = [torch.repeat_interleave(each) for each in durations.cpu()]
+        rows = torch.arange(len(sentences), device=self._device)[:, None]
+        each_frame = rows, pad_sequence(token_of_frame, batch_first=True).to(self._device)
+        frames = Lengths.of(list(map(len, token_of_frame)), self._device)
         pitch, energy = self._prosody.curves(features[each_frame], manner, frames)
         decoded = self._decoder(self._text(tokens, lengths)[each_frame], pitch, energy, timbre, frames)
+
+        frame_energy = energy.view(len(rows), -1, 2).mean(2).cpu().numpy()
         spans = [
-            _sounding(own[:count]) if trims else range(count)
-            for own, count in zip(
-                energy.view(len(rows), -1, 2).mean(2).cpu().numpy(), frames.steps, strict=True
-            )
+            _speech_frames(row[:count]) if trim_silence else range(count)
+            for row, count in zip(frame_energy, frames.sizes, strict=True)
         ]
+        picked, weights = zip(*map(_thin_silence, spans, frames.sizes), strict=True)
         threads = torch.get_num_threads() if self._device.type == "cpu" else 1
-        cores, sounds = Cores(threads, self._pool.map) if threads > 1 else Cores(), {}
-        thinned = list(map(_thinned, spans, frames.steps))
-        for group in like_lengths([len(own) for own, _ in thinned], max_frames, _PADDING):
-            picks, weights = (
-                pad_sequence([torch.tensor(thinned[row][column]) for row in group], batch_first=True).to(
-                    self._device
-                )
-                for column in (0, 1)
-            )
-            kept = Lengths(tuple(len(thinned[row][0]) for row in group), weights[:, None].float())
+        cores = Cores(threads, self._pool.map) if threads > 1 else Cores()
+        audio = {}
+        for group in like_lengths(list(map(len, picked)), max_frames, _MAX_PADDING_SHARE):
+            picks = self._padded([picked[row] for row in group])
+            group_weights = self._padded([weights[row] for row in group])
+            kept = Lengths(tuple(len(picked[row]) for row in group), group_weights[:, None].float())
             x, curve = (
                 each.unflatten(1, (-1, 2))[rows[group], picks].flatten(1, 2) for each in (decoded, pitch)
             )
-            made = self._vocoder(x, kept.times(2).clear(curve), timbre[group], kept, cores).cpu().numpy()
-            for row, sound in zip(group, made, strict=True):
-                sounds[row] = sound[thinned[row][0].index(spans[row].start) * FRAME :][
-                    : len(spans[row]) * FRAME
-                ]
+            curve = kept.upsampled(2).zero_padding(curve)
+            made = self._vocoder(x, curve, timbre[group], kept, cores).cpu().numpy()
+            for row, samples in zip(group, made, strict=True):
+                start = picked[row].index(spans[row].start) * FRAME
+                audio[row] = samples[start : start + len(spans[row]) * FRAME]
         ends = durations.cumsum(1).cpu().numpy()
         return [
-            (sounds[row], ((ends[row, : count - 1] - spans[row].start) * FRAME).tolist())
-            for row, count in enumerate(lengths.steps)
+            (audio[row], ((ends[row, : count - 1] - spans[row].start) * FRAME).tolist())
+            for row, count in enumerate(lengths.sizes)
         ]
+
+    def _padded(self, rows: Sequence[Sequence[float]]) -> torch.Tensor:
+        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self._device)
 
 
 def _use_one_core() -> None:
-    torch.get_num_threads()  # A thread's first call takes the process's count, which would undo the next line.
+    # torch copies the process's thread count on a thread's first call, so trigger that before overriding it.
+    torch.get_num_threads()
     torch.set_num_threads(1)
 
 
-def _sounding(energy: Samples) -> range:
-    """The model puts a quarter to half a second of silence at each end, which would cost as much as speech."""
-    if not len(loud := np.flatnonzero(energy > _SILENT_ENERGY)):
+def _speech_frames(energy: Samples) -> range:
+    """The frames without Kokoro's 0.25 to 0.5 s of silence at each end, which takes as long to vocode as speech."""
+    loud = np.flatnonzero(energy > _SILENT_ENERGY)
+    if not len(loud):
         return range(len(energy))
     return range(max(0, loud[0] - _MARGIN_FRAMES), min(len(energy), loud[-1] + 1 + _MARGIN_FRAMES))
 
 
-def _thinned(span: range, count: int) -> tuple[list[int], list[float]]:
-    """The frames that the vocoder gets, and how many each stands for.
+def _thin_silence(speech: range, count: int) -> tuple[list[int], list[float]]:
+    """Pick all frames of `speech` and a sample of the silence around it, each weighted by the frames it stands for.
 
-    It normalises over all of them, so with no silence at all it would lose a sentence's first and last weak sounds.
+    The vocoder normalises over all frames, so with no silence it would lose a sentence's weak first and last phonemes.
     """
     picks, weights = [], []
-    for run, step in ((range(span.start), _THINNING), (span, 1), (range(span.stop, count), _THINNING)):
-        for first in range(0, len(run), step):
-            picks.append((few := run[first : first + step])[len(few) // 2])
-            weights.append(float(len(few)))
+    before, after = range(speech.start), range(speech.stop, count)
+    for frames, stride in ((before, _SILENCE_STRIDE), (speech, 1), (after, _SILENCE_STRIDE)):
+        for first in range(0, len(frames), stride):
+            group = frames[first : first + stride]
+            picks.append(group[len(group) // 2])
+            weights.append(float(len(group)))
     return picks, weights

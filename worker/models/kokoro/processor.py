@@ -15,24 +15,27 @@ from speechfleet.worker.text.reading import Alphabet
 
 
 class Blend(NamedTuple):
-    """One voice, or several that are mixed."""
+    """A weighted mix of Kokoro voices, or a single voice."""
 
     name: str
     paths: tuple[Path, ...]
     shares: tuple[float, ...]
-    #: Changes whenever one of the files does.
+    #: The files' paths and modification times, so that the speaker cache misses once a file has changed.
     stamp: str
 
 
 class KokoroProcessor(SpeechProcessor):
-    max_characters, max_symbols = 300, 400
-    #: It starts with little silence, and Parakeet makes up a word where such a file ends with more.
+    max_characters = 300
+    max_symbols = 400
+    #: Kokoro's audio starts with little silence, and Parakeet hallucinates a word if such a file ends with a pause.
     ends_with_pause = False
 
     def __init__(self, settings: KokoroSettings, ids: dict[str, int], rate: int) -> None:
-        """`ids` has the model's symbols."""
+        """`ids` maps each of the model's symbols to its token."""
         super().__init__(settings)
-        self._settings, self._ids, self._rate = settings, ids, rate
+        self._settings = settings
+        self._ids = ids
+        self._rate = rate
 
     def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel:
         assert isinstance(voice, str)

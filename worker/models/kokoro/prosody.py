@@ -1,4 +1,4 @@
-"""From phonemes to how long each lasts, and to the pitch and energy of each frame."""
+"""Kokoro's text encoder and prosody predictor: each phoneme's duration, and each frame's pitch and energy."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,13 @@ from torch.nn import functional
 
 from speechfleet.worker.models.kokoro.checkpoint import Checkpoint
 from speechfleet.worker.models.kokoro.convolutions import Convolution
-from speechfleet.worker.models.kokoro.layers import Lengths, Recurrent, StyleBlock, StyleNorm
+from speechfleet.worker.models.kokoro.layers import BiLstm, Lengths, StyleBlock, StyleNorm
 from speechfleet.worker.models.runtime.torch_layers import Linear, Norm, attend, join_heads, split_heads
 
 _ALBERT = "bert/encoder/albert_layer_groups.0/albert_layers.0"
-_ALBERT_LAYERS, _ALBERT_HEADS, _ALBERT_EPSILON = 12, 12, 1e-12
+_ALBERT_LAYERS = 12
+_ALBERT_HEADS = 12
+_ALBERT_EPSILON = 1e-12
 
 
 def _linear(checkpoint: Checkpoint, *names: str) -> Linear:
@@ -20,10 +22,10 @@ def _linear(checkpoint: Checkpoint, *names: str) -> Linear:
 
 
 class Albert:
-    """One transformer layer, applied twelve times."""
+    """ALBERT, the prosody predictor's phoneme encoder: one transformer layer, applied twelve times."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._words, self._places, self._types = (
+        self._words, self._positions, self._types = (
             checkpoint.tensor(f"encoder.bert.embeddings.{name}_embeddings.weight")
             for name in ("word", "position", "token_type")
         )
@@ -43,7 +45,7 @@ class Albert:
         self._out = _linear(checkpoint, "bert_encoder")
 
     def __call__(self, tokens: Tensor, lengths: Lengths) -> Tensor:
-        x = self._in(self._norm(0, self._words[tokens] + self._places[: tokens.shape[1]] + self._types[0]))
+        x = self._in(self._norm(0, self._words[tokens] + self._positions[: tokens.shape[1]] + self._types[0]))
         mask = None if lengths.mask is None else lengths.mask[:, None, None, :, 0]
         for _ in range(_ALBERT_LAYERS):
             heads = split_heads(self._attention(x), 3, _ALBERT_HEADS)
@@ -57,7 +59,7 @@ class Albert:
 
 
 class TextEncoder:
-    """What the decoder is told of each phoneme."""
+    """Encodes each phoneme into the features that `FrameDecoder` takes."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._embedding = checkpoint.tensor("encoder.text_encoder.embedding.weight")
@@ -66,25 +68,25 @@ class TextEncoder:
             (Convolution(*checkpoint.layer(f"{name}.0")), Norm(*checkpoint.layer(f"{name}.1")))
             for name in names
         ]
-        self._recurrent = Recurrent(checkpoint, "/encoder/text_encoder/lstm")
+        self._lstm = BiLstm(checkpoint, "/encoder/text_encoder/lstm")
 
     def __call__(self, tokens: Tensor, lengths: Lengths) -> Tensor:
         x = self._embedding[tokens]
         for convolution, norm in self._layers:
-            x = functional.leaky_relu_(norm(convolution(lengths.clear(x))), 0.2)
-        return self._recurrent(x, lengths)
+            x = functional.leaky_relu_(norm(convolution(lengths.zero_padding(x))), 0.2)
+        return self._lstm(x, lengths)
 
 
 class Prosody:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._albert, name = Albert(checkpoint), "/encoder/predictor/text_encoder/lstms"
+        self._albert = Albert(checkpoint)
+        name = "/encoder/predictor/text_encoder/lstms"
         self._layers = [
-            (Recurrent(checkpoint, f"{name}.{number}"), StyleNorm(checkpoint, f"{name}.{number + 1}"))
+            (BiLstm(checkpoint, f"{name}.{number}"), StyleNorm(checkpoint, f"{name}.{number + 1}"))
             for number in (0, 2, 4)
         ]
-        self._timing, self._shared = (
-            Recurrent(checkpoint, f"/encoder/{name}") for name in ("predictor/lstm", "shared")
-        )
+        self._timing = BiLstm(checkpoint, "/encoder/predictor/lstm")
+        self._shared = BiLstm(checkpoint, "/encoder/shared")
         self._duration = _linear(checkpoint, "predictor/duration_proj/linear_layer")
         self._curves = [
             (
@@ -95,21 +97,23 @@ class Prosody:
         ]
 
     def durations(self, tokens: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
-        """Each token's frames, and its features for `curves`."""
+        """The duration of each token in frames, and the token features that `curves` takes."""
         styles = style[:, None].expand(-1, tokens.shape[1], -1)
         x = torch.cat([self._albert(tokens, lengths), styles], 2)
-        for recurrent, norm in self._layers:
-            x, (scale, shift) = recurrent(x, lengths), norm.affine(style)
+        for lstm, norm in self._layers:
+            x = lstm(x, lengths)
+            scale, shift = norm.affine(style)
             x = torch.cat([functional.layer_norm(x, x.shape[-1:]) * scale + shift, styles], 2)
         frames = self._duration(self._timing(x, lengths)).sigmoid().sum(2, keepdim=True).round().clamp(min=1)
-        return lengths.clear(frames)[..., 0].long(), x
+        return lengths.zero_padding(frames)[..., 0].long(), x
 
     def curves(self, features: Tensor, style: Tensor, frames: Lengths) -> list[Tensor]:
-        """The pitch and the energy, twice for each frame."""
-        shared, curves = self._shared(features, frames), []
+        """The pitch curve and the energy curve, with two values for each frame."""
+        shared = self._shared(features, frames)
+        curves = []
         for blocks, projection in self._curves:
             x, lengths = shared, frames
             for block in blocks:
                 x, lengths = block(x, style, lengths)
-            curves.append(lengths.clear(projection(x)))
+            curves.append(lengths.zero_padding(projection(x)))
         return curves

@@ -1,4 +1,4 @@
-"""From frames to sound. This is nine tenths of Kokoro's arithmetic."""
+"""Kokoro's decoder and iSTFTNet vocoder, from frames to audio. They are nine tenths of its arithmetic."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,62 +13,79 @@ from speechfleet.worker.models.kokoro.convolutions import Convolution, FastConvo
 from speechfleet.worker.models.kokoro.layers import Lengths, StyleBlock, StyleNorm
 from speechfleet.worker.models.runtime.padding import round_up
 
-RATE, FRAME = 24_000, 600
+RATE = 24_000
+#: The samples in one frame of the duration predictor.
+FRAME = 600
 _DECODER = "/decoder/decoder"
 _GENERATOR = f"{_DECODER}/generator"
+#: The STFT's window and hop, in samples.
 _WINDOW, _HOP = 20, 5
-#: The excitation: its lowest pitch, its harmonics' amplitude, and its noise where it has a pitch and where not.
-_MIN_PITCH, _AMPLITUDE, _VOICED_NOISE, _UNVOICED_NOISE = 10, 0.1, 0.003, 0.1 / 3
-#: On the CPU a layer takes this many steps at a time, so that what it works on stays in the cache.
-_HOST_STEPS = 2000
+#: A frame with a lower pitch, in Hz, is unvoiced.
+_MIN_PITCH = 10
+#: The amplitude of the excitation's harmonics.
+_AMPLITUDE = 0.1
+#: The amplitude of the excitation's noise, in voiced and unvoiced frames.
+_VOICED_NOISE, _UNVOICED_NOISE = 0.003, 0.1 / 3
+#: On the CPU a layer works on tiles of this length, so that its data stays in the CPU's cache.
+_CPU_TILE_LENGTH = 2000
 
 
 @dataclass(frozen=True)
 class Cores:
-    """Each takes whole runs of a layer. torch would share out every small operator, and wait after each."""
+    """Threads that each take whole tiles of a layer. torch's own would synchronise after every small operator."""
 
     count: int = 1
     map: Callable[[Callable[[int], Tensor], range], Iterable[Tensor]] = map
 
 
 @dataclass(frozen=True)
-class Batch:
+class VocoderBatch:
     style: Tensor
     lengths: Lengths
     cores: Cores
 
 
 class SnakeLayer:
-    """Normalisation, the activation x + sin²(ax) / a, and a convolution less its bias."""
+    """AdaIN, the Snake activation x + sin²(ax) / a, and a convolution whose bias is left to the caller."""
 
-    def __init__(self, checkpoint: Checkpoint, block: str, place: str, dilation: int) -> None:
-        self._norm = StyleNorm(checkpoint, f"{block}/adain{place}")
-        self._alpha = checkpoint.tensor(f"{block[1:].replace('/', '.')}.alpha{place}").flatten()
-        weight, self.bias = checkpoint.layer(f"{block}/convs{place}")
+    def __init__(self, checkpoint: Checkpoint, block: str, suffix: str, dilation: int) -> None:
+        self._norm = StyleNorm(checkpoint, f"{block}/adain{suffix}")
+        self._alpha = checkpoint.tensor(f"{block[1:].replace('/', '.')}.alpha{suffix}").flatten()
+        weight, self.bias = checkpoint.layer(f"{block}/convs{suffix}")
         self._convolution = FastConvolution(weight / self._alpha[:, None], dilation=dilation)
 
     def __call__(
-        self, x: Tensor, sums: Tensor, batch: Batch, out: Tensor, onto: Tensor | None = None
+        self, x: Tensor, sums: Tensor, batch: VocoderBatch, out: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """`sums` are the moments of `x`. It writes its result plus `onto` to `out`, and returns that one's moments."""
-        scale, shift = (each * self._alpha for each in self._norm.terms(sums, batch.style, batch.lengths))
-        (rows, steps, channels), clear = x.shape, batch.lengths.clear
-        reach, multiple = self._convolution.reach, self._convolution.multiple
-        runs = batch.cores.count * math.ceil(steps / batch.cores.count / _HOST_STEPS) if x.is_cpu else 1
-        size = round_up(steps / runs, multiple)
+        """Write the layer's result plus `residual` to `out`, and return its moments. `sums` has the moments of `x`."""
+        scale, shift = (
+            each * self._alpha for each in self._norm.scale_and_shift(sums, batch.style, batch.lengths)
+        )
+        rows, length, channels = x.shape
+        context, multiple = self._convolution.context, self._convolution.multiple
+        tiles = (
+            batch.cores.count * math.ceil(length / batch.cores.count / _CPU_TILE_LENGTH) if x.is_cpu else 1
+        )
+        size = round_up(length / tiles, multiple)
 
-        def run(start: int) -> Tensor:
-            origin, end = start - reach // 2, min(start + size, steps)
-            first, last = max(0, origin), min(steps, end + reach // 2)
-            padded = x.new_empty(rows, math.ceil((end - start) / multiple) * multiple + reach, channels)
+        def run_tile(start: int) -> Tensor:
+            origin, end = start - context // 2, min(start + size, length)
+            first, last = max(0, origin), min(length, end + context // 2)
+            padded = x.new_empty(rows, round_up(end - start, multiple) + context, channels)
             padded[:, : first - origin] = padded[:, last - origin :] = 0
             y = torch.addcmul(shift, x[:, first:last], scale, out=padded[:, first - origin : last - origin])
-            clear(y.addcmul_(sine := y.sin(), sine), first)
-            y, written = self._convolution.valid(padded)[:, : end - start], out[:, start:end]
-            written.copy_(y) if onto is None else torch.add(y, onto[:, start:end], out=written)
+            sine = y.sin()
+            batch.lengths.zero_padding(y.addcmul_(sine, sine), first)
+            y = self._convolution.valid(padded)[:, : end - start]
+            written = out[:, start:end]
+            if residual is None:
+                written.copy_(y)
+            else:
+                torch.add(y, residual[:, start:end], out=written)
             return batch.lengths.moments(written, start)
 
-        return torch.stack(list(batch.cores.map(torch.inference_mode()(run), range(0, steps, size)))).sum(0)
+        moments = batch.cores.map(torch.inference_mode()(run_tile), range(0, length, size))
+        return torch.stack(list(moments)).sum(0)
 
 
 class SnakeBlock:
@@ -80,10 +97,10 @@ class SnakeBlock:
             )
             for number, dilation in enumerate((1, 3, 5))
         ]
-        # Normalisation undoes a bias, so only those that reach the output count.
+        # AdaIN cancels any bias before it, so only the biases on the residual path matter. They are added at the end.
         self._bias = sum(second.bias for _, second in self._pairs)
 
-    def __call__(self, x: Tensor, sums: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, sums: Tensor, batch: VocoderBatch) -> Tensor:
         between, out = x.new_empty(x.shape), x.new_empty(x.shape)
         for first, second in self._pairs:
             sums = second(between, first(x, sums, batch, between), batch, out, x)
@@ -91,8 +108,8 @@ class SnakeBlock:
         return out.add_(self._bias)
 
 
-class Stage:
-    """It raises the rate, and mixes the excitation in."""
+class UpsamplingBlock:
+    """A block of the vocoder, which upsamples its input and adds the excitation."""
 
     def __init__(self, checkpoint: Checkpoint, number: int) -> None:
         self._is_last = number == 1
@@ -104,13 +121,14 @@ class Stage:
             SnakeBlock(checkpoint, f"{_GENERATOR}/resblocks.{3 * number + each}") for each in range(3)
         ]
 
-    def __call__(self, x: Tensor, excitation: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
-        x = self._upsampling(batch.lengths.clear(functional.leaky_relu_(x, 0.1)))
-        batch = replace(
-            batch, lengths=(lengths := batch.lengths.times(self._upsampling.stride, int(self._is_last)))
-        )
+    def __call__(self, x: Tensor, excitation: Tensor, batch: VocoderBatch) -> tuple[Tensor, VocoderBatch]:
+        x = self._upsampling(batch.lengths.zero_padding(functional.leaky_relu_(x, 0.1)))
+        lengths = batch.lengths.upsampled(self._upsampling.stride, int(self._is_last))
+        batch = replace(batch, lengths=lengths)
         if self._is_last:
-            x = torch.cat([x[:, 1:2], x], 1)  # A spectrogram has one step more.
+            x = torch.cat(
+                [x[:, 1:2], x], 1
+            )  # Reflection padding, since a centred STFT has one more column than hops.
         source = self._source(excitation)
         x = self._source_block(source, lengths.moments(source), batch).add_(x)
         del source
@@ -121,8 +139,8 @@ class Stage:
         return total.div_(len(self._blocks)), batch
 
 
-class Decoder:
-    """From each frame's phoneme, pitch and energy to the vocoder's features, twice for each frame."""
+class FrameDecoder:
+    """Decodes each frame's phoneme, pitch and energy into two vectors of features for the vocoder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._curves = [
@@ -145,36 +163,46 @@ class Vocoder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         (self._harmonics,) = checkpoint.layer(f"{_GENERATOR}/m_source/l_linear")
         self._offset = checkpoint.tensor("decoder.decoder.generator.m_source.l_linear.bias")
-        self._stages = [Stage(checkpoint, number) for number in range(2)]
+        self._blocks = [UpsamplingBlock(checkpoint, number) for number in range(2)]
         self._last = Convolution(*checkpoint.layer(f"{_GENERATOR}/conv_post"))
-        self._taper = torch.hann_window(_WINDOW, device=checkpoint.device)
-        # Always the same noise, so that a text always sounds the same.
+        self._window = torch.hann_window(_WINDOW, device=checkpoint.device)
+        # The noise has a fixed seed, so that the same text always gives the same audio.
         noise = torch.randn(2**17, generator=torch.Generator().manual_seed(0))
         self._noise = noise.to(checkpoint.device) * self._harmonics.norm()
 
     def __call__(self, x: Tensor, pitch: Tensor, style: Tensor, frames: Lengths, cores: Cores) -> Tensor:
-        excitation, batch = self._excitation(pitch, frames), Batch(style, frames.times(2), cores)
-        for stage in self._stages:
-            x, batch = stage(x, excitation, batch)
-        lengths, reach, size = batch.lengths, self._last.reach, 4 * _HOST_STEPS
-        x = functional.pad(lengths.clear(functional.leaky_relu_(x)), (0, 0, reach // 2, reach // 2))
-        runs = (x[:, at : at + size + reach] for at in range(0, max(lengths.steps), size))
-        magnitude, phase = torch.cat(list(map(self._last.valid, runs)), 1).chunk(2, 2)
-        spectrogram = torch.polar(lengths.clear(magnitude.exp()), phase.sin())
-        return torch.istft(spectrogram.transpose(1, 2), _WINDOW, _HOP, window=self._taper)
+        excitation = self._excitation(pitch, frames)
+        batch = VocoderBatch(style, frames.upsampled(2), cores)
+        for block in self._blocks:
+            x, batch = block(x, excitation, batch)
+        lengths = batch.lengths
+        context = self._last.context
+        size = 4 * _CPU_TILE_LENGTH
+        x = functional.pad(
+            lengths.zero_padding(functional.leaky_relu_(x)), (0, 0, context // 2, context // 2)
+        )
+        tiles = (x[:, at : at + size + context] for at in range(0, max(lengths.sizes), size))
+        magnitude, phase = torch.cat(list(map(self._last.valid, tiles)), 1).chunk(2, 2)
+        spectrogram = torch.polar(lengths.zero_padding(magnitude.exp()), phase.sin())
+        return torch.istft(spectrogram.transpose(1, 2), _WINDOW, _HOP, window=self._window)
 
     def _excitation(self, pitch: Tensor, frames: Lengths) -> Tensor:
-        """The magnitudes and phases of a tone that follows the pitch, with noise."""
-        pitch, step = pitch.transpose(1, 2), FRAME // 2
-        orders = torch.arange(1, len(self._harmonics) + 1, device=pitch.device)[:, None]
-        turns = functional.interpolate((pitch / RATE).cumsum(2) * step, scale_factor=step, mode="linear")
-        tone = (self._harmonics.T * _AMPLITUDE @ (turns.frac() * (2 * math.pi * orders)).sin())[:, 0]
+        """The STFT magnitudes and phases of the source signal: harmonics of the pitch, plus noise."""
+        pitch = pitch.transpose(1, 2)
+        stride = FRAME // 2
+        multiples = torch.arange(1, len(self._harmonics) + 1, device=pitch.device)[:, None]
+        cycles = functional.interpolate((pitch / RATE).cumsum(2) * stride, scale_factor=stride, mode="linear")
+        tone = (self._harmonics.T * _AMPLITUDE @ (cycles.frac() * (2 * math.pi * multiples)).sin())[:, 0]
         noise = self._noise.repeat(tone.shape[1] // len(self._noise) + 1)[: tone.shape[1]]
-        is_voiced = (pitch[:, 0] > _MIN_PITCH).repeat_interleave(step, 1)
+        is_voiced = (pitch[:, 0] > _MIN_PITCH).repeat_interleave(stride, 1)
         wave = (
             torch.where(is_voiced, tone + _VOICED_NOISE * noise, _UNVOICED_NOISE * noise)
             .add_(self._offset)
             .tanh_()
         )
-        spectrogram = torch.stft(wave, _WINDOW, _HOP, window=self._taper, return_complex=True).transpose(1, 2)
-        return frames.times(FRAME // _HOP, 1).clear(torch.cat([spectrogram.abs(), spectrogram.angle()], 2))
+        spectrogram = torch.stft(wave, _WINDOW, _HOP, window=self._window, return_complex=True).transpose(
+            1, 2
+        )
+        return frames.upsampled(FRAME // _HOP, 1).zero_padding(
+            torch.cat([spectrogram.abs(), spectrogram.angle()], 2)
+        )

@@ -1,4 +1,4 @@
-"""The processor that every kind that speaks shares: a text in, as sentences, and one audio file out."""
+"""The processor that all text-to-speech kinds share, which cuts a text into utterances and joins their audio."""
 
 import math
 from abc import abstractmethod
@@ -12,56 +12,74 @@ from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import Speech
 from speechfleet.worker.models.base import Output, Processor
 from speechfleet.worker.models.pieces import Piece
-from speechfleet.worker.models.synthesis.other_language import language_warnings, open_namer
-from speechfleet.worker.models.synthesis.spoken import Spoken, all_segments, store, timed_warnings
-from speechfleet.worker.models.synthesis.utterances import Line, Sound, Utterance, VoiceModel
-from speechfleet.worker.text.parts import TextPart, Voice, name_of
+from speechfleet.worker.models.synthesis.other_language import language_warnings, load_language_detector
+from speechfleet.worker.models.synthesis.spoken import (
+    SpokenUtterance,
+    all_segments,
+    store_utterance,
+    timed_warnings,
+)
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput, TtsUtterance, VoiceModel
+from speechfleet.worker.text.parts import TextPart, Voice, voice_name
 from speechfleet.worker.text.pronunciations import Lexicon
-from speechfleet.worker.text.reading import Phonemes, Reader
+from speechfleet.worker.text.reading import Phonemes, Phonemizer
 from speechfleet.worker.text.sentences import Break, Cut, cuts
 from speechfleet.worker.text.word_times import place_words
 
-_PAUSES = {Break.PARAGRAPH: 0.5, Break.ITEM: 0.35, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
-#: A job's first utterance is decoded alone, and the next two together. That buffers the listener for a full batch.
-_AWAITED = (0, 2)
-#: A text is cut no finer, so that a long run of digits is still read digit by digit.
+_PAUSE_SECONDS = {Break.PARAGRAPH: 0.5, Break.ITEM: 0.35, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
+#: The indexes of a job's utterances that don't wait for a full batch. The first runs alone and the next two together,
+#: which gives a streaming listener enough audio to last until the first full batch is done.
+_AWAITED_UTTERANCES = (0, 2)
+#: An utterance is never cut shorter than this, so that a long string of digits is still read digit by digit.
 _MIN_CHARACTERS = 32
 
 
-class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
-    value_type = Spoken
-    #: The most that the model says well in one go: of the text's characters, and of its own symbols.
+class SpeechProcessor(Processor[SpeakRequest, TextPart, TtsUtterance, SpokenUtterance]):
+    value_type = SpokenUtterance
+    #: The longest utterance that the model speaks well, in characters of text and in the model's symbols.
     max_characters: int
     max_symbols: int
-    #: Whether the last sentence gets its pause too.
+    #: Whether the text's last sentence is followed by a pause, as the others are.
     ends_with_pause = True
 
     def __init__(self, settings: SpeakingSettings) -> None:
-        self._model, self._pronunciations, self._reader = settings.model, settings.pronunciations, Reader()
-        # It takes half a second, beside the model's own load.
-        self._namer = (beside := ThreadPoolExecutor(1)).submit(open_namer)
-        beside.shutdown(wait=False)
+        self._model = settings.model
+        self._pronunciations = settings.pronunciations
+        self._phonemizer = Phonemizer()
+        # The language detector takes half a second to load, so it loads on a thread while the model does.
+        background = ThreadPoolExecutor(1)
+        self._language_detector = background.submit(load_language_detector)
+        background.shutdown(wait=False)
 
     @abstractmethod
     def voice_model(self, part: TextPart, voice: Voice) -> VoiceModel: ...
 
     def prepare(
-        self, request: SpeakRequest, part: TextPart, done: Sequence[Spoken]
-    ) -> Iterator[tuple[Utterance, Piece | None]]:
-        text, asked, model_of = part.text, part.script.pauses, cache(partial(self.voice_model, part))
+        self, request: SpeakRequest, part: TextPart, done: Sequence[SpokenUtterance]
+    ) -> Iterator[tuple[TtsUtterance, Piece | None]]:
+        text = part.text
+        marked_pauses = part.script.pauses
+        model_of = cache(partial(self.voice_model, part))
         readings = part.readings(Lexicon(self._pronunciations, request.pronunciations))
 
         def read(start: int, end: int) -> Phonemes:
-            return self._reader.read(model_of(part.voice_at(start)).alphabet, text, start, end, readings)
+            return self._phonemizer.read(model_of(part.voice_at(start)).alphabet, text, start, end, readings)
 
-        start, rate = done[-1].until if done else part.start, model_of(part.voice).sample_rate
-        utterances = self._cut(read, text, start, part.cuts(start, self.max_characters, readings))
+        start = done[-1].until if done else part.start
+        rate = model_of(part.voice).sample_rate
+        utterances = self._cut_to_fit(read, text, start, part.cuts(start, self.max_characters, readings))
         for number, (end, phonemes) in enumerate(utterances, len(done)):
-            voice, symbols = part.voice_at(start), phonemes.symbols
-            shown = partial(self._reader.rejoin, (model := model_of(voice)).alphabet.language)
-            is_timed = request.words and symbols
-            has_pause = bool(symbols) and (self.ends_with_pause or end.at < len(text))
-            utterance = Utterance(
+            voice = part.voice_at(start)
+            model = model_of(voice)
+            symbols = phonemes.symbols
+            words = []
+            if request.words and symbols:
+                dehyphenate = partial(self._phonemizer.dehyphenate, model.alphabet.language)
+                words = place_words(text, (start, end.at), readings, symbols, read, dehyphenate)
+            has_pause = symbols and (self.ends_with_pause or end.at < len(text))
+            pause_before = marked_pauses.get(0, 0) if start == 0 else 0
+            pause_after = marked_pauses.get(end.at, _PAUSE_SECONDS.get(end.kind, 0) if has_pause else 0)
+            utterance = TtsUtterance(
                 request=request,
                 part=part,
                 voice=voice,
@@ -71,21 +89,21 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
                 end=end.at,
                 phonemes=phonemes,
                 chunks=list(_chunks(symbols, self.max_symbols)),
-                words=place_words(text, (start, end.at), readings, symbols, read, shown) if is_timed else [],
-                pauses=(
-                    0 if start else asked.get(0, 0),
-                    asked.get(end.at, _PAUSES.get(end.kind, 0) * has_pause),
-                ),
+                words=words,
+                pauses=(pause_before, pause_after),
             )
-            is_awaited = part.number == 0 and number in _AWAITED
-            yield utterance, Piece(Line(model.voice, utterance.chunks), 1, is_awaited) if symbols else None
+            is_awaited = part.number == 0 and number in _AWAITED_UTTERANCES
+            yield (
+                utterance,
+                Piece(TtsInput(model.voice, utterance.chunks), 1, is_awaited) if symbols else None,
+            )
             start = end.at
 
-    def complete(self, item: Utterance, answer: list[Sound] | None) -> Output[Spoken]:
-        return store(item, answer or [])
+    def complete(self, item: TtsUtterance, answer: list[TtsAudio] | None) -> Output[SpokenUtterance]:
+        return store_utterance(item, answer or [])
 
-    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[Spoken]) -> Speech:
-        name = name_of(part.voice)
+    def finalize(self, request: SpeakRequest, part: TextPart, values: Sequence[SpokenUtterance]) -> Speech:
+        name = voice_name(part.voice)
         sentences = [each.sentence for each in values if each.sentence]
         if all(each.is_pause or not each.sentence for each in values):
             raise FleetError("invalid_request", f"{name} can pronounce none of the text. Use another voice.")
@@ -106,29 +124,32 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, Utterance, Spoken]):
             warnings=[
                 *part.script.warnings,
                 *timed_warnings(values),
-                *language_warnings(self._namer.result(), part, values),
+                *language_warnings(self._language_detector.result(), part, values),
             ],
         )
 
-    def _cut(
+    def _cut_to_fit(
         self, read: Callable[[int, int], Phonemes], text: str, start: int, ends: Iterable[Cut]
     ) -> Iterator[tuple[Cut, Phonemes]]:
-        """An utterance that grows too long when spelt out is cut again."""
+        """Phonemise the text up to each of `ends`, and cut again wherever that gives over `max_symbols`."""
         for end in ends:
             phonemes = read(start, end.at)
             chunks = math.ceil(len(phonemes.symbols) / self.max_symbols)
-            if chunks > 1 and (length := end.at - start) > _MIN_CHARACTERS:
-                # To a third of the model's limit, since its memory grows with an utterance's length.
-                most = max(_MIN_CHARACTERS, length // (3 * chunks))
-                yield from self._cut(read, text, start, cuts(text, start, end, most))
+            length = end.at - start
+            if chunks > 1 and length > _MIN_CHARACTERS:
+                # Aim for a third of the model's limit, since its memory use grows with an utterance's length.
+                max_length = max(_MIN_CHARACTERS, length // (3 * chunks))
+                yield from self._cut_to_fit(read, text, start, cuts(text, start, end, max_length))
             else:
                 yield end, phonemes
             start = end.at
 
 
-def _chunks(symbols: Sequence[str], most: int) -> Iterator[Sequence[str]]:
-    while len(symbols) > most:
-        end = max((at + 1 for at in range(most // 2, most) if symbols[at] == " "), default=most)
+def _chunks(symbols: Sequence[str], max_length: int) -> Iterator[Sequence[str]]:
+    while len(symbols) > max_length:
+        end = max(
+            (at + 1 for at in range(max_length // 2, max_length) if symbols[at] == " "), default=max_length
+        )
         yield symbols[:end]
         symbols = symbols[end:]
     if symbols:

@@ -1,4 +1,4 @@
-"""From an utterance's sound to a stored sentence, and from all of a job's to its warnings and segments."""
+"""Encoding and storing each utterance's audio, and putting a job's segments and warnings on one timeline."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,123 +14,148 @@ from speechfleet.contract.voices import fold_voice
 from speechfleet.worker.audio.encoding import change_speed, encode, output_rate
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.base import Output
-from speechfleet.worker.models.synthesis.utterances import Sound, Utterance
-from speechfleet.worker.text.parts import name_of
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsUtterance
+from speechfleet.worker.text.parts import voice_name
 from speechfleet.worker.text.word_times import time_words
 
-#: Room for the peaks that resampling and lossy formats add.
+#: Audio is normalised to this peak, which leaves headroom for the overshoot of resampling and lossy codecs.
 _PEAK = 0.9
-#: These are about the model, so one of each covers the whole job.
-_ONCE = ("option_ignored", "rough_times")
-_MAX_WARNINGS, _MAX_QUOTED = 100, 20
+#: The codes of warnings that describe the model and not the text, so that a job gets each only once.
+_ONCE_PER_JOB = ("option_ignored", "rough_times")
+_MAX_WARNINGS = 100
+_MAX_QUOTED_CHARACTERS = 20
 
 
 @dataclass(frozen=True)
-class Spoken:
+class SpokenUtterance:
+    """What a part saves for each utterance. The fields are a stored format."""
+
+    #: The position in the text at which the utterance ends.
     until: int
     sentence: Sentence | None
+    #: The generation of the enrolled voice that spoke, or zero for a built-in voice.
     generation: int = 0
     warnings: list[JobWarning] = field(default_factory=list)
-    #: Stored parts may lack both.
+    #: `voice` and `language` are empty in values that an older release saved.
     voice: str = ""
     language: str = ""
-    #: Its times count from the sentence's start.
+    #: The utterance's word times, counted from the start of its own audio.
     segment: Segment | None = None
     is_pause: bool = False
 
 
-def store(line: Utterance, sounds: Sequence[Sound]) -> Output[Spoken]:
-    request, rate, voice = line.request, line.voice_model.sample_rate, line.voice
+def store_utterance(utterance: TtsUtterance, chunk_audio: Sequence[TtsAudio]) -> Output[SpokenUtterance]:
+    """Apply an utterance's speed and pauses, encode its audio, and save that in the job's output folder."""
+    request = utterance.request
+    voice = utterance.voice
+    rate = utterance.voice_model.sample_rate
     sentence = segment = None
-    if sounds or any(line.pauses):
-        speed = min(MAX_SPEED, max(MIN_SPEED, request.speed * line.part.script.style_at(line.start).rate))
-        before, after = (np.zeros(round(each * rate / request.speed), np.float32) for each in line.pauses)
-        said = (
-            [change_speed(np.concatenate([_level(each.samples) for each in sounds]), rate, speed)]
-            if sounds
-            else []
+    if chunk_audio or any(utterance.pauses):
+        speed = min(
+            MAX_SPEED, max(MIN_SPEED, request.speed * utterance.part.script.style_at(utterance.start).rate)
         )
-        wanted = request.sample_rate or line.sample_rate
-        data, count = encode(np.concatenate([before, *said, after]), rate, request.format, wanted)
+        before, after = (
+            np.zeros(round(each * rate / request.speed), np.float32) for each in utterance.pauses
+        )
+        speech = []
+        if chunk_audio:
+            joined = np.concatenate([_normalize_peak(each.samples) for each in chunk_audio])
+            speech.append(change_speed(joined, rate, speed))
+        wanted = request.sample_rate or utterance.sample_rate
+        data, count = encode(np.concatenate([before, *speech, after]), rate, request.format, wanted)
         sentence = Sentence(
-            url=line.part.output_folder.save(data),
+            url=utterance.part.output_folder.save(data),
             bytes=len(data),
             format=request.format,
             sample_rate=output_rate(request.format, wanted),
             samples=count,
         )
-        if line.words:
-            edges = (len(before) + _edges(line, sounds) / speed) / rate
-            segment = time_words(line.words, edges.tolist(), name_of(voice))
-    generation, warnings = 0 if isinstance(voice, str) else voice.generation, list(_doubts(line, sounds))
-    language = line.voice_model.alphabet.language
-    spoken = Spoken(line.end, sentence, generation, warnings, name_of(voice), language, segment, not sounds)
-    progress = (line.end - line.part.start) / len(line.part.text)
+        if utterance.words:
+            edges = (len(before) + _symbol_edges(utterance, chunk_audio) / speed) / rate
+            segment = time_words(utterance.words, edges.tolist(), voice_name(voice))
+    spoken = SpokenUtterance(
+        until=utterance.end,
+        sentence=sentence,
+        generation=0 if isinstance(voice, str) else voice.generation,
+        warnings=list(_utterance_warnings(utterance, chunk_audio)),
+        voice=voice_name(voice),
+        language=utterance.voice_model.alphabet.language,
+        segment=segment,
+        is_pause=not chunk_audio,
+    )
+    progress = (utterance.end - utterance.part.start) / len(utterance.part.text)
     return Output(spoken, progress, [sentence] if sentence else [])
 
 
-def clock_of(values: Sequence[Spoken]) -> list[float]:
-    """When each starts in the whole file, and then the file's end."""
+def start_times(values: Sequence[SpokenUtterance]) -> list[float]:
+    """The time at which each utterance starts in the joined file, followed by the file's end."""
     seconds = (each.sentence.seconds if each.sentence else 0 for each in values)
     return [round(each, 3) for each in itertools.accumulate(seconds, initial=0)]
 
 
-def all_segments(values: Sequence[Spoken]) -> list[Segment]:
+def all_segments(values: Sequence[SpokenUtterance]) -> list[Segment]:
     segments = []
-    for said, start in zip(values, clock_of(values), strict=False):
-        if said.segment:
-            segments.append(segment := said.segment.model_copy(deep=True))
+    for value, start in zip(values, start_times(values), strict=False):
+        if value.segment:
+            segment = value.segment.model_copy(deep=True)
+            segments.append(segment)
             for each in (segment, *(segment.words or ())):
                 each.start, each.end = round(start + each.start, 3), round(start + each.end, 3)
     return segments
 
 
-def timed_warnings(values: Sequence[Spoken]) -> list[JobWarning]:
-    """The warnings, with their times in the whole file. Past the limit, a code's last warning covers the rest."""
+def timed_warnings(values: Sequence[SpokenUtterance]) -> list[JobWarning]:
+    """All warnings, timed in the joined file. Past `_MAX_WARNINGS`, a code's last warning is extended instead."""
     found: list[JobWarning] = []
     last: dict[str, JobWarning] = {}
     generations: dict[str, int] = {}
     changed = JobWarning(code="voice_changed", message="The voice was replaced while the job ran.")
-    for said, (start, end) in zip(values, itertools.pairwise(clock_of(values)), strict=True):
-        has_changed = (
-            generations.get(voice := fold_voice(said.voice), generations.get("", said.generation))
-            != said.generation
-        )
-        for warning in [*said.warnings, *[changed] * has_changed]:
-            if warning.code not in last or (len(found) < _MAX_WARNINGS and warning.code not in _ONCE):
+    for value, (start, end) in zip(values, itertools.pairwise(start_times(values)), strict=True):
+        voice = fold_voice(value.voice)
+        # Values that an older release saved have no voice's name, so their generation is under "".
+        previous = generations.get(voice, generations.get("", value.generation))
+        warnings = value.warnings if previous == value.generation else [*value.warnings, changed]
+        for warning in warnings:
+            if warning.code not in last or (len(found) < _MAX_WARNINGS and warning.code not in _ONCE_PER_JOB):
                 last[warning.code] = warning.model_copy(update={"start": start})
                 found.append(last[warning.code])
             last[warning.code].end = end
-        generations[voice] = said.generation
+        generations[voice] = value.generation
     return found
 
 
-def _doubts(line: Utterance, sounds: Sequence[Sound]) -> Iterator[JobWarning]:
-    if unknown := "".join(dict.fromkeys(line.phonemes.unknown)):
-        message = f"The voice can't pronounce {unknown[:_MAX_QUOTED]!r}. It said what comes nearest, or left it out."
+def _utterance_warnings(utterance: TtsUtterance, chunk_audio: Sequence[TtsAudio]) -> Iterator[JobWarning]:
+    if unknown := "".join(dict.fromkeys(utterance.phonemes.unknown)):
+        quoted = unknown[:_MAX_QUOTED_CHARACTERS]
+        message = f"The voice can't pronounce {quoted!r}. It said what comes nearest, or left it out."
         yield JobWarning(code="unpronounceable", message=message)
-    if not all(each.is_whole for each in sounds):
-        message = "The model didn't come to the end of a sentence, so it may be cut short or garbled."
+    if not all(each.is_complete for each in chunk_audio):
+        message = "The model didn't reach the end of a sentence, so it may be cut short or garbled."
         yield JobWarning(code="unreliable_speech", message=message)
-    if line.phonemes.skipped_ipa:
+    if utterance.phonemes.skipped_ipa:
         message = "This model takes no IPA, so it read the word as written. Give a respelling."
         yield JobWarning(code="option_ignored", message=message)
-    if line.words and any(each.edges is None for each in sounds):
-        message = "This model gives no durations, so each sentence's time is shared out by its letters."
+    if utterance.words and any(each.edges is None for each in chunk_audio):
+        message = "This model gives no durations, so word times are estimated from the number of letters."
         yield JobWarning(code="rough_times", message=message)
 
 
-def _edges(line: Utterance, sounds: Sequence[Sound]) -> np.ndarray:
-    edges, start = [0.0], 0
-    for symbols, sound in zip(line.chunks, sounds, strict=True):
-        own = np.linspace(*sound.loud_span(), len(symbols) + 1) if sound.edges is None else sound.edges
-        edges[-1:] = (start + np.clip(own, 0, len(sound.samples))).tolist()
-        start += len(sound.samples)
+def _symbol_edges(utterance: TtsUtterance, chunk_audio: Sequence[TtsAudio]) -> np.ndarray:
+    """The sample at which each symbol starts in the utterance's joined chunks, followed by the last one's end."""
+    edges = [0.0]
+    start = 0
+    for symbols, audio in zip(utterance.chunks, chunk_audio, strict=True):
+        chunk_edges = (
+            np.linspace(*audio.loud_span(), len(symbols) + 1) if audio.edges is None else audio.edges
+        )
+        edges[-1:] = (start + np.clip(chunk_edges, 0, len(audio.samples))).tolist()
+        start += len(audio.samples)
     return np.array(edges)
 
 
-def _level(samples: Samples) -> Samples:
-    if not (np.isfinite(peak := np.abs(samples).max(initial=0)) and peak):
-        raise FleetError("unit_failed", "The model gave no sound for a sentence.")
+def _normalize_peak(samples: Samples) -> Samples:
+    peak = np.abs(samples).max(initial=0)
+    if peak == 0 or not np.isfinite(peak):
+        raise FleetError("unit_failed", "The model gave silent or invalid audio for a sentence.")
     levelled: Samples = samples * np.float32(_PEAK / peak)
     return levelled

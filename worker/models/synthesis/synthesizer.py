@@ -1,4 +1,4 @@
-"""The model that every kind that speaks shares: from utterances' phonemes to their sound."""
+"""The base of the text-to-speech models that can synthesise a batch's utterances on one core each."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,34 +6,36 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from speechfleet.worker.models.base import Model
-from speechfleet.worker.models.synthesis.utterances import Line, Sound
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput
 
-#: One utterance on n cores is about n to this power times as fast as on one.
-_SCALING = 0.6
+#: An utterance runs about `n ** _CORE_SCALING` times as fast on n cores as on one.
+_CORE_SCALING = 0.6
 
-Synthesize = Callable[[Sequence[str]], Sound]
+Synthesize = Callable[[Sequence[str]], TtsAudio]
 
 
-class Synthesizer(Model[Line, list[Sound]]):
-    #: How many utterances it synthesizes at once, each on a core of its own.
-    side_by_side = 1
+class Synthesizer(Model[TtsInput, list[TtsAudio]]):
+    #: How many utterances are synthesised at once, each on its own core.
+    parallelism = 1
 
     @abstractmethod
-    def speaking_as(self, voice: Any, *, on_one_core: bool) -> Synthesize:
-        """`voice` is that of a `VoiceModel`. Only the function that it returns may be called from other threads."""
+    def synthesizer_for(self, voice: Any, *, on_one_core: bool) -> Synthesize:
+        """A function that speaks in a `VoiceModel.voice`. That function is thread-safe, but this method is not."""
 
-    def run(self, inputs: Sequence[Line]) -> list[list[Sound]]:
-        """Utterances use the cores better side by side than in turn, unless one is much the longest."""
-        lengths = [sum(map(len, line.chunks)) for line in inputs]
-        in_turn = self.side_by_side == 1 or max(lengths) * self.side_by_side**_SCALING >= sum(lengths)
-        speakers = [self.speaking_as(line.voice, on_one_core=not in_turn) for line in inputs]
+    def run(self, inputs: Sequence[TtsInput]) -> list[list[TtsAudio]]:
+        """Run utterances in parallel on one core each, unless one is so long that all cores on each is faster."""
+        lengths = [sum(map(len, each.chunks)) for each in inputs]
+        is_sequential = self.parallelism == 1 or max(lengths) * self.parallelism**_CORE_SCALING >= sum(
+            lengths
+        )
+        synthesizers = [self.synthesizer_for(each.voice, on_one_core=not is_sequential) for each in inputs]
 
-        def say(at: int) -> list[Sound]:
-            return list(map(speakers[at], inputs[at].chunks))
+        def synthesize(at: int) -> list[TtsAudio]:
+            return list(map(synthesizers[at], inputs[at].chunks))
 
-        if in_turn:
-            return list(map(say, range(len(inputs))))
-        with ThreadPoolExecutor(self.side_by_side) as threads:
+        if is_sequential:
+            return list(map(synthesize, range(len(inputs))))
+        with ThreadPoolExecutor(self.parallelism) as threads:
             longest_first = sorted(range(len(inputs)), key=lambda at: -lengths[at])
-            said = {at: threads.submit(say, at) for at in longest_first}
-        return [said[at].result() for at in range(len(inputs))]
+            futures = {at: threads.submit(synthesize, at) for at in longest_first}
+        return [futures[at].result() for at in range(len(inputs))]

@@ -1,4 +1,4 @@
-"""What a kind that speaks is given to say, and what it gives back."""
+"""The data that passes between a text-to-speech kind's processor and its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,59 +10,64 @@ from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet, Phonemes
-from speechfleet.worker.text.word_times import Placed
+from speechfleet.worker.text.word_times import WordSymbols
 
-#: Sound below this share of the peak is taken for silence.
-_QUIET = 0.02
+#: A sample below this share of the audio's peak counts as silence.
+_SILENCE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
-class Sound:
+class TtsAudio:
+    """The audio that a model made for one chunk of an utterance."""
+
     samples: Samples
-    #: The sample at which each symbol starts, and then the last one's end. None where the model doesn't say.
+    #: The sample at which each symbol starts, followed by the last one's end. None if the model gives no durations.
     edges: Sequence[float] | None = None
-    #: Whether the model reached the symbols' end.
-    is_whole: bool = True
+    #: False if the model hit its length limit before it had spoken every symbol.
+    is_complete: bool = True
 
     def loud_span(self) -> tuple[int, int]:
-        """From the first sample that isn't silence to the last."""
-        is_loud = (size := np.abs(self.samples)) >= _QUIET * size.max(initial=0)
-        return (int(is_loud.argmax()), len(size) - int(is_loud[::-1].argmax())) if len(size) else (0, 0)
+        """The range of samples without the leading and trailing silence."""
+        if not len(self.samples):
+            return 0, 0
+        magnitudes = np.abs(self.samples)
+        is_loud = magnitudes >= _SILENCE_SHARE * magnitudes.max()
+        return int(is_loud.argmax()), len(is_loud) - int(is_loud[::-1].argmax())
 
 
 @dataclass(frozen=True)
 class VoiceModel:
-    """What a processor knows of a model with one voice."""
+    """What a processor needs to know to prepare utterances for one voice."""
 
     alphabet: Alphabet
     sample_rate: int
-    #: How a `Line` names the voice to the model.
+    #: What identifies the voice to the model: a Piper voice's name, a Kokoro blend, or a clone's audio prompt.
     voice: Any
 
 
-class Line(NamedTuple):
-    """An utterance for the model."""
+class TtsInput(NamedTuple):
+    """An utterance as the model gets it: a `VoiceModel.voice`, and chunks of symbols."""
 
     voice: Any
     chunks: list[Sequence[str]]
 
 
 @dataclass(frozen=True)
-class Utterance:
-    """The text from `start` up to `end`. It may have nothing to say."""
+class TtsUtterance:
+    """The text from `start` up to `end`, usually a sentence, that is synthesised as one piece. It may be silent."""
 
     request: SpeakRequest
     part: TextPart
     voice: Voice
     voice_model: VoiceModel
-    #: That of the job's own voice, which all its others are brought to.
+    #: The sample rate of the job's main voice. Other voices are resampled to it.
     sample_rate: int
     start: int
     end: int
     phonemes: Phonemes
-    #: The phonemes, in several runs if spelt-out numbers have made them too many for the model.
+    #: The phonemes, split into several chunks if spelt-out numbers have made them too many for the model.
     chunks: list[Sequence[str]]
-    #: Empty unless the job asks for words.
-    words: list[Placed]
-    #: The silence before it and after it, in seconds.
+    #: Where each word lies among the phonemes. Empty unless the job asks for word times.
+    words: list[WordSymbols]
+    #: The seconds of silence before and after the utterance.
     pauses: tuple[float, float]

@@ -1,1 +1,1 @@
-"""Finding personal data in a transcript, as people say it and models write it, and putting labels in its place."""
+"""Finding personal data in a transcript, as people say it and recognisers write it, and replacing it with labels."""

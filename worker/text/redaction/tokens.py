@@ -1,4 +1,4 @@
-"""A text as words, runs of digits and signs, and what the finders report of it."""
+"""Splitting a transcript into words, digits and signs, and the word lists that redaction's finders share."""
 
 import re
 from collections.abc import Sequence
@@ -12,24 +12,28 @@ _TOKEN = re.compile(rf"\d+(?:[.,:/-]\d+)*|{_LETTER}+(?:['’]{_LETTER}+)*|[{''.j
 
 
 @dataclass(frozen=True)
-class Token:
+class TextToken:
     start: int
     end: int
     written: str
-    #: In lower case.
+    #: The written form in lower case, with a plain apostrophe.
     word: str
 
 
 @dataclass(frozen=True)
-class Finding:
+class Detection:
+    """A span of characters that holds personal data."""
+
     start: int
     end: int
-    #: All that it could be, the likeliest first.
+    #: Every kind of data that the span could be, likeliest first.
     kinds: Sequence[Redaction]
 
 
-def tokenize(text: str) -> list[Token]:
-    return [Token(*each.span(), each[0], each[0].lower().replace("’", "'")) for each in _TOKEN.finditer(text)]
+def tokenize(text: str) -> list[TextToken]:
+    return [
+        TextToken(*each.span(), each[0], each[0].lower().replace("’", "'")) for each in _TOKEN.finditer(text)
+    ]
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -38,7 +42,7 @@ def word_set(words: str) -> frozenset[str]:
 
 HESITATIONS = word_set("uh um er erm ah eh hmm mm dash hyphen space の")
 ZEROS = word_set("oh o")
-#: What either side says while a number is read out.
+#: Words that the speaker or the listener says between the groups of a number that is read out.
 FILLERS = HESITATIONS | word_set(
     """and then okay ok yes yeah yep right alright all sure sorry huh mhm hm got it go ahead on next is it's that's
     followed by the thanks thank you please hold hang wait let me see so oh"""

@@ -1,4 +1,4 @@
-"""Putting labels in place of what was found in a transcript, and keeping the times."""
+"""Replacing the personal data in a transcript with labels, while keeping the times of its segments and words."""
 
 import bisect
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.contract.words import join_texts, locate, word_spans
 from speechfleet.worker.text.redaction.cues import find_cues
-from speechfleet.worker.text.redaction.digit_runs import DigitRuns
+from speechfleet.worker.text.redaction.digit_runs import DigitRunFinder
 from speechfleet.worker.text.redaction.emails import find_emails
 from speechfleet.worker.text.redaction.ibans import find_ibans
 from speechfleet.worker.text.redaction.numbers import read_numbers
@@ -16,103 +16,108 @@ from speechfleet.worker.text.redaction.tokens import tokenize
 
 
 @dataclass(frozen=True, order=True)
-class _Cut:
+class _Replacement:
     start: int
     end: int
     label: str
-    #: It began in the segment before.
-    goes_on: bool = False
+    #: Whether the redacted span began in the previous segment.
+    is_continuation: bool = False
 
 
 def redact(transcript: Transcript, kinds: Collection[str]) -> Transcript:
-    """The text is searched whole, and again for each speaker, since another may talk in between."""
+    """Redact the whole text, and each speaker's text alone, since another speaker may interrupt a number."""
     segments = transcript.segments
     by_speaker: dict[str | None, list[int]] = {}
     for at, segment in enumerate(segments):
         by_speaker.setdefault(segment.speaker, []).append(at)
-    cuts: list[list[_Cut]] = [[] for _ in segments]
-    for chosen in (range(len(segments)), *(by_speaker.values() if len(by_speaker) > 1 else ())):
+    replacements: list[list[_Replacement]] = [[] for _ in segments]
+    searches: list[Sequence[int]] = [range(len(segments))]
+    if len(by_speaker) > 1:
+        searches += by_speaker.values()
+    for chosen in searches:
         starts = [0, *itertools.accumulate(len(segments[at].text) + 1 for at in chosen)]
-        for cut in _search(" ".join(segments[at].text for at in chosen), kinds, transcript.language):
-            first = bisect.bisect_right(starts, cut.start) - 1
-            for place in range(first, bisect.bisect_left(starts, cut.end)):
-                start, end = (
-                    max(0, cut.start - starts[place]),
-                    min(cut.end, starts[place + 1] - 1) - starts[place],
-                )
-                goes_on = place > first and chosen[place - 1] == chosen[place] - 1
-                cuts[chosen[place]].append(_Cut(start, end, cut.label, goes_on))
-    if not any(cuts):
+        for found in _search(" ".join(segments[at].text for at in chosen), kinds, transcript.language):
+            first = bisect.bisect_right(starts, found.start) - 1
+            for at in range(first, bisect.bisect_left(starts, found.end)):
+                start = max(0, found.start - starts[at])
+                end = min(found.end, starts[at + 1] - 1) - starts[at]
+                is_continuation = at > first and chosen[at - 1] == chosen[at] - 1
+                replacements[chosen[at]].append(_Replacement(start, end, found.label, is_continuation))
+    if not any(replacements):
         return transcript
     kept: list[Segment] = []
-    for segment, own in zip(segments, map(_merged, cuts), strict=True):
-        new = _with_labels(segment, own) if own else segment
-        if own and own[0].goes_on and kept[-1].speaker == segment.speaker:
-            new = _joined(kept.pop(), new, own[0].label)
+    for segment, merged in zip(segments, map(_merged, replacements), strict=True):
+        new = _with_labels(segment, merged) if merged else segment
+        if merged and merged[0].is_continuation and kept[-1].speaker == segment.speaker:
+            new = _join_segments(kept.pop(), new, merged[0].label)
         kept.append(new)
     return transcript.model_copy(update={"segments": kept, "text": join_texts(each.text for each in kept)})
 
 
-def _search(text: str, wanted: Collection[str], language: str | None) -> Iterator[_Cut]:
+def _search(text: str, wanted: Collection[str], language: str | None) -> Iterator[_Replacement]:
     tokens = tokenize(text)
     numbers = read_numbers(tokens, language)
     cues = find_cues(tokens, numbers)
     ibans = list(find_ibans(tokens, numbers, cues))
     edges = [edge for each in ibans for edge in (each.start, each.end)]
+    # A number lies outside every IBAN if an even count of their edges comes before it.
     rest = [number for number in numbers if not bisect.bisect_right(edges, tokens[number.first].start) % 2]
-    for found in (*ibans, *DigitRuns(tokens, rest, cues).findings(), *find_emails(text, tokens)):
+    for found in (*ibans, *DigitRunFinder(tokens, rest, cues).detections(), *find_emails(text, tokens)):
         if kind := next((each for each in found.kinds if each in wanted or "all" in wanted), None):
-            # As in "(415) 555-0132".
-            opens = text[found.start - 1 : found.start] == "(" and ")" in text[found.start : found.end]
-            yield _Cut(found.start - opens, found.end, f"[{kind.upper()}]")
+            # Include an opening parenthesis that is closed inside the span, as in "(415) 555-0132".
+            has_opening = text[found.start - 1 : found.start] == "(" and ")" in text[found.start : found.end]
+            yield _Replacement(
+                found.start - 1 if has_opening else found.start, found.end, f"[{kind.upper()}]"
+            )
 
 
-def _merged(cuts: Sequence[_Cut]) -> list[_Cut]:
-    """Of those that overlap, the first to begin gives the label, and among these the first to be found."""
-    merged: list[_Cut] = []
-    for cut in sorted(cuts, key=lambda each: each.start):
-        if merged and cut.start < merged[-1].end:
+def _merged(replacements: Sequence[_Replacement]) -> list[_Replacement]:
+    """Merge overlapping replacements. The earliest one gives the label, and on a tie the one that was found first."""
+    merged: list[_Replacement] = []
+    for replacement in sorted(replacements, key=lambda each: each.start):
+        if merged and replacement.start < merged[-1].end:
             last = merged.pop()
-            cut = _Cut(last.start, max(last.end, cut.end), last.label, last.goes_on)
-        merged.append(cut)
+            replacement = _Replacement(
+                last.start, max(last.end, replacement.end), last.label, last.is_continuation
+            )
+        merged.append(replacement)
     return merged
 
 
-def _with_labels(segment: Segment, cuts: Sequence[_Cut]) -> Segment:
+def _with_labels(segment: Segment, replacements: Sequence[_Replacement]) -> Segment:
     def rewritten(start: int, end: int) -> str:
-        pieces = []
-        for cut in (each for each in cuts if start <= each.start < end):
-            pieces += [segment.text[start : cut.start], cut.label]
-            start = cut.end
-        return "".join([*pieces, segment.text[start:end]])
+        fragments = []
+        for each in replacements:
+            if start <= each.start < end:
+                fragments += [segment.text[start : each.start], each.label]
+                start = each.end
+        return "".join([*fragments, segment.text[start:end]])
 
     given = segment.words or []
-    if not (spans := locate([word.word for word in given], segment.text)):
-        # Words that don't spell the text can't be told apart, so they are spread over the segment.
-        spans, pace = (
-            word_spans(segment.text) if given else [],
-            (segment.end - segment.start) / len(segment.text),
-        )
+    spans = locate([word.word for word in given], segment.text)
+    if not spans:
+        # The timed words don't match the text, so the text's own words are spread evenly over the segment.
+        spans = word_spans(segment.text) if given else []
+        pace = (segment.end - segment.start) / len(segment.text)
         given = [
             Word(word="", start=segment.start + pace * first, end=segment.start + pace * last)
             for first, last in spans
         ]
     groups: list[list[int]] = []
     for at, (start, _) in enumerate(spans):
-        if not any(cut.start < start < cut.end for cut in cuts):
+        if not any(replacement.start < start < replacement.end for replacement in replacements):
             groups.append([])
         groups[-1].append(at)
-    words = [
-        given[own[0]].model_copy(
-            update={"word": rewritten(spans[own[0]][0], spans[own[-1]][1]), "end": given[own[-1]].end}
-        )
-        for own in groups
-    ]
+    words = []
+    for group in groups:
+        head, tail = group[0], group[-1]
+        update = {"word": rewritten(spans[head][0], spans[tail][1]), "end": given[tail].end}
+        words.append(given[head].model_copy(update=update))
     return segment.model_copy(update={"text": rewritten(0, len(segment.text)), "words": words})
 
 
-def _joined(first: Segment, second: Segment, label: str) -> Segment:
-    """One segment with one label, from two that each have a share of the same thing."""
+def _join_segments(first: Segment, second: Segment, label: str) -> Segment:
+    """Join two segments that a redacted span runs across, so that it gets only one label."""
     text = first.text[: first.text.rindex("[")] + label + second.text.partition(label)[2]
     words = [*(first.words or ()), *(second.words or ())]
     if first.words and second.words:

@@ -43,7 +43,7 @@ def inputs(text):
 
 
 def difference(one, other):
-    """Of their spectrograms at equal loudness, since the phases follow the excitation's noise."""
+    """Compare two clips by their spectrograms at equal loudness, since the phases follow the excitation's noise."""
     first, second = (
         torch.stft(
             torch.tensor(each / each.std()), 1024, window=torch.hann_window(1024), return_complex=True
@@ -62,13 +62,13 @@ def test_fast_convolution_is_torchs(taps, dilation):
     assert torch.allclose(convolution.valid(x), expected, atol=2e-4)
 
 
-def test_network_makes_the_sound_of_the_makers_graph(kokoro):
+def test_network_makes_the_audio_of_the_makers_graph(kokoro):
     tokens, style = inputs(LINES[0])
     session = onnxruntime.InferenceSession(model_file(MODEL, "onnx/model.onnx", None, lambda *_: None))
     given = {"input_ids": [[0, *tokens, 0]], "style": style[None], "speed": np.ones(1, np.float32)}
     ((expected,),), ((made, edges),) = (
         session.run(None, given),
-        kokoro.network([tokens], [style], trims=False),
+        kokoro.network([tokens], [style], trim_silence=False),
     )
     assert (len(made), len(edges), difference(made, expected) < 0.12) == (
         len(expected),
@@ -78,10 +78,10 @@ def test_network_makes_the_sound_of_the_makers_graph(kokoro):
 
 
 @pytest.mark.parametrize("text", ["Pick it.", "Three of us"])
-def test_skipping_the_silence_keeps_the_first_and_last_weak_sounds(kokoro, text):
+def test_skipping_the_silence_keeps_the_first_and_last_weak_phonemes(kokoro, text):
     tokens, style = inputs(text)
     ((whole, edges),), ((short, own),) = (
-        kokoro.network([tokens], [style], trims=each) for each in (False, True)
+        kokoro.network([tokens], [style], trim_silence=each) for each in (False, True)
     )
     start = edges[0] - own[0]
     padded = np.pad(short, (start, len(whole) - len(short) - start))
@@ -141,20 +141,20 @@ def test_phonemes_are_those_that_the_model_was_trained_on(locale, text, expected
         ("pf_dora", "pt", "O livro novo custa R$50.", ["livronovo", "50"]),
     ],
 )
-def test_whisper_hears_each_language_with_its_numbers(kokoro, whisper, voice, language, text, expected):
+def test_whisper_transcribes_each_language_with_its_numbers(kokoro, whisper, voice, language, text, expected):
     speech, _ = speak(kokoro, text, voice)
-    heard = transcribe(whisper, speech.audio, language=language).text
-    assert [each for each in expected if each not in "".join(words(heard))] == [], heard
+    transcript = transcribe(whisper, speech.audio, language=language).text
+    assert [each for each in expected if each not in "".join(words(transcript))] == [], transcript
     assert (speech.sample_rate, speech.warnings) == (24_000, [])
 
 
-def test_hindi_is_heard_as_hindi_and_its_numbers_are_read(kokoro, whisper):
+def test_hindi_is_recognised_as_hindi_and_its_numbers_are_read(kokoro, whisper):
     speech, _ = speak(kokoro, "नमस्ते, आज मौसम बहुत अच्छा है और मेरे पास ₹50 हैं।", "hf_alpha")
     assert (transcribe(whisper, speech.audio).language in ("hi", "ur"), speech.warnings) == (True, [])
     assert phonemes.from_text("hi", "50") == "pəcˈaːs"
 
 
-def test_ipa_and_a_respelling_are_heard_and_the_jobs_own_wins(kokoro, whisper):
+def test_ipa_and_a_respelling_are_spoken_and_the_jobs_own_wins(kokoro, whisper):
     said = {"zyntriq": "/ˈɡɑːr.dən/", "Qvx": "table"}
     speech, _ = speak(kokoro, "The Qvx is in the Zyntriq, by the wall.", "af_heart", pronunciations=said)
     assert words(transcribe(whisper, speech.audio).text) == words("The table is in the garden by the wall")
@@ -169,15 +169,15 @@ def test_blend_lies_between_its_voices(kokoro):
     assert np.allclose(blend, 0.75 * heart + 0.25 * sky, atol=1e-6)
 
 
-def test_same_text_sounds_the_same_with_or_without_words_and_they_are_where_whisper_hears_them(
+def test_same_text_sounds_the_same_with_or_without_words_and_they_are_where_whisper_times_them(
     kokoro, whisper
 ):
     (plain, _), (timed, _) = (speak(kokoro, media.FIRST, "af_heart", words=each) for each in (False, True))
     assert (plain.segments, Path(plain.audio).read_bytes()) == ([], Path(timed.audio).read_bytes())
-    heard = transcribe(whisper, timed.audio, words=True)
-    assert jiwer.wer(words(media.FIRST), words(heard.text)) == 0
+    transcript = transcribe(whisper, timed.audio, words=True)
+    assert jiwer.wer(words(media.FIRST), words(transcript.text)) == 0
     pairs = zip(
-        timed.segments[0].words, (word for each in heard.segments for word in each.words), strict=True
+        timed.segments[0].words, (word for each in transcript.segments for word in each.words), strict=True
     )
     assert statistics.median(abs(own.end - other.end) for own, other in pairs) < 0.1
 
@@ -189,7 +189,7 @@ def test_folder_offers_its_voices_but_those_of_japanese_and_mandarin(tmp_path):
     assert (offered(kokoro_voices()), len(list(kokoro_voices().iterdir()))) == (KOKORO_VOICES, 54)
     (tmp_path / "bf_mine.bin").write_bytes(b"short")
     assert offered(tmp_path) == ["bf_mine"]
-    with pytest.raises(FleetError, match="load_failed: .*bf_mine.bin is no Kokoro voice"):
+    with pytest.raises(FleetError, match="load_failed: .*bf_mine.bin is not a Kokoro voice"):
         load(MODEL, "kokoro", voices_dir=str(tmp_path))
     with pytest.raises(FleetError, match="load_failed: The voices_dir .* has no af_heart.bin"):
         load(MODEL, "kokoro", voices_dir=str(tmp_path / "absent"))

@@ -1,4 +1,4 @@
-"""The kinds that speak, in this process. Whisper listens to Piper."""
+"""The text-to-speech kinds, in this process. Piper's speech is checked by transcribing it with Whisper."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from speechfleet.contract import FleetError
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.models.runtime.hub import model_file
-from speechfleet.worker.models.synthesis.utterances import Line
+from speechfleet.worker.models.synthesis.utterances import TtsInput
 
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 
@@ -34,12 +34,12 @@ def errors(whisper, text, path):
     [("wav", 22_050), ("mp3", 22_050), ("opus", 48_000), ("flac", 22_050), ("aac", 22_050), ("mulaw", 8_000)],
 )
 @pytest.mark.slow
-def test_whisper_hears_what_was_said_in_each_format(piper, whisper, format, rate):
+def test_whisper_transcribes_what_was_said_in_each_format(piper, whisper, format, rate):
     speech, _ = speak(piper, media.TEXT, format=format)
-    heard = transcribe(whisper, speech.audio)
-    assert jiwer.wer(" ".join(words(media.TEXT)), " ".join(words(heard.text))) < 0.15
+    transcript = transcribe(whisper, speech.audio)
+    assert jiwer.wer(" ".join(words(media.TEXT)), " ".join(words(transcript.text))) < 0.15
     assert (speech.format, speech.sample_rate, speech.warnings) == (format, rate, [])
-    assert speech.duration == pytest.approx(heard.duration, abs=0.05)
+    assert speech.duration == pytest.approx(transcript.duration, abs=0.05)
 
 
 def test_pcm_is_the_bare_samples(piper, whisper, tmp_path):
@@ -59,9 +59,9 @@ def test_speed_scales_the_duration_and_stays_intelligible(piper, whisper, speed)
 
 def test_amounts_and_dates_come_back_through_whisper(piper, whisper):
     speech, values = speak(piper, "Dr. Reed paid $1.2 billion on 2031-07-09. It was -7°C.")
-    heard = transcribe(whisper, speech.audio).text.lower().replace("seven", "7")
+    transcript = transcribe(whisper, speech.audio).text.lower().replace("seven", "7")
     assert len(values) == 2
-    assert all(each in heard for each in ("1.2 billion", "july 9", "2031", "7 degrees")), heard
+    assert all(each in transcript for each in ("1.2 billion", "july 9", "2031", "7 degrees")), transcript
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_text_with_no_punctuation_is_spoken_whole(piper, whisper):
 
 
 @pytest.mark.slow
-def test_each_listed_voice_has_its_own_sound(piper, whisper):
+def test_each_listed_voice_has_its_own_timbre(piper, whisper):
     def lowness(speech):
         samples, rate = media.decode(speech.audio)
         power = np.abs(np.fft.rfft(samples)) ** 2
@@ -106,13 +106,13 @@ def test_brackets_are_text_and_not_phonemes(piper, whisper):
     assert errors(whisper, media.FIRST, speak(piper, f"[[{media.FIRST}]]")[0].audio) < 0.16
 
 
-def test_lines_that_are_said_side_by_side_keep_their_order(piper):
+def test_utterances_synthesised_in_parallel_keep_their_order(piper):
     text = (
         "A much longer sentence comes first here. Short. One of middle length follows. And so does this one."
     )
     lines = prepare(piper, speech_work(SpeakRequest(text=text)))
-    sounds = piper.run([piece.input for _, piece in lines])
-    said = [piper.processor.complete(line, own).value for (line, _), own in zip(lines, sounds, strict=True)]
+    answers = piper.run([piece.input for _, piece in lines])
+    said = [piper.processor.complete(line, own).value for (line, _), own in zip(lines, answers, strict=True)]
     assert [each.until for each in said] == [41, 48, 78, len(text)]
     assert said[1].sentence.seconds < said[3].sentence.seconds < said[0].sentence.seconds
 
@@ -145,7 +145,7 @@ def speaker(path):
     return Speaker("Ann", 1, path)
 
 
-def test_clone_speaks_each_sentence_from_one_look_at_the_voice(pocket, sample, tmp_path):
+def test_clone_speaks_each_sentence_from_one_extraction_of_the_voice(pocket, sample, tmp_path):
     unit = load(pocket, "clone")
     other = media.save(tmp_path / "other.wav", media.sentence(media.SECOND))
     text = "Hello there. <voice><sound_<sound>start> is text."
@@ -183,8 +183,8 @@ def test_clone_is_known_by_its_weights_and_not_by_its_folder(pocket, tmp_path):
 @pytest.mark.cuda
 def test_clone_speaks_on_a_gpu(pocket):
     unit = load(pocket, "clone", device="cuda:0")
-    ((sound,),) = unit.run([Line(unit._encode(media.hiss(3)), ["Hi."])])
-    assert (sound.is_whole, np.isfinite(sound.samples).all(), sound.samples.any()) == (True, True, True)
+    ((audio,),) = unit.run([TtsInput(unit._encode(media.hiss(3)), ["Hi."])])
+    assert (audio.is_complete, np.isfinite(audio.samples).all(), audio.samples.any()) == (True, True, True)
 
 
 def test_long_run_of_digits_is_spoken_in_short_utterances_and_whole(piper):
