@@ -57,7 +57,7 @@ def difference(one, other):
 def test_fast_convolution_is_torchs(taps, dilation):
     dice = torch.Generator().manual_seed(0)
     convolution = FastConvolution(weight := torch.randn(8, 8, taps, generator=dice), dilation=dilation)
-    x = torch.randn(2, 3 * convolution.multiple + convolution.reach, 8, generator=dice)
+    x = torch.randn(2, 3 * convolution.multiple + convolution.context, 8, generator=dice)
     expected = torch.nn.functional.conv1d(x.transpose(1, 2), weight, dilation=dilation).transpose(1, 2)
     assert torch.allclose(convolution.valid(x), expected, atol=2e-4)
 

@@ -135,7 +135,8 @@ def test_voice_may_be_two_files_in_a_folder(tmp_path):
         (tmp_path / f"mine{suffix}").symlink_to(
             model_file("rhasspy/piper-voices", name, None, lambda *_: None)
         )
-    unit = load(tmp_path, "piper", voices=["mine", "absent"])
+    # In the shared cache, converting the same weights under a new name would evict the default voice's conversion.
+    unit = load(tmp_path, "piper", cache=tmp_path / "cache", voices=["mine", "absent"])
     assert speak(unit, "Hello.", "mine")[0].duration > 0.4
     with pytest.raises(FleetError, match="load_failed: .* has no absent.onnx.json"):
         speak(unit, "Hello.", "absent")
