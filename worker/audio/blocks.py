@@ -1,6 +1,5 @@
-"""A recording's recent blocks of samples, which the threads that read its parts share."""
+"""A cache of a recording's decoded 10 s blocks, shared by the threads that read its parts."""
 
-import itertools
 import math
 import threading
 from collections.abc import Iterator
@@ -10,53 +9,62 @@ from dataclasses import dataclass
 import numpy as np
 
 from speechfleet.contract.limits import PART_SECONDS
-from speechfleet.worker.audio.decoding.converter import RUN_SECONDS
+from speechfleet.worker.audio.decoding.converter import CHUNK_SECONDS
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
 
-BLOCK = RUN_SECONDS * RATE
-#: Enough for eight parts that are read in any order, and a few before them that were preempted.
-_MAX_KEPT = 13 * PART_SECONDS // RUN_SECONDS
+BLOCK_SAMPLES = CHUNK_SECONDS * RATE
+#: The cache has room for eight parts that are read in any order, and five earlier ones that were preempted.
+_MAX_CACHED_BLOCKS = 13 * PART_SECONDS // CHUNK_SECONDS
 
 
 @dataclass(frozen=True)
 class Block:
     samples: Samples
-    #: The start and end of each damaged stretch, in seconds of the recording.
+    #: The damaged spans, in seconds from the start of the recording.
     damage: list[tuple[float, float]]
 
 
 class BlockCache:
-    """Decodes with one cursor, which seeks to a missing block if it can, and otherwise reads on or starts over."""
+    """Decodes blocks on demand with one decoder.
+
+    For a missing block, the decoder seeks if the format allows it, and otherwise reads forward or restarts from the
+    first byte.
+    """
 
     def __init__(self, source: Source, channels: int | None) -> None:
         self.recording = Recording(source, channels=channels)
-        #: The recording's length in samples, once the cursor has reached its end.
+        #: The recording's length in samples, or infinity until the decoder has reached its end.
         self.length = math.inf
-        self._kept: dict[int, Block] = {}
+        self._cached: dict[int, Block] = {}
         self._cursor: Iterator[Block] | None = None
-        self._next = 0
+        self._next_number = 0
         self._waiting: list[int] = []
         self._is_busy = False
         self._changed = threading.Condition()
 
     def read(self, numbers: range) -> list[Block]:
-        """These blocks, or as many as the recording has."""
-        with self._turn(numbers.start):
-            within = itertools.takewhile(lambda number: number * BLOCK <= self.length, numbers)
-            return [block for number in within if (block := self._kept.get(number) or self._decode(number))]
+        """The blocks with the given numbers, leaving out any past the recording's end."""
+        with self._lock_cursor(numbers.start):
+            blocks = []
+            for number in numbers:
+                if number * BLOCK_SAMPLES > self.length:
+                    break
+                if block := self._cached.get(number) or self._decode(number):
+                    blocks.append(block)
+            return blocks
 
     def drop(self, number: int) -> None:
-        self._kept.pop(number, None)
+        self._cached.pop(number, None)
 
     def close(self) -> None:
         self._cursor = None
         self.recording.close()
 
     @contextmanager
-    def _turn(self, first: int) -> Iterator[None]:
-        """One thread has the cursor at a time. The earliest block goes first, which saves seeks."""
+    def _lock_cursor(self, first: int) -> Iterator[None]:
+        """Lock the decoder for this thread. Waiters are served in order of their `first` block, which saves seeks."""
         with self._changed:
             self._waiting.append(first)
             self._changed.wait_for(lambda: not self._is_busy and first == min(self._waiting))
@@ -71,29 +79,36 @@ class BlockCache:
 
     def _decode(self, number: int) -> Block | None:
         try:
-            if self._cursor is None or number < self._next or (number > self._next and self.recording.seeks):
-                self._next = self.recording.seek(number * BLOCK) // BLOCK
+            is_behind = number < self._next_number
+            can_skip_ahead = number > self._next_number and self.recording.seeks
+            if self._cursor is None or is_behind or can_skip_ahead:
+                self._next_number = self.recording.seek(number * BLOCK_SAMPLES) // BLOCK_SAMPLES
                 self._cursor = self._blocks()
             for block in self._cursor:
-                self._kept[self._next] = block
-                self._next += 1
-                for oldest in list(self._kept)[:-_MAX_KEPT]:
+                self._cached[self._next_number] = block
+                self._next_number += 1
+                for oldest in list(self._cached)[:-_MAX_CACHED_BLOCKS]:
                     self.drop(oldest)
-                if self._next > number:
+                if self._next_number > number:
                     return block
         except BaseException:
-            self.close()  # Otherwise the next read would take the failed cursor for the recording's end.
+            # A failed generator yields nothing more, which the next read would take for the recording's end.
+            self.close()
             raise
         return None
 
     def _blocks(self) -> Iterator[Block]:
         recording = self.recording
-        first, held = recording.position, [recording.silence(0)]
-        for run in recording.runs():
-            held.append(run)
-            while recording.position >= first + BLOCK:
-                samples = np.concatenate(held)
-                yield Block(samples[:BLOCK], recording.damage(first / RATE, (first + BLOCK) / RATE))
-                first, held = first + BLOCK, [samples[BLOCK:]]
+        first = recording.position
+        pending = [recording.silence(0)]
+        for chunk in recording.chunks():
+            pending.append(chunk)
+            while recording.position >= first + BLOCK_SAMPLES:
+                samples = np.concatenate(pending)
+                yield Block(
+                    samples[:BLOCK_SAMPLES], recording.damage(first / RATE, (first + BLOCK_SAMPLES) / RATE)
+                )
+                first += BLOCK_SAMPLES
+                pending = [samples[BLOCK_SAMPLES:]]
         self.length = recording.position
-        yield Block(np.concatenate(held), recording.damage(first / RATE))
+        yield Block(np.concatenate(pending), recording.damage(first / RATE))

@@ -1,4 +1,4 @@
-"""A voice's reference recording: whether it will do, and its speech."""
+"""Checking a voice's reference recording, and reading its speech."""
 
 import numpy as np
 
@@ -18,9 +18,10 @@ _LEAD_SECONDS = 0.25
 
 
 def check_reference(source: Source) -> float:
-    """Its seconds. Raises `bad_audio` or `too_large`."""
+    """Check that a recording can serve as a reference, and return its seconds. Raises `bad_audio` or `too_large`."""
     samples, recording = _read(source, RATE)
-    seconds, spoken = len(samples) / RATE, len(_speech_times(samples)) * FRAME / RATE
+    seconds = len(samples) / RATE
+    spoken = len(_speech_times(samples)) * FRAME / RATE
     if seconds < MIN_REFERENCE_SECONDS:
         fault = f"is too short: {int(10 * seconds) / 10} s"
     elif spoken < MIN_REFERENCE_SPEECH_SECONDS:
@@ -33,22 +34,23 @@ def check_reference(source: Source) -> float:
 
 
 def reference_speech(source: Source, rate: int, max_seconds: float = MAX_REFERENCE_SECONDS) -> Samples:
-    """From just before its first word."""
+    """Up to `max_seconds` of a reference's samples, starting just before its first word."""
     times = _speech_times(_read(source, RATE)[0])
     start = round(max(0, times[0] - _LEAD_SECONDS) * rate) if times else 0
     return _read(source, rate)[0][start : start + round(max_seconds * rate)]
 
 
 def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
-    recording, runs = Recording(source, rate), [np.zeros(0, np.float32)]
-    for run in recording:
+    recording = Recording(source, rate)
+    chunks = [np.zeros(0, np.float32)]
+    for chunk in recording:
         # An encoder may pad a recording that was cut to the limit.
         if recording.seconds > MAX_REFERENCE_SECONDS + 0.5:
             raise FleetError("too_large", f"{source.name} is too long. {_ADVICE}")
-        runs.append(run)
-    return np.concatenate(runs), recording
+        chunks.append(chunk)
+    return np.concatenate(chunks), recording
 
 
 def _speech_times(samples: Samples) -> list[float]:
     probabilities = VoiceActivity().probabilities(samples)
-    return [at * FRAME / RATE for at, probability in enumerate(probabilities) if probability > 0.5]
+    return [frame * FRAME / RATE for frame, probability in enumerate(probabilities) if probability > 0.5]

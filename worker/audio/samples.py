@@ -10,19 +10,20 @@ from numpy.typing import NDArray
 RATE = 16_000
 Samples = NDArray[np.float32]
 
-#: The 32 ms by which loudness and voice activity are measured.
+#: The samples in a frame of 32 ms, which is the unit of loudness and of the VAD.
 FRAME = 512
 _MEAN = np.full(FRAME, 1 / FRAME, np.float32)
 _RAMP = np.arange(FRAME, dtype=np.float32) / FRAME
 #: Loudness is measured this many frames at a time, so that its temporary copy stays in the CPU's cache.
 _CACHED_FRAMES = 128
+#: A level must be reached in this many frames to set the gain, so that a click doesn't.
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
-#: A stretch gets more gain when nothing within this many frames comes within 10 dB of the loudest.
-_REACH, _SLACK = 10, 3.0
-#: But never so much that the noise in the pauses comes within 30 dB of speech.
-_ABOVE_NOISE = 30.0
+#: A frame gets extra gain if all frames within this distance are quieter than the loudest by the ratio (10 dB).
+_REACH_FRAMES, _QUIET_RATIO = 10, 3.0
+#: Extra gain is capped so that the noise in pauses stays this many times (30 dB) below the target level.
+_MIN_SIGNAL_TO_NOISE = 30.0
 
 
 def loudness(samples: Samples) -> NDArray[np.float64]:
@@ -38,42 +39,45 @@ def loudness(samples: Samples) -> NDArray[np.float64]:
 
 
 def level(samples: Samples) -> Samples:
-    """Bring speech to an ordinary level, also where a beep or a nearer speaker beside it is far louder."""
+    """Normalise speech to a standard level, even where a beep or a nearer speaker beside it is far louder."""
     rms = loudness(samples)
     if not rms.any():
         return samples
-    # The loudest quarter of a second sets the least gain. A click is too short to count.
+    # The loudest quarter of a second sets the minimum gain.
     ranked = np.sort(rms)
-    loud, noise = ranked[-min(_LOUD_FRAMES, len(rms))], _quantile(ranked, 0.1)
-    spread = np.concatenate([np.zeros(_REACH), rms, np.zeros(_REACH)])
-    nearby = spread[np.arange(len(rms)) + np.arange(2 * _REACH + 1)[:, None]].max(axis=0)
-    heard = np.minimum(loud, np.maximum(nearby * _SLACK, noise * _ABOVE_NOISE))
-    gains = _TARGET_RMS / np.maximum(heard, _TARGET_RMS / _MAX_GAIN)
-    # The gain runs in a straight line from the middle of each frame to that of the next.
+    loud = ranked[-min(_LOUD_FRAMES, len(rms))]
+    noise = _quantile(ranked, 0.1)
+    spread = np.concatenate([np.zeros(_REACH_FRAMES), rms, np.zeros(_REACH_FRAMES)])
+    nearby = spread[np.arange(len(rms)) + np.arange(2 * _REACH_FRAMES + 1)[:, None]].max(axis=0)
+    local_level = np.minimum(loud, np.maximum(nearby * _QUIET_RATIO, noise * _MIN_SIGNAL_TO_NOISE))
+    gains = _TARGET_RMS / np.maximum(local_level, _TARGET_RMS / _MAX_GAIN)
+    # The gain is interpolated linearly between the middles of neighbouring frames.
     corners = np.concatenate([gains[:1], gains, gains[-1:], gains[-1:]], dtype=np.float32)[:, None]
     gain = ((corners[1:] - corners[:-1]) * _RAMP + corners[:-1]).reshape(-1)
+    # Subtracting the median removes any DC offset.
     levelled: Samples = samples - np.float32(_quantile(np.sort(samples[::16]), 0.5))
     levelled *= gain[FRAME // 2 : FRAME // 2 + len(samples)]
     return levelled.clip(-2, 2, out=levelled)
 
 
-def _quantile(ranked: NDArray[np.floating[Any]], share: float) -> float:
-    """NumPy's own takes far longer to start than this takes in all."""
-    place = share * (len(ranked) - 1)
-    low, high = ranked[math.floor(place)].item(), ranked[math.ceil(place)].item()
-    return float(low + (high - low) * (place % 1))
+def _quantile(ranked: NDArray[np.floating[Any]], fraction: float) -> float:
+    """A quantile of sorted values. `np.quantile` has far more overhead than this function's whole cost."""
+    index = fraction * (len(ranked) - 1)
+    low, high = ranked[math.floor(index)].item(), ranked[math.ceil(index)].item()
+    return float(low + (high - low) * (index % 1))
 
 
-def in_blocks(runs: Iterable[Samples], size: int) -> Iterator[Samples]:
-    """The same samples in blocks of `size`, but for the last, which is up to half a block longer."""
-    held: list[Samples] = []
+def rechunk(chunks: Iterable[Samples], size: int) -> Iterator[Samples]:
+    """Regroup samples into chunks of `size`. The last chunk may be shorter, or up to half as long again."""
+    pending: list[Samples] = []
     count = 0
-    for run in runs:
-        held.append(run)
-        count += len(run)
+    for chunk in chunks:
+        pending.append(chunk)
+        count += len(chunk)
         while count >= size * 3 // 2:
-            joined = np.concatenate(held) if len(held) > 1 else held[0]
+            joined = np.concatenate(pending) if len(pending) > 1 else pending[0]
             yield joined[:size]
-            held, count = [joined[size:]], count - size
+            pending = [joined[size:]]
+            count -= size
     if count:
-        yield np.concatenate(held)
+        yield np.concatenate(pending)

@@ -9,20 +9,22 @@ from typing import IO, Any
 
 @dataclass(frozen=True)
 class Source:
-    #: The file's own name, for messages and for formats that have no header.
+    #: The file's name, for error messages and to identify formats that have no header.
     name: str
     open: Callable[[], AbstractContextManager[IO[bytes]]]
-    #: The length that `measure` gave, or zero if it is not known. A reader checks the header against it to seek.
+    #: The duration that `measure` gave, or zero if unknown. A reader seeks only if the header agrees with it.
     seconds: float = 0.0
-    #: The sound track, from 1. Unset, it is the file's default.
+    #: The audio track's number, from 1. None means the file's default track.
     track: int | None = None
 
 
 class PositionedFile(io.RawIOBase):
-    """A file with a position of its own, over a function that reads a count of bytes at an offset."""
+    """A seekable file object on top of a function `read_at(count, offset)`."""
 
     def __init__(self, read_at: Callable[[int, int], bytes], size: Callable[[], int]) -> None:
-        self._read_at, self._size, self._position = read_at, size, 0
+        self._read_at = read_at
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -37,7 +39,10 @@ class PositionedFile(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        offset += self._size() if whence == io.SEEK_END else self._position * (whence == io.SEEK_CUR)
+        if whence == io.SEEK_END:
+            offset += self._size()
+        elif whence == io.SEEK_CUR:
+            offset += self._position
         if offset < 0:
             raise ValueError("negative seek position")
         self._position = offset

@@ -13,22 +13,22 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Arrays = Mapping[str, "NDArray[Any]"]
-#: Derives something from a voice's reference. It may use the device.
+#: A function that derives arrays, such as an embedding, from a voice's reference recording. It may use the device.
 Extract = Callable[[Source], Arrays]
 
 
 @dataclass(frozen=True)
 class Speaker:
-    """One generation of the voice."""
+    """A single generation of an enrolled voice. Each upload of a reference makes a new generation."""
 
     name: str
     generation: int
-    #: Where the speaker cache finds its reference: the voice's record, or the URL of a job's own recording.
+    #: Where the speaker cache finds the reference: the voice's record, or the URL of a job's own recording.
     origin: Any
 
 
 class FoundSpeakers(Diarization):
-    """What the diarizer tells the recogniser. Where channels are split, it has no turns."""
+    """The diarizer's result, as the recogniser receives it. With split channels, it has no turns."""
 
     #: The enrolled voice on each channel that has one, by the channel's number from zero.
     channels: dict[int, str] = Field(default={})

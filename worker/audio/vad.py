@@ -1,4 +1,4 @@
-"""How likely each 32 ms of audio is to be speech, by the Silero model."""
+"""Voice activity detection (VAD): the interface, and the Silero model behind it."""
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import distribution
@@ -7,24 +7,25 @@ from typing import Protocol
 
 import numpy as np
 
-from speechfleet.worker.audio.samples import FRAME, Samples, in_blocks, level
+from speechfleet.worker.audio.samples import FRAME, Samples, level, rechunk
 from speechfleet.worker.models.runtime.onnx_sessions import open_session
 
-_CONTEXT = 64
-_BLOCK_FRAMES = 256
+#: Silero takes each frame together with this many samples before it.
+_CONTEXT_SAMPLES = 64
+_CHUNK_FRAMES = 256
 
 
 class Activity(Protocol):
-    """Returns each frame a value from 0 to 1. Over a half is speech, and the lowest values are the clearest pauses."""
+    """Gives each 32 ms frame a probability of speech. Over 0.5 is speech, and the lowest mark the clearest pauses."""
 
     def probabilities(self, samples: Samples) -> Samples: ...
 
-    def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
+    def scan(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
 
 
 class VoiceActivity:
     def __init__(self) -> None:
-        # Importing the package would import torch, which takes longer than a short job.
+        # Only the model file is used, since importing `silero_vad` imports torch, which takes longer than a short job.
         model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
         self._session = open_session(Path(str(model)), "cpu", 1)
 
@@ -33,18 +34,18 @@ class VoiceActivity:
             [np.zeros(0, np.float32), *(probabilities for _, probabilities in self.scan([samples]))]
         )
 
-    def scan(self, runs: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
-        """Blocks of the samples, each with a probability of speech for every frame."""
+    def scan(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
+        """Yield chunks of the samples, each with its frames' probabilities of speech."""
         hidden = cell = np.zeros((1, 1, 128), np.float32)
-        context = np.zeros(_CONTEXT, np.float32)
-        for block in in_blocks(runs, _BLOCK_FRAMES * FRAME):
-            padded = np.concatenate([context, level(block), np.zeros(-len(block) % FRAME, np.float32)])
-            context = padded[-_CONTEXT:]
-            if not block.any():
-                yield block, np.zeros(len(padded) // FRAME, np.float32)
+        context = np.zeros(_CONTEXT_SAMPLES, np.float32)
+        for chunk in rechunk(chunks, _CHUNK_FRAMES * FRAME):
+            padded = np.concatenate([context, level(chunk), np.zeros(-len(chunk) % FRAME, np.float32)])
+            context = padded[-_CONTEXT_SAMPLES:]
+            if not chunk.any():
+                yield chunk, np.zeros(len(padded) // FRAME, np.float32)
                 continue
-            frames = np.lib.stride_tricks.sliding_window_view(padded, _CONTEXT + FRAME)[::FRAME]
+            frames = np.lib.stride_tricks.sliding_window_view(padded, _CONTEXT_SAMPLES + FRAME)[::FRAME]
             probabilities, hidden, cell = self._session.run(
                 ["speech_probs", "hn", "cn"], {"input": np.ascontiguousarray(frames), "h": hidden, "c": cell}
             )
-            yield block, probabilities.reshape(-1)
+            yield chunk, probabilities.reshape(-1)

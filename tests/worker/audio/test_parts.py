@@ -35,7 +35,7 @@ class Watched:
 
     def __init__(self, path):
         self.size, self.opened, self.bytes_read = path.stat().st_size, 0, 0
-        #: Raised once, by the first read that reaches `fails_at`.
+        #: `error` is raised once, by the first read that reaches the byte offset `fails_at`.
         self.error, self.fails_at = None, 0
         watched = self
 
@@ -64,7 +64,7 @@ def read_in_order(measured):
 
 
 def check_seeking(path, *, seeks=True, error=0.0):
-    """A new reader for each part, and one that goes backwards, must find what one finds from the first byte on."""
+    """Check that a new reader for each part, and one that reads backwards, match a reader that goes in order."""
     measured = Watched(path).source
     expected = read_in_order(measured)
     assert len(expected) > 2
@@ -89,7 +89,7 @@ def spoil(path, junk):
 
 
 def variable_rate_mp3(path, samples):
-    """Frames of several bit rates, with no Xing frame to tell of it."""
+    """Save an MP3 with frames of several bit rates, and no Xing frame to announce that."""
     with av.open(str(path), "w", options={"write_xing": "0"}) as container:
         stream = container.add_stream("mp3", RATE, {"abr": "1", "b": "32k"}, layout="mono")
         frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
@@ -104,10 +104,10 @@ def variable_rate_mp3(path, samples):
 )
 def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(tmp_path, talk, name, codec, rate):
     path, parts = media.save(tmp_path / name, talk, codec=codec, rate=rate), []
-    whole, seams, voice = np.concatenate(list(Recording(source(path)))), {}, VoiceActivity()
+    whole, seams, vad = np.concatenate(list(Recording(source(path)))), {}, VoiceActivity()
     for part in (3, 1, 4, 0, 2):
         with closing(PartReader(Watched(path).source, seams.setdefault)) as reader:
-            parts.append(reader.read(part, voice))
+            parts.append(reader.read(part, vad))
     assert [each.place for each in parts] == ["last", "middle", "beyond", "middle", "middle"]
     position = 0
     for excerpt in sorted(parts[:2] + parts[3:], key=lambda each: each.start):
@@ -179,7 +179,7 @@ def test_seek_in_an_mp3_of_variable_bit_rate_finds_the_same_samples(tmp_path, ta
     check_seeking(path)
 
 
-def test_seek_in_joined_mp3s_counts_no_tag_as_sound_and_follows_the_rate(tmp_path, talk):
+def test_seek_in_joined_mp3s_counts_no_tag_as_audio_and_follows_the_rate(tmp_path, talk):
     path = tmp_path / "a.mp3"
     files = [
         media.save(path, talk[: 70 * RATE], codec="mp3", rate=rate, picture="cover", **NO_XING).read_bytes()
@@ -316,8 +316,8 @@ def test_error_of_the_file_is_neither_damage_nor_the_end(tmp_path, talk, name, c
 
 
 def test_stream_with_no_count_of_frames_is_measured_truly(tmp_path):
-    sound = np.concatenate([media.silence(60), media.hiss(20)])
-    assert measure(source(media.save(tmp_path / "a.aac", sound, codec="aac"))) == pytest.approx(80, abs=0.5)
+    samples = np.concatenate([media.silence(60), media.hiss(20)])
+    assert measure(source(media.save(tmp_path / "a.aac", samples, codec="aac"))) == pytest.approx(80, abs=0.5)
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.opus", "libopus")])
@@ -334,7 +334,7 @@ def test_recordings_joined_end_to_end_are_measured_together(tmp_path, name, code
     [media.silence(9), media.hiss(9), np.float32(np.sin(np.arange(9 * RATE) * 2 * np.pi * 50 / RATE))],
     ids=["silence", "hiss", "hum"],
 )
-def test_loudness_leaves_out_steady_sound_but_not_speech_under_it(steady):
+def test_loudness_leaves_out_steady_noise_but_not_speech_under_it(steady):
     assert not LoudnessActivity().probabilities(steady).any()
     speech = media.sentence(media.FIRST)
     mixed = steady + np.pad(speech * np.float32(0.05 / speech.std()), (3 * RATE, 6 * RATE - len(speech)))

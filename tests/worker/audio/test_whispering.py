@@ -13,13 +13,13 @@ SAID = "Please leave the keys under the mat and close the door behind you."
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_whispered_sentence_is_heard(whisper, tmp_path):
+def test_whispered_sentence_is_transcribed(whisper, tmp_path):
     subprocess.run(["espeak-ng", "-v", "en-us+whisper", "-s", "150", "-w", "w.wav", SAID], check=True)
-    heard = words(transcribe(whisper, tmp_path / "w.wav").text)
-    assert sum(word in heard for word in words(SAID)) >= 10
+    transcribed = words(transcribe(whisper, tmp_path / "w.wav").text)
+    assert sum(word in transcribed for word in words(SAID)) >= 10
 
 
-def sounds():
+def noises():
     hiss, times = media.hiss(6), np.arange(6 * media.RATE) / media.RATE
     notes = 220 * 2 ** (np.random.default_rng(0).integers(0, 12, 24) / 12)
     pitch = np.repeat(notes, media.RATE // 4)
@@ -34,8 +34,8 @@ def sounds():
     }
 
 
-@pytest.mark.parametrize("name", sounds())
+@pytest.mark.parametrize("name", noises())
 def test_noise_and_music_are_not_taken_for_whispering(whisper, tmp_path, name):
-    sound = np.float32(sounds()[name])
-    assert np.array_equal(WhisperingActivity().probabilities(sound), VoiceActivity().probabilities(sound))
-    assert transcribe(whisper, media.save(tmp_path / "a.wav", sound)).text == ""
+    samples = np.float32(noises()[name])
+    assert np.array_equal(WhisperingActivity().probabilities(samples), VoiceActivity().probabilities(samples))
+    assert transcribe(whisper, media.save(tmp_path / "a.wav", samples)).text == ""

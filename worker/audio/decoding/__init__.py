@@ -1,1 +1,1 @@
-"""From a file's bytes to samples, each at its true time."""
+"""Decoding a file into samples whose times stay correct across damage and seeks."""

@@ -1,4 +1,4 @@
-"""Opening a file as audio: by its content, and without letting it open anything else."""
+"""Opening a file with FFmpeg. The format is detected from the content, and FFmpeg may open no other file or URL."""
 
 import io
 import re
@@ -15,13 +15,15 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.worker.audio.decoding.headers import id3_size, read_wav_header
 from speechfleet.worker.audio.source import Source
 
-# Formats that hold their own sound. Playlists, concat files and manifests name other files, so are left out.
+# The demuxers that FFmpeg may use. Playlists, concat files and manifests are left out, since they name other files.
 _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,ircam,loas,matroska,mov,mp3,mpc,mpc8,mpeg,"
     "mpegts,mxf,nistsphere,nut,ogg,oma,rm,shn,sox,truehd,tta,voc,w64,wav,wtv,wv"
 )
+#: FFmpeg's raw telephony formats by file extension, since they have no header to detect.
 _HEADERLESS = {".ulaw": "mulaw", ".mulaw": "mulaw", ".ul": "mulaw", ".pcmu": "mulaw"}
 _HEADERLESS |= {".alaw": "alaw", ".al": "alaw", ".pcma": "alaw"}
+#: Matches the start of a known container, web page or JSON document, which overrides a headerless extension.
 _HEADER = re.compile(
     rb"RIFF|RF64|FORM|\.snd|fLaC|OggS|ID3[\2-\4]|#!AMR|\x1aE\xdf\xa3|....ftyp|.{4,40}(Xing|Info)\0"
     rb'|\s*(<(?i:!doctype|html|\?xml)|\{\s*"\w+"\s*:)',
@@ -30,23 +32,28 @@ _HEADER = re.compile(
 _ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 _OGG_START = b"OggS\0\2"
 _SCAN_BYTES = 2**20
-_PAST_WAV_HEADER = 1024
+#: A byte offset that lies in the samples of an ordinary WAV file.
+_PCM_PROBE_OFFSET = 1024
 
 
 class _File:
-    """The file as FFmpeg sees it: from byte `start` on, and without its name, so a wrong extension does no harm."""
+    """The file object that FFmpeg reads.
+
+    It starts at byte `start`, and has no name, so that a wrong extension can't mislead format detection.
+    """
 
     def __init__(self, file: IO[bytes], start: int) -> None:
-        self._file, self.start = file, start
+        self._file = file
+        self.start = start
         self.size = file.seek(0, io.SEEK_END) - start
         self._position = 0
         self._error: BaseException | None = None
-        #: These bytes read as "size unknown". Given a WAV's stale size, FFmpeg would stop there, after searching all
-        #: the sound beyond it for tags.
+        #: Offsets that read as 0xFF, which turns a WAV's stale data size into "unknown". FFmpeg would otherwise stop at
+        #: that size, after searching all the audio beyond it for tags.
         self.masked = range(0)
 
     def peek(self, count: int, offset: int) -> bytes:
-        """Read at an offset, and leave FFmpeg's position alone."""
+        """Read at an offset without moving FFmpeg's position."""
         if offset >= self.size:
             return b""
         self._file.seek(self.start + offset)
@@ -56,9 +63,12 @@ class _File:
         try:
             data = b"" if self._error else self.peek(count, self._position)
         except BaseException as error:
-            data, self._error = b"", error
-        for at in (each - self._position for each in self.masked if 0 <= each - self._position < len(data)):
-            data = data[:at] + b"\xff" + data[at + 1 :]
+            data = b""
+            self._error = error
+        for offset in self.masked:
+            index = offset - self._position
+            if 0 <= index < len(data):
+                data = data[:index] + b"\xff" + data[index + 1 :]
         self._position += len(data)
         return data
 
@@ -73,21 +83,23 @@ class _File:
         return self._position
 
     def check(self) -> None:
-        """Raise any error from `read`, which FFmpeg would take for damage or for the file's end."""
+        """Raise the error that `read` held back, if any. FFmpeg would have taken it for damage or the file's end."""
         if error := self._error:
             raise error
 
 
 @dataclass(frozen=True)
 class Media:
+    """An open file and the audio stream that was chosen from it."""
+
     file: _File
     container: InputContainer
     stream: av.AudioStream
-    #: The first of the names of FFmpeg's demuxer.
+    #: The name of FFmpeg's demuxer, such as `mov` for "mov,mp4,m4a".
     format: str
-    #: The header's length, which may be a guess.
+    #: The duration according to the header, which may be an estimate.
     seconds: float | None
-    #: The length, where the header records it exactly: less sound than this means that some is missing.
+    #: The duration, if the header records it exactly. Decoding less than this means that audio is missing.
     promised_seconds: float | None
 
     @property
@@ -99,18 +111,21 @@ class Media:
         return self.format == self.codec == "mp3"
 
     @property
-    def has_picture(self) -> bool:
+    def has_video(self) -> bool:
         cover = av.stream.Disposition.attached_pic
         return any(not stream.disposition & cover for stream in self.container.streams.video)
 
     def next_recording(self, after: int) -> int | None:
-        """Where another recording begins in an Ogg or WAV file, which FFmpeg would stop short of."""
+        """The byte offset of the next recording in a concatenated Ogg or WAV file, which FFmpeg would not read."""
         if self.format == "wav":
             found = re.search(rb"RIFF....WAVEfmt ", self.file.peek(_SCAN_BYTES, after), re.DOTALL)
-            return found and self.file.start + after + found.start()
-        while self.format == "ogg" and len(data := self.file.peek(_SCAN_BYTES, after)) >= len(_OGG_START):
-            if (place := data.find(_OGG_START)) >= 0:
-                return self.file.start + after + place
+            return self.file.start + after + found.start() if found else None
+        if self.format != "ogg":
+            return None
+        while len(data := self.file.peek(_SCAN_BYTES, after)) >= len(_OGG_START):
+            index = data.find(_OGG_START)
+            if index >= 0:
+                return self.file.start + after + index
             after += len(data) - len(_OGG_START) + 1
         return None
 
@@ -121,7 +136,7 @@ def bad_audio(name: str, reason: str) -> FleetError:
 
 @contextmanager
 def open_media(source: Source, start: int = 0) -> Iterator[Media]:
-    """`start` is the first byte of a recording that was joined on to another."""
+    """Open the source at byte `start`, which is above zero for a later recording in a concatenated file."""
     with source.open() as whole:
         file = _File(whole, start)
         head = file.peek(64, 0)
@@ -138,15 +153,15 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             file.masked = range(stale_size_at, stale_size_at + 4)
         if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
-        if is_wav and any(file.peek(64, _PAST_WAV_HEADER)):
-            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes longer than to read a clip.
-            # One is enough, unless the file opens with silence.
+        if is_wav and any(file.peek(64, _PCM_PROBE_OFFSET)):
+            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes longer than reading a clip. A
+            # single packet is enough, unless the file opens with silence.
             options["max_probe_packets"] = "1"
         first_frame = file.peek(48, id3_size(head))
-        # An MP3's length is a guess, unless it opens with its encoder's count of frames.
-        counted = re.search(b"Xing|Info", first_frame) is not None
+        # An MP3's duration is only an estimate, unless it opens with a Xing or Info frame that counts its frames.
+        has_frame_count = re.search(b"Xing|Info", first_frame) is not None
         if not headerless and _ADTS.match(first_frame):
-            # The parser would hide the packets' true places in the file, which are the only sign of damage.
+            # FFmpeg's AAC parser would hide the packets' byte offsets, and a jump in those is the only sign of damage.
             options["fflags"] = "+noparse"
         try:
             container = av.open(
@@ -160,7 +175,7 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             stream = _choose_stream(container, source.name, source.track)
             seconds = _header_seconds(container, stream)
             name = container.format.name.partition(",")[0]
-            promised = seconds if name in ("flac", "mov") or (name == "mp3" and counted) else None
+            promised = seconds if name in ("flac", "mov") or (name == "mp3" and has_frame_count) else None
             if stale_size_at:
                 seconds = wav_seconds
             elif name == "wav":
@@ -173,12 +188,11 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
 def _choose_stream(container: InputContainer, name: str, track: int | None) -> av.AudioStream:
     tracks = container.streams.audio
     if track and 0 < len(tracks) < track:
-        raise FleetError("invalid_request", f"{name} has no sound track {track}, only {len(tracks)}.")
-    streams = [
-        each for each in (tracks[track - 1 : track] if track else tracks) if each.codec_context is not None
-    ]
+        raise FleetError("invalid_request", f"{name} has no audio track {track}, only {len(tracks)}.")
+    candidates = tracks[track - 1 : track] if track else tracks
+    streams = [stream for stream in candidates if stream.codec_context is not None]
     if not streams:
-        what = "sound in a codec that can't be read" if container.streams.audio else "no sound track"
+        what = "audio in a codec that can't be read" if container.streams.audio else "no audio track"
         raise bad_audio(name, f"has {what}.")
     default = av.stream.Disposition.default
     return next((stream for stream in streams if stream.disposition & default), streams[0])

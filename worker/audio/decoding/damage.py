@@ -1,10 +1,10 @@
-"""The stretches of a recording that are damaged or missing."""
+"""The spans of a recording that are damaged or missing."""
 
 import math
 
 _MAX_SPANS = 100
-#: Stretches that are closer than this are reported as one.
-_APART_SECONDS = 1
+#: Damaged spans that are closer together than this are reported as one.
+_MIN_GAP_SECONDS = 1
 
 
 class Damage:
@@ -12,7 +12,7 @@ class Damage:
         self.spans: list[tuple[float, float]] = []
 
     def note(self, start: float, end: float) -> None:
-        if self.spans and (start - self.spans[-1][1] < _APART_SECONDS or len(self.spans) >= _MAX_SPANS):
+        if self.spans and (start - self.spans[-1][1] < _MIN_GAP_SECONDS or len(self.spans) >= _MAX_SPANS):
             last_start, last_end = self.spans.pop()
             start, end = min(last_start, start), max(last_end, end)
         self.spans.append((start, end))

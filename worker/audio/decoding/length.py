@@ -13,24 +13,25 @@ from speechfleet.worker.audio.decoding.mp3 import Mp3Decoder
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.source import Source
 
-#: The pages that begin an Ogg recording's own streams all lie within this.
+#: An Ogg recording's beginning-of-stream pages all lie within this many bytes. A later one starts another recording.
 _OGG_HEAD_BYTES = 1024
-#: Where a FLAC file's timestamps are sampled, as shares of its size. They are uneven, so as to miss equal joins.
-_FLAC_SAMPLES = (0.13, 0.31, 0.47, 0.71)
+#: Where a FLAC file's timestamps are probed, as fractions of its size. The spacing is uneven, so that probes don't land
+#: at the same time in each of several equal recordings.
+_FLAC_PROBE_FRACTIONS = (0.13, 0.31, 0.47, 0.71)
 _FLAC_TAIL_BYTES = 2**17
 
 
 def measure(source: Source) -> float:
-    """The recording's rough length. Refuses what isn't audio or is too long."""
+    """The recording's approximate seconds. Raises `bad_audio` if it isn't audio, and `too_large` if it is too long."""
     with open_media(source) as media:
         return length_of(source, media)
 
 
 def length_of(source: Source, media: Media) -> float:
     seconds = _first_length(source, media)
-    is_joined = _is_joined(media)
+    is_concatenated = _is_concatenated(media)
     media.file.check()
-    return _decode_length(source) if is_joined else seconds
+    return _decode_length(source) if is_concatenated else seconds
 
 
 def count_channels(source: Source) -> int:
@@ -44,10 +45,11 @@ def count_channels(source: Source) -> int:
 
 
 def _first_length(source: Source, media: Media) -> float:
+    """The seconds of the file's first recording, ignoring any that are concatenated to it."""
     guessed = media.format in ("mp3", "aac") and not media.promised_seconds
     if media.seconds and media.seconds <= MAX_AUDIO_SECONDS and not guessed:
         return media.seconds
-    # The header is silent or claims too much, or the length is a guess from the first frame's bit rate.
+    # The header's duration is missing, over the limit, or estimated from the first frame's bit rate, so count frames.
     if media.is_mp3:
         seconds = Mp3Decoder(media, Damage()).count_seconds()
         check_audio_seconds(seconds, source.name)
@@ -68,8 +70,8 @@ def _first_length(source: Source, media: Media) -> float:
     return seconds
 
 
-def _is_joined(media: Media) -> bool:
-    """Whether more recordings may follow the first, of which its header knows nothing."""
+def _is_concatenated(media: Media) -> bool:
+    """Whether the file may be a concatenation, whose header describes only the first recording."""
     if media.format == "wav" and media.promised_seconds:
         return media.next_recording(int.from_bytes(media.file.peek(4, 4), "little")) is not None
     if media.format == "flac" and (media.promised_seconds or 0) > PART_SECONDS:
@@ -78,10 +80,14 @@ def _is_joined(media: Media) -> bool:
 
 
 def _flac_is_in_order(media: Media) -> bool:
-    """Whether its timestamps rise to the header's length. If they start again, a seek may land in the wrong file."""
-    size, times = media.file.size, []
+    """Whether a FLAC's timestamps rise steadily to the header's duration. In a concatenation they restart."""
+    size = media.file.size
+    times = []
     with suppress(av.FFmpegError):
-        for offset in (*(int(share * size) for share in _FLAC_SAMPLES), max(0, size - _FLAC_TAIL_BYTES)):
+        for offset in (
+            *(int(fraction * size) for fraction in _FLAC_PROBE_FRACTIONS),
+            max(0, size - _FLAC_TAIL_BYTES),
+        ):
             media.container.seek(offset, unsupported_byte_offset=True)
             packets = media.container.demux(media.stream)
             ends = (each.pts + (each.duration or 0) for each in packets if each.pts is not None)

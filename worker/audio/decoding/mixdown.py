@@ -8,20 +8,26 @@ from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 
-_BESIDE_CENTRE = 0.3
-_CLEAR_CORRELATION, _COPY_CORRELATION = 0.1, 0.98
-#: How far a channel's loudest moments stand above its quiet ones.
-_STEADY, _LIVELY = 1.6, 4.0
+#: In surround audio, speech is in the centre channel, so each other channel gets only this weight.
+_SURROUND_WEIGHT = 0.3
+#: Two channels carry the same signal, possibly inverted, if their correlation exceeds this.
+_MIN_RELATED_CORRELATION = 0.1
+_MIN_COPY_CORRELATION = 0.98
+#: A channel's peak level over its noise floor: hiss or hum stays below the first ratio, and speech exceeds the second.
+_MAX_NOISE_RATIO, _MIN_SPEECH_RATIO = 1.6, 4.0
 
 
 class Mixdown:
-    """A weighted mean, in which a channel wired the wrong way round is turned back so that it can't cancel."""
+    """A weighted mean of channels.
+
+    A channel with inverted polarity is flipped first, so that it can't cancel another.
+    """
 
     def __init__(self, channels: Sequence[str], rate: int) -> None:
         self._frame = FRAME * max(1, round(rate / RATE))
         self._mean = np.full(self._frame, 1 / self._frame, np.float32)
         surround = len(channels) > 3 and "FC" in channels
-        weights = [_BESIDE_CENTRE if surround and name != "FC" else 1.0 for name in channels]
+        weights = [_SURROUND_WEIGHT if surround and name != "FC" else 1.0 for name in channels]
         self._weights = np.array(weights, np.float32) / np.float32(sum(weights))
 
     def __call__(self, channels: Sequence[Samples]) -> Samples:
@@ -34,46 +40,62 @@ class Mixdown:
         return mixed
 
     def _corrections(self, channels: Sequence[Samples]) -> Samples:
-        """For each channel 1, or -1 to turn it back, or 0. They depend on these samples alone."""
-        if not (count := len(channels[0]) // self._frame):
+        """A factor for each channel: 1 to keep it, -1 to flip it, or 0 to mute it.
+
+        The factors depend on this chunk alone, so they are the same wherever reading began.
+        """
+        count = len(channels[0]) // self._frame
+        if not count:
             return np.ones(len(channels), np.float32)
         framed = [channel[: count * self._frame].reshape(count, -1) for channel in channels]
         means = [np.vecdot(each, self._mean) for each in framed]
 
         @cache
         def covariance(one: int, other: int) -> NDArray[np.float64]:
-            """For each frame. It centres no copy of the samples, which would cost more than the mixing."""
+            """Two channels' covariance in each frame, as E[xy] - E[x]E[y]: a centred copy would cost more than
+            mixing.
+            """
             products = np.vecdot(framed[one], framed[other]) / self._frame
             return np.array(products - means[one] * means[other], np.float64)
 
         variances = np.array([covariance(each, each) for each in range(len(channels))]).clip(0)
         energy = variances.sum(axis=1)
-        shared = np.array([covariance(each, int(energy.argmax())).sum() for each in range(len(channels))])
-        return _polarity(energy, shared) * _worth_hearing(np.sqrt(variances))
+        covariances = np.array(
+            [covariance(each, int(energy.argmax())).sum() for each in range(len(channels))]
+        )
+        return _polarity(energy, covariances) * _noise_gate(np.sqrt(variances))
 
 
 def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:
-    """Each channel with its number, without those that are copies of a louder one, as when mono is saved as stereo."""
-    shared = np.einsum("nc,nd->cd", frames, frames, dtype=np.float64)
-    sizes = np.sqrt(np.diag(shared))
-    is_copy = np.abs(shared) > _COPY_CORRELATION * np.outer(sizes, sizes)
-    for at, copies in enumerate(is_copy):
-        if not copies.any() or at == np.argmax(copies & (2 * sizes >= sizes[copies].max())):
-            yield at, np.ascontiguousarray(frames[:, at])
+    """Yield each channel with its number, leaving out copies of another channel, as when mono is saved as stereo."""
+    products = np.einsum("nc,nd->cd", frames, frames, dtype=np.float64)
+    norms = np.sqrt(np.diag(products))
+    is_copy = np.abs(products) > _MIN_COPY_CORRELATION * np.outer(norms, norms)
+    for channel, copies in enumerate(is_copy):
+        if copies.any():
+            # Keep only the first copy that has at least half the loudest one's level.
+            is_loud_copy = copies & (2 * norms >= norms[copies].max())
+            if channel != np.argmax(is_loud_copy):
+                continue
+        yield channel, np.ascontiguousarray(frames[:, channel])
 
 
-def _polarity(energy: NDArray[np.float64], shared: NDArray[np.float64]) -> Samples:
-    """`shared` is each channel's covariance with the loudest. The first that is related to it keeps its sign."""
-    is_related = np.abs(shared) > _CLEAR_CORRELATION * np.sqrt(energy * energy.max())
-    is_inverted = is_related & (shared * shared[is_related.argmax()] < 0)
+def _polarity(energy: NDArray[np.float64], covariances: NDArray[np.float64]) -> Samples:
+    """-1 for each inverted channel, and 1 for the others.
+
+    `covariances` has each channel's covariance with the loudest. The first channel that correlates with the loudest
+    keeps its sign.
+    """
+    is_related = np.abs(covariances) > _MIN_RELATED_CORRELATION * np.sqrt(energy * energy.max())
+    is_inverted = is_related & (covariances * covariances[is_related.argmax()] < 0)
     return np.where(is_inverted, -1, 1).astype(np.float32)
 
 
-def _worth_hearing(levels: NDArray[np.float64]) -> Samples:
-    """Zero for a channel of steady hiss or hum, if another rises and falls as speech does."""
+def _noise_gate(levels: NDArray[np.float64]) -> Samples:
+    """0 for a channel of steady hiss or hum, if another channel rises and falls as speech does. Otherwise 1."""
     if levels.shape[1] < RATE / FRAME:
         return np.ones(len(levels), np.float32)
     levels = np.sort(levels)
-    floors, peaks = (levels[:, round(share * (levels.shape[1] - 1))] for share in (0.1, 0.99))
-    drowning = (peaks < _STEADY * floors) & (peaks > _LIVELY * floors).any()
-    return np.array(~drowning, np.float32)
+    floors, peaks = (levels[:, round(quantile * (levels.shape[1] - 1))] for quantile in (0.1, 0.99))
+    is_noise = (peaks < _MAX_NOISE_RATIO * floors) & (peaks > _MIN_SPEECH_RATIO * floors).any()
+    return np.array(~is_noise, np.float32)

@@ -4,86 +4,95 @@ That demuxer can't seek exactly, and hands over one frame at a time, which adds 
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import av
 
 from speechfleet.worker.audio.decoding.container import Media
 from speechfleet.worker.audio.decoding.damage import Damage
-from speechfleet.worker.audio.decoding.decoder import Decoded, Decoder
-from speechfleet.worker.audio.decoding.mp3_frames import Frames, Framing, Place, Stretch
+from speechfleet.worker.audio.decoding.decoder import PacketDecoder, TimedFrames
+from speechfleet.worker.audio.decoding.mp3_frames import FrameGroup, FramePosition, FrameScanner, Framing
 
+#: The time between two entries of the seek index.
 _INDEX_SECONDS = 60
-#: The bit rate is constant if the first frame's rate and the file's size give the length to within this.
-_CONSTANT_SECONDS = 0.1
-#: How far padding can move a frame from where the mean size puts it.
+#: The bit rate counts as constant if the first frame's rate and the file's size give the duration to within this.
+_CBR_TOLERANCE_SECONDS = 0.1
+#: Padding can move a frame this many bytes from the offset that the mean frame size gives.
 _PADDING_BYTES = 2
 
 
-class Mp3Decoder(Decoder):
+class Mp3Decoder(PacketDecoder):
     def __init__(self, media: Media, damage: Damage, clock: float = 0) -> None:
         super().__init__(media, damage, clock)
-        self._frames = Frames(media.file.peek, media.file.size)
-        # FFmpeg has passed over the tags and the Xing frame, and has read the encoder's delay from the latter.
-        offset, framing = self._frames.find(next((packet.pos or 0 for packet in self._packets()), 0))
+        self._scanner = FrameScanner(media.file.peek, media.file.size)
+        # FFmpeg's demuxer skips the tags and the Xing frame, and reads the encoder's delay from the latter.
+        first_offset = next((packet.pos or 0 for packet in self._packets()), 0)
+        offset, framing = self._scanner.find(first_offset)
         self._delay = (media.stream.start_time or 0) * self._tick
-        #: Places from which to count frames, about a minute apart. Their seconds include the delay.
-        self._index = [Place(0, offset, offset, framing)] if framing else []
-        self._place = self._index[0] if framing else None
-        self._constant_size: float | None = None
+        #: The seek index: known frame positions, about a minute apart. Their seconds include the encoder's delay.
+        self._index = [FramePosition(0, offset, offset, framing)] if framing else []
+        self._position = self._index[0] if framing else None
+        self._constant_frame_bytes: float | None = None
 
-    def decode(self) -> Iterator[Decoded]:
+    def decode(self) -> Iterator[TimedFrames]:
         before = b""
-        for stretch in self._frames.walk(self._place) if self._place else ():
-            start, self.clock = stretch.start.seconds - self._delay, stretch.end.seconds - self._delay
-            if not stretch.frames:
+        for group in self._remaining_groups():
+            start = group.start.seconds - self._delay
+            self.clock = group.end.seconds - self._delay
+            if not group.frames:
                 self._damage.note(max(0, start), self.clock)
                 continue
-            data = self._frames.read(stretch.start.offset, stretch.end.offset)
-            if len(frames := self._decode_frames(data, stretch.start.framing)) == stretch.frames:
+            data = self._scanner.read(group.start.offset, group.end.offset)
+            frames = self._decode_frames(data, group.start.framing)
+            if len(frames) == group.frames:
                 yield start, frames
             else:
-                yield from self._decode_singly(stretch, data, before)
+                yield from self._decode_singly(group, data, before)
             before = data
 
     def can_seek(self, seconds: float) -> bool:
-        if first := self._place:
-            size = first.framing.sizes[self._frames.read(first.offset, first.offset + 3)[2] >> 4]
+        if first := self._position:
+            size = first.framing.sizes[self._scanner.read(first.offset, first.offset + 3)[2] >> 4]
             by_size = (self.media.file.size - first.offset) / size * first.framing.seconds - self._delay
-            self._constant_size = size if abs(by_size - seconds) < _CONSTANT_SECONDS else None
+            self._constant_frame_bytes = size if abs(by_size - seconds) < _CBR_TOLERANCE_SECONDS else None
         return first is not None
 
     def seek(self, seconds: float) -> bool:
-        self._place = self._jump(seconds) or self._count_to(seconds)
+        self._position = self._jump(seconds) or self._count_to(seconds)
         self.media.stream.codec_context.flush_buffers()
-        self.has_sound = True
+        self.has_audio = True
         return True
 
     def count_seconds(self) -> float:
-        stretches = self._frames.walk(self._place) if self._place else ()
-        return max((stretch.end.seconds - self._delay for stretch in stretches), default=0)
+        return max((group.end.seconds - self._delay for group in self._remaining_groups()), default=0)
 
-    def _jump(self, seconds: float) -> Place | None:
+    def _remaining_groups(self) -> Iterable[FrameGroup]:
+        return self._scanner.walk(self._position) if self._position else ()
+
+    def _jump(self, seconds: float) -> FramePosition | None:
         """At a constant bit rate a frame's offset follows from its time, so the bytes before it need no reading."""
-        if self._constant_size is None:
+        if self._constant_frame_bytes is None:
             return None
         first = self._index[0]
         count = int(seconds / first.framing.seconds)
-        expected = round(first.offset + count * self._constant_size)
-        offset, framing = self._frames.find(expected - _PADDING_BYTES)
+        expected = round(first.offset + count * self._constant_frame_bytes)
+        offset, framing = self._scanner.find(expected - _PADDING_BYTES)
         is_there = framing is first.framing and offset <= expected + _PADDING_BYTES
         return first._replace(seconds=count * first.framing.seconds, offset=offset) if is_there else None
 
-    def _count_to(self, seconds: float) -> Place:
-        place = self._index[bisect.bisect(self._index, seconds, key=lambda each: each.seconds) - 1]
-        for stretch in self._frames.walk(place):
-            if stretch.start.seconds > seconds:
+    def _count_to(self, seconds: float) -> FramePosition:
+        """Find the frame at `seconds` by walking from the nearest earlier index entry, extending the index on the
+        way.
+        """
+        position = self._index[bisect.bisect(self._index, seconds, key=lambda each: each.seconds) - 1]
+        for group in self._scanner.walk(position):
+            if group.start.seconds > seconds:
                 break
-            place = stretch.start
-            if place.seconds > self._index[-1].seconds + _INDEX_SECONDS:
-                self._index.append(place)
-        return place
+            position = group.start
+            if position.seconds > self._index[-1].seconds + _INDEX_SECONDS:
+                self._index.append(position)
+        return position
 
     def _decode_frames(self, data: bytes, framing: Framing) -> list[av.AudioFrame]:
         # A packet that is made from bytes lacks the padding that the codec may read into.
@@ -93,18 +102,21 @@ class Mp3Decoder(Decoder):
             if frames := self.media.stream.codec_context.decode(packet):
                 # After a change of sample rate, the codec labels one more frame with the old rate.
                 frames[0].sample_rate = round(frames[0].samples / framing.seconds)
-                self.has_sound = True
+                self.has_audio = True
                 return frames
         return []
 
-    def _decode_singly(self, stretch: Stretch, data: bytes, before: bytes) -> Iterator[Decoded]:
-        """The codec leaves a bad frame out of a batch without saying which. `before` restores its state."""
+    def _decode_singly(self, group: FrameGroup, data: bytes, before: bytes) -> Iterator[TimedFrames]:
+        """Decode a group frame by frame, since the codec drops a bad frame from a group without saying which.
+
+        `before` is the previous group's data, which is decoded first to restore the codec's state.
+        """
         self.media.stream.codec_context.flush_buffers()
-        framing = stretch.start.framing
+        framing = group.start.framing
         if before:
             self._decode_frames(before, framing)
-        for number, frame in enumerate(framing.one.findall(data) or [data]):
-            start = stretch.start.seconds - self._delay + number * framing.seconds
+        for number, frame in enumerate(framing.one_frame.findall(data) or [data]):
+            start = group.start.seconds - self._delay + number * framing.seconds
             if frames := self._decode_frames(frame, framing):
                 yield start, frames
             else:

@@ -8,53 +8,56 @@ import numpy as np
 
 from speechfleet.contract.limits import check_audio_seconds
 from speechfleet.worker.audio.decoding.container import bad_audio, open_media
-from speechfleet.worker.audio.decoding.converter import PADDING_SECONDS, RUN_SECONDS, Converter, Run
+from speechfleet.worker.audio.decoding.converter import CHUNK_SECONDS, PADDING_SECONDS, Chunk, Converter
 from speechfleet.worker.audio.decoding.damage import Damage
-from speechfleet.worker.audio.decoding.decoder import Decoder
+from speechfleet.worker.audio.decoding.decoder import PacketDecoder
 from speechfleet.worker.audio.decoding.mp3 import Mp3Decoder
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
 
-#: After a seek, a codec and the resampler need this long to give the samples that they would have given without it.
+#: A seek lands this much early, since the codec and the resampler need that long to settle.
 _LEAD_IN_SECONDS = 1
+#: A recording that ends this much sooner than its header says is reported as truncated.
 _MISSING_END_SECONDS = 0.5
-#: Less than any frame, and more than the rounding of a time to a sample.
+#: A jump between frames counts as a gap from this size on: less than any frame, but more than a rounding error.
 _GAP_SECONDS = 0.001
 
 
 class Recording:
-    """Iterate for the samples. Sound that is missing becomes silence, so later times stay right."""
+    """An iterable of a recording's samples, in chunks. Missing audio becomes silence, so later times stay right."""
 
     def __init__(self, source: Source, rate: int = RATE, channels: int | None = None) -> None:
         """With a number of `channels`, the samples have a column for each, and are not mixed down."""
-        self._source, self._rate, self._channels = source, rate, channels
+        self._source = source
+        self._rate = rate
+        self._channels = channels
         self._files = ExitStack()
-        self._decoder: Decoder | None = None
+        self._decoder: PacketDecoder | None = None
         self._damage = Damage()
-        #: The number of the next sample.
+        #: The index of the next sample to be read.
         self.position = 0
-        #: Whether `seek` can go anywhere but to the start. Known once it has been called.
+        #: Whether `seek` can go anywhere but to the start. The value is known only after the first `seek`.
         self.seeks = False
 
     @property
     def seconds(self) -> float:
-        """How much has been read."""
+        """The seconds of audio before the read position."""
         return self.position / self._rate
 
     def silence(self, count: int) -> Samples:
         return np.zeros((count, self._channels) if self._channels else count, np.float32)
 
     def damage(self, since: float = 0, until: float = math.inf) -> list[tuple[float, float]]:
-        """The start and end of each stretch that is damaged or missing."""
+        """The damaged or missing spans between two times, in seconds."""
         return self._damage.between(since, until)
 
     def __iter__(self) -> Generator[Samples, None, None]:
         with closing(self):
             self.seek(0)
-            yield from self.runs()
+            yield from self.chunks()
 
     def seek(self, sample: int) -> int:
-        """Go to this sample if that can be done exactly, and otherwise to the start. Returns the new position."""
+        """Go to `sample` if that can be done exactly, and otherwise to the start. Returns the new position."""
         decoder = self._decoder
         if decoder is None or not (sample and self.seeks):
             decoder = self._open()
@@ -67,34 +70,40 @@ class Recording:
         self._damage.spans.clear()
         return self.position
 
-    def runs(self) -> Iterator[Samples]:
-        """The samples from where `seek` went. What is decoded before that, or twice, is dropped."""
-        decoder, began = self._decoder, 0.0
+    def chunks(self) -> Iterator[Samples]:
+        """Yield the samples from the position that `seek` set. Samples decoded before it, or twice, are dropped."""
+        decoder = self._decoder
+        began = 0.0
         assert decoder is not None
         while True:
-            for first, run in self._convert(decoder, began):
+            for first, chunk in self._convert(decoder, began):
                 decoder.media.file.check()
                 yield from self._silence_until(first)
-                if len(run := run[self.position - first :]):
-                    yield self._counted(run)
-            if not (start := decoder.next_recording()):
+                chunk = chunk[self.position - first :]
+                if len(chunk):
+                    yield self._advance_past(chunk)
+            start = decoder.next_recording()
+            if not start:
                 break
             began = decoder.clock
             decoder = self._open(start, began)
-        if self.position > (end := round(decoder.clock * self._rate)) + 1:
+        end = round(decoder.clock * self._rate)
+        if self.position > end + 1:
             self.position = end  # The seek went past the end.
 
     def close(self) -> None:
         self._decoder = None
         self._files.close()
 
-    def _open(self, start: int = 0, clock: float = 0) -> Decoder:
+    def _open(self, start: int = 0, clock: float = 0) -> PacketDecoder:
         self.close()
         media = self._files.enter_context(open_media(self._source, start))
-        self._decoder = (Mp3Decoder if media.is_mp3 else Decoder)(media, self._damage, clock)
+        decoder_class = Mp3Decoder if media.is_mp3 else PacketDecoder
+        self._decoder = decoder_class(media, self._damage, clock)
         return self._decoder
 
-    def _convert(self, decoder: Decoder, began: float) -> Iterator[Run]:
+    def _convert(self, decoder: PacketDecoder, began: float) -> Iterator[Chunk]:
+        """Convert the decoder's frames, with a new `Converter` after each gap or change of rate or layout."""
         converter: Converter | None = None
         for seconds, frames in decoder.decode():
             is_gap = converter is not None and abs(seconds - converter.end) > _GAP_SECONDS
@@ -104,7 +113,8 @@ class Recording:
                 if converter:
                     seconds = seconds if is_gap else converter.end
                     yield from converter.finish()
-                converter, is_gap = Converter(frame, seconds, self._rate, self._channels, self._damage), False
+                converter = Converter(frame, seconds, self._rate, self._channels, self._damage)
+                is_gap = False
             if converter:
                 yield from converter.drain()
         self._check_end(decoder, began)
@@ -112,22 +122,22 @@ class Recording:
             yield from converter.finish(decoder.clock)
         yield round(decoder.clock * self._rate), self.silence(0)
 
-    def _check_end(self, decoder: Decoder, began: float) -> None:
+    def _check_end(self, decoder: PacketDecoder, began: float) -> None:
         decoder.media.file.check()
-        if not decoder.has_sound and not began and (self._damage.spans or decoder.clock <= 0):
-            raise bad_audio(self._source.name, "holds no sound that can be decoded.")
+        if not decoder.has_audio and not began and (self._damage.spans or decoder.clock <= 0):
+            raise bad_audio(self._source.name, "holds no audio that can be decoded.")
         promised = began + (decoder.media.promised_seconds or 0)
         if promised > decoder.clock + _MISSING_END_SECONDS:
             self._damage.note(decoder.clock, promised)
         elif decoder.media.is_mp3 and promised and 0 < decoder.clock - promised < PADDING_SECONDS:
-            decoder.clock = promised  # The rest is the encoder's padding.
+            decoder.clock = promised  # What was decoded past the promised end is the encoder's padding.
 
     def _silence_until(self, sample: int) -> Iterator[Samples]:
         check_audio_seconds(sample / self._rate, self._source.name)
         while self.position < sample:
-            yield self._counted(self.silence(min(RUN_SECONDS * self._rate, sample - self.position)))
+            yield self._advance_past(self.silence(min(CHUNK_SECONDS * self._rate, sample - self.position)))
 
-    def _counted(self, run: Samples) -> Samples:
-        self.position += len(run)
+    def _advance_past(self, chunk: Samples) -> Samples:
+        self.position += len(chunk)
         check_audio_seconds(self.seconds, self._source.name)
-        return run
+        return chunk

@@ -1,6 +1,5 @@
-"""Choosing which of a file's sound tracks to read."""
+"""Choosing which of a file's audio tracks to read."""
 
-import itertools
 import re
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -16,9 +15,9 @@ from speechfleet.worker.audio.decoding.length import length_of, measure
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.source import Source
 
-#: A track is silent if it stays below this level for this long.
+#: A track counts as silent if its peak stays below this level for its first so many seconds.
 _SILENT_LEVEL, _SILENT_SECONDS = 1e-3, 600
-_MAX_TRIED = 8
+_MAX_TRIED_TRACKS = 8
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,10 @@ class _Track:
 
 
 def with_track(source: Source, track: int | None, language: str | None) -> tuple[Source, list[JobWarning]]:
-    """The source with its track, and with its length unless that is known.
+    """The source with its track chosen and its duration measured, and a warning if other tracks go unread.
 
-    With no `track`, it is the first that isn't silent: of those in the `language`, then the default, then the rest.
+    With no `track`, the first that isn't silent is chosen: from those tagged with `language`, then the default, then
+    the rest.
     """
     source = replace(source, track=track)
     with open_media(source) as media:
@@ -46,34 +46,38 @@ def with_track(source: Source, track: int | None, language: str | None) -> tuple
             for number, stream in enumerate(streams, start=1)
         ]
     ranked = sorted(tracks, key=lambda each: (not language or each.language != language, not each.is_default))
-    heard = (each for each in ranked[:_MAX_TRIED] if _has_sound(replace(source, track=each.number)))
-    chosen = next(heard, None)
+    audible = (each for each in ranked[:_MAX_TRIED_TRACKS] if _is_audible(replace(source, track=each.number)))
+    chosen = next(audible, None)
     source = replace(source, track=chosen.number if chosen else None)
-    others = ", ".join(str(each) for each in tracks[:_MAX_TRIED] if each != chosen)
-    message = f"The file has {len(tracks)} sound tracks. " + (
-        f"Track {chosen} was read, and not {others}. Choose one with `track`."
-        if chosen
-        else "All seem silent."
-    )
+    others = ", ".join(str(each) for each in tracks[:_MAX_TRIED_TRACKS] if each != chosen)
+    message = f"The file has {len(tracks)} audio tracks."
+    if chosen:
+        message += f" Track {chosen} was read, and not {others}. Choose one with `track`."
+    else:
+        message += " All seem silent."
     warning = JobWarning(code="tracks_unread", message=message)
     return replace(source, seconds=source.seconds or measure(source)), [warning]
 
 
 def _language_of(stream: av.AudioStream) -> str | None:
-    """Containers tag a track with three letters, and German has two such codes."""
+    """A track's language code. Containers use three-letter tags, and some languages have two (`ger`, `deu`)."""
     import langcodes
 
+    tag = stream.language or ""
     with suppress(ValueError):
-        if re.fullmatch(r"[\w-]{2,20}", tag := stream.language or ""):
+        if re.fullmatch(r"[\w-]{2,20}", tag):
             return language_code(langcodes.Language.get(tag).language or "")
     return None
 
 
-def _has_sound(source: Source) -> bool:
+def _is_audible(source: Source) -> bool:
+    recording = Recording(source)
     try:
-        with closing(iter(recording := Recording(source))) as runs:
-            for run in itertools.takewhile(lambda _: recording.seconds < _SILENT_SECONDS, runs):
-                if np.abs(run).max(initial=0) > _SILENT_LEVEL:
+        with closing(iter(recording)) as chunks:
+            for chunk in chunks:
+                if recording.seconds >= _SILENT_SECONDS:
+                    break
+                if np.abs(chunk).max(initial=0) > _SILENT_LEVEL:
                     return True
     except FleetError as error:
         if error.code != "bad_audio":

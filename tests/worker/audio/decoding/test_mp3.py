@@ -51,7 +51,7 @@ def test_damage_at_a_constant_bit_rate_leaves_all_other_samples_as_they_were(tmp
 
 
 @pytest.mark.parametrize("trailer", [b"TAG" + bytes(125), b"APETAGEX" + bytes(9_000), b"\n"], ids=len)
-def test_what_follows_the_last_frame_is_neither_sound_nor_damage(tmp_path, trailer):
+def test_what_follows_the_last_frame_is_neither_audio_nor_damage(tmp_path, trailer):
     path = media.save(tmp_path / "a.mp3", media.hiss(3), codec="mp3", options={"write_xing": "0"})
     clean, _ = read(path)
     path.write_bytes(path.read_bytes() + trailer)
@@ -60,7 +60,7 @@ def test_what_follows_the_last_frame_is_neither_sound_nor_damage(tmp_path, trail
     assert damage == []
 
 
-def test_sound_after_a_change_of_sample_rate_is_unbroken(tmp_path):
+def test_audio_after_a_change_of_sample_rate_is_unbroken(tmp_path):
     path, bare = tmp_path / "a.mp3", {"write_xing": "0", "id3v2_version": "0"}
     first = media.save(path, media.silence(1), codec="mp3", rate=32_000, options=bare).read_bytes()
     expected, _ = read(media.save(path, media.hiss(3), codec="mp3", options=bare))

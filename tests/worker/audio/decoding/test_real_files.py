@@ -123,7 +123,7 @@ def test_file_gives_the_clean_words(whisper, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["late.mp4", "late.mkv", "late.ts"])
-def test_video_keeps_its_own_clock_when_the_sound_starts_late(whisper, tmp_path, name):
+def test_video_keeps_its_own_clock_when_the_audio_starts_late(whisper, tmp_path, name):
     path = save(tmp_path / name, speech(), codec="aac", rate=44_100, picture="video", delay=12)
     result = transcribe(whisper, path)
     assert words(result.text) == words(TEXT)

@@ -48,10 +48,10 @@ def test_what_is_not_audio_is_bad_audio(tmp_path, content, reason):
     assert reason in error.message
 
 
-def test_video_without_sound_is_bad_audio(tmp_path):
+def test_video_without_audio_is_bad_audio(tmp_path):
     assert refusal(save(tmp_path / "mute.mp4", picture="video")).args == (
         "bad_audio",
-        "mute.mp4 has no sound track.",
+        "mute.mp4 has no audio track.",
     )
 
 
@@ -87,17 +87,17 @@ def test_playlist_opens_no_other_file_or_address(tmp_path, name, template):
     ("name", "codec"),
     [("a.mp3", "libmp3lame"), ("a.flac", "flac"), ("a.m4a", "aac"), ("a.aac", "aac"), ("a.opus", "libopus")],
 )
-def test_damage_is_skipped_with_its_times_and_later_sound_stays_on_time(tmp_path, name, codec, junk):
+def test_damage_is_skipped_with_its_times_and_later_audio_stays_on_time(tmp_path, name, codec, junk):
     samples = hiss(30, 0.02)
     samples[25 * RATE : 26 * RATE] *= 20
     data = bytearray(save(tmp_path / name, samples, codec=codec, rate=48_000).read_bytes())
     start, size = len(data) * 4 // 10, len(data) // 15
     data[start : start + size] = bytes(size) if junk == "zeros" else np.random.default_rng(0).bytes(size)
     (tmp_path / name).write_bytes(data)
-    heard, recording = read(tmp_path / name)
+    decoded, recording = read(tmp_path / name)
     assert 10.5 < recording.damage()[0][0] < 12.8
     assert 13.5 < recording.damage()[-1][1] < 15.5
-    assert 20 + np.argmax(np.abs(heard[20 * RATE :]) > 0.3) / RATE == pytest.approx(25, abs=0.3)
+    assert 20 + np.argmax(np.abs(decoded[20 * RATE :]) > 0.3) / RATE == pytest.approx(25, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_damage_that_a_demuxer_steps_over_is_reported(tmp_path, name, codec):
     assert recording.seconds == pytest.approx(30, abs=0.3)
 
 
-def test_tags_after_a_wavs_sound_are_not_played(tmp_path):
+def test_tags_after_a_wavs_audio_are_not_played(tmp_path):
     path = save(tmp_path / "a.wav", hiss(1))
     path.write_bytes(path.read_bytes() + b"LIST" + struct.pack("<I", 16_000) + b"INFO" + bytes(15_996))
     assert read(path)[1].seconds == 1
@@ -131,8 +131,8 @@ def test_tags_after_a_wavs_sound_are_not_played(tmp_path):
 def test_samples_that_are_no_numbers_count_as_damage(tmp_path):
     samples = hiss(3)
     samples[RATE : RATE + 1600] = np.nan
-    heard, recording = read(save(tmp_path / "a.wav", samples, codec="pcm_f32le"))
-    assert np.isfinite(heard).all()
+    decoded, recording = read(save(tmp_path / "a.wav", samples, codec="pcm_f32le"))
+    assert np.isfinite(decoded).all()
     assert recording.damage() == [pytest.approx((1.0, 1.1), abs=0.0005)]
 
 
@@ -148,7 +148,7 @@ def test_more_than_24_hours_is_refused_without_decoding(tmp_path, name):
 
 
 @pytest.mark.parametrize("count", [7, 8, 9, 16])
-def test_every_one_of_many_channels_is_heard(tmp_path, count):
+def test_every_one_of_many_channels_is_kept(tmp_path, count):
     channels = np.zeros((RATE, count), "<i2")
     channels[:, -1] = 3000
     with wave.open(str(tmp_path / "a.wav"), "wb") as file:

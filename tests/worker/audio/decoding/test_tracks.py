@@ -22,7 +22,7 @@ def test_track_is_the_one_asked_for_or_in_the_language_or_the_default(tmp_path, 
         (seconds, unread) for seconds in (1, 1, 2, 3, 1)
     ]
     assert read(path, 3, "en") == (3, [])
-    with pytest.raises(FleetError, match="no sound track 4, only 3"):
+    with pytest.raises(FleetError, match="no audio track 4, only 3"):
         read(path, 4)
 
 
