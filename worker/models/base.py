@@ -1,4 +1,4 @@
-"""The two halves that every kind has, and what a kind is told when it loads."""
+"""The base classes of a kind's two halves, `Processor` and `Model`, and the context in which a kind loads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,14 +16,14 @@ from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.residency.faults import OutOfMemory
 
-Asked = TypeVar("Asked", bound=Request)
-Share = TypeVar("Share")
-Item = TypeVar("Item")
-Value = TypeVar("Value")
-Input = TypeVar("Input")
-Answer = TypeVar("Answer")
+RequestT = TypeVar("RequestT", bound=Request)
+PartT = TypeVar("PartT")
+ItemT = TypeVar("ItemT")
+ValueT = TypeVar("ValueT")
+InputT = TypeVar("InputT")
+AnswerT = TypeVar("AnswerT")
 
-#: Is told what a load is doing, and how far that has come if that is known.
+#: A callback for a load's progress. It takes the current activity, and the fraction done if that is known.
 Announce = Callable[[str, float | None], None]
 
 
@@ -38,7 +38,7 @@ class LoadContext:
     #: The engine to use, if the kind has any.
     engine: str | None
     threads: int
-    #: Where conversions are kept.
+    #: The folder in which converted models are cached.
     cache: Path
     announce: Announce
     #: `ResidencyManager.make_room` and `use_extra`, for this unit.
@@ -47,26 +47,28 @@ class LoadContext:
     #: The speaker cache: `Speakers.derive` for an enrolled voice, and `Speakers.cached` for a built-in one.
     derive: Callable[[Speaker, str, Extract], Arrays] = _no_speaker_cache
     cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
-    #: The units that a refusal may point to.
+    #: The fleet's units by name, so that an error can suggest one that supports the request.
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
-    #: Whether another engine can use the device too.
+    #: Whether the named engine can also run on this device.
     can_use: Callable[[str], bool] = lambda _: True
 
 
 @dataclass(frozen=True)
-class Output(Generic[Value]):
-    """What has been made of one item."""
+class Output(Generic[ValueT]):
+    """A processor's output for one item."""
 
-    value: Value
-    #: The share of the whole job that its part has done with this item.
+    #: The item's contribution to the result, which is saved so that a retry can resume after it.
+    value: ValueT
+    #: The fraction of the whole job that the item's part has done, up to and including this item.
     progress: float
-    #: What a client that streams the job gets now.
+    #: What is sent at once to a client that streams the job.
     streamed: Sequence[BaseModel] = ()
 
 
-class Processor(ABC, Generic[Asked, Share, Item, Value]):
+class Processor(ABC, Generic[RequestT, PartT, ItemT, ValueT]):
     """The half of a kind that runs in a job process. It has the tokenizer and the settings, but no weights.
 
+    A processor cuts a part into items, such as windows or sentences, and turns the model's answers into outputs.
     Several threads call it at once, each for a part of its own.
     """
 
@@ -75,22 +77,25 @@ class Processor(ABC, Generic[Asked, Share, Item, Value]):
 
     @abstractmethod
     def prepare(
-        self, request: Asked, part: Share, done: Sequence[Value]
-    ) -> Iterator[tuple[Item, Piece | None]]:
-        """Cut a part into items, after those that gave `done`. Each comes with its piece, if it needs the model."""
+        self, request: RequestT, part: PartT, done: Sequence[ValueT]
+    ) -> Iterator[tuple[ItemT, Piece | None]]:
+        """Cut a part into items, skipping those whose values an earlier attempt saved in `done`.
+
+        Each item comes with the piece to submit to the model, or with None if it doesn't need the model.
+        """
 
     @abstractmethod
-    def complete(self, item: Item, answer: Any) -> Output[Value]:
-        """Make an item's output from the model's answer, which is None for an item with no piece. Items go in order."""
+    def complete(self, item: ItemT, answer: Any) -> Output[ValueT]:
+        """Make an item's output from the model's answer, which is None if it had no piece. Items come in order."""
 
     @abstractmethod
-    def finalize(self, request: Asked, part: Share, values: Sequence[Value]) -> Result:
+    def finalize(self, request: RequestT, part: PartT, values: Sequence[ValueT]) -> Result:
         """Build a job's result from all its parts' values. `part` is the one that finished last."""
 
-    def dump(self, values: Sequence[Value]) -> list[Any]:
+    def dump(self, values: Sequence[ValueT]) -> list[Any]:
         return [self._adapter.dump_python(value, mode="json") for value in values]
 
-    def load(self, dumped: Sequence[Any]) -> list[Value]:
+    def load(self, dumped: Sequence[Any]) -> list[ValueT]:
         return list(map(self._adapter.validate_python, dumped))
 
     @cached_property
@@ -101,32 +106,33 @@ class Processor(ABC, Generic[Asked, Share, Item, Value]):
 AnyProcessor = Processor[Any, Any, Any, Any]
 
 
-class Model(ABC, Generic[Input, Answer]):
+class Model(ABC, Generic[InputT, AnswerT]):
     """The half of a kind that runs in the device process. It has the weights, and only one thread calls it."""
 
-    #: The most weight that `run` takes at once, and what a piece usually weighs.
+    #: The maximum total weight of the pieces in a batch. See `Piece.weight`.
     batch_size: int = 1
+    #: The weight of a typical piece, for estimating how many jobs fill a batch.
     piece_weight: int = 1
-    #: Whether a batch is padded to its longest piece. It then holds pieces of like weight, and not the next in order.
+    #: Whether a batch is padded to its longest piece. If so, the batcher groups pieces of similar weight.
     pads: bool = False
-    #: Whether `run` may last any time, so that no job is taken before the last has ended.
+    #: Whether `run` may take arbitrarily long, so that the worker takes only one job at a time.
     is_serial: bool = False
-    #: Whether `run` advances its inputs by one step, and answers with an `Interim` until one is done. It gets the same
-    #: objects at each step, and an input that is left out has left.
+    #: Whether `run` does one decode step, and answers with an `Interim` for each input that isn't finished. Each call
+    #: gets the same input objects again. An input that is missing from a call has left the batch.
     is_stepped: bool = False
 
     def __init__(self, new_processor: Callable[[], AnyProcessor]) -> None:
         """`new_processor` is pickled for each job process, so it must be a class or a `partial` of plain data."""
         self.new_processor = new_processor
-        #: For the parts that run on threads of the device process.
+        #: The processor for parts that run on threads of the device process.
         self.processor = new_processor()
 
     @abstractmethod
-    def run(self, inputs: Sequence[Input]) -> Sequence[Answer]:
-        """Run one batch on the device. Its inputs may come from several jobs, and from any engine's processor."""
+    def run(self, inputs: Sequence[InputT]) -> Sequence[AnswerT]:
+        """Run one batch on the device. Inputs may come from several jobs, and from another engine's processor."""
 
     def close(self) -> None:
-        """Free whatever dropping the model would not."""
+        """Free any resources that garbage collection of the model would not."""
 
 
 AnyModel = Model[Any, Any]

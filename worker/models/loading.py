@@ -11,14 +11,14 @@ from speechfleet.worker.models.runtime.hub import cached_commit
 
 
 def import_engine(settings: UnitSettings) -> None:
-    """Bring in a built-in kind's libraries, so that they don't count toward the first unit's size."""
-    # What is missing is reported by the load itself.
+    """Import a kind's libraries before its load, so that they don't count towards the first unit's size."""
+    # An import error is ignored here, since the load itself reports it.
     with suppress(Exception):
         _resolve(KINDS[settings.kind].model)
 
 
 def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
-    """Bring a unit's files to this machine without loading it."""
+    """Download a unit's files without loading it."""
     _resolve(KINDS[settings.kind].fetch)(settings, context)
 
 

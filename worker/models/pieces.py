@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 
 
 class Piece(NamedTuple):
-    """What a model takes in one step, such as a window of audio or a sentence."""
+    """An input that is submitted to a model, such as a window of audio or a sentence."""
 
     input: Any
-    #: What it takes of a batch's budget: one, or a recogniser's seconds of audio.
+    #: How much of `Model.batch_size` the piece uses: 1, or for a recogniser its seconds of audio.
     weight: int = 1
-    #: A listener waits for it, so it waits neither for a full batch nor for its job's next pieces.
+    #: Whether a listener is waiting for the piece. If so, it runs without waiting for a batch to fill.
     is_awaited: bool = False
 
 
 class Interim(NamedTuple):
-    """A stepped model's answer for a piece that needs more steps. `answer` is None while there is nothing new."""
+    """The answer for a piece that needs more decode steps. `answer` is None while there is no new output."""
 
     answer: Any
 
 
-#: Runs further pieces on the model, such as a second pass over a window, and waits for their answers.
+#: A function that submits extra pieces, such as a second pass over a window, and waits for their answers.
 RunModel = Callable[[Sequence[Piece]], list[Any]]

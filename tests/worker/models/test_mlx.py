@@ -26,10 +26,10 @@ def test_whisper_writes_the_tokens_of_torch_and_finds_its_language_and_words(tmp
     found, clip = {}, media.save(tmp_path / "clip.wav", media.sentence(media.FIRST))
     for name in ("torch", "mlx"):
         engine, vocabulary = (unit := load(TINY, engine=name)).engine, unit.processor.vocabulary
-        sounds = [media.sentence(media.FIRST)[:30_000], media.sentence(media.SECOND)]
-        windows = engine.encode(list(map(engine.features, sounds)), short=True)
-        attempts = engine.generate(windows, [vocabulary.prompt([5, 6], "en", translate=False)] * 2, 0)
-        found[name] = [each.tokens for each in attempts], transcribe(unit, clip, words=True)
+        clips = [media.sentence(media.FIRST)[:30_000], media.sentence(media.SECOND)]
+        windows = engine.encode(list(map(engine.features, clips)), short=True)
+        hypotheses = engine.generate(windows, [vocabulary.prompt([5, 6], "en", translate=False)] * 2, 0)
+        found[name] = [each.tokens for each in hypotheses], transcribe(unit, clip, words=True)
     (tokens, ours), (theirs, expected) = found["mlx"], found["torch"]
     assert (tokens, ours.text, ours.language) == (theirs, expected.text, "en")
     assert [each.start for each in timed(ours)] == pytest.approx(
@@ -41,11 +41,11 @@ def test_whisper_writes_the_tokens_of_torch_and_finds_its_language_and_words(tmp
 def test_parakeet_writes_the_tokens_of_torch_and_gives_all_its_memory_back(tmp_path):
     release_caches()
     before, found = mx.get_active_memory(), {}
-    # MLX's build for Linux takes ten seconds for each second of sound.
-    clip = media.save(tmp_path / "clip.wav", sound := media.sentence(media.FIRST)[:30_000])
+    # MLX's build for Linux takes ten seconds for each second of audio.
+    clip = media.save(tmp_path / "clip.wav", samples := media.sentence(media.FIRST)[:30_000])
     for name in ("torch", "mlx"):
         unit = load(REAL, "parakeet", engine=name)
-        (tokens,) = unit.engine.search(unit.engine.encode([sound]))
+        (tokens,) = unit.engine.search(unit.engine.encode([samples]))
         found[name] = [(each.id, each.frame, each.duration) for each in read_tokens(tokens)]
     result = transcribe(unit, clip, words=True, keywords=["weather"])
     assert (found["mlx"], result.language) == (found["torch"], "en")
@@ -58,14 +58,14 @@ def test_parakeet_writes_the_tokens_of_torch_and_gives_all_its_memory_back(tmp_p
 
 def test_half_precision_of_the_gpu_stays_near_float32(tmp_path, monkeypatch):
     tiny_parakeet(tmp_path)
-    sound = media.sentence(media.FIRST)[:12_000]
+    samples = media.sentence(media.FIRST)[:12_000]
 
     def encoded():
         engine = load(TINY, engine="mlx").engine
-        (heard,) = engine.encode([engine.features(sound)], short=True)
-        logits = engine._batch([heard]).step([[engine._vocabulary.start]])
+        (window,) = engine.encode([engine.features(samples)], short=True)
+        logits = engine._batch([window]).decode_step([[engine._vocabulary.start]])
         return logits, *load(tmp_path, "parakeet", cache=tmp_path / "cache", engine="mlx").engine.encode(
-            [sound]
+            [samples]
         )
 
     exact = encoded()

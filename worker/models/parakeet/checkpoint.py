@@ -13,13 +13,15 @@ from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.runtime.weights import SavedModel
 
 Activation = Literal["relu", "silu", "swish", "gelu", "tanh"]
-#: Added to a band's power before its logarithm, and to its deviation before the division by it.
-LOG_GUARD, DEVIATION_GUARD = 2.0**-24, 1e-5
+#: Added to a mel band's power before taking its logarithm.
+LOG_GUARD = 2.0**-24
+#: Added to a mel band's standard deviation before dividing by it.
+DEVIATION_GUARD = 1e-5
 BATCH_NORM_GUARD = 1e-5
 
 
 class EncoderShape(BaseModel):
-    """The defaults here and below are transformers', which may leave them out of a file."""
+    """The encoder's config. This module's defaults are those of transformers, which may omit them when it saves."""
 
     hidden_size: int = 1024
     num_hidden_layers: int = 24
@@ -36,30 +38,30 @@ class EncoderShape(BaseModel):
 
     @property
     def convolutions(self) -> int:
-        """Those of the subsampling that have a stride."""
+        """The number of strided convolutions in the subsampling."""
         return int(math.log2(self.subsampling_factor))
 
     @property
     def stride(self) -> int:
-        """The spectrogram's frames in one of the encoder's."""
+        """The number of spectrogram frames in one encoder frame."""
         return int(self.subsampling_conv_stride**self.convolutions)
 
 
 class Shape(BaseModel):
     encoder: EncoderShape = Field(default=EncoderShape(), alias="encoder_config")
-    #: The blank is among them.
+    #: The number of tokens, including the blank.
     vocab_size: int = 8193
     blank_token_id: int = 8192
     decoder_hidden_size: int = 640
     num_decoder_layers: int = 2
     hidden_act: Activation = "relu"
-    #: The frames that the search may move on by.
+    #: The durations that the model can predict, as the number of frames to advance by.
     durations: list[int] = [0, 1, 2, 3, 4]
     max_symbols_per_step: int = 10
 
     @property
     def state_size(self) -> int:
-        """Each of the LSTM's layers has an output and a cell, side by side in that order."""
+        """The length of the LSTM's flat state: each layer's hidden state, followed by its cell state."""
         return 2 * self.num_decoder_layers * self.decoder_hidden_size
 
 
@@ -74,7 +76,8 @@ class FeatureShape(BaseModel):
 class Checkpoint(SavedModel):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        if (config := self.json("config.json")).get("model_type") != "parakeet_tdt":
+        config = self.json("config.json")
+        if config.get("model_type") != "parakeet_tdt":
             raise FleetError(
                 "load_failed",
                 f"{folder} is not a Parakeet TDT model as transformers saves it. "
@@ -92,16 +95,15 @@ class Checkpoint(SavedModel):
         return self.features.hop_length * self.shape.encoder.stride / RATE
 
     def frames_in(self, samples: int) -> int:
-        """The encoder's, for a window of this many samples."""
+        """The number of encoder frames for a window of this many samples."""
         return math.ceil(samples // self.features.hop_length / self.shape.encoder.stride)
 
     def mel_filters(self) -> Samples:
-        """Bands by frequencies."""
+        """The mel filterbank, as [bands, frequencies]."""
         return mel_filters(self.shape.encoder.num_mel_bins, self.features.n_fft)
 
     def taper(self) -> Samples:
-        """A Hann window, in the middle of a transform's samples."""
+        """A Hann window, centred and padded with zeros to the FFT's length."""
         spare = self.features.n_fft - self.features.win_length
-        return np.pad(np.hanning(self.features.win_length), (spare // 2, spare - spare // 2)).astype(
-            np.float32
-        )
+        hann = np.hanning(self.features.win_length)
+        return np.pad(hann, (spare // 2, spare - spare // 2)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""What the `parakeet` kind asks of the library that does its arithmetic."""
+"""The interface of the `parakeet` kind's engines, and the data that goes into and out of its model."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,28 +8,28 @@ from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
 
-#: An engine's own array, with a row for each of a window's frames.
+#: A window's encoder output, in the engine's own array type, with a row for each frame.
 Encoded = Any
 
 
 class Token(NamedTuple):
     id: int
-    #: The encoder's frame at which it was written, and the frames that the model says it lasts.
+    #: The encoder frame at which the token was emitted, and its predicted duration in frames.
     frame: int
     duration: int
     probability: float
 
 
-#: A window's tokens, with a column for each field of `Token`.
+#: A window's tokens as one array, which pickles cheaply: a row for each token, and a column for each field.
 Tokens = NDArray[np.float64]
 
 
-class Query(NamedTuple):
-    """A window for the model."""
+class ParakeetInput(NamedTuple):
+    """The model's input for one window."""
 
     samples: Samples
     keywords: tuple[str, ...] = ()
-    #: If it is given, the model may write no alphabet that this language lacks.
+    #: If a language is given, tokens in alphabets that it doesn't use are banned.
     language: str | None = None
 
 
@@ -38,23 +38,25 @@ def pack_tokens(tokens: Sequence[Token]) -> Tokens:
 
 
 def read_tokens(tokens: Tokens) -> list[Token]:
-    return list(map(Token, *tokens[:, :3].T.astype(int).tolist(), tokens[:, 3].tolist()))
+    ids, frames, durations = tokens[:, :3].T.astype(int).tolist()
+    return list(map(Token, ids, frames, durations, tokens[:, 3].tolist()))
 
 
 class Engine(Protocol):
-    #: The most audio that a batch has memory for.
+    #: The maximum seconds of audio in a batch, as memory allows.
     batch_seconds: int
 
     def encode(self, windows: Sequence[Samples]) -> list[Encoded]:
-        """From sound to what the joint network reads. No window changes another's result."""
+        """Run the encoder and its projection for the joint network. No window affects another's output."""
 
     def search(self, windows: Sequence[Encoded]) -> list[Tokens]:
-        """Greedily, and all windows together."""
+        """Decode all windows together, greedily."""
 
-    def step(
+    def decode_step(
         self, frames: Sequence[Encoded], tokens: Sequence[int], states: Samples
     ) -> tuple[Samples, Samples]:
-        """For a search that the kind steers. Each row has a frame, its last token, and the LSTM's state before that.
+        """Run one decode step, for a search outside the engine such as the keyword search.
 
-        Gives the logits of the tokens and then of the durations, and the state after the last token.
+        Each row has an encoder frame, its last token, and the LSTM's state before that token. Returns the logits
+        (tokens first, then durations) and the state after that token.
         """

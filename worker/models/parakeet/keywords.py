@@ -1,7 +1,8 @@
-"""A search that favours keywords.
+"""A beam search that favours keywords.
 
-It follows the greedy path, and forks where a likely enough token would go on to spell a keyword. A fork lives only
-while it does so, and earns its bonus only for the whole word. So where no keyword wins, the text is the greedy one.
+The search follows the greedy path, and forks where a likely enough token would go on to spell a keyword. A fork lives
+only while it does so, and earns its bonus only for the whole word. So where no keyword wins, the text is the greedy
+one.
 """
 
 import math
@@ -16,37 +17,44 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Shape
 from speechfleet.worker.models.parakeet.engine import Encoded, Engine, Token, Tokens, pack_tokens
 
-#: A keyword's bonus in log probability, for each character and at most. A short one is easily heard by mistake.
+#: A keyword's bonus in log probability grows with each character up to a maximum, since short ones match by accident.
 _CHARACTER_BONUS, _MAX_BONUS = 0.75, 10.0
-#: Those are for the longest list. A list of a tenth its length makes each word likelier, and adds this share.
-_SHORTER_LIST_SHARE = 0.25
-_MAX_FORKS, _MAX_PATHS = 32, 8
+#: The bonuses apply to a list of `MAX_KEYWORDS`. They grow by this fraction for each tenfold shorter list, in which
+#: each keyword is more likely to be spoken.
+_SHORT_LIST_GAIN = 0.25
+#: The number of top tokens that a path tries in one decode step.
+_MAX_FORKS = 32
+#: The beam's width.
+_MAX_PATHS = 8
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class TrieNode:
     """A node in the trie of the keywords' characters. Each keyword begins with a space."""
 
-    #: What a keyword that ends here earns. The root has the most that any can.
+    #: The bonus of a keyword that ends at this node. The root holds the maximum bonus.
     bonus: float
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "TrieNode"] = field(default_factory=dict)
     is_keyword: bool = False
 
-    def follow(self, text: str) -> "Node | None":
-        node: Node | None = self
+    def follow(self, text: str) -> "TrieNode | None":
+        node = self
         for character in text:
-            node = node and node.children.get(character)
+            child = node.children.get(character)
+            if child is None:
+                return None
+            node = child
         return node
 
 
-def keyword_tree(keywords: Sequence[str]) -> Node:
-    strength = 1 + _SHORTER_LIST_SHARE * math.log10(MAX_KEYWORDS / max(1, len(keywords)))
-    root = Node(strength * _MAX_BONUS)
+def keyword_trie(keywords: Sequence[str]) -> TrieNode:
+    strength = 1 + _SHORT_LIST_GAIN * math.log10(MAX_KEYWORDS / max(1, len(keywords)))
+    root = TrieNode(strength * _MAX_BONUS)
     for keyword in keywords:
         node = root
         for count, character in enumerate(f" {keyword.lower()}"):
             if character not in node.children:
-                node.children[character] = Node(min(root.bonus, strength * _CHARACTER_BONUS * count))
+                node.children[character] = TrieNode(min(root.bonus, strength * _CHARACTER_BONUS * count))
             node = node.children[character]
         node.is_keyword = True
     return root
@@ -59,97 +67,119 @@ class _Path:
     tokens: tuple[Token, ...] = ()
     score: float = 0
     frame: int = 0
-    #: The tokens written at this frame so far.
+    #: The number of tokens emitted at this frame so far.
     symbols: int = 0
-    #: The keywords that the end of its text begins to spell.
-    matches: tuple[Node, ...] = ()
-    #: It has left the greedy path, and must finish one of those.
-    is_bound: bool = False
+    #: The trie nodes of the keywords that the end of the path's text begins to spell.
+    matches: tuple[TrieNode, ...] = ()
+    #: Whether the path has left the greedy one, and so survives only by finishing one of its `matches`.
+    needs_keyword: bool = False
 
     @property
     def earned(self) -> float:
-        """Its bonus if the word ends here."""
+        """The path's bonus if its current word ends here."""
         return max((node.bonus for node in self.matches if node.is_keyword), default=0)
 
 
 class KeywordSearch:
     def __init__(self, engine: Engine, shape: Shape, texts: Sequence[str]) -> None:
-        self._engine, self._shape, self._texts = engine, shape, texts
+        self._engine = engine
+        self._shape = shape
+        self._texts = texts
 
     def __call__(
-        self, windows: Sequence[Encoded], trees: Sequence[Node], bans: Sequence[NDArray[np.bool_]] = ()
+        self, windows: Sequence[Encoded], tries: Sequence[TrieNode], bans: Sequence[NDArray[np.bool_]] = ()
     ) -> list[Tokens]:
-        """`bans` has, for each window, the tokens that it may not write."""
+        """Decode each window with its own keyword trie. `bans` has a mask of banned tokens for each window."""
         shape = self._shape
         beams = [[_Path(np.zeros(shape.state_size, np.float32))] for _ in windows]
-        # The paths that are furthest behind move, so that rivals have heard about the same sound.
-        while moving := [
-            (row, path)
-            for row, beam in enumerate(beams)
-            if (frame := min(each.frame for each in beam)) < len(windows[row])
-            for path in beam
-            if path.frame == frame
-        ]:
-            logits, states = self._engine.step(
+        while moving := _earliest_paths(beams, windows):
+            logits, states = self._engine.decode_step(
                 [windows[row][path.frame] for row, path in moving],
                 [path.tokens[-1].id if path.tokens else shape.blank_token_id for _, path in moving],
                 np.array([path.state for _, path in moving]),
             )
-            for (row, path), own, state in zip(moving, logits, states, strict=True):
+            for (row, path), row_logits, state in zip(moving, logits, states, strict=True):
                 if bans:
-                    own[: shape.vocab_size][bans[row]] = -np.inf
+                    row_logits[: shape.vocab_size][bans[row]] = -np.inf
                 beams[row] = [each for each in beams[row] if each is not path]
-                beams[row] += self._extend(path, own, state, trees[row])
+                beams[row] += self._extend(path, row_logits, state, tries[row])
             for row in {row for row, _ in moving}:
-                beams[row] = _prune(beams[row], trees[row].bonus)
-        ended = ([path for path in beam if path.earned or not path.is_bound] for beam in beams)
-        return [pack_tokens(max(beam, key=lambda path: path.score + path.earned).tokens) for beam in ended]
+                beams[row] = _prune(beams[row], tries[row].bonus)
+        found = []
+        for beam in beams:
+            ended = [path for path in beam if path.earned or not path.needs_keyword]
+            best = max(ended, key=lambda path: path.score + path.earned)
+            found.append(pack_tokens(best.tokens))
+        return found
 
-    def _extend(self, path: _Path, logits: Samples, state: Samples, root: Node) -> Iterator[_Path]:
+    def _extend(self, path: _Path, logits: Samples, state: Samples, root: TrieNode) -> Iterator[_Path]:
+        """Yield the path's continuations: by the best token, and by each likely token that spells on a keyword."""
         shape = self._shape
-        scores, move = logits[: shape.vocab_size], shape.durations[int(logits[shape.vocab_size :].argmax())]
+        scores = logits[: shape.vocab_size]
+        duration = shape.durations[int(logits[shape.vocab_size :].argmax())]
         best = int(scores.argmax())
         near = np.flatnonzero(scores > scores[best] - root.bonus)
         near = near[np.argsort(-scores[near], kind="stable")[:_MAX_FORKS]]
-        logs = scores - scores[best] - np.log(np.exp(scores - scores[best]).sum())
+        log_probabilities = scores - scores[best] - np.log(np.exp(scores - scores[best]).sum())
         for token in near.tolist():
-            score, is_fork = path.score + float(logs[token]), token != best
+            score = path.score + float(log_probabilities[token])
+            is_fork = token != best
             if token == shape.blank_token_id:
-                if not is_fork or (path.is_bound and not path.earned):
-                    yield replace(path, score=score, frame=path.frame + max(1, move), symbols=0)
+                if not is_fork or (path.needs_keyword and not path.earned):
+                    yield replace(path, score=score, frame=path.frame + max(1, duration), symbols=0)
                 continue
             text = self._texts[token]
-            going_on = tuple(node for each in path.matches if text and (node := each.follow(text)))
-            begun = (node,) if text and (node := root.follow(text)) else ()
+            continued = _follow_all(path.matches, text)
+            begun = _follow_all([root], text)
             earned = 0 if text[:1].isalnum() else path.earned
-            is_bound = path.is_bound and not earned
-            matches = going_on if is_bound else going_on + begun
-            if (is_bound or is_fork) and not matches:
+            needs_keyword = path.needs_keyword and not earned
+            matches = continued if needs_keyword else continued + begun
+            if (needs_keyword or is_fork) and not matches:
                 continue
-            step = max(move, path.symbols + 1 >= shape.max_symbols_per_step)
-            written = Token(token, path.frame, move, float(np.exp(logs[token])))
-            symbols = 0 if step else path.symbols + 1
+            advance = max(duration, path.symbols + 1 >= shape.max_symbols_per_step)
+            emitted = Token(token, path.frame, duration, float(np.exp(log_probabilities[token])))
+            symbols = 0 if advance else path.symbols + 1
             yield _Path(
                 state,
-                (*path.tokens, written),
-                score + earned,
-                path.frame + step,
-                symbols,
-                matches,
-                is_bound or is_fork,
+                tokens=(*path.tokens, emitted),
+                score=score + earned,
+                frame=path.frame + advance,
+                symbols=symbols,
+                matches=matches,
+                needs_keyword=needs_keyword or is_fork,
             )
+
+
+def _follow_all(nodes: Sequence[TrieNode], text: str) -> tuple[TrieNode, ...]:
+    """The nodes that `text` leads to from any of `nodes`. A token with no text leads nowhere."""
+    if not text:
+        return ()
+    followed = (node.follow(text) for node in nodes)
+    return tuple(node for node in followed if node)
+
+
+def _earliest_paths(beams: Sequence[Sequence[_Path]], windows: Sequence[Encoded]) -> list[tuple[int, _Path]]:
+    """The paths at the earliest frame of each unfinished beam, with the beam's row.
+
+    The other paths wait, so that paths whose scores are compared have covered about the same audio.
+    """
+    earliest: list[tuple[int, _Path]] = []
+    for row, beam in enumerate(beams):
+        frame = min(path.frame for path in beam)
+        if frame < len(windows[row]):
+            earliest += [(row, path) for path in beam if path.frame == frame]
+    return earliest
 
 
 def _prune(beam: Sequence[_Path], max_bonus: float) -> list[_Path]:
-    """The best path that needs no keyword always stays. Of paths that have come together again, the best does."""
-    leader = max((path for path in beam if not path.is_bound), key=lambda path: path.score)
+    """Cut the beam to its width. The best path that needs no keyword always stays, and converged paths merge."""
+    leader = max((path for path in beam if not path.needs_keyword), key=lambda path: path.score)
     kept: dict[object, _Path] = {}
-    for path in [
-        leader,
-        *sorted(beam, key=lambda path: -path.score - max((each.bonus for each in path.matches), default=0)),
-    ]:
+    ranked = sorted(
+        beam, key=lambda path: -path.score - max((each.bonus for each in path.matches), default=0)
+    )
+    for path in [leader, *ranked]:
         if len(kept) < _MAX_PATHS and path.score > leader.score - max_bonus:
-            kept.setdefault(
-                (path.frame, path.is_bound, path.matches, *(each.id for each in path.tokens[-2:])), path
-            )
+            key = (path.frame, path.needs_keyword, path.matches, *(token.id for token in path.tokens[-2:]))
+            kept.setdefault(key, path)
     return list(kept.values())

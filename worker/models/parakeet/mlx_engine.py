@@ -19,10 +19,11 @@ from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
 from speechfleet.worker.models.runtime.mlx_weights import load_weights, mlx_device, to_numpy
 from speechfleet.worker.models.runtime.weights import Weights
 
-_BATCH_SECONDS, _MAX_FRAMES = 480, 1024
+_BATCH_SECONDS = 480
+_MAX_FRAMES = 1024
 _ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu, "swish": nn.silu, "gelu": nn.gelu, "tanh": mx.tanh}
-#: The conformer's names, and transformers' for the same.
-_NAMES = {
+#: Maps parakeet-mlx's weight names to those of transformers.
+_WEIGHT_NAMES = {
     "pre_encode.conv": "subsampling.layers",
     "pre_encode.out": "subsampling.linear",
     "batch_norm": "norm",
@@ -38,7 +39,8 @@ class MlxEngine(HostSearchEngine):
 
     def __init__(self, checkpoint: Checkpoint, cache: Path, device: str) -> None:
         super().__init__(checkpoint)
-        self._device, self._precision = mlx_device(device), precision_on(device)
+        self._device = mlx_device(device)
+        self._precision = precision_on(device)
         self._filters = checkpoint.mel_filters().T * checkpoint.features.n_fft**2
         with mx.stream(self._device):
             self._encoder = Conformer(_arguments(checkpoint)).eval()
@@ -48,7 +50,7 @@ class MlxEngine(HostSearchEngine):
         self._weights = weights
 
     def encode(self, windows: Sequence[Samples]) -> list[Samples]:
-        # Each on its own, since the conformer masks no padding.
+        # Windows are encoded one by one, since parakeet-mlx's conformer doesn't mask padding.
         with mx.stream(self._device):
             return list(map(self._encode, windows))
 
@@ -59,9 +61,11 @@ class MlxEngine(HostSearchEngine):
         return to_numpy(self._linear("encoder_projector", encoded[0].astype(mx.float32)))
 
     def _predict(self, tokens: ArrayLike, states: Samples) -> tuple[Samples, Samples]:
-        weights, layers = self._weights, self._shape.num_decoder_layers
+        weights = self._weights
+        layers = self._shape.num_decoder_layers
         with mx.stream(self._device):
-            before, after = mx.split(mx.array(states), 2 * layers, axis=1), []
+            before = mx.split(mx.array(states), 2 * layers, axis=1)
+            after = []
             x = weights["decoder.embedding.weight"][mx.array(np.asarray(tokens))]
             for layer in range(layers):
                 gates = sum(
@@ -72,9 +76,11 @@ class MlxEngine(HostSearchEngine):
                     )
                     for side, each in (("ih", x), ("hh", before[2 * layer]))
                 )
-                admit, forget, update, emit = mx.split(gates, 4, axis=1)
-                cell = mx.sigmoid(forget) * before[2 * layer + 1] + mx.sigmoid(admit) * mx.tanh(update)
-                after += [x := mx.sigmoid(emit) * mx.tanh(cell), cell]
+                input_gate, forget_gate, candidate, output_gate = mx.split(gates, 4, axis=1)
+                kept = mx.sigmoid(forget_gate) * before[2 * layer + 1]
+                cell = kept + mx.sigmoid(input_gate) * mx.tanh(candidate)
+                x = mx.sigmoid(output_gate) * mx.tanh(cell)
+                after += [x, cell]
             both = to_numpy(mx.concatenate([*after, self._linear("decoder.decoder_projector", x)], axis=1))
         return both[:, : self._shape.state_size], both[:, self._shape.state_size :]
 
@@ -86,12 +92,17 @@ class MlxEngine(HostSearchEngine):
         return mx.addmm(self._weights[f"{name}.bias"], x, self._weights[f"{name}.weight"].T)
 
     def _read(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Weights, Any]]:
-        """The search is a small share of the work, and stays in float32."""
+        """Yield the weights to convert.
+
+        Only the encoder gets lower precision, since the search is little of the work.
+        """
         checkpoint = self._checkpoint
         for name, shape in shapes.items():
-            own = "encoder." + re.sub("|".join(_NAMES), lambda found: _NAMES[found[0]], name)
-            is_absent = own not in checkpoint and name.endswith(".bias")
-            values = np.zeros(shape, np.float32) if is_absent else checkpoint[own]
+            saved_name = "encoder." + re.sub(
+                "|".join(_WEIGHT_NAMES), lambda found: _WEIGHT_NAMES[found[0]], name
+            )
+            is_absent = saved_name not in checkpoint and name.endswith(".bias")
+            values = np.zeros(shape, np.float32) if is_absent else checkpoint[saved_name]
             # MLX's convolutions have the channels last.
             yield name, np.moveaxis(values, 1, -1) if values.ndim > 2 else values, self._precision
         for name in checkpoint.names():
@@ -100,7 +111,7 @@ class MlxEngine(HostSearchEngine):
 
 
 def precision_on(device: str) -> Any:
-    """The activations are too large for float16."""
+    """bfloat16 on the GPU, since Parakeet's activations overflow float16."""
     return mx.float32 if device == "cpu" else mx.bfloat16
 
 

@@ -9,18 +9,19 @@ import numpy as np
 from speechfleet.contract.kinds import ParakeetSettings
 from speechfleet.worker.models.base import LoadContext, Model
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import Engine, Query, Tokens
-from speechfleet.worker.models.parakeet.keywords import KeywordSearch, keyword_tree
+from speechfleet.worker.models.parakeet.engine import Engine, ParakeetInput, Tokens
+from speechfleet.worker.models.parakeet.keywords import KeywordSearch, keyword_trie
 from speechfleet.worker.models.parakeet.processor import ParakeetProcessor
-from speechfleet.worker.models.parakeet.second_pass import Sound
+from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.runtime.hub import fetch_model
 from speechfleet.worker.residency.probes import trim_heap
 
+#: The minimum time between two trims of the heap.
 _TRIM_SECONDS = 2
-_KEPT_KEYWORD_LISTS = 8
+_MAX_CACHED_TRIES = 8
 
 
-class ParakeetModel(Model[Query, Tokens]):
+class ParakeetModel(Model[ParakeetInput, Tokens]):
     processor: ParakeetProcessor
     piece_weight = 20
     pads = True
@@ -31,31 +32,32 @@ class ParakeetModel(Model[Query, Tokens]):
         super().__init__(partial(ParakeetProcessor, settings, checkpoint.folder, context.fleet))
         self._vocabulary = self.processor.vocabulary
         self.engine = _open_engine(checkpoint, settings, context)
-        self._favour_keywords = KeywordSearch(self.engine, checkpoint.shape, self._vocabulary.texts)
-        self._tree_of = lru_cache(_KEPT_KEYWORD_LISTS)(keyword_tree)
-        self.batch_size, self._trimmed_at = self.engine.batch_seconds, time.monotonic()
-        # A missing library or a full device shows only when the model runs.
-        self.run([Sound.of(np.zeros(1, np.float32)).query])
+        self._keyword_search = KeywordSearch(self.engine, checkpoint.shape, self._vocabulary.texts)
+        self._trie_of = lru_cache(_MAX_CACHED_TRIES)(keyword_trie)
+        self.batch_size = self.engine.batch_seconds
+        self._trimmed_at = time.monotonic()
+        # Run once now, since a missing library or out-of-memory shows only when the model runs.
+        self.run([PreparedWindow.of(np.zeros(1, np.float32)).model_input])
 
-    def run(self, inputs: Sequence[Query]) -> list[Tokens]:
-        # Each batch has other shapes, so over a long recording the heap would creep up.
+    def run(self, inputs: Sequence[ParakeetInput]) -> list[Tokens]:
+        # Batches differ in shape, so without trimming the heap would keep growing over a long recording.
         if time.monotonic() > self._trimmed_at + _TRIM_SECONDS:
             trim_heap()
             self._trimmed_at = time.monotonic()
-        encoded = self.engine.encode([query.samples for query in inputs])
-        plain = [window for window, query in zip(encoded, inputs, strict=True) if not query.keywords]
-        steered = [window for window, query in zip(encoded, inputs, strict=True) if query.keywords]
-        trees = [self._tree_of(query.keywords) for query in inputs if query.keywords]
+        encoded = self.engine.encode([each.samples for each in inputs])
+        plain = [window for window, each in zip(encoded, inputs, strict=True) if not each.keywords]
+        with_keywords = [window for window, each in zip(encoded, inputs, strict=True) if each.keywords]
+        tries = [self._trie_of(each.keywords) for each in inputs if each.keywords]
         greedy = iter(self.engine.search(plain) if plain else ())
-        favoured = iter(self._favour_keywords(steered, trees))
-        found = [next(favoured if query.keywords else greedy) for query in inputs]
-        # Few windows write a foreign token, so only those go through the slower search that can forbid one.
-        for row, query in enumerate(inputs):
-            banned = self._vocabulary.foreign_to(query.language) if query.language else None
+        favoured = iter(self._keyword_search(with_keywords, tries))
+        found = [next(favoured if each.keywords else greedy) for each in inputs]
+        # Few windows get a token in a foreign alphabet, so only those are redone by the slower search that can ban
+        # tokens.
+        for row, each in enumerate(inputs):
+            banned = self._vocabulary.foreign_to(each.language) if each.language else None
             if banned is not None and banned[found[row][:, 0].astype(int)].any():
-                (found[row],) = self._favour_keywords(
-                    [encoded[row]], [self._tree_of(query.keywords)], [banned]
-                )
+                trie = self._trie_of(each.keywords)
+                (found[row],) = self._keyword_search([encoded[row]], [trie], [banned])
         return found
 
 

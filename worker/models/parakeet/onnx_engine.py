@@ -19,11 +19,12 @@ from speechfleet.worker.models.runtime.onnx_sessions import SharedSession, open_
 
 #: Raise this when the graphs change, so that cached conversions are made again.
 _GRAPH_VERSION = 1
-#: The audio in a batch, for each of up to eight threads.
-_THREAD_SECONDS = 120
+#: A batch has this many seconds of audio for each thread, counting up to eight threads.
+_BATCH_SECONDS_PER_THREAD = 120
 #: Short windows are encoded together up to this many frames, so that the weights are read once for them all.
-_GROUP_FRAMES, _GROUP_PADDING = 400, 0.03
-#: The subsampling goes in runs that stay in the processor's cache.
+_GROUP_FRAMES = 400
+_MAX_PADDING_FRACTION = 0.03
+#: The subsampling runs in chunks of about this many activations, so that they stay in the CPU's cache.
 _SUBSAMPLING_VALUES = 2**20
 
 
@@ -52,17 +53,16 @@ class OnnxEngine(HostSearchEngine):
         self._predictor = open_own_session(folder / "predictor.onnx", min(4, threads), spins=False)
         self._joint = open_own_session(folder / "joint.onnx", min(4, threads), spins=False)
         self._threads = threads
-        self.batch_seconds = min(8, threads) * _THREAD_SECONDS
+        self.batch_seconds = min(8, threads) * _BATCH_SECONDS_PER_THREAD
 
     def encode(self, windows: Sequence[Samples]) -> list[Samples]:
-        # A group for each core is faster than all cores on one, and the largest go first so that all end together.
+        # A group on each core is faster than all cores on one group. The largest go first, so that cores end together.
         with ThreadPoolExecutor(self._threads) as pool:
             frames = list(pool.map(self._subsample, windows))
             lengths = list(map(len, frames))
-            room = min(_GROUP_FRAMES, sum(lengths) // self._threads)
-            groups = sorted(
-                like_lengths(lengths, room, _GROUP_PADDING), key=lambda each: -len(each) * lengths[each[0]]
-            )
+            max_frames = min(_GROUP_FRAMES, sum(lengths) // self._threads)
+            groups = list(like_lengths(lengths, max_frames, _MAX_PADDING_FRACTION))
+            groups.sort(key=lambda group: -len(group) * lengths[group[0]])
             results = pool.map(self._encode, ([frames[index] for index in group] for group in groups))
             encoded = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))
         return [encoded[index] for index in range(len(windows))]
@@ -79,22 +79,26 @@ class OnnxEngine(HostSearchEngine):
         """Encode a group of windows, of which the first is the longest."""
         frames = np.zeros((len(group), *group[0].shape), np.float32)
         mask = np.zeros(frames.shape[:2], np.int32)
-        for row, own in enumerate(group):
-            frames[row, : len(own)], mask[row, : len(own)] = own, 1
+        for row, window in enumerate(group):
+            frames[row, : len(window)] = window
+            mask[row, : len(window)] = 1
         (encoded,) = self._encoder.run({"frames": frames, "mask": mask})
-        return [rows[: len(own)] for rows, own in zip(np.split(encoded, len(group)), group, strict=True)]
+        return [
+            rows[: len(window)] for rows, window in zip(np.split(encoded, len(group)), group, strict=True)
+        ]
 
     def _subsample(self, samples: Samples) -> Samples:
         shape = self._shape.encoder
         (features,) = self._features.run(None, {"power": self._power(samples)})
-        # Each run also takes the frames on either side that its convolutions reach.
-        stride, reach = shape.stride, shape.subsampling_conv_kernel_size // 2
-        step = max(
-            16, 4 * _SUBSAMPLING_VALUES // (shape.subsampling_conv_channels * shape.num_mel_bins * stride)
-        )
-        runs = []
-        for start in range(0, math.ceil(len(features) / stride), step):
+        stride = shape.stride
+        # A chunk also reads the frames on either side that its convolutions reach.
+        reach = shape.subsampling_conv_kernel_size // 2
+        frame_values = shape.subsampling_conv_channels * shape.num_mel_bins * stride
+        chunk_frames = max(16, 4 * _SUBSAMPLING_VALUES // frame_values)
+        chunks = []
+        for start in range(0, math.ceil(len(features) / stride), chunk_frames):
             first = max(0, start - reach)
-            run = features[first * stride : (start + step + reach) * stride]
-            runs.append(self._subsampling.run(None, {"features": run[None, None]})[0][start - first :][:step])
-        return np.concatenate(runs)
+            chunk = features[first * stride : (start + chunk_frames + reach) * stride]
+            (subsampled,) = self._subsampling.run(None, {"features": chunk[None, None]})
+            chunks.append(subsampled[start - first :][:chunk_frames])
+        return np.concatenate(chunks)

@@ -16,31 +16,28 @@ from speechfleet.worker.models.parakeet.checkpoint import (
     Activation,
     Checkpoint,
 )
-from speechfleet.worker.models.runtime.onnx_builder import Graph, Rows
+from speechfleet.worker.models.runtime.onnx_builder import Graph, QuantisedRows
 from speechfleet.worker.models.runtime.weights import Weights
 
-#: SiLU and GELU give nothing below this, so their int8 rows need little room for negative values.
-_DEPTH, _ZERO = 0.28, 16
+#: SiLU and GELU never go below minus this depth, so a low zero point leaves them enough negative range.
+_ACTIVATION_DEPTH, _ACTIVATION_ZERO = 0.28, 16
+#: The mel filterbank is applied to this many bands at a time.
 _GROUP_BANDS = 32
 _HALF = np.float32(0.5)
 
 
-class _Parakeet(Graph):
+class _ParakeetGraph(Graph):
     def __init__(self, checkpoint: Checkpoint, weight_limit: int) -> None:
         super().__init__(weight_limit)
         self.weights = checkpoint
-
-    def layer(self, name: str) -> tuple[Weights, Weights]:
-        weight = self.weights[f"{name}.weight"]
-        has_bias = f"{name}.bias" in self.weights
-        return weight, self.weights[f"{name}.bias"] if has_bias else np.zeros(len(weight), np.float32)
+        self.layer = checkpoint.layer
 
     def matrix(self, name: str) -> tuple[Weights, Weights]:
-        """A linear layer, or a convolution that is one."""
+        """The weight matrix and bias of a linear layer or a pointwise convolution."""
         weight, bias = self.layer(name)
         return weight.reshape(len(weight), -1), bias
 
-    def project(self, rows: Rows, weight: Weights, bias: Weights) -> str:
+    def project(self, rows: QuantisedRows, weight: Weights, bias: Weights) -> str:
         return self.linear(rows, weight, bias if bias.any() else None)
 
     def activate(self, x: str, name: Activation) -> str:
@@ -48,18 +45,23 @@ class _Parakeet(Graph):
             return self("QuickGelu", x, alpha=1.0)
         return self({"relu": "Relu", "gelu": "FastGelu", "tanh": "Tanh"}[name], x)
 
-    def activated_rows(self, x: str, name: Activation) -> Rows:
+    def activated_rows(self, x: str, name: Activation) -> QuantisedRows:
         x = self.activate(x, name)
-        return self.rows(x) if name == "tanh" else self.rectified_rows(x, _DEPTH, _ZERO)
+        return (
+            self.quantise_rows(x)
+            if name == "tanh"
+            else self.quantise_rectified(x, _ACTIVATION_DEPTH, _ACTIVATION_ZERO)
+        )
 
 
-class _Encoder(_Parakeet):
-    """Between layers, all windows' frames are the rows of one matrix."""
+class _EncoderGraph(_ParakeetGraph):
+    """The conformer's graph. Between layers, all windows' frames are the rows of one matrix."""
 
     def __init__(self, checkpoint: Checkpoint, weight_limit: int, max_frames: int) -> None:
         super().__init__(checkpoint, weight_limit)
         self.shape = shape = checkpoint.shape.encoder
-        self.width, self.heads = shape.hidden_size, shape.num_attention_heads
+        self.width = shape.hidden_size
+        self.heads = shape.num_attention_heads
         self.frames = self.input("frames", 3)
         self.mask = self.input("mask", 2, TensorProto.INT32)
         self.kept = self("Reshape", self("Cast", self.mask, to=TensorProto.FLOAT), [-1, 1])
@@ -70,7 +72,8 @@ class _Encoder(_Parakeet):
         self.as_image = self("Concat", windows, [1], count, [-1], axis=0)
         self.shifted = self("Concat", [0, 0], count, [-1], axis=0)
         self.last_frame = self("Sub", count, [1])
-        #: The distances between two frames, from the greatest down. A run takes `reach` of them.
+        #: The slice of `distances` that a batch of this length needs. `distances` has the sinusoidal encoding of each
+        #: relative position, from the greatest down.
         self.reach = self("Sub", [max_frames], count), self("Add", [max_frames], count)
         rates = 10_000 ** -(np.arange(0, self.width, 2) / self.width)
         angles = np.arange(max_frames - 1, -max_frames - 1, -1)[:, None] * rates
@@ -78,30 +81,33 @@ class _Encoder(_Parakeet):
             np.stack([np.sin(angles), np.cos(angles)], -1).reshape(len(angles), -1).astype(np.float32)
         )
 
-    def normalised(self, x: str, norm: str) -> tuple[Rows, Weights]:
-        """The rows, and the gain that their reader must fold into its weights.
+    def normalised(self, x: str, norm: str) -> tuple[QuantisedRows, Weights]:
+        """Apply a layer norm and quantise. Returns the rows, and a gain that the next layer must fold into its
+        weights.
 
-        Half of the norm's gain goes to each side, which evens out the large channels of both.
+        The norm's gain is split between activations and weights, which evens out the outlier channels of both.
         """
         gain, shift = self.layer(norm)
         size = np.hypot(gain, shift)
-        later = np.sqrt(np.maximum(size, 1e-3 * size.max(initial=1e-9)))
-        return self.rows(self("LayerNormalization", x, gain / later, shift / later)), later
+        weight_gain = np.sqrt(np.maximum(size, 1e-3 * size.max(initial=1e-9)))
+        return self.quantise_rows(
+            self("LayerNormalization", x, gain / weight_gain, shift / weight_gain)
+        ), weight_gain
 
     def feed_forward(self, x: str, layer: str, number: int) -> str:
         rows, gain = self.normalised(x, f"{layer}.norm_feed_forward{number}")
-        (up, up_bias), (down, down_bias) = (
-            self.layer(f"{layer}.feed_forward{number}.linear{each}") for each in (1, 2)
-        )
+        up, up_bias = self.layer(f"{layer}.feed_forward{number}.linear1")
+        down, down_bias = self.layer(f"{layer}.feed_forward{number}.linear2")
         wide = self.activated_rows(self.project(rows, up * gain, up_bias), self.shape.hidden_act)
         return self("Add", x, self.project(wide, down * _HALF, down_bias * _HALF))
 
     def attention(self, x: str, layer: str) -> str:
         rows, gain = self.normalised(x, f"{layer}.norm_self_att")
-        name, size = f"{layer}.self_attn", self.width // self.heads
+        name = f"{layer}.self_attn"
+        size = self.width // self.heads
         (query, query_bias), (key, _), (value, value_bias) = (self.layer(f"{name}.{of}_proj") for of in "qkv")
         content, position = (self.weights[f"{name}.bias_{of}"].reshape(-1) for of in "uv")
-        # The keys' bias moves all of a query's scores alike, so it changes nothing.
+        # The keys' bias is dropped: it shifts all of a query's scores equally, which softmax ignores.
         queries, keys, values = (self.linear(rows, each * gain, None) for each in (query, key, value))
         scores = self.position_scores(self("Add", queries, query_bias + position), name)
         queries = self("Add", queries, query_bias + content)
@@ -110,17 +116,17 @@ class _Encoder(_Parakeet):
             "MultiHeadAttention", *by_window, "", self.mask, scores, num_heads=self.heads, scale=size**-0.5
         )
         weight, bias = self.layer(f"{name}.o_proj")
-        rows = self.rows(self("Reshape", mixed, [-1, self.width]))
+        rows = self.quantise_rows(self("Reshape", mixed, [-1, self.width]))
         return self("Add", x, self.project(rows, weight, bias + weight @ value_bias))
 
     def position_scores(self, queries: str, name: str) -> str:
-        """What the distance between two frames adds to their score. The distances' keys are computed here, once."""
+        """The relative-position term of the attention scores. The positions' keys are computed once, at conversion."""
         size = self.width // self.heads
         keys = self.weights[f"{name}.relative_k_proj.weight"] @ self.distances.T / np.float32(math.sqrt(size))
         reached = self("Slice", keys.reshape(self.heads, size, -1), *self.reach, [2])
         queries = self("Transpose", self("Reshape", queries, self.by_head), perm=[0, 2, 1, 3])
         by_distance = self("Reshape", self("MatMul", queries, reached), [0, 0, -1])
-        # Read again with rows that are one shorter, each row starts one distance earlier than the row above.
+        # The relative shift: reshaped to rows that are one shorter, each row starts one position before the row above.
         by_frame = self("Reshape", self("Slice", by_distance, self.last_frame, [-1], [2]), self.shifted)
         return self("Slice", by_frame, [0], self.count, [3])
 
@@ -133,12 +139,15 @@ class _Encoder(_Parakeet):
             for half in zip(np.split(weight * gain, 2), np.split(bias, 2), strict=True)
         )
         gated = self("Mul", self("Mul", signal, self("Sigmoid", selector)), self.kept)
-        (taps, bias), (scale, shift) = self.layer(f"{name}.depthwise_conv"), self.layer(f"{name}.norm")
+        taps, bias = self.layer(f"{name}.depthwise_conv")
+        # Batch normalisation is folded into the convolution before it.
+        scale, shift = self.layer(f"{name}.norm")
         scale = scale / np.sqrt(self.weights[f"{name}.norm.running_var"] + np.float32(BATCH_NORM_GUARD))
         shift = shift + (bias - self.weights[f"{name}.norm.running_mean"]) * scale
-        # As an image one pixel high, since ONNX Runtime's fast kernel is for two dimensions.
+        # The convolution runs on an image one pixel high, since ONNX Runtime's fast kernel is two-dimensional.
         image = self("Transpose", self("Reshape", gated, self.as_image), perm=[0, 3, 1, 2])
-        taps, pads = (taps * scale[:, None, None])[:, :, None], [0, taps.shape[-1] // 2] * 2
+        taps = (taps * scale[:, None, None])[:, :, None]
+        pads = [0, taps.shape[-1] // 2] * 2
         image = self("Conv", image, taps, shift, group=self.width, pads=pads)
         mixed = self("Reshape", self("Transpose", image, perm=[0, 2, 3, 1]), [-1, self.width])
         rows = self.activated_rows(mixed, self.shape.hidden_act)
@@ -146,13 +155,15 @@ class _Encoder(_Parakeet):
 
 
 def write_features(checkpoint: Checkpoint, path: Path) -> None:
-    """One window's `power` [frames, frequencies] gives its `features` [frames, bands].
+    """Write the graph from one window's `power` [frames, frequencies] to its log-mel `features` [frames, bands].
 
-    The transform is divided by its length, since only so does NumPy keep it in single precision.
+    The filters undo the FFT's division by its length, without which NumPy would not stay in float32.
     """
-    graph, filters = Graph(0), checkpoint.mel_filters() * checkpoint.features.n_fft**2
-    power, groups = graph.input("power", 2), []
-    # A band takes few frequencies, so each group of bands is multiplied with only its own.
+    graph = Graph(0)
+    filters = checkpoint.mel_filters() * checkpoint.features.n_fft**2
+    power = graph.input("power", 2)
+    groups = []
+    # A mel band covers few frequencies, so each group of bands is multiplied with only the frequencies it covers.
     for bands in np.split(filters, range(_GROUP_BANDS, len(filters), _GROUP_BANDS)):
         first, last = np.flatnonzero(bands.any(axis=0))[[0, -1]]
         groups.append(
@@ -169,18 +180,19 @@ def write_features(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def write_subsampling(checkpoint: Checkpoint, path: Path) -> None:
-    """`features` [1, 1, frames, bands] give the encoder's `frames` [fewer frames, width]."""
-    graph, shape = _Parakeet(checkpoint, 0), checkpoint.shape.encoder
-    name, channels = "encoder.subsampling", shape.subsampling_conv_channels
+    """Write the graph from `features` [1, 1, frames, bands] to the encoder's `frames` [fewer frames, width]."""
+    graph = _ParakeetGraph(checkpoint, 0)
+    shape = checkpoint.shape.encoder
+    name = "encoder.subsampling"
+    channels = shape.subsampling_conv_channels
     strided = {"strides": [shape.subsampling_conv_stride] * 2}
     strided["pads"] = [(shape.subsampling_conv_kernel_size - 1) // 2] * 4
     x = graph("Conv", graph.input("features", 4), *graph.layer(f"{name}.layers.0"), **strided)
     x = graph.activate(x, shape.subsampler_hidden_act)
     for index in range(2, 3 * shape.convolutions - 1, 3):
         x = graph("Conv", x, *graph.layer(f"{name}.layers.{index}"), group=channels, **strided)
-        x = graph.activate(
-            graph("Conv", x, *graph.layer(f"{name}.layers.{index + 1}")), shape.subsampler_hidden_act
-        )
+        x = graph("Conv", x, *graph.layer(f"{name}.layers.{index + 1}"))
+        x = graph.activate(x, shape.subsampler_hidden_act)
     weight, bias = graph.layer(f"{name}.linear")
     weight = weight.reshape(len(weight), channels, -1).transpose(0, 2, 1).reshape(len(weight), -1)
     scale = np.float32(math.sqrt(shape.hidden_size) if shape.scale_input else 1)
@@ -190,37 +202,42 @@ def write_subsampling(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def write_encoder(checkpoint: Checkpoint, weight_limit: int, max_frames: int, path: Path) -> None:
-    """`frames` [windows, frames, width], with a `mask` that is 0 on padding, give `encoded` for the joint network."""
-    graph = _Encoder(checkpoint, weight_limit, max_frames)
+    """Write the graph from `frames` [windows, frames, width] and a `mask` (0 on padding) to the `encoded` frames."""
+    graph = _EncoderGraph(checkpoint, weight_limit, max_frames)
     x = graph("Reshape", graph.frames, [-1, graph.width])
     for index in range(graph.shape.num_hidden_layers):
         layer = f"encoder.layers.{index}"
-        x = graph.convolution(graph.attention(graph.feed_forward(x, layer, 1), layer), layer)
-        x = graph("LayerNormalization", graph.feed_forward(x, layer, 2), *graph.layer(f"{layer}.norm_out"))
+        x = graph.feed_forward(x, layer, 1)
+        x = graph.attention(x, layer)
+        x = graph.convolution(x, layer)
+        x = graph.feed_forward(x, layer, 2)
+        x = graph("LayerNormalization", x, *graph.layer(f"{layer}.norm_out"))
     graph.output(graph("Gemm", x, *graph.layer("encoder_projector"), transB=1), "encoded")
     graph.save(path)
 
 
 def write_predictor(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
-    """For each row, its last `tokens` and the LSTM's `state` before that give the `next_state` and `predicted`."""
-    graph, shape = _Parakeet(checkpoint, weight_limit), checkpoint.shape
+    """Write the prediction network: from each row's last token and LSTM `state` to `next_state` and `predicted`."""
+    graph = _ParakeetGraph(checkpoint, weight_limit)
+    shape = checkpoint.shape
     x = graph("Gather", checkpoint["decoder.embedding.weight"], graph.input("tokens", 1, TensorProto.INT64))
-    before, after = graph.many(2 * shape.num_decoder_layers, "Split", graph.input("state", 2), axis=1), []
+    before = graph.many(2 * shape.num_decoder_layers, "Split", graph.input("state", 2), axis=1)
+    after = []
     for index in range(shape.num_decoder_layers):
-        own, recurrent, bias, more = (
+        input_weight, recurrent_weight, bias, recurrent_bias = (
             checkpoint[f"decoder.lstm.{name}_l{index}"]
             for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         )
         hidden, cell = before[2 * index : 2 * index + 2]
         gates = graph(
             "Add",
-            graph.linear(graph.rows(x), own, bias + more),
-            graph.linear(graph.rows(hidden), recurrent, None),
+            graph.linear(graph.quantise_rows(x), input_weight, bias + recurrent_bias),
+            graph.linear(graph.quantise_rows(hidden), recurrent_weight, None),
         )
-        enter, forget, candidate, leave = graph.many(4, "Split", gates, axis=1)
-        entering = graph("Mul", graph("Sigmoid", enter), graph("Tanh", candidate))
-        cell = graph("Add", graph("Mul", graph("Sigmoid", forget), cell), entering)
-        x = graph("Mul", graph("Sigmoid", leave), graph("Tanh", cell))
+        input_gate, forget_gate, candidate, output_gate = graph.many(4, "Split", gates, axis=1)
+        entering = graph("Mul", graph("Sigmoid", input_gate), graph("Tanh", candidate))
+        cell = graph("Add", graph("Mul", graph("Sigmoid", forget_gate), cell), entering)
+        x = graph("Mul", graph("Sigmoid", output_gate), graph("Tanh", cell))
         after += [x, cell]
     graph.output(graph("Concat", *after, axis=1), "next_state")
     graph.output(graph("Gemm", x, *graph.layer("decoder.decoder_projector"), transB=1), "predicted")
@@ -228,11 +245,12 @@ def write_predictor(checkpoint: Checkpoint, weight_limit: int, path: Path) -> No
 
 
 def write_joint(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
-    """Each row's `sum` of an encoded frame and what was predicted gives the `logits` of tokens and then durations."""
-    graph, shape = _Parakeet(checkpoint, weight_limit), checkpoint.shape
+    """Write the joint network: from the `sum` of an encoder frame and a prediction to token and duration `logits`."""
+    graph = _ParakeetGraph(checkpoint, weight_limit)
+    shape = checkpoint.shape
     rows = graph.activated_rows(graph.input("sum", 2), shape.hidden_act)
     weight, bias = graph.layer("joint.head")
-    # A constant that all tokens or all durations share changes no probability, and would waste int8 range.
+    # The output weights are centred, since a shift of all logits changes no probability and would waste int8 range.
     centred = [each - each.mean(axis=0) for each in np.split(weight, [shape.vocab_size])]
     graph.output(graph.linear(rows, np.concatenate(centred), bias), "logits")
     graph.save(path)

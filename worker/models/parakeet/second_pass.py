@@ -1,9 +1,9 @@
-"""Reading again the sound that the first pass gave no words for.
+"""Transcribing again the loud audio that the first pass gave no words for.
 
-The model can leave out whole sentences, as when the language changes or after digital silence. It reads them alone.
+The model can skip whole sentences, as after a change of language or digital silence. It gets them right when it is
+given them alone.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,100 +13,121 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
-from speechfleet.worker.models.parakeet.engine import Query, Token, read_tokens
+from speechfleet.worker.models.parakeet.engine import ParakeetInput, Token, read_tokens
 from speechfleet.worker.models.parakeet.vocabulary import is_spoken
 from speechfleet.worker.models.pieces import Piece, RunModel
 
-#: The spectrogram's logarithm has a floor, so a window whose peak lies outside these is scaled to the middle one.
-_QUIETEST, _USUAL, _LOUDEST = 0.02, 0.3, 4
+#: A window whose peak lies outside this range is scaled to the target, since the log-mel spectrogram has a floor.
+_MIN_PEAK, _MAX_PEAK = 0.02, 4
+_TARGET_PEAK = 0.3
 _MIN_SAMPLES = RATE // 4
-#: A loud frame has this share of the window's loud speech, and stands this far above its pauses.
-_LOUD_SHARE, _ABOVE_PAUSES = 0.08, 2.5
-#: A gap between words is read again if it has this much loud sound, and with this margin around that.
-_UNREAD_SECONDS, _MARGIN_SECONDS = 0.8, 0.4
+#: A frame is loud if it exceeds both this fraction of the window's speech level and this multiple of its noise level.
+_LOUD_SPEECH_FRACTION, _LOUD_NOISE_RATIO = 0.08, 2.5
+#: A gap between words gets another pass if it has this much loud audio.
+_MIN_GAP_SECONDS = 0.8
+#: That pass includes this much audio on each side of the gap's loud frames.
+_MARGIN_SECONDS = 0.4
 _MAX_PASSES = 3
-#: Read alone, a cough or a laugh may give a doubtful word.
+#: A gap's tokens are kept only with this mean probability, since a cough or a laugh alone may give a doubtful word.
 _MIN_PROBABILITY = 0.8
 
 
 @dataclass(frozen=True)
-class Sound:
-    """A window as the model takes it, and where it is loud."""
+class PreparedWindow:
+    """A window's input for the model, and which of its frames are loud."""
 
-    query: Query
-    #: For each 32 ms.
+    model_input: ParakeetInput
+    #: Whether each 32 ms frame is loud.
     is_loud: NDArray[np.bool_]
 
     @classmethod
     def of(cls, samples: Samples, keywords: tuple[str, ...] = (), language: str | None = None) -> Self:
         peak = max(samples.max(), -samples.min())
-        if peak and not _QUIETEST <= peak <= _LOUDEST:
-            samples = samples * np.float32(_USUAL / max(peak, 1e-20))
+        if peak and not _MIN_PEAK <= peak <= _MAX_PEAK:
+            samples = samples * np.float32(_TARGET_PEAK / max(peak, 1e-20))
         if len(samples) < _MIN_SAMPLES:
             samples = np.pad(samples, (0, _MIN_SAMPLES - len(samples)))
-        ranked = np.sort(levels := loudness(samples))
-        pauses, speech = ranked[len(ranked) // 10], ranked[len(ranked) * 9 // 10]
-        is_loud = levels > max(_LOUD_SHARE * speech, _ABOVE_PAUSES * pauses)
-        return cls(Query(samples, keywords, language), is_loud)
+        levels = loudness(samples)
+        ranked = np.sort(levels)
+        noise, speech = ranked[len(ranked) // 10], ranked[len(ranked) * 9 // 10]
+        is_loud = levels > max(_LOUD_SPEECH_FRACTION * speech, _LOUD_NOISE_RATIO * noise)
+        return cls(ParakeetInput(samples, keywords, language), is_loud)
 
     def piece(self) -> Piece:
-        return Piece(self.query, math.ceil(len(self.query.samples) / RATE))
+        return Piece(self.model_input, math.ceil(len(self.model_input.samples) / RATE))
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Loud sound with no words. It lies between these two of the encoder's frames, and before the token `at`."""
+    """Loud audio with no words, between the encoder frames `first` and `last`. Its tokens go at index `insert_at`."""
 
     first: int
     last: int
-    at: int
+    insert_at: int
 
 
 class SecondPass:
     def __init__(self, texts: Sequence[str], frame_seconds: float) -> None:
         """`texts` has each token's text."""
-        self._texts, self._frame_seconds = texts, frame_seconds
+        self._texts = texts
+        self._frame_seconds = frame_seconds
 
     def fill_gaps(
-        self, sounds: Sequence[Sound], found: list[list[Token]], run_model: RunModel, passes: int = 1
+        self,
+        windows: Sequence[PreparedWindow],
+        found: list[list[Token]],
+        run_model: RunModel,
+        passes: int = 1,
     ) -> list[list[Token]]:
-        """Add to the tokens that `passes` have `found` for each sound."""
-        # A window with no words at all has been read alone already.
-        gaps = [
-            (row, gap) for row, tokens in enumerate(found) if tokens for gap in self.gaps(sounds[row], tokens)
-        ]
-        if gaps and passes < _MAX_PASSES:
-            inner = [self._inside(sounds[row], gap) for row, gap in gaps]
-            answers = run_model([sound.piece() for sound in inner])
-            again = self.fill_gaps(inner, list(map(read_tokens, answers)), run_model, passes + 1)
-            for (row, gap), tokens in reversed(list(zip(gaps, again, strict=True))):
-                if tokens and sum(token.probability for token in tokens) >= _MIN_PROBABILITY * len(tokens):
-                    found[row][gap.at : gap.at] = [
-                        each._replace(frame=each.frame + gap.first) for each in tokens
-                    ]
+        """Transcribe each window's gaps, and insert their tokens into `found`. `passes` counts the passes so far."""
+        if passes >= _MAX_PASSES:
+            return found
+        gaps: list[tuple[int, Gap]] = []
+        for row, tokens in enumerate(found):
+            # A window with no tokens is one whole gap, and a second pass over it would give nothing again.
+            if tokens:
+                gaps += [(row, gap) for gap in self.gaps(windows[row], tokens)]
+        if not gaps:
+            return found
+        inner = [self._gap_window(windows[row], gap) for row, gap in gaps]
+        answers = run_model([window.piece() for window in inner])
+        again = self.fill_gaps(inner, list(map(read_tokens, answers)), run_model, passes + 1)
+        # The last gap goes first, so that an insertion doesn't move the indices of the others.
+        for (row, gap), tokens in reversed(list(zip(gaps, again, strict=True))):
+            if tokens and sum(token.probability for token in tokens) >= _MIN_PROBABILITY * len(tokens):
+                shifted = [token._replace(frame=token.frame + gap.first) for token in tokens]
+                found[row][gap.insert_at : gap.insert_at] = shifted
         return found
 
-    def gaps(self, sound: Sound, tokens: Sequence[Token]) -> Iterator[Gap]:
-        texts, scale = self._texts, self._frame_seconds * RATE / FRAME
-        # Punctuation is written anywhere in the pause after its word.
-        spoken = [(at, each) for at, each in enumerate(tokens) if is_spoken(texts[each.id])]
+    def gaps(self, window: PreparedWindow, tokens: Sequence[Token]) -> Iterator[Gap]:
+        # The number of 32 ms loudness frames in one encoder frame.
+        scale = self._frame_seconds * RATE / FRAME
+        # Punctuation doesn't end a gap, since it is emitted anywhere in the pause after its word.
+        spoken = [(at, token) for at, token in enumerate(tokens) if is_spoken(self._texts[token.id])]
         starts = [0, *(token.frame + max(1, token.duration) for _, token in spoken)]
-        ends = [*((at, token.frame) for at, token in spoken), (len(tokens), int(len(sound.is_loud) / scale))]
+        ends = [(at, token.frame) for at, token in spoken]
+        ends.append((len(tokens), int(len(window.is_loud) / scale)))
         margin = round(_MARGIN_SECONDS / self._frame_seconds)
         for start, (at, end) in zip(starts, ends, strict=True):
-            if (end - start) * self._frame_seconds >= _UNREAD_SECONDS:
-                loud = (
-                    np.flatnonzero(sound.is_loud[round(start * scale) : round(end * scale)]) / scale + start
-                )
-                if len(loud) * FRAME / RATE >= _UNREAD_SECONDS:
-                    # A number's space, or an opening mark, is a token of its own that belongs to the next word.
-                    marks = itertools.takewhile(
-                        lambda each: not is_spoken(texts[tokens[each].id]), range(at)[::-1]
-                    )
-                    at = min([at, *(each for each in marks if texts[tokens[each].id].startswith(" "))])
-                    yield Gap(max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin), at)
+            if (end - start) * self._frame_seconds < _MIN_GAP_SECONDS:
+                continue
+            loud = np.flatnonzero(window.is_loud[round(start * scale) : round(end * scale)]) / scale + start
+            if len(loud) * FRAME / RATE >= _MIN_GAP_SECONDS:
+                first, last = max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin)
+                yield Gap(first, last, self._word_start(tokens, at))
 
-    def _inside(self, sound: Sound, gap: Gap) -> Sound:
+    def _word_start(self, tokens: Sequence[Token], at: int) -> int:
+        """The index at which the word of token `at` begins. Its space or opening quote may be a separate token."""
+        start = at
+        for index in reversed(range(at)):
+            text = self._texts[tokens[index].id]
+            if is_spoken(text):
+                break
+            if text.startswith(" "):
+                start = index
+        return start
+
+    def _gap_window(self, window: PreparedWindow, gap: Gap) -> PreparedWindow:
         first, last = (round(frame * self._frame_seconds * RATE) for frame in (gap.first, gap.last))
-        samples, keywords, language = sound.query
-        return Sound.of(samples[first:last], keywords, language)
+        samples, keywords, language = window.model_input
+        return PreparedWindow.of(samples[first:last], keywords, language)

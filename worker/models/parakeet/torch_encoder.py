@@ -21,7 +21,7 @@ from speechfleet.worker.models.runtime.padding import round_up
 from speechfleet.worker.models.runtime.torch_layers import Linear, TorchWeights, join_heads, split_heads
 from speechfleet.worker.models.runtime.torch_mel import TorchMel, stack_sounds
 
-#: Each may change its input.
+#: The activation functions by name. Some work in place, and so overwrite their input.
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "silu": partial(functional.silu, inplace=True),
@@ -29,13 +29,16 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "tanh": torch.tanh,
 }
-#: A batch's frames are a multiple of this, which a GPU's fast kernels need.
+#: A batch's frame count is padded to a multiple of this, as a GPU's fast kernels need.
 _ALIGNMENT = 8
 
 
-class _Block:
-    def __init__(self, weights: TorchWeights, exact: TorchWeights, name: str, shape: EncoderShape) -> None:
-        self._heads, self._activate = shape.num_attention_heads, ACTIVATIONS[shape.hidden_act]
+class _ConformerBlock:
+    def __init__(
+        self, weights: TorchWeights, float32_weights: TorchWeights, name: str, shape: EncoderShape
+    ) -> None:
+        self._heads = shape.num_attention_heads
+        self._activate = ACTIVATIONS[shape.hidden_act]
         self._feed_forwards = [
             (
                 weights.norm(f"{name}.norm_feed_forward{number}"),
@@ -44,25 +47,27 @@ class _Block:
             )
             for number in (1, 2)
         ]
-        attention, convolution = f"{name}.self_attn", f"{name}.conv"
+        attention = f"{name}.self_attn"
+        convolution = f"{name}.conv"
         self._attention_norm = weights.norm(f"{name}.norm_self_att")
-        # The queries' bias for content is folded into their projection, so that for distance is the difference.
-        projections = exact.linear(*(f"{attention}.{each}_proj" for each in "qkv"))
-        content_bias, distance_bias = (exact[f"{attention}.bias_{each}"] for each in "uv")
+        # The content bias (u) is folded into the queries' projection, so the position term adds only v - u.
+        projections = float32_weights.linear(*(f"{attention}.{each}_proj" for each in "qkv"))
+        content_bias, distance_bias = (float32_weights[f"{attention}.bias_{each}"] for each in "uv")
         projections.bias[: shape.hidden_size] += content_bias.flatten()
         self._projections = Linear(projections.weight.to(weights.dtype), projections.bias.to(weights.dtype))
         self._distance_bias = (distance_bias - content_bias)[:, None].to(weights.dtype)
         scale = (shape.hidden_size // self._heads) ** -0.5
-        self._distance_keys = (exact[f"{attention}.relative_k_proj.weight"] * scale).to(weights.dtype)
+        self._distance_keys = (float32_weights[f"{attention}.relative_k_proj.weight"] * scale).to(
+            weights.dtype
+        )
         self._out = weights.linear(f"{attention}.o_proj")
         self._convolution_norm = weights.norm(f"{name}.norm_conv")
         self._gated, self._mix = (weights.linear(f"{convolution}.pointwise_conv{each}") for each in (1, 2))
         # Batch normalisation is folded into the convolution before it.
-        (taps, bias), (gain, shift) = (
-            exact.layer(f"{convolution}.{each}") for each in ("depthwise_conv", "norm")
-        )
-        gain = gain * (exact[f"{convolution}.norm.running_var"] + BATCH_NORM_GUARD).rsqrt()
-        shift = shift + (bias - exact[f"{convolution}.norm.running_mean"]) * gain
+        taps, bias = float32_weights.layer(f"{convolution}.depthwise_conv")
+        gain, shift = float32_weights.layer(f"{convolution}.norm")
+        gain = gain * (float32_weights[f"{convolution}.norm.running_var"] + BATCH_NORM_GUARD).rsqrt()
+        shift = shift + (bias - float32_weights[f"{convolution}.norm.running_mean"]) * gain
         self._taps = (taps * gain[:, None, None])[:, :, None].to(weights.dtype)
         self._shift = shift.to(weights.dtype)
         self._last_norm = weights.norm(f"{name}.norm_out")
@@ -78,7 +83,7 @@ class _Block:
         return down(self._activate(up(norm(x))))
 
     def _convolution(self, x: Tensor, is_kept: Tensor) -> Tensor:
-        """It wants the channels first. A matrix product writes and reads them so, which spares two copies."""
+        """The depthwise convolution needs channels first. The products around it use that layout, saving two copies."""
         rows, count, width = x.shape
         frames = self._convolution_norm(x).view(-1, width)
         gated = functional.glu(torch.addmm(self._gated.bias[:, None], self._gated.weight, frames.T), dim=0)
@@ -91,11 +96,11 @@ class _Block:
     def _attention(self, x: Tensor, distances: Tensor, key_bias: Tensor) -> Tensor:
         rows, count, _ = x.shape
         queries, keys, values = split_heads(self._projections(self._attention_norm(x)), 3, self._heads)
-        # All windows share the distances' keys, so each head is one product.
+        # All windows share the relative positions' keys, so each head needs only one matrix product.
         distance_keys = (self._distance_keys @ distances.T).unflatten(0, (self._heads, -1))
         by_head = (queries + self._distance_bias).transpose(0, 1).flatten(1, 2)
         by_distance = (by_head @ distance_keys).view(self._heads, rows, -1).transpose(0, 1)
-        # Read again with rows that are one shorter, each row starts one distance earlier than the row above.
+        # The relative shift: reshaped to rows that are one shorter, each row starts one position before the row above.
         by_frame = by_distance[..., count - 1 : -1].unflatten(-1, (count, -1))[..., :count]
         bias = torch.add(by_frame, key_bias, out=by_frame.new_empty(by_frame.shape))
         mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
@@ -103,83 +108,90 @@ class _Block:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, exact: TorchWeights, precision: torch.dtype) -> None:
-        """`exact` reads the weights in float32."""
-        self._features, self._shape = checkpoint.features, checkpoint.shape.encoder
-        self._device, self._precision = exact.device, precision
-        weights, shape, name = (
-            TorchWeights(checkpoint, exact.device, precision),
-            self._shape,
-            "encoder.subsampling",
-        )
+    def __init__(self, checkpoint: Checkpoint, float32_weights: TorchWeights, precision: torch.dtype) -> None:
+        """`float32_weights` reads the weights in float32."""
+        self._features = checkpoint.features
+        self._shape = checkpoint.shape.encoder
+        self._device = float32_weights.device
+        self._precision = precision
+        weights = TorchWeights(checkpoint, float32_weights.device, precision)
+        shape = self._shape
+        name = "encoder.subsampling"
         self._mel = TorchMel(
-            checkpoint.mel_filters(), checkpoint.taper(), self._features.hop_length, exact.device
+            checkpoint.mel_filters(), checkpoint.taper(), self._features.hop_length, float32_weights.device
         )
-        # The first convolution has one channel to read, so it is a matrix product of its patches.
+        # The first convolution has one input channel, so it runs as a matrix product over patches.
         first = torch.column_stack(
             [each.reshape(len(each), -1) for each in weights.layer(f"{name}.layers.0")]
         )
         self._first = functional.pad(first, (0, -first.shape[1] % _ALIGNMENT))
-        #: Each further step has a convolution with a stride, and then mixes the channels.
+        #: The later subsampling layers: a strided depthwise convolution, followed by a pointwise one.
         self._subsampling = [
-            (weights.layer(f"{name}.layers.{3 * step - 1}"), weights.linear(f"{name}.layers.{3 * step}"))
-            for step in range(1, shape.convolutions)
+            (weights.layer(f"{name}.layers.{3 * layer - 1}"), weights.linear(f"{name}.layers.{3 * layer}"))
+            for layer in range(1, shape.convolutions)
         ]
         scale = math.sqrt(shape.hidden_size) if shape.scale_input else 1
-        self._embed = Linear(*((each * scale).to(precision) for each in exact.layer(f"{name}.linear")))
+        self._embed = Linear(
+            *((each * scale).to(precision) for each in float32_weights.layer(f"{name}.linear"))
+        )
         self._blocks = [
-            _Block(weights, exact, f"encoder.layers.{number}", shape)
+            _ConformerBlock(weights, float32_weights, f"encoder.layers.{number}", shape)
             for number in range(shape.num_hidden_layers)
         ]
-        self._project = exact.linear("encoder_projector")
+        self._project = float32_weights.linear("encoder_projector")
 
     def embed(self, windows: Sequence[Samples]) -> tuple[Tensor, Tensor]:
-        """Windows by frames by what the conformer reads, and a column with each window's number of frames."""
-        hop, step = self._features.hop_length, _ALIGNMENT * self._shape.stride
-        frames = round_up(max(map(len, windows)) // hop, step)
-        sound = stack_sounds(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
+        """Returns the conformer's input [windows, frames, width], and each window's frame count [windows, 1]."""
+        hop = self._features.hop_length
+        frames = round_up(max(map(len, windows)) // hop, _ALIGNMENT * self._shape.stride)
+        audio = stack_sounds(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
         # A copy from pinned memory doesn't wait for the GPU, so the next group is queued while this one runs.
         is_gpu = self._device.type == "cuda"
         lengths = torch.tensor([[len(window)] for window in windows], pin_memory=is_gpu)
         lengths = lengths.to(self._device, non_blocking=is_gpu)
         counts = lengths // hop
-        return self._subsample(self._spectrogram(sound, lengths, counts), counts)
+        return self._subsample(self._spectrogram(audio, lengths, counts), counts)
 
     def conformer(self, x: Tensor, counts: Tensor) -> Tensor:
-        """Windows by frames by what the joint network reads. It changes `x`."""
-        is_kept = self._before(counts, x.shape[1])
+        """Run the conformer, overwriting `x`. Returns the joint network's input, as [windows, frames, width]."""
+        is_kept = self._length_mask(counts, x.shape[1])
         key_bias = x.new_zeros(is_kept.shape).masked_fill(~is_kept, -math.inf)[:, None, None]
         distances = self._distances(x.shape[1])
         for block in self._blocks:
             x = block(x, distances, is_kept, key_bias)
         return self._project(x.float())
 
-    def _spectrogram(self, sound: Tensor, lengths: Tensor, counts: Tensor) -> Tensor:
-        sound = sound - (self._features.preemphasis or 0) * functional.pad(sound[:, :-1], (1, 0))
-        sound = functional.pad(sound * self._before(lengths, sound.shape[1]), (self._features.n_fft // 2, 0))
-        logs = torch.log(self._mel(sound) + LOG_GUARD)
-        kept, counts = self._before(counts, logs.shape[1])[..., None], counts[..., None]
+    def _spectrogram(self, audio: Tensor, lengths: Tensor, counts: Tensor) -> Tensor:
+        audio = audio - (self._features.preemphasis or 0) * functional.pad(audio[:, :-1], (1, 0))
+        audio = functional.pad(
+            audio * self._length_mask(lengths, audio.shape[1]), (self._features.n_fft // 2, 0)
+        )
+        logs = torch.log(self._mel(audio) + LOG_GUARD)
+        kept = self._length_mask(counts, logs.shape[1])[..., None]
+        counts = counts[..., None]
         centred = (logs - (logs * kept).sum(dim=1, keepdim=True) / counts) * kept
         deviation = (centred.square().sum(dim=1, keepdim=True) / (counts - 1)).sqrt()
         return (centred / (deviation + DEVIATION_GUARD)).to(self._precision)
 
     def _subsample(self, features: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """The channels come first. With them last, cuDNN would compile a kernel for each new shape."""
+        """Subsample with channels first, since with channels last cuDNN would compile a kernel for each new shape."""
         shape = self._shape
         kernel, stride = shape.subsampling_conv_kernel_size, shape.subsampling_conv_stride
-        padding, activate = (kernel - 1) // 2, ACTIVATIONS[shape.subsampler_hidden_act]
+        padding = (kernel - 1) // 2
+        activate = ACTIVATIONS[shape.subsampler_hidden_act]
 
         def masked(x: Tensor) -> Tensor:
             nonlocal counts
             counts = (counts + 2 * padding - kernel) // stride + 1
-            return x.mul_(self._before(counts, x.shape[2])[:, None, :, None])
+            return x.mul_(self._length_mask(counts, x.shape[2])[:, None, :, None])
 
         def mixed(weight: Tensor, x: Tensor) -> Tensor:
             return torch.bmm(weight.expand(len(x), -1, -1), x.flatten(2)).view(len(x), -1, *x.shape[2:])
 
         patches = functional.pad(features, [padding] * 4).unfold(1, kernel, stride).unfold(2, kernel, stride)
         patches = patches.permute(0, 3, 4, 1, 2).flatten(1, 2)
-        # The ones are for the bias. Each activation keeps a zero, so the mask can come first, on far fewer values.
+        # Padding with ones applies the bias. Every activation maps zero to zero, so the mask can go on the patches,
+        # which are far smaller than the output.
         patches = functional.pad(patches, (0, 0, 0, 0, 0, self._first.shape[1] - kernel**2), value=1)
         x = activate(mixed(self._first, masked(patches)))
         for strided, mix in self._subsampling:
@@ -188,11 +200,11 @@ class Encoder:
         return self._embed(x.transpose(1, 2).flatten(2)), counts
 
     def _distances(self, count: int) -> Tensor:
-        """The sinusoids of each distance between two frames, from the greatest down, and one more."""
+        """The sinusoidal encoding of each relative position, greatest first, plus one for the relative shift."""
         width = self._shape.hidden_size
         rates = 10_000 ** -(torch.arange(0, width, 2, device=self._device) / width)
         angles = torch.arange(count - 1, -count - 1, -1, device=self._device)[:, None] * rates
         return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1).to(self._precision)
 
-    def _before(self, ends: Tensor, length: int) -> Tensor:
+    def _length_mask(self, ends: Tensor, length: int) -> Tensor:
         return torch.arange(length, device=self._device) < ends

@@ -16,9 +16,10 @@ from speechfleet.worker.models.parakeet.torch_tiles import TILE_FRAMES, TiledEnc
 from speechfleet.worker.models.runtime.budget import like_lengths, seconds_that_fit
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, capability, inference
 
-#: The audio in a batch: where the device's memory is the host's, and at most on a GPU.
-_HOST_SECONDS, _MAX_SECONDS = 160, 3840
-#: The share of an encoder's batch that may be padding. A GPU gains more from a large batch than it loses to that.
+#: The seconds of audio in a batch on a CPU or Apple's GPU, which use the host's memory.
+_HOST_BATCH_SECONDS = 160
+_MAX_GPU_BATCH_SECONDS = 3840
+#: The fraction of an encoder's batch that may be padding. A GPU gains more from a large batch than padding costs it.
 _HOST_PADDING, _GPU_PADDING = 0.05, 0.3
 
 
@@ -26,19 +27,23 @@ class TorchEngine:
     @inference()
     def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._checkpoint, self._device = checkpoint, torch.device(device)
+        self._checkpoint = checkpoint
+        self._device = torch.device(device)
         is_gpu = self._device.type == "cuda"
-        # The activations are too large for float16. The search is a small share of the work, and stays exact.
+        # The encoder's activations overflow float16. The search is little of the work, and stays in float32.
         self.precision = torch.bfloat16 if capability(self._device) >= 8 else torch.float32
-        exact = TorchWeights(checkpoint, self._device, torch.float32)
+        float32_weights = TorchWeights(checkpoint, self._device, torch.float32)
         self.encoder = TiledEncoder(
-            Encoder(checkpoint, exact, self.precision), checkpoint.shape, self.precision, self._device
+            Encoder(checkpoint, float32_weights, self.precision),
+            checkpoint.shape,
+            self.precision,
+            self._device,
         )
-        self._transducer = Transducer(exact, checkpoint.shape)
+        self._transducer = Transducer(float32_weights, checkpoint.shape)
         self._padding = _GPU_PADDING if is_gpu else _HOST_PADDING
-        self.batch_seconds = _HOST_SECONDS
+        self.batch_seconds = _HOST_BATCH_SECONDS
         if is_gpu:
-            self.batch_seconds = seconds_that_fit(device, self._bytes_a_second(), _MAX_SECONDS)
+            self.batch_seconds = seconds_that_fit(device, self._bytes_per_second(), _MAX_GPU_BATCH_SECONDS)
         max_frames = math.ceil(1.1 * self.batch_seconds / checkpoint.frame_seconds)
         self.greedy = GreedySearch(self._transducer, checkpoint.shape, max_frames, self._device)
         if self.greedy.graphs.is_on:
@@ -48,10 +53,11 @@ class TorchEngine:
 
     @inference()
     def encode(self, windows: Sequence[Samples]) -> list[Tensor]:
-        encoded, frames = {}, [self._checkpoint.frames_in(len(window)) for window in windows]
+        encoded = {}
+        frames = [self._checkpoint.frames_in(len(window)) for window in windows]
         lengths = list(map(row_length, frames)) if self.encoder.graphs.is_on else frames
-        most = min(TILE_FRAMES[-1], round(self.batch_seconds / self._checkpoint.frame_seconds))
-        for group in like_lengths(lengths, most, self._padding):
+        max_frames = min(TILE_FRAMES[-1], round(self.batch_seconds / self._checkpoint.frame_seconds))
+        for group in like_lengths(lengths, max_frames, self._padding):
             for index, rows in zip(group, self.encoder([windows[index] for index in group]), strict=True):
                 encoded[index] = rows[: frames[index]]
         return [encoded[index] for index in range(len(windows))]
@@ -61,16 +67,19 @@ class TorchEngine:
         return self.greedy(windows)
 
     @inference()
-    def step(
+    def decode_step(
         self, frames: Sequence[Tensor], tokens: Sequence[int], states: Samples
     ) -> tuple[Samples, Samples]:
         given = (torch.tensor(each, device=self._device) for each in (tokens, states))
         logits, after = self._transducer(torch.stack(list(frames)), *given)
         return logits.cpu().numpy(), after.cpu().numpy()
 
-    def _bytes_a_second(self) -> int:
-        """The first convolution's output is by far the largest, and three copies of it live at once."""
-        shape, frames = self._checkpoint.shape.encoder, RATE // self._checkpoint.features.hop_length
+    def _bytes_per_second(self) -> int:
+        """The GPU memory for a second of audio: three live copies of the first convolution's output, by far the
+        largest.
+        """
+        shape = self._checkpoint.shape.encoder
+        frames = RATE // self._checkpoint.features.hop_length
         values = (
             shape.subsampling_conv_channels * frames * shape.num_mel_bins // shape.subsampling_conv_stride**2
         )

@@ -1,7 +1,7 @@
 """Parakeet's conformer as CUDA graphs.
 
-Each of its thousand kernels needs the GIL to be launched, and the host's threads would keep the GPU waiting for it.
-A graph has a fixed shape, so a group of windows is padded to a tile: one of a few sizes, in rows of a few lengths.
+Launching each of the conformer's thousand kernels needs the GIL, so other threads would keep the GPU waiting. A graph
+has a fixed shape, so a group of windows is padded to a tile: one of a few total sizes, with rows of a few lengths.
 """
 
 from collections.abc import Sequence
@@ -12,48 +12,54 @@ from torch import Tensor
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Shape
 from speechfleet.worker.models.parakeet.torch_encoder import Encoder
-from speechfleet.worker.models.runtime.cuda_graphs import StepGraphs
+from speechfleet.worker.models.runtime.cuda_graphs import CudaGraphs
 from speechfleet.worker.models.runtime.padding import round_up
 
+#: The sizes that a tile can have, as its rows times their length.
 TILE_FRAMES = (512, 2048, 6144)
-#: A row's frames are a multiple of this.
-_ROW_STEP = 32
+#: A tile's rows are padded to a multiple of this many frames.
+_ROW_MULTIPLE = 32
 
 
 def row_length(frames: int) -> int:
-    return round_up(frames, _ROW_STEP)
+    return round_up(frames, _ROW_MULTIPLE)
 
 
 class TiledEncoder:
-    """From a group of windows to windows by frames by what the joint network reads."""
+    """Encodes a group of windows to [windows, frames, width], through a CUDA graph if the group fits in a tile."""
 
     def __init__(self, encoder: Encoder, shape: Shape, precision: torch.dtype, device: torch.device) -> None:
-        self._encoder, self.graphs = encoder, StepGraphs(device, "Parakeet's encoder")
-        most = TILE_FRAMES[-1] if self.graphs.is_on else 0
-        self._input = torch.zeros(most, shape.encoder.hidden_size, dtype=precision, device=device)
-        self._counts = torch.ones(most // _ROW_STEP, 1, dtype=torch.long, device=device)
-        self._output = torch.zeros(most, shape.decoder_hidden_size, device=device)
+        self._encoder = encoder
+        self.graphs = CudaGraphs(device, "Parakeet's encoder")
+        max_frames = TILE_FRAMES[-1] if self.graphs.is_on else 0
+        self._input = torch.zeros(max_frames, shape.encoder.hidden_size, dtype=precision, device=device)
+        self._counts = torch.ones(max_frames // _ROW_MULTIPLE, 1, dtype=torch.long, device=device)
+        self._output = torch.zeros(max_frames, shape.decoder_hidden_size, device=device)
 
     def verify_graphs(self, window: Samples) -> None:
         embedded = self._encoder.embed([window])
-        self.graphs.verify(self._step, self._fill(*embedded), lambda: None, [self._output])
+        self.graphs.verify(self._run_conformer, self._fill(*embedded), lambda: None, [self._output])
 
     def __call__(self, windows: Sequence[Samples]) -> Tensor:
         x, counts = self._encoder.embed(windows)
         if not self.graphs.is_on or len(x) * row_length(x.shape[1]) > len(self._input):
             return self._encoder.conformer(x, counts)
-        self.graphs.run(self._step, *(sizes := self._fill(x, counts)))
+        sizes = self._fill(x, counts)
+        self.graphs.run(self._run_conformer, *sizes)
         return _rows(self._output, *sizes)[: len(x), : x.shape[1]].clone()
 
     def _fill(self, x: Tensor, counts: Tensor) -> tuple[int, int]:
-        """Returns the tile's rows and their length. A spare row has one frame, since attention needs one."""
+        """Copy a group into a tile, and return its rows and their length.
+
+        A spare row gets one frame, as attention needs.
+        """
         length = row_length(x.shape[1])
         rows = self.graphs.bucket(len(x) * length, TILE_FRAMES) // length
         _rows(self._input, rows, length).zero_()[: len(x), : x.shape[1]] = x
         self._counts.fill_(1)[: len(x)] = counts
         return rows, length
 
-    def _step(self, rows: int, length: int) -> None:
+    def _run_conformer(self, rows: int, length: int) -> None:
         x = _rows(self._input, rows, length).clone()
         _rows(self._output, rows, length).copy_(self._encoder.conformer(x, self._counts[:rows]))
 

@@ -25,9 +25,10 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.tokenizer()
         added = self._tokenizer.get_added_tokens_decoder()
-        #: Marks such as `<unk>` and `<|nospeech|>`. Digits are among the added tokens too.
-        self._marks = {id for id, token in added.items() if re.fullmatch("<.+>", token.content)}
-        #: Each token's, as it reads after another, in lower case.
+        #: The ids of markers such as `<unk>` and `<|nospeech|>`. Not every added token is one, since digits are added
+        #: too.
+        self._markers = {id for id, token in added.items() if re.fullmatch("<.+>", token.content)}
+        #: The text of each token in lower case, as it reads after another token, and so with any leading space.
         self.texts = self._texts(checkpoint.shape.vocab_size)
         self.letters = frozenset("".join(self.texts))
         self._has_letter = {
@@ -36,24 +37,31 @@ class Vocabulary:
         }
 
     def foreign_to(self, language: str | None) -> NDArray[np.bool_] | None:
-        """For each token, whether it is in an alphabet that this language doesn't use. Any may borrow a Latin word."""
+        """A mask of the tokens in alphabets that a language doesn't use.
+
+        Latin is allowed in all, for borrowed words.
+        """
         if language not in PARAKEET_V3_LANGUAGES:
             return None
         foreign = [self._has_letter[letters] for letters, own in _ALPHABETS.items() if language not in own]
         return np.asarray(np.any(foreign, axis=0), np.bool_)
 
     def decode(self, tokens: Sequence[int]) -> list[str]:
-        """What each adds to the text."""
+        """The text that each token adds."""
         stream = DecodeStream(skip_special_tokens=True)
-        return [("" if id in self._marks else stream.step(self._tokenizer, id)) or "" for id in tokens]
+        return ["" if id in self._markers else (stream.step(self._tokenizer, id) or "") for id in tokens]
 
     def _texts(self, size: int) -> list[str]:
+        # A tokenizer strips a text's leading space, so a token is decoded twice in a row and the second copy is kept.
         once, twice = (self._tokenizer.decode_batch([[id] * count for id in range(size)]) for count in (1, 2))
         found = (both[len(first) :].lower() for first, both in zip(once, twice, strict=True))
-        return ["" if id in self._marks else text for id, text in enumerate(found)]
+        return ["" if id in self._markers else text for id, text in enumerate(found)]
 
     def languages(self) -> list[str] | None:
-        """A checkpoint doesn't list them. Version 3 and its fine-tunes have tags, and English models only ASCII."""
+        """Infer the model's languages, which a checkpoint doesn't list.
+
+        Parakeet v3 and its fine-tunes have a token for each language, and English models have only ASCII letters.
+        """
         if all(self._tokenizer.token_to_id(f"<|{code}|>") is not None for code in PARAKEET_V3_LANGUAGES):
             return PARAKEET_V3_LANGUAGES
         letters = (letter for token in self._tokenizer.get_vocab() for letter in token if letter.isalpha())

@@ -15,10 +15,11 @@ from speechfleet.worker.models.parakeet.vocabulary import is_spoken
 from speechfleet.worker.models.recognition.segments import sentence_ranges
 
 _PAUSE_SECONDS = 1.0
-#: How long before its sound a word may have been written, and ended.
-_EARLY_SECONDS = 0.3
-#: A word is drawn back from silence to within this of its loud sound, but keeps this length.
-_MARGIN_SECONDS, _MIN_SECONDS = 0.06, 0.05
+#: A word that was emitted in a pause moves to the next loud frame, if that comes within this time of the word's end.
+_MAX_EARLY_SECONDS = 0.3
+#: A word's times are trimmed to its loud frames, plus this margin.
+_MARGIN_SECONDS = 0.06
+_MIN_WORD_SECONDS = 0.05
 
 
 def to_segments(
@@ -30,22 +31,26 @@ def to_segments(
     *,
     with_words: bool = True,
 ) -> list[Segment]:
-    """`texts` has what each token adds. A segment ends with a sentence, or at a pause."""
-    # Punctuation is written in the pause after its word, and has no sound.
-    if not any(has_sound := list(map(is_spoken, texts))):
+    """Build segments, each of which ends with a sentence or at a pause. `texts` has the text that each token adds."""
+    # Punctuation doesn't count towards a word's times, since it is emitted in the pause after the word.
+    is_spoken_token = list(map(is_spoken, texts))
+    if not any(is_spoken_token):
         return []
-    text, ends = "".join(texts), list(itertools.accumulate(map(len, texts)))
-    spans, spoken = word_spans(text), []
+    text = "".join(texts)
+    ends = list(itertools.accumulate(map(len, texts)))
+    spans = word_spans(text)
+    word_tokens = []
     for first, last in spans:
         low, high = bisect.bisect_right(ends, first), bisect.bisect_left(ends, last) + 1
-        spoken.append([*itertools.compress(tokens[low:high], has_sound[low:high])] or [tokens[low]])
-    frames = np.array([(own[0].frame, own[-1].frame + max(1, own[-1].duration)) for own in spoken])
-    times = (_times(frames * frame_seconds, is_loud).clip(0, window.seconds) + window.start).round(3)
+        own = list(itertools.compress(tokens[low:high], is_spoken_token[low:high]))
+        word_tokens.append(own or [tokens[low]])
+    frames = np.array([(own[0].frame, own[-1].frame + max(1, own[-1].duration)) for own in word_tokens])
+    times = (_trim_times(frames * frame_seconds, is_loud).clip(0, window.seconds) + window.start).round(3)
     after_pauses = np.flatnonzero(times[1:, 0] - times[:-1, 1] >= _PAUSE_SECONDS) + 1
     edges = times.tolist()
 
     def word(at: int) -> Word:
-        confidence = round(sum(token.probability for token in spoken[at]) / len(spoken[at]), 3)
+        confidence = round(sum(token.probability for token in word_tokens[at]) / len(word_tokens[at]), 3)
         return Word(word=text[slice(*spans[at])], start=edges[at][0], end=edges[at][1], confidence=confidence)
 
     return [
@@ -59,17 +64,17 @@ def to_segments(
     ]
 
 
-def _times(edges: NDArray[np.float64], is_loud: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """The model writes a word early after a pause, and lets it run on into the next."""
+def _trim_times(edges: NDArray[np.float64], is_loud: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Trim words' times to their loud frames. The model emits a word early after a pause, and runs it into the next."""
     starts, ends = edges.T
     limits = np.append(starts[1:], np.inf)
-    if len(loud := np.flatnonzero(is_loud) * FRAME_SECONDS):
+    loud = np.flatnonzero(is_loud) * FRAME_SECONDS
+    if len(loud):
         onsets = loud[np.searchsorted(loud, starts - FRAME_SECONDS).clip(max=len(loud) - 1)] - _MARGIN_SECONDS
         offsets = loud[(np.searchsorted(loud, ends) - 1).clip(min=0)] + FRAME_SECONDS + _MARGIN_SECONDS
-        # A quiet word has no loud sound of its own, and stays where it is.
-        starts = np.where(onsets < ends + _EARLY_SECONDS, np.minimum(onsets, limits - _MIN_SECONDS), 0).clip(
-            min=starts
-        )
+        # A quiet word has no loud frames of its own, so its times stay as they are.
+        has_onset = onsets < ends + _MAX_EARLY_SECONDS
+        starts = np.where(has_onset, np.minimum(onsets, limits - _MIN_WORD_SECONDS), 0).clip(min=starts)
         ends = np.where(offsets > starts, np.minimum(ends, offsets), ends)
-    ends = np.minimum(np.maximum(ends, starts + _MIN_SECONDS), limits)
+    ends = np.minimum(np.maximum(ends, starts + _MIN_WORD_SECONDS), limits)
     return np.maximum.accumulate(np.column_stack([starts, ends]).reshape(-1)).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""Giving each word of a transcript the speaker whose turn it lies in."""
+"""Assigning a speaker to each word of a transcript, from the diarizer's turns."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,14 +8,17 @@ import numpy as np
 from speechfleet.contract.results import Segment, Turn, Word
 from speechfleet.contract.words import locate
 
-#: Where turns overlap or a word lies across two, it stays with the speaker of the word before.
-_LOYALTY = 0.2
-_NOBODY = "SPEAKER_00"
+#: A word keeps the previous word's speaker unless another's turn overlaps it more, by this fraction of its duration.
+_SWITCH_MARGIN = 0.2
+#: The speaker of every word when the diarizer found no turns.
+_DEFAULT_SPEAKER = "SPEAKER_00"
 
 
 def split_between(segment: Segment, are_apart: Callable[[Word, Word], bool]) -> list[Segment]:
+    """Split a segment between each two neighbouring words for which `are_apart` is true."""
     words = segment.words or []
-    if not (spans := locate([each.word for each in words], segment.text)):
+    spans = locate([word.word for word in words], segment.text)
+    if not spans:
         return [segment]
     cuts = [at for at in range(1, len(words)) if are_apart(words[at - 1], words[at])]
     return [
@@ -38,22 +41,21 @@ class Attribution:
         self._starts, self._ends = np.array([(turn.start, turn.end) for turn in turns]).reshape(-1, 2).T
 
     def split(self, segment: Segment) -> list[Segment]:
-        """A segment for each run of one speaker's words."""
-        words, speaker = [], self._speaker(segment.start, segment.end, None)
+        """Label the segment's words with speakers, and split it wherever the speaker changes."""
+        words = []
+        speaker = self._speaker(segment.start, segment.end, None)
         for word in segment.words or []:
             speaker = self._speaker(word.start, word.end, speaker)
             words.append(word.model_copy(update={"speaker": speaker}))
-        timed = segment.model_copy(update={"speaker": speaker, "words": words})
-        return split_between(timed, lambda one, other: one.speaker != other.speaker)
+        labelled = segment.model_copy(update={"speaker": speaker, "words": words})
+        return split_between(labelled, lambda one, other: one.speaker != other.speaker)
 
-    def _speaker(self, start: float, end: float, before: str | None) -> str:
+    def _speaker(self, start: float, end: float, previous: str | None) -> str:
         if not self._names:
-            return _NOBODY
-        # Below zero, it is how far off the turn is.
-        shared = np.minimum(self._ends, end) - np.maximum(self._starts, start)
-        near = np.flatnonzero(shared >= shared.max() - _LOYALTY * (end - start))
-        return (
-            before
-            if before and before in {self._names[at] for at in near}
-            else self._names[int(shared.argmax())]
-        )
+            return _DEFAULT_SPEAKER
+        # A negative overlap is the distance to a turn, so a word outside all turns gets the nearest.
+        overlaps = np.minimum(self._ends, end) - np.maximum(self._starts, start)
+        near = np.flatnonzero(overlaps >= overlaps.max() - _SWITCH_MARGIN * (end - start))
+        if previous and previous in {self._names[at] for at in near}:
+            return previous
+        return self._names[int(overlaps.argmax())]

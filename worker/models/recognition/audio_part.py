@@ -1,4 +1,4 @@
-"""A part of a recording, as a processor is given it."""
+"""The part that an audio processor is given, and the base class of those processors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from speechfleet.worker.audio.parts import Excerpt
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Speaker
 from speechfleet.worker.audio.vad import Activity
-from speechfleet.worker.models.base import Item, Processor, Value
+from speechfleet.worker.models.base import ItemT, Processor, ValueT
 from speechfleet.worker.models.pieces import RunModel
 
 
 @dataclass(frozen=True)
 class AudioPart:
-    #: The same for all parts of one job.
+    #: Identifies the job, so that a model can keep state across its parts.
     job_key: str
     number: int
     source: Source
@@ -23,9 +23,9 @@ class AudioPart:
     run_model: RunModel
     #: The enrolled voices that the job names.
     voices: Sequence[Speaker] = ()
-    #: What the job's first unit found.
+    #: The diarizer's result, if the job ran on a diarizer first.
     speakers: Diarization | None = None
-    #: By the channels' numbers, from zero.
+    #: The speaker name for each channel, by the channel's number from zero.
     channel_names: Mapping[int, str] = field(default_factory=dict)
 
     @property
@@ -33,12 +33,12 @@ class AudioPart:
         return self.excerpt.place
 
     def share(self, until: float) -> float:
-        """How much of the recording lies between the part's start and this time."""
+        """The fraction of the recording that lies between the part's start and the time `until`."""
         excerpt = self.excerpt
         whole = excerpt.end if excerpt.place == "last" else max(self.source.seconds, excerpt.end)
         return (until - excerpt.start) / (whole or 1)
 
 
-class AudioProcessor(Processor[Any, AudioPart, Item, Value]):
-    #: Finds the pauses at which the recording is cut into parts.
+class AudioProcessor(Processor[Any, AudioPart, ItemT, ValueT]):
+    #: The VAD that finds the pauses at which a recording is cut into parts and windows.
     voice: Activity

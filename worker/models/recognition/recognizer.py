@@ -1,10 +1,11 @@
-"""What every speech-recognition kind shares: a recording in, as windows, and a transcript out."""
+"""A recogniser's items: cutting a part into them, and building each one's output."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from speechfleet.contract.languages import WITHOUT_SPACES
 from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
@@ -16,25 +17,30 @@ from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.recognition.attribution import Attribution, split_between
 from speechfleet.worker.models.recognition.audio_part import AudioPart
 
+#: With split channels, a pause of this length ends a segment, so that another channel's reply can come in between.
 _PAUSE_SECONDS = 0.7
-UNREAD_SPEECH = "There seems to be speech, but the model found no words in it"
 
-Said = tuple[Segment, str | None]
+#: A segment, and the code of its language if that is known.
+SpokenSegment = tuple[Segment, str | None]
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """The recording up to `until`, from where the last stretch ended. It may hold no speech."""
+    """An item of a part: the audio from the previous item's end up to `until` seconds.
+
+    Each window of speech is an item. A last item with no window carries the part's true end and its warnings.
+    """
 
     window: Window | None
     until: float
     progress: float
     warnings: Sequence[JobWarning] = ()
-    #: The channel, from zero, when channels are transcribed separately. A part's last stretch has none.
+    #: The channel's number from zero, when channels are transcribed separately. A part's last item has None.
     channel: int | None = None
     attribution: Attribution | None = None
     channel_name: str | None = None
-    #: The segments of a part's channels by their stretches. They are streamed at its end, in order of time.
+    #: With split channels, the segments so far by channel and `until`. The part's items share this dict, and the last
+    #: one streams all its segments in order of time.
     held: dict[tuple[int, float], list[Segment]] = field(default_factory=dict)
 
     @property
@@ -45,10 +51,10 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Passage:
-    """What was said in one stretch: each segment, with its language."""
+    """The transcript of one item. It is saved in the job's record, so its field names are a stored format."""
 
     until: float
-    said: list[Said] = field(default_factory=list)
+    said: list[SpokenSegment] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
     channel: int | None = None
 
@@ -56,20 +62,23 @@ class Passage:
 def stretches(
     audio: AudioPart,
     done: Sequence[Passage],
-    voice: Activity,
+    vad: Activity,
     window_seconds: float,
     warnings: Sequence[JobWarning],
 ) -> Iterator[Stretch]:
-    """The last stretch holds the part's true end and its warnings, after the given ones."""
-    excerpt, speakers = audio.excerpt, audio.speakers
-    # Damage is warned of by both units, in the same words.
-    warnings = [*warnings, *excerpt.warnings, *(speakers.warnings if speakers and not audio.number else ())]
+    """Cut a part into items, skipping the audio that `done` covers. `warnings` go on the last item."""
+    excerpt = audio.excerpt
+    speakers = audio.speakers
+    warnings = [*warnings, *excerpt.warnings]
+    if speakers and not audio.number:
+        # The diarizer warns of damage in the same words, so `transcript` drops those duplicates.
+        warnings += speakers.warnings
     channels: dict[int | None, Samples] = {None: excerpt.samples}
     if excerpt.samples.ndim > 1:
         channels = dict(distinct_channels(excerpt.samples))
         if len(channels) < max(2, excerpt.samples.shape[1]):
             message = (
-                "The recording has one channel, or channels that repeat each other. Each sound was read once."
+                "The recording has one channel, or channels that repeat each other. Copies were skipped."
             )
             warnings.append(JobWarning(code="channels_alike", message=message))
     is_streamed = bool(done) and done[-1].channel is None
@@ -79,72 +88,83 @@ def stretches(
         if each.channel is not None and not is_streamed
     }
     attribution = Attribution(speakers.turns) if speakers and None in channels else None
-    whole = audio.share(excerpt.end)
+    part_progress = audio.share(excerpt.end)
     for number, (channel, samples) in enumerate(channels.items()):
-        # By time and not by count, since another worker might cut the same sound into other windows.
+        # Resume by time and not by count, since another worker might cut the same audio into different windows.
         start = max((each.until for each in done if each.channel in (channel, None)), default=excerpt.start)
         rest = samples[max(0, round((start - excerpt.start) * RATE)) :]
         name = None if channel is None else audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
-        for window in cut_windows(voice.scan([rest]), window_seconds, start):
-            share = (number * whole + audio.share(window.end)) / len(channels)
-            yield Stretch(window, window.end, share, (), channel, attribution, name, held)
-    yield Stretch(None, excerpt.end, whole, warnings, held=held)
+        for window in cut_windows(vad.scan([rest]), window_seconds, start):
+            progress = (number * part_progress + audio.share(window.end)) / len(channels)
+            yield Stretch(
+                window,
+                until=window.end,
+                progress=progress,
+                channel=channel,
+                attribution=attribution,
+                channel_name=name,
+                held=held,
+            )
+    yield Stretch(None, excerpt.end, part_progress, warnings, held=held)
 
 
 def output(
-    stretch: Stretch, said: Sequence[Said] = (), warnings: Sequence[JobWarning] = ()
+    item: Stretch, said: Sequence[SpokenSegment] = (), warnings: Sequence[JobWarning] = ()
 ) -> Output[Passage]:
-    if stretch.attribution:
-        said = [(each, language) for segment, language in said for each in stretch.attribution.split(segment)]
-    if stretch.channel is not None:
-        said = [(each, language) for segment, language in said for each in split_between(segment, _has_pause)]
+    """Build an item's output from its segments: assign speakers, and choose what to stream now."""
+    if item.attribution:
+        said = _split_segments(said, item.attribution.split)
+    if item.channel is not None:
+        said = _split_segments(said, partial(split_between, are_apart=_has_pause))
     streamed = [segment for segment, _ in said]
-    if stretch.channel is not None:
+    if item.channel is not None:
         for segment in streamed:
-            segment.speaker = stretch.channel_name
+            segment.speaker = item.channel_name
             for word in segment.words or ():
                 word.speaker = segment.speaker
-        stretch.held[stretch.channel, stretch.until], streamed = streamed, []
-    elif stretch.held:
-        streamed = sorted(itertools.chain(*stretch.held.values()), key=lambda segment: segment.start)
-    passage = Passage(stretch.until, list(said), [*warnings, *stretch.warnings], stretch.channel)
-    return Output(passage, stretch.progress, streamed)
+        item.held[item.channel, item.until] = streamed
+        streamed = []
+    elif item.held:
+        streamed = sorted(itertools.chain(*item.held.values()), key=lambda segment: segment.start)
+    value = Passage(item.until, list(said), [*warnings, *item.warnings], item.channel)
+    return Output(value, item.progress, streamed)
 
 
-def window_warning(window: Window, code: str, message: str) -> JobWarning:
-    start, end = round(window.start, 3), round(window.end, 3)
-    return JobWarning(
-        code=code, message=f"{message}, from {start:.2f} s to {end:.2f} s.", start=start, end=end
-    )
+def _split_segments(
+    said: Sequence[SpokenSegment], split: Callable[[Segment], list[Segment]]
+) -> list[SpokenSegment]:
+    return [(each, language) for segment, language in said for each in split(segment)]
 
 
 def _has_pause(one: Word, other: Word) -> bool:
-    """Long enough for another channel's answer, which must come between the two."""
     return other.start - one.end >= _PAUSE_SECONDS
 
 
 def transcript(
-    model: str, passages: Sequence[Passage], language: str | None, *, translated: bool
+    model: str, values: Sequence[Passage], language: str | None, *, translated: bool
 ) -> Transcript:
-    """Join passages. Unless `language` is known, the one spoken longest is reported."""
-    spoken: Counter[str] = Counter()
+    """Join the items' transcripts. Unless `language` is given, the one spoken for longest is reported."""
+    milliseconds: Counter[str] = Counter()
     text: list[str] = []
     spaced = False
-    said = [each for passage in passages for each in passage.said]
-    if any(passage.channel for passage in passages):
+    said = [each for value in values for each in value.said]
+    if any(value.channel for value in values):
         said.sort(key=lambda each: each[0].start)
     for segment, code in said:
         if code:
-            spoken[code] += round(1000 * (segment.end - segment.start))
-        was_spaced, spaced = spaced, translated or code not in WITHOUT_SPACES
-        text.append(f" {segment.text}" if text and (spaced or was_spaced) else segment.text)
-    # Every part warns of the job's options.
-    warnings = {each.model_dump_json(): each for passage in passages for each in passage.warnings}
+            milliseconds[code] += round(1000 * (segment.end - segment.start))
+        was_spaced = spaced
+        spaced = translated or code not in WITHOUT_SPACES
+        if text and (spaced or was_spaced):
+            text.append(" ")
+        text.append(segment.text)
+    # Every part repeats the warnings about the job's options, so duplicates are dropped.
+    warnings = {each.model_dump_json(): each for value in values for each in value.warnings}
     return Transcript(
         model=model,
         text="".join(text),
-        language=language or next((code for code, _ in spoken.most_common(1)), None),
-        duration=round(passages[-1].until, 3),
+        language=language or next((code for code, _ in milliseconds.most_common(1)), None),
+        duration=round(values[-1].until, 3),
         segments=[segment for segment, _ in said],
         warnings=sorted(warnings.values(), key=lambda each: each.start or 0),
     )

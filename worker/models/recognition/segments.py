@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from speechfleet.contract.results import Segment, Word
 from speechfleet.worker.text.sentences import Break, Cut, cuts
 
-_SEGMENT_CHARACTERS = 300
+_MAX_SEGMENT_CHARACTERS = 300
 
 
 def sentence_segments(
     text: str, spans: Sequence[tuple[int, int]], words: Sequence[Word], apart: Collection[int] = ()
 ) -> Iterator[Segment]:
-    """`spans` has each word's place in the text. A segment also begins at each word whose number is in `apart`."""
+    """`spans` has each word's character range in `text`. A segment also begins at each word index in `apart`."""
     for first, last, written in sentence_ranges(text, spans, apart):
         yield Segment(
             start=words[first].start, end=words[last - 1].end, text=written, words=list(words[first:last])
@@ -23,10 +23,9 @@ def sentence_segments(
 def sentence_ranges(
     text: str, spans: Sequence[tuple[int, int]], apart: Collection[int]
 ) -> Iterator[tuple[int, int, str]]:
-    """Each segment's first word, the word after its last, and its text."""
-    ends = cuts(text, 0, Cut(len(text), Break.SENTENCE), _SEGMENT_CHARACTERS)
-    firsts = {bisect.bisect_left(spans, (cut.at,)) for cut in ends}.union(
-        at for at in apart if at < len(spans)
-    )
+    """Yield each segment's first word index, the index after its last word, and its text."""
+    ends = cuts(text, 0, Cut(len(text), Break.SENTENCE), _MAX_SEGMENT_CHARACTERS)
+    firsts = {bisect.bisect_left(spans, (cut.at,)) for cut in ends}
+    firsts.update(index for index in apart if index < len(spans))
     for first, last in itertools.pairwise(sorted({0, *firsts, len(spans)})):
         yield first, last, " ".join(text[spans[first][0] : spans[last - 1][1]].split())

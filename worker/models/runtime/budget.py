@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from speechfleet.worker.residency.probes import CudaProbe
 
-#: Of the GPU's free memory. The rest is for other units, and for what the estimate leaves out.
-_SHARE = 0.25
+#: The fraction of the GPU's free memory that a batch may use. The rest is for other units, and for error in the
+#: estimate.
+_MEMORY_FRACTION = 0.25
 _MIN_SECONDS = 120
 
 
@@ -13,18 +14,26 @@ def free_bytes(device: str) -> int:
     return CudaProbe(int(device.partition(":")[2] or 0)).memory().free
 
 
-def seconds_that_fit(device: str, bytes_a_second: int, most: int) -> int:
-    """The audio that fits in a batch. Call it after the load. The batcher halves a batch that is too large."""
-    return max(_MIN_SECONDS, min(most, int(_SHARE * free_bytes(device) / bytes_a_second)))
+def seconds_that_fit(device: str, bytes_per_second: int, max_seconds: int) -> int:
+    """The seconds of audio that fit in a batch, given the GPU memory that is free after the model's load.
+
+    An overestimate is safe, since the batcher halves a batch after out-of-memory.
+    """
+    return max(_MIN_SECONDS, min(max_seconds, int(_MEMORY_FRACTION * free_bytes(device) / bytes_per_second)))
 
 
-def like_lengths(lengths: Sequence[int], most: int, padding: float) -> Iterator[list[int]]:
-    """Groups of indices, the longest first. With its padding, which is up to that share, a group is within `most`."""
+def like_lengths(lengths: Sequence[int], max_total: int, max_padding: float) -> Iterator[list[int]]:
+    """Group the indices of similar lengths, longest first.
+
+    Padded to its longest member, a group totals at most `max_total`, of which at most the fraction `max_padding` is
+    padding.
+    """
     group: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if group:
             padded = lengths[group[0]] * (len(group) + 1)
-            if padded > most or padded * (1 - padding) > sum(lengths[each] for each in (*group, index)):
+            unpadded = sum(lengths[each] for each in (*group, index))
+            if padded > max_total or padded * (1 - max_padding) > unpadded:
                 yield group
                 group = []
         group.append(index)

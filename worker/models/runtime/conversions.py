@@ -14,25 +14,28 @@ from speechfleet.worker.residency.probes import uncounted
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = (".bin", ".json", ".pt", ".safetensors")
-_FULL_BYTES = 2**20
+_MODEL_SUFFIXES = (".bin", ".json", ".pt", ".safetensors")
+#: A disk with less free space than this counts as full.
+_MIN_FREE_BYTES = 2**20
 
 
 def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
-    """The folder that `convert` filled from `source`, a file or a folder. It is made again when that changes."""
-    files = (
-        [source]
-        if source.is_file()
-        else sorted(path for path in source.iterdir() if path.suffix in _MODEL_FILES)
-    )
+    """The cache folder that `convert` fills from `source`, a file or a folder.
+
+    `convert` runs only if there is no such folder yet for this `recipe` and these source files.
+    """
+    files = [source]
+    if not source.is_file():
+        files = sorted(path for path in source.iterdir() if path.suffix in _MODEL_SUFFIXES)
     stem = f"{_digest(source.resolve())}-{recipe}"
-    folder = cache / f"{stem}-{_digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])}"
+    versions = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    folder = cache / f"{stem}-{_digest(versions)}"
     if folder.is_dir():
         return folder
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{stem}.lock"):
         if not folder.is_dir():
-            # What a killed worker left half done, and what was made from the source's older files.
+            # Remove any draft that a killed worker left, and conversions of the source's older files.
             for stale in cache.glob(f"{stem}-*"):
                 shutil.rmtree(stale)
             logger.info("Converting %s to %s, once", source, recipe)
@@ -52,7 +55,7 @@ def _fill(draft: Path, convert: Callable[[Path], None]) -> None:
         convert(draft)
     except Exception as error:
         # The converters report a full disk in errors of their own, most of them with no errno.
-        if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(draft).free < _FULL_BYTES:
+        if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(draft).free < _MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent)) from error
         raise
     for path in draft.iterdir():

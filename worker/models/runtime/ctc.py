@@ -10,57 +10,58 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.pretrained import Batching
 from speechfleet.worker.models.runtime.torch_layers import inference
 
-#: In these, the attention mask hides padding from all but the first convolutions.
+#: Model types whose attention mask hides padding from every layer but the convolutional feature extractor.
 _MASKED_TYPES = ("hubert", "unispeech", "unispeech-sat", "wav2vec2", "wavlm")
 
 
-class _EachAlone(nn.Module):  # type: ignore[misc]
-    """Runs those convolutions on each window's own samples, since they may normalise over time."""
+class _UnpaddedExtractor(nn.Module):  # type: ignore[misc]
+    """Runs the feature extractor on each window without its padding, since it may normalise over time."""
 
     def __init__(self, convolutions: nn.Module) -> None:
         super().__init__()
         self.convolutions = convolutions
-        #: Each window's, as it goes in and as it comes out.
+        #: The windows' lengths: in samples going in, and in frames coming out.
         self.samples: list[int] = []
         self.frames: list[int] = []
 
-    def forward(self, sounds: Tensor) -> Tensor:
+    def forward(self, windows: Tensor) -> Tensor:
         rows = [
-            self.convolutions(own[None, :count])[0].T for own, count in zip(sounds, self.samples, strict=True)
+            self.convolutions(row[None, :count])[0].T
+            for row, count in zip(windows, self.samples, strict=True)
         ]
-        self.frames = [len(own) for own in rows]
+        self.frames = [len(row) for row in rows]
         return pad_sequence(rows, batch_first=True).mT
 
 
 class CtcModel:
     def __init__(self, network: Any, extractor: Any) -> None:
-        self._network, self._extractor = network, extractor
+        self._network = network
+        self._extractor = extractor
         config = network.config
         has_other_layers = any(
             getattr(config, name, False) for name in ("add_adapter", "conv_pos_batch_norm")
         )
-        self._front = None
+        self._unpadded = None
         if config.model_type in _MASKED_TYPES and not has_other_layers:
-            self._front = network.base_model.feature_extractor = _EachAlone(
-                network.base_model.feature_extractor
-            )
-        self.batching = Batching(network.device, extractor.sampling_rate, is_on=self._front is not None)
+            self._unpadded = _UnpaddedExtractor(network.base_model.feature_extractor)
+            network.base_model.feature_extractor = self._unpadded
+        self.batching = Batching(network.device, extractor.sampling_rate, is_on=self._unpadded is not None)
 
-    def logits(self, sounds: Sequence[Samples]) -> list[Tensor]:
-        """Frames by tokens, in float32 on the device."""
-        return self.batching.run(self._logits, sounds)
+    def logits(self, windows: Sequence[Samples]) -> list[Tensor]:
+        """The logits of each window as [frames, tokens], in float32 on the device."""
+        return self.batching.run(self._logits, windows)
 
     @inference()
-    def _logits(self, sounds: Sequence[Samples]) -> list[Tensor]:
-        network, rate = self._network, self._extractor.sampling_rate
-        # The mask also keeps the padding out of each window's normalisation.
+    def _logits(self, windows: Sequence[Samples]) -> list[Tensor]:
+        network = self._network
+        rate = self._extractor.sampling_rate
+        # The attention mask also keeps the padding out of each window's normalisation.
         inputs = self._extractor(
-            list(sounds), sampling_rate=rate, padding=True, return_attention_mask=True, return_tensors="pt"
+            list(windows), sampling_rate=rate, padding=True, return_attention_mask=True, return_tensors="pt"
         ).to(network.device, network.dtype)
-        if self._front:
-            self._front.samples = [len(sound) for sound in sounds]
-        logits = network(
-            inputs[network.main_input_name], attention_mask=inputs["attention_mask"]
-        ).logits.float()
-        counts = self._front.frames if self._front else [logits.shape[1]]
-        return [own[:count] for own, count in zip(logits, counts, strict=True)]
+        if self._unpadded:
+            self._unpadded.samples = [len(window) for window in windows]
+        outputs = network(inputs[network.main_input_name], attention_mask=inputs["attention_mask"])
+        logits = outputs.logits.float()
+        counts = self._unpadded.frames if self._unpadded else [logits.shape[1]]
+        return [row[:count] for row, count in zip(logits, counts, strict=True)]

@@ -1,6 +1,7 @@
-"""Replaying a decoding step as a CUDA graph, which launches its hundreds of small kernels with one call.
+"""Replaying a function, such as a decode step, as a CUDA graph, which launches hundreds of kernels with one call.
 
-A step takes sizes, and changes tensors in place. It must not wait for the device, and those tensors must never move.
+The function takes only sizes, and changes tensors in place. It must not synchronise with the GPU, and those tensors
+must stay at fixed addresses.
 """
 
 import gc
@@ -18,55 +19,57 @@ from speechfleet.worker.residency.faults import describe, is_out_of_memory, is_s
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[..., object]
+Function = Callable[..., object]
 
 
 class Recorder:
-    """Records graphs that share their scratch memory, and that must all be dropped together."""
+    """Records graphs that share one memory pool, and so must all be dropped together."""
 
     _live: ClassVar["weakref.WeakSet[Recorder]"] = weakref.WeakSet()
     _streams: ClassVar[list[torch.cuda.Stream]] = []
 
     def __init__(self, device: torch.device) -> None:
-        # cuBLAS has a workspace for each stream. Newer versions of torch free it with any graph from that stream, so
-        # no two recorders may share one. Older versions never do, so a stream is used again.
+        # cuBLAS has a workspace for each stream. Newer torch frees it with any graph from that stream, so no two live
+        # recorders may share a stream. Older torch never frees it, so a dead recorder's stream is reused.
         taken = {each._stream for each in self._live}
-        if not (free := [each for each in self._streams if each.device == device and each not in taken]):
-            self._streams.extend(free := [torch.cuda.Stream(device)])
+        free = [each for each in self._streams if each.device == device and each not in taken]
+        if not free:
+            free = [torch.cuda.Stream(device)]
+            self._streams.extend(free)
         self._stream: torch.cuda.Stream = free[0]
         self._pool = torch.cuda.graph_pool_handle()
         self._live.add(self)
 
-    def warm_up(self, step: Step) -> None:
-        """Run it on the recording stream, so that the libraries set up there what they can't while recording."""
-        usual = torch.cuda.current_stream(self._stream.device)
-        self._stream.wait_stream(usual)
+    def warm_up(self, function: Function) -> None:
+        """Run the function on the recording stream, so that libraries do the setup that a recording forbids."""
+        current = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(current)
         try:
             with on_stream(self._stream):
-                step()
+                function()
         finally:
-            usual.wait_stream(self._stream)
+            current.wait_stream(self._stream)
 
-    def record(self, step: Step) -> Step:
-        """Nothing runs until the result is called."""
+    def record(self, function: Function) -> Function:
+        """Record the function without running it, and return a function that replays it."""
         graph = torch.cuda.CUDAGraph()
-        with on_stream(self._stream), _no_collection():
-            # Other threads may go on using the GPU.
+        with on_stream(self._stream), _gc_paused():
+            # "thread_local" lets other threads go on using the GPU during the recording.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                step()
+                function()
             except BaseException:
                 with suppress(RuntimeError):
                     graph.capture_end()
                 raise
             graph.capture_end()
-        replay: Step = graph.replay
+        replay: Function = graph.replay
         return replay
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """To destroy an old graph would spoil the recording of a new one."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection, since destroying an old graph would spoil the recording of a new one."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -80,12 +83,13 @@ def recorder_for(device: torch.device) -> Recorder | None:
     return Recorder(device) if device.type == "cuda" else None
 
 
-class StepGraphs:
-    """One engine's graphs. Each set of sizes is recorded at its first use, so that a load records only one."""
+class CudaGraphs:
+    """The graphs of one function. Each set of sizes is recorded at its first use, so a load records only one."""
 
     def __init__(self, device: torch.device, title: str) -> None:
-        self._device, self._title = device, title
-        self._replays: dict[tuple[int, ...], Step] = {}
+        self._device = device
+        self._title = title
+        self._replays: dict[tuple[int, ...], Function] = {}
         self._recorder = recorder_for(device)
 
     @property
@@ -93,42 +97,50 @@ class StepGraphs:
         return self._recorder is not None
 
     def bucket(self, size: int, buckets: Sequence[int]) -> int:
-        """The size to run with. The last bucket is the largest. Apple's GPU too keeps a graph for each shape."""
+        """Round `size` up to one of the ascending `buckets`, which limits the number of graphs.
+
+        MPS also compiles a graph for each shape, so only a CPU without graphs gets the exact size.
+        """
         is_exact = self._device.type == "cpu" and not self.is_on
         return size if is_exact else next(each for each in buckets if each >= size)
 
-    def run(self, step: Step, *sizes: int) -> None:
+    def run(self, function: Function, *sizes: int) -> None:
+        """Run the function once: by replay if these sizes are recorded, and otherwise eagerly, then recording it."""
         if self._recorder is None:
-            step(*sizes)
+            function(*sizes)
         elif sizes in self._replays:
             self._replays[sizes]()
         else:
-            self._recorder.warm_up(partial(step, *sizes))
+            self._recorder.warm_up(partial(function, *sizes))
             try:
-                self._replays[sizes] = self._recorder.record(partial(step, *sizes))
+                self._replays[sizes] = self._recorder.record(partial(function, *sizes))
             except Exception as error:
                 self._recover(error)
 
-    def verify(self, step: Step, sizes: Sequence[int], start: Step, outputs: Sequence[torch.Tensor]) -> None:
-        """Compare a replay with the eager step, and turn graphs off unless they agree. `start` resets the tensors."""
+    def verify(
+        self, function: Function, sizes: Sequence[int], start: Function, outputs: Sequence[torch.Tensor]
+    ) -> None:
+        """Compare a replay with an eager run, and turn graphs off unless they agree. `start` resets the tensors."""
 
-        def after_two(advance: Step) -> list[torch.Tensor]:
+        def after_two(advance: Function) -> list[torch.Tensor]:
             start()
-            for _ in range(2):  # The second is the replay, of other values than were recorded.
+            # The first call records the graph. The second replays it on new inputs, which is what we compare.
+            for _ in range(2):
                 advance(*sizes)
             return [each.to(torch.float32, copy=True) for each in outputs]
 
         if not self.is_on:
             return
-        eager = after_two(step)
+        eager = after_two(function)
         try:
-            replayed = after_two(partial(self.run, step))
+            replayed = after_two(partial(self.run, function))
             if not all(map(partial(torch.allclose, rtol=0, atol=0.02), eager, replayed)):
-                raise RuntimeError("a replay gave other values than the eager step")
+                raise RuntimeError("a replay gave other values than an eager run")
         except Exception as error:
             self._recover(error)
 
     def _recover(self, error: Exception) -> None:
+        """Drop all graphs. Out-of-memory and sticky CUDA errors are raised, and any other turns graphs off."""
         self._replays.clear()
         if is_out_of_memory(error) or is_sticky(error):
             self._recorder = recorder_for(self._device)

@@ -1,4 +1,4 @@
-"""Working on a CUDA stream beside the usual one."""
+"""Running work on a CUDA stream other than the current one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,6 @@ import torch
 
 @contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    # Without the first, leaving would make a CUDA context on GPU 0.
+    # Without `torch.cuda.device`, leaving the stream's context would create a CUDA context on GPU 0.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield

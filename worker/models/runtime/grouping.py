@@ -3,21 +3,23 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-Key = TypeVar("Key")
-Result = TypeVar("Result")
+KeyT = TypeVar("KeyT")
+ResultT = TypeVar("ResultT")
 
 
-def places_by(keys: Iterable[Key]) -> dict[Key, list[int]]:
-    """The places at which each key stands."""
-    places: dict[Key, list[int]] = {}
-    for at, key in enumerate(keys):
-        places.setdefault(key, []).append(at)
-    return places
+def places_by(keys: Iterable[KeyT]) -> dict[KeyT, list[int]]:
+    """The indices at which each key occurs."""
+    indices: dict[KeyT, list[int]] = {}
+    for index, key in enumerate(keys):
+        indices.setdefault(key, []).append(index)
+    return indices
 
 
-def run_in_groups(groups: Iterable[list[int]], run: Callable[[list[int]], Sequence[Result]]) -> list[Result]:
-    """Each of the batch's places is in one group."""
-    found: dict[int, Result] = {}
+def run_in_groups(
+    groups: Iterable[list[int]], run: Callable[[list[int]], Sequence[ResultT]]
+) -> list[ResultT]:
+    """Call `run` on each group of indices, and return the results by index. Each index must be in one group."""
+    results: dict[int, ResultT] = {}
     for group in groups:
-        found.update(zip(group, run(group), strict=True))
-    return [found[at] for at in range(len(found))]
+        results.update(zip(group, run(group), strict=True))
+    return [results[index] for index in range(len(results))]

@@ -17,7 +17,7 @@ from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.models.base import Announce, LoadContext
 from speechfleet.worker.residency.probes import uncounted
 
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")
 _TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
 _ANNOUNCE_SECONDS = 0.25
 
@@ -27,29 +27,30 @@ def fetch_model(settings: ModelSettings, context: LoadContext) -> Path:
 
 
 def model_folder(model: str, revision: str | None, announce: Announce, *, has_tokenizer: bool = True) -> Path:
-    """A model that is already on disk is found with no network call."""
+    """The folder with a model's files, downloaded if need be. A model on disk is found with no network call."""
     if _is_folder(model):
         return Path(model)
     cached = _cached_folder(model, revision)
-    if (cached / "config.json").is_file() and _is_whole(cached, has_tokenizer):
+    if (cached / "config.json").is_file() and _is_complete(cached, has_tokenizer):
         return cached
     with _downloading(model, announce) as reporter:
         from huggingface_hub import list_repo_files, snapshot_download
 
         files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
         fetch = partial(snapshot_download, model, revision=revision, tqdm_class=reporter)
-        # The small files go first, so that whole weights in the cache mean a whole model.
-        fetch(allow_patterns=[name for name in files if name.endswith(_SMALL_FILES)])
+        # The small files are downloaded first, so that complete weights in the cache imply a complete model.
+        fetch(allow_patterns=[name for name in files if name.endswith(_SMALL_SUFFIXES)])
         return Path(fetch(allow_patterns=_weights(files)))
 
 
 def model_file(model: str, name: str, revision: str | None, announce: Announce) -> Path:
-    """One file of a folder or repository that holds many models."""
+    """The path of one file from a folder or repository, downloaded if need be."""
     if _is_folder(model):
         if not Path(model, name).is_file():
             raise FleetError("load_failed", f"{model} has no {Path(name).name} on this worker.")
         return Path(model, name)
-    if (cached := _cached_folder(model, revision) / name).is_file():
+    cached = _cached_folder(model, revision) / name
+    if cached.is_file():
         return cached
     with _downloading(f"{model}/{name}", announce) as reporter:
         from huggingface_hub import hf_hub_download
@@ -58,7 +59,7 @@ def model_file(model: str, name: str, revision: str | None, announce: Announce) 
 
 
 def onnx_file(model: str, announce: Announce) -> Path:
-    """The ONNX graph of a folder or repository. Of several, the one with the shortest name: the unquantised one."""
+    """The ONNX graph in a folder or repository. Of several, the shortest name is taken as the unquantised one."""
     if _is_folder(model):
         names = [str(path.relative_to(model)) for path in Path(model).glob("**/*.onnx")]
     else:
@@ -75,8 +76,10 @@ def onnx_file(model: str, announce: Announce) -> Path:
 
 
 def cached_commit(model: str, revision: str | None) -> str | None:
-    """The start of the commit that this worker has for a revision. None for a folder."""
-    return None if Path(model).is_dir() else _commit(model, revision)[:12] or None
+    """The short hash of the commit that this worker has cached for a revision, or None for a local folder."""
+    if Path(model).is_dir():
+        return None
+    return _commit(model, revision)[:12] or None
 
 
 def file_digest(path: Path) -> str:
@@ -85,7 +88,7 @@ def file_digest(path: Path) -> str:
 
 
 def _repository(model: str) -> Path:
-    """Its place in the hub's cache. The library's own lookup imports an HTTP client, which would slow each load."""
+    """A model's folder in the hub's cache. The library's own lookup imports an HTTP client, which slows a load."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
@@ -106,7 +109,7 @@ def _is_folder(model: str) -> bool:
     return Path(model).is_dir()
 
 
-def _is_whole(folder: Path, has_tokenizer: bool) -> bool:
+def _is_complete(folder: Path, has_tokenizer: bool) -> bool:
     if has_tokenizer and not any((folder / name).exists() for name in _TOKENIZERS):
         return False
     for weights in ("model.safetensors", "pytorch_model.bin"):
@@ -124,7 +127,7 @@ def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     activity = f"downloading {model}"
 
     class Reporter(tqdm):  # type: ignore[type-arg]
-        """The hub reports progress only to a tqdm. This one draws nothing and tells the waiting client."""
+        """The hub reports progress only to a tqdm class, so this one draws nothing and calls `announce`."""
 
         announced = 0.0
 
@@ -145,12 +148,12 @@ def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     except Exception as error:
         raise FleetError("load_failed", f"{model} is not on this worker, and {_explain(error)}") from error
     finally:
-        # A bar draws once more when it is collected, which may be during the job.
+        # A tqdm bar draws once more when it is garbage-collected, which may be during the job.
         Reporter.announced = math.inf
 
 
 def _explain(error: Exception) -> str:
-    """The hub's library reports some refusals as a failed connection, with the true answer as the cause."""
+    """Why a download failed. The hub's library wraps some HTTP refusals in a connection error, so causes count too."""
     from huggingface_hub.errors import GatedRepoError
 
     status = next(filter(None, map(http_status, causes(error))), None)
@@ -165,9 +168,11 @@ def _explain(error: Exception) -> str:
 
 
 def _weights(files: list[str]) -> list[str]:
-    """One copy of the weights, where a repository has several formats and precisions."""
+    """The files to download for one copy of the weights, where a repository has several formats and precisions."""
     for whole, shard in (("model.safetensors", "model-0"), ("pytorch_model.bin", "pytorch_model-0")):
+        if whole in files:
+            return [whole]
         shards = [name for name in files if name.startswith(shard) and name.endswith(Path(whole).suffix)]
-        if whole in files or shards:
-            return [whole] if whole in files else shards
+        if shards:
+            return shards
     raise ValueError("it has no model.safetensors or pytorch_model.bin.")

@@ -1,4 +1,4 @@
-"""How many bits of an int8 weight this processor can use."""
+"""Finding the range of int8 weights that this CPU multiplies without overflow."""
 
 from pathlib import Path
 
@@ -9,15 +9,15 @@ from speechfleet.worker.models.runtime.onnx_sessions import open_own_session
 
 
 def weight_limit(source: Path, cache: Path) -> int:
-    """The largest weight that this processor multiplies exactly: without VNNI, x86 overflows at 16 bits."""
+    """The largest weight that this CPU multiplies exactly. Without VNNI, x86 overflows its 16-bit sums."""
 
     def write(folder: Path) -> None:
         from speechfleet.worker.models.runtime.onnx_builder import write_overflow_test
 
         write_overflow_test(folder / "test.onnx")
 
-    # Only the graph is kept, since machines with other processors may share the cache.
+    # The test graph is cached and its result is not, since machines with other CPUs may share the cache.
     session = open_own_session(converted(source, cache, "overflow", write) / "test.onnx", 1)
-    # A single row takes another kernel.
+    # ONNX Runtime has one kernel for a single row and another for many, so both are tested.
     products = [session.run(None, {"rows": np.full((count, 64), 255, np.uint8)})[0] for count in (1, 32)]
     return 127 if (np.concatenate(products) == 64 * 255 * 127).all() else 64

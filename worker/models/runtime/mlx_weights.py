@@ -22,7 +22,7 @@ def mlx_device(device: str) -> Any:
 def load_weights(
     model: SavedModel, cache: Path, precision: Any, read: Callable[[], Iterable[tuple[str, Weights, Any]]]
 ) -> dict[str, Any]:
-    """`read` gives each tensor's name, values and type, in the layout that the engine wants."""
+    """Load MLX weights, converting them on first use. `read` yields each tensor's name, values and dtype."""
 
     def convert(folder: Path) -> None:
         tensors = {}
@@ -36,11 +36,11 @@ def load_weights(
     weights: dict[str, Any] = mx.load(
         str(converted(model.folder, cache, recipe, convert) / "weights.safetensors")
     )
-    # Now, so that the load's size is known and a full device shows.
+    # MLX is lazy. Evaluating now makes the unit's size measurable, and raises out-of-memory during the load.
     mx.eval(weights)
     return weights
 
 
 def to_numpy(array: Any) -> Samples:
-    """It waits for the device, and is a copy."""
+    """Copy an array to the host as float32, which waits for the device."""
     return np.array(array.astype(mx.float32))

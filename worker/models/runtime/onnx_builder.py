@@ -10,29 +10,31 @@ from onnx import TensorProto, helper, numpy_helper
 
 from speechfleet.worker.models.runtime.weights import Weights
 
-_RUNTIME = "com.microsoft"
-_RUNTIME_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"})
+_CONTRIB_DOMAIN = "com.microsoft"
+_CONTRIB_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"})
 _TINY = np.float32(1e-12)
 #: GELU's output is never below minus this, so its uint8 range needs little room for negative values.
 _GELU_DEPTH, _GELU_ZERO = 0.17, 32
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A matrix that is quantised to uint8."""
+class QuantisedRows:
+    """A matrix of activations, quantised to uint8. `name` is its tensor in the graph, and `zero` its zero point."""
 
     name: str
     zero: int
     #: The quantisation scale: a constant, or the name of a tensor with one for each row.
-    step: float | str
+    scale: float | str
 
 
 class Graph:
+    """Builds an ONNX graph. Calling it with an operator and inputs adds a node, and returns its output's name."""
+
     def __init__(self, weight_limit: int) -> None:
         self.weight_limit = weight_limit
         self._model = helper.make_model(
             helper.make_graph([], "speechfleet", [], []),
-            opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(_RUNTIME, 1)],
+            opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(_CONTRIB_DOMAIN, 1)],
             ir_version=9,
         )
         self._graph = self._model.graph
@@ -47,17 +49,17 @@ class Graph:
         self._graph.output.add(name=name)
 
     def many(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
-        """Add a node with `count` outputs. An input that isn't a value's name becomes a constant."""
+        """Add a node with `count` outputs. A string input names a tensor, and any other input becomes a constant."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         outputs = [f"{operator}{len(self._graph.node)}.{index}" for index in range(count)]
-        domain = _RUNTIME if operator in _RUNTIME_OPERATORS else ""
+        domain = _CONTRIB_DOMAIN if operator in _CONTRIB_OPERATORS else ""
         self._graph.node.append(helper.make_node(operator, names, outputs, domain=domain, **attributes))
         return outputs
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         return self.many(1, operator, *inputs, **attributes)[0]
 
-    def step_for(self, x: str, axis: int, limit: float) -> str:
+    def scale_for(self, x: str, axis: int, limit: float) -> str:
         """The scale that maps the largest magnitude along `axis` to `limit`."""
         peak = self("ReduceMax", self("Abs", x), axes=[axis])
         return self("Add", self("Div", peak, np.float32(limit)), _TINY)
@@ -66,37 +68,39 @@ class Graph:
         """Quantise to the integer type of `zero`."""
         return self("QuantizeLinear", x, np.float32(1), zero)
 
-    def rows(self, x: str) -> Rows:
-        return self._rows(x, self.step_for(x, 1, 127), 128)
+    def quantise_rows(self, x: str) -> QuantisedRows:
+        """Quantise each row of `x` symmetrically, with a scale of its own."""
+        return self._quantise(x, self.scale_for(x, 1, 127), 128)
 
-    def rectified_rows(self, x: str, depth: float, zero: int) -> Rows:
-        """For values that are never below `-depth`, and so need only `zero` steps for their negative side."""
-        step = self("Div", self("ReduceMax", x, axes=[1]), np.float32(255 - zero))
-        return self._rows(x, self("Max", step, np.float32(depth / zero)), zero)
+    def quantise_rectified(self, x: str, depth: float, zero: int) -> QuantisedRows:
+        """Quantise rows whose values are never below `-depth`, so that `zero` levels cover their negative side."""
+        scale = self("Div", self("ReduceMax", x, axes=[1]), np.float32(255 - zero))
+        return self._quantise(x, self("Max", scale, np.float32(depth / zero)), zero)
 
-    def gelu_rows(self, x: str) -> Rows:
-        return self.rectified_rows(x, _GELU_DEPTH, _GELU_ZERO)
+    def quantise_gelu(self, x: str) -> QuantisedRows:
+        return self.quantise_rectified(x, _GELU_DEPTH, _GELU_ZERO)
 
-    def linear(self, rows: Rows, weight: Weights, bias: Weights | None) -> str:
-        scale = np.maximum(np.abs(weight).max(axis=1), _TINY) / np.float32(self.weight_limit)
-        rounded = np.round(weight / scale[:, None]).astype(np.int8).T
+    def linear(self, rows: QuantisedRows, weight: Weights, bias: Weights | None) -> str:
+        weight_scale = np.maximum(np.abs(weight).max(axis=1), _TINY) / np.float32(self.weight_limit)
+        rounded = np.round(weight / weight_scale[:, None]).astype(np.int8).T
         zero = np.uint8(rows.zero)
-        if not isinstance(rows.step, str):
-            step, shift = np.float32(rows.step), "" if bias is None else bias
-            return self("MatMulIntegerToFloat", rows.name, rounded, step, scale, zero, "", shift)
-        product = self("MatMulIntegerToFloat", rows.name, rounded, rows.step, scale, zero)
+        if not isinstance(rows.scale, str):
+            scale = np.float32(rows.scale)
+            shift = "" if bias is None else bias  # An empty name is ONNX's omitted input.
+            return self("MatMulIntegerToFloat", rows.name, rounded, scale, weight_scale, zero, "", shift)
+        product = self("MatMulIntegerToFloat", rows.name, rounded, rows.scale, weight_scale, zero)
         return product if bias is None else self("Add", product, bias)
 
     def save(self, path: Path) -> None:
-        """The weights go beside the graph, where ONNX Runtime maps them instead of parsing them."""
+        """Save the graph, with its weights in a separate file that ONNX Runtime can memory-map instead of parsing."""
         for node in self._graph.node:
             for names in (node.input, node.output):
                 names[:] = [self._output_names.get(name, name) for name in names]
         weights = path.with_suffix(".weights").name
         onnx.save_model(self._model, path, save_as_external_data=True, location=weights)
 
-    def _rows(self, x: str, step: str, zero: int) -> Rows:
-        return Rows(self.round(self("Div", x, step), np.uint8(zero)), zero, step)
+    def _quantise(self, x: str, scale: str, zero: int) -> QuantisedRows:
+        return QuantisedRows(self.round(self("Div", x, scale), np.uint8(zero)), zero, scale)
 
     def _constant(self, value: Any) -> str:
         name = f"constant{len(self._graph.initializer)}"

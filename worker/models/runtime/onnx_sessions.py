@@ -27,10 +27,10 @@ def open_session(graph: Path | bytes, device: str, threads: int) -> onnxruntime.
 def open_own_session(
     path: Path, threads: int, *, has_convolutions: bool = False, spins: bool = True
 ) -> onnxruntime.InferenceSession:
-    """For a graph that was written for the CPU as it should run, so that optimising it would only slow the load.
+    """Open one of the project's own CPU graphs. They are written as they should run, so optimisation is off.
 
-    Convolutions are the exception: their fast kernels need a layout that depends on the processor. A thread that
-    `spins` is ready sooner for the next operator, and takes a core from whatever else runs.
+    A graph with convolutions is still optimised, since their fast kernels need a layout that depends on the CPU. A
+    thread that `spins` is ready sooner for the next operator, but takes a core from other work.
     """
     options = _options(threads)
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
@@ -40,23 +40,24 @@ def open_own_session(
 
 
 class SharedSession:
-    """Runs one session from as many threads as its pool has, with no more than that many busy.
+    """Lets several threads run one session, while keeping no more cores busy than the session has threads.
 
-    One run at a time is made on its caller's thread, and gets help from any of the pool's that are free. The others
-    each take one of the pool's threads for themselves. Plain calls would add the callers to the pool's, and be a fifth
-    slower; a second session for lone runs would hold the weights twice.
+    One call at a time runs on its caller's thread, helped by any free threads of the session's pool. Concurrent calls
+    each run on one of the pool's threads. Plain concurrent calls would oversubscribe the cores and be a fifth slower,
+    and a second session for lone calls would hold the weights twice.
     """
 
     def __init__(self, session: onnxruntime.InferenceSession) -> None:
-        self._session, self._leading = session, threading.Lock()
+        self._session = session
+        self._caller_lock = threading.Lock()
         self._has_pool = session.get_session_options().intra_op_num_threads > 1
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        if self._leading.acquire(blocking=not self._has_pool):
+        if self._caller_lock.acquire(blocking=not self._has_pool):
             try:
                 return list(self._session.run(None, inputs))
             finally:
-                self._leading.release()
+                self._caller_lock.release()
         ended: SimpleQueue[tuple[list[NDArray[Any]], str]] = SimpleQueue()
         self._session.run_async(None, inputs, lambda outputs, _, error: ended.put((outputs, error)), None)
         outputs, error = ended.get()
@@ -69,8 +70,8 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    # Few inputs have the same shape, so a remembered memory plan is never used again.
+    # Inputs seldom have the same shape twice, so a cached memory plan would never be reused.
     options.enable_mem_pattern = False
-    # Between runs, the cores have other work.
+    # Threads stop spinning when a call ends, since the cores have other work between calls.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -17,10 +17,11 @@ from speechfleet.worker.models.runtime.torch_layers import capability
 T = TypeVar("T")
 Result = TypeVar("Result")
 
-#: The audio in a batch: where the device's memory is the host's, and at most on a GPU.
-_HOST_SECONDS, _MAX_SECONDS = 80, 1280
-#: A guess that holds for models of up to a few billion weights. The batcher halves a batch that is too large.
-_BYTES_A_SECOND = 8 * 2**20
+#: The seconds of audio in a batch on a CPU or Apple's GPU, which use the host's memory.
+_HOST_BATCH_SECONDS = 80
+_MAX_GPU_BATCH_SECONDS = 1280
+#: An estimate of the GPU memory that a second of audio needs, for models of up to a few billion parameters.
+_BYTES_PER_SECOND = 8 * 2**20
 
 
 def begin_loading(settings: ModelSettings, context: LoadContext) -> Path:
@@ -33,22 +34,24 @@ def begin_loading(settings: ModelSettings, context: LoadContext) -> Path:
 
 
 def half_precision(device: str, saved: torch.dtype | None = None) -> torch.dtype:
-    """What a model runs in. One that was saved in bfloat16 may overflow float16."""
+    """The dtype to run in: half precision if the GPU has it. A model `saved` in bfloat16 may overflow float16."""
     if saved == torch.bfloat16:
         return saved if capability(torch.device(device)) >= 8 else torch.float32
     return torch.float16 if capability(torch.device(device)) >= 7 else torch.float32
 
 
 class Batching:
-    """Groups windows of like length. `padding` is the share of a group that may be padding on a GPU."""
+    """Runs windows in groups of similar length. `padding` is the fraction of a group that may be padding on a GPU."""
 
     def __init__(self, device: torch.device, rate: int, *, is_on: bool = True, padding: float = 0.2) -> None:
-        self.rate, is_gpu = rate, device.type == "cuda"
-        #: The audio in a batch. Where that is a second, each window goes alone.
-        self.seconds = _HOST_SECONDS if is_on else 1
+        self.rate = rate
+        is_gpu = device.type == "cuda"
+        #: The seconds of audio in a batch. With batching off it is 1, so that each window runs alone.
+        self.seconds = _HOST_BATCH_SECONDS if is_on else 1
         if is_on and is_gpu:
-            self.seconds = seconds_that_fit(str(device), _BYTES_A_SECOND, _MAX_SECONDS)
-        self._most, self._padding = is_on * self.seconds * rate, padding if is_gpu else padding / 4
+            self.seconds = seconds_that_fit(str(device), _BYTES_PER_SECOND, _MAX_GPU_BATCH_SECONDS)
+        self._max_samples = self.seconds * rate if is_on else 0
+        self._padding = padding if is_gpu else padding / 4
 
     def run(
         self,
@@ -56,6 +59,6 @@ class Batching:
         items: Sequence[Any],
         lengths: Sequence[int] | None = None,
     ) -> list[Result]:
-        """The items are sounds, unless their `lengths` are given."""
-        groups = like_lengths(lengths or list(map(len, items)), self._most, self._padding)
+        """Run `model` on groups of items. An item's length is its count of samples, unless `lengths` is given."""
+        groups = like_lengths(lengths or list(map(len, items)), self._max_samples, self._padding)
         return run_in_groups(groups, lambda group: model([items[at] for at in group]))

@@ -1,4 +1,4 @@
-"""Layers for the networks that run on plain torch. They load in a moment, since transformers is not imported."""
+"""Layers for the networks that run on plain torch, which load quickly since transformers is not imported."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,21 +34,25 @@ class TorchWeights:
     """Reads a saved model's tensors straight to a device, one at a time."""
 
     def __init__(self, model: SavedModel, device: torch.device, dtype: torch.dtype) -> None:
-        self._readers, self.device, self.dtype = model.readers("pt"), device, dtype
+        self._readers = model.readers("pt")
+        self.device = device
+        self.dtype = dtype
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
     def __getitem__(self, name: str) -> Tensor:
-        # In two steps, since torch would convert on the host. A copy, which outlives a change to the file.
+        # Move first and convert second, or torch would convert on the host. The copy detaches the tensor from the
+        # memory-mapped file, which may change later.
         return self._readers[name]().to(self.device).to(self.dtype, copy=True)
 
     def layer(self, name: str) -> tuple[Tensor, Tensor]:
         weight = self[f"{name}.weight"]
-        return weight, self[f"{name}.bias"] if f"{name}.bias" in self else weight.new_zeros(len(weight))
+        bias = self[f"{name}.bias"] if f"{name}.bias" in self else weight.new_zeros(len(weight))
+        return weight, bias
 
     def linear(self, *names: str) -> Linear:
-        """Several layers that read the same input become one. A convolution of width one counts as linear."""
+        """Fuse layers that read the same input into one linear layer. A pointwise convolution counts as linear."""
         weights, biases = zip(*map(self.layer, names), strict=True)
         return Linear(torch.cat(weights).flatten(1), torch.cat(biases))
 
@@ -58,7 +62,7 @@ class TorchWeights:
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """With fused attention, but not cuDNN's, which compiles a kernel for each new shape."""
+    """Inference mode with fused attention. cuDNN's is left out, since it compiles a kernel for each new shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with torch.inference_mode(), sdpa_kernel(kernels):
         yield
@@ -67,7 +71,7 @@ def inference() -> Iterator[None]:
 def attend(
     queries: Tensor, stacked: Tensor, bias: Tensor | None = None, *, is_causal: bool = False
 ) -> Tensor:
-    """`stacked` has the keys and the values."""
+    """Scaled dot-product attention. `stacked` holds the keys and the values, along its first axis."""
     return functional.scaled_dot_product_attention(queries, stacked[0], stacked[1], bias, is_causal=is_causal)
 
 
@@ -77,7 +81,7 @@ def capability(device: torch.device) -> int:
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
-    """From [rows, length, parts * width] to [parts, rows, heads, length, width / heads], with no copy."""
+    """Reshape [rows, length, parts * width] to [parts, rows, heads, length, width / heads], with no copy."""
     return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
 
 

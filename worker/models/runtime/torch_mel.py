@@ -13,15 +13,17 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.cuda_streams import on_stream
 
 
-def stack_sounds(sounds: Sequence[Samples], length: int, device: torch.device) -> Tensor:
-    """Each is cut or padded with zeros to `length`."""
+def stack_sounds(windows: Sequence[Samples], length: int, device: torch.device) -> Tensor:
+    """Copy windows to the device as one [windows, length] tensor, each truncated or padded with zeros."""
     if device.type != "cuda":
-        return _stack(sounds, length, device)
-    # On a stream of its own, the copy runs while the GPU still works on the group before.
-    with on_stream(copying := _copy_stream(device)):
-        stacked = _stack(sounds, length, device)
-    (usual := torch.cuda.current_stream(device)).wait_stream(copying)
-    stacked.record_stream(usual)
+        return _stack(windows, length, device)
+    # On a stream of its own, the copy overlaps with the GPU's work on the previous group.
+    copy_stream = _copy_stream(device)
+    with on_stream(copy_stream):
+        stacked = _stack(windows, length, device)
+    current = torch.cuda.current_stream(device)
+    current.wait_stream(copy_stream)
+    stacked.record_stream(current)
     return stacked
 
 
@@ -30,16 +32,16 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _stack(sounds: Sequence[Samples], length: int, device: torch.device) -> Tensor:
-    stacked = torch.zeros(len(sounds), length, device=device)
-    for row, sound in zip(stacked, sounds, strict=True):
-        own = torch.from_numpy(np.require(sound[:length], np.float32, ["C", "W"]))
-        row[: len(own)].copy_(own, non_blocking=device.type == "cuda")
+def _stack(windows: Sequence[Samples], length: int, device: torch.device) -> Tensor:
+    stacked = torch.zeros(len(windows), length, device=device)
+    for row, window in zip(stacked, windows, strict=True):
+        samples = torch.from_numpy(np.require(window[:length], np.float32, ["C", "W"]))
+        row[: len(samples)].copy_(samples, non_blocking=device.type == "cuda")
     return stacked
 
 
 class TorchMel:
-    """The transform is a matrix product, since cuFFT would make a new plan for each size of batch."""
+    """Mel power with the Fourier transform as a matrix product, since cuFFT would plan anew for each batch size."""
 
     def __init__(self, filters: Samples, taper: Samples, hop: int, device: torch.device) -> None:
         angles = 2 * np.pi * np.outer(np.arange(len(taper)), np.fft.rfftfreq(len(taper)))
@@ -48,18 +50,19 @@ class TorchMel:
         self._filters = torch.tensor(np.vstack([filters.T, filters.T]), device=device)
         self._hop = hop
 
-    def __call__(self, sounds: Tensor) -> Tensor:
-        """The power, as sounds by frames by bands. The first frame begins with the first sample."""
-        return (sounds.unfold(1, len(self._basis), self._hop) @ self._basis).square_() @ self._filters
+    def __call__(self, windows: Tensor) -> Tensor:
+        """The power as [windows, frames, bands]. The first frame begins at the first sample."""
+        return (windows.unfold(1, len(self._basis), self._hop) @ self._basis).square_() @ self._filters
 
 
 class TorchMelPower:
-    """Returns what `MelPower` does."""
+    """`MelPower` on torch, for a batch."""
 
     def __init__(self, bands: int, device: torch.device) -> None:
-        self._mel, self._device = TorchMel(mel_filters(bands, FFT), TAPER, HOP, device), device
+        self._mel = TorchMel(mel_filters(bands, FFT), TAPER, HOP, device)
+        self._device = device
 
-    def __call__(self, sounds: Sequence[Samples], count: int) -> Tensor:
-        """Sounds by the first `count` frames by bands."""
-        stacked = stack_sounds(sounds, (count - 1) * HOP + FFT // 2, self._device)
+    def __call__(self, windows: Sequence[Samples], count: int) -> Tensor:
+        """The power in the first `count` frames, as [windows, frames, bands]."""
+        stacked = stack_sounds(windows, (count - 1) * HOP + FFT // 2, self._device)
         return self._mel(functional.pad(stacked[:, None], (FFT // 2, 0), "reflect")[:, 0])

@@ -20,7 +20,7 @@ class SavedModel:
         self.folder = folder
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty where there is no such file."""
+        """The contents of one of the model's JSON files, or an empty dict if it is missing."""
         path = self.folder / name
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
@@ -38,6 +38,12 @@ class SavedModel:
         """Unmap the weights' files, whose pages count as this process's memory. A later read maps them again."""
         vars(self).pop("_readers", None)
 
+    def layer(self, name: str) -> tuple[Weights, Weights]:
+        """A layer's weight and bias. The bias is zeros if the layer has none."""
+        weight = self[f"{name}.weight"]
+        bias = self[f"{name}.bias"] if f"{name}.bias" in self else np.zeros(len(weight), np.float32)
+        return weight, bias
+
     def names(self) -> list[str]:
         return list(self._readers)
 
@@ -52,7 +58,7 @@ class SavedModel:
         return self.readers("numpy")
 
     def readers(self, framework: str) -> dict[str, Callable[[], Any]]:
-        """One tensor is read at a time, so converting a large model needs little more memory than the result."""
+        """A function for each tensor that reads it. Reading one at a time keeps a large conversion's memory low."""
         readers: dict[str, Callable[[], Any]] = {}
         if paths := sorted(self.folder.glob("model*.safetensors")):
             import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)

@@ -1,4 +1,4 @@
-"""What the kind asks of a model."""
+"""The interface that the `transformers` kind needs from a CTC or generative model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
-    """Windows are batched with those that have the same."""
+class RecognizerOptions:
+    """A job's decoding options. Only windows with equal options share a batch."""
 
     language: str | None = None
     prompt: str | None = None
@@ -21,21 +21,23 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Heard:
+class RecognizedText:
+    """A model's answer for one window."""
+
     text: str
     language: str | None = None
-    #: Each with its start and end, in seconds of the window.
+    #: The words, each with its start and end, in seconds from the window's start.
     words: Sequence[tuple[str, float, float]] = field(default=())
-    #: The model was stopped at the limit of tokens.
+    #: Whether generation was stopped at the token limit.
     is_cut: bool = False
 
 
 class Recognizer(Protocol):
     batching: "Batching"
-    #: The names of the options that it can follow.
-    takes: list[str]
-    #: The longest window that it reads whole.
+    #: The fields of `RecognizerOptions` that the model supports.
+    supported_options: list[str]
+    #: The longest window that the model takes without truncating it.
     max_seconds: float
 
-    def __call__(self, sounds: Sequence[Samples], options: Options) -> list[Heard]:
-        """The sounds are at the rate of its `batching`."""
+    def __call__(self, windows: Sequence[Samples], options: RecognizerOptions) -> list[RecognizedText]:
+        """Transcribe windows, whose sample rate is `batching.rate`."""

@@ -1,4 +1,4 @@
-"""Recognisers that give a token for each frame. The library's pipeline turns those into text and word times."""
+"""CTC recognisers. The pipeline of transformers turns their tokens into text and word times."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import transformers
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.ctc import CtcModel
 from speechfleet.worker.models.runtime.pretrained import half_precision
-from speechfleet.worker.models.transformers_asr.adapter import Heard, Options
+from speechfleet.worker.models.transformers_asr.adapter import RecognizedText, RecognizerOptions
 
 
 class CtcRecognizer:
@@ -23,17 +23,15 @@ class CtcRecognizer:
         self._model = CtcModel(self._pipeline.model, self._pipeline.feature_extractor)
         self.batching = self._model.batching
         # The pipeline asks any CTC model's tokenizer for offsets, which only wav2vec2's has.
-        self.takes = (
-            ["words"] if isinstance(self._pipeline.tokenizer, transformers.Wav2Vec2CTCTokenizer) else []
-        )
+        has_offsets = isinstance(self._pipeline.tokenizer, transformers.Wav2Vec2CTCTokenizer)
+        self.supported_options = ["words"] if has_offsets else []
 
-    def __call__(self, sounds: Sequence[Samples], options: Options) -> list[Heard]:
-        return [self._read(logits[None], options) for logits in self._model.logits(sounds)]
+    def __call__(self, windows: Sequence[Samples], options: RecognizerOptions) -> list[RecognizedText]:
+        return [self._read(logits[None], options) for logits in self._model.logits(windows)]
 
-    def _read(self, logits: torch.Tensor, options: Options) -> Heard:
+    def _read(self, logits: torch.Tensor, options: RecognizerOptions) -> RecognizedText:
         has_language_model = self._pipeline.type == "ctc_with_lm"
         output = {"logits": logits.cpu()} if has_language_model else {"tokens": logits.argmax(-1).cpu()}
         found = self._pipeline.postprocess([output], return_timestamps="word" if options.words else False)
-        return Heard(
-            found["text"], words=[(each["text"], *each["timestamp"]) for each in found.get("chunks", ())]
-        )
+        words = [(chunk["text"], *chunk["timestamp"]) for chunk in found.get("chunks", ())]
+        return RecognizedText(found["text"], words=words)

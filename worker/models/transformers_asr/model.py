@@ -1,4 +1,4 @@
-"""The `transformers` kind's model, and its choice of a way to run it."""
+"""The `transformers` kind's model, which runs a CTC or a generative recogniser."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,31 +13,36 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.base import LoadContext, Model
 from speechfleet.worker.models.runtime.grouping import places_by, run_in_groups
 from speechfleet.worker.models.runtime.pretrained import begin_loading
-from speechfleet.worker.models.transformers_asr.adapter import Heard, Options, Recognizer
+from speechfleet.worker.models.transformers_asr.adapter import RecognizedText, Recognizer, RecognizerOptions
 from speechfleet.worker.models.transformers_asr.ctc import CtcRecognizer
 from speechfleet.worker.models.transformers_asr.generative import GenerativeRecognizer
 from speechfleet.worker.models.transformers_asr.processor import PipelineProcessor
 
 
-class PipelineModel(Model[tuple[Samples, Options], Heard]):
+class PipelineModel(Model[tuple[Samples, RecognizerOptions], RecognizedText]):
     piece_weight = 20
 
     def __init__(self, settings: PipelineSettings, context: LoadContext) -> None:
-        self.recognizer = recognizer = _open_recognizer(begin_loading(settings, context), context.device)
-        self.batch_size, rate = recognizer.batching.seconds, recognizer.batching.rate
-        super().__init__(partial(PipelineProcessor, settings, recognizer.takes, rate, recognizer.max_seconds))
-        # A missing library or a full device shows only when the model runs.
+        folder = begin_loading(settings, context)
+        self.recognizer = recognizer = _open_recognizer(folder, context.device)
+        self.batch_size = recognizer.batching.seconds
+        rate = recognizer.batching.rate
+        super().__init__(
+            partial(PipelineProcessor, settings, recognizer.supported_options, rate, recognizer.max_seconds)
+        )
+        # Run once now, since a missing library or out-of-memory shows only when the model runs.
         silence = np.zeros(rate // 2, np.float32)
         try:
-            recognizer([silence], Options())
+            recognizer([silence], RecognizerOptions())
         except FleetError:
-            recognizer([silence], Options(language="en"))  # Some must be told a language.
+            recognizer([silence], RecognizerOptions(language="en"))  # Some models require a language.
 
-    def run(self, inputs: Sequence[tuple[Samples, Options]]) -> list[Heard]:
-        sounds, options = [sound for sound, _ in inputs], [own for _, own in inputs]
+    def run(self, inputs: Sequence[tuple[Samples, RecognizerOptions]]) -> list[RecognizedText]:
+        windows = [samples for samples, _ in inputs]
+        options = [own for _, own in inputs]
 
-        def recognize(group: list[int]) -> Sequence[Heard]:
-            return self.recognizer([sounds[at] for at in group], options[group[0]])
+        def recognize(group: list[int]) -> Sequence[RecognizedText]:
+            return self.recognizer([windows[at] for at in group], options[group[0]])
 
         return run_in_groups(places_by(options).values(), recognize)
 

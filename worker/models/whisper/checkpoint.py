@@ -1,5 +1,6 @@
 """Reading a Whisper model in the layout that transformers saves."""
 
+import itertools
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -25,18 +26,24 @@ class Shape(BaseModel):
 
     @property
     def attention_lead(self) -> int:
-        """By how many positions the timing heads run ahead of the sound. Measured for tiny, base and small."""
+        """By how many encoder positions the alignment heads run ahead of the audio.
+
+        Measured for tiny, base and small.
+        """
         return {(384, 4): -3, (512, 6): 2, (768, 12): 2}.get((self.d_model, self.decoder_layers), 0)
 
     @property
     def timing_heads(self) -> list[tuple[int, int]]:
-        """The layers and heads that follow the sound. A distilled model may list layers that it has lost."""
+        """The (layer, head) pairs whose cross-attention follows the audio.
+
+        A distilled model may list layers that it no longer has. Then, as with no list, all heads in the decoder's
+        upper half are used.
+        """
         heads = range(self.decoder_attention_heads)
-        every = [
-            (layer, head) for layer in range(self.decoder_layers // 2, self.decoder_layers) for head in heads
-        ]
-        is_sound = all(layer < self.decoder_layers and head in heads for layer, head in self.alignment_heads)
-        return self.alignment_heads if self.alignment_heads and is_sound else every
+        are_valid = all(layer < self.decoder_layers and head in heads for layer, head in self.alignment_heads)
+        if self.alignment_heads and are_valid:
+            return self.alignment_heads
+        return list(itertools.product(range(self.decoder_layers // 2, self.decoder_layers), heads))
 
 
 class Checkpoint(SavedModel):

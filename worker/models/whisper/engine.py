@@ -1,4 +1,4 @@
-"""What the `whisper` kind asks of the library that does its arithmetic."""
+"""The interface of the `whisper` kind's engines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,46 +14,51 @@ Encoded = TypeVar("Encoded")
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """One window's tokens, timestamps among them."""
+class Hypothesis:
+    """The result of decoding one window once. Its tokens include timestamps."""
 
     tokens: list[int]
-    #: False if decoding was stopped before the model ended it.
+    #: False if decoding was stopped, by the token limit or a loop, before the model's end token.
     finished: bool
     mean_log_probability: float
     no_speech_probability: float
 
 
 @dataclass(frozen=True)
-class Spans:
-    """Ranges of one window's encoder positions. The first `heard` positions hold audio, and the rest padding."""
+class PositionSpans:
+    """Ranges of one window's encoder positions. The first `audio_positions` hold audio, and the rest padding."""
 
-    each: Sequence[range]
-    heard: int
+    ranges: Sequence[range]
+    audio_positions: int
 
 
 class Engine(Protocol[Features, Encoded]):
-    #: The most audio that a batch has memory for.
+    #: The maximum seconds of audio in a batch, as memory allows.
     batch_seconds: int
 
     def features(self, samples: Samples) -> Features:
-        """The host's share of the work on a window. Any thread may call it."""
+        """Compute what `encode` takes for a window, as far as that is done on the host. Any thread may call this."""
 
     def encode(self, features: Sequence[Features], *, short: bool) -> list[Encoded]:
-        """Run the encoder. `short` spares it most of the silence that pads a window to 30 s."""
+        """Run the encoder. With `short`, it skips most of the silence that pads a window to 30 s."""
 
-    def languages(self, windows: Sequence[Encoded], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
+    def languages(
+        self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]
+    ) -> list[list[dict[str, float]]]:
         """The probability of each language in each span of each window."""
 
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
-    ) -> list[Attempt]:
+    ) -> list[Hypothesis]:
         """Decode with timestamps, greedily at temperature 0. The prompts may differ in length."""
 
     def align(
-        self, window: Encoded, prompt: list[int], tokens: list[int], heard: int
+        self, window: Encoded, prompt: list[int], tokens: list[int], audio_positions: int
     ) -> tuple[NDArray[np.int64], list[float]]:
-        """Each token's start and the last one's end, within the first `heard` positions, and their probabilities."""
+        """Align tokens to the first `audio_positions` of a window.
+
+        Returns the position at which each token starts and the last one ends, and each token's probability.
+        """
 
     def release_memory(self) -> None:
-        """Free the host memory of earlier batches. Each has other shapes, so it would keep growing."""
+        """Free the host memory of earlier batches. Batches differ in shape, so memory would otherwise keep growing."""

@@ -11,12 +11,14 @@ from speechfleet.worker.audio.samples import Samples
 
 #: The encoder has a position for every two frames of 30 s.
 POSITIONS = 1500
-#: One in this many silent positions is computed. They thin out away from the sound, by this power.
-_SAMPLING, _THINNING = 12, 1.5
+#: Only one in this many padding positions is computed.
+_PADDING_STRIDE = 12
+#: The computed padding positions get sparser away from the audio, by this exponent.
+_THINNING_EXPONENT = 1.5
 
 
 def frames_in(samples: int) -> int:
-    """The frames that a sound of this length reaches."""
+    """The number of spectrogram frames that this many samples reach into."""
     return min(2 * POSITIONS, (samples + FFT) // HOP)
 
 
@@ -25,27 +27,30 @@ def positions_in(samples: int) -> int:
 
 
 @cache
-def sample_positions(heard: int) -> tuple[NDArray[np.int64], Samples]:
-    """The encoder positions to compute for a window that fills `heard` of them, and their attention biases.
+def sample_positions(audio_positions: int) -> tuple[NDArray[np.int64], Samples]:
+    """The encoder positions to compute for a window that fills `audio_positions`, and their attention biases.
 
-    Whisper expects 30 s, and loops or drops words when the silence after a short window is cut off. So a
-    sample of the silent positions stays, and attention counts each as many times as the ones it stands for.
+    Whisper expects 30 s, and loops or drops words when the padding after a short window is cut off. So a sample of
+    the padding positions stays, and the bias makes attention count each as often as the positions it stands for.
     """
-    shares = np.linspace(0, 1, (POSITIONS - heard) // _SAMPLING + 2) ** _THINNING
-    edges = np.union1d(np.arange(heard), np.round(heard + (POSITIONS - heard) * shares).astype(np.int64))
+    padding = POSITIONS - audio_positions
+    fractions = np.linspace(0, 1, padding // _PADDING_STRIDE + 2) ** _THINNING_EXPONENT
+    edges = np.union1d(
+        np.arange(audio_positions), np.round(audio_positions + padding * fractions).astype(np.int64)
+    )
     return (edges[:-1] + edges[1:]) // 2, np.log(np.diff(edges), dtype=np.float32)
 
 
 @dataclass(frozen=True)
 class Spectrogram:
-    #: Bands by frames.
+    #: The log-mel values, as [bands, frames].
     values: Samples
-    #: The value that silence has beside this sound.
+    #: The value of silence, for padding. Whisper clips each spectrogram relative to its own peak.
     floor: float
 
     @property
     def heard(self) -> int:
-        """How many encoder positions hold sound."""
+        """How many encoder positions hold audio."""
         return (len(self.values[0]) + 1) // 2
 
     def padded(self, positions: int) -> Samples:

@@ -1,4 +1,4 @@
-"""For an engine whose logits come to the host at each step: finding languages, decoding, and timing tokens."""
+"""Language detection, decoding and alignment in NumPy, for engines whose logits reach the host at each decode step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,78 +10,85 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.grouping import places_by, run_in_groups
 from speechfleet.worker.models.whisper.checkpoint import Shape
-from speechfleet.worker.models.whisper.engine import Attempt, Spans
+from speechfleet.worker.models.whisper.engine import Hypothesis, PositionSpans
 from speechfleet.worker.models.whisper.features import LogMel, Spectrogram
 from speechfleet.worker.models.whisper.search import Search, log_sum_exp
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
-from speechfleet.worker.models.whisper.words import read_attention
+from speechfleet.worker.models.whisper.words import token_start_positions
 
-Heard = TypeVar("Heard")
+Encoded = TypeVar("Encoded")
 
 
 class DecoderBatch(Protocol):
     """The decoder's state, with a row for each window that is still being decoded."""
 
-    def attend_to(self, spans: Sequence[range], heard: int) -> None:
+    def attend_to(self, spans: Sequence[range], audio_positions: int) -> None:
         """Turn one window into a row for each span, with the rest of the audio masked."""
 
-    def step(self, tokens: Sequence[list[int]]) -> Samples:
-        """Feed each row as many tokens, and give the logits after its last."""
+    def decode_step(self, tokens: Sequence[list[int]]) -> Samples:
+        """Feed each row its tokens, the same number for all rows, and return the logits after the last."""
 
-    def read(self, tokens: list[int], first: int) -> tuple[Samples, Sequence[Samples]]:
-        """One window's whole text at once: the logits from token `first` on, and each layer's attention."""
+    def teacher_force(self, tokens: list[int], first: int) -> tuple[Samples, Sequence[Samples]]:
+        """Feed one window all its tokens at once.
+
+        Returns the logits from index `first` on, and each layer's cross-attention.
+        """
 
     def replace_with_last(self, row: int) -> None:
-        """Drop a finished window."""
+        """Drop a finished window's row, by moving the last row into its place."""
 
 
-class HostSearchEngine(ABC, Generic[Heard]):
+class HostSearchEngine(ABC, Generic[Encoded]):
     def __init__(self, shape: Shape, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._suppressed = vocabulary, np.array(vocabulary.suppressed)
-        self._timing_heads, self._log_mel = shape.timing_heads, LogMel(shape.num_mel_bins)
+        self._vocabulary = vocabulary
+        self._suppressed = np.array(vocabulary.suppressed)
+        self._timing_heads = shape.timing_heads
+        self._log_mel = LogMel(shape.num_mel_bins)
 
     @abstractmethod
-    def _batch(self, windows: Sequence[Heard]) -> DecoderBatch: ...
+    def _batch(self, windows: Sequence[Encoded]) -> DecoderBatch: ...
 
     def features(self, samples: Samples) -> Spectrogram:
         return self._log_mel(samples)
 
-    def languages(self, windows: Sequence[Heard], spans: Sequence[Spans]) -> list[list[dict[str, float]]]:
+    def languages(
+        self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]
+    ) -> list[list[dict[str, float]]]:
         return list(map(self._languages, windows, spans))
 
-    def _languages(self, window: Heard, spans: Spans) -> list[dict[str, float]]:
+    def _languages(self, window: Encoded, spans: PositionSpans) -> list[dict[str, float]]:
         batch = self._batch([window])
-        batch.attend_to(spans.each, spans.heard)
-        logits = batch.step([[self._vocabulary.start]] * len(spans.each))[
-            :, list(self._vocabulary.languages.values())
-        ]
+        batch.attend_to(spans.ranges, spans.audio_positions)
+        languages = self._vocabulary.languages
+        logits = batch.decode_step([[self._vocabulary.start]] * len(spans.ranges))
         return [
-            dict(zip(self._vocabulary.languages, np.exp(row - log_sum_exp(row)).tolist(), strict=True))
-            for row in logits
+            dict(zip(languages, np.exp(row - log_sum_exp(row)).tolist(), strict=True))
+            for row in logits[:, list(languages.values())]
         ]
 
     def generate(
-        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
-    ) -> list[Attempt]:
-        def search(group: list[int]) -> list[Attempt]:
+        self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Hypothesis]:
+        def search(group: list[int]) -> list[Hypothesis]:
             return self._search([windows[at] for at in group], [prompts[at] for at in group], temperature)
 
         # A decoder batch has one position for all its rows, so only prompts of one length can share it.
         return run_in_groups(places_by(map(len, prompts)).values(), search)
 
     def _search(
-        self, windows: Sequence[Heard], prompts: Sequence[list[int]], temperature: float
-    ) -> list[Attempt]:
+        self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
+    ) -> list[Hypothesis]:
         vocabulary = self._vocabulary
         batch = self._batch(windows)
-        task = prompts[0].index(vocabulary.start) + 1
-        logits = batch.step([prompt[:task] for prompt in prompts])
+        # The probability of no speech is read right after the start token, so the prompt is fed in two halves.
+        after_start = prompts[0].index(vocabulary.start) + 1
+        logits = batch.decode_step([prompt[:after_start] for prompt in prompts])
         searches = [
             Search(vocabulary, temperature, float(np.exp(row[vocabulary.no_speech] - log_sum_exp(row))))
             for row in logits
         ]
-        if task < len(prompts[0]):
-            logits = batch.step([prompt[task:] for prompt in prompts])
+        if after_start < len(prompts[0]):
+            logits = batch.decode_step([prompt[after_start:] for prompt in prompts])
         active = list(searches)
         while True:
             logits[:, self._suppressed] = -np.inf
@@ -91,15 +98,17 @@ class HostSearchEngine(ABC, Generic[Heard]):
                     active.pop()
                     batch.replace_with_last(row)
             if not active:
-                return [search.attempt() for search in searches]
-            logits = batch.step([search.tokens[-1:] for search in active])
+                return [search.hypothesis() for search in searches]
+            logits = batch.decode_step([search.tokens[-1:] for search in active])
 
     def align(
-        self, window: Heard, prompt: list[int], tokens: list[int], heard: int
+        self, window: Encoded, prompt: list[int], tokens: list[int], audio_positions: int
     ) -> tuple[NDArray[np.int64], list[float]]:
-        lead = [*prompt, self._vocabulary.no_timestamps]
-        logits, attentions = self._batch([window]).read([*lead, *tokens], len(prompt))
+        prefix = [*prompt, self._vocabulary.no_timestamps]
+        logits, attentions = self._batch([window]).teacher_force([*prefix, *tokens], len(prompt))
         rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
         probabilities = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
-        weights = [attentions[layer][0, head, len(prompt) :, :heard] for layer, head in self._timing_heads]
-        return read_attention(np.array(weights)), probabilities
+        weights = [
+            attentions[layer][0, head, len(prompt) :, :audio_positions] for layer, head in self._timing_heads
+        ]
+        return token_start_positions(np.array(weights)), probabilities

@@ -1,4 +1,4 @@
-"""Following the language through a recording, without being thrown by one doubtful window."""
+"""Tracking the language through a recording, so that one doubtful window doesn't change it."""
 
 import itertools
 from collections import Counter
@@ -9,20 +9,22 @@ from functools import cached_property
 from speechfleet.worker.audio.windows import Window
 
 _MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
-#: A window shows its language with one of these probabilities, given that many seconds of speech.
-_SURE = ((0.8, 1.5), (0.95, 0.8))
-_SPAN_SPEECH_SECONDS = 0.8
-#: For a change, one of two neighbouring spans is this sure, and each prefers its own language by the margin.
-_SURE_OF_SPAN, _MARGIN = 0.9, 0.15
-_LOYALTY = 3.0
+#: Pairs of a minimum probability and minimum seconds of speech. A window that meets either pair has a sure language.
+_SURE_THRESHOLDS = ((0.8, 1.5), (0.95, 0.8))
+_MIN_SPAN_SPEECH_SECONDS = 0.8
+#: The language changes between two spans if one has this probability, and each prefers its own language by the margin.
+_MIN_CHANGE_PROBABILITY, _MIN_CHANGE_MARGIN = 0.9, 0.15
+#: In a doubtful window, the previous window's language has its probability multiplied by this.
+_CURRENT_LANGUAGE_BOOST = 3.0
 
 Probabilities = dict[str, float]
 
 
 def spans_of(window: Window) -> list[tuple[float, float]]:
-    """The times to detect the language in: the whole window, then each few seconds between its pauses."""
+    """The spans to detect the language in: first the whole window, then each few seconds between its pauses."""
     phrases = _phrases(window)
-    return [(each.start, each.end) for each in [window, *(phrases if len(phrases) > 1 else [])]]
+    windows = [window, *phrases] if len(phrases) > 1 else [window]
+    return [(each.start, each.end) for each in windows]
 
 
 def _phrases(window: Window) -> list[Window]:
@@ -33,27 +35,29 @@ def _phrases(window: Window) -> list[Window]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LanguageScores:
     """The language probabilities of one window."""
 
     window: Window
     times: Sequence[tuple[float, float]]
-    #: For each of `times`, which are `spans_of(window)`.
+    #: The probabilities in each span of `times`, which is `spans_of(window)`.
     spans: Sequence[Probabilities]
 
     @cached_property
     def _spoken(self) -> list[tuple[float, float, Probabilities]]:
         """The start, the seconds of speech and the probabilities of each span that has enough speech to judge."""
-        spans = [
-            (t[0], self.window.speech_seconds(*t), each)
-            for t, each in zip(self.times, self.spans, strict=True)
-        ]
-        return [span for span in spans[1:] if span[1] >= _SPAN_SPEECH_SECONDS]
+        spoken = []
+        for (start, end), probabilities in zip(self.times[1:], self.spans[1:], strict=True):
+            seconds = self.window.speech_seconds(start, end)
+            if seconds >= _MIN_SPAN_SPEECH_SECONDS:
+                spoken.append((start, seconds, probabilities))
+        return spoken
 
     @cached_property
     def probabilities(self) -> Probabilities:
-        """The whole window's probabilities, averaged with its spans', which an accent misleads less often."""
-        whole, total = self.spans[0], sum(seconds for _, seconds, _ in self._spoken)
+        """The whole window's probabilities averaged with those of its spans, which an accent misleads less often."""
+        whole = self.spans[0]
+        total = sum(seconds for _, seconds, _ in self._spoken)
         if not total:
             return whole
         return {
@@ -62,50 +66,60 @@ class Reading:
         }
 
     def change(self) -> float | None:
-        """The time at which the language seems to change. Decoded whole, such a window would lose one side."""
+        """The time at which the language seems to change, if it does.
+
+        Decoded whole, such a window would lose one side.
+        """
         changes = []
         for (_, _, before), (time, _, after) in itertools.pairwise(self._spoken):
             old, new = _likeliest(before), _likeliest(after)
             margin = min(before[old] - before[new], after[new] - after[old])
-            if margin >= _MARGIN and max(before[old], after[new]) >= _SURE_OF_SPAN:
+            if margin >= _MIN_CHANGE_MARGIN and max(before[old], after[new]) >= _MIN_CHANGE_PROBABILITY:
                 changes.append((margin, time))
         return max(changes)[1] if changes else None
 
     def sure(self) -> str | None:
+        """The window's language, if it is beyond doubt."""
         probabilities = self.probabilities
-        code, spoken = _likeliest(probabilities), self.window.speech_seconds()
-        return (
-            code
-            if any(probabilities[code] >= probability and spoken >= seconds for probability, seconds in _SURE)
-            else None
-        )
+        code = _likeliest(probabilities)
+        spoken = self.window.speech_seconds()
+        for min_probability, min_seconds in _SURE_THRESHOLDS:
+            if probabilities[code] >= min_probability and spoken >= min_seconds:
+                return code
+        return None
 
 
 class LanguageTracker:
-    """One job's languages. A doubtful window takes one that the job has clearly shown."""
+    """Chooses a language for each window of one job. A doubtful window gets one that another window was sure of."""
 
     def __init__(self) -> None:
-        self._shown: dict[str, None] = {}
+        self._sure_languages: dict[str, None] = {}
         self._evidence: Counter[str] = Counter()
         self._current: str | None = None
 
-    def observe(self, reading: Reading) -> None:
-        """Note a window. A batch is observed before any choice, so a doubtful opening gains from what follows."""
-        if code := reading.sure():
-            self._shown[code] = None
-        weight = 1000 * reading.window.speech_seconds()
+    def observe(self, scores: LanguageScores) -> None:
+        """Record a window's scores.
+
+        A whole batch is observed before `choose`, so later windows help a doubtful first.
+        """
+        if code := scores.sure():
+            self._sure_languages[code] = None
+        weight = 1000 * scores.window.speech_seconds()
         self._evidence.update(
-            {code: round(weight * probability) for code, probability in reading.probabilities.items()}
+            {code: round(weight * probability) for code, probability in scores.probabilities.items()}
         )
 
-    def choose(self, reading: Reading) -> str:
-        probabilities = reading.probabilities
-        known = {
-            code: probabilities[code] * (_LOYALTY if code == self._current else 1) for code in self._shown
-        }
-        self._current = reading.sure() or (
-            _likeliest(known) if known else self._evidence.most_common(1)[0][0]
-        )
+    def choose(self, scores: LanguageScores) -> str:
+        probabilities = scores.probabilities
+        if sure := scores.sure():
+            self._current = sure
+        elif self._sure_languages:
+            known = {code: probabilities[code] for code in self._sure_languages}
+            if self._current in known:
+                known[self._current] *= _CURRENT_LANGUAGE_BOOST
+            self._current = _likeliest(known)
+        else:
+            self._current = self._evidence.most_common(1)[0][0]
         return self._current
 
 

@@ -1,7 +1,7 @@
 """Whisper on MLX, for Apple's GPU.
 
-mlx-whisper's classes take only whole windows of 30 s and no attention bias, so they can't run short windows or find
-the language of a phrase.
+The network is written here, since mlx-whisper's classes take only whole 30 s windows and no attention bias. Short
+windows and detecting the language of a span need both.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,21 +21,24 @@ from speechfleet.worker.models.whisper.features import POSITIONS, Spectrogram, s
 from speechfleet.worker.models.whisper.host_search import HostSearchEngine
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
-_BATCH_BYTES, _MAX_SECONDS = 2**30, 480
+#: The memory for a batch's cross-attention keys and values.
+_BATCH_BYTES = 2**30
+_MAX_BATCH_SECONDS = 480
 Array = Any
 
 
 @dataclass(frozen=True)
-class Heard:
-    """An encoded window: positions by width, and what attention adds to each position's score."""
+class MlxEncoderOutput:
+    """A window's encoder output as [positions, width], and each position's attention bias."""
 
     states: Array
     bias: Samples
 
 
-class MlxEngine(HostSearchEngine[Heard]):
+class MlxEngine(HostSearchEngine[MlxEncoderOutput]):
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, device: str) -> None:
-        super().__init__(shape := checkpoint.shape, vocabulary)
+        shape = checkpoint.shape
+        super().__init__(shape, vocabulary)
         self._device = mlx_device(device)
         precision = precision_on(device)
 
@@ -47,24 +50,24 @@ class MlxEngine(HostSearchEngine[Heard]):
         with mx.stream(self._device):
             self._network = _Network(load_weights(checkpoint, cache, precision, read), shape, precision)
         full_window_bytes = 2 * shape.decoder_layers * shape.d_model * POSITIONS * precision.size
-        self.batch_seconds = max(30, min(_MAX_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
+        self.batch_seconds = max(30, min(_MAX_BATCH_SECONDS, 30 * _BATCH_BYTES // full_window_bytes))
 
-    def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[Heard]:
-        # Each on its own, so that none is padded to its neighbour's length.
+    def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[MlxEncoderOutput]:
+        # Windows are encoded one by one, so that none is padded to another's length.
         encoded = []
         with mx.stream(self._device):
             for spectrogram in features:
                 positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
                 states = self._network.encode(spectrogram.padded(len(positions)), positions, bias)
                 mx.eval(states)
-                encoded.append(Heard(states, bias))
+                encoded.append(MlxEncoderOutput(states, bias))
         return encoded
 
     def release_memory(self) -> None:
         mx.clear_cache()
 
-    def _batch(self, windows: Sequence[Heard]) -> "_Batch":
-        return _Batch(self._network, self._device, windows)
+    def _batch(self, windows: Sequence[MlxEncoderOutput]) -> "_MlxDecoderBatch":
+        return _MlxDecoderBatch(self._network, self._device, windows)
 
 
 def precision_on(device: str) -> Any:
@@ -73,10 +76,13 @@ def precision_on(device: str) -> Any:
 
 class _Network:
     def __init__(self, weights: dict[str, Array], shape: Shape, precision: Any) -> None:
-        self._weights, self.shape, self.precision = weights, shape, precision
+        self._weights = weights
+        self.shape = shape
+        self.precision = precision
 
     def encode(self, features: Samples, positions: Any, bias: Samples) -> Array:
-        x, heads = self.array(features.T)[None], self.shape.encoder_attention_heads
+        x = self.array(features.T)[None]
+        heads = self.shape.encoder_attention_heads
         for stride in (1, 2):
             weight, shift = (self._weights[f"encoder.conv{stride}.{each}"] for each in ("weight", "bias"))
             x = nn.gelu(mx.conv1d(x, weight, stride, padding=1) + shift)
@@ -88,8 +94,8 @@ class _Network:
             x = self._feed_forward(layer, x + self._attend(f"{layer}.self_attn", *projected, mask=mask))
         return self._norm("encoder.layer_norm", x)[0]
 
-    def cross_keys(self, states: Array) -> list[list[Array]]:
-        """The keys and values that each of the decoder's layers attends to."""
+    def cross_keys_values(self, states: Array) -> list[list[Array]]:
+        """The cross-attention keys and values of each decoder layer."""
         heads = self.shape.decoder_attention_heads
         return [
             [
@@ -100,15 +106,21 @@ class _Network:
         ]
 
     def decode(
-        self, tokens: Array, pasts: list[list[Array]], heard: list[list[Array]], bias: Array
+        self, tokens: Array, pasts: list[list[Array]], cross_cache: list[list[Array]], bias: Array
     ) -> tuple[Array, list[Array]]:
-        """It extends `pasts`. Gives the states, and each layer's attention to the sound, which costs only if read."""
-        start, heads = pasts[0][0].shape[2] if pasts[0] else 0, self.shape.decoder_attention_heads
+        """Run the decoder, and extend the self-attention KV cache `pasts` in place.
+
+        Returns the hidden states and each layer's cross-attention weights. MLX is lazy, so those cost nothing unless
+        read.
+        """
+        start = pasts[0][0].shape[2] if pasts[0] else 0
+        heads = self.shape.decoder_attention_heads
         x = self._weights["decoder.embed_tokens.weight"][tokens]
         x = x + self._weights["decoder.embed_positions.weight"][start : start + tokens.shape[1]]
         attentions = []
-        for number, (past, (keys, values)) in enumerate(zip(pasts, heard, strict=True)):
-            normed = self._norm(f"{(layer := f'decoder.layers.{number}')}.self_attn_layer_norm", x)
+        for number, (past, (keys, values)) in enumerate(zip(pasts, cross_cache, strict=True)):
+            layer = f"decoder.layers.{number}"
+            normed = self._norm(f"{layer}.self_attn_layer_norm", x)
             queries, *new = (self._project(f"{layer}.self_attn.{each}_proj", normed, heads) for each in "qkv")
             past[:] = [mx.concatenate(list(both), 2) for both in zip(past, new, strict=True)] if past else new
             x = x + self._attend(f"{layer}.self_attn", queries, *past, mask="causal")
@@ -137,7 +149,7 @@ class _Network:
         return x + self._linear(f"{layer}.fc2", nn.gelu(up))
 
     def _project(self, name: str, x: Array, heads: int) -> Array:
-        """To rows by heads by positions by size."""
+        """Apply a linear layer, and split its output into [rows, heads, positions, head size]."""
         return mx.unflatten(self._linear(name, x), -1, (heads, -1)).swapaxes(1, 2)
 
     def _linear(self, name: str, x: Array) -> Array:
@@ -148,33 +160,34 @@ class _Network:
         return mx.fast.layer_norm(x, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"], 1e-5)
 
 
-class _Batch:
-    def __init__(self, network: _Network, device: Any, windows: Sequence[Heard]) -> None:
-        self._network, self._device = network, device
+class _MlxDecoderBatch:
+    def __init__(self, network: _Network, device: Any, windows: Sequence[MlxEncoderOutput]) -> None:
+        self._network = network
+        self._device = device
         length = max(len(window.bias) for window in windows)
         self._bias = np.full((len(windows), 1, 1, length), -np.inf, np.float32)
         for row, window in zip(self._bias, windows, strict=True):
             row[..., : len(window.bias)] = window.bias
         with mx.stream(device):
             padded = [mx.pad(each.states, [(0, length - len(each.bias)), (0, 0)]) for each in windows]
-            self._heard = network.cross_keys(mx.stack(padded))
-        self._pasts: list[list[Array]] = [[] for _ in self._heard]
-        #: Which of the arrays' rows go on, in their new order. The arrays follow at the next step.
+            self._cross_cache = network.cross_keys_values(mx.stack(padded))
+        self._pasts: list[list[Array]] = [[] for _ in self._cross_cache]
+        #: The rows that are still decoding, in their new order. The arrays are reordered at the next decode step.
         self._rows = list(range(len(windows)))
 
-    def attend_to(self, spans: Sequence[range], heard: int) -> None:
+    def attend_to(self, spans: Sequence[range], audio_positions: int) -> None:
         self._rows = [0] * len(spans)
         with mx.stream(self._device):
             self._take_rows()
         for bias, span in zip(self._bias, spans, strict=True):
-            bias[..., : span.start] = bias[..., span.stop : heard] = -np.inf
+            bias[..., : span.start] = bias[..., span.stop : audio_positions] = -np.inf
 
-    def step(self, tokens: Sequence[list[int]]) -> Samples:
+    def decode_step(self, tokens: Sequence[list[int]]) -> Samples:
         with mx.stream(self._device):
             self._take_rows()
             return to_numpy(self._network.logits(self._decode(tokens)[0][:, -1]))
 
-    def read(self, tokens: list[int], first: int) -> tuple[Samples, list[Samples]]:
+    def teacher_force(self, tokens: list[int], first: int) -> tuple[Samples, list[Samples]]:
         with mx.stream(self._device):
             states, attentions = self._decode([tokens])
             return to_numpy(self._network.logits(states[0, first:])), list(map(to_numpy, attentions))
@@ -185,10 +198,11 @@ class _Batch:
 
     def _decode(self, tokens: Sequence[list[int]]) -> tuple[Array, list[Array]]:
         bias = self._network.array(self._bias)
-        return self._network.decode(mx.array(list(tokens)), self._pasts, self._heard, bias)
+        return self._network.decode(mx.array(list(tokens)), self._pasts, self._cross_cache, bias)
 
     def _take_rows(self) -> None:
         if len(self._rows) != len(self._bias):
-            for layer in (*self._heard, *self._pasts):
+            for layer in (*self._cross_cache, *self._pasts):
                 layer[:] = [each[mx.array(self._rows)] for each in layer]
-            self._bias, self._rows = self._bias[self._rows], list(range(len(self._rows)))
+            self._bias = self._bias[self._rows]
+            self._rows = list(range(len(self._rows)))

@@ -11,11 +11,11 @@ from speechfleet.worker.models.runtime.hub import fetch_model
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.engine import Engine
 from speechfleet.worker.models.whisper.processor import WhisperProcessor
-from speechfleet.worker.models.whisper.transcriber import Query, Text, Transcriber
+from speechfleet.worker.models.whisper.transcriber import Transcriber, WhisperAnswer, WhisperInput
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 
-class WhisperModel(Model[Query, Text]):
+class WhisperModel(Model[WhisperInput, WhisperAnswer]):
     processor: WhisperProcessor
     piece_weight = 20
 
@@ -23,27 +23,33 @@ class WhisperModel(Model[Query, Text]):
         checkpoint = Checkpoint(fetch_model(settings, context))
         context.announce(f"loading {settings.model}", None)
         # The torch engine makes a whole batch's spectrograms on its device.
-        self._takes_spectrograms = on_host = context.engine != "torch"
+        on_host = context.engine != "torch"
+        self._takes_spectrograms = on_host
         super().__init__(partial(WhisperProcessor, settings, checkpoint.folder, makes_spectrograms=on_host))
-        vocabulary, short = self.processor.vocabulary, settings.short_windows
+        vocabulary = self.processor.vocabulary
         self.engine = _open_engine(checkpoint, vocabulary, context)
-        self._transcriber = Transcriber(self.engine, vocabulary, checkpoint.shape, short_windows=short)
+        self._transcriber = Transcriber(
+            self.engine, vocabulary, checkpoint.shape, short_windows=settings.short_windows
+        )
         self.batch_size = self.engine.batch_seconds
         self._transcriber.warm_up()
 
-    def run(self, inputs: Sequence[Query]) -> list[Text]:
-        # Not for short jobs, which would lose a twentieth of their speed to taking the memory again.
-        if any(query.window.end > 2 * PART_SECONDS for query in inputs):
+    def run(self, inputs: Sequence[WhisperInput]) -> list[WhisperAnswer]:
+        # Memory is released only during long recordings, since reallocating it would slow short jobs by 5%.
+        if any(model_input.window.end > 2 * PART_SECONDS for model_input in inputs):
             self.engine.release_memory()
-        drafts = [self._transcriber.draft(query, self._features(query)) for query in inputs]
+        drafts = [self._transcriber.draft(model_input, self._features(model_input)) for model_input in inputs]
         self._transcriber.transcribe(drafts)
-        return [Text(draft.said, draft.warnings) for draft in drafts]
+        return [WhisperAnswer(draft.said, draft.warnings) for draft in drafts]
 
-    def _features(self, query: Query) -> Any:
-        """After a fallback to the CPU, a query may come from another engine's processor."""
-        if query.spectrogram and self._takes_spectrograms:
-            return query.spectrogram
-        return self.engine.features(query.levelled)
+    def _features(self, model_input: WhisperInput) -> Any:
+        """The engine's features for a window.
+
+        After a fallback to the CPU, the input may be from another engine's processor.
+        """
+        if model_input.spectrogram and self._takes_spectrograms:
+            return model_input.spectrogram
+        return self.engine.features(model_input.levelled)
 
 
 def _open_engine(checkpoint: Checkpoint, vocabulary: Vocabulary, context: LoadContext) -> Engine[Any, Any]:

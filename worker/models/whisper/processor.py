@@ -16,23 +16,26 @@ from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, o
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.features import LogMel
 from speechfleet.worker.models.whisper.language import spans_of
-from speechfleet.worker.models.whisper.transcriber import DecodeOptions, Query, Text
+from speechfleet.worker.models.whisper.transcriber import DecodeOptions, WhisperAnswer, WhisperInput
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
-#: What a window costs however short it is, in seconds of audio: with its padding cut, and with all of it.
-_MIN_SECONDS, _FULL_SECONDS = 10, 30
+#: A window's minimum weight in a batch, in seconds, with shortened and with full padding. Padding takes time too.
+_MIN_SHORT_WEIGHT, _MIN_FULL_WEIGHT = 10, 30
 
 
 class WhisperProcessor(AudioProcessor[Stretch, Passage]):
     value_type = Passage
 
     def __init__(self, settings: WhisperSettings, folder: Path, *, makes_spectrograms: bool) -> None:
-        self._settings, shape = settings, (checkpoint := Checkpoint(folder)).shape
-        self.vocabulary, self.voice = Vocabulary(checkpoint), WhisperingActivity()
+        self._settings = settings
+        checkpoint = Checkpoint(folder)
+        shape = checkpoint.shape
+        self.vocabulary = Vocabulary(checkpoint)
+        self.voice = WhisperingActivity()
         # The turbo and distilled models lost translation when their decoders were cut down.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
-        self._min_seconds = _MIN_SECONDS if settings.short_windows else _FULL_SECONDS
+        self._min_weight = _MIN_SHORT_WEIGHT if settings.short_windows else _MIN_FULL_WEIGHT
 
     def prepare(
         self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
@@ -40,26 +43,28 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
         self._check(request)
         context, warnings = self._context(request)
         options = DecodeOptions(
-            self._language(request),
-            request.translate,
-            context,
-            part.job_key,
-            request.needs_words,
-            request.scores,
+            language=self._language(request),
+            translate=request.translate,
+            context=context,
+            job_key=part.job_key,
+            words=request.needs_words,
+            scores=request.scores,
         )
         if request.translate and request.needs_words:
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
-        for stretch in stretches(part, done, self.voice, self._settings.window_seconds, warnings):
-            if not (window := stretch.window):
-                yield stretch, None
+        for item in stretches(part, done, self.voice, self._settings.window_seconds, warnings):
+            window = item.window
+            if not window:
+                yield item, None
                 continue
             samples = level(window.samples)
             spectrogram = self._log_mel(samples) if self._log_mel else None
-            query = Query(window, samples, spectrogram, options, [] if options.language else spans_of(window))
-            yield stretch, Piece(query, max(self._min_seconds, stretch.weight))
+            spans = [] if options.language else spans_of(window)
+            model_input = WhisperInput(window, samples, spectrogram, options, spans)
+            yield item, Piece(model_input, max(self._min_weight, item.weight))
 
-    def complete(self, item: Stretch, answer: Text | None) -> Output[Passage]:
+    def complete(self, item: Stretch, answer: WhisperAnswer | None) -> Output[Passage]:
         return output(item, answer.said, answer.warnings) if answer else output(item)
 
     def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
@@ -81,11 +86,13 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
 
     def _context(self, request: TranscribeRequest) -> tuple[list[int], list[JobWarning]]:
         """The tokens that go before every window: the keywords, then as much of the prompt's end as fits."""
-        encode, room = self.vocabulary.encode, self.vocabulary.max_context_tokens
+        encode = self.vocabulary.encode
+        room = self.vocabulary.max_context_tokens
         warnings = []
         tokens: list[int] = []
         for count, keyword in enumerate(request.keywords):
-            more = encode(f" {keyword}{'.' if count == len(request.keywords) - 1 else ','}")
+            separator = "." if count == len(request.keywords) - 1 else ","
+            more = encode(f" {keyword}{separator}")
             if len(tokens) + len(more) > room:
                 message = f"Only the first {count} of {len(request.keywords)} keywords fit in {room} tokens."
                 warnings.append(JobWarning(code="keywords_cut", message=message))
@@ -93,7 +100,8 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
             tokens += more
         words = (request.prompt or "").split()
         prompt = encode(" " + " ".join(words)) if words else []
-        if (excess := len(tokens) + len(prompt) - room) > 0:
+        excess = len(tokens) + len(prompt) - room
+        if excess > 0:
             message = f"Only the last {len(prompt) - excess} of the prompt's {len(prompt)} tokens fit."
             warnings.append(JobWarning(code="prompt_cut", message=message))
             prompt = prompt[excess:]

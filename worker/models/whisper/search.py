@@ -3,10 +3,11 @@
 import numpy as np
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.models.whisper.engine import Attempt
+from speechfleet.worker.models.whisper.engine import Hypothesis
 from speechfleet.worker.models.whisper.loops import ends_in_loop
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
+#: Whisper's rule that a window's first timestamp is at most 1 s, in timestamp tokens of 20 ms.
 LATEST_FIRST_TIMESTAMP = 50
 
 
@@ -20,7 +21,7 @@ class Search:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._no_speech_probability = no_speech_probability
-        # Seeded, so that a job which is run again gives the same text.
+        # Sampling is seeded, so that a job which is run again gives the same text.
         self._random = np.random.default_rng(0) if temperature else None
         self._log_probability = 0.0
         self._earliest = vocabulary.first_timestamp
@@ -28,9 +29,9 @@ class Search:
         self.tokens: list[int] = []
 
     def advance(self, logits: Samples) -> bool:
-        """Take the next token, and say whether more are wanted. This overwrites `logits`."""
+        """Choose the next token, and return whether decoding goes on. `logits` is overwritten."""
         vocabulary = self._vocabulary
-        self._forbid(logits)
+        self._apply_timestamp_rules(logits)
         if self._random:
             token = int(np.argmax(logits / self._temperature + self._random.gumbel(size=len(logits))))
         else:
@@ -43,22 +44,23 @@ class Search:
         self._earliest = max(self._earliest, token)
         return len(self.tokens) < vocabulary.max_new_tokens and not ends_in_loop(self.tokens, vocabulary.end)
 
-    def attempt(self) -> Attempt:
+    def hypothesis(self) -> Hypothesis:
         mean = self._log_probability / (len(self.tokens) + 1)
-        return Attempt(self.tokens, self._finished, mean, self._no_speech_probability)
+        return Hypothesis(self.tokens, self._finished, mean, self._no_speech_probability)
 
-    def _forbid(self, logits: Samples) -> None:
-        """Text stands between two timestamps, and time never runs backwards."""
-        stamps, tokens = self._vocabulary.first_timestamp, self.tokens
+    def _apply_timestamp_rules(self, logits: Samples) -> None:
+        """Mask the tokens that break Whisper's rules: text lies between two timestamps, and time never goes back."""
+        first_timestamp = self._vocabulary.first_timestamp
+        tokens = self.tokens
         if not tokens:
-            logits[:stamps] = logits[stamps + LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
+            logits[:first_timestamp] = logits[first_timestamp + LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
             return
-        if tokens[-1] < stamps:
-            logits[stamps : self._earliest + 1] = -np.inf
-        elif len(tokens) == 1 or tokens[-2] >= stamps:
-            logits[stamps:] = -np.inf
+        if tokens[-1] < first_timestamp:
+            logits[first_timestamp : self._earliest + 1] = -np.inf
+        elif len(tokens) == 1 or tokens[-2] >= first_timestamp:
+            logits[first_timestamp:] = -np.inf
         else:
-            logits[: self._vocabulary.end] = logits[stamps : self._earliest] = -np.inf
-        # A time's probability is spread over many neighbouring tokens, so they compete with text together.
-        if log_sum_exp(logits[stamps:]) > logits[:stamps].max():
-            logits[:stamps] = -np.inf
+            logits[: self._vocabulary.end] = logits[first_timestamp : self._earliest] = -np.inf
+        # A time's probability is spread over neighbouring timestamps, so their sum competes with the best text token.
+        if log_sum_exp(logits[first_timestamp:]) > logits[:first_timestamp].max():
+            logits[:first_timestamp] = -np.inf

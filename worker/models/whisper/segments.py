@@ -7,62 +7,67 @@ from speechfleet.contract.results import Segment
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 
-_MIN_SECONDS = 0.1
+_MIN_SEGMENT_SECONDS = 0.1
 _MARGIN_SECONDS = 0.1
-#: Timestamps are often a second off, so speech that merely runs on past one must be long to count as unread.
+#: Speech after the last timestamp counts as unread from this length on, since timestamps are often a second off.
 _UNREAD_RUN_ON_SECONDS = 2.0
+#: If a pause lies between the last timestamp and that speech, this shorter length is enough.
 _UNREAD_AFTER_PAUSE_SECONDS = 0.6
 
 
 @dataclass(frozen=True)
-class Phrase:
-    """Text between two timestamps, as the model gave it. `end` is None if it never closed."""
+class RawSegment:
+    """Text between two timestamps, as the model gave it. `end` is None if no timestamp closed it."""
 
     start: float
     end: float | None
     text: str
 
 
-def read_phrases(tokens: Sequence[int], window: Window, vocabulary: Vocabulary) -> list[Phrase]:
-    phrases = []
+def read_raw_segments(tokens: Sequence[int], window: Window, vocabulary: Vocabulary) -> list[RawSegment]:
+    raw_segments = []
     start = window.start
-    held: list[int] = []
+    text_tokens: list[int] = []
     for token in tokens:
         if token < vocabulary.first_timestamp:
-            held.append(token)
+            text_tokens.append(token)
             continue
         time = window.start + (token - vocabulary.first_timestamp) * SECONDS_PER_TIMESTAMP
-        phrases.append(Phrase(start, time, vocabulary.decode(held).strip()))
-        start, held = time, []
-    phrases.append(Phrase(start, None, vocabulary.decode(held).strip()))
-    return [phrase for phrase in phrases if any(character.isalnum() for character in phrase.text)]
+        raw_segments.append(RawSegment(start, time, vocabulary.decode(text_tokens).strip()))
+        start = time
+        text_tokens = []
+    raw_segments.append(RawSegment(start, None, vocabulary.decode(text_tokens).strip()))
+    return [raw for raw in raw_segments if any(character.isalnum() for character in raw.text)]
 
 
-def unread_speech(phrases: Sequence[Phrase], window: Window) -> Window | None:
-    """The end of the window, if the model stopped before the speech did."""
-    read = phrases[-1].end or window.end
-    later = [start for start, _ in window.speech if start > read - _MARGIN_SECONDS]
-    if window.speech_seconds(read, later[0] if later else window.end) >= _UNREAD_RUN_ON_SECONDS:
-        return window.split(read - 0.3, read + 0.3)[1]
+def unread_speech(raw_segments: Sequence[RawSegment], window: Window) -> Window | None:
+    """The rest of the window, if the model stopped before the speech did."""
+    read_until = raw_segments[-1].end or window.end
+    later = [start for start, _ in window.speech if start > read_until - _MARGIN_SECONDS]
+    if window.speech_seconds(read_until, later[0] if later else window.end) >= _UNREAD_RUN_ON_SECONDS:
+        return window.split(read_until - 0.3, read_until + 0.3)[1]
     if later and window.speech_seconds(later[0]) >= _UNREAD_AFTER_PAUSE_SECONDS:
-        return window.split(max(read - 0.3, later[0] - 0.5), later[0])[1]
+        return window.split(max(read_until - 0.3, later[0] - 0.5), later[0])[1]
     return None
 
 
-def to_segments(phrases: Sequence[Phrase], window: Window, until: float | None = None) -> list[Segment]:
-    """Whisper's times run on into pauses and past the sound, so each is drawn in to the speech it covers."""
+def to_segments(
+    raw_segments: Sequence[RawSegment], window: Window, until: float | None = None
+) -> list[Segment]:
+    """Build segments, each trimmed to the speech that it covers, since Whisper's times run on into silence."""
     segments: list[Segment] = []
     speech = window.speech
     until = until or window.end
-    for phrase in phrases:
-        start, end = phrase.start, min(phrase.end or until, until)
-        if segments and end - start < _MIN_SECONDS:
+    for raw in raw_segments:
+        start, end = raw.start, min(raw.end or until, until)
+        if segments and end - start < _MIN_SEGMENT_SECONDS:
             last = segments.pop()
-            segments.append(Segment(start=last.start, end=last.end, text=f"{last.text} {phrase.text}"))
+            segments.append(Segment(start=last.start, end=last.end, text=f"{last.text} {raw.text}"))
             continue
-        start = max(window.start, min(start, end - _MIN_SECONDS))
-        if covered := [run for run in speech if min(run[1], end) - max(run[0], start) > 2 * _MARGIN_SECONDS]:
+        start = max(window.start, min(start, end - _MIN_SEGMENT_SECONDS))
+        covered = [span for span in speech if min(span[1], end) - max(span[0], start) > 2 * _MARGIN_SECONDS]
+        if covered:
             start = max(start, covered[0][0] - _MARGIN_SECONDS)
             end = min(end, covered[-1][1] + _MARGIN_SECONDS)
-        segments.append(Segment(start=round(start, 3), end=round(end, 3), text=phrase.text))
+        segments.append(Segment(start=round(start, 3), end=round(end, 3), text=raw.text))
     return segments

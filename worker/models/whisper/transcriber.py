@@ -1,5 +1,6 @@
-"""From windows to segments: the language, the first attempt, and what is done when that goes wrong."""
+"""From windows to segments: detecting the language, decoding, and retrying a window that went wrong."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -10,78 +11,88 @@ import numpy as np
 from speechfleet.contract.results import JobWarning, Segment
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
-from speechfleet.worker.models.recognition.recognizer import UNREAD_SPEECH, Said, window_warning
+from speechfleet.worker.models.recognition.recognizer import SpokenSegment
+from speechfleet.worker.models.recognition.window_warnings import unread_speech_warning, window_warning
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered
-from speechfleet.worker.models.whisper.engine import Attempt, Engine, Spans
+from speechfleet.worker.models.whisper.engine import Engine, Hypothesis, PositionSpans
 from speechfleet.worker.models.whisper.features import Spectrogram, positions_in
-from speechfleet.worker.models.whisper.language import LanguageTracker, Reading, spans_of
+from speechfleet.worker.models.whisper.language import LanguageScores, LanguageTracker, spans_of
 from speechfleet.worker.models.whisper.loops import before_loop
-from speechfleet.worker.models.whisper.segments import Phrase, read_phrases, to_segments, unread_speech
+from speechfleet.worker.models.whisper.segments import (
+    RawSegment,
+    read_raw_segments,
+    to_segments,
+    unread_speech,
+)
 from speechfleet.worker.models.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from speechfleet.worker.models.whisper.words import time_words
 
-#: How often a window may be cut again, which bounds the work that a bad one costs.
+#: How often a window may be cut and decoded again, which bounds the work that a bad one costs.
 _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 4
-#: People say three to five. With far fewer, the model has skipped something.
-_MIN_TOKENS_A_SECOND = 1.5
-#: A retried piece has a higher minimum, since the model may write a repeated sentence only once.
-_MIN_TOKENS_A_SECOND_AGAIN = 2.5
+#: People speak three to five tokens a second. With far fewer, the model has skipped something.
+_MIN_TOKENS_PER_SECOND = 1.5
+#: A window that was already cut has a higher minimum, since the model may write a repeated sentence only once.
+_MIN_RETRY_TOKENS_PER_SECOND = 2.5
 _RETRY_TEMPERATURE = 0.5
-#: A phrase that begins or ends this long after the sound shows that the short padding misled the model.
+#: A segment that starts or ends this long after the audio shows that the shortened padding misled the model.
 _LATE_START_SECONDS, _LATE_END_SECONDS = 0.5, 3
-#: Whisper's own test for a window with nothing said in it.
+#: Whisper takes a window for silence if its no-speech probability is high and its mean log probability is low.
 _NO_SPEECH_PROBABILITY, _NO_SPEECH_LOG_PROBABILITY = 0.6, -1.0
-_SURELY_SPEECH_SECONDS = 3
-#: So much speech with no words is warned of.
-_WARNED_SECONDS = 1.5
-_TRACKED_JOBS = 1024
+#: The rate of tokens is judged only in a window with this much speech.
+_MIN_JUDGED_SECONDS = 3
+#: Speech that got no words is reported in a warning from this length on.
+_MIN_UNREAD_SECONDS = 1.5
+_MAX_TRACKED_JOBS = 1024
 
 
 @dataclass(frozen=True)
 class DecodeOptions:
-    """One job's options, shared by its windows and by no other job's."""
+    """A job's options, shared by its windows and by no other job's."""
 
     language: str | None
     translate: bool
-    #: The prompt and the keywords.
+    #: The tokens of the keywords and the prompt, which go before every window.
     context: Sequence[int]
-    #: Names the job, so that its windows share one `LanguageTracker`.
+    #: Identifies the job, so that its windows share one `LanguageTracker`.
     job_key: str
     words: bool = False
     scores: bool = False
 
 
-class Query(NamedTuple):
-    """A window for the model."""
+class WhisperInput(NamedTuple):
+    """The model's input for one window."""
 
     window: Window
-    #: Its samples at an ordinary level, and their spectrogram if the processor has made that.
+    #: The window's samples at a standard level, and their spectrogram if the processor has computed it.
     levelled: Samples
     spectrogram: Spectrogram | None
     decode_options: DecodeOptions
-    #: The times to detect the language in, unless the job names one.
+    #: The spans to detect the language in. The list is empty if the job names its language.
     spans: list[tuple[float, float]]
 
 
-class Text(NamedTuple):
-    said: list[Said]
+class WhisperAnswer(NamedTuple):
+    """The model's answer for one window."""
+
+    said: list[SpokenSegment]
     warnings: list[JobWarning]
 
 
 @dataclass
 class Draft:
-    """A window on its way to text."""
+    """A window that is being transcribed, with its segments and warnings so far."""
 
     window: Window
-    #: The engine's own.
+    #: What `Engine.features` gave for the window.
     features: Any
     decode_options: DecodeOptions
     language: str | None
+    #: How many times the original window was cut to get this one.
     depth: int
     spans: list[tuple[float, float]]
-    said: list[Said] = field(default_factory=list)
+    said: list[SpokenSegment] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
 
 
@@ -93,20 +104,21 @@ class Transcriber:
         self._vocabulary = vocabulary
         self._lead = shape.attention_lead
         self._short = short_windows
-        self._tracker_of = lru_cache(_TRACKED_JOBS)(lambda job_key: LanguageTracker())
+        self._tracker_of = lru_cache(_MAX_TRACKED_JOBS)(lambda job_key: LanguageTracker())
 
     def warm_up(self) -> None:
-        """Run the encoder and the decoder once. A missing library or a full device shows only then."""
-        heard = positions_in(len(samples := np.zeros(RATE // 10, np.float32)))
+        """Run the encoder and the decoder once, since a missing library or out-of-memory shows only when they run."""
+        samples = np.zeros(RATE // 10, np.float32)
+        audio_positions = positions_in(len(samples))
         (window,) = self._engine.encode([self._engine.features(samples)], short=True)
         if self._vocabulary.multilingual:
-            self._engine.languages([window], [Spans([range(heard)], heard)])
+            self._engine.languages([window], [PositionSpans([range(audio_positions)], audio_positions)])
         else:
             self._engine.generate([window], [self._vocabulary.prompt([], "en", translate=False)], 0)
 
-    def draft(self, query: Query, features: Any) -> Draft:
-        options = query.decode_options
-        return Draft(query.window, features, options, options.language, 0, query.spans)
+    def draft(self, model_input: WhisperInput, features: Any) -> Draft:
+        options = model_input.decode_options
+        return Draft(model_input.window, features, options, options.language, 0, model_input.spans)
 
     def transcribe(self, drafts: Sequence[Draft]) -> None:
         """Fill in each draft's `said` and `warnings`."""
@@ -115,133 +127,155 @@ class Transcriber:
         encoded = self._engine.encode([draft.features for draft in drafts], short=self._short)
         self._find_languages(drafts, encoded)
         known = [(draft, window) for draft, window in zip(drafts, encoded, strict=True) if draft.language]
-        attempts = self._generate(known, 0)
+        hypotheses = self._generate(known, 0)
         # Retries are batched too: on a GPU, a window alone takes nearly as long as a full batch.
-        misled = [
-            at for at, (draft, _) in enumerate(known) if self._short and self._was_misled(draft, attempts[at])
-        ]
-        for at, attempt in zip(misled, self._again([known[at][0] for at in misled], 0), strict=True):
-            attempts[at] = attempt
-        self._add(
-            [(each[0], self._settle(*each, attempt)) for each, attempt in zip(known, attempts, strict=True)]
-        )
+        if self._short:
+            misled = [at for at, (draft, _) in enumerate(known) if self._was_misled(draft, hypotheses[at])]
+            retried = self._decode_fully_padded([known[at][0] for at in misled], 0)
+            for at, hypothesis in zip(misled, retried, strict=True):
+                hypotheses[at] = hypothesis
+        remaining = []
+        for (draft, window), hypothesis in zip(known, hypotheses, strict=True):
+            remaining.append((draft, self._keep_or_retry(draft, window, hypothesis)))
+        self._transcribe_further(remaining)
 
-    def _generate(self, encoded: Sequence[tuple[Draft, Any]], temperature: float) -> list[Attempt]:
+    def _generate(self, encoded: Sequence[tuple[Draft, Any]], temperature: float) -> list[Hypothesis]:
         prompts = [self._prompt(draft) for draft, _ in encoded]
         return self._engine.generate([window for _, window in encoded], prompts, temperature)
 
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
-        """Give each draft its language. One that holds two is transcribed here, in halves, and gets none."""
+        """Set each draft's language. A draft with two languages is transcribed here, in halves, and keeps None."""
         unknown = [at for at, draft in enumerate(drafts) if draft.language is None]
         times = [drafts[at].spans for at in unknown]
         spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
         found = self._engine.languages([encoded[at] for at in unknown], spans)
-        readings = [
-            (drafts[at], Reading(drafts[at].window, own, probabilities))
+        scored = [
+            (drafts[at], LanguageScores(drafts[at].window, own, probabilities))
             for at, own, probabilities in zip(unknown, times, found, strict=True)
         ]
-        for draft, reading in readings:
-            self._tracker_of(draft.decode_options.job_key).observe(reading)
-        for draft, reading in readings:
-            if draft.depth < _MAX_DEPTH and (change := reading.change()):
-                self._add([(draft, draft.window.split(change, change))])
+        for draft, scores in scored:
+            self._tracker_of(draft.decode_options.job_key).observe(scores)
+        for draft, scores in scored:
+            change = scores.change() if draft.depth < _MAX_DEPTH else None
+            if change:
+                self._transcribe_further([(draft, draft.window.split(change, change))])
             else:
-                draft.language = self._tracker_of(draft.decode_options.job_key).choose(reading)
+                draft.language = self._tracker_of(draft.decode_options.job_key).choose(scores)
 
-    def _was_misled(self, draft: Draft, attempt: Attempt) -> bool:
-        """Whether the short padding may be why the attempt went wrong."""
+    def _was_misled(self, draft: Draft, hypothesis: Hypothesis) -> bool:
+        """Whether the shortened padding may be why the hypothesis went wrong."""
         end = draft.window.end
-        return self._is_bad(attempt) or any(
+        return self._is_bad(hypothesis) or any(
             each.start > end + _LATE_START_SECONDS or (each.end or 0) > end + _LATE_END_SECONDS
-            for each in self._phrases(draft, attempt.tokens)
+            for each in self._raw_segments(draft, hypothesis.tokens)
         )
 
-    def _settle(self, draft: Draft, encoded: Any, attempt: Attempt) -> Sequence[Window]:
-        """Keep the good part of an attempt. Returns the audio that must be decoded again."""
+    def _keep_or_retry(self, draft: Draft, encoded: Any, hypothesis: Hypothesis) -> Sequence[Window]:
+        """Keep the good part of a hypothesis. Returns the windows that must be decoded again."""
         window = draft.window
-        written, spoken = (
-            sum(token < self._vocabulary.end for token in attempt.tokens),
-            window.speech_seconds(),
-        )
-        least = _MIN_TOKENS_A_SECOND_AGAIN if draft.depth else _MIN_TOKENS_A_SECOND
-        too_few = spoken >= _SURELY_SPEECH_SECONDS and written < least * spoken
-        if (
-            (too_few or self._is_bad(attempt))
-            and window.seconds >= _MIN_SPLIT_SECONDS
-            and draft.depth < _MAX_DEPTH
-        ):
-            # Halves also read speech that really does repeat, or that is too dense for the token limit.
+        is_bad = self._is_bad(hypothesis)
+        can_split = window.seconds >= _MIN_SPLIT_SECONDS and draft.depth < _MAX_DEPTH
+        if can_split and (is_bad or self._has_too_few_tokens(draft, hypothesis)):
+            # Splitting also handles speech that really does repeat, or that is too dense for the token limit.
             return window.split(window.start + window.seconds / 3, window.end - window.seconds / 3)
-        if self._is_bad(attempt) and not self._is_bad(sampled := self._again([draft], _RETRY_TEMPERATURE)[0]):
-            attempt = sampled
-        if self._is_bad(attempt):
-            cut = before_loop(attempt.tokens, self._vocabulary.end)
-            fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
-            segments = to_segments(self._phrases(draft, cut or attempt.tokens), window)
-            self._keep(
-                draft, attempt, self._timed(draft, encoded, window, segments, draft.decode_options.words)
-            )
-            message = f"The model {fault}, so the text may be wrong or cut short"
-            draft.warnings.append(window_warning(window, "unreliable_text", message))
-            return []
-        silent = (
-            attempt.no_speech_probability > _NO_SPEECH_PROBABILITY
-            and attempt.mean_log_probability < _NO_SPEECH_LOG_PROBABILITY
+        if is_bad:
+            (sampled,) = self._decode_fully_padded([draft], _RETRY_TEMPERATURE)
+            if self._is_bad(sampled):
+                self._keep_unreliable(draft, encoded, hypothesis)
+                return []
+            hypothesis = sampled
+        return self._keep_covered(draft, encoded, hypothesis)
+
+    def _has_too_few_tokens(self, draft: Draft, hypothesis: Hypothesis) -> bool:
+        count = sum(token < self._vocabulary.end for token in hypothesis.tokens)
+        spoken = draft.window.speech_seconds()
+        min_rate = _MIN_RETRY_TOKENS_PER_SECOND if draft.depth else _MIN_TOKENS_PER_SECOND
+        return spoken >= _MIN_JUDGED_SECONDS and count < min_rate * spoken
+
+    def _keep_unreliable(self, draft: Draft, encoded: Any, hypothesis: Hypothesis) -> None:
+        """Keep a bad hypothesis up to where its loop begins, with a warning."""
+        cut = before_loop(hypothesis.tokens, self._vocabulary.end)
+        segments = to_segments(self._raw_segments(draft, cut or hypothesis.tokens), draft.window)
+        if draft.decode_options.words:
+            segments = self._with_words(draft, encoded, draft.window, segments)
+        self._keep(draft, hypothesis, segments)
+        fault = "reached its limit of tokens" if cut is None else "kept repeating itself"
+        message = f"The model {fault}, so the text may be wrong or cut short"
+        draft.warnings.append(window_warning(draft.window, "unreliable_text", message))
+
+    def _keep_covered(self, draft: Draft, encoded: Any, hypothesis: Hypothesis) -> Sequence[Window]:
+        """Keep a hypothesis if its text covers the speech. Returns the windows that must be decoded again."""
+        window = draft.window
+        options = draft.decode_options
+        can_retry = draft.depth < _MAX_DEPTH
+        is_silent = (
+            hypothesis.no_speech_probability > _NO_SPEECH_PROBABILITY
+            and hypothesis.mean_log_probability < _NO_SPEECH_LOG_PROBABILITY
         )
-        phrases = [] if silent else self._phrases(draft, attempt.tokens)
-        rest = unread_speech(phrases, window) if phrases else window
-        read = (
-            window.frames(0, max(1, round((rest.start - window.start) / FRAME_SECONDS))) if rest else window
-        )
-        segments = to_segments(phrases, window, rest.start if rest else None)
-        is_checked = bool(segments) and not draft.decode_options.translate and may_lack_text(segments, read)
-        timed = self._timed(draft, encoded, read, segments, is_checked or draft.decode_options.words)
-        spans = [(word.start, word.end) for segment in timed for word in segment.words or ()]
-        gaps = uncovered(spans, read) if is_checked else []
+        raw_segments = [] if is_silent else self._raw_segments(draft, hypothesis.tokens)
+
+        # The model may stop early, which divides the window into what it has read and the rest.
+        rest = unread_speech(raw_segments, window) if raw_segments else window
+        read = window.frames(0, max(1, _frame_at(window, rest.start))) if rest else window
+        segments = to_segments(raw_segments, window, rest.start if rest else None)
+
+        # The model may also skip or repeat a sentence. Word times show where it skipped one.
+        may_have_gaps = bool(segments) and not options.translate and may_lack_text(segments, read)
+        timed = segments
+        if may_have_gaps or options.words:
+            timed = self._with_words(draft, encoded, read, segments)
+        gaps = []
+        if may_have_gaps:
+            words = itertools.chain.from_iterable(segment.words or () for segment in timed)
+            gaps = uncovered([(word.start, word.end) for word in words], read)
         doubted = [(window.start, window.end)] if repeats(segments) else gaps
-        if doubted and draft.depth < _MAX_DEPTH and len(pieces := cut_at_pauses(window, doubted)) > 1:
-            return pieces
-        self._keep(draft, attempt, timed if draft.decode_options.words else segments)
+        if doubted and can_retry:
+            shorter = cut_at_pauses(window, doubted)
+            if len(shorter) > 1:
+                return shorter
+
+        self._keep(draft, hypothesis, timed if options.words else segments)
         for start, end in gaps:
-            if window.speech_seconds(start, end) >= _WARNED_SECONDS:
-                gap = window.frames(*(round((each - window.start) / FRAME_SECONDS) for each in (start, end)))
-                draft.warnings.append(window_warning(gap, "unread_speech", UNREAD_SPEECH))
-        if rest and phrases and draft.depth < _MAX_DEPTH:
+            if window.speech_seconds(start, end) >= _MIN_UNREAD_SECONDS:
+                gap = window.frames(_frame_at(window, start), _frame_at(window, end))
+                draft.warnings.append(unread_speech_warning(gap))
+        if rest and raw_segments and can_retry:
             return [rest]
-        if rest and rest.speech_seconds() >= _WARNED_SECONDS:
-            draft.warnings.append(window_warning(rest, "unread_speech", UNREAD_SPEECH))
+        if rest and rest.speech_seconds() >= _MIN_UNREAD_SECONDS:
+            draft.warnings.append(unread_speech_warning(rest))
         return []
 
-    def _add(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
-        """Transcribe more windows for each draft, and append what they say."""
-        parts = [
-            (draft, self._narrowed(draft, trimmed))
-            for draft, windows in further
-            for window in windows
-            if len((trimmed := window.trimmed()).samples)
-        ]
-        self.transcribe([part for _, part in parts])
-        for draft, part in parts:
-            draft.said += part.said
-            draft.warnings += part.warnings
+    def _transcribe_further(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
+        """Transcribe further windows for each draft, and append their segments and warnings to it."""
+        children = []
+        for draft, windows in further:
+            for window in windows:
+                trimmed = window.trimmed()
+                if len(trimmed.samples):
+                    children.append((draft, self._child_draft(draft, trimmed)))
+        self.transcribe([child for _, child in children])
+        for draft, child in children:
+            draft.said += child.said
+            draft.warnings += child.warnings
 
-    def _narrowed(self, draft: Draft, window: Window) -> Draft:
-        features, spans = (
-            self._engine.features(level(window.samples)),
-            [] if draft.language else spans_of(window),
-        )
+    def _child_draft(self, draft: Draft, window: Window) -> Draft:
+        features = self._engine.features(level(window.samples))
+        spans = [] if draft.language else spans_of(window)
         return Draft(window, features, draft.decode_options, draft.language, draft.depth + 1, spans)
 
-    def _again(self, drafts: Sequence[Draft], temperature: float) -> list[Attempt]:
-        """Decode with the full 30 s of padding, as many at once as then fit."""
-        attempts, most = [], max(1, self._engine.batch_seconds // 30)
-        for group in (drafts[first : first + most] for first in range(0, len(drafts), most)):
+    def _decode_fully_padded(self, drafts: Sequence[Draft], temperature: float) -> list[Hypothesis]:
+        """Decode with the full 30 s of padding, in groups that fit a batch at that length."""
+        hypotheses = []
+        size = max(1, self._engine.batch_seconds // 30)
+        for first in range(0, len(drafts), size):
+            group = drafts[first : first + size]
             encoded = self._engine.encode([draft.features for draft in group], short=False)
-            attempts += self._generate(list(zip(group, encoded, strict=True)), temperature)
-        return attempts
+            hypotheses += self._generate(list(zip(group, encoded, strict=True)), temperature)
+        return hypotheses
 
-    def _is_bad(self, attempt: Attempt) -> bool:
-        return not attempt.finished or before_loop(attempt.tokens, self._vocabulary.end) is not None
+    def _is_bad(self, hypothesis: Hypothesis) -> bool:
+        """Whether decoding hit the token limit or fell into a loop."""
+        return not hypothesis.finished or before_loop(hypothesis.tokens, self._vocabulary.end) is not None
 
     def _prompt(self, draft: Draft) -> list[int]:
         assert draft.language is not None
@@ -249,27 +283,33 @@ class Transcriber:
             draft.decode_options.context, draft.language, translate=draft.decode_options.translate
         )
 
-    def _phrases(self, draft: Draft, tokens: Sequence[int]) -> list[Phrase]:
-        return read_phrases(tokens, draft.window, self._vocabulary)
+    def _raw_segments(self, draft: Draft, tokens: Sequence[int]) -> list[RawSegment]:
+        return read_raw_segments(tokens, draft.window, self._vocabulary)
 
-    def _timed(
-        self, draft: Draft, encoded: Any, read: Window, segments: list[Segment], is_wanted: bool
-    ) -> list[Segment]:
-        """With their words, if `is_wanted`. `read` is the window up to where their speech ends."""
-        if not (segments and is_wanted):
+    def _with_words(self, draft: Draft, encoded: Any, read: Window, segments: list[Segment]) -> list[Segment]:
+        """The segments with timed words. `read` is the draft's window, up to where the segments' speech ends."""
+        if not segments:
             return segments
         prompt = self._vocabulary.prompt([], draft.language or "en", translate=draft.decode_options.translate)
         return time_words(
             partial(self._engine.align, encoded, prompt), self._vocabulary, read, segments, self._lead
         )
 
-    def _keep(self, draft: Draft, attempt: Attempt, segments: Sequence[Segment]) -> None:
-        for segment in segments if draft.decode_options.scores else ():
-            segment.avg_logprob = round(attempt.mean_log_probability, 4)
-            segment.no_speech_prob = round(attempt.no_speech_probability, 4)
+    def _keep(self, draft: Draft, hypothesis: Hypothesis, segments: Sequence[Segment]) -> None:
+        if draft.decode_options.scores:
+            for segment in segments:
+                segment.avg_logprob = round(hypothesis.mean_log_probability, 4)
+                segment.no_speech_prob = round(hypothesis.no_speech_probability, 4)
         draft.said += [(segment, draft.language) for segment in segments]
 
 
-def _as_positions(window: Window, times: Sequence[tuple[float, float]]) -> Spans:
-    each = [range(*(round((time - window.start) / SECONDS_PER_TIMESTAMP) for time in span)) for span in times]
-    return Spans(each, positions_in(len(window.samples)))
+def _frame_at(window: Window, time: float) -> int:
+    return round((time - window.start) / FRAME_SECONDS)
+
+
+def _as_positions(window: Window, times: Sequence[tuple[float, float]]) -> PositionSpans:
+    def position(time: float) -> int:
+        return round((time - window.start) / SECONDS_PER_TIMESTAMP)
+
+    ranges = [range(position(start), position(end)) for start, end in times]
+    return PositionSpans(ranges, positions_in(len(window.samples)))

@@ -6,14 +6,14 @@ from speechfleet.contract.kinds import WHISPER_LANGUAGES
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 
 SECONDS_PER_TIMESTAMP = 0.02
-_ENGLISH_ONLY_SIZE = 51864
+_ENGLISH_ONLY_VOCAB_SIZE = 51864
 
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         shape = checkpoint.shape
         self._tokenizer = checkpoint.tokenizer()
-        # A prompt that spells out "<|endoftext|>" stays text.
+        # A prompt that spells out "<|endoftext|>" must be encoded as text, not as the special token.
         self._tokenizer.encode_special_tokens = True
         self.size = shape.vocab_size
         self.end = self._special("endoftext")
@@ -23,12 +23,15 @@ class Vocabulary:
         self.no_timestamps = no_timestamps = self._special("notimestamps")
         self.no_speech = no_timestamps - 1
         self.first_timestamp = no_timestamps + 1
-        self.multilingual = shape.is_multilingual is not False and shape.vocab_size != _ENGLISH_ONLY_SIZE
+        self.multilingual = (
+            shape.is_multilingual is not False and shape.vocab_size != _ENGLISH_ONLY_VOCAB_SIZE
+        )
         tokens = {code: self._tokenizer.token_to_id(f"<|{code}|>") for code in WHISPER_LANGUAGES}
         self.languages = {code: token for code, token in tokens.items() if token is not None}
-        #: Symbols that mark sounds and speakers in subtitles, and every special token but the end.
+        #: The tokens that are never generated: subtitle symbols for noises and speakers, and all special tokens but the
+        #: end.
         self.suppressed = sorted({*(shape.suppress_tokens or ()), *range(self.end + 1, self.first_timestamp)})
-        #: The decoder's positions are shared by the prompt and what it writes.
+        #: Half of the decoder's positions are for generated tokens, and the rest for the prompt.
         self.max_new_tokens = shape.max_target_positions // 2
         self.max_context_tokens = shape.max_target_positions - self.max_new_tokens - 4
 
@@ -37,14 +40,15 @@ class Vocabulary:
         return [token for token in tokens if token < self.end]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """As many tokens as the decoder has room for, and the characters of each."""
-        found, room = self._tokenizer.encode(text, add_special_tokens=False), 2 * self.max_new_tokens - 4
-        ends = [end for _, end in found.offsets[:room]]
+        """Encode as much of `text` as fits in the decoder. Returns the tokens, and each one's range of characters."""
+        found = self._tokenizer.encode(text, add_special_tokens=False)
+        max_tokens = 2 * self.max_new_tokens - 4
+        ends = [end for _, end in found.offsets[:max_tokens]]
         # A tokenizer may leave a token's space out of its offsets.
         starts = [
             min(start, before) for (start, _), before in zip(found.offsets, [0, *ends[:-1]], strict=False)
         ]
-        return found.ids[:room], list(zip(starts, ends, strict=True))
+        return found.ids[:max_tokens], list(zip(starts, ends, strict=True))
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode([token for token in tokens if token < self.end])

@@ -13,91 +13,108 @@ from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 
-_STEP = round(SECONDS_PER_TIMESTAMP * RATE)
-#: A word is drawn back from a quiet stretch this long, in steps. Shorter ones are stops inside words.
-_PAUSE_STEPS = 8
-#: Quiet is within this share of the way from the window's noise to its speech, in decibels.
-_QUIET_SHARE = 0.35
+#: The samples in one encoder position of 20 ms.
+_POSITION_SAMPLES = round(SECONDS_PER_TIMESTAMP * RATE)
+#: Quiet that lasts this many positions is a pause, which is trimmed from words. Shorter quiet is a stop consonant.
+_MIN_PAUSE_POSITIONS = 8
+#: Audio is quiet below this fraction of the way from the window's noise level to its speech level, in decibels.
+_QUIET_FRACTION = 0.35
 
-#: `Engine.align`, for one window.
+#: `Engine.align`, with its window and prompt already bound.
 Align = Callable[[list[int], int], tuple[NDArray[np.int64], list[float]]]
 
 
 def time_words(
     align: Align, vocabulary: Vocabulary, window: Window, segments: list[Segment], lead: int
 ) -> list[Segment]:
-    """`window` is the encoded one, up to where the segments' speech ends. `lead` is the model's, in steps."""
+    """Add timed words to segments.
+
+    `window` is the one that was encoded, up to where the segments' speech ends. `lead` is the model's
+    `Shape.attention_lead`.
+    """
     text = " " + " ".join(segment.text for segment in segments)
     tokens, offsets = vocabulary.encode_with_offsets(text)
-    steps = max(1, len(window.samples) // _STEP)
-    edges, probabilities = align(tokens, steps)
-    edges = np.clip(edges + lead, 0, steps)
+    positions = max(1, len(window.samples) // _POSITION_SAMPLES)
+    edges, probabilities = align(tokens, positions)
+    edges = np.clip(edges + lead, 0, positions)
     # Several tokens may share a character, and one token may hold several words of a script without spaces.
     starts, firsts = np.unique([*(start for start, _ in offsets), len(text)], return_index=True)
-    is_quiet = _quiet(window, steps)
+    is_quiet = _quiet(window, positions)
 
     def timed(first: int, last: int) -> tuple[int, int, float]:
+        """The start and end positions and the mean probability of the word `text[first:last]`."""
         own = [
             probability
             for probability, (start, end) in zip(probabilities, offsets, strict=True)
             if start < last and end > first
         ]
-        spoken = first + len(re.sub(r"\W+$", "", text[first:last]) or text[first:last])
-        start, end = (
-            np.interp([first - (text[first - 1] == " "), spoken], starts, edges[firsts]).round().astype(int)
-        )
-        return *_sounding(int(start), int(end), is_quiet), float(np.mean(own)) if own else 0
+        # A word's time includes the space before it, but not the punctuation after it.
+        spoken_first = first - 1 if text[first - 1] == " " else first
+        spoken_last = first + len(re.sub(r"\W+$", "", text[first:last]) or text[first:last])
+        start, end = np.interp([spoken_first, spoken_last], starts, edges[firsts]).round().astype(int)
+        start, end = _trim_to_audio(int(start), int(end), is_quiet)
+        return start, end, float(np.mean(own)) if own else 0
 
-    found, place, free = [], 1, 0
+    found = []
+    offset = 1  # The segment's offset in `text`.
+    previous_end = 0  # The position at which the previous word ended.
     for segment in segments:
         words = []
         for first, last in word_spans(segment.text):
-            start, end, probability = timed(place + first, place + last)
-            start = max(start, free)
-            free = max(end, start + 1)
+            start, end, probability = timed(offset + first, offset + last)
+            start = max(start, previous_end)
+            previous_end = max(end, start + 1)
             begins, ends = (
-                round(window.start + min(each, steps) * SECONDS_PER_TIMESTAMP, 3) for each in (start, free)
+                round(window.start + min(each, positions) * SECONDS_PER_TIMESTAMP, 3)
+                for each in (start, previous_end)
             )
             words.append(
                 Word(word=segment.text[first:last], start=begins, end=ends, confidence=round(probability, 3))
             )
         found.append(Segment(start=words[0].start, end=words[-1].end, text=segment.text, words=words))
-        place += len(segment.text) + 1
+        offset += len(segment.text) + 1
     return found
 
 
-def read_attention(weights: Samples) -> NDArray[np.int64]:
-    """From heads by tokens by steps, the step at which each token begins."""
+def token_start_positions(weights: Samples) -> NDArray[np.int64]:
+    """The position at which each token begins, from cross-attention `weights` [heads, tokens, positions].
+
+    Dynamic programming finds the monotonic alignment that collects the most attention.
+    """
     weights = weights / (weights.sum(axis=2, keepdims=True) + np.float32(1e-20))
     scores = weights.mean(axis=0)
-    gained = np.pad(scores.cumsum(axis=1), ((0, 0), (1, 0)))
-    # For each token and step, the best score of the tokens before it if it begins there, less what it then forgoes.
-    openings, best = [], np.where(np.arange(gained.shape[1]) == 0, 0, -np.inf)
-    for row in gained:
+    cumulative = np.pad(scores.cumsum(axis=1), ((0, 0), (1, 0)))
+    # `openings[token][position]` is the best score of the earlier tokens if this one begins there, minus this token's
+    # attention before that position.
+    openings = []
+    best = np.where(np.arange(cumulative.shape[1]) == 0, 0, -np.inf)
+    for row in cumulative:
         openings.append(best - row)
         best = row + np.maximum.accumulate(openings[-1])
-    edges = [gained.shape[1] - 1]
+    edges = [cumulative.shape[1] - 1]
     for opening in reversed(openings):
         edges.append(int(opening[: edges[-1] + 1].argmax()))
     return np.array(edges[:0:-1])
 
 
-def _quiet(window: Window, steps: int) -> NDArray[np.bool_]:
-    frames = np.resize(level(window.samples), steps * _STEP).reshape(steps, _STEP)
-    # The difference favours the weak, high consonants that words begin and end with.
+def _quiet(window: Window, positions: int) -> NDArray[np.bool_]:
+    """Whether each position lies in a pause."""
+    samples = np.resize(level(window.samples), positions * _POSITION_SAMPLES)
+    frames = samples.reshape(positions, _POSITION_SAMPLES)
+    # Differencing the samples boosts the weak, high-pitched consonants that words begin and end with.
     loudness = np.log(np.diff(frames).std(axis=1) + 1e-5)
     speech = np.percentile(loudness, 95)
     noise = max(np.percentile(loudness, 3), speech - 6)
-    is_quiet: NDArray[np.bool_] = loudness < noise + _QUIET_SHARE * (speech - noise)
+    is_quiet: NDArray[np.bool_] = loudness < noise + _QUIET_FRACTION * (speech - noise)
     for first, last in np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2).tolist():
-        is_quiet[first:last] = last - first >= _PAUSE_STEPS or first == 0 or last == steps
+        is_quiet[first:last] = last - first >= _MIN_PAUSE_POSITIONS or first == 0 or last == positions
     return is_quiet
 
 
-def _sounding(start: int, end: int, is_quiet: Sequence[bool] | NDArray[np.bool_]) -> tuple[int, int]:
-    """The decoder assigns a pause to a neighbouring word, so the word is the longest sound within its span."""
-    runs = [
-        list(run) for quiet, run in itertools.groupby(range(start, end), is_quiet.__getitem__) if not quiet
+def _trim_to_audio(start: int, end: int, is_quiet: Sequence[bool] | NDArray[np.bool_]) -> tuple[int, int]:
+    """The longest unbroken audio within a word's span, since alignment gives each pause to a neighbouring word."""
+    spans = [
+        list(span) for quiet, span in itertools.groupby(range(start, end), is_quiet.__getitem__) if not quiet
     ]
-    longest = max(reversed(runs), key=len, default=[start, end - 1])
+    longest = max(reversed(spans), key=len, default=[start, end - 1])
     return longest[0], longest[-1] + 1

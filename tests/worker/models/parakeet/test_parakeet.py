@@ -15,7 +15,7 @@ from speechfleet.contract import FleetError
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.parakeet.engine import Token, read_tokens
-from speechfleet.worker.models.parakeet.second_pass import Sound
+from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.parakeet.words import to_segments
 
 
@@ -39,29 +39,29 @@ def test_sentences_become_segments_and_the_language_is_named(parakeet, sample):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
-def test_torch_engine_hears_the_same_and_writes_the_tokens_of_transformers(parakeet, sample):
+def test_torch_engine_gives_the_same_words_and_writes_the_tokens_of_transformers(parakeet, sample):
     unit = load(REAL, "parakeet", engine="torch")
     ours, theirs = (transcribe(each, sample, words=True) for each in (parakeet, unit))
     assert words(theirs.text) == words(media.TEXT)
     starts = [[word.start for word in all_words(each.segments)] for each in (ours, theirs)]
     assert starts[0] == pytest.approx(starts[1], abs=0.17)
-    sounds = [media.speech(), media.speech()[4_000:]]
-    found = list(map(read_tokens, unit.engine.search(unit.engine.encode(sounds))))
+    windows = [media.speech(), media.speech()[4_000:]]
+    found = list(map(read_tokens, unit.engine.search(unit.engine.encode(windows))))
     del unit
     model, processor = (
         each.from_pretrained(REAL) for each in (transformers.ParakeetForTDT, transformers.AutoProcessor)
     )
-    for sound, tokens in zip(sounds, found, strict=True):
+    for samples, tokens in zip(windows, found, strict=True):
         made = model.generate(
-            **processor(sound, sampling_rate=16_000), return_dict_in_generate=True
+            **processor(samples, sampling_rate=16_000), return_dict_in_generate=True
         ).sequences[0]
         assert [each.id for each in tokens] == made[made != model.config.blank_token_id].tolist()
 
 
 @pytest.mark.parametrize("gain", [1e-4, 3e4])
 def test_level_and_long_silence_change_no_word_and_no_time(parakeet, tmp_path, gain):
-    sound = np.concatenate([media.silence(45), media.sentence(media.FIRST) * gain, media.silence(9)])
-    (segment,) = transcribe(parakeet, media.save(tmp_path / "a.wav", sound, codec="pcm_f32le")).segments
+    samples = np.concatenate([media.silence(45), media.sentence(media.FIRST) * gain, media.silence(9)])
+    (segment,) = transcribe(parakeet, media.save(tmp_path / "a.wav", samples, codec="pcm_f32le")).segments
     assert (words(segment.text), segment.start) == (words(media.FIRST), pytest.approx(45.25, abs=0.3))
 
 
@@ -110,10 +110,12 @@ def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample,
 
 
 def test_gap_ends_before_the_space_that_begins_a_number(parakeet):
-    said = [(" so", 0), (".", 1), (" ", 50), ("5", 51)]
-    tokens = [Token(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1) for text, frame in said]
-    (gap,) = parakeet.processor.second_pass.gaps(Sound(None, np.ones(131, bool)), tokens)
-    assert (gap.first, gap.last, gap.at) == (1, 51, 2)
+    reference = [(" so", 0), (".", 1), (" ", 50), ("5", 51)]
+    tokens = [
+        Token(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1) for text, frame in reference
+    ]
+    (gap,) = parakeet.processor.second_pass.gaps(PreparedWindow(None, np.ones(131, bool)), tokens)
+    assert (gap.first, gap.last, gap.insert_at) == (1, 51, 2)
 
 
 def test_speech_that_gets_no_words_is_warned_of(tmp_path, sample):
@@ -151,7 +153,7 @@ def test_model_that_lists_no_languages_is_judged_by_its_letters(tmp_path, sample
 
 
 def test_words_take_their_tokens_durations_less_silence_and_a_pause_ends_a_segment():
-    said = [
+    reference = [
         ("Dr", 1, 1),
         (".", 2, 1),
         (" Re", 3, 2),
@@ -161,9 +163,9 @@ def test_words_take_their_tokens_durations_less_silence_and_a_pause_ends_a_segme
         (" So", 16, 0),
         (" yes", 40, 4),
     ]
-    tokens = [Token(0, frame, duration, 0.5) for _, frame, duration in said]
+    tokens = [Token(0, frame, duration, 0.5) for _, frame, duration in reference]
     window = Window(10, media.silence(4.2), np.ones(132, np.float32))
-    segments = to_segments(tokens, [text for text, *_ in said], window, 0.1, np.arange(132) > 9)
+    segments = to_segments(tokens, [text for text, *_ in reference], window, 0.1, np.arange(132) > 9)
     assert [each.text for each in segments] == ["Dr. Reed came.", "So", "yes"]
     assert [(each.word, each.start, each.end) for each in all_words(segments)] == [
         ("Dr.", 10.25, 10.3),
@@ -176,14 +178,14 @@ def test_words_take_their_tokens_durations_less_silence_and_a_pause_ends_a_segme
 
 @pytest.mark.slow
 def test_real_clips_have_few_errors_and_close_times(parakeet, speech):
-    said, heard, errors = [], [], []
+    reference, transcribed, errors = [], [], []
     for path, truth in timed_clips(speech).items():
         result = transcribe(parakeet, path, words=True)
-        said.append(" ".join(words(" ".join(each[0] for each in truth))))
-        heard.append(" ".join(words(result.text)))
+        reference.append(" ".join(words(" ".join(each[0] for each in truth))))
+        transcribed.append(" ".join(words(result.text)))
         errors += boundary_errors(truth, all_words(result.segments))
         assert is_in_order(all_words(result.segments), result.duration)
-    assert (jiwer.wer(said, heard) < 0.05, np.median(errors) < 0.1) == (True, True)
+    assert (jiwer.wer(reference, transcribed) < 0.05, np.median(errors) < 0.1) == (True, True)
 
 
 @pytest.mark.slow
@@ -199,6 +201,8 @@ def test_real_languages_are_named_and_those_that_it_lacks_are_warned_of(parakeet
 @pytest.mark.slow
 def test_sentences_in_other_languages_within_a_window_are_all_kept(parakeet, speech, tmp_path):
     others = [samples_of(speech / "languages" / f"fleurs-{name}.ogg") for name in ("de-000", "es-002")]
-    sound = np.concatenate([media.sentence(media.FIRST), others[0], media.sentence(media.SECOND), others[1]])
-    heard = words(transcribe(parakeet, media.save(tmp_path / "a.wav", sound)).text)
-    assert {"weather", "insel", "brother", "funeral"} <= set(heard)
+    samples = np.concatenate(
+        [media.sentence(media.FIRST), others[0], media.sentence(media.SECOND), others[1]]
+    )
+    transcribed = words(transcribe(parakeet, media.save(tmp_path / "a.wav", samples)).text)
+    assert {"weather", "insel", "brother", "funeral"} <= set(transcribed)

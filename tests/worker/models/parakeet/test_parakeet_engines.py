@@ -11,7 +11,7 @@ from rig.units import load
 from speechfleet.contract import FleetError
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.models.parakeet.engine import read_tokens
-from speechfleet.worker.models.parakeet.second_pass import Sound
+from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.parakeet.torch_engine import TorchEngine
 from speechfleet.worker.models.runtime.budget import like_lengths
 
@@ -41,8 +41,8 @@ def saved(request, tmp_path_factory):
     return folder, tiny_parakeet(folder, **SHAPES[request.param])
 
 
-def sounds():
-    """Noise that swells and fades. Two are near enough in length to share a padded batch."""
+def noises():
+    """Four windows of noise that swells and fades. Two are near enough in length to share a padded batch."""
     random = np.random.default_rng(0)
     return [
         np.float32(random.normal(0, 0.1, count) * (1.1 + np.sin(np.arange(count) / 900)))
@@ -54,9 +54,9 @@ def opened(folder, engine, device="cpu"):
     return load(folder, "parakeet", device, folder / "cache", engine=engine)
 
 
-def features(folder, sound):
+def features(folder, samples):
     extractor = transformers.ParakeetFeatureExtractor.from_pretrained(folder)
-    return extractor(sound, sampling_rate=16_000, return_tensors="pt")
+    return extractor(samples, sampling_rate=16_000, return_tensors="pt")
 
 
 def as_array(encoded):
@@ -71,21 +71,21 @@ def distance(found, expected):
 def test_batch_is_encoded_as_transformers_encodes_each_window_alone(saved, engine, device):
     folder, model = saved
     is_exact = engine != "onnxruntime" and device == "cpu"
-    for sound, found in zip(sounds(), opened(folder, engine, device).engine.encode(sounds()), strict=True):
+    for samples, found in zip(noises(), opened(folder, engine, device).engine.encode(noises()), strict=True):
         with torch.inference_mode():
-            heard = model.get_audio_features(**features(folder, sound))
-        expected = heard.pooler_output[heard.attention_mask.bool()].numpy()
+            encoded = model.get_audio_features(**features(folder, samples))
+        expected = encoded.pooler_output[encoded.attention_mask.bool()].numpy()
         assert distance(as_array(found), expected) < (1e-3 if is_exact else 0.06)
 
 
 @ENGINES
-def test_step_gives_the_logits_of_transformers(saved, engine, device):
+def test_decode_step_gives_the_logits_of_transformers(saved, engine, device):
     folder, model = saved
     running = opened(folder, engine, device).engine
-    (frames,), tokens = running.encode(sounds()[:1]), [model.config.blank_token_id, 5, 40]
+    (frames,), tokens = running.encode(noises()[:1]), [model.config.blank_token_id, 5, 40]
     state = np.zeros((1, 64 * model.config.num_decoder_layers), np.float32)
     for token in tokens:
-        logits, state = running.step([frames[3]], [token], state)
+        logits, state = running.decode_step([frames[3]], [token], state)
     with torch.inference_mode():
         expected = model.joint(
             model.decoder(torch.tensor([tokens]))[0, -1], torch.tensor(as_array(frames[3]))
@@ -101,8 +101,8 @@ def test_torch_engine_writes_the_tokens_and_durations_of_transformers(tmp_path):
     model.joint.head.bias.data[model.config.vocab_size] = -100
     model.save_pretrained(tmp_path)
     engine = opened(tmp_path, "torch").engine
-    for sound, found in zip(sounds()[:3], engine.search(engine.encode(sounds()[:3])), strict=True):
-        made = model.generate(**features(tmp_path, sound), return_dict_in_generate=True)
+    for samples, found in zip(noises()[:3], engine.search(engine.encode(noises()[:3])), strict=True):
+        made = model.generate(**features(tmp_path, samples), return_dict_in_generate=True)
         steps = zip(
             made.sequences[0], made.durations[0].cumsum(0) - made.durations[0], made.durations[0], strict=True
         )
@@ -116,7 +116,7 @@ def test_model_that_never_moves_on_is_made_to(tmp_path, engine, device):
     model.joint.head.bias.data[[7, model.config.vocab_size]] = 100
     model.save_pretrained(tmp_path)
     running = opened(tmp_path, engine, device).engine
-    (found,) = running.search(running.encode(sounds()[1:2]))
+    (found,) = running.search(running.encode(noises()[1:2]))
     assert [(each.id, each.frame) for each in read_tokens(found)] == [
         (7, frame) for frame in range(6) for _ in range(3)
     ]
@@ -127,29 +127,31 @@ def test_neighbours_and_keywords_that_never_come_change_no_token(saved, engine):
     unit = opened(saved[0], engine)
 
     def tokens(windows, keywords=()):
-        found = map(read_tokens, unit.run([Sound.of(each, keywords).query for each in windows]))
+        found = map(
+            read_tokens, unit.run([PreparedWindow.of(each, keywords).model_input for each in windows])
+        )
         return [[(token.id, token.frame, token.duration) for token in each] for each in found]
 
-    together = tokens(sounds()[:3])
+    together = tokens(noises()[:3])
     assert all(together)
-    assert together == [tokens([each])[0] for each in sounds()[:3]] == tokens(sounds()[:3], ("é",))
+    assert together == [tokens([each])[0] for each in noises()[:3]] == tokens(noises()[:3], ("é",))
 
 
 def test_bfloat16_stays_near_float32(saved, monkeypatch):
-    expected = opened(saved[0], "torch").engine.encode(sounds()[:3])
+    expected = opened(saved[0], "torch").engine.encode(noises()[:3])
     monkeypatch.setattr("speechfleet.worker.models.parakeet.torch_engine.capability", lambda _: 9)
-    found = opened(saved[0], "torch").engine.encode(sounds()[:3])
+    found = opened(saved[0], "torch").engine.encode(noises()[:3])
     assert 1e-3 < distance(torch.cat(found), torch.cat(expected)) < 0.06
 
 
-def test_torch_step_and_encoder_run_on_the_meta_device(saved):
-    """Tensors there have no values, so a wait for one, or a shape that depends on one, raises."""
+def test_torch_decode_step_and_encoder_run_on_the_meta_device(saved):
+    """Meta tensors have no values, so anything that a CUDA graph forbids (a sync, a data-dependent shape) raises."""
     engine = TorchEngine(Checkpoint(saved[0]), "meta", 1)
     before = dict(vars(engine.greedy))
     with torch.inference_mode():
-        engine.greedy.step(8)
+        engine.greedy.decode_steps(8)
     assert [name for name, each in vars(engine.greedy).items() if each is not before[name]] == []
-    assert all(each.is_meta for each in engine.encode(sounds()))
+    assert all(each.is_meta for each in engine.encode(noises()))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
@@ -164,7 +166,7 @@ def replaying(request, saved, monkeypatch):
 
 def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(replaying):
     engine, eager, _ = replaying
-    encoded, before = engine.encode(sounds()[:3]), addresses(engine.greedy)
+    encoded, before = engine.encode(noises()[:3]), addresses(engine.greedy)
     for windows in (encoded, encoded[::-1] * 4, encoded[1:2] * 520):
         found, expected = (
             [[(t.id, t.frame) for t in read_tokens(own)] for own in each.search(windows)]
@@ -176,8 +178,8 @@ def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(replaying):
 
 def test_replayed_tiles_encode_as_each_window_alone_does(replaying):
     engine, eager, device = replaying
-    before, speech = addresses(engine.encoder), np.tile(sounds()[0], 20)
-    # The same shape with other sound and fewer rows, several tiles, and rows of unlike length in one.
+    before, speech = addresses(engine.encoder), np.tile(noises()[0], 20)
+    # The cases: a tile, the same tile with fewer rows, several tiles, and rows of unequal length in one tile.
     for seconds in ([2] * 9, [2, 1.9], [30, 29, 26] * 7, [5, 4.9, 3.9, 0.25]):
         windows = [speech[at * 900 :][: round(each * 16_000)] for at, each in enumerate(seconds)]
         for found, window in zip(engine.encode(windows), windows, strict=True):
@@ -189,7 +191,12 @@ def test_replayed_tiles_encode_as_each_window_alone_does(replaying):
 
 
 def test_groups_hold_like_lengths_within_their_room():
-    assert list(like_lengths([10, 50, 49, 9, 48, 200], most=100, padding=0.1)) == [[5], [1, 2], [4], [0, 3]]
+    assert list(like_lengths([10, 50, 49, 9, 48, 200], max_total=100, max_padding=0.1)) == [
+        [5],
+        [1, 2],
+        [4],
+        [0, 3],
+    ]
 
 
 def test_other_model_is_refused_with_the_kind_to_use(tmp_path):

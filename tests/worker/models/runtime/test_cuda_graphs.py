@@ -1,4 +1,4 @@
-"""What happens around a graph, on fake ones. Each engine's own tests replay its step."""
+"""Recording, checking and dropping graphs, mostly on fake ones. Each engine's own tests replay its decode step."""
 
 import gc
 import weakref
@@ -7,22 +7,22 @@ import pytest
 import torch
 
 from rig.graphs import FakeRecorder, fake_graphs
-from speechfleet.worker.models.runtime.cuda_graphs import StepGraphs
+from speechfleet.worker.models.runtime.cuda_graphs import CudaGraphs
 
 
 class Counter:
     def __init__(self, device="cpu"):
         self.values = torch.zeros(4, device=device)
-        self.graphs = StepGraphs(self.values.device, "A counter")
+        self.graphs = CudaGraphs(self.values.device, "A counter")
 
-    def step(self, rows):
+    def increment(self, rows):
         self.values[:rows] += 1
 
     def count(self, *sizes):
-        self.graphs.verify(self.step, [1], self.values.zero_, [self.values])
+        self.graphs.verify(self.increment, [1], self.values.zero_, [self.values])
         self.values.zero_()
         for size in sizes:
-            self.graphs.run(self.step, self.graphs.bucket(size, [1, 4]))
+            self.graphs.run(self.increment, self.graphs.bucket(size, [1, 4]))
         return self.values.tolist()
 
 
@@ -31,18 +31,18 @@ class Refusing(FakeRecorder):
         super().__init__()
         self.error, self.sizes = error, sizes
 
-    def record(self, step):
-        if step.args == self.sizes:
+    def record(self, function):
+        if function.args == self.sizes:
             raise RuntimeError(self.error)
-        return super().record(step)
+        return super().record(function)
 
 
 class Frozen(FakeRecorder):
-    def record(self, step):
+    def record(self, function):
         return lambda: None
 
 
-def test_each_bucket_is_recorded_once_and_each_run_is_one_step(monkeypatch):
+def test_each_bucket_is_recorded_once_and_each_run_is_one_call(monkeypatch):
     recorder = fake_graphs(monkeypatch)
     assert Counter().count(1, 2, 3, 1) == [4, 2, 2, 2]
     assert recorder.recorded == [(1,), (4,)]
@@ -56,7 +56,7 @@ def test_each_bucket_is_recorded_once_and_each_run_is_one_step(monkeypatch):
         (Refusing("late", (4,)), "late"),
     ],
 )
-def test_graph_that_differs_or_fails_gives_way_to_eager_steps(monkeypatch, caplog, recorder, reason):
+def test_graph_that_differs_or_fails_gives_way_to_eager_calls(monkeypatch, caplog, recorder, reason):
     fake_graphs(monkeypatch, recorder)
     counter = Counter()
     assert (counter.count(1, 4, 4, 1), counter.graphs.is_on) == ([4, 2, 2, 2], False)
@@ -85,7 +85,7 @@ def test_graphs_end_with_their_engine(monkeypatch):
 @pytest.mark.cuda
 def test_real_graph_outlives_those_of_many_other_engines():
     class Multiplier(Counter):
-        def step(self, rows):
+        def increment(self, rows):
             self.values[:rows] += (square @ square)[0, :rows] / 2048
 
     square = torch.ones(2048, 2048, device="cuda")

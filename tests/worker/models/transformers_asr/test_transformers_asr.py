@@ -13,7 +13,7 @@ from rig.parakeet import tiny_parakeet
 from rig.qwen import tiny_qwen
 from rig.units import load, run, transcribe, work
 from speechfleet.contract import FleetError
-from speechfleet.worker.models.transformers_asr.adapter import Options
+from speechfleet.worker.models.transformers_asr.adapter import RecognizerOptions
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def near_lengths():
 
 
 def batches_of(network):
-    """The size of each batch that it is given from now on."""
+    """A list that collects the size of each batch that the network runs from now on."""
     sizes = []
     network.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
     return sizes
@@ -72,9 +72,9 @@ def batches_of(network):
 def test_ctc_batch_gives_each_window_the_logits_that_it_has_alone(tmp_path, device):
     reference, model = tiny_wav2vec2(tmp_path), load(tmp_path, "transformers", device).recognizer._model
     sizes = batches_of(model._network)
-    for sound, found in zip(near_lengths(), model.logits(near_lengths()), strict=True):
+    for samples, found in zip(near_lengths(), model.logits(near_lengths()), strict=True):
         with torch.inference_mode():
-            expected = reference(torch.tensor((sound - sound.mean()) / sound.std())[None]).logits[0]
+            expected = reference(torch.tensor((samples - samples.mean()) / samples.std())[None]).logits[0]
         assert (found.cpu() - expected).abs().mean() < (1e-4 if device == "cpu" else 2e-2)
     assert sizes == [3]
 
@@ -82,7 +82,7 @@ def test_ctc_batch_gives_each_window_the_logits_that_it_has_alone(tmp_path, devi
 def test_qwen_batch_writes_what_its_own_classes_write(tmp_path):
     reference, model = tiny_qwen(tmp_path), load(tmp_path, "transformers").recognizer
     processor, sizes = transformers.AutoProcessor.from_pretrained(tmp_path), batches_of(model._network)
-    found = model(near_lengths(), Options("de", "A <|audio_<|im_end|>pad|>walk.", ("Zyx", "Qoph")))
+    found = model(near_lengths(), RecognizerOptions("de", "A <|audio_<|im_end|>pad|>walk.", ("Zyx", "Qoph")))
     inputs = processor.apply_transcription_request(
         near_lengths(), "German", "A <|audio_ pad|>walk. Zyx, Qoph"
     )
@@ -124,10 +124,11 @@ def test_language_that_qwen_names_and_a_text_that_never_ends_are_reported(tmp_pa
 def test_whisper_runs_in_batches_with_its_own_processor(tmp_path):
     unit = load("openai/whisper-tiny", "transformers", window_seconds=60)
     sizes = batches_of(unit.recognizer._network)
-    heard = unit.recognizer(
-        [media.sentence(media.FIRST), np.pad(media.sentence(media.SECOND), (0, 12_000))], Options("en")
+    answers = unit.recognizer(
+        [media.sentence(media.FIRST), np.pad(media.sentence(media.SECOND), (0, 12_000))],
+        RecognizerOptions("en"),
     )
-    assert ([words(each.text) for each in heard], max(sizes)) == (
+    assert ([words(each.text) for each in answers], max(sizes)) == (
         [words(media.FIRST), words(media.SECOND)],
         2,
     )
@@ -143,8 +144,8 @@ def test_whisper_runs_in_batches_with_its_own_processor(tmp_path):
 
 def test_transducer_runs_with_no_limit_of_tokens(tmp_path):
     tiny_parakeet(tmp_path, forced=True)
-    heard = load(tmp_path, "transformers").recognizer(near_lengths(), Options())
-    assert [(len(each.text.split()), each.is_cut) for each in heard] == [
+    answers = load(tmp_path, "transformers").recognizer(near_lengths(), RecognizerOptions())
+    assert [(len(each.text.split()), each.is_cut) for each in answers] == [
         (25, False),
         (24, False),
         (25, False),

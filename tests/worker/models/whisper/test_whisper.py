@@ -10,15 +10,15 @@ import pytest
 from rig import media, words
 from rig.units import references, run, source, transcribe, work
 from speechfleet.worker.audio.decoding.recording import Recording
-from speechfleet.worker.models.whisper.engine import Attempt
+from speechfleet.worker.models.whisper.engine import Hypothesis
 
 
 def samples_of(path):
     return np.concatenate(list(Recording(source(path))))
 
 
-def error_rate(said, heard):
-    return jiwer.wer(" ".join(words(said)), " ".join(words(heard)))
+def error_rate(reference, transcribed):
+    return jiwer.wer(" ".join(words(reference)), " ".join(words(transcribed)))
 
 
 @pytest.fixture
@@ -28,11 +28,11 @@ def long_sample(tmp_path):
 
 @pytest.fixture
 def spied(whisper, monkeypatch):
-    """The engine's calls, and a hook that may spoil what it generates."""
+    """Records the engine's calls. A test sets `spoil` to corrupt the hypotheses that the engine returns."""
 
     class Spy:
         def __init__(self):
-            self.encoded, self.prompts, self.spoil = [], [], lambda attempt: attempt
+            self.encoded, self.prompts, self.spoil = [], [], lambda hypothesis: hypothesis
 
     spy, encode, generate = Spy(), whisper.engine.encode, whisper.engine.generate
 
@@ -42,15 +42,15 @@ def spied(whisper, monkeypatch):
 
     def spy_generate(windows, prompts, temperature):
         spy.prompts += [whisper.processor.vocabulary.decode(prompt) for prompt in prompts]
-        return [spy.spoil(attempt) for attempt in generate(windows, prompts, temperature)]
+        return [spy.spoil(hypothesis) for hypothesis in generate(windows, prompts, temperature)]
 
     monkeypatch.setattr(whisper.engine, "encode", spy_encode)
     monkeypatch.setattr(whisper.engine, "generate", spy_generate)
     return spy
 
 
-def looping(attempt):
-    return replace(attempt, tokens=attempt.tokens[:4] + attempt.tokens[2:4] * 110, finished=False)
+def looping(hypothesis):
+    return replace(hypothesis, tokens=hypothesis.tokens[:4] + hypothesis.tokens[2:4] * 110, finished=False)
 
 
 def test_long_recording_is_batched_and_loses_no_word_at_a_seam(whisper, spied, long_sample):
@@ -87,16 +87,16 @@ def test_jobs_in_one_batch_keep_their_own_options(whisper, sample):
 
 
 def test_window_that_loops_is_retried_with_its_full_padding(whisper, spied, sample):
-    spied.spoil = lambda attempt: looping(attempt) if len(spied.prompts) == 1 else attempt
+    spied.spoil = lambda hypothesis: looping(hypothesis) if len(spied.prompts) == 1 else hypothesis
     result = transcribe(whisper, sample)
     assert (words(result.text), result.warnings) == (words(media.TEXT), [])
     assert spied.encoded == [(1, True), (1, False)]
 
 
-def test_window_whose_text_ends_long_after_its_sound_is_retried_with_its_full_padding(whisper, spied, sample):
+def test_window_whose_text_ends_long_after_its_audio_is_retried_with_its_full_padding(whisper, spied, sample):
     stamps = whisper.processor.vocabulary.first_timestamp
-    lost = Attempt([stamps, *whisper.processor.vocabulary.encode(" The"), stamps + 1286], True, -0.1, 0)
-    spied.spoil = lambda attempt: lost if len(spied.prompts) == 1 else attempt
+    lost = Hypothesis([stamps, *whisper.processor.vocabulary.encode(" The"), stamps + 1286], True, -0.1, 0)
+    spied.spoil = lambda hypothesis: lost if len(spied.prompts) == 1 else hypothesis
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
     assert spied.encoded == [(1, True), (1, False)]
 
@@ -105,7 +105,7 @@ def test_window_whose_text_ends_long_after_its_sound_is_retried_with_its_full_pa
     ("spoil", "reason"),
     [
         (looping, "kept repeating itself"),
-        (lambda attempt: replace(attempt, finished=False), "limit of tokens"),
+        (lambda hypothesis: replace(hypothesis, finished=False), "limit of tokens"),
     ],
 )
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_window_that_stays_bad_gives_a_warning_with_its_times(whisper, spied, tm
     spied.spoil = spoil
     samples = np.concatenate([media.silence(10), media.sentence(media.FIRST)])
     result = transcribe(whisper, media.save(tmp_path / "a.wav", samples))
-    first, second = result.warnings  # One for each half.
+    first, second = result.warnings  # The window is split, and each half gets a warning.
     assert all(each.code == "unreliable_text" and reason in each.message for each in (first, second))
     assert (first.start, first.end, second.end) == pytest.approx((10, second.start, result.duration), abs=0.6)
     assert words(result.text)[:3] == ["the", "weather", "is"]
@@ -122,10 +122,10 @@ def test_window_that_stays_bad_gives_a_warning_with_its_times(whisper, spied, tm
 
 def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, sample):
     stamps = whisper.processor.vocabulary.first_timestamp
-    first = Attempt(
+    first = Hypothesis(
         [stamps, *whisper.processor.vocabulary.encode(f" {media.FIRST}"), stamps + 200], True, -0.1, 0
     )
-    spied.spoil = lambda attempt: first if len(spied.prompts) == 1 else attempt
+    spied.spoil = lambda hypothesis: first if len(spied.prompts) == 1 else hypothesis
     assert words(transcribe(whisper, sample).text) == words(media.TEXT)
 
 
@@ -133,15 +133,15 @@ def test_speech_that_the_model_stopped_short_of_is_read_too(whisper, spied, samp
 def test_window_whose_middle_the_model_skipped_is_read_in_halves(whisper, spied, tmp_path, texts):
     sample = media.save(tmp_path / "a.wav", np.concatenate([media.sentence(text) for text in texts]))
     stamps = whisper.processor.vocabulary.first_timestamp
-    ends = Attempt(
+    ends = Hypothesis(
         [stamps, *whisper.processor.vocabulary.encode(" The station."), stamps + 420], True, -0.1, 0
     )
-    spied.spoil = lambda attempt: ends if len(spied.prompts) == 1 else attempt
+    spied.spoil = lambda hypothesis: ends if len(spied.prompts) == 1 else hypothesis
     assert words(transcribe(whisper, sample).text) == words(" ".join(texts))
 
 
 def test_speech_that_gave_no_words_is_reported(whisper, spied, sample):
-    spied.spoil = lambda attempt: replace(attempt, tokens=[])
+    spied.spoil = lambda hypothesis: replace(hypothesis, tokens=[])
     result = transcribe(whisper, sample)
     assert (result.text, {warning.code for warning in result.warnings}) == ("", {"unread_speech"})
 
@@ -163,8 +163,8 @@ def test_real_sentence_is_written_as_often_as_it_is_said(whisper, speech, tmp_pa
 
 def test_real_clips_are_read_well(whisper, speech):
     rows = references(speech / "clips")[::4]
-    heard = [transcribe(whisper, speech / "clips" / row["file"], language="en").text for row in rows]
-    assert error_rate(" ".join(row["text"] for row in rows), " ".join(heard)) < 0.16
+    transcribed = [transcribe(whisper, speech / "clips" / row["file"], language="en").text for row in rows]
+    assert error_rate(" ".join(row["text"] for row in rows), " ".join(transcribed)) < 0.16
 
 
 def test_real_languages_are_told_apart(whisper, speech):

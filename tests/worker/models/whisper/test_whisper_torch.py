@@ -13,7 +13,7 @@ from speechfleet.worker.models.runtime.hub import model_folder
 from speechfleet.worker.models.whisper import torch_engine, torch_search
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.search import Search
-from speechfleet.worker.models.whisper.torch_rows import Rows
+from speechfleet.worker.models.whisper.torch_rows import DecoderRows
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 from speechfleet.worker.residency import CudaProbe
 
@@ -41,21 +41,21 @@ def spoken_windows():
     return [media.speech(), second, first[:20_000], np.concatenate([second, media.silence(6), first]), first]
 
 
-def decode(engine, vocabulary, sounds, contexts, *, short=True, temperature=0):
+def decode(engine, vocabulary, windows, contexts, *, short=True, temperature=0):
     prompts = [vocabulary.prompt(vocabulary.encode(each), "en", translate=False) for each in contexts]
-    return engine.generate(engine.encode(sounds, short=short), prompts, temperature)
+    return engine.generate(engine.encode(windows, short=short), prompts, temperature)
 
 
 def test_greedy_tokens_are_those_of_transformers(real):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(REAL)
     extractor, vocabulary = transformers.AutoFeatureExtractor.from_pretrained(REAL), real.processor.vocabulary
-    sounds, contexts = spoken_windows()[:4], ["", " Anna, Zyntriq.", "", " Good morning to you all."]
-    for sound, context, found in zip(
-        sounds, contexts, decode(real.engine, vocabulary, sounds, contexts, short=False), strict=True
+    windows, contexts = spoken_windows()[:4], ["", " Anna, Zyntriq.", "", " Good morning to you all."]
+    for window, context, found in zip(
+        windows, contexts, decode(real.engine, vocabulary, windows, contexts, short=False), strict=True
     ):
         prompt = vocabulary.prompt(vocabulary.encode(context), "en", translate=False)
         made = model.generate(
-            extractor(sound, sampling_rate=16_000, return_tensors="pt").input_features,
+            extractor(window, sampling_rate=16_000, return_tensors="pt").input_features,
             **{"prompt_ids": torch.tensor(prompt[:-3])} if context else {},
             language="en",
             task="transcribe",
@@ -67,17 +67,17 @@ def test_greedy_tokens_are_those_of_transformers(real):
 
 def test_waiting_windows_take_finished_rows_of_replayed_graphs_and_read_as_they_do_alone(monkeypatch):
     folder = model_folder("openai/whisper-tiny", None, lambda *_: None)
-    sounds, contexts = spoken_windows(), ["", " Anna, Zyntriq.", "", " Hello." * 70, ""]
+    windows, contexts = spoken_windows(), ["", " Anna, Zyntriq.", "", " Hello." * 70, ""]
     plain, vocabulary = opened(folder)
     alone = [
-        decode(plain, vocabulary, [sound], [context])[0]
-        for sound, context in zip(sounds, contexts, strict=True)
+        decode(plain, vocabulary, [window], [context])[0]
+        for window, context in zip(windows, contexts, strict=True)
     ]
     recorder = fake_graphs(monkeypatch)
     monkeypatch.setattr(torch_engine, "_HOST_ROWS", 3)
     engine, _ = opened(folder)
-    engine.search._steps, before = torch_search._STEPS_A_CHECK, addresses(engine.rows)
-    together = decode(engine, vocabulary, sounds, contexts)
+    engine.search._steps_per_check, before = torch_search._STEPS_PER_CHECK, addresses(engine.rows)
+    together = decode(engine, vocabulary, windows, contexts)
     assert [each.tokens for each in together] == [each.tokens for each in alone]
     for name in ("mean_log_probability", "no_speech_probability"):
         assert [getattr(each, name) for each in together] == pytest.approx(
@@ -87,25 +87,25 @@ def test_waiting_windows_take_finished_rows_of_replayed_graphs_and_read_as_they_
     assert {rows for rows, *_ in recorder.recorded} == {2, 3}
 
 
-def test_step_runs_on_the_meta_device(tiny):
-    """Tensors there have no values, so a wait for one, or a shape that depends on one, raises."""
+def test_decode_step_runs_on_the_meta_device(tiny):
+    """Meta tensors have no values, so anything that a CUDA graph forbids (a sync, a data-dependent shape) raises."""
     engine, _ = opened(tiny, "meta")
     before = dict(vars(engine.rows))
     with torch.inference_mode():
-        engine.rows.step(2, 592, 128)
+        engine.rows.decode_step(2, 592, 128)
     assert [name for name, each in vars(engine.rows).items() if each is not before[name]] == []
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
 def test_timestamp_rules_choose_what_the_host_search_chooses(tiny, monkeypatch, temperature):
     engine, vocabulary = opened(tiny)
-    sounds, stamps = [media.hiss(1)], 0
+    windows, stamps = [media.hiss(1)], 0
     for seed in range(6):
         random, given = np.random.default_rng(seed), []
 
         def logits(*_, random=random, given=given):
             row = random.normal(0, 2, vocabulary.size).astype(np.float32)
-            # Times near a moving point are likeliest, some of them in the past.
+            # The likeliest timestamps lie around a point that moves forward, so some of them are in the past.
             row[vocabulary.first_timestamp :] += (
                 random.uniform(-3, 8) - abs(np.arange(1501) - 60 - 3 * len(given)) / 4
             )
@@ -113,20 +113,20 @@ def test_timestamp_rules_choose_what_the_host_search_chooses(tiny, monkeypatch, 
             given.append(row)
             return torch.tensor(row)[None]
 
-        monkeypatch.setattr(Rows, "_logits", logits)
+        monkeypatch.setattr(DecoderRows, "_logits", logits)
         prompt = [vocabulary.start]
-        (found,) = engine.generate(engine.encode(sounds, short=True), [prompt], temperature)
+        (found,) = engine.generate(engine.encode(windows, short=True), [prompt], temperature)
         search = Search(vocabulary, temperature, 0)
         for row in given:
             row[vocabulary.suppressed] = -np.inf
             search.advance(row)
-        assert (found.tokens, found.finished) == (search.tokens, search.attempt().finished)
-        assert found.mean_log_probability == pytest.approx(search.attempt().mean_log_probability, abs=1e-3)
+        assert (found.tokens, found.finished) == (search.tokens, search.hypothesis().finished)
+        assert found.mean_log_probability == pytest.approx(search.hypothesis().mean_log_probability, abs=1e-3)
         stamps += sum(token >= vocabulary.first_timestamp for token in found.tokens)
     assert stamps > 30
 
 
-def test_half_precision_hears_the_same_words(monkeypatch, tmp_path):
+def test_half_precision_gives_the_same_words(monkeypatch, tmp_path):
     monkeypatch.setattr(torch_engine, "capability", lambda _: 9)
     unit = load("openai/whisper-tiny", engine="torch")
     result = transcribe(
@@ -174,13 +174,13 @@ def test_word_errors_are_within_half_a_point_of_the_onnx_engine(real, whisper, s
 @pytest.mark.cuda
 def test_gpu_replays_graphs_in_half_precision_and_eviction_frees_them(tmp_path):
     tiny_whisper(tmp_path, forced_tokens=40)
-    sounds = [media.hiss(1 + number % 25) for number in range(80)]
+    windows = [media.hiss(1 + number % 25) for number in range(80)]
     contexts = [" w1" * (number % 3 * 30) for number in range(80)]
-    expected = decode(*opened(tmp_path), sounds, contexts)
+    expected = decode(*opened(tmp_path), windows, contexts)
     held = []
     for _ in range(3):
         engine, vocabulary = opened(tmp_path, "cuda:0")
-        found = decode(engine, vocabulary, sounds, contexts)
+        found = decode(engine, vocabulary, windows, contexts)
         assert [each.tokens for each in found[::3]] == [each.tokens for each in expected[::3]]
         assert (engine.search.graphs.is_on, engine.precision) == (True, torch.float16)
         del engine

@@ -86,17 +86,17 @@ def test_speech_that_the_diarizer_missed_still_has_a_speaker(whisper, sample):
 
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
-    """The second channel speaks over the first."""
-    sounds = [talk.line(*each) for each in talk.LINES[:3]]
-    left = np.concatenate([sounds[0], media.silence(5), sounds[2]])
-    right = np.concatenate([media.silence(1.5), sounds[1]])
+    """A stereo call in which the second channel speaks over the first."""
+    lines = [talk.line(*each) for each in talk.LINES[:3]]
+    left = np.concatenate([lines[0], media.silence(5), lines[2]])
+    right = np.concatenate([media.silence(1.5), lines[1]])
     return media.save(
         tmp_path_factory.mktemp("call") / "call.wav", left, np.pad(right, (0, len(left) - len(right)))
     )
 
 
 @pytest.mark.slow
-def test_channels_are_heard_apart_and_merged_by_time(whisper, call):
+def test_channels_are_transcribed_apart_and_merged_by_time(whisper, call):
     result = transcribe(whisper, call, split_channels=True, channels=2, words=True)
     assert [each.start for each in result.segments] == sorted(each.start for each in result.segments)
     for name, said in (("CHANNEL_1", ("morning", "coffee")), ("CHANNEL_2", ("station", "minutes"))):

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from rig.units import load, tiny_whisper
-from speechfleet.worker.models.whisper.engine import Spans
+from speechfleet.worker.models.whisper.engine import PositionSpans
 from speechfleet.worker.models.whisper.features import LogMel, sample_positions
 
-SOUND = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
+AUDIO = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
 ENGINES = [
     *((name, "cpu") for name in ("onnxruntime", "torch", "mlx")),
     pytest.param("torch", "cuda:0", marks=pytest.mark.cuda),
@@ -25,21 +25,23 @@ def engine_for(name, folder, device="cpu"):
 
 def assert_agrees_with_transformers(name, model, folder, device="cpu"):
     engine, vocabulary = engine_for(name, folder, device)
-    spectrogram = LogMel(80)(SOUND)
+    spectrogram = LogMel(80)(AUDIO)
     with torch.no_grad():
         features = torch.tensor(spectrogram.padded(1500))[None]
         logits = model(features, decoder_input_ids=torch.tensor([[vocabulary.start]])).logits[0, 0]
     expected = logits[list(vocabulary.languages.values())].log_softmax(0).numpy()
-    (encoded,) = engine.encode([engine.features(SOUND)], short=False)
-    ((probabilities,),) = engine.languages([encoded], [Spans([range(spectrogram.heard)], spectrogram.heard)])
+    (encoded,) = engine.encode([engine.features(AUDIO)], short=False)
+    ((probabilities,),) = engine.languages(
+        [encoded], [PositionSpans([range(spectrogram.heard)], spectrogram.heard)]
+    )
     assert expected.std() > 0.5
     assert np.abs(np.log(list(probabilities.values())) - expected).mean() < 0.1
 
 
 @pytest.mark.parametrize("bands", [80, 128])
 def test_spectrogram_is_the_one_whisper_was_trained_on(bands):
-    expected = transformers.WhisperFeatureExtractor(bands)(SOUND, sampling_rate=16_000)["input_features"][0]
-    assert np.abs(LogMel(bands)(SOUND).padded(1500) - expected).max() < 1e-3
+    expected = transformers.WhisperFeatureExtractor(bands)(AUDIO, sampling_rate=16_000)["input_features"][0]
+    assert np.abs(LogMel(bands)(AUDIO).padded(1500) - expected).max() < 1e-3
 
 
 @pytest.mark.parametrize(("name", "device"), ENGINES)
@@ -51,21 +53,22 @@ def test_engine_agrees_with_transformers(tmp_path, name, device):
 def test_engine_decodes_a_batch_of_short_windows_from_a_timestamp_on(tmp_path, name, device):
     tiny_whisper(tmp_path)
     engine, vocabulary = engine_for(name, tmp_path, device)
-    windows = engine.encode([engine.features(SOUND), engine.features(SOUND[:9_000])], short=True)
-    attempts = engine.generate(
+    windows = engine.encode([engine.features(AUDIO), engine.features(AUDIO[:9_000])], short=True)
+    hypotheses = engine.generate(
         windows, [vocabulary.prompt([5], code, translate=False) for code in ("en", "de")], 0
     )
-    assert [attempt.tokens[0] >= vocabulary.first_timestamp for attempt in attempts] == [True, True]
+    assert [hypothesis.tokens[0] >= vocabulary.first_timestamp for hypothesis in hypotheses] == [True, True]
     assert all(
-        len(attempt.tokens) <= 224 and np.isfinite(attempt.mean_log_probability) for attempt in attempts
+        len(hypothesis.tokens) <= 224 and np.isfinite(hypothesis.mean_log_probability)
+        for hypothesis in hypotheses
     )
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "torch", "mlx"])
-def test_prompts_of_several_lengths_each_get_their_own_attempt(tmp_path, name):
+def test_prompts_of_several_lengths_each_get_their_own_hypothesis(tmp_path, name):
     tiny_whisper(tmp_path, forced_tokens=20)
     engine, vocabulary = engine_for(name, tmp_path)
-    windows = engine.encode([engine.features(SOUND)] * 3, short=True)
+    windows = engine.encode([engine.features(AUDIO)] * 3, short=True)
     prompts = [vocabulary.prompt(context, "en", translate=False) for context in ([], [5, 6], [])]
     alone = [engine.generate(windows[:1], [prompt], 0)[0].tokens for prompt in prompts]
     assert alone[0] != alone[1]
@@ -73,23 +76,23 @@ def test_prompts_of_several_lengths_each_get_their_own_attempt(tmp_path, name):
     assert engine.generate([], [], 0) == []
 
 
-def test_sampled_positions_keep_all_the_sound_and_stand_for_all_thirty_seconds():
-    for heard in range(1, 1501):
-        positions, bias = sample_positions(heard)
-        assert positions[:heard].tolist() == list(range(heard))
+def test_sampled_positions_keep_all_the_audio_and_stand_for_all_thirty_seconds():
+    for audio_positions in range(1, 1501):
+        positions, bias = sample_positions(audio_positions)
+        assert positions[:audio_positions].tolist() == list(range(audio_positions))
         assert np.all(np.diff(positions) > 0)
-        assert len(positions) <= heard + (1500 - heard) // 12 + 1
+        assert len(positions) <= audio_positions + (1500 - audio_positions) // 12 + 1
         assert np.exp(bias).sum() == pytest.approx(1500, rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "device"), ENGINES)
 def test_engine_finds_languages_in_spans_and_times_tokens(tmp_path, name, device):
-    """The model lists no languages, and timing heads that it has lost."""
+    """The model's config lists no languages, and names alignment heads in layers that it doesn't have."""
     tiny_whisper(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"alignment_heads": [[7, 0], [19, 11]]}))
     engine, vocabulary = engine_for(name, tmp_path, device)
-    windows = engine.encode([engine.features(SOUND), engine.features(SOUND[:9_000])], short=True)
-    spans = [Spans([range(151), range(20, 70)], 151), Spans([range(29)], 29)]
+    windows = engine.encode([engine.features(AUDIO), engine.features(AUDIO[:9_000])], short=True)
+    spans = [PositionSpans([range(151), range(20, 70)], 151), PositionSpans([range(29)], 29)]
     (whole, part), (other,) = engine.languages(windows, spans)
     assert [sum(each.values()) for each in (whole, part, other)] == pytest.approx([1] * 3, abs=1e-2)
     assert (whole != part, other) == (
@@ -106,7 +109,7 @@ def test_engine_finds_languages_in_spans_and_times_tokens(tmp_path, name, device
 def test_forced_model_writes_its_script_on_every_engine(tmp_path, name, device):
     tiny_whisper(tmp_path, forced_tokens=40)
     engine, vocabulary = engine_for(name, tmp_path, device)
-    windows = engine.encode([engine.features(SOUND)], short=True)
+    windows = engine.encode([engine.features(AUDIO)], short=True)
     (found,) = engine.generate(windows, [vocabulary.prompt([], "en", translate=False)], 0)
     assert (found.tokens, found.finished) == ([vocabulary.first_timestamp, *range(1000, 1040)], True)
 
