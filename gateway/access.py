@@ -1,10 +1,11 @@
-"""Access control: who calls, and whether they may now. It goes by the headers, before any of the body is read."""
+"""Authentication and rate limits. Both go by a request's headers, before any of its body is read."""
 
 import asyncio
 import hmac
 import re
 from urllib.parse import urlsplit
 
+from fastapi import Depends
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,103 +15,123 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import UNNAMED, Caller, key_digest
 from speechfleet.contract.names import is_loopback
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.access_log import note
-from speechfleet.gateway.calls import caller_of
+from speechfleet.gateway.access_log import add_log_fields
+from speechfleet.gateway.context import CLIENT_IN_SCOPE, caller_of
 from speechfleet.gateway.errors import error_response
-from speechfleet.gateway.retries import CLIENT
 
-#: The paths that need no key, since they show none of the fleet's data.
-_OPEN = re.compile(r"/(page\.js|page\.css|page/[\w.]+|healthz|readyz)?")
-#: How OpenAI's clients in a browser give their key.
-_KEY_PROTOCOL = "openai-insecure-api-key."
-#: Each call in progress may hold a connection to Redis.
-MAX_CALLS = 400
-#: Following or ending what a key has begun doesn't count against its requests a minute.
-_UNCOUNTED = re.compile(
+#: The paths that need no key. Their client has every right, so they must show none of the fleet's data.
+_PUBLIC_PATHS = re.compile(r"/(page\.js|page\.css|page/[\w.]+|healthz|readyz)?")
+#: The routes that `requests_per_minute` doesn't count, since they only follow or end work that the key has begun.
+_UNCOUNTED_ROUTES = re.compile(
     r"(GET|DELETE) /v1/jobs/.+|POST /v1/jobs/(.+/)?cancel|GET /v1/progress|(PUT|DELETE) /v1/holds/.+"
 )
+#: In a browser, OpenAI's clients send their key as a WebSocket subprotocol with this prefix.
+_KEY_SUBPROTOCOL_PREFIX = "openai-insecure-api-key."
+#: The limit on POST requests and WebSockets in progress, since each may hold a connection to Redis.
+MAX_CALLS = 400
 
 
-async def require_admin(call: HTTPConnection) -> None:
-    if not (caller := caller_of(call)).is_admin:
-        raise FleetError("forbidden", f"This needs an admin's key, and {caller.name} is none.")
+async def _require_admin(connection: HTTPConnection) -> None:
+    caller = caller_of(connection)
+    if not caller.is_admin:
+        raise FleetError(
+            "forbidden", f"This route needs an admin's key, and the key {caller.name} is not one."
+        )
+
+
+#: The `dependencies` of a route that only an admin's key may call.
+ADMIN_ONLY = [Depends(_require_admin)]
 
 
 class AccessMiddleware:
-    """It gives each call a client that has only its key's rights."""
+    """Refuses a request with no valid key, and gives any other a client that has only its key's rights."""
 
     def __init__(self, app: ASGIApp, client: AsyncServiceFleet, settings: GatewaySettings) -> None:
-        self._app, self._client, self._callers = app, client, settings.callers
-        self._calls = 0
+        self._app = app
+        self._client = client
+        self._callers_by_digest = settings.callers
+        self._calls_in_progress = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_answered = False
+        has_responded = False
 
-        async def noting(message: Message) -> None:
-            nonlocal has_answered
-            has_answered = True
+        async def send_and_record(message: Message) -> None:
+            nonlocal has_responded
+            has_responded = True
             await send(message)
 
-        # Only these can wait for a worker. An operator must still see a gateway that is full.
-        is_call = scope.get("method") in ("POST", None)
-        self._calls += is_call
+        # Other methods don't count towards MAX_CALLS, so that an operator can still inspect a full gateway.
+        is_call = scope["type"] == "websocket" or scope.get("method") == "POST"
+        self._calls_in_progress += is_call
         try:
             try:
-                scope[CLIENT] = await self._admit(HTTPConnection(scope), is_call=is_call)
+                scope[CLIENT_IN_SCOPE] = await self._authorize(HTTPConnection(scope), is_call=is_call)
             except FleetError as error:
-                return await error_response(error)(scope, receive, send)
-            return await self._app(scope, receive, noting)
+                await error_response(error)(scope, receive, send)
+            else:
+                await self._app(scope, receive, send_and_record)
         except asyncio.CancelledError:
-            # Only a server that is stopping does this. The call has cancelled its job on the way here.
-            if not has_answered:
-                await error_response(FleetError("unreachable", "The gateway is stopping."))(
-                    scope, receive, send
-                )
+            # Only shutdown cancels a request. The route has already cancelled its job while unwinding.
+            if not has_responded:
+                response = error_response(FleetError("unreachable", "The gateway is stopping."))
+                await response(scope, receive, send)
         finally:
-            self._calls -= is_call
+            self._calls_in_progress -= is_call
 
-    async def _admit(self, call: HTTPConnection, *, is_call: bool) -> AsyncServiceFleet:
-        if _OPEN.fullmatch(call.scope["path"]):
+    async def _authorize(self, connection: HTTPConnection, *, is_call: bool) -> AsyncServiceFleet:
+        if _PUBLIC_PATHS.fullmatch(connection.scope["path"]):
             return self._client
-        caller = self._identify(call)
-        note(call, key=caller.name)
-        if is_call and self._calls > MAX_CALLS:
+        caller = self._authenticate(connection)
+        add_log_fields(connection, key=caller.name)
+        if is_call and self._calls_in_progress > MAX_CALLS:
             raise FleetError("busy", f"This gateway has {MAX_CALLS} calls in progress. Try again later.")
         client = self._client.acting_for(caller)
-        route = f"{call.scope.get('method')} {call.scope['path']}"
-        if caller.quotas.requests_per_minute and not _UNCOUNTED.fullmatch(route):
+        route = f"{connection.scope.get('method')} {connection.scope['path']}"
+        if caller.quotas.requests_per_minute and not _UNCOUNTED_ROUTES.fullmatch(route):
             await off_loop(client.blocking.count_request)
         return client
 
-    def _identify(self, call: HTTPConnection) -> Caller:
-        if not self._callers:
-            if _is_from_this_machine(call):
+    def _authenticate(self, connection: HTTPConnection) -> Caller:
+        if not self._callers_by_digest:
+            if _is_from_this_machine(connection):
                 return UNNAMED
             raise FleetError("forbidden", "With no keys set, only this machine's programs and page may call.")
-        scheme, _, token = call.headers.get("authorization", "").partition(" ")
-        given = (token.strip() if scheme.lower() == "bearer" else call.headers.get("x-api-key", "")).encode(
-            "latin-1"
-        )
-        if not given and call.scope["type"] == "websocket":
-            # A browser can't give a WebSocket headers.
-            offered = (each for each in call.scope["subprotocols"] if each.startswith(_KEY_PROTOCOL))
-            given = call.query_params.get("api_key", next(offered, "").removeprefix(_KEY_PROTOCOL)).encode()
-        # Digests have one length, and every key is compared.
-        digest = key_digest(given)
-        found = [caller for known, caller in self._callers.items() if hmac.compare_digest(digest, known)]
-        if not (given and found):
+        key = _key_of(connection)
+        # Comparing digests, and always all of them, keeps the timing from revealing anything about a key.
+        digest = key_digest(key)
+        matches = [
+            caller for known, caller in self._callers_by_digest.items() if hmac.compare_digest(digest, known)
+        ]
+        if not (key and matches):
             message = "Give one of the gateway's keys, as `Authorization: Bearer KEY` or the setting api_key."
             raise FleetError("invalid_api_key", message)
-        return found[0]
+        return matches[0]
 
 
-def _is_from_this_machine(call: HTTPConnection) -> bool:
-    """Refuse other sites' pages, which show by their origin or, after DNS rebinding, by the Host header."""
-    host, origin = call.headers.get("host", "localhost"), call.headers.get("origin")
+def _key_of(connection: HTTPConnection) -> bytes:
+    scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+    in_header = token.strip() if scheme.lower() == "bearer" else connection.headers.get("x-api-key", "")
+    if in_header or connection.scope["type"] != "websocket":
+        return in_header.encode("latin-1")
+    # A browser can't set a WebSocket's headers, so its key comes in the query or as a subprotocol.
+    if "api_key" in connection.query_params:
+        return connection.query_params["api_key"].encode()
+    subprotocols: list[str] = connection.scope["subprotocols"]
+    for subprotocol in subprotocols:
+        if subprotocol.startswith(_KEY_SUBPROTOCOL_PREFIX):
+            return subprotocol.removeprefix(_KEY_SUBPROTOCOL_PREFIX).encode()
+    return b""
+
+
+def _is_from_this_machine(connection: HTTPConnection) -> bool:
+    """False for another site's page, which shows in the Origin header or, after DNS rebinding, in the Host header."""
+    host = connection.headers.get("host", "localhost")
+    origin = connection.headers.get("origin")
     try:
-        is_own = is_loopback(urlsplit(f"//{host}").hostname or "") and (
-            not origin or urlsplit(origin).netloc == host
-        )
+        if not is_loopback(urlsplit(f"//{host}").hostname or ""):
+            return False
+        if origin and urlsplit(origin).netloc != host:
+            return False
     except ValueError:
         return False
-    return is_own and call.headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+    return connection.headers.get("sec-fetch-site", "none") in ("none", "same-origin")

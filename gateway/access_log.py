@@ -1,8 +1,10 @@
-"""What every answer gets: the gateway's own headers, a count of its status, and a line in the log."""
+"""The outermost middleware: it logs each request, counts its status, and adds the headers that every response has."""
 
 import logging
+import re
 import time
 from collections import Counter
+from collections.abc import Mapping
 from importlib.metadata import version
 
 from starlette.requests import HTTPConnection
@@ -12,72 +14,65 @@ from speechfleet.scheduler.logs import with_fields
 
 logger = logging.getLogger(__name__)
 
-#: By this a client tells the gateway's answers from a proxy's.
+#: The header by which the fleet's client tells the gateway's responses from a proxy's error pages.
 VERSION_HEADER = {"X-Speechfleet-Version": version("speechfleet")}
-_HEADERS = [
-    (name.lower().encode(), value.encode())
-    for name, value in (
-        VERSION_HEADER | {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
-    ).items()
-]
-_NOTES = "speechfleet.notes"
-_PROBES = ("/healthz", "/readyz")
+_HEADERS = VERSION_HEADER | {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+_RAW_HEADERS = [(name.lower().encode(), value.encode()) for name, value in _HEADERS.items()]
+_LOG_FIELDS_IN_SCOPE = "speechfleet.log_fields"
+_HEALTH_CHECKS = ("/healthz", "/readyz")
 
 
-def note(call: HTTPConnection, **fields: str | None) -> None:
-    """Add to the call's line in the log."""
-    call.scope[_NOTES].update(fields)
+def add_log_fields(connection: HTTPConnection, **fields: str | None) -> None:
+    """Add fields, such as `job_id` or `unit`, to the request's line in the access log."""
+    connection.scope[_LOG_FIELDS_IN_SCOPE].update(fields)
 
 
 class AccessLogMiddleware:
-    def __init__(self, app: ASGIApp, statuses: Counter[int]) -> None:
-        self._app, self._statuses = app, statuses
+    def __init__(
+        self, app: ASGIApp, route_patterns: Mapping[str, re.Pattern[str]], status_counts: Counter[int]
+    ) -> None:
+        self._app = app
+        self._route_patterns = route_patterns
+        self._status_counts = status_counts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), 500
-        notes = scope[_NOTES] = {}
+        started = time.monotonic()
+        status = 500
+        scope[_LOG_FIELDS_IN_SCOPE] = {}
 
-        async def answer(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             if message["type"].endswith("http.response.start"):
-                self._statuses[status := message["status"]] += 1
-                message["headers"] = [*message["headers"], *_HEADERS]
+                status = message["status"]
+                self._status_counts[status] += 1
+                message["headers"] = [*message["headers"], *_RAW_HEADERS]
             elif message["type"].startswith("websocket.") and status == 500:
                 status = 101 if message["type"] == "websocket.accept" else 403
             await send(message)
 
         try:
-            await self._app(scope, receive, answer)
+            await self._app(scope, receive, send_and_record)
         finally:
-            # The route and not the path, which may hold a voice's name, or its query, which may hold a key or a prompt.
-            method, route = (
-                scope.get("method", "WS"),
-                getattr(scope.get("route"), "path", None) or _route_of(scope),
-            )
-            line = {
-                "method": method,
-                "route": route,
-                "status": status,
-                "seconds": round(time.monotonic() - began, 4),
-            }
-            line |= {"client": (scope.get("client") or [None])[0], **notes}
-            about = "".join(
-                f", {name} {notes[name]}" for name in ("key", "unit", "job_id") if notes.get(name)
-            )
-            level = logging.DEBUG if route in _PROBES and status == 200 else logging.INFO
-            logger.log(
-                level,
-                "%s %s %d in %.3f s%s",
-                method,
-                route,
-                status,
-                line["seconds"],
-                about,
-                extra=with_fields(**line),
-            )
+            self._log(scope, status, round(time.monotonic() - started, 4))
 
+    def _log(self, scope: Scope, status: int, seconds: float) -> None:
+        method = scope.get("method", "WS")
+        route = self._route_of(scope)
+        address = scope["client"][0] if scope.get("client") else None
+        added = scope[_LOG_FIELDS_IN_SCOPE]
+        details = "".join(f", {name} {added[name]}" for name in ("key", "unit", "job_id") if added.get(name))
+        level = logging.DEBUG if route in _HEALTH_CHECKS and status == 200 else logging.INFO
+        fields = with_fields(
+            method=method, route=route, status=status, seconds=seconds, client=address, **added
+        )
+        logger.log(level, "%s %s %d in %.3f s%s", method, route, status, seconds, details, extra=fields)
 
-def _route_of(scope: Scope) -> str:
-    """For a call that was refused before it was routed."""
-    paths = scope["app"].state.routes
-    return next((path for path, pattern in paths if pattern.match(scope["path"])), "(no route)")
+    def _route_of(self, scope: Scope) -> str:
+        """The route's template. The URL itself is never logged, since it may hold a voice's name, a key or a prompt."""
+        if template := getattr(scope.get("route"), "path", None):
+            return str(template)
+        # A request that access control refused never reached the router.
+        for template, pattern in self._route_patterns.items():
+            if pattern.match(scope["path"]):
+                return template
+        return "(no route)"

@@ -1,4 +1,4 @@
-"""Reading a request's body within limits. A form's file goes to storage as it comes."""
+"""Reading a JSON or multipart body within its size limits. A large upload is streamed to storage as it arrives."""
 
 import io
 import json
@@ -18,185 +18,220 @@ from speechfleet.client.event_loop import FILES, off_loop
 from speechfleet.client.transports.uploads import Staging
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
-from speechfleet.gateway.calls import fleet_of
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.retries import Retries
+from speechfleet.gateway.context import blocking_client_of
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.retries import RetryTracker
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
-#: For JSON, and for a form beside its file.
+#: The limit on a JSON body, and on everything in a form except its file.
 _MAX_TEXT_BYTES = MAX_PAYLOAD_BYTES + 2**20
-_MAX_FIELDS = 3_000
-#: An upload goes to storage in chunks of this size. A smaller file is sent from memory.
-_CHUNK_BYTES = 2**20
+_MAX_FORM_FIELDS = 3_000
+_MAX_FILENAME_CHARACTERS = 200
+#: An upload goes to storage in chunks of this size. A smaller file stays in memory until its job is sent.
+_UPLOAD_CHUNK_BYTES = 2**20
 _FILE_FIELDS = ("file", "audio", "audio_sample")
 
 
-def described(**shapes: type[BaseModel]) -> dict[str, Any]:
-    """For the OpenAPI document, since FastAPI doesn't read these bodies itself."""
+def openapi_body(
+    *, json: type[BaseModel] | None = None, form: type[BaseModel] | None = None
+) -> dict[str, Any]:
+    """A route's `openapi_extra`. FastAPI can't document a body that the route reads for itself."""
     content = {}
-    for kind, shape in shapes.items():
-        schema = shape.model_json_schema()
-        if kind == "form":
-            schema["properties"]["file"] = {"type": "string", "format": "binary"}
-            schema.setdefault("required", []).append("file")
-        content["multipart/form-data" if kind == "form" else "application/json"] = {"schema": schema}
+    if json:
+        content["application/json"] = {"schema": json.model_json_schema()}
+    if form:
+        schema = form.model_json_schema()
+        schema["properties"]["file"] = {"type": "string", "format": "binary"}
+        schema.setdefault("required", []).append("file")
+        content["multipart/form-data"] = {"schema": schema}
     return {"requestBody": {"required": True, "content": content}}
 
 
-def parse(shape: type[Shape], fields: Any) -> Shape:
+def validate(schema: type[Schema], fields: Any) -> Schema:
     try:
-        return shape.model_validate(fields)
+        return schema.model_validate(fields)
     except ValidationError as error:
-        raise refusal(explain(error)) from None
+        raise invalid_request(explain(error)) from None
 
 
 def is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def read_json(request: Request, shape: type[Shape]) -> Shape:
-    _check_length(request, _MAX_TEXT_BYTES, 0)
-    body, retries = bytearray(), Retries.of(request)
+async def read_json(request: Request, schema: type[Schema]) -> Schema:
+    _check_content_length(request, _MAX_TEXT_BYTES)
+    retries = RetryTracker.of(request)
+    body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        retries.note(chunk)
+        retries.add_content(chunk)
         _check_size(len(body), _MAX_TEXT_BYTES, "The request")
-    return parse(shape, parse_json(body))
+    return validate(schema, parse_json_object(body))
 
 
-def parse_json(text: str | bytearray) -> dict[str, Any]:
-    """An object's fields. A null is unset."""
+def parse_json_object(text: str | bytearray) -> dict[str, Any]:
+    """The fields of a JSON object. A field that is null counts as unset, and is left out."""
     try:
         fields = json.loads(text or "{}")
     except (ValueError, RecursionError):
-        raise refusal("The request's body is not valid JSON.") from None
+        raise invalid_request("The request's body is not valid JSON.") from None
     if not isinstance(fields, dict):
-        raise refusal("The request's body must be a JSON object.")
+        raise invalid_request("The request's body must be a JSON object.")
     return {name: value for name, value in fields.items() if value is not None}
 
 
 @dataclass
 class Form:
-    texts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    #: What a job method takes as its audio.
+    #: Every value of each text field, in order. A field called `name[]` is kept under `name`.
+    values: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: The upload, as the client takes it for a job's audio: a `Staging`, or a `BytesIO` for a file kept in memory.
     file: Any = None
 
     def fields(self, lists: Collection[str] = ()) -> dict[str, Any]:
-        """A blank is unset. `name[]` is read as `name`."""
-        filled = {name: [each for each in values if each] for name, values in self.texts.items()}
-        return {name: values if name in lists else values[-1] for name, values in filled.items() if values}
+        """The text fields that aren't blank. A repeated field gives its last value, unless `lists` names it."""
+        fields: dict[str, Any] = {}
+        for name, values in self.values.items():
+            if filled := [value for value in values if value]:
+                fields[name] = filled if name in lists else filled[-1]
+        return fields
 
-    @property
-    def audio(self) -> Any:
+    def require_file(self) -> Any:
         if self.file is None:
-            raise refusal("file: the form has none. Upload the audio itself, and not its name.")
+            raise invalid_request("file: the form has none. Upload the audio itself, and not its name.")
         return self.file
 
 
 @asynccontextmanager
-async def read_form(request: Request, max_bytes: int, *, staged: bool = True) -> AsyncIterator[Form]:
-    """Unless a job has taken the file by the end of the block, it is deleted. Without `staged` it stays in memory."""
+async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = False) -> AsyncIterator[Form]:
+    """Read a multipart form. Its file is deleted from storage when the block ends, unless a job has taken it."""
     _, options = parse_options_header(request.headers.get("content-type", ""))
     if not (is_form(request) and options.get(b"boundary")):
-        raise refusal("The request must be multipart/form-data, with the audio as `file`.")
-    _check_length(request, max_bytes, _MAX_TEXT_BYTES)
-    parts, size = _Parts(max_bytes, (retries := Retries.of(request)).note), 0
+        raise invalid_request("The request must be multipart/form-data, with the audio as `file`.")
+    _check_content_length(request, max_file_bytes, allowance=_MAX_TEXT_BYTES)
+    retries = RetryTracker.of(request)
+    builder = _FormBuilder(max_file_bytes, on_file_data=retries.add_content)
+    body_bytes = 0
     staging: Staging | None = None
     try:
         try:
-            parser = MultipartParser(options[b"boundary"], parts.callbacks())
+            parser = MultipartParser(options[b"boundary"], builder.callbacks())
             async for chunk in request.stream():
                 parser.write(chunk)
-                _check_size(
-                    (size := size + len(chunk)) - parts.file_bytes,
-                    _MAX_TEXT_BYTES,
-                    "The form beside its file",
-                )
-                if staged and len(parts.sound) >= _CHUNK_BYTES:
+                body_bytes += len(chunk)
+                _check_size(body_bytes - builder.file_bytes, _MAX_TEXT_BYTES, "The form beside its file")
+                if not in_memory and len(builder.file_buffer) >= _UPLOAD_CHUNK_BYTES:
                     if staging is None:
-                        staging = await _stage(request, parts.name)
-                    await off_loop(partial(staging.write, parts.take()), threads=FILES)
+                        staging = await _start_staging(request, builder.filename)
+                    await off_loop(partial(staging.write, builder.take_file_buffer()), threads=FILES)
         except FormParserError:
-            raise refusal("The form can't be read as multipart/form-data.") from None
-        if not parts.has_ended:
-            raise refusal("The form was cut short.")
-        retries.note(repr(dict(parts.form.texts)).encode())
+            raise invalid_request("The form can't be read as multipart/form-data.") from None
+        if not builder.is_complete:
+            raise invalid_request("The form was cut short.")
+        form = builder.form
+        retries.add_content(repr(dict(form.values)).encode())
         if staging:
-            await off_loop(partial(staging.write, parts.take(), last=True), threads=FILES)
-            parts.form.file = staging
-        elif parts.name:
-            parts.form.file = io.BytesIO(parts.take())
-            parts.form.file.name = parts.name
-        yield parts.form
+            await off_loop(partial(staging.write, builder.take_file_buffer(), last=True), threads=FILES)
+            form.file = staging
+        elif builder.filename:
+            form.file = io.BytesIO(builder.take_file_buffer())
+            form.file.name = builder.filename
+        yield form
     finally:
         if staging:
             await off_loop(staging.close, threads=FILES)
 
 
-async def _stage(request: Request, name: str) -> Staging:
-    return await off_loop(partial(fleet_of(request).stage, name), Staging.close)
+async def _start_staging(request: Request, filename: str) -> Staging:
+    return await off_loop(partial(blocking_client_of(request).stage, filename), Staging.close)
 
 
-class _Parts:
-    def __init__(self, max_bytes: int, on_sound: Callable[[bytes], None]) -> None:
-        self._on_sound = on_sound
-        self.form, self.sound, self.name, self.file_bytes, self.has_ended = Form(), bytearray(), "", 0, False
-        self._max_bytes, self._count = max_bytes, 0
-        self._head, self._text = bytearray(), bytearray()
-        self._options: dict[bytes, bytes] = {}
-        #: The field that is being read, or None for the file.
-        self._field: str | None = None
+class _FormBuilder:
+    """Builds a `Form` from python-multipart's callbacks, and buffers the file's bytes for `read_form` to take."""
+
+    def __init__(self, max_file_bytes: int, on_file_data: Callable[[bytes], None]) -> None:
+        self.form = Form()
+        self.filename = ""
+        self.file_buffer = bytearray()
+        self.file_bytes = 0
+        self.is_complete = False
+        self._max_file_bytes = max_file_bytes
+        self._on_file_data = on_file_data
+        self._field_count = 0
+        self._header_name = bytearray()
+        self._header_value = bytearray()
+        self._disposition: dict[bytes, bytes] = {}
+        #: The name of the text field that is being read, or None while the file is being read.
+        self._field_name: str | None = None
+        self._field_value = bytearray()
 
     def callbacks(self) -> Any:
         return {
-            "on_header_field": lambda data, start, end: self._head.extend(data[start:end].lower()),
-            "on_header_value": lambda data, start, end: self._text.extend(data[start:end]),
+            "on_header_field": lambda data, start, end: self._header_name.extend(data[start:end].lower()),
+            "on_header_value": lambda data, start, end: self._header_value.extend(data[start:end]),
             "on_header_end": self._end_header,
-            "on_headers_finished": self._begin,
-            "on_part_data": self._add,
-            "on_part_end": self._end,
-            "on_end": lambda: setattr(self, "has_ended", True),
+            "on_headers_finished": self._begin_field,
+            "on_part_data": self._add_data,
+            "on_part_end": self._end_field,
+            "on_end": self._end_form,
         }
 
-    def take(self) -> bytes:
-        chunk, self.sound = bytes(self.sound), bytearray()
+    def take_file_buffer(self) -> bytes:
+        chunk = bytes(self.file_buffer)
+        self.file_buffer = bytearray()
         return chunk
 
     def _end_header(self) -> None:
-        if self._head == b"content-disposition":
-            self._options = parse_options_header(bytes(self._text))[1]
-        self._head, self._text = bytearray(), bytearray()
+        if self._header_name == b"content-disposition":
+            _, self._disposition = parse_options_header(bytes(self._header_value))
+        self._header_name.clear()
+        self._header_value.clear()
 
-    def _begin(self) -> None:
-        options, self._options, self._count = self._options, {}, self._count + 1
-        self._field = options.get(b"name", b"").decode(errors="replace").removesuffix("[]")
-        if self._count > _MAX_FIELDS:
-            raise FleetError("too_large", f"The form has over {_MAX_FIELDS:,} fields.")
-        if self._field in _FILE_FIELDS and b"filename" in options:
-            if self.name:
-                raise refusal("file: the form has several. Send one at a time.")
-            name = options[b"filename"].decode(errors="replace").replace("\\", "/").rpartition("/")[2]
-            self._field, self.name = None, name[-200:].replace("\0", "") or "audio"
+    def _begin_field(self) -> None:
+        self._field_count += 1
+        if self._field_count > _MAX_FORM_FIELDS:
+            raise FleetError("too_large", f"The form has over {_MAX_FORM_FIELDS:,} fields.")
+        disposition = self._disposition
+        self._disposition = {}
+        self._field_name = disposition.get(b"name", b"").decode(errors="replace").removesuffix("[]")
+        if self._field_name in _FILE_FIELDS and b"filename" in disposition:
+            if self.filename:
+                raise invalid_request("file: the form has several. Send one at a time.")
+            self._field_name = None
+            self.filename = _safe_filename(disposition[b"filename"])
 
-    def _add(self, data: bytes, start: int, end: int) -> None:
-        (self.sound if self._field is None else self._text).extend(data[start:end])
-        if self._field is None:
-            self.file_bytes += end - start
-            self._on_sound(data[start:end])
-        _check_size(self.file_bytes, self._max_bytes, "The file")
+    def _add_data(self, data: bytes, start: int, end: int) -> None:
+        chunk = data[start:end]
+        if self._field_name is not None:
+            self._field_value += chunk
+            return
+        self.file_buffer += chunk
+        self.file_bytes += len(chunk)
+        self._on_file_data(chunk)
+        _check_size(self.file_bytes, self._max_file_bytes, "The file")
 
-    def _end(self) -> None:
-        if self._field is not None:
-            self.form.texts[self._field].append(self._text.decode(errors="replace"))
-        self._text = bytearray()
+    def _end_field(self) -> None:
+        if self._field_name is not None:
+            self.form.values[self._field_name].append(self._field_value.decode(errors="replace"))
+        self._field_value.clear()
+
+    def _end_form(self) -> None:
+        self.is_complete = True
 
 
-def _check_length(request: Request, most: int, beside: int) -> None:
-    if (length := request.headers.get("content-length", "")).isdecimal():
-        _check_size(int(length) - beside, most, "The upload")
+def _safe_filename(raw: bytes) -> str:
+    """An upload's name without its folders, so that a caller can't choose where the file is stored."""
+    basename = raw.decode(errors="replace").replace("\\", "/").rpartition("/")[2]
+    return basename[-_MAX_FILENAME_CHARACTERS:].replace("\0", "") or "audio"
 
 
-def _check_size(size: int, most: int, what: str) -> None:
-    if size > most:
-        raise FleetError("too_large", f"{what} is over the limit of {most:,} bytes.")
+def _check_content_length(request: Request, max_bytes: int, allowance: int = 0) -> None:
+    """Refuse an oversized body before reading it. `allowance` is what a form may hold beside its file."""
+    length = request.headers.get("content-length", "")
+    if length.isdecimal():
+        _check_size(int(length) - allowance, max_bytes, "The upload")
+
+
+def _check_size(size: int, max_bytes: int, subject: str) -> None:
+    if size > max_bytes:
+        raise FleetError("too_large", f"{subject} is over the limit of {max_bytes:,} bytes.")

@@ -1,5 +1,7 @@
-"""Every error, in the shape of OpenAI's API."""
+"""Turning errors into HTTP responses and WebSocket close codes. Every route uses OpenAI's error format."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,33 +11,41 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.status import WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
+from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from speechfleet.contract.errors import FleetBusy, FleetError
 from speechfleet.gateway.access_log import VERSION_HEADER
 
-_STATUSES = {
-    400: (
-        "invalid_request",
-        "bad_audio",
-        "unknown_voice",
-        "unsupported_language",
-        "input_missing",
-        "input_audio_buffer_commit_empty",
-    ),
-    401: ("invalid_api_key",),
-    403: ("forbidden",),
-    404: ("unknown_unit", "unknown_job", "unknown_worker"),
-    408: ("request_timeout",),
-    409: ("idempotency_conflict", "cancelled", "wait_timeout"),
-    413: ("too_large",),
-    429: ("busy", "quota_exceeded"),
-    503: ("unreachable", "redis_full", "storage_failed", "out_of_memory"),
+#: The HTTP status of each error code. A code that isn't listed gets 500.
+_STATUS_BY_CODE = {
+    "invalid_request": 400,
+    "bad_audio": 400,
+    "unknown_voice": 400,
+    "unsupported_language": 400,
+    "input_missing": 400,
+    "input_audio_buffer_commit_empty": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "unknown_unit": 404,
+    "unknown_job": 404,
+    "unknown_worker": 404,
+    "request_timeout": 408,
+    "idempotency_conflict": 409,
+    "cancelled": 409,
+    "wait_timeout": 409,
+    "too_large": 413,
+    "busy": 429,
+    "quota_exceeded": 429,
+    "unreachable": 503,
+    "redis_full": 503,
+    "storage_failed": 503,
+    "out_of_memory": 503,
 }
-_STATUS = {code: status for status, codes in _STATUSES.items() for code in codes}
-_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_RETRY_SECONDS = 2
-#: OpenAI's client won't wait longer, and would try again at once.
-_MAX_RETRY_SECONDS = 60
+_OPENAI_TYPE_BY_STATUS = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_RETRYABLE_STATUSES = (408, 429, 503)
+_DEFAULT_RETRY_AFTER_SECONDS = 2
+#: OpenAI's client ignores a longer Retry-After, and would retry almost at once.
+_MAX_RETRY_AFTER_SECONDS = 60
 
 
 class Error(BaseModel):
@@ -49,49 +59,69 @@ class Failure(BaseModel):
     error: Error
 
 
-def refusal(message: str) -> FleetError:
+def invalid_request(message: str) -> FleetError:
     return FleetError("invalid_request", message)
 
 
 def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status or _STATUS.get(error.code, 500), "invalid_request_error")
-    return Failure(
-        error=Error(message=error.message, type=kind, param=getattr(error, "quota", None), code=error.code)
-    ).model_dump()
+    status = status or _STATUS_BY_CODE.get(error.code, 500)
+    details = Error(
+        message=error.message,
+        type=_OPENAI_TYPE_BY_STATUS.get(status, "invalid_request_error"),
+        param=getattr(error, "quota", None),
+        code=error.code,
+    )
+    return Failure(error=details).model_dump()
 
 
 def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
-    status = status or _STATUS.get(error.code, 500)
-    # OpenAI's client would send a job again after a 409 or a 500, and the fleet has already tried what may help.
-    wait = getattr(error, "retry_after", 0) or _RETRY_SECONDS
-    headers = {"Retry-After": str(wait)} if status in (408, 429, 503) else {}
-    headers |= {} if headers and wait <= _MAX_RETRY_SECONDS else {"X-Should-Retry": "false"}
-    headers |= {"Connection": "close"} if status == 408 else {}
-    headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    status = status or _STATUS_BY_CODE.get(error.code, 500)
+    retry_after = getattr(error, "retry_after", 0) or _DEFAULT_RETRY_AFTER_SECONDS
+    headers = {}
+    if status in _RETRYABLE_STATUSES:
+        headers["Retry-After"] = str(retry_after)
+    if status not in _RETRYABLE_STATUSES or retry_after > _MAX_RETRY_AFTER_SECONDS:
+        # OpenAI's client would resend the job after a 409 or a 500, though the fleet has already retried it.
+        headers["X-Should-Retry"] = "false"
+    if status == 408:
+        headers["Connection"] = "close"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return JSONResponse(error_body(error, status), status, headers)
 
 
-def close_code(error: FleetError) -> int:
-    """For a WebSocket that the error ends."""
-    return WS_1013_TRY_AGAIN_LATER if isinstance(error, FleetBusy) else WS_1008_POLICY_VIOLATION
+@asynccontextmanager
+async def closing_on_error(
+    socket: WebSocket, send_error: Callable[[FleetError], Awaitable[None]]
+) -> AsyncIterator[None]:
+    """Wrap a WebSocket route. A `FleetError` goes out in the protocol's own format, and then closes the socket."""
+    with suppress(WebSocketDisconnect):
+        try:
+            yield
+        except FleetError as error:
+            await send_error(error)
+            code = WS_1013_TRY_AGAIN_LATER if isinstance(error, FleetBusy) else WS_1008_POLICY_VIOLATION
+            await socket.close(code)
 
 
-def handle_errors(app: FastAPI) -> None:
-    async def answer(_: Request, error: Exception) -> JSONResponse:
-        if isinstance(error, FleetError):
-            return error_response(error)
-        if isinstance(error, RequestValidationError):
-            faults = (f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
-            return error_response(refusal("; ".join(faults)))
-        if isinstance(error, HTTPException):
-            response = error_response(refusal(f"{error.detail}."), error.status_code)
-            response.headers.update(error.headers or {})
-            return response
-        if isinstance(error, ClientDisconnect):
-            return error_response(FleetError("cancelled", "The caller hung up."), 499)
-        response = error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
-        response.headers.update(VERSION_HEADER)  # This answer passes through no middleware.
+def add_error_handlers(app: FastAPI) -> None:
+    for error_class in (FleetError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_class, _handle_error)
+
+
+async def _handle_error(_: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, FleetError):
+        return error_response(error)
+    if isinstance(error, RequestValidationError):
+        faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+        return error_response(invalid_request("; ".join(faults)))
+    if isinstance(error, HTTPException):
+        response = error_response(invalid_request(f"{error.detail}."), error.status_code)
+        response.headers.update(error.headers or {})
         return response
-
-    for kind in (FleetError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, answer)
+    if isinstance(error, ClientDisconnect):
+        return error_response(FleetError("cancelled", "The caller disconnected."), 499)
+    response = error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
+    # Starlette answers an unhandled exception outside the middleware that adds the version header.
+    response.headers.update(VERSION_HEADER)
+    return response

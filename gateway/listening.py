@@ -1,17 +1,19 @@
-"""Opening the socket that a server listens on."""
+"""Opening the listening socket of the HTTP server or the Wyoming server."""
 
 import socket
 
-from speechfleet.gateway.errors import refusal
+from speechfleet.gateway.errors import invalid_request
 
 
-def listen(name: str, host: str, port: int) -> socket.socket:
+def listen(server_name: str, host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        raise refusal(f"{name} can't listen on {host}, port {port}: {error.strerror}.") from None
-    # Inherited by each connection. Without it, a response's body waits 40 ms behind its headers.
+        raise invalid_request(
+            f"{server_name} can't listen on {host}, port {port}: {error.strerror}."
+        ) from None
+    # Connections inherit TCP_NODELAY. Without it, Nagle's algorithm delays a response's body 40 ms after its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -1,7 +1,7 @@
-"""Letting a caller that hangs up and calls again find the job that it began.
+"""Letting a client that times out and retries take over the job of its earlier attempt.
 
-OpenAI's clients give up after 600 s and send the same request again. So their jobs get a short while before they are
-cancelled, and a request with the same key, route and content takes such a job over, at any gateway.
+OpenAI's clients give up after 600 s and resend the request. Their jobs therefore get a grace period before they are
+cancelled, in which a request with the same key, route and content takes the job over, at any gateway.
 """
 
 import asyncio
@@ -15,59 +15,64 @@ from starlette.requests import Request
 
 from speechfleet.client import AsyncJob
 from speechfleet.client.event_loop import off_loop
-from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
+from speechfleet.gateway.context import client_of
 
-#: Where a call's scope has its client.
-CLIENT = "speechfleet.client"
+#: OpenAI's clients send this header with every attempt, which is how the gateway knows that they retry.
+_RETRY_COUNT_HEADER = "x-stainless-retry-count"
+#: The backoff of OpenAI's clients starts at 0.5 s and doubles up to this limit.
+_MAX_BACKOFF_SECONDS = 8
+_GRACE_MARGIN_SECONDS = 3
+_TRACKER_IN_SCOPE = "speechfleet.retry_tracker"
+#: asyncio keeps only weak references to tasks, so the timers of grace periods are kept here.
+_grace_timers = set[asyncio.Task[None]]()
 
-#: The header by which OpenAI's clients are known. They wait 0.5 s before a retry, and twice as long before each next.
-_RETRY_COUNT = "x-stainless-retry-count"
-_MAX_BACKOFF_SECONDS, _SPARE_SECONDS = 8, 3
-_waiting = set[asyncio.Task[None]]()
 
-
-class Retries:
-    """One request. It does nothing for a caller that isn't known to retry."""
+class RetryTracker:
+    """Hashes one request as its body is read, so that a retry of the request can be matched to its job."""
 
     def __init__(self, request: Request) -> None:
-        self._client: AsyncServiceFleet = request.scope[CLIENT]
-        count = request.headers.get(_RETRY_COUNT, "")
-        self._count = int(count) if count.isdecimal() and len(count) < 3 else None
-        caller = [request.headers.get(name) for name in ("authorization", "x-api-key")]
-        self._digest = hashlib.sha256(repr((caller, request.url.path)).encode())
-        self._began = self._read_at = time.monotonic()
+        self._client = client_of(request)
+        count = request.headers.get(_RETRY_COUNT_HEADER, "")
+        self.caller_retries = count.isdecimal() and len(count) < 3
+        self._retry_count = int(count) if self.caller_retries else 0
+        credentials = [request.headers.get(name) for name in ("authorization", "x-api-key")]
+        self._digest = hashlib.sha256(repr((credentials, request.url.path)).encode())
+        self._started = time.monotonic()
+        self._upload_seconds = 0.0
 
     @classmethod
-    def of(cls, request: Request) -> "Retries":
-        retries: Retries = request.scope.get("retries") or request.scope.setdefault("retries", cls(request))
-        return retries
+    def of(cls, request: Request) -> "RetryTracker":
+        if _TRACKER_IN_SCOPE not in request.scope:
+            request.scope[_TRACKER_IN_SCOPE] = cls(request)
+        tracker: RetryTracker = request.scope[_TRACKER_IN_SCOPE]
+        return tracker
 
-    def note(self, content: bytes) -> None:
-        """Take in what has just been read of the request."""
-        if self._count is not None:
+    def add_content(self, content: bytes) -> None:
+        if self.caller_retries:
             self._digest.update(content)
-            self._read_at = time.monotonic()
+            self._upload_seconds = time.monotonic() - self._started
 
-    async def earlier_job(self) -> AsyncJob[Any] | None:
-        take = partial(self._client.blocking.take_abandoned, self._digest.hexdigest())
+    async def take_earlier_job(self) -> AsyncJob[Any] | None:
+        if not self.caller_retries:
+            return None
         with suppress(FleetError):
-            if self._count is not None and (job_id := await off_loop(take)):
+            job_id = await off_loop(partial(self._client.blocking.take_abandoned, self._digest.hexdigest()))
+            if job_id:
                 job = await self._client.job(job_id)
-                return None if (await job.info()).state == "cancelled" else job
+                if (await job.info()).state != "cancelled":
+                    return job
         return None
 
-    async def keep(self, job: AsyncJob[Any]) -> bool:
-        """Leave the job running for a retry. False if none is expected."""
-        if self._count is None:
-            return False
-        backoff = min(2**self._count / 2, _MAX_BACKOFF_SECONDS)
-        # The retry has to send its file again.
-        seconds = backoff + _SPARE_SECONDS + 2 * (self._read_at - self._began)
-        await off_loop(partial(self._client.blocking.abandon, self._digest.hexdigest(), job.id, seconds))
-        _waiting.add(task := asyncio.create_task(self._cancel_unless_taken(job, seconds)))
-        task.add_done_callback(_waiting.discard)
-        return True
+    async def keep_for_retry(self, job: AsyncJob[Any]) -> None:
+        """Leave the job running for a grace period, and then cancel it unless a retry has taken it over."""
+        backoff = min(2**self._retry_count / 2, _MAX_BACKOFF_SECONDS)
+        # A retry is recognised only once it has uploaded its file again.
+        grace = backoff + _GRACE_MARGIN_SECONDS + 2 * self._upload_seconds
+        await off_loop(partial(self._client.blocking.abandon, self._digest.hexdigest(), job.id, grace))
+        timer = asyncio.create_task(self._cancel_unless_taken(job, grace))
+        _grace_timers.add(timer)
+        timer.add_done_callback(_grace_timers.discard)
 
     async def _cancel_unless_taken(self, job: AsyncJob[Any], seconds: float) -> None:
         await asyncio.sleep(seconds)

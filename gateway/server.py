@@ -1,79 +1,36 @@
-"""The application, and serving it."""
+"""Running the application under uvicorn, with webhook delivery beside it."""
 
 import asyncio
 import logging
 import socket
-from collections import Counter
 from contextlib import suppress
-from importlib.metadata import version
 
 import uvicorn
-from fastapi import FastAPI
-from starlette.routing import Route, WebSocketRoute, compile_path
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.access import MAX_CALLS, AccessMiddleware
-from speechfleet.gateway.access_log import AccessLogMiddleware
-from speechfleet.gateway.errors import Failure, handle_errors
+from speechfleet.gateway.access import MAX_CALLS
+from speechfleet.gateway.app import make_app
+from speechfleet.gateway.disconnects import PING_INTERVAL_SECONDS, WatchedWebSocket
 from speechfleet.gateway.listening import address_of, listen
-from speechfleet.gateway.native import account, dictation, jobs, monitoring, outputs, voices
-from speechfleet.gateway.openai import chat, realtime, speech, transcription
-from speechfleet.gateway.page import routes as page_files
-from speechfleet.gateway.stalls import PING_SECONDS, StallMiddleware, WatchedWebSocket
-from speechfleet.gateway.webhooks import deliver_for_ever
+from speechfleet.gateway.webhooks import deliver_webhooks
 from speechfleet.host.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 
-_CLOSING_SECONDS, _CANCELLING_SECONDS = 4, 2
-_MAX_MESSAGE_BYTES = 16 * 2**20
+#: At shutdown, requests in progress get this long to finish before they are cancelled.
+_SHUTDOWN_GRACE_SECONDS = 4
+#: A request that shutdown has cancelled gets this long to cancel its job.
+_CANCEL_TIMEOUT_SECONDS = 2
+_MAX_WEBSOCKET_MESSAGE_BYTES = 16 * 2**20
 
 
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn cancels the calls that outlast its patience, and gives them no time to cancel their jobs."""
+        """uvicorn cancels requests that outlast the grace period, but gives them no time to cancel their jobs."""
         await super().shutdown(sockets)
         if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks, timeout=_CANCELLING_SECONDS)
-
-
-def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
-    # FastAPI's own pages would load scripts from other sites.
-    app = FastAPI(
-        title="speechfleet",
-        version=version("speechfleet"),
-        docs_url=None,
-        redoc_url=None,
-        responses={"4XX": {"model": Failure}},
-    )
-    routers = [
-        each.router
-        for each in (
-            transcription,
-            speech,
-            chat,
-            voices,
-            jobs,
-            outputs,
-            dictation,
-            realtime,
-            account,
-            monitoring,
-            page_files,
-        )
-    ]
-    for router in routers:
-        app.include_router(router)
-    paths = [
-        each.path for router in routers for each in router.routes if isinstance(each, Route | WebSocketRoute)
-    ]
-    app.state.routes, app.state.statuses = [(path, compile_path(path)[0]) for path in paths], Counter()
-    handle_errors(app)
-    app.add_middleware(StallMiddleware)
-    app.add_middleware(AccessMiddleware, client=client, settings=settings)
-    app.add_middleware(AccessLogMiddleware, statuses=app.state.statuses)
-    return app
+            await asyncio.wait(self.server_state.tasks, timeout=_CANCEL_TIMEOUT_SECONDS)
 
 
 def serve(settings: GatewaySettings) -> None:
@@ -85,23 +42,23 @@ def serve(settings: GatewaySettings) -> None:
 
 async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
     async with AsyncServiceFleet() as client:
-        webhooks = (
-            asyncio.create_task(deliver_for_ever(client.blocking)) if settings.webhook_prefixes else None
-        )
-        # uvicorn's own access log would show each URL, which may hold a key or a prompt.
+        webhooks = None
+        if settings.webhook_prefixes:
+            webhooks = asyncio.create_task(deliver_webhooks(client.blocking))
         config = uvicorn.Config(
             make_app(client, settings),
             log_config=None,
+            # uvicorn's own access log would show each URL, which may hold a key or a prompt.
             access_log=False,
             server_header=False,
             lifespan="off",
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=_CLOSING_SECONDS,
-            # A dictation that is far ahead of its text isn't read, and nor would its answers to pings be.
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
+            # Under backpressure a WebSocket isn't read, so a healthy client's pongs would go unseen.
             ws_ping_timeout=None,
-            ws_ping_interval=PING_SECONDS,
+            ws_ping_interval=PING_INTERVAL_SECONDS,
             ws=WatchedWebSocket,
-            ws_max_size=_MAX_MESSAGE_BYTES,
+            ws_max_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
         )
         logger.info("The gateway is at http://%s", address_of(listener))
         try:

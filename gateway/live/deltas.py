@@ -1,59 +1,70 @@
-"""A turn's text as deltas, none of which is ever taken back. A word is given out once two partial texts agree on it."""
+"""A turn's transcript as append-only deltas. A word is emitted once two partial transcripts in a row agree on it."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from speechfleet.contract.words import join_texts
 
-#: A word with the marks and spaces before it. The marks after it wait for the next word, which decides them.
-#: In Thai, Japanese and Chinese, each character counts as one.
+#: A word with the punctuation and spaces before it. Trailing punctuation goes with the next word, which may change it.
+#: In Thai, Japanese and Chinese, each character counts as a word.
 _WORD = re.compile(r"\W*(?:[\u0e00-\u0e7f\u3040-\u9fff](?<=\w)|\w+(?:['’]\w+)*)")
-#: The last words of a partial text are the likeliest to change.
-_HELD_WORDS = 2
+#: The last words of a partial transcript are the likeliest to change, so this many are never emitted from it.
+_HELD_BACK_WORDS = 2
 
 
 class Deltas:
     def __init__(self) -> None:
-        #: All the deltas so far.
+        #: The concatenation of all deltas so far.
         self.text = ""
-        #: Of the open utterance: the words that are given out, and those that followed them in its last partial text.
-        self._given: list[str] = []
-        self._doubted: list[str] = []
+        #: The words of the current utterance that have been emitted.
+        self._emitted: list[str] = []
+        #: The words that followed the emitted ones in the last partial transcript.
+        self._unconfirmed: list[str] = []
 
-    def after_partial(self, text: str) -> str:
+    def add_partial(self, text: str) -> str:
+        """Take a partial transcript of the current utterance, and return the new delta, which may be empty."""
         words = _WORD.findall(text)
-        rest = words[self._end_in(words) :]
-        pairs = zip(rest[:-_HELD_WORDS], self._doubted, strict=False)
-        agreed = [word for word, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-        delta = self._give("".join(agreed))
-        self._given, self._doubted = self._given + agreed, rest[len(agreed) :]
+        new_words = words[self._count_emitted(words) :]
+        agreed = []
+        for word, previous in zip(new_words[:-_HELD_BACK_WORDS], self._unconfirmed, strict=False):
+            if word != previous:
+                break
+            agreed.append(word)
+        delta = self._emit("".join(agreed))
+        self._emitted += agreed
+        self._unconfirmed = new_words[len(agreed) :]
         return delta
 
-    def after_final(self, text: str) -> str:
+    def add_final(self, text: str) -> str:
+        """Take the current utterance's final transcript, and return what of it has not been emitted yet."""
         words = _WORD.findall(text)
-        delta = self._give(text[sum(map(len, words[: self._end_in(words)])) :])
-        self._given, self._doubted = [], []
+        emitted_characters = sum(map(len, words[: self._count_emitted(words)]))
+        delta = self._emit(text[emitted_characters:])
+        self._emitted = []
+        self._unconfirmed = []
         return delta
 
-    def _give(self, text: str) -> str:
-        if text and not (self._given and re.match(r"\W", text)):
-            text = join_texts([self.text[-1:], text])[len(self.text[-1:]) :]
+    def _emit(self, text: str) -> str:
+        has_separator = self._emitted and re.match(r"\W", text)
+        if text and not has_separator:
+            # `join_texts` decides whether the script needs a space here.
+            last_character = self.text[-1:]
+            text = join_texts([last_character, text])[len(last_character) :]
         self.text += text
         return text
 
-    def _end_in(self, words: Sequence[str]) -> int:
-        """How many of these words stand for the given ones, which a later text may spell otherwise."""
-        count, known = len(self._given), [*self._given, *self._doubted]
-        edits = SequenceMatcher(
-            None, list(map(_key, known)), list(map(_key, words)), autojunk=False
-        ).get_opcodes()
-        for _, first, last, start, end in edits:
-            if first < count <= last:
-                return start + round((end - start) * (count - first) / (last - first))
+    def _count_emitted(self, words: Sequence[str]) -> int:
+        """How many of a new transcript's first words correspond to the emitted ones, which it may spell differently."""
+        count = len(self._emitted)
+        old = [_normalised(word) for word in (*self._emitted, *self._unconfirmed)]
+        new = [_normalised(word) for word in words]
+        edits = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+        for _, old_start, old_end, new_start, new_end in edits:
+            if old_start < count <= old_end:
+                return new_start + round((new_end - new_start) * (count - old_start) / (old_end - old_start))
         return 0
 
 
-def _key(word: str) -> str:
+def _normalised(word: str) -> str:
     return re.sub(r"\W", "", word).casefold()

@@ -1,317 +1,330 @@
-"""One live stream: sound in, and turns and texts out, in order. Each utterance is a job, so a crash loses none."""
+"""One live stream: audio in, and turns and transcripts out, in order. Each utterance is a job, so none is lost."""
 
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from speechfleet.client import AsyncJob, Hold
 from speechfleet.client.event_loop import off_loop
-from speechfleet.client.options import Options
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Segment, Transcript, Word
-from speechfleet.gateway.live.load import load_of
-from speechfleet.gateway.live.utterances import Cut, TurnEnded, TurnRules, TurnStarted, Utterance, Utterances
-from speechfleet.gateway.live.vad import VoiceActivity
+from speechfleet.gateway.live.concurrency import concurrency_limit
+from speechfleet.gateway.live.endpointing import (
+    Endpointer,
+    EndpointEvent,
+    LiveUtterance,
+    TurnEnded,
+    TurnRules,
+    TurnStarted,
+)
+from speechfleet.gateway.live.pcm import SAMPLE_BYTES
+from speechfleet.gateway.live.settings import MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.live.vad import LiveVad
 from speechfleet.store.files.joining import joiner_for
 
 T = TypeVar("T")
 
-MIN_RATE, MAX_RATE = 8_000, 96_000
-#: The fields of a job that have an effect here, beside `language` and `prompt`.
-JOB_FIELDS = ("keywords", "words", "redact", "translate", "unit", "metadata", "priority")
-#: Sound that stops coming for this long has paused. In mid-word it is more likely the network, and gets longer.
-_STALL_SECONDS, _MID_WORD_SECONDS = 0.6, 3
-_HOLD_SECONDS = 10
-#: With this much sound waiting for its text, no more is read.
-_MAX_WAITING_BYTES, _MAX_WAITING = 16 * 2**20, 1_000
-#: A message may hold minutes of sound, and other sessions get their turn after this much of it.
-_SLICE_BYTES = 2**15
-#: Whisper is unsure of the language in less.
-_LANGUAGE_SECONDS = 3
+#: When no audio arrives for this long, the speaker is taken to have paused.
+_GAP_TIMEOUT_SECONDS = 0.6
+#: A gap in the middle of a word is more likely the network than a pause, so it gets a longer timeout.
+_MID_WORD_GAP_TIMEOUT_SECONDS = 3
+#: A client that sends long messages sends them seldom, so a message's duration, up to this, extends the timeout.
+_MAX_GAP_EXTENSION_SECONDS = 2
+#: The session releases its hold on the unit after this long without audio.
+_HOLD_TIMEOUT_SECONDS = 10
+#: Backpressure: no more audio is read while the backlog of final utterances is at either limit.
+_MAX_BACKLOG_BYTES = 16 * 2**20
+_MAX_BACKLOG_ITEMS = 1_000
+#: A message may hold minutes of audio, so the VAD yields to the event loop after each slice of this size.
+_VAD_SLICE_BYTES = 2**15
+#: Whisper's language detection is unreliable on a shorter utterance, so a shorter one doesn't set the language.
+_MIN_LANGUAGE_DETECTION_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class LiveSettings:
-    #: Those of each utterance's job.
-    fields: Mapping[str, Any]
-    options: Options
-    rate: int
-    turns: TurnRules
-    wants_partials: bool = True
+class UtteranceTranscribed:
+    """An utterance's transcript, timed in seconds of the stream, or the error of a final utterance's job."""
 
-    @cached_property
-    def request(self) -> TranscribeRequest:
-        return TranscribeRequest.parse(self.fields)
-
-    @property
-    def rules(self) -> TurnRules:
-        rules = self.turns
-        if rules.pause is None:
-            rules = replace(rules, lead=10, long=20)
-        if self.request.redact:
-            # Half a card's number is not known for one, so the pauses between its groups must not cut it.
-            rules = replace(
-                rules, pause=None if rules.pause is None else max(2, rules.pause), long=60, longest=60
-            )
-        return rules
-
-
-@dataclass(frozen=True)
-class Heard:
-    """An utterance's text, with times in seconds of the stream, or why a final one has none."""
-
-    utterance: Utterance
+    utterance: LiveUtterance
     result: Transcript | FleetError
 
 
 @dataclass(frozen=True)
-class TurnWritten:
-    """All of the turn's texts have been told."""
+class TurnTranscribed:
+    """The event that follows the last transcript of a turn."""
 
     turn: int
 
 
-Event = TurnStarted | TurnEnded | Heard | TurnWritten
+LiveEvent = TurnStarted | TurnEnded | UtteranceTranscribed | TurnTranscribed
 
 
 class LiveSession:
-    """Call `configure` first, and the other methods from the coroutine that is given to `run`."""
+    """Call `configure`, then `run` with a coroutine that reads the caller's messages and calls the other methods."""
 
     settings: LiveSettings
 
-    def __init__(self, client: AsyncServiceFleet, tell: Callable[[Event], Awaitable[None]]) -> None:
-        self._client, self._tell, self.unit = client, tell, ""
-        self._utterances = Utterances(MIN_RATE, TurnRules(None), VoiceActivity())
-        self._language: str | None = None
-        #: The final utterances and the ends of turns that are not yet told. The first is being written.
-        self._waiting: list[Utterance | TurnWritten] = []
-        self._changed = asyncio.Condition()
-        self._partials: dict[Utterance, asyncio.Task[Transcript | None]] = {}
-        #: Those tasks, and the ones that erase their jobs.
-        self._tasks: set[asyncio.Task[Any]] = set()
-        #: The unit and the settings of each final utterance that waits, unless its turn was cleared.
-        self._final_settings: dict[Utterance, tuple[str, LiveSettings]] = {}
+    def __init__(self, client: AsyncServiceFleet, on_event: Callable[[LiveEvent], Awaitable[None]]) -> None:
+        self.unit = ""
+        self._client = client
+        self._on_event = on_event
+        self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None), LiveVad())
+        self._detected_language: str | None = None
+        #: The final utterances and ends of turns that are still to be emitted, in order. The first is in progress.
+        self._backlog: list[LiveUtterance | TurnTranscribed] = []
+        self._backlog_changed = asyncio.Condition()
+        #: The unit and the settings for each utterance in the backlog. `clear` removes an entry to skip its utterance.
+        self._backlog_settings: dict[LiveUtterance, tuple[str, LiveSettings]] = {}
+        self._partial_tasks: dict[LiveUtterance, asyncio.Task[Transcript | None]] = {}
+        #: The tasks that transcribe partial utterances or delete their jobs. `run` waits for all of them.
+        self._background_tasks: set[asyncio.Task[Any]] = set()
         self._hold: Hold | None = None
-        self._heard_at, self._patience, self._rested_at = time.monotonic(), _STALL_SECONDS, 0.0
-        #: The end of the newest partial text that was told.
-        self._told_until = -math.inf
+        self._last_audio_at = time.monotonic()
+        self._gap_timeout_seconds = _GAP_TIMEOUT_SECONDS
+        self._next_partial_at = 0.0
+        #: The stream time that the newest emitted partial transcript reaches. An older one that ends late is dropped.
+        self._newest_partial_end = -math.inf
 
     @property
     def is_empty(self) -> bool:
-        return self._utterances.is_empty
+        return self._endpointer.is_empty
 
     @property
     def turn(self) -> int:
-        return self._utterances.turn
+        return self._endpointer.turn
 
     @property
-    def _is_limited(self) -> bool:
-        """Whether its key may have only so many jobs. It then has one at a time, so that no final one is refused."""
+    def _has_job_quota(self) -> bool:
+        """A key with `max_active` gets one job at a time, so that a partial job never takes a final job's place."""
         return bool(self._client.blocking.caller.quotas.max_active)
 
     async def configure(self, settings: LiveSettings) -> None:
-        """They hold for the utterances that end from now on. Raises FleetError, and changes nothing, if they can't."""
+        """Apply settings to the utterances that end from now on. Bad settings raise FleetError and change nothing."""
         fleet = self._client.blocking
-        unit = (await off_loop(fleet.transport.fleet_config)).unit_for(settings.request)
+        fleet_config = await off_loop(fleet.transport.fleet_config)
+        unit = fleet_config.unit_for(settings.request)
         await off_loop(partial(fleet.check_quotas, settings.options.priority))
-        await self._take(self._utterances.change_rate(settings.rate))
+        await self._dispatch(self._endpointer.change_sample_rate(settings.sample_rate))
         if unit != self.unit:
-            await self._let_go()
-        self._drop_partials()
-        self.settings, self.unit, self._utterances.rules = settings, unit, settings.rules
+            await self._release_unit()
+        self._cancel_partials()
+        self.settings = settings
+        self.unit = unit
+        self._endpointer.rules = settings.rules
 
-    async def warm_up(self) -> None:
-        """Have the unit loaded, and kept until no sound has come for a while."""
-        self._hold, self._heard_at = self._hold or await self._client.hold(self.unit), time.monotonic()
+    async def hold_unit(self) -> None:
+        """Have the unit loaded, and keep it loaded until audio has stopped for a while."""
+        if self._hold is None:
+            self._hold = await self._client.hold(self.unit)
+        self._last_audio_at = time.monotonic()
 
     async def run(self, *coroutines: Coroutine[Any, Any, Any]) -> None:
-        """Write texts beside these, until one of them ends."""
-        tasks = list(map(asyncio.create_task, (self._write(), *coroutines)))
+        """Run the coroutines, and transcribe the backlog beside them, until any one of them ends."""
+        tasks = [asyncio.create_task(coroutine) for coroutine in (self._work_through_backlog(), *coroutines)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
         finally:
-            for task in (*tasks, *self._partials.values()):
+            for task in (*tasks, *self._partial_tasks.values()):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            while self._tasks:
-                await asyncio.wait(self._tasks)
-            await self._let_go()
+            while self._background_tasks:
+                await asyncio.wait(self._background_tasks)
+            await self._release_unit()
 
     async def receive(self, read: Callable[[], Awaitable[T]]) -> T:
-        """The caller's next message. If sound stops coming meanwhile, that is a pause."""
+        """Await the caller's next message from `read`. A long gap before it ends the turn, as a pause would."""
         while True:
-            pause = self._utterances.rules.pause
+            pause_seconds = self._endpointer.rules.pause_seconds
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(self._patience, pause or 0)):
+                async with asyncio.timeout(max(self._gap_timeout_seconds, pause_seconds or 0)):
                     return await read()
-            if pause is not None:
+            if pause_seconds is not None:
                 await self.flush()
-            if time.monotonic() > self._heard_at + _HOLD_SECONDS:
-                await self._let_go()
+            if time.monotonic() > self._last_audio_at + _HOLD_TIMEOUT_SECONDS:
+                await self._release_unit()
 
-    async def add(self, sound: bytes) -> None:
-        """Mono samples of 16 bits, in pieces of any size."""
-        await self.warm_up()
-        for start in range(0, len(sound), _SLICE_BYTES):
-            await self._take(self._utterances.add(sound[start : start + _SLICE_BYTES]))
+    async def add_audio(self, audio: bytes) -> None:
+        """Take 16-bit mono PCM of any length. A sample may be split between two calls."""
+        await self.hold_unit()
+        for start in range(0, len(audio), _VAD_SLICE_BYTES):
+            await self._dispatch(self._endpointer.add(audio[start : start + _VAD_SLICE_BYTES]))
             await asyncio.sleep(0)
-        self._patience = _MID_WORD_SECONDS if self._utterances.is_mid_word else _STALL_SECONDS
-        self._patience += min(2, len(sound) / 2 / self.settings.rate)
+        timeout = _MID_WORD_GAP_TIMEOUT_SECONDS if self._endpointer.is_mid_word else _GAP_TIMEOUT_SECONDS
+        duration = len(audio) / SAMPLE_BYTES / self.settings.sample_rate
+        self._gap_timeout_seconds = timeout + min(_MAX_GAP_EXTENSION_SECONDS, duration)
 
     async def flush(self) -> None:
-        """End the turn, if speech has begun one."""
-        await self._take(self._utterances.flush())
+        """End the turn as a pause would, if speech has begun one."""
+        await self._dispatch(self._endpointer.flush())
 
     async def commit(self) -> None:
-        await self._take(self._utterances.commit())
+        """End the turn with all the audio so far, even if the VAD found no speech in it."""
+        await self._dispatch(self._endpointer.commit())
 
-    async def clear(self, *, ends_turn: bool) -> None:
-        """Drop the open turn's sound. Unless it then `ends_turn` as a commit would, nothing more is told of it."""
-        turn = self.turn
-        for each in [each for each in self._partials if each.turn == turn]:
-            self._partials.pop(each).cancel()
-        for each in [each for each in self._final_settings if each.turn == turn]:
-            del self._final_settings[each]
-        ended = self._utterances.clear()
-        await self._take([ended] * ends_turn)
+    async def clear(self, *, emit_turn_end: bool) -> None:
+        """Discard the current turn's audio, and its transcripts that have not been emitted yet."""
+        for utterance in list(self._partial_tasks):
+            if utterance.turn == self.turn:
+                self._partial_tasks.pop(utterance).cancel()
+        for utterance in list(self._backlog_settings):
+            if utterance.turn == self.turn:
+                del self._backlog_settings[utterance]
+        turn_ended = self._endpointer.clear()
+        if emit_turn_end:
+            await self._dispatch([turn_ended])
 
-    async def finish(self) -> None:
-        """Wait until all that has ended is told."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: not self._waiting)
+    async def drain(self) -> None:
+        """Wait until the transcripts of all the turns that have ended are emitted."""
+        async with self._backlog_changed:
+            await self._backlog_changed.wait_for(lambda: not self._backlog)
 
-    async def _take(self, cuts: Iterable[Cut]) -> None:
-        for cut in cuts:
-            if not isinstance(cut, Utterance):
-                await self._tell(cut)
-            if isinstance(cut, TurnEnded):
-                await self._queue(TurnWritten(cut.turn))
-            elif isinstance(cut, Utterance) and cut.is_final:
-                self._final_settings[cut] = self.unit, self.settings
-                await self._queue(cut)
-            elif isinstance(cut, Utterance) and self._has_time_for(cut):
-                self._partials[cut] = self._start(self._write_partial(cut, self.unit, self.settings))
+    async def _dispatch(self, events: Iterable[EndpointEvent]) -> None:
+        for event in events:
+            if isinstance(event, TurnStarted):
+                await self._on_event(event)
+            elif isinstance(event, TurnEnded):
+                await self._on_event(event)
+                await self._add_to_backlog(TurnTranscribed(event.turn))
+            elif event.is_final:
+                self._backlog_settings[event] = self.unit, self.settings
+                await self._add_to_backlog(event)
+            elif self._may_start_partial(event):
+                transcribing = self._transcribe_partial(event, self.unit, self.settings)
+                self._partial_tasks[event] = self._start_in_background(transcribing)
 
-    async def _queue(self, item: Utterance | TurnWritten) -> None:
+    async def _add_to_backlog(self, item: LiveUtterance | TurnTranscribed) -> None:
         def has_room() -> bool:
-            size = sum(len(each.sound) for each in self._waiting if isinstance(each, Utterance))
-            return size < _MAX_WAITING_BYTES and len(self._waiting) < _MAX_WAITING
+            size = sum(len(each.audio) for each in self._backlog if isinstance(each, LiveUtterance))
+            return size < _MAX_BACKLOG_BYTES and len(self._backlog) < _MAX_BACKLOG_ITEMS
 
-        async with self._changed:
-            await self._changed.wait_for(has_room)
-            self._waiting.append(item)
-            self._changed.notify_all()
+        async with self._backlog_changed:
+            await self._backlog_changed.wait_for(has_room)
+            self._backlog.append(item)
+            self._backlog_changed.notify_all()
 
-    def _has_time_for(self, utterance: Utterance) -> bool:
-        """A settled one may become the final text. Others take at most half the time, and none comes with `redact`."""
-        if self._waiting or not load_of(self.unit).has_room:
+    def _may_start_partial(self, utterance: LiveUtterance) -> bool:
+        if self._backlog or not concurrency_limit(self.unit).has_room:
             return False
-        self._partials = {each: task for each, task in self._partials.items() if not task.done()}
-        if utterance.is_settled:
-            return len(self._partials) < (1 if self._is_limited else 2)
-        return _shows_partials(self.settings) and not self._partials and time.monotonic() > self._rested_at
+        self._partial_tasks = {each: task for each, task in self._partial_tasks.items() if not task.done()}
+        if utterance.ends_in_pause:
+            # The final utterance can reuse this transcript, so it is worth making even if partials aren't emitted.
+            return len(self._partial_tasks) < (1 if self._has_job_quota else 2)
+        is_due = time.monotonic() > self._next_partial_at
+        return self.settings.emits_partials and not self._partial_tasks and is_due
 
-    async def _write_partial(
-        self, utterance: Utterance, unit: str, settings: LiveSettings
+    async def _transcribe_partial(
+        self, utterance: LiveUtterance, unit: str, settings: LiveSettings
     ) -> Transcript | None:
-        began = time.monotonic()
+        started = time.monotonic()
         try:
-            result = await self._transcribe(utterance, unit, settings)
+            transcript = await self._run_job(utterance, unit, settings)
         except FleetError:
-            return None  # The final job will say why.
-        self._rested_at = 2 * time.monotonic() - began
-        if _shows_partials(settings) and utterance.end > self._told_until:
-            self._told_until = utterance.end
-            with suppress(Exception):  # The caller has gone, which `run` learns too.
-                await self._tell(Heard(utterance, result))
-        return result
+            return None  # If the fault lasts, the final utterance's job reports it.
+        # Waiting as long as the job took keeps a session's partial jobs to half of the time.
+        now = time.monotonic()
+        self._next_partial_at = now + (now - started)
+        if settings.emits_partials and utterance.end > self._newest_partial_end:
+            self._newest_partial_end = utterance.end
+            with suppress(
+                Exception
+            ):  # Sending fails if the caller has disconnected, which ends `run` anyway.
+                await self._on_event(UtteranceTranscribed(utterance, transcript))
+        return transcript
 
-    async def _write(self) -> None:
+    async def _work_through_backlog(self) -> None:
         while True:
-            async with self._changed:
-                await self._changed.wait_for(lambda: self._waiting)
-            if isinstance(item := self._waiting[0], TurnWritten):
-                await self._tell(item)
-            elif item in self._final_settings:
-                heard = await self._final(item)
-                if self._final_settings.pop(item, None):
-                    await self._tell(heard)
-            async with self._changed:
-                del self._waiting[0]
-                self._changed.notify_all()
+            async with self._backlog_changed:
+                await self._backlog_changed.wait_for(lambda: self._backlog)
+            item = self._backlog[0]
+            if isinstance(item, TurnTranscribed):
+                await self._on_event(item)
+            elif item in self._backlog_settings:
+                result = await self._transcribe_final(item)
+                was_cleared = self._backlog_settings.pop(item, None) is None
+                if not was_cleared:
+                    await self._on_event(UtteranceTranscribed(item, result))
+            async with self._backlog_changed:
+                del self._backlog[0]
+                self._backlog_changed.notify_all()
 
-    async def _final(self, utterance: Utterance) -> Heard:
-        unit, settings = self._final_settings[utterance]
-        early = self._partials.get(replace(utterance, is_final=False))
+    async def _transcribe_final(self, utterance: LiveUtterance) -> Transcript | FleetError:
+        unit, settings = self._backlog_settings[utterance]
         try:
-            if early:
-                await asyncio.wait([early])
-            result = early.result() if early and not early.cancelled() else None
-            while not result and self._is_limited and self._tasks:
-                await asyncio.wait(self._tasks)
-            result = result or await self._transcribe(utterance, unit, settings)
-            await off_loop(partial(self._client.blocking.count_utterance, unit, utterance.seconds))
+            transcript = await self._reuse_partial(utterance)
+            if transcript is None:
+                while self._has_job_quota and self._background_tasks:
+                    await asyncio.wait(self._background_tasks)
+                transcript = await self._run_job(utterance, unit, settings)
+            await off_loop(partial(self._client.blocking.count_utterance, unit, utterance.audio_seconds))
         except FleetError as error:
-            return Heard(utterance, error)
+            return error
         finally:
-            self._drop_partials()
-        if result.text and utterance.end - utterance.start >= _LANGUAGE_SECONDS:
-            self._language = self._language or result.language
-        return Heard(utterance, result)
+            self._cancel_partials()
+        if transcript.text and utterance.end - utterance.start >= _MIN_LANGUAGE_DETECTION_SECONDS:
+            self._detected_language = self._detected_language or transcript.language
+        return transcript
 
-    async def _transcribe(self, utterance: Utterance, unit: str, settings: LiveSettings) -> Transcript:
-        wav = joiner_for("wav", settings.rate).head(len(utterance.sound) // 2) + utterance.sound
-        fields = {**settings.fields, "language": settings.request.language or self._language}
-        options = replace(
-            settings.options, is_metered=False, admission_timeout=None if utterance.is_final else 0
-        )
-        with load_of(unit).job():
+    async def _reuse_partial(self, utterance: LiveUtterance) -> Transcript | None:
+        """The transcript of a partial utterance that had exactly this final utterance's audio, if there was one."""
+        task = self._partial_tasks.get(replace(utterance, is_final=False))
+        if task is None:
+            return None
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    async def _run_job(self, utterance: LiveUtterance, unit: str, settings: LiveSettings) -> Transcript:
+        wav_header = joiner_for("wav", settings.sample_rate).head(len(utterance.audio) // SAMPLE_BYTES)
+        wav = wav_header + utterance.audio
+        fields = {**settings.fields, "language": settings.request.language or self._detected_language}
+        # Usage is counted once for each utterance, and not for each job. A partial job never waits for admission.
+        admission_timeout = None if utterance.is_final else 0
+        options = replace(settings.options, is_metered=False, admission_timeout=admission_timeout)
+        with concurrency_limit(unit).track_job():
             job: AsyncJob[Transcript] = await self._client.submit(TranscribeRequest, fields, options, wav)
-            is_kept = False
+            keep_record = False
             try:
-                result, is_kept = await job.result(), utterance.is_final
+                transcript = await job.result()
+                keep_record = utterance.is_final
             finally:
-                if not is_kept:
-                    self._start(_erase(job))
-        _shift(result, utterance.start)
-        return result
+                if not keep_record:
+                    self._start_in_background(_delete(job))
+        _shift_times(transcript, utterance.start)
+        return transcript
 
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(coroutine))
-        task.add_done_callback(self._tasks.discard)
+    def _start_in_background(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
         return task
 
-    def _drop_partials(self) -> None:
-        for task in self._partials.values():
+    def _cancel_partials(self) -> None:
+        for task in self._partial_tasks.values():
             task.cancel()
-        self._partials = {}
+        self._partial_tasks = {}
 
-    async def _let_go(self) -> None:
+    async def _release_unit(self) -> None:
         if hold := self._hold:
             self._hold = None
             await off_loop(hold.release)
 
 
-def _shift(result: Transcript, seconds: float) -> None:
-    timed: list[Segment | Word] = [*result.segments]
-    timed += [word for segment in result.segments for word in segment.words or ()]
-    for each in timed:
-        each.start, each.end = round(each.start + seconds, 3), round(each.end + seconds, 3)
+def _shift_times(transcript: Transcript, seconds: float) -> None:
+    for segment in transcript.segments:
+        spans: list[Segment | Word] = [segment, *(segment.words or ())]
+        for span in spans:
+            span.start = round(span.start + seconds, 3)
+            span.end = round(span.end + seconds, 3)
 
 
-def _shows_partials(settings: LiveSettings) -> bool:
-    return settings.wants_partials and not settings.request.redact
-
-
-async def _erase(job: AsyncJob[Transcript]) -> None:
+async def _delete(job: AsyncJob[Transcript]) -> None:
     with suppress(FleetError):
         await job.delete()

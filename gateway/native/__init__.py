@@ -1,1 +1,1 @@
-"""The fleet's own API: jobs, voices, dictation, the caller's account and monitoring."""
+"""The fleet's own API: jobs and their outputs, alignment, dictation, the caller's account and monitoring."""

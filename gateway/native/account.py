@@ -9,21 +9,24 @@ from fastapi import APIRouter, Path, Request
 from speechfleet.client.embedded.commands import flower_port
 from speechfleet.client.event_loop import off_loop
 from speechfleet.contract.status import ClientConfig
-from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of, settings_of
+from speechfleet.gateway.context import blocking_client_of, caller_of, client_of, fleet_config_of, settings_of
 
 router = APIRouter()
 
-Token = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
+HoldToken = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 
 
 @router.get("/v1/config")
 async def show_config(request: Request) -> ClientConfig:
-    *roots, _ = await off_loop(fleet_of(request).transport.input_roots)
+    *roots, _storage = await off_loop(blocking_client_of(request).transport.input_roots)
+    # A caller may name no local path, and must not see a root that holds a login.
     urls = [root for root in roots if "://" in root and not root.startswith("file:") and "@" not in root]
-    caller, units = caller_of(request), (await config_of(request)).units
+    caller = caller_of(request)
+    units = (await fleet_config_of(request)).units
     config = ClientConfig(key=caller.name, units=units, input_roots=urls, is_admin=caller.is_admin)
     if caller.is_admin:
-        config.flower_url, config.flower_port = settings_of(request).flower_url or None, flower_port()
+        config.flower_url = settings_of(request).flower_url or None
+        config.flower_port = flower_port()
     return config
 
 
@@ -35,12 +38,13 @@ async def show_usage(
 
 
 @router.put("/v1/holds/{token}")
-async def renew_hold(request: Request, token: Token, unit: str, new: bool = False) -> dict[str, str]:
-    """Keep a unit warm for the next 8 s. With `new`, it is loaded now."""
-    return {"unit": await off_loop(partial(fleet_of(request).transport.renew_hold, unit, token, is_new=new))}
+async def renew_hold(request: Request, token: HoldToken, unit: str, new: bool = False) -> dict[str, str]:
+    """Keep a unit loaded for the next 8 s. With `new`, a worker also loads it now."""
+    transport = blocking_client_of(request).transport
+    return {"unit": await off_loop(partial(transport.renew_hold, unit, token, is_new=new))}
 
 
 @router.delete("/v1/holds/{token}")
-async def end_hold(request: Request, token: Token, unit: str) -> dict[str, str]:
-    await off_loop(partial(fleet_of(request).transport.end_hold, unit, token))
+async def end_hold(request: Request, token: HoldToken, unit: str) -> dict[str, str]:
+    await off_loop(partial(blocking_client_of(request).transport.end_hold, unit, token))
     return {"unit": unit}

@@ -1,4 +1,4 @@
-"""Dictation over a WebSocket: raw samples in, and partial and final text out."""
+"""Dictation over a WebSocket: raw samples in, and partial and final transcripts out."""
 
 import json
 from collections.abc import Mapping
@@ -12,24 +12,17 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Transcript
-from speechfleet.gateway.access_log import note
+from speechfleet.gateway.access_log import add_log_fields
 from speechfleet.gateway.aliases import unit_for
-from speechfleet.gateway.bodies import parse
-from speechfleet.gateway.calls import client_of
-from speechfleet.gateway.errors import close_code, error_body, refusal
-from speechfleet.gateway.fields import read_job, read_query
-from speechfleet.gateway.live.session import (
-    JOB_FIELDS,
-    MAX_RATE,
-    MIN_RATE,
-    Event,
-    Heard,
-    LiveSession,
-    LiveSettings,
-)
-from speechfleet.gateway.live.utterances import MAX_PAUSE_MS, TurnRules, Utterance
-from speechfleet.gateway.openai.transcripts import timed_words
-from speechfleet.gateway.stalls import raise_when_lost
+from speechfleet.gateway.bodies import validate
+from speechfleet.gateway.context import client_of
+from speechfleet.gateway.disconnects import raise_on_disconnect
+from speechfleet.gateway.errors import closing_on_error, error_body, invalid_request
+from speechfleet.gateway.job_fields import draft_job, read_query
+from speechfleet.gateway.live.endpointing import MAX_PAUSE_MS, LiveUtterance, TurnRules
+from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
+from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.responses import timed_words
 
 router = APIRouter()
 
@@ -37,82 +30,100 @@ router = APIRouter()
 class DictationQuery(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    #: Access control has already used `api_key`. It is declared so that it isn't reported as an ignored field.
     api_key: str | None = None
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
-    sample_rate: int = Field(default=16_000, ge=MIN_RATE, le=MAX_RATE)
+    sample_rate: int = Field(default=16_000, ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
     silence_duration_ms: int = Field(default=600, ge=0, le=MAX_PAUSE_MS)
 
 
 @router.websocket("/v1/audio/stream")
 async def dictate(socket: WebSocket) -> None:
+    async def send_error(error: FleetError) -> None:
+        await socket.send_json({"type": "error", **error_body(error)})
+
     await socket.accept()
-    with suppress(WebSocketDisconnect):
-        try:
-            await _Dictation(socket, read_query(socket)).run()
-        except FleetError as error:
-            await socket.send_json({"type": "error", **error_body(error)})
-            await socket.close(close_code(error))
-        else:
-            await socket.send_json({"type": "done"})
-            await socket.close()
+    async with closing_on_error(socket, send_error):
+        await _DictationConnection(socket, read_query(socket)).run()
+        await socket.send_json({"type": "done"})
+        await socket.close()
 
 
-class _Dictation:
-    def __init__(self, socket: WebSocket, query: Mapping[str, Any]) -> None:
-        self._socket, asked = socket, parse(DictationQuery, query)
-        fields = {"audio": AUDIO_PLACEHOLDER, "unit": unit_for(asked.model)}
-        fields |= asked.model_dump(include={"language", "prompt"})
-        job = read_job(socket, TranscribeRequest, fields, asked, only=JOB_FIELDS, priority="high")
-        rules = TurnRules(asked.silence_duration_ms / 1000)
-        self._settings = LiveSettings(job.fields, job.options, asked.sample_rate, rules)
-        self._ignored, self._is_shown = list(job.ignored.reasons), False
-        self._session = LiveSession(client_of(socket), self._tell)
+class _DictationConnection:
+    def __init__(self, socket: WebSocket, raw_query: Mapping[str, Any]) -> None:
+        query = validate(DictationQuery, raw_query)
+        fields = {
+            "audio": AUDIO_PLACEHOLDER,
+            "unit": unit_for(query.model),
+            "language": query.language,
+            "prompt": query.prompt,
+        }
+        draft = draft_job(
+            socket, TranscribeRequest, fields, query, allowed_extras=LIVE_JOB_FIELDS, default_priority="high"
+        )
+        rules = TurnRules(query.silence_duration_ms / 1000)
+        self._socket = socket
+        self._settings = LiveSettings(draft.fields, draft.options, query.sample_rate, rules)
+        self._ignored_fields = list(draft.ignored.reasons)
+        self._is_partial_showing = False
+        self._session = LiveSession(client_of(socket), self._on_event)
 
     async def run(self) -> None:
         await self._session.configure(self._settings)
-        note(self._socket, unit=self._session.unit)
-        await self._session.run(self._listen(), raise_when_lost(self._socket))
+        add_log_fields(self._socket, unit=self._session.unit)
+        await self._session.run(self._read_messages(), raise_on_disconnect(self._socket))
 
-    async def _listen(self) -> None:
+    async def _read_messages(self) -> None:
         session = self._session
-        await session.warm_up()
-        while (message := await session.receive(self._socket.receive))["type"] != "websocket.disconnect":
-            if (sound := message.get("bytes")) is not None:
-                await session.add(sound)
+        await session.hold_unit()
+        while True:
+            message = await session.receive(self._socket.receive)
+            if message["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            if message.get("bytes") is not None:
+                await session.add_audio(message["bytes"])
                 continue
-            is_end = _control_type(message.get("text")) == "end"
+            control = _control_type(message.get("text"))
             await session.flush()
-            if is_end:
-                return await session.finish()
-        raise WebSocketDisconnect
+            if control == "end":
+                await session.drain()
+                return
 
-    async def _tell(self, event: Event) -> None:
-        if not isinstance(event, Heard):
+    async def _on_event(self, event: LiveEvent) -> None:
+        if not isinstance(event, UtteranceTranscribed):
             return
-        if isinstance(result := event.result, FleetError):
-            raise result
-        # An empty text is sent only to clear the partial text before it.
-        was_shown, self._is_shown = self._is_shown, bool(result.text) and not event.utterance.is_final
-        if result.text or was_shown:
-            await self._socket.send_json(self._message(event.utterance, result))
+        if isinstance(event.result, FleetError):
+            raise event.result
+        # An empty transcript is sent only to clear the partial one that the client is showing.
+        should_send = bool(event.result.text) or self._is_partial_showing
+        self._is_partial_showing = bool(event.result.text) and not event.utterance.is_final
+        if should_send:
+            await self._socket.send_json(self._message(event.utterance, event.result))
 
-    def _message(self, utterance: Utterance, result: Transcript) -> dict[str, Any]:
-        message = {
+    def _message(self, utterance: LiveUtterance, transcript: Transcript) -> dict[str, Any]:
+        message: dict[str, Any] = {
             "type": "final" if utterance.is_final else "partial",
-            "text": result.text,
-            "start": result.segments[0].start if result.segments else utterance.start,
+            "text": transcript.text,
+            "start": transcript.segments[0].start if transcript.segments else utterance.start,
             "end": utterance.end,
-            "language": result.language,
-            "warnings": [each.code for each in result.warnings] + ["option_ignored"] * bool(self._ignored),
+            "language": transcript.language,
+            "warnings": [warning.code for warning in transcript.warnings],
         }
-        words = {"words": timed_words(result)} if self._settings.request.words else {}
-        return message | words | ({"ignored": self._ignored} if self._ignored else {})
+        if self._settings.request.words:
+            message["words"] = timed_words(transcript)
+        if self._ignored_fields:
+            message["warnings"].append("option_ignored")
+            message["ignored"] = self._ignored_fields
+        return message
 
 
 def _control_type(text: str | None) -> str:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if (kind := json.loads(text or "")["type"]) in ("end", "flush"):
-            return str(kind)
-    raise refusal('Send sound as binary messages. A text message is {"type": "end"} or {"type": "flush"}.')
+        control = json.loads(text or "")["type"]
+        if control in ("end", "flush"):
+            return str(control)
+    raise invalid_request(
+        'Send audio as binary messages. A text message is {"type": "end"} or {"type": "flush"}.'
+    )

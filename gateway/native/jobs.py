@@ -20,87 +20,109 @@ from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
 from speechfleet.contract.status import JobInfo, State
 from speechfleet.contract.string_fields import LIST_FIELDS, decode_form_values
-from speechfleet.gateway.access_log import note
-from speechfleet.gateway.bodies import described, is_form, parse, parse_json, read_form, read_json
-from speechfleet.gateway.calls import client_of, find_job, fleet_of, settings_of, until_disconnect
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import JobOptions
-from speechfleet.gateway.native.outputs import rendered
-from speechfleet.gateway.webhooks import shown
+from speechfleet.gateway.access_log import add_log_fields
+from speechfleet.gateway.bodies import (
+    is_form,
+    openapi_body,
+    parse_json_object,
+    read_form,
+    read_json,
+    validate,
+)
+from speechfleet.gateway.context import blocking_client_of, client_of, find_job_id, settings_of
+from speechfleet.gateway.disconnects import until_disconnect
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.job_fields import JobOptions
+from speechfleet.gateway.native.outputs import result_as_file
+from speechfleet.gateway.storage_urls import public_record
 from speechfleet.store.files.input_roots import is_within, may_be_within
 from speechfleet.store.jobs.listing import place_of
 
 router = APIRouter()
 
-_TASKS = {task.removeprefix("speechfleet."): kind for task, kind in requests.REQUESTS.items()}
+_SCHEMA_BY_TASK = {task.removeprefix("speechfleet."): schema for task, schema in requests.REQUESTS.items()}
+#: A listing's cursor is a job's creation time, a space and its id. In a URL, an underscore stands for the space.
+_CURSOR_PREFIX = re.compile(r"\d{10}\.\d{6} ")
 
 
 class JobForm(JobOptions):
-    """All other fields are those of the task's request."""
+    """A job of any task. The fields of the task's request go beside the ones listed here."""
 
     model_config = ConfigDict(extra="allow")
 
-    task: str = Field(default="transcribe", examples=list(_TASKS))
+    task: str = Field(default="transcribe", examples=list(_SCHEMA_BY_TASK))
     nonce: uuid.UUID | None = None
 
     @property
-    def kind(self) -> type[requests.Request]:
-        if (kind := _TASKS.get(self.task.removeprefix("speechfleet."))) is None:
-            raise refusal(f"task must be one of {', '.join(_TASKS)}{suggest(self.task, _TASKS, 0.6)}")
-        return kind
+    def request_schema(self) -> type[requests.Request]:
+        schema = _SCHEMA_BY_TASK.get(self.task.removeprefix("speechfleet."))
+        if schema is None:
+            hint = suggest(self.task, _SCHEMA_BY_TASK, 0.6)
+            raise invalid_request(f"task must be one of {', '.join(_SCHEMA_BY_TASK)}{hint}")
+        return schema
 
 
-@router.post("/v1/jobs", status_code=202, openapi_extra=described(json=JobForm, form=JobForm))
+@router.post("/v1/jobs", status_code=202, openapi_extra=openapi_body(json=JobForm, form=JobForm))
 async def submit(request: Request) -> Response:
     if not is_form(request):
-        return await _accept(request, await read_json(request, JobForm), None)
+        return await _submit(request, await read_json(request, JobForm), file=None)
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         fields = decode_form_values(form.fields(LIST_FIELDS))
-        return await _accept(request, parse(JobForm, parse_json(fields.pop("json", "")) | fields), form.file)
+        json_fields = parse_json_object(fields.pop("json", ""))
+        return await _submit(request, validate(JobForm, json_fields | fields), form.file)
 
 
-@router.post("/v1/jobs/check", openapi_extra=described(json=JobForm))
+@router.post("/v1/jobs/check", openapi_extra=openapi_body(json=JobForm))
 async def check(request: Request) -> dict[str, str]:
-    """Whether a job's fields and voices are right, without its audio. It sends nothing."""
-    kind = (form := await read_json(request, JobForm)).kind
-    fields = (form.model_extra or {}) | ({"audio": AUDIO_PLACEHOLDER} if "audio" in kind.model_fields else {})
-    await off_loop(partial(fleet_of(request).transport.check, kind.parse(fields)))
+    """Validate a job's fields and voices, without its audio and without sending the job."""
+    body = await read_json(request, JobForm)
+    schema = body.request_schema
+    fields = dict(body.model_extra or {})
+    if "audio" in schema.model_fields:
+        fields["audio"] = AUDIO_PLACEHOLDER
+    await off_loop(partial(blocking_client_of(request).transport.check, schema.parse(fields)))
     return {"status": "ok"}
 
 
 @router.post("/v1/jobs/cancel")
 async def cancel_all(request: Request, unit: str | None = None) -> dict[str, int]:
-    """Cancel all the caller's jobs that wait or run."""
-    return {"cancelled": await off_loop(partial(fleet_of(request).transport.cancel_all, unit), threads=FILES)}
+    """Cancel all of the caller's queued and running jobs."""
+    transport = blocking_client_of(request).transport
+    return {"cancelled": await off_loop(partial(transport.cancel_all, unit), threads=FILES)}
 
 
 @router.get("/v1/jobs")
 async def list_jobs(
     request: Request, state: State | None = None, unit: str | None = None, limit: int = 100, after: str = ""
 ) -> Response:
-    """`after` is the `next` of the page before, or a job's id."""
+    """List jobs, newest first. `after` is the `next` of the previous page, or a job's id."""
     check_listing(state, limit)
-    transport, place = fleet_of(request).transport, after.replace("_", " ", 1)
-    if after and not re.match(r"\d{10}\.\d{6} ", place):
-        place = place_of(await off_loop(partial(transport.info, await find_job(request, after))))
-    found = await off_loop(partial(transport.list_jobs, state, unit, limit + 1, place))
-    more = (
-        f'true,"next":{json.dumps(place_of(found[limit - 1]).replace(" ", "_", 1))}'
-        if found[limit:]
-        else 'false,"next":null'
-    )
-    return Response(
-        f'{{"jobs":[{",".join(map(shown, found[:limit]))}],"has_more":{more}}}', media_type="application/json"
-    )
+    transport = blocking_client_of(request).transport
+    cursor = after.replace("_", " ", 1)
+    if after and not _CURSOR_PREFIX.match(cursor):
+        job_id = await find_job_id(request, after)
+        cursor = place_of(await off_loop(partial(transport.info, job_id)))
+    found = await off_loop(partial(transport.list_jobs, state, unit, limit + 1, cursor))
+    has_more = len(found) > limit
+    page = {
+        "jobs": [public_record(info) for info in found[:limit]],
+        "has_more": has_more,
+        "next": place_of(found[limit - 1]).replace(" ", "_", 1) if has_more else None,
+    }
+    return Response(json.dumps(page), media_type="application/json")
 
 
 @router.get("/v1/progress")
 async def show_progress(
     request: Request, id: Annotated[list[str], Query(max_length=MAX_GLANCED_JOBS)]
 ) -> dict[str, Any]:
-    """Several jobs at once, by their whole ids. An unknown job's state is null."""
-    found = zip(id, await off_loop(partial(fleet_of(request).transport.glance, id)), strict=True)
-    return {"jobs": [{"id": each, "state": state, "progress": progress} for each, (state, progress) in found]}
+    """Show the state and progress of several jobs, by their full ids. An unknown job's state is null."""
+    found = await off_loop(partial(blocking_client_of(request).transport.glance, id))
+    jobs = [
+        {"id": job_id, "state": state, "progress": progress}
+        for job_id, (state, progress) in zip(id, found, strict=True)
+    ]
+    return {"jobs": jobs}
 
 
 @router.get("/v1/jobs/{id}", response_model=JobInfo)
@@ -113,68 +135,78 @@ async def show(
     max_line_chars: Annotated[int, Query(ge=0)] = 42,
     max_lines: Annotated[int, Query(ge=0)] = 2,
 ) -> Response:
-    """With `wait`, it answers when the job has ended or after that many seconds."""
-    info = await until_disconnect(
-        request.receive, client_of(request).run(fleet_of(request).info_within(id, wait))
-    )
+    """Show a job's record, or its result in `format`. `wait` is how many seconds to wait for the job to end."""
+    waiting = client_of(request).run(blocking_client_of(request).info_within(id, wait))
+    info = await until_disconnect(request.receive, waiting)
     if format == "json":
-        return _answer(request, info if result else info.model_copy(update={"result": None}))
-    note(request, job_id=info.id, unit=info.unit)
-    return await off_loop(partial(rendered, info, format, max_line_chars, max_lines))
+        return _record_response(request, info if result else info.model_copy(update={"result": None}))
+    add_log_fields(request, job_id=info.id, unit=info.unit)
+    return await off_loop(partial(result_as_file, info, format, max_line_chars, max_lines))
 
 
 @router.delete("/v1/jobs/{id}", response_model=JobInfo)
 async def end(request: Request, id: str, erase: bool = False) -> Response:
-    """Cancel a job that waits or runs. Erase one that has ended, or with `erase` any."""
+    """Cancel a queued or running job, or erase one that has ended. With `erase`, erase the job in either case."""
     job = await client_of(request).job(id)
-    was_open, info = await job.cancel(), await job.info()
+    was_open = await job.cancel()
+    info = await job.info()
     if erase or not was_open:
         await job.delete()
-    return _answer(request, info)
+    return _record_response(request, info)
 
 
 @router.post("/v1/jobs/{id}/cancel")
 async def cancel(request: Request, id: str) -> dict[str, Any]:
-    """It never erases, so it is safe to repeat."""
-    job = await client_of(request).job(await find_job(request, id))
+    """Cancel a job. Unlike DELETE, this route never erases the job, so it is safe to repeat."""
+    job = await client_of(request).job(await find_job_id(request, id))
     return {"id": job.id, "cancelled": await job.cancel(), "state": await job.state}
 
 
 @router.post("/v1/jobs/{id}/retry", response_model=JobInfo)
 async def retry(request: Request, id: str, nonce: uuid.UUID | None = None) -> Response:
-    job_id, transport = await find_job(request, id), fleet_of(request).transport
+    job_id = await find_job_id(request, id)
+    transport = blocking_client_of(request).transport
     await off_loop(partial(transport.retry, job_id, str(nonce or uuid.uuid4())))
-    return _answer(request, await off_loop(partial(transport.info, job_id)))
+    return _record_response(request, await off_loop(partial(transport.info, job_id)))
 
 
-def _answer(request: Request, info: JobInfo, status: Literal[200, 202] = 200) -> Response:
-    note(request, job_id=info.id, unit=info.unit)
+def _record_response(request: Request, info: JobInfo, status: Literal[200, 202] = 200) -> Response:
+    add_log_fields(request, job_id=info.id, unit=info.unit)
     headers = {"Location": f"/v1/jobs/{quote(info.id)}"} if status == 202 else None
-    return Response(shown(info), status, headers, "application/json")
+    return Response(json.dumps(public_record(info)), status, headers, "application/json")
 
 
-async def _accept(request: Request, form: JobForm, file: Any) -> Response:
-    kind, fields = form.kind, dict(form.model_extra or {})
-    form.idempotency_key = form.idempotency_key or request.headers.get("idempotency-key")
-    location = fields.get("audio")
-    options = replace(form.for_client(request, form.nonce), in_place=bool(location))
-    if "audio" not in kind.model_fields and file is not None:
-        raise refusal(f"{form.task} takes no file.")
-    if "audio" in kind.model_fields:
-        if (file is None) == (location is None) or (
-            file is None and not await _is_readable(request, location)
-        ):
-            raise refusal(
-                "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots."
-            )
-        fields["audio"] = location or AUDIO_PLACEHOLDER
-    sending = client_of(request).submit(kind, fields, options, location or file)
-    return _answer(request, await (await until_disconnect(request.receive, sending)).info(), 202)
+async def _submit(request: Request, body: JobForm, file: Any) -> Response:
+    schema = body.request_schema
+    fields = dict(body.model_extra or {})
+    body.idempotency_key = body.idempotency_key or request.headers.get("idempotency-key")
+    url = fields.get("audio")
+    options = replace(body.for_client(request, body.nonce), in_place=bool(url))
+    if "audio" in schema.model_fields:
+        await _check_audio_source(request, file, url)
+        fields["audio"] = url or AUDIO_PLACEHOLDER
+    elif file is not None:
+        raise invalid_request(f"{body.task} takes no file.")
+    job = await until_disconnect(
+        request.receive, client_of(request).submit(schema, fields, options, url or file)
+    )
+    return _record_response(request, await job.info(), 202)
 
 
-async def _is_readable(request: Request, location: object) -> bool:
-    """Whether a caller may name this URL: it must be within `input_roots`, and outside the fleet's own storage."""
-    if not isinstance(location, str) or location.startswith(("/", "file:")):
+async def _check_audio_source(request: Request, file: Any, url: object) -> None:
+    """A job's audio is either an upload or an allowed URL, and never both."""
+    if file is not None and url is None:
+        return
+    if file is None and await _is_allowed_input(request, url):
+        return
+    raise invalid_request(
+        "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots."
+    )
+
+
+async def _is_allowed_input(request: Request, url: object) -> bool:
+    """A caller may name a URL within `input_roots`, but not in the fleet's storage, which has other keys' audio."""
+    if not isinstance(url, str) or url.startswith(("/", "file:")):
         return False
-    *roots, storage = await off_loop(fleet_of(request).transport.input_roots)
-    return is_within(location, roots) and not may_be_within(location, storage)
+    *roots, storage = await off_loop(blocking_client_of(request).transport.input_roots)
+    return is_within(url, roots) and not may_be_within(url, storage)

@@ -1,4 +1,4 @@
-"""The fleet's figures for Prometheus. They come from Redis, so every gateway gives the same."""
+"""The metrics for Prometheus. The fleet's figures come from Redis, so every gateway reports the same ones."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,76 +10,94 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.names import fold
+from speechfleet.contract.status import FleetStatus, WorkerStatus
 
-#: By their names in Redis: the metric, its labels, and what it counts.
-_TOTALS = {
+#: The counters that Redis keeps, by their names there: each one's metric name, labels and help text.
+_COUNTERS = {
     "jobs": ("jobs", "unit state", "Jobs that have ended."),
     "seconds": ("stage_seconds", "unit stage", "Jobs' time in each stage."),
-    "audio": ("audio_seconds", "unit", "Audio heard or spoken by jobs that succeeded."),
+    "audio": ("audio_seconds", "unit", "Audio transcribed or spoken by jobs that succeeded."),
     "loads": ("loads", "unit reason", "Loads of a unit."),
     "evicts": ("evictions", "unit reason", "Evictions of a unit."),
     "refusals": ("refusals", "unit", "Jobs that admission refused."),
 }
-#: What a job counts as until its unit has finished one.
-_UNMEASURED_SECONDS = 1
+#: The device time that a queued job is assumed to need, until its unit has finished a job and has a measured cost.
+_DEFAULT_JOB_SECONDS = 1
+
+#: A metric's series. Each row has the values of the labels, and then the metric's value.
+Rows = Iterable[Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class FleetCollector:
     fleet: ServiceFleet
-    statuses: Mapping[int, int]
+    status_counts: Mapping[int, int]
 
     def collect(self) -> Iterator[Metric]:
-        found: list[Metric] = []
+        from_redis: list[Metric] = []
         with suppress(FleetUnreachable):
-            found = list(self._of_fleet())
-        yield from found
-        yield _gauge("redis_up", "", "Whether Redis answers.", [[bool(found)]])
-        yield _counter("gateway_responses", "status", "This gateway's responses.", self.statuses.items())
+            from_redis = list(self._fleet_metrics())
+        yield from from_redis
+        yield _gauge("redis_up", "", "Whether Redis answers.", [[bool(from_redis)]])
+        yield _counter("gateway_responses", "status", "This gateway's responses.", self.status_counts.items())
 
-    def _of_fleet(self) -> Iterator[Metric]:
-        status, totals = self.fleet.status(), self.fleet.totals()
-        for name, described in _TOTALS.items():
-            yield _counter(*described, ((*labels, value) for labels, value in totals[name].items()))
-        units = list(map(fold, status.queues))
+    def _fleet_metrics(self) -> Iterator[Metric]:
+        status = self.fleet.status()
+        totals = self.fleet.totals()
+        for redis_name, (name, labels, help_text) in _COUNTERS.items():
+            rows = [(*label_values, value) for label_values, value in totals[redis_name].items()]
+            yield _counter(name, labels, help_text, rows)
+        yield from self._unit_metrics(status, totals["cost"])
+        yield _gauge("beat_up", "", "Whether a beat is running.", [[status.beat]])
+        active = status.admission.counts.active
+        yield _gauge("jobs_active", "", "Jobs accepted and not yet ended.", [[active]])
+        # Two workers may share a name, but two series may not share their labels.
+        yield from _worker_metrics({worker.name: worker for worker in status.workers})
+
+    def _unit_metrics(self, status: FleetStatus, job_seconds: Mapping[Any, float]) -> Iterator[Metric]:
+        units = [fold(unit) for unit in status.queues]
         queues = self.fleet.queues(units)
-        # Workers may share a name, and two series may not.
-        workers = {each.name: each for each in status.workers}.items()
-        yield _gauge("queue_depth", "unit priority", "Messages waiting.", (each[:3] for each in queues))
-        ages = ((*each[:2], each[3]) for each in queues)
+        depths = [(unit, priority, depth) for unit, priority, depth, _ in queues]
+        yield _gauge("queue_depth", "unit priority", "Messages waiting.", depths)
+        ages = [(unit, priority, age) for unit, priority, _, age in queues]
         yield _gauge("queue_age_seconds", "unit priority", "How long the next message has waited.", ages)
-        work = (
-            (fold(unit), count * totals["cost"].get((fold(unit),), _UNMEASURED_SECONDS))
-            for unit, count in status.queues.items()
-        )
+        work = [
+            (unit, waiting * job_seconds.get((unit,), _DEFAULT_JOB_SECONDS))
+            for unit, waiting in zip(units, status.queues.values(), strict=True)
+        ]
         yield _gauge("queue_device_seconds", "unit", "The device time that the waiting jobs may take.", work)
         yield _gauge("unit_jobs_open", "unit", "Jobs that wait or run.", self.fleet.open_jobs(units))
-        serving = ((unit, sum(unit in map(fold, each.units) for each in status.workers)) for unit in units)
-        yield _gauge("unit_workers", "unit", "Workers that serve the unit.", serving)
-        yield _gauge("beat_up", "", "Whether a beat is running.", [[status.beat]])
-        yield _gauge(
-            "jobs_active", "", "Jobs accepted and not yet ended.", [[status.admission.counts.active]]
-        )
-        healthy = ((name, each.healthy) for name, each in workers)
-        yield _gauge("worker_healthy", "worker", "Whether its device works.", healthy)
-        memory = ((name, *figure) for name, each in workers for figure in each.memory or ())
-        yield _gauge("device_bytes", "worker kind", "The device's used, free and total memory.", memory)
-        resident = ((name, fold(unit.unit), unit.bytes) for name, each in workers for unit in each.resident)
-        yield _gauge("resident_bytes", "worker unit", "The size of each loaded unit.", resident)
-        for outcome in ("hits", "misses"):
-            counts = ((name, getattr(each.speaker_cache, outcome)) for name, each in workers)
-            yield _counter(f"speaker_cache_{outcome}", "worker", f"The speaker cache's {outcome}.", counts)
+        served = [set(map(fold, worker.units)) for worker in status.workers]
+        worker_counts = [(unit, sum(unit in each for each in served)) for unit in units]
+        yield _gauge("unit_workers", "unit", "Workers that serve the unit.", worker_counts)
 
 
-def _gauge(name: str, labels: str, meaning: str, rows: Iterable[Sequence[Any]]) -> Metric:
-    return _filled(GaugeMetricFamily(f"speechfleet_{name}", meaning, labels=labels.split()), rows)
+def _worker_metrics(workers: Mapping[str, WorkerStatus]) -> Iterator[Metric]:
+    healthy, memory, resident, hits, misses = [], [], [], [], []
+    for name, worker in workers.items():
+        healthy.append((name, worker.healthy))
+        for kind, size in worker.memory or ():
+            memory.append((name, kind, size))
+        for unit in worker.resident:
+            resident.append((name, fold(unit.unit), unit.bytes))
+        hits.append((name, worker.speaker_cache.hits))
+        misses.append((name, worker.speaker_cache.misses))
+    yield _gauge("worker_healthy", "worker", "Whether the worker's device works.", healthy)
+    yield _gauge("device_bytes", "worker kind", "The device's used, free and total memory.", memory)
+    yield _gauge("resident_bytes", "worker unit", "The size of each loaded unit.", resident)
+    yield _counter("speaker_cache_hits", "worker", "The speaker cache's hits.", hits)
+    yield _counter("speaker_cache_misses", "worker", "The speaker cache's misses.", misses)
 
 
-def _counter(name: str, labels: str, meaning: str, rows: Iterable[Sequence[Any]]) -> Metric:
-    return _filled(CounterMetricFamily(f"speechfleet_{name}", meaning, labels=labels.split()), rows)
+def _gauge(name: str, labels: str, help_text: str, rows: Rows) -> Metric:
+    return _with_rows(GaugeMetricFamily(f"speechfleet_{name}", help_text, labels=labels.split()), rows)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Iterable[Sequence[Any]]) -> Metric:
-    for *labels, value in rows:
-        family.add_metric(list(map(str, labels)), float(value))
+def _counter(name: str, labels: str, help_text: str, rows: Rows) -> Metric:
+    return _with_rows(CounterMetricFamily(f"speechfleet_{name}", help_text, labels=labels.split()), rows)
+
+
+def _with_rows(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+    for *label_values, value in rows:
+        family.add_metric(list(map(str, label_values)), float(value))
     return family

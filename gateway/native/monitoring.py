@@ -1,11 +1,10 @@
-"""The routes about the fleet itself: its models, health, status and metrics, and handing a device over."""
+"""The routes for operators: health checks, status, metrics, and unloading units to free a device."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
@@ -14,24 +13,18 @@ from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
 from speechfleet.contract.errors import FleetUnreachable
 from speechfleet.contract.limits import MAX_HOLD_SECONDS, MAX_WAIT_SECONDS
-from speechfleet.contract.names import find_unit
-from speechfleet.contract.requests import SpeakRequest
-from speechfleet.contract.status import WorkerStatus
-from speechfleet.contract.units import UnitInfo
-from speechfleet.gateway.access import require_admin
-from speechfleet.gateway.aliases import chat_unit_for, unit_for
-from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import caller_of, client_of, config_of, fleet_of
+from speechfleet.gateway.access import ADMIN_ONLY
+from speechfleet.gateway.bodies import openapi_body, read_json
+from speechfleet.gateway.context import blocking_client_of, fleet_config_of
 from speechfleet.gateway.native.metrics import FleetCollector
 
 router = APIRouter()
 
-_RECENT_JOBS = 20
-_ADMIN = [Depends(require_admin)]
+_MAX_JOBS_IN_STATUS = 20
 
 
 class UnloadBody(BaseModel):
-    # A misspelt unit must not unload every one.
+    # Unknown fields are refused, since a misspelt `unit` would otherwise unload every unit.
     model_config = ConfigDict(extra="forbid")
 
     unit: str | None = None
@@ -50,76 +43,44 @@ async def is_alive() -> dict[str, str]:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def is_ready(request: Request) -> dict[str, str]:
-    """Whether a job would be accepted, which takes Redis and no worker."""
+    """Check that a job would be accepted, which needs Redis but no worker."""
     try:
-        await config_of(request)
+        await fleet_config_of(request)
     except FleetUnreachable as error:
-        # Anybody may ask, and the message has Redis's address.
+        # This route needs no key, and the original message has Redis's address.
         raise FleetUnreachable(error.code, "Redis can't be reached.") from None
     return {"status": "ok"}
 
 
-@router.get("/v1/models")
-async def list_models(request: Request) -> dict[str, Any]:
-    units, workers = (await config_of(request)).units, await _workers(request)
-    return {"object": "list", "data": [_model(name, name, units[name], workers) for name in sorted(units)]}
-
-
-@router.get("/v1/models/{id}")
-async def show_model(request: Request, id: str) -> dict[str, Any]:
-    fleet_config = await config_of(request)
-    default = "tts" if "tts" in id else "asr"
-    named = (chat_unit_for(id, fleet_config.units) or "llm") if unit_for(id) else default
-    unit = fleet_config.find(named)
-    return _model(id, unit, fleet_config.units[unit], await _workers(request))
-
-
-@router.get("/v1/audio/models")
-async def list_speech_models(request: Request) -> dict[str, Any]:
-    units = sorted((await config_of(request)).units.items())
-    return {"models": [{"id": name} for name, info in units if SpeakRequest.task in info.tasks]}
-
-
-@router.get("/v1/status", dependencies=_ADMIN)
+@router.get("/v1/status", dependencies=ADMIN_ONLY)
 async def show_status(request: Request) -> dict[str, Any]:
-    return await off_loop(partial(_status, fleet_of(request)))
+    return await off_loop(partial(_read_status, blocking_client_of(request)))
 
 
-@router.get("/metrics", dependencies=_ADMIN)
+@router.get("/metrics", dependencies=ADMIN_ONLY)
 async def show_metrics(request: Request) -> Response:
-    figures = FleetCollector(fleet_of(request), dict(request.app.state.statuses))
-    return Response(await off_loop(partial(generate_latest, figures)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    collector = FleetCollector(blocking_client_of(request), dict(request.app.state.status_counts))
+    return Response(await off_loop(partial(generate_latest, collector)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.post("/model/unload", dependencies=_ADMIN, openapi_extra=described(json=UnloadBody))
+@router.post("/model/unload", dependencies=ADMIN_ONLY, openapi_extra=openapi_body(json=UnloadBody))
 async def unload(request: Request, by_worker: bool = False) -> dict[str, Any]:
-    """It answers once the memory is free. With no unit named, all go."""
-    asked = await read_json(request, UnloadBody)
-    unit = asked.model if asked.unit is None else asked.unit
-    evict = partial(fleet_of(request).transport.evict, unit, asked.worker, asked.hold, asked.timeout)
-    found = await off_loop(evict, threads=ThreadPoolExecutor(1))
-    workers = {"workers": [{"name": name, "evicted": units} for name, units in found]} if by_worker else {}
-    return {"evicted": sorted({name for _, units in found for name in units}), **workers}
+    """Evict a unit, or every unit if none is named. The response comes once the memory is free."""
+    body = await read_json(request, UnloadBody)
+    unit = body.model if body.unit is None else body.unit
+    evict = partial(blocking_client_of(request).transport.evict, unit, body.worker, body.hold, body.timeout)
+    # An eviction may wait for minutes, so it gets its own thread and leaves the shared pools free.
+    evictions = await off_loop(evict, threads=ThreadPoolExecutor(1))
+    evicted = set[str]().union(*(units for _, units in evictions))
+    response: dict[str, Any] = {"evicted": sorted(evicted)}
+    if by_worker:
+        response["workers"] = [{"name": worker, "evicted": units} for worker, units in evictions]
+    return response
 
 
-async def _workers(request: Request) -> Sequence[WorkerStatus]:
-    """They are part of the fleet's status, which only an admin sees."""
-    return (await client_of(request).status()).workers if caller_of(request).is_admin else []
-
-
-def _model(name: str, unit: str, info: UnitInfo, workers: Sequence[WorkerStatus]) -> dict[str, Any]:
-    own = info.model_dump(include={"kind", "tasks"})
-    own["workers"] = [
-        {"name": worker.name, **worker.models[served].model_dump()}
-        for worker in workers
-        if (served := find_unit(unit, worker.models))
-    ]
-    return {"id": name, "object": "model", "created": 0, "owned_by": "speechfleet"} | own
-
-
-def _status(fleet: ServiceFleet) -> dict[str, Any]:
-    events = [each.model_dump() for each in fleet.events()]
-    # Metadata and an error's message may hold a user's text.
-    hidden: Any = {"metadata": True, "result": True, "error": {"message"}}
-    jobs = [each.model_dump(exclude=hidden) for each in fleet.jobs(limit=_RECENT_JOBS)]
+def _read_status(fleet: ServiceFleet) -> dict[str, Any]:
+    events = [event.model_dump() for event in fleet.events()]
+    # A job's metadata, result and error message may all hold a user's text.
+    private: Any = {"metadata": True, "result": True, "error": {"message"}}
+    jobs = [job.model_dump(exclude=private) for job in fleet.jobs(limit=_MAX_JOBS_IN_STATUS)]
     return fleet.status().model_dump() | {"events": events, "jobs": jobs}

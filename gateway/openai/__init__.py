@@ -1,1 +1,1 @@
-"""OpenAI's API: transcription, speech, chat and Realtime."""
+"""OpenAI's API: transcription, speech, chat, Realtime, and the lists of models and voices."""

@@ -11,18 +11,21 @@ from starlette.responses import JSONResponse, Response
 
 from speechfleet.client import AsyncJob
 from speechfleet.contract.requests import GenerateRequest
-from speechfleet.contract.results import Generation, JobWarning, all_warnings
+from speechfleet.contract.results import Generation, JobWarning
 from speechfleet.gateway.aliases import chat_unit_for
-from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import Call, as_events, config_of, headers_of
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import read_job
-from speechfleet.gateway.openai.transcripts import steps_and_warnings
+from speechfleet.gateway.bodies import openapi_body, read_json
+from speechfleet.gateway.context import fleet_config_of
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.job_fields import draft_job
+from speechfleet.gateway.openai.events import EVENT_STREAM, encode_events
+from speechfleet.gateway.openai.extensions import steps_and_warnings
+from speechfleet.gateway.pending_jobs import PendingJob
 
 router = APIRouter()
 
-#: To ignore one of these would give another kind of answer than was asked for. Each has the values that ask nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+#: OpenAI's fields that are refused, since ignoring one would give another kind of answer than the caller expects.
+#: The values listed for a field ask for nothing, and are accepted.
+_UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
@@ -42,7 +45,7 @@ class StreamOptions(BaseModel):
 
 
 class ChatBody(BaseModel):
-    """It also takes the other fields of a generation job."""
+    """OpenAI's fields for a chat completion. The other fields of a generation job are accepted too."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -57,59 +60,77 @@ class ChatBody(BaseModel):
     stream_options: StreamOptions | None = None
 
 
-@router.post("/v1/chat/completions", openapi_extra=described(json=ChatBody))
+@router.post("/v1/chat/completions", openapi_extra=openapi_body(json=ChatBody))
 async def complete(request: Request) -> Response:
-    asked = await read_json(request, ChatBody)
-    _drop_what_asks_nothing(asked.model_extra or {})
-    most = asked.max_tokens if asked.max_completion_tokens is None else asked.max_completion_tokens
-    fields = asked.model_dump(include={"messages", "temperature", "top_p", "stop"})
-    fields |= {"unit": chat_unit_for(asked.model, (await config_of(request)).units), "max_new_tokens": most}
-    job = read_job(request, GenerateRequest, fields, asked)
-    call = await Call.send(request, GenerateRequest, job.fields, job.options)
-    head = {
-        "id": f"chatcmpl-{call.job.id}",
-        "created": int(time.time()),
-        "model": job.fields["unit"] or GenerateRequest.default_unit,
-    }
-    if asked.stream:
-        has_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-        chunks = _chunks(call.job, head, job.ignored.warnings, has_usage=has_usage)
-        return await call.stream(_until_done(chunks), "text/event-stream", job.ignored.headers)
-    result: Generation = await call.awaiting(call.job.result())
-    result.warnings += job.ignored.warnings
-    message = {"role": "assistant", "content": result.text, "refusal": None}
-    body = {"object": "chat.completion", "choices": [_choice(result.finish_reason, message=message)]}
-    return JSONResponse(
-        head | body | {"usage": _usage(result)} | steps_and_warnings(result, call.job.id),
-        headers=job.ignored.headers | headers_of(call.job.id, all_warnings(result)),
+    body = await read_json(request, ChatBody)
+    _remove_unsupported(body.model_extra or {})
+    fields = body.model_dump(include={"messages", "temperature", "top_p", "stop"})
+    fields["unit"] = chat_unit_for(body.model, (await fleet_config_of(request)).units)
+    fields["max_new_tokens"] = (
+        body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     )
+    draft = draft_job(request, GenerateRequest, fields, body)
+    pending = await PendingJob.send(request, draft)
+    envelope = {
+        "id": f"chatcmpl-{pending.job.id}",
+        "created": int(time.time()),
+        "model": draft.fields["unit"] or GenerateRequest.default_unit,
+    }
+    if body.stream:
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        chunks = _completion_chunks(
+            pending.job, envelope, draft.ignored.warnings, include_usage=include_usage
+        )
+        return await pending.stream(_encode_chunks(chunks), EVENT_STREAM)
+    result: Generation = await pending.result()
+    message = {"role": "assistant", "content": result.text, "refusal": None}
+    completion = {
+        **envelope,
+        "object": "chat.completion",
+        "choices": [_choice(result.finish_reason, message=message)],
+        "usage": _usage(result),
+        **steps_and_warnings(result, pending.job.id),
+    }
+    return JSONResponse(completion, headers=pending.headers(result))
 
 
-def _drop_what_asks_nothing(extra: dict[str, Any]) -> None:
-    for name, value in list(extra.items()):
-        if value in _UNSUPPORTED.get(name, ()):
-            del extra[name]
-        elif name in _UNSUPPORTED:
-            raise refusal(f"{name} is not supported: the answer is one choice of plain text. Leave it out.")
+def _remove_unsupported(extras: dict[str, Any]) -> None:
+    """Remove the unsupported fields whose values ask for nothing, and refuse the request if any other is present."""
+    for name in list(extras):
+        if name not in _UNSUPPORTED_FIELDS:
+            continue
+        if extras.pop(name) not in _UNSUPPORTED_FIELDS[name]:
+            raise invalid_request(
+                f"{name} is not supported: the answer is one choice of plain text. Leave it out."
+            )
 
 
-async def _chunks(
-    job: AsyncJob[Generation], head: dict[str, Any], warnings: Sequence[JobWarning], *, has_usage: bool
+async def _completion_chunks(
+    job: AsyncJob[Generation],
+    envelope: dict[str, Any],
+    warnings: Sequence[JobWarning],
+    *,
+    include_usage: bool,
 ) -> AsyncIterator[dict[str, Any]]:
-    head = head | {"object": "chat.completion.chunk"} | ({"usage": None} if has_usage else {})
-    role = {"role": "assistant"}
+    envelope = envelope | {"object": "chat.completion.chunk"}
+    if include_usage:
+        envelope["usage"] = None
+    # The first delta must name the role, even if the answer is empty.
+    has_sent_role = False
     async for text in job.stream():
-        yield head | {"choices": [_choice(None, delta=role | {"content": text})]}
-        role = {}
+        delta = {"content": text} if has_sent_role else {"role": "assistant", "content": text}
+        has_sent_role = True
+        yield envelope | {"choices": [_choice(None, delta=delta)]}
     result = await job.result()
-    last = {"choices": [_choice(result.finish_reason, delta=role and role | {"content": ""})]}
-    yield head | last | steps_and_warnings(result, job.id, warnings)
-    if has_usage:
-        yield head | {"choices": [], "usage": _usage(result)}
+    delta = {} if has_sent_role else {"role": "assistant", "content": ""}
+    last_choice = _choice(result.finish_reason, delta=delta)
+    yield envelope | {"choices": [last_choice]} | steps_and_warnings(result, job.id, warnings)
+    if include_usage:
+        yield envelope | {"choices": [], "usage": _usage(result)}
 
 
-async def _until_done(chunks: AsyncIterator[dict[str, Any]]) -> AsyncGenerator[bytes, None]:
-    async with aclosing(as_events(chunks)) as events:
+async def _encode_chunks(chunks: AsyncIterator[dict[str, Any]]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(encode_events(chunks)) as events:
         async for event in events:
             yield event
     yield b"data: [DONE]\n\n"

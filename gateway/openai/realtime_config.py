@@ -1,6 +1,6 @@
-"""A transcription session's configuration in the shapes of OpenAI's Realtime API, and what it means here."""
+"""The configuration of a Realtime transcription session, and its translation to a live session's settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,44 +10,52 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.aliases import unit_for
-from speechfleet.gateway.bodies import parse
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import Ignored, one_language, read_job
+from speechfleet.gateway.bodies import validate
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.job_fields import IgnoredFields, draft_job
 from speechfleet.gateway.live import pcm
-from speechfleet.gateway.live.session import JOB_FIELDS, MAX_RATE, MIN_RATE, LiveSettings
-from speechfleet.gateway.live.utterances import MAX_PAUSE_MS, TurnRules
+from speechfleet.gateway.live.endpointing import MAX_PAUSE_MS, TurnRules
+from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.openai.languages import choose_language
 
-#: The pause that stands in for each `eagerness` of semantic turn detection.
-_PAUSES = {"low": 2, "medium": 0.9, "auto": 0.9, "high": 0.5}
-#: OpenAI's models of these names give deltas before a commit. With any other, a client expects none.
-_EAGER_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
-_G711 = {"audio/pcmu": pcm.ulaw2lin, "audio/pcma": pcm.alaw2lin}
+#: The fleet has no semantic turn detection, so each `eagerness` becomes a pause of this many seconds.
+_PAUSE_SECONDS_BY_EAGERNESS = {"low": 2, "medium": 0.9, "auto": 0.9, "high": 0.5}
+#: OpenAI's models that send deltas before a manual commit. With any other model, a client expects none until then.
+_EARLY_DELTA_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
+_SPEECH_TO_SPEECH_FIELDS = {"instructions", "voice", "output_modalities"}
+#: An update is merged field by field down to `audio.input.transcription`. A deeper value is replaced whole.
+_MERGE_DEPTH = 4
+_G711_DECODERS = {"audio/pcmu": pcm.ulaw2lin, "audio/pcma": pcm.alaw2lin}
+_G711_SAMPLE_RATE = 8_000
+#: The beta API's names for audio formats and for fields, each with its current name.
 _BETA_FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "audio/pcma"}
-_BETA_NAMES = {
+_BETA_FIELDS = {
     "input_audio_transcription": "transcription",
     "input_audio_noise_reduction": "noise_reduction",
     "turn_detection": "turn_detection",
 }
 
 
-def speech_to_speech() -> FleetError:
-    return refusal(
+def speech_to_speech_error() -> FleetError:
+    return invalid_request(
         "Speech-to-speech sessions are not supported, only transcription sessions: connect with intent=transcription, "
         'and give the session the type "transcription". For answers, use /v1/chat/completions and /v1/audio/speech.'
     )
 
 
-class _Shape(BaseModel):
+class _SessionObject(BaseModel):
+    """An object in a session's configuration. Unknown fields are kept, so that they can be reported as ignored."""
+
     model_config = ConfigDict(extra="allow")
 
 
-class Format(_Shape):
+class SessionFormat(_SessionObject):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: int = Field(default=24_000, ge=MIN_RATE, le=MAX_RATE)
+    rate: int = Field(default=24_000, ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
 
 
-class Transcription(_Shape):
-    """It also takes `keywords`, `words`, `redact` and the other fields of a live job."""
+class SessionTranscription(_SessionObject):
+    """OpenAI's transcription fields. The fields in `LIVE_JOB_FIELDS` are accepted too."""
 
     model: str | None = None
     language: str | None = None
@@ -55,7 +63,7 @@ class Transcription(_Shape):
     prompt: str | None = None
 
 
-class TurnDetection(_Shape):
+class TurnDetection(_SessionObject):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(default=500, ge=0, le=MAX_PAUSE_MS)
@@ -64,83 +72,105 @@ class TurnDetection(_Shape):
 
     @property
     def rules(self) -> TurnRules:
-        pause = self.silence_duration_ms / 1000 if self.type == "server_vad" else _PAUSES[self.eagerness]
-        return TurnRules(pause, min(0.98, max(0.02, self.threshold)), max(0.1, self.prefix_padding_ms / 1000))
+        if self.type == "server_vad":
+            pause_seconds = self.silence_duration_ms / 1000
+        else:
+            pause_seconds = _PAUSE_SECONDS_BY_EAGERNESS[self.eagerness]
+        return TurnRules(
+            pause_seconds,
+            threshold=min(0.98, max(0.02, self.threshold)),
+            preroll_seconds=max(0.1, self.prefix_padding_ms / 1000),
+        )
 
 
-class Input(_Shape):
-    format: Format = Format()
-    transcription: Transcription = Transcription()
+class SessionInput(_SessionObject):
+    format: SessionFormat = SessionFormat()
+    transcription: SessionTranscription = SessionTranscription()
     turn_detection: TurnDetection | None = TurnDetection()
 
 
-class Audio(_Shape):
-    input: Input = Input()
+class SessionAudio(_SessionObject):
+    input: SessionInput = SessionInput()
 
 
-class SessionConfig(_Shape):
+class SessionConfig(_SessionObject):
     type: Literal["transcription"] = "transcription"
-    audio: Audio = Audio()
+    audio: SessionAudio = SessionAudio()
 
     def updated(self, changes: Mapping[str, Any]) -> "SessionConfig":
-        """Only the fields that are given change. A null sets one back, but turns `turn_detection` off."""
-        if changes.get("type") == "realtime" or changes.keys() & {
-            "instructions",
-            "voice",
-            "output_modalities",
-        }:
-            raise speech_to_speech()
-        return parse(SessionConfig, _merged(self.model_dump(exclude_unset=True), _from_beta(changes), 4))
+        """A copy with the given fields changed. A null restores a default, except that it disables `turn_detection`."""
+        if changes.get("type") == "realtime" or changes.keys() & _SPEECH_TO_SPEECH_FIELDS:
+            raise speech_to_speech_error()
+        current = self.model_dump(exclude_unset=True)
+        return validate(SessionConfig, _merged(current, _from_beta(changes), _MERGE_DEPTH))
 
     @property
-    def is_eager(self) -> bool:
-        """Whether a turn's deltas may come before its commit."""
-        given = self.audio.input
-        return given.turn_detection is not None or given.transcription.model in _EAGER_MODELS
+    def detects_turns(self) -> bool:
+        return self.audio.input.turn_detection is not None
 
     @property
-    def decode(self) -> Callable[[bytes], bytes]:
-        """To samples of 16 bits."""
-        expand = _G711.get(self.audio.input.format.type)
-        return lambda sound: expand(sound, 2) if expand else sound
+    def sends_deltas_before_commit(self) -> bool:
+        return self.detects_turns or self.audio.input.transcription.model in _EARLY_DELTA_MODELS
 
-    def settings(self, call: HTTPConnection) -> tuple[LiveSettings, Ignored]:
-        given = self.audio.input
-        asked, turns = given.transcription, given.turn_detection
-        language = one_language(asked.language, asked.languages or [])
+    def to_pcm(self, audio: bytes) -> bytes:
+        decode = _G711_DECODERS.get(self.audio.input.format.type)
+        return decode(audio, pcm.SAMPLE_BYTES) if decode else audio
+
+    def live_settings(self, connection: HTTPConnection) -> tuple[LiveSettings, IgnoredFields]:
+        format = self.audio.input.format
+        transcription = self.audio.input.transcription
+        turn_detection = self.audio.input.turn_detection
+        ignored = IgnoredFields()
         fields = {
             "audio": AUDIO_PLACEHOLDER,
-            "unit": unit_for(asked.model),
-            "language": language,
-            "prompt": asked.prompt,
+            "unit": unit_for(transcription.model),
+            "language": choose_language(transcription.language, transcription.languages or [], ignored),
+            "prompt": transcription.prompt,
         }
-        job = read_job(call, TranscribeRequest, fields, asked, only=JOB_FIELDS, priority="high")
-        for shape in filter(None, (self, self.audio, given, given.format, turns)):
-            extra = {name: value for name, value in (shape.model_extra or {}).items() if value}
-            if "redact" in extra:  # To ignore it would give out what was to be hidden.
-                raise refusal("redact belongs in session.audio.input.transcription.")
-            job.ignored.add_unknown(extra)
-        if asked.languages and asked.languages != [language]:
-            job.ignored.add("languages", "a session has one language, or detects it.")
-        if turns and turns.type == "semantic_vad":
-            job.ignored.add("semantic_vad", "a turn ends at a pause, whose length goes by eagerness.")
-        rate = 8_000 if given.format.type in _G711 else given.format.rate
-        rules = turns.rules if turns else TurnRules(None)
-        # Deltas from partial texts could differ from the final words that have the times.
-        wants_partials = self.is_eager and not job.fields.get("words")
-        return LiveSettings(job.fields, job.options, rate, rules, wants_partials), job.ignored
+        draft = draft_job(
+            connection,
+            TranscribeRequest,
+            fields,
+            transcription,
+            allowed_extras=LIVE_JOB_FIELDS,
+            default_priority="high",
+            ignored=ignored,
+        )
+        for each in (self, self.audio, self.audio.input, format, turn_detection):
+            if each is not None:
+                _ignore_extras(each, ignored)
+        if turn_detection and turn_detection.type == "semantic_vad":
+            ignored.add("semantic_vad", "a turn ends at a pause, whose length goes by eagerness.")
+        settings = LiveSettings(
+            draft.fields,
+            draft.options,
+            sample_rate=_G711_SAMPLE_RATE if format.type in _G711_DECODERS else format.rate,
+            requested_rules=turn_detection.rules if turn_detection else TurnRules(None),
+            # Deltas from partial transcripts could differ from the final transcript's timed words.
+            wants_partials=self.sends_deltas_before_commit and not draft.fields.get("words"),
+        )
+        return settings, ignored
 
-    def shown(self, *, is_beta: bool) -> dict[str, Any]:
-        given = self.audio.input.model_dump(include={"format", "transcription", "turn_detection"})
-        if given["format"]["type"] in _G711:
-            del given["format"]["rate"]
-        if (turns := given["turn_detection"]) and turns["type"] == "server_vad":
-            del turns["eagerness"]
+    def to_json(self, *, is_beta: bool) -> dict[str, Any]:
+        fields = self.audio.input.model_dump(include={"format", "transcription", "turn_detection"})
+        format_type = fields["format"]["type"]
+        if format_type in _G711_DECODERS:
+            del fields["format"]["rate"]
+        turn_detection = fields["turn_detection"]
+        if turn_detection and turn_detection["type"] == "server_vad":
+            del turn_detection["eagerness"]
         if not is_beta:
-            return {"type": self.type, "audio": {"input": given}}
-        formats = {name: beta for beta, name in _BETA_FORMATS.items()}
-        own = {beta: given.get(name) for beta, name in _BETA_NAMES.items()}
-        return own | {"input_audio_format": formats[given["format"]["type"]]}
+            return {"type": self.type, "audio": {"input": fields}}
+        beta_fields = {beta: fields.get(current) for beta, current in _BETA_FIELDS.items()}
+        beta_format = next(beta for beta, current in _BETA_FORMATS.items() if current == format_type)
+        return beta_fields | {"input_audio_format": beta_format}
+
+
+def _ignore_extras(section: _SessionObject, ignored: IgnoredFields) -> None:
+    names = [name for name, value in (section.model_extra or {}).items() if value]
+    if "redact" in names:  # Ignoring a misplaced `redact` would return the words that were to be hidden.
+        raise invalid_request("redact belongs in session.audio.input.transcription.")
+    ignored.add_unknown(names)
 
 
 def _merged(old: Any, new: Any, depth: int) -> Any:
@@ -153,11 +183,16 @@ def _merged(old: Any, new: Any, depth: int) -> Any:
 
 
 def _from_beta(changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The API's first version had these at the top, under other names."""
-    rest = dict(changes)
-    given = {name: rest.pop(beta) for beta, name in _BETA_NAMES.items() if beta in rest}
-    if format := rest.pop("input_audio_format", None):
-        given["format"] = {"type": _BETA_FORMATS.get(str(format), format)}
-    if given and "audio" in rest:
-        raise refusal("With audio, turn_detection and the like belong in audio.input.")
-    return rest | {"audio": {"input": given}} if given else rest
+    """Move the beta API's top-level fields to their current names under `audio.input`."""
+    others = dict(changes)
+    moved = {}
+    for beta, current in _BETA_FIELDS.items():
+        if beta in others:
+            moved[current] = others.pop(beta)
+    if format := others.pop("input_audio_format", None):
+        moved["format"] = {"type": _BETA_FORMATS.get(str(format), format)}
+    if not moved:
+        return others
+    if "audio" in others:
+        raise invalid_request("With audio, turn_detection and the like belong in audio.input.")
+    return others | {"audio": {"input": moved}}

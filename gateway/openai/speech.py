@@ -1,4 +1,4 @@
-"""The route for speech."""
+"""The route for text to speech."""
 
 import base64
 import re
@@ -17,20 +17,25 @@ from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import Speech
 from speechfleet.contract.speech import SpeechFormat
 from speechfleet.gateway.aliases import is_alias, unit_for, voice_for
-from speechfleet.gateway.bodies import described, read_json
-from speechfleet.gateway.calls import Call, as_events, client_of, settings_of
-from speechfleet.gateway.fields import read_job
-from speechfleet.gateway.native.outputs import MEDIA_TYPES
-from speechfleet.gateway.openai.silence import RATE, silence
+from speechfleet.gateway.bodies import openapi_body, read_json
+from speechfleet.gateway.context import client_of, settings_of
+from speechfleet.gateway.job_fields import draft_job
+from speechfleet.gateway.openai.events import EVENT_STREAM, encode_event, encode_events
+from speechfleet.gateway.openai.silence import silence
+from speechfleet.gateway.pending_jobs import PendingJob
+from speechfleet.gateway.responses import AUDIO_MEDIA_TYPES
 
 router = APIRouter()
 
-#: A job of one sentence ends this soon after its first sound. Its header can then hold its length.
-_LAST_SENTENCE_SECONDS = 0.1
+#: Raw PCM has no header to give its sample rate, so OpenAI's API fixes the rate.
+_PCM_SAMPLE_RATE = 24_000
+#: A job of one sentence ends within this time of its first audio. Waiting for that lets the header hold the length.
+_HEADER_WAIT_SECONDS = 0.1
+_DONE_EVENT = {"type": "speech.audio.done"}
 
 
 class SpeechBody(BaseModel):
-    """It also takes the other fields of a speech job."""
+    """OpenAI's fields for speech. The other fields of a speech job are accepted too."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -42,52 +47,63 @@ class SpeechBody(BaseModel):
     stream_format: Literal["audio", "sse"] = "audio"
 
 
-@router.post("/v1/audio/speech", openapi_extra=described(json=SpeechBody))
+@router.post("/v1/audio/speech", openapi_extra=openapi_body(json=SpeechBody))
 async def speak(request: Request) -> Response:
-    asked, client = await read_json(request, SpeechBody), client_of(request)
-    format, is_sse = asked.response_format, asked.stream_format == "sse"
-    voice = (asked.voice.get("id") if isinstance(asked.voice, dict) else asked.voice) or None
-    unit, aliases = unit_for(asked.model), settings_of(request).voice_aliases
-    unit = None if unit == SpeakRequest.default_unit else unit
-    if voice and is_alias(voice, aliases):
-        voice = voice_for(voice, unit, aliases, await client.voices.list())
-    # Chat front ends send each fragment of an answer, and some are only marks.
-    is_silent = not re.search(r"[^\W_]", asked.input)
+    body = await read_json(request, SpeechBody)
+    format = body.response_format
+    unit = unit_for(body.model)
+    if unit == SpeakRequest.default_unit:
+        unit = None  # With no unit named, the voice may belong to any unit.
+    # Chat front ends send each fragment of an answer, and some fragments are only punctuation. Such a request gets
+    # silence and no job. Its other fields are still validated, with a placeholder as the text.
+    is_silent = not re.search(r"[^\W_]", body.input)
     fields = {
-        "text": "a" if is_silent else asked.input,
-        "voice": voice,
-        "speed": asked.speed,
+        "text": "a" if is_silent else body.input,
+        "voice": await _resolve_voice(request, body, unit),
+        "speed": body.speed,
         "format": format,
-        # OpenAI's raw samples have one rate, since no header can say otherwise.
-        "sample_rate": RATE if format == "pcm" else None,
+        "sample_rate": _PCM_SAMPLE_RATE if format == "pcm" else None,
         "unit": unit,
     }
-    job = read_job(request, SpeakRequest, fields, asked)
-    media_type, headers = "text/event-stream" if is_sse else MEDIA_TYPES[format], job.ignored.headers
+    draft = draft_job(request, SpeakRequest, fields, body)
+    is_sse = body.stream_format == "sse"
+    media_type = EVENT_STREAM if is_sse else AUDIO_MEDIA_TYPES[format]
     if is_silent:
-        chunks = as_events(_events(_once(silence(format)))) if is_sse else _once(silence(format))
-        return Response(b"".join([each async for each in chunks]), headers=headers, media_type=media_type)
-    call = await Call.send(request, SpeakRequest, job.fields, job.options)
-    chunks = _chunks(call.job, format)
-    return await call.stream(as_events(_events(chunks)) if is_sse else chunks, media_type, headers)
+        content = silence(format)
+        if is_sse:
+            content = encode_event(_delta_event(content)) + encode_event(_DONE_EVENT)
+        return Response(content, headers=draft.ignored.headers, media_type=media_type)
+    pending = await PendingJob.send(request, draft)
+    chunks = _audio_chunks(pending.job, format)
+    if is_sse:
+        chunks = encode_events(_audio_events(chunks))
+    return await pending.stream(chunks, media_type)
 
 
-async def _chunks(job: AsyncJob[Speech], format: str) -> AsyncGenerator[bytes, None]:
+async def _resolve_voice(request: Request, body: SpeechBody, unit: str | None) -> str | None:
+    name = body.voice.get("id") if isinstance(body.voice, dict) else body.voice
+    aliases = settings_of(request).voice_aliases
+    if name and is_alias(name, aliases):
+        return voice_for(name, unit, aliases, await client_of(request).voices.list())
+    return name or None
+
+
+async def _audio_chunks(job: AsyncJob[Speech], format: str) -> AsyncGenerator[bytes, None]:
     if format in ("wav", "flac"):
         async with aclosing(job.stream()) as peek:
             await anext(peek, None)
         with suppress(WaitTimeout):
-            await job.result(_LAST_SENTENCE_SECONDS)
+            await job.result(_HEADER_WAIT_SECONDS)
     async with aclosing(job.stream()) as chunks:
         async for chunk in chunks:
             yield chunk
 
 
-async def _once(chunk: bytes) -> AsyncGenerator[bytes, None]:
-    yield chunk
-
-
-async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+async def _audio_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
     async for chunk in chunks:
-        yield {"type": "speech.audio.delta", "audio": base64.b64encode(chunk).decode()}
-    yield {"type": "speech.audio.done"}
+        yield _delta_event(chunk)
+    yield _DONE_EVENT
+
+
+def _delta_event(audio: bytes) -> dict[str, Any]:
+    return {"type": "speech.audio.delta", "audio": base64.b64encode(audio).decode()}

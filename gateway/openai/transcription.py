@@ -1,7 +1,8 @@
-"""The routes that take a recording and wait for its text."""
+"""The routes that transcribe or translate an uploaded recording, and wait for the transcript."""
 
 import base64
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -12,19 +13,22 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from speechfleet.client import render
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.limits import MAX_JOB_REFERENCES
-from speechfleet.contract.requests import AlignRequest, TranscribeRequest
-from speechfleet.contract.results import Transcript, all_warnings
+from speechfleet.contract.requests import TranscribeRequest
+from speechfleet.contract.results import Transcript
 from speechfleet.contract.string_fields import LIST_FIELDS, decode_form_values
 from speechfleet.gateway.aliases import unit_for
-from speechfleet.gateway.bodies import described, parse, read_form
-from speechfleet.gateway.calls import Call, as_events, headers_of, settings_of
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.fields import JobAsked, one_language, read_job
-from speechfleet.gateway.openai.transcripts import Shown, as_json, as_stream, hide_storage
+from speechfleet.gateway.bodies import openapi_body, read_form, validate
+from speechfleet.gateway.context import settings_of
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.job_fields import IgnoredFields, JobDraft, draft_job
+from speechfleet.gateway.openai.events import EVENT_STREAM, encode_events
+from speechfleet.gateway.openai.languages import choose_language
+from speechfleet.gateway.openai.transcript_formats import RequestedDetail, transcript_events, transcript_json
+from speechfleet.gateway.pending_jobs import PendingJob
 
 router = APIRouter()
 
-_LISTS = (
+_FORM_LISTS = (
     "timestamp_granularities",
     *LIST_FIELDS,
     "languages",
@@ -34,7 +38,7 @@ _LISTS = (
 
 
 class TranscriptionForm(BaseModel):
-    """It also takes the other fields of a transcription job."""
+    """OpenAI's fields for a transcription. The other fields of a transcription job are accepted too."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -52,114 +56,99 @@ class TranscriptionForm(BaseModel):
     split_channels: bool = False
 
 
-class AlignForm(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    text: str = Field(min_length=1)
-    model: str | None = None
-    language: str | None = None
-    response_format: Literal["json", "srt", "vtt", "tsv"] = "json"
-
-
-@router.post("/v1/audio/transcriptions", openapi_extra=described(form=TranscriptionForm))
+@router.post("/v1/audio/transcriptions", openapi_extra=openapi_body(form=TranscriptionForm))
 async def transcribe(request: Request) -> Response:
-    return await _listen(request, "transcribe")
+    return await _transcribe(request, translate=False)
 
 
-@router.post("/v1/audio/translations", openapi_extra=described(form=TranscriptionForm))
+@router.post("/v1/audio/translations", openapi_extra=openapi_body(form=TranscriptionForm))
 async def translate(request: Request) -> Response:
-    return await _listen(request, "translate")
+    return await _transcribe(request, translate=True)
 
 
-@router.post("/v1/align", openapi_extra=described(form=AlignForm))
-async def align(request: Request) -> Response:
+async def _transcribe(request: Request, *, translate: bool) -> Response:
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(AlignForm, decode_form_values(form.fields()))
-        fields = {
-            "audio": AUDIO_PLACEHOLDER,
-            "text": asked.text,
-            "language": asked.language,
-            "unit": asked.model,
-        }
-        job = read_job(request, AlignRequest, fields, asked)
-        call = await Call.send(request, AlignRequest, job.fields, job.options, form.audio)
-    result, headers = await _result(call, job)
-    kind = "application/json" if asked.response_format == "json" else "text/plain"
-    return Response(render(result, asked.response_format), headers=headers, media_type=kind)
-
-
-async def _listen(request: Request, task: str) -> Response:
-    async with read_form(request, settings_of(request).max_upload_bytes) as form:
-        asked = parse(TranscriptionForm, decode_form_values(form.fields(_LISTS)))
-        job = _job(request, asked, task)
-        call = await Call.send(request, TranscribeRequest, job.fields, job.options, form.audio)
-    format, sent = asked.response_format, TranscribeRequest.parse(job.fields)
-    extra = asked.model_extra or {}
-    shown = Shown(
-        speakers=format == "diarized_json" or sent.diarization is not None or sent.split_channels,
-        words="word" in asked.timestamp_granularities or (sent.words and "words" in extra),
-        segments="segment" in asked.timestamp_granularities or (sent.scores and "scores" in extra),
-    )
-    if asked.stream:
-        events = as_events(as_stream(call.job, shown, job.ignored.warnings))
-        return await call.stream(events, "text/event-stream", job.ignored.headers)
-    result, headers = await _result(call, job)
+        body = validate(TranscriptionForm, decode_form_values(form.fields(_FORM_LISTS)))
+        draft = _draft(request, body, translate=translate)
+        pending = await PendingJob.send(request, draft, form.require_file())
+    sent = TranscribeRequest.parse(draft.fields)
+    detail = _requested_detail(body, sent)
+    if body.stream:
+        events = transcript_events(pending.job, detail, draft.ignored.warnings)
+        return await pending.stream(encode_events(events), EVENT_STREAM)
+    transcript: Transcript = await pending.result()
+    headers = pending.headers(transcript)
+    format = body.response_format
     if format.endswith("json"):
+        task = "translate" if sent.translate else "transcribe"
         return JSONResponse(
-            as_json(result, call.job.id, format, "translate" if sent.translate else task, shown),
-            headers=headers,
+            transcript_json(transcript, pending.job.id, format, task, detail), headers=headers
         )
-    return PlainTextResponse(render(result, format), headers=headers)
+    return PlainTextResponse(render(transcript, format), headers=headers)
 
 
-async def _result(call: Call, job: JobAsked) -> tuple[Transcript, dict[str, str]]:
-    result = hide_storage(await call.awaiting(call.job.result()), call.job.id)
-    result.warnings += job.ignored.warnings
-    return result, job.ignored.headers | headers_of(call.job.id, all_warnings(result))
-
-
-def _job(request: Request, asked: TranscriptionForm, task: str) -> JobAsked:
-    format, extra = asked.response_format, asked.model_extra or {}
-    language = one_language(asked.language, asked.languages)
-    fields = asked.model_dump(include={"prompt", "keywords", "num_speakers", "split_channels"}) | {
+def _draft(request: Request, body: TranscriptionForm, *, translate: bool) -> JobDraft:
+    format = body.response_format
+    extras = body.model_extra or {}
+    ignored = IgnoredFields()
+    has_channel_speakers = body.split_channels or extras.get("channel_names")
+    fields = {
+        **body.model_dump(include={"prompt", "keywords", "num_speakers", "split_channels"}),
         "audio": AUDIO_PLACEHOLDER,
-        "unit": unit_for(asked.model),
-        "language": language,
-        "translate": task == "translate",
-        # Subtitles are cut between words.
-        "words": "word" in asked.timestamp_granularities or format in ("srt", "vtt"),
+        "unit": unit_for(body.model),
+        "language": choose_language(body.language, body.languages, ignored),
+        "translate": translate,
+        # Subtitles need word timestamps, since their cues are cut between words.
+        "words": "word" in body.timestamp_granularities or format in ("srt", "vtt"),
         "scores": format == "verbose_json",
-        "diarize": format == "diarized_json" and not (asked.split_channels or extra.get("channel_names")),
-        "voices": asked.known_speaker_names,
+        "diarize": format == "diarized_json" and not has_channel_speakers,
+        "voices": body.known_speaker_names,
     }
-    job = read_job(request, TranscribeRequest, fields, asked)
-    job.options = replace(job.options, references=_references(asked))
-    if asked.languages not in ([], [language]):
-        job.ignored.add("languages", "a job has one language, or detects it.")
-    if asked.stream and format not in ("json", "text", "diarized_json"):
-        job.ignored.add("response_format", "a stream is always events.")
-    if not (asked.stream or format.endswith("json")):
-        unshown = {"scores", "timestamp_granularities", *(["words"] if format == "text" else [])}
-        for name in sorted(unshown & (asked.model_fields_set | extra.keys())):
-            job.ignored.add(name, f"{format} has no place for it.")
-    return job
+    draft = draft_job(request, TranscribeRequest, fields, body, ignored=ignored)
+    draft.options = replace(draft.options, references=_speaker_references(body))
+    _ignore_what_format_lacks(body, ignored)
+    return draft
 
 
-def _references(asked: TranscriptionForm) -> dict[str, bytes]:
-    """Each is a data URL, and belongs to the name in the same place."""
-    if not asked.known_speaker_references:
+def _ignore_what_format_lacks(body: TranscriptionForm, ignored: IgnoredFields) -> None:
+    format = body.response_format
+    if body.stream:
+        if format not in ("json", "text", "diarized_json"):
+            ignored.add("response_format", "a stream is always events.")
+    elif not format.endswith("json"):
+        lacking = {"scores", "timestamp_granularities"}
+        if format == "text":
+            lacking.add("words")
+        given = body.model_fields_set | (body.model_extra or {}).keys()
+        for name in sorted(lacking & given):
+            ignored.add(name, f"{format} has no place for it.")
+
+
+def _requested_detail(body: TranscriptionForm, sent: TranscribeRequest) -> RequestedDetail:
+    extras = body.model_extra or {}
+    return RequestedDetail(
+        speakers=body.response_format == "diarized_json"
+        or sent.diarization is not None
+        or sent.split_channels,
+        words="word" in body.timestamp_granularities or (sent.words and "words" in extras),
+        segments="segment" in body.timestamp_granularities or (sent.scores and "scores" in extras),
+    )
+
+
+def _speaker_references(body: TranscriptionForm) -> dict[str, bytes]:
+    """The reference recordings by speaker name. The form has the names and the recordings as parallel lists."""
+    if not body.known_speaker_references:
         return {}
-    names = TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "voices": asked.known_speaker_names}).voices
-    if len(names) != len(asked.known_speaker_references):
-        raise refusal("known_speaker_references needs as many different known_speaker_names.")
-    found = {}
-    for name, url in zip(names, asked.known_speaker_references, strict=True):
-        try:
-            if not (head := re.match(r"data:[^,]*;base64,", url)):
-                raise ValueError
-            found[name] = base64.b64decode("".join(url[head.end() :].split()), validate=True)
-        except ValueError:
-            raise refusal(
-                "known_speaker_references: each must be a data URL, as in data:audio/wav;base64,..."
-            ) from None
-    return found
+    names = TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "voices": body.known_speaker_names}).voices
+    if len(names) != len(body.known_speaker_references):
+        raise invalid_request("known_speaker_references needs as many different known_speaker_names.")
+    return dict(zip(names, map(_decode_data_url, body.known_speaker_references), strict=True))
+
+
+def _decode_data_url(url: str) -> bytes:
+    if prefix := re.match(r"data:[^,]*;base64,", url):
+        with suppress(ValueError):
+            return base64.b64decode("".join(url[prefix.end() :].split()), validate=True)
+    raise invalid_request(
+        "known_speaker_references: each must be a data URL, as in data:audio/wav;base64,..."
+    )

@@ -1,10 +1,10 @@
-"""One client's connection: its requests, answered one after another."""
+"""Answering the requests of one Wyoming connection, one after another."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sentence_stream import SentenceBoundaryDetector
 from wyoming import asr, tts
@@ -22,173 +22,217 @@ from speechfleet.contract.limits import MAX_KEYWORDS, MAX_TEXT_CHARACTERS
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.words import join_texts
 from speechfleet.gateway.aliases import is_alias, voice_for
-from speechfleet.gateway.errors import refusal
-from speechfleet.gateway.live import session as live
-from speechfleet.gateway.live.utterances import TurnRules
-from speechfleet.gateway.openai.silence import RATE
-from speechfleet.gateway.wyoming.info import describe, wyoming_locale
+from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.live.endpointing import TurnRules
+from speechfleet.gateway.live.pcm import SAMPLE_BYTES
+from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
+from speechfleet.gateway.live.settings import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.wyoming.info import describe_fleet, wyoming_locale
 
 logger = logging.getLogger(__name__)
 
-#: Somebody is waiting for each answer.
-_URGENT = Options("high")
-_CHUNK_BYTES = 4096
+#: Every Wyoming job is urgent, since a person is waiting for the voice assistant to answer.
+_JOB_OPTIONS = Options(priority="high")
+#: The sample rate that a transcription assumes until its first audio chunk gives the real one.
+_DEFAULT_INPUT_SAMPLE_RATE = 16_000
+#: Speech is sent at one sample rate, whatever the voice's own is, since `audio-start` announces it once.
+_OUTPUT_SAMPLE_RATE = 24_000
+_OUTPUT_CHUNK_BYTES = 4096
+
+SpeechStart = tts.Synthesize | tts.SynthesizeStart
 
 
 @dataclass(frozen=True)
-class Defaults:
-    """For a request that names none."""
+class WyomingDefaults:
+    """The transcription unit and the voice for requests that name none."""
 
     unit: str
     voice: str | None
 
 
-class Handler:
+class WyomingHandler:
     def __init__(
         self,
         client: AsyncServiceFleet,
-        defaults: Defaults,
-        read: Callable[[], Awaitable[Event]],
+        defaults: WyomingDefaults,
+        read_event: Callable[[], Awaitable[Event]],
         writer: asyncio.StreamWriter,
     ) -> None:
-        self._client, self._defaults, self._read, self._writer = client, defaults, read, writer
+        self._client = client
+        self._defaults = defaults
+        self._read_event = read_event
+        self._writer = writer
 
     async def run(self) -> None:
-        """Answer until a request fails. After an error, Home Assistant waits until the connection ends."""
+        """Answer requests until one fails. The connection must then end, or Home Assistant would go on waiting."""
         try:
             while True:
-                await self._answer(await self._read())
+                await self._answer(await self._read_event())
         except FleetError as error:
             failure = error
         except (LookupError, TypeError, ValueError, AttributeError):
-            failure = refusal("An event is malformed.")
+            failure = invalid_request("An event is malformed.")
         logger.warning("A Wyoming request failed: %s", failure.code)
         await self._send(Error(failure.message, failure.code))
 
     async def _answer(self, event: Event) -> None:
         if Describe.is_type(event.type):
-            config = await off_loop(self._client.blocking.transport.fleet_config)
-            await self._send(describe(config.units, await self._client.voices.list(), self._defaults.unit))
+            fleet_config = await off_loop(self._client.blocking.transport.fleet_config)
+            voices = await self._client.voices.list()
+            await self._send(describe_fleet(fleet_config.units, voices, self._defaults.unit))
         elif Ping.is_type(event.type):
             await self._send(Pong(Ping.from_event(event).text))
         elif event.type in ("transcribe", "audio-start", "audio-chunk"):
             await self._transcribe(event)
         elif tts.Synthesize.is_type(event.type):
-            asked = tts.Synthesize.from_event(event)
-            await self._speak(asked, _once(asked.text))
+            await self._speak(tts.Synthesize.from_event(event))
         elif tts.SynthesizeStart.is_type(event.type):
-            begun = tts.SynthesizeStart.from_event(event)
-            await self._speak(begun, self._sentences(is_ssml=begun.text_format == "ssml"))
+            await self._speak(tts.SynthesizeStart.from_event(event))
             await self._send(tts.SynthesizeStopped())
 
-    async def _transcribe(self, first: Event) -> None:
-        asked = asr.Transcribe.from_event(first) if first.type == "transcribe" else asr.Transcribe()
-        keywords = [*(asked.transcript_names or ()), *(asked.transcript_terms or ())]
+    async def _transcribe(self, first_event: Event) -> None:
+        # A client may skip the `transcribe` event and begin with its audio.
+        request = (
+            asr.Transcribe.from_event(first_event) if first_event.type == "transcribe" else asr.Transcribe()
+        )
+        keywords = [*(request.transcript_names or ()), *(request.transcript_terms or ())]
         fields = {
             "audio": AUDIO_PLACEHOLDER,
-            "unit": asked.name or self._defaults.unit,
-            "language": asked.language,
+            "unit": request.name or self._defaults.unit,
+            "language": request.language,
             "keywords": keywords[:MAX_KEYWORDS],
         }
-        results = []
+        transcripts = []
 
-        async def tell(event: live.Event) -> None:
-            if isinstance(event, live.Heard):
+        async def collect(event: LiveEvent) -> None:
+            if isinstance(event, UtteranceTranscribed):
                 if isinstance(event.result, FleetError):
                     raise event.result
-                results.append(event.result)
+                transcripts.append(event.result)
 
-        async def configure(rate: int) -> None:
-            if not live.MIN_RATE <= rate <= live.MAX_RATE:
-                raise refusal(f"The rate must be from {live.MIN_RATE:,} to {live.MAX_RATE:,}.")
-            settings = live.LiveSettings(fields, _URGENT, rate, TurnRules(None), wants_partials=False)
-            await session.configure(settings)
+        session = LiveSession(self._client, collect)
+        await session.configure(
+            LiveSettings(
+                fields, _JOB_OPTIONS, _DEFAULT_INPUT_SAMPLE_RATE, TurnRules(None), wants_partials=False
+            )
+        )
+        await session.run(self._read_audio(session, first_event))
+        text = join_texts(transcript.text for transcript in transcripts)
+        language = next(
+            (transcript.language for transcript in transcripts if transcript.text), request.language
+        )
+        await self._send(asr.Transcript(text, request.context, language))
 
-        async def listen(event: Event) -> None:
-            to_mono = AudioChunkConverter(width=2, channels=1)
-            await session.warm_up()
-            while not AudioStop.is_type(event.type):
-                if AudioChunk.is_type(event.type):
-                    if (chunk := AudioChunk.from_event(event)).rate != session.settings.rate:
-                        await configure(chunk.rate)
-                    await session.add(_converted(to_mono, chunk))
-                event = await session.receive(self._read)
-            await session.commit()
-            await session.finish()
+    async def _read_audio(self, session: LiveSession, event: Event) -> None:
+        """Feed the session all audio chunks from `event` to `audio-stop`, as one turn."""
+        converter = AudioChunkConverter(width=SAMPLE_BYTES, channels=1)
+        await session.hold_unit()
+        while not AudioStop.is_type(event.type):
+            if AudioChunk.is_type(event.type):
+                chunk = AudioChunk.from_event(event)
+                if chunk.rate != session.settings.sample_rate:
+                    await _change_sample_rate(session, chunk.rate)
+                await session.add_audio(_to_mono_pcm(converter, chunk))
+            event = await session.receive(self._read_event)
+        await session.commit()
+        await session.drain()
 
-        session = live.LiveSession(self._client, tell)
-        await configure(16_000)
-        await session.run(listen(first))
-        language = next((each.language for each in results if each.text), asked.language)
-        await self._send(asr.Transcript(join_texts(each.text for each in results), asked.context, language))
-
-    async def _sentences(self, *, is_ssml: bool) -> AsyncIterator[str]:
-        """As soon as each is whole. SSML can be read only once all of it has come."""
-        detector, markup, size = SentenceBoundaryDetector(), "", 0
-        while not tts.SynthesizeStop.is_type((event := await self._read()).type):
-            if tts.SynthesizeChunk.is_type(event.type):
-                if (
-                    size := size + len(text := tts.SynthesizeChunk.from_event(event).text)
-                ) > MAX_TEXT_CHARACTERS:
-                    raise FleetError("too_large", f"A text may have {MAX_TEXT_CHARACTERS:,} characters.")
-                markup += text if is_ssml else ""
-                for sentence in () if is_ssml else detector.add_chunk(text):
-                    yield sentence
-        yield markup or detector.finish()
-
-    async def _speak(self, asked: tts.Synthesize | tts.SynthesizeStart, texts: AsyncIterator[str]) -> None:
-        fields = {"voice": await self._voice(asked.voice), "format": "pcm", "sample_rate": RATE}
-        fields["markup"] = "ssml" if asked.text_format == "ssml" else "none"
-        start: AudioStart | None = AudioStart(RATE, 2, 1)
-        async for text in texts:
+    async def _speak(self, request: SpeechStart) -> None:
+        fields = {
+            "voice": await self._choose_voice(request.voice),
+            "format": "pcm",
+            "sample_rate": _OUTPUT_SAMPLE_RATE,
+            "markup": "ssml" if request.text_format == "ssml" else "none",
+        }
+        # `audio-start` waits for the first audio, so that a job which fails at once is answered with its error alone.
+        audio_start = AudioStart(_OUTPUT_SAMPLE_RATE, SAMPLE_BYTES, channels=1)
+        has_started = False
+        async for text in self._texts_to_speak(request):
             if not any(map(str.isalnum, text)):
                 continue
-            job = await self._client.submit(SpeakRequest, fields | {"text": text}, _URGENT, None)
+            job = await self._client.submit(SpeakRequest, fields | {"text": text}, _JOB_OPTIONS, None)
             try:
                 async with aclosing(job.stream()) as sentences:
-                    async for sound in sentences:
-                        # Only now, so that a job which fails at once is answered with its error alone.
-                        await self._send(*filter(None, [start]), *_chunks(sound))
-                        start = None
+                    async for audio in sentences:
+                        if not has_started:
+                            await self._send(audio_start)
+                            has_started = True
+                        await self._send_audio(audio)
             finally:
                 with suppress(FleetError):
                     await job.cancel()
-        await self._send(*filter(None, [start]), AudioStop())
+        if not has_started:
+            await self._send(audio_start)
+        await self._send(AudioStop())
 
-    async def _voice(self, asked: tts.SynthesizeVoice | None) -> str | None:
-        name, aliases = asked and asked.name, self._client.blocking.settings.gateway.voice_aliases
-        if asked and asked.language and not name:
-            wanted = asked.language.replace("-", "_").lower()
-            locales = {each.name: wyoming_locale(each).lower() for each in await self._client.voices.list()}
-            able = [
-                each for each, own in locales.items() if own.partition("_")[0] == wanted.partition("_")[0]
-            ]
-            if not able:
-                raise FleetError("unknown_voice", f"No voice speaks {asked.language!r:.40}.")
-            name = min(able, key=lambda each: (each != self._defaults.voice, locales[each] != wanted))
-        name = name or self._defaults.voice
+    async def _texts_to_speak(self, request: SpeechStart) -> AsyncIterator[str]:
+        """The text of each job. Streamed plain text is spoken sentence by sentence, but SSML only once it is whole."""
+        if isinstance(request, tts.Synthesize):
+            yield request.text
+        elif request.text_format == "ssml":
+            yield "".join([text async for text in self._read_text_chunks()])
+        else:
+            detector = SentenceBoundaryDetector()
+            async for text in self._read_text_chunks():
+                for sentence in detector.add_chunk(text):
+                    yield sentence
+            yield detector.finish()
+
+    async def _read_text_chunks(self) -> AsyncIterator[str]:
+        characters = 0
+        while True:
+            event = await self._read_event()
+            if tts.SynthesizeStop.is_type(event.type):
+                return
+            if tts.SynthesizeChunk.is_type(event.type):
+                text = tts.SynthesizeChunk.from_event(event).text
+                characters += len(text)
+                if characters > MAX_TEXT_CHARACTERS:
+                    raise FleetError(
+                        "too_large", f"A text may have at most {MAX_TEXT_CHARACTERS:,} characters."
+                    )
+                yield text
+
+    async def _choose_voice(self, requested: tts.SynthesizeVoice | None) -> str | None:
+        name = self._defaults.voice
+        if requested and requested.name:
+            name = requested.name
+        elif requested and requested.language:
+            name = await self._voice_for_language(requested.language)
+        aliases = self._client.blocking.settings.gateway.voice_aliases
         if name and is_alias(name, aliases):
             return voice_for(name, None, aliases, await self._client.voices.list())
         return name
 
-    async def _send(self, *events: Eventable) -> None:
-        for event in events:
-            await async_write_event(event.event(), self._writer)
+    async def _voice_for_language(self, requested: str) -> str:
+        """A voice of the requested language. The default voice is preferred, and then one of the requested region."""
+        locale = requested.replace("-", "_").lower()
+        language = locale.partition("_")[0]
+        locales = {voice.name: wyoming_locale(voice).lower() for voice in await self._client.voices.list()}
+        candidates = [name for name in locales if locales[name].partition("_")[0] == language]
+        if not candidates:
+            raise FleetError("unknown_voice", f"No voice speaks {requested!r:.40}.")
+        return min(candidates, key=lambda name: (name != self._defaults.voice, locales[name] != locale))
+
+    async def _send_audio(self, audio: bytes) -> None:
+        for start in range(0, len(audio), _OUTPUT_CHUNK_BYTES):
+            chunk = audio[start : start + _OUTPUT_CHUNK_BYTES]
+            await self._send(AudioChunk(_OUTPUT_SAMPLE_RATE, SAMPLE_BYTES, channels=1, audio=chunk))
+
+    async def _send(self, event: Eventable) -> None:
+        await async_write_event(event.event(), self._writer)
 
 
-async def _once(text: str) -> AsyncIterator[str]:
-    yield text
+async def _change_sample_rate(session: LiveSession, sample_rate: int) -> None:
+    if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
+        raise invalid_request(f"The sample rate must be from {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}.")
+    await session.configure(replace(session.settings, sample_rate=sample_rate))
 
 
-def _chunks(sound: bytes) -> list[AudioChunk]:
-    return [
-        AudioChunk(RATE, 2, 1, sound[at : at + _CHUNK_BYTES]) for at in range(0, len(sound), _CHUNK_BYTES)
-    ]
-
-
-def _converted(converter: AudioChunkConverter, chunk: AudioChunk) -> bytes:
+def _to_mono_pcm(converter: AudioChunkConverter, chunk: AudioChunk) -> bytes:
     if chunk.width not in (1, 2, 3, 4) or chunk.channels not in (1, 2):
-        raise refusal("Audio must have one or two channels, and samples of one to four bytes.")
-    if (chunk.width, chunk.channels) != (2, 1) and len(chunk.audio) % (chunk.width * chunk.channels):
-        raise refusal("An audio chunk must hold whole samples.")
+        raise invalid_request("Audio must have one or two channels, and samples of one to four bytes.")
+    needs_converting = (chunk.width, chunk.channels) != (SAMPLE_BYTES, 1)
+    if needs_converting and len(chunk.audio) % (chunk.width * chunk.channels):
+        raise invalid_request("An audio chunk must hold whole samples.")
     return converter.convert(chunk).audio

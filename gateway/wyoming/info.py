@@ -1,4 +1,4 @@
-"""What the fleet offers, as Wyoming describes it."""
+"""The fleet's units and voices, as the `info` event that answers Wyoming's `describe`."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -14,28 +14,29 @@ from speechfleet.contract.voices import VoiceInfo, locale_of
 _VERSION = version("speechfleet")
 
 
-def describe(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], unit: str) -> Info:
-    """The default `unit` comes first."""
+def describe_fleet(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], default_unit: str) -> Info:
+    default_first = sorted(units, key=lambda name: (name != default_unit, name))
     models = [
-        AsrModel(**_artifact(name), languages=list(info.languages or WHISPER_LANGUAGES))
-        for name, info in sorted(units.items(), key=lambda each: (each[0] != unit, each[0]))
-        if TranscribeRequest.task in info.tasks
+        AsrModel(**_artifact(name), languages=list(units[name].languages or WHISPER_LANGUAGES))
+        for name in default_first
+        if TranscribeRequest.task in units[name].tasks
     ]
-    spoken = [TtsVoice(**_artifact(each.name), languages=[wyoming_locale(each)]) for each in voices]
+    tts_voices = [TtsVoice(**_artifact(voice.name), languages=[wyoming_locale(voice)]) for voice in voices]
     return Info(
         asr=[AsrProgram(**_artifact("speechfleet"), models=models)],
-        tts=[TtsProgram(**_artifact("speechfleet"), voices=spoken, supports_synthesize_streaming=True)],
+        tts=[TtsProgram(**_artifact("speechfleet"), voices=tts_voices, supports_synthesize_streaming=True)],
     )
 
 
 def wyoming_locale(voice: VoiceInfo) -> str:
-    """As in `en_US`. An enrolled voice's name tells no locale, so it is taken for English."""
-    locale = (locale_of(voice.name) if voice.unit else None) or "en"
-    language, _, region = locale.partition("-")
+    """A voice's locale, as in `en_US`. An enrolled voice's name gives no locale, so it is listed as English."""
+    locale = locale_of(voice.name) if voice.unit else None
+    language, _, region = (locale or "en").partition("-")
     return f"{language}_{region.upper()}" if region else language
 
 
 def _artifact(name: str) -> dict[str, Any]:
+    """The fields that Wyoming requires of every program, model and voice."""
     return {
         "name": name,
         "description": name,

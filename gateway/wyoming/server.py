@@ -15,23 +15,25 @@ from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.names import is_loopback
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.listening import address_of, listen
-from speechfleet.gateway.wyoming.handler import Defaults, Handler
+from speechfleet.gateway.wyoming.handler import WyomingDefaults, WyomingHandler
 from speechfleet.host.open_files import allow_open_files
 
 logger = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 400
 _MAX_EVENT_BYTES = 16 * 2**20
-#: Reading runs this many events ahead, to notice a client that hangs up while it waits for its answer.
-_READ_AHEAD = 8
+#: A connection is read ahead of its handler, to notice a client that disconnects while it waits for an answer.
+_READ_AHEAD_EVENTS = 8
+#: After an error, the server discards a client's input for up to this long before it closes the connection.
 _LINGER_SECONDS = 60
 
 
 class _BoundedReader:
-    """The library reads as many bytes as an event's header claims."""
+    """A reader that limits an event's size. The wyoming library would read as many bytes as a header claims."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
-        self._reader, self.readline = reader, reader.readline
+        self._reader = reader
+        self.readline = reader.readline
 
     async def readexactly(self, count: int) -> bytes:
         if count > _MAX_EVENT_BYTES:
@@ -54,14 +56,14 @@ async def _run(listener: socket.socket, unit: str | None, voice: str | None) -> 
         if len(connections) >= _MAX_CONNECTIONS:
             writer.close()
             return
-        connections.add(task := asyncio.create_task(_talk(client, defaults, reader, writer)))
+        task = asyncio.create_task(_serve_connection(client, defaults, reader, writer))
+        connections.add(task)
         task.add_done_callback(connections.discard)
 
     async with AsyncServiceFleet() as client:
-        config = await off_loop(client.blocking.transport.fleet_config)
-        defaults = Defaults(
-            config.unit_for(TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "unit": unit})), voice
-        )
+        fleet_config = await off_loop(client.blocking.transport.fleet_config)
+        request = TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "unit": unit})
+        defaults = WyomingDefaults(fleet_config.unit_for(request), voice)
         stopping = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
         server = await asyncio.start_server(accept, sock=listener)
@@ -75,19 +77,23 @@ async def _run(listener: socket.socket, unit: str | None, voice: str | None) -> 
             await asyncio.gather(*connections, return_exceptions=True)
 
 
-async def _talk(
-    client: AsyncServiceFleet, defaults: Defaults, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+async def _serve_connection(
+    client: AsyncServiceFleet,
+    defaults: WyomingDefaults,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
-    """When the client hangs up, or sends what is no event, its job is cancelled."""
-    events = asyncio.Queue[Event](_READ_AHEAD)
+    """Serve one client. If it disconnects or sends anything but an event, its job is cancelled."""
+    events = asyncio.Queue[Event](_READ_AHEAD_EVENTS)
+    bounded_reader = cast(asyncio.StreamReader, _BoundedReader(reader))
 
     async def read() -> None:
         with suppress(EOFError, ConnectionError, LookupError, TypeError, AttributeError, RecursionError):
-            while event := await async_read_event(cast(asyncio.StreamReader, _BoundedReader(reader))):
+            while event := await async_read_event(bounded_reader):
                 await events.put(event)
 
     reading = asyncio.create_task(read())
-    answering = asyncio.create_task(Handler(client, defaults, events.get, writer).run())
+    answering = asyncio.create_task(WyomingHandler(client, defaults, events.get, writer).run())
     try:
         await asyncio.wait([reading, answering], return_when=asyncio.FIRST_COMPLETED)
         if answering.done():

@@ -1,27 +1,29 @@
-// Calls to the gateway. Each has a time limit, and fails with a message that is fit to show.
-const LIMIT_MS = 5000;
-const UNANSWERED = "The gateway doesn't answer.";
+// Requests to the gateway. Every request has a timeout, and fails with a message that the page can show as it is.
+const TIMEOUT_MS = 5000;
 
 const key = () => sessionStorage.getItem("key") ?? "";
 export const hasKey = () => Boolean(key());
 
-export function keepKey(given) {
+export function storeKey(given) {
+  // The stored list of recordings belongs to the old key, so a new key starts with none.
   if (given !== key()) sessionStorage.clear();
   sessionStorage.setItem("key", given);
 }
 
 function headers() {
-  // A header holds only bytes, and no control codes.
+  if (!hasKey()) return {};
+  // A header's value is Latin-1 without control codes, so the key goes as UTF-8 bytes, with "?" for a control code.
   const bytes = new TextEncoder().encode(key()).map((byte) => (byte < 32 || byte === 127 ? 63 : byte));
-  return hasKey() ? { Authorization: `Bearer ${Array.from(bytes, (byte) => String.fromCharCode(byte)).join("")}` } : {};
+  const latin1 = Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
+  return { Authorization: `Bearer ${latin1}` };
 }
 
-function failure(status, text) {
+function responseError(status, text) {
   let message = `The gateway doesn't answer: something in front of it gave status ${status}.`;
   try {
     message = JSON.parse(text).error.message ?? message;
   } catch {
-    // It is a proxy's own page.
+    // A body that isn't the gateway's JSON is a proxy's error page, so the general message stays.
   }
   if (status === 401) {
     const hint = /[^ -~]/.test(key()) ? " It has a character that keys seldom do, such as a curly quote." : "";
@@ -30,61 +32,66 @@ function failure(status, text) {
   return Object.assign(new Error(message), { status });
 }
 
-function parsed(status, text) {
+function parseJson(status, text) {
   try {
     return JSON.parse(text);
   } catch {
-    throw failure(status, text);
+    throw responseError(status, text);
   }
 }
 
-export async function fetchBlob(path, { json, limit = LIMIT_MS, ...options } = {}) {
+export async function fetchBlob(path, { json, timeoutMs = TIMEOUT_MS, ...options } = {}) {
   let response, blob;
   try {
     const body = json && JSON.stringify(json);
-    response = await fetch(path, { body, ...options, headers: headers(), signal: AbortSignal.timeout(limit) });
+    response = await fetch(path, { body, ...options, headers: headers(), signal: AbortSignal.timeout(timeoutMs) });
     blob = await response.blob();
   } catch {
-    throw new Error(UNANSWERED);
+    throw new Error("The gateway doesn't answer.");
   }
-  if (!response.ok) throw failure(response.status, await blob.text());
+  if (!response.ok) throw responseError(response.status, await blob.text());
   return blob;
 }
 
-export const ask = async (path, options) => parsed(200, await (await fetchBlob(path, options)).text());
+export async function fetchJson(path, options) {
+  const blob = await fetchBlob(path, options);
+  return parseJson(200, await blob.text());
+}
 
-// For what may be large, or may wait for admission.
-export const SLOW = { limit: 120_000 };
+// The options for a request whose response may be large, or that may wait for admission.
+export const LONG_TIMEOUT = { timeoutMs: 120_000 };
 
 export const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
 
-// It may take any time, but not stand still for long.
+// Posts a form. An upload may take any time in all, but is aborted once it makes no progress for the long timeout.
 export function upload(path, form, onProgress = () => {}) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     let timer;
-    const wait = () => {
+    const restartTimer = () => {
       clearTimeout(timer);
-      timer = setTimeout(() => request.abort(), SLOW.limit);
+      timer = setTimeout(() => request.abort(), LONG_TIMEOUT.timeoutMs);
     };
     request.upload.onprogress = (event) => {
-      wait();
+      restartTimer();
       onProgress(event.loaded / event.total);
     };
     request.onloadend = () => {
       clearTimeout(timer);
-      if (!request.status) reject(new Error("It wasn't sent: the gateway doesn't answer, or the file can't be read."));
-      else if (request.status >= 300) reject(failure(request.status, request.responseText));
+      if (!request.status) reject(new Error("The file wasn't sent: the gateway doesn't answer, or the file can't be read."));
+      else if (request.status >= 300) reject(responseError(request.status, request.responseText));
       else resolve(request);
     };
     request.open("POST", path);
     for (const header of Object.entries(headers())) request.setRequestHeader(...header);
     request.send(form);
-    wait();
-  }).then((request) => parsed(request.status, request.responseText));
+    restartTimer();
+  }).then((request) => parseJson(request.status, request.responseText));
 }
 
 export function openSocket(path, query) {
-  const address = new URL(`${path}?${new URLSearchParams(hasKey() ? { ...query, api_key: key() } : query)}`, location.href);
+  // A browser can't set a WebSocket's headers, so the key goes in the query.
+  const parameters = new URLSearchParams(hasKey() ? { ...query, api_key: key() } : query);
+  const address = new URL(`${path}?${parameters}`, location.href);
   return new WebSocket(address.href.replace(/^http/, "ws"));
 }

@@ -1,18 +1,19 @@
-// Dictating from the microphone.
+// The Dictate view: streams the microphone to the gateway, and shows partial and final transcripts.
 import { openSocket } from "./api.js";
-import { filled, offerUnits, onSubmit, part } from "./dom.js";
+import { addUnitOptions, byId, formValues, onSubmit } from "./dom.js";
 
-const form = part("dictate-form");
-const CONNECT_MS = 5000, LAST_TEXT_MS = 60_000;
+const form = byId("dictate-form");
+const CONNECT_TIMEOUT_MS = 5000;
+const LAST_TRANSCRIPT_TIMEOUT_MS = 60_000;
 const MICROPHONE_PROBLEMS = {
   NotAllowedError: "This page isn't allowed to use the microphone. Allow it in the browser's settings.",
   NotFoundError: "There is no microphone.",
 };
-// Set while the microphone is on.
+// The function that stops the dictation in progress. It is unset while the microphone is off.
 let stop;
 
 export function start(config) {
-  offerUnits(part("live-unit"), config, "transcribe", "asr-fast");
+  addUnitOptions(byId("live-unit"), config, "transcribe", "asr-fast");
   onSubmit(form, () => (stop ? stop() : dictate()));
 }
 
@@ -37,10 +38,10 @@ async function openMicrophone() {
 
 async function dictate() {
   const microphone = await openMicrophone();
-  const socket = openSocket("v1/audio/stream", { ...filled(form), sample_rate: microphone.rate });
+  const socket = openSocket("v1/audio/stream", { ...formValues(form), sample_rate: microphone.rate });
   const showState = (label, state) => {
-    part("record").textContent = label;
-    part("listening").textContent = state;
+    byId("record").textContent = label;
+    byId("listening").textContent = state;
   };
   let problem = "The connection to the gateway was lost.";
   const ended = new Promise((resolve) => {
@@ -55,10 +56,12 @@ async function dictate() {
       resolve();
     };
     socket.onclose = end;
-    let timer = setTimeout(end, CONNECT_MS);
+    let timer = setTimeout(end, CONNECT_TIMEOUT_MS);
     socket.onopen = () => {
       clearTimeout(timer);
-      microphone.port.onmessage = (event) => socket.readyState === WebSocket.OPEN && socket.send(event.data);
+      microphone.port.onmessage = (event) => {
+        if (socket.readyState === WebSocket.OPEN) socket.send(event.data);
+      };
       showState("Stop", "Listening…");
     };
     stop = async () => {
@@ -67,14 +70,14 @@ async function dictate() {
       if (socket.readyState !== WebSocket.OPEN) return end();
       socket.send(JSON.stringify({ type: "end" }));
       showState("Stop", "Waiting for the last words…");
-      timer = setTimeout(end, LAST_TEXT_MS);
+      timer = setTimeout(end, LAST_TRANSCRIPT_TIMEOUT_MS);
       await ended;
     };
   });
   socket.onmessage = (event) => {
     const message = JSON.parse(event.data);
     if (message.type === "error" || message.type === "done") problem = message.error?.message ?? "";
-    if (message.type === "final" && message.text) part("final").append(`${message.text} `);
-    part("partial").textContent = message.type === "partial" ? message.text : "";
+    if (message.type === "final" && message.text) byId("final").append(`${message.text} `);
+    byId("partial").textContent = message.type === "partial" ? message.text : "";
   };
 }

@@ -1,49 +1,49 @@
-// For an admin: the workers with their memory, the queues, and the last loads and evictions.
-import { ask } from "./api.js";
-import { fill, make, part, row } from "./dom.js";
-import { moment, size } from "./wording.js";
+// The Fleet view, for admins: the workers with their memory, the queues, and the latest loads and evictions.
+import { fetchJson } from "./api.js";
+import { byId, make, syncList, tableRow } from "./dom.js";
+import { dateTime, size } from "./formatting.js";
 
 const COLOURS = ["#3b78d8", "#e08a1e", "#2f9e6e", "#b455c4", "#d6534d", "#1fa3b5", "#8c9a22", "#d45f96"];
 const OTHER_COLOUR = "#9aa1ac";
 let status;
 
 export async function poll() {
-  status = await ask("v1/status");
+  status = await fetchJson("v1/status");
   const waiting = Object.values(status.queues).reduce((sum, count) => sum + count, 0);
   const workers = status.workers.length === 1 ? "1 worker" : `${status.workers.length || "No"} workers`;
   const text = `${workers}, ${waiting} waiting${status.beat ? "" : ". No beat runs, so idle units stay loaded."}`;
-  if (part("summary").textContent !== text) part("summary").textContent = text;
+  if (byId("summary").textContent !== text) byId("summary").textContent = text;
   draw(true);
 }
 
-// What the workers were last seen doing is no longer known to be so.
-export function forget() {
+// Redraws the last status after a poll has failed, without claiming that a worker is still busy or idle.
+export function markStale() {
   if (status) draw(false);
 }
 
-function draw(isKnown) {
+function draw(isFresh) {
   const units = Object.keys(status.queues);
-  fill(part("workers"), status.workers.map((each) => [each.name, workerCard(each, units, isKnown)]), "No worker is running.");
-  fill(part("queues"), units.map((unit) => [unit, queueRow(unit)]), "None");
-  fill(part("events"), status.events.map((each) => [`${each.time} ${each.worker} ${each.unit}`, eventItem(each)]), "None yet");
+  syncList(byId("workers"), status.workers.map((each) => [each.name, workerCard(each, units, isFresh)]), "No worker is running.");
+  syncList(byId("queues"), units.map((unit) => [unit, queueRow(unit)]), "None");
+  syncList(byId("events"), status.events.map((each) => [`${each.time} ${each.worker} ${each.unit}`, eventItem(each)]), "None yet");
 }
 
 function coloured(className, colour) {
-  const made = make("span", className);
-  made.style.background = colour;
-  return made;
+  const element = make("span", className);
+  element.style.background = colour;
+  return element;
 }
 
-function workerCard(worker, units, isKnown) {
-  const own = worker.resident.filter((each) => each.device === worker.device);
+function workerCard(worker, units, isFresh) {
+  const onDevice = worker.resident.filter((each) => each.device === worker.device);
   const use = (unit) => (unit.busy ? ", in use" : `, idle ${Math.round(unit.idle_for)} s`);
-  const shares = own.map((each) => ({
-    label: `${each.unit} ${size(each.bytes)}${isKnown ? use(each) : ""}`,
+  const shares = onDevice.map((each) => ({
+    label: `${each.unit} ${size(each.bytes)}${isFresh ? use(each) : ""}`,
     bytes: each.bytes,
     colour: COLOURS[Math.max(0, units.indexOf(each.unit)) % COLOURS.length],
   }));
   const memory = worker.memory ?? { used: 0, free: 0, total: 1 };
-  const other = Math.max(0, memory.used - own.reduce((sum, each) => sum + each.bytes, 0));
+  const other = Math.max(0, memory.used - onDevice.reduce((sum, each) => sum + each.bytes, 0));
   shares.push({ label: `other ${size(other)}`, bytes: other, colour: OTHER_COLOUR });
   const bar = make("div", "bar");
   const legend = make("p", "legend");
@@ -53,24 +53,30 @@ function workerCard(worker, units, isKnown) {
     bar.append(slice);
     legend.append(make("span", "", coloured("swatch", share.colour), share.label));
   }
-  const elsewhere = worker.resident.filter((each) => !own.includes(each));
+  const elsewhere = worker.resident.filter((each) => !onDevice.includes(each));
   legend.append(...elsewhere.map((each) => make("span", "", `${each.unit} ${size(each.bytes)} on ${each.device}`)));
   legend.append(make("span", "faint", `${size(memory.free)} free of ${size(memory.total)}`));
-  const working = worker.resident.some((each) => each.busy) ? "busy" : worker.paused_for ? "handed over" : "idle";
-  const state = worker.fault ?? (worker.loading ? `loading ${worker.loading}` : working);
-  const about = make("span", worker.healthy ? "faint" : "failed", ` on ${worker.device}, ${isKnown ? state : "state unknown"}`);
+  const state = isFresh ? (worker.fault ?? activityOf(worker)) : "state unknown";
+  const about = make("span", worker.healthy ? "faint" : "failed", ` on ${worker.device}, ${state}`);
   return make("div", "worker", make("p", "", make("strong", "", worker.name), about), bar, legend);
+}
+
+function activityOf(worker) {
+  if (worker.loading) return `loading ${worker.loading}`;
+  if (worker.resident.some((unit) => unit.busy)) return "busy";
+  return worker.paused_for ? "handed over" : "idle";
 }
 
 function queueRow(unit) {
   const names = status.workers.filter((each) => each.units.includes(unit)).map((each) => each.name);
   const served = names.length > 4 ? `${names.length} workers` : names.join(", ");
   const waiting = status.queues[unit];
-  return row(part("queues"), unit, waiting, make("p", served ? "" : waiting ? "failed" : "faint", served || "nobody"));
+  const servedBy = served ? make("p", "", served) : make("p", waiting ? "failed" : "faint", "nobody");
+  return tableRow(byId("queues"), unit, waiting, servedBy);
 }
 
 function eventItem(event) {
   const what = `${event.worker} ${event.action === "load" ? "loaded" : "evicted"} ${event.unit}: ${event.reason}`;
   const cost = make("span", "faint", ` (${size(event.bytes)}, ${event.seconds.toFixed(1)} s)`);
-  return make("li", "", make("span", "", what, cost), make("span", "faint", moment(event.time)));
+  return make("li", "", make("span", "", what, cost), make("span", "faint", dateTime(event.time)));
 }

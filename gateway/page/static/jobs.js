@@ -1,52 +1,66 @@
-// The list of jobs: filtering it, opening one, cancelling and retrying.
-import { ask } from "./api.js";
-import { button, fill, filled, make, offerUnits, onSubmit, part, reporting, row } from "./dom.js";
-import { controls, stateLine } from "./job.js";
+// The Jobs view: lists and filters jobs, and opens, cancels or retries one.
+import { fetchJson } from "./api.js";
+import { addUnitOptions, button, byId, formValues, make, onSubmit, showingErrors, syncList, tableRow } from "./dom.js";
+import { cancelOrRetry, stateLine } from "./job_state.js";
 import { ResultCard } from "./result.js";
-import { duration, isOpen, moment } from "./wording.js";
+import { dateTime, duration, isOpen } from "./formatting.js";
 
-const PAGE = 50, MOST_GLANCED = 100;
-// Each listing counts against a team's requests a minute. Following its jobs doesn't.
-const ADMIN_LIST_MS = 1000, TEAM_LIST_MS = 15_000;
-const result = new ResultCard(part("job"));
-let jobs = [], limit = PAGE, listEvery, listedAt = 0, listings = 0;
+const PAGE_SIZE = 50;
+const MAX_LISTED_JOBS = 10_000;
+const MAX_PROGRESS_IDS = 100;
+// Listing jobs counts against a team's rate limit and polling their progress doesn't, so a team's page lists less often.
+const ADMIN_LIST_INTERVAL_MS = 1000;
+const TEAM_LIST_INTERVAL_MS = 15_000;
+const result = new ResultCard(byId("job"));
+let jobs = [];
+let limit = PAGE_SIZE;
+let listIntervalMs;
+let listedAt = 0;
+let latestListing = 0;
 
 export function start(config) {
-  listEvery = config.is_admin ? ADMIN_LIST_MS : TEAM_LIST_MS;
-  part("job-unit").append(new Option("Any", ""));
-  offerUnits(part("job-unit"), config);
-  part("filters").addEventListener("change", (event) => event.target.name && relist(PAGE));
-  part("more").addEventListener("click", () => relist(2 * limit));
-  onSubmit(part("filters"), () => part("job-id").value.trim() && show(part("job-id").value.trim()));
+  listIntervalMs = config.is_admin ? ADMIN_LIST_INTERVAL_MS : TEAM_LIST_INTERVAL_MS;
+  byId("job-unit").append(new Option("Any", ""));
+  addUnitOptions(byId("job-unit"), config);
+  byId("filters").addEventListener("change", (event) => {
+    if (event.target.name) relist(PAGE_SIZE);
+  });
+  byId("more").addEventListener("click", () => relist(2 * limit));
+  onSubmit(byId("filters"), async () => {
+    const id = byId("job-id").value.trim();
+    if (id) await show(id);
+  });
 }
 
 export const open = () => relist(limit);
 
 export async function refresh() {
-  await (Date.now() > listedAt + listEvery ? list() : glance());
+  await (Date.now() > listedAt + listIntervalMs ? list() : updateProgress());
   await result.refresh();
 }
 
 function relist(count) {
-  limit = Math.min(count, 10_000);
-  return reporting(part("job-list"), list);
+  limit = Math.min(count, MAX_LISTED_JOBS);
+  return showingErrors(byId("job-list"), list);
 }
 
 async function list() {
-  const number = ++listings;
+  const listing = ++latestListing;
   listedAt = Date.now();
-  const page = await ask(`v1/jobs?${new URLSearchParams({ ...filled(part("filters")), limit })}`);
-  if (number !== listings) return; // The filters have changed since.
+  const page = await fetchJson(`v1/jobs?${new URLSearchParams({ ...formValues(byId("filters")), limit })}`);
+  if (listing !== latestListing) return; // A newer request, perhaps with other filters, has replaced this one.
   jobs = page.jobs;
-  part("more").hidden = !page.has_more;
+  byId("more").hidden = !page.has_more;
   draw();
 }
 
-async function glance() {
-  const open = jobs.filter(isOpen).slice(0, MOST_GLANCED);
+async function updateProgress() {
+  const open = jobs.filter(isOpen).slice(0, MAX_PROGRESS_IDS);
   if (!open.length) return;
-  const found = await ask(`v1/progress?${new URLSearchParams(open.map((job) => ["id", job.id]))}`);
-  open.forEach((job, at) => found.jobs[at].state && Object.assign(job, found.jobs[at]));
+  const found = await fetchJson(`v1/progress?${new URLSearchParams(open.map((job) => ["id", job.id]))}`);
+  for (const [index, update] of found.jobs.entries()) {
+    if (update.state) Object.assign(open[index], update);
+  }
   draw();
 }
 
@@ -56,14 +70,14 @@ async function show(id) {
 }
 
 function draw() {
-  fill(part("jobs"), jobs.map((job) => [job.id, jobRow(job)]), "None");
+  syncList(byId("jobs"), jobs.map((job) => [job.id, jobRow(job)]), "None");
 }
 
 function jobRow(job) {
-  // The commands take the start of an id, but only of one that the fleet made.
+  // A UUID is shortened, since the commands accept its prefix. A producer's own id must be shown in full.
   const id = /^[0-9a-f]{8}-[0-9a-f-]{27}$/.test(job.id) ? job.id.slice(0, 8) : job.id;
   const name = make("div", "", make("code", "id", id), job.owner && make("div", "faint", job.owner));
   const took = job.ended ? duration(job.ended - job.created) : "";
-  const actions = make("div", "actions", controls(job, list), button("Open", () => show(job.id)));
-  return row(part("jobs"), name, moment(job.created), job.unit, stateLine(job), took, actions);
+  const actions = make("div", "actions", cancelOrRetry(job, list), button("Open", () => show(job.id)));
+  return tableRow(byId("jobs"), name, dateTime(job.created), job.unit, stateLine(job), took, actions);
 }

@@ -1,4 +1,4 @@
-// On the audio thread: turns the microphone's sound into messages of 16-bit samples, 20 a second.
+// An audio worklet that converts the microphone's input to 16-bit samples, and posts them 20 times a second.
 class Microphone extends AudioWorkletProcessor {
   samples = new Int16Array(Math.round(sampleRate / 20));
   count = 0;

@@ -1,8 +1,8 @@
-// One job in full: its state until it ends, and then its result, with its audio and its downloads.
-import { SLOW, ask, fetchBlob, jobPath } from "./api.js";
-import { button, make, reporting, save } from "./dom.js";
-import { controls, stateLine } from "./job.js";
-import { isOpen, moment, timestamp } from "./wording.js";
+// The card that shows one job: its state until it ends, and then its result, audio and downloads.
+import { LONG_TIMEOUT, fetchBlob, fetchJson, jobPath } from "./api.js";
+import { button, make, saveFile, showingErrors } from "./dom.js";
+import { cancelOrRetry, stateLine } from "./job_state.js";
+import { dateTime, isOpen, timestamp } from "./formatting.js";
 
 const EXTENSIONS = { text: "txt", srt: "srt", vtt: "vtt", tsv: "tsv", rttm: "rttm" };
 
@@ -11,7 +11,7 @@ export class ResultCard {
     this.card = card;
   }
 
-  // `recording` is the file that was sent, if this page still has it. The fleet deletes its copy.
+  // `recording` is the uploaded file, if the page still has it. The fleet deletes its copy, so only this one can be played.
   async show(id, { recording, autoplay = false } = {}) {
     Object.assign(this, { id, recording, autoplay, job: null });
     await this.refresh();
@@ -20,11 +20,11 @@ export class ResultCard {
   async refresh() {
     if (!this.id || this.job?.state === "succeeded") return;
     const id = this.id;
-    const brief = await ask(`${jobPath(id)}?result=false`).catch((error) => {
+    const brief = await fetchJson(`${jobPath(id)}?result=false`).catch((error) => {
       if (error.status === 404 || error.status === 400) this.id = null;
       throw error;
     });
-    const job = brief.state === "succeeded" ? await ask(jobPath(id), SLOW) : brief;
+    const job = brief.state === "succeeded" ? await fetchJson(jobPath(id), LONG_TIMEOUT) : brief;
     if (id !== this.id || JSON.stringify(job) === JSON.stringify(this.job)) return;
     this.job = job;
     URL.revokeObjectURL(this.audioUrl);
@@ -33,8 +33,8 @@ export class ResultCard {
   }
 
   #head(job) {
-    const about = [job.unit, job.owner, moment(job.created)].filter(Boolean).join(" · ");
-    const actions = make("div", "actions", controls(job, () => this.refresh()));
+    const about = [job.unit, job.owner, dateTime(job.created)].filter(Boolean).join(" · ");
+    const actions = make("div", "actions", cancelOrRetry(job, () => this.refresh()));
     return [
       make("h2", "", nameOf(job)),
       make("p", "faint", make("code", "id", job.id), ` · ${about}`),
@@ -46,35 +46,43 @@ export class ResultCard {
   #results(job) {
     const results = [job.result, ...(job.result.then ?? [])];
     const audio = Object.assign(make("audio"), { controls: true, hidden: true, autoplay: this.autoplay });
-    const play = (blob) => Object.assign(audio, { src: (this.audioUrl = URL.createObjectURL(blob)), hidden: false });
+    const play = (blob) => {
+      this.audioUrl = URL.createObjectURL(blob);
+      Object.assign(audio, { src: this.audioUrl, hidden: false });
+    };
     const speech = results.find((each) => each.audio);
-    const sound = speech && fetchBlob(`${jobPath(job.id)}/audio`, SLOW);
-    if (speech) queueMicrotask(() => reporting(this.card, async () => play(await sound)));
+    const speechBlob = speech && fetchBlob(`${jobPath(job.id)}/audio`, LONG_TIMEOUT);
+    if (speech) queueMicrotask(() => showingErrors(this.card, async () => play(await speechBlob)));
     else if (this.recording) play(this.recording);
     const isTimed = job.result.segments || job.result.turns;
     const warnings = results.flatMap((each) => each.warnings ?? []);
     return [
       audio,
       make("div", "", isTimed && !speech && !this.recording && recordingPicker(play)),
-      make("div", "actions", make("span", "faint", "Download"), ...downloads(job, speech, sound)),
+      make("div", "actions", make("span", "faint", "Download"), ...downloadButtons(job, speech, speechBlob)),
       ...warnings.map((each) => make("p", "faint", `Warning: ${each.message}`)),
-      ...results.map((each) => body(each, audio)),
+      ...results.map((each) => resultBody(each, audio)),
     ];
   }
 }
 
 const nameOf = (job) => (typeof job.metadata?.file === "string" ? job.metadata.file : job.task.replace("speechfleet.", ""));
 
-function downloads(job, speech, sound) {
+function textFormats(result) {
+  if (result.turns) return ["rttm"];
+  if (result.segments) return ["text", "srt", "vtt", "tsv"];
+  return result.text ? ["text"] : [];
+}
+
+function downloadButtons(job, speech, speechBlob) {
   const { result } = job;
   const stem = nameOf(job).replace(/(?<=.)\.\w+$/, "");
-  const formats = result.turns ? ["rttm"] : result.segments ? ["text", "srt", "vtt", "tsv"] : result.text ? ["text"] : [];
-  const rendered = (format) => async () =>
-    save(await fetchBlob(`${jobPath(job.id)}?format=${format}`, SLOW), `${stem}.${EXTENSIONS[format]}`);
+  const saveAs = (format) => async () =>
+    saveFile(await fetchBlob(`${jobPath(job.id)}?format=${format}`, LONG_TIMEOUT), `${stem}.${EXTENSIONS[format]}`);
   return [
-    speech && button(speech.format, async () => save(await sound, `${stem}.${speech.format}`)),
-    ...formats.map((format) => button(EXTENSIONS[format], rendered(format))),
-    button("json", () => save(new Blob([JSON.stringify(result, null, 2)]), `${stem}.json`)),
+    speech && button(speech.format, async () => saveFile(await speechBlob, `${stem}.${speech.format}`)),
+    ...textFormats(result).map((format) => button(EXTENSIONS[format], saveAs(format))),
+    button("json", () => saveFile(new Blob([JSON.stringify(result, null, 2)]), `${stem}.json`)),
   ];
 }
 
@@ -84,10 +92,10 @@ function recordingPicker(play) {
   return make("label", "", "The fleet keeps no recording. To listen along, choose yours:", input);
 }
 
-function body(result, audio) {
+function resultBody(result, audio) {
   const segments = result.segments ?? result.turns;
   if (segments?.length) return timedLines(segments, audio);
-  if (segments) return make("p", "faint", "No speech was heard.");
+  if (segments) return make("p", "faint", "No speech was found.");
   return make("p", "text", "value" in result ? JSON.stringify(result.value, null, 2) : result.text);
 }
 
@@ -106,7 +114,8 @@ function timedLines(segments, audio) {
     const line = lines[segments.findLastIndex((segment) => segment.start <= audio.currentTime + 0.01)];
     if (line === playing) return;
     playing?.classList.remove("playing");
-    (playing = line)?.classList.add("playing");
+    line?.classList.add("playing");
+    playing = line;
     if (line) list.scrollTo({ top: line.offsetTop - list.clientHeight / 3, behavior: "smooth" });
   });
   return list;

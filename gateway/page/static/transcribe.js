@@ -1,51 +1,56 @@
-// Sending recordings, and following them. Each is a job of its own, so a reload or another file cancels none.
-import { ask, jobPath, upload } from "./api.js";
-import { button, fill, filled, make, offerUnits, part } from "./dom.js";
-import { controls, stateLine } from "./job.js";
+// The Transcribe view: uploads recordings and follows their jobs. The jobs go through /v1/jobs, so a reload cancels none.
+import { fetchJson, jobPath, upload } from "./api.js";
+import { addUnitOptions, button, byId, formValues, make, syncList } from "./dom.js";
+import { cancelOrRetry, stateLine } from "./job_state.js";
 import { ResultCard } from "./result.js";
-import { isOpen, percent } from "./wording.js";
+import { isOpen, percent } from "./formatting.js";
 
-const MOST_ASKED = 20;
-const result = new ResultCard(part("transcript"));
-// Each has a `name`, and in time its `job` or a `problem`. Its `file` is lost at a reload.
+const MAX_POLLED_JOBS = 20;
+const MAX_STORED_RECORDINGS = 500;
+const result = new ResultCard(byId("transcript"));
+// A recording has a `name`, and after its upload either a `job` or a `problem`. A reload keeps all but its `file`.
 const recordings = JSON.parse(sessionStorage.getItem("recordings") ?? "[]");
+// Uploads are chained on this promise, so that they run one at a time.
 let uploads = Promise.resolve();
 
 export function start(config) {
-  offerUnits(part("unit"), config, "transcribe", "asr");
-  part("sent").append(make("p", "problem"));
-  part("options").addEventListener("submit", (event) => event.preventDefault());
-  part("files").addEventListener("change", (event) => {
+  addUnitOptions(byId("unit"), config, "transcribe", "asr");
+  byId("sent").append(make("p", "problem"));
+  byId("options").addEventListener("submit", (event) => event.preventDefault());
+  byId("files").addEventListener("change", (event) => {
     send([...event.target.files]);
-    event.target.value = ""; // Else the same file can't be chosen again.
+    event.target.value = ""; // Without a reset, choosing the same file again would fire no event.
   });
-  // On the whole page, since a file that missed the box would otherwise replace it.
+  // Drops are handled on the whole page, since the browser would navigate to a file that missed the drop zone.
   for (const name of ["dragover", "dragleave", "drop"]) document.addEventListener(name, onDrag);
-  addEventListener("beforeunload", (event) => recordings.some(isSending) && event.preventDefault());
+  addEventListener("beforeunload", (event) => {
+    if (recordings.some(isSending)) event.preventDefault();
+  });
   draw();
 }
 
 export async function refresh() {
   const open = recordings.filter((each) => each.job && isOpen(each.job));
-  await Promise.all(open.slice(0, MOST_ASKED).map(update));
-  const first = !result.id && recordings.findLast((each) => each.job?.state === "succeeded" && !each.problem);
-  if (first) await read(first);
+  await Promise.all(open.slice(0, MAX_POLLED_JOBS).map(update));
+  if (result.id) return;
+  const newest = recordings.findLast((each) => each.job?.state === "succeeded" && !each.problem);
+  if (newest) await showTranscript(newest);
 }
 
 const isSending = (recording) => !recording.job && !recording.problem;
 
 function onDrag(event) {
-  const isOtherInput = event.target.type === "file" && event.target !== part("files");
+  const isOtherInput = event.target.type === "file" && event.target !== byId("files");
   if (isOtherInput || !event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  part("drop").classList.toggle("over", event.type === "dragover");
+  byId("drop").classList.toggle("over", event.type === "dragover");
   if (event.type !== "drop") return;
   location.hash = "transcribe";
   send([...event.dataTransfer.files]);
 }
 
 function send(files) {
-  const { speakers, ...fields } = filled(part("options"));
+  const { speakers, ...fields } = formValues(byId("options"));
   for (const file of files) {
     const recording = { key: `${Date.now()} ${recordings.length}`, name: file.name, file, sent: 0 };
     const form = new FormData();
@@ -69,8 +74,8 @@ async function sendOne(recording, form) {
   draw();
 }
 
-// A job that has been erased is that recording's problem, and not the page's.
-async function unlessGone(recording, action) {
+// Runs an action on a recording's job. If the job has been erased, the error shows beside that recording only.
+async function unlessErased(recording, action) {
   try {
     await action();
   } catch (error) {
@@ -81,27 +86,29 @@ async function unlessGone(recording, action) {
 }
 
 const update = (recording) =>
-  unlessGone(recording, async () => (recording.job = await ask(`${jobPath(recording.job.id)}?result=false`)));
+  unlessErased(recording, async () => {
+    recording.job = await fetchJson(`${jobPath(recording.job.id)}?result=false`);
+  });
 
-const read = (recording) => unlessGone(recording, () => result.show(recording.job.id, { recording: recording.file }));
+const showTranscript = (recording) => unlessErased(recording, () => result.show(recording.job.id, { recording: recording.file }));
 
 function item(recording) {
   const { job, problem } = recording;
   const sending = recording.sent ? `sending, ${percent(recording.sent)}` : "waiting to be sent";
   const state = job ? stateLine(job) : make("div", problem ? "failed" : "faint", problem ?? sending);
   const show = async () => {
-    await read(recording);
+    await showTranscript(recording);
     result.card.scrollIntoView({ block: "nearest" });
   };
-  const action = job?.state === "succeeded" ? button("Read", show) : job && controls(job, () => update(recording));
+  const action = job?.state === "succeeded" ? button("Read", show) : job && cancelOrRetry(job, () => update(recording));
   return make("li", "", make("div", "live", make("strong", "", recording.name), state), make("div", "actions", action));
 }
 
 function draw() {
-  part("sent").hidden = !recordings.length;
-  fill(part("recordings"), recordings.map((each) => [each.key, item(each)]).reverse(), "");
+  byId("sent").hidden = !recordings.length;
+  syncList(byId("recordings"), recordings.map((each) => [each.key, item(each)]).reverse(), "");
   const kept = recordings.map(({ key, name, job, problem }) => ({
     key, name, job, problem: job ? null : (problem ?? "The page was reloaded before this was sent. Send it again."),
   }));
-  sessionStorage.setItem("recordings", JSON.stringify(kept.slice(-500)));
+  sessionStorage.setItem("recordings", JSON.stringify(kept.slice(-MAX_STORED_RECORDINGS)));
 }

@@ -1,16 +1,16 @@
-// The API's documentation, from its OpenAPI document. That needs the key, so a plain link would not do.
-import { ask } from "./api.js";
-import { fill, make, part, reporting } from "./dom.js";
+// The API view: lists the routes of the OpenAPI document. Fetching the document needs the key, so a plain link would fail.
+import { fetchJson } from "./api.js";
+import { byId, make, showingErrors, syncList } from "./dom.js";
 
 export const open = () =>
-  reporting(part("api-view"), async () => {
-    const api = await ask("openapi.json");
-    part("base-url").textContent = new URL("v1", location.href).href;
-    part("openapi").href ||= URL.createObjectURL(new Blob([JSON.stringify(api, null, 2)]));
+  showingErrors(byId("api-view"), async () => {
+    const api = await fetchJson("openapi.json");
+    byId("base-url").textContent = new URL("v1", location.href).href;
+    byId("openapi").href ||= URL.createObjectURL(new Blob([JSON.stringify(api, null, 2)]));
     const routes = Object.entries(api.paths).flatMap(([path, methods]) =>
       Object.entries(methods).map(([method, route]) => [`${method.toUpperCase()} ${path}`, route]),
     );
-    fill(part("routes"), routes.map(([name, route]) => [name, item(name, route)]), "");
+    syncList(byId("routes"), routes.map(([name, route]) => [name, item(name, route)]), "");
   });
 
 function item(name, route) {

@@ -1,7 +1,7 @@
-// Times, sizes and states, as the page words them.
+// Formatting times, sizes and job states as text.
 const DATE_AND_TIME = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 
-export const moment = (seconds) => DATE_AND_TIME.format(seconds * 1000);
+export const dateTime = (seconds) => DATE_AND_TIME.format(seconds * 1000);
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
 
@@ -17,9 +17,9 @@ export function timestamp(seconds) {
 
 export const isOpen = (job) => job.state === "queued" || job.state === "running";
 
-export function stateOf(job) {
+export function stateText(job) {
   if (!isOpen(job)) return job.state;
-  // A long job is queued for a moment between two of its parts.
+  // A job with progress is shown as running, since a long job is briefly queued between two of its parts.
   const state = job.state === "running" || job.progress > 0 ? `running, ${percent(job.progress)}` : "queued";
   const share = job.activity_progress ? ` ${percent(job.activity_progress)}` : "";
   return job.activity ? `${state}: ${job.activity}${share}` : state;

@@ -1,0 +1,48 @@
+"""How a route reaches the fleet. `AccessMiddleware` gives each request a client that has only its key's rights."""
+
+from functools import partial
+
+from starlette.requests import HTTPConnection
+
+from speechfleet.client.event_loop import off_loop
+from speechfleet.client.service import AsyncServiceFleet, ServiceFleet
+from speechfleet.contract.keys import Caller
+from speechfleet.contract.settings import GatewaySettings
+from speechfleet.gateway.access_log import add_log_fields
+from speechfleet.store.fleet.config import FleetConfig
+
+#: The entry of a request's ASGI scope that holds its client.
+CLIENT_IN_SCOPE = "speechfleet.client"
+
+
+def client_of(connection: HTTPConnection) -> AsyncServiceFleet:
+    """The async client, which sees only the jobs and voices that the caller's key may see."""
+    client: AsyncServiceFleet = connection.scope[CLIENT_IN_SCOPE]
+    return client
+
+
+def blocking_client_of(connection: HTTPConnection) -> ServiceFleet:
+    """The client with the same rights, for what the async one lacks. Its methods block, so call them in `off_loop`."""
+    return client_of(connection).blocking
+
+
+def caller_of(connection: HTTPConnection) -> Caller:
+    return blocking_client_of(connection).caller
+
+
+def settings_of(connection: HTTPConnection) -> GatewaySettings:
+    return blocking_client_of(connection).settings.gateway
+
+
+async def fleet_config_of(connection: HTTPConnection) -> FleetConfig:
+    return await off_loop(blocking_client_of(connection).transport.fleet_config)
+
+
+async def find_job_id(connection: HTTPConnection, id_or_prefix: str) -> str:
+    """The full id of one of the caller's jobs. Another key's job raises `UnknownJob`.
+
+    This lookup is the ownership check, so an id from a URL must go through it or through the client's `job`.
+    """
+    job_id = await off_loop(partial(blocking_client_of(connection).transport.find, id_or_prefix))
+    add_log_fields(connection, job_id=job_id)
+    return job_id
