@@ -22,7 +22,7 @@ FIELDS = {
     "speak": {"markup": "markdown", "pronunciations": {"Zyntriq": "zin trick"}, "words": True},
     "generate": {"messages": [{"role": "user", "content": "Hello"}], "stop": ["END"]},
 }
-#: Each task's own route, with its name for the text.
+#: The route that is specific to each task, and what that route calls the job's `text`.
 ROUTES = {
     "transcribe": ("/v1/audio/transcriptions", None),
     "align": ("/v1/align", "text"),
@@ -33,7 +33,7 @@ ROUTES = {
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """With no worker, so that jobs stay as they were sent."""
+    """A fleet with no worker, so that jobs stay as they were sent."""
     with Site(tmp_path_factory.mktemp("names")) as site:
         site.gateway()
         yield site
@@ -56,10 +56,9 @@ def by_python(site, task, inputs, fields):
 
 def by_command(site, task, inputs, fields):
     (site.folder / "text.txt").write_text(inputs.get("text", ""))
-    given = [
-        *([inputs["audio"]] if "audio" in inputs else []),
-        *["--text-file=text.txt"] * ("text" in inputs),
-    ]
+    given = [inputs["audio"]] if "audio" in inputs else []
+    if "text" in inputs:
+        given.append("--text-file=text.txt")
     assert site.run(task, *given, *as_options(fields), "--detach").returncode == 0
 
 
@@ -106,7 +105,9 @@ def assert_has_fields(spec, task, inputs):
         kind.parse(each).model_dump(include=set(fields), exclude_defaults=True)
         for each in (spec.fields, inputs | fields)
     )
-    assert (spec.task, got.keys(), got) == (kind.task, fields.keys(), wanted)
+    assert spec.task == kind.task
+    assert got.keys() == fields.keys()
+    assert got == wanted
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ def test_every_line_is_json_with_job_unit_and_key_and_no_text_or_secret(tmp_path
         up, url = site.start("up", log="up"), f"http://127.0.0.1:{site.env['SPEECHFLEET_GATEWAY__PORT']}"
         until(lambda: "The gateway is at" in site.log("up"), 90)
         with Fleet(gateway_url=url, api_key="confidential-key") as fleet:
-            heard = fleet.transcribe(sample, prompt="confidential", metadata={"a": "confidential"})
-            text = heard.result(120).text
+            transcribed = fleet.transcribe(sample, prompt="confidential", metadata={"a": "confidential"})
+            text = transcribed.result(120).text
             with pytest.raises(JobFailed):
                 (failed := fleet.call("echo", {"raise": "confidential"})).result(60)
         httpx2.delete(f"{url}/v1/audio/voices/confidential?api_key=confidential")
@@ -30,11 +30,15 @@ def test_every_line_is_json_with_job_unit_and_key_and_no_text_or_secret(tmp_path
         up.wait(60)
         log = site.log("up")
     lines = [json.loads(line) for line in log.splitlines()]
-    assert ("confidential" in log, text[:20] in log) == (False, False)
+    assert "confidential" not in log
+    assert text[:20] not in log
     assert {each["process"] for each in lines} >= {"up", "worker", "gateway", "flower"}
     about = {(each["process"], each.get("job_id"), each.get("unit"), each.get("key")) for each in lines}
     for process in ("worker", "gateway"):
-        assert {(process, heard.id, "asr", "podcasts"), (process, failed.id, "echo", "podcasts")} <= about
+        assert {
+            (process, transcribed.id, "asr", "podcasts"),
+            (process, failed.id, "echo", "podcasts"),
+        } <= about
     assert {
         ("POST", "/v1/jobs", 202),
         ("DELETE", "/v1/audio/voices/{name:path}", 401),

@@ -1,4 +1,4 @@
-"""Each key's quotas, its turn in a queue, and its usage."""
+"""A key's quotas, which hold across gateways, and its usage."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +90,8 @@ def test_requests_a_minute_are_bounded_across_gateways_and_following_a_job_is_fr
     fleet.call("echo")
     with pytest.raises(FleetBusy) as caught:
         fleet.call("echo")
-    assert (caught.value.quota, 0 < caught.value.retry_after <= 60) == ("requests_per_minute", True)
+    assert caught.value.quota == "requests_per_minute"
+    assert 0 < caught.value.retry_after <= 60
 
 
 def test_audio_of_a_day_is_bounded_and_other_jobs_go_on(site, sample):
@@ -107,9 +108,10 @@ def test_audio_of_a_day_is_bounded_and_other_jobs_go_on(site, sample):
         assert json.loads(talk.recv(30))["error"]["param"] == "audio_hours_per_day"
 
 
-def test_priority_is_refused_if_it_is_asked_for_and_else_lowered(site):
+def test_priority_is_refused_if_it_is_asked_for_and_otherwise_lowered(site):
     replies = [post(site, "humble", CALL | {"priority": each}) for each in ("high", "normal", "low", None)]
-    assert (refusals(replies), replies[3].json()["priority"]) == (["max_priority"] * 2, "low")
+    assert refusals(replies) == ["max_priority"] * 2
+    assert replies[3].json()["priority"] == "low"
     assert fleet_of(site, "humble").call("echo").info().priority == "low"
 
 
@@ -118,14 +120,14 @@ def test_usage_has_each_amount_by_unit_and_outlasts_the_jobs(site, sample):
     fleet = fleet_of(site, "counted")
     jobs = [fleet.transcribe(sample), fleet.transcribe(sample), fleet.speak("Good morning.")]
     jobs += [fleet.generate("Hi", max_new_tokens=3), fleet.call("echo", {"sleep": 0.3})]
-    heard, _, said, answer, _ = (job.result(200) for job in jobs)
+    transcribed, _, said, answer, _ = (job.result(200) for job in jobs)
     for job in jobs:
         job.delete()
     rows = {each.unit: each for each in fleet.usage()}
     assert {
         unit: (row.jobs, row.audio_seconds, row.characters, row.tokens) for unit, row in rows.items()
     } == {
-        "asr": (2, pytest.approx(2 * heard.duration), 0, 0),
+        "asr": (2, pytest.approx(2 * transcribed.duration), 0, 0),
         "tts": (1, said.duration, 13, 0),
         "llm": (1, 0, 0, answer.input_tokens + 3),
         "echo": (1, 0, 0, 0),
@@ -140,15 +142,16 @@ def test_usage_has_each_amount_by_unit_and_outlasts_the_jobs(site, sample):
 
 
 def test_dictation_counts_each_utterance_once(site):
-    sound = (media.speech() * 32_767).astype("<i2").tobytes()
+    audio = (media.speech() * 32_767).astype("<i2").tobytes()
     with connect(f"ws://127.0.0.1:{site.port}/v1/audio/stream?api_key=talker") as talk:
-        talk.send(sound[:64_000])
+        talk.send(audio[:64_000])
         talk.recv(60)
-        talk.send(sound[64_000:])
+        talk.send(audio[64_000:])
         talk.send('{"type": "end"}')
         finals = [each for each in map(json.loads, talk) if each["type"] == "final"]
     (row,) = until(fleet_of(site, "talker").usage)
-    assert (row.jobs, row.audio_seconds) == (len(finals), pytest.approx(len(sound) / 32_000, abs=0.5))
+    assert row.jobs == len(finals)
+    assert row.audio_seconds == pytest.approx(len(audio) / 32_000, abs=0.5)
     assert httpx2.get(f"{site.base}/v1/usage", headers={"X-API-Key": "talker"}).json() == {
         "usage": [row.model_dump()]
     }

@@ -14,23 +14,27 @@ from rig.site import UNITS, Site
 from speechfleet.client import Fleet
 from speechfleet.contract import FleetError, JobRefused
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.server import make_app
+from speechfleet.gateway.app import make_app
 
 KEYS = (None, "wrong", "ours", "theirs", "ops", "released")
-OPEN, ANY = (200,) * 6, (401, 401, 200, 200, 200, 200)
-OWN, ADMIN = (401, 401, 200, 404, 200, 200), (401, 401, 403, 403, 200, 200)
-#: A team's voices are its own even beside an admin, since their names mean nothing outside it.
+#: The status that each of `KEYS` gets from a route that is for everyone, any key, the owner, or an admin.
+OPEN = (200,) * 6
+ANY = (401, 401, 200, 200, 200, 200)
+OWN = (401, 401, 200, 404, 200, 200)
+ADMIN = (401, 401, 403, 403, 200, 200)
+#: Not even an admin reaches a team's voice, since a voice's name is looked up among the caller's own.
 OWN_VOICE = (401, 401, 200, 404, 404, 404)
-CALL, FORM = {"json": {"task": "call", "unit": "echo"}}, {"files": {"file": b"no sound"}}
+CALL = {"json": {"task": "call", "unit": "echo"}}
+FORM = {"files": {"file": b"no sound"}}
 
 
-def refused_later(statuses, status):
-    """For a request that passes access control, and is then answered with another status than 200."""
+def answered_with(statuses, status):
+    """The statuses of a route that answers a permitted request with `status` in place of 200."""
     return tuple(status if each == 200 else each for each in statuses)
 
 
-#: Each route, with the statuses for `KEYS` and what to send.
-TABLE = {
+#: Every route, with the statuses that `KEYS` get and the request to send. A new route needs a row here.
+STATUSES = {
     **{
         f"GET {path}": (OPEN, {})
         for path in ("/", "/page.js", "/page.css", "/page/{name}", "/healthz", "/readyz")
@@ -43,28 +47,28 @@ TABLE = {
     },
     "GET /v1/models/{id}": (ANY, {}),
     "GET /v1/progress": (ANY, {"params": {"id": "x"}}),
-    "POST /v1/audio/transcriptions": (refused_later(ANY, 400), FORM),
-    "POST /v1/audio/translations": (refused_later(ANY, 400), FORM),
-    "POST /v1/align": (refused_later(ANY, 400), FORM),
+    "POST /v1/audio/transcriptions": (answered_with(ANY, 400), FORM),
+    "POST /v1/audio/translations": (answered_with(ANY, 400), FORM),
+    "POST /v1/align": (answered_with(ANY, 400), FORM),
     "POST /v1/audio/speech": (ANY, {"json": {"input": "Hi"}}),
-    "POST /v1/audio/voices": (refused_later(ANY, 400), FORM),
+    "POST /v1/audio/voices": (answered_with(ANY, 400), FORM),
     "GET /v1/audio/voices/{name:path}": (OWN_VOICE, {}),
     "DELETE /v1/audio/voices/{name:path}": (OWN_VOICE, {}),
-    "POST /v1/jobs": (refused_later(ANY, 202), CALL),
+    "POST /v1/jobs": (answered_with(ANY, 202), CALL),
     "POST /v1/jobs/check": (ANY, CALL),
     "POST /v1/jobs/cancel": (ANY, {}),
     "GET /v1/jobs/{id}": (OWN, {}),
     "GET /v1/jobs/{id}/audio": (OWN, {}),
     "GET /v1/jobs/{id}/log": (OWN, {}),
-    "GET /v1/jobs/{id}/sentences/{name}": (refused_later(OWN, 400), {}),
+    "GET /v1/jobs/{id}/sentences/{name}": (answered_with(OWN, 400), {}),
     "POST /v1/jobs/{id}/cancel": (OWN, {}),
-    "POST /v1/jobs/{id}/retry": (refused_later(OWN, 400), {}),
+    "POST /v1/jobs/{id}/retry": (answered_with(OWN, 400), {}),
     "DELETE /v1/jobs/{id}": (OWN, {}),
     "PUT /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
     "DELETE /v1/holds/{token}": (ANY, {"params": {"unit": "echo"}}),
-    "WS /v1/audio/stream": (refused_later(ANY, 101), {}),
-    "WS /v1/realtime": (refused_later(ANY, 101), {}),
-    "POST /v1/chat/completions": (refused_later(ANY, 400), {"json": {}}),
+    "WS /v1/audio/stream": (answered_with(ANY, 101), {}),
+    "WS /v1/realtime": (answered_with(ANY, 101), {}),
+    "POST /v1/chat/completions": (answered_with(ANY, 400), {"json": {}}),
     "GET /v1/status": (ADMIN, {}),
     "GET /metrics": (ADMIN, {}),
     "POST /model/unload": (ADMIN, {"json": {"unit": "echo"}}),
@@ -116,15 +120,17 @@ def test_table_has_every_route():
             else:
                 yield from (f"{method} {route.path}" for method in getattr(route, "methods", ["WS"]))
 
-    assert set(walk(make_app(None, GatewaySettings()).routes)) == TABLE.keys()
+    assert set(walk(make_app(None, GatewaySettings()).routes)) == STATUSES.keys()
 
 
-@pytest.mark.parametrize("route", TABLE)
+@pytest.mark.parametrize("route", STATUSES)
 def test_each_key_gets_its_status(site, sample, route):
-    (method, path), (expected, options), found = route.split(), TABLE[route], {}
+    method, path = route.split()
+    expected, options = STATUSES[route]
+    found = {}
     if "{name:path}" in path:
         site.ours.voices.add("Cy", sample)
-    # The owner goes last, since its request may remove the thing.
+    # The owner goes last, since its request may remove the job or the voice.
     for key in sorted(KEYS, key=lambda key: key == "ours"):
         job = site.ours.speak("Hi") if path.startswith("/v1/jobs/{id}") else None
         if job:
@@ -136,10 +142,13 @@ def test_each_key_gets_its_status(site, sample, route):
             "{token}": "0" * 32,
         }
         filled = "/".join(values.get(step, step) for step in path.split("/"))
-        found[key] = (reply := send(site, key, method, filled, **options)).status_code
+        reply = send(site, key, method, filled, **options)
+        found[key] = reply.status_code
         if job and key == "theirs":
-            unknown = send(site, key, method, filled.replace(job.id, other := str(uuid.uuid4())))
-            assert (reply.text.replace(job.id, other), job.state) == (unknown.text, "succeeded")
+            other = str(uuid.uuid4())
+            unknown = send(site, key, method, filled.replace(job.id, other))
+            assert reply.text.replace(job.id, other) == unknown.text
+            assert job.state == "succeeded"
             assert send(site, key, method, filled.replace(job.id, job.id[:8])).status_code == 404
     assert tuple(found[key] for key in KEYS) == expected
 
@@ -157,13 +166,17 @@ def test_lists_progress_cancelling_and_idempotency_keys_stay_within_a_team(site)
     assert send(site, "theirs", "GET", "/v1/jobs", params={"after": ours.id}).status_code == 404
     assert send(site, "theirs", "POST", "/v1/jobs/cancel").json() == {"cancelled": 1}
     claimed = send(site, "theirs", "POST", "/v1/jobs", json=CALL["json"] | {"nonce": ours.id}).json()
-    assert (claimed["id"] != ours.id, claimed["owner"], ours.state) == (True, "theirs", "running")
+    assert claimed["id"] != ours.id
+    assert claimed["owner"] == "theirs"
+    assert ours.state == "running"
     (site.folder / "go").touch()
     assert send(site, "theirs", "GET", "/v1/models/echo").json()["workers"] == []
 
 
 @pytest.mark.slow
-def test_two_teams_anns_are_never_mixed_and_a_voice_with_no_owner_is_for_all(site, sample, tmp_path):
+def test_two_teams_voices_of_one_name_are_never_mixed_and_a_voice_with_no_owner_is_for_all(
+    site, sample, tmp_path
+):
     from rig import media
 
     other = media.save(tmp_path / "other.wav", media.speech()[: 3 * media.RATE])
@@ -186,10 +199,8 @@ def test_two_teams_anns_are_never_mixed_and_a_voice_with_no_owner_is_for_all(sit
         ("ours", 1, 1),
         ("theirs", 1, 1),
     ]
-    assert (anns[0].seconds > anns[1].seconds, anns[0].derived[0].url != anns[1].derived[0].url) == (
-        True,
-        True,
-    )
+    assert anns[0].seconds > anns[1].seconds
+    assert anns[0].derived[0].url != anns[1].derived[0].url
     until(lambda: site.status_of("w1").speaker_cache.entries == 3)
     for change in (site.theirs.voices.remove, lambda name: site.theirs.voices.export(name, "bo.zip")):
         with pytest.raises(FleetError, match="forbidden"):

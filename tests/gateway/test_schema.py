@@ -1,4 +1,4 @@
-"""Requests that schemathesis makes up from the gateway's own description."""
+"""Requests that schemathesis generates from the gateway's OpenAPI document."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ def test_no_generated_request_gets_a_server_error(tmp_path):
             "--generation-database=none",
         ]
         command += ["--phases=coverage,fuzzing", "--request-timeout=120", "--suppress-health-check=all"]
-        # Handing the device over goes last, since it may leave the worker idle for a year.
+        # /model/unload is tried last, since a generated `hold` may pause the worker for a year.
         for which in ("--exclude-path", "--include-path"):
             run = subprocess.run([*command, which, "/model/unload"], capture_output=True, text=True)
             assert run.returncode == 0, run.stdout

@@ -1,5 +1,9 @@
 """Each end of a job gets its webhook, whatever is done to the job afterwards."""
 
+import http.server
+import json
+import queue
+
 import pytest
 from standardwebhooks import Webhook
 
@@ -20,7 +24,7 @@ def post(site, receiver, payload=None):
     return site.fleet.job(site.http.post("/v1/jobs", json=spec).json()["id"])
 
 
-def test_receiver_that_retries_before_it_answers_hears_of_the_next_end(site, receiver):
+def test_receiver_that_retries_before_it_answers_gets_the_next_webhook(site, receiver):
     def retry(event):
         if event["type"] == "job.failed":
             (site.folder / "mended").touch()
@@ -58,3 +62,34 @@ def test_secret_of_any_text_verifies_as_the_manual_says(site, receiver):
     post(site, receiver).cancel()
     body, headers = until(lambda: receiver.requests)[0]
     assert Webhook(SECRET.encode()).verify(body, headers)["type"] == "job.cancelled"
+
+
+def test_webhook_is_signed_and_retried_and_follows_no_redirect(api, front):
+    calls, statuses = queue.Queue(), iter([307, 204])
+
+    class Receiver(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            calls.put((self.path, self.rfile.read(int(self.headers["content-length"])), dict(self.headers)))
+            self.send_response(next(statuses))
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", front.hook_port), Receiver) as server:
+        spec = {
+            "task": "call",
+            "unit": "echo",
+            "payload": "é",
+            "webhook": f"http://127.0.0.1:{front.hook_port}/hooks?a=1",
+        }
+        job_id, server.timeout = front.http.post("/v1/jobs", json=spec).json()["id"], 30
+        for _ in range(2):
+            server.handle_request()
+    (_, _, first), (path, body, headers) = calls.get_nowait(), calls.get_nowait()
+    api.webhooks.verify_signature(body, headers, secret=front.webhook_secret)
+    event = json.loads(body)
+    assert path == "/hooks?a=1"
+    assert first["webhook-id"] == headers["webhook-id"]
+    assert event["type"] == "job.succeeded"
+    assert event["data"]["id"] == job_id
+    assert event["data"]["result"]["value"] == "é"
+    until(lambda: not front.redis.exists(keys.WEBHOOKS, keys.OUTBOX))

@@ -24,7 +24,8 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("chat"), tables=f'[units.llm]\nmodel = "{SMOL}"') as site:
-        site.worker(), site.gateway()
+        site.worker()
+        site.gateway()
         yield site
 
 
@@ -39,24 +40,33 @@ def create(site):
 def test_plain_and_streamed_answers_are_the_jobs(site, create):
     own = site.fleet.generate(messages=TALK).result(120)
     plain = create(model="gpt-4o-mini", messages=TALK, n=1, tools=[], seed=3)
-    assert (plain.choices[0].message.content, plain.choices[0].finish_reason) == (own.text, "stop")
-    assert ("Paris" in own.text, site.http.get("/v1/models/gpt-4o-mini").json()["kind"]) == (True, "llm")
-    assert (plain.usage.prompt_tokens, plain.usage.completion_tokens) == (own.input_tokens, own.new_tokens)
+    assert plain.choices[0].message.content == own.text
+    assert plain.choices[0].finish_reason == "stop"
+    assert "Paris" in own.text
+    assert site.http.get("/v1/models/gpt-4o-mini").json()["kind"] == "llm"
+    assert plain.usage.prompt_tokens == own.input_tokens
+    assert plain.usage.completion_tokens == own.new_tokens
     assert [each["message"][:18] for each in plain.warnings] == ["seed had no effect"]
     *chunks, last = create(model="llm", messages=TALK, stream=True, stream_options={"include_usage": True})
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == own.text
-    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "stop")
-    assert (last.choices, last.usage, len({each.id for each in chunks})) == ([], plain.usage, 1)
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert last.choices == []
+    assert last.usage == plain.usage
+    assert len({each.id for each in chunks}) == 1
 
 
 def test_answer_ends_at_its_limit_or_before_a_stop_string(site, create):
     cut = create(model="llm", messages=TALK, max_tokens=2)
-    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)
+    assert cut.choices[0].finish_reason == "length"
+    assert cut.usage.completion_tokens == 2
     body = {"messages": TALK, "stop": " Paris", "stream": True}
     *events, done = site.http.post("/v1/chat/completions", json=body).text.split("data: ")[1:]
     choices = [json.loads(each)["choices"][0] for each in events]
     text = "".join(each["delta"].get("content", "") for each in choices)
-    assert (text, choices[-1]["finish_reason"], done) == ("The capital of France is", "stop", "[DONE]\n\n")
+    assert text == "The capital of France is"
+    assert choices[-1]["finish_reason"] == "stop"
+    assert done == "[DONE]\n\n"
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def spoken(text):
     return media.sentence(text) if text in (media.FIRST, media.SECOND) else line(WOMAN, text)
 
 
-def sound(*runs, rate=24_000):
+def audio(*runs, rate=24_000):
     samples = np.concatenate(
         [spoken(each) if isinstance(each, str) else media.silence(each) for each in runs]
     )
@@ -50,14 +50,15 @@ class Talk:
         self.connection.session.update(session={"type": "transcription", "audio": {"input": given}})
         return self.until("updated", "error")
 
-    def say(self, sound):
-        for at in range(0, len(sound), 4_801):
-            self.connection.input_audio_buffer.append(audio=base64.b64encode(sound[at : at + 4_801]).decode())
+    def say(self, audio):
+        for at in range(0, len(audio), 4_801):
+            self.connection.input_audio_buffer.append(audio=base64.b64encode(audio[at : at + 4_801]).decode())
 
     def until(self, *kinds):
-        """Every event is checked against the client's own types."""
+        """Read up to an event of one of these types, validating every event against OpenAI's own types."""
         while True:
-            EVENTS.validate_python(event := json.loads(self.connection.recv_bytes()))
+            event = json.loads(self.connection.recv_bytes())
+            EVENTS.validate_python(event)
             self.events.append(event)
             if (kind := event["type"].rpartition(".")[2]) in kinds:
                 return event
@@ -82,7 +83,8 @@ def api(site):
 @pytest.fixture
 def talk(api):
     with api.realtime.connect(extra_query={"intent": "transcription"}) as connection:
-        (talk := Talk(connection)).until("created")
+        talk = Talk(connection)
+        talk.until("created")
         yield talk
 
 
@@ -91,7 +93,7 @@ def test_server_finds_the_turns_and_completes_them_in_order(talk):
         transcription={"model": "gpt-4o-transcribe"}, noise_reduction={"type": "near_field"}
     )
     assert [each["message"][:15] for each in updated["warnings"]] == ["noise_reduction"]
-    talk.say(sound(1, media.FIRST, 1, media.SECOND, 1))
+    talk.say(audio(1, media.FIRST, 1, media.SECOND, 1))
     first, second = talk.completed(), talk.completed()
     assert [words(each["transcript"]) for each in (first, second)] == [FIRST, SECOND]
     commits = [
@@ -112,9 +114,9 @@ def test_server_finds_the_turns_and_completes_them_in_order(talk):
 
 
 def test_deltas_come_while_the_speaker_goes_on(talk):
-    """From partial texts, or where a busy machine drops those, from the first utterance of a long turn."""
+    """The deltas come from partial transcripts or, if a busy machine sheds those, from the turn's first utterance."""
     talk.update(turn_detection={"type": "server_vad", "silence_duration_ms": 10_000})
-    talk.say(sound(*[media.FIRST, 0.5, media.SECOND, 0.5] * 3))
+    talk.say(audio(*[media.FIRST, 0.5, media.SECOND, 0.5] * 3))
     first = talk.until("delta")
     talk.connection.input_audio_buffer.commit()
     done = talk.completed()
@@ -123,23 +125,26 @@ def test_deltas_come_while_the_speaker_goes_on(talk):
 
 
 @pytest.mark.parametrize("format", ["audio/pcmu", "audio/pcma"])
-def test_commit_ends_a_turn_of_telephone_sound_and_clear_drops_one(talk, format):
+def test_commit_ends_a_turn_of_g711_audio_and_clear_drops_one(talk, format):
     import audioop
 
     encode = {"audio/pcmu": audioop.lin2ulaw, "audio/pcma": audioop.lin2alaw}[format]
     talk.update(format={"type": format}, **MANUAL)
-    talk.say(encode(sound(media.SECOND, rate=8_000), 2))
+    talk.say(encode(audio(media.SECOND, rate=8_000), 2))
     talk.connection.input_audio_buffer.clear()
     talk.connection.input_audio_buffer.commit(event_id="mine")
     error = talk.until("error")["error"]
-    assert (error["code"], error["event_id"]) == ("input_audio_buffer_commit_empty", "mine")
-    talk.say(encode(sound(media.FIRST, 2, media.FIRST, rate=8_000), 2))
+    assert error["code"] == "input_audio_buffer_commit_empty"
+    assert error["event_id"] == "mine"
+    talk.say(encode(audio(media.FIRST, 2, media.FIRST, rate=8_000), 2))
     talk.connection.input_audio_buffer.commit()
-    heard = words(talk.completed()["transcript"])
-    assert (heard.count("market"), "station" in heard, "speech_started" in talk.kinds()) == (2, False, False)
+    transcribed = words(talk.completed()["transcript"])
+    assert transcribed.count("market") == 2
+    assert "station" not in transcribed
+    assert "speech_started" not in talk.kinds()
 
 
-def test_words_are_timed_in_the_stream_and_a_card_with_pauses_is_redacted_whole(talk):
+def test_words_are_timed_in_the_stream_and_a_card_number_with_pauses_is_redacted_whole(talk):
     talk.update(transcription={"words": True, "redact": ["card"], "keywords": ["market"], "language": "en"})
     groups = [
         "My card number is four five three nine,",
@@ -149,9 +154,10 @@ def test_words_are_timed_in_the_stream_and_a_card_with_pauses_is_redacted_whole(
         "zero three four three,",
         1,
     ]
-    talk.say(sound(5, *groups, "six four six seven.", 3))
+    talk.say(audio(5, *groups, "six four six seven.", 3))
     done = talk.completed()
-    assert ("[CARD]" in done["transcript"], any(map(str.isdigit, done["transcript"]))) == (True, False)
+    assert "[CARD]" in done["transcript"]
+    assert not any(map(str.isdigit, done["transcript"]))
     assert [each["word"] for each in done["words"]] == done["transcript"].split()
     assert done["words"][0]["start"] == pytest.approx(5, abs=0.4)
 
@@ -174,21 +180,22 @@ def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
     for given in ({"model": "asx"}, {"model": "tts"}, {"redact": "names"}, {"language": "Klingon"}, 3):
         assert talk.update(transcription=given)["type"] == "error"
     assert talk.update(format={"type": "audio/opus"})["type"] == "error"
-    talk.say(sound(media.FIRST, 1))
+    talk.say(audio(media.FIRST, 1))
     assert words(talk.completed()["transcript"]) == FIRST
 
 
 def test_update_changes_only_what_it_names(talk):
     talk.update(turn_detection={"type": "semantic_vad", "eagerness": "low"}, transcription={"redact": "all"})
     shown = talk.update(transcription={"language": "de"})["session"]["audio"]["input"]
-    assert (shown["turn_detection"]["eagerness"], shown["transcription"]["redact"]) == ("low", "all")
+    assert shown["turn_detection"]["eagerness"] == "low"
+    assert shown["transcription"]["redact"] == "all"
 
 
 def test_key_with_room_for_one_job_gets_every_text(tmp_path):
     with Site(tmp_path, tables=f'{UNITS}[gateway.keys.one]\nkey = "one"\nmax_active = 1') as site:
         site.gateway()
         with connect(f"ws://127.0.0.1:{site.port}/v1/audio/stream?api_key=one") as talk:
-            talk.send(sound(media.FIRST, 1, media.SECOND, rate=16_000))
+            talk.send(audio(media.FIRST, 1, media.SECOND, rate=16_000))
             talk.send('{"type": "end"}')
             until(site.fleet.jobs)
             site.worker()
@@ -201,17 +208,15 @@ def test_speech_to_speech_model_is_refused_in_words(api):
         assert "only transcription sessions" in connection.recv().error.message
 
 
-def test_first_version_of_the_protocol_works(site):
+def test_beta_version_of_the_protocol_works(site):
     with connect(
         f"ws://127.0.0.1:{site.port}/v1/realtime", additional_headers={"OpenAI-Beta": "realtime=v1"}
     ) as ws:
         given = {"input_audio_format": "g711_ulaw", "turn_detection": None}
         ws.send(json.dumps({"type": "transcription_session.update", "session": given}))
         created, updated = json.loads(ws.recv(30)), json.loads(ws.recv(30))
-    assert (created["type"], updated["session"].items() >= given.items()) == (
-        "transcription_session.created",
-        True,
-    )
+    assert created["type"] == "transcription_session.created"
+    assert updated["session"].items() >= given.items()
 
 
 @pytest.mark.parametrize("turns", ["local", "server"])
@@ -222,16 +227,16 @@ def test_pipecat_gets_its_transcripts(site, turns):
         f"ws://127.0.0.1:{site.port}/v1/realtime",
         turns,
     ]
-    printed = subprocess.check_output(command, input=sound(media.FIRST, 1, rate=16_000), timeout=200)
+    printed = subprocess.check_output(command, input=audio(media.FIRST, 1, rate=16_000), timeout=200)
     assert words(printed.decode()) == FIRST
 
 
 def test_no_utterance_is_lost_when_its_worker_is_killed(site, talk):
-    talk.say(sound(*[media.FIRST, 1, media.SECOND, 1] * 4))
-    heard = [talk.completed()]
+    talk.say(audio(*[media.FIRST, 1, media.SECOND, 1] * 4))
+    transcribed = [talk.completed()]
     site.kill(site.first)
     site.worker("w2")
-    heard += [talk.completed() for _ in range(7)]
-    assert [words(each["transcript"]) for each in heard] == [FIRST, SECOND] * 4
+    transcribed += [talk.completed() for _ in range(7)]
+    assert [words(each["transcript"]) for each in transcribed] == [FIRST, SECOND] * 4
     talk.connection.close()
     until(lambda: not site.fleet.status().holds)

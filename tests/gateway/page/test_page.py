@@ -53,12 +53,14 @@ def browser(site):
         f"--use-file-for-fake-audio-capture={talk}",
     ]
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=flags)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture
 def visit(site, browser):
-    """Opens a view with a key. No script may fail, and nothing may be asked of another site."""
+    """Opens a view and logs in. The test fails if a script throws, or if the page requests another site."""
     context, faults = browser.new_context(), []
     context.set_default_timeout(90_000)
     context.on("request", lambda each: site.base in each.url or faults.append(each.url))
@@ -89,8 +91,8 @@ def press(place, name):
 
 def test_dropped_recordings_are_all_followed_through_a_reload_each_under_its_name(visit):
     page = visit("transcribe")
-    sounds = {"first.wav": media.sentence(media.FIRST), "second.wav": media.sentence(media.SECOND)}
-    files = [(name, media.save(Path(name), sound).read_bytes()) for name, sound in sounds.items()]
+    recordings = {"first.wav": media.sentence(media.FIRST), "second.wav": media.sentence(media.SECOND)}
+    files = [(name, media.save(Path(name), audio).read_bytes()) for name, audio in recordings.items()]
     page.evaluate(
         DROP, [(name, base64.b64encode(data).decode()) for name, data in [*files, ("<b>.mp3", b"no")]]
     )
@@ -126,13 +128,11 @@ def test_same_file_goes_again_with_other_options_and_is_read_beside_its_audio(vi
     ):
         with page.expect_download() as saved:
             press(page.locator("#transcript"), format)
-        assert (saved.value.suggested_filename, mark in saved.value.path().read_text()) == (
-            f"{sample.stem}.{format}",
-            True,
-        )
+        assert saved.value.suggested_filename == f"{sample.stem}.{format}"
+        assert mark in saved.value.path().read_text()
 
 
-def test_text_is_spoken_and_the_microphone_is_written_down(visit):
+def test_text_is_spoken_and_the_microphone_is_transcribed(visit):
     page = visit("speak")
     page.get_by_label("Text").fill("...")
     press(page, "Speak")
@@ -146,10 +146,8 @@ def test_text_is_spoken_and_the_microphone_is_written_down(visit):
     expect(page.locator("#final")).to_contain_text("market")
     press(page, "Stop")
     expect(page.locator("#record")).to_have_text("Start")
-    assert ("weather" in words(page.inner_text("#final")), page.inner_text("#dictate-form .problem")) == (
-        True,
-        "",
-    )
+    assert "weather" in words(page.inner_text("#final"))
+    assert page.inner_text("#dictate-form .problem") == ""
 
 
 def test_team_enrols_a_voice_and_sees_only_its_own(site, visit, sample):
@@ -201,13 +199,14 @@ def test_operator_finds_an_old_failure_and_retries_and_cancels_with_the_selectio
 def test_long_job_that_runs_is_not_counted_as_waiting(site):
     job = site.fleet.transcribe(media.save(Path("long.wav"), np.tile(media.speech(), 40)))
     until(lambda: job.info().progress > 0, 120)
-    seen = until(
-        lambda: (
-            (each := (job.state, site.fleet.status().queues["asr"], job.state))[::2] == ("running",) * 2
-            and each
-        )
-    )
-    assert (job.cancel(), seen[1]) == (True, 0)
+
+    def sample_while_running():
+        # A long job is briefly queued between its parts, so a sample counts only if the job ran on both sides of it.
+        before, waiting, after = job.state, site.fleet.status().queues["asr"], job.state
+        return [waiting] if before == after == "running" else None
+
+    assert until(sample_while_running) == [0]
+    assert job.cancel()
 
 
 def test_old_data_looks_old_and_faults_are_put_in_words(site, visit):

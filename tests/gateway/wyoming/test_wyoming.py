@@ -30,7 +30,7 @@ def site(tmp_path_factory):
 
 
 def ask(site, *script):
-    """Sends each event of the script. At a text, it reads up to an event of that type."""
+    """Send the script's events in order. A string in the script means: read up to an event of that type."""
 
     async def run():
         got = []
@@ -48,26 +48,25 @@ def ask(site, *script):
     return asyncio.run(run())
 
 
-def spoken(sound, rate=16_000, channels=1):
-    chunks = [AudioChunk(rate, 2, channels, sound[at : at + 2048]) for at in range(0, len(sound), 2048)]
+def spoken(audio, rate=16_000, channels=1):
+    chunks = [AudioChunk(rate, 2, channels, audio[at : at + 2048]) for at in range(0, len(audio), 2048)]
     return [AudioStart(rate, 2, channels), *chunks, AudioStop()]
 
 
-def heard(site, events):
-    sound = b"".join(each.payload for each in events if each.type == "audio-chunk")
-    (answer,) = ask(site, *spoken(sound, AudioStart.from_event(events[0]).rate), "transcript")
+def transcribe(site, events):
+    audio = b"".join(each.payload for each in events if each.type == "audio-chunk")
+    (answer,) = ask(site, *spoken(audio, AudioStart.from_event(events[0]).rate), "transcript")
     return words(Transcript.from_event(answer).text)
 
 
 def test_it_describes_the_fleet_and_listens_only_on_loopback(site):
     info = Info.from_event(*ask(site, Describe(), "info"))
     voices = {each.name: each.languages for each in info.tts[0].voices}
-    assert (voices["en_US-john-medium"], voices["bf_emma"], voices["ef_dora"]) == (
-        ["en_US"],
-        ["en_GB"],
-        ["es"],
-    )
-    assert (info.asr[0].models[0].name, "de" in info.asr[0].models[0].languages) == ("asr", True)
+    assert voices["en_US-john-medium"] == ["en_US"]
+    assert voices["bf_emma"] == ["en_GB"]
+    assert voices["ef_dora"] == ["es"]
+    assert info.asr[0].models[0].name == "asr"
+    assert "de" in info.asr[0].models[0].languages
     assert info.tts[0].supports_synthesize_streaming
     listening = [
         each for each in psutil.Process(site.server.pid).net_connections() if each.status == "LISTEN"
@@ -84,12 +83,13 @@ def test_one_connection_transcribes_mono_stereo_and_nothing(site):
         *(Transcribe(), *spoken(b""), "transcript"),
     )
     texts = [words(Transcript.from_event(each).text) for each in answers]
-    assert (texts, answers[0].data["language"]) == ([words(media.TEXT)] * 2 + [[]], "en")
+    assert texts == [words(media.TEXT)] * 2 + [[]]
+    assert answers[0].data["language"] == "en"
 
 
 def test_speech_comes_whole_or_sentence_by_sentence_while_the_text_is_still_sent(site):
     whole = ask(site, Synthesize(media.FIRST, SynthesizeVoice(language="en")), "audio-stop")
-    assert {"weather", "market"} <= set(heard(site, whole))
+    assert {"weather", "market"} <= set(transcribe(site, whole))
     text, cut = f"{media.FIRST} {media.SECOND}", len(media.FIRST) + 9
     streamed = ask(
         site,
@@ -105,7 +105,7 @@ def test_speech_comes_whole_or_sentence_by_sentence_while_the_text_is_still_sent
         "audio-stop",
         "synthesize-stopped",
     ]
-    assert [heard(site, streamed).count(each) for each in ("market", "station")] == [1, 1]
+    assert [transcribe(site, streamed).count(each) for each in ("market", "station")] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -130,10 +130,11 @@ def test_what_is_no_event_ends_its_connection_only(site, line):
     with socket.create_connection(("127.0.0.1", site.port), 30) as connection:
         connection.sendall(line + b"\n")
         assert connection.recv(1) == b""
-    assert (ask(site, Describe(), "info")[0].type, "Traceback" in site.log("wyoming")) == ("info", False)
+    assert ask(site, Describe(), "info")[0].type == "info"
+    assert "Traceback" not in site.log("wyoming")
 
 
-def test_hanging_up_cancels_the_job(site):
+def test_disconnecting_cancels_the_job(site):
     with socket.create_connection(("127.0.0.1", site.port), 30) as connection:
         connection.sendall(b'{"type": "synthesize", "data": {"text": "Hi", "voice": {"name": "af_heart"}}}\n')
         until(lambda: site.fleet.jobs(unit="tts-kokoro"))

@@ -1,0 +1,50 @@
+"""Dictation over a WebSocket."""
+
+import json
+import subprocess
+import sys
+
+from websockets.sync.client import connect
+
+from rig import ROOT, media, until, words
+
+TEXT = words(media.TEXT)
+
+
+def pcm(samples):
+    return (samples * 32_767).astype("<i2").tobytes()
+
+
+def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(front):
+    audio, url = pcm(media.speech()), f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key"
+    with connect(f"{url}&language=en") as talk:
+        talk.send(audio[:64_001])
+        partial = json.loads(talk.recv(60))
+        assert partial["type"] == "partial"
+        assert words(partial["text"])[0] == TEXT[0]
+        assert front.fleet.status().holds == ["asr"]
+        talk.send(b"")
+        talk.send(audio[64_001:])
+        talk.send('{"type": "end"}')
+        *messages, done = map(json.loads, talk)
+    finals = [each for each in messages if each["type"] == "final"]
+    assert words(" ".join(each["text"] for each in finals))[-6:] == TEXT[-6:]
+    assert done == {"type": "done"}
+    assert front.fleet.jobs()[0].priority == "high"
+    until(lambda: not front.fleet.status().holds)
+    for wrong in ("model=asx", "model=tts", "sample_rate=1", "language=Klingon"):
+        with connect(f"{url}&{wrong}") as talk:
+            assert json.loads(talk.recv(10))["type"] == "error"
+
+
+def test_dictation_example_prints_what_is_said(front, sample):
+    command = [
+        sys.executable,
+        ROOT / "examples/dictate.py",
+        "--url",
+        f"ws://127.0.0.1:{front.port}/v1/audio/stream",
+    ]
+    printed = subprocess.check_output(
+        command, input=pcm(media.speech()), env=front.env | {"API_KEY": "right-key"}
+    )
+    assert words(printed.decode()) == TEXT
