@@ -1,4 +1,4 @@
-"""What a worker or beat checks of Redis when it starts, by whichever command."""
+"""The checks that a worker or beat makes of Redis as it starts, whichever command started it."""
 
 import logging
 import sys
@@ -10,16 +10,16 @@ from redis import RedisError
 
 from speechfleet.contract.settings import Settings
 from speechfleet.store.redis.client import connect, redis_url, result_url, without_secrets
-from speechfleet.store.redis.errors import explain, refusal
+from speechfleet.store.redis.errors import explain, refusal_advice
 from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
 
 logger = logging.getLogger(__name__)
 
-_UNREACHABLE_STATUS = 3
+_UNREACHABLE_EXIT_STATUS = 3
 
 
 class RedisCheck(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A step of the consumer, which starts once Redis answers, however late that is."""
+    """A Celery bootstep that warns of unsafe Redis settings, as soon as Redis first answers."""
 
     requires = ("celery.worker.consumer.connection:Connection",)
 
@@ -37,16 +37,16 @@ class RedisCheck(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 def exit_if_refused(settings: Settings) -> None:
-    """Celery would take a wrong password or certificate for an outage, and wait for ever."""
+    """Exit on a wrong password or certificate, which Celery would take for an outage and wait out for ever."""
     for url in _urls(settings):
         try:
-            # A server that refuses a client's certificate may hang up before its reason arrives.
+            # The ping is retried, since a server that refuses a certificate may hang up before it says why.
             with connect(url, retries=2) as redis:
                 redis.ping()
         except RedisError as error:
-            if refusal(error):
+            if refusal_advice(error):
                 logger.critical("%s", explain(error, without_secrets(url)).message)
-                sys.exit(_UNREACHABLE_STATUS)
+                sys.exit(_UNREACHABLE_EXIT_STATUS)
 
 
 def _urls(settings: Settings) -> list[str]:

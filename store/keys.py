@@ -1,32 +1,37 @@
-"""The name of every key of ours in Redis."""
+"""The names of all the fleet's keys in Redis.
+
+The strings are a stored format, so some differ from the names that the code has for them.
+"""
 
 from speechfleet.contract.limits import MAX_JOB_ID_CHARACTERS
 
 PREFIX = "speechfleet:"
 
-#: Sorted set of `job/part`, by when the lease runs out.
+#: Sorted set of `job/part`, by when the lease expires. A part with no holder has minus the time to resend it.
 LEASES = f"{PREFIX}leases"
 #: Sorted set of files in storage, by when each is due for deletion. A folder's URL ends in a slash.
 UPLOADS = f"{PREFIX}uploads"
-#: Sorted set of worker ids, by when their presence runs out.
+#: Sorted set of worker ids, by when each worker's presence expires.
 WORKERS = f"{PREFIX}workers"
-#: Hash of each unit's kind, tasks and languages, and hash of its built-in voices, as the workers published them.
+#: Hash of each unit's kind, tasks and languages, as the workers published them.
 UNIT_INFO = f"{PREFIX}unit_info"
+#: Hash of each unit's built-in voices.
 UNIT_VOICES = f"{PREFIX}unit_voices"
 #: Hash of the enrolled voices that have no owner, by their folded names.
 VOICES = f"{PREFIX}voices"
+#: The workers' `storage_url`.
 STORAGE_URL = f"{PREFIX}storage_url"
 #: JSON: the folders and URL prefixes that the workers read.
 INPUT_ROOTS = f"{PREFIX}input_roots"
 #: Sorted set of the digests of the workers' lists of units, by when a worker last had each.
 DECLARATIONS = f"{PREFIX}declarations"
-#: Sorted set of `unit/token`, by when the hold runs out.
+#: Sorted set of `unit/token`, by when the hold expires.
 HOLDS = f"{PREFIX}holds"
 #: Exists while a beat is running.
 BEAT_ALIVE = f"{PREFIX}beat_alive"
 #: The queue of sweep ticks, which every worker reads.
 SWEEPS = f"{PREFIX}sweeps"
-#: Set of the open jobs that the device is done with.
+#: Set of the open jobs that need the device no more, and so don't count as backlog.
 FINISHING = f"{PREFIX}finishing"
 #: Sorted set of the tags of the messages that should be in the queues.
 SENT = f"{PREFIX}sent"
@@ -36,14 +41,15 @@ UNPUBLISHED = f"{PREFIX}unpublished"
 DEAD_LETTERS = f"{PREFIX}dead_letters"
 #: Sorted set of deleted or retried jobs whose earlier results are still in the Redis at `result_url`.
 STALE_RESULTS = f"{PREFIX}forgotten"
-#: Hash of when recovery last ran, and until when it spares the leases that ran out.
+#: Hash of when recovery last ran, and until when it spares expired leases after an outage.
 RECOVERY_CLOCK = f"{PREFIX}pulse"
 #: Exists for a moment after a worker has searched for lost messages, so that no other does.
 LOSS_SEARCH = f"{PREFIX}searched"
 #: The workers' settings for admission.
 ADMISSION = f"{PREFIX}admission"
-#: Sorted sets of the producers that wait for admission: by arrival, and by when each counts as dead.
+#: Sorted set of the producers that wait for admission, by arrival.
 ADMISSION_QUEUE = f"{PREFIX}line"
+#: Sorted set of the same producers, by when each counts as dead.
 ADMISSION_DEADLINES = f"{PREFIX}line_alive"
 #: Hash of what is known of each unit: since when its queues have had jobs, when it was served, and its costs.
 DEMAND = f"{PREFIX}demand"
@@ -60,10 +66,10 @@ OUTBOX = f"{PREFIX}outbox"
 
 #: Set of the names of the keys that have jobs.
 OWNERS = f"{PREFIX}owners"
-#: How long usage is kept.
+#: How long each day's usage is kept.
 USAGE_DAYS = 400
 
-#: What a unit's queues start with.
+#: The prefix of every unit's queues.
 QUEUE = "unit."
 #: The header that names the part. A message without it is a bare producer's, and has no record yet.
 PART_HEADER = "speechfleet_part"
@@ -71,7 +77,7 @@ FORMAT_HEADER = "speechfleet_format"
 #: The version of records, messages and parts. docs/reliability.md says when it must change.
 FORMAT = 1
 
-#: What kombu and RedBeat keep for us, apart from what they keep for any other app in the database.
+#: The fleet's own names for kombu's and RedBeat's keys, so that no other app in the database shares them.
 UNACKED = f"{PREFIX}unacked"
 UNACKED_INDEX = f"{UNACKED}:index"
 BEAT = f"{PREFIX}beat:"
@@ -82,10 +88,12 @@ def queue_name(unit: str, priority: str = "normal") -> str:
 
 
 def record(job_id: str) -> str:
+    """Hash of a job's record. jobs/fields.py lists its fields."""
     return f"{PREFIX}job:{job_id}"
 
 
 def log(job_id: str) -> str:
+    """Stream of a job's segments or sentences as they are made, and of its end."""
     return f"{PREFIX}log:{job_id}"
 
 
@@ -95,17 +103,17 @@ def parts(job_id: str) -> str:
 
 
 def index(name: str, owner: str | None = None) -> str:
-    """Sorted set of `unit time id`, for the jobs that ended in this state or for the `open` ones. Or of their `ids`."""
+    """Sorted set of `unit time id` for the jobs in an index: `open`, or an outcome. The index `ids` has bare ids."""
     return f"{PREFIX}index:{name}:{owner}" if owner else f"{PREFIX}index:{name}"
 
 
-def turns(queue: str) -> str:
-    """Hash of the place of each key's last message in a queue."""
+def round_robin(queue: str) -> str:
+    """Hash of the position of each key's last message in a queue, for round robin between keys."""
     return f"{PREFIX}turns:{queue}"
 
 
 def usage(day: str) -> str:
-    """Hash of the amounts by `key unit name`, and of each key's audio, for a day that is counted from 1970."""
+    """Hash of one day's amounts by `key unit name`, and of each key's audio seconds. Days count from 1970."""
     return f"{PREFIX}usage:{day}"
 
 
@@ -124,7 +132,7 @@ def voices(owner: str | None) -> str:
 
 
 def result(job_id: str) -> str:
-    """Celery's own, in the Redis at `result_url`."""
+    """A job's Celery result, in the Redis at `result_url`."""
     return f"celery-task-meta-{job_id}"
 
 
@@ -139,7 +147,7 @@ def supporters(key: str) -> str:
 
 
 def attempt(job_id: str) -> str:
-    """Beside a retried job's result: the time of its last retry."""
+    """The time of a job's last retry, kept beside its Celery result as a fencing token."""
     return f"{PREFIX}attempt:{job_id}"
 
 
@@ -149,7 +157,7 @@ def webhook_event(event: str) -> str:
 
 
 def abandoned(digest: str) -> str:
-    """List of the jobs of one request to the gateway whose callers hung up and may call again."""
+    """List of the jobs made for one gateway request whose callers hung up, and may send the request again."""
     return f"{PREFIX}abandoned:{digest}"
 
 
@@ -164,6 +172,7 @@ def revoked(job_id: str) -> str:
 
 
 def presence(worker_id: str) -> str:
+    """Hash of a running worker's identity and its child's report."""
     return f"{PREFIX}worker:{worker_id}"
 
 
@@ -188,6 +197,7 @@ def commands(worker_id: str) -> str:
 
 
 def command_lease(worker_id: str, subject: str) -> str:
+    """The token of the one command that a worker may carry out for a subject, such as a unit."""
     return f"{PREFIX}order:{worker_id}:{subject}"
 
 
@@ -197,6 +207,7 @@ def backoff(worker_id: str, unit: str) -> str:
 
 
 def replies(token: str) -> str:
+    """List that holds a worker's reply to the sender of this token."""
     return f"{PREFIX}replies:{token}"
 
 
@@ -206,16 +217,17 @@ def gpu(identity: str) -> str:
 
 
 def size(fingerprint: str) -> str:
+    """The measured memory size of a model on one type of device."""
     return f"{PREFIX}size:{fingerprint}"
 
 
 def generation(name_digest: str) -> str:
-    """A removed voice's last generation, for a while."""
+    """The last generation of a removed voice, so that a new voice of that name continues the count."""
     return f"{PREFIX}generation:{name_digest}"
 
 
 def speakers(upload_id: str) -> str:
-    """Hash of what each model has derived from one generation of a voice."""
+    """Hash of each model's speaker cache entry for one generation of a voice."""
     return f"{PREFIX}speakers:{upload_id}"
 
 
@@ -224,11 +236,12 @@ def extraction(upload_id: str, model: str) -> str:
     return f"{PREFIX}extraction:{upload_id}:{model}"
 
 
-#: The Lua scripts' table `K`. For a key that ends in an id, it has the prefix.
-FOR_SCRIPTS = {
+#: The table `K` in Lua scripts. For a key that ends in an id, `K` has the prefix.
+LUA_CONSTANTS = {
     "shared_demand": SHARED_DEMAND,
     "demand": DEMAND,
-    "demand_seconds": str(30 * 86_400),
+    # How long a fleet-wide key outlives its last write.
+    "stale_seconds": str(30 * 86_400),
     "events": EVENTS,
     "finishing": FINISHING,
     "max_id_characters": str(MAX_JOB_ID_CHARACTERS),
@@ -279,7 +292,7 @@ FOR_SCRIPTS = {
         record,
         revoked,
         speakers,
-        turns,
+        round_robin,
         usage,
         worker_state,
     )

@@ -1,1 +1,1 @@
-"""Reaching Redis: the client, its pools, Sentinel, its errors, and writes while its memory is full."""
+"""Reaching Redis: the client, its pools, Sentinel, its errors, Lua scripts, and writes while its memory is full."""

@@ -1,4 +1,4 @@
-"""Reaching Redis, and running our scripts on it."""
+"""Connecting to Redis, and running the fleet's Lua scripts on it."""
 
 import hashlib
 import os
@@ -7,7 +7,6 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,14 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from speechfleet.contract.settings import Settings
-from speechfleet.store.keys import FOR_SCRIPTS
 from speechfleet.store.redis.errors import RetryUnlessRefused, explain
 from speechfleet.store.redis.full_memory import FullMemoryRedis, with_digest, with_prelude
 from speechfleet.store.redis.pools import make_pool
+from speechfleet.store.redis.scripts import assemble
 
+#: The number of retries that redis-py takes to mean no limit.
 FOR_EVER = -1
-#: A socket's whole path must fit in about 104 bytes, and ours also stands in URLs.
+#: The folders that can hold a socket: its whole path must fit in about 104 bytes, and is written into URLs.
 _SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
 
 # redis-py types each reply as "this or an awaitable", which would need a cast at every call.
@@ -40,17 +40,20 @@ def socket_folder(data_dir: Path) -> Path:
     """The private folder for an embedded fleet's sockets."""
     folder = data_dir.resolve() / "run"
     if not _SOCKET_FOLDER.fullmatch(str(folder)):
-        # Not TMPDIR: every process that shares the data_dir must find the same place.
+        # TMPDIR is ignored, because every process that shares the data_dir must find the same folder.
         digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
         folder = Path(f"/tmp/speechfleet-{os.getuid()}-{digest}")
     return folder
 
 
 def make_private(folder: Path) -> None:
+    """Create a folder that only this user can enter. Raises PermissionError if another user got there first."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise PermissionError(f"{folder} belongs to someone else")
+        raise PermissionError(
+            f"{folder} belongs to someone else, or is not a folder. Remove it, or change data_dir."
+        )
     folder.chmod(0o700)
 
 
@@ -63,12 +66,12 @@ def result_url(settings: Settings) -> str:
 
 
 def without_secrets(url: str) -> str:
-    """A URL fit for a message: no user, password or query."""
+    """A URL without its user, password and query, so that it is safe to show."""
     return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if "://" in url else url
 
 
 def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
-    """A client that tries again through an outage, and goes on writing to a Redis whose memory is full."""
+    """A client that retries through an outage, and can still write to a Redis whose memory is full."""
     # A process that retries for ever also waits out a server that came back with the wrong password.
     policy = Retry if retries == FOR_EVER else RetryUnlessRefused
     retry = policy(_Backoff(base=0.1, cap=1), retries)
@@ -77,7 +80,7 @@ def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
 
 @contextmanager
 def redis_errors(url: str) -> Iterator[None]:
-    """Turn Redis's errors into ours."""
+    """Turn an error of Redis into a FleetUnreachable that says what to do."""
     try:
         yield
     except (redis.RedisError, OperationalError) as error:
@@ -91,9 +94,10 @@ def run_script(
     *args: str | float,
     despite_full_memory: bool = True,
 ) -> Any:
-    """Run a script of `store/lua`. With `despite_full_memory`, it also runs when Redis has reached `maxmemory`.
+    """Run the script `name`.lua from one of the store's `lua` folders.
 
-    Without it, a full Redis refuses the script, but only if the script's first write needs memory.
+    By default it also runs when Redis has reached `maxmemory`. Without `despite_full_memory`, a full Redis refuses the
+    script if its first write needs memory.
     """
     source, digest = _script(name)
     try:
@@ -115,10 +119,5 @@ def _evaluate(
 
 @cache
 def _script(name: str) -> tuple[str, str]:
-    folder = files("speechfleet.store") / "lua"
-    own = (folder / f"{name}.lua").read_text()
-    used = re.findall(r"_\w+", "".join(re.findall(r"^-- Uses: .*", own, re.MULTILINE)))
-    names = ", ".join(f"{key} = '{value}'" for key, value in FOR_SCRIPTS.items())
-    shared = [(folder / f"{part}.lua").read_text() for part in ("_shared", *used)]
-    body = f"return after_writing_sums((function()\n{own}\nend)())"
-    return with_digest("\n".join([f"local K = {{{names}}}", *shared, body]))
+    """A script's source and its digest."""
+    return with_digest(assemble(name))

@@ -11,7 +11,7 @@ from redis.retry import Retry
 
 from speechfleet.contract.errors import FleetUnreachable
 
-#: A code leads the reply, or follows a colon when a transaction or a script on Redis 6 passes it on.
+#: An error code starts the reply, or follows a colon when a transaction or a Redis 6 script passes it on.
 _CODE = re.compile(r"(?:^|: -?)(OOM|MISCONF|READONLY|NOREPLICAS|MASTERDOWN|UNBLOCKED|BUSY) ")
 
 
@@ -27,12 +27,14 @@ class UnknownMaster(redis.ConnectionError):
     """The Sentinels watch no master of that name."""
 
 
+#: The errors of a Redis that is up, but can't be used yet.
 NOT_READY = (Unwritable, redis.BusyLoadingError)
 
 
 def recast(error: redis.ResponseError, connection: Any) -> redis.RedisError:
     """Convert an error to the class that says how to handle it. For an outage, also close the connection."""
-    code = found[1] if (found := _CODE.search(str(error))) else None
+    found = _CODE.search(str(error))
+    code = found[1] if found else None
     if code == "OOM":
         return redis.OutOfMemoryError(str(error))
     if code or isinstance(error, redis.ReadOnlyError | MasterDownError):
@@ -42,7 +44,7 @@ def recast(error: redis.ResponseError, connection: Any) -> redis.RedisError:
     return error
 
 
-def refusal(error: BaseException) -> str | None:
+def refusal_advice(error: BaseException) -> str | None:
     """Advice for the user if the URL is at fault, as with a wrong password. None for an outage."""
     for cause in _causes(error):
         if isinstance(cause, redis.AuthenticationError):
@@ -57,6 +59,7 @@ def refusal(error: BaseException) -> str | None:
 
 
 def explain(error: BaseException, where: str) -> FleetUnreachable:
+    """The error to show a user for a failure of the Redis at `where`."""
     for cause in _causes(error):
         if isinstance(cause, redis.OutOfMemoryError):
             return FleetUnreachable(
@@ -70,26 +73,26 @@ def explain(error: BaseException, where: str) -> FleetUnreachable:
                 f"Redis at {where} can't write to its disk, so it takes no new jobs. Accepted jobs wait. "
                 "Free space on that disk, or see Redis's log for the cause, and don't restart it before then.",
             )
-    advice = refusal(error) or "Check redis_url, and that it runs."
+    advice = refusal_advice(error) or "Check redis_url, and that it runs."
     return FleetUnreachable("unreachable", f"Can't use Redis at {where}: {str(error).rstrip('.')}. {advice}")
 
 
 class RetryUnlessRefused(Retry):
-    """Stops at a wrong password or certificate, which redis-py would retry like any ConnectionError."""
+    """A retry policy that stops at a wrong password or certificate, which redis-py would retry as an outage."""
 
     def call_with_retry(self, do: Callable[[], Any], fail: Any, *args: Any, **options: Any) -> Any:
         def fail_or_stop(error: Exception, *rest: Any) -> None:
             fail(error, *rest)
-            if refusal(error):
+            if refusal_advice(error):
                 raise error
 
         return super().call_with_retry(do, fail_or_stop, *args, **options)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """redis-py wraps the socket's errors, and kombu wraps redis-py's."""
+    """An error and its causes: redis-py wraps the socket's errors, and kombu wraps redis-py's."""
     while error:
         yield error
         inner = error.__cause__ or error.__context__
-        # Any other context is an earlier error, which was being handled when this one came.
+        # A context that is no OSError is an unrelated error, which was being handled when this one was raised.
         error = inner if error.__cause__ or isinstance(inner, OSError) else None

@@ -7,7 +7,6 @@ command is sent again inside a script that begins with such a delete.
 import hashlib
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import redis
@@ -15,12 +14,13 @@ from redis.client import Pipeline
 
 from speechfleet.store.keys import PREFIX
 from speechfleet.store.redis.errors import Unwritable, recast
+from speechfleet.store.redis.scripts import read_lua
 
 #: A key that is never set.
 NO_KEY = f"{PREFIX}nothing"
-#: With no line break, so that the line numbers in a script's errors hold.
+#: The write that lifts the memory check. It has no line break, so that line numbers in a script's errors stay right.
 _PRELUDE = f"redis.call('DEL', '{NO_KEY}'); "
-#: The scripts of Celery and kombu, by digest.
+#: The sources of the scripts that Celery and kombu have registered, by digest.
 _registered: dict[str, str] = {}
 
 _Command = tuple[Sequence[Any], dict[str, Any]]
@@ -32,7 +32,7 @@ def with_digest(source: str) -> tuple[str, str]:
 
 @cache
 def with_prelude(source: str) -> tuple[str, str]:
-    """The script behind the prelude, and its digest."""
+    """A script that runs even on a full Redis, and its digest."""
     return with_digest(_PRELUDE + source)
 
 
@@ -65,10 +65,11 @@ class _FullMemoryPipeline(Pipeline):
     def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
         reply = super().parse_response(connection, command_name, **options)  # type: ignore[no-untyped-call]
         # A script's error in a transaction is not raised, but listed in the reply to EXEC.
-        for each in reply if command_name == "_" and isinstance(reply, list) else ():
-            error = recast(each, connection) if isinstance(each, redis.ResponseError) else None
-            if isinstance(error, Unwritable):
-                raise error
+        if command_name == "_" and isinstance(reply, list):
+            for each in reply:
+                error = recast(each, connection) if isinstance(each, redis.ResponseError) else None
+                if isinstance(error, Unwritable):
+                    raise error
         return reply
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
@@ -83,7 +84,7 @@ class _FullMemoryPipeline(Pipeline):
                 raise error.__context__ from None
             raise
         for index, reply in enumerate(replies):
-            # The commands after a refused one go again too: an EXPIRE, say, found no key.
+            # The commands after a refused one are replayed too, since they may depend on it, as EXPIRE does on HSET.
             if isinstance(reply, redis.OutOfMemoryError):
                 if all(_can_replay(args) for args, _ in commands[index:]):
                     client = redis.Redis(connection_pool=self.connection_pool)
@@ -100,17 +101,19 @@ def _can_replay(args: Sequence[Any]) -> bool:
 
 def _replay(client: Any, commands: Sequence[_Command]) -> list[Any]:
     digests = frozenset(args[1] for args, _ in commands if args[0] == "EVALSHA")
-    words = [word for args, _ in commands for word in (len(args), *args)]
+    words: list[Any] = []
+    for args, _ in commands:
+        words += (len(args), *args)
     replies = client.eval(_replay_script(digests), 0, *words)
     for index, (args, options) in enumerate(commands):
-        if (read := client.response_callbacks.get(args[0])) and not isinstance(replies[index], Exception):
-            replies[index] = read(
-                replies[index], **{name: options[name] for name in options.keys() - {"keys"}}
-            )
+        parse = client.response_callbacks.get(args[0])
+        if parse and not isinstance(replies[index], Exception):
+            parse_options = {name: value for name, value in options.items() if name != "keys"}
+            replies[index] = parse(replies[index], **parse_options)
     return list(replies)
 
 
 @cache
 def _replay_script(digests: frozenset[str]) -> str:
     scripts = "".join(f"['{each}'] = function(KEYS, ARGV)\n{_registered[each]}\nend,\n" for each in digests)
-    return f"{_PRELUDE}local scripts = {{{scripts}}}\n{(files('speechfleet.store.redis') / 'replay.lua').read_text()}"
+    return f"{_PRELUDE}local scripts = {{{scripts}}}\n{read_lua('replay')}"

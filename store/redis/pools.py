@@ -18,7 +18,9 @@ _DEFAULTS = {"protocol": 2, "socket_timeout": 10, "socket_connect_timeout": 2, "
 _TLS_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 
 
-class _Connection(overrides.Connection):
+class _FleetConnection(overrides.Connection):
+    """A connection that follows the Sentinels to a new master, and gives Redis's errors the fleet's classes."""
+
     def __init__(self, sentinels: Sentinels | None = None, **options: Any) -> None:
         self._sentinels = sentinels
         super().__init__(**options)
@@ -29,7 +31,7 @@ class _Connection(overrides.Connection):
 
     def send_packed_command(self, *args: Any, **options: Any) -> None:
         # An old master may be silent, or take writes that are lost once it is made a replica.
-        if self._sentinels and self._sock and self._sentinels.has_left((self.host, self.port)):
+        if self._sentinels and self._sock and self._sentinels.has_failed_over_from((self.host, self.port)):
             self.disconnect()
             raise redis.ConnectionError("The Sentinels have named another master.")
         super().send_packed_command(*args, **options)  # type: ignore[no-untyped-call]
@@ -41,30 +43,34 @@ class _Connection(overrides.Connection):
             raise recast(error, self) from None
 
 
-class _Tcp(_Connection, redis.Connection):
+class _Tcp(_FleetConnection, redis.Connection):
     pass
 
 
-class _Tls(_Connection, redis.SSLConnection):
+class _Tls(_FleetConnection, redis.SSLConnection):
     pass
 
 
-class _Unix(_Connection, redis.UnixDomainSocketConnection):
+class _Unix(_FleetConnection, redis.UnixDomainSocketConnection):
     pass
 
 
-def make_pool(url: str, **own: Any) -> Any:
-    """A pool that connects on first use. Options in the URL override `own`."""
+def make_pool(url: str, **defaults: Any) -> Any:
+    """A pool that connects on first use. Options in the URL override `defaults`."""
     try:
         address = read_address(url)
-        options = _options(address, own)
-        kind: Any = _Unix if address.socket else _Tls if address.tls else _Tcp
-        options |= {"sentinels": _sentinels(url)} if address.master_name else dict(current_server(url))
+        options = _options(address, defaults)
+        connection_class = _class_for(address, unix=_Unix, tls=_Tls, tcp=_Tcp)
+        if address.master_name:
+            options["sentinels"] = _sentinels(url)
+        else:
+            options.update(current_server(url))
         for name in _TLS_FILES:
             if name in options and not Path(options[name]).exists():
                 raise ValueError(f"{name} names {options[name]}, which doesn't exist")
-        pool = redis.ConnectionPool(kind, **options)
-        kind(**pool.connection_kwargs)
+        pool = redis.ConnectionPool(connection_class, **options)
+        # Making a connection checks the options, and opens no socket.
+        connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError, OSError, redis.RedisError) as error:
         reason = str(error).rpartition("__init__() got ")[2]
         raise SettingsError("invalid_settings", f"A Redis URL has a bad option: {reason}") from None
@@ -72,17 +78,11 @@ def make_pool(url: str, **own: Any) -> Any:
 
 
 def make_async_client(url: str, connections: int) -> Any:
-    """For blocking reads on the `current_server`. Once all its connections are in use, callers queue for one."""
+    """An asyncio client for blocking reads on `current_server`. When all its connections are busy, callers wait."""
     from redis import asyncio as aio
 
     address = read_address(url)
-    kind = (
-        aio.UnixDomainSocketConnection
-        if address.socket
-        else aio.SSLConnection
-        if address.tls
-        else aio.Connection
-    )
+    kind = _class_for(address, unix=aio.UnixDomainSocketConnection, tls=aio.SSLConnection, tcp=aio.Connection)
     options = _options(address, {"decode_responses": True}) | dict(current_server(url))
     options |= {"max_connections": connections, "timeout": None}
     return aio.Redis.from_pool(aio.BlockingConnectionPool(connection_class=kind, **options))
@@ -93,23 +93,24 @@ def current_server(url: str) -> tuple[tuple[str, Any], ...]:
     address = _address(url)
     if address.socket:
         return (("path", address.socket),)
-    host, port = (address.master_name and _sentinels(url).last_master) or address.hosts[0]
+    master = _sentinels(url).last_master if address.master_name else None
+    host, port = master or address.hosts[0]
     return ("host", host), ("port", port)
 
 
 def tls_options(address: RedisAddress) -> dict[str, Any]:
-    """Certificates and host names are verified, unless the URL says otherwise."""
+    """redis-py's TLS options. Certificates and host names are verified, unless the URL says otherwise."""
     if not address.tls:
         return {}
     given = {name: value for name, value in _query_options(address).items() if name.startswith("ssl_")}
-    # Celery's URLs spell it CERT_REQUIRED.
-    demand = given.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
-    return {"ssl_check_hostname": demand != "none"} | given | {"ssl_cert_reqs": demand}
+    # Celery's URLs write `required` as CERT_REQUIRED.
+    requirement = given.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    return {"ssl_check_hostname": requirement != "none"} | given | {"ssl_cert_reqs": requirement}
 
 
 @cache
 def _sentinels(url: str) -> Sentinels:
-    """One for the process, so that all its connections move to a new master together."""
+    """A URL's Sentinels are shared by the whole process, so that all its connections move to a new master together."""
     address = read_address(url)
     return Sentinels(address, tls_options(address))
 
@@ -117,9 +118,15 @@ def _sentinels(url: str) -> Sentinels:
 _address = cache(read_address)
 
 
-def _options(address: RedisAddress, own: dict[str, Any]) -> dict[str, Any]:
+def _class_for(address: RedisAddress, *, unix: type, tls: type, tcp: type) -> Any:
+    if address.socket:
+        return unix
+    return tls if address.tls else tcp
+
+
+def _options(address: RedisAddress, defaults: dict[str, Any]) -> dict[str, Any]:
     login = {"db": address.db, "username": address.username, "password": address.password}
-    return _DEFAULTS | own | _query_options(address) | tls_options(address) | login
+    return _DEFAULTS | defaults | _query_options(address) | tls_options(address) | login
 
 
 def _query_options(address: RedisAddress) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Asking Sentinels where the master is.
 
-This is our own code because redis-py's Sentinel client retries a failed command at the old master's address, where the
-write may be lost.
+redis-py's Sentinel client is not used, because it retries a failed command at the old master's address, where the write
+may be lost.
 """
 
 import time
@@ -11,16 +11,17 @@ from typing import Any
 import redis
 
 from speechfleet.contract.redis_address import RedisAddress
-from speechfleet.store.redis.errors import UnknownMaster, refusal
+from speechfleet.store.redis.errors import UnknownMaster, refusal_advice
 
 _TIMEOUT_SECONDS = 1
-_FRESH_SECONDS = 1
-#: While no Sentinel answers, asking would hold up the commands of a master that may be well.
-_SILENT_SECONDS = 30
+#: How long an answer about the master is trusted.
+_CACHE_SECONDS = 1
+#: The backoff after no Sentinel answers, since asking holds up commands to a master that may be healthy.
+_BACKOFF_SECONDS = 30
 
 
 class Sentinels:
-    """It keeps no connection, so threads and forked children can share it."""
+    """A URL's Sentinels. No connection to them is kept, so threads and forked children can share this object."""
 
     def __init__(self, address: RedisAddress, tls: dict[str, Any]) -> None:
         self._address = address
@@ -29,10 +30,10 @@ class Sentinels:
         self.last_master: tuple[str, int] | None = None
         self._ask_at = 0.0
 
-    def has_left(self, server: tuple[str, int]) -> bool:
+    def has_failed_over_from(self, server: tuple[str, int]) -> bool:
         """Whether the master is another server by now. The answer may be a second old."""
         if time.monotonic() >= self._ask_at:
-            self._ask_at = time.monotonic() + _SILENT_SECONDS
+            self._ask_at = time.monotonic() + _BACKOFF_SECONDS
             with suppress(redis.ConnectionError):
                 self.master()
         return server != self.last_master
@@ -45,14 +46,14 @@ class Sentinels:
             except redis.RedisError as error:
                 errors.append(error)
                 continue
-            # A dead Sentinel then costs its timeout once, and not for each connection.
+            # The Sentinel that answered is asked first next time, so a dead one costs its timeout only once.
             self._hosts = sorted(self._hosts, key=lambda each: each != host)
-            self.last_master, self._ask_at = found, time.monotonic() + _FRESH_SECONDS
+            self.last_master, self._ask_at = found, time.monotonic() + _CACHE_SECONDS
             return found
-        # One Sentinel's refusal is final only if no other may yet come back.
-        telling = next((error for error in errors if not refusal(error)), errors[0])
+        # An outage is preferred as the cause: a refusal is final only if no other Sentinel may yet come back.
+        cause = next((error for error in errors if not refusal_advice(error)), errors[0])
         reasons = "; ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
-        raise redis.ConnectionError(f"No Sentinel names the master: {reasons}") from telling
+        raise redis.ConnectionError(f"No Sentinel names the master: {reasons}") from cause
 
     def _ask(self, host: str, port: int) -> tuple[str, int]:
         address = self._address

@@ -9,15 +9,15 @@ from speechfleet.store.redis.client import Redis
 
 
 def find_unsafe_settings(redis: Redis) -> list[str]:
-    """Each finding continues a sentence that starts with the server. A setting that can't be read counts as safe."""
+    """The risks, each as the rest of a sentence about the server. A setting that can't be read counts as safe."""
     policy = _info(redis, "memory", "maxmemory_policy") or _config(redis, "maxmemory-policy")
-    logs = _info(redis, "persistence", "aof_enabled") or _config(redis, "appendonly")
+    append_only = _info(redis, "persistence", "aof_enabled") or _config(redis, "appendonly")
     risks = []
     if policy not in (None, "noeviction"):
         risks.append(
             f"may evict keys, and with them accepted jobs: its maxmemory-policy is {policy}. Set it to noeviction."
         )
-    if logs in ("0", "no"):
+    if append_only in ("0", "no"):
         snapshots = _config(redis, "save")
         if snapshots is None:
             fault = "keeps no append-only file, so a crash loses recent jobs, or all."
@@ -30,15 +30,13 @@ def find_unsafe_settings(redis: Redis) -> list[str]:
 
 
 def find_full_memory(redis: Redis) -> str | None:
-    """As `find_unsafe_settings`, if Redis is so full that new jobs are refused. admit_jobs.lua has the same rule."""
+    """The rest of a sentence about the server, if it is too full for new jobs. admit_jobs.lua has the same rule."""
     with suppress(ResponseError):
         memory = redis.info("memory")
-        used, most = (
-            memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0),
-            memory.get("maxmemory", 0),
-        )
-        if most and used > 0.9 * most:
-            return f"has used {format_size(used)} of its maxmemory of {format_size(most)}."
+        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        max_bytes = memory.get("maxmemory", 0)
+        if max_bytes and used > 0.9 * max_bytes:
+            return f"has used {format_size(used)} of its maxmemory of {format_size(max_bytes)}."
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+#: The backoff after a blocking read has failed.
 RETRY_SECONDS = 0.2
 
 
@@ -20,7 +21,7 @@ class Wait:
     """
 
     seconds: float
-    #: It makes one call on the client that it is given, which may be one for asyncio.
+    #: The blocking read. It must make exactly one call on the client that it is given, which may be an asyncio client.
     read: Callable[[Any], Any] | None = None
     reply: Any = None
 
