@@ -8,12 +8,12 @@ import redis
 from speechfleet.contract.errors import FleetBusy
 from speechfleet.contract.settings import AdmissionSettings
 from speechfleet.contract.status import AdmissionStatus, JobCounts
-from speechfleet.store.jobs.admission import PLACE_SECONDS, AdmissionCounts, AdmissionQueue
+from speechfleet.store.jobs.admission import KEEP_PLACE_SECONDS, AdmissionCounts, AdmissionQueue
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.waits import Operation, Wait
 
 #: The first waiting producer polls this often, since only a job's end wakes it, and not a change of stage.
-_FIRST_IN_LINE_SECONDS = 0.1
+_FIRST_POLL_SECONDS = 0.1
 
 
 def limits_of(settings: AdmissionSettings) -> dict[str, int]:
@@ -23,6 +23,7 @@ def limits_of(settings: AdmissionSettings) -> dict[str, int]:
 
 
 def blocking(counts: JobCounts, limits: Mapping[str, int]) -> list[str]:
+    """The names of the limits that are reached."""
     return [name for name, limit in limits.items() if getattr(counts, name) >= limit]
 
 
@@ -37,20 +38,22 @@ def admission_status(queue: AdmissionQueue, settings: AdmissionSettings) -> Admi
 
 
 def count_room(queue: AdmissionQueue, settings: AdmissionSettings, wanted: int, timeout: float) -> int:
-    """For how many of `wanted` jobs it is worth uploading audio. That is at least one, which may have to wait.
+    """How many of `wanted` jobs are worth uploading audio for now: at least one, which may have to wait.
 
-    With no `timeout` it raises FleetBusy now, if a limit is reached.
+    With no `timeout`, raises FleetBusy at once if a limit is reached.
     """
-    if not (limits := limits_of(settings)) or (timeout and wanted == 1):
+    limits = limits_of(settings)
+    if not limits or (timeout and wanted == 1):
         return wanted
-    if (is_blocked := blocking(counts := queue.counts(), limits)) and not timeout:
+    counts = queue.counts()
+    is_blocked = blocking(counts, limits)
+    if is_blocked and not timeout:
         raise _busy(counts, limits, 0)
     if is_blocked or counts.producers:
         return 1
-    # A new job is in no stage, so only these count it.
-    return min(
-        [wanted, *(limits[name] - getattr(counts, name) for name in limits.keys() & {"active", "backlog"})]
-    )
+    # A new job is in no stage yet, so only the limits on active jobs and the backlog count it.
+    room = [limits[name] - getattr(counts, name) for name in ("active", "backlog") if name in limits]
+    return min([wanted, *room])
 
 
 def admit(
@@ -60,17 +63,20 @@ def admit(
 
     Returns how many were accepted: the first, and those after it that didn't have to wait.
     """
-    limits, deadline, arrival = limits_of(settings), time.monotonic() + timeout, ""
+    limits = limits_of(settings)
+    deadline = time.monotonic() + timeout
+    arrival = ""
     while True:
         try:
-            if isinstance(counts := queue.enter(jobs, limits, arrival), int):
-                return counts
-            arrival, left = counts.arrival, deadline - time.monotonic()
-            if left <= 0:
-                raise _busy(counts, limits, timeout)
-            yield queue.wait(
-                next(iter(jobs)), min(left, PLACE_SECONDS / 4 if counts.producers else _FIRST_IN_LINE_SECONDS)
-            )
+            reply = queue.enter(jobs, limits, arrival)
+            if isinstance(reply, int):
+                return reply
+            arrival = reply.arrival
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
+                raise _busy(reply, limits, timeout)
+            poll_seconds = KEEP_PLACE_SECONDS / 4 if reply.producers else _FIRST_POLL_SECONDS
+            yield queue.wait(next(iter(jobs)), min(seconds_left, poll_seconds))
         except (redis.ConnectionError, redis.TimeoutError):
             # A producer that is already waiting keeps its place through an outage.
             if not arrival or time.monotonic() > deadline:

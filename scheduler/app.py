@@ -26,16 +26,16 @@ SWEEP_TASK = "speechfleet.sweep"
 COMMAND_TASK = "speechfleet.command"
 #: On macOS, a forked child can't use the GPU or much of the system's libraries.
 START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
-_VISIBILITY_SECONDS = 15
+_VISIBILITY_TIMEOUT_SECONDS = 15
 
 
 class _Loader(BaseLoader):  # type: ignore[misc]
     def read_configuration(self, env: str = "") -> None:
-        """Celery would import the module that CELERY_CONFIG_MODULE names, and its settings would outrank ours."""
+        """Read nothing. Celery would import the CELERY_CONFIG_MODULE, whose settings would override the fleet's."""
 
 
 class FleetApp(overrides.App):
-    """The settings are read on first use, so importing an app does nothing."""
+    """The fleet's Celery app. Its settings are read on first use, so importing an app does nothing."""
 
     def __init__(self, settings: Callable[[], Settings], *, results: bool = True) -> None:
         super().__init__("speechfleet", set_as_current=False, loader=_Loader, fixups=[], log=CeleryLogging)
@@ -50,7 +50,7 @@ class FleetApp(overrides.App):
 
     @cached_property
     def redbeat_redis(self) -> Redis:
-        """RedBeat makes no client of its own for an app that has this."""
+        """RedBeat uses this client, if the app has it, instead of making its own."""
         return connect(redis_url(self.settings), retries=1)
 
     @property
@@ -79,7 +79,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
     queues = [name for unit in settings.units for name in queue_names(unit)]
     sweep_seconds = settings.residency.sweep_seconds
     return {
-        # These URLs are only shown, by `inspect conf` among others, so they hold no password.
+        # The broker's and backend's URLs are only for display, as by `inspect conf`, so they hold no password.
         "broker_url": stock_url(broker),
         "result_backend": stock_url(result_url(settings)),
         "redbeat_redis_url": stock_url(broker),
@@ -96,19 +96,19 @@ def _configuration(settings: Settings) -> dict[str, Any]:
             "queue_order_strategy": "speechfleet.scheduler.routing:QueueRanking",
             # kombu restores a bare producer's message whose worker died before it took the lease. The keys are our own,
             # or kombu would also restore the long tasks of the user's other apps.
-            "visibility_timeout": _VISIBILITY_SECONDS,
+            "visibility_timeout": _VISIBILITY_TIMEOUT_SECONDS,
             "unacked_restore_interval": 2,
             "unacked_restore_throttle": 1,
             "unacked_key": keys.UNACKED,
             "unacked_index_key": keys.UNACKED_INDEX,
             "unacked_mutex_key": f"{keys.UNACKED}:mutex",
-            "unacked_mutex_expire": _VISIBILITY_SECONDS,
+            "unacked_mutex_expire": _VISIBILITY_TIMEOUT_SECONDS,
             # How soon a worker leaves a server that went silent without closing its connections.
             "health_check_interval": 5,
             **sentinel,
         },
         "control_exchange": "speechfleet",
-        # One job at a time on one device. Unlike `solo`, prefork keeps answering while a model holds the GIL.
+        # One child serves the one device. Unlike `solo`, prefork stays responsive while a model holds the GIL.
         "worker_pool": "prefork",
         "worker_consumer": "speechfleet.worker.parent.messages:FleetConsumer",
         "worker_concurrency": 1,
@@ -116,12 +116,12 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_pool_start_method": START_METHOD,
         # A child may first try each engine on its GPU, each for up to 100 s.
         "worker_proc_alive_timeout": 360,
-        # Celery waits this long for a dead child's last result, and ours are all in the record.
+        # Celery waits this long for a dead child's last result. The wait is short, since results are in the record.
         "worker_lost_wait": 0.1,
         "worker_send_task_events": True,
         "worker_disable_rate_limits": True,
         "worker_cancel_long_running_tasks_on_connection_loss": False,
-        # Together these keep Celery from publishing a failure of its own when the child dies.
+        # Late acks with rejection keep Celery from publishing a failure of its own when the child dies.
         "task_acks_late": True,
         "task_reject_on_worker_lost": True,
         "beat_scheduler": "speechfleet.scheduler.beat:FleetScheduler",

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def skipping_bad_callbacks(job_id: str) -> Iterator[None]:
-    """A malformed callback would fail on every try, and must not hold back any job's own outcome."""
+    """Log and skip a malformed callback, which would fail on every try and hold back the job's own outcome."""
     try:
         yield
     except (OperationalError, RedisError):
@@ -41,12 +41,12 @@ class ResultBackend(overrides.Backend):
             )
 
     def store_result(self, task_id: str, *args: Any, request: Any = None, **options: Any) -> Any:
-        """The publisher stores a job's own result behind a fence. It leaves only the rest of a chain to Celery."""
+        """Store only the results of the rest of a chain. The publisher stores the job's own, with a fencing check."""
         if getattr(request, "stored_id", None) != task_id:
             super().store_result(task_id, *args, request=request, **options)
 
     def make_client(self) -> Redis:
-        # Celery fails a whole chord if one of its own commands fails while it joins the results.
+        # The client retries for ever, since Celery fails a whole chord if one command fails while it joins results.
         return connect(self._fleet_url, FOR_EVER, decode=False)
 
     @property

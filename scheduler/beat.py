@@ -24,20 +24,20 @@ class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
 
     def __init__(self, app: FleetApp, **options: Any) -> None:
         exit_if_refused(app.settings)
-        self._store = app.redbeat_redis
-        # The first tick stores the schedule, since Redis may be away just now.
+        self._redis = app.redbeat_redis
+        # The first tick stores the schedule, since Redis may be down just now.
         super().__init__(app, **options | {"lazy": True})
 
     def tick(self, *args: Any, **options: Any) -> float:
-        """RedBeat would end the process when it loses its lock or its Redis. This waits for them again."""
+        """Wait for a lost lock or a lost Redis to come back, where RedBeat would end the process."""
         try:
             if self.lock is None or not self.lock.owned():
-                self._has_schedule = False  # A Redis that restarted may have forgotten it.
+                self._has_schedule = False  # A Redis that restarted may have lost the schedule.
                 acquire_distributed_beat_lock(SimpleNamespace(scheduler=self))
             if not self._has_schedule:
                 self.setup_schedule()
                 self._has_schedule = True
-            Presence(self._store).note_beat()
+            Presence(self._redis).note_beat()
             seconds: float = super().tick(*args, **options)
         except RedisError as error:
             logger.warning("Beat lost its lock or its Redis, and waits for them: %s", error)
@@ -53,4 +53,4 @@ class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
             return super().apply_async(entry, producer, advance, **options)
         if advance:
             self.reserve(entry)
-        return send_sweep(self.app, self._store)
+        return send_sweep(self.app, self._redis)

@@ -23,7 +23,7 @@ from speechfleet.store.redis.pools import make_pool, tls_options
 
 logger = logging.getLogger(__name__)
 
-#: Between tries to connect. Celery's own wait grows to 30 s.
+#: The longest wait between tries to connect. Celery's own backoff grows to 30 s.
 _RETRY_SECONDS = 1
 
 
@@ -32,7 +32,7 @@ class BrokerConnection(kombu.Connection):  # type: ignore[misc]
 
     @classmethod
     def to(cls, url: str, options: dict[str, Any]) -> Self:
-        # `inspect stats` shows the options.
+        # `inspect stats` shows the transport options, so the Sentinels' password is left out.
         shown = {name: value for name, value in options.items() if name != "sentinel_kwargs"}
         return cls(
             without_secrets(url).rpartition("://")[2],
@@ -52,11 +52,11 @@ class QoS(stock.QoS):  # type: ignore[misc]
     """kombu frees a prefetch slot only after its write to Redis, so one failed write would idle a worker for good."""
 
     def append(self, message: Any, delivery_tag: str) -> None:
-        """Start the visibility timeout of a message at its `eta`. Each restored copy would take a prefetch slot."""
+        """Start a message's visibility timeout at its `eta`, or restored copies would fill the prefetch slots."""
         super().append(message, delivery_tag)
-        if (eta := message.headers.get("eta")) and (
-            due := datetime.fromisoformat(eta).timestamp()
-        ) > time.time():
+        eta = message.headers.get("eta")
+        due = datetime.fromisoformat(eta).timestamp() if eta else 0
+        if due > time.time():
             with self.channel.conn_or_acquire() as client:
                 client.zadd(self.unacked_index_key, {delivery_tag: due}, xx=True)
 
@@ -81,10 +81,12 @@ class _MessageGuard(FullMemoryRedis):
         if command_name != "BRPOP" or not reply or not reply[0].startswith(keys.QUEUE.encode()):
             return reply
         name, entry = reply
-        queue, message = name.decode().partition(Channel.sep)[0], read_message(entry)
+        queue = name.decode().partition(Channel.sep)[0]
+        message = read_message(entry)
         if message.job_id is not None:
             return name, message.rewritten(queue)
-        logger.warning("An entry of %s is set aside. %s", queue, set_aside(self, queue, entry, message))
+        reason = set_aside(self, queue, entry, message)
+        logger.warning("An entry of %s is set aside. %s", queue, reason)
         return None
 
 
@@ -94,7 +96,7 @@ class Channel(overrides.Channel):
     _subscribe_at = -math.inf
 
     def __init__(self, transport: Any, **options: Any) -> None:
-        # Kept here, because a job may be acknowledged on a channel that an outage has closed.
+        # The channel keeps the URL, because a job may be acknowledged after an outage has closed the channel.
         self._url = transport.client.password
         super().__init__(transport, **options)
 
@@ -103,16 +105,16 @@ class Channel(overrides.Channel):
             pool = make_pool(self._url, health_check_interval=self.health_check_interval)
             pool.connection_class = self._polled(pool.connection_class)
         else:
-            # The second try is for a connection to the old master.
+            # One retry replaces a connection that still points at the old master.
             pool = make_pool(self._url, retry=Retry(NoBackoff(), 1))
         self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=pool.connection_kwargs["db"])
         return pool
 
-    def _polled(self, kind: Any) -> Any:
+    def _polled(self, base: Any) -> Any:
         """A connection class that tells Celery's event loop when its socket is gone."""
         channel = self
 
-        class Polled(kind):  # type: ignore[misc]
+        class Polled(base):  # type: ignore[misc]
             def disconnect(self, *args: Any, **options: Any) -> None:
                 super().disconnect(*args, **options)
                 channel.note_disconnect(self)
@@ -142,21 +144,25 @@ class Transport(stock.Transport):  # type: ignore[misc]
 
 
 def stock_url(url: str, *, login: bool = False) -> str:
-    """The nearest URL that plain Celery and Flower can read. It has one host."""
+    """The closest URL that unmodified Celery and Flower can read. It names only the first host."""
     address = read_address(url)
     user, password = (quote(each or "", safe="") for each in (address.username, address.password))
-    who = f"{user}:{password}@" if login and (user or password) else ""
+    userinfo = f"{user}:{password}@" if login and (user or password) else ""
     if address.socket:
-        return f"redis+socket://{who}{address.socket}"
-    scheme = "sentinel" if address.master_name else "rediss" if address.tls else "redis"
+        return f"redis+socket://{userinfo}{address.socket}"
+    scheme = "rediss" if address.tls else "redis"
+    if address.master_name:
+        scheme = "sentinel"
     host, port = address.hosts[0]
-    # Without this, kombu would warn that it checks no certificates.
+    if ":" in host:
+        host = f"[{host}]"
+    # Without `ssl_cert_reqs`, kombu would warn that it checks no certificates.
     query = f"?ssl_cert_reqs={tls_options(address)['ssl_cert_reqs']}" if scheme == "rediss" else ""
-    return f"{scheme}://{who}{f'[{host}]' if ':' in host else host}:{port}/{address.db}{query}"
+    return f"{scheme}://{userinfo}{host}:{port}/{address.db}{query}"
 
 
 def flower_options(url: str) -> tuple[dict[str, Any] | bool, dict[str, Any]]:
-    """`broker_use_ssl`, and transport options. With these, Flower's Broker page makes a client of its own."""
+    """The `broker_use_ssl` and transport options from which Flower's Broker page makes its own client."""
     address = read_address(url)
     tls = tls_options(address)
     login = {"username": address.sentinel_username, "password": address.sentinel_password}

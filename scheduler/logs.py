@@ -14,7 +14,7 @@ _FIELDS = "speechfleet"
 
 
 def with_fields(**fields: object) -> dict[str, Any]:
-    """For a logger's `extra`. No field may hold a user's text."""
+    """A logger's `extra`, with fields for the JSON log. No field may hold a user's text."""
     return {_FIELDS: {name: value for name, value in fields.items() if value is not None}}
 
 
@@ -36,7 +36,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start_logging(settings: Settings, process: str) -> None:
-    """For a process whose log Celery doesn't set up."""
+    """Set up logging for a process in which Celery doesn't."""
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     logging.basicConfig(
         format=f"[%(asctime)s: %(levelname)s/{process.capitalize()}] %(message)s",
@@ -44,17 +44,22 @@ def start_logging(settings: Settings, process: str) -> None:
     )
     logging.captureWarnings(capture=True)
     logging.getLogger("speechfleet").setLevel(level)
-    for handler in logging.getLogger().handlers if settings.log_format == "json" else ():
-        handler.setFormatter(_JsonFormatter(process))
+    _apply_log_format(settings, logging.getLogger(), process)
+
+
+def _apply_log_format(settings: Settings, logger: logging.Logger, process: str) -> None:
+    if settings.log_format == "json":
+        for handler in logger.handlers:
+            handler.setFormatter(_JsonFormatter(process))
 
 
 def hide_chord_errors() -> None:
-    """Celery logs a failed chord with its member's message, which may quote the job's input."""
+    """Drop Celery's log line for a failed chord. It has a member's error message, which may quote the job's input."""
     logging.getLogger("celery.backends.redis").addFilter(lambda line: not str(line.msg).startswith("Chord "))
 
 
 class CeleryLogging(Logging):  # type: ignore[misc]
-    """Only the fleet's own loggers go down to `debug`, where the libraries would print jobs' messages."""
+    """Only the fleet's own loggers go down to `debug`, since at that level the libraries print jobs' messages."""
 
     def setup_logging_subsystem(self, loglevel: int | None = None, *args: Any, **options: Any) -> Any:
         settings = self.app.settings
@@ -67,6 +72,5 @@ class CeleryLogging(Logging):  # type: ignore[misc]
 
     def setup_handlers(self, logger: logging.Logger, *args: Any, **options: Any) -> Any:
         super().setup_handlers(logger, *args, **options)
-        for handler in logger.handlers if self.app.settings.log_format == "json" else ():
-            handler.setFormatter(_JsonFormatter(self._process))
+        _apply_log_format(self.app.settings, logger, self._process)
         return logger

@@ -1,5 +1,6 @@
 """Which queue a job waits in, and which queue a worker reads first."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar, get_args
@@ -9,19 +10,25 @@ from kombu.utils.scheduling import round_robin_cycle
 
 from speechfleet.contract.names import spellings
 from speechfleet.contract.requests import REQUESTS, Priority
+from speechfleet.store.fleet.demand import PRIORITY_LIST_SUFFIXES
 from speechfleet.store.keys import QUEUE
 from speechfleet.store.keys import queue_name as queue_name
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+#: The key in a Celery request under which the worker's parent notes how long the job's queue had waited.
+WAITED = "speechfleet_waited"
 
 
 @cache
 def queues_of(unit: str, priority: Priority) -> tuple[str, ...]:
+    """A unit's queues for one priority: one for each spelling of its name."""
     return tuple(queue_name(spelling, priority) for spelling in spellings(unit))
 
 
-#: The key of Celery's request under which the parent notes how long the job's queue had waited.
-WAITED = "speechfleet_waited"
+def lists_of(unit: str, priority: Priority) -> list[str]:
+    """Every Redis list that may hold a unit's messages of one priority, including kombu's for numeric priorities."""
+    suffixes = ("", *PRIORITY_LIST_SUFFIXES)
+    return [queue + suffix for queue, suffix in itertools.product(queues_of(unit, priority), suffixes)]
 
 
 def queue_names(unit: str) -> list[str]:
@@ -29,7 +36,7 @@ def queue_names(unit: str) -> list[str]:
 
 
 def read_queue_name(queue: str) -> tuple[str, Priority] | None:
-    """The unit and priority, or None for a queue that is no unit's."""
+    """A queue's unit and priority, or None if it is not a unit's queue."""
     if not queue.startswith(QUEUE):
         return None
     unit, _, suffix = queue.removeprefix(QUEUE).partition(".")
@@ -37,28 +44,30 @@ def read_queue_name(queue: str) -> tuple[str, Priority] | None:
 
 
 def own_queue(name: str) -> Queue:
-    """A queue for the fleet's own messages. Declaring it would leave a binding in Redis for every worker's start."""
+    """A queue for the fleet's own messages. It is not declared, as each worker's start would leave a binding behind."""
     return Queue(name, Exchange(name), routing_key=name, no_declare=True)
 
 
 def route(
     name: str, args: Any, kwargs: Mapping[str, Any] | None, *_: Any, **__: Any
 ) -> dict[str, str] | None:
-    """Celery's router: a step of a user's chain that names no queue goes to its unit's."""
+    """Celery's router, which sends a task in a user's chain to its unit's queue if it names no queue."""
     request = REQUESTS.get(name)
-    unit = request and ((kwargs or {}).get("unit") or request.default_unit)
+    if request is None:
+        return None
+    unit = (kwargs or {}).get("unit") or request.default_unit
     return {"queue": queue_name(unit)} if isinstance(unit, str) else None
 
 
 class QueueRanking(round_robin_cycle):  # type: ignore[misc]
     """kombu's order of queues: the fleet's own first, then those that the queue arbiter picks."""
 
-    #: kombu makes the instances, so the worker sets this here.
+    #: Gives the arbiter's queues, best first. The worker sets it on the class, because kombu creates the instances.
     picks: ClassVar[Callable[[], list[str]] | None] = None
 
     def consume(self, n: int) -> list[str]:
         queues: list[str] = self.items[:n]
-        # Control channels use this class too.
+        # kombu also uses this class for control channels, which have no unit's queues.
         own = [queue for queue in queues if not queue.startswith(QUEUE)]
         if QueueRanking.picks is None or len(own) == len(queues):
             return queues

@@ -11,7 +11,7 @@ from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.redis.client import Redis
 
 #: A command waits behind the worker's running job, and no second one is sent while its lease lasts.
-_COMMAND_SECONDS = 120
+_COMMAND_LEASE_SECONDS = 120
 
 
 def sweep(app: FleetApp, redis: Redis) -> None:
@@ -21,5 +21,5 @@ def sweep(app: FleetApp, redis: Redis) -> None:
         command = WorkerCommand(
             action=each.action, worker_id=each.worker_id, unit=each.unit, keep=each.keep, token=token
         )
-        if commands.lease(command, _COMMAND_SECONDS):
+        if commands.lease(command, _COMMAND_LEASE_SECONDS):
             send_command(app, redis, command)

@@ -1,6 +1,6 @@
-"""Checking a new voice's reference, which needs libraries that a producer may lack.
+"""Checking a new voice's reference recording, which needs libraries that a producer may lack.
 
-The check is a program. It runs on this machine if it can, and otherwise under any worker's parent.
+The check runs in a process of its own: on this machine if it can, and otherwise under any worker's parent.
 """
 
 import importlib.util
@@ -18,7 +18,7 @@ from speechfleet.store.fleet.replies import send_reply, wait_for_reply
 from speechfleet.store.redis.client import Redis
 
 VOICE_CHECK_COMMAND = "speechfleet_screen"
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 #: The result's code on a machine that can't run the check.
 _UNABLE = "unreachable"
 
@@ -32,19 +32,23 @@ class VoiceCheck(BaseModel):
 
 class CheckResult(BaseModel):
     seconds: float = 0
-    #: Why it is refused.
+    #: The error code, if the reference is refused.
     code: str | None = None
     message: str = ""
 
 
 def check_voice(app: FleetApp, redis: Redis, check: VoiceCheck) -> float:
-    """Returns the reference's length in seconds. Raises FleetError if it is refused."""
+    """Return the reference's length in seconds. Raises FleetError if the reference is refused."""
     result = check_locally(check)
-    for worker in Presence(redis).workers() if result.code == _UNABLE else ():
-        if result.code == _UNABLE:
+    if result.code == _UNABLE:
+        for worker in Presence(redis).workers():
             result = _ask(app, redis, worker.identity.id, worker.identity.hostname, check) or result
+            if result.code != _UNABLE:
+                break
+    if result.code == _UNABLE:
+        raise FleetUnreachable(result.code, result.message)
     if result.code:
-        raise (FleetUnreachable if result.code == _UNABLE else FleetError)(result.code, result.message)
+        raise FleetError(result.code, result.message)
     return result.seconds
 
 
@@ -55,10 +59,12 @@ def check_locally(check: VoiceCheck) -> CheckResult:
     command = [sys.executable, "-P", "-m", "speechfleet.worker.jobs.check_reference"]
     try:
         done = subprocess.run(
-            command, input=check.model_dump_json().encode(), capture_output=True, timeout=_SECONDS
+            command, input=check.model_dump_json().encode(), capture_output=True, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return CheckResult(code="timeout", message=f"{check.name} could not be read within {_SECONDS} s.")
+        return CheckResult(
+            code="timeout", message=f"{check.name} could not be read within {_TIMEOUT_SECONDS} s."
+        )
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         return CheckResult(code=_UNABLE, message=f"Checking {check.name} failed: {reason}")
@@ -70,7 +76,9 @@ def reply_to_check(redis: Redis, token: str, check: VoiceCheck) -> None:
 
 
 def _ask(app: FleetApp, redis: Redis, worker_id: str, hostname: str, check: VoiceCheck) -> CheckResult | None:
-    token, deadline = uuid.uuid4().hex, time.monotonic() + _SECONDS + 5
+    """Have one worker run the check. Returns None if it stops or doesn't answer in time."""
+    token = uuid.uuid4().hex
+    deadline = time.monotonic() + _TIMEOUT_SECONDS + 5
     arguments = {"token": token, "url": check.url, "name": check.name}
     app.control.broadcast(VOICE_CHECK_COMMAND, arguments, [hostname])
     while time.monotonic() < deadline and Presence(redis).workers([worker_id]):

@@ -1,12 +1,14 @@
 """Deciding which idle units to evict and which to load ahead, across the fleet."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from speechfleet.contract.names import find_unit, fold
 from speechfleet.contract.status import ResidentUnit
 from speechfleet.store.fleet.commands import Action
 from speechfleet.store.fleet.presence import Report, Worker
+
+_Reports = Sequence[tuple[Worker, Report]]
 
 
 @dataclass(frozen=True)
@@ -18,41 +20,53 @@ class Decision:
 
 
 def decide(workers: Sequence[Worker], held: Collection[str]) -> Iterator[Decision]:
-    """The same snapshot gives the same decisions, so sweeps that race ask for the same leases."""
+    """Decide on a sweep's commands. Equal snapshots give equal decisions, so racing sweeps want the same leases."""
     reports = [(worker, worker.report) for worker in workers if worker.report]
-    wanted = dict.fromkeys(held, 1)
-    copies: dict[str, list[tuple[str, ResidentUnit]]] = {}
+    min_copies = dict.fromkeys(held, 1)
     for worker, report in reports:
         for unit, count in worker.identity.min_warm.items():
-            wanted[fold(unit)] = max(count, wanted.get(fold(unit), 0))
-        yield from (
-            Decision(Action.EVICT_IF_MEMORY_IS_SHORT, worker.identity.id, unit) for unit in report.must_evict
-        )
+            min_copies[fold(unit)] = max(count, min_copies.get(fold(unit), 0))
+        for unit in report.must_evict:
+            yield Decision(Action.EVICT_IF_MEMORY_IS_SHORT, worker.identity.id, unit)
         if report.needs_new_child:
             yield Decision(Action.REPLACE_CHILD, worker.identity.id, "")
+    yield from _evict_idle(reports, min_copies)
+    yield from _load_ahead(reports, min_copies)
+
+
+def _evict_idle(reports: _Reports, min_copies: Mapping[str, int]) -> Iterator[Decision]:
+    """Evict the copies that are past their idle time, in LRU order, down to each unit's minimum."""
+    copies: dict[str, list[tuple[str, ResidentUnit]]] = {}
+    for worker, report in reports:
         for resident in report.resident:
             if resident.unit not in report.must_evict:
                 copies.setdefault(fold(resident.unit), []).append((worker.identity.id, resident))
     for unit, loaded in copies.items():
-        keep = wanted.get(unit, 0)
-        overdue = [
-            (id, each) for id, each in loaded if not each.pinned and 0 < each.idle_seconds <= each.idle_for
-        ]
+        keep = min_copies.get(unit, 0)
+        overdue = [(worker_id, resident) for worker_id, resident in loaded if _is_past_idle_time(resident)]
         overdue.sort(key=lambda copy: -copy[1].idle_for)
         for worker_id, resident in overdue[: max(0, len(loaded) - keep)]:
             yield Decision(Action.EVICT_IF_IDLE, worker_id, resident.unit, keep)
+
+
+def _load_ahead(reports: _Reports, min_copies: Mapping[str, int]) -> Iterator[Decision]:
+    """Load the copies that are missing, preferring idle workers and then those with the fewest units."""
     chosen: list[str] = []
-    for unit, count in sorted(wanted.items()):
+    for unit, count in sorted(min_copies.items()):
         cold = [(worker, report) for worker, report in reports if not _has(report, unit)]
         able = [(worker, report) for worker, report in cold if _can_warm(worker, report, unit)]
         able.sort(
             key=lambda each: (_is_busy(each[1]), len(each[1].resident) + chosen.count(each[0].identity.id))
         )
-        for worker, _ in able[: max(0, count - (len(reports) - len(cold)))]:
+        missing = count - (len(reports) - len(cold))
+        for worker, _ in able[: max(0, missing)]:
             chosen.append(worker.identity.id)
-            yield Decision(
-                Action.LOAD_AHEAD, worker.identity.id, find_unit(unit, worker.identity.units) or unit
-            )
+            spelling = find_unit(unit, worker.identity.units) or unit
+            yield Decision(Action.LOAD_AHEAD, worker.identity.id, spelling)
+
+
+def _is_past_idle_time(resident: ResidentUnit) -> bool:
+    return not resident.pinned and 0 < resident.idle_seconds <= resident.idle_for
 
 
 def _has(report: Report, unit: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from speechfleet.store.fleet.demand import Demand
 from speechfleet.store.fleet.presence import ArbiterState
@@ -11,42 +11,45 @@ from speechfleet.store.fleet.presence import ArbiterState
 HIGH, NORMAL, LOW = RANKS = range(3)
 #: Weighted round robin: the jobs that each priority gets in a round, while all have work.
 _SHARES = (7, 2, 1)
-#: Marks a priority that got no job in a whole round because its unit was cold. It goes first in the next.
+#: In `ArbiterState.spent`, marks a priority that got no job in a whole round, and so goes first in the next.
 _OWED = -1
 #: For each priority, the multiple of `max_wait_seconds` after which a cold unit's queue is overdue.
 _WAIT_FACTORS = (1, 1, 10)
 #: A queue that is overdue by this further multiple outranks all priorities, so that it can't starve.
 _STARVING_FACTOR = 10
-#: A newly loaded unit keeps the worker for this many load times, so that loads take at most a fifth of the time.
-_TURN_LOADS = 4
-#: A load's time is capped at this, since a first load may include a download.
-_LONGEST_LOAD = 30.0
-_GUESSED_LOAD = 1.0
+#: A newly loaded unit's grace period lasts up to this many load times, so loads take at most a fifth of the time.
+_GRACE_LOADS = 4
+#: The cap on a measured load time, since a first load may include a download.
+_MAX_LOAD_SECONDS = 30.0
+#: The load time of a unit that has never been loaded.
+_GUESSED_LOAD_SECONDS = 1.0
 #: A warm peer gets at least this long to take a job, since even a quick load costs memory or an eviction.
 _MIN_PEER_SECONDS = 0.5
 #: An idle peer looks at the queues at least this often.
 _IDLE_PEER_SECONDS = 1.5
-#: Two warm units take turns in slices, so that each still fills its batches.
+#: Warm units share a worker in time slices of this length, so that each still fills its batches.
 _SLICE_SECONDS = 0.5
 
 Reason = Literal["warm", "high priority", "overdue", "backlog", "nothing warm to do"]
+#: The reason for a cold unit's queue that is read only if no other queue has jobs.
 _SPARE: Reason = "nothing warm to do"
 _NO_DEMAND = Demand()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """All that the arbiter knows, from one worker's point of view. Units have their canonical names."""
+    """All that the arbiter knows, from one worker's point of view. Units have their folded names."""
 
     serves: Collection[str]
     warm: Collection[str]
     demand: Mapping[str, Demand]
     arbiter_state: ArbiterState
-    #: On the worker's monotonic clock, like the times in `arbiter_state`.
+    #: The time on the worker's monotonic clock, like the times in `arbiter_state`.
     now: float
-    #: Zero lets a cold unit wait for as long as the warm ones have work.
+    #: The setting `max_wait_seconds`. Zero lets a cold unit wait for as long as the warm ones have work.
     max_wait: float
-    #: The unit that its child is running.
+    #: The unit that the worker's child is running.
     running: str | None = None
     may_load: bool = True
 
@@ -56,6 +59,8 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Pick:
+    """A queue to read, named by its unit and priority rank, with its number of waiting jobs."""
+
     unit: str
     rank: int
     reason: Reason
@@ -73,12 +78,12 @@ def rank_queues(view: Snapshot) -> list[Pick]:
     busy = view.running is not None or any(any(view.of(unit).waiting) for unit in warm)
     ranked: list[Pick] = []
     spare: list[Pick] = []
-    for rank in _ranks_in_turn(view.arbiter_state.spent):
-        swaps = [
-            Pick(unit, rank, _why_load(view, demand, rank), demand.waiting[rank])
-            for unit in _longest_unserved_first(view, cold, rank)
-            if not _leaves_to_peer(view, demand := view.of(unit), rank, busy=busy)
-        ]
+    for rank in _ranks_in_order(view.arbiter_state.spent):
+        swaps = []
+        for unit in _longest_unserved_first(view, cold, rank):
+            demand = view.of(unit)
+            if not _leaves_to_peer(view, demand, rank, busy=busy):
+                swaps.append(Pick(unit, rank, _why_load(view, demand, rank), demand.waiting[rank]))
         ranked += (pick for pick in swaps if pick.reason in ("overdue", "backlog"))
         ranked += (
             Pick(unit, rank, "warm", view.of(unit).waiting[rank])
@@ -93,9 +98,10 @@ def rank_queues(view: Snapshot) -> list[Pick]:
 def before_fetch(view: Snapshot, unit: str, rank: int, waited: float) -> Snapshot:
     """The view as it was before Celery took a job from its queue, which had waited this long."""
     demand = view.of(unit)
-    high, normal, low = (count + (each == rank) for each, count in enumerate(demand.waiting))
-    first, second, third = (max(own, waited * (each == rank)) for each, own in enumerate(demand.waited))
-    demand = replace(demand, waiting=(high, normal, low), waited=(first, second, third))
+    counts, waits = list(demand.waiting), list(demand.waited)
+    counts[rank] += 1
+    waits[rank] = max(waits[rank], waited)
+    demand = replace(demand, waiting=_triple(counts), waited=_triple(waits))
     return replace(view, demand={**view.demand, unit: demand}, running=None)
 
 
@@ -109,7 +115,7 @@ def should_put_back(view: Snapshot, unit: str, rank: int) -> bool:
 
 def load_allowance(view: Snapshot, unit: str) -> float:
     """How long peers should wait for a load that is beginning. A first load gets the longest allowance."""
-    return min(view.of(unit).load or _LONGEST_LOAD, view.max_wait or _LONGEST_LOAD)
+    return min(view.of(unit).load or _MAX_LOAD_SECONDS, view.max_wait or _MAX_LOAD_SECONDS)
 
 
 def riders_from(ranked: Sequence[Pick], view: Snapshot, active: Collection[int]) -> list[Pick]:
@@ -145,13 +151,12 @@ def after_taking(arbiter_state: ArbiterState, rank: int, ranked: Sequence[Pick])
     elif spent[rank] < _SHARES[rank]:
         spent[rank] += 1
     else:
-        spent = [int(each == rank) or (_OWED if each in rivals and spent[each] <= 0 else 0) for each in RANKS]
-    high, normal, low = spent
-    return (
-        arbiter_state
-        if arbiter_state.spent == (high, normal, low)
-        else replace(arbiter_state, spent=(high, normal, low))
-    )
+        # This priority had used up its share, so its job begins a new round.
+        spent = [_OWED if each in rivals and spent[each] <= 0 else 0 for each in RANKS]
+        spent[rank] = 1
+    if _triple(spent) == arbiter_state.spent:
+        return arbiter_state
+    return replace(arbiter_state, spent=_triple(spent))
 
 
 def poll_seconds(workers: int) -> float:
@@ -159,27 +164,34 @@ def poll_seconds(workers: int) -> float:
     return min(1.0, max(0.2, workers / 100))
 
 
+def _triple(values: Sequence[_T]) -> tuple[_T, _T, _T]:
+    high, normal, low = values
+    return high, normal, low
+
+
 def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) -> bool:
     """Whether a peer should take a cold unit's jobs. A peer that doesn't do so soon counts as stuck."""
     unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
     if demand.warm_workers:
-        load = demand.load or _GUESSED_LOAD
-        worth = max(_MIN_PEER_SECONDS, min(load, view.max_wait or _LONGEST_LOAD))
+        load = demand.load or _GUESSED_LOAD_SECONDS
+        patience = max(_MIN_PEER_SECONDS, min(load, view.max_wait or _MAX_LOAD_SECONDS))
         backlog = (
             (sum(demand.waiting[: rank + 1]) - demand.idle_warm_workers) * demand.pace / demand.warm_workers
         )
-        if backlog <= max(worth, load) and unserved < worth:
+        if backlog <= max(patience, load) and unserved < patience:
             return True
     if demand.emptiest_idle is None or unserved >= _IDLE_PEER_SECONDS:
         return False
     return busy or demand.emptiest_idle < len(view.warm)
 
 
-def _ranks_in_turn(spent: Sequence[int]) -> list[int]:
+def _ranks_in_order(spent: Sequence[int]) -> list[int]:
+    """The priorities in round-robin order: any that is owed a job, then those with some share left, then the rest."""
     return sorted(RANKS, key=lambda rank: (spent[rank] != _OWED, spent[rank] >= _SHARES[rank]))
 
 
 def _unserved(demand: Demand, rank: int) -> float:
+    """The seconds for which a queue has had jobs without any worker taking one."""
     return min(demand.waited[rank], demand.served_ago[rank])
 
 
@@ -194,7 +206,7 @@ def _is_overdue(view: Snapshot, demand: Demand, rank: int) -> bool:
 
 
 def _why_load(view: Snapshot, demand: Demand, rank: int) -> Reason:
-    if demand.waiting[rank] and _is_in_turn(view, demand, rank):
+    if demand.waiting[rank] and _is_in_grace_period(view, demand, rank):
         return _SPARE
     if _is_overdue(view, demand, rank):
         return "overdue"
@@ -204,35 +216,45 @@ def _why_load(view: Snapshot, demand: Demand, rank: int) -> Reason:
 
 
 def _starving_for(view: Snapshot, pick: Pick) -> float:
+    """The seconds by which a queue is past the limit at which it outranks all priorities."""
     if pick.reason != "overdue":
         return 0
     limit = view.max_wait * (_WAIT_FACTORS[pick.rank] + _STARVING_FACTOR)
     return max(0, _unserved(view.of(pick.unit), pick.rank) - limit)
 
 
-def _is_in_turn(view: Snapshot, rival: Demand, rank: int) -> bool:
-    """Whether the unit that was loaded last is still in its turn, which pays for its load."""
-    turn = view.arbiter_state.turn
-    if turn is None or turn.unit not in view.warm:
+def _is_in_grace_period(view: Snapshot, rival: Demand, rank: int) -> bool:
+    """Whether the unit that was loaded last still keeps the worker from a rival, so as to amortise its load."""
+    last = view.arbiter_state.turn
+    if last is None or last.unit not in view.warm:
         return False
-    own, load = view.of(turn.unit), min(turn.loaded - turn.began, _LONGEST_LOAD)
-    if turn.unit != view.running and not any(own.waiting):
+    own = view.of(last.unit)
+    if last.unit != view.running and not any(own.waiting):
         return False
-    if rank == turn.rank == HIGH and not own.waiting[HIGH]:
-        return False  # The jobs that it was loaded for are done.
-    # A deep backlog that the load passed over waits out the whole turn. Other jobs keep their own deadline.
+    if rank == last.rank == HIGH and not own.waiting[HIGH]:
+        return False  # The urgent jobs that the unit was loaded for are done.
+    load = min(last.loaded - last.began, _MAX_LOAD_SECONDS)
     is_deep = rival.waiting[rank] > 1 and rival.waiting[rank] * rival.pace > load
-    passed_over = is_deep and rival.waited[rank] >= view.now - turn.began
-    return view.now < turn.loaded + load * (_TURN_LOADS if passed_over else 0 if rank == HIGH else 1)
+    was_passed_over = is_deep and rival.waited[rank] >= view.now - last.began
+    # A deep backlog that the load passed over waits longest. Other jobs wait one load time, or none if urgent.
+    if was_passed_over:
+        loads = _GRACE_LOADS
+    elif rank == HIGH:
+        loads = 0
+    else:
+        loads = 1
+    return view.now < last.loaded + load * loads
 
 
 def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
     """Whether the rival unit's backlog, even with this worker, would outlast that of the warm units without it."""
     if not (view.max_wait and rival.warm_workers and rival.waiting[rank]):
         return False
-    own = [demand for unit in view.warm if any((demand := view.of(unit)).waiting) or unit == view.running]
+    own = [view.of(unit) for unit in view.warm if any(view.of(unit).waiting) or unit == view.running]
     if any(demand.warm_workers < 2 for demand in own):
         return False
-    behind = max((sum(each.waiting) * each.pace / (each.warm_workers - 1) for each in own), default=0)
-    theirs = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.warm_workers + 1)
-    return theirs > behind + max(rival.load or _GUESSED_LOAD, view.max_wait * _WAIT_FACTORS[rank])
+    own_seconds = max((sum(each.waiting) * each.pace / (each.warm_workers - 1) for each in own), default=0)
+    rival_seconds = sum(rival.waiting[: rank + 1]) * rival.pace / (rival.warm_workers + 1)
+    return rival_seconds > own_seconds + max(
+        rival.load or _GUESSED_LOAD_SECONDS, view.max_wait * _WAIT_FACTORS[rank]
+    )

@@ -1,4 +1,4 @@
-"""Whether a job may name a location: it must lie in one of these folders or URL prefixes."""
+"""Whether a job may name a location. It must lie under one of the `input_roots`: folders or URL prefixes."""
 
 import os
 import re
@@ -13,24 +13,25 @@ _LOCAL = ("/", "file://")
 
 def is_within(location: str, roots: Sequence[str]) -> bool:
     if location.startswith(_LOCAL):
-        if not (named := local_path(location)).startswith("/") or "\0" in named:
+        named = local_path(location)
+        if not named.startswith("/") or "\0" in named:
             return False
         path = Path(os.path.realpath(named))
         folders = [root.removeprefix("file://") for root in roots if root.startswith(_LOCAL)]
         return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
-    # Some servers drop what follows a semicolon in a step, and a proxy may unescape the path a second time.
-    steps = re.split(r"[/\\;]", unquote(unquote(location.partition("?")[0])))
+    # Some servers drop what follows a semicolon in a path segment, and a proxy may unescape the path a second time.
+    segments = re.split(r"[/\\;]", unquote(unquote(location.partition("?")[0])))
     # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
-    return ".." not in steps and any(
+    return ".." not in segments and any(
         location.startswith(root.rstrip("/") + "/") for root in roots if "://" in root
     )
 
 
 def may_be_within(location: str, root: str) -> bool:
-    """Whether any server could take a URL for one under `root`, by unescaping it or by dropping empty steps."""
+    """Whether any server could resolve a URL to one under `root`, by unescaping it or dropping empty segments."""
 
-    def steps(url: str) -> list[str]:
+    def segments(url: str) -> list[str]:
         path = unquote(unquote(re.sub(r"^[^/]*://([^/]*@)?", "", url.partition("?")[0]))).lower()
-        return [step for step in re.split(r"[/\\]", path) if step not in ("", ".")]
+        return [segment for segment in re.split(r"[/\\]", path) if segment not in ("", ".")]
 
-    return "://" in root and steps(location)[: len(steps(root))] == steps(root)
+    return "://" in root and segments(location)[: len(segments(root))] == segments(root)

@@ -15,7 +15,7 @@ OPUS_SILENCE = b"\xf8\xff\xfe"
 
 
 class Joiner:
-    """For the formats whose bytes need only follow each other."""
+    """Joins sentences by concatenation, which suits PCM, MP3 and AAC. Subclasses add a container's framing."""
 
     def __init__(self, sample_rate: int) -> None:
         self._rate = sample_rate
@@ -37,35 +37,38 @@ def joiner_for(format: SpeechFormat, sample_rate: int) -> Joiner:
 
 class _Wav(Joiner):
     def head(self, samples: int | None = None) -> bytes:
-        # Readers take the largest size to mean "up to the file's end".
-        sizes = [min(2**32 - 1, 2**32 if samples is None else 2 * samples + beside) for beside in (36, 0)]
-        form = struct.pack("<IHHIIHH", 16, 1, 1, self._rate, 2 * self._rate, 2, 16)
-        return struct.pack("<4sI8s20s4sI", b"RIFF", sizes[0], b"WAVEfmt ", form, b"data", sizes[1])
+        # WAV readers take the largest size to mean that the data runs to the end of the file.
+        max_size = 2**32 - 1
+        data_size = max_size if samples is None else min(max_size, 2 * samples)
+        riff_size = min(max_size, data_size + 36)
+        fmt = struct.pack("<IHHIIHH", 16, 1, 1, self._rate, 2 * self._rate, 2, 16)
+        return struct.pack("<4sI8s20s4sI", b"RIFF", riff_size, b"WAVEfmt ", fmt, b"data", data_size)
 
 
 class _Ogg(Joiner):
-    """RFC 3533 and RFC 7845."""
+    """Opus in an Ogg container, by RFC 3533 and RFC 7845."""
 
-    _FIRST, _LAST = 2, 4
-    #: The samples by which libopus lags.
-    _DELAY = 312
-    #: No packet takes more than 6 of a page's 255 segments.
-    _PAGE_PACKETS = 40
-    _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+    _FIRST_PAGE_FLAG, _LAST_PAGE_FLAG = 2, 4
+    #: The encoder delay of libopus, which a decoder skips.
+    _PRE_SKIP_SAMPLES = 312
+    #: A page has up to 255 segments, and no packet takes more than 6.
+    _MAX_PAGE_PACKETS = 40
+    _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
     _pages = _samples = 0
 
     def head(self, samples: int | None = None) -> bytes:
-        identity = struct.pack("<8sBBHIhB", b"OpusHead", 1, 1, self._DELAY, self._rate, 0, 0)
-        return self._page([identity], self._FIRST) + self._page([b"OpusTags" + bytes(8)])
+        identity = struct.pack("<8sBBHIhB", b"OpusHead", 1, 1, self._PRE_SKIP_SAMPLES, self._rate, 0, 0)
+        return self._page([identity], self._FIRST_PAGE_FLAG) + self._page([b"OpusTags" + bytes(8)])
 
     def body(self, sentence: bytes) -> bytes:
-        packets, step = list(_packets(sentence)), self._PAGE_PACKETS
-        return b"".join(self._sound(packets[at : at + step]) for at in range(0, len(packets), step))
+        packets = list(_packets(sentence))
+        size = self._MAX_PAGE_PACKETS
+        return b"".join(self._audio_page(packets[at : at + size]) for at in range(0, len(packets), size))
 
     def tail(self) -> bytes:
-        return self._sound([OPUS_SILENCE], self._LAST)
+        return self._audio_page([OPUS_SILENCE], self._LAST_PAGE_FLAG)
 
-    def _sound(self, packets: list[bytes], flags: int = 0) -> bytes:
+    def _audio_page(self, packets: list[bytes], flags: int = 0) -> bytes:
         self._samples += OPUS_FRAME * len(packets)
         return self._page(packets, flags)
 
@@ -75,42 +78,45 @@ class _Ogg(Joiner):
         rest = b"".join([bytes([len(lacing)]), lacing, *packets])
         self._pages += 1
         # Ogg's CRC is zlib's with the bits reversed, and without the initial and final inversion.
-        mirrored = zlib.crc32((start + bytes(4) + rest).translate(self._MIRRORED), 2**32 - 1) ^ (2**32 - 1)
-        return start + mirrored.to_bytes(4, "big").translate(self._MIRRORED) + rest
+        crc = zlib.crc32((start + bytes(4) + rest).translate(self._BITS_REVERSED), 2**32 - 1) ^ (2**32 - 1)
+        return start + crc.to_bytes(4, "big").translate(self._BITS_REVERSED) + rest
 
 
 class _Flac(Joiner):
-    """RFC 9639. Each sentence numbers its frames from zero, so they are renumbered here."""
+    """FLAC, by RFC 9639. Each sentence numbers its frames from zero, so they are renumbered here."""
 
+    #: The polynomials of the frame header's CRC and of the whole frame's.
     _CRC8, _CRC16 = 0x107, 0x18005
     _frames = 0
 
     def head(self, samples: int | None = None) -> bytes:
-        shape = self._rate << 44 | 15 << 36 | (samples or 0)
-        return struct.pack(">4sIHH6xQ16x", b"fLaC", 0x80_000022, FLAC_FRAME, FLAC_FRAME, shape)
+        # STREAMINFO's sample rate, one channel, 16 bits and number of samples.
+        stream_info = self._rate << 44 | 15 << 36 | (samples or 0)
+        return struct.pack(">4sIHH6xQ16x", b"fLaC", 0x80_000022, FLAC_FRAME, FLAC_FRAME, stream_info)
 
     def body(self, sentence: bytes) -> bytes:
         return b"".join(self._renumber(frame, old) for old, frame in enumerate(_packets(sentence)))
 
     def _renumber(self, frame: bytes, old: int) -> bytes:
-        after = 4 + len(self._coded(old))
+        after = 4 + len(self._coded_number(old))
         # An unusual sample rate is spelt out after the number.
         end = after + {12: 1, 13: 2, 14: 2}.get(frame[2] & 15, 0)
-        header = frame[:4] + self._coded(self._frames) + frame[after:end]
+        header = frame[:4] + self._coded_number(self._frames) + frame[after:end]
         header += bytes([_remainder(int.from_bytes(header) << 8, self._CRC8)])
         self._frames += 1
         # A CRC is linear, so the new one follows from the old one and the header's change.
-        sound = frame[end + 1 : -2]
+        subframes = frame[end + 1 : -2]
         change = _remainder(int.from_bytes(header) ^ int.from_bytes(frame[: end + 1]), self._CRC16)
-        check = _product(change, _shift(8 * len(sound) + 16, self._CRC16), self._CRC16)
-        return header + sound + (check ^ int.from_bytes(frame[-2:])).to_bytes(2)
+        check = _product(change, _shift(8 * len(subframes) + 16, self._CRC16), self._CRC16)
+        return header + subframes + (check ^ int.from_bytes(frame[-2:])).to_bytes(2)
 
     @staticmethod
-    def _coded(number: int) -> bytes:
+    def _coded_number(number: int) -> bytes:
         """FLAC's frame number: UTF-8's encoding, extended to 36 bits."""
-        more = 0 if number < 128 else (number.bit_length() - 2) // 5
-        lead = 0xFF80 >> more & 0xFF if more else 0
-        return bytes([lead | number >> 6 * more, *(0x80 | number >> 6 * at & 63 for at in range(more)[::-1])])
+        extra_bytes = 0 if number < 128 else (number.bit_length() - 2) // 5
+        lead = 0xFF80 >> extra_bytes & 0xFF if extra_bytes else 0
+        rest = [0x80 | number >> 6 * at & 63 for at in reversed(range(extra_bytes))]
+        return bytes([lead | number >> 6 * extra_bytes, *rest])
 
 
 def silent_flac_frame(number: int) -> bytes:
@@ -121,6 +127,7 @@ def silent_flac_frame(number: int) -> bytes:
 
 
 def _packets(sentence: bytes) -> Iterator[bytes]:
+    """Split an encoded sentence, in which each packet follows its length in two bytes."""
     at = 0
     while at < len(sentence):
         end = at + 2 + int.from_bytes(sentence[at : at + 2])
@@ -129,12 +136,14 @@ def _packets(sentence: bytes) -> Iterator[bytes]:
 
 
 def _remainder(bits: int, polynomial: int) -> int:
+    """The remainder of a polynomial division over GF(2)."""
     while (excess := bits.bit_length() - polynomial.bit_length()) >= 0:
         bits ^= polynomial << excess
     return bits
 
 
 def _product(left: int, right: int, polynomial: int) -> int:
+    """The product of two polynomials over GF(2), modulo a third."""
     bits = 0
     for at in range(right.bit_length()):
         bits ^= left << at if right >> at & 1 else 0

@@ -17,7 +17,7 @@ from speechfleet.store.redis.client import Redis, run_script, without_secrets
 
 
 def folder_url(storage_url: str, name: str) -> str:
-    """`name` is 32 hexadecimal digits."""
+    """The URL of a job's folder. `name` must be 32 hexadecimal digits, or the folder will never be deleted."""
     return f"{storage_url.rstrip('/')}/outputs/{name}/"
 
 
@@ -29,7 +29,7 @@ class Outputs:
     def of(cls, redis: Redis, claim: Claim, storage_url: str) -> Self | None:
         """The job's folder, which is noted in the record before any file is written. None if the lease is lost."""
         job_id, fields = claim.lease.job_id, claim.record.fields
-        # A bare producer chooses its job's id, and an idempotency key may bring one back.
+        # The name includes the creation time, since a bare producer or an idempotency key may use a job id again.
         name = hashlib.sha256(f"{fields['created']} {job_id}".encode()).hexdigest()[:32]
         proposal = folder_url(storage_url, name)
         folder = fields.get("outputs") or run_script(
@@ -43,7 +43,7 @@ class Outputs:
         return url
 
     def join(self, sentences: Sequence[Sentence]) -> tuple[str, int]:
-        """The file's URL and size."""
+        """Join the sentences into one file. Returns its URL and size."""
         url = f"{self._folder}speech-{uuid.uuid4().hex[:8]}.{sentences[0].format}"
         return url, write_stored(url, _joined(sentences))
 

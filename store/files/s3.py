@@ -7,24 +7,24 @@ from typing import Any
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
-#: For a request with all its retries. One that sends data gets more, as for a link of this speed.
+#: The timeout of one request with all its retries. An upload gets extra time, as on a link of the minimum speed.
 REQUEST_SECONDS = 30
-_MIN_BYTES_A_SECOND = 64 * 2**10
+_MIN_BYTES_PER_SECOND = 64 * 2**10
 
 
 class S3(S3FileSystem):  # type: ignore[misc]
-    """s3fs has no limit for sending, and multiplies botocore's retries by its own, so a call could last minutes."""
+    """s3fs with a timeout. It has none for uploads, and multiplies botocore's retries, so a call could take minutes."""
 
-    #: Of a download whose body has been silent for s3fs's `read_timeout`.
+    #: The retries of a download whose body has stalled for s3fs's `read_timeout`.
     retries = 2
 
     async def _call_s3(self, method: str, *defaults: Any, **options: Any) -> Any:
-        seconds = REQUEST_SECONDS + len(options.get("Body") or b"") / _MIN_BYTES_A_SECOND
+        seconds = REQUEST_SECONDS + len(options.get("Body") or b"") / _MIN_BYTES_PER_SECOND
         try:
             async with asyncio.timeout(seconds):
                 return await super()._call_s3(method, *defaults, **options)
         except TimeoutError:
-            # This class is transient to the fleet, and s3fs does not try it again.
+            # The fleet treats this error class as transient, and s3fs does not retry it.
             raise ConnectionAbortedError(errno.ECONNABORTED, f"no answer within {seconds:.0f} s") from None
 
     call_s3 = sync_wrapper(_call_s3)

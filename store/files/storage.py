@@ -27,7 +27,7 @@ _ABANDONED_SECONDS = 12
 _RENEW_SECONDS = 2
 _RETRY_SECONDS = 60
 #: The buffer for a remote file. s3fs's default is 50 MiB.
-_BLOCK_BYTES = 5 * 2**20
+_BUFFER_BYTES = 5 * 2**20
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -44,7 +44,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
             # Cloudflare R2 refuses a multipart upload whose parts differ in size.
             return S3(use_listings_cache=False, fixed_upload_size=True), path
-        # fsspec finds a host and a login in the URL, but would also read `::` and `?` in the rest.
+        # fsspec gets only the host and login, because it would treat `::` and `?` in the path as special.
         files, root = fsspec.url_to_fs(f"{protocol}://{host}/", use_listings_cache=False)
     except (ImportError, ValueError) as error:
         hint = "Install the `s3` extra." if protocol == "s3" else str(error)
@@ -53,7 +53,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def import_filesystem(url: str) -> None:
-    """Import a URL's library now, and not later on some thread. If it is missing, each use will say so."""
+    """Import a URL's storage library now, instead of later on some thread. A missing one is reported on use."""
     import fsspec
 
     with suppress(ImportError, ValueError):
@@ -61,7 +61,7 @@ def import_filesystem(url: str) -> None:
 
 
 def make_folder(storage_url: str) -> None:
-    """A client takes a missing folder to mean that the storage is on another machine."""
+    """Create local storage, since a client takes a missing folder to mean that storage is on another machine."""
     if storage_url.startswith("/"):
         Path(storage_url).mkdir(parents=True, exist_ok=True)
 
@@ -73,7 +73,7 @@ def remote_size(url: str) -> int:
 
 def open_stored(url: str) -> IO[bytes]:
     files, path = filesystem(url)
-    file: IO[bytes] = files.open(path, "rb", block_size=_BLOCK_BYTES)
+    file: IO[bytes] = files.open(path, "rb", block_size=_BUFFER_BYTES)
     return file
 
 
@@ -91,7 +91,7 @@ def storage_errors(action: str, url: str) -> Iterator[None]:
 
 
 def read_whole(url: str, sha256: str, max_bytes: int) -> bytes | None:
-    """None if the file is damaged or missing."""
+    """A file's contents, or None if the file is missing or doesn't match its SHA-256."""
     with storage_errors("read", url), suppress(FileNotFoundError), open_stored(url) as file:
         data = file.read(max_bytes + 1)
         return data if hashlib.sha256(data).hexdigest() == sha256 else None
@@ -99,17 +99,21 @@ def read_whole(url: str, sha256: str, max_bytes: int) -> bytes | None:
 
 
 def write_stored(url: str, chunks: Iterable[bytes]) -> int:
-    """Returns the file's size."""
+    """Write a new file durably. Returns its size."""
     with storage_errors("write", url), creating(url) as file:
         return sum(map(file.write, chunks))
 
 
 @contextmanager
 def creating(url: str, *, sync: bool = True) -> Iterator[IO[bytes]]:
-    """Redis will soon name this file, and a power cut must not take it. Without `sync`, call `sync_stored` first."""
-    if (path := _folder_path(url)) is None:
+    """Open a new file, and sync it on closing, since Redis will name it and a power cut must not lose it.
+
+    Without `sync`, the caller must call `sync_stored` before Redis names the file.
+    """
+    path = _folder_path(url)
+    if path is None:
         files, remote_path = filesystem(url)
-        with files.open(remote_path, "wb", block_size=_BLOCK_BYTES) as file:
+        with files.open(remote_path, "wb", block_size=_BUFFER_BYTES) as file:
             yield file
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,12 +123,12 @@ def creating(url: str, *, sync: bool = True) -> Iterator[IO[bytes]]:
         if sync:
             os.fsync(file.fileno())
         elif hasattr(os, "posix_fadvise"):
-            # This starts the write to disk, and doesn't wait for it. Pages that are being written stay cached.
-            os.posix_fadvise(file.fileno(), 0, _BLOCK_BYTES, os.POSIX_FADV_DONTNEED)
+            # DONTNEED starts the write to disk without waiting for it. Pages that are being written stay cached.
+            os.posix_fadvise(file.fileno(), 0, _BUFFER_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 def sync_stored(url: str) -> None:
-    """Files that are all written first, and synced afterwards, share the disk's commits."""
+    """Sync a file that was created without `sync`. Syncing many files after writing them all saves disk commits."""
     if path := _folder_path(url):
         with storage_errors("write", url):
             descriptor = os.open(path, os.O_WRONLY)
@@ -135,7 +139,7 @@ def sync_stored(url: str) -> None:
 
 
 def _folder_path(url: str) -> Path | None:
-    """None if the file is not in a folder of this machine."""
+    """A URL's local path, or None if the file is remote."""
     path = url.removeprefix("file://")
     return Path(path) if path != url or "://" not in url else None
 
@@ -147,6 +151,7 @@ class Uploads:
         self._redis = redis
 
     def place(self, storage_url: str, name: str, folder: str = "inputs") -> str:
+        """A new URL in storage for a file, which keeps a safe form of the file's name."""
         name = re.sub(r"[\x00-\x1f/\\?\ud800-\udfff]", "_", name).strip()
         name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
         return f"{storage_url.rstrip('/')}/{folder}/{uuid.uuid4()}/{name if name.strip('.') else 'audio'}"
@@ -169,7 +174,7 @@ class Uploads:
             done.set()
 
     def take_unowned(self, url: str) -> bool:
-        """Whether no job has taken the file over. From then on none can, and the caller should delete it."""
+        """Take a file for deletion, unless a job owns it. If this returns True, no job can take the file any more."""
         return bool(run_script(self._redis, "take_upload", [], url, 1 + _ABANDONED_SECONDS, _RETRY_SECONDS))
 
     def delete(self, url: str, *, unfinished: bool = False) -> bool:
@@ -179,7 +184,10 @@ class Uploads:
             with suppress(FileNotFoundError, NotADirectoryError):
                 if unfinished and "s3" in files.protocol:
                     _abort_uploads(files, path)
-                (_remove_folder if url.endswith("/") else _remove_file)(files, path)
+                if url.endswith("/"):
+                    _remove_folder(files, path)
+                else:
+                    _remove_file(files, path)
         except Exception as error:
             logger.warning("Can't delete a stored file yet: %s", type(error).__name__)
             run_script(self._redis, "set_due", [keys.UPLOADS], url, _RETRY_SECONDS)
@@ -188,12 +196,12 @@ class Uploads:
         return True
 
     def delete_if_reachable(self, url: str) -> None:
-        """A client's `delete`. A folder that is not mounted on its machine is left to the workers."""
+        """Delete a file from a client. If the storage folder is not mounted on this machine, the workers do it."""
         if "://" in url or Path(url.rstrip("/")).parents[1].is_dir():
             self.delete(url)
 
     def delete_due(self) -> None:
-        """Delete the files that are due. It stops at a failure, since each call to dead storage may take long."""
+        """Delete the files that are due, until one fails, since each call to unreachable storage may take long."""
         while urls := run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
             if not all(self.delete(url, unfinished=True) for url in urls):
                 return
@@ -208,22 +216,22 @@ def _remove_file(files: Any, path: str) -> None:
 
 def _remove_folder(files: Any, path: str) -> None:
     if not re.search(r"/outputs/[0-9a-f]{32}/(sentences/)?$", path):
-        raise ValueError("It is no job's folder.")
+        raise ValueError(f"{path} is not a job's folder, so it is not deleted.")
     if "file" in files.protocol:
         shutil.rmtree(path)
         return
     found = files.find(path)
-    if found and not glob.has_magic(path):  # fsspec would take the names for patterns.
-        with suppress(PermissionError):  # Some servers want rights on the whole bucket for this.
+    if found and not glob.has_magic(path):  # `rm` would expand such names as glob patterns.
+        with suppress(PermissionError):  # On some servers a bulk delete needs rights on the whole bucket.
             files.rm(found)
-        # S3 lists the files that it refused in a reply that says 200, and s3fs drops the list.
+        # S3 reports the files that it refused to delete in a 200 response, and s3fs ignores them.
         found = files.find(path)
     for each in found:
         files.rm_file(each)
 
 
 def _abort_uploads(files: Any, path: str) -> None:
-    """S3 keeps the parts of an unfinished multipart upload for ever, and doesn't list them as files."""
+    """Abort unfinished multipart uploads, whose data S3 would keep for ever without listing it."""
     bucket, _, key = path.partition("/")
     with suppress(PermissionError):
         for upload in files.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):

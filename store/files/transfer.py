@@ -1,4 +1,4 @@
-"""Reading audio from elsewhere, whole and within the limit of size."""
+"""Copying audio from a path or a URL, within the size limit."""
 
 import io
 import os
@@ -21,7 +21,7 @@ def is_http(location: str) -> bool:
 
 
 def local_path(location: str) -> str:
-    """The path in a `file://` URL. Ours hold a name as it is, and other programs' escape it."""
+    """The path in a `file://` URL. The fleet's own URLs are not percent-escaped, but other programs' may be."""
     path = location.removeprefix("file://")
     return path if path == location or os.path.lexists(path) else unquote(path)
 

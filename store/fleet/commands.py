@@ -13,9 +13,9 @@ class Action(StrEnum):
     EVICT_IF_IDLE = auto()
     EVICT_IF_MEMORY_IS_SHORT = auto()
     LOAD_AHEAD = auto()
-    #: An operator's, which has no condition.
+    #: An operator's eviction, which has no condition.
     EVICT = auto()
-    #: For a child that has no unit, and still holds what failed loads left in memory.
+    #: Replace a child that has no unit, but still holds the memory that failed loads left behind.
     REPLACE_CHILD = auto()
 
 
@@ -24,7 +24,7 @@ class WorkerCommand(BaseModel):
 
     action: Action
     worker_id: str
-    #: None, for EVICT, is every unit.
+    #: For EVICT, None means every unit.
     unit: str | None
     token: str
     #: For EVICT_IF_IDLE, the copies that must stay in the fleet.
@@ -34,9 +34,9 @@ class WorkerCommand(BaseModel):
 
     @property
     def lease(self) -> str:
-        return keys.command_lease(
-            self.worker_id, self.token if self.action == Action.EVICT else fold(self.unit or "")
-        )
+        """The lease's key. A worker has one sweep command for each unit at a time, and any number of EVICTs."""
+        subject = self.token if self.action == Action.EVICT else fold(self.unit or "")
+        return keys.command_lease(self.worker_id, subject)
 
 
 class Evicted(BaseModel):
@@ -53,7 +53,7 @@ class Commands:
         self._redis = redis
 
     def lease(self, command: WorkerCommand, seconds: int) -> bool:
-        """False if the worker has another command for that unit."""
+        """Take a command's lease. Returns False if the worker already has a command for that unit."""
         return bool(self._redis.set(command.lease, command.token, nx=True, ex=seconds))
 
     def renew(self, command: WorkerCommand, seconds: int) -> None:
@@ -66,7 +66,7 @@ class Commands:
         run_script(self._redis, "end_lease", [command.lease], command.token)
 
     def begin_eviction(self, command: WorkerCommand) -> bool:
-        """Whether the command still counts, and the fleet can spare this copy."""
+        """Consume the command's lease. Returns whether it was current and the fleet can spare this copy of the unit."""
         script_keys = [command.lease, keys.presence(command.worker_id), keys.WORKERS, keys.HOLDS]
         args = (
             command.token,

@@ -18,19 +18,22 @@ from speechfleet.store.redis.client import Redis
 class FleetConfig:
     units: dict[str, UnitInfo]
     storage_url: str
+    #: Whether any worker has published its settings. If not, these are the reader's own.
     published: bool
     admission: AdmissionSettings
 
     def find(self, wanted: str) -> str:
         """The fleet's own spelling of a unit's name."""
-        if (unit := find_unit(wanted, self.units)) is None:
+        unit = find_unit(wanted, self.units)
+        if unit is None:
             hint = suggest(wanted, self.units, 0.6) or f"; the fleet has {', '.join(sorted(self.units))}."
             raise FleetError("unknown_unit", f"There is no unit {wanted!r}{hint}")
         return unit
 
     def unit_for(self, request: Request, named: str | None = None) -> str:
-        """The unit that a request goes to. It is refused if that unit can't do it."""
-        if (named := named or request.unit or request.default_unit) is None:
+        """The unit that a request goes to. Raises FleetError if that unit can't serve the request."""
+        named = named or request.unit or request.default_unit
+        if named is None:
             raise FleetError("invalid_request", f"{request.task} needs a unit.")
         unit = self.find(named)
         self.units[unit].check(unit, request, self.units)
@@ -38,10 +41,10 @@ class FleetConfig:
 
 
 def read_config(redis: Redis, own: Settings) -> FleetConfig:
-    """What is published, and `own` settings where nothing is."""
+    """The settings that workers have published, with the reader's `own` filling any gaps."""
     batch = redis.pipeline(transaction=False).hgetall(keys.UNIT_INFO)
     described, (storage_url, limits) = batch.mget(keys.STORAGE_URL, keys.ADMISSION).execute()
-    # Redis returns them in any order, and messages list them.
+    # Error messages list the units, so they get a fixed order: as in the reader's own settings, and then by name.
     units = {name: _parse_unit(described[name]) for name in own.units if name in described}
     units |= {name: _parse_unit(text) for name, text in sorted(described.items())}
     # A newer worker may publish limits that this client doesn't know.
@@ -67,5 +70,5 @@ def read_built_in_voices(redis: Redis, own: Settings) -> dict[str, list[str]]:
 
 @lru_cache(maxsize=1024)
 def _parse_unit(text: str) -> UnitInfo:
-    """Cached, since every job that is sent reads all units."""
+    """Parsing is cached, since every job that is sent reads all units."""
     return UnitInfo.model_validate_json(text)

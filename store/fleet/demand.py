@@ -11,28 +11,30 @@ from speechfleet.contract.requests import Priority
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
-#: kombu keeps a list beside each queue for each step of a message's numeric priority.
-NUMERIC_LISTS = [f"{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
+#: The suffixes of the lists that kombu keeps beside each queue, for messages that have a numeric Celery priority.
+PRIORITY_LIST_SUFFIXES = [f"{Channel.sep}{level}" for level in PRIORITY_STEPS if level]
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """One unit, over the whole fleet. Times are seconds, and each triple is high, normal, low."""
+    """One unit's demand over the whole fleet. Times are in seconds, and each triple is high, normal, low."""
 
     waiting: tuple[int, int, int] = (0, 0, 0)
     #: How long each queue has had jobs in it without a break.
     waited: tuple[float, float, float] = (0, 0, 0)
     #: The time since any worker started a job from each queue.
     served_ago: tuple[float, float, float] = (math.inf, math.inf, math.inf)
-    #: The time since its last load ended, or was expected to.
+    #: The time since the unit's last load ended, or was expected to.
     loaded_ago: float = math.inf
-    #: The workers that have it warm or are loading it, and those of them that are asking for work.
+    #: The number of workers that have the unit warm or are loading it.
     warm_workers: int = 0
+    #: How many of those workers are asking for work.
     idle_warm_workers: int = 0
-    #: Of the idle workers that serve it, the fewest units that any holds. None if none is idle.
+    #: The fewest units that are loaded on any idle worker that serves this unit. None if no such worker is idle.
     emptiest_idle: int | None = None
-    #: The duration of its last load, and the average device time of its recent jobs.
+    #: How long the unit's last load took.
     load: float | None = None
+    #: The average device time of the unit's recent parts.
     pace: float = 1
 
 
@@ -45,17 +47,17 @@ class _FleetDemand(BaseModel):
 class DemandView:
     """The fleet's demand, and the asking worker's own state."""
 
-    #: By folded name.
+    #: Each unit's demand, by its folded name.
     units: dict[str, Demand]
     workers: int
-    #: Its child's report, as JSON. Empty before the first.
+    #: The report of the worker's child, as JSON. Empty until the child has published one.
     report: str
     paused: bool
-    #: What waits for its child, which should then take no more riders.
+    #: Why the worker's child should stop taking riders, if it should.
     wanted_for: Literal["closing", "command", "message", "sweep", ""]
 
 
-#: Until a worker's first poll.
+#: The view that a worker has before its first poll.
 NO_DEMAND = DemandView({}, 0, "", False, "")
 
 
@@ -68,15 +70,15 @@ class DemandReader:
         """Read the demand. Peers then see this worker as idle for `idle_seconds`, or as warm for `about_to_load`."""
         args = (self._worker_id, idle_seconds, about_to_load)
         text, report, paused, wanted_for, *unmerged = run_script(
-            self._redis, "poll_demand", [], *args, *NUMERIC_LISTS
+            self._redis, "poll_demand", [], *args, *PRIORITY_LIST_SUFFIXES
         )
         if unmerged:
-            run_script(self._redis, "merge_priorities", unmerged, *NUMERIC_LISTS)
+            run_script(self._redis, "merge_priorities", unmerged, *PRIORITY_LIST_SUFFIXES)
         demand = _FleetDemand.model_validate_json(text)
         return DemandView(demand.units, demand.workers, report, bool(paused), wanted_for)
 
     def take_sweep(self) -> bool:
-        """Take the sweep's tick from its queue. False if another worker has."""
+        """Take the sweep's tick from its queue. Returns False if another worker took it first."""
         return bool(self._redis.delete(keys.SWEEPS))
 
     def begin_load(self, unit: str, expected_seconds: float) -> None:

@@ -16,5 +16,5 @@ def end_hold(redis: Redis, unit: str, token: str) -> None:
 
 
 def held_units(redis: Redis) -> set[str]:
-    """The canonical names of the units that a client holds."""
+    """The folded names of the units that any client holds."""
     return {hold.partition("/")[0] for hold in run_script(redis, "read_holds", [keys.HOLDS])}

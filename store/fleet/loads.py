@@ -1,4 +1,4 @@
-"""What workers share about loading units: measured sizes, whose turn it is on a GPU, and backoff after failures."""
+"""What workers share about loading units: measured sizes, each GPU's load lock, and backoff after failures."""
 
 import hashlib
 
@@ -6,9 +6,9 @@ from speechfleet.contract.units import UnitSettings
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
-_SIZE_SECONDS = 30 * 86_400
-#: A worker doesn't start if a pinned unit seems too large, and so can't measure it again.
-_TOO_LARGE_SECONDS = 600
+_KEEP_SIZE_SECONDS = 30 * 86_400
+#: A size that doesn't fit expires soon, since until then a worker that pins the unit can't start and measure it again.
+_KEEP_TOO_LARGE_SECONDS = 600
 _MAX_BACKOFF_SECONDS = 600
 
 
@@ -21,12 +21,11 @@ class Loads:
         return None if size is None else int(size)
 
     def save_size(self, unit: UnitSettings, device: str, size: int, *, is_too_large: bool) -> None:
-        self._redis.set(
-            _size_key(unit, device), size, ex=_TOO_LARGE_SECONDS if is_too_large else _SIZE_SECONDS
-        )
+        seconds = _KEEP_TOO_LARGE_SECONDS if is_too_large else _KEEP_SIZE_SECONDS
+        self._redis.set(_size_key(unit, device), size, ex=seconds)
 
     def take_gpu(self, gpu: str, holder: str) -> bool:
-        """Workers that share a GPU load one at a time, so that each measures only its own unit."""
+        """Take a GPU's load lock. Workers that share a GPU load one at a time, so each measures only its own unit."""
         return bool(run_script(self._redis, "take_gpu", [keys.gpu(gpu)], holder))
 
     def release_gpu(self, gpu: str, holder: str) -> None:
@@ -35,9 +34,8 @@ class Loads:
     def back_off(self, worker_id: str, unit: str) -> None:
         """Count a load ahead as failed before it starts, since it may kill the child. `end_backoff` undoes this."""
         failures = self._redis.hincrby(keys.worker_state(worker_id), f"failures:{unit}")
-        self._redis.set(
-            keys.backoff(worker_id, unit), 1, ex=min(5 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS)
-        )
+        seconds = min(5 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS)
+        self._redis.set(keys.backoff(worker_id, unit), 1, ex=seconds)
 
     def end_backoff(self, worker_id: str, unit: str) -> None:
         batch = self._redis.pipeline().hdel(keys.worker_state(worker_id), f"failures:{unit}")
@@ -48,6 +46,6 @@ class Loads:
 
 
 def _size_key(unit: UnitSettings, device: str) -> str:
-    """A size holds for one model on one sort of device, whatever the unit is called."""
-    what = unit.model_dump(include={"kind", "model", "revision", "engine", "loader", "options"})
-    return keys.size(f"{hashlib.sha256(repr(what).encode()).hexdigest()[:24]}:{device.partition(':')[0]}")
+    """A size is keyed by the model and the type of device, whatever the unit is called."""
+    model = unit.model_dump(include={"kind", "model", "revision", "engine", "loader", "options"})
+    return keys.size(f"{hashlib.sha256(repr(model).encode()).hexdigest()[:24]}:{device.partition(':')[0]}")

@@ -28,7 +28,7 @@ class Identity(BaseModel):
 
     id: str
     name: str
-    #: Its name in Celery.
+    #: The worker's node name in Celery.
     hostname: str
     device: str
     units: list[str]
@@ -41,10 +41,10 @@ class Identity(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """The unit that a worker loaded last. Times are on its machine's monotonic clock."""
+    """The unit that a worker loaded last, and when the load began and ended on that machine's monotonic clock."""
 
     unit: str
-    #: The rank of the job that it was loaded for.
+    #: The priority rank of the job that the unit was loaded for.
     rank: int
     began: float
     loaded: float
@@ -52,12 +52,13 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class ArbiterState:
-    """What the queue arbiter remembers of one worker's choices. Units go by their folded names."""
+    """What the queue arbiter remembers of one worker's choices. The field names are published, so they can't change."""
 
-    #: The jobs that high, normal and low have had in this round.
+    #: How many jobs high, normal and low have each had in the current round of the weighted round robin.
     spent: tuple[int, int, int] = (0, 0, 0)
+    #: The worker's last load, which earns its unit a grace period.
     turn: Turn | None = None
-    #: Units that it couldn't load, and when it may try each again.
+    #: The units that the worker couldn't load, by folded name, and when it may try each again.
     barred: dict[str, float] = field(default_factory=dict)
 
 
@@ -70,7 +71,7 @@ class Report(BaseModel):
     loading: str | None = None
     memory: MemoryStatus | None = None
     fault: str | None = None
-    #: Units that are wanted warm, but that it can't load ahead just now.
+    #: The units that should be warm, but that this worker can't load ahead just now.
     cannot_warm: list[str] = []
     #: Units that must be evicted to restore `min_free_bytes`.
     must_evict: list[str] = []
@@ -84,7 +85,7 @@ class Report(BaseModel):
 @dataclass(frozen=True)
 class Worker:
     identity: Identity
-    #: None until its first child has started. Idle times are brought up to the moment of reading.
+    #: None until the worker's first child has started. Idle times are updated to the moment of reading.
     report: Report | None
     paused_for: float = 0
     loads: int = 0
@@ -92,7 +93,8 @@ class Worker:
     stages: Stages = field(default_factory=Stages)
 
     def status(self) -> WorkerStatus:
-        identity, report = self.identity, self.report or Report(pid=0, device=self.identity.device)
+        identity = self.identity
+        report = self.report or Report(pid=0, device=identity.device)
         return WorkerStatus(
             name=identity.name,
             units=identity.units,
@@ -105,7 +107,11 @@ class Worker:
             stages=self.stages,
             queue_reason=report.queue_reason,
             speaker_cache=report.speaker_cache,
-            **{name: getattr(report, name) for name in ("device", "resident", "loading", "memory", "fault")},
+            device=report.device,
+            resident=report.resident,
+            loading=report.loading,
+            memory=report.memory,
+            fault=report.fault,
         )
 
 
@@ -133,9 +139,10 @@ class Presence:
     def report(self, worker_id: str, report: Report) -> None:
         warm = "," + "".join(f"{fold(each.unit)}," for each in report.resident)
         loading = fold(report.loading or "")
-        args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm)
-        loading = "" if f",{loading}," in warm else loading
-        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args, loading)
+        if f",{loading}," in warm:
+            loading = ""
+        args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm, loading)
+        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args)
 
     def show_stages(self, worker_id: str, stages: Stages) -> None:
         run_script(self._redis, "amend_presence", [], worker_id, "stages", stages.model_dump_json())
@@ -158,11 +165,11 @@ class Presence:
         self._redis.hincrby(keys.worker_state(worker_id), action)
 
     def note_delay(self, worker_id: str, cause: str, seconds: float) -> None:
-        """So that the jobs which waited meanwhile can say why."""
+        """Record time that the worker spent away from jobs, so that the jobs which waited meanwhile can say why."""
         run_script(self._redis, "note_delay", [], worker_id, cause, seconds)
 
     def settle_device(self, worker_id: str, device: str) -> str:
-        """The device that the worker's first child found. A later child must not fall back to the CPU if it is gone."""
+        """Return the device that the worker's first child found, so that a later child can't fall back to the CPU."""
         key = keys.worker_state(worker_id)
         batch = self._redis.pipeline().hsetnx(key, "device", device).expire(key, 600).hget(key, "device")
         return str(batch.execute()[-1])
@@ -178,7 +185,7 @@ class Presence:
         self._redis.pipeline().zrem(keys.WORKERS, worker_id).delete(*own).execute()
 
     def workers(self, ids: list[str] | None = None) -> list[Worker]:
-        """The workers that are present, of these or of all."""
+        """The running workers among `ids`, or all running workers."""
         batch = self._redis.pipeline(transaction=False)
         for each in self._redis.zrange(keys.WORKERS, 0, -1) if ids is None else ids:
             batch.hgetall(keys.presence(each)).hgetall(keys.worker_state(each)).pttl(keys.pause(each))
@@ -187,10 +194,12 @@ class Presence:
         for fields, worker_state, pause in zip(replies[::3], replies[1::3], replies[2::3], strict=True):
             if "worker" not in fields:
                 continue
-            report = Report.model_validate_json(fields["child"]) if "child" in fields else None
-            for unit in report.resident if report else ():
+            report = None
+            if "child" in fields:
+                report = Report.model_validate_json(fields["child"])
                 age = seconds + microseconds / 1e6 - float(fields["at"])
-                unit.idle_for = 0 if unit.busy else round(unit.idle_for + max(0, age), 3)
+                for unit in report.resident:
+                    unit.idle_for = 0 if unit.busy else round(unit.idle_for + max(0, age), 3)
             counts = int(worker_state.get("load", 0)), int(worker_state.get("evict", 0))
             # A newer worker may publish settings that this release doesn't know.
             identity = Identity.model_validate_json(fields["worker"], extra="ignore")

@@ -13,16 +13,16 @@ from speechfleet.store.jobs.usage import job_quotas, quota_error
 from speechfleet.store.redis.client import Redis, run_script
 from speechfleet.store.redis.waits import Wait
 
-#: A producer that hasn't asked again for this long is skipped. It gets its place back if it returns.
-PLACE_SECONDS = 2
+#: A waiting producer that hasn't polled for this long is skipped. It gets its place back if it returns.
+KEEP_PLACE_SECONDS = 2
 
 
 class AdmissionCounts(JobCounts):
     """The counts of jobs, and one producer's place in the queue."""
 
-    #: The producers who wait before it.
+    #: The number of producers ahead of this one.
     producers: int
-    #: When it joined the queue, which orders the queue.
+    #: When this producer joined the queue, which is ordered by that time.
     arrival: str = ""
 
 
@@ -31,7 +31,7 @@ class AdmissionQueue:
         self._redis, self._caller = redis, caller
 
     def counts(self) -> AdmissionCounts:
-        """The counts, with all the waiting producers."""
+        """The counts of jobs, with the number of all waiting producers."""
         return AdmissionCounts.model_validate_json(run_script(self._redis, "count_jobs", []))
 
     def enter(
@@ -39,16 +39,14 @@ class AdmissionQueue:
     ) -> int | AdmissionCounts:
         """Accept jobs in order and send their messages, until one is held back. Returns how many were accepted.
 
-        If a limit holds back the first, it keeps its place, and the counts are returned.
+        If a limit holds back the first job, that job keeps its place in the queue, and the counts are returned.
         """
         caller = self._caller
         quotas = {has_audio: job_quotas(caller, has_audio=has_audio) for has_audio in (False, True)}
-        args: list[str | int] = [json.dumps(limits), arrival, PLACE_SECONDS, caller.name or ""]
+        args: list[str | int] = [json.dumps(limits), arrival, KEEP_PLACE_SECONDS, caller.name or ""]
         for job_id, spec in jobs.items():
-            record, own_quotas = (
-                new_record(spec, spec.first_unit),
-                quotas[spec.has_audio] if caller.name else "",
-            )
+            record = new_record(spec, spec.first_unit)
+            own_quotas = quotas[spec.has_audio] if caller.name else ""
             args += (job_id, spec.upload or "", spec.folder or "", own_quotas, len(record), *record)
         reply = run_script(self._redis, "admit_jobs", [], *args, despite_full_memory=False)
         if isinstance(reply, int):
@@ -70,7 +68,7 @@ class AdmissionQueue:
         return AdmissionCounts.model_validate_json(reply)
 
     def wait(self, job_id: str, seconds: float) -> Wait:
-        """The wait ends early if the producer is first in the queue and a job has ended."""
+        """A wait that ends early if this producer is first in the queue and a job ends."""
         return Wait(seconds, lambda redis: redis.blpop([keys.admission_signal(job_id)], max(seconds, 0.01)))
 
     def leave(self, job_id: str) -> None:

@@ -1,4 +1,4 @@
-"""The right to run a part of a job. Every write by its holder is fenced by its token."""
+"""Leases: the right to run a part of a job. Every write by a lease's holder is fenced by the lease's token."""
 
 import json
 import os
@@ -20,14 +20,16 @@ LEASE_SECONDS = 7
 MAX_TRIES = 3
 #: A part number that stands for the job's next unclaimed part.
 NEXT_PART = -1
-#: The long jobs whose requests a worker remembers, since only a claim of part 0 comes with one.
-_KEPT_REQUESTS = 4
+#: How many long jobs' requests a worker caches, since only a claim of part 0 includes the request.
+_MAX_CACHED_REQUESTS = 4
 _REQUEST_FIELDS = ("order", "message")
+#: The activity of a job whose format or task this worker doesn't know.
 TOO_NEW = "waiting for a worker of a newer release"
 _CRASHED = JobError(
     code="crashed", message=f"The job's worker died each of the {MAX_TRIES} times that it ran."
 )
 
+#: What came of a commit. `elsewhere` means that another part publishes the job's outcome.
 Commit = Literal["committed", "had ended", "elsewhere", "lost"]
 #: Why a part's progress is refused. `behind`: Redis has lost its earlier pieces. `changed`: its input has changed.
 Refusal = Literal["ended", "lost", "behind", "changed"]
@@ -38,15 +40,16 @@ class Lease(BaseModel):
     part: int
     token: str
     worker_id: str
-    #: The worker's child. Its parent renews the lease for as long as it lives.
+    #: The process id of the worker's child. The parent renews the lease for as long as that process lives.
     pid: int
-    #: When the parent must kill that process, on the machine's monotonic clock, and the limit behind that time.
+    #: When the parent must kill the child, on the machine's monotonic clock.
     deadline: float | None = None
+    #: The limit in seconds from which the deadline was set.
     time_limit: float | None = None
 
     @classmethod
     def new(cls, worker_id: str, pid: int, time_limit: float | None, job_id: str = "", part: int = 0) -> Self:
-        """With a new token, and a time limit that starts now."""
+        """A lease with a new token, and a time limit that starts now."""
         return cls(
             job_id=job_id,
             part=part,
@@ -60,10 +63,12 @@ class Lease(BaseModel):
 
 @dataclass(frozen=True)
 class Claim:
+    """A lease that was granted, with what its holder needs to run the part."""
+
     lease: Lease
-    #: The job may have ended already. It then needs only to be published.
+    #: The job's record. If the job has ended already, the holder only has to publish its outcome.
     record: Record
-    #: What the part had decoded when it was last cut off or put back.
+    #: The values that the part had saved before it was last interrupted or put back.
     values: Sequence[Any] = ()
 
     @property
@@ -77,14 +82,15 @@ class Claim:
 
 @dataclass(frozen=True)
 class Costs:
-    """What a part has taken, since it was claimed."""
+    """The time that a part has taken since it was claimed."""
 
     spent: Timings | None = None
-    #: Its own share of its batches' time.
+    #: The part's share of the time that its batches took on the device.
     device_seconds: float = 0
 
     @property
     def args(self) -> tuple[str, str | float]:
+        """The timings and the device seconds as scripts take them, with '' for none."""
         return _json(self.spent), self.device_seconds or ""
 
 
@@ -96,9 +102,9 @@ class Outcome:
     #: The result as JSON, or the error.
     ending: str | JobError
     costs: Costs = Costs()
-    #: What counts as its key's usage.
+    #: The amounts to add to the usage of the job's key.
     used: Mapping[str, float] | None = None
-    #: What a client that streams the job has not been given yet.
+    #: The segments or sentences that are not yet in the job's output log.
     streamed: Sequence[BaseModel] = ()
 
 
@@ -107,11 +113,13 @@ class PutBack:
     """How a part goes back to its queue."""
 
     lease: Lease
-    #: The delay, and what the job says that it waits for.
+    #: The delay before the part is queued.
     seconds: float = 0
+    #: What the job shows that it is waiting for.
     activity: str = ""
-    #: Whether it gets its try back, and whether a transient fault is counted.
+    #: Whether this run is left out of the part's tries.
     refund: bool = True
+    #: Whether this run counts as a transient fault, which lengthens the next backoff.
     backoff: bool = False
     costs: Costs = Costs()
     #: Another unit to send the job to.
@@ -130,33 +138,41 @@ _CLAIMED = TypeAdapter(list[_Claimed])
 class Leases:
     def __init__(self, redis: Redis, worker_name: str = "") -> None:
         self._redis = redis
-        terms = {"seconds": LEASE_SECONDS, "tries": MAX_TRIES, "crashed": _CRASHED.model_dump_json()}
-        riding = {"too_new": TOO_NEW, "tasks": dict.fromkeys(REQUESTS, True)}
-        self._terms = json.dumps(terms | riding | {"worker": worker_name})
-        self._request_of = lru_cache(_KEPT_REQUESTS)(self._read_request)
+        terms = {
+            "seconds": LEASE_SECONDS,
+            "worker": worker_name,
+            # A part that has had this many tries fails its job, with this error.
+            "tries": MAX_TRIES,
+            "crashed": _CRASHED.model_dump_json(),
+            # A job of any other task is left to a newer worker, and shows this activity.
+            "tasks": dict.fromkeys(REQUESTS, True),
+            "too_new": TOO_NEW,
+        }
+        self._terms = json.dumps(terms)
+        self._request_of = lru_cache(_MAX_CACHED_REQUESTS)(self._read_request)
 
     def claim(self, lease: Lease, delivery_tag: str = "") -> Claim | None:
         """Take the lease. Returns None if the job is gone or published, or if another worker has the part."""
         reply = self._run("claim_part", lease, self._terms, delivery_tag, CANCELLED)
-        return next(iter(self._read_claims(f"[{reply or ''}]")), None)
+        return self._read_claims(f"[{reply}]")[0] if reply else None
 
-    def claim_next(self, blank: Lease, count: int, *, helpers_wanted: bool) -> list[Claim]:
-        """Up to `count` more parts of a long job. `blank` names the job, and `NEXT_PART`."""
+    def claim_next(self, template: Lease, count: int, *, helpers_wanted: bool) -> list[Claim]:
+        """Lease up to `count` more parts of a long job. `template` names the job, and has `NEXT_PART` as its part."""
         return self._read_claims(
-            self._run("claim_next_parts", blank, self._terms, count, int(helpers_wanted))
+            self._run("claim_next_parts", template, self._terms, count, int(helpers_wanted))
         )
 
-    def take_riders(self, blank: Lease, count: int, unit: str, queues: Sequence[str]) -> list[Claim]:
-        """Up to `count` of the jobs that wait in a unit's queues. `blank` has no job id yet."""
-        args = (blank.model_dump_json(), self._terms, count, unit)
+    def take_riders(self, template: Lease, count: int, unit: str, queues: Sequence[str]) -> list[Claim]:
+        """Lease up to `count` of the jobs that wait in a unit's queues. `template` has no job id."""
+        args = (template.model_dump_json(), self._terms, count, unit)
         return self._read_claims(run_script(self._redis, "take_riders", queues, *args))
 
-    def claim_unpublished(self, blank: Lease) -> list[Claim]:
-        """Some ended jobs that wait to be published. `blank` has no job id yet."""
-        return self._read_claims(f"[{','.join(self._run('claim_unpublished', blank, self._terms))}]")
+    def claim_unpublished(self, template: Lease) -> list[Claim]:
+        """Lease some ended jobs that no worker is about to publish. `template` has no job id."""
+        return self._read_claims(f"[{','.join(self._run('claim_unpublished', template, self._terms))}]")
 
     def limit(self, worker_id: str, tokens: Sequence[str], seconds: float | None) -> None:
-        """Start a new time limit from now, or lift it."""
+        """Give a worker's leases a new time limit that starts now. None lifts their limit."""
         if tokens:
             limit = json.dumps([seconds and time.monotonic() + seconds, seconds])
             run_script(self._redis, "limit_leases", [], worker_id, limit, *tokens)
@@ -168,15 +184,18 @@ class Leases:
         return set(self._redis.hkeys(keys.worker_leases(worker_id)))
 
     def renew(self, *leases: Lease, seconds: float = LEASE_SECONDS) -> int:
-        """Returns how many are still held."""
+        """Extend leases, and return how many of them are still held."""
+        if not leases:
+            return 0
         args = (lease.model_dump_json() for lease in leases)
-        return int(run_script(self._redis, "renew_leases", [], seconds, *args)) if leases else 0
+        return int(run_script(self._redis, "renew_leases", [], seconds, *args))
 
     def give_up(self, *leases: Lease) -> None:
+        """Drop leases, so that recovery queues their parts again."""
         self.renew(*leases, seconds=0)
 
     def put_back(self, *parts: PutBack) -> None:
-        """Queue parts again, ahead of all that waits. Of those with no delay, the first will be fetched first."""
+        """Queue parts again at the head of their queues. Parts with no delay are fetched in the order given."""
         args: list[str | float] = []
         for part in reversed(parts):
             spent, device_seconds = part.costs.args
@@ -198,10 +217,21 @@ class Leases:
         *,
         last: bool = False,
     ) -> Refusal | None:
-        """Save the values of the pieces from number `first` on, and log what is streamed."""
-        kept = json.dumps(values)[1:-1]
+        """Save the values of the pieces from number `first` on, and add `streamed` to the job's output log.
+
+        `share` is the fraction of the job that this part has done. `last` says that the job needs the device no more.
+        """
+        values_json = json.dumps(values)[1:-1]
         reply = self._run(
-            "report_progress", lease, share, int(last), first, len(values), kept, _json_list(streamed), model
+            "report_progress",
+            lease,
+            share,
+            int(last),
+            first,
+            len(values),
+            values_json,
+            _json_list(streamed),
+            model,
         )
         return None if reply == "kept" else cast(Refusal, reply)
 
@@ -225,9 +255,10 @@ class Leases:
         next_task: str = "",
         used: Mapping[str, float] | None = None,
     ) -> bool:
-        """Pass the job to its next unit. False if it has ended or the lease is lost.
+        """Pass the job to its next unit. Returns False if the job has ended or the lease is lost.
 
-        With `next_task`, the result is a step's, which has `used` so much. Otherwise it is the diarizer's.
+        With `next_task`, the job moves on to a step of `then`, and `used` is the usage of the task that has ended.
+        Without it, `result` is the diarizer's, and the same task continues on the recogniser.
         """
         text = json.dumps(result.model_dump(mode="json"))
         args = (text, progress, *costs.args, next_task, json.dumps(used or {}))
@@ -235,7 +266,9 @@ class Leases:
 
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
         """Release published jobs' leases and start their retention. Returns the ids of those that were lost."""
-        args = (each for lease, upload in published for each in (lease.model_dump_json(), upload or ""))
+        args: list[str] = []
+        for lease, upload in published:
+            args += (lease.model_dump_json(), upload or "")
         return list(run_script(self._redis, "release_jobs", [], retention, *args))
 
     def _read_claims(self, reply: str) -> list[Claim]:
@@ -248,7 +281,7 @@ class Leases:
         return claims
 
     def _read_request(self, job_id: str, created: str) -> dict[str, str]:
-        """`created` tells jobs with the same id apart in the cache."""
+        """Read a job's request. `created` only keys the cache, since a deleted job's id may be used again."""
         texts = self._redis.hmget(keys.record(job_id), _REQUEST_FIELDS)
         return {name: text for name, text in zip(_REQUEST_FIELDS, texts, strict=True) if text}
 

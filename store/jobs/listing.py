@@ -1,4 +1,4 @@
-"""Listing jobs and finding one by the start of its id, at a cost that doesn't follow the number of jobs."""
+"""Listing jobs and finding one by a prefix of its id, at a cost that doesn't grow with the number of jobs."""
 
 import heapq
 import itertools
@@ -12,20 +12,20 @@ from speechfleet.store import keys
 from speechfleet.store.jobs.records import Record
 from speechfleet.store.redis.client import Redis, run_script
 
-_PAGE = 100
-#: Only ids that are UUIDs are found by their start. A bare producer's `order-1` must never mean `order-12`.
-_ID_START = re.compile(r"[0-9a-f][0-9a-f-]{3,34}")
+_PAGE_JOBS = 100
+#: Only UUIDs are found by a prefix, because a bare producer's `order-1` must never match `order-12`.
+_ID_PREFIX = re.compile(r"[0-9a-f][0-9a-f-]{3,34}")
 
 
 def place_of(job: JobInfo) -> str:
-    """Where a job stands in every list, as the indexes write it. It stays valid when the job has gone."""
+    """A job's cursor for paging, which sorts as the indexes do. It stays valid after the job is deleted."""
     return f"{job.created or 0:017.6f} {job.id}"
 
 
 def list_jobs(
     redis: Redis, state: State | None, unit: str | None, limit: int, owner: str | None = None, after: str = ""
 ) -> list[JobInfo]:
-    """The newest first, without their results. `after` is the place of the last job of the page before."""
+    """Jobs without their results, the newest first. `after` is the cursor of the previous page's last job."""
     leased = {name.rpartition("/")[0] for name in redis.zrange(keys.LEASES, 0, -1)}
     if state == "running":
         running = [
@@ -37,28 +37,33 @@ def list_jobs(
         ]
         jobs = iter(sorted(running, key=place_of, reverse=True))
     else:
-        indexes = ["open", *ENDED] if state is None else [state if state in ENDED else "open"]
-        # Some open jobs are running, and some entries outlive their records by a moment.
-        args = (fold(unit or ""), limit + len(leased) + _PAGE, after)
-        entries = (
-            entry.split(" ", 2)[1:]
-            for index in indexes
-            for entry in run_script(redis, "list_jobs", [keys.index(index, owner)], *args)
-        )
-        jobs = _read(redis, iter(dict.fromkeys(job_id for _, job_id in heapq.nlargest(args[1], entries))))
+        indexes = ["open", *ENDED]
+        if state is not None:
+            indexes = [state if state in ENDED else "open"]
+        # Extra entries are read, since some open jobs are running, and some entries briefly outlive their records.
+        max_entries = limit + len(leased) + _PAGE_JOBS
+        entries = []
+        for index in indexes:
+            found = run_script(
+                redis, "list_jobs", [keys.index(index, owner)], fold(unit or ""), max_entries, after
+            )
+            entries += [entry.split(" ", 2)[1:] for entry in found]
+        newest = dict.fromkeys(job_id for _, job_id in heapq.nlargest(max_entries, entries))
+        jobs = _read(redis, iter(newest))
     return list(itertools.islice((job for job in jobs if state in (None, job.state)), limit))
 
 
 def ids_starting_with(redis: Redis, start: str, owner: str | None) -> list[str]:
-    """A few of them."""
-    if not _ID_START.fullmatch(start := start.lower()):
+    """Up to five job ids that have this prefix."""
+    start = start.lower()
+    if not _ID_PREFIX.fullmatch(start):
         return []
     found = redis.zrangebylex(keys.index("ids", owner), f"[{start}", f"({start}~", 0, 5)
     return [job_id for job_id in found if redis.exists(keys.record(job_id))]
 
 
 def _read(redis: Redis, job_ids: Iterator[str]) -> Iterator[JobInfo]:
-    while page := list(itertools.islice(job_ids, _PAGE)):
+    while page := list(itertools.islice(job_ids, _PAGE_JOBS)):
         for job_id, text in zip(page, run_script(redis, "read_summaries", [], *page), strict=True):
             if fields := json.loads(text):
                 yield Record(job_id, fields).info

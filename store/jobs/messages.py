@@ -1,6 +1,6 @@
-"""Reading whatever lies in a unit's queue, and setting aside what names no job.
+"""Parsing whatever lies in a unit's queue, and keeping the entries that name no job as dead letters.
 
-Celery ends a worker on many kinds of malformed message. So it only gets messages that are written anew here.
+Many kinds of malformed message crash a Celery worker, so Celery only gets messages that were rewritten here.
 """
 
 import base64
@@ -24,17 +24,19 @@ from speechfleet.contract.requests import REQUESTS, CallRequest
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis
 
-#: The only keyword argument of a message that is written anew for a malformed one. It holds the reason.
+#: The rewritten form of a malformed message has only this keyword argument, which says what was wrong.
 FAULT_FIELD = "speechfleet_fault"
 _JSON = "application/json"
 _CALLBACKS = ("callbacks", "errbacks", "chain", "chord")
-#: A payload of the greatest depth, with room for the body or the chain around it.
+#: The deepest allowed payload, plus room for the body or the chain around it.
 _MAX_DEPTH = MAX_JSON_DEPTH + 50
-_MAX_DEAD_LETTERS, _DEAD_LETTER_BYTES, _DEAD_LETTER_SECONDS = 100, 64 * 2**10, 7 * 86_400
+_MAX_DEAD_LETTERS = 100
+_MAX_DEAD_LETTER_BYTES = 64 * 2**10
+_DEAD_LETTER_SECONDS = 7 * 86_400
 
 
 def _in_utc(text: object) -> str:
-    """A time with no zone is in UTC, as Celery has it."""
+    """Convert an ISO 8601 time to UTC. As in Celery, a time with no zone is taken to be in UTC."""
     with suppress(TypeError, ValueError, OverflowError):
         time = datetime.fromisoformat(text)  # type: ignore[arg-type]
         time = time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC)
@@ -63,16 +65,18 @@ class _Headers(BaseModel, coerce_numbers_to_str=True):
 
 
 @dataclass
-class Message:
-    #: None if it has no id that a job could go by.
+class QueueMessage:
+    """An entry of a unit's queue, as far as it could be parsed."""
+
+    #: None if the message has no usable id.
     job_id: str | None = None
     task: str = CallRequest.task
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     headers: dict[str, Any] = field(default_factory=dict)
-    #: Its callbacks, chain and chord.
+    #: The message's callbacks, chain and chord.
     embedded: dict[str, Any] = field(default_factory=dict)
-    #: Why it can't be run. It never quotes the job's input.
+    #: Why the message can't be run. This text never quotes the job's input.
     fault: str | None = None
 
     @property
@@ -80,7 +84,7 @@ class Message:
         return ([], {FAULT_FIELD: self.fault}) if self.fault else (self.args, self.kwargs)
 
     def rewritten(self, queue: str) -> bytes:
-        """In Celery's protocol 2 and kombu's envelope. Its tag is new, since a producer may repeat its own."""
+        """The message in Celery's protocol 2 and kombu's envelope, with a new tag, since a producer may repeat tags."""
         envelope = {
             "body": celery_json.dumps([*self.arguments, self.embedded]),
             "content-type": _JSON,
@@ -95,12 +99,12 @@ class Message:
 
 
 class _Malformed(Exception):
-    """Its text continues the sentence "The message ..."."""
+    """A fault in a message. The error's text continues the sentence "The message ..."."""
 
 
-def read_message(entry: str | bytes) -> Message:
-    """Never raises. A malformed message has a `fault`, and whatever else could be read of it."""
-    message = Message()
+def read_message(entry: str | bytes) -> QueueMessage:
+    """Parse a queue's entry without ever raising. A malformed one gives a `fault`, and whatever could be read."""
+    message = QueueMessage()
     try:
         _read_into(message, entry)
     except _Malformed as error:
@@ -112,18 +116,20 @@ def read_message(entry: str | bytes) -> Message:
     return message
 
 
-def _read_into(message: Message, entry: str | bytes) -> None:
+def _read_into(message: QueueMessage, entry: str | bytes) -> None:
     try:
         envelope = json.loads(entry)
         headers = dict(envelope.get("headers") or {})
     except (ValueError, TypeError, AttributeError):
         raise _Malformed("is not a JSON object in kombu's format") from None
     message.job_id = _job_id(headers.get("id"))
-    message.task = task if isinstance(task := headers.get("task"), str) else ""
+    task = headers.get("task")
+    message.task = task if isinstance(task, str) else ""
     body = _body(envelope, headers)
     if isinstance(body, dict) and body.keys() & {"task", "args"}:  # Protocol 1 has everything in the body.
         headers = {"group": body.get("taskset")} | body | headers
-        message.job_id, message.task = _job_id(headers.get("id")), str(headers.get("task"))
+        message.job_id = _job_id(headers.get("id"))
+        message.task = str(headers.get("task"))
         body = [body.get("args") or [], body.get("kwargs") or {}, body]
     match body:
         case [list(args), dict(kwargs), dict() | None as embedded]:
@@ -137,7 +143,7 @@ def _read_into(message: Message, entry: str | bytes) -> None:
     try:
         read = _Headers.model_validate(given)
         message.headers = celery_json.loads(read.model_dump_json(by_alias=True, exclude_defaults=True))
-    except Exception as error:  # As in `_body`.
+    except Exception as error:  # Celery's JSON types each raise errors of their own.
         reason = explain(error) if isinstance(error, ValidationError) else "it is not plain JSON"
         raise _Malformed(f"has a wrong header: {reason}") from None
     if is_deeper_than(body, _MAX_DEPTH):
@@ -152,8 +158,9 @@ def _read_into(message: Message, entry: str | bytes) -> None:
 
 
 def _job_id(given: object) -> str | None:
-    """A number counts as its text."""
-    if type(given) in (str, int, float) and 0 < len(text := str(given)) <= MAX_JOB_ID_CHARACTERS:
+    """A header's value as a job id, or None if it can't be one. A number counts as its text."""
+    text = str(given) if type(given) in (str, int, float) else ""
+    if 0 < len(text) <= MAX_JOB_ID_CHARACTERS:
         with suppress(UnicodeEncodeError):
             return text.encode().decode()
     return None
@@ -169,11 +176,9 @@ def _body(envelope: dict[str, Any], headers: dict[str, Any]) -> Any:
         if method := headers.get("compression"):
             body = compression.decompress(body, method)
         return serialization.loads(body, _JSON, envelope.get("content-encoding"), accept=[_JSON])
-    except (
-        Exception
-    ) as error:  # Each decompressor, and each of Celery's types in JSON, has errors of its own.
-        if isinstance(cause := error.__context__, RecursionError):
-            raise cause from None
+    except Exception as error:  # Each decompressor and JSON type raises errors of its own.
+        if isinstance(error.__context__, RecursionError):
+            raise error.__context__ from None
         raise _Malformed("has a body that can't be read as JSON") from None
 
 
@@ -183,17 +188,17 @@ class DeadLetter(BaseModel):
     time: float
     queue: str
     reason: str
-    #: Its beginning, with any bytes that aren't UTF-8 escaped.
+    #: The start of the entry, with any bytes that aren't UTF-8 escaped.
     entry: str
 
 
-def set_aside(redis: Redis, queue: str, entry: bytes, message: Message) -> str:
-    """Returns the reason."""
+def set_aside(redis: Redis, queue: str, entry: bytes, message: QueueMessage) -> str:
+    """Keep an entry that names no job as a dead letter. Returns the reason, for the log."""
     letter = DeadLetter(
         time=datetime.now(UTC).timestamp(),
         queue=queue,
-        reason=f"{message.fault or ''} It has no id that a job could go by.".strip(),
-        entry=entry[:_DEAD_LETTER_BYTES].decode(errors="backslashreplace"),
+        reason=f"{message.fault or ''} It has no usable task id.".strip(),
+        entry=entry[:_MAX_DEAD_LETTER_BYTES].decode(errors="backslashreplace"),
     )
     batch = redis.pipeline().lpush(keys.DEAD_LETTERS, letter.model_dump_json())
     batch.ltrim(keys.DEAD_LETTERS, 0, _MAX_DEAD_LETTERS - 1)

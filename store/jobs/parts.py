@@ -8,7 +8,7 @@ from speechfleet.store import keys
 from speechfleet.store.jobs.leases import Costs, Lease, Refusal
 from speechfleet.store.redis.client import Redis, run_script
 
-_PARTS_A_READ = 64
+_PARTS_PER_READ = 64
 
 
 class Parts:
@@ -16,6 +16,7 @@ class Parts:
         self._redis = redis
 
     def plan(self, lease: Lease, seconds: float, expected: int) -> None:
+        """Record the recording's length and the expected number of parts, so that other workers can join the job."""
         run_script(self._redis, "plan_parts", [], lease.model_dump_json(), seconds, expected)
 
     def agree_seam(self, job_id: str, part: int, sample: int | None) -> int | None:
@@ -31,22 +32,19 @@ class Parts:
 
     def values(self, job_id: str, count: int) -> Iterator[list[Any] | None]:
         """Each part's values, in order. None for a part that Redis has lost."""
-        for first in range(0, count, _PARTS_A_READ):
-            for text in self._redis.hmget(
-                keys.parts(job_id), list(range(count)[first : first + _PARTS_A_READ])
-            ):
+        for first in range(0, count, _PARTS_PER_READ):
+            numbers = list(range(first, min(count, first + _PARTS_PER_READ)))
+            for text in self._redis.hmget(keys.parts(job_id), numbers):
                 yield text and json.loads(f"[{text}]")
 
     def earlier(self, job_id: str) -> str | None:
-        """The result of the first of a job's two units."""
+        """The diarizer's result as JSON, for a transcript with speakers that has moved on to its recogniser."""
         text: str | None = self._redis.hget(keys.parts(job_id), "earlier")
         return text
 
     def results(self, job_id: str, count: int) -> list[dict[str, Any]] | None:
-        """Those of a job's own task and its first steps. None if any is gone."""
-        texts = (
-            self._redis.hmget(keys.parts(job_id), [f"result:{each}" for each in range(count)])
-            if count
-            else []
-        )
+        """The first `count` results of a job with steps, starting with its own task's. None if any is gone."""
+        if not count:
+            return []
+        texts = self._redis.hmget(keys.parts(job_id), [f"result:{each}" for each in range(count)])
         return None if None in texts else list(map(json.loads, texts))

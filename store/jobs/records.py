@@ -1,4 +1,7 @@
-"""Job records. The record is the truth about a job; a message only wakes a worker to look at it."""
+"""Job records. The record is the truth about a job, and a message only wakes a worker to look at it.
+
+fields.py lists a record's fields.
+"""
 
 import json
 import re
@@ -20,10 +23,11 @@ from speechfleet.store.jobs.messages import read_message
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.client import Redis, run_script
 
+#: The error of a cancelled job, as JSON.
 CANCELLED = JobError(code="cancelled", message="The job was cancelled.").model_dump_json()
-_CALL_RUNS = "waiting for its cancelled call to end"
-#: One reply holds results up to about this size.
-_OUTCOME_BYTES = 2**20
+_WAITING_FOR_CANCELLED_CALL = "waiting for its cancelled call to end"
+#: A read of many outcomes stops once its reply is this large.
+_MAX_OUTCOMES_BYTES = 2**20
 
 
 class JobOutcome(NamedTuple):
@@ -45,7 +49,7 @@ class Record:
     @cached_property
     def spec(self) -> JobSpec:
         fields = self.fields
-        if "order" in fields:  # The field's name in format 1
+        if "order" in fields:
             return JobSpec.load(fields["order"])
         queue = fields.get("sent_to") or fields["unit"], fields["priority"]
         return JobSpec.from_message(read_message(fields["message"]), queue)
@@ -54,7 +58,9 @@ class Record:
     def unit(self) -> str:
         """The unit that the job needs now, in the workers' spelling if they know it."""
         known: str = self.fields["unit"]
-        wanted = known if self.step else self.spec.unit if self.has_advanced else self.spec.first_unit
+        if self.step:
+            return known
+        wanted = self.spec.unit if self.has_advanced else self.spec.first_unit
         return known if fold(known) == fold(wanted) else wanted
 
     @property
@@ -64,7 +70,7 @@ class Record:
 
     @property
     def step(self) -> int:
-        """The number of the step of `then` that it has reached, or 0 while it is at its own task."""
+        """The number of the step of `then` that the job has reached, or 0 while it is at its own task."""
         return int(self.fields.get("step", 0))
 
     @property
@@ -98,7 +104,7 @@ class Record:
         seconds = vars(Timings.model_validate_json(fields.get("spent", "{}")))
         seconds["admission"] = float(fields.get("admission_seconds", 0))
         seconds["queue"] += self.queue_seconds
-        plain = ("owner", "worker", "activity", "activity_progress", "created", "started", "ended")
+        shown_as_stored = ("owner", "worker", "activity", "activity_progress", "created", "started", "ended")
         return JobInfo(
             id=self.job_id,
             task=spec.task,
@@ -115,37 +121,44 @@ class Record:
             metadata=_metadata(spec),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
             delays={cause: round(each, 3) for cause, each in json.loads(fields.get("delays", "{}")).items()},
-            **{name: fields[name] for name in plain if fields.get(name)},
+            **{name: fields[name] for name in shown_as_stored if fields.get(name)},
             **{name: json.loads(fields[name]) for name in ("result", "error") if name in fields},
         )
 
 
 def new_record(spec: JobSpec, unit: str) -> tuple[str, ...]:
-    """The arguments of Lua's `begin_job` after the id. `unit` is the one whose queues the job waits in."""
+    """The arguments of Lua's `begin_job` after the id. `unit` is the unit whose queue the job first waits in."""
     optional = {
         "webhook": spec.webhook and "1",
         "owner": spec.owner,
         "outputs": spec.folder,
         "unmetered": "" if spec.is_metered else "1",
     }
-    extra = (each for name, value in optional.items() if value for each in (name, value))
-    return spec.task, unit, spec.priority, "order", spec.dump(), *extra
+    args = [spec.task, unit, spec.priority, "order", spec.dump()]
+    for name, value in optional.items():
+        if value:
+            args += (name, value)
+    return tuple(args)
 
 
 def retention_terms(settings: Settings) -> str:
-    """The terms for Lua's `start_retention`."""
+    """The argument of Lua's `start_retention`: how long to keep a job, and which Redis has its Celery result."""
     results = "apart" if settings.result_url else "here"
     return json.dumps({"seconds": settings.retention.job_seconds, "results": results})
 
 
 def _metadata(spec: JobSpec) -> Any:
-    """Metadata that fails this check also fails the job, with the reason."""
+    """The job's metadata, or None if it is invalid. The worker fails such a job, and gives the reason."""
     metadata = spec.fields.get("metadata")
     with suppress(ValueError, FleetError):
         if metadata is not None:
             check_json(metadata, "metadata", MAX_METADATA_BYTES)
         return metadata
     return None
+
+
+def _read_outcome(task: str, state: State, result: Any, error: Any) -> JobOutcome:
+    return JobOutcome(task, state, result, JobError(**error) if error else None)
 
 
 class Records:
@@ -165,7 +178,7 @@ class Records:
         return state
 
     def is_visible(self, job_id: str, owner: str | None) -> bool:
-        """Whether the job exists, and is this key's if one is named."""
+        """Whether the job exists, and belongs to `owner` if one is given."""
         state, its_owner = self._redis.hmget(keys.record(job_id), "state", "owner")
         return state is not None and owner in (None, its_owner)
 
@@ -177,11 +190,9 @@ class Records:
         return [(state, float(progress)) for state, progress in found]
 
     def outcomes(self, job_ids: Sequence[str]) -> list[JobOutcome | None]:
-        """Those of the first jobs, as many as fit in one reply. A job that isn't there has None."""
-        found = json.loads(run_script(self._redis, "read_outcomes", [], _OUTCOME_BYTES, *job_ids))
-        return [
-            each and JobOutcome(each[0], each[1], each[2], each[3] and JobError(**each[3])) for each in found
-        ]
+        """The outcomes of the first jobs, as many as fit in one reply. An unknown job gives None."""
+        found = json.loads(run_script(self._redis, "read_outcomes", [], _MAX_OUTCOMES_BYTES, *job_ids))
+        return [_read_outcome(*each) if each else None for each in found]
 
     def models(self, job_id: str) -> list[tuple[str, str]]:
         """Each unit and model that has saved outputs of the job."""
@@ -193,23 +204,23 @@ class Records:
         return task
 
     def cancel(self, job_id: str) -> bool:
-        """False if the job had ended."""
+        """Cancel a job. Returns False if it had already ended."""
         return bool(run_script(self._redis, "cancel_job", [], job_id, CANCELLED))
 
     def retry(self, record: Record, token: str, caller: str = "", quotas: str = "{}") -> str | None:
-        """Returns "retried", or the state or the quota that prevents a retry, or None if the job is gone."""
-        # Nothing stops a function's call, and it must not run twice at once.
-        waits = _CALL_RUNS if record.step_task == CallRequest.task else ""
-        args = (record.job_id, token, record.spec.upload or "", waits, caller, quotas)
+        """Retry a job. Returns "retried", or the state or quota that prevents it, or None if the job is gone."""
+        # A function's call can't be interrupted, so its retry waits for it, or it would run twice at once.
+        wait_activity = _WAITING_FOR_CANCELLED_CALL if record.step_task == CallRequest.task else ""
+        args = (record.job_id, token, record.spec.upload or "", wait_activity, caller, quotas)
         reply: str | None = run_script(self._redis, "retry_job", [], *args)
         return reply
 
     def delete(self, record: Record) -> None:
         """Erase the job, and make its files due for deletion."""
-        upload = record.state != "succeeded" or "published" not in record.fields
-        run_script(
-            self._redis, "delete_job", [], record.job_id, (upload and record.spec.upload) or "", CANCELLED
-        )
+        # A success that was published has had its input deleted already.
+        has_upload = record.state != "succeeded" or "published" not in record.fields
+        upload = record.spec.upload if has_upload else None
+        run_script(self._redis, "delete_job", [], record.job_id, upload or "", CANCELLED)
 
     def abandon(self, job_id: str, settings: Settings) -> None:
         """Cancel a job that no worker will look at again."""

@@ -4,15 +4,19 @@ from speechfleet.store.redis.client import Redis, run_script
 
 #: If no worker has run recovery for this long, Redis was down, and live workers could not renew their leases.
 OUTAGE_SECONDS = 4
-_ROUND_MILLISECONDS = 1500
+#: The whole fleet searches for lost messages at most this often.
+_SEARCH_INTERVAL_MS = 1500
 #: How long a message may be out of its queue before its part is leased.
 _FETCH_SECONDS = 3
 
 
 def reap(redis: Redis, grace_seconds: float = 0) -> float:
-    """Resend parts with expired leases, sparing them for `grace_seconds` after an outage. Returns the next wait."""
+    """Resend the parts whose leases have expired. Returns the seconds until the next one is due.
+
+    After an outage of Redis, holders get `grace_seconds` to renew first.
+    """
     return float(run_script(redis, "reap_leases", [], OUTAGE_SECONDS, grace_seconds))
 
 
 def find_lost_messages(redis: Redis) -> None:
-    run_script(redis, "find_lost_messages", [], _ROUND_MILLISECONDS, _FETCH_SECONDS)
+    run_script(redis, "find_lost_messages", [], _SEARCH_INTERVAL_MS, _FETCH_SECONDS)

@@ -1,4 +1,4 @@
-"""Celery's results, in the fleet's Redis or the one at `result_url`. An attempt that was retried can't store one."""
+"""Celery's results, in the fleet's Redis or the one at `result_url`. Only a job's newest attempt can store one."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ _RETRY_SECONDS = 60
 
 
 def store_results(results: Redis, outcomes: Sequence[tuple[Record, str]], seconds: int) -> set[str]:
-    """Each record is as it was claimed, with its result's JSON or "". Returns the ids that were retried since."""
+    """Store results, each given as the record that was claimed and the result's JSON or "".
+
+    Returns the ids of the jobs that were retried since, whose results are refused.
+    """
     args = []
     for record, text in outcomes:
         attempt = record.fields.get("attempt")
@@ -29,7 +32,7 @@ def forget_results(redis: Redis, results: Redis, job_ids: Sequence[str]) -> None
 
 
 def forget_stale_results(redis: Redis, result_url: str) -> None:
-    """For the jobs that a client deleted or retried, since it may not know `result_url`."""
+    """Delete the results of jobs that a client deleted or retried. Workers do it, as a client may lack `result_url`."""
     if job_ids := run_script(redis, "take_due", [keys.STALE_RESULTS], _RETRY_SECONDS):
         with connect(result_url, retries=1) as results:
             forget_results(redis, results, job_ids)

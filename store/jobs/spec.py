@@ -19,7 +19,7 @@ from speechfleet.contract.requests import (
     Priority,
     TranscribeRequest,
 )
-from speechfleet.store.jobs.messages import FAULT_FIELD, Message
+from speechfleet.store.jobs.messages import FAULT_FIELD, QueueMessage
 
 #: What a spec keeps of a Celery request, so that a job which is sent again loses none of it.
 _ENVELOPE = (
@@ -35,7 +35,7 @@ _ENVELOPE = (
 )
 
 
-#: Some stored records have this among their fields. It is no option of a request, and is dropped as they are read.
+#: Some stored specs have this name among their fields. It is no option of a request, so it is dropped on reading.
 _STORED_MARKER = "speechfleet_owner"
 
 
@@ -45,37 +45,38 @@ class JobSpec(BaseModel):
     task: str
     unit: str
     priority: Priority
+    #: The request's options, which are the task's keyword arguments.
     fields: dict[str, Any] = {}
-    #: The task's positional arguments: the result before it in a chain.
+    #: The task's positional arguments. In a Celery chain, they hold the previous task's result.
     previous: list[Any] = []
     #: The message's callbacks, chain and chord, by the names that Celery's request gives them.
     envelope: dict[str, Any] = {}
     #: The client's copy of the audio, which the job owns.
     upload: str | None = None
-    #: Its message did not hold a task's arguments in plain JSON.
+    #: Whether the job's message was malformed, or held arguments that are not plain JSON.
     garbled: bool = False
-    #: What is wrong with its message, where that is known.
+    #: What is wrong with the message, if that is known.
     fault: str | None = None
-    #: The client has checked it, so a field that a worker doesn't know comes from a newer release.
+    #: Whether a client has validated the request. If so, a field that a worker doesn't know is from a newer release.
     checked: bool = False
     #: A digest of the request and its audio, for a job with an idempotency key.
     digest: str | None = None
-    #: The URL that a gateway tells of the job's end.
+    #: The URL that a gateway calls when the job ends.
     webhook: str | None = None
-    #: The name of the key that sent it.
+    #: The name of the key that sent the job.
     owner: str | None = None
-    #: Voices for this job alone: each one's recording, in the job's folder.
+    #: Voices that exist for this job alone: the URL of each one's reference recording, by name.
     references: dict[str, str] | None = None
-    #: That folder, if the job has files there before it runs.
+    #: The job's folder in storage, if files such as those recordings are put there before the job runs.
     folder: str | None = None
-    #: Whether it counts as a job, with its audio. Dictation counts its utterances instead.
+    #: Whether the job and its audio count as usage. A dictation's jobs don't, since its utterances are counted instead.
     is_metered: bool = True
 
     @cached_property
     def first_unit(self) -> str:
         """The unit that runs first. That is `unit`, except for a transcript with speakers, which is diarized first."""
         if self.task == TranscribeRequest.task and any(map(self.fields.get, ("diarize", *SPEAKER_FIELDS))):
-            with suppress(FleetError):  # The job's own unit then fails it.
+            with suppress(FleetError):  # An invalid request goes to its own unit, which fails it.
                 if parse_chained(TranscribeRequest, self.fields, self.previous).diarization:
                     return DiarizeRequest.default_unit or ""
         return self.unit
@@ -88,28 +89,28 @@ class JobSpec(BaseModel):
 
     @property
     def step_tasks(self) -> list[str]:
-        """Empty if the steps are invalid, which fails the job."""
+        """The task of each step of `then`. Empty if the steps are invalid, which fails the job."""
         with suppress(FleetError, KeyError):
             return [step["task"] for step in CallRequest.parse({"then": self.fields["then"]}).then]
         return []
 
     @property
     def redacts(self) -> bool:
-        """Whether the job or any of its steps has `redact`. The fields may be invalid, and that still counts."""
+        """Whether the job or any of its steps has `redact`, even if the request is invalid."""
         then = self.fields.get("then")
         steps = then if isinstance(then, list) else [then]
         return any(isinstance(fields, dict) and fields.get("redact") for fields in (self.fields, *steps))
 
     @property
     def has_audio(self) -> bool:
-        """Whether it hears or makes any."""
+        """Whether the job or any of its steps takes or makes audio."""
         return any(REQUESTS[task].has_audio for task in (self.task, *self.step_tasks) if task in REQUESTS)
 
     def dump(self) -> str:
-        """Only the envelope uses Celery's JSON, whose special keys could also occur in a user's payload."""
-        stored = {
-            name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None
-        } | {"envelope": celery_json.dumps(self.envelope)}
+        """The spec as JSON. Only the envelope uses Celery's JSON, whose special keys could occur in user data."""
+        values = {name: getattr(self, name) for name in type(self).model_fields}
+        stored = {name: value for name, value in values.items() if value is not None}
+        stored["envelope"] = celery_json.dumps(self.envelope)
         try:
             return json.dumps(stored)
         except TypeError:
@@ -135,21 +136,22 @@ class JobSpec(BaseModel):
         kwargs: Mapping[str, Any],
         request: Mapping[str, Any],
     ) -> Self:
-        """`queue` is the unit and priority that it was sent to. A `unit` in the request outranks that."""
+        """The spec of a Celery task. `queue` is the unit and priority it was sent to, and a `unit` in `kwargs` wins."""
+        unit, priority = queue
         named = kwargs.get("unit")
+        if named and isinstance(named, str):
+            unit = named[:64].encode(errors="replace").decode()
         return cls(
             task=task,
-            unit=named[:64].encode(errors="replace").decode()
-            if named and isinstance(named, str)
-            else queue[0],
-            priority=queue[1],
+            unit=unit,
+            priority=priority,
             fields=dict(kwargs),
             previous=list(args),
             garbled=FAULT_FIELD in kwargs,
             fault=kwargs.get(FAULT_FIELD),
-            envelope={name: value for name in _ENVELOPE if (value := request.get(name)) is not None},
+            envelope={name: request[name] for name in _ENVELOPE if request.get(name) is not None},
         )
 
     @classmethod
-    def from_message(cls, message: Message, queue: tuple[str, Priority]) -> Self:
+    def from_message(cls, message: QueueMessage, queue: tuple[str, Priority]) -> Self:
         return cls.from_request(message.task, queue, *message.arguments, message.headers | message.embedded)

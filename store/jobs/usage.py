@@ -1,4 +1,4 @@
-"""What each key has used, by unit and day, and its quotas. The scripts that end a job count it."""
+"""Each key's usage, by unit and day, and its quotas. The Lua that ends a job counts the job's usage."""
 
 import json
 import math
@@ -15,22 +15,21 @@ from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
 _DAY_SECONDS = 86_400
-#: A job may end at any moment.
+#: The Retry-After for `max_active` is short, since one of the key's jobs may end at any moment.
 _ACTIVE_RETRY_SECONDS = 2
-#: No wait helps a priority that is too high, but a 429 must name one.
+#: Waiting doesn't help a priority that is too high, but a 429 response must give a Retry-After.
 _PRIORITY_RETRY_SECONDS = 3600
 
 
 def read_usage(redis: Redis, owner: str | None, since: date | None, until: date | None) -> list[Usage]:
-    """One key's rows, or with no `owner` everyone's, the oldest day first."""
-    today, batch = redis.time()[0] // _DAY_SECONDS, redis.pipeline(transaction=False)
-    days = {
-        number: day
-        for number in range(today - keys.USAGE_DAYS, today + 1)
-        if (since or date.min)
-        <= (day := datetime.fromtimestamp(number * _DAY_SECONDS, UTC).date())
-        <= (until or date.max)
-    }
+    """One key's usage, or every key's if there is no `owner`, the oldest day first."""
+    today = redis.time()[0] // _DAY_SECONDS
+    days = {}
+    for number in range(today - keys.USAGE_DAYS, today + 1):
+        day = datetime.fromtimestamp(number * _DAY_SECONDS, UTC).date()
+        if (since or date.min) <= day <= (until or date.max):
+            days[number] = day
+    batch = redis.pipeline(transaction=False)
     for number in days:
         batch.hgetall(keys.usage(str(number)))
     rows = defaultdict[tuple[str, str, str], dict[str, float]](dict)
@@ -46,19 +45,22 @@ def read_usage(redis: Redis, owner: str | None, since: date | None, until: date 
 
 
 def count_utterance(redis: Redis, caller: Caller, unit: str, seconds: float) -> None:
-    mark = [keys.counted(uuid.uuid4().hex)]
-    run_script(redis, "count_utterance", mark, caller.name or "", unit, seconds)
+    marker = [keys.counted(uuid.uuid4().hex)]
+    run_script(redis, "count_utterance", marker, caller.name or "", unit, seconds)
 
 
 def count_request(redis: Redis, caller: Caller) -> None:
-    """Raises FleetBusy if the caller has made all its requests of the last minute."""
-    most, recent = caller.quotas.requests_per_minute, keys.requests(caller.name or "")
-    if most and (wait := run_script(redis, "count_request", [recent], most, uuid.uuid4().hex)):
+    """Count one request. Raises FleetBusy if the caller is at its `requests_per_minute`."""
+    max_requests = caller.quotas.requests_per_minute
+    if not max_requests:
+        return
+    recent = keys.requests(caller.name or "")
+    if wait := run_script(redis, "count_request", [recent], max_requests, uuid.uuid4().hex):
         raise quota_error(caller, "requests_per_minute", float(wait))
 
 
 def check_quotas(redis: Redis, caller: Caller, *, has_audio: bool) -> None:
-    """Raise FleetBusy now, before an upload. The script that accepts a job decides."""
+    """Raise FleetBusy early, to spare an upload. The check that counts is made when the job is accepted."""
     quotas = job_quotas(caller, has_audio=has_audio)
     if quotas != "{}" and (quota := run_script(redis, "check_quotas", [], caller.name or "", quotas)):
         raise quota_error(caller, quota)
@@ -70,7 +72,7 @@ def check_priority_quota(caller: Caller, priority: Priority) -> None:
 
 
 def job_quotas(caller: Caller, *, has_audio: bool) -> str:
-    """For Lua's `reached_quota`. `has_audio` is whether the job hears or makes any."""
+    """The quotas on a new job, as JSON for Lua's `reached_quota`. `has_audio` is whether it takes or makes audio."""
     names = {"max_active", "audio_hours_per_day"} if has_audio else {"max_active"}
     return json.dumps(caller.quotas.model_dump(include=names, exclude_defaults=True))
 
@@ -78,11 +80,11 @@ def job_quotas(caller: Caller, *, has_audio: bool) -> str:
 def quota_error(caller: Caller, quota: str, seconds: float = _ACTIVE_RETRY_SECONDS) -> FleetBusy:
     if quota == "audio_hours_per_day":
         seconds = _DAY_SECONDS - time.time() % _DAY_SECONDS
-    cure = {
+    advice = {
         "max_active": "Send the job when one of the key's others has ended.",
         "max_priority": "Ask for a lower priority.",
     }.get(quota, f"Try again in {math.ceil(seconds):,} s.")
-    message = f"The key {caller.name} is at its quota {quota} = {getattr(caller.quotas, quota)}. {cure}"
+    message = f"The key {caller.name} is at its quota {quota} = {getattr(caller.quotas, quota)}. {advice}"
     error = FleetBusy("quota_exceeded", message)
     error.quota, error.retry_after = quota, math.ceil(seconds)
     return error

@@ -13,33 +13,34 @@ from speechfleet.store.redis.client import Redis, run_script
 
 #: The version of a voice's record, and of an exported voice.
 VOICE_FORMAT = 1
-#: A name that comes back within this time goes on from its last generation.
-_REMEMBER_SECONDS = 365 * 86_400
+#: A removed voice that is enrolled again within this time continues from its last generation.
+_REMEMBER_GENERATION_SECONDS = 365 * 86_400
 
 
 class Voice(BaseModel, frozen=True):
     """One generation of an enrolled voice."""
 
     format: int = VOICE_FORMAT
-    #: New with every upload, so it tells generations apart even if Redis has lost count.
+    #: The id is new with every upload, so it tells generations apart even if Redis has lost count.
     id: str
     name: str
     generation: int = 0
-    #: Its URL. The file is as it was uploaded.
+    #: The URL of the reference recording, which is stored as it was uploaded.
     reference: str
     sha256: str
     seconds: float
     created: float = 0
-    #: The name of the key that enrolled it. With none, it is for all to use.
+    #: The name of the key that enrolled the voice. A voice with no owner is for all to use.
     owner: str | None = None
 
     @property
     def folded(self) -> str:
-        """What the scripts know it by."""
-        return _folded(self.name, self.owner)
+        """The voice's name in Lua scripts: its folded name, after its owner and a line break if it has an owner."""
+        name = fold_voice(self.name)
+        return f"{self.owner}\n{name}" if self.owner else name
 
     def read_reference(self) -> bytes:
-        """Raises `input_missing` if storage has lost or damaged it."""
+        """Read the reference recording. Raises `input_missing` if storage has lost or damaged it."""
         data = read_whole(self.reference, self.sha256, MAX_REFERENCE_BYTES)
         if data is None:
             message = f"The reference of {self.name} is damaged or missing in storage. Add the voice again."
@@ -51,23 +52,22 @@ class VoiceRecords:
     """The voices in Redis. `add` and `remove` return the files that became due, so the caller can delete them now."""
 
     def __init__(self, redis: Redis, owner: str | None = None) -> None:
-        """It sees this key's voices, and those with no owner. The key's own hide others of the same name."""
-        self._redis, self._owners = redis, list(dict.fromkeys([owner, None]))
+        """`owner`'s voices are visible, and so are unowned ones unless `owner` has a voice of the same name."""
+        self._redis = redis
+        self._owners = list(dict.fromkeys([owner, None]))
 
     def get(self, name: str) -> Voice | None:
         texts = (self._redis.hget(keys.voices(owner), fold_voice(name)) for owner in self._owners)
         return next((_read(text) for text in texts if text), None)
 
     def all(self) -> list[Voice]:
-        texts = {
-            name: text
-            for owner in self._owners[::-1]
-            for name, text in self._redis.hscan_iter(keys.voices(owner))
-        }
+        texts: dict[str, str] = {}
+        for owner in reversed(self._owners):
+            texts.update(self._redis.hscan_iter(keys.voices(owner)))
         return [_read(text) for _, text in sorted(texts.items())]
 
     def stale(self, voices: list[Voice]) -> list[Voice]:
-        """Those of `voices`, whoever owns them, that have been replaced or removed."""
+        """The voices in this list that have been replaced or removed, whoever owns them."""
         batch = self._redis.pipeline(transaction=False)
         for each in voices:
             batch.hget(keys.voices(each.owner), fold_voice(each.name))
@@ -84,23 +84,25 @@ class VoiceRecords:
         )
         if reply is None:
             raise FleetError(
-                "storage_failed", "The reference's copy ran out while Redis was away. Add it again."
+                "storage_failed", "The reference's copy expired while Redis was down. Add the voice again."
             )
         return _read(reply[0]), reply[1:]
 
     def remove(self, voice: Voice) -> list[str]:
         return list(
-            run_script(self._redis, "remove_voice", [_generation_key(voice)], voice.folded, _REMEMBER_SECONDS)
+            run_script(
+                self._redis,
+                "remove_voice",
+                [_generation_key(voice)],
+                voice.folded,
+                _REMEMBER_GENERATION_SECONDS,
+            )
         )
 
 
 _read = Voice.model_validate_json
 
 
-def _folded(name: str, owner: str | None) -> str:
-    return f"{owner}\n{fold_voice(name)}" if owner else fold_voice(name)
-
-
 def _generation_key(voice: Voice) -> str:
-    """By a digest, so that a removed voice leaves no name behind."""
+    """The key has a digest of the name, so that a removed voice leaves no name behind."""
     return keys.generation(hashlib.sha256(voice.folded.encode()).hexdigest())

@@ -1,4 +1,4 @@
-"""The fleet's share of the speaker cache: what each model has derived from a voice, and the lease to derive it."""
+"""The speaker cache's shared metadata: what each model has extracted from a voice, and the lease to extract it."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -12,16 +12,18 @@ from speechfleet.store.jobs.leases import LEASE_SECONDS
 from speechfleet.store.redis.client import Redis, run_script
 from speechfleet.store.voices.records import Voice
 
-#: An entry that nobody uses for this long goes, such as that of a model which was replaced.
+#: An entry that is unused for this long is deleted, such as that of a model which was replaced.
 KEEP_SECONDS = 30 * 86_400
 
 
 class Entry(BaseModel):
+    """The file in storage that holds one model's speaker data for a voice."""
+
     generation: int
     bytes: int
     url: str
     sha256: str
-    #: Each as `holder_name` gives it.
+    #: The processes that have the entry in memory, each named by `holder_name`.
     holders: dict[str, bool] = {}
     last_used: float = 0
 
@@ -40,8 +42,9 @@ class Derivation:
         self._subject = (voice.folded, voice.id, model)
 
     def seek(self, token: str, damaged: str = "") -> Entry | Literal["yours", "taken", "gone"]:
-        """Find the entry, or take or renew the lease to extract it (`yours`). An entry with the `damaged` file is
-        dropped.
+        """Find the entry, or else take or renew the lease to extract it, which gives `yours`.
+
+        An entry whose file is the URL `damaged` is dropped first.
         """
         reply = run_script(
             self._redis, "find_speaker", self._lease, *self._subject, token, LEASE_SECONDS, damaged
@@ -49,6 +52,7 @@ class Derivation:
         return reply if reply in ("yours", "taken", "gone") else Entry.model_validate_json(reply)
 
     def keep(self, token: str, entry: Entry) -> bool:
+        """Publish an extracted entry. Returns False if the lease was lost or the voice has changed."""
         args = (token, entry.model_dump_json(), KEEP_SECONDS)
         return bool(run_script(self._redis, "save_speaker", self._lease, *self._subject, *args))
 
@@ -56,11 +60,13 @@ class Derivation:
         run_script(self._redis, "end_lease", self._lease, token)
 
     def note(self, holder: str, *, holds: bool, used: bool) -> None:
+        """Record whether `holder` has the entry in memory, and whether it has just used it."""
         args = (self.voice.id, self.model, holder, int(holds), int(used), KEEP_SECONDS)
         run_script(self._redis, "note_speaker_use", [], *args)
 
 
 def derived_from(redis: Redis, voices: Sequence[Voice]) -> list[list[SpeakerEntry]]:
+    """Each voice's speaker cache entries, as users see them."""
     workers = Presence(redis).workers()
     names = {
         holder_name(each.identity.id, each.report.pid): each.identity.name for each in workers if each.report

@@ -57,7 +57,8 @@ def test_bad_timeout_is_refused(site, timeout):
 
 def test_disabled_admission_holds_nothing_back(make):
     site = make("enabled = false\nmax_active = 1\ntimeout_seconds = 0")
-    site.fleet.call("echo"), site.fleet.call("echo")
+    site.fleet.call("echo")
+    site.fleet.call("echo")
     assert (admission(site).counts.active, admission(site).blocking) == (2, [])
 
 
@@ -65,13 +66,13 @@ def test_racing_producers_never_overshoot_and_leak_no_slot(make):
     site = make("max_active = 3\ntimeout_seconds = 0.02")
 
     def produce(seed):
-        chance, most = random.Random(seed), 0
+        rng, max_open = random.Random(seed), 0
         for _ in range(25):
             with suppress(FleetBusy):
-                job = site.fleet.call("echo", admission_timeout=chance.choice([0, None, 30]))
-                most = max(most, site.redis.zcard(keys.index("open")))
+                job = site.fleet.call("echo", admission_timeout=rng.choice([0, None, 30]))
+                max_open = max(max_open, site.redis.zcard(keys.index("open")))
                 job.cancel()
-        return most
+        return max_open
 
     with ThreadPoolExecutor(12) as pool:
         assert 0 < max(pool.map(produce, range(12))) <= 3

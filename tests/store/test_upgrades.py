@@ -23,7 +23,7 @@ SAMPLES = Path(__file__).with_name("samples")
 
 
 def restore(site, text):
-    """A sample holds keys as a release wrote them. Never change one: add another."""
+    """Write a sample's keys to Redis. A sample holds what a release wrote, so never change one: add another."""
     for key, (kind, value) in json.loads(text.replace("FOLDER", str(site.folder))).items():
         if kind == "string":
             site.redis.set(key, value)
@@ -52,7 +52,7 @@ def test_records_messages_and_parts_of_format_1_open_whole(site):
     assert jobs["done"].result().value == {"é": [1]}
     with pytest.raises(JobFailed, match="unit_failed: ValueError: no"):
         jobs["bare and failed"].result()
-    # Its first part is finished. The speech in it is gone from this file, so only the sample can supply its text.
+    # The half-done job's first part is finished. Its speech is left out of this file, so only the sample has its text.
     media.save(
         site.inputs / "long.wav", np.concatenate([media.silence(100), media.speech(), media.silence(40)])
     )
@@ -170,7 +170,7 @@ class TestRelease2:
         result = upgraded.jobs[name].result(250)
         assert words(result.then[0].value["text"]) == words(result.text) == words(media.TEXT)
 
-    def test_step_hears_the_stored_speech(self, upgraded):
+    def test_step_transcribes_the_stored_speech(self, upgraded):
         assert words(upgraded.jobs["steps after speech"].result(250).then[0].text) == words(media.FIRST)
 
     def test_queued_messages_run_and_a_cancelled_job_can_be_retried(self, upgraded):

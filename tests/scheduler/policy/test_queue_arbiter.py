@@ -87,7 +87,7 @@ def test_zero_max_wait_never_calls_a_unit_overdue():
         (1021, jobs(99, HIGH, waited=1), "b"),
     ],
 )
-def test_load_buys_a_turn(now, rival, unit):
+def test_load_earns_a_grace_period(now, rival, unit):
     arbiter_state = ArbiterState(turn=Turn("a", NORMAL, began=1000, loaded=1020))
     assert choice(view(arbiter_state=arbiter_state, now=now, a=jobs(50), b=rival))[0] == unit
 
@@ -110,7 +110,7 @@ def test_idle_worker_loads_only_if_no_peer_will_be_sooner(rival, takes):
     assert (choice(view(b=rival)) is not None) == takes
 
 
-def test_turn_that_urgent_jobs_bought_does_not_pass_to_bulk_work():
+def test_grace_period_that_urgent_jobs_earned_does_not_pass_to_bulk_work():
     arbiter_state = ArbiterState(turn=Turn("a", HIGH, began=980, loaded=1000))
     assert choice(view(arbiter_state=arbiter_state, a=jobs(99, LOW), b=jobs(99, HIGH, waited=25)))[0] == "b"
 
@@ -137,7 +137,7 @@ def test_worker_that_may_not_load_reads_only_warm_queues():
 @pytest.mark.parametrize(
     ("waiting", "shares"), [((9, 9, 9), [70, 20, 10]), ((0, 9, 9), [0, 67, 33]), ((9, 0, 9), [88, 0, 12])]
 )
-def test_priorities_share_turns(waiting, shares):
+def test_priorities_get_their_shares(waiting, shares):
     arbiter_state, taken = ArbiterState(), Counter()
     for _ in range(100):
         ranked = rank_queues(view(arbiter_state=arbiter_state, a=Demand(waiting)))
@@ -224,5 +224,5 @@ def test_deep_backlogs_spend_at_most_a_fifth_of_the_time_on_loads(load, max_wait
     loads = dict.fromkeys("abcd"[:units], load)
     fleet = Arbitrated(1, 1, loads, max_wait)
     fleet.run([Job(unit, NORMAL, -2, 0.5) for _ in range(100) for unit in loads], until=9999)
-    # A backlog's last few jobs are no deep backlog, and get their turn sooner.
+    # A backlog's last few jobs don't count as deep, so each unit may be loaded sooner for them.
     assert (fleet.counts["loads"] - 2 * units) * load <= fleet.now / 5

@@ -55,10 +55,10 @@ def test_file_says_how_long_it_is_and_can_be_sought_in(format):
 
 @pytest.mark.parametrize("first", [0, 126, 2_046, 65_534, 2**21 - 2])
 def test_flac_is_lossless_and_numbered_in_order_however_long(first):
-    joiner, sound = joiner_for("flac", 16_000), media.hiss(1152 * 3 / 16_000)
+    joiner, samples = joiner_for("flac", 16_000), media.hiss(1152 * 3 / 16_000)
     joiner._frames = first
-    data = joiner.head() + b"".join(joiner.body(encode(sound, 16_000, "flac")[0]) for _ in range(2))
-    assert media.decode(io.BytesIO(data))[0].tobytes() == 2 * encode(sound, 16_000, "pcm")[0]
+    data = joiner.head() + b"".join(joiner.body(encode(samples, 16_000, "flac")[0]) for _ in range(2))
+    assert media.decode(io.BytesIO(data))[0].tobytes() == 2 * encode(samples, 16_000, "pcm")[0]
     with av.open(io.BytesIO(data)) as container:
         assert [frame.pts for frame in container.decode(audio=0)] == [
             1152 * (first + each) for each in range(6)

@@ -40,14 +40,14 @@ def free_ports(count):
 
 
 def documented_rights():
-    """As a bucket's policy, since SeaweedFS attaches none to a user from its settings file."""
+    """The manual's rights as a bucket policy, since SeaweedFS can't attach a policy to a user in its settings file."""
     (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/fleet.md").read_text(), re.DOTALL)
     policy = json.loads(text.replace("bucket/path", "audio/fleet").replace(":::bucket", ":::audio"))
-    # On AWS, `s3:PutObject` covers the steps of a multipart upload. SeaweedFS has a name for each, and checks a
-    # listing against its prefix, not its bucket.
-    steps = ["s3:CreateMultipartUpload", "s3:UploadPart", "s3:CompleteMultipartUpload"]
+    # On AWS, `s3:PutObject` covers each call of a multipart upload. SeaweedFS has an action for each, and checks a
+    # listing against its prefix instead of its bucket.
+    multipart = ["s3:CreateMultipartUpload", "s3:UploadPart", "s3:CompleteMultipartUpload"]
     for each in policy["Statement"]:
-        each["Action"] += steps if "s3:PutObject" in each["Action"] else []
+        each["Action"] += multipart if "s3:PutObject" in each["Action"] else []
         each["Resource"] += ["arn:aws:s3:::audio/*"] if "s3:ListBucket" in each["Action"] else []
     inputs = {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": ["arn:aws:s3:::audio/calls/*"]}
     return json.dumps(
@@ -248,8 +248,8 @@ def test_second_machine_shares_only_redis_and_s3(site, tmp_path):
         "far", env={"SPEECHFLEET_DATA_DIR": "far", "SPEECHFLEET_UNITS__ASR__MODEL": "openai/whisper-tiny"}
     )
     site.gateway(env={"SPEECHFLEET_DATA_DIR": "front", "SPEECHFLEET_STORAGE_URL": "unused"})
-    sound = media.save(tmp_path / "a.wav", np.append(media.speech(), media.silence(40))).read_bytes()
-    heard = site.http.post("/v1/audio/transcriptions", files={"file": sound})
-    assert words(heard.json()["text"])[:3] == words(media.TEXT)[:3]
-    assert site.fleet.job(heard.headers["x-request-id"]).info().worker == "far"
+    audio = media.save(tmp_path / "a.wav", np.append(media.speech(), media.silence(40))).read_bytes()
+    response = site.http.post("/v1/audio/transcriptions", files={"file": audio})
+    assert words(response.json()["text"])[:3] == words(media.TEXT)[:3]
+    assert site.fleet.job(response.headers["x-request-id"]).info().worker == "far"
     assert [name for name in ("far/storage", "front", "unused") if (site.folder / name).exists()] == []

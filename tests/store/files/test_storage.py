@@ -23,7 +23,7 @@ def test_folder_stays_due_while_storage_refuses_its_files_without_a_word(site, m
 
 
 def test_host_of_a_url_goes_to_its_filesystem_and_no_character_of_its_path_is_special():
-    # This one connects only when it is used.
+    # The WebHDFS filesystem connects only when it is used.
     files, path = filesystem("webhdfs://127.0.0.1:9870/calls/a::b #1?.wav")
     assert (files.url, path) == ("http://127.0.0.1:9870/webhdfs/v1", "/calls/a::b #1?.wav")
     assert filesystem("s3://calls/a::b #1?versionId=2")[1] == "calls/a::b #1?versionId=2"

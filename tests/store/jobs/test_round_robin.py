@@ -1,4 +1,4 @@
-"""Keys take turns in a queue, and their usage is counted once."""
+"""Keys share a queue in round robin."""
 
 import json
 import random
@@ -10,8 +10,6 @@ from speechfleet.client.options import Options
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.requests import CallRequest
 from speechfleet.store import keys
-from speechfleet.store.jobs import recovery
-from speechfleet.store.jobs.leases import Costs, Lease, Leases, Outcome
 
 
 def send(site, owner, line=""):
@@ -38,13 +36,14 @@ def test_job_starts_near_the_head_of_another_keys_backlog(site, large, small):
 
 
 def test_any_mix_keeps_each_keys_order_and_every_message_where_recovery_expects_it(site):
-    chance, sent = random.Random(1), {}
+    rng, sent = random.Random(1), {}
     for _ in range(600):
-        if sent and chance.random() < 0.2:
-            site.fleet.job(gone := chance.choice(list(sent))).cancel()
+        if sent and rng.random() < 0.2:
+            gone = rng.choice(list(sent))
+            site.fleet.job(gone).cancel()
             del sent[gone]
         else:
-            owner = chance.choice(["a", "a", "a", "b", "c", None])
+            owner = rng.choice(["a", "a", "a", "b", "c", None])
             sent[send(site, owner, "x")] = owner
     order = queued(site)
     assert [tag.split()[2].partition("/")[0] for tag in site.redis.zrange(keys.SENT, 0, -1)] == order
@@ -57,39 +56,8 @@ def test_any_mix_keeps_each_keys_order_and_every_message_where_recovery_expects_
 
 def test_key_that_cancels_its_backlog_is_not_left_at_the_back(site):
     for _ in range(50):
-        send(site, "a"), send(site, "b")
+        send(site, "a")
+        send(site, "b")
     site.fleet._transport.acting_for(Caller("b", is_admin=False)).cancel_all(None)
     job_id = send(site, "b")
     assert queued(site).index(job_id) <= 2
-
-
-def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_retry(site):
-    def claim(token):
-        return leases.claim(Lease(job_id=job.id, part=0, token=token, worker_id="w", pid=1)).lease
-
-    def commit(lease, device_seconds, audio_seconds):
-        return leases.commit(
-            Outcome(lease, "{}", Costs(None, device_seconds), {"audio_seconds": audio_seconds})
-        )
-
-    job, leases = site.fleet.job(send(site, "a")), Leases(site.redis)
-    crashed = claim("crashed")
-    site.redis.zadd(keys.LEASES, {f"{job.id}/0": 1})
-    recovery.reap(site.redis)
-    stopped = claim("stopped")
-    assert commit(crashed, 100, 100) == ["lost"]
-    site.redis.hset(keys.record(job.id), mapping={"seconds": 60, "progress": 0.5})
-    job.cancel()
-    for _ in range(2):
-        commit(stopped, 2, 60)
-    assert [(each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()] == [
-        (1, 30, 2)
-    ]
-    leases.give_up(stopped)
-    job.retry()
-    last = claim("last")
-    for _ in range(2):
-        commit(last, 3, 60)
-    assert [
-        (each.key, each.jobs, each.audio_seconds, each.device_seconds) for each in site.fleet.usage()
-    ] == [("a", 1, 60, 5)]

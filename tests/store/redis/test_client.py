@@ -48,7 +48,7 @@ def site_on(folder, url, *servers, top=""):
 
 
 def patiently(action):
-    """The first true value, through any outage."""
+    """Retry an action through any outage, until it returns a true value."""
 
     def attempt():
         with suppress(FleetUnreachable, OSError):
@@ -175,7 +175,7 @@ def test_wrong_login_or_certificate_is_refused_at_once_with_advice(tmp_path):
     }
     with site_on(tmp_path, wrong, servers) as site:
         for url, advice in cases.items():
-            # So many tries would outlast the test.
+            # If the refusal were retried, this many tries would outlast the test.
             with pytest.raises(FleetUnreachable, match=advice) as raised, redis_errors(url):
                 site.closing(connect(url, retries=10_000)).ping()
             assert "hunter2" not in str(raised.value)

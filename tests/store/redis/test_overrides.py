@@ -11,7 +11,7 @@ from speechfleet.store.files import s3
 from speechfleet.store.redis import full_memory, overrides, pools
 from speechfleet.worker.parent import messages
 
-#: With the first parameters that the library gives each.
+#: Each override, with the first parameters that the library's method has.
 OVERRIDES = {
     (overrides.App, "_connection"): ["self", "url"],
     (overrides.App, "_get_backend"): ["self"],
