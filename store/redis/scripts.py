@@ -18,7 +18,7 @@ from speechfleet.store.keys import LUA_CONSTANTS
 @cache
 def lua_files() -> dict[str, Traversable]:
     """Every script and include, by its name without `.lua`."""
-    found = {}
+    found: dict[str, Traversable] = {}
     for package in files("speechfleet.store").iterdir():
         folder = package / "lua"
         if folder.is_dir():
