@@ -24,10 +24,12 @@ def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], 
 
     `convert` runs only if there is no such folder yet for this `recipe` and these source files.
     """
+    # Two links to one file share a conversion, so the links' own names must not tell its version.
+    source = source.resolve()
     files = [source]
     if not source.is_file():
         files = sorted(path for path in source.iterdir() if path.suffix in _MODEL_SUFFIXES)
-    stem = f"{_digest(source.resolve())}-{recipe}"
+    stem = f"{_digest(source)}-{recipe}"
     versions = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = cache / f"{stem}-{_digest(versions)}"
     if folder.is_dir():

@@ -102,3 +102,11 @@ def test_converting_to_onnx_leaves_no_weights_mapped_that_would_later_shrink_the
     OnnxEngine(whisper, Vocabulary(whisper), tmp_path / "cache", 1)
     ParakeetEngine(parakeet, tmp_path / "cache", 1, 10)
     assert all(mapped().count(file) <= count for file, count in zip(files, before, strict=True))
+
+
+def test_two_links_to_one_file_share_its_conversion(model, tmp_path):
+    folders = []
+    for name in ("one.onnx", "other.onnx"):
+        (tmp_path / name).symlink_to(model / "model.safetensors")
+        folders.append(converted(tmp_path / name, tmp_path / "cache", "test", lambda _: None))
+    assert folders[0] == folders[1]
