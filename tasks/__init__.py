@@ -13,31 +13,33 @@ from speechfleet.scheduler.app import COMMAND_TASK, RESUME_TASK, SWEEP_TASK, Fle
 from speechfleet.store.fleet.commands import WorkerCommand
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import connect, redis_url
-from speechfleet.worker.device.child import despite_sigterm, end_child, end_task, executor, start_child
+from speechfleet.worker.device.child import end_child, end_task, executor, ignoring_sigterm, start_child
 from speechfleet.worker.parent.boot import FleetStep
 from speechfleet.worker.parent.messages import RedactedRequest
 
 
 class _WorkerApp(FleetApp):
     def __reduce__(self) -> tuple[Any, ...]:
-        """A child that is spawned imports this app, with its tasks."""
+        """Pickle the app by name, so that a spawned child imports it and gets its tasks."""
         return pkgutil.resolve_name, (f"{__name__}:app",)
 
 
 class _JobTask(Task):  # type: ignore[misc]
+    """The body of every job's task, such as `transcribe` and `speak`. The job's record says what to do."""
+
     Request = RedactedRequest
     typing = False
 
     def run(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        with despite_sigterm():
-            executor(app).handle(self.name, self.request)
+        with ignoring_sigterm():
+            executor(app).run_job(self.name, self.request)
         end_task(app)
 
     # Celery's own __call__ would fail on a field named "self" before the job had a record.
     __call__ = run
 
 
-# Under `celery flower`, which would otherwise listen everywhere with no password.
+# `celery flower` imports this module, and would otherwise listen on every interface with no password.
 os.environ.setdefault("FLOWER_ADDRESS", "127.0.0.1")
 app = _WorkerApp(load_settings)
 app.steps["worker"].add(FleetStep)
@@ -45,12 +47,12 @@ for _name in REQUESTS:
     app.register_task(type(_name, (_JobTask,), {"name": _name})())
 
 
-# The fleet's own messages stay out of Flower and the result backend.
+# The fleet's own tasks (resume, sweep and command) stay out of Flower and the result backend.
 _own_task = partial(app.task, shared=False, ignore_result=True, send_events=False, Request=RedactedRequest)
 
 
 def _resume() -> NoReturn:
-    with despite_sigterm():
+    with ignoring_sigterm():
         executor(app).resume()
     end_task(app)
 
@@ -78,7 +80,7 @@ def _end_child(exitcode: int | None, **_: Any) -> None:
 
 
 def _end_revoked(sender: Any, request: Any, **_: Any) -> None:
-    """Celery drops the message of a revoked or expired job, and its record must not wait for ever."""
+    """End the record of a revoked or expired job. Celery drops its message, so it would stay queued for ever."""
     if isinstance(sender, _JobTask):
         with connect(redis_url(app.settings), retries=3) as redis:
             Records(redis).abandon(request.id, app.settings)

@@ -17,12 +17,12 @@ from speechfleet.tasks import app
 
 
 def _work(name: str, *queues: str) -> int:
-    """Not by way of Celery's command line, whose plugins take a fifth of a second to import."""
+    """Start a worker directly. Celery's command line would add a fifth of a second, to import its plugins."""
     if app.settings.log_format == "json":
-        start_logging(app.settings, "worker")  # For the warnings that come before Celery sets up the log.
-        vars(sys)["__stdout__"] = None  # Celery writes its notices of a shutdown there, past the log.
+        start_logging(app.settings, "worker")  # Some warnings come before Celery sets up logging.
+        vars(sys)["__stdout__"] = None  # Celery prints shutdown notices there, and they are not JSON.
     if os.environ.pop(HELD_VARIABLE, None):
-        sys.stdin.read()
+        sys.stdin.read()  # The supervisor closes stdin once Redis is ready.
     worker = app.Worker(
         hostname=host_format(default_nodename(name)),
         queues=list(queues) or None,
@@ -33,9 +33,9 @@ def _work(name: str, *queues: str) -> int:
         without_mingle=True,
     )
     worker.start()
-    # Celery would call Ctrl-C a failure.
-    was_asked = state.should_stop is not None or state.should_terminate is not None
-    return 0 if was_asked else int(worker.exitcode or 0)
+    # Celery's exit code treats Ctrl-C as a failure.
+    was_asked_to_stop = state.should_stop is not None or state.should_terminate is not None
+    return 0 if was_asked_to_stop else int(worker.exitcode or 0)
 
 
 if __name__ == "__main__":
@@ -50,5 +50,5 @@ if __name__ == "__main__":
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     finally:
-        # Python would search every module for garbage on its way out, while a command waits.
+        # Skip the garbage collection at exit, which a command with an embedded fleet would wait for.
         gc.freeze()

@@ -1,6 +1,6 @@
-"""One device: its resident units, its jobs and the Celery boot steps."""
+"""A worker, which serves one device: its processes, its jobs and its resident units."""
 
 import os
 
-# ONNX Runtime reports its use to its makers unless it finds this when it is first imported.
+# ONNX Runtime sends telemetry unless this variable is set before its first import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,1 +1,4 @@
-"""The device process: it batches the pieces that job runners submit, and decides which jobs they take."""
+"""The device process, Celery's one child: it batches the pieces that runners submit, and decides which jobs they claim.
+
+A job enters at `executor.py`, and the loop that runs the model is in `run.py`.
+"""

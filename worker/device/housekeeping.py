@@ -1,4 +1,4 @@
-"""The device process's chores, each on a thread of its own."""
+"""The device process's background threads: one publishes its stage counts, and one cleans up."""
 
 import logging
 import os
@@ -11,47 +11,49 @@ from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.leases import Leases
 from speechfleet.store.redis.client import connect, redis_url
 from speechfleet.worker.device.dispatcher import Dispatcher
-from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.device.services import DeviceServices
 
 logger = logging.getLogger(__name__)
 
-#: Stages change with every piece, and are published at most this often.
-_SHOW_SECONDS = 0.1
+#: The counts of parts in each stage change with every piece, so they are published at most this often.
+_PUBLISH_SECONDS = 0.1
 _TIDY_SECONDS = 3
 
 
-def start_housekeeping(services: ChildServices, dispatcher: Dispatcher) -> None:
-    for chore in (_show_stages, _tidy):
-        threading.Thread(target=chore, args=(services, dispatcher), daemon=True).start()
+def start_housekeeping(services: DeviceServices, dispatcher: Dispatcher) -> None:
+    for target in (_publish_stages, _tidy):
+        threading.Thread(target=target, args=(services, dispatcher), daemon=True).start()
 
 
-def _show_stages(services: ChildServices, dispatcher: Dispatcher) -> None:
-    presence, shown = Presence(services.redis), None
-    dispatcher.has_news.set()
-    while dispatcher.has_news.wait():
-        dispatcher.has_news.clear()
+def _publish_stages(services: DeviceServices, dispatcher: Dispatcher) -> None:
+    presence = Presence(services.redis)
+    published = None
+    dispatcher.stages_changed.set()
+    while dispatcher.stages_changed.wait():
+        dispatcher.stages_changed.clear()
         try:
-            if (stages := dispatcher.stages()) != shown:
+            stages = dispatcher.stages()
+            if stages != published:
                 presence.show_stages(services.worker.id, stages)
-                shown = stages
+                published = stages
         except RedisError as error:
             logger.warning("The stages can't be published: %r", error)
-        time.sleep(_SHOW_SECONDS)
+        time.sleep(_PUBLISH_SECONDS)
 
 
-def _tidy(services: ChildServices, dispatcher: Dispatcher) -> None:
-    """Also gives up the leases that only Redis still shows, as after a failover that lost the last writes."""
+def _tidy(services: DeviceServices, dispatcher: Dispatcher) -> None:
+    """Close idle inputs, and give up the leases that only Redis knows of, as after a failover that lost writes."""
     leases = Leases(connect(redis_url(services.settings), retries=1))
     unknown: set[str] = set()
     while True:
         time.sleep(_TIDY_SECONDS)
-        before, unknown = unknown, set()
+        unknown_before, unknown = unknown, set()
         try:
             dispatcher.tidy()
-            unknown = leases.tokens_of(services.worker.id) - dispatcher.tokens()
-            # A lease must be unknown in two rounds, since each is unknown for a moment when it is taken or ended.
-            if strays := unknown & before:
+            unknown = leases.tokens_of(services.worker.id) - dispatcher.lease_tokens()
+            # Every lease is briefly unknown while it is claimed or ended, so an orphan must be unknown twice in a row.
+            if orphans := unknown & unknown_before:
                 held = leases.of_worker(services.worker.id)
-                leases.give_up(*(each for each in held if each.token in strays and each.pid == os.getpid()))
+                leases.give_up(*(each for each in held if each.token in orphans and each.pid == os.getpid()))
         except Exception as error:
             logger.debug("Tidying failed, and will be tried again: %r", error)

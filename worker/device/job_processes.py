@@ -25,12 +25,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-#: Under `auto`: the cores that are left to the device process and the parent, and the most processes.
-_KEPT_CORES, _MAX_PROCESSES = 2, 16
-_RESTART_SECONDS = 2
-_VARIABLES = dict.fromkeys(LIBRARY_THREADS, "1") | {
+#: With `job_processes = "auto"`, this many cores are left to the device process and the parent.
+_RESERVED_CORES = 2
+_MAX_AUTO_PROCESSES = 16
+_RESTART_DELAY_SECONDS = 2
+_ENVIRONMENT = dict.fromkeys(LIBRARY_THREADS, "1") | {
     "CUDA_VISIBLE_DEVICES": "",
-    # Left alone, glibc returns each part's buffers to the system, and a tenth of the time goes to getting them again.
+    # By default glibc returns each part's buffers to the system, and faulting them in again takes a tenth of the time.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
     "MALLOC_ARENA_MAX": "1",
@@ -39,10 +40,10 @@ _CU_MEMHOSTREGISTER_PORTABLE = 1
 
 
 def count_job_processes(settings: Settings, device: str, cores: int) -> int:
-    """Under `auto`, a unit on the CPU gets none, since its model needs the cores."""
+    """How many job processes a unit gets. Under `auto`, one on the CPU gets none, since its model needs the cores."""
     if settings.job_processes != "auto":
         return settings.job_processes
-    spare = min(_MAX_PROCESSES, cores - _KEPT_CORES)
+    spare = min(_MAX_AUTO_PROCESSES, cores - _RESERVED_CORES)
     return spare if device.startswith("cuda") and spare > 1 else 0
 
 
@@ -52,18 +53,18 @@ class JobProcesses:
         settings: Settings,
         worker: Identity,
         receive: Callable[..., None],
-        note_death: Callable[[Runner], None],
+        on_death: Callable[[Runner], None],
     ) -> None:
-        """`receive` is called with a runner and its messages. Both are called on a thread of that runner's."""
-        self._settings, self._worker, self._receive, self._note_death = settings, worker, receive, note_death
+        """`receive` gets a runner and its messages. Both callbacks run on the thread that listens to that runner."""
+        self._settings, self._worker, self._receive, self._on_death = settings, worker, receive, on_death
         self.runners: list[Runner] = []
         self._died_at = -math.inf
         self._memories: dict[Runner, SharedMemory] = {}
         self._pinned: dict[Runner, SharedMemory] = {}
 
     def start(self, count: int) -> None:
-        """Have this many running."""
-        while len(self.runners) < count and time.monotonic() > self._died_at + _RESTART_SECONDS:
+        """Start processes until `count` are running, unless one has died in the last few seconds."""
+        while len(self.runners) < count and time.monotonic() > self._died_at + _RESTART_DELAY_SECONDS:
             try:
                 self.runners = [*self.runners, self._start_one()]
             except OSError as error:
@@ -71,23 +72,25 @@ class JobProcesses:
                 self._died_at = time.monotonic()
 
     def pin_memory(self) -> None:
-        """Let the GPU read the shared memory directly. Call it on the device's thread, between batches.
+        """Page-lock the shared memory, so that the GPU reads it directly. If that fails, copies are only slower.
 
-        Without it, copies are only slower.
+        Call this on the device's thread, between batches.
         """
-        if (memories := self._memories.copy()).keys() == self._pinned.keys():
+        memories = self._memories.copy()
+        if memories.keys() == self._pinned.keys():
             return
         with suppress(OSError, AttributeError):
             driver = ctypes.CDLL("libcuda.so.1")
             for runner in self._pinned.keys() - memories.keys():
                 driver.cuMemHostUnregister(ctypes.c_void_p(self._pinned[runner].address))
-            for memory in (memories[runner] for runner in memories.keys() - self._pinned.keys()):
-                region = ctypes.c_void_p(memory.address), ctypes.c_size_t(memory.size)
+            for runner in memories.keys() - self._pinned.keys():
+                region = ctypes.c_void_p(memories[runner].address), ctypes.c_size_t(memories[runner].size)
                 if status := driver.cuMemHostRegister_v2(*region, _CU_MEMHOSTREGISTER_PORTABLE):
                     logger.warning("Shared memory can't be pinned for the GPU: CUDA error %d", status)
         self._pinned = memories
 
     def _start_one(self) -> Runner:
+        # The channel imports NumPy, which a worker that runs only functions may lack.
         from speechfleet.worker.jobs import channel
 
         ours, theirs = socket.socketpair()
@@ -98,13 +101,14 @@ class JobProcesses:
                 stdin=subprocess.DEVNULL,
                 stderr=_log_file(),
                 pass_fds=descriptors,
-                env=os.environ | _VARIABLES,
+                env=os.environ | _ENVIRONMENT,
             )
             memory = channel.SharedMemory(file.fileno())
-            connection = channel.Channel(Connection(ours.detach()), memory, writes_memory=False)
+            connection = channel.ProcessChannel(Connection(ours.detach()), memory, writes_memory=False)
         level = logging.getLogger("speechfleet").getEffectiveLevel()
         connection.send(Setup(self._settings, self._worker, os.getpid(), level))
-        self._memories[runner := Runner(connection.send)] = memory
+        runner = Runner(connection.send)
+        self._memories[runner] = memory
         threading.Thread(target=self._listen, args=(runner, connection, started), daemon=True).start()
         return runner
 
@@ -112,16 +116,16 @@ class JobProcesses:
         try:
             for packet in connection.packets():
                 self._receive(runner, *packet)
-                packet.clear()  # Its arrays would keep their shared memory until the next came.
+                packet.clear()  # Otherwise the packet's arrays would hold their shared memory until the next packet.
         finally:
             process.kill()
             logger.error("Job process %d has ended with status %d", process.pid, process.wait())
             self._died_at = time.monotonic()
             del self._memories[runner]
-            self._note_death(runner)
+            self._on_death(runner)
 
 
 def _log_file() -> IO[str] | None:
-    """Where this process logs, which is a file under Celery's `--logfile`."""
+    """The file that Celery's `--logfile` names, for job processes to log to as well. None means stderr."""
     files = (each.stream for each in logging.getLogger().handlers if isinstance(each, logging.FileHandler))
     return next(files, None)

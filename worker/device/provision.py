@@ -1,4 +1,4 @@
-"""A program behind `pull` and `doctor`, which can't import a worker's libraries. It prints a finding on each line."""
+"""The program that `pull` and `doctor` run, since the CLI may not import a worker. It prints a `Finding` a line."""
 
 import logging
 import sys
@@ -14,29 +14,29 @@ from speechfleet.host.gpus import gpu_of, gpus
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.worker.device.loading import unit_specs
 from speechfleet.worker.device.placement import choice as placement
-from speechfleet.worker.jobs.errors import needing_extra
+from speechfleet.worker.jobs.errors import naming_missing_extra
 from speechfleet.worker.models.loading import fetch_unit, load_unit
 from speechfleet.worker.residency.faults import describe
 from speechfleet.worker.residency.probes import release_caches
 
 
-class _Missing(Exception):
-    pass
+class _NeedsDownload(Exception):
+    """Raised by `check` to stop a fetch that would download something. The message names the download."""
 
 
 def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
-    told = set()
+    printed = set()
 
-    def announce(activity: str, share: float | None) -> None:
-        line = activity + ("" if share is None else f", {int(share * 10) * 10}%")
-        if activity and line not in told:
-            told.add(line)
+    def announce(activity: str, progress: float | None) -> None:
+        line = activity if progress is None else f"{activity}, {int(progress * 10) * 10}%"
+        if activity and line not in printed:
+            printed.add(line)
             print(line, file=sys.stderr, flush=True)
 
     for name in names:
         unit = settings.units[name]
         try:
-            with needing_extra(KINDS[unit.kind].extra):
+            with naming_missing_extra(KINDS[unit.kind].extra):
                 context = unit_specs.load_context(settings, placement.place_unit(unit, settings), announce)
                 fetch_unit(unit, context)
                 if KINDS[unit.kind].converts and context.engine:
@@ -66,8 +66,11 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
             level="fail", subject="device", message=error.message, fix="Check nvidia-smi, or set `device`."
         )
         return
-    title = f"{device} ({gpu.name})" if (gpu := gpu_of(device)) else device
-    title = "mps (Apple's GPU, which shares the main memory)" if device == "mps" else title
+    title = device
+    if gpu := gpu_of(device):
+        title = f"{device} ({gpu.name})"
+    elif device == "mps":
+        title = "mps (Apple's GPU, which shares the main memory)"
     yield Finding(level="ok", subject="device", message=f"{title}, with {format_size(memory.free)} free")
     for name in names:
         yield from _check_unit(settings, name, settings.units[name])
@@ -76,13 +79,14 @@ def check(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
 def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[Finding]:
     def refuse_download(activity: str, _: float | None) -> None:
         if activity.startswith("downloading"):
-            raise _Missing(activity.partition(" ")[2])
+            raise _NeedsDownload(activity.partition(" ")[2])
 
-    subject, placed = f"unit {name}", placement.place_unit(unit, settings)
+    subject = f"unit {name}"
+    placed = placement.place_unit(unit, settings)
     try:
-        with needing_extra(KINDS[unit.kind].extra):
+        with naming_missing_extra(KINDS[unit.kind].extra):
             fetch_unit(unit, unit_specs.load_context(settings, placed, refuse_download))
-    except _Missing as missing:
+    except _NeedsDownload as missing:
         message = f"lacks {missing}, which the first job to need it downloads."
         yield Finding(level="note", subject=subject, message=message, fix=f"speechfleet pull {name}")
     except Exception as error:
@@ -90,7 +94,7 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[F
             level="fail",
             subject=subject,
             message=describe(error),
-            fix=f"Mend [units.{name}], or the install.",
+            fix=f"Fix [units.{name}], or the installation.",
         )
     else:
         if not (placed.obstacle or placed.passed_over):
@@ -99,7 +103,7 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[F
     if placed.obstacle:
         message = f"can't use {placed.device}, since {placed.obstacle}"
         yield Finding(
-            level="fail", subject=subject, message=message, fix="Mend that, or set the unit's `device`."
+            level="fail", subject=subject, message=message, fix="Fix that, or set the unit's `device`."
         )
     elif placed.passed_over:
         where = "on the CPU" if placed.device == "cpu" else f"with {placed.engine}"
@@ -108,6 +112,8 @@ def _check_unit(settings: Settings, name: str, unit: UnitSettings) -> Iterator[F
 
 if __name__ == "__main__":
     logging.getLogger(placement.__name__).setLevel(logging.ERROR)
-    findings, sys.stdout = sys.stdout, sys.stderr
-    for finding in {"pull": pull, "check": check}[sys.argv[1]](load_settings(), sys.argv[2:]):
-        print(finding.model_dump_json(), file=findings, flush=True)
+    # A library's own prints must not mix with the findings.
+    findings_file, sys.stdout = sys.stdout, sys.stderr
+    action = {"pull": pull, "check": check}[sys.argv[1]]
+    for finding in action(load_settings(), sys.argv[2:]):
+        print(finding.model_dump_json(), file=findings_file, flush=True)

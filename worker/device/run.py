@@ -1,4 +1,4 @@
-"""A run: the device's time with one unit, until it has no more jobs for it or must make way."""
+"""A run: the loop that feeds batches to one unit's model, until the unit has no more jobs or is preempted."""
 
 import math
 import threading
@@ -8,45 +8,46 @@ from collections.abc import Callable, Iterable
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.records import Records
 from speechfleet.worker.device.batcher import Batcher
-from speechfleet.worker.device.batches import Batch
+from speechfleet.worker.device.batches import PieceBatch
 from speechfleet.worker.device.feeder import Feeder
-from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.device.services import DeviceServices
 from speechfleet.worker.device.tracking import Runner, TrackedPart
-from speechfleet.worker.jobs.errors import error_for
-from speechfleet.worker.jobs.messages import Preempt, Take
+from speechfleet.worker.jobs.errors import refusal_error
+from speechfleet.worker.jobs.messages import ClaimParts, Preempt
 from speechfleet.worker.jobs.time_limits import part_limit
 
-#: How often a run looks for new jobs, urgent ones and cancels, unless it is in a batch.
-_LOOK_SECONDS = 0.1
-#: A part that has been held for less is not worth asking whether its job is cancelled.
-_YOUNG_SECONDS = 1
+#: How often a run checks, between batches, for new jobs, more urgent jobs and cancels.
+_POLL_SECONDS = 0.1
+#: Only parts claimed longer ago than this are checked for a cancel, which spares Redis a read for each short job.
+_CANCEL_CHECK_AGE_SECONDS = 1
 
 
 class Run:
-    """`serve` and `next_riders` take the lock of `changed`, and all other methods are called with it."""
+    """`serve` and `next_riders` take the dispatcher's lock, `changed`. Callers of the other methods must hold it."""
 
     def __init__(
         self,
-        services: ChildServices,
+        services: DeviceServices,
         unit: str,
         batcher: Batcher,
         changed: threading.Condition,
         runners: Callable[[], list[Runner]],
     ) -> None:
-        """`runners` gives those that may take riders now."""
+        """`runners` returns the runners that may claim riders at the moment."""
         self._services, self._selector = services, services.selector
         self._changed, self._runners = changed, runners
-        self.unit, self.time_limit = unit, part_limit(services.settings.units[unit])
-        self.batcher, self.feeder = batcher, Feeder(unit, batcher, services.selector, self.time_limit)
-        #: The parts that are preempted, and have not ended yet.
-        self.leaving: set[TrackedPart] = set()
+        self.unit, self.batcher = unit, batcher
+        self.time_limit = part_limit(services.settings.units[unit])
+        self.feeder = Feeder(unit, batcher, services.selector, self.time_limit)
+        #: The parts that have been preempted, and have not ended yet.
+        self.preempted: set[TrackedPart] = set()
         self._is_preempted = False
-        self._looked_at = time.monotonic()
-        #: When the device's thread wakes by itself, if it sleeps.
+        self._polled_at = time.monotonic()
+        #: When the device's thread will wake from its wait without a notification. Zero while it isn't waiting.
         self._wakes_at = 0.0
 
     def serve(self, between_batches: Callable[[], None]) -> None:
-        """The device's loop. One job's error touches no other, and a fault of the device is raised."""
+        """Run batches until the run is over. A job's error fails only that job, and a device error is raised."""
         while batch := self._next_batch():
             between_batches()
             started = time.monotonic()
@@ -60,17 +61,19 @@ class Run:
             else:
                 with self._changed:
                     self.batcher.answer(batch, answers, time.monotonic() - started)
-                    self.feeder.ask_again()
-            del batch  # Its pieces hold shared memory.
+                    self.feeder.recheck_queues()
+            # The batch's pieces would otherwise hold their shared memory during the wait for the next.
+            del batch
 
-    def next_riders(self, count: int) -> Take | None:
+    def next_riders(self, count: int) -> ClaimParts | None:
         with self._changed:
-            self._take_sweep()
+            self._sweep_if_due()
             return self.feeder.next_riders(count)
 
     def join(self, part: TrackedPart) -> None:
-        # After a crash, a job runs alone: it may be the cause.
-        self.feeder.is_on &= part.info.tries == 1
+        if part.info.tries != 1:
+            # The job may be what crashed its last try, so no more jobs are claimed beside it.
+            self.feeder.is_enabled = False
         self.feeder.note_long_job(part)
         self.batcher.update(part)
         if self._is_preempted:
@@ -78,17 +81,18 @@ class Run:
 
     def leave(self, part: TrackedPart) -> None:
         self.batcher.remove(part)
-        self.leaving.discard(part)
+        self.preempted.discard(part)
         if not self.batcher.parts:
-            self.feeder.ask_again()
+            self.feeder.recheck_queues()
 
     def advance(self) -> None:
-        """After any change: take more jobs if there is room, and wake the device's thread if it has something to do."""
+        """React to a runner's message: claim more parts if there is room, and wake the device's thread if need be."""
         self.feeder.feed(self._runners())
         if self._is_over or self._due_at < self._wakes_at:
             self._changed.notify_all()
 
     def stop_cancelled(self, parts: Iterable[TrackedPart]) -> None:
+        """Stop those of `parts` whose jobs have been cancelled, deleted or ended elsewhere."""
         jobs: dict[str, list[TrackedPart]] = {}
         for part in parts:
             jobs.setdefault(part.info.job_id, []).append(part)
@@ -97,55 +101,57 @@ class Run:
             if state in (*ENDED, None):
                 self.feeder.forget(job_id)
                 for part in own:
-                    self.batcher.stop(part, error_for("ended"))
+                    self.batcher.stop(part, refusal_error("ended"))
 
     @property
     def _is_over(self) -> bool:
-        return not (self.batcher.parts or self.feeder.asked)
+        return not (self.batcher.parts or self.feeder.requested_parts)
 
     @property
     def _due_at(self) -> float:
-        return self.batcher.due_at(expects_more=self.feeder.asked > 0)
+        return self.batcher.due_at(expects_more=self.feeder.requested_parts > 0)
 
-    def _next_batch(self) -> Batch | None:
+    def _next_batch(self) -> PieceBatch | None:
+        """Wait until a batch is due. Returns None when the run is over."""
         with self._changed:
             while True:
-                if time.monotonic() > self._looked_at + _LOOK_SECONDS:
-                    self._look_around()
+                if time.monotonic() > self._polled_at + _POLL_SECONDS:
+                    self._poll()
                 self.feeder.feed(self._runners())
                 if self._is_over:
                     return None
                 due_at, now = self._due_at, time.monotonic()
                 if due_at <= now and (batch := self.batcher.next_batch()):
-                    self.feeder.feed(self._runners())
+                    self.feeder.feed(self._runners())  # The following batch is prepared while this one runs.
                     return batch
-                self._wakes_at = min(now + _LOOK_SECONDS, due_at if due_at > now else math.inf)
+                self._wakes_at = min(now + _POLL_SECONDS, due_at if due_at > now else math.inf)
                 self._changed.wait(self._wakes_at - now)
                 self._wakes_at = 0
 
-    def _take_sweep(self) -> None:
-        if self._selector.takes_sweep():
+    def _sweep_if_due(self) -> None:
+        if self._selector.claim_sweep():
             self._services.sweep()
 
-    def _look_around(self) -> None:
-        selector, now = self._selector, time.monotonic()
-        self._looked_at = now
-        self.feeder.ask_again()
-        self._take_sweep()
+    def _poll(self) -> None:
+        """Act on what has changed in Redis: new jobs, a sweep tick, cancels, more urgent jobs, or a shutdown."""
+        self._polled_at = now = time.monotonic()
+        self.feeder.recheck_queues()
+        self._sweep_if_due()
         parts = [part for part in self.batcher.parts if part.needs_device and not part.is_stopped]
-        self.stop_cancelled(part for part in parts if now > part.taken_at + _YOUNG_SECONDS)
-        has_turn = any(part.has_turn for part in parts)
-        if parts and not has_turn and selector.is_preempted(+self.batcher.ranks):
-            self._is_preempted, self.feeder.is_on = True, False
+        self.stop_cancelled(part for part in parts if now > part.claimed_at + _CANCEL_CHECK_AGE_SECONDS)
+        may_preempt = parts and not any(part.outranks_high for part in parts)
+        if may_preempt and self._selector.is_preempted(self.batcher.active_ranks):
+            self._is_preempted = True
+            self.feeder.is_enabled = False
             self._preempt(parts)
-        elif selector.is_closing():
-            self._preempt(part for part in parts if not (part.has_run or part.info.has_begun))
+        elif self._selector.is_closing():
+            self._preempt(part for part in parts if not part.has_begun)
 
     def _preempt(self, parts: Iterable[TrackedPart]) -> None:
         for part in parts:
             if not (part.is_preempted or part.is_stopped):
                 part.is_preempted = True
                 part.queued = [piece for piece in part.queued if piece.is_follow_up]
-                self.leaving.add(part)
+                self.preempted.add(part)
                 self.batcher.update(part)
                 part.runner.send(Preempt(part.info.token))

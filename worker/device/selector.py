@@ -13,18 +13,19 @@ from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.fleet.demand import NO_DEMAND, DemandReader
 from speechfleet.store.fleet.presence import ArbiterState, Identity, Turn
 
-#: One poll of demand serves the jobs of this many seconds.
-_FRESH_SECONDS = 0.03
+#: A poll of the fleet's demand is reused for this long, so that short jobs don't each cost a call to Redis.
+_MAX_POLL_AGE_SECONDS = 0.03
 
 
 class JobSelector:
-    """For each run, call `begin` with the job that Celery delivered, and then ask for riders."""
+    """Holds the state that the arbiter's pure functions need. Each run calls `begin_run`, and then asks for riders."""
 
     def __init__(self, settings: Settings, worker: Identity, demand: DemandReader) -> None:
         self._max_wait = settings.arbiter.max_wait_seconds
         self._serves = [fold(unit) for unit in worker.units]
         self._demand = demand
         self.arbiter_state = ArbiterState()
+        #: Why the last job was taken or put back, for `status` to show.
         self.reason: str | None = None
         self._unit = ""
         self._rank = queue_arbiter.NORMAL
@@ -32,28 +33,33 @@ class JobSelector:
         self._began = self._polled_at = -math.inf
         self._polled = NO_DEMAND
         self._ranked: list[Pick] = []
+        #: The poll's time and the arbiter's state that `_ranked` was computed from.
         self._ranked_from: tuple[float, ArbiterState] | None = None
 
-    def begin(self, unit: str, rank: int, warm: Collection[str], waited: float, *, may_leave: bool) -> bool:
-        """False if the job needs a load, and a peer will get to it sooner. The parent chose by an older poll."""
-        self._unit, self._warm = fold(unit), [fold(each) for each in warm]
-        self._rank = rank
-        cold = self._unit not in self._warm
-        self._polled = self._demand.poll(about_to_load=self._unit if cold else "")
+    def begin_run(
+        self, unit: str, rank: int, warm: Collection[str], waited: float, *, may_leave_to_peer: bool
+    ) -> bool:
+        """False if the job needs a load here, and a peer that has loaded its unit since the fetch would be quicker."""
+        self._unit, self._rank = fold(unit), rank
+        self._warm = [fold(each) for each in warm]
+        is_cold = self._unit not in self._warm
+        self._polled = self._demand.poll(about_to_load=self._unit if is_cold else "")
         self._began = self._polled_at = time.monotonic()
-        view = queue_arbiter.before_fetch(self._view(), self._unit, rank, waited)
-        if cold and may_leave and queue_arbiter.should_put_back(view, self._unit, rank):
+        snapshot = queue_arbiter.before_fetch(self._snapshot(), self._unit, rank, waited)
+        if is_cold and may_leave_to_peer and queue_arbiter.should_put_back(snapshot, self._unit, rank):
             self.reason = f"{unit}: left to a warm peer"
             return False
-        if cold:
-            self._demand.begin_load(self._unit, queue_arbiter.load_allowance(view, self._unit))
-        self._ranked, self._ranked_from = queue_arbiter.rank_queues(view), None
-        self.took(rank)
+        if is_cold:
+            self._demand.begin_load(self._unit, queue_arbiter.load_allowance(snapshot, self._unit))
+        self._ranked = queue_arbiter.rank_queues(snapshot)
+        self._ranked_from = None
+        self.count_taken(rank)
         return True
 
-    def ready(self, warm: Collection[str]) -> float:
-        """Note that the unit is borrowed, and give the seconds that its load took, or zero."""
-        now, was_cold = time.monotonic(), self._unit not in self._warm
+    def note_loaded(self, warm: Collection[str]) -> float:
+        """Note that the run has its unit. Returns the seconds that the load took, or zero if none was needed."""
+        now = time.monotonic()
+        was_cold = self._unit not in self._warm
         self._warm = [fold(each) for each in warm]
         if not was_cold:
             return 0
@@ -61,31 +67,43 @@ class JobSelector:
         self.arbiter_state = replace(self.arbiter_state, turn=Turn(self._unit, self._rank, self._began, now))
         return now - self._began
 
-    def riders_from(self, active: Collection[int], *, ahead: bool) -> list[Pick]:
-        view = self._view()
-        return [] if self._is_wanted_back else self._picks(view, active, ahead=ahead)
+    def riders_from(self, active: Collection[int], *, is_prefetch: bool) -> list[Pick]:
+        """The queues that the run may take riders from, best first.
 
-    def has_rivals(self) -> bool:
-        """Whether jobs of several priorities wait, by the last ranking."""
+        `active` has the ranks of the run's parts. `is_prefetch` says that a rider would wait behind a running batch.
+        """
+        snapshot = self._snapshot()
+        if self._polled.wanted_for not in ("", "sweep"):
+            return []  # A command, a shutdown or a job's `eta` must come through Celery, so the run has to end.
+        if is_prefetch and snapshot.of(self._unit).emptiest_idle is not None:
+            return []  # The job would wait here while a peer has nothing to do.
+        inputs = (self._polled_at, self.arbiter_state)
+        if self._ranked_from != inputs:
+            self._ranked = queue_arbiter.rank_queues(snapshot)
+            self._ranked_from = inputs
+        return queue_arbiter.riders_from(self._ranked, snapshot, active)
+
+    def has_mixed_priorities(self) -> bool:
+        """Whether jobs of several priorities were waiting at the last ranking."""
         return len({pick.rank for pick in self._ranked if pick.waiting}) > 1
 
-    def takes_sweep(self) -> bool:
-        """Take a waiting sweep tick, if there is one. Leaving it to Celery would end the run."""
-        self._view()
+    def claim_sweep(self) -> bool:
+        """Take a waiting sweep tick, if there is one. Leaving the tick to Celery would end the run."""
+        self._poll_if_stale()
         if self._polled.wanted_for != "sweep":
             return False
         self._polled = replace(self._polled, wanted_for="")
         return self._demand.take_sweep()
 
     def has_idle_peer(self) -> bool:
-        return self._view().of(self._unit).emptiest_idle is not None
+        return self._snapshot().of(self._unit).emptiest_idle is not None
 
     def is_closing(self) -> bool:
-        self._view()
+        self._poll_if_stale()
         return self._polled.wanted_for == "closing"
 
-    def took(self, rank: int) -> bool:
-        """Count a job against its priority's share. Returns whether it went ahead of a waiting `high` job."""
+    def count_taken(self, rank: int) -> bool:
+        """Count a job against its priority's share. Returns whether the job went ahead of a waiting `high` job."""
         self.arbiter_state = queue_arbiter.after_taking(self.arbiter_state, rank, self._ranked)
         reasons = (pick.reason for pick in self._ranked if pick.rank == rank and pick.unit == self._unit)
         self.reason = f"{self._unit}: {next(reasons, 'first to fetch it')}"
@@ -94,39 +112,33 @@ class JobSelector:
         )
 
     def is_preempted(self, active: Collection[int]) -> bool:
-        view = self._view()
-        if pick := queue_arbiter.preempting_job(queue_arbiter.rank_queues(view), view, active):
+        """Whether a waiting job should preempt the run, whose parts have the ranks in `active`."""
+        snapshot = self._snapshot()
+        pick = queue_arbiter.preempting_job(queue_arbiter.rank_queues(snapshot), snapshot, active)
+        if pick:
             self.reason = f"{self._unit}: made way for {pick.unit}, {pick.reason}"
         return pick is not None
 
-    def bar(self, unit: str, seconds: float) -> None:
-        """Leave a unit's queues alone for a while, since each of its jobs would only be put back."""
+    def skip_unit(self, unit: str, seconds: float) -> None:
+        """Fetch none of a unit's jobs for a while, since each would only be put back."""
         self.arbiter_state = replace(
             self.arbiter_state, barred=self.arbiter_state.barred | {fold(unit): time.monotonic() + seconds}
         )
 
-    @property
-    def _is_wanted_back(self) -> bool:
-        return self._polled.wanted_for not in ("", "sweep")
+    def _poll_if_stale(self) -> None:
+        if time.monotonic() > self._polled_at + _MAX_POLL_AGE_SECONDS:
+            self._polled = self._demand.poll()
+            self._polled_at = time.monotonic()
 
-    def _picks(self, view: Snapshot, active: Collection[int], *, ahead: bool) -> list[Pick]:
-        if ahead and view.of(self._unit).emptiest_idle is not None:
-            return []  # The job would wait here while a peer has nothing to do.
-        if self._ranked_from != (state := (self._polled_at, self.arbiter_state)):
-            self._ranked, self._ranked_from = queue_arbiter.rank_queues(view), state
-        return queue_arbiter.riders_from(self._ranked, view, active)
-
-    def _view(self) -> Snapshot:
-        if time.monotonic() > self._polled_at + _FRESH_SECONDS:
-            self._polled, self._polled_at = self._demand.poll(), time.monotonic()
-        polled, now = self._polled, time.monotonic()
+    def _snapshot(self) -> Snapshot:
+        self._poll_if_stale()
         return Snapshot(
-            self._serves,
-            self._warm,
-            polled.units,
-            self.arbiter_state,
-            now,
-            self._max_wait,
-            self._unit,
-            not polled.paused,
+            serves=self._serves,
+            warm=self._warm,
+            demand=self._polled.units,
+            arbiter_state=self.arbiter_state,
+            now=time.monotonic(),
+            max_wait=self._max_wait,
+            running=self._unit,
+            may_load=not self._polled.paused,
         )

@@ -1,4 +1,4 @@
-"""What a worker's child keeps from one job to the next."""
+"""The connections and caches that the device process keeps from one job to the next."""
 
 import logging
 
@@ -15,18 +15,18 @@ from speechfleet.worker.device.speaker_cache.shared import Speakers
 logger = logging.getLogger(__name__)
 
 
-class ChildServices:
+class DeviceServices:
     def __init__(self, app: FleetApp, worker: Identity) -> None:
         self.app, self.settings, self.worker = app, app.settings, worker
         self.threads = app.settings.threads or usable_cores()
-        # This client retries for ever, so that an outage loses no finished work.
+        # The Redis client retries for ever, so that an outage loses no finished work.
         self.redis = redis = connect(redis_url(app.settings), FOR_EVER)
         self.leases = Leases(redis, worker.name)
         self.selector = JobSelector(app.settings, worker, DemandReader(redis, worker.id))
         self.speakers = Speakers(app.settings, redis, worker.id)
 
     def sweep(self) -> None:
-        """Run the fleet's eviction sweep. That may happen between two jobs of a run, which must not suffer from it."""
+        """Run the fleet's eviction sweep. A failure is only logged, since the sweep may be in the middle of a run."""
         try:
             sweep(self.app, self.redis)
         except Exception as error:

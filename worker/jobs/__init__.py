@@ -1,1 +1,1 @@
-"""A job's life cycle in a worker's child: select, lease, open, report, commit, publish or put back."""
+"""The CPU side of a job: claim a part, read its input, submit pieces, and commit the result. Start at `life.py`."""

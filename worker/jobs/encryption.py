@@ -1,7 +1,7 @@
 """Encrypting what a job with `redact` saves in Redis before its transcript is whole.
 
-A card's number may lie across two parts, which different workers decode, so nothing can be redacted until all are
-done. The key is made from the recording's bytes and is stored nowhere. So only who has the recording can read the text.
+A credit card number may span two parts on different workers, so nothing can be redacted until all parts are done.
+The encryption key is a hash of the recording and is never stored, so reading the text takes the recording itself.
 """
 
 import base64
@@ -13,10 +13,11 @@ from typing import Any
 from cryptography.fernet import Fernet, InvalidToken
 
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.jobs.errors import error_for
+from speechfleet.worker.jobs.errors import refusal_error
 
-#: A recording is read whole up to their product, and a larger one in this many places.
-_BLOCKS, _BLOCK_BYTES = 128, 2**18
+#: The key hashes this many evenly spaced chunks of the file. A file of up to 32 MiB is hashed whole.
+_HASHED_CHUNKS = 128
+_CHUNK_BYTES = 2**18
 
 
 class RecordingCipher:
@@ -24,9 +25,9 @@ class RecordingCipher:
         digest = hashlib.sha256(job_id.encode())
         with source.open() as file:
             size = file.seek(0, io.SEEK_END)
-            for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+            for start in range(0, size, max(_CHUNK_BYTES, size // _HASHED_CHUNKS)):
                 file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
+                digest.update(file.read(_CHUNK_BYTES))
         self._fernet = Fernet(base64.urlsafe_b64encode(digest.digest()))
 
     def encrypt(self, value: Any) -> str:
@@ -36,4 +37,4 @@ class RecordingCipher:
         try:
             return json.loads(self._fernet.decrypt(encrypted))
         except InvalidToken:
-            raise error_for("changed") from None
+            raise refusal_error("changed") from None

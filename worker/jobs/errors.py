@@ -1,4 +1,4 @@
-"""From any exception to the code and message that a job fails with."""
+"""Turning any exception into the code and message that a job fails with."""
 
 import logging
 import traceback
@@ -19,11 +19,11 @@ from speechfleet.worker.residency.faults import LoadFailed, describe, is_out_of_
 
 logger = logging.getLogger(__name__)
 
-_MAX_MESSAGE = 2_000
+_MAX_MESSAGE_CHARACTERS = 2_000
 
 
 @contextmanager
-def needing_extra(extra: str = "worker") -> Iterator[None]:
+def naming_missing_extra(extra: str = "worker") -> Iterator[None]:
     """Name the pip extra when one of our own imports fails. A failed import in a user's loader is left as it is."""
     try:
         yield
@@ -35,44 +35,47 @@ def needing_extra(extra: str = "worker") -> Iterator[None]:
         raise FleetError("load_failed", f"{error}. Install speechfleet with `[{extras}]`.") from error
 
 
-def about(claim: Claim) -> dict[str, Any]:
-    """For the `extra` of a log line about a job."""
+def log_fields(claim: Claim) -> dict[str, Any]:
+    """The job's id, unit and key, to pass as the `extra` of a log line."""
     fields = claim.record.fields
     return with_fields(job_id=claim.lease.job_id, unit=fields["unit"], key=fields.get("owner"))
 
 
-class OtherStorage(FleetError):
+class StorageMismatch(FleetError):
     """The job's audio is in a storage that is not this worker's. Another worker may have it."""
 
 
 @dataclass(eq=False)
-class Fault(Exception):
-    """An error as plain data. It can go to another process, and keeps no frames and no tensors alive."""
+class PartError(Exception):
+    """An exception as plain data, which can be sent to another process and keeps no frames or tensors alive."""
 
     code: str
     message: str
-    #: Its code if it is one of ours, and otherwise its class.
+    #: A name that is safe to log: a `FleetError`'s code, or any other exception's class name.
     name: str
     is_transient: bool
     is_disk_full: bool
-    #: Where it was raised, unless it is one of ours.
+    #: The formatted traceback of an unexpected exception. None for a `FleetError`.
     frames: str | None
 
     @staticmethod
-    def of(error: Exception) -> "Fault | Postponed":
-        if isinstance(error, Fault | Postponed):
+    def of(error: Exception) -> "PartError | Postponed":
+        if isinstance(error, PartError | Postponed):
             return error
         if isinstance(error, LoadFailed):
-            return Fault(error.code, error.message, error.code, error.passing, error.is_disk_full, None)
-        traits = isinstance(error, OtherStorage) or is_transient(error), is_disk_full(error)
+            return PartError(
+                error.code, error.message, error.code, error.is_transient, error.is_disk_full, None
+            )
+        transient = isinstance(error, StorageMismatch) or is_transient(error)
         if isinstance(error, FleetError):
-            return Fault(error.code, error.message, error.code, *traits, None)
+            return PartError(error.code, error.message, error.code, transient, is_disk_full(error), None)
         code = "out_of_memory" if is_out_of_memory(error) else "unit_failed"
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        return Fault(code, describe(error), type(error).__name__, *traits, frames)
+        return PartError(code, describe(error), type(error).__name__, transient, is_disk_full(error), frames)
 
 
-def error_for(refusal: Refusal) -> Exception:
+def refusal_error(refusal: Refusal) -> Exception:
+    """The exception that ends a part when Redis refuses its write, or would refuse it."""
     if refusal == "behind":
         return Postponed()
     if refusal == "changed":
@@ -80,12 +83,16 @@ def error_for(refusal: Refusal) -> Exception:
     return JobCancelled("cancelled", "The job is no longer wanted.")
 
 
-def job_error(claim: Claim, fault: Fault) -> JobError:
-    record, message = claim.record, fault.message
-    if fault.frames is not None:
+def job_error(claim: Claim, error: PartError) -> JobError:
+    """The error to store in the job's record. An unexpected exception's traceback is also logged."""
+    record, message = claim.record, error.message
+    if error.frames is not None:
         # Only the frames are logged, since an exception's text may quote the job's input.
-        logger.error("Job %s raised %s at:\n%s", record.job_id, fault.name, fault.frames, extra=about(claim))
+        logger.error(
+            "Job %s raised %s at:\n%s", record.job_id, error.name, error.frames, extra=log_fields(claim)
+        )
         is_private = record.step_task == TranscribeRequest.task and record.spec.redacts
-        message = fault.name if is_private else message.encode(errors="backslashreplace").decode()
-    message = about_step(record.step, record.step_task, message) if record.step else message
-    return JobError(code=fault.code, message=message[:_MAX_MESSAGE])
+        message = error.name if is_private else message.encode(errors="backslashreplace").decode()
+    if record.step:
+        message = about_step(record.step, record.step_task, message)
+    return JobError(code=error.code, message=message[:_MAX_MESSAGE_CHARACTERS])

@@ -29,21 +29,22 @@ from speechfleet.store.redis.client import without_secrets
 from speechfleet.worker.audio.source import PositionedFile, Source
 from speechfleet.worker.jobs.postponed import Postponed
 
-#: An input is slow once one access to it has taken this long.
+#: An input counts as slow once a single open or read has taken this long.
 _SLOW_SECONDS = 0.25
-#: With this many slow downloads from one server, a process leaves that server's further jobs in the queue for a while.
-_MAX_SLOW_DOWNLOADS, _SERVER_WAIT_SECONDS = 16, 5
+#: With this many slow downloads from one server, a process puts that server's further jobs back in the queue.
+_MAX_SLOW_DOWNLOADS = 16
+_SLOW_SERVER_DELAY_SECONDS = 5
 
-_downloading: set["Input"] = set()
+_downloading: set["AudioInput"] = set()
 
 
-class Input:
-    """A job's audio. Its read errors become `input_missing`, as errors in opening it do."""
+class AudioInput:
+    """A job's audio file or URL. Any error in opening or reading it becomes `input_missing`."""
 
     def __init__(self, location: str, roots: Sequence[str]) -> None:
         """`roots` are the folders and URL prefixes that `location` must lie in."""
         self._location, self.roots = location, roots
-        #: For each thread that is accessing it, since when.
+        #: When each open or read in progress began, by the id of its thread.
         self._busy_since: dict[int, float] = {}
         self._is_abandoned = False
 
@@ -53,25 +54,25 @@ class Input:
             with self._accessing():
                 self._check(self._location)
                 if is_http(self._location):
-                    source = self._downloaded(stack.enter_context(tempfile.TemporaryFile()))
+                    source = self._download(stack.enter_context(tempfile.TemporaryFile()))
                 elif self._location.startswith(("/", "file://")):
-                    source = self._local()
+                    source = self._local_source()
                 else:
-                    source = self._remote()
+                    source = self._remote_source()
             yield source
 
     def waits_for(self) -> str:
-        """The job's `activity` while an access is slow, and otherwise nothing."""
+        """The job's `activity` while an open or a read is slow, and otherwise an empty string."""
         since = min(self._busy_since.copy().values(), default=None)
         is_slow = since is not None and time.monotonic() > since + _SLOW_SECONDS
         return self._activity if is_slow else ""
 
     def check_server(self) -> None:
-        """Raises Postponed if its server is already slow for many jobs, which would otherwise pile up here."""
+        """Raise `Postponed` if the input's server is already slow for many jobs, which would pile up here."""
         if is_http(self._location):
             slow = sum(other.waits_for() == self._activity for other in _downloading.copy())
             if slow >= _MAX_SLOW_DOWNLOADS:
-                raise Postponed(_SERVER_WAIT_SECONDS, self._activity)
+                raise Postponed(_SLOW_SERVER_DELAY_SECONDS, self._activity)
 
     def abandon(self) -> None:
         """Make every further read fail."""
@@ -85,7 +86,8 @@ class Input:
     @contextmanager
     def _accessing(self) -> Iterator[None]:
         self._check_wanted()
-        self._busy_since[thread := threading.get_ident()] = time.monotonic()
+        thread = threading.get_ident()
+        self._busy_since[thread] = time.monotonic()
         try:
             with input_errors(self._location):
                 yield
@@ -104,20 +106,21 @@ class Input:
                 "Name it by a full path inside them, or add its folder to input_roots.",
             )
 
-    def _local(self) -> Source:
-        path = Path(os.path.realpath(named := local_path(self._location)))
-        name, found = Path(named).name, path.stat()
-        if not stat.S_ISREG(found.st_mode):
-            raise FleetError("bad_audio", f"{name} is not a file.")
-        check_audio_bytes(found.st_size, name)
-        return Source(name, partial(self._guarded, lambda: path.open("rb")))
+    def _local_source(self) -> Source:
+        given = Path(local_path(self._location))
+        path = Path(os.path.realpath(local_path(self._location)))
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise FleetError("bad_audio", f"{given.name} is not a file.")
+        check_audio_bytes(status.st_size, given.name)
+        return Source(given.name, partial(self._guarded, lambda: path.open("rb")))
 
-    def _remote(self) -> Source:
+    def _remote_source(self) -> Source:
         name = without_secrets(self._location).rpartition("/")[2]
         check_audio_bytes(remote_size(self._location), name)
         return Source(name, partial(self._guarded, partial(open_stored, self._location)))
 
-    def _downloaded(self, copy: IO[bytes]) -> Source:
+    def _download(self, copy: IO[bytes]) -> Source:
         name = url_name(self._location)
         _downloading.add(self)
         try:
@@ -126,8 +129,9 @@ class Input:
         finally:
             _downloading.discard(self)
         copy.flush()
-        # The temporary file has no name to reopen it by, and several threads may read it.
-        read_at, size = partial(os.pread, copy.fileno()), copy.tell()
+        # The temporary file has no name to reopen it by, so threads share its descriptor through `pread`.
+        read_at = partial(os.pread, copy.fileno())
+        size = copy.tell()
         return Source(name, lambda: io.BufferedReader(PositionedFile(read_at, lambda: size)))
 
     @contextmanager
@@ -139,6 +143,8 @@ class Input:
 
 
 class _GuardedFile(io.RawIOBase):
+    """A file whose every read runs inside `guard`, which times the read and translates its errors."""
+
     def __init__(self, file: IO[bytes], guard: Callable[[], AbstractContextManager[None]]) -> None:
         self._file, self._guard = file, guard
 

@@ -1,8 +1,12 @@
-"""A part's life, from its claim to its end. It runs on a thread of its own, and blocks wherever it waits."""
+"""A part's life: open, prepare, submit, collect, checkpoint, finalize, commit. `_run` has these in order.
+
+Each part runs on a thread of its own, and blocks wherever it waits.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,8 +22,8 @@ from speechfleet.store.jobs.leases import Leases, PutBack
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.jobs.errors import Fault, about, error_for
-from speechfleet.worker.jobs.messages import HasMore, Prepared
+from speechfleet.worker.jobs.errors import PartError, log_fields, refusal_error
+from speechfleet.worker.jobs.messages import HasMoreParts, Prepared, ToDevice
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
@@ -33,102 +37,110 @@ from speechfleet.worker.models.pieces import Interim, Piece
 
 logger = logging.getLogger(__name__)
 
+#: A processor's item, with the number of its submitted piece, or None if the item needs no model.
+_NumberedItem = tuple[Any, int | None]
+
 
 @dataclass(frozen=True)
-class Services:
-    """What a runner's parts share."""
+class RunnerServices:
+    """The connections and caches that all of a runner's parts share."""
 
     settings: Settings
     redis: Redis
     leases: Leases
-    jobs: OpenJobs
+    open_jobs: OpenJobs
     processors: Processors
     outcomes: Outcomes
 
 
-def live(part: Part, services: Services) -> PutBack | None:
-    """Run a part to its end. Returns how it is to be put back, if it is."""
+def run_part(part: Part, services: RunnerServices) -> PutBack | None:
+    """Run a claimed part to its end. Returns a `PutBack` if the part is to return to a queue."""
     claim = part.claim
     if claim.record.state in ENDED:
         services.outcomes.publish_stored(part)
         return None
-    if unit := _other_unit(part, services):
+    if unit := _unit_to_forward_to(part, services):
         return PutBack(claim.lease, unit=unit)
     try:
         _run(part, services)
     except RedisError:
-        raise  # It is no fault of the job's.
+        raise  # A Redis error is not the job's fault, so the job must not fail for it.
     except Exception as error:
-        cause = Fault.of(error)
-        if wait := postponement(cause, claim):
-            if wait.backoff:
+        cause = PartError.of(error)
+        if retry := postponement(cause, claim):
+            if retry.backoff:
                 message = "Job %s is %s, in %g s"
-                logger.warning(message, claim.lease.job_id, wait.activity, wait.seconds, extra=about(claim))
-            return PutBack(claim.lease, wait.seconds, wait.activity, wait.refund, wait.backoff, part.costs)
-        assert isinstance(cause, Fault)
-        services.jobs.abandon(claim)
+                logger.warning(
+                    message, claim.lease.job_id, retry.activity, retry.seconds, extra=log_fields(claim)
+                )
+            return PutBack(
+                claim.lease, retry.seconds, retry.activity, retry.refund, retry.backoff, part.costs
+            )
+        assert isinstance(cause, PartError)
+        services.open_jobs.abandon(claim)
         part.close()
         services.outcomes.fail(part, cause)
     return None
 
 
-def _run(part: Part, services: Services) -> None:
+def _run(part: Part, services: RunnerServices) -> None:
     claim = part.claim
 
-    # Open. A bad request or bad audio fails here, before a model is loaded for it.
-    part.enter("prepare")
-    job = part.files.enter_context(services.jobs.using(claim, part.unit))
-    opened = job.open(part)
+    # Open the job. A bad request or bad audio fails here, before a model is loaded for it.
+    part.enter_stage("prepare")
+    job = part.resources.enter_context(services.open_jobs.using(claim, part.unit))
+    read_input = job.open(part)
     plan = job.plan
 
-    # Prepare, and submit.
+    # Wait until the unit is loaded, and read this part's audio or text. A function's call has no such input.
     unit = services.processors.wait_for(part)
-    processor = unit.processor
-    values = processor.load(job.decrypt(claim.values))
-    share = job.read(part, opened, processor)
-    place = share.place if share else "last"
-    items = _submit(part, job, processor.prepare(plan.request, share, tuple(values)), place)
+    values = unit.processor.load(job.decrypt(claim.values))  # An earlier try may have saved some.
+    part_input = read_input(unit.processor)
+    position = part_input.place if part_input else "last"
+    is_only_part = claim.lease.part == 0 and position == "last"
 
-    # Collect, and checkpoint. A short job that is answered at once is only saved by its commit.
-    is_whole_job = claim.lease.part == 0 and place == "last"
-    ends_here = is_whole_job and not plan.next_unit
-    unlogged: list[BaseModel] = []
-    for outputs, is_last in _collect(part, processor, items):
-        streamed = [each for output in outputs for each in output.streamed if plan.is_streamed]
-        if is_last and ends_here and not values and not job.has_listener:
-            unlogged = streamed
+    # Cut the input into pieces, and submit them to the device process.
+    prepared = unit.processor.prepare(plan.request, part_input, tuple(values))
+    items = _submit(part, job, prepared, has_next_part=position == "middle")
+
+    # Collect the model's answers, and checkpoint them whenever the part has to wait for more.
+    streamed_at_commit: list[BaseModel] = []
+    for outputs, is_last in _collect(part, unit.processor, items):
+        ends_job = is_last and is_only_part and not plan.next_unit
+        if ends_job and not values and not job.has_listener:
+            # The whole job was answered at once, so its commit saves a checkpoint's round trip.
+            streamed_at_commit = _streamed(job, outputs)
         else:
-            saved = job.encrypt(processor.dump([output.value for output in outputs]))
-            progress = plan.share * outputs[-1].progress
-            args = (claim.lease, progress, len(values), saved, streamed, unit.label)
-            if refusal := services.leases.report(*args, last=is_last and ends_here):
-                raise error_for(refusal)
+            _checkpoint(part, job, unit, outputs, services, already_saved=len(values), ends_job=ends_job)
         values += [output.value for output in outputs]
 
-    # Finalize, unless other parts are unfinished.
-    part.enter("finalize")
-    job.finish(part)
-    if is_whole_job:
-        result = _result(part, job, unit, share, values, services)
-    elif count := _close_part(part, place, len(values), services):
-        result = part.slow_work(
-            lambda: _result(part, job, unit, share, _all_values(part, job, unit, count, services), services),
-            long_limit(services.settings.units[part.unit], count),
-        )
+    # Finalize. In a long job, the part that finishes last builds the result from the values of all parts.
+    part.enter_stage("finalize")
+    job.release_input(part)
+    if is_only_part:
+        result = _build_result(part, job, unit, part_input, values, services, is_only_part=True)
     else:
-        return
+        part_count = _mark_finished(part, position, len(values), services)
+        if not part_count:
+            return
 
-    # Commit, and publish.
-    services.jobs.abandon(claim)
+        def join_parts() -> Result:
+            all_values = _values_of_all_parts(part, job, unit, part_count, services)
+            return _build_result(part, job, unit, part_input, all_values, services, is_only_part=False)
+
+        result = part.run_slow(join_parts, long_limit(services.settings.units[part.unit], part_count))
+
+    # Commit and publish the result, or hand it to the job's next unit.
+    services.open_jobs.abandon(claim)
     part.close()
     if plan.next_unit:
-        services.outcomes.pass_on(part, plan, result)
+        services.outcomes.pass_to_next_unit(part, plan, result)
     else:
-        services.outcomes.succeed(part, plan, result, unlogged)
+        services.outcomes.succeed(part, plan, result, streamed_at_commit)
 
 
-def _other_unit(part: Part, services: Services) -> str | None:
-    """The unit that the job names, if it was sent to another's queue and the fleet knows it."""
+def _unit_to_forward_to(part: Part, services: RunnerServices) -> str | None:
+    """The unit that the job names, if the job was sent to another unit's queue and the fleet knows the name."""
     named = part.claim.record.unit if part.claim.lease.part == 0 else part.unit
     if find_unit(named, [part.unit]):
         return None
@@ -136,75 +148,115 @@ def _other_unit(part: Part, services: Services) -> str | None:
 
 
 def _submit(
-    part: Part, job: OpenJob, prepared: Iterator[tuple[Any, Piece | None]], place: str
-) -> list[tuple[Any, int | None]]:
-    """Send the pieces to the device. Returns each item with its piece's number."""
-    items: list[tuple[Any, int | None]] = []
-    unsent = []
+    part: Part, job: OpenJob, prepared: Iterator[tuple[Any, Piece | None]], *, has_next_part: bool
+) -> list[_NumberedItem]:
+    """Send the pieces to the device process together. A piece that a listener waits for is sent at once."""
+    items: list[_NumberedItem] = []
+    unsent: list[ToDevice] = []
     for item, piece in prepared:
         if piece is None:
             items.append((item, None))
             continue
-        unsent.append(message := part.submission(piece))
+        message = part.new_submission(piece)
+        unsent.append(message)
         items.append((item, message.number))
         if piece.is_awaited:
-            part.tell(*unsent)
+            part.send_to_device(*unsent)
             unsent = []
-    more = [HasMore(part.token, job.expected_parts, job.is_shareable)] if place == "middle" else []
-    part.tell(*unsent, Prepared(part.token, part.gate.reason), *more)
+    unsent.append(Prepared(part.token, part.gate.reason))
+    if has_next_part:
+        unsent.append(HasMoreParts(part.token, job.expected_parts, job.is_shareable))
+    part.send_to_device(*unsent)
     return items
 
 
 def _collect(
-    part: Part, processor: AnyProcessor, items: Sequence[tuple[Any, int | None]]
+    part: Part, processor: AnyProcessor, items: Sequence[_NumberedItem]
 ) -> Iterator[tuple[list[Output[Any]], bool]]:
-    """Runs of outputs, in order, each with whether it is the last. A run ends wherever the part has to wait."""
+    """Yield the outputs in order, in groups that end wherever the part has to wait. The flag marks the last group."""
     outputs: list[Output[Any]] = []
     for item, number in items:
-        has_more = True
-        while has_more:
+        while True:
             if outputs and number is not None and not part.has_answer(number):
                 yield outputs, False
                 outputs = []
-            answer = None if number is None else part.collect(number)
-            if has_more := isinstance(answer, Interim):
-                answer = answer.answer
+            answer: Any = None if number is None else part.wait_for_answer(number)
+            # A chat model answers one piece many times, with an `Interim` for all but the last.
+            is_interim = isinstance(answer, Interim)
             if not outputs:
-                part.enter("report")
-            outputs.append(processor.complete(item, answer))
+                part.enter_stage("report")
+            outputs.append(processor.complete(item, answer.answer if is_interim else answer))
+            if not is_interim:
+                break
     if outputs:
         yield outputs, True
 
 
-def _close_part(part: Part, place: str, pieces: int, services: Services) -> int:
-    """Returns the number of the job's parts if this was the last to finish, and otherwise zero."""
+def _streamed(job: OpenJob, outputs: Sequence[Output[Any]]) -> list[BaseModel]:
+    """What these outputs add to the job's output log, which streaming clients read."""
+    if not job.plan.is_streamed:
+        return []
+    return list(chain.from_iterable(output.streamed for output in outputs))
+
+
+def _checkpoint(
+    part: Part,
+    job: OpenJob,
+    unit: LoadedUnit,
+    outputs: Sequence[Output[Any]],
+    services: RunnerServices,
+    *,
+    already_saved: int,
+    ends_job: bool,
+) -> None:
+    """Save outputs in Redis, so that a later try resumes after them. Raises if the job ended or the lease is lost."""
+    dumped = job.encrypt(unit.processor.dump([output.value for output in outputs]))
+    progress = job.plan.progress_share * outputs[-1].progress
+    refusal = services.leases.report(
+        part.claim.lease, progress, already_saved, dumped, _streamed(job, outputs), unit.label, last=ends_job
+    )
+    if refusal:
+        raise refusal_error(refusal)
+
+
+def _mark_finished(part: Part, position: str, value_count: int, services: RunnerServices) -> int:
+    """Record that one part of a long job is done. Returns the job's part count if all are, and otherwise zero."""
     lease = part.claim.lease
-    # A job's parts wait for each other and share batches, and its timings must not count that twice.
-    part.spent.decode = part.device_seconds
-    part.spent.queue = 0 if lease.part else part.spent.queue
-    count = Parts(services.redis).finish(lease, place, pieces, part.costs)
-    if isinstance(count, str):
-        raise error_for(count)
-    return count
+    # A job's parts wait for each other and share batches, and the job's timings must not count that time twice.
+    part.timings.decode = part.device_seconds
+    if lease.part:
+        part.timings.queue = 0
+    reply = Parts(services.redis).finish(lease, position, value_count, part.costs)
+    if isinstance(reply, str):
+        raise refusal_error(reply)
+    return reply
 
 
-def _all_values(part: Part, job: OpenJob, unit: LoadedUnit, count: int, services: Services) -> list[Any]:
+def _values_of_all_parts(
+    part: Part, job: OpenJob, unit: LoadedUnit, part_count: int, services: RunnerServices
+) -> list[Any]:
     values = []
-    for saved in Parts(services.redis).values(part.claim.lease.job_id, count):
+    for saved in Parts(services.redis).values(part.claim.lease.job_id, part_count):
         if saved is None:
             raise FleetError("unit_failed", "Redis has lost a finished part. Send the job again.")
         values += unit.processor.load(job.decrypt(saved))
     return values
 
 
-def _result(
-    part: Part, job: OpenJob, unit: LoadedUnit, share: Any, values: Sequence[Any], services: Services
+def _build_result(
+    part: Part,
+    job: OpenJob,
+    unit: LoadedUnit,
+    part_input: Any,
+    values: Sequence[Any],
+    services: RunnerServices,
+    *,
+    is_only_part: bool,
 ) -> Result:
     claim = part.claim
-    result = unit.processor.finalize(job.plan.request, share, values)
+    result = unit.processor.finalize(job.plan.request, part_input, values)
     if not job.plan.ends_step:
         return result
-    is_whole_job = claim.lease.part == 0 and (share is None or share.place == "last")
-    is_one_workers = is_whole_job and not claim.values and not claim.record.has_advanced
-    other_models = [] if is_one_workers else Records(services.redis).models(claim.lease.job_id)
+    ran_only_here = is_only_part and not claim.values and not claim.record.has_advanced
+    other_models = [] if ran_only_here else Records(services.redis).models(claim.lease.job_id)
     return postprocess(result, ResultContext(job.plan.request, [(part.unit, unit.label), *other_models]))

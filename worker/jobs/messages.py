@@ -1,4 +1,4 @@
-"""What job runners and the device process tell each other. A part is named by its lease's token."""
+"""The messages between runners and the device process. A message names a part by its lease's token."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,45 +13,49 @@ from speechfleet.worker.models.pieces import Piece
 
 
 class Setup(NamedTuple):
-    """The first thing that a job process is sent."""
+    """The first message that a job process gets."""
 
     settings: Settings
     worker: Identity
-    child_pid: int
+    device_pid: int
     log_level: int
 
 
-class Start(NamedTuple):
-    """Run the part that Celery brought."""
+class StartPart(NamedTuple):
+    """Run the part whose message Celery delivered. The device process has already claimed it."""
 
     unit: str
     claim: Claim
 
 
-class Take(NamedTuple):
-    """Claim and run up to `most` riders from `queues`, or else next parts of the job `job_id`."""
+class ClaimParts(NamedTuple):
+    """Claim and run up to `max_parts` parts: the next ones of the job `job_id`, or else riders from `queues`."""
 
     unit: str
-    most: int
+    max_parts: int
     time_limit: float | None
     queues: Sequence[str] = ()
     job_id: str = ""
-    #: Whether an idle worker should still be invited to help with that job.
+    #: Whether to also queue a message for the job `job_id`, so that an idle worker takes some of its parts.
     helpers_wanted: bool = False
-    #: It is on its priority's turn, ahead of waiting `high` jobs.
-    has_turn: bool = False
+    #: Whether the round robin between priorities put these parts ahead of waiting `high` jobs.
+    outranks_high: bool = False
 
 
-class Loaded(NamedTuple):
+class UnitLoaded(NamedTuple):
+    """The unit is on the device, so the runner is to build its processor."""
+
     unit: str
     new_processor: Callable[[], AnyProcessor]
-    #: The model and its revision.
+    #: The model's name and revision.
     label: str
-    #: The time that its load took just now, or zero.
+    #: How long the load took, or zero if the unit was already resident.
     seconds: float
 
 
-class Unloaded(NamedTuple):
+class UnitUnloaded(NamedTuple):
+    """Drop the unit's processor."""
+
     unit: str
 
 
@@ -59,11 +63,13 @@ class Answered(NamedTuple):
     """One batch's answers for one part."""
 
     token: str
-    #: Each with its piece's number.
+    #: Pairs of a piece's number and the model's answer.
     answers: list[tuple[int, Any]]
-    #: Since the last such message: its wait for its first batch, its batches' whole time, and its share of that.
+    #: The part's wait for its first batch. All three times count from the part's previous `Answered`.
     queue_seconds: float
+    #: The whole duration of the batches that the part was in.
     batch_seconds: float
+    #: The part's own share of those batches' duration, by its number of pieces.
     device_seconds: float
 
 
@@ -74,19 +80,31 @@ class Preempt(NamedTuple):
 
 
 class Stop(NamedTuple):
+    """Raise `error` in the part's thread, at its present or next wait."""
+
     token: str
     error: Exception
 
 
-class Flush(NamedTuple):
-    """Publish now the outcomes that wait for more."""
+class FlushOutcomes(NamedTuple):
+    """Commit and publish the outcomes that are waiting to be coalesced with others."""
 
 
-class Tidy(NamedTuple):
+class CloseIdleJobs(NamedTuple):
     """Close the inputs that no job needs any more."""
 
 
-ToRunner = Start | Take | Loaded | Unloaded | Answered | Preempt | Stop | Flush | Tidy
+ToRunner = (
+    StartPart
+    | ClaimParts
+    | UnitLoaded
+    | UnitUnloaded
+    | Answered
+    | Preempt
+    | Stop
+    | FlushOutcomes
+    | CloseIdleJobs
+)
 
 # From a runner to the device process.
 
@@ -94,38 +112,40 @@ ToRunner = Start | Take | Loaded | Unloaded | Answered | Preempt | Stop | Flush 
 class PartInfo(NamedTuple):
     token: str
     job_id: str
-    #: The priority's, from 0 for `high`.
+    #: The index of the job's priority: 0 for `high`, 1 for `normal` and 2 for `low`.
     rank: int
     tries: int
     backoffs: int
-    #: An earlier try has saved outputs.
-    has_begun: bool
+    #: Whether an earlier try has saved outputs.
+    has_checkpoint: bool
 
 
-class Took(NamedTuple):
-    """The reply to a `Take`."""
+class PartsClaimed(NamedTuple):
+    """The reply to a `ClaimParts`."""
 
     parts: list[PartInfo]
 
 
-class Ready(NamedTuple):
+class ProcessorReady(NamedTuple):
     """The runner has built the unit's processor."""
 
     unit: str
 
 
-class Opened(NamedTuple):
+class NeedsUnit(NamedTuple):
     """The part's input is open, and it needs its unit loaded."""
 
     token: str
 
 
 class Submitted(NamedTuple):
+    """A piece for the model to run."""
+
     token: str
-    #: Its index among the part's pieces.
+    #: The piece's index among all that the part has submitted.
     number: int
     piece: Piece
-    #: The part waits for it before it can go on with the others.
+    #: Whether the processor asked for this piece through `run_model`, as for a second pass, and is blocked on it.
     is_follow_up: bool = False
 
 
@@ -133,16 +153,17 @@ class Prepared(NamedTuple):
     """The part has submitted all its pieces, except for follow-ups."""
 
     token: str
-    #: Why the stage arbiter chose its last step.
+    #: Why the stage arbiter made its last choice, for `status` to show.
     reason: str | None
 
 
-class HasMore(NamedTuple):
+class HasMoreParts(NamedTuple):
     """The part's job has a part after it."""
 
     token: str
-    #: The job's parts in all, by its header, and whether another runner could start one cheaply.
+    #: How many parts the job has in all, estimated from its audio's header or its text's length.
     expected_parts: int
+    #: Whether another runner could start one of the job's parts cheaply.
     is_shareable: bool
 
 
@@ -153,26 +174,39 @@ class Awaiting(NamedTuple):
     number: int
 
 
-class Away(NamedTuple):
-    """The part is busy with something slow, such as a download, and no other job is to wait for it."""
+class Detached(NamedTuple):
+    """The part is busy with something slow, such as a download, so the run is to go on without waiting for it."""
 
     token: str
 
 
 class Ended(NamedTuple):
+    """The part's thread has finished."""
+
     token: str
-    #: The device process puts parts back, since it knows the order in which they were taken.
+    #: How to requeue the part. The device process does that, since it knows the order in which parts were claimed.
     put_back: PutBack | None
-    #: Its lease is held until it is `Released`.
+    #: Whether the runner still holds the lease to publish the outcome, and will send `LeasesReleased` for it.
     is_publishing: bool
 
 
-class Released(NamedTuple):
-    """These parts' outcomes are published."""
+class LeasesReleased(NamedTuple):
+    """The runner is done with these leases: it has published their outcomes, or left them to recovery."""
 
     tokens: list[str]
 
 
-ToDevice = Took | Ready | Opened | Submitted | Prepared | HasMore | Awaiting | Away | Ended | Released
-#: Sends messages together.
-Tell = Callable[..., None]
+ToDevice = (
+    PartsClaimed
+    | ProcessorReady
+    | NeedsUnit
+    | Submitted
+    | Prepared
+    | HasMoreParts
+    | Awaiting
+    | Detached
+    | Ended
+    | LeasesReleased
+)
+#: A function that sends its arguments, which are `ToDevice` messages, to the device process together.
+SendToDevice = Callable[..., None]

@@ -1,10 +1,11 @@
-"""A runner's open jobs. One stays open between its parts, since opening it again may mean a download or a long read."""
+"""A runner's cache of open jobs. A job stays open between its parts, since reopening it may mean another download."""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import describe_units
@@ -15,19 +16,27 @@ from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import Redis
-from speechfleet.worker.jobs.errors import needing_extra
+from speechfleet.worker.jobs.errors import naming_missing_extra
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_text import OpenText
-from speechfleet.worker.jobs.plan import plan_of
+from speechfleet.worker.jobs.plan import plan_job
 
-_MAX_IDLE = 3
-_IDLE_SECONDS = 300
+_MAX_IDLE_JOBS = 3
+_MAX_IDLE_SECONDS = 300
 
-_Key = tuple[str, str, int, bool]
+
+class _JobKey(NamedTuple):
+    """Identifies one unit's work on one submission of a job."""
+
+    job_id: str
+    #: When the job was sent or retried. An idempotency key may reuse an id, and a retry may follow a repaired file.
+    sent_at: str
+    step: int
+    has_advanced: bool
 
 
 @dataclass
-class _Entry:
+class _CachedJob:
     job: OpenJob
     users: int = 0
     idle_since: float = 0
@@ -35,58 +44,61 @@ class _Entry:
 
 class OpenJobs:
     def __init__(self, settings: Settings, redis: Redis) -> None:
-        self._settings, self._redis, self._units = settings, redis, describe_units(settings.units)
+        self._settings, self._redis = settings, redis
+        self._units = describe_units(settings.units)
         self._lock = threading.Lock()
-        self._entries: dict[_Key, _Entry] = {}
-        #: The keys of the entries that no part uses, the oldest first.
-        self._idle: dict[_Key, None] = {}
+        self._entries: dict[_JobKey, _CachedJob] = {}
+        #: The keys of the jobs that no part is using, as an ordered set with the oldest first.
+        self._idle: dict[_JobKey, None] = {}
 
     @contextmanager
     def using(self, claim: Claim, unit: str) -> Iterator[OpenJob]:
-        """`unit` is the one that would run it."""
+        """Borrow the claim's open job, creating it if need be. `unit` is the unit that would run it."""
         key = _key(claim)
-        while not (entry := self._take(key)):
+        while not (entry := self._borrow(key)):
             job = self._new_job(claim, unit)
             with self._lock:
-                self._entries.setdefault(key, _Entry(job))
+                self._entries.setdefault(key, _CachedJob(job))
         try:
             yield entry.job
         finally:
             with self._lock:
-                entry.users, entry.idle_since = entry.users - 1, time.monotonic()
-                is_kept = self._entries.get(key) is entry
+                entry.users -= 1
+                entry.idle_since = time.monotonic()
+                is_cached = self._entries.get(key) is entry
                 is_unused = not entry.users
-                if is_kept and is_unused:
+                if is_cached and is_unused:
                     self._idle[key] = None
-                spare = list(self._idle)[:-_MAX_IDLE]
-            if is_unused and not is_kept:
+                surplus = list(self._idle)[:-_MAX_IDLE_JOBS]
+            if is_unused and not is_cached:
                 entry.job.close()
-            for each in spare:
+            for each in surplus:
                 self._drop(each)
 
     def abandon(self, claim: Claim) -> None:
         """Close the job as soon as nothing uses it, since it has its outcome."""
-        if entry := self._entries.get(key := _key(claim)):
+        key = _key(claim)
+        if entry := self._entries.get(key):
             entry.job.abandon()
             self._drop(key)
 
-    def tidy(self) -> None:
-        """Close the idle jobs that have ended elsewhere, or that no part has come for."""
+    def close_idle(self) -> None:
+        """Close the idle jobs that have ended elsewhere, or that no part has used for a long time."""
         with self._lock:
             idle = {key: self._entries[key] for key in self._idle}
         for key, entry in idle.items():
-            is_stale = time.monotonic() > entry.idle_since + _IDLE_SECONDS
-            if is_stale or Records(self._redis).state(key[0]) in (*ENDED, None):
+            is_stale = time.monotonic() > entry.idle_since + _MAX_IDLE_SECONDS
+            if is_stale or Records(self._redis).state(key.job_id) in (*ENDED, None):
                 self._drop(key)
 
-    def _take(self, key: _Key) -> _Entry | None:
+    def _borrow(self, key: _JobKey) -> _CachedJob | None:
         with self._lock:
             if entry := self._entries.get(key):
                 entry.users += 1
                 self._idle.pop(key, None)
             return entry
 
-    def _drop(self, key: _Key) -> None:
+    def _drop(self, key: _JobKey) -> None:
         with self._lock:
             self._idle.pop(key, None)
             entry = self._entries.pop(key, None)
@@ -95,26 +107,23 @@ class OpenJobs:
             entry.job.close()
 
     def _new_job(self, claim: Claim, unit: str) -> OpenJob:
-        plan = plan_of(self._redis, self._settings, claim.record)
-        if not find_unit(named := claim.record.unit, [unit]):
+        plan = plan_job(self._redis, self._settings, claim.record)
+        named = claim.record.unit
+        if not find_unit(named, [unit]):
             raise FleetError(
                 "unknown_unit", f"There is no unit {named!r}{suggest(named, self._settings.units)}"
             )
         self._units[unit].check(unit, plan.request, self._units)
         if isinstance(plan.request, SpeakRequest):
             return OpenText(plan, self._settings, self._redis)
-        if isinstance(plan.step, AudioRequest):
-            with needing_extra():
+        if isinstance(plan.step_request, AudioRequest):
+            with naming_missing_extra():
                 from speechfleet.worker.jobs.open_recording import OpenRecording
             return OpenRecording(plan, self._settings, self._redis)
         return OpenJob(plan, self._settings, self._redis)
 
 
-def _key(claim: Claim) -> _Key:
-    """Identifies one unit's work on one run of a job.
-
-    An idempotency key may reuse an id, and a retry may follow a repair of the file.
-    """
+def _key(claim: Claim) -> _JobKey:
     record = claim.record
-    run = record.fields.get("retried") or record.fields["created"]
-    return record.job_id, run, record.step, record.has_advanced
+    sent_at = record.fields.get("retried") or record.fields["created"]
+    return _JobKey(record.job_id, sent_at, record.step, record.has_advanced)

@@ -1,7 +1,7 @@
-"""An open job that hears a recording."""
+"""An open job whose input is a recording: a transcription, a diarization or an alignment."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,12 +19,12 @@ from speechfleet.worker.audio.decoding.length import count_channels
 from speechfleet.worker.audio.decoding.tracks import with_track
 from speechfleet.worker.audio.parts import PartReader, expected_parts
 from speechfleet.worker.audio.speaker import FoundSpeakers, Speaker
-from speechfleet.worker.jobs.errors import OtherStorage, needing_extra
-from speechfleet.worker.jobs.inputs import Input
-from speechfleet.worker.jobs.messages import HasMore
+from speechfleet.worker.jobs.errors import StorageMismatch, naming_missing_extra
+from speechfleet.worker.jobs.inputs import AudioInput
+from speechfleet.worker.jobs.messages import HasMoreParts
 from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
-from speechfleet.worker.jobs.plan import Plan
+from speechfleet.worker.jobs.plan import JobPlan
 from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.time_limits import load_limit, long_limit
 from speechfleet.worker.jobs.voices import find_speaker
@@ -33,13 +33,14 @@ from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioPro
 
 
 class OpenRecording(OpenJob):
-    def __init__(self, plan: Plan, settings: Settings, redis: Redis) -> None:
+    def __init__(self, plan: JobPlan, settings: Settings, redis: Redis) -> None:
         super().__init__(plan, settings, redis)
-        assert isinstance(plan.step, AudioRequest)
-        self._step = plan.step
-        self._input = Input(plan.step.audio, [*settings.input_roots, settings.storage])
-        self._files, self._lock = ExitStack(), threading.Lock()
-        # The first part to get the lock sets these.
+        assert isinstance(plan.step_request, AudioRequest)
+        self._request = plan.step_request
+        self._input = AudioInput(self._request.audio, [*settings.input_roots, settings.storage])
+        self._files = ExitStack()
+        self._lock = threading.Lock()
+        # `_open_once` sets these four, on behalf of whichever part comes first.
         self._reader: PartReader | None = None
         self._warnings: list[JobWarning] = []
         self._speakers: FoundSpeakers | None = None
@@ -47,39 +48,19 @@ class OpenRecording(OpenJob):
 
     @property
     def is_shareable(self) -> bool:
-        return bool(self._reader and self._reader.seeks) and not is_http(self._step.audio)
+        return bool(self._reader and self._reader.seeks) and not is_http(self._request.audio)
 
-    def open(self, part: Part) -> list[Speaker]:
-        """Returns the enrolled voices that the job names."""
+    def open(self, part: Part) -> Callable[[AnyProcessor], AudioPart]:
         request = self.plan.request
         names = request.voices if isinstance(request, DiarizeRequest) else ()
         voices = [find_speaker(self._redis, name, self.plan.spec) for name in names]
         if self._reader is None:
             self._input.check_server()
             limit = load_limit(self._settings.units[part.unit])
-            part.slow_work(partial(self._open_once, part.claim), limit, self._input.waits_for)
-        # Here, so that a recording which has changed fails before a model is loaded for it.
+            part.run_slow(partial(self._open_once, part.claim), limit, self._input.waits_for)
+        # Decrypting fails if the recording has changed since the last try. Find that out before a model is loaded.
         self.decrypt(part.claim.values[:1])
-        return voices
-
-    def read(self, part: Part, opened: list[Speaker], processor: AnyProcessor) -> AudioPart:
-        assert isinstance(processor, AudioProcessor)
-        assert self._reader
-        reader, number = self._reader, part.claim.lease.part
-        if not number and self.expected_parts > 1 and self.is_shareable:
-            part.tell(
-                HasMore(part.token, self.expected_parts, True)
-            )  # Others can begin while this part is read.
-        limit = long_limit(self._settings.units[part.unit], number)
-        excerpt = part.slow_work(partial(reader.read, number, processor.voice), limit, self._input.waits_for)
-        if not number:
-            excerpt = replace(excerpt, warnings=[*self._warnings, *excerpt.warnings])
-        names = dict(enumerate(self._step.channel_names if isinstance(self._step, TranscribeRequest) else ()))
-        names |= self._speakers.channels if self._speakers else {}
-        job_key = f"{part.claim.record.fields['created']} {part.claim.lease.job_id}"
-        return AudioPart(
-            job_key, number, reader.source, excerpt, part.run_model, opened, self._speakers, names
-        )
+        return partial(self._read, part, voices)
 
     def encrypt(self, values: list[Any]) -> list[Any]:
         return list(map(self._cipher.encrypt, values)) if self._cipher else values
@@ -87,7 +68,7 @@ class OpenRecording(OpenJob):
     def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:
         return list(map(self._cipher.decrypt, saved)) if self._cipher else saved
 
-    def finish(self, part: Part) -> None:
+    def release_input(self, part: Part) -> None:
         assert self._reader
         self._reader.forget(part.claim.lease.part)
 
@@ -97,19 +78,42 @@ class OpenRecording(OpenJob):
     def close(self) -> None:
         self._files.close()
 
+    def _read(self, part: Part, voices: list[Speaker], processor: AnyProcessor) -> AudioPart:
+        assert isinstance(processor, AudioProcessor)
+        assert self._reader
+        reader, number = self._reader, part.claim.lease.part
+        if number == 0 and self.expected_parts > 1 and self.is_shareable:
+            # Announce the later parts now, so that other runners can start them while this one is read.
+            part.send_to_device(HasMoreParts(part.token, self.expected_parts, is_shareable=True))
+        limit = long_limit(self._settings.units[part.unit], number)
+        audio = part.run_slow(partial(reader.read, number, processor.voice), limit, self._input.waits_for)
+        if number == 0:
+            audio = replace(audio, warnings=[*self._warnings, *audio.warnings])
+        channel_names: dict[int, str] = {}
+        if isinstance(self._request, TranscribeRequest):
+            channel_names.update(enumerate(self._request.channel_names))
+        if self._speakers:
+            channel_names.update(self._speakers.channels)
+        job_key = f"{part.claim.record.fields['created']} {part.claim.lease.job_id}"
+        return AudioPart(
+            job_key, number, reader.source, audio, part.run_model, voices, self._speakers, channel_names
+        )
+
     def _open_once(self, claim: Claim) -> None:
         with self._lock, ExitStack() as files:
             if self._reader is None:
                 reader = self._open_reader(claim, files)
-                self._speakers = self._found_speakers(claim)
+                self._speakers = self._diarizer_result(claim)
                 if self.plan.is_encrypted:
-                    with needing_extra():
+                    with naming_missing_extra():
                         from speechfleet.worker.jobs.encryption import RecordingCipher
                     self._cipher = RecordingCipher(reader.source, claim.lease.job_id)
-                self._reader, self._files = reader, files.pop_all()
+                self._files = files.pop_all()
+                self._reader = reader
 
     def _open_reader(self, claim: Claim, files: ExitStack) -> PartReader:
-        request, parts, known_seconds = self._step, Parts(self._redis), claim.record.seconds
+        request, known_seconds = self._request, claim.record.seconds
+        parts = Parts(self._redis)
         self._check_storage()
         source = replace(files.enter_context(self._input.open()), seconds=known_seconds or 0)
         source, self._warnings = with_track(source, request.track, getattr(request, "language", None))
@@ -131,13 +135,16 @@ class OpenRecording(OpenJob):
         return reader
 
     def _check_storage(self) -> None:
-        if (upload := self.plan.spec.upload) and not is_within(upload, self._input.roots):
-            theirs, own = map(without_secrets, (upload.rsplit("/", 3)[0], self._settings.storage))
-            raise OtherStorage(
+        upload = self.plan.spec.upload
+        if upload and not is_within(upload, self._input.roots):
+            theirs = without_secrets(upload.rsplit("/", 3)[0])
+            own = without_secrets(self._settings.storage)
+            raise StorageMismatch(
                 "storage_failed", f"The audio is in {theirs}, and the worker's storage_url is {own}."
             )
 
-    def _found_speakers(self, claim: Claim) -> FoundSpeakers | None:
+    def _diarizer_result(self, claim: Claim) -> FoundSpeakers | None:
+        """The speakers that the diarizer found, if the job has come from it to a recogniser."""
         if not claim.record.has_advanced:
             return None
         if (found := Parts(self._redis).earlier(claim.lease.job_id)) is None:

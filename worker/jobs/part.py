@@ -1,4 +1,4 @@
-"""A leased part, as its own thread sees it: all the ways in which it waits, each of which a stop ends at once."""
+"""A leased part, as its own thread sees it. The thread waits only in these methods, so a stop ends any wait."""
 
 import threading
 import time
@@ -15,61 +15,68 @@ from speechfleet.scheduler.policy.stage_arbiter import Stage
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.jobs.leases import Claim, Costs, Leases
 from speechfleet.store.jobs.records import Records
-from speechfleet.worker.jobs.errors import error_for
-from speechfleet.worker.jobs.messages import Answered, Awaiting, Away, PartInfo, Submitted, Tell
+from speechfleet.worker.jobs.errors import refusal_error
+from speechfleet.worker.jobs.messages import Answered, Awaiting, Detached, PartInfo, SendToDevice, Submitted
 from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.stage_gate import StageGate
+from speechfleet.worker.jobs.time_limits import timeout_message
 from speechfleet.worker.models.pieces import Piece
 
 T = TypeVar("T")
 
-#: How often a part looks up from slow work: at first, and once it is away.
-_LOOK_SECONDS, _AWAY_LOOK_SECONDS = 0.1, 0.25
-#: A part that is only decoding its input goes away after this long. Any sooner, a busy CPU would be given more parts.
-_DECODING_SECONDS = 2
+#: How often a part checks on its slow work, before and after it has detached from its run.
+_POLL_SECONDS = 0.1
+_DETACHED_POLL_SECONDS = 0.25
+#: A part that is decoding audio, and not blocked on I/O, detaches after this long. Each part that detaches makes room
+#: for another, so a shorter time would overload a busy CPU.
+_DETACH_AFTER_SECONDS = 2
 
 
-def info_of(claim: Claim) -> PartInfo:
-    lease, rank = claim.lease, PRIORITIES.index(claim.record.fields["priority"])
+def part_info(claim: Claim) -> PartInfo:
+    lease = claim.lease
+    rank = PRIORITIES.index(claim.record.fields["priority"])
     return PartInfo(lease.token, lease.job_id, rank, claim.tries, claim.backoffs, bool(claim.values))
 
 
-class _Turn(threading.local):
-    """A part's turn at a stage. The thread that does its slow work has none."""
+class _CurrentStage(threading.local):
+    """The stage that a part is in, and since when. It is per thread, since `run_slow`'s thread is in no stage."""
 
     stage: Stage | None = None
     began = 0.0
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What a part is given by its runner."""
+class PartContext:
+    """What a part uses of its runner."""
 
-    tell: Tell
+    send_to_device: SendToDevice
     gate: StageGate
-    #: For slow work.
+    #: The pool that `Part.run_slow` uses.
     threads: Executor
     leases: Leases
     records: Records
 
 
 class Part:
-    def __init__(self, claim: Claim, unit: str, around: Surroundings) -> None:
+    def __init__(self, claim: Claim, unit: str, context: PartContext) -> None:
         self.claim, self.unit, self.token = claim, unit, claim.lease.token
-        self.tell, self.gate = around.tell, around.gate
-        self._threads, self._leases, self._records = around.threads, around.leases, around.records
-        #: Celery brought it, and the device process waits to hear that it is open.
-        self.is_first = False
-        #: Its lease has passed to `Outcomes`.
+        self.send_to_device, self.gate = context.send_to_device, context.gate
+        self._threads, self._leases, self._records = context.threads, context.leases, context.records
+        #: Whether Celery delivered this part's message. The device process then waits for the part's `NeedsUnit`.
+        self.starts_run = False
+        #: Whether `Outcomes` has taken over the part's lease.
         self.is_publishing = False
-        #: Closed when the part ends.
-        self.files = ExitStack()
-        self.spent, self.device_seconds = Timings(), 0.0
-        self._turn = _Turn()
-        self._submitted = self._awaited = 0
-        self._work: Future[Any] | None = None
+        #: Files and other resources to close when the part ends.
+        self.resources = ExitStack()
+        self.timings = Timings()
+        self.device_seconds = 0.0
+        self._current = _CurrentStage()
+        self._next_number = 0
+        #: The piece that the device process believes this part is waiting for.
+        self._awaited_number = 0
+        self._slow_work: Future[Any] | None = None
         self._activity = ""
-        # The runner's other threads write these.
+        # The runner's other threads write the fields below, and notify `_changed`.
         self._changed = threading.Condition()
         self._answers = defaultdict[int, deque[Any]](deque)
         self._error: Exception | None = None
@@ -77,80 +84,83 @@ class Part:
 
     @property
     def costs(self) -> Costs:
-        return Costs(self.spent, self.device_seconds)
+        return Costs(self.timings, self.device_seconds)
 
-    def enter(self, stage: Stage | None) -> None:
-        """Leave the present stage, and wait for a turn at this one. With None, the part needs no CPU for now."""
-        turn = self._turn
-        if turn.stage:
-            self.gate.leave(turn.stage)
-            self._count_time(turn.stage, time.monotonic() - turn.began)
+    def enter_stage(self, stage: Stage | None) -> None:
+        """Leave the present stage, and wait for a slot in `stage`. With None, the part only gives up its slot."""
+        current = self._current
+        if current.stage:
+            self.gate.leave(current.stage)
+            self._count_time(current.stage, time.monotonic() - current.began)
         if stage:
             self.gate.enter(stage)
-        turn.stage, turn.began = stage, time.monotonic()
+        current.stage, current.began = stage, time.monotonic()
 
     def announce(self, activity: str, progress: float | None = None) -> None:
-        """Tell the job's client what the part waits for."""
+        """Set the job's `activity`, which tells its client what the part is waiting for."""
         if activity != self._activity or progress is not None:
             self._leases.announce(self.claim.lease, activity, progress)
         self._activity = activity
 
-    def submission(self, piece: Piece, *, is_follow_up: bool = False) -> Submitted:
-        """The message that submits the part's next piece."""
-        self._submitted += 1
-        return Submitted(self.token, self._submitted - 1, piece, is_follow_up)
+    def new_submission(self, piece: Piece, *, is_follow_up: bool = False) -> Submitted:
+        """Number the part's next piece, and return the message that submits it."""
+        message = Submitted(self.token, self._next_number, piece, is_follow_up)
+        self._next_number += 1
+        return message
 
     def has_answer(self, number: int) -> bool:
         return bool(self._answers.get(number))
 
-    def collect(self, number: int, *, is_follow_up: bool = False) -> Any:
-        """Wait for a piece's next answer."""
+    def wait_for_answer(self, number: int, *, is_follow_up: bool = False) -> Any:
+        """The model's next answer to a piece. A follow-up's answer is waited for even after a preemption."""
         if not self.has_answer(number):
-            if self._awaited != number:
-                self._awaited = number
-                self.tell(Awaiting(self.token, number))
+            if self._awaited_number != number:
+                self._awaited_number = number
+                self.send_to_device(Awaiting(self.token, number))
             self.wait_until(lambda: self.has_answer(number), despite_preemption=is_follow_up)
         return self._answers[number].popleft()
 
     def run_model(self, pieces: Sequence[Piece]) -> list[Any]:
-        """A `RunModel`."""
-        messages = [self.submission(piece, is_follow_up=True) for piece in pieces]
-        self.tell(*messages)
-        return [self.collect(message.number, is_follow_up=True) for message in messages]
+        """Submit follow-up pieces, such as a second pass over a window, and wait for their answers."""
+        messages = [self.new_submission(piece, is_follow_up=True) for piece in pieces]
+        self.send_to_device(*messages)
+        return [self.wait_for_answer(message.number, is_follow_up=True) for message in messages]
 
     def wait_until(self, is_done: Callable[[], object], *, despite_preemption: bool = False) -> None:
-        """Wait outside of any stage, and return to the present one."""
-        stage = self._turn.stage
-        self.enter(None)
+        """Wait without holding a slot, and then re-enter the present stage."""
+        stage = self._current.stage
+        self.enter_stage(None)
         self._wait(is_done, None, despite_preemption=despite_preemption)
-        self.enter(stage)
+        self.enter_stage(stage)
 
-    def slow_work(
-        self, work: Callable[[], T], limit: float | None, waits_for: Callable[[], str] | None = None
+    def run_slow(
+        self, work: Callable[[], T], time_limit: float | None, waits_for: Callable[[], str] | None = None
     ) -> T:
-        """Do work that may block or take long, for up to `limit` seconds. After a stop, it goes on unheeded.
+        """Run `work` on another thread, and detach from the run if it blocks or takes long.
 
-        For work on an input, `waits_for` says what it is blocked on, if anything.
+        For work on an input, `waits_for` names the I/O that it is blocked on, if any. If the part is stopped, `work`
+        runs on and its result is dropped.
         """
-        self._wait(bool, 0)
-        self._work = future = self._threads.submit(work)
+        self._wait(lambda: False, 0)  # Raises if the part is already stopped.
+        self._slow_work = future = self._threads.submit(work)
         future.add_done_callback(lambda _: self.wake())
         began = time.monotonic()
-        while not self._wait(future.done, _LOOK_SECONDS):
-            if waits_for is None or waits_for() or time.monotonic() > began + _DECODING_SECONDS:
-                self._wait_away(future, limit, waits_for or str)
+        while not self._wait(future.done, _POLL_SECONDS):
+            if waits_for is None or waits_for() or time.monotonic() > began + _DETACH_AFTER_SECONDS:
+                self._wait_detached(future, time_limit, waits_for)
         return future.result()
 
     def close(self) -> None:
-        """Its files stay open for as long as work that it has left behind still reads them."""
-        self.enter(None)
-        files, work, self._work = self.files, self._work, None
+        """Give up the part's slot, and close its resources once no abandoned slow work is reading them."""
+        self.enter_stage(None)
+        resources, work = self.resources, self._slow_work
+        self._slow_work = None
         if work:
-            work.add_done_callback(lambda _: files.close())
+            work.add_done_callback(lambda _: resources.close())
         else:
-            files.close()
+            resources.close()
 
-    # The runner calls these.
+    # The runner calls the next four methods from other threads.
 
     def wake(self) -> None:
         with self._changed:
@@ -160,8 +170,8 @@ class Part:
         with self._changed:
             for number, answer in message.answers:
                 self._answers[number].append(answer)
-            self.spent.queue += message.queue_seconds
-            self.spent.decode += message.batch_seconds
+            self.timings.queue += message.queue_seconds
+            self.timings.decode += message.batch_seconds
             self.device_seconds += message.device_seconds
             self._changed.notify_all()
 
@@ -176,6 +186,8 @@ class Part:
     def _wait(
         self, is_done: Callable[[], object], seconds: float | None, *, despite_preemption: bool = False
     ) -> bool:
+        """Wait up to `seconds`, and return whether `is_done`. Raises if the part is stopped or preempted first."""
+
         def is_stopped() -> bool:
             return bool(self._error) or (self._is_preempted and not despite_preemption)
 
@@ -187,25 +199,27 @@ class Part:
             raise self._error or Postponed()
         return False
 
-    def _wait_away(self, work: Future[Any], limit: float | None, waits_for: Callable[[], str]) -> None:
-        """Meanwhile nobody else watches the job's state or its time limit."""
-        stage, began = self._turn.stage, time.monotonic()
-        self.enter(None)
-        self.tell(Away(self.token))
+    def _wait_detached(
+        self, work: Future[Any], time_limit: float | None, waits_for: Callable[[], str] | None
+    ) -> None:
+        """Wait for slow work outside the run. The part must then watch for a cancel and its time limit itself."""
+        stage, began = self._current.stage, time.monotonic()
+        self.enter_stage(None)
+        self.send_to_device(Detached(self.token))
         while not work.done():
-            if activity := waits_for():
+            if waits_for and (activity := waits_for()):
                 self.announce(activity)
             if self._records.state(self.claim.lease.job_id) in (*ENDED, None):
-                raise error_for("ended")
-            if limit and time.monotonic() > began + limit:
-                raise FleetError("timeout", f"The job made no end within its time limit of {limit:g} s.")
-            self._wait(work.done, _AWAY_LOOK_SECONDS)
+                raise refusal_error("ended")
+            if time_limit and time.monotonic() > began + time_limit:
+                raise FleetError("timeout", timeout_message(time_limit))
+            self._wait(work.done, _DETACHED_POLL_SECONDS)
         self.announce("")
         self._count_time(stage, time.monotonic() - began)
-        self.enter(stage)
+        self.enter_stage(stage)
 
     def _count_time(self, stage: Stage | None, seconds: float) -> None:
         if stage == "prepare":
-            self.spent.prepare += seconds
+            self.timings.prepare += seconds
         elif stage == "finalize":
-            self.spent.finalize += seconds
+            self.timings.finalize += seconds

@@ -1,8 +1,9 @@
-"""Where a job stands among its units: its own task, and then each step of `then`.
+"""Working out what a unit is to do for a job, and which unit the job goes to next.
 
-A transcript with speakers takes two units, the diarizer first.
+A job runs its own task, and then each step of `then`. A transcript with speakers takes two units, the diarizer first.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,73 +25,97 @@ _DIARIZER_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobPlan:
     """What one unit is to do for a job."""
 
     spec: JobSpec
-    #: The step's own request, and what this unit is asked, which may be only the diarization for it.
-    step: Request
+    #: The request of the job's present step, or of its own task before any step.
+    step_request: Request
+    #: What this unit is asked: `step_request` itself, or the diarization that must come before it.
     request: Request
-    #: The results of the job's own task and of its steps, as far as they are done.
-    earlier: list[dict[str, Any]]
-    #: The unit that the job goes to next, if this one's result is not its outcome.
+    #: The results so far: that of the job's own task, and then those of its finished steps.
+    earlier_results: list[dict[str, Any]]
+    #: The unit that the job goes to next, or None if this unit's result ends the job.
     next_unit: str | None
-    #: The next step's task, if this unit ends a step that is not the last.
+    #: The next step's task. It is empty after the last step, and for a diarizer that works for a recogniser.
     next_task: str
-    #: This unit's share of the job's progress, and the job's progress once it is done.
-    share: float
-    reached: float
-    #: Whether the job redacts, so that nothing which this unit hears may be saved in the clear.
+    #: The fraction of the job's progress that this unit's work makes up.
+    progress_share: float
+    progress_when_done: float
+    #: Whether the job redacts, so that this unit's outputs must be encrypted before they are saved.
     is_encrypted: bool
 
     @property
     def ends_step(self) -> bool:
-        """False while the diarizer works for a recogniser."""
-        return self.request is self.step
+        """Whether this unit gives the step's result, which a diarizer that works for a recogniser does not."""
+        return self.request is self.step_request
 
     @property
     def is_streamed(self) -> bool:
-        """Whether its outputs go to the job's log."""
-        return not (self.earlier or self.is_encrypted)
+        """Whether this unit's outputs go to the job's output log."""
+        return not (self.earlier_results or self.is_encrypted)
 
 
 def _first_request(record: Record) -> Request:
     spec = record.spec
     if spec.garbled:
         raise FleetError("invalid_request", spec.fault or "The message's arguments are not plain JSON.")
-    steps = [(spec.task, spec.fields), *((step["task"], step) for step in spec.checked_steps)]
-    if spec.checked and any(
-        task not in REQUESTS or fields.keys() - REQUESTS[task].model_fields.keys() - {"task"}
-        for task, fields in steps
-    ):
-        raise Postponed(1, TOO_NEW)
+    if spec.checked:
+        # The client accepted this job, so a task or a field that is unknown here is from a newer release.
+        requests = [(spec.task, spec.fields), *((step["task"], step) for step in spec.checked_steps)]
+        if not all(_is_known(task, fields) for task, fields in requests):
+            raise Postponed(1, TOO_NEW)
     return parse_chained(REQUESTS[spec.task], spec.fields, spec.previous)
 
 
-def plan_of(redis: Redis, settings: Settings, record: Record) -> Plan:
-    """The units that are to follow are checked first, so that no work is wasted."""
+def _is_known(task: str, fields: Mapping[str, Any]) -> bool:
+    return task in REQUESTS and fields.keys() <= {"task", *REQUESTS[task].model_fields}
+
+
+def plan_job(redis: Redis, settings: Settings, record: Record) -> JobPlan:
+    """Plan the job's present unit. Raises if no unit serves a later step, so that no work is wasted."""
     first, number = _first_request(record), record.step
-    if (earlier := Parts(redis).results(record.job_id, number)) is None:
+    earlier_results = Parts(redis).results(record.job_id, number)
+    if earlier_results is None:
         raise Postponed  # The job has ended since, or Redis has lost its last writes.
-    step, planned = step_request(first, earlier), planned_steps(first)
-    share = 1 / (1 + len(planned))
-    speakers = _diarization(step)
-    if speakers and not record.has_advanced:
-        recogniser = read_config(redis, settings).unit_for(step, None if number else record.spec.unit)
-        own, reached = share * _DIARIZER_SHARE, (number + _DIARIZER_SHARE) * share
-        return Plan(record.spec, step, speakers, earlier, recogniser, "", own, reached, is_encrypted=False)
-    next_unit, next_task = None, ""
-    if following := planned[number:]:
-        fleet = read_config(redis, settings)
-        units = [fleet.unit_for(each) for each in following]
-        diarization = _diarization(following[0])
-        next_unit, next_task = fleet.unit_for(diarization) if diarization else units[0], following[0].task
-    own = share * (1 - _DIARIZER_SHARE) if speakers else share
-    redacts = any(isinstance(each, TranscribeRequest) and each.redact for each in (first, *planned))
-    is_encrypted = redacts and isinstance(step, AudioRequest)
-    return Plan(
-        record.spec, step, step, earlier, next_unit, next_task, own, (number + 1) * share, is_encrypted
+    request = step_request(first, earlier_results)
+    steps = planned_steps(first)
+    step_share = 1 / (1 + len(steps))
+
+    diarization = _diarization(request)
+    if diarization and not record.has_advanced:
+        return JobPlan(
+            spec=record.spec,
+            step_request=request,
+            request=diarization,
+            earlier_results=earlier_results,
+            next_unit=read_config(redis, settings).unit_for(request, None if number else record.spec.unit),
+            next_task="",
+            progress_share=step_share * _DIARIZER_SHARE,
+            progress_when_done=(number + _DIARIZER_SHARE) * step_share,
+            is_encrypted=False,
+        )
+
+    later_steps = steps[number:]
+    redacts = any(isinstance(each, TranscribeRequest) and each.redact for each in (first, *steps))
+    return JobPlan(
+        spec=record.spec,
+        step_request=request,
+        request=request,
+        earlier_results=earlier_results,
+        next_unit=_next_unit(redis, settings, later_steps) if later_steps else None,
+        next_task=later_steps[0].task if later_steps else "",
+        progress_share=step_share * (1 - _DIARIZER_SHARE) if diarization else step_share,
+        progress_when_done=(number + 1) * step_share,
+        is_encrypted=redacts and isinstance(request, AudioRequest),
     )
+
+
+def _next_unit(redis: Redis, settings: Settings, later_steps: Sequence[Request]) -> str:
+    fleet = read_config(redis, settings)
+    units = [fleet.unit_for(step) for step in later_steps]  # Raises if any step has no unit.
+    diarization = _diarization(later_steps[0])
+    return fleet.unit_for(diarization) if diarization else units[0]
 
 
 def _diarization(request: Request) -> DiarizeRequest | None:

@@ -1,4 +1,4 @@
-"""How any code that works on a part sends it back to its queue."""
+"""The exception with which any code that works on a part sends the part back to its queue."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 class Postponed(Exception):
     """The part is put back, and later resumes from what Redis has saved."""
 
+    #: The delay before the part may be claimed again.
     seconds: float = 0
-    #: What the job then says that it waits for.
+    #: The job's `activity` meanwhile, which tells its client what it is waiting for.
     activity: str = ""
-    #: Whether this counts as one of the part's waits after a transient fault.
+    #: Whether the delay is a backoff after a transient fault. A part gets only so many of those.
     backoff: bool = False
-    #: Whether the part gets its try back.
+    #: Whether to leave this try out of the count that ends in `crashed`.
     refund: bool = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from speechfleet.contract.names import fold
 from speechfleet.contract.requests import Request, TranscribeRequest
 from speechfleet.contract.results import JobWarning, Result, Transcript
-from speechfleet.worker.jobs.errors import needing_extra
+from speechfleet.worker.jobs.errors import naming_missing_extra
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def postprocess(result: Result, context: ResultContext) -> Result:
 
 
 def _warn_of_mixed_models(result: Result, context: ResultContext) -> Result:
-    """While a unit's model is being changed, a long job's parts may run on both the old and the new one."""
+    """Warn if a long job's parts ran on different models, as happens while a unit's model is being changed."""
     by_unit: dict[str, set[str]] = {}
     for unit, model in context.models:
         by_unit.setdefault(fold(unit), set()).add(model)
@@ -39,7 +39,7 @@ def _redact(result: Result, context: ResultContext) -> Result:
     request = context.request
     if not (isinstance(request, TranscribeRequest) and request.redact):
         return result
-    with needing_extra():
+    with naming_missing_extra():
         from speechfleet.worker.text.redaction.transcripts import redact
     assert isinstance(result, Transcript)
     return redact(result, request.redact)

@@ -1,6 +1,6 @@
-"""The job runner: it claims parts when the device process asks, and gives each a thread for its life.
+"""The runner: it claims parts when the device process asks, and runs each on a thread of its own.
 
-Each job process has one, and so has the device process itself.
+Every job process has a runner, and so does the device process, for when there are no job processes.
 """
 
 import logging
@@ -17,111 +17,122 @@ from speechfleet.store.jobs.leases import NEXT_PART, Claim, Lease, Leases
 from speechfleet.store.jobs.records import Records
 from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
 from speechfleet.worker.jobs import messages
-from speechfleet.worker.jobs.errors import about
-from speechfleet.worker.jobs.life import Services, live
-from speechfleet.worker.jobs.messages import Submitted, Take, Tell, ToDevice, ToRunner
+from speechfleet.worker.jobs.errors import log_fields
+from speechfleet.worker.jobs.life import RunnerServices, run_part
+from speechfleet.worker.jobs.messages import ClaimParts, SendToDevice, Submitted, ToDevice, ToRunner
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
-from speechfleet.worker.jobs.part import Part, Surroundings, info_of
+from speechfleet.worker.jobs.part import Part, PartContext, part_info
 from speechfleet.worker.jobs.processors import Processors
 from speechfleet.worker.jobs.stage_gate import StageGate
 
 logger = logging.getLogger(__name__)
 
-#: A thread is only started when none is idle, and the device process bounds the parts.
+#: In effect no limit: the pool starts a thread only when none is idle, and the feeder already bounds the parts.
 _MAX_THREADS = 4096
 
 
 class JobRunner:
-    def __init__(self, app: FleetApp, worker: Identity, child_pid: int, threads: int, tell: Tell) -> None:
-        """Up to `threads` of its parts are prepared at once. `tell` sends messages to the device process."""
-        self._worker_id, self._child_pid, self._tell = worker.id, child_pid, tell
-        # This client retries for ever, so that an outage loses no finished work.
+    def __init__(
+        self, app: FleetApp, worker: Identity, device_pid: int, threads: int, send_to_device: SendToDevice
+    ) -> None:
+        """`threads` is how many parts may be in one stage at once."""
+        self._worker_id, self._device_pid, self._send_to_device = worker.id, device_pid, send_to_device
+        # The Redis client retries for ever, so that an outage loses no finished work.
         redis = connect(redis_url(app.settings), FOR_EVER)
         # Leases have a connection of their own, which saves a checkout from the pool for every job.
         self._leases = Leases(redis.client(), worker.name)
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "part")
-        self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, self._threads, tell)
-        self._jobs, self._processors = OpenJobs(app.settings, redis), Processors()
-        self._services = Services(
-            app.settings, redis, self._leases, self._jobs, self._processors, self._outcomes
+        self._outcomes = Outcomes(app, worker.hostname, redis, self._leases, self._threads, send_to_device)
+        self._open_jobs = OpenJobs(app.settings, redis)
+        self._processors = Processors()
+        self._services = RunnerServices(
+            app.settings, redis, self._leases, self._open_jobs, self._processors, self._outcomes
         )
         self.gate = StageGate(threads, app.settings.arbiter)
-        self._around = Surroundings(tell, self.gate, self._threads, self._leases, Records(redis))
+        self._context = PartContext(send_to_device, self.gate, self._threads, self._leases, Records(redis))
         self._parts: dict[str, Part] = {}
 
-    def send(self, *received: ToRunner) -> None:
-        """Act on the device process's messages. Only building a processor keeps the caller waiting."""
+    def handle(self, *received: ToRunner) -> None:
+        """Act on the device process's messages. Only `UnitLoaded` blocks, while its processor is built."""
         for message in received:
             match message:
                 case messages.Answered(token) if part := self._parts.get(token):
                     part.receive(message)
-                case Take():
-                    self._threads.submit(self._take, message)
-                case messages.Start(unit, claim):
-                    (part := self._new_part(claim, unit, self._around)).is_first = True
+                case ClaimParts():
+                    self._threads.submit(self._claim_and_start, message)
+                case messages.StartPart(unit, claim):
+                    part = self._new_part(claim, unit, self._context)
+                    part.starts_run = True
                     self._threads.submit(self._run, part)
                 case messages.Preempt(token) if part := self._parts.get(token):
                     part.preempt()
                 case messages.Stop(token, error) if part := self._parts.get(token):
                     part.stop(error)
-                case messages.Loaded():
+                case messages.UnitLoaded():
                     self._processors.add(message)
-                case messages.Unloaded(unit):
+                case messages.UnitUnloaded(unit):
                     self._processors.remove(unit)
-                case messages.Flush():
+                case messages.FlushOutcomes():
                     self._threads.submit(self._outcomes.flush)
-                case messages.Tidy():
-                    self._threads.submit(self._jobs.tidy)
+                case messages.CloseIdleJobs():
+                    self._threads.submit(self._open_jobs.close_idle)
 
-    def claim(self, take: Take) -> list[Claim]:
-        self._outcomes.commits.flush()  # The next job may be one that kills the process.
-        if take.job_id:
-            blank = Lease.new(self._worker_id, self._child_pid, take.time_limit, take.job_id, NEXT_PART)
-            return self._leases.claim_next(blank, take.most, helpers_wanted=take.helpers_wanted)
-        blank = Lease.new(self._worker_id, self._child_pid, take.time_limit)
-        return self._leases.take_riders(blank, take.most, take.unit, take.queues)
+    def claim(self, request: ClaimParts) -> list[Claim]:
+        # Commit the finished jobs first, since the next job may crash this process.
+        self._outcomes.commits.flush()
+        if request.job_id:
+            blank = Lease.new(
+                self._worker_id, self._device_pid, request.time_limit, request.job_id, NEXT_PART
+            )
+            return self._leases.claim_next(blank, request.max_parts, helpers_wanted=request.helpers_wanted)
+        blank = Lease.new(self._worker_id, self._device_pid, request.time_limit)
+        return self._leases.take_riders(blank, request.max_parts, request.unit, request.queues)
 
-    def run_here(self, unit: str, claim: Claim, answer: Callable[[Submitted], Sequence[ToRunner]]) -> None:
-        """Run a rider on the calling thread, with `answer` in place of the device."""
+    def run_inline(self, unit: str, claim: Claim, answer: Callable[[Submitted], Sequence[ToRunner]]) -> None:
+        """Run a rider on the calling thread. Its pieces go straight to `answer`, and not to the batcher."""
 
-        def tell(*told: ToDevice) -> None:
-            part.enter(None)
-            self.send(*(reply for each in told if isinstance(each, Submitted) for reply in answer(each)))
+        def answer_at_once(*sent: ToDevice) -> None:
+            part.enter_stage(None)
+            for message in sent:
+                if isinstance(message, Submitted):
+                    self.handle(*answer(message))
 
         self._outcomes.note_rider(claim)
-        self._run(part := self._new_part(claim, unit, replace(self._around, tell=tell)))
+        part = self._new_part(claim, unit, replace(self._context, send_to_device=answer_at_once))
+        self._run(part)
 
-    def _take(self, take: Take) -> None:
+    def _claim_and_start(self, request: ClaimParts) -> None:
         try:
-            claims = self.claim(take)
+            claims = self.claim(request)
         except Exception as error:
             logger.error("Claiming jobs failed: %s", type(error).__name__)
             claims = []
-        parts = [self._new_part(claim, take.unit, self._around) for claim in claims]
-        self._tell(messages.Took(list(map(info_of, claims))))
+        parts = [self._new_part(claim, request.unit, self._context) for claim in claims]
+        self._send_to_device(messages.PartsClaimed(list(map(part_info, claims))))
         for claim in claims:
             if claim.lease.part == 0:
                 self._outcomes.note_rider(claim)
         for part in parts:
             self._threads.submit(self._run, part)
 
-    def _new_part(self, claim: Claim, unit: str, around: Surroundings) -> Part:
-        self._parts[claim.lease.token] = part = Part(claim, unit, around)
+    def _new_part(self, claim: Claim, unit: str, context: PartContext) -> Part:
+        part = Part(claim, unit, context)
+        self._parts[part.token] = part
         return part
 
     def _run(self, part: Part) -> None:
         claim, put_back = part.claim, None
         try:
             try:
-                put_back = live(part, self._services)
+                put_back = run_part(part, self._services)
             finally:
                 part.close()
         except Exception as error:
-            code = type(error).__name__
-            logger.error("Job %s was interrupted by %s", claim.lease.job_id, code, extra=about(claim))
+            name = type(error).__name__
+            logger.error("Job %s was interrupted by %s", claim.lease.job_id, name, extra=log_fields(claim))
             with suppress(RedisError):
-                self._leases.give_up(claim.lease)  # Recovery then sends the part again.
+                self._leases.give_up(claim.lease)  # Recovery requeues a part whose lease has expired.
         finally:
             del self._parts[part.token]
-            self._tell(messages.Ended(part.token, put_back, part.is_publishing))
+            self._send_to_device(messages.Ended(part.token, put_back, part.is_publishing))

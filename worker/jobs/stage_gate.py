@@ -1,4 +1,4 @@
-"""Bounding how many of a runner's parts use the CPU at once. The stage arbiter chooses who goes next."""
+"""Bounding how many of a runner's parts use the CPU at once. The stage arbiter chooses which gets a free slot."""
 
 import threading
 import time
@@ -9,29 +9,31 @@ from speechfleet.scheduler.policy.stage_arbiter import STAGES, Stage, next_step
 
 
 class StageGate:
-    """Up to `threads` parts are in one stage, and one more in all, so that no stage can shut the others out."""
+    """Allows `threads` parts in any one stage, and one more in total, so that no stage can starve the others."""
 
     def __init__(self, threads: int, settings: ArbiterSettings) -> None:
         self._threads, self._settings = threads, settings
         self._lock = threading.Lock()
         self._inside = Counter[Stage]()
         self._waiting = {stage: deque[threading.Lock]() for stage in STAGES}
-        #: Since when each stage has had a part waiting and none let in.
+        #: For each stage with a waiting part, since when no part has been let into that stage.
         self._since: dict[Stage, float] = {}
-        #: Why the last part was let in.
+        #: The stage arbiter's reason for the last part that it let in.
         self.reason: str | None = None
-        #: Set while fewer than `threads` parts are inside.
+        #: Set while fewer than `threads` parts hold a slot.
         self.has_room = threading.Event()
         self.has_room.set()
 
     def enter(self, stage: Stage) -> None:
-        (turn := threading.Lock()).acquire()
+        """Block until the caller has a slot in `stage`."""
+        admitted = threading.Lock()
+        admitted.acquire()
         with self._lock:
-            self._waiting[stage].append(turn)
+            self._waiting[stage].append(admitted)
             self._since.setdefault(stage, time.monotonic())
             self._let_in()
             self._note_room()
-        turn.acquire()
+        admitted.acquire()  # Blocks until `_let_in` releases the lock.
 
     def leave(self, stage: Stage) -> None:
         with self._lock:

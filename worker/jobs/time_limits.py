@@ -1,26 +1,33 @@
-"""How long a part may take. The parent enforces the limit on its lease, and a part that is away enforces its own."""
+"""How long a part may take, with None for no limit. The parent enforces that, except for a detached part."""
 
 from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.units import UnitSettings
 
-_CALL_SECONDS = 3600
-_PART_SECONDS = 900
+_DEFAULT_CALL_SECONDS = 3600
+_DEFAULT_PART_SECONDS = 900
+#: Skipping or joining a part is assumed to run at least this many times faster than real time.
+_MIN_SKIP_SPEED = 20
 
 
 def part_limit(unit: UnitSettings) -> float | None:
     """The limit for a call, or for a part of a recording or a text."""
     if unit.time_limit_seconds is not None:
         return unit.time_limit_seconds or None
-    return _PART_SECONDS if any(task.has_audio for task in KINDS[unit.kind].tasks) else _CALL_SECONDS
+    has_audio = any(task.has_audio for task in KINDS[unit.kind].tasks)
+    return _DEFAULT_PART_SECONDS if has_audio else _DEFAULT_CALL_SECONDS
 
 
 def long_limit(unit: UnitSettings, parts: int) -> float | None:
-    """The limit for work that must also pass over this many parts, to skip their audio or to join them."""
-    own = part_limit(unit)
-    return own and own + parts * PART_SECONDS / 20
+    """The limit for work that grows with a job: skipping the audio of this many parts, or joining their values."""
+    limit = part_limit(unit)
+    return None if limit is None else limit + parts * PART_SECONDS / _MIN_SKIP_SPEED
 
 
 def load_limit(unit: UnitSettings | None) -> float | None:
     """The limit for opening the input, and for loading the unit."""
-    return (unit and unit.load_limit_seconds) or None
+    return unit.load_limit_seconds if unit and unit.load_limit_seconds else None
+
+
+def timeout_message(limit: float) -> str:
+    return f"The job did not finish within its time limit of {limit:g} s."

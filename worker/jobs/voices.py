@@ -10,10 +10,12 @@ from speechfleet.worker.jobs.postponed import Postponed
 
 
 def find_speaker(redis: Redis, name: str | None, spec: JobSpec) -> Speaker:
-    """The job's own voice of this name, or else the present generation of its key's. Raises `unknown_voice`."""
-    if name and (url := (spec.references or {}).get(name)):
-        return Speaker(name, 0, url)
-    if name is None or (voice := VoiceRecords(redis, spec.owner).get(name)) is None:
+    """The voice of this name: a reference sent with the job, or else one that the job's key has enrolled."""
+    references = spec.references or {}
+    if name and references.get(name):
+        return Speaker(name, 0, references[name])
+    voice = None if name is None else VoiceRecords(redis, spec.owner).get(name)
+    if voice is None:
         raise not_enrolled(name)
     if voice.format > VOICE_FORMAT:
         raise Postponed(1, TOO_NEW)

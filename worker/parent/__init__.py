@@ -1,1 +1,1 @@
-"""A worker's parent: Celery's boot steps, the choice of queue, and the heartbeat. It never touches the device."""
+"""A worker's parent, Celery's main process: it fetches messages and renews leases, and never touches the device."""

@@ -34,13 +34,13 @@ from speechfleet.worker.parent.lease_keeper import LeaseKeeper
 from speechfleet.worker.parent.messages import RedactedRequest
 from speechfleet.worker.parent.queue_selector import QueueSelector
 
-#: How the parent tells its child who they are. Unlike memory, the environment survives `spawn`.
+#: Passes the worker's `Identity` to Celery's child. The environment survives `spawn`, which a global would not.
 IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
 _POOL_CHECK_SECONDS = 0.25
 
 
 class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """This step starts before the pool and so stops after it, which keeps leases renewed through a warm shutdown."""
+    """A Celery boot step that starts before the pool and stops after it, to renew leases through a warm shutdown."""
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -49,7 +49,8 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SettingsError(
                 "invalid_settings", "A worker's concurrency must be 1. Start one for each device."
             )
-        settings, units = app.settings, _select_queues(app)
+        settings = app.settings
+        units = _select_queues(app)
         check_capacity(settings, units, _known_sizes(settings, units))
         identity = Identity(
             id=uuid.uuid4().hex,
@@ -68,17 +69,21 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         for name in ("celery.app.trace", "celery.worker.strategy", "httpx2"):
             logging.getLogger(name).setLevel(logging.WARNING)
         os.environ[IDENTITY_VARIABLE] = identity.model_dump_json()
-        limit_libraries(threads := app.settings.threads or usable_cores())
+        threads = settings.threads or usable_cores()
+        limit_libraries(threads)
         limit_heaps(threads)
         allow_open_files(1024)  # A runner may hold 256 jobs, each with its input open.
-        keeper = LeaseKeeper(redis := connect(redis_url(settings), retries=1), identity.id)
+        redis = connect(redis_url(settings), retries=1)
+        keeper = LeaseKeeper(redis, identity.id)
         self._heartbeat = Heartbeat(app, identity, redis, keeper)
         self._selector = QueueSelector(
             DemandReader(redis, identity.id),
             identity,
             settings.arbiter.max_wait_seconds,
-            lambda: worker.pool.restart(),
-            lambda seconds: setattr(worker.consumer.task_consumer.channel, "brpop_timeout", seconds),
+            replace_child=lambda: worker.pool.restart(),
+            set_poll_seconds=lambda seconds: setattr(
+                worker.consumer.task_consumer.channel, "brpop_timeout", seconds
+            ),
         )
         RedactedRequest.selector, RedactedRequest.keeper = self._selector, keeper
         QueueRanking.picks = self._selector.queues
@@ -113,7 +118,7 @@ def _model_of(unit: UnitSettings) -> UnitModel:
 
 
 def _select_queues(app: FleetApp) -> list[str]:
-    """Read every queue of each unit that has any among those asked for, and no other. Returns those units."""
+    """Widen the worker's `--queues` to every priority's queue of the units that they name. Returns those units."""
     known = app.settings.units
     units: dict[str, None] = {}
     for queue in app.amqp.queues.consume_from:
@@ -126,7 +131,7 @@ def _select_queues(app: FleetApp) -> list[str]:
 
 
 def _known_sizes(settings: Settings, units: list[str]) -> dict[str, int]:
-    """What the fleet has measured, where the worker's device is known without touching it."""
+    """The units' sizes as the fleet has measured them, to check against `max_bytes` without touching the device."""
     if not settings.residency.max_bytes:
         return {}
     device = settings.device

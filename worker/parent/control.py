@@ -22,26 +22,30 @@ class RemoteControl:
         self._checkers = ThreadPoolExecutor(2, "voice check")
 
     def register(self) -> None:
-        Panel.data["revoke"], Panel.data[VOICE_CHECK_COMMAND] = self._revoke, self._check_reference
+        Panel.data["revoke"] = self._revoke
+        Panel.data[VOICE_CHECK_COMMAND] = self._check_reference
 
     def _revoke(self, state: Any, task_id: Any, terminate: bool = False, **options: Any) -> Any:
-        """Replaces Celery's `revoke`, which knows nothing of riders and could signal the child for a job that has
-        ended.
-        """
-        job_ids, records = list(map(str, maybe_list(task_id) or [])), Records(self._redis)
+        """Replaces Celery's `revoke`, which misses riders and might kill the child for a job that has ended."""
+        job_ids = list(map(str, maybe_list(task_id) or []))
         with logging_failure():
-            records.note_revoked(job_ids, int(REVOKE_EXPIRES))
-        with logging_failure():
-            for lease in Leases(self._redis).of_worker(self._worker_id) if terminate else ():
-                record = (
-                    lease.job_id in job_ids and records.cancel(lease.job_id) and records.get(lease.job_id)
-                )
-                # A function's call can be stopped only by killing the child.
-                if record and record.step_task == CallRequest.task:
-                    self._keeper.kill_child(lease)
+            Records(self._redis).note_revoked(job_ids, int(REVOKE_EXPIRES))
+        if terminate:
+            with logging_failure():
+                self._terminate(job_ids)
         return revoke(state, task_id, **options)
 
+    def _terminate(self, job_ids: list[str]) -> None:
+        """Cancel those of the jobs that this worker is running."""
+        records = Records(self._redis)
+        for lease in Leases(self._redis).of_worker(self._worker_id):
+            if lease.job_id in job_ids and records.cancel(lease.job_id):
+                record = records.get(lease.job_id)
+                # A function's call can be stopped only by killing the process that runs it.
+                if record and record.step_task == CallRequest.task:
+                    self._keeper.kill_device_process(lease)
+
     def _check_reference(self, _: Any, token: str, url: str, name: str) -> None:
-        """For a producer that can't decode a voice's reference itself. The answer goes through Redis."""
+        """Check a voice's reference for a producer that can't decode audio itself, and reply through Redis."""
         check = VoiceCheck(url=url, name=name, storage_url=self._storage_url)
         self._checkers.submit(logging_failure()(reply_to_check), self._redis, token, check)

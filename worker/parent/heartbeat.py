@@ -17,40 +17,41 @@ from speechfleet.store.jobs import recovery
 from speechfleet.store.jobs.results import forget_stale_results
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.parent.lease_keeper import RENEW_SECONDS, LeaseKeeper
-from speechfleet.worker.parent.unpublished import Unpublished
+from speechfleet.worker.parent.unpublished import OrphanPublisher
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS_SECONDS = _PUBLISH_SECONDS = 1
-_UPLOADS_SECONDS = 5
+_DECLARE_SECONDS = 1
+_PUBLISH_SECONDS = 1
+_CLEAN_UP_SECONDS = 5
 _RETRY_SECONDS = 0.5
-#: How long a fork waits for a duty. One that takes longer is waiting for a server, and a fork does it no harm.
-_FORK_SECONDS = 1.5
+#: How long a fork waits for a running duty. A slower duty is blocked on a server, and then a fork is safe.
+_MAX_FORK_WAIT_SECONDS = 1.5
 
 
 class Heartbeat:
-    """The duties have threads of their own, because Celery's timer stops while Celery reconnects or shuts down."""
+    """Runs the periodic duties. Celery's timer won't do, since it stops while Celery reconnects or shuts down."""
 
     def __init__(self, app: FleetApp, worker: Identity, redis: Redis, keeper: LeaseKeeper) -> None:
         self._settings, self._worker, self._redis, self._keeper = app.settings, worker, redis, keeper
-        self._presence, self._demand = Presence(redis), DemandReader(redis, worker.id)
-        self._declaration, self._unpublished = (
-            Declaration(redis, app.settings, worker),
-            Unpublished(app, worker, redis),
-        )
-        self._stopping, self._was_due = threading.Event(), False
-        #: The shared settings that another worker has published with other values.
-        self._outvoted: set[str] = set()
+        self._presence = Presence(redis)
+        self._demand = DemandReader(redis, worker.id)
+        self._declaration = Declaration(redis, app.settings, worker)
+        self._orphans = OrphanPublisher(app, worker, redis)
+        self._stopping = threading.Event()
+        self._was_due = False
+        #: The shared settings for which another worker has published a different value, and which have been logged.
+        self._conflicts: set[str] = set()
         import_filesystem(app.settings.storage)
-        with suppress(OSError):  # `_delete_due` tries again, and logs the failure.
+        with suppress(OSError):  # `_clean_up` tries again, and logs the failure.
             make_folder(app.settings.storage)
-        # Separate threads, so that slow storage never delays a renewal.
+        # Each duty gets its own thread, so that slow storage never delays a lease's renewal.
         duties = (
             (self._renew, RENEW_SECONDS),
             (self._recover, RENEW_SECONDS),
-            (self._declare, _SETTINGS_SECONDS),
-            (lambda: 0.001 if self._unpublished.publish_some() else None, _PUBLISH_SECONDS),
-            (self._delete_due, _UPLOADS_SECONDS),
+            (self._declare_settings, _DECLARE_SECONDS),
+            (self._publish_outcomes, _PUBLISH_SECONDS),
+            (self._clean_up, _CLEAN_UP_SECONDS),
         )
         self._threads = [
             threading.Thread(target=self._repeat, args=(duty, seconds, between_forks()), daemon=True)
@@ -74,24 +75,24 @@ class Heartbeat:
     def _repeat(
         self, duty: Callable[[], float | None], seconds: float, no_fork: AbstractContextManager[bool]
     ) -> None:
-        """Run a duty every `seconds`, or sooner if it returns a shorter wait. Only the first of repeated failures is
-        logged.
-        """
+        """Run a duty every `seconds`, or sooner if it returns a shorter wait. Repeated failures are logged once."""
         failing = False
         while not self._stopping.is_set():
             try:
                 with no_fork:
-                    wait, failing = min(seconds, duty() or seconds), False
+                    wait = min(seconds, duty() or seconds)
+                failing = False
             except Exception as error:
                 if not failing:
                     logger.warning("The heartbeat failed, and will try again: %s", error)
-                wait, failing = _RETRY_SECONDS, True
+                failing = True
+                wait = _RETRY_SECONDS
             self._stopping.wait(wait)
 
     def _renew(self) -> None:
         self._keeper.renew()
         self._presence.publish(self._worker)
-        # Only the parent knows of a job whose `eta` has come, and a child with riders would never ask for it.
+        # Only the parent knows when a job's `eta` has come. A run must be told, or it would take riders for ever.
         is_due = len(reserved_requests) > 1
         if is_due or self._was_due:
             self._presence.note_message_due(self._worker.id, is_due=is_due)
@@ -100,19 +101,23 @@ class Heartbeat:
     def _recover(self) -> float:
         recovery.find_lost_messages(self._redis)
         due_in = self._keeper.resend_expired()
-        # A poll also notes when a bare producer's queue filled, which nobody else sees during a long job.
+        # Polling records when a bare producer's queue became non-empty, which nothing else does during a long job.
         self._demand.poll()
         return max(0.05, due_in)
 
-    def _declare(self) -> None:
-        rivals = self._declaration.publish()
-        for setting in rivals.keys() - self._outvoted:
-            others = [each.identity for each in self._presence.workers([rivals[setting]])]
+    def _declare_settings(self) -> None:
+        conflicts = self._declaration.publish()
+        for setting in conflicts.keys() - self._conflicts:
+            others = [each.identity for each in self._presence.workers([conflicts[setting]])]
             if message := describe_disagreement(setting, [*others, self._worker]):
-                logger.warning("%s Clients go by the first, until no worker has it.", message)
-        self._outvoted = set(rivals)
+                logger.warning("%s Clients use the first value, for as long as any worker has it.", message)
+        self._conflicts = set(conflicts)
 
-    def _delete_due(self) -> None:
+    def _publish_outcomes(self) -> float | None:
+        """Publish the outcomes that no runner will. If there were any, more may wait, so go again at once."""
+        return 0.001 if self._orphans.publish_some() else None
+
+    def _clean_up(self) -> None:
         if url := self._settings.result_url:
             forget_stale_results(self._redis, url)
         make_folder(self._settings.storage)
@@ -121,19 +126,20 @@ class Heartbeat:
 
 @contextmanager
 def logging_failure() -> Iterator[None]:
-    """For code that Celery's parent calls, where an exception would end the worker."""
+    """Log an exception and go on, for code that Celery's parent calls. An exception there would end the worker."""
     try:
         yield
     except Exception as error:
-        logger.warning("Redis can't be told: %s", error)
+        logger.warning("A write to Redis failed: %s", error)
 
 
 def between_forks() -> AbstractContextManager[bool]:
-    """A lock that a fork waits for, though not long. A child forked during a thread's import would hang on it.
+    """A lock that a fork waits for, briefly. A child forked during another thread's import would hang on that import.
 
-    A fork takes the newest of these first, so the oldest thread is delayed least.
+    A fork acquires the newest of these locks first, so the thread with the oldest is delayed least.
     """
-    lock, taken = threading.Lock(), list[bool]()
+    lock = threading.Lock()
+    taken: list[bool] = []
 
     def release() -> None:
         if taken.pop():
@@ -145,7 +151,7 @@ def between_forks() -> AbstractContextManager[bool]:
             lock.release()
 
     os.register_at_fork(
-        before=lambda: taken.append(lock.acquire(timeout=_FORK_SECONDS)),
+        before=lambda: taken.append(lock.acquire(timeout=_MAX_FORK_WAIT_SECONDS)),
         after_in_parent=release,
         after_in_child=release_in_child,
     )

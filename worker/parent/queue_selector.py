@@ -1,4 +1,4 @@
-"""The parent's side of the queue arbiter: which queues it fetches from. It also replaces a child with no device."""
+"""The parent's side of the queue arbiter: which queues Celery fetches from, and in what order."""
 
 import logging
 import time
@@ -14,10 +14,10 @@ from speechfleet.store.fleet.presence import Identity, Report
 
 logger = logging.getLogger(__name__)
 
-#: How often a child that has lost its device is replaced. Only a new process can find the device again.
+#: How often a device process that has lost its device is replaced. Only a new process can find the device again.
 _RECHECK_SECONDS = 10
 #: How late a worker may be for its next poll, and still count as idle.
-_LATE_SECONDS = 0.3
+_MAX_LATE_SECONDS = 0.3
 
 
 class QueueSelector:
@@ -27,51 +27,52 @@ class QueueSelector:
         worker: Identity,
         max_wait: float,
         replace_child: Callable[[], None],
-        set_poll: Callable[[float], None],
+        set_poll_seconds: Callable[[float], None],
     ) -> None:
         self._demand = demand
         self._units = {fold(unit): unit for unit in worker.units}
         self._max_wait = max_wait
         self.replace_child = replace_child
-        self._set_poll = set_poll
+        self._set_poll_seconds = set_poll_seconds
         self._polled = NO_DEMAND
-        self._able = True
+        #: Whether this worker may tell its peers that it is idle, so that they leave jobs to it.
+        self._can_take_any_job = True
         self._faulty_since: float | None = None
 
     def queues(self) -> list[str]:
-        """The units' queues to fetch from, best first. It is asked only while the child has nothing to do."""
-        poll = poll_seconds(self._polled.workers)
-        self._set_poll(poll)
+        """The queues to fetch from, best first. The broker asks only while the device process is idle."""
+        seconds = poll_seconds(self._polled.workers)
+        self._set_poll_seconds(seconds)
+        idle_seconds = seconds + _MAX_LATE_SECONDS if self._can_take_any_job else 0
         try:
-            self._polled = self._demand.poll(idle_seconds=poll + _LATE_SECONDS if self._able else 0)
+            self._polled = self._demand.poll(idle_seconds=idle_seconds)
         except RedisError as error:
-            # Raised, it would end the worker. Celery's own connection will notice an outage.
+            # Raising here would end the worker. Celery's own connection notices an outage, and reconnects.
             logger.debug("Demand can't be read: %r", error)
         polled, now = self._polled, time.monotonic()
         report = Report.model_validate_json(polled.report) if polled.report else Report(pid=0, device="")
-        self._faulty_since = (self._faulty_since or now) if report.fault else None
-        self._able = not report.fault and all(until <= now for until in report.arbiter_state.barred.values())
         if report.fault:
+            self._faulty_since = self._faulty_since or now
+            self._can_take_any_job = False
             return []
-        warm = [fold(each.unit) for each in report.resident]
-        view = Snapshot(
-            self._units,
-            warm,
-            polled.units,
-            report.arbiter_state,
-            now,
-            self._max_wait,
-            None,
-            not polled.paused,
+        self._faulty_since = None
+        self._can_take_any_job = all(until <= now for until in report.arbiter_state.barred.values())
+        snapshot = Snapshot(
+            serves=self._units,
+            warm=[fold(each.unit) for each in report.resident],
+            demand=polled.units,
+            arbiter_state=report.arbiter_state,
+            now=now,
+            max_wait=self._max_wait,
+            may_load=not polled.paused,
         )
-        return [
-            queue
-            for pick in rank_queues(view)
-            for queue in queues_of(self._units[pick.unit], PRIORITIES[pick.rank])
-        ]
+        queues: list[str] = []
+        for pick in rank_queues(snapshot):
+            queues += queues_of(self._units[pick.unit], PRIORITIES[pick.rank])
+        return queues
 
     def waited(self, queue: str) -> float:
-        """How long a queue had had jobs at the last poll. Redis forgets that when its last job is fetched."""
+        """How long the queue had been non-empty at the last poll. Redis forgets that once its last job is fetched."""
         unit, priority = read_queue_name(queue) or ("", "normal")
         return self._polled.units.get(fold(unit), Demand()).waited[PRIORITIES.index(priority)]
 

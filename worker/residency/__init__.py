@@ -1,7 +1,8 @@
-"""Keeping the right models loaded on one device. It needs no Celery and no Redis. These names are public."""
+"""Keeping the right models loaded on one device, with no Celery and no Redis. The names exported here are public."""
 
+from speechfleet.worker.residency.events import Event
 from speechfleet.worker.residency.faults import DeviceFault, LoadFailed, NoRoom
-from speechfleet.worker.residency.manager import Event, ResidencyManager, UnitSpec
+from speechfleet.worker.residency.manager import ResidencyManager, UnitSpec
 from speechfleet.worker.residency.policy import Limits, Resident
 from speechfleet.worker.residency.probes import CudaProbe, HostProbe, Memory, Probe
 

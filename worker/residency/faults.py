@@ -1,4 +1,4 @@
-"""Telling out-of-memory, which freeing memory cures, from device errors that only a new process cures."""
+"""Classifying device errors: out-of-memory, which freeing memory cures, and sticky errors, which need a new process."""
 
 import errno
 import re
@@ -15,13 +15,14 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|failed to allocate|std::bad_alloc|_STATUS_ALLOC_FAILED"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
-    # MLX's
+    # MLX reports out-of-memory in these words.
     r"|\[(metal::)?malloc\]|CommandBufferCallbackErrorOutOfMemory"
-    # What cuBLAS and cuDNN say when there is no room for their handles. A trial has ruled out a wrong install.
+    # cuBLAS and cuDNN say this when their handles don't fit. The engine's trial has ruled out a broken installation.
     r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED",
     re.IGNORECASE,
 )
 _HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|DefaultCPUAllocator")
+#: After one of these errors the CUDA context is corrupt, and every later call in the process fails too.
 _STICKY = re.compile(
     r"illegal (memory access|instruction)|device-side assert|launch (failure|timed out)|misaligned address"
     r"|uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|busy or unavailable|driver shutting down"
@@ -34,12 +35,13 @@ _LIBRARIES = ("onnxruntime", "torch")
 
 
 class LoadFailed(FleetError):
-    """A unit's loader raised an error, now or so lately that it is not tried again yet."""
+    """A unit's loader has raised an error, either just now or so recently that its backoff is still running."""
 
-    def __init__(self, code: str, message: str, *, passing: bool = False, is_disk_full: bool = False) -> None:
+    def __init__(
+        self, code: str, message: str, *, is_transient: bool = False, is_disk_full: bool = False
+    ) -> None:
         super().__init__(code, message)
-        #: Whether its cause was transient, such as an outage.
-        self.passing = passing
+        self.is_transient = is_transient
         self.is_disk_full = is_disk_full
 
 
@@ -48,12 +50,16 @@ class DeviceFault(FleetError):
 
 
 class NoRoom(FleetError):
-    """A unit doesn't fit. `hopeless` says that no wait would help; `ran_out`, that an allocation failed."""
+    """A unit doesn't fit on its device."""
 
-    def __init__(self, code: str, message: str, *, hopeless: bool = False, ran_out: bool = False) -> None:
+    def __init__(
+        self, code: str, message: str, *, can_never_fit: bool = False, allocation_failed: bool = False
+    ) -> None:
         super().__init__(code, message)
-        self.hopeless = hopeless
-        self.ran_out = ran_out
+        #: Whether the unit would break a limit even with every unpinned unit and every other program gone.
+        self.can_never_fit = can_never_fit
+        #: Whether the cause was a real out-of-memory error, and not one of the manager's limits.
+        self.allocation_failed = allocation_failed
 
 
 def is_sticky(error: BaseException) -> bool:
@@ -73,14 +79,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 @dataclass(frozen=True)
 class OutOfMemory:
     cause: str
-    #: It was surely the host's memory that ran out, even if the unit runs on a GPU.
+    #: Whether the error clearly came from the host's memory, even if the unit runs on a GPU.
     on_host: bool
 
 
-def attempt(step: Callable[[], T]) -> T | OutOfMemory:
-    """Run a step that may run out of memory. That error is dropped, since its frames hold the step's tensors."""
+def attempt(work: Callable[[], T]) -> T | OutOfMemory:
+    """Return `work()`, or an `OutOfMemory`. The original error is dropped, since its frames keep tensors alive."""
     try:
-        return step()
+        return work()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -88,9 +94,11 @@ def attempt(step: Callable[[], T]) -> T | OutOfMemory:
 
 
 def _is_host_memory(error: BaseException) -> bool:
-    return any(
-        isinstance(each, (OSError, MemoryError)) or _HOST_MEMORY.search(str(each)) for each in causes(error)
-    ) and not any(re.search("cuda|cublas|cudnn", str(each), re.IGNORECASE) for each in causes(error))
+    names_host = any(
+        isinstance(each, OSError | MemoryError) or _HOST_MEMORY.search(str(each)) for each in causes(error)
+    )
+    names_gpu = any(re.search("cuda|cublas|cudnn", str(each), re.IGNORECASE) for each in causes(error))
+    return names_host and not names_gpu
 
 
 def describe(error: BaseException) -> str:
@@ -98,5 +106,5 @@ def describe(error: BaseException) -> str:
 
 
 def _is_from_library(error: BaseException) -> bool:
-    """Whether a model library raised it. Any other error with these words in it is only quoting them."""
+    """Whether a model library raised the error. Any other error that says "out of memory" may be quoting its input."""
     return isinstance(error, RuntimeError) or type(error).__module__.startswith(_LIBRARIES)

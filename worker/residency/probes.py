@@ -18,10 +18,12 @@ from speechfleet.host.gpus import Gpu, gpu_of
 from speechfleet.worker.residency.faults import DeviceFault
 
 _CGROUP = Path("/sys/fs/cgroup")
-_MAX_RESERVE = 4 * 2**30
-#: macOS's `rusage_info_v0`, in fields of 8 bytes, and the place of its `ri_phys_footprint`.
-_RUSAGE_FIELDS, _RUSAGE_FOOTPRINT = 12, 9
-#: What each `uncounted` block has left in this process's memory.
+_MAX_RESERVE_BYTES = 4 * 2**30
+#: The length of macOS's `rusage_info_v0` struct, in 8-byte fields.
+_RUSAGE_FIELDS = 12
+#: The index of `ri_phys_footprint` in that struct.
+_RUSAGE_FOOTPRINT = 9
+#: The bytes that each `uncounted` block has left in this process's memory.
 _uncounted: list[int] = []
 
 
@@ -32,25 +34,27 @@ class Memory:
 
 
 class Probe(Protocol):
+    """How the residency manager measures a device's memory."""
+
     @property
     def name(self) -> str:
-        """Units whose probes have one name share their memory."""
+        """The device's name. Units whose probes have the same name share their memory."""
 
     def memory(self) -> Memory:
         """Raises DeviceFault if the device is gone."""
 
     def used(self) -> int:
-        """Bytes in use. Its rise over a load is the unit's size."""
+        """The bytes in use. The increase during a load is taken as the unit's size."""
 
     def reserve(self) -> int:
         """The bytes to leave free unless the limits say otherwise."""
 
     def release(self) -> None:
-        """Give back what the libraries keep of dropped models."""
+        """Return to the system the memory that libraries still cache from dropped models."""
 
 
 class HostProbe:
-    """Main memory. Inside a container, the container's limit counts."""
+    """Measures main memory. Inside a container, the cgroup's limit applies."""
 
     name = "cpu"
 
@@ -78,7 +82,7 @@ class HostProbe:
 
 
 class UnifiedProbe(HostProbe):
-    """Main memory as Apple's GPU shares it. What MLX has cached counts as free, since every load first releases it."""
+    """Measures Apple's unified memory. MLX's cache counts as free, since every load first releases it."""
 
     def memory(self) -> Memory:
         host = super().memory()
@@ -88,17 +92,18 @@ class UnifiedProbe(HostProbe):
         return _footprint() - _cached_by_mlx() - sum(_uncounted)
 
     def reserve(self) -> int:
-        """macOS swaps long before an allocation fails, so out-of-memory would come too late to evict by."""
-        return min(_MAX_RESERVE, self.memory().total // 10) if sys.platform == "darwin" else 0
+        """macOS swaps long before an allocation fails, so eviction can't wait for an out-of-memory error."""
+        return min(_MAX_RESERVE_BYTES, self.memory().total // 10) if sys.platform == "darwin" else 0
 
 
 def _cached_by_mlx() -> int:
-    # Another thread may be importing it.
-    return int(getattr(sys.modules.get("mlx.core"), "get_cache_memory", int)())
+    # The function may be missing while another thread is still importing MLX.
+    cache_memory = getattr(sys.modules.get("mlx.core"), "get_cache_memory", None)
+    return int(cache_memory()) if cache_memory else 0
 
 
 def _footprint() -> int:
-    """On macOS the resident size leaves out the GPU's buffers, and the physical footprint has them."""
+    """The process's memory: its RSS, or on macOS its physical footprint, since the RSS leaves out GPU buffers."""
     usage = (ctypes.c_uint64 * _RUSAGE_FIELDS)()
     if sys.platform == "darwin" and ctypes.CDLL(None).proc_pid_rusage(os.getpid(), 0, usage) == 0:
         return int(usage[_RUSAGE_FOOTPRINT])
@@ -106,7 +111,7 @@ def _footprint() -> int:
 
 
 class CudaProbe:
-    """It asks the driver's management library, NVML, so that looking creates no CUDA context."""
+    """Measures an NVIDIA GPU through NVML, the driver's management library, which creates no CUDA context."""
 
     def __init__(self, index: int = 0) -> None:
         self._index = index
@@ -114,30 +119,32 @@ class CudaProbe:
 
     @property
     def identity(self) -> str:
-        """The same in every process and container that has this GPU."""
+        """A name for the GPU that is the same in every process and container."""
         return f"GPU-{self._gpu.uuid}"
 
     def memory(self) -> Memory:
-        """What torch has cached and doesn't use counts as free, since every load first releases it."""
-        total, (reserved, cached) = self._gpu.total_bytes, self._held_by_torch()
+        """Memory that torch has cached and isn't using counts as free, since every load first releases it."""
+        total = self._gpu.total_bytes
+        reserved, cached = self._held_by_torch()
         try:
             import pynvml
 
             try:
                 memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
             except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_LibraryNotFound):
-                # A GPU that shares the host's memory has no figures of its own, or no such library.
+                # A GPU that shares the host's memory has no figures of its own, and may have no NVML.
                 return HostProbe().memory()
             except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotFound):
-                # Some containers may use a GPU and not look at it. Out-of-memory then tells of the other users.
+                # Some containers may use a GPU but not query it. Other programs then show only as out-of-memory.
                 return Memory(total - reserved + cached, total)
         except Exception as error:
             raise DeviceFault("device_failed", f"{self.name} can't be used: {error}") from None
         return Memory(min(memory.total, memory.free + cached), memory.total)
 
     def used(self) -> int:
-        """The whole GPU's, less the other processes'. A container may not see those, nor which one is its own."""
-        memory, others = self.memory(), dict[int, int]()
+        """The GPU's used memory, less that of the other processes. In a container, NVML may not identify those."""
+        memory = self.memory()
+        others: dict[int, int] = {}
         with suppress(Exception):  # Not every GPU and driver lists its processes.
             import pynvml
 
@@ -147,12 +154,11 @@ class CudaProbe:
             ):
                 others |= {each.pid: each.usedGpuMemory or 0 for each in list_processes(self._handle)}
         others.pop(os.getpid(), None)
-        return (
-            memory.total - memory.free - sum(size for pid, size in others.items() if psutil.pid_exists(pid))
-        )
+        used_by_others = sum(size for pid, size in others.items() if psutil.pid_exists(pid))
+        return memory.total - memory.free - used_by_others
 
     def reserve(self) -> int:
-        return min(_MAX_RESERVE, self.memory().total // 10)
+        return min(_MAX_RESERVE_BYTES, self.memory().total // 10)
 
     def release(self) -> None:
         release_caches()
@@ -165,7 +171,7 @@ class CudaProbe:
 
     @cached_property
     def _handle(self) -> Any:
-        """By UUID: NVML numbers GPUs in another order than CUDA, and a MIG instance has its parent's address."""
+        """Found by UUID, since NVML and CUDA number GPUs differently and a MIG instance shares a PCI address."""
         import pynvml
 
         pynvml.nvmlInit()
@@ -175,20 +181,21 @@ class CudaProbe:
             return pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{self._gpu.uuid}")
 
     def _held_by_torch(self) -> tuple[int, int]:
-        """The bytes that its allocator has reserved, and those of them that it could give back."""
+        """The bytes that torch's allocator has reserved, and how many of them `empty_cache` would free."""
         cuda: Any = sys.modules.get("torch.cuda")
-        if not getattr(cuda, "is_initialized", bool)():  # Another thread may be importing it.
+        # The function may be missing while another thread is still importing torch.
+        if not (hasattr(cuda, "is_initialized") and cuda.is_initialized()):
             return 0, 0
-        counts = cuda.memory_stats(self._index)
-        reserved, *kept = (
-            counts.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
+        stats = cuda.memory_stats(self._index)
+        reserved, active, inactive_split = (
+            stats.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
         )
-        return reserved, max(0, reserved - sum(kept))
+        return reserved, max(0, reserved - active - inactive_split)
 
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """For a step of a first load, such as a conversion, whose libraries and buffers are no part of the unit's size."""
+    """Leave the host memory that a block keeps, such as a conversion's libraries, out of the loading unit's size."""
     before = HostProbe().used()
     try:
         yield
@@ -200,7 +207,7 @@ def uncounted() -> Iterator[None]:
 def release_caches() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
-        # After a sticky error this fails too, and the process is about to be replaced.
+        # After a sticky CUDA error emptying the cache fails too, and the process is about to be replaced anyway.
         with suppress(RuntimeError):
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
@@ -212,6 +219,6 @@ def release_caches() -> None:
 
 
 def trim_heap() -> None:
-    """Only glibc can do this, and only glibc needs it."""
+    """Return freed heap memory to the system. Only glibc has `malloc_trim`, and only glibc needs it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

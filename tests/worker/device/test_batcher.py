@@ -21,7 +21,7 @@ def outcomes(model, *payloads, batcher=None):
 
 
 def part(letters, rank=1, since=0, **fields):
-    """One with all its pieces queued."""
+    """A tracked part with one queued piece for each letter."""
     tracked = TrackedPart(
         PartInfo(letters, "", rank, 1, 0, False), "", Runner(lambda *_: None), False, **fields
     )
@@ -39,7 +39,7 @@ def holding(model, *parts, burst=0):
     return batcher
 
 
-def step(batcher):
+def run_batch(batcher):
     if batch := batcher.next_batch():
         batcher.answer(batch, batcher.model.run([piece.input for piece in batch.pieces]), 0)
     return batch and "".join(piece.input for piece in batch.pieces)
@@ -76,13 +76,8 @@ def test_piece_that_never_fits_is_raised_and_marks_only_its_job():
     batcher = holding(model := Shouter())
     with pytest.raises(MemoryError):
         outcomes(model, "a", "#", "b", batcher=batcher)
-    assert [
-        (len(each.queued), each.is_suspect) for each in sorted(batcher.parts, key=lambda each: each.turn)
-    ] == [
-        (0, False),
-        (1, True),
-        (1, False),
-    ]
+    parts = sorted(batcher.parts, key=lambda each: each.batch_order)
+    assert [(len(each.queued), each.is_suspect) for each in parts] == [(0, False), (1, True), (1, False)]
 
 
 @pytest.mark.parametrize(
@@ -105,19 +100,19 @@ def test_pieces_that_are_run_out_of_order_are_completed_in_order():
 
 
 def test_urgent_job_goes_before_older_ones():
-    assert step(holding(Shouter(2), part("abcdef"), part("y", rank=0))) == "ya"
+    assert run_batch(holding(Shouter(2), part("abcdef"), part("y", rank=0))) == "ya"
 
 
 def test_part_that_is_behind_with_its_reports_sits_out_and_others_go_on():
     batcher = holding(Shouter(1), slow := part("abcd"), part("y"), burst=2)
-    assert [step(batcher) for _ in range(4)] == ["a", "b", "y", None]
-    slow.awaited, slow.unreported_batches = 2, 0
-    assert step(batcher) == "c"
+    assert [run_batch(batcher) for _ in range(4)] == ["a", "b", "y", None]
+    slow.awaited_number, slow.unreported_batches = 2, 0
+    assert run_batch(batcher) == "c"
 
 
 def test_piece_that_a_part_waits_for_runs_however_many_of_its_later_ones_have():
     batcher = holding(Shouter(1), waiting := part("ab", unreported_batches=5), burst=1)
-    assert (step(batcher), step(batcher), len(waiting.queued)) == ("a", None, 1)
+    assert (run_batch(batcher), run_batch(batcher), len(waiting.queued)) == ("a", None, 1)
 
 
 @pytest.mark.parametrize(
@@ -148,4 +143,4 @@ def test_every_job_gets_its_own_outcome_within_the_budget(payloads, size, fits, 
     expected = [ValueError if "?" in payload else payload.upper() for payload in payloads]
     assert outcomes(model, *payloads, batcher=batcher) == expected
     assert all(sum(map(weigh, batch)) <= size or len(batch) == 1 for batch in model.batches)
-    assert batcher.weight == 0
+    assert batcher.queued_weight == 0

@@ -1,4 +1,4 @@
-"""A run on a real worker, with its parts on the child's threads and again in job processes."""
+"""A run on a real worker, with its parts on the device process's threads and again in job processes."""
 
 import os
 import random
@@ -30,7 +30,7 @@ class Shouting:
         return [self.fleet.call("shout", payload, **options) for payload in payloads]
 
     def behind_a_batch(self, *payloads):
-        """Jobs that are all in the queue when the run next looks."""
+        """Send jobs while a batch is blocked, so that all are in the queue when the run next claims riders."""
         (first,) = self.send("=")
         until(lambda: self.site.lines("waiting"))
         jobs = self.send(*payloads)
@@ -40,20 +40,20 @@ class Shouting:
         return jobs
 
     def warm_up(self, processes):
-        """Returns the ids of the job processes, once all take jobs."""
+        """Wait until every job process takes jobs, and return their pids."""
         seen = set()
 
         def has_seen_all():
             seen.update(int(job.result(30).value) for job in self.behind_a_batch(*"$" * 12))
-            return len(seen - {self.child.pid}) >= processes
+            return len(seen - {self.device_process.pid}) >= processes
 
         until(has_seen_all, 60)
         self.send("a")[0].result(30)
         self.reset("batches")
-        return seen - {self.child.pid}
+        return seen - {self.device_process.pid}
 
     @property
-    def child(self):
+    def device_process(self):
         return psutil.Process(self.worker.pid).children()[0]
 
     def go(self):
@@ -92,12 +92,13 @@ def outcome(job):
 
 @both_ways
 def test_every_job_ends_once_with_its_own_outcome(make, processes):
-    shouting, chance = make(processes, "[arbiter]\ndecode_burst = 1", fits=3, pads="true"), random.Random(1)
-    payloads = ["".join(chance.choices("aaaaaaaabbbbb223__/!?x", k=chance.randrange(9))) for _ in range(200)]
+    shouting = make(processes, "[arbiter]\ndecode_burst = 1", fits=3, pads="true")
+    rng = random.Random(1)
+    payloads = ["".join(rng.choices("aaaaaaaabbbbb223__/!?x", k=rng.randrange(9))) for _ in range(200)]
     jobs = [
         job
         for each in payloads
-        for job in shouting.send(each, priority=chance.choice(["high", "normal", "low"]))
+        for job in shouting.send(each, priority=rng.choice(["high", "normal", "low"]))
     ]
     marks = {"!": "KeyError", "?": "ValueError", "x": "IndexError"}
     for payload, job in zip(payloads, jobs, strict=True):
@@ -110,7 +111,7 @@ def test_every_job_ends_once_with_its_own_outcome(make, processes):
 @both_ways
 def test_jobs_are_prepared_and_finalized_during_a_batch_but_only_one_batch_ahead(make, processes):
     shouting = make(processes)
-    shouting.site.redis.client_pause(300)  # So that the run begins with all of them in the queue.
+    shouting.site.redis.client_pause(300)  # The pause lets the run begin with all the jobs in the queue.
     jobs = shouting.send("abc/", "/===", *["d"] * 20)
     until(lambda: jobs[0].state == "succeeded" and shouting.site.lines("waiting"))
     until(lambda: shouting.site.status_of("w1").stages.decoding)
@@ -185,7 +186,7 @@ def is_alive(pid):
 
 def test_job_process_that_dies_costs_only_its_own_parts_a_try(make):
     shouting = make(2, batch_size=16)
-    child, jobs = shouting.child.pid, []
+    device_process, jobs = shouting.device_process.pid, []
     for _ in range(4):
         jobs.extend(shouting.send("$<"))
         until(lambda: len(shouting.site.lines("waiting")) == len(jobs))
@@ -195,7 +196,10 @@ def test_job_process_that_dies_costs_only_its_own_parts_a_try(make):
     shouting.go()
     ends = [(int(outcome(job)[:-1]), job.info().tries) for job in jobs]
     assert sorted(tries for _, tries in ends) == [1, 1, 2, 2]
-    assert ({pid for pid, tries in ends if tries == 1}, shouting.child.pid) == ({survivor}, child)
+    assert ({pid for pid, tries in ends if tries == 1}, shouting.device_process.pid) == (
+        {survivor},
+        device_process,
+    )
     shouting.reset()
     assert victim not in shouting.warm_up(2)
 
@@ -217,10 +221,12 @@ def test_job_processes_have_no_torch_and_end_with_the_last_unit(make):
     until(lambda: not any(map(is_alive, shouting.pids)))
 
 
-def test_nothing_outlives_a_killed_child(make):
+def test_nothing_outlives_a_killed_device_process(make):
     shouting = make(2)
-    shared = {each.path for each in shouting.child.memory_maps() if "speechfleet-pieces" in each.path}
-    shouting.child.kill()
+    shared = {
+        each.path for each in shouting.device_process.memory_maps() if "speechfleet-pieces" in each.path
+    }
+    shouting.device_process.kill()
     until(lambda: not any(map(is_alive, shouting.pids)))
     assert shared == {"/memfd:speechfleet-pieces"}
     assert outcome(*shouting.send("a")) == "A"

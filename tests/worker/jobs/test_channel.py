@@ -4,12 +4,12 @@ from multiprocessing.connection import Connection
 import numpy as np
 import pytest
 
-from speechfleet.worker.jobs.channel import Channel, SharedMemory, new_memory
+from speechfleet.worker.jobs.channel import ProcessChannel, SharedMemory, new_memory
 
 
 @pytest.fixture(params=["linux", "darwin"])
 def ends(request, monkeypatch):
-    """A job process's end, the packets at the device's end, and the memory as the device sees it."""
+    """The sending channel, the packets that reach the device process, and its view of the shared memory."""
     with monkeypatch.context() as patch:
         patch.setattr("sys.platform", request.param)
         file = new_memory()
@@ -17,8 +17,8 @@ def ends(request, monkeypatch):
         theirs, ours = SharedMemory(file.fileno()), SharedMemory(file.fileno())
     one, other = socket.socketpair()
     with one.dup() as hang_up:
-        sender = Channel(Connection(one.detach()), theirs, writes_memory=True)
-        packets = Channel(Connection(other.detach()), ours, writes_memory=False).packets()
+        sender = ProcessChannel(Connection(one.detach()), theirs, writes_memory=True)
+        packets = ProcessChannel(Connection(other.detach()), ours, writes_memory=False).packets()
         yield sender, packets, ours
         hang_up.shutdown(socket.SHUT_RDWR)
     assert (list(packets), list(sender.packets())) == ([], [])

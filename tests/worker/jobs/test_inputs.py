@@ -6,12 +6,12 @@ import fsspec
 import pytest
 
 from speechfleet.contract import FleetError
-from speechfleet.worker.jobs.inputs import Input
+from speechfleet.worker.jobs.inputs import AudioInput
 
 
 def read(location, *roots):
     try:
-        with Input(str(location), [str(root) for root in roots]).open() as source, source.open() as file:
+        with AudioInput(str(location), [str(root) for root in roots]).open() as source, source.open() as file:
             file.seek(0)
             return file.read()
     except FleetError as error:

@@ -1,4 +1,4 @@
-"""On a real GPU. No Redis and no download."""
+"""The residency manager on a real GPU, with no Redis and no download."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def weights(size):
 @pytest.fixture
 def probe():
     pytest.importorskip("pynvml")
-    weights(1).load()  # The context, which only the end of the process gives back.
+    weights(1).load()  # Creates the CUDA context, whose memory is freed only when the process exits.
     probe = CudaProbe(0)
     probe.release()
     return probe

@@ -71,7 +71,7 @@ def test_unit_that_is_really_too_large_is_measured_again_only_now_and_then(devic
     for device.now, loads in ((0, 1), (599, 1), (601, 2)):
         with pytest.raises(NoRoom) as caught:
             manager.warm("a")
-        assert (caught.value.hopeless, len(device.loads), device.used()) == (True, loads, 0)
+        assert (caught.value.can_never_fit, len(device.loads), device.used()) == (True, loads, 0)
 
 
 def test_borrowed_unit_is_never_unloaded(device):
@@ -81,7 +81,7 @@ def test_borrowed_unit_is_never_unloaded(device):
         assert manager.evict() == manager.evict_idle() == []
         with pytest.raises(NoRoom) as caught, manager.use("b"):
             pass
-        assert (model.closed, caught.value.hopeless) == (0, False)
+        assert (model.closed, caught.value.can_never_fit) == (0, False)
 
 
 def test_two_borrowers_cause_one_load_on_one_thread_which_blocks_nothing_else(device):
@@ -113,7 +113,7 @@ def test_borrower_interrupted_during_a_load_holds_nothing(device, request):
     )
 
     def slow():
-        time.sleep(0.2)  # Lets the borrower reach its wait, which nothing shows.
+        time.sleep(0.2)  # Gives the borrower time to reach its wait, for which there is no condition to poll.
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         interrupted.wait(30)
 
@@ -135,12 +135,12 @@ def test_pin_spares_a_unit_from_all_but_an_explicit_evict(device):
 
 
 def test_idle_clock_starts_when_the_last_job_ends_and_touch_restarts_it(device):
-    heard = []
+    used = []
     specs = {
         name: device.spec(name, 1, idle_seconds=seconds)
         for name, seconds in zip("abc", (10, 20, 0), strict=True)
     }
-    manager = device.manager(specs, on_use=heard.append)
+    manager = device.manager(specs, on_use=used.append)
     assert not manager.touch("a")
     with manager.use("a"), manager.use("b"), manager.use("c"):
         device.now = 100
@@ -151,7 +151,7 @@ def test_idle_clock_starts_when_the_last_job_ends_and_touch_restarts_it(device):
     device.now = 119
     assert manager.evict_idle() == ["a"]
     device.now = 10_000
-    assert (manager.evict_idle(), heard, device.loads) == (["b"], list("abca"), list("abc"))
+    assert (manager.evict_idle(), used, device.loads) == (["b"], list("abca"), list("abc"))
 
 
 def test_failed_load_leaves_nothing_and_backs_off(device):
@@ -196,14 +196,16 @@ def test_unit_that_can_never_fit_is_told_from_one_that_must_wait_and_evicts_noth
     sizes = {("big", "fake"): 95, ("b", "fake"): 50}
     manager = device.manager({"a": 5, "b": 50, "big": 95}, Limits(min_free_bytes=10), sizes=sizes)
     use(manager, device, "a")
-    for name, device.others, hopeless in (("b", 60, False), ("big", 0, True)):
+    for name, device.others, can_never_fit in (("b", 60, False), ("big", 0, True)):
         with pytest.raises(NoRoom, match="min_free_bytes") as caught, manager.use(name):
             pass
-        assert caught.value.hopeless == hopeless
+        assert caught.value.can_never_fit == can_never_fit
     assert (device.loads, device.closed) == (["a", "big"], ["big"])
 
 
-@pytest.mark.parametrize(("size", "loads"), [(10, 1), (25, 1), (50, 2)], ids=["wrong", "right", "runs out"])
+@pytest.mark.parametrize(
+    ("size", "loads"), [(10, 1), (25, 1), (50, 2)], ids=["wrong", "right", "out of memory"]
+)
 def test_unit_that_has_waited_for_room_for_a_minute_is_measured_again_once(device, size, loads):
     manager = device.manager({"a": size}, Limits(min_free_bytes=20), sizes={("a", "fake"): 50})
     device.others, counts = 60, []
@@ -262,7 +264,7 @@ def test_real_allocation_failures_are_out_of_memory():
 
 
 @pytest.mark.parametrize(
-    ("error", "ran_out", "sticky"),
+    ("error", "out_of_memory", "sticky"),
     [
         (RuntimeError("CUDA failed with error out of memory"), True, False),
         (RuntimeError("cuBLAS failed with status CUBLAS_STATUS_ALLOC_FAILED"), True, False),
@@ -277,8 +279,8 @@ def test_real_allocation_failures_are_out_of_memory():
         (ValueError("the text says: out of memory"), False, False),
     ],
 )
-def test_device_errors_are_told_apart(error, ran_out, sticky):
-    assert (is_out_of_memory(error), is_sticky(error)) == (ran_out, sticky)
+def test_device_errors_are_told_apart(error, out_of_memory, sticky):
+    assert (is_out_of_memory(error), is_sticky(error)) == (out_of_memory, sticky)
 
 
 @pytest.mark.parametrize("while_loading", [False, True])
@@ -290,7 +292,7 @@ def test_device_errors_are_told_apart(error, ran_out, sticky):
         ("on host", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "idle on host"),
     ],
 )
-def test_out_of_memory_evicts_only_from_the_memory_that_ran_out(unit, error, gone, while_loading):
+def test_out_of_memory_evicts_only_from_the_memory_that_was_full(unit, error, gone, while_loading):
     gpu, host, errors = Device(name="cuda:0"), Device(name="cpu"), [error]
 
     def fail_once(*_):
@@ -300,7 +302,8 @@ def test_out_of_memory_evicts_only_from_the_memory_that_ran_out(unit, error, gon
     specs = {f"{state}on GPU": gpu.spec(f"{state}on GPU", 1) for state in ("", "idle ")}
     specs |= {f"{state}on host": host.spec(f"{state}on host", 1, probe=host) for state in ("", "idle ")}
     manager = gpu.manager(specs)
-    manager.warm("idle on GPU"), manager.warm("idle on host")
+    manager.warm("idle on GPU")
+    manager.warm("idle on host")
     if while_loading:
         (gpu if unit == "on GPU" else host).errors.append(errors.pop)
     manager.call(unit, fail_once)

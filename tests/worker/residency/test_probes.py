@@ -16,7 +16,7 @@ GIB = 2**30
 
 @pytest.fixture
 def handles(monkeypatch):
-    """What NVML answers for each UUID: the free bytes of 20 GiB, or an error's class."""
+    """For each UUID, what NVML answers: the free bytes of a 20 GiB GPU, or the class of an error to raise."""
     known = {}
 
     def handle(uuid):

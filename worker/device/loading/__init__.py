@@ -1,1 +1,1 @@
-"""Ties the residency manager to the fleet. It stands apart, since the manager is public and needs no Redis."""
+"""Connects the residency manager to the fleet's Redis. The manager is public and needs no Redis, so it lives apart."""

@@ -13,63 +13,69 @@ from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.fleet.replies import send_reply
 from speechfleet.worker.device.dispatcher import Dispatcher
-from speechfleet.worker.device.loading.loader import ResidencyAgent, Unavailable
-from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.device.loading.loader import Unavailable, UnitLoader
+from speechfleet.worker.device.services import DeviceServices
 from speechfleet.worker.residency import DeviceFault, LoadFailed, NoRoom
 
 logger = logging.getLogger(__name__)
 
 
 class CommandHandler:
-    def __init__(self, services: ChildServices, agent: ResidencyAgent, dispatcher: Dispatcher) -> None:
+    def __init__(self, services: DeviceServices, unit_loader: UnitLoader, dispatcher: Dispatcher) -> None:
         self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
-        self._agent, self._manager, self._reporter = agent, agent.manager, agent.reporter
+        self._unit_loader, self._manager, self._reporter = (
+            unit_loader,
+            unit_loader.manager,
+            unit_loader.reporter,
+        )
         self._commands, self._loads = Commands(self._redis), Loads(self._redis)
         self._dispatcher = dispatcher
 
     def handle(self, command: WorkerCommand) -> None:
         if not self._commands.is_current(command):
             return
-        unit = command.unit and find_unit(command.unit, self._worker.units)
+        unit = find_unit(command.unit, self._worker.units) if command.unit else None
         try:
             if command.action == Action.EVICT:
                 self._evict_for_operator(command, unit)
             elif command.action == Action.REPLACE_CHILD:
-                self._agent.needs_new_child |= self._reporter.is_idle_after_failed_load()
+                self._unit_loader.needs_new_child |= self._reporter.is_idle_after_failed_load()
             elif unit and command.action == Action.LOAD_AHEAD:
                 self._load_ahead(command, unit)
             elif unit:
                 self._evict_for_sweep(command, unit)
         except DeviceFault:
-            self._agent.give_up_on_device()
+            self._unit_loader.give_up_on_device()
         self._reporter.refresh()
         self._commands.end(command)
 
     def _evict_for_operator(self, command: WorkerCommand, unit: str | None) -> None:
         self._dispatcher.drain()
-        gone = self._manager.evict(unit) if unit or command.unit is None else []
+        # A command that names no unit evicts all. A unit that this worker doesn't serve evicts none.
+        evicted = self._manager.evict(unit) if unit or command.unit is None else []
         if command.pause_seconds:
             Presence(self._redis).pause(self._worker.id, command.pause_seconds)
         self._replace_child_if_empty()
         self._reporter.refresh()
-        leaving = os.getpid() if self._agent.needs_new_child else None
-        send_reply(
-            self._redis, command.token, Evicted(worker_id=self._worker.id, units=gone, leaving_pid=leaving)
-        )
+        leaving_pid = os.getpid() if self._unit_loader.needs_new_child else None
+        reply = Evicted(worker_id=self._worker.id, units=evicted, leaving_pid=leaving_pid)
+        send_reply(self._redis, command.token, reply)
 
     def _evict_for_sweep(self, command: WorkerCommand, unit: str) -> None:
-        """The sweep decided on an older report, so the reason is checked again."""
-        idle = command.action == Action.EVICT_IF_IDLE
+        """Evict a unit if the sweep's reason still holds. The sweep decided from a report that may be out of date."""
+        is_for_idleness = command.action == Action.EVICT_IF_IDLE
         with self._reporter.lock:
-            still_so = unit in (self._manager.overdue() if idle else self._manager.must_evict())
-            # Its jobs may only have been waiting behind another unit's.
-            still_so = still_so and not (idle and count_waiting(self._redis, [unit])[unit])
-            if still_so and self._commands.begin_eviction(command):
-                self._manager.evict(unit, reason="idle" if idle else "min_free_bytes")
+            if is_for_idleness:
+                # A unit with queued jobs only looks idle: they may have been waiting behind another unit's.
+                is_due = unit in self._manager.overdue() and not count_waiting(self._redis, [unit])[unit]
+            else:
+                is_due = unit in self._manager.must_evict()
+            if is_due and self._commands.begin_eviction(command):
+                self._manager.evict(unit, reason="idle" if is_for_idleness else "min_free_bytes")
                 self._replace_child_if_empty()
 
     def _load_ahead(self, command: WorkerCommand, unit: str) -> None:
-        # The lease ends first, since Celery redelivers the command if the load kills this child.
+        # End the command before loading. If the load kills this process, Celery's redelivery then does nothing.
         self._commands.end(command)
         self._reporter.refresh()
         report = self._reporter.report
@@ -77,10 +83,10 @@ class CommandHandler:
             unit not in self._manager.kept
             or unit in report.cannot_warm
             or report.fault
-            or unit in self._agent.warm()
+            or unit in self._unit_loader.warm_units()
         ):
             return
-        self._loads.back_off(self._worker.id, unit)
+        self._loads.back_off(self._worker.id, unit)  # Set beforehand, so that it also holds after a crash.
         try:
             with suppress(Unavailable), _ending_process_after(self._settings.units[unit].load_limit_seconds):
                 self._manager.warm(unit)
@@ -90,14 +96,15 @@ class CommandHandler:
             self._loads.end_backoff(self._worker.id, unit)
 
     def _replace_child_if_empty(self) -> None:
-        """Only the end of the process frees a CUDA context and the imported libraries."""
-        is_empty = not (self._manager.status() or self._dispatcher.tokens())
-        self._agent.needs_new_child |= self._reporter.last_load_at is not None and is_empty
+        """Ask for a new device process, since only exiting frees the CUDA context and the imported libraries."""
+        has_loaded = self._reporter.last_load_at is not None
+        if has_loaded and not (self._manager.status() or self._dispatcher.lease_tokens()):
+            self._unit_loader.needs_new_child = True
 
 
 @contextmanager
 def _ending_process_after(seconds: float) -> Iterator[None]:
-    """Exit if the block takes too long. No lease's deadline covers a load ahead, and this timer needs no GIL."""
+    """Exit if the block takes too long. A load ahead has no lease to time it, and this timer works without the GIL."""
     if seconds:
         faulthandler.dump_traceback_later(seconds, exit=True, file=2)
     try:

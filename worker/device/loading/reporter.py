@@ -1,4 +1,4 @@
-"""Publishing a child's state: its resident units and its device's memory. The sweep and `status` read it."""
+"""Publishing the device process's resident units and its device's memory, for the sweep and `status` to read."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Presence, Report
 from speechfleet.worker.device.dispatcher import Dispatcher
 from speechfleet.worker.device.loading.unit_specs import idle_seconds
-from speechfleet.worker.device.services import ChildServices
+from speechfleet.worker.device.services import DeviceServices
 from speechfleet.worker.residency import DeviceFault, Probe, ResidencyManager
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _REFRESH_SECONDS = 1
 class Reporter:
     def __init__(
         self,
-        services: ChildServices,
+        services: DeviceServices,
         dispatcher: Dispatcher,
         manager: ResidencyManager,
         probe: Probe,
@@ -34,11 +34,11 @@ class Reporter:
         self._dispatcher = dispatcher
         self._presence, self._loads = Presence(services.redis), Loads(services.redis)
         self.report = Report(pid=os.getpid(), device=device)
-        #: Held from reading the manager to writing Redis, so that no older report lands on a newer one.
+        #: Held from reading the manager until writing to Redis, so that an older report never overwrites a newer one.
         self.lock = threading.RLock()
         #: For each unit that has run, a function that returns its next batch's size.
         self.batch_sizes: dict[str, Callable[[], int]] = {}
-        #: When the last load ended, well or not.
+        #: When the last load ended, in success or failure.
         self.last_load_at: float | None = None
 
     def start(self) -> None:
@@ -46,17 +46,18 @@ class Reporter:
         threading.Thread(target=self._keep_refreshing, daemon=True).start()
 
     def is_idle_after_failed_load(self) -> bool:
-        """Such a child has no unit to evict, and yet keeps whatever the load left in memory."""
+        """Whether this process has no unit to evict, and yet holds the memory that a failed load left behind."""
         if self.last_load_at is None or self.report.loading or self._manager.status():
             return False
-        if self._dispatcher.tokens():
+        if self._dispatcher.lease_tokens():
             return False
         return 0 < self._services.settings.residency.idle_seconds <= time.monotonic() - self.last_load_at
 
     def refresh(self) -> None:
-        """Read the device and the holds, which is too slow to do for every job, and publish."""
+        """Read the device's memory and the holds, and publish. Those reads are too slow to do for every job."""
         self._services.speakers.drop_stale()
-        held, manager, report = held_units(self._services.redis), self._manager, self.report
+        manager, report = self._manager, self.report
+        held = held_units(self._services.redis)
         manager.kept = [
             name for name in self._worker.units if name in self._worker.min_warm or fold(name) in held
         ]
@@ -91,14 +92,12 @@ class Reporter:
                     pinned=each.pinned,
                     kept=each.kept,
                     idle_seconds=idle_seconds(services.settings, each.name),
-                    batch_size=size() if (size := self.batch_sizes.get(each.name)) else None,
+                    batch_size=self.batch_sizes[each.name]() if each.name in self.batch_sizes else None,
                 )
                 for each in self._manager.status()
             ]
-            report.arbiter_state, report.queue_reason = (
-                services.selector.arbiter_state,
-                services.selector.reason,
-            )
+            report.arbiter_state = services.selector.arbiter_state
+            report.queue_reason = services.selector.reason
             report.speaker_cache = services.speakers.cache.status()
             self._presence.report(self._worker.id, report)
 

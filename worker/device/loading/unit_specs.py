@@ -1,4 +1,4 @@
-"""From the settings to what the residency manager needs: probes, limits, and a way to load each unit."""
+"""Turning the settings into what the residency manager needs: probes, limits, and a way to load each unit."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from speechfleet.store.fleet.loads import Loads
 from speechfleet.worker.device.placement.choice import Placement, exists, place_on, place_unit
 from speechfleet.worker.device.placement.obstacles import find_obstacle
 from speechfleet.worker.device.speaker_cache.shared import Speakers
-from speechfleet.worker.jobs.errors import needing_extra
+from speechfleet.worker.jobs.errors import naming_missing_extra
 from speechfleet.worker.models.base import Announce, LoadContext
 from speechfleet.worker.models.loading import load_unit
 from speechfleet.worker.residency import CudaProbe, HostProbe, Limits, ResidencyManager, UnitSpec
@@ -63,7 +63,7 @@ def unit_spec(
         def load() -> Any:
             if placed.obstacle:
                 raise RuntimeError(f"{placed.device} can't be used, since {placed.obstacle}")
-            with needing_extra(KINDS[unit.kind].extra):
+            with naming_missing_extra(KINDS[unit.kind].extra):
                 context = replace(
                     load_context(settings, placed, announce),
                     make_room=partial(manager().make_room, name),
@@ -75,19 +75,21 @@ def unit_spec(
 
         return load
 
-    # A function may be given a GPU that the driver doesn't show, and is then measured on the host.
-    probe = probe_for("mps" if placed.engine == "mlx" else placed.device if exists(placed.device) else "cpu")
-    may_fall_back = unit.when_full == "cpu" and probe.name != "cpu"
-    fallback = (
-        UnitSpec(loader(place_on(unit, "cpu", settings.models_dir)), probe=probe_for("cpu"))
-        if may_fall_back
-        else None
-    )
+    if placed.engine == "mlx":
+        probe = probe_for("mps")
+    elif exists(placed.device):
+        probe = probe_for(placed.device)
+    else:
+        # A user's function may be given a GPU that the driver doesn't show. Its size is then measured on the host.
+        probe = probe_for("cpu")
+    fallback = None
+    if unit.when_full == "cpu" and probe.name != "cpu":
+        fallback = UnitSpec(loader(place_on(unit, "cpu", settings.models_dir)), probe=probe_for("cpu"))
     return UnitSpec(loader(placed), idle_seconds(settings, name), unit.pin, probe, fallback)
 
 
 class FleetSizes:
-    """The sizes that the whole fleet has measured."""
+    """The units' measured sizes, kept in Redis so that every worker can make room before its own first load."""
 
     def __init__(self, settings: Settings, loads: Loads) -> None:
         self._units = settings.units
@@ -95,7 +97,9 @@ class FleetSizes:
         self._loads = loads
 
     def get(self, key: tuple[str, str], /) -> int | None:
-        return self._loads.size(self._units[key[0]], key[1])
+        unit, device = key
+        return self._loads.size(self._units[unit], device)
 
     def __setitem__(self, key: tuple[str, str], size: int, /) -> None:
-        self._loads.save_size(self._units[key[0]], key[1], size, is_too_large=0 < self._max_bytes < size)
+        unit, device = key
+        self._loads.save_size(self._units[unit], device, size, is_too_large=0 < self._max_bytes < size)

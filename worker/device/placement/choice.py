@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 class Placement(NamedTuple):
     device: str
     engine: str | None
-    #: Why the unit can't run there, and what to install.
+    #: Why the unit can't run on `device` and what to install, or None if it can.
     obstacle: str | None = None
-    #: Why the engines or the device that it prefers were not used.
+    #: Why a preferred engine or device was not used.
     passed_over: str | None = None
 
 
@@ -37,7 +37,7 @@ def exists(device: str) -> bool:
 
 
 def place_unit(unit: UnitSettings, settings: Settings) -> Placement:
-    """A unit falls back to the CPU under `auto`, or where the worker's device is one that its kind can do without."""
+    """Choose a unit's device and engine. The CPU is the fallback under `auto`, or if the kind needs no GPU."""
     kind = KINDS[unit.kind]
     wanted = unit.device or kind.default_device or settings.device
     placed = place_on(unit, machine_device(wanted), settings.models_dir)
@@ -49,15 +49,17 @@ def place_unit(unit: UnitSettings, settings: Settings) -> Placement:
 
 
 def place_on(unit: UnitSettings, device: str, cache: Path) -> Placement:
-    """With the first of the kind's engines that can use the device."""
-    if not (by_device := KINDS[unit.kind].engines):
+    """Choose the first of the kind's engines that can use this device."""
+    by_device = KINDS[unit.kind].engines
+    if not by_device:
         return Placement(device, None)
     if not exists(device):
         return Placement(device, None, f"this machine has {len(gpus())} CUDA devices.")
     refusals: list[str] = []
     for engine in by_device.get(device.partition(":")[0], ()):
         if unit.wanted_engine in (None, engine):
-            if not (obstacle := find_obstacle(engine, device, cache)):
+            obstacle = find_obstacle(engine, device, cache)
+            if not obstacle:
                 return Placement(device, engine, passed_over=" ".join(refusals) or None)
             refusals.append(obstacle)
     return Placement(device, None, " ".join(refusals) or "the unit's engine doesn't run on that device.")

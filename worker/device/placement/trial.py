@@ -12,7 +12,7 @@ _CUDA_13_OLDEST_CAPABILITY = 75
 
 
 def run_trial(engine: str, device: str) -> tuple[int, str]:
-    """The exit status, and the obstacle."""
+    """Returns the program's exit status, and the message that it prints."""
     title, run, advise = _ENGINES[engine]
     try:
         run(device)
@@ -21,7 +21,8 @@ def run_trial(engine: str, device: str) -> tuple[int, str]:
     except Exception as error:
         if "out of memory" in str(error):
             return NO_ROOM, ""
-        reason, gpu = str(error).strip().partition("\n")[0].rstrip("."), gpu_of(device)
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        gpu = gpu_of(device)
         if gpu is None:
             return 1, f"{title} can't use {device}: {reason}."
         return 1, f"{title} can't use the {gpu.name}: {reason}. {advise(gpu)}"

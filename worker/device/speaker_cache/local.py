@@ -1,4 +1,4 @@
-"""One worker's share of the speaker cache: an LRU that is bounded by bytes."""
+"""One worker's level of the speaker cache: an LRU that is bounded by bytes."""
 
 import threading
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from speechfleet.contract.voices import fold_voice
 class SpeakerKey(NamedTuple):
     model: str
     voice: str
-    #: Zero for a built-in voice.
+    #: Which upload of the voice this is. A built-in voice has generation zero.
     generation: int = 0
     upload: str = ""
 
@@ -20,11 +20,11 @@ class SpeakerKey(NamedTuple):
         return self._replace(voice=fold_voice(self.voice))
 
 
-class SpeakerCache:
-    """Safe to share between threads. It holds host copies, so it never keeps a device's memory alive."""
+class LocalSpeakerCache:
+    """A thread-safe LRU. It stores copies in the host's memory, so it never keeps GPU memory allocated."""
 
     def __init__(self, max_bytes: int) -> None:
-        """Zero is no limit."""
+        """A `max_bytes` of zero means no limit."""
         self._max_bytes = max_bytes
         self._entries: OrderedDict[SpeakerKey, tuple[Any, int]] = OrderedDict()
         self._bytes = self._hits = self._misses = 0
@@ -36,9 +36,10 @@ class SpeakerCache:
             return key.folded() in self._entries
 
     def get(self, key: SpeakerKey) -> Any:
-        """None on a miss."""
+        """The cached value, or None on a miss."""
+        key = key.folded()
         with self._lock:
-            if (key := key.folded()) not in self._entries:
+            if key not in self._entries:
                 self._misses += 1
                 return None
             self._hits += 1
@@ -46,9 +47,10 @@ class SpeakerCache:
             return self._entries[key][0]
 
     def put(self, key: SpeakerKey, value: Any) -> bool:
-        """False if the value is larger than the whole budget, and so isn't kept."""
-        key, size = key.folded(), size_of(value)
-        fits = size <= (self._max_bytes or size)
+        """Returns False if the value is larger than the whole budget, and so isn't kept."""
+        key = key.folded()
+        size = size_of(value)
+        fits = not self._max_bytes or size <= self._max_bytes
         value = on_host(value) if fits else None
         with self._lock:
             self._drop(key)
@@ -60,7 +62,7 @@ class SpeakerCache:
         return fits
 
     def clear(self, voice: str | None = None) -> int:
-        """Drop a voice's entries, of every model and generation, or all and the counters. Returns their number."""
+        """Drop one voice's entries, or else drop all and reset the counters. Returns how many were dropped."""
         name = None if voice is None else fold_voice(voice)
         with self._lock:
             gone = [key for key in self._entries if name in (None, key.voice)]
@@ -84,9 +86,9 @@ class SpeakerCache:
         self._bytes -= self._entries.pop(key, (None, 0))[1]
 
 
-# These use duck typing, since a worker may have neither torch nor NumPy.
+# `size_of` and `on_host` use duck typing, since a worker may have neither torch nor NumPy.
 def size_of(value: Any) -> int:
-    """The bytes of the tensors, arrays and byte strings in it, however deep."""
+    """The total bytes of the tensors, arrays and byte strings in `value`, however deeply they are nested."""
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
     if isinstance(value, list | tuple | set | frozenset):
@@ -95,7 +97,7 @@ def size_of(value: Any) -> int:
 
 
 def on_host(value: Any) -> Any:
-    """Copy to the host. A view or an autograd history would keep more memory alive than is counted."""
+    """A deep copy in the host's memory. A view or an autograd graph would keep more memory alive than is counted."""
     if isinstance(value, Mapping):
         return {name: on_host(each) for name, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):

@@ -1,4 +1,4 @@
-"""Getting what a model derives from a voice: from this worker, from the fleet, or by extracting it once for all."""
+"""Getting a model's embedding of a voice: from this worker's cache, from storage, or by extracting it once for all."""
 
 import hashlib
 import io
@@ -20,17 +20,18 @@ from speechfleet.store.voices.records import Voice, VoiceRecords
 from speechfleet.store.voices.speaker_cache import Derivation, Entry, holder_name
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
-from speechfleet.worker.device.speaker_cache.local import SpeakerCache, SpeakerKey
+from speechfleet.worker.device.speaker_cache.local import LocalSpeakerCache, SpeakerKey
 from speechfleet.worker.jobs.postponed import Postponed
 
-_ASK_SECONDS = 0.05
+#: How often to check whether another worker has finished extracting.
+_POLL_SECONDS = 0.05
 
 
 class Speakers:
-    """Each part of a job asks Redis for the voice's generation, so the cache needs no invalidation messages."""
+    """The speaker cache. It needs no invalidation, since each part looks up the voice's present generation."""
 
     def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
-        self.cache = SpeakerCache(settings.speaker_cache.max_bytes)
+        self.cache = LocalSpeakerCache(settings.speaker_cache.max_bytes)
         self._storage = settings.storage
         self._redis, self._voices, self._uploads = redis, VoiceRecords(redis), Uploads(redis)
         self._holder = holder_name(worker_id, os.getpid())
@@ -39,55 +40,60 @@ class Speakers:
         self._lock = threading.Lock()
 
     def derive(self, speaker: Speaker, model: str, extract: Extract) -> Arrays:
-        """`model` names the model, and must change whenever its weights do."""
+        """The arrays that `extract` gives for a speaker. `model` is a cache key, and must change with the weights."""
         if isinstance(speaker.origin, Voice):
-            return self._derive(speaker.origin, model, extract)
+            return self._derive_enrolled(speaker.origin, model, extract)
         # A job's own reference is used once, so it skips the cache.
         with input_errors(speaker.origin), open_stored(speaker.origin) as file:
             data = file.read()
         return extract(Source(f"The reference of {speaker.name}", partial(io.BytesIO, data)))
 
     def cached(self, model: str, voice: str, derive: Callable[[], Arrays]) -> Arrays:
-        """What comes from a built-in voice is quicker to derive again than to share, so it stays on this worker."""
-        arrays: Arrays | None = self.cache.get(key := SpeakerKey(model, voice))
+        """Cache a built-in voice's arrays on this worker only, since deriving them is quicker than fetching them."""
+        key = SpeakerKey(model, voice)
+        arrays: Arrays | None = self.cache.get(key)
         if arrays is None:
-            self.cache.put(key, arrays := derive())
+            arrays = derive()
+            self.cache.put(key, arrays)
         return arrays
 
     def drop_stale(self) -> None:
-        """Drop what came from voices that are gone, and tell Redis what this worker holds no more."""
+        """Drop the entries of replaced or removed voices, and tell Redis which entries this worker no longer holds."""
         with self._lock:
             for voice in self._voices.stale([each.voice for each in self._held.values()]):
                 self.cache.clear(voice.folded)
             for key in [key for key in self._held if key not in self.cache]:
                 self._held.pop(key).note(self._holder, holds=False, used=False)
 
-    def _derive(self, voice: Voice, model: str, extract: Extract) -> Arrays:
-        key, shared = (
-            SpeakerKey(model, voice.folded, voice.generation, voice.id),
-            Derivation(self._redis, voice, model),
-        )
+    def _derive_enrolled(self, voice: Voice, model: str, extract: Extract) -> Arrays:
+        key = SpeakerKey(model, voice.folded, voice.generation, voice.id)
+        shared = Derivation(self._redis, voice, model)
         arrays: Arrays | None = self.cache.get(key)
-        if is_new := arrays is None:
+        is_miss = arrays is None
+        if arrays is None:
             self.drop_stale()  # Otherwise a later call would clear the new generation along with the old.
-        arrays = self._fetch(shared, extract) if arrays is None else arrays
+            arrays = self._fetch_or_extract(shared, extract)
         with self._lock:
-            if holds := self.cache.put(key, arrays) if is_new else key in self.cache:
+            holds = self.cache.put(key, arrays) if is_miss else key in self.cache
+            if holds:
                 self._held[key] = shared
             shared.note(self._holder, holds=holds, used=True)
         return arrays
 
-    def _fetch(self, shared: Derivation, extract: Extract) -> Arrays:
-        token, damaged = uuid.uuid4().hex, ""
-        while (found := shared.seek(token, damaged)) != "yours":
+    def _fetch_or_extract(self, shared: Derivation, extract: Extract) -> Arrays:
+        """Read the fleet's stored copy, or else take the lease to extract it. Other workers wait for that result."""
+        token = uuid.uuid4().hex
+        damaged_url = ""
+        while (found := shared.seek(token, damaged_url)) != "yours":
             if found == "gone":
-                raise Postponed  # The part begins again, and finds what the name means now.
+                raise Postponed  # The voice was replaced or removed. The part restarts, and looks its name up again.
             if not isinstance(found, Entry):
-                time.sleep(_ASK_SECONDS)
-            elif (arrays := _read(found)) is not None:
+                time.sleep(_POLL_SECONDS)
+                continue
+            arrays = _read(found)
+            if arrays is not None:
                 return arrays
-            else:
-                damaged = found.url
+            damaged_url = found.url
         with _renewing(shared, token):
             arrays = self._extract(shared.voice, extract)
             self._publish(shared, token, arrays)
@@ -110,9 +116,8 @@ class Speakers:
         digest = hashlib.sha256(data).hexdigest()
         with self._uploads.keeping(url):
             write_stored(url, [data])
-        if not shared.keep(
-            token, Entry(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
-        ):
+        entry = Entry(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
+        if not shared.keep(token, entry):
             self._uploads.delete(url)
 
 
@@ -125,13 +130,15 @@ def _read(entry: Entry) -> Arrays | None:
 
 @contextmanager
 def _renewing(shared: Derivation, token: str) -> Iterator[None]:
+    """Keep renewing the extraction's lease during the block, and release it afterwards."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(LEASE_SECONDS / 4):
             shared.seek(token)
 
-    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
     try:
         yield
     finally:

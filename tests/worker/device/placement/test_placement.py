@@ -78,12 +78,7 @@ def test_only_a_pass_is_remembered_and_only_for_its_driver(gpus, monkeypatch, tm
         return obstacles.find_obstacle.__wrapped__("torch", "cuda:0", tmp_path)
 
     crashed = "torch crashed on cuda:0, with status -11."
-    assert [ask(status) for status in (-11, obstacles.NO_ROOM, -11, 0, -11)] == [
-        crashed,
-        None,
-        crashed,
-        None,
-        None,
-    ]
+    obstacles_found = [ask(status) for status in (-11, obstacles.NO_ROOM, -11, 0, -11)]
+    assert obstacles_found == [crashed, None, crashed, None, None]
     gpus[0] = H100._replace(driver=12_000)
     assert ask(-11) == crashed

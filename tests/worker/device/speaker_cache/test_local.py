@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from speechfleet.worker.device.speaker_cache.local import SpeakerCache, SpeakerKey
+from speechfleet.worker.device.speaker_cache.local import LocalSpeakerCache, SpeakerKey
 
 KEYS = st.builds(
     SpeakerKey, st.sampled_from("mn"), st.sampled_from(["ann", " ANN ", "bo"]), st.integers(0, 1)
@@ -35,11 +35,11 @@ def contain(inner):
 
 
 class Lru(RuleBasedStateMachine):
-    """Beside the cache runs a list, oldest first."""
+    """Checks the cache against a reference LRU: a dict of sizes, oldest first."""
 
     def __init__(self):
         super().__init__()
-        self.cache, self.sizes, self.hits, self.misses = SpeakerCache(100), {}, 0, 0
+        self.cache, self.sizes, self.hits, self.misses = LocalSpeakerCache(100), {}, 0, 0
 
     @rule(key=KEYS, sized=st.recursive(ARRAYS, contain, max_leaves=6))
     def put(self, key, sized):
@@ -77,20 +77,22 @@ TestLru.settings = settings(derandomize=True, database=None, deadline=None, max_
 
 
 def test_zero_is_no_limit():
-    cache = SpeakerCache(0)
+    cache = LocalSpeakerCache(0)
     assert all(cache.put(SpeakerKey("m", name), np.zeros(10**6)) for name in "ab")
     assert cache.status().bytes == 16 * 10**6
 
 
 def test_counts_hold_under_threads():
-    cache = SpeakerCache(400)
+    cache = LocalSpeakerCache(400)
 
     def churn(seed):
-        dice = random.Random(seed)
+        rng = random.Random(seed)
         for _ in range(2000):
-            key = SpeakerKey("m", dice.choice("abcdefgh"))
-            cache.get(key) is None and cache.put(key, np.zeros(10))
-            dice.random() < 0.05 and cache.clear(key.voice)
+            key = SpeakerKey("m", rng.choice("abcdefgh"))
+            if cache.get(key) is None:
+                cache.put(key, np.zeros(10))
+            if rng.random() < 0.05:
+                cache.clear(key.voice)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(churn, range(6)))
@@ -99,7 +101,7 @@ def test_counts_hold_under_threads():
 
 
 def test_entry_keeps_neither_a_views_base_nor_a_gradients_history():
-    cache, weights, base = SpeakerCache(100), torch.ones(1000, requires_grad=True), np.ones(1000)
+    cache, weights, base = LocalSpeakerCache(100), torch.ones(1000, requires_grad=True), np.ones(1000)
     cache.put(SpeakerKey("m", "a"), {"x": [(2 * weights)[:2], base[:2]]})
     alive = [weakref.ref(weights), weakref.ref(base)]
     del weights, base
@@ -111,6 +113,6 @@ def test_entry_keeps_neither_a_views_base_nor_a_gradients_history():
 
 @pytest.mark.cuda
 def test_entry_holds_no_device_memory():
-    cache, before = SpeakerCache(0), torch.cuda.memory_allocated()
+    cache, before = LocalSpeakerCache(0), torch.cuda.memory_allocated()
     cache.put(SpeakerKey("m", "a"), {"x": [torch.ones(2**20, device="cuda")]})
     assert (torch.cuda.memory_allocated(), cache.status().bytes) == (before, 2**22)

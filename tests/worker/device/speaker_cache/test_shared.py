@@ -1,4 +1,4 @@
-"""The fleet's share of the speaker cache, on a real Redis. Each `Speakers` stands for one worker's."""
+"""The fleet's level of the speaker cache, on a real Redis. Each instance of the cache stands for one worker."""
 
 import hashlib
 import json
@@ -85,7 +85,7 @@ def test_one_extracts_and_the_others_read_even_when_it_outlasts_a_lease(
     assert site.redis.zscore(keys.UPLOADS, entry.url) == pytest.approx(entry.last_used + KEEP_SECONDS, abs=1)
 
 
-def test_another_takes_over_a_lease_that_ran_out_and_the_late_result_is_dropped(site, new_worker, sample):
+def test_another_takes_over_an_expired_lease_and_the_late_result_is_dropped(site, new_worker, sample):
     began, thawed = threading.Event(), threading.Event()
     frozen, second = Model(meanwhile=lambda: (began.set(), thawed.wait())), Model()
     with ThreadPoolExecutor(1) as pool:
@@ -100,7 +100,7 @@ def test_another_takes_over_a_lease_that_ran_out_and_the_late_result_is_dropped(
     assert stored(site) == ["reference.wav", "speaker.safetensors"]
 
 
-def test_lease_of_a_worker_that_died_runs_out(site, new_worker, sample):
+def test_lease_of_a_worker_that_died_expires(site, new_worker, sample):
     assert Derivation(site.redis, VoiceRecords(site.redis).get("ann"), "m").seek("dead") == "yours"
     (lease,) = site.redis.keys(keys.extraction("*", "m"))
     model = Model(meanwhile=lambda: holders.append(site.redis.get(lease)))
@@ -118,9 +118,13 @@ def test_failed_extraction_frees_the_lease(site, new_worker):
     "harm", [lambda data: data[:-1] + b"?", lambda data: data[:9], lambda data: data * 2, None]
 )
 def test_damaged_file_is_extracted_again(site, new_worker, sample, harm):
-    (model := Model())(new_worker())
+    model = Model()
+    model(new_worker())
     path = Path(entries(site)[0].url)
-    path.write_bytes(harm(path.read_bytes())) if harm else path.unlink()
+    if harm:
+        path.write_bytes(harm(path.read_bytes()))
+    else:
+        path.unlink()
     assert [model(new_worker()), model(new_worker()), model.extractions] == [
         digest(sample),
         digest(sample),
@@ -129,7 +133,7 @@ def test_damaged_file_is_extracted_again(site, new_worker, sample, harm):
     assert site.redis.zscore(keys.UPLOADS, str(path)) < time.time() + 1
 
 
-def test_worker_that_heard_nothing_never_uses_a_replaced_or_removed_voice(site, new_worker, sample, other):
+def test_worker_with_a_stale_cache_never_uses_a_replaced_or_removed_voice(site, new_worker, sample, other):
     worker, model = new_worker(), Model()
     worker.drop_stale = lambda: None
     model(worker)
@@ -182,7 +186,7 @@ def test_entry_larger_than_the_budget_is_used_but_not_kept(new_worker, sample):
     assert (worker.cache.status().entries, worker.cache.status().misses) == (0, 2)
 
 
-def test_redis_hears_when_an_entry_leaves_a_workers_memory(site, new_worker):
+def test_redis_is_told_when_an_entry_leaves_a_workers_memory(site, new_worker):
     worker = new_worker(speaker_cache={"max_bytes": 40})
     site.redis.hset(keys.presence("w"), "pid", os.getpid())
 

@@ -1,4 +1,4 @@
-"""Doing one call's work for many items, without delaying a lone one."""
+"""Coalescing many items into one call, such as one Redis script for many commits, without delaying a lone item."""
 
 import math
 import threading
@@ -9,20 +9,21 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Gatherer(Generic[T]):
-    """An item is handled at once, unless some were less than `seconds` ago. It then waits that long for others."""
+class Coalescer(Generic[T]):
+    """Handles an item at once, unless the last call was under `seconds` ago. The item then waits for others."""
 
     def __init__(self, handle: Callable[[list[T]], None], seconds: float) -> None:
         """`handle` gets the items in order, one call at a time, and must not raise."""
         self._handle, self._seconds = handle, seconds
         self._items: list[T] = []
         self._handled_at = -math.inf
-        self._adding, self._handling = threading.Lock(), threading.Lock()
+        self._items_lock = threading.Lock()
+        self._handle_lock = threading.Lock()
         self._has_items = threading.Event()
         threading.Thread(target=self._flush_late, daemon=True).start()
 
     def add(self, item: T) -> None:
-        with self._adding:
+        with self._items_lock:
             self._items.append(item)
         if time.monotonic() > self._handled_at + self._seconds:
             self.flush()
@@ -30,8 +31,8 @@ class Gatherer(Generic[T]):
             self._has_items.set()
 
     def flush(self) -> None:
-        with self._handling:
-            with self._adding:
+        with self._handle_lock:
+            with self._items_lock:
                 items, self._items = self._items, []
             if items:
                 self._handled_at = time.monotonic()
