@@ -3,25 +3,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# -P keeps the repository's root off the path, where folders such as gateway/ would shadow other modules.
+BENCH := PYTHONPATH=benchmarks:tests $(BIN)/python -P
 FOLDERS := cli client contract gateway host scheduler store tasks worker
 TORCH := torch==2.13.0
 GPU := $(if $(shell $(PYTHON) -I host/gpus.py 2>/dev/null),yes)
-# For a GPU or a driver that PyPI's torch doesn't support. docs/gpu.md says which.
+# Another package index for torch, for a GPU or driver that PyPI's build doesn't support. See docs/gpu.md.
 TORCH_INDEX ?=
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 SEED ?= 1
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
-# Test processes. Most tests wait for other processes, so there are more than a small machine has cores.
+# The number of pytest processes. Most tests wait for other processes, so it may exceed the number of cores.
 JOBS ?= 3
+SUITES := $(addprefix bench-,transcription parakeet feeding speakers redaction speech kokoro chat live batches gateway residency scheduling simulation scale)
 
-.PHONY: demo test chaos lint gpu-check gpu-kit bench bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-chat bench-live bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale clean
+.PHONY: demo test chaos lint gpu-check gpu-kit bench $(SUITES) clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
 	$(BIN)/speechfleet transcribe build/demo.mp3 --unit asr-fast
 
-# Tests and benchmarks start many processes, which would each compile the source where Python may not keep its bytecode.
+# Compile first: tests start many processes, and each would compile the source again if bytecode caching is off.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q $(FOLDERS) tests/rig
 	$(BIN)/python -P -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
@@ -35,63 +38,63 @@ lint: $(VENV)/.dev build/src
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
 
-# It looks for a GPU before it installs anything.
+# The prerequisites are made in the recipe, so that a machine with no GPU fails before it installs anything.
 gpu-check:
 	@$(if $(GPU),,echo 'There is no NVIDIA GPU here that CUDA can use. Check nvidia-smi.' >&2; exit 1)
 	$(MAKE) $(VENV)/.dev $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_check.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+	$(BENCH) -m gpu.check $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
 gpu-kit: $(VENV)/.dev $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_kit.py $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
+	$(BENCH) -m gpu.kit $(if $(SPEECH),--speech="$(SPEECH)") $(ARGS)
 
-bench: bench-transcription bench-parakeet bench-feeding bench-speakers bench-redaction bench-speech bench-kokoro bench-chat bench-live bench-batches bench-gateway bench-residency bench-scheduling bench-simulation bench-scale
+bench: $(SUITES)
 
 bench-transcription: $(VENV)/.bench
 	$(BIN)/python -m compileall -q $(FOLDERS)
-	$(BIN)/python benchmarks/transcription.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/transcription.py "$(SPEECH)" $(ARGS)
 
 bench-parakeet: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/parakeet.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/parakeet.py "$(SPEECH)" $(ARGS)
 
 bench-feeding: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/feeding.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/feeding.py "$(SPEECH)" $(ARGS)
 
 bench-speakers: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/speakers.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/speakers.py "$(SPEECH)" $(ARGS)
 
 bench-redaction: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python benchmarks/redaction.py $(ARGS)
+	$(BENCH) benchmarks/redaction.py $(ARGS)
 
 bench-speech: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python benchmarks/speech.py $(ARGS)
+	$(BENCH) benchmarks/speech.py $(ARGS)
 
 bench-kokoro: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/kokoro_speed.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/kokoro.py "$(SPEECH)" $(ARGS)
 
 bench-chat: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python benchmarks/chat.py
+	$(BENCH) benchmarks/chat.py
 
 bench-live: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/live.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/live.py "$(SPEECH)" $(ARGS)
 
 bench-batches: $(VENV)/.installed
-	$(BIN)/python benchmarks/batches.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/batches.py "$(SPEECH)" $(ARGS)
 
 bench-gateway: $(VENV)/.bench
-	PYTHONPATH=tests $(BIN)/python benchmarks/front.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/gateway.py "$(SPEECH)" $(ARGS)
 
 bench-residency: $(VENV)/.installed
 	$(BIN)/python tests/rig/sample.py build/sample.wav
-	$(BIN)/python benchmarks/residency.py build/sample.wav
+	$(BENCH) benchmarks/residency.py build/sample.wav
 
 bench-scheduling: $(VENV)/.installed
-	$(BIN)/python benchmarks/scheduling.py $(ARGS)
+	$(BENCH) benchmarks/scheduling.py $(ARGS)
 
 bench-simulation: $(VENV)/.installed
-	$(BIN)/python benchmarks/simulation.py
+	$(BENCH) benchmarks/simulation.py
 
 bench-scale: $(VENV)/.bench
-	$(BIN)/python benchmarks/scale.py "$(SPEECH)" $(ARGS)
+	$(BENCH) benchmarks/scale.py "$(SPEECH)" $(ARGS)
 
 clean:
 	rm -rf $(VENV) build speechfleet.egg-info

@@ -14,8 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from scheduling import PREFETCHES, no_op_rate
-from stand import SPEECHFLEET, Stand, cpu_seconds, mebibytes_at_peak, stand
+from harness.measuring import cpu_seconds, mebibytes_at_peak
+from harness.no_ops import PREFETCHES, no_op_rate
+from harness.testbed import SPEECHFLEET, Testbed, open_testbed
 
 from speechfleet.store.fleet.presence import Presence
 
@@ -23,11 +24,11 @@ ROUNDS = 3
 NO_OPS = 20_000
 
 
-def command(site: Stand, *args: str) -> tuple[float, float]:
+def command(testbed: Testbed, *args: str) -> tuple[float, float]:
     """Its seconds, and its peak memory in MiB, on Linux."""
     start = time.perf_counter()
     process = subprocess.Popen(
-        [SPEECHFLEET, *args], cwd=site.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [SPEECHFLEET, *args], cwd=testbed.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     peak = 0.0
     while process.poll() is None:
@@ -38,8 +39,8 @@ def command(site: Stand, *args: str) -> tuple[float, float]:
     return time.perf_counter() - start, peak
 
 
-def write_no_ops(site: Stand, count: int) -> None:
-    with (site.folder / "rows.csv").open("w") as file:
+def write_no_ops(testbed: Testbed, count: int) -> None:
+    with (testbed.folder / "rows.csv").open("w") as file:
         file.writelines(itertools.chain(["unit,payload,id\n"], (f"a,0,{each}\n" for each in range(count))))
 
 
@@ -49,13 +50,13 @@ def rate(_: Path) -> None:
     redis_costs = []
 
     def ours() -> float:
-        with stand() as site:
-            site.worker(plain=False)
-            site.fleet.call("a", 0).result()
-            write_no_ops(site, NO_OPS)
-            before = cpu_seconds([site.redis_process])
-            seconds, _ = command(site, "batch", "rows.csv", "--out", "out")
-            redis_costs.append((cpu_seconds([site.redis_process]) - before) / NO_OPS)
+        with open_testbed() as testbed:
+            testbed.worker()
+            testbed.fleet.call("a", 0).result()
+            write_no_ops(testbed, NO_OPS)
+            before = cpu_seconds([testbed.redis_process])
+            seconds, _ = command(testbed, "batch", "rows.csv", "--out", "out")
+            redis_costs.append((cpu_seconds([testbed.redis_process]) - before) / NO_OPS)
             return NO_OPS / seconds
 
     rounds = np.array(
@@ -71,12 +72,12 @@ def rate(_: Path) -> None:
 
 
 def rows(_: Path) -> None:
-    with stand() as site:
-        site.worker(plain=False)
+    with open_testbed() as testbed:
+        testbed.worker()
         for count in (1_000, 10_000, 100_000):
-            write_no_ops(site, count)
+            write_no_ops(testbed, count)
             runs = [
-                [command(site, "batch", "rows.csv", "--out", f"{count}-{turn}") for _ in range(2)]
+                [command(testbed, "batch", "rows.csv", "--out", f"{count}-{turn}") for _ in range(2)]
                 for turn in range(ROUNDS)
             ]
             first, again = np.median(runs, axis=0)
@@ -89,19 +90,19 @@ def rows(_: Path) -> None:
 
 def busy(speech: Path) -> None:
     clips = sorted((speech / "clips").resolve().glob("*.flac"))
-    with stand() as site:
-        site.worker(plain=False)
-        site.fleet.transcribe(clips[0], unit="asr-fast").result()
+    with open_testbed() as testbed:
+        testbed.worker()
+        testbed.fleet.transcribe(clips[0], unit="asr-fast").result()
         lines = (json.dumps({"audio": str(each), "unit": "asr-fast", "language": "en"}) for each in clips * 4)
-        (site.folder / "clips.jsonl").write_text("\n".join(lines))
-        batch = threading.Thread(target=command, args=(site, "batch", "clips.jsonl", "--out", "out"))
+        (testbed.folder / "clips.jsonl").write_text("\n".join(lines))
+        batch = threading.Thread(target=command, args=(testbed, "batch", "clips.jsonl", "--out", "out"))
         batch.start()
         seen, urgent, next_at = [], [], time.monotonic() + 10
         while batch.is_alive():
-            seen.append(Presence(site.redis).workers()[0].status().stages)
+            seen.append(Presence(testbed.redis).workers()[0].status().stages)
             if time.monotonic() > next_at:
                 urgent.append(
-                    site.fleet.transcribe(clips[0], unit="asr-fast", language="en", priority="high")
+                    testbed.fleet.transcribe(clips[0], unit="asr-fast", language="en", priority="high")
                 )
                 next_at += 13
             time.sleep(0.05)
@@ -109,7 +110,7 @@ def busy(speech: Path) -> None:
             bool(each.preparing + each.ready + each.decoding + each.finalizing) for each in seen
         )
         print(f"At work: {at_work:.1%}. Decoding: {statistics.mean(each.decoding > 0 for each in seen):.1%}.")
-        batches = [job.timings.decode for job in site.fleet.jobs(limit=1000) if job.priority == "low"]
+        batches = [job.timings.decode for job in testbed.fleet.jobs(limit=1000) if job.priority == "low"]
         waits = [(job.result(), job.info().timings.queue)[1] for job in urgent]
         print(f"A clip's batch: {statistics.median(batches):.1f} s at the median.")
         print("High jobs waited, in s:", *(f"{each:.1f}" for each in waits))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from report import print_table, processor
-from stand import stand
+from harness.report import describe_cpu, print_table
+from harness.testbed import open_testbed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rig.chat import SMOL
@@ -56,19 +56,19 @@ def peer(dtype: torch.dtype) -> Callable[[Sequence[str]], int]:
 
 
 def main() -> None:
-    with stand(units=()) as site:
-        site.worker(plain=False, units__llm__model=SMOL)
+    with open_testbed(units=()) as testbed:
+        testbed.worker(units__llm__model=SMOL)
         ways = {
-            "speechfleet": partial(through_fleet, site.fleet),
+            "speechfleet": partial(through_fleet, testbed.fleet),
             "transformers, float32": peer(torch.float32),
             "transformers, bfloat16": peer(torch.bfloat16),
         }
         rates: dict[tuple[str, int], list[float]] = {(name, count): [] for name in ways for count in (1, 8)}
-        site.fleet.generate("Hello", max_new_tokens=2).result()
+        testbed.fleet.generate("Hello", max_new_tokens=2).result()
         for _ in range(_ROUNDS):
             for (name, count), own in rates.items():
                 own.append(rate(partial(ways[name], _PROMPTS[:count])))
-    print(f"{processor()}\n")
+    print(f"{describe_cpu()}\n")
     medians = [(name, *(statistics.median(rates[name, count]) for count in (1, 8))) for name in ways]
     print_table(
         ("Tokens a second", "One job", "Eight at once", "Ratio"),

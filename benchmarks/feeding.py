@@ -15,10 +15,11 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from corpus import Clip, read_set
-from recordings import copies, long_mp3
-from report import options_parser, print_table, processor
-from stand import SPEECHFLEET, Stand, cpu_seconds, stand, timed
+from harness.corpus import Clip, read_set
+from harness.measuring import cpu_seconds, timed
+from harness.recordings import copies, long_mp3
+from harness.report import describe_cpu, options_parser, print_table
+from harness.testbed import SPEECHFLEET, Testbed, open_testbed
 
 from rig.parakeet import tiny_parakeet
 
@@ -55,27 +56,34 @@ def make_inputs(speech: Path, minutes: int, folder: Path) -> Inputs:
     )
 
 
-def transcribe(site: Stand, files: Sequence[Path]) -> None:
-    jobs = [site.fleet.transcribe(file.as_uri(), unit=_UNIT) for file in files]
+def transcribe(testbed: Testbed, files: Sequence[Path]) -> None:
+    jobs = [testbed.fleet.transcribe(file.as_uri(), unit=_UNIT) for file in files]
     if not "".join(job.result().text for job in jobs):
         raise RuntimeError("the transcripts are empty")
 
 
 @contextmanager
-def stand_in(site: Stand, inputs: Inputs, pace: Sequence[str]) -> Iterator[psutil.Process]:
+def fake_worker(testbed: Testbed, inputs: Inputs, pace: Sequence[str]) -> Iterator[psutil.Process]:
     """A worker whose job processes are ready."""
-    settings = {"units__asr_parakeet__model": str(site.folder / "tiny"), "job_processes": str(_JOB_PROCESSES)}
-    worker = site.spawn("stand-in", sys.executable, "-m", "stand_in", *pace, device="cpu", **settings)
-    site.warm(worker, partial(transcribe, site, inputs.short[:16]))
+    settings = {
+        "units__asr_parakeet__model": str(testbed.folder / "tiny"),
+        "job_processes": str(_JOB_PROCESSES),
+    }
+    worker = testbed.spawn(
+        "fake", sys.executable, "-m", "harness.fake_parakeet", *pace, device="cpu", **settings
+    )
+    testbed.warm(worker, partial(transcribe, testbed, inputs.short[:16]))
     yield psutil.Process(worker.pid)
     worker.terminate()
     worker.wait()
 
 
-def cpu_costs(site: Stand, worker: psutil.Process, work: Callable[[], object], rounds: int) -> list[float]:
+def cpu_costs(
+    testbed: Testbed, worker: psutil.Process, work: Callable[[], object], rounds: int
+) -> list[float]:
     """The median CPU seconds of the device process, of the job processes together, of the parent and of Redis."""
     (device,) = worker.children()
-    groups, costs = ([device], device.children(), [worker], [site.redis_process]), []
+    groups, costs = ([device], device.children(), [worker], [testbed.redis_process]), []
     if len(groups[1]) != _JOB_PROCESSES:
         raise RuntimeError(f"the worker has {len(groups[1])} job processes")
     for _ in range(rounds):
@@ -85,9 +93,11 @@ def cpu_costs(site: Stand, worker: psutil.Process, work: Callable[[], object], r
     return [statistics.median(column) for column in zip(*costs, strict=True)]
 
 
-def print_cpu_costs(site: Stand, worker: psutil.Process, inputs: Inputs, rounds: int) -> None:
-    long = cpu_costs(site, worker, partial(transcribe, site, inputs.long), rounds)
-    short = cpu_costs(site, worker, partial(site.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds)
+def print_cpu_costs(testbed: Testbed, worker: psutil.Process, inputs: Inputs, rounds: int) -> None:
+    long = cpu_costs(testbed, worker, partial(transcribe, testbed, inputs.long), rounds)
+    short = cpu_costs(
+        testbed, worker, partial(testbed.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds
+    )
     hours, jobs = len(inputs.long) * inputs.seconds_each / 3600, len(inputs.clips)
     print_table(
         ("CPU time", "Device process", "Job processes", "Parent", "Redis"),
@@ -108,12 +118,12 @@ def ffmpeg_seconds(files: Sequence[Path], *options: str) -> float:
         return timed(lambda: list(pool.map(decode, files)))
 
 
-def feeding(site: Stand, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
+def feeding(testbed: Testbed, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
     times = []
     for _ in range(rounds):
         times.append(
             (
-                timed(partial(transcribe, site, files)),
+                timed(partial(transcribe, testbed, files)),
                 ffmpeg_seconds(files),
                 ffmpeg_seconds(files, "-ar", "16000", "-ac", "1"),
             )
@@ -124,27 +134,27 @@ def feeding(site: Stand, files: Sequence[Path], seconds: float, rounds: int) -> 
     return [rates[0], rates[1], plain, rates[2], resampled]
 
 
-def print_feeding(site: Stand, inputs: Inputs, parts: Sequence[str], rounds: int) -> None:
+def print_feeding(testbed: Testbed, inputs: Inputs, parts: Sequence[str], rounds: int) -> None:
     rows = []
     if "long" in parts:
         seconds = len(inputs.long) * inputs.seconds_each
-        rows.append(["Long", *feeding(site, inputs.long, seconds, rounds)])
+        rows.append(["Long", *feeding(testbed, inputs.long, seconds, rounds)])
     if "short" in parts:
-        rows.append(["Short", *feeding(site, inputs.short, inputs.seconds_each, rounds)])
+        rows.append(["Short", *feeding(testbed, inputs.short, inputs.seconds_each, rounds)])
     print_table(("MP3s", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio"), rows)
 
 
-def busy_share(site: Stand, files: Sequence[Path]) -> float:
+def busy_share(testbed: Testbed, files: Sequence[Path]) -> float:
     """From the first batch's start to the last one's end."""
-    (log := site.folder / "batches").unlink(missing_ok=True)
-    transcribe(site, files)
+    (log := testbed.folder / "batches").unlink(missing_ok=True)
+    transcribe(testbed, files)
     spans = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
     return sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
 
 
-def print_busy_shares(site: Stand, inputs: Inputs, rounds: int) -> None:
+def print_busy_shares(testbed: Testbed, inputs: Inputs, rounds: int) -> None:
     rows = [
-        [name, ", ".join(f"{busy_share(site, files):.1%}" for _ in range(rounds))]
+        [name, ", ".join(f"{busy_share(testbed, files):.1%}" for _ in range(rounds))]
         for name, files in (("Long", inputs.long), ("Short", inputs.short * 2))
     ]
     print_table(("Backlog", "Device busy, by round"), rows)
@@ -156,19 +166,19 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which("ffmpeg"):
         parser.error("the ffmpeg program is the peer, and must be installed")
-    print(f"{processor()}\n")
-    with stand(units=()) as site:
-        inputs = make_inputs(options.speech, options.minutes, site.inputs)
-        tiny_parakeet(site.folder / "tiny")
-        site.spawn("beat", SPEECHFLEET, "beat")
+    print(f"{describe_cpu()}\n")
+    with open_testbed(units=()) as testbed:
+        inputs = make_inputs(options.speech, options.minutes, testbed.inputs)
+        tiny_parakeet(testbed.folder / "tiny")
+        testbed.spawn("beat", SPEECHFLEET, "beat")
         if set(options.only) - {"busy"}:
-            with stand_in(site, inputs, _INSTANT) as worker:
+            with fake_worker(testbed, inputs, _INSTANT) as worker:
                 if "cpu" in options.only:
-                    print_cpu_costs(site, worker, inputs, options.rounds)
-                print_feeding(site, inputs, options.only, options.rounds)
+                    print_cpu_costs(testbed, worker, inputs, options.rounds)
+                print_feeding(testbed, inputs, options.only, options.rounds)
         if "busy" in options.only:
-            with stand_in(site, inputs, _SLOW):
-                print_busy_shares(site, inputs, options.rounds)
+            with fake_worker(testbed, inputs, _SLOW):
+                print_busy_shares(testbed, inputs, options.rounds)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,9 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from corpus import RATE, Clip, error_rate, read_set
-from faster_whisper import decode_audio
-from front import front
-from report import print_table, processor
-from stand import Stand
+from harness.corpus import RATE, Clip, error_rate, read_samples, read_set
+from harness.report import describe_cpu, print_table
+from harness.testbed import Testbed, open_gateway
 from websockets.sync.client import connect
 
 from rig.timing import timed_clips
@@ -95,16 +93,16 @@ def stream(
 
 
 @contextmanager
-def live() -> Iterator[tuple[Stand, str, psutil.Process]]:
-    with front() as (site, http, pid), site.fleet.hold(_UNIT):
+def live() -> Iterator[tuple[Testbed, str, psutil.Process]]:
+    with open_gateway() as (testbed, http, pid), testbed.fleet.hold(_UNIT):
         url = f"ws://{http.base_url.netloc.decode()}/v1/realtime"
-        whole(site, np.zeros(RATE))
-        yield site, url, psutil.Process(pid)
+        whole(testbed, np.zeros(RATE))
+        yield testbed, url, psutil.Process(pid)
 
 
-def whole(site: Stand, samples: np.ndarray, unit: str = _UNIT) -> str:
+def whole(testbed: Testbed, samples: np.ndarray, unit: str = _UNIT) -> str:
     wav = joiner_for("wav", RATE).head(len(samples)) + pcm(samples)
-    return site.fleet.transcribe(wav, unit=unit, language="en").result().text
+    return testbed.fleet.transcribe(wav, unit=unit, language="en").result().text
 
 
 def with_noise(samples: np.ndarray, decibels: float) -> np.ndarray:
@@ -117,20 +115,18 @@ def with_noise(samples: np.ndarray, decibels: float) -> np.ndarray:
 def delay(speech: Path) -> None:
     ends = {path: words[-1][2] for path, words in timed_clips(speech).items()}
     with live() as (_, url, _):
-        waits = [
-            stream(url, decode_audio(str(path))).times[-1] - end for path, end in [*ends.items()] * _ROUNDS
-        ]
+        waits = [stream(url, read_samples(path)).times[-1] - end for path, end in [*ends.items()] * _ROUNDS]
     print(f"Final text {statistics.median(waits):.2f} s after the last word, and at most {max(waits):.2f} s.")
 
 
 def errors(speech: Path) -> None:
     """Four times as fast as it is spoken, which leaves time for the partial texts that deltas come from."""
     clips, rows = read_set(speech / "clips"), []
-    clean = [decode_audio(str(clip.path)) for clip in clips]
+    clean = [read_samples(clip.path) for clip in clips]
     sets = {"clean": clean, "noise at 10 dB": [with_noise(each, 10) for each in clean]}
-    with live() as (site, url, _):
+    with live() as (testbed, url, _):
         for unit, (name, sounds) in itertools.product((_UNIT, "asr-parakeet"), sets.items()):
-            texts = [[whole(site, sound, unit) for sound in sounds]]
+            texts = [[whole(testbed, sound, unit) for sound in sounds]]
             texts += [
                 [stream(url, sound, 4, unit, pause).text for sound in sounds] for pause in (_PAUSE_MS, 600)
             ]
@@ -140,7 +136,7 @@ def errors(speech: Path) -> None:
 
 
 def _talk(clips: Sequence[Clip]) -> np.ndarray:
-    return np.concatenate([np.append(decode_audio(str(clip.path)), np.zeros(RATE // 2)) for clip in clips])
+    return np.concatenate([np.append(read_samples(clip.path), np.zeros(RATE // 2)) for clip in clips])
 
 
 def crowd(speech: Path) -> None:
@@ -161,8 +157,8 @@ def crowd(speech: Path) -> None:
 def hour(speech: Path) -> None:
     """At twelve times real time."""
     sizes = []
-    with live() as (site, url, gateway), ThreadPoolExecutor(1) as pool:
-        (child,) = psutil.Process(site.workers[0].pid).children()
+    with live() as (testbed, url, gateway), ThreadPoolExecutor(1) as pool:
+        (child,) = psutil.Process(testbed.workers[0].pid).children()
         running = pool.submit(stream, url, np.resize(_talk(read_set(speech / "clips")), 3600 * RATE), 12)
         while not running.done():
             sizes.append([each.memory_info().rss / 2**20 for each in (gateway, child)])
@@ -184,7 +180,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.speech / "clips").is_dir():
         parser.error("give the folder of labelled speech: make bench-live SPEECH=/path/to/speech")
-    print(f"{processor()}\n")
+    print(f"{describe_cpu()}\n")
     for name in options.only:
         measures[name](options.speech.resolve())
 

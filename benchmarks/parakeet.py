@@ -14,41 +14,42 @@ from functools import partial
 from pathlib import Path
 
 import jiwer
-import throughput
-from corpus import RATE, Clip, error_rate, joined, normal, read_set, repeated, sound_of
-from parakeet_peers import onnx_asr_settings, transformers_settings
-from peer import Contender, convert_for_peer, peer_settings
-from report import options_parser, print_table, processor
-from stand import HERE, Stand, stand, timed
+from harness import throughput
+from harness.corpus import RATE, Clip, Transcriber, error_rate, joined, normalised, pcm_of, read_set, repeated
+from harness.measuring import timed
+from harness.report import describe_cpu, options_parser, print_table
+from harness.testbed import Testbed, open_testbed
+from peers.parakeet import onnx_asr_settings, transformers_settings
+from peers.whisper import convert_for_peer, peer_settings
 from tokenizers import Tokenizer
 
+from rig import CACHE
 from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.models.runtime.hub import model_folder
 
 _PARTS = ("errors", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"
-_CACHE = HERE.parent / "build" / "test-cache"
 
 
 @contextmanager
-def fleet(**unit: str) -> Iterator[tuple[Stand, Contender]]:
+def fleet(**unit: str) -> Iterator[tuple[Testbed, Transcriber]]:
     """With the unit loaded, by a child that has not converted it."""
-    with stand(units=()) as site:
+    with open_testbed(units=()) as testbed:
 
         def ours(clips: list[Clip], language: str | None, keywords: Sequence[str] = ()) -> list[str]:
             jobs = [
-                site.fleet.transcribe(clip.path, unit="asr-parakeet", keywords=keywords) for clip in clips
+                testbed.fleet.transcribe(clip.path, unit="asr-parakeet", keywords=keywords) for clip in clips
             ]
             return [job.result().text for job in jobs]
 
         own = {f"units__asr_parakeet__{key}": value for key, value in unit.items()}
-        site.worker(plain=False, device="cpu", data_dir=str(_CACHE), residency__coload="true", **own)
-        silence = repeated(bytes(2 * RATE), 1, site.folder / "silence.wav")
+        testbed.worker(device="cpu", data_dir=str(CACHE), residency__coload="true", **own)
+        silence = repeated(bytes(2 * RATE), 1, testbed.folder / "silence.wav")
         ours([silence], None)
-        site.fleet.evict()
+        testbed.fleet.evict()
         ours([silence], None)
-        yield site, ours
+        yield testbed, ours
 
 
 def errors(speech: Path, folder: Path) -> None:
@@ -71,7 +72,7 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
     utterances = read_set(speech / "chapters")[-12:]
     long = joined(utterances, folder / "long.wav")
 
-    def cut_for(peer: Contender) -> Contender:
+    def cut_for(peer: Transcriber) -> Transcriber:
         return lambda _, language: [" ".join(peer(utterances, language))]
 
     rows = []
@@ -79,7 +80,7 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
         ours(clips, None)
         for name, settings in (
             ("transformers", partial(transformers_settings, weights)),
-            ("onnx-asr", partial(onnx_asr_settings, weights, _CACHE / "onnx-asr")),
+            ("onnx-asr", partial(onnx_asr_settings, weights, CACHE / "onnx-asr")),
         ):
             peers = settings()
             for peer in peers.values():
@@ -104,10 +105,12 @@ def turbo(speech: Path, folder: Path, rounds: int) -> None:
         {name: peers[name] for name in ("no timestamps", "a replica per core")}, clips[:2], "en"
     )
     rows = []
-    with fleet() as (site, parakeet):
+    with fleet() as (testbed, parakeet):
 
         def large(clips: list[Clip], language: str | None) -> list[str]:
-            jobs = [site.fleet.transcribe(clip.path, unit="asr-large", language=language) for clip in clips]
+            jobs = [
+                testbed.fleet.transcribe(clip.path, unit="asr-large", language=language) for clip in clips
+            ]
             return [job.result().text for job in jobs]
 
         large(clips[:1], "en")
@@ -128,7 +131,7 @@ def keywords(speech: Path, folder: Path, rounds: int) -> None:
     )
 
     def rare_in(clips: Sequence[Clip]) -> set[str]:
-        said = {word for clip in clips for word in re.findall(r"[a-z]{4,}", normal(clip.text, "en"))}
+        said = {word for clip in clips for word in re.findall(r"[a-z]{4,}", normalised(clip.text, "en"))}
         return {
             word for word in said if not any(common.token_to_id(f"Ġ{each}") for each in (word, word.title()))
         }
@@ -155,14 +158,14 @@ def keywords(speech: Path, folder: Path, rounds: int) -> None:
             wrong = _errors_by_rarity(clips, run(clips, None), rare)
             slower = statistics.median(each[column] / each[0] for each in times)
             rows.append([name, str(wrong[True]), str(wrong[False]), f"{slower:.2f}"])
-    said = Counter(word in rare for clip in clips for word in normal(clip.text, "en").split())
+    said = Counter(word in rare for clip in clips for word in normalised(clip.text, "en").split())
     print_table(("Keywords", f"Errors in {said[True]} rare words", f"In {said[False]} others", "Time"), rows)
 
 
 def _errors_by_rarity(clips: Sequence[Clip], heard: Sequence[str], rare: set[str]) -> Counter[bool]:
     """An insertion counts against the other words, even of a keyword."""
     found = jiwer.process_words(
-        *([normal(text, "en") for text in texts] for texts in ([each.text for each in clips], heard))
+        *([normalised(text, "en") for text in texts] for texts in ([each.text for each in clips], heard))
     )
     wrong: Counter[bool] = Counter()
     for said, chunks in zip(found.references, found.alignments, strict=True):
@@ -176,7 +179,7 @@ def _errors_by_rarity(clips: Sequence[Clip], heard: Sequence[str], rare: set[str
 
 def memory(speech: Path, folder: Path) -> None:
     """Ten hours of speech would take the real model most of an hour, so its recording is mostly pauses."""
-    sound = sound_of(joined(read_set(speech / "chapters"), folder / "chapters.wav"))
+    sound = pcm_of(joined(read_set(speech / "chapters"), folder / "chapters.wav"))
     tiny_parakeet(folder / "tiny", silent=True)
     rows = []
     for name, unit, hours in (
@@ -187,11 +190,11 @@ def memory(speech: Path, folder: Path) -> None:
         ),
         ("A tiny model; all speech", {"model": str(folder / "tiny")}, sound),
     ):
-        with fleet(**unit) as (site, ours):
+        with fleet(**unit) as (testbed, ours):
             peaks = []
             for recording, seconds in ((sound, 600), (hours, 36_000)):
                 ours([repeated(recording, seconds, folder / "long.wav")], None)
-                peaks.append(site.peak_mebibytes(site.workers[0]))
+                peaks.append(testbed.peak_mebibytes(testbed.workers[0]))
         rows.append([name, *(f"{each:.0f} MiB" for each in peaks), f"{peaks[1] / peaks[0]:.2f}"])
     print_table(("Peak memory of a worker", "10 minutes", "10 hours", "Ratio"), rows)
 
@@ -199,7 +202,7 @@ def memory(speech: Path, folder: Path) -> None:
 def main() -> None:
     parser = options_parser(__doc__, _PARTS)
     options = parser.parse_args()
-    print(f"{processor()}\n")
+    print(f"{describe_cpu()}\n")
     with tempfile.TemporaryDirectory() as scratch:
         parts = {
             "errors": errors,

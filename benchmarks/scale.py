@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from corpus import Clip, error_rate, joined, read_set, repeated, sound_of
-from stand import Stand, kill, mebibytes_at_peak, stand, until
+from harness.corpus import Clip, error_rate, joined, pcm_of, read_set, repeated
+from harness.measuring import mebibytes_at_peak, until
+from harness.testbed import Testbed, kill, open_testbed
 
 from speechfleet.scheduler.sweep import sweep
 from speechfleet.store import keys
@@ -33,14 +34,14 @@ def row(measure: str, first: str, second: str, ratio: float) -> None:
     print(f"| {measure} | {first} | {second} | {ratio:.2f} |", flush=True)
 
 
-def chapters(site: Stand) -> Clip:
-    return joined(read_set(Path(sys.argv[1]) / "chapters"), site.folder / "chapters.wav")
+def chapters(testbed: Testbed) -> Clip:
+    return joined(read_set(Path(sys.argv[1]) / "chapters"), testbed.folder / "chapters.wav")
 
 
 def memory() -> None:
     def peaks(seconds: int) -> tuple[float, float]:
-        site.fleet.evict()
-        repeated(sound, seconds, site.folder / "long.wav")
+        testbed.fleet.evict()
+        repeated(sound, seconds, testbed.folder / "long.wav")
         command = [
             sys.executable,
             "-c",
@@ -52,14 +53,14 @@ def memory() -> None:
             "--format",
             "json",
         ]
-        client = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, check=True)
-        return site.peak_mebibytes(worker), mebibytes_at_peak(client.stderr)
+        client = subprocess.run(command, cwd=testbed.folder, capture_output=True, text=True, check=True)
+        return testbed.peak_mebibytes(worker), mebibytes_at_peak(client.stderr)
 
-    with stand() as site:
+    with open_testbed() as testbed:
         # The smallest model, beside which any growth shows most.
-        worker = site.worker(plain=False, units__asr__model="openai/whisper-tiny")
-        sound = sound_of(chapters(site))
-        site.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()
+        worker = testbed.worker(units__asr__model="openai/whisper-tiny")
+        sound = pcm_of(chapters(testbed))
+        testbed.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()
         short, long = peaks(600), peaks(36_000)
     for name, one, other in zip(("a worker", "the client"), short, long, strict=True):
         row(f"Peak memory of {name}: 10 minutes, 10 hours", f"{one:.0f} MiB", f"{other:.0f} MiB", other / one)
@@ -68,23 +69,23 @@ def memory() -> None:
 def spreading() -> None:
     def run() -> tuple[float, float]:
         start = time.perf_counter()
-        text = site.fleet.transcribe(clip.path, language="en").result().text
+        text = testbed.fleet.transcribe(clip.path, language="en").result().text
         return time.perf_counter() - start, error_rate([clip], [text])
 
     def warm_worker(core: int) -> None:
         """On a core of its own. A lone worker would otherwise prepare on the second."""
         kept = {"units__asr__min_warm": "2", "residency__coload": "true"}
         os.sched_setaffinity(0, [cores[core]])
-        site.worker(plain=False, units__asr__model="openai/whisper-base", **kept)
+        testbed.worker(units__asr__model="openai/whisper-base", **kept)
         os.sched_setaffinity(0, cores)
-        while not all(each.resident for each in site.fleet.status().workers):
-            sweep(site.fleet._transport.app, site.redis)
+        while not all(each.resident for each in testbed.fleet.status().workers):
+            sweep(testbed.fleet._transport.app, testbed.redis)
             time.sleep(1)
 
     rounds, cores = [], sorted(os.sched_getaffinity(0))
     for _ in range(ROUNDS):
-        with stand() as site:
-            clip = chapters(site)
+        with open_testbed() as testbed:
+            clip = chapters(testbed)
             warm_worker(0)
             alone = run()
             warm_worker(1)
@@ -103,34 +104,34 @@ def backlog() -> None:
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times)
 
-    def search(site: Stand) -> None:
-        site.redis.delete(keys.LOSS_SEARCH)
-        recovery.find_lost_messages(site.redis)
-        recovery.reap(site.redis)
+    def search(testbed: Testbed) -> None:
+        testbed.redis.delete(keys.LOSS_SEARCH)
+        recovery.find_lost_messages(testbed.redis)
+        recovery.reap(testbed.redis)
 
-    def fetch(site: Stand, ids: list[str]) -> float:
+    def fetch(testbed: Testbed, ids: list[str]) -> float:
         """A worker's time for a job, over the first few hundred. As many are then sent again."""
         taken = [ids.pop(0) for _ in range(300)]
-        worker = site.worker(plain=False)
-        first, last = site.started(taken[0]), site.started(taken[-1])
+        worker = testbed.worker()
+        first, last = testbed.started(taken[0]), testbed.started(taken[-1])
         worker.terminate()
         worker.wait()
-        del ids[: len(ids) - site.fleet.status().queues["a"]]
+        del ids[: len(ids) - testbed.fleet.status().queues["a"]]
         return 1000 * (last - first) / 299
 
-    def measure(site: Stand, ids: list[str], size: int) -> dict[str, float]:
-        ids += (site.fleet.call("a", 0).id for _ in range(size - len(ids)))
+    def measure(testbed: Testbed, ids: list[str], size: int) -> dict[str, float]:
+        ids += (testbed.fleet.call("a", 0).id for _ in range(size - len(ids)))
         return {
-            "Submit": median(lambda: ids.append(site.fleet.call("a", 0).id)),
+            "Submit": median(lambda: ids.append(testbed.fleet.call("a", 0).id)),
             "Sweep and recovery": median(
-                lambda: (sweep(site.fleet._transport.app, site.redis), search(site))
+                lambda: (sweep(testbed.fleet._transport.app, testbed.redis), search(testbed))
             ),
-            "`status`": median(site.fleet.status),
-            "`jobs list`, 100 jobs": median(site.fleet.jobs),
-            "Fetch and run a no-op job": fetch(site, ids),
+            "`status`": median(testbed.fleet.status),
+            "`jobs list`, 100 jobs": median(testbed.fleet.jobs),
+            "Fetch and run a no-op job": fetch(testbed, ids),
         }
 
-    with stand() as small, stand() as large:
+    with open_testbed() as small, open_testbed() as large:
         few: list[str] = []
         many: list[str] = []
         rounds = [(measure(small, few, 1000), measure(large, many, 100_000)) for _ in range(2 * ROUNDS + 1)]
@@ -146,11 +147,11 @@ def backlog() -> None:
 def takeover() -> None:
     times, probability = [], random.Random(0)
     for _ in range(2 * ROUNDS):
-        with stand() as site:
-            first, job = site.worker(plain=False), site.fleet.call("a", 600)
-            until(site.loads)
-            site.worker(plain=False)
-            until(lambda: len(site.fleet.status().workers) == 2)
+        with open_testbed() as testbed:
+            first, job = testbed.worker(), testbed.fleet.call("a", 600)
+            until(testbed.loads)
+            testbed.worker()
+            until(lambda: len(testbed.fleet.status().workers) == 2)
             time.sleep(2 + 2 * probability.random())
             kill(first)
             start = time.perf_counter()

@@ -8,11 +8,10 @@ import statistics
 import sys
 import time
 
-from stand import UNITS, Stand, stand
+from harness.no_ops import PREFETCHES, no_op_rate
+from harness.testbed import UNITS, Testbed, open_testbed
 
 ROUNDS = 5
-#: Celery's default, and one that spares it most round trips.
-PREFETCHES = (4, 64)
 
 
 def row(work: str, ours: str, theirs: str, ratio: float | None = None) -> None:
@@ -21,12 +20,12 @@ def row(work: str, ours: str, theirs: str, ratio: float | None = None) -> None:
 
 def interleaved() -> None:
     def run(*, plain: bool, prefetch: int = 4) -> tuple[float, int]:
-        with stand() as site:
-            site.worker(plain=plain, prefetch=prefetch)
+        with open_testbed() as testbed:
+            testbed.worker(plain=plain, prefetch=prefetch)
             start = time.perf_counter()
-            for job in [site.send(UNITS[number % 3], 0.02, awaited=False) for number in range(60)]:
-                site.started(job.id)
-            return time.perf_counter() - start, site.loads()
+            for job in [testbed.send(UNITS[number % 3], 0.02, awaited=False) for number in range(60)]:
+                testbed.started(job.id)
+            return time.perf_counter() - start, testbed.loads()
 
     ours, theirs = run(plain=False), min(run(plain=True, prefetch=each) for each in PREFETCHES)
     shown = (f"{loads} loads, {seconds:.1f} s" for seconds, loads in (ours, theirs))
@@ -35,40 +34,32 @@ def interleaved() -> None:
 
 def two_workers() -> None:
     def run(*, plain: bool) -> str:
-        with stand() as site:
+        with open_testbed() as testbed:
             for _ in range(2):
-                site.worker(plain=plain)
+                testbed.worker(plain=plain)
             for unit in random.Random(0).choices(UNITS[:2], k=40):
-                site.started(site.send(unit, 0.02, awaited=False).id)
-            return f"{site.loads()} loads"
+                testbed.started(testbed.send(unit, 0.02, awaited=False).id)
+            return f"{testbed.loads()} loads"
 
     row("Two workers, two units, 40 jobs one at a time", run(plain=False), run(plain=True))
 
 
 def cold_job() -> None:
     def run(*, plain: bool) -> str:
-        with stand(max_wait=3) as site:
-            site.worker(plain=plain)
-            backlog = [site.send("a", 0.1, awaited=False) for _ in range(300)]
-            site.started(backlog[10].id)
+        with open_testbed(max_wait=3) as testbed:
+            testbed.worker(plain=plain)
+            backlog = [testbed.send("a", 0.1, awaited=False) for _ in range(300)]
+            testbed.started(backlog[10].id)
             sent = time.time()
-            cold = site.send("b", awaited=False).id
-            shown = f"{site.started(cold) - sent:.2f} s"
+            cold = testbed.send("b", awaited=False).id
+            shown = f"{testbed.started(cold) - sent:.2f} s"
             return (
                 shown
                 if plain
-                else f"{shown}, with a load of {site.fleet.job(cold).info().timings.load:.2f} s"
+                else f"{shown}, with a load of {testbed.fleet.job(cold).info().timings.load:.2f} s"
             )
 
     row("A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True))
-
-
-def no_op_rate(*, plain: bool, prefetch: int = 4, client: bool = False) -> float:
-    with stand() as site:
-        ids = [(site.fleet.call("a", 0) if client else site.send("a", awaited=False)).id for _ in range(3000)]
-        site.worker(plain=plain, prefetch=prefetch)
-        last = site.started(ids[-1])
-        return (len(ids) - 1) / (last - site.started(ids[0]))
 
 
 def no_ops() -> None:
@@ -88,22 +79,22 @@ def no_ops() -> None:
 
 
 def latency() -> None:
-    def milliseconds(site: Stand, *, client: bool) -> float:
+    def milliseconds(testbed: Testbed, *, client: bool) -> float:
         times = []
         for _ in range(200):
             time.sleep(0.03)
             start = time.perf_counter()
-            site.fleet.call("a", 0).result() if client else site.send("a").get()
+            testbed.fleet.call("a", 0).result() if client else testbed.send("a").get()
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times)
 
-    with stand() as site:
-        site.worker(plain=True)
-        theirs = milliseconds(site, client=False)
-    with stand() as site:
-        site.worker(plain=False)
+    with open_testbed() as testbed:
+        testbed.worker(plain=True)
+        theirs = milliseconds(testbed, client=False)
+    with open_testbed() as testbed:
+        testbed.worker()
         for source, client in (("a bare producer", False), ("the client", True)):
-            ours = milliseconds(site, client=client)
+            ours = milliseconds(testbed, client=client)
             row(f"A lone warm no-op job from {source}, there and back", f"{ours:.1f} ms", f"{theirs:.1f} ms")
 
 
@@ -111,16 +102,16 @@ def cancelled() -> None:
     """The time includes the unit's load."""
 
     def seconds(count: int, *, cancel: bool) -> float:
-        with stand() as site:
-            site.worker(plain=False)
-            site.fleet.call("a", 0).result()
-            site.fleet.evict(hold=3600)
-            jobs = [site.fleet.call("a", 0) for _ in range(count)]
+        with open_testbed() as testbed:
+            testbed.worker()
+            testbed.fleet.call("a", 0).result()
+            testbed.fleet.evict(hold=3600)
+            jobs = [testbed.fleet.call("a", 0) for _ in range(count)]
             for job in jobs if cancel else ():
                 job.cancel()
-            site.fleet.evict(hold=0.001)
+            testbed.fleet.evict(hold=0.001)
             start = time.perf_counter()
-            site.fleet.call("a", 0).result()
+            testbed.fleet.call("a", 0).result()
             return time.perf_counter() - start
 
     for count in (1_500, 20_000):

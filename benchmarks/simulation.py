@@ -7,8 +7,8 @@ import random
 import statistics
 from collections.abc import Iterator
 
-from fleet_model import Arbitrated, FirstComeFirstServed, Job
-from redis_costs import Cost, measure_costs
+from harness.redis_costs import Cost, measure_costs
+from harness.simulated_fleet import Arbitrated, FirstComeFirstServed, Job
 
 WORKERS, UNITS, SLOTS = 1000, 50, 2
 SECONDS = 300

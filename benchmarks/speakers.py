@@ -17,12 +17,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from corpus import joined, read_set
 from faster_whisper import WhisperModel
-from peer import convert_for_peer
+from harness.corpus import joined, read_set
+from harness.testbed import open_testbed
+from peers.whisper import convert_for_peer
 from pyannote.core import Annotation, Segment, Timeline
 from pyannote.metrics.diarization import DiarizationErrorRate
-from stand import stand
 
 from rig import media, talk
 from rig.timing import all_words, boundary_errors, timed_clips
@@ -94,9 +94,7 @@ def community(speech: Path, folder: Path) -> None:
     found = {}
     for path in sorted((speech / "meetings").glob("*.flac")):
         copy = media.save(folder / "meeting.wav", sound := talk.read(path))
-        printed = subprocess.check_output(
-            [sys.executable, Path(__file__).with_name("community_peer.py"), copy]
-        )
+        printed = subprocess.check_output([sys.executable, "-P", "-m", "peers.pyannote_community", copy])
         own = [Turn(start=start, end=end, speaker=who) for start, end, who in json.loads(printed)]
         found[path] = Diarization(duration=len(sound) / media.RATE, turns=own)
     score_meetings(found)
@@ -148,10 +146,10 @@ def memory(speech: Path, folder: Path) -> None:
     for task in ("diarize", "align"):
         for clips in (chapters[:48], (chapters * 5)[:288]):
             whole = joined(clips, folder / "long.wav")
-            with stand() as site:
-                worker, start = site.worker(plain=False), time.perf_counter()
-                result = getattr(site.fleet, task)(whole.path, *[whole.text] * (task == "align")).result()
-                peak = site.peak_mebibytes(worker)
+            with open_testbed() as testbed:
+                worker, start = testbed.worker(), time.perf_counter()
+                result = getattr(testbed.fleet, task)(whole.path, *[whole.text] * (task == "align")).result()
+                peak = testbed.peak_mebibytes(worker)
             found = len({each.speaker for each in getattr(result, "turns", ())})
             print(
                 f"{task}, {whole.seconds / 60:.0f} minutes: {peak:.0f} MiB, {time.perf_counter() - start:.0f} s, "

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import peak
-import throughput
-import waits
-from corpus import Clip, joined, read_set
-from peer import convert_for_peer, peer_settings
-from plot import plot
-from report import options_parser, print_table, processor
+from harness import encoder_efficiency, latency, throughput
+from harness.corpus import Clip, joined, read_set
+from harness.plot import plot
+from harness.report import describe_cpu, options_parser, print_table
+from harness.testbed import SPEECHFLEET
+from peers.whisper import convert_for_peer, peer_settings
 
 from speechfleet.client import Fleet
 
@@ -63,14 +62,18 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
             peer = throughput.fastest({name: peers[name] for name in rivals}, trial, language)
             rates.append(throughput.compare(work, clips, language, ours, peer, rounds))
         if "waits" in parts:
-            times.append(waits.warm(lone, ours, {name: peers[name] for name in ("no timestamps", "batched")}))
+            times.append(
+                latency.warm(lone, ours, {name: peers[name] for name in ("no timestamps", "batched")})
+            )
     if "waits" in parts:
-        times += [waits.after_eviction(lone, converted), waits.from_cold(lone, converted)]
-    print(f"{model}, {processor()}, faster-whisper {version('faster-whisper')}\n")
+        times += [latency.after_eviction(lone, converted), latency.from_cold(lone, converted)]
+    print(f"{model}, {describe_cpu()}, faster-whisper {version('faster-whisper')}\n")
     print_table(throughput.HEADER, [each.cells() for each in rates])
-    print_table(waits.HEADER, [each.cells() for each in times])
+    print_table(latency.HEADER, [each.cells() for each in times])
     if "peak" in parts:
-        print_table(peak.HEADER, [peak.encoder_cells(model, folder / "data" / "models")])
+        print_table(
+            encoder_efficiency.HEADER, [encoder_efficiency.encoder_cells(model, folder / "data" / "models")]
+        )
     return {each.work: each.ratio for each in rates} | {
         f"one clip {each.work}": 1 / each.ratio for each in times
     }
@@ -89,7 +92,7 @@ def main() -> None:
             )
     if all(speeds.values()):
         plot(speeds, options.plot)
-    helps = [waits.command_seconds([waits.SPEECHFLEET, "--help"]) for _ in range(9)]
+    helps = [latency.command_seconds([SPEECHFLEET, "--help"]) for _ in range(9)]
     print(f"`speechfleet --help`: {statistics.median(helps):.2f} s")
 
 

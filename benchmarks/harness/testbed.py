@@ -1,4 +1,4 @@
-"""A Redis and workers for one measurement: the fleet's, or plain Celery's. Both take the same messages."""
+"""A Redis and workers for one measurement. The workers are speechfleet's or plain Celery's, on the same messages."""
 
 import os
 import re
@@ -12,84 +12,63 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import httpx2
 import psutil
 import redis
 from celery import Celery
 from celery.result import AsyncResult
 
+from harness.measuring import cpu_seconds, mebibytes_at_peak, until, worker_processes
+from rig import CACHE, ROOT
 from speechfleet.client import Fleet
 from speechfleet.client.embedded.redis_server import find_redis_server
 
-HERE = Path(__file__).resolve().parent
 UNITS = "abc"
 SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
-#: A worker is quiet when it uses less than this share of a core for this long.
-_QUIET_SHARE, _QUIET_SECONDS = 0.1, 1
+#: A worker counts as idle once it has used less than this share of a core for this long.
+_IDLE_CORE_SHARE, _IDLE_SECONDS = 0.1, 1
 
 
-def until(condition: Callable[[], object], seconds: float = 300) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        time.sleep(0.01)
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
-    return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
-
-
-def family(worker: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    """Its parent, its device process and its job processes."""
-    return [parent := psutil.Process(worker.pid), *parent.children(recursive=True)]
-
-
-def mebibytes_at_peak(status: str) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
-
-class Stand:
+class Testbed:
     def __init__(self, stack: ExitStack, max_wait: float, units: Sequence[str]) -> None:
         self._stack = stack
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        #: Workers read its files in place.
+        #: The one folder in `input_roots`, so workers read its files without an upload.
         self.inputs = self.folder / "inputs"
         self.inputs.mkdir()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.url = f"redis://127.0.0.1:{port}/0"
-        (cache := HERE.parent / "build" / "test-cache").mkdir(parents=True, exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         server = self.spawn(
-            "redis", find_redis_server(cache), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
+            "redis", find_redis_server(CACHE), "--port", str(port), "--bind", "127.0.0.1", "--save", ""
         )
         self.redis_process = psutil.Process(server.pid)
         self.redis = stack.enter_context(
             redis.Redis.from_url(self.url, decode_responses=True, socket_timeout=None)
         )
         until(lambda: "Ready to accept" in self.log("redis"))
-        tables = "".join(f'[units.{unit}]\nkind = "function"\nloader = "sleeper:load"\n' for unit in units)
-        (config := self.folder / "speechfleet.toml").write_text(
+        fake_model = 'kind = "function"\nloader = "harness.fake_model:load"'
+        tables = "".join(f"[units.{unit}]\n{fake_model}\n" for unit in units)
+        config = self.folder / "speechfleet.toml"
+        config.write_text(
             f'redis_url = "{self.url}"\ndata_dir = "data"\ninput_roots = ["inputs"]\n'
             f"[residency]\ncoload = false\n[arbiter]\nmax_wait_seconds = {max_wait}\n{tables}"
         )
         self.fleet = stack.enter_context(Fleet(config=config))
         self.celery = stack.enter_context(Celery(broker=self.url, backend=self.url, set_as_current=False))
-        # With no backend it subscribes to nothing, so that a flood's results cost the workers no processor.
+        # An app with no backend subscribes to no results, so a flood of jobs takes no CPU from the workers.
         self._sender = stack.enter_context(Celery(broker=self.url, set_as_current=False))
         self.workers: list[subprocess.Popen[bytes]] = []
 
-    def worker(self, *, plain: bool, prefetch: int = 4, **settings: str) -> subprocess.Popen[bytes]:
+    def worker(self, *, plain: bool = False, prefetch: int = 4, **settings: str) -> subprocess.Popen[bytes]:
+        """Start a worker and wait until it fetches jobs. With `plain`, it is a plain Celery worker."""
         name = f"w{len(self.workers) + 1}"
         if plain:
             queues = ",".join(f"unit.{unit}" for unit in UNITS)
-            command = ["-m", "celery", "-A", "plain_celery", "worker", "-c", "1", "-n", name, "-Q", queues]
+            command = ["-m", "celery", "-A", "peers.plain_celery", "worker"]
+            command += ["-c", "1", "-n", name, "-Q", queues]
             quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
             process = self.spawn(name, sys.executable, *command, f"--prefetch-multiplier={prefetch}", *quiet)
         else:
@@ -108,16 +87,16 @@ class Stand:
 
     @staticmethod
     def warm(worker: subprocess.Popen[bytes], backlog: Callable[[], object]) -> None:
-        """A unit's first backlog starts the job processes, which are ready once they have gone quiet."""
+        """Run `backlog` to start the job processes, wait until they are idle, and check that they take jobs."""
         backlog()
-        processes = family(worker)
+        processes = worker_processes(worker)
 
-        def is_quiet() -> bool:
+        def is_idle() -> bool:
             before = cpu_seconds(processes)
-            time.sleep(_QUIET_SECONDS)
-            return cpu_seconds(processes) - before < _QUIET_SHARE * _QUIET_SECONDS
+            time.sleep(_IDLE_SECONDS)
+            return cpu_seconds(processes) - before < _IDLE_CORE_SHARE * _IDLE_SECONDS
 
-        until(is_quiet)
+        until(is_idle)
         job_processes = [each for child in processes[0].children() for each in child.children()]
         before = cpu_seconds(job_processes)
         backlog()
@@ -141,16 +120,20 @@ class Stand:
         return bool(self.redis.exists(f"celery-task-meta-{job_id}"))
 
     def started(self, job_id: str) -> float:
-        """When the model began the job, once it has ended."""
+        """Wait for a job of the fake model to end, and return the time at which the model began it."""
         until(lambda: self.has_result(job_id))
         return self.celery.backend.get_task_meta(job_id)["result"]["value"]
 
     @staticmethod
     def peak_mebibytes(worker: subprocess.Popen[bytes]) -> float:
-        """Of all its processes together, on Linux."""
-        return sum(mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text()) for each in family(worker))
+        """The sum of the peak memory of each of the worker's processes. Linux only."""
+        return sum(
+            mebibytes_at_peak(Path(f"/proc/{each.pid}/status").read_text())
+            for each in worker_processes(worker)
+        )
 
     def loads(self) -> int:
+        """How many times any worker has loaded the fake model."""
         with suppress(FileNotFoundError):
             return len((self.folder / "loads").read_text().split())
         return 0
@@ -160,7 +143,7 @@ class Stand:
 
     def spawn(self, name: str, *command: str, **settings: str) -> subprocess.Popen[bytes]:
         env = {key: value for key, value in os.environ.items() if not key.startswith("SPEECHFLEET_")}
-        env |= {"PYTHONPATH": str(HERE), "PLAIN_REDIS_URL": self.url}
+        env |= {"PYTHONPATH": str(ROOT / "benchmarks"), "PLAIN_REDIS_URL": self.url}
         env |= {f"SPEECHFLEET_{name.upper()}": value for name, value in settings.items()}
         log = self._stack.enter_context((self.folder / f"{name}.log").open("wb"))
         process = subprocess.Popen(
@@ -172,12 +155,26 @@ class Stand:
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:  # The id of one that has ended may be another's by now.
+    if process.poll() is None:  # The pid of an ended process may have been reused.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager
-def stand(max_wait: float = 30, units: Sequence[str] = UNITS) -> Iterator[Stand]:
+def open_testbed(max_wait: float = 30, units: Sequence[str] = UNITS) -> Iterator[Testbed]:
     with ExitStack() as stack:
-        yield Stand(stack, max_wait, units)
+        yield Testbed(stack, max_wait, units)
+
+
+@contextmanager
+def open_gateway(**settings: str) -> Iterator[tuple[Testbed, httpx2.Client, int]]:
+    """A testbed with a worker and a gateway. Yields it with an HTTP client of the gateway, and the gateway's pid."""
+    small_models = {f"units__{unit}__model": "openai/whisper-base" for unit in ("asr", "asr_large")}
+    small_models["units__llm__model"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with open_testbed() as testbed:
+        testbed.worker(**small_models | settings)
+        process = testbed.spawn("gateway", SPEECHFLEET, "gateway", "--port", "0", **settings)
+        until(lambda: "http" in testbed.log("gateway"))
+        url = re.findall(r"http://\S+", testbed.log("gateway"))[0]
+        with httpx2.Client(base_url=url, timeout=600, limits=httpx2.Limits(max_connections=None)) as http:
+            yield testbed, http, process.pid

@@ -1,6 +1,6 @@
 """A model's weights with each matrix row rounded to int8, which is how the GPU kit carries them.
 
-As a program, it restores all such weights under a folder: python gpu_weights.py FOLDER
+As a program, it restores all such weights under a folder: python -m gpu.weights FOLDER
 """
 
 import sys

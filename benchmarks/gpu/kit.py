@@ -19,18 +19,17 @@ from importlib.metadata import Distribution, distribution
 from pathlib import Path
 from unittest import mock
 
-import gpu_models
-from gpu_weights import ROUNDED, WHOLE, round_weights
 from huggingface_hub import constants
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rig import CACHE
+from gpu import models
+from gpu.weights import ROUNDED, WHOLE, round_weights
+from rig import CACHE, ROOT
 from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices
 from speechfleet.client.embedded.redis_server import find_redis_server
 
-ROOT = Path(__file__).resolve().parents[1]
 _PYTHON = "3.12"
 _EXTRAS = ("worker", "piper", "kokoro")
 _TOOLS = (
@@ -45,7 +44,7 @@ _TOOLS = (
 #: The host has these. py-rattler only installs Redis, which the kit has.
 _LEFT_OUT = ("numpy", "onnxruntime", "py-rattler", "torch", "torchaudio")
 _SMALL_MODELS = {
-    gpu_models.TINY: "*",
+    models.TINY: "*",
     "onnx-community/pyannote-segmentation-3.0": "onnx/model.onnx",
     "rhasspy/piper-voices": "en/en_US/ljspeech/medium/*",
     KOKORO: "**/*.*",
@@ -117,13 +116,13 @@ def add_from_hub(model: str, pattern: str, folder: Path) -> Path:
 
 
 def add_recogniser(model: str, folder: Path) -> None:
-    whole = gpu_models.folder_of(model) / WHOLE
+    whole = models.folder_of(model) / WHOLE
     add_from_hub(model, "*.txt", folder)
     round_weights(whole, add_from_hub(model, "*.json", folder) / ROUNDED)
 
 
 def add_small_models(folder: Path) -> None:
-    gpu_models.fetch_small_models()
+    models.fetch_small_models()
     for model, pattern in _SMALL_MODELS.items():
         add_from_hub(model, pattern, folder)
     shutil.copytree(CACHE / "models" / "resemblyzer", folder / "test-cache" / "models" / "resemblyzer")
@@ -157,7 +156,7 @@ def pack(contents: Path, out: Path) -> None:
         with tarfile.open(out / f"{piece.name}.tar", "w") as archive:
             for path in (piece, digests):
                 archive.add(path, f"gpu-kit/{path.name}")
-            archive.add(ROOT / "benchmarks" / "gpu_kit.sh", "gpu-kit/run.sh")
+            archive.add(ROOT / "benchmarks" / "gpu" / "run.sh", "gpu-kit/run.sh")
     print(f"{out}/{name}.*.tar: {len(pieces)} archives, {whole.stat().st_size / 2**20:.0f} MiB")
 
 
@@ -180,7 +179,7 @@ def main() -> None:
         for path in (options.speech / "clips").iterdir() if options.speech else ():
             _copy(path, base / "speech" / "clips" / path.name)
         pack(base, out)
-        for kind, model in gpu_models.RECOGNISERS.items():
+        for kind, model in models.RECOGNISERS.items():
             add_recogniser(model, Path(scratch, kind, "models"))
             pack(Path(scratch, kind), out)
         add_small_models(Path(scratch, "small", "models"))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
-from corpus import Clip
-from peer import Contender, peer_command
-from stand import SPEECHFLEET, timed, until
+from peers.whisper import peer_command
 
+from harness.corpus import Clip, Transcriber
+from harness.measuring import timed, until
+from harness.testbed import SPEECHFLEET
 from speechfleet.client import Fleet
 
 HEADER = ("One clip", "Seconds", "Peer's", "Ratio")
@@ -37,7 +38,7 @@ def command_seconds(command: Sequence[str]) -> float:
     return timed(partial(subprocess.run, command, check=True, capture_output=True))
 
 
-def warm(clips: list[Clip], ours: Contender, peers: dict[str, Contender]) -> Wait:
+def warm(clips: list[Clip], ours: Transcriber, peers: dict[str, Transcriber]) -> Wait:
     """For each clip, the quickest of the peer's settings counts."""
     pairs = [
         (

@@ -23,7 +23,7 @@ _SENTENCE = "▁t h ▁o ▁w e ▁i ▁f n ▁a ▁s o ▁w ▁g o ▁t ▁m k 
 _LONGEST_SECONDS = 600
 
 
-class StandInEngine:
+class FakeEngine:
     def __init__(self, checkpoint: Checkpoint, seconds: float, batch_seconds: int) -> None:
         self._seconds, self.batch_seconds = seconds, batch_seconds
         self._token_samples = round(_TOKEN_FRAMES * checkpoint.frame_seconds * RATE)
@@ -48,6 +48,6 @@ class StandInEngine:
 
 if __name__ == "__main__":
     seconds, batch_seconds = float(sys.argv[1]), int(sys.argv[2])
-    unit._open_engine = lambda checkpoint, *_: StandInEngine(checkpoint, seconds, batch_seconds)
-    sys.argv[1:] = ["worker", "stand-in"]
+    unit._open_engine = lambda checkpoint, *_: FakeEngine(checkpoint, seconds, batch_seconds)
+    sys.argv[1:] = ["worker", "fake"]
     runpy.run_module("speechfleet.tasks", run_name="__main__")

@@ -4,19 +4,16 @@ make bench-gateway SPEECH=/path/to/speech [ARGS="--only upload"]
 """
 
 import argparse
-import re
 import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
-import httpx2
 import numpy as np
-from stand import SPEECHFLEET, Stand, mebibytes_at_peak, stand, until
+from harness.measuring import mebibytes_at_peak, until
+from harness.testbed import open_gateway
 
 from speechfleet.client import Fleet
 
@@ -30,26 +27,6 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 """
 
 
-@contextmanager
-def front(**settings: str) -> Iterator[tuple[Stand, httpx2.Client, int]]:
-    """With a worker, and the gateway's process id."""
-    small = {f"units__{unit}__model": "openai/whisper-base" for unit in ("asr", "asr_large")}
-    with stand() as site:
-        site.worker(plain=False, units__llm__model="HuggingFaceTB/SmolLM2-135M-Instruct", **small | settings)
-        process = site.spawn(
-            "gateway",
-            SPEECHFLEET,
-            "gateway",
-            "--port",
-            "0",
-            **settings,
-        )
-        until(lambda: "http" in site.log("gateway"))
-        url = re.findall(r"http://\S+", site.log("gateway"))[0]
-        with httpx2.Client(base_url=url, timeout=600, limits=httpx2.Limits(max_connections=None)) as http:
-            yield site, http, process.pid
-
-
 def shortest(speech: Path) -> bytes:
     return min((speech / "clips").glob("*.flac"), key=lambda path: path.stat().st_size).read_bytes()
 
@@ -57,10 +34,10 @@ def shortest(speech: Path) -> bytes:
 def latency(speech: Path) -> None:
     """Less the worker's own time, whose noise would hide the rest."""
     clip = shortest(speech)
-    with front() as (site, http, _):
+    with open_gateway() as (testbed, http, _):
 
         def directly() -> str:
-            (job := site.fleet.transcribe(clip, unit="asr-fast", language="en")).result()
+            (job := testbed.fleet.transcribe(clip, unit="asr-fast", language="en")).result()
             return job.id
 
         sides = {
@@ -71,7 +48,7 @@ def latency(speech: Path) -> None:
         for _ in range(60):
             for name, send in sides.items():
                 start, job_id = time.perf_counter(), send()
-                whole, info = time.perf_counter() - start, site.fleet.job(job_id).info()
+                whole, info = time.perf_counter() - start, testbed.fleet.job(job_id).info()
                 spans[name].append((whole, whole - (info.ended - info.started)))
                 time.sleep(0.1)
     for name, own in spans.items():
@@ -82,12 +59,12 @@ def latency(speech: Path) -> None:
 def transports(speech: Path) -> None:
     """The Python client through the gateway and on Redis, less the worker's own time."""
     clip = shortest(speech)
-    with front() as (site, http, _), Fleet(gateway_url=str(http.base_url)) as remote:
+    with open_gateway() as (testbed, http, _), Fleet(gateway_url=str(http.base_url)) as remote:
         for title, send in {
             "A no-op job": lambda fleet: fleet.call("a", 0),
             "The shortest clip": lambda fleet: fleet.transcribe(clip, unit="asr-fast", language="en"),
         }.items():
-            spans: dict[Fleet, list[float]] = {site.fleet: [], remote: []}
+            spans: dict[Fleet, list[float]] = {testbed.fleet: [], remote: []}
             for fleet in [*spans] * 60:
                 start, job = time.perf_counter(), send(fleet)
                 job.result()
@@ -99,7 +76,7 @@ def transports(speech: Path) -> None:
                 *(f"{np.median(each):.1f} ms" for each in spans.values()),
             )
         for size in (10**7, 10**9):
-            with (path := site.folder / "large.wav").open("wb") as file:
+            with (path := testbed.folder / "large.wav").open("wb") as file:
                 file.truncate(size)
             command = [sys.executable, "-P", "-c", UPLOAD, str(http.base_url), str(path)]
             peak = int(subprocess.check_output(command)) / 1024
@@ -109,17 +86,17 @@ def transports(speech: Path) -> None:
 def turns(speech: Path) -> None:
     """A key's job behind another key's 5,000, on a recogniser that is running."""
     clip, keys = shortest(speech), {f"gateway__keys__{name}__key": name for name in ("large", "small")}
-    with front(**keys) as (site, http, _):
+    with open_gateway(**keys) as (testbed, http, _):
         large, small = (Fleet(gateway_url=str(http.base_url), api_key=name) for name in ("large", "small"))
-        site.fleet.evict(hold=3600)
+        testbed.fleet.evict(hold=3600)
         for _ in range(5000):
             large.transcribe(clip, unit="asr-fast", language="en")
-        site.fleet.evict(hold=0.001)
+        testbed.fleet.evict(hold=0.001)
         until(lambda: large.jobs(state="succeeded", limit=1))
         for _ in range(5):
             time.sleep(3)
             (job := small.transcribe(clip, unit="asr-fast", language="en")).result()
-            own, size = job.info(), site.fleet.status().workers[0].resident[0].batch_size
+            own, size = job.info(), testbed.fleet.status().workers[0].resident[0].batch_size
             others = large.jobs(state="succeeded", limit=1000) + large.jobs(state="running")
             passed = sum(own.created < each.started < own.started for each in others)
             print(
@@ -132,7 +109,7 @@ def turns(speech: Path) -> None:
 def crowd(speech: Path) -> None:
     clip = shortest(speech)
     for limits in ({}, {"admission__max_active": "20", "admission__timeout_seconds": "2"}):
-        with front(**limits) as (_, http, _), ThreadPoolExecutor(200) as callers:
+        with open_gateway(**limits) as (_, http, _), ThreadPoolExecutor(200) as callers:
             replies = [
                 callers.submit(http.post, ROUTE, data=FIELDS, files={"file": clip}) for _ in range(200)
             ]
@@ -143,9 +120,9 @@ def crowd(speech: Path) -> None:
 
 
 def upload(_: Path) -> None:
-    with front() as (site, http, pid):
+    with open_gateway() as (testbed, http, pid):
         for size in (10**7, 10**9):
-            with (site.folder / "large").open("wb+") as file:
+            with (testbed.folder / "large").open("wb+") as file:
                 file.truncate(size)
                 status = http.post("/v1/jobs", files={"file": file}).status_code
             peak = mebibytes_at_peak(Path(f"/proc/{pid}/status").read_text())

@@ -18,11 +18,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-from report import processor
+from harness.report import describe_cpu
 
+from rig import ROOT
 from speechfleet.host.gpus import find_gpus
 
-ROOT = Path(__file__).resolve().parents[1]
 #: Each step, and its share of the check's time. What a step leaves of that goes to those after it.
 _STEPS = {
     "tests": 60,
@@ -54,7 +54,7 @@ class Step:
         self._files = folder / f"{name}.out", folder / f"{name}.log"
         with self._files[0].open("w") as printed, self._files[1].open("w") as logged:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", *arguments], cwd=ROOT, stdout=printed, stderr=logged
+                [sys.executable, "-u", "-P", "-m", *arguments], cwd=ROOT, stdout=printed, stderr=logged
             )
 
     def finish(self, deadline: float | None) -> Outcome:
@@ -80,7 +80,7 @@ class Step:
 
 
 def arguments_of(name: str, device: str, speech: Path | None) -> list[str]:
-    pytest = ["-P", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     if name == "tests":
         # Only these files, since the others import what a kit doesn't have.
         files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
@@ -89,7 +89,7 @@ def arguments_of(name: str, device: str, speech: Path | None) -> list[str]:
         return [*pytest, "tests/gpu/test_fleet.py", f"--device={device}"]
     kind, _, is_engine = name.partition("-")
     return [
-        "benchmarks/gpu_engines.py" if is_engine else "benchmarks/gpu_fleet.py",
+        "gpu.engines" if is_engine else "gpu.fleet",
         kind,
         f"--device={device}",
         *([f"--speech={speech.resolve()}"] if speech else []),
@@ -100,7 +100,7 @@ def run_steps(
     names: Sequence[str], device: str, speech: Path | None, seconds: int, folder: Path
 ) -> Iterator[Outcome]:
     # The clock starts after any download.
-    yield Step("fetch", ["benchmarks/gpu_models.py", device, *names], folder).finish(None)
+    yield Step("fetch", ["gpu.models", device, *names], folder).finish(None)
     deadline = time.monotonic()
     for name in names:
         deadline += seconds * _STEPS[name] / sum(_STEPS[each] for each in names)
@@ -119,7 +119,7 @@ def write_report(outcomes: Sequence[Outcome], device: str) -> str:
     lines = [
         f"## GPU check: {title}",
         "",
-        f"{date.today()}. {processor()}. Python {platform.python_version()}, {libraries}.",
+        f"{date.today()}. {describe_cpu()}. Python {platform.python_version()}, {libraries}.",
     ]
     lines += [os.environ.get("GPU_CHECK_NOTE", ""), "", "| Step | Result | Seconds |", "|---|---|---|"]
     for each in outcomes:

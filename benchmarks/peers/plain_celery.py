@@ -3,8 +3,8 @@
 import os
 from functools import lru_cache
 
-import sleeper
 from celery import Celery
+from harness import fake_model
 
 url = os.environ["PLAIN_REDIS_URL"]
 app = Celery(broker=url, backend=url)
@@ -12,7 +12,7 @@ app = Celery(broker=url, backend=url)
 
 @lru_cache(maxsize=1)
 def model(unit: str):
-    return sleeper.load()
+    return fake_model.load()
 
 
 @app.task(name="speechfleet.call")

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 
 import av
-from corpus import Clip
+
+from harness.corpus import Clip
 
 _MP3_RATE, _MP3_BITS_A_SECOND, _MP3_FRAME = 44_100, 128_000, 1152
 

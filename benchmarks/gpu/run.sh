@@ -35,7 +35,8 @@ if [ -d "$kit/wheels" ]; then
     rm -r "$kit/wheels"
 fi
 "$kit/env/bin/python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable "$source"
-"$kit/env/bin/python" "$source/benchmarks/gpu_weights.py" "$kit/models"
+export PYTHONPATH="$source/benchmarks:$source/tests"
+"$kit/env/bin/python" -P -m gpu.weights "$kit/models"
 export GPU_CHECK_NOTE="Parakeet's and turbo's matrices were rounded to int8 for the kit, and restored to their own type."
 mkdir -p "$source/build/test-cache"
 [ ! -d "$kit/models/test-cache" ] || cp -r "$kit/models/test-cache/." "$source/build/test-cache/"
@@ -49,9 +50,9 @@ if [ -n "$newer" ]; then
     GPU_CHECK_NOTE+=" faster-whisper had torch's cuBLAS 13, under the name of cuBLAS 12."
 fi
 
-export PATH="$kit/redis/bin:$PATH" PYTHONPATH="$source/tests" HF_HUB_CACHE="$kit/models/hub" HF_HUB_OFFLINE=1
+export PATH="$kit/redis/bin:$PATH" HF_HUB_CACHE="$kit/models/hub" HF_HUB_OFFLINE=1
 speech=()
 [ ! -d "$kit/speech" ] || speech=(--speech "$kit/speech")
 # The steps get what the set-up has left of nine minutes, so that the whole command stays under ten.
-exec "$kit/env/bin/python" "$source/benchmarks/gpu_check.py" --out "$kit/report.md" --seconds $((540 - SECONDS)) \
+exec "$kit/env/bin/python" -P -m gpu.check --out "$kit/report.md" --seconds $((540 - SECONDS)) \
     "${speech[@]}" "$@"

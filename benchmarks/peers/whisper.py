@@ -1,18 +1,15 @@
 """faster-whisper in int8, greedy, with no temperature fallback to slow it."""
 
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from corpus import Clip
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
+from harness.corpus import Clip, Transcriber
 
 from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.models.runtime.hub import model_folder
-
-Contender = Callable[[list[Clip], str | None], list[str]]
 
 # CTranslate2 imports torch and transformers where they are installed, which its own users needn't wait for.
 _PROGRAM = """
@@ -36,7 +33,7 @@ def peer_command(converted: str, clip: Clip) -> list[str]:
     return [sys.executable, "-c", _PROGRAM, converted, str(usable_cores()), str(clip.path)]
 
 
-def peer_settings(converted: str) -> dict[str, Contender]:
+def peer_settings(converted: str) -> dict[str, Transcriber]:
     cores = usable_cores()
     whole = WhisperModel(converted, "cpu", compute_type="int8", cpu_threads=cores)
     replicas = WhisperModel(converted, "cpu", compute_type="int8", cpu_threads=1, num_workers=cores)
@@ -48,7 +45,9 @@ def peer_settings(converted: str) -> dict[str, Contender]:
     }
 
 
-def _contender(engine: WhisperModel | BatchedInferencePipeline, threads: int, **options: object) -> Contender:
+def _contender(
+    engine: WhisperModel | BatchedInferencePipeline, threads: int, **options: object
+) -> Transcriber:
     def one(clip: Clip, language: str | None) -> str:
         segments, _ = engine.transcribe(str(clip.path), language, beam_size=1, temperature=0, **options)
         return "".join(segment.text for segment in segments)

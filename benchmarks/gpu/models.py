@@ -1,12 +1,12 @@
 """The models and the speech that the GPU check runs on. As a program, it fetches those of some of the check's steps.
 
-python gpu_models.py DEVICE STEP...
+python -m gpu.models DEVICE STEP...
 """
 
 import sys
 from pathlib import Path
 
-from corpus import RATE, Clip, read_set
+from harness.corpus import RATE, Clip, read_set
 
 from rig import CACHE, media
 from rig.kokoro import MODEL as KOKORO

@@ -14,10 +14,9 @@ import onnx_asr
 import onnxruntime
 import torch
 import transformers
-from corpus import RATE, Clip
 from faster_whisper import decode_audio
+from harness.corpus import RATE, Clip, Transcriber
 from onnxruntime.quantization import quantize_dynamic
-from peer import Contender
 
 from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.audio.samples import Samples
@@ -26,7 +25,7 @@ from speechfleet.worker.models.runtime.int8 import weight_limit
 _BATCH = 8
 
 
-def transformers_settings(folder: Path) -> dict[str, Contender]:
+def transformers_settings(folder: Path) -> dict[str, Transcriber]:
     warnings.filterwarnings("ignore", "Using the model-agnostic default")
     processor, cores = transformers.AutoProcessor.from_pretrained(folder), usable_cores()
 
@@ -46,7 +45,7 @@ def transformers_settings(folder: Path) -> dict[str, Contender]:
     return settings
 
 
-def onnx_asr_settings(folder: Path, graphs: Path) -> dict[str, Contender]:
+def onnx_asr_settings(folder: Path, graphs: Path) -> dict[str, Transcriber]:
     if not (graphs / "config.json").exists():
         _export(folder, graphs)
 
@@ -61,7 +60,7 @@ def onnx_asr_settings(folder: Path, graphs: Path) -> dict[str, Contender]:
 
 def _ways(
     on_all_cores: Callable[[Sequence[Samples]], list[str]], on_one: Callable[[Sequence[Samples]], list[str]]
-) -> dict[str, Contender]:
+) -> dict[str, Transcriber]:
     def run(
         recognize: Callable[[Sequence[Samples]], list[str]],
         size: int,

@@ -31,7 +31,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print(flush=True)
 
 
-def processor() -> str:
+def describe_cpu() -> str:
     if not (path := Path("/proc/cpuinfo")).exists():
         return f"{platform.machine()}, {usable_cores()} cores"
     fields = dict(re.findall(r"(.+?)\s*: (.*)", path.read_text()))

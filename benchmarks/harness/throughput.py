@@ -6,8 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from corpus import Clip, error_rate
-from peer import Contender
+from harness.corpus import Clip, Transcriber, error_rate
 
 HEADER = ("Work", "Audio s per s", "Peer's fastest", "Ratio", "Errors, %", "Peer's")
 
@@ -28,7 +27,9 @@ class Throughput:
         return [self.work, f"{self.speed:.1f}", peer, *(f"{figure:.2f}" for figure in figures)]
 
 
-def fastest(peers: dict[str, Contender], trial: list[Clip], language: str | None) -> tuple[str, Contender]:
+def fastest(
+    peers: dict[str, Transcriber], trial: list[Clip], language: str | None
+) -> tuple[str, Transcriber]:
     return min(peers.items(), key=lambda peer: _run(f"trial, {peer[0]}", peer[1], trial, language)[0])
 
 
@@ -36,8 +37,8 @@ def compare(
     work: str,
     clips: list[Clip],
     language: str | None,
-    ours: Contender,
-    peer: tuple[str, Contender],
+    ours: Transcriber,
+    peer: tuple[str, Transcriber],
     rounds: int,
 ) -> Throughput:
     return compare_each(work, clips, language, [ours], peer, rounds)[0]
@@ -47,8 +48,8 @@ def compare_each(
     work: str,
     clips: list[Clip],
     language: str | None,
-    ours: Sequence[Contender],
-    peer: tuple[str, Contender],
+    ours: Sequence[Transcriber],
+    peer: tuple[str, Transcriber],
     rounds: int,
 ) -> list[Throughput]:
     """They take turns, and the median of the rounds' ratios counts."""
@@ -71,7 +72,7 @@ def compare_each(
     ]
 
 
-def _run(label: str, contender: Contender, clips: list[Clip], language: str | None) -> tuple[float, float]:
+def _run(label: str, contender: Transcriber, clips: list[Clip], language: str | None) -> tuple[float, float]:
     start = time.perf_counter()
     heard = contender(clips, language)
     seconds, errors = time.perf_counter() - start, error_rate(clips, heard)

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from corpus import Clip, error_rate, read_set
+from harness.corpus import Clip, error_rate, read_set
+from harness.measuring import timed
+from harness.synthesis import SENTENCES, compare, first_audio_ms
+from harness.testbed import Testbed, open_testbed
 from kokoro_onnx import Kokoro
-from speech import SENTENCES, compare
-from stand import Stand, stand, timed
 
 from rig import media
 from rig.kokoro import MODEL, kokoro_voices
@@ -62,10 +63,10 @@ def say(peer: Kokoro, texts: Sequence[str], lanes: int) -> list[np.ndarray]:
         return [sound for sound, _ in pool.map(partial(peer.create, voice=VOICE), texts)]
 
 
-def rate(site: Stand, _: Path) -> None:
+def rate(testbed: Testbed, _: Path) -> None:
     """A trial finds the peer's fastest way."""
     cores, sentences = usable_cores(), SENTENCES * 2
-    whole, single, text = open_peer(site.folder, cores), open_peer(site.folder, 1), " ".join(sentences)
+    whole, single, text = open_peer(testbed.folder, cores), open_peer(testbed.folder, 1), " ".join(sentences)
     shares = [" ".join(each) for each in np.array_split(sentences, cores)]
     ways = {
         "the whole text on all cores": partial(say, whole, [text], 1),
@@ -75,22 +76,17 @@ def rate(site: Stand, _: Path) -> None:
     best = min(ways, key=lambda name: timed(ways[name]))
 
     def ours() -> float:
-        return len(text) / timed(lambda: site.fleet.speak(text, voice=VOICE).save(site.folder / "ours.wav"))
+        return len(text) / timed(
+            lambda: testbed.fleet.speak(text, voice=VOICE).save(testbed.folder / "ours.wav")
+        )
 
     compare(f"Characters a second, the peer with {best}", ours, lambda: len(text) / timed(ways[best]), 3)
-    own, peer = len(media.decode(site.folder / "ours.wav")[0]), sum(map(len, say(whole, [text], 1)))
+    own, peer = len(media.decode(testbed.folder / "ours.wav")[0]), sum(map(len, say(whole, [text], 1)))
     print(f"The text lasts {own / 24_000:.1f} s, and the peer's {peer / 24_000:.1f} s.")
 
 
-def first_audio(site: Stand, _: Path) -> None:
-    peer = open_peer(site.folder, usable_cores())
-
-    def ours(text: str) -> float:
-        start = time.perf_counter()
-        next((job := site.fleet.speak(text, voice=VOICE)).stream())
-        seconds = time.perf_counter() - start
-        job.result()
-        return 1000 * seconds
+def first_audio(testbed: Testbed, _: Path) -> None:
+    peer = open_peer(testbed.folder, usable_cores())
 
     async def first_chunk(text: str) -> float:
         start = time.perf_counter()
@@ -105,44 +101,45 @@ def first_audio(site: Stand, _: Path) -> None:
     ):
         compare(
             f"First audio, ms: {name}",
-            partial(ours, text),
+            partial(first_audio_ms, testbed.fleet, text, voice=VOICE),
             lambda text=text: asyncio.run(first_chunk(text)),
             5,
         )
 
 
-def errors(site: Stand, speech: Path) -> None:
+def errors(testbed: Testbed, speech: Path) -> None:
     lines = read_set(speech / "chapters")[:_HEARD_LINES]
     texts = [f"{line.text.capitalize().rstrip('.')}." for line in lines]
-    jobs = [site.fleet.speak(text, voice=VOICE) for text in texts]
+    jobs = [testbed.fleet.speak(text, voice=VOICE) for text in texts]
     ours = [job.result().audio for job in jobs]
     theirs = [
-        media.save(site.folder / f"{number}.wav", media.resample(sound, 24_000, media.RATE))
-        for number, sound in enumerate(say(open_peer(site.folder, 1), texts, usable_cores()))
+        media.save(testbed.folder / f"{number}.wav", media.resample(sound, 24_000, media.RATE))
+        for number, sound in enumerate(say(open_peer(testbed.folder, 1), texts, usable_cores()))
     ]
     for name, paths in (("speechfleet", ours), ("kokoro-onnx", theirs)):
         heard = [
-            job.result().text for job in [site.fleet.transcribe(path, unit="asr-parakeet") for path in paths]
+            job.result().text
+            for job in [testbed.fleet.transcribe(path, unit="asr-parakeet") for path in paths]
         ]
         print(f"{name}: {error_rate(lines, heard):.2f}% of {len(' '.join(texts).split())} words", flush=True)
 
 
-def voices(site: Stand, _: Path) -> None:
+def voices(testbed: Testbed, _: Path) -> None:
     """Every voice says a sentence. Parakeet has no Hindi, so whisper-small hears that."""
     for letter, (language, text) in _IN_EACH_LANGUAGE.items():
         names = [name for name in KOKORO_VOICES if name[0] == letter]
-        paths = [job.result().audio for job in [site.fleet.speak(text, voice=name) for name in names]]
+        paths = [job.result().audio for job in [testbed.fleet.speak(text, voice=name) for name in names]]
         unit = "asr" if language == "hi" else "asr-parakeet"
-        heard = [site.fleet.transcribe(path, unit=unit, language=language).result().text for path in paths]
+        heard = [testbed.fleet.transcribe(path, unit=unit, language=language).result().text for path in paths]
         said = [Clip(Path(path), text, language, 0) for path in paths]
         print(f"{letter}, {len(names)} voices: {error_rate(said, heard):.1f}%", set(heard), flush=True)
 
 
-def word_times(site: Stand, _: Path) -> None:
+def word_times(testbed: Testbed, _: Path) -> None:
     text = " ".join([*SENTENCES, "Dr. Reed paid $1.2 billion for 15 ships on 9 July 2031."])
     for voice in (VOICE, "bm_george", "en_US-ljspeech-medium", "en_US-john-medium"):
-        speech = site.fleet.speak(text, voice=voice, words=True).result()
-        aligned = all_words(site.fleet.align(speech.audio, text).result().segments)
+        speech = testbed.fleet.speak(text, voice=voice, words=True).result()
+        aligned = all_words(testbed.fleet.align(speech.audio, text).result().segments)
         found = boundary_errors(
             [(each.word, each.start, each.end) for each in aligned], all_words(speech.segments)
         )
@@ -159,12 +156,12 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.speech / "chapters").is_dir():
         parser.error("give the folder of labelled speech: make bench-kokoro SPEECH=/path/to/speech")
-    with stand() as site:
+    with open_testbed() as testbed:
         settings = {"units__tts_kokoro__voices_dir": str(kokoro_voices()), "residency__coload": "true"}
-        worker = site.worker(plain=False, **settings)
+        worker = testbed.worker(**settings)
         for name in options.only or measures:
-            measures[name](site, options.speech.resolve())
-            print(f"The worker's peak memory so far: {site.peak_mebibytes(worker):.0f} MiB", flush=True)
+            measures[name](testbed, options.speech.resolve())
+            print(f"The worker's peak memory so far: {testbed.peak_mebibytes(worker):.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

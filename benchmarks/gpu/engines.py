@@ -11,17 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gpu_models
 import numpy as np
 import torch
 import transformers
-from corpus import RATE
 from ctranslate2.converters import TransformersConverter
-from faster_whisper import BatchedInferencePipeline, WhisperModel, decode_audio
-from report import print_table
-from speech import SENTENCES
-from stand import timed
+from faster_whisper import BatchedInferencePipeline, WhisperModel
+from harness.corpus import RATE, read_samples
+from harness.measuring import timed
+from harness.report import print_table
+from harness.synthesis import SENTENCES
 
+from gpu import models
 from rig.kokoro import kokoro_voices
 from rig.units import load, prepare, speech_work
 from speechfleet.contract.requests import SpeakRequest
@@ -40,7 +40,7 @@ class Bench:
         self.device, self.folder = device, folder
         # The CPU only rehearses.
         self.seconds, self.copies, self.rounds = (30, 1, 1) if device == "cpu" else (1920, 6, 3)
-        sounds = [decode_audio(str(clip.path)) for clip in gpu_models.clips(speech)]
+        sounds = [read_samples(clip.path) for clip in models.clips(speech)]
         self.samples = np.resize(np.concatenate(sounds), self.seconds * RATE)
         self.windows: list[Samples] = list(self.samples.reshape(-1, _WINDOW_SECONDS * RATE))
 
@@ -69,7 +69,7 @@ def whisper(bench: Bench) -> None:
             engine.encode(list(map(engine.features, windows)), short=True), [prompt] * len(windows), 0
         )
 
-    model = gpu_models.recogniser("whisper", bench.device)
+    model = models.recogniser("whisper", bench.device)
     _print_own(model, own := bench.engine_rate(model, "whisper", run))
     release_caches()
     try:
@@ -82,14 +82,14 @@ def parakeet(bench: Bench) -> None:
     def run(unit: Any, windows: Sequence[Samples]) -> object:
         return unit.engine.search(unit.engine.encode(windows))
 
-    model = gpu_models.recogniser("parakeet", bench.device)
+    model = models.recogniser("parakeet", bench.device)
     _print_own(model, own := bench.engine_rate(model, "parakeet", run))
     release_caches()
-    _print_peer("transformers", _transformers(bench, gpu_models.folder_of(model)), own, 3)
+    _print_peer("transformers", _transformers(bench, models.folder_of(model)), own, 3)
 
 
 def kokoro(bench: Bench) -> None:
-    unit = load(gpu_models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()))
+    unit = load(models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()))
     items = prepare(unit, speech_work(SpeakRequest(text=" ".join(SENTENCES)), "af_heart"))
     lines, rate = [piece.input for _, piece in items], items[0][0].sample_rate
     lines = lines[:2] if bench.device == "cpu" else lines * (unit.batch_size // len(lines))
@@ -110,7 +110,7 @@ def _faster_whisper(bench: Bench, model: str) -> float:
     kind, _, index = bench.device.partition(":")
     precision = "int8" if kind == "cpu" else "float16"
     copied = ["tokenizer.json", "preprocessor_config.json"]
-    converter = TransformersConverter(str(gpu_models.folder_of(model)), copy_files=copied)
+    converter = TransformersConverter(str(models.folder_of(model)), copy_files=copied)
     converted = converter.convert(str(bench.folder / "faster-whisper"), quantization="float16")
     peer = BatchedInferencePipeline(WhisperModel(converted, kind, int(index or 0), precision))
     cuts = [

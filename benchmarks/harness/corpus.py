@@ -2,13 +2,14 @@
 
 import csv
 import wave
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import av
 import jiwer
 import numpy as np
-from faster_whisper import decode_audio
 from whisper_normalizer.basic import BasicTextNormalizer
 from whisper_normalizer.english import EnglishTextNormalizer
 
@@ -24,27 +25,39 @@ class Clip:
     seconds: float
 
 
+#: Takes clips and their language, or None to detect it, and returns each clip's transcript.
+Transcriber = Callable[[list[Clip], str | None], list[str]]
+
+
 def read_set(folder: Path) -> list[Clip]:
     with (folder / "refs.tsv").open(encoding="utf-8") as file:
-        rows = sorted(
-            csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE), key=lambda row: row["file"]
-        )
-    return [
-        Clip(path, row["text"], row.get("language", "en"), len(decode_audio(str(path))) / RATE)
-        for row in rows
-        for path in [folder / row["file"]]
-    ]
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    clips = []
+    for row in sorted(rows, key=lambda row: row["file"]):
+        path = folder / row["file"]
+        clips.append(Clip(path, row["text"], row.get("language", "en"), len(read_samples(path)) / RATE))
+    return clips
+
+
+def read_samples(path: Path) -> np.ndarray:
+    """A recording as 16 kHz mono float32, with the precision of 16-bit PCM."""
+    resampler = av.AudioResampler("s16", "mono", RATE)
+    blocks = []
+    with av.open(path) as file:
+        for frame in (*file.decode(audio=0), None):  # None flushes the resampler.
+            blocks += [each.to_ndarray()[0] for each in resampler.resample(frame)]
+    return np.concatenate(blocks).astype(np.float32) / 32_768
 
 
 def joined(clips: list[Clip], path: Path) -> Clip:
-    samples = np.concatenate([decode_audio(str(clip.path)) for clip in clips])
+    samples = np.concatenate([read_samples(clip.path) for clip in clips])
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
         file.writeframes((samples * 32_767).astype("<i2").tobytes())
     return Clip(path, " ".join(clip.text for clip in clips), "en", len(samples) / RATE)
 
 
-def sound_of(clip: Clip) -> bytes:
+def pcm_of(clip: Clip) -> bytes:
     """Of a WAV that was made here."""
     with wave.open(str(clip.path)) as file:
         return file.readframes(file.getnframes())
@@ -60,14 +73,14 @@ def repeated(sound: bytes, seconds: int, path: Path) -> Clip:
 
 def error_rate(clips: list[Clip], heard: list[str]) -> float:
     """Per cent of words, or of characters in Japanese and Chinese, after Whisper's own normalisation."""
-    said = [normal(clip.text, clip.language) for clip in clips]
+    said = [normalised(clip.text, clip.language) for clip in clips]
     return 100 * jiwer.wer(
-        said, [normal(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
+        said, [normalised(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
     )
 
 
 @cache
-def normal(text: str, language: str) -> str:
+def normalised(text: str, language: str) -> str:
     if language == "en":
         return _ENGLISH(text)
     return " ".join("".join(_BASIC(text).split())) if language in ("ja", "zh") else _BASIC(text)

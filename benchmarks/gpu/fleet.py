@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import gpu_models
 import pynvml
-from corpus import Clip, error_rate
-from recordings import copies, long_mp3
-from stand import Stand, family, stand
+from harness.corpus import Clip, error_rate
+from harness.measuring import worker_processes
+from harness.recordings import copies, long_mp3
+from harness.testbed import Testbed, open_testbed
 
+from gpu import models
 from speechfleet.host.gpus import find_gpus
 
 _UNIT = "timed"
@@ -50,14 +51,14 @@ class Outcome(NamedTuple):
 Work = Callable[[Sequence[Clip]], list[str]]
 
 
-def transcribe(site: Stand, files: Sequence[Clip]) -> list[str]:
-    jobs = [site.fleet.transcribe(file.path.as_uri(), unit=_UNIT) for file in files]
+def transcribe(testbed: Testbed, files: Sequence[Clip]) -> list[str]:
+    jobs = [testbed.fleet.transcribe(file.path.as_uri(), unit=_UNIT) for file in files]
     return [job.result().text for job in jobs]
 
 
-def transcribe_folder(site: Stand, files: Sequence[Clip]) -> list[str]:
+def transcribe_folder(testbed: Testbed, files: Sequence[Clip]) -> list[str]:
     """By the `speechfleet batch` command, whose start counts too."""
-    out = site.batch(files[0].path.parent, "--unit", _UNIT)
+    out = testbed.batch(files[0].path.parent, "--unit", _UNIT)
     return [(out / f"{file.path.stem}.txt").read_text(encoding="utf-8") for file in files]
 
 
@@ -100,25 +101,25 @@ def print_row(name: str, figure: str, target: str, outcome: Outcome) -> None:
     print(f"| {name} | {figure} | {target} | {outcome.errors:.2f}% | {busy} |", flush=True)
 
 
-def print_measures(site: Stand, kind: str, device: str, speech: list[Clip]) -> None:
+def print_measures(testbed: Testbed, kind: str, device: str, speech: list[Clip]) -> None:
     sizes = _REHEARSAL if device == "cpu" else _SIZES[kind]
-    talk = long_mp3(speech, sizes.mp3_seconds, site.inputs / "talk.mp3")
-    lone = long_mp3(speech, sizes.lone_mp3_seconds, site.inputs / "lone.mp3")
-    mp3s = copies([talk], sizes.mp3s, site.inputs / "mp3s")
-    clips = copies(speech, sizes.clips, site.inputs / "clips")
+    talk = long_mp3(speech, sizes.mp3_seconds, testbed.inputs / "talk.mp3")
+    lone = long_mp3(speech, sizes.lone_mp3_seconds, testbed.inputs / "lone.mp3")
+    mp3s = copies([talk], sizes.mp3s, testbed.inputs / "mp3s")
+    clips = copies(speech, sizes.clips, testbed.inputs / "clips")
     clip = min(clips, key=lambda each: abs(each.seconds - _CLIP_SECONDS))
 
-    model = gpu_models.recogniser(kind, device)
+    model = models.recogniser(kind, device)
     unit = {
         f"units__{_UNIT}__kind": kind,
         f"units__{_UNIT}__model": model,
         f"units__{_UNIT}__engine": "torch",
     }
     processes = "2" if device == "cpu" else "auto"
-    worker = site.worker(plain=False, device=device, job_processes=processes, **unit)
-    by_client = partial(transcribe, site)
-    site.warm(worker, partial(by_client, [talk, *clips[: sizes.clips // 40 + 3]]))
-    print(f"{model}, through one worker with {len(family(worker)) - 2} job processes:\n")
+    worker = testbed.worker(device=device, job_processes=processes, **unit)
+    by_client = partial(transcribe, testbed)
+    testbed.warm(worker, partial(by_client, [talk, *clips[: sizes.clips // 40 + 3]]))
+    print(f"{model}, through one worker with {len(worker_processes(worker)) - 2} job processes:\n")
     print(f"| Measure | Result | Target for Parakeet | Word errors | GPU busy |\n{'|---' * 5}|")
 
     outcome = measure(by_client, mp3s, sizes.rounds, device)
@@ -132,7 +133,7 @@ def print_measures(site: Stand, kind: str, device: str, speech: list[Clip]) -> N
     name = f"One clip of {clip.seconds:.0f} s on an idle worker, ms"
     print_row(name, f"{1000 * outcome.seconds:.0f}", "40", outcome._replace(busy=None))
 
-    outcome = measure(partial(transcribe_folder, site), clips, 1, device)
+    outcome = measure(partial(transcribe_folder, testbed), clips, 1, device)
     mean = statistics.fmean(each.seconds for each in clips)
     name = f"{len(clips):,} clips of {mean:.0f} s through `speechfleet batch`, a second"
     print_row(name, f"{len(clips) / outcome.seconds:,.1f}", "800", outcome)
@@ -144,8 +145,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--speech", type=Path)
     options = parser.parse_args()
-    with stand(units=()) as site:
-        print_measures(site, options.kind, options.device, gpu_models.clips(options.speech))
+    with open_testbed(units=()) as testbed:
+        print_measures(testbed, options.kind, options.device, models.clips(options.speech))
 
 
 if __name__ == "__main__":

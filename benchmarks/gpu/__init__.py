@@ -1,0 +1,1 @@
+"""`make gpu-check`, and `make gpu-kit`, which packs the check for a host with no network."""

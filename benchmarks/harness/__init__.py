@@ -1,0 +1,1 @@
+"""What the benchmark suites share: test fleets, labelled speech, measuring and reporting."""
