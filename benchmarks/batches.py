@@ -1,4 +1,4 @@
-"""A batch's rate and memory, and its hold on a worker.
+"""The rate and memory of `speechfleet batch`, how busy it keeps a worker, and how long urgent jobs wait behind it.
 
 make bench-batches SPEECH=/path/to/speech [ARGS="--only busy"]
 """
@@ -21,18 +21,18 @@ from harness.testbed import SPEECHFLEET, Testbed, open_testbed
 from speechfleet.store.fleet.presence import Presence
 
 ROUNDS = 3
-NO_OPS = 20_000
+NO_OP_ROWS = 20_000
 
 
-def command(testbed: Testbed, *args: str) -> tuple[float, float]:
-    """Its seconds, and its peak memory in MiB, on Linux."""
+def run_command(testbed: Testbed, *args: str) -> tuple[float, float]:
+    """Run a speechfleet command, and return its seconds and its peak memory in MiB. Linux only."""
     start = time.perf_counter()
     process = subprocess.Popen(
         [SPEECHFLEET, *args], cwd=testbed.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     peak = 0.0
     while process.poll() is None:
-        with suppress(IndexError):  # It has just ended.
+        with suppress(IndexError):  # A process that has just ended has no VmHWM line.
             peak = mebibytes_at_peak(Path(f"/proc/{process.pid}/status").read_text())
         time.sleep(0.05)
     assert process.returncode == 0
@@ -45,7 +45,7 @@ def write_no_ops(testbed: Testbed, count: int) -> None:
 
 
 def rate(_: Path) -> None:
-    """The whole command, from its start to its last file, against a plain worker that only drains a full queue."""
+    """Time the whole command, from its start to its last file, against plain Celery draining a full queue."""
 
     redis_costs = []
 
@@ -53,11 +53,11 @@ def rate(_: Path) -> None:
         with open_testbed() as testbed:
             testbed.worker()
             testbed.fleet.call("a", 0).result()
-            write_no_ops(testbed, NO_OPS)
+            write_no_ops(testbed, NO_OP_ROWS)
             before = cpu_seconds([testbed.redis_process])
-            seconds, _ = command(testbed, "batch", "rows.csv", "--out", "out")
-            redis_costs.append((cpu_seconds([testbed.redis_process]) - before) / NO_OPS)
-            return NO_OPS / seconds
+            seconds, _ = run_command(testbed, "batch", "rows.csv", "--out", "out")
+            redis_costs.append((cpu_seconds([testbed.redis_process]) - before) / NO_OP_ROWS)
+            return NO_OP_ROWS / seconds
 
     rounds = np.array(
         [[ours(), *(no_op_rate(plain=True, prefetch=each) for each in PREFETCHES)] for _ in range(ROUNDS)]
@@ -72,13 +72,14 @@ def rate(_: Path) -> None:
 
 
 def rows(_: Path) -> None:
+    """Time manifests of growing length, each run once and then again with every row already done."""
     with open_testbed() as testbed:
         testbed.worker()
         for count in (1_000, 10_000, 100_000):
             write_no_ops(testbed, count)
             runs = [
-                [command(testbed, "batch", "rows.csv", "--out", f"{count}-{turn}") for _ in range(2)]
-                for turn in range(ROUNDS)
+                [run_command(testbed, "batch", "rows.csv", "--out", f"{count}-{number}") for _ in range(2)]
+                for number in range(ROUNDS)
             ]
             first, again = np.median(runs, axis=0)
             print(
@@ -95,11 +96,12 @@ def busy(speech: Path) -> None:
         testbed.fleet.transcribe(clips[0], unit="asr-fast").result()
         lines = (json.dumps({"audio": str(each), "unit": "asr-fast", "language": "en"}) for each in clips * 4)
         (testbed.folder / "clips.jsonl").write_text("\n".join(lines))
-        batch = threading.Thread(target=command, args=(testbed, "batch", "clips.jsonl", "--out", "out"))
+        batch = threading.Thread(target=run_command, args=(testbed, "batch", "clips.jsonl", "--out", "out"))
         batch.start()
-        seen, urgent, next_at = [], [], time.monotonic() + 10
+        stages, urgent = [], []
+        next_at = time.monotonic() + 10
         while batch.is_alive():
-            seen.append(Presence(testbed.redis).workers()[0].status().stages)
+            stages.append(Presence(testbed.redis).workers()[0].status().stages)
             if time.monotonic() > next_at:
                 urgent.append(
                     testbed.fleet.transcribe(clips[0], unit="asr-fast", language="en", priority="high")
@@ -107,12 +109,18 @@ def busy(speech: Path) -> None:
                 next_at += 13
             time.sleep(0.05)
         at_work = statistics.mean(
-            bool(each.preparing + each.ready + each.decoding + each.finalizing) for each in seen
+            bool(each.preparing + each.ready + each.decoding + each.finalizing) for each in stages
         )
-        print(f"At work: {at_work:.1%}. Decoding: {statistics.mean(each.decoding > 0 for each in seen):.1%}.")
-        batches = [job.timings.decode for job in testbed.fleet.jobs(limit=1000) if job.priority == "low"]
-        waits = [(job.result(), job.info().timings.queue)[1] for job in urgent]
-        print(f"A clip's batch: {statistics.median(batches):.1f} s at the median.")
+        print(
+            f"At work: {at_work:.1%}. Decoding: {statistics.mean(each.decoding > 0 for each in stages):.1%}."
+        )
+        decode_seconds = [
+            job.timings.decode for job in testbed.fleet.jobs(limit=1000) if job.priority == "low"
+        ]
+        for job in urgent:
+            job.result()
+        waits = [job.info().timings.queue for job in urgent]
+        print(f"A clip's batch: {statistics.median(decode_seconds):.1f} s at the median.")
         print("High jobs waited, in s:", *(f"{each:.1f}" for each in waits))
 
 
@@ -125,8 +133,9 @@ def main() -> None:
     if options.only in (None, "busy") and not (options.speech / "clips").is_dir():
         parser.error("give the folder of labelled speech: make bench-batches SPEECH=/path/to/speech")
     for name, runs in measures.items():
-        for measure in runs if options.only in (None, name) else ():
-            measure(options.speech)
+        if options.only in (None, name):
+            for measure in runs:
+                measure(options.speech)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What feeding a device costs a worker, how fast it can feed one, and how busy it keeps one. The engine is a stand-in.
+"""What feeding a device costs a worker, how fast it can feed one, and how busy it keeps one. The engine is a fake.
 
 make bench-feeding SPEECH=/path/to/speech [ARGS="--rounds 1 --only cpu long --minutes 20"]
 """
@@ -23,23 +23,25 @@ from harness.testbed import SPEECHFLEET, Testbed, open_testbed
 
 from rig.parakeet import tiny_parakeet
 
-_PARTS = ("cpu", "long", "short", "busy")
+_MEASURES = ("cpu", "long", "short", "busy")
 _UNIT = "asr-parakeet"
 _JOB_PROCESSES = 2
-_SHORT_SECONDS, _CLIPS_A_MINUTE = 20, 25
+_SHORT_SECONDS = 20
+_CLIPS_A_MINUTE = 25
 _FFMPEG = ("ffmpeg", "-nostdin", "-v", "error", "-y")
-#: What the stand-in sleeps for each batch, and the seconds of audio that it takes in one.
+#: The fake engine's arguments: the seconds that it sleeps for each batch, and the seconds of audio in a batch.
 _INSTANT, _SLOW = ("0", "3840"), ("0.75", "400")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    #: An MP3 for each job process.
+    #: A long MP3 for each job process.
     long: list[Path]
-    #: The sound of one of those, in short MP3s.
+    #: The audio of one long MP3, cut into short MP3s.
     short: list[Path]
+    #: The duration of one long MP3.
     seconds_each: float
-    #: FLAC files, which are alone in their folder.
+    #: FLAC clips in a folder of their own, for `speechfleet batch`.
     clips: list[Clip]
 
 
@@ -63,14 +65,16 @@ def transcribe(testbed: Testbed, files: Sequence[Path]) -> None:
 
 
 @contextmanager
-def fake_worker(testbed: Testbed, inputs: Inputs, pace: Sequence[str]) -> Iterator[psutil.Process]:
-    """A worker whose job processes are ready."""
+def fake_worker(
+    testbed: Testbed, inputs: Inputs, engine_arguments: Sequence[str]
+) -> Iterator[psutil.Process]:
+    """Start a worker with the fake engine, and wait until its job processes are ready."""
     settings = {
         "units__asr_parakeet__model": str(testbed.folder / "tiny"),
         "job_processes": str(_JOB_PROCESSES),
     }
     worker = testbed.spawn(
-        "fake", sys.executable, "-m", "harness.fake_parakeet", *pace, device="cpu", **settings
+        "fake", sys.executable, "-m", "harness.fake_parakeet", *engine_arguments, device="cpu", **settings
     )
     testbed.warm(worker, partial(transcribe, testbed, inputs.short[:16]))
     yield psutil.Process(worker.pid)
@@ -83,9 +87,11 @@ def cpu_costs(
 ) -> list[float]:
     """The median CPU seconds of the device process, of the job processes together, of the parent and of Redis."""
     (device,) = worker.children()
-    groups, costs = ([device], device.children(), [worker], [testbed.redis_process]), []
-    if len(groups[1]) != _JOB_PROCESSES:
-        raise RuntimeError(f"the worker has {len(groups[1])} job processes")
+    job_processes = device.children()
+    if len(job_processes) != _JOB_PROCESSES:
+        raise RuntimeError(f"the worker has {len(job_processes)} job processes")
+    groups = ([device], job_processes, [worker], [testbed.redis_process])
+    costs = []
     for _ in range(rounds):
         before = list(map(cpu_seconds, groups))
         work()
@@ -98,7 +104,8 @@ def print_cpu_costs(testbed: Testbed, worker: psutil.Process, inputs: Inputs, ro
     short = cpu_costs(
         testbed, worker, partial(testbed.batch, inputs.clips[0].path.parent, "--unit", _UNIT), rounds
     )
-    hours, jobs = len(inputs.long) * inputs.seconds_each / 3600, len(inputs.clips)
+    hours = len(inputs.long) * inputs.seconds_each / 3600
+    jobs = len(inputs.clips)
     print_table(
         ("CPU time", "Device process", "Job processes", "Parent", "Redis"),
         [
@@ -109,7 +116,7 @@ def print_cpu_costs(testbed: Testbed, worker: psutil.Process, inputs: Inputs, ro
 
 
 def ffmpeg_seconds(files: Sequence[Path], *options: str) -> float:
-    """With as many processes at a time as the worker has job processes."""
+    """How long ffmpeg takes to decode the files, with as many processes as the worker has job processes."""
 
     def decode(file: Path) -> None:
         subprocess.run([*_FFMPEG, "-i", file, *options, "-f", "null", "-"], check=True)
@@ -118,7 +125,7 @@ def ffmpeg_seconds(files: Sequence[Path], *options: str) -> float:
         return timed(lambda: list(pool.map(decode, files)))
 
 
-def feeding(testbed: Testbed, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
+def feeding_cells(testbed: Testbed, files: Sequence[Path], seconds: float, rounds: int) -> list[str]:
     times = []
     for _ in range(rounds):
         times.append(
@@ -134,19 +141,20 @@ def feeding(testbed: Testbed, files: Sequence[Path], seconds: float, rounds: int
     return [rates[0], rates[1], plain, rates[2], resampled]
 
 
-def print_feeding(testbed: Testbed, inputs: Inputs, parts: Sequence[str], rounds: int) -> None:
+def print_feeding(testbed: Testbed, inputs: Inputs, measures: Sequence[str], rounds: int) -> None:
     rows = []
-    if "long" in parts:
+    if "long" in measures:
         seconds = len(inputs.long) * inputs.seconds_each
-        rows.append(["Long", *feeding(testbed, inputs.long, seconds, rounds)])
-    if "short" in parts:
-        rows.append(["Short", *feeding(testbed, inputs.short, inputs.seconds_each, rounds)])
+        rows.append(["Long", *feeding_cells(testbed, inputs.long, seconds, rounds)])
+    if "short" in measures:
+        rows.append(["Short", *feeding_cells(testbed, inputs.short, inputs.seconds_each, rounds)])
     print_table(("MP3s", "Audio s per s", "ffmpeg's", "Ratio", "With resampling", "Ratio"), rows)
 
 
 def busy_share(testbed: Testbed, files: Sequence[Path]) -> float:
-    """From the first batch's start to the last one's end."""
-    (log := testbed.folder / "batches").unlink(missing_ok=True)
+    """The share of the time from the first batch's start to the last one's end in which a batch was running."""
+    log = testbed.folder / "batches"
+    log.unlink(missing_ok=True)
     transcribe(testbed, files)
     spans = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
     return sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
@@ -161,8 +169,10 @@ def print_busy_shares(testbed: Testbed, inputs: Inputs, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = options_parser(__doc__, _PARTS)
-    parser.add_argument("--minutes", type=int, default=60, help="of a long file; the other inputs follow it")
+    parser = options_parser(__doc__, _MEASURES)
+    parser.add_argument(
+        "--minutes", type=int, default=60, help="the length of a long file; the other inputs scale with it"
+    )
     options = parser.parse_args()
     if not shutil.which("ffmpeg"):
         parser.error("the ffmpeg program is the peer, and must be installed")

@@ -1,4 +1,4 @@
-"""What the gateway adds to the client, and how it bears a crowd and a large upload.
+"""The latency that the gateway adds, its fairness between keys, and how it handles 200 callers and a large upload.
 
 make bench-gateway SPEECH=/path/to/speech [ARGS="--only upload"]
 """
@@ -13,13 +13,14 @@ from pathlib import Path
 
 import numpy as np
 from harness.measuring import mebibytes_at_peak, until
+from harness.report import speech_folder
 from harness.testbed import open_gateway
 
 from speechfleet.client import Fleet
 
-ROUTE, FIELDS = "/v1/audio/transcriptions", {"model": "asr-fast", "language": "en"}
-RATE = 16_000
-UPLOAD = """
+ROUTE = "/v1/audio/transcriptions"
+FIELDS = {"model": "asr-fast", "language": "en"}
+UPLOAD_PROGRAM = """
 import sys
 from speechfleet.client import Fleet
 Fleet(gateway_url=sys.argv[1]).transcribe(sys.argv[2]).delete()
@@ -27,65 +28,72 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 """
 
 
-def shortest(speech: Path) -> bytes:
+def shortest_clip(speech: Path) -> bytes:
     return min((speech / "clips").glob("*.flac"), key=lambda path: path.stat().st_size).read_bytes()
 
 
 def latency(speech: Path) -> None:
-    """Less the worker's own time, whose noise would hide the rest."""
-    clip = shortest(speech)
+    """Time one clip by the client and by OpenAI's route. The worker's time is subtracted, since it is noisy."""
+    clip = shortest_clip(speech)
     with open_gateway() as (testbed, http, _):
 
         def directly() -> str:
-            (job := testbed.fleet.transcribe(clip, unit="asr-fast", language="en")).result()
+            job = testbed.fleet.transcribe(clip, unit="asr-fast", language="en")
+            job.result()
             return job.id
 
         sides = {
             "client": directly,
             "gateway": lambda: http.post(ROUTE, data=FIELDS, files={"file": clip}).headers["x-request-id"],
         }
-        spans: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+        times: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
         for _ in range(60):
             for name, send in sides.items():
-                start, job_id = time.perf_counter(), send()
-                whole, info = time.perf_counter() - start, testbed.fleet.job(job_id).info()
-                spans[name].append((whole, whole - (info.ended - info.started)))
+                start = time.perf_counter()
+                job_id = send()
+                total = time.perf_counter() - start
+                info = testbed.fleet.job(job_id).info()
+                times[name].append((total, total - (info.ended - info.started)))
                 time.sleep(0.1)
-    for name, own in spans.items():
-        whole, outside = 1000 * np.median(own, axis=0)
-        print(f"{name}: {whole:.0f} ms, of which {outside:.1f} ms outside the worker")
+    for name, own in times.items():
+        total, outside = 1000 * np.median(own, axis=0)
+        print(f"{name}: {total:.0f} ms, of which {outside:.1f} ms outside the worker")
 
 
 def transports(speech: Path) -> None:
-    """The Python client through the gateway and on Redis, less the worker's own time."""
-    clip = shortest(speech)
+    """Time the Python client on Redis and through the gateway, with the worker's own time subtracted."""
+    clip = shortest_clip(speech)
     with open_gateway() as (testbed, http, _), Fleet(gateway_url=str(http.base_url)) as remote:
         for title, send in {
             "A no-op job": lambda fleet: fleet.call("a", 0),
             "The shortest clip": lambda fleet: fleet.transcribe(clip, unit="asr-fast", language="en"),
         }.items():
-            spans: dict[Fleet, list[float]] = {testbed.fleet: [], remote: []}
-            for fleet in [*spans] * 60:
-                start, job = time.perf_counter(), send(fleet)
+            times: dict[Fleet, list[float]] = {testbed.fleet: [], remote: []}
+            for fleet in [*times] * 60:
+                start = time.perf_counter()
+                job = send(fleet)
                 job.result()
-                whole, info = time.perf_counter() - start, job.info()
-                spans[fleet].append(1000 * (whole - (info.ended - info.started)))
+                total = time.perf_counter() - start
+                info = job.info()
+                times[fleet].append(1000 * (total - (info.ended - info.started)))
                 time.sleep(0.1)
             print(
                 f"{title}, on Redis and through the gateway:",
-                *(f"{np.median(each):.1f} ms" for each in spans.values()),
+                *(f"{np.median(each):.1f} ms" for each in times.values()),
             )
         for size in (10**7, 10**9):
-            with (path := testbed.folder / "large.wav").open("wb") as file:
+            path = testbed.folder / "large.wav"
+            with path.open("wb") as file:
                 file.truncate(size)
-            command = [sys.executable, "-P", "-c", UPLOAD, str(http.base_url), str(path)]
+            command = [sys.executable, "-P", "-c", UPLOAD_PROGRAM, str(http.base_url), str(path)]
             peak = int(subprocess.check_output(command)) / 1024
             print(f"The client's peak memory with an upload of {size:,} bytes: {peak:.0f} MiB")
 
 
-def turns(speech: Path) -> None:
-    """A key's job behind another key's 5,000, on a recogniser that is running."""
-    clip, keys = shortest(speech), {f"gateway__keys__{name}__key": name for name in ("large", "small")}
+def fairness(speech: Path) -> None:
+    """Time one key's job behind another key's 5,000, on a recogniser that is already running."""
+    clip = shortest_clip(speech)
+    keys = {f"gateway__keys__{name}__key": name for name in ("large", "small")}
     with open_gateway(**keys) as (testbed, http, _):
         large, small = (Fleet(gateway_url=str(http.base_url), api_key=name) for name in ("large", "small"))
         testbed.fleet.evict(hold=3600)
@@ -95,8 +103,10 @@ def turns(speech: Path) -> None:
         until(lambda: large.jobs(state="succeeded", limit=1))
         for _ in range(5):
             time.sleep(3)
-            (job := small.transcribe(clip, unit="asr-fast", language="en")).result()
-            own, size = job.info(), testbed.fleet.status().workers[0].resident[0].batch_size
+            job = small.transcribe(clip, unit="asr-fast", language="en")
+            job.result()
+            own = job.info()
+            size = testbed.fleet.status().workers[0].resident[0].batch_size
             others = large.jobs(state="succeeded", limit=1000) + large.jobs(state="running")
             passed = sum(own.created < each.started < own.started for each in others)
             print(
@@ -107,7 +117,7 @@ def turns(speech: Path) -> None:
 
 
 def crowd(speech: Path) -> None:
-    clip = shortest(speech)
+    clip = shortest_clip(speech)
     for limits in ({}, {"admission__max_active": "20", "admission__timeout_seconds": "2"}):
         with open_gateway(**limits) as (_, http, _), ThreadPoolExecutor(200) as callers:
             replies = [
@@ -130,16 +140,14 @@ def upload(_: Path) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (latency, transports, turns, crowd, upload)}
+    measures = {each.__name__: each for each in (latency, transports, fairness, crowd, upload)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speech", type=Path)
+    parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--only", choices=measures)
     options = parser.parse_args()
-    if not (options.speech / "clips").is_dir():
-        parser.error("give the folder of labelled speech: make bench-gateway SPEECH=/path/to/speech")
     for name, measure in measures.items():
         if options.only in (None, name):
-            measure(options.speech.resolve())
+            measure(options.speech)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import numpy as np
 import onnxruntime
 from harness.corpus import Clip, error_rate, read_set
 from harness.measuring import timed
+from harness.report import speech_folder
 from harness.synthesis import SENTENCES, compare, first_audio_ms
 from harness.testbed import Testbed, open_testbed
 from kokoro_onnx import Kokoro
@@ -29,8 +30,8 @@ from speechfleet.worker.models.kokoro.files import read_styles
 from speechfleet.worker.models.runtime.hub import model_file
 
 VOICE = "af_heart"
-_HEARD_LINES = 36
-#: By the voices' first letters.
+_SCORED_LINES = 36
+#: A language and a sentence in it, for each first letter of Kokoro's voices.
 _IN_EACH_LANGUAGE = {
     "a": ("en", SENTENCES[0]),
     "b": ("en", SENTENCES[0]),
@@ -49,39 +50,41 @@ _IN_EACH_LANGUAGE = {
 
 
 def open_peer(folder: Path, threads: int) -> Kokoro:
-    np.savez(
-        voices := folder / "voices.npz", **{VOICE: read_styles(kokoro_voices() / f"{VOICE}.bin")[:, None]}
-    )
+    voices = folder / "voices.npz"
+    np.savez(voices, **{VOICE: read_styles(kokoro_voices() / f"{VOICE}.bin")[:, None]})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     graph = model_file(MODEL, "onnx/model.onnx", None, lambda *_: None)
     return Kokoro.from_session(onnxruntime.InferenceSession(str(graph), options), str(voices))
 
 
-def say(peer: Kokoro, texts: Sequence[str], lanes: int) -> list[np.ndarray]:
-    with ThreadPoolExecutor(lanes) as pool:
-        return [sound for sound, _ in pool.map(partial(peer.create, voice=VOICE), texts)]
+def synthesise(peer: Kokoro, texts: Sequence[str], threads: int) -> list[np.ndarray]:
+    with ThreadPoolExecutor(threads) as pool:
+        return [samples for samples, _ in pool.map(partial(peer.create, voice=VOICE), texts)]
 
 
 def rate(testbed: Testbed, _: Path) -> None:
-    """A trial finds the peer's fastest way."""
-    cores, sentences = usable_cores(), SENTENCES * 2
-    whole, single, text = open_peer(testbed.folder, cores), open_peer(testbed.folder, 1), " ".join(sentences)
+    """Compare characters a second with the peer's fastest setting, which one trial of each finds."""
+    cores = usable_cores()
+    sentences = SENTENCES * 2
+    text = " ".join(sentences)
+    on_all_cores, on_one_core = open_peer(testbed.folder, cores), open_peer(testbed.folder, 1)
     shares = [" ".join(each) for each in np.array_split(sentences, cores)]
-    ways = {
-        "the whole text on all cores": partial(say, whole, [text], 1),
-        "a sentence on each core": partial(say, single, sentences, cores),
-        "a share of the text on each core": partial(say, single, shares, cores),
+    settings = {
+        "the whole text on all cores": partial(synthesise, on_all_cores, [text], 1),
+        "a sentence on each core": partial(synthesise, on_one_core, sentences, cores),
+        "a share of the text on each core": partial(synthesise, on_one_core, shares, cores),
     }
-    best = min(ways, key=lambda name: timed(ways[name]))
+    best = min(settings, key=lambda name: timed(settings[name]))
 
     def ours() -> float:
         return len(text) / timed(
             lambda: testbed.fleet.speak(text, voice=VOICE).save(testbed.folder / "ours.wav")
         )
 
-    compare(f"Characters a second, the peer with {best}", ours, lambda: len(text) / timed(ways[best]), 3)
-    own, peer = len(media.decode(testbed.folder / "ours.wav")[0]), sum(map(len, say(whole, [text], 1)))
+    compare(f"Characters a second, the peer with {best}", ours, lambda: len(text) / timed(settings[best]), 3)
+    own = len(media.decode(testbed.folder / "ours.wav")[0])
+    peer = sum(map(len, synthesise(on_all_cores, [text], 1)))
     print(f"The text lasts {own / 24_000:.1f} s, and the peer's {peer / 24_000:.1f} s.")
 
 
@@ -91,7 +94,8 @@ def first_audio(testbed: Testbed, _: Path) -> None:
     async def first_chunk(text: str) -> float:
         start = time.perf_counter()
         times = [time.perf_counter() async for _ in peer.create_stream(text, VOICE)]
-        await asyncio.sleep(0.2)  # Its threads spin for a while, and would slow the other side.
+        # ONNX Runtime's threads spin for a while after a run, and would slow the fleet.
+        await asyncio.sleep(0.2)
         return 1000 * (times[0] - start)
 
     for name, text in (
@@ -108,31 +112,39 @@ def first_audio(testbed: Testbed, _: Path) -> None:
 
 
 def errors(testbed: Testbed, speech: Path) -> None:
-    lines = read_set(speech / "chapters")[:_HEARD_LINES]
+    """Score each side's speech by the word error rate of Parakeet's transcript."""
+    lines = read_set(speech / "chapters")[:_SCORED_LINES]
     texts = [f"{line.text.capitalize().rstrip('.')}." for line in lines]
     jobs = [testbed.fleet.speak(text, voice=VOICE) for text in texts]
     ours = [job.result().audio for job in jobs]
     theirs = [
-        media.save(testbed.folder / f"{number}.wav", media.resample(sound, 24_000, media.RATE))
-        for number, sound in enumerate(say(open_peer(testbed.folder, 1), texts, usable_cores()))
+        media.save(testbed.folder / f"{number}.wav", media.resample(samples, 24_000, media.RATE))
+        for number, samples in enumerate(synthesise(open_peer(testbed.folder, 1), texts, usable_cores()))
     ]
     for name, paths in (("speechfleet", ours), ("kokoro-onnx", theirs)):
-        heard = [
-            job.result().text
-            for job in [testbed.fleet.transcribe(path, unit="asr-parakeet") for path in paths]
-        ]
-        print(f"{name}: {error_rate(lines, heard):.2f}% of {len(' '.join(texts).split())} words", flush=True)
+        jobs = [testbed.fleet.transcribe(path, unit="asr-parakeet") for path in paths]
+        transcripts = [job.result().text for job in jobs]
+        print(
+            f"{name}: {error_rate(lines, transcripts):.2f}% of {len(' '.join(texts).split())} words",
+            flush=True,
+        )
 
 
 def voices(testbed: Testbed, _: Path) -> None:
-    """Every voice says a sentence. Parakeet has no Hindi, so whisper-small hears that."""
+    """Every voice speaks a sentence, which Parakeet transcribes. Parakeet has no Hindi, so Whisper takes that."""
     for letter, (language, text) in _IN_EACH_LANGUAGE.items():
         names = [name for name in KOKORO_VOICES if name[0] == letter]
         paths = [job.result().audio for job in [testbed.fleet.speak(text, voice=name) for name in names]]
         unit = "asr" if language == "hi" else "asr-parakeet"
-        heard = [testbed.fleet.transcribe(path, unit=unit, language=language).result().text for path in paths]
-        said = [Clip(Path(path), text, language, 0) for path in paths]
-        print(f"{letter}, {len(names)} voices: {error_rate(said, heard):.1f}%", set(heard), flush=True)
+        transcripts = [
+            testbed.fleet.transcribe(path, unit=unit, language=language).result().text for path in paths
+        ]
+        references = [Clip(Path(path), text, language, 0) for path in paths]
+        print(
+            f"{letter}, {len(names)} voices: {error_rate(references, transcripts):.1f}%",
+            set(transcripts),
+            flush=True,
+        )
 
 
 def word_times(testbed: Testbed, _: Path) -> None:
@@ -151,16 +163,14 @@ def word_times(testbed: Testbed, _: Path) -> None:
 def main() -> None:
     measures = {each.__name__: each for each in (rate, first_audio, errors, voices, word_times)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speech", type=Path)
+    parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--only", choices=measures, action="append")
     options = parser.parse_args()
-    if not (options.speech / "chapters").is_dir():
-        parser.error("give the folder of labelled speech: make bench-kokoro SPEECH=/path/to/speech")
     with open_testbed() as testbed:
         settings = {"units__tts_kokoro__voices_dir": str(kokoro_voices()), "residency__coload": "true"}
         worker = testbed.worker(**settings)
         for name in options.only or measures:
-            measures[name](testbed, options.speech.resolve())
+            measures[name](testbed, options.speech)
             print(f"The worker's peak memory so far: {testbed.peak_mebibytes(worker):.0f} MiB", flush=True)
 
 

@@ -28,13 +28,13 @@ from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.models.runtime.hub import model_folder
 
-_PARTS = ("errors", "speed", "turbo", "keywords", "memory")
+_MEASURES = ("errors", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"
 
 
 @contextmanager
-def fleet(**unit: str) -> Iterator[tuple[Testbed, Transcriber]]:
-    """With the unit loaded, by a child that has not converted it."""
+def open_fleet(**unit: str) -> Iterator[tuple[Testbed, Transcriber]]:
+    """A warm fleet. The unit is loaded twice, so that the memory of converting it goes with the first child."""
     with open_testbed(units=()) as testbed:
 
         def ours(clips: list[Clip], language: str | None, keywords: Sequence[str] = ()) -> list[str]:
@@ -53,20 +53,20 @@ def fleet(**unit: str) -> Iterator[tuple[Testbed, Transcriber]]:
 
 
 def errors(speech: Path, folder: Path) -> None:
-    """transformers gets the chapters as their own utterances, since it can't cut a recording."""
+    """Compare word errors. transformers can't cut a recording, so it gets the chapters as separate utterances."""
     sets = {name: read_set(speech / name) for name in ("clips", "chapters", "meetings")}
     theirs = transformers_settings(model_folder(REAL, None, lambda *_: None))["float32, a replica per core"]
     columns = [[error_rate(clips, theirs(clips, None)) for clips in sets.values()]]
     sets["chapters"] = [joined(sets["chapters"], folder / "chapters.wav")]
     for engine in ("onnxruntime", "torch"):
-        with fleet(engine=engine) as (_, ours):
+        with open_fleet(engine=engine) as (_, ours):
             columns.append([error_rate(clips, ours(clips, None)) for clips in sets.values()])
     rows = [[name, *(f"{each:.2f}" for each in row)] for name, *row in zip(sets, *columns, strict=True)]
     print_table(("Word errors, %", "transformers", "int8", "torch"), rows)
 
 
 def speed(speech: Path, folder: Path, rounds: int) -> None:
-    """On a share of the speech, since the slowest peer takes longer than the sound lasts."""
+    """Compare speed on a subset of the speech, since the slowest peer runs slower than real time."""
     weights = model_folder(REAL, None, lambda *_: None)
     clips = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)[3::8]
     utterances = read_set(speech / "chapters")[-12:]
@@ -76,7 +76,7 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
         return lambda _, language: [" ".join(peer(utterances, language))]
 
     rows = []
-    with fleet() as (_, ours):
+    with open_fleet() as (_, ours):
         ours(clips, None)
         for name, settings in (
             ("transformers", partial(transformers_settings, weights)),
@@ -97,7 +97,7 @@ def speed(speech: Path, folder: Path, rounds: int) -> None:
 
 
 def turbo(speech: Path, folder: Path, rounds: int) -> None:
-    """Both of the fleet's large recognisers against faster-whisper's turbo, which is slower than the sound on a CPU."""
+    """Compare both large recognisers with faster-whisper's turbo, which is slower than real time on a CPU."""
     clips = sorted(read_set(speech / "clips"), key=lambda clip: clip.seconds)[7::16]
     long = joined(read_set(speech / "chapters")[-9:], folder / "long.wav")
     peers = peer_settings(convert_for_peer(_TURBO, folder / "turbo"))
@@ -105,7 +105,7 @@ def turbo(speech: Path, folder: Path, rounds: int) -> None:
         {name: peers[name] for name in ("no timestamps", "a replica per core")}, clips[:2], "en"
     )
     rows = []
-    with fleet() as (testbed, parakeet):
+    with open_fleet() as (testbed, parakeet):
 
         def large(clips: list[Clip], language: str | None) -> list[str]:
             jobs = [
@@ -125,22 +125,31 @@ def turbo(speech: Path, folder: Path, rounds: int) -> None:
 
 
 def keywords(speech: Path, folder: Path, rounds: int) -> None:
-    """A rare word is one that Whisper's vocabulary has no single token for, in either case."""
-    common = Tokenizer.from_file(
+    """Count errors with and without keywords. A rare word has no single Whisper token, capitalised or not."""
+    whisper_tokenizer = Tokenizer.from_file(
         str(model_folder("openai/whisper-base", None, lambda *_: None) / "tokenizer.json")
     )
 
     def rare_in(clips: Sequence[Clip]) -> set[str]:
-        said = {word for clip in clips for word in re.findall(r"[a-z]{4,}", normalised(clip.text, "en"))}
+        reference_words = {
+            word for clip in clips for word in re.findall(r"[a-z]{4,}", normalised(clip.text, "en"))
+        }
         return {
-            word for word in said if not any(common.token_to_id(f"Ġ{each}") for each in (word, word.title()))
+            word
+            for word in reference_words
+            if not any(whisper_tokenizer.token_to_id(f"Ġ{each}") for each in (word, word.title()))
         }
 
     clips = read_set(speech / "clips") + read_set(speech / "meetings")
-    rare, text = rare_in(clips), " ".join(clip.text.lower() for clip in clips)
-    names = sorted(token[1:] for token in common.get_vocab() if re.fullmatch("Ġ[A-Z][a-z]{3,}", token))
+    rare = rare_in(clips)
+    text = " ".join(clip.text.lower() for clip in clips)
+    names = sorted(
+        token[1:] for token in whisper_tokenizer.get_vocab() if re.fullmatch("Ġ[A-Z][a-z]{3,}", token)
+    )
     absent = [
-        name for name in names if name.lower() not in text and not common.token_to_id(f"Ġ{name.lower()}")
+        name
+        for name in names
+        if name.lower() not in text and not whisper_tokenizer.token_to_id(f"Ġ{name.lower()}")
     ]
     others = random.Random(0).sample(absent, MAX_KEYWORDS - len(rare))
     lists = {
@@ -149,7 +158,7 @@ def keywords(speech: Path, folder: Path, rounds: int) -> None:
         "Those, and names up to 1,000": [*sorted(rare), *others],
     }
     rows = []
-    with fleet() as (_, ours):
+    with open_fleet() as (_, ours):
         runs = {
             name: partial(ours, keywords=[each.title() for each in given]) for name, given in lists.items()
         }
@@ -158,41 +167,50 @@ def keywords(speech: Path, folder: Path, rounds: int) -> None:
             wrong = _errors_by_rarity(clips, run(clips, None), rare)
             slower = statistics.median(each[column] / each[0] for each in times)
             rows.append([name, str(wrong[True]), str(wrong[False]), f"{slower:.2f}"])
-    said = Counter(word in rare for clip in clips for word in normalised(clip.text, "en").split())
-    print_table(("Keywords", f"Errors in {said[True]} rare words", f"In {said[False]} others", "Time"), rows)
-
-
-def _errors_by_rarity(clips: Sequence[Clip], heard: Sequence[str], rare: set[str]) -> Counter[bool]:
-    """An insertion counts against the other words, even of a keyword."""
-    found = jiwer.process_words(
-        *([normalised(text, "en") for text in texts] for texts in ([each.text for each in clips], heard))
+    reference_words = Counter(word in rare for clip in clips for word in normalised(clip.text, "en").split())
+    print_table(
+        (
+            "Keywords",
+            f"Errors in {reference_words[True]} rare words",
+            f"In {reference_words[False]} others",
+            "Time",
+        ),
+        rows,
     )
+
+
+def _errors_by_rarity(clips: Sequence[Clip], transcripts: Sequence[str], rare: set[str]) -> Counter[bool]:
+    """Count the word errors by whether the word is rare. Any insertion counts as not rare, even a keyword's."""
+    references = [normalised(clip.text, "en") for clip in clips]
+    found = jiwer.process_words(references, [normalised(text, "en") for text in transcripts])
     wrong: Counter[bool] = Counter()
-    for said, chunks in zip(found.references, found.alignments, strict=True):
+    for reference_words, chunks in zip(found.references, found.alignments, strict=True):
         for chunk in chunks:
             if chunk.type == "insert":
                 wrong[False] += chunk.hyp_end_idx - chunk.hyp_start_idx
             elif chunk.type != "equal":
-                wrong.update(word in rare for word in said[chunk.ref_start_idx : chunk.ref_end_idx])
+                wrong.update(
+                    word in rare for word in reference_words[chunk.ref_start_idx : chunk.ref_end_idx]
+                )
     return wrong
 
 
 def memory(speech: Path, folder: Path) -> None:
-    """Ten hours of speech would take the real model most of an hour, so its recording is mostly pauses."""
-    sound = pcm_of(joined(read_set(speech / "chapters"), folder / "chapters.wav"))
+    """Compare peak memory. The real model's ten hours are mostly silence, since all speech would take too long."""
+    pcm = pcm_of(joined(read_set(speech / "chapters"), folder / "chapters.wav"))
     tiny_parakeet(folder / "tiny", silent=True)
     rows = []
-    for name, unit, hours in (
+    for name, unit, long_pcm in (
         (
             "The real model; 13 minutes of speech in every 5 hours",
             {},
-            sound.ljust(2 * RATE * 5 * 3600, b"\0"),
+            pcm.ljust(2 * RATE * 5 * 3600, b"\0"),
         ),
-        ("A tiny model; all speech", {"model": str(folder / "tiny")}, sound),
+        ("A tiny model; all speech", {"model": str(folder / "tiny")}, pcm),
     ):
-        with fleet(**unit) as (testbed, ours):
+        with open_fleet(**unit) as (testbed, ours):
             peaks = []
-            for recording, seconds in ((sound, 600), (hours, 36_000)):
+            for recording, seconds in ((pcm, 600), (long_pcm, 36_000)):
                 ours([repeated(recording, seconds, folder / "long.wav")], None)
                 peaks.append(testbed.peak_mebibytes(testbed.workers[0]))
         rows.append([name, *(f"{each:.0f} MiB" for each in peaks), f"{peaks[1] / peaks[0]:.2f}"])
@@ -200,11 +218,11 @@ def memory(speech: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = options_parser(__doc__, _PARTS)
+    parser = options_parser(__doc__, _MEASURES)
     options = parser.parse_args()
     print(f"{describe_cpu()}\n")
     with tempfile.TemporaryDirectory() as scratch:
-        parts = {
+        measures = {
             "errors": errors,
             "speed": partial(speed, rounds=options.rounds),
             "turbo": partial(turbo, rounds=options.rounds),
@@ -212,7 +230,7 @@ def main() -> None:
             "memory": memory,
         }
         for name in options.only:
-            parts[name](options.speech, Path(scratch))
+            measures[name](options.speech, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What eviction gives back, what loading again and again leaves, and what a warm borrow costs. Real Whisper."""
+"""The memory that eviction frees, the growth over repeated loads, and the cost of borrowing a warm Whisper.
+
+make bench-residency
+"""
 
 import logging
 import os
@@ -25,13 +28,14 @@ MODEL = "openai/whisper-base"
 
 
 def worker_bytes() -> int:
-    """The resident memory of the worker's parent and child, once it has held still."""
+    """The resident memory of the worker's parent and child, once it has stopped changing."""
 
     def now() -> int:
         sizes = []
         for each in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                sizes += [each.memory_info().rss] if "worker" in each.cmdline() else []
+                if "worker" in each.cmdline():
+                    sizes.append(each.memory_info().rss)
         return sum(sizes) if len(sizes) == 2 else 0
 
     while True:
@@ -42,6 +46,7 @@ def worker_bytes() -> int:
 
 
 def growth(cycle: Callable[[], object]) -> float:
+    """The MiB that the worker grows by over many cycles, after two of warm-up."""
     for _ in range(2):
         cycle()
     before = worker_bytes()
@@ -70,10 +75,8 @@ def in_the_fleet(sample: Path) -> None:
 
 
 def warm_borrow(cache: Path) -> None:
-    settings, context = (
-        WhisperSettings(kind="whisper", model=MODEL),
-        LoadContext("cpu", "onnxruntime", 1, cache, lambda *_: None),
-    )
+    settings = WhisperSettings(kind="whisper", model=MODEL)
+    context = LoadContext("cpu", "onnxruntime", 1, cache, lambda *_: None)
     manager = ResidencyManager({"asr": UnitSpec(lambda: load_unit(settings, context))}, HostProbe())
 
     def borrow() -> None:

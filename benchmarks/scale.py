@@ -1,4 +1,4 @@
-"""How the fleet bears long recordings, deep queues and a killed worker. For Linux.
+"""How the fleet handles long recordings, deep queues and a killed worker. For Linux.
 
 make bench-scale SPEECH=/path/to/speech [ARGS="spreading backlog"]
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.corpus import Clip, error_rate, joined, pcm_of, read_set, repeated
-from harness.measuring import mebibytes_at_peak, until
+from harness.measuring import mebibytes_at_peak, timed, until
 from harness.testbed import Testbed, kill, open_testbed
 
 from speechfleet.scheduler.sweep import sweep
@@ -21,8 +21,8 @@ from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
 
 ROUNDS = 3
-#: The command line, which then reports its own peak.
-CLIENT = """
+#: Runs the speechfleet command, and prints its /proc status at exit, for its peak memory.
+CLIENT_PROGRAM = """
 import atexit, sys
 from speechfleet.cli.main import main
 atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
@@ -30,7 +30,7 @@ main()
 """
 
 
-def row(measure: str, first: str, second: str, ratio: float) -> None:
+def print_row(measure: str, first: str, second: str, ratio: float) -> None:
     print(f"| {measure} | {first} | {second} | {ratio:.2f} |", flush=True)
 
 
@@ -41,29 +41,22 @@ def chapters(testbed: Testbed) -> Clip:
 def memory() -> None:
     def peaks(seconds: int) -> tuple[float, float]:
         testbed.fleet.evict()
-        repeated(sound, seconds, testbed.folder / "long.wav")
-        command = [
-            sys.executable,
-            "-c",
-            CLIENT,
-            "transcribe",
-            "long.wav",
-            "--language",
-            "en",
-            "--format",
-            "json",
-        ]
+        repeated(pcm, seconds, testbed.folder / "long.wav")
+        arguments = ["transcribe", "long.wav", "--language", "en", "--format", "json"]
+        command = [sys.executable, "-c", CLIENT_PROGRAM, *arguments]
         client = subprocess.run(command, cwd=testbed.folder, capture_output=True, text=True, check=True)
         return testbed.peak_mebibytes(worker), mebibytes_at_peak(client.stderr)
 
     with open_testbed() as testbed:
-        # The smallest model, beside which any growth shows most.
+        # Any growth shows most beside the smallest model.
         worker = testbed.worker(units__asr__model="openai/whisper-tiny")
-        sound = pcm_of(chapters(testbed))
+        pcm = pcm_of(chapters(testbed))
         testbed.fleet.transcribe(read_set(Path(sys.argv[1]) / "clips")[0].path).result()
         short, long = peaks(600), peaks(36_000)
     for name, one, other in zip(("a worker", "the client"), short, long, strict=True):
-        row(f"Peak memory of {name}: 10 minutes, 10 hours", f"{one:.0f} MiB", f"{other:.0f} MiB", other / one)
+        print_row(
+            f"Peak memory of {name}: 10 minutes, 10 hours", f"{one:.0f} MiB", f"{other:.0f} MiB", other / one
+        )
 
 
 def spreading() -> None:
@@ -73,7 +66,7 @@ def spreading() -> None:
         return time.perf_counter() - start, error_rate([clip], [text])
 
     def warm_worker(core: int) -> None:
-        """On a core of its own. A lone worker would otherwise prepare on the second."""
+        """Start a warm worker that is pinned to one core. A lone worker would otherwise use the second core too."""
         kept = {"units__asr__min_warm": "2", "residency__coload": "true"}
         os.sched_setaffinity(0, [cores[core]])
         testbed.worker(units__asr__model="openai/whisper-base", **kept)
@@ -82,7 +75,8 @@ def spreading() -> None:
             sweep(testbed.fleet._transport.app, testbed.redis)
             time.sleep(1)
 
-    rounds, cores = [], sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0))
+    rounds = []
     for _ in range(ROUNDS):
         with open_testbed() as testbed:
             clip = chapters(testbed)
@@ -92,25 +86,20 @@ def spreading() -> None:
             rounds.append((alone, run()))
     one, two = sorted(rounds, key=lambda each: each[0][0] / each[1][0])[ROUNDS // 2]
     shown = (f"{seconds:.1f} s, {errors:.2f}% errors" for seconds, errors in (one, two))
-    row(f"{clip.seconds / 60:.0f} minutes: one one-thread worker, two", *shown, one[0] / two[0])
+    print_row(f"{clip.seconds / 60:.0f} minutes: one one-thread worker, two", *shown, one[0] / two[0])
 
 
 def backlog() -> None:
-    def median(step: Callable[[], object]) -> float:
-        times = []
-        for _ in range(40):
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-        return 1000 * statistics.median(times)
+    def median_ms(work: Callable[[], object]) -> float:
+        return 1000 * statistics.median(timed(work) for _ in range(40))
 
-    def search(testbed: Testbed) -> None:
+    def recover(testbed: Testbed) -> None:
         testbed.redis.delete(keys.LOSS_SEARCH)
         recovery.find_lost_messages(testbed.redis)
         recovery.reap(testbed.redis)
 
     def fetch(testbed: Testbed, ids: list[str]) -> float:
-        """A worker's time for a job, over the first few hundred. As many are then sent again."""
+        """A worker's milliseconds for a job, over the first 300. The jobs that it took are removed from `ids`."""
         taken = [ids.pop(0) for _ in range(300)]
         worker = testbed.worker()
         first, last = testbed.started(taken[0]), testbed.started(taken[-1])
@@ -122,12 +111,12 @@ def backlog() -> None:
     def measure(testbed: Testbed, ids: list[str], size: int) -> dict[str, float]:
         ids += (testbed.fleet.call("a", 0).id for _ in range(size - len(ids)))
         return {
-            "Submit": median(lambda: ids.append(testbed.fleet.call("a", 0).id)),
-            "Sweep and recovery": median(
-                lambda: (sweep(testbed.fleet._transport.app, testbed.redis), search(testbed))
+            "Submit": median_ms(lambda: ids.append(testbed.fleet.call("a", 0).id)),
+            "Sweep and recovery": median_ms(
+                lambda: (sweep(testbed.fleet._transport.app, testbed.redis), recover(testbed))
             ),
-            "`status`": median(testbed.fleet.status),
-            "`jobs list`, 100 jobs": median(testbed.fleet.jobs),
+            "`status`": median_ms(testbed.fleet.status),
+            "`jobs list`, 100 jobs": median_ms(testbed.fleet.jobs),
             "Fetch and run a no-op job": fetch(testbed, ids),
         }
 
@@ -137,7 +126,7 @@ def backlog() -> None:
         rounds = [(measure(small, few, 1000), measure(large, many, 100_000)) for _ in range(2 * ROUNDS + 1)]
     for name in rounds[0][0]:
         shown = (f"{statistics.median(each[side][name] for each in rounds):.2f} ms" for side in (0, 1))
-        row(
+        print_row(
             f"{name}: 1,000 queued, 100,000",
             *shown,
             statistics.median(two[name] / one[name] for one, two in rounds),
@@ -145,14 +134,16 @@ def backlog() -> None:
 
 
 def takeover() -> None:
-    times, probability = [], random.Random(0)
+    rng = random.Random(0)
+    times = []
     for _ in range(2 * ROUNDS):
         with open_testbed() as testbed:
-            first, job = testbed.worker(), testbed.fleet.call("a", 600)
+            first = testbed.worker()
+            job = testbed.fleet.call("a", 600)
             until(testbed.loads)
             testbed.worker()
             until(lambda: len(testbed.fleet.status().workers) == 2)
-            time.sleep(2 + 2 * probability.random())
+            time.sleep(2 + 2 * rng.random())
             kill(first)
             start = time.perf_counter()
             until(lambda: job.info().tries == 2)  # noqa: B023

@@ -1,4 +1,6 @@
-"""The fleet against a plain Celery worker with an LRU model cache, in one run. Models load in 1 s; one fits.
+"""The fleet against a plain Celery worker with an LRU model cache, in one run.
+
+A model takes 1 s to load, and a worker has room for one.
 
 make bench-scheduling [ARGS="no_ops latency"]
 """
@@ -14,7 +16,7 @@ from harness.testbed import UNITS, Testbed, open_testbed
 ROUNDS = 5
 
 
-def row(work: str, ours: str, theirs: str, ratio: float | None = None) -> None:
+def print_row(work: str, ours: str, theirs: str, ratio: float | None = None) -> None:
     print(f"| {work} | {ours} | {theirs} | {'' if ratio is None else f'{ratio:.2f}'} |", flush=True)
 
 
@@ -27,9 +29,10 @@ def interleaved() -> None:
                 testbed.started(job.id)
             return time.perf_counter() - start, testbed.loads()
 
-    ours, theirs = run(plain=False), min(run(plain=True, prefetch=each) for each in PREFETCHES)
+    ours = run(plain=False)
+    theirs = min(run(plain=True, prefetch=each) for each in PREFETCHES)
     shown = (f"{loads} loads, {seconds:.1f} s" for seconds, loads in (ours, theirs))
-    row("60 interleaved jobs of 20 ms, 3 units", *shown, theirs[0] / ours[0])
+    print_row("60 interleaved jobs of 20 ms, 3 units", *shown, theirs[0] / ours[0])
 
 
 def two_workers() -> None:
@@ -41,7 +44,7 @@ def two_workers() -> None:
                 testbed.started(testbed.send(unit, 0.02, awaited=False).id)
             return f"{testbed.loads()} loads"
 
-    row("Two workers, two units, 40 jobs one at a time", run(plain=False), run(plain=True))
+    print_row("Two workers, two units, 40 jobs one at a time", run(plain=False), run(plain=True))
 
 
 def cold_job() -> None:
@@ -53,13 +56,13 @@ def cold_job() -> None:
             sent = time.time()
             cold = testbed.send("b", awaited=False).id
             shown = f"{testbed.started(cold) - sent:.2f} s"
-            return (
-                shown
-                if plain
-                else f"{shown}, with a load of {testbed.fleet.job(cold).info().timings.load:.2f} s"
-            )
+            if not plain:
+                shown += f", with a load of {testbed.fleet.job(cold).info().timings.load:.2f} s"
+            return shown
 
-    row("A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True))
+    print_row(
+        "A cold job's start behind 100 ms jobs, `max_wait_seconds = 3`", run(plain=False), run(plain=True)
+    )
 
 
 def no_ops() -> None:
@@ -75,7 +78,7 @@ def no_ops() -> None:
     for index, source in enumerate(("a bare producer", "the client")):
         ours = statistics.median(each[index] for each in rounds)
         ratio = statistics.median(each[index] / each[best] for each in rounds)
-        row(f"No-op jobs a second, on a backlog from {source}", f"{ours:.0f}", f"{theirs:.0f}", ratio)
+        print_row(f"No-op jobs a second, on a backlog from {source}", f"{ours:.0f}", f"{theirs:.0f}", ratio)
 
 
 def latency() -> None:
@@ -84,7 +87,10 @@ def latency() -> None:
         for _ in range(200):
             time.sleep(0.03)
             start = time.perf_counter()
-            testbed.fleet.call("a", 0).result() if client else testbed.send("a").get()
+            if client:
+                testbed.fleet.call("a", 0).result()
+            else:
+                testbed.send("a").get()
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times)
 
@@ -95,11 +101,13 @@ def latency() -> None:
         testbed.worker()
         for source, client in (("a bare producer", False), ("the client", True)):
             ours = milliseconds(testbed, client=client)
-            row(f"A lone warm no-op job from {source}, there and back", f"{ours:.1f} ms", f"{theirs:.1f} ms")
+            print_row(
+                f"A lone warm no-op job from {source}, there and back", f"{ours:.1f} ms", f"{theirs:.1f} ms"
+            )
 
 
 def cancelled() -> None:
-    """The time includes the unit's load."""
+    """Time a job behind a backlog of cancelled jobs, and behind one of live jobs. Both include the unit's load."""
 
     def seconds(count: int, *, cancel: bool) -> float:
         with open_testbed() as testbed:
@@ -107,8 +115,9 @@ def cancelled() -> None:
             testbed.fleet.call("a", 0).result()
             testbed.fleet.evict(hold=3600)
             jobs = [testbed.fleet.call("a", 0) for _ in range(count)]
-            for job in jobs if cancel else ():
-                job.cancel()
+            if cancel:
+                for job in jobs:
+                    job.cancel()
             testbed.fleet.evict(hold=0.001)
             start = time.perf_counter()
             testbed.fleet.call("a", 0).result()
@@ -116,7 +125,9 @@ def cancelled() -> None:
 
     for count in (1_500, 20_000):
         ours, live = seconds(count, cancel=True), seconds(count, cancel=False)
-        row(f"A job behind {count:,} cancelled ones", f"{ours:.1f} s, and {live:.1f} s behind live ones", "")
+        print_row(
+            f"A job behind {count:,} cancelled ones", f"{ours:.1f} s, and {live:.1f} s behind live ones", ""
+        )
 
 
 if __name__ == "__main__":

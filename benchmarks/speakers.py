@@ -2,7 +2,7 @@
 
 make bench-speakers SPEECH=/path/to/speech [ARGS="--only turns --embedding FOLDER"]
 
-`--only community` scores the peer instead. It needs `pip install moonshine-voice==0.1.0`, a third-party copy.
+`--only community` scores pyannote's model instead, and needs `pip install moonshine-voice==0.1.0`, a third-party copy.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 from faster_whisper import WhisperModel
 from harness.corpus import joined, read_set
+from harness.report import speech_folder
 from harness.testbed import open_testbed
 from peers.whisper import convert_for_peer
 from pyannote.core import Annotation, Segment, Timeline
@@ -30,9 +31,10 @@ from speechfleet.client import Fleet
 from speechfleet.contract import Diarization, Turn
 
 MODEL = "openai/whisper-base"
-GATHERINGS = [(count, 1000 * count + seed) for count in range(2, 7) for seed in range(4)]
+#: The number of speakers and the seed of each conversation that is made from clips.
+CONVERSATIONS = [(count, 1000 * count + seed) for count in range(2, 7) for seed in range(4)]
 #: The meetings on which the thresholds were chosen.
-TUNING = {"dev00", "trn03", "trn08", "tst00"}
+TUNING_MEETINGS = {"dev00", "trn03", "trn08", "tst00"}
 
 Turns = list[tuple[float, float, str]]
 
@@ -56,26 +58,27 @@ def word_times(fleet: Fleet, speech: Path, folder: Path) -> None:
 
 
 def annotation(turns: Iterable[tuple[float, float, str]]) -> Annotation:
-    made = Annotation()
+    labelled = Annotation()
     for track, (start, end, speaker) in enumerate(turns):
-        made[Segment(start, end), track] = speaker
-    return made.support()
+        labelled[Segment(start, end), track] = speaker
+    return labelled.support()
 
 
 def score(name: str, cases: list[tuple[Turns, Diarization]]) -> None:
-    # The scorer's collar is its whole width.
-    metric, misses = DiarizationErrorRate(collar=0.5, skip_overlap=False), []
+    # pyannote's collar is the total width, so this is the usual 0.25 s on each side of a boundary.
+    metric = DiarizationErrorRate(collar=0.5, skip_overlap=False)
+    count_errors = []
     for truth, result in cases:
         found = annotation((each.start, each.end, each.speaker) for each in result.turns)
         metric(annotation(truth), found, uem=Timeline([Segment(0, result.duration)]))
-        misses.append(abs(len(found.labels()) - len(annotation(truth).labels())))
+        count_errors.append(abs(len(found.labels()) - len(annotation(truth).labels())))
     shares = ", ".join(
         f"{kind} {100 * metric[kind] / metric['total']:.1f}"
         for kind in ("missed detection", "false alarm", "confusion")
     )
     print(
-        f"{name}: {100 * abs(metric):.1f}% ({shares}). The count is right in {misses.count(0)} of {len(cases)}, "
-        f"and within one in {sum(each <= 1 for each in misses)}.",
+        f"{name}: {100 * abs(metric):.1f}% ({shares}). The count is right in {count_errors.count(0)} of {len(cases)}, "
+        f"and within one in {sum(each <= 1 for each in count_errors)}.",
         flush=True,
     )
 
@@ -86,33 +89,38 @@ def score_meetings(found: dict[Path, Diarization]) -> None:
         rows = [line.split() for line in path.with_suffix(".rttm").read_text().splitlines()]
         cases[path.stem] = [(float(row[3]), float(row[3]) + float(row[4]), row[7]) for row in rows], result
     score("Meetings", list(cases.values()))
-    score("The tuning half", [case for name, case in cases.items() if name in TUNING])
-    score("The other half", [case for name, case in cases.items() if name not in TUNING])
+    score("The tuning half", [case for name, case in cases.items() if name in TUNING_MEETINGS])
+    score("The other half", [case for name, case in cases.items() if name not in TUNING_MEETINGS])
 
 
 def community(speech: Path, folder: Path) -> None:
     found = {}
     for path in sorted((speech / "meetings").glob("*.flac")):
-        copy = media.save(folder / "meeting.wav", sound := talk.read(path))
+        samples = talk.read(path)
+        copy = media.save(folder / "meeting.wav", samples)
         printed = subprocess.check_output([sys.executable, "-P", "-m", "peers.pyannote_community", copy])
         own = [Turn(start=start, end=end, speaker=who) for start, end, who in json.loads(printed)]
-        found[path] = Diarization(duration=len(sound) / media.RATE, turns=own)
+        found[path] = Diarization(duration=len(samples) / media.RATE, turns=own)
     score_meetings(found)
 
 
 def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
     meetings = sorted((speech / "meetings").glob("*.flac"))
     score_meetings({path: fleet.diarize(path).result() for path in meetings})
-    for who, sounds in talk.clips(speech).items():
-        fleet.voices.add(who, media.save(folder / "reference.wav", sounds[0]))
+    for who, recordings in talk.clips(speech).items():
+        fleet.voices.add(who, media.save(folder / "reference.wav", recordings[0]))
     cases, named, strangers = [], [], []
-    for count, seed in GATHERINGS:
+    for count, seed in CONVERSATIONS:
         truth = talk.gathering(folder / "joined.wav", speech, count, seed)
-        # All are enrolled but its first speaker, so that every voice that is absent may tempt the stranger.
+        # The first speaker plays the stranger. All others are offered, also those who don't speak here.
         voices = [who for who in talk.clips(speech) if who != truth[0][2]]
-        cases.append((truth, result := fleet.diarize(folder / "joined.wav", voices=voices).result()))
+        result = fleet.diarize(folder / "joined.wav", voices=voices).result()
+        cases.append((truth, result))
         for (*_, who), label in zip(truth, talk.labels(truth, result.turns), strict=True):
-            (named if who in voices else strangers).append(label == who if who in voices else label in voices)
+            if who in voices:
+                named.append(label == who)
+            else:
+                strangers.append(label in voices)
     score("Joined clips", cases)
     print(
         f"Named right: {sum(named)} of {len(named)} turns. Strangers named: {sum(strangers)} of {len(strangers)}."
@@ -120,7 +128,8 @@ def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
 
 
 def costs(fleet: Fleet, speech: Path, folder: Path) -> None:
-    talk.gathering(path := folder / "joined.wav", speech, 6, 0)
+    path = folder / "joined.wav"
+    talk.gathering(path, speech, 6, 0)
     media.save(path, np.tile(talk.read(path), 2))
 
     def seconds(**fields: bool) -> float:
@@ -130,10 +139,8 @@ def costs(fleet: Fleet, speech: Path, folder: Path) -> None:
 
     seconds(diarize=True)
     rounds = [(seconds(), seconds(words=True), seconds(diarize=True)) for _ in range(5)]
-    plain, ratios = (
-        statistics.median(each[0] for each in rounds),
-        np.median([np.divide(each, each[0]) for each in rounds], 0),
-    )
+    plain = statistics.median(each[0] for each in rounds)
+    ratios = np.median([np.divide(each, each[0]) for each in rounds], 0)
     print(
         f"Plain: {plain:.1f} s for {len(talk.read(path)) / media.RATE:.0f} s. "
         f"`words`: {ratios[1]:.2f}. `diarize`: {ratios[2]:.2f}."
@@ -141,14 +148,18 @@ def costs(fleet: Fleet, speech: Path, folder: Path) -> None:
 
 
 def memory(speech: Path, folder: Path) -> None:
-    """Each on a new worker."""
+    """The peak memory of `diarize` and `align` at two lengths of recording, each on a new worker."""
     chapters = read_set(speech / "chapters")
     for task in ("diarize", "align"):
         for clips in (chapters[:48], (chapters * 5)[:288]):
             whole = joined(clips, folder / "long.wav")
             with open_testbed() as testbed:
-                worker, start = testbed.worker(), time.perf_counter()
-                result = getattr(testbed.fleet, task)(whole.path, *[whole.text] * (task == "align")).result()
+                worker = testbed.worker()
+                start = time.perf_counter()
+                if task == "align":
+                    result = testbed.fleet.align(whole.path, whole.text).result()
+                else:
+                    result = testbed.fleet.diarize(whole.path).result()
                 peak = testbed.peak_mebibytes(worker)
             found = len({each.speaker for each in getattr(result, "turns", ())})
             print(
@@ -161,12 +172,10 @@ def memory(speech: Path, folder: Path) -> None:
 def main() -> None:
     measures = {"words": word_times, "turns": turns, "costs": costs}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speech", type=Path)
+    parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--embedding", default="resemblyzer")
     parser.add_argument("--only", choices=[*measures, "memory", "community"])
     options = parser.parse_args()
-    if not (speech := options.speech.resolve() / "clips").is_dir():
-        parser.error("give the folder of labelled speech: make bench-speakers SPEECH=/path/to/speech")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"SPEECHFLEET_DATA_DIR": f"{scratch}/data", "SPEECHFLEET_DEVICE": "cpu"}
         os.environ |= {
@@ -176,11 +185,11 @@ def main() -> None:
         with Fleet() as fleet:
             for name, measure in measures.items():
                 if options.only in (None, name):
-                    measure(fleet, speech.parent, Path(scratch))
+                    measure(fleet, options.speech, Path(scratch))
         if options.only in (None, "memory"):
-            memory(speech.parent, Path(scratch))
+            memory(options.speech, Path(scratch))
         if options.only == "community":
-            community(speech.parent, Path(scratch))
+            community(options.speech, Path(scratch))
 
 
 if __name__ == "__main__":

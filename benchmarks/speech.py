@@ -1,4 +1,4 @@
-"""The whole fleet against Piper in this process, on the same voice and machine, and the speaker cache's three ways.
+"""The whole fleet against Piper in this process, a book's memory, and the speaker cache's hits and misses.
 
 make bench-speech [ARGS="--only piper"]
 """
@@ -28,23 +28,23 @@ VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def throughput(
-    measure: str, testbed: Testbed, voice: PiperVoice, texts: list[str], peers: list[str], lanes: int
+    measure: str, testbed: Testbed, voice: PiperVoice, texts: list[str], peer_texts: list[str], threads: int
 ) -> None:
-    """Both sides end with WAV files on disk."""
+    """Compare characters a second. Both sides end with WAV files on disk."""
 
     def ours() -> None:
         for number, job in enumerate([testbed.fleet.speak(text) for text in texts]):
             job.save(testbed.folder / f"ours-{number}.wav")
 
-    def say(number: int, text: str) -> None:
+    def synthesise(number: int, text: str) -> None:
         with wave.open(str(testbed.folder / f"theirs-{number}.wav"), "wb") as file:
             voice.synthesize_wav(text, file)
 
     def theirs() -> None:
-        with ThreadPoolExecutor(lanes) as pool:
-            list(pool.map(say, range(len(peers)), peers))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(synthesise, range(len(peer_texts)), peer_texts))
 
-    size = sum(map(len, peers))
+    size = sum(map(len, peer_texts))
     compare(f"Characters a second: {measure}", lambda: size / timed(ours), lambda: size / timed(theirs), 5)
 
 
@@ -58,10 +58,10 @@ def first_audio(measure: str, testbed: Testbed, voice: PiperVoice, text: str) ->
 
 
 def against_piper() -> None:
-    _, weights = (
-        model_file("rhasspy/piper-voices", VOICE + end, None, lambda *_: None) for end in (".json", "")
-    )
-    voice, many = PiperVoice.load(weights), SENTENCES * 3
+    model_file("rhasspy/piper-voices", f"{VOICE}.json", None, lambda *_: None)  # Piper needs both files.
+    weights = model_file("rhasspy/piper-voices", VOICE, None, lambda *_: None)
+    voice = PiperVoice.load(weights)
+    many = SENTENCES * 3
     print("| Measure | speechfleet | Piper | Ratio |\n|---|---|---|---|")
     with open_testbed() as testbed:
         testbed.worker()
@@ -88,7 +88,8 @@ def book_memory() -> None:
         print(f"A worker's peak memory for {seconds / 60:.0f} minutes of speech: {size:.0f} MiB", flush=True)
         return size
 
-    print(f"Ratio: {1 / peak(8) * peak(80):.2f}")
+    short, long = peak(8), peak(80)
+    print(f"Ratio: {long / short:.2f}")
 
 
 def speaker_cache() -> None:

@@ -21,15 +21,18 @@ from speechfleet.client import Fleet
 
 _MODELS = ("openai/whisper-base", "openai/whisper-small")
 _SETS = ("clips", "chapters", "meetings", "languages")
-_PARTS = (*_SETS, "waits", "peak")
-_LONE_CLIPS, _TRIAL_CLIPS = 7, 4
+_MEASURES = (*_SETS, "waits", "peak")
+#: How many clips are timed one at a time, for latency.
+_LONE_CLIPS = 7
+#: How many clips find the peer's fastest setting.
+_TRIAL_CLIPS = 4
 
 
-def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder: Path) -> dict[str, float]:
+def measure(model: str, speech: Path, measures: Sequence[str], rounds: int, folder: Path) -> dict[str, float]:
     """Print a model's tables, and give how many times as fast as the peer each kind of work was."""
     os.environ |= {"SPEECHFLEET_DATA_DIR": str(folder / "data"), "SPEECHFLEET_DEVICE": "cpu"}
     os.environ["SPEECHFLEET_UNITS__ASR__MODEL"] = model
-    # The peer's turns are long enough for the unit to be evicted.
+    # Idle eviction is off, since the fleet sits idle for long while the peer runs.
     os.environ["SPEECHFLEET_RESIDENCY__IDLE_SECONDS"] = "0"
     converted = convert_for_peer(model, folder / "peer")
     peers = peer_settings(converted)
@@ -44,43 +47,38 @@ def measure(model: str, speech: Path, parts: Sequence[str], rounds: int, folder:
 
         for warm_up in (ours, *peers.values()):
             warm_up(lone[:2], "en")
-        for work in filter(parts.__contains__, _SETS):
+        for work in (name for name in _SETS if name in measures):
             clips = read_set(speech / work)
             language = None if work == "languages" else "en"
             if work == "chapters":
-                # Replicas share out files, so they can't help with one.
-                trial, rivals = (
-                    [joined(clips[: len(clips) // 6], folder / "trial.wav")],
-                    ("sequential", "batched"),
-                )
+                # The peer's replicas each take whole files, so they can't help with one long recording.
+                settings = ("sequential", "batched")
+                trial = [joined(clips[: len(clips) // 6], folder / "trial.wav")]
                 clips = [joined(clips, folder / "all.wav")]
             else:
-                trial, rivals = (
-                    clips[:: len(clips) // _TRIAL_CLIPS][:_TRIAL_CLIPS],
-                    ("sequential", "batched", "a replica per core"),
-                )
-            peer = throughput.fastest({name: peers[name] for name in rivals}, trial, language)
+                settings = ("sequential", "batched", "a replica per core")
+                trial = clips[:: len(clips) // _TRIAL_CLIPS][:_TRIAL_CLIPS]
+            peer = throughput.fastest({name: peers[name] for name in settings}, trial, language)
             rates.append(throughput.compare(work, clips, language, ours, peer, rounds))
-        if "waits" in parts:
+        if "waits" in measures:
             times.append(
                 latency.warm(lone, ours, {name: peers[name] for name in ("no timestamps", "batched")})
             )
-    if "waits" in parts:
+    if "waits" in measures:
         times += [latency.after_eviction(lone, converted), latency.from_cold(lone, converted)]
     print(f"{model}, {describe_cpu()}, faster-whisper {version('faster-whisper')}\n")
     print_table(throughput.HEADER, [each.cells() for each in rates])
     print_table(latency.HEADER, [each.cells() for each in times])
-    if "peak" in parts:
+    if "peak" in measures:
         print_table(
             encoder_efficiency.HEADER, [encoder_efficiency.encoder_cells(model, folder / "data" / "models")]
         )
-    return {each.work: each.ratio for each in rates} | {
-        f"one clip {each.work}": 1 / each.ratio for each in times
-    }
+    speeds = {each.work: each.ratio for each in rates}
+    return speeds | {f"one clip {each.work}": 1 / each.ratio for each in times}
 
 
 def main() -> None:
-    parser = options_parser(__doc__, _PARTS)
+    parser = options_parser(__doc__, _MEASURES)
     parser.add_argument("--model", nargs="+", default=_MODELS)
     parser.add_argument("--plot", type=Path, default=Path("build/speed.svg"))
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""All that needs a GPU, in under 9 minutes, with one Markdown report. A step that fails doesn't stop the others.
+"""Runs all that needs a GPU in under 9 minutes, and writes a Markdown report. A failed step doesn't stop the rest.
 
 make gpu-check [SPEECH=/path/to/speech] [ARGS="--only parakeet whisper"]
 """
@@ -23,8 +23,8 @@ from harness.report import describe_cpu
 from rig import ROOT
 from speechfleet.host.gpus import find_gpus
 
-#: Each step, and its share of the check's time. What a step leaves of that goes to those after it.
-_STEPS = {
+#: Each step's share of the check's time. Time that a step doesn't use goes to the later steps.
+_STEP_SECONDS = {
     "tests": 60,
     "fleet": 80,
     "parakeet": 100,
@@ -34,7 +34,7 @@ _STEPS = {
     "kokoro-engine": 30,
 }
 _TEST_STEPS = ("tests", "fleet")
-_LOG_LINES = 40
+_MAX_LOG_LINES = 40
 
 
 @dataclass(frozen=True)
@@ -42,28 +42,29 @@ class Outcome:
     name: str
     result: str
     seconds: float
-    printed: str
-    logged: str
+    stdout: str
+    stderr: str
 
 
 class Step:
-    """A process, which starts at once."""
+    """A step of the check, as a process that starts at once. `arguments` are a module and its options."""
 
     def __init__(self, name: str, arguments: Sequence[str], folder: Path) -> None:
-        self._name, self._started = name, time.monotonic()
+        self._name = name
+        self._started = time.monotonic()
         self._files = folder / f"{name}.out", folder / f"{name}.log"
-        with self._files[0].open("w") as printed, self._files[1].open("w") as logged:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", *arguments], cwd=ROOT, stdout=printed, stderr=logged
-            )
+        command = [sys.executable, "-u", "-P", "-m", *arguments]
+        # A step that is killed can't delete its temporary files, so they go in the check's own folder.
+        env = os.environ | {"TMPDIR": str(folder)}
+        with self._files[0].open("w") as stdout, self._files[1].open("w") as stderr:
+            self._process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=stdout, stderr=stderr)
 
     def finish(self, deadline: float | None) -> Outcome:
+        timeout = None if deadline is None else max(0, deadline - time.monotonic())
         try:
-            result = (
-                "failed" if self._process.wait(deadline and max(0, deadline - time.monotonic())) else "passed"
-            )
+            result = "passed" if self._process.wait(timeout) == 0 else "failed"
         except subprocess.TimeoutExpired:
-            result = "ran out of time"
+            result = "timed out"
         finally:
             self._kill()
         print(f"{self._name}: {result}", file=sys.stderr, flush=True)
@@ -71,9 +72,10 @@ class Step:
         return Outcome(self._name, result, time.monotonic() - self._started, *texts)
 
     def _kill(self) -> None:
-        """With the workers and the Redis that it started, which would keep the GPU."""
+        """Kill the step and its descendants, since a worker that it started would keep the GPU's memory."""
         if self._process.poll() is None:
-            for process in (step := psutil.Process(self._process.pid), *step.children(recursive=True)):
+            step = psutil.Process(self._process.pid)
+            for process in (step, *step.children(recursive=True)):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             self._process.wait()
@@ -82,32 +84,30 @@ class Step:
 def arguments_of(name: str, device: str, speech: Path | None) -> list[str]:
     pytest = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     if name == "tests":
-        # Only these files, since the others import what a kit doesn't have.
+        # Collect only the files with CUDA tests, since the others import packages that the kit lacks.
         files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
         return [*pytest, "--continue-on-collection-errors", "-m", "cuda", *map(str, files)]
     if name == "fleet":
         return [*pytest, "tests/gpu/test_fleet.py", f"--device={device}"]
-    kind, _, is_engine = name.partition("-")
-    return [
-        "gpu.engines" if is_engine else "gpu.fleet",
-        kind,
-        f"--device={device}",
-        *([f"--speech={speech.resolve()}"] if speech else []),
-    ]
+    kind, _, suffix = name.partition("-")
+    arguments = ["gpu.engines" if suffix == "engine" else "gpu.fleet", kind, f"--device={device}"]
+    if speech:
+        arguments.append(f"--speech={speech.resolve()}")
+    return arguments
 
 
 def run_steps(
     names: Sequence[str], device: str, speech: Path | None, seconds: int, folder: Path
 ) -> Iterator[Outcome]:
-    # The clock starts after any download.
+    # Downloads have no deadline, and don't count against the steps' time.
     yield Step("fetch", ["gpu.models", device, *names], folder).finish(None)
     deadline = time.monotonic()
     for name in names:
-        deadline += seconds * _STEPS[name] / sum(_STEPS[each] for each in names)
+        deadline += seconds * _STEP_SECONDS[name] / sum(_STEP_SECONDS[each] for each in names)
         yield Step(name, arguments_of(name, device, speech), folder).finish(deadline)
 
 
-def write_report(outcomes: Sequence[Outcome], device: str) -> str:
+def format_report(outcomes: Sequence[Outcome], device: str) -> str:
     title = "a rehearsal on the CPU"
     if device != "cpu":
         gpu = find_gpus()[int(device.partition(":")[2])]
@@ -123,18 +123,19 @@ def write_report(outcomes: Sequence[Outcome], device: str) -> str:
     ]
     lines += [os.environ.get("GPU_CHECK_NOTE", ""), "", "| Step | Result | Seconds |", "|---|---|---|"]
     for each in outcomes:
-        counts = (
-            f": {each.printed.splitlines()[-1].rpartition(' in ')[0]}"
-            if each.name in _TEST_STEPS and each.printed
-            else ""
-        )
-        lines.append(f"| {each.name} | {each.result}{counts.rstrip(': ')} | {each.seconds:.0f} |")
+        result = each.result
+        if each.name in _TEST_STEPS and each.stdout:
+            # pytest's last line reads like "12 passed, 1 skipped in 30.00s".
+            counts = each.stdout.splitlines()[-1].rpartition(" in ")[0]
+            if counts:
+                result += f": {counts}"
+        lines.append(f"| {each.name} | {result} | {each.seconds:.0f} |")
     for each in outcomes:
-        if each.name not in _TEST_STEPS and each.printed:
-            lines += ["", each.printed]
+        if each.name not in _TEST_STEPS and each.stdout:
+            lines += ["", each.stdout]
     for each in outcomes:
         if each.result != "passed":
-            tail = f"{each.logged}\n{each.printed}".strip().splitlines()[-_LOG_LINES:]
+            tail = f"{each.stderr}\n{each.stdout}".strip().splitlines()[-_MAX_LOG_LINES:]
             lines += ["", f"### {each.name} {each.result}", "", "```", *tail, "```"]
     return "\n".join([*lines, ""])
 
@@ -143,18 +144,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu to rehearse")
     parser.add_argument("--speech", type=Path)
-    parser.add_argument("--only", nargs="+", choices=_STEPS, default=list(_STEPS))
-    parser.add_argument("--seconds", type=int, default=sum(_STEPS.values()), help="for all the steps")
+    parser.add_argument("--only", nargs="+", choices=_STEP_SECONDS, default=list(_STEP_SECONDS))
+    parser.add_argument("--seconds", type=int, default=sum(_STEP_SECONDS.values()), help="for all the steps")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check.md")
     options = parser.parse_args()
     device = "cuda:0" if options.device == "cuda" else options.device
     if device not in ("cpu", *(f"cuda:{index}" for index in range(len(find_gpus())))):
         sys.exit(f"There is no NVIDIA GPU at {device} that CUDA can use. Check nvidia-smi.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         outcomes = list(run_steps(options.only, device, options.speech, options.seconds, Path(scratch)))
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(report := write_report(outcomes, device))
-    logs = (f"==== {each.name}\n{each.printed}\n{each.logged}\n" for each in outcomes)
+    report = format_report(outcomes, device)
+    options.out.write_text(report)
+    logs = (f"==== {each.name}\n{each.stdout}\n{each.stderr}\n" for each in outcomes)
     options.out.with_suffix(".log").write_text("".join(logs))
     print(f"{report}\nThe report is {options.out}, with the whole log beside it.")
     return int(any(each.result != "passed" for each in outcomes))

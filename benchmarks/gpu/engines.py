@@ -1,7 +1,8 @@
-"""The engines alone on a GPU, beside their peers. `make gpu-check` runs each part."""
+"""Times one kind's engine alone on a GPU, beside its peer. `make gpu-check` runs this for each kind."""
 
 import argparse
 import ctypes
+import itertools
 import statistics
 import sys
 import tempfile
@@ -29,30 +30,32 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.residency.probes import release_caches
 
 _WINDOW_SECONDS = 30
-_PEER_BATCHES = (16, 64)
+_PEER_BATCH_SIZES = (16, 64)
 
-#: Puts windows through a unit's engine.
-Run = Callable[[Any, Sequence[Samples]], object]
+#: Runs a batch of windows through a unit's engine.
+RunWindows = Callable[[Any, Sequence[Samples]], object]
 
 
 class Bench:
     def __init__(self, device: str, speech: Path | None, folder: Path) -> None:
         self.device, self.folder = device, folder
-        # The CPU only rehearses.
+        # A run on the CPU is only a rehearsal, so it gets one window and one round.
         self.seconds, self.copies, self.rounds = (30, 1, 1) if device == "cpu" else (1920, 6, 3)
-        sounds = [read_samples(clip.path) for clip in models.clips(speech)]
-        self.samples = np.resize(np.concatenate(sounds), self.seconds * RATE)
+        recordings = [read_samples(clip.path) for clip in models.clips(speech)]
+        self.samples = np.resize(np.concatenate(recordings), self.seconds * RATE)
         self.windows: list[Samples] = list(self.samples.reshape(-1, _WINDOW_SECONDS * RATE))
 
     def median_seconds(self, work: Callable[[], object]) -> float:
-        """After a round to warm up. Each work ends by waiting for its result."""
+        """The median time after one round of warm-up. `work` must wait for the GPU's result before it returns."""
         work()
         return statistics.median(timed(work) for _ in range(self.rounds))
 
-    def engine_rate(self, model: str, kind: str, run: Run) -> float:
+    def engine_rate(self, model: str, kind: str, run: RunWindows) -> float:
+        """The seconds of audio that the unit's torch engine gets through in a second."""
         release_caches()
         unit = load(model, kind, self.device, engine="torch", window_seconds=_WINDOW_SECONDS)
-        windows, size = self.windows * self.copies, unit.engine.batch_seconds // _WINDOW_SECONDS
+        windows = self.windows * self.copies
+        size = unit.engine.batch_seconds // _WINDOW_SECONDS
 
         def run_all() -> None:
             # The results are dropped, as a worker drops them.
@@ -64,16 +67,18 @@ class Bench:
 
 def whisper(bench: Bench) -> None:
     def run(unit: Any, windows: Sequence[Samples]) -> object:
-        engine, prompt = unit.engine, unit.processor.vocabulary.prompt([], "en", translate=False)
+        engine = unit.engine
+        prompt = unit.processor.vocabulary.prompt([], "en", translate=False)
         return engine.generate(
             engine.encode(list(map(engine.features, windows)), short=True), [prompt] * len(windows), 0
         )
 
     model = models.recogniser("whisper", bench.device)
-    _print_own(model, own := bench.engine_rate(model, "whisper", run))
+    own = bench.engine_rate(model, "whisper", run)
+    _print_own(model, own)
     release_caches()
     try:
-        _print_peer("faster-whisper", _faster_whisper(bench, model), own, 2)
+        _print_peer("faster-whisper", _faster_whisper(bench, model), own, target=2)
     except (RuntimeError, ValueError) as error:
         print(f"\nfaster-whisper can't run: {error}")
 
@@ -83,20 +88,23 @@ def parakeet(bench: Bench) -> None:
         return unit.engine.search(unit.engine.encode(windows))
 
     model = models.recogniser("parakeet", bench.device)
-    _print_own(model, own := bench.engine_rate(model, "parakeet", run))
+    own = bench.engine_rate(model, "parakeet", run)
+    _print_own(model, own)
     release_caches()
-    _print_peer("transformers", _transformers(bench, models.folder_of(model)), own, 3)
+    _print_peer("transformers", _transformers(bench, models.folder_of(model)), own, target=3)
 
 
 def kokoro(bench: Bench) -> None:
     unit = load(models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()))
     items = prepare(unit, speech_work(SpeakRequest(text=" ".join(SENTENCES)), "af_heart"))
-    lines, rate = [piece.input for _, piece in items], items[0][0].sample_rate
+    lines = [piece.input for _, piece in items]
+    rate = items[0][0].sample_rate
     lines = lines[:2] if bench.device == "cpu" else lines * (unit.batch_size // len(lines))
-    seconds = sum(len(sound.samples) for own in unit.run(lines) for sound in own) / rate
+    seconds = sum(len(audio.samples) for audio in itertools.chain(*unit.run(lines))) / rate
     ways = {"One sentence at a time": [[line] for line in lines], f"{len(lines)} to a batch": [lines]}
     times = {
-        name: bench.median_seconds(lambda own=own: list(map(unit.run, own))) for name, own in ways.items()
+        name: bench.median_seconds(lambda batches=batches: list(map(unit.run, batches)))
+        for name, batches in ways.items()
     }
     print("Kokoro's engine alone:\n")
     print_table(
@@ -105,7 +113,7 @@ def kokoro(bench: Bench) -> None:
 
 
 def _faster_whisper(bench: Bench, model: str) -> float:
-    """It is given the decoded sound, already cut, so it needs no voice activity model."""
+    """faster-whisper's audio seconds a second. It gets samples that are already cut, so it runs no VAD."""
     _load_cublas_12()
     kind, _, index = bench.device.partition(":")
     precision = "int8" if kind == "cpu" else "float16"
@@ -118,17 +126,16 @@ def _faster_whisper(bench: Bench, model: str) -> float:
     ]
 
     def run(size: int) -> object:
-        return list(
-            peer.transcribe(
-                bench.samples, "en", beam_size=1, temperature=0, clip_timestamps=cuts, batch_size=size
-            )[0]
+        segments, _ = peer.transcribe(
+            bench.samples, "en", beam_size=1, temperature=0, clip_timestamps=cuts, batch_size=size
         )
+        return list(segments)
 
-    return bench.seconds / bench.median_seconds(partial(run, _fastest(run)))
+    return bench.seconds / bench.median_seconds(partial(run, _best_batch_size(run)))
 
 
 def _load_cublas_12() -> None:
-    """faster-whisper looks for it by name alone, so pip's copy is loaded first, by its path."""
+    """Load pip's cuBLAS 12 by its path, since faster-whisper looks for the library by name alone."""
     for name in ("libcublasLt.so.12", "libcublas.so.12"):
         for path in (Path(folder, "nvidia", "cublas", "lib", name) for folder in sys.path):
             if path.exists():
@@ -137,10 +144,10 @@ def _load_cublas_12() -> None:
 
 
 def _transformers(bench: Bench, folder: Path) -> float:
-    """Its spectrograms are made beforehand, and don't count."""
+    """transformers' audio seconds a second. Its spectrograms are made beforehand, and aren't timed."""
     warnings.filterwarnings("ignore", "Using the model-agnostic default")
-    is_half = bench.device != "cpu" and torch.cuda.get_device_capability(bench.device)[0] >= 8
-    dtype = torch.bfloat16 if is_half else torch.float32
+    has_bfloat16 = bench.device != "cpu" and torch.cuda.get_device_capability(bench.device)[0] >= 8
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float32
     network = transformers.ParakeetForTDT.from_pretrained(folder, dtype=dtype).to(bench.device)
     extractor = transformers.ParakeetFeatureExtractor.from_pretrained(folder)
     inputs = extractor(bench.windows, sampling_rate=RATE, return_tensors="pt").to(bench.device, dtype)
@@ -154,10 +161,10 @@ def _transformers(bench: Bench, folder: Path) -> float:
             network.generate(**batch, return_dict_in_generate=True).sequences.tolist() for batch in batches
         ]
 
-    return bench.seconds / bench.median_seconds(partial(run, _fastest(run)))
+    return bench.seconds / bench.median_seconds(partial(run, _best_batch_size(run)))
 
 
-def _fastest(run: Callable[[int], object]) -> int:
+def _best_batch_size(run: Callable[[int], object]) -> int:
     """The peer's best batch size, of those that fit."""
 
     def seconds(size: int) -> float:
@@ -168,12 +175,12 @@ def _fastest(run: Callable[[int], object]) -> int:
                 raise
             return float("inf")
 
-    seconds(_PEER_BATCHES[0])
-    return min(_PEER_BATCHES, key=seconds)
+    seconds(_PEER_BATCH_SIZES[0])  # Warm up.
+    return min(_PEER_BATCH_SIZES, key=seconds)
 
 
 def _print_own(model: str, rate: float) -> None:
-    """Before the peer runs, so that a step which runs out of time keeps it."""
+    """Print our rate before the peer runs, so that the report has it even if the step times out."""
     print(f"{model}, the engine alone:\n")
     print(f"| Engine | Audio s per s | Ours against it | Target |\n{'|---' * 4}|\n| torch | {rate:.0f} | | |")
 
@@ -183,14 +190,14 @@ def _print_peer(name: str, rate: float, own: float, target: int) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (whisper, parakeet, kokoro)}
+    kinds = {each.__name__: each for each in (whisper, parakeet, kokoro)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("kind", choices=kinds)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--speech", type=Path)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        parts[options.part](Bench(options.device, options.speech, Path(scratch)))
+        kinds[options.kind](Bench(options.device, options.speech, Path(scratch)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One worker with a real recogniser, from files to transcripts. `make gpu-check` runs it for each recogniser."""
+"""Times one worker with a real recogniser, from files to transcripts. `make gpu-check` runs this for each one."""
 
 import argparse
 import statistics
@@ -21,8 +21,9 @@ from speechfleet.host.gpus import find_gpus
 
 _UNIT = "timed"
 _CLIP_SECONDS = 7
-#: Between the jobs of an idle worker, and between two readings of the GPU's busy share.
-_IDLE_SECONDS, _SAMPLE_SECONDS = 0.2, 0.05
+#: The pause before each job that is timed on an idle worker.
+_IDLE_SECONDS = 0.2
+_NVML_POLL_SECONDS = 0.05
 
 
 class Sizes(NamedTuple):
@@ -34,21 +35,22 @@ class Sizes(NamedTuple):
     idle_rounds: int = 15
 
 
-#: Enough for several seconds of an H100's work in each round.
+#: Each round gives an H100 several seconds of work.
 _SIZES = {"parakeet": Sizes(mp3s=24, clips=8000), "whisper": Sizes(mp3s=6, clips=2000)}
 _REHEARSAL = Sizes(mp3s=2, clips=8, mp3_seconds=20, lone_mp3_seconds=40, rounds=1, idle_rounds=1)
 
 
-class Outcome(NamedTuple):
-    #: Of the median round.
+class Measurement(NamedTuple):
+    #: The median round's time.
     seconds: float
-    #: In per cent. The errors are those of the worst round.
+    #: The worst round's word error rate, in per cent.
     errors: float
+    #: The GPU's mean utilisation, in per cent.
     busy: float | None
 
 
-#: Gives the transcript of each file.
-Work = Callable[[Sequence[Clip]], list[str]]
+#: Takes files, and returns the transcript of each.
+TranscribeFiles = Callable[[Sequence[Clip]], list[str]]
 
 
 def transcribe(testbed: Testbed, files: Sequence[Clip]) -> list[str]:
@@ -57,48 +59,51 @@ def transcribe(testbed: Testbed, files: Sequence[Clip]) -> list[str]:
 
 
 def transcribe_folder(testbed: Testbed, files: Sequence[Clip]) -> list[str]:
-    """By the `speechfleet batch` command, whose start counts too."""
+    """Transcribe with the `speechfleet batch` command, so that its start-up is timed too."""
     out = testbed.batch(files[0].path.parent, "--unit", _UNIT)
     return [(out / f"{file.path.stem}.txt").read_text(encoding="utf-8") for file in files]
 
 
 @contextmanager
 def busy_shares(device: str) -> Iterator[list[int]]:
-    """The share of the time that a kernel was running, read again and again. Empty where NVML won't tell."""
-    shares, is_over = list[int](), threading.Event()
+    """Yield a list that fills with NVML's readings of GPU utilisation. It stays empty if NVML has none."""
+    shares: list[int] = []
+    is_over = threading.Event()
 
-    def sample() -> None:
+    def poll(uuid: str) -> None:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-            while not is_over.wait(_SAMPLE_SECONDS):
+            while not is_over.wait(_NVML_POLL_SECONDS):
                 shares.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
 
     if device != "cpu":
         uuid = find_gpus()[int(device.partition(":")[2])].uuid
-        threading.Thread(target=sample, daemon=True).start()
+        threading.Thread(target=poll, args=(uuid,), daemon=True).start()
     try:
         yield shares
     finally:
         is_over.set()
 
 
-def measure(work: Work, files: Sequence[Clip], rounds: int, device: str, pause: float = 0) -> Outcome:
-    times, heard = [], []
+def measure(
+    work: TranscribeFiles, files: Sequence[Clip], rounds: int, device: str, pause: float = 0
+) -> Measurement:
+    times, transcripts = [], []
     with busy_shares(device) as shares:
         for _ in range(rounds):
             time.sleep(pause)
             start = time.perf_counter()
-            heard.append(work(files))
+            transcripts.append(work(files))
             times.append(time.perf_counter() - start)
-    errors = max(error_rate(list(files), each) for each in heard)
-    return Outcome(statistics.median(times), errors, statistics.fmean(shares) if shares else None)
+    errors = max(error_rate(list(files), each) for each in transcripts)
+    return Measurement(statistics.median(times), errors, statistics.fmean(shares) if shares else None)
 
 
-def print_row(name: str, figure: str, target: str, outcome: Outcome) -> None:
-    """At once, so that a step which runs out of time keeps what it has."""
-    busy = "" if outcome.busy is None else f"{outcome.busy:.0f}%"
-    print(f"| {name} | {figure} | {target} | {outcome.errors:.2f}% | {busy} |", flush=True)
+def print_row(name: str, figure: str, target: str, measured: Measurement) -> None:
+    """Print and flush a row, so that the report has it even if the step times out later."""
+    busy = "" if measured.busy is None else f"{measured.busy:.0f}%"
+    print(f"| {name} | {figure} | {target} | {measured.errors:.2f}% | {busy} |", flush=True)
 
 
 def print_measures(testbed: Testbed, kind: str, device: str, speech: list[Clip]) -> None:
@@ -122,21 +127,21 @@ def print_measures(testbed: Testbed, kind: str, device: str, speech: list[Clip])
     print(f"{model}, through one worker with {len(worker_processes(worker)) - 2} job processes:\n")
     print(f"| Measure | Result | Target for Parakeet | Word errors | GPU busy |\n{'|---' * 5}|")
 
-    outcome = measure(by_client, mp3s, sizes.rounds, device)
+    measured = measure(by_client, mp3s, sizes.rounds, device)
     name = f"{len(mp3s)} MP3s of {talk.seconds:,.0f} s, audio s per s"
-    print_row(name, f"{len(mp3s) * talk.seconds / outcome.seconds:,.0f}", "8,000", outcome)
+    print_row(name, f"{len(mp3s) * talk.seconds / measured.seconds:,.0f}", "8,000", measured)
 
-    outcome = measure(by_client, [lone], sizes.rounds, device)
-    print_row(f"One MP3 of {lone.seconds:,.0f} s, s", f"{outcome.seconds:.2f}", "0.8", outcome)
+    measured = measure(by_client, [lone], sizes.rounds, device)
+    print_row(f"One MP3 of {lone.seconds:,.0f} s, s", f"{measured.seconds:.2f}", "0.8", measured)
 
-    outcome = measure(by_client, [clip], sizes.idle_rounds, device, _IDLE_SECONDS)
+    measured = measure(by_client, [clip], sizes.idle_rounds, device, _IDLE_SECONDS)
     name = f"One clip of {clip.seconds:.0f} s on an idle worker, ms"
-    print_row(name, f"{1000 * outcome.seconds:.0f}", "40", outcome._replace(busy=None))
+    print_row(name, f"{1000 * measured.seconds:.0f}", "40", measured._replace(busy=None))
 
-    outcome = measure(partial(transcribe_folder, testbed), clips, 1, device)
+    measured = measure(partial(transcribe_folder, testbed), clips, 1, device)
     mean = statistics.fmean(each.seconds for each in clips)
     name = f"{len(clips):,} clips of {mean:.0f} s through `speechfleet batch`, a second"
-    print_row(name, f"{len(clips) / outcome.seconds:,.1f}", "800", outcome)
+    print_row(name, f"{len(clips) / measured.seconds:,.1f}", "800", measured)
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpu import models
-from gpu.weights import ROUNDED, WHOLE, round_weights
+from gpu.weights import ORIGINAL, ROUNDED, round_weights
 from rig import CACHE, ROOT
 from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices
@@ -41,7 +41,7 @@ _TOOLS = (
     "setuptools",
     "whisper-normalizer",
 )
-#: The host has these. py-rattler only installs Redis, which the kit has.
+#: Packages that the host already has, and py-rattler, which only installs the Redis that the kit brings.
 _LEFT_OUT = ("numpy", "onnxruntime", "py-rattler", "torch", "torchaudio")
 _SMALL_MODELS = {
     models.TINY: "*",
@@ -49,28 +49,35 @@ _SMALL_MODELS = {
     "rhasspy/piper-voices": "en/en_US/ljspeech/medium/*",
     KOKORO: "**/*.*",
 }
-_PIECE_BYTES = 58 * 2**20
+_MAX_CHUNK_BYTES = 58 * 2**20
 _PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
-def needed() -> list[Distribution]:
-    """At the versions that are installed here, which the tests have passed with."""
-    found: dict[str, Distribution] = {}
+def needed_packages() -> list[Distribution]:
+    """The check's packages and all their dependencies, at the installed versions that the tests have passed with."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    optional = (each for extra in _EXTRAS for each in project["optional-dependencies"][extra])
-    seen, pending = set(), list(map(Requirement, (*project["dependencies"], *optional, *_TOOLS)))
+    pending = list(map(Requirement, (*project["dependencies"], *_TOOLS)))
+    for extra in _EXTRAS:
+        pending += map(Requirement, project["optional-dependencies"][extra])
+    found: dict[str, Distribution] = {}
+    seen = set()
     while pending:
-        name, extras = canonicalize_name((wanted := pending.pop()).name), frozenset(wanted.extras)
-        if name not in _LEFT_OUT and (name, extras) not in seen:
-            seen.add((name, extras))
-            found[name] = distribution(name)
-            for each in map(Requirement, found[name].requires or ()):
-                facts = (
-                    {"extra": extra, "python_version": _PYTHON, "python_full_version": f"{_PYTHON}.3"}
-                    for extra in ("", *extras)
-                )
-                pending += [each] if not each.marker or any(map(each.marker.evaluate, facts)) else []
+        wanted = pending.pop()
+        name, extras = canonicalize_name(wanted.name), frozenset(wanted.extras)
+        if name in _LEFT_OUT or (name, extras) in seen:
+            continue
+        seen.add((name, extras))
+        found[name] = distribution(name)
+        requirements = map(Requirement, found[name].requires or ())
+        pending += [each for each in requirements if _applies_on_host(each, extras)]
     return list(found.values())
+
+
+def _applies_on_host(requirement: Requirement, extras: Iterable[str]) -> bool:
+    if not requirement.marker:
+        return True
+    python = {"python_version": _PYTHON, "python_full_version": f"{_PYTHON}.3"}
+    return any(requirement.marker.evaluate(python | {"extra": extra}) for extra in ("", *extras))
 
 
 def download(names: Iterable[str], folder: Path) -> None:
@@ -82,31 +89,28 @@ def download(names: Iterable[str], folder: Path) -> None:
 
 
 def add_wheels(folder: Path) -> None:
-    pure: dict[bool, list[str]] = {True: [], False: []}
-    for each in needed():
-        pure["none-any" in (each.read_text("WHEEL") or "")].append(f"{each.name}=={each.version}")
-    # Some pure packages have no wheel of their own.
-    subprocess.run([*_PIP, "wheel", "--no-deps", "-w", folder, *pure[True]], check=True)
-    download(pure[False], folder)
+    pure, compiled = [], []
+    for package in needed_packages():
+        group = pure if "none-any" in (package.read_text("WHEEL") or "") else compiled
+        group.append(f"{package.name}=={package.version}")
+    # `pip wheel` also builds the pure packages that publish only their source.
+    subprocess.run([*_PIP, "wheel", "--no-deps", "-w", folder, *pure], check=True)
+    download(compiled, folder)
 
 
 def add_redis(folder: Path) -> None:
-    """conda-forge's, which runs on any Linux, with the libraries that it brings."""
-    with mock.patch.dict(os.environ, PATH=""):  # Not this machine's own
+    """Add conda-forge's Redis, which runs on any Linux, with the shared libraries that it brings."""
+    with mock.patch.dict(os.environ, PATH=""):  # An empty PATH hides the system's Redis.
         program = Path(find_redis_server(CACHE))
     linked = subprocess.check_output(["ldd", program], text=True)
-    own = [
-        Path(each)
-        for each in re.findall(r"=> (\S+)", linked)
-        if Path(each).is_relative_to(program.parents[1])
-    ]
-    for path, place in ((program, "bin"), *((each, "lib") for each in own)):
-        (folder / place).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder / place)
+    _copy(program, folder / "bin" / program.name)
+    for library in map(Path, re.findall(r"=> (\S+)", linked)):
+        if library.is_relative_to(program.parents[1]):
+            _copy(library, folder / "lib" / library.name)
 
 
 def add_from_hub(model: str, pattern: str, folder: Path) -> Path:
-    """In the layout of the hub's cache. Returns the folder that has the model's files."""
+    """Copy a model's matching files in the layout of the hub's cache, and return their folder in the kit."""
     hub = Path(constants.HF_HUB_CACHE)
     main = hub / f"models--{model.replace('/', '--')}" / "refs" / "main"
     snapshot = main.parents[1] / "snapshots" / main.read_text()
@@ -116,9 +120,9 @@ def add_from_hub(model: str, pattern: str, folder: Path) -> Path:
 
 
 def add_recogniser(model: str, folder: Path) -> None:
-    whole = models.folder_of(model) / WHOLE
+    original = models.folder_of(model) / ORIGINAL
     add_from_hub(model, "*.txt", folder)
-    round_weights(whole, add_from_hub(model, "*.json", folder) / ROUNDED)
+    round_weights(original, add_from_hub(model, "*.json", folder) / ROUNDED)
 
 
 def add_small_models(folder: Path) -> None:
@@ -139,25 +143,28 @@ def add_source(folder: Path) -> None:
 
 
 def pack(contents: Path, out: Path) -> None:
-    """One compressed stream, in pieces. Each archive has a piece, the digests of all, and the script."""
-    name, whole, pieces = contents.name, contents.with_suffix(".tar.gz"), []
+    """Compress a folder and split it into chunks. Each archive has one chunk, the digests of all, and run.sh."""
+    name = contents.name
+    compressed = contents.with_suffix(".tar.gz")
     # Higher levels take several times as long over weights, and gain next to nothing.
-    with tarfile.open(whole, "w:gz", compresslevel=1) as stream:
+    with tarfile.open(compressed, "w:gz", compresslevel=1) as stream:
         stream.add(contents, ".")
-    with whole.open("rb") as file:
-        while data := file.read(_PIECE_BYTES):
-            pieces.append(piece := whole.with_name(f"{name}.{len(pieces) + 1:02}"))
-            piece.write_bytes(data)
-    digests = whole.with_name(f"{name}.sha256")
+    chunks = []
+    with compressed.open("rb") as file:
+        while data := file.read(_MAX_CHUNK_BYTES):
+            chunk = compressed.with_name(f"{name}.{len(chunks) + 1:02}")
+            chunk.write_bytes(data)
+            chunks.append(chunk)
+    digests = compressed.with_name(f"{name}.sha256")
     digests.write_text(
-        "".join(f"{hashlib.sha256(each.read_bytes()).hexdigest()}  {each.name}\n" for each in pieces)
+        "".join(f"{hashlib.sha256(each.read_bytes()).hexdigest()}  {each.name}\n" for each in chunks)
     )
-    for piece in pieces:
-        with tarfile.open(out / f"{piece.name}.tar", "w") as archive:
-            for path in (piece, digests):
+    for chunk in chunks:
+        with tarfile.open(out / f"{chunk.name}.tar", "w") as archive:
+            for path in (chunk, digests):
                 archive.add(path, f"gpu-kit/{path.name}")
-            archive.add(ROOT / "benchmarks" / "gpu" / "run.sh", "gpu-kit/run.sh")
-    print(f"{out}/{name}.*.tar: {len(pieces)} archives, {whole.stat().st_size / 2**20:.0f} MiB")
+            archive.add(Path(__file__).with_name("run.sh"), "gpu-kit/run.sh")
+    print(f"{out}/{name}.*.tar: {len(chunks)} archives, {compressed.stat().st_size / 2**20:.0f} MiB")
 
 
 def _copy(path: Path, to: Path) -> None:
@@ -169,15 +176,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speech", type=Path)
     options = parser.parse_args()
-    shutil.rmtree(out := ROOT / "build" / "gpu-kit", ignore_errors=True)
+    out = ROOT / "build" / "gpu-kit"
+    shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         base = Path(scratch, "base")
         add_source(base / "source")
         add_wheels(base / "wheels")
         add_redis(base / "redis")
-        for path in (options.speech / "clips").iterdir() if options.speech else ():
-            _copy(path, base / "speech" / "clips" / path.name)
+        if options.speech:
+            for path in (options.speech / "clips").iterdir():
+                _copy(path, base / "speech" / "clips" / path.name)
         pack(base, out)
         for kind, model in models.RECOGNISERS.items():
             add_recogniser(model, Path(scratch, kind, "models"))

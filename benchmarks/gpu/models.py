@@ -1,4 +1,4 @@
-"""The models and the speech that the GPU check runs on. As a program, it fetches those of some of the check's steps.
+"""The models and the speech that the GPU check runs on. As a program, it downloads what the named steps need.
 
 python -m gpu.models DEVICE STEP...
 """
@@ -15,12 +15,13 @@ from rig.parakeet import REAL as PARAKEET
 from rig.units import load
 from speechfleet.worker.models.runtime.hub import model_file, model_folder
 
-TINY, TURBO = "openai/whisper-tiny", "openai/whisper-large-v3-turbo"
+TINY = "openai/whisper-tiny"
+TURBO = "openai/whisper-large-v3-turbo"
 RECOGNISERS = {"parakeet": PARAKEET, "whisper": TURBO}
 
 
 def recogniser(kind: str, device: str) -> str:
-    """Turbo is too slow for a rehearsal on the CPU."""
+    """The kind's model. A rehearsal on the CPU gets whisper-tiny, since turbo is too slow there."""
     return TINY if (kind, device) == ("whisper", "cpu") else RECOGNISERS[kind]
 
 
@@ -29,14 +30,15 @@ def folder_of(model: str) -> Path:
 
 
 def clips(speech: Path | None) -> list[Clip]:
-    """With no labelled speech, two synthesised sentences."""
+    """The labelled clips, or two synthesised sentences if there is no folder of labelled speech."""
     if speech:
         return read_set(speech / "clips")
-    return [
-        Clip(media.save(CACHE / f"sentence{number}.flac", sound, codec="flac"), text, "en", len(sound) / RATE)
-        for number, text in enumerate((media.FIRST, media.SECOND))
-        for sound in [media.sentence(text)]
-    ]
+    synthesised = []
+    for number, text in enumerate((media.FIRST, media.SECOND)):
+        samples = media.sentence(text)
+        path = media.save(CACHE / f"sentence{number}.flac", samples, codec="flac")
+        synthesised.append(Clip(path, text, "en", len(samples) / RATE))
+    return synthesised
 
 
 def fetch_small_models() -> None:

@@ -25,7 +25,7 @@ done
 [ -e "$kit/base.unpacked" ] || { echo "Unpack the base archives first." >&2; exit 1; }
 
 if [ -d "$kit/wheels" ]; then
-    # The kit's packages come before the host's, which stay in view.
+    # host.pth makes the host's packages importable, after the kit's own.
     "$python" -m venv --without-pip "$kit/env"
     "$python" -c 'import sys; print(*(each for each in sys.path if each.endswith("-packages")), sep="\n")' \
         > "$kit/env/lib/python3.12/site-packages/host.pth"
@@ -41,7 +41,7 @@ export GPU_CHECK_NOTE="Parakeet's and turbo's matrices were rounded to int8 for 
 mkdir -p "$source/build/test-cache"
 [ ! -d "$kit/models/test-cache" ] || cp -r "$kit/models/test-cache/." "$source/build/test-cache/"
 
-# faster-whisper, a peer, asks for cuBLAS 12 by name. It runs on torch's 13, which spares the kit half a gigabyte.
+# faster-whisper asks for cuBLAS 12 by name. Linking that name to torch's 13 saves the kit half a gigabyte.
 newer=$("$python" -c 'import glob, sys; print(*[path for each in sys.path for path in glob.glob(f"{each}/nvidia/*/lib/libcublas.so.13")][:1])')
 if [ -n "$newer" ]; then
     mkdir -p "$kit/lib"

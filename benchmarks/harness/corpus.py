@@ -50,6 +50,7 @@ def read_samples(path: Path) -> np.ndarray:
 
 
 def joined(clips: list[Clip], path: Path) -> Clip:
+    """Write the clips one after another as one WAV file."""
     samples = np.concatenate([read_samples(clip.path) for clip in clips])
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
@@ -58,29 +59,32 @@ def joined(clips: list[Clip], path: Path) -> Clip:
 
 
 def pcm_of(clip: Clip) -> bytes:
-    """Of a WAV that was made here."""
+    """The 16-bit PCM of a WAV file that `joined` or `repeated` wrote."""
     with wave.open(str(clip.path)) as file:
         return file.readframes(file.getnframes())
 
 
-def repeated(sound: bytes, seconds: int, path: Path) -> Clip:
+def repeated(pcm: bytes, seconds: int, path: Path) -> Clip:
+    """Write a WAV file that loops the 16-bit PCM for `seconds`. The clip has no reference text."""
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
-        for start in range(0, 2 * RATE * seconds, len(sound)):
-            file.writeframes(sound[: 2 * RATE * seconds - start])
+        for start in range(0, 2 * RATE * seconds, len(pcm)):
+            file.writeframes(pcm[: 2 * RATE * seconds - start])
     return Clip(path, "", "en", seconds)
 
 
-def error_rate(clips: list[Clip], heard: list[str]) -> float:
-    """Per cent of words, or of characters in Japanese and Chinese, after Whisper's own normalisation."""
-    said = [normalised(clip.text, clip.language) for clip in clips]
-    return 100 * jiwer.wer(
-        said, [normalised(text, clip.language) for clip, text in zip(clips, heard, strict=True)]
-    )
+def error_rate(clips: list[Clip], transcripts: list[str]) -> float:
+    """The word error rate in per cent, after Whisper's normaliser. For Japanese and Chinese it counts characters."""
+    references = [normalised(clip.text, clip.language) for clip in clips]
+    hypotheses = [normalised(text, clip.language) for clip, text in zip(clips, transcripts, strict=True)]
+    return 100 * jiwer.wer(references, hypotheses)
 
 
 @cache
 def normalised(text: str, language: str) -> str:
     if language == "en":
         return _ENGLISH(text)
-    return " ".join("".join(_BASIC(text).split())) if language in ("ja", "zh") else _BASIC(text)
+    if language in ("ja", "zh"):
+        # Spaces between all characters make jiwer score each one as a word.
+        return " ".join("".join(_BASIC(text).split()))
+    return _BASIC(text)

@@ -1,4 +1,4 @@
-"""A model whose load and jobs only take time. It notes each load in the file `loads`."""
+"""A function unit whose load and jobs only sleep. Each load adds a line to the file `loads`."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,7 @@ def load(device: str = "cpu", seconds: float = 1) -> Callable[[float], float]:
     time.sleep(seconds)
 
     def run(job_seconds: float) -> float:
+        """Returns the time at which the job began."""
         started = time.time()
         if job_seconds:
             time.sleep(job_seconds)

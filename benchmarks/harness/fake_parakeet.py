@@ -1,7 +1,9 @@
-"""A worker whose Parakeet does no arithmetic: python -m stand_in SECONDS_A_BATCH AUDIO_SECONDS_A_BATCH
+"""A worker whose Parakeet engine does no arithmetic, and only sleeps for each batch.
 
-Its model is that of `rig.parakeet.tiny_parakeet`. If batches take any time, it notes each one's start and end in the
-file `batches`.
+python -m harness.fake_parakeet SLEEP_SECONDS AUDIO_SECONDS_A_BATCH
+
+The unit's model must be a `rig.parakeet.tiny_parakeet`. With a sleep above 0, each batch's start and end are appended
+to the file `batches`.
 """
 
 import runpy
@@ -20,23 +22,24 @@ from speechfleet.worker.models.parakeet.engine import Token, Tokens, pack_tokens
 #: A token for every three frames of 80 ms is about four a second, as in speech.
 _TOKEN_FRAMES = 3
 _SENTENCE = "▁t h ▁o ▁w e ▁i ▁f n ▁a ▁s o ▁w ▁g o ▁t ▁m k ▁b y ▁n ."
-_LONGEST_SECONDS = 600
+_MAX_WINDOW_SECONDS = 600
 
 
 class FakeEngine:
     def __init__(self, checkpoint: Checkpoint, seconds: float, batch_seconds: int) -> None:
-        self._seconds, self.batch_seconds = seconds, batch_seconds
+        self._sleep_seconds = seconds
+        self.batch_seconds = batch_seconds
         self._token_samples = round(_TOKEN_FRAMES * checkpoint.frame_seconds * RATE)
         sentence = list(map(checkpoint.tokenizer().token_to_id, _SENTENCE.split()))
-        ids = np.resize(sentence, _LONGEST_SECONDS * RATE // self._token_samples)
+        ids = np.resize(sentence, _MAX_WINDOW_SECONDS * RATE // self._token_samples)
         self._tokens = pack_tokens(
             [Token(id, at * _TOKEN_FRAMES, _TOKEN_FRAMES, 0.99) for at, id in enumerate(ids)]
         )
 
     def encode(self, windows: Sequence[Samples]) -> Sequence[Samples]:
-        if self._seconds and sum(map(len, windows)) > RATE:  # Not the load's trial
+        if self._sleep_seconds and sum(map(len, windows)) > RATE:  # Shorter input is the warm-up at load.
             start = time.monotonic()
-            time.sleep(self._seconds)
+            time.sleep(self._sleep_seconds)
             with Path("batches").open("a") as file:
                 print(start, time.monotonic(), file=file)
         return windows

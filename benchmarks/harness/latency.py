@@ -20,9 +20,9 @@ _EVICTING_SOON = {"SPEECHFLEET_RESIDENCY__IDLE_SECONDS": "1", "SPEECHFLEET_RESID
 
 
 @dataclass(frozen=True)
-class Wait:
+class Latency:
     work: str
-    #: Ours and the peer's, for each clip.
+    #: The fleet's seconds and the peer's, for each clip.
     pairs: Sequence[tuple[float, float]]
 
     @property
@@ -38,7 +38,7 @@ def command_seconds(command: Sequence[str]) -> float:
     return timed(partial(subprocess.run, command, check=True, capture_output=True))
 
 
-def warm(clips: list[Clip], ours: Transcriber, peers: dict[str, Transcriber]) -> Wait:
+def warm(clips: list[Clip], ours: Transcriber, peers: dict[str, Transcriber]) -> Latency:
     """For each clip, the quickest of the peer's settings counts."""
     pairs = [
         (
@@ -47,11 +47,11 @@ def warm(clips: list[Clip], ours: Transcriber, peers: dict[str, Transcriber]) ->
         )
         for clip in clips
     ]
-    return Wait("on a warm worker", pairs)
+    return Latency("on a warm worker", pairs)
 
 
-def after_eviction(clips: list[Clip], converted: str) -> Wait:
-    """The job is sent the moment that the unit has gone, so it also waits for the worker's new child."""
+def after_eviction(clips: list[Clip], converted: str) -> Latency:
+    """Each job is sent as soon as the unit is evicted, so its time includes the start of a new device process."""
     with patch.dict(os.environ, _EVICTING_SOON), Fleet() as fleet:
 
         def transcribe(clip: Clip) -> None:
@@ -63,10 +63,10 @@ def after_eviction(clips: list[Clip], converted: str) -> Wait:
             until(lambda: not fleet.status().workers[0].resident)
             ours.append(timed(partial(transcribe, clip)))
     theirs = [command_seconds(peer_command(converted, clip)) for clip in clips]
-    return Wait("after idle eviction", list(zip(ours, theirs, strict=True)))
+    return Latency("after idle eviction", list(zip(ours, theirs, strict=True)))
 
 
-def from_cold(clips: list[Clip], converted: str) -> Wait:
+def from_cold(clips: list[Clip], converted: str) -> Latency:
     pairs = [
         (
             command_seconds([SPEECHFLEET, "transcribe", str(clip.path), "--language", "en"]),
@@ -74,4 +74,4 @@ def from_cold(clips: list[Clip], converted: str) -> Wait:
         )
         for clip in clips
     ]
-    return Wait("as a command from cold", pairs)
+    return Latency("as a command from cold", pairs)

@@ -1,4 +1,4 @@
-"""The picture of the transcription benchmark."""
+"""Draws the transcription benchmark's bar chart."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +14,8 @@ def plot(speeds: Mapping[str, Mapping[str, float]], path: Path) -> None:
     axes = figure.subplots()
     height = 0.8 / len(speeds)
     for index, (model, ratios) in enumerate(speeds.items()):
-        places = [row - 0.4 + (index + 0.5) * height for row in range(len(works))]
-        bars = axes.barh(places, [ratios[work] for work in works], height, label=model)
+        positions = [row - 0.4 + (index + 0.5) * height for row in range(len(works))]
+        bars = axes.barh(positions, [ratios[work] for work in works], height, label=model)
         axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(works)), works)

@@ -1,4 +1,4 @@
-"""Labelled clips made into the files that a fleet is timed on. It needs no ffmpeg program."""
+"""Makes the files that a fleet is timed on from labelled clips. It uses PyAV, since a GPU host may lack ffmpeg."""
 
 import io
 import itertools
@@ -12,14 +12,19 @@ import av
 
 from harness.corpus import Clip
 
-_MP3_RATE, _MP3_BITS_A_SECOND, _MP3_FRAME = 44_100, 128_000, 1152
+_MP3_RATE = 44_100
+_MP3_BITS_A_SECOND = 128_000
+_MP3_FRAME_SAMPLES = 1152
 
 
 def long_mp3(clips: Sequence[Clip], seconds: float, path: Path) -> Clip:
-    """The clips over and over in 44.1 kHz stereo, up to the end of the one that reaches `seconds`."""
-    frames, texts, turns = list[bytes](), [], itertools.cycle(clips)
-    while len(frames) * _MP3_FRAME < seconds * _MP3_RATE:
-        frames += _mp3_frames(clip := next(turns))
+    """Loop the clips into a 44.1 kHz stereo MP3 of at least `seconds`, which ends with a whole clip."""
+    frames: list[bytes] = []
+    texts = []
+    looped = itertools.cycle(clips)
+    while len(frames) * _MP3_FRAME_SAMPLES < seconds * _MP3_RATE:
+        clip = next(looped)
+        frames += _mp3_frames(clip)
         texts.append(clip.text)
     # The muxer adds the header with the file's length, which most MP3s have.
     with av.open(io.BytesIO(b"".join(frames)), format="mp3") as bare, av.open(path, "w") as file:
@@ -28,11 +33,11 @@ def long_mp3(clips: Sequence[Clip], seconds: float, path: Path) -> Clip:
             if packet.size:
                 packet.stream = stream
                 file.mux(packet)
-    return Clip(path, " ".join(texts), "en", len(frames) * _MP3_FRAME / _MP3_RATE)
+    return Clip(path, " ".join(texts), "en", len(frames) * _MP3_FRAME_SAMPLES / _MP3_RATE)
 
 
 def copies(clips: Sequence[Clip], count: int, folder: Path) -> list[Clip]:
-    """A new folder of `count` files, which are the clips over and over. They are links, to spare the disk."""
+    """Fill a new folder with `count` files that cycle through the clips. Repeats are hard links, to save disk."""
     folder.mkdir()
     made = [
         replace(clip, path=folder / f"{number:05}{clip.path.suffix}")
@@ -48,9 +53,12 @@ def copies(clips: Sequence[Clip], count: int, folder: Path) -> list[Clip]:
 
 @cache
 def _mp3_frames(clip: Clip) -> list[bytes]:
-    """Each clip is encoded once, since encoding an hour would take longer than all that is timed."""
+    """A clip's MP3 frames. They are cached, since encoding an hour would take longer than the benchmark."""
     encoder = av.CodecContext.create("libmp3lame", "w")
     encoder.sample_rate, encoder.bit_rate = _MP3_RATE, _MP3_BITS_A_SECOND
     encoder.layout, encoder.format = "stereo", "fltp"
     with av.open(clip.path) as file:
-        return [bytes(each) for frame in (*file.decode(audio=0), None) for each in encoder.encode(frame)]
+        packets = []
+        for frame in (*file.decode(audio=0), None):  # None flushes the encoder.
+            packets += encoder.encode(frame)
+        return list(map(bytes, packets))

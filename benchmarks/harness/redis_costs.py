@@ -1,4 +1,4 @@
-"""What one real worker and its client ask of a real Redis, when Redis shows a large fleet around them."""
+"""What one real worker and its client cost a real Redis, in a fleet whose other workers are fake entries."""
 
 import json
 import random
@@ -13,68 +13,83 @@ from speechfleet.contract.names import spellings
 from speechfleet.store import keys
 from speechfleet.store.fleet.demand import DemandReader
 
+_REPEATS = 200
+#: Long enough that each job gets its own poll of demand, and is published on its own.
+_JOB_SECONDS = 0.06
+
 
 class Cost(NamedTuple):
-    #: Those that clients send. A script counts as one.
+    #: The commands that clients send. A script counts as one.
     commands: float
+    #: Redis's CPU time.
     seconds: float
+
+    def per(self, count: float) -> "Cost":
+        return Cost(self.commands / count, self.seconds / count)
 
 
 def measure_costs(workers: int, units: int) -> dict[str, Cost]:
-    """A lead is a job that Celery brings, and a rider one that the child takes itself. Both include the client."""
+    """The cost of a job that Celery fetches, a rider, a demand update, and a second of an idle worker.
+
+    A job's cost includes its client's commands.
+    """
     names = [f"u{number}" for number in range(units)]
     with open_testbed(units=names) as testbed:
-        _invent_workers(testbed, workers, names)
-        demand = DemandReader(testbed.redis, "nobody")
+        _add_fake_workers(testbed, workers, names)
+        reader = DemandReader(testbed.redis, "nobody")
 
-        def draw() -> None:
-            testbed.redis.delete(keys.SHARED_DEMAND)
-            demand.poll()
+        def update_demand() -> None:
+            for _ in range(_REPEATS):
+                testbed.redis.delete(keys.SHARED_DEMAND)
+                reader.poll()
 
-        drawing = Cost(0, _cost(testbed, lambda: [draw() for _ in range(200)]).seconds / 200)
-        # Pinned, so that the costs below hold no drawings, and with no holder for the one unit that is used.
+        def send_one_at_a_time() -> None:
+            for _ in range(_REPEATS):
+                testbed.fleet.call("u0", _JOB_SECONDS).result()
+                time.sleep(0.01)
+
+        def send_backlog() -> None:
+            for job in [testbed.fleet.call("u0", _JOB_SECONDS) for _ in range(_REPEATS)]:
+                job.result()
+
+        update = Cost(0, _cost(testbed, update_demand).seconds / _REPEATS)
+        # The shared demand is stored with no expiry, so that the later costs include no update of it.
+        # The one unit in use is left out, so that it seems to be warm on no other worker.
         testbed.redis.delete(keys.SHARED_DEMAND)
-        look = demand.poll()
-        drawn = {unit: asdict(demand) for unit, demand in look.units.items() if unit != "u0"}
+        demand = {unit: asdict(each) for unit, each in reader.poll().units.items() if unit != "u0"}
         testbed.redis.delete(keys.WORKERS)
-        unused = Cost(*(each / 10 for each in _cost(testbed, lambda: time.sleep(10))))
+        no_worker = _cost(testbed, lambda: time.sleep(10)).per(10)
         testbed.worker()
         testbed.fleet.call("u0", 0).result()
-        testbed.redis.set(keys.SHARED_DEMAND, json.dumps({"workers": workers, "units": drawn}))
-        idle = Cost(*(each / 30 for each in _cost(testbed, lambda: time.sleep(30))))
-        worker = Cost(idle.commands, idle.seconds - unused.seconds)
-
-        def per_job(work: Callable[[], object]) -> Cost:
-            return Cost(*(each / 200 for each in _cost(testbed, work, less=idle)))
-
-        # Each lasts long enough to get its own poll of demand, and to be published on its own.
-        lead = per_job(
-            lambda: [(testbed.fleet.call("u0", 0.06).result(), time.sleep(0.01)) for _ in range(200)]
-        )
-        rider = per_job(
-            lambda: [job.result() for job in [testbed.fleet.call("u0", 0.06) for _ in range(200)]]
-        )
-    return {"leads": lead, "riders": rider, "drawings": drawing, "worker-seconds": worker}
+        testbed.redis.set(keys.SHARED_DEMAND, json.dumps({"workers": workers, "units": demand}))
+        idle = _cost(testbed, lambda: time.sleep(30)).per(30)
+        return {
+            "fetched jobs": _cost(testbed, send_one_at_a_time, less=idle).per(_REPEATS),
+            "riders": _cost(testbed, send_backlog, less=idle).per(_REPEATS),
+            "demand updates": update,
+            "worker-seconds": Cost(idle.commands, idle.seconds - no_worker.seconds),
+        }
 
 
-def _invent_workers(testbed: Testbed, workers: int, units: list[str]) -> None:
-    probability, serves = random.Random(0), json.dumps({unit: spellings(unit) for unit in units})
+def _add_fake_workers(testbed: Testbed, workers: int, units: list[str]) -> None:
+    rng = random.Random(0)
+    serves = json.dumps({unit: spellings(unit) for unit in units})
     for number in range(workers):
         testbed.redis.zadd(keys.WORKERS, {f"w{number}": time.time() + 3600})
-        warm = f",{','.join(probability.sample(units, 2))},"
+        warm = f",{','.join(rng.sample(units, 2))},"
         testbed.redis.hset(keys.presence(f"w{number}"), mapping={"serves": serves, "warm": warm})
 
 
 def _cost(testbed: Testbed, work: Callable[[], object], less: Cost = Cost(0, 0)) -> Cost:  # noqa: B008
-    """It does the work twice, since watching the commands costs Redis time. `less` is per second."""
+    """The work's cost, minus `less` for each second. The work runs twice, since MONITOR costs Redis CPU time."""
 
-    def processor() -> float:
+    def cpu_seconds() -> float:
         info = testbed.redis.info("cpu")
         return info["used_cpu_sys"] + info["used_cpu_user"]
 
-    before, start = processor(), time.monotonic()
+    before, start = cpu_seconds(), time.monotonic()
     work()
-    used, elapsed = processor() - before, time.monotonic() - start
+    used, elapsed = cpu_seconds() - before, time.monotonic() - start
     sources: list[str] = []
     with testbed.redis.monitor() as monitor:
 

@@ -1,4 +1,4 @@
-"""A benchmark's options and tables, and the processor that they are from."""
+"""The suites' command-line options, their Markdown tables, and the CPU that the figures were measured on."""
 
 import argparse
 import platform
@@ -9,15 +9,16 @@ from pathlib import Path
 from speechfleet.host.cpus import usable_cores
 
 
-def options_parser(description: str | None, parts: Sequence[str]) -> argparse.ArgumentParser:
+def options_parser(description: str | None, measures: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("speech", type=_speech_folder)
+    parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=measures, default=measures)
     return parser
 
 
-def _speech_folder(name: str) -> Path:
+def speech_folder(name: str) -> Path:
+    """An argparse type for the folder of labelled speech."""
     if not Path(name, "clips").is_dir():
         raise argparse.ArgumentTypeError(
             "give the folder of labelled speech: make bench SPEECH=/path/to/speech"
@@ -26,13 +27,15 @@ def _speech_folder(name: str) -> Path:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows) if rows else ():
-        print("|", " | ".join(row), "|")
+    if rows:
+        for row in (header, ["---"] * len(header), *rows):
+            print("|", " | ".join(row), "|")
     print(flush=True)
 
 
 def describe_cpu() -> str:
-    if not (path := Path("/proc/cpuinfo")).exists():
+    path = Path("/proc/cpuinfo")
+    if not path.exists():
         return f"{platform.machine()}, {usable_cores()} cores"
     fields = dict(re.findall(r"(.+?)\s*: (.*)", path.read_text()))
     name = fields.get("model name", platform.machine())

@@ -1,4 +1,4 @@
-"""How much audio the fleet and faster-whisper get through, and how well."""
+"""The speed and word error rate of the fleet and of a peer, on the same clips."""
 
 import statistics
 import sys
@@ -30,6 +30,7 @@ class Throughput:
 def fastest(
     peers: dict[str, Transcriber], trial: list[Clip], language: str | None
 ) -> tuple[str, Transcriber]:
+    """The peer's setting that transcribes the trial clips soonest, with its name."""
     return min(peers.items(), key=lambda peer: _run(f"trial, {peer[0]}", peer[1], trial, language)[0])
 
 
@@ -52,29 +53,36 @@ def compare_each(
     peer: tuple[str, Transcriber],
     rounds: int,
 ) -> list[Throughput]:
-    """They take turns, and the median of the rounds' ratios counts."""
+    """Compare each of `ours` with the peer. The sides alternate, and the ratio is the median over the rounds."""
     setting, theirs = peer
     sides = [(setting, theirs), *(("speechfleet", each) for each in ours)]
-    runs = [[_run(f"{work}, {name}", side, clips, language) for name, side in sides] for _ in range(rounds)]
-    (peer_times, peer_errors), *own = (list(zip(*side, strict=True)) for side in zip(*runs, strict=True))
-    audio = sum(clip.seconds for clip in clips)
+    times: list[list[float]] = [[] for _ in sides]
+    errors = [0.0] * len(sides)
+    for _ in range(rounds):
+        for index, (name, side) in enumerate(sides):
+            seconds, errors[index] = _run(f"{work}, {name}", side, clips, language)
+            times[index].append(seconds)
+    audio_seconds = sum(clip.seconds for clip in clips)
+    peer_times = times[0]
     return [
         Throughput(
-            work,
-            audio / statistics.median(times),
-            audio / statistics.median(peer_times),
-            setting,
-            statistics.median(other / one for other, one in zip(peer_times, times, strict=True)),
-            errors[-1],
-            peer_errors[-1],
+            work=work,
+            speed=audio_seconds / statistics.median(own_times),
+            peer_speed=audio_seconds / statistics.median(peer_times),
+            peer_setting=setting,
+            ratio=statistics.median(other / own for other, own in zip(peer_times, own_times, strict=True)),
+            errors=own_errors,
+            peer_errors=errors[0],
         )
-        for times, errors in own
+        for own_times, own_errors in zip(times[1:], errors[1:], strict=True)
     ]
 
 
-def _run(label: str, contender: Transcriber, clips: list[Clip], language: str | None) -> tuple[float, float]:
+def _run(label: str, transcribe: Transcriber, clips: list[Clip], language: str | None) -> tuple[float, float]:
+    """The seconds that the clips took, and their word error rate."""
     start = time.perf_counter()
-    heard = contender(clips, language)
-    seconds, errors = time.perf_counter() - start, error_rate(clips, heard)
+    transcripts = transcribe(clips, language)
+    seconds = time.perf_counter() - start
+    errors = error_rate(clips, transcripts)
     print(f"{label}: {seconds:.1f} s, {errors:.2f}% errors", file=sys.stderr, flush=True)
     return seconds, errors

@@ -1,6 +1,7 @@
 """The other ways to run Parakeet's weights: transformers itself, and onnx-asr on graphs that are exported here."""
 
 import copy
+import itertools
 import json
 import tempfile
 import warnings
@@ -22,25 +23,31 @@ from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.int8 import weight_limit
 
-_BATCH = 8
+_BATCH_CLIPS = 8
+
+#: Takes a batch of recordings, and returns their transcripts.
+Recogniser = Callable[[Sequence[Samples]], list[str]]
 
 
 def transformers_settings(folder: Path) -> dict[str, Transcriber]:
     warnings.filterwarnings("ignore", "Using the model-agnostic default")
-    processor, cores = transformers.AutoProcessor.from_pretrained(folder), usable_cores()
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    cores = usable_cores()
 
-    def recognize(model: Any, threads: int, sounds: Sequence[Samples]) -> list[str]:
+    def recognize(model: Any, threads: int, recordings: Sequence[Samples]) -> list[str]:
         torch.set_num_threads(threads)
-        inputs = processor(list(sounds), sampling_rate=RATE, return_tensors="pt").to(model.dtype)
-        # `generate` keeps its place on the model, so each call gets its own view of the same weights.
-        made = copy.copy(model).generate(**inputs, return_dict_in_generate=True)
-        return list(processor.batch_decode(made.sequences, skip_special_tokens=True))
+        inputs = processor(list(recordings), sampling_rate=RATE, return_tensors="pt").to(model.dtype)
+        # `generate` keeps state on the model, so each call gets a shallow copy that shares the weights.
+        generated = copy.copy(model).generate(**inputs, return_dict_in_generate=True)
+        return list(processor.batch_decode(generated.sequences, skip_special_tokens=True))
 
     settings = {}
-    has_bfloat16 = torch.cpu._is_avx512_bf16_supported()
-    for dtype in ("float32", "bfloat16")[: 1 + has_bfloat16]:
+    dtypes = ["float32"]
+    if torch.cpu._is_avx512_bf16_supported():
+        dtypes.append("bfloat16")
+    for dtype in dtypes:
         model = transformers.AutoModelForTDT.from_pretrained(folder, dtype=dtype)
-        ways = _ways(partial(recognize, model, cores), partial(recognize, model, 1))
+        ways = _settings(partial(recognize, model, cores), partial(recognize, model, 1))
         settings |= {f"{dtype}, {name}": way for name, way in ways.items()}
     return settings
 
@@ -49,20 +56,18 @@ def onnx_asr_settings(folder: Path, graphs: Path) -> dict[str, Transcriber]:
     if not (graphs / "config.json").exists():
         _export(folder, graphs)
 
-    def load(threads: int) -> Callable[[Sequence[Samples]], list[str]]:
+    def load(threads: int) -> Recogniser:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         model = onnx_asr.load_model("nemo-conformer-tdt", graphs, quantization="int8", sess_options=options)
-        return lambda sounds: model.recognize(list(sounds))
+        return lambda recordings: model.recognize(list(recordings))
 
-    return {f"int8, {name}": way for name, way in _ways(load(usable_cores()), load(1)).items()}
+    return {f"int8, {name}": way for name, way in _settings(load(usable_cores()), load(1)).items()}
 
 
-def _ways(
-    on_all_cores: Callable[[Sequence[Samples]], list[str]], on_one: Callable[[Sequence[Samples]], list[str]]
-) -> dict[str, Transcriber]:
+def _settings(on_all_cores: Recogniser, on_one_core: Recogniser) -> dict[str, Transcriber]:
     def run(
-        recognize: Callable[[Sequence[Samples]], list[str]],
+        recognize: Recogniser,
         size: int,
         threads: int,
         clips: list[Clip],
@@ -71,16 +76,16 @@ def _ways(
         ranked = sorted(clips, key=lambda clip: -clip.seconds)
         batches = [ranked[start : start + size] for start in range(0, len(ranked), size)]
         with ThreadPoolExecutor(threads) as pool:
-            heard = pool.map(
+            transcripts = pool.map(
                 lambda batch: recognize([decode_audio(str(each.path)) for each in batch]), batches
             )
-            texts = dict(zip(ranked, (text for batch in heard for text in batch), strict=True))
+            texts = dict(zip(ranked, itertools.chain(*transcripts), strict=True))
         return [texts[clip] for clip in clips]
 
     return {
         "one at a time": partial(run, on_all_cores, 1, 1),
-        "batched by length": partial(run, on_all_cores, _BATCH, 1),
-        "a replica per core": partial(run, on_one, 1, usable_cores()),
+        "batched by length": partial(run, on_all_cores, _BATCH_CLIPS, 1),
+        "a replica per core": partial(run, on_one_core, 1, usable_cores()),
     }
 
 
@@ -105,11 +110,11 @@ class _Encoder(torch.nn.Module):
 
     def forward(self, features: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         mask = torch.arange(features.shape[2]) < lengths[:, None]
-        heard = self.model.get_audio_features(features.transpose(1, 2), mask)
-        return heard.pooler_output.transpose(1, 2), heard.attention_mask.long().sum(1)
+        encoded = self.model.get_audio_features(features.transpose(1, 2), mask)
+        return encoded.pooler_output.transpose(1, 2), encoded.attention_mask.long().sum(1)
 
 
-class _Step(torch.nn.Module):
+class _DecodeStep(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.decoder, self.joint = model.decoder, model.joint
@@ -122,9 +127,10 @@ class _Step(torch.nn.Module):
 
 
 def _export(folder: Path, graphs: Path) -> None:
-    """With the names that NeMo's export has, and quantised for speed on this processor."""
+    """Export ONNX graphs with NeMo's names, which onnx-asr expects, and quantise them for this CPU."""
     model = transformers.AutoModelForTDT.from_pretrained(folder, attn_implementation="eager")
-    config, one = model.config, torch.ones(1, dtype=torch.int32)
+    config = model.config
+    one = torch.ones(1, dtype=torch.int32)
     state = torch.zeros(config.num_decoder_layers, 1, config.decoder_hidden_size)
     exports = {
         "encoder": (
@@ -137,7 +143,7 @@ def _export(folder: Path, graphs: Path) -> None:
             {"audio_signal": [0, 2], "length": [0]},
         ),
         "decoder_joint": (
-            _Step(model),
+            _DecodeStep(model),
             {"encoder_outputs": state[0, :, :, None], "targets": one[None], "target_length": one}
             | {"input_states_1": state, "input_states_2": state.clone()},
             ["outputs", "lengths", "output_states_1", "output_states_2"],
@@ -151,7 +157,8 @@ def _export(folder: Path, graphs: Path) -> None:
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
         ):
-            path, names = f"{scratch}/model.onnx", {"input_names": list(inputs), "output_names": outputs}
+            path = f"{scratch}/model.onnx"
+            names = {"input_names": list(inputs), "output_names": outputs}
             torch.onnx.export(
                 module.eval(), tuple(inputs.values()), path, dynamo=False, dynamic_axes=axes, **names
             )
@@ -162,9 +169,9 @@ def _export(folder: Path, graphs: Path) -> None:
                 per_channel=True,
                 reduce_range=weight_limit(folder, graphs) < 127,
             )
-    pieces = transformers.AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(
         range(config.vocab_size - 1)
     )
-    lines = (f"{piece} {number}\n" for number, piece in enumerate([*pieces, "<blk>"]))
+    lines = (f"{token} {number}\n" for number, token in enumerate([*tokens, "<blk>"]))
     (graphs / "vocab.txt").write_text("".join(lines), encoding="utf-8")
     (graphs / "config.json").write_text(json.dumps({"features_size": config.encoder_config.num_mel_bins}))

@@ -1,4 +1,4 @@
-"""The peer: a plain Celery worker with an LRU cache of one model. It sends no events and acknowledges early."""
+"""A plain Celery worker with an LRU cache of one model. It sends no events and acknowledges early."""
 
 import os
 from functools import lru_cache
