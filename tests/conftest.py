@@ -1,7 +1,10 @@
-"""Fixtures import what they need, so the `cuda` tests run with no more than the GPU kit has."""
+"""Imports are inside the fixtures, so that the `cuda` tests can run with only the packages in the GPU kit."""
 
+import atexit
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,15 +17,32 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     for name in [name for name in os.environ if name.upper().startswith("SPEECHFLEET_")]:
         del os.environ[name]
     # Several test processes share the cores, and threads that spin while they wait would take most of them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not hasattr(config, "workerinput"):  # pytest-xdist's workers inherit the folder.
+        _use_own_temporary_folder(config)
+
+
+def _use_own_temporary_folder(config):
+    """Send all temporary files, the tests' own and their subprocesses', to one folder that is deleted at exit.
+
+    Killed workers, torch and ONNX Runtime all leave files in TMPDIR. Pass `--basetemp` to keep the tests' folders.
+    """
+    folder = tempfile.mkdtemp(
+        prefix="sf"
+    )  # The names are short, since a Unix socket's path has a length limit.
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    if not config.option.basetemp:
+        config.option.basetemp = f"{folder}/t"
 
 
 def pytest_collection_modifyitems(items):
-    """Slow files go first, so that no process is left with one at the end."""
+    """Run the slow files first and the quickest folders last, so that the test processes finish together."""
     slow = (
         "test_residency.py",
         "test_speaking.py",
@@ -51,7 +71,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
-    """A developer's speechfleet.toml or .env must not reach a test."""
+    """Run each test in an empty folder, so that it doesn't read a developer's speechfleet.toml or .env."""
     monkeypatch.chdir(tmp_path)
 
 
