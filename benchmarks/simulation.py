@@ -26,7 +26,7 @@ BURST_SECONDS, CALM_SECONDS = 20, 140
 
 
 def make_demand(utilisation: float) -> tuple[dict[str, float], list[Job]]:
-    """Each unit's load time, and the jobs. Popularity follows Zipf's law, and each unit has its own bursts."""
+    """Make the units' load times and the jobs. Popularity follows Zipf's law, and each unit has its own bursts."""
     rng = random.Random(0)
     loads = {f"u{number}": rng.uniform(2, 15) for number in range(UNITS)}
     weights = [1 / (number + 1) for number in range(UNITS)]

@@ -1,3 +1,5 @@
+"""The built wheel: what it holds, and that it works once installed."""
+
 import io
 import os
 import re
@@ -41,7 +43,7 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True
     )
-    # The dependencies are borrowed. A folder named in a .pth file doesn't bring the editable install along.
+    # A .pth file lends this environment's dependencies. It doesn't bring the editable install of speechfleet along.
     (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(
         sysconfig.get_path("purelib")
     )
@@ -51,7 +53,7 @@ def test_installed_wheel_brings_its_own_redis_once_and_transcribes(wheel, sample
         first, second = (subprocess.run(command, env=env, capture_output=True, text=True) for _ in range(2))
     assert words(first.stdout) == words(second.stdout) == words(media.TEXT), first.stderr
     assert "installing conda-forge's" in first.stderr
-    # A job that takes long, as on a slow machine, tells its progress.
+    # On a slow machine, the command also prints the job's progress.
     assert re.fullmatch(r"(.*sample\.wav: (running|loading).*\n)*", second.stderr)
     assert os.access(Path("data/redis-server/bin/redis-server"), os.X_OK)
 

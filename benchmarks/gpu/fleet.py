@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     idle_rounds: int = 15
 
 
-#: Each round gives an H100 several seconds of work.
+#: The inputs are sized to give an H100 several seconds of work in each round.
 _SIZES = {"parakeet": Sizes(mp3s=24, clips=8000), "whisper": Sizes(mp3s=6, clips=2000)}
 _REHEARSAL = Sizes(mp3s=2, clips=8, mp3_seconds=20, lone_mp3_seconds=40, rounds=1, idle_rounds=1)
 

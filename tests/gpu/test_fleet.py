@@ -1,4 +1,4 @@
-"""A whole fleet on one device: the GPU under `make gpu-check`, and else the CPU. It needs only what the kit packs."""
+"""A whole fleet on the GPU under `make gpu-check`, and otherwise on the CPU. It uses only what the GPU kit has."""
 
 import json
 
@@ -17,7 +17,7 @@ from speechfleet.contract import JobFailed
 from speechfleet.contract.kinds import KINDS
 from speechfleet.worker.residency import CudaProbe
 
-WEIGHTS = 2**29
+WEIGHT_BYTES = 2**29
 WITHOUT_JOB_PROCESSES = ("function", "llm")
 
 
@@ -29,7 +29,9 @@ def device(pytestconfig):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, device, pocket, sample):
     folder = tmp_path_factory.mktemp("gpu")
-    tiny_parakeet(folder / "parakeet"), tiny_wav2vec2(folder / "ctc"), tiny_qwen(folder / "qwen")
+    tiny_parakeet(folder / "parakeet")
+    tiny_wav2vec2(folder / "ctc")
+    tiny_qwen(folder / "qwen")
     tiny_chat(folder / "chat", template="{{ messages[0].content }}")
     tables = f"""
         [residency]
@@ -46,11 +48,11 @@ def site(tmp_path_factory, device, pocket, sample):
         clone = {{ model = "{pocket}" }}
         llm = {{ model = "{folder}/chat" }}
         memory = {{ kind = "function", loader = "rig.memory:load" }}
-        large = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHTS} }}
-        idle = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHTS}, idle_seconds = 2 }}
+        large = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHT_BYTES} }}
+        idle = {{ kind = "function", loader = "rig.memory:load", options.weights = {WEIGHT_BYTES}, idle_seconds = 2 }}
     """
     with Site(folder, f'device = "{device}"\njob_processes = 2\nlog_format = "json"', tables) as site:
-        site.first = site.worker()
+        site.first_worker = site.worker()
         # A backlog starts the job processes, and they stay for as long as any unit does.
         for job in [site.fleet.transcribe(sample, unit="asr-parakeet") for _ in range(8)]:
             job.result(120)
@@ -62,17 +64,17 @@ def resident(site, name="w1"):
 
 
 def done_by_job_processes(site, unit):
-    """How many of the unit's jobs they have finished."""
-    (device_process,) = psutil.Process(site.first.pid).children()
+    """How many of the unit's jobs the first worker's job processes have finished."""
+    (device_process,) = psutil.Process(site.first_worker.pid).children()
     pids = {each.pid for each in device_process.children()}
     lines = [json.loads(line) for line in site.log("w1").splitlines() if line.endswith("}")]
     return sum(line["pid"] in pids and f"on {unit} succeeded" in line["message"] for line in lines)
 
 
 def free_bytes(site, device):
-    """On the CPU, only this worker's own use counts, since other tests share the machine."""
+    """The device's free memory. On the CPU it is minus the worker's own use, since other tests share the machine."""
     if device == "cpu":
-        return -sum(each.memory_info().rss for each in psutil.Process(site.first.pid).children())
+        return -sum(each.memory_info().rss for each in psutil.Process(site.first_worker.pid).children())
     return CudaProbe(int(device.partition(":")[2])).memory().free
 
 
@@ -135,18 +137,20 @@ def test_two_units_share_the_device_and_an_idle_one_gives_its_memory_back(site, 
     site.beat()
     until(lambda: "idle" not in resident(site))
     assert "asr-torch" in resident(site)
-    assert free_bytes(site, device) - before > 0.9 * WEIGHTS
+    assert free_bytes(site, device) - before > 0.9 * WEIGHT_BYTES
 
 
 def test_real_out_of_memory_evicts_what_is_in_the_way_and_the_next_job_runs(site, sample, device):
-    site.fleet.call("large", 0).result(60), site.fleet.call("memory", 0).result(60)
+    site.fleet.call("large", 0).result(60)
+    site.fleet.call("memory", 0).result(60)
     if device != "cpu":
-        needed = free_bytes(site, device) + WEIGHTS // 2
+        needed = free_bytes(site, device) + WEIGHT_BYTES // 2
         assert site.fleet.call("memory", needed).result(60).value == needed
         assert "large" not in resident(site)
     with pytest.raises(JobFailed) as failed:
         site.fleet.call("memory", 2**50).result(60)
-    assert (failed.value.code, "large" in resident(site)) == ("out_of_memory", False)
+    assert failed.value.code == "out_of_memory"
+    assert "large" not in resident(site)
     assert _transcribed(site.fleet, sample, "asr")
 
 
@@ -157,7 +161,7 @@ def test_job_outlives_kill_9_of_its_worker(site, tmp_path, device):
         media.save(tmp_path / "talk.wav", np.tile(media.speech(), copies)), unit="asr-torch"
     )
     until(lambda: job.info().progress > 0, 120)
-    site.kill(site.first)
+    site.kill(site.first_worker)
     assert job.info().state == "running"
     site.worker("w2")
     assert words(job.result(200).text).count("weather") == pytest.approx(copies, rel=0.1)

@@ -1,4 +1,4 @@
-"""What the tests stand on: real processes, generated recordings, and tiny models."""
+"""The tests' support code: real processes, generated recordings, and tiny models."""
 
 import re
 import time
@@ -10,8 +10,9 @@ CACHE = ROOT / "build" / "test-cache"
 
 
 def until(condition, seconds=30):
-    """The condition's first true value."""
-    deadline = (start := time.monotonic()) + seconds
+    """Poll the condition until it is true, and return its value."""
+    start = time.monotonic()
+    deadline = start + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.03 if time.monotonic() < start + 1 else 0.1)

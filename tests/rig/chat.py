@@ -1,4 +1,4 @@
-"""Chat models for tests: a small real one, tiny random ones, and running out of memory on cue."""
+"""Chat models for tests: a small real one, tiny random ones, and out-of-memory errors on demand."""
 
 import itertools
 
@@ -7,7 +7,7 @@ STORY = "Write a long story about a ferry."
 
 
 def tiny_chat(folder, kind="qwen3", template=None, **config):
-    """Random weights, and a token for each byte."""
+    """Save a chat model with random weights and a token for each byte."""
     import tokenizers
     import torch
     import transformers
@@ -39,8 +39,8 @@ def run_out_of_memory(device="cpu"):
     torch.empty(2**50, dtype=torch.uint8, device=device)
 
 
-def saboteur(device="cpu"):
-    """A function unit. After its call, the next Llama runs out of memory on its fourth token."""
+def out_of_memory_trigger(device="cpu"):
+    """A function unit. After a call, the next Llama to run gets an out-of-memory error at its fourth token."""
     import torch
 
     def arm(_):

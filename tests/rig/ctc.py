@@ -18,5 +18,6 @@ def tiny_wav2vec2(folder):
         vocab_size=len(tokens), conv_dim=[16] * 7, initializer_range=0.2, **sizes
     )
     torch.manual_seed(0)
-    (model := transformers.Wav2Vec2ForCTC(config).eval()).save_pretrained(folder)
+    model = transformers.Wav2Vec2ForCTC(config).eval()
+    model.save_pretrained(folder)
     return model

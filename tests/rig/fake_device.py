@@ -1,4 +1,4 @@
-"""A device and a clock for the residency manager, in which every byte is accounted for."""
+"""A fake device and clock for the residency manager, with exact accounting of memory."""
 
 import threading
 import weakref
@@ -8,9 +8,10 @@ from speechfleet.worker.residency import Limits, Memory, ResidencyManager, UnitS
 
 class Model:
     def __init__(self, device, name, size):
-        self.name, self.size, self.closed, self.device = name, size, 0, device
+        self.name, self.size, self.device = name, size, device
+        self.closed = 0
         device.threads.add(threading.get_ident())
-        # Memory comes back when the last reference goes, as a real model's does.
+        # The device holds its models weakly, so memory is freed with the last reference, as a real model's is.
         device.models.add(self)
 
     def close(self):
@@ -21,9 +22,15 @@ class Model:
 
 class Device:
     def __init__(self, total=100, name="fake"):
-        self.name, self.total, self.others, self.now = name, total, 0, 0.0
-        self.models, self.threads, self.loads, self.closed = weakref.WeakSet(), set(), [], []
-        #: What the next loads raise, once they have taken their memory.
+        self.name, self.total = name, total
+        #: The memory that other programs use.
+        self.others = 0
+        self.now = 0.0
+        self.models = weakref.WeakSet()
+        #: The ids of the threads that loaded or closed a model.
+        self.threads = set()
+        self.loads, self.closed = [], []
+        #: Factories of the errors that the next loads raise, after they have taken their memory.
         self.errors = []
         self.peak = 0
 

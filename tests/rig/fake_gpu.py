@@ -1,4 +1,4 @@
-"""A worker on a made-up GPU. The file `gpu` in its folder holds the GPU's free GiB, or `gone`."""
+"""A worker on a fake GPU. The file `gpu` in its folder holds the GPU's free GiB, or `gone`."""
 
 import sys
 from pathlib import Path

@@ -8,7 +8,7 @@ from speechfleet.worker.models.runtime import cuda_graphs
 
 
 class Tape(TorchDispatchMode):
-    """Notes each operator, and leaves the tensors that existed before as they were."""
+    """Records each operator, and on exit undoes its writes, since capturing a real CUDA graph runs nothing."""
 
     def __init__(self):
         super().__init__()
@@ -18,13 +18,13 @@ class Tape(TorchDispatchMode):
         kwargs = kwargs or {}
         assert "_local_scalar_dense" not in str(operator), "a graph can't wait for the device"
         assert "lift_fresh" not in str(operator), "a graph can't copy from the host"
-        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+        arguments = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
         for each in operator._schema.arguments:
             if each.alias_info and each.alias_info.is_write:
-                self._before.append((given[each.name], given[each.name].clone()))
-        made = operator(*args, **kwargs)
-        self.calls.append((operator, args, kwargs, made))
-        return made
+                self._before.append((arguments[each.name], arguments[each.name].clone()))
+        result = operator(*args, **kwargs)
+        self.calls.append((operator, args, kwargs, result))
+        return result
 
     def __exit__(self, *details):
         super().__exit__(*details)
@@ -33,8 +33,8 @@ class Tape(TorchDispatchMode):
         self._before = []
 
     def replay(self):
-        for operator, args, kwargs, made in self.calls:
-            for old, new in zip(tree_leaves(made), tree_leaves(operator(*args, **kwargs)), strict=True):
+        for operator, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
@@ -60,6 +60,7 @@ def fake_graphs(monkeypatch, recorder=None):
 
 
 def addresses(*holders):
+    """The data pointer of each tensor attribute of these objects. A CUDA graph needs them to stay the same."""
     return {
         (number, name): each.data_ptr()
         for number, holder in enumerate(holders)

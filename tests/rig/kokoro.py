@@ -1,4 +1,4 @@
-"""Kokoro's real voices, which not every copy of its hub repository has. Its makers' npm package has them too."""
+"""Kokoro's real voices, from its makers' npm package, since not every mirror of its hub repository has them."""
 
 import base64
 import hashlib
@@ -18,11 +18,13 @@ _SHA512 = "oq0HZJWis3t8lERkMJh84WLU86dpYD0EuBPtqYnLlQzyFP1OkyBRDcweAqCfhNOpltyN9
 
 def kokoro_voices():
     CACHE.mkdir(parents=True, exist_ok=True)
+    folder = CACHE / "kokoro-voices"
     with FileLock(CACHE / "kokoro-voices.lock"):
-        if not (folder := CACHE / "kokoro-voices").exists():
+        if not folder.exists():
             data = httpx2.get(_PACKAGE, follow_redirects=True, timeout=120).raise_for_status().content
             assert base64.b64encode(hashlib.sha512(data).digest()).decode() == _SHA512
-            (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
+            draft = folder.with_suffix(".draft")
+            draft.mkdir(exist_ok=True)
             with tarfile.open(fileobj=io.BytesIO(data)) as package:
                 for member in package:
                     if member.name.startswith("package/voices/"):

@@ -9,45 +9,55 @@ from pathlib import Path
 
 
 def note(path, line):
+    """Append a line to a file, which a test reads with `Site.lines`."""
     with Path(path).open("a") as file:
         file.write(f"{line}\n")
 
 
-class Obedient:
+def blocking_payload(folder):
+    """A payload whose call adds its pid to the file `ran`, and then waits until the file `go` exists."""
+    return {"note": str(folder / "ran"), "until": str(folder / "go")}
+
+
+def _count_calls(script):
+    return len(Path(script["note"]).read_text().split())
+
+
+class ScriptedFunction:
+    """A function unit that acts on the keys of its payload, and returns any other payload as it is."""
+
     def __init__(self, device, options):
         self.device, self.options = device, options
         self.weights = b"w" * (options.get("mib", 0) * 2**20)
 
     def __call__(self, payload):
-        order = payload if isinstance(payload, dict) else {}
-        if "note" in order:
-            note(order["note"], order.get("line", os.getpid()))
-        if "until" in order:
-            while not Path(order["until"]).exists():
+        script = payload if isinstance(payload, dict) else {}
+        if "note" in script:
+            note(script["note"], script.get("line", os.getpid()))
+        if "until" in script:
+            while not Path(script["until"]).exists():
                 time.sleep(0.02)
-        time.sleep(order.get("sleep", 0))
-        if "raise" in order:
-            raise ValueError(order["raise"])
-        if "runtime_error" in order and len(Path(order["note"]).read_text().split()) <= order.get(
-            "times", 99
-        ):
-            raise RuntimeError(order["runtime_error"])
-        if "outage" in order and len(Path(order["note"]).read_text().split()) <= order["outage"]:
+        time.sleep(script.get("sleep", 0))
+        if "raise" in script:
+            raise ValueError(script["raise"])
+        if "runtime_error" in script and _count_calls(script) <= script.get("times", 99):
+            raise RuntimeError(script["runtime_error"])
+        if "outage" in script and _count_calls(script) <= script["outage"]:
             raise ConnectionError("the other end is away")
-        if "needs" in order:
-            return Path(order["needs"]).read_text()
-        if "exit" in order:
-            sys.exit(order["exit"])
-        if "die" in order:
+        if "needs" in script:
+            return Path(script["needs"]).read_text()
+        if "exit" in script:
+            sys.exit(script["exit"])
+        if "die" in script:
             os.kill(os.getpid(), signal.SIGKILL)
-        if "pool" in order:
+        if "pool" in script:
             with multiprocessing.Pool(1) as pool:
-                return pool.map(abs, order["pool"])
-        if "not_json" in order:
+                return pool.map(abs, script["pool"])
+        if "not_json" in script:
             return {1, 2}
-        if "unique" in order:
-            return [order["unique"], os.urandom(8).hex()]
-        if "about" in order:
+        if "unique" in script:
+            return [script["unique"], os.urandom(8).hex()]
+        if "about" in script:
             return {"device": self.device, "options": self.options, "pid": os.getpid()}
         return payload
 
@@ -65,7 +75,7 @@ def load(device="cpu", **options):
         raise RuntimeError(options["fails"])
     while "until" in options and not Path(options["until"]).exists():
         time.sleep(0.02)
-    return Obedient(device, options)
+    return ScriptedFunction(device, options)
 
 
 def broken(device="cpu"):
@@ -75,7 +85,8 @@ def broken(device="cpu"):
 def mlx_weights(device):
     import mlx.core as mx
 
-    mx.eval(weights := mx.ones(2**25))
+    weights = mx.ones(2**25)
+    mx.eval(weights)
     return lambda _: (2 * weights).sum().item()
 
 

@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @dataclass(frozen=True)
-class Block:
+class CodeBlock:
     language: str
     text: str
 
@@ -21,24 +21,28 @@ def name_of(page):
 
 
 def blocks(page):
-    return [Block(token.info, token.content) for token in _tokens(page) if token.type == "fence"]
+    return [CodeBlock(token.info, token.content) for token in _tokens(page) if token.type == "fence"]
 
 
 def links(page):
-    inner = (child for token in _tokens(page) for child in token.children or ())
-    return [target for each in inner if (target := each.attrGet("href") or each.attrGet("src"))]
+    targets = []
+    for token in _tokens(page):
+        targets += [child.attrGet("href") or child.attrGet("src") for child in token.children or ()]
+    return list(filter(None, targets))
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """The anchors that GitHub makes from the page's headings."""
     tokens = _tokens(page)
     headings = (tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open")
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def rows(name):
-    """Each row in the tables of a page under docs/, as its heading and its cells."""
-    found, heading, in_body = [], "", False
+    """The table rows of a page under docs/, each as the heading above it and its cells."""
+    found = []
+    heading = ""
+    in_body = False
     tokens = _tokens(ROOT / "docs" / name)
     for at, token in enumerate(tokens):
         if token.type == "heading_open":

@@ -1,4 +1,4 @@
-"""Synthesised speech, saved in the ways that people's tools save it."""
+"""Synthesised speech and noise, and writers for the formats that users' recordings come in."""
 
 from fractions import Fraction
 from functools import cache
@@ -40,34 +40,35 @@ def hiss(seconds, level=0.05):
 
 
 def save(path, *channels, codec="pcm_s16le", rate=RATE, format=None, options=None, picture=None, delay=0):
-    """`picture` is "cover" or "video". `delay` starts the sound late on the container's clock."""
+    """Write a recording. `picture` adds a "cover" or a "video", and `delay` is the audio's first timestamp."""
     layout = {1: "mono", 2: "stereo", 6: "5.1"}.get(len(channels))
     with av.open(str(path), "w", format=format, options=options or {}) as container:
-        sound = container.add_stream(codec, rate=rate, layout=layout) if channels else None
+        audio = container.add_stream(codec, rate=rate, layout=layout) if channels else None
         if codec == "wmav2":
-            sound.bit_rate = 64_000
+            audio.bit_rate = 64_000
         if picture:
             _add_picture(container, picture, delay + len(channels[0]) / RATE if channels else 1)
-        if sound:
+        if audio:
             planes = np.stack([each if rate == RATE else resample(each, RATE, rate) for each in channels])
             for start in range(0, planes.shape[1], 4096):
-                run = np.ascontiguousarray(planes[:, start : start + 4096], np.float32)
-                frame = av.AudioFrame.from_ndarray(run, format="fltp", layout=layout)
-                frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), start + delay * rate
-                container.mux(sound.encode(frame))
-            container.mux(sound.encode(None))
+                block = np.ascontiguousarray(planes[:, start : start + 4096], np.float32)
+                frame = av.AudioFrame.from_ndarray(block, format="fltp", layout=layout)
+                frame.sample_rate, frame.time_base = rate, Fraction(1, rate)
+                frame.pts = start + delay * rate
+                container.mux(audio.encode(frame))
+            container.mux(audio.encode(None))
     return path
 
 
 def save_tracks(path, **tracks):
-    """A sound track for each language tag, of which the first is the default."""
+    """Write a file with an audio track for each language tag. The first is the default track."""
     with av.open(str(path), "w") as container:
         streams = [container.add_stream("aac", rate=RATE, layout="mono") for _ in tracks]
         for stream, language in zip(streams, tracks, strict=True):
             stream.metadata["language"] = language
-            stream.disposition = av.stream.Disposition.default.value * (stream is streams[0])
-        for stream, sound in zip(streams, tracks.values(), strict=True):
-            frame = av.AudioFrame.from_ndarray(np.float32([sound]), format="fltp", layout="mono")
+            stream.disposition = av.stream.Disposition.default.value if stream is streams[0] else 0
+        for stream, samples in zip(streams, tracks.values(), strict=True):
+            frame = av.AudioFrame.from_ndarray(np.float32([samples]), format="fltp", layout="mono")
             frame.sample_rate, frame.time_base, frame.pts = RATE, Fraction(1, RATE), 0
             container.mux([*stream.encode(frame), *stream.encode(None)])
     return path

@@ -1,4 +1,4 @@
-"""Queue entries as a hand-written producer might send them, right and wrong."""
+"""Queue entries, valid and malformed, as a producer that doesn't use Celery might send them."""
 
 import base64
 import json
@@ -28,7 +28,7 @@ ANY = _TRICKY | st.recursive(
 )
 _HEADERS = "task id eta expires group group_index root_id parent_id retries timelimit compression shadow"
 _HEADERS += " stamps stamped_headers ignore_result argsrepr kwargsrepr origin lang replaced_task_nesting"
-_PLACES = [
+_PATHS = [
     *(("headers", name) for name in _HEADERS.split()),
     *(
         ("properties", name)
@@ -47,7 +47,7 @@ def nested(depth):
 
 
 def entry(job_id, body='[[], {"payload": 1}, {}]', **headers):
-    """`body` is JSON text, so that it may be anything."""
+    """A queue entry. `body` is JSON text and not a value, so that it can be malformed."""
     return json.dumps(envelope(job_id, **headers) | {"body": base64.b64encode(body.encode()).decode()})
 
 
@@ -69,14 +69,17 @@ def envelope(job_id, **headers):
 def entries(draw, job_id):
     """A good message with up to three values replaced or left out, and now and then cut short or not JSON at all."""
     message = envelope(job_id)
-    for *way, name in sorted(
-        draw(st.lists(st.sampled_from(_PLACES), min_size=1, max_size=3, unique=True)), key=len, reverse=True
-    ):
-        holder, value = message, draw(ANY | st.just(_ABSENT))
-        for step in way:
-            holder = holder[step]
-        if value is not _ABSENT or isinstance(holder, list):
-            holder[name] = None if value is _ABSENT else value
+    paths = draw(st.lists(st.sampled_from(_PATHS), min_size=1, max_size=3, unique=True))
+    # Deepest first, so that a value is changed before its container is.
+    for *parents, name in sorted(paths, key=len, reverse=True):
+        holder = message
+        for key in parents:
+            holder = holder[key]
+        value = draw(ANY | st.just(_ABSENT))
+        if value is not _ABSENT:
+            holder[name] = value
+        elif isinstance(holder, list):
+            holder[name] = None
         else:
             holder.pop(name, None)
     if "body" in message and draw(st.integers(0, 9)) < 9:

@@ -12,9 +12,12 @@ from speechfleet.client import Fleet
 app = Celery("mine", broker=os.environ["OWN_URL"], backend=os.environ["OWN_URL"])
 
 
-@shared_task(name="mine.heard")
-def heard(news, *more):
-    note("heard", f"{os.environ.get('OWN_WORKER')} {news if isinstance(news, str) else news['value']}")
+@shared_task(name="mine.callback")
+def callback(argument, *more):
+    note(
+        "callback",
+        f"{os.environ.get('OWN_WORKER')} {argument if isinstance(argument, str) else argument['value']}",
+    )
 
 
 @app.task(name="mine.slow", acks_late=True)
@@ -27,6 +30,6 @@ def slow():
 @app.task(name="mine.ask")
 def ask():
     with Fleet() as fleet:
-        fleet.call("echo", "good", link=heard.s()).result(30)
-        failing = fleet.call("echo", {"raise": "x"}, link_error=heard.s())
+        fleet.call("echo", "good", link=callback.s()).result(30)
+        failing = fleet.call("echo", {"raise": "x"}, link_error=callback.s())
     note("asked", f"{current_app.main} {app.conf.worker_prefetch_multiplier} {failing.id}")

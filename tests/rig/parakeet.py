@@ -6,12 +6,12 @@ REAL = "nvidia/parakeet-tdt-0.6b-v3"
 
 
 def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None, **options):
-    """A `silent` one writes a blank for each frame, and a `forced` one a word for every two."""
+    """Save a tiny Parakeet. With `silent` it emits a blank for each frame, and with `forced` a word for every two."""
     import tokenizers
     import torch
     import transformers
 
-    pieces = [
+    vocabulary = [
         "<unk>",
         "<pad>",
         ".",
@@ -19,11 +19,11 @@ def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None
         *(f"▁{number}" for number in range(tokens - 56)),
         "<blank>",
     ]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        tokenizers.pre_tokenizers.Metaspace(),
-        tokenizers.decoders.Metaspace(),
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({each: at for at, each in enumerate(vocabulary)}, [])
     )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.add_special_tokens(["<unk>", "<pad>", "<blank>"])
     shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
     shape |= {
@@ -34,8 +34,8 @@ def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None
     }
     config = transformers.ParakeetTDTConfig(
         encoder_config=shape | (encoder or {}),
-        vocab_size=len(pieces),
-        blank_token_id=len(pieces) - 1,
+        vocab_size=len(vocabulary),
+        blank_token_id=len(vocabulary) - 1,
         pad_token_id=1,
         **{"decoder_hidden_size": 32} | options,
     )
@@ -47,11 +47,15 @@ def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None
             if tensor.ndim == 1 and "inv_freq" not in name:
                 tensor += 0.2 * torch.rand_like(tensor)
         model.joint.head.bias[config.blank_token_id] += 100 if silent else 1
-        model.joint.head.bias[len(pieces) + 1] += 100 * silent
+        # The logits after the vocabulary's are those of the durations: 0 frames, 1 frame, and so on.
+        if silent:
+            model.joint.head.bias[len(vocabulary) + 1] += 100
         if forced:
-            model.joint.head.bias[[pieces.index("▁a"), len(pieces) + 2]] += 100
+            model.joint.head.bias[[vocabulary.index("▁a"), len(vocabulary) + 2]] += 100
     model.generation_config.decoder_start_token_id = config.blank_token_id
-    model.generation_config.suppress_tokens = list(range(len(pieces), len(pieces) + len(config.durations)))
+    model.generation_config.suppress_tokens = list(
+        range(len(vocabulary), len(vocabulary) + len(config.durations))
+    )
     model.save_pretrained(folder)
     transformers.ParakeetFeatureExtractor(feature_size=config.encoder_config.num_mel_bins).save_pretrained(
         folder

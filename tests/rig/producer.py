@@ -1,4 +1,4 @@
-"""A producer for the chaos run. Killed at any point and started again, it goes on where it was."""
+"""A producer for the chaos test. If it is killed and started again, it resumes after its last accepted job."""
 
 import json
 import os
@@ -13,25 +13,26 @@ from speechfleet.contract import FleetUnreachable
 
 
 def send(fleet, team, http, job):
-    """The job's id. One with a webhook is posted, a team's goes through its gateway, and others have callbacks."""
+    """Send a job and return its id: by HTTP if it has a webhook, by the team's key, or else to Redis with callbacks."""
     options = {"idempotency_key": job["key"], "priority": job["priority"]}
     if "webhook" in job:
         spec = {"task": job["task"], "webhook": job["webhook"]} | options | job["fields"]
         return http.post("/v1/jobs", json=spec).raise_for_status().json()["id"]
-    if job["is_teams"]:
+    if job["by_team"]:
         return getattr(team, job["task"])(**job["fields"], **options).id
     options |= {"link": {"task": "mine.done"}, "link_error": {"task": "mine.failed"}}
     return getattr(fleet, job["task"])(**job["fields"], **options).id
 
 
 if __name__ == "__main__":
-    plan, accepted = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    plan = json.loads(Path(sys.argv[1]).read_text())
+    accepted = Path(sys.argv[2])
     url = f"http://127.0.0.1:{os.environ['SPEECHFLEET_GATEWAY__PORT']}"
     http = httpx2.Client(base_url=url, headers={"X-API-Key": "posting"})
     with (
         Fleet() as fleet,
         Fleet(gateway_url=url, api_key="team") as team,
-        accepted.open("a", buffering=1) as notes,
+        accepted.open("a", buffering=1) as file,
     ):
         for job in plan[len(accepted.read_text().splitlines()) :]:
             while True:
@@ -40,5 +41,5 @@ if __name__ == "__main__":
                     break
                 except (FleetUnreachable, httpx2.HTTPError):
                     time.sleep(0.2)
-            notes.write(f"{job['key']} {job_id}\n")
+            file.write(f"{job['key']} {job_id}\n")
             time.sleep(0.12)

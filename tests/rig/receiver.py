@@ -8,11 +8,12 @@ SECRET = "any text at all"
 
 
 class Receiver(http.server.ThreadingHTTPServer):
-    """`on_event` is called with each event before it is answered."""
+    """An HTTP server that keeps the webhook events it gets. It calls `on_event` with each before it answers."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.events, self.requests = f"http://127.0.0.1:{self.server_port}/hooks", [], []
+        self.url = f"http://127.0.0.1:{self.server_port}/hooks"
+        self.events, self.requests = [], []
         self.on_event = lambda event: None
         self.env = {
             "SPEECHFLEET_GATEWAY__WEBHOOK_PREFIXES": self.url,
@@ -28,14 +29,15 @@ class Receiver(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """Its caller was killed."""
+        """Ignore broken connections, since tests kill the gateway in the middle of a delivery."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = 20
 
     def do_POST(self):
-        event = json.loads(body := self.rfile.read(int(self.headers["content-length"])))
+        body = self.rfile.read(int(self.headers["content-length"]))
+        event = json.loads(body)
         self.server.requests.append((body, dict(self.headers)))
         self.server.events.append(event)
         self.server.on_event(event)

@@ -1,11 +1,11 @@
-"""Has a release write a sample of all that it stores. Run it with that release's source and its tests on the path:
+"""Writes a sample of all that a release stores, for upgrade tests. Put that release's source and tests on the path:
 
     PYTHONPATH=RELEASE/build/src:RELEASE/tests python -P tests/rig/release_sample.py tests/store/samples/NAME.zip
 
 NAME says which jobs it gets: see `FILLERS`. `release-1` is from commit 8f13183, and `release-2` from a3e5694.
 
 The archive has Redis's keys, the batch's SQLite file as SQL, and all other files. FOLDER stands for their folder.
-It needs ffmpeg, which keeps the recordings small.
+The script needs ffmpeg, to keep the recordings small.
 """
 
 import json
@@ -25,7 +25,7 @@ from rig.site import UNITS, Site
 from rig.units import steady_voices
 from speechfleet.client import Fleet
 
-#: Nothing in the sample may come due for deletion, however late it is opened.
+#: Retention is 100 years, so that no job in the sample has expired when a test opens it.
 TABLES = f"""{UNITS}
     [units.llm]
     model = "{SMOL}"
@@ -35,9 +35,9 @@ TABLES = f"""{UNITS}
 BATCH = ("batch", "rows.jsonl", "--out", "out", "--unit", "echo")
 COPIES = 12
 BOOK = " ".join([media.FIRST, media.SECOND] * 20)
-#: The gateway's named keys. Each is its own secret.
+#: The gateway's named keys. A key's secret is the same as its name.
 KEYS = {f"SPEECHFLEET_GATEWAY__KEYS__{name.upper()}__KEY": name for name in ("calls", "podcasts")}
-#: Of half a minute each. Fewer might all be decoded before the worker is killed.
+#: How many half-minute copies make a long recording. Fewer might all be decoded before the worker is killed.
 FEW_COPIES = 8
 EMAIL = "My email is margaret at riverside dot org."
 ECHO = {"task": "call", "unit": "echo"}
@@ -49,24 +49,26 @@ def tables():
     return f'{TABLES}\n[units.tts]\nmodel = "{steady_voices()}"'
 
 
-def opus(site, name, sound):
-    wav, path = media.save(site.inputs / f"{name}.wav", sound), site.inputs / f"{name}.opus"
+def opus(site, name, samples):
+    wav = media.save(site.inputs / f"{name}.wav", samples)
+    path = wav.with_suffix(".opus")
     subprocess.run(["ffmpeg", "-v", "error", "-i", wav, "-b:a", "12k", path], check=True)
     return path
 
 
 def senders(site):
-    """For each unit, what sends a short job and a long one."""
-    fleet, long = site.fleet, np.concatenate([media.speech(), media.silence(20)] * COPIES)
-    sounds = [opus(site, "short", media.speech()), opus(site, "long", long)]
+    """For each unit, a function that sends a job: a short one for size 0, and a long one for size 1."""
+    fleet = site.fleet
+    long = np.concatenate([media.speech(), media.silence(20)] * COPIES)
+    recordings = [opus(site, "short", media.speech()), opus(site, "long", long)]
     return {
-        "asr": lambda size, **given: fleet.transcribe(sounds[size], words=True, **given),
-        "align": lambda size, **given: fleet.align(
-            sounds[size], " ".join([media.TEXT] * (COPIES if size else 1)), **given
+        "asr": lambda size, **fields: fleet.transcribe(recordings[size], words=True, **fields),
+        "align": lambda size, **fields: fleet.align(
+            recordings[size], " ".join([media.TEXT] * (COPIES if size else 1)), **fields
         ),
-        "diarize": lambda size, **given: fleet.diarize(sounds[size], voices=["Ann"], **given),
-        "tts": lambda size, **given: fleet.speak(BOOK if size else media.FIRST, format="opus", **given),
-        "llm": lambda size, **given: fleet.generate(STORY, max_new_tokens=60 if size else 4, **given),
+        "diarize": lambda size, **fields: fleet.diarize(recordings[size], voices=["Ann"], **fields),
+        "tts": lambda size, **fields: fleet.speak(BOOK if size else media.FIRST, format="opus", **fields),
+        "llm": lambda size, **fields: fleet.generate(STORY, max_new_tokens=60 if size else 4, **fields),
     }
 
 
@@ -99,8 +101,8 @@ def fill_with_keys_and_steps(site):
         site.kill(worker)
         assert job.state == "running"
 
-    def repeated(name, sound):
-        return opus(site, name, np.tile(np.pad(sound, (0, 30 * media.RATE - len(sound))), FEW_COPIES))
+    def repeated(name, samples):
+        return opus(site, name, np.tile(np.pad(samples, (0, 30 * media.RATE - len(samples))), FEW_COPIES))
 
     interrupt_batch(site)
     worker = site.worker("asr", "--units", "asr", env=ONE_THREAD)
@@ -110,7 +112,8 @@ def fill_with_keys_and_steps(site):
     interrupt(worker, calls.transcribe(call, redact=["all"], language="en", **named("redacting half done")))
 
     worker = site.worker("others", "--units", "diarize,tts")
-    talk.dialogue(wav := site.inputs / "dialogue.wav")
+    wav = site.inputs / "dialogue.wav"
+    talk.dialogue(wav)
     dialogue = opus(site, "talk", talk.read(wav))
     speakers = podcasts.transcribe(dialogue, voices=["Ann"], num_speakers=2, **named("speakers diarized"))
     spoken = calls.speak(
@@ -120,7 +123,7 @@ def fill_with_keys_and_steps(site):
     until(lambda: speakers.info().progress > 0 and speakers.state == "queued", 200)
     site.kill(worker)
 
-    # This worker is the last, so its lease is left for the next release to recover.
+    # No worker runs after this one, so its lease is left for the next release to recover.
     worker = site.worker("parakeet", "--units", "asr-parakeet", env=ONE_THREAD)
     podcasts.transcribe(short, unit="asr-parakeet", **named("parakeet ended")).result(300)
     long = repeated("long", media.speech())
@@ -138,14 +141,16 @@ def fill_with_keys_and_steps(site):
 def interrupt_batch(site):
     rows = [{"payload": each, "output": f"row{at}"} for at, each in enumerate([1, {"until": "go"}, 3])]
     (site.folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    worker, batch = site.worker("echo", "--units", "echo"), site.start(*BATCH, log="batch")
+    worker = site.worker("echo", "--units", "echo")
+    batch = site.start(*BATCH, log="batch")
     until(
         lambda: (
             (site.folder / "out" / "row0.json").exists()
             and len(site.fleet.jobs(unit="echo", state="running")) == 1
         )
     )
-    site.kill(batch), site.kill(worker)
+    site.kill(batch)
+    site.kill(worker)
 
 
 def save(site, archive):
@@ -155,19 +160,18 @@ def save(site, archive):
         "hash": redis.hgetall,
         "stream": redis.xrange,
         "set": lambda key: sorted(redis.smembers(key)),
-    }
-    readers |= {
         "list": lambda key: redis.lrange(key, 0, -1),
         "zset": lambda key: redis.zrange(key, 0, -1, withscores=True),
     }
     # What expires within a minute, such as a worker's presence, would be gone by the time of an upgrade.
     kept = [key for key in sorted(redis.keys()) if not 0 <= redis.ttl(key) < 60]
-    keys = {key: (kind := redis.type(key), readers[kind](key)) for key in kept}
+    types = {key: redis.type(key) for key in kept}
+    keys = {key: (kind, readers[kind](key)) for key, kind in types.items()}
     with closing(sqlite3.connect(site.folder / "out" / ".speechfleet-batch.sqlite")) as database:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         statements = "\n".join([*database.iterdump(), f"PRAGMA user_version = {version};"])
     for name, text in (("redis.json", json.dumps(keys, indent=1)), ("batch.sql", statements)):
-        # Lua's JSON escapes each slash, and here that is quoted again.
+        # Lua's cjson writes a backslash before each slash, and json.dumps has doubled that backslash.
         for folder in (str(site.folder), str(site.folder).replace("/", "\\\\/")):
             text = text.replace(folder, "FOLDER")
         archive.writestr(name, text.replace(str(steady_voices()), "VOICES"))

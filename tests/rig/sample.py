@@ -1,6 +1,6 @@
-"""Two sentences that sound the same on every run: python tests/rig/sample.py sample.wav
+"""Synthesises two sentences, with the same samples on every run: python tests/rig/sample.py sample.wav
 
-It runs a Piper voice that was trained on the public-domain LJ Speech corpus. The sentences are given as
+The Piper voice was trained on the public-domain LJ Speech corpus. The sentences are given as
 phonemes, so that no change to the phonemiser or to the fleet changes them.
 """
 
@@ -24,23 +24,27 @@ SENTENCES = {
         "plˈiːz kˈɔːl jʊɹ bɹˈʌðɚ bᵻfˌoːɹ ðə tɹˈeɪn lˈiːvz ðə stˈeɪʃən."
     ),
 }
-_VOICES, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_REPOSITORY = "rhasspy/piper-voices"
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def _fetch(name: str) -> str:
-    cached = try_to_load_from_cache(_VOICES, name)
-    return cached if isinstance(cached, str) else hf_hub_download(_VOICES, name)
+    cached = try_to_load_from_cache(_REPOSITORY, name)
+    return cached if isinstance(cached, str) else hf_hub_download(_REPOSITORY, name)
 
 
 @cache
 def speak(phonemes: str) -> NDArray[np.float32]:
     ids = json.loads(Path(_fetch(f"{_VOICE}.json")).read_bytes())["phoneme_id_map"]
     # The voice expects a start mark, an end mark, and a blank after every symbol.
-    symbols = [*(number for symbol in f"^{phonemes}" for number in ids[symbol] + ids["_"]), *ids["$"]]
+    symbols = []
+    for symbol in f"^{phonemes}":
+        symbols += ids[symbol] + ids["_"]
+    symbols += ids["$"]
     inputs = {
         "input": np.array([symbols]),
         "input_lengths": np.array([len(symbols)]),
-        "scales": np.array([0, 1.1, 0], np.float32),  # No noise, so that every run gives the same sound.
+        "scales": np.array([0, 1.1, 0], np.float32),  # No noise, so that every run gives the same audio.
     }
     samples = onnxruntime.InferenceSession(_fetch(_VOICE)).run(None, inputs)[0].reshape(-1)
     return np.pad(0.7 * samples / np.abs(samples).max(), RATE // 4)

@@ -10,7 +10,7 @@ import trustme
 from rig import until
 from rig.site import free_port, redis_server
 
-#: It has every character that means something in a URL, and a word to look for in logs.
+#: The password has every character that is special in a URL, and a word that tests search the logs for.
 PASSWORD = "hunter2/?#@:;,%41+&="
 ESCAPED = quote(PASSWORD, safe="")
 
@@ -29,15 +29,19 @@ class Certificates:
 
 
 class Server:
-    """It has its port at once, so that a site's settings can name it before it starts."""
+    """A Redis server or Sentinel. Its port is chosen at once, so that settings can name it before it starts."""
 
     def __init__(self, *lines, password=None, tls=None, sentinel=False):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self._flags = ["--sentinel"] if sentinel else []
-        self._lines = ["bind 127.0.0.1", *([] if sentinel else ['save ""']), *lines]
+        self._lines = ["bind 127.0.0.1", *lines]
+        if not sentinel:
+            self._lines.insert(0, 'save ""')
         if password:
-            self._lines += [f'requirepass "{password}"', *([] if sentinel else [f'masterauth "{password}"'])]
+            self._lines.append(f'requirepass "{password}"')
+        if password and not sentinel:
+            self._lines.append(f'masterauth "{password}"')
         if tls:
             self._lines += ["port 0", f"tls-port {self.port}", "tls-replication yes"]
             self._lines += [f"tls-cert-file {tls.own}", f"tls-key-file {tls.own}"]
@@ -50,7 +54,7 @@ class Server:
         )
 
     def start(self, site):
-        """Again after `site.kill(server.process)`, on the same port and files."""
+        """Start the server. After `site.kill(server.process)`, it restarts on the same port and files."""
         folder = site.folder / f"redis-{self.port}"
         config = folder / "redis.conf"
         if not folder.exists():
@@ -91,9 +95,7 @@ class Watched:
         # A Sentinel looks for replicas when it starts, and then only every 10 s.
         until(lambda: self.replica.redis.info("replication")["master_link_status"] == "up")
         self.sentinel.start(site)
-        until(
-            lambda: (
-                [each["master-link-status"] for each in self.sentinel.redis.sentinel_slaves("fleet")]
-                == ["ok"]
-            )
-        )
+        until(lambda: self._replica_links() == ["ok"])
+
+    def _replica_links(self):
+        return [each["master-link-status"] for each in self.sentinel.redis.sentinel_slaves("fleet")]

@@ -1,15 +1,17 @@
-"""A kind whose every step a payload can steer, and a worker that runs it: python -m rig.shouter NAME
+"""A test kind that makes text upper case, and a worker that runs it: python -m rig.shouter NAME
 
-Each character is a piece, which the model makes upper case. A digit weighs that much, and `_` needs no model.
+Each character of the payload is a piece. A digit's weight is its value, and any other's is 1. These characters steer
+the kind:
 
-| Mark | What it does |
+| Character | What it does |
 |---|---|
-| `!`, `?`, `x` | Breaks preparing, its batch, or completing |
-| `#` | Runs the device out of memory |
-| `/` | Is awaited |
-| `<`, `=`, `>` | Preparing, its batch, or completing waits until the file `go` exists |
-| `*` | Kills its process as it is completed |
-| `$` | Becomes its process's id |
+| `_` | Gives an output with no piece for the model |
+| `!`, `?`, `x` | Raises in `prepare`, in the model's batch, or in `complete` |
+| `#` | Raises an out-of-memory error in its batch |
+| `/` | Makes a piece that is marked as awaited |
+| `<`, `=`, `>` | Waits in `prepare`, in the batch, or in `complete`, until the file `go` exists |
+| `*` | Kills the process that completes it |
+| `$` | Becomes the pid of the process that completes it |
 """
 
 import os
@@ -28,8 +30,8 @@ def weigh(letter):
     return int(letter) if letter.isdigit() else 1
 
 
-def wait_for_go(step):
-    note("waiting", step)
+def wait_for_go(where):
+    note("waiting", where)
     while not Path("go").exists():
         time.sleep(0.01)
 
@@ -59,7 +61,13 @@ class ShouterProcessor(Processor):
 class Shouter(Model):
     def __init__(self, batch_size=4, fits=99, pads=False, pause=0, log=None):
         super().__init__(ShouterProcessor)
-        self.batch_size, self.fits, self.pads, self.pause, self.log = batch_size, fits, pads, pause, log
+        self.batch_size, self.pads = batch_size, pads
+        #: A batch that weighs more raises an out-of-memory error.
+        self.fits = fits
+        #: The seconds that each batch takes.
+        self.pause = pause
+        #: A file that gets a line for each batch.
+        self.log = log
         self.batches = []
 
     def run(self, inputs):
@@ -82,8 +90,9 @@ if __name__ == "__main__":
     from speechfleet.worker.device.loading import unit_specs
 
     def load_unit(settings, context, load=unit_specs.load_unit):
-        is_ours = getattr(settings, "loader", "") == "rig.shouter:Shouter"
-        return shouter.Shouter(log="batches", **settings.options) if is_ours else load(settings, context)
+        if getattr(settings, "loader", "") == "rig.shouter:Shouter":
+            return shouter.Shouter(log="batches", **settings.options)
+        return load(settings, context)
 
     unit_specs.load_unit = load_unit
     app.start(

@@ -1,11 +1,13 @@
 """A user's folder, with its settings, and the real processes that are started from it."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +18,7 @@ from rig import CACHE, ROOT, until
 from speechfleet.client import Fleet
 from speechfleet.client.embedded.commands import worker_command
 from speechfleet.client.embedded.redis_server import find_redis_server
+from speechfleet.store.redis.client import socket_folder
 
 SPEECHFLEET = str(Path(sys.executable).with_name("speechfleet"))
 UNITS = """
@@ -36,7 +39,7 @@ _GIVEN_PORTS = set()
 
 
 def free_port():
-    """Never one twice, since kombu keeps its connections to a URL for as long as the process lives."""
+    """A free port that no earlier call gave, since kombu keeps its connections to a URL until the process ends."""
     while True:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -46,8 +49,24 @@ def free_port():
             return port
 
 
+@contextmanager
+def captured_events(app):
+    """Yield a list that fills with the workers' Celery events, once the first heartbeat shows that it does."""
+    events = []
+    with app.connection() as connection:
+        receiver = app.events.Receiver(connection, handlers={"*": events.append})
+        listener = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
+        listener.start()
+        try:
+            until(lambda: events)
+            yield events
+        finally:
+            receiver.should_stop = True
+            listener.join()
+
+
 class Site:
-    """With `embedded`, no redis_url is set. Otherwise it has a Redis of its own on loopback."""
+    """A folder with settings and its own Redis on loopback. With `embedded`, it has no Redis and no redis_url."""
 
     def __init__(self, folder, top="", tables=UNITS, *, embedded=False, durable=False):
         self.folder = folder
@@ -69,7 +88,8 @@ class Site:
             port = free_port()
             self.url = f"redis://127.0.0.1:{port}/0"
             self._redis_command = [server, "--port", str(port), "--bind", "127.0.0.1", "--save", ""]
-            self._redis_command += ["--appendonly", "yes"] if durable else []
+            if durable:
+                self._redis_command += ["--appendonly", "yes"]
             self.redis = self.closing(redis.Redis.from_url(self.url, decode_responses=True))
             self.start_redis()
             top += f'\nredis_url = "{self.url}"'
@@ -86,12 +106,15 @@ class Site:
         for process in reversed(self._started):
             self.kill(process)
         until(lambda: not self.processes())
+        # A long data_dir has its sockets under /tmp, where a killed supervisor leaves them.
+        shutil.rmtree(socket_folder(self.data), ignore_errors=True)
 
     def start_redis(self):
         self.server = self.spawn(*self._redis_command, log="redis")
         until(self._answers)
 
     def closing(self, thing):
+        """Have `thing` closed when the site is, and return it."""
         self._to_close.append(thing)
         return thing
 
@@ -113,7 +136,10 @@ class Site:
         return self.spawn(SPEECHFLEET, *args, log=log, env=env)
 
     def worker(self, name="w1", *args, env=None):
-        """By the command line that `speechfleet worker` becomes, which halves the start."""
+        """Start a worker, and wait for it. `args` is nothing, or "--units" and a list with commas.
+
+        The worker gets the command line that `speechfleet worker` would exec, which halves the time to start.
+        """
         process = self.spawn(*worker_command(name, args[1].split(",") if args else ()), log=name, env=env)
         until(lambda: f"{name} ready" in self.log(name) and self.status_of(name))
         return process
@@ -124,7 +150,7 @@ class Site:
         return process
 
     def gateway(self, key=None, env=None, program=(SPEECHFLEET,)):
-        """It is then at `base`, and `http` is a client of it."""
+        """Start a gateway. Afterwards `base` is its URL, and `http` is a client of it."""
         import httpx2
 
         self.port = free_port()
@@ -136,7 +162,7 @@ class Site:
         return process
 
     def go_through_gateway(self):
-        """From here on, clients know only a gateway and a named key."""
+        """Start a gateway, and make `fleet` and the commands use it with an admin key, in place of Redis."""
         self.gateway(
             env={"SPEECHFLEET_GATEWAY__KEYS__OPS__KEY": "key", "SPEECHFLEET_GATEWAY__KEYS__OPS__ADMIN": "1"}
         )
@@ -146,9 +172,9 @@ class Site:
 
     @property
     def client_env(self):
-        return self.env | (
-            {} if self.client_config == self.config else {"SPEECHFLEET_CONFIG": str(self.client_config)}
-        )
+        if self.client_config == self.config:
+            return dict(self.env)
+        return self.env | {"SPEECHFLEET_CONFIG": str(self.client_config)}
 
     def resident(self, name="w1"):
         return [each.unit for each in self.status_of(name).resident]
@@ -182,8 +208,9 @@ class Site:
 
     def leftovers(self, *job_ids):
         """The files in storage, and the keys that name or hold one of these jobs."""
-        readers = {"hash": self.redis.hgetall, "set": self.redis.smembers}
-        readers |= {
+        readers = {
+            "hash": self.redis.hgetall,
+            "set": self.redis.smembers,
             "list": lambda key: self.redis.lrange(key, 0, -1),
             "zset": lambda key: self.redis.zrange(key, 0, -1),
         }
@@ -194,7 +221,7 @@ class Site:
     def producer(self):
         """A Celery app that knows nothing of the project."""
         app = self.closing(Celery(broker=self.url, backend=self.url, set_as_current=False))
-        # Tests poll for results. A subscription would be cancelled at some later collection, with Redis gone.
+        # Tests poll for results. Celery would unsubscribe during a later garbage collection, when Redis has gone.
         app.backend.result_consumer.consume_from = app.backend.result_consumer.start = lambda *_, **__: None
         return app
 

@@ -1,4 +1,4 @@
-"""Conversations whose speakers are known: of two Piper voices, or of the labelled clips."""
+"""Conversations whose speakers are known, made from two Piper voices or from the labelled clips."""
 
 import random
 import tempfile
@@ -36,12 +36,14 @@ def line(voice, text):
         return read(speak(_piper(), text, voice)[0].audio)
 
 
-def join(path, sounds, gap=0.4):
-    """Saves pairs of a speaker and a sound, and gives each one's start, end and speaker."""
-    runs = [np.append(sound, media.silence(gap)) for _, sound in sounds]
-    media.save(path, np.concatenate(runs))
-    ends = np.cumsum([len(run) for run in runs]) / media.RATE - gap
-    return [(end - len(sound) / media.RATE, end, who) for end, (who, sound) in zip(ends, sounds, strict=True)]
+def join(path, turns, gap=0.4):
+    """Save `(speaker, samples)` pairs as one recording, and return each turn's start, end and speaker."""
+    padded = [np.append(samples, media.silence(gap)) for _, samples in turns]
+    media.save(path, np.concatenate(padded))
+    ends = np.cumsum([len(each) for each in padded]) / media.RATE - gap
+    return [
+        (end - len(samples) / media.RATE, end, who) for end, (who, samples) in zip(ends, turns, strict=True)
+    ]
 
 
 def dialogue(path, times=1, gap=0.4):
@@ -50,7 +52,7 @@ def dialogue(path, times=1, gap=0.4):
 
 @cache
 def clips(speech):
-    """Each speaker's sounds."""
+    """The samples of the labelled clips, by speaker."""
     found = {}
     for row in references(speech / "clips"):
         found.setdefault(row["speaker"], []).append(read(speech / "clips" / row["file"]))
@@ -58,24 +60,24 @@ def clips(speech):
 
 
 def gathering(path, speech, count, seed):
-    """Three clips from each of `count` speakers. It leaves every speaker's first clip out, to enrol them with."""
-    dice, every = random.Random(seed), clips(speech)
-    sounds = [
-        (who, each) for who in dice.sample(sorted(every), count) for each in dice.sample(every[who][1:], 3)
-    ]
-    dice.shuffle(sounds)
-    return join(path, sounds, gap=0)
+    """Join three clips of each of `count` speakers. A speaker's first clip is never used, so it can enrol them."""
+    rng = random.Random(seed)
+    by_speaker = clips(speech)
+    turns = []
+    for who in rng.sample(sorted(by_speaker), count):
+        turns += [(who, samples) for samples in rng.sample(by_speaker[who][1:], 3)]
+    rng.shuffle(turns)
+    return join(path, turns, gap=0)
 
 
 def labels(truth, turns):
-    """For each true turn, the speaker that has most of it."""
+    """For each true turn, the diarized speaker that overlaps it most."""
 
-    def most(start, end):
+    def main_speaker(start, end):
         shared = {}
         for turn in turns:
-            shared[turn.speaker] = shared.get(turn.speaker, 0) + max(
-                0, min(end, turn.end) - max(start, turn.start)
-            )
+            overlap = max(0, min(end, turn.end) - max(start, turn.start))
+            shared[turn.speaker] = shared.get(turn.speaker, 0) + overlap
         return max(shared, key=shared.get)
 
-    return [most(start, end) for start, end, _ in truth]
+    return [main_speaker(start, end) for start, end, _ in truth]

@@ -1,4 +1,4 @@
-"""Comparing word times with the labelled ones."""
+"""Compares a result's word times with labelled ones."""
 
 import csv
 import difflib
@@ -7,7 +7,7 @@ from rig import words
 
 
 def timed_clips(speech):
-    """Each file's words, as `(word, start, end)`."""
+    """The labelled words of each clip's file, as `(word, start, end)`."""
     found = {}
     with (speech / "clips" / "words.tsv").open(encoding="utf-8") as file:
         for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE):
@@ -22,11 +22,16 @@ def all_words(segments):
 
 
 def boundary_errors(truth, found):
-    """In seconds, for both ends of each word that the two have in common."""
+    """The absolute errors in seconds of the start and the end of each word that is in both lists."""
     texts = [["".join(words(each[0])) for each in truth], ["".join(words(each.word)) for each in found]]
     blocks = difflib.SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks()
-    pairs = [(truth[one + at], found[other + at]) for one, other, size in blocks for at in range(size)]
-    return [abs(error) for (_, start, end), word in pairs for error in (word.start - start, word.end - end)]
+    errors = []
+    for in_truth, in_found, size in blocks:
+        for at in range(size):
+            _, start, end = truth[in_truth + at]
+            word = found[in_found + at]
+            errors += [abs(word.start - start), abs(word.end - end)]
+    return errors
 
 
 def is_in_order(found, duration):

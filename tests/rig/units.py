@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -36,7 +37,7 @@ def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings
         return not find_obstacle(engine, device, CACHE / "models")
 
     def derive(speaker, model, extract):
-        """A test's speaker has its reference's path as its origin."""
+        """Replaces the speaker cache. In tests, a speaker's `origin` is the path of its reference."""
         derived.append(model)
         return extract(source(speaker.origin))
 
@@ -44,7 +45,8 @@ def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings
     loaded = load_unit(
         unit, LoadContext(device, placed.engine, 2, cache, lambda *_: None, derive=derive, can_use=can_use)
     )
-    loaded.derived, loaded.new_processor = derived, copied(loaded.new_processor)
+    loaded.derived = derived
+    loaded.new_processor = copied(loaded.new_processor)
     return loaded
 
 
@@ -53,7 +55,7 @@ def source(path):
 
 
 def copied(data):
-    """As another process would get it."""
+    """The data after pickling, as another process would get it."""
     return pickle.loads(pickle.dumps(data))
 
 
@@ -63,7 +65,7 @@ def model_runner(unit):
 
 @dataclass(eq=False)
 class Work:
-    """One part of a job, for `run`."""
+    """A job's part for `run` and `decode`, which fill in its values."""
 
     request: object
     #: Makes the part that the unit's processor is given.
@@ -79,7 +81,9 @@ def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None,
     from speechfleet.worker.audio.parts import PartReader
     from speechfleet.worker.models.recognition.audio_part import AudioPart
 
-    measured, job_key, seams = replace(source(path), seconds=measure(source(path))), uuid.uuid4().hex, {}
+    measured = replace(source(path), seconds=measure(source(path)))
+    job_key = uuid.uuid4().hex
+    seams = {}
 
     def part_for(number, unit):
         with closing(PartReader(measured, seams.setdefault, channels)) as reader:
@@ -87,7 +91,8 @@ def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None,
         return AudioPart(job_key, number, measured, excerpt, model_runner(unit), voices, speakers)
 
     for number in itertools.count():
-        yield (last := Work(kind.parse({"audio": str(path), **fields}), partial(part_for, number)))
+        last = Work(kind.parse({"audio": str(path), **fields}), partial(part_for, number))
+        yield last
         if last.part.place != "middle":
             return
 
@@ -97,14 +102,15 @@ def work(path, **fields):
 
 
 def prepare(unit, job):
-    """Its items, each with its piece or None."""
+    """Run the processor's `prepare` on the job's part. Returns its items, each with its piece or None."""
     job.part = job.part_for(unit)
     return list(unit.processor.prepare(job.request, job.part, tuple(job.values)))
 
 
 def decode(unit, jobs, batcher=None):
     """Add to each job's values, through the real batcher on this thread. Returns the errors of those that failed."""
-    batcher, sent, items, errors = batcher or Batcher(unit, BatchSize(pace=0), 0), [], {}, {}
+    batcher = batcher or Batcher(unit, BatchSize(pace=0), 0)
+    sent, items, errors = [], {}, {}
     runner = Runner(lambda *messages: sent.extend(messages))
     for job in jobs:
         try:
@@ -121,27 +127,32 @@ def decode(unit, jobs, batcher=None):
             batcher.answer(batch, copied(unit.run([piece.input for piece in batch.pieces])), 0)
         except Exception as error:
             batcher.recover(batch, error, 0)
-            errors |= {
-                each.token: error for each in sent if isinstance(each, Stop) and each.token not in errors
-            }
+            for message in sent:
+                if isinstance(message, Stop):
+                    errors.setdefault(message.token, error)
     if unit.is_stepped:
         unit.run([])
-    for job, own in items.items():
-        answers = [
-            each for message in sent if message.token is job for each in getattr(message, "answers", ())
-        ]
-        for number, (item, piece) in enumerate(own if job not in errors else ()):
-            for answer in [answer for at, answer in answers if at == number] if piece else [None]:
-                output = unit.processor.complete(
-                    item, answer.answer if isinstance(answer, Interim) else answer
-                )
-                job.values.append(output.value)
-                job.streamed += output.streamed
+    for job, prepared in items.items():
+        if job not in errors:
+            _complete(unit, job, prepared, [message for message in sent if message.token is job])
     return errors
 
 
+def _complete(unit, job, prepared, messages):
+    """Give the processor each item's answers from the batcher's messages, and keep its outputs in the job."""
+    answers = defaultdict(list)
+    for message in messages:
+        for number, answer in getattr(message, "answers", ()):
+            answers[number].append(answer.answer if isinstance(answer, Interim) else answer)
+    for number, (item, piece) in enumerate(prepared):
+        for answer in answers[number] if piece else [None]:
+            output = unit.processor.complete(item, answer)
+            job.values.append(output.value)
+            job.streamed += output.streamed
+
+
 def run(unit, *jobs, batcher=None):
-    """Each job's result or error."""
+    """Decode and finalize jobs of one part each. Returns a dict from each job to its result or error."""
     errors = decode(unit, jobs, batcher)
     return {
         job: errors.get(job) or unit.processor.finalize(job.request, job.part, job.values) for job in jobs
@@ -152,8 +163,9 @@ def whole_job(unit, parts):
     """The result of a job's parts, and their values."""
     values = []
     for part in parts:
-        for error in decode(unit, [part]).values():
-            raise error
+        errors = decode(unit, [part])
+        if errors:
+            raise errors[part]
         values += part.values
     return unit.processor.finalize(part.request, part.part, values), values
 
@@ -180,7 +192,7 @@ def text_part(request, number=0, voice="en_US-ljspeech-medium", **more):
 
 
 def speak(unit, text, voice="en_US-ljspeech-medium", **fields):
-    """The result, and each sentence's value."""
+    """Run a whole speech job. Returns the result, and each sentence's value."""
     from speechfleet.worker.text.sentences import count_parts
 
     request = SpeakRequest.parse({"text": text, **fields})
@@ -222,7 +234,7 @@ def tiny_whisper(folder, decoder_layers=2, shape=None, forced_tokens=0, **saving
     config = transformers.WhisperConfig(decoder_layers=decoder_layers, **sizes | (shape or {}))
     model = transformers.WhisperForConditionalGeneration(config).eval()
     if forced_tokens:
-        # Each position's embedding drowns all else, and is that of the token to write there.
+        # Each position's embedding is that of the token to emit there, scaled up until it outweighs all else.
         script = [vocabulary[each] for each in ("<|en|>", "<|transcribe|>")] + [len(vocabulary)]
         script += [*range(1000, 1000 + forced_tokens), *[vocabulary["<|endoftext|>"]] * 448]
         decoder = model.model.decoder
@@ -240,20 +252,22 @@ def tiny_whisper(folder, decoder_layers=2, shape=None, forced_tokens=0, **saving
 
 
 def steady_voices():
-    """A folder of two Piper voices with their noise turned off, so that Whisper hears the same on every run."""
+    """A folder of two Piper voices with their noise turned off, so that every run gives the same audio."""
     from filelock import FileLock
 
     from speechfleet.worker.models.runtime.hub import model_file
 
-    (folder := CACHE / "voices").mkdir(parents=True, exist_ok=True)
+    folder = CACHE / "voices"
+    folder.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "voices.lock"):
         for speaker in ("ljspeech", "john"):
             name = f"en/en_US/{speaker}/medium/en_US-{speaker}-medium.onnx"
-            if not (weights := folder / Path(name).name).exists():
+            weights = folder / Path(name).name
+            if not weights.exists():
                 fetch = partial(model_file, "rhasspy/piper-voices", revision=None, announce=lambda *_: None)
-                described = json.loads(fetch(f"{name}.json").read_bytes())
-                described["inference"] |= {"noise_scale": 0, "noise_w": 0}
-                Path(f"{weights}.json").write_text(json.dumps(described))
+                config = json.loads(fetch(f"{name}.json").read_bytes())
+                config["inference"] |= {"noise_scale": 0, "noise_w": 0}
+                Path(f"{weights}.json").write_text(json.dumps(config))
                 weights.unlink(missing_ok=True)
                 weights.symlink_to(fetch(name))
     return folder

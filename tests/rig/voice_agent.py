@@ -1,6 +1,6 @@
-"""Prints what Pipecat's service for the Realtime API makes of stdin, which has 16 kHz samples.
+"""Transcribes 16 kHz PCM from stdin with Pipecat's client for the Realtime API, and prints the transcript.
 
-voice_agent.py URL local|server    Whose voice activity ends the turn
+voice_agent.py URL local|server    The second argument says whose VAD ends the turn.
 """
 
 import asyncio
@@ -28,11 +28,12 @@ class Printer(FrameProcessor):
         await self.push_frame(frame, direction)
 
 
-async def main(url, turns):
+async def main(url, vad):
     service = OpenAIRealtimeSTTService(
-        api_key="any", base_url=url, turn_detection=None if turns == "server" else False
+        api_key="any", base_url=url, turn_detection=None if vad == "server" else False
     )
-    printer, sound = Printer(), sys.stdin.buffer.read()
+    printer = Printer()
+    pcm = sys.stdin.buffer.read()
     task = printer.task = PipelineTask(
         Pipeline([service, printer]), params=PipelineParams(audio_in_sample_rate=16_000)
     )
@@ -40,9 +41,10 @@ async def main(url, turns):
     while not (service._session_ready or running.done()):
         await asyncio.sleep(0.05)
     await task.queue_frames(
-        [InputAudioRawFrame(sound[at : at + 640], 16_000, 1) for at in range(0, len(sound), 640)]
+        [InputAudioRawFrame(pcm[at : at + 640], 16_000, 1) for at in range(0, len(pcm), 640)]
     )
-    await task.queue_frames([VADUserStoppedSpeakingFrame()] * (turns == "local"))
+    if vad == "local":
+        await task.queue_frames([VADUserStoppedSpeakingFrame()])
     await running
 
 

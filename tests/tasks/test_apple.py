@@ -17,7 +17,7 @@ runpy.run_module("speechfleet.tasks", run_name="__main__", alter_sys=True)
 SUPERVISING = """
 import time, speechfleet.client.embedded.processes as processes
 processes.HAS_DEATH_SIGNAL = False
-kept = processes.Supervised("sleeper", ["sh", "-c", "sleep 600 & wait"])
+supervised = processes.Supervised("sleep", ["sh", "-c", "sleep 600 & wait"])
 print(flush=True)
 time.sleep(600)
 """
@@ -47,7 +47,8 @@ def test_spawned_worker_runs_mlx_and_eviction_gives_all_its_memory_back(tmp_path
         start, _ = site.fleet.call("gauge").result(120).value
         assert any("spawn" in " ".join(each.cmdline()) for each in psutil.Process(worker.pid).children())
         result = site.fleet.transcribe(sample, unit="apple", words=True).result(120)
-        assert (words(result.text)[:4], result.language) == (words(media.TEXT)[:4], "en")
+        assert words(result.text)[:4] == words(media.TEXT)[:4]
+        assert result.language == "en"
         assert site.fleet.transcribe(sample, unit="asr-parakeet").result(120).text
         site.fleet.call("weights").result(60)
         assert site.fleet.call("gauge").result(60).value[0] > start + 2 * 10**8
@@ -56,18 +57,19 @@ def test_spawned_worker_runs_mlx_and_eviction_gives_all_its_memory_back(tmp_path
         for unit in ("apple", "asr-parakeet", "weights"):
             site.fleet.evict(unit)
         active, cached = site.fleet.call("gauge").result(60).value
-        assert (active - start < 2**16, cached) == (True, 0)
+        assert active - start < 2**16
+        assert cached == 0
         assert "openai/whisper-tiny, on cpu with mlx" in site.run("doctor").stdout
 
 
 def test_processes_end_with_their_supervisor_where_the_kernel_does_not_see_to_it():
     with subprocess.Popen([sys.executable, "-c", SUPERVISING], stdout=subprocess.PIPE) as supervisor:
         supervisor.stdout.readline()
-        family = until(
-            lambda: (found := psutil.Process(supervisor.pid).children(recursive=True))[2:] and found
-        )
+        parent = psutil.Process(supervisor.pid)
+        until(lambda: len(parent.children(recursive=True)) >= 3)
+        descendants = parent.children(recursive=True)
         supervisor.kill()
-    until(lambda: not any(map(is_alive, family)))
+    until(lambda: not any(map(is_alive, descendants)))
 
 
 def is_alive(process):

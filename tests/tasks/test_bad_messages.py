@@ -1,4 +1,4 @@
-"""Anything at all on a unit's queue. A lone message comes through kombu, and one behind a running job is a rider."""
+"""Malformed entries on a unit's queue. An idle worker reads one through kombu, and a busy one as a rider."""
 
 import json
 import uuid
@@ -19,7 +19,7 @@ PATHS = pytest.mark.parametrize("as_rider", [False, True], ids=["kombu", "rider"
 
 @contextmanager
 def sending(site, as_rider):
-    """The block pushes entries. After it, the next job runs, and in the same child."""
+    """Wraps a block that pushes entries, and then checks that the next job runs in the same device process."""
     go = site.folder / str(uuid.uuid4())
     first = site.fleet.call("echo", {"about": 1} | ({"until": str(go)} if as_rider else {}))
     until(lambda: first.state == ("running" if as_rider else "succeeded"))
@@ -31,7 +31,7 @@ def sending(site, as_rider):
 
 @PATHS
 @pytest.mark.parametrize(
-    ("body", "headers", "told"),
+    ("body", "headers", "reason"),
     [
         (f'[[], {{"payload": {nested(500)}}}, {{}}]', {}, "nested more than 200 deep"),
         (f'[[], {{"payload": {nested(220)}}}, {{}}]', {}, "nested more than 200 deep"),
@@ -43,11 +43,13 @@ def sending(site, as_rider):
     ],
     ids=range(7),
 )
-def test_bad_message_with_an_id_fails_its_own_job(served, as_rider, body, headers, told):
+def test_bad_message_with_an_id_fails_its_own_job(served, as_rider, body, headers, reason):
     with sending(served, as_rider):
-        served.redis.lpush("unit.echo", entry(job_id := str(uuid.uuid4()), body, **headers))
+        job_id = str(uuid.uuid4())
+        served.redis.lpush("unit.echo", entry(job_id, body, **headers))
     error = served.fleet.job(job_id).info().error
-    assert (error.code, told in error.message) == ("invalid_request", True)
+    assert error.code == "invalid_request"
+    assert reason in error.message
     assert json.loads(until(lambda: served.redis.get(keys.result(job_id))))["status"] == "FAILURE"
 
 
@@ -57,14 +59,14 @@ def test_entry_with_no_id_is_set_aside_for_a_while_and_doctor_shows_it(served, a
     with sending(served, as_rider):
         served.redis.lpush("unit.echo", b"\xff confidential", "", nested(100_000), entry(None))
     letters = read_dead_letters(served.redis)
-    assert (len(letters), letters[-1].entry) == (4, "\\xff confidential")
+    assert len(letters) == 4
+    assert letters[-1].entry == "\\xff confidential"
     assert 0 < served.redis.ttl(keys.DEAD_LETTERS) <= 7 * 86_400
     assert "confidential" not in served.log("w1")
     if as_rider:
         found = json.loads(served.run("doctor", "--json").stdout)
-        assert (
-            sum(int(each["message"].split()[0]) for each in found if each["subject"] == "dead letters") == 4
-        )
+        messages = [each["message"] for each in found if each["subject"] == "dead letters"]
+        assert sum(int(message.split()[0]) for message in messages) == 4
 
 
 def test_dead_letters_are_bounded(served):

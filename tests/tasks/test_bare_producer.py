@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from functools import partial
 
@@ -13,6 +12,7 @@ from celery import chord
 from celery.exceptions import TaskRevokedError
 
 from rig import media, until, words
+from rig.site import captured_events
 from speechfleet.store import keys
 
 PRODUCER = """
@@ -43,8 +43,9 @@ def call(app, queue="unit.echo", **fields):
 
 
 def settled(app, result):
-    meta = until(lambda: (meta := app.backend.get_task_meta(result.id))["status"] != "PENDING" and meta)
-    return meta["result"]
+    """Wait for a task to end, and return its result or its exception."""
+    until(lambda: app.backend.get_task_meta(result.id)["status"] != "PENDING")
+    return app.backend.get_task_meta(result.id)["result"]
 
 
 def test_transcript_comes_back_as_plain_json(served, sample):
@@ -59,7 +60,8 @@ def test_failure_is_a_celery_failure_with_code_and_message(served, sample):
     (served.inputs / "empty.mp3").touch()
     assert produce(served, served.inputs / "link.wav")[0] == "invalid_request"
     code, message = produce(served, served.inputs / "empty.mp3")
-    assert (code, "empty.mp3" in message) == ("bad_audio", True)
+    assert code == "bad_audio"
+    assert "empty.mp3" in message
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,8 @@ def test_message_that_is_no_job_stays_out_of_the_log(served, app):
     misspelt = app.send_task("speechfleet.speek", kwargs={"text": "confidential"}, queue="unit.echo")
     assert "speechfleet.speek" in str(settled(app, misspelt))
     log = served.log("w1")
-    assert (log.count("is set aside"), "confidential" in log) == (2, False)
+    assert log.count("is set aside") == 2
+    assert "confidential" not in log
 
 
 def test_failed_chord_member_stays_out_of_the_log(served, app):
@@ -163,20 +166,9 @@ def test_message_that_comes_twice_runs_once(served, app):
 
 
 def test_events_and_logs_carry_outcomes_but_no_text(served, app):
-    events = []
-    with app.connection() as connection:
-        receiver = app.events.Receiver(connection, handlers={"*": events.append})
-        listener = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
-        listener.start()
-        try:
-            until(lambda: events)
-            good, bad = (
-                call(app, payload="confidential").delay(),
-                call(app, payload={"raise": "confidential"}).delay(),
-            )
-            wanted = {(good.id, "task-received"), (good.id, "task-succeeded"), (bad.id, "task-failed")}
-            until(lambda: wanted <= {(event.get("uuid"), event["type"]) for event in events})
-        finally:
-            receiver.should_stop = True
-            listener.join()
+    with captured_events(app) as events:
+        good = call(app, payload="confidential").delay()
+        bad = call(app, payload={"raise": "confidential"}).delay()
+        wanted = {(good.id, "task-received"), (good.id, "task-succeeded"), (bad.id, "task-failed")}
+        until(lambda: wanted <= {(event.get("uuid"), event["type"]) for event in events})
     assert "confidential" not in json.dumps(events) + served.log("w1")

@@ -34,14 +34,17 @@ def test_cancel_all_takes_one_units_jobs_or_all_and_also_a_bare_producers(site):
     site.worker("w1", "--units", "echo")
     running = site.fleet.call("echo", {"until": "go"})
     until(lambda: running.state == "running")
-    app, heard = site.producer(), site.fleet.transcribe(b"sound")
+    app = site.producer()
+    transcription = site.fleet.transcribe(b"audio")
     waiting = [site.fleet.call("echo").id for _ in range(450)]
     waiting += [app.send_task("speechfleet.call", queue="unit.echo.low", priority=each).id for each in (0, 6)]
     assert cancel("--all", "--unit", "ECHO") == (0, "Cancelled 453 jobs.")
     assert {site.fleet.job(job_id).state for job_id in (running.id, *waiting)} == {"cancelled"}
-    assert (site.fleet.status().queues["echo"], heard.state) == (0, "queued")
+    assert site.fleet.status().queues["echo"] == 0
+    assert transcription.state == "queued"
     assert {celery_state(site, job_id) for job_id in waiting} == {"REVOKED"}
-    assert (cancel("--all"), heard.state) == ((0, "Cancelled 1 job."), "cancelled")
+    assert cancel("--all") == (0, "Cancelled 1 job.")
+    assert transcription.state == "cancelled"
     assert "did you mean 'echo'" in cancel("--all", "--unit", "ecko")[1]
     assert [cancel(*args)[0] for args in ([], ["--all", "x"], ["x", "--unit", "echo"])] == [2] * 3
     (site.folder / "go").touch()
@@ -51,8 +54,9 @@ def test_cancel_all_takes_one_units_jobs_or_all_and_also_a_bare_producers(site):
 def test_cancelled_job_of_a_unit_that_nobody_serves_expires_with_its_audio(tmp_path):
     with Site(tmp_path, tables=f"{UNITS}[retention]\njob_days = 0.00001") as site:
         site.worker("w1", "--units", "echo")
-        job = site.fleet.transcribe(b"sound")
-        assert (job.cancel(), bool(site.leftovers(job.id))) == (True, True)
+        job = site.fleet.transcribe(b"audio")
+        assert job.cancel()
+        assert site.leftovers(job.id)
         until(lambda: not site.leftovers(job.id))
 
 
@@ -63,4 +67,5 @@ def test_job_that_is_cancelled_in_its_queue_and_retried_runs_once(site):
         job.retry()
     assert site.fleet.status().queues["echo"] == 1
     site.worker()
-    assert (celery_state(site, job.id), len(site.lines("ran"))) == ("SUCCESS", 1)
+    assert celery_state(site, job.id) == "SUCCESS"
+    assert len(site.lines("ran")) == 1

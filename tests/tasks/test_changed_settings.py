@@ -24,11 +24,13 @@ def test_unit_goes_once_its_worker_is_back_without_it_and_not_before(site):
     with pytest.raises(JobRefused, match="unknown_unit"):
         site.fleet.call("extra")
     assert not site.redis.hexists(keys.UNIT_VOICES, "extra")
-    assert (site.run("jobs", "cancel", "--all", "--unit", "extra").returncode, job.state) == (0, "cancelled")
+    assert site.run("jobs", "cancel", "--all", "--unit", "extra").returncode == 0
+    assert job.state == "cancelled"
 
 
 def test_unit_of_another_machines_worker_stays_for_a_week_after_it(site):
-    own = Declaration(site.redis, settings := load_settings(site.config))
+    settings = load_settings(site.config)
+    own = Declaration(site.redis, settings)
     units = settings.units | {"extra": settings.units["echo"]}
     Declaration(site.redis, settings.model_copy(update={"units": units})).publish()
     (theirs,) = site.redis.zrange(keys.DECLARATIONS, 0, -1)
@@ -40,8 +42,9 @@ def test_unit_of_another_machines_worker_stays_for_a_week_after_it(site):
         assert site.redis.hexists(keys.UNIT_INFO, "extra") == stays
 
 
-def test_next_beat_publishes_all_again_after_redis_is_emptied(site):
-    (declaration := Declaration(site.redis, load_settings(site.config))).publish()
+def test_next_heartbeat_publishes_all_again_after_redis_is_emptied(site):
+    declaration = Declaration(site.redis, load_settings(site.config))
+    declaration.publish()
     before = site.redis.hgetall(keys.UNIT_INFO), site.redis.get(keys.STORAGE_URL)
     site.redis.flushall()
     declaration.publish()
@@ -54,13 +57,15 @@ def test_workers_that_disagree_leave_the_first_value_and_both_are_named(site, sa
     published = site.redis.mget(keys.STORAGE_URL, keys.ADMISSION)
     site.worker("w2", env={"SPEECHFLEET_STORAGE_URL": "other", "SPEECHFLEET_ADMISSION__MAX_ACTIVE": "7"})
     until(lambda: site.log("w2").count("Workers disagree") == 2)
-    told = f"Workers disagree on storage_url: {published[0]} on w1; {site.folder / 'other'} on w2."
+    message = f"Workers disagree on storage_url: {published[0]} on w1; {site.folder / 'other'} on w2."
     findings = {each["message"]: each["level"] for each in json.loads(site.run("doctor", "--json").stdout)}
-    assert (told in site.log("w2"), findings[told]) == (True, "fail")
+    assert message in site.log("w2")
+    assert findings[message] == "fail"
     assert any('{"max_active":7} on w2' in each for each in findings)
     job = site.fleet.transcribe(sample)
     until(lambda: "storage_failed" in (job.info().activity or ""))
-    assert (site.redis.mget(keys.STORAGE_URL, keys.ADMISSION), job.state) == (published, "queued")
+    assert site.redis.mget(keys.STORAGE_URL, keys.ADMISSION) == published
+    assert job.state == "queued"
     first.terminate()
     until(lambda: site.redis.get(keys.STORAGE_URL) == str(site.folder / "other"))
 
@@ -94,7 +99,5 @@ def test_job_that_two_models_worked_on_says_so_and_each_workers_model_is_shown(s
     site.fleet.evict(worker="old", hold=0.1)
     job.retry()
     (warning,) = (each for each in job.result(250).warnings if each.code == "mixed_models")
-    assert ("openai/whisper-base@" in warning.message, "openai/whisper-tiny@" in warning.message) == (
-        True,
-        True,
-    )
+    assert "openai/whisper-base@" in warning.message
+    assert "openai/whisper-tiny@" in warning.message

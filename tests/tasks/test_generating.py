@@ -26,9 +26,9 @@ def site(tmp_path_factory):
         max_new_tokens = 12
         [units.tts]
         model = "{steady_voices()}"
-        [units.saboteur]
+        [units.trigger]
         kind = "function"
-        loader = "rig.chat:saboteur"
+        loader = "rig.chat:out_of_memory_trigger"
         {(EXAMPLES / "own_model" / "speechfleet.toml").read_text()}
         [residency]
         max_units = 0
@@ -39,6 +39,7 @@ def site(tmp_path_factory):
 
 
 def example(site, *args):
+    """Run an example script, and return its "Label: text" lines as a dict."""
     env = site.env | {"SPEECHFLEET_REDIS_URL": site.url}
     lines = subprocess.check_output([sys.executable, *args], env=env, text=True, timeout=200).splitlines()
     return dict(line.split(": ", 1) for line in lines if ": " in line)
@@ -49,20 +50,22 @@ def test_command_streams_the_text_that_its_json_holds(site):
     whole = json.loads(
         site.run("generate", "-", "--format", "json", "--cache-policy", "true", stdin=STORY).stdout
     )
-    assert (plain.stdout, whole["new_tokens"], whole["model"]) == (whole["text"] + "\n", 12, SMOL)
+    assert plain.stdout == whole["text"] + "\n"
+    assert whole["new_tokens"] == 12
+    assert whole["model"] == SMOL
     assert "text_cut" in plain.stderr
-    wrong, long = (
-        site.run("generate", "Hi", "--cache-policy", "x"),
-        site.run("generate", "-", stdin="a " * 9000),
-    )
-    assert (wrong.returncode, long.returncode, long.stdout) == (2, 1, "")
+    wrong = site.run("generate", "Hi", "--cache-policy", "x")
+    long = site.run("generate", "-", stdin="a " * 9000)
+    assert wrong.returncode == 2
+    assert long.returncode == 1
+    assert long.stdout == ""
     assert "9031 tokens" in long.stderr
     assert "8192" in long.stderr
     with pytest.raises(JobRefused, match="prompt: is empty"):
         site.fleet.generate(" ")
 
 
-def test_answer_streams_makes_way_and_stops_when_cancelled(site):
+def test_answer_streams_is_preempted_and_stops_when_cancelled(site):
     job = site.fleet.generate(STORY, max_new_tokens=5000, repetition_penalty=0.5, priority="low")
     stream = job.stream(60)
     assert next(stream)
@@ -77,43 +80,49 @@ def test_answer_streams_makes_way_and_stops_when_cancelled(site):
 
 def test_out_of_memory_evicts_the_idle_units_and_the_stream_repeats_nothing(site):
     whole = site.fleet.generate(STORY, max_new_tokens=6).result(60)
-    site.fleet.call("saboteur").result(30)
+    site.fleet.call("trigger").result(30)
     job = site.fleet.generate(STORY, max_new_tokens=6)
     assert "".join(job.stream(60)) == job.result().text == whole.text
-    assert ([each.new_tokens for each in job.result().attempts], site.resident()) == ([3, 3], ["llm"])
+    assert [each.new_tokens for each in job.result().attempts] == [3, 3]
+    assert site.resident() == ["llm"]
 
 
 def test_chain_transcribes_summarises_and_speaks(site):
     audio = media.save(site.inputs / "call.wav", media.speech())
-    told = example(site, "-c", BARE, EXAMPLES / "spoken_summary.py", site.url, audio)
-    summary = site.fleet.generate(told["Transcript"], system="Summarise this transcript in one sentence.")
-    assert (words(told["Transcript"]), told["Summary"]) == (words(media.TEXT), summary.result(60).text)
-    heard = set(words(site.fleet.transcribe(Path(told["Speech"])).result(60).text))
-    assert len(heard & set(words(told["Summary"]))) >= 5
+    printed = example(site, "-c", BARE, EXAMPLES / "spoken_summary.py", site.url, audio)
+    summary = site.fleet.generate(printed["Transcript"], system="Summarise this transcript in one sentence.")
+    assert words(printed["Transcript"]) == words(media.TEXT)
+    assert printed["Summary"] == summary.result(60).text
+    transcribed = set(words(site.fleet.transcribe(Path(printed["Speech"])).result(60).text))
+    assert len(transcribed & set(words(printed["Summary"]))) >= 5
 
 
 def test_chord_over_a_folder_needs_only_celery(site):
-    (folder := site.inputs / "calls").mkdir()
+    folder = site.inputs / "calls"
+    folder.mkdir()
     for name in ("a.wav", "b.wav"):
         media.save(folder / name, media.speech())
-    told = example(site, "-c", BARE, EXAMPLES / "folder_digest.py", site.url, folder)
-    assert words(told["a.wav"]) == words(told["b.wav"]) == words(media.TEXT)
+    printed = example(site, "-c", BARE, EXAMPLES / "folder_digest.py", site.url, folder)
+    assert words(printed["a.wav"]) == words(printed["b.wav"]) == words(media.TEXT)
     system = "Each paragraph is one call. Say what the calls were about."
-    same = site.fleet.generate(f"{told['a.wav']}\n\n{told['b.wav']}", system=system)
-    assert told["Digest"] == same.result(60).text.splitlines()[0]
+    same = site.fleet.generate(f"{printed['a.wav']}\n\n{printed['b.wav']}", system=system)
+    assert printed["Digest"] == same.result(60).text.splitlines()[0]
 
 
 def test_own_model_runs_as_a_unit(site):
     site.fleet.speak("I love this. It is wonderful.").save("glad.wav", 60)
     ((mood, text),) = example(site, EXAMPLES / "own_model" / "mood.py", "glad.wav").items()
-    assert (mood.split()[0], "wonderful" in text) == ("POSITIVE", True)
+    assert mood.split()[0] == "POSITIVE"
+    assert "wonderful" in text
 
 
 def test_batch_transcribes_then_summarises_the_transcripts_and_speaks_rows(site, sample):
     Path("list.csv").write_text(f"audio,text,voice\n{sample},,\n,Good morning.,en_US-john-medium\n")
     assert site.fleet.batch("list.csv", "first", formats=["text", "flac"]).audio_seconds > 3
     transcript = Path("first/sample.txt").read_text()
-    assert (words(transcript), Path("first/00002.flac").read_bytes()[:4]) == (words(media.TEXT), b"fLaC")
+    assert words(transcript) == words(media.TEXT)
+    assert Path("first/00002.flac").read_bytes()[:4] == b"fLaC"
     status = site.fleet.batch("first", "second", unit="llm", system="Summarise.", max_new_tokens=4)
     same = site.fleet.generate(transcript.strip(), system="Summarise.", max_new_tokens=4).result(60)
-    assert (Path("second/sample.txt").read_text(), status.warned) == (same.text + "\n", 1)
+    assert Path("second/sample.txt").read_text() == same.text + "\n"
+    assert status.warned == 1

@@ -11,28 +11,30 @@ from speechfleet.contract import JobCancelled
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Presence
 
-COPIES, PERIOD = 24, 23
+COPIES = 24
+PERIOD_SECONDS = 23
 
 
 @pytest.fixture(scope="module")
 def lecture(tmp_path_factory):
-    """The period is no factor of a part's length, so the seams fall all over the sentences."""
+    """Two sentences over and over. The period doesn't divide a part's length, so seams fall all over them."""
     speech = media.speech()
-    once = np.concatenate([speech, media.silence(PERIOD - len(speech) / media.RATE)])
+    once = np.concatenate([speech, media.silence(PERIOD_SECONDS - len(speech) / media.RATE)])
     return media.save(tmp_path_factory.mktemp("lecture") / "a.mp3", np.tile(once, COPIES), codec="mp3")
 
 
 def check(result):
     assert words(result.text) == words(media.TEXT) * COPIES
     starts = [each.start for each in result.segments if words(each.text)[:2] == words(media.FIRST)[:2]]
-    assert starts == pytest.approx([PERIOD * copy for copy in range(COPIES)], abs=0.6)
-    assert (result.duration, result.warnings) == (pytest.approx(PERIOD * COPIES, abs=0.1), [])
+    assert starts == pytest.approx([PERIOD_SECONDS * copy for copy in range(COPIES)], abs=0.6)
+    assert (result.duration, result.warnings) == (pytest.approx(PERIOD_SECONDS * COPIES, abs=0.1), [])
 
 
 def with_small_batches(site, name, env=None):
-    """A fast machine would decode the lecture in two or three batches, and leave no time to interrupt it."""
+    """Start a worker with small batches. A fast machine would otherwise finish before a test can interrupt it."""
     process = site.worker(name, env=env)
-    for worker in (presence := Presence(site.redis)).workers():
+    presence = Presence(site.redis)
+    for worker in presence.workers():
         presence.keep_batch_ceiling(worker.identity.id, "asr", 10)
     return process
 
@@ -41,7 +43,8 @@ def with_small_batches(site, name, env=None):
 def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
     workers = [with_small_batches(site, name, env={"SPEECHFLEET_THREADS": "1"}) for name in ("w1", "w2")]
     job = site.fleet.transcribe(lecture)
-    streamed, progress, seen = job.stream(200), [], set()
+    streamed = job.stream(200)
+    progress, seen = [], set()
     first = next(streamed)
     assert job.state == "running"
 
@@ -50,12 +53,18 @@ def test_parts_spread_over_workers_and_survive_the_death_of_one(site, lecture):
         progress.append(job.info().progress)
         return len(seen) == 2
 
+    def has_succeeded():
+        progress.append(job.info().progress)
+        return job.state == "succeeded"
+
     until(both_work, 120)
     site.kill(workers[0])
-    until(lambda: progress.append(job.info().progress) or job.state == "succeeded", 200)
+    until(has_succeeded, 200)
     check(job.result())
     assert [first, *streamed] == job.result().segments
-    assert (progress == sorted(progress), len(set(progress)) > 4, job.info().tries) == (True, True, 2)
+    assert progress == sorted(progress)
+    assert len(set(progress)) > 4
+    assert job.info().tries == 2
     until(lambda: not list((site.data / "storage" / "inputs").iterdir()))
 
 
@@ -66,11 +75,13 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
     until(lambda: job.info().progress, 120)
     site.fleet.call("echo", priority="high").result(60)
     until(lambda: job.state == "running")
-    # To every process, as systemd sends it.
+    # systemd sends SIGTERM to every process of a service.
     os.killpg(worker.pid, signal.SIGTERM)
     assert worker.wait(60) == 0
     stopped = job.info()
-    assert (stopped.state, stopped.tries, site.redis.zcard("speechfleet:leases")) == ("queued", 1, 0)
+    assert stopped.state == "queued"
+    assert stopped.tries == 1
+    assert site.redis.zcard("speechfleet:leases") == 0
     with_small_batches(site, "w2")
     until(lambda: job.info().progress > stopped.progress, 120)
     assert job.cancel()
@@ -81,7 +92,8 @@ def test_job_keeps_its_work_through_an_urgent_job_sigterm_a_cancel_and_a_retry(s
     kept = job.info().progress
     job.retry()
     assert 0 < kept <= job.info().progress < 1
-    check(result := job.result(200))
+    result = job.result(200)
+    check(result)
     assert result.segments[: len(before)] == before
     assert list(job.stream()) == result.segments
 

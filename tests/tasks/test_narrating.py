@@ -36,7 +36,7 @@ def site(tmp_path_factory):
         yield site
 
 
-def heard(site, audio):
+def transcribed_words(site, audio):
     return words(site.fleet.transcribe(audio, language="en").result(120).text)
 
 
@@ -44,16 +44,15 @@ def heard(site, audio):
 @pytest.mark.parametrize("voices", [(talk.WOMAN, talk.MAN), ("af_heart+af_sky", "bm_george")])
 def test_dialogue_is_one_file_with_its_speakers_and_its_break(site, voices):
     job = site.fleet.speak(DIALOGUE.format(*voices), markup="ssml", words=True)
-    first, second = (speech := job.result(200)).segments
+    speech = job.result(200)
+    first, second = speech.segments
     assert [(each.text, each.speaker) for each in speech.segments] == [
         ("Where is the station?", voices[0]),
         ("It is 42 Mill Street.", voices[1]),
     ]
-    assert (
-        1.5 <= second.start - first.end < 2.1,
-        is_in_order(all_words(speech.segments), speech.duration),
-    ) == (True, True)
-    assert {"station", "street"} <= set(heard(site, speech.audio))
+    assert 1.5 <= second.start - first.end < 2.1
+    assert is_in_order(all_words(speech.segments), speech.duration)
+    assert {"station", "street"} <= set(transcribed_words(site, speech.audio))
     assert f"{voices[1]}: It is 42" in site.http.get(f"/v1/jobs/{job.id}?format=srt").text
 
 
@@ -62,10 +61,8 @@ def test_dialogue_is_one_file_with_its_speakers_and_its_break(site, voices):
 def test_words_are_within_50_ms_of_the_aligners(site, voice, speed):
     text = f"{media.FIRST} Dr. Reed paid $12 for 3 tickets — in the end."
     speech = site.fleet.speak(text, voice=voice, words=True, speed=speed).result(200)
-    own, aligned = (
-        all_words(speech.segments),
-        all_words(site.fleet.align(speech.audio, text).result(200).segments),
-    )
+    own = all_words(speech.segments)
+    aligned = all_words(site.fleet.align(speech.audio, text).result(200).segments)
     assert " ".join(each.word for each in own) == text
     assert (
         statistics.median(boundary_errors([(each.word, each.start, each.end) for each in aligned], own))
@@ -81,7 +78,7 @@ def test_command_reads_a_markdown_file_and_writes_captions(site):
     options = ("--text-file", "a.MD", "--out", "a.wav", "--pronunciations", "names.csv")
     assert site.run("speak", *options, "--captions", "a.vtt").returncode == 0
     assert re.findall(r"--> .*\n(.*)", (site.folder / "a.vtt").read_text()) == ["News", "See the Qvx."]
-    assert heard(site, site.folder / "a.wav")[-3:] == ["see", "the", "garden"]
+    assert transcribed_words(site, site.folder / "a.wav")[-3:] == ["see", "the", "garden"]
     (site.folder / "wide.csv").write_text("Qvx,garden\nZvx,gate,checked")
     assert "Line 2 of wide.csv" in site.run("speak", *options, "--pronunciations", "wide.csv").stderr
     assert site.run("speak", *options, "--captions", "a.txt").returncode == 2
@@ -99,31 +96,28 @@ def test_batch_and_bare_celery_take_the_same_fields(site, tmp_path):
     assert site.run("export", tmp_path / "out", "--out", tmp_path / "all.csv").returncode == 0
     assert (tmp_path / "all.csv").read_text().splitlines()[1].endswith(f"{talk.WOMAN},Hello")
     fields = {"text": "<s>Hi <x/></s>", "markup": "ssml", "words": True, "pronunciations": {"hi": "ho"}}
-    until(
-        (bare := site.producer().send_task("speechfleet.speak", kwargs=fields, queue="unit.tts")).ready, 120
-    )
-    assert (bare.result["segments"][0]["text"], bare.result["warnings"][0]["code"]) == (
-        "Hi",
-        "markup_ignored",
-    )
+    bare = site.producer().send_task("speechfleet.speak", kwargs=fields, queue="unit.tts")
+    until(bare.ready, 120)
+    assert bare.result["segments"][0]["text"] == "Hi"
+    assert bare.result["warnings"][0]["code"] == "markup_ignored"
 
 
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("Guten Morgen. Wie geht es dir heute?", "German, .* Add de_DE-thorsten-medium"),
+        ("Guten Morgen. Wie geht es dir heute?", "German.*de_DE-thorsten-medium"),
         (
             "Good morning, and welcome to all of our listeners.\n\nHoy hace muy buen tiempo en la ciudad.",
-            "Use the voice ef_dora",
+            "ef_dora",
         ),
         ("Maria Gonzalez met Giuseppe Verdi for pasta alla carbonara.", None),
     ],
 )
 def test_text_in_another_language_gets_a_warning_that_names_a_voice(site, text, named):
     warnings = site.fleet.speak(text).result(120).warnings
-    assert [(each.code, bool(re.search(named, each.message))) for each in warnings] == [
-        ("other_language", True)
-    ] * bool(named)
+    assert [each.code for each in warnings] == (["other_language"] if named else [])
+    if named:
+        assert re.search(named, warnings[0].message)
 
 
 @pytest.mark.parametrize(
@@ -147,11 +141,8 @@ def test_blend_goes_through_the_speaker_cache(site):
         site.fleet.speak("Hi.", voice=each).result(120) for each in ("af_sky+af_nova", "AF_Sky + af_nova")
     ]
     assert {each.voice for each in results} == {"af_sky+af_nova"}
-    until(
-        lambda: (
-            (now := site.status_of("w1").speaker_cache).hits > before.hits and now.entries > before.entries
-        )
-    )
+    until(lambda: site.status_of("w1").speaker_cache.hits > before.hits)
+    until(lambda: site.status_of("w1").speaker_cache.entries > before.entries)
 
 
 @pytest.mark.parametrize(

@@ -17,20 +17,17 @@ def test_neither_app_disturbs_the_other_and_callbacks_run_in_the_users(tmp_path)
         app = site.producer()
         app.send_task("mine.slow", ignore_result=True)
         until(lambda: site.lines("slow"))
-        # As if it had run for a minute, which is past the fleet's visibility timeout and within Celery's.
+        # Backdate the task by a minute, which is past the fleet's visibility timeout and within Celery's default.
         ((tag, began),) = site.redis.zrange("unacked_index", 0, -1, withscores=True)
         site.redis.zadd("unacked_index", {tag: began - 60})
         app.send_task("mine.ask", ignore_result=True)
-        until(lambda: len(site.lines("heard")) == 2 and site.lines("asked"))
+        until(lambda: len(site.lines("callback")) == 2 and site.lines("asked"))
         name, prefetch, failed = site.lines("asked")[0].split()
-        assert (name, prefetch, sorted(site.lines("heard"))) == (
-            "mine",
-            "4",
-            sorted(["mine good", f"mine {failed}"]),
-        )
+        assert name == "mine"
+        assert prefetch == "4"
+        assert sorted(site.lines("callback")) == sorted(["mine good", f"mine {failed}"])
         assert len(app.control.ping(timeout=2)) == len(site.fleet._transport.app.control.ping(timeout=1)) == 1
-        assert (site.lines("slow"), site.redis.zscore("unacked_index", tag)) == (["began"], began - 60)
-        assert ([worker.name for worker in site.fleet.status().workers], site.redis.hlen(keys.UNACKED)) == (
-            ["w1"],
-            0,
-        )
+        assert site.lines("slow") == ["began"]
+        assert site.redis.zscore("unacked_index", tag) == began - 60
+        assert [worker.name for worker in site.fleet.status().workers] == ["w1"]
+        assert site.redis.hlen(keys.UNACKED) == 0

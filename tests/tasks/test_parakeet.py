@@ -27,11 +27,9 @@ def test_command_transcribes_a_recording_of_several_parts_and_streams_it_in_orde
     path = media.save(served.inputs / "talk.mp3", *[np.tile(once, 5)] * 2, codec="mp3", rate=44_100)
     ran = served.run("transcribe", path, "--unit", UNIT, "--format", "json")
     result = json.loads(ran.stdout)
-    assert (words(result["text"]), result["language"], result["warnings"]) == (
-        words(media.TEXT) * 5,
-        "en",
-        [],
-    )
+    assert words(result["text"]) == words(media.TEXT) * 5
+    assert result["language"] == "en"
+    assert result["warnings"] == []
     assert [each["start"] for each in result["segments"][::2]] == pytest.approx(
         0.25 + 29 * np.arange(5), abs=0.4
     )
@@ -64,13 +62,14 @@ def test_gateway_lists_it_transcribes_and_takes_dictation(served, sample):
         "data": {"model": UNIT, "response_format": "verbose_json"},
         "files": {"file": sample.read_bytes()},
     }
-    heard = served.http.post("/v1/audio/transcriptions", **form).json()
-    assert (words(heard["text"]), heard["language"]) == (words(media.TEXT), "english")
+    reply = served.http.post("/v1/audio/transcriptions", **form).json()
+    assert words(reply["text"]) == words(media.TEXT)
+    assert reply["language"] == "english"
     assert served.http.post("/v1/audio/translations", **form).status_code == 400
-    with connect(f"ws://127.0.0.1:{served.port}/v1/audio/stream?model={UNIT}") as talk:
-        talk.send((media.sentence(media.FIRST) * 32_767).astype("<i2").tobytes())
-        talk.send('{"type": "end"}')
-        finals = [each["text"] for each in map(json.loads, talk) if each["type"] == "final"]
+    with connect(f"ws://127.0.0.1:{served.port}/v1/audio/stream?model={UNIT}") as socket:
+        socket.send((media.sentence(media.FIRST) * 32_767).astype("<i2").tobytes())
+        socket.send('{"type": "end"}')
+        finals = [each["text"] for each in map(json.loads, socket) if each["type"] == "final"]
     assert words(" ".join(finals)) == words(media.FIRST)
 
 

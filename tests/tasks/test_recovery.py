@@ -10,20 +10,17 @@ import threading
 import pytest
 
 from rig import until
+from rig.loaders import blocking_payload
 from rig.site import SPEECHFLEET, UNITS, Site
 from speechfleet.contract import JobFailed, WaitTimeout
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
 
 
-def held(site):
-    return {"note": str(site.folder / "ran"), "until": str(site.folder / "go")}
-
-
 @pytest.mark.slow
 def test_killed_workers_job_goes_to_another_and_its_presence_ends(site):
     first = site.worker("w1")
-    job = site.fleet.call("echo", held(site))
+    job = site.fleet.call("echo", blocking_payload(site.folder))
     until(lambda: site.lines("ran"))
     site.worker("w2")
     site.kill(first)
@@ -36,13 +33,15 @@ def test_killed_workers_job_goes_to_another_and_its_presence_ends(site):
 
 def test_lease_is_renewed_through_a_warm_shutdown(site):
     worker = site.worker()
-    job = site.fleet.call("echo", held(site))
+    job = site.fleet.call("echo", blocking_payload(site.folder))
     until(lambda: site.lines("ran"))
     os.killpg(worker.pid, signal.SIGTERM)
     first = site.redis.zscore("speechfleet:leases", f"{job.id}/0")
     until(lambda: site.redis.zscore("speechfleet:leases", f"{job.id}/0") > first + 3)
     (site.folder / "go").touch()
-    assert (worker.wait(30), job.state, site.fleet.status().workers) == (0, "succeeded", [])
+    assert worker.wait(30) == 0
+    assert job.state == "succeeded"
+    assert site.fleet.status().workers == []
 
 
 def test_job_that_kills_its_worker_fails_after_three_tries(site):
@@ -59,7 +58,7 @@ def test_job_that_kills_its_worker_fails_after_three_tries(site):
 def test_function_that_hangs_ends_at_its_time_limit(tmp_path):
     with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 1") as site:
         site.worker()
-        job = site.fleet.call("echo", held(site))
+        job = site.fleet.call("echo", blocking_payload(site.folder))
         with pytest.raises(JobFailed, match="timeout"):
             job.result(30)
         assert site.fleet.call("echo", 1).result(30).value == 1
@@ -69,16 +68,17 @@ def test_function_that_hangs_ends_at_its_time_limit(tmp_path):
 
 def test_cold_shutdown_hands_the_job_on(site):
     worker = site.worker()
-    job = site.fleet.call("echo", held(site))
+    job = site.fleet.call("echo", blocking_payload(site.folder))
     until(lambda: site.lines("ran"))
     worker.send_signal(signal.SIGQUIT)
     worker.wait(30)
-    assert (site.fleet.status().queues["echo"], site.redis.exists(keys.result(job.id))) == (1, 0)
+    assert site.fleet.status().queues["echo"] == 1
+    assert site.redis.exists(keys.result(job.id)) == 0
 
 
 def test_frozen_worker_that_wakes_overwrites_nothing(site):
     frozen = site.worker("w1")
-    job = site.fleet.call("echo", held(site) | {"about": 1}, link={"task": "mine.done"})
+    job = site.fleet.call("echo", blocking_payload(site.folder) | {"about": 1}, link={"task": "mine.done"})
     until(lambda: site.lines("ran"))
     os.killpg(frozen.pid, signal.SIGSTOP)
     (site.folder / "go").touch()
@@ -91,7 +91,8 @@ def test_frozen_worker_that_wakes_overwrites_nothing(site):
         )
     )
     assert job.result().value == json.loads(site.redis.get(keys.result(job.id)))["result"]["value"] == second
-    assert (str(second["pid"]), site.redis.llen("celery")) == (site.lines("ran")[1], 1)
+    assert str(second["pid"]) == site.lines("ran")[1]
+    assert site.redis.llen("celery") == 1
 
 
 def test_loader_that_hangs_ends_at_its_limit_with_or_without_a_job(tmp_path):
@@ -126,13 +127,17 @@ def test_only_a_message_that_is_gone_is_taken_for_lost(site):
     assert site.redis.zrange(keys.LEASES, 0, -1) == [f"{lost.id}/0"]
 
 
-def test_passing_faults_are_tried_again_and_bad_input_is_not(tmp_path):
+def test_transient_faults_are_tried_again_and_bad_input_is_not(tmp_path):
     asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(name := self.path.partition("?")[0])
-            self.send_response(404 if name == "/gone" else 503 if asked.count(name) < 3 else 200)
+            name = self.path.partition("?")[0]
+            asked.append(name)
+            if name == "/gone":
+                self.send_response(404)
+            else:
+                self.send_response(503 if asked.count(name) < 3 else 200)
             self.end_headers()
             self.wfile.write(b"not audio")
 
@@ -154,22 +159,25 @@ def test_passing_faults_are_tried_again_and_bad_input_is_not(tmp_path):
             errors = [site.fleet.job(job_id).info().error for job_id in sent]
         server.shutdown()
     assert [error.code for error in errors] == ["input_missing", "bad_audio"]
-    assert (sorted(asked), len(site.lines("ran"))) == (["/flaky"] * 3 + ["/gone"], 3)
+    assert sorted(asked) == ["/flaky"] * 3 + ["/gone"]
+    assert len(site.lines("ran")) == 3
     assert "secret" not in f"{errors}{site.log('w1')}"
 
 
 @pytest.mark.slow
 def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
     with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 8", durable=True) as site:
-        site.worker("w1"), site.worker("w2"), site.beat()
-        job = site.fleet.call("echo", held(site))
+        site.worker("w1")
+        site.worker("w2")
+        site.beat()
+        job = site.fleet.call("echo", blocking_payload(site.folder))
         command = [SPEECHFLEET, "jobs", "wait", job.id, "--json", "--timeout", "60"]
         with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as waiting:
             until(
                 lambda: site.lines("ran") and any(each["cmd"] == "xread" for each in site.redis.client_list())
             )
             site.kill(site.server)
-            # Longer than a lease, and than the time limit.
+            # Redis stays down for longer than a lease, and longer than the unit's time limit.
             with pytest.raises(WaitTimeout):
                 job.result(9)
             site.start_redis()
@@ -177,7 +185,8 @@ def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
             until(lambda: len(site.fleet.status().workers) == 2 and site.fleet.status().beat)
             (tmp_path / "go").touch()
             assert json.load(waiting.stdout)["state"] == "succeeded"
-        assert (len(site.lines("ran")), job.info().tries) == (1, 1)
+        assert len(site.lines("ran")) == 1
+        assert job.info().tries == 1
 
 
 @pytest.mark.parametrize("ending", ["delete", "cancel"])
@@ -185,21 +194,24 @@ def test_fleet_and_waiting_clients_ride_out_a_restart_of_redis(tmp_path):
 def test_hung_call_that_nobody_wants_still_ends_at_its_time_limit(tmp_path, ending):
     with Site(tmp_path, tables=f"{UNITS}time_limit_seconds = 4") as site:
         site.worker()
-        job = site.fleet.call("echo", held(site))
+        job = site.fleet.call("echo", blocking_payload(site.folder))
         until(lambda: site.lines("ran"))
         getattr(job, ending)()
         assert site.fleet.call("echo", 1).result(30).value == 1
 
 
 def test_retry_waits_for_the_cancelled_call_to_end(site):
-    site.worker("w1"), site.worker("w2")
-    job = site.fleet.call("echo", held(site))
+    site.worker("w1")
+    site.worker("w2")
+    job = site.fleet.call("echo", blocking_payload(site.folder))
     until(lambda: site.lines("ran") and len(site.fleet.status().workers) == 2)
     job.cancel()
     job.retry()
     first = site.redis.zscore(keys.LEASES, f"{job.id}/0")
     until(lambda: site.redis.zscore(keys.LEASES, f"{job.id}/0") > first)
-    assert (job.state, "cancelled call" in job.info().activity, len(site.lines("ran"))) == ("queued", True, 1)
+    assert job.state == "queued"
+    assert "cancelled call" in job.info().activity
+    assert len(site.lines("ran")) == 1
     (site.folder / "go").touch()
     job.result(30)
     assert len(site.lines("ran")) == 2
@@ -207,7 +219,7 @@ def test_retry_waits_for_the_cancelled_call_to_end(site):
 
 def test_job_whose_end_redis_has_lost_runs_again(site):
     site.worker()
-    job = site.fleet.call("echo", held(site))
+    job = site.fleet.call("echo", blocking_payload(site.folder))
     until(lambda: site.lines("ran"))
     names = [keys.record(job.id), keys.LEASES, keys.index("open"), *site.redis.keys(keys.worker_leases("*"))]
     for name in names:

@@ -16,7 +16,7 @@ from speechfleet.store import keys
 BEFORE, AFTER = "Good morning, my card number is", "The price was $45.50 in 1998, and we open at 9:30."
 GROUPS = ["four five three nine,", "one four eight eight,", "zero three four three,", "six four six seven."]
 EMAIL = "My email is margaret at riverside dot org."
-#: What a model may write for them. Ids, times and ciphertext have digits too, so each needs its two halves.
+#: The ways that a model may write the secrets. Ids and ciphertext have digits too, so a bare group of 4 isn't enough.
 SECRETS = re.compile(
     rb"(?i)4539[ ,-]{0,2}1488|0343[ ,-]{0,2}6467|4[ ,-]+5[ ,-]+3[ ,-]+9|6[ ,-]+4[ ,-]+6[ ,-]+7"
     rb'|" ?(4539|1488|0343|6467)\W|five,? three|four,? six|margaret|riverside'
@@ -37,13 +37,15 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def call(site):
-    """The card's number begins before the first minute ends, and ends after it."""
+    """A call whose card number begins before the seam at one minute, and ends after it."""
     lines = [talk.line(talk.WOMAN, each) for each in (BEFORE, *GROUPS, AFTER, EMAIL)]
-    sound = np.concatenate([each for line in lines for each in (line, media.silence(1.2))])
-    return media.save(site.inputs / "call.wav", np.concatenate([media.silence(53), sound, media.silence(30)]))
+    samples = np.concatenate([np.append(line, media.silence(1.2)) for line in lines])
+    return media.save(
+        site.inputs / "call.wav", np.concatenate([media.silence(53), samples, media.silence(30)])
+    )
 
 
-def kept(site):
+def all_written_bytes(site):
     """Every byte that the fleet has written or sent."""
     files = [
         *site.folder.glob("appendonly*/*"),
@@ -78,19 +80,20 @@ def test_number_across_a_seam_reaches_no_store_stream_webhook_or_step(site, call
         "/v1/jobs", data=form | {"webhook": site.receiver.url}, files={"file": call.read_bytes()}
     )
     job = site.fleet.job(sent.raise_for_status().json()["id"])
-    streamed, result = list(job.stream(250)), job.result()
+    streamed = list(job.stream(250))
+    result = job.result()
     check(result.model_dump())
     check(result.then[0].value)
     assert streamed == result.segments
     until(lambda: site.receiver.types(job.id) == ["job.succeeded"])
     until(lambda: not list((site.data / "storage").rglob("*.wav")))
-    assert b"[CARD]" in kept(site)
-    assert SECRETS.findall(kept(site)) == []
+    assert b"[CARD]" in all_written_bytes(site)
+    assert SECRETS.findall(all_written_bytes(site)) == []
 
 
 @pytest.mark.slow
-def test_worker_that_takes_over_reads_what_the_dead_one_had_sealed(tmp_path, call):
-    media.save(long := tmp_path / "long.wav", np.tile(talk.read(call)[-60 * media.RATE :], 5))
+def test_worker_that_takes_over_reads_what_the_dead_one_had_encrypted(tmp_path, call):
+    long = media.save(tmp_path / "long.wav", np.tile(talk.read(call)[-60 * media.RATE :], 5))
     with Site(tmp_path, durable=True) as site, closing(Receiver()) as site.receiver:
         first = site.worker(env={"SPEECHFLEET_THREADS": "1"})
         job = site.fleet.transcribe(long, redact=["all"], language="en")
@@ -98,7 +101,7 @@ def test_worker_that_takes_over_reads_what_the_dead_one_had_sealed(tmp_path, cal
         site.kill(first)
         site.worker("w2")
         assert re.findall(r"\[\w+]", job.result(200).text) == ["[CARD]", "[EMAIL]"] * 5
-        assert SECRETS.findall(kept(site)) == []
+        assert SECRETS.findall(all_written_bytes(site)) == []
 
 
 def test_bare_celery_the_commands_and_openais_route_redact(site, tmp_path):
@@ -117,7 +120,7 @@ def test_bare_celery_the_commands_and_openais_route_redact(site, tmp_path):
         (tmp_path / "out/short.txt").read_text(),
     ]
     assert [words(each) for each in texts] == [["my", "email", "is", "email"]] * 4
-    assert SECRETS.findall(kept(site) + events.encode()) == []
+    assert SECRETS.findall(all_written_bytes(site) + events.encode()) == []
 
 
 def test_unknown_kind_is_refused_even_where_other_bad_fields_are_ignored(site, sample):
@@ -128,6 +131,6 @@ def test_unknown_kind_is_refused_even_where_other_bad_fields_are_ignored(site, s
 
 
 def test_the_search_finds_the_words_where_nothing_is_redacted(site, call):
-    """It comes last, since it leaves them in this Redis."""
+    """This test must come last, since it leaves the secrets in the module's Redis."""
     site.fleet.transcribe(call, language="en").result(120)
-    assert len(set(SECRETS.finditer(kept(site)))) >= 2
+    assert len(set(SECRETS.finditer(all_written_bytes(site)))) >= 2

@@ -16,12 +16,12 @@ from speechfleet.scheduler.dispatch import send_command
 from speechfleet.store.fleet.commands import Action, Commands, WorkerCommand
 from speechfleet.store.fleet.presence import Presence
 
-ILLEGAL = "CUDA error: an illegal memory access was encountered"
+STICKY_CUDA_ERROR = "CUDA error: an illegal memory access was encountered"
 
 
 @pytest.fixture
 def make(tmp_path):
-    """A site whose function units each log their loads and closes. A unit is (its keys, its options)."""
+    """Makes a site whose function units log each load and close to `events`. A unit is (settings, options)."""
 
     def make(residency="", embedded=False, **units):
         tables = f"[residency]\nsweep_seconds = 0.5\n{residency}\n"
@@ -35,10 +35,11 @@ def make(tmp_path):
 
 
 def about(site, unit):
+    """Run a job on the unit, and return the device, options and pid that it ran with."""
     return site.fleet.call(unit, {"about": 1}).result(60).value
 
 
-def stuck(site, unit):
+def start_blocked_job(site, unit):
     job = site.fleet.call(unit, {"note": "ran", "until": "go"})
     until(lambda: site.lines("ran"))
     return job
@@ -57,8 +58,8 @@ def gpu_worker(site, name="w1"):
     return process
 
 
-def obeyed(site, name, token="token", lease=True, **fields):
-    """Send a command as a sweep would, and give a way to wait until it has been read."""
+def send_worker_command(site, name, token="token", lease=True, **fields):
+    """Send a command as a sweep would. Returns a condition that is true once the worker has consumed it."""
     (worker,) = [each for each in Presence(site.redis).workers() if each.identity.name == name]
     command = WorkerCommand(worker_id=worker.identity.id, token=token, **fields)
     if lease:
@@ -94,20 +95,25 @@ def test_swap_keeps_the_child_and_a_new_worker_knows_the_size(make):
     first.wait(30)
     assert site.lines("events") == ["load a", "load b", "close a", "close b"]
     site.worker("w2")
-    about(site, "a"), about(site, "b")
+    about(site, "a")
+    about(site, "b")
     assert site.lines("events")[4:] == ["load a", "close a", "load b"]
 
 
-def test_min_warm_loads_ahead_and_survives_racing_orders(make):
+def test_min_warm_loads_ahead_and_survives_racing_commands(make):
     site = make("idle_seconds = 0.1", a=("min_warm = 1", ""))
-    site.worker("w1"), site.worker("w2")
+    site.worker("w1")
+    site.worker("w2")
     for name in ("w1", "w2"):
-        obeyed(site, name, action=Action.LOAD_AHEAD, unit="a")
+        send_worker_command(site, name, action=Action.LOAD_AHEAD, unit="a")
     until(lambda: site.resident("w1") and site.resident("w2"))
     until(
         lambda: all(each.idle_for > 0.2 for worker in site.fleet.status().workers for each in worker.resident)
     )
-    for done in [obeyed(site, name, action=Action.EVICT_IF_IDLE, unit="a", keep=1) for name in ("w1", "w2")]:
+    for done in [
+        send_worker_command(site, name, action=Action.EVICT_IF_IDLE, unit="a", keep=1)
+        for name in ("w1", "w2")
+    ]:
         until(done)
     until(lambda: site.lines("events") == ["load a", "load a", "close a"])
     assert site.fleet.evict("a") == ["a"]
@@ -119,12 +125,13 @@ def test_min_warm_loads_ahead_and_survives_racing_orders(make):
     assert len(site.lines("events")) == 5
 
 
-def test_late_order_and_order_for_a_unit_used_since_do_nothing(make):
+def test_late_command_and_command_for_a_unit_used_since_do_nothing(make):
     site = make(a=("idle_seconds = 0.01", ""), b=("", ""))
     site.worker()
-    about(site, "a"), about(site, "b")
-    obeyed(site, "w1", lease=False, action=Action.EVICT_IF_IDLE, unit="a")
-    until(obeyed(site, "w1", action=Action.EVICT_IF_IDLE, unit="b"))
+    about(site, "a")
+    about(site, "b")
+    send_worker_command(site, "w1", lease=False, action=Action.EVICT_IF_IDLE, unit="a")
+    until(send_worker_command(site, "w1", action=Action.EVICT_IF_IDLE, unit="b"))
     assert site.resident() == ["a", "b"]
 
 
@@ -150,11 +157,12 @@ def test_beat_outlives_a_redis_that_forgot_its_lock_and_schedule(make):
     assert beat.poll() is None
 
 
-@pytest.mark.parametrize("failure", ["death", "CUDA out of memory", ILLEGAL])
+@pytest.mark.parametrize("failure", ["death", "CUDA out of memory", STICKY_CUDA_ERROR])
 @pytest.mark.slow
 def test_loading_ahead_backs_off_however_it_fails(make, failure):
     site = make(bad=("min_warm = 1", f'fails = "{failure}"'), good=("", ""))
-    site.worker(), site.beat()
+    site.worker()
+    site.beat()
     until(lambda: "load bad" in site.lines("events"))
     about(site, "good")
     until(lambda: [each for each in site.status_of("w1").resident if each.idle_for > 2])
@@ -173,7 +181,7 @@ def test_child_that_only_failed_to_load_is_replaced_once_idle(make):
 def test_hold_of_an_eviction_counts_from_when_every_worker_has_obeyed(make):
     site = make(a=("", ""))
     site.worker("w1")
-    stuck(site, "a")
+    start_blocked_job(site, "a")
     site.worker("w2")
     with ThreadPoolExecutor() as pool:
         eviction = pool.submit(site.fleet.evict, hold=3)
@@ -187,17 +195,24 @@ def test_sweep_ticks_do_not_pile_up(make):
     site = make()
     site.beat()
     ticks = set()
-    until(lambda: ticks.update(site.redis.lrange("speechfleet:sweeps", 0, -1)) or len(ticks) > 3)
+
+    def has_seen_several():
+        ticks.update(site.redis.lrange("speechfleet:sweeps", 0, -1))
+        return len(ticks) > 3
+
+    until(has_seen_several)
     until(lambda: site.redis.llen("speechfleet:sweeps") == 1 and site.redis.ttl("speechfleet:sweeps") > 0)
 
 
 @pytest.mark.slow
 def test_hold_keeps_a_unit_warm_until_released_or_its_holder_dies(make):
     site = make("idle_seconds = 0.2", a=("", ""))
-    site.worker(), site.beat()
+    site.worker()
+    site.beat()
     with site.fleet.hold("a"):
         until(lambda: [each for each in site.status_of("w1").resident if each.idle_for > 2])
-        assert (site.lines("events"), site.fleet.status().holds) == (["load a"], ["a"])
+        assert site.lines("events") == ["load a"]
+        assert site.fleet.status().holds == ["a"]
     until(lambda: site.lines("events") == ["load a", "close a"])
     script = "import time; from speechfleet.client import Fleet; Fleet().hold('a'); time.sleep(99)"
     holder = site.spawn(sys.executable, "-c", script, log="holder")
@@ -209,7 +224,7 @@ def test_hold_keeps_a_unit_warm_until_released_or_its_holder_dies(make):
 def test_evict_waits_for_the_running_job_and_returns_with_the_child_gone(make):
     site = make(a=("pin = true", ""))
     site.worker()
-    job = stuck(site, "a")
+    job = start_blocked_job(site, "a")
     with pytest.raises(WaitTimeout):
         site.fleet.evict("a", hold=99, timeout=0.1)
     with ThreadPoolExecutor() as pool:
@@ -217,24 +232,31 @@ def test_evict_waits_for_the_running_job_and_returns_with_the_child_gone(make):
         until(lambda: site.redis.keys("speechfleet:order:*"))
         assert site.lines("events") == ["load a"]
         (site.folder / "go").touch()
-    assert (eviction.result().stdout, job.state) == ("w1: evicted a\n", "succeeded")
+    assert eviction.result().stdout == "w1: evicted a\n"
+    assert job.state == "succeeded"
     assert not psutil.pid_exists(int(site.lines("ran")[0]))
-    assert (site.resident(), site.status_of("w1").paused_for, site.fleet.evict()) == ([], 0, [])
+    assert site.resident() == []
+    assert site.status_of("w1").paused_for == 0
+    assert site.fleet.evict() == []
 
 
 @pytest.mark.slow
 def test_worker_that_handed_over_loads_nothing_and_jobs_wait_or_go_elsewhere(make):
     site = make(a=("min_warm = 1", ""), b=("", ""))
-    site.worker(), site.beat()
+    site.worker()
+    site.beat()
     until(site.resident)
     assert site.fleet.evict(worker="w1", hold=600) == ["a"]
     job = site.fleet.call("b", 1)
     with pytest.raises(WaitTimeout):
         job.result(2)
-    assert (site.lines("events"), job.state) == (["load a", "close a"], "queued")
+    assert site.lines("events") == ["load a", "close a"]
+    assert job.state == "queued"
     second = site.worker("w2")
     job.result(30)
-    assert (job.info().worker, job.info().tries, site.resident("w1")) == ("w2", 1, [])
+    assert job.info().worker == "w2"
+    assert job.info().tries == 1
+    assert site.resident("w1") == []
     second.terminate()
     second.wait(30)
     site.fleet.evict(hold=1)
@@ -268,7 +290,8 @@ def test_full_gpu_follows_when_full(make):
         about(site, "fails")
     until(lambda: (waiting.state, waiting.info().activity) == ("queued", "waiting for memory for waits"))
     set_gpu(site, 15)
-    assert (waiting.result(30).value["device"], waiting.info().tries) == ("cuda:0", 1)
+    assert waiting.result(30).value["device"] == "cuda:0"
+    assert waiting.info().tries == 1
     site.beat()
     set_gpu(site, 1)
     until(lambda: site.resident() == ["moves"])
@@ -283,12 +306,13 @@ def test_unit_that_can_never_fit_fails_and_is_measured_only_once_more(make):
     assert site.lines("events") == ["load a", "close a"] * 2
 
 
-def test_job_that_runs_out_of_memory_evicts_idle_units_then_waits(make):
+def test_out_of_memory_in_a_job_evicts_idle_units_then_waits(make):
     site = make(a=("", ""), b=("", ""))
     site.worker()
     about(site, "a")
     site.fleet.call("b", {"note": "ran", "runtime_error": "CUDA out of memory", "times": 2}).result(30)
-    assert (site.lines("events"), len(site.lines("ran"))) == (["load a", "load b", "close a"], 3)
+    assert site.lines("events") == ["load a", "load b", "close a"]
+    assert len(site.lines("ran")) == 3
     assert "put back" in site.log("w1")
 
 
@@ -296,7 +320,7 @@ def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(
     site = make(a=("", ""))
     site.worker()
     with pytest.raises(JobFailed, match="device_failed.*illegal memory access"):
-        site.fleet.call("a", {"note": "ran", "runtime_error": ILLEGAL}).result(60)
+        site.fleet.call("a", {"note": "ran", "runtime_error": STICKY_CUDA_ERROR}).result(60)
     assert len({*site.lines("ran"), str(about(site, "a")["pid"])}) == 4
 
 
@@ -304,13 +328,14 @@ def test_sticky_error_replaces_the_child_and_a_job_that_always_causes_one_fails(
 def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(make):
     site = make(a=("", ""))
     gpu_worker(site)
-    job = site.fleet.call("a", {"note": "ran", "until": "go", "runtime_error": ILLEGAL, "times": 1})
+    job = site.fleet.call("a", {"note": "ran", "until": "go", "runtime_error": STICKY_CUDA_ERROR, "times": 1})
     until(lambda: site.lines("ran"))
     set_gpu(site, "gone")
     (site.folder / "go").touch()
-    # A message that waits long for a new child is sent again.
+    # The queue may hold two messages for the job, since one that waits long for a new child is sent again.
     until(lambda: not site.status_of("w1").healthy and site.fleet.status().queues["a"] >= 1)
-    assert (job.state, len(site.lines("ran"))) == ("queued", 1)
+    assert job.state == "queued"
+    assert len(site.lines("ran")) == 1
     assert "GPU is lost" in site.run("status").stdout
     set_gpu(site, 15)
     job.result(60)
@@ -319,7 +344,8 @@ def test_worker_whose_device_is_gone_hands_back_shows_unhealthy_and_recovers(mak
 
 def test_embedded_fleet_says_when_its_device_is_missing(make):
     run = make(embedded=True, a=("", "")).run("call", "a", "1", env={"SPEECHFLEET_DEVICE": "cuda:63"})
-    assert (run.returncode, "cuda:63 can't be used" in run.stderr) == (3, True)
+    assert run.returncode == 3
+    assert "cuda:63 can't be used" in run.stderr
 
 
 def test_up_evicts_idle_units(make):
@@ -334,7 +360,8 @@ def test_up_evicts_idle_units(make):
 def test_pins_that_leave_no_room_are_refused_at_start(make, command):
     site = make("max_units = 2", a=("pin = true", ""), b=("min_warm = 1", ""))
     run = site.run(*command)
-    assert (run.returncode, "Traceback" in run.stderr) == (2, False)
+    assert run.returncode == 2
+    assert "Traceback" not in run.stderr
     assert "keep a, b loaded, so max_units = 2 leaves no room for asr" in run.stderr
     site.worker("w1", "--units", "a,b")
 
@@ -342,9 +369,11 @@ def test_pins_that_leave_no_room_are_refused_at_start(make, command):
 def test_pin_whose_known_size_leaves_no_room_is_refused_at_start(make):
     site = make('max_bytes = "100MiB"', a=("", "mib = 60"), b=("", "mib = 60"))
     site.worker()
-    about(site, "a"), about(site, "b")
+    about(site, "a")
+    about(site, "b")
     run = site.run("worker", env={"SPEECHFLEET_UNITS__A__PIN": "true"})
-    assert (run.returncode, "leaves no room for b." in run.stderr) == (2, True)
+    assert run.returncode == 2
+    assert "leaves no room for b." in run.stderr
 
 
 def test_status_shows_memory_and_policy_and_can_be_watched(make):

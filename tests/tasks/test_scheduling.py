@@ -2,7 +2,6 @@
 
 import json
 import signal
-import threading
 from collections import Counter
 from contextlib import ExitStack
 
@@ -10,7 +9,7 @@ import psutil
 import pytest
 
 from rig import media, until, words
-from rig.site import Site
+from rig.site import Site, captured_events
 from speechfleet.contract import JobFailed
 
 
@@ -32,11 +31,12 @@ def loads(site):
 
 
 def noting(site, unit, line, priority="normal", **more):
+    """Send a job that appends `line` to the file `ran`."""
     return site.fleet.call(unit, {"note": "ran", "line": line, **more}, priority=priority)
 
 
 def block(site, unit="a"):
-    """It ends by outlasting its worker's poll of demand, so that the next choice sees every job."""
+    """Occupy the worker until the file `go` exists. A last sleep lets its next poll of demand see every job."""
     job = site.fleet.call(unit, {"note": "blocked", "until": "go", "sleep": 0.05})
     until(lambda: site.lines("blocked"))
     return job
@@ -63,7 +63,8 @@ def test_interleaved_jobs_load_each_unit_once_and_keep_their_order(make):
 
 def test_two_workers_settle_on_a_unit_each(make):
     site = make()
-    site.worker("w1"), site.worker("w2")
+    site.worker("w1")
+    site.worker("w2")
     for unit in "abbaaabbabababbbaaab":
         site.fleet.call(unit).result(30)
     assert loads(site) == ["a", "b"]
@@ -78,10 +79,11 @@ def test_cold_job_passes_a_warm_backlog_once_it_is_overdue(make, options):
     cold = site.fleet.call("b") if options is None else bare(site.producer(), 1, "unit.b", **options)
     until(lambda: site.redis.exists(f"celery-task-meta-{cold.id}"))
     assert backlog[-1].state == "queued"
-    assert options is not None or cold.info().timings.queue >= 0.5
+    if options is None:
+        assert cold.info().timings.queue >= 0.5
 
 
-def test_priorities_share_turns_and_high_forces_a_swap(make):
+def test_priorities_share_the_worker_and_high_forces_a_swap(make):
     site = make()
     site.worker()
     block(site)
@@ -125,7 +127,8 @@ def test_backlog_recruits_a_worker_and_nobody_hoards(make):
     fast = [site.fleet.call("a") for _ in range(50)]
     slow = [noting(site, "a", number, until="go") for number in range(3)]
     until(lambda: site.lines("ran"))
-    assert ([job.state for job in slow], fast[-1].state) == (["running", "queued", "queued"], "succeeded")
+    assert [job.state for job in slow] == ["running", "queued", "queued"]
+    assert fast[-1].state == "succeeded"
     until(lambda: site.redis.exists(f"celery-task-meta-{fast[-1].id}"))
     site.worker("w2")
     until(lambda: site.lines("ran") == ["0", "1"])
@@ -133,29 +136,19 @@ def test_backlog_recruits_a_worker_and_nobody_hoards(make):
 
 
 def test_riders_have_their_own_results_failures_callbacks_and_events(make):
-    site, events = make(), []
+    site = make()
     site.worker()
     app = site.producer()
-    with app.connection() as connection:
-        receiver = app.events.Receiver(connection, handlers={"*": events.append})
-        listener = threading.Thread(target=receiver.capture, kwargs={"wakeup": False})
-        listener.start()
-        try:
-            until(lambda: events)
-            block(site)
-            links = {"link": app.signature("mine.done"), "link_error": app.signature("mine.failed")}
-            sent = [bare(app, payload, **links) for payload in (1, {"raise": "x"}, "é")]
-            cancelled = noting(site, "a", "cancelled")
-            cancelled.cancel()
-            (site.folder / "go").touch()
-            until(
-                lambda: any(
-                    (each.get("uuid"), each["type"]) == (cancelled.id, "task-revoked") for each in events
-                )
-            )
-        finally:
-            receiver.should_stop = True
-            listener.join()
+    with captured_events(app) as events:
+        block(site)
+        links = {"link": app.signature("mine.done"), "link_error": app.signature("mine.failed")}
+        sent = [bare(app, payload, **links) for payload in (1, {"raise": "x"}, "é")]
+        cancelled = noting(site, "a", "cancelled")
+        cancelled.cancel()
+        (site.folder / "go").touch()
+        until(
+            lambda: any((each.get("uuid"), each["type"]) == (cancelled.id, "task-revoked") for each in events)
+        )
     metas = [app.backend.get_task_meta(each.id) for each in sent]
     assert [meta["status"] for meta in metas] == ["SUCCESS", "FAILURE", "SUCCESS"]
     assert [metas[0]["result"]["value"], metas[1]["result"].args[0], metas[2]["result"]["value"]] == [
@@ -164,7 +157,8 @@ def test_riders_have_their_own_results_failures_callbacks_and_events(make):
         "é",
     ]
     names = [json.loads(message)["headers"]["task"] for message in site.redis.lrange("celery", 0, -1)]
-    assert (names, site.lines("ran")) == (["mine.done", "mine.failed", "mine.done"], [])
+    assert names == ["mine.done", "mine.failed", "mine.done"]
+    assert site.lines("ran") == []
     (child,) = {each["pid"] for each in events if each.get("uuid") == sent[0].id}
     assert "worker" in psutil.Process(child).parent().cmdline()
     for job, ending in zip(sent, ("succeeded", "failed", "succeeded"), strict=True):
@@ -183,21 +177,15 @@ def test_odd_messages_among_riders_get_what_celery_would_give_them(make):
         bare(app, "x" * 300_000),
         app.send_task("speechfleet.call", kwargs={"unit": "b"}, queue="unit.a"),
     ]
-    site.redis.lpush(
-        "unit.a",
-        json.dumps(json.loads(site.redis.lindex("unit.a", 0)) | {"body": "e30="}).replace(
-            fine[-1].id, "garbled"
-        ),
-    )
+    garbled = json.loads(site.redis.lindex("unit.a", 0)) | {"body": "e30="}  # "{}" in base64
+    site.redis.lpush("unit.a", json.dumps(garbled).replace(fine[-1].id, "garbled"))
     site.redis.lmove("unit.a", "unit.a.high", "LEFT", "LEFT")
     finish(site, [site.fleet.call("a")])
     for job, state in [(expired, "REVOKED"), *((each, "SUCCESS") for each in (delayed, *fine))]:
         until(lambda job=job, state=state: app.backend.get_task_meta(job.id)["status"] == state)
-    assert (site.fleet.job("garbled").info().error.code, site.lines("ran"), loads(site)) == (
-        "invalid_request",
-        [],
-        ["a", "b"],
-    )
+    assert site.fleet.job("garbled").info().error.code == "invalid_request"
+    assert site.lines("ran") == []
+    assert loads(site) == ["a", "b"]
 
 
 def test_rider_that_kills_the_child_costs_its_neighbours_nothing(make):
@@ -233,21 +221,25 @@ def test_call_that_kills_the_child_in_a_flood_fails_alone(make):
         jobs.pop(300).result(60)
     finish(site, jobs)
     calls = Counter(site.lines("ran"))
-    assert (calls.pop("300"), len(calls), max(calls.values()) <= 2) == (3, 339, True)
+    assert calls.pop("300") == 3
+    assert len(calls) == 339
+    assert max(calls.values()) <= 2
 
 
 def test_terminating_ends_the_rider_that_is_named_and_no_other(make):
     site = make()
-    lead, rider = site.fleet.call("a"), noting(site, "a", "rider", until="go")
+    fetched = site.fleet.call("a")
+    rider = noting(site, "a", "rider", until="go")
     site.worker()
     until(lambda: site.lines("ran"))
-    for job, state in ((lead, "running"), (rider, "cancelled")):
+    for job, state in ((fetched, "running"), (rider, "cancelled")):
         assert site.fleet._transport.app.control.revoke(
             job.id, terminate=True, reply=True, limit=1, timeout=10
         )
         assert rider.state == state
     assert site.fleet.call("a", 1).result(30).value == 1
-    assert (lead.state, site.lines("ran")) == ("succeeded", ["rider"])
+    assert fetched.state == "succeeded"
+    assert site.lines("ran") == ["rider"]
 
 
 def test_job_that_is_cancelled_during_its_load_never_runs(make):
@@ -260,7 +252,7 @@ def test_job_that_is_cancelled_during_its_load_never_runs(make):
     assert site.lines("ran") == []
 
 
-def test_unit_that_cannot_load_fails_all_its_jobs_in_one_turn(make):
+def test_unit_that_cannot_load_fails_all_its_jobs_after_one_attempt(make):
     site = make(max_wait=1)
     site.worker(env={"SPEECHFLEET_UNITS__B__OPTIONS__FAILS": "bad weights"})
     backlog = [site.fleet.call("a", {"sleep": 0.05}) for _ in range(400)]
@@ -281,11 +273,13 @@ def test_payload_with_the_keys_of_celerys_json_stays_as_it_is(make):
 def test_worker_that_shuts_down_takes_no_more_riders(make):
     site = make()
     worker = site.worker()
-    blocker, waiting = block(site), site.fleet.call("a")
+    blocker = block(site)
+    waiting = site.fleet.call("a")
     worker.terminate()
     until(lambda: any(site.redis.hget(key, "closing") for key in site.redis.keys("speechfleet:worker:*")))
     finish(site, [blocker])
-    assert (worker.wait(30), waiting.state) == (0, "queued")
+    assert worker.wait(30) == 0
+    assert waiting.state == "queued"
 
 
 def test_timings_say_where_the_time_went(make):
@@ -294,7 +288,9 @@ def test_timings_say_where_the_time_went(make):
     jobs = [site.fleet.call("a", {"sleep": 0.3}), site.fleet.call("a")]
     finish(site, jobs)
     first, second = (job.info() for job in jobs)
-    assert (first.timings.load > 0, first.timings.decode >= 0.3, second.timings.load) == (True, True, 0)
+    assert first.timings.load > 0
+    assert first.timings.decode >= 0.3
+    assert second.timings.load == 0
     # A timing is rounded to microseconds, and the rider is taken at the very moment that the first job ends.
     assert second.timings.queue + 1e-5 >= first.ended - second.created > 0
     assert sum(seconds for _, seconds in first.timings) <= first.ended - first.created + 0.001

@@ -12,7 +12,7 @@ from speechfleet.store import keys
 
 
 class SlowServer(http.server.ThreadingHTTPServer):
-    """It accepts each request, and answers with the sample once it is told to."""
+    """An HTTP server that holds each request until `may_answer` is set, and then sends the sample."""
 
     def __init__(self, sample):
         asked, may_answer = [], threading.Event()
@@ -28,7 +28,8 @@ class SlowServer(http.server.ThreadingHTTPServer):
 
         self.request_queue_size = 100
         super().__init__(("127.0.0.1", 0), Handler)
-        self.asked, self.may_answer, self.host = asked, may_answer, f"127.0.0.1:{self.server_port}"
+        self.asked, self.may_answer = asked, may_answer
+        self.host = f"127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
 
     def close(self):
@@ -50,7 +51,8 @@ def make(tmp_path, sample):
 
 
 def send_slow(site, count=1):
-    app, fields = site.producer(), {"audio": f"http://{site.slow.host}/a.wav?secret", "language": "en"}
+    app = site.producer()
+    fields = {"audio": f"http://{site.slow.host}/a.wav?secret", "language": "en"}
     ids = [
         app.send_task("speechfleet.transcribe", kwargs=fields, queue="unit.asr.low").id for _ in range(count)
     ]
@@ -65,7 +67,8 @@ def test_other_jobs_run_meanwhile_and_a_cancel_frees_the_lease_at_once(make, sam
     for priority in ("high", "low"):
         assert site.fleet.call("echo", 1, priority=priority).result(20).value == 1
     assert words(site.fleet.transcribe(sample, language="en").result(50).text) == words(media.TEXT)
-    assert (slow.state, len(site.slow.asked)) == ("running", 1)
+    assert slow.state == "running"
+    assert len(site.slow.asked) == 1
     slow.cancel()
     until(lambda: site.redis.exists(keys.result(slow.id)) and not site.redis.exists(keys.LEASES), 10)
 
@@ -78,7 +81,9 @@ def test_audio_that_comes_late_is_run_without_a_second_download_also_past_a_back
     backlog[0].result(30)
     site.slow.may_answer.set()
     assert words(slow.result(120).text) == words(media.TEXT)
-    assert (len(site.slow.asked), slow.info().tries, backlog[-1].state) == (1, 1, "queued")
+    assert len(site.slow.asked) == 1
+    assert slow.info().tries == 1
+    assert backlog[-1].state == "queued"
 
 
 def test_input_that_passes_its_time_limit_fails_alone_and_kills_nothing(make):
@@ -95,7 +100,9 @@ def test_worker_that_shuts_down_puts_the_waiting_job_back(make):
     (slow,) = send_slow(site)
     until(lambda: slow.info().activity)
     site.process.terminate()
-    assert (site.process.wait(30), slow.state, site.redis.exists(keys.LEASES)) == (0, "queued", 0)
+    assert site.process.wait(30) == 0
+    assert slow.state == "queued"
+    assert site.redis.exists(keys.LEASES) == 0
 
 
 @pytest.mark.slow
@@ -103,4 +110,5 @@ def test_jobs_of_one_slow_server_do_not_pile_up_in_the_worker(make):
     site = make()
     jobs = send_slow(site, 20)
     until(lambda: all(job.info().activity for job in jobs[16:]))
-    assert (len(site.slow.asked), site.fleet.call("echo", 1).result(20).value) == (16, 1)
+    assert len(site.slow.asked) == 16
+    assert site.fleet.call("echo", 1).result(20).value == 1

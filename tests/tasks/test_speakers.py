@@ -21,13 +21,15 @@ KEY_WORDS = ["morning", "station", "coffee", "shop"]
 
 @pytest.fixture(scope="module")
 def dialogue(tmp_path_factory):
-    talk.dialogue(path := tmp_path_factory.mktemp("talk") / "a talk.wav")
+    path = tmp_path_factory.mktemp("talk") / "a talk.wav"
+    talk.dialogue(path)
     return path
 
 
 @pytest.fixture(scope="module")
 def long_dialogue(tmp_path_factory):
-    talk.dialogue(path := tmp_path_factory.mktemp("talk") / "long.wav", times=3, gap=9)
+    path = tmp_path_factory.mktemp("talk") / "long.wav"
+    talk.dialogue(path, times=3, gap=9)
     return path
 
 
@@ -35,7 +37,17 @@ def reference(folder, voice):
     return media.save(folder / f"{voice}.wav", talk.line(voice, media.TEXT))
 
 
+def alternate_channels(lines):
+    """Two channels, with the even lines on the first and the odd ones on the second."""
+    channels = [], []
+    for at, line in enumerate(lines):
+        channels[at % 2].append(line)
+        channels[1 - at % 2].append(np.zeros_like(line))
+    return map(np.concatenate, channels)
+
+
 def speakers_of(segments):
+    """The speaker of each of the `KEY_WORDS`, of which every line of the dialogue has one."""
     assert all({word.speaker for word in each.words} == {each.speaker} for each in segments)
     return [word.speaker for word in all_words(segments) if set(words(word.word)) & set(KEY_WORDS)]
 
@@ -47,26 +59,15 @@ def test_commands_give_rttm_named_subtitles_and_aligned_words(served, dialogue, 
     saved = served.run("diarize", dialogue, "--format", "json").stdout
     assert served.run("render", "-", "--format", "rttm", stdin=saved).stdout.split()[7::10] == TURNS
     assert served.run("voices", "add", "John Doe", reference(tmp_path, talk.MAN)).returncode == 0
-    options = [
-        "--format",
-        "srt",
-        "--format",
-        "json",
-        "--out",
-        "out",
-        "--max-line-chars",
-        30,
-        "--max-lines",
-        1,
-    ]
+    srt = ["--format", "srt", "--max-line-chars", 30, "--max-lines", 1]
+    options = [*srt, "--format", "json", "--out", "out"]
     assert served.run("transcribe", dialogue, "--voice", "john doe", *options).returncode == 0
     subtitles = served.lines("out/a talk.srt")
     assert [line.split(":")[0] for line in subtitles[2::4] if ":" in line] == ["SPEAKER_00", "John Doe"] * 2
     assert max(map(len, subtitles)) <= 30
-    assert (
-        served.run("render", "out/a talk.json", *options[:2], *options[6:]).stdout.splitlines() == subtitles
-    )
-    (served.folder / "said.txt").write_text(text := "\r\n".join(text for _, text in talk.LINES), "utf-16")
+    assert served.run("render", "out/a talk.json", *srt).stdout.splitlines() == subtitles
+    text = "\r\n".join(text for _, text in talk.LINES)
+    (served.folder / "said.txt").write_text(text, "utf-16")
     aligned = json.loads(served.run("align", dialogue, "--text-file", "said.txt").stdout)
     assert [word["word"] for each in aligned["segments"] for word in each["words"]] == text.split()
     assert served.run("align", dialogue, "--text-file", "said.txt", "--language", "de").returncode == 1
@@ -82,25 +83,27 @@ def test_bad_requests_are_refused_before_they_are_accepted(served, dialogue):
 
 
 def test_bare_producer_gets_speakers_and_chains_an_alignment(served, dialogue):
-    app, audio = served.producer(), served.inputs / "a.wav"
+    app = served.producer()
+    audio = served.inputs / "a.wav"
     audio.write_bytes(dialogue.read_bytes())
-    hear = app.signature(
+    transcribe = app.signature(
         "speechfleet.transcribe", kwargs={"audio": str(audio), "diarize": True}, queue="unit.asr"
     )
     last = (
-        hear | app.signature("speechfleet.align", kwargs={"audio": str(audio)}, queue="unit.align")
+        transcribe | app.signature("speechfleet.align", kwargs={"audio": str(audio)}, queue="unit.align")
     ).apply_async()
     until(last.ready, 120)
     assert speakers_of(served.fleet.job(last.parent.id).result().segments) == TURNS
     assert list(served.fleet.job(last.id).stream()) == served.fleet.job(last.id).result().segments != []
     for unit, code in (("nothing", "unknown_unit"), ("echo", "invalid_request")):
-        wrong = hear.apply_async(kwargs={"unit": unit})
+        wrong = transcribe.apply_async(kwargs={"unit": unit})
         until(wrong.ready)
         assert wrong.result.args[0] == code
 
 
 def test_bare_jobs_that_ride_with_another_get_their_speakers_too(served, dialogue):
-    (audio := served.inputs / "b.wav").write_bytes(dialogue.read_bytes())
+    audio = served.inputs / "b.wav"
+    audio.write_bytes(dialogue.read_bytes())
     send = partial(served.producer().send_task, "speechfleet.transcribe", queue="unit.asr")
     sent = [send(kwargs={"audio": str(audio), "diarize": each}) for each in (False, True, "true")]
     until(lambda: all(each.ready() for each in sent), 120)
@@ -108,20 +111,16 @@ def test_bare_jobs_that_ride_with_another_get_their_speakers_too(served, dialogu
 
 
 def test_long_call_streams_its_channels_in_order(served, tmp_path):
-    sounds = [np.pad(sound := talk.line(*each), (0, 12 * media.RATE - len(sound))) for each in talk.LINES * 2]
-    channels = [
-        np.concatenate([each * (at % 2 == side) for at, each in enumerate(sounds)]) for side in (0, 1)
-    ]
+    lines = [talk.line(*each) for each in talk.LINES * 2]
+    channels = alternate_channels([np.pad(line, (0, 12 * media.RATE - len(line))) for line in lines])
     job = served.fleet.transcribe(media.save(tmp_path / "a.wav", *channels), split_channels=True, words=True)
     segments = list(job.stream(120))
-    assert (segments, speakers_of(segments)) == (job.result().segments, ["CHANNEL_1", "CHANNEL_2"] * 4)
+    assert segments == job.result().segments
+    assert speakers_of(segments) == ["CHANNEL_1", "CHANNEL_2"] * 4
 
 
 def test_channels_go_by_their_names_or_by_the_voices_on_them(served, tmp_path):
-    sounds = [talk.line(*each) for each in talk.LINES]
-    channels = [
-        np.concatenate([each * (at % 2 == side) for at, each in enumerate(sounds)]) for side in (0, 1)
-    ]
+    channels = alternate_channels([talk.line(*each) for each in talk.LINES])
     call = media.save(tmp_path / "a.wav", *channels)
     named = served.run("transcribe", call, "--channel-names", "Agent,Caller").stdout
     assert [line.split(":")[0] for line in named.splitlines()] == ["Agent", "Caller"] * 2
@@ -130,14 +129,12 @@ def test_channels_go_by_their_names_or_by_the_voices_on_them(served, tmp_path):
     assert speakers_of(job.result(120).segments) == ["CHANNEL_1", "Jo"] * 2
 
 
-def test_track_reaches_every_unit_that_listens(served, tmp_path):
+def test_track_reaches_every_unit_that_reads_audio(served, tmp_path):
     tracks = {"ger": media.sentence(media.SECOND), "eng": media.sentence(media.FIRST)}
     video = media.save_tracks(tmp_path / "a.mp4", **tracks)
     result = served.fleet.transcribe(video, language="en", diarize=True).result(120)
-    assert (words(result.text), [each.code for each in result.warnings]) == (
-        words(media.FIRST),
-        ["tracks_unread"],
-    )
+    assert words(result.text) == words(media.FIRST)
+    assert [each.code for each in result.warnings] == ["tracks_unread"]
     assert served.fleet.align(video, media.FIRST, track=2).result(120).warnings == []
     seconds = [served.fleet.diarize(video, track=each).result(120).duration for each in (1, 2)]
     assert seconds == pytest.approx([len(each) / media.RATE for each in tracks.values()], abs=0.15)
@@ -149,7 +146,9 @@ def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
         jobs = [site.fleet.transcribe(dialogue, diarize=True, language="en") for _ in range(3)]
         site.worker()
         assert [speakers_of(job.result(120).segments) for job in jobs] == [TURNS] * 3
-        assert (site.status_of("w1").loads, jobs[0].info().unit, jobs[0].info().tries) == (2, "asr", 1)
+        assert site.status_of("w1").loads == 2
+        assert jobs[0].info().unit == "asr"
+        assert jobs[0].info().tries == 1
         for job in jobs:
             job.delete()
         until(lambda: not site.leftovers(*(job.id for job in jobs)))
@@ -159,32 +158,35 @@ def test_one_worker_with_room_for_one_unit_does_both(tmp_path, dialogue):
 def test_job_says_which_unit_nobody_serves_and_passes_between_workers_through_a_crash(
     site, long_dialogue, dialogue
 ):
-    listener = site.worker("w1", "--units", "asr")
+    asr_worker = site.worker("w1", "--units", "asr")
     job = site.fleet.transcribe(long_dialogue, diarize=True, language="en")
     with pytest.raises(WaitTimeout, match="no worker serves diarize"):
         job.result(1)
     site.start("transcribe", dialogue, "--diarize", log="command")
     until(lambda: "no worker serves diarize" in site.log("command"))
-    site.kill(listener)
+    site.kill(asr_worker)
     first = site.worker("w2", "--units", "diarize")
     until(lambda: job.info().progress > 0, 60)
     site.kill(first)
     site.worker("w3", "--units", "diarize")
     until(lambda: "no worker serves asr" in (job.info().activity or ""), 90)
-    assert (job.state, job.info().progress) == ("queued", 0.25)
+    assert job.state == "queued"
+    assert job.info().progress == 0.25
     job.cancel()
     job.retry()
     site.worker("w4", "--units", "asr")
     segments = list(job.stream(120))
-    assert (segments, speakers_of(segments)) == (job.result().segments, TURNS * 3)
+    assert segments == job.result().segments
+    assert speakers_of(segments) == TURNS * 3
 
 
 @pytest.mark.slow
 def test_fleet_embeds_a_voice_once_and_follows_its_changes(site, dialogue, tmp_path):
-    fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]
+    fleet = site.fleet
+    names = ["w1", "w2", "w3", "w4"]
 
     def named(worker):
-        """Each worker has a unit of its own with the same models, so that a job can be sent to it."""
+        """Diarize on one worker. Each worker has the same models under a unit of its own name."""
         return fleet.diarize(dialogue, voices=["pat"], unit=worker)
 
     def turns(job):

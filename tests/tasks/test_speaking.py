@@ -16,7 +16,7 @@ from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 from speechfleet.store import keys
 
 COLOURS = ["red", "green", "blue", "yellow", "black", "white", "orange", "purple"]
-#: Three parts, in which a sentence out of place would be heard.
+#: A text of three parts. The order of the colours shows whether its sentences are in order.
 BOOK = " ".join(f"Today the door of the house is {colour}.{' ' * 160}" for colour in COLOURS * 2)
 
 
@@ -24,8 +24,8 @@ def colours(site, audio):
     return [word for word in words(site.fleet.transcribe(audio).result(120).text) if word in COLOURS]
 
 
-def is_close(text, heard):
-    return jiwer.wer(" ".join(words(text)), " ".join(words(heard))) < 0.2
+def is_close(text, transcript):
+    return jiwer.wer(" ".join(words(text)), " ".join(words(transcript))) < 0.2
 
 
 def files(site):
@@ -33,10 +33,12 @@ def files(site):
 
 
 @pytest.mark.slow
-def test_command_speaks_and_whisper_hears_it(served):
+def test_command_speaks_and_whisper_transcribes_it(served):
     (served.folder / "text.txt").write_text(f"“{media.FIRST}”\r\n{media.SECOND}", "cp1252")
     done = served.run("speak", "--text-file", "text.txt", "--out", "new/Hello.MP3")
-    assert (done.returncode, done.stdout, "of mp3 at 22050 Hz" in done.stderr) == (0, "", True)
+    assert done.returncode == 0
+    assert done.stdout == ""
+    assert "of mp3 at 22050 Hz" in done.stderr
     assert is_close(media.TEXT, served.run("transcribe", "new/Hello.MP3").stdout)
 
 
@@ -56,7 +58,7 @@ def test_command_streams_to_stdout(served):
 
 
 @pytest.mark.parametrize(
-    ("args", "told"),
+    ("args", "message"),
     [
         (["", "--out", "a.wav"], "nothing to say"),
         (["... ?!", "--out", "a.wav"], "nothing to say"),
@@ -75,11 +77,11 @@ def test_command_streams_to_stdout(served):
     ],
 )
 @pytest.mark.slow
-def test_bad_usage_is_told_before_any_work(served, args, told):
+def test_bad_usage_is_reported_before_any_work(served, args, message):
     done = served.run("speak", *args)
-    assert (done.returncode, told in done.stderr, (served.folder / "a.wav").exists()) == (2, True, False), (
-        done.stderr
-    )
+    assert done.returncode == 2, done.stderr
+    assert message in done.stderr
+    assert not (served.folder / "a.wav").exists()
 
 
 def test_text_past_the_limit_is_refused(served):
@@ -92,14 +94,17 @@ def test_text_past_the_limit_is_refused(served):
 @pytest.mark.slow
 def test_stream_begins_before_the_job_ends_and_adds_up_to_its_file(served, format):
     job = served.fleet.speak(" ".join([media.TEXT] * 3), format=format)
-    first, state, rest = next(stream := job.stream(60)), job.state, list(stream)
+    stream = job.stream(60)
+    first = next(stream)
+    state = job.state
+    rest = list(stream)
     whole = Path(job.result().audio).read_bytes()
-    assert (state, len(rest) >= 5) == ("running", True)
-    # Only the header differs, which can't know the length yet.
+    assert state == "running"
+    assert len(rest) >= 5
+    # The stream differs from the file only in its header, which is sent before the length is known.
     assert b"".join([first, *rest])[44:] == whole[44:]
-    assert len(media.decode(io.BytesIO(b"".join([first, *rest])))[0]) == len(
-        media.decode(io.BytesIO(whole))[0]
-    )
+    streamed_samples, _ = media.decode(io.BytesIO(b"".join([first, *rest])))
+    assert len(streamed_samples) == len(media.decode(io.BytesIO(whole))[0])
     assert b"".join(job.stream()) == whole
 
 
@@ -107,7 +112,8 @@ def test_stream_begins_before_the_job_ends_and_adds_up_to_its_file(served, forma
 @pytest.mark.slow
 def test_slow_listener_goes_on_after_the_sentences_files_are_gone(served, format):
     job = served.fleet.speak(f"{media.TEXT} {media.TEXT}", format=format)
-    first = next(stream := job.stream(60))
+    stream = job.stream(60)
+    first = next(stream)
     audio = Path(job.result(60).audio)
     until(lambda: list(audio.parent.iterdir()) == [audio])
     assert first + b"".join(stream) == audio.read_bytes()
@@ -116,9 +122,9 @@ def test_slow_listener_goes_on_after_the_sentences_files_are_gone(served, format
 def test_bare_producer_chains_speech_and_transcription(served):
     app = served.producer()
     speak = app.signature("speechfleet.speak", kwargs={"format": "mp3"}, queue="unit.tts")
-    hear = app.signature("speechfleet.transcribe", queue="unit.asr")
+    transcribe = app.signature("speechfleet.transcribe", queue="unit.asr")
     last = (
-        speak.clone(kwargs={"text": media.SECOND}).set(task_id="../..") | hear | speak | hear
+        speak.clone(kwargs={"text": media.SECOND}).set(task_id="../..") | transcribe | speak | transcribe
     ).apply_async()
     until(last.ready, 120)
     assert is_close(media.SECOND, last.result["text"])
@@ -130,7 +136,8 @@ def test_bare_producer_chains_speech_and_transcription(served):
 
 def test_file_that_was_cut_in_storage_is_no_success(served):
     job = served.fleet.speak("Hello.")
-    (audio := Path(job.result(60).audio)).write_bytes(audio.read_bytes()[:100])
+    audio = Path(job.result(60).audio)
+    audio.write_bytes(audio.read_bytes()[:100])
     for read in (lambda: job.save("cut.wav"), lambda: list(job.stream())):
         with pytest.raises(FleetError, match="storage_failed: .* is damaged"):
             read()
@@ -147,18 +154,20 @@ def test_book_is_shared_survives_a_frozen_worker_and_comes_in_order(site):
     env = {"SPEECHFLEET_THREADS": "1", "SPEECHFLEET_UNITS__TTS__MODEL": str(steady_voices())}
     workers = {name: site.worker(name, env=env) for name in ("w1", "w2")}
     job = site.fleet.speak(BOOK, format="mp3")
-    runs = [next(stream := job.stream(120))]
+    stream = job.stream(120)
+    chunks = [next(stream)]
     record = site.redis.hgetall(keys.record(job.id))
     assert record["expected"] == "3"
     holder = next(each for each in site.fleet.status().workers if any(unit.busy for unit in each.resident))
     os.killpg(workers[holder.name].pid, signal.SIGSTOP)
-    runs += stream
+    chunks += stream
     audio = Path(job.result().audio)
     os.killpg(workers[holder.name].pid, signal.SIGCONT)
-    assert (len(runs), colours(site, audio)) == (16, COLOURS * 2)
+    assert len(chunks) == 16
+    assert colours(site, audio) == COLOURS * 2
     until(lambda: (worker := site.status_of(holder.name)) and not any(unit.busy for unit in worker.resident))
     until(lambda: files(site) == [audio])
-    assert b"".join(runs) == audio.read_bytes()
+    assert b"".join(chunks) == audio.read_bytes()
 
 
 @pytest.mark.slow
@@ -192,16 +201,15 @@ def test_retention_takes_the_audio_and_leaves_the_voices(tmp_path, sample):
         site.server.terminate()
         site.server.wait()
         site.start_redis()
-        assert (site.fleet.voices.list()[-1].name, [each.name for each in files(site)]) == (
-            "Ann",
-            ["reference.wav"],
-        )
+        assert site.fleet.voices.list()[-1].name == "Ann"
+        assert [each.name for each in files(site)] == ["reference.wav"]
 
 
 @pytest.mark.slow
 def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, pocket, sample):
     with Site(tmp_path, tables=f'[units.clone]\nmodel = "{pocket}"\nmin_warm = 4') as site:
-        fleet, names = site.fleet, ["w1", "w2", "w3", "w4"]
+        fleet = site.fleet
+        names = ["w1", "w2", "w3", "w4"]
         for name in names:
             site.worker(name, "--units", "clone", env={"SPEECHFLEET_THREADS": "1"})
         site.beat()
@@ -209,17 +217,17 @@ def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, 
         fleet.voices.add("Ann", sample)
         with site.redis.monitor() as monitor:
             jobs = [fleet.speak("Hello there. " * 20, voice=" ANN") for _ in range(12)]
-            sounds = {Path(job.result(120).audio).read_bytes() for job in jobs}
+            outputs = {Path(job.result(120).audio).read_bytes() for job in jobs}
             site.redis.echo("end")
             commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
         tokens = {each.split()[2] for each in commands if each.startswith(f"SET {keys.PREFIX}extraction")}
         (entry,) = fleet.voices.list()[-1].derived
-        assert (len(tokens), len(sounds), entry.holders) == (1, 1, names)
+        assert len(tokens) == 1
+        assert len(outputs) == 1
+        assert entry.holders == names
         caches = [worker.speaker_cache for worker in fleet.status().workers]
-        assert ([(each.entries, each.misses) for each in caches], sum(each.hits for each in caches)) == (
-            [(1, 1)] * 4,
-            8,
-        )
+        assert [(each.entries, each.misses) for each in caches] == [(1, 1)] * 4
+        assert sum(each.hits for each in caches) == 8
 
         long = fleet.speak("Hello there. " * 100, voice="ann")
         next(long.stream(60))
@@ -227,7 +235,7 @@ def test_four_workers_extract_a_new_voice_once_and_follow_its_changes(tmp_path, 
         fleet.voices.add("ann", media.save(tmp_path / "other.wav", media.sentence(media.SECOND)))
         long.retry()
         later = [fleet.speak("Hello there. " * 20, voice="ann") for _ in range(4)]
-        assert len(sounds | {Path(job.result(120).audio).read_bytes() for job in later}) == 2
+        assert len(outputs | {Path(job.result(120).audio).read_bytes() for job in later}) == 2
         assert {each.code for each in long.result(200).warnings} == {"voice_changed"}
 
         fleet.voices.remove("ann")

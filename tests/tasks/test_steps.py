@@ -42,7 +42,8 @@ def test_transcript_goes_through_a_function_to_a_chat_model_as_one_job(served, s
     assert [type(each) for each in (result, *result.then)] == [Transcript, CallResult, Generation]
     assert result.then[0].value["text"] == result.text
     assert result.then[1].text == served.fleet.generate(result.text, system="Summarise.").result(100).text
-    assert (list(job.stream()), len(served.fleet.jobs())) == (result.segments, before + 2)
+    assert list(job.stream()) == result.segments
+    assert len(served.fleet.jobs()) == before + 2
     assert {each.unit for each in served.fleet.usage()} == {"asr", "echo", "llm"}
 
 
@@ -54,20 +55,21 @@ def test_functions_text_feeds_a_built_in_task_in_a_celery_chain_too(served):
     assert 0.3 < last.result["duration"] < 2
 
 
-def test_speech_of_a_step_is_heard_by_the_next_and_saved(served, tmp_path):
+def test_speech_of_a_step_is_transcribed_by_the_next_and_saved(served, tmp_path):
     job = served.fleet.call(
         "echo", media.FIRST, then=[{"task": "speak"}, {"task": "transcribe", "diarize": True}]
     )
-    speech, heard = job.save(tmp_path / "a.wav", 200).then
-    assert (type(speech), words(heard.text)) == (Speech, words(media.FIRST))
-    assert {each.speaker for each in heard.segments} == {"SPEAKER_00"}
+    speech, transcript = job.save(tmp_path / "a.wav", 200).then
+    assert isinstance(speech, Speech)
+    assert words(transcript.text) == words(media.FIRST)
+    assert {each.speaker for each in transcript.segments} == {"SPEAKER_00"}
     assert served.http.get(f"/v1/jobs/{job.id}/audio").content == (tmp_path / "a.wav").read_bytes()
     assert served.http.get(f"/v1/jobs/{job.id}").json()["result"]["then"][0]["audio"].startswith("/v1/jobs/")
     job.delete()
     until(lambda: not [each for each in served.leftovers(job.id) if job.id in each])
 
 
-def test_step_that_listens_gets_the_jobs_recording(served, sample):
+def test_step_that_reads_audio_gets_the_jobs_recording(served, sample):
     (aligned,) = served.fleet.transcribe(sample, then=[{"task": "align"}]).result(200).then
     assert words(" ".join(word.word for each in aligned.segments for word in each.words)) == words(media.TEXT)
 
@@ -88,8 +90,8 @@ def test_bare_producer_the_gateway_the_commands_and_a_batch_take_steps(served, s
     ]
     assert [each["then"][0]["value"]["value"] for each in results] == ["a"] * 4
     post = {"data": {"then": json.dumps([ECHO])}, "files": {"file": sample.read_bytes()}}
-    heard = served.http.post("/v1/audio/transcriptions", **post).json()
-    assert heard["then"][0]["value"]["text"] == heard["text"]
+    transcript = served.http.post("/v1/audio/transcriptions", **post).json()
+    assert transcript["then"][0]["value"]["text"] == transcript["text"]
 
 
 def test_failed_step_fails_the_job_by_name_and_a_retry_ends_it(served, tmp_path):
@@ -124,22 +126,27 @@ def test_bare_job_with_a_bad_step_fails_before_its_own_task_runs(served, tmp_pat
     fields = {"payload": {"note": str(tmp_path / "calls")}, "then": [ECHO | {"unit": "nothing"}]}
     bare = served.producer().send_task("speechfleet.call", kwargs=fields, queue="unit.echo")
     until(bare.ready)
-    assert (bare.result.args[0], (tmp_path / "calls").exists()) == ("unknown_unit", False)
+    assert bare.result.args[0] == "unknown_unit"
+    assert not ((tmp_path / "calls").exists())
 
 
 @pytest.mark.slow
 def test_crash_between_steps_and_in_one_repeats_no_finished_step(tmp_path):
     with Site(tmp_path, tables=UNITS + SECOND) as site:
-        first, calls = site.worker("w1", "--units", "echo"), str(tmp_path / "calls")
+        first = site.worker("w1", "--units", "echo")
+        calls = str(tmp_path / "calls")
         step = {"task": "call", "unit": "second", "payload": {"note": calls, "line": 2, "until": "go"}}
         job = site.fleet.call("echo", {"note": calls, "line": 1}, then=[step], link={"task": "mine.done"})
         until(lambda: job.info().step == 1)
-        assert (job.state, job.info().unit, job.info().progress) == ("queued", "second", 0.5)
+        assert job.state == "queued"
+        assert job.info().unit == "second"
+        assert job.info().progress == 0.5
         site.kill(first)
         second = site.worker("w2")
         until(lambda: site.lines("calls") == ["1", "2"])
         site.kill(second)
         (tmp_path / "go").touch()
         site.worker("w3")
-        assert (job.result(60).then[0].value, site.lines("calls")) == (step["payload"], ["1", "2", "2"])
+        assert job.result(60).then[0].value == step["payload"]
+        assert site.lines("calls") == ["1", "2", "2"]
         until(lambda: site.redis.llen("celery") == 1)

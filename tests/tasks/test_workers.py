@@ -12,11 +12,8 @@ import pytest
 from celery import chord
 
 from rig import until
+from rig.loaders import blocking_payload
 from rig.site import free_port
-
-
-def held(site):
-    return {"note": str(site.folder / "ran"), "until": str(site.folder / "go")}
 
 
 def test_plain_celery_commands_work_whatever_celery_variables_say(site):
@@ -68,7 +65,7 @@ def test_job_that_names_another_workers_unit_is_passed_on(site):
 
 def test_job_that_celery_revokes_ends_as_cancelled(site):
     site.worker()
-    blocker = site.fleet.call("echo", held(site))
+    blocker = site.fleet.call("echo", blocking_payload(site.folder))
     job = site.fleet.call("echo", 1)
     assert site.fleet._transport.app.control.revoke(job.id, reply=True, limit=1, timeout=10)
     (site.folder / "go").touch()
@@ -78,10 +75,12 @@ def test_job_that_celery_revokes_ends_as_cancelled(site):
 
 
 @pytest.mark.parametrize("revoked", [True, False])
-def test_chord_hears_of_a_member_that_was_revoked_or_cancelled_and_retried(site, revoked):
+def test_chord_learns_of_a_member_that_was_revoked_or_cancelled_and_retried(site, revoked):
     site.worker()
     app = site.producer()
-    member = app.signature("speechfleet.call", kwargs={"payload": held(site)}, queue="unit.echo")
+    member = app.signature(
+        "speechfleet.call", kwargs={"payload": blocking_payload(site.folder)}, queue="unit.echo"
+    )
     gathered = chord([member], app=app)(app.signature("speechfleet.call", queue="unit.echo"))
     child = int(until(lambda: site.lines("ran"))[0])
     job = site.fleet.job(site.fleet.jobs()[0].id)
