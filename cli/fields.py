@@ -1,9 +1,10 @@
-"""From a command's options to a request's fields, which have the same names."""
+"""Turning a command's options into request fields. An option sets the field of its name, and few need parsing."""
 
 import csv
 import json
 import re
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +13,50 @@ from speechfleet.contract.limits import MAX_KEYWORDS_FILE_BYTES, MAX_PAYLOAD_FIL
 from speechfleet.contract.requests import Request
 from speechfleet.contract.string_fields import split_list
 
-#: A command's parameters, by their names.
-Given = Mapping[str, Any]
+#: The values of a command's arguments and options, by parameter name.
+Arguments = Mapping[str, Any]
 
 
-def request_fields(kind: type[Request], given: Given) -> dict[str, Any]:
-    """The options that are fields of this request. A required input is left out, since each command reads its own."""
+def request_fields(request_type: type[Request], arguments: Arguments) -> dict[str, Any]:
+    """The options that are fields of the request. Required inputs are left out, since each command reads its own."""
+    known = request_type.model_fields
     fields = {
-        name: given[name]
-        for name in given
-        if name in kind.model_fields and not kind.model_fields[name].is_required()
+        name: value for name, value in arguments.items() if name in known and not known[name].is_required()
     }
-    if "keywords" in kind.model_fields and (path := given.get("keywords_file")):
+    if "keywords" in known and (path := arguments.get("keywords_file")):
         cells = split_list(read_input(path, MAX_KEYWORDS_FILE_BYTES))
-        fields["keywords"] = [keyword for cell in cells if (keyword := cell.strip('" '))]
+        fields["keywords"] = list(filter(None, (cell.strip('" ') for cell in cells)))
     if fields.get("channel_names"):
         fields["channel_names"] = split_list(",".join(fields["channel_names"]))
     if fields.get("pronunciations"):
         fields["pronunciations"] = dict(
-            pair for text in fields["pronunciations"] for pair in _pronunciations(text)
+            chain.from_iterable(map(_parse_pronunciations, fields["pronunciations"]))
         )
     if fields.get("messages"):
-        fields["messages"] = _messages(fields["messages"])
+        fields["messages"] = _parse_messages(fields["messages"])
     if fields.get("then"):
-        fields["then"] = [step for text in fields["then"] for step in _steps(text)]
+        fields["then"] = list(chain.from_iterable(map(_parse_steps, fields["then"])))
     return fields
 
 
-def _pronunciations(given: str) -> list[tuple[str, Any]]:
-    """WORD=SAID or a JSON object, or a file of either. In a file, a tab, a comma or a semicolon will do for the =."""
-    text = given if re.match(r"\s*\{|.*=", given) else read_input(Path(given), MAX_KEYWORDS_FILE_BYTES)
+def _parse_pronunciations(given: str) -> list[tuple[str, Any]]:
+    """Parse WORD=SAID, a JSON object, or a file of either. A file may use a tab, comma or semicolon for the =."""
+    is_inline = re.match(r"\s*\{|.*=", given)
+    text = given if is_inline else read_input(Path(given), MAX_KEYWORDS_FILE_BYTES)
     if text.lstrip().startswith("{"):
         try:
             return list(json.loads(text).items())
         except (ValueError, RecursionError) as error:
             raise usage_error(f"--pronunciations is not valid JSON: {error}.") from None
-    mark = next((each for each in "=\t;" if each in text.strip().partition("\n")[0]), ",")
-    pairs, rows = [], csv.reader(text.split("\n"), delimiter=mark, skipinitialspace=True)
+    first_line = text.strip().partition("\n")[0]
+    delimiter = next((each for each in "=\t;" if each in first_line), ",")
+    rows = csv.reader(text.split("\n"), delimiter=delimiter, skipinitialspace=True)
+    pairs = []
     try:
-        for cells in filter(None, ([cell for cell in row if cell.strip()] for row in rows)):
-            word, said = cells
-            pairs.append((word, said))
+        for row in rows:
+            if cells := [cell for cell in row if cell.strip()]:
+                word, said = cells
+                pairs.append((word, said))
     except (ValueError, csv.Error):
         raise usage_error(
             f"Line {rows.line_num} of {given} must have one word and one way to say it."
@@ -60,7 +64,7 @@ def _pronunciations(given: str) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _messages(given: str) -> Any:
+def _parse_messages(given: str) -> Any:
     text = given if given.lstrip().startswith(("[", "{")) else read_input(Path(given), MAX_PAYLOAD_FILE_BYTES)
     try:
         return json.loads(text)
@@ -68,8 +72,8 @@ def _messages(given: str) -> Any:
         raise usage_error(f"--messages is not valid JSON: {error}.") from None
 
 
-def _steps(text: str) -> list[Any]:
-    """A task's name, one step in JSON, or a list of them."""
+def _parse_steps(text: str) -> list[Any]:
+    """Parse one --then value: a task's name, a step as a JSON object, or a JSON list of steps."""
     try:
         steps = {"task": text} if text.isalpha() else json.loads(text)
     except (ValueError, RecursionError) as error:

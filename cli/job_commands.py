@@ -1,4 +1,4 @@
-"""The commands that send jobs, and their options. Each imports what it needs only when it runs."""
+"""The declarations of the commands that send jobs. `fields.py` turns their options into request fields by name."""
 
 import re
 from pathlib import Path
@@ -9,128 +9,104 @@ from typer import Argument, Option
 
 from speechfleet.cli.options import (
     AnswerFormat,
-    ChannelNames,
+    ChatOptions,
     Config,
-    Detach,
-    Diarize,
-    Format,
-    KeywordsFile,
-    Known,
-    Language,
-    LineChars,
-    Lines,
-    Markup,
-    Messages,
-    NewTokens,
+    EnrolledVoices,
+    MaxLineChars,
+    MaxLines,
     OutFolder,
     Priority,
-    Prompt,
-    Pronunciations,
+    PriorityOption,
+    RecognitionOptions,
     Recordings,
-    Redact,
-    Scores,
-    Speakers,
-    SplitChannels,
-    Stop,
-    System,
+    SendOptions,
+    SpeakerOptions,
+    SpeechOptions,
     Then,
     Track,
-    Translate,
+    TranscriptFormat,
     TurnsFormat,
-    Urgency,
     Words,
+    expand_groups,
+    flatten,
 )
 
 app = typer.Typer()
-# A text may begin with a minus, and would then be searched for the letters of short options.
+# A text argument may begin with a minus, which Click would otherwise parse as short options such as -h.
 _TAKES_TEXT = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 @app.command()
+@expand_groups
 def transcribe(
+    *,
     audio: Recordings,
-    language: Language = None,
-    prompt: Prompt = None,
-    keywords_file: KeywordsFile = None,
-    translate: Translate = False,
-    words: Words = False,
-    scores: Scores = False,
-    redact: Redact = None,
-    track: Track = None,
-    split_channels: SplitChannels = False,
-    channel_names: ChannelNames = None,
-    diarize: Diarize = False,
-    num_speakers: Speakers = None,
-    min_speakers: Speakers = None,
-    max_speakers: Speakers = None,
-    voices: Known = None,
+    recognition: RecognitionOptions,
+    speakers: SpeakerOptions,
+    voices: EnrolledVoices = None,
     format: Annotated[
-        list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: text]")
+        list[TranscriptFormat] | None,
+        Option(case_sensitive=False, help="Repeat it with --out. [default: text]"),
     ] = None,
-    max_line_chars: LineChars = 42,
-    max_lines: Lines = 2,
+    max_line_chars: MaxLineChars = 42,
+    max_lines: MaxLines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: asr]")] = None,
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Transcribe recordings."""
-    from speechfleet.cli import transcribing
+    from speechfleet.cli.transcribe import run_audio_jobs
 
-    raise typer.Exit(transcribing.listen("transcribe", audio, format or ["text"], locals()))
+    raise typer.Exit(run_audio_jobs("transcribe", audio, format or ["text"], flatten(locals())))
 
 
 @app.command()
+@expand_groups
 def align(
+    *,
     audio: Annotated[str, Argument(metavar="AUDIO", help="An audio or video file, a URL, or - for stdin.")],
     text_file: Annotated[Path, Option(metavar="FILE", help="What is said in it.")],
     language: Annotated[str | None, Option(help="Refuse the job unless the unit's model has it.")] = None,
     track: Track = None,
     format: Annotated[
-        list[Format] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: json]")
+        list[TranscriptFormat] | None,
+        Option(case_sensitive=False, help="Repeat it with --out. [default: json]"),
     ] = None,
-    max_line_chars: LineChars = 42,
-    max_lines: Lines = 2,
+    max_line_chars: MaxLineChars = 42,
+    max_lines: MaxLines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: align]")] = None,
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Time each word of a text against its recording."""
-    from speechfleet.cli import transcribing
+    from speechfleet.cli.transcribe import run_align
 
-    raise typer.Exit(transcribing.align(audio, text_file, format or ["json"], locals()))
+    raise typer.Exit(run_align(audio, text_file, format or ["json"], flatten(locals())))
 
 
-@app.command("diarize")
-def find_speakers(
+@app.command()
+@expand_groups
+def diarize(
+    *,
     audio: Recordings,
     track: Track = None,
-    num_speakers: Speakers = None,
-    min_speakers: Speakers = None,
-    max_speakers: Speakers = None,
-    voices: Known = None,
+    speakers: SpeakerOptions,
+    voices: EnrolledVoices = None,
     format: Annotated[
         list[TurnsFormat] | None, Option(case_sensitive=False, help="Repeat it with --out. [default: rttm]")
     ] = None,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: diarize]")] = None,
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Find who spoke when."""
-    from speechfleet.cli import transcribing
+    from speechfleet.cli.transcribe import run_audio_jobs
 
-    raise typer.Exit(transcribing.listen("diarize", audio, format or ["rttm"], locals()))
+    raise typer.Exit(run_audio_jobs("diarize", audio, format or ["rttm"], flatten(locals())))
 
 
 def _refuse_option(context: typer.Context, text: str | None) -> None:
+    """With `_TAKES_TEXT`, a misspelt option or -h arrives as the text argument, and must not be sent as a job."""
     if text == "-h":
         print(context.get_help())
         raise typer.Exit
@@ -139,7 +115,9 @@ def _refuse_option(context: typer.Context, text: str | None) -> None:
 
 
 @app.command(context_settings=_TAKES_TEXT)
+@expand_groups
 def speak(
+    *,
     context: typer.Context,
     text: Annotated[str | None, Argument(metavar="[TEXT]", help="Or - for stdin.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the text from here.")] = None,
@@ -152,34 +130,29 @@ def speak(
     speed: Annotated[float, Option(metavar="X", help="From 0.25 to 4.")] = 1,
     format: Annotated[str | None, Option(help="wav, mp3, opus, flac, aac, pcm or mulaw.")] = None,
     sample_rate: Annotated[int | None, Option(metavar="HZ", help="[default: the voice's]")] = None,
-    markup: Markup = None,
-    pronunciations: Pronunciations = None,
+    speech: SpeechOptions,
     words: Words = False,
     captions: Annotated[
         Path | None, Option(metavar="FILE", help="Also write an .srt or a .vtt file.")
     ] = None,
     unit: Annotated[str | None, Option(help="[default: the voice's own, or tts]")] = None,
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Speak a text."""
     _refuse_option(context, text)
-    from speechfleet.cli import speaking
+    from speechfleet.cli.speak import run_speak
 
-    speaking.speak(text, text_file, out, locals())
+    run_speak(text, text_file, out, flatten(locals()))
 
 
 @app.command(context_settings=_TAKES_TEXT)
+@expand_groups
 def generate(
+    *,
     context: typer.Context,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Or - for stdin.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from here.")] = None,
-    system: System = None,
-    messages: Messages = None,
-    stop: Stop = None,
-    max_new_tokens: NewTokens = None,
+    chat: ChatOptions,
     cache_policy: Annotated[
         str | None, Option(metavar="P", help="on, off or adaptive. [default: the unit's]")
     ] = None,
@@ -188,35 +161,33 @@ def generate(
     repetition_penalty: Annotated[float | None, Option(metavar="X", help="[default: the model's]")] = None,
     format: Annotated[AnswerFormat, Option(case_sensitive=False)] = AnswerFormat.text,
     unit: Annotated[str | None, Option(help="[default: llm]")] = None,
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Have a chat model answer a prompt."""
     _refuse_option(context, prompt)
-    from speechfleet.cli import generating
+    from speechfleet.cli.generate import run_generate
 
-    generating.generate(prompt, text_file, locals())
+    run_generate(prompt, text_file, flatten(locals()))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
+@expand_groups
 def call(
+    *,
     unit: Annotated[str, Argument(metavar="UNIT")],
     payload: Annotated[str, Argument(metavar="JSON", help="The payload, or - to read it from stdin.")],
-    then: Then = None,
-    priority: Urgency = Priority.normal,
-    detach: Detach = False,
-    config: Config = None,
+    send: SendOptions,
 ) -> None:
     """Call a function unit, and print its result as JSON."""
-    from speechfleet.cli import calling
+    from speechfleet.cli.call import run_call
 
-    calling.call(unit, payload, locals())
+    run_call(unit, payload, flatten(locals()))
 
 
 @app.command()
+@expand_groups
 def batch(
+    *,
     source: Annotated[
         str,
         Argument(metavar="FOLDER|MANIFEST", help="A folder, an S3 prefix, or a CSV, TSV or JSON Lines file."),
@@ -228,43 +199,29 @@ def batch(
             help="text, json, srt, vtt, tsv or rttm, or a format of speech. Repeat it. [default: text, or wav]"
         ),
     ] = None,
-    redo: Annotated[bool, Option("--redo", help="Also do what is finished.")] = False,
-    language: Language = None,
-    prompt: Prompt = None,
-    keywords_file: KeywordsFile = None,
-    translate: Translate = False,
-    words: Words = False,
-    scores: Scores = False,
-    redact: Redact = None,
-    track: Track = None,
-    split_channels: SplitChannels = False,
-    channel_names: ChannelNames = None,
-    diarize: Diarize = False,
-    num_speakers: Speakers = None,
-    min_speakers: Speakers = None,
-    max_speakers: Speakers = None,
+    redo: Annotated[bool, Option("--redo", help="Also rerun the finished rows.")] = False,
+    recognition: RecognitionOptions,
+    speakers: SpeakerOptions,
     voices: Annotated[
         list[str] | None,
         Option("--voice", metavar="NAME", help="Enrolled voices to name, or the one to speak in."),
     ] = None,
-    max_line_chars: LineChars = 42,
-    max_lines: Lines = 2,
-    speed: Annotated[float | None, Option(metavar="X", help="Of speech, from 0.25 to 4.")] = None,
-    markup: Markup = None,
-    pronunciations: Pronunciations = None,
-    system: System = None,
-    messages: Messages = None,
-    stop: Stop = None,
-    max_new_tokens: NewTokens = None,
-    unit: Annotated[str | None, Option(help="It decides the task. [default: by each row's input]")] = None,
+    max_line_chars: MaxLineChars = 42,
+    max_lines: MaxLines = 2,
+    speed: Annotated[float | None, Option(metavar="X", help="The speech's speed, from 0.25 to 4.")] = None,
+    speech: SpeechOptions,
+    chat: ChatOptions,
+    unit: Annotated[
+        str | None, Option(help="The unit decides the task. [default: by each row's input]")
+    ] = None,
     then: Then = None,
-    priority: Urgency = Priority.low,
+    priority: PriorityOption = Priority.low,
     in_flight: Annotated[
         int | None, Option(metavar="N", help="The most jobs in the fleet at once. [default: by its rate]")
     ] = None,
     config: Config = None,
 ) -> None:
-    """Run a job for each file or row. Run it again to go on."""
-    from speechfleet.cli import batching
+    """Run a job for each file or row. Run it again to resume."""
+    from speechfleet.cli.batch import run_batch
 
-    raise typer.Exit(batching.batch(source, out, locals()))
+    raise typer.Exit(run_batch(source, out, flatten(locals())))

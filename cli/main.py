@@ -1,4 +1,4 @@
-"""The program, and the commands that send no job. Each imports only when it runs, for a quick `--help`."""
+"""The program's entry point, and the declarations of the commands that send no job."""
 
 import gc
 import signal
@@ -16,10 +16,10 @@ from speechfleet.cli.options import (
     Day,
     JobId,
     JobIds,
-    LineChars,
-    Lines,
+    MaxLineChars,
+    MaxLines,
     OutFolder,
-    SavedFormat,
+    RenderFormat,
     State,
     VoiceName,
 )
@@ -32,14 +32,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# Not as a group of their own, which would be listed last.
+# `add_typer` would list the job commands last in `--help`, and they belong first.
 app.registered_commands += job_commands.app.registered_commands
-jobs = typer.Typer(
+jobs_app = typer.Typer(
     help="Look at jobs, and cancel, retry or delete them.", no_args_is_help=True, rich_markup_mode=None
 )
-app.add_typer(jobs, name="jobs")
-voices = typer.Typer(help="Enrol, list and remove voices.", no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(voices, name="voices")
+app.add_typer(jobs_app, name="jobs")
+voices_app = typer.Typer(help="Enrol, list and remove voices.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(voices_app, name="voices")
 
 
 def _show_version(wanted: bool) -> None:
@@ -61,32 +61,33 @@ def _options(
 @app.command()
 def render(
     transcripts: Annotated[list[Path], Argument(metavar="TRANSCRIPT.json...", help="Or - for stdin.")],
-    format: Annotated[SavedFormat, Option(case_sensitive=False)] = SavedFormat.text,
-    max_line_chars: LineChars = 42,
-    max_lines: Lines = 2,
+    format: Annotated[RenderFormat, Option(case_sensitive=False)] = RenderFormat.text,
+    max_line_chars: MaxLineChars = 42,
+    max_lines: MaxLines = 2,
     out: OutFolder = None,
     config: Config = None,
 ) -> None:
     """Write saved transcripts in another format, with no fleet."""
-    from speechfleet.cli import transcribing
+    from speechfleet.cli.outputs import ResultWriter
+    from speechfleet.cli.render import render_files
 
-    writer = transcribing.OutputWriter([format.value], out, max_line_chars, max_lines)
-    raise typer.Exit(transcribing.render_files(transcripts, writer))
+    writer = ResultWriter([format.value], out, max_line_chars, max_lines)
+    raise typer.Exit(render_files(transcripts, writer))
 
 
 @app.command()
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A batch's outputs.")],
-    out: Annotated[Path, Option(metavar="FILE", help="It ends in .csv or .jsonl.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv or a .jsonl file.")],
     config: Config = None,
 ) -> None:
     """Write one table of a batch's segments, with no fleet."""
-    from speechfleet.cli import batching
+    from speechfleet.cli.batch import run_export
 
-    raise typer.Exit(batching.export(folder, out))
+    raise typer.Exit(run_export(folder, out))
 
 
-@voices.command("add")
+@voices_app.command("add")
 def add_voice(
     name: VoiceName,
     audio: Annotated[
@@ -95,72 +96,72 @@ def add_voice(
     config: Config = None,
 ) -> None:
     """Enrol a voice, or replace it."""
-    from speechfleet.cli import enrolling
+    from speechfleet.cli import voices
 
-    enrolling.add(name, audio)
+    voices.add(name, audio)
 
 
-@voices.command("list")
+@voices_app.command("list")
 def list_voices(as_json: AsJson = False, config: Config = None) -> None:
     """List the built-in and the enrolled voices."""
-    from speechfleet.cli import enrolling
+    from speechfleet.cli import voices
 
-    enrolling.list_voices(as_json=as_json)
+    voices.list_voices(as_json=as_json)
 
 
-@voices.command("remove")
+@voices_app.command("remove")
 def remove_voice(name: VoiceName, config: Config = None) -> None:
     """Delete a voice, and all that was derived from it."""
-    from speechfleet.cli import enrolling
+    from speechfleet.cli import voices
 
-    enrolling.remove(name)
+    voices.remove(name)
 
 
-@voices.command("export")
+@voices_app.command("export")
 def export_voice(
     name: VoiceName, file: Annotated[Path, Argument(metavar="FILE")], config: Config = None
 ) -> None:
     """Write an enrolled voice to a ZIP file."""
-    from speechfleet.cli import enrolling
+    from speechfleet.cli import voices
 
-    enrolling.export(name, file)
+    voices.export(name, file)
 
 
-@voices.command("import")
+@voices_app.command("import")
 def import_voice(
     file: Annotated[str, Argument(metavar="FILE")],
     name: Annotated[str | None, Option(help="[default: the name in the file]")] = None,
     config: Config = None,
 ) -> None:
     """Enrol an exported voice."""
-    from speechfleet.cli import enrolling
+    from speechfleet.cli import voices
 
-    enrolling.import_(file, name)
+    voices.import_(file, name)
 
 
-@jobs.command("list")
+@jobs_app.command("list")
 def list_jobs(
     state: Annotated[State | None, Option(case_sensitive=False, help="Only jobs in this state.")] = None,
     unit: Annotated[str | None, Option(help="Only this unit's.")] = None,
-    limit: Annotated[int, Option(metavar="N", help="The most to list.")] = 1000,
+    limit: Annotated[int, Option(metavar="N", help="List at most this many.")] = 1000,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """List jobs, the newest first."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
-    inspecting.list_jobs(state and state.value, unit, limit, as_json=as_json)
+    jobs.list_jobs(state.value if state else None, unit, limit, as_json=as_json)
 
 
-@jobs.command()
+@jobs_app.command()
 def show(job_id: JobId, as_json: AsJson = False, config: Config = None) -> None:
     """Show a job's state, and its result or error."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
-    inspecting.show_job(job_id, as_json=as_json)
+    jobs.show_job(job_id, as_json=as_json)
 
 
-@jobs.command()
+@jobs_app.command()
 def wait(
     job_id: JobId,
     timeout: Annotated[
@@ -171,12 +172,12 @@ def wait(
     config: Config = None,
 ) -> None:
     """Wait for a job to end, and print its result."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
-    inspecting.wait_for_job(job_id, timeout, out, as_json=as_json)
+    jobs.wait_for_job(job_id, timeout, out, as_json=as_json)
 
 
-@jobs.command()
+@jobs_app.command()
 def cancel(
     job_ids: Annotated[list[str] | None, Argument(metavar="[ID]...")] = None,
     every: Annotated[bool, Option("--all", help="Every job that waits or runs.")] = False,
@@ -184,29 +185,29 @@ def cancel(
     config: Config = None,
 ) -> None:
     """Cancel jobs that wait or run."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
     if every == bool(job_ids) or (unit is not None and not every):
         raise typer.BadParameter("give either ids or --all. --unit goes with --all.")
     if job_ids:
-        raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.cancel))
-    inspecting.cancel_all(unit)
+        raise typer.Exit(jobs.change_jobs(job_ids, jobs.cancel))
+    jobs.cancel_all(unit)
 
 
-@jobs.command()
+@jobs_app.command()
 def retry(job_ids: JobIds, config: Config = None) -> None:
     """Queue failed or cancelled jobs again. They keep their ids and their finished parts."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
-    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.retry))
+    raise typer.Exit(jobs.change_jobs(job_ids, jobs.retry))
 
 
-@jobs.command()
+@jobs_app.command()
 def delete(job_ids: JobIds, config: Config = None) -> None:
     """Erase jobs: their records, results and files."""
-    from speechfleet.cli import inspecting
+    from speechfleet.cli import jobs
 
-    raise typer.Exit(inspecting.change_jobs(job_ids, inspecting.delete))
+    raise typer.Exit(jobs.change_jobs(job_ids, jobs.delete))
 
 
 @app.command()
@@ -245,9 +246,9 @@ def evict(
     """Unload units, and return once their memory is free."""
     if (unit is not None) == everything:
         raise typer.BadParameter("give either a UNIT or --all")
-    from speechfleet.cli import status
+    from speechfleet.cli.evict import run_evict
 
-    status.evict(unit, worker, hold, timeout)
+    run_evict(unit, worker, hold, timeout)
 
 
 @app.command()
@@ -256,9 +257,9 @@ def up(config: Config = None) -> None:
 
     It starts Redis if no redis_url is set, a worker for each device, beat, the gateway and Flower.
     """
-    from speechfleet.cli import serving
+    from speechfleet.cli.up import run_up
 
-    serving.up()
+    run_up()
 
 
 @app.command()
@@ -268,17 +269,17 @@ def worker(
     config: Config = None,
 ) -> None:
     """Run one worker."""
-    from speechfleet.cli import serving
+    from speechfleet.cli import servers
 
-    serving.worker(name, units)
+    servers.worker(name, units)
 
 
 @app.command()
 def beat(config: Config = None) -> None:
     """Run celery beat, which triggers idle eviction."""
-    from speechfleet.cli import serving
+    from speechfleet.cli import servers
 
-    serving.beat()
+    servers.beat()
 
 
 @app.command()
@@ -290,15 +291,15 @@ def gateway(
     config: Config = None,
 ) -> None:
     """Serve OpenAI's API, live transcription and the page."""
-    from speechfleet.cli import serving
+    from speechfleet.cli import servers
 
-    serving.gateway(host, port)
+    servers.gateway(host, port)
 
 
 @app.command()
 def wyoming(
     host: Annotated[
-        str, Option(help="It has no keys, so give only an address of a network you trust.")
+        str, Option(help="Wyoming has no keys, so give only an address of a network you trust.")
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 10_300,
     unit: Annotated[str | None, Option(help="The unit that transcribes. [default: asr]")] = None,
@@ -306,9 +307,9 @@ def wyoming(
     config: Config = None,
 ) -> None:
     """Serve transcription and speech to Home Assistant."""
-    from speechfleet.cli import serving
+    from speechfleet.cli import servers
 
-    serving.wyoming(host, port, unit, voice)
+    servers.wyoming(host, port, unit, voice)
 
 
 @app.command()
@@ -318,9 +319,9 @@ def flower(
     config: Config = None,
 ) -> None:
     """Run Flower, to watch jobs in a browser."""
-    from speechfleet.cli import serving
+    from speechfleet.cli import servers
 
-    serving.flower(host, port)
+    servers.flower(host, port)
 
 
 @app.command()
@@ -343,8 +344,9 @@ def pull(
 
 
 def main() -> None:
-    # Imports make many objects and no garbage.
+    # Imports make many objects and no garbage, so collecting at the default threshold would only slow the start.
     gc.set_threshold(50_000)
+    # SIGTERM raises KeyboardInterrupt too, so that a terminated command cancels its jobs as after Ctrl-C.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -358,5 +360,5 @@ def main() -> None:
         say(f"Error: {error}")
         sys.exit(exit_status(error))
     finally:
-        # Python would search every module for garbage on its way out.
+        # Freezing skips the garbage collection at exit, which would scan every imported module.
         gc.freeze()

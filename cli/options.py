@@ -1,15 +1,19 @@
-"""The options that several commands share."""
+"""The options that several commands share. An option that has a request field's name sets that field."""
 
+import inspect
 import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass
 from datetime import datetime
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 
-class Format(StrEnum):
+class TranscriptFormat(StrEnum):
     text = "text"
     json = "json"
     srt = "srt"
@@ -17,7 +21,7 @@ class Format(StrEnum):
     tsv = "tsv"
 
 
-class SavedFormat(StrEnum):
+class RenderFormat(StrEnum):
     text = "text"
     json = "json"
     srt = "srt"
@@ -51,7 +55,7 @@ class State(StrEnum):
 
 
 def _use_config(path: Path | None) -> None:
-    # Through the environment, so that every process that a command starts reads the same file.
+    # The path goes into the environment, so that every process that the command starts reads the same file.
     if path:
         os.environ["SPEECHFLEET_CONFIG"] = str(path.expanduser().absolute())
 
@@ -61,42 +65,23 @@ Config = Annotated[
     Option("--config", callback=_use_config, help="The settings file. [default: ./speechfleet.toml]"),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Urgency = Annotated[
+PriorityOption = Annotated[
     Priority, Option("--priority", case_sensitive=False, help="Which queue the job waits in.")
 ]
-Detach = Annotated[bool, Option("--detach", help="Print the job's id and return.")]
 Recordings = Annotated[
     list[str], Argument(metavar="AUDIO...", help="Audio or video files, URLs, or - for stdin.")
 ]
 OutFolder = Annotated[Path | None, Option("--out", metavar="DIR", help="Write a file for each input here.")]
-LineChars = Annotated[
+MaxLineChars = Annotated[
     int, Option("--max-line-chars", min=0, metavar="N", help="For subtitles. 0 is no limit.")
 ]
-Lines = Annotated[int, Option("--max-lines", min=0, metavar="N", help="In each subtitle. 0 is no limit.")]
-Speakers = Annotated[int | None, Option(metavar="N", help="[default: found]")]
-Known = Annotated[
+MaxLines = Annotated[int, Option("--max-lines", min=0, metavar="N", help="In each subtitle. 0 is no limit.")]
+SpeakerCount = Annotated[int | None, Option(metavar="N", help="[default: found]")]
+EnrolledVoices = Annotated[
     list[str] | None, Option("--voice", metavar="NAME", help="An enrolled voice to name. Repeat it.")
 ]
-Language = Annotated[str | None, Option(help="A code or a name. [default: detected]")]
-Prompt = Annotated[str | None, Option(help="Text that sets the style and the subject.")]
-KeywordsFile = Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")]
-Translate = Annotated[bool, Option("--translate", help="Give the text in English.")]
-Markup = Annotated[
-    str | None, Option(help="none, markdown or ssml. [default: by the file's extension, .md or .ssml]")
-]
-Pronunciations = Annotated[
-    list[str] | None,
-    Option(metavar="WORD=SAID|FILE", help="A respelling or /IPA/, or a file with one to a line. Repeat it."),
-]
 Words = Annotated[bool, Option("--words", help="Time every word.")]
-SplitChannels = Annotated[bool, Option("--split-channels", help="Hear each channel on its own.")]
-Track = Annotated[int | None, Option(metavar="N", help="The sound track, from 1. [default: by language]")]
-ChannelNames = Annotated[
-    list[str] | None, Option("--channel-names", metavar="A,B", help="Split the channels, and name each.")
-]
-Redact = Annotated[
-    list[str] | None, Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn and digits, or all.")
-]
+Track = Annotated[int | None, Option(metavar="N", help="The audio track, from 1. [default: by language]")]
 Then = Annotated[
     list[str] | None,
     Option(
@@ -104,17 +89,113 @@ Then = Annotated[
         help="""A further step, as in '{"task": "generate", "system": "Summarise."}'. Repeat it.""",
     ),
 ]
-Scores = Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")]
 Day = Annotated[
-    datetime | None, Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC. It counts too.")
+    datetime | None, Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="In UTC, inclusive.")
 ]
-Diarize = Annotated[bool, Option("--diarize", help="Give each word its speaker.")]
-System = Annotated[str | None, Option(help="What the chat model is to do with the prompt.")]
-Messages = Annotated[
-    str | None, Option(metavar="JSON", help="A conversation in place of the prompt, or a file of one.")
-]
-Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")]
-NewTokens = Annotated[int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")]
 VoiceName = Annotated[str, Argument(metavar="NAME")]
 JobId = Annotated[str, Argument(metavar="ID")]
 JobIds = Annotated[list[str], Argument(metavar="ID...")]
+
+
+@dataclass
+class RecognitionOptions:
+    """The options that `transcribe` and `batch` share."""
+
+    language: Annotated[str | None, Option(help="A code or a name. [default: detected]")] = None
+    prompt: Annotated[str | None, Option(help="Text that sets the style and the subject.")] = None
+    keywords_file: Annotated[Path | None, Option(help="Names and terms to expect, one to a line.")] = None
+    translate: Annotated[bool, Option("--translate", help="Give the text in English.")] = False
+    words: Words = False
+    scores: Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")] = False
+    redact: Annotated[
+        list[str] | None,
+        Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn and digits, or all."),
+    ] = None
+    track: Track = None
+    split_channels: Annotated[
+        bool, Option("--split-channels", help="Transcribe each channel separately.")
+    ] = False
+    channel_names: Annotated[
+        list[str] | None, Option("--channel-names", metavar="A,B", help="Split the channels, and name each.")
+    ] = None
+    diarize: Annotated[bool, Option("--diarize", help="Give each word its speaker.")] = False
+
+
+@dataclass
+class SpeakerOptions:
+    """The options that `diarize`, `transcribe` and `batch` share."""
+
+    num_speakers: SpeakerCount = None
+    min_speakers: SpeakerCount = None
+    max_speakers: SpeakerCount = None
+
+
+@dataclass
+class SpeechOptions:
+    """The options that `speak` and `batch` share."""
+
+    markup: Annotated[
+        str | None, Option(help="none, markdown or ssml. [default: by the file's extension, .md or .ssml]")
+    ] = None
+    pronunciations: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WORD=SAID|FILE", help="A respelling or /IPA/, or a file with one to a line. Repeat it."
+        ),
+    ] = None
+
+
+@dataclass
+class ChatOptions:
+    """The options that `generate` and `batch` share."""
+
+    system: Annotated[str | None, Option(help="What the chat model is to do with the prompt.")] = None
+    messages: Annotated[
+        str | None, Option(metavar="JSON", help="A conversation in place of the prompt, or a file of one.")
+    ] = None
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")
+    ] = None
+    max_new_tokens: Annotated[
+        int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")
+    ] = None
+
+
+@dataclass
+class SendOptions:
+    """The last options of every command that sends single jobs."""
+
+    then: Then = None
+    priority: PriorityOption = Priority.normal
+    detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False
+    config: Config = None
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each dataclass parameter of a command as that dataclass's fields, since Typer has no option groups."""
+    groups = {}
+    parameters = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        members = [parameter]
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            members = list(inspect.signature(parameter.annotation).parameters.values())
+        parameters += [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in members]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+        command(**values)
+
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def flatten(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's `locals()`, with each group of options replaced by its fields."""
+    flat = {}
+    for name, value in parameters.items():
+        flat.update(vars(value) if is_dataclass(value) else {name: value})
+    return flat

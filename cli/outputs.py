@@ -1,56 +1,101 @@
-"""The files of `--out`: where each goes."""
+"""Where `transcribe`, `align`, `diarize` and `render` write their results: stdout, or files under `--out`."""
 
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from speechfleet.client.formats.rendering import extension
+from speechfleet.cli.terminal import emit, say, usage_error
+from speechfleet.client.formats.rendering import extension, render
+from speechfleet.client.saving import atomic_write, make_output_folder
+from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.store.files.transfer import url_name
 
 
+@dataclass(frozen=True)
+class ResultWriter:
+    formats: Sequence[str]
+    #: The output folder, or None for stdout.
+    out: Path | None = None
+    max_line_chars: int = 42
+    max_lines: int = 2
+
+    def plan(self, inputs: Sequence[str]) -> Sequence[Path | None]:
+        """Create the output folder, and return each input's stem, or None where the result goes to stdout."""
+        if self.out is None:
+            if len(set(self.formats)) > 1:
+                raise usage_error("Several formats need --out DIR.")
+            return [None] * len(inputs)
+        make_output_folder(self.out)
+        return output_stems(inputs, self.out, self.formats)
+
+    def write(self, result: Transcript | Diarization, label: str, stem: Path | None, *, titled: bool) -> None:
+        """With `titled`, a result on stdout is preceded by its input's name on stderr."""
+        if stem is None:
+            if titled:
+                say(f"==> {label} <==")
+            emit(self._render(result, self.formats[0], PurePath(label).stem))
+            return
+        for format in dict.fromkeys(self.formats):
+            path = Path(f"{stem}{extension(format)}")
+            with atomic_write(path) as file:
+                file.write(self._render(result, format, stem.name).encode())
+            say(f"Wrote {path}")
+
+    def _render(self, result: Transcript | Diarization, format: str, name: str) -> str:
+        return render(result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name)
+
+
 def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> list[Path]:
-    """For each input, its outputs' path less the extension. None is another's, nor an input itself.
+    """Each input's output path without its extension, chosen so that no output replaces another output or an input.
 
-    An input takes the shortest of these that sets it apart: its stem, its whole name, its name under as many
-    of its folders as it takes, and at last its name and a number.
+    An input `x/a.wav` takes the first of these that is free: `a`, `a.wav`, `x/a.wav` with as many folders as it
+    needs, and at last `a.wav.1` with its own number.
     """
-    choices = [_choices(location, number) for number, location in enumerate(inputs, start=1)]
+    candidates = [_candidates(location, number) for number, location in enumerate(inputs, start=1)]
     sources = {os.path.realpath(location) for location in inputs}
-    for _ in range(sum(map(len, choices))):
-        # Some filesystems ignore case.
-        takers: dict[str, list[list[PurePath]]] = {}
-        for each in choices:
-            takers.setdefault(str(each[0]).casefold(), []).append(each)
-        # A stem gives way to another input's whole name.
-        yielding = [
-            each
-            for rivals in takers.values()
-            if len(rivals) > 1
-            for each in [rival for rival in rivals if rival[0] != _whole_name(rival)] or rivals
-        ]
-        yielding += [
-            each
-            for each in choices
-            if each not in yielding
-            and any(os.path.realpath(f"{out / each[0]}{extension(format)}") in sources for format in formats)
-        ]
-        if not yielding:
+
+    def replaces_an_input(stem: PurePath) -> bool:
+        return any(os.path.realpath(f"{out / stem}{extension(format)}") in sources for format in formats)
+
+    # In each round, the inputs whose first candidate is not free drop that candidate.
+    for _ in range(sum(map(len, candidates))):
+        losers = _losers_of_clashes(candidates)
+        losers += [each for each in candidates if each not in losers and replaces_an_input(each[0])]
+        if not losers:
             break
-        for each in yielding:
-            del each[: min(1, len(each) - 1)]
-    return [out / each[0] for each in choices]
+        for each in losers:
+            if len(each) > 1:
+                del each[0]
+    return [out / each[0] for each in candidates]
 
 
-def _whole_name(choices: Sequence[PurePath]) -> PurePath:
-    return PurePath(choices[-1].stem)
+def _losers_of_clashes(candidates: Sequence[list[PurePath]]) -> list[list[PurePath]]:
+    by_stem: dict[str, list[list[PurePath]]] = {}
+    for each in candidates:
+        by_stem.setdefault(str(each[0]).casefold(), []).append(each)  # Some file systems ignore case.
+    losers = []
+    for rivals in by_stem.values():
+        if len(rivals) > 1:
+            # An input whose whole file name is the disputed stem keeps it, unless that is true of every rival.
+            losers += [each for each in rivals if each[0] != _file_name(each)] or rivals
+    return losers
 
 
-def _choices(location: str, number: int) -> list[PurePath]:
-    if location == "-" or "://" in location:
-        name = "stdin" if location == "-" else re.sub(r"[/\\\0]|^\.+$", "_", url_name(location))
-        steps: Sequence[str] = [name]
+def _file_name(candidates: Sequence[PurePath]) -> PurePath:
+    """The input's whole file name, which is its last candidate without the number."""
+    return PurePath(candidates[-1].stem)
+
+
+def _candidates(location: str, number: int) -> list[PurePath]:
+    components: Sequence[str]
+    if location == "-":
+        components = ["stdin"]
+    elif "://" in location:
+        components = [re.sub(r"[/\\\0]|^\.+$", "_", url_name(location))]
     else:
-        steps = PurePath(os.path.abspath(location)).parts[1:] or ["audio"]  # noqa: PTH100  (keeps links' names)
-    nested = [PurePath(*steps[-depth:]) for depth in range(1, len(steps) + 1)]
-    return [PurePath(nested[0].stem), *nested, PurePath(f"{steps[-1]}.{number}")]
+        path = os.path.abspath(location)  # noqa: PTH100  (`resolve` would replace a symlink's name)
+        components = PurePath(path).parts[1:] or ["audio"]
+    nested = [PurePath(*components[-depth:]) for depth in range(1, len(components) + 1)]
+    return [PurePath(nested[0].stem), *nested, PurePath(f"{components[-1]}.{number}")]

@@ -1,6 +1,7 @@
-"""`status` and `evict`."""
+"""`status`."""
 
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 from rich.console import Console, Group, RenderableType
@@ -15,7 +16,7 @@ from speechfleet.contract.settings import ResidencySettings
 from speechfleet.contract.sizes import format_size
 from speechfleet.contract.status import FleetStatus, ResidentUnit, UnitModel, WorkerStatus
 
-_WATCH_SECONDS = 1
+_WATCH_INTERVAL_SECONDS = 1
 
 
 def show_status(*, as_json: bool, watch: bool) -> None:
@@ -41,67 +42,85 @@ def show_status(*, as_json: bool, watch: bool) -> None:
 
 
 def _next_status(session: Session) -> FleetStatus:
-    """The next status. `--watch` waits out an outage."""
-    told = False
+    """Sleep, and read the status again. `--watch` waits through an outage, where a single `status` would fail."""
+    has_warned = False
     while True:
-        time.sleep(_WATCH_SECONDS)
+        time.sleep(_WATCH_INTERVAL_SECONDS)
         try:
             return session.status()
         except FleetUnreachable as error:
-            if not told:
+            if not has_warned:
                 say(f"Waiting: {error.message}")
-            told = True
-
-
-def evict(unit: str | None, worker: str | None, hold: float, timeout: float | None) -> None:
-    with Session("guest") as session:
-        evicted = session._evict(unit, worker, hold, timeout)
-    emit("".join(f"{name}: evicted {', '.join(units)}\n" for name, units in evicted if units))
-    if not any(units for _, units in evicted):
-        say("Nothing was resident." if evicted else "No worker is running for that.")
+            has_warned = True
 
 
 def _tables(status: FleetStatus) -> RenderableType:
-    workers = _table("Worker", "Device", "State", "Used", "Free", "Total", "Policy")
-    resident = _table("Worker", "Unit", "Size", "State")
-    notes = []
+    sections: list[RenderableType] = [
+        _workers_table(status) if status.workers else "No worker is running.",
+        "",
+    ]
+    resident = _resident_table(status)
+    if resident.rows:
+        sections += [resident, ""]
+    sections.append(_queues_table(status))
+    if notes := list(_notes(status)):
+        sections += ["", *notes]
+    return Group(*sections)
+
+
+def _workers_table(status: FleetStatus) -> Table:
+    table = _table("Worker", "Device", "State", "Used", "Free", "Total", "Policy")
     for worker in status.workers:
         memory = worker.memory
-        sizes = map(format_size, (memory.used, memory.free, memory.total)) if memory else "???"
-        workers.add_row(worker.name, worker.device, _worker_state(worker), *sizes, _policy(worker.policy))
+        sizes = map(format_size, (memory.used, memory.free, memory.total)) if memory else ("?", "?", "?")
+        table.add_row(worker.name, worker.device, _worker_state(worker), *sizes, _policy(worker.policy))
+    return table
+
+
+def _resident_table(status: FleetStatus) -> Table:
+    table = _table("Worker", "Unit", "Size", "State")
+    for worker in status.workers:
         for unit in worker.resident:
-            resident.add_row(
-                worker.name, unit.unit, format_size(unit.bytes), _unit_state(unit, worker, status)
-            )
-        if (cache := worker.speaker_cache).entries or cache.misses:
+            table.add_row(worker.name, unit.unit, format_size(unit.bytes), _unit_state(unit, worker, status))
+    return table
+
+
+def _queues_table(status: FleetStatus) -> Table:
+    """A row for each unit, and a further row for each other model that some worker has for that unit."""
+    table = _table("Unit", "Waiting", "Served by", "Model")
+    for name, waiting in status.queues.items():
+        workers_by_model: dict[str, list[str]] = {}
+        for worker in status.workers:
+            if served := find_unit(name, worker.units):
+                workers_by_model.setdefault(_model(worker.models.get(served)), []).append(worker.name)
+        if not workers_by_model:
+            table.add_row(name, str(waiting), "nobody", "")
+        for index, (model, workers) in enumerate(workers_by_model.items()):
+            table.add_row(name, "" if index else str(waiting), ", ".join(workers), model)
+    return table
+
+
+def _notes(status: FleetStatus) -> Iterator[str]:
+    for worker in status.workers:
+        cache = worker.speaker_cache
+        if cache.entries or cache.misses:
             budget = f" of {format_size(cache.budget)}" if cache.budget else ""
-            notes.append(
+            yield (
                 f"Speaker cache on {worker.name}: entries {cache.entries}, {format_size(cache.bytes)}{budget}, "
                 f"hits {cache.hits}, misses {cache.misses}."
             )
         if worker.fault:
-            notes.append(printable(f"{worker.name}: {worker.fault}"))
-    queues = _table("Unit", "Waiting", "Served by", "Model")
-    for name, waiting in status.queues.items():
-        serving: dict[str, list[str]] = {}
-        for worker in status.workers:
-            if served := find_unit(name, worker.units):
-                serving.setdefault(_model(worker.models.get(served)), []).append(worker.name)
-        for number, (model, names) in enumerate(serving.items() or [("", ["nobody"])]):
-            queues.add_row(name, "" if number else str(waiting), ", ".join(names), model)
-    if limits := status.admission.limits:
-        counts = status.admission.counts.model_dump()
-        levels = [
-            f"{name} {counts[name.removeprefix('max_')]}/{limit}"
-            + (" (blocking)" if name in status.admission.blocking else "")
-            for name, limit in limits.items()
-        ]
-        notes.append(f"Admission: {', '.join(levels)}; {status.admission.waiting} in line.")
+            yield printable(f"{worker.name}: {worker.fault}")
+    admission = status.admission
+    if admission.limits:
+        counts = admission.counts.model_dump()
+        levels = []
+        for name, limit in admission.limits.items():
+            blocking = " (blocking)" if name in admission.blocking else ""
+            levels.append(f"{name} {counts[name.removeprefix('max_')]}/{limit}{blocking}")
+        yield f"Admission: {', '.join(levels)}; {admission.waiting} in line."
     if not status.beat:
-        notes.append("No beat is running, so idle units stay loaded. Start one: speechfleet beat")
-    parts: list[RenderableType] = [workers if status.workers else "No worker is running.", ""]
-    parts += [resident, ""] if resident.rows else []
-    return Group(*parts, queues, *([""] if notes else []), *notes)
+        yield "No beat is running, so idle units stay loaded. Start one: speechfleet beat"
 
 
 def _table(*headers: str) -> Table:
@@ -141,6 +160,7 @@ def _policy(policy: ResidencySettings) -> str:
     limits = [f"max_units {policy.max_units or 'off'}" if policy.coload else "coload off"]
     limits.append(f"idle {policy.idle_seconds:g} s" if policy.idle_seconds else "never idle")
     for name in ("max_bytes", "min_free_bytes"):
-        if isinstance(size := getattr(policy, name), int) and size:
+        size = getattr(policy, name)
+        if isinstance(size, int) and size:
             limits.append(f"{name} {format_size(size)}")
     return ", ".join(limits)

@@ -1,12 +1,14 @@
-"""Text from files and stdin, results to stdout, everything else to stderr, and the exit status."""
+"""A command's input and output: reading files and stdin, `emit` for stdout, `say` for stderr, and exit statuses."""
 
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, SettingsError
 from speechfleet.contract.results import Result, Speech, all_warnings
@@ -36,7 +38,7 @@ def exit_status(error: FleetError) -> int:
 
 
 def printable(text: str) -> str:
-    """Escape control codes, so that a file's name or a model's words can't steer the terminal."""
+    """Escape control codes, so that a file's name or a model's words can't inject terminal commands."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -44,26 +46,33 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def tell_warnings(result: Result, label: str) -> None:
+def print_warnings(result: Result, label: str) -> None:
     for warning in all_warnings(result):
         say(f"Warning: {label}: {warning.code}: {warning.message}")
 
 
-def tell_steps(result: Result, job_id: str, *, to_stdout: bool) -> None:
-    """What the job's steps gave, after a result whose format has no place for that."""
+def print_steps(result: Result, job_id: str, *, to_stdout: bool) -> None:
+    """Print the results of a job's steps, for an output format that has no place for them."""
     for step in result.then:
         if isinstance(step, Speech):
             say(f"Fetch its audio with: speechfleet jobs wait {job_id} --out FILE")
             continue
         text = step.text if hasattr(step, "text") else step.model_dump_json()
-        emit(f"\n{text}\n") if to_stdout else say(text)
+        if to_stdout:
+            emit(f"\n{text}\n")
+        else:
+            say(text)
 
 
-def clock(time: float | None) -> str:
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_time(time: float | None) -> str:
     return datetime.fromtimestamp(time).isoformat(" ", "seconds") if time else ""
 
 
-def given_text(text: str | None, text_file: Path | None, name: str) -> str:
+def text_argument(text: str | None, text_file: Path | None, name: str) -> str:
     """A job's text, from the argument that is called `name`, from stdin for `-`, or from --text-file."""
     if (text is None) == (text_file is None):
         raise usage_error(f"Give either a {name} or --text-file.")
@@ -71,7 +80,7 @@ def given_text(text: str | None, text_file: Path | None, name: str) -> str:
 
 
 def read_input(path: Path, max_bytes: int | None = None) -> str:
-    """A text file, or stdin for `-`. Without `max_bytes`, it is a job's text and has the limit of one."""
+    """Read a text file, or stdin for `-`. Without `max_bytes`, the limit is that of a job's text."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             return read_text(file, max_bytes) if max_bytes else read_job_text(file, str(path))
@@ -80,8 +89,14 @@ def read_input(path: Path, max_bytes: int | None = None) -> str:
 
 
 def emit(text: str) -> None:
-    """In UTF-8 whatever the locale, as the files of `--out` are."""
-    emit_bytes((printable(text) if sys.stdout.isatty() else text).encode(errors="backslashreplace"))
+    """Write to stdout in UTF-8 whatever the locale, so that piped output matches the files of `--out`."""
+    if sys.stdout.isatty():
+        text = printable(text)
+    emit_bytes(text.encode(errors="backslashreplace"))
+
+
+def emit_json_list(models: Iterable[BaseModel], exclude: set[str] | None = None) -> None:
+    emit(f"[{','.join(each.model_dump_json(exclude=exclude) for each in models)}]\n")
 
 
 def emit_table(rows: Sequence[Sequence[str]]) -> None:
@@ -95,7 +110,7 @@ def emit_bytes(data: bytes) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     except OSError as error:
-        # What is still buffered would fail again at exit.
+        # Point stdout at /dev/null, or Python's flush of the remaining buffer would fail again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             raise SystemExit(1) from None

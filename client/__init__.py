@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from speechfleet.client.job import Job
     from speechfleet.client.voices import Voices
 else:
-    # Each is imported at its first use, since the supervisor starts from this package and needs none of them.
+    # The public names are imported lazily, since the embedded supervisor starts from this package and needs none.
     _MODULES = {
         "AsyncFleet": "asynchronous",
         "AsyncJob": "asynchronous",

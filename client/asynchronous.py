@@ -1,4 +1,4 @@
-"""`Fleet`, `Job` and `Voices` for asyncio. Each method is derived from the plain client's, so the two can't differ."""
+"""`Fleet`, `Job` and `Voices` for asyncio. Methods are derived from the blocking client's, so the two stay alike."""
 
 import asyncio
 import inspect
@@ -9,7 +9,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from speechfleet.client.event_loop import CALLS, END, FILES, WAITS, Waiter, off_loop
+from speechfleet.client.event_loop import CALL_THREADS, END, FILES, WAIT_THREADS, OperationDriver, off_loop
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.hold import Hold
 from speechfleet.client.job import Job, Outcome
@@ -21,69 +21,75 @@ from speechfleet.contract.status import BatchStatus, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Inner = TypeVar("Inner")
+Blocking = TypeVar("Blocking")
 
 
-def _awaitable(
-    method: Callable[Concatenate[Inner, P], T], threads: Executor | None = CALLS
+def _on_thread(
+    method: Callable[Concatenate[Blocking, P], T], threads: Executor | None = CALL_THREADS
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """With no `threads`, each call gets its own, since it may take hours."""
+    """Make a blocking method awaitable. With `threads=None` each call gets a new thread, as it may take hours."""
 
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **options: P.kwargs) -> T:
-        bound = partial(method, await self._inner(), *args, **options)
+        bound = partial(method, await self._blocking(), *args, **options)
         return await off_loop(bound, threads=threads or ThreadPoolExecutor(1))
 
     return call
 
 
-def _sending(
+def _job_method(
     method: Callable[Concatenate[Fleet, P], Job[Outcome]],
 ) -> Callable[Concatenate["AsyncFleet", P], Coroutine[Any, Any, "AsyncJob[Outcome]"]]:
-    kind, signature = REQUESTS[f"speechfleet.{method.__name__}"], inspect.signature(method)
+    """The asyncio form of a `Fleet` method that sends a job. It waits for admission without holding a thread."""
+    request_type = REQUESTS[f"speechfleet.{method.__name__}"]
+    signature = inspect.signature(method)
 
     @wraps(method)
     async def call(self: "AsyncFleet", /, *args: P.args, **options: P.kwargs) -> "AsyncJob[Outcome]":
-        _, *given = signature.bind(self, *args, **options).arguments.items()
-        arguments = dict(given)
+        arguments = signature.bind(self, *args, **options).arguments
+        del arguments["self"]
+        # The signature lists every valid keyword, so `**fields` has only unknown ones, for validation to refuse.
         unknown = arguments.pop("fields", {})
-        return await self._submit(kind, *split_arguments(kind, arguments | unknown))
+        return await self._submit(request_type, *split_arguments(request_type, arguments | unknown))
 
     return call
 
 
 class AsyncJob(Generic[Outcome]):
-    """Cancelling a task that waits for it leaves the job running."""
+    """A `Job` whose methods are awaited. Cancelling an asyncio task that waits for the job leaves the job running."""
 
-    def __init__(self, job: Job[Outcome], waiter: Waiter) -> None:
-        self.id, self._job, self._waiter = job.id, job, waiter
+    def __init__(self, job: Job[Outcome], driver: OperationDriver) -> None:
+        self.id = job.id
+        self._job = job
+        self._driver = driver
 
     def __repr__(self) -> str:
         return f"AsyncJob({self.id!r})"
 
-    info = _awaitable(Job.info)
-    cancel = _awaitable(Job.cancel)
-    retry = _awaitable(Job.retry)
-    delete = _awaitable(Job.delete, FILES)
+    info = _on_thread(Job.info)
+    cancel = _on_thread(Job.cancel)
+    retry = _on_thread(Job.retry)
+    delete = _on_thread(Job.delete, FILES)
 
     @property
     async def state(self) -> State:
         return await off_loop(lambda: self._job.state)
 
     async def result(self, timeout: float | None = None) -> Outcome:
-        return await self._waiter.finish(self._job._result(timeout))
+        return await self._driver.finish(self._job._result(timeout))
 
     async def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
         await self.result(timeout)
         return await off_loop(partial(self._job.save, path), threads=FILES)
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
-        is_speech = await self._waiter.finish(self._job._find_task(timeout)) == SpeakRequest.task
-        steps = self._job._stream(timeout)
-        while (item := await self._waiter.next(steps, FILES if is_speech else WAITS)) is not END:
-            yield item
+        task = await self._driver.finish(self._job._find_task(timeout))
+        threads = FILES if task == SpeakRequest.task else WAIT_THREADS  # Speech is read from storage.
+        outputs = self._job._stream(timeout)
+        while (output := await self._driver.next(outputs, threads)) is not END:
+            yield output
 
-    async def _inner(self) -> Job[Outcome]:
+    async def _blocking(self) -> Job[Outcome]:
         return self._job
 
 
@@ -91,18 +97,18 @@ class AsyncVoices:
     def __init__(self, fleet: "AsyncFleet") -> None:
         self._fleet = fleet
 
-    list = _awaitable(Voices.list)
-    add = _awaitable(Voices.add, FILES)
-    remove = _awaitable(Voices.remove, FILES)
-    export = _awaitable(Voices.export, FILES)
-    import_ = _awaitable(Voices.import_, FILES)
+    list = _on_thread(Voices.list)
+    add = _on_thread(Voices.add, FILES)
+    remove = _on_thread(Voices.remove, FILES)
+    export = _on_thread(Voices.export, FILES)
+    import_ = _on_thread(Voices.import_, FILES)
 
-    async def _inner(self) -> Voices:
-        return (await self._fleet._inner()).voices
+    async def _blocking(self) -> Voices:
+        return (await self._fleet._blocking()).voices
 
 
 class AsyncFleet:
-    """The same methods as `Fleet`, to be awaited. It connects, or starts the embedded fleet, when it is first used."""
+    """A `Fleet` whose methods are awaited. It connects, or starts the embedded fleet, on first use."""
 
     def __init__(
         self,
@@ -120,38 +126,38 @@ class AsyncFleet:
         self.voices = AsyncVoices(self)
 
     async def __aenter__(self) -> Self:
-        await self._inner()
+        await self._blocking()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    transcribe = _sending(Fleet.transcribe)
-    align = _sending(Fleet.align)
-    diarize = _sending(Fleet.diarize)
-    speak = _sending(Fleet.speak)
-    generate = _sending(Fleet.generate)
-    call = _sending(Fleet.call)
-    jobs = _awaitable(Fleet.jobs)
-    status = _awaitable(Fleet.status)
-    usage = _awaitable(Fleet.usage)
-    evict = _awaitable(Fleet.evict, None)
+    transcribe = _job_method(Fleet.transcribe)
+    align = _job_method(Fleet.align)
+    diarize = _job_method(Fleet.diarize)
+    speak = _job_method(Fleet.speak)
+    generate = _job_method(Fleet.generate)
+    call = _job_method(Fleet.call)
+    jobs = _on_thread(Fleet.jobs)
+    status = _on_thread(Fleet.status)
+    usage = _on_thread(Fleet.usage)
+    evict = _on_thread(Fleet.evict, None)
 
     async def job(self, id: str) -> AsyncJob[Any]:
-        return AsyncJob(await off_loop(partial((await self._inner()).job, id)), self._waiter)
+        fleet = await self._blocking()
+        return AsyncJob(await off_loop(partial(fleet.job, id)), self._driver)
 
     async def hold(self, unit: str) -> Hold:
-        return await off_loop(partial((await self._inner()).hold, unit), Hold.release)
+        fleet = await self._blocking()
+        return await off_loop(partial(fleet.hold, unit), Hold.release)
 
     async def batch(
         self, source: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any
     ) -> BatchStatus:
-        """`progress` is called on the event loop. Cancelling it stops the batch, as Ctrl-C would."""
-        loop, listener, cancelled = (
-            asyncio.get_running_loop(),
-            options.pop("progress", None),
-            threading.Event(),
-        )
+        """`progress` is called on the event loop. Cancelling the awaiting task stops the batch, as Ctrl-C would."""
+        loop = asyncio.get_running_loop()
+        listener = options.pop("progress", None)
+        cancelled = threading.Event()
 
         def progress(status: BatchStatus) -> None:
             if cancelled.is_set():
@@ -160,7 +166,8 @@ class AsyncFleet:
                 loop.call_soon_threadsafe(listener, status)
 
         try:
-            run = partial((await self._inner()).batch, source, out, progress=progress, **options)
+            fleet = await self._blocking()
+            run = partial(fleet.batch, source, out, progress=progress, **options)
             return await off_loop(run, threads=ThreadPoolExecutor(1))
         finally:
             cancelled.set()
@@ -170,17 +177,19 @@ class AsyncFleet:
             await self._fleet._transport.close_waits()
             await off_loop(self._fleet.close)
 
-    async def _inner(self) -> Fleet:
+    async def _blocking(self) -> Fleet:
         async with self._opening:
             if self._fleet is None:
                 self._fleet = await off_loop(self._open, Fleet.close)
-                self._waiter = Waiter(self._fleet._transport)
+                self._driver = OperationDriver(self._fleet._transport)
         return self._fleet
 
     async def _submit(
-        self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Any
+        self, request_type: type[Request], fields: Mapping[str, Any], options: Options, audio: Any
     ) -> AsyncJob[Any]:
-        submission = (await self._inner())._submission(kind, fields, options, audio)
+        fleet = await self._blocking()
+        operation = fleet._submit_operation(request_type, fields, options, audio)
+        # A caller that is cancelled never learns the job's id, so the job is cancelled unless it can be sent again.
         undo = None if options.can_be_found_again else Job.cancel
-        job = await self._waiter.finish(submission, WAITS if audio is None else FILES, undo)
-        return AsyncJob(job, self._waiter)
+        job = await self._driver.finish(operation, WAIT_THREADS if audio is None else FILES, undo)
+        return AsyncJob(job, self._driver)

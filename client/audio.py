@@ -1,4 +1,4 @@
-"""Opening whatever a caller gives as audio."""
+"""Opening the audio that a caller gives: a path, a URL, bytes or a binary file."""
 
 import io
 import os
@@ -20,7 +20,7 @@ Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 def open_audio(
     audio: Audio, check_size: Callable[[int, str], None] = check_audio_bytes
 ) -> Iterator[tuple[IO[bytes], str]]:
-    """The bytes and their name. What is known to be too large is refused before any of it is read."""
+    """Yields an open file and its name. Audio whose size is known and too large is refused before it is read."""
     name = audio_name(audio)
     if isinstance(audio, bytes | bytearray | memoryview):
         check_size(memoryview(audio).nbytes, name)
@@ -49,10 +49,12 @@ def open_audio(
 
 
 def audio_name(audio: Audio) -> str:
-    """Its file's name, for messages and for its copy in storage."""
+    """The audio's file name, for error messages and for its copy in storage."""
     if not isinstance(audio, str | os.PathLike):
-        return Path(path).name if isinstance(path := getattr(audio, "name", None), str) else "audio"
-    with input_errors(location := os.fspath(audio)):
+        path = getattr(audio, "name", None)
+        return Path(path).name if isinstance(path, str) else "audio"
+    location = os.fspath(audio)
+    with input_errors(location):
         if is_http(location):
             return url_name(location)
         if _is_remote(location):
@@ -60,13 +62,14 @@ def audio_name(audio: Audio) -> str:
         return Path(local_path(location)).name
 
 
-def reference_counter(shown: str, beside: int = 0) -> Callable[[bytes], None]:
-    """Refuses a voice's reference as it passes the limit."""
-    size = -beside
+def reference_size_guard(file_name: str, overhead_bytes: int = 0) -> Callable[[bytes], None]:
+    """A sink for `copy_audio` that raises once a voice's reference, less `overhead_bytes`, is over the size limit."""
+    size = -overhead_bytes
 
     def count(chunk: bytes) -> None:
         nonlocal size
-        check_reference_bytes(size := size + len(chunk), shown)
+        size += len(chunk)
+        check_reference_bytes(size, file_name)
 
     return count
 

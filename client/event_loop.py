@@ -1,4 +1,4 @@
-"""Running the client's operations for asyncio. They wait on the event loop, and take a thread only while they work."""
+"""Running the client's operations under asyncio: waits happen on the event loop, and the work between on threads."""
 
 import asyncio
 import threading
@@ -16,13 +16,16 @@ T = TypeVar("T")
 #: Undoes a call that succeeded after its caller was cancelled.
 Undo = Callable[[Any], object] | None
 
-# Three pools, so that neither slow storage nor many waiting jobs can delay a single quick call.
-CALLS, WAITS, FILES = (ThreadPoolExecutor(count, "speechfleet") for count in (16, 16, 32))
-#: What `Waiter.next` returns for a generator that has ended.
+# The pools are separate so that neither slow storage nor many waiting jobs can delay a single quick call.
+CALL_THREADS = ThreadPoolExecutor(16, "speechfleet")
+WAIT_THREADS = ThreadPoolExecutor(16, "speechfleet")
+FILES = ThreadPoolExecutor(32, "speechfleet")
+#: What `OperationDriver.next` returns for a generator that has ended.
 END = object()
 
 
-async def off_loop(call: Callable[[], T], undo: Undo = None, threads: Executor = CALLS) -> T:
+async def off_loop(call: Callable[[], T], undo: Undo = None, threads: Executor = CALL_THREADS) -> T:
+    """Await a blocking call on a thread. If the caller is cancelled first, `undo` later gets the call's result."""
     future = threads.submit(call)
     try:
         return await asyncio.wrap_future(future)
@@ -32,40 +35,42 @@ async def off_loop(call: Callable[[], T], undo: Undo = None, threads: Executor =
         raise
 
 
-class Waiter:
-    """Drives operations, and makes their blocking reads."""
+class OperationDriver:
+    """Advances an `Operation` on a thread, and awaits each `Wait` that it yields on the event loop."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def finish(self, operation: Operation[T], threads: Executor = WAITS, undo: Undo = None) -> T:
+    async def finish(self, operation: Operation[T], threads: Executor = WAIT_THREADS, undo: Undo = None) -> T:
         def with_result() -> Generator[Any, None, None]:
             yield (yield from operation)
 
         result: T = await self.next(with_result(), threads, undo)
         return result
 
-    async def next(self, steps: Generator[Any, None, None], threads: Executor, undo: Undo = None) -> Any:
-        """The generator's next item that is no `Wait`. If the caller is cancelled, the generator is closed."""
+    async def next(self, generator: Generator[Any, None, None], threads: Executor, undo: Undo = None) -> Any:
+        """The generator's next item that is not a `Wait`. If the caller is cancelled, the generator is closed."""
 
-        def abandon(step: Any) -> None:
-            steps.close()
-            if undo and not isinstance(step, Wait):
-                undo(step)
+        def abandon(item: Any) -> None:
+            generator.close()
+            if undo and not isinstance(item, Wait):
+                undo(item)
 
         task = asyncio.current_task()
         assert task
-        cancels = task.cancelling()
-        while isinstance(step := await off_loop(partial(next, steps, END), abandon, threads), Wait):
+        cancellations = task.cancelling()
+        while True:
+            item = await off_loop(partial(next, generator, END), abandon, threads)
+            if not isinstance(item, Wait):
+                return item
             try:
-                await self._transport.wait(step)
+                await self._transport.wait(item)
                 # redis-py waits with `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
-                if task.cancelling() > cancels:
+                if task.cancelling() > cancellations:
                     raise asyncio.CancelledError
             except asyncio.CancelledError:
-                _in_background(steps.close)
+                _in_background(generator.close)
                 raise
-        return step
 
 
 def _undo_if_succeeded(undo: Callable[[Any], object], call: Future[Any]) -> None:
@@ -74,7 +79,7 @@ def _undo_if_succeeded(undo: Callable[[Any], object], call: Future[Any]) -> None
 
 
 def _in_background(clean_up: Callable[[], object]) -> None:
-    """On a thread of its own, since the pools take no work once the interpreter is exiting."""
+    """Clean up on a new thread, since the pools accept no work once the interpreter is exiting."""
     threading.Thread(target=_ignoring_errors, args=[clean_up]).start()
 
 

@@ -18,8 +18,10 @@ class Hold:
     """Keeps a unit warm until `release`, the end of its `with` block, or the death of this process."""
 
     def __init__(self, transport: Transport, unit: str, on_release: Callable[["Hold"], None]) -> None:
-        self._transport, self._on_release = transport, on_release
-        self._token, self._released = uuid.uuid4().hex, threading.Event()
+        self._transport = transport
+        self._on_release = on_release
+        self._token = uuid.uuid4().hex
+        self._released = threading.Event()
         self.unit = transport.renew_hold(unit, self._token, is_new=True)
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
@@ -36,7 +38,7 @@ class Hold:
         self._released.set()
         self._renewer.join()
         self._on_release(self)
-        # Unrenewed, it ends by itself.
+        # If the fleet can't be reached, the hold expires anyway, since nothing renews it.
         with suppress(FleetError):
             self._transport.end_hold(self.unit, self._token)
 

@@ -10,9 +10,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast, overload
 
-from speechfleet.client.saving import whole_file
+from speechfleet.client.saving import atomic_write
 from speechfleet.client.speech import stream_audio
-from speechfleet.client.transports.base import OUTAGE_SECONDS, UNSERVED, Transport, result_of, unknown_job
+from speechfleet.client.transports.base import (
+    MAX_OUTAGE_SECONDS,
+    UNSERVED_PREFIX,
+    Transport,
+    result_of,
+    unknown_job,
+)
 from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
 from speechfleet.contract.generation import Fragment
 from speechfleet.contract.requests import GenerateRequest, SpeakRequest
@@ -35,19 +41,21 @@ logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome", bound=Result)
 T = TypeVar("T")
 
-#: A wait is made of short ones, so that it notices a record that has gone.
-_BLOCK_SECONDS = 2.0
-_UNSERVED_SECONDS = 10
+#: A long wait is split into blocking reads of this length, so that it notices when the job's record is deleted.
+_MAX_BLOCK_SECONDS = 2.0
+#: How often a wait for a queued job checks whether any worker serves the job's unit.
+_UNSERVED_CHECK_SECONDS = 10
 
 
 class Job(Generic[Outcome]):
     def __init__(self, job_id: str, transport: Transport, task: str | None = None) -> None:
-        self.id, self._transport, self._task = job_id, transport, task
+        self.id = job_id
+        self._transport = transport
+        self._task = task
         self._log = LogReader()
-        self._lost_since: float | None = None
-        #: When a wait next checks whether any worker serves the unit, and the last warning that it logged.
-        self._tell_at = math.inf
-        self._told: str | None = None
+        self._outage_began: float | None = None
+        self._unserved_check_at = math.inf
+        self._last_warning: str | None = None
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -64,7 +72,7 @@ class Job(Generic[Outcome]):
         return self._transport.info(self.id)
 
     def result(self, timeout: float | None = None) -> Outcome:
-        """Wait for the result, also through a restart. Raises JobFailed, JobCancelled or WaitTimeout."""
+        """Wait for the result, even through a restart of the fleet. Raises JobFailed, JobCancelled or WaitTimeout."""
         return self._transport.finish(self._result(timeout))
 
     @overload
@@ -80,15 +88,15 @@ class Job(Generic[Outcome]):
     def stream(self, timeout: float | None = None) -> Iterator[Any]: ...
 
     def stream(self, timeout: float | None = None) -> Iterator[Any]:
-        """A transcript's segments, turns, text, or a speech file's bytes, from the first on and as they are made.
+        """Yield the job's output from its start, as it is made: segments, turns, text, or a speech file's bytes.
 
-        At the end it raises as `result` does.
+        If the job fails, the iterator raises as `result` does.
         """
-        for step in self._stream(timeout):
-            if isinstance(step, Wait):
-                self._transport.block(step)
+        for item in self._stream(timeout):
+            if isinstance(item, Wait):
+                self._transport.block(item)
             else:
-                yield step
+                yield item
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
         """Wait for the result of a job that speaks, itself or in a step, and copy its audio to a file."""
@@ -97,64 +105,67 @@ class Job(Generic[Outcome]):
             raise FleetError(
                 "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
             )
-        speech = speech_in(result := self.result(timeout))
+        result = self.result(timeout)
+        speech = speech_in(result)
         assert speech
-        with whole_file(path) as file:
+        with atomic_write(path) as file:
             file.writelines(self._transport.read_audio(self.id, speech))
         return result
 
     def cancel(self) -> bool:
-        """End the job as cancelled. False if it had ended already."""
+        """Cancel the job. Returns False if it had already ended."""
         return self._transport.cancel(self.id)
 
     def retry(self) -> None:
-        """Queue a failed or cancelled job again, under the same id. What it had finished is kept."""
+        """Queue a failed or cancelled job again, under the same id. Its finished parts are kept."""
         self._transport.retry(self.id, str(uuid.uuid4()))
 
     def delete(self) -> None:
-        """Erase the job's record, its result and its files. One that hasn't ended is stopped."""
+        """Erase the job's record, its result and its files. A job that hasn't ended is stopped."""
         self._transport.delete(self.id)
 
     def _result(self, timeout: float | None) -> Operation[Outcome]:
-        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _UNSERVED_SECONDS
-        look = partial(self._transport.await_end, self.id, self._log)
-        while not isinstance(found := (yield from self._despite_outage(look, deadline)), JobInfo):
-            self._go_on_waiting(found, deadline, timeout)
-        return cast(Outcome, result_of(found))
+        deadline = self._begin_wait(timeout)
+        read = partial(self._transport.await_end, self.id, self._log)
+        while True:
+            info_or_state = yield from self._retry_through_outage(read, deadline)
+            if isinstance(info_or_state, JobInfo):
+                return cast(Outcome, result_of(info_or_state))
+            self._check_wait(info_or_state, deadline, timeout)
 
     def _stream(self, timeout: float | None) -> Generator[Any, None, None]:
-        """The job's outputs, with a `Wait` between them wherever it must wait."""
-        deadline, self._tell_at = _deadline(timeout), time.monotonic() + _UNSERVED_SECONDS
-
-        def finished_speech() -> Operation[Speech | None]:
-            state = yield from self._despite_outage(_at_once(lambda: self.state), deadline)
-            return cast(Speech, (yield from self._result(None))) if state == "succeeded" else None
-
-        task, is_empty = (yield from self._find_task(timeout)), True
+        """Yields the job's outputs, and a `Wait` wherever the caller must block for more."""
+        deadline = self._begin_wait(timeout)
+        task = yield from self._find_task(timeout)
         if task == SpeakRequest.task:
+            sentences = self._outputs(Sentence.model_validate, deadline, timeout)
             yield from stream_audio(
-                self._transport,
-                self.id,
-                self._outputs(Sentence.model_validate, deadline, timeout),
-                finished_speech,
+                self._transport, self.id, sentences, partial(self._finished_speech, deadline)
             )
             return
-        parse = (
-            (lambda each: Fragment(**each).text) if task == GenerateRequest.task else Segment.model_validate
-        )
-        for step in self._outputs(parse, deadline, timeout):
-            is_empty &= isinstance(step, Wait)
-            yield step
-        if is_empty:  # Aligners, diarizers and jobs that redact have no output until their result.
+        parse = _fragment_text if task == GenerateRequest.task else Segment.model_validate
+        has_output = False
+        for item in self._outputs(parse, deadline, timeout):
+            if not isinstance(item, Wait):
+                has_output = True
+            yield item
+        if not has_output:  # Aligners, diarizers and jobs that redact have no output until their result.
             result = yield from self._result(None)
             yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
+
+    def _finished_speech(self, deadline: float) -> Operation[Speech | None]:
+        state = yield from self._retry_through_outage(_without_waiting(lambda: self.state), deadline)
+        if state != "succeeded":
+            return None
+        result = yield from self._result(None)
+        return cast(Speech, result)
 
     def _outputs(
         self, parse: Callable[[Any], T], deadline: float, timeout: float | None
     ) -> Iterator[T | Wait]:
         log = LogReader()
         while True:
-            page = yield from self._despite_outage(
+            page = yield from self._retry_through_outage(
                 partial(self._transport.read_log, self.id, log.place), deadline
             )
             if page.entries:
@@ -162,42 +173,49 @@ class Job(Generic[Outcome]):
             elif page.state in ENDED:
                 break
             else:
-                self._go_on_waiting(page.state, deadline, timeout)
+                self._check_wait(page.state, deadline, timeout)
         if page.state != "succeeded":
             yield from self._result(None)
 
     def _find_task(self, timeout: float | None) -> Operation[str]:
-        look = _at_once(partial(self._transport.task, self.id))
-        self._task = self._task or (yield from self._despite_outage(look, _deadline(timeout)))
+        if not self._task:
+            read = _without_waiting(partial(self._transport.task, self.id))
+            self._task = yield from self._retry_through_outage(read, _deadline(timeout))
         return self._task
 
-    def _go_on_waiting(self, state: State, deadline: float, timeout: float | None) -> None:
+    def _begin_wait(self, timeout: float | None) -> float:
+        """Returns the wait's deadline."""
+        self._unserved_check_at = time.monotonic() + _UNSERVED_CHECK_SECONDS
+        return _deadline(timeout)
+
+    def _check_wait(self, state: State, deadline: float, timeout: float | None) -> None:
         """Raises WaitTimeout at the deadline, and logs a warning if no worker serves the job's unit."""
         if time.monotonic() >= deadline:
-            # A caller that only polls is spared this lookup.
-            reason = state == "queued" and (timeout or 0) >= 1 and self._activity()
+            # A timeout under a second means that the caller is polling, so the lookup of the reason is skipped.
+            reason = self._activity() if state == "queued" and (timeout or 0) >= 1 else ""
             message = f"Job {self.id} is still {state} after {timeout:g} s"
             raise WaitTimeout("wait_timeout", f"{message}, {reason}" if reason else f"{message}.")
-        if state == "queued" and time.monotonic() > self._tell_at:
-            self._tell_at = time.monotonic() + _UNSERVED_SECONDS
-            if (reason := self._activity()).startswith(UNSERVED) and reason != self._told:
+        if state == "queued" and time.monotonic() > self._unserved_check_at:
+            self._unserved_check_at = time.monotonic() + _UNSERVED_CHECK_SECONDS
+            reason = self._activity()
+            if reason.startswith(UNSERVED_PREFIX) and reason != self._last_warning:
                 logger.warning("Job %s is %s", self.id, reason)
-                self._told = reason
+                self._last_warning = reason
 
     def _activity(self) -> str:
         with suppress(FleetUnreachable):
             return self.info().activity or ""
         return ""
 
-    def _despite_outage(self, look: Callable[[float], Operation[T]], deadline: float) -> Operation[T]:
-        """`look` is given the seconds that it may wait."""
+    def _retry_through_outage(self, read: Callable[[float], Operation[T]], deadline: float) -> Operation[T]:
+        """Repeat `read` until the fleet answers. `read` is passed the seconds for which it may block."""
         while True:
             try:
-                found = yield from look(max(0, min(deadline - time.monotonic(), _BLOCK_SECONDS)))
+                found = yield from read(max(0, min(deadline - time.monotonic(), _MAX_BLOCK_SECONDS)))
             except FleetUnreachable as error:
                 now = time.monotonic()
-                self._lost_since = self._lost_since or now
-                if self._transport.is_gone() or now > self._lost_since + OUTAGE_SECONDS:
+                self._outage_began = self._outage_began or now
+                if self._transport.is_gone() or now > self._outage_began + MAX_OUTAGE_SECONDS:
                     raise
                 if now >= deadline:
                     raise WaitTimeout(
@@ -205,16 +223,20 @@ class Job(Generic[Outcome]):
                     ) from error
                 yield Wait(RETRY_SECONDS)
             else:
-                self._lost_since = None
+                self._outage_began = None
                 return found
 
 
-def _at_once(look: Callable[[], T]) -> Callable[[float], Operation[T]]:
+def _without_waiting(read: Callable[[], T]) -> Callable[[float], Operation[T]]:
     def operation(_: float) -> Operation[T]:
-        yield from ()
-        return look()
+        yield from ()  # Makes the function a generator.
+        return read()
 
     return operation
+
+
+def _fragment_text(entry: Any) -> str:
+    return Fragment(**entry).text
 
 
 def _deadline(timeout: float | None) -> float:

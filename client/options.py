@@ -1,4 +1,4 @@
-"""What a job method takes beside its request's fields, and how a job gets its id."""
+"""A job's options, which say how it is sent and are not part of its request, and how a job gets its id."""
 
 import json
 import uuid
@@ -16,8 +16,8 @@ Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 #: Stands in for the audio's URL, since a request is validated before its audio is uploaded.
 AUDIO_PLACEHOLDER = "not copied yet"
-#: An idempotency key decides its job's id, so it lasts exactly as long as the record does.
-_KEYED_IDS = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
+#: The UUIDv5 namespace of job ids. An id is derived from its idempotency key, so the key lasts as long as the record.
+_JOB_ID_NAMESPACE = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,17 @@ class Options:
     admission_timeout: float | None = None
     link: Callbacks = None
     link_error: Callbacks = None
-    #: A UUID that decides the job's id. Sending the same one again does nothing, and the requests are not compared.
+    #: A UUID from which the job's id is derived, which makes resending safe. Unlike with an idempotency key, a second
+    #: request with the same nonce is not compared with the first.
     nonce: str | None = None
-    #: It is a batch's, which sends it again after a refusal, and has saved its id.
-    is_of_batch: bool = False
-    #: The audio is a location that the workers read, so it isn't copied.
+    #: A batch resends refused jobs by itself, so its refusals are left out of the metrics.
+    is_from_batch: bool = False
+    #: Whether the workers read the audio from its original location, with no copy in storage.
     in_place: bool = False
     webhook: str | None = None
-    #: Recordings of speakers that are not enrolled, by their names.
+    #: Reference recordings of speakers who are not enrolled, by speaker name.
     references: Mapping[str, bytes] = field(default_factory=dict)
+    #: Whether the job counts towards its key's usage.
     is_metered: bool = True
 
     def check(self) -> None:
@@ -52,31 +54,33 @@ class Options:
 
     @property
     def can_be_found_again(self) -> bool:
-        """Whether a caller who never gets the job's id can still find the job."""
+        """Whether resending gives the same job, so that a caller who never got the job's id can still find it."""
         return bool(self.idempotency_key or self.nonce)
 
     def job_id(self, owner: str | None) -> str:
-        """A named key's ids are made with its name, so no key can choose one that another may have."""
+        """The owner's name is hashed into a derived id, so that no API key can choose the id of another's job."""
         if self.idempotency_key is not None:
             key = [owner, self.idempotency_key] if owner else self.idempotency_key
-            return str(uuid.uuid5(_KEYED_IDS, json.dumps(key)))
+            return str(uuid.uuid5(_JOB_ID_NAMESPACE, json.dumps(key)))
         if self.nonce and owner:
-            return str(uuid.uuid5(_KEYED_IDS, json.dumps({owner: self.nonce})))
+            return str(uuid.uuid5(_JOB_ID_NAMESPACE, json.dumps({owner: self.nonce})))
         return self.nonce or str(uuid.uuid4())
 
 
-#: The options that are public. The rest are for batches and the gateway.
-OPTION_DEFAULTS = {
+#: The options that `Fleet`'s job methods take. The other options are for batches and the gateway.
+PUBLIC_OPTION_DEFAULTS = {
     name: getattr(Options, name)
     for name in ("priority", "idempotency_key", "admission_timeout", "link", "link_error")
 }
 
 
-def split_arguments(kind: type[Request], arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Options, Any]:
-    """A job method's arguments, as its request's fields, its options and its audio."""
-    fields = {name: value for name, value in arguments.items() if name not in OPTION_DEFAULTS}
-    options = Options(**{name: arguments[name] for name in arguments.keys() & OPTION_DEFAULTS})
-    if "audio" in kind.model_fields:
+def split_arguments(
+    request_type: type[Request], arguments: Mapping[str, Any]
+) -> tuple[dict[str, Any], Options, Any]:
+    """Split a job method's arguments into the request's fields, the job's options and the audio."""
+    fields = {name: value for name, value in arguments.items() if name not in PUBLIC_OPTION_DEFAULTS}
+    options = Options(**{name: arguments[name] for name in arguments.keys() & PUBLIC_OPTION_DEFAULTS})
+    if "audio" in request_type.model_fields:
         return fields | {"audio": AUDIO_PLACEHOLDER}, options, fields["audio"]
     return fields, options, None
 

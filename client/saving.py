@@ -1,6 +1,6 @@
-"""Writing a user's files, each whole or not at all."""
+"""Writing a user's output files atomically, so that a crash never leaves half of one."""
 
-# For a small file, pathlib takes longer than the writing.
+# This module uses os.path because pathlib's overhead is more than the time to write a small file.
 # ruff: noqa: PTH103, PTH105, PTH108, PTH110, PTH113, PTH120, PTH123
 
 import hashlib
@@ -15,7 +15,7 @@ from typing import IO
 from speechfleet.contract.errors import FleetError
 
 
-def make_folder(out: Path) -> None:
+def make_output_folder(out: Path) -> None:
     """Create the output folder, and check it before any job is sent."""
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -28,10 +28,11 @@ def make_folder(out: Path) -> None:
 
 
 @contextmanager
-def whole_file(path: str | os.PathLike[str], *, alone: bool = False) -> Iterator[IO[bytes]]:
-    """Write to a draft, and rename it at the end. A pipe or a device is written directly. Raises `output_failed`.
+def atomic_write(path: str | os.PathLike[str], *, is_only_writer: bool = False) -> Iterator[IO[bytes]]:
+    """Write to a temporary file, and rename it at the end. A pipe or a device is written directly.
 
-    With `alone`, there is no other writer, so the draft has a fixed name and replaces one that a killed run left.
+    With `is_only_writer` the temporary name is fixed, so it replaces any file that a killed run left behind.
+    An error is raised as `output_failed`.
     """
     try:
         target = os.fspath(path).rstrip("/") or "/"
@@ -42,15 +43,15 @@ def whole_file(path: str | os.PathLike[str], *, alone: bool = False) -> Iterator
                 return
             target = os.path.realpath(target)
         folder, slash, name = target.rpartition("/")
-        mark = hashlib.sha256(os.fsencode(name)).hexdigest() if alone else uuid.uuid4().hex
-        draft = f"{folder}{slash}.speechfleet-{mark[:8]}.part"
+        tag = hashlib.sha256(os.fsencode(name)).hexdigest() if is_only_writer else uuid.uuid4().hex
+        temporary = f"{folder}{slash}.speechfleet-{tag[:8]}.part"
         try:
-            with _create(draft) as file:
+            with _create(temporary) as file:
                 yield file
-            os.replace(draft, target)
+            os.replace(temporary, target)
         except BaseException:
             with suppress(OSError):
-                os.unlink(draft)
+                os.unlink(temporary)
             raise
     except UnicodeEncodeError:
         raise FleetError("output_failed", f"Can't write {path}: no file can have that name.") from None
@@ -61,7 +62,7 @@ def whole_file(path: str | os.PathLike[str], *, alone: bool = False) -> Iterator
 
 
 def _is_special(path: str) -> bool:
-    """Whether something other than a plain file is there, such as a link or a pipe."""
+    """Whether the path exists and is not a regular file: a symlink, a pipe or a device."""
     try:
         return not stat.S_ISREG(os.lstat(path).st_mode)
     except OSError:

@@ -29,16 +29,16 @@ from speechfleet.store.redis.waits import Operation
 
 T = TypeVar("T")
 
-_BLOCK_SECONDS = 2
+_MAX_BLOCK_SECONDS = 2
 
 
 class ServiceFleet(Fleet):
-    """It goes straight to Redis, whatever `gateway_url` says."""
+    """A `Fleet` that always connects straight to Redis, since a gateway must not follow its own `gateway_url`."""
 
     _transport: DirectTransport
 
     def __init__(self) -> None:
-        self._attach(DirectTransport(load_settings(), None, "jobs"))
+        self._use_transport(DirectTransport(load_settings(), None, "jobs"))
 
     def acting_for(self, caller: Caller) -> Self:
         other = copy.copy(self)
@@ -60,14 +60,16 @@ class ServiceFleet(Fleet):
 
     @property
     def webhooks(self) -> Webhooks:
-        """Its methods raise Redis's own errors."""
+        """The webhook outbox, whose methods raise `RedisError` and not `FleetError`."""
         return Webhooks(self._transport.redis)
 
-    def info_within(self, text: str, seconds: float) -> Operation[JobInfo]:
-        """The record of the job that `text` names, once it has ended or after `seconds`."""
-        job_id, log, deadline = self._transport.find(text), LogReader(), time.monotonic() + seconds
+    def info_within(self, id_prefix: str, seconds: float) -> Operation[JobInfo]:
+        """Long-poll a job: return its record once it has ended, or after `seconds`."""
+        job_id = self._transport.find(id_prefix)
+        log = LogReader()
+        deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            found = yield from self._transport.await_end(job_id, log, min(left, _BLOCK_SECONDS))
+            found = yield from self._transport.await_end(job_id, log, min(left, _MAX_BLOCK_SECONDS))
             if isinstance(found, JobInfo):
                 return found
         return self._transport.info(job_id)
@@ -77,7 +79,8 @@ class ServiceFleet(Fleet):
             folder = self._transport.redis.hget(keys.record(job_id), "outputs")
         if not (folder and re.fullmatch(r"[0-9a-f]{32}", name)):
             raise FleetError("invalid_request", f"Job {job_id} has no such sentence.")
-        with storage_errors("read", url := f"{folder}sentences/{name}"):
+        url = f"{folder}sentences/{name}"
+        with storage_errors("read", url):
             try:
                 with open_stored(url) as file:
                     return file.read()
@@ -91,7 +94,7 @@ class ServiceFleet(Fleet):
             usage.count_request(self._transport.redis, self.caller)
 
     def check_quotas(self, priority: Priority) -> None:
-        """For a job with audio that is yet to be made."""
+        """Raise now if the caller's quotas would refuse a job with audio, before that audio is recorded."""
         usage.check_priority_quota(self.caller, priority)
         with self._transport.errors():
             usage.check_quotas(self._transport.redis, self.caller, has_audio=True)
@@ -101,16 +104,19 @@ class ServiceFleet(Fleet):
             usage.count_utterance(self._transport.redis, self.caller, unit, seconds)
 
     def abandon(self, digest: str, job_id: str, seconds: float) -> None:
-        """Note that nobody waits for the job of the request with this digest."""
+        """Record that a job's HTTP caller has gone, so that a retry of the request with this digest can adopt it."""
         with self._transport.errors():
             key = keys.abandoned(digest)
             self._transport.redis.pipeline().rpush(key, job_id).expire(key, round(seconds) + 600).execute()
 
     def take_abandoned(self, digest: str, job_id: str | None = None) -> str | None:
-        """Take this job, or any, out of those that `abandon` has noted. None if there is none, or another has it."""
+        """Atomically take `job_id`, or the oldest job, from those that `abandon` recorded. None if it is not there."""
+        key = keys.abandoned(digest)
         with self._transport.errors():
-            redis, key = self._transport.redis, keys.abandoned(digest)
-            return (job_id if redis.lrem(key, 1, job_id) else None) if job_id else redis.lpop(key)
+            if not job_id:
+                oldest: str | None = self._transport.redis.lpop(key)
+                return oldest
+            return job_id if self._transport.redis.lrem(key, 1, job_id) else None
 
     def stage(self, name: str) -> Staging:
         """Begin an upload, which a job can then take as its audio."""
@@ -122,7 +128,7 @@ class ServiceFleet(Fleet):
             return read_events(self._transport.redis)
 
     def totals(self) -> Mapping[str, Mapping[Any, float]]:
-        """Each counter's values, by their labels."""
+        """The fleet's metric counters: for each counter's name, its values by their labels."""
         with self._transport.errors():
             return read_totals(self._transport.redis)
 
@@ -142,22 +148,27 @@ class AsyncServiceFleet(AsyncFleet):
         self._open = ServiceFleet
 
     def acting_for(self, caller: Caller) -> Self:
-        """The same connections, with this caller's rights. It must have been entered."""
+        """A copy that shares the connections and has this caller's rights. Valid only inside `async with`."""
         other = copy.copy(self)
-        other._fleet, other.voices = self.blocking.acting_for(caller), AsyncVoices(other)
+        other._fleet = self.blocking.acting_for(caller)
+        other.voices = AsyncVoices(other)
         return other
 
     @property
     def blocking(self) -> ServiceFleet:
-        """Once it has been entered."""
+        """The blocking client that this one wraps. Valid only inside `async with`."""
         assert isinstance(self._fleet, ServiceFleet)
         return self._fleet
 
     async def run(self, operation: Operation[T]) -> T:
-        return await self._waiter.finish(operation)
+        return await self._driver.finish(operation)
 
     async def submit(
-        self, kind: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | Staging | None
+        self,
+        request_type: type[Request],
+        fields: Mapping[str, Any],
+        options: Options,
+        audio: Audio | Staging | None,
     ) -> AsyncJob[Any]:
         """Send a job of any task."""
-        return await self._submit(kind, fields, options, audio)
+        return await self._submit(request_type, fields, options, audio)

@@ -1,4 +1,4 @@
-"""A speech job's audio as it is made."""
+"""Streaming a speech job's audio while it is synthesised."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,33 +16,46 @@ def stream_audio(
     sentences: Iterator[Sentence | Wait],
     finished: Callable[[], Operation[Speech | None]],
 ) -> Iterator[bytes | Wait]:
-    """A chunk for each sentence. `finished` returns the job's result once it has succeeded.
+    """Yields a chunk of the audio file for each sentence. `finished` gives the job's result once it has succeeded.
 
-    The sentences' files are deleted soon after that, so the rest is read from the joined file.
+    Each sentence has a file of its own until soon after the job succeeds. From then on, the stream continues at the
+    same offset in the joined file.
     """
-    joiner, speech, joined, unread, given = None, None, None, bytearray(), 0
+    joiner = None
+    speech: Speech | None = None
+    joined_file: Iterator[bytes] | None = None
+    buffer = bytearray()
+    bytes_yielded = 0
     for sentence in sentences:
         if isinstance(sentence, Wait):
             yield sentence
             continue
         head = b""
         if joiner is None:
-            joiner, speech = joiner_for(sentence.format, sentence.sample_rate), (yield from finished())
+            joiner = joiner_for(sentence.format, sentence.sample_rate)
+            speech = yield from finished()
             head = joiner.head()
-        try:
-            chunk = b"" if speech else head + joiner.body(transport.read_sentence(job_id, sentence))
-        except FleetError:
-            if not (speech := (yield from finished())):
-                raise
+        if not speech:
+            try:
+                chunk = head + joiner.body(transport.read_sentence(job_id, sentence))
+            except FleetError:
+                speech = yield from finished()
+                if not speech:
+                    raise
         if speech:
-            joined, size = joined or transport.read_audio(job_id, speech, given), len(head) + sentence.bytes
-            while len(unread) < size and (more := next(joined, b"")):
-                unread += more
-            chunk = bytes(unread[:size])
-            del unread[:size]
-        given += len(chunk)
+            if joined_file is None:
+                joined_file = transport.read_audio(job_id, speech, bytes_yielded)
+            size = len(head) + sentence.bytes
+            while len(buffer) < size and (more := next(joined_file, b"")):
+                buffer += more
+            chunk = bytes(buffer[:size])
+            del buffer[:size]
+        bytes_yielded += len(chunk)
         if chunk:
             yield chunk
-    if joiner:
-        yield from filter(None, [bytes(unread) if joined else joiner.tail()])
-        yield from joined or ()
+    if joined_file is not None:
+        if buffer:
+            yield bytes(buffer)
+        yield from joined_file
+    elif joiner and (tail := joiner.tail()):
+        yield tail

@@ -5,10 +5,10 @@ import io
 import os
 import uuid
 
-from speechfleet.client.audio import Audio, open_audio, reference_counter
-from speechfleet.client.saving import whole_file
+from speechfleet.client.audio import Audio, open_audio, reference_size_guard
+from speechfleet.client.saving import atomic_write
 from speechfleet.client.transports.base import Transport
-from speechfleet.client.voice_files import read_voice
+from speechfleet.client.voice_files import unpack_voice
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_reference_bytes
 from speechfleet.contract.voices import VoiceInfo, voice_name
@@ -16,7 +16,7 @@ from speechfleet.store.files.transfer import copy_audio
 
 
 class Voices:
-    """Names ignore case and outer spaces."""
+    """A fleet's voices. Voice names ignore case, and leading and trailing spaces."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -28,8 +28,8 @@ class Voices:
     def add(self, name: str, audio: Audio) -> VoiceInfo:
         """Enrol a voice from a path, a URL, bytes or a binary file. A name that is in use gets a new generation."""
         name = checked_name(name)
-        with open_audio(audio, check_reference_bytes) as (file, shown):
-            return self._transport.add_voice(name, file, shown, str(uuid.uuid4()))
+        with open_audio(audio, check_reference_bytes) as (file, file_name):
+            return self._transport.add_voice(name, file, file_name, str(uuid.uuid4()))
 
     def remove(self, name: str) -> None:
         """Delete a voice's reference, and all that was derived from it."""
@@ -38,17 +38,19 @@ class Voices:
     def export(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write an enrolled voice to a file, for `import_` to read in any fleet."""
         packed = self._transport.export_voice(checked_name(name))
-        with whole_file(path) as file:
+        with atomic_write(path) as file:
             file.write(packed)
 
     def import_(self, file: Audio, name: str | None = None) -> VoiceInfo:
-        """Enrol an exported voice, under its own name or this one."""
-        whole = io.BytesIO()
-        with open_audio(file) as (opened, shown):
-            copy_audio(opened, shown, whole.write, reference_counter(shown, beside=2**20))
-        own, reference, inner = read_voice(whole, shown)
-        name = checked_name(own if name is None else name)
-        return self._transport.add_voice(name, io.BytesIO(reference), inner, str(uuid.uuid4()))
+        """Enrol an exported voice, under `name` or else the name that it was exported with."""
+        archive = io.BytesIO()
+        with open_audio(file) as (opened, file_name):
+            copy_audio(
+                opened, file_name, archive.write, reference_size_guard(file_name, overhead_bytes=2**20)
+            )
+        exported_name, reference, reference_name = unpack_voice(archive, file_name)
+        name = checked_name(exported_name if name is None else name)
+        return self._transport.add_voice(name, io.BytesIO(reference), reference_name, str(uuid.uuid4()))
 
 
 def checked_name(name: str) -> str:

@@ -1,13 +1,14 @@
-"""Finding which of a batch's jobs have ended, and writing what they give."""
+"""Finding which of a batch's jobs have ended, and writing their outputs."""
 
 import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from speechfleet.client.batch.database import looks_of, unpack
-from speechfleet.client.batch.export import keep_segments
-from speechfleet.client.batch.flight import BatchContext, Entry, Flight
+from speechfleet.client.batch.database import decode_name
+from speechfleet.client.batch.export import save_segments
+from speechfleet.client.batch.in_flight import BatchContext, InFlightRows, RowJob
+from speechfleet.client.batch.planning import missing_extensions
 from speechfleet.client.formats.rendering import extension
 from speechfleet.client.transports.base import result_of, unknown_job
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, UnknownJob
@@ -16,113 +17,128 @@ from speechfleet.contract.results import Result, speech_in
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.records import JobOutcome
 
-#: Polling every job in flight is spaced so that it reads at most this many records a second.
-_POLLED_PER_SECOND = 4000
-#: The codes with which a worker says that it can't read a file in place.
-_UNREACHED = ("invalid_request", "input_missing", "storage_failed")
+#: Polls of all the jobs in flight are spaced out, so that they read at most this many job records a second.
+_MAX_POLLED_PER_SECOND = 4000
+#: The error codes of a job whose worker can't read the audio from its original location.
+_UNREADABLE_CODES = ("invalid_request", "input_missing", "storage_failed")
 
 
 class Collector:
-    def __init__(self, context: BatchContext, flight: Flight) -> None:
-        self._context, self._flight, self._transport = context, flight, context.transport
+    def __init__(self, context: BatchContext, in_flight: InFlightRows) -> None:
+        self._context = context
+        self._transport = context.transport
+        self._in_flight = in_flight
         self._polled_all_at = time.monotonic()
-        #: The weight that is done of each job that has made progress.
-        self._under_way: dict[str, float] = {}
+        #: For each unfinished job that has made progress, how much of its row's weight is done.
+        self._partial_weights: dict[str, float] = {}
 
     def collect(self, activity: str | None) -> bool:
-        """Write the outputs of the jobs that have ended, and tell the progress. Returns whether there were any.
+        """Write the outputs of the jobs that have ended, and update the progress. Returns whether any had ended.
 
-        Jobs end in about the order that they were sent. So it polls a page at a time from the oldest, and stops at a
-        page in which none has ended. Now and then it goes on to the last.
+        Jobs end in about the order that they were sent, so polling goes page by page from the oldest, and stops at
+        a page where none has ended. An occasional full poll finds the jobs that overtook others.
         """
-        job_ids, now, has_any = list(self._flight.sent), time.monotonic(), False
-        polls_all = now >= self._polled_all_at + len(job_ids) / _POLLED_PER_SECOND
+        job_ids = list(self._in_flight.sent)
+        now = time.monotonic()
+        polls_all = now >= self._polled_all_at + len(job_ids) / _MAX_POLLED_PER_SECOND
+        any_ended = False
         for first in range(0, len(job_ids), MAX_GLANCED_JOBS):
             ended = self._poll(job_ids[first : first + MAX_GLANCED_JOBS])
             if not (ended or polls_all):
                 break
-            has_any |= bool(ended)
             while ended:
-                ended = ended[self._collect_first(ended) :]
-                self._tell(activity)
+                any_ended = True
+                count = self._collect_first(ended)
+                ended = ended[count:]
+                self._update_progress(activity)
         if polls_all:
             self._polled_all_at = now
-        self._tell(activity)
-        return has_any
+        self._update_progress(activity)
+        return any_ended
 
     def _poll(self, job_ids: Sequence[str]) -> list[str]:
-        """Returns the jobs that have ended or are gone."""
-        ended, flight = [], self._flight
-        for job_id, (state, share) in zip(job_ids, self._transport.glance(job_ids), strict=True):
+        """Returns the ids of the jobs that have ended or no longer exist."""
+        ended = []
+        for job_id, (state, progress) in zip(job_ids, self._transport.glance(job_ids), strict=True):
             if state is None or state in ENDED:
                 ended.append(job_id)
                 continue
-            entry = flight.sent[job_id]
-            entry.is_inherited = False
-            flight.window.note_state(entry.row["place"], is_running=state == "running")
-            if share:
-                self._under_way[job_id] = entry.row["weight"] * share
+            job = self._in_flight.sent[job_id]
+            job.is_inherited = False
+            self._in_flight.limiter.set_running(job.row.position, is_running=state == "running")
+            if progress:
+                self._partial_weights[job_id] = job.row.weight * progress
         return ended
 
     def _collect_first(self, job_ids: Sequence[str]) -> int:
-        """Collect as many as one reply holds, and return their number."""
+        """Collect as many of the ended jobs as fit in one reply from the fleet, and return their number."""
         outcomes = self._transport.outcomes(job_ids)
-        with self._context.database.one_commit():
+        with self._context.database.single_commit():
             for job_id, outcome in zip(job_ids, outcomes, strict=False):
-                if outcome is None or outcome.state in ENDED:  # Else someone has retried it since the poll.
+                # A job that someone has retried since the poll is open again, and stays in flight.
+                if outcome is None or outcome.state in ENDED:
                     self._collect_one(job_id, outcome)
         return len(outcomes)
 
     def _collect_one(self, job_id: str, outcome: JobOutcome | None) -> None:
-        flight, entry = self._flight, self._flight.sent[job_id]
-        ending: Result | FleetError
+        in_flight = self._in_flight
+        job = in_flight.sent[job_id]
+        result: Result | FleetError
         try:
-            ending = self._write(entry, job_id, result_of(outcome)) if outcome else unknown_job(job_id)
+            if outcome is None:
+                raise unknown_job(job_id)
+            result = result_of(outcome)
+            self._write_outputs(job, job_id, result)
         except FleetError as error:
             if isinstance(error, FleetUnreachable) and error.code != "storage_failed":
                 raise
-            ending = error
-        del flight.sent[job_id]
-        self._under_way.pop(job_id, None)
-        flight.window.note_end(entry.row["place"], time.monotonic())
-        if not isinstance(ending, FleetError):
-            flight.succeed(entry, ending)
-        elif again := _second_try(entry, ending):
-            flight.unsent.append(again)
+            result = error
+        del in_flight.sent[job_id]
+        self._partial_weights.pop(job_id, None)
+        in_flight.limiter.record_end(job.row.position, time.monotonic())
+        if not isinstance(result, FleetError):
+            in_flight.succeed(job, result)
+        elif retry := _retry_for(job, result):
+            in_flight.unsent.append(retry)
         else:
-            flight.fail(entry, ending)
+            in_flight.fail(job, result)
 
-    def _write(self, entry: Entry, job_id: str, result: Result) -> Result:
-        context, row, request = self._context, entry.row, self._flight.item(entry).request
-        looks, lacking = looks_of(row), context.planner.lacking(row)
-        audio = self._transport.read_audio(job_id, speech) if (speech := speech_in(result)) else ()
-        written = {
-            name: [looks[name], context.writer.write(unpack(row["stem"]), request, result, audio, format)]
-            for format in context.writer.formats_for(request)
-            if (name := extension(format)) in lacking
-        }
-        keep_segments(
-            context.database, row, context.items.name(unpack(row["location"] or row["stem"])), result
-        )
-        context.database.run(
+    def _write_outputs(self, job: RowJob, job_id: str, result: Result) -> None:
+        database, writer = self._context.database, self._context.writer
+        row = job.row
+        request = self._in_flight.request_of(job).request
+        missing = missing_extensions(row, writer.out)
+        speech = speech_in(result)
+        audio = self._transport.read_audio(job_id, speech) if speech else ()
+        written = {}
+        for format in writer.formats_for(request):
+            suffix = extension(format)
+            if suffix in missing:
+                size = writer.write(row.stem, request, result, audio, format)
+                written[suffix] = [row.render_digests[suffix], size]
+        location = decode_name(row.location) if row.location else row.stem
+        save_segments(database, row, self._context.builder.display_name(location), result)
+        database.execute(
             "UPDATE outputs SET written = json_patch(written, ?) WHERE key = ?",
-            [json.dumps(written), row["key"]],
+            [json.dumps(written), row.key],
         )
-        return result
 
-    def _tell(self, activity: str | None) -> None:
-        if self._context.progress.is_due:
-            self._context.progress.tell(activity or self._waiting_reason(), sum(self._under_way.values()))
+    def _update_progress(self, activity: str | None) -> None:
+        progress = self._context.progress
+        if progress.is_due:
+            progress.notify(activity or self._oldest_jobs_activity(), sum(self._partial_weights.values()))
 
-    def _waiting_reason(self) -> str | None:
+    def _oldest_jobs_activity(self) -> str | None:
         with suppress(UnknownJob, StopIteration):
-            return self._transport.info(next(iter(self._flight.sent))).activity
+            return self._transport.info(next(iter(self._in_flight.sent))).activity
         return None
 
 
-def _second_try(entry: Entry, error: FleetError) -> Entry | None:
-    # An earlier run's failure may have been fixed since.
-    if entry.is_inherited and error.code != "output_failed":
-        return Entry(entry.row)
-    is_unreached = entry.in_place and isinstance(error, JobFailed) and error.code in _UNREACHED
-    return Entry(entry.row, in_place=False) if is_unreached and entry.row["location"] else None
+def _retry_for(job: RowJob, error: FleetError) -> RowJob | None:
+    """A new job for a failed row, where a second attempt may succeed."""
+    if job.is_inherited and error.code != "output_failed":
+        return RowJob(job.row)  # The cause of an earlier run's failure may have been fixed since.
+    is_unreadable = isinstance(error, JobFailed) and error.code in _UNREADABLE_CODES
+    if is_unreadable and job.in_place and job.row.location:
+        return RowJob(job.row, in_place=False)
+    return None

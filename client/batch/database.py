@@ -1,6 +1,6 @@
-"""A batch's state, in SQLite beside its outputs. Nothing that grows with the rows is held in memory.
+"""A batch's state, in SQLite beside its outputs. Nothing that grows with the number of rows is held in memory.
 
-A name is bytes here, since a file's need not be valid text.
+Table and column names are a stored format. `PlannedRow` gives the columns the names that the code uses.
 """
 
 import json
@@ -9,128 +9,196 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from speechfleet.client.batch.rows import SourceRow
 from speechfleet.contract.errors import FleetError
 
-NAME = ".speechfleet-batch.sqlite"
-#: It covers the lasting tables, and how their digests and origins are worked out.
-FORMAT = 1
+DATABASE_NAME = ".speechfleet-batch.sqlite"
+#: The version of the persistent tables, and of how their digests and origins are computed.
+FORMAT_VERSION = 1
 
 _SCHEMA = f"""
-PRAGMA locking_mode = EXCLUSIVE;  -- One run at a time. The log then needs no shared memory, and works on NFS.
+PRAGMA locking_mode = EXCLUSIVE;  -- Allows one run at a time. The WAL then needs no shared memory, and works on NFS.
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA temp_store = FILE;
-PRAGMA secure_delete = ON;        -- A transcript may be replaced by a redacted one.
+PRAGMA secure_delete = ON;        -- A transcript that a redacted one replaces must not linger in free pages.
 CREATE TABLE IF NOT EXISTS outputs (
-    key BLOB PRIMARY KEY,  -- The stem, as a file system that ignores case sees it
-    stem BLOB NOT NULL,    -- The files' path under the folder, less the extension
-    origin TEXT UNIQUE,    -- Which input they are for
-    source TEXT,           -- Which folder or manifest named them
-    essence TEXT,          -- A digest of the request and its file's stamp
-    job TEXT,              -- Written down before the job is sent
-    written TEXT           -- JSON: by extension, a digest of what shaped the file or null, and its size
+    key BLOB PRIMARY KEY,  -- The stem, case-folded because some file systems ignore case
+    stem BLOB NOT NULL,    -- The output files' path under the output folder, without the extension
+    origin TEXT UNIQUE,    -- The id of the input row that owns the stem
+    source TEXT,           -- The id of the folder or manifest that first used the stem
+    essence TEXT,          -- The request digest of the last job that was sent
+    job TEXT,              -- The last job's id, saved before the job is sent
+    written TEXT           -- JSON, by extension: the file's render digest (null if it is out of date) and its size
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS reports (name TEXT PRIMARY KEY, source TEXT UNIQUE);
-CREATE TABLE IF NOT EXISTS requests (  -- The source that last asked for each output, and a digest of its file's stamp
+CREATE TABLE IF NOT EXISTS requests (  -- The source that last asked for each output, with its request and input digests
     key BLOB PRIMARY KEY, source TEXT, is_manifest INTEGER, essence TEXT, file TEXT
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS replaced (  -- What each other source had asked for before
+CREATE TABLE IF NOT EXISTS replaced (  -- The request digest that a source had before another source reran the output
     key BLOB, source TEXT, essence TEXT, PRIMARY KEY (key, source)
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS segments (  -- For `export`: the input's name, and compressed JSON if no file has that
+CREATE TABLE IF NOT EXISTS segments (  -- For `export`: the input's name, and its segments if no JSON output has them
     key BLOB PRIMARY KEY, essence TEXT, name BLOB, rows BLOB
 );
-PRAGMA user_version = {FORMAT};
-CREATE TEMP TABLE plan (
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
     place INTEGER PRIMARY KEY,
     row TEXT NOT NULL,
-    input TEXT NOT NULL,       -- With `repeat`, its origin
+    input TEXT NOT NULL,
     repeat INTEGER NOT NULL,
     location BLOB,
-    output BLOB,               -- The stem that the row asks for
+    output BLOB,
     essence TEXT,
     file TEXT,
     looks TEXT,
     weight INTEGER,
-    guessed TEXT,              -- The column that decided its task, for want of audio
+    guessed TEXT,
     key BLOB UNIQUE,
-    state TEXT NOT NULL DEFAULT 'new',  -- Or 'sent' by an earlier run, 'done' by one, 'kept' as corrected, or 'failed'
+    state TEXT NOT NULL DEFAULT 'new',
     code TEXT,
     message TEXT,
     UNIQUE (input, repeat)
 );
 """
-_PAGE = 500
+_PAGE_ROWS = 500
+
+#: For each extension: the render digest of the file, or None if the file is out of date, and its size in bytes.
+WrittenFiles = dict[str, tuple[str | None, int]]
 
 
-def pack(name: str) -> bytes:
+class PlannedRow(NamedTuple):
+    """A row of `plan`, joined with its row of `outputs`. A row that failed in planning has no digests or weight."""
+
+    #: The row's index in the plan, from 1.
+    position: int
+    #: The `SourceRow`'s number, cells and extra text, as JSON.
+    source_json: str
+    #: A digest that identifies the row's input from run to run.
+    input_id: str
+    #: The row's index among the rows with the same `input_id`, from 1.
+    repeat: int
+    #: The input file's path or URL, if the row has a file.
+    location: bytes | None
+    #: The stem in the row's `output` cell, if it has one.
+    asked_stem: bytes | None
+    #: A digest of the request and of its input file's version. When it changes, the row needs a new job.
+    request_digest: str
+    #: A digest of the input alone, which tells a changed recording from changed options.
+    input_digest: str
+    #: The row's `render_digests`, as JSON.
+    render_json: str | None
+    #: The row's work, in bytes of audio or characters of text.
+    weight: int
+    #: The text column that decided the row's task, where the row has neither audio nor a unit.
+    task_column: str | None
+    #: The primary key of the row's entry in `outputs`.
+    key: bytes
+    #: 'new', 'failed', 'sent' or 'done' by an earlier run, or 'kept' because another manifest reran the row.
+    state: str
+    error_code: str | None
+    error_message: str | None
+    encoded_stem: bytes | None
+    last_job_id: str | None
+    written_json: str | None
+    last_request_digest: str | None
+
+    @property
+    def source_row(self) -> SourceRow:
+        return SourceRow(*json.loads(self.source_json))
+
+    @property
+    def stem(self) -> str:
+        return decode_name(self.encoded_stem or b"")
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the last job for the row's outputs had the same request and the same input file."""
+        return self.last_request_digest == self.request_digest
+
+    @property
+    def render_digests(self) -> Mapping[str, str]:
+        """For each output's extension, a digest of the options that it is rendered with, such as subtitle limits."""
+        return _parse_render_digests(self.render_json or "{}")
+
+    @property
+    def written(self) -> WrittenFiles:
+        return parse_written(self.written_json)
+
+
+def encode_name(name: str) -> bytes:
+    """File names are stored as bytes, since a name need not be valid Unicode."""
     return name.encode(errors="surrogatepass")
 
 
-def unpack(name: bytes) -> str:
+def decode_name(name: bytes) -> str:
     return name.decode(errors="surrogatepass")
 
 
-def looks_of(planned: sqlite3.Row) -> Mapping[str, str]:
-    """For each of a row's files, by extension, a digest of what shapes it beside the job's result."""
-    return _read_looks(planned["looks"] or "{}")
+def parse_written(text: str | None) -> WrittenFiles:
+    written: WrittenFiles = json.loads(text) if text else {}
+    return written
 
 
-@lru_cache(maxsize=1)  # Rows with no metadata share theirs.
-def _read_looks(text: str) -> Mapping[str, str]:
+@lru_cache(maxsize=1)  # Consecutive rows have the same digests unless their metadata differs.
+def _parse_render_digests(text: str) -> Mapping[str, str]:
     return dict(json.loads(text))
 
 
 class BatchDatabase:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self.run = connection, connection.execute
+        self._connection = connection
+        self.execute = connection.execute
 
-    def one(self, query: str, *args: Any) -> Any:
-        """The first column of the first row, if there is one."""
-        return next(self.run(query, args), [None])[0]
+    def scalar(self, query: str, *args: Any) -> Any:
+        """The first column of the query's first row, or None if there is no row."""
+        return next(self.execute(query, args), [None])[0]
 
-    def each(self, condition: str) -> Iterator[sqlite3.Row]:
-        """The plan's rows in order, with their outputs' state. They may be changed meanwhile."""
+    def planned_rows(self, condition: str) -> Iterator[PlannedRow]:
+        """The plan's rows that meet an SQL condition, in order. Paging lets the caller update them meanwhile."""
         query = f"""
-            SELECT plan.*, stem, job, written, outputs.essence AS last_essence FROM plan LEFT JOIN outputs USING (key)
-            WHERE place > ? AND {condition} ORDER BY place LIMIT {_PAGE}"""
-        place = 0
-        while page := self.run(query, [place]).fetchall():
-            yield from page
-            place = page[-1]["place"]
+            SELECT plan.*, stem, job, written, outputs.essence FROM plan LEFT JOIN outputs USING (key)
+            WHERE place > ? AND {condition} ORDER BY place LIMIT {_PAGE_ROWS}"""
+        after = 0
+        while page := self.execute(query, [after]).fetchall():
+            yield from map(PlannedRow._make, page)
+            after = page[-1]["place"]
 
-    def fail(self, place: int, error: FleetError) -> None:
-        self.run(
-            "UPDATE plan SET state = 'failed', code = ?, message = ? WHERE place = ?", [*error.args, place]
+    def set_state(self, position: int, state: str) -> None:
+        self.execute("UPDATE plan SET state = ? WHERE place = ?", [state, position])
+
+    def mark_failed(self, position: int, error: FleetError) -> None:
+        self.execute(
+            "UPDATE plan SET state = 'failed', code = ?, message = ? WHERE place = ?", [*error.args, position]
         )
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """An error rolls it back, as the connection closes."""
-        self.run("BEGIN")
+    def transaction(self) -> Iterator[None]:
+        """Commit all of the block's changes or none. After an error, closing the connection rolls them back."""
+        self.execute("BEGIN")
         yield
-        self.run("COMMIT")
+        self.execute("COMMIT")
 
     @contextmanager
-    def one_commit(self) -> Iterator[None]:
-        """For changes that each stand alone. Those made before an error are kept."""
-        self.run("BEGIN")
+    def single_commit(self) -> Iterator[None]:
+        """Group independent changes into one commit, for speed. Changes made before an error are still committed."""
+        self.execute("BEGIN")
         try:
             yield
         finally:
-            if self._connection.in_transaction:  # A full disk has rolled it back.
-                self.run("COMMIT")
+            if self._connection.in_transaction:  # On a full disk, SQLite has already rolled back.
+                self.execute("COMMIT")
 
 
 @contextmanager
 def open_database(out: Path) -> Iterator[BatchDatabase]:
-    path = out / NAME
+    path = out / DATABASE_NAME
     try:
         with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as connection:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
-            if connection.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+            if connection.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise FleetError(
                     "invalid_request", f"{path} is from a newer release. Upgrade, or use another folder."
                 )
@@ -143,9 +211,7 @@ def open_database(out: Path) -> Iterator[BatchDatabase]:
             raise FleetError(
                 "invalid_request", f"Another batch is writing to {out}. Wait for it to end."
             ) from None
-        cure = (
-            " Delete it, and the batch starts over."
-            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-            else ""
-        )
-        raise FleetError("output_failed", f"Can't use the batch's state in {path}: {error}.{cure}") from error
+        message = f"Can't use the batch's state in {path}: {error}."
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            message += " Delete it, and the batch starts over."
+        raise FleetError("output_failed", message) from error

@@ -1,75 +1,79 @@
-"""A batch's files on disk or in object storage: listing them, and telling when one has changed."""
+"""Telling a folder from a manifest, and listing a folder's input files on disk or in object storage."""
 
 import logging
 import os
-import stat
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from speechfleet.client.batch.rows import Row, Stamp
+from speechfleet.client.batch.rows import FileVersion, SourceRow
+from speechfleet.client.batch.stamps import listed_version, stamp_of
 from speechfleet.contract.errors import FleetError
 from speechfleet.store.files.storage import filesystem
-from speechfleet.store.files.transfer import input_errors, is_http
+from speechfleet.store.files.transfer import input_errors, is_http, local_path
 
 logger = logging.getLogger(__name__)
 
-_SOUND = (
+_AUDIO_EXTENSIONS = (
     "3g2 3ga 3gp aac ac3 aif aifc aiff al alaw amr ape asf au avi awb caf dss eac3 flac flv g722 gsm m2ts "
     "m4a m4b m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts mulaw oga ogg ogv opus rf64 sln sph spx ts tta "
     "ul ulaw voc w64 wav wave weba webm wma wmv wv"
 )
-_EXTENSIONS = {
-    "audio": _SOUND.split(),
+_EXTENSIONS_BY_COLUMN = {
+    "audio": _AUDIO_EXTENSIONS.split(),
     "text_file": ["txt", "md", "markdown", "ssml"],
     "payload": ["txt", "md", "json"],
 }
 
 
-def is_folder(location: str) -> bool:
-    if is_http(location):
-        return False
+def resolve_source(source: str) -> tuple[str, bool]:
+    """The full path or URL of a batch's source, and whether the source is a folder."""
+    if is_http(source):
+        raise FleetError("invalid_request", "A manifest can't be read over HTTP. Download it first.")
+    if "://" not in source or source.startswith("file://"):
+        path = Path(local_path(source)).absolute()
+        # A manifest that is a symlink is not resolved, so its relative paths start from the link's folder.
+        source = str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    try:
+        if _is_folder(source):
+            return source.rstrip("/") or "/", True
+        stamp_of(source)  # Raises if the manifest is missing or is not a regular file.
+    except FleetError as error:
+        if error.code == "storage_failed":
+            raise
+        raise FleetError("invalid_request", error.message) from None
+    return source, False
+
+
+def read_folder(folder: str, column: str, out: Path) -> Iterator[SourceRow]:
+    """A row for each file whose extension suits `column`. Hidden files and the output folder are left out."""
+    wanted = {f".{each}" for each in _EXTENSIONS_BY_COLUMN[column]}
+    skipped = Counter[str]()
+    if column == "payload":
+        column = "text_file"  # A function's payload is the content of the file that this column names.
+    listing = _remote_files(folder) if "://" in folder else _local_files(folder, {os.path.realpath(out)})
+    for location, found in listing:
+        if isinstance(found, FleetError):
+            yield SourceRow(None, {column: location}, fault=found.args)
+            continue
+        extension = Path(location).suffix.lower()
+        if extension in wanted:
+            yield SourceRow(None, {column: location}, version=found)
+        else:
+            skipped[extension or "no extension"] += 1
+    if skipped:
+        counts = ", ".join(f"{count:,} with {extension}" for extension, count in skipped.most_common(8))
+        logger.warning("Files left out for their names: %s. A manifest can name any file.", counts)
+
+
+def _is_folder(location: str) -> bool:
     files, path = filesystem(location)
     with input_errors(location):
         return bool(files.isdir(path))
 
 
-def stamp_of(location: str) -> Stamp:
-    if is_http(location):
-        return Stamp(0, "")
-    with input_errors(location):
-        if "://" in location:
-            files, path = filesystem(location)
-            return remote_stamp(files.info(path))
-        found = os.stat(location)  # noqa: PTH116  (twice as fast)
-    if not stat.S_ISREG(found.st_mode):
-        raise FleetError("bad_audio", f"{location} is not a file.")
-    return Stamp(found.st_size, str(found.st_mtime_ns))
-
-
-def read_folder(folder: str, column: str, out: Path) -> Iterator[Row]:
-    """Its sound for `audio`, its texts for `text_file`, and also its JSON for `payload`.
-
-    Hidden files and the folder `out` are left out.
-    """
-    wanted, others = {f".{each}" for each in _EXTENSIONS[column]}, Counter[str]()
-    column = "text_file" if column == "payload" else column
-    listing = _remote_files(folder) if "://" in folder else _local_files(folder, {os.path.realpath(out)})
-    for location, found in listing:
-        if isinstance(found, FleetError):
-            yield Row(None, {column: location}, fault=found.args)
-        elif (extension := Path(location).suffix.lower()) in wanted:
-            yield Row(None, {column: location}, stamp=found)
-        else:
-            others[extension or "no extension"] += 1
-    if others:
-        kinds = ", ".join(f"{count:,} with {extension}" for extension, count in others.most_common(8))
-        logger.warning("Files left out for their names: %s. A manifest can name any file.", kinds)
-
-
 def _local_files(folder: str, avoided: Collection[str]) -> Iterator[tuple[str, FleetError | None]]:
-    """Links are followed, but not in a circle."""
+    """Yields each file, and each unreadable folder with its error. Symlinks are followed, except in a cycle."""
     avoided = {*avoided, os.path.realpath(folder)}
     try:
         with input_errors(folder), os.scandir(folder) as found:
@@ -87,20 +91,19 @@ def _local_files(folder: str, avoided: Collection[str]) -> Iterator[tuple[str, F
             yield from _local_files(path, avoided)
 
 
-def _remote_files(url: str) -> Iterator[tuple[str, Stamp]]:
+def _remote_files(url: str) -> Iterator[tuple[str, FileVersion]]:
     files, path = filesystem(url)
     with input_errors(url):
         entries = files.ls(path, detail=True)
     for entry in sorted(entries, key=lambda each: each["name"]):
         name = entry["name"].rstrip("/")
-        # Consoles make a folder as an empty object with the folder's own name.
-        if name.strip("/") != path.strip("/") and not (leaf := name.rpartition("/")[2]).startswith("."):
-            location = f"{url.rstrip('/')}/{leaf}"
-            yield from (
-                _remote_files(location) if entry["type"] == "directory" else [(location, remote_stamp(entry))]
-            )
-
-
-def remote_stamp(entry: Mapping[str, Any]) -> Stamp:
-    marks = (entry.get(name) for name in ("ETag", "etag", "LastModified", "mtime", "updated"))
-    return Stamp(entry.get("size") or 0, str(next(filter(None, marks), "")))
+        leaf = name.rpartition("/")[2]
+        # Cloud consoles create a folder as an empty object with the folder's own name.
+        is_folder_marker = name.strip("/") == path.strip("/")
+        if is_folder_marker or leaf.startswith("."):
+            continue
+        location = f"{url.rstrip('/')}/{leaf}"
+        if entry["type"] == "directory":
+            yield from _remote_files(location)
+        else:
+            yield location, listed_version(entry)

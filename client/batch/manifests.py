@@ -1,4 +1,4 @@
-"""Opening a manifest, and reading one in JSON Lines."""
+"""Opening a manifest, detecting its encoding and format, and reading JSON Lines. `tables.py` reads CSV and TSV."""
 
 import io
 import itertools
@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
-from speechfleet.client.batch.rows import KNOWN, Row, column_name
+from speechfleet.client.batch.rows import KNOWN_COLUMNS, SourceRow, column_name
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
@@ -18,44 +18,53 @@ from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors
 from speechfleet.store.redis.client import without_secrets
 
-#: The encoding is judged by this much of the start.
-_ENCODING_BYTES = 16 * 2**20
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+#: How much of a manifest's start is read to detect its encoding.
+_ENCODING_SAMPLE_BYTES = 16 * 2**20
+#: The magic numbers of ZIP (.xlsx, .ods) and OLE (.xls) files.
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_manifest(location: str) -> Iterator[Row]:
+def read_manifest(location: str) -> Iterator[SourceRow]:
     with input_errors(location), open_stored(location) as file:
         try:
-            if (start := file.read(_ENCODING_BYTES)).startswith(_WORKBOOKS):
-                raise ValueError("it is a workbook or an archive. Save it as CSV")
-            file.seek(0)
-            with io.TextIOWrapper(file, find_encoding(start), "surrogateescape") as text:
-                del start
-                lines = _lines(text)
-                head = list(itertools.islice(lines, 20))
-                first = "".join(head).lstrip()
-                if first[:1] == "[" and first[1:].lstrip()[:1] == "{":
-                    raise ValueError(
-                        "it is a JSON list. Write one object on each line, with no commas between"
-                    )
-                is_json = re.match(r'\{\s*"', first) or location.lower().endswith((".jsonl", ".ndjson"))
-                yield from map(
-                    _whole, (_read_objects if is_json else read_table)(itertools.chain(head, lines))
-                )
+            with io.TextIOWrapper(file, _detect_encoding(file), "surrogateescape") as text:
+                yield from map(_fail_if_undecodable, _read_rows(_lines(text), location))
         except ValueError as error:
             message = f"{without_secrets(location)} can't be used as a manifest: {error}."
             raise FleetError("invalid_request", message) from None
 
 
-def _whole(row: Row) -> Row:
+def _detect_encoding(file: IO[bytes]) -> str:
+    start = file.read(_ENCODING_SAMPLE_BYTES)
+    if start.startswith(_WORKBOOK_MAGIC):
+        raise ValueError("it is a workbook or an archive. Save it as CSV")
+    file.seek(0)
+    return find_encoding(start)
+
+
+def _read_rows(lines: Iterator[str], location: str) -> Iterator[SourceRow]:
+    head = list(itertools.islice(lines, 20))
+    start = "".join(head).lstrip()
+    if re.match(r"\[\s*\{", start):
+        raise ValueError("it is a JSON list. Write one object on each line, with no commas between")
+    is_json = re.match(r'\{\s*"', start) or location.lower().endswith((".jsonl", ".ndjson"))
+    read = _read_json_lines if is_json else read_table
+    return read(itertools.chain(head, lines))
+
+
+def _fail_if_undecodable(row: SourceRow) -> SourceRow:
+    # `surrogateescape` turns each byte that the encoding can't decode into a surrogate in this range.
     if any(not cell.isascii() and re.search("[\udc80-\udcff]", cell) for cell in row.cells.values()):
-        return replace(row, fault=("invalid_request", "It has a damaged character."))
+        return replace(
+            row, fault=("invalid_request", "The row has a character that its file's encoding can't decode.")
+        )
     return row
 
 
 def _lines(text: io.TextIOWrapper) -> Iterator[str]:
     for number in itertools.count(1):
-        if not (line := text.readline(MAX_PAYLOAD_BYTES)):
+        line = text.readline(MAX_PAYLOAD_BYTES)
+        if not line:
             return
         if "\0" in line:
             raise ValueError("it is not a text file. Give a folder, or a CSV, TSV or JSON Lines file")
@@ -64,41 +73,41 @@ def _lines(text: io.TextIOWrapper) -> Iterator[str]:
         yield line
 
 
-def _read_objects(lines: Iterator[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, start=1):
-        if line := line.strip().lstrip("\ufeff"):
-            try:
-                if not isinstance(found := json.loads(line), dict):
-                    raise ValueError("it is no object")
-                yield Row(number, _cells(found))
-            except (ValueError, RecursionError) as error:
-                reason = error.msg if isinstance(error, json.JSONDecodeError) else error
-                yield Row(
-                    number,
-                    {},
-                    [line],
-                    ("invalid_request", f"The line can't be read as a JSON object: {reason}."),
-                )
+def _read_json_lines(lines: Iterator[str]) -> Iterator[SourceRow]:
+    for number, raw_line in enumerate(lines, start=1):
+        line = raw_line.strip().lstrip("\ufeff")
+        if not line:
+            continue
+        try:
+            parsed = json.loads(line)
+            if not isinstance(parsed, dict):
+                raise ValueError("it is not an object")
+            yield SourceRow(number, _cells(parsed))
+        except (ValueError, RecursionError) as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+            message = f"The line can't be read as a JSON object: {reason}."
+            yield SourceRow(number, {}, [line], ("invalid_request", message))
 
 
-def _cells(found: dict[str, Any]) -> dict[str, str]:
-    """A JSON object as a table's cells, so that one code path reads both and a report keeps each value's type."""
-    named = {column_name(name): value for name, value in found.items()}
-    if len(named) < len(found):
+def _cells(parsed: dict[str, Any]) -> dict[str, str]:
+    """Turn a JSON object into text cells, so that JSON Lines and tables share all later code."""
+    values = {column_name(name): value for name, value in parsed.items()}
+    if len(values) < len(parsed):
         raise ValueError("two of its keys are the same but for case or spaces")
+    # An unknown key whose value is not text moves into the JSON of `metadata`, where it keeps its type.
     typed = {
-        name: named.pop(name)
-        for name, value in list(named.items())
-        if name not in KNOWN and not isinstance(value, str)
+        name: value
+        for name, value in values.items()
+        if name not in KNOWN_COLUMNS and not isinstance(value, str)
     }
     if typed:
-        with suppress(TypeError):  # Its own `metadata` is no object, which fails the row.
-            named["metadata"] = typed | (named.get("metadata") or {})
-    cells = {
-        name: value.strip()
-        if isinstance(value, str) and name != "payload"
-        else json.dumps(value, ensure_ascii=False)
-        for name, value in named.items()
-        if value is not None or name == "payload"
-    }
-    return {name: value for name, value in cells.items() if value}
+        values = {name: value for name, value in values.items() if name not in typed}
+        with suppress(TypeError):  # A `metadata` that is not an object is left for validation to refuse.
+            values["metadata"] = typed | (values.get("metadata") or {})
+    cells = {}
+    for name, value in values.items():
+        if name == "payload" or not isinstance(value, str | None):
+            cells[name] = json.dumps(value, ensure_ascii=False)
+        elif value and value.strip():
+            cells[name] = value.strip()
+    return cells

@@ -1,24 +1,27 @@
-"""Where each row's outputs go. No two rows share a name, and a row keeps its name from run to run."""
+"""Giving each row the stem of its output files. No two rows share a stem, and a row keeps its own between runs."""
 
 import itertools
 import json
 import os
 import re
-import sqlite3
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from speechfleet.client.batch.database import BatchDatabase, looks_of, pack, unpack
+from speechfleet.client.batch.database import BatchDatabase, PlannedRow, decode_name, encode_name
 from speechfleet.contract.errors import FleetError
 from speechfleet.store.files.transfer import is_http
 from speechfleet.store.redis.client import without_secrets
 
-#: File systems allow 255, and a number and an extension may follow.
-_MAX_BYTES = 230
-_ORIGIN = "plan.input || ' ' || plan.repeat"
-#: A row's mirrored name, and whether another row's would clash with it once its extension is dropped.
+#: File systems allow 255 bytes in a name, and a number and an extension may still be appended.
+_MAX_NAME_BYTES = 230
+_UNNAMED = "key IS NULL AND output IS NULL"
+#: Gives each row the stem that it had in an earlier run. The origin must be spelled as `_origin` spells it.
+_RESTORE_STEMS = """
+    UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = plan.input || ' ' || plan.repeat)
+    WHERE output IS NULL"""
+#: Selects a row's mirrored name, and whether dropping its extension would make it clash with another row's.
 _WANTED_NAME = """
     SELECT name, EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole < own.whole)
         OR EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole > own.whole)
@@ -26,127 +29,149 @@ _WANTED_NAME = """
     FROM wanted AS own WHERE place = ?"""
 
 
-def checked_output(cell: str) -> str:
-    steps = [step for step in cell.replace("\\", "/").split("/") if step not in ("", ".")]
-    if not steps or ".." in steps or cell.startswith("/") or re.search(r"[\x00-\x1f]", cell):
+def check_output_cell(cell: str) -> str:
+    """The stem that a row's `output` cell asks for, which must stay inside the output folder."""
+    components = [each for each in cell.replace("\\", "/").split("/") if each not in ("", ".")]
+    if not components or ".." in components or cell.startswith("/") or re.search(r"[\x00-\x1f]", cell):
         raise FleetError(
-            "invalid_request", "output must be a path inside the batch's folder, less its extension."
+            "invalid_request", "output must be a path inside the batch's folder, without its extension."
         )
-    return "/".join(steps)
+    return "/".join(components)
 
 
-class Namer:
+class OutputNamer:
+    """Outputs mirror their inputs' paths: relative to `base`, or for inputs outside it, to their common folder."""
+
     def __init__(self, database: BatchDatabase, out: Path, base: str, source_id: str) -> None:
-        """Inputs under `base` are mirrored from there, and the others from the folder that they all share."""
-        self._database, self._out, self._source_id = database, out, source_id
+        self._database = database
+        self._out = out
         self._base = base.rstrip("/") + "/"
+        self._source_id = source_id
 
     def name_all(self) -> None:
+        """Stems that rows ask for come first, then stems from earlier runs, and then new ones."""
+        for row in self._database.planned_rows("output IS NOT NULL"):
+            assert row.asked_stem
+            self._assign_asked(row, decode_name(row.asked_stem))
+        self._database.execute(_RESTORE_STEMS)
+        self._index_wanted_names()
+        for row in self._database.planned_rows(_UNNAMED):
+            self._assign(row, next(stem for stem in self._candidates(row) if self._is_free(row, stem)))
+
+    def _index_wanted_names(self) -> None:
+        """Fill `wanted` with each new row's mirrored name, keyed with (`whole`) and without (`short`) its extension."""
         database = self._database
-        for row in database.each("output IS NOT NULL"):
-            self._grant(row, unpack(row["output"]))
-        database.run(
-            f"UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = {_ORIGIN}) WHERE output IS NULL"
-        )
-        unnamed = "key IS NULL AND output IS NULL"
-        database.run(
+        database.execute(
             "CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)"
         )
-        shared = self._shared_folder(unnamed)
-        for row in database.each(f"{unnamed} AND location IS NOT NULL"):
-            name = self._mirror(unpack(row["location"]), shared)
-            database.run(
+        common_depth = self._common_folder_depth()
+        for row in database.planned_rows(f"{_UNNAMED} AND location IS NOT NULL"):
+            assert row.location
+            name = self._mirror(decode_name(row.location), common_depth)
+            database.execute(
                 "INSERT INTO wanted VALUES (?, ?, ?, ?)",
-                [row["place"], pack(name), _key(name), _key(_stem(name))],
+                [row.position, encode_name(name), _key(name), _key(_without_extension(name))],
             )
         for column in ("whole", "short"):
-            database.run(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
-        for row in database.each(unnamed):
-            self._give(row, next(stem for stem in self._choices(row) if self._is_free(row, stem)))
+            database.execute(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
 
-    def _grant(self, row: sqlite3.Row, stem: str) -> None:
-        database, key = self._database, _key(stem)
-        owner = database.run("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
-        if rival := database.one("SELECT row FROM plan WHERE key = ?", key):
-            reason = f"Row {json.loads(rival)[0]} has the same output."
+    def _assign_asked(self, row: PlannedRow, stem: str) -> None:
+        database = self._database
+        key = _key(stem)
+        owner = database.execute("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
+        if rival_json := database.scalar("SELECT row FROM plan WHERE key = ?", key):
+            reason = f"Row {json.loads(rival_json)[0]} has the same output."
         elif owner and owner["source"] != self._source_id and owner["origin"] != _origin(row):
             reason = "A row of another manifest or folder has that output."
         else:
-            self._give(row, stem)
+            self._assign(row, stem)
             return
-        database.fail(row["place"], FleetError("invalid_request", reason))
+        database.mark_failed(row.position, FleetError("invalid_request", reason))
 
-    def _give(self, row: sqlite3.Row, stem: str) -> None:
-        database, key, origin = self._database, _key(stem), _origin(row)
-        database.run("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
-        database.run(
+    def _assign(self, row: PlannedRow, stem: str) -> None:
+        database = self._database
+        key = _key(stem)
+        origin = _origin(row)
+        database.execute("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
+        database.execute(
             "INSERT INTO outputs (key, stem, origin, source) VALUES (?, ?, ?, ?) "
             "ON CONFLICT DO UPDATE SET origin = excluded.origin",
-            [key, pack(stem), origin, self._source_id],
+            [key, encode_name(stem), origin, self._source_id],
         )
-        database.run("UPDATE plan SET key = ? WHERE place = ?", [key, row["place"]])
+        database.execute("UPDATE plan SET key = ? WHERE place = ?", [key, row.position])
 
-    def _choices(self, row: sqlite3.Row) -> Iterator[str]:
-        database, place = self._database, row["place"]
-        if row["location"] is None:
-            yield (name := f"{place:05}")
+    def _candidates(self, row: PlannedRow) -> Iterator[str]:
+        """The stems that a row could take, best first. For `a.wav` they are `a`, `a.wav`, `a.wav.2` and so on."""
+        if row.location is None:
+            name = f"{row.position:05}"
         else:
-            name, has_rivals = database.run(_WANTED_NAME, [place]).fetchone()
-            name = unpack(name)
+            encoded_name, has_rivals = self._database.execute(_WANTED_NAME, [row.position]).fetchone()
+            name = decode_name(encoded_name)
             if not has_rivals:
-                yield _stem(name)
-            yield name
-        yield from (f"{name}.{number}" for number in itertools.count(max(2, place)))
+                yield _without_extension(name)
+        yield name
+        for number in itertools.count(max(2, row.position)):
+            yield f"{name}.{number}"
 
-    def _is_free(self, row: sqlite3.Row, stem: str) -> bool:
-        database, key = self._database, _key(stem)
-        # Every key of the plan is in `outputs` too.
-        if owner := database.run("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
-            # A row with no file is known by its text, so one that was edited comes as a new row in its old place.
-            is_edited = row["location"] is None and owner["source"] == self._source_id
-            return is_edited and not database.one("SELECT 1 FROM plan WHERE key = ?", key)
-        within = "SELECT 1 FROM wanted WHERE whole > ?1 AND whole < ?2"
-        return not any(
-            os.path.lexists(f"{self._out}/{stem}{extension}")
-            or database.one(within, (name := _key(stem + extension)) + b"/", name + b"0")
-            for extension in looks_of(row)
-        )
+    def _is_free(self, row: PlannedRow, stem: str) -> bool:
+        database = self._database
+        key = _key(stem)
+        # `outputs` has every stem that this run or an earlier one has assigned.
+        if owner := database.execute("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
+            # A row with no file is identified by its text, so after an edit it looks new, and may reuse its old stem.
+            is_edited = row.location is None and owner["source"] == self._source_id
+            return is_edited and not database.scalar("SELECT 1 FROM plan WHERE key = ?", key)
+        return not any(self._is_path_taken(stem + extension) for extension in row.render_digests)
 
-    def _shared_folder(self, unnamed: str) -> int:
-        """How many steps it has."""
-        shared: list[str] | None = None
-        if self._database.one(f"SELECT 1 FROM plan WHERE {unnamed} AND location IS NOT NULL"):
-            for (location,) in self._database.run("SELECT location FROM plan WHERE location IS NOT NULL"):
-                if not (location := unpack(location)).startswith(self._base):
-                    steps = _steps(location)[:-1]
-                    shared = steps if shared is None else list(os.path.commonprefix([shared, steps]))  # noqa: RUF071
-        return len(shared or ())
+    def _is_path_taken(self, name: str) -> bool:
+        """Whether an output's name exists on disk, or another row needs it as a folder."""
+        if os.path.lexists(f"{self._out}/{name}"):
+            return True
+        key = _key(name)
+        # "0" follows "/" in ASCII, so the range holds exactly the names under the folder.
+        query = "SELECT 1 FROM wanted WHERE whole > ? AND whole < ?"
+        return bool(self._database.scalar(query, key + b"/", key + b"0"))
 
-    def _mirror(self, location: str, shared: int) -> str:
-        is_inside = location.startswith(self._base)
-        steps = _steps(location.removeprefix(self._base)) if is_inside else _steps(location)[shared:]
-        return "/".join(map(_fitting, steps)) or "audio"
+    def _common_folder_depth(self) -> int:
+        """The number of leading path components that all inputs outside `base` share."""
+        if not self._database.scalar(f"SELECT 1 FROM plan WHERE {_UNNAMED} AND location IS NOT NULL"):
+            return 0
+        common: list[str] | None = None
+        for (encoded,) in self._database.execute("SELECT location FROM plan WHERE location IS NOT NULL"):
+            location = decode_name(encoded)
+            if not location.startswith(self._base):
+                folders = _components(location)[:-1]
+                common = folders if common is None else list(os.path.commonprefix([common, folders]))  # noqa: RUF071
+        return len(common or ())
+
+    def _mirror(self, location: str, common_depth: int) -> str:
+        if location.startswith(self._base):
+            components = _components(location.removeprefix(self._base))
+        else:
+            components = _components(location)[common_depth:]
+        return "/".join(map(_safe_component, components)) or "audio"
 
 
-def _origin(row: sqlite3.Row) -> str:
-    return f"{row['input']} {row['repeat']}"
+def _origin(row: PlannedRow) -> str:
+    return f"{row.input_id} {row.repeat}"
 
 
-def _steps(location: str) -> list[str]:
+def _components(location: str) -> list[str]:
     path = unquote(without_secrets(location)) if is_http(location) else location
-    return [step for step in re.sub(r"^\w[\w+.-]*://", "", path).split("/") if step]
+    return [each for each in re.sub(r"^\w[\w+.-]*://", "", path).split("/") if each]
 
 
-def _fitting(step: str) -> str:
-    step = re.sub(r"[\x00-\x1f]|^\.+$", "_", step)
-    while len(pack(step)) > _MAX_BYTES:
-        step = step[: min(_MAX_BYTES, len(step) - 1)]
-    return step
+def _safe_component(name: str) -> str:
+    name = re.sub(r"[\x00-\x1f]|^\.+$", "_", name)
+    while len(encode_name(name)) > _MAX_NAME_BYTES:
+        name = name[: min(_MAX_NAME_BYTES, len(name) - 1)]
+    return name
 
 
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0]  # noqa: PTH122  (keeps the folders)
+def _without_extension(name: str) -> str:
+    return os.path.splitext(name)[0]  # noqa: PTH122  (`Path.stem` would drop the folders)
 
 
 def _key(stem: str) -> bytes:
-    return pack(unicodedata.normalize("NFC", stem).casefold())
+    """A stem as a file system that ignores case and Unicode normalisation compares it."""
+    return encode_name(unicodedata.normalize("NFC", stem).casefold())

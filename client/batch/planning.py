@@ -1,200 +1,237 @@
-"""Reading a batch's whole source before a job is sent, and finding what is left to do."""
+"""Reading a batch's whole source into the plan before any job is sent, and finding which rows are left to do."""
 
 import hashlib
 import json
 import logging
 import os
 import re
-import sqlite3
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from speechfleet.client.batch.corrections import Corrections
-from speechfleet.client.batch.database import BatchDatabase, looks_of, pack, unpack
-from speechfleet.client.batch.items import Item, Items
-from speechfleet.client.batch.naming import checked_output
-from speechfleet.client.batch.rows import KNOWN, Row
+from speechfleet.client.batch.database import BatchDatabase, PlannedRow, encode_name
+from speechfleet.client.batch.naming import check_output_cell
+from speechfleet.client.batch.reruns import Reruns
+from speechfleet.client.batch.row_requests import RequestBuilder, RowRequest
+from speechfleet.client.batch.rows import FILE_COLUMNS, KNOWN_COLUMNS, SourceRow
 from speechfleet.client.batch.stamps import Stamps
-from speechfleet.client.batch.writing import OutputWriter
+from speechfleet.client.batch.writing import BatchWriter
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
 from speechfleet.contract.requests import Request, TranscribeRequest
 
 logger = logging.getLogger(__name__)
 
-_MAX_COLUMNS_CHECKED = 200
-_INCIDENTAL = ("metadata", "output", "priority")
+_MAX_SPELLCHECKED_COLUMNS = 200
+#: The columns that identify a row with no file. Editing any other column leaves it the same row.
+_IDENTIFYING_COLUMNS = KNOWN_COLUMNS - {"metadata", "output", "priority"}
+_TEXT_COLUMNS = ("text", "text_file", "prompt")
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]
-
-
-@lru_cache(maxsize=1)  # A row asks twice.
-def identity(location: str, out: Path) -> str:
-    """A file's identity. It survives moving inputs and outputs together, and reveals no secret of a URL."""
-    return digest(location if "://" in location else os.path.relpath(location, out))
-
-
-def row_of(planned: sqlite3.Row) -> Row:
-    return Row(*json.loads(planned["row"]))
-
-
-def _is_same(planned: sqlite3.Row) -> bool:
-    return bool(planned["last_essence"] == planned["essence"])
 
 
 class Planner:
     def __init__(
         self,
         database: BatchDatabase,
-        items: Items,
-        writer: OutputWriter,
+        builder: RequestBuilder,
+        writer: BatchWriter,
         source_id: str,
-        check: Callable[[Request], object],
+        check_request: Callable[[Request], object],
     ) -> None:
-        """`check` refuses a request that the fleet would."""
-        self._database, self._items, self._writer, self._check = database, items, writer, check
-        self._kinds: set[type[Request]] = set()
-        self._source_id, self._stamps = source_id, Stamps(database)
-        self._columns: set[str] = set()
-        #: The inputs that mean something else in a manifest of recordings.
-        self._beside_audio: set[str] = set()
+        """`check_request` raises for a request that the fleet would refuse."""
+        self._database = database
+        self._builder = builder
+        self._writer = writer
+        self._source_id = source_id
+        self._check_request = check_request
+        self._versions = Stamps(database)
+        self._request_types: set[type[Request]] = set()
+        self._spellchecked_columns: set[str] = set()
+        #: The text columns that describe a recording in this manifest, and so can't be a row's input on their own.
+        self._columns_beside_audio: set[str] = set()
 
-    def read(self, rows: Iterable[Row], count: Callable[[int], None]) -> None:
-        for place, row in enumerate(rows, start=1):
-            self._add(place, row)
-            count(place)
-        for planned in self._database.each("guessed IS NOT NULL") if self._beside_audio else ():
-            if planned["guessed"] in self._beside_audio:
-                # With a unit, it stays a recording's row in the report too.
-                row = row_of(planned)
-                text = json.dumps(
-                    [row.number, row.cells | {"unit": TranscribeRequest.default_unit}, row.rest]
-                )
-                self._database.run("UPDATE plan SET row = ? WHERE place = ?", [text, planned["place"]])
-                self._database.fail(planned["place"], FleetError("invalid_request", "The row has no audio."))
-        if self._kinds and (unused := self._items.unused(self._kinds) + self._writer.unused(self._kinds)):
-            tasks = " or ".join(sorted(kind.task.partition(".")[2] for kind in self._kinds))
-            logger.warning("The batch's task is %s, so these have no effect: %s.", tasks, ", ".join(unused))
+    def read(self, rows: Iterable[SourceRow], on_row: Callable[[int], None]) -> None:
+        for position, row in enumerate(rows, start=1):
+            self._add(position, row)
+            on_row(position)
+        if self._columns_beside_audio:
+            self._fail_rows_with_blank_audio()
+        if self._request_types:
+            self._warn_of_unused_options()
 
-    def compare(self, corrections: Corrections, *, redo: bool) -> None:
-        """Mark the rows that an earlier run has finished or sent."""
+    def mark_earlier_work(self, reruns: Reruns, *, redo: bool) -> None:
+        """Mark the rows that an earlier run has finished or sent, so that they get no new job."""
         database = self._database
         if redo:
-            # This is saved, so that an interrupted run resumes without `--redo`.
-            database.run("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
-        for row in database.each("state = 'new'"):
-            if corrections.is_kept(row):
-                database.run("UPDATE plan SET state = 'kept' WHERE place = ?", [row["place"]])
-            elif not (lacking := self.lacking(row)) or (
-                self._claim(row, lacking) and row["job"] and _is_same(row)
-            ):
-                database.run(
-                    "UPDATE plan SET state = ? WHERE place = ?", ["sent" if lacking else "done", row["place"]]
-                )
+            # The cleared digests are saved, so an interrupted `--redo` resumes without the option.
+            database.execute("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
+        for row in database.planned_rows("state = 'new'"):
+            if reruns.keeps_outputs(row):
+                database.set_state(row.position, "kept")
+                continue
+            missing = missing_extensions(row, self._writer.out)
+            if not missing:
+                database.set_state(row.position, "done")
+                continue
+            is_reserved = self._reserve_files(row, missing)
+            if is_reserved and row.last_job_id and row.is_unchanged:
+                database.set_state(row.position, "sent")
 
-    def _claim(self, row: sqlite3.Row, extensions: list[str]) -> bool:
-        """Note these files as the row's own and unwritten. It fails if one is there that no batch wrote."""
-        written = json.loads(row["written"]) if row["written"] else {}
-        for name in (unpack(row["stem"]) + each for each in extensions if each not in written):
-            if os.path.lexists(f"{self._writer.out}/{name}"):
+    def _reserve_files(self, row: PlannedRow, extensions: list[str]) -> bool:
+        """Record files as the row's own and not yet written. The row fails if one exists that no batch wrote."""
+        written = row.written
+        for extension in extensions:
+            name = row.stem + extension
+            if extension not in written and os.path.lexists(f"{self._writer.out}/{name}"):
                 message = f"{name} is there already, and no batch wrote it. Move it, or give the row another output."
-                self._database.fail(row["place"], FleetError("output_failed", message))
+                self._database.mark_failed(row.position, FleetError("output_failed", message))
                 return False
-        stale = dict.fromkeys([*extensions, *(() if _is_same(row) else written)], (None, 0))
-        self._database.run(
-            "UPDATE outputs SET written = ? WHERE key = ?", [json.dumps(written | stale), row["key"]]
-        )
+        outdated = extensions if row.is_unchanged else [*extensions, *written]
+        written |= dict.fromkeys(outdated, (None, 0))
+        self._database.execute("UPDATE outputs SET written = ? WHERE key = ?", [json.dumps(written), row.key])
         return True
 
-    def lacking(self, row: sqlite3.Row) -> list[str]:
-        """The extensions of the files to write. One that its user has edited since is left alone."""
-        if not (row["written"] and _is_same(row)):
-            return list(looks_of(row))
-        written = json.loads(row["written"])
-
-        def is_there(extension: str, look: str) -> bool:
-            last_look, size = written.get(extension, (None, 0))
-            try:
-                # A power cut leaves a new file empty.
-                path = f"{self._writer.out}/{unpack(row['stem'])}{extension}"
-                return bool(last_look == look and (os.path.getsize(path) or not size))  # noqa: PTH202  (faster)
-            except OSError:
-                return False
-
-        return [extension for extension, look in looks_of(row).items() if not is_there(extension, look)]
-
-    def _add(self, place: int, row: Row) -> None:
+    def _add(self, position: int, row: SourceRow) -> None:
         cells = row.cells
-        file = next((name for name in ("audio", "text_file") if name in cells), None)
-        location = self._items.locate(cells[file]) if file else None
-        output = essence = stamp = looks = weight = error = None
-        self._question_columns(row)
+        file_column = next((name for name in FILE_COLUMNS if name in cells), None)
+        location = self._builder.locate(cells[file_column]) if file_column else None
+        asked_stem = request_digest = input_digest = render_json = weight = error = None
+        self._spellcheck_columns(row)
         try:
-            output = checked_output(cells["output"]) if "output" in cells else None
-            kind = self._items.kind(row)
+            asked_stem = check_output_cell(cells["output"]) if "output" in cells else None
+            request_type = self._builder.request_type(row)
         except FleetError as raised:
             error = raised
         else:
-            self._check_options(kind)
+            # A bad option is the whole batch's error, so this check is outside both `try` blocks.
+            self._check_options(request_type)
             try:
-                essence, stamp, looks, weight = self._describe(row, self._items.item(row, kind))
+                prepared = self._builder.build(row, request_type)
+                request_digest, input_digest, render_json, weight = self._describe(row, prepared)
             except FleetError as raised:
                 error = raised
-        texts = [name for name in ("text", "text_file", "prompt") if name in cells]
-        self._beside_audio.update([*texts, "prompt"] if "audio" in cells else ())
-        self._database.run(
+        text_columns = [name for name in _TEXT_COLUMNS if name in cells]
+        if "audio" in cells:
+            self._columns_beside_audio.update([*text_columns, "prompt"])
+        is_inferred = text_columns and not error and self._builder.infers_task_from_text(row)
+        input_id, repeat = self._identify(row, location)
+        self._database.execute(
             "INSERT INTO plan (place, row, input, repeat, location, output, essence, file, looks, weight, guessed) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                *(place, json.dumps([row.number, cells, row.rest]), *self._origin(row, location)),
-                *(location and pack(location), output and pack(output), essence, stamp, looks, weight),
-                texts[0] if texts and not error and self._items.is_guessed(row) else None,
+                position,
+                json.dumps([row.number, cells, row.extra]),
+                input_id,
+                repeat,
+                encode_name(location) if location else None,
+                encode_name(asked_stem) if asked_stem else None,
+                request_digest,
+                input_digest,
+                render_json,
+                weight,
+                text_columns[0] if is_inferred else None,
             ],
         )
         if error:
-            self._database.fail(place, error)
+            self._database.mark_failed(position, error)
 
-    def _origin(self, row: Row, location: str | None) -> tuple[str, int]:
-        """The row's identity from run to run, and its number among the rows with the same identity."""
-        asked = {name: cell for name, cell in row.cells.items() if name in KNOWN and name not in _INCIDENTAL}
-        input = identity(location, self._writer.out) if location else digest([self._source_id, asked])
-        told = re.fullmatch(r"id-(\w+)-(\d{1,9})", row.origin)
-        if told and (told[1] == input or not location):
-            origin = told[1], int(told[2])
-            if not self._database.one("SELECT 1 FROM plan WHERE input = ? AND repeat = ?", *origin):
-                return origin
-        return input, 1 + (self._database.one("SELECT max(repeat) FROM plan WHERE input = ?", input) or 0)
+    def _identify(self, row: SourceRow, location: str | None) -> tuple[str, int]:
+        """The row's `input_id` and `repeat`. A failure report's row takes those of the row that failed."""
+        database = self._database
+        if location:
+            input_id = location_id(location, self._writer.out)
+        else:
+            cells = {name: cell for name, cell in row.cells.items() if name in _IDENTIFYING_COLUMNS}
+            input_id = _digest([self._source_id, cells])
+        reported = re.fullmatch(r"id-(\w+)-(\d{1,9})", row.error_id)
+        if reported and (reported[1] == input_id or not location):
+            original = reported[1], int(reported[2])
+            if not database.scalar("SELECT 1 FROM plan WHERE input = ? AND repeat = ?", *original):
+                return original
+        earlier = database.scalar("SELECT max(repeat) FROM plan WHERE input = ?", input_id) or 0
+        return input_id, earlier + 1
 
-    def _describe(self, row: Row, item: Item) -> tuple[str, str, str, int]:
-        request = item.request
-        stamp = (row.stamp or self._stamps.of(item.audio)) if item.audio else None
+    def _describe(self, row: SourceRow, prepared: RowRequest) -> tuple[str, str, str, int]:
+        """The row's `request_digest`, `input_digest`, `render_json` and `weight`, as `PlannedRow` defines them."""
+        request = prepared.request
         # Defaults are left out, so that a field which a later release adds changes no digest.
         fields = request.model_dump(exclude_defaults=True, exclude={"audio", "metadata", "unit"})
         unit = fold(request.unit or request.default_unit or "")
-        file = (
-            [identity(item.audio, self._writer.out), stamp.size, stamp.mark] if item.audio and stamp else None
-        )
-        looks = {extension: digest(shape)[:12] for extension, shape in self._writer.looks(request).items()}
-        weight = stamp.size if stamp else len(fields.get("text") or item.text or "")
-        return (
-            digest([request.task, unit, fields, file]),
-            digest(file or item.text),
-            json.dumps(looks),
-            max(1, weight),
-        )
+        if prepared.audio:
+            version = row.version or self._versions.of(prepared.audio)
+            file = [location_id(prepared.audio, self._writer.out), version.size, version.tag]
+            weight = version.size
+        else:
+            file = None
+            weight = len(fields.get("text") or prepared.text or "")
+        render_digests = {
+            extension: _digest(options)[:12]
+            for extension, options in self._writer.render_options(request).items()
+        }
+        request_digest = _digest([request.task, unit, fields, file])
+        return request_digest, _digest(file or prepared.text), json.dumps(render_digests), max(1, weight)
 
-    def _check_options(self, kind: type[Request]) -> None:
-        if kind not in self._kinds:
-            self._check(self._items.shared_request(kind))
-            self._kinds.add(kind)
+    def _check_options(self, request_type: type[Request]) -> None:
+        if request_type not in self._request_types:
+            self._check_request(self._builder.build_from_options(request_type))
+            self._request_types.add(request_type)
 
-    def _question_columns(self, row: Row) -> None:
-        for name in row.cells.keys() - self._columns if len(self._columns) < _MAX_COLUMNS_CHECKED else ():
-            self._columns.add(name)
-            if name not in KNOWN and (meant := nearest(name, KNOWN, 0.8)):
+    def _spellcheck_columns(self, row: SourceRow) -> None:
+        if len(self._spellchecked_columns) >= _MAX_SPELLCHECKED_COLUMNS:
+            return
+        for name in row.cells.keys() - self._spellchecked_columns:
+            self._spellchecked_columns.add(name)
+            if name not in KNOWN_COLUMNS and (meant := nearest(name, KNOWN_COLUMNS, 0.8)):
                 logger.warning("The column %r is kept as metadata. Did you mean %r?", name, meant)
+
+    def _fail_rows_with_blank_audio(self) -> None:
+        """In a manifest of recordings, a row with text but no audio is a mistake, and not a text to speak."""
+        database = self._database
+        for planned in database.planned_rows("guessed IS NOT NULL"):
+            if planned.task_column in self._columns_beside_audio:
+                # Naming the unit keeps the row a transcription when the failure report is run as a manifest.
+                row = planned.source_row
+                cells = row.cells | {"unit": TranscribeRequest.default_unit}
+                source_json = json.dumps([row.number, cells, row.extra])
+                database.execute("UPDATE plan SET row = ? WHERE place = ?", [source_json, planned.position])
+                database.mark_failed(planned.position, FleetError("invalid_request", "The row has no audio."))
+
+    def _warn_of_unused_options(self) -> None:
+        request_types = self._request_types
+        unused = self._builder.unused_options(request_types) + self._writer.unused_formats(request_types)
+        if unused:
+            tasks = " or ".join(sorted(each.task.partition(".")[2] for each in request_types))
+            logger.warning("The batch's task is %s, so these have no effect: %s.", tasks, ", ".join(unused))
+
+
+def missing_extensions(row: PlannedRow, out: Path) -> list[str]:
+    """The extensions of the row's files that need writing. Content is not compared, so a user's edits survive."""
+    if not (row.written_json and row.is_unchanged):
+        return list(row.render_digests)
+    written = row.written
+
+    def is_current(extension: str, render_digest: str) -> bool:
+        written_digest, written_size = written.get(extension, (None, 0))
+        if written_digest != render_digest:
+            return False
+        try:
+            size = os.path.getsize(f"{out}/{row.stem}{extension}")  # noqa: PTH202  (faster than pathlib)
+        except OSError:
+            return False
+        # A power cut can leave a newly written file empty.
+        return size > 0 or written_size == 0
+
+    return [
+        extension for extension, digest in row.render_digests.items() if not is_current(extension, digest)
+    ]
+
+
+@lru_cache(maxsize=1)  # Planning a row needs its file's id twice.
+def location_id(location: str, out: Path) -> str:
+    """An id for a path or URL, which survives moving inputs and outputs together, and hides a URL's secrets."""
+    return _digest(location if "://" in location else os.path.relpath(location, out))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]

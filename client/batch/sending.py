@@ -1,4 +1,4 @@
-"""Sending a batch's jobs, many to a call."""
+"""Sending a batch's jobs in groups, with one call to the fleet for each group."""
 
 import os
 import time
@@ -7,149 +7,164 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from speechfleet.client.batch.flight import BatchContext, Entry, Flight
+from speechfleet.client.batch.in_flight import BatchContext, InFlightRows, RowJob
 from speechfleet.client.options import Options
-from speechfleet.client.transports.base import Submission, holds_back_others
+from speechfleet.client.transports.base import Submission, blocks_later_jobs
 from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable, UnknownJob
 from speechfleet.contract.status import ENDED
 from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.transfer import is_http
 
-#: Redis serves nobody else while it accepts a group, and none of a group's jobs starts before all are uploaded.
-_GROUP_JOBS, _GROUP_BYTES = 128, 16 * 2**20
-_SENDING_SECONDS = 0.25
-_ADMISSION_SECONDS = 10
-#: A quota may be raised, so it is tried again after at most this.
-_QUOTA_SECONDS = 60
+#: A group's jobs are limited because Redis serves nobody else while its script accepts them.
+_MAX_GROUP_JOBS = 128
+#: A group's bytes are limited because none of its jobs starts until all of its audio is uploaded.
+_MAX_GROUP_BYTES = 16 * 2**20
+#: After sending for this long, the batch collects results before it sends more.
+_MAX_SENDING_SECONDS = 0.25
+_ADMISSION_TIMEOUT_SECONDS = 10
+#: The backoff after a refusal is capped, since an admin may raise the quota before it resets.
+_MAX_BACKOFF_SECONDS = 60
 
 
 class Sender:
-    def __init__(self, context: BatchContext, flight: Flight) -> None:
-        self._context, self._flight, self._transport = context, flight, context.transport
+    def __init__(self, context: BatchContext, in_flight: InFlightRows) -> None:
+        self._context = context
+        self._transport = context.transport
+        self._in_flight = in_flight
         self._owner = self._transport.owner()
-        self._is_within_roots = lru_cache(maxsize=64)(partial(is_within, roots=context.roots))
-        #: What sending waits for, if that is worth telling.
+        self._is_within_roots = lru_cache(maxsize=64)(partial(is_within, roots=context.input_roots))
+        #: What the sender is waiting for, to show in the batch's progress.
         self.activity: str | None = None
-        #: A gateway's refusal, and until when it stands if no job ends. Each try would upload a file again.
-        self._refusal: tuple[FleetBusy, float] | None = None
-        #: It shrinks to what admission lets in, so that few jobs are prepared only to be held back.
-        self._group_jobs = _GROUP_JOBS
+        #: The fleet's last refusal. The sender backs off after one, since each attempt may upload a file again.
+        self._refusal: FleetBusy | None = None
+        self._retry_at = 0.0
+        #: The next group's size follows what admission accepts, so that few jobs are prepared only to be refused.
+        self._group_jobs = _MAX_GROUP_JOBS
 
     def fill(self) -> bool:
-        """Send what the window and the fleet have room for. Returns True if it stopped only for time."""
-        now, self.activity = time.monotonic(), None
-        self._flight.window.resize(now)
-        if self._refusal and now < self._refusal[1]:
-            self._note_waiting(self._refusal[0])
+        """Send as many jobs as the limiter and the fleet allow. Returns True if it stopped only at its time limit."""
+        now = time.monotonic()
+        self.activity = None
+        self._in_flight.limiter.resize(now)
+        if self._refusal and now < self._retry_at:
+            self._show_refusal(self._refusal)
             return False
         try:
             while group := self._next_group():
                 self._send(group)
-                if time.monotonic() > now + _SENDING_SECONDS:
+                if time.monotonic() > now + _MAX_SENDING_SECONDS:
                     return True
         except FleetBusy as error:
-            self._refusal = error, time.monotonic() + min(error.retry_after, _QUOTA_SECONDS)
+            self._refusal = error
+            self._retry_at = time.monotonic() + min(error.retry_after, _MAX_BACKOFF_SECONDS)
             self._group_jobs = 1
-            self._note_waiting(error)
+            self._show_refusal(error)
         except FleetUnreachable as error:
             if error.code != "redis_full":
                 raise
             self.activity = "waiting for room in Redis"
         return False
 
-    def note_ends(self) -> None:
-        """Some of the batch's jobs have ended, which makes room under a limit on open jobs."""
-        if self._refusal and self._refusal[0].quota in (None, "max_active"):
+    def on_jobs_ended(self) -> None:
+        """End the backoff if the refusal was for too many open jobs, since the jobs that ended have made room."""
+        if self._refusal and self._refusal.quota in (None, "max_active"):
             self._refusal = None
 
-    def _note_waiting(self, error: FleetBusy) -> None:
+    def _show_refusal(self, error: FleetBusy) -> None:
         cause = f"the quota {error.quota}" if error.quota else "admission"
-        self.activity = None if self._flight.sent else f"waiting for {cause}"
+        self.activity = None if self._in_flight.sent else f"waiting for {cause}"
 
-    def _next_group(self) -> list[Entry]:
-        """The first unsent rows. They stay unsent until the fleet has answered for them."""
-        flight, group, size = self._flight, list[Entry](), 0
+    def _next_group(self) -> list[RowJob]:
+        """The first unsent jobs. They stay in `unsent` until the fleet has accepted or refused them."""
+        in_flight = self._in_flight
+        group: list[RowJob] = []
+        group_bytes = 0
         while len(group) < self._group_jobs:
-            if len(flight.unsent) == len(group):
-                if not flight.take_row():
+            if len(in_flight.unsent) == len(group):
+                if not in_flight.take_row():
                     break
                 continue
-            entry = flight.unsent[len(group)]
+            job = in_flight.unsent[len(group)]
             try:
-                size += self._prepare(entry)
+                group_bytes += self._prepare(job)
             except FleetUnreachable:
                 raise
             except FleetError as error:
-                flight.fail(entry, error)
-                del flight.unsent[len(group)]
+                in_flight.fail(job, error)
+                del in_flight.unsent[len(group)]
                 continue
-            if group and size > _GROUP_BYTES:
+            if group and group_bytes > _MAX_GROUP_BYTES:
                 break
-            group.append(entry)
+            group.append(job)
         return group
 
-    def _prepare(self, entry: Entry) -> int:
-        """Make the row's request, and decide whether its audio is copied. Returns about how many bytes it sends."""
-        is_new, item = entry.item is None, self._flight.item(entry)
-        if is_new and entry.in_place:
-            entry.in_place = item.audio is not None and self._workers_read(item.audio)
-        size = len(entry.row["row"]) + len(item.text or "")
-        if item.audio is None or entry.in_place:
+    def _prepare(self, job: RowJob) -> int:
+        """Build the job's request, and decide whether its audio is copied. Returns an estimate of the bytes sent."""
+        is_new = job.prepared is None
+        prepared = self._in_flight.request_of(job)
+        if is_new and job.in_place:
+            job.in_place = prepared.audio is not None and self._workers_can_read(prepared.audio)
+        size = len(job.row.source_json) + len(prepared.text or "")
+        if prepared.audio is None or job.in_place:
             return size
-        # A download may be of any size, so it goes alone.
-        return size + (_GROUP_BYTES if is_http(item.audio) else int(entry.row["weight"]))
+        # A download's size is unknown, so it counts as a whole group.
+        return size + (_MAX_GROUP_BYTES if is_http(prepared.audio) else job.row.weight)
 
-    def _workers_read(self, audio: str) -> bool:
+    def _workers_can_read(self, audio: str) -> bool:
         if not audio.isprintable():
             return False
-        # Resolving a path is slow, and a plain file lies where its folder does.
-        is_link = os.path.islink(audio)  # noqa: PTH114  (faster)
-        by_folder = audio.startswith("/") and not is_link and audio not in self._context.roots
-        return self._is_within_roots(audio.rpartition("/")[0] + "/" if by_folder else audio)
+        # Resolving a path is slow. Unless the file is a symlink, the cached answer for its folder holds for it too.
+        is_link = os.path.islink(audio)  # noqa: PTH114  (faster than pathlib)
+        if audio.startswith("/") and not is_link and audio not in self._context.input_roots:
+            return self._is_within_roots(audio.rpartition("/")[0] + "/")
+        return self._is_within_roots(audio)
 
-    def _send(self, group: Sequence[Entry]) -> None:
-        flight = self._flight
-        self._save_ids([entry for entry in group if entry.nonce is None])
-        # While jobs are in flight, it collects them instead of waiting for admission.
-        timeout = 0 if flight.sent else _ADMISSION_SECONDS
-        submissions = [self._submission(entry, timeout) for entry in group]
+    def _send(self, group: Sequence[RowJob]) -> None:
+        in_flight = self._in_flight
+        self._save_ids([job for job in group if job.nonce is None])
+        # With jobs in flight, the batch's time is better spent collecting them than waiting for admission.
+        timeout = 0 if in_flight.sent else _ADMISSION_TIMEOUT_SECONDS
+        submissions = [self._submission(job, timeout) for job in group]
         replies = self._transport.finish(self._transport.submit_many(submissions))
-        self._group_jobs = min(
-            _GROUP_JOBS, 2 * (len(replies) if len(replies) < len(group) else self._group_jobs)
-        )
-        for entry, reply in zip(group, replies, strict=False):
+        if len(replies) < len(group):
+            self._group_jobs = len(replies)
+        self._group_jobs = min(_MAX_GROUP_JOBS, 2 * self._group_jobs)
+        for job, reply in zip(group, replies, strict=False):
             if isinstance(reply, str):
-                flight.sent[reply] = entry
-            elif holds_back_others(reply):
+                in_flight.sent[reply] = job
+            elif blocks_later_jobs(reply):
                 raise reply
             else:
-                flight.fail(entry, reply)
-            flight.unsent.popleft()
+                in_flight.fail(job, reply)
+            in_flight.unsent.popleft()
 
-    def _submission(self, entry: Entry, timeout: float) -> Submission:
-        item = self._flight.item(entry)
+    def _submission(self, job: RowJob, timeout: float) -> Submission:
+        prepared = self._in_flight.request_of(job)
         options = Options(
-            item.priority,
+            prepared.priority,
             admission_timeout=timeout,
-            nonce=entry.nonce,
-            is_of_batch=True,
-            in_place=entry.in_place,
+            nonce=job.nonce,
+            is_from_batch=True,
+            in_place=job.in_place,
         )
-        return Submission(item.request, options, item.audio)
+        return Submission(prepared.request, options, prepared.audio)
 
-    def _save_ids(self, entries: Sequence[Entry]) -> None:
-        """Each id is on disk before its job is sent, so a run that is killed can find all its jobs again."""
-        self._cancel([entry.row["job"] for entry in entries if entry.row["job"]])
+    def _save_ids(self, jobs: Sequence[RowJob]) -> None:
+        """Save the jobs' ids before they are sent, so that the next run finds the jobs if this one is killed."""
+        self._cancel_superseded([job.row.last_job_id for job in jobs if job.row.last_job_id])
         database = self._context.database
-        with database.one_commit():
-            for entry in entries:
-                row, entry.nonce = entry.row, str(uuid.uuid4())
-                self._context.corrections.note_request(row)
-                saved = [Options(nonce=entry.nonce).job_id(self._owner), row["essence"], row["key"]]
-                database.run("UPDATE outputs SET job = ?, essence = ? WHERE key = ?", saved)
+        with database.single_commit():
+            for job in jobs:
+                job.nonce = str(uuid.uuid4())
+                job_id = Options(nonce=job.nonce).job_id(self._owner)
+                self._context.reruns.record_request(job.row)
+                database.execute(
+                    "UPDATE outputs SET job = ?, essence = ? WHERE key = ?",
+                    [job_id, job.row.request_digest, job.row.key],
+                )
 
-    def _cancel(self, job_ids: Sequence[str]) -> None:
-        """These are earlier runs' jobs, whose files or options have changed since."""
+    def _cancel_superseded(self, job_ids: Sequence[str]) -> None:
+        """Cancel earlier runs' open jobs for rows whose files or options have changed since."""
         for job_id, (state, _) in zip(job_ids, self._transport.glance(job_ids), strict=True):
             if state and state not in ENDED:
                 with suppress(UnknownJob):

@@ -1,56 +1,82 @@
-"""Telling when each of a manifest's files has changed, with few requests where they are in S3."""
+"""Reading the size and modification time of a batch's input files, by which it detects that one has changed."""
 
+import os
+import stat
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
-from speechfleet.client.batch.database import BatchDatabase, pack
-from speechfleet.client.batch.folders import remote_stamp, stamp_of
-from speechfleet.client.batch.rows import Stamp
+from speechfleet.client.batch.database import BatchDatabase, encode_name
+from speechfleet.client.batch.rows import FileVersion
+from speechfleet.contract.errors import FleetError
 from speechfleet.store.files.storage import filesystem
+from speechfleet.store.files.transfer import input_errors, is_http
 
-_MAX_REFUSALS = 10
+#: After S3 has denied this many listings, files are looked up one at a time.
+_MAX_DENIED_LISTINGS = 10
+
+
+def stamp_of(location: str) -> FileVersion:
+    """A file's current version. An HTTP URL is not fetched for this, so it never counts as changed."""
+    if is_http(location):
+        return FileVersion(0, "")
+    with input_errors(location):
+        if "://" in location:
+            files, path = filesystem(location)
+            return listed_version(files.info(path))
+        status = os.stat(location)  # noqa: PTH116  (twice as fast as pathlib)
+    if not stat.S_ISREG(status.st_mode):
+        raise FleetError("bad_audio", f"{location} is not a file.")
+    return FileVersion(status.st_size, str(status.st_mtime_ns))
+
+
+def listed_version(entry: Mapping[str, Any]) -> FileVersion:
+    """The version in an fsspec listing's entry, whose keys differ from one object store to another."""
+    tags = (entry.get(name) for name in ("ETag", "etag", "LastModified", "mtime", "updated"))
+    return FileVersion(entry.get("size") or 0, str(next(filter(None, tags), "")))
 
 
 class Stamps:
-    """A file in S3 is looked up by listing the page of names that begins with it, which also answers for the rest.
+    """Looks up the versions of a manifest's files, with few requests for files in S3.
 
-    So a bucket's other files cost no further requests, however many they are.
+    An S3 lookup lists and caches one page of keys from the wanted key on, which usually covers the next rows too.
+    The bucket's unrelated files cost no further requests, however many there are.
     """
 
     def __init__(self, database: BatchDatabase) -> None:
         self._database = database
-        database.run(
+        database.execute(
             "CREATE TEMP TABLE listed (location BLOB PRIMARY KEY, size INTEGER, mark TEXT) WITHOUT ROWID"
         )
-        #: The folders that may not be listed.
-        self._unlistable: set[str] = set()
+        self._denied_folders: set[str] = set()
 
-    def of(self, location: str) -> Stamp:
+    def of(self, location: str) -> FileVersion:
         if not (location.startswith("s3://") and location.isprintable()):
             return stamp_of(location)
-        if not self._listed(location):
+        if not self._cached(location):
             self._list_from(location)
-        return self._listed(location) or stamp_of(location)
+        return self._cached(location) or stamp_of(location)
 
-    def _listed(self, location: str) -> Stamp | None:
-        found = self._database.run(
-            "SELECT size, mark FROM listed WHERE location = ?", [pack(location)]
-        ).fetchone()
-        return Stamp(*found) if found else None
+    def _cached(self, location: str) -> FileVersion | None:
+        query = "SELECT size, mark FROM listed WHERE location = ?"
+        found = self._database.execute(query, [encode_name(location)]).fetchone()
+        return FileVersion(*found) if found else None
 
     def _list_from(self, location: str) -> None:
         bucket, _, key = location.removeprefix("s3://").partition("/")
-        # A policy may allow listing only under a prefix.
+        # An IAM policy may allow listing only under a prefix, so try the bucket, the top folder and the key's folder.
         for prefix in dict.fromkeys(["", key[: key.find("/") + 1], key[: key.rfind("/") + 1]]):
-            if (folder := f"{bucket}/{prefix}") in self._unlistable or len(self._unlistable) >= _MAX_REFUSALS:
+            folder = f"{bucket}/{prefix}"
+            if folder in self._denied_folders or len(self._denied_folders) >= _MAX_DENIED_LISTINGS:
                 continue
             with suppress(OSError):
-                before = key[:-1]
-                page = filesystem(location)[0].call_s3(
-                    "list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=before
-                )
-                for each in page.get("Contents", ()):
-                    stamp = remote_stamp(each | {"size": each["Size"]})
-                    found = [pack(f"s3://{bucket}/{each['Key']}"), stamp.size, stamp.mark]
-                    self._database.run("INSERT OR REPLACE INTO listed VALUES (?, ?, ?)", found)
+                s3, _ = filesystem(location)
+                page = s3.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=key[:-1])
+                for entry in page.get("Contents", ()):
+                    version = listed_version(entry | {"size": entry["Size"]})
+                    url = encode_name(f"s3://{bucket}/{entry['Key']}")
+                    self._database.execute(
+                        "INSERT OR REPLACE INTO listed VALUES (?, ?, ?)", [url, version.size, version.tag]
+                    )
                 return
-            self._unlistable.add(folder)
+            self._denied_folders.add(folder)

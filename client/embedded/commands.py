@@ -1,4 +1,4 @@
-"""The command lines that start the fleet's processes. The client starts them, and never imports them."""
+"""The command lines that start the fleet's processes. The client never imports a worker's code."""
 
 import os
 import socket
@@ -16,20 +16,22 @@ _CELERY = [sys.executable, "-P", "-m", "speechfleet.tasks"]
 
 
 def flower_port() -> int:
-    """Where `up` serves Flower."""
-    return int(port) if (port := os.environ.get("FLOWER_PORT", "")).isdecimal() else FLOWER_PORT
+    """The port on which `up` serves Flower."""
+    port = os.environ.get("FLOWER_PORT", "")
+    return int(port) if port.isdecimal() else FLOWER_PORT
 
 
 def worker_command(name: str, units: Sequence[str] = ()) -> list[str]:
     return [*_CELERY, "worker", name, *map(queue_name, units)]
 
 
-def own_workers(settings: Settings) -> list[tuple[str, list[str], dict[str, str]]]:
-    """The title, command and variables of each worker that a supervisor runs: one for each GPU, or else one."""
-    gpus, workers = len(find_gpus()) if settings.device == "auto" else 0, []
+def supervised_workers(settings: Settings) -> list[tuple[str, list[str], dict[str, str]]]:
+    """The name, command and environment of each worker that a supervisor runs: one for each GPU, and at least one."""
+    gpus = len(find_gpus()) if settings.device == "auto" else 0
+    workers = []
     for index in range(gpus or 1):
         name = socket.gethostname() + (f"-cuda{index}" if gpus > 1 else "")
-        # Each keeps `auto`, so a unit that can't use the GPU still runs on the CPU.
+        # The device stays `auto` and not `cuda:N`, so that a unit which can't use the GPU still runs on the CPU.
         variables = {f"{PREFIX}DEVICE": settings.device, OWN_GPU_VARIABLE: str(index), HELD_VARIABLE: "1"}
         workers.append((f"Worker {name}", worker_command(name), variables))
     return workers
@@ -49,15 +51,5 @@ def gateway_command() -> list[str]:
 
 def redis_command(program: str, folder: Path, address: Path) -> list[str]:
     listen = ["--port", "0", "--unixsocket", str(address), "--unixsocketperm", "700"]
-    return [
-        program,
-        *listen,
-        "--dir",
-        str(folder),
-        "--appendonly",
-        "yes",
-        "--save",
-        "",
-        "--loglevel",
-        "warning",
-    ]
+    persist = ["--dir", str(folder), "--appendonly", "yes", "--save", ""]
+    return [program, *listen, *persist, "--loglevel", "warning"]

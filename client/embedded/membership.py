@@ -1,7 +1,7 @@
 """Joining the fleet that runs under a `data_dir`, and starting its supervisor if there is none.
 
-Each user holds a connection to the supervisor. The kernel closes it however the user ends, so the supervisor
-always learns when its last user has gone.
+A *user* is a process that needs the fleet, and holds a socket to the supervisor. The kernel closes the socket however
+the process ends, so the supervisor always learns when its last user has gone.
 """
 
 import fcntl
@@ -21,7 +21,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from speechfleet.client.embedded.commands import own_workers
+from speechfleet.client.embedded.commands import supervised_workers
 from speechfleet.client.embedded.redis_server import find_redis_server
 from speechfleet.contract.capacity import check_capacity
 from speechfleet.contract.errors import FleetUnreachable
@@ -29,25 +29,25 @@ from speechfleet.contract.settings import Settings
 from speechfleet.host.settings_loader import CONFIG_VARIABLE, config_path
 from speechfleet.store.redis.client import make_private, socket_folder
 
-#: What a user needs. `up` needs all processes, `jobs` a worker, and `records` only Redis. `worker` and `service` (beat
-#: or Flower) are processes of the fleet themselves. `guest` starts nothing.
+#: What a user needs of the fleet. `up` needs every process, `jobs` a worker, and `records` only Redis. `worker` and
+#: `service` (beat or Flower) are themselves processes of the fleet. `guest` joins only a fleet that already runs.
 Role = Literal["up", "jobs", "worker", "service", "records", "guest"]
 
-_WITH_WORKERS = ("up", "jobs")
-_JOIN_SECONDS = 120
-_LEAVE_SECONDS = 30
+_ROLES_WITH_WORKERS = ("up", "jobs")
+_JOIN_TIMEOUT_SECONDS = 120
+_LEAVE_TIMEOUT_SECONDS = 30
 
 
-class Note(BaseModel):
-    """A line from a user to the supervisor."""
+class UserMessage(BaseModel):
+    """A JSON line that a user sends to the supervisor."""
 
     role: Role | None = None
-    #: A job to cancel if this user goes before it ends.
+    #: The id of a job for the supervisor to cancel when this user disconnects.
     tie: str | None = None
 
 
-class Reply(BaseModel):
-    """A line from the supervisor: its greeting, or why it is stopping."""
+class SupervisorReply(BaseModel):
+    """A JSON line from the supervisor: its greeting to a new user, or the reason why it is stopping."""
 
     error: str | None = None
     redis_url: str = ""
@@ -65,9 +65,8 @@ def settings_digest(settings: Settings) -> str:
         settings.input_roots,
         settings.residency,
     )
-    return hashlib.sha256(
-        repr((relevant, [unit.model_dump() for unit in settings.units.values()])).encode()
-    ).hexdigest()
+    units = [unit.model_dump() for unit in settings.units.values()]
+    return hashlib.sha256(repr((relevant, units)).encode()).hexdigest()
 
 
 def log_path(data_dir: Path) -> Path:
@@ -75,18 +74,20 @@ def log_path(data_dir: Path) -> Path:
 
 
 class Attachment:
-    def __init__(self, connection: socket.socket, greeting: Reply) -> None:
+    """A user's connection to the supervisor, which keeps the embedded fleet running until it is closed."""
+
+    def __init__(self, connection: socket.socket, greeting: SupervisorReply) -> None:
         self.redis_url = greeting.redis_url
         self.lasting = greeting.lasting
         self.connection = connection
         self._lock = threading.Lock()
         self._failure: FleetUnreachable | None = None
-        # Also at exit, for a caller that never closes.
+        # A finalizer also runs at interpreter exit, which covers a caller that never closes its `Fleet`.
         self.close = weakref.finalize(self, _leave, connection, os.getpid())
 
-    def tie(self, job_id: str) -> None:
+    def cancel_on_disconnect(self, job_id: str) -> None:
         with suppress(OSError):
-            send(self.connection, Note(tie=job_id))
+            send(self.connection, UserMessage(tie=job_id))
 
     def failure(self) -> FleetUnreachable | None:
         """Why the supervisor stopped, if it has."""
@@ -99,29 +100,33 @@ class Attachment:
 
 def attach(settings: Settings, config: str | os.PathLike[str] | None, role: Role) -> Attachment:
     folder = socket_folder(settings.data_dir)
-    deadline = time.monotonic() + _JOIN_SECONDS
+    deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         connection = _connect(folder)
         if connection is None and role == "guest":
             raise FleetUnreachable(
                 "unreachable", "No fleet is running. Start `speechfleet up`, or set redis_url."
             )
-        if connection is None and role in _WITH_WORKERS:
+        if connection is None and role in _ROLES_WITH_WORKERS:
             check_capacity(settings, list(settings.units), {})
-        try:
-            started = None if connection else _start_supervisor(settings, config, folder, role)
-        except OSError as error:
-            raise _unreachable(f"{error}. Check data_dir.") from error
-        if connection := connection or started:
+        is_new_supervisor = connection is None
+        if is_new_supervisor:
+            try:
+                connection = _start_supervisor(settings, config, folder, role)
+            except OSError as error:
+                raise _unreachable(f"{error}. Check data_dir.") from error
+        if connection:
             greeting = _greet(connection, role)
             if greeting and not greeting.error:
-                if role in _WITH_WORKERS and not greeting.lasting:
+                if role in _ROLES_WITH_WORKERS and not greeting.lasting:
                     _warn_of_other_settings(settings, greeting)
                 return Attachment(connection, greeting)
             connection.close()
-            if greeting or started:
-                raise _unreachable((greeting and greeting.error) or f"see {log_path(settings.data_dir)}.")
-        # Another supervisor is about to listen, or is on its way out.
+            if greeting and greeting.error:
+                raise _unreachable(greeting.error)
+            if is_new_supervisor:
+                raise _unreachable(f"see {log_path(settings.data_dir)}.")
+        # Another supervisor holds the lock, and is either about to listen or shutting down.
         time.sleep(0.02)
     raise _unreachable(f"an earlier one under {settings.data_dir} hasn't ended.")
 
@@ -134,7 +139,7 @@ def _unreachable(reason: str) -> FleetUnreachable:
     return FleetUnreachable("unreachable", f"The embedded fleet can't run: {reason}")
 
 
-def _warn_of_other_settings(settings: Settings, greeting: Reply) -> None:
+def _warn_of_other_settings(settings: Settings, greeting: SupervisorReply) -> None:
     if greeting.settings_digest != settings_digest(settings):
         print(
             f"Joining the fleet that already runs under {settings.data_dir}, whose settings differ from these.",
@@ -154,28 +159,26 @@ def _connect(folder: Path) -> socket.socket | None:
     return connection
 
 
-def _greet(connection: socket.socket, role: Role) -> Reply | None:
+def _greet(connection: socket.socket, role: Role) -> SupervisorReply | None:
     with suppress(OSError):
-        send(connection, Note(role=role))
+        send(connection, UserMessage(role=role))
     return _receive(connection)
 
 
-def _receive(connection: socket.socket) -> Reply | None:
+def _receive(connection: socket.socket) -> SupervisorReply | None:
     with suppress(OSError), connection.makefile("rb", buffering=0) as lines:
-        return Reply.model_validate_json(line) if (line := lines.readline()) else None
+        if line := lines.readline():
+            return SupervisorReply.model_validate_json(line)
     return None
 
 
 def _leave(connection: socket.socket, pid: int) -> None:
-    """Disconnect, and wait for the supervisor to close its end.
-
-    For the last user, that is after the fleet has stopped.
-    """
+    """Disconnect and wait for the supervisor to close its end, which for the last user is after the fleet stops."""
     with connection, suppress(OSError):
-        # A forked copy of this process must not say goodbye for its parent.
+        # A forked child shares the socket, and must not shut it down for its parent.
         if os.getpid() == pid:
             connection.shutdown(socket.SHUT_WR)
-            connection.settimeout(_LEAVE_SECONDS)
+            connection.settimeout(_LEAVE_TIMEOUT_SECONDS)
             while connection.recv(4096):
                 continue
 
@@ -183,7 +186,10 @@ def _leave(connection: socket.socket, pid: int) -> None:
 def _start_supervisor(
     settings: Settings, config: str | os.PathLike[str] | None, folder: Path, role: Role
 ) -> socket.socket | None:
-    """Returns a connection that was made before the supervisor began, so it is never without a user."""
+    """Start a supervisor and return a connection to it, or None if another supervisor holds the lock.
+
+    The connection is made before the supervisor starts, since a supervisor with no user exits.
+    """
     data_dir = settings.data_dir
     data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     redis_server = "" if settings.redis_url else find_redis_server(data_dir)
@@ -199,7 +205,7 @@ def _start_supervisor(
         connection = _connect(folder)
         file = config_path(config)
         inherited = (listener.fileno(), lock.fileno())
-        workers = own_workers(settings) if role in _WITH_WORKERS else []
+        workers = supervised_workers(settings) if role in _ROLES_WITH_WORKERS else []
         arguments = [*map(str, inherited), redis_server, json.dumps(workers)]
         log_path(data_dir).write_bytes(b"")
         with log_path(data_dir).open("ab") as log:
@@ -210,7 +216,7 @@ def _start_supervisor(
                 stderr=log,
                 env=os.environ | ({CONFIG_VARIABLE: str(file)} if file else {}),
                 pass_fds=inherited,
-                # Ctrl-C is for the command. The fleet may have other users.
+                # Ctrl-C must stop only this command, since the fleet may have other users.
                 start_new_session=True,
             )
     threading.Thread(target=supervisor.wait, daemon=True).start()

@@ -1,4 +1,4 @@
-"""A process that the supervisor keeps running, and that can't outlive it."""
+"""A child process that is restarted when it exits, and that can't outlive its parent."""
 
 import ctypes
 import logging
@@ -14,11 +14,11 @@ logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 HAS_DEATH_SIGNAL = sys.platform == "linux"
-#: Elsewhere a shell in the process's group waits for our end of its pipe to close, and then kills the group.
+#: Without Linux's parent-death signal, this shell joins the child's process group and kills it when our pipe closes.
 _GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
-#: A process that ends this soon, this many times running, will never start.
-_EARLY_SECONDS = 10
-_MAX_EARLY_ENDS = 3
+#: A process that exits within `_EARLY_EXIT_SECONDS` of starting, `_MAX_EARLY_EXITS` times in a row, is given up on.
+_EARLY_EXIT_SECONDS = 10
+_MAX_EARLY_EXITS = 3
 
 
 class StartFailure(Exception):
@@ -31,30 +31,31 @@ class Supervised:
         name: str,
         command: Sequence[str],
         variables: Mapping[str, str] | None = None,
-        keep: Sequence[int] = (),
+        pass_fds: Sequence[int] = (),
         *,
-        held: bool = False,
+        prestarted: bool = False,
     ) -> None:
-        """A process that is `held` has a stdin that stays open until `release`."""
+        """A `prestarted` worker does its imports and then blocks on its stdin, until `release` closes that."""
         self.name = name
         self._command = command
         self._variables = dict(variables or {})
-        self._keep = keep
-        self._early_ends = 0
+        self._pass_fds = pass_fds
+        self._early_exits = 0
         self._guard: subprocess.Popen[bytes] | None = None
-        self._start(subprocess.PIPE if held else subprocess.DEVNULL)
+        self._start(subprocess.PIPE if prestarted else subprocess.DEVNULL)
 
     def release(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()
 
-    def revive(self) -> None:
-        """Start it again if it has ended."""
-        if (status := self._process.poll()) is None:
+    def restart_if_exited(self) -> None:
+        status = self._process.poll()
+        if status is None:
             return
         self._kill_group()
-        self._early_ends = self._early_ends + 1 if time.monotonic() < self._started + _EARLY_SECONDS else 0
-        if self._early_ends >= _MAX_EARLY_ENDS:
+        is_early = time.monotonic() < self._started_at + _EARLY_EXIT_SECONDS
+        self._early_exits = self._early_exits + 1 if is_early else 0
+        if self._early_exits >= _MAX_EARLY_EXITS:
             raise StartFailure(f"{self.name} keeps ending, with status {status}")
         logger.warning("%s ended with status %s, and starts again", self.name, status)
         self._start(subprocess.DEVNULL)
@@ -63,24 +64,24 @@ class Supervised:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
         self._process.terminate()
 
-    def end_by(self, deadline: float) -> None:
-        """Wait for it until `deadline`, then kill it and whatever it started."""
+    def wait_or_kill(self, deadline: float) -> None:
+        """Wait until `deadline` for the process to exit, then kill its whole process group."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
         self._kill_group()
         self._process.wait()
 
     def _start(self, stdin: int) -> None:
-        self._started = time.monotonic()
+        self._started_at = time.monotonic()
         try:
             self._process = subprocess.Popen(
                 self._command,
                 stdin=stdin,
                 env=os.environ | self._variables,
-                pass_fds=self._keep,
+                pass_fds=self._pass_fds,
                 process_group=0,
                 preexec_fn=_die_with_parent if HAS_DEATH_SIGNAL else None,
             )

@@ -19,8 +19,8 @@ def find_redis_server(data_dir: Path) -> str:
     if on_path := next(filter(None, map(shutil.which, _PROGRAMS)), None):
         return on_path
     prefix = data_dir / "redis-server"
-    done = prefix / ".installed"
-    if not done.exists():
+    marker = prefix / ".installed"
+    if not marker.exists():
         if importlib.util.find_spec("rattler") is None:
             raise FleetUnreachable(
                 "unreachable",
@@ -28,18 +28,18 @@ def find_redis_server(data_dir: Path) -> str:
                 "Set SPEECHFLEET_REDIS_URL, or install speechfleet with its `worker` extra.",
             )
         with FileLock(data_dir / "redis-server.lock"):
-            if not done.exists():
+            if not marker.exists():
                 print(
                     f"No redis-server on PATH: installing conda-forge's into {prefix}, once.", file=sys.stderr
                 )
                 shutil.rmtree(prefix, ignore_errors=True)
-                # In a process of its own: the caller may be inside an event loop, and rattler's threads outlive it.
+                # rattler runs in a subprocess, since the caller may be in an event loop, and its threads never exit.
                 installer = subprocess.run(
                     [sys.executable, "-P", "-m", __name__, str(prefix), "redis-server>=7"],
                     capture_output=True,
                     text=True,
                 )
-                if not done.exists():
+                if not marker.exists():
                     reason = installer.stderr.strip().rpartition("\n")[2]
                     raise FleetUnreachable("unreachable", f"Can't install Redis: {reason} {_ADVICE}")
     return str(prefix / "bin" / "redis-server")

@@ -1,4 +1,4 @@
-"""What the supervisor does: it keeps Redis, the workers and beat running, until its last user has gone."""
+"""The supervisor's main loop, which keeps Redis, the workers and beat running until its last user has gone."""
 
 import logging
 import math
@@ -12,7 +12,14 @@ from dataclasses import dataclass, field
 import redis
 
 from speechfleet.client.embedded import commands
-from speechfleet.client.embedded.membership import Note, Reply, Role, log_path, send, settings_digest
+from speechfleet.client.embedded.membership import (
+    Role,
+    SupervisorReply,
+    UserMessage,
+    log_path,
+    send,
+    settings_digest,
+)
 from speechfleet.client.embedded.processes import StartFailure, Supervised
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
@@ -26,26 +33,28 @@ from speechfleet.store.redis.client import connect, redis_url, socket_folder, wi
 
 logger = logging.getLogger("speechfleet.supervisor")
 
-_CHECK_SECONDS = 0.5
-_BEAT_DELAY_SECONDS = 10
-_REDIS_START_SECONDS = 60
-#: A job that is cut off keeps its record and runs again, so nobody need wait long for one.
-_WORKER_STOP_SECONDS = 2
-_IDLE_SECONDS = 0.1
-_REDIS_STOP_SECONDS = 20
+_CHECK_INTERVAL_SECONDS = 0.5
+_MAX_BEAT_DELAY_SECONDS = 10
+_REDIS_START_TIMEOUT_SECONDS = 60
+#: A worker gets little time to stop, since an interrupted job keeps its record and runs again later.
+_WORKER_STOP_TIMEOUT_SECONDS = 2
+_IDLE_WAIT_SECONDS = 0.1
+_REDIS_STOP_TIMEOUT_SECONDS = 20
 
 
 @dataclass
 class _User:
     role: Role | None = None
     unread: bytes = b""
-    tied: list[str] = field(default_factory=list)
+    jobs_to_cancel: list[str] = field(default_factory=list)
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, listener: socket.socket, held: dict[str, Supervised]) -> None:
-        """`held` has the workers that were started ahead of Redis, by their names."""
-        self._held = held
+    def __init__(
+        self, settings: Settings, listener: socket.socket, prestarted: dict[str, Supervised]
+    ) -> None:
+        """`prestarted` has the workers that were started ahead of Redis, by their names."""
+        self._prestarted = prestarted
         self._settings = settings
         self._listener = listener
         self._redis = connect(redis_url(settings), retries=0)
@@ -53,7 +62,7 @@ class Supervisor:
         self._selector.register(listener, selectors.EVENT_READ)
         self._users: dict[socket.socket, _User] = {}
         self._last_user: socket.socket | None = None
-        self._server: Supervised | None = None
+        self._redis_server: Supervised | None = None
         self._processes: dict[str, Supervised] = {}
         self._beat_due = math.inf
 
@@ -62,47 +71,63 @@ class Supervisor:
             self._accept()
             self._start_redis(redis_server, lock)
             while self._users:
-                for key, _ in self._selector.select(_CHECK_SECONDS):
+                for key, _ in self._selector.select(_CHECK_INTERVAL_SECONDS):
                     assert isinstance(key.fileobj, socket.socket)
-                    self._accept() if key.fileobj is self._listener else self._read(key.fileobj)
-                for process in filter(None, [self._server, *self._processes.values()]):
-                    process.revive()
-                self._tend()
+                    if key.fileobj is self._listener:
+                        self._accept()
+                    else:
+                        self._read(key.fileobj)
+                for process in filter(None, [self._redis_server, *self._processes.values()]):
+                    process.restart_if_exited()
+                self._start_beat_if_due()
+                self._check_worker_faults()
         except (StartFailure, OSError, redis.RedisError) as error:
             logger.error("Stopping: %s", error)
             for connection in self._users:
                 with suppress(OSError):
-                    send(connection, Reply(error=f"{error}; see {log_path(self._settings.data_dir)}."))
+                    send(
+                        connection,
+                        SupervisorReply(error=f"{error}; see {log_path(self._settings.data_dir)}."),
+                    )
         finally:
             self._stop()
 
     def _start_redis(self, program: str, lock: int) -> None:
+        """Start Redis, unless `program` is empty because `redis_url` is set, and publish the settings to it."""
         settings = self._settings
         if program:
             folder = settings.data_dir / "redis"
             folder.mkdir(exist_ok=True)
             command = commands.redis_command(program, folder, socket_folder(settings.data_dir) / "redis.sock")
-            command += ["--logfile", str(folder / "redis.log")] if settings.log_format == "json" else []
-            # It holds the lock too, so that no second server can ever open the same files.
-            self._server = Supervised("Redis", command, keep=[lock])
-        deadline = time.monotonic() + (_REDIS_START_SECONDS if program else 0)
+            if settings.log_format == "json":
+                command += ["--logfile", str(folder / "redis.log")]
+            # Redis inherits the lock, so that no second server opens its files even if the supervisor dies.
+            self._redis_server = Supervised("Redis", command, pass_fds=[lock])
+        deadline = time.monotonic() + (_REDIS_START_TIMEOUT_SECONDS if program else 0)
         while True:
             try:
                 make_folder(settings.storage)
-                declaration = Declaration(self._redis, settings)
-                (declaration.replace_all if program else declaration.publish)()
-                # With a Redis of our own, whoever is still listed was killed with the last fleet.
-                for worker in Presence(self._redis).workers() if program else ():
-                    Presence(self._redis).withdraw(worker.identity.id)
+                self._publish_settings()
             except redis.ConnectionError as error:
-                if not self._server or time.monotonic() > deadline:
+                if not self._redis_server or time.monotonic() > deadline:
                     raise StartFailure(
                         f"no Redis at {without_secrets(redis_url(settings))}: {error}"
                     ) from error
-                self._server.revive()
+                self._redis_server.restart_if_exited()
                 time.sleep(0.01)
             else:
                 return
+
+    def _publish_settings(self) -> None:
+        declaration = Declaration(self._redis, self._settings)
+        if not self._redis_server:
+            declaration.publish()
+            return
+        declaration.replace_all()
+        # In the supervisor's own Redis, any worker that is still listed was killed with the previous fleet.
+        presence = Presence(self._redis)
+        for worker in presence.workers():
+            presence.withdraw(worker.identity.id)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
@@ -116,112 +141,121 @@ class Supervisor:
         except OSError:
             data = b""
         if not data:
-            self._part_with(connection)
+            self._disconnect(connection)
             return
         *lines, user.unread = (user.unread + data).split(b"\n")
-        for note in map(Note.model_validate_json, lines):
-            if note.tie:
-                user.tied.append(note.tie)
-            if note.role:
-                user.role = note.role
-                self._provide()
-                greeting = Reply(
+        for message in map(UserMessage.model_validate_json, lines):
+            if message.tie:
+                user.jobs_to_cancel.append(message.tie)
+            if message.role:
+                user.role = message.role
+                self._start_workers_if_needed()
+                greeting = SupervisorReply(
                     redis_url=redis_url(self._settings),
                     settings_digest=settings_digest(self._settings),
-                    lasting=bool(self._roles() & {"up", "worker"}),
+                    lasting=self._is_lasting(),
                 )
                 with suppress(OSError):
                     send(connection, greeting)
 
-    def _part_with(self, connection: socket.socket) -> None:
+    def _disconnect(self, connection: socket.socket) -> None:
         self._selector.unregister(connection)
-        for job_id in self._users.pop(connection).tied:
+        for job_id in self._users.pop(connection).jobs_to_cancel:
             with suppress(redis.RedisError):
                 Records(self._redis).cancel(job_id)
         if self._users:
             connection.close()
-            self._provide()
+            self._start_workers_if_needed()
         else:
-            # Left open until this process ends, which tells the user that nothing is left.
+            # The last user's socket stays open until the supervisor exits, so that user can wait for a clean stop.
             self._last_user = connection
 
     def _roles(self) -> set[Role | None]:
         return {user.role for user in self._users.values()}
 
-    def _provide(self) -> None:
-        """Start what the present users need."""
+    def _is_lasting(self) -> bool:
+        """Whether `up` or a `worker` command keeps the fleet running, and not only commands that send jobs."""
+        return bool(self._roles() & {"up", "worker"})
+
+    def _start_workers_if_needed(self) -> None:
         roles = self._roles()
-        if self._processes or not ("up" in roles or ("jobs" in roles and "worker" not in roles)):
+        needs_workers = "up" in roles or ("jobs" in roles and "worker" not in roles)
+        if self._processes or not needs_workers:
             return
-        # Most commands are over before the first sweep, and beat's start would only slow their worker's.
-        delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _BEAT_DELAY_SECONDS)
+        # Beat starts late: most commands end before the first sweep, and beat's imports would slow the worker's.
+        delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _MAX_BEAT_DELAY_SECONDS)
         self._beat_due = time.monotonic() + delay
-        for name, command, variables in commands.own_workers(self._settings):
-            process = self._held.pop(name, None) or Supervised(name, command, variables)
+        for name, command, variables in commands.supervised_workers(self._settings):
+            process = self._prestarted.pop(name, None) or Supervised(name, command, variables)
             self._processes[name] = process
             process.release()
 
-    def _tend(self) -> None:
+    def _start_beat_if_due(self) -> None:
         if time.monotonic() >= self._beat_due:
             self._beat_due = math.inf
             self._processes["celery beat"] = Supervised("Beat", commands.beat_command())
-        if self._processes and not self._roles() & {"up", "worker"}:
-            # Nobody is watching `status`, and no other worker will come, so a job would wait for ever.
-            with suppress(redis.RedisError):
-                faults = [worker.report and worker.report.fault for worker in Presence(self._redis).workers()]
-                if faults and all(faults):
-                    raise StartFailure(str(faults[0]))
+
+    def _check_worker_faults(self) -> None:
+        """Stop a command's own fleet if every worker has a device fault, since its jobs would wait for ever."""
+        if not self._processes or self._is_lasting():
+            return
+        with suppress(redis.RedisError):
+            faults = [worker.report and worker.report.fault for worker in Presence(self._redis).workers()]
+            if faults and all(faults):
+                raise StartFailure(str(faults[0]))
 
     def _stop(self) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._listener.close()
-        self._await_idleness()
-        processes, deadline = self._processes.values(), time.monotonic() + _WORKER_STOP_SECONDS
+        self._wait_for_idle_worker()
+        processes = self._processes.values()
+        deadline = time.monotonic() + _WORKER_STOP_TIMEOUT_SECONDS
         for process in processes:
-            process.ask_to_stop()
+            process.terminate()
         while any(each.is_running for each in processes) and time.monotonic() < deadline:
-            self._end_fetches()
+            self._unblock_fetches()
             time.sleep(0.01)
         for process in processes:
-            process.end_by(deadline)
-        for process in self._held.values():
-            process.end_by(0)
-        if self._server:
-            self._server.ask_to_stop()
-            # Redis obeys a signal only at its next tick, up to a tenth of a second later.
+            process.wait_or_kill(deadline)
+        for process in self._prestarted.values():
+            process.wait_or_kill(0)
+        if self._redis_server:
+            self._redis_server.terminate()
+            # SHUTDOWN is faster than SIGTERM, which Redis handles only at its next tick, up to 0.1 s later.
             with suppress(redis.RedisError):
                 self._redis.shutdown()
-            self._server.end_by(time.monotonic() + _REDIS_STOP_SECONDS)
+            self._redis_server.wait_or_kill(time.monotonic() + _REDIS_STOP_TIMEOUT_SECONDS)
         folder = socket_folder(self._settings.data_dir)
         for name in ("supervisor.sock", "redis.sock"):
             (folder / name).unlink(missing_ok=True)
         with suppress(OSError):
             folder.rmdir()
 
-    def _await_idleness(self) -> None:
+    def _wait_for_idle_worker(self) -> None:
         """Give the worker a moment to become idle after its last job, since an idle worker stops sooner."""
-        deadline = time.monotonic() + _IDLE_SECONDS
-        while self._processes and not self._fetches() and time.monotonic() < deadline:
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
+        while self._processes and not self._blocked_fetches() and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _end_fetches(self) -> None:
-        """A worker that stops would first wait out its pending fetch, for up to a second."""
-        for client in self._fetches():
+    def _unblock_fetches(self) -> None:
+        """Interrupt the workers' BRPOP calls, which would otherwise delay their exit by up to a second."""
+        for client in self._blocked_fetches():
             with suppress(redis.RedisError):
                 self._redis.client_unblock(client)
 
-    def _fetches(self) -> list[int]:
-        """The connections to our own Redis on which a worker waits for a message."""
+    def _blocked_fetches(self) -> list[int]:
+        """The ids of the connections to the supervisor's own Redis on which a worker is blocked in BRPOP."""
         with suppress(redis.RedisError):
-            clients = self._redis.client_list() if self._server else []
+            clients = self._redis.client_list() if self._redis_server else []
             return [int(each["id"]) for each in clients if each["cmd"] == "brpop" and "b" in each["flags"]]
         return []
 
 
-def supervise(listener: int, lock: int, redis_server: str, held: dict[str, Supervised]) -> None:
+def supervise(listener: int, lock: int, redis_server: str, prestarted: dict[str, Supervised]) -> None:
     try:
-        start_logging(settings := load_settings(), "supervisor")
-        supervisor = Supervisor(settings, socket.socket(fileno=listener), held)
+        settings = load_settings()
+        start_logging(settings, "supervisor")
+        supervisor = Supervisor(settings, socket.socket(fileno=listener), prestarted)
     except FleetError as error:
         raise SystemExit(error.message) from None
     supervisor.run(redis_server, lock)

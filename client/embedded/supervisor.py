@@ -1,6 +1,6 @@
-"""The process behind `up` and the embedded fleet. One runs for each `data_dir`.
+"""The entry point of the supervisor, which runs `up` and the embedded fleet. Each `data_dir` has at most one.
 
-It starts its workers before it imports any library, so that they and it do their imports at the same time.
+The workers are started before any library is imported here, so that their imports overlap the supervisor's own.
 """
 
 import gc
@@ -15,15 +15,15 @@ from speechfleet.client.embedded.processes import Supervised
 def main() -> None:
     listener, lock, redis_server, workers = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    held = {
-        name: Supervised(name, command, variables, held=True)
+    prestarted = {
+        name: Supervised(name, command, variables, prestarted=True)
         for name, command, variables in json.loads(workers)
     }
-    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage, so collecting then wastes time.
     from speechfleet.client.embedded.supervision import supervise
 
-    supervise(int(listener), int(lock), redis_server, held)
-    # At once, so that the last user's connection closes only as this process ends.
+    supervise(int(listener), int(lock), redis_server, prestarted)
+    # Skipping Python's cleanup keeps the last user's socket open until the process has really ended.
     os._exit(0)
 
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from speechfleet.client.formats.subtitles import Cue, cues
+from speechfleet.client.formats.subtitles import Cue, make_cues
 from speechfleet.contract.results import Diarization, Speech, Transcript
 from speechfleet.contract.words import join_texts
 
@@ -23,24 +23,26 @@ def render(
 ) -> str:
     """`format` is text, json, srt, vtt or tsv for a transcript or for speech with `words`, and rttm or json for turns.
 
-    The two limits are a subtitle's, and 0 turns one off. `name` is the recording's, for RTTM.
+    `max_line_chars` and `max_lines` limit each subtitle, and 0 means no limit. `name` is RTTM's recording id.
     """
     if min(max_line_chars, max_lines) < 0:
         raise ValueError("max_line_chars and max_lines can't be negative")
-    room = max_line_chars or math.inf, max_lines or math.inf
+    limits = max_line_chars or math.inf, max_lines or math.inf
     match result, format:
         case _, "json":
             return result.model_dump_json() + "\n"
         case Speech() as speech, _:
-            return render(captions_of(speech), format, max_line_chars=max_line_chars, max_lines=max_lines)
+            return render(
+                speech_as_transcript(speech), format, max_line_chars=max_line_chars, max_lines=max_lines
+            )
         case Diarization() as turns, "rttm":
             return _rttm(turns, name)
         case Transcript() as transcript, "text":
             return _text(transcript)
         case Transcript() as transcript, "srt":
-            return _srt(cues(transcript.segments, *room, labelled=True))
+            return _srt(make_cues(transcript.segments, *limits, labelled=True))
         case Transcript() as transcript, "vtt":
-            return _vtt(cues(transcript.segments, *room, labelled=False))
+            return _vtt(make_cues(transcript.segments, *limits, labelled=False))
         case Transcript() as transcript, "tsv":
             return _tsv(transcript)
     known = "rttm, json" if isinstance(result, Diarization) else "text, json, srt, vtt, tsv"
@@ -51,9 +53,10 @@ def extension(format: str) -> str:
     return ".txt" if format == "text" else f".{format}"
 
 
-def captions_of(speech: Speech) -> Transcript:
-    """The voices are named only where there are several."""
-    if not (segments := speech.segments):
+def speech_as_transcript(speech: Speech) -> Transcript:
+    """A speech result's timed sentences, for captions. Voices are named only if there are several."""
+    segments = speech.segments
+    if not segments:
         raise ValueError("the speech has no times, since its job didn't ask for words")
     if len({each.speaker for each in segments}) == 1:
         segments = [each.model_copy(update={"speaker": None}) for each in segments]
@@ -75,22 +78,25 @@ def _text(transcript: Transcript) -> str:
     )
 
 
-def _times(cue: Cue, mark: str) -> str:
+def _times(cue: Cue, decimal_mark: str) -> str:
     return " --> ".join(
-        f"{each // 3_600_000:02}:{each // 60_000 % 60:02}:{each // 1000 % 60:02}{mark}{each % 1000:03}"
+        f"{each // 3_600_000:02}:{each // 60_000 % 60:02}:{each // 1000 % 60:02}{decimal_mark}{each % 1000:03}"
         for each in (cue.start, cue.end)
     )
 
 
-def _srt(found: Sequence[Cue]) -> str:
-    # SRT has no escapes, and a reader would take an arrow for the next cue's times.
-    texts = (re.sub("-+>", "->", "\n".join(cue.lines)) for cue in found)
-    return "".join(f"{at + 1}\n{_times(found[at], ',')}\n{text}\n\n" for at, text in enumerate(texts))
+def _srt(cues: Sequence[Cue]) -> str:
+    blocks = []
+    for number, cue in enumerate(cues, start=1):
+        # SRT has no escapes, and a player would take a line with "-->" for the next cue's times.
+        text = re.sub("-+>", "->", "\n".join(cue.lines))
+        blocks.append(f"{number}\n{_times(cue, ',')}\n{text}\n\n")
+    return "".join(blocks)
 
 
-def _vtt(found: Sequence[Cue]) -> str:
+def _vtt(cues: Sequence[Cue]) -> str:
     blocks = ["WEBVTT"]
-    for cue in found:
+    for cue in cues:
         voice = f"<v {html.escape(_one_line(cue.speaker), quote=False)}>" if cue.speaker else ""
         blocks.append(f"{_times(cue, '.')}\n{voice}" + html.escape("\n".join(cue.lines), quote=False))
     return "".join(f"{block}\n\n" for block in blocks)
@@ -102,7 +108,7 @@ def _tsv(transcript: Transcript) -> str:
     columns = ["text", "speaker"] if any(segment.speaker for segment in transcript.segments) else ["text"]
     writer.writerow(["start", "end", *columns])
     for segment in transcript.segments:
-        # A spreadsheet would run such a cell as a formula.
+        # A spreadsheet would run a cell that starts with =, +, @ or - as a formula.
         cells = (re.sub(r"^(?=[=+@-])", "'", _one_line(getattr(segment, column))) for column in columns)
         writer.writerow([f"{segment.start:.3f}", f"{segment.end:.3f}", *cells])
     return table.getvalue()

@@ -12,15 +12,21 @@ from typing import Any
 from speechfleet.contract.results import Segment
 from speechfleet.contract.words import Span, locate, word_spans
 
-_MAX_SECONDS = 7
-#: A cue ends at any pause this long, and gladly at a third of it.
+_MAX_CUE_SECONDS = 7
+#: A pause this long always ends a cue. A third of it is as good a place to cut as a comma.
 _PAUSE_SECONDS = 1.0
-#: The least that a cue stays when the next is already due, as when two people speak at once.
-_MIN_MILLISECONDS = 700
-#: What each cue costs. Ending one after a sentence pays for that, and ending one anywhere costs the most.
-_CUE, _AFTER_SENTENCE, _AFTER_CLAUSE, _ANYWHERE = 2.0, -2.5, 0.5, 5.0
-_CLOSING = r"[\"'”’»)\]」』）]*$"
-#: BudouX's models, each with the letters that show its language.
+#: How long a cue stays on screen even when the next is already due, as when two people speak at once.
+_MIN_CUE_MILLISECONDS = 700
+# `_cheapest_cuts` minimises the sum of these costs. A cut after a sentence more than pays for the extra cue.
+_CUE_COST = 2.0
+_SENTENCE_CUT_COST = -2.5
+_CLAUSE_CUT_COST = 0.5
+_OTHER_CUT_COST = 5.0
+_CLOSING_MARKS = r"[\"'”’»)\]」』）]*$"
+_SENTENCE_END = rf"[.!?…。！？؟।]{_CLOSING_MARKS}"
+_CLAUSE_END = rf"[,;:—–，、；：،]{_CLOSING_MARKS}"
+_ABBREVIATION = r"([A-Z][a-z]{0,2}\.)+"
+#: BudouX's phrase-breaking models, each with a pattern for the characters of its script.
 _SCRIPTS = {
     "japanese": r"[\u3040-\u30ff]",
     "thai": r"[\u0e00-\u0e7f]",
@@ -30,7 +36,7 @@ _SCRIPTS = {
 
 @dataclass(frozen=True)
 class Cue:
-    #: Milliseconds.
+    #: A cue's start and end are in milliseconds.
     start: int
     end: int
     speaker: str | None
@@ -38,175 +44,210 @@ class Cue:
 
 
 @dataclass(frozen=True)
-class _Bit:
-    """A word, or as much of one as fits a line."""
+class _Chunk:
+    """The smallest text that a cut keeps whole: a word, or as much of a long word as fits a line."""
 
     text: str
     start: float
     end: float
-    #: The space before it, if any.
+    #: The space that comes before the chunk, or an empty string.
     gap: str
 
 
-def cues(segments: Sequence[Segment], width: float, height: float, *, labelled: bool) -> list[Cue]:
-    """Of up to `height` lines of `width` characters. With `labelled`, a new speaker's name begins the text."""
+def make_cues(segments: Sequence[Segment], width: float, height: float, *, labelled: bool) -> list[Cue]:
+    """Cues of up to `height` lines of `width` characters. With `labelled`, a new speaker's name begins the text."""
     starts = sorted(segment.start for segment in segments)
-    groups = [
-        (group, segment)
-        for segment in segments
-        for run in _uninterrupted(segment, _bits(segment, width), starts)
-        for group in _cut(run, segment, width, height)
-    ]
-    found, speaker = [], None
+    groups: list[tuple[Sequence[_Chunk], Segment]] = []
+    for segment in segments:
+        for chunks in _split_at_interruptions(segment, _chunks(segment, width), starts):
+            groups += [(group, segment) for group in _cut(chunks, segment, width, height)]
+    cues = []
+    last_speaker = None
     for group, segment in sorted(groups, key=lambda each: each[0][0].start):
-        parts = [group]
-        if labelled and segment.speaker not in (None, speaker):
+        final_groups = [group]
+        if labelled and segment.speaker not in (None, last_speaker):
+            # The speaker's label takes room, so the group is cut again.
             label = Segment(start=group[0].start, end=group[0].start, text=f"{segment.speaker}:")
-            parts = _cut(
-                [*_bits(label, width), replace(group[0], gap=" "), *group[1:]], segment, width, height
-            )
-        for part in parts:
-            start, end = round(1000 * part[0].start), round(1000 * part[-1].end)
-            # A label may have no room for a word beside it.
-            found.append(
-                Cue(
-                    start,
-                    end if end > start else start + _MIN_MILLISECONDS,
-                    segment.speaker,
-                    _lines(part, width),
-                )
-            )
-        speaker = segment.speaker
-    return list(_in_turn(found))
+            with_label = [*_chunks(label, width), replace(group[0], gap=" "), *group[1:]]
+            final_groups = _cut(with_label, segment, width, height)
+        cues += [_cue(each, segment.speaker, width) for each in final_groups]
+        last_speaker = segment.speaker
+    return list(_without_overlaps(cues))
 
 
-def _uninterrupted(segment: Segment, bits: list[_Bit], starts: Sequence[float]) -> Iterator[list[_Bit]]:
+def _cue(chunks: Sequence[_Chunk], speaker: str | None, width: float) -> Cue:
+    start, end = round(1000 * chunks[0].start), round(1000 * chunks[-1].end)
+    if end <= start:  # A speaker's label has no duration, and is alone in its cue if no word fits beside it.
+        end = start + _MIN_CUE_MILLISECONDS
+    return Cue(start, end, speaker, _lines(chunks, width))
+
+
+def _split_at_interruptions(
+    segment: Segment, chunks: list[_Chunk], starts: Sequence[float]
+) -> Iterator[list[_Chunk]]:
     """Cut a segment's words wherever another segment begins, so that its cues can resume after the interruption."""
-    own = bisect.bisect_right(starts, segment.start)
-    for _, run in itertools.groupby(bits, lambda bit: max(own, bisect.bisect_left(starts, bit.start))):
-        yield list(run)
+    own_index = bisect.bisect_right(starts, segment.start)
+    for _, group in itertools.groupby(
+        chunks, lambda chunk: max(own_index, bisect.bisect_left(starts, chunk.start))
+    ):
+        yield list(group)
 
 
-def _cut(bits: Sequence[_Bit], segment: Segment, width: float, height: float) -> list[Sequence[_Bit]]:
-    """Cut words into cues. Without word times, cut only for room, since the cuts' times would be guesses."""
+def _cut(chunks: Sequence[_Chunk], segment: Segment, width: float, height: float) -> list[Sequence[_Chunk]]:
+    """Cut words into cues. Without word times, cut only text that doesn't fit, since the cuts' times are guesses."""
     if segment.words:
-        return _group(bits, width, height, _MAX_SECONDS)
-    return [bits] if _count_lines(bits, width) <= height else _group(bits, width, height, math.inf)
+        return _cheapest_cuts(chunks, width, height, _MAX_CUE_SECONDS)
+    if _count_lines(chunks, width) <= height:
+        return [chunks]
+    return _cheapest_cuts(chunks, width, height, math.inf)
 
 
-def _in_turn(ordered: Sequence[Cue]) -> Iterator[Cue]:
-    """Remove overlaps. Two people who speak at once share the time, so no cue flashes by or falls behind."""
-    free = 0
+def _without_overlaps(ordered: Sequence[Cue]) -> Iterator[Cue]:
+    """Two people who speak at once share the screen time, so that no cue flashes by or falls far behind."""
+    last_end = 0
     for cue, following in itertools.zip_longest(ordered, ordered[1:]):
-        length, start = cue.end - cue.start, max(cue.start, free)
-        least = max(min(length, _MIN_MILLISECONDS), length // 2)
-        free = max(start + least, min(cue.end, following.start if following else cue.end))
-        yield replace(cue, start=start, end=free)
+        length = cue.end - cue.start
+        min_length = max(min(length, _MIN_CUE_MILLISECONDS), length // 2)
+        start = max(cue.start, last_end)
+        wanted_end = min(cue.end, following.start) if following else cue.end
+        last_end = max(start + min_length, wanted_end)
+        yield replace(cue, start=start, end=last_end)
 
 
-def _bits(segment: Segment, width: float) -> list[_Bit]:
-    text, words = " ".join(segment.text.split()), segment.words or []
+def _chunks(segment: Segment, width: float) -> list[_Chunk]:
+    """A segment's text as timed chunks. Where word times are missing, time is spread evenly over the characters."""
+    text = " ".join(segment.text.split())
+    words = segment.words or []
     if spans := locate([each.word for each in words], text):
         times = [(each.start, each.end) for each in words]
     else:
-        spans, pace = word_spans(text), max(0, segment.end - segment.start) / (len(text) or 1)
-        times = [(segment.start + pace * first, segment.start + pace * last) for first, last in spans]
-    bits = []
-    for (first, last), (start, end) in _phrases(text, spans, times, width):
-        step, pace = int(min(width, last - first)), (end - start) / (last - first)
-        for at in range(first, last, step):
-            until, gap = min(at + step, last), " " if at and text[at - 1] == " " else ""
-            bits.append(
-                _Bit(text[at:until], start + pace * (at - first), start + pace * (until - first), gap)
-            )
-    return bits
+        spans = word_spans(text)
+        char_seconds = max(0, segment.end - segment.start) / (len(text) or 1)
+        times = [
+            (segment.start + char_seconds * first, segment.start + char_seconds * last)
+            for first, last in spans
+        ]
+    chunks = []
+    for (first, last), (start, end) in _join_phrases(text, spans, times, width):
+        chunk_chars = int(min(width, last - first))
+        char_seconds = (end - start) / (last - first)
+        for index in range(first, last, chunk_chars):
+            until = min(index + chunk_chars, last)
+            gap = " " if index and text[index - 1] == " " else ""
+            chunk_start = start + char_seconds * (index - first)
+            chunk_end = start + char_seconds * (until - first)
+            chunks.append(_Chunk(text[index:until], chunk_start, chunk_end, gap))
+    return chunks
 
 
-def _phrases(
+def _join_phrases(
     text: str, spans: Sequence[Span], times: Sequence[tuple[float, float]], width: float
 ) -> list[tuple[Span, tuple[float, float]]]:
-    """Where a script has no spaces, each character has its own time. Join those of a word, if it fits a line."""
+    """In a script without spaces, each character is timed alone. Join a phrase's characters if they fit a line."""
     script = next((name for name, letters in _SCRIPTS.items() if re.search(letters, text)), None)
-    cuts = {0, *itertools.accumulate(map(len, _parser(script).parse(text)))} if script else None
-    runs: list[list[int]] = []
-    for at, (first, _) in enumerate(spans):
-        if cuts is None or first in cuts or not at or spans[at - 1][1] != first:
-            runs.append([])
-        runs[-1].append(at)
-    fitting = (
-        each
-        for run in runs
-        for each in ([run] if spans[run[-1]][1] - spans[run[0]][0] <= width else ([at] for at in run))
-    )
-    return [((spans[run[0]][0], spans[run[-1]][1]), (times[run[0]][0], times[run[-1]][1])) for run in fitting]
+    if script is None:
+        return list(zip(spans, times, strict=True))
+    phrase_starts = {0, *itertools.accumulate(map(len, _phrase_parser(script).parse(text)))}
+    phrases: list[list[int]] = []
+    for index, (first_char, _) in enumerate(spans):
+        if not index or first_char in phrase_starts or spans[index - 1][1] != first_char:
+            phrases.append([])
+        phrases[-1].append(index)
+    joined = []
+    for phrase in phrases:
+        first, last = phrase[0], phrase[-1]
+        if spans[last][1] - spans[first][0] <= width:
+            joined.append(((spans[first][0], spans[last][1]), (times[first][0], times[last][1])))
+        else:
+            joined += [(spans[index], times[index]) for index in phrase]
+    return joined
 
 
 @cache
-def _parser(script: str) -> Any:
+def _phrase_parser(script: str) -> Any:
     import budoux
 
-    return getattr(budoux, f"load_default_{script}_parser")()
+    return getattr(budoux, f"load_default_{script}_phrase_parser")()
 
 
-def _group(bits: Sequence[_Bit], width: float, height: float, longest: float) -> list[Sequence[_Bit]]:
-    """The cheapest way to cut them into cues."""
-    best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(bits)
-    for first in range(len(bits)):
-        for last, (lines, used) in enumerate(_wrap(itertools.islice(bits, first, None), width), first):
-            seconds = bits[last].end - bits[first].start
+def _cheapest_cuts(
+    chunks: Sequence[_Chunk], width: float, height: float, max_seconds: float
+) -> list[Sequence[_Chunk]]:
+    """Group chunks into cues at the lowest total cost, by dynamic programming."""
+    # `best[n]` has the lowest cost for the first n chunks, and the index at which the last of their cues starts.
+    best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(chunks)
+    for first in range(len(chunks)):
+        for last, (lines, used) in enumerate(_wrap(itertools.islice(chunks, first, None), width), first):
+            seconds = chunks[last].end - chunks[first].start
             if last > first and (
-                lines > height or seconds > longest or bits[last].start - bits[last - 1].end >= _PAUSE_SECONDS
+                lines > height
+                or seconds > max_seconds
+                or chunks[last].start - chunks[last - 1].end >= _PAUSE_SECONDS
             ):
                 break
-            # The squares keep neighbours of a size, so that no word is left on its own.
-            fill = max(seconds / longest, (lines - 1 + used / width) / height)
-            cost = best[first][0] + _CUE + _cut_cost(bits, last + 1) + 2 * fill**2 + 0.25 / max(seconds, 0.1)
+            # Squaring the fill favours cues of similar size, so that no word is left on its own.
+            fill = max(seconds / max_seconds, (lines - 1 + used / width) / height)
+            cost = (
+                best[first][0]
+                + _CUE_COST
+                + _cut_cost(chunks, last + 1)
+                + 2 * fill**2
+                + 0.25 / max(seconds, 0.1)
+            )
             best[last + 1] = min(best[last + 1], (cost, first))
-    groups, end = [], len(bits)
+    groups = []
+    end = len(chunks)
     while end:
-        groups.append(bits[best[end][1] : end])
+        groups.append(chunks[best[end][1] : end])
         end = best[end][1]
     return groups[::-1]
 
 
-def _lines(bits: Sequence[_Bit], width: float) -> list[str]:
-    """As few as hold them, of like lengths, and broken at punctuation where that is near."""
-    count = _count_lines(bits, width)
+def _lines(chunks: Sequence[_Chunk], width: float) -> list[str]:
+    """Break a cue into the fewest lines, of similar length, and at punctuation where some is near."""
+    count = _count_lines(chunks, width)
     if count == 1:
-        return [_join(bits)]
-    share = len(_join(bits)) / count
-    fitting = itertools.takewhile(lambda at: len(_join(bits[:at])) <= width, range(1, len(bits)))
+        return [_join(chunks)]
+    even_length = len(_join(chunks)) / count
+    fitting = itertools.takewhile(lambda index: len(_join(chunks[:index])) <= width, range(1, len(chunks)))
     cut = min(
-        (at for at in fitting if _count_lines(bits[at:], width) < count),
-        key=lambda at: max(0, _cut_cost(bits, at)) + 10 * abs(len(_join(bits[:at])) / share - 1),
+        (index for index in fitting if _count_lines(chunks[index:], width) < count),
+        key=lambda index: (
+            max(0, _cut_cost(chunks, index)) + 10 * abs(len(_join(chunks[:index])) / even_length - 1)
+        ),
     )
-    return [_join(bits[:cut]), *_lines(bits[cut:], width)]
+    return [_join(chunks[:cut]), *_lines(chunks[cut:], width)]
 
 
-def _wrap(bits: Iterator[_Bit], width: float) -> Iterator[tuple[int, int]]:
-    """After each, the lines so far and the length of the last."""
+def _wrap(chunks: Iterator[_Chunk], width: float) -> Iterator[tuple[int, int]]:
+    """Wrap greedily. After each chunk, yields the number of lines so far and the length of the last line."""
     lines, used = 0, 0
-    for bit in bits:
-        longer = used + len(bit.gap + bit.text)
-        lines, used = (lines, longer) if lines and longer <= width else (lines + 1, len(bit.text))
+    for chunk in chunks:
+        longer = used + len(chunk.gap + chunk.text)
+        if lines and longer <= width:
+            used = longer
+        else:
+            lines += 1
+            used = len(chunk.text)
         yield lines, used
 
 
-def _count_lines(bits: Sequence[_Bit], width: float) -> int:
-    return max(_wrap(iter(bits), width))[0]
+def _count_lines(chunks: Sequence[_Chunk], width: float) -> int:
+    return max(_wrap(iter(chunks), width))[0]
 
 
-def _join(bits: Sequence[_Bit]) -> str:
-    return "".join(bit.gap + bit.text for bit in bits).lstrip()
+def _join(chunks: Sequence[_Chunk]) -> str:
+    return "".join(chunk.gap + chunk.text for chunk in chunks).lstrip()
 
 
-def _cut_cost(bits: Sequence[_Bit], at: int) -> float:
-    before = bits[at - 1]
-    if at == len(bits):
+def _cut_cost(chunks: Sequence[_Chunk], index: int) -> float:
+    """The cost of ending a cue or a line just before `chunks[index]`."""
+    if index == len(chunks):
         return 0
-    if re.search(rf"[.!?…。！？؟।]{_CLOSING}", before.text) and not re.fullmatch(
-        r"([A-Z][a-z]{0,2}\.)+", before.text
-    ):
-        return _AFTER_SENTENCE
-    is_clause = re.search(rf"[,;:—–，、；：،]{_CLOSING}", before.text) and before.end > before.start
-    return _AFTER_CLAUSE if is_clause or bits[at].start - before.end >= _PAUSE_SECONDS / 3 else _ANYWHERE
+    before = chunks[index - 1]
+    if re.search(_SENTENCE_END, before.text) and not re.fullmatch(_ABBREVIATION, before.text):
+        return _SENTENCE_CUT_COST
+    # A speaker's label ends in a colon too, but has no duration.
+    ends_clause = re.search(_CLAUSE_END, before.text) and before.end > before.start
+    is_pause = chunks[index].start - before.end >= _PAUSE_SECONDS / 3
+    return _CLAUSE_CUT_COST if ends_clause or is_pause else _OTHER_CUT_COST

@@ -1,4 +1,4 @@
-"""What `Fleet`, `Job` and `Voices` ask of their way to the fleet. They hold all that is the same on both ways."""
+"""The `Transport` interface, through which `Fleet`, `Job` and `Voices` reach a fleet directly or over HTTP."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -19,6 +19,7 @@ from speechfleet.contract.errors import (
 )
 from speechfleet.contract.requests import REQUESTS, Request
 from speechfleet.contract.results import Result, Speech
+from speechfleet.contract.settings import Settings
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import FleetStatus, JobInfo, State, Usage
 from speechfleet.contract.voices import VoiceInfo
@@ -29,10 +30,10 @@ from speechfleet.store.redis.waits import Operation, Wait
 
 T = TypeVar("T")
 
-#: How long a wait for a job lasts through an outage.
-OUTAGE_SECONDS = 600
+#: How long a wait for a job keeps retrying while Redis or the gateway is down.
+MAX_OUTAGE_SECONDS = 600
 #: How a queued job's `activity` begins while no worker serves its unit.
-UNSERVED = "waiting: no worker serves"
+UNSERVED_PREFIX = "waiting: no worker serves"
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,31 @@ class Submission:
     audio: Any
 
 
-#: The id of a job that was accepted, or why it was not.
-Reply = str | FleetError
+#: The id of a job that was accepted, or the error with which it was refused.
+SubmitReply = str | FleetError
 
 
-def holds_back_others(error: FleetError) -> bool:
-    """Whether a refusal is for the fleet's or the key's state, and so would meet the next job too."""
+def blocks_later_jobs(error: FleetError) -> bool:
+    """Whether a refusal is due to the fleet's or the key's state, so that the next job would be refused too."""
     return isinstance(error, FleetUnreachable) or (
         isinstance(error, FleetBusy) and error.quota != "max_priority"
     )
 
 
+def producer_admission_timeout(options: Options, settings: Settings) -> float | None:
+    """The admission timeout from the job's options or the producer's own settings. None leaves it to the fleet."""
+    if options.admission_timeout is None and "timeout_seconds" in settings.admission.model_fields_set:
+        return settings.admission.timeout_seconds
+    return options.admission_timeout
+
+
 def result_of(outcome: JobOutcome | JobInfo) -> Result:
     """An ended job's result. Raises JobFailed or JobCancelled."""
-    if outcome.state != "succeeded" and (error := outcome.error):
-        raise (JobCancelled if outcome.state == "cancelled" else JobFailed)(error.code, error.message)
-    kind = REQUESTS[outcome.task].result if outcome.task in REQUESTS else Result
-    return kind.model_validate(outcome.result)
+    if outcome.state != "succeeded" and outcome.error:
+        error_type = JobCancelled if outcome.state == "cancelled" else JobFailed
+        raise error_type(outcome.error.code, outcome.error.message)
+    result_type = REQUESTS[outcome.task].result if outcome.task in REQUESTS else Result
+    return result_type.model_validate(outcome.result)
 
 
 def unknown_job(job_id: str) -> UnknownJob:
@@ -68,9 +77,9 @@ def unknown_job(job_id: str) -> UnknownJob:
 
 
 class Transport(ABC):
-    """Every method raises only `FleetError`. One that takes a job's id raises `UnknownJob` if there is no such job."""
+    """Methods raise only `FleetError`. A method that takes one job's id raises `UnknownJob` if it is not found."""
 
-    #: What it talks to, for messages.
+    #: The server at the other end, as messages name it: "Redis" or "the gateway".
     peer: str
 
     def __init__(self) -> None:
@@ -86,11 +95,11 @@ class Transport(ABC):
             )
 
     def is_gone(self) -> bool:
-        """Whether waiting for the peer to come back is pointless."""
+        """Whether an outage is permanent, because the transport is closed or the embedded fleet has stopped."""
         return self._closed.is_set()
 
     def finish(self, operation: Operation[T]) -> T:
-        """Run an operation on this thread, and return its result."""
+        """Run an operation to its end, blocking this thread at each `Wait`, and return its result."""
         with closing(operation):
             try:
                 while True:
@@ -100,44 +109,46 @@ class Transport(ABC):
                 return result
 
     @abstractmethod
-    def block(self, wait: Wait) -> None: ...
+    def block(self, wait: Wait) -> None:
+        """Make a `Wait`'s blocking read or sleep on this thread."""
 
     @abstractmethod
     async def wait(self, wait: Wait) -> None:
-        """As `block`, for asyncio."""
+        """Make a `Wait`'s blocking read or sleep on the event loop."""
 
     @abstractmethod
-    async def close_waits(self) -> None: ...
+    async def close_waits(self) -> None:
+        """Close the asyncio connections that `wait` opened."""
 
     @abstractmethod
     def owner(self) -> str | None:
-        """The name of the key that it acts for."""
+        """The name of the API key that the transport acts for, or None if there is no named key."""
 
     @abstractmethod
     def fleet_config(self) -> FleetConfig: ...
 
     @abstractmethod
     def input_roots(self) -> Sequence[str]:
-        """Where this caller may have the workers read audio in place."""
+        """The folders and prefixes from which workers may read this caller's audio without a copy."""
 
     @abstractmethod
     def check(self, request: Request) -> None:
-        """Refuse a request whose voices the fleet lacks."""
+        """Raise if a request names a voice that the fleet doesn't have. No job is sent."""
 
     @abstractmethod
     def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
-        """Returns the job's id."""
+        """Send a job, wait for its admission, and return its id."""
 
     @abstractmethod
-    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
-        """The replies for the first jobs, and at least for one. The rest are to be submitted again.
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
+        """Send a group of jobs, and return replies for one or more from its start. The caller resends the rest.
 
-        Only the first job waits for admission. An error that `holds_back_others` is raised, or is the last reply.
+        Only the first job waits for admission. An error that `blocks_later_jobs` is raised, or is the last reply.
         """
 
     @abstractmethod
-    def find(self, text: str) -> str:
-        """The id that `text` is, or is the start of."""
+    def find(self, id_prefix: str) -> str:
+        """The full id of the only job whose id equals or starts with `id_prefix`."""
 
     @abstractmethod
     def info(self, job_id: str) -> JobInfo: ...
@@ -147,19 +158,19 @@ class Transport(ABC):
 
     @abstractmethod
     def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
-        """Each job's state and progress. The state is None for a job that isn't there."""
+        """The state and progress of many jobs in one call. An unknown job's state is None."""
 
     @abstractmethod
     def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
-        """Those of the first jobs, and at least of one. A job that isn't there has None."""
+        """The outcomes of as many leading jobs as fit in one reply, and at least one. An unknown job's is None."""
 
     @abstractmethod
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
-        """The record once the job has ended, or else its state after at most `seconds`. It may move `log` on."""
+        """Wait up to `seconds`, and return the job's record if it has ended, or else its state. May advance `log`."""
 
     @abstractmethod
     def read_log(self, job_id: str, after: str, seconds: float) -> Operation[LogPage]:
-        """The entries after a place. If an open job has none yet, it waits for up to `seconds`."""
+        """The output log's entries after the id `after`. If an open job has none yet, waits up to `seconds`."""
 
     @abstractmethod
     def read_sentence(self, job_id: str, sentence: Sentence) -> bytes: ...
@@ -172,7 +183,7 @@ class Transport(ABC):
 
     @abstractmethod
     def retry(self, job_id: str, nonce: str) -> None:
-        """The same `nonce` retries only once."""
+        """Queue a failed or cancelled job again. Repeating a call with the same `nonce` does nothing."""
 
     @abstractmethod
     def delete(self, job_id: str) -> None: ...
@@ -191,7 +202,7 @@ class Transport(ABC):
 
     @abstractmethod
     def renew_hold(self, unit: str, token: str, *, is_new: bool) -> str:
-        """Returns the fleet's own spelling of the unit."""
+        """Take or extend a hold, and return the unit's name as the fleet spells it."""
 
     @abstractmethod
     def end_hold(self, unit: str, token: str) -> None: ...
@@ -200,18 +211,18 @@ class Transport(ABC):
     def evict(
         self, unit: str | None, worker: str | None, hold: float, timeout: float | None
     ) -> list[tuple[str, list[str]]]:
-        """Each worker's name, and the units that it evicted."""
+        """Returns each worker's name with the units that it evicted, once their memory is free."""
 
     @abstractmethod
     def list_voices(self) -> list[VoiceInfo]: ...
 
     @abstractmethod
-    def add_voice(self, name: str, file: IO[bytes], shown: str, nonce: str) -> VoiceInfo:
-        """`shown` is the file's name. The same `nonce` and audio make only one generation."""
+    def add_voice(self, name: str, file: IO[bytes], file_name: str, nonce: str) -> VoiceInfo:
+        """Enrol a voice. Repeating a call with the same `nonce` and audio adds no further generation."""
 
     @abstractmethod
     def remove_voice(self, name: str) -> None: ...
 
     @abstractmethod
     def export_voice(self, name: str) -> bytes:
-        """As `pack_voice` makes it."""
+        """The voice as a ZIP file, in the format of `voice_files.py`."""

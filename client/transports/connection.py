@@ -1,4 +1,4 @@
-"""Requests to a gateway: sent again while it is away, with its errors turned back into the fleet's."""
+"""HTTP requests to a gateway, which are retried while it is down, and whose errors are raised as `FleetError`."""
 
 import asyncio
 import time
@@ -13,11 +13,13 @@ from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable,
 from speechfleet.contract.names import is_loopback
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
 
-#: How long a request is sent again: by default, and to an address that has never answered and so may be wrong.
-PATIENCE_SECONDS, _FIRST_SECONDS = 15, 2
-#: For each step of a request, beside the time that the gateway is asked to wait.
+#: How long a request is retried by default.
+_DEFAULT_RETRY_SECONDS = 15
+#: How long a request is retried at an address that has never answered, and so may be wrong.
+_FIRST_CONTACT_RETRY_SECONDS = 2
+#: The timeout of each connect, write and read. A long poll's wait is added to the read's.
 _TIMEOUT_SECONDS = 20
-_CLASSES: dict[str, type[FleetError]] = {
+_ERROR_TYPES: dict[str, type[FleetError]] = {
     "unknown_job": UnknownJob,
     "wait_timeout": WaitTimeout,
     **dict.fromkeys(("busy", "quota_exceeded"), FleetBusy),
@@ -25,15 +27,19 @@ _CLASSES: dict[str, type[FleetError]] = {
 }
 
 
-class Connection:
-    """Every request that it is given must be safe to send twice."""
+class GatewayConnection:
+    """Every request must be idempotent, since one whose response is lost is sent again."""
 
     def __init__(self, url: str, key: str | None, check_open: Callable[[], None]) -> None:
-        self._url, self._check_open, self._has_answered = url, check_open, False
+        self._url = url
+        self._check_open = check_open
+        self._has_answered = False
+        headers: dict[str, str | bytes] = {"User-Agent": "speechfleet"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}".encode()
         self._options: dict[str, Any] = {
             "base_url": url,
-            "headers": {"User-Agent": "speechfleet"}
-            | ({"Authorization": f"Bearer {key}".encode()} if key else {}),
+            "headers": headers,
             "limits": httpx2.Limits(max_connections=None, keepalive_expiry=30),
             "timeout": _TIMEOUT_SECONDS,
             "trust_env": not is_loopback(urlsplit(url).hostname or ""),
@@ -59,7 +65,8 @@ class Connection:
             await asyncio.sleep(wait.seconds)
             return
         self._check_open()
-        if (loop := asyncio.get_running_loop()) not in self._async_clients:
+        loop = asyncio.get_running_loop()
+        if loop not in self._async_clients:
             self._async_clients[loop] = httpx2.AsyncClient(**self._options)
         try:
             wait.reply = await wait.read(self._async_clients[loop])
@@ -68,7 +75,7 @@ class Connection:
 
     async def close_waits(self) -> None:
         while self._async_clients:
-            with suppress(RuntimeError):  # Its event loop may be gone.
+            with suppress(RuntimeError):  # The client's event loop may already be closed.
                 await self._async_clients.popitem()[1].aclose()
 
     def request(
@@ -77,82 +84,85 @@ class Connection:
         path: str,
         *,
         seconds: float = 0,
-        patience: float = PATIENCE_SECONDS,
-        on_repeat: Callable[[], object] = lambda: None,
+        retry_seconds: float = _DEFAULT_RETRY_SECONDS,
+        on_resend: Callable[[], object] = lambda: None,
         **options: Any,
     ) -> Operation[httpx2.Response]:
-        """`seconds` is how long the gateway may wait before it answers."""
-        lost_at, timeout = None, httpx2.Timeout(_TIMEOUT_SECONDS, read=_TIMEOUT_SECONDS + seconds)
+        """`seconds` is how long the gateway may take to answer. An outage is retried for `retry_seconds`."""
+        timeout = httpx2.Timeout(_TIMEOUT_SECONDS, read=_TIMEOUT_SECONDS + seconds)
+        outage_began = None
         while True:
             self._check_open()
-            yield (
-                wait := Wait(seconds, lambda client: client.request(method, path, timeout=timeout, **options))
-            )
-            if (error := self._error_of(wait.reply)) is None:
+            wait = Wait(seconds, lambda client: client.request(method, path, timeout=timeout, **options))
+            yield wait
+            error = self._error_of(wait.reply)
+            if error is None:
                 response: httpx2.Response = wait.reply
                 return response
-            lost_at = lost_at or time.monotonic()
-            # Once a request may have arrived, giving up would leave its outcome unknown.
-            is_new = not self._has_answered and isinstance(
-                wait.reply, httpx2.ConnectError | httpx2.ConnectTimeout
-            )
-            self._has_answered |= not is_new
-            if error.code not in ("unreachable", "request_timeout") or time.monotonic() >= lost_at + (
-                min(patience, _FIRST_SECONDS) if is_new else patience
-            ):
+            outage_began = outage_began or time.monotonic()
+            # Once a request may have arrived, giving up early would leave its outcome unknown.
+            if not isinstance(wait.reply, httpx2.ConnectError | httpx2.ConnectTimeout):
+                self._has_answered = True
+            limit = retry_seconds if self._has_answered else min(retry_seconds, _FIRST_CONTACT_RETRY_SECONDS)
+            is_transient = error.code in ("unreachable", "request_timeout")
+            if not is_transient or time.monotonic() >= outage_began + limit:
                 raise error
-            on_repeat()
+            on_resend()
             yield Wait(RETRY_SECONDS)
 
-    def download(self, path: str, start: int, size: int, patience: float) -> Iterator[bytes]:
-        """A file of `size` bytes, from `start` on. After a break it goes on where it was."""
-        moved_at = time.monotonic()
+    def download(self, path: str, start: int, size: int, retry_seconds: float) -> Iterator[bytes]:
+        """Stream a file of `size` bytes from the offset `start`. A broken download resumes with a Range request."""
+        progressed_at = time.monotonic()
         while start < size:
             self._check_open()
             try:
                 with self._client.stream("GET", path, headers={"Range": f"bytes={start}-"}) as response:
                     if not response.is_success:
                         response.read()
-                        raise self._error_of(response) or self._lost("it sent no file")
-                    # A proxy may drop the range.
+                        raise self._error_of(response) or self._unreachable("it sent no file")
+                    # A proxy may ignore the Range header and send the whole file.
                     skip = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start
-                    for whole in response.iter_bytes():
-                        chunk, skip = whole[skip:], max(0, skip - len(whole))
-                        start, moved_at = start + len(chunk), time.monotonic()
-                        yield from filter(None, [chunk])
-                error: FleetError = self._lost("the file was cut short")
+                    for received in response.iter_bytes():
+                        chunk = received[skip:]
+                        skip = max(0, skip - len(received))
+                        start += len(chunk)
+                        progressed_at = time.monotonic()
+                        if chunk:
+                            yield chunk
+                error: FleetError = self._unreachable("the file was cut short")
             except httpx2.HTTPError as fault:
-                error = self._lost(_reason(fault))
+                error = self._unreachable(_reason(fault))
             except FleetError as fault:
                 error = fault
             if start < size:
-                if error.code != "unreachable" or time.monotonic() > moved_at + patience:
+                if error.code != "unreachable" or time.monotonic() > progressed_at + retry_seconds:
                     raise error
                 time.sleep(RETRY_SECONDS)
 
     def _error_of(self, reply: httpx2.Response | httpx2.HTTPError) -> FleetError | None:
         if isinstance(reply, httpx2.HTTPError):
-            return self._lost(_reason(reply))
-        is_ours = "x-speechfleet-version" in reply.headers
-        self._has_answered |= is_ours
-        if reply.is_success and is_ours:
+            return self._unreachable(_reason(reply))
+        is_from_gateway = "x-speechfleet-version" in reply.headers
+        self._has_answered |= is_from_gateway
+        if reply.is_success and is_from_gateway:
             return None
         status = f"{reply.status_code} {reply.reason_phrase}"
-        if not is_ours:
-            # A proxy answers for a gateway that is away.
+        if not is_from_gateway:
+            # A reverse proxy gives these statuses while the gateway behind it is down.
             if reply.status_code in (502, 503, 504):
-                return self._lost(status)
+                return self._unreachable(status)
             code = "too_large" if reply.status_code == 413 else "gateway_failed"
             return FleetError(
                 code, f"{self._url} answered {status}, and not as a gateway of this release would."
             )
-        told = reply.json()["error"]
-        error = _CLASSES.get(told["code"], FleetError)(told["code"], told["message"])
+        body = reply.json()["error"]
+        error = _ERROR_TYPES.get(body["code"], FleetError)(body["code"], body["message"])
         if isinstance(error, FleetBusy):
-            error.quota, error.retry_after = told["param"], float(reply.headers.get("retry-after", 0))
+            error.quota = body["param"]
+            error.retry_after = float(reply.headers.get("retry-after", 0))
         return error
 
-    def _lost(self, reason: str) -> FleetUnreachable:
+    def _unreachable(self, reason: str) -> FleetUnreachable:
         return FleetUnreachable("unreachable", f"The gateway at {self._url} can't be reached: {reason}.")
 
 

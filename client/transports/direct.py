@@ -1,4 +1,4 @@
-"""The way straight to the fleet's Redis and storage. A gateway uses it too, once for each of its keys."""
+"""The transport that talks straight to the fleet's Redis and storage. A gateway uses it on behalf of its callers."""
 
 import asyncio
 import copy
@@ -17,11 +17,17 @@ from redis import RedisError
 
 from speechfleet.client.embedded.membership import Role, attach
 from speechfleet.client.options import Options
-from speechfleet.client.transports.base import UNSERVED, Reply, Submission, Transport, unknown_job
-from speechfleet.client.transports.enrolment import Enrolment
+from speechfleet.client.transports.base import (
+    UNSERVED_PREFIX,
+    Submission,
+    SubmitReply,
+    Transport,
+    unknown_job,
+)
 from speechfleet.client.transports.evicting import choose_workers, evict_units
 from speechfleet.client.transports.submitting import Submitter
 from speechfleet.client.transports.uploads import not_mounted
+from speechfleet.client.transports.voice_registry import VoiceRegistry
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller, Quotas
 from speechfleet.contract.names import UNIT_NAME, find_unit
@@ -50,15 +56,17 @@ from speechfleet.store.redis.client import Redis, connect, redis_errors
 from speechfleet.store.redis.pools import current_server, make_async_client
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
 
-#: Each blocking read takes a connection. More waits than this take turns.
-_MAX_WAITS = 512
+#: Under asyncio each blocking read takes a Redis connection. Further waits queue for a free one.
+_MAX_WAIT_CONNECTIONS = 512
 _CHUNK_BYTES = 2**20
-#: How long a unit counts as served once it was seen to be, and how long a fleet with no workers gets to start.
-_SERVED_SECONDS, _START_SECONDS = 2, 10
+#: How long the finding that a worker serves a unit is cached.
+_SERVED_CACHE_SECONDS = 2
+#: How long a job waits in a fleet with no workers, which may be starting, before it is reported as unserved.
+_WORKER_START_SECONDS = 10
 
 
 class DirectTransport(Transport):
-    """With no `redis_url` in the settings, it joins the embedded fleet, and starts it if need be."""
+    """With no `redis_url` in the settings, the transport joins the embedded fleet, and starts it if need be."""
 
     peer = "Redis"
 
@@ -69,13 +77,17 @@ class DirectTransport(Transport):
         self.settings = settings.model_copy(update={"redis_url": self.url})
         self.redis = connect(self.url, retries=4)
         self.app = FleetApp(lambda: self.settings, results=False)
-        self.caller, self._records = UNNAMED, Records(self.redis)
-        #: By event loop and server. After a failover, the operations' own commands find the new master.
+        self.caller = UNNAMED
+        self._records = Records(self.redis)
+        #: The asyncio clients, by event loop and server, so that waits follow a Sentinel failover to the new master.
         self._async_clients: dict[object, Redis] = {}
         self._served_at: dict[str, float] = {}
 
     def acting_for(self, caller: Caller) -> Self:
-        """The same connections, with this caller's rights. Only `find`, `glance` and the lists check owners."""
+        """A copy that shares the connections and has this caller's rights.
+
+        Only `find`, `glance` and the listings check a job's owner, so resolve a caller's id with `find` first.
+        """
         other = copy.copy(self)
         other.caller = caller
         return other
@@ -89,7 +101,7 @@ class DirectTransport(Transport):
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        """Turn Redis's errors into ours."""
+        """Raise Redis's errors as `FleetError`, or as the embedded supervisor's failure if it has stopped."""
         self.check_open()
         try:
             with redis_errors(self.url):
@@ -111,8 +123,9 @@ class DirectTransport(Transport):
 
     async def wait(self, wait: Wait) -> None:
         if wait.read:
-            if (key := (asyncio.get_running_loop(), current_server(self.url))) not in self._async_clients:
-                self._async_clients[key] = make_async_client(self.url, _MAX_WAITS)
+            key = asyncio.get_running_loop(), current_server(self.url)
+            if key not in self._async_clients:
+                self._async_clients[key] = make_async_client(self.url, _MAX_WAIT_CONNECTIONS)
             with suppress(RedisError):
                 wait.reply = await wait.read(self._async_clients[key])
                 return
@@ -120,7 +133,7 @@ class DirectTransport(Transport):
 
     async def close_waits(self) -> None:
         while self._async_clients:
-            with suppress(RuntimeError, RedisError):  # Its event loop or its server may be gone.
+            with suppress(RuntimeError, RedisError):  # The client's event loop or its server may be gone.
                 await self._async_clients.popitem()[1].aclose()
 
     def owner(self) -> str | None:
@@ -131,13 +144,13 @@ class DirectTransport(Transport):
             return read_config(self.redis, self.settings)
 
     def input_roots(self) -> Sequence[str]:
-        """The last is the fleet's own storage."""
+        """The last root is the fleet's own storage."""
         with self.errors():
             return read_input_roots(self.redis, self.settings)
 
     def check(self, request: Request) -> None:
         with self.errors():
-            self._voices.with_unit(request)
+            self._voices.resolve_units(request)
 
     def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
         (reply,) = yield from self.submit_many([Submission(request, options, audio)])
@@ -145,19 +158,22 @@ class DirectTransport(Transport):
             raise reply
         return reply
 
-    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
         with self.errors():
-            return (yield from Submitter(self.redis, self.settings, self.caller, self._voices).submit(group))
+            submitter = Submitter(self.redis, self.settings, self.caller, self._voices)
+            return (yield from submitter.submit(group))
 
-    def find(self, text: str) -> str:
+    def find(self, id_prefix: str) -> str:
         with self.errors():
-            if self._records.is_visible(text, self.caller.scope):
-                return text
-            found = ids_starting_with(self.redis, text, self.caller.scope)
+            if self._records.is_visible(id_prefix, self.caller.scope):
+                return id_prefix
+            found = ids_starting_with(self.redis, id_prefix, self.caller.scope)
         if len(found) > 1:
-            raise FleetError("invalid_request", f"Several jobs' ids begin with {text}: {', '.join(found)}.")
+            raise FleetError(
+                "invalid_request", f"Several jobs' ids begin with {id_prefix}: {', '.join(found)}."
+            )
         if not found:
-            raise unknown_job(text)
+            raise unknown_job(id_prefix)
         return found[0]
 
     def info(self, job_id: str) -> JobInfo:
@@ -182,9 +198,12 @@ class DirectTransport(Transport):
             return self._records.outcomes(job_ids)
 
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
-        if isinstance(found := self._end_or_state(job_id), JobInfo) or not seconds:
+        found = self._end_or_state(job_id)
+        if isinstance(found, JobInfo) or not seconds:
             return found
-        yield (wait := wait_for_log(job_id, log.place, seconds))
+        # A job's end adds an entry to its output log, so a blocking read of the log serves as the wake-up.
+        wait = wait_for_log(job_id, log.place, seconds)
+        yield wait
         for place, _ in entries_of(wait.reply):
             log.place = place
         return self._end_or_state(job_id)
@@ -194,7 +213,8 @@ class DirectTransport(Transport):
         with self.errors():
             entries = read_log(self.redis, job_id, after)
         if seconds and not entries and state not in ENDED:
-            yield (wait := wait_for_log(job_id, after, seconds))
+            wait = wait_for_log(job_id, after, seconds)
+            yield wait
             entries = entries_of(wait.reply)
         return LogPage.model_construct(state=state, entries=entries)
 
@@ -203,7 +223,8 @@ class DirectTransport(Transport):
         return read_sentence(sentence)
 
     def read_audio(self, job_id: str, speech: Speech, start: int = 0) -> Iterator[bytes]:
-        _check_mounted(url := speech.audio)
+        url = speech.audio
+        _check_mounted(url)
         with storage_errors("read", url), open_stored(url) as file:
             if file.seek(0, io.SEEK_END) != speech.bytes:
                 raise damaged(url)
@@ -239,7 +260,8 @@ class DirectTransport(Transport):
         self._forget_result(job_id)
 
     def cancel_all(self, unit: str | None) -> int:
-        fleet_config, scope = self.fleet_config(), self.caller.scope
+        fleet_config = self.fleet_config()
+        scope = self.caller.scope
         with self.errors():
             if unit is None:
                 return cancel_all(self.redis, None, fleet_config.units, scope)
@@ -247,14 +269,14 @@ class DirectTransport(Transport):
             name = find_unit(unit, fleet_config.units) or unit
             count = cancel_all(self.redis, name, (), scope) if re.fullmatch(UNIT_NAME, unit) else 0
         if not count:
-            fleet_config.find(unit)
+            fleet_config.find(unit)  # Raises if the unit's name is misspelt.
         return count
 
     def list_jobs(self, state: State | None, unit: str | None, limit: int, after: str = "") -> list[JobInfo]:
         with self.errors():
             found = list_jobs(self.redis, state, unit, limit, self.caller.scope, after)
         if unit is not None and not found:
-            self.fleet_config().find(unit)
+            self.fleet_config().find(unit)  # Raises if the unit's name is misspelt.
         return found
 
     def status(self) -> FleetStatus:
@@ -297,9 +319,9 @@ class DirectTransport(Transport):
         with self.errors():
             return self._voices.describe_all()
 
-    def add_voice(self, name: str, file: IO[bytes], shown: str, nonce: str) -> VoiceInfo:
+    def add_voice(self, name: str, file: IO[bytes], file_name: str, nonce: str) -> VoiceInfo:
         with self.errors():
-            return self._voices.add(name, file, shown, nonce)
+            return self._voices.add(name, file, file_name, nonce)
 
     def remove_voice(self, name: str) -> None:
         with self.errors():
@@ -310,8 +332,8 @@ class DirectTransport(Transport):
             return self._voices.export(name)
 
     @property
-    def _voices(self) -> Enrolment:
-        return Enrolment(self.app, self.redis, self.caller)
+    def _voices(self) -> VoiceRegistry:
+        return VoiceRegistry(self.app, self.redis, self.caller)
 
     def _state(self, job_id: str) -> State:
         with self.errors():
@@ -332,27 +354,29 @@ class DirectTransport(Transport):
         return record.info if record.state in ENDED else record.state
 
     def _forget_result(self, job_id: str) -> None:
-        """The scripts have seen to a result in the fleet's own Redis."""
+        """Delete the Celery result from a separate `result_url`. The Lua scripts reach only the fleet's Redis."""
         if url := self.settings.result_url:
             with redis_errors(url), connect(url, retries=4) as results:
                 forget_results(self.redis, results, [job_id])
 
     def _why_waiting(self, info: JobInfo) -> str | None:
-        """If no worker serves the job's unit, or all that do are loading."""
-        if info.unit in self._served_at and time.monotonic() < self._served_at[info.unit] + _SERVED_SECONDS:
+        """The reason why a queued job waits, if no worker serves its unit or all that do are loading a model."""
+        if (
+            info.unit in self._served_at
+            and time.monotonic() < self._served_at[info.unit] + _SERVED_CACHE_SECONDS
+        ):
             return None
         workers = Presence(self.redis).workers()
-        loading = [
-            each.report and each.report.loading
-            for each in workers
-            if find_unit(info.unit, each.identity.units)
-        ]
-        if not loading and (workers or time.time() > (info.created or 0) + _START_SECONDS):
-            return f"{UNSERVED} {info.unit}. Start one: speechfleet worker --units {info.unit}"
-        if loading and all(loading):
+        serving = [each for each in workers if find_unit(info.unit, each.identity.units)]
+        if not serving:
+            may_be_starting = not workers and time.time() <= (info.created or 0) + _WORKER_START_SECONDS
+            if may_be_starting:
+                return None
+            return f"{UNSERVED_PREFIX} {info.unit}. Start one: speechfleet worker --units {info.unit}"
+        loading = [each.report and each.report.loading for each in serving]
+        if all(loading):
             return f"waiting for a worker that is loading {loading[0]}"
-        if loading:
-            self._served_at[info.unit] = time.monotonic()
+        self._served_at[info.unit] = time.monotonic()
         return None
 
 

@@ -1,4 +1,4 @@
-"""Having workers evict units, and waiting until their memory is free."""
+"""Sending workers the command to evict units, and waiting until their memory is free."""
 
 import math
 import time
@@ -14,9 +14,9 @@ from speechfleet.store.fleet.presence import Presence, Worker
 from speechfleet.store.fleet.replies import wait_for_reply
 from speechfleet.store.redis.client import Redis
 
-_COMMAND_SECONDS = 8
-_REPLY_SECONDS = 0.5
-_REPLACEMENT_SECONDS = 0.02
+_COMMAND_LEASE_SECONDS = 8
+_REPLY_TIMEOUT_SECONDS = 0.5
+_REPLACEMENT_POLL_SECONDS = 0.02
 
 
 def choose_workers(workers: Sequence[Worker], unit: str | None, name: str | None) -> list[Worker]:
@@ -35,8 +35,9 @@ def evict_units(
     pause: float,
     timeout: float | None,
 ) -> list[tuple[str, list[str]]]:
-    """Each worker's name and the units that it evicted, once their memory is free or the worker has died."""
-    leases, presence = Commands(redis), Presence(redis)
+    """Returns each worker's name with the units that it evicted, once all memory is free or its worker has died."""
+    leases = Commands(redis)
+    presence = Presence(redis)
     token = uuid.uuid4().hex
     names = {worker.identity.id: worker.identity.name for worker in workers}
     commands = [
@@ -47,7 +48,7 @@ def evict_units(
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     try:
         for command in commands:
-            leases.lease(command, _COMMAND_SECONDS)
+            leases.lease(command, _COMMAND_LEASE_SECONDS)
             send_command(app, redis, command)
         while waiting := [each for each in presence.workers(list(names)) if not _is_done(each, answers)]:
             if time.monotonic() > deadline:
@@ -56,24 +57,27 @@ def evict_units(
                 raise WaitTimeout(
                     "wait_timeout", f"Still busy after {timeout:g} s: {busy}. {done} has obeyed."
                 )
-            # Those who have obeyed must not load again while the others are waited for.
-            for id in answers if pause else ():
-                presence.pause(id, max(pause, _COMMAND_SECONDS))
-            # The commands last only while somebody waits for them.
+            if pause:
+                # Workers that have already evicted must not load again while the others are still busy.
+                for id in answers:
+                    presence.pause(id, max(pause, _COMMAND_LEASE_SECONDS))
+            # Each command's lease is short and renewed here, so that the command expires if this client dies.
             for command in commands:
-                leases.renew(command, _COMMAND_SECONDS)
+                leases.renew(command, _COMMAND_LEASE_SECONDS)
             if all(each.identity.id in answers for each in waiting):
-                time.sleep(_REPLACEMENT_SECONDS)
-            elif answer := wait_for_reply(redis, token, Evicted, _REPLY_SECONDS):
+                time.sleep(_REPLACEMENT_POLL_SECONDS)
+            elif answer := wait_for_reply(redis, token, Evicted, _REPLY_TIMEOUT_SECONDS):
                 answers[answer.worker_id] = answer
     finally:
         for command in commands:
             leases.end(command)
-        for id in answers if pause else ():
-            presence.pause(id, pause)
+        if pause:
+            for id in answers:
+                presence.pause(id, pause)
     return [(name, answers[id].units) for id, name in names.items() if id in answers]
 
 
 def _is_done(worker: Worker, answers: dict[str, Evicted]) -> bool:
+    """Whether the worker has answered, and has replaced its device process if it said that it would."""
     answer = answers.get(worker.identity.id)
     return answer is not None and worker.report is not None and worker.report.pid != answer.leaving_pid

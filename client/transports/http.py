@@ -1,4 +1,4 @@
-"""The way through a gateway, for a client that reaches neither Redis nor storage."""
+"""The transport that goes through a gateway, for a client that can reach neither Redis nor storage."""
 
 import io
 import json
@@ -12,17 +12,18 @@ from datetime import date
 from typing import IO, Any
 from urllib.parse import quote
 
-from speechfleet.client.audio import open_audio, reference_counter
+from speechfleet.client.audio import open_audio, reference_size_guard
 from speechfleet.client.options import Options
 from speechfleet.client.transports.base import (
-    OUTAGE_SECONDS,
-    Reply,
+    MAX_OUTAGE_SECONDS,
     Submission,
+    SubmitReply,
     Transport,
-    holds_back_others,
+    blocks_later_jobs,
+    producer_admission_timeout,
     unknown_job,
 )
-from speechfleet.client.transports.connection import Connection
+from speechfleet.client.transports.connection import GatewayConnection
 from speechfleet.contract.errors import FleetError, UnknownJob, WaitTimeout
 from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.requests import Request
@@ -37,12 +38,12 @@ from speechfleet.store.jobs.output_log import LogPage, LogReader
 from speechfleet.store.jobs.records import JobOutcome
 from speechfleet.store.redis.waits import Operation, Wait
 
-#: How long a new job or voice is sent again, which is enough for a gateway to restart.
-_SENDING_SECONDS = 60
-#: The gateway answers within this if it isn't told how long to wait: for admission, or for the check of a voice.
-_USUAL_SECONDS = 120
-#: Each job of a group takes a request. After this long, the caller gets the replies so far.
-_GROUP_SECONDS = 0.25
+#: How long the upload of a new job or voice is retried, which is enough for a gateway to restart.
+_SUBMIT_RETRY_SECONDS = 60
+#: The time allowed for a request that the gateway may keep waiting, as for admission or the check of a voice.
+_SLOW_RESPONSE_SECONDS = 120
+#: Over HTTP each job of a group is one request. After this long, `submit_many` returns the replies so far.
+_MAX_GROUP_SECONDS = 0.25
 
 
 class HttpTransport(Transport):
@@ -51,8 +52,9 @@ class HttpTransport(Transport):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         assert settings.gateway_url
-        self._settings, self._owner = settings, list[str | None]()
-        self._connection = Connection(settings.gateway_url, settings.api_key, self.check_open)
+        self._settings = settings
+        self._last_config: ClientConfig | None = None
+        self._connection = GatewayConnection(settings.gateway_url, settings.api_key, self.check_open)
 
     def close(self) -> None:
         super().close()
@@ -68,12 +70,11 @@ class HttpTransport(Transport):
         await self._connection.close_waits()
 
     def config(self) -> ClientConfig:
-        config = ClientConfig.model_validate(self._call("GET", "/v1/config"))
-        self._owner = [config.key]
-        return config
+        self._last_config = ClientConfig.model_validate(self._call("GET", "/v1/config"))
+        return self._last_config
 
     def owner(self) -> str | None:
-        return self._owner[0] if self._owner else self.config().key
+        return (self._last_config or self.config()).key
 
     def fleet_config(self) -> FleetConfig:
         return FleetConfig(self.config().units, "", True, AdmissionSettings())
@@ -91,17 +92,14 @@ class HttpTransport(Transport):
                 "link and link_error are Celery's, and can't be sent through a gateway. They need redis_url."
             )
             raise FleetError("invalid_request", message)
-        is_lost_for_good, options = (
-            not options.can_be_found_again,
-            replace(options, nonce=options.nonce or _nonce()),
-        )
-        own, timeout = self._settings.admission, options.admission_timeout
-        timeout = (
-            own.timeout_seconds if timeout is None and "timeout_seconds" in own.model_fields_set else timeout
-        )
-        timeout = timeout and min(timeout, MAX_WAIT_SECONDS)
+        # An interrupted caller could never find a job that it gave no key or nonce, so such a job is cancelled.
+        cancel_if_interrupted = not options.can_be_found_again
+        options = replace(options, nonce=options.nonce or str(uuid.uuid4()))
+        timeout = producer_admission_timeout(options, self._settings)
+        if timeout:
+            timeout = min(timeout, MAX_WAIT_SECONDS)
         fields = {
-            # Unnamed, it is lowered to what the key may have.
+            # The default priority is left out, so that the gateway can lower it to the highest that the key allows.
             "priority": None if options.priority == "normal" else options.priority,
             "idempotency_key": options.idempotency_key,
             "admission_timeout": timeout,
@@ -110,53 +108,54 @@ class HttpTransport(Transport):
         }
         text = _job_json(request, fields)
         sending: dict[str, Any] = {
-            "seconds": _USUAL_SECONDS + (timeout or 0),
-            "patience": _SENDING_SECONDS,
+            "seconds": _SLOW_RESPONSE_SECONDS + (timeout or 0),
+            "retry_seconds": _SUBMIT_RETRY_SECONDS,
         }
         try:
             if options.in_place or "audio" not in type(request).model_fields:
                 response = yield from self._connection.request("POST", "/v1/jobs", content=text, **sending)
                 return str(response.json()["id"])
-            with open_audio(audio) as (file, name), _from_the_start(file, name) as whole, input_errors(name):
-                files = {"json": (None, text), "file": (_plain(name), whole)}
+            with open_audio(audio) as (file, name), _resendable(file, name) as upload, input_errors(name):
+                files = {"json": (None, text), "file": (_valid_utf8(name) or "audio", upload)}
                 return str(self._call("POST", "/v1/jobs", files=files, **sending)["id"])
         except (GeneratorExit, KeyboardInterrupt):
-            if is_lost_for_good:
+            if cancel_if_interrupted:
                 with suppress(FleetError):
-                    self._call("POST", f"{_path(options.job_id(self.owner()))}/cancel", patience=0)
+                    self._call("POST", f"{_job_path(options.job_id(self.owner()))}/cancel", retry_seconds=0)
             raise
 
-    def submit_many(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
-        replies, deadline = list[Reply](), time.monotonic() + _GROUP_SECONDS
+    def submit_many(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
+        replies: list[SubmitReply] = []
+        deadline = time.monotonic() + _MAX_GROUP_SECONDS
         for each in group:
             options = replace(each.options, admission_timeout=0) if replies else each.options
             try:
                 replies.append((yield from self.submit(each.request, options, each.audio)))
             except FleetError as error:
                 replies.append(error)
-                if holds_back_others(error):
+                if blocks_later_jobs(error):
                     break
             if time.monotonic() > deadline:
                 break
         return replies
 
-    def find(self, text: str) -> str:
-        return str(self._call("GET", _path(text), params={"result": False})["id"])
+    def find(self, id_prefix: str) -> str:
+        return str(self._call("GET", _job_path(id_prefix), params={"result": False})["id"])
 
     def info(self, job_id: str) -> JobInfo:
-        return JobInfo.model_validate(self._call("GET", _path(job_id)))
+        return JobInfo.model_validate(self._call("GET", _job_path(job_id)))
 
     def task(self, job_id: str) -> str:
-        return str(self._call("GET", _path(job_id), params={"result": False})["task"])
+        return str(self._call("GET", _job_path(job_id), params={"result": False})["task"])
 
     def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
-        return [
-            (each["state"], each["progress"])
-            for first in range(0, len(job_ids), MAX_GLANCED_JOBS)
-            for each in self._call(
+        states = []
+        for first in range(0, len(job_ids), MAX_GLANCED_JOBS):
+            reply = self._call(
                 "GET", "/v1/progress", params={"id": job_ids[first : first + MAX_GLANCED_JOBS]}
-            )["jobs"]
-        ]
+            )
+            states += [(each["state"], each["progress"]) for each in reply["jobs"]]
+        return states
 
     def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
         try:
@@ -166,66 +165,64 @@ class HttpTransport(Transport):
         return [JobOutcome(info.task, info.state, info.result, info.error)]
 
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
-        response = yield from self._wait_for(_path(job_id), seconds)
+        response = yield from self._long_poll(_job_path(job_id), seconds)
         info = JobInfo.model_validate(response.json())
         return info if info.state in ENDED else info.state
 
     def read_log(self, job_id: str, after: str, seconds: float) -> Operation[LogPage]:
-        response = yield from self._wait_for(f"{_path(job_id)}/log", seconds, after=after)
+        response = yield from self._long_poll(f"{_job_path(job_id)}/log", seconds, after=after)
         return LogPage.model_validate(response.json())
 
     def read_sentence(self, job_id: str, sentence: Sentence) -> bytes:
-        path = f"{_path(job_id)}/sentences/{sentence.url.rpartition('/')[2]}"
-        return b"".join(self._connection.download(path, 0, sentence.bytes, OUTAGE_SECONDS))
+        path = f"{_job_path(job_id)}/sentences/{sentence.url.rpartition('/')[2]}"
+        return b"".join(self._connection.download(path, 0, sentence.bytes, MAX_OUTAGE_SECONDS))
 
     def read_audio(self, job_id: str, speech: Speech, start: int = 0) -> Iterator[bytes]:
-        return self._connection.download(f"{_path(job_id)}/audio", start, speech.bytes, OUTAGE_SECONDS)
-
-    def cancel(self, job_id: str) -> bool:
-        repeats: list[bool] = []
-        reply = self._call("POST", f"{_path(job_id)}/cancel", on_repeat=lambda: repeats.append(True))
-        return bool(reply["cancelled"] or (repeats and reply["state"] == "cancelled"))
-
-    def retry(self, job_id: str, nonce: str) -> None:
-        self._call("POST", f"{_path(job_id)}/retry", params={"nonce": nonce})
-
-    def delete(self, job_id: str) -> None:
-        self._remove(_path(job_id), "unknown_job", erase=True)
-
-    def cancel_all(self, unit: str | None) -> int:
-        return int(
-            self._call("POST", "/v1/jobs/cancel", params=_given(unit=unit), seconds=_USUAL_SECONDS)[
-                "cancelled"
-            ]
+        return self._connection.download(
+            f"{_job_path(job_id)}/audio", start, speech.bytes, MAX_OUTAGE_SECONDS
         )
 
+    def cancel(self, job_id: str) -> bool:
+        resends: list[bool] = []
+        reply = self._call("POST", f"{_job_path(job_id)}/cancel", on_resend=lambda: resends.append(True))
+        # If the first response was lost, the resent request finds the job already cancelled.
+        return bool(reply["cancelled"] or (resends and reply["state"] == "cancelled"))
+
+    def retry(self, job_id: str, nonce: str) -> None:
+        self._call("POST", f"{_job_path(job_id)}/retry", params={"nonce": nonce})
+
+    def delete(self, job_id: str) -> None:
+        self._remove(_job_path(job_id), "unknown_job", erase=True)
+
+    def cancel_all(self, unit: str | None) -> int:
+        reply = self._call(
+            "POST", "/v1/jobs/cancel", params=_query(unit=unit), seconds=_SLOW_RESPONSE_SECONDS
+        )
+        return int(reply["cancelled"])
+
     def list_jobs(self, state: State | None, unit: str | None, limit: int) -> list[JobInfo]:
-        found = self._call("GET", "/v1/jobs", params=_given(state=state, unit=unit, limit=limit))
+        found = self._call("GET", "/v1/jobs", params=_query(state=state, unit=unit, limit=limit))
         return list(map(JobInfo.model_validate, found["jobs"]))
 
     def status(self) -> FleetStatus:
         return FleetStatus.model_validate(self._call("GET", "/v1/status"), extra="ignore")
 
     def usage(self, since: date | None, until: date | None) -> list[Usage]:
-        return list(
-            map(
-                Usage.model_validate,
-                self._call("GET", "/v1/usage", params=_given(since=since, until=until))["usage"],
-            )
-        )
+        reply = self._call("GET", "/v1/usage", params=_query(since=since, until=until))
+        return list(map(Usage.model_validate, reply["usage"]))
 
     def renew_hold(self, unit: str, token: str, *, is_new: bool) -> str:
-        return str(
-            self._call("PUT", f"/v1/holds/{token}", params=_given(unit=unit, new=is_new), patience=2)["unit"]
-        )
+        reply = self._call("PUT", f"/v1/holds/{token}", params=_query(unit=unit, new=is_new), retry_seconds=2)
+        return str(reply["unit"])
 
     def end_hold(self, unit: str, token: str) -> None:
-        self._call("DELETE", f"/v1/holds/{token}", params={"unit": unit}, patience=0)
+        self._call("DELETE", f"/v1/holds/{token}", params={"unit": unit}, retry_seconds=0)
 
     def evict(
         self, unit: str | None, worker: str | None, hold: float, timeout: float | None
     ) -> list[tuple[str, list[str]]]:
-        seconds = max(0, min(MAX_WAIT_SECONDS, MAX_WAIT_SECONDS if timeout is None else timeout))
+        # The gateway limits each request's wait, so a longer timeout takes several requests.
+        seconds = MAX_WAIT_SECONDS if timeout is None else max(0, min(MAX_WAIT_SECONDS, timeout))
         asked = json.dumps({"unit": unit, "worker": worker, "hold": hold, "timeout": seconds})
         try:
             reply = self._call(
@@ -234,76 +231,71 @@ class HttpTransport(Transport):
         except WaitTimeout:
             if timeout is not None and timeout <= seconds:
                 raise
-            return self.evict(unit, worker, hold, timeout and timeout - seconds)
+            return self.evict(unit, worker, hold, None if timeout is None else timeout - seconds)
         return [(each["name"], each["evicted"]) for each in reply["workers"]]
 
     def list_voices(self) -> list[VoiceInfo]:
-        return list(
-            map(
-                VoiceInfo.model_validate,
-                self._call("GET", "/v1/audio/voices", params={"details": True})["voices"],
-            )
-        )
+        reply = self._call("GET", "/v1/audio/voices", params={"details": True})
+        return list(map(VoiceInfo.model_validate, reply["voices"]))
 
-    def add_voice(self, name: str, file: IO[bytes], shown: str, nonce: str) -> VoiceInfo:
-        copy_audio(file, shown, reference_counter(shown), (whole := io.BytesIO()).write)
+    def add_voice(self, name: str, file: IO[bytes], file_name: str, nonce: str) -> VoiceInfo:
+        reference = io.BytesIO()
+        copy_audio(file, file_name, reference_size_guard(file_name), reference.write)
         form: dict[str, Any] = {
             "data": {"name": name, "nonce": nonce},
-            "files": {"file": (_plain(shown), whole)},
+            "files": {"file": (_valid_utf8(file_name) or "audio", reference)},
         }
         reply = self._call(
-            "POST", "/v1/audio/voices", seconds=_USUAL_SECONDS, patience=_SENDING_SECONDS, **form
+            "POST",
+            "/v1/audio/voices",
+            seconds=_SLOW_RESPONSE_SECONDS,
+            retry_seconds=_SUBMIT_RETRY_SECONDS,
+            **form,
         )
         return VoiceInfo.model_validate(reply)
 
     def remove_voice(self, name: str) -> None:
-        self._remove(f"/v1/audio/voices/{_step(name)}", "unknown_voice")
+        self._remove(f"/v1/audio/voices/{_path_segment(name)}", "unknown_voice")
 
     def export_voice(self, name: str) -> bytes:
-        return self.finish(self._connection.request("GET", f"/v1/audio/voices/{_step(name)}")).content
+        return self.finish(self._connection.request("GET", f"/v1/audio/voices/{_path_segment(name)}")).content
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
         return self.finish(self._connection.request(method, path, **options)).json()
 
-    def _wait_for(self, path: str, seconds: float, **params: str) -> Operation[Any]:
-        """With no patience of its own, since its caller has a deadline."""
+    def _long_poll(self, path: str, seconds: float, **params: str) -> Operation[Any]:
+        """A long poll is not retried here, since `Job` retries it within the caller's own deadline."""
         return self._connection.request(
-            "GET", path, params={"wait": round(seconds, 3), **params}, seconds=seconds, patience=0
+            "GET", path, params={"wait": round(seconds, 3), **params}, seconds=seconds, retry_seconds=0
         )
 
-    def _remove(self, path: str, absent: str, **params: bool) -> None:
-        """If a request's answer was lost, the next one finds nothing, with the code `absent`."""
-        repeats: list[bool] = []
+    def _remove(self, path: str, absent_code: str, **params: bool) -> None:
+        """Send a DELETE. If it had to be resent, an `absent_code` error means that the first attempt succeeded."""
+        resends: list[bool] = []
         try:
-            self._call("DELETE", path, params=params, on_repeat=lambda: repeats.append(True))
+            self._call("DELETE", path, params=params, on_resend=lambda: resends.append(True))
         except FleetError as error:
-            if not (repeats and error.code == absent):
+            if not (resends and error.code == absent_code):
                 raise
 
 
-def _nonce() -> str:
-    return str(uuid.uuid4())
-
-
-def _step(text: str) -> str:
-    """As one step of a path, which nothing on the way takes for `.` or `..`."""
+def _path_segment(text: str) -> str:
+    """Percent-encode text as one URL path segment. Dots are encoded too, so that `..` is not normalised away."""
     return quote(text, safe="").replace(".", "%2E")
 
 
-def _path(job_id: str) -> str:
-    if not job_id or "/" in job_id:  # No route can name it.
+def _job_path(job_id: str) -> str:
+    if not job_id or "/" in job_id:  # No route of the gateway can match such an id.
         raise unknown_job(job_id)
-    return f"/v1/jobs/{_step(job_id)}"
+    return f"/v1/jobs/{_path_segment(job_id)}"
 
 
-def _plain(name: str) -> str:
-    return name.encode(errors="replace").decode() or "audio"
+def _valid_utf8(name: str) -> str:
+    return name.encode(errors="replace").decode()
 
 
-def _given(**params: object) -> dict[str, str]:
-    return {
-        name: _plain(str(value)) if value != "" else "" for name, value in params.items() if value is not None
-    }
+def _query(**params: object) -> dict[str, str]:
+    return {name: _valid_utf8(str(value)) for name, value in params.items() if value is not None}
 
 
 def _job_json(request: Request, options: Mapping[str, Any]) -> bytes:
@@ -313,8 +305,8 @@ def _job_json(request: Request, options: Mapping[str, Any]) -> bytes:
 
 
 @contextmanager
-def _from_the_start(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    """A file that can be sent again, whole. A pipe or a download is first copied to a temporary one."""
+def _resendable(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
+    """Yields a file that can be rewound for a retry. A pipe or a download is first copied to a temporary file."""
     if isinstance(file, io.BufferedReader | io.FileIO | io.BytesIO) and file.seekable() and file.tell() == 0:
         yield file
         return

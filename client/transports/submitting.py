@@ -1,12 +1,15 @@
-"""Jobs' way in: check their requests, store their audio, and pass admission. One job is a group of one."""
+"""Submitting jobs straight to Redis: check their requests, store their audio, and pass admission.
+
+A batch submits a group of jobs at once, and a single job is a group of one. `admit` runs the Lua script that writes
+each job's record and queues its message, where a worker then finds it.
+"""
 
 import hashlib
-import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +17,9 @@ from redis import RedisError
 
 from speechfleet.client.audio import audio_name, open_audio
 from speechfleet.client.options import Callbacks, Options
-from speechfleet.client.transports.base import Reply, Submission
-from speechfleet.client.transports.enrolment import Enrolment
-from speechfleet.client.transports.uploads import Staging, copy_file, deleting_on_failure, storage_of
+from speechfleet.client.transports.base import Submission, SubmitReply, producer_admission_timeout
+from speechfleet.client.transports.uploads import Staging, copy_file, deleting_on_failure, mounted_storage
+from speechfleet.client.transports.voice_registry import VoiceRegistry
 from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import fold
@@ -35,64 +38,64 @@ from speechfleet.store.jobs.usage import check_priority_quota, check_quotas
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.redis.waits import Operation, Wait
 
-#: A copy of a short clip mostly waits, for a disk's sync or for S3's answer.
-_COPYING_THREADS = 8
+#: A group's clips are uploaded in parallel, since each upload mostly waits for an fsync or for S3.
+_MAX_UPLOAD_THREADS = 8
 
 
 @dataclass
-class _Draft:
-    """A job whose request has been checked."""
+class _PendingJob:
+    """A job whose request has been checked, on its way to admission."""
 
     id: str
     spec: JobSpec
     options: Options
     audio: Any
-    #: The name for its audio's copy, if one is to be made.
+    #: The file name for the audio's copy in storage, or None if the job needs no copy.
     copy_name: str | None
-    #: Of its request and its audio, if it has an idempotency key.
+    #: A hash of the request and the audio, which detects an idempotency key that is reused for another request.
     digest: "hashlib._Hash | None"
-    #: None until it is accepted or refused.
-    reply: Reply | None = None
+    #: The job's id once it is accepted, or its error once it is refused.
+    reply: SubmitReply | None = None
 
 
 class Submitter:
-    """Sends one group of jobs, with the same few calls to Redis whatever its size. It raises Redis's own errors."""
+    """Sends one group of jobs, with the same few calls to Redis whatever its size. Methods raise `RedisError`."""
 
-    def __init__(self, redis: Redis, settings: Settings, caller: Caller, voices: Enrolment) -> None:
-        self._redis, self._settings, self._caller, self._voices = redis, settings, caller, voices
-        self._records, self._uploads, self._queue = (
-            Records(redis),
-            Uploads(redis),
-            AdmissionQueue(redis, caller),
-        )
+    def __init__(self, redis: Redis, settings: Settings, caller: Caller, voices: VoiceRegistry) -> None:
+        self._redis = redis
+        self._settings = settings
+        self._caller = caller
+        self._voices = voices
+        self._records = Records(redis)
+        self._uploads = Uploads(redis)
+        self._queue = AdmissionQueue(redis, caller)
         self._fleet_config = read_config(redis, settings)
 
-    def submit(self, group: Sequence[Submission]) -> Operation[list[Reply]]:
-        """As `Transport.submit_many`."""
+    def submit(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
+        """Returns the replies up to the first job that got none, as `Transport.submit_many` describes."""
         checked = [self._check(each) for each in group]
-        drafts = [each for each in checked if isinstance(each, _Draft)]
-        self._find_repeats(drafts)
-        if drafts := _unanswered(drafts):
-            # A batch retries by itself, so its refusals are not counted.
-            first = drafts[0]
-            with (
-                nullcontext()
-                if first.options.is_of_batch
-                else _counting_refusals(self._redis, first.spec.unit)
-            ):
-                yield from self._send(drafts)
-        replies = (each.reply if isinstance(each, _Draft) else each for each in checked)
-        return list(filter(None, itertools.takewhile(bool, replies)))
+        jobs = [each for each in checked if isinstance(each, _PendingJob)]
+        self._answer_duplicates(jobs)
+        if new_jobs := _unanswered(jobs):
+            with _counting_refusals(self._redis, new_jobs[0]):
+                yield from self._send(new_jobs)
+        replies = []
+        for each in checked:
+            reply = each.reply if isinstance(each, _PendingJob) else each
+            if reply is None:
+                break
+            replies.append(reply)
+        return replies
 
-    def _check(self, submission: Submission) -> _Draft | FleetError:
+    def _check(self, submission: Submission) -> _PendingJob | FleetError:
         try:
-            return self._draft(submission)
+            return self._prepare(submission)
         except FleetError as error:
             return error
 
-    def _draft(self, submission: Submission) -> _Draft:
+    def _prepare(self, submission: Submission) -> _PendingJob:
         options, audio = submission.options, submission.audio
-        request = self._voices.with_unit(submission.request, options.references)
+        request = self._voices.resolve_units(submission.request, options.references)
         options.check()
         check_priority_quota(self._caller, options.priority)
         spec = JobSpec(
@@ -118,116 +121,124 @@ class Submitter:
             copy_name = audio_name(audio)
         if digest and copy_name is None and "audio" in spec.fields:
             _hash_audio(spec.upload or audio.encode(), digest.update)
-        return _Draft(options.job_id(self._caller.name), spec, options, audio, copy_name, digest)
+        return _PendingJob(options.job_id(self._caller.name), spec, options, audio, copy_name, digest)
 
-    def _find_repeats(self, drafts: Sequence[_Draft]) -> None:
-        """Answer the jobs that were sent before, so that nothing is stored for them. Admission finds any others."""
-        storing = [each for each in drafts if each.copy_name is not None or each.options.references]
-        for draft in self._with_records([each for each in storing if each.options.nonce and not each.digest]):
-            draft.reply = draft.id
-        for draft in drafts:
-            if draft.digest and (first := self._records.get(draft.id)):
-                with _refusing(draft):
-                    if draft.copy_name is not None:
-                        _hash_audio(draft.audio, draft.digest.update)
-                    draft.reply = _same_job(draft.id, first.spec, draft.digest.hexdigest())
+    def _answer_duplicates(self, jobs: Sequence[_PendingJob]) -> None:
+        """Answer jobs that were already accepted, to save uploading their audio again. Admission catches the rest."""
+        storing = [each for each in jobs if each.copy_name is not None or each.options.references]
+        for job in self._with_records([each for each in storing if each.options.nonce and not each.digest]):
+            job.reply = job.id
+        for job in jobs:
+            if job.digest and (first := self._records.get(job.id)):
+                with _error_as_reply(job):
+                    if job.copy_name is not None:
+                        _hash_audio(job.audio, job.digest.update)
+                    job.reply = _check_same_request(job.id, first.spec, job.digest.hexdigest())
 
-    def _send(self, drafts: list[_Draft]) -> Operation[None]:
+    def _send(self, jobs: list[_PendingJob]) -> Operation[None]:
         admission = self._fleet_config.admission
-        timeout = _admission_timeout(drafts[0].options.admission_timeout, self._settings, self._fleet_config)
-        if any(each.copy_name is not None for each in drafts):
-            if drafts[0].copy_name is not None:
+        timeout = producer_admission_timeout(jobs[0].options, self._settings)
+        if timeout is None:
+            timeout = admission.timeout_seconds
+        if any(each.copy_name is not None for each in jobs):
+            # Limits are checked before the upload as well, so that no audio is copied for a job that is refused.
+            if jobs[0].copy_name is not None:
                 check_quotas(self._redis, self._caller, has_audio=True)
-            drafts = drafts[: count_room(self._queue, admission, len(drafts), timeout)]
+            jobs = jobs[: count_room(self._queue, admission, len(jobs), timeout)]
         with ExitStack() as stack:
-            stack.callback(self._withdraw, drafts)
-            if copied := [each for each in drafts if each.copy_name is not None]:
+            stack.callback(self._clean_up_unanswered, jobs)
+            if copied := [each for each in jobs if each.copy_name is not None]:
                 self._copy_all(copied, stack)
                 yield Wait(0)  # A caller that was cancelled during the upload stops here.
-            for draft in (ready := _unanswered(drafts)):
-                self._complete(draft, stack)
+            ready = _unanswered(jobs)
+            for job in ready:
+                self._complete_spec(job, stack)
             if not ready:
                 return
             count = yield from admit(self._queue, {each.id: each.spec for each in ready}, admission, timeout)
-            for draft in ready[:count]:
-                with _refusing(draft):
-                    draft.reply = self._confirm(draft)
+            for job in ready[:count]:
+                with _error_as_reply(job):
+                    job.reply = self._confirm(job)
 
-    def _copy_all(self, drafts: Sequence[_Draft], stack: ExitStack) -> None:
-        """The copies are kept until the stack closes."""
-        storage = storage_of(self._fleet_config)
-        copies = [(each, self._uploads.place(storage, each.copy_name or "")) for each in drafts]
+    def _copy_all(self, jobs: Sequence[_PendingJob], stack: ExitStack) -> None:
+        """Upload the jobs' audio. The copies are protected from cleanup until `stack` closes."""
+        storage = mounted_storage(self._fleet_config)
+        copies = [(each, self._uploads.place(storage, each.copy_name or "")) for each in jobs]
         stack.enter_context(self._uploads.keeping(*(url for _, url in copies)))
-        if (count := min(len(copies), _COPYING_THREADS)) == 1:
-            self._copy(copies)  # A lone copy may be long, and on this thread Ctrl-C stops it.
+        count = min(len(copies), _MAX_UPLOAD_THREADS)
+        if count == 1:
+            self._copy(
+                copies
+            )  # A single upload may be long, so it runs on this thread, where Ctrl-C stops it.
             return
         with ThreadPoolExecutor(count) as threads:
             list(threads.map(self._copy, (copies[first::count] for first in range(count))))
 
-    def _copy(self, copies: Sequence[tuple[_Draft, str]]) -> None:
-        for draft, url in copies:
+    def _copy(self, copies: Sequence[tuple[_PendingJob, str]]) -> None:
+        for job, url in copies:
             with (
-                _refusing(draft),
+                _error_as_reply(job),
                 deleting_on_failure(self._uploads, url),
-                open_audio(draft.audio) as (file, name),
+                open_audio(job.audio) as (file, name),
             ):
-                copy_file(url, file, name, [draft.digest.update] if draft.digest else [])
-                draft.spec.upload = draft.spec.fields["audio"] = url
-        for draft, url in copies:
-            if draft.spec.upload:
+                copy_file(url, file, name, [job.digest.update] if job.digest else [])
+                job.spec.upload = job.spec.fields["audio"] = url
+        for job, url in copies:
+            if job.spec.upload:
                 sync_stored(url)
 
-    def _complete(self, draft: _Draft, stack: ExitStack) -> None:
-        spec = draft.spec
-        if references := draft.options.references:
+    def _complete_spec(self, job: _PendingJob, stack: ExitStack) -> None:
+        spec = job.spec
+        if references := job.options.references:
             spec.folder, spec.references = _store_references(
                 self._redis, stack, references, self._fleet_config
             )
-        if draft.digest:
-            spec.digest = draft.digest.hexdigest()
+        if job.digest:
+            spec.digest = job.digest.hexdigest()
 
-    def _confirm(self, draft: _Draft) -> str:
-        """An accepted job's id. Another producer may have used its idempotency key meanwhile."""
-        spec = draft.spec
-        if spec.digest and (first := self._records.get(draft.id)):
+    def _confirm(self, job: _PendingJob) -> str:
+        """Return an admitted job's id, unless another producer used its idempotency key for another request first."""
+        spec = job.spec
+        if spec.digest and (first := self._records.get(job.id)):
             if spec.upload and spec.upload != first.spec.upload:
                 self._uploads.delete(spec.upload)
-            return _same_job(draft.id, first.spec, spec.digest)
-        return draft.id
+            return _check_same_request(job.id, first.spec, spec.digest)
+        return job.id
 
-    def _withdraw(self, drafts: Sequence[_Draft]) -> None:
-        """Leave nothing of the jobs that have no reply. Redis may have accepted them all the same."""
-        if not (left := _unanswered(drafts)):
+    def _clean_up_unanswered(self, jobs: Sequence[_PendingJob]) -> None:
+        """Remove all trace of the jobs that got no reply. Redis may have accepted some before the reply was lost."""
+        left = _unanswered(jobs)
+        if not left:
             return
         with suppress(RedisError):
             self._queue.leave(left[0].id)
             left = [each for each in left if each.spec.upload or not each.options.can_be_found_again]
             accepted = {each.id for each in self._with_records(left)}
-            for draft in left:
-                if draft.id not in accepted:
-                    if draft.spec.upload:
-                        self._uploads.delete(draft.spec.upload)
-                elif not draft.options.can_be_found_again:
-                    self._records.cancel(draft.id)  # Its producer will never learn its id.
+            for job in left:
+                if job.id not in accepted:
+                    if job.spec.upload:
+                        self._uploads.delete(job.spec.upload)
+                elif not job.options.can_be_found_again:
+                    self._records.cancel(job.id)  # The producer will never learn the job's id.
 
-    def _with_records(self, drafts: Sequence[_Draft]) -> list[_Draft]:
-        states = self._records.glance([each.id for each in drafts])
-        return [draft for draft, (state, _) in zip(drafts, states, strict=True) if state]
+    def _with_records(self, jobs: Sequence[_PendingJob]) -> list[_PendingJob]:
+        states = self._records.glance([each.id for each in jobs])
+        return [job for job, (state, _) in zip(jobs, states, strict=True) if state]
 
 
-def _unanswered(drafts: Sequence[_Draft]) -> list[_Draft]:
-    return [each for each in drafts if each.reply is None]
+def _unanswered(jobs: Sequence[_PendingJob]) -> list[_PendingJob]:
+    return [each for each in jobs if each.reply is None]
 
 
 @contextmanager
-def _refusing(draft: _Draft) -> Iterator[None]:
-    """A fault of one job's own becomes its reply, and touches no other job."""
+def _error_as_reply(job: _PendingJob) -> Iterator[None]:
+    """Make an error that concerns only this job its reply, so that the group's other jobs go on."""
     try:
         yield
     except FleetUnreachable:
         raise
     except FleetError as error:
-        draft.reply = error
+        job.reply = error
 
 
 def _hash_audio(audio: Any, sink: Callable[[bytes], None]) -> None:
@@ -236,23 +247,24 @@ def _hash_audio(audio: Any, sink: Callable[[bytes], None]) -> None:
 
 
 @contextmanager
-def _counting_refusals(redis: Redis, unit: str) -> Iterator[None]:
+def _counting_refusals(redis: Redis, job: _PendingJob) -> Iterator[None]:
     try:
         yield
     except FleetBusy:
-        with suppress(RedisError):
-            count_refusal(redis, unit)
+        if not job.options.is_from_batch:
+            with suppress(RedisError):
+                count_refusal(redis, job.spec.unit)
         raise
 
 
 def _fingerprint(spec: JobSpec) -> bytes:
-    """What makes two requests the same, beside their audio's bytes."""
+    """The canonical bytes by which two requests with one idempotency key are compared, apart from their audio."""
     fields = {name: value for name, value in spec.fields.items() if name not in ("audio", "unit")}
-    # Twice, since keys of several types can be sorted only once they are text.
+    # The round trip turns all keys into strings, since keys of mixed types can't be sorted.
     return json.dumps(json.loads(json.dumps([spec.task, fold(spec.unit), fields])), sort_keys=True).encode()
 
 
-def _same_job(job_id: str, first: JobSpec, digest: str) -> str:
+def _check_same_request(job_id: str, first: JobSpec, digest: str) -> str:
     if first.digest != digest:
         raise FleetError(
             "idempotency_conflict",
@@ -261,19 +273,11 @@ def _same_job(job_id: str, first: JobSpec, digest: str) -> str:
     return job_id
 
 
-def _admission_timeout(given: float | None, settings: Settings, fleet_config: FleetConfig) -> float:
-    """Limits are the workers' to set, but how long to wait is the producer's, if it says."""
-    own = settings.admission
-    if given is None:
-        return (own if "timeout_seconds" in own.model_fields_set else fleet_config.admission).timeout_seconds
-    return given
-
-
 def _store_references(
     redis: Redis, stack: ExitStack, references: Mapping[str, bytes], fleet_config: FleetConfig
 ) -> tuple[str, dict[str, str]]:
     """Returns a new folder for the job, and each reference's URL in it."""
-    folder = folder_url(storage_of(fleet_config), uuid.uuid4().hex)
+    folder = folder_url(mounted_storage(fleet_config), uuid.uuid4().hex)
     stack.enter_context(Uploads(redis).keeping(folder))
     urls = {name: f"{folder}reference-{number}" for number, name in enumerate(references)}
     for name, url in urls.items():

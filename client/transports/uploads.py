@@ -23,7 +23,8 @@ def not_mounted(storage: str) -> FleetUnreachable:
     )
 
 
-def storage_of(fleet_config: FleetConfig) -> str:
+def mounted_storage(fleet_config: FleetConfig) -> str:
+    """The fleet's storage URL. Raises if that is a local folder which this machine doesn't have."""
     storage = fleet_config.storage_url
     if fleet_config.published and storage.startswith("/") and not Path(storage).is_dir():
         raise not_mounted(storage)
@@ -31,10 +32,10 @@ def storage_of(fleet_config: FleetConfig) -> str:
 
 
 @contextmanager
-def copying(
+def uploading(
     redis: Redis, url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]
 ) -> Iterator[None]:
-    """Upload a file, and keep it while the block runs. It is deleted later unless a record owns it by then."""
+    """Upload a file and protect it while the block runs. Cleanup deletes it later, unless a record owns it by then."""
     uploads = Uploads(redis)
     with uploads.keeping(url):
         with deleting_on_failure(uploads, url):
@@ -44,7 +45,7 @@ def copying(
 
 
 def copy_file(url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]) -> None:
-    """The copy is yet to be synced."""
+    """Copy a file to storage without an fsync. The caller must call `sync_stored` before relying on the copy."""
     with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]), creating(url, sync=False) as copy:
         copy_audio(file, name, copy.write, *sinks)
 
@@ -60,12 +61,15 @@ def deleting_on_failure(uploads: Uploads, url: str) -> Iterator[None]:
 
 
 class Staging:
-    """Audio that is written to storage as it arrives, before its job is known. It can then be a job's audio."""
+    """An upload that is written to storage as it arrives, before its job's fields are known. A job then adopts it."""
 
     def __init__(self, redis: Redis, fleet_config: FleetConfig, name: str) -> None:
-        self._uploads, self._name = Uploads(redis), name
-        self.url = self._uploads.place(storage_of(fleet_config), name)
-        self._lock, self._keeping, self._writing = threading.Lock(), ExitStack(), ExitStack()
+        self._uploads = Uploads(redis)
+        self._name = name
+        self.url = self._uploads.place(mounted_storage(fleet_config), name)
+        self._lock = threading.Lock()
+        self._keeping = ExitStack()
+        self._writing = ExitStack()
         self._keeping.enter_context(self._uploads.keeping(self.url))
         self._file: IO[bytes] | None = None
 
@@ -77,7 +81,7 @@ class Staging:
                 self._writing.close()
 
     def close(self) -> None:
-        """It is deleted, unless a job owns it by now."""
+        """Close the upload, and delete it unless a job has adopted it."""
         with self._lock, self._keeping, suppress(RedisError):
             with suppress(FleetUnreachable), storage_errors("close", self.url):
                 self._writing.close()

@@ -92,10 +92,10 @@ def test_compose_services_run_and_pass_their_own_health_checks(tmp_path, sample)
         for service in services.values():
             until(lambda service=service: is_healthy(service), 60)
         url = f"http://127.0.0.1:{ports['8470']}/v1/audio/transcriptions"
-        heard = httpx2.post(
+        response = httpx2.post(
             url, files={"file": sample.read_bytes()}, headers={"Authorization": "Bearer key"}, timeout=90
         )
-        assert words(heard.json()["text"]) == words(media.TEXT)
+        assert words(response.json()["text"]) == words(media.TEXT)
         assert [
             httpx2.get(f"http://127.0.0.1:{ports['5555']}", auth=each).status_code
             for each in (None, ("ann", "word"))

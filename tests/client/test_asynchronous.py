@@ -13,7 +13,7 @@ from speechfleet.contract.requests import REQUESTS
 pytestmark = pytest.mark.both_transports
 
 
-def test_it_has_every_public_name_of_the_plain_client():
+def test_async_client_has_every_public_name_of_the_blocking_client():
     for plain, own in ((Fleet, AsyncFleet), (Job, AsyncJob)):
         assert {name for name in vars(plain) if name[0] != "_"} <= set(vars(own))
     assert inspect.signature(AsyncFleet.transcribe) == inspect.signature(Fleet.transcribe)
@@ -30,8 +30,10 @@ def test_jobs_are_sent_awaited_and_streamed_without_blocking_the_loop(served, sa
             assert await jobs[-1].state == "queued"
             go.touch()
             assert [each.value for each in await results] == list(range(50))
-            heard = await fleet.job((await fleet.transcribe(sample)).id)
-            assert words(" ".join([each.text async for each in heard.stream(60)])) == words(media.TEXT)
+            transcription = await fleet.job((await fleet.transcribe(sample)).id)
+            assert words(" ".join([each.text async for each in transcription.stream(60)])) == words(
+                media.TEXT
+            )
             with pytest.raises(JobFailed, match="no"):
                 await (await fleet.call("echo", {"raise": "no"})).result(60)
             Path("list.csv").write_text("payload\n1\n")

@@ -16,10 +16,10 @@ pytestmark = pytest.mark.both_transports
 
 def test_idempotency_key_gives_the_first_job_to_racing_producers(site):
     with ThreadPoolExecutor(8) as pool:
-        ids = set(pool.map(lambda _: site.fleet.transcribe(b"sound", idempotency_key="k").id, range(8)))
-    assert ids == {site.fleet.transcribe(b"sound", unit="asr", priority="low", idempotency_key="k").id}
+        ids = set(pool.map(lambda _: site.fleet.transcribe(b"audio", idempotency_key="k").id, range(8)))
+    assert ids == {site.fleet.transcribe(b"audio", unit="asr", priority="low", idempotency_key="k").id}
     assert (site.fleet.status().queues["asr"], len(list(site.data.glob("storage/inputs/*")))) == (1, 1)
-    for audio, fields in ((b"other", {}), (b"sound", {"language": "de"}), (b"sound", {"unit": "asr-fast"})):
+    for audio, fields in ((b"other", {}), (b"audio", {"language": "de"}), (b"audio", {"unit": "asr-fast"})):
         with pytest.raises(JobRefused, match="idempotency_conflict"):
             site.fleet.transcribe(audio, idempotency_key="k", **fields)
     payloads = ({"a": 1, "b": 2}, {"b": 2, "a": 1})
@@ -36,7 +36,7 @@ def test_list_filters_by_state_and_unit(site):
     site.worker("w1", "--units", "echo")
     payloads = (1, {"raise": "x"}, {"until": "never"}, 2, 3)
     done, failed, running, queued, cancelled = (site.fleet.call("echo", each) for each in payloads)
-    other = site.fleet.transcribe(b"sound")
+    other = site.fleet.transcribe(b"audio")
     until(lambda: running.state == "running")
     assert site.run("jobs", "cancel", cancelled.id).returncode == 0
     jobs = [other, cancelled, queued, running, failed, done]
@@ -53,11 +53,11 @@ def test_list_filters_by_state_and_unit(site):
 
 def test_retry_runs_a_failed_job_again_under_its_id(site):
     site.worker()
-    job = site.fleet.call("echo", {"needs": str(site.folder / "mended")})
+    job = site.fleet.call("echo", {"needs": str(site.folder / "fixed")})
     with pytest.raises(JobFailed):
         job.result(30)
     until(lambda: site.redis.ttl(keys.record(job.id)) > 0)
-    (site.folder / "mended").write_text("yes")
+    (site.folder / "fixed").write_text("yes")
     assert site.run("jobs", "retry", job.id).stdout == f"{job.id}\n"
     assert (job.result(30).value, job.info().error) == ("yes", None)
     assert json.loads(until(lambda: site.redis.get(keys.result(job.id))))["status"] == "SUCCESS"
@@ -66,7 +66,7 @@ def test_retry_runs_a_failed_job_again_under_its_id(site):
 
 
 def test_delete_erases_a_job_in_any_state(site):
-    queued = site.fleet.transcribe(b"sound")
+    queued = site.fleet.transcribe(b"audio")
     assert site.run("jobs", "delete", "no-such-job", queued.id).returncode == 2
     assert site.leftovers(queued.id) == []
     site.worker()
@@ -96,7 +96,7 @@ def test_workers_erase_a_result_that_the_producer_cannot_reach(site):
 
 def test_retention_leaves_nothing(tmp_path):
     with Site(tmp_path, tables=f"{UNITS}[retention]\njob_days = 0.00001") as site:
-        jobs = [site.fleet.call("echo"), site.fleet.transcribe(b"not audio"), site.fleet.transcribe(b"sound")]
+        jobs = [site.fleet.call("echo"), site.fleet.transcribe(b"not audio"), site.fleet.transcribe(b"audio")]
         jobs[2].cancel()
         assert len(site.leftovers(*(job.id for job in jobs))) > 5
         site.worker()
@@ -110,17 +110,17 @@ def test_full_disk_refuses_the_job_and_keeps_nothing(site, monkeypatch):
 
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(FleetUnreachable, match="storage_failed.*No space left"):
-        site.fleet.transcribe(b"sound")
+        site.fleet.transcribe(b"audio")
     assert (site.leftovers(), site.fleet.jobs()) == ([], [])
 
 
 def test_redis_that_is_nearly_full_keeps_its_room_for_accepted_jobs(site):
-    # Sending a large value would leave a buffer as large, which Redis frees at a time of its own.
+    # SETRANGE fills memory without a large client buffer, which Redis would free at an unpredictable time.
     site.redis.setrange("ballast", 40_000_000, "x")
     accepted = site.fleet.call("echo", 1)
     site.redis.config_set("maxmemory", round(1.07 * site.redis.info("memory")["used_memory"]))
     with pytest.raises(FleetUnreachable, match="redis_full"):
-        site.fleet.transcribe(b"sound")
+        site.fleet.transcribe(b"audio")
     site.worker()
     assert (accepted.result(30).value, site.leftovers()) == (1, [])
 

@@ -53,8 +53,8 @@ def test_bad_names_are_refused(site, sample):
     for name in ("", " \t", "\u200b", "a\0b", "\udc80", "x" * 101, None, " EN_us-JOHN-medium"):
         with pytest.raises(FleetError, match="invalid_request"):
             site.fleet.voices.add(name, sample)
-    for name, told in (("nobody", "unknown_voice"), (BUILT_IN[0], "is built in")):
-        with pytest.raises(FleetError, match=told):
+    for name, message in (("nobody", "unknown_voice"), (BUILT_IN[0], "is built in")):
+        with pytest.raises(FleetError, match=message):
             site.fleet.voices.remove(name)
 
 
@@ -62,22 +62,22 @@ def test_bad_names_are_refused(site, sample):
 def test_bad_reference_is_refused_and_the_old_generation_stays(site, sample, tmp_path):
     site.fleet.voices.add("Ann", sample)
     speech = media.speech()
-    for sound, told in (
+    for samples, message in (
         (media.silence(5), "bad_audio: bad.wav has no speech"),
         (media.hiss(5), "has no speech"),
         (speech[:16_000], "is too short: 1.0 s"),
         (np.concatenate([speech[:12_000], media.silence(4)]), "has only 0.. s of speech"),
         (np.tile(speech, 9), "too_large: bad.wav is too long"),
     ):
-        with pytest.raises(FleetError, match=told):
-            site.fleet.voices.add("Ann", media.save(tmp_path / "bad.wav", sound))
+        with pytest.raises(FleetError, match=message):
+            site.fleet.voices.add("Ann", media.save(tmp_path / "bad.wav", samples))
     with Path("/dev/zero").open("rb") as endless:
-        for audio, told in (
+        for audio, message in (
             (b"not audio" * 99, "bad_audio"),
             ("absent.wav", "input_missing"),
             (endless, "50 MB"),
         ):
-            with pytest.raises(FleetError, match=told):
+            with pytest.raises(FleetError, match=message):
                 site.fleet.voices.add("Ann", audio)
     assert (enrolled(site), files(site)) == ([("Ann", 1)], ["reference.wav"])
 
@@ -139,14 +139,14 @@ def archive(label, **members):
 def test_export_of_format_1_opens_and_a_bad_one_is_refused(site, sample):
     label = '{"format":1,"name":"Ann","reference":"reference.wav"}'
     good = archive(label, **{"reference.wav": sample.read_bytes()})
-    for data, told in (
+    for data, message in (
         (sample.read_bytes(), "no exported voice"),
         (good[:5000] + bytes(9) + good[5009:], "damaged"),
         (archive(label), "damaged"),
         (archive(label.replace("1", "2")), "newer release"),
         (archive(label, **{"reference.wav": bytes(51 * 10**6)}), "too_large"),
     ):
-        with pytest.raises(FleetError, match=told):
+        with pytest.raises(FleetError, match=message):
             site.fleet.voices.import_(data)
     site.fleet.voices.import_(good)
     assert enrolled(site) == [("Ann", 1)]

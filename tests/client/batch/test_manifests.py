@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from speechfleet.client.batch.items import Items
 from speechfleet.client.batch.manifests import read_manifest
-from speechfleet.client.batch.rows import Row, as_text, from_text
+from speechfleet.client.batch.row_requests import RequestBuilder
+from speechfleet.client.batch.rows import SourceRow, escape_cell, unescape_cell
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import describe_kind
@@ -25,11 +25,14 @@ def rows(data, name="list.csv"):
     return list(read_manifest(str(Path(name).absolute())))
 
 
-def item(cells, **shared):
+def build(cells, **options):
     units = {"asr": "whisper", "tts": "piper", "llm": "llm", "echo": "function", "align": "ctc"}
     units = {name: describe_kind(kind) for name, kind in units.items()}
-    items = Items(str(Path.cwd()), FleetConfig(units, "/s", True, AdmissionSettings()), shared, "low")
-    return items.item(row := Row(2, cells), items.kind(row))
+    builder = RequestBuilder(
+        str(Path.cwd()), FleetConfig(units, "/s", True, AdmissionSettings()), options, "low"
+    )
+    row = SourceRow(2, cells)
+    return builder.build(row, builder.request_type(row))
 
 
 @pytest.mark.parametrize(
@@ -69,10 +72,10 @@ def test_commas_and_quotes_are_text_where_they_part_nothing(head):
 
 def test_ambiguous_row_fails_alone_with_its_number_in_the_spreadsheet():
     found = rows('Title\naudio,note\na.wav,"two\nlines"\n\nb.wav,x,y\nc.wav,"open\nd.wav,z\n')
-    assert [(row.number, row.fault and row.fault[1][:18]) for row in found] == [
+    assert [(row.number, row.fault and row.fault[1][:19]) for row in found] == [
         (3, None),
-        (5, "It has 3 cells und"),
-        (6, "Its quotes don't p"),
+        (5, "The row has 3 cells"),
+        (6, "The row's quotes do"),
         (7, None),
     ]
     found = rows('{"audio": "a"}\n{"audio": \n[1]\n{"audio": "a", "Audio": "b"}\n{"audio": "c"}')
@@ -105,7 +108,7 @@ def test_cells_become_fields_and_the_others_metadata():
         "num_speakers": "2",
         "priority": "High",
     }
-    found = item(cells | {"Caller": "007", "text": "said", "metadata": '{"n": 1}'}, language="de", speed=2)
+    found = build(cells | {"Caller": "007", "text": "said", "metadata": '{"n": 1}'}, language="de", speed=2)
     assert (found.audio, found.priority) == (str(Path("x/a.wav").absolute()), "high")
     assert found.request.model_dump(exclude_defaults=True, exclude={"audio"}) == {
         "metadata": {"Caller": "007", "text": "said", "n": 1},
@@ -114,11 +117,14 @@ def test_cells_become_fields_and_the_others_metadata():
         "keywords": ["a", "b"],
         "words": True,
     }
-    assert item({"text": "Hi", "speed": "1,25"}, speed=2).request.speed == 1.25
-    assert item({"text": "Hi"}, unit="llm").request.prompt == "Hi"
-    assert item({"text": "Hi", "prompt": "Shorten:"}, unit="llm").request.prompt == "Shorten:\n\nHi"
-    assert item({"audio": "a", "text": "Hi", "unit": "align"}).request.task == "speechfleet.align"
-    assert [item({"payload": each}, unit="echo").request.payload for each in ("[1]", "word")] == [[1], "word"]
+    assert build({"text": "Hi", "speed": "1,25"}, speed=2).request.speed == 1.25
+    assert build({"text": "Hi"}, unit="llm").request.prompt == "Hi"
+    assert build({"text": "Hi", "prompt": "Shorten:"}, unit="llm").request.prompt == "Shorten:\n\nHi"
+    assert build({"audio": "a", "text": "Hi", "unit": "align"}).request.task == "speechfleet.align"
+    assert [build({"payload": each}, unit="echo").request.payload for each in ("[1]", "word")] == [
+        [1],
+        "word",
+    ]
 
 
 def test_damage_and_stray_quotes_cost_no_other_row():
@@ -127,7 +133,7 @@ def test_damage_and_stray_quotes_cost_no_other_row():
         ("café", False),
         ("naïve", False),
     ]
-    assert found[2].fault[1] == "It has a damaged character."
+    assert "can't decode" in found[2].fault[1]
     assert [row.cells["voice"] for row in rows('text\tvoice\n"Stop\ta\nGo\tb\n12"\tc\n')] == ["a", "b", "c"]
     assert rows("audio,error_code\na,'-5")[0].cells == {"audio": "a", "error_code": "'-5"}
 
@@ -144,7 +150,7 @@ def test_rows_that_each_leave_a_quote_open_fail_one_by_one_in_linear_time():
 
 def test_json_lines_keep_their_types():
     (row,) = rows('{"unit": "echo", "payload": "7", "n": 7, "tags": ["a"], "metadata": {"m": true}}')
-    request = item(row.cells).request
+    request = build(row.cells).request
     assert (request.payload, request.metadata) == ("7", {"n": 7, "tags": ["a"], "m": True})
 
 
@@ -164,7 +170,7 @@ def test_whatever_a_csv_writer_saves_is_read_back(table, delimiter):
     )
     assert [row.cells for row in read_table(io.StringIO(text.getvalue()))] == list(filter(None, cells))
     assert all(
-        from_text(as_text(each)) == each and as_text(each)[:1] not in tuple("=-\t")
+        unescape_cell(escape_cell(each)) == each and escape_cell(each)[:1] not in tuple("=-\t")
         for row in table
         for each in row
     )
@@ -174,5 +180,5 @@ def test_whatever_a_csv_writer_saves_is_read_back(table, delimiter):
 @given(st.lists(st.text('a ,;\t"', max_size=5), max_size=6), st.sampled_from(",;\t"))
 def test_no_line_is_lost_or_doubled_whatever_its_quotes(ends, delimiter):
     lines = [f"audio{delimiter}x\n", *(f"{number}{end}\n" for number, end in enumerate(ends))]
-    kept = "".join(cell for row in read_table(iter(lines)) for cell in (*row.cells.values(), *row.rest))
+    kept = "".join(cell for row in read_table(iter(lines)) for cell in (*row.cells.values(), *row.extra))
     assert list(filter(str.isdigit, kept)) == list(map(str, range(len(ends))))

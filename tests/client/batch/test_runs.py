@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from rig import media, until, words
-from speechfleet.client.batch.database import FORMAT, NAME
-from speechfleet.client.batch.window import MIN_IN_FLIGHT
+from speechfleet.client.batch.database import DATABASE_NAME, FORMAT_VERSION
+from speechfleet.client.batch.limiter import MIN_IN_FLIGHT
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import Records
@@ -26,7 +26,7 @@ def files(folder):
     return sorted(
         str(path.relative_to(folder))
         for path in Path(folder).rglob("*")
-        if path.is_file() and path.name != NAME
+        if path.is_file() and path.name != DATABASE_NAME
     )
 
 
@@ -52,10 +52,10 @@ def silence(*paths):
         shutil.copy(media.save(Path("silence.wav"), media.silence(0.2)), path)
 
 
-def test_folder_is_mirrored_and_a_bad_file_is_reported_and_mended(served, sample, tmp_path):
+def test_folder_is_mirrored_and_a_bad_file_is_reported_and_fixed(served, sample, tmp_path):
     silence("in/x/b.WAV", "in/x/.hidden.wav")
     shutil.copy(sample, "in/a.wav")
-    Path("in/x/=bad.mp3").write_text("no sound")
+    Path("in/x/=bad.mp3").write_text("not audio")
     Path("in/notes.pdf").touch()
     Path("in/x/circle").symlink_to("..")
     command = ["batch", tmp_path / "in", "--out", tmp_path / "out", "--format", "json", "--format", "srt"]
@@ -70,10 +70,22 @@ def test_folder_is_mirrored_and_a_bad_file_is_reported_and_mended(served, sample
     ]
     assert {job.priority for job in served.fleet.jobs(unit="asr")} == {"low"}
     silence("in/x/=bad.mp3")
-    mended = served.run("batch", tmp_path / "out/failures.csv", *command[2:])
-    assert (mended.returncode, report("out"), Path("out/x/=bad.json").exists()) == (0, [], True)
+    fixed = served.run("batch", tmp_path / "out/failures.csv", *command[2:])
+    assert (fixed.returncode, report("out"), Path("out/x/=bad.json").exists()) == (0, [], True)
     assert counts(served.fleet.batch("in", "out", formats=["srt", "json"])) == (0, 3, 0)
     assert "failures.csv" not in files("out")
+
+
+def test_function_unit_gets_each_files_content(served):
+    Path("in").mkdir()
+    Path("in/a.txt").write_text("Grüße", "utf-16")
+    Path("in/b.json").write_text('{"n": 1}')
+    assert served.fleet.batch("in", "out", unit="echo").succeeded == 2
+    assert [json.loads(Path(f"out/{each}.json").read_text())["value"] for each in "ab"] == ["Grüße", {"n": 1}]
+    Path("audio").mkdir()
+    media.save(Path("audio/a.wav"), media.silence(1))
+    with pytest.raises(FleetError, match="which a function unit takes"):
+        served.fleet.batch("audio", "out", unit="echo")
 
 
 def test_outputs_never_collide_and_keep_their_names(served):
@@ -298,12 +310,11 @@ def test_batch_that_is_killed_again_and_again_runs_each_row_once(tmp_path):
     with Site(tmp_path, durable=True) as site:
         site.worker()
         payloads = [{"note": "ran", "line": number, "sleep": 0.005} for number in range(400)]
-        command, chance = (
-            ["batch", calls("list.jsonl", payloads), "--out", "out", "--in-flight", "8"],
-            random.Random(1),
-        )
+        command = ["batch", calls("list.jsonl", payloads), "--out", "out", "--in-flight", "8"]
+        generator = random.Random(1)
         for number in range(5):
-            process, goal = site.start(*command, log="batch"), len(site.lines("ran")) + chance.randint(9, 40)
+            process = site.start(*command, log="batch")
+            goal = len(site.lines("ran")) + generator.randint(9, 40)
             until(lambda number=number: site.log("batch").count(" of 400\n") > number)
             until(lambda goal=goal: len(site.lines("ran")) > goal)
             if number < 4:
@@ -317,11 +328,11 @@ def test_batch_that_is_killed_again_and_again_runs_each_row_once(tmp_path):
 
 
 def test_state_of_every_format_is_read_whole(served):
-    """Never change a sample: add another."""
-    for number in range(1, FORMAT + 1):
+    """Each sample is a database that a release wrote, so a new format gets a new sample and no old one changes."""
+    for number in range(1, FORMAT_VERSION + 1):
         shutil.copytree(SAMPLES / f"format-{number}", folder := Path(str(number)))
         os.utime(folder / "a.wav", (1, 1))
-        with closing(sqlite3.connect(folder / "out" / NAME)) as state:
+        with closing(sqlite3.connect(folder / "out" / DATABASE_NAME)) as state:
             state.executescript((folder / "state.sql").read_text())
         assert counts(served.fleet.batch(folder / "list.jsonl", folder / "out", formats=["json"])) == (
             0,
@@ -332,11 +343,11 @@ def test_state_of_every_format_is_read_whole(served):
 
 def test_state_that_is_damaged_or_too_new_is_left_alone(served):
     served.fleet.batch(calls("list.jsonl", [1]), "out")
-    with closing(sqlite3.connect(Path("out", NAME))) as state:
-        state.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    with closing(sqlite3.connect(Path("out", DATABASE_NAME))) as state:
+        state.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
     with pytest.raises(FleetError, match="newer release"):
         served.fleet.batch("list.jsonl", "out")
-    Path("out", NAME).write_text("damaged" * 100)
+    Path("out", DATABASE_NAME).write_text("damaged" * 100)
     with pytest.raises(FleetError, match="output_failed.*Delete it"):
         served.fleet.batch("list.jsonl", "out")
 
@@ -346,9 +357,9 @@ def test_report_never_takes_another_rows_output(served):
     Path("list.csv").write_text("\n".join(lines))
     assert counts(served.fleet.batch("list.csv", "out", unit="echo")) == (2, 0, 2)
     assert counts(served.fleet.batch(calls("other.jsonl", ["same"]), "out")) == (1, 0, 0)
-    mended = Path("out/failures.csv")
-    mended.write_bytes(mended.read_bytes().replace(b",urgent,", b",low,"))
-    assert counts(served.fleet.batch(mended, "out", unit="echo")) == (1, 0, 1)
+    fixed = Path("out/failures.csv")
+    fixed.write_bytes(fixed.read_bytes().replace(b",urgent,", b",low,"))
+    assert counts(served.fleet.batch(fixed, "out", unit="echo")) == (1, 0, 1)
     found = {path.stem: json.loads(path.read_text()) for path in Path("out").glob("*.json")}
     assert {name: each.get("metadata", each["value"]) for name, each in found.items()} == {
         "00001": {"who": "ann"},

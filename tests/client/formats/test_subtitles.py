@@ -20,7 +20,7 @@ def segment(text, start=0.0, speaker=None, pause_before=None, timed=True):
 
 
 def cues(segments, format="srt", **limits):
-    """Each one's start, end and lines."""
+    """Render the segments, and parse each cue back into its start, end and lines."""
     found = []
     for block in render(Transcript(text="", segments=segments), format, **limits).split("\n\n")[
         format == "vtt" : -1

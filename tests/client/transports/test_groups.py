@@ -1,4 +1,4 @@
-"""Many jobs to a call, on a real Redis."""
+"""Submitting a group of jobs in one call, on a real Redis."""
 
 import json
 import uuid
@@ -41,7 +41,7 @@ def send(site, group, caller=None):
 
 
 def queued(site):
-    """The next to be fetched first."""
+    """The ids of the queued jobs, in the order that a worker would fetch them."""
     return [json.loads(each)["headers"]["id"] for each in reversed(site.redis.lrange("unit.echo", 0, -1))]
 
 
@@ -101,7 +101,7 @@ def test_group_stops_at_a_quota_and_leaves_no_copy_behind(site):
     assert (stored(site), site.redis.zcard(keys.UPLOADS)) == ([b"a", b"b"], 0)
 
 
-def test_groups_of_two_keys_take_turns(site):
+def test_groups_of_two_keys_are_queued_round_robin(site):
     first, second = (send(site, calls(range(4)), Caller(name=name)) for name in ("ann", "bob"))
     order = queued(site)
     assert [each for each in order if each in first] == first
@@ -117,21 +117,21 @@ def test_only_a_groups_first_job_goes_before_a_producer_that_waits(limited):
         until(lambda: site.fleet.status().admission.waiting == 1)
         single = pool.submit(site.fleet.call, "echo")
         until(lambda: site.fleet.status().admission.waiting == 2)
-        site.redis.delete(keys.index("open"))  # All three places are free at the same moment.
+        site.redis.delete(keys.index("open"))  # Frees all three of admission's slots at the same moment.
         assert [*group.result(), single.result().id] == queued(site)[len(holders) :]
     assert len(group.result()) == 1
 
 
 def test_group_leaves_the_last_tenth_of_redis_free(site):
     send(site, calls([0]))
-    most = round((site.redis.info("memory")["used_memory"] + 4 * 2**20) / 0.9)
-    site.redis.config_set("maxmemory", most)
+    maxmemory = round((site.redis.info("memory")["used_memory"] + 4 * 2**20) / 0.9)
+    site.redis.config_set("maxmemory", maxmemory)
     group, count = calls(["x" * 20_000] * 400), 0
     with pytest.raises(FleetUnreachable, match="redis_full"):  # noqa: PT012
         while True:
             count += len(send(site, group[count : count + 30]))
     assert count > 30
-    assert site.redis.info("memory")["used_memory"] < 0.92 * most
+    assert site.redis.info("memory")["used_memory"] < 0.92 * maxmemory
 
 
 def test_large_results_are_collected_a_few_at_a_time(served):

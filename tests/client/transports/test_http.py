@@ -1,4 +1,4 @@
-"""What only the way through a gateway can meet: lost answers, restarts, and what can't cross."""
+"""Failures that only the HTTP transport meets: lost responses, gateway restarts, and options that need Redis."""
 
 import asyncio
 import io
@@ -18,7 +18,7 @@ from speechfleet.contract import FleetError, FleetUnreachable, JobRefused, Setti
 
 
 class Lossy:
-    """A proxy that delivers every request, and breaks the connection within each `period`-th answer."""
+    """A proxy that delivers every request, and lets only every `period`-th response through whole."""
 
     def __init__(self, port, period=2):
         self._port, self._period, self.answers = port, period, 0
@@ -48,7 +48,7 @@ class Lossy:
             while data := far.recv(2**16):
                 if data.startswith(b"HTTP/1.1 "):
                     self.answers += 1
-                    # A file gets some way first.
+                    # An audio download is cut after 9,000 bytes, so that the client has to resume it.
                     cut = 9000 if b"content-type: audio/" in data else 0
                     room = cut if self.answers % self._period else float("inf")
                 near.sendall(data[: min(room, len(data))])
@@ -74,9 +74,9 @@ def test_lost_answers_double_no_job_and_lose_none(served, lossy, sample):
                 {"readinto": lambda _, to: file.readinto(to), "readable": lambda _: True},
             )()
         )
-        heard = lossy.transcribe(pipe)
+        transcription = lossy.transcribe(pipe)
     assert [job.result(60).value["line"] for job in jobs] == list(range(5))
-    assert words(" ".join(each.text for each in heard.stream(120))) == words(media.TEXT)
+    assert words(" ".join(each.text for each in transcription.stream(120))) == words(media.TEXT)
     assert (served.lines("once"), len(served.fleet.jobs()) - before) == (list("01234"), 6)
     until(lambda: not list(served.data.glob("storage/inputs/*")))
 

@@ -1,8 +1,7 @@
-"""Corrections, stale outputs and `export`."""
+"""`export` and `render`, which read a batch's saved outputs."""
 
 import csv
 import json
-import os
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 from rig import media, words
 from speechfleet.client.batch.export import export
-from speechfleet.contract import FleetError, Segment, Transcript
+from speechfleet.contract import Segment, Transcript
 
 
 @pytest.fixture
@@ -19,47 +18,6 @@ def calls(sample):
     Path("in").mkdir()
     shutil.copy(sample, "in/=a.wav")
     media.save(Path("in/b.wav"), media.sentence(media.FIRST))
-    Path("fix.csv").write_text("audio,words\nin/b.wav,true\n")
-
-
-def has_words():
-    return bool(json.loads(Path("out/b.json").read_text())["segments"][0]["words"])
-
-
-@pytest.mark.parametrize("undoing", ["redo", "a new recording"])
-def test_correction_outlasts_the_folders_next_run(served, calls, undoing):
-    def run(source="in", **options):
-        status = served.fleet.batch(source, "out", formats=["json"], **options)
-        return status.succeeded, status.kept, has_words()
-
-    assert [run(), run("fix.csv"), run(), run()] == [(2, 0, False), (1, 0, True), (0, 1, True), (0, 1, True)]
-    if undoing == "redo":
-        assert run(redo=True) == (2, 0, False)
-    else:
-        os.utime("in/b.wav", (1, 1))
-        assert run() == (1, 0, False)
-    assert run() == (0, 0, False)
-
-
-def test_stale_outputs_are_named_with_their_reasons(served, calls, caplog):
-    assert served.fleet.batch("in", "out", formats=["text", "srt"]).stale == 0
-    Path("in/=a.wav").unlink()
-    Path("in/b.wav").write_text("no longer a recording")
-    assert served.fleet.batch("in", "out").stale == 4
-    assert "=a.srt is stale: the batch no longer has its input" in caplog.text
-    assert "b.txt is stale: it was made from an earlier request or input" in caplog.text
-
-
-def test_function_unit_gets_each_files_content(served):
-    Path("in").mkdir()
-    Path("in/a.txt").write_text("Grüße", "utf-16")
-    Path("in/b.json").write_text('{"n": 1}')
-    assert served.fleet.batch("in", "out", unit="echo").succeeded == 2
-    assert [json.loads(Path(f"out/{each}.json").read_text())["value"] for each in "ab"] == ["Grüße", {"n": 1}]
-    Path("sound").mkdir()
-    media.save(Path("sound/a.wav"), media.silence(1))
-    with pytest.raises(FleetError, match="which a function unit takes"):
-        served.fleet.batch("sound", "out", unit="echo")
 
 
 @pytest.mark.parametrize("format", ["text", "json"])

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.speaking import save
+from speechfleet.cli.speak import save_audio
 from speechfleet.cli.terminal import (
-    clock,
+    count_of,
     emit,
+    emit_json_list,
     emit_table,
     exit_status,
+    format_time,
+    print_steps,
+    print_warnings,
     printable,
     say,
-    tell_steps,
-    tell_warnings,
 )
 from speechfleet.client import Job, render
 from speechfleet.contract.errors import FleetError, FleetUnreachable
@@ -27,7 +29,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
     with Session("records") as session:
         found = session.jobs(state=state, unit=unit, limit=limit)
     if as_json:
-        emit(f"[{','.join(job.model_dump_json(exclude={'result'}) for job in found)}]\n")
+        emit_json_list(found, exclude={"result"})
     elif found:
         rows = [("ID", "UNIT", "STATE", "PROGRESS", "CREATED", "ERROR")] + [
             (
@@ -35,7 +37,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
                 job.unit,
                 job.state,
                 f"{job.progress:.0%}",
-                clock(job.created),
+                format_time(job.created),
                 job.error.code if job.error else "",
             )
             for job in found
@@ -48,7 +50,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
 
 
 def change_jobs(job_ids: Sequence[str], change: Callable[[Job[Any]], None]) -> int:
-    """Returns the exit status. One wrong id doesn't stop the others."""
+    """Apply `change` to each job, and return the exit status. An error for one id doesn't stop the others."""
     status = 0
     with Session("records") as session:
         for job_id in dict.fromkeys(map(str.strip, job_ids)):
@@ -69,7 +71,7 @@ def cancel(job: Job[Any]) -> None:
 def cancel_all(unit: str | None) -> None:
     with Session("records") as session:
         count = session.transport.cancel_all(unit)
-    say(f"Cancelled {count:,} job{'s' * (count != 1)}.")
+    say(f"Cancelled {count_of(count, 'job')}.")
 
 
 def retry(job: Job[Any]) -> None:
@@ -96,45 +98,55 @@ def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_jso
         finally:
             if as_json and (info := job.info()).state in ENDED:
                 emit(info.model_dump_json() + "\n")
-        tell_warnings(result, job.id)
+        print_warnings(result, job.id)
         if out:
-            save(session.transport, job, out)
+            save_audio(session.transport, job, out)
         elif not as_json:
-            emit(_plainly(result))
+            emit(_as_text(result))
             if isinstance(result, Transcript | Generation):
-                tell_steps(result, job.id, to_stdout=True)
+                print_steps(result, job.id, to_stdout=True)
 
 
-def _plainly(result: Result) -> str:
+def _as_text(result: Result) -> str:
     if isinstance(result, Transcript):
         return render(result, "text")
-    return (result.text if isinstance(result, Generation) else result.model_dump_json()) + "\n"
+    if isinstance(result, Generation):
+        return result.text + "\n"
+    return result.model_dump_json() + "\n"
 
 
 def _delays(info: JobInfo) -> str:
     """Why the job was in its queue for so long."""
     causes = [f"{seconds:.1f} s while its worker was {cause}" for cause, seconds in info.delays.items()]
-    if info.started and (rest := info.timings.queue - sum(info.delays.values())) >= 1:
+    rest = info.timings.queue - sum(info.delays.values())
+    if info.started and rest >= 1:
         causes.append(f"{rest:.1f} s behind other jobs, or for its worker to be free")
     return ", ".join(causes)
 
 
 def _describe(info: JobInfo) -> str:
-    rows: dict[str, object] = {"id": info.id, "task": info.task, "unit": info.unit, "priority": info.priority}
-    rows |= {
+    steps = ", ".join(info.steps)
+    if info.step and not info.result:
+        steps += f" (at step {info.step})"
+    rows: dict[str, object] = {
+        "id": info.id,
+        "task": info.task,
+        "unit": info.unit,
+        "priority": info.priority,
         "key": info.owner,
-        "then": ", ".join(info.steps) + (f" (at step {info.step})" if info.step and not info.result else ""),
+        "then": steps,
         "state": info.state,
         "progress": f"{info.progress:.0%}",
         "doing": info.activity,
         "worker": info.worker,
+        "created": format_time(info.created),
+        "started": format_time(info.started),
+        "ended": format_time(info.ended),
+        "timings": ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings),
+        "waited": _delays(info),
+        "metadata": json.dumps(info.metadata, ensure_ascii=False) if info.metadata else None,
+        "error": f"{info.error.code}: {info.error.message}" if info.error else None,
     }
-    for name, time in (("created", info.created), ("started", info.started), ("ended", info.ended)):
-        rows[name] = clock(time)
-    rows["timings"] = ", ".join(f"{stage} {seconds:.3f} s" for stage, seconds in info.timings)
-    rows["waited"] = _delays(info)
-    rows["metadata"] = info.metadata and json.dumps(info.metadata, ensure_ascii=False)
-    rows["error"] = info.error and f"{info.error.code}: {info.error.message}"
     if result := info.result:
         rows["model"] = result["model"]
         rows["warnings"] = " ".join(warning["message"] for warning in result["warnings"])

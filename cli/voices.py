@@ -4,27 +4,27 @@ import sys
 from pathlib import Path
 
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import clock, emit, emit_table, say, usage_error
+from speechfleet.cli.terminal import emit_json_list, emit_table, format_time, say, usage_error
 from speechfleet.contract.voices import VoiceInfo
 
 
 def add(name: str, audio: str) -> None:
     with Session("records") as session:
-        _tell(session.voices.add(name, sys.stdin.buffer if audio == "-" else audio))
+        _print_enrolled(session.voices.add(name, sys.stdin.buffer if audio == "-" else audio))
 
 
 def list_voices(*, as_json: bool) -> None:
     with Session("records") as session:
         voices = session.voices.list()
     if as_json:
-        emit(f"[{','.join(voice.model_dump_json() for voice in voices)}]\n")
+        emit_json_list(voices)
         return
     rows = [
         (
             voice.name,
             str(voice.generation),
             f"built into {voice.unit}" if voice.unit else f"{voice.seconds:.1f} s of audio",
-            clock(voice.created),
+            format_time(voice.created),
         )
         for voice in voices
     ]
@@ -47,8 +47,8 @@ def export(name: str, file: Path) -> None:
 
 def import_(file: str, name: str | None) -> None:
     with Session("records") as session:
-        _tell(session.voices.import_(sys.stdin.buffer if file == "-" else file, name))
+        _print_enrolled(session.voices.import_(sys.stdin.buffer if file == "-" else file, name))
 
 
-def _tell(voice: VoiceInfo) -> None:
+def _print_enrolled(voice: VoiceInfo) -> None:
     say(f"Enrolled {voice.name}, generation {voice.generation}.")

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 from typing import IO
 
-from speechfleet.client.audio import reference_counter
-from speechfleet.client.transports.uploads import copying, storage_of
+from speechfleet.client.audio import reference_size_guard
+from speechfleet.client.transports.uploads import mounted_storage, uploading
 from speechfleet.client.voice_files import pack_voice
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import Caller
@@ -35,97 +35,111 @@ from speechfleet.store.voices.speaker_cache import derived_from
 _CLONE_UNIT = "clone"
 
 
-class Enrolment:
-    """Its methods raise Redis's own errors."""
+class VoiceRegistry:
+    """Methods raise `RedisError`, which `DirectTransport` turns into `FleetError`."""
 
     def __init__(self, app: FleetApp, redis: Redis, caller: Caller) -> None:
-        self._app, self._redis, self._caller = app, redis, caller
-        self._records, self._uploads = VoiceRecords(redis, caller.name), Uploads(redis)
+        self._app = app
+        self._redis = redis
+        self._caller = caller
+        self._records = VoiceRecords(redis, caller.name)
+        self._uploads = Uploads(redis)
 
     def describe_all(self) -> list[VoiceInfo]:
-        built_in = [
-            VoiceInfo(name=name, generation=0, unit=unit)
-            for unit, names in self._built_in().items()
-            for name in names
-        ]
-        return built_in + self._describe(self._records.all())
+        voices = []
+        for unit, names in self._built_in().items():
+            voices += [VoiceInfo(name=name, generation=0, unit=unit) for name in names]
+        return voices + self._describe(self._records.all())
 
     def remove(self, name: str) -> None:
-        self._erase(self._records.remove(self._own(name, "remove")))
+        self._erase(self._records.remove(self._manageable(name, "remove")))
 
     def export(self, name: str) -> bytes:
-        voice = self._own(name, "export")
-        storage_of(read_config(self._redis, self._app.settings))
+        voice = self._manageable(name, "export")
+        mounted_storage(read_config(self._redis, self._app.settings))
         return pack_voice(voice, voice.read_reference())
 
-    def with_unit(self, request: Request, references: Collection[str] = ()) -> Request:
-        """Check the voices that a request names and doesn't bring. A speech request's voice may decide its unit."""
+    def resolve_units(self, request: Request, references: Collection[str] = ()) -> Request:
+        """Check that a request's voices exist, and fill in the units of its speech and of its steps.
+
+        `references` are the names of speakers whose recordings come with the job, and so need not be enrolled.
+        """
         if planned := planned_steps(request):
             fleet = read_config(self._redis, self._app.settings)
-            units = [fleet.unit_for(self.with_unit(step, references)) for step in planned]
+            units = [fleet.unit_for(self.resolve_units(step, references)) for step in planned]
             steps = [step | {"unit": unit} for step, unit in zip(request.then, units, strict=True)]
             request = request.model_copy(update={"then": steps})
         if isinstance(request, SpeakRequest):
-            return request.model_copy(update={"unit": self._unit_for(request)})
-        for name in request.voices if isinstance(request, SpeakersRequest) else ():
-            if name not in references:
-                self._enrolled(name)
+            return request.model_copy(update={"unit": self._speech_unit(request)})
+        if isinstance(request, SpeakersRequest):
+            for name in request.voices:
+                if name not in references:
+                    self._enrolled(name)
         return request
 
-    def _unit_for(self, request: SpeakRequest) -> str | None:
-        """Check a request's voices. With no unit named, the first of them picks its own."""
-        built_in, units = self._built_in(), read_config(self._redis, self._app.settings).units
-        names, named = request.named_voices, request.unit
-        if named is None and (first := next(filter(None, names), None)):
-            named = self._unit_of(first, built_in, units)
-        unit = find_unit(named or request.default_unit, units) or ""
+    def _speech_unit(self, request: SpeakRequest) -> str | None:
+        """Check a speech request's voices, and return its unit. With no unit named, the first voice decides."""
+        built_in = self._built_in()
+        units = read_config(self._redis, self._app.settings).units
+        names = request.named_voices
+        chosen = request.unit
+        if chosen is None and (first := next(filter(None, names), None)):
+            chosen = self._unit_with_voice(first, built_in, units)
+        unit = find_unit(chosen or request.default_unit, units) or ""
+        speaks = unit in units and request.task in units[unit].tasks
         for name in names:
             if unit in built_in:
                 choose_built_in(name, unit, built_in[unit], blends=units[unit].blends)
-            elif (
-                unit in units and request.task in units[unit].tasks and not (name and self._records.get(name))
-            ):
+            elif speaks and not (name and self._records.get(name)):
                 raise not_enrolled(name, [each.name for each in self._records.all()])
-        return named
+        return chosen
 
-    def _unit_of(
+    def _unit_with_voice(
         self, name: str, built_in: Mapping[str, list[str]], units: Mapping[str, UnitInfo]
     ) -> str | None:
-        """An enrolled voice goes before that of any unit but the default, since it may be older than the unit."""
+        """The unit that speaks in a voice. The default unit's voices win, then enrolled ones, then other units'.
+
+        That order keeps a newly added unit from taking over the name of an enrolled voice.
+        """
         default = find_unit(SpeakRequest.default_unit, built_in)
-        having = [unit for unit in built_in if find_built_in(name, built_in[unit], blends=units[unit].blends)]
-        if default in having:
+        offering = [
+            unit for unit in built_in if find_built_in(name, built_in[unit], blends=units[unit].blends)
+        ]
+        if default in offering:
             return default
         if self._records.get(name):
             return _CLONE_UNIT if default else None
-        if having or not default:
-            return next(iter(having), None)
+        if offering or not default:
+            return next(iter(offering), None)
         refuse_unoffered(name)
         known = [each.name for each in self.describe_all()]
         hint = suggest(name, known, 0.6) or f". It has {', '.join(known[:10])}. See: speechfleet voices list"
         raise FleetError("unknown_voice", f"The fleet has no voice {name!r}{hint}")
 
-    def add(self, name: str, file: IO[bytes], shown: str, nonce: str) -> VoiceInfo:
+    def add(self, name: str, file: IO[bytes], file_name: str, nonce: str) -> VoiceInfo:
         if not self._records.get(name):
             self._refuse_built_in(name)
-        storage = storage_of(read_config(self._redis, self._app.settings))
-        # A format with no header is known by its extension. The rest of the file's name may be the speaker's.
-        suffix = PurePath(shown).suffix
+        storage = mounted_storage(read_config(self._redis, self._app.settings))
+        # Keep the extension, which identifies a headerless format. The rest of the name may identify the speaker.
+        suffix = PurePath(file_name).suffix
         suffix = suffix.lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", suffix) else ""
         url = self._uploads.place(storage, f"reference{suffix}", "voices")
         digest = hashlib.sha256()
-        with copying(self._redis, url, file, shown, [reference_counter(shown), digest.update]):
+        with uploading(self._redis, url, file, file_name, [reference_size_guard(file_name), digest.update]):
             try:
-                check = VoiceCheck(url=url, name=shown.encode(errors="replace").decode(), storage_url=storage)
+                check = VoiceCheck(
+                    url=url, name=file_name.encode(errors="replace").decode(), storage_url=storage
+                )
                 seconds = check_voice(self._app, self._redis, check)
             except BaseException:
                 self._uploads.delete(url)
                 raise
-            # The id names what is derived from the voice, so no caller may be able to choose another's.
-            made_of = json.dumps([self._caller.name, name, nonce, sha256 := digest.hexdigest()])
-            voice, old = self._records.add(
+            sha256 = digest.hexdigest()
+            # The id keys the speaker cache, so the owner is hashed in: no caller can choose another's voice id.
+            id_source = json.dumps([self._caller.name, name, nonce, sha256])
+            voice, replaced_urls = self._records.add(
                 Voice(
-                    id=hashlib.sha256(made_of.encode()).hexdigest()[:32],
+                    id=hashlib.sha256(id_source.encode()).hexdigest()[:32],
                     name=name,
                     owner=self._caller.name,
                     reference=url,
@@ -133,7 +147,7 @@ class Enrolment:
                     seconds=seconds,
                 )
             )
-        self._erase(old)
+        self._erase(replaced_urls)
         return self._describe([voice])[0]
 
     def _enrolled(self, name: str) -> Voice:
@@ -142,8 +156,9 @@ class Enrolment:
             raise not_enrolled(name, [each.name for each in self._records.all()])
         return voice
 
-    def _own(self, name: str, action: str) -> Voice:
-        if (voice := self._enrolled(name)).owner is None and not self._caller.is_admin:
+    def _manageable(self, name: str, action: str) -> Voice:
+        voice = self._enrolled(name)
+        if voice.owner is None and not self._caller.is_admin:
             raise FleetError(
                 "forbidden", f"{voice.name} is for every key to use, so only an admin may {action} it."
             )

@@ -1,0 +1,97 @@
+"""`up`: join or start the supervised fleet, run the gateway and Flower beside it, and follow its log."""
+
+import logging
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from speechfleet.cli.servers import require_extra, wait_for_redis
+from speechfleet.cli.terminal import say
+from speechfleet.client.embedded import commands
+from speechfleet.client.embedded.membership import attach, log_path
+from speechfleet.client.embedded.processes import StartFailure, Supervised
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.settings import Settings
+from speechfleet.host.settings_loader import load_settings
+from speechfleet.scheduler.logs import start_logging
+from speechfleet.store.redis.client import without_secrets
+
+PrintLine = Callable[[str], None]
+
+_LOG_POLL_SECONDS = 0.2
+_SERVICE_STOP_TIMEOUT_SECONDS = 7
+
+
+def run_up() -> None:
+    settings = load_settings()
+    settings.gateway.check_exposure()
+    print_line = _line_printer(settings)
+    wait_for_redis(settings)
+    attachment = attach(settings, None, "up")
+    services: list[Supervised] = []
+    with log_path(settings.data_dir).open("rb") as log:
+        try:
+            print_line(f"The fleet is up, on {without_secrets(attachment.redis_url)}. Ctrl-C stops it.")
+            services += _start_services(settings, print_line)
+            while not (failure := attachment.failure()):
+                _copy_new_lines(log)
+                services = [each for each in services if _keep_running(each, print_line)]
+                time.sleep(_LOG_POLL_SECONDS)
+            raise failure
+        except KeyboardInterrupt:
+            print_line("Stopping.")
+        finally:
+            for service in services:
+                service.terminate()
+            for service in services:
+                service.wait_or_kill(time.monotonic() + _SERVICE_STOP_TIMEOUT_SECONDS)
+            attachment.close()
+            _copy_new_lines(log)
+
+
+def _line_printer(settings: Settings) -> PrintLine:
+    """`up` prints its own lines among the fleet's log lines, so they must be JSON when those are."""
+    if settings.log_format == "text":
+        return say
+    start_logging(settings, "up")
+    return logging.getLogger(__name__).info
+
+
+def _start_services(settings: Settings, print_line: PrintLine) -> Iterator[Supervised]:
+    """Start the gateway and Flower. Jobs run without either, so one that can't start is left out."""
+    if _can_start("The gateway", "gateway", settings.gateway.host, settings.gateway.port, print_line):
+        yield Supervised("The gateway", commands.gateway_command())
+    host, port = "127.0.0.1", commands.flower_port()
+    if _can_start("Flower", "flower", host, port, print_line):
+        print_line(f"Flower is at http://{host}:{port}")
+        yield Supervised("Flower", commands.flower_command(host, port))
+
+
+def _can_start(name: str, extra: str, host: str, port: int, print_line: PrintLine) -> bool:
+    try:
+        require_extra(name, extra)
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except FleetError as error:
+        print_line(error.message)
+        return False
+    except (OSError, OverflowError) as error:
+        print_line(f"{name} is left out, since it can't listen on port {port}: {error}.")
+        return False
+    return True
+
+
+def _keep_running(service: Supervised, print_line: PrintLine) -> bool:
+    """Restart a service that has exited. Returns False once it has to be given up."""
+    try:
+        service.restart_if_exited()
+    except StartFailure as error:
+        print_line(f"{error}, so it is left out.")
+        return False
+    return True
+
+
+def _copy_new_lines(log: IO[bytes]) -> None:
+    sys.stderr.buffer.write(log.read())
+    sys.stderr.buffer.flush()

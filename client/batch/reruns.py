@@ -1,0 +1,93 @@
+"""Outputs that several runs have made: protecting those that another manifest reran, and finding stale ones.
+
+A user reruns a few files with other options by listing them in a small manifest. A later run of the whole source
+must not undo that.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from speechfleet.client.batch.database import (
+    BatchDatabase,
+    PlannedRow,
+    WrittenFiles,
+    decode_name,
+    parse_written,
+)
+
+
+class Reruns:
+    def __init__(self, database: BatchDatabase, out: Path, source_id: str, *, is_manifest: bool) -> None:
+        self._database = database
+        self._out = out
+        self._source_id = source_id
+        self._is_manifest = is_manifest
+
+    def record_request(self, row: PlannedRow) -> None:
+        """Record that this source is about to make the row's outputs, and which source's request that replaces."""
+        execute = self._database.execute
+        last = execute("SELECT source, essence FROM requests WHERE key = ?", [row.key]).fetchone()
+        if last is None:
+            last = execute("SELECT source, essence FROM outputs WHERE key = ?", [row.key]).fetchone()
+        last_source_id, last_digest = last
+        if last_digest == row.request_digest:
+            return
+        if last_source_id != self._source_id:
+            execute(
+                "INSERT OR REPLACE INTO replaced VALUES (?, ?, ?)", [row.key, last_source_id, last_digest]
+            )
+        execute(
+            "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?, ?)",
+            [row.key, self._source_id, self._is_manifest, row.request_digest, row.input_digest],
+        )
+
+    def keeps_outputs(self, row: PlannedRow) -> bool:
+        """Whether the row's outputs stay as they are, because another manifest reran its input with other options.
+
+        A folder always leaves such outputs alone. A manifest does so only while it asks for what the rerun replaced.
+        """
+        if not row.last_request_digest or row.is_unchanged:
+            return False
+        was_rerun = self._database.scalar(
+            "SELECT is_manifest FROM requests WHERE key = ? AND source != ? AND essence = ? AND file = ?",
+            row.key,
+            self._source_id,
+            row.last_request_digest,
+            row.input_digest,
+        )
+        if not was_rerun or (self._is_manifest and not self._was_replaced(row)):
+            return False
+        return any(existing_files(self._out, row.stem, row.written).values())
+
+    def stale_files(self) -> Iterator[tuple[str, str]]:
+        """The name of each output file that is not what this source now asks for, with the reason."""
+        for row in self._database.planned_rows("(state IN ('failed', 'kept') OR written LIKE '%null%')"):
+            files = existing_files(self._out, row.stem, row.written)
+            is_kept = row.state == "kept"
+            extensions = [*files, *row.render_digests] if is_kept else files
+            for extension in dict.fromkeys(extensions):
+                if is_kept and not files.get(extension):
+                    yield row.stem + extension, "another manifest reran its input without this format"
+                elif not files[extension] or not row.request_digest:
+                    yield row.stem + extension, "it was made from an earlier request or input"
+        unplanned = """
+            SELECT stem, written FROM outputs
+            WHERE source = ? AND key NOT IN (SELECT key FROM plan WHERE key IS NOT NULL)"""
+        for encoded_stem, written_json in self._database.execute(unplanned, [self._source_id]):
+            stem = decode_name(encoded_stem)
+            for extension in existing_files(self._out, stem, parse_written(written_json)):
+                yield stem + extension, "the batch no longer has its input"
+
+    def _was_replaced(self, row: PlannedRow) -> bool:
+        query = "SELECT 1 FROM replaced WHERE key = ? AND source = ? AND essence = ?"
+        return bool(self._database.scalar(query, row.key, self._source_id, row.request_digest))
+
+
+def existing_files(out: Path, stem: str, written: WrittenFiles) -> dict[str, bool]:
+    """For the extension of each of a stem's files on disk, whether the stem's last request made that file."""
+    return {
+        extension: render_digest is not None
+        for extension, (render_digest, _) in written.items()
+        if os.path.lexists(f"{out}/{stem}{extension}")
+    }
