@@ -19,7 +19,7 @@ from speechfleet.cli.options import (
     PriorityOption,
     RecognitionOptions,
     Recordings,
-    SendOptions,
+    SingleJobOptions,
     SpeakerOptions,
     SpeechOptions,
     Then,
@@ -52,7 +52,7 @@ def transcribe(
     max_lines: MaxLines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: asr]")] = None,
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Transcribe recordings."""
     from speechfleet.cli.transcribe import run_audio_jobs
@@ -76,7 +76,7 @@ def align(
     max_lines: MaxLines = 2,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: align]")] = None,
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Time each word of a text against its recording."""
     from speechfleet.cli.transcribe import run_align
@@ -97,7 +97,7 @@ def diarize(
     ] = None,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: diarize]")] = None,
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Find who spoke when."""
     from speechfleet.cli.transcribe import run_audio_jobs
@@ -122,7 +122,7 @@ def speak(
     text: Annotated[str | None, Argument(metavar="[TEXT]", help="Or - for stdin.")] = None,
     text_file: Annotated[Path | None, Option(metavar="FILE", help="Read the text from here.")] = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Its extension sets the format. - streams to stdout.")
+        Path | None, Option(metavar="FILE", help="The extension sets the format. - streams to stdout.")
     ] = None,
     voice: Annotated[
         str | None, Option(help="A built-in or an enrolled one. [default: the unit's first]")
@@ -136,7 +136,7 @@ def speak(
         Path | None, Option(metavar="FILE", help="Also write an .srt or a .vtt file.")
     ] = None,
     unit: Annotated[str | None, Option(help="[default: the voice's own, or tts]")] = None,
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Speak a text."""
     _refuse_option(context, text)
@@ -161,7 +161,7 @@ def generate(
     repetition_penalty: Annotated[float | None, Option(metavar="X", help="[default: the model's]")] = None,
     format: Annotated[AnswerFormat, Option(case_sensitive=False)] = AnswerFormat.text,
     unit: Annotated[str | None, Option(help="[default: llm]")] = None,
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Have a chat model answer a prompt."""
     _refuse_option(context, prompt)
@@ -176,7 +176,7 @@ def call(
     *,
     unit: Annotated[str, Argument(metavar="UNIT")],
     payload: Annotated[str, Argument(metavar="JSON", help="The payload, or - to read it from stdin.")],
-    send: SendOptions,
+    send: SingleJobOptions,
 ) -> None:
     """Call a function unit, and print its result as JSON."""
     from speechfleet.cli.call import run_call

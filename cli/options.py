@@ -162,7 +162,7 @@ class ChatOptions:
 
 
 @dataclass
-class SendOptions:
+class SingleJobOptions:
     """The last options of every command that sends single jobs."""
 
     then: Then = None

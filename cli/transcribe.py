@@ -29,7 +29,7 @@ from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.store.redis.client import without_secrets
 
-#: This many open jobs keep many workers busy, without uploading every input before the first result is written.
+#: A command keeps enough jobs open for many workers, but does not upload every input before its first result.
 _MAX_IN_FLIGHT = 64
 
 

@@ -180,9 +180,8 @@ class Fleet:
 
     def job(self, id: str) -> Job[Any]:
         """The job with this id, or the only one whose id starts with it. Raises UnknownJob if there is none."""
-        valid_id = id.encode(
-            errors="backslashreplace"
-        ).decode()  # A command's argument may not be valid UTF-8.
+        # An id from the command line may not be valid UTF-8.
+        valid_id = id.encode(errors="backslashreplace").decode()
         return Job(self._transport.find(valid_id), self._transport)
 
     def jobs(self, *, state: State | None = None, unit: str | None = None, limit: int = 100) -> list[JobInfo]:

@@ -1,6 +1,6 @@
 """Writing a user's output files atomically, so that a crash never leaves half of one."""
 
-# This module uses os.path because pathlib's overhead is more than the time to write a small file.
+# os.path is used here because pathlib's overhead is more than the time to write a small file.
 # ruff: noqa: PTH103, PTH105, PTH108, PTH110, PTH113, PTH120, PTH123
 
 import hashlib

@@ -19,7 +19,7 @@ class BatchProgress:
         self.status = BatchStatus()
         self._callback = callback
         self._began_at = self._notified_at = self._sending_since = time.monotonic()
-        #: This run's work, in bytes of audio or characters of text, from which the time left is estimated.
+        #: The run's work, in bytes of audio or characters of text, from which the time left is estimated.
         self._total_weight = 0
         self._done_weight = 0
 

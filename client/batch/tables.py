@@ -168,7 +168,7 @@ def _parse_single_line(line: str, delimiter: str) -> list[str] | str:
         return line.split(
             delimiter
         )  # Programs that write TSV seldom quote cells, so a quote is literal text.
-    # A space after a closing quote is the only other fault that can be repaired safely.
+    # A strict reader refuses spaces after a closing quote, which hand-edited files often have.
     repaired = re.sub(f'" +(?={re.escape(delimiter)})', '"', line).rstrip()
     with suppress(csv.Error):
         return next(_strict_reader([repaired], delimiter))

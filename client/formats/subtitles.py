@@ -167,7 +167,7 @@ def _join_phrases(
 def _phrase_parser(script: str) -> Any:
     import budoux
 
-    return getattr(budoux, f"load_default_{script}_phrase_parser")()
+    return getattr(budoux, f"load_default_{script}_parser")()
 
 
 def _cheapest_cuts(

@@ -143,7 +143,7 @@ class Transport(ABC):
     def submit_many(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
         """Send a group of jobs, and return replies for one or more from its start. The caller resends the rest.
 
-        Only the first job waits for admission. An error that `blocks_later_jobs` is raised, or is the last reply.
+        Only the first job waits for admission. An error for which `blocks_later_jobs` holds ends the group.
         """
 
     @abstractmethod

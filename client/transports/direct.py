@@ -144,7 +144,7 @@ class DirectTransport(Transport):
             return read_config(self.redis, self.settings)
 
     def input_roots(self) -> Sequence[str]:
-        """The last root is the fleet's own storage."""
+        """The workers' `input_roots`, followed by the fleet's own storage."""
         with self.errors():
             return read_input_roots(self.redis, self.settings)
 

@@ -167,9 +167,8 @@ class Submitter:
         stack.enter_context(self._uploads.keeping(*(url for _, url in copies)))
         count = min(len(copies), _MAX_UPLOAD_THREADS)
         if count == 1:
-            self._copy(
-                copies
-            )  # A single upload may be long, so it runs on this thread, where Ctrl-C stops it.
+            # A single upload may be long, so it runs on this thread, where Ctrl-C stops it.
+            self._copy(copies)
             return
         with ThreadPoolExecutor(count) as threads:
             list(threads.map(self._copy, (copies[first::count] for first in range(count))))
