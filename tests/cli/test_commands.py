@@ -115,7 +115,7 @@ def test_status_lists_workers_and_queues(served):
 
 @pytest.mark.slow
 def test_terminal_shows_a_progress_bar(served, tmp_path):
-    path = media.save(tmp_path / "long.wav", np.tile(media.speech(), 18))
+    path = media.save(tmp_path / "long.wav", np.tile(media.speech(), 90))
     screen, device = pty.openpty()
     env = served.client_env | {"TERM": "xterm", "COLUMNS": "200"}
     command = [SPEECHFLEET, "transcribe", path]

@@ -46,7 +46,7 @@ def test_producer_needs_nothing_but_the_redis_url(served, sample):
 
 @pytest.mark.slow
 def test_segments_stream_before_the_job_ends(served, tmp_path):
-    job = served.fleet.transcribe(media.save(tmp_path / "long.wav", np.tile(media.speech(), 30)))
+    job = served.fleet.transcribe(media.save(tmp_path / "long.wav", np.tile(media.speech(), 90)))
     stream = job.stream(200)
     first = next(stream)
     info = job.info()
