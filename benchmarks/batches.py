@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+
 from harness.measuring import cpu_seconds, mebibytes_at_peak
 from harness.no_ops import PREFETCHES, no_op_rate
 from harness.testbed import SPEECHFLEET, Testbed, open_testbed
-
 from speechfleet.store.fleet.presence import Presence
 
 ROUNDS = 3

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from harness.report import describe_cpu, print_table
-from harness.testbed import open_testbed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from harness.report import describe_cpu, print_table
+from harness.testbed import open_testbed
 from rig.chat import SMOL
 from speechfleet.client import Fleet
 

@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+
 from harness.corpus import Clip, read_set
 from harness.measuring import cpu_seconds, timed
 from harness.recordings import copies, long_mp3
 from harness.report import describe_cpu, options_parser, print_table
 from harness.testbed import SPEECHFLEET, Testbed, open_testbed
-
 from rig.parakeet import tiny_parakeet
 
 _MEASURES = ("cpu", "long", "short", "busy")

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+
 from harness.measuring import mebibytes_at_peak, until
 from harness.report import speech_folder
 from harness.testbed import open_gateway
-
 from speechfleet.client import Fleet
 
 ROUTE = "/v1/audio/transcriptions"

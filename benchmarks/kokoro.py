@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from kokoro_onnx import Kokoro
+
 from harness.corpus import Clip, error_rate, read_set
 from harness.measuring import timed
 from harness.report import speech_folder
 from harness.synthesis import SENTENCES, compare, first_audio_ms
 from harness.testbed import Testbed, open_testbed
-from kokoro_onnx import Kokoro
-
 from rig import media
 from rig.kokoro import MODEL, kokoro_voices
 from rig.timing import all_words, boundary_errors

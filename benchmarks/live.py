@@ -20,11 +20,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from websockets.sync.client import connect
+
 from harness.corpus import RATE, Clip, error_rate, read_samples, read_set
 from harness.report import describe_cpu, print_table, speech_folder
 from harness.testbed import Testbed, open_gateway
-from websockets.sync.client import connect
-
 from rig.timing import timed_clips
 from speechfleet.store.files.joining import joiner_for
 

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import jiwer
+from tokenizers import Tokenizer
+
 from harness import throughput
 from harness.corpus import RATE, Clip, Transcriber, error_rate, joined, normalised, pcm_of, read_set, repeated
 from harness.measuring import timed
@@ -21,8 +23,6 @@ from harness.report import describe_cpu, options_parser, print_table
 from harness.testbed import Testbed, open_testbed
 from peers.parakeet import onnx_asr_settings, transformers_settings
 from peers.whisper import convert_for_peer, peer_settings
-from tokenizers import Tokenizer
-
 from rig import CACHE
 from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS

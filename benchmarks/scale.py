@@ -15,7 +15,6 @@ from pathlib import Path
 from harness.corpus import Clip, error_rate, joined, pcm_of, read_set, repeated
 from harness.measuring import mebibytes_at_peak, timed, until
 from harness.testbed import Testbed, kill, open_testbed
-
 from speechfleet.scheduler.sweep import sweep
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery

@@ -18,13 +18,13 @@ from pathlib import Path
 
 import numpy as np
 from faster_whisper import WhisperModel
+from pyannote.core import Annotation, Segment, Timeline
+from pyannote.metrics.diarization import DiarizationErrorRate
+
 from harness.corpus import joined, read_set
 from harness.report import speech_folder
 from harness.testbed import open_testbed
 from peers.whisper import convert_for_peer
-from pyannote.core import Annotation, Segment, Timeline
-from pyannote.metrics.diarization import DiarizationErrorRate
-
 from rig import media, talk
 from rig.timing import all_words, boundary_errors, timed_clips
 from speechfleet.client import Fleet
@@ -111,7 +111,7 @@ def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
         fleet.voices.add(who, media.save(folder / "reference.wav", recordings[0]))
     cases, named, strangers = [], [], []
     for count, seed in CONVERSATIONS:
-        truth = talk.gathering(folder / "joined.wav", speech, count, seed)
+        truth = talk.conversation_of_clips(folder / "joined.wav", speech, count, seed)
         # The first speaker plays the stranger. All others are offered, also those who don't speak here.
         voices = [who for who in talk.clips(speech) if who != truth[0][2]]
         result = fleet.diarize(folder / "joined.wav", voices=voices).result()
@@ -129,7 +129,7 @@ def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
 
 def costs(fleet: Fleet, speech: Path, folder: Path) -> None:
     path = folder / "joined.wav"
-    talk.gathering(path, speech, 6, 0)
+    talk.conversation_of_clips(path, speech, 6, 0)
     media.save(path, np.tile(talk.read(path), 2))
 
     def seconds(**fields: bool) -> float:

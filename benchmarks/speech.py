@@ -12,15 +12,15 @@ from dataclasses import replace
 from functools import partial
 
 import onnxruntime
+from piper import PiperVoice
+
 from harness.measuring import timed
 from harness.synthesis import SENTENCES, compare, first_audio_ms
 from harness.testbed import Testbed, open_testbed
-from piper import PiperVoice
-
 from speechfleet.host.cpus import usable_cores
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.store.jobs.spec import JobSpec
-from speechfleet.worker.device.speaker_cache.shared import Speakers
+from speechfleet.worker.device.speaker_cache.shared import FleetSpeakerCache
 from speechfleet.worker.jobs.voices import find_speaker
 from speechfleet.worker.models.runtime.hub import model_file
 
@@ -103,13 +103,13 @@ def speaker_cache() -> None:
         settings = load_settings(testbed.folder / "speechfleet.toml")
         spec = JobSpec(task="speechfleet.speak", unit="clone", priority="normal")
 
-        def use(speakers: Speakers) -> None:
+        def use(speakers: FleetSpeakerCache) -> None:
             speakers.derive(find_speaker(testbed.redis, "Ann", spec), unit.identity, unit.extract)
 
         rounds = []
         for _ in range(9):
             seconds = testbed.fleet.voices.add("Ann", reference).seconds
-            first, second = (Speakers(settings, testbed.redis, name) for name in "ab")
+            first, second = (FleetSpeakerCache(settings, testbed.redis, name) for name in "ab")
             rounds.append([timed(partial(use, each)) for each in (first, second, second)])
     cold, *hits = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
     print(f"A reference of {seconds:.1f} s. Cold extraction: {cold:.0f} ms.")

@@ -16,7 +16,6 @@ from harness.plot import plot
 from harness.report import describe_cpu, options_parser, print_table
 from harness.testbed import SPEECHFLEET
 from peers.whisper import convert_for_peer, peer_settings
-
 from speechfleet.client import Fleet
 
 _MODELS = ("openai/whisper-base", "openai/whisper-small")

@@ -20,6 +20,7 @@ from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import FleetStatus
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.routing import read_queue_name
 from speechfleet.store import keys
@@ -28,7 +29,7 @@ from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.fleet.declaration import describe_disagreement
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.messages import read_dead_letters
-from speechfleet.store.redis.client import Redis, connect, redis_errors, without_secrets
+from speechfleet.store.redis.client import Redis, connect, redis_errors
 from speechfleet.store.redis.unsafe_settings import find_full_memory, find_unsafe_settings
 
 #: The search for misspelt queues stops after about a million Redis keys.

@@ -27,7 +27,7 @@ from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract.errors import FleetBusy, FleetError, JobCancelled, JobFailed, JobRefused
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
-from speechfleet.store.redis.client import without_secrets
+from speechfleet.contract.urls import without_secrets
 
 #: A command keeps enough jobs open for many workers, but does not upload every input before its first result.
 _MAX_IN_FLIGHT = 64

@@ -11,12 +11,12 @@ from speechfleet.cli.servers import require_extra, wait_for_redis
 from speechfleet.cli.terminal import say
 from speechfleet.client.embedded import commands
 from speechfleet.client.embedded.membership import attach, log_path
-from speechfleet.client.embedded.processes import StartFailure, Supervised
+from speechfleet.client.embedded.processes import StartFailure, SupervisedProcess
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.logs import start_logging
-from speechfleet.store.redis.client import without_secrets
 
 PrintLine = Callable[[str], None]
 
@@ -30,7 +30,7 @@ def run_up() -> None:
     print_line = _line_printer(settings)
     wait_for_redis(settings)
     attachment = attach(settings, None, "up")
-    services: list[Supervised] = []
+    services: list[SupervisedProcess] = []
     with log_path(settings.data_dir).open("rb") as log:
         try:
             print_line(f"The fleet is up, on {without_secrets(attachment.redis_url)}. Ctrl-C stops it.")
@@ -59,14 +59,14 @@ def _line_printer(settings: Settings) -> PrintLine:
     return logging.getLogger(__name__).info
 
 
-def _start_services(settings: Settings, print_line: PrintLine) -> Iterator[Supervised]:
+def _start_services(settings: Settings, print_line: PrintLine) -> Iterator[SupervisedProcess]:
     """Start the gateway and Flower. Jobs run without either, so one that can't start is left out."""
     if _can_start("The gateway", "gateway", settings.gateway.host, settings.gateway.port, print_line):
-        yield Supervised("The gateway", commands.gateway_command())
+        yield SupervisedProcess("The gateway", commands.gateway_command())
     host, port = "127.0.0.1", commands.flower_port()
     if _can_start("Flower", "flower", host, port, print_line):
         print_line(f"Flower is at http://{host}:{port}")
-        yield Supervised("Flower", commands.flower_command(host, port))
+        yield SupervisedProcess("Flower", commands.flower_command(host, port))
 
 
 def _can_start(name: str, extra: str, host: str, port: int, print_line: PrintLine) -> bool:
@@ -82,7 +82,7 @@ def _can_start(name: str, extra: str, host: str, port: int, print_line: PrintLin
     return True
 
 
-def _keep_running(service: Supervised, print_line: PrintLine) -> bool:
+def _keep_running(service: SupervisedProcess, print_line: PrintLine) -> bool:
     """Restart a service that has exited. Returns False once it has to be given up."""
     try:
         service.restart_if_exited()

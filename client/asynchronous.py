@@ -9,11 +9,18 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from speechfleet.client.event_loop import CALL_THREADS, END, FILES, WAIT_THREADS, OperationDriver, off_loop
+from speechfleet.client.event_loop import (
+    CALL_THREADS,
+    END,
+    FILE_THREADS,
+    WAIT_THREADS,
+    OperationDriver,
+    off_loop,
+)
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.hold import Hold
 from speechfleet.client.job import Job, Outcome
-from speechfleet.client.options import Options, split_arguments
+from speechfleet.client.options import SubmitOptions, split_arguments
 from speechfleet.client.voices import Voices
 from speechfleet.contract.errors import WaitTimeout
 from speechfleet.contract.requests import REQUESTS, Request, SpeakRequest
@@ -69,7 +76,7 @@ class AsyncJob(Generic[Outcome]):
     info = _on_thread(Job.info)
     cancel = _on_thread(Job.cancel)
     retry = _on_thread(Job.retry)
-    delete = _on_thread(Job.delete, FILES)
+    delete = _on_thread(Job.delete, FILE_THREADS)
 
     @property
     async def state(self) -> State:
@@ -80,11 +87,11 @@ class AsyncJob(Generic[Outcome]):
 
     async def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
         await self.result(timeout)
-        return await off_loop(partial(self._job.save, path), threads=FILES)
+        return await off_loop(partial(self._job.save, path), threads=FILE_THREADS)
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[Any, None]:
         task = await self._driver.finish(self._job._find_task(timeout))
-        threads = FILES if task == SpeakRequest.task else WAIT_THREADS  # Speech is read from storage.
+        threads = FILE_THREADS if task == SpeakRequest.task else WAIT_THREADS  # Speech is read from storage.
         outputs = self._job._stream(timeout)
         while (output := await self._driver.next(outputs, threads)) is not END:
             yield output
@@ -98,10 +105,10 @@ class AsyncVoices:
         self._fleet = fleet
 
     list = _on_thread(Voices.list)
-    add = _on_thread(Voices.add, FILES)
-    remove = _on_thread(Voices.remove, FILES)
-    export = _on_thread(Voices.export, FILES)
-    import_ = _on_thread(Voices.import_, FILES)
+    add = _on_thread(Voices.add, FILE_THREADS)
+    remove = _on_thread(Voices.remove, FILE_THREADS)
+    export = _on_thread(Voices.export, FILE_THREADS)
+    import_ = _on_thread(Voices.import_, FILE_THREADS)
 
     async def _blocking(self) -> Voices:
         return (await self._fleet._blocking()).voices
@@ -185,11 +192,11 @@ class AsyncFleet:
         return self._fleet
 
     async def _submit(
-        self, request_type: type[Request], fields: Mapping[str, Any], options: Options, audio: Any
+        self, request_type: type[Request], fields: Mapping[str, Any], options: SubmitOptions, audio: Any
     ) -> AsyncJob[Any]:
         fleet = await self._blocking()
         operation = fleet._submit_operation(request_type, fields, options, audio)
         # A caller that is cancelled never learns the job's id, so the job is cancelled unless it can be sent again.
-        undo = None if options.can_be_found_again else Job.cancel
-        job = await self._driver.finish(operation, WAIT_THREADS if audio is None else FILES, undo)
+        undo = None if options.is_idempotent else Job.cancel
+        job = await self._driver.finish(operation, WAIT_THREADS if audio is None else FILE_THREADS, undo)
         return AsyncJob(job, self._driver)

@@ -9,9 +9,9 @@ from typing import IO
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes, check_reference_bytes
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.storage import open_stored, remote_size
 from speechfleet.store.files.transfer import input_errors, is_http, local_path, open_http, url_name
-from speechfleet.store.redis.client import without_secrets
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 

@@ -19,7 +19,7 @@ Undo = Callable[[Any], object] | None
 # The pools are separate so that neither slow storage nor many waiting jobs can delay a single quick call.
 CALL_THREADS = ThreadPoolExecutor(16, "speechfleet")
 WAIT_THREADS = ThreadPoolExecutor(16, "speechfleet")
-FILES = ThreadPoolExecutor(32, "speechfleet")
+FILE_THREADS = ThreadPoolExecutor(32, "speechfleet")
 #: What `OperationDriver.next` returns for a generator that has ended.
 END = object()
 

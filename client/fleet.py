@@ -23,7 +23,7 @@ from speechfleet.client.audio import Audio
 from speechfleet.client.embedded.membership import Role
 from speechfleet.client.hold import Hold
 from speechfleet.client.job import Job
-from speechfleet.client.options import PUBLIC_OPTION_DEFAULTS, Options, split_arguments
+from speechfleet.client.options import PUBLIC_OPTION_DEFAULTS, SubmitOptions, split_arguments
 from speechfleet.client.transports.base import Transport
 from speechfleet.client.transports.direct import DirectTransport
 from speechfleet.client.voices import Voices
@@ -233,7 +233,11 @@ class Fleet:
         return self._transport.finish(self._submit_operation(request_type, fields, options, audio))
 
     def _submit_operation(
-        self, request_type: type[Request], fields: Mapping[str, Any], options: Options, audio: Audio | None
+        self,
+        request_type: type[Request],
+        fields: Mapping[str, Any],
+        options: SubmitOptions,
+        audio: Audio | None,
     ) -> Operation[Job[Any]]:
         """Validate and send a job. The generator serves both `Fleet` and `AsyncFleet`, which wait differently."""
         with _as_job_refused():

@@ -62,7 +62,7 @@ class Job(Generic[Outcome]):
 
     @property
     def state(self) -> State:
-        ((state, _),) = self._transport.glance([self.id])
+        ((state, _),) = self._transport.read_states([self.id])
         if state is None:
             raise unknown_job(self.id)
         return state

@@ -21,7 +21,7 @@ _JOB_ID_NAMESPACE = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 
 
 @dataclass(frozen=True)
-class Options:
+class SubmitOptions:
     priority: Priority = "normal"
     idempotency_key: str | None = None
     admission_timeout: float | None = None
@@ -53,7 +53,7 @@ class Options:
             )
 
     @property
-    def can_be_found_again(self) -> bool:
+    def is_idempotent(self) -> bool:
         """Whether resending gives the same job, so that a caller who never got the job's id can still find it."""
         return bool(self.idempotency_key or self.nonce)
 
@@ -69,17 +69,17 @@ class Options:
 
 #: The options that `Fleet`'s job methods take. The other options are for batches and the gateway.
 PUBLIC_OPTION_DEFAULTS = {
-    name: getattr(Options, name)
+    name: getattr(SubmitOptions, name)
     for name in ("priority", "idempotency_key", "admission_timeout", "link", "link_error")
 }
 
 
 def split_arguments(
     request_type: type[Request], arguments: Mapping[str, Any]
-) -> tuple[dict[str, Any], Options, Any]:
+) -> tuple[dict[str, Any], SubmitOptions, Any]:
     """Split a job method's arguments into the request's fields, the job's options and the audio."""
     fields = {name: value for name, value in arguments.items() if name not in PUBLIC_OPTION_DEFAULTS}
-    options = Options(**{name: arguments[name] for name in arguments.keys() & PUBLIC_OPTION_DEFAULTS})
+    options = SubmitOptions(**{name: arguments[name] for name in arguments.keys() & PUBLIC_OPTION_DEFAULTS})
     if "audio" in request_type.model_fields:
         return fields | {"audio": AUDIO_PLACEHOLDER}, options, fields["audio"]
     return fields, options, None

@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 from speechfleet.client.asynchronous import AsyncFleet, AsyncJob, AsyncVoices
 from speechfleet.client.audio import Audio
 from speechfleet.client.fleet import Fleet
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.client.transports.direct import DirectTransport
-from speechfleet.client.transports.uploads import Staging
+from speechfleet.client.transports.uploads import StreamedUpload
 from speechfleet.client.voices import Voices
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import Caller
@@ -118,10 +118,10 @@ class ServiceFleet(Fleet):
                 return oldest
             return job_id if self._transport.redis.lrem(key, 1, job_id) else None
 
-    def stage(self, name: str) -> Staging:
+    def begin_upload(self, name: str) -> StreamedUpload:
         """Begin an upload, which a job can then take as its audio."""
         with self._transport.errors():
-            return Staging(self._transport.redis, self._transport.fleet_config(), name)
+            return StreamedUpload(self._transport.redis, self._transport.fleet_config(), name)
 
     def events(self) -> Sequence[ResidencyEvent]:
         with self._transport.errors():
@@ -167,8 +167,8 @@ class AsyncServiceFleet(AsyncFleet):
         self,
         request_type: type[Request],
         fields: Mapping[str, Any],
-        options: Options,
-        audio: Audio | Staging | None,
+        options: SubmitOptions,
+        audio: Audio | StreamedUpload | None,
     ) -> AsyncJob[Any]:
         """Send a job of any task."""
         return await self._submit(request_type, fields, options, audio)

@@ -27,17 +27,17 @@ class Voices:
 
     def add(self, name: str, audio: Audio) -> VoiceInfo:
         """Enrol a voice from a path, a URL, bytes or a binary file. A name that is in use gets a new generation."""
-        name = checked_name(name)
+        name = check_voice_name(name)
         with open_audio(audio, check_reference_bytes) as (file, file_name):
             return self._transport.add_voice(name, file, file_name, str(uuid.uuid4()))
 
     def remove(self, name: str) -> None:
         """Delete a voice's reference, and all that was derived from it."""
-        self._transport.remove_voice(checked_name(name))
+        self._transport.remove_voice(check_voice_name(name))
 
     def export(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write an enrolled voice to a file, for `import_` to read in any fleet."""
-        packed = self._transport.export_voice(checked_name(name))
+        packed = self._transport.export_voice(check_voice_name(name))
         with atomic_write(path) as file:
             file.write(packed)
 
@@ -49,11 +49,11 @@ class Voices:
                 opened, file_name, archive.write, reference_size_guard(file_name, overhead_bytes=2**20)
             )
         exported_name, reference, reference_name = unpack_voice(archive, file_name)
-        name = checked_name(exported_name if name is None else name)
+        name = check_voice_name(exported_name if name is None else name)
         return self._transport.add_voice(name, io.BytesIO(reference), reference_name, str(uuid.uuid4()))
 
 
-def checked_name(name: str) -> str:
+def check_voice_name(name: str) -> str:
     try:
         return voice_name(name)
     except ValueError as error:

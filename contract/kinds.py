@@ -124,7 +124,7 @@ _CTC = Kind(
     "ctc",
     CtcSettings,
     [requests.AlignRequest],
-    "align.model:open_aligner",
+    "align.model:load_aligner",
     engines=_TORCH,
     built_in={"align": {"model": "facebook/wav2vec2-base-960h"}},
 )

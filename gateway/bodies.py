@@ -14,8 +14,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from speechfleet.client.event_loop import FILES, off_loop
-from speechfleet.client.transports.uploads import Staging
+from speechfleet.client.event_loop import FILE_THREADS, off_loop
+from speechfleet.client.transports.uploads import StreamedUpload
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.gateway.context import blocking_client_of
@@ -85,7 +85,7 @@ def parse_json_object(text: str | bytearray) -> dict[str, Any]:
 class Form:
     #: Every value of each text field, in order. A field called `name[]` is kept under `name`.
     values: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    #: The upload, as the client takes it for a job's audio: a `Staging`, or a `BytesIO` for a file kept in memory.
+    #: The upload, as the client takes a job's audio: a `StreamedUpload`, or a `BytesIO` for a file kept in memory.
     file: Any = None
 
     def fields(self, lists: Collection[str] = ()) -> dict[str, Any]:
@@ -112,7 +112,7 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
     retries = RetryTracker.of(request)
     builder = _FormBuilder(max_file_bytes, on_file_data=retries.add_content)
     body_bytes = 0
-    staging: Staging | None = None
+    staging: StreamedUpload | None = None
     try:
         try:
             parser = MultipartParser(options[b"boundary"], builder.callbacks())
@@ -123,7 +123,7 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
                 if not in_memory and len(builder.file_buffer) >= _UPLOAD_CHUNK_BYTES:
                     if staging is None:
                         staging = await _start_staging(request, builder.filename)
-                    await off_loop(partial(staging.write, builder.take_file_buffer()), threads=FILES)
+                    await off_loop(partial(staging.write, builder.take_file_buffer()), threads=FILE_THREADS)
         except FormParserError:
             raise invalid_request("The form can't be read as multipart/form-data.") from None
         if not builder.is_complete:
@@ -131,7 +131,9 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
         form = builder.form
         retries.add_content(repr(dict(form.values)).encode())
         if staging:
-            await off_loop(partial(staging.write, builder.take_file_buffer(), last=True), threads=FILES)
+            await off_loop(
+                partial(staging.write, builder.take_file_buffer(), last=True), threads=FILE_THREADS
+            )
             form.file = staging
         elif builder.filename:
             form.file = io.BytesIO(builder.take_file_buffer())
@@ -139,11 +141,11 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
         yield form
     finally:
         if staging:
-            await off_loop(staging.close, threads=FILES)
+            await off_loop(staging.close, threads=FILE_THREADS)
 
 
-async def _start_staging(request: Request, filename: str) -> Staging:
-    return await off_loop(partial(blocking_client_of(request).stage, filename), Staging.close)
+async def _start_staging(request: Request, filename: str) -> StreamedUpload:
+    return await off_loop(partial(blocking_client_of(request).begin_upload, filename), StreamedUpload.close)
 
 
 class _FormBuilder:

@@ -12,7 +12,7 @@ from uuid import UUID
 from pydantic import BaseModel, Field
 from starlette.requests import HTTPConnection
 
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
@@ -38,10 +38,10 @@ class JobOptions(BaseModel):
 
     def for_client(
         self, connection: HTTPConnection, nonce: UUID | None = None, default_priority: Priority = "normal"
-    ) -> Options:
+    ) -> SubmitOptions:
         if self.webhook and not is_allowed_url(self.webhook, settings_of(connection)):
             raise invalid_request("webhook must lie under one of the gateway's webhook_prefixes.")
-        options = Options(
+        options = SubmitOptions(
             priority=self.priority or caller_of(connection).at_most(default_priority),
             idempotency_key=self.idempotency_key or None,
             admission_timeout=self.admission_timeout,
@@ -98,7 +98,7 @@ class JobDraft:
 
     schema: type[Request]
     fields: dict[str, Any]
-    options: Options
+    options: SubmitOptions
     ignored: IgnoredFields
 
 

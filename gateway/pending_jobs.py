@@ -56,7 +56,7 @@ class PendingJob:
     @property
     def _outlives_request(self) -> bool:
         """A caller that gave an idempotency key can come back for its job, so that job is never cancelled."""
-        return self.draft.options.can_be_found_again
+        return self.draft.options.is_idempotent
 
     async def _wait_for(self, work: Awaitable[T]) -> T:
         try:

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from speechfleet.contract.results import Result
 from speechfleet.contract.status import JobInfo
+from speechfleet.contract.urls import without_secrets
 from speechfleet.contract.voices import VoiceInfo
 from speechfleet.store.jobs.output_log import LogPage
-from speechfleet.store.redis.client import without_secrets
 
 
 def hide_in_result(result: Result | dict[str, Any], job_id: str) -> None:

@@ -37,7 +37,7 @@ def admission_status(queue: AdmissionQueue, settings: AdmissionSettings) -> Admi
     )
 
 
-def count_room(queue: AdmissionQueue, settings: AdmissionSettings, wanted: int, timeout: float) -> int:
+def count_admissible(queue: AdmissionQueue, settings: AdmissionSettings, wanted: int, timeout: float) -> int:
     """How many of `wanted` jobs are worth uploading audio for now: at least one, which may have to wait.
 
     With no `timeout`, raises FleetBusy at once if a limit is reached.

@@ -10,8 +10,9 @@ from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.redis import overrides
-from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url, without_secrets
+from speechfleet.store.redis.client import RETRY_FOR_EVER, Redis, connect, result_url
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class ResultBackend(overrides.Backend):
 
     def make_client(self) -> Redis:
         # The client retries for ever, since Celery fails a whole chord if one command fails while it joins results.
-        return connect(self._fleet_url, FOR_EVER, decode=False)
+        return connect(self._fleet_url, RETRY_FOR_EVER, decode=False)
 
     @property
     def _fleet_url(self) -> str:

@@ -14,10 +14,10 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from speechfleet.contract.redis_address import read_address
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store import keys
 from speechfleet.store.jobs.messages import read_message, set_aside
 from speechfleet.store.redis import overrides
-from speechfleet.store.redis.client import without_secrets
 from speechfleet.store.redis.full_memory import NO_KEY, FullMemoryRedis
 from speechfleet.store.redis.pools import make_pool, tls_options
 

@@ -16,7 +16,7 @@ from speechfleet.store.keys import queue_name as queue_name
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 #: The key in a Celery request under which the worker's parent notes how long the job's queue had waited.
-WAITED = "speechfleet_waited"
+QUEUE_WAIT_KEY = "speechfleet_waited"
 
 
 @cache

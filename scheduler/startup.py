@@ -9,7 +9,8 @@ from celery import bootsteps
 from redis import RedisError
 
 from speechfleet.contract.settings import Settings
-from speechfleet.store.redis.client import connect, redis_url, result_url, without_secrets
+from speechfleet.contract.urls import without_secrets
+from speechfleet.store.redis.client import connect, redis_url, result_url
 from speechfleet.store.redis.errors import explain, refusal_advice
 from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
 

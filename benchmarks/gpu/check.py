@@ -18,8 +18,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-from harness.report import describe_cpu
 
+from harness.report import describe_cpu
 from rig import ROOT
 from speechfleet.host.gpus import find_gpus
 

@@ -17,12 +17,12 @@ import torch
 import transformers
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
+
+from gpu import models
 from harness.corpus import RATE, read_samples
 from harness.measuring import timed
 from harness.report import print_table
 from harness.synthesis import SENTENCES
-
-from gpu import models
 from rig.kokoro import kokoro_voices
 from rig.units import load, prepare, speech_work
 from speechfleet.contract.requests import SpeakRequest

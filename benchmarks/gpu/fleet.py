@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
+
+from gpu import models
 from harness.corpus import Clip, error_rate
 from harness.measuring import worker_processes
 from harness.recordings import copies, long_mp3
 from harness.testbed import Testbed, open_testbed
-
-from gpu import models
 from speechfleet.host.gpus import find_gpus
 
 _UNIT = "timed"

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from harness.corpus import RATE, Clip, read_set
-
 from rig import CACHE, media
 from rig.kokoro import MODEL as KOKORO
 from rig.kokoro import kokoro_voices

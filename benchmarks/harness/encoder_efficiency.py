@@ -31,7 +31,7 @@ def encoder_cells(model: str, cache: Path) -> list[str]:
     samples = np.random.default_rng(0).normal(0, 0.1, _WINDOW_SECONDS * 16_000).astype(np.float32)
     spectrogram = LogMel(checkpoint.shape.num_mel_bins)(samples)
     seconds = _min_seconds(partial(engine.encode, [spectrogram] * _WINDOWS, short=True)) / _WINDOWS
-    int8_ops, float_ops = _operations(checkpoint.shape, len(sample_positions(spectrogram.heard)[0]))
+    int8_ops, float_ops = _operations(checkpoint.shape, len(sample_positions(spectrogram.audio_positions)[0]))
     int8_peak, float_peak = (max(map(rate, _MATRIX_SIDES)) for rate in (_int8_rate, _float_rate))
     share = (int8_ops / int8_peak + float_ops / float_peak) / seconds
     rates = ((int8_ops + float_ops) / seconds, int8_peak, float_peak)

@@ -17,7 +17,7 @@ import numpy as np
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.parakeet import model as unit
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import Token, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, Tokens, pack_tokens
 
 #: A token for every three frames of 80 ms is about four a second, as in speech.
 _TOKEN_FRAMES = 3
@@ -33,7 +33,7 @@ class FakeEngine:
         sentence = list(map(checkpoint.tokenizer().token_to_id, _SENTENCE.split()))
         ids = np.resize(sentence, _MAX_WINDOW_SECONDS * RATE // self._token_samples)
         self._tokens = pack_tokens(
-            [Token(id, at * _TOKEN_FRAMES, _TOKEN_FRAMES, 0.99) for at, id in enumerate(ids)]
+            [EmittedToken(id, at * _TOKEN_FRAMES, _TOKEN_FRAMES, 0.99) for at, id in enumerate(ids)]
         )
 
     def encode(self, windows: Sequence[Samples]) -> Sequence[Samples]:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
-from peers.whisper import peer_command
-
 from harness.corpus import Clip, Transcriber
 from harness.measuring import timed, until
 from harness.testbed import SPEECHFLEET
+from peers.whisper import peer_command
 from speechfleet.client import Fleet
 
 HEADER = ("One clip", "Seconds", "Peer's", "Ratio")

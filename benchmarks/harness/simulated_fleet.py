@@ -10,7 +10,7 @@ from functools import partial
 from speechfleet.scheduler.policy import queue_arbiter
 from speechfleet.scheduler.policy.queue_arbiter import RANKS, Pick, Snapshot
 from speechfleet.store.fleet.demand import Demand
-from speechfleet.store.fleet.presence import ArbiterState, Turn
+from speechfleet.store.fleet.presence import ArbiterState, LastLoad
 
 _PUT_BACK_SECONDS = 0.01
 #: The time of an event that has not happened yet.
@@ -197,7 +197,7 @@ class Arbitrated(FirstComeFirstServed):
         load = self._borrow(worker, job.unit)
         if cold:
             worker.arbiter_state = replace(
-                worker.arbiter_state, turn=Turn(job.unit, job.rank, self.now, self.now + load)
+                worker.arbiter_state, turn=LastLoad(job.unit, job.rank, self.now, self.now + load)
             )
             self._loaded_at[job.unit] = self.now + queue_arbiter.load_allowance(snapshot, job.unit)
             self.at(self.now + load, partial(self._end_load, job.unit))

@@ -15,10 +15,9 @@ import onnx_asr
 import onnxruntime
 import torch
 import transformers
-from faster_whisper import decode_audio
-from harness.corpus import RATE, Clip, Transcriber
 from onnxruntime.quantization import quantize_dynamic
 
+from harness.corpus import RATE, Clip, Transcriber, read_samples
 from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.int8 import weight_limit
@@ -77,7 +76,7 @@ def _settings(on_all_cores: Recogniser, on_one_core: Recogniser) -> dict[str, Tr
         batches = [ranked[start : start + size] for start in range(0, len(ranked), size)]
         with ThreadPoolExecutor(threads) as pool:
             transcripts = pool.map(
-                lambda batch: recognize([decode_audio(str(each.path)) for each in batch]), batches
+                lambda batch: recognize([read_samples(each.path) for each in batch]), batches
             )
             texts = dict(zip(ranked, itertools.chain(*transcripts), strict=True))
         return [texts[clip] for clip in clips]

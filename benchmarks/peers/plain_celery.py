@@ -4,6 +4,7 @@ import os
 from functools import lru_cache
 
 from celery import Celery
+
 from harness import fake_model
 
 url = os.environ["PLAIN_REDIS_URL"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
-from harness.corpus import Clip, Transcriber
 
+from harness.corpus import Clip, Transcriber
 from speechfleet.host.cpus import usable_cores
 from speechfleet.worker.models.runtime.hub import model_folder
 

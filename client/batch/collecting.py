@@ -12,7 +12,7 @@ from speechfleet.client.batch.planning import missing_extensions
 from speechfleet.client.formats.rendering import extension
 from speechfleet.client.transports.base import result_of, unknown_job
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, UnknownJob
-from speechfleet.contract.limits import MAX_GLANCED_JOBS
+from speechfleet.contract.limits import MAX_POLLED_JOBS
 from speechfleet.contract.results import Result, speech_in
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.records import JobOutcome
@@ -42,8 +42,8 @@ class Collector:
         now = time.monotonic()
         polls_all = now >= self._polled_all_at + len(job_ids) / _MAX_POLLED_PER_SECOND
         any_ended = False
-        for first in range(0, len(job_ids), MAX_GLANCED_JOBS):
-            ended = self._poll(job_ids[first : first + MAX_GLANCED_JOBS])
+        for first in range(0, len(job_ids), MAX_POLLED_JOBS):
+            ended = self._poll(job_ids[first : first + MAX_POLLED_JOBS])
             if not (ended or polls_all):
                 break
             while ended:
@@ -59,7 +59,7 @@ class Collector:
     def _poll(self, job_ids: Sequence[str]) -> list[str]:
         """Returns the ids of the jobs that have ended or no longer exist."""
         ended = []
-        for job_id, (state, progress) in zip(job_ids, self._transport.glance(job_ids), strict=True):
+        for job_id, (state, progress) in zip(job_ids, self._transport.read_states(job_ids), strict=True):
             if state is None or state in ENDED:
                 ended.append(job_id)
                 continue

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from speechfleet.client.batch.file_versions import listed_version, read_version
 from speechfleet.client.batch.rows import FileVersion, SourceRow
-from speechfleet.client.batch.stamps import listed_version, stamp_of
 from speechfleet.contract.errors import FleetError
 from speechfleet.store.files.storage import filesystem
 from speechfleet.store.files.transfer import input_errors, is_http, local_path
@@ -37,7 +37,7 @@ def resolve_source(source: str) -> tuple[str, bool]:
     try:
         if _is_folder(source):
             return source.rstrip("/") or "/", True
-        stamp_of(source)  # Raises if the manifest is missing or is not a regular file.
+        read_version(source)  # Raises if the manifest is missing or is not a regular file.
     except FleetError as error:
         if error.code == "storage_failed":
             raise

@@ -13,10 +13,10 @@ from speechfleet.client.batch.rows import KNOWN_COLUMNS, SourceRow, column_name
 from speechfleet.client.batch.tables import read_table
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.text_files import find_encoding
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors
-from speechfleet.store.redis.client import without_secrets
 
 #: How much of a manifest's start is read to detect its encoding.
 _ENCODING_SAMPLE_BYTES = 16 * 2**20

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow, decode_name, encode_name
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.transfer import is_http
-from speechfleet.store.redis.client import without_secrets
 
 #: File systems allow 255 bytes in a name, and a number and an extension may still be appended.
 _MAX_NAME_BYTES = 230

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow, encode_name
+from speechfleet.client.batch.file_versions import FileVersions
 from speechfleet.client.batch.naming import check_output_cell
 from speechfleet.client.batch.reruns import Reruns
 from speechfleet.client.batch.row_requests import RequestBuilder, RowRequest
 from speechfleet.client.batch.rows import FILE_COLUMNS, KNOWN_COLUMNS, SourceRow
-from speechfleet.client.batch.stamps import Stamps
 from speechfleet.client.batch.writing import BatchWriter
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
@@ -45,7 +45,7 @@ class Planner:
         self._writer = writer
         self._source_id = source_id
         self._check_request = check_request
-        self._versions = Stamps(database)
+        self._versions = FileVersions(database)
         self._request_types: set[type[Request]] = set()
         self._spellchecked_columns: set[str] = set()
         #: The text columns that describe a recording in this manifest, and so can't be a row's input on their own.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow
 from speechfleet.contract.results import Result, all_warnings
 from speechfleet.contract.status import BatchStatus
-from speechfleet.store.redis.client import without_secrets
+from speechfleet.contract.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.file_versions import read_version
 from speechfleet.client.batch.rows import SourceRow
-from speechfleet.client.batch.stamps import stamp_of
 from speechfleet.client.options import AUDIO_PLACEHOLDER, check_priority
 from speechfleet.contract.chains import with_text_appended
 from speechfleet.contract.errors import FleetError
@@ -22,11 +22,11 @@ from speechfleet.contract.requests import (
     TranscribeRequest,
 )
 from speechfleet.contract.string_fields import markup_of, read_cell, read_json
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.text_files import read_job_text
 from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors, local_path
 from speechfleet.store.fleet.config import FleetConfig
-from speechfleet.store.redis.client import without_secrets
 
 #: When no unit is named, the first of these columns that a row fills decides the row's task.
 _TYPE_BY_INPUT_COLUMN: dict[str, type[Request]] = {
@@ -188,7 +188,9 @@ class RequestBuilder:
 
 def _read_text(location: str) -> str:
     if not location.startswith("s3://"):
-        stamp_of(location)  # Refuses anything but a regular file, since reading a pipe could block for ever.
+        read_version(
+            location
+        )  # Refuses anything but a regular file, since reading a pipe could block for ever.
     with input_errors(location), open_stored(location) as file:
         try:
             return read_job_text(file, "The text").strip()

@@ -24,7 +24,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_IN_FLIGHT
 from speechfleet.contract.requests import Priority
 from speechfleet.contract.status import BatchStatus
-from speechfleet.store.redis.client import without_secrets
+from speechfleet.contract.urls import without_secrets
 
 #: How the error for a folder with no inputs describes the files that each column takes.
 _WANTED_FILES = {

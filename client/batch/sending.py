@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 
 from speechfleet.client.batch.in_flight import BatchContext, InFlightRows, RowJob
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.client.transports.base import Submission, blocks_later_jobs
 from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable, UnknownJob
 from speechfleet.contract.status import ENDED
@@ -140,7 +140,7 @@ class Sender:
 
     def _submission(self, job: RowJob, timeout: float) -> Submission:
         prepared = self._in_flight.request_of(job)
-        options = Options(
+        options = SubmitOptions(
             prepared.priority,
             admission_timeout=timeout,
             nonce=job.nonce,
@@ -156,7 +156,7 @@ class Sender:
         with database.single_commit():
             for job in jobs:
                 job.nonce = str(uuid.uuid4())
-                job_id = Options(nonce=job.nonce).job_id(self._owner)
+                job_id = SubmitOptions(nonce=job.nonce).job_id(self._owner)
                 self._context.reruns.record_request(job.row)
                 database.execute(
                     "UPDATE outputs SET job = ?, essence = ? WHERE key = ?",
@@ -165,7 +165,7 @@ class Sender:
 
     def _cancel_superseded(self, job_ids: Sequence[str]) -> None:
         """Cancel earlier runs' open jobs for rows whose files or options have changed since."""
-        for job_id, (state, _) in zip(job_ids, self._transport.glance(job_ids), strict=True):
+        for job_id, (state, _) in zip(job_ids, self._transport.read_states(job_ids), strict=True):
             if state and state not in ENDED:
                 with suppress(UnknownJob):
                     self._transport.cancel(job_id)

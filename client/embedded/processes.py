@@ -25,7 +25,7 @@ class StartFailure(Exception):
     pass
 
 
-class Supervised:
+class SupervisedProcess:
     def __init__(
         self,
         name: str,

@@ -20,16 +20,17 @@ from speechfleet.client.embedded.membership import (
     send,
     settings_digest,
 )
-from speechfleet.client.embedded.processes import StartFailure, Supervised
+from speechfleet.client.embedded.processes import StartFailure, SupervisedProcess
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.logs import start_logging
 from speechfleet.store.files.storage import make_folder
 from speechfleet.store.fleet.declaration import Declaration
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.records import Records
-from speechfleet.store.redis.client import connect, redis_url, socket_folder, without_secrets
+from speechfleet.store.redis.client import connect, redis_url, socket_folder
 
 logger = logging.getLogger("speechfleet.supervisor")
 
@@ -51,7 +52,7 @@ class _User:
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, listener: socket.socket, prestarted: dict[str, Supervised]
+        self, settings: Settings, listener: socket.socket, prestarted: dict[str, SupervisedProcess]
     ) -> None:
         """`prestarted` has the workers that were started ahead of Redis, by their names."""
         self._prestarted = prestarted
@@ -62,8 +63,8 @@ class Supervisor:
         self._selector.register(listener, selectors.EVENT_READ)
         self._users: dict[socket.socket, _User] = {}
         self._last_user: socket.socket | None = None
-        self._redis_server: Supervised | None = None
-        self._processes: dict[str, Supervised] = {}
+        self._redis_server: SupervisedProcess | None = None
+        self._processes: dict[str, SupervisedProcess] = {}
         self._beat_due = math.inf
 
     def run(self, redis_server: str, lock: int) -> None:
@@ -102,7 +103,7 @@ class Supervisor:
             if settings.log_format == "json":
                 command += ["--logfile", str(folder / "redis.log")]
             # Redis inherits the lock, so that no second server opens its files even if the supervisor dies.
-            self._redis_server = Supervised("Redis", command, pass_fds=[lock])
+            self._redis_server = SupervisedProcess("Redis", command, pass_fds=[lock])
         deadline = time.monotonic() + (_REDIS_START_TIMEOUT_SECONDS if program else 0)
         while True:
             try:
@@ -186,14 +187,14 @@ class Supervisor:
         delay = 0 if "up" in roles else min(self._settings.residency.sweep_seconds, _MAX_BEAT_DELAY_SECONDS)
         self._beat_due = time.monotonic() + delay
         for name, command, variables in commands.supervised_workers(self._settings):
-            process = self._prestarted.pop(name, None) or Supervised(name, command, variables)
+            process = self._prestarted.pop(name, None) or SupervisedProcess(name, command, variables)
             self._processes[name] = process
             process.release()
 
     def _start_beat_if_due(self) -> None:
         if time.monotonic() >= self._beat_due:
             self._beat_due = math.inf
-            self._processes["celery beat"] = Supervised("Beat", commands.beat_command())
+            self._processes["celery beat"] = SupervisedProcess("Beat", commands.beat_command())
 
     def _check_worker_faults(self) -> None:
         """Stop a command's own fleet if every worker has a device fault, since its jobs would wait for ever."""
@@ -251,7 +252,7 @@ class Supervisor:
         return []
 
 
-def supervise(listener: int, lock: int, redis_server: str, prestarted: dict[str, Supervised]) -> None:
+def supervise(listener: int, lock: int, redis_server: str, prestarted: dict[str, SupervisedProcess]) -> None:
     try:
         settings = load_settings()
         start_logging(settings, "supervisor")

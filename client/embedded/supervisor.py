@@ -9,14 +9,14 @@ import os
 import signal
 import sys
 
-from speechfleet.client.embedded.processes import Supervised
+from speechfleet.client.embedded.processes import SupervisedProcess
 
 
 def main() -> None:
     listener, lock, redis_server, workers = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     prestarted = {
-        name: Supervised(name, command, variables, prestarted=True)
+        name: SupervisedProcess(name, command, variables, prestarted=True)
         for name, command, variables in json.loads(workers)
     }
     gc.set_threshold(50_000)  # Imports make many objects and no garbage, so collecting then wastes time.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import IO, Any, TypeVar
 
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.errors import (
     FleetBusy,
     FleetError,
@@ -39,7 +39,7 @@ UNSERVED_PREFIX = "waiting: no worker serves"
 @dataclass(frozen=True)
 class Submission:
     request: Request
-    options: Options
+    options: SubmitOptions
     audio: Any
 
 
@@ -54,7 +54,7 @@ def blocks_later_jobs(error: FleetError) -> bool:
     )
 
 
-def producer_admission_timeout(options: Options, settings: Settings) -> float | None:
+def producer_admission_timeout(options: SubmitOptions, settings: Settings) -> float | None:
     """The admission timeout from the job's options or the producer's own settings. None leaves it to the fleet."""
     if options.admission_timeout is None and "timeout_seconds" in settings.admission.model_fields_set:
         return settings.admission.timeout_seconds
@@ -136,7 +136,7 @@ class Transport(ABC):
         """Raise if a request names a voice that the fleet doesn't have. No job is sent."""
 
     @abstractmethod
-    def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
+    def submit(self, request: Request, options: SubmitOptions, audio: Any) -> Operation[str]:
         """Send a job, wait for its admission, and return its id."""
 
     @abstractmethod
@@ -157,7 +157,7 @@ class Transport(ABC):
     def task(self, job_id: str) -> str: ...
 
     @abstractmethod
-    def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
+    def read_states(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
         """The state and progress of many jobs in one call. An unknown job's state is None."""
 
     @abstractmethod

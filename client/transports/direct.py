@@ -16,7 +16,7 @@ from typing import IO, Any, Self
 from redis import RedisError
 
 from speechfleet.client.embedded.membership import Role, attach
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.client.transports.base import (
     UNSERVED_PREFIX,
     Submission,
@@ -41,7 +41,7 @@ from speechfleet.scheduler.admission import admission_status
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.cancelling import cancel_all
 from speechfleet.scheduler.dispatch import count_waiting_jobs, send_sweep
-from speechfleet.store.files.outputs import damaged, read_sentence
+from speechfleet.store.files.outputs import damaged_file_error, read_sentence
 from speechfleet.store.files.storage import Uploads, open_stored, storage_errors
 from speechfleet.store.fleet.config import FleetConfig, read_config, read_input_roots
 from speechfleet.store.fleet.holds import end_hold, held_units, renew_hold
@@ -86,7 +86,7 @@ class DirectTransport(Transport):
     def acting_for(self, caller: Caller) -> Self:
         """A copy that shares the connections and has this caller's rights.
 
-        Only `find`, `glance` and the listings check a job's owner, so resolve a caller's id with `find` first.
+        Only `find`, `read_states` and the listings check a job's owner, so resolve a caller's id with `find` first.
         """
         other = copy.copy(self)
         other.caller = caller
@@ -152,7 +152,7 @@ class DirectTransport(Transport):
         with self.errors():
             self._voices.resolve_units(request)
 
-    def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
+    def submit(self, request: Request, options: SubmitOptions, audio: Any) -> Operation[str]:
         (reply,) = yield from self.submit_many([Submission(request, options, audio)])
         if isinstance(reply, FleetError):
             raise reply
@@ -189,9 +189,9 @@ class DirectTransport(Transport):
                 raise unknown_job(job_id)
             return task
 
-    def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
+    def read_states(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
         with self.errors():
-            return self._records.glance(job_ids, self.caller.scope)
+            return self._records.read_states(job_ids, self.caller.scope)
 
     def outcomes(self, job_ids: Sequence[str]) -> Sequence[JobOutcome | None]:
         with self.errors():
@@ -227,7 +227,7 @@ class DirectTransport(Transport):
         _check_mounted(url)
         with storage_errors("read", url), open_stored(url) as file:
             if file.seek(0, io.SEEK_END) != speech.bytes:
-                raise damaged(url)
+                raise damaged_file_error(url)
             file.seek(start)
             yield from iter(partial(file.read, _CHUNK_BYTES), b"")
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 from urllib.parse import quote
 
 from speechfleet.client.audio import open_audio, reference_size_guard
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.client.transports.base import (
     MAX_OUTAGE_SECONDS,
     Submission,
@@ -25,7 +25,7 @@ from speechfleet.client.transports.base import (
 )
 from speechfleet.client.transports.connection import GatewayConnection
 from speechfleet.contract.errors import FleetError, UnknownJob, WaitTimeout
-from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
+from speechfleet.contract.limits import MAX_POLLED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Speech
 from speechfleet.contract.settings import AdmissionSettings, Settings
@@ -85,7 +85,7 @@ class HttpTransport(Transport):
     def check(self, request: Request) -> None:
         self._call("POST", "/v1/jobs/check", content=_job_json(request, {}))
 
-    def submit(self, request: Request, options: Options, audio: Any) -> Operation[str]:
+    def submit(self, request: Request, options: SubmitOptions, audio: Any) -> Operation[str]:
         options.check()
         if options.link or options.link_error:
             message = (
@@ -93,7 +93,7 @@ class HttpTransport(Transport):
             )
             raise FleetError("invalid_request", message)
         # An interrupted caller could never find a job that it gave no key or nonce, so such a job is cancelled.
-        cancel_if_interrupted = not options.can_be_found_again
+        cancel_if_interrupted = not options.is_idempotent
         options = replace(options, nonce=options.nonce or str(uuid.uuid4()))
         timeout = producer_admission_timeout(options, self._settings)
         if timeout:
@@ -148,12 +148,10 @@ class HttpTransport(Transport):
     def task(self, job_id: str) -> str:
         return str(self._call("GET", _job_path(job_id), params={"result": False})["task"])
 
-    def glance(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
+    def read_states(self, job_ids: Sequence[str]) -> Sequence[tuple[State | None, float]]:
         states = []
-        for first in range(0, len(job_ids), MAX_GLANCED_JOBS):
-            reply = self._call(
-                "GET", "/v1/progress", params={"id": job_ids[first : first + MAX_GLANCED_JOBS]}
-            )
+        for first in range(0, len(job_ids), MAX_POLLED_JOBS):
+            reply = self._call("GET", "/v1/progress", params={"id": job_ids[first : first + MAX_POLLED_JOBS]})
             states += [(each["state"], each["progress"]) for each in reply["jobs"]]
         return states
 

@@ -16,16 +16,21 @@ from typing import Any
 from redis import RedisError
 
 from speechfleet.client.audio import audio_name, open_audio
-from speechfleet.client.options import Callbacks, Options
+from speechfleet.client.options import Callbacks, SubmitOptions
 from speechfleet.client.transports.base import Submission, SubmitReply, producer_admission_timeout
-from speechfleet.client.transports.uploads import Staging, copy_file, deleting_on_failure, mounted_storage
+from speechfleet.client.transports.uploads import (
+    StreamedUpload,
+    copy_file,
+    deleting_on_failure,
+    mounted_storage,
+)
 from speechfleet.client.transports.voice_registry import VoiceRegistry
 from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import fold
 from speechfleet.contract.requests import AudioRequest
 from speechfleet.contract.settings import Settings
-from speechfleet.scheduler.admission import admit, count_room
+from speechfleet.scheduler.admission import admit, count_admissible
 from speechfleet.store.files.outputs import folder_url
 from speechfleet.store.files.storage import Uploads, sync_stored, write_stored
 from speechfleet.store.files.transfer import copy_audio
@@ -48,7 +53,7 @@ class _PendingJob:
 
     id: str
     spec: JobSpec
-    options: Options
+    options: SubmitOptions
     audio: Any
     #: The file name for the audio's copy in storage, or None if the job needs no copy.
     copy_name: str | None
@@ -115,7 +120,7 @@ class Submitter:
             digest = hashlib.sha256(b"".join([_fingerprint(spec), *options.references.values()]))
         if options.in_place:
             spec.fields["audio"] = audio
-        elif isinstance(audio, Staging):
+        elif isinstance(audio, StreamedUpload):
             spec.upload = spec.fields["audio"] = audio.url
         elif isinstance(request, AudioRequest):
             copy_name = audio_name(audio)
@@ -144,7 +149,7 @@ class Submitter:
             # Limits are checked before the upload as well, so that no audio is copied for a job that is refused.
             if jobs[0].copy_name is not None:
                 check_quotas(self._redis, self._caller, has_audio=True)
-            jobs = jobs[: count_room(self._queue, admission, len(jobs), timeout)]
+            jobs = jobs[: count_admissible(self._queue, admission, len(jobs), timeout)]
         with ExitStack() as stack:
             stack.callback(self._clean_up_unanswered, jobs)
             if copied := [each for each in jobs if each.copy_name is not None]:
@@ -163,7 +168,7 @@ class Submitter:
     def _copy_all(self, jobs: Sequence[_PendingJob], stack: ExitStack) -> None:
         """Upload the jobs' audio. The copies are protected from cleanup until `stack` closes."""
         storage = mounted_storage(self._fleet_config)
-        copies = [(each, self._uploads.place(storage, each.copy_name or "")) for each in jobs]
+        copies = [(each, self._uploads.new_url(storage, each.copy_name or "")) for each in jobs]
         stack.enter_context(self._uploads.keeping(*(url for _, url in copies)))
         count = min(len(copies), _MAX_UPLOAD_THREADS)
         if count == 1:
@@ -211,17 +216,17 @@ class Submitter:
             return
         with suppress(RedisError):
             self._queue.leave(left[0].id)
-            left = [each for each in left if each.spec.upload or not each.options.can_be_found_again]
+            left = [each for each in left if each.spec.upload or not each.options.is_idempotent]
             accepted = {each.id for each in self._with_records(left)}
             for job in left:
                 if job.id not in accepted:
                     if job.spec.upload:
                         self._uploads.delete(job.spec.upload)
-                elif not job.options.can_be_found_again:
+                elif not job.options.is_idempotent:
                     self._records.cancel(job.id)  # The producer will never learn the job's id.
 
     def _with_records(self, jobs: Sequence[_PendingJob]) -> list[_PendingJob]:
-        states = self._records.glance([each.id for each in jobs])
+        states = self._records.read_states([each.id for each in jobs])
         return [job for job, (state, _) in zip(jobs, states, strict=True) if state]
 
 

@@ -60,13 +60,13 @@ def deleting_on_failure(uploads: Uploads, url: str) -> Iterator[None]:
         raise
 
 
-class Staging:
+class StreamedUpload:
     """An upload that is written to storage as it arrives, before its job's fields are known. A job then adopts it."""
 
     def __init__(self, redis: Redis, fleet_config: FleetConfig, name: str) -> None:
         self._uploads = Uploads(redis)
         self._name = name
-        self.url = self._uploads.place(mounted_storage(fleet_config), name)
+        self.url = self._uploads.new_url(mounted_storage(fleet_config), name)
         self._lock = threading.Lock()
         self._keeping = ExitStack()
         self._writing = ExitStack()

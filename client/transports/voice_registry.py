@@ -30,7 +30,7 @@ from speechfleet.store.files.storage import Uploads
 from speechfleet.store.fleet.config import read_built_in_voices, read_config
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.voices.records import Voice, VoiceRecords
-from speechfleet.store.voices.speaker_cache import derived_from
+from speechfleet.store.voices.speaker_cache import list_speaker_entries
 
 _CLONE_UNIT = "clone"
 
@@ -123,7 +123,7 @@ class VoiceRegistry:
         # Keep the extension, which identifies a headerless format. The rest of the name may identify the speaker.
         suffix = PurePath(file_name).suffix
         suffix = suffix.lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,8}", suffix) else ""
-        url = self._uploads.place(storage, f"reference{suffix}", "voices")
+        url = self._uploads.new_url(storage, f"reference{suffix}", "voices")
         digest = hashlib.sha256()
         with uploading(self._redis, url, file, file_name, [reference_size_guard(file_name), digest.update]):
             try:
@@ -178,7 +178,7 @@ class VoiceRegistry:
                 derived=derived,
                 **voice.model_dump(include={"name", "generation", "owner", "seconds", "created"}),
             )
-            for voice, derived in zip(voices, derived_from(self._redis, voices), strict=True)
+            for voice, derived in zip(voices, list_speaker_entries(self._redis, voices), strict=True)
         ]
 
     def _erase(self, urls: Sequence[str]) -> None:

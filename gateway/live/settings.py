@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.live.endpointing import TurnRules
 
@@ -18,7 +18,7 @@ LIVE_JOB_FIELDS = ("keywords", "words", "redact", "translate", "unit", "metadata
 class LiveSettings:
     #: The fields and the options of each utterance's job.
     fields: Mapping[str, Any]
-    options: Options
+    options: SubmitOptions
     sample_rate: int
     requested_rules: TurnRules
     wants_partials: bool = True

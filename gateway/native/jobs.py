@@ -12,11 +12,11 @@ from fastapi import APIRouter, Query, Request
 from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
-from speechfleet.client.event_loop import FILES, off_loop
+from speechfleet.client.event_loop import FILE_THREADS, off_loop
 from speechfleet.client.fleet import check_listing
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract import requests
-from speechfleet.contract.limits import MAX_GLANCED_JOBS, MAX_WAIT_SECONDS
+from speechfleet.contract.limits import MAX_POLLED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
 from speechfleet.contract.status import JobInfo, State
 from speechfleet.contract.string_fields import LIST_FIELDS, decode_form_values
@@ -36,7 +36,7 @@ from speechfleet.gateway.job_fields import JobOptions
 from speechfleet.gateway.native.outputs import result_as_file
 from speechfleet.gateway.storage_urls import public_record
 from speechfleet.store.files.input_roots import is_within, may_be_within
-from speechfleet.store.jobs.listing import place_of
+from speechfleet.store.jobs.listing import cursor_of
 
 router = APIRouter()
 
@@ -88,7 +88,7 @@ async def check(request: Request) -> dict[str, str]:
 async def cancel_all(request: Request, unit: str | None = None) -> dict[str, int]:
     """Cancel all of the caller's queued and running jobs."""
     transport = blocking_client_of(request).transport
-    return {"cancelled": await off_loop(partial(transport.cancel_all, unit), threads=FILES)}
+    return {"cancelled": await off_loop(partial(transport.cancel_all, unit), threads=FILE_THREADS)}
 
 
 @router.get("/v1/jobs")
@@ -101,23 +101,23 @@ async def list_jobs(
     cursor = after.replace("_", " ", 1)
     if after and not _CURSOR_PREFIX.match(cursor):
         job_id = await find_job_id(request, after)
-        cursor = place_of(await off_loop(partial(transport.info, job_id)))
+        cursor = cursor_of(await off_loop(partial(transport.info, job_id)))
     found = await off_loop(partial(transport.list_jobs, state, unit, limit + 1, cursor))
     has_more = len(found) > limit
     page = {
         "jobs": [public_record(info) for info in found[:limit]],
         "has_more": has_more,
-        "next": place_of(found[limit - 1]).replace(" ", "_", 1) if has_more else None,
+        "next": cursor_of(found[limit - 1]).replace(" ", "_", 1) if has_more else None,
     }
     return Response(json.dumps(page), media_type="application/json")
 
 
 @router.get("/v1/progress")
 async def show_progress(
-    request: Request, id: Annotated[list[str], Query(max_length=MAX_GLANCED_JOBS)]
+    request: Request, id: Annotated[list[str], Query(max_length=MAX_POLLED_JOBS)]
 ) -> dict[str, Any]:
     """Show the state and progress of several jobs, by their full ids. An unknown job's state is null."""
-    found = await off_loop(partial(blocking_client_of(request).transport.glance, id))
+    found = await off_loop(partial(blocking_client_of(request).transport.read_states, id))
     jobs = [
         {"id": job_id, "state": state, "progress": progress}
         for job_id, (state, progress) in zip(id, found, strict=True)

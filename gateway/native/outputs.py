@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
 from speechfleet.client import render
-from speechfleet.client.event_loop import FILES, off_loop
+from speechfleet.client.event_loop import FILE_THREADS, off_loop
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript, speech_in
@@ -84,7 +84,9 @@ async def read_log(
 @router.get("/sentences/{name}")
 async def fetch_sentence(request: Request, id: str, name: str) -> Response:
     job_id = await find_job_id(request, id)
-    audio = await off_loop(partial(blocking_client_of(request).read_sentence, job_id, name), threads=FILES)
+    audio = await off_loop(
+        partial(blocking_client_of(request).read_sentence, job_id, name), threads=FILE_THREADS
+    )
     return Response(audio, media_type="application/octet-stream")
 
 
@@ -101,5 +103,5 @@ def _range_start(request: Request, size: int) -> int:
 
 
 async def _read_off_loop(chunks: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
-    while chunk := await off_loop(partial(next, chunks, b""), threads=FILES):
+    while chunk := await off_loop(partial(next, chunks, b""), threads=FILE_THREADS):
         yield chunk

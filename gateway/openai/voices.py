@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict
 from starlette.responses import JSONResponse, Response
 
-from speechfleet.client.event_loop import FILES, off_loop
-from speechfleet.client.voices import checked_name
+from speechfleet.client.event_loop import FILE_THREADS, off_loop
+from speechfleet.client.voices import check_voice_name
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_REFERENCE_BYTES
 from speechfleet.gateway.bodies import openapi_body, read_form, validate
@@ -44,10 +44,12 @@ async def add_voice(request: Request) -> Response:
     transport = blocking_client_of(request).transport
     async with read_form(request, MAX_REFERENCE_BYTES, in_memory=True) as form:
         body = validate(VoiceForm, form.fields())
-        name = checked_name(body.name)
+        name = check_voice_name(body.name)
         file = form.require_file()
         nonce = str(body.nonce or uuid.uuid4())
-        voice = await off_loop(partial(transport.add_voice, name, file, file.name, nonce), threads=FILES)
+        voice = await off_loop(
+            partial(transport.add_voice, name, file, file.name, nonce), threads=FILE_THREADS
+        )
     ignored = IgnoredFields()
     ignored.add_unknown(body.model_extra or {})
     response = {
@@ -66,7 +68,9 @@ async def export_voice(request: Request, name: str) -> Response:
     """Download a voice as the ZIP file that `voices export` writes."""
     transport = blocking_client_of(request).transport
     try:
-        archive = await off_loop(partial(transport.export_voice, checked_name(name)), threads=FILES)
+        archive = await off_loop(
+            partial(transport.export_voice, check_voice_name(name)), threads=FILE_THREADS
+        )
     except FleetError as error:
         return _voice_error_response(error)
     return Response(archive, media_type="application/zip")

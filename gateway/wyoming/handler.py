@@ -15,7 +15,7 @@ from wyoming.info import Describe
 from wyoming.ping import Ping, Pong
 
 from speechfleet.client.event_loop import off_loop
-from speechfleet.client.options import AUDIO_PLACEHOLDER, Options
+from speechfleet.client.options import AUDIO_PLACEHOLDER, SubmitOptions
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_KEYWORDS, MAX_TEXT_CHARACTERS
@@ -32,7 +32,7 @@ from speechfleet.gateway.wyoming.info import describe_fleet, wyoming_locale
 logger = logging.getLogger(__name__)
 
 #: Every Wyoming job is urgent, since a person is waiting for the voice assistant to answer.
-_JOB_OPTIONS = Options(priority="high")
+_JOB_OPTIONS = SubmitOptions(priority="high")
 #: The sample rate that a transcription assumes until its first audio chunk gives the real one.
 _DEFAULT_INPUT_SAMPLE_RATE = 16_000
 #: Speech is sent at one sample rate, whatever the voice's own is, since `audio-start` announces it once.

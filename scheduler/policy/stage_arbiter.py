@@ -9,10 +9,10 @@ Stage = Literal["prepare", "report", "finalize"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 #: The reasons that `status` shows for a unit whose stages are not ordered by the arbiter.
 ONE_AT_A_TIME = "its jobs run one at a time"
-BETWEEN_STEPS = "its jobs join and leave between decode steps"
+BETWEEN_DECODE_STEPS = "its jobs join and leave between decode steps"
 
 
-def next_step(ages: Mapping[Stage, float], settings: ArbiterSettings) -> tuple[Stage, str] | None:
+def next_stage(ages: Mapping[Stage, float], settings: ArbiterSettings) -> tuple[Stage, str] | None:
     """Choose a stage, with the reason. `ages` has each stage that has work, with the seconds that it has waited."""
     limits: dict[Stage, float] = {
         "finalize": settings.finalize_aging_ms,

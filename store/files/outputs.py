@@ -10,10 +10,11 @@ from typing import Self
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.speech import Sentence
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.joining import joiner_for
 from speechfleet.store.files.storage import open_stored, storage_errors, write_stored
 from speechfleet.store.jobs.leases import Claim
-from speechfleet.store.redis.client import Redis, run_script, without_secrets
+from speechfleet.store.redis.client import Redis, run_script
 
 
 def folder_url(storage_url: str, name: str) -> str:
@@ -56,11 +57,11 @@ def read_sentence(sentence: Sentence) -> bytes:
     with storage_errors("read", sentence.url), open_stored(sentence.url) as file:
         data = file.read()
     if len(data) != sentence.bytes:
-        raise damaged(sentence.url)
+        raise damaged_file_error(sentence.url)
     return data
 
 
-def damaged(url: str) -> FleetError:
+def damaged_file_error(url: str) -> FleetError:
     return FleetError("storage_failed", f"{without_secrets(url)} is damaged. Send the job again.")
 
 

@@ -16,8 +16,9 @@ from typing import IO, Any
 from redis import RedisError
 
 from speechfleet.contract.errors import FleetError, FleetUnreachable
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store import keys
-from speechfleet.store.redis.client import Redis, run_script, without_secrets
+from speechfleet.store.redis.client import Redis, run_script
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +151,7 @@ class Uploads:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def place(self, storage_url: str, name: str, folder: str = "inputs") -> str:
+    def new_url(self, storage_url: str, name: str, folder: str = "inputs") -> str:
         """A new URL in storage for a file, which keeps a safe form of the file's name."""
         name = re.sub(r"[\x00-\x1f/\\?\ud800-\udfff]", "_", name).strip()
         name = name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")

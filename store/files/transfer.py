@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
 from speechfleet.contract.transient import causes
-from speechfleet.store.redis.client import without_secrets
+from speechfleet.contract.urls import without_secrets
 
 _CHUNK_BYTES = 2**20
 _TIMEOUT_SECONDS = 60

@@ -9,10 +9,11 @@ from typing import Any
 
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import config_path
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity
-from speechfleet.store.redis.client import Redis, run_script, without_secrets
+from speechfleet.store.redis.client import Redis, run_script
 
 #: The published settings outlast the workers, since jobs are accepted while none runs.
 _KEEP_SECONDS = 90 * 86_400

@@ -40,7 +40,7 @@ class Identity(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class LastLoad:
     """The unit that a worker loaded last, and when the load began and ended on that machine's monotonic clock."""
 
     unit: str
@@ -57,7 +57,7 @@ class ArbiterState:
     #: How many jobs high, normal and low have each had in the current round of the weighted round robin.
     spent: tuple[int, int, int] = (0, 0, 0)
     #: The worker's last load, which earns its unit a grace period.
-    turn: Turn | None = None
+    turn: LastLoad | None = None
     #: The units that the worker couldn't load, by folded name, and when it may try each again.
     barred: dict[str, float] = field(default_factory=dict)
 
@@ -144,7 +144,7 @@ class Presence:
         args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm, loading)
         run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args)
 
-    def show_stages(self, worker_id: str, stages: Stages) -> None:
+    def publish_stages(self, worker_id: str, stages: Stages) -> None:
         run_script(self._redis, "amend_presence", [], worker_id, "stages", stages.model_dump_json())
 
     def begin_closing(self, worker_id: str) -> None:
@@ -158,7 +158,7 @@ class Presence:
     def batch_ceiling(self, worker_id: str, unit: str) -> int | None:
         return int(self._redis.hget(keys.worker_state(worker_id), f"batch:{unit}") or 0) or None
 
-    def keep_batch_ceiling(self, worker_id: str, unit: str, ceiling: int | None) -> None:
+    def save_batch_ceiling(self, worker_id: str, unit: str, ceiling: int | None) -> None:
         self._redis.hset(keys.worker_state(worker_id), f"batch:{unit}", ceiling or 0)
 
     def count(self, worker_id: str, action: Literal["load", "evict"]) -> None:
@@ -168,7 +168,7 @@ class Presence:
         """Record time that the worker spent away from jobs, so that the jobs which waited meanwhile can say why."""
         run_script(self._redis, "note_delay", [], worker_id, cause, seconds)
 
-    def settle_device(self, worker_id: str, device: str) -> str:
+    def pin_device(self, worker_id: str, device: str) -> str:
         """Return the device that the worker's first child found, so that a later child can't fall back to the CPU."""
         key = keys.worker_state(worker_id)
         batch = self._redis.pipeline().hsetnx(key, "device", device).expire(key, 600).hget(key, "device")

@@ -17,7 +17,7 @@ _PAGE_JOBS = 100
 _ID_PREFIX = re.compile(r"[0-9a-f][0-9a-f-]{3,34}")
 
 
-def place_of(job: JobInfo) -> str:
+def cursor_of(job: JobInfo) -> str:
     """A job's cursor for paging, which sorts as the indexes do. It stays valid after the job is deleted."""
     return f"{job.created or 0:017.6f} {job.id}"
 
@@ -33,9 +33,9 @@ def list_jobs(
             for job in _read(redis, iter(leased))
             if (unit is None or fold(job.unit) == fold(unit))
             and owner in (None, job.owner)
-            and (not after or place_of(job) < after)
+            and (not after or cursor_of(job) < after)
         ]
-        jobs = iter(sorted(running, key=place_of, reverse=True))
+        jobs = iter(sorted(running, key=cursor_of, reverse=True))
     else:
         indexes = ["open", *ENDED]
         if state is not None:

@@ -182,7 +182,9 @@ class Records:
         state, its_owner = self._redis.hmget(keys.record(job_id), "state", "owner")
         return state is not None and owner in (None, its_owner)
 
-    def glance(self, job_ids: Collection[str], owner: str | None = None) -> list[tuple[State | None, float]]:
+    def read_states(
+        self, job_ids: Collection[str], owner: str | None = None
+    ) -> list[tuple[State | None, float]]:
         """Each job's state and progress, in one round trip."""
         if not job_ids:
             return []

@@ -16,13 +16,14 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.retry import Retry
 
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.redis.errors import RetryUnlessRefused, explain
 from speechfleet.store.redis.full_memory import FullMemoryRedis, with_digest, with_prelude
 from speechfleet.store.redis.pools import make_pool
 from speechfleet.store.redis.scripts import assemble
 
 #: The number of retries that redis-py takes to mean no limit.
-FOR_EVER = -1
+RETRY_FOR_EVER = -1
 #: The folders that can hold a socket: its whole path must fit in about 104 bytes, and is written into URLs.
 _SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
 
@@ -65,15 +66,10 @@ def result_url(settings: Settings) -> str:
     return settings.result_url or redis_url(settings)
 
 
-def without_secrets(url: str) -> str:
-    """A URL without its user, password and query, so that it is safe to show."""
-    return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0] if "://" in url else url
-
-
 def connect(url: str, retries: int, *, decode: bool = True) -> Redis:
     """A client that retries through an outage, and can still write to a Redis whose memory is full."""
     # A process that retries for ever also waits out a server that came back with the wrong password.
-    policy = Retry if retries == FOR_EVER else RetryUnlessRefused
+    policy = Retry if retries == RETRY_FOR_EVER else RetryUnlessRefused
     retry = policy(_Backoff(base=0.1, cap=1), retries)
     return FullMemoryRedis.from_pool(make_pool(url, decode_responses=decode, retry=retry))
 

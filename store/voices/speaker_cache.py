@@ -16,7 +16,7 @@ from speechfleet.store.voices.records import Voice
 KEEP_SECONDS = 30 * 86_400
 
 
-class Entry(BaseModel):
+class SpeakerFile(BaseModel):
     """The file in storage that holds one model's speaker data for a voice."""
 
     generation: int
@@ -41,7 +41,7 @@ class Derivation:
         self._lease = [keys.extraction(voice.id, model)]
         self._subject = (voice.folded, voice.id, model)
 
-    def seek(self, token: str, damaged: str = "") -> Entry | Literal["yours", "taken", "gone"]:
+    def find_or_lease(self, token: str, damaged: str = "") -> SpeakerFile | Literal["yours", "taken", "gone"]:
         """Find the entry, or else take or renew the lease to extract it, which gives `yours`.
 
         An entry whose file is the URL `damaged` is dropped first.
@@ -49,9 +49,9 @@ class Derivation:
         reply = run_script(
             self._redis, "find_speaker", self._lease, *self._subject, token, LEASE_SECONDS, damaged
         )
-        return reply if reply in ("yours", "taken", "gone") else Entry.model_validate_json(reply)
+        return reply if reply in ("yours", "taken", "gone") else SpeakerFile.model_validate_json(reply)
 
-    def keep(self, token: str, entry: Entry) -> bool:
+    def keep(self, token: str, entry: SpeakerFile) -> bool:
         """Publish an extracted entry. Returns False if the lease was lost or the voice has changed."""
         args = (token, entry.model_dump_json(), KEEP_SECONDS)
         return bool(run_script(self._redis, "save_speaker", self._lease, *self._subject, *args))
@@ -65,7 +65,7 @@ class Derivation:
         run_script(self._redis, "note_speaker_use", [], *args)
 
 
-def derived_from(redis: Redis, voices: Sequence[Voice]) -> list[list[SpeakerEntry]]:
+def list_speaker_entries(redis: Redis, voices: Sequence[Voice]) -> list[list[SpeakerEntry]]:
     """Each voice's speaker cache entries, as users see them."""
     workers = Presence(redis).workers()
     names = {
@@ -73,7 +73,7 @@ def derived_from(redis: Redis, voices: Sequence[Voice]) -> list[list[SpeakerEntr
     }
 
     def shown(model: str, text: str) -> SpeakerEntry:
-        entry = Entry.model_validate_json(text)
+        entry = SpeakerFile.model_validate_json(text)
         holders = sorted(names[each] for each in entry.holders if each in names)
         return SpeakerEntry(model=model, holders=holders, **entry.model_dump(exclude={"holders", "sha256"}))
 

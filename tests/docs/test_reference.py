@@ -63,7 +63,7 @@ LIMITS = {
     "MAX_KEYWORDS_FILE_BYTES": ("`--keywords-file`", "{} MiB", 2**20),
     "MAX_PAYLOAD_FILE_BYTES": ("What `call -` reads", "{} MiB", 2**20),
     "MAX_TRANSCRIPT_FILE_BYTES": ("Each file that `render`", "{} MiB", 2**20),
-    "MAX_GLANCED_JOBS": ("`/v1/progress`", "{} jobs", 1),
+    "MAX_POLLED_JOBS": ("`/v1/progress`", "{} jobs", 1),
     "MAX_WAIT_SECONDS": ("`wait`", "{} s", 1),
     "MAX_JOB_REFERENCES": ("`known_speaker_references[]`", "{} recordings", 1),
     "MAX_LISTED_JOBS": ("`jobs list`", "{} jobs", 1),
@@ -203,7 +203,7 @@ def test_every_task_is_listed_with_its_fields():
 
 def test_every_route_is_listed():
     from speechfleet.contract.settings import GatewaySettings
-    from speechfleet.gateway.server import make_app
+    from speechfleet.gateway.app import make_app
 
     listed = {name.split()[-1] for _, cells in rows("gateway.md") for name in quoted(cells[0])}
     assert make_app(None, GatewaySettings()).openapi()["paths"].keys() <= listed

@@ -73,7 +73,7 @@ class Server:
             return self.redis.ping()
 
 
-class Watched:
+class SentinelGroup:
     """A master and its replica, and a Sentinel that fails over within about two seconds."""
 
     def __init__(self, tls):

@@ -59,7 +59,7 @@ def clips(speech):
     return found
 
 
-def gathering(path, speech, count, seed):
+def conversation_of_clips(path, speech, count, seed):
     """Join three clips of each of `count` speakers. A speaker's first clip is never used, so it can enrol them."""
     rng = random.Random(seed)
     by_speaker = clips(speech)

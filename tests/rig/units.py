@@ -21,7 +21,7 @@ from speechfleet.worker.audio.source import Source
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.placement.choice import place_on
 from speechfleet.worker.device.placement.obstacles import find_obstacle
-from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
+from speechfleet.worker.device.tracking import QueuedPiece, RunnerHandle, TrackedPart
 from speechfleet.worker.jobs.messages import PartInfo, Stop
 from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.loading import load_unit
@@ -87,8 +87,8 @@ def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None,
 
     def part_for(number, unit):
         with closing(PartReader(measured, seams.setdefault, channels)) as reader:
-            excerpt = reader.read(number, unit.processor.voice)
-        return AudioPart(job_key, number, measured, excerpt, model_runner(unit), voices, speakers)
+            decoded = reader.read(number, unit.processor.vad)
+        return AudioPart(job_key, number, measured, decoded, model_runner(unit), voices, speakers)
 
     for number in itertools.count():
         last = Work(kind.parse({"audio": str(path), **fields}), partial(part_for, number))
@@ -111,7 +111,7 @@ def decode(unit, jobs, batcher=None):
     """Add to each job's values, through the real batcher on this thread. Returns the errors of those that failed."""
     batcher = batcher or Batcher(unit, BatchSize(pace=0), 0)
     sent, items, errors = [], {}, {}
-    runner = Runner(lambda *messages: sent.extend(messages))
+    runner = RunnerHandle(lambda *messages: sent.extend(messages))
     for job in jobs:
         try:
             items[job] = prepare(unit, job)
@@ -130,7 +130,7 @@ def decode(unit, jobs, batcher=None):
             for message in sent:
                 if isinstance(message, Stop):
                     errors.setdefault(message.token, error)
-    if unit.is_stepped:
+    if unit.runs_decode_steps:
         unit.run([])
     for job, prepared in items.items():
         if job not in errors:
@@ -185,7 +185,7 @@ class OutputFolder:
 
 
 def text_part(request, number=0, voice="en_US-ljspeech-medium", **more):
-    from speechfleet.worker.text.parts import TextPart, script_of
+    from speechfleet.worker.models.synthesis.text_part import TextPart, script_of
 
     others = {name: name for name in request.named_voices if name}
     return TextPart(script_of(request), number, OutputFolder(), voice, others, **more)

@@ -17,7 +17,7 @@ runpy.run_module("speechfleet.tasks", run_name="__main__", alter_sys=True)
 SUPERVISING = """
 import time, speechfleet.client.embedded.processes as processes
 processes.HAS_DEATH_SIGNAL = False
-supervised = processes.Supervised("sleep", ["sh", "-c", "sleep 600 & wait"])
+supervised = processes.SupervisedProcess("sleep", ["sh", "-c", "sleep 600 & wait"])
 print(flush=True)
 time.sleep(600)
 """

@@ -35,7 +35,7 @@ def with_small_batches(site, name, env=None):
     process = site.worker(name, env=env)
     presence = Presence(site.redis)
     for worker in presence.workers():
-        presence.keep_batch_ceiling(worker.identity.id, "asr", 10)
+        presence.save_batch_ceiling(worker.identity.id, "asr", 10)
     return process
 
 

@@ -80,7 +80,7 @@ class BlockCache:
     def _decode(self, number: int) -> Block | None:
         try:
             is_behind = number < self._next_number
-            can_skip_ahead = number > self._next_number and self.recording.seeks
+            can_skip_ahead = number > self._next_number and self.recording.is_seekable
             if self._cursor is None or is_behind or can_skip_ahead:
                 self._next_number = self.recording.seek(number * BLOCK_SAMPLES) // BLOCK_SAMPLES
                 self._cursor = self._blocks()

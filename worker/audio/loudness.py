@@ -19,7 +19,7 @@ _MIN_SPEECH_PROBABILITY = 0.55
 _LOUDNESS_RANGE = 100
 
 
-class LoudnessActivity:
+class LoudnessVad:
     """A VAD for models that transcribe noise as nothing. It rejects only steady noise, and ranks pauses by depth."""
 
     def probabilities(self, samples: Samples) -> Samples:

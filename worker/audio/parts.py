@@ -14,7 +14,7 @@ from speechfleet.worker.audio.blocks import BLOCK_SAMPLES, BlockCache
 from speechfleet.worker.audio.decoding.damage import Damage
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.vad import Activity
+from speechfleet.worker.audio.vad import Vad
 from speechfleet.worker.audio.windows import Window
 
 #: A recording's tail that is shorter than this joins the part before it.
@@ -34,7 +34,7 @@ def expected_parts(seconds: float) -> int:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class DecodedPart:
     """A part's samples, which begin `start` seconds into the recording."""
 
     start: float
@@ -64,21 +64,23 @@ class PartReader:
         self._finished = {-1}
 
     @property
-    def seeks(self) -> bool:
+    def is_seekable(self) -> bool:
         """Whether another reader could start at any part cheaply. The value is known after `open` or `read`."""
-        return self._blocks.recording.seeks
+        return self._blocks.recording.is_seekable
 
     def open(self) -> None:
         self._blocks.recording.seek(0)
 
-    def read(self, part: int, vad: Activity) -> Excerpt:
+    def read(self, part: int, vad: Vad) -> DecodedPart:
         numbers = _blocks_of(part)
         blocks = self._blocks.read(numbers)
         first = numbers.start * BLOCK_SAMPLES
         samples = np.concatenate([self._blocks.recording.silence(0), *(block.samples for block in blocks)])
         start = self._seam(part, samples, first, vad)
         if start is None:
-            return Excerpt(min(self._blocks.length, first + len(samples)) / RATE, samples[:0], [], "beyond")
+            return DecodedPart(
+                min(self._blocks.length, first + len(samples)) / RATE, samples[:0], [], "beyond"
+            )
         end = self._seam(part + 1, samples, first, vad)
         # The worker that declared this part the last may have found the recording shorter than it is here.
         rest = self._blocks.read(range(numbers.stop, 2**31)) if end is None else []
@@ -91,7 +93,7 @@ class PartReader:
                 damage.note(*span)
         spans = damage.between(start / RATE, math.inf if end is None else end / RATE)
         own = samples[start - first : None if end is None else end - first]
-        return Excerpt(start / RATE, own, [*map(_warning, spans)], "last" if end is None else "middle")
+        return DecodedPart(start / RATE, own, [*map(_warning, spans)], "last" if end is None else "middle")
 
     def forget(self, part: int) -> None:
         """Drop a finished part's blocks, except those around a seam that an unfinished neighbour still needs."""
@@ -103,7 +105,7 @@ class PartReader:
     def close(self) -> None:
         self._blocks.close()
 
-    def _seam(self, part: int, samples: Samples, first: int, vad: Activity) -> int | None:
+    def _seam(self, part: int, samples: Samples, first: int, vad: Vad) -> int | None:
         """The part's first sample, or None if there is no such part. `samples` begin at sample `first`."""
         due = part * PART_SECONDS
         remainder = min(self._blocks.length, first + len(samples)) / RATE - due
@@ -125,7 +127,7 @@ def _blocks_of(part: int) -> range:
     return range(since * RATE // BLOCK_SAMPLES, math.ceil(until * RATE / BLOCK_SAMPLES))
 
 
-def _pause_near(due: int, around: Samples, vad: Activity) -> int:
+def _pause_near(due: int, around: Samples, vad: Vad) -> int:
     """The sample in the clearest pause near `due` seconds. A pause must be one on every channel."""
     channels = np.ascontiguousarray(around.reshape(len(around), -1).T)
     probabilities = np.max([vad.probabilities(channel) for channel in channels], axis=0)

@@ -11,7 +11,7 @@ from speechfleet.contract.limits import (
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.vad import VoiceActivity
+from speechfleet.worker.audio.vad import SileroVad
 
 _ADVICE = f"A reference needs {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s of one person speaking."
 _LEAD_SECONDS = 0.25
@@ -52,5 +52,5 @@ def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
 
 
 def _speech_times(samples: Samples) -> list[float]:
-    probabilities = VoiceActivity().probabilities(samples)
+    probabilities = SileroVad().probabilities(samples)
     return [frame * FRAME / RATE for frame, probability in enumerate(probabilities) if probability > 0.5]

@@ -15,7 +15,7 @@ _CONTEXT_SAMPLES = 64
 _CHUNK_FRAMES = 256
 
 
-class Activity(Protocol):
+class Vad(Protocol):
     """Gives each 32 ms frame a probability of speech. Over 0.5 is speech, and the lowest mark the clearest pauses."""
 
     def probabilities(self, samples: Samples) -> Samples: ...
@@ -23,7 +23,7 @@ class Activity(Protocol):
     def scan(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
 
 
-class VoiceActivity:
+class SileroVad:
     def __init__(self) -> None:
         # Only the model file is used, since importing `silero_vad` imports torch, which takes longer than a short job.
         model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
-from speechfleet.worker.audio.vad import VoiceActivity
+from speechfleet.worker.audio.vad import SileroVad
 
 #: A frame stands out if it is this many times louder than its chunk's pauses, and has this fraction of its peak level.
 _MIN_RISE, _MIN_PEAK_FRACTION = 2.5, 0.03
@@ -29,11 +29,11 @@ _ENVELOPE_COEFFICIENTS = 24
 _TAPER = np.hanning(FRAME).astype(np.float32)
 
 
-class WhisperingActivity:
+class WhisperedSpeechVad:
     """Silero's VAD, with a second pass that also detects whispering."""
 
     def __init__(self) -> None:
-        self._silero = VoiceActivity()
+        self._silero = SileroVad()
 
     def probabilities(self, samples: Samples) -> Samples:
         return np.concatenate([np.zeros(0, np.float32), *(found for _, found in self.scan([samples]))])

@@ -8,7 +8,7 @@ from typing import Any
 
 from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batches import PieceBatch, fill_batch
-from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
+from speechfleet.worker.device.tracking import QueuedPiece, RunnerHandle, TrackedPart
 from speechfleet.worker.jobs.errors import PartError
 from speechfleet.worker.jobs.messages import Answered, Stop
 from speechfleet.worker.models.base import AnyModel
@@ -21,22 +21,22 @@ class Batcher:
         """A batch that isn't full waits up to `fill_seconds` for the parts that are still being prepared."""
         self.model, self.size, self._fill_seconds = model, size, fill_seconds
         # With continuous batching no part may skip a batch, since the model drops the state of an absent piece.
-        self._decode_burst = 0 if model.is_stepped else decode_burst
+        self._decode_burst = 0 if model.runs_decode_steps else decode_burst
         #: The run's parts, each with its queued weight and whether it is busy on its runner's CPU.
         self.parts: dict[TrackedPart, tuple[int, bool]] = {}
         self.preparing: set[TrackedPart] = set()
         # The next four are running totals over `parts`, which is too large to scan for every message.
         self.queued_weight = 0
         self.parts_by_rank = Counter[int]()
-        self.parts_by_runner = Counter[Runner]()
-        self.busy_by_runner = Counter[Runner]()
+        self.parts_by_runner = Counter[RunnerHandle]()
+        self.busy_by_runner = Counter[RunnerHandle]()
         self.running: PieceBatch | None = None
         self._fill_deadline = math.inf
 
     @property
     def budget(self) -> int:
         """The maximum weight of the next batch."""
-        if self.model.is_stepped:
+        if self.model.runs_decode_steps:
             return min(self.model.batch_size, self.size.ceiling or self.model.batch_size)
         return self.size.size(self.model.batch_size, self.model.piece_weight)
 
@@ -96,7 +96,7 @@ class Batcher:
         if max_weight > 1:
             is_full = batch.is_full and not all(isinstance(answer, Interim) for answer in answers)
             self.size = self.size.after_batch(batch.weight, seconds, max_weight, is_full=is_full)
-        messages: dict[Runner, list[Answered]] = {}
+        messages: dict[RunnerHandle, list[Answered]] = {}
         for part, indices in batch.by_part().items():
             part.batch_seconds += seconds
             part.device_seconds += seconds * len(indices) / len(batch.pieces)

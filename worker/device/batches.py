@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from speechfleet.worker.device.tracking import QueuedPiece, TrackedPart
-from speechfleet.worker.models.runtime.grouping import places_by
+from speechfleet.worker.models.runtime.grouping import indices_by_key
 
 
 class PieceBatch(NamedTuple):
@@ -17,7 +17,7 @@ class PieceBatch(NamedTuple):
 
     def by_part(self) -> dict[TrackedPart, list[int]]:
         """For each part in the batch, the indices of its pieces."""
-        return places_by(piece.part for piece in self.pieces)
+        return indices_by_key(piece.part for piece in self.pieces)
 
 
 def fill_batch(parts: Sequence[TrackedPart], budget: int, *, pads: bool) -> PieceBatch:

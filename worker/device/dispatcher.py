@@ -14,14 +14,14 @@ from redis import RedisError
 from speechfleet.contract.status import Stages
 from speechfleet.scheduler.dispatch import send_resume
 from speechfleet.scheduler.policy.batch_size import BatchSize
-from speechfleet.scheduler.policy.stage_arbiter import BETWEEN_STEPS, ONE_AT_A_TIME
+from speechfleet.scheduler.policy.stage_arbiter import BETWEEN_DECODE_STEPS, ONE_AT_A_TIME
 from speechfleet.store.jobs.leases import Claim, PutBack
 from speechfleet.worker.device.batcher import Batcher, stop_part
 from speechfleet.worker.device.job_processes import JobProcesses, count_job_processes
 from speechfleet.worker.device.run import Run
 from speechfleet.worker.device.serial import SerialRun
 from speechfleet.worker.device.services import DeviceServices
-from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
+from speechfleet.worker.device.tracking import QueuedPiece, RunnerHandle, TrackedPart
 from speechfleet.worker.jobs import messages
 from speechfleet.worker.jobs.messages import ToDevice
 from speechfleet.worker.jobs.part import part_info
@@ -62,7 +62,7 @@ class Dispatcher:
         self._local_runner = JobRunner(
             services.app, services.worker, os.getpid(), threads, self._receive_local
         )
-        self._local = Runner(self._local_runner.handle)
+        self._local = RunnerHandle(self._local_runner.handle)
         self._processes = JobProcesses(
             services.settings, services.worker, self._receive, self._on_runner_died
         )
@@ -103,7 +103,7 @@ class Dispatcher:
     ) -> None:
         """Run the unit's parked parts and their riders. If the device fails, the unfinished parts are parked again."""
         settings = self._services.settings
-        if model.is_serial or model.is_stepped:
+        if model.is_serial or model.runs_decode_steps:
             # A function's call or a chat needs almost no CPU beside the model, so a job process would only add delay.
             self._process_count = 0
             fill_seconds = 0.0
@@ -120,7 +120,7 @@ class Dispatcher:
             if model.is_serial:
                 riders = SerialRun(unit, model, self._local_runner, self._leases)
                 riders.serve(run.next_riders, partial(self._track_call, unit))
-            elif model.is_stepped:
+            elif model.runs_decode_steps:
                 model.run([])  # An empty batch makes the model free the last pieces' KV cache.
         finally:
             with self._changed:
@@ -188,10 +188,10 @@ class Dispatcher:
             self._request_resume()
 
     @property
-    def _runners(self) -> list[Runner]:
+    def _runners(self) -> list[RunnerHandle]:
         return [self._local, *self._processes.runners]
 
-    def _runners_for(self, unit: str) -> list[Runner]:
+    def _runners_for(self, unit: str) -> list[RunnerHandle]:
         """The job processes that have the unit's processor, or the local runner until there are any."""
         return [runner for runner in self._processes.runners if unit in runner.ready_units] or [self._local]
 
@@ -233,7 +233,7 @@ class Dispatcher:
     def _receive_local(self, *received: ToDevice) -> None:
         self._receive(self._local, *received)
 
-    def _receive(self, runner: Runner, *received: ToDevice) -> None:
+    def _receive(self, runner: RunnerHandle, *received: ToDevice) -> None:
         with self._changed:
             for message in received:
                 match message:
@@ -253,7 +253,7 @@ class Dispatcher:
                         self._on_part_message(part, message)
             self._after_change()
 
-    def _on_claimed(self, runner: Runner, infos: Sequence[messages.PartInfo]) -> None:
+    def _on_claimed(self, runner: RunnerHandle, infos: Sequence[messages.PartInfo]) -> None:
         request, run = runner.pending_claim, self._run
         runner.pending_claim = None
         assert request
@@ -320,7 +320,7 @@ class Dispatcher:
             self._run.leave(part)
             self._run.feeder.forget(part.info.job_id)
 
-    def _on_runner_died(self, runner: Runner) -> None:
+    def _on_runner_died(self, runner: RunnerHandle) -> None:
         """Give up the leases of a dead job process, so that recovery requeues its parts and no others."""
         with self._changed:
             self._processes.runners = [each for each in self._processes.runners if each is not runner]
@@ -368,4 +368,4 @@ def _fixed_stage_reason(model: AnyModel) -> str | None:
     """The reason that `status` shows for a model whose jobs leave the stage arbiter no choice."""
     if model.is_serial:
         return ONE_AT_A_TIME
-    return BETWEEN_STEPS if model.is_stepped else None
+    return BETWEEN_DECODE_STEPS if model.runs_decode_steps else None

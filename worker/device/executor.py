@@ -14,7 +14,7 @@ from speechfleet.contract.requests import REQUESTS
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.logs import with_fields
 from speechfleet.scheduler.policy.batch_size import BatchSize
-from speechfleet.scheduler.routing import WAITED, read_queue_name
+from speechfleet.scheduler.routing import QUEUE_WAIT_KEY, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.fleet.presence import Identity, Presence
 from speechfleet.store.jobs.leases import MAX_TRIES, Claim, Lease
@@ -61,7 +61,7 @@ class TaskExecutor:
             unit = find_unit(claim.record.unit, self._worker.units) or ""
             with self._in_task():
                 if self.dispatcher.start(unit, claim):
-                    self._run(unit, max(message.get(WAITED, 0), claim.record.queue_seconds), claim)
+                    self._run(unit, max(message.get(QUEUE_WAIT_KEY, 0), claim.record.queue_seconds), claim)
 
     def resume(self) -> None:
         """Run the parts that were detached when their run ended, and now need their units."""
@@ -122,7 +122,7 @@ class TaskExecutor:
             self._stop_parked(unit, error)
         ceiling = self._batch_sizes[unit].ceiling
         if ceiling != old_ceiling:
-            self._presence.keep_batch_ceiling(self._worker.id, unit, ceiling)
+            self._presence.save_batch_ceiling(self._worker.id, unit, ceiling)
 
     def _serve(self, unit: str, model: AnyModel) -> None:
         load_seconds = self._selector.note_loaded(self.unit_loader.warm_units())

@@ -8,7 +8,7 @@ from speechfleet.scheduler.policy.queue_arbiter import Pick
 from speechfleet.scheduler.routing import PRIORITIES, queues_of
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.selector import JobSelector
-from speechfleet.worker.device.tracking import Runner, TrackedPart
+from speechfleet.worker.device.tracking import RunnerHandle, TrackedPart
 from speechfleet.worker.jobs.messages import ClaimParts
 
 #: A runner is asked for more parts only when fewer than this many of its parts are busy on its CPU.
@@ -26,7 +26,7 @@ class _LongJob:
 
     rank: int
     #: The runner that has the job's input open, and so can read the next part without seeking.
-    home_runner: Runner
+    home_runner: RunnerHandle
     expected_parts: int
     #: Whether another runner could start one of the job's parts cheaply.
     is_shareable: bool
@@ -73,12 +73,12 @@ class Feeder:
         """Claim no more of the job's parts, unless one of them reports again that there are more."""
         self._long_jobs.pop(job_id, None)
 
-    def forget_runner(self, runner: Runner) -> None:
+    def forget_runner(self, runner: RunnerHandle) -> None:
         self._long_jobs = {
             job_id: job for job_id, job in self._long_jobs.items() if job.home_runner is not runner
         }
 
-    def feed(self, runners: Sequence[Runner]) -> None:
+    def feed(self, runners: Sequence[RunnerHandle]) -> None:
         """Ask the least busy of `runners` to claim parts. A job that can't be shared stays with its home runner."""
         if self._batcher.model.is_serial or not self.is_enabled:
             return
@@ -107,7 +107,7 @@ class Feeder:
     def _parts_wanted(self) -> int:
         """How many more parts the run needs to fill its next batch."""
         batcher, model = self._batcher, self._batcher.model
-        if model.is_stepped:
+        if model.runs_decode_steps:
             room = batcher.budget - (batcher.running.weight if batcher.running else 0)
         else:
             # The next batch is prepared ahead. A model that pads gets two batches' worth, to group like lengths.
@@ -116,7 +116,9 @@ class Feeder:
         room -= batcher.queued_weight + round(unprepared_parts * self._part_weight)
         return max(1, int(room / self._part_weight)) if room > 0 else 0
 
-    def _next_request(self, runner: Runner, count: int, runners: Sequence[Runner]) -> ClaimParts | None:
+    def _next_request(
+        self, runner: RunnerHandle, count: int, runners: Sequence[RunnerHandle]
+    ) -> ClaimParts | None:
         """Ask for a long job's next parts if they outrank every waiting job, and otherwise for riders."""
         selector, batcher = self._selector, self._batcher
         picks = selector.riders_from(batcher.active_ranks, is_prefetch=batcher.running is not None)
@@ -142,7 +144,9 @@ class Feeder:
         share = math.ceil(sum(pick.waiting for pick in picks) / len(runners))
         return self._request_riders(picks, 1 if self._long_jobs else min(count, max(1, share)))
 
-    def _long_job_for(self, runner: Runner, runners: Sequence[Runner], picks: Sequence[Pick]) -> str | None:
+    def _long_job_for(
+        self, runner: RunnerHandle, runners: Sequence[RunnerHandle], picks: Sequence[Pick]
+    ) -> str | None:
         """A runner continues its own jobs. It joins another runner's only if no job waits, since that costs a seek."""
         # A single waiting message is no backlog: it may be the one that a long job queues to attract idle workers.
         has_backlog = sum(pick.waiting for pick in picks) > 1

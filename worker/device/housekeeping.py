@@ -34,7 +34,7 @@ def _publish_stages(services: DeviceServices, dispatcher: Dispatcher) -> None:
         try:
             stages = dispatcher.stages()
             if stages != published:
-                presence.show_stages(services.worker.id, stages)
+                presence.publish_stages(services.worker.id, stages)
                 published = stages
         except RedisError as error:
             logger.warning("The stages can't be published: %r", error)

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 from speechfleet.contract.settings import Settings
 from speechfleet.host.cpus import LIBRARY_THREADS
 from speechfleet.store.fleet.presence import Identity
-from speechfleet.worker.device.tracking import Runner
+from speechfleet.worker.device.tracking import RunnerHandle
 from speechfleet.worker.jobs.messages import Setup
 
 if TYPE_CHECKING:
@@ -53,14 +53,14 @@ class JobProcesses:
         settings: Settings,
         worker: Identity,
         receive: Callable[..., None],
-        on_death: Callable[[Runner], None],
+        on_death: Callable[[RunnerHandle], None],
     ) -> None:
         """`receive` gets a runner and its messages. Both callbacks run on the thread that listens to that runner."""
         self._settings, self._worker, self._receive, self._on_death = settings, worker, receive, on_death
-        self.runners: list[Runner] = []
+        self.runners: list[RunnerHandle] = []
         self._died_at = -math.inf
-        self._memories: dict[Runner, SharedMemory] = {}
-        self._pinned: dict[Runner, SharedMemory] = {}
+        self._memories: dict[RunnerHandle, SharedMemory] = {}
+        self._pinned: dict[RunnerHandle, SharedMemory] = {}
 
     def start(self, count: int) -> None:
         """Start processes until `count` are running, unless one has died in the last few seconds."""
@@ -89,7 +89,7 @@ class JobProcesses:
                     logger.warning("Shared memory can't be pinned for the GPU: CUDA error %d", status)
         self._pinned = memories
 
-    def _start_one(self) -> Runner:
+    def _start_one(self) -> RunnerHandle:
         # The channel imports NumPy, which a worker that runs only functions may lack.
         from speechfleet.worker.jobs import channel
 
@@ -107,12 +107,12 @@ class JobProcesses:
             connection = channel.ProcessChannel(Connection(ours.detach()), memory, writes_memory=False)
         level = logging.getLogger("speechfleet").getEffectiveLevel()
         connection.send(Setup(self._settings, self._worker, os.getpid(), level))
-        runner = Runner(connection.send)
+        runner = RunnerHandle(connection.send)
         self._memories[runner] = memory
         threading.Thread(target=self._listen, args=(runner, connection, started), daemon=True).start()
         return runner
 
-    def _listen(self, runner: Runner, connection: Any, process: "subprocess.Popen[bytes]") -> None:
+    def _listen(self, runner: RunnerHandle, connection: Any, process: "subprocess.Popen[bytes]") -> None:
         try:
             for packet in connection.packets():
                 self._receive(runner, *packet)

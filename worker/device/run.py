@@ -11,7 +11,7 @@ from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.batches import PieceBatch
 from speechfleet.worker.device.feeder import Feeder
 from speechfleet.worker.device.services import DeviceServices
-from speechfleet.worker.device.tracking import Runner, TrackedPart
+from speechfleet.worker.device.tracking import RunnerHandle, TrackedPart
 from speechfleet.worker.jobs.errors import refusal_error
 from speechfleet.worker.jobs.messages import ClaimParts, Preempt
 from speechfleet.worker.jobs.time_limits import part_limit
@@ -31,7 +31,7 @@ class Run:
         unit: str,
         batcher: Batcher,
         changed: threading.Condition,
-        runners: Callable[[], list[Runner]],
+        runners: Callable[[], list[RunnerHandle]],
     ) -> None:
         """`runners` returns the runners that may claim riders at the moment."""
         self._services, self._selector = services, services.selector
@@ -96,7 +96,7 @@ class Run:
         jobs: dict[str, list[TrackedPart]] = {}
         for part in parts:
             jobs.setdefault(part.info.job_id, []).append(part)
-        states = Records(self._services.redis).glance(jobs)
+        states = Records(self._services.redis).read_states(jobs)
         for (job_id, own), (state, _) in zip(jobs.items(), states, strict=True):
             if state in (*ENDED, None):
                 self.feeder.forget(job_id)

@@ -11,7 +11,7 @@ from speechfleet.scheduler.policy import queue_arbiter
 from speechfleet.scheduler.policy.queue_arbiter import Pick, Snapshot
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.fleet.demand import NO_DEMAND, DemandReader
-from speechfleet.store.fleet.presence import ArbiterState, Identity, Turn
+from speechfleet.store.fleet.presence import ArbiterState, Identity, LastLoad
 
 #: A poll of the fleet's demand is reused for this long, so that short jobs don't each cost a call to Redis.
 _MAX_POLL_AGE_SECONDS = 0.03
@@ -64,7 +64,9 @@ class JobSelector:
         if not was_cold:
             return 0
         self._demand.end_load(self._unit, PRIORITIES[self._rank], now - self._began)
-        self.arbiter_state = replace(self.arbiter_state, turn=Turn(self._unit, self._rank, self._began, now))
+        self.arbiter_state = replace(
+            self.arbiter_state, turn=LastLoad(self._unit, self._rank, self._began, now)
+        )
         return now - self._began
 
     def riders_from(self, active: Collection[int], *, is_prefetch: bool) -> list[Pick]:

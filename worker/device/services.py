@@ -8,9 +8,9 @@ from speechfleet.scheduler.sweep import sweep
 from speechfleet.store.fleet.demand import DemandReader
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import Leases
-from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
+from speechfleet.store.redis.client import RETRY_FOR_EVER, connect, redis_url
 from speechfleet.worker.device.selector import JobSelector
-from speechfleet.worker.device.speaker_cache.shared import Speakers
+from speechfleet.worker.device.speaker_cache.shared import FleetSpeakerCache
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,10 @@ class DeviceServices:
         self.app, self.settings, self.worker = app, app.settings, worker
         self.threads = app.settings.threads or usable_cores()
         # The Redis client retries for ever, so that an outage loses no finished work.
-        self.redis = redis = connect(redis_url(app.settings), FOR_EVER)
+        self.redis = redis = connect(redis_url(app.settings), RETRY_FOR_EVER)
         self.leases = Leases(redis, worker.name)
         self.selector = JobSelector(app.settings, worker, DemandReader(redis, worker.id))
-        self.speakers = Speakers(app.settings, redis, worker.id)
+        self.speakers = FleetSpeakerCache(app.settings, redis, worker.id)
 
     def sweep(self) -> None:
         """Run the fleet's eviction sweep. A failure is only logged, since the sweep may be in the middle of a run."""

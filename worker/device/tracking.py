@@ -13,7 +13,7 @@ _URGENT_LEAD_SECONDS = 15
 
 
 @dataclass(eq=False)
-class Runner:
+class RunnerHandle:
     """The device process's view of a `JobRunner`, whether that is local or in a job process."""
 
     send: Callable[..., None]
@@ -43,7 +43,7 @@ class QueuedPiece(NamedTuple):
 class TrackedPart:
     info: PartInfo
     unit: str
-    runner: Runner
+    runner: RunnerHandle
     #: Whether the part is owed one batch before `high` jobs may preempt it: Celery delivered it, or the round robin
     #: between priorities put it ahead of them. Its first answer clears the flag.
     outranks_high: bool

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import check_audio_bytes
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.storage import open_stored, remote_size
 from speechfleet.store.files.transfer import (
@@ -25,7 +26,6 @@ from speechfleet.store.files.transfer import (
     open_http,
     url_name,
 )
-from speechfleet.store.redis.client import without_secrets
 from speechfleet.worker.audio.source import PositionedFile, Source
 from speechfleet.worker.jobs.postponed import Postponed
 

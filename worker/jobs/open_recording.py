@@ -10,11 +10,12 @@ from typing import Any
 from speechfleet.contract.requests import AudioRequest, DiarizeRequest, TranscribeRequest
 from speechfleet.contract.results import JobWarning
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.transfer import is_http
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
-from speechfleet.store.redis.client import Redis, without_secrets
+from speechfleet.store.redis.client import Redis
 from speechfleet.worker.audio.decoding.length import count_channels
 from speechfleet.worker.audio.decoding.tracks import with_track
 from speechfleet.worker.audio.parts import PartReader, expected_parts
@@ -48,7 +49,7 @@ class OpenRecording(OpenJob):
 
     @property
     def is_shareable(self) -> bool:
-        return bool(self._reader and self._reader.seeks) and not is_http(self._request.audio)
+        return bool(self._reader and self._reader.is_seekable) and not is_http(self._request.audio)
 
     def open(self, part: Part) -> Callable[[AnyProcessor], AudioPart]:
         request = self.plan.request
@@ -86,7 +87,7 @@ class OpenRecording(OpenJob):
             # Announce the later parts now, so that other runners can start them while this one is read.
             part.send_to_device(HasMoreParts(part.token, self.expected_parts, is_shareable=True))
         limit = long_limit(self._settings.units[part.unit], number)
-        audio = part.run_slow(partial(reader.read, number, processor.voice), limit, self._input.waits_for)
+        audio = part.run_slow(partial(reader.read, number, processor.vad), limit, self._input.waits_for)
         if number == 0:
             audio = replace(audio, warnings=[*self._warnings, *audio.warnings])
         channel_names: dict[int, str] = {}

@@ -13,7 +13,7 @@ from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.voices import find_speaker
 from speechfleet.worker.models.base import AnyProcessor
-from speechfleet.worker.text.parts import TextPart, Voice, script_of
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice, script_of
 from speechfleet.worker.text.sentences import count_parts
 
 

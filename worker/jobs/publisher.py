@@ -19,7 +19,7 @@ from speechfleet.scheduler.backend import skipping_bad_callbacks
 from speechfleet.store.jobs.leases import Claim, Leases
 from speechfleet.store.jobs.records import Record, retention_terms
 from speechfleet.store.jobs.results import forget_results, store_results
-from speechfleet.store.redis.client import FOR_EVER, Redis, connect, result_url
+from speechfleet.store.redis.client import RETRY_FOR_EVER, Redis, connect, result_url
 from speechfleet.worker.jobs.errors import log_fields
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Publisher:
 
     def __init__(self, app: FleetApp, hostname: str, redis: Redis, leases: Leases) -> None:
         self._app, self._hostname, self._redis, self._leases = app, hostname, redis, leases
-        self._results = connect(result_url(app.settings), FOR_EVER)
+        self._results = connect(result_url(app.settings), RETRY_FOR_EVER)
         self._retention = retention_terms(app.settings)
 
     def publish(self, riders: Sequence[Claim], ended_jobs: Sequence[EndedJob]) -> None:

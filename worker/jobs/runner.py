@@ -15,7 +15,7 @@ from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.fleet.presence import Identity
 from speechfleet.store.jobs.leases import NEXT_PART, Claim, Lease, Leases
 from speechfleet.store.jobs.records import Records
-from speechfleet.store.redis.client import FOR_EVER, connect, redis_url
+from speechfleet.store.redis.client import RETRY_FOR_EVER, connect, redis_url
 from speechfleet.worker.jobs import messages
 from speechfleet.worker.jobs.errors import log_fields
 from speechfleet.worker.jobs.life import RunnerServices, run_part
@@ -39,7 +39,7 @@ class JobRunner:
         """`threads` is how many parts may be in one stage at once."""
         self._worker_id, self._device_pid, self._send_to_device = worker.id, device_pid, send_to_device
         # The Redis client retries for ever, so that an outage loses no finished work.
-        redis = connect(redis_url(app.settings), FOR_EVER)
+        redis = connect(redis_url(app.settings), RETRY_FOR_EVER)
         # Leases have a connection of their own, which saves a checkout from the pool for every job.
         self._leases = Leases(redis.client(), worker.name)
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "part")

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 
 from speechfleet.contract.settings import ArbiterSettings
-from speechfleet.scheduler.policy.stage_arbiter import STAGES, Stage, next_step
+from speechfleet.scheduler.policy.stage_arbiter import STAGES, Stage, next_stage
 
 
 class StageGate:
@@ -55,7 +55,7 @@ class StageGate:
                 for stage, since in self._since.items()
                 if self._inside[stage] < self._threads
             }
-            if not (choice := next_step(ages, self._settings)):
+            if not (choice := next_stage(ages, self._settings)):
                 return
             stage, self.reason = choice
             self._inside[stage] += 1

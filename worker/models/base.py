@@ -44,7 +44,7 @@ class LoadContext:
     #: `ResidencyManager.make_room` and `use_extra`, for this unit.
     make_room: Callable[[OutOfMemory], None] = lambda _: None
     use_extra: Callable[[str, Callable[[], tuple[Any, int]]], Any] = lambda _, load: load()[0]
-    #: The speaker cache: `Speakers.derive` for an enrolled voice, and `Speakers.cached` for a built-in one.
+    #: The speaker cache: `derive` for an enrolled voice, and `cached` for a built-in one.
     derive: Callable[[Speaker, str, Extract], Arrays] = _no_speaker_cache
     cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
     #: The fleet's units by name, so that an error can suggest one that supports the request.
@@ -119,7 +119,7 @@ class Model(ABC, Generic[InputT, AnswerT]):
     is_serial: bool = False
     #: Whether `run` does one decode step, and answers with an `Interim` for each input that isn't finished. Each call
     #: gets the same input objects again. An input that is missing from a call has left the batch.
-    is_stepped: bool = False
+    runs_decode_steps: bool = False
 
     def __init__(self, new_processor: Callable[[], AnyProcessor]) -> None:
         """`new_processor` is pickled for each job process, so it must be a class or a `partial` of plain data."""

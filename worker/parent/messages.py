@@ -7,7 +7,7 @@ from celery.exceptions import Ignore, Terminated, WorkerLostError
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 
-from speechfleet.scheduler.routing import WAITED, read_queue_name
+from speechfleet.scheduler.routing import QUEUE_WAIT_KEY, read_queue_name
 from speechfleet.store import keys
 from speechfleet.worker.jobs.publisher import HIDDEN, shown_kwargs
 from speechfleet.worker.parent.heartbeat import logging_failure
@@ -42,7 +42,7 @@ class RedactedRequest(Request):  # type: ignore[misc]
         unit, _ = read_queue_name(queue) or ("", "")
         self._argsrepr, self._kwargsrepr = HIDDEN, shown_kwargs(unit)
         self.request_dict.update(argsrepr=HIDDEN, kwargsrepr=self._kwargsrepr)
-        self.request_dict[WAITED] = self.selector.waited(queue)
+        self.request_dict[QUEUE_WAIT_KEY] = self.selector.waited(queue)
         # Ignore a producer's time limits: Celery would publish a failure that contradicts the job's record.
         self.time_limits = (None, None)
 

@@ -11,7 +11,7 @@ _MAX_SAMPLES = 40
 _SAMPLE_CHARACTERS = 500
 
 
-class LanguageNamer:
+class TextLanguageDetector:
     def __init__(self, languages: Sequence[str] | None) -> None:
         """`languages` limits the candidates. None allows every language that py3langid knows."""
         self._languages = languages

@@ -9,7 +9,7 @@ import pytest
 
 from rig import until
 from rig.site import UNITS, Site
-from speechfleet.client.options import AUDIO_PLACEHOLDER, Options
+from speechfleet.client.options import AUDIO_PLACEHOLDER, SubmitOptions
 from speechfleet.client.transports.base import Submission
 from speechfleet.contract import FleetBusy, FleetUnreachable
 from speechfleet.contract.keys import Caller, Quotas
@@ -24,7 +24,7 @@ def limited(tmp_path):
 
 
 def options(timeout=0):
-    return Options(admission_timeout=timeout, nonce=str(uuid.uuid4()))
+    return SubmitOptions(admission_timeout=timeout, nonce=str(uuid.uuid4()))
 
 
 def calls(payloads, unit="echo", timeout=0):

@@ -2,10 +2,10 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from fleet_model import Arbitrated, Job
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from harness.simulated_fleet import Arbitrated, Job
 from speechfleet.scheduler.policy.queue_arbiter import (
     HIGH,
     LOW,
@@ -18,7 +18,7 @@ from speechfleet.scheduler.policy.queue_arbiter import (
     riders_from,
 )
 from speechfleet.store.fleet.demand import Demand
-from speechfleet.store.fleet.presence import ArbiterState, Turn
+from speechfleet.store.fleet.presence import ArbiterState, LastLoad
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -88,7 +88,7 @@ def test_zero_max_wait_never_calls_a_unit_overdue():
     ],
 )
 def test_load_earns_a_grace_period(now, rival, unit):
-    arbiter_state = ArbiterState(turn=Turn("a", NORMAL, began=1000, loaded=1020))
+    arbiter_state = ArbiterState(turn=LastLoad("a", NORMAL, began=1000, loaded=1020))
     assert choice(view(arbiter_state=arbiter_state, now=now, a=jobs(50), b=rival))[0] == unit
 
 
@@ -111,7 +111,7 @@ def test_idle_worker_loads_only_if_no_peer_will_be_sooner(rival, takes):
 
 
 def test_grace_period_that_urgent_jobs_earned_does_not_pass_to_bulk_work():
-    arbiter_state = ArbiterState(turn=Turn("a", HIGH, began=980, loaded=1000))
+    arbiter_state = ArbiterState(turn=LastLoad("a", HIGH, began=980, loaded=1000))
     assert choice(view(arbiter_state=arbiter_state, a=jobs(99, LOW), b=jobs(99, HIGH, waited=25)))[0] == "b"
 
 

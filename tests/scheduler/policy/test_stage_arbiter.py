@@ -1,7 +1,7 @@
 import pytest
 
 from speechfleet.contract.settings import ArbiterSettings
-from speechfleet.scheduler.policy.stage_arbiter import next_step
+from speechfleet.scheduler.policy.stage_arbiter import next_stage
 
 
 @pytest.mark.parametrize(
@@ -15,9 +15,9 @@ from speechfleet.scheduler.policy.stage_arbiter import next_step
     ],
 )
 def test_reports_go_first_until_another_stage_has_aged(ages, choice):
-    assert next_step(ages, ArbiterSettings()) == choice
+    assert next_stage(ages, ArbiterSettings()) == choice
 
 
 def test_zero_turns_a_limit_off():
     off = ArbiterSettings(prepare_aging_ms=0, finalize_aging_ms=0)
-    assert next_step({"report": 0, "prepare": 99, "finalize": 99}, off)[0] == "report"
+    assert next_stage({"report": 0, "prepare": 99, "finalize": 99}, off)[0] == "report"

@@ -225,17 +225,17 @@ def test_manifests_files_are_checked_by_one_listing(site, tmp_path):
     script = """
         import pathlib, sys, s3fs
         from speechfleet.client.batch.database import open_database
-        from speechfleet.client.batch.folders import stamp_of
-        from speechfleet.client.batch.stamps import Stamps
+        from speechfleet.client.batch.file_versions import read_version
+        from speechfleet.client.batch.file_versions import FileVersions
         urls = [f"s3://audio/calls/many/{at:02}.wav" for at in range(30)]
-        alone, call = list(map(stamp_of, urls)), s3fs.S3FileSystem._call_s3
+        alone, call = list(map(read_version, urls)), s3fs.S3FileSystem._call_s3
         async def noting(self, method, *args, **options):
             print(method)
             return await call(self, method, *args, **options)
         s3fs.S3FileSystem._call_s3 = noting
         s3fs.S3FileSystem.call_s3 = s3fs.core.sync_wrapper(noting)
         with open_database(pathlib.Path(sys.argv[1])) as database:
-            assert list(map(Stamps(database).of, urls)) == alone
+            assert list(map(FileVersions(database).of, urls)) == alone
     """
     calls = subprocess.check_output([sys.executable, "-c", dedent(script), tmp_path], env=site.env, text=True)
     assert calls.split() == ["list_objects_v2"]

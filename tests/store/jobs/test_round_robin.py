@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rig import until
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.requests import CallRequest
 from speechfleet.store import keys
@@ -15,7 +15,7 @@ from speechfleet.store import keys
 def send(site, owner, line=""):
     transport = site.fleet._transport.acting_for(Caller(owner))
     request = CallRequest(unit="echo", payload={"note": "ran", "line": line or owner})
-    return transport.finish(transport.submit(request, Options(), None))
+    return transport.finish(transport.submit(request, SubmitOptions(), None))
 
 
 def queued(site):

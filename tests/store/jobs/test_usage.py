@@ -1,4 +1,4 @@
-from speechfleet.client.options import Options
+from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.requests import CallRequest
 from speechfleet.store import keys
@@ -16,7 +16,7 @@ def test_usage_is_counted_once_through_a_crash_a_repeated_commit_a_cancel_and_a_
         )
 
     transport = site.fleet._transport.acting_for(Caller("a"))
-    job = site.fleet.job(transport.finish(transport.submit(CallRequest(unit="echo"), Options(), None)))
+    job = site.fleet.job(transport.finish(transport.submit(CallRequest(unit="echo"), SubmitOptions(), None)))
     leases = Leases(site.redis)
     crashed = claim("crashed")
     site.redis.zadd(keys.LEASES, {f"{job.id}/0": 1})

@@ -15,15 +15,16 @@ from celery import Celery, chord
 from kombu import pools
 
 from rig import until
-from rig.servers import ESCAPED, PASSWORD, Certificates, Server, Watched
+from rig.servers import ESCAPED, PASSWORD, Certificates, SentinelGroup, Server
 from rig.site import Site, free_port
 from speechfleet.client import Fleet
 from speechfleet.contract import FleetUnreachable, SettingsError
 from speechfleet.contract.redis_address import read_address
+from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import load_settings
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store import keys
-from speechfleet.store.redis.client import FOR_EVER, connect, redis_errors, run_script, without_secrets
+from speechfleet.store.redis.client import RETRY_FOR_EVER, connect, redis_errors, run_script
 from speechfleet.store.redis.pools import make_async_client
 from speechfleet.store.redis.unsafe_settings import find_unsafe_settings
 
@@ -160,7 +161,7 @@ def test_bad_url_is_a_settings_error_that_hides_the_password(url, advice):
 
 def test_wrong_login_or_certificate_is_refused_at_once_with_advice(tmp_path):
     tls, other = Certificates(tmp_path / "tls"), Certificates(tmp_path / "other")
-    servers = Watched(tls)
+    servers = SentinelGroup(tls)
     at, sentinel = f"127.0.0.1:{servers.master.port}/0", f"127.0.0.1:{servers.sentinel.port}/0?{tls.query}"
     login, wrong = f":{ESCAPED}@", f"rediss://:hunter2@{at}?{tls.query}"
     cases = {
@@ -224,7 +225,7 @@ def test_fleet_on_tls_with_an_acl_user_rides_out_a_restart_and_shows_no_password
 @pytest.mark.slow
 def test_fleet_follows_a_sentinel_failover(tmp_path):
     tls = Certificates(tmp_path / "tls")
-    servers, dead = Watched(tls), Server()
+    servers, dead = SentinelGroup(tls), Server()
     hosts = f"127.0.0.1:{dead.port},127.0.0.1:{servers.sentinel.port}"
     query = f"master_name=fleet&sentinel_password={ESCAPED}2&{tls.query}"
     # Flower's Broker page asks only the first Sentinel, so only the results' list starts with a dead one.
@@ -235,7 +236,7 @@ def test_fleet_follows_a_sentinel_failover(tmp_path):
         processes = [site.start("beat", log="beat"), site.worker()]
         first = echo(site, 1)
         assert beat_ticks(servers.master.redis)
-        held = site.closing(site.closing(connect(url, FOR_EVER)).client())
+        held = site.closing(site.closing(connect(url, RETRY_FOR_EVER)).client())
         held.set("before", 1)
         assert held.wait(1, 5000) == 1
 
@@ -253,7 +254,7 @@ def test_fleet_follows_a_sentinel_failover(tmp_path):
 
 
 def test_client_leaves_a_master_that_was_replaced_but_still_takes_writes(tmp_path):
-    servers = Watched(tls=None)
+    servers = SentinelGroup(tls=None)
     query = f"master_name=fleet&sentinel_password={ESCAPED}2"
     url = f"sentinel://:{ESCAPED}@127.0.0.1:{servers.sentinel.port}?{query}"
     with site_on(tmp_path, url, servers) as site:
@@ -418,7 +419,7 @@ def test_client_that_waits_for_ever_outlasts_thousands_of_tries(monkeypatch):
         if len(waits) < 2000:
             raise redis.ConnectionError
 
-    with connect(f"redis://127.0.0.1:{free_port()}/0", FOR_EVER) as client:
+    with connect(f"redis://127.0.0.1:{free_port()}/0", RETRY_FOR_EVER) as client:
         client.get_retry().call_with_retry(attempt, lambda _: None)
     assert (len(waits), max(waits)) == (2000, 1)
 

@@ -13,14 +13,14 @@ from rig.units import source
 from speechfleet.contract import FleetError
 from speechfleet.worker.audio.decoding.length import measure
 from speechfleet.worker.audio.decoding.recording import Recording
-from speechfleet.worker.audio.loudness import LoudnessActivity
+from speechfleet.worker.audio.loudness import LoudnessVad
 from speechfleet.worker.audio.parts import PartReader
 from speechfleet.worker.audio.samples import RATE
 from speechfleet.worker.audio.source import Source
-from speechfleet.worker.audio.vad import VoiceActivity
+from speechfleet.worker.audio.vad import SileroVad
 from speechfleet.worker.audio.windows import cut_windows
 
-LOUDNESS = LoudnessActivity()
+LOUDNESS = LoudnessVad()
 MP3 = {"codec": "mp3", "rate": 22_050}
 NO_XING = {"options": {"write_xing": "0"}}
 
@@ -77,7 +77,7 @@ def check_seeking(path, *, seeks=True, error=0.0):
                 if one.place != "beyond":
                     assert (other.start, other.end) == (one.start, one.end)
                     assert (other.samples - one.samples).std() <= error * one.samples.std()
-    assert backwards.seeks == seeks
+    assert backwards.is_seekable == seeks
     return expected
 
 
@@ -104,18 +104,18 @@ def variable_rate_mp3(path, samples):
 )
 def test_parts_of_different_workers_join_to_the_whole_with_seams_in_pauses(tmp_path, talk, name, codec, rate):
     path, parts = media.save(tmp_path / name, talk, codec=codec, rate=rate), []
-    whole, seams, vad = np.concatenate(list(Recording(source(path)))), {}, VoiceActivity()
+    whole, seams, vad = np.concatenate(list(Recording(source(path)))), {}, SileroVad()
     for part in (3, 1, 4, 0, 2):
         with closing(PartReader(Watched(path).source, seams.setdefault)) as reader:
             parts.append(reader.read(part, vad))
     assert [each.place for each in parts] == ["last", "middle", "beyond", "middle", "middle"]
     position = 0
-    for excerpt in sorted(parts[:2] + parts[3:], key=lambda each: each.start):
-        assert round(excerpt.start * RATE) == position
-        there = whole[position : position + len(excerpt.samples) - 1]
-        assert np.corrcoef(there, excerpt.samples[: len(there)])[0, 1] > 0.999
+    for decoded in sorted(parts[:2] + parts[3:], key=lambda each: each.start):
+        assert round(decoded.start * RATE) == position
+        there = whole[position : position + len(decoded.samples) - 1]
+        assert np.corrcoef(there, decoded.samples[: len(there)])[0, 1] > 0.999
         assert not position or whole[position - 400 : position + 400].std() < 0.1 * whole.std()
-        position += len(excerpt.samples)
+        position += len(decoded.samples)
     assert position == pytest.approx(len(whole), abs=1)
 
 
@@ -242,7 +242,7 @@ def test_threads_that_read_in_any_order_read_the_file_about_once(tmp_path, talk,
     with closing(PartReader(watched.source)) as reader, ThreadPoolExecutor(8) as threads:
         found = dict(zip(order, threads.map(lambda part: reader.read(part, LOUDNESS), order), strict=True))
     assert all(np.array_equal(found[part].samples, one.samples) for part, one in enumerate(expected))
-    assert watched.opened <= 1 + reader.seeks
+    assert watched.opened <= 1 + reader.is_seekable
     assert watched.bytes_read < 1.1 * watched.size
 
 
@@ -254,7 +254,7 @@ def test_preempted_part_is_read_again_from_memory(tmp_path):
             reader.forget(finished)
         before = watched.bytes_read
         assert np.array_equal(reader.read(2, LOUDNESS).samples, parts[2].samples)
-        assert (reader.seeks, watched.bytes_read) == (False, before)
+        assert (reader.is_seekable, watched.bytes_read) == (False, before)
         assert np.array_equal(reader.read(0, LOUDNESS).samples, parts[0].samples)
 
 
@@ -335,8 +335,8 @@ def test_recordings_joined_end_to_end_are_measured_together(tmp_path, name, code
     ids=["silence", "hiss", "hum"],
 )
 def test_loudness_leaves_out_steady_noise_but_not_speech_under_it(steady):
-    assert not LoudnessActivity().probabilities(steady).any()
+    assert not LoudnessVad().probabilities(steady).any()
     speech = media.sentence(media.FIRST)
     mixed = steady + np.pad(speech * np.float32(0.05 / speech.std()), (3 * RATE, 6 * RATE - len(speech)))
-    (window,) = cut_windows(LoudnessActivity().scan([mixed]), 40)
+    (window,) = cut_windows(LoudnessVad().scan([mixed]), 40)
     assert 1 < window.start < 3.2 < 2.8 + len(speech) / RATE < window.end

@@ -10,7 +10,7 @@ from speechfleet.contract.requests import CallRequest
 from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.device.batches import fill_batch
-from speechfleet.worker.device.tracking import QueuedPiece, Runner, TrackedPart
+from speechfleet.worker.device.tracking import QueuedPiece, RunnerHandle, TrackedPart
 from speechfleet.worker.jobs.messages import PartInfo
 
 
@@ -23,7 +23,7 @@ def outcomes(model, *payloads, batcher=None):
 def part(letters, rank=1, since=0, **fields):
     """A tracked part with one queued piece for each letter."""
     tracked = TrackedPart(
-        PartInfo(letters, "", rank, 1, 0, False), "", Runner(lambda *_: None), False, **fields
+        PartInfo(letters, "", rank, 1, 0, False), "", RunnerHandle(lambda *_: None), False, **fields
     )
     tracked.queued = [
         QueuedPiece(tracked, number, letter, weigh(letter), letter == "/", False, since)

@@ -37,7 +37,7 @@ class Recording:
         #: The index of the next sample to be read.
         self.position = 0
         #: Whether `seek` can go anywhere but to the start. The value is known only after the first `seek`.
-        self.seeks = False
+        self.is_seekable = False
 
     @property
     def seconds(self) -> float:
@@ -59,14 +59,14 @@ class Recording:
     def seek(self, sample: int) -> int:
         """Go to `sample` if that can be done exactly, and otherwise to the start. Returns the new position."""
         decoder = self._decoder
-        if decoder is None or not (sample and self.seeks):
+        if decoder is None or not (sample and self.is_seekable):
             decoder = self._open()
-            self.seeks = decoder.can_seek(self._source.seconds)
-        if sample and self.seeks and not decoder.seek(sample / self._rate - _LEAD_IN_SECONDS):
+            self.is_seekable = decoder.can_seek(self._source.seconds)
+        if sample and self.is_seekable and not decoder.seek(sample / self._rate - _LEAD_IN_SECONDS):
             decoder.media.file.check()
             self._open()
-            self.seeks = False
-        self.position = sample if self.seeks else 0
+            self.is_seekable = False
+        self.position = sample if self.is_seekable else 0
         self._damage.spans.clear()
         return self.position
 

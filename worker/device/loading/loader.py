@@ -43,7 +43,7 @@ class UnitLoader:
         self._settings, self._worker, self._redis = services.settings, services.worker, services.redis
         self._dispatcher = dispatcher
         self._presence, self._loads = Presence(self._redis), Loads(self._redis)
-        device = self._presence.settle_device(self._worker.id, machine_device(self._settings.device))
+        device = self._presence.pin_device(self._worker.id, machine_device(self._settings.device))
         self._probe = unit_specs.probe_for(device)
         #: Reports a load's progress as the activity of the job that is waiting for it.
         self._announce: Announce = lambda *_: None

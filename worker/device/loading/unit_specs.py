@@ -11,7 +11,7 @@ from speechfleet.host.cpus import usable_cores
 from speechfleet.store.fleet.loads import Loads
 from speechfleet.worker.device.placement.choice import Placement, exists, place_on, place_unit
 from speechfleet.worker.device.placement.obstacles import find_obstacle
-from speechfleet.worker.device.speaker_cache.shared import Speakers
+from speechfleet.worker.device.speaker_cache.shared import FleetSpeakerCache
 from speechfleet.worker.jobs.errors import naming_missing_extra
 from speechfleet.worker.models.base import Announce, LoadContext
 from speechfleet.worker.models.loading import load_unit
@@ -52,7 +52,7 @@ def load_context(settings: Settings, placed: Placement, announce: Announce) -> L
 def unit_spec(
     settings: Settings,
     name: str,
-    speakers: Speakers,
+    speakers: FleetSpeakerCache,
     announce: Announce,
     manager: Callable[[], ResidencyManager],
 ) -> UnitSpec:

@@ -17,7 +17,7 @@ from speechfleet.store.files.transfer import input_errors
 from speechfleet.store.jobs.leases import LEASE_SECONDS
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.voices.records import Voice, VoiceRecords
-from speechfleet.store.voices.speaker_cache import Derivation, Entry, holder_name
+from speechfleet.store.voices.speaker_cache import Derivation, SpeakerFile, holder_name
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Arrays, Extract, Speaker
 from speechfleet.worker.device.speaker_cache.local import LocalSpeakerCache, SpeakerKey
@@ -27,7 +27,7 @@ from speechfleet.worker.jobs.postponed import Postponed
 _POLL_SECONDS = 0.05
 
 
-class Speakers:
+class FleetSpeakerCache:
     """The speaker cache. It needs no invalidation, since each part looks up the voice's present generation."""
 
     def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
@@ -84,10 +84,10 @@ class Speakers:
         """Read the fleet's stored copy, or else take the lease to extract it. Other workers wait for that result."""
         token = uuid.uuid4().hex
         damaged_url = ""
-        while (found := shared.seek(token, damaged_url)) != "yours":
+        while (found := shared.find_or_lease(token, damaged_url)) != "yours":
             if found == "gone":
                 raise Postponed  # The voice was replaced or removed. The part restarts, and looks its name up again.
-            if not isinstance(found, Entry):
+            if not isinstance(found, SpeakerFile):
                 time.sleep(_POLL_SECONDS)
                 continue
             arrays = _read(found)
@@ -112,16 +112,16 @@ class Speakers:
         from safetensors.numpy import save
 
         data = save({name: each.copy(order="C") for name, each in arrays.items()})
-        url = self._uploads.place(self._storage, "speaker.safetensors", "speakers")
+        url = self._uploads.new_url(self._storage, "speaker.safetensors", "speakers")
         digest = hashlib.sha256(data).hexdigest()
         with self._uploads.keeping(url):
             write_stored(url, [data])
-        entry = Entry(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
+        entry = SpeakerFile(generation=shared.voice.generation, bytes=len(data), url=url, sha256=digest)
         if not shared.keep(token, entry):
             self._uploads.delete(url)
 
 
-def _read(entry: Entry) -> Arrays | None:
+def _read(entry: SpeakerFile) -> Arrays | None:
     from safetensors.numpy import load
 
     data = read_whole(entry.url, entry.sha256, entry.bytes)
@@ -135,7 +135,7 @@ def _renewing(shared: Derivation, token: str) -> Iterator[None]:
 
     def renew() -> None:
         while not done.wait(LEASE_SECONDS / 4):
-            shared.seek(token)
+            shared.find_or_lease(token)
 
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()

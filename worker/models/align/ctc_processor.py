@@ -14,7 +14,7 @@ from speechfleet.contract.requests import AlignRequest
 from speechfleet.contract.results import Transcript, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.audio.whispering import WhisperingActivity
+from speechfleet.worker.audio.whispering import WhisperedSpeechVad
 from speechfleet.worker.models.align.annotations import Annotation, find_annotations
 from speechfleet.worker.models.align.emissions import Emissions, pack
 from speechfleet.worker.models.align.mismatches import find_mismatches
@@ -23,7 +23,7 @@ from speechfleet.worker.models.align.spelling import Speller
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
-from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, stretches
+from speechfleet.worker.models.recognition.items import AudioItem, ItemTranscript, audio_items
 from speechfleet.worker.models.recognition.segments import sentence_segments
 
 #: CTC marks each letter with a short spike, which leaves gaps in connected speech. Gaps shorter than this are closed.
@@ -38,14 +38,14 @@ _MAX_ANNOTATION_SECONDS = 7
 
 
 @dataclass(frozen=True)
-class WindowEmissions(Passage):
+class WindowEmissions(ItemTranscript):
     first_frame: int = 0
     #: The window's emissions, as `emissions.pack` encodes them. Empty for silence.
     packed: str = field(default="", repr=False)
 
 
 #: A window to align, and the index of its first frame in the whole recording.
-_WindowItem = tuple[Stretch, int]
+_WindowItem = tuple[AudioItem, int]
 
 
 class CtcAlignProcessor(AudioProcessor[_WindowItem, WindowEmissions]):
@@ -59,7 +59,7 @@ class CtcAlignProcessor(AudioProcessor[_WindowItem, WindowEmissions]):
         #: The tokens that spell no letter: CTC's blank, and any word separator.
         self._blanks = [blank, *(vocabulary[each] for each in "| " if each in vocabulary)]
         self._speller = Speller(vocabulary, self._blanks, self._language)
-        self.voice = WhisperingActivity()
+        self.vad = WhisperedSpeechVad()
 
     def prepare(
         self, request: AlignRequest, part: AudioPart, done: Sequence[WindowEmissions]
@@ -68,25 +68,25 @@ class CtcAlignProcessor(AudioProcessor[_WindowItem, WindowEmissions]):
             raise self._unsupported(repr(request.language))
         if part.number == 0 and not self._speller.covers(request.text):
             raise self._unsupported("the text's script")
-        for stretch in stretches(part, done, self.voice, self._settings.window_seconds, []):
-            window = stretch.window
+        for audio_item in audio_items(part, done, self.vad, self._settings.window_seconds, []):
+            window = audio_item.window
             if not window:
-                yield (stretch, 0), None
+                yield (audio_item, 0), None
                 continue
             # Start each window on a whole frame of the recording, so that all windows' frames line up.
             offset = round(window.start * RATE)
             first = math.ceil(offset / self._hop)
             samples = level(window.samples)[first * self._hop - offset :]
             samples = np.pad(samples, (0, max(0, MIN_SAMPLES - len(samples))))
-            yield (stretch, first), Piece(samples, stretch.weight)
+            yield (audio_item, first), Piece(samples, audio_item.weight)
 
     def complete(self, item: _WindowItem, answer: Samples | None) -> Output[WindowEmissions]:
-        stretch, first = item
+        audio_item, first = item
         packed = "" if answer is None else pack(answer)
         value = WindowEmissions(
-            stretch.until, warnings=list(stretch.warnings), first_frame=first, packed=packed
+            audio_item.until, warnings=list(audio_item.warnings), first_frame=first, packed=packed
         )
-        return Output(value, stretch.progress)
+        return Output(value, audio_item.progress)
 
     def finalize(
         self, request: AlignRequest, part: AudioPart, values: Sequence[WindowEmissions]

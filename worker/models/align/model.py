@@ -9,7 +9,7 @@ from speechfleet.worker.models.base import AnyModel, LoadContext
 from speechfleet.worker.models.runtime.pretrained import begin_loading
 
 
-def open_aligner(settings: CtcSettings, context: LoadContext) -> AnyModel:
+def load_aligner(settings: CtcSettings, context: LoadContext) -> AnyModel:
     folder = begin_loading(settings, context)
     if transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_asr":
         return QwenAlignModel(settings, folder, context.device)

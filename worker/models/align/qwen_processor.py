@@ -11,7 +11,7 @@ from speechfleet.contract.requests import AlignRequest
 from speechfleet.contract.results import JobWarning, Transcript, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.decoding.recording import Recording
-from speechfleet.worker.audio.loudness import LoudnessActivity
+from speechfleet.worker.audio.loudness import LoudnessVad
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.models.base import Output
@@ -41,7 +41,7 @@ class QwenAlignProcessor(AudioProcessor[Output[AlignedPart], AlignedPart]):
     def __init__(self, model: str, languages: Sequence[str]) -> None:
         self._model = model
         self._languages = languages
-        self.voice = LoudnessActivity()
+        self.vad = LoudnessVad()
 
     def prepare(
         self, request: AlignRequest, part: AudioPart, done: Sequence[AlignedPart]
@@ -54,16 +54,16 @@ class QwenAlignProcessor(AudioProcessor[Output[AlignedPart], AlignedPart]):
                 "unsupported_language", f"{message} Use a ctc unit with a model of that language."
             )
         spans = word_spans(request.text)
-        excerpt = part.excerpt
-        self._check_size(excerpt.end, len(spans))
+        decoded = part.decoded
+        self._check_size(decoded.end, len(spans))
         if done:
             return
         piece = None
         if not part.number:
-            samples = excerpt.samples if excerpt.place == "last" else self._read_whole(part.source)
+            samples = decoded.samples if decoded.place == "last" else self._read_whole(part.source)
             words = [request.text[first:last] for first, last in spans]
             piece = Piece((level(samples), words), 1 + len(samples) // RATE)
-        yield Output(AlignedPart(excerpt.end, excerpt.warnings), part.share(excerpt.end)), piece
+        yield Output(AlignedPart(decoded.end, decoded.warnings), part.progress_at(decoded.end)), piece
 
     def complete(self, item: Output[AlignedPart], answer: list[WordTime] | None) -> Output[AlignedPart]:
         return Output(replace(item.value, words=answer or []), item.progress)

@@ -3,8 +3,8 @@
 from speechfleet.contract.kinds import CloneSettings
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice
 from speechfleet.worker.models.synthesis.utterances import VoiceModel
-from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet
 
 

@@ -13,7 +13,7 @@ from speechfleet.contract.results import Diarization, JobWarning, Turn
 from speechfleet.worker.audio.decoding.mixdown import distinct_channels
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 from speechfleet.worker.audio.speaker import Arrays, FoundSpeakers
-from speechfleet.worker.audio.vad import VoiceActivity
+from speechfleet.worker.audio.vad import SileroVad
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.diarize.clustering import find_speakers
@@ -57,24 +57,24 @@ class DiarizeProcessor(AudioProcessor[ChannelWindow, DiarizedWindow]):
         self._coverage = coverage
         self._same_speaker = same_speaker
         self._same_voice = same_voice
-        self.voice = VoiceActivity()
+        self.vad = SileroVad()
 
     def prepare(
         self, request: DiarizeRequest, part: AudioPart, done: Sequence[DiarizedWindow]
     ) -> Iterator[tuple[ChannelWindow, Piece | None]]:
-        excerpt = part.excerpt
-        channels: dict[int | None, Samples] = {None: excerpt.samples}
-        if excerpt.samples.ndim > 1:
-            channels = dict(distinct_channels(excerpt.samples))
+        decoded = part.decoded
+        channels: dict[int | None, Samples] = {None: decoded.samples}
+        if decoded.samples.ndim > 1:
+            channels = dict(distinct_channels(decoded.samples))
         windows = [
             (number, channel, window)
             for number, (channel, samples) in enumerate(channels.items())
-            for window in self.windows(excerpt.start, samples)
+            for window in self.windows(decoded.start, samples)
         ]
-        whole = part.share(excerpt.end)
+        whole = part.progress_at(decoded.end)
         for at, (number, channel, window) in enumerate(windows[len(done) :], len(done) + 1):
-            progress = (number * whole + part.share(window.end)) / len(channels)
-            item = ChannelWindow(window, progress, excerpt.warnings if at == len(windows) else [], channel)
+            progress = (number * whole + part.progress_at(window.end)) / len(channels)
+            item = ChannelWindow(window, progress, decoded.warnings if at == len(windows) else [], channel)
             yield item, Piece(window) if item.has_speech else None
 
     def complete(self, item: ChannelWindow, answer: list[SpeakerPhrase] | None) -> Output[DiarizedWindow]:
@@ -130,7 +130,7 @@ class DiarizeProcessor(AudioProcessor[ChannelWindow, DiarizedWindow]):
 
     def windows(self, start: float, samples: Samples) -> list[Window]:
         """Cut audio into evenly overlapping windows, of which the last ends where the audio does."""
-        whole = Window(start, samples, self.voice.probabilities(samples))
+        whole = Window(start, samples, self.vad.probabilities(samples))
         spare = max(0, len(whole.probabilities) - _WINDOW_FRAMES)
         count = 1 + math.ceil(self._coverage * spare / _WINDOW_FRAMES)
         firsts = np.linspace(0, spare, count).round().astype(int)

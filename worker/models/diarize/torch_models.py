@@ -12,7 +12,7 @@ from speechfleet.worker.audio.mel import HOP
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.diarize import ge2e
 from speechfleet.worker.models.runtime.torch_layers import inference
-from speechfleet.worker.models.runtime.torch_mel import TorchMelPower, stack_sounds
+from speechfleet.worker.models.runtime.torch_mel import TorchMelPower, stack_audio
 
 
 class TorchSegmentation(nn.Module):  # type: ignore[misc]
@@ -45,7 +45,7 @@ class TorchSegmentation(nn.Module):  # type: ignore[misc]
     @inference()
     def forward(self, clips: Sequence[Samples]) -> Samples:
         """The log probabilities, as [clips, frames, classes]."""
-        x = self.front(stack_sounds(clips, self._samples, self._device)[:, None])
+        x = self.front(stack_audio(clips, self._samples, self._device)[:, None])
         scores: Samples = self.back(self.lstm(x.mT)[0]).log_softmax(-1).cpu().numpy()
         return scores
 

@@ -13,7 +13,7 @@ from speechfleet.worker.models.kokoro.checkpoint import Checkpoint
 from speechfleet.worker.models.kokoro.layers import Lengths
 from speechfleet.worker.models.kokoro.prosody import Prosody, TextEncoder
 from speechfleet.worker.models.kokoro.vocoder import FRAME, Cores, FrameDecoder, Vocoder
-from speechfleet.worker.models.runtime.budget import like_lengths
+from speechfleet.worker.models.runtime.budget import group_by_length
 from speechfleet.worker.models.runtime.torch_layers import inference
 
 #: The max share of a vocoder batch's frames that is padding.
@@ -71,7 +71,7 @@ class KokoroNetwork:
         threads = torch.get_num_threads() if self._device.type == "cpu" else 1
         cores = Cores(threads, self._pool.map) if threads > 1 else Cores()
         audio = {}
-        for group in like_lengths(list(map(len, picked)), max_frames, _MAX_PADDING_SHARE):
+        for group in group_by_length(list(map(len, picked)), max_frames, _MAX_PADDING_SHARE):
             picks = self._padded([picked[row] for row in group])
             group_weights = self._padded([weights[row] for row in group])
             kept = Lengths(tuple(len(picked[row]) for row in group), group_weights[:, None].float())

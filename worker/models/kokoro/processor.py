@@ -9,8 +9,8 @@ from speechfleet.contract.voices import KOKORO_LOCALES, blend_of
 from speechfleet.worker.models.kokoro import phonemes
 from speechfleet.worker.models.kokoro.files import voice_file
 from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice
 from speechfleet.worker.models.synthesis.utterances import VoiceModel
-from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet
 
 

@@ -62,7 +62,7 @@ class PromptState:
 
 class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
     processor: LlmProcessor
-    is_stepped = True
+    runs_decode_steps = True
 
     def __init__(self, settings: LlmSettings, context: LoadContext) -> None:
         folder = begin_loading(settings, context)

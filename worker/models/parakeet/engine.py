@@ -12,7 +12,7 @@ from speechfleet.worker.audio.samples import Samples
 Encoded = Any
 
 
-class Token(NamedTuple):
+class EmittedToken(NamedTuple):
     id: int
     #: The encoder frame at which the token was emitted, and its predicted duration in frames.
     frame: int
@@ -33,13 +33,13 @@ class ParakeetInput(NamedTuple):
     language: str | None = None
 
 
-def pack_tokens(tokens: Sequence[Token]) -> Tokens:
-    return np.array(tokens, np.float64).reshape(-1, len(Token._fields))
+def pack_tokens(tokens: Sequence[EmittedToken]) -> Tokens:
+    return np.array(tokens, np.float64).reshape(-1, len(EmittedToken._fields))
 
 
-def read_tokens(tokens: Tokens) -> list[Token]:
+def read_tokens(tokens: Tokens) -> list[EmittedToken]:
     ids, frames, durations = tokens[:, :3].T.astype(int).tolist()
-    return list(map(Token, ids, frames, durations, tokens[:, 3].tolist()))
+    return list(map(EmittedToken, ids, frames, durations, tokens[:, 3].tolist()))
 
 
 class Engine(Protocol):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import Token, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, Tokens, pack_tokens
 
 #: The spectrum is computed this many frames at a time, so that it stays in the CPU's cache.
 _SPECTRUM_FRAMES = 256
@@ -33,7 +33,7 @@ class HostSearchEngine(ABC):
 
     def search(self, windows: Sequence[Samples]) -> list[Tokens]:
         shape = self._shape
-        found = [list[Token]() for _ in windows]
+        found = [list[EmittedToken]() for _ in windows]
         frames = np.concatenate(windows)
         lengths = np.array([len(window) for window in windows])
         starts = np.cumsum(lengths) - lengths
@@ -58,7 +58,7 @@ class HostSearchEngine(ABC):
                 probabilities = 1 / np.exp(scores - scores.max(axis=1, keepdims=True)).sum(axis=1)
                 columns = (each[emitted].tolist() for each in (rows, tokens, at - starts[rows], advances))
                 for row, *token in zip(*columns, probabilities.tolist(), strict=True):
-                    found[row].append(Token(*token))
+                    found[row].append(EmittedToken(*token))
                 states[emitted], predicted[emitted] = self._predict(tokens[emitted], states[emitted])
             symbols += 1
             # A blank, or too many tokens at one frame, forces an advance of at least one frame.

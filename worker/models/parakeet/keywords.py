@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Shape
-from speechfleet.worker.models.parakeet.engine import Encoded, Engine, Token, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, Encoded, Engine, Tokens, pack_tokens
 
 #: A keyword's bonus in log probability grows with each character up to a maximum, since short ones match by accident.
 _CHARACTER_BONUS, _MAX_BONUS = 0.75, 10.0
@@ -64,7 +64,7 @@ def keyword_trie(keywords: Sequence[str]) -> TrieNode:
 class _Path:
     #: The LSTM's state before the last token.
     state: Samples
-    tokens: tuple[Token, ...] = ()
+    tokens: tuple[EmittedToken, ...] = ()
     score: float = 0
     frame: int = 0
     #: The number of tokens emitted at this frame so far.
@@ -137,7 +137,7 @@ class KeywordSearch:
             if (needs_keyword or is_fork) and not matches:
                 continue
             advance = max(duration, path.symbols + 1 >= shape.max_symbols_per_step)
-            emitted = Token(token, path.frame, duration, float(np.exp(log_probabilities[token])))
+            emitted = EmittedToken(token, path.frame, duration, float(np.exp(log_probabilities[token])))
             symbols = 0 if advance else path.symbols + 1
             yield _Path(
                 state,

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
-from speechfleet.worker.models.runtime.budget import like_lengths
+from speechfleet.worker.models.runtime.budget import group_by_length
 from speechfleet.worker.models.runtime.conversions import converted
 from speechfleet.worker.models.runtime.int8 import weight_limit
 from speechfleet.worker.models.runtime.onnx_sessions import SharedSession, open_own_session
@@ -61,7 +61,7 @@ class OnnxEngine(HostSearchEngine):
             frames = list(pool.map(self._subsample, windows))
             lengths = list(map(len, frames))
             max_frames = min(_GROUP_FRAMES, sum(lengths) // self._threads)
-            groups = list(like_lengths(lengths, max_frames, _MAX_PADDING_FRACTION))
+            groups = list(group_by_length(lengths, max_frames, _MAX_PADDING_FRACTION))
             groups.sort(key=lambda group: -len(group) * lengths[group[0]])
             results = pool.map(self._encode, ([frames[index] for index in group] for group in groups))
             encoded = dict(zip(itertools.chain(*groups), itertools.chain(*results), strict=True))

@@ -13,20 +13,21 @@ from speechfleet.contract.kinds import ParakeetSettings, describe_kind
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.contract.units import UnitInfo
-from speechfleet.worker.audio.loudness import LoudnessActivity
-from speechfleet.worker.audio.vad import VoiceActivity
+from speechfleet.worker.audio.loudness import LoudnessVad
+from speechfleet.worker.audio.vad import SileroVad
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import Token, read_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, read_tokens
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow, SecondPass
 from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.models.parakeet.words import to_segments
 from speechfleet.worker.models.pieces import Piece, RunModel
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
-from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, output, stretches, transcript
+from speechfleet.worker.models.recognition.items import AudioItem, ItemTranscript, audio_items, output
+from speechfleet.worker.models.recognition.transcripts import transcript
 from speechfleet.worker.models.recognition.window_warnings import unread_speech_warning, window_warning
-from speechfleet.worker.text.language import LanguageNamer
+from speechfleet.worker.text.language import TextLanguageDetector
 
 #: A window with at least this many tokens and a lower mean probability is usually in a language that the model lacks.
 _MIN_JUDGED_TOKENS, _MIN_MEAN_PROBABILITY = 20, 0.75
@@ -42,14 +43,14 @@ _SHORT_SECONDS = 5
 class ParakeetItem:
     """An item, with what `complete` needs to run a second pass over its window."""
 
-    audio_item: Stretch
+    audio_item: AudioItem
     prepared: PreparedWindow | None
     request: TranscribeRequest
     run_model: RunModel
 
 
-class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
-    value_type = Passage
+class ParakeetProcessor(AudioProcessor[ParakeetItem, ItemTranscript]):
+    value_type = ItemTranscript
 
     def __init__(self, settings: ParakeetSettings, folder: Path, fleet: Mapping[str, UnitInfo]) -> None:
         self._settings = settings
@@ -62,15 +63,15 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
         self._info = describe_kind(settings.kind).model_copy(
             update=settings.abilities() | {"languages": languages}
         )
-        self.voice = LoudnessActivity()
-        self._silero = VoiceActivity()
+        self.vad = LoudnessVad()
+        self._silero = SileroVad()
         # Loading the language identifier takes about a second, so a thread does it while the engine loads.
         loader = ThreadPoolExecutor(1)
-        self._namer = loader.submit(LanguageNamer, languages)
+        self._namer = loader.submit(TextLanguageDetector, languages)
         loader.shutdown(wait=False)
 
     def prepare(
-        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[ItemTranscript]
     ) -> Iterator[tuple[ParakeetItem, Piece | None]]:
         model = self._settings.model
         self._info.check(model, request, self._fleet)
@@ -84,7 +85,7 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
         if lost := len(request.keywords) - len(keywords):
             message = f"{lost} of {len(request.keywords)} keywords have characters that {model} can't write."
             warnings.append(JobWarning(code="keywords_cut", message=message))
-        for audio_item in stretches(part, done, self.voice, self._settings.window_seconds, warnings):
+        for audio_item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
             window = audio_item.window
             if not window:
                 yield ParakeetItem(audio_item, None, request, part.run_model), None
@@ -93,7 +94,7 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
             prepared = PreparedWindow.of(window.samples, keywords, language)
             yield ParakeetItem(audio_item, prepared, request, part.run_model), prepared.piece()
 
-    def complete(self, item: ParakeetItem, answer: Any) -> Output[Passage]:
+    def complete(self, item: ParakeetItem, answer: Any) -> Output[ItemTranscript]:
         window = item.audio_item.window
         prepared = item.prepared
         if not (window and prepared):
@@ -116,7 +117,9 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
         warnings = list(self._warnings(window, prepared, tokens))
         return output(item.audio_item, [(segment, None) for segment in segments], warnings)
 
-    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
+    def finalize(
+        self, request: TranscribeRequest, part: AudioPart, values: Sequence[ItemTranscript]
+    ) -> Transcript:
         result = transcript(self._settings.model, values, request.language, translated=False)
         result.language = request.language or self._namer.result()(result.text)
         return result
@@ -127,7 +130,7 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, Passage]):
         return bool((probabilities > 0.5).mean() > 0.5)
 
     def _warnings(
-        self, window: Window, prepared: PreparedWindow, tokens: Sequence[Token]
+        self, window: Window, prepared: PreparedWindow, tokens: Sequence[EmittedToken]
     ) -> Iterator[JobWarning]:
         probabilities = [token.probability for token in tokens]
         if len(tokens) >= _MIN_JUDGED_TOKENS and np.mean(probabilities) < _MIN_MEAN_PROBABILITY:

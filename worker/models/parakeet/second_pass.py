@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
-from speechfleet.worker.models.parakeet.engine import ParakeetInput, Token, read_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, ParakeetInput, read_tokens
 from speechfleet.worker.models.parakeet.vocabulary import is_spoken
 from speechfleet.worker.models.pieces import Piece, RunModel
 
@@ -75,10 +75,10 @@ class SecondPass:
     def fill_gaps(
         self,
         windows: Sequence[PreparedWindow],
-        found: list[list[Token]],
+        found: list[list[EmittedToken]],
         run_model: RunModel,
         passes: int = 1,
-    ) -> list[list[Token]]:
+    ) -> list[list[EmittedToken]]:
         """Transcribe each window's gaps, and insert their tokens into `found`. `passes` counts the passes so far."""
         if passes >= _MAX_PASSES:
             return found
@@ -99,7 +99,7 @@ class SecondPass:
                 found[row][gap.insert_at : gap.insert_at] = shifted
         return found
 
-    def gaps(self, window: PreparedWindow, tokens: Sequence[Token]) -> Iterator[Gap]:
+    def gaps(self, window: PreparedWindow, tokens: Sequence[EmittedToken]) -> Iterator[Gap]:
         # The number of 32 ms loudness frames in one encoder frame.
         scale = self._frame_seconds * RATE / FRAME
         # Punctuation doesn't end a gap, since it is emitted anywhere in the pause after its word.
@@ -116,7 +116,7 @@ class SecondPass:
                 first, last = max(start, int(loud[0]) - margin), min(end, int(loud[-1]) + margin)
                 yield Gap(first, last, self._word_start(tokens, at))
 
-    def _word_start(self, tokens: Sequence[Token], at: int) -> int:
+    def _word_start(self, tokens: Sequence[EmittedToken], at: int) -> int:
         """The index at which the word of token `at` begins. Its space or opening quote may be a separate token."""
         start = at
         for index in reversed(range(at)):

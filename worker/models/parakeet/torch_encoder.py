@@ -19,7 +19,7 @@ from speechfleet.worker.models.parakeet.checkpoint import (
 )
 from speechfleet.worker.models.runtime.padding import round_up
 from speechfleet.worker.models.runtime.torch_layers import Linear, TorchWeights, join_heads, split_heads
-from speechfleet.worker.models.runtime.torch_mel import TorchMel, stack_sounds
+from speechfleet.worker.models.runtime.torch_mel import TorchMel, stack_audio
 
 #: The activation functions by name. Some work in place, and so overwrite their input.
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -144,7 +144,7 @@ class Encoder:
         """Returns the conformer's input [windows, frames, width], and each window's frame count [windows, 1]."""
         hop = self._features.hop_length
         frames = round_up(max(map(len, windows)) // hop, _ALIGNMENT * self._shape.stride)
-        audio = stack_sounds(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
+        audio = stack_audio(windows, (frames - 1) * hop + self._features.n_fft // 2, self._device)
         # A copy from pinned memory doesn't wait for the GPU, so the next group is queued while this one runs.
         is_gpu = self._device.type == "cuda"
         lengths = torch.tensor([[len(window)] for window in windows], pin_memory=is_gpu)

@@ -13,7 +13,7 @@ from speechfleet.worker.models.parakeet.engine import Tokens
 from speechfleet.worker.models.parakeet.torch_encoder import Encoder
 from speechfleet.worker.models.parakeet.torch_search import GreedySearch, Transducer
 from speechfleet.worker.models.parakeet.torch_tiles import TILE_FRAMES, TiledEncoder, row_length
-from speechfleet.worker.models.runtime.budget import like_lengths, seconds_that_fit
+from speechfleet.worker.models.runtime.budget import group_by_length, seconds_that_fit
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, capability, inference
 
 #: The seconds of audio in a batch on a CPU or Apple's GPU, which use the host's memory.
@@ -57,7 +57,7 @@ class TorchEngine:
         frames = [self._checkpoint.frames_in(len(window)) for window in windows]
         lengths = list(map(row_length, frames)) if self.encoder.graphs.is_on else frames
         max_frames = min(TILE_FRAMES[-1], round(self.batch_seconds / self._checkpoint.frame_seconds))
-        for group in like_lengths(lengths, max_frames, self._padding):
+        for group in group_by_length(lengths, max_frames, self._padding):
             for index, rows in zip(group, self.encoder([windows[index] for index in group]), strict=True):
                 encoded[index] = rows[: frames[index]]
         return [encoded[index] for index in range(len(windows))]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from speechfleet.contract.results import Segment, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
-from speechfleet.worker.models.parakeet.engine import Token
+from speechfleet.worker.models.parakeet.engine import EmittedToken
 from speechfleet.worker.models.parakeet.vocabulary import is_spoken
 from speechfleet.worker.models.recognition.segments import sentence_ranges
 
@@ -23,7 +23,7 @@ _MIN_WORD_SECONDS = 0.05
 
 
 def to_segments(
-    tokens: Sequence[Token],
+    tokens: Sequence[EmittedToken],
     texts: Sequence[str],
     window: Window,
     frame_seconds: float,

@@ -8,8 +8,8 @@ from piper import PiperVoice
 from speechfleet.contract.kinds import PiperSettings
 from speechfleet.worker.models.piper.files import read_config, voice_files
 from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice
 from speechfleet.worker.models.synthesis.utterances import VoiceModel
-from speechfleet.worker.text.parts import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speechfleet.contract.results import Diarization
-from speechfleet.worker.audio.parts import Excerpt
+from speechfleet.worker.audio.parts import DecodedPart
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.audio.speaker import Speaker
-from speechfleet.worker.audio.vad import Activity
+from speechfleet.worker.audio.vad import Vad
 from speechfleet.worker.models.base import ItemT, Processor, ValueT
 from speechfleet.worker.models.pieces import RunModel
 
@@ -19,7 +19,7 @@ class AudioPart:
     job_key: str
     number: int
     source: Source
-    excerpt: Excerpt
+    decoded: DecodedPart
     run_model: RunModel
     #: The enrolled voices that the job names.
     voices: Sequence[Speaker] = ()
@@ -30,15 +30,15 @@ class AudioPart:
 
     @property
     def place(self) -> str:
-        return self.excerpt.place
+        return self.decoded.place
 
-    def share(self, until: float) -> float:
+    def progress_at(self, until: float) -> float:
         """The fraction of the recording that lies between the part's start and the time `until`."""
-        excerpt = self.excerpt
-        whole = excerpt.end if excerpt.place == "last" else max(self.source.seconds, excerpt.end)
-        return (until - excerpt.start) / (whole or 1)
+        decoded = self.decoded
+        whole = decoded.end if decoded.place == "last" else max(self.source.seconds, decoded.end)
+        return (until - decoded.start) / (whole or 1)
 
 
 class AudioProcessor(Processor[Any, AudioPart, ItemT, ValueT]):
     #: The VAD that finds the pauses at which a recording is cut into parts and windows.
-    voice: Activity
+    vad: Vad

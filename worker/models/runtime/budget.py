@@ -22,7 +22,7 @@ def seconds_that_fit(device: str, bytes_per_second: int, max_seconds: int) -> in
     return max(_MIN_SECONDS, min(max_seconds, int(_MEMORY_FRACTION * free_bytes(device) / bytes_per_second)))
 
 
-def like_lengths(lengths: Sequence[int], max_total: int, max_padding: float) -> Iterator[list[int]]:
+def group_by_length(lengths: Sequence[int], max_total: int, max_padding: float) -> Iterator[list[int]]:
     """Group the indices of similar lengths, longest first.
 
     Padded to its longest member, a group totals at most `max_total`, of which at most the fraction `max_padding` is

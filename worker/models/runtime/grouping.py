@@ -7,7 +7,7 @@ KeyT = TypeVar("KeyT")
 ResultT = TypeVar("ResultT")
 
 
-def places_by(keys: Iterable[KeyT]) -> dict[KeyT, list[int]]:
+def indices_by_key(keys: Iterable[KeyT]) -> dict[KeyT, list[int]]:
     """The indices at which each key occurs."""
     indices: dict[KeyT, list[int]] = {}
     for index, key in enumerate(keys):

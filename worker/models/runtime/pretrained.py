@@ -9,7 +9,7 @@ import transformers
 
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.models.base import LoadContext
-from speechfleet.worker.models.runtime.budget import like_lengths, seconds_that_fit
+from speechfleet.worker.models.runtime.budget import group_by_length, seconds_that_fit
 from speechfleet.worker.models.runtime.grouping import run_in_groups
 from speechfleet.worker.models.runtime.hub import fetch_model
 from speechfleet.worker.models.runtime.torch_layers import capability
@@ -60,5 +60,5 @@ class Batching:
         lengths: Sequence[int] | None = None,
     ) -> list[Result]:
         """Run `model` on groups of items. An item's length is its count of samples, unless `lengths` is given."""
-        groups = like_lengths(lengths or list(map(len, items)), self._max_samples, self._padding)
+        groups = group_by_length(lengths or list(map(len, items)), self._max_samples, self._padding)
         return run_in_groups(groups, lambda group: model([items[at] for at in group]))

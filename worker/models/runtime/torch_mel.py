@@ -13,7 +13,7 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.cuda_streams import on_stream
 
 
-def stack_sounds(windows: Sequence[Samples], length: int, device: torch.device) -> Tensor:
+def stack_audio(windows: Sequence[Samples], length: int, device: torch.device) -> Tensor:
     """Copy windows to the device as one [windows, length] tensor, each truncated or padded with zeros."""
     if device.type != "cuda":
         return _stack(windows, length, device)
@@ -64,5 +64,5 @@ class TorchMelPower:
 
     def __call__(self, windows: Sequence[Samples], count: int) -> Tensor:
         """The power in the first `count` frames, as [windows, frames, bands]."""
-        stacked = stack_sounds(windows, (count - 1) * HOP + FFT // 2, self._device)
+        stacked = stack_audio(windows, (count - 1) * HOP + FFT // 2, self._device)
         return self._mel(functional.pad(stacked[:, None], (FFT // 2, 0), "reflect")[:, 0])

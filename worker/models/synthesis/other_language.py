@@ -6,8 +6,8 @@ from itertools import pairwise
 from speechfleet.contract.languages import NAMES
 from speechfleet.contract.results import JobWarning
 from speechfleet.worker.models.synthesis.spoken import SpokenUtterance, start_times
-from speechfleet.worker.text.language import LanguageNamer
-from speechfleet.worker.text.parts import TextPart
+from speechfleet.worker.models.synthesis.text_part import TextPart
+from speechfleet.worker.text.language import TextLanguageDetector
 
 _PIPER_NAMES = """
 ar_JO-kareem bg_BG-dimitar ca_ES-upc_ona cs_CZ-jirka da_DK-talesyntese de_DE-thorsten el_GR-rapunzelina en_US-ljspeech
@@ -27,12 +27,12 @@ _MIN_LETTER_BYTES = 20
 _MIN_PROBABILITY, _MIN_ODDS = 0.6, 300
 
 
-def load_language_detector() -> LanguageNamer:
-    return LanguageNamer([*PIPER_VOICES, "bn", "he", "ja", "ta", "th", "ur"])
+def load_language_detector() -> TextLanguageDetector:
+    return TextLanguageDetector([*PIPER_VOICES, "bn", "he", "ja", "ta", "th", "ur"])
 
 
 def language_warnings(
-    detector: LanguageNamer, part: TextPart, values: Sequence[SpokenUtterance]
+    detector: TextLanguageDetector, part: TextPart, values: Sequence[SpokenUtterance]
 ) -> list[JobWarning]:
     """A warning for each pair of voice and detected language, spanning from its first occurrence to its last."""
     found: dict[tuple[str, str], JobWarning] = {}

@@ -19,8 +19,8 @@ from speechfleet.worker.models.synthesis.spoken import (
     store_utterance,
     timed_warnings,
 )
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice, voice_name
 from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput, TtsUtterance, VoiceModel
-from speechfleet.worker.text.parts import TextPart, Voice, voice_name
 from speechfleet.worker.text.pronunciations import Lexicon
 from speechfleet.worker.text.reading import Phonemes, Phonemizer
 from speechfleet.worker.text.sentences import Break, Cut, cuts

@@ -14,8 +14,8 @@ from speechfleet.contract.voices import fold_voice
 from speechfleet.worker.audio.encoding import change_speed, encode, output_rate
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.base import Output
+from speechfleet.worker.models.synthesis.text_part import voice_name
 from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsUtterance
-from speechfleet.worker.text.parts import voice_name
 from speechfleet.worker.text.word_times import time_words
 
 #: Audio is normalised to this peak, which leaves headroom for the overshoot of resampling and lossy codecs.

@@ -8,7 +8,7 @@ import numpy as np
 
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.text.parts import TextPart, Voice
+from speechfleet.worker.models.synthesis.text_part import TextPart, Voice
 from speechfleet.worker.text.reading import Alphabet, Phonemes
 from speechfleet.worker.text.word_times import WordSymbols
 

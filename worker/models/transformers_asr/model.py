@@ -11,7 +11,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import PipelineSettings
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.base import LoadContext, Model
-from speechfleet.worker.models.runtime.grouping import places_by, run_in_groups
+from speechfleet.worker.models.runtime.grouping import indices_by_key, run_in_groups
 from speechfleet.worker.models.runtime.pretrained import begin_loading
 from speechfleet.worker.models.transformers_asr.adapter import RecognizedText, Recognizer, RecognizerOptions
 from speechfleet.worker.models.transformers_asr.ctc import CtcRecognizer
@@ -44,7 +44,7 @@ class PipelineModel(Model[tuple[Samples, RecognizerOptions], RecognizedText]):
         def recognize(group: list[int]) -> Sequence[RecognizedText]:
             return self.recognizer([windows[at] for at in group], options[group[0]])
 
-        return run_in_groups(places_by(options).values(), recognize)
+        return run_in_groups(indices_by_key(options).values(), recognize)
 
 
 def _open_recognizer(folder: Path, device: str) -> Recognizer:

@@ -12,20 +12,21 @@ from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.samples import RATE, level
-from speechfleet.worker.audio.whispering import WhisperingActivity
+from speechfleet.worker.audio.whispering import WhisperedSpeechVad
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
-from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, output, stretches, transcript
+from speechfleet.worker.models.recognition.items import AudioItem, ItemTranscript, audio_items, output
+from speechfleet.worker.models.recognition.transcripts import transcript
 from speechfleet.worker.models.recognition.window_warnings import window_warning
 from speechfleet.worker.models.transformers_asr.adapter import RecognizedText, RecognizerOptions
 
-_ItemWithRequest = tuple[Stretch, TranscribeRequest]
+_ItemWithRequest = tuple[AudioItem, TranscribeRequest]
 
 
-class PipelineProcessor(AudioProcessor[_ItemWithRequest, Passage]):
-    value_type = Passage
+class PipelineProcessor(AudioProcessor[_ItemWithRequest, ItemTranscript]):
+    value_type = ItemTranscript
 
     def __init__(
         self, settings: PipelineSettings, supported_options: Sequence[str], rate: int, max_seconds: float
@@ -35,10 +36,10 @@ class PipelineProcessor(AudioProcessor[_ItemWithRequest, Passage]):
         self._supported_options = supported_options
         self._rate = rate
         self._window_seconds = min(settings.window_seconds, max_seconds)
-        self.voice = WhisperingActivity()
+        self.vad = WhisperedSpeechVad()
 
     def prepare(
-        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[ItemTranscript]
     ) -> Iterator[tuple[_ItemWithRequest, Piece | None]]:
         model = self._settings.model
         supported_options = self._supported_options
@@ -63,21 +64,25 @@ class PipelineProcessor(AudioProcessor[_ItemWithRequest, Passage]):
         options = RecognizerOptions(
             **{option: value for option, value in asked.items() if option in supported_options}
         )
-        for item in stretches(part, done, self.voice, self._window_seconds, warnings):
+        for item in audio_items(part, done, self.vad, self._window_seconds, warnings):
             piece = None
             if item.window:
                 samples = resample(level(item.window.samples), RATE, self._rate)
                 piece = Piece((samples, options), item.weight)
             yield (item, request), piece
 
-    def complete(self, item: _ItemWithRequest, answer: RecognizedText | None) -> Output[Passage]:
+    def complete(self, item: _ItemWithRequest, answer: RecognizedText | None) -> Output[ItemTranscript]:
         return _output(*item, answer)
 
-    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
+    def finalize(
+        self, request: TranscribeRequest, part: AudioPart, values: Sequence[ItemTranscript]
+    ) -> Transcript:
         return transcript(self._settings.model, values, request.language, translated=False)
 
 
-def _output(item: Stretch, request: TranscribeRequest, answer: RecognizedText | None) -> Output[Passage]:
+def _output(
+    item: AudioItem, request: TranscribeRequest, answer: RecognizedText | None
+) -> Output[ItemTranscript]:
     window = item.window
     if not (window and answer):
         return output(item)

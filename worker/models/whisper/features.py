@@ -49,7 +49,7 @@ class Spectrogram:
     floor: float
 
     @property
-    def heard(self) -> int:
+    def audio_positions(self) -> int:
         """How many encoder positions hold audio."""
         return (len(self.values[0]) + 1) // 2
 

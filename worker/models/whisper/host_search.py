@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.models.runtime.grouping import places_by, run_in_groups
+from speechfleet.worker.models.runtime.grouping import indices_by_key, run_in_groups
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.engine import Hypothesis, PositionSpans
 from speechfleet.worker.models.whisper.features import LogMel, Spectrogram
@@ -73,7 +73,7 @@ class HostSearchEngine(ABC, Generic[Encoded]):
             return self._search([windows[at] for at in group], [prompts[at] for at in group], temperature)
 
         # A decoder batch has one position for all its rows, so only prompts of one length can share it.
-        return run_in_groups(places_by(map(len, prompts)).values(), search)
+        return run_in_groups(indices_by_key(map(len, prompts)).values(), search)
 
     def _search(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float

@@ -57,7 +57,7 @@ class MlxEngine(HostSearchEngine[MlxEncoderOutput]):
         encoded = []
         with mx.stream(self._device):
             for spectrogram in features:
-                positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
+                positions, bias = sample_positions(spectrogram.audio_positions if short else POSITIONS)
                 states = self._network.encode(spectrogram.padded(len(positions)), positions, bias)
                 mx.eval(states)
                 encoded.append(MlxEncoderOutput(states, bias))

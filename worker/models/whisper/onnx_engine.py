@@ -66,7 +66,7 @@ class OnnxEngine(HostSearchEngine[OnnxEncoderOutput]):
     def encode(self, features: Sequence[Spectrogram], *, short: bool) -> list[OnnxEncoderOutput]:
         # Windows are encoded separately, so that none is padded to another's length.
         def encode_one(spectrogram: Spectrogram) -> OnnxEncoderOutput:
-            positions, bias = sample_positions(spectrogram.heard if short else POSITIONS)
+            positions, bias = sample_positions(spectrogram.audio_positions if short else POSITIONS)
             padded = spectrogram.padded(len(positions))[None]
             arrays = self._encoder.run({"features": padded, "positions": positions, "bias": bias})
             return OnnxEncoderOutput(dict(zip(self._cross_names, arrays, strict=True)), bias)
@@ -75,7 +75,7 @@ class OnnxEngine(HostSearchEngine[OnnxEncoderOutput]):
             return list(map(encode_one, features))
         with ThreadPoolExecutor(self._concurrent_windows) as pool:
             # The longest windows go first, so that the threads end together.
-            order = sorted(range(len(features)), key=lambda index: -features[index].heard)
+            order = sorted(range(len(features)), key=lambda index: -features[index].audio_positions)
             encoding = {index: pool.submit(encode_one, features[index]) for index in order}
         return [encoding[index].result() for index in range(len(features))]
 

@@ -8,11 +8,12 @@ from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.worker.audio.samples import level
-from speechfleet.worker.audio.whispering import WhisperingActivity
+from speechfleet.worker.audio.whispering import WhisperedSpeechVad
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
-from speechfleet.worker.models.recognition.recognizer import Passage, Stretch, output, stretches, transcript
+from speechfleet.worker.models.recognition.items import AudioItem, ItemTranscript, audio_items, output
+from speechfleet.worker.models.recognition.transcripts import transcript
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.features import LogMel
 from speechfleet.worker.models.whisper.language import spans_of
@@ -23,23 +24,23 @@ from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 _MIN_SHORT_WEIGHT, _MIN_FULL_WEIGHT = 10, 30
 
 
-class WhisperProcessor(AudioProcessor[Stretch, Passage]):
-    value_type = Passage
+class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
+    value_type = ItemTranscript
 
     def __init__(self, settings: WhisperSettings, folder: Path, *, makes_spectrograms: bool) -> None:
         self._settings = settings
         checkpoint = Checkpoint(folder)
         shape = checkpoint.shape
         self.vocabulary = Vocabulary(checkpoint)
-        self.voice = WhisperingActivity()
+        self.vad = WhisperedSpeechVad()
         # The turbo and distilled models lost translation when their decoders were cut down.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
         self._min_weight = _MIN_SHORT_WEIGHT if settings.short_windows else _MIN_FULL_WEIGHT
 
     def prepare(
-        self, request: TranscribeRequest, part: AudioPart, done: Sequence[Passage]
-    ) -> Iterator[tuple[Stretch, Piece | None]]:
+        self, request: TranscribeRequest, part: AudioPart, done: Sequence[ItemTranscript]
+    ) -> Iterator[tuple[AudioItem, Piece | None]]:
         self._check(request)
         context, warnings = self._context(request)
         options = DecodeOptions(
@@ -53,7 +54,7 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
         if request.translate and request.needs_words:
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
-        for item in stretches(part, done, self.voice, self._settings.window_seconds, warnings):
+        for item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
             window = item.window
             if not window:
                 yield item, None
@@ -64,10 +65,12 @@ class WhisperProcessor(AudioProcessor[Stretch, Passage]):
             model_input = WhisperInput(window, samples, spectrogram, options, spans)
             yield item, Piece(model_input, max(self._min_weight, item.weight))
 
-    def complete(self, item: Stretch, answer: WhisperAnswer | None) -> Output[Passage]:
+    def complete(self, item: AudioItem, answer: WhisperAnswer | None) -> Output[ItemTranscript]:
         return output(item, answer.said, answer.warnings) if answer else output(item)
 
-    def finalize(self, request: TranscribeRequest, part: AudioPart, values: Sequence[Passage]) -> Transcript:
+    def finalize(
+        self, request: TranscribeRequest, part: AudioPart, values: Sequence[ItemTranscript]
+    ) -> Transcript:
         return transcript(self._settings.model, values, self._language(request), translated=request.translate)
 
     def _language(self, request: TranscribeRequest) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.models.runtime.budget import free_bytes, like_lengths, seconds_that_fit
+from speechfleet.worker.models.runtime.budget import free_bytes, group_by_length, seconds_that_fit
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, attend, capability, inference
 from speechfleet.worker.models.runtime.torch_mel import TorchMelPower
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
@@ -81,7 +81,7 @@ class TorchEngine:
             is_short = short and count <= self._max_short_positions
             sampled.append(sample_positions(count if is_short else POSITIONS))
         encoded = {}
-        for group in like_lengths([len(positions) for positions, _ in sampled], *self._group):
+        for group in group_by_length([len(positions) for positions, _ in sampled], *self._group):
             states = self._encode([features[at] for at in group], [sampled[at] for at in group])
             for at, own in zip(group, states, strict=True):
                 _, bias = sampled[at]
@@ -93,7 +93,7 @@ class TorchEngine:
         self, windows: Sequence[TorchEncoderOutput], spans: Sequence[PositionSpans]
     ) -> list[list[dict[str, float]]]:
         found: dict[int, Samples] = {}
-        for group in like_lengths([len(window.bias) for window in windows], self._group[0], 1):
+        for group in group_by_length([len(window.bias) for window in windows], self._group[0], 1):
             probabilities = self._languages([windows[at] for at in group], [spans[at] for at in group])
             found.update(zip(group, probabilities, strict=True))
         return [

@@ -11,7 +11,7 @@ import numpy as np
 from speechfleet.contract.results import JobWarning, Segment
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
-from speechfleet.worker.models.recognition.recognizer import SpokenSegment
+from speechfleet.worker.models.recognition.items import SpokenSegment
 from speechfleet.worker.models.recognition.window_warnings import unread_speech_warning, window_warning
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered

@@ -20,7 +20,7 @@ from speechfleet.store import keys
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.voices.records import VoiceRecords
 from speechfleet.store.voices.speaker_cache import KEEP_SECONDS, Derivation
-from speechfleet.worker.device.speaker_cache.shared import Speakers
+from speechfleet.worker.device.speaker_cache.shared import FleetSpeakerCache
 from speechfleet.worker.jobs.postponed import Postponed
 from speechfleet.worker.jobs.voices import find_speaker
 
@@ -47,7 +47,7 @@ class Model:
 @pytest.fixture
 def new_worker(site, sample):
     site.fleet.voices.add("Ann", sample)
-    return lambda **settings: Speakers(load_settings(site.config, **settings), site.redis, "w")
+    return lambda **settings: FleetSpeakerCache(load_settings(site.config, **settings), site.redis, "w")
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_another_takes_over_an_expired_lease_and_the_late_result_is_dropped(site
 
 
 def test_lease_of_a_worker_that_died_expires(site, new_worker, sample):
-    assert Derivation(site.redis, VoiceRecords(site.redis).get("ann"), "m").seek("dead") == "yours"
+    assert Derivation(site.redis, VoiceRecords(site.redis).get("ann"), "m").find_or_lease("dead") == "yours"
     (lease,) = site.redis.keys(keys.extraction("*", "m"))
     model = Model(meanwhile=lambda: holders.append(site.redis.get(lease)))
     holders = [site.redis.get(lease)]

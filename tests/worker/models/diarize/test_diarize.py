@@ -72,7 +72,7 @@ def test_impossible_counts_are_refused(fields):
 
 @pytest.mark.parametrize("count", [2, 4, 6])
 def test_real_speakers_are_counted_and_the_enrolled_named(diarize, speech, tmp_path, count):
-    truth = talk.gathering(tmp_path / "a.wav", speech, count, seed=count)
+    truth = talk.conversation_of_clips(tmp_path / "a.wav", speech, count, seed=count)
     stranger = truth[0][2]
     voices = [enrolled(who, own[0], tmp_path) for who, own in talk.clips(speech).items() if who != stranger]
     turns = diarize(tmp_path / "a.wav", voices=voices).turns

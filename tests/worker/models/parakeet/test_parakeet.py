@@ -14,7 +14,7 @@ from rig.units import load, references, source, transcribe
 from speechfleet.contract import FleetError
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.windows import Window
-from speechfleet.worker.models.parakeet.engine import Token, read_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, read_tokens
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.parakeet.words import to_segments
 
@@ -112,7 +112,8 @@ def test_sentence_that_the_first_pass_leaves_out_is_read_alone(parakeet, sample,
 def test_gap_ends_before_the_space_that_begins_a_number(parakeet):
     reference = [(" so", 0), (".", 1), (" ", 50), ("5", 51)]
     tokens = [
-        Token(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1) for text, frame in reference
+        EmittedToken(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1)
+        for text, frame in reference
     ]
     (gap,) = parakeet.processor.second_pass.gaps(PreparedWindow(None, np.ones(131, bool)), tokens)
     assert (gap.first, gap.last, gap.insert_at) == (1, 51, 2)
@@ -163,7 +164,7 @@ def test_words_take_their_tokens_durations_less_silence_and_a_pause_ends_a_segme
         (" So", 16, 0),
         (" yes", 40, 4),
     ]
-    tokens = [Token(0, frame, duration, 0.5) for _, frame, duration in reference]
+    tokens = [EmittedToken(0, frame, duration, 0.5) for _, frame, duration in reference]
     window = Window(10, media.silence(4.2), np.ones(132, np.float32))
     segments = to_segments(tokens, [text for text, *_ in reference], window, 0.1, np.arange(132) > 9)
     assert [each.text for each in segments] == ["Dr. Reed came.", "So", "yes"]

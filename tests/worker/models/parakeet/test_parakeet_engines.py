@@ -13,7 +13,7 @@ from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.models.parakeet.engine import read_tokens
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.parakeet.torch_engine import TorchEngine
-from speechfleet.worker.models.runtime.budget import like_lengths
+from speechfleet.worker.models.runtime.budget import group_by_length
 
 SHAPES = {
     "usual": {},
@@ -190,8 +190,8 @@ def test_replayed_tiles_encode_as_each_window_alone_does(replaying):
     assert (engine.encoder.graphs.is_on, addresses(engine.encoder)) == (True, before)
 
 
-def test_groups_hold_like_lengths_within_their_room():
-    assert list(like_lengths([10, 50, 49, 9, 48, 200], max_total=100, max_padding=0.1)) == [
+def test_groups_hold_similar_lengths_within_their_room():
+    assert list(group_by_length([10, 50, 49, 9, 48, 200], max_total=100, max_padding=0.1)) == [
         [5],
         [1, 2],
         [4],

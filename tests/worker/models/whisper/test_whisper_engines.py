@@ -32,7 +32,7 @@ def assert_agrees_with_transformers(name, model, folder, device="cpu"):
     expected = logits[list(vocabulary.languages.values())].log_softmax(0).numpy()
     (encoded,) = engine.encode([engine.features(AUDIO)], short=False)
     ((probabilities,),) = engine.languages(
-        [encoded], [PositionSpans([range(spectrogram.heard)], spectrogram.heard)]
+        [encoded], [PositionSpans([range(spectrogram.audio_positions)], spectrogram.audio_positions)]
     )
     assert expected.std() > 0.5
     assert np.abs(np.log(list(probabilities.values())) - expected).mean() < 0.1

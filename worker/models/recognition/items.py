@@ -2,16 +2,14 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from speechfleet.contract.languages import WITHOUT_SPACES
-from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
+from speechfleet.contract.results import JobWarning, Segment, Word
 from speechfleet.worker.audio.decoding.mixdown import distinct_channels
 from speechfleet.worker.audio.samples import RATE, Samples
-from speechfleet.worker.audio.vad import Activity
+from speechfleet.worker.audio.vad import Vad
 from speechfleet.worker.audio.windows import Window, cut_windows
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.recognition.attribution import Attribution, split_between
@@ -25,7 +23,7 @@ SpokenSegment = tuple[Segment, str | None]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AudioItem:
     """An item of a part: the audio from the previous item's end up to `until` seconds.
 
     Each window of speech is an item. A last item with no window carries the part's true end and its warnings.
@@ -50,7 +48,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Passage:
+class ItemTranscript:
     """The transcript of one item. It is saved in the job's record, so its field names are a stored format."""
 
     until: float
@@ -59,24 +57,24 @@ class Passage:
     channel: int | None = None
 
 
-def stretches(
+def audio_items(
     audio: AudioPart,
-    done: Sequence[Passage],
-    vad: Activity,
+    done: Sequence[ItemTranscript],
+    vad: Vad,
     window_seconds: float,
     warnings: Sequence[JobWarning],
-) -> Iterator[Stretch]:
+) -> Iterator[AudioItem]:
     """Cut a part into items, skipping the audio that `done` covers. `warnings` go on the last item."""
-    excerpt = audio.excerpt
+    decoded = audio.decoded
     speakers = audio.speakers
-    warnings = [*warnings, *excerpt.warnings]
+    warnings = [*warnings, *decoded.warnings]
     if speakers and not audio.number:
         # The diarizer warns of damage in the same words, so `transcript` drops those duplicates.
         warnings += speakers.warnings
-    channels: dict[int | None, Samples] = {None: excerpt.samples}
-    if excerpt.samples.ndim > 1:
-        channels = dict(distinct_channels(excerpt.samples))
-        if len(channels) < max(2, excerpt.samples.shape[1]):
+    channels: dict[int | None, Samples] = {None: decoded.samples}
+    if decoded.samples.ndim > 1:
+        channels = dict(distinct_channels(decoded.samples))
+        if len(channels) < max(2, decoded.samples.shape[1]):
             message = (
                 "The recording has one channel, or channels that repeat each other. Copies were skipped."
             )
@@ -88,15 +86,15 @@ def stretches(
         if each.channel is not None and not is_streamed
     }
     attribution = Attribution(speakers.turns) if speakers and None in channels else None
-    part_progress = audio.share(excerpt.end)
+    part_progress = audio.progress_at(decoded.end)
     for number, (channel, samples) in enumerate(channels.items()):
         # Resume by time and not by count, since another worker might cut the same audio into different windows.
-        start = max((each.until for each in done if each.channel in (channel, None)), default=excerpt.start)
-        rest = samples[max(0, round((start - excerpt.start) * RATE)) :]
+        start = max((each.until for each in done if each.channel in (channel, None)), default=decoded.start)
+        rest = samples[max(0, round((start - decoded.start) * RATE)) :]
         name = None if channel is None else audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
         for window in cut_windows(vad.scan([rest]), window_seconds, start):
-            progress = (number * part_progress + audio.share(window.end)) / len(channels)
-            yield Stretch(
+            progress = (number * part_progress + audio.progress_at(window.end)) / len(channels)
+            yield AudioItem(
                 window,
                 until=window.end,
                 progress=progress,
@@ -105,12 +103,12 @@ def stretches(
                 channel_name=name,
                 held=held,
             )
-    yield Stretch(None, excerpt.end, part_progress, warnings, held=held)
+    yield AudioItem(None, decoded.end, part_progress, warnings, held=held)
 
 
 def output(
-    item: Stretch, said: Sequence[SpokenSegment] = (), warnings: Sequence[JobWarning] = ()
-) -> Output[Passage]:
+    item: AudioItem, said: Sequence[SpokenSegment] = (), warnings: Sequence[JobWarning] = ()
+) -> Output[ItemTranscript]:
     """Build an item's output from its segments: assign speakers, and choose what to stream now."""
     if item.attribution:
         said = _split_segments(said, item.attribution.split)
@@ -126,7 +124,7 @@ def output(
         streamed = []
     elif item.held:
         streamed = sorted(itertools.chain(*item.held.values()), key=lambda segment: segment.start)
-    value = Passage(item.until, list(said), [*warnings, *item.warnings], item.channel)
+    value = ItemTranscript(item.until, list(said), [*warnings, *item.warnings], item.channel)
     return Output(value, item.progress, streamed)
 
 
@@ -138,33 +136,3 @@ def _split_segments(
 
 def _has_pause(one: Word, other: Word) -> bool:
     return other.start - one.end >= _PAUSE_SECONDS
-
-
-def transcript(
-    model: str, values: Sequence[Passage], language: str | None, *, translated: bool
-) -> Transcript:
-    """Join the items' transcripts. Unless `language` is given, the one spoken for longest is reported."""
-    milliseconds: Counter[str] = Counter()
-    text: list[str] = []
-    spaced = False
-    said = [each for value in values for each in value.said]
-    if any(value.channel for value in values):
-        said.sort(key=lambda each: each[0].start)
-    for segment, code in said:
-        if code:
-            milliseconds[code] += round(1000 * (segment.end - segment.start))
-        was_spaced = spaced
-        spaced = translated or code not in WITHOUT_SPACES
-        if text and (spaced or was_spaced):
-            text.append(" ")
-        text.append(segment.text)
-    # Every part repeats the warnings about the job's options, so duplicates are dropped.
-    warnings = {each.model_dump_json(): each for value in values for each in value.warnings}
-    return Transcript(
-        model=model,
-        text="".join(text),
-        language=language or next((code for code, _ in milliseconds.most_common(1)), None),
-        duration=round(values[-1].until, 3),
-        segments=[segment for segment, _ in said],
-        warnings=sorted(warnings.values(), key=lambda each: each.start or 0),
-    )

@@ -16,7 +16,7 @@ from speechfleet.store.files.transfer import input_errors, is_http
 _MAX_DENIED_LISTINGS = 10
 
 
-def stamp_of(location: str) -> FileVersion:
+def read_version(location: str) -> FileVersion:
     """A file's current version. An HTTP URL is not fetched for this, so it never counts as changed."""
     if is_http(location):
         return FileVersion(0, "")
@@ -36,7 +36,7 @@ def listed_version(entry: Mapping[str, Any]) -> FileVersion:
     return FileVersion(entry.get("size") or 0, str(next(filter(None, tags), "")))
 
 
-class Stamps:
+class FileVersions:
     """Looks up the versions of a manifest's files, with few requests for files in S3.
 
     An S3 lookup lists and caches one page of keys from the wanted key on, which usually covers the next rows too.
@@ -52,10 +52,10 @@ class Stamps:
 
     def of(self, location: str) -> FileVersion:
         if not (location.startswith("s3://") and location.isprintable()):
-            return stamp_of(location)
+            return read_version(location)
         if not self._cached(location):
             self._list_from(location)
-        return self._cached(location) or stamp_of(location)
+        return self._cached(location) or read_version(location)
 
     def _cached(self, location: str) -> FileVersion | None:
         query = "SELECT size, mark FROM listed WHERE location = ?"
