@@ -9,16 +9,17 @@ from speechfleet.store.redis.client import Redis, connect, run_script
 _RETRY_SECONDS = 60
 
 
-def store_results(results: Redis, outcomes: Sequence[tuple[Record, str]], seconds: int) -> set[str]:
+def store_results(results: Redis, outcomes: Sequence[tuple[Record, str]], seconds: int) -> list[bool]:
     """Store results, each given as the record that was claimed and the result's JSON or "".
 
-    Returns the ids of the jobs that were retried since, whose results are refused.
+    Returns whether each was accepted. A result is refused if its job was retried since, and that retry's own result may
+    be among the others.
     """
     args = []
     for record, text in outcomes:
         attempt = record.fields.get("attempt")
         args += [record.job_id, attempt or record.fields["created"], int(bool(attempt)), text]
-    return set(run_script(results, "store_results", [], seconds, *args)) if args else set()
+    return list(map(bool, run_script(results, "store_results", [], seconds, *args))) if args else []
 
 
 def forget_results(redis: Redis, results: Redis, job_ids: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 from celery import states
@@ -77,10 +78,9 @@ class Publisher:
         for claim in riders:
             self._send_start_events(claim)
         results = [(each.claim.record, self._result(each)) for each in ended_jobs]
-        stale = store_results(self._results, results, self._app.settings.retention.job_seconds)
-        for ended in ended_jobs:
-            if ended.claim.lease.job_id not in stale:
-                self._send_callbacks_and_event(ended)
+        accepted = store_results(self._results, results, self._app.settings.retention.job_seconds)
+        for ended in compress(ended_jobs, accepted):
+            self._send_callbacks_and_event(ended)
         self._events.flush()
         if ended_jobs:
             self._release(ended_jobs)

@@ -2,7 +2,7 @@
 -- ARGV:
 --   keep_seconds  how long to keep them, or 0 for ever
 --   ...           for each job: its id, its attempt, 1 if that attempt is a retry, and its result or ''
--- Returns the ids of the jobs that have been retried since, whose results are refused.
+-- Returns for each result 1 if it is stored, or 0 if its job has been retried since.
 -- Uses: _results
 
 local keep_seconds = ARGV[1]
@@ -10,12 +10,12 @@ local function store(key, value)
   if keep_seconds == '0' then redis.call('SET', key, value) else redis.call('SETEX', key, keep_seconds, value) end
 end
 
-local stale = {}
+local accepted = {}
 for index = 2, #ARGV, 4 do
   local id, attempt, is_retry, result = unpack(ARGV, index, index + 3)
-  if tonumber(attempt) < newest_attempt(id) then
-    stale[#stale + 1] = id
-  else
+  local is_current = tonumber(attempt) >= newest_attempt(id)
+  accepted[#accepted + 1] = is_current and 1 or 0
+  if is_current then
     if is_retry == '1' then store(K.attempt .. id, attempt) end
     if result ~= '' then
       store(K.result .. id, result)
@@ -23,4 +23,4 @@ for index = 2, #ARGV, 4 do
     end
   end
 end
-return stale
+return accepted

@@ -181,6 +181,24 @@ def test_outcome_from_before_a_retry_is_never_celerys_result_after_it(site, monk
     assert json.loads(results.get(keys.result(job.id)))["result"]["value"] == "A"
 
 
+def test_retry_that_is_published_with_the_failure_before_it_sends_its_callback(site, monkeypatch):
+    monkeypatch.setattr("speechfleet.worker.jobs.outcomes._PUBLISH_SECONDS", 1e9)
+    device = site.closing(FakeDeviceProcess(site))
+    device.start(site.fleet.call("echo", ""))  # The outcomes after this one wait until they are flushed.
+    device.end()
+    job = site.fleet.call("echo", "a", link={"task": "mine.done"}, link_error={"task": "mine.failed"})
+    token, _ = device.start(job)
+    device.end(messages.Stop(token, PartError.of(ValueError("no"))))
+    until(lambda: job.state == "failed")
+    job.retry()
+    token, _ = device.start(job)
+    device.answer(token, "A")
+    device.end()
+    device.flush()
+    sent = [json.loads(message)["headers"]["task"] for message in site.redis.lrange("celery", 0, -1)]
+    assert sent == ["mine.done"]
+
+
 @pytest.mark.parametrize(("is_full", "tries"), [(True, 245), (False, 5)])
 def test_load_that_meets_a_full_disk_is_tried_for_an_hour(site, device, is_full, tries):
     def load():
