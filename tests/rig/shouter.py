@@ -10,6 +10,7 @@ the kind:
 | `#` | Raises an out-of-memory error in its batch |
 | `/` | Makes a piece that is marked as awaited |
 | `<`, `=`, `>` | Waits in `prepare`, in the batch, or in `complete`, until the file `go` exists |
+| `+` | Waits in the batch until the file `sent` exists |
 | `*` | Kills the process that completes it |
 | `$` | Becomes the pid of the process that completes it |
 """
@@ -76,6 +77,8 @@ class Shouter(Model):
             note(self.log, self.batches[-1])
         if "=" in inputs:
             wait_for_go("batch")
+        while "+" in inputs and not Path("sent").exists():
+            time.sleep(0.01)
         time.sleep(self.pause)
         if "#" in inputs or sum(map(weigh, inputs)) > self.fits:
             raise MemoryError

@@ -16,6 +16,7 @@ from speechfleet.contract import JobFailed
 from speechfleet.store import keys
 
 both_ways = pytest.mark.parametrize("processes", [0, 2], ids=["threads", "processes"])
+FULL_BATCH = "+---"
 
 
 class Shouting:
@@ -28,6 +29,17 @@ class Shouting:
 
     def send(self, *payloads, **options):
         return [self.fleet.call("shout", payload, **options) for payload in payloads]
+
+    def send_in_order(self, first, *others):
+        """Send jobs so that the first has the run's first batch, and the others are queued when that batch ends.
+
+        The first payload gets `FULL_BATCH` in front, which blocks that batch until all are sent.
+        """
+        jobs = self.send(FULL_BATCH + first)
+        until(lambda: self.site.lines("batches"))
+        jobs += self.send(*others)
+        (self.site.folder / "sent").touch()
+        return jobs
 
     def behind_a_batch(self, *payloads):
         """Send jobs while a batch is blocked, so that all are in the queue when the run next claims riders."""
@@ -110,14 +122,13 @@ def test_every_job_ends_once_with_its_own_outcome(make, processes):
 
 @both_ways
 def test_jobs_are_prepared_and_finalized_during_a_batch_but_only_one_batch_ahead(make, processes):
-    shouting = make(processes)
-    shouting.site.redis.client_pause(300)  # The pause lets the run begin with all the jobs in the queue.
-    jobs = shouting.send("abc/", "/===", *["d"] * 20)
+    shouting = make(processes, pause=0.15)
+    jobs = shouting.send_in_order("abc/", "/===", *["d"] * 20)
     until(lambda: jobs[0].state == "succeeded" and shouting.site.lines("waiting"))
     until(lambda: shouting.site.status_of("w1").stages.decoding)
     assert Counter(job.state for job in jobs[2:])["queued"] >= 10
     shouting.go()
-    assert list(map(outcome, jobs)) == ["ABC/", "/===", *"D" * 20]
+    assert list(map(outcome, jobs)) == [f"{FULL_BATCH}ABC/", "/===", *"D" * 20]
 
 
 @both_ways
@@ -144,7 +155,7 @@ def test_cancelled_job_gets_no_batch_after_its_present_one(make, processes):
 @both_ways
 def test_preempted_jobs_keep_their_work_their_order_and_their_tries(make, processes):
     shouting = make(processes, pause=0.15)
-    jobs = shouting.send("abc=de", "fg", "hi")
+    jobs = shouting.send_in_order("abc=de", "fg", "hi")
     until(lambda: shouting.site.lines("waiting") and jobs[1].state == "running")
     urgent = shouting.fleet.call(
         "echo", {"note": "batches", "line": "urgent", "until": "stay"}, priority="high"
@@ -154,21 +165,22 @@ def test_preempted_jobs_keep_their_work_their_order_and_their_tries(make, proces
     queued = shouting.site.redis.lrange("unit.shout", 0, -1)[::-1]
     assert all(job.id in message for job, message in zip(jobs, queued, strict=True))
     (shouting.site.folder / "stay").touch()
-    assert [(outcome(job), job.info().tries) for job in jobs] == [("ABC=DE", 1), ("FG", 1), ("HI", 1)]
-    first, second, *rest = shouting.site.lines("batches")
+    assert list(map(outcome, jobs)) == [f"{FULL_BATCH}ABC=DE", "FG", "HI"]
+    assert [job.info().tries for job in jobs] == [1, 1, 1]
+    _, first, second, *rest = shouting.site.lines("batches")
     assert (first, second, sorted("".join(rest))) == ("abc=", "urgent", list("defghi"))
 
 
 @both_ways
 def test_closing_worker_finishes_what_it_began_and_puts_back_the_rest(make, processes):
     shouting = make(processes, pause=0.15)
-    begun, fresh = shouting.send("abc=de", "y")
+    begun, fresh = shouting.send_in_order("abc=de", "y")
     until(lambda: shouting.site.lines("waiting") and fresh.state == "running")
     os.killpg(shouting.worker.pid, signal.SIGTERM)
     redis = shouting.site.redis
     until(lambda: any(redis.hget(key, "closing") for key in redis.keys("speechfleet:worker:*")))
     shouting.go()
-    assert (shouting.worker.wait(30), outcome(begun), fresh.state) == (0, "ABC=DE", "queued")
+    assert (shouting.worker.wait(30), outcome(begun), fresh.state) == (0, f"{FULL_BATCH}ABC=DE", "queued")
     assert (redis.exists(keys.result(begun.id)), redis.exists(keys.LEASES)) == (1, 0)
     until(lambda: not any(map(is_alive, shouting.pids)))
 
