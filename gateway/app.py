@@ -4,8 +4,10 @@ To add a route:
 
 1. Write it on the `router` of a module in `native/`, or in `openai/` if clients of OpenAI's API call it. Add a new
    module's router to `ROUTERS` below.
-2. Reach the fleet through `context.py`. `client_of(request)` has only the rights of the caller's key.
+2. Reach the fleet through `context.py`. `client_of(request)` has only the rights of the caller's key. Look a
+   job up with `find_job_id`, which answers 404 for another key's.
 3. Every route needs a key, which `access.py` checks. For an admin's key, add `dependencies=ADMIN_ONLY`.
+   `_UNCOUNTED_ROUTES` there exempts some paths from `requests_per_minute`, such as every GET under `/v1/jobs/`.
 4. Read a body with `bodies.py`, which enforces the size limits. To fail, raise `FleetError`: `errors.py` gives each
    code its status. Pass a record or a result through `storage_urls.py` before you return it.
 5. Add the route to `STATUSES` in tests/gateway/test_rights.py and to docs/gateway.md. Tests fail until it is in both.

@@ -59,7 +59,10 @@ class OutputNamer:
             self._assign(row, next(stem for stem in self._candidates(row) if self._is_free(row, stem)))
 
     def _index_wanted_names(self) -> None:
-        """Fill `wanted` with each new row's mirrored name, keyed with (`whole`) and without (`short`) its extension."""
+        """List each new row's preferred output name, which is its input's relative path, in the table `wanted`.
+
+        The name is indexed both with its extension (`whole`) and without (`short`), to find the names that clash.
+        """
         database = self._database
         database.execute(
             "CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name BLOB, whole BLOB, short BLOB)"

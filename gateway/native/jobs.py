@@ -1,4 +1,4 @@
-"""The routes under /v1/jobs: sending any job without waiting for it, looking it up, and changing it."""
+"""The routes that send, list, poll and change jobs. The routes for a job's outputs are in `outputs.py`."""
 
 import json
 import re

@@ -292,7 +292,7 @@ class Dispatcher:
                 part.is_detached = True
                 self._leases.limit(self._worker_id, [part.info.token], None)
                 return
-        # After any other message, such as `NeedsUnit`, a part that needs the device joins the run or is parked.
+        # A part that now needs the device joins its unit's run. With no such run, it is parked until one starts.
         if run and part in run.batcher.parts:
             run.batcher.update(part)
         elif part.needs_device and not part.is_stopped:

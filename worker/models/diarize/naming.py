@@ -11,7 +11,8 @@ from speechfleet.worker.models.diarize.timeline import SpeakerSpan
 
 #: An embedding of this much speech is half noise. Similarities are scaled up to correct for the noise in short speech.
 _NOISE_SECONDS = 0.4
-#: Speech shorter than this gets no larger correction, or a stranger's single word could match an enrolled voice.
+#: The similarity of short speech to a voice is boosted, but by no more than at this length. Otherwise a stranger's
+#: single word could match an enrolled voice.
 _MIN_SECONDS = 1.5
 
 

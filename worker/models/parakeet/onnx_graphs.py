@@ -157,7 +157,7 @@ class _EncoderGraph(_ParakeetGraph):
 def write_features(checkpoint: Checkpoint, path: Path) -> None:
     """Write the graph from one window's `power` [frames, frequencies] to its log-mel `features` [frames, bands].
 
-    The filters undo the FFT's division by its length, without which NumPy would not stay in float32.
+    The FFT is run with `norm="forward"`, which keeps NumPy in float32. The mel filters are scaled up to compensate.
     """
     graph = Graph(0)
     filters = checkpoint.mel_filters() * checkpoint.features.n_fft**2

@@ -25,7 +25,7 @@ _MIN_SAMPLES = RATE // 4
 _LOUD_SPEECH_FRACTION, _LOUD_NOISE_RATIO = 0.08, 2.5
 #: A gap between words gets another pass if it has this much loud audio.
 _MIN_GAP_SECONDS = 0.8
-#: That pass includes this much audio on each side of the gap's loud frames.
+#: The pass over a gap includes this much audio on each side of the gap's loud frames.
 _MARGIN_SECONDS = 0.4
 _MAX_PASSES = 3
 #: A gap's tokens are kept only with this mean probability, since a cough or a laugh alone may give a doubtful word.

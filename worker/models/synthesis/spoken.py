@@ -33,7 +33,7 @@ class SpokenUtterance:
     #: The position in the text at which the utterance ends.
     until: int
     sentence: Sentence | None
-    #: The generation of the enrolled voice that spoke, or zero for a built-in voice.
+    #: Which upload of the enrolled voice spoke, counting from 1. Zero for a built-in voice.
     generation: int = 0
     warnings: list[JobWarning] = field(default_factory=list)
     #: `voice` and `language` are empty in values that an older release saved.
