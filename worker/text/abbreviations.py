@@ -67,7 +67,8 @@ def expand(text: str) -> str:
     )
     text = re.sub(r"(?<=World War )I\b", "one", text)
     text = re.sub(r"\b([A-Z][a-z]+) (II|III|VI|VII|VIII)\b", _with_cardinal, text)
-    # Drop an initial's full stop, which espeak-ng takes for a sentence's end. "A." keeps it, or it becomes the article.
+    # Drop an initial's full stop, which espeak-ng takes for a sentence's end. The initial "A." keeps its full stop,
+    # since espeak-ng would otherwise read it as the article "a".
     return re.sub(r"(?<=\b[B-Z])\.(?= \S)", "", text)
 
 

@@ -4,7 +4,7 @@ import re
 
 from speechfleet.worker.text.numbers import NUMBER, cardinal, fraction
 
-#: The signs of each currency, and its names: singular, plural, and the same two for its hundredth.
+#: Each currency's signs, and its names: singular and plural, then the singular and plural of its cent.
 _CURRENCIES = {
     "$ US$ USD": "dollar/dollars/cent/cents",
     "C$ CA$ CAN$ CAD": "Canadian dollar/Canadian dollars/cent/cents",

@@ -37,7 +37,10 @@ def iso_date(match: re.Match[str]) -> str:
 
 
 def short_date(match: re.Match[str], *, day_first: bool) -> str:
-    """Read a date such as 3/4/2031. If either number could be the month, dots or `day_first` put the day first."""
+    """Spell out a date such as 3/4/2031.
+
+    An ambiguous date is read with the month first, unless `day_first` is set or it has dots, as in 3.4.2031.
+    """
     month, day = int(match[1]), int(match[3])
     if month > 12 or (day <= 12 and (day_first or match[2] == ".")):
         month, day = day, month
@@ -47,7 +50,7 @@ def short_date(match: re.Match[str], *, day_first: bool) -> str:
 
 
 def month_first(match: re.Match[str]) -> str:
-    # After "in", the number is a count and not a day, as in "in March 20 people came".
+    # A number after "in" and a month is a count and not a day, as in "in March 20 people came", so leave it.
     if (
         match.string[: match.start()].endswith(("In ", " in "))
         and match[0][-1].isdigit()

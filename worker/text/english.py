@@ -54,7 +54,8 @@ _CODES = (
     r"#(\d{5,})\b",
     r"[a-z], [A-Z]{2} (\d{5})\b(?![.,]\d)",
 )
-#: Some rules take quadratic time, so text is normalised in chunks. Only an aligner's input can be longer than one.
+#: Some rules take quadratic time, so text is normalised in chunks of up to 1,000 characters. A sentence to speak always
+#: fits in one chunk, but a text to align may not.
 _CHUNK = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
 
 

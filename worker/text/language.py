@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-#: English counts this many times in a short text, since a word or two fit many languages and are usually English.
+#: English's probability is multiplied by this in a short text, since a word or two fit many languages and are usually
+#: English.
 _ENGLISH_WEIGHT = 3
 #: A long text is judged by about this many evenly spaced samples.
 _MAX_SAMPLES = 40
@@ -19,7 +20,7 @@ class TextLanguageDetector:
         if languages is None or len(languages) > 1:
             full = LanguageIdentifier.from_model_file(MODEL_FILE)
             full.set_languages(set(languages or ()) & set(full.labels) or None)
-            # Build a second identifier from the filtered tables, since the first keeps every language's in memory.
+            # Rebuild the identifier from the tables of the chosen languages, so that the others' tables are freed.
             tables = (full.nb_ptc, full.nb_pc, full.nb_classes, full.tk_nextmove, full.tk_output)
             self._identifier = LanguageIdentifier(*tables, norm_probs=True, tk_row=full.tk_row)
 

@@ -5,7 +5,8 @@ import unicodedata
 
 from anyascii import anyascii
 
-#: The languages of each non-Latin script, by the first word of its Unicode names. Every voice also takes Latin.
+#: The languages that use each non-Latin script. A script's key is the first word of its letters' Unicode names. Latin
+#: is not listed, since every voice accepts it.
 _SCRIPTS = {
     "ARABIC": "ar fa ur ku",
     "ARMENIAN": "hy",
@@ -59,7 +60,8 @@ def pronounceable(text: str, language: str) -> tuple[str, str]:
         category = unicodedata.category(each)
         name = unicodedata.name(each, "")
         if language == "en" and each > "\u017f" and name.startswith(("LATIN", "COMBINING")):
-            kept.append(anyascii(each))  # espeak-ng's English would read out such a letter's code point.
+            # espeak-ng's English reads a rare Latin letter or accent as its code point, so convert it to ASCII.
+            kept.append(anyascii(each))
         elif (
             _is_symbol(text, at)
             or each.isascii()

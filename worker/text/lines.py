@@ -4,7 +4,8 @@ import re
 
 #: A longer line is taken for wrapped prose, unless a bullet follows it.
 _MAX_ITEM_CHARACTERS = 60
-#: The max length of a list item when the only sign of a list is that no line starts in lower case.
+#: The max length of a list item that has no bullet, where the only evidence of a list is that no nearby line starts in
+#: lower case.
 _MAX_UNMARKED_ITEM_CHARACTERS = 45
 #: How much text on each side of a line break is examined.
 _CONTEXT_CHARACTERS = 240
@@ -33,7 +34,7 @@ def ends_item(text: str, start: int, end: int) -> bool:
         return True
     if not following or len(line) > _MAX_ITEM_CHARACTERS or _UNFINISHED.search(line):
         return False
-    # The context's first and last lines may be cut off, so leave them out if there are enough others.
+    # The first and last lines of the examined text may be truncated, so leave them out if there are enough others.
     if len(above) > 3:
         above = above[1:]
     if len(below) > 3:

@@ -29,7 +29,8 @@ _MEASURES = {
     "min": "duration-minute",
     "°C": "temperature-celsius",
 }
-#: Languages in which a currency's name starts with its noun, so that the rest ("estadounidenses") can be dropped.
+#: Languages in which a currency's name starts with its noun, so only its first word is spoken: "dólares", and not
+#: "dólares estadounidenses".
 _ROMANCE = ("ca", "es", "fr", "it", "pt", "ro")
 _ONE_BEFORE_NOUN = {"es": "un", "it": "un", "de": "ein"}
 #: The word between a million and its noun, as in "dos millones de euros".
@@ -98,7 +99,7 @@ def _price(locale: Locale, match: re.Match[str]) -> str:
         name = name.split()[0].lower()
     if is_one:
         whole = _ONE_BEFORE_NOUN.get(language, whole)
-    # Every word for a million or more is longer than the words for a thousand.
+    # Only millions and above take a preposition. Their words are told from those for a thousand by being longer.
     between = _AFTER_MILLION.get(language, "") if len(scale) > len(" mille") else ""
     return f" {whole}{scale} {between} {name} {cents.lstrip('0')} "
 

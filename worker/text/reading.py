@@ -15,7 +15,8 @@ from speechfleet.worker.text.localized import say_localized, spell_ordinals
 from speechfleet.worker.text.pronunciations import tidy_ipa
 from speechfleet.worker.text.say_as import say_as
 
-#: A word that stands in for the IPA that follows a text, so that the text's last word isn't stressed as clause-final.
+#: Appended to text that comes before a word given in IPA, and removed after phonemising. Without it, espeak-ng would
+#: stress the text's last word as if it ended a clause.
 _PLACEHOLDER_WORD = "tempo"
 
 
@@ -52,7 +53,10 @@ class Phonemizer:
     def read(
         self, alphabet: Alphabet, text: str, start: int, end: int, readings: Sequence[Reading]
     ) -> Phonemes:
-        """The phonemes of `text[start:end]`. A reading is spoken whole, in the span that holds its start."""
+        """The phonemes of `text[start:end]`, with the custom pronunciations in `readings`.
+
+        A reading that crosses `end` is spoken whole, and one that began before `start` is skipped.
+        """
         phonemes = Phonemes()
         words = ""
         for written, reading in _split_at_readings(text, start, end, readings):
@@ -86,7 +90,7 @@ class Phonemizer:
             text = say_in_english(text, day_first=alphabet.locale != "en-us")
         else:
             text = say_localized(text, language)
-        # Punctuation that follows an IPA reading belongs directly after its phonemes, in place of the space.
+        # Punctuation after a word that was given in IPA goes directly after its phonemes, before the space.
         if symbols and (punctuation := re.match(r"[.,;:!?]+", text)):
             symbols[-1:] = [punctuation[0][0], " "]
             text = text[punctuation.end() :]

@@ -1,7 +1,7 @@
 """Where to cut a text: at paragraphs and sentences, then clauses, then words.
 
-All workers must find the same seams between a job's parts, so changing `_break_kind` changes the record format. The
-rules in `lines` apply only within a part, and may change freely.
+Workers of different releases must find the same seams between a job's parts, so a change to `_break_kind` is a change
+of the record format. The rules in `lines.py` apply only within a part, and may change freely.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from speechfleet.worker.text.lines import ends_item, is_hyphenated
 
 PART_CHARACTERS = 1000
-#: A seam lies within this distance of a multiple of `PART_CHARACTERS`.
+#: The seam between two parts is looked for within this many characters of a multiple of `PART_CHARACTERS`.
 _SEAM_SEARCH_CHARACTERS = 300
 #: A shorter remainder at the end of a text stays with the part before it.
 _MIN_LAST_PART_CHARACTERS = 400

@@ -53,7 +53,7 @@ def place_words(
         elif not groups:
             leading += f"{word} "
         elif any(each.start < match.start() < each.end for each in readings):
-            # A reading of several words is spoken at its first, so they share that word's symbols.
+            # A custom pronunciation of several words gives all its symbols to the first, so the others share those.
             groups[-1].append(word)
         else:
             groups[-1][-1] += f" {word}"

@@ -174,7 +174,10 @@ def _is_spoken(frames: Sequence[WordFrames]) -> bool:
 def _annotation_times(
     annotations: Sequence[Annotation], spoken: Mapping[int, tuple[float, float]], duration: float
 ) -> dict[int, tuple[float, float]]:
-    """Spread unspoken annotations over their pause. A speaker label takes no time, and sits at the next word."""
+    """The times of annotations that nobody reads aloud, by word index.
+
+    A note in brackets is spread over the pause that it lies in. A speaker label has zero length, at the next word.
+    """
     times: dict[int, tuple[float, float]] = {}
     is_label = {at: each.is_label for each in annotations for at in each.words}
     for _, consecutive in itertools.groupby(enumerate(is_label), lambda each: each[1] - each[0]):

@@ -35,7 +35,10 @@ def find_mismatches(
     letters: NDArray[np.uint16],
     language: str,
 ) -> list[JobWarning]:
-    """Compare aligned `words`, spelt as the tokens in `spellings`, with the greedy transcript's `letters`."""
+    """Warn where the aligned `words` disagree with the greedy CTC transcript, whose tokens are `letters`.
+
+    `spellings` has each word's tokens.
+    """
     judged = [word for word, spelling in zip(words, spellings, strict=True) if spelling]
     gaps = np.searchsorted(letter_times, _edges(words, 0))
     found = []
@@ -92,10 +95,11 @@ def _is_misplaced(words: Sequence[Word]) -> NDArray[np.bool_]:
 def _wrong_letters(
     spellings: Sequence[Sequence[int]], letters: NDArray[np.uint16], gaps: NDArray[np.intp]
 ) -> NDArray[np.intp]:
-    """Two rows, with a column for each spelt word: its edit distance from the greedy transcript, and its length."""
+    """Each word's edit distance from the greedy transcript, and its length, as [2, words that have tokens]."""
     counts = []
     for spelling, first, last, following in zip(spellings, gaps[1:-1:2], gaps[2::2], gaps[3::2], strict=True):
-        # Letters recognised after the word count against it, unless there are enough for a warning of their own.
+        # Letters recognised in the gap after a word count as its errors, unless there are so many that the gap gets its
+        # own warning of extra speech.
         end = following if following - last < _MIN_EXTRA_LETTERS else last
         if spelling:
             recognized = letters[first:end].tolist()

@@ -1,4 +1,4 @@
-"""The processor for Qwen3's forced aligner. The first part sends the whole recording, with the text."""
+"""The processor for Qwen3's forced aligner. A job's first part sends the model the whole recording and text."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing

@@ -12,7 +12,8 @@ from rapidfuzz.distance import Levenshtein
 
 from speechfleet.worker.models.align.emissions import MAX_COST, Emissions
 
-#: An anchor lies between two words, and needs this many letters on each side to match the greedy transcript.
+#: An anchor pins a boundary between two words to a frame, which splits the search. This many letters on each side of
+#: the boundary must match the greedy transcript.
 _ANCHOR_LETTERS = 8
 #: Anchors are at least this many frames apart.
 _MIN_ANCHOR_GAP_FRAMES = 500
@@ -20,7 +21,8 @@ _MIN_ANCHOR_GAP_FRAMES = 500
 _MAX_CELLS = 20_000_000
 #: The max cost of a frame between two words, so that the search can pass over speech that the text lacks.
 _EXTRA_SPEECH_COST = 3.0
-#: The cost of a silent frame in a word that the model can't spell. A frame of speech there costs half as much.
+#: A word that the model has no letters for is aligned as a wildcard, which costs this much for each silent frame. A
+#: frame of speech costs half as much, so that the word is drawn to speech.
 _WILDCARD_COST = 1.0
 
 
@@ -36,7 +38,7 @@ class WordFrames:
 def align(
     words: Sequence[Sequence[int]], emissions: Emissions, blanks: Sequence[int]
 ) -> Iterator[WordFrames]:
-    """Align words that are given as tokens, of which a word may have none. `blanks` are the tokens for no letter."""
+    """Yield each word's frames. A word is a list of tokens, which may be empty. `blanks` spell no letter."""
     anchors = [(0, 0), *_find_anchors(words, emissions, blanks), (len(words), len(emissions.tokens))]
     for (first_word, first), (last_word, last) in itertools.pairwise(anchors):
         yield from _align_between(words[first_word:last_word], emissions, blanks, first, last)
@@ -55,7 +57,7 @@ def _find_anchors(
             continue
         inside = np.searchsorted(starts, [match.src_start + _ANCHOR_LETTERS, match.src_end - _ANCHOR_LETTERS])
         for word in range(*inside):
-            # A letter's spike lasts a frame or two, so a gap of over three frames has room for an anchor.
+            # CTC emits a letter for a frame or two, so put an anchor only where two words are over three frames apart.
             before, after = frames[match.dest_start + starts[word] - match.src_start - 1 :][:2].tolist()
             is_far_enough = after >= latest + _MIN_ANCHOR_GAP_FRAMES
             if after - before > 3 and is_far_enough and words[word] and words[word - 1]:
@@ -69,7 +71,8 @@ def _align_between(
     states = np.cumsum([0, *(2 * len(word) or 1 for word in words)])
     cells = (last - first) * states[-1]
     if len(words) > 1 and cells > _MAX_CELLS:
-        # With no anchor to go by, give each half of the words a proportional share of the frames that have letters.
+        # The search is too large and has no anchor, so halve the words, and divide the frames that have letters between
+        # the halves in proportion to their lengths.
         half = len(words) // 2
         letter_frames = first + np.flatnonzero(~np.isin(emissions.tokens[first:last, 0], blanks))
         share = states[half] / states[-1]

@@ -17,7 +17,7 @@ def fetch_models(settings: CloneSettings, context: LoadContext) -> None:
 
 
 def codec_folder(folder: Path, settings: CloneSettings, context: LoadContext) -> Path:
-    """The folder of the codec that the unit's settings name, or else the model in `folder`."""
+    """The folder of the codec that the unit's settings name, or else of the one that the model's config names."""
     model = SavedModel(folder)
     described = model.json(CODEC_FILE) or model.json(PROCESSOR_FILE).get("audio_tokenizer") or {}
     codec = settings.codec or described.get("audio_tokenizer_name_or_path")

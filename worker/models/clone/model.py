@@ -28,7 +28,7 @@ from speechfleet.worker.models.runtime.weights import SavedModel
 from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsInput
 
 _MAX_REFERENCE_SECONDS = 30
-#: Raise this when extraction changes, so that the speaker cache's old entries are not used.
+#: Part of the speaker cache's keys. Raise it when `extract` changes, so that old entries miss.
 _EXTRACTION_VERSION = 1
 
 
@@ -56,7 +56,7 @@ class CloneModel(Model[TtsInput | Speaker, list[TtsAudio] | Arrays]):
         )
 
     def run(self, inputs: Sequence[TtsInput | Speaker]) -> list[list[TtsAudio] | Arrays]:
-        """A `Speaker` is answered with its audio prompt, which the processor then sends as each utterance's voice."""
+        """Synthesise each `TtsInput`, and encode each `Speaker` into the audio prompt that its utterances will use."""
         return [
             self._derive(each, self.identity, self.extract)
             if isinstance(each, Speaker)
@@ -81,7 +81,7 @@ class CloneModel(Model[TtsInput | Speaker, list[TtsAudio] | Arrays]):
 
     def _synthesize(self, prompt: Arrays, letters: Sequence[str]) -> TtsAudio:
         text = self._apply_template("".join(letters))
-        # transformers' default max length, computed here so that reaching it can be reported as incomplete speech.
+        # Compute transformers' default length limit here, so that speech that reaches it is reported as incomplete.
         count = len(self._processor.tokenizer.encode(text, add_special_tokens=False))
         frames = math.ceil((count / 3 + 2) * self._network.config.frame_rate)
         samples, used = self._generate(prompt, text, frames)
@@ -119,7 +119,10 @@ class CloneModel(Model[TtsInput | Speaker, list[TtsAudio] | Arrays]):
 
 
 def _open_processor(folder: Path, codec: Path) -> Any:
-    """Load the processor from a copy that names the local codec, or transformers would fetch its latest revision."""
+    """Load transformers' processor from a copy of its config that points to the local `codec` folder.
+
+    With the original config, transformers would download the codec's latest revision.
+    """
     config = SavedModel(folder).json(PROCESSOR_FILE)
     config["audio_tokenizer"] = {
         "audio_tokenizer_class": "PocketTTSAudioTokenizerModel",

@@ -14,7 +14,8 @@ from speechfleet.worker.models.diarize.segmentation import SpeakerPhrase
 _MAX_CLUSTERS = 1024
 #: A shorter phrase's embedding is too noisy to start a cluster.
 _MIN_PHRASE_SECONDS = 1.0
-#: A cluster is a speaker only if it has this share of all speech, clamped to this range of seconds.
+#: A cluster counts as a speaker only if it has this share of all speech. The seconds that this comes to are clamped to
+#: the range below.
 _MIN_SPEAKER_SHARE = 0.005
 _MIN_SPEAKER_SECONDS_RANGE = (1.5, 15)
 #: A cluster this short may be one odd phrase, so it gets a bonus to its similarity, and merges more readily.
@@ -24,7 +25,8 @@ _SHORT_CLUSTER_BONUS = 0.05
 _MIN_OVERLAP_SECONDS = 2
 #: Added to the similarity of two phrases in a window if the segmentation model gave them the same local speaker.
 _SAME_LOCAL_BONUS = 0.03
-#: Subtracted from the similarity of two local speakers' phrases. The overlap penalty is added if they overlap.
+#: Subtracted from the similarity of two phrases in a window if the segmentation model gave them different local
+#: speakers. Up to `_OVERLAP_PENALTY` more is subtracted if the phrases overlap in time.
 _OTHER_LOCAL_PENALTY = 0.1
 _OVERLAP_PENALTY = 0.3
 #: The weight of a second of overlapped speech in a centroid, where a second of clean speech weighs one.
@@ -64,7 +66,7 @@ def find_speakers(
 ) -> Samples:
     """The speakers' centroids. There are fewer than `min_count` only if the recording has too few phrases.
 
-    Clusters merge from a similarity of `threshold`. Windows overlap, so each second is in about `coverage` phrases.
+    Clusters merge if their similarity is at least `threshold`. `coverage` is how many windows cover each second.
     """
     phrases = [(at, phrase) for at, window in enumerate(windows) for phrase in window]
     min_seconds = min(
@@ -87,7 +89,8 @@ def find_speakers(
     found = _merge(found, threshold, 1, len(found), coverage * _SHORT_CLUSTER_SECONDS)
     found = found.longest(enough, 2 if has_overlap else 1)
     if len(found) < min_count:
-        # Stop merging earlier and earlier, until `min_count` clusters have enough speech to be speakers.
+        # Too few speakers were found. Cluster again into more and more clusters, until `min_count` of them have enough
+        # speech to be speakers.
         for count in range(min_count, 4 * min_count + 1):
             found = _merge(clusters, np.inf, count, count).longest(enough, min_count)
             if found.seconds.min() >= enough:
@@ -165,7 +168,10 @@ def _concatenate(one: _Clusters, other: _Clusters) -> _Clusters:
 def _merge(
     clusters: _Clusters, threshold: float, min_count: int, max_count: int, short_seconds: float = 0
 ) -> _Clusters:
-    """Agglomerative clustering: merge the closest pair while it reaches `threshold`, or there are too many."""
+    """Agglomerative clustering, down to no fewer than `min_count` clusters.
+
+    The most similar pair is merged while its similarity reaches `threshold`, or there are over `max_count` clusters.
+    """
     merged = clusters.only(range(len(clusters)))
     alive = np.ones(len(clusters), bool)
     totals, seconds, priors = merged.totals, merged.seconds, merged.priors

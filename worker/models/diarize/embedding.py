@@ -16,9 +16,10 @@ from speechfleet.worker.models.diarize import ge2e
 from speechfleet.worker.models.runtime.hub import file_digest, onnx_file
 from speechfleet.worker.models.runtime.onnx_sessions import open_session
 
-#: Raise this when extraction changes, so that the speaker cache's old entries are not used.
+#: Part of the speaker cache's keys. Raise it when the way of embedding a voice changes, so that old entries miss.
 _EXTRACTION_VERSION = 2
-#: GE2E embeds a clip as the mean of fixed-length partials. One ONNX Runtime call takes this many partials.
+#: GE2E embeds a clip as the mean over its "partials", which are fixed-length slices. One ONNX Runtime call takes this
+#: many.
 _PARTIALS_PER_CALL = 8
 
 #: The built-in `map`, or a thread pool's `map` to spread the work over cores.
@@ -42,7 +43,8 @@ class Embedder(ABC):
     same_speaker: float
     #: The default similarity at which a speaker gets an enrolled voice's name.
     same_voice: float
-    #: How many windows cover each second. More take longer, and help only a model that separates voices well.
+    #: How many overlapping windows cover each second of audio. A higher number is slower, and helps only an embedding
+    #: model that separates voices well.
     coverage: int
 
     def __init__(self, weights: Path) -> None:

@@ -41,7 +41,8 @@ class DiarizeModel(Model[Window | Speaker, list[SpeakerPhrase] | Arrays]):
         same_speaker = settings.same_speaker or self._embed.same_speaker
         same_voice = settings.same_voice or self._embed.same_voice
         super().__init__(partial(DiarizeProcessor, name, same_speaker, same_voice, self._embed.coverage))
-        # Both models are recurrent or small, so on the CPU one window per core is faster than all cores on one window.
+        # The segmentation and embedding models are too recurrent or small to gain from many cores, so on the CPU each
+        # thread runs a window of its own.
         self._threads = context.threads
         self.batch_size = min(32, 6 * context.threads) if context.device == "cpu" else _GPU_BATCH_WINDOWS
         self._embed([np.zeros(RATE, np.float32)])

@@ -9,7 +9,8 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.speaker import Arrays
 from speechfleet.worker.models.diarize.timeline import SpeakerSpan
 
-#: An embedding of this much speech is half noise. Similarities are scaled up to correct for the noise in short speech.
+#: The embedding of this many seconds of speech is about half noise, which lowers its similarity to any voice.
+#: `_noise_correction` uses this to boost the similarities of short speech.
 _NOISE_SECONDS = 0.4
 #: The similarity of short speech to a voice is boosted, but by no more than at this length. Otherwise a stranger's
 #: single word could match an enrolled voice.

@@ -37,7 +37,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class SpeakerPhrase:
-    """What one of a window's local speakers says between two pauses."""
+    """A phrase: what one speaker says between two pauses, within one window."""
 
     #: The index of the local speaker in the window.
     talker: int

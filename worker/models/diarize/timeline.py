@@ -17,7 +17,8 @@ _MIN_TURN_SECONDS = 0.1
 _MIN_OVERLAPPED_TURN_SECONDS = 0.35
 #: How far a turn is extended into the silence on each side.
 _MARGIN_SECONDS = 0.2
-#: The share of a frame's windows that must detect a speaker. It is low because windows miss more than they invent.
+#: A frame's number of speakers is the mean over the windows that cover it, rounded up from this fraction. It is below
+#: a half because the model misses speakers more often than it invents them.
 _QUORUM = 0.3
 
 

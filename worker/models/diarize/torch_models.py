@@ -16,7 +16,7 @@ from speechfleet.worker.models.runtime.torch_mel import TorchMelPower, stack_aud
 
 
 class TorchSegmentation(nn.Module):  # type: ignore[misc]
-    """pyannote's segmentation 3.0. Raises ValueError for a graph of any other network."""
+    """pyannote's segmentation 3.0, with the weights of its ONNX `graph`. Raises ValueError for another network's."""
 
     def __init__(self, graph: Path, samples: int, device: str) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class TorchGe2e:
 
     @inference()
     def __call__(self, clips: Sequence[Samples], starts: Sequence[Sequence[int]]) -> Samples:
-        """An embedding for each partial of each clip. `starts` has the first mel frame of each clip's partials."""
+        """Embed fixed-length slices of each clip. `starts` has, for each clip, the first mel frame of each slice."""
         mel = self._mel(clips, max(map(len, clips)) // HOP)
         partials = []
         for frames, firsts in zip(mel, starts, strict=True):

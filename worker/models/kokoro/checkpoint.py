@@ -18,7 +18,7 @@ class Checkpoint:
         self._path = path
         self.device = device
         self._tensors = {each.name: each for each in graph.initializer}
-        # The ONNX export dropped most weights' names, so weights are found through their node, which names its module.
+        # The ONNX export dropped most weights' names but kept the nodes', so a weight is found by its node.
         self._layers = {
             node.name.rpartition("/")[0]: [name for name in node.input if name in self._tensors]
             for node in graph.node

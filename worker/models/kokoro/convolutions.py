@@ -45,7 +45,7 @@ class Upsampling:
 class FastConvolution:
     """The same result as a `Convolution` with no bias, in a third to a half of the multiplications.
 
-    Overlapping tiles get a Winograd or Fourier transform, which turns convolving them into multiplying.
+    The input is cut into overlapping tiles, each of which is convolved by a product in the Winograd or Fourier domain.
     """
 
     def __init__(self, weight: Tensor, *, dilation: int = 1) -> None:
@@ -64,7 +64,7 @@ class FastConvolution:
     def valid(self, x: Tensor) -> Tensor:
         """Convolve with no padding. The length of `x` must be `self.context` plus a multiple of `self.multiple`."""
         rows, _, channels = x.shape
-        # A dilated convolution is a plain one over each of several interleaved series.
+        # Dilation is done by folding every `dilation` time steps into one, and convolving the result without dilation.
         tiles = x.view(rows, -1, self._dilation * channels).unfold(1, self._tile, self._outputs)
         spectra = self._forward @ tiles.permute(3, 0, 1, 2).reshape(self._tile, -1)
         products = torch.bmm(spectra.view(len(spectra), -1, channels), self._weight)
@@ -75,7 +75,8 @@ class FastConvolution:
 def _fourier(taps: int) -> tuple[Tensor, Tensor, Tensor]:
     """The matrices of a Fourier convolution: the tile's transform, the taps' transform, and the inverse.
 
-    The frequencies lie halfway between the usual ones, so that all are complex, and each takes three real products.
+    The frequencies are offset by half a bin, so that there are no purely real bins to treat apart. Each bin's complex
+    product takes three real ones.
     """
     positions = torch.arange(_FOURIER_TILE, dtype=torch.float64)
     angles = torch.outer(positions[: _FOURIER_TILE // 2] + 0.5, positions) * (2 * math.pi / _FOURIER_TILE)

@@ -70,7 +70,8 @@ class StyleNorm:
         return scale, shift - mean * scale
 
     def __call__(self, x: Tensor, style: Tensor, lengths: Lengths) -> Tensor:
-        # Subtract the mean first. The pitch's mean is far larger than its spread, so its variance would lose precision.
+        # Subtract the mean before squaring. The mean of a pitch curve is far larger than its spread, so a variance from
+        # the raw sums would lose precision.
         x = x - lengths.weights @ x / lengths.counts
         scale, shift = self.scale_and_shift(lengths.moments(x), style, lengths)
         return torch.addcmul(shift, x, scale)
@@ -108,7 +109,7 @@ class StyleBlock:
         y = self._activate(0, x, style, lengths)
         skipped = self._skip(x) if self._skip else x
         if self._pool:
-            # `pool` is a depthwise transposed convolution with three taps and a stride of two, written out.
+            # Upsample by `pool`, a depthwise transposed convolution (three taps, stride two), as elementwise products.
             before, centre, after = self._pool[0][:, 0].T
             bias = self._pool[1]
             between = y * after + functional.pad(y[:, 1:], (0, 0, 0, 1)) * before

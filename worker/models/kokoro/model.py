@@ -38,12 +38,11 @@ class KokoroModel(Synthesizer):
         context.announce(f"loading {settings.model}", None)
         torch.set_num_threads(context.threads)
         self._ids: dict[str, int] = json.loads(vocabulary.read_bytes())["model"]["vocab"]
-        self._ids.pop(
-            "$", None
-        )  # "$" is the token for a sentence's start and end, so no text may produce it.
+        # "$" is the token for a sentence's start and end, so no text may produce it.
+        self._ids.pop("$", None)
         super().__init__(partial(KokoroProcessor, settings, self._ids, RATE))
         self.network = KokoroNetwork(weights, context.device, context.threads)
-        #: The max frames in a vocoder batch on a GPU. With zero, each utterance is synthesised alone.
+        #: The max frames in a vocoder batch on CUDA. Zero on other devices, where each utterance is synthesised alone.
         self.max_frames = 0
         if context.device == "cpu":
             self.parallelism = min(context.threads, _MAX_CORES)
@@ -76,7 +75,7 @@ class KokoroModel(Synthesizer):
             try:
                 return super().run(inputs)
             finally:
-                # New threads inherit the last thread count that any thread set in torch, so restore it.
+                # Utterances may have set torch to one thread, which new threads would inherit, so restore the count.
                 torch.set_num_threads(self._context.threads)
         styles = {voice: self.styles_of(voice) for voice in {utterance.voice for utterance in inputs}}
         audio = iter(
@@ -98,6 +97,9 @@ class KokoroModel(Synthesizer):
 
 
 def _with_edges(samples: Samples, edges: Sequence[int]) -> TtsAudio:
-    """Clip the phonemes' edges to the audible span, since Kokoro counts trailing silence to the last phoneme."""
+    """The audio with the sample at which each phoneme starts, clipped to the audible span.
+
+    Without the clipping, the last phoneme would include the trailing silence.
+    """
     shifted = np.subtract(edges, _EARLY_FRAMES * FRAME)
     return TtsAudio(samples, np.clip(shifted, *TtsAudio(samples).loud_span()).tolist())

@@ -22,7 +22,7 @@ _MAX_PADDING_SHARE = 0.25
 _SILENT_ENERGY = -3
 #: The frames of silence that are kept at each end of a sentence.
 _MARGIN_FRAMES = 3
-#: The vocoder gets only one in this many frames of the silence that is trimmed.
+#: The silence around a sentence is cut from the audio, so only one in this many of its frames is vocoded.
 _SILENCE_STRIDE = 4
 
 
@@ -94,13 +94,14 @@ class KokoroNetwork:
 
 
 def _use_one_core() -> None:
-    # torch copies the process's thread count on a thread's first call, so trigger that before overriding it.
+    # A thread's first call to torch resets its thread count to the process's. Make that call now, so that it can't undo
+    # the next line.
     torch.get_num_threads()
     torch.set_num_threads(1)
 
 
 def _speech_frames(energy: Samples) -> range:
-    """The frames without Kokoro's 0.25 to 0.5 s of silence at each end, which takes as long to vocode as speech."""
+    """The frames of speech, without the 0.25 to 0.5 s of silence at each end, which costs as much to vocode."""
     loud = np.flatnonzero(energy > _SILENT_ENERGY)
     if not len(loud):
         return range(len(energy))
@@ -108,7 +109,7 @@ def _speech_frames(energy: Samples) -> range:
 
 
 def _thin_silence(speech: range, count: int) -> tuple[list[int], list[float]]:
-    """Pick all frames of `speech` and a sample of the silence around it, each weighted by the frames it stands for.
+    """The frames to vocode: all of `speech` and a few of the silence, and how many frames each stands for.
 
     The vocoder normalises over all frames, so with no silence it would lose a sentence's weak first and last phonemes.
     """

@@ -1,6 +1,6 @@
 """Kokoro's phonemes, from the release of espeak-ng that made its training data.
 
-Piper bundles a later release, whose Portuguese and Italian differ in every second word.
+The later release that Piper bundles won't do, since its Portuguese and Italian differ in every second word.
 """
 
 import ctypes

@@ -27,7 +27,8 @@ class Blend(NamedTuple):
 class KokoroProcessor(SpeechProcessor):
     max_characters = 300
     max_symbols = 400
-    #: Kokoro's audio starts with little silence, and Parakeet hallucinates a word if such a file ends with a pause.
+    #: No pause is added after the last sentence. Kokoro's audio starts with little silence, and if such a file also
+    #: ends with a pause, the Parakeet recogniser hallucinates a word when it transcribes the file.
     ends_with_pause = False
 
     def __init__(self, settings: KokoroSettings, ids: dict[str, int], rate: int) -> None:

@@ -1,4 +1,4 @@
-"""Kokoro's decoder and iSTFTNet vocoder, from frames to audio. They are nine tenths of its arithmetic."""
+"""Kokoro's decoder and iSTFTNet vocoder, from frames to audio. They do nine tenths of Kokoro's arithmetic."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -32,7 +32,10 @@ _CPU_TILE_LENGTH = 2000
 
 @dataclass(frozen=True)
 class Cores:
-    """Threads that each take whole tiles of a layer. torch's own would synchronise after every small operator."""
+    """CPU threads that each run a whole layer on their own slices of time.
+
+    torch's intra-op threads are slower here, since they synchronise after every small operator.
+    """
 
     count: int = 1
     map: Callable[[Callable[[int], Tensor], range], Iterable[Tensor]] = map
@@ -57,7 +60,7 @@ class SnakeLayer:
     def __call__(
         self, x: Tensor, sums: Tensor, batch: VocoderBatch, out: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """Write the layer's result plus `residual` to `out`, and return its moments. `sums` has the moments of `x`."""
+        """Write the layer's result plus `residual` to `out`. Returns `out`'s `Lengths.moments`, and `sums` is `x`'s."""
         scale, shift = (
             each * self._alpha for each in self._norm.scale_and_shift(sums, batch.style, batch.lengths)
         )
@@ -126,9 +129,8 @@ class UpsamplingBlock:
         lengths = batch.lengths.upsampled(self._upsampling.stride, int(self._is_last))
         batch = replace(batch, lengths=lengths)
         if self._is_last:
-            x = torch.cat(
-                [x[:, 1:2], x], 1
-            )  # Reflection padding, since a centred STFT has one more column than hops.
+            # Pad by one step, by reflection, to match the excitation's STFT, which has one more column than hops.
+            x = torch.cat([x[:, 1:2], x], 1)
         source = self._source(excitation)
         x = self._source_block(source, lengths.moments(source), batch).add_(x)
         del source

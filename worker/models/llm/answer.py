@@ -12,7 +12,8 @@ from speechfleet.contract.results import Attempt, MemoryUse
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.llm.chat import ChatTokenizer
 
-#: The min time between two deltas. Saving one is a round trip to Redis, which takes a core from the model.
+#: The min time between two saves of an answer's new tokens. Each is a round trip to Redis, and takes CPU time from the
+#: model.
 _DELTA_INTERVAL_SECONDS = 0.15
 
 
@@ -27,7 +28,7 @@ class AnswerEnd(BaseModel):
 
 
 class AnswerDelta(BaseModel):
-    """What an answer has gained since its last delta. The fields are a stored format."""
+    """What an answer has gained since it was last saved. Deltas are stored, so the fields must stay compatible."""
 
     tokens: list[int]
     seconds: float
@@ -58,7 +59,7 @@ class PartialAnswer:
         return time.monotonic() > self._due_at
 
     def text(self, *, is_final: bool) -> str:
-        """The text before the first stop string. Unless `is_final`, a possible start of one is held back too."""
+        """The answer up to the first stop string. Unless `is_final`, an ending that may begin one is cut off too."""
         text = self._filtered(is_final=is_final)
         ends = [text.index(stop) for stop in self._stops if stop in text]
         if not is_final:

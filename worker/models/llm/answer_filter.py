@@ -18,7 +18,7 @@ _OTHER_TAGS = ("<|channel|>final", "<|im_start|>assistant", "<|start|>assistant"
 
 class AnswerFilter:
     def __init__(self, special: Iterable[str], ends: Iterable[str]) -> None:
-        """The `special` tokens are dropped from an answer. Any of `ends` starts another message, and so ends it."""
+        """`special` has the tokens to drop from an answer, and `ends` the strings at which an answer is cut off."""
         self._ends = set(ends)
         tags = {*special, *self._ends, *_REASONING_TAGS, *_REASONING_TAGS.values(), *_OTHER_TAGS} - {""}
         self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(tags, key=len, reverse=True)))})")
@@ -27,15 +27,17 @@ class AnswerFilter:
 
     @staticmethod
     def open_reasoning_tag(prompt: str) -> str:
-        """The reasoning tag that ends a prompt, or "". Some templates open the reasoning for the model."""
+        """The tag such as `<think>` that ends a prompt, or "". Some chat templates open the model's reasoning."""
         return next((tag for tag in _REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
 
     def answer(self, raw: str, *, is_final: bool) -> str:
-        """The answer in `raw`, with any trailing spaces. Unless `is_final`, only what no later token can change."""
+        """The model's `raw` text without reasoning or tags, but with any trailing spaces.
+
+        Unless `is_final`, an ending that later tokens could change, such as half a tag, is held back.
+        """
         if not is_final:
-            raw = raw.rstrip(
-                "\ufffd"
-            )  # A character of several tokens decodes as U+FFFD until its last token comes.
+            # A character of several tokens decodes as U+FFFD until its last token comes, so hold it back.
+            raw = raw.rstrip("\ufffd")
             starts = range(max(0, len(raw) - self._longest), len(raw))
             raw = raw[: next((at for at in starts if raw[at:] in self._prefixes), len(raw))]
         fragments = self._tags.split(raw)

@@ -1,4 +1,4 @@
-"""The attempts at an answer that each KV cache policy allows. The next one is tried after out-of-memory."""
+"""The attempts to generate an answer that each KV cache policy allows. Out-of-memory moves on to the next."""
 
 from dataclasses import dataclass
 

@@ -21,7 +21,7 @@ _Messages = Sequence[tuple[str, str]]
 
 class ChatTokenizer:
     def __init__(self, tokenizer: Any, *, is_causal: bool) -> None:
-        """With no chat template, a causal model's messages get role prefixes, and an encoder-decoder's don't."""
+        """Without a chat template, a causal model's messages get prefixes like "User:". An encoder-decoder's don't."""
         self._tokenizer = tokenizer
         self._uses_role_prefixes = is_causal and not tokenizer.chat_template
         added = tokenizer.added_tokens_decoder.values()
@@ -45,7 +45,7 @@ class ChatTokenizer:
         return tokens, AnswerFilter.open_reasoning_tag(text) if has_template else ""
 
     def decode(self, tokens: Sequence[int]) -> str:
-        # The tokenizer's clean-up of spaces would change text that has already been streamed.
+        # The tokenizer's clean-up of spaces is off, since it would change text that has already been streamed.
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def has_started_next_message(self, tokens: Sequence[int]) -> bool:

@@ -16,7 +16,7 @@ from speechfleet.worker.models.runtime.torch_layers import inference
 
 #: Prompts are prefilled this many tokens at a time, so that a long one doesn't stall the running answers.
 _PREFILL_TOKENS = 512
-#: Rows may share a KV cache while its padding is at most their total length plus this many tokens.
+#: Answers are batched in one KV cache only while its padding is at most their total length plus this many tokens.
 _EXTRA_PADDING_TOKENS = 2048
 
 
@@ -47,7 +47,7 @@ class _SharedCache:
 
     @property
     def lengths(self) -> list[int]:
-        """The rows' lengths in the KV cache, which doesn't have their last tokens yet."""
+        """Each row's length in the KV cache. That is one less than its tokens, since the newest is not cached yet."""
         return [row.tokens.shape[1] - 1 for row in self.rows]
 
     def has_room(self, other: "_SharedCache") -> bool:

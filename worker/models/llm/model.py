@@ -38,7 +38,7 @@ class PromptState:
     answer: PartialAnswer
     #: The attempt that is running, and those that may follow it.
     plans: list[AttemptPlan]
-    #: The attempts that failed on this worker. Failures on another worker say little about this one's memory.
+    #: The attempts that ran out of memory on this worker, without any from workers that had the job before.
     failed: list[Attempt] = field(default_factory=list)
     #: When the running attempt began, and how many tokens the answer had then.
     began: tuple[float, int] | None = None
@@ -72,7 +72,7 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
         self.network = LlmNetwork(
             folder, context.device, settings.dtype, self.processor.tokenizer.eos_token_id
         )
-        #: A prompt's state lives as long as the prompt, so one that is left out of some batches can resume.
+        #: Each prompt's state, which is kept until the prompt is freed, so that an answer can skip batches and resume.
         self._states = WeakKeyDictionary[Prompt, PromptState]()
         self._decoder = ChatDecoder(self.network.model)
         self._rows: dict[PromptState, DecodeRow] = {}
@@ -84,7 +84,8 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
     def run(self, inputs: Sequence[Prompt]) -> list[Output[AnswerDelta] | Interim]:
         states = list(map(self._state_of, inputs))
         unfinished = [each for each in states if not each.is_done]
-        # Out-of-memory costs a job an attempt only if it ran alone. For a larger batch, the batcher halves the batch.
+        # An answer moves on to its next attempt only if it ran out of memory alone. With several answers, the error
+        # goes to the batcher, which halves the batch.
         if len(unfinished) != 1:
             self._advance(unfinished)
         elif failure := attempt(lambda: self._advance(unfinished)):
@@ -104,7 +105,7 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
             self.network.reset_peak()
         for state in states:
             state.began = state.began or (time.monotonic(), len(state.answer.tokens))
-        # An answer may need no more tokens, if it was resumed or its new attempt has a lower limit.
+        # Finish any answer that has enough tokens before it starts, as after a resume or a retry with a lower limit.
         running = [each for each in states if each in self._rows or not self._finish(each)]
         try:
             self._rows = {each: self._rows.get(each) or self._begin(each) for each in running}

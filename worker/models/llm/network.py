@@ -18,8 +18,9 @@ from speechfleet.worker.models.runtime.torch_layers import inference
 
 #: A lower temperature is treated as greedy, since dividing the logits by it would overflow.
 _MIN_TEMPERATURE = 1e-4
-#: The settings of a model's generation_config.json that are ignored: sampling, which only a request may ask for, a
-#: static KV cache, limits that would look like the model's own end, and ways to make several tokens per decode step.
+#: The settings of a model's generation_config.json that are ignored. In order: sampling, which only a request may ask
+#: for; a static KV cache; limits whose cut-off would be mistaken for a natural end; and ways to make several tokens per
+#: decode step.
 _IGNORED_GENERATION_SETTINGS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "penalty_alpha", "dola_layers"),
     *("cache_implementation", "max_length", "max_time", "stop_strings", "forced_eos_token_id"),
@@ -40,7 +41,10 @@ def context_limit(config: Any) -> int | None:
 
 
 def _can_share_cache(model: Any) -> bool:
-    """Whether rows can share a KV cache: not with recurrent state, nor if RoPE scales by the batch's longest row."""
+    """Whether answers can be batched in one KV cache.
+
+    They can't if the model has recurrent state, or if its RoPE scaling depends on the batch's longest row.
+    """
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
     parameters = inspect.signature(model.forward).parameters.keys()
     if (
@@ -96,7 +100,10 @@ class LlmNetwork:
         count: int,
         use_cache: bool,
     ) -> DecodeRow:
-        """A row for up to `count` more tokens, set up by `generate` from the model's settings and the request's."""
+        """The decoding state for up to `count` more tokens of an answer.
+
+        transformers' `generate` builds it from the model's and the request's settings, but decodes nothing.
+        """
         options: dict[str, Any] = {"repetition_penalty": request.repetition_penalty}
         if not is_greedy(request):
             options |= self._sampling | {"temperature": request.temperature}

@@ -20,13 +20,14 @@ from speechfleet.worker.models.llm.chat import ChatTokenizer
 from speechfleet.worker.models.llm.network import context_limit, is_greedy
 from speechfleet.worker.models.pieces import Piece
 
-#: A piece weighs one for every so many tokens of its prompt and longest answer, which bounds a batch's KV caches.
+#: A prompt's batch weight is its tokens plus those of its longest possible answer, divided by this. The limit on a
+#: batch's weight thus bounds the size of its KV caches.
 _TOKENS_PER_WEIGHT = 2048
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """The piece that a job sends to the model. It stays there until its answer is complete."""
+    """The piece that a job sends to the model. It is run again for each decode step, until its answer is complete."""
 
     request: GenerateRequest
     tokens: list[int]
@@ -67,7 +68,7 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
             yield None, Piece(Prompt(request, tokens, reasoning_tag, room, plans, done), weight)
 
     def complete(self, item: None, answer: Output[AnswerDelta]) -> Output[AnswerDelta]:
-        """The model has already decoded the text, since it must look for stop strings after each token."""
+        """Pass the delta on unchanged. The model has decoded its text already, to look for stop strings."""
         return answer
 
     def finalize(self, request: GenerateRequest, part: None, values: Sequence[AnswerDelta]) -> Generation:

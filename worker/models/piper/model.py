@@ -40,7 +40,7 @@ class PiperModel(Synthesizer):
         _synthesize(self._default.all_cores, [" "])
 
     def synthesizer_for(self, voice: str, *, on_one_core: bool) -> Synthesize:
-        """A Piper voice has its own weights. The default loads with the unit, and any other when a job needs it."""
+        """A function that speaks in `voice`, whose own weights are loaded on demand unless it is the default."""
         sessions = self._default
         if voice != self._settings.voices[0]:
             sessions = self._context.use_extra(voice, partial(self._load, voice))

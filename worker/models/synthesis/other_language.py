@@ -19,9 +19,10 @@ sk_SK-lili sl_SI-artur sv_SE-nst sw_CD-lanfrica tr_TR-dfki uk_UA-lada vi_VN-vais
 PIPER_VOICES = {name[:2]: f"{name}-medium" for name in _PIPER_NAMES.split()}
 #: A single sentence is too short to judge, so utterances are grouped until they have this many characters.
 _GROUP_CHARACTERS = 200
-#: A group also ends with its paragraph, once it has this many characters.
+#: A group of utterances whose language is detected together also ends at a paragraph's end, if it is this long.
 _MIN_PARAGRAPH_CHARACTERS = 40
-#: A group with fewer letters is not judged. They are counted in UTF-8 bytes, so that a CJK character counts for more.
+#: No language is detected for utterances with fewer letters than this. Letters are counted in UTF-8 bytes, so that a
+#: CJK character counts for more.
 _MIN_LETTER_BYTES = 20
 #: A warning needs the detected language to have this probability, and these odds against the voice's language.
 _MIN_PROBABILITY, _MIN_ODDS = 0.6, 300

@@ -27,10 +27,11 @@ from speechfleet.worker.text.sentences import Break, Cut, cuts
 from speechfleet.worker.text.word_times import place_words
 
 _PAUSE_SECONDS = {Break.PARAGRAPH: 0.5, Break.ITEM: 0.35, Break.SENTENCE: 0.2, Break.CLAUSE: 0.1}
-#: The indexes of a job's utterances that don't wait for a full batch. The first runs alone and the next two together,
-#: which gives a streaming listener enough audio to last until the first full batch is done.
+#: The indexes of the utterances that end a batch at once, without waiting for it to fill. A job's first utterance thus
+#: runs alone and the next two together, which gives a streaming listener audio until the first full batch is done.
 _AWAITED_UTTERANCES = (0, 2)
-#: An utterance is never cut shorter than this, so that a long string of digits is still read digit by digit.
+#: An utterance with too many phonemes is cut again only if it has more characters than this. A long string of digits
+#: that was cut smaller would be read as several numbers, and not digit by digit.
 _MIN_CHARACTERS = 32
 
 

@@ -28,12 +28,12 @@ _MAX_QUOTED_CHARACTERS = 20
 
 @dataclass(frozen=True)
 class SpokenUtterance:
-    """What a part saves for each utterance. The fields are a stored format."""
+    """What a part saves for each utterance. Other releases read it, so the fields must stay compatible."""
 
     #: The position in the text at which the utterance ends.
     until: int
     sentence: Sentence | None
-    #: Which upload of the enrolled voice spoke, counting from 1. Zero for a built-in voice.
+    #: The version of the enrolled voice that spoke, which counts its uploads from 1. Zero for a built-in voice.
     generation: int = 0
     warnings: list[JobWarning] = field(default_factory=list)
     #: `voice` and `language` are empty in values that an older release saved.
@@ -105,14 +105,17 @@ def all_segments(values: Sequence[SpokenUtterance]) -> list[Segment]:
 
 
 def timed_warnings(values: Sequence[SpokenUtterance]) -> list[JobWarning]:
-    """All warnings, timed in the joined file. Past `_MAX_WARNINGS`, a code's last warning is extended instead."""
+    """All utterances' warnings, with their times in the joined file.
+
+    Once there are `_MAX_WARNINGS`, a repeated warning only extends the time span of the last one with its code.
+    """
     found: list[JobWarning] = []
     last: dict[str, JobWarning] = {}
     generations: dict[str, int] = {}
     changed = JobWarning(code="voice_changed", message="The voice was replaced while the job ran.")
     for value, (start, end) in zip(values, itertools.pairwise(start_times(values)), strict=True):
         voice = fold_voice(value.voice)
-        # Values that an older release saved have no voice's name, so their generation is under "".
+        # An utterance that an older release saved has no voice name, so its voice's generation is kept under "".
         previous = generations.get(voice, generations.get("", value.generation))
         warnings = value.warnings if previous == value.generation else [*value.warnings, changed]
         for warning in warnings:

@@ -20,10 +20,10 @@ class Synthesizer(Model[TtsInput, list[TtsAudio]]):
 
     @abstractmethod
     def synthesizer_for(self, voice: Any, *, on_one_core: bool) -> Synthesize:
-        """A function that speaks in a `VoiceModel.voice`. That function is thread-safe, but this method is not."""
+        """A function that synthesises symbols in `voice`. The function is thread-safe, but this method is not."""
 
     def run(self, inputs: Sequence[TtsInput]) -> list[list[TtsAudio]]:
-        """Run utterances in parallel on one core each, unless one is so long that all cores on each is faster."""
+        """Run utterances in parallel on one core each, or in turn on all cores if a long one makes that faster."""
         lengths = [sum(map(len, each.chunks)) for each in inputs]
         is_sequential = self.parallelism == 1 or max(lengths) * self.parallelism**_CORE_SCALING >= sum(
             lengths

@@ -81,7 +81,7 @@ class TextPart:
         return self.voice if name is None else self.other_voices[name]
 
     def readings(self, lexicon: Lexicon) -> list[Reading]:
-        """The special readings in and near this part: the markup's, and the lexicon's wherever the markup has none."""
+        """The custom pronunciations in and near this part. The markup's override the lexicon's where they overlap."""
         start = max(0, self.start - MAX_READING_CHARACTERS)
         end = seam(self.text, self.number + 1).at + MAX_READING_CHARACTERS
         marked = self.script.readings
@@ -95,7 +95,7 @@ class TextPart:
         return sorted([*marked, *free])
 
     def cuts(self, start: int, max_characters: int, readings: Sequence[Reading]) -> Iterator[Cut]:
-        """Where each of the part's utterances ends, from `start` on. Sentences are not cut inside a reading."""
+        """Where each of the part's utterances ends, from `start` on. A custom pronunciation's span is kept whole."""
         end = seam(self.text, self.number + 1)
         breaks = self.script.breaks
         marked = breaks[bisect_right(breaks, start) : bisect_left(breaks, end.at)]

@@ -30,15 +30,15 @@ _DIGIT_HOMOPHONES = {
     "ate": "8",
     "nein": "9",
 } | dict.fromkeys(ZEROS, "0")
-#: The max number of words between two runs of the same number.
+#: The max number of words between two runs of digits that belong to one number.
 _MAX_GAP_WORDS = 10
 #: A number with fewer digits is not redacted, unless it is a card's security code.
 _MIN_DIGITS = 6
 _MIN_CARD_DIGITS = 12
-#: The length of an American Express number, which is the shortest in common use.
+#: A card number with this many digits may be complete. American Express has 15, the fewest in common use.
 _COMPLETE_CARD_DIGITS = 15
 _MAX_CARD_DIGITS = 19
-#: The words that may stand inside a run, and those that may stand between the runs of one number.
+#: The words that may interrupt a run of digits, and (below) those that may separate the runs of one number.
 _INSIDE_RUN = HESITATIONS | CURRENCIES
 _BETWEEN_GROUPS = FILLERS | CURRENCIES
 _SECURITY_CODE = re.compile(r"\b(cvv|cvc|c v [vc]|security code|on the back)\b")
@@ -88,7 +88,10 @@ class DigitRunFinder:
             at += len(runs)
 
     def _rows(self, numbers: Sequence[Number]) -> list[list[Number]]:
-        """Group the numbers that have only fillers between them. Amounts count only if written as plain digits."""
+        """Group into rows the numbers that have only filler words between them.
+
+        An amount, such as a price, is included only if it is written in bare digits.
+        """
         rows: list[list[Number]] = []
         for number in numbers:
             if number.form != "amount" or self._words[number.first].replace("-", "").isdecimal():
@@ -101,7 +104,10 @@ class DigitRunFinder:
         return rows
 
     def _is_one_number(self, row: Sequence[Number]) -> bool:
-        """Whether a row's amounts are digit groups that the recogniser wrote as prices, and needed to complete it."""
+        """Whether adjacent numbers are one personal number, of which the recogniser wrote some groups as prices.
+
+        That is assumed only if the number would be incomplete without those groups.
+        """
         cue = self._cues[row[0].first]
         count = sum(len(each.digits) for each in row)
         rest = sum(len(each.digits) for each in row if each.form != "amount")
@@ -115,7 +121,7 @@ class DigitRunFinder:
         )
 
     def _is_cued(self, number: Number) -> bool:
-        """Whether a cue shows that a number is personal, although it is written as a price or a year."""
+        """Whether a cue such as "phone" shows that a number is personal, though it looks like a price or year."""
         cue = self._cues[number.first]
         before = self._words[max(0, number.first - 2) : number.first]
         if number.form == "amount":
@@ -235,7 +241,7 @@ class DigitRunFinder:
 
 
 def _is_phone(digits: str, cue: NumberCue | None, is_ssn_shaped: bool) -> bool:
-    """Whether the digits could be a phone number. After another kind's cue, only a valid North American one counts."""
+    """Whether the digits could be a phone number. After a cue such as "card", only a valid North American one is."""
     if len(digits) > _COMPLETE_CARD_DIGITS or is_ssn_shaped:
         return False
     if cue is None and (len(digits) in (7, 9, 10, 11, 12) or digits.startswith("0")):

@@ -1,4 +1,4 @@
-"""Detection email addresses, from "jane@example.com" to "j a n e at example dot com"."""
+"""Finding email addresses, from "jane@example.com" to "j a n e at example dot com"."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ from speechfleet.worker.text.redaction.tokens import Detection, TextToken, word_
 _DOT = r"(?:dot|punkt|punto|ponto|point)"
 _LABEL = r"[^\W_][\w'’-]{0,62}"
 _TOP_LEVEL_DOMAINS = "(?:com|org|net|edu|gov|io|co|uk|de|fr|ca|au|nl|es|eu|info|biz)"
-#: A dot and the label after it. A full stop with a space after it counts only before a well-known top-level domain.
+#: A written or spoken dot in a domain, and the name after it. A full stop with a space after it may just end a
+#: sentence, so it matches only before a well-known top-level domain.
 _DOT_LABEL = (
     rf"(?:\.(?=[^\W\d_]{{2}})|[ ,.]{{1,3}}{_DOT}[ ,.]{{1,3}}|[.,]? ?\. ?(?={_TOP_LEVEL_DOMAINS}\b)){_LABEL}"
 )
@@ -24,7 +25,7 @@ _DOMAIN_WITHOUT_AT = re.compile(
 _ATS = word_set("at arroba arobase chiocciola")
 _CUES = word_set("email emails mail gmail send write")
 _JOINERS = word_set("dot punkt punto ponto point underscore dash hyphen plus +")
-#: Words that often come before an address or a site's name, and so mark where an address can't start.
+#: Words that often come before an address or a site's name. The backward search for an address's start stops at them.
 _STOP_WORDS = _CUES | word_set(
     """address
     is it's that's was be are to me us him her them it you we they the a an and or at on in for from with by my your

@@ -1,4 +1,4 @@
-"""Detection IBANs, which have letters among their digits."""
+"""Finding IBANs, which have letters among their digits."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ _NATO_ALPHABET = word_set(
     """alpha bravo charlie delta echo foxtrot golf hotel india juliet kilo lima mike november oscar papa quebec romeo
     sierra tango uniform victor whiskey yankee zulu"""
 )
-#: The shortest IBAN, Norway's, has 13 digits, and a recogniser may drop a few.
+#: The min digits in an IBAN. The shortest, Norway's, has 13, but a recogniser may drop a few.
 _MIN_DIGITS = 11
 #: Without a country code an IBAN needs this many digits, since fewer may be a phone number.
 _MIN_BARE_DIGITS = 14

@@ -127,7 +127,10 @@ def _extend_to_year(number: Number, words: Sequence[str], names: dict[tuple[str,
 
 
 def _extend_with_scale(number: Number, words: Sequence[str], names: dict[tuple[str, ...], str]) -> Number:
-    """Extend a number over scale words, as in "two thousand and fifty". Only its digit count stays roughly right."""
+    """Extend a number over words such as "hundred" and "thousand", as in "two thousand and fifty".
+
+    The result's digits are not its value, since redaction needs only roughly the right count of them.
+    """
     last = number.last
     zeros = 0
     while last < len(words) and words[last] in _SCALES:
@@ -154,7 +157,7 @@ def _time_of_day(numbers: Sequence[Number], at: int, words: Sequence[str]) -> Se
     fields = words[first.first : first.last] if len(time) == 1 else [each.digits for each in time]
     is_time = re.fullmatch(_TIME, ":".join(fields))
     is_alone = not (following and following[0].first == last.last) and first.last >= last.first
-    # A "to" that follows another digit may be a misrecognised "two", and not the start of a time.
+    # In "five to seven thirty", "to" may be a misrecognised "two" in a string of digits, so "seven thirty" is no time.
     is_digit = (
         words[first.first - 1] == "to"
         and at > 0
@@ -169,7 +172,7 @@ def _is_amount(number: Number, words: Sequence[str]) -> bool:
     after = [*words[number.last : number.last + 2], ""]
     is_next_price = after[0] in CURRENCIES and after[1][:1].isdecimal() and number.form == "plain"
     if before in CURRENCIES or (after[0] in _UNITS and not is_next_price):
-        # Recognisers write large amounts with separators, so a long string of bare digits is not one.
+        # Recognisers write large amounts with separators, so over six bare digits are not taken for an amount.
         is_bare = number.form == "plain" and (
             words[number.first].isdecimal() or words[number.first].count("-") > 1
         )

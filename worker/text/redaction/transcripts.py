@@ -60,7 +60,7 @@ def _search(text: str, wanted: Collection[str], language: str | None) -> Iterato
     cues = find_cues(tokens, numbers)
     ibans = list(find_ibans(tokens, numbers, cues))
     edges = [edge for each in ibans for edge in (each.start, each.end)]
-    # A number lies outside every IBAN if an even count of their edges comes before it.
+    # Keep the numbers outside every IBAN, which are those with an even count of IBAN starts and ends before them.
     rest = [number for number in numbers if not bisect.bisect_right(edges, tokens[number.first].start) % 2]
     for found in (*ibans, *DigitRunFinder(tokens, rest, cues).detections(), *find_emails(text, tokens)):
         if kind := next((each for each in found.kinds if each in wanted or "all" in wanted), None):
