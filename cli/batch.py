@@ -22,7 +22,7 @@ _LINE_INTERVAL_SECONDS = 10
 
 
 def run_batch(source: str, out: str, arguments: Arguments) -> int:
-    """Returns the exit status."""
+    """Run a batch, and return the command's exit status."""
     options = {name: arguments[name] for name in ("redo", "in_flight", "max_line_chars", "max_lines")}
     for request_type in REQUESTS.values():
         options |= request_fields(request_type, arguments)
@@ -47,7 +47,7 @@ def run_batch(source: str, out: str, arguments: Arguments) -> int:
 
 
 def run_export(folder: Path, out: Path) -> int:
-    """Returns the exit status."""
+    """Export a batch's segments, and return the command's exit status."""
     from speechfleet.client.batch.export import export
 
     with _printing_batch_log():

@@ -116,7 +116,7 @@ def _as_text(result: Result) -> str:
 
 
 def _delays(info: JobInfo) -> str:
-    """Why the job was in its queue for so long."""
+    """What the job's time in its queue was spent waiting for, with the seconds for each cause."""
     causes = [f"{seconds:.1f} s while its worker was {cause}" for cause, seconds in info.delays.items()]
     rest = info.timings.queue - sum(info.delays.values())
     if info.started and rest >= 1:

@@ -163,7 +163,7 @@ class ChatOptions:
 
 @dataclass
 class SingleJobOptions:
-    """The last options of every command that sends single jobs."""
+    """The options that every job command except `batch` shares. `--help` lists them last."""
 
     then: Then = None
     priority: PriorityOption = Priority.normal

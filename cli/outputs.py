@@ -22,7 +22,7 @@ class ResultWriter:
     max_lines: int = 2
 
     def plan(self, inputs: Sequence[str]) -> Sequence[Path | None]:
-        """Create the output folder, and return each input's stem, or None where the result goes to stdout."""
+        """Create the output folder, and return each input's output path without its extension, or None for stdout."""
         if self.out is None:
             if len(set(self.formats)) > 1:
                 raise usage_error("Several formats need --out DIR.")
@@ -59,7 +59,8 @@ def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> li
     def replaces_an_input(stem: PurePath) -> bool:
         return any(os.path.realpath(f"{out / stem}{extension(format)}") in sources for format in formats)
 
-    # In each round, the inputs whose first candidate is not free drop that candidate.
+    # Each input has a list of candidate names, best first. In each round, an input whose first candidate clashes with
+    # another output or with an input moves on to its next.
     for _ in range(sum(map(len, candidates))):
         losers = _losers_of_clashes(candidates)
         losers += [each for each in candidates if each not in losers and replaces_an_input(each[0])]
@@ -78,13 +79,14 @@ def _losers_of_clashes(candidates: Sequence[list[PurePath]]) -> list[list[PurePa
     losers = []
     for rivals in by_stem.values():
         if len(rivals) > 1:
-            # An input whose whole file name is the disputed stem keeps it, unless that is true of every rival.
+            # When `a.wav` and `a.wav.mp3` both want the name `a.wav`, it goes to the input whose whole file name that
+            # is. If all the rivals have that file name, all of them lose.
             losers += [each for each in rivals if each[0] != _file_name(each)] or rivals
     return losers
 
 
 def _file_name(candidates: Sequence[PurePath]) -> PurePath:
-    """The input's whole file name, which is its last candidate without the number."""
+    """An input's file name with its extension, taken from its last candidate name: `a.wav.1` gives `a.wav`."""
     return PurePath(candidates[-1].stem)
 
 

@@ -29,7 +29,8 @@ from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.results import Diarization, Transcript
 from speechfleet.contract.urls import without_secrets
 
-#: A command keeps enough jobs open for many workers, but does not upload every input before its first result.
+#: The limit on a command's open jobs. It is enough to keep many workers busy, and low enough that the first result
+#: doesn't wait for every input's upload.
 _MAX_IN_FLIGHT = 64
 
 
@@ -68,7 +69,7 @@ def run_audio_jobs(
             try:
                 job = _submit(send, location, pending)
             except JobRefused as error:
-                # A usage error or a forbidden priority would refuse every other file too.
+                # A usage error or a forbidden priority would recur for every other file, so it ends the command.
                 if exit_status(error) != 1 or getattr(error, "quota", None) == "max_priority":
                     raise
                 say(f"Error: {error}")
@@ -125,7 +126,8 @@ class _PendingResults:
 def _submit(send: Callable[..., Job[Any]], location: str, pending: _PendingResults) -> Job[Any]:
     """While the fleet is busy, wait for this command's earlier jobs, so that admission doesn't time out behind them."""
     while pending.jobs:
-        # A pipe can be read only once, so it can't risk a refusal, and waits until the earlier jobs are done.
+        # Only a file or a URL can be sent again after a refusal. A pipe can be read only once, so it is sent after the
+        # earlier jobs have ended.
         if "://" in location or (location != "-" and os.path.isfile(location)):  # noqa: PTH113
             with suppress(FleetBusy):
                 return send(location, admission_timeout=0)

@@ -83,7 +83,7 @@ def _can_start(name: str, extra: str, host: str, port: int, print_line: PrintLin
 
 
 def _keep_running(service: SupervisedProcess, print_line: PrintLine) -> bool:
-    """Restart a service that has exited. Returns False once it has to be given up."""
+    """Restart a service if it has exited. Returns False if it keeps exiting at startup, and so won't be restarted."""
     try:
         service.restart_if_exited()
     except StartFailure as error:

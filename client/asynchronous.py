@@ -34,7 +34,7 @@ Blocking = TypeVar("Blocking")
 def _on_thread(
     method: Callable[Concatenate[Blocking, P], T], threads: Executor | None = CALL_THREADS
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """Make a blocking method awaitable. With `threads=None` each call gets a new thread, as it may take hours."""
+    """Make a blocking method awaitable. `threads=None` gives each call its own thread, for calls that take hours."""
 
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **options: P.kwargs) -> T:
@@ -55,7 +55,8 @@ def _job_method(
     async def call(self: "AsyncFleet", /, *args: P.args, **options: P.kwargs) -> "AsyncJob[Outcome]":
         arguments = signature.bind(self, *args, **options).arguments
         del arguments["self"]
-        # The signature lists every valid keyword, so `**fields` has only unknown ones, for validation to refuse.
+        # The method's signature lists every valid keyword, so `**fields` collects only unknown ones. They are passed on
+        # so that validation refuses them.
         unknown = arguments.pop("fields", {})
         return await self._submit(request_type, *split_arguments(request_type, arguments | unknown))
 
@@ -196,7 +197,8 @@ class AsyncFleet:
     ) -> AsyncJob[Any]:
         fleet = await self._blocking()
         operation = fleet._submit_operation(request_type, fields, options, audio)
-        # A caller that is cancelled never learns the job's id, so the job is cancelled unless it can be sent again.
+        # A cancelled caller never learns its job's id, so the job is cancelled too. An idempotent job is left running,
+        # since sending the request again finds it.
         undo = None if options.is_idempotent else Job.cancel
         job = await self._driver.finish(operation, WAIT_THREADS if audio is None else FILE_THREADS, undo)
         return AsyncJob(job, self._driver)

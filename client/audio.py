@@ -63,7 +63,10 @@ def audio_name(audio: Audio) -> str:
 
 
 def reference_size_guard(file_name: str, overhead_bytes: int = 0) -> Callable[[bytes], None]:
-    """A sink for `copy_audio` that raises once a voice's reference, less `overhead_bytes`, is over the size limit."""
+    """A callback for `copy_audio` that counts bytes, and raises once a voice's reference recording is too large.
+
+    The first `overhead_bytes` are not counted.
+    """
     size = -overhead_bytes
 
     def count(chunk: bytes) -> None:

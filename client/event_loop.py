@@ -65,7 +65,7 @@ class OperationDriver:
                 return item
             try:
                 await self._transport.wait(item)
-                # redis-py waits with `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
+                # In Python 3.11, redis-py's `asyncio.wait_for` can swallow a cancellation, so it is raised again here.
                 if task.cancelling() > cancellations:
                     raise asyncio.CancelledError
             except asyncio.CancelledError:

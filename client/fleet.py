@@ -131,7 +131,7 @@ class Fleet:
 
     @_with_keywords_of(SpeakRequest)
     def speak(self, /, text: str, **fields: Any) -> Job[Speech]:
-        """Speak a text. With no `unit`, a built-in voice goes to its own unit and an enrolled one to `clone`."""
+        """Speak a text. With no `unit`, a built-in voice uses the unit that has it, and an enrolled one `clone`."""
         return self._submit(SpeakRequest, text=text, **fields)
 
     @_with_keywords_of(GenerateRequest)
@@ -195,7 +195,7 @@ class Fleet:
         return self._transport.status()
 
     def usage(self, *, since: date | None = None, until: date | None = None) -> list[Usage]:
-        """A row for each key, unit and day, oldest first. Both dates are inclusive. A named key gets only its own."""
+        """Usage by API key, unit and day, oldest first. Both dates are inclusive. A named key sees only its own."""
         if not all(day is None or type(day) is date for day in (since, until)):
             raise FleetError("invalid_request", "since and until must be a datetime.date each.")
         return self._transport.usage(since, until)

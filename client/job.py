@@ -149,7 +149,8 @@ class Job(Generic[Outcome]):
             if not isinstance(item, Wait):
                 has_output = True
             yield item
-        if not has_output:  # Aligners, diarizers and jobs that redact have no output until their result.
+        # Aligners, diarizers and jobs that redact stream nothing, so their result's segments or turns are yielded.
+        if not has_output:
             result = yield from self._result(None)
             yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())
 
@@ -184,14 +185,14 @@ class Job(Generic[Outcome]):
         return self._task
 
     def _begin_wait(self, timeout: float | None) -> float:
-        """Returns the wait's deadline."""
+        """Schedule the check that some worker serves the job's unit, and return the wait's deadline."""
         self._unserved_check_at = time.monotonic() + _UNSERVED_CHECK_SECONDS
         return _deadline(timeout)
 
     def _check_wait(self, state: State, deadline: float, timeout: float | None) -> None:
         """Raises WaitTimeout at the deadline, and logs a warning if no worker serves the job's unit."""
         if time.monotonic() >= deadline:
-            # A timeout under a second means that the caller is polling, so the lookup of the reason is skipped.
+            # A caller with a timeout under a second is polling, so it isn't worth looking up why the job is queued.
             reason = self._activity() if state == "queued" and (timeout or 0) >= 1 else ""
             message = f"Job {self.id} is still {state} after {timeout:g} s"
             raise WaitTimeout("wait_timeout", f"{message}, {reason}" if reason else f"{message}.")

@@ -16,7 +16,8 @@ Callbacks = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 #: Stands in for the audio's URL, since a request is validated before its audio is uploaded.
 AUDIO_PLACEHOLDER = "not copied yet"
-#: The UUIDv5 namespace of job ids. An id is derived from its idempotency key, so the key lasts as long as the record.
+#: The UUIDv5 namespace of job ids. A job's id is derived from its idempotency key, so keys need no storage of their
+#: own, and a key is remembered for as long as its job's record exists.
 _JOB_ID_NAMESPACE = uuid.UUID("6f1d0c0e-5a53-4c7b-9a55-0d5b3e7c41a2")
 
 

@@ -26,7 +26,7 @@ class Voices:
         return self._transport.list_voices()
 
     def add(self, name: str, audio: Audio) -> VoiceInfo:
-        """Enrol a voice from a path, a URL, bytes or a binary file. A name that is in use gets a new generation."""
+        """Enrol a voice from a path, a URL, bytes or a binary file. A voice that already has the name is replaced."""
         name = check_voice_name(name)
         with open_audio(audio, check_reference_bytes) as (file, file_name):
             return self._transport.add_voice(name, file, file_name, str(uuid.uuid4()))

@@ -19,7 +19,7 @@ from speechfleet.gateway.access_log import add_log_fields
 from speechfleet.gateway.context import CLIENT_IN_SCOPE, caller_of
 from speechfleet.gateway.errors import error_response
 
-#: The paths that need no key. Their client has every right, so they must show none of the fleet's data.
+#: The paths that need no key. Their routes get an unrestricted client, so they must reveal none of the fleet's data.
 _PUBLIC_PATHS = re.compile(r"/(page\.js|page\.css|page/[\w.]+|healthz|readyz)?")
 #: The routes that `requests_per_minute` doesn't count, since they only follow or end work that the key has begun.
 _UNCOUNTED_ROUTES = re.compile(
@@ -60,7 +60,7 @@ class AccessMiddleware:
             has_responded = True
             await send(message)
 
-        # Other methods don't count towards MAX_CALLS, so that an operator can still inspect a full gateway.
+        # Only POSTs and WebSockets count towards MAX_CALLS, so that an operator can still inspect a full gateway.
         is_call = scope["type"] == "websocket" or scope.get("method") == "POST"
         self._calls_in_progress += is_call
         try:
@@ -71,7 +71,7 @@ class AccessMiddleware:
             else:
                 await self._app(scope, receive, send_and_record)
         except asyncio.CancelledError:
-            # Only shutdown cancels a request. The route has already cancelled its job while unwinding.
+            # Only shutdown cancels a request, and the route has cancelled its job by now. Tell the caller why.
             if not has_responded:
                 response = error_response(FleetError("unreachable", "The gateway is stopping."))
                 await response(scope, receive, send)
@@ -124,7 +124,10 @@ def _key_of(connection: HTTPConnection) -> bytes:
 
 
 def _is_from_this_machine(connection: HTTPConnection) -> bool:
-    """False for another site's page, which shows in the Origin header or, after DNS rebinding, in the Host header."""
+    """Whether a request is addressed to localhost, and was not sent by another site's page in a local browser.
+
+    Such a page shows in Origin or Sec-Fetch-Site or, after DNS rebinding, in the Host header.
+    """
     host = connection.headers.get("host", "localhost")
     origin = connection.headers.get("origin")
     try:

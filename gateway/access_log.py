@@ -71,7 +71,7 @@ class AccessLogMiddleware:
         """The route's template. The URL itself is never logged, since it may hold a voice's name, a key or a prompt."""
         if template := getattr(scope.get("route"), "path", None):
             return str(template)
-        # A request that access control refused never reached the router.
+        # A request that access control refused never reached the router, so its path is matched to a route here.
         for template, pattern in self._route_patterns.items():
             if pattern.match(scope["path"]):
                 return template

@@ -44,7 +44,7 @@ _STATUS_BY_CODE = {
 _OPENAI_TYPE_BY_STATUS = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _RETRYABLE_STATUSES = (408, 429, 503)
 _DEFAULT_RETRY_AFTER_SECONDS = 2
-#: OpenAI's client ignores a longer Retry-After, and would retry almost at once.
+#: OpenAI's client ignores a Retry-After above this and retries almost at once, so it is told not to retry instead.
 _MAX_RETRY_AFTER_SECONDS = 60
 
 
@@ -81,7 +81,8 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
     if status in _RETRYABLE_STATUSES:
         headers["Retry-After"] = str(retry_after)
     if status not in _RETRYABLE_STATUSES or retry_after > _MAX_RETRY_AFTER_SECONDS:
-        # OpenAI's client would resend the job after a 409 or a 500, though the fleet has already retried it.
+        # Without this header, OpenAI's client would resend the job after a 409 or a 500, though the fleet has already
+        # retried it.
         headers["X-Should-Retry"] = "false"
     if status == 408:
         headers["Connection"] = "close"
@@ -122,6 +123,6 @@ async def _handle_error(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, ClientDisconnect):
         return error_response(FleetError("cancelled", "The caller disconnected."), 499)
     response = error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
-    # Starlette answers an unhandled exception outside the middleware that adds the version header.
+    # Starlette answers an unhandled exception outside the middleware that adds the version header, so it is added here.
     response.headers.update(VERSION_HEADER)
     return response

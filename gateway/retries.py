@@ -67,7 +67,7 @@ class RetryTracker:
     async def keep_for_retry(self, job: AsyncJob[Any]) -> None:
         """Leave the job running for a grace period, and then cancel it unless a retry has taken it over."""
         backoff = min(2**self._retry_count / 2, _MAX_BACKOFF_SECONDS)
-        # A retry is recognised only once it has uploaded its file again.
+        # A retry is recognised only once it has uploaded its file again, so the grace period allows for that upload.
         grace = backoff + _GRACE_MARGIN_SECONDS + 2 * self._upload_seconds
         await off_loop(partial(self._client.blocking.abandon, self._digest.hexdigest(), job.id, grace))
         timer = asyncio.create_task(self._cancel_unless_taken(job, grace))

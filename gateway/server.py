@@ -27,7 +27,7 @@ _MAX_WEBSOCKET_MESSAGE_BYTES = 16 * 2**20
 
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn cancels requests that outlast the grace period, but gives them no time to cancel their jobs."""
+        """Wait for the requests that uvicorn cancelled at shutdown to cancel their jobs, which uvicorn doesn't do."""
         await super().shutdown(sockets)
         if self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks, timeout=_CANCEL_TIMEOUT_SECONDS)
@@ -54,7 +54,7 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             lifespan="off",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
-            # Under backpressure a WebSocket isn't read, so a healthy client's pongs would go unseen.
+            # Pings have no timeout: under backpressure a WebSocket isn't read, so a healthy client's pongs go unseen.
             ws_ping_timeout=None,
             ws_ping_interval=PING_INTERVAL_SECONDS,
             ws=WatchedWebSocket,

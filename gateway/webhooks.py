@@ -53,7 +53,8 @@ async def deliver_webhooks(fleet: ServiceFleet) -> None:
 
 async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) -> None:
     outbox = fleet.webhooks
-    with suppress(RedisError):  # The delivery's lease then expires, and the webhook comes due again.
+    # If Redis fails, the delivery's lease expires and the webhook is tried again later.
+    with suppress(RedisError):
         record = await off_loop(partial(outbox.record, event))
         failure = None
         if record:

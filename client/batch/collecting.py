@@ -29,7 +29,7 @@ class Collector:
         self._transport = context.transport
         self._in_flight = in_flight
         self._polled_all_at = time.monotonic()
-        #: For each unfinished job that has made progress, how much of its row's weight is done.
+        #: The work done so far by each unfinished job, in bytes of audio or characters of text, by job id.
         self._partial_weights: dict[str, float] = {}
 
     def collect(self, activity: str | None) -> bool:
@@ -135,7 +135,7 @@ class Collector:
 
 
 def _retry_for(job: RowJob, error: FleetError) -> RowJob | None:
-    """A new job for a failed row, where a second attempt may succeed."""
+    """A new job for a failed row, or None if a second attempt would fail in the same way."""
     if job.is_inherited and error.code != "output_failed":
         return RowJob(job.row)  # The cause of an earlier run's failure may have been fixed since.
     is_unreadable = isinstance(error, JobFailed) and error.code in _UNREADABLE_CODES

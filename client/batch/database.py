@@ -15,7 +15,7 @@ from speechfleet.client.batch.rows import SourceRow
 from speechfleet.contract.errors import FleetError
 
 DATABASE_NAME = ".speechfleet-batch.sqlite"
-#: The version of the persistent tables, and of how their digests and origins are computed.
+#: The version of the persistent tables, which also covers how the digests and row ids in them are computed.
 FORMAT_VERSION = 1
 
 _SCHEMA = f"""
@@ -65,7 +65,8 @@ CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
 """
 _PAGE_ROWS = 500
 
-#: For each extension: the render digest of the file, or None if the file is out of date, and its size in bytes.
+#: For each output file's extension: a digest of the options that the file was rendered with (None if the file is out of
+#: date), and its size in bytes.
 WrittenFiles = dict[str, tuple[str | None, int]]
 
 
@@ -82,7 +83,7 @@ class PlannedRow(NamedTuple):
     repeat: int
     #: The input file's path or URL, if the row has a file.
     location: bytes | None
-    #: The stem in the row's `output` cell, if it has one.
+    #: The output path, without an extension, that the row's `output` cell asks for, if it has one.
     asked_stem: bytes | None
     #: A digest of the request and of its input file's version. When it changes, the row needs a new job.
     request_digest: str
@@ -96,7 +97,8 @@ class PlannedRow(NamedTuple):
     task_column: str | None
     #: The primary key of the row's entry in `outputs`.
     key: bytes
-    #: 'new', 'failed', 'sent' or 'done' by an earlier run, or 'kept' because another manifest reran the row.
+    #: 'new' needs a job, and 'failed' has an error. 'sent' and 'done' mean that an earlier run sent or finished the
+    #: row's job. 'kept' means that another manifest reran the row, and those outputs stay.
     state: str
     error_code: str | None
     error_message: str | None

@@ -17,7 +17,7 @@ _MAX_DENIED_LISTINGS = 10
 
 
 def read_version(location: str) -> FileVersion:
-    """A file's current version. An HTTP URL is not fetched for this, so it never counts as changed."""
+    """A file's size and modification time or ETag. An HTTP URL is not fetched, so it never counts as changed."""
     if is_http(location):
         return FileVersion(0, "")
     with input_errors(location):
@@ -31,7 +31,7 @@ def read_version(location: str) -> FileVersion:
 
 
 def listed_version(entry: Mapping[str, Any]) -> FileVersion:
-    """The version in an fsspec listing's entry, whose keys differ from one object store to another."""
+    """A file's size and ETag or modification time from an fsspec listing, whose keys vary by object store."""
     tags = (entry.get(name) for name in ("ETag", "etag", "LastModified", "mtime", "updated"))
     return FileVersion(entry.get("size") or 0, str(next(filter(None, tags), "")))
 

@@ -50,7 +50,8 @@ def read_folder(folder: str, column: str, out: Path) -> Iterator[SourceRow]:
     wanted = {f".{each}" for each in _EXTENSIONS_BY_COLUMN[column]}
     skipped = Counter[str]()
     if column == "payload":
-        column = "text_file"  # A function's payload is the content of the file that this column names.
+        # A row for a function unit names its file in `text_file`, and the file's content becomes the payload.
+        column = "text_file"
     listing = _remote_files(folder) if "://" in folder else _local_files(folder, {os.path.realpath(out)})
     for location, found in listing:
         if isinstance(found, FleetError):

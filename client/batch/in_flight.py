@@ -39,7 +39,8 @@ class RowJob:
     prepared: RowRequest | None = None
     #: The UUID from which the job's id is derived, so that the id can be saved before the job is sent.
     nonce: str | None = None
-    #: True for an earlier run's job, until this run has seen it queued or running.
+    #: True for an earlier run's job, until this run has seen it queued or running. If such a job turns out to have
+    #: failed, its row is sent again.
     is_inherited: bool = False
 
 

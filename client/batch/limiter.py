@@ -8,16 +8,17 @@ from speechfleet.contract.limits import MAX_IN_FLIGHT
 MIN_IN_FLIGHT = 128
 #: How many seconds of work the fleet's queues should hold, which must outlast one round of collecting and sending.
 _BACKLOG_SECONDS = 2
-#: The size limit is this factor above the measured size, so that only much larger rows shrink the backlog.
+#: The limit on the total size of the rows in flight is this multiple of what recent jobs suggest. So that limit takes
+#: effect only when rows become much larger.
 _SIZE_SLACK = 2
 
 
 class InFlightLimiter:
-    """Without a fixed limit, the limiter allows the running jobs plus a backlog behind them.
+    """Limits the rows in flight to a fixed number, or else to the running jobs plus a backlog of queued ones.
 
-    The backlog is the larger of what ended lately, which keeps a fast fleet busy, and what is running, which lets
-    the batch grow onto more workers. The rows' total size is bounded in the same way, so that long recordings that
-    follow short clips don't fill the storage.
+    The backlog is the number of jobs that ended in the last `_BACKLOG_SECONDS`, which keeps a fast fleet busy. It is at
+    least the number running, which lets the batch grow onto more workers. The rows' total size is bounded in the same
+    way, so that long recordings that follow short clips don't fill the storage.
     """
 
     def __init__(self, fixed_rows: int | None) -> None:

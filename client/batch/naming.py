@@ -14,14 +14,15 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.urls import without_secrets
 from speechfleet.store.files.transfer import is_http
 
-#: File systems allow 255 bytes in a name, and a number and an extension may still be appended.
+#: File systems allow 255 bytes in a name. This limit leaves room for a number and an extension to be appended.
 _MAX_NAME_BYTES = 230
 _UNNAMED = "key IS NULL AND output IS NULL"
-#: Gives each row the stem that it had in an earlier run. The origin must be spelled as `_origin` spells it.
+#: Gives each row the output name that it had in an earlier run. The SQL must build the same string as `_origin`.
 _RESTORE_STEMS = """
     UPDATE OR IGNORE plan SET key = (SELECT key FROM outputs WHERE origin = plan.input || ' ' || plan.repeat)
     WHERE output IS NULL"""
-#: Selects a row's mirrored name, and whether dropping its extension would make it clash with another row's.
+#: Selects a row's preferred output name (its input's relative path), and whether that name would clash with another
+#: row's once its extension is dropped.
 _WANTED_NAME = """
     SELECT name, EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole < own.whole)
         OR EXISTS (SELECT 1 FROM wanted WHERE short = own.short AND whole > own.whole)
@@ -40,7 +41,10 @@ def check_output_cell(cell: str) -> str:
 
 
 class OutputNamer:
-    """Outputs mirror their inputs' paths: relative to `base`, or for inputs outside it, to their common folder."""
+    """Names each row's outputs after its input's path relative to `base`.
+
+    Inputs outside `base` are named relative to the deepest folder that they all share.
+    """
 
     def __init__(self, database: BatchDatabase, out: Path, base: str, source_id: str) -> None:
         self._database = database
@@ -49,7 +53,7 @@ class OutputNamer:
         self._source_id = source_id
 
     def name_all(self) -> None:
-        """Stems that rows ask for come first, then stems from earlier runs, and then new ones."""
+        """Name every row's outputs: first from `output` cells, then as in earlier runs, and then with new names."""
         for row in self._database.planned_rows("output IS NOT NULL"):
             assert row.asked_stem
             self._assign_asked(row, decode_name(row.asked_stem))
@@ -104,7 +108,7 @@ class OutputNamer:
         database.execute("UPDATE plan SET key = ? WHERE place = ?", [key, row.position])
 
     def _candidates(self, row: PlannedRow) -> Iterator[str]:
-        """The stems that a row could take, best first. For `a.wav` they are `a`, `a.wav`, `a.wav.2` and so on."""
+        """The output names that a row could take, best first. For `a.wav`: `a`, `a.wav`, then `a.wav.<number>`."""
         if row.location is None:
             name = f"{row.position:05}"
         else:
@@ -121,7 +125,8 @@ class OutputNamer:
         key = _key(stem)
         # `outputs` has every stem that this run or an earlier one has assigned.
         if owner := database.execute("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
-            # A row with no file is identified by its text, so after an edit it looks new, and may reuse its old stem.
+            # A row with no input file is identified by its text, so editing the text makes it look like a new row. It
+            # may therefore take over an output name of its own manifest that no row of this run has.
             is_edited = row.location is None and owner["source"] == self._source_id
             return is_edited and not database.scalar("SELECT 1 FROM plan WHERE key = ?", key)
         return not any(self._is_path_taken(stem + extension) for extension in row.render_digests)
@@ -176,5 +181,5 @@ def _without_extension(name: str) -> str:
 
 
 def _key(stem: str) -> bytes:
-    """A stem as a file system that ignores case and Unicode normalisation compares it."""
+    """An output name in the form for comparing, since some file systems ignore case and Unicode normalisation."""
     return encode_name(unicodedata.normalize("NFC", stem).casefold())

@@ -24,7 +24,7 @@ from speechfleet.contract.requests import Request, TranscribeRequest
 logger = logging.getLogger(__name__)
 
 _MAX_SPELLCHECKED_COLUMNS = 200
-#: The columns that identify a row with no file. Editing any other column leaves it the same row.
+#: The columns by which a row with no input file is recognised from run to run. Edits to other columns don't count.
 _IDENTIFYING_COLUMNS = KNOWN_COLUMNS - {"metadata", "output", "priority"}
 _TEXT_COLUMNS = ("text", "text_file", "prompt")
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
@@ -48,7 +48,7 @@ class Planner:
         self._versions = FileVersions(database)
         self._request_types: set[type[Request]] = set()
         self._spellchecked_columns: set[str] = set()
-        #: The text columns that describe a recording in this manifest, and so can't be a row's input on their own.
+        #: The text columns that some row fills beside its audio. A row with only such a column lacks its audio.
         self._columns_beside_audio: set[str] = set()
 
     def read(self, rows: Iterable[SourceRow], on_row: Callable[[int], None]) -> None:
@@ -64,7 +64,8 @@ class Planner:
         """Mark the rows that an earlier run has finished or sent, so that they get no new job."""
         database = self._database
         if redo:
-            # The cleared digests are saved, so an interrupted `--redo` resumes without the option.
+            # Clearing the saved request digests makes every row out of date. That is stored, so an interrupted `--redo`
+            # continues in the next run even without the option.
             database.execute("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
         for row in database.planned_rows("state = 'new'"):
             if reruns.keeps_outputs(row):
@@ -79,7 +80,10 @@ class Planner:
                 database.set_state(row.position, "sent")
 
     def _reserve_files(self, row: PlannedRow, extensions: list[str]) -> bool:
-        """Record files as the row's own and not yet written. The row fails if one exists that no batch wrote."""
+        """Record output files as the row's own and not yet written.
+
+        If one of them exists and no batch wrote it, the row fails instead, and False is returned.
+        """
         written = row.written
         for extension in extensions:
             name = row.stem + extension
@@ -104,7 +108,7 @@ class Planner:
         except FleetError as raised:
             error = raised
         else:
-            # A bad option is the whole batch's error, so this check is outside both `try` blocks.
+            # An invalid batch option must stop the whole batch and not fail one row, so its error is not caught.
             self._check_options(request_type)
             try:
                 prepared = self._builder.build(row, request_type)
@@ -137,7 +141,10 @@ class Planner:
             self._database.mark_failed(position, error)
 
     def _identify(self, row: SourceRow, location: str | None) -> tuple[str, int]:
-        """The row's `input_id` and `repeat`. A failure report's row takes those of the row that failed."""
+        """The row's `input_id` and `repeat`, which identify it from run to run.
+
+        A row of a failure report takes the original row's values, so that it writes the same outputs.
+        """
         database = self._database
         if location:
             input_id = location_id(location, self._writer.out)
@@ -190,7 +197,8 @@ class Planner:
         database = self._database
         for planned in database.planned_rows("guessed IS NOT NULL"):
             if planned.task_column in self._columns_beside_audio:
-                # Naming the unit keeps the row a transcription when the failure report is run as a manifest.
+                # The row gets the transcription unit's name. Otherwise, running the failure report as a manifest would
+                # take the row for a text to speak.
                 row = planned.source_row
                 cells = row.cells | {"unit": TranscribeRequest.default_unit}
                 source_json = json.dumps([row.number, cells, row.extra])
@@ -219,7 +227,7 @@ def missing_extensions(row: PlannedRow, out: Path) -> list[str]:
             size = os.path.getsize(f"{out}/{row.stem}{extension}")  # noqa: PTH202  (faster than pathlib)
         except OSError:
             return False
-        # A power cut can leave a newly written file empty.
+        # A power cut can leave a newly written file empty, so a file that has become empty is written again.
         return size > 0 or written_size == 0
 
     return [

@@ -29,7 +29,7 @@ class BatchProgress:
             self.notify("reading the inputs")
 
     def begin(self, database: BatchDatabase) -> None:
-        """Take the counts from the finished plan, and log the rows that planning kept or failed."""
+        """Take the counts from the finished plan, and log rows that failed or keep another manifest's outputs."""
         self.status.total = database.scalar("SELECT count(*) FROM plan")
         self.status.skipped = database.scalar("SELECT count(*) FROM plan WHERE state IN ('done', 'kept')")
         for row in database.planned_rows("state = 'kept'"):

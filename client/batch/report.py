@@ -19,7 +19,8 @@ def write_report(
 ) -> Path | None:
     """Write the failed rows, and return the report's path if there are any.
 
-    With no failures, the source's earlier report is deleted. If that report is the source itself, its header stays.
+    With no failures, an earlier report for this folder or manifest is deleted. If that report is the manifest being
+    run, it is emptied down to its header instead.
     """
     has_failures = database.scalar(f"SELECT 1 FROM plan WHERE {_FAILED}")
     owners = dict(database.execute("SELECT name, source FROM reports").fetchall())
@@ -58,7 +59,8 @@ def _write_failures(database: BatchDatabase, builder: RequestBuilder, path: Path
     own_columns = list(own_cells)
     if own_cells.keys().isdisjoint(INPUT_COLUMNS):
         own_columns.append("audio")  # A table with no input column would not be read as a manifest.
-    # Excel needs a byte order mark, which other readers may glue to the first heading. So `error_row` goes first.
+    # Excel needs a byte order mark, which other readers may take as part of the first heading. `error_row` goes first
+    # so that none of the user's own headings is affected.
     columns = [REPORT_COLUMNS[0], *own_columns, *REPORT_COLUMNS[1:]]
     with atomic_write(path, is_only_writer=True) as file:
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
@@ -72,7 +74,7 @@ def _write_failures(database: BatchDatabase, builder: RequestBuilder, path: Path
                 "error_message": planned.error_message or "",
                 "error_id": f"id-{planned.input_id}-{planned.repeat}",
             }
-            # Text that had no heading still has none, so the row fails again until someone fixes it.
+            # Cells beyond the last heading are written back there, so the row keeps failing until someone fixes it.
             values = [cells.get(column, "") for column in columns] + row.extra
             writer.writerow(map(escape_cell, values))
         text.detach()

@@ -25,7 +25,10 @@ class Reruns:
         self._is_manifest = is_manifest
 
     def record_request(self, row: PlannedRow) -> None:
-        """Record that this source is about to make the row's outputs, and which source's request that replaces."""
+        """Record that this folder or manifest is about to make the row's outputs.
+
+        If another one made them last, its request is saved in `replaced`, for `keeps_outputs` to check.
+        """
         execute = self._database.execute
         last = execute("SELECT source, essence FROM requests WHERE key = ?", [row.key]).fetchone()
         if last is None:
@@ -45,7 +48,8 @@ class Reruns:
     def keeps_outputs(self, row: PlannedRow) -> bool:
         """Whether the row's outputs stay as they are, because another manifest reran its input with other options.
 
-        A folder always leaves such outputs alone. A manifest does so only while it asks for what the rerun replaced.
+        A run of a folder always keeps such outputs. A run of a manifest keeps them only if its request for the row is
+        still the one that the rerun replaced.
         """
         if not row.last_request_digest or row.is_unchanged:
             return False
@@ -85,7 +89,7 @@ class Reruns:
 
 
 def existing_files(out: Path, stem: str, written: WrittenFiles) -> dict[str, bool]:
-    """For the extension of each of a stem's files on disk, whether the stem's last request made that file."""
+    """A row's output files that exist on disk, by extension, each with whether the row's last request made it."""
     return {
         extension: render_digest is not None
         for extension, (render_digest, _) in written.items()

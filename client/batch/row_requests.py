@@ -115,7 +115,8 @@ class RequestBuilder:
         """The batch's options that are not a field of any of these request types."""
         used = {"format"}.union(*(_FIELD_NAMES[each] for each in request_types))
         if used & {"voice", "voices"}:
-            used |= {"voice", "voices"}  # The command's --voice sets both.
+            # The command's --voice sets both fields, so using either counts as using both.
+            used |= {"voice", "voices"}
         return sorted(name for name, value in self._options.items() if value and name not in used)
 
     def build_from_options(self, request_type: type[Request]) -> Request:
@@ -188,9 +189,8 @@ class RequestBuilder:
 
 def _read_text(location: str) -> str:
     if not location.startswith("s3://"):
-        read_version(
-            location
-        )  # Refuses anything but a regular file, since reading a pipe could block for ever.
+        # Raises for anything but a regular file, since reading a pipe could block for ever.
+        read_version(location)
     with input_errors(location), open_stored(location) as file:
         try:
             return read_job_text(file, "The text").strip()

@@ -15,9 +15,9 @@ from speechfleet.contract.status import ENDED
 from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.transfer import is_http
 
-#: A group's jobs are limited because Redis serves nobody else while its script accepts them.
+#: The most jobs sent in one call. Redis serves no other client while its script accepts them.
 _MAX_GROUP_JOBS = 128
-#: A group's bytes are limited because none of its jobs starts until all of its audio is uploaded.
+#: The most bytes sent in one call. None of the call's jobs starts until all of their audio is uploaded.
 _MAX_GROUP_BYTES = 16 * 2**20
 #: After sending for this long, the batch collects results before it sends more.
 _MAX_SENDING_SECONDS = 0.25
@@ -107,7 +107,7 @@ class Sender:
         size = len(job.row.source_json) + len(prepared.text or "")
         if prepared.audio is None or job.in_place:
             return size
-        # A download's size is unknown, so it counts as a whole group.
+        # An HTTP download's size is unknown, so it counts as the most bytes that a group may have.
         return size + (_MAX_GROUP_BYTES if is_http(prepared.audio) else job.row.weight)
 
     def _workers_can_read(self, audio: str) -> bool:

@@ -99,7 +99,7 @@ def _column_names(headings: Sequence[str], row_number: int) -> list[str]:
 
 
 def _find_header(head: Sequence[str]) -> _Header:
-    """The first line that names an input column, unless a later line shows that it was only a title."""
+    """The first line that names an input column, unless a later line looks more like the header, as after a title."""
     readings = (_read_as_header(head, index) for index in range(len(head)))
     candidates = [each for each in readings if each.inputs]
     if not candidates:
@@ -153,7 +153,8 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str] | str]:
                 yield record
             return
         except csv.Error:
-            # Only the last consumed line can start a valid multi-line record, so the others are parsed one by one.
+            # The CSV reader failed somewhere in the lines that it consumed. The last of several may begin a valid
+            # multi-line record, so it is read again. The others are parsed as one record each.
             broken = consumed[:]
             reread = [broken.pop()] if len(broken) > 1 else []
             consumed.clear()
@@ -165,9 +166,8 @@ def _parse_single_line(line: str, delimiter: str) -> list[str] | str:
     with suppress(csv.Error):
         return next(_strict_reader([line], delimiter))
     if delimiter in ("\t", _NO_DELIMITER):
-        return line.split(
-            delimiter
-        )  # Programs that write TSV seldom quote cells, so a quote is literal text.
+        # Programs that write TSV seldom quote cells, so a quote is literal text.
+        return line.split(delimiter)
     # A strict reader refuses spaces after a closing quote, which hand-edited files often have.
     repaired = re.sub(f'" +(?={re.escape(delimiter)})', '"', line).rstrip()
     with suppress(csv.Error):

@@ -29,8 +29,8 @@ from speechfleet.contract.settings import Settings
 from speechfleet.host.settings_loader import CONFIG_VARIABLE, config_path
 from speechfleet.store.redis.client import make_private, socket_folder
 
-#: What a user needs of the fleet. `up` needs every process, `jobs` a worker, and `records` only Redis. `worker` and
-#: `service` (beat or Flower) are themselves processes of the fleet. `guest` joins only a fleet that already runs.
+#: What a process needs of the fleet that it joins. `up` needs every process, `jobs` a worker, and `records` only Redis.
+#: `worker` and `service` (beat or Flower) are themselves part of the fleet. `guest` joins only a fleet that is running.
 Role = Literal["up", "jobs", "worker", "service", "records", "guest"]
 
 _ROLES_WITH_WORKERS = ("up", "jobs")
@@ -39,7 +39,7 @@ _LEAVE_TIMEOUT_SECONDS = 30
 
 
 class UserMessage(BaseModel):
-    """A JSON line that a user sends to the supervisor."""
+    """A JSON line that a process which uses the fleet sends to the supervisor."""
 
     role: Role | None = None
     #: The id of a job for the supervisor to cancel when this user disconnects.
@@ -52,7 +52,7 @@ class SupervisorReply(BaseModel):
     error: str | None = None
     redis_url: str = ""
     settings_digest: str = ""
-    #: Whether `up` or a worker keeps the fleet running after the job commands have gone.
+    #: Whether `up` or a `worker` command keeps the fleet running after the commands that send jobs have exited.
     lasting: bool = False
 
 
@@ -173,7 +173,7 @@ def _receive(connection: socket.socket) -> SupervisorReply | None:
 
 
 def _leave(connection: socket.socket, pid: int) -> None:
-    """Disconnect and wait for the supervisor to close its end, which for the last user is after the fleet stops."""
+    """Disconnect, and wait for the supervisor to close its end. The last one to leave waits for the fleet to stop."""
     with connection, suppress(OSError):
         # A forked child shares the socket, and must not shut it down for its parent.
         if os.getpid() == pid:

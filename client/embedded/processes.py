@@ -14,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 HAS_DEATH_SIGNAL = sys.platform == "linux"
-#: Without Linux's parent-death signal, this shell joins the child's process group and kills it when our pipe closes.
+#: Stands in for Linux's parent-death signal on other systems. This shell joins the child's process group, and kills the
+#: group when its stdin closes, which happens when the parent dies.
 _GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
-#: A process that exits within `_EARLY_EXIT_SECONDS` of starting, `_MAX_EARLY_EXITS` times in a row, is given up on.
+#: A process is no longer restarted after `_MAX_EARLY_EXITS` exits in a row, each within this time of its start.
 _EARLY_EXIT_SECONDS = 10
 _MAX_EARLY_EXITS = 3
 

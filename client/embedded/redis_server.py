@@ -33,7 +33,8 @@ def find_redis_server(data_dir: Path) -> str:
                     f"No redis-server on PATH: installing conda-forge's into {prefix}, once.", file=sys.stderr
                 )
                 shutil.rmtree(prefix, ignore_errors=True)
-                # rattler runs in a subprocess, since the caller may be in an event loop, and its threads never exit.
+                # The conda installer, rattler, runs in a subprocess: its threads never exit, and it needs an event loop
+                # of its own while the caller may already be in one.
                 installer = subprocess.run(
                     [sys.executable, "-P", "-m", __name__, str(prefix), "redis-server>=7"],
                     capture_output=True,

@@ -102,7 +102,8 @@ class Supervisor:
             command = commands.redis_command(program, folder, socket_folder(settings.data_dir) / "redis.sock")
             if settings.log_format == "json":
                 command += ["--logfile", str(folder / "redis.log")]
-            # Redis inherits the lock, so that no second server opens its files even if the supervisor dies.
+            # Redis inherits the supervisor's file lock, so that no second Redis opens the same data files even if the
+            # supervisor dies.
             self._redis_server = SupervisedProcess("Redis", command, pass_fds=[lock])
         deadline = time.monotonic() + (_REDIS_START_TIMEOUT_SECONDS if program else 0)
         while True:
@@ -125,7 +126,7 @@ class Supervisor:
             declaration.publish()
             return
         declaration.replace_all()
-        # In the supervisor's own Redis, any worker that is still listed was killed with the previous fleet.
+        # Any worker still listed in the supervisor's own Redis died with the previous fleet, so it is removed.
         presence = Presence(self._redis)
         for worker in presence.workers():
             presence.withdraw(worker.identity.id)
@@ -168,7 +169,8 @@ class Supervisor:
             connection.close()
             self._start_workers_if_needed()
         else:
-            # The last user's socket stays open until the supervisor exits, so that user can wait for a clean stop.
+            # The last process to leave waits for its socket to close, to know that the fleet has stopped. So the socket
+            # stays open until the supervisor exits.
             self._last_user = connection
 
     def _roles(self) -> set[Role | None]:
@@ -197,7 +199,7 @@ class Supervisor:
             self._processes["celery beat"] = SupervisedProcess("Beat", commands.beat_command())
 
     def _check_worker_faults(self) -> None:
-        """Stop a command's own fleet if every worker has a device fault, since its jobs would wait for ever."""
+        """Stop a fleet that only job commands use if every worker has a device fault, or they would wait for ever."""
         if not self._processes or self._is_lasting():
             return
         with suppress(redis.RedisError):

@@ -13,11 +13,12 @@ from speechfleet.contract.results import Segment
 from speechfleet.contract.words import Span, locate, word_spans
 
 _MAX_CUE_SECONDS = 7
-#: A pause this long always ends a cue. A third of it is as good a place to cut as a comma.
+#: A pause this long always ends a cue. A pause a third as long is as good a place to cut as a comma.
 _PAUSE_SECONDS = 1.0
 #: How long a cue stays on screen even when the next is already due, as when two people speak at once.
 _MIN_CUE_MILLISECONDS = 700
-# `_cheapest_cuts` minimises the sum of these costs. A cut after a sentence more than pays for the extra cue.
+# The costs whose sum `_cheapest_cuts` minimises. A cut at a sentence's end has a negative cost that outweighs the extra
+# cue's, so sentences tend to get cues of their own.
 _CUE_COST = 2.0
 _SENTENCE_CUT_COST = -2.5
 _CLAUSE_CUT_COST = 0.5
@@ -66,7 +67,7 @@ def make_cues(segments: Sequence[Segment], width: float, height: float, *, label
     for group, segment in sorted(groups, key=lambda each: each[0][0].start):
         final_groups = [group]
         if labelled and segment.speaker not in (None, last_speaker):
-            # The speaker's label takes room, so the group is cut again.
+            # The speaker's name takes up room in the cue, so the cue's words are split again with the name in front.
             label = Segment(start=group[0].start, end=group[0].start, text=f"{segment.speaker}:")
             with_label = [*_chunks(label, width), replace(group[0], gap=" "), *group[1:]]
             final_groups = _cut(with_label, segment, width, height)
@@ -77,7 +78,8 @@ def make_cues(segments: Sequence[Segment], width: float, height: float, *, label
 
 def _cue(chunks: Sequence[_Chunk], speaker: str | None, width: float) -> Cue:
     start, end = round(1000 * chunks[0].start), round(1000 * chunks[-1].end)
-    if end <= start:  # A speaker's label has no duration, and is alone in its cue if no word fits beside it.
+    # A cue that holds only a speaker's name, because no word fits beside it, has no duration and must be given one.
+    if end <= start:
         end = start + _MIN_CUE_MILLISECONDS
     return Cue(start, end, speaker, _lines(chunks, width))
 
@@ -103,7 +105,7 @@ def _cut(chunks: Sequence[_Chunk], segment: Segment, width: float, height: float
 
 
 def _without_overlaps(ordered: Sequence[Cue]) -> Iterator[Cue]:
-    """Two people who speak at once share the screen time, so that no cue flashes by or falls far behind."""
+    """Shorten and delay overlapping cues, as when two people speak at once, while leaving each time to be read."""
     last_end = 0
     for cue, following in itertools.zip_longest(ordered, ordered[1:]):
         length = cue.end - cue.start
@@ -185,7 +187,8 @@ def _cheapest_cuts(
                 or chunks[last].start - chunks[last - 1].end >= _PAUSE_SECONDS
             ):
                 break
-            # Squaring the fill favours cues of similar size, so that no word is left on its own.
+            # `fill` is the share of a cue's time or space that is used. Squaring it in the cost favours cues of similar
+            # size, so that no word is left on its own.
             fill = max(seconds / max_seconds, (lines - 1 + used / width) / height)
             cost = (
                 best[first][0]
@@ -247,7 +250,7 @@ def _cut_cost(chunks: Sequence[_Chunk], index: int) -> float:
     before = chunks[index - 1]
     if re.search(_SENTENCE_END, before.text) and not re.fullmatch(_ABBREVIATION, before.text):
         return _SENTENCE_CUT_COST
-    # A speaker's label ends in a colon too, but has no duration.
+    # The colon after a speaker's name doesn't end a clause. The name is recognised by having no duration.
     ends_clause = re.search(_CLAUSE_END, before.text) and before.end > before.start
     is_pause = chunks[index].start - before.end >= _PAUSE_SECONDS / 3
     return _CLAUSE_CUT_COST if ends_clause or is_pause else _OTHER_CUT_COST

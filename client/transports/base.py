@@ -166,7 +166,10 @@ class Transport(ABC):
 
     @abstractmethod
     def await_end(self, job_id: str, log: LogReader, seconds: float) -> Operation[JobInfo | State]:
-        """Wait up to `seconds`, and return the job's record if it has ended, or else its state. May advance `log`."""
+        """Wait up to `seconds`, and return the job's record if it has ended, or else its state.
+
+        The wait may block on the job's output log, and then moves the reader `log` past the entries that it saw.
+        """
 
     @abstractmethod
     def read_log(self, job_id: str, after: str, seconds: float) -> Operation[LogPage]:
@@ -218,7 +221,7 @@ class Transport(ABC):
 
     @abstractmethod
     def add_voice(self, name: str, file: IO[bytes], file_name: str, nonce: str) -> VoiceInfo:
-        """Enrol a voice. Repeating a call with the same `nonce` and audio adds no further generation."""
+        """Enrol a voice, or replace it. Repeating a call with the same `nonce` and audio changes nothing."""
 
     @abstractmethod
     def remove_voice(self, name: str) -> None: ...

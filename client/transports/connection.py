@@ -75,7 +75,8 @@ class GatewayConnection:
 
     async def close_waits(self) -> None:
         while self._async_clients:
-            with suppress(RuntimeError):  # The client's event loop may already be closed.
+            # A client whose event loop has already closed raises RuntimeError, and is simply dropped.
+            with suppress(RuntimeError):
                 await self._async_clients.popitem()[1].aclose()
 
     def request(
@@ -100,7 +101,8 @@ class GatewayConnection:
                 response: httpx2.Response = wait.reply
                 return response
             outage_began = outage_began or time.monotonic()
-            # Once a request may have arrived, giving up early would leave its outcome unknown.
+            # A request that got past connecting may have arrived. It is retried for the full time, since giving up
+            # early would leave its outcome unknown.
             if not isinstance(wait.reply, httpx2.ConnectError | httpx2.ConnectTimeout):
                 self._has_answered = True
             limit = retry_seconds if self._has_answered else min(retry_seconds, _FIRST_CONTACT_RETRY_SECONDS)

@@ -133,7 +133,8 @@ class DirectTransport(Transport):
 
     async def close_waits(self) -> None:
         while self._async_clients:
-            with suppress(RuntimeError, RedisError):  # The client's event loop or its server may be gone.
+            # Closing fails if the client's event loop has closed or Redis is down. The client is then simply dropped.
+            with suppress(RuntimeError, RedisError):
                 await self._async_clients.popitem()[1].aclose()
 
     def owner(self) -> str | None:
@@ -265,7 +266,7 @@ class DirectTransport(Transport):
         with self.errors():
             if unit is None:
                 return cancel_all(self.redis, None, fleet_config.units, scope)
-            # A unit that has left the settings may still have jobs.
+            # A unit that was removed from the settings may still have jobs, so an unknown name is tried as given.
             name = find_unit(unit, fleet_config.units) or unit
             count = cancel_all(self.redis, name, (), scope) if re.fullmatch(UNIT_NAME, unit) else 0
         if not count:

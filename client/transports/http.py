@@ -92,7 +92,7 @@ class HttpTransport(Transport):
                 "link and link_error are Celery's, and can't be sent through a gateway. They need redis_url."
             )
             raise FleetError("invalid_request", message)
-        # An interrupted caller could never find a job that it gave no key or nonce, so such a job is cancelled.
+        # Without its own idempotency key or nonce, an interrupted caller could never find the job, so it is cancelled.
         cancel_if_interrupted = not options.is_idempotent
         options = replace(options, nonce=options.nonce or str(uuid.uuid4()))
         timeout = producer_admission_timeout(options, self._settings)
@@ -183,7 +183,7 @@ class HttpTransport(Transport):
     def cancel(self, job_id: str) -> bool:
         resends: list[bool] = []
         reply = self._call("POST", f"{_job_path(job_id)}/cancel", on_resend=lambda: resends.append(True))
-        # If the first response was lost, the resent request finds the job already cancelled.
+        # If the first response was lost, the resent request finds the job already cancelled, which counts as success.
         return bool(reply["cancelled"] or (resends and reply["state"] == "cancelled"))
 
     def retry(self, job_id: str, nonce: str) -> None:

@@ -77,7 +77,7 @@ class Submitter:
         self._fleet_config = read_config(redis, settings)
 
     def submit(self, group: Sequence[Submission]) -> Operation[list[SubmitReply]]:
-        """Returns the replies up to the first job that got none, as `Transport.submit_many` describes."""
+        """Send the jobs, and return each one's id or error, up to the first that was neither accepted nor refused."""
         checked = [self._check(each) for each in group]
         jobs = [each for each in checked if isinstance(each, _PendingJob)]
         self._answer_duplicates(jobs)
@@ -129,7 +129,10 @@ class Submitter:
         return _PendingJob(options.job_id(self._caller.name), spec, options, audio, copy_name, digest)
 
     def _answer_duplicates(self, jobs: Sequence[_PendingJob]) -> None:
-        """Answer jobs that were already accepted, to save uploading their audio again. Admission catches the rest."""
+        """Reply to resent jobs that the fleet already has, so that their audio isn't uploaded again.
+
+        Any duplicate that is missed here is still detected at admission.
+        """
         storing = [each for each in jobs if each.copy_name is not None or each.options.references]
         for job in self._with_records([each for each in storing if each.options.nonce and not each.digest]):
             job.reply = job.id
@@ -210,7 +213,10 @@ class Submitter:
         return job.id
 
     def _clean_up_unanswered(self, jobs: Sequence[_PendingJob]) -> None:
-        """Remove all trace of the jobs that got no reply. Redis may have accepted some before the reply was lost."""
+        """Delete the uploads of jobs that got no reply and were not accepted.
+
+        Redis may have accepted a job before its reply was lost. Such a job is cancelled, unless it is idempotent.
+        """
         left = _unanswered(jobs)
         if not left:
             return
@@ -236,7 +242,7 @@ def _unanswered(jobs: Sequence[_PendingJob]) -> list[_PendingJob]:
 
 @contextmanager
 def _error_as_reply(job: _PendingJob) -> Iterator[None]:
-    """Make an error that concerns only this job its reply, so that the group's other jobs go on."""
+    """Catch an error that concerns only this job and store it as the job's reply, so that the other jobs go on."""
     try:
         yield
     except FleetUnreachable:
@@ -264,7 +270,7 @@ def _counting_refusals(redis: Redis, job: _PendingJob) -> Iterator[None]:
 def _fingerprint(spec: JobSpec) -> bytes:
     """The canonical bytes by which two requests with one idempotency key are compared, apart from their audio."""
     fields = {name: value for name, value in spec.fields.items() if name not in ("audio", "unit")}
-    # The round trip turns all keys into strings, since keys of mixed types can't be sorted.
+    # The round trip through JSON turns all dict keys into strings, since keys of mixed types can't be sorted.
     return json.dumps(json.loads(json.dumps([spec.task, fold(spec.unit), fields])), sort_keys=True).encode()
 
 

@@ -35,7 +35,7 @@ def mounted_storage(fleet_config: FleetConfig) -> str:
 def uploading(
     redis: Redis, url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]
 ) -> Iterator[None]:
-    """Upload a file and protect it while the block runs. Cleanup deletes it later, unless a record owns it by then."""
+    """Upload a file, and keep cleanup off it during the block. After that it is deleted, unless a record owns it."""
     uploads = Uploads(redis)
     with uploads.keeping(url):
         with deleting_on_failure(uploads, url):

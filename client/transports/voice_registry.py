@@ -97,9 +97,10 @@ class VoiceRegistry:
     def _unit_with_voice(
         self, name: str, built_in: Mapping[str, list[str]], units: Mapping[str, UnitInfo]
     ) -> str | None:
-        """The unit that speaks in a voice. The default unit's voices win, then enrolled ones, then other units'.
+        """The unit that speaks in the named voice.
 
-        That order keeps a newly added unit from taking over the name of an enrolled voice.
+        The name is looked up in the default unit's voices, then the enrolled voices, and then other units' voices. That
+        order keeps a newly added unit from taking over the name of an enrolled voice.
         """
         default = find_unit(SpeakRequest.default_unit, built_in)
         offering = [

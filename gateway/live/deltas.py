@@ -6,8 +6,8 @@ from difflib import SequenceMatcher
 
 from speechfleet.contract.words import join_texts
 
-#: A word with the punctuation and spaces before it. Trailing punctuation goes with the next word, which may change it.
-#: In Thai, Japanese and Chinese, each character counts as a word.
+#: A word with the punctuation and spaces before it. Punctuation after a word is emitted with the next word, since the
+#: model may still change it until then. In Thai, Japanese and Chinese, each character counts as a word.
 _WORD = re.compile(r"\W*(?:[\u0e00-\u0e7f\u3040-\u9fff](?<=\w)|\w+(?:['’]\w+)*)")
 #: The last words of a partial transcript are the likeliest to change, so this many are never emitted from it.
 _HELD_BACK_WORDS = 2

@@ -10,14 +10,16 @@ from speechfleet.gateway.live.pcm import SAMPLE_BYTES
 from speechfleet.gateway.live.vad import FRAME_SECONDS
 
 MAX_PAUSE_MS = 10_000
-#: Fewer 32 ms frames of speech than this are taken for a click.
+#: Speech of fewer 32 ms frames than this is treated as a click, and ignored.
 _MIN_SPEECH_FRAMES = 3
-#: An utterance keeps this much trailing silence. Its transcript is requested then, before the pause ends the turn.
+#: An utterance keeps this many frames of trailing silence. Its transcript is requested as soon as they have passed, so
+#: that it may be ready by the time the pause ends the turn.
 _TRAILING_SILENCE_FRAMES = 3
 #: A pause of this length ends a long utterance, though not its turn.
 _SHORT_PAUSE_FRAMES = 8
 _PARTIAL_INTERVAL_FRAMES = 31
-#: A forced cut falls in this last share of an utterance. No partial transcript covers it, or words would be sent twice.
+#: An utterance that reaches its maximum length is cut within this last fraction of it. No partial transcript covers
+#: that fraction, or the words after the cut would be sent again with the next utterance.
 _FORCED_CUT_SHARE = 0.25
 _MAX_SILENCE_RMS = 30
 #: Once speech has begun, it lasts until its probability falls below this share of the threshold.
@@ -48,7 +50,8 @@ class LiveUtterance:
     end: float
     audio_seconds: float
     is_final: bool
-    #: A partial utterance that ends in a pause has the same audio as the final one, unless speech resumes.
+    #: Whether a partial utterance ends in a pause. If speech doesn't resume, the final utterance then has the same
+    #: audio, and can reuse the partial's transcript.
     ends_in_pause: bool
 
 
@@ -176,7 +179,8 @@ class Endpointer:
         if self.rules.pause_seconds is not None:
             self._drop(excess)
             return
-        # Without turn detection, all but silence is transcribed: a recogniser understands whispers that the VAD misses.
+        # Without turn detection, any audio that is not near-silent is transcribed, since a recogniser understands
+        # whispered speech that the VAD misses.
         levels = [pcm.rms(frame, SAMPLE_BYTES) for frame in self._frames]
         last_quarter = range(3 * len(levels) // 4, len(levels))
         quietest = min(last_quarter, key=levels.__getitem__)

@@ -33,9 +33,10 @@ T = TypeVar("T")
 
 #: When no audio arrives for this long, the speaker is taken to have paused.
 _GAP_TIMEOUT_SECONDS = 0.6
-#: A gap in the middle of a word is more likely the network than a pause, so it gets a longer timeout.
+#: A gap in the audio in mid-word is more likely a network delay than a pause, so it gets a longer timeout.
 _MID_WORD_GAP_TIMEOUT_SECONDS = 3
-#: A client that sends long messages sends them seldom, so a message's duration, up to this, extends the timeout.
+#: A client that sends long audio messages sends them seldom. So the time without audio that counts as a pause is
+#: extended by the message's duration, up to this limit.
 _MAX_GAP_EXTENSION_SECONDS = 2
 #: The session releases its hold on the unit after this long without audio.
 _HOLD_TIMEOUT_SECONDS = 10
@@ -44,7 +45,7 @@ _MAX_BACKLOG_BYTES = 16 * 2**20
 _MAX_BACKLOG_ITEMS = 1_000
 #: A message may hold minutes of audio, so the VAD yields to the event loop after each slice of this size.
 _VAD_SLICE_BYTES = 2**15
-#: Whisper's language detection is unreliable on a shorter utterance, so a shorter one doesn't set the language.
+#: Whisper's language detection is unreliable below this length, so a shorter utterance doesn't set the language.
 _MIN_LANGUAGE_DETECTION_SECONDS = 3
 
 
@@ -102,7 +103,10 @@ class LiveSession:
 
     @property
     def _has_job_quota(self) -> bool:
-        """A key with `max_active` gets one job at a time, so that a partial job never takes a final job's place."""
+        """Whether the key has a `max_active` quota.
+
+        The session then runs one job at a time, so that a partial transcript's job never uses up a final one's slot.
+        """
         return bool(self._client.blocking.caller.quotas.max_active)
 
     async def configure(self, settings: LiveSettings) -> None:
@@ -229,14 +233,13 @@ class LiveSession:
             transcript = await self._run_job(utterance, unit, settings)
         except FleetError:
             return None  # If the fault lasts, the final utterance's job reports it.
-        # Waiting as long as the job took keeps a session's partial jobs to half of the time.
+        # The next partial job waits as long as this one took, so that a session runs them at most half of the time.
         now = time.monotonic()
         self._next_partial_at = now + (now - started)
         if settings.emits_partials and utterance.end > self._newest_partial_end:
             self._newest_partial_end = utterance.end
-            with suppress(
-                Exception
-            ):  # Sending fails if the caller has disconnected, which ends `run` anyway.
+            # Sending fails if the caller has disconnected. That can be ignored, since it ends `run` anyway.
+            with suppress(Exception):
                 await self._on_event(UtteranceTranscribed(utterance, transcript))
         return transcript
 
@@ -285,7 +288,8 @@ class LiveSession:
         wav_header = joiner_for("wav", settings.sample_rate).head(len(utterance.audio) // SAMPLE_BYTES)
         wav = wav_header + utterance.audio
         fields = {**settings.fields, "language": settings.request.language or self._detected_language}
-        # Usage is counted once for each utterance, and not for each job. A partial job never waits for admission.
+        # An utterance may take several jobs, so the jobs are unmetered and usage is counted once for the utterance. A
+        # partial transcript is optional, so its job never waits for admission.
         admission_timeout = None if utterance.is_final else 0
         options = replace(settings.options, is_metered=False, admission_timeout=admission_timeout)
         with concurrency_limit(unit).track_job():

@@ -29,7 +29,7 @@ class LiveSettings:
 
     @property
     def emits_partials(self) -> bool:
-        """A partial transcript could show the start of a number before redaction can recognise it."""
+        """Partials are off with `redact`: one could show the start of a number before redaction can recognise it."""
         return self.wants_partials and not self.request.redact
 
     @property

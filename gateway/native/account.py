@@ -19,7 +19,7 @@ HoldToken = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 @router.get("/v1/config")
 async def show_config(request: Request) -> ClientConfig:
     *roots, _storage = await off_loop(blocking_client_of(request).transport.input_roots)
-    # A caller may name no local path, and must not see a root that holds a login.
+    # Local roots are left out, since a caller may name only URLs. So are URLs with credentials in them.
     urls = [root for root in roots if "://" in root and not root.startswith("file:") and "@" not in root]
     caller = caller_of(request)
     units = (await fleet_config_of(request)).units

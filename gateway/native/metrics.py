@@ -51,7 +51,7 @@ class FleetCollector:
         yield _gauge("beat_up", "", "Whether a beat is running.", [[status.beat]])
         active = status.admission.counts.active
         yield _gauge("jobs_active", "", "Jobs accepted and not yet ended.", [[active]])
-        # Two workers may share a name, but two series may not share their labels.
+        # Two workers may share a name, but Prometheus forbids two series with the same labels, so only one is reported.
         yield from _worker_metrics({worker.name: worker for worker in status.workers})
 
     def _unit_metrics(self, status: FleetStatus, job_seconds: Mapping[Any, float]) -> Iterator[Metric]:

@@ -47,7 +47,7 @@ async def is_ready(request: Request) -> dict[str, str]:
     try:
         await fleet_config_of(request)
     except FleetUnreachable as error:
-        # This route needs no key, and the original message has Redis's address.
+        # The error's message is replaced, since it has Redis's address and this route needs no key.
         raise FleetUnreachable(error.code, "Redis can't be reached.") from None
     return {"status": "ok"}
 
@@ -80,7 +80,7 @@ async def unload(request: Request, by_worker: bool = False) -> dict[str, Any]:
 
 def _read_status(fleet: ServiceFleet) -> dict[str, Any]:
     events = [event.model_dump() for event in fleet.events()]
-    # A job's metadata, result and error message may all hold a user's text.
+    # A job's metadata, result and error message may all hold a user's text, so the status leaves them out.
     private: Any = {"metadata": True, "result": True, "error": {"message"}}
     jobs = [job.model_dump(exclude=private) for job in fleet.jobs(limit=_MAX_JOBS_IN_STATUS)]
     return fleet.status().model_dump() | {"events": events, "jobs": jobs}

@@ -23,8 +23,8 @@ from speechfleet.gateway.pending_jobs import PendingJob
 
 router = APIRouter()
 
-#: OpenAI's fields that are refused, since ignoring one would give another kind of answer than the caller expects.
-#: The values listed for a field ask for nothing, and are accepted.
+#: OpenAI's fields that are refused, since ignoring one would give another kind of answer than the caller expects. Each
+#: is listed with the values that leave its feature off, which are accepted.
 _UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -95,7 +95,7 @@ async def complete(request: Request) -> Response:
 
 
 def _remove_unsupported(extras: dict[str, Any]) -> None:
-    """Remove the unsupported fields whose values ask for nothing, and refuse the request if any other is present."""
+    """Remove each unsupported field that is set to a harmless value, such as `n=1`. Any other value is refused."""
     for name in list(extras):
         if name not in _UNSUPPORTED_FIELDS:
             continue

@@ -41,7 +41,7 @@ async def list_speech_models(request: Request) -> dict[str, Any]:
 
 
 async def _visible_workers(request: Request) -> Sequence[WorkerStatus]:
-    """Workers are part of the fleet's status, which only an admin may see."""
+    """The fleet's workers for an admin. Other callers get none, since they may not see the fleet's status."""
     if not caller_of(request).is_admin:
         return []
     return (await client_of(request).status()).workers

@@ -146,7 +146,7 @@ class SessionConfig(_SessionObject):
             draft.options,
             sample_rate=_G711_SAMPLE_RATE if format.type in _G711_DECODERS else format.rate,
             requested_rules=turn_detection.rules if turn_detection else TurnRules(None),
-            # Deltas from partial transcripts could differ from the final transcript's timed words.
+            # With `words`, partials are off, since deltas made from them could differ from the final timed words.
             wants_partials=self.sends_deltas_before_commit and not draft.fields.get("words"),
         )
         return settings, ignored

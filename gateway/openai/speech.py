@@ -29,7 +29,8 @@ router = APIRouter()
 
 #: Raw PCM has no header to give its sample rate, so OpenAI's API fixes the rate.
 _PCM_SAMPLE_RATE = 24_000
-#: A job of one sentence ends within this time of its first audio. Waiting for that lets the header hold the length.
+#: How long a WAV or FLAC response waits, after the first audio, for its job to end. A one-sentence job ends in that
+#: time, so its file's header can state the true length.
 _HEADER_WAIT_SECONDS = 0.1
 _DONE_EVENT = {"type": "speech.audio.done"}
 

@@ -19,7 +19,7 @@ _SEGMENT_FIELDS = {"start", "end", "text", "speaker", "avg_logprob", "no_speech_
 
 @dataclass(frozen=True)
 class RequestedDetail:
-    """What the caller asked for beside the text. The response has it even where OpenAI's format would not."""
+    """Which details the caller asked for. The response includes them even in a format where OpenAI's would not."""
 
     speakers: bool
     words: bool

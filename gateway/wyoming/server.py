@@ -101,7 +101,8 @@ async def _serve_connection(
             await asyncio.wait([reading])
             with suppress(ConnectionError, TimeoutError):
                 answering.result()
-                # Closing with bytes unread would reset the connection, and the client might never see its error.
+                # The client's remaining input is read and discarded. Closing with bytes unread would reset the
+                # connection, and the client might never see its error.
                 writer.write_eof()
                 async with asyncio.timeout(_LINGER_SECONDS):
                     while await reader.read(2**16):
