@@ -12,12 +12,12 @@ from speechfleet.store.jobs.admission import KEEP_PLACE_SECONDS, AdmissionCounts
 from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.waits import Operation, Wait
 
-#: The first waiting producer polls this often, since only a job's end wakes it, and not a change of stage.
+#: How often the first waiting producer polls. A job's end wakes it, but a job that changes stage can also make room.
 _FIRST_POLL_SECONDS = 0.1
 
 
 def limits_of(settings: AdmissionSettings) -> dict[str, int]:
-    """The limits that are on, by the name of what each counts."""
+    """The admission limits that are enabled, keyed by their settings' names without `max_`."""
     limits = {name: getattr(settings, f"max_{name}") for name in JobCounts.model_fields}
     return {name: limit for name, limit in limits.items() if limit and settings.enabled}
 
@@ -51,7 +51,7 @@ def count_admissible(queue: AdmissionQueue, settings: AdmissionSettings, wanted:
         raise _busy(counts, limits, 0)
     if is_blocked or counts.producers:
         return 1
-    # A new job is in no stage yet, so only the limits on active jobs and the backlog count it.
+    # A new job is in no stage yet, so only `max_active` and `max_backlog` bound how many more jobs fit.
     room = [limits[name] - getattr(counts, name) for name in ("active", "backlog") if name in limits]
     return min([wanted, *room])
 

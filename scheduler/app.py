@@ -24,7 +24,7 @@ RESUME_TASK = "speechfleet.resume"
 SWEEP_TASK = "speechfleet.sweep"
 #: The task that carries a `WorkerCommand`.
 COMMAND_TASK = "speechfleet.command"
-#: On macOS, a forked child can't use the GPU or much of the system's libraries.
+#: How a worker starts its child. macOS needs spawn, since a forked child can't use the GPU or many system libraries.
 START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 _VISIBILITY_TIMEOUT_SECONDS = 15
 
@@ -55,7 +55,7 @@ class FleetApp(overrides.App):
 
     @property
     def pool(self) -> Any:
-        # Celery would put this app's limit on the pools of every app in the process.
+        # kombu's pool limit is global, and Celery would set it to this app's. Adopting it leaves other apps alone.
         if self._pool is None:
             self.conf.broker_pool_limit = pools.get_limit()
         return super().pool
@@ -69,7 +69,7 @@ class FleetApp(overrides.App):
         return BrokerConnection.to(redis_url(self.settings), options)
 
     def make_backend(self) -> Any:
-        # A client reads outcomes from the record, and with a backend Celery would subscribe to every job.
+        # Clients get no result backend. They read outcomes from records, and Celery would subscribe to every job.
         return (ResultBackend if self._results else DisabledBackend)(app=self)
 
 
@@ -94,8 +94,8 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "broker_channel_error_retry": True,
         "broker_transport_options": {
             "queue_order_strategy": "speechfleet.scheduler.routing:QueueRanking",
-            # kombu restores a bare producer's message whose worker died before it took the lease. The keys are our own,
-            # or kombu would also restore the long tasks of the user's other apps.
+            # If a worker dies between fetching a bare producer's message and leasing it, kombu restores the message
+            # after this timeout. The `unacked` keys are our own, or kombu would restore other apps' long tasks too.
             "visibility_timeout": _VISIBILITY_TIMEOUT_SECONDS,
             "unacked_restore_interval": 2,
             "unacked_restore_throttle": 1,
@@ -103,7 +103,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
             "unacked_index_key": keys.UNACKED_INDEX,
             "unacked_mutex_key": f"{keys.UNACKED}:mutex",
             "unacked_mutex_expire": _VISIBILITY_TIMEOUT_SECONDS,
-            # How soon a worker leaves a server that went silent without closing its connections.
+            # The seconds between pings, by which a worker notices a Redis that went silent with its connections open.
             "health_check_interval": 5,
             **sentinel,
         },
@@ -114,7 +114,7 @@ def _configuration(settings: Settings) -> dict[str, Any]:
         "worker_concurrency": 1,
         "worker_prefetch_multiplier": 1,
         "worker_pool_start_method": START_METHOD,
-        # A child may first try each engine on its GPU, each for up to 100 s.
+        # The seconds that a child gets to start. It may first test each engine on its GPU, for up to 100 s each.
         "worker_proc_alive_timeout": 360,
         # Celery waits this long for a dead child's last result. The wait is short, since results are in the record.
         "worker_lost_wait": 0.1,

@@ -42,7 +42,10 @@ class ResultBackend(overrides.Backend):
             )
 
     def store_result(self, task_id: str, *args: Any, request: Any = None, **options: Any) -> Any:
-        """Store only the results of the rest of a chain. The publisher stores the job's own, with a fencing check."""
+        """Store a result, unless it is the job's own, which the publisher has already stored with a fencing check.
+
+        What remains are the results that Celery gives the later tasks of a failed or revoked chain.
+        """
         if getattr(request, "stored_id", None) != task_id:
             super().store_result(task_id, *args, request=request, **options)
 

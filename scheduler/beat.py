@@ -25,11 +25,11 @@ class FleetScheduler(RedBeatScheduler):  # type: ignore[misc]
     def __init__(self, app: FleetApp, **options: Any) -> None:
         exit_if_refused(app.settings)
         self._redis = app.redbeat_redis
-        # The first tick stores the schedule, since Redis may be down just now.
+        # With `lazy`, the first tick writes the schedule to Redis, so beat can start while Redis is down.
         super().__init__(app, **options | {"lazy": True})
 
     def tick(self, *args: Any, **options: Any) -> float:
-        """Wait for a lost lock or a lost Redis to come back, where RedBeat would end the process."""
+        """Run one tick. If the lock or Redis is lost, wait and try again, where RedBeat would end the process."""
         try:
             if self.lock is None or not self.lock.owned():
                 self._has_schedule = False  # A Redis that restarted may have lost the schedule.

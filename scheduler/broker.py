@@ -28,7 +28,10 @@ _RETRY_SECONDS = 1
 
 
 class BrokerConnection(kombu.Connection):  # type: ignore[misc]
-    """The whole Redis URL is kept as `password`, the one field that kombu copies to clones and Celery never shows."""
+    """A kombu connection to the fleet's Redis.
+
+    The whole URL is kept in `password`, the one field that kombu copies to clones and that Celery never shows.
+    """
 
     @classmethod
     def to(cls, url: str, options: dict[str, Any]) -> Self:
@@ -49,10 +52,13 @@ class BrokerConnection(kombu.Connection):  # type: ignore[misc]
 
 
 class QoS(stock.QoS):  # type: ignore[misc]
-    """kombu frees a prefetch slot only after its write to Redis, so one failed write would idle a worker for good."""
+    """Frees a message's prefetch slot even if its ack fails in Redis. kombu doesn't, which idles a worker for good."""
 
     def append(self, message: Any, delivery_tag: str) -> None:
-        """Start a message's visibility timeout at its `eta`, or restored copies would fill the prefetch slots."""
+        """Start a delayed message's visibility timeout at its `eta`.
+
+        Otherwise kombu would keep restoring the message while it waits, and the copies would fill the prefetch slots.
+        """
         super().append(message, delivery_tag)
         eta = message.headers.get("eta")
         due = datetime.fromisoformat(eta).timestamp() if eta else 0
@@ -74,7 +80,7 @@ class QoS(stock.QoS):  # type: ignore[misc]
 
 
 class _MessageGuard(FullMemoryRedis):
-    """Rewrites each entry that is fetched from a unit's queue, before kombu reads it."""
+    """A Redis client that rewrites each message from a unit's queue, so that a malformed one can't crash Celery."""
 
     def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
         reply = super().parse_response(connection, command_name, **options)  # type: ignore[no-untyped-call]
@@ -105,7 +111,7 @@ class Channel(overrides.Channel):
             pool = make_pool(self._url, health_check_interval=self.health_check_interval)
             pool.connection_class = self._polled(pool.connection_class)
         else:
-            # One retry replaces a connection that still points at the old master.
+            # After a failover, a pooled connection still points at the old master. One retry reconnects it.
             pool = make_pool(self._url, retry=Retry(NoBackoff(), 1))
         self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=pool.connection_kwargs["db"])
         return pool
@@ -125,7 +131,7 @@ class Channel(overrides.Channel):
         return time.monotonic() >= self._subscribe_at
 
     def postpone_subscription(self) -> None:
-        """A full Redis 8 refuses subscriptions. Jobs need none, so only remote control waits."""
+        """Subscribe again later, since Redis 8 refuses while its memory is full. Only remote control is delayed."""
         self._subscribe_at = time.monotonic() + _RETRY_SECONDS
 
 

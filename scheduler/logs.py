@@ -9,7 +9,7 @@ from celery.app.log import Logging
 
 from speechfleet.contract.settings import Settings
 
-#: The attribute of a log record that holds what JSON shows beside the message.
+#: The name of the log record's attribute that holds the extra fields for the JSON log.
 _FIELDS = "speechfleet"
 
 

@@ -21,7 +21,7 @@ QUEUE_WAIT_KEY = "speechfleet_waited"
 
 @cache
 def queues_of(unit: str, priority: Priority) -> tuple[str, ...]:
-    """A unit's queues for one priority: one for each spelling of its name."""
+    """A unit's queues for one priority: one for each way in which a bare producer may spell the unit's name."""
     return tuple(queue_name(spelling, priority) for spelling in spellings(unit))
 
 
@@ -44,7 +44,7 @@ def read_queue_name(queue: str) -> tuple[str, Priority] | None:
 
 
 def own_queue(name: str) -> Queue:
-    """A queue for the fleet's own messages. It is not declared, as each worker's start would leave a binding behind."""
+    """A queue for commands or sweep ticks. It is not declared, or each worker's start would leave a stale binding."""
     return Queue(name, Exchange(name), routing_key=name, no_declare=True)
 
 
@@ -67,7 +67,7 @@ class QueueRanking(round_robin_cycle):  # type: ignore[misc]
 
     def consume(self, n: int) -> list[str]:
         queues: list[str] = self.items[:n]
-        # kombu also uses this class for control channels, which have no unit's queues.
+        # kombu also uses this class for control channels. Those read no unit's queue, so their order is left alone.
         own = [queue for queue in queues if not queue.startswith(QUEUE)]
         if QueueRanking.picks is None or len(own) == len(queues):
             return queues

@@ -10,7 +10,7 @@ from speechfleet.store.fleet.holds import held_units
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.redis.client import Redis
 
-#: A command waits behind the worker's running job, and no second one is sent while its lease lasts.
+#: How long a command stays valid while it waits behind the worker's running job. No duplicate is sent meanwhile.
 _COMMAND_LEASE_SECONDS = 120
 
 

@@ -19,7 +19,7 @@ from speechfleet.store.redis.client import Redis
 
 VOICE_CHECK_COMMAND = "speechfleet_screen"
 _TIMEOUT_SECONDS = 60
-#: The result's code on a machine that can't run the check.
+#: The error code that a machine returns if it can't run the check itself.
 _UNABLE = "unreachable"
 
 

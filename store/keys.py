@@ -23,7 +23,7 @@ VOICES = f"{PREFIX}voices"
 STORAGE_URL = f"{PREFIX}storage_url"
 #: JSON: the folders and URL prefixes that the workers read.
 INPUT_ROOTS = f"{PREFIX}input_roots"
-#: Sorted set of the digests of the workers' lists of units, by when a worker last had each.
+#: Sorted set of the digests that name the `declaration` keys, by when a worker last published each.
 DECLARATIONS = f"{PREFIX}declarations"
 #: Sorted set of `unit/token`, by when the hold expires.
 HOLDS = f"{PREFIX}holds"
@@ -118,7 +118,7 @@ def usage(day: str) -> str:
 
 
 def counted(token: str) -> str:
-    """Exists for a moment after an utterance has been counted."""
+    """Exists for a moment after a dictation's utterance is added to usage, so that a repeated call adds nothing."""
     return f"{PREFIX}counted:{token}"
 
 
@@ -157,7 +157,7 @@ def webhook_event(event: str) -> str:
 
 
 def abandoned(digest: str) -> str:
-    """List of the jobs made for one gateway request whose callers hung up, and may send the request again."""
+    """List of the jobs whose HTTP callers hung up, by the request's digest, so that its retry can adopt one."""
     return f"{PREFIX}abandoned:{digest}"
 
 

@@ -35,7 +35,7 @@ class _JobTask(Task):  # type: ignore[misc]
             executor(app).run_job(self.name, self.request)
         end_task(app)
 
-    # Celery's own __call__ would fail on a field named "self" before the job had a record.
+    # Celery's own `__call__` is bypassed: a request field named "self" would crash it before the job had a record.
     __call__ = run
 
 

@@ -33,7 +33,7 @@ def _work(name: str, *queues: str) -> int:
         without_mingle=True,
     )
     worker.start()
-    # Celery's exit code treats Ctrl-C as a failure.
+    # A worker that was asked to stop exits with 0, although Celery's own exit code treats Ctrl-C as a failure.
     was_asked_to_stop = state.should_stop is not None or state.should_terminate is not None
     return 0 if was_asked_to_stop else int(worker.exitcode or 0)
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 _TARGET_BATCH_SECONDS = 6
-#: A batch that is quicker than this never counts as a slowdown: on a GPU, a word takes nearly as long as a minute.
+#: A batch that takes less than this never worsens the measured pace. Small batches are mostly overhead: on a GPU, one
+#: word takes nearly as long as a minute of audio.
 _BRIEF_SECONDS = 1
 #: The number of pieces in a batch until one batch has been timed.
 _FIRST_BATCH_PIECES = 4
-#: The number of full batches before a higher ceiling is tried. It doubles whenever such a probe fails.
+#: How many full batches run under an out-of-memory ceiling before a higher one is tried. Each failed try doubles it.
 _FIRST_PROBE_BATCHES = 16
 _MAX_PROBE_BATCHES = 1024
 
@@ -28,7 +29,7 @@ class BatchSize:
     probe_after: int = _FIRST_PROBE_BATCHES
     #: Whether the ceiling was just raised, and no batch has reached it yet.
     probing: bool = False
-    #: The device seconds that a weight of 1 takes.
+    #: The measured device seconds for each unit of weight, such as a second of audio. None before the first batch.
     pace: float | None = None
 
     def size(self, max_weight: int, piece_weight: int = 1) -> int:

@@ -15,17 +15,19 @@ _SHARES = (7, 2, 1)
 _OWED = -1
 #: For each priority, the multiple of `max_wait_seconds` after which a cold unit's queue is overdue.
 _WAIT_FACTORS = (1, 1, 10)
-#: A queue that is overdue by this further multiple outranks all priorities, so that it can't starve.
+#: An overdue queue that waits this many more times `max_wait_seconds` outranks all priorities, so it can't starve.
 _STARVING_FACTOR = 10
-#: A newly loaded unit's grace period lasts up to this many load times, so loads take at most a fifth of the time.
+#: A worker stays with a newly loaded unit for up to this many times its load time, so that loading takes at most a
+#: fifth of the worker's time.
 _GRACE_LOADS = 4
 #: The cap on a measured load time, since a first load may include a download.
 _MAX_LOAD_SECONDS = 30.0
 #: The load time of a unit that has never been loaded.
 _GUESSED_LOAD_SECONDS = 1.0
-#: A warm peer gets at least this long to take a job, since even a quick load costs memory or an eviction.
+#: A job is left for at least this long to another worker that has its unit warm, since even a quick load here costs
+#: memory or an eviction.
 _MIN_PEER_SECONDS = 0.5
-#: An idle peer looks at the queues at least this often.
+#: Idle workers poll their queues at least this often, so a job that has waited longer is no longer left to them.
 _IDLE_PEER_SECONDS = 1.5
 #: Warm units share a worker in time slices of this length, so that each still fills its batches.
 _SLICE_SECONDS = 0.5
@@ -96,7 +98,7 @@ def rank_queues(view: Snapshot) -> list[Pick]:
 
 
 def before_fetch(view: Snapshot, unit: str, rank: int, waited: float) -> Snapshot:
-    """The view as it was before Celery took a job from its queue, which had waited this long."""
+    """The snapshot with a fetched job counted in its queue again. `waited` is how long that queue had waited."""
     demand = view.of(unit)
     counts, waits = list(demand.waiting), list(demand.waited)
     counts[rank] += 1
@@ -119,7 +121,10 @@ def load_allowance(view: Snapshot, unit: str) -> float:
 
 
 def riders_from(ranked: Sequence[Pick], view: Snapshot, active: Collection[int]) -> list[Pick]:
-    """The running unit's queues that come before any other unit's work. `active` has the ranks of its jobs."""
+    """The queues to take riders from: the running unit's that rank above every other unit's waiting jobs.
+
+    `active` has the priority ranks of the jobs that are running.
+    """
     own = []
     for pick in ranked:
         if pick.unit == view.running:
@@ -170,7 +175,10 @@ def _triple(values: Sequence[_T]) -> tuple[_T, _T, _T]:
 
 
 def _leaves_to_peer(view: Snapshot, demand: Demand, rank: int, *, busy: bool) -> bool:
-    """Whether a peer should take a cold unit's jobs. A peer that doesn't do so soon counts as stuck."""
+    """Whether to leave a cold unit's jobs to another worker that has the unit warm, or is idle and better placed.
+
+    If the jobs stay unserved for too long, that worker counts as stuck, and they are no longer left to it.
+    """
     unserved = min(demand.waited[rank], demand.loaded_ago, *demand.served_ago)
     if demand.warm_workers:
         load = demand.load or _GUESSED_LOAD_SECONDS
@@ -224,7 +232,7 @@ def _starving_for(view: Snapshot, pick: Pick) -> float:
 
 
 def _is_in_grace_period(view: Snapshot, rival: Demand, rank: int) -> bool:
-    """Whether the unit that was loaded last still keeps the worker from a rival, so as to amortise its load."""
+    """Whether the worker should stay with the unit that it loaded last, to amortise that load, and not load `rival`."""
     last = view.arbiter_state.turn
     if last is None or last.unit not in view.warm:
         return False
@@ -236,7 +244,8 @@ def _is_in_grace_period(view: Snapshot, rival: Demand, rank: int) -> bool:
     load = min(last.loaded - last.began, _MAX_LOAD_SECONDS)
     is_deep = rival.waiting[rank] > 1 and rival.waiting[rank] * rival.pace > load
     was_passed_over = is_deep and rival.waited[rank] >= view.now - last.began
-    # A deep backlog that the load passed over waits longest. Other jobs wait one load time, or none if urgent.
+    # The grace period is longest if the rival's deep backlog was already waiting when the last load was chosen over it.
+    # Otherwise it is one load time, or none for high priority.
     if was_passed_over:
         loads = _GRACE_LOADS
     elif rank == HIGH:
@@ -247,7 +256,10 @@ def _is_in_grace_period(view: Snapshot, rival: Demand, rank: int) -> bool:
 
 
 def _is_needed_more(view: Snapshot, rival: Demand, rank: int) -> bool:
-    """Whether the rival unit's backlog, even with this worker, would outlast that of the warm units without it."""
+    """Whether this worker should move from its warm units to `rival`.
+
+    It should if the rival's backlog, even with its help, would take much longer than theirs would without it.
+    """
     if not (view.max_wait and rival.warm_workers and rival.waiting[rank]):
         return False
     own = [view.of(unit) for unit in view.warm if any(view.of(unit).waiting) or unit == view.running]

@@ -19,7 +19,7 @@ def is_within(location: str, roots: Sequence[str]) -> bool:
         path = Path(os.path.realpath(named))
         folders = [root.removeprefix("file://") for root in roots if root.startswith(_LOCAL)]
         return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
-    # Some servers drop what follows a semicolon in a path segment, and a proxy may unescape the path a second time.
+    # Look for ".." as a server might see it: some drop what follows a semicolon, and a proxy may unescape twice.
     segments = re.split(r"[/\\;]", unquote(unquote(location.partition("?")[0])))
     # The slash keeps s3://calls from admitting s3://calls-private, and a host from admitting a longer one.
     return ".." not in segments and any(

@@ -51,7 +51,7 @@ class _Ogg(Joiner):
     _FIRST_PAGE_FLAG, _LAST_PAGE_FLAG = 2, 4
     #: The encoder delay of libopus, which a decoder skips.
     _PRE_SKIP_SAMPLES = 312
-    #: A page has up to 255 segments, and no packet takes more than 6.
+    #: An Ogg page holds up to 255 segments, and one of our Opus packets takes at most 6, so this many always fit.
     _MAX_PAGE_PACKETS = 40
     _BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
     _pages = _samples = 0
@@ -99,12 +99,13 @@ class _Flac(Joiner):
 
     def _renumber(self, frame: bytes, old: int) -> bytes:
         after = 4 + len(self._coded_number(old))
-        # An unusual sample rate is spelt out after the number.
+        # Sample rate codes 12 to 14 mean that the rate follows the frame number, in one or two more header bytes.
         end = after + {12: 1, 13: 2, 14: 2}.get(frame[2] & 15, 0)
         header = frame[:4] + self._coded_number(self._frames) + frame[after:end]
         header += bytes([_remainder(int.from_bytes(header) << 8, self._CRC8)])
         self._frames += 1
-        # A CRC is linear, so the new one follows from the old one and the header's change.
+        # A CRC is linear, so the frame's new CRC is derived from the old one and the header's change, without a slow
+        # pass over the audio.
         subframes = frame[end + 1 : -2]
         change = _remainder(int.from_bytes(header) ^ int.from_bytes(frame[: end + 1]), self._CRC16)
         check = _product(change, _shift(8 * len(subframes) + 16, self._CRC16), self._CRC16)

@@ -7,13 +7,13 @@ from typing import Any
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
-#: The timeout of one request with all its retries. An upload gets extra time, as on a link of the minimum speed.
+#: The timeout of one request with all its retries. An upload also gets its size divided by `_MIN_BYTES_PER_SECOND`.
 REQUEST_SECONDS = 30
 _MIN_BYTES_PER_SECOND = 64 * 2**10
 
 
 class S3(S3FileSystem):  # type: ignore[misc]
-    """s3fs with a timeout. It has none for uploads, and multiplies botocore's retries, so a call could take minutes."""
+    """s3fs with a timeout on each request. Plain s3fs has none for uploads, and its retries can take minutes."""
 
     #: The retries of a download whose body has stalled for s3fs's `read_timeout`.
     retries = 2

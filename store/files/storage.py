@@ -23,7 +23,7 @@ from speechfleet.store.redis.client import Redis, run_script
 logger = logging.getLogger(__name__)
 
 _MAX_NAME_BYTES = 200
-#: A copy that no job owns yet is deleted once its producer has been silent for this long.
+#: An upload that no job owns yet is deleted once its producer has stopped renewing it for this long.
 _ABANDONED_SECONDS = 12
 _RENEW_SECONDS = 2
 _RETRY_SECONDS = 60
@@ -32,7 +32,7 @@ _BUFFER_BYTES = 5 * 2**20
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    """The fsspec filesystem for a URL or a path, and the path in it. No character of a name is special."""
+    """The fsspec filesystem for a URL or a path, and the path in it. Characters such as `?` are taken literally."""
     import fsspec
 
     protocol, found, path = url.partition("://")

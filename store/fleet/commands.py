@@ -13,7 +13,7 @@ class Action(StrEnum):
     EVICT_IF_IDLE = auto()
     EVICT_IF_MEMORY_IS_SHORT = auto()
     LOAD_AHEAD = auto()
-    #: An operator's eviction, which has no condition.
+    #: An eviction that an operator asked for. Unlike the sweep's, it doesn't depend on idleness or free memory.
     EVICT = auto()
     #: Replace a child that has no unit, but still holds the memory that failed loads left behind.
     REPLACE_CHILD = auto()
@@ -34,7 +34,7 @@ class WorkerCommand(BaseModel):
 
     @property
     def lease(self) -> str:
-        """The lease's key. A worker has one sweep command for each unit at a time, and any number of EVICTs."""
+        """The Redis key of the command's lease. Sweep commands share one for each unit, and each EVICT has its own."""
         subject = self.token if self.action == Action.EVICT else fold(self.unit or "")
         return keys.command_lease(self.worker_id, subject)
 

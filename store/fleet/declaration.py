@@ -56,7 +56,7 @@ class Declaration:
             keys.UNIT_INFO: {name: info.model_dump_json() for name, info in describe_units(units).items()},
             keys.UNIT_VOICES: {name: " ".join(unit.built_in_voices) for name, unit in units.items()},
         }
-        # declare_settings.lua explains the marks.
+        # Marks name the units and identify this worker, so that declare_settings.lua can unpublish removed units.
         marks = [f"unit {name}" for name in sorted(units)]
         digest = hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:16]
         if worker:

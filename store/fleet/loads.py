@@ -7,7 +7,8 @@ from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
 _KEEP_SIZE_SECONDS = 30 * 86_400
-#: A size that doesn't fit expires soon, since until then a worker that pins the unit can't start and measure it again.
+#: How long to keep a measured size that exceeds the memory budget. It is short, because a worker that pins the unit
+#: can't start, and so can't measure it again, until the size expires.
 _KEEP_TOO_LARGE_SECONDS = 600
 _MAX_BACKOFF_SECONDS = 600
 
@@ -32,7 +33,7 @@ class Loads:
         run_script(self._redis, "end_lease", [keys.gpu(gpu)], holder)
 
     def back_off(self, worker_id: str, unit: str) -> None:
-        """Count a load ahead as failed before it starts, since it may kill the child. `end_backoff` undoes this."""
+        """Start a backoff before a unit is loaded ahead, in case that kills the child. `end_backoff` undoes this."""
         failures = self._redis.hincrby(keys.worker_state(worker_id), f"failures:{unit}")
         seconds = min(5 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS)
         self._redis.set(keys.backoff(worker_id, unit), 1, ex=seconds)

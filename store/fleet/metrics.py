@@ -20,7 +20,7 @@ def count_refusal(redis: Redis, unit: str) -> None:
 
 
 def note_event(redis: Redis, event: ResidencyEvent) -> None:
-    # After a comma, a reason may name the unit that needed the room. The counter's label leaves that out.
+    # A reason's text after a comma may name the unit that needed the room, so only the text before it labels a counter.
     total = f"{event.action}s {fold(event.unit)} {event.reason.partition(',')[0]}"
     run_script(redis, "add_total", [], total, event.model_dump_json(exclude={"time"}), _MAX_EVENTS)
 

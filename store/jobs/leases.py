@@ -20,7 +20,7 @@ LEASE_SECONDS = 7
 MAX_TRIES = 3
 #: A part number that stands for the job's next unclaimed part.
 NEXT_PART = -1
-#: How many long jobs' requests a worker caches, since only a claim of part 0 includes the request.
+#: How many long jobs' requests a worker caches. Only part 0's claim includes the request, so later parts must read it.
 _MAX_CACHED_REQUESTS = 4
 _REQUEST_FIELDS = ("order", "message")
 #: The activity of a job whose format or task this worker doesn't know.
@@ -117,9 +117,9 @@ class PutBack:
     seconds: float = 0
     #: What the job shows that it is waiting for.
     activity: str = ""
-    #: Whether this run is left out of the part's tries.
+    #: Whether to give back the try that the claim counted, so that it doesn't count towards `MAX_TRIES`.
     refund: bool = True
-    #: Whether this run counts as a transient fault, which lengthens the next backoff.
+    #: Whether the part is put back for a transient fault, which lengthens its next backoff.
     backoff: bool = False
     costs: Costs = Costs()
     #: Another unit to send the job to.
@@ -144,7 +144,7 @@ class Leases:
             # A part that has had this many tries fails its job, with this error.
             "tries": MAX_TRIES,
             "crashed": _CRASHED.model_dump_json(),
-            # A job of any other task is left to a newer worker, and shows this activity.
+            # The tasks that this worker knows. A job of any other is left to a newer worker, and shows `too_new`.
             "tasks": dict.fromkeys(REQUESTS, True),
             "too_new": TOO_NEW,
         }
@@ -265,7 +265,7 @@ class Leases:
         return bool(self._run("advance_job", lease, unit, *args))
 
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:
-        """Release published jobs' leases and start their retention. Returns the ids of those that were lost."""
+        """Release published jobs' leases and start their retention. Returns the ids of any deleted or retried since."""
         args: list[str] = []
         for lease, upload in published:
             args += (lease.model_dump_json(), upload or "")

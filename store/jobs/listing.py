@@ -40,7 +40,7 @@ def list_jobs(
         indexes = ["open", *ENDED]
         if state is not None:
             indexes = [state if state in ENDED else "open"]
-        # Extra entries are read, since some open jobs are running, and some entries briefly outlive their records.
+        # Extra entries make up for those filtered out below: running jobs, and entries whose records have expired.
         max_entries = limit + len(leased) + _PAGE_JOBS
         entries = []
         for index in indexes:

@@ -28,7 +28,7 @@ from speechfleet.store.redis.client import Redis
 FAULT_FIELD = "speechfleet_fault"
 _JSON = "application/json"
 _CALLBACKS = ("callbacks", "errbacks", "chain", "chord")
-#: The deepest allowed payload, plus room for the body or the chain around it.
+#: The deepest JSON nesting allowed in a message: a payload's limit, plus room for the body or the chain around it.
 _MAX_DEPTH = MAX_JSON_DEPTH + 50
 _MAX_DEAD_LETTERS = 100
 _MAX_DEAD_LETTER_BYTES = 64 * 2**10
@@ -40,7 +40,7 @@ def _in_utc(text: object) -> str:
     with suppress(TypeError, ValueError, OverflowError):
         time = datetime.fromisoformat(text)  # type: ignore[arg-type]
         time = time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC)
-        # The calendar's first and last years may not exist in the worker's own zone.
+        # Years 1 and 9999 are refused, because converting them to the worker's own time zone could overflow.
         if datetime.min.year < time.year < datetime.max.year:
             return time.isoformat()
     raise ValueError("is no time in ISO 8601")
@@ -151,7 +151,7 @@ def _read_into(message: QueueMessage, entry: str | bytes) -> None:
     message.args, message.kwargs = args, kwargs
     if FAULT_FIELD in kwargs:
         message.fault = str(kwargs[FAULT_FIELD]).encode(errors="replace").decode()
-    # A newer client's task is left to a newer worker.
+    # An unknown task is a fault only from a bare producer. With a part header, it is left to a newer worker.
     elif message.task not in REQUESTS and read.part is None:
         name = message.task[:100]
         raise _Malformed(f"names no task of the fleet: {name!r}{suggest(name, REQUESTS).rstrip('.')}")
@@ -207,5 +207,5 @@ def set_aside(redis: Redis, queue: str, entry: bytes, message: QueueMessage) -> 
 
 
 def read_dead_letters(redis: Redis) -> Sequence[DeadLetter]:
-    """The newest first."""
+    """The queue entries that were set aside for naming no job, the newest first."""
     return [DeadLetter.model_validate_json(each) for each in redis.lrange(keys.DEAD_LETTERS, 0, -1)]

@@ -211,7 +211,7 @@ class Records:
 
     def retry(self, record: Record, token: str, caller: str = "", quotas: str = "{}") -> str | None:
         """Retry a job. Returns "retried", or the state or quota that prevents it, or None if the job is gone."""
-        # A function's call can't be interrupted, so its retry waits for it, or it would run twice at once.
+        # Cancelling can't interrupt a function unit's call, so a retry waits for that call. Otherwise both would run.
         wait_activity = _WAITING_FOR_CANCELLED_CALL if record.step_task == CallRequest.task else ""
         args = (record.job_id, token, record.spec.upload or "", wait_activity, caller, quotas)
         reply: str | None = run_script(self._redis, "retry_job", [], *args)
@@ -219,7 +219,7 @@ class Records:
 
     def delete(self, record: Record) -> None:
         """Erase the job, and make its files due for deletion."""
-        # A success that was published has had its input deleted already.
+        # Publishing a success has already scheduled the deletion of the job's input.
         has_upload = record.state != "succeeded" or "published" not in record.fields
         upload = record.spec.upload if has_upload else None
         run_script(self._redis, "delete_job", [], record.job_id, upload or "", CANCELLED)

@@ -6,7 +6,7 @@ from speechfleet.store.redis.client import Redis, run_script
 OUTAGE_SECONDS = 4
 #: The whole fleet searches for lost messages at most this often.
 _SEARCH_INTERVAL_MS = 1500
-#: How long a message may be out of its queue before its part is leased.
+#: The time that a worker gets between fetching a message and leasing its part. After that the message counts as lost.
 _FETCH_SECONDS = 3
 
 

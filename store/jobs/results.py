@@ -10,10 +10,10 @@ _RETRY_SECONDS = 60
 
 
 def store_results(results: Redis, outcomes: Sequence[tuple[Record, str]], seconds: int) -> list[bool]:
-    """Store results, each given as the record that was claimed and the result's JSON or "".
+    """Store Celery results, each given as the claimed record and the result's JSON, or "" to store none.
 
-    Returns whether each was accepted. A result is refused if its job was retried since, and that retry's own result may
-    be among the others.
+    Returns whether each was accepted. The answer is by position, since one call may have two attempts of the same job,
+    of which the older is refused.
     """
     args = []
     for record, text in outcomes:

@@ -21,7 +21,7 @@ from speechfleet.contract.requests import (
 )
 from speechfleet.store.jobs.messages import FAULT_FIELD, QueueMessage
 
-#: What a spec keeps of a Celery request, so that a job which is sent again loses none of it.
+#: The fields of a Celery request that a spec keeps, so that a resent job still has its callbacks, chain and group.
 _ENVELOPE = (
     "callbacks",
     "chain",
@@ -35,7 +35,7 @@ _ENVELOPE = (
 )
 
 
-#: Some stored specs have this name among their fields. It is no option of a request, so it is dropped on reading.
+#: A field that some stored specs have but no request accepts. It is dropped on reading, so that they stay valid.
 _STORED_MARKER = "speechfleet_owner"
 
 
@@ -107,7 +107,7 @@ class JobSpec(BaseModel):
         return any(REQUESTS[task].has_audio for task in (self.task, *self.step_tasks) if task in REQUESTS)
 
     def dump(self) -> str:
-        """The spec as JSON. Only the envelope uses Celery's JSON, whose special keys could occur in user data."""
+        """The spec as JSON. Only `envelope` uses Celery's JSON, which would misread user data with its type markers."""
         values = {name: getattr(self, name) for name in type(self).model_fields}
         stored = {name: value for name, value in values.items() if value is not None}
         stored["envelope"] = celery_json.dumps(self.envelope)

@@ -17,7 +17,7 @@ from speechfleet.store.redis.client import Redis, run_script
 _DAY_SECONDS = 86_400
 #: The Retry-After for `max_active` is short, since one of the key's jobs may end at any moment.
 _ACTIVE_RETRY_SECONDS = 2
-#: Waiting doesn't help a priority that is too high, but a 429 response must give a Retry-After.
+#: The Retry-After for a priority that the key may not use. Waiting won't help, but a 429 response needs a value.
 _PRIORITY_RETRY_SECONDS = 3600
 
 

@@ -24,16 +24,16 @@ from speechfleet.store.redis.scripts import assemble
 
 #: The number of retries that redis-py takes to mean no limit.
 RETRY_FOR_EVER = -1
-#: The folders that can hold a socket: its whole path must fit in about 104 bytes, and is written into URLs.
+#: Matches a folder that can hold a Unix socket, whose path must fit in about 104 bytes and need no escaping in a URL.
 _SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,80}")
 
-# redis-py types each reply as "this or an awaitable", which would need a cast at every call.
+# The client's type is Any, since redis-py types every reply as possibly awaitable, and each call would need a cast.
 Redis = Any
 
 
 class _Backoff(ExponentialWithJitterBackoff):
     def compute(self, failures: int) -> float:
-        # Older releases of redis-py overflow at 1,024 failures, which is 17 minutes into an outage.
+        # The failure count is capped, since older redis-py releases overflow at 1,024, or 17 minutes into an outage.
         return super().compute(min(failures, 64))
 
 

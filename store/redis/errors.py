@@ -38,7 +38,7 @@ def recast(error: redis.ResponseError, connection: Any) -> redis.RedisError:
     if code == "OOM":
         return redis.OutOfMemoryError(str(error))
     if code or isinstance(error, redis.ReadOnlyError | MasterDownError):
-        # More replies may be on their way, and the master may be another server by now.
+        # Disconnect, since unread replies may still arrive on this connection, and the master may have changed.
         connection.disconnect()
         return (DiskFull if code == "MISCONF" else Unwritable)(str(error))
     return error
@@ -94,5 +94,5 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         inner = error.__cause__ or error.__context__
-        # A context that is no OSError is an unrelated error, which was being handled when this one was raised.
+        # Follow an implicit `__context__` only to an OSError. Any other was merely being handled at the time.
         error = inner if error.__cause__ or isinstance(inner, OSError) else None

@@ -16,9 +16,10 @@ from speechfleet.store.keys import PREFIX
 from speechfleet.store.redis.errors import Unwritable, recast
 from speechfleet.store.redis.scripts import read_lua
 
-#: A key that is never set.
+#: A key that is never set, so that deleting it is a write that changes nothing.
 NO_KEY = f"{PREFIX}nothing"
-#: The write that lifts the memory check. It has no line break, so that line numbers in a script's errors stay right.
+#: A no-op write that starts a script, so that a full Redis doesn't stop the script. It has no line break, so that line
+#: numbers in the script's errors stay right.
 _PRELUDE = f"redis.call('DEL', '{NO_KEY}'); "
 #: The sources of the scripts that Celery and kombu have registered, by digest.
 _registered: dict[str, str] = {}
@@ -60,7 +61,10 @@ class FullMemoryRedis(redis.Redis):
 
 
 class _FullMemoryPipeline(Pipeline):
-    """A replayed transaction loses its WATCH. At worst kombu restores a message twice, which the fleet tolerates."""
+    """A pipeline that replays the commands that a full Redis refused.
+
+    A replayed transaction loses its WATCH. At worst kombu then restores a message twice, which the fleet tolerates.
+    """
 
     def parse_response(self, connection: Any, command_name: Any, **options: Any) -> Any:
         reply = super().parse_response(connection, command_name, **options)  # type: ignore[no-untyped-call]
@@ -79,7 +83,7 @@ class _FullMemoryPipeline(Pipeline):
         except redis.OutOfMemoryError as error:
             replies = [error] * len(commands)
         except redis.WatchError as error:
-            # Callers repeat a transaction at once after this error, and would spin for the whole outage.
+            # Raise an outage as itself. Callers retry at once on a WatchError, and would spin until the outage ends.
             if isinstance(error.__context__, Unwritable):
                 raise error.__context__ from None
             raise

@@ -30,7 +30,7 @@ class _FleetConnection(overrides.Connection):
             self.host, self.port = self._sentinels.master()
 
     def send_packed_command(self, *args: Any, **options: Any) -> None:
-        # An old master may be silent, or take writes that are lost once it is made a replica.
+        # Check for a failover first, since an old master may hang, or accept writes that are lost when it is demoted.
         if self._sentinels and self._sock and self._sentinels.has_failed_over_from((self.host, self.port)):
             self.disconnect()
             raise redis.ConnectionError("The Sentinels have named another master.")

@@ -16,7 +16,7 @@ from speechfleet.store.redis.errors import UnknownMaster, refusal_advice
 _TIMEOUT_SECONDS = 1
 #: How long an answer about the master is trusted.
 _CACHE_SECONDS = 1
-#: The backoff after no Sentinel answers, since asking holds up commands to a master that may be healthy.
+#: How long to stop asking after no Sentinel answers. Each try delays commands to a master that may be healthy.
 _BACKOFF_SECONDS = 30
 
 
@@ -50,7 +50,7 @@ class Sentinels:
             self._hosts = sorted(self._hosts, key=lambda each: each != host)
             self.last_master, self._ask_at = found, time.monotonic() + _CACHE_SECONDS
             return found
-        # An outage is preferred as the cause: a refusal is final only if no other Sentinel may yet come back.
+        # Callers give up on a refusal, such as a wrong password, so it is the cause only if every Sentinel refused.
         cause = next((error for error in errors if not refusal_advice(error)), errors[0])
         reasons = "; ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
         raise redis.ConnectionError(f"No Sentinel names the master: {reasons}") from cause

@@ -9,7 +9,7 @@ from speechfleet.store.redis.client import Redis
 
 
 def find_unsafe_settings(redis: Redis) -> list[str]:
-    """The risks, each as the rest of a sentence about the server. A setting that can't be read counts as safe."""
+    """A warning for each unsafe setting, worded to follow the server's name. An unreadable setting counts as safe."""
     policy = _info(redis, "memory", "maxmemory_policy") or _config(redis, "maxmemory-policy")
     append_only = _info(redis, "persistence", "aof_enabled") or _config(redis, "appendonly")
     risks = []
@@ -30,7 +30,7 @@ def find_unsafe_settings(redis: Redis) -> list[str]:
 
 
 def find_full_memory(redis: Redis) -> str | None:
-    """The rest of a sentence about the server, if it is too full for new jobs. admit_jobs.lua has the same rule."""
+    """A warning, worded to follow the server's name, if Redis is too full for new jobs by admit_jobs.lua's rule."""
     with suppress(ResponseError):
         memory = redis.info("memory")
         used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)

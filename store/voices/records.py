@@ -18,7 +18,7 @@ _REMEMBER_GENERATION_SECONDS = 365 * 86_400
 
 
 class Voice(BaseModel, frozen=True):
-    """One generation of an enrolled voice."""
+    """One generation of an enrolled voice. Each enrolment under the same name makes a new generation."""
 
     format: int = VOICE_FORMAT
     #: The id is new with every upload, so it tells generations apart even if Redis has lost count.
@@ -104,5 +104,5 @@ _read = Voice.model_validate_json
 
 
 def _generation_key(voice: Voice) -> str:
-    """The key has a digest of the name, so that a removed voice leaves no name behind."""
+    """The Redis key for a removed voice's last generation. It has a digest of the name, so no name is left behind."""
     return keys.generation(hashlib.sha256(voice.folded.encode()).hexdigest())

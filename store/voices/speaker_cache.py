@@ -33,7 +33,7 @@ def holder_name(worker_id: str, pid: int) -> str:
 
 
 class Derivation:
-    """One model's entry for one generation of a voice."""
+    """Access to one speaker cache entry: what one model extracts from one generation of a voice."""
 
     def __init__(self, redis: Redis, voice: Voice, model: str) -> None:
         self.voice, self.model = voice, model

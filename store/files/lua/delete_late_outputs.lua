@@ -8,7 +8,7 @@
 local id, folder = ARGV[1], ARGV[2]
 local outputs, state, published = unpack(redis.call('HMGET', K.record .. id, 'outputs', 'state', 'published'))
 if not outputs and is_open(state) then
-  -- Redis has lost its last writes, and the part will run again, so the job keeps the folder.
+  -- An open job with no folder means that Redis lost recent writes. The part will run again, so restore the folder.
   redis.call('HSET', K.record .. id, 'outputs', folder)
 elseif outputs ~= folder then
   redis.call('ZADD', K.uploads, now(), folder)

@@ -17,8 +17,8 @@ local marks = cjson.decode(marks_json)
 local time = now()
 local hash_count = #KEYS - (#ARGV - 4)
 
--- A declaration is a set of marks. It has "unit NAME" for each unit. Its other marks identify the workers that made
--- it, so that a later worker with one of the same marks knows that it has replaced them.
+-- A declaration is a Redis set of strings, called marks: "unit NAME" for each unit in a worker's settings, and others
+-- that identify the worker. A later worker with the same identifying mark replaces the declaration.
 local function declare(name, members)
   redis.call('ZADD', K.declarations, time, name)
   for _, member in ipairs(members) do redis.call('SADD', K.declaration .. name, member) end

@@ -45,7 +45,7 @@ end
 
 local unmerged = {}
 
--- A queue's length, with its lists for numeric priorities. A queue that has any is added to `unmerged`.
+-- A queue's length, including kombu's lists for numeric priorities. If those exist, the queue is added to `unmerged`.
 local function queue_length(queue)
   local count = redis.call('LLEN', queue)
   local lists = {}
@@ -85,7 +85,8 @@ local function measure()
   redis.call('HSET', K.demand, 'looked', time)
   redis.call('EXPIRE', K.demand, K.stale_seconds)
   local measured = cjson.encode({workers = #ids, units = units})
-  -- Measuring costs more in a larger fleet, so the result is shared for longer: 0.1 s with 1,000 workers.
+  -- With 10 or more workers, the measured demand is cached for all of them. Measuring costs more in a larger fleet, so
+  -- the cache lasts longer there: 0.1 s with 1,000 workers.
   if #ids >= 10 then redis.call('SET', K.shared_demand, measured, 'PX', math.floor(#ids / 10)) end
   return measured
 end

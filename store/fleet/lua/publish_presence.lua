@@ -21,6 +21,6 @@ redis.call('EXPIRE', workers, seconds)
 redis.call('HSET', presence, 'worker', identity_json, 'serves', serves_json)
 redis.call('EXPIRE', presence, seconds)
 redis.call('HSETNX', worker_state, 'began', time)
--- The worker's state and commands must outlast an outage of Redis, but not the worker by long.
+-- Ten minutes lets the worker's state and commands survive an outage of Redis, yet clears a dead worker's soon.
 redis.call('EXPIRE', worker_state, 600)
 redis.call('EXPIRE', commands, 600)

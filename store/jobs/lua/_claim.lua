@@ -1,7 +1,7 @@
 -- Leasing a part of a job to a worker. `terms` is the table that `Leases` in leases.py sends with every claim.
 -- Uses: _clock, _end_job, _leases, _messages, _publishing, _record, _state, _units
 
--- Picks a long job's next part: the first queued one that was in no crash, or else a new one if more are expected.
+-- Picks a long job's next part: the first queued one with no failed try, or else a new one if more are expected.
 local function next_part(id, fields)
   if not is_open(fields.state) then return nil end
   for _, part in ipairs(parts_with(fields, 'sent')) do
@@ -34,7 +34,7 @@ local function note_delays(lease, fields)
   if next(delays) then redis.call('HSET', K.record .. lease.job_id, 'delays', cjson.encode(delays)) end
 end
 
--- Writes the lease's token to the record, and updates `fields` to match. Returns false if the part is not to be had.
+-- Writes the lease's token to the record, and updates `fields` to match. Returns false if the part can't be leased.
 local function take_lease(lease, fields, terms)
   local id = lease.job_id
   local record = K.record .. lease.job_id
@@ -45,7 +45,8 @@ local function take_lease(lease, fields, terms)
     redis.call('ZREM', K.sent, tag)
     redis.call('HDEL', record, part_field(lease.part, 'sent'))
   end
-  -- An expired lease still counts here. Only recovery ends one, because only recovery knows whether Redis was down.
+  -- A part with an expired lease still counts as leased. Only recovery frees it, since only recovery knows whether the
+  -- holder died or Redis was down.
   if fields.published or not tries or is_leased(id, lease.part) then return false end
   -- A job from a newer release gets a lease of one second with no holder, after which recovery queues it again.
   if tonumber(fields.format) > tonumber(K.format) or not terms.tasks[fields.task] then
@@ -53,7 +54,7 @@ local function take_lease(lease, fields, terms)
     redis.call('ZADD', K.leases, now() + 1, name)
     return false
   end
-  -- Tries are counted at the start, because a job that kills its worker reports nothing.
+  -- A try is counted when it is claimed, because a job that kills its worker can't report the failure afterwards.
   if tries >= terms.tries and end_job(id, 'failed', terms.crashed) then fields.state = 'failed' end
   if not is_open(fields.state) then
     -- A job that has ended is leased only to publish its outcome.

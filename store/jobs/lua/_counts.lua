@@ -1,8 +1,8 @@
 -- The job counts that admission limits, and the upkeep of its queue of waiting producers.
 -- Uses: _admission, _clock
 
--- Each count has its setting's name without `max_`. The counts by stage are optional, since they cost one read for
--- each worker.
+-- Returns the counts that admission limits, each named as its setting is without `max_`. The counts by stage are 0
+-- unless `with_stages` is set, since they cost one read for each worker.
 local function count_jobs(with_stages)
   local active = redis.call('ZCARD', K.index .. 'open')
   local counts = {active = active, backlog = active - redis.call('SCARD', K.finishing)}

@@ -6,8 +6,8 @@ local function seconds_queued(queue_seconds, queued_at)
   return string.format('%.6f', (queue_seconds or 0) + math.max(0, now() - (tonumber(queued_at) or now())))
 end
 
--- `outcome` is the result or the error as JSON, and `used` goes to `count_usage`. Returns false if the job had
--- already ended.
+-- Gives an open job its final `state`. `outcome` is the result or the error as JSON, and `used` is its usage, for
+-- `count_usage`. Returns false if the job had already ended.
 local function end_job(id, state, outcome, used)
   local record = K.record .. id
   local old_state, queue_seconds, queued_at, progress, unit, created, admission_seconds, webhook, owner = unpack(

@@ -7,7 +7,8 @@
 local function build_message(tag, task)
   local queue, id, part = string.match(tag, '^(%S+) %d+ (.*)/(-?%d+)$')
   local quoted = cjson.encode(id)
-  -- cjson has no fixed key order, and one tag must always give the same bytes, because queues are searched for them.
+  -- The JSON is built by hand because cjson has no fixed key order. A message is found in its queue by its exact bytes,
+  -- so one tag must always give the same message.
   return '{"body":"[[], {}, {}]","content-type":"application/json","content-encoding":"utf-8",'
     .. '"headers":{"lang":"py","task":' .. cjson.encode(task) .. ',"id":' .. quoted .. ',"root_id":' .. quoted
     .. ',"' .. K.format_header .. '":' .. K.format .. ',"' .. K.part_header .. '":' .. part .. '},'
@@ -19,7 +20,8 @@ end
 local function send_message(id, part, task, unit, priority, place)
   local queue = queue_name(unit, priority)
   local microseconds = now() * 1e6
-  -- Workers pop from the right. Positions count down from 9e15 at the head, and up from 1e16 at the tail.
+  -- Workers pop the lowest position first, from the list's right end. A 'first' message's position falls with time, and
+  -- a 'last' message's rises, so that tags sort in queue order.
   local position = place == 'first' and 9e15 - microseconds or 1e16 + microseconds
   local tag = string.format('%s %017.0f %s/%d', queue, position, id, part)
   local length = redis.call(place == 'first' and 'RPUSH' or 'LPUSH', queue, build_message(tag, task))
@@ -41,13 +43,14 @@ local function send_round_robin(id, part, task, unit, priority, owner)
   local function position_of(tag) return tag and string.match(tag, '^%S+ (%d+)') end
   if redis.call('EXISTS', last_positions) == 0 then
     if not owner then return send_message(id, part, task, unit, priority, 'last') end
-    -- Round robin starts with the first named key's job. From then on, all jobs with no owner count as one key, ''.
+    -- A queue is plain FIFO until a job with an owner arrives. From then on, jobs with no owner count as one key, ''.
     local tail = redis.call('ZREVRANGEBYLEX', K.sent, to, from, 'LIMIT', 0, 1)[1]
     redis.call('HSET', last_positions, '', position_of(tail) or '0')
   end
   local after = position_of(redis.call('ZRANGEBYLEX', K.sent, from, to, 'LIMIT', 0, 1)[1]) or '0'
   local last = redis.call('HGET', last_positions, owner or '')
-  -- If this is the key's only open job, as after it cancelled a backlog, its last position no longer counts.
+  -- A key with no other open job on this unit ignores its last position, which a cancelled backlog may have left far
+  -- back in the queue.
   local is_alone = owner and redis.call(
     'ZLEXCOUNT', index_key('open', owner), '[' .. fold_unit(unit) .. ' ', '(' .. fold_unit(unit) .. '!') < 2
   if last and last > after and not is_alone then after = last end
@@ -92,7 +95,8 @@ local function withdraw_message(tag, task)
   local message = build_message(tag, task)
   local ahead = redis.call('ZLEXCOUNT', K.sent, '[' .. queue .. ' ', '(' .. tag)
   local behind = redis.call('ZLEXCOUNT', K.sent, '(' .. tag, '(' .. queue .. '!')
-  -- An invitation is not in `K.sent`. It was sent to an empty queue, so a shallow search finds it.
+  -- A message that is not in `K.sent` is an invitation (see `invite_helper`). Those go only to an empty queue, so a
+  -- shallow search finds them.
   local depth = redis.call('ZREM', K.sent, tag) == 1 and 100000 or 1000
   for _, side in ipairs(ahead <= behind and {-1, 1} or {1, -1}) do
     if redis.call('LLEN', queue) <= depth then return redis.call('LREM', queue, side, message) end

@@ -16,11 +16,12 @@ local limits_json, first_arrival, place_seconds, owner = unpack(ARGV, 1, 4)
 local limits = cjson.decode(limits_json)
 -- The approximate size of a job's record, message and index entries, without its spec.
 local JOB_BYTES = 2000
--- Queues and indexes order jobs by time, so each job gets a later one. Accepting a job takes longer than this.
+-- How far the script's clock advances after each job, since queues and indexes order jobs by time. Accepting a job
+-- really takes longer than this, so the clock never runs ahead of Redis's.
 local TICK_SECONDS = 5e-6
 
--- The memory left for new jobs. The last tenth of maxmemory is kept for accepted jobs' results. An ACL may forbid
--- INFO.
+-- The memory left for new jobs. The last tenth of maxmemory is kept for accepted jobs' results. There is no limit if
+-- Redis has no maxmemory, may evict keys, or forbids INFO.
 local function free_bytes()
   local memory = redis.pcall('INFO', 'memory')
   if type(memory) ~= 'string' or not string.find(memory, 'maxmemory_policy:noeviction', 1, true) then

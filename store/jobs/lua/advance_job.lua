@@ -29,7 +29,8 @@ redis.call('HDEL', record, 'last', 'finished', 'invitation')
 redis.call('HDEL', K.worker_leases .. lease.worker_id, lease.token)
 redis.call('HSET', record, 'moved_by', lease.token, 'parts', 1, 'part:0:tries', 0, 'progress', progress,
   'state', 'queued', 'queued_at', now(), 'tries', math.max(fields.tries or 0, fields[part_field(lease.part, 'tries')]))
--- While the same task continues, the seams stay, since a worker that serves both units has them cached.
+-- Delete the old parts' data, but keep the steps' results. If the same task continues, keep the seams too, since a
+-- worker that serves both units has them cached.
 for _, field in ipairs(redis.call('HKEYS', K.parts .. id)) do
   local is_kept = string.find(field, '^result:') or (next_task == '' and string.find(field, '^seam:'))
   if not is_kept then redis.call('HDEL', K.parts .. id, field) end

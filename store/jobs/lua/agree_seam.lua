@@ -14,7 +14,7 @@ local part = tonumber(part_number)
 if has_ended(id) then return proposal end
 redis.call('HSETNX', parts, 'seam:' .. part, proposal)
 local seam = redis.call('HGET', parts, 'seam:' .. part)
--- The recording may be longer than its header says.
+-- A seam past the expected parts means that the recording is longer than its header says, so expect more parts.
 if seam ~= '-1' and part >= tonumber(redis.call('HGET', record, 'expected') or 0) then
   redis.call('HSET', record, 'expected', part + 1)
 end

@@ -7,7 +7,8 @@
 local count, seen = 0, {}
 for _, queue in ipairs(KEYS) do
   for _, text in ipairs(redis.call('LRANGE', queue, -64, -1)) do
-    -- Only the fleet's own messages match. A bare producer's may be large, and is always a job of its own.
+    -- The pattern matches only the fleet's own messages. A bare producer's is always a waiting job, and may be large,
+    -- so only the start of each message is searched.
     local id = string.match(string.sub(text, 1, 1500), '^{"body":"%[%[%], {}, {}%]".-"id":"([^"]+)"')
     if id and (seen[id] or redis.call('HGET', K.record .. id, 'state') == 'running') then count = count + 1 end
     seen[id or ''] = true

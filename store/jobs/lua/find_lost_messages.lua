@@ -12,7 +12,7 @@ if not redis.call('SET', K.loss_search, 1, 'NX', 'PX', interval_ms) then return 
 for _, queue in ipairs(groups_in(K.sent)) do
   -- A search for a missing message reads the whole queue, so a longer queue gets fewer searches.
   local max_searches = math.max(1, math.min(1000, math.floor(100000 / (1 + redis.call('LLEN', queue)))))
-  -- If the message is missing, this also schedules its part to be resent.
+  -- Whether a tag's message is still in its queue. If not, its part is scheduled to be resent.
   local function is_there(tag)
     local name = string.match(tag, '^%S+ %d+ (.*)$')
     local task = redis.call('HGET', K.record .. string.match(name, '^(.*)/'), 'task')
@@ -33,7 +33,7 @@ local function drop_expired(owner)
     local index = index_key(state, owner)
     indexes[#indexes + 1] = index
     for _, unit in ipairs(groups_in(index)) do
-      -- Entries are in order of acceptance, so a job that ended late keeps the expired ones behind it for a while.
+      -- Drop entries, oldest first, until one still has a record. Later expired entries stay until that one expires.
       for _ = 1, 2000 do
         local entry = first_in_group(index, unit, 1)[1]
         local id = entry and string.match(entry, '^%S+ %S+ (.*)$')

@@ -52,7 +52,7 @@ redis.call('HDEL', K.worker_leases .. lease.worker_id, lease.token)
 redis.call('HDEL', record, part_field(lease.part, 'tries'), part_field(lease.part, 'strikes'),
   part_field(lease.part, 'pieces'), part_field(lease.part, 'share'), part_field(lease.part, 'sent'),
   part_field(lease.part, 'former'))
--- An open job must always have a leased or queued part, or recovery would not know of the job.
+-- Queue the next part if it isn't open yet. Recovery only sees jobs that have a leased or queued part.
 local following = lease.part + 1
 if place == 'middle' and not fields[part_field(following, 'tries')] and not is_finished(following) then
   redis.call('HSET', record, 'parts', math.max(opened, following + 1), part_field(following, 'tries'), 0)

@@ -35,6 +35,6 @@ end
 
 for index = 1, #ARGV, 8 do
   put_back(unpack(ARGV, index, index + 7))
-  -- A tag holds the time, and tags must sort in queue order, so each part gets a later time.
+  -- Each part gets a later time, because a message's tag is made from the time and tags must sort in queue order.
   advance_clock(2e-6)
 end

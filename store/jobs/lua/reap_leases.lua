@@ -17,7 +17,7 @@ redis.call('HSET', K.recovery_clock, 'at', time, 'grace', grace_until)
 redis.call('EXPIRE', K.recovery_clock, K.stale_seconds)
 
 local due = {}
--- During the grace period, only parts with no holder are due.
+-- In the grace period after an outage, expired leases are spared. Only parts with no holder (score < 0) are due.
 local max_score = grace_until > time and 0 or time
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', K.leases, -time, max_score, 'LIMIT', 0, 500)) do
   local id, part = string.match(name, '^(.*)/(%d+)$')
@@ -25,7 +25,7 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', K.leases, -time, max_score, 'L
     'HMGET', K.record .. id, 'state', 'created', part_field(part, 'tries'), 'published'))
   redis.call('ZREM', K.leases, name)
   if tries and not published then
-    -- A part that was put back keeps its priority. A part whose worker died is resent at high priority.
+    -- A part that has used up a try, as when its worker died, is resent at high priority. Others keep their own.
     local urgent = tries ~= '0' or not is_open(state)
     due[#due + 1] = {id = id, part = tonumber(part), created = tonumber(created), urgent = urgent}
   end

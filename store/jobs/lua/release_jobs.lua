@@ -14,7 +14,7 @@ for index = 2, #ARGV, 2 do
   if has_lease(lease) then
     start_retention(lease, retention, ARGV[index + 1])
   else
-    -- A retry may be waiting for this lease to end.
+    -- If the job was retried while this lease's cancelled call still ran, the retry has been waiting. Make it due now.
     if redis.call('HGET', K.record .. lease.job_id, part_field(lease.part, 'former')) == lease.token then
       redis.call('HDEL', K.record .. lease.job_id, part_field(lease.part, 'former'))
       redis.call('ZADD', K.leases, -now(), lease_name(lease))

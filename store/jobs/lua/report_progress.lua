@@ -20,7 +20,7 @@ if not has_lease(lease) then return 'lost' end
 local pieces, share, progress, unit = unpack(redis.call(
   'HMGET', record, part_field(lease.part, 'pieces'), part_field(lease.part, 'share'), 'progress', 'unit'))
 if tonumber(pieces or 0) < tonumber(first_piece) then return 'behind' end
--- If more pieces are saved already, this report is a repeat.
+-- Save the pieces only if they come next. If more are saved already, this report is a repeat and is ignored.
 if tonumber(pieces or 0) == tonumber(first_piece) then
   local saved = pieces and redis.call('HGET', K.parts .. id, lease.part)
   redis.call('HSET', K.parts .. id, lease.part, saved and saved .. ',' .. values or values)

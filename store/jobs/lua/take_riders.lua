@@ -14,9 +14,9 @@ local function is_set(value) return value ~= nil and value ~= cjson.null end
 
 -- Returns a message's headers, or nil if the message must go through Celery and can't be a rider.
 local function headers_of_rider(text, tasks)
-  -- Parsing a large message would block every other client of this Redis.
+  -- A large message is left to Celery, because parsing it here would block every other client of Redis.
   if #text > 262144 then return nil end
-  -- Bytes that aren't UTF-8 would make the record unreadable. Celery itself writes only ASCII.
+  -- A message that isn't ASCII, as Celery's own are, is no rider: invalid UTF-8 would make the record unreadable.
   if string.find(text, '[\128-\255]') then return nil end
   local is_json, message = pcall(cjson.decode, text)
   if not is_json or type(message) ~= 'table' or message['content-type'] ~= 'application/json' then return nil end
@@ -46,7 +46,7 @@ local function take_rider(queues, unit, lease, terms)
       lease.job_id, lease.part = headers.id, part or 0
       local state, tries = unpack(redis.call(
         'HMGET', K.record .. headers.id, 'state', part_field(lease.part, 'tries')))
-      -- A job that has been in a crash runs alone, so that it can't use up its neighbours' tries.
+      -- A job with a failed try is no rider. It may crash the worker again, and cost the jobs beside it their tries.
       if tonumber(tries or 0) > 0 and is_open(state) then return false end
       redis.call('RPOP', queue)
       if not state and not part then
