@@ -8,7 +8,10 @@ from speechfleet.contract.sizes import format_size
 
 
 def check_capacity(settings: Settings, served: Sequence[str], sizes: Mapping[str, int]) -> None:
-    """`sizes` has the bytes of each unit that has been loaded before. The other units count as empty."""
+    """Raise SettingsError if pinned and `min_warm` units leave no room for the other `served` units.
+
+    `sizes` has the bytes of each unit that has been loaded before. Any other unit counts as zero bytes.
+    """
     residency = settings.residency
     staying = [name for name in served if settings.units[name].pin or settings.units[name].min_warm]
     others = [name for name in served if name not in staying]

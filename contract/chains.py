@@ -10,7 +10,10 @@ R = TypeVar("R", bound=Request)
 
 
 def parse_chained(kind: type[R], fields: Mapping[str, Any], previous: Sequence[Any]) -> R:
-    """`previous` is a task's positional arguments, where Celery puts the result before it. Given fields win."""
+    """Parse a request, and fill the fields that it lacks from the previous task's result.
+
+    `previous` is the task's positional arguments, which is where a Celery chain puts that result.
+    """
     if len(previous) > 1:
         raise FleetError("invalid_request", f"{kind.task} takes its fields as keyword arguments.")
     if not previous:
@@ -28,7 +31,7 @@ def text_in(result: Any) -> Any:
     texts = [_field_in(each, "text") for each in results]
     if not texts or None in texts:
         return None
-    # Texts of the wrong type are passed on as they are, for the request to refuse.
+    # Texts that aren't strings are returned unjoined, so that the request's validation refuses them.
     return "\n\n".join(texts) if all(isinstance(text, str) for text in texts) else texts
 
 
@@ -54,7 +57,7 @@ def _inherited(kind: type[Request], result: Any) -> dict[str, Any]:
 
 
 def _field_in(result: Any, name: str) -> Any:
-    """A plain string stands for whichever field is wanted."""
+    """The field `name` of a previous task's result, or None. A result that is a plain string serves as any field."""
     if isinstance(result, str):
         return result
     if not isinstance(result, dict):

@@ -24,7 +24,7 @@ def _check_text(text: Any, info: ValidationInfo) -> str:
         raise FleetError(
             "too_large", f"{info.field_name} has {len(text):,} characters; the limit is {limit:,}. Split it."
         )
-    # JavaScript leaves a lone surrogate when it cuts a string inside an emoji, and UTF-8 can't encode one.
+    # Replace lone surrogates, which UTF-8 can't encode. JavaScript leaves one when it cuts a string inside an emoji.
     return re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 

@@ -30,7 +30,7 @@ class Fragment(BaseModel):
 
 
 def _join_parts(content: Any) -> Any:
-    """OpenAI's API also takes a message's content as a list of parts."""
+    """Join a message's content into one string, if it is a list of text parts as OpenAI's API allows."""
     if not isinstance(content, list):
         return content
     for part in content:

@@ -19,7 +19,7 @@ def check_json(value: object, name: str, max_bytes: int) -> None:
 
 
 def is_deeper_than(value: object, depth: int) -> bool:
-    """Walks level by level, since recursion would overflow the stack on the values that this must catch."""
+    """Whether the value nests more than `depth` levels. It loops, since recursion could overflow the stack."""
     level = [value]
     for _ in range(depth + 1):
         containers = [each for each in level if isinstance(each, dict | list | tuple)]

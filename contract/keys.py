@@ -47,7 +47,7 @@ class KeySettings(Quotas):
 
 @dataclass(frozen=True)
 class Caller:
-    """Who sends a request. The defaults, no name and every right, are for a client on Redis and for `api_keys`."""
+    """Who sends a request. The default is an unnamed admin: a client that uses Redis directly, or one of `api_keys`."""
 
     #: The API key's name, which is recorded as the owner of the caller's jobs and voices.
     name: str | None = None

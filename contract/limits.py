@@ -4,7 +4,7 @@ from speechfleet.contract.errors import FleetError
 
 MAX_AUDIO_BYTES = 5 * 10**9
 MAX_AUDIO_SECONDS = 24 * 3600
-#: A recording is split into parts of about this length. Half-done jobs depend on it, so it is a stored format.
+#: A recording is split into parts of about this length. Changing it would break the half-done jobs saved in Redis.
 PART_SECONDS = 60
 MAX_TEXT_CHARACTERS = 1_000_000
 MIN_SPEED, MAX_SPEED = 0.25, 4

@@ -31,7 +31,7 @@ class RedisAddress:
 
 
 def read_address(url: str) -> RedisAddress:
-    """Raises ValueError, with a message that follows the setting's name."""
+    """Parse a Redis URL. Raises ValueError, whose message is worded to follow the setting's name."""
     try:
         # Celery lists Sentinels as whole URLs, and any of them may carry the password, database or query.
         parts = [urlsplit(each) for each in re.split(r";(?=sentinels?://)", url)]

@@ -119,7 +119,8 @@ class CallResult(Result):
     value: Any
 
 
-#: A result's JSON doesn't name its kind, so a field tells it. Speech comes first, since it may have segments too.
+#: A result's JSON doesn't name its class, so the first of these fields that it has decides. `Speech` comes first, since
+#: it may have `segments` too.
 _KIND_BY_FIELD: dict[str, type[Result]] = {
     "sample_rate": Speech,
     "segments": Transcript,

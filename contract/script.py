@@ -9,7 +9,7 @@ from typing import NamedTuple
 from speechfleet.contract.results import JobWarning
 
 _VOICE_CHANGE_PAUSE_SECONDS = 0.3
-#: Punctuation stays with the word before it, even where a tag stands between the two.
+#: Leading spaces and punctuation, which stay with the previous word even if a tag stands between them and it.
 _TRAILING = re.compile(r"(?:\s|[.,;:!?…)”»]+(?!\w))*")
 
 
@@ -34,7 +34,7 @@ class Script:
     text: str
     #: Seconds of silence by their offset in the text. Each replaces the pause that would be made there.
     pauses: dict[int, float] = field(default_factory=dict)
-    #: Each style, after the offset in the text at which it begins.
+    #: Pairs of an offset in the text and the style that begins there.
     styles: list[tuple[int, Style]] = field(default_factory=lambda: [(0, Style())])
     readings: list[Reading] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)

@@ -29,7 +29,7 @@ _STRENGTHS = {"none": 0, "x-weak": 0.05, "weak": 0.15, "medium": 0.4, "strong": 
 _RATES = {"x-slow": 0.6, "slow": 0.8, "medium": 1, "default": 1, "fast": 1.25, "x-fast": 1.6}
 _SAY_AS = {each: each for each in ("characters", "digits", "cardinal", "ordinal", "telephone", "date")}
 _SAY_AS |= {"spell-out": "characters", "verbatim": "characters", "number": "cardinal"}
-#: Text normalisation already reads times, prices and the like correctly, so these values change nothing.
+#: These `<say-as>` types are accepted and change nothing, since text normalisation already reads them correctly.
 _SAY_AS |= dict.fromkeys(("time", "currency", "unit", "fraction", "address"), "plain")
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)"
 _MAX_WARNINGS = 20
@@ -37,7 +37,7 @@ _MAX_WARNINGS = 20
 
 @lru_cache(maxsize=4)
 def read_ssml(text: str) -> Script:
-    """`<speak>` may be left out. Each of a job's parts needs the script, so the last few are kept."""
+    """Parse SSML, with or without `<speak>`. The last few scripts are cached, since each of a job's parts needs one."""
     return _SsmlParser(text).read()
 
 

@@ -54,7 +54,7 @@ class JobInfo(BaseModel):
     started: float | None = None
     ended: float | None = None
     timings: Timings = Timings()
-    #: The seconds of the job's time in the queue that its worker spent on other things than jobs, by their cause.
+    #: The seconds of the job's time in the queue that were due to its worker starting or loading a unit, by cause.
     delays: dict[str, float] = {}
     metadata: Any = None
     error: JobError | None = None
@@ -215,7 +215,7 @@ class BatchStatus(BaseModel):
     warned: int = 0
     #: The rows that an earlier run had finished.
     skipped: int = 0
-    #: The skipped rows that another manifest ran again with other options, and whose outputs stay as it left them.
+    #: The skipped rows whose outputs were kept because another manifest has since rerun them with other options.
     kept: int = 0
     failed: int = 0
     #: The files in the output folder that no longer match what the batch asks for. Each is logged.

@@ -31,7 +31,7 @@ def step_request(first: Request, results: Sequence[Mapping[str, Any]]) -> Reques
 def _with_audio(
     fields: dict[str, Any], first: Request, results: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """A step reads the speech that the job has made, or else the job's own recording."""
+    """A step's fields, with `audio` set to the latest speech that the job has made, or else to the job's recording."""
     for result in reversed(results):
         if "audio" in result:
             return fields | {"audio": result["audio"]}

@@ -13,7 +13,7 @@ LIST_FIELDS = ("keywords", "voices", "channel_names", "redact", "stop")
 JSON_FIELDS = ("messages", "metadata", "payload", "pronunciations", "then")
 _BOOLEAN_FIELDS = ("translate", "words", "split_channels", "diarize", "scores", "prefer_cache")
 _FLOAT_FIELDS = ("speed", "temperature", "top_p", "repetition_penalty")
-#: A spreadsheet saves true and false in its user's language.
+#: "True" in other languages, since a spreadsheet saves booleans in its user's language.
 _TRUE_WORDS = ("wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda")
 _FALSE_WORDS = ("falsch", "faux", "falso", "onwaar", "falskt", "fałsz")
 _BOOLEANS = dict.fromkeys(_TRUE_WORDS, True) | dict.fromkeys(_FALSE_WORDS, False)
@@ -35,7 +35,7 @@ def read_cell(name: str, cell: str) -> Any:
     if name in _FLOAT_FIELDS:
         return cell.replace(",", ".")
     if name == "stop":
-        # A stop string may hold any separator, so only JSON gives several.
+        # A stop string may itself contain commas, so the cell is not split. Several stop strings need a JSON list.
         return read_json(name, cell) if re.match(r'\[\s*["\]]', cell) else cell
     if name in LIST_FIELDS:
         return read_json(name, cell) if cell.startswith("[") else split_list(cell)
@@ -45,7 +45,7 @@ def read_cell(name: str, cell: str) -> Any:
 
 
 def decode_form_values(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A form's or a query's fields. What should be JSON and is not stays text, for the request to refuse."""
+    """Decode the JSON values of a form or a query. Invalid JSON stays text, so that validation refuses it."""
     read = dict(fields)
     for name in fields.keys() & JSON_FIELDS:
         read[name] = _json_or_text(fields[name])
@@ -57,7 +57,7 @@ def decode_form_values(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_json(name: str, text: str) -> Any:
-    """`name` is what the error calls the text."""
+    """Parse JSON, or raise `invalid_request` with a message that calls the text `name`."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

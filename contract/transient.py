@@ -41,7 +41,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_instance(error: BaseException, classes: Mapping[str, Sequence[str]]) -> bool:
-    """`isinstance`, for classes given by module and name. A module that isn't loaded can't have raised it."""
+    """`isinstance` for classes given by module and name. Nothing is imported: an unloaded module raised no error."""
     for module, names in classes.items():
         with suppress(KeyError, AttributeError):
             if isinstance(error, operator.attrgetter(*names)(sys.modules[module])):

@@ -54,7 +54,7 @@ class ModelSettings(UnitSettings):
 
 @dataclass(frozen=True)
 class Kind:
-    """The description of a kind. Its code is named and not imported, so that a producer needs no engine."""
+    """The description of a kind. It names its code by strings, so that a producer can read it without any engine."""
 
     name: str
     settings: type[UnitSettings]

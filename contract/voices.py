@@ -74,7 +74,7 @@ def voice_name(name: object, of: str = "voice") -> str:
 
 
 def fold_voice(name: str) -> str:
-    """A voice's canonical name. It is a key in Redis, so changing it changes the voice format."""
+    """A voice's canonical name. It is part of the voice's Redis key, so new rules here would lose stored voices."""
     name = "".join(each for each in name if unicodedata.category(each) != "Cf")
     return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", name).casefold()).split())
 
@@ -105,7 +105,7 @@ def choose_built_in(name: str | None, unit: str, voices: Sequence[str], *, blend
     """The built-in voice that a job names, or with no name the unit's first. Raises `unknown_voice`."""
     if name is None:
         return voices[0]
-    # Only Kokoro blends voices, and only Kokoro has stand-ins for OpenAI's.
+    # OpenAI's voice names map to Kokoro's voices. `blends` identifies Kokoro, the only kind that blends.
     wanted = OPENAI_VOICES.get(name.lower(), name) if blends else name
     if voice := find_built_in(wanted, voices, blends=blends):
         return voice

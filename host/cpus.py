@@ -16,13 +16,13 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def limit_libraries(threads: int) -> None:
-    """Bound the libraries that size their pools from the host's cores. They read the limit when they are imported."""
+    """Limit the threads of libraries that size their pools by the host's cores. Call this before importing them."""
     for variable in LIBRARY_THREADS:
         os.environ.setdefault(variable, str(threads))
 
 
 def limit_heaps(threads: int) -> None:
-    """Limit glibc's malloc arenas. By default each thread gets one, which keeps the peak of that thread's audio.
+    """Limit glibc's malloc arenas. By default each thread gets one, which stays as large as that thread's peak use.
 
     The limit must be set before any thread starts.
     """

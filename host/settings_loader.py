@@ -23,7 +23,8 @@ from speechfleet.host.text_files import read_text
 
 PREFIX = "SPEECHFLEET_"
 CONFIG_VARIABLE = f"{PREFIX}CONFIG"
-#: A worker with this variable waits for its stdin to close before it connects. So it can import while Redis starts.
+#: A worker with this variable set waits for its stdin to close before it connects to Redis. The supervisor uses that
+#: to let workers do their imports while Redis is still starting.
 HELD_VARIABLE = "_SPEECHFLEET_HELD"
 _LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
 _NAMED_KEYS = ("gateway", "keys")
@@ -65,7 +66,7 @@ def _variables() -> dict[str, str]:
     try:
         with dotenv.open("rb") if dotenv.is_file() else io.BytesIO() as file:
             data = file.read(MAX_SETTINGS_BYTES + 1)
-        # Other programs use `.env` too, so its faults matter only if it has one of our variables.
+        # Other programs use `.env` too, so parse it, and report its errors, only if it has one of our variables.
         if PREFIX.encode() in data.replace(b"\0", b"").upper():
             found = dotenv_values(stream=io.StringIO(read_text(io.BytesIO(data), MAX_SETTINGS_BYTES)))
     except (OSError, ValueError) as error:
@@ -118,7 +119,8 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
         if is_list and not value.lstrip().startswith("["):
             value = json.dumps([item.strip() for item in value.split(",") if item.strip()])
         values[name.lower()] = value
-    # pydantic-settings needs each key's type to tell JSON from text, and the unit's kind is not known yet.
+    # pydantic-settings needs each key's type to know whether to parse a variable as JSON. A unit's kind is not known
+    # yet, so this model has the keys of every kind.
     any_unit = create_model("AnyUnit", **unit_keys())
     units_field: Any = (GenericAlias(dict, (str, any_unit)), {})
     model = create_model("Variables", __base__=(pydantic_settings.BaseSettings, Settings), units=units_field)
@@ -158,7 +160,7 @@ def _known_keys(units: "tuple[str, ...] | list[str]") -> Iterator[tuple[str, ...
 
 
 def _keys_of_named_key(key: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The table `[gateway.keys.NAME]` that this key lies in, and all that it may hold."""
+    """If `key` is a path into `[gateway.keys.NAME]`, the paths of that table and of every setting that it may hold."""
     is_inside = key[:2] == _NAMED_KEYS and len(key) > 2
     return [key[:3], *((*key[:3], name) for name in KeySettings.model_fields)] if is_inside else []
 

@@ -9,7 +9,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 
 def read_text(file: IO[bytes], max_bytes: int) -> str:
-    """The file's text with Unix line ends. Raises OSError, or ValueError for what isn't text or is too large."""
+    """The file's text with Unix line ends. Raises OSError, or ValueError for a binary or oversized file."""
     if len(data := file.read(max_bytes + 1)) > max_bytes:
         raise ValueError(f"it is over the limit of {max_bytes // 2**20} MiB")
     return decode_text(data)
@@ -40,5 +40,5 @@ def decode_text(data: bytes) -> str:
 def find_encoding(data: bytes) -> str:
     import chardet
 
-    # chardet names no encoding for data with many control codes, such as a terminal's colours.
+    # Fall back to UTF-8: chardet names no encoding for text with many control codes, such as a terminal's colours.
     return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"

@@ -1,4 +1,4 @@
-"""The batcher: it queues a run's pieces, forms batches, and hands out their answers. The caller holds the lock."""
+"""The batcher: it queues a run's pieces, forms batches, and hands out answers. Callers hold the dispatcher's lock."""
 
 import math
 import time
@@ -20,7 +20,8 @@ class Batcher:
     def __init__(self, model: AnyModel, size: BatchSize, decode_burst: int, fill_seconds: float = 0) -> None:
         """A batch that isn't full waits up to `fill_seconds` for the parts that are still being prepared."""
         self.model, self.size, self._fill_seconds = model, size, fill_seconds
-        # With continuous batching no part may skip a batch, since the model drops the state of an absent piece.
+        # `decode_burst` makes a part sit out batches until it has checkpointed. That is turned off for continuous
+        # batching, where the model drops the state of any piece that misses a batch.
         self._decode_burst = 0 if model.runs_decode_steps else decode_burst
         #: The run's parts, each with its queued weight and whether it is busy on its runner's CPU.
         self.parts: dict[TrackedPart, tuple[int, bool]] = {}
@@ -142,7 +143,10 @@ class Batcher:
             self.busy_by_runner[part.runner] += sign
 
     def _must_report_first(self, part: TrackedPart) -> bool:
-        """Whether the part has `decode_burst` unsaved batches. The piece that it is waiting for is never held back."""
+        """Whether the part must checkpoint before its next batch, because it has `decode_burst` unsaved batches.
+
+        A part that is blocked on one of its queued pieces can't checkpoint, so it is never held back.
+        """
         is_over_burst = 0 < self._decode_burst <= part.unreported_batches
         return is_over_burst and all(piece.number != part.awaited_number for piece in part.queued)
 

@@ -28,7 +28,7 @@ def ignoring_sigterm() -> Iterator[None]:
     child = os.getpid()
 
     def end_if_forked(number: int, _: object) -> None:
-        # A process pool that a user's function has forked inherits this handler, and is stopped by SIGTERM.
+        # A process that a user's function forks inherits this handler, but must still die on SIGTERM.
         if os.getpid() != child:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -48,7 +48,8 @@ def end_task(app: FleetApp) -> NoReturn:
 @cache
 def executor(app: FleetApp) -> TaskExecutor:
     """The device process's one executor, which the first call creates."""
-    # A user's loader may lie beside the settings file. These folders go last, so that they shadow no library.
+    # Make a user's loader importable from the settings file's folder and the current one. They go last on the path, so
+    # that they shadow no library.
     if config := config_path():
         sys.path.append(str(config.parent))
     sys.path.append(str(Path.cwd()))
@@ -69,10 +70,10 @@ def end_child(app: FleetApp, exit_status: int | None) -> None:
     if _is_fleet_worker():
         executor(app).dispatcher.drain()
         executor(app).unit_loader.manager.close()
-        # billiard would sleep for a second first, which every command with an embedded fleet would wait out.
+        # Exit directly. billiard would first sleep for a second, which would delay every command on an embedded fleet.
         os._exit(exit_status if isinstance(exit_status, int) else 0)
 
 
 def _is_fleet_worker() -> bool:
-    """Celery's signals are global to the process, so they also fire in a worker of a user's own Celery app."""
+    """Whether this is a speechfleet worker. Celery's signals also fire in a worker of a user's own Celery app."""
     return IDENTITY_VARIABLE in os.environ

@@ -34,7 +34,8 @@ from speechfleet.worker.models.loading import model_label
 _MAX_THREADS = 8
 #: How long a batch that isn't full waits for more pieces. The wait is short, since an idle GPU is wasted.
 _FILL_SECONDS = 0.02
-#: The same wait for a model on the CPU, where an early batch would take the cores that are preparing the next pieces.
+#: How long a batch that isn't full waits when the model is on the CPU. The wait is longer than on a GPU, since an
+#: early batch would take the cores that are preparing the next pieces.
 _CPU_FILL_SECONDS = 0.5
 
 
@@ -242,7 +243,8 @@ class Dispatcher:
                     case messages.ProcessorReady(unit):
                         if unit in runner.offered_units:
                             runner.ready_units.add(unit)
-                    # A token's `LeasesReleased` may come before or after its `Ended`, so each of the two toggles it.
+                    # A token's `LeasesReleased` may come before or after its `Ended`. Each toggles the token in
+                    # `publishing`, so the token is gone once both have come.
                     case messages.LeasesReleased(tokens):
                         runner.publishing ^= set(tokens)
                     case messages.Ended(token, put_back, is_publishing):
@@ -337,7 +339,7 @@ class Dispatcher:
             self._after_change()
 
     def _after_change(self) -> None:
-        # Preempted parts go back together, so that they keep their order.
+        # Hold the put-backs until every preempted part has ended, so that the parts are requeued in their order.
         if not (self._run and self._run.preempted):
             self._put_back()
         if self._run and self._run.feeder.is_enabled:

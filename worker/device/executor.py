@@ -77,7 +77,7 @@ class TaskExecutor:
         except BaseException as error:
             logger.error("A run was interrupted by %s", type(error).__name__)
             self.dispatcher.stop([(part, Postponed(1, refund=False)) for part in self.dispatcher.parked()])
-            # An ordinary exception is swallowed, or Celery would publish a failure for a job that will run again.
+            # Swallow an ordinary exception, or Celery would publish a failure for a job that will run again.
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -126,7 +126,7 @@ class TaskExecutor:
 
     def _serve(self, unit: str, model: AnyModel) -> None:
         load_seconds = self._selector.note_loaded(self.unit_loader.warm_units())
-        # The reporter keeps the closure, which therefore must not hold the model: that would outlive its eviction.
+        # Copy these out of the model. The reporter keeps the closure below, which must not keep an evicted model alive.
         max_weight, piece_weight = model.batch_size, model.piece_weight
 
         def pieces_per_batch() -> int:
@@ -138,7 +138,7 @@ class TaskExecutor:
                 unit, model, self.unit_loader.device_of(unit), self._batch_sizes, load_seconds
             )
         except Exception:
-            # After out-of-memory, the manager may evict the unit and load it again.
+            # After out-of-memory the manager may reload the unit, so the parts go under the time limit for a load.
             self._start_load_limit(unit)
             raise
 
@@ -148,7 +148,10 @@ class TaskExecutor:
         self._leases.limit(self._worker.id, tokens, load_limit(self._settings.units[unit]))
 
     def _stop_parked(self, unit: str, error: FleetError) -> None:
-        """End the parts of a unit that can't run. If only some may have caused that, the rest are just put back."""
+        """Fail or postpone the parked parts of a unit that can't run.
+
+        If the error came from one batch, only that batch's parts are blamed, and the others are put back at no cost.
+        """
         parts = self.dispatcher.parked(unit)
         suspects = [part for part in parts if part.is_suspect] or parts
         errors = {part: self._error_for_part(unit, part.info, error) for part in suspects}
@@ -168,7 +171,7 @@ class TaskExecutor:
             self._selector.skip_unit(unit, _UNAVAILABLE_SECONDS)
             return Postponed(0, f"waiting: {error.message}")
         if isinstance(error, DeviceFault) and part.tries < MAX_TRIES:
-            # The job may be what broke the device, so this try counts.
+            # The job may be what broke the device, so this try counts towards `MAX_TRIES`.
             return Postponed(0, "waiting: its worker's device failed.", refund=False)
         if (
             not isinstance(error, NoRoom)

@@ -14,7 +14,8 @@ from speechfleet.worker.jobs.messages import ClaimParts
 #: A runner is asked for more parts only when fewer than this many of its parts are busy on its CPU.
 _REFILL_BELOW_BUSY_PARTS = 8
 _MAX_BUSY_PARTS = 32
-#: The maximum of one long job's parts in a claim. They are consecutive, so that they share the audio at their seams.
+#: The most parts of one long job that a runner claims at once. They are consecutive, so that the audio around their
+#: seams is decoded once.
 _MAX_PARTS_PER_CLAIM = 8
 #: Bounds a runner's threads and open files, since each part has one of each.
 _MAX_PARTS_PER_RUNNER = 256
@@ -37,7 +38,7 @@ class Feeder:
         self._unit, self._batcher, self._selector, self._time_limit = unit, batcher, selector, time_limit
         #: False once the run is to claim no more: a job must run alone, or the run is preempted or over.
         self.is_enabled = True
-        #: By job id, the oldest first.
+        #: The run's jobs that may have unclaimed parts, by job id, the oldest first.
         self._long_jobs: dict[str, _LongJob] = {}
         #: A moving average of the total weight of a part's pieces.
         self._part_weight = float(batcher.model.piece_weight)
@@ -98,7 +99,7 @@ class Feeder:
                 runner.send(request)
 
     def next_riders(self, count: int) -> ClaimParts | None:
-        """What a serial unit is to claim now that its last job has ended, or None if its run is over."""
+        """A request for a serial unit's next riders, once its last job has ended. None if its run is over."""
         if not self.is_enabled:
             return None
         picks = self._selector.riders_from((), is_prefetch=False)
@@ -110,7 +111,7 @@ class Feeder:
         if model.runs_decode_steps:
             room = batcher.budget - (batcher.running.weight if batcher.running else 0)
         else:
-            # The next batch is prepared ahead. A model that pads gets two batches' worth, to group like lengths.
+            # Prepare one batch ahead, or two for a model that pads, so that pieces of similar length can be grouped.
             room = batcher.budget * (2 if model.pads else 1)
         unprepared_parts = len(batcher.preparing) + self.requested_parts
         room -= batcher.queued_weight + round(unprepared_parts * self._part_weight)
@@ -123,7 +124,7 @@ class Feeder:
         selector, batcher = self._selector, self._batcher
         picks = selector.riders_from(batcher.active_ranks, is_prefetch=batcher.running is not None)
         if selector.has_mixed_priorities():
-            count = 1  # The round robin between priorities counts single jobs.
+            count = 1  # Claim one at a time, since the round robin between priorities counts single jobs.
         if job_id := self._long_job_for(runner, runners, picks):
             job = self._long_jobs[job_id]
             outranks_high = selector.count_taken(job.rank)
@@ -147,7 +148,10 @@ class Feeder:
     def _long_job_for(
         self, runner: RunnerHandle, runners: Sequence[RunnerHandle], picks: Sequence[Pick]
     ) -> str | None:
-        """A runner continues its own jobs. It joins another runner's only if no job waits, since that costs a seek."""
+        """The id of the long job whose next parts the runner should claim, if any.
+
+        A runner prefers the jobs that it has open. Joining another runner's costs a seek, so it needs an empty backlog.
+        """
         # A single waiting message is no backlog: it may be the one that a long job queues to attract idle workers.
         has_backlog = sum(pick.waiting for pick in picks) > 1
         jobs = sorted(

@@ -42,7 +42,10 @@ def _publish_stages(services: DeviceServices, dispatcher: Dispatcher) -> None:
 
 
 def _tidy(services: DeviceServices, dispatcher: Dispatcher) -> None:
-    """Close idle inputs, and give up the leases that only Redis knows of, as after a failover that lost writes."""
+    """Close idle inputs, and give up any lease that Redis lists for this process but the dispatcher doesn't track.
+
+    A Redis failover that loses a lease's release leaves such an orphan.
+    """
     leases = Leases(connect(redis_url(services.settings), retries=1))
     unknown: set[str] = set()
     while True:
@@ -51,7 +54,8 @@ def _tidy(services: DeviceServices, dispatcher: Dispatcher) -> None:
         try:
             dispatcher.tidy()
             unknown = leases.tokens_of(services.worker.id) - dispatcher.lease_tokens()
-            # Every lease is briefly unknown while it is claimed or ended, so an orphan must be unknown twice in a row.
+            # The dispatcher briefly doesn't track a lease that is being claimed or ended, so give up only the leases
+            # that were untracked at two checks in a row.
             if orphans := unknown & unknown_before:
                 held = leases.of_worker(services.worker.id)
                 leases.give_up(*(each for each in held if each.token in orphans and each.pid == os.getpid()))

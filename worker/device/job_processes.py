@@ -31,7 +31,8 @@ _MAX_AUTO_PROCESSES = 16
 _RESTART_DELAY_SECONDS = 2
 _ENVIRONMENT = dict.fromkeys(LIBRARY_THREADS, "1") | {
     "CUDA_VISIBLE_DEVICES": "",
-    # By default glibc returns each part's buffers to the system, and faulting them in again takes a tenth of the time.
+    # Make glibc keep freed buffers. By default it returns them to the system, and the page faults to get them back for
+    # the next part take a tenth of a job process's time.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
     "MALLOC_ARENA_MAX": "1",
@@ -40,7 +41,7 @@ _CU_MEMHOSTREGISTER_PORTABLE = 1
 
 
 def count_job_processes(settings: Settings, device: str, cores: int) -> int:
-    """How many job processes a unit gets. Under `auto`, one on the CPU gets none, since its model needs the cores."""
+    """How many job processes a unit gets. Under `auto` a unit on the CPU gets none, since its model needs the cores."""
     if settings.job_processes != "auto":
         return settings.job_processes
     spare = min(_MAX_AUTO_PROCESSES, cores - _RESERVED_CORES)

@@ -1,4 +1,4 @@
-"""The program that `pull` and `doctor` run, since the CLI may not import a worker. It prints a `Finding` a line."""
+"""The program that `pull` and `doctor` run, since the CLI may not import a worker. It prints one `Finding` per line."""
 
 import logging
 import sys

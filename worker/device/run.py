@@ -23,7 +23,10 @@ _CANCEL_CHECK_AGE_SECONDS = 1
 
 
 class Run:
-    """`serve` and `next_riders` take the dispatcher's lock, `changed`. Callers of the other methods must hold it."""
+    """One unit's time on the device: the loop that runs batches, and checks for new jobs, cancels and preemption.
+
+    `serve` and `next_riders` take the dispatcher's lock, `changed`. Callers of the other methods must hold it.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class Run:
 
     def join(self, part: TrackedPart) -> None:
         if part.info.tries != 1:
-            # The job may be what crashed its last try, so no more jobs are claimed beside it.
+            # This part is being retried and may have caused a crash, so claim no other jobs that it could take down.
             self.feeder.is_enabled = False
         self.feeder.note_long_job(part)
         self.batcher.update(part)

@@ -39,7 +39,9 @@ class JobSelector:
     def begin_run(
         self, unit: str, rank: int, warm: Collection[str], waited: float, *, may_leave_to_peer: bool
     ) -> bool:
-        """False if the job needs a load here, and a peer that has loaded its unit since the fetch would be quicker."""
+        """Note the start of a run. Returns False if the job should be put back instead, because the unit needs a load
+        here and another worker, which has loaded it since the fetch, would be quicker.
+        """
         self._unit, self._rank = fold(unit), rank
         self._warm = [fold(each) for each in warm]
         is_cold = self._unit not in self._warm
@@ -78,7 +80,7 @@ class JobSelector:
         if self._polled.wanted_for not in ("", "sweep"):
             return []  # A command, a shutdown or a job's `eta` must come through Celery, so the run has to end.
         if is_prefetch and snapshot.of(self._unit).emptiest_idle is not None:
-            return []  # The job would wait here while a peer has nothing to do.
+            return []  # Leave the job to an idle worker. Here it would wait behind the running batch.
         inputs = (self._polled_at, self.arbiter_state)
         if self._ranked_from != inputs:
             self._ranked = queue_arbiter.rank_queues(snapshot)

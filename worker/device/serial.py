@@ -30,7 +30,8 @@ class SerialRun:
     def __init__(self, unit: str, model: AnyModel, runner: JobRunner, leases: Leases) -> None:
         self._unit, self._model, self._runner, self._leases = unit, model, runner, leases
         self._quick_calls = 0
-        #: A device error that is yet to be raised. Popping it from a list leaves no reference to its traceback.
+        #: A device error that is yet to be raised. It is in a list so that `raise pop()` leaves no reference to the
+        #: error, whose traceback keeps tensors alive.
         self._device_errors: list[Exception] = []
 
     def serve(self, next_request: Callable[[int], ClaimParts | None], track: Callable[[Claim], None]) -> None:

@@ -26,7 +26,7 @@ class DeviceServices:
         self.speakers = FleetSpeakerCache(app.settings, redis, worker.id)
 
     def sweep(self) -> None:
-        """Run the fleet's eviction sweep. A failure is only logged, since the sweep may be in the middle of a run."""
+        """Run the fleet's eviction sweep. A failure is only logged, so that it can't end a run that is under way."""
         try:
             sweep(self.app, self.redis)
         except Exception as error:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from speechfleet.scheduler.policy.queue_arbiter import HIGH
 from speechfleet.worker.jobs.messages import ClaimParts, HasMoreParts, PartInfo
 
-#: An urgent part is batched before parts claimed up to this long before it. Older ones go first, so none starves.
+#: An urgent part, such as a `high` job's, is ordered for batches as if it had been claimed this much earlier. Parts
+#: that have waited longer still go first, so none starves.
 _URGENT_LEAD_SECONDS = 15
 
 

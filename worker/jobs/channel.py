@@ -72,7 +72,8 @@ class SharedMemory:
         return None
 
     def read(self, start: int, size: int) -> memoryview:
-        # NumPy points a view of a slice at the whole array, so a slice of `_bytes` could be finalized while in use.
+        # Build the array on the mapping, so that every view keeps it alive. Views of a slice of `_bytes` would refer to
+        # `_bytes` itself, so the slice's finalizer could free the region while they still use it.
         array = np.frombuffer(self._mapping, np.uint8, size, start + _ALIGNMENT_BYTES)
         weakref.finalize(array, self._mapping.__setitem__, start, 0).atexit = False
         return array.data

@@ -15,7 +15,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from speechfleet.worker.audio.source import Source
 from speechfleet.worker.jobs.errors import refusal_error
 
-#: The key hashes this many evenly spaced chunks of the file. A file of up to 32 MiB is hashed whole.
+#: The encryption key is a hash of this many evenly spaced chunks of the recording, or of all of it up to 32 MiB.
 _HASHED_CHUNKS = 128
 _CHUNK_BYTES = 2**18
 

@@ -42,7 +42,7 @@ def log_fields(claim: Claim) -> dict[str, Any]:
 
 
 class StorageMismatch(FleetError):
-    """The job's audio is in a storage that is not this worker's. Another worker may have it."""
+    """The job's audio is in a storage that this worker isn't configured with. Another worker may be able to read it."""
 
 
 @dataclass(eq=False)

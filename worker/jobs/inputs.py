@@ -1,4 +1,4 @@
-"""Opening a job's audio, but only where the settings allow a job to look."""
+"""Opening a job's audio, which must lie in the fleet's storage or under one of the `input_roots`."""
 
 import io
 import os

@@ -94,7 +94,7 @@ def _run(part: Part, services: RunnerServices) -> None:
 
     # Wait until the unit is loaded, and read this part's audio or text. A function's call has no such input.
     unit = services.processors.wait_for(part)
-    values = unit.processor.load(job.decrypt(claim.values))  # An earlier try may have saved some.
+    values = unit.processor.load(job.decrypt(claim.values))  # The outputs that earlier tries have saved.
     part_input = read_input(unit.processor)
     position = part_input.place if part_input else "last"
     is_only_part = claim.lease.part == 0 and position == "last"
@@ -108,7 +108,7 @@ def _run(part: Part, services: RunnerServices) -> None:
     for outputs, is_last in _collect(part, unit.processor, items):
         ends_job = is_last and is_only_part and not plan.next_unit
         if ends_job and not values and not job.has_listener:
-            # The whole job was answered at once, so its commit saves a checkpoint's round trip.
+            # All of the job's outputs came at once, so skip the checkpoint and let the commit write them.
             streamed_at_commit = _streamed(job, outputs)
         else:
             _checkpoint(part, job, unit, outputs, services, already_saved=len(values), ends_job=ends_job)
@@ -222,7 +222,8 @@ def _checkpoint(
 def _mark_finished(part: Part, position: str, value_count: int, services: RunnerServices) -> int:
     """Record that one part of a long job is done. Returns the job's part count if all are, and otherwise zero."""
     lease = part.claim.lease
-    # A job's parts wait for each other and share batches, and the job's timings must not count that time twice.
+    # A long job's timings are summed over its parts, which queue together and share batches. To count no time twice,
+    # each part reports only its share of each batch, and only the first part reports its time in the queue.
     part.timings.decode = part.device_seconds
     if lease.part:
         part.timings.queue = 0

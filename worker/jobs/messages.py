@@ -65,7 +65,8 @@ class Answered(NamedTuple):
     token: str
     #: Pairs of a piece's number and the model's answer.
     answers: list[tuple[int, Any]]
-    #: The part's wait for its first batch. All three times count from the part's previous `Answered`.
+    #: How long the part waited for its first batch. This and the two times below cover only the time since the part's
+    #: previous `Answered`.
     queue_seconds: float
     #: The whole duration of the batches that the part was in.
     batch_seconds: float
@@ -74,7 +75,7 @@ class Answered(NamedTuple):
 
 
 class Preempt(NamedTuple):
-    """Save what has been answered, with any second passes that it needs, and go back to the queue."""
+    """Put the part back for a more urgent job, once it has finished and saved the pieces that are already answered."""
 
     token: str
 
@@ -150,7 +151,7 @@ class Submitted(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """The part has submitted all its pieces, except for follow-ups."""
+    """The part has submitted all its pieces, except any that the processor asks for later, such as a second pass."""
 
     token: str
     #: Why the stage arbiter made its last choice, for `status` to show.

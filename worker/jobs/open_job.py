@@ -15,7 +15,7 @@ class OpenJob:
 
     #: The job's part count, estimated from its audio's header or its text's length. `open` sets it.
     expected_parts = 1
-    #: Whether a client may play the outputs as they come, so that even a short job must log them before its commit.
+    #: Whether a client may play the outputs as they come. If so, even a short job streams them before its commit.
     has_listener = False
 
     def __init__(self, plan: JobPlan, settings: Settings, redis: Redis) -> None:
@@ -34,7 +34,7 @@ class OpenJob:
         return lambda _: None
 
     def encrypt(self, values: list[Any]) -> list[Any]:
-        """The values in the form that may be saved in Redis. Only a job that redacts changes them."""
+        """Encrypt a part's output values for saving in Redis, if the job redacts. Otherwise return them unchanged."""
         return values
 
     def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:

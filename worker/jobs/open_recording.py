@@ -41,7 +41,7 @@ class OpenRecording(OpenJob):
         self._input = AudioInput(self._request.audio, [*settings.input_roots, settings.storage])
         self._files = ExitStack()
         self._lock = threading.Lock()
-        # `_open_once` sets these four, on behalf of whichever part comes first.
+        # The first of the job's parts to open the recording sets the next four fields, in `_open_once`.
         self._reader: PartReader | None = None
         self._warnings: list[JobWarning] = []
         self._speakers: FoundSpeakers | None = None
@@ -149,5 +149,5 @@ class OpenRecording(OpenJob):
         if not claim.record.has_advanced:
             return None
         if (found := Parts(self._redis).earlier(claim.lease.job_id)) is None:
-            raise Postponed  # The job has ended since, or Redis has lost its last writes.
+            raise Postponed  # The diarizer's result is gone: the job has ended, or Redis has lost writes.
         return FoundSpeakers.model_validate_json(found)

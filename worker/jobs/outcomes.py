@@ -126,7 +126,7 @@ class Outcomes:
                 self._give_up([claim])
 
     def _clean_up_and_publish(self, claim: Claim, ended: EndedJob | None) -> None:
-        """Delete a successful job's uploaded audio, and publish the outcome. With None, the record supplies that."""
+        """Delete a successful job's uploaded audio, and publish the outcome: `ended`, or else the one in the record."""
         try:
             ended = ended or self._read_ended(claim)
             if ended and ended.state == "succeeded" and claim.record.spec.upload:
@@ -156,7 +156,7 @@ class Outcomes:
         try:
             self._publisher.publish(riders, ended_jobs)
         except Exception as error:
-            # The device process's housekeeping gives up the unreleased leases, and recovery then publishes them.
+            # The leases stay in Redis. Housekeeping gives them up, and a worker's parent then publishes the outcomes.
             logger.error("Publishing failed, and is left to recovery: %s", type(error).__name__)
         if ended_jobs:
             self._send_to_device(LeasesReleased([ended.claim.lease.token for ended in ended_jobs]))

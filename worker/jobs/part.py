@@ -1,4 +1,4 @@
-"""A leased part, as its own thread sees it. The thread waits only in these methods, so a stop ends any wait."""
+"""A leased part, as its own thread sees it. The thread waits only in `Part`'s methods, so `stop` can end any wait."""
 
 import threading
 import time
@@ -27,8 +27,8 @@ T = TypeVar("T")
 #: How often a part checks on its slow work, before and after it has detached from its run.
 _POLL_SECONDS = 0.1
 _DETACHED_POLL_SECONDS = 0.25
-#: A part that is decoding audio, and not blocked on I/O, detaches after this long. Each part that detaches makes room
-#: for another, so a shorter time would overload a busy CPU.
+#: A part whose slow work is on the CPU, such as decoding audio, detaches from its run after this long. The run then
+#: claims another part in its place, so a shorter time would overload a busy CPU.
 _DETACH_AFTER_SECONDS = 2
 
 
@@ -47,7 +47,7 @@ class _CurrentStage(threading.local):
 
 @dataclass(frozen=True)
 class PartContext:
-    """What a part uses of its runner."""
+    """The runner's connections, thread pool and stage gate, which all of its parts share."""
 
     send_to_device: SendToDevice
     gate: StageGate
@@ -72,7 +72,7 @@ class Part:
         self.device_seconds = 0.0
         self._current = _CurrentStage()
         self._next_number = 0
-        #: The piece that the device process believes this part is waiting for.
+        #: The number of the piece that the last `Awaiting` message named, so that the message is not sent twice.
         self._awaited_number = 0
         self._slow_work: Future[Any] | None = None
         self._activity = ""
@@ -112,7 +112,7 @@ class Part:
         return bool(self._answers.get(number))
 
     def wait_for_answer(self, number: int, *, is_follow_up: bool = False) -> Any:
-        """The model's next answer to a piece. A follow-up's answer is waited for even after a preemption."""
+        """The model's next answer to a piece. A preemption ends the wait, unless the piece came from `run_model`."""
         if not self.has_answer(number):
             if self._awaited_number != number:
                 self._awaited_number = number
@@ -127,7 +127,7 @@ class Part:
         return [self.wait_for_answer(message.number, is_follow_up=True) for message in messages]
 
     def wait_until(self, is_done: Callable[[], object], *, despite_preemption: bool = False) -> None:
-        """Wait without holding a slot, and then re-enter the present stage."""
+        """Wait for `is_done`. The part's slot in its stage is freed for other parts meanwhile, and then retaken."""
         stage = self._current.stage
         self.enter_stage(None)
         self._wait(is_done, None, despite_preemption=despite_preemption)

@@ -37,7 +37,7 @@ class JobPlan:
     earlier_results: list[dict[str, Any]]
     #: The unit that the job goes to next, or None if this unit's result ends the job.
     next_unit: str | None
-    #: The next step's task. It is empty after the last step, and for a diarizer that works for a recogniser.
+    #: The next step's task. It is empty after the last step, and while a transcription's diarizer runs.
     next_task: str
     #: The fraction of the job's progress that this unit's work makes up.
     progress_share: float
@@ -47,7 +47,7 @@ class JobPlan:
 
     @property
     def ends_step(self) -> bool:
-        """Whether this unit gives the step's result, which a diarizer that works for a recogniser does not."""
+        """Whether this unit produces the step's result. A diarizer that runs ahead of a transcription does not."""
         return self.request is self.step_request
 
     @property
@@ -77,7 +77,7 @@ def plan_job(redis: Redis, settings: Settings, record: Record) -> JobPlan:
     first, number = _first_request(record), record.step
     earlier_results = Parts(redis).results(record.job_id, number)
     if earlier_results is None:
-        raise Postponed  # The job has ended since, or Redis has lost its last writes.
+        raise Postponed  # The earlier steps' results are gone: the job has ended, or Redis has lost writes.
     request = step_request(first, earlier_results)
     steps = planned_steps(first)
     step_share = 1 / (1 + len(steps))

@@ -13,5 +13,5 @@ class Postponed(Exception):
     activity: str = ""
     #: Whether the delay is a backoff after a transient fault. A part gets only so many of those.
     backoff: bool = False
-    #: Whether to leave this try out of the count that ends in `crashed`.
+    #: Whether this try is free. A part that uses up `MAX_TRIES` counted tries fails its job as `crashed`.
     refund: bool = True

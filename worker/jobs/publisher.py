@@ -119,7 +119,9 @@ class Publisher:
             )
 
     def _result(self, ended: EndedJob) -> str:
-        """The outcome in the format of Celery's backend, whose own write takes two round trips and is not fenced."""
+        """The outcome as Celery's backend would store it. The backend's own write is not used, since it takes two
+        round trips and checks no fencing token.
+        """
         envelope, error = ended.claim.record.spec.envelope, ended.error
         if envelope.get("ignore_result"):
             return ""
@@ -167,7 +169,7 @@ class Publisher:
             record.spec.envelope, task=record.spec.task, hostname=self._hostname, delivery_info={}, **ids
         )
         if "published_before" in record.fields:
-            request.chord = None  # The chord has already counted this job, before the job was retried.
+            request.chord = None  # A retried job must not count towards its Celery chord a second time.
         return request
 
     def _send_callbacks(self, request: Context, result: Any) -> None:
@@ -181,7 +183,7 @@ class Publisher:
                 self._backend.mark_as_done(request.id, result, request, store_result=False)
 
     def _send_errbacks(self, request: Context) -> None:
-        """Send each errback as a message. Celery would run one in this process if a user's loader had imported it."""
+        """Send each errback as a message. Celery would call an errback inline if its task were imported here."""
         with skipping_bad_callbacks(request.id):
             for errback in request.errbacks or ():
                 self._send_signature(request, errback, request.id)

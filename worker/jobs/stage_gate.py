@@ -9,14 +9,14 @@ from speechfleet.scheduler.policy.stage_arbiter import STAGES, Stage, next_stage
 
 
 class StageGate:
-    """Allows `threads` parts in any one stage, and one more in total, so that no stage can starve the others."""
+    """Allows `threads` parts in any one stage, and `threads + 1` over all stages, so that no stage starves the rest."""
 
     def __init__(self, threads: int, settings: ArbiterSettings) -> None:
         self._threads, self._settings = threads, settings
         self._lock = threading.Lock()
         self._inside = Counter[Stage]()
         self._waiting = {stage: deque[threading.Lock]() for stage in STAGES}
-        #: For each stage with a waiting part, since when no part has been let into that stage.
+        #: For each stage with waiting parts, the time since which parts have waited there and none has been let in.
         self._since: dict[Stage, float] = {}
         #: The stage arbiter's reason for the last part that it let in.
         self.reason: str | None = None

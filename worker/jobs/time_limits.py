@@ -1,4 +1,4 @@
-"""How long a part may take, with None for no limit. The parent enforces that, except for a detached part."""
+"""How long a part may take, or None for no limit. The worker's parent enforces it, but a detached part times itself."""
 
 from speechfleet.contract.kinds import KINDS
 from speechfleet.contract.limits import PART_SECONDS
@@ -6,7 +6,7 @@ from speechfleet.contract.units import UnitSettings
 
 _DEFAULT_CALL_SECONDS = 3600
 _DEFAULT_PART_SECONDS = 900
-#: Skipping or joining a part is assumed to run at least this many times faster than real time.
+#: Reading past a part's audio, or joining its outputs, is assumed to be at least this many times faster than real time.
 _MIN_SKIP_SPEED = 20
 
 

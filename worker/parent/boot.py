@@ -40,7 +40,7 @@ _POOL_CHECK_SECONDS = 0.25
 
 
 class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A Celery boot step that starts before the pool and stops after it, to renew leases through a warm shutdown."""
+    """A Celery boot step that starts before the pool and stops after it, so leases are renewed in a warm shutdown."""
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -65,7 +65,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         )
         for queue in (keys.commands(identity.id), keys.SWEEPS):
             app.amqp.queues.select_add(own_queue(queue))
-        # Celery would log three lines for every sweep, and httpx each URL with its query, which may be a secret.
+        # Hide INFO logs: Celery writes three lines for every sweep, and httpx logs URLs, whose queries may be secret.
         for name in ("celery.app.trace", "celery.worker.strategy", "httpx2"):
             logging.getLogger(name).setLevel(logging.WARNING)
         os.environ[IDENTITY_VARIABLE] = identity.model_dump_json()
@@ -99,7 +99,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         super().start(worker)
-        # Left to itself, Celery takes up to 5 s to replace a child that has ended.
+        # Check the pool often. Left to itself, Celery takes up to 5 s to replace a child that has exited.
         worker.timer.call_repeatedly(_POOL_CHECK_SECONDS, lambda: worker.pool.maintain_pool())
         worker.timer.call_repeatedly(1, self._selector.recheck_device)
 

@@ -26,7 +26,7 @@ class RemoteControl:
         Panel.data[VOICE_CHECK_COMMAND] = self._check_reference
 
     def _revoke(self, state: Any, task_id: Any, terminate: bool = False, **options: Any) -> Any:
-        """Replaces Celery's `revoke`, which misses riders and might kill the child for a job that has ended."""
+        """Replace Celery's `revoke`, which never sees riders, and might kill the child after the revoked job ended."""
         job_ids = list(map(str, maybe_list(task_id) or []))
         with logging_failure():
             Records(self._redis).note_revoked(job_ids, int(REVOKE_EXPIRES))

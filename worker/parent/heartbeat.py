@@ -25,7 +25,8 @@ _DECLARE_SECONDS = 1
 _PUBLISH_SECONDS = 1
 _CLEAN_UP_SECONDS = 5
 _RETRY_SECONDS = 0.5
-#: How long a fork waits for a running duty. A slower duty is blocked on a server, and then a fork is safe.
+#: How long a fork waits for a heartbeat duty, which may be importing a module. A duty that takes longer is blocked on
+#: a server and not importing, so the fork can safely go ahead.
 _MAX_FORK_WAIT_SECONDS = 1.5
 
 
@@ -92,7 +93,8 @@ class Heartbeat:
     def _renew(self) -> None:
         self._keeper.renew()
         self._presence.publish(self._worker)
-        # Only the parent knows when a job's `eta` has come. A run must be told, or it would take riders for ever.
+        # A second reserved message is a job whose `eta` has come, which only the parent knows. Tell the device process,
+        # or its run would go on taking riders and never let Celery deliver that job.
         is_due = len(reserved_requests) > 1
         if is_due or self._was_due:
             self._presence.note_message_due(self._worker.id, is_due=is_due)
@@ -101,7 +103,8 @@ class Heartbeat:
     def _recover(self) -> float:
         recovery.find_lost_messages(self._redis)
         due_in = self._keeper.resend_expired()
-        # Polling records when a bare producer's queue became non-empty, which nothing else does during a long job.
+        # Polling stamps the time at which a queue became non-empty, so that the arbiter knows how long it has waited.
+        # A bare producer sets no such stamp, and nothing else polls during a long job.
         self._demand.poll()
         return max(0.05, due_in)
 
@@ -114,7 +117,7 @@ class Heartbeat:
         self._conflicts = set(conflicts)
 
     def _publish_outcomes(self) -> float | None:
-        """Publish the outcomes that no runner will. If there were any, more may wait, so go again at once."""
+        """Publish the outcomes that no runner will. After finding any, return a tiny wait, since more may be left."""
         return 0.001 if self._orphans.publish_some() else None
 
     def _clean_up(self) -> None:
@@ -134,9 +137,10 @@ def logging_failure() -> Iterator[None]:
 
 
 def between_forks() -> AbstractContextManager[bool]:
-    """A lock that a fork waits for, briefly. A child forked during another thread's import would hang on that import.
+    """A lock that `fork` briefly waits for. A thread holds it during work that may import a module, since a child
+    that is forked in the middle of an import would hang on that module's import lock.
 
-    A fork acquires the newest of these locks first, so the thread with the oldest is delayed least.
+    A fork acquires these locks newest first, so create the most urgent thread's lock first: it is held up least.
     """
     lock = threading.Lock()
     taken: list[bool] = []

@@ -14,7 +14,8 @@ from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.time_limits import timeout_message
 
 RENEW_SECONDS = 2
-#: How long a new worker spares expired leases, since it can't tell whether Redis or all workers were down.
+#: How long a new worker waits before it requeues expired leases. Redis may have just been down, in which case their
+#: holders are alive and about to renew.
 _NEW_WORKER_GRACE_SECONDS = 3
 
 
@@ -66,14 +67,14 @@ class LeaseKeeper:
         self.resend_expired()
 
     def requeue_unknown_task(self, job_id: str, part: int) -> None:
-        """Requeue a job whose task this release doesn't know. Claiming such a job requeues it, and takes no lease."""
+        """Requeue a job whose task is from a newer release. The claim script requeues such a job and takes no lease."""
         if part != NEXT_PART:
             self._leases.claim(
                 Lease(job_id=job_id, part=part, token="unknown task", worker_id=self._worker_id, pid=0)
             )
 
     def kill_device_process(self, lease: Lease) -> None:
-        """Kill the lease's device process, and its job processes too, since a hung one would not exit by itself."""
+        """Kill the lease's device process, and its job processes too, since a hung job process would not exit."""
         if lease.pid != os.getpid():
             with suppress(psutil.NoSuchProcess):
                 device_process = psutil.Process(lease.pid)

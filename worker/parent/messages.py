@@ -20,7 +20,7 @@ REPLACE_CHILD = "replace me"
 
 class FleetConsumer(Consumer):  # type: ignore[misc]
     def on_unknown_task(self, body: Any, message: Any, exc: Exception) -> None:
-        """Requeue a newer client's job for a newer worker. Celery would publish a failure."""
+        """Requeue a job whose task is from a newer release, for a newer worker to take. Celery would fail the job."""
         headers = message.headers or {}
         if keys.PART_HEADER in headers:
             with logging_failure():
@@ -47,11 +47,13 @@ class RedactedRequest(Request):  # type: ignore[misc]
         self.time_limits = (None, None)
 
     def revoked(self) -> bool:
-        """Celery may drop only a bare producer's job. A client's has callbacks in its record, which a runner sends."""
+        """Let Celery drop a revoked job only if a bare producer sent it. A client's job must still reach a runner,
+        which sends the callbacks that are in the job's record.
+        """
         return keys.PART_HEADER not in self.request_dict and bool(super().revoked())
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
-        """Replace the child or requeue its parts. Celery calls this hook before it fetches the next message."""
+        """Replace the child if it asked for that, or requeue its parts if it died. This runs before the next fetch."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Ignore) and REPLACE_CHILD in error.args:
             self.selector.replace_child()
@@ -61,7 +63,10 @@ class RedactedRequest(Request):  # type: ignore[misc]
         super().on_failure(exc_info, *args, **options)
 
     def cancel(self, pool: Any, signal: Any = None, emit_retry: bool = True) -> None:
-        """Kill the child at a cold shutdown. A busy child ignores SIGTERM, and Celery must not store a retry state."""
+        """At a cold shutdown, SIGKILL the child, which ignores SIGTERM while busy, and requeue its parts.
+
+        Celery's RETRY state is suppressed, since only the job's record decides the job's state.
+        """
         super().cancel(pool, "SIGKILL", emit_retry=False)
         with logging_failure():
             self.keeper.requeue_parts_of(self.worker_pid)

@@ -47,7 +47,7 @@ class QueueSelector:
         try:
             self._polled = self._demand.poll(idle_seconds=idle_seconds)
         except RedisError as error:
-            # Raising here would end the worker. Celery's own connection notices an outage, and reconnects.
+            # Go on with the last poll, since raising here would end the worker. Celery itself reconnects to Redis.
             logger.debug("Demand can't be read: %r", error)
         polled, now = self._polled, time.monotonic()
         report = Report.model_validate_json(polled.report) if polled.report else Report(pid=0, device="")
@@ -72,7 +72,9 @@ class QueueSelector:
         return queues
 
     def waited(self, queue: str) -> float:
-        """How long the queue had been non-empty at the last poll. Redis forgets that once its last job is fetched."""
+        """How long the queue had been non-empty at the last poll. Redis can't be asked later, since fetching the
+        queue's last job erases that time.
+        """
         unit, priority = read_queue_name(queue) or ("", "normal")
         return self._polled.units.get(fold(unit), Demand()).waited[PRIORITIES.index(priority)]
 

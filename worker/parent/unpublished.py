@@ -8,7 +8,7 @@ from speechfleet.worker.jobs.publisher import EndedJob, Publisher
 
 
 class OrphanPublisher:
-    """Every worker's parent does this for every unit, so it needs no device and no worker that serves the unit."""
+    """Publishes the outcomes that no runner will. It needs no device, so any worker's parent does it for any unit."""
 
     def __init__(self, app: FleetApp, worker: Identity, redis: Redis) -> None:
         self._worker_id = worker.id
@@ -16,7 +16,7 @@ class OrphanPublisher:
         self._publisher = Publisher(app, worker.hostname, redis, self._leases)
 
     def publish_some(self) -> bool:
-        """Publish a few outcomes, and return whether there were any. After a failure, their leases just expire."""
+        """Publish a few outcomes, and return whether there were any. If that fails, their leases expire for a retry."""
         blank = Lease.new(self._worker_id, pid=0, time_limit=None)
         claims = self._leases.claim_unpublished(blank)
         if claims:

@@ -17,7 +17,8 @@ _OUT_OF_MEMORY = re.compile(
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     # MLX reports out-of-memory in these words.
     r"|\[(metal::)?malloc\]|CommandBufferCallbackErrorOutOfMemory"
-    # cuBLAS and cuDNN say this when their handles don't fit. The engine's trial has ruled out a broken installation.
+    # cuBLAS and cuDNN report this when they have no memory for a handle. A broken installation gives the same error,
+    # but the engine's trial run (`worker/device/placement/trial.py`) has ruled that out.
     r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED",
     re.IGNORECASE,
 )

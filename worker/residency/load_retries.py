@@ -12,10 +12,10 @@ logger = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 60
-#: A unit whose size can never fit is measured again at most this often.
+#: A unit whose remembered size can never fit is loaded anyway at most this often, in case that size is wrong.
 _REMEASURE_EVERY_SECONDS = 600
-#: A unit that only lacks room for now is measured again after waiting this long. That happens only once, since the
-#: load takes memory from other programs.
+#: A unit that has found no room for this long is loaded anyway, in case its remembered size is too large. That is done
+#: only once, since the load takes memory from other programs.
 _REMEASURE_AFTER_SECONDS = 60
 
 #: A unit's name and a device's name.
@@ -61,7 +61,10 @@ class LoadBackoff:
 
 
 class Remeasuring:
-    """Decides when to measure a refused unit again. Its size is too large if other memory grew during its load."""
+    """Decides when to load a unit that seems not to fit, to measure it again.
+
+    A remembered size is too large if something else allocated memory while the unit was being measured.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

@@ -251,7 +251,7 @@ class ResidencyManager:
         try:
             return load.result()
         except BaseException:
-            # After Ctrl-C the load goes on, and would leave the unit borrowed for a caller who has gone.
+            # Ctrl-C ends this wait but not the load, which borrows the unit. Give the unit back when the load ends.
             load.add_done_callback(lambda done: None if done.exception() else self._give_back(done.result()))
             raise
 
@@ -319,7 +319,7 @@ class ResidencyManager:
 
         def load() -> _LoadedUnit:
             nonlocal used_before
-            probe.release()  # Garbage that is collected during the load would make the unit look smaller.
+            probe.release()  # Collect garbage now: memory freed during the load would shrink the measured size.
             started = self._clock()
             used_before = probe.used()
             return _LoadedUnit(spec.load(), probe, 0, started, borrowers=1)
@@ -358,7 +358,7 @@ class ResidencyManager:
         return entry
 
     def _fit_extras(self, name: str) -> None:
-        """Evict other units if the extras have broken a limit in bytes. If that is not enough, drop the extras."""
+        """Evict other units if this unit's extra models break a limit in bytes. Failing that, drop the extras."""
         entry = self._entries[name]
         plan = policy.make_room(self.status(), Limits(max_units=0), self._budget(entry.probe), 0)
         for victim, limit in plan.evictions:
@@ -379,7 +379,7 @@ class ResidencyManager:
     def _plan(self, probe: Probe, size: int, *, loaded: bool) -> EvictionPlan:
         budget = self._budget(probe)
         if loaded:
-            # The policy subtracts `size` from the free memory, from which the loaded unit is already missing.
+            # The unit is already loaded, so add its size back to the free memory, or the policy would count it twice.
             budget = replace(budget, free=budget.free + size)
         return policy.make_room(self.status(), self._limits, budget, size)
 

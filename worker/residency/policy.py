@@ -13,7 +13,7 @@ class Limits:
     coload: bool = True
     max_units: int = 3
     max_bytes: int = 0
-    #: None stands for the probe's `reserve()`.
+    #: The memory to leave free on the device. None takes the default from the device's `Probe.reserve()`.
     min_free_bytes: int | None = None
 
     @property
@@ -48,7 +48,7 @@ class MemoryBudget:
 class EvictionPlan:
     #: The units to evict, each with the name of the limit that requires it.
     evictions: tuple[tuple[str, str], ...] = ()
-    #: Why no evictions would make enough room, or None if they would.
+    #: Why the unit won't fit whatever is evicted, or None if `evictions` make enough room.
     obstacle: str | None = None
     #: Whether there would be no room even with every unpinned unit and every other program gone.
     can_never_fit: bool = False
@@ -99,7 +99,7 @@ def evictions_for_min_free(residents: Sequence[Resident], budget: MemoryBudget) 
 
 
 def _victims(residents: Sequence[Resident]) -> list[Resident]:
-    """The units that may be evicted, in LRU order, with the kept ones last."""
+    """The units that may be evicted, in LRU order. Those that `min_warm` or a hold wants loaded come last."""
     unused = (each for each in residents if not each.borrowed and not each.pinned)
     return sorted(unused, key=lambda each: (each.kept, -each.idle_for))
 
@@ -110,7 +110,7 @@ def _broken_limit(
     """The name of the first limit that a new unit of `size` bytes would break, and an explanation."""
     needs = f"it takes {format_size(size)}"
     held = sum(each.bytes for each in staying if each.device == budget.device)
-    # The limits in bytes are checked first, since an eviction for them also frees a slot.
+    # The limits in bytes are checked first, since an eviction for them may also satisfy the limit on the unit count.
     if budget.max_bytes and held + size > budget.max_bytes:
         return (
             "max_bytes",

@@ -41,7 +41,7 @@ class Probe(Protocol):
         """The device's name. Units whose probes have the same name share their memory."""
 
     def memory(self) -> Memory:
-        """Raises DeviceFault if the device is gone."""
+        """The device's free and total bytes. Raises DeviceFault if the device is gone."""
 
     def used(self) -> int:
         """The bytes in use. The increase during a load is taken as the unit's size."""
@@ -92,12 +92,12 @@ class UnifiedProbe(HostProbe):
         return _footprint() - _cached_by_mlx() - sum(_uncounted)
 
     def reserve(self) -> int:
-        """macOS swaps long before an allocation fails, so eviction can't wait for an out-of-memory error."""
+        """Keep some memory free on macOS, which swaps long before it raises an out-of-memory error to evict on."""
         return min(_MAX_RESERVE_BYTES, self.memory().total // 10) if sys.platform == "darwin" else 0
 
 
 def _cached_by_mlx() -> int:
-    # The function may be missing while another thread is still importing MLX.
+    # `get_cache_memory` may be missing while another thread is still importing MLX.
     cache_memory = getattr(sys.modules.get("mlx.core"), "get_cache_memory", None)
     return int(cache_memory()) if cache_memory else 0
 
@@ -132,17 +132,20 @@ class CudaProbe:
             try:
                 memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
             except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_LibraryNotFound):
-                # A GPU that shares the host's memory has no figures of its own, and may have no NVML.
+                # A GPU that shares the host's memory reports none of its own and may lack NVML, so measure the host.
                 return HostProbe().memory()
             except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotFound):
-                # Some containers may use a GPU but not query it. Other programs then show only as out-of-memory.
+                # Some containers may use a GPU but not query it. Count only torch's memory, and rely on
+                # out-of-memory errors to reveal what other programs use.
                 return Memory(total - reserved + cached, total)
         except Exception as error:
             raise DeviceFault("device_failed", f"{self.name} can't be used: {error}") from None
         return Memory(min(memory.total, memory.free + cached), memory.total)
 
     def used(self) -> int:
-        """The GPU's used memory, less that of the other processes. In a container, NVML may not identify those."""
+        """The GPU's used memory, less that of other processes. In a container their PIDs may be hidden, and their
+        memory then counts too.
+        """
         memory = self.memory()
         others: dict[int, int] = {}
         with suppress(Exception):  # Not every GPU and driver lists its processes.
@@ -171,7 +174,7 @@ class CudaProbe:
 
     @cached_property
     def _handle(self) -> Any:
-        """Found by UUID, since NVML and CUDA number GPUs differently and a MIG instance shares a PCI address."""
+        """The GPU's NVML handle, found by UUID: NVML's indices differ from CUDA's, and MIG shares a PCI address."""
         import pynvml
 
         pynvml.nvmlInit()
@@ -183,7 +186,7 @@ class CudaProbe:
     def _held_by_torch(self) -> tuple[int, int]:
         """The bytes that torch's allocator has reserved, and how many of them `empty_cache` would free."""
         cuda: Any = sys.modules.get("torch.cuda")
-        # The function may be missing while another thread is still importing torch.
+        # `is_initialized` may be missing while another thread is still importing torch.
         if not (hasattr(cuda, "is_initialized") and cuda.is_initialized()):
             return 0, 0
         stats = cuda.memory_stats(self._index)
@@ -195,7 +198,10 @@ class CudaProbe:
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """Leave the host memory that a block keeps, such as a conversion's libraries, out of the loading unit's size."""
+    """Leave the host memory that the `with` block allocates and keeps out of the loading unit's measured size.
+
+    An example is the libraries that converting a model's weights imports.
+    """
     before = HostProbe().used()
     try:
         yield

@@ -66,7 +66,7 @@ class CommandHandler:
         is_for_idleness = command.action == Action.EVICT_IF_IDLE
         with self._reporter.lock:
             if is_for_idleness:
-                # A unit with queued jobs only looks idle: they may have been waiting behind another unit's.
+                # Keep a unit that has queued jobs. It only looks idle because the device was busy with another unit.
                 is_due = unit in self._manager.overdue() and not count_waiting(self._redis, [unit])[unit]
             else:
                 is_due = unit in self._manager.must_evict()
@@ -86,7 +86,8 @@ class CommandHandler:
             or unit in self._unit_loader.warm_units()
         ):
             return
-        self._loads.back_off(self._worker.id, unit)  # Set beforehand, so that it also holds after a crash.
+        # Start the backoff before loading, so that a load that crashes this process is not retried at once.
+        self._loads.back_off(self._worker.id, unit)
         try:
             with suppress(Unavailable), _ending_process_after(self._settings.units[unit].load_limit_seconds):
                 self._manager.warm(unit)
@@ -96,7 +97,7 @@ class CommandHandler:
             self._loads.end_backoff(self._worker.id, unit)
 
     def _replace_child_if_empty(self) -> None:
-        """Ask for a new device process, since only exiting frees the CUDA context and the imported libraries."""
+        """If no unit or lease is left, ask for a new device process. Only exiting frees the CUDA context."""
         has_loaded = self._reporter.last_load_at is not None
         if has_loaded and not (self._manager.status() or self._dispatcher.lease_tokens()):
             self._unit_loader.needs_new_child = True
@@ -104,7 +105,10 @@ class CommandHandler:
 
 @contextmanager
 def _ending_process_after(seconds: float) -> Iterator[None]:
-    """Exit if the block takes too long. A load ahead has no lease to time it, and this timer works without the GIL."""
+    """Exit the process if the block takes too long, since a load that no job waits for has no lease to time it.
+
+    faulthandler's timer fires even while a hung load holds the GIL.
+    """
     if seconds:
         faulthandler.dump_traceback_later(seconds, exit=True, file=2)
     try:

@@ -114,7 +114,7 @@ class UnitLoader:
         import_engine(self._settings.units[name])
         try:
             with ExitStack() as stack:
-                # On the CPU, workers need the lease only when `min_free_bytes` makes them watch the host's memory.
+                # Loads on one device take turns. On the CPU that matters only if `min_free_bytes` is to be kept free.
                 if probe.name != "cpu" or unit_specs.limits_of(self._settings).min_free_bytes:
                     stack.enter_context(self._gpu_lease(unit_specs.probe_for(probe.name).identity))
                 yield
@@ -141,7 +141,7 @@ class UnitLoader:
 
     def _on_event(self, event: Event) -> None:
         if event.reason == "closing":
-            return  # Redis may be gone, and must not delay the exit.
+            return  # Report nothing at shutdown: Redis may be gone, and waiting for it would delay the exit.
         if event.action == "evict":
             self._dispatcher.unload(event.unit)
         self._presence.count(self._worker.id, event.action)

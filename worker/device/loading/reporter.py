@@ -46,7 +46,7 @@ class Reporter:
         threading.Thread(target=self._keep_refreshing, daemon=True).start()
 
     def is_idle_after_failed_load(self) -> bool:
-        """Whether this process has no unit to evict, and yet holds the memory that a failed load left behind."""
+        """Whether this process is idle with no unit after a failed load, whose leftover memory only an exit frees."""
         if self.last_load_at is None or self.report.loading or self._manager.status():
             return False
         if self._dispatcher.lease_tokens():

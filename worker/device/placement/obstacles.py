@@ -15,7 +15,8 @@ from pathlib import Path
 
 from speechfleet.host.gpus import gpu_of
 
-#: A driver may first have to compile a library's kernels for a GPU that is newer than they are.
+#: The time limit for an engine's trial run. It is long, since the driver may first have to compile the library's
+#: kernels for a newer GPU.
 _TRIAL_TIMEOUT_SECONDS = 100
 _LIBRARIES = ("mlx", "nvidia", "onnxruntime", "torch")
 #: A trial's exit status when the GPU's memory was too full to run it, which says nothing about the engine.

@@ -1,4 +1,4 @@
-"""Getting a model's embedding of a voice: from this worker's cache, from storage, or by extracting it once for all."""
+"""Getting a model's embedding of a voice: from this worker's cache, from storage, or by extracting it for the fleet."""
 
 import hashlib
 import io
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.05
 
 
 class FleetSpeakerCache:
-    """The speaker cache. It needs no invalidation, since each part looks up the voice's present generation."""
+    """The speaker cache. A replaced voice is never served stale, since entries are keyed by the voice's upload."""
 
     def __init__(self, settings: Settings, redis: Redis, worker_id: str) -> None:
         self.cache = LocalSpeakerCache(settings.speaker_cache.max_bytes)
@@ -71,7 +71,8 @@ class FleetSpeakerCache:
         arrays: Arrays | None = self.cache.get(key)
         is_miss = arrays is None
         if arrays is None:
-            self.drop_stale()  # Otherwise a later call would clear the new generation along with the old.
+            # Drop the voice's old upload first. Dropping goes by name, so doing it later would drop the new entry too.
+            self.drop_stale()
             arrays = self._fetch_or_extract(shared, extract)
         with self._lock:
             holds = self.cache.put(key, arrays) if is_miss else key in self.cache
