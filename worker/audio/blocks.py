@@ -15,7 +15,8 @@ from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
 
 BLOCK_SAMPLES = CHUNK_SECONDS * RATE
-#: The cache has room for eight parts that are read in any order, and five earlier ones that were preempted.
+#: The cache has room for 13 parts: eight that threads may be reading in any order, and five that
+#: were preempted and will be read again.
 _MAX_CACHED_BLOCKS = 13 * PART_SECONDS // CHUNK_SECONDS
 
 
@@ -92,7 +93,8 @@ class BlockCache:
                 if self._next_number > number:
                     return block
         except BaseException:
-            # A failed generator yields nothing more, which the next read would take for the recording's end.
+            # Discard the cursor after an error. Its generator would yield nothing more, which the next read would
+            # mistake for the recording's end.
             self.close()
             raise
         return None

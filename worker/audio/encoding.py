@@ -49,7 +49,7 @@ def encode(samples: Samples, rate: int, format: SpeechFormat, wanted: int | None
         container.mux(packets)
     if format in ("opus", "flac"):
         assert frame_samples == (OPUS_FRAME if format == "opus" else FLAC_FRAME)
-        # A length prefix lets the joiner find each packet again, to frame it for the output file.
+        # Each packet gets a length prefix, so that `store/files/joining.py` can separate the packets and frame them.
         payloads = [len(payload).to_bytes(2) + payload for payload in payloads]
     sample_count = len(pcm) if format == "mulaw" else frame_samples * len(packets)
     return file.getvalue() or b"".join(payloads), sample_count
@@ -74,7 +74,7 @@ def change_speed(samples: Samples, rate: int, speed: float) -> Samples:
         *(graph.add("atempo", str(speed ** (1 / filter_count))) for _ in range(filter_count)),
         graph.add("abuffersink"),
     ).configure()
-    # `atempo` holds back the last few hundredths of a second, so trailing silence pushes them out.
+    # Pad with silence, since `atempo` would otherwise hold back the audio's last few hundredths of a second.
     graph.push(_frame(np.pad(samples, (0, rate // 2)), "flt", rate))
     graph.push(None)
     return _join(list(_pull(graph)))[: round(len(samples) / speed)]

@@ -13,20 +13,23 @@ from speechfleet.worker.audio.samples import FRAME, Samples, loudness
 _MIN_RISE = 1.35
 _REACH_FRAMES = 64
 _MARGIN_FRAMES = 16
-#: The probability of a quiet speech frame, which is just over the threshold for speech.
+#: The lowest probability that a speech frame gets, however quiet it is. It is just over the VAD threshold of 0.5.
 _MIN_SPEECH_PROBABILITY = 0.55
 #: A speech frame's probability falls from 1 to the minimum as it gets this many times quieter than the loudest nearby.
 _LOUDNESS_RANGE = 100
 
 
 class LoudnessVad:
-    """A VAD for models that transcribe noise as nothing. It rejects only steady noise, and ranks pauses by depth."""
+    """A VAD that takes all but steady noise for speech, so it suits models that write no text for noise.
+
+    Quieter frames get lower probabilities, so that audio is still cut at its quietest pauses.
+    """
 
     def probabilities(self, samples: Samples) -> Samples:
         count = math.ceil(len(samples) / FRAME)
         if len(samples) < FRAME:
             return np.zeros(count, np.float32)
-        # Under a loud hum, speech shows only in the differences between samples.
+        # Loudness is also measured on the samples' differences, a high-pass filter that reveals speech under loud hum.
         slopes = np.empty_like(samples)
         np.subtract(samples[1:], samples[:-1], out=slopes[1:])
         slopes[0] = slopes[1]

@@ -27,8 +27,8 @@ class MelPower:
         spectrum = np.fft.rfft(frames * TAPER)
         power = spectrum.real**2 + spectrum.imag**2
         mel = np.zeros((len(self._filters), count), np.float32)
-        # Bands are summed singly, since a matrix product would wake BLAS's threads, which then spin beside the
-        # model's.
+        # Bands are summed one at a time. A matrix product would wake BLAS's threads, which then
+        # spin and take cores from the model.
         for band, (bins, weights) in enumerate(self._filters):
             mel[band] = np.einsum("tf,f->t", power[:, bins], weights)
         return mel

@@ -21,7 +21,8 @@ from speechfleet.worker.audio.windows import Window
 _MIN_PART_SECONDS = 20
 #: A seam lies within this distance of a multiple of `PART_SECONDS`.
 _SEAM_REACH_SECONDS = 5
-#: The VAD reads this far on each side of that multiple, since it needs a little extra audio to settle.
+#: To find a seam, the VAD reads this far on each side of a multiple of `PART_SECONDS`. That is more than
+#: `_SEAM_REACH_SECONDS`, since the VAD needs a little audio to settle.
 _VAD_REACH_SECONDS = 7
 
 #: A function that takes a part's number and its proposed first sample (None if the recording ends before the part), and
@@ -82,7 +83,8 @@ class PartReader:
                 min(self._blocks.length, first + len(samples)) / RATE, samples[:0], [], "beyond"
             )
         end = self._seam(part + 1, samples, first, vad)
-        # The worker that declared this part the last may have found the recording shorter than it is here.
+        # The last part reads on to the recording's end, past its usual blocks. Another worker may have declared it the
+        # last after decoding less of the recording than this one does.
         rest = self._blocks.read(range(numbers.stop, 2**31)) if end is None else []
         if rest:
             blocks += rest
@@ -110,7 +112,7 @@ class PartReader:
         due = part * PART_SECONDS
         remainder = min(self._blocks.length, first + len(samples)) / RATE - due
         if part and remainder < _MIN_PART_SECONDS - 1:
-            return None  # Every worker finds so short a tail too short, so no agreement is needed.
+            return None  # Clearly too little audio is left for a part, so the workers need not agree on it.
         with self._seam_locks.setdefault(part, threading.Lock()):
             if part not in self._seams:
                 since, until = due - _VAD_REACH_SECONDS, due + _VAD_REACH_SECONDS
@@ -128,7 +130,7 @@ def _blocks_of(part: int) -> range:
 
 
 def _pause_near(due: int, around: Samples, vad: Vad) -> int:
-    """The sample in the clearest pause near `due` seconds. A pause must be one on every channel."""
+    """The sample index of the clearest pause near `due` seconds, counting only pauses that all channels share."""
     channels = np.ascontiguousarray(around.reshape(len(around), -1).T)
     probabilities = np.max([vad.probabilities(channel) for channel in channels], axis=0)
     window = Window(due - _VAD_REACH_SECONDS, channels.mean(axis=0), probabilities)

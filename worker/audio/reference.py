@@ -44,7 +44,7 @@ def _read(source: Source, rate: int) -> tuple[Samples, Recording]:
     recording = Recording(source, rate)
     chunks = [np.zeros(0, np.float32)]
     for chunk in recording:
-        # An encoder may pad a recording that was cut to the limit.
+        # Allow half a second over the limit, since an encoder may pad a recording that was cut to exactly the limit.
         if recording.seconds > MAX_REFERENCE_SECONDS + 0.5:
             raise FleetError("too_large", f"{source.name} is too long. {_ADVICE}")
         chunks.append(chunk)

@@ -16,11 +16,12 @@ _MEAN = np.full(FRAME, 1 / FRAME, np.float32)
 _RAMP = np.arange(FRAME, dtype=np.float32) / FRAME
 #: Loudness is measured this many frames at a time, so that its temporary copy stays in the CPU's cache.
 _CACHED_FRAMES = 128
-#: A level must be reached in this many frames to set the gain, so that a click doesn't.
+#: The gain is set by the level that this many frames reach, and not by the peak, so that a click can't lower it.
 _LOUD_FRAMES = 8
 _TARGET_RMS = 0.1
 _MAX_GAIN = 2_000.0
-#: A frame gets extra gain if all frames within this distance are quieter than the loudest by the ratio (10 dB).
+#: A frame gets extra gain if all frames within `_REACH_FRAMES` of it are `_QUIET_RATIO` times (10 dB) quieter than the
+#: audio's loudest stretch. That lifts a quiet speaker beside a loud one.
 _REACH_FRAMES, _QUIET_RATIO = 10, 3.0
 #: Extra gain is capped so that the noise in pauses stays this many times (30 dB) below the target level.
 _MIN_SIGNAL_TO_NOISE = 30.0
@@ -61,14 +62,14 @@ def level(samples: Samples) -> Samples:
 
 
 def _quantile(ranked: NDArray[np.floating[Any]], fraction: float) -> float:
-    """A quantile of sorted values. `np.quantile` has far more overhead than this function's whole cost."""
+    """A quantile of sorted values. It replaces `np.quantile`, whose overhead alone costs far more than this."""
     index = fraction * (len(ranked) - 1)
     low, high = ranked[math.floor(index)].item(), ranked[math.ceil(index)].item()
     return float(low + (high - low) * (index % 1))
 
 
 def rechunk(chunks: Iterable[Samples], size: int) -> Iterator[Samples]:
-    """Regroup samples into chunks of `size`. The last chunk may be shorter, or up to half as long again."""
+    """Regroup samples into chunks of `size`. The last chunk may be shorter, or up to 1.5 times `size`."""
     pending: list[Samples] = []
     count = 0
     for chunk in chunks:

@@ -19,7 +19,7 @@ Extract = Callable[[Source], Arrays]
 
 @dataclass(frozen=True)
 class Speaker:
-    """A single generation of an enrolled voice. Each upload of a reference makes a new generation."""
+    """One version (`generation`) of an enrolled voice. Each upload of a reference recording makes a new generation."""
 
     name: str
     generation: int

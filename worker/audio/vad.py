@@ -16,7 +16,7 @@ _CHUNK_FRAMES = 256
 
 
 class Vad(Protocol):
-    """Gives each 32 ms frame a probability of speech. Over 0.5 is speech, and the lowest mark the clearest pauses."""
+    """Gives each 32 ms frame a probability of speech. Over 0.5 is speech, and audio is cut where it is lowest."""
 
     def probabilities(self, samples: Samples) -> Samples: ...
 

@@ -11,20 +11,22 @@ import numpy as np
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
 from speechfleet.worker.audio.vad import SileroVad
 
-#: A frame stands out if it is this many times louder than its chunk's pauses, and has this fraction of its peak level.
+#: A frame stands out, and so may be a whisper, if it is `_MIN_RISE` times louder than its chunk's pauses and reaches
+#: `_MIN_PEAK_FRACTION` of the chunk's peak level.
 _MIN_RISE, _MIN_PEAK_FRACTION = 2.5, 0.03
-#: A chunk gets a second pass if this many frames stand out away from any speech, and few of them are pitched.
+#: A chunk goes through Silero a second time, with a pitch added, if it has this many loud frames away from any detected
+#: speech, and few of them are pitched.
 _MIN_FRAMES = 10
 _SPEECH_REACH_FRAMES = 8
 _MAX_PITCHED_FRACTION = 0.25
-#: A frame is pitched if its normalised autocorrelation exceeds this at some lag of 60 to 400 Hz.
+#: A frame is pitched if its normalised autocorrelation exceeds this at the period of some pitch from 60 to 400 Hz.
 _PITCHED_CORRELATION = 0.6
 #: A span counts as whispering if the second pass exceeds this probability in `_MIN_FRAMES` of its frames.
 _MIN_PROBABILITY = 0.9
 _PITCH_PERIOD_SAMPLES = 128
 #: The synthetic pitch pulses drift by this much and at this rate, as a real voice's do.
 _DRIFT_SAMPLES, _DRIFT_HERTZ = 200, 1.3
-#: The first so many cepstral coefficients hold the spectral envelope.
+#: The number of low cepstral coefficients that are kept as the spectral envelope.
 _ENVELOPE_COEFFICIENTS = 24
 _TAPER = np.hanning(FRAME).astype(np.float32)
 

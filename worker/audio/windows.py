@@ -100,7 +100,7 @@ def _take_window(pending: Window, max_frames: int) -> tuple[Window, Window]:
     elif count <= max_frames:
         cut = count
     else:
-        # The cut leaves at least a fifth of a window, since a very short last window is recognised poorly.
+        # Leave at least a fifth of `max_frames` after the cut, since a very short last window is recognised poorly.
         cut = _clearest_pause(pending, max_frames // 2, min(max_frames, count - max_frames // 5))
     return pending.frames(0, cut).trimmed(), pending.frames(cut)
 
@@ -122,7 +122,7 @@ def _speech_spans(probabilities: Samples) -> NDArray[np.intp]:
 
 
 def _clearest_pause(window: Window, first: int, last: int) -> int:
-    """The frame between `first` and `last` in the middle of the widest pause, or the quietest in unbroken speech."""
+    """The frame to cut at, from `first` to `last`: the middle of the widest pause, or with no pause the quietest."""
     count = len(window.probabilities)
     last = max(1, min(last, count - 1))
     first = max(1, min(first, last))

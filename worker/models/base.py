@@ -41,15 +41,17 @@ class LoadContext:
     #: The folder in which converted models are cached.
     cache: Path
     announce: Announce
-    #: `ResidencyManager.make_room` and `use_extra`, for this unit.
+    #: `make_room` evicts idle units after out-of-memory. `use_extra` gets an extra model of this unit, such as another
+    #: voice, and loads it if need be. Both call the `ResidencyManager`.
     make_room: Callable[[OutOfMemory], None] = lambda _: None
     use_extra: Callable[[str, Callable[[], tuple[Any, int]]], Any] = lambda _, load: load()[0]
-    #: The speaker cache: `derive` for an enrolled voice, and `cached` for a built-in one.
+    #: Get a voice's arrays, such as its embedding, through the speaker cache: `derive` for an enrolled voice, and
+    #: `cached` for a built-in one.
     derive: Callable[[Speaker, str, Extract], Arrays] = _no_speaker_cache
     cached: Callable[[str, str, Callable[[], Arrays]], Arrays] = lambda _, __, derive: derive()
     #: The fleet's units by name, so that an error can suggest one that supports the request.
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
-    #: Whether the named engine can also run on this device.
+    #: Whether an engine, given by name, can run on `device`. A kind asks before it uses a second engine.
     can_use: Callable[[str], bool] = lambda _: True
 
 
@@ -59,14 +61,14 @@ class Output(Generic[ValueT]):
 
     #: The item's contribution to the result, which is saved so that a retry can resume after it.
     value: ValueT
-    #: The fraction of the whole job that the item's part has done, up to and including this item.
+    #: The fraction of the whole job that this part has done, up to and including this item. Other parts don't count.
     progress: float
     #: What is sent at once to a client that streams the job.
     streamed: Sequence[BaseModel] = ()
 
 
 class Processor(ABC, Generic[RequestT, PartT, ItemT, ValueT]):
-    """The half of a kind that runs in a job process. It has the tokenizer and the settings, but no weights.
+    """The half of a kind that runners call. It has the tokenizer and the settings, but no weights.
 
     A processor cuts a part into items, such as windows or sentences, and turns the model's answers into outputs.
     Several threads call it at once, each for a part of its own.
@@ -115,7 +117,7 @@ class Model(ABC, Generic[InputT, AnswerT]):
     piece_weight: int = 1
     #: Whether a batch is padded to its longest piece. If so, the batcher groups pieces of similar weight.
     pads: bool = False
-    #: Whether `run` may take arbitrarily long, so that the worker takes only one job at a time.
+    #: Whether `run` may take arbitrarily long. If so, the worker takes only one job at a time.
     is_serial: bool = False
     #: Whether `run` does one decode step, and answers with an `Interim` for each input that isn't finished. Each call
     #: gets the same input objects again. An input that is missing from a call has left the batch.
@@ -129,7 +131,10 @@ class Model(ABC, Generic[InputT, AnswerT]):
 
     @abstractmethod
     def run(self, inputs: Sequence[InputT]) -> Sequence[AnswerT]:
-        """Run one batch on the device. Inputs may come from several jobs, and from another engine's processor."""
+        """Run one batch on the device. Inputs may come from several jobs.
+
+        After a fallback to the CPU, inputs may have been prepared for the engine that the unit had before.
+        """
 
     def close(self) -> None:
         """Free any resources that garbage collection of the model would not."""

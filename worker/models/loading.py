@@ -1,4 +1,4 @@
-"""Fetching and loading a unit, by the names that `contract/kinds.py` gives for its kind."""
+"""Fetching and loading a unit, with the fetch function and the model class that `contract/kinds.py` names for it."""
 
 import pkgutil
 from contextlib import suppress
@@ -11,7 +11,7 @@ from speechfleet.worker.models.runtime.hub import cached_commit
 
 
 def import_engine(settings: UnitSettings) -> None:
-    """Import a kind's libraries before its load, so that they don't count towards the first unit's size."""
+    """Import a kind's libraries before a unit loads, so that their memory isn't measured as part of its size."""
     # An import error is ignored here, since the load itself reports it.
     with suppress(Exception):
         _resolve(KINDS[settings.kind].model)
@@ -28,7 +28,7 @@ def load_unit(settings: UnitSettings, context: LoadContext) -> AnyModel:
 
 
 def model_label(unit: UnitSettings) -> str:
-    """The model's name, with its commit where that is known: a branch may be at another commit on each worker."""
+    """The model's name, plus its commit if known, since workers may have cached different commits of one branch."""
     if isinstance(unit, ModelSettings) and (commit := cached_commit(unit.model, unit.revision)):
         return f"{unit.title}@{commit}"
     return unit.title

@@ -20,10 +20,11 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,ircam,loas,matroska,mov,mp3,mpc,mpc8,mpeg,"
     "mpegts,mxf,nistsphere,nut,ogg,oma,rm,shn,sox,truehd,tta,voc,w64,wav,wtv,wv"
 )
-#: FFmpeg's raw telephony formats by file extension, since they have no header to detect.
+#: FFmpeg's names for raw telephony formats, by file extension. These files have no header to detect the format from.
 _HEADERLESS = {".ulaw": "mulaw", ".mulaw": "mulaw", ".ul": "mulaw", ".pcmu": "mulaw"}
 _HEADERLESS |= {".alaw": "alaw", ".al": "alaw", ".pcma": "alaw"}
-#: Matches the start of a known container, web page or JSON document, which overrides a headerless extension.
+#: Matches the start of a known container, a web page or a JSON document. Such a file is not read as raw telephony
+#: audio, even if its extension is in `_HEADERLESS`.
 _HEADER = re.compile(
     rb"RIFF|RF64|FORM|\.snd|fLaC|OggS|ID3[\2-\4]|#!AMR|\x1aE\xdf\xa3|....ftyp|.{4,40}(Xing|Info)\0"
     rb'|\s*(<(?i:!doctype|html|\?xml)|\{\s*"\w+"\s*:)',
@@ -32,7 +33,7 @@ _HEADER = re.compile(
 _ADTS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 _OGG_START = b"OggS\0\2"
 _SCAN_BYTES = 2**20
-#: A byte offset that lies in the samples of an ordinary WAV file.
+#: A byte offset past an ordinary WAV file's header. The samples there show whether the file opens with silence.
 _PCM_PROBE_OFFSET = 1024
 
 
@@ -48,8 +49,8 @@ class _File:
         self.size = file.seek(0, io.SEEK_END) - start
         self._position = 0
         self._error: BaseException | None = None
-        #: Offsets that read as 0xFF, which turns a WAV's stale data size into "unknown". FFmpeg would otherwise stop at
-        #: that size, after searching all the audio beyond it for tags.
+        #: Byte offsets that FFmpeg reads as 0xFF, to turn a wrong data size in a WAV's header into "unknown". FFmpeg
+        #: would otherwise stop at that size, after searching all the audio beyond it for tags.
         self.masked = range(0)
 
     def peek(self, count: int, offset: int) -> bytes:
@@ -83,7 +84,7 @@ class _File:
         return self._position
 
     def check(self) -> None:
-        """Raise the error that `read` held back, if any. FFmpeg would have taken it for damage or the file's end."""
+        """Raise any error that `read` hid from FFmpeg, which would have mistaken it for damage or the file's end."""
         if error := self._error:
             raise error
 
@@ -154,14 +155,15 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
         if stale_size_at or (head.startswith(b"RF64") and not any(head[28:36])):
             options["ignore_length"] = "1"
         if is_wav and any(file.peek(64, _PCM_PROBE_OFFSET)):
-            # FFmpeg searches 32 packets of PCM for disguised DTS or MP3, which takes longer than reading a clip. A
-            # single packet is enough, unless the file opens with silence.
+            # FFmpeg probes 32 packets of a WAV in case its PCM is really DTS or MP3, which takes longer than reading a
+            # short clip. One packet is enough to tell, unless the file opens with silence.
             options["max_probe_packets"] = "1"
         first_frame = file.peek(48, id3_size(head))
         # An MP3's duration is only an estimate, unless it opens with a Xing or Info frame that counts its frames.
         has_frame_count = re.search(b"Xing|Info", first_frame) is not None
         if not headerless and _ADTS.match(first_frame):
-            # FFmpeg's AAC parser would hide the packets' byte offsets, and a jump in those is the only sign of damage.
+            # Turn off FFmpeg's AAC parser, which hides the packets' byte offsets. In raw AAC, a jump in those offsets
+            # is the only sign of damage.
             options["fflags"] = "+noparse"
         try:
             container = av.open(

@@ -14,7 +14,8 @@ from speechfleet.worker.audio.samples import Samples
 #: Frames are converted in chunks that end at multiples of this time, so the mixdown doesn't depend on where reading
 #: began.
 CHUNK_SECONDS = 10
-#: A chunk reads this far past its end, since the resampler's filter holds back the last of its input.
+#: A chunk takes this much input past its end, since the resampler's filter delays its output and
+#: would otherwise leave the chunk short.
 _FILTER_SECONDS = 0.005
 #: The latest audio stays unconverted until this much more follows, since it may prove to be an encoder's padding.
 PADDING_SECONDS = 0.2
@@ -39,13 +40,15 @@ class Converter:
         self._columns = columns
         self._damage = damage
         self._position = round(seconds * self._source_rate)
-        # Leading zeros reach back to an instant that both rates sample, so all readers resample in the same phase.
+        # The input is padded with zeros back to an instant that is a whole sample at both the source and the target
+        # rate. The resampled values are then the same wherever reading began.
         self._leading_zeros = self._position % (self._source_rate // math.gcd(self._source_rate, rate))
         self._output_position = (self._position - self._leading_zeros) * rate // self._source_rate
         self._chunk_end = self._next_chunk_end()
         self._buffer = av.AudioFifo()
         self._mixdown = Mixdown([channel.name for channel in first.layout.channels], self._source_rate)
-        # Mixing comes before resampling, which costs far more for each channel. So every resampler is mono.
+        # Each resampler is mono. Channels are mixed down first, since resampling a channel costs
+        # far more than mixing it.
         self._resamplers = [av.AudioResampler("fltp", "mono", rate, threads=1) for _ in range(columns or 1)]
         self.add(first)
 
@@ -98,7 +101,7 @@ class Converter:
     def _without_corrupt_samples(self, channels: list[Samples]) -> list[Samples]:
         """Replace NaN, infinite and absurdly large samples with zeros, and note them as damage."""
         with np.errstate(over="ignore", invalid="ignore"):
-            # The comparison is false for NaN too.
+            # A fast check for the usual case of no corrupt samples. A NaN fails it too, as it fails any comparison.
             if all(np.vecdot(each, each) < _MAX_MAGNITUDE**2 for each in channels):
                 return channels
         is_valid = np.abs(channels) < _MAX_MAGNITUDE

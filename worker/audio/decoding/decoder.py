@@ -29,7 +29,8 @@ _UNTIMED_FORMATS = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"}
 #: Formats that number their frames consecutively, so that a gap is lost audio and not a pause in recording.
 _GAPLESS_FORMATS = frozenset({"flac", "ogg"})
 _AMR_SILENCE_BYTES = 7
-#: The codecs whose frames have an exact time after a seek, by format. Matroska's milliseconds are too coarse for PCM.
+#: For each format, the codecs (by name prefix) in which a seek lands at an exactly known time. PCM in Matroska is left
+#: out, since Matroska's timestamps are only whole milliseconds.
 _SEEKING_CODECS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("aiff", "alaw", "au", "mulaw", "w64", "wav"), ("pcm_",)),
     **dict.fromkeys(("flac", "matroska", "ogg"), ("aac", "alac", "flac", "opus")),
@@ -53,11 +54,11 @@ class PacketDecoder:
         #: The seconds in one unit of the stream's timestamps.
         self._tick = float(media.stream.time_base or 0)
         self._next_byte = self._skipped_bytes = 0
-        #: Totals over the packets that decoded, which give the mean bit rate.
+        #: The total bytes and seconds of the packets that decoded without error, which give the mean bit rate.
         self._good_bytes, self._good_seconds = 0, 0.0
         self._frame_seconds = 0.0
-        #: The origin, and an early frame's start and duration. Every other frame starts a whole number of frames from
-        #: that one, which is how a seek is checked.
+        #: `_origin`, and the start time and duration of one early frame. All frames start a whole number of durations
+        #: after that frame, so `seek` can check the timestamps where it lands.
         self._grid: tuple[float, float, float] | None = None
         self._frame_count = 0
 
@@ -87,9 +88,9 @@ class PacketDecoder:
             self._good_bytes += packet.size
 
     def can_seek(self, seconds: float) -> bool:
-        """Whether seeking is exact.
+        """Whether a seek in this file would land on an exactly known sample.
 
-        `seconds` is the measured duration, which differs from the header's in a concatenated file.
+        `seconds` is the measured duration. If the header's differs, the file may be concatenated, so seeking is unsafe.
         """
         media = self.media
         if media.format == "flac" and seconds <= PART_SECONDS:
@@ -104,7 +105,7 @@ class PacketDecoder:
         if self._grid is None:
             return False
         self._origin, anchor, spacing = self._grid
-        # Past the header's duration, a concatenated file's timestamps may restart.
+        # Never seek past the header's duration, since beyond it a concatenated file's timestamps may restart.
         seconds = min(seconds, self.media.seconds or 0)
         lead_seconds = (_CHECKED_FRAMES + 1) * spacing
         while True:
@@ -113,7 +114,7 @@ class PacketDecoder:
                 break
             if lead_seconds > seconds:
                 return False
-            lead_seconds *= 2  # A damaged or truncated file may have no frames near the target.
+            lead_seconds *= 2  # Retry from further back, as damage may leave no frames near the target.
         if self.media.codec.startswith("pcm_"):
             spacing = 1 / self.media.stream.sample_rate
         counted = [anchor + round((time - anchor) / spacing) * spacing for time in times]
@@ -129,14 +130,15 @@ class PacketDecoder:
         media = self.media
         origin = self._origin or 0
         with suppress(av.FFmpegError):
-            if media.has_video:  # Matroska indexes only the video stream.
+            if media.has_video:  # Seek by the video stream, since Matroska indexes no other.
                 media.container.seek(int((origin + seconds) * av.time_base))
             else:
                 media.container.seek(int((origin + seconds) / self._tick), stream=media.stream)
             decoded = (frame for packet in self._packets() for frame in media.stream.decode(packet))
             frames = list(itertools.islice(decoded, _CHECKED_FRAMES))
             ends = [each.time + each.samples / each.sample_rate for each in frames if each.time is not None]
-            # A recording's last frame is shorter than the others, so it would fail the check of frame times.
+            # Reject frames that include the recording's last one, which is shorter and so would fail `seek`'s check
+            # that frames are evenly spaced.
             if len(ends) == _CHECKED_FRAMES and frames[-1].samples >= frames[0].samples:
                 return [end - origin for end in ends]
         return []
@@ -146,19 +148,21 @@ class PacketDecoder:
         for _ in range(_MAX_READ_ERRORS):
             try:
                 for packet in media.container.demux(media.stream):
-                    # Demuxers skip damage silently, and only a jump in the packets' byte offsets shows it.
+                    # Count the bytes skipped before each packet, since demuxers pass over damage without an error.
                     self._skipped_bytes = 0
                     if packet.pos is not None:
                         self._skipped_bytes = packet.pos - self._next_byte
                         self._next_byte = packet.pos + (0 if media.format == "ogg" else packet.size)
                     yield packet
             except av.FFmpegError as error:
-                # The Ogg demuxer raises PatchWelcomeError at a chained recording with another rate or layout.
+                # The Ogg demuxer raises PatchWelcomeError when a concatenated recording has another rate or layout.
+                # That is this recording's end, and not damage.
                 if media.format == "ogg" and isinstance(error, av.error.PatchWelcomeError):
                     return
                 self._damage.note(self.clock, self.clock)
             except IndexError:
-                # PyAV raises IndexError for a stream that first appears in the middle of a broadcast.
+                # PyAV raises IndexError when a new stream appears in the middle of a broadcast.
+                # That is not damage, so demuxing goes on.
                 continue
             else:
                 return
@@ -181,7 +185,7 @@ class PacketDecoder:
 
     def _skip_packet(self, packet: Packet) -> None:
         """Advance the clock past a packet that can't be decoded, so that later audio keeps its time."""
-        # Phones send short AMR frames in pauses, and FFmpeg refuses them.
+        # FFmpeg can't decode the short AMR frames that phones send during pauses, but they are silence and not damage.
         is_pause = self.media.codec.startswith("amr") and packet.size <= _AMR_SILENCE_BYTES
         is_damage = not (is_pause or bytes(packet).startswith(TAGS))
         seconds = (packet.duration or 0) * self._tick
@@ -197,7 +201,7 @@ class PacketDecoder:
     def _skip(self, seconds: float, *, is_damage: bool) -> None:
         whole_frames = round(seconds / self._frame_seconds) * self._frame_seconds if self.has_audio else 0
         if abs(seconds - whole_frames) <= self._tick:
-            seconds = whole_frames  # Matroska rounds its times to milliseconds.
+            seconds = whole_frames  # Snap to whole frames, since Matroska rounds its times to milliseconds.
         if is_damage:
             self._damage.note(self.clock, self.clock + seconds)
         self.clock += seconds

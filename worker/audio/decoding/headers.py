@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 #: The magic bytes of metadata tags, which concatenated files have between their frames.
 TAGS = (b"ID3", b"TAG", b"APETAGEX")
-# A streaming recorder can't go back to fill in a WAV's size, and leaves zero or a value near 2 or 4 GiB.
+# A WAV data size from this value up may be a placeholder. A streaming recorder can't go back to fill in the size, and
+# leaves zero or a value near 2 or 4 GiB.
 _PLACEHOLDER_SIZE = 0x7F00_0000
 
 #: A function `(count, offset)` that reads bytes without moving the file's position.
@@ -14,7 +15,10 @@ Peek = Callable[[int, int], bytes]
 
 
 def read_wav_header(peek: Peek, end: int) -> tuple[int | None, float | None]:
-    """Returns the offset of the data chunk's size field if that field is stale, and the audio's seconds."""
+    """Returns the offset of the data chunk's size field (None unless that size is wrong), and the audio's seconds.
+
+    The size is wrong if it is a streaming recorder's placeholder, or if more audio follows the chunk's stated end.
+    """
     position = 12
     bytes_per_second = 0
     for _ in range(100):

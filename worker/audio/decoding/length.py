@@ -13,10 +13,11 @@ from speechfleet.worker.audio.decoding.mp3 import Mp3Decoder
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.source import Source
 
-#: An Ogg recording's beginning-of-stream pages all lie within this many bytes. A later one starts another recording.
+#: An Ogg recording's beginning-of-stream pages all lie within this many bytes of its start. Such a page further on
+#: means that another recording is concatenated to it.
 _OGG_HEAD_BYTES = 1024
-#: Where a FLAC file's timestamps are probed, as fractions of its size. The spacing is uneven, so that probes don't land
-#: at the same time in each of several equal recordings.
+#: Where a FLAC file's timestamps are probed for a restart, as fractions of its size. With even spacing, the probes
+#: could hit the same timestamp in each of several equally long recordings, and miss the restarts.
 _FLAC_PROBE_FRACTIONS = (0.13, 0.31, 0.47, 0.71)
 _FLAC_TAIL_BYTES = 2**17
 

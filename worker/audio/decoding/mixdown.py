@@ -13,7 +13,8 @@ _SURROUND_WEIGHT = 0.3
 #: Two channels carry the same signal, possibly inverted, if their correlation exceeds this.
 _MIN_RELATED_CORRELATION = 0.1
 _MIN_COPY_CORRELATION = 0.98
-#: A channel's peak level over its noise floor: hiss or hum stays below the first ratio, and speech exceeds the second.
+#: Thresholds for a channel's peak level divided by its noise floor. A channel below the first is steady hiss or hum,
+#: and is muted if another channel is above the second, as speech is.
 _MAX_NOISE_RATIO, _MIN_SPEECH_RATIO = 1.6, 4.0
 
 
@@ -52,9 +53,7 @@ class Mixdown:
 
         @cache
         def covariance(one: int, other: int) -> NDArray[np.float64]:
-            """Two channels' covariance in each frame, as E[xy] - E[x]E[y]: a centred copy would cost more than
-            mixing.
-            """
+            """Two channels' covariance in each frame, as E[xy] - E[x]E[y], which avoids a slow mean-centred copy."""
             products = np.vecdot(framed[one], framed[other]) / self._frame
             return np.array(products - means[one] * means[other], np.float64)
 
@@ -73,7 +72,7 @@ def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:
     is_copy = np.abs(products) > _MIN_COPY_CORRELATION * np.outer(norms, norms)
     for channel, copies in enumerate(is_copy):
         if copies.any():
-            # Keep only the first copy that has at least half the loudest one's level.
+            # Of channels that copy each other, keep only the first that is at least half as loud as the loudest.
             is_loud_copy = copies & (2 * norms >= norms[copies].max())
             if channel != np.argmax(is_loud_copy):
                 continue

@@ -16,7 +16,8 @@ from speechfleet.worker.audio.decoding.mp3_frames import FrameGroup, FramePositi
 
 #: The time between two entries of the seek index.
 _INDEX_SECONDS = 60
-#: The bit rate counts as constant if the first frame's rate and the file's size give the duration to within this.
+#: An MP3 counts as constant bit rate (CBR) if the duration that follows from its size and its first frame's bit rate is
+#: within this of the measured duration.
 _CBR_TOLERANCE_SECONDS = 0.1
 #: Padding can move a frame this many bytes from the offset that the mean frame size gives.
 _PADDING_BYTES = 2
@@ -26,7 +27,8 @@ class Mp3Decoder(PacketDecoder):
     def __init__(self, media: Media, damage: Damage, clock: float = 0) -> None:
         super().__init__(media, damage, clock)
         self._scanner = FrameScanner(media.file.peek, media.file.size)
-        # FFmpeg's demuxer skips the tags and the Xing frame, and reads the encoder's delay from the latter.
+        # FFmpeg's demuxer is used only to find the first audio frame. It skips the tags and the Xing frame, and reads
+        # the encoder's delay from the Xing frame.
         first_offset = next((packet.pos or 0 for packet in self._packets()), 0)
         offset, framing = self._scanner.find(first_offset)
         self._delay = (media.stream.start_time or 0) * self._tick
@@ -71,7 +73,7 @@ class Mp3Decoder(PacketDecoder):
         return self._scanner.walk(self._position) if self._position else ()
 
     def _jump(self, seconds: float) -> FramePosition | None:
-        """At a constant bit rate a frame's offset follows from its time, so the bytes before it need no reading."""
+        """The frame at `seconds`, found by arithmetic alone. None if the bit rate varies or no frame is there."""
         if self._constant_frame_bytes is None:
             return None
         first = self._index[0]
@@ -82,9 +84,7 @@ class Mp3Decoder(PacketDecoder):
         return first._replace(seconds=count * first.framing.seconds, offset=offset) if is_there else None
 
     def _count_to(self, seconds: float) -> FramePosition:
-        """Find the frame at `seconds` by walking from the nearest earlier index entry, extending the index on the
-        way.
-        """
+        """Find the frame at `seconds` by scanning from the seek index's nearest earlier entry. Extends the index."""
         position = self._index[bisect.bisect(self._index, seconds, key=lambda each: each.seconds) - 1]
         for group in self._scanner.walk(position):
             if group.start.seconds > seconds:
@@ -95,12 +95,13 @@ class Mp3Decoder(PacketDecoder):
         return position
 
     def _decode_frames(self, data: bytes, framing: Framing) -> list[av.AudioFrame]:
-        # A packet that is made from bytes lacks the padding that the codec may read into.
+        # Allocate the packet and copy into it, since `av.Packet(data)` lacks the padding that the codec may read into.
         packet = av.Packet(len(data))
         packet.update(data)
         with suppress(av.FFmpegError):
             if frames := self.media.stream.codec_context.decode(packet):
-                # After a change of sample rate, the codec labels one more frame with the old rate.
+                # Correct the first frame's sample rate, since after a change of rate the codec
+                # still reports the old one.
                 frames[0].sample_rate = round(frames[0].samples / framing.seconds)
                 self.has_audio = True
                 return frames

@@ -29,9 +29,11 @@ class Framing:
     """The duration, sizes and byte patterns of the frames of one MPEG version and sample rate."""
 
     seconds: float
-    #: The mean bytes in a frame, by the header's bit-rate index. Padding some frames makes a fractional mean.
+    #: The mean bytes in a frame, by the header's bit-rate index. The mean is fractional, since some
+    #: frames have a padding byte.
     sizes: dict[int, float]
-    #: A frame matches only if a header, a tag or the file's end follows it, since damage may have changed its size.
+    #: Matches one frame, but only if a header, a tag or the file's end follows it. Otherwise damage
+    #: may have changed the frame's size.
     one_frame: re.Pattern[bytes]
     batch: re.Pattern[bytes]
     #: Matches three frames in a row, which random bytes are very unlikely to do.
@@ -105,10 +107,11 @@ class FrameScanner:
         size = following - offset
         if is_tag or not size:
             return 0, FramePosition(seconds, following, tag_bytes + size, next_framing)
-        # The file's last frame may be truncated or padded.
+        # The file's last frame may be truncated or padded, so a wrong size there doesn't count as damage.
         if is_frame and following == self._size and size < _MAX_FRAME_BYTES:
             return 1, FramePosition(seconds + framing.seconds, following, tag_bytes, framing)
-        # Assume that damage took as many frames as fit in it at the mean bit rate so far, which is exact for CBR.
+        # Estimate the frames lost to damage from its size and the mean bit rate so far. At a
+        # constant rate that is exact.
         lost = max(1, round(size * seconds / max(1, offset - tag_bytes) / framing.seconds))
         return 0, FramePosition(seconds + lost * framing.seconds, following, tag_bytes, next_framing)
 
@@ -120,7 +123,8 @@ class FrameScanner:
         index = offset - self._data_offset
         if index >= 0 and self._data_offset + len(self._data) >= min(offset + _BATCH_BYTES, self._size):
             return index
-        # No byte is read twice, since a small seek backwards would make a remote file fetch megabytes again.
+        # Keep the buffered bytes from `offset` on instead of reading them again, since even a small seek backwards
+        # makes a remote file fetch megabytes again.
         kept = self._data[index:] if index >= 0 else b""
         self._data = kept + self._peek(_READ_BYTES, offset + len(kept))
         self._data_offset = offset
@@ -133,7 +137,8 @@ def _framing(version: int, rate_index: int) -> Framing:
     samples = 1152 if divisor == 1 else 576
     rate = _SAMPLE_RATES[rate_index] // divisor
     sizes = {index: samples * 125 * kbits / rate for index, kbits in enumerate(_BIT_RATES[divisor > 1], 1)}
-    # A header's third byte gives the frame's size. The lowest bit of the second and third bytes may have any value.
+    # One pattern for each value of a header's third byte, which gives the frame's size. The lowest bits of the second
+    # and third bytes (the CRC and private flags) don't affect the size, so they may have any value.
     bodies = [
         _any_low_bit(index << 4 | rate_index << 2 | padding << 1) + b".{%d}" % (int(size) + padding - 3)
         for index, size in sizes.items()

@@ -71,7 +71,7 @@ class Recording:
         return self.position
 
     def chunks(self) -> Iterator[Samples]:
-        """Yield the samples from the position that `seek` set. Samples decoded before it, or twice, are dropped."""
+        """Yield the samples from the position that `seek` set, dropping decoded audio that is earlier or overlaps."""
         decoder = self._decoder
         began = 0.0
         assert decoder is not None

@@ -15,7 +15,7 @@ from speechfleet.worker.audio.decoding.length import length_of, measure
 from speechfleet.worker.audio.decoding.recording import Recording
 from speechfleet.worker.audio.source import Source
 
-#: A track counts as silent if its peak stays below this level for its first so many seconds.
+#: A track counts as silent if its peak stays below `_SILENT_LEVEL` for its first `_SILENT_SECONDS`.
 _SILENT_LEVEL, _SILENT_SECONDS = 1e-3, 600
 _MAX_TRIED_TRACKS = 8
 
@@ -60,7 +60,7 @@ def with_track(source: Source, track: int | None, language: str | None) -> tuple
 
 
 def _language_of(stream: av.AudioStream) -> str | None:
-    """A track's language code. Containers use three-letter tags, and some languages have two (`ger`, `deu`)."""
+    """A track's language code, normalised from the container's tag: both `ger` and `deu` give `de`."""
     import langcodes
 
     tag = stream.language or ""

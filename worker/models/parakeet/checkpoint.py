@@ -21,7 +21,7 @@ BATCH_NORM_GUARD = 1e-5
 
 
 class EncoderShape(BaseModel):
-    """The encoder's config. This module's defaults are those of transformers, which may omit them when it saves."""
+    """The encoder's config. The defaults match those of transformers, which may leave default values out of a file."""
 
     hidden_size: int = 1024
     num_hidden_layers: int = 24

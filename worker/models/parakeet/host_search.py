@@ -61,7 +61,7 @@ class HostSearchEngine(ABC):
                     found[row].append(EmittedToken(*token))
                 states[emitted], predicted[emitted] = self._predict(tokens[emitted], states[emitted])
             symbols += 1
-            # A blank, or too many tokens at one frame, forces an advance of at least one frame.
+            # Advance at least one frame after a blank, or after too many tokens at one frame, so that the search ends.
             advances = np.maximum(advances, is_blank | (symbols >= shape.max_symbols_per_step))
             at = at + advances
             symbols = symbols * (advances == 0)

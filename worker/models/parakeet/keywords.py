@@ -1,8 +1,8 @@
 """A beam search that favours keywords.
 
-The search follows the greedy path, and forks where a likely enough token would go on to spell a keyword. A fork lives
-only while it does so, and earns its bonus only for the whole word. So where no keyword wins, the text is the greedy
-one.
+The search follows the greedy path, and forks at any likely enough token that begins or continues a keyword. A fork is
+dropped when it stops spelling a keyword, and earns a score bonus only by finishing one. So where no keyword wins, the
+text is that of greedy decoding.
 """
 
 import math
@@ -17,10 +17,11 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import Shape
 from speechfleet.worker.models.parakeet.engine import EmittedToken, Encoded, Engine, Tokens, pack_tokens
 
-#: A keyword's bonus in log probability grows with each character up to a maximum, since short ones match by accident.
+#: The bonus that a keyword adds to a path's log probability: so much for each character, up to a maximum. Short
+#: keywords get less, since they match by accident more often.
 _CHARACTER_BONUS, _MAX_BONUS = 0.75, 10.0
-#: The bonuses apply to a list of `MAX_KEYWORDS`. They grow by this fraction for each tenfold shorter list, in which
-#: each keyword is more likely to be spoken.
+#: Keyword bonuses are tuned for a list of `MAX_KEYWORDS`. They grow by this fraction for each tenfold shorter list,
+#: since each keyword of a short list is more likely to be spoken.
 _SHORT_LIST_GAIN = 0.25
 #: The number of top tokens that a path tries in one decode step.
 _MAX_FORKS = 32
@@ -69,7 +70,7 @@ class _Path:
     frame: int = 0
     #: The number of tokens emitted at this frame so far.
     symbols: int = 0
-    #: The trie nodes of the keywords that the end of the path's text begins to spell.
+    #: The trie nodes of the keywords that the path's text is partway through, or has just finished.
     matches: tuple[TrieNode, ...] = ()
     #: Whether the path has left the greedy one, and so survives only by finishing one of its `matches`.
     needs_keyword: bool = False
@@ -113,7 +114,7 @@ class KeywordSearch:
         return found
 
     def _extend(self, path: _Path, logits: Samples, state: Samples, root: TrieNode) -> Iterator[_Path]:
-        """Yield the path's continuations: by the best token, and by each likely token that spells on a keyword."""
+        """Yield the path's continuations: the best token, and each likely one that begins or extends a keyword."""
         shape = self._shape
         scores = logits[: shape.vocab_size]
         duration = shape.durations[int(logits[shape.vocab_size :].argmax())]
@@ -172,7 +173,10 @@ def _earliest_paths(beams: Sequence[Sequence[_Path]], windows: Sequence[Encoded]
 
 
 def _prune(beam: Sequence[_Path], max_bonus: float) -> list[_Path]:
-    """Cut the beam to its width. The best path that needs no keyword always stays, and converged paths merge."""
+    """Cut the beam to `_MAX_PATHS`, always keeping the best path that isn't waiting to finish a keyword.
+
+    Of paths with the same frame, keyword matches and last two tokens, only one is kept.
+    """
     leader = max((path for path in beam if not path.needs_keyword), key=lambda path: path.score)
     kept: dict[object, _Path] = {}
     ranked = sorted(

@@ -92,9 +92,9 @@ class MlxEngine(HostSearchEngine):
         return mx.addmm(self._weights[f"{name}.bias"], x, self._weights[f"{name}.weight"].T)
 
     def _read(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Weights, Any]]:
-        """Yield the weights to convert.
+        """Yield each weight's name, values and dtype, for conversion to MLX.
 
-        Only the encoder gets lower precision, since the search is little of the work.
+        Only the encoder gets lower precision. The prediction and joint networks are cheap, so they stay in float32.
         """
         checkpoint = self._checkpoint
         for name, shape in shapes.items():

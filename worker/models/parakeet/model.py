@@ -16,7 +16,7 @@ from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.runtime.hub import fetch_model
 from speechfleet.worker.residency.probes import trim_heap
 
-#: The minimum time between two trims of the heap.
+#: The minimum time between two calls of `trim_heap`, which returns freed memory to the operating system.
 _TRIM_SECONDS = 2
 _MAX_CACHED_TRIES = 8
 
@@ -40,7 +40,7 @@ class ParakeetModel(Model[ParakeetInput, Tokens]):
         self.run([PreparedWindow.of(np.zeros(1, np.float32)).model_input])
 
     def run(self, inputs: Sequence[ParakeetInput]) -> list[Tokens]:
-        # Batches differ in shape, so without trimming the heap would keep growing over a long recording.
+        # Return freed memory to the system. Batches differ in shape, so the heap would otherwise keep growing.
         if time.monotonic() > self._trimmed_at + _TRIM_SECONDS:
             trim_heap()
             self._trimmed_at = time.monotonic()
@@ -51,8 +51,8 @@ class ParakeetModel(Model[ParakeetInput, Tokens]):
         greedy = iter(self.engine.search(plain) if plain else ())
         favoured = iter(self._keyword_search(with_keywords, tries))
         found = [next(favoured if each.keywords else greedy) for each in inputs]
-        # Few windows get a token in a foreign alphabet, so only those are redone by the slower search that can ban
-        # tokens.
+        # Only the slower keyword search can ban tokens. So a window is decoded again with it only if the first result
+        # has a token in an alphabet that the job's language doesn't use, which is rare.
         for row, each in enumerate(inputs):
             banned = self._vocabulary.foreign_to(each.language) if each.language else None
             if banned is not None and banned[found[row][:, 0].astype(int)].any():

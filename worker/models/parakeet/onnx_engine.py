@@ -56,7 +56,8 @@ class OnnxEngine(HostSearchEngine):
         self.batch_seconds = min(8, threads) * _BATCH_SECONDS_PER_THREAD
 
     def encode(self, windows: Sequence[Samples]) -> list[Samples]:
-        # A group on each core is faster than all cores on one group. The largest go first, so that cores end together.
+        # Each core encodes a group of windows of its own, which is faster than all cores sharing each group. The
+        # largest groups go first, so that the cores finish together.
         with ThreadPoolExecutor(self._threads) as pool:
             frames = list(pool.map(self._subsample, windows))
             lengths = list(map(len, frames))
@@ -91,7 +92,7 @@ class OnnxEngine(HostSearchEngine):
         shape = self._shape.encoder
         (features,) = self._features.run(None, {"power": self._power(samples)})
         stride = shape.stride
-        # A chunk also reads the frames on either side that its convolutions reach.
+        # Chunks overlap by the convolutions' reach on each side, so that the result is the same as without chunks.
         reach = shape.subsampling_conv_kernel_size // 2
         frame_values = shape.subsampling_conv_channels * shape.num_mel_bins * stride
         chunk_frames = max(16, 4 * _SUBSAMPLING_VALUES // frame_values)

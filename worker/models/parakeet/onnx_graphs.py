@@ -19,7 +19,8 @@ from speechfleet.worker.models.parakeet.checkpoint import (
 from speechfleet.worker.models.runtime.onnx_builder import Graph, QuantisedRows
 from speechfleet.worker.models.runtime.weights import Weights
 
-#: SiLU and GELU never go below minus this depth, so a low zero point leaves them enough negative range.
+#: SiLU and GELU outputs are never below `-_ACTIVATION_DEPTH`. So they are quantised to uint8 with a low zero point,
+#: which leaves most of the range for positive values.
 _ACTIVATION_DEPTH, _ACTIVATION_ZERO = 0.28, 16
 #: The mel filterbank is applied to this many bands at a time.
 _GROUP_BANDS = 32
@@ -72,8 +73,8 @@ class _EncoderGraph(_ParakeetGraph):
         self.as_image = self("Concat", windows, [1], count, [-1], axis=0)
         self.shifted = self("Concat", [0, 0], count, [-1], axis=0)
         self.last_frame = self("Sub", count, [1])
-        #: The slice of `distances` that a batch of this length needs. `distances` has the sinusoidal encoding of each
-        #: relative position, from the greatest down.
+        #: The start and end of the slice of `distances` that a batch of this length needs. `distances` has the
+        #: sinusoidal encoding of each relative position, from the greatest down.
         self.reach = self("Sub", [max_frames], count), self("Add", [max_frames], count)
         rates = 10_000 ** -(np.arange(0, self.width, 2) / self.width)
         angles = np.arange(max_frames - 1, -max_frames - 1, -1)[:, None] * rates
@@ -82,8 +83,7 @@ class _EncoderGraph(_ParakeetGraph):
         )
 
     def normalised(self, x: str, norm: str) -> tuple[QuantisedRows, Weights]:
-        """Apply a layer norm and quantise. Returns the rows, and a gain that the next layer must fold into its
-        weights.
+        """Apply a layer norm and quantise. Returns the rows, and a gain to fold into the next layer's weights.
 
         The norm's gain is split between activations and weights, which evens out the outlier channels of both.
         """
@@ -126,7 +126,8 @@ class _EncoderGraph(_ParakeetGraph):
         reached = self("Slice", keys.reshape(self.heads, size, -1), *self.reach, [2])
         queries = self("Transpose", self("Reshape", queries, self.by_head), perm=[0, 2, 1, 3])
         by_distance = self("Reshape", self("MatMul", queries, reached), [0, 0, -1])
-        # The relative shift: reshaped to rows that are one shorter, each row starts one position before the row above.
+        # Transformer-XL's relative shift turns scores by relative position into scores by key frame. Reshaping to rows
+        # that are one element shorter moves each row one column further than the row above.
         by_frame = self("Reshape", self("Slice", by_distance, self.last_frame, [-1], [2]), self.shifted)
         return self("Slice", by_frame, [0], self.count, [3])
 
@@ -144,7 +145,7 @@ class _EncoderGraph(_ParakeetGraph):
         scale, shift = self.layer(f"{name}.norm")
         scale = scale / np.sqrt(self.weights[f"{name}.norm.running_var"] + np.float32(BATCH_NORM_GUARD))
         shift = shift + (bias - self.weights[f"{name}.norm.running_mean"]) * scale
-        # The convolution runs on an image one pixel high, since ONNX Runtime's fast kernel is two-dimensional.
+        # The 1-D convolution runs as a 2-D one of height 1, since ONNX Runtime's fast kernel is two-dimensional.
         image = self("Transpose", self("Reshape", gated, self.as_image), perm=[0, 3, 1, 2])
         taps = (taps * scale[:, None, None])[:, :, None]
         pads = [0, taps.shape[-1] // 2] * 2
@@ -250,7 +251,7 @@ def write_joint(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None:
     shape = checkpoint.shape
     rows = graph.activated_rows(graph.input("sum", 2), shape.hidden_act)
     weight, bias = graph.layer("joint.head")
-    # The output weights are centred, since a shift of all logits changes no probability and would waste int8 range.
+    # The output weights are centred, since an offset common to all logits changes no probability but wastes int8 range.
     centred = [each - each.mean(axis=0) for each in np.split(weight, [shape.vocab_size])]
     graph.output(graph.linear(rows, np.concatenate(centred), bias), "logits")
     graph.save(path)

@@ -29,13 +29,15 @@ from speechfleet.worker.models.recognition.transcripts import transcript
 from speechfleet.worker.models.recognition.window_warnings import unread_speech_warning, window_warning
 from speechfleet.worker.text.language import TextLanguageDetector
 
-#: A window with at least this many tokens and a lower mean probability is usually in a language that the model lacks.
+#: A window gets an `unreliable_text` warning if it has at least this many tokens and their mean probability is below
+#: this. The cause is usually a language that the model doesn't know.
 _MIN_JUDGED_TOKENS, _MIN_MEAN_PROBABILITY = 20, 0.75
-#: A loud gap with no words gets a warning from this length on, if Silero finds speech in it.
+#: Loud audio with no words gets an `unread_speech` warning if it lasts this long and the Silero VAD finds speech in it.
 _MIN_UNREAD_SECONDS = 3
-#: Silero checks only this many frames of a gap, where most are loud.
+#: To check a gap between words for speech, the Silero VAD reads only this many frames: the stretch with most loud ones.
 _VAD_SAMPLE_FRAMES = 24
-#: In a window shorter than this, the model may mistake the language and write English in Cyrillic.
+#: In a window shorter than this, the model may mistake the language and write English in Cyrillic. So if the job names
+#: its language, other alphabets are banned there.
 _SHORT_SECONDS = 5
 
 

@@ -17,7 +17,8 @@ from speechfleet.worker.models.parakeet.engine import EmittedToken, ParakeetInpu
 from speechfleet.worker.models.parakeet.vocabulary import is_spoken
 from speechfleet.worker.models.pieces import Piece, RunModel
 
-#: A window whose peak lies outside this range is scaled to the target, since the log-mel spectrogram has a floor.
+#: A window whose peak lies outside this range is scaled to `_TARGET_PEAK`. The log-mel spectrogram has a fixed floor,
+#: so the model's input depends on the audio's level.
 _MIN_PEAK, _MAX_PEAK = 0.02, 4
 _TARGET_PEAK = 0.3
 _MIN_SAMPLES = RATE // 4
@@ -28,7 +29,8 @@ _MIN_GAP_SECONDS = 0.8
 #: The pass over a gap includes this much audio on each side of the gap's loud frames.
 _MARGIN_SECONDS = 0.4
 _MAX_PASSES = 3
-#: A gap's tokens are kept only with this mean probability, since a cough or a laugh alone may give a doubtful word.
+#: Tokens from another pass over a gap are kept only if their mean probability reaches this, since a cough or a laugh
+#: that is transcribed alone may give a doubtful word.
 _MIN_PROBABILITY = 0.8
 
 
@@ -59,7 +61,10 @@ class PreparedWindow:
 
 @dataclass(frozen=True)
 class Gap:
-    """Loud audio with no words, between the encoder frames `first` and `last`. Its tokens go at index `insert_at`."""
+    """Loud audio with no words, between the encoder frames `first` and `last`.
+
+    Tokens that another pass finds in it are inserted into the window's tokens at index `insert_at`.
+    """
 
     first: int
     last: int
@@ -68,7 +73,7 @@ class Gap:
 
 class SecondPass:
     def __init__(self, texts: Sequence[str], frame_seconds: float) -> None:
-        """`texts` has each token's text."""
+        """`texts` has the text of each token in the vocabulary, by id."""
         self._texts = texts
         self._frame_seconds = frame_seconds
 
@@ -84,7 +89,7 @@ class SecondPass:
             return found
         gaps: list[tuple[int, Gap]] = []
         for row, tokens in enumerate(found):
-            # A window with no tokens is one whole gap, and a second pass over it would give nothing again.
+            # Skip a window with no tokens: its gap is the whole window, so another pass would find nothing again.
             if tokens:
                 gaps += [(row, gap) for gap in self.gaps(windows[row], tokens)]
         if not gaps:

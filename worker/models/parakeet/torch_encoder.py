@@ -50,7 +50,8 @@ class _ConformerBlock:
         attention = f"{name}.self_attn"
         convolution = f"{name}.conv"
         self._attention_norm = weights.norm(f"{name}.norm_self_att")
-        # The content bias (u) is folded into the queries' projection, so the position term adds only v - u.
+        # Attention adds a learned bias to the queries: u for the content term, and v for the position term. u is folded
+        # into the queries' projection, so the position term adds only v - u.
         projections = float32_weights.linear(*(f"{attention}.{each}_proj" for each in "qkv"))
         content_bias, distance_bias = (float32_weights[f"{attention}.bias_{each}"] for each in "uv")
         projections.bias[: shape.hidden_size] += content_bias.flatten()
@@ -83,7 +84,10 @@ class _ConformerBlock:
         return down(self._activate(up(norm(x))))
 
     def _convolution(self, x: Tensor, is_kept: Tensor) -> Tensor:
-        """The depthwise convolution needs channels first. The products around it use that layout, saving two copies."""
+        """The conformer's convolution module.
+
+        The depthwise convolution needs channels first. The matrix products around it use that layout, to save copies.
+        """
         rows, count, width = x.shape
         frames = self._convolution_norm(x).view(-1, width)
         gated = functional.glu(torch.addmm(self._gated.bias[:, None], self._gated.weight, frames.T), dim=0)
@@ -100,7 +104,8 @@ class _ConformerBlock:
         distance_keys = (self._distance_keys @ distances.T).unflatten(0, (self._heads, -1))
         by_head = (queries + self._distance_bias).transpose(0, 1).flatten(1, 2)
         by_distance = (by_head @ distance_keys).view(self._heads, rows, -1).transpose(0, 1)
-        # The relative shift: reshaped to rows that are one shorter, each row starts one position before the row above.
+        # Transformer-XL's relative shift turns scores by relative position into scores by key frame. Reshaping to rows
+        # that are one element shorter moves each row one column further than the row above.
         by_frame = by_distance[..., count - 1 : -1].unflatten(-1, (count, -1))[..., :count]
         bias = torch.add(by_frame, key_bias, out=by_frame.new_empty(by_frame.shape))
         mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
@@ -109,7 +114,6 @@ class _ConformerBlock:
 
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, float32_weights: TorchWeights, precision: torch.dtype) -> None:
-        """`float32_weights` reads the weights in float32."""
         self._features = checkpoint.features
         self._shape = checkpoint.shape.encoder
         self._device = float32_weights.device
@@ -190,8 +194,8 @@ class Encoder:
 
         patches = functional.pad(features, [padding] * 4).unfold(1, kernel, stride).unfold(2, kernel, stride)
         patches = patches.permute(0, 3, 4, 1, 2).flatten(1, 2)
-        # Padding with ones applies the bias. Every activation maps zero to zero, so the mask can go on the patches,
-        # which are far smaller than the output.
+        # The patches are padded with ones, which multiply the bias column of `_first`. The length mask goes on the
+        # patches, which are far smaller than the output. That is equivalent, as every activation maps zero to zero.
         patches = functional.pad(patches, (0, 0, 0, 0, 0, self._first.shape[1] - kernel**2), value=1)
         x = activate(mixed(self._first, masked(patches)))
         for strided, mix in self._subsampling:
@@ -200,7 +204,10 @@ class Encoder:
         return self._embed(x.transpose(1, 2).flatten(2)), counts
 
     def _distances(self, count: int) -> Tensor:
-        """The sinusoidal encoding of each relative position, greatest first, plus one for the relative shift."""
+        """The sinusoidal encodings of the relative positions from `count - 1` down to `-count`.
+
+        No two frames are `count` apart, but the relative shift in attention needs the extra position for its reshape.
+        """
         width = self._shape.hidden_size
         rates = 10_000 ** -(torch.arange(0, width, 2, device=self._device) / width)
         angles = torch.arange(count - 1, -count - 1, -1, device=self._device)[:, None] * rates

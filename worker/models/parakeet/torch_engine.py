@@ -19,7 +19,7 @@ from speechfleet.worker.models.runtime.torch_layers import TorchWeights, capabil
 #: The seconds of audio in a batch on a CPU or Apple's GPU, which use the host's memory.
 _HOST_BATCH_SECONDS = 160
 _MAX_GPU_BATCH_SECONDS = 3840
-#: The fraction of an encoder's batch that may be padding. A GPU gains more from a large batch than padding costs it.
+#: The fraction of an encoder's batch that may be padding. A GPU allows more, since larger batches repay the waste.
 _HOST_PADDING, _GPU_PADDING = 0.05, 0.3
 
 
@@ -30,7 +30,8 @@ class TorchEngine:
         self._checkpoint = checkpoint
         self._device = torch.device(device)
         is_gpu = self._device.type == "cuda"
-        # The encoder's activations overflow float16. The search is little of the work, and stays in float32.
+        # The encoder runs in bfloat16 where the GPU has it, since its activations overflow float16. The prediction and
+        # joint networks are cheap, so they stay in float32.
         self.precision = torch.bfloat16 if capability(self._device) >= 8 else torch.float32
         float32_weights = TorchWeights(checkpoint, self._device, torch.float32)
         self.encoder = TiledEncoder(
@@ -75,9 +76,7 @@ class TorchEngine:
         return logits.cpu().numpy(), after.cpu().numpy()
 
     def _bytes_per_second(self) -> int:
-        """The GPU memory for a second of audio: three live copies of the first convolution's output, by far the
-        largest.
-        """
+        """The GPU memory for a second of audio: three copies of the largest tensor, the first convolution's output."""
         shape = self._checkpoint.shape.encoder
         frames = RATE // self._checkpoint.features.hop_length
         values = (

@@ -1,7 +1,8 @@
 """Parakeet's conformer as CUDA graphs.
 
-Launching each of the conformer's thousand kernels needs the GIL, so other threads would keep the GPU waiting. A graph
-has a fixed shape, so a group of windows is padded to a tile: one of a few total sizes, with rows of a few lengths.
+Run eagerly, the conformer launches a thousand kernels and needs the GIL for each, so other threads keep the GPU
+waiting. A graph has a fixed shape, so a group of windows is padded to a *tile*: a batch with one of a few total sizes,
+and a row for each window.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from speechfleet.worker.models.parakeet.torch_encoder import Encoder
 from speechfleet.worker.models.runtime.cuda_graphs import CudaGraphs
 from speechfleet.worker.models.runtime.padding import round_up
 
-#: The sizes that a tile can have, as its rows times their length.
+#: The sizes that a tile (a padded batch for a CUDA graph) can have, in encoder frames over all its rows.
 TILE_FRAMES = (512, 2048, 6144)
 #: A tile's rows are padded to a multiple of this many frames.
 _ROW_MULTIPLE = 32
@@ -49,9 +50,9 @@ class TiledEncoder:
         return _rows(self._output, *sizes)[: len(x), : x.shape[1]].clone()
 
     def _fill(self, x: Tensor, counts: Tensor) -> tuple[int, int]:
-        """Copy a group into a tile, and return its rows and their length.
+        """Copy a group of windows into the input tile. Returns the tile's number of rows and their length.
 
-        A spare row gets one frame, as attention needs.
+        An unused row gets a length of one frame, since attention over a fully masked row would give NaN.
         """
         length = row_length(x.shape[1])
         rows = self.graphs.bucket(len(x) * length, TILE_FRAMES) // length

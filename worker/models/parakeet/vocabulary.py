@@ -25,10 +25,10 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tokenizer = checkpoint.tokenizer()
         added = self._tokenizer.get_added_tokens_decoder()
-        #: The ids of markers such as `<unk>` and `<|nospeech|>`. Not every added token is one, since digits are added
-        #: too.
+        #: The ids of markers such as `<unk>` and `<|nospeech|>`, which give no text. They are told by their angle
+        #: brackets, since the tokenizer's added tokens also include digits.
         self._markers = {id for id, token in added.items() if re.fullmatch("<.+>", token.content)}
-        #: The text of each token in lower case, as it reads after another token, and so with any leading space.
+        #: Each token's text by id, in lower case and with its leading space if it begins a word.
         self.texts = self._texts(checkpoint.shape.vocab_size)
         self.letters = frozenset("".join(self.texts))
         self._has_letter = {
@@ -37,9 +37,9 @@ class Vocabulary:
         }
 
     def foreign_to(self, language: str | None) -> NDArray[np.bool_] | None:
-        """A mask of the tokens in alphabets that a language doesn't use.
+        """A mask of the tokens in alphabets that a language doesn't use, or None for a language that isn't known.
 
-        Latin is allowed in all, for borrowed words.
+        Latin letters are allowed in every language, for borrowed words.
         """
         if language not in PARAKEET_V3_LANGUAGES:
             return None

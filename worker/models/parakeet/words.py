@@ -65,14 +65,17 @@ def to_segments(
 
 
 def _trim_times(edges: NDArray[np.float64], is_loud: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Trim words' times to their loud frames. The model emits a word early after a pause, and runs it into the next."""
+    """Trim words' start and end times to their loud frames.
+
+    The model starts a word too early after a pause, and lets it run on into the following pause.
+    """
     starts, ends = edges.T
     limits = np.append(starts[1:], np.inf)
     loud = np.flatnonzero(is_loud) * FRAME_SECONDS
     if len(loud):
         onsets = loud[np.searchsorted(loud, starts - FRAME_SECONDS).clip(max=len(loud) - 1)] - _MARGIN_SECONDS
         offsets = loud[(np.searchsorted(loud, ends) - 1).clip(min=0)] + FRAME_SECONDS + _MARGIN_SECONDS
-        # A quiet word has no loud frames of its own, so its times stay as they are.
+        # A word with no loud frame in it or soon after it was spoken quietly, so its start is not moved.
         has_onset = onsets < ends + _MAX_EARLY_SECONDS
         starts = np.where(has_onset, np.minimum(onsets, limits - _MIN_WORD_SECONDS), 0).clip(min=starts)
         ends = np.where(offsets > starts, np.minimum(ends, offsets), ends)

@@ -8,7 +8,8 @@ import numpy as np
 from speechfleet.contract.results import Segment, Turn, Word
 from speechfleet.contract.words import locate
 
-#: A word keeps the previous word's speaker unless another's turn overlaps it more, by this fraction of its duration.
+#: A word keeps the previous word's speaker, unless another speaker's turn overlaps the word more by at least this
+#: fraction of the word's duration.
 _SWITCH_MARGIN = 0.2
 #: The speaker of every word when the diarizer found no turns.
 _DEFAULT_SPEAKER = "SPEAKER_00"

@@ -37,8 +37,8 @@ class AudioItem:
     channel: int | None = None
     attribution: Attribution | None = None
     channel_name: str | None = None
-    #: With split channels, the segments so far by channel and `until`. The part's items share this dict, and the last
-    #: one streams all its segments in order of time.
+    #: With split channels, the segments that wait to be streamed, by channel and `until`. A part's items share this
+    #: dict, and the last item streams them all, so that the channels are interleaved in order of time.
     held: dict[tuple[int, float], list[Segment]] = field(default_factory=dict)
 
     @property
@@ -69,7 +69,8 @@ def audio_items(
     speakers = audio.speakers
     warnings = [*warnings, *decoded.warnings]
     if speakers and not audio.number:
-        # The diarizer warns of damage in the same words, so `transcript` drops those duplicates.
+        # The first part carries the diarizer's warnings. Those about damaged audio repeat the recogniser's own, and
+        # `transcript` drops the duplicates.
         warnings += speakers.warnings
     channels: dict[int | None, Samples] = {None: decoded.samples}
     if decoded.samples.ndim > 1:

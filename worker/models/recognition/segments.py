@@ -13,7 +13,10 @@ _MAX_SEGMENT_CHARACTERS = 300
 def sentence_segments(
     text: str, spans: Sequence[tuple[int, int]], words: Sequence[Word], apart: Collection[int] = ()
 ) -> Iterator[Segment]:
-    """`spans` has each word's character range in `text`. A segment also begins at each word index in `apart`."""
+    """Yield a segment for each sentence of `text`, also starting a new one at each word index in `apart`.
+
+    `spans` has each word's character range in `text`.
+    """
     for first, last, written in sentence_ranges(text, spans, apart):
         yield Segment(
             start=words[first].start, end=words[last - 1].end, text=written, words=list(words[first:last])

@@ -24,7 +24,7 @@ def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], 
 
     `convert` runs only if there is no such folder yet for this `recipe` and these source files.
     """
-    # Two links to one file share a conversion, so the links' own names must not tell its version.
+    # Resolve symlinks, so that all links to one file share a conversion, whatever their own names are.
     source = source.resolve()
     files = [source]
     if not source.is_file():
@@ -37,7 +37,7 @@ def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], 
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{stem}.lock"):
         if not folder.is_dir():
-            # Remove any draft that a killed worker left, and conversions of the source's older files.
+            # Remove any half-written conversion that a killed worker left, and those of the source's older versions.
             for stale in cache.glob(f"{stem}-*"):
                 shutil.rmtree(stale)
             logger.info("Converting %s to %s, once", source, recipe)
@@ -56,7 +56,7 @@ def _fill(draft: Path, convert: Callable[[Path], None]) -> None:
     try:
         convert(draft)
     except Exception as error:
-        # The converters report a full disk in errors of their own, most of them with no errno.
+        # Raise a full disk as ENOSPC. Converting libraries report it in errors of their own, mostly with no errno.
         if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(draft).free < _MIN_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(draft.parent)) from error
         raise

@@ -1,4 +1,4 @@
-"""Running a CTC model of transformers on a batch, with the result that each window gives alone."""
+"""Running a transformers CTC model on a batch of windows, so that padding doesn't change any window's result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,13 @@ from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.pretrained import Batching
 from speechfleet.worker.models.runtime.torch_layers import inference
 
-#: Model types whose attention mask hides padding from every layer but the convolutional feature extractor.
+#: Model types that can be batched, since their attention mask hides padding from every layer but the convolutional
+#: feature extractor, which `_UnpaddedExtractor` handles.
 _MASKED_TYPES = ("hubert", "unispeech", "unispeech-sat", "wav2vec2", "wavlm")
 
 
 class _UnpaddedExtractor(nn.Module):  # type: ignore[misc]
-    """Runs the feature extractor on each window without its padding, since it may normalise over time."""
+    """Runs the feature extractor on each window unpadded, since padding would skew its normalisation over time."""
 
     def __init__(self, convolutions: nn.Module) -> None:
         super().__init__()

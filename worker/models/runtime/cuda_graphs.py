@@ -29,8 +29,9 @@ class Recorder:
     _streams: ClassVar[list[torch.cuda.Stream]] = []
 
     def __init__(self, device: torch.device) -> None:
-        # cuBLAS has a workspace for each stream. Newer torch frees it with any graph from that stream, so no two live
-        # recorders may share a stream. Older torch never frees it, so a dead recorder's stream is reused.
+        # Take a stream that no live recorder has, reusing a dead recorder's if possible. cuBLAS has a workspace for
+        # each stream. Newer torch frees it along with any graph from that stream, which would break another recorder's
+        # graphs. Older torch never frees it, so each new stream would leak one.
         taken = {each._stream for each in self._live}
         free = [each for each in self._streams if each.device == device and each not in taken]
         if not free:
@@ -84,7 +85,10 @@ def recorder_for(device: torch.device) -> Recorder | None:
 
 
 class CudaGraphs:
-    """The graphs of one function. Each set of sizes is recorded at its first use, so a load records only one."""
+    """The CUDA graphs of one function, one for each set of sizes.
+
+    A graph is recorded when its sizes are first used, so that loading a unit needn't record them all.
+    """
 
     def __init__(self, device: torch.device, title: str) -> None:
         self._device = device
@@ -99,13 +103,13 @@ class CudaGraphs:
     def bucket(self, size: int, buckets: Sequence[int]) -> int:
         """Round `size` up to one of the ascending `buckets`, which limits the number of graphs.
 
-        MPS also compiles a graph for each shape, so only a CPU without graphs gets the exact size.
+        Sizes are rounded on Apple's GPU too, since MPS compiles for each shape. Only a CPU keeps the exact size.
         """
         is_exact = self._device.type == "cpu" and not self.is_on
         return size if is_exact else next(each for each in buckets if each >= size)
 
     def run(self, function: Function, *sizes: int) -> None:
-        """Run the function once: by replay if these sizes are recorded, and otherwise eagerly, then recording it."""
+        """Run the function once, by replaying its graph for these sizes. With none yet, run eagerly and record one."""
         if self._recorder is None:
             function(*sizes)
         elif sizes in self._replays:
@@ -140,7 +144,10 @@ class CudaGraphs:
             self._recover(error)
 
     def _recover(self, error: Exception) -> None:
-        """Drop all graphs. Out-of-memory and sticky CUDA errors are raised, and any other turns graphs off."""
+        """Drop all graphs after an error, and turn graphs off.
+
+        Out-of-memory and sticky CUDA errors (which break the process's context) are raised, and leave graphs on.
+        """
         self._replays.clear()
         if is_out_of_memory(error) or is_sticky(error):
             self._recorder = recorder_for(self._device)

@@ -88,7 +88,7 @@ def file_digest(path: Path) -> str:
 
 
 def _repository(model: str) -> Path:
-    """A model's folder in the hub's cache. The library's own lookup imports an HTTP client, which slows a load."""
+    """A model's folder in the hub's cache, worked out here since huggingface_hub's lookup is slow to import."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
@@ -148,12 +148,12 @@ def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     except Exception as error:
         raise FleetError("load_failed", f"{model} is not on this worker, and {_explain(error)}") from error
     finally:
-        # A tqdm bar draws once more when it is garbage-collected, which may be during the job.
+        # Stop announcing, since a tqdm bar draws again when it is garbage-collected, which may be long after the load.
         Reporter.announced = math.inf
 
 
 def _explain(error: Exception) -> str:
-    """Why a download failed. The hub's library wraps some HTTP refusals in a connection error, so causes count too."""
+    """Why a download failed. The error's causes are checked too, since huggingface_hub wraps some HTTP errors."""
     from huggingface_hub.errors import GatedRepoError
 
     status = next(filter(None, map(http_status, causes(error))), None)

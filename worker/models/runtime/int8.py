@@ -9,7 +9,10 @@ from speechfleet.worker.models.runtime.onnx_sessions import open_own_session
 
 
 def weight_limit(source: Path, cache: Path) -> int:
-    """The largest weight that this CPU multiplies exactly. Without VNNI, x86 overflows its 16-bit sums."""
+    """The largest int8 weight that this CPU multiplies exactly: 127, or else 64.
+
+    On x86 without the VNNI instructions, products are summed in 16 bits, which larger weights would overflow.
+    """
 
     def write(folder: Path) -> None:
         from speechfleet.worker.models.runtime.onnx_builder import write_overflow_test

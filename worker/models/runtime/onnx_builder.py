@@ -13,7 +13,8 @@ from speechfleet.worker.models.runtime.weights import Weights
 _CONTRIB_DOMAIN = "com.microsoft"
 _CONTRIB_OPERATORS = frozenset({"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"})
 _TINY = np.float32(1e-12)
-#: GELU's output is never below minus this, so its uint8 range needs little room for negative values.
+#: GELU's output is never below `-_GELU_DEPTH`. So it is quantised to uint8 with the low zero point `_GELU_ZERO`, which
+#: leaves most of the range for positive values.
 _GELU_DEPTH, _GELU_ZERO = 0.17, 32
 
 
@@ -73,7 +74,7 @@ class Graph:
         return self._quantise(x, self.scale_for(x, 1, 127), 128)
 
     def quantise_rectified(self, x: str, depth: float, zero: int) -> QuantisedRows:
-        """Quantise rows whose values are never below `-depth`, so that `zero` levels cover their negative side."""
+        """Quantise each row to uint8 with the zero point `zero`, for an activation that is never below `-depth`."""
         scale = self("Div", self("ReduceMax", x, axes=[1]), np.float32(255 - zero))
         return self._quantise(x, self("Max", scale, np.float32(depth / zero)), zero)
 

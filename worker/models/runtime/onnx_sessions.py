@@ -27,10 +27,10 @@ def open_session(graph: Path | bytes, device: str, threads: int) -> onnxruntime.
 def open_own_session(
     path: Path, threads: int, *, has_convolutions: bool = False, spins: bool = True
 ) -> onnxruntime.InferenceSession:
-    """Open one of the project's own CPU graphs. They are written as they should run, so optimisation is off.
+    """Open a CPU graph that this project wrote. Such graphs are optimised by hand, so ONNX Runtime's optimiser is off.
 
-    A graph with convolutions is still optimised, since their fast kernels need a layout that depends on the CPU. A
-    thread that `spins` is ready sooner for the next operator, but takes a core from other work.
+    It stays on for a graph with convolutions, whose fast kernels need a layout that depends on the CPU. With `spins`,
+    idle threads busy-wait: they start the next operator sooner, but take cores from other work.
     """
     options = _options(threads)
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))

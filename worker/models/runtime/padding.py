@@ -1,4 +1,4 @@
-"""Padding sizes to what a kernel or a graph takes."""
+"""Rounding sizes up to the multiples that kernels and CUDA graphs need."""
 
 import math
 

@@ -34,7 +34,10 @@ def begin_loading(settings: ModelSettings, context: LoadContext) -> Path:
 
 
 def half_precision(device: str, saved: torch.dtype | None = None) -> torch.dtype:
-    """The dtype to run in: half precision if the GPU has it. A model `saved` in bfloat16 may overflow float16."""
+    """The dtype to run in: half precision if the GPU has it, and otherwise float32.
+
+    A model that was `saved` in bfloat16 never runs in float16, where its activations may overflow.
+    """
     if saved == torch.bfloat16:
         return saved if capability(torch.device(device)) >= 8 else torch.float32
     return torch.float16 if capability(torch.device(device)) >= 7 else torch.float32

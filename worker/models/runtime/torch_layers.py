@@ -62,7 +62,7 @@ class TorchWeights:
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """Inference mode with fused attention. cuDNN's is left out, since it compiles a kernel for each new shape."""
+    """Inference mode, with every attention backend but cuDNN's, which compiles a kernel for each new shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with torch.inference_mode(), sdpa_kernel(kernels):
         yield

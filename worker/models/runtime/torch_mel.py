@@ -41,7 +41,7 @@ def _stack(windows: Sequence[Samples], length: int, device: torch.device) -> Ten
 
 
 class TorchMel:
-    """Mel power with the Fourier transform as a matrix product, since cuFFT would plan anew for each batch size."""
+    """A mel power spectrogram. Its Fourier transform is a matrix product, since cuFFT replans for each batch size."""
 
     def __init__(self, filters: Samples, taper: Samples, hop: int, device: torch.device) -> None:
         angles = 2 * np.pi * np.outer(np.arange(len(taper)), np.fft.rfftfreq(len(taper)))

@@ -28,7 +28,7 @@ class SavedModel:
         path = self.folder / "tokenizer.json"
         if path.exists():
             return Tokenizer.from_file(str(path))
-        # Many fine-tuned models come with the older vocab.json and merges.txt alone.
+        # Many fine-tuned models have only the older vocab.json and merges.txt, so transformers must convert those.
         from transformers import AutoTokenizer
 
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(self.folder).backend_tokenizer

@@ -22,7 +22,7 @@ class CtcRecognizer:
         )
         self._model = CtcModel(self._pipeline.model, self._pipeline.feature_extractor)
         self.batching = self._model.batching
-        # The pipeline asks any CTC model's tokenizer for offsets, which only wav2vec2's has.
+        # Word times need the tokenizer's offsets, which only wav2vec2's gives. With any other, asking for them fails.
         has_offsets = isinstance(self._pipeline.tokenizer, transformers.Wav2Vec2CTCTokenizer)
         self.supported_options = ["words"] if has_offsets else []
 

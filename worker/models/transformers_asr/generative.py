@@ -23,8 +23,8 @@ from speechfleet.worker.models.runtime.pretrained import Batching, half_precisio
 from speechfleet.worker.models.runtime.torch_layers import inference
 from speechfleet.worker.models.transformers_asr.adapter import RecognizedText, RecognizerOptions
 
-#: Model types whose `prompt` is context, such as names. For other models it would replace the instruction to
-#: transcribe.
+#: Model types that take `prompt` as context, such as names. Other models get no prompt, since it would replace their
+#: instruction to transcribe.
 _CONTEXT_TYPES = ("fun_asr_nano", "qwen3_asr", "vibevoice_asr")
 #: A window's token limit is a base, plus an allowance for each second of audio.
 _BASE_TOKENS, _TOKENS_PER_SECOND = 32, 16
@@ -61,13 +61,13 @@ class GenerativeRecognizer:
             self.supported_options.append("language")
         if self._type in _CONTEXT_TYPES:
             self.supported_options += ["prompt", "keywords"]
-        # A transducer needs no token limit, since it stops at the end of its audio. transformers then works out a limit
-        # itself, and warns about that at each call.
+        # A transducer gets no token limit, since it stops at the end of its audio. transformers would then warn at each
+        # call that it uses a default limit, so that warning is silenced.
         warnings.filterwarnings("ignore", "Using the model-agnostic default")
         self._needs_limit = not hasattr(config, "blank_token_id")
         generation = self._network.generation_config
         if generation.eos_token_id is None and not self._needs_limit:
-            # With no end token, a batch's finished rows would go on generating.
+            # Use the pad token as the end token, since with none a batch's finished rows would go on generating.
             generation.eos_token_id = generation.pad_token_id
         self.max_seconds = extractor.chunk_length if self._type == "whisper" else math.inf
         hides_padding = self._has_template or self._type == "whisper" or extractor.return_attention_mask
@@ -149,7 +149,7 @@ class GenerativeRecognizer:
         return RecognizedText(self._decode(tokens, skip_special_tokens=True, **given), is_cut=is_cut)
 
     def _strip_control_tokens(self, text: str) -> str:
-        """Remove the model's control tokens from a user's text, again and again in case a removal forms a new one."""
+        """Remove the model's control tokens from a user's text, repeating in case a removal forms a new token."""
         control_tokens = re.compile("|".join(map(re.escape, self._tokenizer.get_added_vocab())) or "$^")
         while control_tokens.search(text):
             text = control_tokens.sub(" ", text)

@@ -26,18 +26,18 @@ class Shape(BaseModel):
 
     @property
     def attention_lead(self) -> int:
-        """By how many encoder positions the alignment heads run ahead of the audio.
+        """How many encoder positions (20 ms each) too early the cross-attention puts words. It is added to word times.
 
-        Measured for tiny, base and small.
+        The values were measured for Whisper tiny, base and small. Other models get zero.
         """
         return {(384, 4): -3, (512, 6): 2, (768, 12): 2}.get((self.d_model, self.decoder_layers), 0)
 
     @property
     def timing_heads(self) -> list[tuple[int, int]]:
-        """The (layer, head) pairs whose cross-attention follows the audio.
+        """The (layer, head) pairs whose cross-attention follows the audio, and so gives word times.
 
-        A distilled model may list layers that it no longer has. Then, as with no list, all heads in the decoder's
-        upper half are used.
+        If the model lists none, or lists ones that distillation removed, all heads in the decoder's upper half are
+        used.
         """
         heads = range(self.decoder_attention_heads)
         are_valid = all(layer < self.decoder_layers and head in heads for layer, head in self.alignment_heads)

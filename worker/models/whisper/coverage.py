@@ -1,6 +1,7 @@
-"""Whether a window's text accounts for its speech.
+"""Checking whether a window's text accounts for all its speech.
 
-Whisper writes a repeated sentence too seldom or too often, and stretches its timestamps over whatever it left out.
+When a speaker repeats a sentence, Whisper may write too few or too many copies. It also stretches its timestamps over
+speech that it left out, so they don't show the loss.
 """
 
 import itertools
@@ -23,9 +24,9 @@ Span = tuple[float, float]
 
 
 def may_lack_text(segments: Sequence[Segment], window: Window) -> bool:
-    """Whether some speech may have no text.
+    """Whether some speech may have no text, judged from the segments' times and lengths alone.
 
-    This cheap test spares most windows the exact one, which needs word times.
+    This test is cheap. The exact one needs word times, and so runs only where this returns True.
     """
     for segment in segments:
         spoken = window.speech_seconds(segment.start, segment.end)
@@ -52,7 +53,7 @@ def repeats(segments: Sequence[Segment]) -> bool:
 
 
 def cut_at_pauses(window: Window, within: Sequence[Span]) -> list[Window]:
-    """Cut a window at the longer of the pauses that overlap the spans `within`. With no such pause, it stays whole."""
+    """Cut a window at the longest pauses that overlap the spans `within`. With no pause there, it stays whole."""
     pauses = [
         (start, end)
         for (_, start), (end, _) in itertools.pairwise(window.speech)

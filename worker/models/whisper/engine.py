@@ -26,7 +26,10 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class PositionSpans:
-    """Ranges of one window's encoder positions. The first `audio_positions` hold audio, and the rest padding."""
+    """Ranges of a window's encoder positions to detect the language in.
+
+    The window's first `audio_positions` positions hold audio, and the rest are padding.
+    """
 
     ranges: Sequence[range]
     audio_positions: int
@@ -37,7 +40,7 @@ class Engine(Protocol[Features, Encoded]):
     batch_seconds: int
 
     def features(self, samples: Samples) -> Features:
-        """Compute what `encode` takes for a window, as far as that is done on the host. Any thread may call this."""
+        """The host's share of preparing a window for `encode`, such as its spectrogram. Any thread may call this."""
 
     def encode(self, features: Sequence[Features], *, short: bool) -> list[Encoded]:
         """Run the encoder. With `short`, it skips most of the silence that pads a window to 30 s."""

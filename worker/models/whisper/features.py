@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from speechfleet.worker.audio.mel import FFT, HOP, MelPower
 from speechfleet.worker.audio.samples import Samples
 
-#: The encoder has a position for every two frames of 30 s.
+#: The number of encoder positions in Whisper's full 30 s input: one for every two spectrogram frames.
 POSITIONS = 1500
-#: Only one in this many padding positions is computed.
+#: Of the encoder positions that pad a short window to 30 s, only one in this many is computed.
 _PADDING_STRIDE = 12
 #: The computed padding positions get sparser away from the audio, by this exponent.
 _THINNING_EXPONENT = 1.5
@@ -45,7 +45,7 @@ def sample_positions(audio_positions: int) -> tuple[NDArray[np.int64], Samples]:
 class Spectrogram:
     #: The log-mel values, as [bands, frames].
     values: Samples
-    #: The value of silence, for padding. Whisper clips each spectrogram relative to its own peak.
+    #: The log-mel value of silence, for padding. It varies, since Whisper clips a spectrogram relative to its peak.
     floor: float
 
     @property

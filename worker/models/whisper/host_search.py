@@ -23,7 +23,7 @@ class DecoderBatch(Protocol):
     """The decoder's state, with a row for each window that is still being decoded."""
 
     def attend_to(self, spans: Sequence[range], audio_positions: int) -> None:
-        """Turn one window into a row for each span, with the rest of the audio masked."""
+        """Turn a batch of one window into a row for each span, whose cross-attention masks the audio outside it."""
 
     def decode_step(self, tokens: Sequence[list[int]]) -> Samples:
         """Feed each row its tokens, the same number for all rows, and return the logits after the last."""

@@ -12,7 +12,8 @@ _MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
 #: Pairs of a minimum probability and minimum seconds of speech. A window that meets either pair has a sure language.
 _SURE_THRESHOLDS = ((0.8, 1.5), (0.95, 0.8))
 _MIN_SPAN_SPEECH_SECONDS = 0.8
-#: The language changes between two spans if one has this probability, and each prefers its own language by the margin.
+#: A change of language is found between two neighbouring spans if either is this sure of its language, and each span
+#: gives its own language a probability that is higher than the other's by the margin.
 _MIN_CHANGE_PROBABILITY, _MIN_CHANGE_MARGIN = 0.9, 0.15
 #: In a doubtful window, the previous window's language has its probability multiplied by this.
 _CURRENT_LANGUAGE_BOOST = 3.0
@@ -21,7 +22,7 @@ Probabilities = dict[str, float]
 
 
 def spans_of(window: Window) -> list[tuple[float, float]]:
-    """The spans to detect the language in: first the whole window, then each few seconds between its pauses."""
+    """The time spans to detect the language in: the whole window, then its phrases of a few seconds each."""
     phrases = _phrases(window)
     windows = [window, *phrases] if len(phrases) > 1 else [window]
     return [(each.start, each.end) for each in windows]
@@ -55,7 +56,7 @@ class LanguageScores:
 
     @cached_property
     def probabilities(self) -> Probabilities:
-        """The whole window's probabilities averaged with those of its spans, which an accent misleads less often."""
+        """The whole window's probabilities averaged with its spans', as accents mislead short spans less often."""
         whole = self.spans[0]
         total = sum(seconds for _, seconds, _ in self._spoken)
         if not total:
@@ -66,9 +67,9 @@ class LanguageScores:
         }
 
     def change(self) -> float | None:
-        """The time at which the language seems to change, if it does.
+        """The time at which the language seems to change within the window, if it does.
 
-        Decoded whole, such a window would lose one side.
+        The window must be split there, since Whisper would otherwise drop the speech in one of the two languages.
         """
         changes = []
         for (_, _, before), (time, _, after) in itertools.pairwise(self._spoken):
@@ -98,9 +99,10 @@ class LanguageTracker:
         self._current: str | None = None
 
     def observe(self, scores: LanguageScores) -> None:
-        """Record a window's scores.
+        """Record a window's language scores.
 
-        A whole batch is observed before `choose`, so later windows help a doubtful first.
+        All of a batch's windows are observed before `choose` is called, so a doubtful first window gains from later
+        ones.
         """
         if code := scores.sure():
             self._sure_languages[code] = None

@@ -19,7 +19,7 @@ def before_loop(tokens: Sequence[int], first_special: int) -> list[int] | None:
     """The tokens up to the end of a loop's first copy, or None if they hold no loop."""
     indices = [index for index, token in enumerate(tokens) if token < first_special]
     text = [tokens[index] for index in indices]
-    # A cheap test first: after its first copy, a loop has only repeated token pairs, and most texts have too few.
+    # A cheap test that rules out most texts: a loop repeats many pairs of adjacent tokens, and normal text few.
     if len(text) - len(set(itertools.pairwise(text))) < _MIN_TOKENS - _MIN_TOKENS // _MIN_COPIES:
         return None
     for end in range(_MIN_TOKENS, len(text) + 1):

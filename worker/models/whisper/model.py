@@ -22,7 +22,8 @@ class WhisperModel(Model[WhisperInput, WhisperAnswer]):
     def __init__(self, settings: WhisperSettings, context: LoadContext) -> None:
         checkpoint = Checkpoint(fetch_model(settings, context))
         context.announce(f"loading {settings.model}", None)
-        # The torch engine makes a whole batch's spectrograms on its device.
+        # The processor computes spectrograms, except for the torch engine, which does so on its
+        # device for a whole batch.
         on_host = context.engine != "torch"
         self._takes_spectrograms = on_host
         super().__init__(partial(WhisperProcessor, settings, checkpoint.folder, makes_spectrograms=on_host))
@@ -43,9 +44,9 @@ class WhisperModel(Model[WhisperInput, WhisperAnswer]):
         return [WhisperAnswer(draft.said, draft.warnings) for draft in drafts]
 
     def _features(self, model_input: WhisperInput) -> Any:
-        """The engine's features for a window.
+        """The engine's features for a window, reusing the processor's spectrogram if there is one that it can take.
 
-        After a fallback to the CPU, the input may be from another engine's processor.
+        After a fallback to the CPU, the input may have been prepared for another engine.
         """
         if model_input.spectrogram and self._takes_spectrograms:
             return model_input.spectrogram

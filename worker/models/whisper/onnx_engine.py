@@ -53,7 +53,8 @@ class OnnxEngine(HostSearchEngine[OnnxEncoderOutput]):
             checkpoint.close()
 
         folder = converted(checkpoint.folder, cache, f"onnx{_GRAPH_VERSION}-{limit}", convert)
-        # Two windows are encoded at once, to keep the cores busy through small operators. A lone one gets them all.
+        # Two windows are encoded at once, since small operators can't keep all cores busy. A lone
+        # window gets all cores.
         self._concurrent_windows = min(2, threads)
         self._session = open_own_session(folder / "encoder.onnx", threads)
         self._encoder = SharedSession(self._session)
@@ -110,7 +111,7 @@ class _OnnxDecoderBatch:
         self._inputs["bias"] = _stack([window.bias[None, None] for window in windows], -np.inf)
 
     def attend_to(self, spans: Sequence[range], audio_positions: int) -> None:
-        """All rows share the window's cross-attention keys and values by broadcasting, so those are not repeated."""
+        """Make a row for each span. The cross-attention keys and values (`heard_*`) are broadcast, not copied."""
         for name, array in self._inputs.items():
             if not name.startswith("heard"):
                 self._inputs[name] = np.repeat(array, len(spans), axis=0)

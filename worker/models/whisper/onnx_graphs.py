@@ -14,7 +14,7 @@ from speechfleet.worker.models.runtime.onnx_builder import Graph, QuantisedRows
 from speechfleet.worker.models.runtime.weights import Weights
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 
-#: A normalised row's uint8 range covers this many standard deviations.
+#: Layer-normalised rows are quantised to uint8 with a fixed range: this many standard deviations each side of zero.
 _RANGE_DEVIATIONS = 4.2
 
 
@@ -156,7 +156,8 @@ class _WhisperGraph(Graph):
         attention = self("Softmax", self("Add", scores, bias))
         self.output(attention, f"attention{index}")
 
-        # Values are stored relative to their mean, so attention weight that rounds to zero in uint8 goes to the mean.
+        # Small attention weights round to zero in uint8. The values are stored relative to their mean, so the lost
+        # weight counts as attention to the mean value, and the output doesn't shrink.
         scale = self("Div", self("ReduceMax", attention, axes=[3]), np.float32(255))
         mixed = self("MatMulInteger", self.round(self("Div", attention, scale), np.uint8(0)), values)
         mixed = self("Mul", self("Cast", mixed, to=TensorProto.FLOAT), scale)
@@ -222,7 +223,7 @@ def write_decoder(checkpoint: Checkpoint, weight_limit: int, path: Path) -> None
     rows = graph.normalised(graph("Reshape", last, [-1, width]))
     if "proj_out.weight" in checkpoint:
         table = checkpoint["proj_out.weight"]
-    # The output weights are centred, since a shift of all logits changes no probability and would waste int8 range.
+    # The output weights are centred, since an offset common to all logits changes no probability but wastes int8 range.
     logits = graph.normed_linear(
         rows, "decoder.layer_norm", table - table.mean(axis=0), np.zeros(len(table), np.float32)
     )

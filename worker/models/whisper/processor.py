@@ -20,7 +20,8 @@ from speechfleet.worker.models.whisper.language import spans_of
 from speechfleet.worker.models.whisper.transcriber import DecodeOptions, WhisperAnswer, WhisperInput
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
-#: A window's minimum weight in a batch, in seconds, with shortened and with full padding. Padding takes time too.
+#: The fewest seconds of a batch that a window counts as, with and without `short_windows`. Even a very short window
+#: costs that much, since its padding is encoded too.
 _MIN_SHORT_WEIGHT, _MIN_FULL_WEIGHT = 10, 30
 
 
@@ -33,7 +34,7 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
         shape = checkpoint.shape
         self.vocabulary = Vocabulary(checkpoint)
         self.vad = WhisperedSpeechVad()
-        # The turbo and distilled models lost translation when their decoders were cut down.
+        # Turbo and distilled models can't translate. They are told by a decoder with fewer layers than the encoder.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
         self._min_weight = _MIN_SHORT_WEIGHT if settings.short_windows else _MIN_FULL_WEIGHT

@@ -9,9 +9,10 @@ from speechfleet.worker.models.whisper.vocabulary import SECONDS_PER_TIMESTAMP, 
 
 _MIN_SEGMENT_SECONDS = 0.1
 _MARGIN_SECONDS = 0.1
-#: Speech after the last timestamp counts as unread from this length on, since timestamps are often a second off.
+#: Speech that runs on past the model's last timestamp counts as untranscribed only if it lasts this long, since
+#: timestamps are often a second off.
 _UNREAD_RUN_ON_SECONDS = 2.0
-#: If a pause lies between the last timestamp and that speech, this shorter length is enough.
+#: Speech that starts after the model's last timestamp and a pause counts as untranscribed if it lasts this long.
 _UNREAD_AFTER_PAUSE_SECONDS = 0.6
 
 

@@ -28,7 +28,7 @@ from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 from speechfleet.worker.models.whisper.words import token_start_positions
 from speechfleet.worker.residency.probes import trim_heap
 
-#: The limits on a CPU or Apple's GPU, which use the host's memory. A row is a window that is being decoded.
+#: The batch limits on a CPU or Apple's GPU, which use the host's memory. Rows are the windows decoded at once.
 _HOST_BATCH_SECONDS = 160
 _HOST_ROWS = 8
 _HOST_CACHE_BYTES = 2**30
@@ -38,7 +38,8 @@ _MAX_GPU_ROWS = 64
 _GPU_CACHE_FRACTION = 0.1
 #: The maximum positions in one call of the encoder, and the fraction of them that may be padding.
 _HOST_GROUP, _GPU_GROUP = (3_000, 0.05), (36_000, 0.15)
-#: On a GPU, a window with more positions than this gets its full padding, since attention with no bias is much faster.
+#: On a GPU, a window with more encoder positions than this is padded to the full 30 s. Shortened padding needs an
+#: attention bias, and attention without one is much faster.
 _GPU_MAX_SHORT_POSITIONS = 1250
 
 
@@ -148,10 +149,10 @@ class TorchEngine:
         self, windows: Sequence[Samples], sampled: Sequence[tuple[NDArray[np.int64], Samples]]
     ) -> Tensor:
         counts = [len(positions) for positions, _ in sampled]
-        # Windows with full padding need no attention bias, and so get the fastest kernel.
+        # Windows that are padded to the full 30 s need no attention bias, and so get the fastest attention kernel.
         is_whole = min(counts) == POSITIONS
         length = POSITIONS if is_whole else aligned(max(counts))
-        # The audio is copied first, since the other copies block until the GPU is idle.
+        # The audio goes to the device first, while the GPU may still be busy. The copies below block until it is idle.
         power = self._mel(windows, 2 * length)
         positions = self._tensor(np.array([np.pad(each, (0, length - len(each))) for each, _ in sampled]))
         bias = self._tensor(stack_biases([each for _, each in sampled], length), self.precision)

@@ -65,7 +65,7 @@ class Network:
             self._head = functional.pad(weights["proj_out.weight"], padding)
 
     def encode(self, features: Tensor, is_kept: Tensor, positions: Tensor, bias: Tensor | None) -> Tensor:
-        """`features` are [rows, bands, frames], and `is_kept` [rows, 1, frames] is false on a batch's padding."""
+        """Run the encoder on `features` [rows, bands, frames]. `is_kept` [rows, 1, frames] is false on padding."""
         first, second = self._convolutions
         x = functional.gelu(functional.conv1d(features * is_kept, *first, padding=1))
         x = functional.gelu(functional.conv1d(x * is_kept, *second, stride=2, padding=1))

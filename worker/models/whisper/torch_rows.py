@@ -1,4 +1,4 @@
-"""The decoder's state in tensors at fixed addresses, with a row for each window, and the decode step over them."""
+"""The decoder's state, with a row for each window, and its decode step. Tensors stay in place for CUDA graphs."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 
 def aligned(length: int) -> int:
-    """Round a length up to a multiple of 16, since fused attention would copy a bias with rows of any other length."""
+    """Round a length up to a multiple of 16. At other lengths, fused attention makes a padded copy of its bias."""
     return round_up(length, 16)
 
 
@@ -93,7 +93,7 @@ class DecoderRows:
     ) -> None:
         """Start decoding `windows` in `rows`.
 
-        The context before each prompt's start token is prefilled, and decode steps feed the rest of the prompt.
+        A prompt's tokens before its start token go into the KV cache in one pass. Decode steps feed the rest.
         """
         network = self._network
         first_timestamp = self._vocabulary.first_timestamp
@@ -155,7 +155,7 @@ class DecoderRows:
             cache[:, :, to] = cache[:, :, row]
 
     def clear(self, row: int) -> None:
-        """Zero a row after a float16 overflow. Masking would not hide its NaNs from the next window in that row."""
+        """Zero a row's KV caches after a float16 overflow, since NaNs would pass the mask and spoil its next window."""
         for cache in (self._self_cache, self._cross_cache):
             cache[:, :, row] = 0
         self._counters[row] = 0
@@ -203,9 +203,9 @@ class DecoderRows:
         return logits
 
     def _prefill(self, index: Tensor, length: int, cross_length: int) -> None:
-        """Fill the KV cache with the first `length` tokens at once.
+        """Fill the self-attention KV cache of the rows `index` with their first `length` tokens, in one pass.
 
-        Decode steps overwrite any excess in a shorter row.
+        A row with a shorter context gets surplus entries, which its decode steps later overwrite.
         """
 
         def self_attention(number: int, queries: Tensor, new: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _STEPS_PER_CHECK = 8
 #: The sizes for which CUDA graphs are recorded, besides the maximum: rows, and the lengths of the two KV caches.
 _ROW_BUCKETS = (2, 8, 32)
 _SELF_BUCKETS = (128,)
-#: The cross-attention lengths fit windows of 10 s and of 20 s, with their sampled padding.
+#: The cross-attention cache lengths that get CUDA graphs. They fit windows of 10 s and 20 s with shortened padding.
 _CROSS_BUCKETS = (592, 1056)
 
 
@@ -65,7 +65,7 @@ class BatchSearch:
             _Sequence(number, window, prompt, len(prompt))
             for number, (window, prompt) in enumerate(zip(windows, prompts, strict=True))
         )
-        # The longest windows go first, so that the last rows end together.
+        # The longest windows go first, so that the batch doesn't end with one long window decoding alone.
         waiting = deque(sorted(sequences, key=lambda sequence: -len(sequence.window.bias)))
         active: dict[int, _Sequence] = {}
         hypotheses: dict[int, Hypothesis] = {}

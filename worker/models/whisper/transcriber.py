@@ -28,19 +28,22 @@ from speechfleet.worker.models.whisper.segments import (
 from speechfleet.worker.models.whisper.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from speechfleet.worker.models.whisper.words import time_words
 
-#: How often a window may be cut and decoded again, which bounds the work that a bad one costs.
+#: How many times over a window may be split and decoded again, which bounds the work that a bad window costs.
 _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 4
-#: People speak three to five tokens a second. With far fewer, the model has skipped something.
+#: People speak three to five tokens a second. Below this rate the model has skipped speech, so the
+#: window is split and decoded again.
 _MIN_TOKENS_PER_SECOND = 1.5
-#: A window that was already cut has a higher minimum, since the model may write a repeated sentence only once.
+#: The minimum token rate for a window that comes from a split. It is stricter, to catch a repeated
+#: sentence that the model wrote only once.
 _MIN_RETRY_TOKENS_PER_SECOND = 2.5
 _RETRY_TEMPERATURE = 0.5
-#: A segment that starts or ends this long after the audio shows that the shortened padding misled the model.
+#: If a segment starts or ends this long after the audio's end, padding the window to less than 30 s has misled the
+#: model. The window is then decoded again with full padding.
 _LATE_START_SECONDS, _LATE_END_SECONDS = 0.5, 3
 #: Whisper takes a window for silence if its no-speech probability is high and its mean log probability is low.
 _NO_SPEECH_PROBABILITY, _NO_SPEECH_LOG_PROBABILITY = 0.6, -1.0
-#: The rate of tokens is judged only in a window with this much speech.
+#: A window is checked for too few tokens a second only if it has at least this much speech.
 _MIN_JUDGED_SECONDS = 3
 #: Speech that got no words is reported in a warning from this length on.
 _MIN_UNREAD_SECONDS = 1.5
@@ -144,7 +147,10 @@ class Transcriber:
         return self._engine.generate([window for _, window in encoded], prompts, temperature)
 
     def _find_languages(self, drafts: Sequence[Draft], encoded: Sequence[Any]) -> None:
-        """Set each draft's language. A draft with two languages is transcribed here, in halves, and keeps None."""
+        """Set each draft's language.
+
+        A draft whose language changes midway is split there and transcribed at once. Its `language` stays None.
+        """
         unknown = [at for at, draft in enumerate(drafts) if draft.language is None]
         times = [drafts[at].spans for at in unknown]
         spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
@@ -163,7 +169,7 @@ class Transcriber:
                 draft.language = self._tracker_of(draft.decode_options.job_key).choose(scores)
 
     def _was_misled(self, draft: Draft, hypothesis: Hypothesis) -> bool:
-        """Whether the shortened padding may be why the hypothesis went wrong."""
+        """Whether a hypothesis has faults that padding to less than 30 s can cause, so that full padding may help."""
         end = draft.window.end
         return self._is_bad(hypothesis) or any(
             each.start > end + _LATE_START_SECONDS or (each.end or 0) > end + _LATE_END_SECONDS
@@ -176,7 +182,8 @@ class Transcriber:
         is_bad = self._is_bad(hypothesis)
         can_split = window.seconds >= _MIN_SPLIT_SECONDS and draft.depth < _MAX_DEPTH
         if can_split and (is_bad or self._has_too_few_tokens(draft, hypothesis)):
-            # Splitting also handles speech that really does repeat, or that is too dense for the token limit.
+            # Split the window in its middle third. That also helps where the speech really does
+            # repeat, or is too dense for the token limit.
             return window.split(window.start + window.seconds / 3, window.end - window.seconds / 3)
         if is_bad:
             (sampled,) = self._decode_fully_padded([draft], _RETRY_TEMPERATURE)
@@ -193,7 +200,7 @@ class Transcriber:
         return spoken >= _MIN_JUDGED_SECONDS and count < min_rate * spoken
 
     def _keep_unreliable(self, draft: Draft, encoded: Any, hypothesis: Hypothesis) -> None:
-        """Keep a bad hypothesis up to where its loop begins, with a warning."""
+        """Keep a hypothesis that looped or hit the token limit, with a warning. A loop is cut to its first copy."""
         cut = before_loop(hypothesis.tokens, self._vocabulary.end)
         segments = to_segments(self._raw_segments(draft, cut or hypothesis.tokens), draft.window)
         if draft.decode_options.words:
@@ -214,7 +221,7 @@ class Transcriber:
         )
         raw_segments = [] if is_silent else self._raw_segments(draft, hypothesis.tokens)
 
-        # The model may stop early, which divides the window into what it has read and the rest.
+        # The model may stop before the speech ends. `read` is the audio that it transcribed, and `rest` what is left.
         rest = unread_speech(raw_segments, window) if raw_segments else window
         read = window.frames(0, max(1, _frame_at(window, rest.start))) if rest else window
         segments = to_segments(raw_segments, window, rest.start if rest else None)
@@ -246,7 +253,7 @@ class Transcriber:
         return []
 
     def _transcribe_further(self, further: Sequence[tuple[Draft, Sequence[Window]]]) -> None:
-        """Transcribe further windows for each draft, and append their segments and warnings to it."""
+        """Transcribe the windows that were cut from each draft, and append their segments and warnings to it."""
         children = []
         for draft, windows in further:
             for window in windows:
@@ -264,7 +271,7 @@ class Transcriber:
         return Draft(window, features, draft.decode_options, draft.language, draft.depth + 1, spans)
 
     def _decode_fully_padded(self, drafts: Sequence[Draft], temperature: float) -> list[Hypothesis]:
-        """Decode with the full 30 s of padding, in groups that fit a batch at that length."""
+        """Decode with each window padded to the full 30 s, in groups that fit a batch at that length."""
         hypotheses = []
         size = max(1, self._engine.batch_seconds // 30)
         for first in range(0, len(drafts), size):

@@ -44,7 +44,7 @@ class Vocabulary:
         found = self._tokenizer.encode(text, add_special_tokens=False)
         max_tokens = 2 * self.max_new_tokens - 4
         ends = [end for _, end in found.offsets[:max_tokens]]
-        # A tokenizer may leave a token's space out of its offsets.
+        # Start each token no later than the previous one's end, since a tokenizer's offsets may omit a leading space.
         starts = [
             min(start, before) for (start, _), before in zip(found.offsets, [0, *ends[:-1]], strict=False)
         ]

@@ -37,7 +37,8 @@ def time_words(
     positions = max(1, len(window.samples) // _POSITION_SAMPLES)
     edges, probabilities = align(tokens, positions)
     edges = np.clip(edges + lead, 0, positions)
-    # Several tokens may share a character, and one token may hold several words of a script without spaces.
+    # Map character offsets to times, to interpolate between. Words need not begin at tokens: several tokens may share a
+    # character, and in a script without spaces one token may hold several words.
     starts, firsts = np.unique([*(start for start, _ in offsets), len(text)], return_index=True)
     is_quiet = _quiet(window, positions)
 
@@ -112,7 +113,7 @@ def _quiet(window: Window, positions: int) -> NDArray[np.bool_]:
 
 
 def _trim_to_audio(start: int, end: int, is_quiet: Sequence[bool] | NDArray[np.bool_]) -> tuple[int, int]:
-    """The longest unbroken audio within a word's span, since alignment gives each pause to a neighbouring word."""
+    """Trim a word to its longest run of positions that aren't quiet, since alignment counts pauses as part of words."""
     spans = [
         list(span) for quiet, span in itertools.groupby(range(start, end), is_quiet.__getitem__) if not quiet
     ]
