@@ -1,11 +1,13 @@
-"""Reading text files as editors really save them."""
+"""Reading text files: UTF-8, UTF-16 or UTF-32, with any line ends."""
 
 from typing import IO
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_TEXT_CHARACTERS
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+#: Code pages such as Windows-1252 are left out. A file doesn't say which one it is in, and a guess garbles names
+#: without any error: detectors read "Muñoz" as "Muńoz", and UTF-8 with one bad byte as "GrÃ¼ÃŸe".
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def read_text(file: IO[bytes], max_bytes: int) -> str:
@@ -28,10 +30,12 @@ def read_job_text(file: IO[bytes], name: str) -> str:
 
 
 def decode_text(data: bytes) -> str:
+    encoding = find_encoding(data)
     try:
-        text = data.decode(find_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(f"it has a damaged character near byte {error.start:,}. Save it as UTF-8") from None
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(f"line {line:,} is damaged, or in an old code page. Save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -40,5 +44,5 @@ def decode_text(data: bytes) -> str:
 def find_encoding(data: bytes) -> str:
     import chardet
 
-    # Fall back to UTF-8: chardet names no encoding for text with many control codes, such as a terminal's colours.
-    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    # chardet names no encoding for text with many control codes, such as a terminal's colours.
+    return chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding=None)["encoding"] or "utf-8"

@@ -19,7 +19,7 @@ from speechfleet.store.files.storage import open_stored
 from speechfleet.store.files.transfer import input_errors
 
 #: How much of a manifest's start is read to detect its encoding.
-_ENCODING_SAMPLE_BYTES = 16 * 2**20
+_ENCODING_SAMPLE_BYTES = 2**16
 #: The magic numbers of ZIP (.xlsx, .ods) and OLE (.xls) files.
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -54,10 +54,9 @@ def _read_rows(lines: Iterator[str], location: str) -> Iterator[SourceRow]:
 
 def _fail_if_undecodable(row: SourceRow) -> SourceRow:
     # `surrogateescape` turns each byte that the encoding can't decode into a surrogate in this range.
-    if any(not cell.isascii() and re.search("[\udc80-\udcff]", cell) for cell in row.cells.values()):
-        return replace(
-            row, fault=("invalid_request", "The row has a character that its file's encoding can't decode.")
-        )
+    if re.search("[\udc80-\udcff]", "".join([*row.cells, *row.cells.values()])):
+        message = 'The row is damaged, or in an old code page. Save the file as UTF-8: in Excel, as "CSV UTF-8".'
+        return replace(row, fault=("invalid_request", message))
     return row
 
 

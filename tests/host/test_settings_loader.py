@@ -44,9 +44,8 @@ def test_defaults_need_no_file():
         FILE.replace("\n", "\r").encode(),
         FILE.encode("utf-16"),
         FILE.encode("utf-16-be"),
-        FILE.encode("cp1252"),
     ],
-    ids=["plain", "bom", "bom-crlf", "cr", "utf-16", "utf-16-unmarked", "cp1252"],
+    ids=["plain", "bom", "bom-crlf", "cr", "utf-16", "utf-16-unmarked"],
 )
 def test_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     Path("speechfleet.toml").write_bytes(saved)

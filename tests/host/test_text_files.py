@@ -28,12 +28,25 @@ def test_any_bytes_are_whole_text_or_refused(head, rest):
         assert not any(each in "\0\r" or "\ud800" <= each <= "\udfff" for each in text)
 
 
-def test_damaged_text_is_refused_with_the_place_and_the_cure():
-    with pytest.raises(ValueError, match="near byte 7. Save it as UTF-8"):
-        decode_text("é  é é".encode()[:-1])
+@pytest.mark.parametrize(
+    "data",
+    [
+        "one\né  é é".encode()[:-1],
+        "Grüße\nSchöne Tage".encode() + b" \x92 ok",
+        "Grüße\n".encode("utf-8-sig") + b"\xff",
+        "one\ntwo".encode("utf-16")[:-1],
+        "one\nПривет, как дела?".encode("cp1251"),
+        "one\nDzień dobry".encode("cp1250"),
+        "one\nMuñoz".encode("cp1252"),
+        "one\nこんにちは".encode("cp932"),
+    ],
+)
+def test_damaged_text_or_a_code_page_is_refused_with_the_line_and_the_remedy(data):
+    with pytest.raises(ValueError, match="line 2 is damaged, .* Save the file as UTF-8"):
+        decode_text(data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("text", ["Zoë", "€", "“Müller” – José\n", "a" * 300_000 + "é\n"], ids=len)
 def test_short_text_and_late_accents_are_read(text, encoding):
     assert decode_text(text.encode(encoding)) == text

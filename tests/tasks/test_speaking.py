@@ -34,7 +34,7 @@ def files(site):
 
 @pytest.mark.slow
 def test_command_speaks_and_whisper_transcribes_it(served):
-    (served.folder / "text.txt").write_text(f"“{media.FIRST}”\r\n{media.SECOND}", "cp1252")
+    (served.folder / "text.txt").write_text(f"“{media.FIRST}”\r\n{media.SECOND}", "utf-16")
     done = served.run("speak", "--text-file", "text.txt", "--out", "new/Hello.MP3")
     assert done.returncode == 0
     assert done.stdout == ""

@@ -39,7 +39,7 @@ def build(cells, **options):
     "data",
     [
         CLEAN,
-        *(CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")),
+        *(CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r").strip(),
         'sep=;\naudio;language;note\ncafé.wav;fr;"a, b; c"\nb.wav;;\n',
@@ -60,8 +60,21 @@ def test_manifest_as_people_save_it_reads_like_a_clean_one(data):
     assert [(row.cells, row.fault) for row in rows(data)] == [(each, None) for each in CELLS]
 
 
-def test_late_byte_of_windows_1252_decides_the_whole_files_encoding():
-    assert rows(("text\n" + "x" * 3_000_000 + "\ncafé\n").encode("cp1252"))[1].cells == {"text": "café"}
+@pytest.mark.parametrize(("name", "encoding"), [("Muñoz", "cp1252"), ("Łódź", "cp1250"), ("Иван", "cp1251")])
+def test_row_in_a_code_page_fails_alone_and_names_the_remedy(name, encoding):
+    plain, coded = rows(f"audio,note\na.wav,Ann\nb.wav,{name}\n".encode(encoding))
+    assert plain.fault is None
+    assert "CSV UTF-8" in coded.fault[1]
+
+
+def test_heading_in_a_code_page_fails_its_rows():
+    assert "CSV UTF-8" in rows("audio,año\na.wav,1\n".encode("cp1252"))[0].fault[1]
+
+
+def test_one_bad_byte_leaves_the_other_rows_right():
+    found = rows("text\nGrüße\n".encode() + b"caf\xe9\n")
+    assert found[0].cells == {"text": "Grüße"}
+    assert found[1].fault
 
 
 @pytest.mark.parametrize("head", ["text\n", "text\tvoice\n"])
@@ -133,7 +146,7 @@ def test_damage_and_stray_quotes_cost_no_other_row():
         ("café", False),
         ("naïve", False),
     ]
-    assert "can't decode" in found[2].fault[1]
+    assert "is damaged" in found[2].fault[1]
     assert [row.cells["voice"] for row in rows('text\tvoice\n"Stop\ta\nGo\tb\n12"\tc\n')] == ["a", "b", "c"]
     assert rows("audio,error_code\na,'-5")[0].cells == {"audio": "a", "error_code": "'-5"}
 
