@@ -63,6 +63,7 @@ _WHISPER = Kind(
     WhisperSettings,
     [requests.TranscribeRequest],
     "whisper.model:WhisperModel",
+    fetch="inspection:whisper",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={
@@ -93,6 +94,7 @@ _PARAKEET = Kind(
     ParakeetSettings,
     [requests.TranscribeRequest],
     "parakeet.model:ParakeetModel",
+    fetch="inspection:parakeet",
     engines=_TORCH | {"cpu": ("onnxruntime", "torch", "mlx"), "mps": ("mlx", "torch")},
     converts=True,
     built_in={"asr-parakeet": {"model": _PARAKEET_V3}},
@@ -111,6 +113,7 @@ _TRANSFORMERS = Kind(
     PipelineSettings,
     [requests.TranscribeRequest],
     "transformers_asr.model:PipelineModel",
+    fetch="inspection:speech_model",
     engines=_TORCH,
 )
 
@@ -125,6 +128,7 @@ _CTC = Kind(
     CtcSettings,
     [requests.AlignRequest],
     "align.model:load_aligner",
+    fetch="inspection:speech_model",
     engines=_TORCH,
     built_in={"align": {"model": "facebook/wav2vec2-base-960h"}},
 )
@@ -255,6 +259,7 @@ _LLM = Kind(
     LlmSettings,
     [requests.GenerateRequest],
     "llm.model:LlmModel",
+    fetch="inspection:chat_model",
     engines=_TORCH,
     built_in={"llm": {"model": "Qwen/Qwen3-1.7B"}},
 )

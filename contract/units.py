@@ -61,7 +61,7 @@ class Kind:
     tasks: Sequence[type[Request]]
     #: The model's class, as `module:name` under `worker/models/`.
     model: str
-    #: The function that fetches the model's files, named in the same way.
+    #: The function that fetches and checks the model's files, named in the same way.
     fetch: str = "runtime.hub:fetch_model"
     #: The engines for each type of device, in order of preference. A kind with none runs on any device.
     engines: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -35,7 +35,9 @@ def decode_text(data: bytes) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
-        raise ValueError(f"line {line:,} is damaged, or in an old code page. Save the file as UTF-8") from None
+        raise ValueError(
+            f"line {line:,} is damaged, or in an old code page. Save the file as UTF-8"
+        ) from None
     if "\0" in text:
         raise ValueError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")

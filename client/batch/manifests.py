@@ -55,7 +55,9 @@ def _read_rows(lines: Iterator[str], location: str) -> Iterator[SourceRow]:
 def _fail_if_undecodable(row: SourceRow) -> SourceRow:
     # `surrogateescape` turns each byte that the encoding can't decode into a surrogate in this range.
     if re.search("[\udc80-\udcff]", "".join([*row.cells, *row.cells.values()])):
-        message = 'The row is damaged, or in an old code page. Save the file as UTF-8: in Excel, as "CSV UTF-8".'
+        message = (
+            'The row is damaged, or in an old code page. Save the file as UTF-8: in Excel, as "CSV UTF-8".'
+        )
         return replace(row, fault=("invalid_request", message))
     return row
 

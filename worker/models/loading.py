@@ -18,7 +18,7 @@ def import_engine(settings: UnitSettings) -> None:
 
 
 def fetch_unit(settings: UnitSettings, context: LoadContext) -> None:
-    """Download a unit's files without loading it."""
+    """Download and check a unit's files, without loading it."""
     _resolve(KINDS[settings.kind].fetch)(settings, context)
 
 

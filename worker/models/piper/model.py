@@ -64,7 +64,8 @@ class PiperModel(Synthesizer):
 
 def fetch_voices(settings: PiperSettings, context: LoadContext) -> None:
     for voice in settings.voices:
-        voice_files(settings.model, voice, settings.revision, context.announce)
+        config, _ = voice_files(settings.model, voice, settings.revision, context.announce)
+        read_config(config)
 
 
 def _with_durations(weights: Path, cache: Path) -> Path:

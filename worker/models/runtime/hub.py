@@ -2,11 +2,10 @@
 
 import hashlib
 import io
-import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.transient import causes, http_status
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.models.base import Announce, LoadContext
+from speechfleet.worker.models.runtime.model_files import check_folder, weight_files
 from speechfleet.worker.residency.probes import uncounted
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja")
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model", "spiece.model")
 _ANNOUNCE_SECONDS = 0.25
 
 
@@ -28,19 +27,32 @@ def fetch_model(settings: ModelSettings, context: LoadContext) -> Path:
 
 def model_folder(model: str, revision: str | None, announce: Announce, *, has_tokenizer: bool = True) -> Path:
     """The folder with a model's files, downloaded if need be. A model on disk is found with no network call."""
-    if _is_folder(model):
-        return Path(model)
-    cached = _cached_folder(model, revision)
-    if (cached / "config.json").is_file() and _is_complete(cached, has_tokenizer):
-        return cached
-    with _downloading(model, announce) as reporter:
+    is_local = _is_folder(model)
+    folder = Path(model) if is_local else _cached_folder(model, revision)
+    try:
+        if not is_local:
+            with suppress(ValueError):
+                check_folder(folder, has_tokenizer=has_tokenizer)
+                return folder
+            folder = _download(model, revision, announce)
+        check_folder(folder, has_tokenizer=has_tokenizer)
+    except ValueError as error:
+        raise FleetError("load_failed", f"{model} can't be loaded: {error}") from None
+    return folder
+
+
+def _download(model: str, revision: str | None, announce: Announce) -> Path:
+    """Download a model's files. Raises ValueError if its repository has no usable weights."""
+    with _downloading(model, announce):
         from huggingface_hub import list_repo_files, snapshot_download
 
         files = [name for name in list_repo_files(model, revision=revision) if "/" not in name]
+    weights = weight_files(files)
+    with _downloading(model, announce) as reporter:
         fetch = partial(snapshot_download, model, revision=revision, tqdm_class=reporter)
         # The small files are downloaded first, so that complete weights in the cache imply a complete model.
         fetch(allow_patterns=[name for name in files if name.endswith(_SMALL_SUFFIXES)])
-        return Path(fetch(allow_patterns=_weights(files)))
+        return Path(fetch(allow_patterns=weights))
 
 
 def model_file(model: str, name: str, revision: str | None, announce: Announce) -> Path:
@@ -109,17 +121,6 @@ def _is_folder(model: str) -> bool:
     return Path(model).is_dir()
 
 
-def _is_complete(folder: Path, has_tokenizer: bool) -> bool:
-    if has_tokenizer and not any((folder / name).exists() for name in _TOKENIZERS):
-        return False
-    for weights in ("model.safetensors", "pytorch_model.bin"):
-        index = folder / f"{weights}.index.json"
-        files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [weights]
-        if all((folder / name).exists() for name in files):
-            return True
-    return False
-
-
 @contextmanager
 def _downloading(model: str, announce: Announce) -> Iterator[Any]:
     from tqdm.auto import tqdm
@@ -165,14 +166,3 @@ def _explain(error: Exception) -> str:
         return f"the hub has no such model, revision or file ({status}). Check the name. If it is private, {token}"
     reason = str(error).strip().partition("\n")[0]
     return f"downloading it failed: {reason} Check the unit's `model`, and the network."
-
-
-def _weights(files: list[str]) -> list[str]:
-    """The files to download for one copy of the weights, where a repository has several formats and precisions."""
-    for whole, shard in (("model.safetensors", "model-0"), ("pytorch_model.bin", "pytorch_model-0")):
-        if whole in files:
-            return [whole]
-        shards = [name for name in files if name.startswith(shard) and name.endswith(Path(whole).suffix)]
-        if shards:
-            return shards
-    raise ValueError("it has no model.safetensors or pytorch_model.bin.")

@@ -25,7 +25,7 @@ def test_download_reports_progress_and_is_then_found_with_no_network(tmp_path):
     *announced, whole = fetch()
     assert whole == "True"
     assert announced[0] == "downloading openai/whisper-tiny None"
-    assert 0 < max(float(line.split()[-1]) for line in announced[1:]) <= 1
+    assert 0 < max(float(line.split()[-1]) for line in announced[2:]) <= 1
     assert fetch(HF_HUB_OFFLINE="1") == ["True"]
 
 
