@@ -126,6 +126,8 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
                     await off_loop(partial(staging.write, builder.take_file_buffer()), threads=FILE_THREADS)
         except FormParserError:
             raise invalid_request("The form can't be read as multipart/form-data.") from None
+        except UnicodeDecodeError:
+            raise invalid_request("A field of the form is not valid UTF-8.") from None
         if not builder.is_complete:
             raise invalid_request("The form was cut short.")
         form = builder.form
@@ -195,7 +197,7 @@ class _FormBuilder:
             raise FleetError("too_large", f"The form has over {_MAX_FORM_FIELDS:,} fields.")
         disposition = self._disposition
         self._disposition = {}
-        self._field_name = disposition.get(b"name", b"").decode(errors="replace").removesuffix("[]")
+        self._field_name = disposition.get(b"name", b"").decode().removesuffix("[]")
         if self._field_name in _FILE_FIELDS and b"filename" in disposition:
             if self.filename:
                 raise invalid_request("file: the form has several. Send one at a time.")
@@ -214,7 +216,7 @@ class _FormBuilder:
 
     def _end_field(self) -> None:
         if self._field_name is not None:
-            self.form.values[self._field_name].append(self._field_value.decode(errors="replace"))
+            self.form.values[self._field_name].append(self._field_value.decode())
         self._field_value.clear()
 
     def _end_form(self) -> None:

@@ -29,3 +29,10 @@ def test_large_upload_streams_to_storage_up_to_the_limit_and_leaves_nothing(api,
     with send_raw(f"{head}{4_000_000}", start + bytes(3_000_001)) as connection:
         assert connection.recv(12)[-3:] == b"413"
     until(lambda: stored(front) == before, 5)
+
+
+def test_form_field_in_a_code_page_is_refused(front):
+    form = {"task": (None, "speak"), "text": (None, "Grüße".encode("cp1252"))}
+    response = front.http.post("/v1/jobs", files=form)
+    assert response.status_code == 400
+    assert "not valid UTF-8" in response.text
