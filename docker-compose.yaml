@@ -27,7 +27,7 @@ x-worker: &worker
 services:
   redis:
     image: redis:8
-    command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction, --requirepass, "${REDIS_PASSWORD}"]
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction, --requirepass, "${REDIS_PASSWORD}"]
     restart: unless-stopped
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD}

@@ -6,10 +6,12 @@ make bench-batches SPEECH=/path/to/speech [ARGS="--only busy"]
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import threading
 import time
+import timeit
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from speechfleet.store.fleet.presence import Presence
 
 ROUNDS = 3
 NO_OP_ROWS = 20_000
+SYNCED_ROWS = 10_000
 
 
 def run_command(testbed: Testbed, *args: str) -> tuple[float, float]:
@@ -89,6 +92,31 @@ def rows(_: Path) -> None:
             )
 
 
+def durability(_: Path) -> None:
+    """Compare Redis's policies for syncing its append-only file, in alternating rounds on one fleet."""
+    with open_testbed() as testbed:
+        testbed.redis.config_set("appendonly", "yes")
+        testbed.worker()
+        testbed.fleet.call("a", 0).result()
+        write_no_ops(testbed, SYNCED_ROWS)
+
+        def measure(policy: str, out: str) -> tuple[float, float]:
+            testbed.redis.config_set("appendfsync", policy)
+            trips = timeit.repeat(lambda: testbed.fleet.call("a", 0).result(), number=1, repeat=100)
+            seconds, _ = run_command(testbed, "batch", "rows.csv", "--out", out)
+            return 1000 * statistics.median(trips), SYNCED_ROWS / seconds
+
+        policies = ("everysec", "always")
+        rounds = [[measure(each, f"{each}-{number}") for each in policies] for number in range(ROUNDS)]
+        for policy, (trip, rows_per_second) in zip(policies, np.median(rounds, axis=0), strict=True):
+            print(
+                f"{policy}: a lone job takes {trip:.1f} ms, and a batch makes {rows_per_second:,.0f} rows a second."
+            )
+        with (testbed.folder / "probe").open("ab", buffering=0) as file:
+            syncs = timeit.repeat(lambda: (file.write(b"x" * 200), os.fsync(file)), number=1, repeat=100)
+        print(f"One sync takes {1000 * statistics.median(syncs):.2f} ms on this disk.")
+
+
 def busy(speech: Path) -> None:
     clips = sorted((speech / "clips").resolve().glob("*.flac"))
     with open_testbed() as testbed:
@@ -125,7 +153,7 @@ def busy(speech: Path) -> None:
 
 
 def main() -> None:
-    measures = {"rate": [rate], "rows": [rows], "busy": [busy] * ROUNDS}
+    measures = {"rate": [rate], "rows": [rows], "durability": [durability], "busy": [busy] * ROUNDS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--only", choices=measures)

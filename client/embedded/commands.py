@@ -51,5 +51,6 @@ def gateway_command() -> list[str]:
 
 def redis_command(program: str, folder: Path, address: Path) -> list[str]:
     listen = ["--port", "0", "--unixsocket", str(address), "--unixsocketperm", "700"]
-    persist = ["--dir", str(folder), "--appendonly", "yes", "--save", ""]
+    # Redis syncs each write to disk before it answers, so a power cut can't lose a job that has been accepted.
+    persist = ["--dir", str(folder), "--appendonly", "yes", "--appendfsync", "always", "--save", ""]
     return [program, *listen, *persist, "--loglevel", "warning"]

@@ -25,7 +25,9 @@ def find_unsafe_settings(redis: Redis) -> list[str]:
             fault = "keeps snapshots only, so a crash loses the jobs since the last one."
         else:
             fault = "has no persistence, so a restart loses every job."
-        risks.append(f"{fault} Set appendonly to yes.")
+        risks.append(f"{fault} Set appendonly to yes, and appendfsync to always.")
+    elif (sync := _config(redis, "appendfsync")) not in (None, "always"):
+        risks.append(f"can lose its newest jobs in a power cut: its appendfsync is {sync}. Set it to always.")
     return risks
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import httpx2
 import pytest
+import redis
 
 from rig import media, until, words
 from rig.site import Site, redis_server
@@ -63,6 +64,8 @@ def test_redis_is_private_and_persistent_and_dies_with_the_supervisor(home):
     path = server.net_connections("unix")[0].laddr
     assert stat.S_IMODE(os.stat(os.path.dirname(path)).st_mode) == 0o700  # noqa: PTH116, PTH120
     assert (home.data / "redis" / "appendonlydir").is_dir()
+    with redis.Redis(unix_socket_path=path, decode_responses=True) as client:
+        assert client.config_get("appendfsync") == {"appendfsync": "always"}
     server.parent().kill()
     assert command.wait(30) == 3
     until(lambda: not home.processes())

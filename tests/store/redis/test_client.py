@@ -394,6 +394,8 @@ def test_risks_are_found_with_whatever_commands_are_allowed(tmp_path):
         server.redis.config_set("save", "3600 1")
         assert risks().startswith("keeps snapshots only")
         server.redis.config_set("appendonly", "yes")
+        assert "its appendfsync is everysec" in risks()
+        server.redis.config_set("appendfsync", "always")
         assert risks() == ""
 
 
