@@ -109,7 +109,7 @@ class RecognitionOptions:
     scores: Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")] = False
     redact: Annotated[
         list[str] | None,
-        Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn and digits, or all."),
+        Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn, secret and digits, or all."),
     ] = None
     track: Track = None
     split_channels: Annotated[

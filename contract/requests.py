@@ -31,7 +31,7 @@ from speechfleet.contract.string_fields import split_list
 from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
-Redaction = Literal["card", "phone", "email", "iban", "ssn", "digits", "all"]
+Redaction = Literal["card", "phone", "email", "iban", "ssn", "secret", "digits", "all"]
 
 
 class Request(BaseModel):
@@ -166,6 +166,8 @@ class TranscribeRequest(SpeakersRequest):
     scores: bool = False
     channel_names: list[str] = Field(default=[], max_length=limits.MAX_CHANNELS)
     redact: list[Redaction] = []
+    #: For redacting audio that is cut from longer speech: the redacted text before the cut, or "" at the start.
+    preceding_text: Annotated[str, Field(max_length=limits.MAX_PRECEDING_CHARACTERS)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -196,6 +198,12 @@ class TranscribeRequest(SpeakersRequest):
     @classmethod
     def _tidy_keywords(cls, keywords: list[str]) -> list[str]:
         return list(dict.fromkeys(" ".join(keyword.split()) for keyword in keywords if keyword.strip()))
+
+    @model_validator(mode="after")
+    def _check_preceding_text(self) -> Self:
+        if self.preceding_text is not None and not self.redact:
+            raise ValueError("preceding_text is only for redact. To give the model context, use prompt")
+        return self
 
     @model_validator(mode="after")
     def _one_way_to_speakers(self) -> Self:

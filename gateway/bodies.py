@@ -20,6 +20,7 @@ from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.gateway.context import blocking_client_of
 from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.redaction_guard import refuse_stray_redaction
 from speechfleet.gateway.retries import RetryTracker
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -60,6 +61,7 @@ def is_form(request: Request) -> bool:
 
 
 async def read_json(request: Request, schema: type[Schema]) -> Schema:
+    refuse_stray_redaction(request.query_params)
     _check_content_length(request, _MAX_TEXT_BYTES)
     retries = RetryTracker.of(request)
     body = bytearray()
@@ -108,6 +110,7 @@ async def read_form(request: Request, max_file_bytes: int, *, in_memory: bool = 
     _, options = parse_options_header(request.headers.get("content-type", ""))
     if not (is_form(request) and options.get(b"boundary")):
         raise invalid_request("The request must be multipart/form-data, with the audio as `file`.")
+    refuse_stray_redaction(request.query_params)
     _check_content_length(request, max_file_bytes, allowance=_MAX_TEXT_BYTES)
     retries = RetryTracker.of(request)
     builder = _FormBuilder(max_file_bytes, on_file_data=retries.add_content)

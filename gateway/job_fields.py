@@ -22,6 +22,7 @@ from speechfleet.contract.string_fields import decode_form_values
 from speechfleet.gateway.bodies import validate
 from speechfleet.gateway.context import caller_of, settings_of
 from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.redaction_guard import find_redaction_field, refuse_stray_redaction
 from speechfleet.gateway.webhooks import is_allowed_url
 
 #: Ignored fields are named in a response header, so both their number and their length are bounded.
@@ -64,8 +65,9 @@ class IgnoredFields:
             name = name[:_MAX_FIELD_NAME_CHARACTERS].encode(errors="replace").decode()
             self.reasons[name] = reason
 
-    def add_unknown(self, names: Collection[str], known: Collection[str] = ()) -> None:
-        for name in list(names)[:_MAX_IGNORED_FIELDS]:
+    def add_unknown(self, fields: Mapping[str, Any], known: Collection[str] = ()) -> None:
+        refuse_stray_redaction(fields)
+        for name in list(fields)[:_MAX_IGNORED_FIELDS]:
             hint = suggest(name[:_MAX_FIELD_NAME_CHARACTERS], known, 0.8) or "."
             self.add(name, f"this route has no use for it{hint}")
 
@@ -133,7 +135,7 @@ def draft_job(
         allowed_extras = (schema.model_fields.keys() - {"audio"}) | JobOptions.model_fields.keys()
     extras = body.model_extra or {}
     ignored = ignored or IgnoredFields()
-    unknown = [name for name in extras if name not in allowed_extras]
+    unknown = {name: value for name, value in extras.items() if name not in allowed_extras}
     ignored.add_unknown(unknown, known=[*allowed_extras, *type(body).model_fields])
     options: dict[str, Any] = {}
     for name, value in extras.items():
@@ -146,7 +148,8 @@ def draft_job(
             else:
                 fields[name] = _validate_extra(schema, fields, name, value)
         except FleetError as error:
-            if name == "redact":  # Ignoring a wrong `redact` would return the words that were to be hidden.
+            # Ignoring a wrong `redact`, even a step's, would return the words that were to be hidden.
+            if name in ("redact", "preceding_text") or find_redaction_field({name: value}):
                 raise
             ignored.add(name, error.message)
     client_options = validate(JobOptions, options).for_client(connection, default_priority=default_priority)

@@ -13,6 +13,7 @@ from speechfleet.client import AsyncJob, Hold
 from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_PRECEDING_CHARACTERS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.gateway.live.concurrency import concurrency_limit
@@ -45,7 +46,7 @@ _MAX_BACKLOG_BYTES = 16 * 2**20
 _MAX_BACKLOG_ITEMS = 1_000
 #: A message may hold minutes of audio, so the VAD yields to the event loop after each slice of this size.
 _VAD_SLICE_BYTES = 2**15
-#: Whisper's language detection is unreliable below this length, so a shorter utterance doesn't set the language.
+#: Language detection is unreliable in an utterance below this length, which therefore gets the latest longer one's.
 _MIN_LANGUAGE_DETECTION_SECONDS = 3
 
 
@@ -78,6 +79,8 @@ class LiveSession:
         self._on_event = on_event
         self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None), LiveVad())
         self._detected_language: str | None = None
+        #: The end of the redacted text so far. It tells redaction whether an utterance goes on with a number.
+        self._redacted_text = ""
         #: The final utterances and ends of turns that are still to be emitted, in order. The first is in progress.
         self._backlog: list[LiveUtterance | TurnTranscribed] = []
         self._backlog_changed = asyncio.Condition()
@@ -269,12 +272,26 @@ class LiveSession:
                 transcript = await self._run_job(utterance, unit, settings)
             await off_loop(partial(self._client.blocking.count_utterance, unit, utterance.audio_seconds))
         except FleetError as error:
+            self._remember_redacted("[DIGITS]", settings)  # The lost utterance may have begun a number.
             return error
         finally:
             self._cancel_partials()
-        if transcript.text and utterance.end - utterance.start >= _MIN_LANGUAGE_DETECTION_SECONDS:
-            self._detected_language = self._detected_language or transcript.language
+        if transcript.text and _is_long_enough_to_detect(utterance):
+            self._detected_language = transcript.language
+        self._remember_redacted(transcript.text, settings)
         return transcript
+
+    def _remember_redacted(self, text: str, settings: LiveSettings) -> None:
+        if settings.request.redact:
+            self._redacted_text = f"{self._redacted_text} {text}".strip()[-MAX_PRECEDING_CHARACTERS:]
+
+    def _job_fields(self, utterance: LiveUtterance, settings: LiveSettings) -> dict[str, Any]:
+        fields = dict(settings.fields)
+        if not (settings.request.language or _is_long_enough_to_detect(utterance)):
+            fields["language"] = self._detected_language
+        if settings.request.redact:
+            fields["preceding_text"] = self._redacted_text
+        return fields
 
     async def _reuse_partial(self, utterance: LiveUtterance) -> Transcript | None:
         """The transcript of a partial utterance that had exactly this final utterance's audio, if there was one."""
@@ -287,7 +304,7 @@ class LiveSession:
     async def _run_job(self, utterance: LiveUtterance, unit: str, settings: LiveSettings) -> Transcript:
         wav_header = joiner_for("wav", settings.sample_rate).head(len(utterance.audio) // SAMPLE_BYTES)
         wav = wav_header + utterance.audio
-        fields = {**settings.fields, "language": settings.request.language or self._detected_language}
+        fields = self._job_fields(utterance, settings)
         # An utterance may take several jobs, so the jobs are unmetered and usage is counted once for the utterance. A
         # partial transcript is optional, so its job never waits for admission.
         admission_timeout = None if utterance.is_final else 0
@@ -319,6 +336,10 @@ class LiveSession:
         if hold := self._hold:
             self._hold = None
             await off_loop(hold.release)
+
+
+def _is_long_enough_to_detect(utterance: LiveUtterance) -> bool:
+    return utterance.end - utterance.start >= _MIN_LANGUAGE_DETECTION_SECONDS
 
 
 def _shift_times(transcript: Transcript, seconds: float) -> None:

@@ -38,7 +38,7 @@ class LiveSettings:
         if rules.pause_seconds is None:
             rules = replace(rules, preroll_seconds=10, soft_max_seconds=20)
         if self.request.redact:
-            # Redaction can't recognise half of a payment card's number, so pauses between digits must not split it.
+            # A number that is cut must be redacted on suspicion alone, so pauses between digits should not split it.
             rules = replace(rules, soft_max_seconds=60, hard_max_seconds=60)
             if rules.pause_seconds is not None:
                 rules = replace(rules, pause_seconds=max(2, rules.pause_seconds))

@@ -14,6 +14,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.json_values import is_deeper_than
 from speechfleet.contract.results import Transcript
+from speechfleet.contract.words import join_texts
 from speechfleet.gateway.access_log import add_log_fields
 from speechfleet.gateway.context import client_of
 from speechfleet.gateway.disconnects import raise_on_disconnect
@@ -23,6 +24,7 @@ from speechfleet.gateway.live.deltas import Deltas
 from speechfleet.gateway.live.endpointing import TurnEnded, TurnStarted
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
 from speechfleet.gateway.openai.realtime_config import SessionConfig, speech_to_speech_error
+from speechfleet.gateway.redaction_guard import find_redaction_field, refuse_stray_redaction
 from speechfleet.gateway.responses import timed_words
 
 router = APIRouter()
@@ -48,15 +50,24 @@ class _ConversationItem:
     id: str = field(default_factory=lambda: f"item_{uuid.uuid4().hex}")
     deltas: Deltas = field(default_factory=Deltas)
     sent_characters: int = 0
+    #: The final texts of the turn's utterances. They may correct words that deltas have already sent.
+    final_texts: list[str] = field(default_factory=list)
     is_committed: bool = False
+    is_cleared: bool = False
     audio_seconds: float = 0
     language: str | None = None
     words: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[dict[str, Any]] = field(default_factory=list)
     error: FleetError | None = None
 
+    @property
+    def transcript(self) -> str:
+        """A cleared turn's audio gets no final transcript, so its deltas stand."""
+        return self.deltas.text if self.is_cleared else join_texts(self.final_texts)
+
     def add_final(self, transcript: Transcript, audio_seconds: float) -> None:
         self.deltas.add_final(transcript.text)
+        self.final_texts.append(transcript.text)
         self.audio_seconds += audio_seconds
         self.language = self.language or transcript.language
         self.words += timed_words(transcript)
@@ -103,10 +114,16 @@ class _RealtimeConnection:
                     raise FleetError("too_large", "A session's update may have at most 256 KiB.")
                 await self._on_client_event(event)
             except FleetError as error:
+                if find_redaction_field(event) or (not event and "redact" in text):
+                    # Clients often send audio without waiting for an update's reply, so the session must not go on.
+                    reason = f"{error.message} The event asked for redaction, so the session is closed."
+                    raise FleetError(error.code, reason) from None
                 await self.send_error(error, event.get("event_id"))
 
     async def _on_client_event(self, event: dict[str, Any]) -> None:
         event_type = event["type"]
+        is_update = event_type in ("session.update", "transcription_session.update")
+        refuse_stray_redaction({name: event[name] for name in event if not (is_update and name == "session")})
         if event_type == "input_audio_buffer.append":
             await self._session.add_audio(self._config.to_pcm(_decode_base64(event.get("audio"))))
         elif event_type == "input_audio_buffer.commit":
@@ -116,7 +133,7 @@ class _RealtimeConnection:
             await self._session.commit()
         elif event_type == "input_audio_buffer.clear":
             await self._clear()
-        elif event_type in ("session.update", "transcription_session.update"):
+        elif is_update:
             changes = event.get("session")
             if not isinstance(changes, dict) or is_deeper_than(changes, _MAX_UPDATE_DEPTH):
                 raise invalid_request("session must be an object with the fields to change.")
@@ -147,6 +164,8 @@ class _RealtimeConnection:
         item = self._items_by_turn.get(turn)
         # Deltas are never retracted, so a turn that has sent some is completed with them as its transcript.
         has_sent_deltas = bool(item and item.sent_characters)
+        if item:
+            item.is_cleared = True
         await self._session.clear(emit_turn_end=has_sent_deltas)
         if not has_sent_deltas:
             self._items_by_turn.pop(turn, None)
@@ -210,7 +229,7 @@ class _RealtimeConnection:
             await self._send_transcription("failed", item, **error_body(item.error))
             return
         fields: dict[str, Any] = {
-            "transcript": item.deltas.text,
+            "transcript": item.transcript,
             "usage": {"type": "duration", "seconds": round(item.audio_seconds, 3)},
         }
         if self._session.settings.request.words:

@@ -98,11 +98,23 @@ class SessionConfig(_SessionObject):
     audio: SessionAudio = SessionAudio()
 
     def updated(self, changes: Mapping[str, Any]) -> "SessionConfig":
-        """A copy with the given fields changed. A null restores a default, except that it disables `turn_detection`."""
+        """A copy with the given fields changed.
+
+        A null restores a default, except that it disables `turn_detection`, and never turns `redact` off.
+        """
         if changes.get("type") == "realtime" or changes.keys() & _SPEECH_TO_SPEECH_FIELDS:
             raise speech_to_speech_error()
         current = self.model_dump(exclude_unset=True)
-        return validate(SessionConfig, _merged(current, _from_beta(changes), _MERGE_DEPTH))
+        merged = _merged(current, _from_beta(changes), _MERGE_DEPTH)
+        config = validate(SessionConfig, merged)
+        if self._redact is not None and config._redact is None:
+            kept = {"audio": {"input": {"transcription": {"redact": self._redact}}}}
+            config = validate(SessionConfig, _merged(merged, kept, _MERGE_DEPTH))
+        return config
+
+    @property
+    def _redact(self) -> Any:
+        return (self.audio.input.transcription.model_extra or {}).get("redact")
 
     @property
     def detects_turns(self) -> bool:
@@ -167,10 +179,7 @@ class SessionConfig(_SessionObject):
 
 
 def _ignore_extras(section: _SessionObject, ignored: IgnoredFields) -> None:
-    names = [name for name, value in (section.model_extra or {}).items() if value]
-    if "redact" in names:  # Ignoring a misplaced `redact` would return the words that were to be hidden.
-        raise invalid_request("redact belongs in session.audio.input.transcription.")
-    ignored.add_unknown(names)
+    ignored.add_unknown({name: value for name, value in (section.model_extra or {}).items() if value})
 
 
 def _merged(old: Any, new: Any, depth: int) -> Any:

@@ -3,6 +3,7 @@
 import io
 import json
 
+import pytest
 from websockets.sync.client import connect
 
 from rig import media
@@ -33,7 +34,7 @@ def test_a_jobs_own_fields_work_on_openais_routes(api, front, sample):
 
 def test_field_with_no_effect_is_named_and_is_no_error(front, sample):
     data = {
-        "redact_pii": "true",
+        "redact_pii": "false",
         "temperature": "0.3",
         "priority": "9",
         "split_channels": "true",
@@ -56,7 +57,7 @@ def test_field_with_no_effect_is_named_and_is_no_error(front, sample):
     said = front.http.post("/v1/audio/speech", json={"input": "Hi", "instructions": "Whisper."})
     assert said.headers["x-speechfleet-ignored"] == "instructions"
     with connect(
-        f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key&keywords=a&keywords=b&redact_pii=1"
+        f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key&keywords=a&keywords=b&redact_pii=0"
     ) as talk:
         talk.send((media.speech() * 32_767).astype("<i2").tobytes())
         talk.send('{"type": "end"}')
@@ -66,3 +67,26 @@ def test_field_with_no_effect_is_named_and_is_no_error(front, sample):
     assert json.loads(front.redis.hget(keys.record(front.fleet.jobs()[0].id), "order"))["fields"][
         "keywords"
     ] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"redaction": "all"},
+        {"redact_pii": "all"},
+        {"Redact": "all"},
+        {"redcat": "all"},
+        {"pii_policies": "credit_card_number"},
+        {**{f"field{number}": "1" for number in range(30)}, "redaction": "all"},
+        {"then": '{"task": "transcribe", "redact": "cards"}'},
+    ],
+)
+def test_redaction_that_is_asked_for_wrongly_is_refused(front, sample, fields):
+    reply = front.http.post("/v1/audio/transcriptions", data=fields, files={"file": sample.read_bytes()})
+    assert reply.status_code == 400
+    assert "redact" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/audio/transcriptions", "/v1/jobs"])
+def test_redact_in_an_uploads_query_is_refused(front, sample, route):
+    assert front.http.post(f"{route}?redact=all", files={"file": sample.read_bytes()}).status_code == 400

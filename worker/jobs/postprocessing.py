@@ -42,4 +42,4 @@ def _redact(result: Result, context: ResultContext) -> Result:
     with naming_missing_extra():
         from speechfleet.worker.text.redaction.transcripts import redact
     assert isinstance(result, Transcript)
-    return redact(result, request.redact)
+    return redact(result, request.redact, request.preceding_text)

@@ -4,12 +4,14 @@ import base64
 import json
 import subprocess
 import sys
+from difflib import SequenceMatcher
 
 import numpy as np
 import openai
 import pytest
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
+from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from rig import ROOT, media, until, words
@@ -67,7 +69,9 @@ class Talk:
     def completed(self):
         event = self.until("completed")
         own = [each for each in self.events if each.get("item_id") == event["item_id"]]
-        assert "".join(each.get("delta", "") for each in own) == event["transcript"]
+        # Deltas are never revised, so they may keep a word that the final transcript has corrected.
+        deltas = "".join(each.get("delta", "") for each in own)
+        assert SequenceMatcher(None, words(deltas), words(event["transcript"])).ratio() > 0.8
         return event
 
     def kinds(self):
@@ -162,6 +166,48 @@ def test_words_are_timed_in_the_stream_and_a_card_number_with_pauses_is_redacted
     assert done["words"][0]["start"] == pytest.approx(5, abs=0.4)
 
 
+def test_card_number_with_a_commit_at_each_pause_is_neither_sent_nor_stored(site, talk):
+    talk.update(transcription={"redact": "all", "language": "en"}, **MANUAL)
+    groups = [
+        "My card number is four five three nine,",
+        "one four eight eight,",
+        "zero three four three,",
+        "six four six seven.",
+    ]
+    for group in groups:
+        talk.say(audio(0.2, group, 0.2))
+        talk.connection.input_audio_buffer.commit()
+    texts = [talk.completed()["transcript"] for _ in groups]
+    stored = [site.fleet.job(job.id).result().text for job in site.fleet.jobs(state="succeeded")[:4]]
+    assert sorted(stored) == sorted(texts)
+    assert [words(text) for text in texts] == [words("My card number is card"), *[["card"]] * 3]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"session": {"audio": {"input": {"transcription": {"redact": ["cards"]}}}}},
+        {"session": {"audio": {"input": {"transcription": {"redact": ["card"], "model": "asx"}}}}},
+        {"session": {"audio": {"input": {"transcription": {"redaction": "all"}}}}},
+        {"session": {"redact": ["all"]}},
+        {"session": {}, "redact": "all"},
+    ],
+)
+def test_refused_update_that_asks_for_redaction_closes_the_session(talk, event):
+    talk.connection.send_raw(json.dumps({"type": "session.update", **event}))
+    assert "the session is closed" in talk.until("error")["error"]["message"]
+    with pytest.raises(ConnectionClosedError):
+        talk.until("completed")
+
+
+def test_only_an_empty_list_turns_the_urls_redaction_off(api):
+    with api.realtime.connect(extra_query={"intent": "transcription", "redact": "card"}) as connection:
+        talk = Talk(connection)
+        for transcription, expected in [(None, "card"), ({"redact": None}, "card"), ({"redact": []}, [])]:
+            shown = talk.update(transcription=transcription)["session"]["audio"]["input"]
+            assert shown["transcription"]["redact"] == expected
+
+
 def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
     deep = {"type": "session.update", "session": json.loads('{"a":' * 50 + "1" + "}" * 50)}
     for event, said in [
@@ -172,12 +218,11 @@ def test_bad_events_get_errors_and_the_session_goes_on_unchanged(talk):
         (deep, "must be an object"),
         ({"type": "response.create"}, "Speech-to-speech"),
         ({"type": "session.update", "session": {"type": "realtime"}}, "Speech-to-speech"),
-        ({"type": "session.update", "session": {"redact": ["all"]}}, "belongs in"),
         ({"type": "session.update", "session": {"turn_detection": None, "audio": {}}}, "belong in"),
     ]:
         talk.connection.send_raw(event if isinstance(event, str) else json.dumps(event))
         assert said in talk.until("error")["error"]["message"]
-    for given in ({"model": "asx"}, {"model": "tts"}, {"redact": "names"}, {"language": "Klingon"}, 3):
+    for given in ({"model": "asx"}, {"model": "tts"}, {"language": "Klingon"}, 3):
         assert talk.update(transcription=given)["type"] == "error"
     assert talk.update(format={"type": "audio/opus"})["type"] == "error"
     talk.say(audio(media.FIRST, 1))

@@ -103,6 +103,101 @@ def test_numbers_are_read_in_the_transcripts_language():
     assert redacted(f"Die Nummer ist {said}.", language="de") == "Die Nummer ist [CARD]."
 
 
+@pytest.mark.parametrize(
+    ("language", "lead_in", "number"),
+    [
+        ("es", "Mi número de teléfono es", "setecientos once, doscientos treinta, ochocientos cuatro"),
+        ("en", "My phone is", "seiscientos doce, trescientos cuarenta y cinco, ochocientos"),
+        ("fr", "Mon téléphone est le", "zéro six, septante-trois, quatre-vingt-dix-neuf, douze, zéro un"),
+        ("de", "Meine Telefonnummer ist", "null dreißig, viertausendfünfhundertneun, achthundertzwölf"),
+        ("it", "Il mio telefono è", "trecentoquaranta, settecentoundici, duecentotrenta"),
+        ("pt", "O meu telefone é", "novecentos e doze, trezentos e quarenta e cinco, seiscentos e um"),
+        ("ru", "Мой номер", "девятьсот шестнадцать, сто двадцать три, сорок пять, шестьдесят семь"),
+    ],
+)
+def test_groups_that_are_said_as_whole_numbers_are_read(language, lead_in, number):
+    assert redacted(f"{lead_in} {number}.", language=language) == f"{lead_in} [PHONE]."
+
+
+def test_amounts_and_years_in_other_languages_stay():
+    text = "Costó doscientos cincuenta mil trescientos doce euros en dos mil veinticuatro."
+    assert redacted(text, language="es") == text
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "What is the security code on your card? Sure, give me a second. It's <four eight two|CARD>.",
+        "And the CVV? Hang on, I left it in the other room, I will go and get it. Okay, <4, 8, 2|CARD>.",
+        "Read me the three digits on the back. <Four eighty-two|CARD>. I have <482|CARD>, thank you.",
+        "What is the C.V.C.? It's $<4.82|CARD>.",
+        "Security code? <For 82|CARD>.",
+        "<482|CARD> is the security code.",
+        "¿Y el código de seguridad? Un momento. <Cuatro ocho dos|CARD>.",
+        "What is your PIN? One moment please. It is <1985|SECRET>.",
+        "My PIN is <4821|SECRET>. <Jane at example dot com|EMAIL> is my address.",
+        "My PIN is <4 8 2 1|SECRET>, <jane@example.com|EMAIL>.",
+        "My PIN is <4821|SECRET> and my email is <jane 1985 at example dot com|EMAIL>.",
+        "The PIN is <4821|SECRET>. The card ending in 6467 was charged $120 on March 4, 1985.",
+        "My card is <4539 1488 0343 6467|CARD>. Expiry date. March 2027. Born on March 4, 1985.",
+        "Card <4539 1488 0343|CARD>. Expiry date. <6467|CARD>. March 4, 1985, and the three digits on the back.",
+    ],
+)
+def test_codes_go_and_the_words_around_numbers_stay(marked):
+    said = re.sub(r"<(.*?)\|\w+>", r"\1", marked)
+    assert redacted(said) == re.sub(r"<.*?\|(\w+)>", r"[\1]", marked)
+
+
+def test_code_is_found_in_a_segment_that_starts_before_the_other_channels_question():
+    segments = [
+        Segment(start=0, end=9, text="Hello. Let me see, I have it here somewhere. 482.", speaker="Caller"),
+        Segment(start=2, end=4, text="What is the security code?", speaker="Agent"),
+    ]
+    result = redact(Transcript(text="", segments=segments), ["card"])
+    assert result.segments[0].text == "Hello. Let me see, I have it here somewhere. [CARD]."
+
+
+def live(*utterances, kinds=("all",)):
+    """Redact each utterance alone, given the redacted text before it."""
+    texts = []
+    for utterance in utterances:
+        texts.append(redact(transcript(utterance), kinds, " ".join(texts)).text)
+    return texts
+
+
+@pytest.mark.parametrize("kinds", [["all"], ["card"]])
+def test_no_group_of_a_card_gets_through_live_wherever_it_is_cut(kinds):
+    dice, names = random.Random(2), "zero one two three four five six seven eight nine"
+    for _ in range(300):
+        digits = dice.choices("0123456789", k=16)
+        cuts = [0, *sorted(dice.sample(range(2, 16), dice.randint(1, 7))), 16]
+        groups = [
+            dice.choice(["".join(group), " ".join(names.split()[int(each)] for each in group)])
+            for group in (digits[start:end] for start, end in itertools.pairwise(cuts))
+        ]
+        said = [f"{dice.choice(['', '', 'And then ', 'Um, '])}{group}." for group in groups]
+        said[0] = dice.choice(["My card number is ", "Sure, it's ", ""]) + said[0]
+        said[-1] += dice.choice(["", " Did you get that?"])
+        assert not re.search(rf"\d|{names.replace(' ', '|')}", " ".join(live(*said, kinds=kinds))), said
+
+
+def test_live_cue_carries_over_to_later_utterances():
+    assert live("My PIN,", "let me think.", "It's 48", "21 I believe.")[2:] == [
+        "It's [SECRET]",
+        "[SECRET] I believe.",
+    ]
+    assert live("My card is 4539", "$14.88", "where are my glasses", "I think 0343 comes next")[1:] == [
+        "$[CARD]",
+        "where are my glasses",
+        "I think [CARD] comes next",
+    ]
+
+
+def test_live_numbers_that_are_no_fragments_stay():
+    said = ["Two.", "It costs $45.", "I moved in 1998.", "I have 3 cats.", "I am 45.", "On March 4, 1985."]
+    assert live(*said) == said
+
+
 def test_only_the_kinds_asked_for_go():
     parts = ["Card 4111 1111 1111 1111", "phone 415 555 0132", "social 123-45-6789", "a@example.com"]
     text = ", ".join([*parts, "DE89 3704 0044 0532 0130 00"])

@@ -15,24 +15,18 @@ from stdnum.us import ssn
 from speechfleet.contract.requests import Redaction
 from speechfleet.worker.text.redaction.cues import CUES, NumberCue
 from speechfleet.worker.text.redaction.numbers import CURRENCIES, Number
-from speechfleet.worker.text.redaction.tokens import FILLERS, HESITATIONS, ZEROS, Detection, TextToken
+from speechfleet.worker.text.redaction.tokens import (
+    DIGIT_HOMOPHONES,
+    FILLERS,
+    HESITATIONS,
+    ZEROS,
+    Detection,
+    TextToken,
+)
 
-#: Words that a recogniser may write in place of a digit.
-_DIGIT_HOMOPHONES = {
-    "won": "1",
-    "to": "2",
-    "too": "2",
-    "tree": "3",
-    "free": "3",
-    "for": "4",
-    "fore": "4",
-    "sex": "6",
-    "ate": "8",
-    "nein": "9",
-} | dict.fromkeys(ZEROS, "0")
 #: The max number of words between two runs of digits that belong to one number.
 _MAX_GAP_WORDS = 10
-#: A number with fewer digits is not redacted, unless it is a card's security code.
+#: A number with fewer digits is left to `find_codes`.
 _MIN_DIGITS = 6
 _MIN_CARD_DIGITS = 12
 #: A card number with this many digits may be complete. American Express has 15, the fewest in common use.
@@ -41,7 +35,6 @@ _MAX_CARD_DIGITS = 19
 #: The words that may interrupt a run of digits, and (below) those that may separate the runs of one number.
 _INSIDE_RUN = HESITATIONS | CURRENCIES
 _BETWEEN_GROUPS = FILLERS | CURRENCIES
-_SECURITY_CODE = re.compile(r"\b(cvv|cvc|c v [vc]|security code|on the back)\b")
 
 
 @dataclass
@@ -137,9 +130,9 @@ class DigitRunFinder:
             if runs and number.first - runs[-1].last <= 3:
                 gap = [word for word in self._words[runs[-1].last : number.first] if word not in _INSIDE_RUN]
                 is_spelt = number.is_spelt and runs[-1].numbers[-1].is_spelt
-                if all(word in (_DIGIT_HOMOPHONES if is_spelt else ZEROS) for word in gap):
+                if all(word in (DIGIT_HOMOPHONES if is_spelt else ZEROS) for word in gap):
                     runs[-1].numbers.append(number)
-                    runs[-1].digits += "".join(map(_DIGIT_HOMOPHONES.__getitem__, gap)) + number.digits
+                    runs[-1].digits += "".join(map(DIGIT_HOMOPHONES.__getitem__, gap)) + number.digits
                     continue
             leading_zero = "0" if self._before(number.first) in ZEROS else ""
             runs.append(_DigitRun([number], leading_zero + number.digits))
@@ -179,8 +172,6 @@ class DigitRunFinder:
         count = len(digits)
         first = runs[0].first
         cue = self._cues[first]
-        if count in (3, 4) and _SECURITY_CODE.search(" ".join(self._words[max(0, first - 6) : first])):
-            return ["card"] if len(runs) == 1 and numbers[0].form != "year" else []
         if not self._is_long(numbers, digits, cue) or (len(runs) > 1 and count < (7 if cue else 9)):
             return []
         is_international = self._before(first) in ("+", "plus") and count <= _COMPLETE_CARD_DIGITS
@@ -230,11 +221,16 @@ class DigitRunFinder:
                 is_attached = after.start == self._tokens[last - 1].end
                 if after.word == "o" or (is_attached and after.word in ascii_lowercase):
                     last += 1
-            gap = self._words[spans[-1][1] : first] if spans else []
-            if spans and len(gap) <= 2 and FILLERS.isdisjoint(gap):
+            if spans and self._may_be_digits(spans[-1][1], first):
                 first = spans.pop()[0]
             spans.append((first, last))
         return [(self._tokens[first].start, self._tokens[last - 1].end) for first, last in spans]
+
+    def _may_be_digits(self, first: int, last: int) -> bool:
+        """Whether the words between two runs may be misrecognised digits. A sentence of its own is not."""
+        gap = self._words[first:last]
+        is_sentence = gap and self._tokens[first].starts_sentence and self._tokens[last].starts_sentence
+        return len(gap) <= 2 and FILLERS.isdisjoint(gap) and not is_sentence
 
     def _before(self, at: int) -> str:
         return self._words[at - 1] if at else ""

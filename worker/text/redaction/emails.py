@@ -30,11 +30,12 @@ _STOP_WORDS = _CUES | word_set(
     """address
     is it's that's was be are to me us him her them it you we they the a an and or at on in for from with by my your
     our use try write contact send reach okay ok yes yeah sure so uh um that this there here out up now more online
-    look looking looked available found work works working shop site website page visit ist es est é"""
+    look looking looked available found work works working shop site website page visit pin code number ist es est é"""
 )
 #: The max number of separate words, and of all tokens, in the name before the "at".
 _MAX_NAME_WORDS = 3
 _MAX_NAME_TOKENS = 64
+_MIN_OTHER_NUMBER_DIGITS = 3
 #: After a word such as "email", an address with no "at" is looked for within this many tokens.
 _MAX_CUE_DISTANCE_TOKENS = 12
 
@@ -73,4 +74,12 @@ def _name_start(text: str, tokens: Sequence[TextToken], at: int) -> int:
             if token.word in _STOP_WORDS or is_whole or ends_sentence or words > _MAX_NAME_WORDS:
                 break
         first -= 1
-    return first
+    return _skip_other_number(tokens, first, at)
+
+
+def _skip_other_number(tokens: Sequence[TextToken], first: int, at: int) -> int:
+    """Move a name's start past a number that only stands before it, as in "It's 4821. Jane at example dot com"."""
+    word = next((index for index in range(first, at) if not tokens[index].word[0].isdigit()), first)
+    is_apart = " " in tokens[word].separator and tokens[word].word not in _JOINERS
+    digit_count = sum(len(token.word) for token in tokens[first:word])
+    return word if is_apart and digit_count >= _MIN_OTHER_NUMBER_DIGITS else first

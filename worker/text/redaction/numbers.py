@@ -2,28 +2,28 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
-from num2words import CONVERTER_CLASSES, num2words
-
-from speechfleet.worker.text.redaction.tokens import HAN_DIGITS, TextToken, tokenize, word_set
+from speechfleet.worker.text.redaction.number_words import NumberWords, find_number_words
+from speechfleet.worker.text.redaction.tokens import TextToken, word_set
 
 _REPEATS = {"double": 2, "triple": 3, "treble": 3, "quadruple": 4}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
-_OTHER_NAMES = {"nought": "0", "naught": "0", "niner": "9", "zwo": "2"} | HAN_DIGITS
-#: The max number of words in the name of a number below 100, as in "quatre-vingt-dix-neuf".
-_MAX_NAME_WORDS = 4
 CURRENCIES = word_set("$ € £ ¥ ₹")
 _UNITS = CURRENCIES | word_set(
     """% percent dollar dollars bucks cent cents euro euros pounds pence yen rupees francs usd eur gbp
-    miles kilometres kilometers metres meters kilos kilograms tons people units years months days hours minutes"""
+    miles kilometres kilometers metres meters kilos kilograms tons people units years months days hours minutes
+    minute seconds sec moment dólares pesos reais"""
 )
 _MONTHS = word_set("january february march april may june july august september october november december")
 _BEFORE_TIMES = word_set("at from to until till by around before after between")
+_BEFORE_YEARS = word_set("in since")
+_DIGIT_NOUNS = word_set("digit digits numbers figures dígitos chiffres ziffern")
 _ORDINALS = word_set("st nd rd th")
+#: A year belongs to a month that stands at most this many tokens before it, as in "March the 4th, 1985".
+_MAX_DATE_TOKENS = 4
 _YEAR = r"(?:1[5-9]|20)\d\d"
 _DAY = r"[0-3]?\d"
 _TIME = r"[0-2]?\d[:.][0-5]\d"
@@ -61,9 +61,9 @@ class Number:
 
 
 def read_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Number]:
-    """Find the numbers among the tokens. English number words are recognised as well as `language`'s."""
+    """Find the numbers among the tokens, except those that are surely no personal number, such as a date's."""
     words = [token.word for token in tokens]
-    names = _names(language)
+    names = find_number_words(tokens, language)
     at = 0
     found: list[Number] = []
     while at < len(words):
@@ -73,27 +73,28 @@ def read_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Numb
         else:
             at += 1
     for number in found:
-        if _is_amount(number, words):
+        if _is_amount(number, tokens):
             number.form = "amount"
     for at, number in enumerate(found):
         if words[number.first - 1] in _BEFORE_TIMES:
             for each in _time_of_day(found, at, words):
                 each.form = "amount"
-    return found
+    return [each for each in found if not (_is_in_date(each, tokens) or _counts_digits(each, tokens))]
 
 
-@cache
-def _names(language: str | None) -> dict[tuple[str, ...], str]:
-    """The digits of each number below 100, by the words of its name in `language` and in English."""
-    names = {}
-    for each in (language, "en"):
-        if each in CONVERTER_CLASSES:
-            for value in range(100):
-                names[tuple(token.word for token in tokenize(num2words(value, lang=each)))] = str(value)
-    return names | {(name,): digits for name, digits in _OTHER_NAMES.items()}
+def group_numbers(
+    numbers: Sequence[Number], tokens: Sequence[TextToken], between: Collection[str]
+) -> list[list[Number]]:
+    """Group the numbers that follow each other with no words but those in `between`."""
+    groups: list[list[Number]] = []
+    for number in numbers:
+        if not (groups and all(each.word in between for each in tokens[groups[-1][-1].last : number.first])):
+            groups.append([])
+        groups[-1].append(number)
+    return groups
 
 
-def _read(words: Sequence[str], at: int, names: dict[tuple[str, ...], str]) -> Number | None:
+def _read(words: Sequence[str], at: int, names: Mapping[int, NumberWords]) -> Number | None:
     if at >= len(words):
         return None
     word = words[at]
@@ -106,19 +107,22 @@ def _read(words: Sequence[str], at: int, names: dict[tuple[str, ...], str]) -> N
     if word[0].isdecimal():
         groups = re.findall(r"\d+", word)
         digits = "".join(str(unicodedata.decimal(each)) for each in "".join(groups))
-        form: NumberForm = "plain"
-        if re.fullmatch(_YEAR, word):
-            form = "year"
-        elif _ORDINARY.fullmatch(word):
-            form = "ordinary"
-        return Number(at, at + 1, digits, form, len(groups) == len(digits))
-    for last in range(min(len(words), at + _MAX_NAME_WORDS), at, -1):
-        if said := names.get(tuple(words[at:last])):
-            return Number(at, last, said, is_spelt=len(said) == 1)
+        return Number(at, at + 1, digits, _form_of(word), len(groups) == len(digits))
+    if said := names.get(at):
+        is_spelt = len(said.digits) == 1 or said.digits.startswith("0")
+        # Nobody reads out a personal number's digits in groups of more than four.
+        form = _form_of(said.digits) if is_spelt or len(said.digits) <= 4 else "ordinary"
+        return Number(at, said.last, said.digits, form, is_spelt)
     return None
 
 
-def _extend_to_year(number: Number, words: Sequence[str], names: dict[tuple[str, ...], str]) -> Number:
+def _form_of(written: str) -> NumberForm:
+    if re.fullmatch(_YEAR, written):
+        return "year"
+    return "ordinary" if _ORDINARY.fullmatch(written) else "plain"
+
+
+def _extend_to_year(number: Number, words: Sequence[str], names: Mapping[int, NumberWords]) -> Number:
     """Join "nineteen" or "twenty" with the number after it into a year, as in "nineteen ninety"."""
     rest = _read(words, number.last, names) if words[number.last - 1] in ("nineteen", "twenty") else None
     if rest and len(rest.digits) == 2 and not rest.is_spelt:
@@ -126,7 +130,7 @@ def _extend_to_year(number: Number, words: Sequence[str], names: dict[tuple[str,
     return number
 
 
-def _extend_with_scale(number: Number, words: Sequence[str], names: dict[tuple[str, ...], str]) -> Number:
+def _extend_with_scale(number: Number, words: Sequence[str], names: Mapping[int, NumberWords]) -> Number:
     """Extend a number over words such as "hundred" and "thousand", as in "two thousand and fifty".
 
     The result's digits are not its value, since redaction needs only roughly the right count of them.
@@ -167,16 +171,43 @@ def _time_of_day(numbers: Sequence[Number], at: int, words: Sequence[str]) -> Se
     return time if is_time and is_alone and not is_digit else ()
 
 
-def _is_amount(number: Number, words: Sequence[str]) -> bool:
-    before = words[number.first - 1] if number.first else ""
-    after = [*words[number.last : number.last + 2], ""]
+def _is_amount(number: Number, tokens: Sequence[TextToken]) -> bool:
+    token = tokens[number.first]
+    before = tokens[number.first - 1].word if number.first and not token.starts_sentence else ""
+    following = tokens[number.last : number.last + 2]
+    is_sentence_end = not following or following[0].starts_sentence
+    after = ["", ""] if is_sentence_end else [*(each.word for each in following), ""]
     is_next_price = after[0] in CURRENCIES and after[1][:1].isdecimal() and number.form == "plain"
     if before in CURRENCIES or (after[0] in _UNITS and not is_next_price):
         # Recognisers write large amounts with separators, so over six bare digits are not taken for an amount.
-        is_bare = number.form == "plain" and (
-            words[number.first].isdecimal() or words[number.first].count("-") > 1
-        )
+        is_bare = number.form == "plain" and (token.word.isdecimal() or token.word.count("-") > 1)
         return len(number.digits) <= (6 if is_bare else _MAX_AMOUNT_DIGITS)
     is_time = after[0] in ("am", "pm", "o'clock") or after[:2] in (["a", "m"], ["p", "m"])
     is_date = after[0] in _ORDINALS | _MONTHS - {"may"} or before in _MONTHS
-    return (is_time or is_date) and len(number.digits) <= 4
+    is_year = number.form == "year" and before in _BEFORE_YEARS
+    return (is_time or is_date or is_year) and len(number.digits) <= 4
+
+
+def _is_in_date(number: Number, tokens: Sequence[TextToken]) -> bool:
+    """Whether the number is the day or the year that follows a month in the same sentence."""
+    if number.form == "year" or re.fullmatch(_YEAR, number.digits):
+        reach = _MAX_DATE_TOKENS
+    elif re.fullmatch(_DAY, number.digits):
+        reach = 1
+    else:
+        return False
+    for at in range(number.first, max(0, number.first - reach), -1):
+        previous = tokens[at - 1]
+        if tokens[at].starts_sentence or re.search(r"\d{3}", previous.word):
+            break
+        if previous.word in _MONTHS and previous.written != "may":
+            return True
+    return False
+
+
+def _counts_digits(number: Number, tokens: Sequence[TextToken]) -> bool:
+    """Whether the number says how many digits another has, as in "the three digits on the back"."""
+    return len(number.digits) <= 2 and any(
+        token.word in _DIGIT_NOUNS and not token.separator.strip(" -")
+        for token in tokens[number.last : number.last + 1]
+    )

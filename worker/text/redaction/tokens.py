@@ -18,6 +18,12 @@ class TextToken:
     written: str
     #: The written form in lower case, with a plain apostrophe.
     word: str
+    #: The spaces and punctuation between the previous token and this one. A line end separates two segments.
+    separator: str
+
+    @property
+    def starts_sentence(self) -> bool:
+        return bool(re.search(r"[.?!]\s|\n", self.separator))
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,13 @@ class Detection:
 
 
 def tokenize(text: str) -> list[TextToken]:
-    return [
-        TextToken(*each.span(), each[0], each[0].lower().replace("’", "'")) for each in _TOKEN.finditer(text)
-    ]
+    tokens = []
+    end = 0
+    for match in _TOKEN.finditer(text):
+        word = match[0].lower().replace("’", "'")
+        tokens.append(TextToken(*match.span(), match[0], word, text[end : match.start()]))
+        end = match.end()
+    return tokens
 
 
 def word_set(words: str) -> frozenset[str]:
@@ -42,6 +52,19 @@ def word_set(words: str) -> frozenset[str]:
 
 HESITATIONS = word_set("uh um er erm ah eh hmm mm dash hyphen space の")
 ZEROS = word_set("oh o")
+#: Words that a recogniser may write in place of a digit.
+DIGIT_HOMOPHONES = {
+    "won": "1",
+    "to": "2",
+    "too": "2",
+    "tree": "3",
+    "free": "3",
+    "for": "4",
+    "fore": "4",
+    "sex": "6",
+    "ate": "8",
+    "nein": "9",
+} | dict.fromkeys(ZEROS, "0")
 #: Words that the speaker or the listener says between the groups of a number that is read out.
 FILLERS = HESITATIONS | word_set(
     """and then okay ok yes yeah yep right alright all sure sorry huh mhm hm got it go ahead on next is it's that's

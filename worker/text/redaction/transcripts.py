@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.contract.words import join_texts, locate, word_spans
+from speechfleet.worker.text.redaction.codes import find_codes
 from speechfleet.worker.text.redaction.cues import find_cues
 from speechfleet.worker.text.redaction.digit_runs import DigitRunFinder
+from speechfleet.worker.text.redaction.edges import find_fragments
 from speechfleet.worker.text.redaction.emails import find_emails
 from speechfleet.worker.text.redaction.ibans import find_ibans
-from speechfleet.worker.text.redaction.numbers import read_numbers
-from speechfleet.worker.text.redaction.tokens import tokenize
+from speechfleet.worker.text.redaction.numbers import Number, read_numbers
+from speechfleet.worker.text.redaction.tokens import Detection, TextToken, tokenize
 
 
 @dataclass(frozen=True, order=True)
@@ -24,20 +26,17 @@ class _Replacement:
     is_continuation: bool = False
 
 
-def redact(transcript: Transcript, kinds: Collection[str]) -> Transcript:
-    """Redact the whole text, and each speaker's text alone, since another speaker may interrupt a number."""
+def redact(transcript: Transcript, kinds: Collection[str], preceding_text: str | None = None) -> Transcript:
+    """`preceding_text` marks the transcript as cut from longer speech, and is the redacted text before the cut."""
     segments = transcript.segments
-    by_speaker: dict[str | None, list[int]] = {}
-    for at, segment in enumerate(segments):
-        by_speaker.setdefault(segment.speaker, []).append(at)
     replacements: list[list[_Replacement]] = [[] for _ in segments]
-    searches: list[Sequence[int]] = [range(len(segments))]
-    if len(by_speaker) > 1:
-        searches += by_speaker.values()
-    for chosen in searches:
-        starts = [0, *itertools.accumulate(len(segments[at].text) + 1 for at in chosen)]
-        for found in _search(" ".join(segments[at].text for at in chosen), kinds, transcript.language):
-            first = bisect.bisect_right(starts, found.start) - 1
+    preceding = "" if preceding_text is None else f"{preceding_text}\n"
+    for chosen in _reading_orders(segments):
+        text = preceding + "\n".join(segments[at].text for at in chosen)
+        lengths = (len(segments[at].text) + 1 for at in chosen)
+        starts = list(itertools.accumulate(lengths, initial=len(preceding)))
+        for found in _search(text, kinds, transcript.language, cut_at=len(preceding) or None):
+            first = max(0, bisect.bisect_right(starts, found.start) - 1)
             for at in range(first, bisect.bisect_left(starts, found.end)):
                 start = max(0, found.start - starts[at])
                 end = min(found.end, starts[at + 1] - 1) - starts[at]
@@ -54,15 +53,48 @@ def redact(transcript: Transcript, kinds: Collection[str]) -> Transcript:
     return transcript.model_copy(update={"segments": kept, "text": join_texts(each.text for each in kept)})
 
 
-def _search(text: str, wanted: Collection[str], language: str | None) -> Iterator[_Replacement]:
+def _reading_orders(segments: Sequence[Segment]) -> list[list[int]]:
+    """The sequences of segments to search, as indices.
+
+    Each speaker is also read alone, since another may interrupt a number. And the segments are also read in order of
+    their ends, since a long one on another channel may start before the question that it answers.
+    """
+    by_start = list(range(len(segments)))
+    by_speaker: dict[str | None, list[int]] = {}
+    for at, segment in enumerate(segments):
+        by_speaker.setdefault(segment.speaker, []).append(at)
+    if len(by_speaker) <= 1:
+        return [by_start]
+    by_end = sorted(by_start, key=lambda at: segments[at].end)
+    return [by_start, *by_speaker.values(), *([by_end] if by_end != by_start else [])]
+
+
+def _outside(
+    detections: Sequence[Detection], numbers: Sequence[Number], tokens: Sequence[TextToken]
+) -> list[Number]:
+    covered = {at for each in detections for at in range(each.start, each.end)}
+    return [number for number in numbers if tokens[number.first].start not in covered]
+
+
+def _detect(text: str, language: str | None, cut_at: int | None) -> list[Detection]:
     tokens = tokenize(text)
     numbers = read_numbers(tokens, language)
     cues = find_cues(tokens, numbers)
+    one_line = text.replace("\n", " ")
     ibans = list(find_ibans(tokens, numbers, cues))
-    edges = [edge for each in ibans for edge in (each.start, each.end)]
-    # Keep the numbers outside every IBAN, which are those with an even count of IBAN starts and ends before them.
-    rest = [number for number in numbers if not bisect.bisect_right(edges, tokens[number.first].start) % 2]
-    for found in (*ibans, *DigitRunFinder(tokens, rest, cues).detections(), *find_emails(text, tokens)):
+    emails = list(find_emails(one_line, tokens))
+    numbers = _outside(ibans, numbers, tokens)
+    codes = find_codes(one_line, tokens, _outside(emails, numbers, tokens), is_cut=cut_at is not None)
+    found = [*ibans, *DigitRunFinder(tokens, numbers, cues).detections(), *emails, *codes]
+    if cut_at is not None:
+        found += find_fragments(tokens, numbers, cues, cut_at)
+    return found
+
+
+def _search(
+    text: str, wanted: Collection[str], language: str | None, cut_at: int | None
+) -> Iterator[_Replacement]:
+    for found in _detect(text, language, cut_at):
         if kind := next((each for each in found.kinds if each in wanted or "all" in wanted), None):
             # Include an opening parenthesis that is closed inside the span, as in "(415) 555-0132".
             has_opening = text[found.start - 1 : found.start] == "(" and ")" in text[found.start : found.end]
