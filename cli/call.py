@@ -26,4 +26,5 @@ def run_call(unit: str, text: str, arguments: Arguments) -> None:
             emit(f"{job.id}\n")
         else:
             session.cancel_on_exit(job)
-            emit(session.wait(job, unit).model_dump_json() + "\n")
+            with session.result_so_far(job, unit) as result:
+                emit(result.model_dump_json() + "\n")

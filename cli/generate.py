@@ -25,8 +25,8 @@ def run_generate(prompt: str | None, text_file: Path | None, arguments: Argument
             session.wait(job, unit, until_output=True)
             for fragment in job.stream():
                 emit(fragment)
-        result = session.wait(job, unit)
-        emit(result.model_dump_json() + "\n" if as_json else "\n")
-        if not as_json:
-            print_steps(result, job.id, to_stdout=True)
-        print_warnings(result, unit)
+        with session.result_so_far(job, unit) as result:
+            emit(result.model_dump_json() + "\n" if as_json else "\n")
+            if not as_json:
+                print_steps(result, job.id, to_stdout=True)
+            print_warnings(result, unit)

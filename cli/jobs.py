@@ -94,17 +94,17 @@ def wait_for_job(job_id: str, timeout: float | None, out: Path | None, *, as_jso
     with Session() as session:
         job = session.job(job_id.strip())
         try:
-            result = session.wait(job, job.id, timeout)
+            with session.result_so_far(job, job.id, timeout) as result:
+                print_warnings(result, job.id)
+                if out:
+                    save_audio(session.transport, job, result, out)
+                elif not as_json:
+                    emit(_as_text(result))
+                    if isinstance(result, Transcript | Generation):
+                        print_steps(result, job.id, to_stdout=True)
         finally:
             if as_json and (info := job.info()).state in ENDED:
                 emit(info.model_dump_json() + "\n")
-        print_warnings(result, job.id)
-        if out:
-            save_audio(session.transport, job, out)
-        elif not as_json:
-            emit(_as_text(result))
-            if isinstance(result, Transcript | Generation):
-                print_steps(result, job.id, to_stdout=True)
 
 
 def _as_text(result: Result) -> str:
@@ -126,7 +126,7 @@ def _delays(info: JobInfo) -> str:
 
 def _describe(info: JobInfo) -> str:
     steps = ", ".join(info.steps)
-    if info.step and not info.result:
+    if info.step and info.state != "succeeded":
         steps += f" (at step {info.step})"
     rows: dict[str, object] = {
         "id": info.id,

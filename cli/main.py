@@ -61,7 +61,10 @@ def _options(
 @app.command()
 def render(
     transcripts: Annotated[list[Path], Argument(metavar="TRANSCRIPT.json...", help="Or - for stdin.")],
-    format: Annotated[RenderFormat, Option(case_sensitive=False)] = RenderFormat.text,
+    format: Annotated[
+        list[RenderFormat] | None,
+        Option(case_sensitive=False, help="Repeatable, with --out. [default: text]"),
+    ] = None,
     max_line_chars: MaxLineChars = 42,
     max_lines: MaxLines = 2,
     out: OutFolder = None,
@@ -71,7 +74,9 @@ def render(
     from speechfleet.cli.outputs import ResultWriter
     from speechfleet.cli.render import render_files
 
-    writer = ResultWriter([format.value], out, max_line_chars, max_lines)
+    writer = ResultWriter(
+        [each.value for each in format or [RenderFormat.text]], out, max_line_chars, max_lines
+    )
     raise typer.Exit(render_files(transcripts, writer))
 
 

@@ -157,7 +157,7 @@ class ChatOptions:
         list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")
     ] = None
     max_new_tokens: Annotated[
-        int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 128]")
+        int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 4096]")
     ] = None
 
 

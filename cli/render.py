@@ -16,6 +16,8 @@ from speechfleet.contract.results import Diarization, Speech, Transcript
 
 def render_files(paths: Sequence[Path], writer: ResultWriter) -> int:
     """Returns the exit status. A file that fails doesn't stop the others."""
+    if "rttm" in writer.formats and set(writer.formats) != {"rttm"}:
+        raise usage_error("rttm is made from a diarization, and the other formats from a transcript.")
     status = 0
     names = list(dict.fromkeys(map(str, paths)))
     for name, stem in zip(names, writer.plan(names), strict=True):

@@ -3,7 +3,8 @@
 import math
 import sys
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from speechfleet.cli.terminal import printable, say
@@ -11,7 +12,7 @@ from speechfleet.client import Fleet, Job
 from speechfleet.client.embedded.membership import Role
 from speechfleet.client.transports.base import Transport
 from speechfleet.client.transports.direct import DirectTransport
-from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
+from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, WaitTimeout
 from speechfleet.contract.status import JobInfo
 
 _REFRESH_SECONDS = 0.25
@@ -64,6 +65,17 @@ class Session(Fleet):
                 for job in self._unfinished.values():
                     job.cancel()
         self.close()
+
+    @contextmanager
+    def result_so_far(self, job: Job[Any], label: str, timeout: float | None = None) -> Iterator[Any]:
+        """Wait for a job's result. If a step fails, the block gets what had finished, and then the error is raised."""
+        try:
+            result = self.wait(job, label, timeout)
+        except JobFailed as error:
+            if error.result:
+                yield error.result
+            raise
+        yield result
 
     def wait(
         self, job: Job[Any], label: str, timeout: float | None = None, *, until_output: bool = False

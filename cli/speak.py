@@ -21,7 +21,7 @@ from speechfleet.client.saving import atomic_write
 from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import SpeakRequest
-from speechfleet.contract.results import speech_in
+from speechfleet.contract.results import Result, speech_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.string_fields import markup_of
 
@@ -51,21 +51,21 @@ def run_speak(text: str | None, text_file: Path | None, out: Path | None, argume
         if is_piped:
             for chunk in job.stream():
                 emit_bytes(chunk)
-        result = session.wait(job, str(out))
-        print_warnings(result, str(out))
-        print_steps(result, job.id, to_stdout=not is_piped)
-        if not is_piped:
-            save_audio(session.transport, job, out)
-        if captions:
-            with atomic_write(captions) as file:
-                file.write(render(result, captions.suffix[1:].lower()).encode())
-            say(f"Wrote {captions}")
+        with session.result_so_far(job, str(out)) as result:
+            print_warnings(result, str(out))
+            print_steps(result, job.id, to_stdout=not is_piped)
+            if not is_piped:
+                save_audio(session.transport, job, result, out)
+            if captions:
+                with atomic_write(captions) as file:
+                    file.write(render(result, captions.suffix[1:].lower()).encode())
+                say(f"Wrote {captions}")
 
 
-def save_audio(transport: Transport, job: Job[Any], out: Path) -> None:
-    speech = speech_in(job.result())
+def save_audio(transport: Transport, job: Job[Any], result: Result, out: Path) -> None:
+    speech = speech_in(result)
     if not speech:
-        raise usage_error(f"Job {job.id} is no speech job, so it has no audio for --out.")
+        raise usage_error(f"Job {job.id} made no speech, so it has no audio for --out.")
     if str(out) == "-":
         _check_output(out, None)
         for chunk in transport.read_audio(job.id, speech):

@@ -108,7 +108,9 @@ class _PendingResults:
         except (JobFailed, JobCancelled) as error:
             say(f"Error: {label}: {error}")
             self.any_failed = True
-            return
+            if not isinstance(error.result, Transcript | Diarization):
+                return
+            result = error.result
         print_warnings(result, label)
         try:
             self._writer.write(result, label, stem, titled=self._titled)

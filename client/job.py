@@ -19,7 +19,7 @@ from speechfleet.client.transports.base import (
     result_of,
     unknown_job,
 )
-from speechfleet.contract.errors import FleetError, FleetUnreachable, WaitTimeout
+from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, WaitTimeout
 from speechfleet.contract.generation import Fragment
 from speechfleet.contract.requests import GenerateRequest, SpeakRequest
 from speechfleet.contract.results import (
@@ -105,12 +105,21 @@ class Job(Generic[Outcome]):
             raise FleetError(
                 "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
             )
-        result = self.result(timeout)
+        try:
+            result = self.result(timeout)
+        except JobFailed as error:
+            if error.result and speech_in(error.result):
+                self._save_speech(error.result, path)
+            raise
+        self._save_speech(result, path)
+        return result
+
+    def _save_speech(self, result: Result, path: str | os.PathLike[str]) -> None:
         speech = speech_in(result)
-        assert speech
+        if speech is None:
+            raise FleetError("invalid_request", f"Job {self.id} had no text to speak, so it has no audio.")
         with atomic_write(path) as file:
             file.writelines(self._transport.read_audio(self.id, speech))
-        return result
 
     def cancel(self) -> bool:
         """Cancel the job. Returns False if it had already ended."""

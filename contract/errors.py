@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+from speechfleet.contract.results import Result
+
 
 class FleetError(Exception):
     """The root of all the project's errors. A bare Celery producer sees its `args`, which are `(code, message)`."""
@@ -41,9 +43,15 @@ class FleetBusy(JobRefused):
 class JobFailed(FleetError):
     """The job was accepted, and ended in failure."""
 
+    #: If a step failed: the result of the job's own task, with those of the finished steps under `then`.
+    result: Result | None = None
+
 
 class JobCancelled(FleetError):
     """The job was cancelled before it ended."""
+
+    #: What had finished before a step was cancelled, as in `JobFailed`.
+    result: Result | None = None
 
 
 class UnknownJob(FleetError):

@@ -249,7 +249,7 @@ class LlmSettings(ModelSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     cache_policy: CachePolicy = "adaptive"
     prefer_cache: bool = True
-    max_new_tokens: int = Field(default=128, ge=1, le=MAX_NEW_TOKENS)
+    max_new_tokens: int = Field(default=4096, ge=1, le=MAX_NEW_TOKENS)
     oom_retry_tokens: Count = 32
     context_hard_cap: Count = 16_000
 

@@ -283,6 +283,8 @@ class GenerateRequest(Request):
     temperature: float | None = Field(default=None, ge=0, le=10)
     top_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)
+    #: Whether a request with no `temperature` samples as the model's generation config says. Otherwise it is greedy.
+    model_sampling: bool = False
     # The fields below default to the unit's settings of the same names.
     max_new_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_NEW_TOKENS)
     cache_policy: CachePolicy | None = None

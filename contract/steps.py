@@ -1,12 +1,29 @@
 """The steps of a job's `then`: how each is fed the results before it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from speechfleet.contract.chains import parse_chained, text_in, with_text_appended
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import REQUESTS, AudioRequest, GenerateRequest, Request, TranscribeRequest
-from speechfleet.contract.results import Diarization, Result, Speech
+from speechfleet.contract.requests import (
+    REQUESTS,
+    AlignRequest,
+    AudioRequest,
+    GenerateRequest,
+    Request,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from speechfleet.contract.results import (
+    Diarization,
+    Generation,
+    JobWarning,
+    MemoryUse,
+    Result,
+    Speech,
+    Transcript,
+)
 
 #: Stand-ins for the results that have no text, used to check a job's steps before any has run.
 _STAND_INS: dict[type[Result], dict[str, str]] = {Speech: {"audio": "not made yet"}, Diarization: {}}
@@ -26,6 +43,52 @@ def step_request(first: Request, results: Sequence[Mapping[str, Any]]) -> Reques
     if isinstance(request, TranscribeRequest) and isinstance(first, TranscribeRequest):
         return request.model_copy(update={"redact": [*first.redact, *request.redact]})
     return request
+
+
+def skipped_result(first: Request, results: Sequence[Mapping[str, Any]]) -> Result | None:
+    """The empty result of the step that follows these results, if it has nothing to work on, as after silence."""
+    if not results:
+        return None
+    tasks = [first.task, *(str(step["task"]) for step in first.then)]
+    kind = REQUESTS[tasks[len(results)]]
+    text = text_in(results[-1])
+    is_blank = isinstance(text, str) and not re.search(r"[^\W_]", text)
+    is_speech_missing = any(
+        task == SpeakRequest.task and "audio" not in result
+        for task, result in zip(tasks, results, strict=False)
+    )
+    follows_missing_speech = is_speech_missing and tasks[len(results) - 1] == SpeakRequest.task
+    if kind in (GenerateRequest, SpeakRequest, AlignRequest) and (is_blank or follows_missing_speech):
+        reason = "the result before it has no text"
+    elif issubclass(kind, AudioRequest) and is_speech_missing:
+        reason = "no speech was made for it"
+    else:
+        return None
+    result = _empty_result(kind.result)
+    message = about_step(len(results), kind.task, f"skipped, since {reason}.")
+    result.warnings = [JobWarning(code="step_skipped", message=message)]
+    return result
+
+
+def _empty_result(kind: type[Result]) -> Result:
+    if kind is Transcript:
+        return Transcript(text="", segments=[])
+    if kind is Diarization:
+        return Diarization(duration=0, turns=[])
+    if kind is not Generation:
+        return Result()
+    return Generation(
+        text="",
+        raw_text="",
+        finish_reason="stop",
+        input_tokens=0,
+        new_tokens=0,
+        use_cache=False,
+        fallback_used=False,
+        attempts=[],
+        latency=0,
+        memory=MemoryUse(allocated=0, reserved=0, peak=0),
+    )
 
 
 def _with_audio(

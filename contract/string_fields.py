@@ -11,7 +11,15 @@ from speechfleet.contract.speech import Markup
 
 LIST_FIELDS = ("keywords", "voices", "channel_names", "redact", "stop")
 JSON_FIELDS = ("messages", "metadata", "payload", "pronunciations", "then")
-_BOOLEAN_FIELDS = ("translate", "words", "split_channels", "diarize", "scores", "prefer_cache")
+_BOOLEAN_FIELDS = (
+    "translate",
+    "words",
+    "split_channels",
+    "diarize",
+    "scores",
+    "prefer_cache",
+    "model_sampling",
+)
 _FLOAT_FIELDS = ("speed", "temperature", "top_p", "repetition_penalty")
 #: "True" in other languages, since a spreadsheet saves booleans in its user's language.
 _TRUE_WORDS = ("wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda")

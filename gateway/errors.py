@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.status import WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from speechfleet.contract.errors import FleetBusy, FleetError
+from speechfleet.contract.errors import FleetBusy, FleetError, JobFailed
 from speechfleet.gateway.access_log import VERSION_HEADER
 
 #: The HTTP status of each error code. A code that isn't listed gets 500.
@@ -88,7 +88,13 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
         headers["Connection"] = "close"
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(error_body(error, status), status, headers)
+    body = error_body(error, status)
+    if isinstance(error, JobFailed) and error.result:
+        # A speech result's `audio` is a storage URL, which callers must not see.
+        body["result"] = error.result.model_dump(
+            mode="json", exclude={"audio": True, "then": {"__all__": {"audio"}}}
+        )
+    return JSONResponse(body, status, headers)
 
 
 @asynccontextmanager

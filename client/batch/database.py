@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speechfleet.client.batch.rows import SourceRow
+from speechfleet.client.batch.written import WrittenFiles, parse_written
 from speechfleet.contract.errors import FleetError
 
 DATABASE_NAME = ".speechfleet-batch.sqlite"
 #: The version of the persistent tables, which also covers how the digests and row ids in them are computed.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEMA = f"""
 PRAGMA locking_mode = EXCLUSIVE;  -- Allows one run at a time. The WAL then needs no shared memory, and works on NFS.
@@ -31,7 +32,7 @@ CREATE TABLE IF NOT EXISTS outputs (
     source TEXT,           -- The id of the folder or manifest that first used the stem
     essence TEXT,          -- The request digest of the last job that was sent
     job TEXT,              -- The last job's id, saved before the job is sent
-    written TEXT           -- JSON, by extension: the file's render digest (null if it is out of date) and its size
+    written TEXT           -- JSON: a `WrittenFile` for each extension
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS reports (name TEXT PRIMARY KEY, source TEXT UNIQUE);
 CREATE TABLE IF NOT EXISTS requests (  -- The source that last asked for each output, with its request and input digests
@@ -43,6 +44,7 @@ CREATE TABLE IF NOT EXISTS replaced (  -- The request digest that a source had b
 CREATE TABLE IF NOT EXISTS segments (  -- For `export`: the input's name, and its segments if no JSON output has them
     key BLOB PRIMARY KEY, essence TEXT, name BLOB, rows BLOB
 );
+CREATE TABLE IF NOT EXISTS orphans (key BLOB PRIMARY KEY);  -- For `export`: outputs whose input was gone or unusable
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
     place INTEGER PRIMARY KEY,
@@ -64,10 +66,6 @@ CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
 );
 """
 _PAGE_ROWS = 500
-
-#: For each output file's extension: a digest of the options that the file was rendered with (None if the file is out of
-#: date), and its size in bytes.
-WrittenFiles = dict[str, tuple[str | None, int]]
 
 
 class PlannedRow(NamedTuple):
@@ -139,11 +137,6 @@ def decode_name(name: bytes) -> str:
     return name.decode(errors="surrogatepass")
 
 
-def parse_written(text: str | None) -> WrittenFiles:
-    written: WrittenFiles = json.loads(text) if text else {}
-    return written
-
-
 @lru_cache(maxsize=1)  # Consecutive rows have the same digests unless their metadata differs.
 def _parse_render_digests(text: str) -> Mapping[str, str]:
     return dict(json.loads(text))
@@ -175,6 +168,15 @@ class BatchDatabase:
         self.execute(
             "UPDATE plan SET state = 'failed', code = ?, message = ? WHERE place = ?", [*error.args, position]
         )
+
+    def record_written(self, key: bytes, files: WrittenFiles) -> None:
+        query = "UPDATE outputs SET written = json_patch(coalesce(written, '{}'), ?) WHERE key = ?"
+        self.execute(query, [json.dumps(files), key])
+
+    def commit_so_far(self) -> None:
+        """Within `single_commit`, commit the changes that have been made until now."""
+        self.execute("COMMIT")
+        self.execute("BEGIN")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -17,10 +17,10 @@ from speechfleet.client.batch.database import (
     decode_name,
     encode_name,
     open_database,
-    parse_written,
 )
 from speechfleet.client.batch.reruns import existing_files
 from speechfleet.client.batch.rows import escape_cell
+from speechfleet.client.batch.written import parse_written
 from speechfleet.client.saving import atomic_write
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_TRANSCRIPT_FILE_BYTES
@@ -84,20 +84,24 @@ def export(folder: Path, out: Path) -> tuple[int, int]:
 
 
 def _from_database(folder: Path) -> Iterator[NamedSegments]:
-    query = (
-        "SELECT stem, written, name, rows FROM outputs LEFT JOIN segments USING (key, essence) ORDER BY key"
-    )
+    query = """
+        SELECT stem, written, name, rows, key IN orphans FROM outputs LEFT JOIN segments USING (key, essence)
+        ORDER BY key"""
     with open_database(folder) as database:
-        for encoded_stem, written_json, saved_name, compressed in database.execute(query):
+        for encoded_stem, written_json, saved_name, compressed, is_orphan in database.execute(query):
             stem = decode_name(encoded_stem)
             name = decode_name(saved_name) if saved_name else stem
             files = existing_files(folder, stem, parse_written(written_json))
-            if files.get(".json"):
+            if files and is_orphan:
+                yield name, "its input was gone or unusable in the batch's last run"
+            elif files.get(".json"):
                 yield name, _read_segments(folder / f"{stem}.json")
             elif files and not any(files.values()):
                 yield name, "its outputs are stale, and its last job failed or has not ended"
             elif files and compressed:
                 yield name, json.loads(zlib.decompress(compressed))
+            elif ".json" in files:
+                yield name, "its JSON file is stale"
             elif not saved_name and files.keys() & _SEGMENTED_EXTENSIONS:
                 yield name, "its segments were not kept. Run its batch again with --format json"
 

@@ -17,6 +17,7 @@ from speechfleet.client.batch.reruns import Reruns
 from speechfleet.client.batch.row_requests import RequestBuilder, RowRequest
 from speechfleet.client.batch.rows import FILE_COLUMNS, KNOWN_COLUMNS, SourceRow
 from speechfleet.client.batch.writing import BatchWriter
+from speechfleet.client.batch.written import WrittenFile, size_on_disk, warn_of_edit
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
 from speechfleet.contract.requests import Request, TranscribeRequest
@@ -67,17 +68,27 @@ class Planner:
             # Clearing the saved request digests makes every row out of date. That is stored, so an interrupted `--redo`
             # continues in the next run even without the option.
             database.execute("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
+            self._release_files()
         for row in database.planned_rows("state = 'new'"):
             if reruns.keeps_outputs(row):
                 database.set_state(row.position, "kept")
                 continue
             missing = missing_extensions(row, self._writer.out)
-            if not missing:
+            for extension in edited_extensions(row, missing, self._writer.out):
+                warn_of_edit(row.stem + extension)
+                missing.remove(extension)
+            if not missing and row.is_unchanged:
                 database.set_state(row.position, "done")
                 continue
             is_reserved = self._reserve_files(row, missing)
             if is_reserved and row.last_job_id and row.is_unchanged:
                 database.set_state(row.position, "sent")
+
+    def _release_files(self) -> None:
+        """Forget the content of the files that this run writes, so that they are replaced even if they were edited."""
+        for row in self._database.planned_rows("state = 'new' AND written IS NOT NULL"):
+            extensions = row.written.keys() & row.render_digests.keys()
+            self._database.record_written(row.key, dict.fromkeys(extensions, WrittenFile()))
 
     def _reserve_files(self, row: PlannedRow, extensions: list[str]) -> bool:
         """Record output files as the row's own and not yet written.
@@ -92,8 +103,8 @@ class Planner:
                 self._database.mark_failed(row.position, FleetError("output_failed", message))
                 return False
         outdated = extensions if row.is_unchanged else [*extensions, *written]
-        written |= dict.fromkeys(outdated, (None, 0))
-        self._database.execute("UPDATE outputs SET written = ? WHERE key = ?", [json.dumps(written), row.key])
+        files = {each: written.get(each, WrittenFile())._replace(render_digest=None) for each in outdated}
+        self._database.record_written(row.key, files)
         return True
 
     def _add(self, position: int, row: SourceRow) -> None:
@@ -214,24 +225,29 @@ class Planner:
 
 
 def missing_extensions(row: PlannedRow, out: Path) -> list[str]:
-    """The extensions of the row's files that need writing. Content is not compared, so a user's edits survive."""
+    """The extensions of the row's files that are missing or out of date."""
     if not (row.written_json and row.is_unchanged):
         return list(row.render_digests)
     written = row.written
 
     def is_current(extension: str, render_digest: str) -> bool:
-        written_digest, written_size = written.get(extension, (None, 0))
-        if written_digest != render_digest:
+        file = written.get(extension, WrittenFile())
+        if file.render_digest != render_digest:
             return False
-        try:
-            size = os.path.getsize(f"{out}/{row.stem}{extension}")  # noqa: PTH202  (faster than pathlib)
-        except OSError:
-            return False
+        size = size_on_disk(f"{out}/{row.stem}{extension}")
         # A power cut can leave a newly written file empty, so a file that has become empty is written again.
-        return size > 0 or written_size == 0
+        return size > 0 or size == file.size
 
     return [
         extension for extension, digest in row.render_digests.items() if not is_current(extension, digest)
+    ]
+
+
+def edited_extensions(row: PlannedRow, extensions: Iterable[str], out: Path) -> list[str]:
+    """Those of the extensions whose files a person has changed since the batch wrote them."""
+    written = row.written
+    return [
+        each for each in extensions if each in written and written[each].is_edited(f"{out}/{row.stem}{each}")
     ]
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from speechfleet.client.batch.database import (
     BatchDatabase,
     PlannedRow,
-    WrittenFiles,
     decode_name,
-    parse_written,
 )
+from speechfleet.client.batch.written import WrittenFiles, parse_written
+
+#: Selects the outputs that a source made in an earlier run, and no longer has a row for.
+_UNPLANNED = "source = ? AND key NOT IN (SELECT key FROM plan WHERE key IS NOT NULL)"
 
 
 class Reruns:
@@ -75,13 +77,20 @@ class Reruns:
                     yield row.stem + extension, "another manifest reran its input without this format"
                 elif not files[extension] or not row.request_digest:
                     yield row.stem + extension, "it was made from an earlier request or input"
-        unplanned = """
-            SELECT stem, written FROM outputs
-            WHERE source = ? AND key NOT IN (SELECT key FROM plan WHERE key IS NOT NULL)"""
+        unplanned = f"SELECT stem, written FROM outputs WHERE {_UNPLANNED}"
         for encoded_stem, written_json in self._database.execute(unplanned, [self._source_id]):
             stem = decode_name(encoded_stem)
             for extension in existing_files(self._out, stem, parse_written(written_json)):
                 yield stem + extension, "the batch no longer has its input"
+
+    def record_orphans(self) -> None:
+        """Record the outputs whose input is gone, or whose row can't be run any more, so that `export` knows them."""
+        execute = self._database.execute
+        execute("DELETE FROM orphans WHERE key IN (SELECT key FROM plan)")
+        execute("INSERT INTO orphans SELECT key FROM plan WHERE key IS NOT NULL AND essence IS NULL")
+        execute(
+            f"INSERT OR IGNORE INTO orphans SELECT key FROM outputs WHERE {_UNPLANNED}", [self._source_id]
+        )
 
     def _was_replaced(self, row: PlannedRow) -> bool:
         query = "SELECT 1 FROM replaced WHERE key = ? AND source = ? AND essence = ?"
@@ -91,7 +100,7 @@ class Reruns:
 def existing_files(out: Path, stem: str, written: WrittenFiles) -> dict[str, bool]:
     """A row's output files that exist on disk, by extension, each with whether the row's last request made it."""
     return {
-        extension: render_digest is not None
-        for extension, (render_digest, _) in written.items()
+        extension: file.render_digest is not None
+        for extension, file in written.items()
         if os.path.lexists(f"{out}/{stem}{extension}")
     }

@@ -73,6 +73,7 @@ class BatchRun:
                     raise FleetError("invalid_request", f"{without_secrets(source)} has no {wanted}.")
                 OutputNamer(database, out, base, source_id).name_all()
                 planner.mark_earlier_work(reruns, redo=self.redo)
+                reruns.record_orphans()
             progress.begin(database)
             context = BatchContext(transport, input_roots, database, builder, reruns, self.writer, progress)
             run_jobs(context, InFlightLimiter(self.in_flight))

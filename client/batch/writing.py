@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from speechfleet.client.batch.written import NO_FILE
 from speechfleet.client.formats.rendering import extension, render
 from speechfleet.client.saving import atomic_write
 from speechfleet.contract.errors import FleetError
@@ -78,11 +80,19 @@ class BatchWriter:
         by_format = {"json": request.metadata, "srt": subtitle_limits, "vtt": subtitle_limits}
         return {extension(format): by_format.get(format) for format in self.formats_for(request)}
 
-    def write(self, stem: str, request: Request, result: Result, audio: Iterable[bytes], format: str) -> int:
-        """Write one output file, and return its size. `audio` is read only for an audio format."""
+    def write(
+        self, stem: str, request: Request, result: Result, audio: Iterable[bytes] | None, format: str
+    ) -> tuple[int, int]:
+        """Write one output file, and return its size and checksum. `audio` is None if the job made no speech."""
+        chunks = audio if format in _AUDIO_FORMATS else [self._render(stem, request, result, format)]
+        if chunks is None:
+            return NO_FILE, 0
+        size = checksum = 0
         with atomic_write(f"{self.out}/{stem}{extension(format)}", is_only_writer=True) as file:
-            chunks = audio if format in _AUDIO_FORMATS else [self._render(stem, request, result, format)]
-            return sum(file.write(chunk) for chunk in chunks)
+            for chunk in chunks:
+                size += file.write(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+        return size, checksum
 
     def _render(self, stem: str, request: Request, result: Result, format: str) -> bytes:
         if format == "json":

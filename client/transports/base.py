@@ -63,10 +63,12 @@ def producer_admission_timeout(options: SubmitOptions, settings: Settings) -> fl
 
 def result_of(outcome: JobOutcome | JobInfo) -> Result:
     """An ended job's result. Raises JobFailed or JobCancelled."""
+    result_type = REQUESTS[outcome.task].result if outcome.task in REQUESTS else Result
     if outcome.state != "succeeded" and outcome.error:
         error_type = JobCancelled if outcome.state == "cancelled" else JobFailed
-        raise error_type(outcome.error.code, outcome.error.message)
-    result_type = REQUESTS[outcome.task].result if outcome.task in REQUESTS else Result
+        error = error_type(outcome.error.code, outcome.error.message)
+        error.result = result_type.model_validate(outcome.result) if outcome.result else None
+        raise error
     return result_type.model_validate(outcome.result)
 
 

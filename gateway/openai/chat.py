@@ -66,6 +66,7 @@ async def complete(request: Request) -> Response:
     _remove_unsupported(body.model_extra or {})
     fields = body.model_dump(include={"messages", "temperature", "top_p", "stop"})
     fields["unit"] = chat_unit_for(body.model, (await fleet_config_of(request)).units)
+    fields["model_sampling"] = True
     fields["max_new_tokens"] = (
         body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     )

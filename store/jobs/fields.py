@@ -94,7 +94,7 @@ RECORD_FIELDS = {
     "step_task": _field("The task of that step.", "advance_job"),
     "speaks": _field("1 if a step has made speech, whose file outlives the job's end.", "advance_job"),
     # The outcome
-    "result": _field("JSON: the result of a job that succeeded.", "_end_job"),
+    "result": _field("JSON: the result, or the finished ones if a step failed.", "_end_job"),
     "error": _field("JSON: the `JobError` of a job that failed or was cancelled.", "_end_job"),
     "publisher": _field("The number of the part that publishes the outcome to Celery.", "_publishing"),
     "published": _field("Once published, where Celery's result is: `here`, or `apart` at `result_url`.", "_publishing"),

@@ -97,11 +97,52 @@ def test_bare_producer_the_gateway_the_commands_and_a_batch_take_steps(served, s
 def test_failed_step_fails_the_job_by_name_and_a_retry_ends_it(served, tmp_path):
     step = ECHO | {"unit": "second", "payload": {"needs": str(tmp_path / "needed")}}
     job = served.fleet.call("echo", "a", then=[ECHO, step])
-    with pytest.raises(JobFailed, match="Step 2 of then, call: FileNotFoundError"):
+    with pytest.raises(JobFailed, match="Step 2 of then, call: FileNotFoundError") as failure:
         job.result(60)
+    assert failure.value.result.value == "a"
+    assert [step.value["value"] for step in failure.value.result.then] == ["a"]
     (tmp_path / "needed").write_text("there")
     job.retry()
     assert [job.result(60).value, job.result().then[1].value, len(job.result().then)] == ["a", "there", 2]
+
+
+def test_transcript_reaches_every_caller_though_its_step_fails(served, sample, tmp_path):
+    steps = json.dumps([ECHO | {"unit": "second", "payload": {"needs": str(tmp_path / "needed")}}])
+    run = served.run("transcribe", sample, "--then", steps)
+    assert run.returncode == 1
+    assert words(run.stdout) == words(media.TEXT)
+    reply = served.http.post(
+        "/v1/audio/transcriptions", data={"then": steps}, files={"file": sample.read_bytes()}
+    )
+    assert reply.status_code == 500
+    assert words(reply.json()["result"]["text"]) == words(media.TEXT)
+
+    Path("list.csv").write_text(f"audio,output\n{sample},a\n")
+    status = served.fleet.batch("list.csv", "out", then=json.loads(steps))
+    assert (status.failed, status.stale) == (1, 0)
+    assert words(Path("out/a.txt").read_text()) == words(media.TEXT)
+    (tmp_path / "needed").write_text("there")
+    assert served.fleet.batch("list.csv", "out", then=json.loads(steps)).succeeded == 1
+    assert json.loads(Path("out/a.json").read_text())["then"][0]["value"] == "there"
+
+
+@pytest.mark.parametrize("summary", [{"system": "Summarise."}, {"prompt": "Summarise this call."}])
+def test_steps_after_silence_are_skipped_with_a_warning(served, tmp_path, summary):
+    silence = media.save(tmp_path / "silence.wav", media.silence(2))
+    steps = [
+        {"task": "generate", **summary},
+        {"task": "speak"},
+        {"task": "transcribe", "diarize": True},
+        ECHO,
+    ]
+    result = served.fleet.transcribe(silence, then=steps).result(100)
+    assert result.text == result.then[0].text == result.then[2].text == ""
+    assert [[each.code for each in step.warnings] for step in result.then] == [*[["step_skipped"]] * 3, []]
+
+    Path("list.csv").write_text(f"audio\n{silence}\n")
+    assert served.fleet.batch("list.csv", "out", then=steps).warned == 1
+    assert sorted(path.name for path in Path("out").glob("silence.*")) == ["silence.json", "silence.txt"]
+    assert served.fleet.batch("list.csv", "out", then=steps).skipped == 1
 
 
 @pytest.mark.parametrize(

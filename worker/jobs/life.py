@@ -28,6 +28,7 @@ from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
 from speechfleet.worker.jobs.part import Part
+from speechfleet.worker.jobs.plan import JobPlan
 from speechfleet.worker.jobs.postprocessing import ResultContext, postprocess
 from speechfleet.worker.jobs.processors import LoadedUnit, Processors
 from speechfleet.worker.jobs.retry_policy import postponement
@@ -91,6 +92,9 @@ def _run(part: Part, services: RunnerServices) -> None:
     job = part.resources.enter_context(services.open_jobs.using(claim, part.unit))
     read_input = job.open(part)
     plan = job.plan
+    if plan.skipped_result:
+        _hand_over(part, plan, plan.skipped_result, [], services)
+        return
 
     # Wait until the unit is loaded, and read this part's audio or text. A function's call has no such input.
     unit = services.processors.wait_for(part)
@@ -130,13 +134,19 @@ def _run(part: Part, services: RunnerServices) -> None:
 
         result = part.run_slow(join_parts, long_limit(services.settings.units[part.unit], part_count))
 
-    # Commit and publish the result, or hand it to the job's next unit.
-    services.open_jobs.abandon(claim)
+    _hand_over(part, plan, result, streamed_at_commit, services)
+
+
+def _hand_over(
+    part: Part, plan: JobPlan, result: Result, streamed: Sequence[BaseModel], services: RunnerServices
+) -> None:
+    """Commit and publish the result, or pass it to the job's next unit."""
+    services.open_jobs.abandon(part.claim)
     part.close()
     if plan.next_unit:
         services.outcomes.pass_to_next_unit(part, plan, result)
     else:
-        services.outcomes.succeed(part, plan, result, streamed_at_commit)
+        services.outcomes.succeed(part, plan, result, streamed)
 
 
 def _unit_to_forward_to(part: Part, services: RunnerServices) -> str | None:

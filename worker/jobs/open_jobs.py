@@ -113,6 +113,8 @@ class OpenJobs:
             raise FleetError(
                 "unknown_unit", f"There is no unit {named!r}{suggest(named, self._settings.units)}"
             )
+        if plan.skipped_result:
+            return OpenJob(plan, self._settings, self._redis)
         self._units[unit].check(unit, plan.request, self._units)
         if isinstance(plan.request, SpeakRequest):
             return OpenText(plan, self._settings, self._redis)

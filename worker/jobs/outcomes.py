@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from redis import RedisError
 
 from speechfleet.contract.requests import Request, SpeakRequest
-from speechfleet.contract.results import Generation, Result
+from speechfleet.contract.results import Generation, Result, Speech
 from speechfleet.contract.status import ENDED, JobError, State
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.store.files.storage import Uploads
@@ -164,7 +164,7 @@ class Outcomes:
 
 def _usage(request: Request, result: Result) -> dict[str, float]:
     used = {"audio_seconds": getattr(result, "duration", 0)}
-    if isinstance(request, SpeakRequest):
+    if isinstance(request, SpeakRequest) and isinstance(result, Speech):
         used["characters"] = len(request.text)
     if isinstance(result, Generation):
         used["tokens"] = result.input_tokens + result.new_tokens

@@ -10,8 +10,9 @@ from typing import Any
 from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import REQUESTS, AudioRequest, DiarizeRequest, Request, TranscribeRequest
+from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.steps import planned_steps, step_request
+from speechfleet.contract.steps import planned_steps, skipped_result, step_request
 from speechfleet.store.fleet.config import read_config
 from speechfleet.store.jobs.leases import TOO_NEW
 from speechfleet.store.jobs.parts import Parts
@@ -44,6 +45,8 @@ class JobPlan:
     progress_when_done: float
     #: Whether the job redacts, so that this unit's outputs must be encrypted before they are saved.
     is_encrypted: bool
+    #: The result of a step that has nothing to work on. Such a step opens no input and loads no model.
+    skipped_result: Result | None = None
 
     @property
     def ends_step(self) -> bool:
@@ -78,12 +81,13 @@ def plan_job(redis: Redis, settings: Settings, record: Record) -> JobPlan:
     earlier_results = Parts(redis).results(record.job_id, number)
     if earlier_results is None:
         raise Postponed  # The earlier steps' results are gone: the job has ended, or Redis has lost writes.
-    request = step_request(first, earlier_results)
     steps = planned_steps(first)
+    skipped = skipped_result(first, earlier_results)
+    request = steps[number - 1] if skipped else step_request(first, earlier_results)
     step_share = 1 / (1 + len(steps))
 
     diarization = _diarization(request)
-    if diarization and not record.has_advanced:
+    if diarization and not (record.has_advanced or skipped):
         return JobPlan(
             spec=record.spec,
             step_request=request,
@@ -108,6 +112,7 @@ def plan_job(redis: Redis, settings: Settings, record: Record) -> JobPlan:
         progress_share=step_share * (1 - _DIARIZER_SHARE) if diarization else step_share,
         progress_when_done=(number + 1) * step_share,
         is_encrypted=redacts and isinstance(request, AudioRequest),
+        skipped_result=skipped,
     )
 
 

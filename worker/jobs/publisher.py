@@ -49,7 +49,7 @@ class EndedJob(NamedTuple):
     def from_record(cls, claim: Claim, record: Record) -> Self:
         fields = record.fields
         runtime = float(fields["ended"]) - float(fields["started"]) if fields.get("started") else 0
-        outcome = fields.get("result") or JobError.model_validate_json(fields["error"])
+        outcome = JobError.model_validate_json(fields["error"]) if "error" in fields else fields["result"]
         return cls(claim, record.state, outcome, runtime)
 
     @property

@@ -38,7 +38,7 @@ export class ResultCard {
     return [
       make("h2", "", nameOf(job)),
       make("p", "faint", make("code", "id", job.id), ` · ${about}`),
-      make("div", isOpen(job) ? "live" : "", !job.result && stateLine(job), actions),
+      make("div", isOpen(job) ? "live" : "", job.state !== "succeeded" && stateLine(job), actions),
       make("p", "problem"),
     ];
   }

@@ -6,6 +6,19 @@ local function seconds_queued(queue_seconds, queued_at)
   return string.format('%.6f', (queue_seconds or 0) + math.max(0, now() - (tonumber(queued_at) or now())))
 end
 
+-- The results of a job's own task and of its finished steps, as one result's JSON. Nothing if the own task is unfinished.
+local function finished_results(id)
+  local results = {}
+  for step = 0, (tonumber(redis.call('HGET', K.record .. id, 'step')) or 0) - 1 do
+    local result = redis.call('HGET', K.parts .. id, 'result:' .. step)
+    if not result then break end
+    results[step + 1] = result
+  end
+  if #results < 2 then return results[1] end
+  -- The JSON is joined as text, since cjson would turn empty lists into objects and round numbers.
+  return string.sub(results[1], 1, -2) .. ',"then":[' .. table.concat(results, ',', 2) .. ']}'
+end
+
 -- Gives an open job its final `state`. `outcome` is the result or the error as JSON, and `used` is its usage, for
 -- `count_usage`. Returns false if the job had already ended.
 local function end_job(id, state, outcome, used)
@@ -19,6 +32,8 @@ local function end_job(id, state, outcome, used)
   redis.call('HSET', record, 'state', state, state == 'succeeded' and 'result' or 'error', outcome, 'ended', now(),
     'queue_seconds', queued, 'progress', state == 'succeeded' and 1 or progress or 0,
     'activity', '', 'activity_progress', '', 'queued_at', '')
+  local finished = state ~= 'succeeded' and finished_results(id)
+  if finished then redis.call('HSET', record, 'result', finished) end
   redis.call('XADD', K.log .. id, '*', 'ended', state)
   local entry = index_entry(id, unit, created)
   remove_from_index('open', owner, entry)

@@ -26,7 +26,7 @@ move_to_outbox(id)
 local attempt = string.format('%.6f', math.max(now(), (fields.attempt or fields.created) + 1e-3))
 if forget_earlier_result(id, attempt) or fields.published then redis.call('HSET', record, 'published_before', 1) end
 if fields.published == 'apart' then redis.call('ZADD', K.stale_results, now(), id) end
-redis.call('HDEL', record, 'error', 'ended', 'published', 'publisher', 'tries')
+redis.call('HDEL', record, 'error', 'result', 'ended', 'published', 'publisher', 'tries')
 redis.call('HSET', record, 'state', 'queued', 'queued_at', now(), 'retried', token, 'attempt', attempt)
 for _, key in ipairs({K.record, K.log, K.parts}) do redis.call('PERSIST', key .. id) end
 redis.call('ZREM', K.uploads, upload, fields.outputs or '')

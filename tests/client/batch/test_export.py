@@ -36,6 +36,15 @@ def test_export_has_every_segment_whatever_the_batch_wrote(served, calls, tmp_pa
     assert words(" ".join(each["text"] for each in rows)) == words(f"{media.TEXT} {media.FIRST}")
 
 
+def test_export_leaves_out_a_recording_until_its_input_is_back(served, calls):
+    served.fleet.batch("in", "out")
+    for old, new, left_out in [("in/b.wav", "b.wav", 1), ("b.wav", "in/b.wav", 0)]:
+        Path(old).rename(new)
+        served.fleet.batch("in", "out")
+        assert export(Path("out"), Path("all.csv"))[1] == left_out
+        assert ("b.wav" in Path("all.csv").read_text()) != left_out
+
+
 def saved(count, text="=1+1, said\n“Ann”"):
     Path("out").mkdir(exist_ok=True)
     result = Transcript(text=text, segments=[Segment(start=0, end=1, text=text, speaker="@Ann")] * 50)
@@ -75,3 +84,10 @@ def test_render_takes_several_files_and_goes_on_after_a_bad_one(served, tmp_path
         "0.vtt": "WEBVTT",
         "1.vtt": "WEBVTT",
     }
+
+
+def test_render_writes_every_format(served, tmp_path):
+    saved(1, "Hello")
+    formats = ["--format", "srt", "--format", "vtt"]
+    assert served.run("render", tmp_path / "out/0.json", *formats, "--out", tmp_path / "new").returncode == 0
+    assert sorted(path.name for path in Path("new").iterdir()) == ["0.srt", "0.vtt"]

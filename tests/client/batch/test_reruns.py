@@ -44,3 +44,18 @@ def test_stale_outputs_are_named_with_their_reasons(served, calls, caplog):
     assert served.fleet.batch("in", "out").stale == 4
     assert "=a.srt is stale: the batch no longer has its input" in caplog.text
     assert "b.txt is stale: it was made from an earlier request or input" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"max_line_chars": 20}, {"formats": ["srt", "json"], "language": "en"}])
+def test_only_redo_replaces_an_edit(served, calls, caplog, change):
+    options = {"formats": ["srt"]}
+    served.fleet.batch("in", "out", **options)
+    edited = Path("out/b.srt").read_text().swapcase()  # The size stays the same.
+    Path("out/b.srt").write_text(edited)
+    for _ in range(2):
+        assert served.fleet.batch("in", "out", **options | change).failed == 0
+        assert Path("out/b.srt").read_text() == edited
+    assert "b.srt was edited" in caplog.text
+    assert "=a.srt" not in caplog.text
+    assert served.fleet.batch("in", "out", redo=True, **options | change).stale == 0
+    assert Path("out/b.srt").read_text() != edited

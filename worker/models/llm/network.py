@@ -40,6 +40,18 @@ def context_limit(config: Any) -> int | None:
     return next(filter(None, limits), None)
 
 
+def _needs_float32(device: str, stored: Any) -> bool:
+    """Whether a model whose weights are stored in the type `stored` must compute in float32 on the device."""
+    if device == "cpu":
+        return True  # 16-bit rounding makes greedy text differ with and without the KV cache.
+    # GPUs before Ampere only emulate bfloat16. float16 is no substitute, since some models' activations overflow it.
+    return (
+        device.startswith("cuda")
+        and stored == torch.bfloat16
+        and torch.cuda.get_device_capability(device)[0] < 8
+    )
+
+
 def _can_share_cache(model: Any) -> bool:
     """Whether answers can be batched in one KV cache.
 
@@ -62,13 +74,12 @@ class LlmNetwork:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.is_causal = not config.is_encoder_decoder
         loader = transformers.AutoModelForCausalLM if self.is_causal else transformers.AutoModelForSeq2SeqLM
-        # The CPU computes in float32, since 16-bit rounding makes greedy text differ with and without the KV cache.
-        is_widened = (dtype, device) == ("auto", "cpu")
+        is_widened = dtype == "auto" and _needs_float32(device, config.dtype)
         model = loader.from_pretrained(
             folder, dtype="float32" if is_widened else dtype, trust_remote_code=False
         )
         self.model = model.to(device).eval()
-        if is_widened and config.dtype in (torch.bfloat16, torch.float16):
+        if is_widened and device == "cpu" and config.dtype in (torch.bfloat16, torch.float16):
             pack_weights(self.model)
         generation_config = self.model.generation_config
         self._sampling = {name: getattr(generation_config, name) for name in ("top_k", "top_p", "min_p")}

@@ -20,9 +20,12 @@ from speechfleet.worker.models.llm.chat import ChatTokenizer
 from speechfleet.worker.models.llm.network import context_limit, is_greedy
 from speechfleet.worker.models.pieces import Piece
 
-#: A prompt's batch weight is its tokens plus those of its longest possible answer, divided by this. The limit on a
-#: batch's weight thus bounds the size of its KV caches.
+#: A prompt's batch weight is its tokens plus its answer's, divided by this. The limit on a batch's weight thus bounds
+#: the size of its KV caches.
 _TOKENS_PER_WEIGHT = 2048
+#: An answer counts as this long unless its request has a limit, since few come near the unit's. If many do, the batch
+#: is halved when memory runs out.
+_TYPICAL_ANSWER_TOKENS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,7 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
         self._is_causal = not config.is_encoder_decoder
         self.chat = ChatTokenizer(self.tokenizer, is_causal=self._is_causal)
         self.limit = context_limit(config)
+        self._model_temperature = _read_temperature(folder)
 
     def prepare(
         self, request: GenerateRequest, part: None, done: Sequence[AnswerDelta]
@@ -64,8 +68,14 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
             plans = plan_attempts(
                 *map(chosen, ("cache_policy", "prefer_cache", "max_new_tokens", "oom_retry_tokens"))
             )
-            weight = math.ceil((len(tokens) + min(plans[0].max_new_tokens, room)) / _TOKENS_PER_WEIGHT)
-            yield None, Piece(Prompt(request, tokens, reasoning_tag, room, plans, done), weight)
+            answer_tokens = min(request.max_new_tokens or _TYPICAL_ANSWER_TOKENS, room)
+            weight = math.ceil((len(tokens) + answer_tokens) / _TOKENS_PER_WEIGHT)
+            yield (
+                None,
+                Piece(
+                    Prompt(self._with_temperature(request), tokens, reasoning_tag, room, plans, done), weight
+                ),
+            )
 
     def complete(self, item: None, answer: Output[AnswerDelta]) -> Output[AnswerDelta]:
         """Pass the delta on unchanged. The model has decoded its text already, to look for stop strings."""
@@ -78,7 +88,7 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
         count = sum(len(delta.tokens) for delta in values)
         return Generation(
             model=self._settings.model,
-            warnings=list(_warnings(request, ending, count)),
+            warnings=list(_warnings(self._with_temperature(request), ending, count)),
             **ending.model_dump(include={"text", "raw_text", "input_tokens", "memory"}),
             finish_reason="stop" if ending.cause == "model" else "length",
             new_tokens=count,
@@ -87,6 +97,11 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
             attempts=attempts,
             latency=round(sum(delta.seconds for delta in values), 4),
         )
+
+    def _with_temperature(self, request: GenerateRequest) -> GenerateRequest:
+        if request.model_sampling and request.temperature is None:
+            return request.model_copy(update={"temperature": self._model_temperature})
+        return request
 
     def _room(self, request: GenerateRequest, count: int) -> int:
         cap = min(filter(None, (self._settings.context_hard_cap, request.context_hard_cap)), default=None)
@@ -98,6 +113,16 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
         else:
             return limit - count if self._is_causal else limit - 1
         raise FleetError("too_large", f"The prompt has {count} tokens, and {reason}. Shorten or split it.")
+
+
+def _read_temperature(folder: Path) -> float | None:
+    """The temperature at which the model's makers have it sample, or None if they have it decode greedily."""
+    if not (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
+        return None
+    config = transformers.GenerationConfig.from_pretrained(folder)
+    if not config.do_sample:
+        return None
+    return 1.0 if config.temperature is None else float(config.temperature)
 
 
 def _warnings(request: GenerateRequest, ending: AnswerEnd, count: int) -> Iterator[JobWarning]:

@@ -18,6 +18,7 @@ from speechfleet.contract.requests import GenerateRequest
 from speechfleet.scheduler.policy.batch_size import BatchSize
 from speechfleet.worker.device.batcher import Batcher
 from speechfleet.worker.models.llm.answer_filter import AnswerFilter
+from speechfleet.worker.models.llm.network import _needs_float32
 
 CAPITAL = "What is the capital of France?"
 
@@ -123,10 +124,38 @@ def test_adaptive_frees_the_failed_attempt_and_goes_on_the_other_way(
     assert "can't allocate memory" in result.attempts[0].error
 
 
+def test_answer_runs_to_the_models_own_end_and_takes_one_slot(smol):
+    request = GenerateRequest(prompt="Explain how to bake bread, step by step.")
+    ((_, piece),) = smol.processor.prepare(request, None, ())
+    result = generate(smol, request.prompt)
+    assert piece.weight == 1
+    assert result.new_tokens > 128
+    assert result.finish_reason == "stop"
+
+
+def test_model_sampling_takes_the_models_own_settings(tmp_path):
+    (tiny_chat(tmp_path) / "generation_config.json").write_text('{"do_sample": true, "temperature": 5.0}')
+    unit = load(tmp_path, "llm")
+
+    def count_different(**fields):
+        return len({generate(unit, max_new_tokens=8, **fields).raw_text for _ in range(3)})
+
+    assert count_different() == 1
+    assert count_different(model_sampling=True) > 1
+    assert count_different(model_sampling=True, temperature=0) == 1
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 5), True), ((8, 0), False)])
+def test_bfloat16_is_widened_on_a_gpu_that_lacks_it(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert _needs_float32("cuda:0", torch.bfloat16) is expected
+    assert not _needs_float32("cuda:0", torch.float16)
+
+
 def test_last_resort_is_short_and_warns(smol, story, fail_calls):
     fail_calls(1, 2)
     result = generate(smol, oom_retry_tokens=6)
-    assert tried(result) == [(True, 128, 0, True), (False, 128, 0, True), (False, 6, 6, False)]
+    assert tried(result) == [(True, 4096, 0, True), (False, 4096, 0, True), (False, 6, 6, False)]
     assert (result.text, result.finish_reason, codes(result)) == (story.text, "length", ["cut_for_memory"])
 
 
