@@ -102,6 +102,16 @@ class UnitInfo(BaseModel):
             advice = f"Use the unit {able[0]}." if able else "No unit of this fleet is known to."
             raise FleetError("invalid_request", f"{name} {missing}. {advice}")
 
+    def unit_with_more_languages(self, request: Request, fleet: Mapping[str, "UnitInfo"]) -> str | None:
+        """A unit of the fleet for the request's task that knows more languages than this one, or None."""
+        count = len(self.languages or ())
+        able = [
+            name
+            for name, info in fleet.items()
+            if request.task in info.tasks and len(info.languages or ()) > count
+        ]
+        return request.default_unit if request.default_unit in able else next(iter(able), None)
+
     def _missing_ability(self, request: TranscribeRequest) -> str | None:
         if request.translate and self.translates is False:
             return "can't translate"

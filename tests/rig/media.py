@@ -93,3 +93,18 @@ def decode(file, **options):
         stream = container.streams.audio[0]
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
         return np.concatenate([frame.to_ndarray()[0] for frame in container.decode(stream)]), stream.rate
+
+
+def chords(seconds, seed=0):
+    """Plucked chords at an RMS of 1, two to a second."""
+    dice, times = np.random.default_rng(seed), np.arange(2 * RATE) / RATE
+    music = np.zeros(round(seconds * RATE) + len(times))
+    for start in range(0, len(music) - len(times), RATE // 2):
+        for pitch in dice.choice([110, 131, 147, 165, 196]) * np.array([1, 1.26, 1.5, 2]):
+            for harmonic in range(1, 12):
+                decay = np.exp(-times * (3 + harmonic / 2)) / harmonic
+                music[start : start + len(times)] += decay * np.sin(
+                    2 * np.pi * pitch * harmonic * times + dice.uniform(0, 6)
+                )
+    music = music[: -len(times)]
+    return np.float32(music / music.std())

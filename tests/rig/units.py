@@ -86,7 +86,9 @@ def works(path, kind=TranscribeRequest, channels=None, voices=(), speakers=None,
     seams = {}
 
     def part_for(number, unit):
-        with closing(PartReader(measured, seams.setdefault, channels)) as reader:
+        with closing(
+            PartReader(measured, seams.setdefault, channels, separates=kind is TranscribeRequest)
+        ) as reader:
             decoded = reader.read(number, unit.processor.vad)
         return AudioPart(job_key, number, measured, decoded, model_runner(unit), voices, speakers)
 

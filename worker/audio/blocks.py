@@ -25,6 +25,8 @@ class Block:
     samples: Samples
     #: The damaged spans, in seconds from the start of the recording.
     damage: list[tuple[float, float]]
+    #: Whether the block is a mixdown of two channels whose speakers talk at once.
+    has_overlap: bool
 
 
 class BlockCache:
@@ -107,10 +109,13 @@ class BlockCache:
             pending.append(chunk)
             while recording.position >= first + BLOCK_SAMPLES:
                 samples = np.concatenate(pending)
-                yield Block(
-                    samples[:BLOCK_SAMPLES], recording.damage(first / RATE, (first + BLOCK_SAMPLES) / RATE)
-                )
+                damage = recording.damage(first / RATE, (first + BLOCK_SAMPLES) / RATE)
+                yield Block(samples[:BLOCK_SAMPLES], damage, first // BLOCK_SAMPLES in recording.overlaps)
                 first += BLOCK_SAMPLES
                 pending = [samples[BLOCK_SAMPLES:]]
         self.length = recording.position
-        yield Block(np.concatenate(pending), recording.damage(first / RATE))
+        yield Block(
+            np.concatenate(pending),
+            recording.damage(first / RATE),
+            first // BLOCK_SAMPLES in recording.overlaps,
+        )

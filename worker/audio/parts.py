@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.contract.results import JobWarning
 from speechfleet.worker.audio.blocks import BLOCK_SAMPLES, BlockCache
+from speechfleet.worker.audio.crosstalk import without_bleed
 from speechfleet.worker.audio.decoding.damage import Damage
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.source import Source
@@ -43,6 +44,8 @@ class DecodedPart:
     warnings: list[JobWarning]
     #: The part's place in the recording. A header that overstates the duration gives parts "beyond" the end.
     place: Literal["middle", "last", "beyond"]
+    #: For stereo in which two speakers talk at once, each one's channel. `samples` is still their mix.
+    separated: Sequence[Samples] = ()
 
     @property
     def end(self) -> float:
@@ -53,12 +56,21 @@ class PartReader:
     """Reads one job's recording. Several threads may each read a different part."""
 
     def __init__(
-        self, source: Source, agree: AgreeSeam = lambda _, sample: sample, channels: int | None = None
+        self,
+        source: Source,
+        agree: AgreeSeam = lambda _, sample: sample,
+        channels: int | None = None,
+        *,
+        separates: bool = False,
     ) -> None:
-        """With a number of `channels`, the samples have a column for each, and are not mixed down."""
+        """With a number of `channels`, the samples have a column for each, and are not mixed down.
+
+        With `separates`, a part in which a mixdown buries one channel's speaker is read again by channel.
+        """
         self.source = source
         self._agree = agree
         self._blocks = BlockCache(source, channels)
+        self._stereo_blocks = BlockCache(source, 2) if separates else None
         #: Seams are locked separately, so that threads can search for different seams at once.
         self._seam_locks: dict[int, threading.Lock] = {}
         self._seams: dict[int, int | None] = {0: 0}
@@ -95,7 +107,19 @@ class PartReader:
                 damage.note(*span)
         spans = damage.between(start / RATE, math.inf if end is None else end / RATE)
         own = samples[start - first : None if end is None else end - first]
-        return DecodedPart(start / RATE, own, [*map(_warning, spans)], "last" if end is None else "middle")
+        own_numbers = range(start // BLOCK_SAMPLES, math.ceil((start + len(own)) / BLOCK_SAMPLES))
+        has_overlap = any(blocks[number - numbers.start].has_overlap for number in own_numbers)
+        separated = self._separate(own_numbers, start, len(own)) if has_overlap else ()
+        place: Literal["middle", "last"] = "last" if end is None else "middle"
+        return DecodedPart(start / RATE, own, [*map(_warning, spans)], place, separated)
+
+    def _separate(self, numbers: range, start: int, count: int) -> Sequence[Samples]:
+        if self._stereo_blocks is None:
+            return ()
+        frames = np.concatenate([block.samples for block in self._stereo_blocks.read(numbers)])
+        for number in numbers[:-1]:  # The next part begins in the last block.
+            self._stereo_blocks.drop(number)
+        return without_bleed(frames[start - numbers.start * BLOCK_SAMPLES :][:count])
 
     def forget(self, part: int) -> None:
         """Drop a finished part's blocks, except those around a seam that an unfinished neighbour still needs."""
@@ -106,6 +130,8 @@ class PartReader:
 
     def close(self) -> None:
         self._blocks.close()
+        if self._stereo_blocks:
+            self._stereo_blocks.close()
 
     def _seam(self, part: int, samples: Samples, first: int, vad: Vad) -> int | None:
         """The part's first sample, or None if there is no such part. `samples` begin at sample `first`."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -82,3 +83,16 @@ def rechunk(chunks: Iterable[Samples], size: int) -> Iterator[Samples]:
             count -= size
     if count:
         yield np.concatenate(pending)
+
+
+@cache
+def _pink_noise() -> Samples:
+    count = 8 * RATE
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=count))
+    noise = np.fft.irfft(spectrum / np.sqrt(np.fft.rfftfreq(count, 1 / RATE) + 10))
+    return np.array(noise / noise.std(), np.float32)
+
+
+def room_tone(count: int, rms: float) -> Samples:
+    """Pink noise to stand for a quiet room. It is always the same, so a job that is run again gives the same text."""
+    return np.resize(_pink_noise(), count) * np.float32(rms)

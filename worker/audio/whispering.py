@@ -1,28 +1,21 @@
-"""Detecting whispered speech, which Silero may miss since it has no pitch.
+"""Giving whispered speech a pitch, since Silero may miss speech that has none.
 
-Unpitched audio that rises and falls is resynthesised with a pitch, and goes through Silero again. Whispering then
-passes for speech, and noise doesn't.
+Whispering then passes for speech, and noise doesn't.
 """
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
+from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples, loudness
-from speechfleet.worker.audio.vad import SileroVad
 
 #: A frame stands out, and so may be a whisper, if it is `_MIN_RISE` times louder than its chunk's pauses and reaches
 #: `_MIN_PEAK_FRACTION` of the chunk's peak level.
 _MIN_RISE, _MIN_PEAK_FRACTION = 2.5, 0.03
-#: A chunk goes through Silero a second time, with a pitch added, if it has this many loud frames away from any detected
-#: speech, and few of them are pitched.
+#: A chunk may have whispering if this many frames stand out away from any detected speech, and few of them are pitched.
 _MIN_FRAMES = 10
-_SPEECH_REACH_FRAMES = 8
 _MAX_PITCHED_FRACTION = 0.25
 #: A frame is pitched if its normalised autocorrelation exceeds this at the period of some pitch from 60 to 400 Hz.
 _PITCHED_CORRELATION = 0.6
-#: A span counts as whispering if the second pass exceeds this probability in `_MIN_FRAMES` of its frames.
-_MIN_PROBABILITY = 0.9
 _PITCH_PERIOD_SAMPLES = 128
 #: The synthetic pitch pulses drift by this much and at this rate, as a real voice's do.
 _DRIFT_SAMPLES, _DRIFT_HERTZ = 200, 1.3
@@ -31,32 +24,7 @@ _ENVELOPE_COEFFICIENTS = 24
 _TAPER = np.hanning(FRAME).astype(np.float32)
 
 
-class WhisperedSpeechVad:
-    """Silero's VAD, with a second pass that also detects whispering."""
-
-    def __init__(self) -> None:
-        self._silero = SileroVad()
-
-    def probabilities(self, samples: Samples) -> Samples:
-        return np.concatenate([np.zeros(0, np.float32), *(found for _, found in self.scan([samples]))])
-
-    def scan(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
-        for chunk, probabilities in self._silero.scan(chunks):
-            if _may_be_whispered(chunk, probabilities):
-                second_pass = self._silero.probabilities(_with_pitch(chunk))
-                edges = np.flatnonzero(np.diff(second_pass > 0.5, prepend=False, append=False))
-                for first, last in edges.reshape(-1, 2).tolist():
-                    if np.count_nonzero(second_pass[first:last] > _MIN_PROBABILITY) >= _MIN_FRAMES:
-                        probabilities[first:last] = np.maximum(probabilities, second_pass)[first:last]
-            yield chunk, probabilities
-
-
-def _may_be_whispered(chunk: Samples, probabilities: Samples) -> bool:
-    if len(chunk) <= 2 * _SPEECH_REACH_FRAMES * FRAME + FRAME:
-        return False
-    is_near_speech = np.convolve(probabilities > 0.5, np.ones(2 * _SPEECH_REACH_FRAMES + 1), "same") > 0
-    if np.count_nonzero(~is_near_speech) < _MIN_FRAMES:
-        return False
+def may_be_whispered(chunk: Samples, is_near_speech: NDArray[np.bool_]) -> bool:
     # Differencing is a high-pass filter, so that rumble and hum count for little.
     slopes = np.diff(chunk, prepend=chunk[0])
     levels = loudness(slopes)
@@ -72,7 +40,7 @@ def _may_be_whispered(chunk: Samples, probabilities: Samples) -> bool:
     return bool(is_pitched.mean() <= _MAX_PITCHED_FRACTION)
 
 
-def _with_pitch(samples: Samples) -> Samples:
+def with_pitch(samples: Samples) -> Samples:
     """Resynthesise audio with a pitch: one pulse for each period, shaped by the spectral envelope at that moment."""
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, FRAME // 2), FRAME)[
         ::_PITCH_PERIOD_SAMPLES

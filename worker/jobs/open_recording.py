@@ -129,7 +129,9 @@ class OpenRecording(OpenJob):
                     f"The recording has {channels} channels, so the further channel_names had no effect."
                 )
                 self._warnings.append(JobWarning(code="option_ignored", message=message))
-        reader = PartReader(source, partial(parts.agree_seam, claim.lease.job_id), channels)
+        agree_seam = partial(parts.agree_seam, claim.lease.job_id)
+        separates = isinstance(self.plan.request, TranscribeRequest)
+        reader = PartReader(source, agree_seam, channels, separates=separates)
         files.callback(reader.close)
         if self.expected_parts > 1:
             reader.open()

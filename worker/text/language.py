@@ -10,6 +10,7 @@ _ENGLISH_WEIGHT = 3
 #: A long text is judged by about this many evenly spaced samples.
 _MAX_SAMPLES = 40
 _SAMPLE_CHARACTERS = 500
+_SURE_PROBABILITY, _MAX_ABSENT_PROBABILITY = 0.9, 0.001
 
 
 class TextLanguageDetector:
@@ -37,6 +38,15 @@ class TextLanguageDetector:
                 weight = _ENGLISH_WEIGHT if code == "en" and len(text) < _SAMPLE_CHARACTERS else 1
                 totals[code] = totals.get(code, 0) + weight * probability * len(sample)
         return max(totals, key=totals.__getitem__)
+
+    def contradicts(self, text: str, language: str) -> str | None:
+        """The language of the text's start, if that is beyond doubt and is not `language`."""
+        probabilities = self.probabilities(text[:_SAMPLE_CHARACTERS])
+        if probabilities.get(language, 1) > _MAX_ABSENT_PROBABILITY:
+            return None
+        return next(
+            (code for code, probability in probabilities.items() if probability > _SURE_PROBABILITY), None
+        )
 
     def probabilities(self, text: str) -> dict[str, float]:
         return dict(self._identifier.rank(text)) if self._identifier else {}

@@ -6,8 +6,8 @@ import pytest
 
 from rig import media, words
 from rig.units import transcribe
+from speechfleet.worker.audio.thorough_vad import ThoroughVad
 from speechfleet.worker.audio.vad import SileroVad
-from speechfleet.worker.audio.whispering import WhisperedSpeechVad
 
 SAID = "Please leave the keys under the mat and close the door behind you."
 
@@ -37,5 +37,5 @@ def noises():
 @pytest.mark.parametrize("name", noises())
 def test_noise_and_music_are_not_taken_for_whispering(whisper, tmp_path, name):
     samples = np.float32(noises()[name])
-    assert np.array_equal(WhisperedSpeechVad().probabilities(samples), SileroVad().probabilities(samples))
+    assert np.array_equal(ThoroughVad().probabilities(samples), SileroVad().probabilities(samples))
     assert transcribe(whisper, media.save(tmp_path / "a.wav", samples)).text == ""

@@ -32,13 +32,23 @@ class Converter:
     """Converts frames of one rate and layout that follow each other without a gap."""
 
     def __init__(
-        self, first: av.AudioFrame, seconds: float, rate: int, columns: int | None, damage: Damage
+        self,
+        first: av.AudioFrame,
+        seconds: float,
+        rate: int,
+        columns: int | None,
+        damage: Damage,
+        overlaps: set[int],
     ) -> None:
-        """The `first` frame begins at `seconds`. NaN samples are noted in `damage`."""
+        """The `first` frame begins at `seconds`. NaN samples are noted in `damage`.
+
+        The number of each chunk in which two channels' speakers talk at once is added to `overlaps`.
+        """
         self._source_rate = first.sample_rate
         self._rate = rate
         self._columns = columns
         self._damage = damage
+        self._overlaps = overlaps
         self._position = round(seconds * self._source_rate)
         # The input is padded with zeros back to an instant that is a whole sample at both the source and the target
         # rate. The resampled values are then the same wherever reading began.
@@ -88,8 +98,10 @@ class Converter:
         channels = _channels(frame)
         if frame.format.name.startswith(("flt", "dbl")):
             channels = self._without_corrupt_samples(channels)
-        self._position += frame.samples
         rows = _fit_channels(channels, self._columns) if self._columns else [self._mixdown(channels)]
+        if self._mixdown.has_overlap:
+            self._overlaps.add(self._position // (CHUNK_SECONDS * self._source_rate))
+        self._position += frame.samples
         if self._leading_zeros:
             rows = [np.pad(row, (self._leading_zeros, 0)) for row in rows]
             self._leading_zeros = 0

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from speechfleet.worker.audio.crosstalk import talk_at_once
 from speechfleet.worker.audio.samples import FRAME, RATE, Samples
 
 #: In surround audio, speech is in the centre channel, so each other channel gets only this weight.
@@ -25,6 +26,8 @@ class Mixdown:
     """
 
     def __init__(self, channels: Sequence[str], rate: int) -> None:
+        #: Whether the latest chunk was stereo with two speakers at once.
+        self.has_overlap = False
         self._frame = FRAME * max(1, round(rate / RATE))
         self._mean = np.full(self._frame, 1 / self._frame, np.float32)
         surround = len(channels) > 3 and "FC" in channels
@@ -46,6 +49,7 @@ class Mixdown:
         The factors depend on this chunk alone, so they are the same wherever reading began.
         """
         count = len(channels[0]) // self._frame
+        self.has_overlap = False
         if not count:
             return np.ones(len(channels), np.float32)
         framed = [channel[: count * self._frame].reshape(count, -1) for channel in channels]
@@ -62,7 +66,9 @@ class Mixdown:
         covariances = np.array(
             [covariance(each, int(energy.argmax())).sum() for each in range(len(channels))]
         )
-        return _polarity(energy, covariances) * _noise_gate(np.sqrt(variances))
+        levels = np.sqrt(variances)
+        self.has_overlap = len(channels) == 2 and talk_at_once(levels)
+        return _polarity(energy, covariances) * _noise_gate(levels)
 
 
 def distinct_channels(frames: Samples) -> Iterator[tuple[int, Samples]]:

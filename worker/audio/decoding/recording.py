@@ -34,6 +34,8 @@ class Recording:
         self._files = ExitStack()
         self._decoder: PacketDecoder | None = None
         self._damage = Damage()
+        #: The numbers of the 10 s chunks since the last seek in which the mixdown has two speakers at once.
+        self.overlaps: set[int] = set()
         #: The index of the next sample to be read.
         self.position = 0
         #: Whether `seek` can go anywhere but to the start. The value is known only after the first `seek`.
@@ -68,6 +70,7 @@ class Recording:
             self.is_seekable = False
         self.position = sample if self.is_seekable else 0
         self._damage.spans.clear()
+        self.overlaps.clear()
         return self.position
 
     def chunks(self) -> Iterator[Samples]:
@@ -113,7 +116,7 @@ class Recording:
                 if converter:
                     seconds = seconds if is_gap else converter.end
                     yield from converter.finish()
-                converter = Converter(frame, seconds, self._rate, self._channels, self._damage)
+                converter = Converter(frame, seconds, self._rate, self._channels, self._damage, self.overlaps)
                 is_gap = False
             if converter:
                 yield from converter.drain()

@@ -14,7 +14,7 @@ from speechfleet.contract.requests import AlignRequest
 from speechfleet.contract.results import Transcript, Word
 from speechfleet.contract.words import word_spans
 from speechfleet.worker.audio.samples import RATE, Samples, level
-from speechfleet.worker.audio.whispering import WhisperedSpeechVad
+from speechfleet.worker.audio.thorough_vad import ThoroughVad
 from speechfleet.worker.models.align.annotations import Annotation, find_annotations
 from speechfleet.worker.models.align.emissions import Emissions, pack
 from speechfleet.worker.models.align.mismatches import find_mismatches
@@ -59,7 +59,7 @@ class CtcAlignProcessor(AudioProcessor[_WindowItem, WindowEmissions]):
         #: The tokens that spell no letter: CTC's blank, and any word separator.
         self._blanks = [blank, *(vocabulary[each] for each in "| " if each in vocabulary)]
         self._speller = Speller(vocabulary, self._blanks, self._language)
-        self.vad = WhisperedSpeechVad()
+        self.vad = ThoroughVad()
 
     def prepare(
         self, request: AlignRequest, part: AudioPart, done: Sequence[WindowEmissions]

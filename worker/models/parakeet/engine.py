@@ -42,6 +42,10 @@ def read_tokens(tokens: Tokens) -> list[EmittedToken]:
     return list(map(EmittedToken, ids, frames, durations, tokens[:, 3].tolist()))
 
 
+def mean_probability(tokens: Sequence[EmittedToken]) -> float:
+    return sum(token.probability for token in tokens) / len(tokens) if tokens else 0
+
+
 class Engine(Protocol):
     #: The maximum seconds of audio in a batch, as memory allows.
     batch_seconds: int

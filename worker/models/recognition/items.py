@@ -55,6 +55,8 @@ class ItemTranscript:
     said: list[SpokenSegment] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
     channel: int | None = None
+    #: The seconds of speech that the model made no sense of, as with a language that it doesn't know.
+    unrecognised_seconds: float = 0
 
 
 def audio_items(
@@ -80,19 +82,24 @@ def audio_items(
                 "The recording has one channel, or channels that repeat each other. Copies were skipped."
             )
             warnings.append(JobWarning(code="channels_alike", message=message))
+    elif decoded.separated:
+        channels = dict(enumerate(decoded.separated))
+    is_split = decoded.samples.ndim > 1
     is_streamed = bool(done) and done[-1].channel is None
     held = {
         (each.channel, each.until): [segment for segment, _ in each.said]
         for each in done
         if each.channel is not None and not is_streamed
     }
-    attribution = Attribution(speakers.turns) if speakers and None in channels else None
+    attribution = Attribution(speakers.turns) if speakers and not is_split else None
     part_progress = audio.progress_at(decoded.end)
     for number, (channel, samples) in enumerate(channels.items()):
         # Resume by time and not by count, since another worker might cut the same audio into different windows.
         start = max((each.until for each in done if each.channel in (channel, None)), default=decoded.start)
         rest = samples[max(0, round((start - decoded.start) * RATE)) :]
-        name = None if channel is None else audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
+        name = None
+        if is_split and channel is not None:
+            name = audio.channel_names.get(channel, f"CHANNEL_{channel + 1}")
         for window in cut_windows(vad.scan([rest]), window_seconds, start):
             progress = (number * part_progress + audio.progress_at(window.end)) / len(channels)
             yield AudioItem(
@@ -108,7 +115,10 @@ def audio_items(
 
 
 def output(
-    item: AudioItem, said: Sequence[SpokenSegment] = (), warnings: Sequence[JobWarning] = ()
+    item: AudioItem,
+    said: Sequence[SpokenSegment] = (),
+    warnings: Sequence[JobWarning] = (),
+    unrecognised_seconds: float = 0,
 ) -> Output[ItemTranscript]:
     """Build an item's output from its segments: assign speakers, and choose what to stream now."""
     if item.attribution:
@@ -116,16 +126,19 @@ def output(
     if item.channel is not None:
         said = _split_segments(said, partial(split_between, are_apart=_has_pause))
     streamed = [segment for segment, _ in said]
-    if item.channel is not None:
+    if item.channel_name:
         for segment in streamed:
             segment.speaker = item.channel_name
             for word in segment.words or ():
                 word.speaker = segment.speaker
+    if item.channel is not None:
         item.held[item.channel, item.until] = streamed
         streamed = []
     elif item.held:
         streamed = sorted(itertools.chain(*item.held.values()), key=lambda segment: segment.start)
-    value = ItemTranscript(item.until, list(said), [*warnings, *item.warnings], item.channel)
+    value = ItemTranscript(
+        item.until, list(said), [*warnings, *item.warnings], item.channel, unrecognised_seconds
+    )
     return Output(value, item.progress, streamed)
 
 

@@ -1,5 +1,6 @@
-"""A recogniser's warnings about a span of the recording."""
+"""A recogniser's warnings and errors about a span of the recording."""
 
+from speechfleet.contract.errors import FleetError
 from speechfleet.contract.results import JobWarning
 from speechfleet.worker.audio.windows import Window
 
@@ -15,3 +16,18 @@ def window_warning(window: Window, code: str, message: str) -> JobWarning:
 def unread_speech_warning(window: Window) -> JobWarning:
     message = "There seems to be speech, but the model found no words in it"
     return window_warning(window, "unread_speech", message)
+
+
+def wrong_language_warning(given: str, found: str) -> JobWarning:
+    message = (
+        f"The job's language is {given!r}, but the speech seems to be {found!r}. Correct it, or leave it out."
+    )
+    return JobWarning(code="wrong_language", message=message)
+
+
+def overflow_error(window: Window) -> FleetError:
+    return FleetError(
+        "unit_failed",
+        f"The model gave NaN from {window.start:.2f} s to {window.end:.2f} s, as when it overflows 16-bit numbers on a "
+        'GPU. Use another model, or give its unit device = "cpu".',
+    )

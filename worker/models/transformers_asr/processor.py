@@ -12,7 +12,7 @@ from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.contract.words import locate, word_spans
 from speechfleet.worker.audio.encoding import resample
 from speechfleet.worker.audio.samples import RATE, level
-from speechfleet.worker.audio.whispering import WhisperedSpeechVad
+from speechfleet.worker.audio.thorough_vad import ThoroughVad
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
@@ -36,7 +36,7 @@ class PipelineProcessor(AudioProcessor[_ItemWithRequest, ItemTranscript]):
         self._supported_options = supported_options
         self._rate = rate
         self._window_seconds = min(settings.window_seconds, max_seconds)
-        self.vad = WhisperedSpeechVad()
+        self.vad = ThoroughVad()
 
     def prepare(
         self, request: TranscribeRequest, part: AudioPart, done: Sequence[ItemTranscript]

@@ -12,6 +12,7 @@ _MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
 #: Pairs of a minimum probability and minimum seconds of speech. A window that meets either pair has a sure language.
 _SURE_THRESHOLDS = ((0.8, 1.5), (0.95, 0.8))
 _MIN_SPAN_SPEECH_SECONDS = 0.8
+_MAX_ABSENT_PROBABILITY = 0.05
 #: A change of language is found between two neighbouring spans if either is this sure of its language, and each span
 #: gives its own language a probability that is higher than the other's by the margin.
 _MIN_CHANGE_PROBABILITY, _MIN_CHANGE_MARGIN = 0.9, 0.15
@@ -88,6 +89,11 @@ class LanguageScores:
             if probabilities[code] >= min_probability and spoken >= min_seconds:
                 return code
         return None
+
+    def contradicts(self, language: str) -> str | None:
+        """The window's language, if it is beyond doubt and no phrase of the window is in `language`."""
+        is_absent = all(span.get(language, 0) < _MAX_ABSENT_PROBABILITY for span in self.spans)
+        return self.sure() if is_absent else None
 
 
 class LanguageTracker:

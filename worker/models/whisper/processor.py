@@ -8,7 +8,7 @@ from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.worker.audio.samples import level
-from speechfleet.worker.audio.whispering import WhisperedSpeechVad
+from speechfleet.worker.audio.thorough_vad import ThoroughVad
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
@@ -23,6 +23,8 @@ from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 #: The fewest seconds of a batch that a window counts as, with and without `short_windows`. Even a very short window
 #: costs that much, since its padding is encoded too.
 _MIN_SHORT_WEIGHT, _MIN_FULL_WEIGHT = 10, 30
+#: A job's own `language` is checked in this many windows at the recording's start, since each costs a decode step.
+_LANGUAGE_CHECKS = 2
 
 
 class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
@@ -33,7 +35,7 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
         checkpoint = Checkpoint(folder)
         shape = checkpoint.shape
         self.vocabulary = Vocabulary(checkpoint)
-        self.vad = WhisperedSpeechVad()
+        self.vad = ThoroughVad()
         # Turbo and distilled models can't translate. They are told by a decoder with fewer layers than the encoder.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
@@ -49,12 +51,14 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
             translate=request.translate,
             context=context,
             job_key=part.job_key,
-            words=request.needs_words,
+            # Word times let two channels' segments be cut at their pauses, and so be put in order.
+            words=request.needs_words or bool(part.decoded.separated),
             scores=request.scores,
         )
         if request.translate and request.needs_words:
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
+        checks_left = _LANGUAGE_CHECKS if self.vocabulary.multilingual and not part.number else 0
         for item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
             window = item.window
             if not window:
@@ -62,7 +66,8 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
                 continue
             samples = level(window.samples)
             spectrogram = self._log_mel(samples) if self._log_mel else None
-            spans = [] if options.language else spans_of(window)
+            spans = spans_of(window) if checks_left > 0 or not options.language else []
+            checks_left -= 1
             model_input = WhisperInput(window, samples, spectrogram, options, spans)
             yield item, Piece(model_input, max(self._min_weight, item.weight))
 

@@ -1,6 +1,7 @@
 """From windows to segments: detecting the language, decoding, and retrying a window that went wrong."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -12,9 +13,15 @@ from speechfleet.contract.results import JobWarning, Segment
 from speechfleet.worker.audio.samples import RATE, Samples, level
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.models.recognition.items import SpokenSegment
-from speechfleet.worker.models.recognition.window_warnings import unread_speech_warning, window_warning
+from speechfleet.worker.models.recognition.window_warnings import (
+    overflow_error,
+    unread_speech_warning,
+    window_warning,
+    wrong_language_warning,
+)
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered
+from speechfleet.worker.models.whisper.endings import may_run_past_audio, without_invented_ending
 from speechfleet.worker.models.whisper.engine import Engine, Hypothesis, PositionSpans
 from speechfleet.worker.models.whisper.features import Spectrogram, positions_in
 from speechfleet.worker.models.whisper.language import LanguageScores, LanguageTracker, spans_of
@@ -72,7 +79,7 @@ class WhisperInput(NamedTuple):
     levelled: Samples
     spectrogram: Spectrogram | None
     decode_options: DecodeOptions
-    #: The spans to detect the language in. The list is empty if the job names its language.
+    #: The spans to detect the language in. Where the job names its language, they serve to check it, or are empty.
     spans: list[tuple[float, float]]
 
 
@@ -151,14 +158,18 @@ class Transcriber:
 
         A draft whose language changes midway is split there and transcribed at once. Its `language` stays None.
         """
-        unknown = [at for at, draft in enumerate(drafts) if draft.language is None]
-        times = [drafts[at].spans for at in unknown]
-        spans = [_as_positions(drafts[at].window, own) for at, own in zip(unknown, times, strict=True)]
-        found = self._engine.languages([encoded[at] for at in unknown], spans)
-        scored = [
-            (drafts[at], LanguageScores(drafts[at].window, own, probabilities))
-            for at, own, probabilities in zip(unknown, times, found, strict=True)
-        ]
+        chosen = [at for at, draft in enumerate(drafts) if draft.spans]
+        spans = [_as_positions(drafts[at].window, drafts[at].spans) for at in chosen]
+        found = self._engine.languages([encoded[at] for at in chosen], spans)
+        scored = []
+        for at, probabilities in zip(chosen, found, strict=True):
+            draft = drafts[at]
+            _check_finite(draft.window, sum(probabilities[0].values()))
+            scores = LanguageScores(draft.window, draft.spans, probabilities)
+            if draft.language is None:
+                scored.append((draft, scores))
+            elif other := scores.contradicts(draft.language):
+                draft.warnings.append(wrong_language_warning(draft.language, other))
         for draft, scores in scored:
             self._tracker_of(draft.decode_options.job_key).observe(scores)
         for draft, scores in scored:
@@ -188,6 +199,7 @@ class Transcriber:
         if is_bad:
             (sampled,) = self._decode_fully_padded([draft], _RETRY_TEMPERATURE)
             if self._is_bad(sampled):
+                _check_finite(window, hypothesis.mean_log_probability)
                 self._keep_unreliable(draft, encoded, hypothesis)
                 return []
             hypothesis = sampled
@@ -228,9 +240,13 @@ class Transcriber:
 
         # The model may also skip or repeat a sentence. Word times show where it skipped one.
         may_have_gaps = bool(segments) and not options.translate and may_lack_text(segments, read)
+        # Where speech is cut off, the model may finish the sentence by itself. Word times show that too.
+        may_run_on = not (rest or options.translate) and may_run_past_audio(raw_segments, window)
         timed = segments
-        if may_have_gaps or options.words:
+        if may_have_gaps or may_run_on or options.words:
             timed = self._with_words(draft, encoded, read, segments)
+        if may_run_on:
+            segments, timed = without_invented_ending(segments, timed, window)
         gaps = []
         if may_have_gaps:
             words = itertools.chain.from_iterable(segment.words or () for segment in timed)
@@ -281,7 +297,9 @@ class Transcriber:
         return hypotheses
 
     def _is_bad(self, hypothesis: Hypothesis) -> bool:
-        """Whether decoding hit the token limit or fell into a loop."""
+        """Whether decoding hit the token limit, fell into a loop, or gave NaN."""
+        if not math.isfinite(hypothesis.mean_log_probability):
+            return True
         return not hypothesis.finished or before_loop(hypothesis.tokens, self._vocabulary.end) is not None
 
     def _prompt(self, draft: Draft) -> list[int]:
@@ -308,6 +326,11 @@ class Transcriber:
                 segment.avg_logprob = round(hypothesis.mean_log_probability, 4)
                 segment.no_speech_prob = round(hypothesis.no_speech_probability, 4)
         draft.said += [(segment, draft.language) for segment in segments]
+
+
+def _check_finite(window: Window, score: float) -> None:
+    if not math.isfinite(score):
+        raise overflow_error(window)
 
 
 def _frame_at(window: Window, time: float) -> int:

@@ -115,14 +115,45 @@ def test_gap_ends_before_the_space_that_begins_a_number(parakeet):
         EmittedToken(parakeet.processor.vocabulary.texts.index(text), frame, 1, 1)
         for text, frame in reference
     ]
-    (gap,) = parakeet.processor.second_pass.gaps(PreparedWindow(None, np.ones(131, bool)), tokens)
+    (gap,) = parakeet.processor.second_pass.gaps(PreparedWindow(None, np.ones(131, bool), False), tokens)
     assert (gap.first, gap.last, gap.insert_at) == (1, 51, 2)
 
 
 def test_speech_that_gets_no_words_is_warned_of(tmp_path, sample):
     tiny_parakeet(tmp_path, silent=True)
-    result = transcribe(load(tmp_path, "parakeet", cache=tmp_path / "cache"), sample)
-    assert (result.text, [each.code for each in result.warnings]) == ("", ["unread_speech"])
+    unit = load(tmp_path, "parakeet", cache=tmp_path / "cache")
+    short = media.save(tmp_path / "short.wav", media.speech()[:16_000])
+    for result in (transcribe(unit, sample, language="en"), transcribe(unit, short)):
+        assert (result.text, [each.code for each in result.warnings]) == ("", ["unread_speech"])
+    with pytest.raises(FleetError, match="unsupported_language"):
+        transcribe(unit, sample)
+
+
+def test_cuts_from_the_middle_of_sentences_get_their_words_in_latin_letters(parakeet, speech, tmp_path):
+    dice = np.random.default_rng(5)
+    clips = [
+        (samples_of(speech / "clips" / row["file"]), row["text"]) for row in references(speech / "clips")
+    ]
+    right = total = 0
+    for samples, text in [each for each in clips if len(each[0]) > 4 * media.RATE][:20]:
+        start = dice.integers(8_000, len(samples) - 44_000)
+        cut = np.append(samples[start : start + 35_200], media.silence(0.4))
+        found = words(transcribe(parakeet, media.save(tmp_path / "a.wav", cut)).text)
+        assert found
+        right += sum(word in words(text) for word in found)
+        total += len(found)
+    assert right > 0.75 * total
+
+
+@pytest.mark.parametrize("language", ["ja", "zh"])
+def test_language_that_the_model_lacks_fails(parakeet, speech, language):
+    (path,) = (speech / "languages").glob(f"fleurs_{language}_*")
+    with pytest.raises(FleetError, match="unsupported_language.*Use a Whisper unit"):
+        transcribe(parakeet, path)
+
+
+def test_wrong_language_is_warned_of(parakeet, sample):
+    assert [each.code for each in transcribe(parakeet, sample, language="es").warnings] == ["wrong_language"]
 
 
 def test_short_phrase_is_not_written_in_another_alphabet_than_its_language_has(
@@ -142,7 +173,7 @@ def test_short_phrase_is_not_written_in_another_alphabet_than_its_language_has(
 
     monkeypatch.setattr(parakeet.engine, "_join", mistaken)
     texts = [transcribe(parakeet, clip, language=each).text for each in ("en", "ru", None)]
-    assert (texts[0], "ж" in texts[1], "ж" in texts[2]) == (plain, True, True)
+    assert (texts[0], "ж" in texts[1], "ж" in texts[2]) == (plain, True, False)
 
 
 def test_model_that_lists_no_languages_is_judged_by_its_letters(tmp_path, sample):
@@ -150,7 +181,7 @@ def test_model_that_lists_no_languages_is_judged_by_its_letters(tmp_path, sample
     with pytest.raises(FleetError, match="doesn't know the language 'de'"):
         transcribe(load(tmp_path, "parakeet", cache=tmp_path / "cache"), sample, language="de")
     german = load(tmp_path, "parakeet", cache=tmp_path / "cache", languages=["German"])
-    assert transcribe(german, sample).language == "de"
+    assert transcribe(german, media.save(tmp_path / "a.wav", media.speech()[:24_000])).language == "de"
 
 
 def test_words_take_their_tokens_durations_less_silence_and_a_pause_ends_a_segment():
@@ -190,12 +221,10 @@ def test_real_clips_have_few_errors_and_close_times(parakeet, speech):
 
 
 @pytest.mark.slow
-def test_real_languages_are_named_and_those_that_it_lacks_are_warned_of(parakeet, speech):
+def test_real_languages_are_named(parakeet, speech):
     for language, row in {row["language"]: row for row in references(speech / "languages")}.items():
-        result = transcribe(parakeet, speech / "languages" / row["file"])
-        if language in ("ja", "zh"):
-            assert {each.code for each in result.warnings} & {"unreliable_text", "unread_speech"}
-        else:
+        if language not in ("ja", "zh"):
+            result = transcribe(parakeet, speech / "languages" / row["file"])
             assert (result.language, result.warnings) == (language, [])
 
 

@@ -201,5 +201,7 @@ def test_groups_hold_similar_lengths_within_their_room():
 
 def test_other_model_is_refused_with_the_kind_to_use(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "parakeet_ctc"}')
+    for name in ("pytorch_model.bin", "tokenizer.json"):
+        (tmp_path / name).touch()
     with pytest.raises(FleetError, match='not a Parakeet TDT model.*kind = "transformers"'):
         opened(tmp_path, "auto")

@@ -50,6 +50,8 @@ def test_ctc_model_whose_tokenizer_gives_no_offsets_has_rough_times(tmp_path, sa
 
 def test_whisper_unit_names_the_right_kind_for_another_model(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "wav2vec2"}))
+    for name in ("pytorch_model.bin", "vocab.json"):
+        (tmp_path / name).touch()
     with pytest.raises(FleetError, match='kind = "transformers"'):
         load(tmp_path)
 
