@@ -38,6 +38,8 @@ class Script:
     styles: list[tuple[int, Style]] = field(default_factory=lambda: [(0, Style())])
     readings: list[Reading] = field(default_factory=list)
     warnings: list[JobWarning] = field(default_factory=list)
+    #: The locale that the markup declares, in lower case, such as `es-es`.
+    locale: str | None = None
 
     @cached_property
     def breaks(self) -> list[int]:
@@ -92,11 +94,13 @@ class ScriptWriter:
         self._gap = "\n\n"
         self._min_pause = max(pause, self._min_pause)
 
-    def finish(self, warnings: list[JobWarning]) -> Script:
+    def finish(self, warnings: list[JobWarning], locale: str | None = None) -> Script:
         own = self._script
         if self.silence:
             own.pauses[self.length] = self.silence
-        return Script("".join(self._runs), own.pauses, own.styles or [(0, Style())], own.readings, warnings)
+        return Script(
+            "".join(self._runs), own.pauses, own.styles or [(0, Style())], own.readings, warnings, locale
+        )
 
     def _begin_word(self) -> None:
         pauses, styles = self._script.pauses, self._script.styles

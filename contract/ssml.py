@@ -52,6 +52,7 @@ class _SsmlParser:
         #: While `<sub>`, `<phoneme>` or `<say-as>` is open: its `Reading`'s kind and value, and its text so far.
         self._reading: tuple[str, str, list[str]] | None = None
         self._voices: set[str] = set()
+        self._locale: str | None = None
         self._silence = 0.0
         self._ignored: dict[str, int] = {}
 
@@ -77,7 +78,8 @@ class _SsmlParser:
             [
                 JobWarning(code="markup_ignored", message=message.format(line, what))
                 for what, line in self._ignored.items()
-            ]
+            ],
+            self._locale,
         )
         if not re.search(r"[^\W_]", script.text + "".join(each.value for each in script.readings)):
             raise FleetError("invalid_request", "The SSML has only tags, so there is nothing to say.")
@@ -96,7 +98,9 @@ class _SsmlParser:
         for name in attributes:
             if name not in _TAGS[tag] and not name.startswith("xmlns"):
                 self._ignore(f"{name[:40]} in <{tag}>")
-        if tag in _BLOCK_PAUSES:
+        if tag == "speak":
+            self._locale = attributes.get("xml:lang", "").strip().lower().replace("_", "-")[:40] or None
+        elif tag in _BLOCK_PAUSES:
             self._writer.end_block(_BLOCK_PAUSES[tag])
         elif tag == "break":
             self._break(attributes)

@@ -28,6 +28,16 @@ OPENAI_VOICES = {
 }
 #: Kokoro's locales, by a voice's first letter. Japanese and Mandarin would need other phonemisers.
 KOKORO_LOCALES = {"a": "en-us", "b": "en-gb", "e": "es", "f": "fr-fr", "h": "hi", "i": "it", "p": "pt-br"}
+_PIPER_NAMES = """
+ar_JO-kareem bg_BG-dimitar ca_ES-upc_ona cs_CZ-jirka da_DK-talesyntese de_DE-thorsten el_GR-rapunzelina en_US-ljspeech
+es_ES-davefx fa_IR-amir fi_FI-harri fr_FR-siwis hi_IN-pratham hu_HU-anna id_ID-news_tts is_IS-salka it_IT-paola
+ka_GE-natia ko_KR-kss lv_LV-aivars nl_NL-pim no_NO-talesyntese pl_PL-gosia pt_BR-faber ro_RO-mihai ru_RU-irina
+sk_SK-lili sl_SI-artur sv_SE-nst sw_CD-lanfrica tr_TR-dfki uk_UA-lada vi_VN-vais1000 zh_CN-huayan
+"""
+#: A Piper voice for each language, to suggest when the fleet has no voice for it.
+PIPER_VOICES = {name[:2]: f"{name}-medium" for name in _PIPER_NAMES.split()}
+#: The languages that a text to speak is told apart by.
+TEXT_LANGUAGES = [*PIPER_VOICES, "bn", "he", "ja", "ta", "th", "ur"]
 _MAX_LISTED = 10
 
 
@@ -137,3 +147,14 @@ def locale_of(voice: str) -> str | None:
     if piper := re.match(r"[a-z]{2,3}(_[A-Z]{2})?(?=-)", voice):
         return piper[0].lower().replace("_", "-")
     return KOKORO_LOCALES.get(voice[0]) if re.match(r".[fm]_", voice) else None
+
+
+def language_of(voice: str) -> str | None:
+    locale = locale_of(voice)
+    return locale and locale.partition("-")[0]
+
+
+def voices_for(locale: str, voices: Iterable[str]) -> list[str]:
+    """The built-in voices that speak a locale's language, or only those of its region if there are any."""
+    speaking = [voice for voice in voices if language_of(voice) == locale.partition("-")[0]]
+    return [voice for voice in speaking if locale_of(voice) == locale] or speaking

@@ -1,1 +1,1 @@
-"""What any of the fleet's processes reads from its machine: settings, text files, GPUs, cores and limits."""
+"""What any of the fleet's processes reads from its machine: settings, texts and their language, GPUs and cores."""

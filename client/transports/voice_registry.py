@@ -14,6 +14,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import find_unit, suggest
 from speechfleet.contract.requests import Request, SpeakersRequest, SpeakRequest
+from speechfleet.contract.ssml import read_ssml
 from speechfleet.contract.steps import planned_steps
 from speechfleet.contract.units import UnitInfo
 from speechfleet.contract.voices import (
@@ -23,6 +24,7 @@ from speechfleet.contract.voices import (
     find_voice,
     not_enrolled,
     refuse_unoffered,
+    voices_for,
 )
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.voice_check import VoiceCheck, check_voice
@@ -78,13 +80,16 @@ class VoiceRegistry:
         return request
 
     def _speech_unit(self, request: SpeakRequest) -> str | None:
-        """Check a speech request's voices, and return its unit. With no unit named, the first voice decides."""
+        """Check a speech request's voices, and return its unit. If it names none, a voice or `xml:lang` decides."""
         built_in = self._built_in()
         units = read_config(self._redis, self._app.settings).units
         names = request.named_voices
         chosen = request.unit
         if chosen is None and (first := next(filter(None, names), None)):
             chosen = self._unit_with_voice(first, built_in, units)
+        elif chosen is None and request.markup == "ssml" and (locale := read_ssml(request.text).locale):
+            speaking = [unit for unit in built_in if voices_for(locale, built_in[unit])]
+            chosen = None if find_unit(request.default_unit, speaking) else next(iter(speaking), None)
         unit = find_unit(chosen or request.default_unit, units) or ""
         speaks = unit in units and request.task in units[unit].tasks
         for name in names:

@@ -19,9 +19,10 @@ from speechfleet.contract.speech import SpeechFormat
 from speechfleet.gateway.aliases import is_alias, unit_for, voice_for
 from speechfleet.gateway.bodies import openapi_body, read_json
 from speechfleet.gateway.context import client_of, settings_of
-from speechfleet.gateway.job_fields import draft_job
+from speechfleet.gateway.job_fields import JobDraft, draft_job
 from speechfleet.gateway.openai.events import EVENT_STREAM, encode_event, encode_events
 from speechfleet.gateway.openai.silence import silence
+from speechfleet.gateway.openai.voice_language import other_locale, voice_in
 from speechfleet.gateway.pending_jobs import PendingJob
 from speechfleet.gateway.responses import AUDIO_MEDIA_TYPES
 
@@ -46,6 +47,10 @@ class SpeechBody(BaseModel):
     response_format: SpeechFormat = "mp3"
     speed: float = Field(default=1, ge=limits.MIN_SPEED, le=limits.MAX_SPEED)
     stream_format: Literal["audio", "sse"] = "audio"
+
+    @property
+    def voice_name(self) -> str | None:
+        return self.voice.get("id") if isinstance(self.voice, dict) else self.voice
 
 
 @router.post("/v1/audio/speech", openapi_extra=openapi_body(json=SpeechBody))
@@ -74,15 +79,35 @@ async def speak(request: Request) -> Response:
         if is_sse:
             content = encode_event(_delta_event(content)) + encode_event(_DONE_EVENT)
         return Response(content, headers=draft.ignored.headers, media_type=media_type)
+    is_in_voices_language = await _match_language(request, body, draft)
     pending = await PendingJob.send(request, draft)
     chunks = _audio_chunks(pending.job, format)
     if is_sse:
         chunks = encode_events(_audio_events(chunks))
-    return await pending.stream(chunks, media_type)
+    response = await pending.stream(chunks, media_type)
+    if not is_in_voices_language:
+        # The job's own warning comes only at its end, long after the headers.
+        codes = [response.headers.get("X-Speechfleet-Warnings"), "other_language"]
+        response.headers["X-Speechfleet-Warnings"] = ",".join(filter(None, codes))
+    return response
+
+
+async def _match_language(request: Request, body: SpeechBody, draft: JobDraft) -> bool:
+    """Switch to a voice of the text's language, unless the caller named a real voice. Returns whether the two match."""
+    speech = SpeakRequest.parse(draft.fields)
+    locale = await other_locale(request, speech)
+    if locale is None:
+        return True
+    name = body.voice_name
+    if name and not is_alias(name, settings_of(request).voice_aliases):
+        return False
+    voice = await voice_in(request, locale, speech.unit, name)
+    draft.fields["voice"] = voice or speech.voice
+    return voice is not None
 
 
 async def _resolve_voice(request: Request, body: SpeechBody, unit: str | None) -> str | None:
-    name = body.voice.get("id") if isinstance(body.voice, dict) else body.voice
+    name = body.voice_name
     aliases = settings_of(request).voice_aliases
     if name and is_alias(name, aliases):
         return voice_for(name, unit, aliases, await client_of(request).voices.list())

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.script import Script
-from speechfleet.contract.voices import choose_built_in, locale_of
+from speechfleet.contract.voices import choose_built_in, voices_for
 from speechfleet.store.files.outputs import Outputs
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.worker.jobs.errors import naming_missing_extra, refusal_error
@@ -58,13 +58,14 @@ class OpenText(OpenJob):
     def _voice(self, unit: str, name: str | None) -> Voice:
         settings = self._settings.units[unit]
         if built_in := settings.built_in_voices:
+            if name is None and self._script.locale:
+                name = next(iter(voices_for(self._script.locale, built_in)), None)
             return choose_built_in(name, unit, built_in, blends=settings.abilities().get("blends", False))
         return find_speaker(self._redis, name, self.plan.spec)
 
     def _voice_for(self, unit: str, language: str) -> str | None:
         """A built-in voice that speaks `language`, preferably one of this unit's."""
         for each in (self._settings.units[unit], *self._settings.units.values()):
-            for voice in each.built_in_voices:
-                if (locale_of(voice) or "").partition("-")[0] == language:
-                    return voice
+            if voices := voices_for(language, each.built_in_voices):
+                return voices[0]
         return None

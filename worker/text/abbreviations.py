@@ -3,6 +3,7 @@
 import re
 
 from speechfleet.worker.text.numbers import cardinal, ordinal
+from speechfleet.worker.text.roman import ROMAN, roman_value
 from speechfleet.worker.text.sentences import SENTENCE_OPENERS
 
 
@@ -36,7 +37,6 @@ _NEED_FULL_STOP = _table(
 )
 #: Abbreviations with two readings: a title before a name, and a kind of street after one.
 _TITLE_OR_STREET = {"St": ("Saint", "Street"), "Dr": ("Doctor", "Drive")}
-_ROMAN = r"(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXL])"
 _MONARCHS = (
     "Alexander|Benedict|Catherine|Charles|Edward|Elizabeth|Ferdinand|Frederick|George|Gregory|Henry|James|John|Leo|"
     "Louis|Mary|Napoleon|Nicholas|Paul|Peter|Philip|Pius|Ramses|Richard|Wilhelm|William"
@@ -61,9 +61,9 @@ def expand(text: str) -> str:
     )
     text = re.sub(rf"{_any_of(_ANYWHERE)}(?:\.(?!$))?", lambda match: _ANYWHERE[match[1]], text)
     text = re.sub(rf"{_any_of(_NEED_FULL_STOP)}\.(?!$)", lambda match: _NEED_FULL_STOP[match[1]], text)
-    text = re.sub(rf"\b({_NUMBERED_NOUNS}) ({_ROMAN})\b(?!')(?<!\bI(?= [a-z]))", _with_cardinal, text)
+    text = re.sub(rf"\b({_NUMBERED_NOUNS}) ({ROMAN})\b(?!')(?<!\bI(?= [a-z]))", _with_cardinal, text)
     text = re.sub(
-        rf"\b({_MONARCHS}) ({_ROMAN})\b(?!'|(?<= I) [a-z]|(?<= [IVXL])\. [A-Z])", _with_ordinal, text
+        rf"\b({_MONARCHS}) ({ROMAN})\b(?!'|(?<= I) [a-z]|(?<= [IVXL])\. [A-Z])", _with_ordinal, text
     )
     text = re.sub(r"(?<=World War )I\b", "one", text)
     text = re.sub(r"\b([A-Z][a-z]+) (II|III|VI|VII|VIII)\b", _with_cardinal, text)
@@ -96,15 +96,8 @@ def _title_or_street(match: re.Match[str]) -> str:
 
 
 def _with_cardinal(match: re.Match[str]) -> str:
-    return f"{match[1]} {cardinal(_roman_value(match[2]))}"
+    return f"{match[1]} {cardinal(roman_value(match[2]))}"
 
 
 def _with_ordinal(match: re.Match[str]) -> str:
-    return f"{match[1]} the {ordinal(_roman_value(match[2]))}"
-
-
-def _roman_value(numeral: str) -> int:
-    values = [{"I": 1, "V": 5, "X": 10, "L": 50}[each] for each in numeral]
-    return sum(
-        -each if each < following else each for each, following in zip(values, [*values[1:], 0], strict=True)
-    )
+    return f"{match[1]} the {ordinal(roman_value(match[2]))}"

@@ -54,6 +54,14 @@ _CODES = (
     r"#(\d{5,})\b",
     r"[a-z], [A-Z]{2} (\d{5})\b(?![.,]\d)",
 )
+#: "Lead" as the metal, which espeak-ng always reads as the verb.
+_AFTER_METAL_CUE = (
+    r"(?i)\b((?:made|out|levels?|traces?|lumps?|tons?|full) (?:of|from|with)"
+    r"|contains?|containing|molten|heavy as) lead\b"
+)
+_BEFORE_METAL_NOUN = (
+    r"(?i)\blead[ -](?=(?:pipes?|paint|poisoning|acid|free|based|exposure|bullets?|balloon|oxide)\b)"
+)
 #: Some rules take quadratic time, so text is normalised in chunks of up to 1,000 characters. A sentence to speak always
 #: fits in one chunk, but a text to align may not.
 _CHUNK = re.compile(r".{1,1000}(?:\s|$)|.{1000}", re.DOTALL)
@@ -133,6 +141,10 @@ def _rules(day_first: bool) -> list[Rule]:
         (r"(?<![^\s\d])<(?= ?\d)|(?<= )<(?= )", " less than "),
         (r"(?<![^\s\d])>(?= ?\d)|(?<= )>(?= )", " more than "),
         (NUMBER, _number),
+        (_AFTER_METAL_CUE, r"\1 led"),
+        (_BEFORE_METAL_NOUN, "led "),
+        # The letter A, which espeak-ng would read as the article.
+        (r"(?<=\w )A(?= [a-z])|(?<![\w'-])A(?= (?:is|was|and|or|to|through)\b(?!-))", "eigh"),
         # Symbols, Greek letters, punctuation and spaces.
         (f"[{''.join(_SIGNS)}]", lambda match: f" {_SIGNS[match[0]]} "),
         (r"[Α-ω]", lambda match: f" {unicodedata.name(match[0], '').rpartition(' ')[2].lower()} "),

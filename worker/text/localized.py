@@ -6,9 +6,10 @@ from functools import partial
 
 from babel import Locale, dates, numbers, units
 from babel.localedata import exists
-from num2words import num2words
+from num2words import CONVERTER_CLASSES, num2words
 
 from speechfleet.worker.text.numbers import SPACED_NUMBER
+from speechfleet.worker.text.roman import ROMAN, roman_value
 
 _NUMBER = r"(?<![\d.,])(?P<number>\d{1,3}(?: \d{3})+(?:[.,]\d+)?(?!\d)|\d+(?:[.,]\d+)*)"
 _CURRENCIES = {"R$": "BRL", "US$": "USD", "$": "USD", "€": "EUR", "£": "GBP", "¥": "JPY", "₹": "INR"}
@@ -35,6 +36,10 @@ _ROMANCE = ("ca", "es", "fr", "it", "pt", "ro")
 _ONE_BEFORE_NOUN = {"es": "un", "it": "un", "de": "ein"}
 #: The word between a million and its noun, as in "dos millones de euros".
 _AFTER_MILLION = {"es": "de", "pt": "de", "fr": "de", "it": "di"}
+#: A dash that is a minus sign: it stands directly before a number, and not between two.
+_MINUS = re.compile(r"(?<![\w)%°.-])(?<!\d )[-–−](?=(?:[A-Z]{0,3}[$€£¥₹])?\d)")
+#: For the languages that num2words lacks.
+_OTHER_MINUS_WORDS = {"hi": "माइनस", "el": "μείον", "bg": "минус", "zh": "负"}
 _CODE = re.compile(
     r"(?i)(?:\b(?:code|código|codice|pin|otp|cep|cap|plz)\b|कोड)[^\d.,]{1,24}(\d{4,}(?:-\d+)?)(?![.,]?\d)"
 )
@@ -48,10 +53,23 @@ def spell_ordinals(text: str, language: str) -> str:
             lambda match: ordinal(match[1], language, match[2] == "ª"),
             text,
         )
+    if language == "de":
+        # A ruler's number, as in "Ludwig XIV.". espeak-ng would say "römisch" before it.
+        ruler = rf"\b([A-ZÄÖÜ][a-zäöüß]+) (?=[IVX]{{2}})({ROMAN})\.(?!$)"
+        return re.sub(
+            ruler, lambda match: f"{match[1]} der {ordinal(str(roman_value(match[2])), language)}", text
+        )
     if language == "fr":
+        # espeak-ng would spell a Roman ordinal out, and say "romain" after any other numeral. "Le" is the article.
+        text = re.sub(rf"\b(?!Le\b|Ve?r|Xer|L[eè]re|Ler)({ROMAN})(?=(?:er|re|ère|e|ème|ᵉ)\b)", _arabic, text)
+        text = re.sub(rf"\b(?!X*L\b)(?=[IVX]{{2}})({ROMAN})\b|(?<=[a-zé] )(V)\b(?![.'’])", _arabic, text)
         text = re.sub(r"\b1(?:re|ère)\b", "première", text)
-        return re.sub(r"\b(\d{1,3})(?:er|e|ème)\b", lambda match: ordinal(match[1], language), text)
+        return re.sub(r"\b(\d{1,3})(?:er|e|ème|ᵉ)\b", lambda match: ordinal(match[1], language), text)
     return text
+
+
+def _arabic(match: re.Match[str]) -> str:
+    return str(roman_value(match[0]))
 
 
 def ordinal(number: str, language: str, is_feminine: bool = False) -> str:
@@ -72,12 +90,40 @@ def say_localized(text: str, language: str) -> str:
     )
     text = re.sub(r"\b(?P<d>\d\d?)[/.](?P<m>\d\d?)[/.](?P<y>\d{4})\b", partial(_date, locale), text)
     text = re.sub(r"\b(?P<y>\d{4})-(?P<m>\d\d)-(?P<d>\d\d)\b", partial(_date, locale), text)
+    text = _MINUS.sub(f"{_minus(language)} ", text)
+    text = re.sub(r"(?<![\w.,])\d+(?:[.,]\d+)+", partial(_with_own_separators, locale), text)
     for price in (rf"{_NUMBER}{_SCALE} ?{_SIGN}(?! ?\d)", rf"{_SIGN} ?{_NUMBER}{_SCALE}"):
         text = re.sub(price, partial(_price, locale), text)
     text = re.sub(rf"{_NUMBER} ?(?P<unit>{'|'.join(_MEASURES)})(?![\w'/])", partial(_measure, locale), text)
     hours = "[h:]" if language == "fr" else "h"
     text = re.sub(rf"\b(\d\d?) ?(?:{hours} ?([0-5]\d)|h)\b", partial(_time, locale), text)
     return re.sub(SPACED_NUMBER, lambda match: match[0].replace(" ", ""), text)
+
+
+def _minus(language: str) -> str:
+    if language not in CONVERTER_CLASSES:
+        return _OTHER_MINUS_WORDS.get(language, "minus")
+    said: str = num2words(-1, lang=language)
+    return said.removesuffix(num2words(1, lang=language)).strip()
+
+
+def _with_own_separators(locale: Locale, match: re.Match[str]) -> str:
+    """Rewrite a number such as 1,250.50 or 0.125, whose separators espeak-ng would read by the language's own rules."""
+    written = match[0]
+    decimal_mark = numbers.get_decimal_symbol(locale)
+    groups = re.split(r"[.,]", written)
+    marks = re.findall(r"[.,]", written)
+    is_fraction = (
+        len(marks) == 1 and len(groups[1]) >= 3 and (groups[0] == "0" or len(max(groups, key=len)) > 3)
+    )
+    if is_fraction or (len(set(marks)) == 2 and marks[-1] not in marks[:-1]):
+        return "".join(groups[:-1]) + decimal_mark + groups[-1]
+    is_grouped = len(groups[0]) <= 3 and all(len(group) == 3 for group in groups[1:])
+    # One mark before three digits may be either. It is the decimal mark if it is the language's own, except in a price.
+    is_price = re.search(rf"{_SIGN} ?$", match.string[max(0, match.start() - 5) : match.start()])
+    if is_grouped and (len(marks) > 1 or marks[0] != decimal_mark or is_price):
+        return "".join(groups)
+    return written
 
 
 def _date(locale: Locale, match: re.Match[str]) -> str:

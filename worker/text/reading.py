@@ -9,6 +9,7 @@ from spellchecker import SpellChecker
 
 from speechfleet.contract.script import Reading
 from speechfleet.worker.text.english import say_in_english
+from speechfleet.worker.text.heteronyms import with_heteronyms_resolved
 from speechfleet.worker.text.letters import pronounceable, tidy
 from speechfleet.worker.text.lines import HYPHENATED
 from speechfleet.worker.text.localized import say_localized, spell_ordinals
@@ -102,6 +103,8 @@ class Phonemizer:
             said = said[:last] or list(alphabet.from_text(text))
         else:
             said = list(alphabet.from_text(text))
+        if language == "en" and alphabet.from_ipa:
+            said = with_heteronyms_resolved(text, said, alphabet.from_text)
         if not any(map(str.isalpha, said)):
             phonemes.unknown += text
         symbols += [*said, " "]

@@ -7,6 +7,7 @@ from babel import dates
 from babel.localedata import exists
 
 from speechfleet.worker.text import localized, numbers
+from speechfleet.worker.text.signs import decimal_point, sign_name
 
 
 def say_as(text: str, kind: str, format: str, locale: str) -> str:
@@ -19,8 +20,10 @@ def say_as(text: str, kind: str, format: str, locale: str) -> str:
     )
     if kind == "characters":
         # The commas make each letter be read by its name. Without them, "a" would be read as the article.
-        return ", ".join(each.upper() for each in text if each.isalnum() or each in "&+=@%")
+        return ", ".join(filter(None, (_character(text, at, language) for at in range(len(text)))))
     if kind in ("digits", "telephone"):
+        if kind == "digits":
+            text = re.sub(r"(?<=[0-9])\.(?=[0-9])", f" {decimal_point(language)} ", text)
         parted = re.sub(r"(?<=[0-9])[-.) ]+(?=[0-9])", ", ", text.replace("(", ""))
         return re.sub(
             r"[0-9]+",
@@ -39,6 +42,15 @@ def say_as(text: str, kind: str, format: str, locale: str) -> str:
     if kind == "date" and len(order) == len(groups) and len("".join(groups)) <= 8 and exists(language):
         return _date(dict(zip(order, map(int, groups), strict=True)), language) or text
     return text
+
+
+def _character(text: str, at: int, language: str) -> str:
+    character = text[at]
+    if character.isalnum():
+        return character.upper()
+    if character == "." and re.fullmatch(r"[0-9]*\.[0-9]+", text):
+        return decimal_point(language)
+    return sign_name(character, language)
 
 
 def _date(fields: dict[str, int], language: str) -> str | None:

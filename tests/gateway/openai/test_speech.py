@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from rig import media, words
+from rig.kokoro import kokoro_voices
+from rig.site import UNITS, Site
 
 TEXT = words(media.TEXT)
 
@@ -45,3 +47,29 @@ def test_speech_as_events_is_intelligible_and_models_are_listed(api, front):
     }
     assert {"asr", "echo"} <= {each.id for each in api.models.list()}
     assert api.models.retrieve("whisper-1").kind == "whisper"
+
+
+SPANISH = "Buenos días, esta noche hará mucho frío en toda la ciudad."
+
+
+def test_openais_voice_name_gets_a_voice_of_the_texts_language(tmp_path):
+    tables = f'{UNITS}[units.tts-kokoro]\nvoices_dir = "{kokoro_voices()}"'
+    with Site(tmp_path, tables=tables) as site:
+        site.worker()
+        site.gateway()
+
+        def speak(**fields):
+            reply = site.http.post("/v1/audio/speech", json={"model": "tts-1", **fields}, timeout=200)
+            result = site.fleet.job(reply.headers["x-request-id"]).result(100)
+            return result.voice, reply.headers.get("x-speechfleet-warnings")
+
+        assert speak(input=SPANISH, voice="alloy") == ("ef_dora", None)
+        assert speak(input=SPANISH, voice="onyx") == ("em_alex", None)
+        assert speak(input=SPANISH, voice="af_heart") == ("af_heart", "other_language")
+        assert (
+            speak(input="Guten Morgen, heute Nacht wird es sehr kalt.", voice="alloy")[1] == "other_language"
+        )
+        ssml = '<speak xml:lang="fr-FR">Oui.</speak>'
+        assert site.fleet.speak(ssml, markup="ssml").result(100).voice == "ff_siwis"
+        named = site.fleet.speak(ssml, markup="ssml", voice="af_heart").result(100)
+        assert [each.code for each in named.warnings] == ["markup_ignored"]

@@ -221,3 +221,33 @@ def test_any_text_has_its_own_words_in_order(bits, locale):
     placed = place_words(text, (0, len(text)), [], symbols, read, str)
     places = [0, *(place for each in placed for place in (each.first, each.last)), len(symbols)]
     assert (" ".join(each.word for each in placed).split(), places) == (text.split(), sorted(places))
+
+
+@pytest.mark.parametrize(
+    ("locale", "text", "expected"),
+    [
+        ("es", "Hará -7 °C, de 5-7", "Hará menos 7 grados Celsius, de 5-7"),
+        ("fr-fr", "Il fait −3", "Il fait moins 3"),
+        ("hi", "-7", "माइनस 7"),
+        ("es", "0.125 mg", "0,125 miligramos"),
+        ("es", "1.250 y 1,250,000 y 3.14159", "1250 y 1250000 y 3,14159"),
+        ("es", "$1,250.50 o 1.250,50 €", "1250 dólares 50 o 1250 euros 50"),
+        ("es", "$1,250", "1250 dólares"),
+        ("fr-fr", "Le XVIIe siècle vers Louis XIV", "Le dix-septième siècle vers Louis 14"),
+        ("fr-fr", "François Ier et Charles V", "François premier et Charles 5"),
+    ],
+)
+def test_signs_separators_and_numerals_keep_their_meaning_in_other_languages(locale, text, expected):
+    assert said(text, locale) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("characters", "j.o_1@x", "J, dot, O, underscore, one, at, X"),
+        ("characters", "3.14", "three, point, one, four"),
+        ("digits", "3.14", "three point one four"),
+    ],
+)
+def test_say_as_names_punctuation(kind, text, expected):
+    assert said(f'<say-as interpret-as="{kind}">{text}</say-as>', markup="ssml") == [expected]

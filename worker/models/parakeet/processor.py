@@ -14,6 +14,7 @@ from speechfleet.contract.kinds import ParakeetSettings, describe_kind
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.contract.units import UnitInfo
+from speechfleet.host.text_language import TextLanguageDetector
 from speechfleet.worker.audio.loudness import LoudnessVad
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.thorough_vad import ThoroughVad
@@ -35,7 +36,6 @@ from speechfleet.worker.models.recognition.window_warnings import (
     window_warning,
     wrong_language_warning,
 )
-from speechfleet.worker.text.language import TextLanguageDetector
 
 #: A window gets an `unreliable_text` warning if it has at least this many tokens and their mean probability is below
 #: this. The cause is unclear speech, or a language that the model doesn't know.
@@ -53,8 +53,6 @@ _MIN_SPEECH_SECONDS = 0.2
 #: reading has this mean probability.
 _SHORT_SECONDS = 5
 _SURE_PROBABILITY = 0.95
-#: A job's `language` is checked against a text of at least this length.
-_MIN_CHECKED_CHARACTERS = 30
 
 
 @dataclass(frozen=True)
@@ -159,9 +157,7 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, ItemTranscript]):
         if not request.language:
             self._check_recognised(request, values)
             result.language = detector(result.text)
-        elif len(result.text) >= _MIN_CHECKED_CHARACTERS and (
-            other := detector.contradicts(result.text, request.language)
-        ):
+        elif other := detector.contradicts(result.text, request.language):
             result.warnings.append(wrong_language_warning(request.language, other))
         return result
 

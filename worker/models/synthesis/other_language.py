@@ -5,31 +5,19 @@ from itertools import pairwise
 
 from speechfleet.contract.languages import NAMES
 from speechfleet.contract.results import JobWarning
+from speechfleet.contract.voices import PIPER_VOICES, TEXT_LANGUAGES
+from speechfleet.host.text_language import TextLanguageDetector
 from speechfleet.worker.models.synthesis.spoken import SpokenUtterance, start_times
 from speechfleet.worker.models.synthesis.text_part import TextPart
-from speechfleet.worker.text.language import TextLanguageDetector
 
-_PIPER_NAMES = """
-ar_JO-kareem bg_BG-dimitar ca_ES-upc_ona cs_CZ-jirka da_DK-talesyntese de_DE-thorsten el_GR-rapunzelina en_US-ljspeech
-es_ES-davefx fa_IR-amir fi_FI-harri fr_FR-siwis hi_IN-pratham hu_HU-anna id_ID-news_tts is_IS-salka it_IT-paola
-ka_GE-natia ko_KR-kss lv_LV-aivars nl_NL-pim no_NO-talesyntese pl_PL-gosia pt_BR-faber ro_RO-mihai ru_RU-irina
-sk_SK-lili sl_SI-artur sv_SE-nst sw_CD-lanfrica tr_TR-dfki uk_UA-lada vi_VN-vais1000 zh_CN-huayan
-"""
-#: A Piper voice for each language, to suggest when the fleet has no voice for it.
-PIPER_VOICES = {name[:2]: f"{name}-medium" for name in _PIPER_NAMES.split()}
 #: A single sentence is too short to judge, so utterances are grouped until they have this many characters.
 _GROUP_CHARACTERS = 200
 #: A group of utterances whose language is detected together also ends at a paragraph's end, if it is this long.
 _MIN_PARAGRAPH_CHARACTERS = 40
-#: No language is detected for utterances with fewer letters than this. Letters are counted in UTF-8 bytes, so that a
-#: CJK character counts for more.
-_MIN_LETTER_BYTES = 20
-#: A warning needs the detected language to have this probability, and these odds against the voice's language.
-_MIN_PROBABILITY, _MIN_ODDS = 0.6, 300
 
 
 def load_language_detector() -> TextLanguageDetector:
-    return TextLanguageDetector([*PIPER_VOICES, "bn", "he", "ja", "ta", "th", "ur"])
+    return TextLanguageDetector(TEXT_LANGUAGES)
 
 
 def language_warnings(
@@ -41,11 +29,7 @@ def language_warnings(
     for first, last in pairwise(_group_edges(part.text, values)):
         value = values[first]
         text = part.text[values[first - 1].until if first else 0 : values[last - 1].until]
-        if len("".join(filter(str.isalpha, text)).encode()) < _MIN_LETTER_BYTES:
-            continue
-        probabilities = detector.probabilities(text)
-        language = max(probabilities, key=probabilities.__getitem__)
-        if probabilities[language] > max(_MIN_PROBABILITY, _MIN_ODDS * probabilities.get(value.language, 1)):
+        if language := detector.contradicts(text, value.language):
             key = (value.voice, language)
             if key not in found:
                 spoken, other = (NAMES[each].title() for each in (value.language, language))
@@ -55,6 +39,16 @@ def language_warnings(
                 found[key] = JobWarning(code="other_language", message=message, start=times[first])
             found[key].end = times[last]
     return list(found.values())
+
+
+def locale_warnings(part: TextPart, values: Sequence[SpokenUtterance]) -> list[JobWarning]:
+    """A warning if SSML declares a language that none of the job's voices speaks."""
+    locale = part.script.locale
+    language = (locale or "").partition("-")[0]
+    if not language or any(value.language == language for value in values):
+        return []
+    message = f"xml:lang is {locale!r}, which the job's voice doesn't speak. {_advice(part, language)}"
+    return [JobWarning(code="markup_ignored", message=message)]
 
 
 def _group_edges(text: str, values: Sequence[SpokenUtterance]) -> Iterator[int]:

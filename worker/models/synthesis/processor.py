@@ -12,7 +12,11 @@ from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.results import Speech
 from speechfleet.worker.models.base import Output, Processor
 from speechfleet.worker.models.pieces import Piece
-from speechfleet.worker.models.synthesis.other_language import language_warnings, load_language_detector
+from speechfleet.worker.models.synthesis.other_language import (
+    language_warnings,
+    load_language_detector,
+    locale_warnings,
+)
 from speechfleet.worker.models.synthesis.spoken import (
     SpokenUtterance,
     all_segments,
@@ -124,6 +128,7 @@ class SpeechProcessor(Processor[SpeakRequest, TextPart, TtsUtterance, SpokenUtte
             segments=all_segments(values),
             warnings=[
                 *part.script.warnings,
+                *locale_warnings(part, values),
                 *timed_warnings(values),
                 *language_warnings(self._language_detector.result(), part, values),
             ],

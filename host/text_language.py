@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 
-from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
 #: English's probability is multiplied by this in a short text, since a word or two fit many languages and are usually
 #: English.
 _ENGLISH_WEIGHT = 3
 #: A long text is judged by about this many evenly spaced samples.
 _MAX_SAMPLES = 40
 _SAMPLE_CHARACTERS = 500
-_SURE_PROBABILITY, _MAX_ABSENT_PROBABILITY = 0.9, 0.001
+#: A text with fewer letters contradicts no language. They are counted in UTF-8 bytes, so that CJK counts for more.
+_MIN_LETTER_BYTES = 20
+#: To contradict a language, another needs this probability, and these odds against it.
+_MIN_PROBABILITY, _MIN_ODDS = 0.6, 300
 
 
 class TextLanguageDetector:
     def __init__(self, languages: Sequence[str] | None) -> None:
         """`languages` limits the candidates. None allows every language that py3langid knows."""
+        from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
         self._languages = languages
         self._identifier = None
         if languages is None or len(languages) > 1:
@@ -40,13 +43,14 @@ class TextLanguageDetector:
         return max(totals, key=totals.__getitem__)
 
     def contradicts(self, text: str, language: str) -> str | None:
-        """The language of the text's start, if that is beyond doubt and is not `language`."""
-        probabilities = self.probabilities(text[:_SAMPLE_CHARACTERS])
-        if probabilities.get(language, 1) > _MAX_ABSENT_PROBABILITY:
+        """The language of the text's start, if that is clearly another than `language`."""
+        sample = text[:_SAMPLE_CHARACTERS]
+        probabilities = self.probabilities(sample)
+        if not probabilities or len("".join(filter(str.isalpha, sample)).encode()) < _MIN_LETTER_BYTES:
             return None
-        return next(
-            (code for code, probability in probabilities.items() if probability > _SURE_PROBABILITY), None
-        )
+        found = max(probabilities, key=probabilities.__getitem__)
+        is_clear = probabilities[found] > max(_MIN_PROBABILITY, _MIN_ODDS * probabilities.get(language, 1))
+        return found if is_clear else None
 
     def probabilities(self, text: str) -> dict[str, float]:
         return dict(self._identifier.rank(text)) if self._identifier else {}
