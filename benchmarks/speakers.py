@@ -21,6 +21,7 @@ from faster_whisper import WhisperModel
 from pyannote.core import Annotation, Segment, Timeline
 from pyannote.metrics.diarization import DiarizationErrorRate
 
+from harness.conversations import HALVES, Turns, conversations
 from harness.corpus import joined, read_set
 from harness.report import speech_folder
 from harness.testbed import open_testbed
@@ -35,8 +36,7 @@ MODEL = "openai/whisper-base"
 CONVERSATIONS = [(count, 1000 * count + seed) for count in range(2, 7) for seed in range(4)]
 #: The meetings on which the thresholds were chosen.
 TUNING_MEETINGS = {"dev00", "trn03", "trn08", "tst00"}
-
-Turns = list[tuple[float, float, str]]
+SIMULATED_CONVERSATIONS = 60
 
 
 def word_times(fleet: Fleet, speech: Path, folder: Path) -> None:
@@ -83,11 +83,17 @@ def score(name: str, cases: list[tuple[Turns, Diarization]]) -> None:
     )
 
 
+def true_turns(meeting: Path) -> Turns:
+    rows = [line.split() for line in meeting.with_suffix(".rttm").read_text().splitlines()]
+    return [(float(row[3]), float(row[3]) + float(row[4]), row[7]) for row in rows]
+
+
+def count_speakers(truth: Turns) -> int:
+    return len({who for *_, who in truth})
+
+
 def score_meetings(found: dict[Path, Diarization]) -> None:
-    cases: dict[str, tuple[Turns, Diarization]] = {}
-    for path, result in found.items():
-        rows = [line.split() for line in path.with_suffix(".rttm").read_text().splitlines()]
-        cases[path.stem] = [(float(row[3]), float(row[3]) + float(row[4]), row[7]) for row in rows], result
+    cases = {path.stem: (true_turns(path), result) for path, result in found.items()}
     score("Meetings", list(cases.values()))
     score("The tuning half", [case for name, case in cases.items() if name in TUNING_MEETINGS])
     score("The other half", [case for name, case in cases.items() if name not in TUNING_MEETINGS])
@@ -107,6 +113,9 @@ def community(speech: Path, folder: Path) -> None:
 def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
     meetings = sorted((speech / "meetings").glob("*.flac"))
     score_meetings({path: fleet.diarize(path).result() for path in meetings})
+    print("With the true num_speakers:")
+    counts = {path: count_speakers(true_turns(path)) for path in meetings}
+    score_meetings({path: fleet.diarize(path, num_speakers=counts[path]).result() for path in meetings})
     for who, recordings in talk.clips(speech).items():
         fleet.voices.add(who, media.save(folder / "reference.wav", recordings[0]))
     cases, named, strangers = [], [], []
@@ -125,6 +134,17 @@ def turns(fleet: Fleet, speech: Path, folder: Path) -> None:
     print(
         f"Named right: {sum(named)} of {len(named)} turns. Strangers named: {sum(strangers)} of {len(strangers)}."
     )
+
+
+def simulated(fleet: Fleet, speech: Path, folder: Path) -> None:
+    for half in HALVES:
+        estimated, given = [], []
+        for conversation in conversations(speech, half, SIMULATED_CONVERSATIONS):
+            path, truth = media.save(folder / "simulated.wav", conversation.samples), conversation.turns
+            estimated.append((truth, fleet.diarize(path).result()))
+            given.append((truth, fleet.diarize(path, num_speakers=count_speakers(truth)).result()))
+        score(f"Simulated, {half}", estimated)
+        score(f"Simulated, {half}, with the true num_speakers", given)
 
 
 def costs(fleet: Fleet, speech: Path, folder: Path) -> None:
@@ -170,7 +190,7 @@ def memory(speech: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    measures = {"words": word_times, "turns": turns, "costs": costs}
+    measures = {"words": word_times, "turns": turns, "simulated": simulated, "costs": costs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--embedding", default="resemblyzer")

@@ -27,10 +27,10 @@ _MIN_OVERLAP_SECONDS = 2
 _SAME_LOCAL_BONUS = 0.03
 #: Subtracted from the similarity of two phrases in a window if the segmentation model gave them different local
 #: speakers. Up to `_OVERLAP_PENALTY` more is subtracted if the phrases overlap in time.
-_OTHER_LOCAL_PENALTY = 0.1
+_OTHER_LOCAL_PENALTY = 0.03
 _OVERLAP_PENALTY = 0.3
 #: The weight of a second of overlapped speech in a centroid, where a second of clean speech weighs one.
-_OVERLAPPED_WEIGHT = 0.2
+_OVERLAPPED_WEIGHT = 0.1
 #: How many times the phrases are reassigned and the centroids recomputed after clustering.
 _REFINEMENTS = 2
 
@@ -89,16 +89,43 @@ def find_speakers(
     found = _merge(found, threshold, 1, len(found), coverage * _SHORT_CLUSTER_SECONDS)
     found = found.longest(enough, 2 if has_overlap else 1)
     if len(found) < min_count:
-        # Too few speakers were found. Cluster again into more and more clusters, until `min_count` of them have enough
-        # speech to be speakers.
-        for count in range(min_count, 4 * min_count + 1):
-            found = _merge(clusters, np.inf, count, count).longest(enough, min_count)
-            if found.seconds.min() >= enough:
-                break
+        found = _with_like_voices_parted(found, clusters, enough, min_count)
     speakers = unit_length(_merge(found, np.inf, 1, max_count).totals)
     if len(speakers) > 1:
         for _ in range(_REFINEMENTS):
             speakers = _refine(windows, speakers)
+    return _with_quiet_speakers(speakers, [phrase for _, phrase in phrases], min_count)
+
+
+def _with_like_voices_parted(
+    found: _Clusters, phrases: _Clusters, min_seconds: float, count: int
+) -> _Clusters:
+    """Cluster more finely, up to `count` speakers, as far as the segmentation model agrees that they differ.
+
+    Embeddings alone would also part one speaker's loud and quiet phrases.
+    """
+    for finer_count in range(4 * count, len(found), -1):
+        phrases = _merge(phrases, np.inf, finer_count, finer_count)
+        finer = phrases.longest(min_seconds, 1)
+        are_different = (finer.priors[np.triu_indices(len(finer), 1)] < 0).all()
+        if len(found) < len(finer) <= count and are_different:
+            return finer
+    return found
+
+
+def _with_quiet_speakers(speakers: Samples, phrases: Sequence[SpeakerPhrase], count: int) -> Samples:
+    """Make up the count with the phrases that are least like any speaker.
+
+    A speaker who wasn't found has said little. Clustering into more groups would instead split whoever says most.
+    """
+    embeddings = unit_length(np.array([phrase.embedding for phrase in phrases]))
+    for _ in range(min(count, len(phrases)) - len(speakers)):
+        outlier = phrases[(embeddings @ speakers.T).max(axis=1).argmin()]
+        # Overlapping windows each have a copy of the phrase, and the speaker needs their votes too.
+        copies = [
+            each for each in phrases if 2 * _overlap(outlier, each) > max(outlier.seconds, each.seconds)
+        ]
+        speakers = np.vstack([speakers, centroid(copies)])
     return speakers
 
 
@@ -137,8 +164,12 @@ def _prior(one: SpeakerPhrase, other: SpeakerPhrase) -> float:
     """What to add to the similarity of two phrases of one window, going by the segmentation model."""
     if one.talker == other.talker:
         return _SAME_LOCAL_BONUS
-    overlap = sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a in one.spans for b in other.spans)
+    overlap = _overlap(one, other)
     return -_OTHER_LOCAL_PENALTY - _OVERLAP_PENALTY * min(1, overlap / min(1, one.seconds, other.seconds))
+
+
+def _overlap(one: SpeakerPhrase, other: SpeakerPhrase) -> float:
+    return sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a in one.spans for b in other.spans)
 
 
 def _singletons(phrases: Sequence[tuple[int, SpeakerPhrase]]) -> _Clusters:

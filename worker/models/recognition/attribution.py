@@ -1,6 +1,7 @@
 """Assigning a speaker to each word of a transcript, from the diarizer's turns."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,13 @@ from speechfleet.contract.words import locate
 #: A word keeps the previous word's speaker, unless another speaker's turn overlaps the word more by at least this
 #: fraction of the word's duration.
 _SWITCH_MARGIN = 0.2
+#: An interjection is a turn of up to this length that lies mostly in another speaker's. It gets each phrase that has
+#: this share of its time in the interjection. Words in mid-phrase stay with the speaker who is talked over.
+_MAX_INTERJECTION_SECONDS = 4
+_MIN_INTERJECTED_SHARE = 0.6
+#: A phrase ends with punctuation, or at a pause of this length.
+_PHRASE_END = re.compile(r"[.,;:!?…。，？！]\W*$")
+_PHRASE_PAUSE_SECONDS = 0.25
 #: The speaker of every word when the diarizer found no turns.
 _DEFAULT_SPEAKER = "SPEAKER_00"
 
@@ -36,20 +44,47 @@ def split_between(segment: Segment, are_apart: Callable[[Word, Word], bool]) -> 
     ]
 
 
+def _phrases(words: Sequence[Word]) -> list[list[Word]]:
+    phrases: list[list[Word]] = []
+    for previous, word in zip([None, *words], words, strict=False):
+        if (
+            not previous
+            or _PHRASE_END.search(previous.word)
+            or word.start - previous.end >= _PHRASE_PAUSE_SECONDS
+        ):
+            phrases.append([])
+        phrases[-1].append(word)
+    return phrases
+
+
 class Attribution:
     def __init__(self, turns: Sequence[Turn]) -> None:
         self._names = [turn.speaker for turn in turns]
         self._starts, self._ends = np.array([(turn.start, turn.end) for turn in turns]).reshape(-1, 2).T
+        lengths = self._ends - self._starts
+        spoken_until = np.maximum.accumulate(np.append(-np.inf, self._ends))[:-1]
+        next_starts = np.append(self._starts, np.inf)[1:]
+        overlapped = np.maximum(spoken_until - self._starts, self._ends - next_starts)
+        self._is_interjection = (overlapped >= lengths / 2) & (lengths <= _MAX_INTERJECTION_SECONDS)
 
     def split(self, segment: Segment) -> list[Segment]:
         """Label the segment's words with speakers, and split it wherever the speaker changes."""
         words = []
         speaker = self._speaker(segment.start, segment.end, None)
-        for word in segment.words or []:
-            speaker = self._speaker(word.start, word.end, speaker)
-            words.append(word.model_copy(update={"speaker": speaker}))
+        for phrase in _phrases(segment.words or []):
+            interjector = self._interjector(phrase[0].start, phrase[-1].end)
+            for word in phrase:
+                if not interjector:
+                    speaker = self._speaker(word.start, word.end, speaker)
+                words.append(word.model_copy(update={"speaker": interjector or speaker}))
         labelled = segment.model_copy(update={"speaker": speaker, "words": words})
         return split_between(labelled, lambda one, other: one.speaker != other.speaker)
+
+    def _interjector(self, start: float, end: float) -> str | None:
+        overlaps = (np.minimum(self._ends, end) - np.maximum(self._starts, start)) * self._is_interjection
+        if overlaps.max(initial=0) <= _MIN_INTERJECTED_SHARE * (end - start):
+            return None
+        return self._names[int(overlaps.argmax())]
 
     def _speaker(self, start: float, end: float, previous: str | None) -> str:
         if not self._names:

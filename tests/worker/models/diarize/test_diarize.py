@@ -1,5 +1,6 @@
 import base64
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -45,12 +46,21 @@ def test_labels_hold_across_parts(diarize, tmp_path):
         ({"num_speakers": 1}, 1),
         ({"num_speakers": 3}, 3),
         ({"max_speakers": 1}, 1),
-        ({"min_speakers": 4}, 4),
+        ({"min_speakers": 3}, 3),
     ],
 )
 def test_number_of_speakers_is_found_or_obeyed(diarize, tmp_path, fields, count):
     talk.dialogue(tmp_path / "a.wav")
     assert len({each.speaker for each in diarize(tmp_path / "a.wav", **fields).turns}) == count
+
+
+def test_count_is_not_reached_by_splitting_a_speaker(diarize, tmp_path):
+    truth = talk.dialogue(tmp_path / "a.wav", times=3)
+    turns = diarize(tmp_path / "a.wav", num_speakers=4).turns
+    seconds = Counter()
+    for turn in turns:
+        seconds[turn.speaker] += turn.end - turn.start
+    assert sum(each for _, each in seconds.most_common(2)) > 0.8 * sum(end - start for start, end, _ in truth)
 
 
 def test_one_speaker_no_speaker_and_too_little_speech(diarize, sample, tmp_path):

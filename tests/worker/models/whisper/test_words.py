@@ -79,6 +79,18 @@ def test_segment_breaks_where_the_speaker_changes_and_not_for_an_interjection():
     assert [each.speaker for each in all_words(split)] == list("aaabb")
 
 
+def test_phrase_in_a_short_turn_inside_a_long_one_goes_to_the_short_turns_speaker():
+    attribution = Attribution([Turn(start=0, end=6, speaker="a"), Turn(start=1.9, end=4.1, speaker="b")])
+    text = "It leaves. Oh, really? At noon."
+    found = [Word(word=word, start=at, end=at + 1) for at, word in enumerate(text.split())]
+    split = attribution.split(Segment(start=0, end=6, text=text, words=found))
+    assert [(each.text, each.speaker) for each in split] == [
+        ("It leaves.", "a"),
+        ("Oh, really?", "b"),
+        ("At noon.", "a"),
+    ]
+
+
 def test_speech_that_the_diarizer_missed_still_has_a_speaker(whisper, sample):
     result = transcribe(whisper, sample, diarize=True, speakers=Diarization(duration=9, turns=[]))
     assert {each.speaker for each in (*result.segments, *all_words(result.segments))} == {"SPEAKER_00"}
