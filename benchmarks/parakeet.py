@@ -14,21 +14,33 @@ from functools import partial
 from pathlib import Path
 
 import jiwer
+import numpy as np
 from tokenizers import Tokenizer
 
 from harness import throughput
-from harness.corpus import RATE, Clip, Transcriber, error_rate, joined, normalised, pcm_of, read_set, repeated
+from harness.corpus import (
+    RATE,
+    Clip,
+    Transcriber,
+    error_rate,
+    joined,
+    normalised,
+    pcm_of,
+    read_samples,
+    read_set,
+    repeated,
+)
 from harness.measuring import timed
 from harness.report import describe_cpu, options_parser, print_table
 from harness.testbed import Testbed, open_testbed
 from peers.parakeet import onnx_asr_settings, transformers_settings
 from peers.whisper import convert_for_peer, peer_settings
-from rig import CACHE
+from rig import CACHE, media, words
 from rig.parakeet import REAL, tiny_parakeet
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.models.runtime.hub import model_folder
 
-_MEASURES = ("errors", "speed", "turbo", "keywords", "memory")
+_MEASURES = ("errors", "cuts", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"
 
 
@@ -63,6 +75,24 @@ def errors(speech: Path, folder: Path) -> None:
             columns.append([error_rate(clips, ours(clips, None)) for clips in sets.values()])
     rows = [[name, *(f"{each:.2f}" for each in row)] for name, *row in zip(sets, *columns, strict=True)]
     print_table(("Word errors, %", "transformers", "int8", "torch"), rows)
+
+
+def cuts(speech: Path, folder: Path) -> None:
+    """Random cuts of 1.5 to 3 s from the middle of sentences, most with some digital silence after them."""
+    rng = random.Random(1)
+    sources = [clip for clip in read_set(speech / "chapters") if clip.seconds > 5]
+    clips = []
+    for number, source in enumerate(rng.choices(sources, k=200)):
+        seconds = rng.uniform(1.5, 3)
+        start = round(RATE * rng.uniform(0.5, source.seconds - seconds - 0.5))
+        speech_samples = read_samples(source.path)[start:][: round(RATE * seconds)]
+        samples = np.append(speech_samples, media.silence(rng.choice([0, 0.2, 0.4, 0.6])))
+        clips.append(Clip(media.save(folder / f"{number}.wav", samples), source.text, "en", seconds))
+    with open_fleet() as (_, ours):
+        found = [words(text) for text in ours(clips, None)]
+    is_right = [word in words(clip.text) for clip, own in zip(clips, found, strict=True) for word in own]
+    print(f"{found.count([])} of {len(found)} cuts are empty.")
+    print(f"{np.mean(is_right):.0%} of the words are in their cut's sentence.")
 
 
 def speed(speech: Path, folder: Path, rounds: int) -> None:
@@ -224,6 +254,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         measures = {
             "errors": errors,
+            "cuts": cuts,
             "speed": partial(speed, rounds=options.rounds),
             "turbo": partial(turbo, rounds=options.rounds),
             "keywords": partial(keywords, rounds=options.rounds),
