@@ -91,6 +91,7 @@ def test_each_kind_is_found_as_it_is_said(text, expected):
         "On March 15, 2024, 25 people came, from 150 to 250 of them twice.",
         "The card ending in 1234 expires in 2027.",
         "Visit us at example.com, or look at www.example.org. We met at home. Come along.",
+        "Pin it on the back of the bus, by seat 142.",
         "One, two, three, go. Room 4012, gate 15.",
     ],
 )
@@ -108,6 +109,7 @@ def test_numbers_are_read_in_the_transcripts_language():
     [
         ("es", "Mi número de teléfono es", "setecientos once, doscientos treinta, ochocientos cuatro"),
         ("en", "My phone is", "seiscientos doce, trescientos cuarenta y cinco, ochocientos"),
+        ("en", "My phone is", "seven hundred, two hundred thirty, eight hundred and four"),
         ("fr", "Mon téléphone est le", "zéro six, septante-trois, quatre-vingt-dix-neuf, douze, zéro un"),
         ("de", "Meine Telefonnummer ist", "null dreißig, viertausendfünfhundertneun, achthundertzwölf"),
         ("it", "Il mio telefono è", "trecentoquaranta, settecentoundici, duecentotrenta"),

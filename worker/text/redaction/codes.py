@@ -19,11 +19,13 @@ _CUE = re.compile(
     r"""\b(?:
         (?P<card>
             c\W{0,2}[vs]\W{0,2}[vc]2? | security\W(?:code|number|digits) | card\Wverification
-            | (?:on|from)\Wthe\Wback | back\Wof\W(?:the|your|my)\Wcard | (?:three|3)\Wdigits?
+            | (?:on|from)\Wthe\Wback(?!\Wof\W(?!it\b|that\b)) | back\Wof\W(?:\w+\W){1,2}(?:card|visa)
+            | (?:three|3)\Wdigits?
             | c[oó]digo\Wde\Wsegur\w+ | code\Wde\Ws[eé]curit[eé] | cryptogramme | codice\Wdi\Wsicurezza
             | sicherheitscode | (?:karten)?prüf(?:nummer|ziffer) | beveiligingscode
         ) | (?P<secret>
-            p\W{0,2}i\W{0,2}n(?:code)? | pen\W(?:number|code) | pass\W?code | nip | geheimzahl | code\Wsecret
+            p\W{0,2}i\W{0,2}n(?:code)?(?!\ (?:it|them|the|this|down)\b)
+            | pen\W(?:number|code) | pass\W?code | nip | geheimzahl | code\Wsecret
             | (?:verification|access|one\Wtime)\Wcode
         )
     )\b""",

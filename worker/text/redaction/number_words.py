@@ -50,6 +50,8 @@ def _look_up(tokens: Sequence[TextToken], language: str | None) -> Iterator[Numb
             for last in range(first + 1, min(len(words), first + _MAX_NAME_WORDS) + 1):
                 if digits := names.get(words[first:last]):
                     yield NumberWords(first, last, digits)
+                if last < len(tokens) and tokens[last].follows_punctuation:
+                    break
 
 
 @cache
@@ -74,7 +76,7 @@ class _ParserToken:
         return self.token.word
 
     def nt_separated(self, _previous: object) -> bool:
-        return bool(self.token.separator.strip(" -"))
+        return self.token.follows_punctuation
 
     def not_a_number_part(self) -> bool:
         return False

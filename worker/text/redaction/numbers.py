@@ -68,7 +68,7 @@ def read_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Numb
     found: list[Number] = []
     while at < len(words):
         if number := _read(words, at, names):
-            found.append(_extend_with_scale(_extend_to_year(number, words, names), words, names))
+            found.append(_extend_with_scale(_extend_to_year(number, words, names), tokens, words, names))
             at = found[-1].last
         else:
             at += 1
@@ -130,26 +130,32 @@ def _extend_to_year(number: Number, words: Sequence[str], names: Mapping[int, Nu
     return number
 
 
-def _extend_with_scale(number: Number, words: Sequence[str], names: Mapping[int, NumberWords]) -> Number:
+def _extend_with_scale(
+    number: Number, tokens: Sequence[TextToken], words: Sequence[str], names: Mapping[int, NumberWords]
+) -> Number:
     """Extend a number over words such as "hundred" and "thousand", as in "two thousand and fifty".
 
     The result's digits are not its value, since redaction needs only roughly the right count of them.
     """
     last = number.last
     zeros = 0
+    is_round = True
     while last < len(words) and words[last] in _SCALES:
         zeros = max(zeros, _SCALES[words[last]])
         last += 1
         has_and = words[last : last + 1] == ["and"]
         rest = _read(words, last + 1 if has_and else last, names)
-        if rest and len(rest.digits) <= 2:
+        is_round = not rest or len(rest.digits) > 2 or tokens[last].follows_punctuation
+        if rest and not is_round:
             last = rest.last
     if not zeros:
         return number
     digits = number.digits + "0" * zeros
     if zeros > 3:
         return Number(number.first, last, digits, "amount")
-    return Number(number.first, last, digits, "year" if digits == "2000" else "ordinary")
+    if digits == "2000":
+        return Number(number.first, last, digits, "year")
+    return Number(number.first, last, digits, "ordinary" if is_round or len(digits) > 4 else "plain")
 
 
 def _time_of_day(numbers: Sequence[Number], at: int, words: Sequence[str]) -> Sequence[Number]:
@@ -208,6 +214,6 @@ def _is_in_date(number: Number, tokens: Sequence[TextToken]) -> bool:
 def _counts_digits(number: Number, tokens: Sequence[TextToken]) -> bool:
     """Whether the number says how many digits another has, as in "the three digits on the back"."""
     return len(number.digits) <= 2 and any(
-        token.word in _DIGIT_NOUNS and not token.separator.strip(" -")
+        token.word in _DIGIT_NOUNS and not token.follows_punctuation
         for token in tokens[number.last : number.last + 1]
     )

@@ -22,6 +22,11 @@ class TextToken:
     separator: str
 
     @property
+    def follows_punctuation(self) -> bool:
+        """A hyphen doesn't count, since it joins the words of one number."""
+        return bool(self.separator.strip(" -"))
+
+    @property
     def starts_sentence(self) -> bool:
         return bool(re.search(r"[.?!]\s|\n", self.separator))
 
