@@ -50,9 +50,8 @@ def open_fleet(**unit: str) -> Iterator[tuple[Testbed, Transcriber]]:
     with open_testbed(units=()) as testbed:
 
         def ours(clips: list[Clip], language: str | None, keywords: Sequence[str] = ()) -> list[str]:
-            jobs = [
-                testbed.fleet.transcribe(clip.path, unit="asr-parakeet", keywords=keywords) for clip in clips
-            ]
+            options = {"unit": "asr-parakeet", "language": language, "keywords": keywords}
+            jobs = [testbed.fleet.transcribe(clip.path, **options) for clip in clips]
             return [job.result().text for job in jobs]
 
         own = {f"units__asr_parakeet__{key}": value for key, value in unit.items()}
@@ -241,7 +240,7 @@ def memory(speech: Path, folder: Path) -> None:
         with open_fleet(**unit) as (testbed, ours):
             peaks = []
             for recording, seconds in ((pcm, 600), (long_pcm, 36_000)):
-                ours([repeated(recording, seconds, folder / "long.wav")], None)
+                ours([repeated(recording, seconds, folder / "long.wav")], "en")
                 peaks.append(testbed.peak_mebibytes(testbed.workers[0]))
         rows.append([name, *(f"{each:.0f} MiB" for each in peaks), f"{peaks[1] / peaks[0]:.2f}"])
     print_table(("Peak memory of a worker", "10 minutes", "10 hours", "Ratio"), rows)

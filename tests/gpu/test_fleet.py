@@ -54,7 +54,7 @@ def site(tmp_path_factory, device, pocket, sample):
     with Site(folder, f'device = "{device}"\njob_processes = 2\nlog_format = "json"', tables) as site:
         site.first_worker = site.worker()
         # A backlog starts the job processes, and they stay for as long as any unit does.
-        for job in [site.fleet.transcribe(sample, unit="asr-parakeet") for _ in range(8)]:
+        for job in [site.fleet.transcribe(sample, unit="asr-parakeet", language="en") for _ in range(8)]:
             job.result(120)
         yield site
 
@@ -93,7 +93,8 @@ def _narrated(fleet, sample, unit):
 
 
 def _has_text(fleet, sample, unit):
-    return bool(fleet.transcribe(sample, unit=unit).result(120).text)
+    """The language is given because random weights write nonsense, which fails a job that names none."""
+    return bool(fleet.transcribe(sample, unit=unit, language="en").result(120).text)
 
 
 JOBS = {
