@@ -4,6 +4,7 @@ espeak-ng knows both, but takes a word for a verb only after a few words such as
 taken from a phrase that it reads right, and put in place of the other. Where the context is unclear, its choice stands.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -48,6 +49,12 @@ _PAST_BEFORE_READ = (
 _AFTER_LIVE = _set(
     "music stream streams streaming coverage video chat updates broadcast demo audio show concert"
 )
+_SUBJECTS = _set("i we you they")
+_PAST_TIMES = _set("yesterday ago last earlier recently")
+_MAX_CLAUSE_WORDS = 12
+_OTHER_PLURALS = _set("people children men women staff police both many most")
+#: Between a plural and one of these, a word is taken for the plural's verb, as in "stores close at nine".
+_AFTER_VERBS = _OBJECTS | _set("at in near nearby here there together alone abroad early late soon down")
 #: A word of text, or the punctuation that ends a clause.
 _TOKEN = re.compile(r"[a-z]+(?:'[a-z]+)?|[.,;:!?]")
 #: A word of phonemes.
@@ -82,7 +89,8 @@ def _choose(tokens: Sequence[str], at: int) -> int | None:
     if word == "live" and after in _AFTER_LIVE:
         return 1
     if word == "read":
-        return 1 if before in _PAST_BEFORE_READ and not _is_question(tokens, start) else None
+        is_past = before in _PAST_BEFORE_READ or (before in _SUBJECTS and _tells_of_past(tokens, at))
+        return 1 if is_past and not _is_question(tokens, start) else None
     if before in _BEFORE_NOUNS or before in _BEFORE_ADJECTIVES or (word == "live" and before in _BEFORE_LIVE):
         return None if word == "wound" else 1
     if before in _BEFORE_VERBS:
@@ -91,7 +99,17 @@ def _choose(tokens: Sequence[str], at: int) -> int | None:
     starts_clause = not before.isalpha() or before in ("and", "or", "but")
     if word == "live" and starts_clause and after == "from":
         return 1
-    return 0 if starts_clause and after in _OBJECTS else None
+    is_verb = after in _OBJECTS if starts_clause else _is_plural(before) and after in _AFTER_VERBS
+    return 0 if is_verb else None
+
+
+def _is_plural(word: str) -> bool:
+    return word in _OTHER_PLURALS or bool(re.fullmatch(r"[a-z]{2,}[^isu']s", word))
+
+
+def _tells_of_past(tokens: Sequence[str], at: int) -> bool:
+    clause = itertools.takewhile(str.isalpha, tokens[at : at + _MAX_CLAUSE_WORDS])
+    return not _PAST_TIMES.isdisjoint(clause)
 
 
 def _is_question(tokens: Sequence[str], at: int) -> bool:

@@ -29,10 +29,13 @@ _MEASURES = {
     "ml": "volume-milliliter",
     "min": "duration-minute",
     "°C": "temperature-celsius",
+    "°F": "temperature-fahrenheit",
 }
 #: Languages in which a currency's name starts with its noun, so only its first word is spoken: "dólares", and not
 #: "dólares estadounidenses".
 _ROMANCE = ("ca", "es", "fr", "it", "pt", "ro")
+#: Languages in which espeak-ng says nothing for the point of 2.5.
+_SILENT_POINT = ("nl", "pl", "pt")
 _ONE_BEFORE_NOUN = {"es": "un", "it": "un", "de": "ein"}
 #: The word between a million and its noun, as in "dos millones de euros".
 _AFTER_MILLION = {"es": "de", "pt": "de", "fr": "de", "it": "di"}
@@ -40,6 +43,9 @@ _AFTER_MILLION = {"es": "de", "pt": "de", "fr": "de", "it": "di"}
 _MINUS = re.compile(r"(?<![\w)%°.-])(?<!\d )[-–−](?=(?:[A-Z]{0,3}[$€£¥₹])?\d)")
 #: For the languages that num2words lacks.
 _OTHER_MINUS_WORDS = {"hi": "माइनस", "el": "μείον", "bg": "минус", "zh": "负"}
+_RULER = re.compile(
+    rf"\b(?!Rayos|Raios?|Generación|Geração)([A-ZÁÉÍ][a-zà-ü]{{2,}}) (?!X*L\b)({ROMAN})\b(?![-'’]|\. [A-Z])"
+)
 _CODE = re.compile(
     r"(?i)(?:\b(?:code|código|codice|pin|otp|cep|cap|plz)\b|कोड)[^\d.,]{1,24}(\d{4,}(?:-\d+)?)(?![.,]?\d)"
 )
@@ -47,6 +53,8 @@ _CODE = re.compile(
 
 def spell_ordinals(text: str, language: str) -> str:
     """Spell out ordinals such as 1º. Call this before `letters.tidy`, after which 1º looks like a temperature."""
+    if language in ("es", "pt"):
+        text = _RULER.sub(partial(_ruler, language), text)
     if language in ("es", "it", "pt"):
         return re.sub(
             r"\b(\d{1,3})\.?([ºª])(?! ?[CF]\b)",
@@ -63,9 +71,17 @@ def spell_ordinals(text: str, language: str) -> str:
         # espeak-ng would spell a Roman ordinal out, and say "romain" after any other numeral. "Le" is the article.
         text = re.sub(rf"\b(?!Le\b|Ve?r|Xer|L[eè]re|Ler)({ROMAN})(?=(?:er|re|ère|e|ème|ᵉ)\b)", _arabic, text)
         text = re.sub(rf"\b(?!X*L\b)(?=[IVX]{{2}})({ROMAN})\b|(?<=[a-zé] )(V)\b(?![.'’])", _arabic, text)
+        text = re.sub(r"\b(Louis|Charles|Pie|Léon|[Cc]hapitre) X\b", r"\1 10", text)
         text = re.sub(r"\b1(?:re|ère)\b", "première", text)
         return re.sub(r"\b(\d{1,3})(?:er|e|ème|ᵉ)\b", lambda match: ordinal(match[1], language), text)
     return text
+
+
+def _ruler(language: str, match: re.Match[str]) -> str:
+    """Spanish and Portuguese say a ruler's number as an ordinal up to ten, and as a cardinal above."""
+    name, value = match[1], roman_value(match[2])
+    is_feminine = name.endswith("a") or name in ("Isabel", "Elizabeth", "Beatriz", "Leonor")
+    return f"{name} {ordinal(str(value), language, is_feminine) if value <= 10 else value}"
 
 
 def _arabic(match: re.Match[str]) -> str:
@@ -113,15 +129,17 @@ def _with_own_separators(locale: Locale, match: re.Match[str]) -> str:
     decimal_mark = numbers.get_decimal_symbol(locale)
     groups = re.split(r"[.,]", written)
     marks = re.findall(r"[.,]", written)
-    is_fraction = (
-        len(marks) == 1 and len(groups[1]) >= 3 and (groups[0] == "0" or len(max(groups, key=len)) > 3)
-    )
+    if len(groups[1]) < 3:
+        is_time = match.string.startswith(" uur", match.end())
+        is_fraction = len(marks) == 1 and locale.language in _SILENT_POINT and not is_time
+    else:
+        is_fraction = len(marks) == 1 and (groups[0] == "0" or len(max(groups, key=len)) > 3)
     if is_fraction or (len(set(marks)) == 2 and marks[-1] not in marks[:-1]):
         return "".join(groups[:-1]) + decimal_mark + groups[-1]
     is_grouped = len(groups[0]) <= 3 and all(len(group) == 3 for group in groups[1:])
-    # One mark before three digits may be either. It is the decimal mark if it is the language's own, except in a price.
+    # One mark before three digits may be either. The language's own is decimal, except in a price or before 000.
     is_price = re.search(rf"{_SIGN} ?$", match.string[max(0, match.start() - 5) : match.start()])
-    if is_grouped and (len(marks) > 1 or marks[0] != decimal_mark or is_price):
+    if is_grouped and (len(marks) > 1 or marks[0] != decimal_mark or is_price or groups[1] == "000"):
         return "".join(groups)
     return written
 

@@ -20,6 +20,8 @@ ALPHABET = Alphabet("en-us", partial(phonemes.from_text, "en-us"), partial(phone
         ("Record a message for the record.", ["ɹᵻkˈɔɹd", "ɹˈɛkəɹd"]),
         ("It is made of lead, and they lead the market.", ["lˈɛd", "lˈid"]),
         ("She has read it. Can she read?", ["ɹˈɛd", "ɹˈid"]),
+        ("I read it yesterday, as I read every day.", ["ɹˈɛd", "ɹˈid"]),
+        ("My parents live nearby, and the stores close at nine.", ["lˈɪv", "klˈOz"]),
         ("Plan A is a plan.", ["ˈA", "ɐ"]),
     ],
 )

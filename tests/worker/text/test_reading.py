@@ -234,6 +234,8 @@ def test_any_text_has_its_own_words_in_order(bits, locale):
         ("es", "$1,250.50 o 1.250,50 €", "1250 dólares 50 o 1250 euros 50"),
         ("es", "$1,250", "1250 dólares"),
         ("fr-fr", "Le XVIIe siècle vers Louis XIV", "Le dix-septième siècle vers Louis 14"),
+        ("es", "1,000 personas, Felipe VI e Isabel II", "1000 personas, Felipe sexto e Isabel segunda"),
+        ("pt-br", "São 2.5 ml a 75 °F", "São 2,5 mililitros a 75 graus Fahrenheit"),
         ("fr-fr", "François Ier et Charles V", "François premier et Charles 5"),
     ],
 )

@@ -114,6 +114,8 @@ def test_numbers_are_read_in_the_transcripts_language():
         ("de", "Meine Telefonnummer ist", "null dreißig, viertausendfünfhundertneun, achthundertzwölf"),
         ("it", "Il mio telefono è", "trecentoquaranta, settecentoundici, duecentotrenta"),
         ("pt", "O meu telefone é", "novecentos e doze, trezentos e quarenta e cinco, seiscentos e um"),
+        ("hi", "मेरा नंबर", "नौ आठ सात छह पांच चार तीन दो एक शून्य"),
+        ("el", "Τηλέφωνο", "διακόσια δέκα, τριακόσια σαράντα πέντε, εξήντα επτά, ογδόντα εννέα"),
         ("ru", "Мой номер", "девятьсот шестнадцать, сто двадцать три, сорок пять, шестьдесят семь"),
     ],
 )
@@ -130,6 +132,10 @@ def test_amounts_and_years_in_other_languages_stay():
     "marked",
     [
         "What is the security code on your card? Sure, give me a second. It's <four eight two|CARD>.",
+        "Could you read me the numbers on the signature strip? Sure, <551|CARD>.",
+        "What's the code on your card? It's <7 3 1|CARD>.",
+        "I need the security code and the expiry date. <482|CARD> and April 27.",
+        "I need your personal identification number. <7741|SECRET>.",
         "And the CVV? Hang on, I left it in the other room, I will go and get it. Okay, <4, 8, 2|CARD>.",
         "Read me the three digits on the back. <Four eighty-two|CARD>. I have <482|CARD>, thank you.",
         "What is the C.V.C.? It's $<4.82|CARD>.",
@@ -193,6 +199,23 @@ def test_live_cue_carries_over_to_later_utterances():
         "where are my glasses",
         "I think [CARD] comes next",
     ]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        ["My email is jane", "at example.com"],
+        ["What's your email address?", "Jane Doe", "at example dot com."],
+        ["It's jane dot doe at", "example dot com."],
+    ],
+)
+def test_live_email_loses_its_name_when_it_is_cut_before_its_domain(said):
+    assert not re.search("jane|doe|example", " ".join(live(*said)).lower())
+
+
+def test_live_talk_of_email_stays():
+    said = ["I sent the email yesterday.", "Did it arrive?", "I am at"]
+    assert live(*said) == said
 
 
 def test_live_numbers_that_are_no_fragments_stay():

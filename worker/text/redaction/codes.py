@@ -18,15 +18,19 @@ from speechfleet.worker.text.redaction.tokens import (
 _CUE = re.compile(
     r"""\b(?:
         (?P<card>
-            c\W{0,2}[vs]\W{0,2}[vc]2? | security\W(?:code|number|digits) | card\Wverification
+            c\W{0,2}[vs]\W{0,2}[vc]2? | c\W{0,2}i\W{0,2}d | security\W(?:code|number|digits)
+            | card(?:'s)?\W(?:verification|code) | code\W(?:on|from|of|for)\W(?:\w+\W){1,2}card
+            | signature\W(?:strip|stripe|panel|box|line)
             | (?:on|from)\Wthe\Wback(?!\Wof\W(?!it\b|that\b)) | back\Wof\W(?:\w+\W){1,2}(?:card|visa)
             | (?:three|3)\Wdigits?
             | c[oó]digo\Wde\Wsegur\w+ | code\Wde\Ws[eé]curit[eé] | cryptogramme | codice\Wdi\Wsicurezza
             | sicherheitscode | (?:karten)?prüf(?:nummer|ziffer) | beveiligingscode
         ) | (?P<secret>
             p\W{0,2}i\W{0,2}n(?:code)?(?!\ (?:it|them|the|this|down)\b)
-            | pen\W(?:number|code) | pass\W?code | nip | geheimzahl | code\Wsecret
-            | (?:verification|access|one\Wtime)\Wcode
+            | pen\W(?:number|code) | pass\W?(?:code|word) | personal\Widentification | otp
+            | (?:verification|access|secret|one\Wtime|digit)\Wcode
+            | nip | clave | contraseña | senha | (?:c[oó]digo|n[uú]mero|codice)\Wse[cg]reto
+            | code\W(?:secret|confidentiel) | geheim(?:zahl|nummer) | пин | पिन
         )
     )\b""",
     re.IGNORECASE | re.VERBOSE,
@@ -112,10 +116,21 @@ def _cue_for(first: int, last: int, positions: Sequence[int], tokens: Sequence[T
     index = bisect.bisect_left(positions, first)
     before = positions[index - 1] if index else None
     nearby = tokens[max(0, first - _MAX_OTHER_DISTANCE_TOKENS, before or 0) : first]
-    if any(token.word in _OTHER_NUMBERS for token in nearby):
+    if any(token.word in _OTHER_NUMBERS for token in nearby) and not _answers_cue(first, before, tokens):
         return None
     if before is not None and first - before <= _MAX_TOKENS_AFTER_CUE:
         return before
     if index < len(positions) and positions[index] - last < _MAX_TOKENS_BEFORE_CUE:
         return positions[index]
     return None
+
+
+def _answers_cue(first: int, cue: int | None, tokens: Sequence[TextToken]) -> bool:
+    """Whether a number is in the sentence after the cue's, with no other number named there.
+
+    One question may ask for both, as in "The security code and the expiry date? 482."
+    """
+    if cue is None or first - cue > _MAX_TOKENS_AFTER_CUE:
+        return False
+    starts = [at for at in range(cue + 1, first + 1) if tokens[at].starts_sentence]
+    return bool(starts) and _OTHER_NUMBERS.isdisjoint(token.word for token in tokens[starts[0] : first])

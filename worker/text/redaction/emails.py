@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from speechfleet.worker.text.redaction.tokens import Detection, TextToken, word_set
+from speechfleet.worker.text.redaction.tokens import Detection, TextToken, tokenize, word_set
 
 _DOT = r"(?:dot|punkt|punto|ponto|point)"
 _LABEL = r"[^\W_][\w'’-]{0,62}"
@@ -22,6 +22,9 @@ _DOMAIN = re.compile(
 _DOMAIN_WITHOUT_AT = re.compile(
     rf"\b{_LABEL}(?:{_DOT_LABEL}){{0,4}}(?:\.| {_DOT} ){_TOP_LEVEL_DOMAINS}\b(?:{_DOT_LABEL})?", re.IGNORECASE
 )
+_OPEN_END = re.compile(r"(?:\W{1,3}at)?\W{0,5}\Z", re.IGNORECASE)
+_JOINED_NAME = re.compile(r"[^\W\d]{2}(?:_|\.| dot | underscore )(?!com\b)[^\W\d]{2}")
+_BEFORE_ANSWERS = word_set("is it's that's")
 _ATS = word_set("at arroba arobase chiocciola")
 _CUES = word_set("email emails mail gmail send write")
 _JOINERS = word_set("dot punkt punto ponto point underscore dash hyphen plus +")
@@ -56,6 +59,25 @@ def find_emails(text: str, tokens: Sequence[TextToken]) -> Iterator[Detection]:
             bare = _DOMAIN_WITHOUT_AT.search(text, token.end, near + 100)
             if bare and bare.start() < near:
                 yield Detection(*bare.span(), ["email"])
+
+
+def find_cut_name(text: str) -> Iterator[Detection]:
+    """Find the name of an address at the end of text that was cut from longer speech, before its domain was said."""
+    unfinished = _OPEN_END.sub("", text)
+    completed = f"{unfinished} at example.com"
+    tokens = tokenize(completed)
+    at = len(tokenize(unfinished))
+    first = _name_start(completed.replace("\n", " "), tokens, at)
+    if first == at:
+        return
+    name = unfinished[tokens[first].start :]
+    lead_in = tokens[max(0, first - _MAX_CUE_DISTANCE_TOKENS) : first]
+    # A cue in capitals is the label of an address that has been given already.
+    cues = [token.written for token in lead_in if token.word in ("email", "mail")]
+    is_asked_for = bool(cues) and cues[-1] != "EMAIL"
+    is_answer = is_asked_for and (tokens[first].starts_sentence or lead_in[-1].word in _BEFORE_ANSWERS)
+    if is_answer or _JOINED_NAME.search(name):
+        yield Detection(tokens[first].start, len(unfinished), ["email"])
 
 
 def _name_start(text: str, tokens: Sequence[TextToken], at: int) -> int:

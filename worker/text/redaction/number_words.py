@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from num2words import CONVERTER_CLASSES, num2words
 from text_to_num import find_numbers
+from unicode_rbnf import RbnfEngine
 
 from speechfleet.worker.text.redaction.tokens import HAN_DIGITS, HESITATIONS, TextToken, tokenize
 
 #: The languages that text2num parses, with their inflections and regional forms. It parses English too, but English
 #: is read from a table, since `numbers.py` must tell "four hundred" from "four, hundred" and "nineteen ninety".
 _PARSED_LANGUAGES = ("es", "fr", "de", "it", "pt", "nl", "da")
-_OTHER_NAMES = {"nought": "0", "naught": "0", "niner": "9", "zwo": "2"} | HAN_DIGITS
+#: Spellings of digits that the Unicode CLDR's rules lack.
+_OTHER_NAMES = HAN_DIGITS | {"nought": "0", "naught": "0", "niner": "9", "zwo": "2"}
+_OTHER_NAMES |= {"जीरो": "0", "ज़ीरो": "0", "पांच": "5", "छः": "6", "छे": "6", "공": "0"}
 #: The max number of words in a name that is looked up in a table.
 _MAX_NAME_WORDS = 6
 #: A number in another language than the transcript's needs this many digits and words in a row, since one number
@@ -57,12 +59,15 @@ def _look_up(tokens: Sequence[TextToken], language: str | None) -> Iterator[Numb
 @cache
 def _names(language: str | None) -> dict[tuple[str, ...], str]:
     """The digits of each small number, by the words of its name in `language` and in English."""
-    values = {language: [*range(1_000), *range(1_000, 10_000, 1_000)], "en": list(range(100))}
+    values = {language or "en": [*range(1_000), *range(1_000, 10_000, 1_000)], "en": list(range(100))}
     names = {}
-    for each in values.keys() & CONVERTER_CLASSES:
+    for each in values.keys() & set(RbnfEngine.get_supported_languages()):
+        engine = RbnfEngine.for_language(each)
         for value in values[each]:
-            if name := tuple(token.word for token in tokenize(num2words(value, lang=each))):
-                names[name] = str(value)
+            # A language has a ruleset for each gender and case.
+            for form in set(engine.format_number(value).text_by_ruleset.values()):
+                if name := tuple(token.word for token in tokenize(form)):
+                    names[name] = str(value)
     return names | {(name,): digits for name, digits in _OTHER_NAMES.items()}
 
 

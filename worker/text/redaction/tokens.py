@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import regex
+
 from speechfleet.contract.requests import Redaction
 
 HAN_DIGITS = dict(zip("〇零一幺二三四五六七八九", "001123456789", strict=True))
-_LETTER = rf"(?:(?![{''.join(HAN_DIGITS)}])[^\W\d_])"
-_TOKEN = re.compile(rf"\d+(?:[.,:/-]\d+)*|{_LETTER}+(?:['’]{_LETTER}+)*|[{''.join(HAN_DIGITS)}$€£¥₹%+@]")
+#: Marks count as letters, since scripts such as Devanagari write their vowels with them.
+_LETTER = rf"(?:(?![{''.join(HAN_DIGITS)}])[\p{{L}}\p{{M}}])"
+_TOKEN = regex.compile(rf"\d+(?:[.,:/-]\d+)*|{_LETTER}+(?:['’]{_LETTER}+)*|[{''.join(HAN_DIGITS)}$€£¥₹%+@]")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def tokenize(text: str) -> list[TextToken]:
     end = 0
     for match in _TOKEN.finditer(text):
         word = match[0].lower().replace("’", "'")
-        tokens.append(TextToken(*match.span(), match[0], word, text[end : match.start()]))
+        tokens.append(TextToken(match.start(), match.end(), match[0], word, text[end : match.start()]))
         end = match.end()
     return tokens
 

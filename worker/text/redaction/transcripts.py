@@ -11,7 +11,7 @@ from speechfleet.worker.text.redaction.codes import find_codes
 from speechfleet.worker.text.redaction.cues import find_cues
 from speechfleet.worker.text.redaction.digit_runs import DigitRunFinder
 from speechfleet.worker.text.redaction.edges import find_fragments
-from speechfleet.worker.text.redaction.emails import find_emails
+from speechfleet.worker.text.redaction.emails import find_cut_name, find_emails
 from speechfleet.worker.text.redaction.ibans import find_ibans
 from speechfleet.worker.text.redaction.numbers import Number, read_numbers
 from speechfleet.worker.text.redaction.tokens import Detection, TextToken, tokenize
@@ -88,6 +88,7 @@ def _detect(text: str, language: str | None, cut_at: int | None) -> list[Detecti
     found = [*ibans, *DigitRunFinder(tokens, numbers, cues).detections(), *emails, *codes]
     if cut_at is not None:
         found += find_fragments(tokens, numbers, cues, cut_at)
+        found += find_cut_name(text)
     return found
 
 
