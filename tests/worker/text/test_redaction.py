@@ -206,6 +206,7 @@ def test_live_cue_carries_over_to_later_utterances():
     [
         ["My email is jane", "at example.com"],
         ["What's your email address?", "Jane Doe", "at example dot com."],
+        ["And your email, please?", "Sure, it's jane", "at example.com"],
         ["It's jane dot doe at", "example dot com."],
     ],
 )
@@ -214,7 +215,7 @@ def test_live_email_loses_its_name_when_it_is_cut_before_its_domain(said):
 
 
 def test_live_talk_of_email_stays():
-    said = ["I sent the email yesterday.", "Did it arrive?", "I am at"]
+    said = ["I sent the email yesterday.", "Did you get my email?", "Not yet.", "I am at"]
     assert live(*said) == said
 
 

@@ -24,7 +24,11 @@ _DOMAIN_WITHOUT_AT = re.compile(
 )
 _OPEN_END = re.compile(r"(?:\W{1,3}at)?\W{0,5}\Z", re.IGNORECASE)
 _JOINED_NAME = re.compile(r"[^\W\d]{2}(?:_|\.| dot | underscore )(?!com\b)[^\W\d]{2}")
-_BEFORE_ANSWERS = word_set("is it's that's")
+#: The words before an address that is announced, or that answers a question.
+_LEAD_IN = re.compile(
+    r"(?:mail(?: address)? is|(?:your e-?mail|mail address)[^.?!]{0,30}\?(?:[^?!]{0,20}it(?:'s| is))?)\W{1,4}\Z",
+    re.IGNORECASE,
+)
 _ATS = word_set("at arroba arobase chiocciola")
 _CUES = word_set("email emails mail gmail send write")
 _JOINERS = word_set("dot punkt punto ponto point underscore dash hyphen plus +")
@@ -70,14 +74,9 @@ def find_cut_name(text: str) -> Iterator[Detection]:
     first = _name_start(completed.replace("\n", " "), tokens, at)
     if first == at:
         return
-    name = unfinished[tokens[first].start :]
-    lead_in = tokens[max(0, first - _MAX_CUE_DISTANCE_TOKENS) : first]
-    # A cue in capitals is the label of an address that has been given already.
-    cues = [token.written for token in lead_in if token.word in ("email", "mail")]
-    is_asked_for = bool(cues) and cues[-1] != "EMAIL"
-    is_answer = is_asked_for and (tokens[first].starts_sentence or lead_in[-1].word in _BEFORE_ANSWERS)
-    if is_answer or _JOINED_NAME.search(name):
-        yield Detection(tokens[first].start, len(unfinished), ["email"])
+    start = tokens[first].start
+    if _LEAD_IN.search(unfinished[:start]) or _JOINED_NAME.search(unfinished[start:]):
+        yield Detection(start, len(unfinished), ["email"])
 
 
 def _name_start(text: str, tokens: Sequence[TextToken], at: int) -> int:
