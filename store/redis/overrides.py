@@ -1,4 +1,4 @@
-"""Every private method of Celery, kombu and redis-py that we override, each passed on to a method of our own.
+"""The private methods of Celery, kombu and redis-py that we override to reach Redis, each passed on to one of our own.
 
 A new version of a library may change these without notice. So pyproject.toml caps the versions, and
 tests/store/redis/test_overrides.py checks each method against the installed library.

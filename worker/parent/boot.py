@@ -33,6 +33,7 @@ from speechfleet.worker.parent.heartbeat import Heartbeat
 from speechfleet.worker.parent.lease_keeper import LeaseKeeper
 from speechfleet.worker.parent.messages import RedactedRequest
 from speechfleet.worker.parent.queue_selector import QueueSelector
+from speechfleet.worker.parent.replies import keep_partial_replies
 
 #: Passes the worker's `Identity` to Celery's child. The environment survives `spawn`, which a global would not.
 IDENTITY_VARIABLE = "_SPEECHFLEET_WORKER"
@@ -87,6 +88,7 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
         )
         RedactedRequest.selector, RedactedRequest.keeper = self._selector, keeper
         QueueRanking.picks = self._selector.queues
+        keep_partial_replies()
         RemoteControl(redis, identity.id, keeper, settings.storage).register()
 
     def create(self, worker: Any) -> Heartbeat:

@@ -9,7 +9,7 @@ from celery.worker.request import Request
 from speechfleet.scheduler import app, backend, beat, broker
 from speechfleet.store.files import s3
 from speechfleet.store.redis import full_memory, overrides, pools
-from speechfleet.worker.parent import messages
+from speechfleet.worker.parent import messages, replies
 
 #: Each override, with the first parameters that the library's method has.
 OVERRIDES = {
@@ -21,6 +21,7 @@ OVERRIDES = {
     (overrides.Channel, "_subscribe"): ["self"],
     (overrides.Channel, "_receive_one"): ["self", "c"],
     (overrides.Connection, "_connect"): ["self"],
+    (replies.ResumingResultHandler, "_recv_message"): ["self", "add_reader"],
     (s3.S3, "_call_s3"): ["self", "method"],
 }
 
@@ -28,7 +29,7 @@ OVERRIDES = {
 def test_no_other_private_method_is_overridden():
     classes = [
         each
-        for module in (app, backend, beat, broker, full_memory, messages, overrides, pools, s3)
+        for module in (app, backend, beat, broker, full_memory, messages, overrides, pools, replies, s3)
         for each in vars(module).values()
         if inspect.isclass(each) and each.__module__ == module.__name__
     ]
