@@ -1,46 +1,48 @@
 """Turning Markdown into a script to speak, with pauses for its structure and without its code or URLs."""
 
+import html
 import re
-from collections.abc import Sequence
 from functools import lru_cache
-from html.parser import HTMLParser
+from typing import Any
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-from mdit_py_plugins.footnote import footnote_plugin
-from mdit_py_plugins.front_matter import front_matter_plugin
+import pyromark
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_MARKUP_DEPTH
 from speechfleet.contract.script import Script, ScriptWriter
 
-_PAUSE_SECONDS = {"heading": 0.8, "hr": 1.0, "paragraph": 0.5, "list_item": 0.4, "tr": 0.4, "line": 0.3}
-_PAUSE_SECONDS |= dict.fromkeys(("bullet_list", "ordered_list", "table", "html_block"), 0.5)
+#: The parser's own options for front matter and headings' ids are off, since they also swallow ordinary text.
+_OPTIONS = (
+    pyromark.Options.ENABLE_TABLES
+    | pyromark.Options.ENABLE_FOOTNOTES
+    | pyromark.Options.ENABLE_STRIKETHROUGH
+    | pyromark.Options.ENABLE_TASKLISTS
+    | pyromark.Options.ENABLE_GFM
+)
+_PAUSE_SECONDS = {"Rule": 1.0, "Heading": 0.8, "HardBreak": 0.3}
+_PAUSE_SECONDS |= dict.fromkeys(("Paragraph", "List", "Table", "HtmlBlock"), 0.5)
+_PAUSE_SECONDS |= dict.fromkeys(("Item", "TableHead", "TableRow"), 0.4)
+_UNSPOKEN = ("CodeBlock", "Image")
+_FRONT_MATTER = re.compile(r"(?ms)\A(\+\+\+|---)[ \t]*\n.*?^\1[ \t]*$")
+_URL = re.compile(r"\( ?(?:https?://|www\.)[^\s()]+ ?\)|\b(?:https?://|www\.)\S*[^\s.,;:!?)\"'”]")
+#: What the parser leaves as text: a heading's id, and a reference to a footnote that is not defined.
+_UNSPOKEN_SYNTAX = re.compile(r"\{#[\w-]+\}$|\[\^[\w-]+\]")
+
+#: A comment, a declaration or a tag. The standard library's parser takes quadratic time on unclosed tags.
+_HTML_MARKUP = re.compile(
+    r"""<!--.*?(?:-->|\Z) | <[!?][^<>]*> | <(?P<end>/?)(?P<tag>[a-z][\w-]*+)(?:"[^"<]*"|'[^'<]*'|[^<>])*+>""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
 _HTML_BLOCKS = re.compile("p|div|br|li|tr|h[1-6]|blockquote|summary|figcaption|dt|dd")
 _HTML_UNSPOKEN = ("script", "style", "pre", "svg")
-_URL = re.compile(r"\( ?(?:https?://|www\.)[^\s()]+ ?\)|\b(?:https?://|www\.)\S*[^\s.,;:!?)\"'”]")
-#: Markdown extensions that the parser leaves as text: a task's checkbox, an alert's type, and a heading's id.
-_UNSPOKEN_SYNTAX = re.compile(r"^\[(?:[ xX]|![A-Z]+)\](?!\S)|\{#[\w-]+\}$")
-_TOML_FRONT_MATTER = re.compile(r"(?ms)\A\+\+\+\s*?\n.*?^\+\+\+$")
 
 
 @lru_cache(maxsize=4)
 def read_markdown(text: str) -> Script:
     """Parse Markdown into a script. Results are cached, since every part of a job needs the same one."""
-    # The parser silently drops text beyond its nesting limit, so its limit is set above the one that is checked below.
-    parser = MarkdownIt("commonmark", {"maxNesting": MAX_MARKUP_DEPTH + 3}).enable(["table", "strikethrough"])
-    parser.use(front_matter_plugin).use(
-        footnote_plugin, move_to_end=False, always_match_refs=True, inline=False
-    )
     text = re.sub(r"\A\ufeff?\s*\n|\A\ufeff", "", text.replace("\r\n", "\n"))
     reader = _MarkdownReader()
-    for token in parser.parse(_TOML_FRONT_MATTER.sub(lambda match: "\n" * match[0].count("\n"), text)):
-        if token.level > MAX_MARKUP_DEPTH:
-            where = f" at line {token.map[0] + 1}" if token.map else ""
-            raise FleetError(
-                "invalid_request", f"The Markdown is nested more than {MAX_MARKUP_DEPTH} deep{where}."
-            )
-        reader.read_block(token)
+    for event in pyromark.events(_FRONT_MATTER.sub("", text), options=_OPTIONS):
+        reader.read(*_name_and_value(event))
     script = reader.writer.finish([])
     if not re.search(r"[^\W_]", script.text):
         raise FleetError(
@@ -49,62 +51,86 @@ def read_markdown(text: str) -> Script:
     return script
 
 
-class _MarkdownReader(HTMLParser):
+def _name_and_value(event: Any) -> tuple[str, Any]:
+    """The parser gives an event or a tag as its bare name, or as a dict from its name to its value."""
+    return (event, None) if isinstance(event, str) else next(iter(event.items()))
+
+
+class _MarkdownReader:
     def __init__(self) -> None:
-        super().__init__()
         self.writer = ScriptWriter()
-        #: The open HTML tag whose content is skipped, or "".
-        self._unspoken_tag = ""
+        #: How many code blocks and images are open.
+        self._unspoken_depth = 0
+        #: The next item's number in each open list, or None for a list of bullets.
+        self._item_numbers: list[int | None] = []
         self._cell_start = 0
+        self._html_lines: list[str] = []
 
-    def read_block(self, token: Token) -> None:
-        name = token.type.removesuffix("_open").removesuffix("_close")
-        if name in _PAUSE_SECONDS and not token.hidden:
-            self.writer.end_block(_PAUSE_SECONDS[name])
-        if token.type == "inline":
-            self._read_inline(token.children or ())
-        elif token.type == "html_block":
-            self._read_html(token.content)
-            self.writer.end_block(_PAUSE_SECONDS[name])
-        elif token.type == "list_item_open" and token.info:
-            self.writer.add(f"{token.info}, ")
-        elif token.type == "tr_open":
+    def read(self, event: str, value: Any) -> None:
+        if event == "Start":
+            self._start(*_name_and_value(value))
+        elif event == "End":
+            self._end(_name_and_value(value)[0])
+        elif self._unspoken_depth:
+            return
+        elif event in ("Text", "Code"):
+            self._add_text(_UNSPOKEN_SYNTAX.sub("", value))
+        elif event == "SoftBreak":
+            self.writer.add(" ")
+        elif event == "InlineHtml":
+            self._read_html(value)
+        elif event == "Html":
+            self._html_lines.append(value)
+        else:
+            self._pause_for(event)
+
+    def _start(self, tag: str, value: Any) -> None:
+        self._pause_for(tag)
+        if tag in _UNSPOKEN:
+            self._unspoken_depth += 1
+        elif tag == "List":
+            self._item_numbers.append(value)
+        elif tag == "Item" and (number := self._item_numbers[-1]) is not None:
+            self.writer.add(f"{number}, ")
+            self._item_numbers[-1] = number + 1
+        elif tag in ("TableHead", "TableRow"):
             self._cell_start = self.writer.length
-        elif token.type in ("td_open", "th_open") and self.writer.length > self._cell_start:
+        elif tag == "TableCell" and self.writer.length > self._cell_start:
             self.writer.add(", ")
             self._cell_start = self.writer.length
 
-    def _read_inline(self, tokens: Sequence[Token]) -> None:
-        for token in tokens:
-            if token.type in ("text", "code_inline"):
-                self.handle_data(_UNSPOKEN_SYNTAX.sub("", token.content))
-            elif token.type == "softbreak":
-                self.writer.add(" ")
-            elif token.type == "hardbreak":
-                self.writer.end_block(_PAUSE_SECONDS["line"])
-            elif token.type == "html_inline":
-                self._read_html(token.content)
+    def _end(self, tag: str) -> None:
+        if tag in _UNSPOKEN:
+            self._unspoken_depth -= 1
+        elif tag == "List":
+            self._item_numbers.pop()
+        elif tag == "HtmlBlock":
+            self._read_html("".join(self._html_lines))
+            self._html_lines = []
+        self._pause_for(tag)
 
-    def _read_html(self, html: str) -> None:
-        self.feed(html)
-        self.close()
-        self.reset()
-        self._unspoken_tag = ""
+    def _pause_for(self, name: str) -> None:
+        if name in _PAUSE_SECONDS:
+            self.writer.end_block(_PAUSE_SECONDS[name])
 
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        if not self._unspoken_tag and tag in _HTML_UNSPOKEN:
-            self._unspoken_tag = tag
-        if _HTML_BLOCKS.fullmatch(tag):
-            self.writer.end_block(_PAUSE_SECONDS["line"])
+    def _read_html(self, source: str) -> None:
+        unspoken_tag = ""
+        text_start = 0
+        for markup in _HTML_MARKUP.finditer(source):
+            if not unspoken_tag:
+                self._add_text(html.unescape(source[text_start : markup.start()]))
+            text_start = markup.end()
+            tag = (markup["tag"] or "").lower()
+            if markup["end"] and tag == unspoken_tag:
+                unspoken_tag = ""
+            elif not (markup["end"] or unspoken_tag or markup[0].endswith("/>")) and tag in _HTML_UNSPOKEN:
+                unspoken_tag = tag
+            elif markup["end"] and tag in ("td", "th"):
+                self.writer.add(", ")
+            elif _HTML_BLOCKS.fullmatch(tag):
+                self._pause_for("HardBreak")
+        if not unspoken_tag:
+            self._add_text(html.unescape(source[text_start:]))
 
-    def handle_endtag(self, tag: str) -> None:
-        if tag == self._unspoken_tag:
-            self._unspoken_tag = ""
-        if _HTML_BLOCKS.fullmatch(tag):
-            self.writer.end_block(_PAUSE_SECONDS["line"])
-        elif tag in ("td", "th"):
-            self.writer.add(", ")
-
-    def handle_data(self, data: str) -> None:
-        if not self._unspoken_tag:
-            self.writer.add(_URL.sub("", data))
+    def _add_text(self, text: str) -> None:
+        self.writer.add(_URL.sub("", text))

@@ -113,12 +113,29 @@ def test_markdown_is_read_as_a_person_would():
     assert said('+++\ntitle = "x"\n+++\nText', markup="markdown") == ["Text"]
 
 
+def test_markdown_with_nothing_to_say_is_refused():
+    with pytest.raises(FleetError, match=r"invalid_request: .*nothing to say"):
+        script("    code", markup="markdown")
+
+
 @pytest.mark.parametrize(
-    ("text", "fault"), [("a\n\n" + ">" * 60 + " b", "nested .* line 3"), ("    code", "nothing to say")]
+    ("text", "words"),
+    [
+        pytest.param("+++" + "\n" * 900_000 + "Hi", ["+++", "Hi"], id="open front matter"),
+        pytest.param("- a\n" * 100_000, ["a"] * 100_000, id="long list"),
+        pytest.param("![a " * 200_000, ["![a"] * 200_000, id="open images"),
+        pytest.param("<p>" + "<a " * 200_000, ["<a"] * 200_000, id="open tags"),
+        pytest.param(">" * 5_000 + " deep", ["deep"], id="deep quotes"),
+        pytest.param(
+            "<p align=center><![logo](a.png) Hello</p>", ["<![logo](a.png)", "Hello"], id="bad HTML"
+        ),
+        pytest.param(
+            "Up\n\n---\nkept: too\n\n---\n# A {b c}", ["Up", "kept:", "too", "A", "{b", "c}"], id="rules"
+        ),
+    ],
 )
-def test_markdown_that_would_lose_its_text_is_refused(text, fault):
-    with pytest.raises(FleetError, match=f"invalid_request: .*{fault}"):
-        script(text, markup="markdown")
+def test_odd_markdown_is_read_to_its_end(text, words):
+    assert script(text, markup="markdown").text.split() == words
 
 
 @pytest.mark.parametrize(
