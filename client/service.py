@@ -93,11 +93,24 @@ class ServiceFleet(Fleet):
         with self._transport.errors():
             usage.count_request(self._transport.redis, self.caller)
 
-    def check_quotas(self, priority: Priority) -> None:
-        """Raise now if the caller's quotas would refuse a job with audio, before that audio is recorded."""
+    def check_live_quotas(self, priority: Priority) -> None:
+        """Raise now if the caller's quotas would refuse a live session's jobs, before their audio is recorded."""
         usage.check_priority_quota(self.caller, priority)
         with self._transport.errors():
-            usage.check_quotas(self._transport.redis, self.caller, has_audio=True)
+            usage.check_quotas(self._transport.redis, self.caller, is_live=True)
+
+    def open_session(self, token: str) -> None:
+        with self._transport.errors():
+            usage.check_quotas(self._transport.redis, self.caller)
+            usage.open_session(self._transport.redis, self.caller, token)
+
+    def renew_session(self, token: str) -> None:
+        with self._transport.errors():
+            usage.renew_session(self._transport.redis, self.caller, token)
+
+    def close_session(self, token: str) -> None:
+        with self._transport.errors():
+            usage.close_session(self._transport.redis, self.caller, token)
 
     def count_utterance(self, unit: str, seconds: float) -> None:
         with self._transport.errors():

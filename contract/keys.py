@@ -1,5 +1,6 @@
 """The gateway's named API keys, their quotas, and the caller that a key stands for."""
 
+import base64
 import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Self, get_args
@@ -14,6 +15,8 @@ PRIORITY_ORDER: tuple[Priority, ...] = get_args(Priority)
 
 Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Sha256 = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*[0-9a-fA-F]{64}\s*$")]
+_HttpPrefix = Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
+_UrlPrefix = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*\w+://[^\s/]")]
 
 
 def key_digest(key: str | bytes) -> bytes:
@@ -24,15 +27,43 @@ class Quotas(Section):
     """The limits on one API key. A limit of zero is off."""
 
     max_active: Count = 0
+    max_sessions: Count = 0
     requests_per_minute: Count = 0
     audio_hours_per_day: float = Field(default=0, ge=0, le=1e9)
     max_priority: Priority = "high"
 
+    @property
+    def session_quota(self) -> str | None:
+        """The name of the quota that bounds live sessions. `max_active` does too, since a session runs a job."""
+        names = [name for name in ("max_sessions", "max_active") if getattr(self, name)]
+        return min(names, key=lambda name: getattr(self, name), default=None)
 
-class KeySettings(Quotas):
+
+class WebhookSettings(Section):
+    """Where a caller's webhooks may go, and what signs them."""
+
+    webhook_prefixes: list[_HttpPrefix] = Field(default=[])
+    webhook_secret: str = Field(default="", repr=False)
+
+    @model_validator(mode="after")
+    def _can_sign(self) -> Self:
+        if self.webhook_prefixes and not self.webhook_key:
+            raise ValueError("webhook_prefixes needs a webhook_secret to sign with")
+        return self
+
+    @property
+    def webhook_key(self) -> bytes:
+        """The key that signs webhooks. Standard Webhooks libraries write a secret as `whsec_` and base 64."""
+        secret = self.webhook_secret
+        return base64.b64decode(f"{secret[6:]}==") if secret.startswith("whsec_") else secret.encode()
+
+
+class KeySettings(Quotas, WebhookSettings):
     key: Secret | None = Field(default=None, repr=False)
     key_sha256: _Sha256 | None = Field(default=None, repr=False)
     admin: bool = False
+    #: The URL prefixes that the key may name as audio. The workers' own `input_roots` must have them too.
+    input_roots: list[_UrlPrefix] = Field(default=[])
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:

@@ -158,7 +158,9 @@ class TranscribeRequest(SpeakersRequest):
 
     language: Language = None
     prompt: Annotated[str, Field(max_length=limits.MAX_PROMPT_CHARACTERS)] | None = None
-    keywords: list[Annotated[str, Field(max_length=200)]] = Field(default=[], max_length=limits.MAX_KEYWORDS)
+    keywords: list[Annotated[str, Field(max_length=limits.MAX_KEYWORD_CHARACTERS)]] = Field(
+        default=[], max_length=limits.MAX_KEYWORDS
+    )
     translate: bool = False
     words: bool = False
     split_channels: bool = False

@@ -1,6 +1,5 @@
 """Every setting, with its default."""
 
-import base64
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,7 +18,7 @@ from pydantic import (
 
 from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.fields import Count, Device, Duration, Section
-from speechfleet.contract.keys import UNNAMED, Caller, KeySettings, Secret, key_digest
+from speechfleet.contract.keys import UNNAMED, Caller, KeySettings, Secret, WebhookSettings, key_digest
 from speechfleet.contract.kinds import BUILT_IN_UNITS, KINDS, read_unit
 from speechfleet.contract.limits import MAX_AUDIO_BYTES
 from speechfleet.contract.names import UNIT_NAME, find_unit, is_loopback, suggest
@@ -95,17 +94,16 @@ class RetentionSettings(Section):
         return max(1, round(self.job_days * 86_400)) if self.job_days else 0
 
 
-class GatewaySettings(Section):
+class GatewaySettings(WebhookSettings):
+    """The webhook settings here are for callers with no named key. A named key has its own."""
+
     host: str = "127.0.0.1"
     port: int = Field(default=8470, ge=0, le=65_535)
     api_keys: list[Secret] = Field(default=[], repr=False)
     keys: dict[str, KeySettings] = Field(default={})
     max_upload_bytes: Size = MAX_AUDIO_BYTES
-    webhook_prefixes: list[
-        Annotated[str, StringConstraints(pattern=r"^https?://[^\s/@?#]+(/[^\s?#]*)?$")]
-    ] = Field(default=[])
+    session_idle_seconds: Duration = 120
     flower_url: Annotated[str, StringConstraints(pattern=r"^(https?://\S+)?$")] = ""
-    webhook_secret: str = Field(default="", repr=False)
     voice_aliases: dict[str, Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]] = Field(
         default={}
     )
@@ -114,12 +112,6 @@ class GatewaySettings(Section):
     @classmethod
     def _within_limit(cls, size: int) -> int:
         return min(size or MAX_AUDIO_BYTES, MAX_AUDIO_BYTES)
-
-    @model_validator(mode="after")
-    def _can_sign(self) -> Self:
-        if self.webhook_prefixes and not self.webhook_key:
-            raise ValueError("webhook_prefixes needs a webhook_secret to sign with")
-        return self
 
     @model_validator(mode="after")
     def _distinct_keys(self) -> Self:
@@ -141,10 +133,12 @@ class GatewaySettings(Section):
         return dict.fromkeys(map(key_digest, self.api_keys), UNNAMED) | named
 
     @property
-    def webhook_key(self) -> bytes:
-        """The key that signs webhooks. Standard Webhooks libraries write a secret as `whsec_` and base 64."""
-        secret = self.webhook_secret
-        return base64.b64decode(f"{secret[6:]}==") if secret.startswith("whsec_") else secret.encode()
+    def sends_webhooks(self) -> bool:
+        return any(each.webhook_prefixes for each in (self, *self.keys.values()))
+
+    def webhooks_of(self, owner: str | None) -> WebhookSettings:
+        """The webhook settings for a key's jobs. A key that has since been removed has none."""
+        return self.keys.get(owner, WebhookSettings()) if owner else self
 
     def check_exposure(self) -> None:
         if not (self.callers or is_loopback(self.host)):

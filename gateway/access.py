@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import re
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from fastapi import Depends
@@ -16,6 +17,7 @@ from speechfleet.contract.keys import UNNAMED, Caller, key_digest
 from speechfleet.contract.names import is_loopback
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.access_log import add_log_fields
+from speechfleet.gateway.calls import CallCounter, is_call
 from speechfleet.gateway.context import CLIENT_IN_SCOPE, caller_of
 from speechfleet.gateway.errors import error_response
 
@@ -27,8 +29,8 @@ _UNCOUNTED_ROUTES = re.compile(
 )
 #: In a browser, OpenAI's clients send their key as a WebSocket subprotocol with this prefix.
 _KEY_SUBPROTOCOL_PREFIX = "openai-insecure-api-key."
-#: The limit on POST requests and WebSockets in progress, since each may hold a connection to Redis.
-MAX_CALLS = 400
+#: The headers that a proxy adds. A request that has one came from elsewhere, though its connection is local.
+_FORWARDING_HEADERS = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|.*-(connecting|client)-ip")
 
 
 async def _require_admin(connection: HTTPConnection) -> None:
@@ -50,7 +52,7 @@ class AccessMiddleware:
         self._app = app
         self._client = client
         self._callers_by_digest = settings.callers
-        self._calls_in_progress = 0
+        self._calls = CallCounter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_responded = False
@@ -60,12 +62,10 @@ class AccessMiddleware:
             has_responded = True
             await send(message)
 
-        # Only POSTs and WebSockets count towards MAX_CALLS, so that an operator can still inspect a full gateway.
-        is_call = scope["type"] == "websocket" or scope.get("method") == "POST"
-        self._calls_in_progress += is_call
+        counted = ExitStack()
         try:
             try:
-                scope[CLIENT_IN_SCOPE] = await self._authorize(HTTPConnection(scope), is_call=is_call)
+                scope[CLIENT_IN_SCOPE] = await self._authorize(HTTPConnection(scope), counted)
             except FleetError as error:
                 await error_response(error)(scope, receive, send)
             else:
@@ -76,15 +76,16 @@ class AccessMiddleware:
                 response = error_response(FleetError("unreachable", "The gateway is stopping."))
                 await response(scope, receive, send)
         finally:
-            self._calls_in_progress -= is_call
+            counted.close()
 
-    async def _authorize(self, connection: HTTPConnection, *, is_call: bool) -> AsyncServiceFleet:
+    async def _authorize(self, connection: HTTPConnection, counted: ExitStack) -> AsyncServiceFleet:
+        """The request counts as in progress until `counted` closes."""
         if _PUBLIC_PATHS.fullmatch(connection.scope["path"]):
             return self._client
         caller = self._authenticate(connection)
         add_log_fields(connection, key=caller.name)
-        if is_call and self._calls_in_progress > MAX_CALLS:
-            raise FleetError("busy", f"This gateway has {MAX_CALLS} calls in progress. Try again later.")
+        if is_call(connection.scope):
+            counted.enter_context(self._calls.counting(caller))
         client = self._client.acting_for(caller)
         route = f"{connection.scope.get('method')} {connection.scope['path']}"
         if caller.quotas.requests_per_minute and not _UNCOUNTED_ROUTES.fullmatch(route):
@@ -93,6 +94,10 @@ class AccessMiddleware:
 
     def _authenticate(self, connection: HTTPConnection) -> Caller:
         if not self._callers_by_digest:
+            if any(map(_FORWARDING_HEADERS.fullmatch, connection.headers)):
+                raise FleetError(
+                    "forbidden", "With no keys set, the gateway answers no proxy. Set gateway.keys."
+                )
             if _is_from_this_machine(connection):
                 return UNNAMED
             raise FleetError("forbidden", "With no keys set, only this machine's programs and page may call.")

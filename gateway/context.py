@@ -9,6 +9,7 @@ from speechfleet.client.service import AsyncServiceFleet, ServiceFleet
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.access_log import add_log_fields
+from speechfleet.store.files.input_roots import shared_roots
 from speechfleet.store.fleet.config import FleetConfig
 
 #: The entry of a request's ASGI scope that holds its client.
@@ -36,6 +37,14 @@ def settings_of(connection: HTTPConnection) -> GatewaySettings:
 
 async def fleet_config_of(connection: HTTPConnection) -> FleetConfig:
     return await off_loop(blocking_client_of(connection).transport.fleet_config)
+
+
+async def input_roots_of(connection: HTTPConnection) -> tuple[list[str], str]:
+    """The roots that both the workers and the caller's key may read, and the fleet's storage."""
+    *roots, storage = await off_loop(blocking_client_of(connection).transport.input_roots)
+    if name := caller_of(connection).name:
+        roots = shared_roots(roots, settings_of(connection).keys[name].input_roots)
+    return roots, storage
 
 
 async def find_job_id(connection: HTTPConnection, id_or_prefix: str) -> str:

@@ -63,6 +63,10 @@ def invalid_request(message: str) -> FleetError:
     return FleetError("invalid_request", message)
 
 
+def idle_error(seconds: float) -> FleetError:
+    return FleetError("request_timeout", f"The session sent nothing for {seconds:g} s, and is closed.")
+
+
 def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
     status = status or _STATUS_BY_CODE.get(error.code, 500)
     details = Error(

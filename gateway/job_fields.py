@@ -40,8 +40,10 @@ class JobOptions(BaseModel):
     def for_client(
         self, connection: HTTPConnection, nonce: UUID | None = None, default_priority: Priority = "normal"
     ) -> SubmitOptions:
-        if self.webhook and not is_allowed_url(self.webhook, settings_of(connection)):
-            raise invalid_request("webhook must lie under one of the gateway's webhook_prefixes.")
+        owner = caller_of(connection).name
+        if self.webhook and not is_allowed_url(self.webhook, settings_of(connection).webhooks_of(owner)):
+            whose = f"the key {owner}" if owner else "the gateway"
+            raise invalid_request(f"webhook must lie under one of the webhook_prefixes of {whose}.")
         options = SubmitOptions(
             priority=self.priority or caller_of(connection).at_most(default_priority),
             idempotency_key=self.idempotency_key or None,

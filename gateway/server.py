@@ -9,8 +9,8 @@ import uvicorn
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.access import MAX_CALLS
 from speechfleet.gateway.app import make_app
+from speechfleet.gateway.calls import MAX_CALLS
 from speechfleet.gateway.disconnects import PING_INTERVAL_SECONDS, WatchedWebSocket
 from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.webhooks import deliver_webhooks
@@ -43,7 +43,7 @@ def serve(settings: GatewaySettings) -> None:
 async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
     async with AsyncServiceFleet() as client:
         webhooks = None
-        if settings.webhook_prefixes:
+        if settings.sends_webhooks:
             webhooks = asyncio.create_task(deliver_webhooks(client.blocking))
         config = uvicorn.Config(
             make_app(client, settings),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import ssl
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -14,7 +15,7 @@ from standardwebhooks import Webhook
 
 from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import ServiceFleet
-from speechfleet.contract.settings import GatewaySettings
+from speechfleet.contract.keys import WebhookSettings
 from speechfleet.contract.status import JobInfo
 from speechfleet.gateway.storage_urls import public_record
 from speechfleet.scheduler.logs import with_fields
@@ -24,10 +25,12 @@ logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL_SECONDS = 0.25
 _DELIVERY_TIMEOUT_SECONDS = 10
-_MAX_CONCURRENT_DELIVERIES = 200
+_BUSY_POLL_INTERVAL_SECONDS = 0.05
+#: Each receiver has its own limit, so that one that hangs holds up only its own events.
+_MAX_DELIVERIES_PER_RECEIVER = 32
 
 
-def is_allowed_url(url: str, settings: GatewaySettings) -> bool:
+def is_allowed_url(url: str, settings: WebhookSettings) -> bool:
     """Whether a URL lies under `webhook_prefixes`. Characters that URL parsers disagree on are refused."""
     is_plain = url.isascii() and url.isprintable() and not set(url) & set(" \\#")
     return is_plain and is_within(url.partition("?")[0] + "/", settings.webhook_prefixes)
@@ -35,20 +38,26 @@ def is_allowed_url(url: str, settings: GatewaySettings) -> bool:
 
 async def deliver_webhooks(fleet: ServiceFleet) -> None:
     """Poll Redis for webhooks that are due and deliver them, until cancelled."""
-    deliveries = set[asyncio.Task[None]]()
+    receivers_by_delivery: dict[asyncio.Task[None], str] = {}
     # The HTTP client uses the system's certificates and no proxy. It follows no redirect, which could lead anywhere.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx2.AsyncClient(
         verify=ssl.create_default_context(), trust_env=False, timeout=None, limits=limits
     ) as http:
         while True:
-            if len(deliveries) < _MAX_CONCURRENT_DELIVERIES:
-                with suppress(RedisError):
-                    for event in await off_loop(fleet.webhooks.take_due):
-                        delivery = asyncio.create_task(_deliver(fleet, http, event))
-                        deliveries.add(delivery)
-                        delivery.add_done_callback(deliveries.discard)
-            await asyncio.sleep(_POLL_INTERVAL_SECONDS)
+            in_progress = Counter(receivers_by_delivery.values())
+            due: dict[str, str] = {}
+            with suppress(RedisError):
+                due = await off_loop(
+                    partial(fleet.webhooks.take_due, in_progress, _MAX_DELIVERIES_PER_RECEIVER)
+                )
+            for event, receiver in due.items():
+                delivery = asyncio.create_task(_deliver(fleet, http, event))
+                receivers_by_delivery[delivery] = receiver
+                delivery.add_done_callback(receivers_by_delivery.pop)
+            await asyncio.sleep(
+                _BUSY_POLL_INTERVAL_SECONDS if receivers_by_delivery else _POLL_INTERVAL_SECONDS
+            )
 
 
 async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) -> None:
@@ -58,7 +67,8 @@ async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) ->
         record = await off_loop(partial(outbox.record, event))
         failure = None
         if record:
-            failure = await _post(http, record.spec.webhook or "", record.info, fleet.settings.gateway)
+            settings = fleet.settings.gateway.webhooks_of(record.spec.owner)
+            failure = await _post(http, record.spec.webhook or "", record.info, settings)
         if record and failure:
             will_retry = await off_loop(partial(outbox.postpone, event))
             logger.warning(
@@ -72,10 +82,10 @@ async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) ->
             await off_loop(partial(outbox.settle, event))
 
 
-async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: GatewaySettings) -> str | None:
+async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: WebhookSettings) -> str | None:
     """Post one webhook. Returns the reason if the delivery failed, and None if it succeeded."""
     if not is_allowed_url(url, settings):
-        return "its URL is not under this gateway's webhook_prefixes"
+        return "its URL is not under the webhook_prefixes that this gateway has for its key"
     webhook_id = f"{info.id}-{round((info.ended or 0) * 1000)}"
     body = json.dumps({"id": webhook_id, "type": f"job.{info.state}", "data": public_record(info)})
     now = datetime.now(UTC)

@@ -26,7 +26,7 @@ CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 #: A worker with this variable set waits for its stdin to close before it connects to Redis. The supervisor uses that
 #: to let workers do their imports while Redis is still starting.
 HELD_VARIABLE = "_SPEECHFLEET_HELD"
-_LISTS = ("input_roots", "gateway__api_keys", "gateway__webhook_prefixes")
+_LISTS = ("input_roots", "api_keys", "webhook_prefixes")
 _NAMED_KEYS = ("gateway", "keys")
 
 Table = dict[str, Any]
@@ -113,7 +113,7 @@ def _from_variables(variables: Mapping[str, str]) -> Table:
             raise _refusal(
                 f"{name} is not a setting" + (f"; did you mean {PREFIX}{meant}?" if meant else ".")
             )
-        is_list = "__".join(key) in _LISTS or (
+        is_list = (not units and key[-1] in _LISTS) or (
             units and get_origin(unit_keys().get("__".join(key[2:]))) is list
         )
         if is_list and not value.lstrip().startswith("["):

@@ -63,7 +63,11 @@ EVENTS = f"{PREFIX}events"
 WEBHOOKS = f"{PREFIX}webhooks"
 #: Sorted set of the webhooks' events, as `time job`, by when each is due.
 OUTBOX = f"{PREFIX}outbox"
+#: Set of the webhook receivers that have events in their queues.
+RECEIVERS = f"{PREFIX}receivers"
 
+#: Hash of the audio seconds that each key's open jobs reserve of its daily quota.
+RESERVED = f"{PREFIX}reserved"
 #: Set of the names of the keys that have jobs.
 OWNERS = f"{PREFIX}owners"
 #: How long each day's usage is kept.
@@ -127,6 +131,11 @@ def requests(owner: str) -> str:
     return f"{PREFIX}requests:{owner}"
 
 
+def sessions(owner: str) -> str:
+    """Sorted set of the tokens of a key's live sessions, by when each expires."""
+    return f"{PREFIX}sessions:{owner}"
+
+
 def voices(owner: str | None) -> str:
     return f"{VOICES}:{owner}" if owner else VOICES
 
@@ -154,6 +163,11 @@ def attempt(job_id: str) -> str:
 def webhook_event(event: str) -> str:
     """A copy of a job's record, until its webhook is delivered."""
     return f"{PREFIX}outbox:{event}"
+
+
+def receiver_queue(receiver: str) -> str:
+    """List of the due webhook events that wait for one receiver to have room."""
+    return f"{PREFIX}receiver:{receiver}"
 
 
 def abandoned(digest: str) -> str:
@@ -252,6 +266,8 @@ LUA_CONSTANTS = {
     "usage_seconds": str(USAGE_DAYS * 86_400),
     "outbox": OUTBOX,
     "outbox_seconds": str(3 * 86_400),
+    "receivers": RECEIVERS,
+    "reserved": RESERVED,
     "stale_results": STALE_RESULTS,
     "unpublished": UNPUBLISHED,
     "format": str(FORMAT),
@@ -289,6 +305,7 @@ LUA_CONSTANTS = {
         parts,
         pause,
         presence,
+        receiver_queue,
         record,
         revoked,
         speakers,

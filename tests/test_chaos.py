@@ -299,7 +299,10 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
         ExitStack() as stack,
     ):
         stack.callback(stop.set)
-        site.env |= site.closing(receiver).env
+        site.env |= {
+            name.replace("GATEWAY__", "GATEWAY__KEYS__POSTING__"): value
+            for name, value in site.closing(receiver).env.items()
+        }
         changes = pool.submit(change_jobs, site, plan, stop)
         faults = FaultInjector(site, rng)
 
@@ -322,6 +325,7 @@ def test_every_accepted_job_ends_in_one_outcome_and_leaves_nothing(tmp_path, sam
                 keys.UNPUBLISHED,
                 keys.WEBHOOKS,
                 keys.OUTBOX,
+                keys.RECEIVERS,
             )
             return not site.redis.exists(*unfinished)
 

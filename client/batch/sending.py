@@ -66,8 +66,8 @@ class Sender:
         return False
 
     def on_jobs_ended(self) -> None:
-        """End the backoff if the refusal was for too many open jobs, since the jobs that ended have made room."""
-        if self._refusal and self._refusal.quota in (None, "max_active"):
+        """End the backoff if the refusal may have been for the open jobs, since those that ended have made room."""
+        if self._refusal and self._refusal.quota in (None, "max_active", "audio_hours_per_day"):
             self._refusal = None
 
     def _show_refusal(self, error: FleetBusy) -> None:

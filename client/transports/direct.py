@@ -29,7 +29,7 @@ from speechfleet.client.transports.submitting import Submitter
 from speechfleet.client.transports.uploads import not_mounted
 from speechfleet.client.transports.voice_registry import VoiceRegistry
 from speechfleet.contract.errors import FleetError, FleetUnreachable
-from speechfleet.contract.keys import UNNAMED, Caller, Quotas
+from speechfleet.contract.keys import UNNAMED, Caller
 from speechfleet.contract.names import UNIT_NAME, find_unit
 from speechfleet.contract.requests import Request
 from speechfleet.contract.results import Speech
@@ -51,7 +51,7 @@ from speechfleet.store.jobs.listing import ids_starting_with, list_jobs
 from speechfleet.store.jobs.output_log import LogPage, LogReader, entries_of, read_log, wait_for_log
 from speechfleet.store.jobs.records import JobOutcome, Record, Records
 from speechfleet.store.jobs.results import forget_results
-from speechfleet.store.jobs.usage import job_quotas, quota_error, read_usage
+from speechfleet.store.jobs.usage import QUOTA_REPLIES, job_quotas, quota_error, read_usage
 from speechfleet.store.redis.client import Redis, connect, redis_errors
 from speechfleet.store.redis.pools import current_server, make_async_client
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
@@ -245,7 +245,7 @@ class DirectTransport(Transport):
             reply = self._records.retry(record, nonce, self.caller.name or "", quotas)
         if reply is None:
             raise unknown_job(job_id)
-        if reply in Quotas.model_fields:
+        if reply in QUOTA_REPLIES:
             raise quota_error(self.caller, reply)
         if reply != "retried":
             message = f"Job {job_id} is {reply}. Only one that failed or was cancelled can be retried."

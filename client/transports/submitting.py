@@ -18,6 +18,7 @@ from redis import RedisError
 from speechfleet.client.audio import audio_name, open_audio
 from speechfleet.client.options import Callbacks, SubmitOptions
 from speechfleet.client.transports.base import Submission, SubmitReply, producer_admission_timeout
+from speechfleet.client.transports.expected_audio import expected_audio_seconds
 from speechfleet.client.transports.uploads import (
     StreamedUpload,
     copy_file,
@@ -151,7 +152,7 @@ class Submitter:
         if any(each.copy_name is not None for each in jobs):
             # Limits are checked before the upload as well, so that no audio is copied for a job that is refused.
             if jobs[0].copy_name is not None:
-                check_quotas(self._redis, self._caller, has_audio=True)
+                check_quotas(self._redis, self._caller, is_live=not jobs[0].spec.is_metered)
             jobs = jobs[: count_admissible(self._queue, admission, len(jobs), timeout)]
         with ExitStack() as stack:
             stack.callback(self._clean_up_unanswered, jobs)
@@ -200,6 +201,8 @@ class Submitter:
             spec.folder, spec.references = _store_references(
                 self._redis, stack, references, self._fleet_config
             )
+        if self._caller.quotas.audio_hours_per_day and spec.has_audio and spec.is_metered:
+            spec.reserved_seconds = expected_audio_seconds(spec)
         if job.digest:
             spec.digest = job.digest.hexdigest()
 

@@ -16,6 +16,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.limits import MAX_PRECEDING_CHARACTERS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Segment, Transcript, Word
+from speechfleet.gateway.errors import idle_error
 from speechfleet.gateway.live.concurrency import concurrency_limit
 from speechfleet.gateway.live.endpointing import (
     Endpointer,
@@ -77,7 +78,8 @@ class LiveSession:
         self.unit = ""
         self._client = client
         self._on_event = on_event
-        self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None), LiveVad())
+        self._vad = LiveVad()
+        self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None), self._vad)
         self._detected_language: str | None = None
         #: The end of the redacted text so far. It tells redaction whether an utterance goes on with a number.
         self._redacted_text = ""
@@ -108,7 +110,7 @@ class LiveSession:
     def _has_job_quota(self) -> bool:
         """Whether the key has a `max_active` quota.
 
-        The session then runs one job at a time, so that a partial transcript's job never uses up a final one's slot.
+        The session then runs one job at a time, since it counts as one job for that quota.
         """
         return bool(self._client.blocking.caller.quotas.max_active)
 
@@ -117,7 +119,7 @@ class LiveSession:
         fleet = self._client.blocking
         fleet_config = await off_loop(fleet.transport.fleet_config)
         unit = fleet_config.unit_for(settings.request)
-        await off_loop(partial(fleet.check_quotas, settings.options.priority))
+        await off_loop(partial(fleet.check_live_quotas, settings.options.priority))
         await self._dispatch(self._endpointer.change_sample_rate(settings.sample_rate))
         if unit != self.unit:
             await self._release_unit()
@@ -145,10 +147,16 @@ class LiveSession:
             await asyncio.gather(*tasks, return_exceptions=True)
             while self._background_tasks:
                 await asyncio.wait(self._background_tasks)
+            self._free_memory()
             await self._release_unit()
 
     async def receive(self, read: Callable[[], Awaitable[T]]) -> T:
-        """Await the caller's next message from `read`. A long gap before it ends the turn, as a pause would."""
+        """Await the caller's next message from `read`. A long gap before it ends the turn, as a pause would.
+
+        Raises FleetError once the session has been idle for `session_idle_seconds`.
+        """
+        idle_seconds = self._client.blocking.settings.gateway.session_idle_seconds
+        busy_at = time.monotonic()
         while True:
             pause_seconds = self._endpointer.rules.pause_seconds
             with suppress(TimeoutError):
@@ -158,6 +166,10 @@ class LiveSession:
                 await self.flush()
             if time.monotonic() > self._last_audio_at + _HOLD_TIMEOUT_SECONDS:
                 await self._release_unit()
+            if self._backlog:
+                busy_at = time.monotonic()
+            if idle_seconds and time.monotonic() > busy_at + idle_seconds:
+                raise idle_error(idle_seconds)
 
     async def add_audio(self, audio: bytes) -> None:
         """Take 16-bit mono PCM of any length. A sample may be split between two calls."""
@@ -311,13 +323,11 @@ class LiveSession:
         options = replace(settings.options, is_metered=False, admission_timeout=admission_timeout)
         with concurrency_limit(unit).track_job():
             job: AsyncJob[Transcript] = await self._client.submit(TranscribeRequest, fields, options, wav)
-            keep_record = False
             try:
                 transcript = await job.result()
-                keep_record = utterance.is_final
             finally:
-                if not keep_record:
-                    self._start_in_background(_delete(job))
+                # The session delivers the text, so no copy needs to stay in Redis.
+                self._start_in_background(_delete(job))
         _shift_times(transcript, utterance.start)
         return transcript
 
@@ -331,6 +341,14 @@ class LiveSession:
         for task in self._partial_tasks.values():
             task.cancel()
         self._partial_tasks = {}
+
+    def _free_memory(self) -> None:
+        """Drop the VAD and the audio now. The session and its protocol refer to each other, so they are freed late."""
+        self._vad.close()
+        self._endpointer.clear()
+        self._backlog.clear()
+        self._backlog_settings.clear()
+        self._partial_tasks.clear()
 
     async def _release_unit(self) -> None:
         if hold := self._hold:

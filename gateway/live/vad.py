@@ -37,7 +37,8 @@ def _detector_class() -> Callable[[], Any]:
 
 class LiveVad:
     def __init__(self) -> None:
-        self._detector = _detector_class()()
+        #: The model takes 2.7 MiB, so it is loaded at the first frame.
+        self._detector: Any = None
         self._resampler_state: Any = None
         self._recent_levels = deque[int](maxlen=_GAIN_HISTORY_FRAMES)
 
@@ -51,4 +52,8 @@ class LiveVad:
         peak = sorted(self._recent_levels)[-min(_PEAK_RANK, len(self._recent_levels))]
         gain = min(_MAX_GAIN, max(1, _TARGET_RMS / (peak + 1)))
         audio = pcm.mul(audio, SAMPLE_BYTES, gain)
+        self._detector = self._detector or _detector_class()()
         return float(self._detector(audio[:_MODEL_FRAME_BYTES].ljust(_MODEL_FRAME_BYTES, b"\0")))
+
+    def close(self) -> None:
+        self._detector = None

@@ -9,7 +9,14 @@ from fastapi import APIRouter, Path, Request
 from speechfleet.client.embedded.commands import flower_port
 from speechfleet.client.event_loop import off_loop
 from speechfleet.contract.status import ClientConfig
-from speechfleet.gateway.context import blocking_client_of, caller_of, client_of, fleet_config_of, settings_of
+from speechfleet.gateway.context import (
+    blocking_client_of,
+    caller_of,
+    client_of,
+    fleet_config_of,
+    input_roots_of,
+    settings_of,
+)
 
 router = APIRouter()
 
@@ -18,7 +25,7 @@ HoldToken = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 
 @router.get("/v1/config")
 async def show_config(request: Request) -> ClientConfig:
-    *roots, _storage = await off_loop(blocking_client_of(request).transport.input_roots)
+    roots, _storage = await input_roots_of(request)
     # Local roots are left out, since a caller may name only URLs. So are URLs with credentials in them.
     urls = [root for root in roots if "://" in root and not root.startswith("file:") and "@" not in root]
     caller = caller_of(request)

@@ -15,12 +15,13 @@ from speechfleet.contract.results import Transcript
 from speechfleet.gateway.access_log import add_log_fields
 from speechfleet.gateway.aliases import unit_for
 from speechfleet.gateway.bodies import validate
-from speechfleet.gateway.context import client_of
+from speechfleet.gateway.context import blocking_client_of, client_of
 from speechfleet.gateway.disconnects import raise_on_disconnect
 from speechfleet.gateway.errors import closing_on_error, error_body, invalid_request
 from speechfleet.gateway.job_fields import draft_job, read_query
 from speechfleet.gateway.live.endpointing import MAX_PAUSE_MS, LiveUtterance, TurnRules
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
+from speechfleet.gateway.live.session_quota import counted_session
 from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
 from speechfleet.gateway.responses import timed_words
 
@@ -46,7 +47,8 @@ async def dictate(socket: WebSocket) -> None:
 
     await socket.accept()
     async with closing_on_error(socket, send_error):
-        await _DictationConnection(socket, read_query(socket)).run()
+        async with counted_session(blocking_client_of(socket)):
+            await _DictationConnection(socket, read_query(socket)).run()
         await socket.send_json({"type": "done"})
         await socket.close()
 

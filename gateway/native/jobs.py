@@ -29,7 +29,13 @@ from speechfleet.gateway.bodies import (
     read_json,
     validate,
 )
-from speechfleet.gateway.context import blocking_client_of, client_of, find_job_id, settings_of
+from speechfleet.gateway.context import (
+    blocking_client_of,
+    client_of,
+    find_job_id,
+    input_roots_of,
+    settings_of,
+)
 from speechfleet.gateway.disconnects import until_disconnect
 from speechfleet.gateway.errors import invalid_request
 from speechfleet.gateway.job_fields import JobOptions
@@ -200,7 +206,8 @@ async def _check_audio_source(request: Request, file: Any, url: object) -> None:
     if file is None and await _is_allowed_input(request, url):
         return
     raise invalid_request(
-        "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots."
+        "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots. "
+        "A named key also needs that URL within its own input_roots."
     )
 
 
@@ -208,5 +215,5 @@ async def _is_allowed_input(request: Request, url: object) -> bool:
     """A caller may name a URL within `input_roots`, but not in the fleet's storage, which has other keys' audio."""
     if not isinstance(url, str) or url.startswith(("/", "file:")):
         return False
-    *roots, storage = await off_loop(blocking_client_of(request).transport.input_roots)
+    roots, storage = await input_roots_of(request)
     return is_within(url, roots) and not may_be_within(url, storage)

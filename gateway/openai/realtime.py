@@ -16,13 +16,14 @@ from speechfleet.contract.json_values import is_deeper_than
 from speechfleet.contract.results import Transcript
 from speechfleet.contract.words import join_texts
 from speechfleet.gateway.access_log import add_log_fields
-from speechfleet.gateway.context import client_of
+from speechfleet.gateway.context import blocking_client_of, client_of
 from speechfleet.gateway.disconnects import raise_on_disconnect
 from speechfleet.gateway.errors import closing_on_error, error_body, invalid_request
 from speechfleet.gateway.job_fields import read_query
 from speechfleet.gateway.live.deltas import Deltas
 from speechfleet.gateway.live.endpointing import TurnEnded, TurnStarted
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
+from speechfleet.gateway.live.session_quota import counted_session
 from speechfleet.gateway.openai.realtime_config import SessionConfig, speech_to_speech_error
 from speechfleet.gateway.redaction_guard import find_redaction_field, refuse_stray_redaction
 from speechfleet.gateway.responses import timed_words
@@ -39,7 +40,7 @@ _MAX_EVENT_ID_CHARACTERS = 512
 async def connect(socket: WebSocket) -> None:
     await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
     connection = _RealtimeConnection(socket)
-    async with closing_on_error(socket, connection.send_error):
+    async with closing_on_error(socket, connection.send_error), counted_session(blocking_client_of(socket)):
         await connection.run()
 
 

@@ -18,11 +18,11 @@ from speechfleet.client.event_loop import off_loop
 from speechfleet.client.options import AUDIO_PLACEHOLDER, SubmitOptions
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.limits import MAX_KEYWORDS, MAX_TEXT_CHARACTERS
+from speechfleet.contract.limits import MAX_KEYWORD_CHARACTERS, MAX_KEYWORDS, MAX_TEXT_CHARACTERS
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.contract.words import join_texts
 from speechfleet.gateway.aliases import is_alias, voice_for
-from speechfleet.gateway.errors import invalid_request
+from speechfleet.gateway.errors import idle_error, invalid_request
 from speechfleet.gateway.live.endpointing import TurnRules
 from speechfleet.gateway.live.pcm import SAMPLE_BYTES
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
@@ -67,13 +67,26 @@ class WyomingHandler:
         """Answer requests until one fails. The connection must then end, or Home Assistant would go on waiting."""
         try:
             while True:
-                await self._answer(await self._read_event())
+                await self._answer(await self._next_event())
         except FleetError as error:
             failure = error
         except (LookupError, TypeError, ValueError, AttributeError):
             failure = invalid_request("An event is malformed.")
+        except ConnectionError:
+            raise
+        except Exception:
+            logger.exception("The Wyoming server failed")
+            failure = FleetError("gateway_failed", "The server failed. Its log has the cause.")
         logger.warning("A Wyoming request failed: %s", failure.code)
         await self._send(Error(failure.message, failure.code))
+
+    async def _next_event(self) -> Event:
+        seconds = self._client.blocking.settings.gateway.session_idle_seconds
+        try:
+            async with asyncio.timeout(seconds or None):
+                return await self._read_event()
+        except TimeoutError:
+            raise idle_error(seconds) from None
 
     async def _answer(self, event: Event) -> None:
         if Describe.is_type(event.type):
@@ -95,7 +108,9 @@ class WyomingHandler:
         request = (
             asr.Transcribe.from_event(first_event) if first_event.type == "transcribe" else asr.Transcribe()
         )
-        keywords = [*(request.transcript_names or ()), *(request.transcript_terms or ())]
+        # Names and terms are only hints, so one that can't be a keyword must not fail the transcription.
+        hints = [*(request.transcript_names or ()), *(request.transcript_terms or ())]
+        keywords = [hint for hint in hints if isinstance(hint, str) and len(hint) <= MAX_KEYWORD_CHARACTERS]
         fields = {
             "audio": AUDIO_PLACEHOLDER,
             "unit": request.name or self._defaults.unit,
@@ -181,7 +196,7 @@ class WyomingHandler:
     async def _read_text_chunks(self) -> AsyncIterator[str]:
         characters = 0
         while True:
-            event = await self._read_event()
+            event = await self._next_event()
             if tts.SynthesizeStop.is_type(event.type):
                 return
             if tts.SynthesizeChunk.is_type(event.type):
@@ -224,9 +239,10 @@ class WyomingHandler:
 
 
 async def _change_sample_rate(session: LiveSession, sample_rate: int) -> None:
-    if not MIN_SAMPLE_RATE <= sample_rate <= MAX_SAMPLE_RATE:
-        raise invalid_request(f"The sample rate must be from {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}.")
-    await session.configure(replace(session.settings, sample_rate=sample_rate))
+    if sample_rate not in range(MIN_SAMPLE_RATE, MAX_SAMPLE_RATE + 1):
+        limits = f"from {MIN_SAMPLE_RATE:,} to {MAX_SAMPLE_RATE:,}"
+        raise invalid_request(f"The sample rate must be a whole number {limits}.")
+    await session.configure(replace(session.settings, sample_rate=int(sample_rate)))
 
 
 def _to_mono_pcm(converter: AudioChunkConverter, chunk: AudioChunk) -> bytes:

@@ -27,6 +27,13 @@ def is_within(location: str, roots: Sequence[str]) -> bool:
     )
 
 
+def shared_roots(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    """The URL prefixes that cover exactly what lies within both lists."""
+    shared = [root for root in first if is_within(f"{root}/", second)]
+    shared += [root for root in second if is_within(f"{root}/", first)]
+    return list(dict.fromkeys(shared))
+
+
 def may_be_within(location: str, root: str) -> bool:
     """Whether any server could resolve a URL to one under `root`, by unescaping it or dropping empty segments."""
 

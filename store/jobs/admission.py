@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 
 from speechfleet.contract.errors import FleetUnreachable
-from speechfleet.contract.keys import UNNAMED, Caller, Quotas
+from speechfleet.contract.keys import UNNAMED, Caller
 from speechfleet.contract.status import JobCounts
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import new_record
 from speechfleet.store.jobs.spec import JobSpec
-from speechfleet.store.jobs.usage import job_quotas, quota_error
+from speechfleet.store.jobs.usage import QUOTA_REPLIES, job_quotas, quota_error
 from speechfleet.store.redis.client import Redis, run_script
 from speechfleet.store.redis.waits import Wait
 
@@ -42,12 +42,13 @@ class AdmissionQueue:
         If a limit holds back the first job, that job keeps its place in the queue, and the counts are returned.
         """
         caller = self._caller
-        quotas = {has_audio: job_quotas(caller, has_audio=has_audio) for has_audio in (False, True)}
         args: list[str | int] = [json.dumps(limits), arrival, KEEP_PLACE_SECONDS, caller.name or ""]
         for job_id, spec in jobs.items():
             record = new_record(spec, spec.first_unit)
-            own_quotas = quotas[spec.has_audio] if caller.name else ""
-            args += (job_id, spec.upload or "", spec.folder or "", own_quotas, len(record), *record)
+            quotas = ""
+            if caller.name:
+                quotas = job_quotas(caller, has_audio=spec.has_audio, is_live=not spec.is_metered)
+            args += (job_id, spec.upload or "", spec.folder or "", quotas, len(record), *record)
         reply = run_script(self._redis, "admit_jobs", [], *args, despite_full_memory=False)
         if isinstance(reply, int):
             return reply
@@ -63,7 +64,7 @@ class AdmissionQueue:
                 "Redis has used nine tenths of its maxmemory, and keeps the rest for the jobs that it has. "
                 "Send the job later, or give Redis more memory.",
             )
-        if reply in Quotas.model_fields:
+        if reply in QUOTA_REPLIES:
             raise quota_error(self._caller, reply)
         return AdmissionCounts.model_validate_json(reply)
 

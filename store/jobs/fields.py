@@ -34,8 +34,9 @@ RECORD_FIELDS = {
     "message": _field("In place of `order`, the message of a bare producer's job that became a rider.", "take_riders"),
     "sent_to": _field("With `message`, the unit whose queue held it.", "take_riders"),
     "owner": _field("The name of the key that sent the job.", NEW_RECORD),
-    "webhook": _field("1 if the job's end owes a webhook.", NEW_RECORD),
+    "webhook": _field("Set if the job's end owes a webhook: the receiver's host, or 1.", NEW_RECORD),
     "unmetered": _field("1 if only the job's device time counts as usage.", NEW_RECORD),
+    "reserved": _field("The audio seconds that the job reserves of its key's daily quota while open.", NEW_RECORD),
     "outputs": _field("The URL of the job's folder in storage.", NEW_RECORD, "assign_outputs", "delete_late_outputs"),
     # Where the job stands
     "state": _field(
@@ -67,6 +68,7 @@ RECORD_FIELDS = {
     "delays": _field("JSON: the seconds of queueing that were due to a load or a start, by cause.", "_claim"),
     "spent": _field("JSON: the sum of the parts' `Timings`.", "_costs"),
     "device_seconds": _field("The device time that the job has used on its current unit.", "_costs"),
+    "used": _field("JSON: the usage of the saved outputs, which is charged if the job is stopped.", "report_progress"),
     "counted": _field("JSON: the usage that is charged already, so that a retry adds only the rest.", "_usage"),
     # A long job's parts
     "seconds": _field("The recording's length, as the first part measured it.", "plan_parts"),
@@ -75,6 +77,7 @@ RECORD_FIELDS = {
     "finished": _field("The number of parts that are finished.", "finish_part"),
     "last": _field("The number of the last part, once that part is finished.", "finish_part"),
     "invitation": _field("The tag of the message that invites an idle worker to take the next part.", "_messages"),
+    "turn_of": _field("The key that last had a turn between this job's parts.", "claim_next_parts"),
     # One part
     "part:N:tries": _field(
         "How often the part was claimed, less refunds. A part is open for as long as this field exists.",

@@ -215,11 +215,13 @@ class Leases:
         streamed: Sequence[BaseModel],
         model: str = "",
         *,
+        used: Mapping[str, float] | None = None,
         last: bool = False,
     ) -> Refusal | None:
         """Save the values of the pieces from number `first` on, and add `streamed` to the job's output log.
 
-        `share` is the fraction of the job that this part has done. `last` says that the job needs the device no more.
+        `share` is the fraction of the job that this part has done, and `used` is the usage that these pieces add.
+        `last` says that the job needs the device no more.
         """
         values_json = json.dumps(values)[1:-1]
         reply = self._run(
@@ -232,6 +234,7 @@ class Leases:
             values_json,
             _json_list(streamed),
             model,
+            json.dumps(used) if used else "",
         )
         return None if reply == "kept" else cast(Refusal, reply)
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.json_values import check_json
@@ -129,10 +130,11 @@ class Record:
 def new_record(spec: JobSpec, unit: str) -> tuple[str, ...]:
     """The arguments of Lua's `begin_job` after the id. `unit` is the unit whose queue the job first waits in."""
     optional = {
-        "webhook": spec.webhook and "1",
+        "webhook": spec.webhook and (urlsplit(spec.webhook).netloc or "1"),
         "owner": spec.owner,
         "outputs": spec.folder,
         "unmetered": "" if spec.is_metered else "1",
+        "reserved": str(spec.reserved_seconds or ""),
     }
     args = [spec.task, unit, spec.priority, "order", spec.dump()]
     for name, value in optional.items():

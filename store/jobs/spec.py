@@ -71,6 +71,8 @@ class JobSpec(BaseModel):
     folder: str | None = None
     #: Whether the job and its audio count as usage. A dictation's jobs don't, since its utterances are counted instead.
     is_metered: bool = True
+    #: The audio that the job is expected to take or make, if its key has a daily quota.
+    reserved_seconds: int | None = None
 
     @cached_property
     def first_unit(self) -> str:

@@ -14,6 +14,10 @@ from speechfleet.contract.status import Usage
 from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
+#: What Lua's `reached_quota` may return.
+QUOTA_REPLIES = ("max_active", "audio_hours_per_day", "reserved_audio")
+#: How long a live session counts after its last renewal, in case its gateway has died.
+SESSION_SECONDS = 15
 _DAY_SECONDS = 86_400
 #: The Retry-After for `max_active` is short, since one of the key's jobs may end at any moment.
 _ACTIVE_RETRY_SECONDS = 2
@@ -59,9 +63,27 @@ def count_request(redis: Redis, caller: Caller) -> None:
         raise quota_error(caller, "requests_per_minute", float(wait))
 
 
-def check_quotas(redis: Redis, caller: Caller, *, has_audio: bool) -> None:
-    """Raise FleetBusy early, to spare an upload. The check that counts is made when the job is accepted."""
-    quotas = job_quotas(caller, has_audio=has_audio)
+def open_session(redis: Redis, caller: Caller, token: str) -> None:
+    """Count a live session for `SESSION_SECONDS`. Raises FleetBusy if the caller has as many as its quotas allow."""
+    if quota := caller.quotas.session_quota:
+        sessions = [keys.sessions(caller.name or "")]
+        if not run_script(
+            redis, "renew_session", sessions, token, SESSION_SECONDS, getattr(caller.quotas, quota)
+        ):
+            raise quota_error(caller, quota)
+
+
+def renew_session(redis: Redis, caller: Caller, token: str) -> None:
+    run_script(redis, "renew_session", [keys.sessions(caller.name or "")], token, SESSION_SECONDS, "")
+
+
+def close_session(redis: Redis, caller: Caller, token: str) -> None:
+    redis.zrem(keys.sessions(caller.name or ""), token)
+
+
+def check_quotas(redis: Redis, caller: Caller, *, is_live: bool = False) -> None:
+    """Raise FleetBusy before a job's audio is taken. The check that counts is made when the job is accepted."""
+    quotas = job_quotas(caller, has_audio=True, is_live=is_live)
     if quotas != "{}" and (quota := run_script(redis, "check_quotas", [], caller.name or "", quotas)):
         raise quota_error(caller, quota)
 
@@ -71,19 +93,32 @@ def check_priority_quota(caller: Caller, priority: Priority) -> None:
         raise quota_error(caller, "max_priority", _PRIORITY_RETRY_SECONDS)
 
 
-def job_quotas(caller: Caller, *, has_audio: bool) -> str:
-    """The quotas on a new job, as JSON for Lua's `reached_quota`. `has_audio` is whether it takes or makes audio."""
-    names = {"max_active", "audio_hours_per_day"} if has_audio else {"max_active"}
-    return json.dumps(caller.quotas.model_dump(include=names, exclude_defaults=True))
+def job_quotas(caller: Caller, *, has_audio: bool, is_live: bool = False) -> str:
+    """The quotas on a new job, as JSON for Lua's `reached_quota`. `has_audio` is whether it takes or makes audio.
+
+    A live session was checked when it opened, so the key's other open jobs never keep its utterances out.
+    """
+    quotas: dict[str, float] = {}
+    if caller.quotas.max_active and not is_live:
+        quotas["max_active"] = caller.quotas.max_active
+    if caller.quotas.audio_hours_per_day and has_audio:
+        quotas["audio_hours_per_day"] = caller.quotas.audio_hours_per_day
+        quotas["is_live"] = is_live
+    return json.dumps(quotas)
 
 
 def quota_error(caller: Caller, quota: str, seconds: float = _ACTIVE_RETRY_SECONDS) -> FleetBusy:
+    """`quota` is a quota's name, or another of the `QUOTA_REPLIES`."""
     if quota == "audio_hours_per_day":
         seconds = _DAY_SECONDS - time.time() % _DAY_SECONDS
     advice = {
-        "max_active": "Send the job when one of the key's others has ended.",
+        "max_active": "Try again when one of the key's jobs or live sessions has ended.",
+        "max_sessions": "Close one of the key's live sessions first.",
         "max_priority": "Ask for a lower priority.",
+        "reserved_audio": "Its open jobs may use all that is left today. Try again when one has ended.",
     }.get(quota, f"Try again in {math.ceil(seconds):,} s.")
+    if quota == "reserved_audio":
+        quota = "audio_hours_per_day"
     message = f"The key {caller.name} is at its quota {quota} = {getattr(caller.quotas, quota)}. {advice}"
     error = FleetBusy("quota_exceeded", message)
     error.quota, error.retry_after = quota, math.ceil(seconds)

@@ -3,6 +3,9 @@
 Each event is delivered from a copy of the record, so it outlasts a retry or a delete of its job.
 """
 
+import json
+from collections.abc import Mapping
+
 from speechfleet.store import keys
 from speechfleet.store.jobs.records import Record
 from speechfleet.store.redis.client import Redis, run_script
@@ -17,10 +20,13 @@ class Webhooks:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    def take_due(self) -> list[str]:
-        """The events to deliver now."""
-        run_script(self._redis, "fill_outbox", [])
-        return list(run_script(self._redis, "take_due", [keys.OUTBOX], _LEASE_SECONDS))
+    def take_due(self, in_progress: Mapping[str, int], max_in_progress: int) -> dict[str, str]:
+        """The events to deliver now, each with its receiver: a key's name and a host.
+
+        `in_progress` counts the caller's unfinished deliveries by receiver. No receiver gets more than the maximum.
+        """
+        args = json.dumps(in_progress), max_in_progress, _LEASE_SECONDS
+        return dict(run_script(self._redis, "take_webhooks", [], *args))
 
     def record(self, event: str) -> Record | None:
         """The job's record as it was when this event happened."""

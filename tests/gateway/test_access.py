@@ -34,6 +34,9 @@ def test_with_no_keys_only_this_machine_calls_and_a_full_fleet_says_429(site, sa
         {"Origin": "null"},
         {"Host": "shop.example"},
         {"Sec-Fetch-Site": "cross-site"},
+        {"X-Forwarded-For": "192.0.2.1"},
+        {"Forwarded": "for=192.0.2.1"},
+        {"X-Real-IP": "192.0.2.1"},
     ]
     assert {site.http.get("/v1/status", headers=each).status_code for each in foreign} == {403}
     with (
@@ -53,3 +56,26 @@ def test_with_no_keys_only_this_machine_calls_and_a_full_fleet_says_429(site, sa
     assert [site.http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
     assert "speechfleet_redis_up 0.0" in site.http.get("/metrics").text
     assert "Traceback" not in site.log("gateway")
+
+
+def test_named_key_names_only_urls_within_its_own_roots_and_the_workers(site):
+    bucket = "https://audio.example"
+    site.gateway(
+        env={
+            "SPEECHFLEET_INPUT_ROOTS": bucket,
+            "SPEECHFLEET_GATEWAY__KEYS__A__KEY": "a",
+            "SPEECHFLEET_GATEWAY__KEYS__A__INPUT_ROOTS": f"{bucket}/a,https://other.example",
+            "SPEECHFLEET_GATEWAY__KEYS__NEW__KEY": "new",
+        }
+    )
+    urls = [
+        f"{bucket}/a/1.wav",
+        f"{bucket}/ab/1.wav",
+        f"{bucket}/a/../b/1.wav",
+        "https://other.example/1.wav",
+    ]
+    for key, roots, statuses in (("a", [f"{bucket}/a"], [202, 400, 400, 400]), ("new", [], [400] * 4)):
+        headers = {"X-API-Key": key}
+        replies = [site.http.post("/v1/jobs", json={"audio": url}, headers=headers) for url in urls]
+        assert [each.status_code for each in replies] == statuses
+        assert site.http.get("/v1/config", headers=headers).json()["input_roots"] == roots

@@ -13,7 +13,7 @@ from websockets.client import ClientProtocol
 from websockets.uri import parse_uri
 
 from rig import media, until
-from speechfleet.gateway.access import MAX_CALLS
+from speechfleet.gateway.calls import MAX_CALLS
 
 BODY = b'{"task": "call", "unit": "echo"}'
 HEAD = b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(BODY)

@@ -7,7 +7,6 @@ import pytest
 from websockets.sync.client import connect
 
 from rig import media
-from speechfleet.store import keys
 
 
 def test_a_jobs_own_fields_work_on_openais_routes(api, front, sample):
@@ -64,9 +63,6 @@ def test_field_with_no_effect_is_named_and_is_no_error(front, sample):
         *_, final, _ = map(json.loads, talk)
     assert final["ignored"] == ["redact_pii"]
     assert final["warnings"] == ["option_ignored"]
-    assert json.loads(front.redis.hget(keys.record(front.fleet.jobs()[0].id), "order"))["fields"][
-        "keywords"
-    ] == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """A key's quotas, which hold across gateways, and its usage."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import httpx2
 import pytest
 from websockets.sync.client import connect
 
-from rig import media, until
+from rig import media, until, words
 from rig.site import UNITS, Site
 from speechfleet.client import Fleet
 from speechfleet.contract import FleetBusy
@@ -27,6 +29,9 @@ def site(tmp_path_factory):
         [units.idle]
         kind = "function"
         loader = "rig.loaders:load"
+        [units.deaf]
+        kind = "whisper"
+        model = "openai/whisper-tiny"
         [units.tts]
         model = "{steady_voices()}"
         [units.llm]
@@ -38,6 +43,10 @@ def site(tmp_path_factory):
         humble = {{ key = "humble", max_priority = "low" }}
         counted = {{ key = "counted" }}
         talker = {{ key = "talker" }}
+        queuer = {{ key = "queuer", audio_hours_per_day = 0.01 }}
+        pair = {{ key = "pair", max_active = 2 }}
+        single = {{ key = "single", max_sessions = 1 }}
+        quitter = {{ key = "quitter" }}
     """
     with Site(tmp_path_factory.mktemp("quotas"), tables=tables) as site:
         site.worker("w1", "--units", "asr,echo,tts,llm")
@@ -108,6 +117,76 @@ def test_audio_of_a_day_is_bounded_and_other_jobs_go_on(site, sample):
         assert json.loads(talk.recv(30))["error"]["param"] == "audio_hours_per_day"
 
 
+def test_queued_audio_counts_towards_the_day_until_its_job_ends(site, tmp_path):
+    clip = media.save(tmp_path / "ten.wav", media.silence(10))
+    fleet = fleet_of(site, "queuer")
+    jobs = [fleet.transcribe(clip, unit="deaf") for _ in range(4)]
+
+    def assert_is_refused(send):
+        with pytest.raises(FleetBusy) as caught:
+            send()
+        assert (caught.value.quota, caught.value.retry_after) == ("audio_hours_per_day", 2)
+
+    assert_is_refused(lambda: fleet.transcribe(clip, unit="deaf"))
+    jobs[0].cancel()
+    jobs.append(fleet.transcribe(clip, unit="deaf"))
+    assert_is_refused(jobs[0].retry)
+    jobs[1].delete()
+    jobs[0].retry()
+    assert site.redis.hget(keys.RESERVED, "queuer") == "40"
+    site.http.post("/v1/jobs/cancel", headers={"X-API-Key": "queuer"})
+    assert not site.redis.hexists(keys.RESERVED, "queuer")
+
+
+@pytest.mark.parametrize(
+    ("key", "quota", "limit"), [("single", "max_sessions", 1), ("pair", "max_active", 2)]
+)
+def test_sessions_are_bounded_across_gateways_until_one_closes(site, key, quota, limit):
+    def open_session(base):
+        url = f"{base.replace('http', 'ws')}/v1/realtime?intent=transcription&api_key={key}"
+        session = stack.enter_context(connect(url))
+        return session, json.loads(session.recv(30))
+
+    with ExitStack() as stack:
+        opened = [open_session(site.first)[0] for _ in range(limit)]
+        error = open_session(site.base)[1]["error"]
+        assert (error["code"], error["param"]) == ("quota_exceeded", quota)
+        opened[0].close()
+        until(lambda: site.redis.zcard(keys.sessions(key)) < limit)
+        assert open_session(site.base)[1]["type"] == "session.created"
+    until(lambda: not site.redis.exists(keys.sessions(key)))
+
+
+def test_open_session_is_served_while_other_jobs_fill_max_active(site):
+    with connect(f"ws://127.0.0.1:{site.port}/v1/audio/stream?api_key=pair") as talk:
+        until(lambda: site.redis.exists(keys.sessions("pair")))
+        jobs = [fleet_of(site, "pair").call("idle") for _ in range(2)]
+        talk.send((media.speech() * 32_767).astype("<i2").tobytes())
+        talk.send('{"type": "end"}')
+        finals = [each["text"] for each in map(json.loads, talk) if each["type"] == "final"]
+    for job in jobs:
+        job.cancel()
+    assert words(" ".join(finals)) == words(media.TEXT)
+
+
+@pytest.mark.slow
+def test_streams_that_are_hung_up_on_count_what_they_made(site):
+    story = {"role": "user", "content": "Count from one to five hundred, in words."}
+    for route, request in (
+        ("chat/completions", {"model": "llm", "messages": [story], "temperature": 0, "stream": True}),
+        ("audio/speech", {"model": "tts", "voice": "alloy", "input": "Good morning to you. " * 3_000}),
+    ):
+        with site.http.stream(
+            "POST", f"/v1/{route}", json=request, headers={"X-API-Key": "quitter"}, timeout=200
+        ) as response:
+            assert len(list(itertools.islice(response.iter_raw(), 3))) == 3
+    fleet = fleet_of(site, "quitter")
+    until(lambda: {each.state for each in fleet.jobs()} == {"cancelled"})
+    rows = {each.unit: each for each in fleet.usage()}
+    assert 20 < rows["llm"].tokens < 1_000
+    assert rows["tts"].characters / rows["tts"].audio_seconds == pytest.approx(14, rel=0.5)
+
+
 def test_priority_is_refused_if_it_is_asked_for_and_otherwise_lowered(site):
     replies = [post(site, "humble", CALL | {"priority": each}) for each in ("high", "normal", "low", None)]
     assert refusals(replies) == ["max_priority"] * 2
@@ -141,7 +220,7 @@ def test_usage_has_each_amount_by_unit_and_outlasts_the_jobs(site, sample):
     assert fleet.usage(until=date(2020, 1, 1)) == []
 
 
-def test_dictation_counts_each_utterance_once(site):
+def test_dictation_counts_each_utterance_once_and_keeps_no_text(site):
     audio = (media.speech() * 32_767).astype("<i2").tobytes()
     with connect(f"ws://127.0.0.1:{site.port}/v1/audio/stream?api_key=talker") as talk:
         talk.send(audio[:64_000])
@@ -155,3 +234,4 @@ def test_dictation_counts_each_utterance_once(site):
     assert httpx2.get(f"{site.base}/v1/usage", headers={"X-API-Key": "talker"}).json() == {
         "usage": [row.model_dump()]
     }
+    until(lambda: not fleet_of(site, "talker").jobs())

@@ -3,6 +3,7 @@
 import http.server
 import json
 import queue
+import threading
 
 import pytest
 from standardwebhooks import Webhook
@@ -93,3 +94,41 @@ def test_webhook_is_signed_and_retried_and_follows_no_redirect(api, front):
     assert event["data"]["id"] == job_id
     assert event["data"]["result"]["value"] == "é"
     until(lambda: not front.redis.exists(keys.WEBHOOKS, keys.OUTBOX))
+
+
+@pytest.fixture
+def teams(site):
+    """Two receivers, each granted to the key of its name, and a key that is granted nothing."""
+    receivers = {name: site.closing(Receiver()) for name in ("a", "b")}
+    env = receivers["a"].env | {"SPEECHFLEET_GATEWAY__KEYS__NEW__KEY": "new"}
+    for name, receiver in receivers.items():
+        settings = {"KEY": name, "WEBHOOK_PREFIXES": receiver.url, "WEBHOOK_SECRET": f"secret of {name}"}
+        env |= {f"SPEECHFLEET_GATEWAY__KEYS__{name.upper()}__{key}": settings[key] for key in settings}
+    site.gateway(env=env)
+    return receivers
+
+
+def post_as(site, key, receiver):
+    spec = {"task": "call", "unit": "echo", "webhook": receiver.url}
+    return site.http.post("/v1/jobs", json=spec, headers={"X-API-Key": key})
+
+
+def test_key_reaches_only_its_own_receivers_and_signs_with_its_own_secret(site, teams):
+    assert [post_as(site, key, teams["a"]).status_code for key in ("b", "new", "a")] == [400, 400, 202]
+    site.http.post("/v1/jobs/cancel", headers={"X-API-Key": "a"})
+    body, headers = until(lambda: teams["a"].requests)[0]
+    assert Webhook(b"secret of a").verify(body, headers)["data"]["owner"] == "a"
+
+
+def test_receiver_that_hangs_holds_up_only_its_own_events(site, teams):
+    woken = threading.Event()
+    teams["a"].on_event = lambda event: woken.wait(60)
+    for key, count in (("a", 300), ("b", 1)):
+        for _ in range(count):
+            post_as(site, key, teams[key])
+        site.http.post("/v1/jobs/cancel", headers={"X-API-Key": key})
+    until(lambda: teams["b"].events)
+    assert len(teams["a"].events) < 100
+    woken.set()
+    until(lambda: len({each["id"] for each in teams["a"].events}) == 300)
+    until(lambda: not site.redis.exists(keys.OUTBOX, keys.RECEIVERS))

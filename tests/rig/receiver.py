@@ -10,6 +10,8 @@ SECRET = "any text at all"
 class Receiver(http.server.ThreadingHTTPServer):
     """An HTTP server that keeps the webhook events it gets. It calls `on_event` with each before it answers."""
 
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hooks"

@@ -4,6 +4,7 @@ Each part runs on a thread of its own, and blocks wherever it waits.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -222,8 +223,13 @@ def _checkpoint(
     """Save outputs in Redis, so that a later try resumes after them. Raises if the job ended or the lease is lost."""
     dumped = job.encrypt(unit.processor.dump([output.value for output in outputs]))
     progress = job.plan.progress_share * outputs[-1].progress
+    used = defaultdict[str, float](float)
+    for output in outputs:
+        for name, amount in output.used.items():
+            used[name] += amount
+    streamed = _streamed(job, outputs)
     refusal = services.leases.report(
-        part.claim.lease, progress, already_saved, dumped, _streamed(job, outputs), unit.label, last=ends_job
+        part.claim.lease, progress, already_saved, dumped, streamed, unit.label, used=used, last=ends_job
     )
     if refusal:
         raise refusal_error(refusal)

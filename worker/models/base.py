@@ -65,6 +65,8 @@ class Output(Generic[ValueT]):
     progress: float
     #: What is sent at once to a client that streams the job.
     streamed: Sequence[BaseModel] = ()
+    #: The usage that this item adds, by name. It is charged only if the job is stopped, and so has no result to go by.
+    used: Mapping[str, float] = field(default_factory=dict)
 
 
 class Processor(ABC, Generic[RequestT, PartT, ItemT, ValueT]):

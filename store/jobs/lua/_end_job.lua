@@ -1,5 +1,5 @@
 -- Ending a job. Every job gets its outcome here.
--- Uses: _admission, _clock, _counters, _indexes, _state, _units, _usage
+-- Uses: _admission, _clock, _counters, _indexes, _reserved, _state, _units, _usage
 
 -- A job's total time in queues: its `queue_seconds`, plus the current wait if `queued_at` is set.
 local function seconds_queued(queue_seconds, queued_at)
@@ -37,6 +37,7 @@ local function end_job(id, state, outcome, used)
   redis.call('XADD', K.log .. id, '*', 'ended', state)
   local entry = index_entry(id, unit, created)
   remove_from_index('open', owner, entry)
+  if owner then release_audio(owner, redis.call('HGET', record, 'reserved')) end
   add_to_index(state, owner, entry)
   if progress then
     redis.call('SREM', K.finishing, id)

@@ -12,12 +12,12 @@ local function add_usage(owner, unit, name, amount)
 end
 
 -- Counts the usage of a job that a worker has started. `used` maps names to amounts. A job that was stopped has none,
--- and is charged for the audio done so far. The record keeps what was counted, so a retry adds only the rest.
+-- and is charged for what it has done so far. The record keeps what was counted, so a retry adds only the rest.
 local function count_usage(id, used)
-  local owner, unit, started, unmetered, counted, seconds, progress = unpack(redis.call(
-    'HMGET', K.record .. id, 'owner', 'unit', 'started', 'unmetered', 'counted', 'seconds', 'progress'))
+  local owner, unit, started, unmetered, counted, seconds, progress, saved = unpack(redis.call(
+    'HMGET', K.record .. id, 'owner', 'unit', 'started', 'unmetered', 'counted', 'seconds', 'progress', 'used'))
   if unmetered or not started then return end
-  used = used or {audio_seconds = (seconds or 0) * (progress or 0)}
+  used = used or (saved and cjson.decode(saved)) or {audio_seconds = (seconds or 0) * (progress or 0)}
   counted = cjson.decode(counted or '{}')
   used.jobs = 1
   for name, amount in pairs(used) do

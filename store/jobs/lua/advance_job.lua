@@ -44,7 +44,7 @@ else
   add_total('audio ' .. fold_unit(fields.unit), used.audio_seconds)
   redis.call('HSET', K.parts .. id, 'result:' .. (fields.step or 0), result_json)
   redis.call('HSET', record, 'step', (fields.step or 0) + 1, 'step_task', next_task)
-  redis.call('HDEL', record, 'advanced', 'seconds', 'expected', 'counted')
+  redis.call('HDEL', record, 'advanced', 'seconds', 'expected', 'counted', 'used')
   if next_task == 'speechfleet.speak' then redis.call('HSET', record, 'speaks', 1) end
 end
 -- Readers of the log must know that part numbers start from 0 again.

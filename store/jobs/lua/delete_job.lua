@@ -4,7 +4,7 @@
 --   upload      the URL of the job's copied input, or ''
 --   error_json  the error to send to the webhook of a job that is still open
 -- Returns nothing.
--- Uses: _admission, _clock, _end_job, _indexes, _record, _state, _usage, _webhooks, _withdraw
+-- Uses: _admission, _clock, _end_job, _indexes, _record, _reserved, _state, _usage, _webhooks, _withdraw
 
 local id, upload, error_json = unpack(ARGV)
 -- An open job with a webhook is cancelled first, or its receiver would wait for ever.
@@ -16,6 +16,7 @@ move_to_outbox(id)
 withdraw_parts(id, fields)
 local index = is_open(fields.state) and 'open' or fields.state
 remove_from_index(index, fields.owner, index_entry(id, fields.unit, fields.created))
+if is_open(fields.state) then release_audio(fields.owner, fields.reserved) end
 remove_from_index('ids', fields.owner, id)
 redis.call('DEL', K.record .. id, K.log .. id, K.parts .. id, K.result .. id, K.attempt .. id)
 -- Workers delete the files and the Celery result, since the caller may not be able to reach them.

@@ -14,4 +14,5 @@ if not wait then
   return false
 end
 redis.call('ZADD', K.outbox, now() + wait, event)
+redis.call('EXPIRE', K.outbox, K.outbox_seconds)
 return 1

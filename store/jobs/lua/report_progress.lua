@@ -8,10 +8,11 @@
 --   values        the pieces' values as JSON, separated by commas
 --   segments      a JSON list to stream, or ''
 --   model         the model that decoded the pieces
+--   used_json     the usage that the pieces add, or ''
 -- Returns 'kept', 'ended', 'lost', or 'behind' if Redis has lost earlier pieces in a crash or a failover.
 -- Uses: _leases, _state, _units
 
-local lease_json, new_share, is_finishing, first_piece, piece_count, values, segments, model = unpack(ARGV)
+local lease_json, new_share, is_finishing, first_piece, piece_count, values, segments, model, used_json = unpack(ARGV)
 local lease = cjson.decode(lease_json)
 local id = lease.job_id
 local record = K.record .. lease.job_id
@@ -29,6 +30,11 @@ if tonumber(pieces or 0) == tonumber(first_piece) then
     part_field(lease.part, 'share'), new_share,
     'progress', math.min(0.999, (progress or 0) + math.max(0, new_share - (share or 0))),
     'model ' .. fold_unit(unit) .. ' ' .. model, 1)
+  if used_json ~= '' then
+    local used = cjson.decode(redis.call('HGET', record, 'used') or '{}')
+    for name, amount in pairs(cjson.decode(used_json)) do used[name] = (used[name] or 0) + amount end
+    redis.call('HSET', record, 'used', cjson.encode(used))
+  end
 end
 if is_finishing == '1' then redis.call('SADD', K.finishing, id) end
 return 'kept'

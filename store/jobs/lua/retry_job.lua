@@ -7,7 +7,7 @@
 --   caller         the name of the key that asks, or ''
 --   quotas_json    that key's quotas
 -- Returns 'retried', or the state or the quota that prevents a retry, or nothing if there is no such job.
--- Uses: _clock, _indexes, _leases, _messages, _quotas, _record, _results, _webhooks, _withdraw
+-- Uses: _clock, _indexes, _leases, _messages, _quotas, _record, _reserved, _results, _webhooks, _withdraw
 
 local id, token, upload, wait_activity, caller, quotas_json = unpack(ARGV)
 local record = K.record .. id
@@ -33,6 +33,7 @@ redis.call('ZREM', K.uploads, upload, fields.outputs or '')
 local entry = index_entry(id, fields.unit, fields.created)
 remove_from_index(fields.state, fields.owner, entry)
 add_to_index('open', fields.owner, entry)
+reserve_audio(fields.owner, fields.reserved)
 for _, part in ipairs(parts_with(fields, 'tries')) do
   redis.call('HSET', record, part_field(part, 'tries'), 0, part_field(part, 'strikes'), 0)
   if not former then queue_part(id, part, 'last') end

@@ -7,6 +7,8 @@ import sys
 from websockets.sync.client import connect
 
 from rig import ROOT, media, until, words
+from speechfleet.store import keys
+from speechfleet.store.jobs.records import Records
 
 TEXT = words(media.TEXT)
 
@@ -15,7 +17,7 @@ def pcm(samples):
     return (samples * 32_767).astype("<i2").tobytes()
 
 
-def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(front):
+def test_dictation_gives_partial_then_final_text_and_holds_its_unit(front):
     audio, url = pcm(media.speech()), f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key"
     with connect(f"{url}&language=en") as talk:
         talk.send(audio[:64_001])
@@ -30,11 +32,21 @@ def test_dictation_gives_partial_then_final_text_urgently_and_holds_its_unit(fro
     finals = [each for each in messages if each["type"] == "final"]
     assert words(" ".join(each["text"] for each in finals))[-6:] == TEXT[-6:]
     assert done == {"type": "done"}
-    assert front.fleet.jobs()[0].priority == "high"
     until(lambda: not front.fleet.status().holds)
     for wrong in ("model=asx", "model=tts", "sample_rate=1", "language=Klingon"):
         with connect(f"{url}&{wrong}") as talk:
             assert json.loads(talk.recv(10))["type"] == "error"
+
+
+def test_utterance_is_urgent_has_the_querys_fields_and_leaves_no_record(front):
+    with connect(
+        f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key&model=idle&keywords=a&keywords=b"
+    ) as talk:
+        talk.send(pcm(media.speech()))
+        (job, *_) = until(lambda: front.fleet.jobs(unit="idle", state="queued"))
+        assert job.priority == "high"
+        assert Records(front.redis).get(job.id).spec.fields["keywords"] == ["a", "b"]
+    until(lambda: not front.redis.exists(keys.record(job.id)))
 
 
 def test_dictation_example_prints_what_is_said(front, sample):

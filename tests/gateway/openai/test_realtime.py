@@ -178,8 +178,7 @@ def test_card_number_with_a_commit_at_each_pause_is_neither_sent_nor_stored(site
         talk.say(audio(0.2, group, 0.2))
         talk.connection.input_audio_buffer.commit()
     texts = [talk.completed()["transcript"] for _ in groups]
-    stored = [site.fleet.job(job.id).result().text for job in site.fleet.jobs(state="succeeded")[:4]]
-    assert sorted(stored) == sorted(texts)
+    until(lambda: not site.fleet.jobs(state="succeeded"))
     assert [words(text) for text in texts] == [words("My card number is card"), *[["card"]] * 3]
 
 

@@ -78,7 +78,11 @@ def test_one_connection_transcribes_mono_stereo_and_nothing(site):
     samples = (media.speech() * 32_767).astype("<i2")
     answers = ask(
         site,
-        *(Transcribe(language="en-US"), *spoken(samples.tobytes()), "transcript"),
+        *(
+            Transcribe(language="en-US", transcript_names=["x" * 201]),
+            *spoken(samples.tobytes()),
+            "transcript",
+        ),
         *(Transcribe(), *spoken(np.repeat(samples // 2, 2).tobytes(), channels=2), "transcript"),
         *(Transcribe(), *spoken(b""), "transcript"),
     )
@@ -113,6 +117,7 @@ def test_speech_comes_whole_or_sentence_by_sentence_while_the_text_is_still_sent
     [
         ([Transcribe(name="asx"), *spoken(bytes(2**20))], "unknown_unit"),
         (spoken(bytes(99), rate=1), "invalid_request"),
+        (spoken(bytes(98), rate=16_000.5), "invalid_request"),
         (spoken(bytes(99), channels=2), "invalid_request"),
         ([Event("synthesize", {})], "invalid_request"),
         ([Synthesize("Hello", SynthesizeVoice("nobody"))], "unknown_voice"),

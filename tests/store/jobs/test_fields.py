@@ -16,7 +16,16 @@ WRITES = {"HSET", "HSETNX", "HINCRBY", "HINCRBYFLOAT"}
 #: In Lua, a record's key starts with one of these. `copy` is a record's copy in the outbox.
 RECORD_KEYS = ("K.record", "record", "copy")
 FOLDERS = ("cli", "client", "gateway", "scheduler", "store", "tasks", "worker")
-FULL_SPEC = JobSpec(task="t", unit="u", priority="low", webhook="w", owner="o", folder="f", is_metered=False)
+FULL_SPEC = JobSpec(
+    reserved_seconds=1,
+    task="t",
+    unit="u",
+    priority="low",
+    webhook="w",
+    owner="o",
+    folder="f",
+    is_metered=False,
+)
 
 
 def declared_name(name):

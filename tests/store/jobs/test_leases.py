@@ -6,6 +6,7 @@ from speechfleet.contract import Segment
 from speechfleet.contract.status import JobError, Timings
 from speechfleet.store import keys
 from speechfleet.store.jobs import recovery
+from speechfleet.store.jobs.admission import AdmissionQueue
 from speechfleet.store.jobs.leases import NEXT_PART, Costs, Lease, Leases, Outcome, PutBack
 from speechfleet.store.jobs.output_log import LogReader, read_log
 from speechfleet.store.jobs.parts import Parts
@@ -214,6 +215,30 @@ def test_later_parts_claims_do_not_carry_the_request_again(site, records):
     claims = leases.claim_next(template, 20, helpers_wanted=False)
     assert [(each.lease.part, each.record.spec) for each in claims] == [(part, spec) for part in range(1, 21)]
     assert site.redis.info("stats")["total_net_output_bytes"] - before < 1_100_000
+
+
+@pytest.mark.parametrize("at_once", [1, 9])
+def test_long_job_takes_turns_with_each_other_key_and_not_with_its_own(site, at_once):
+    records, leases = Records(site.redis), Leases(site.redis)
+
+    def send(owner, count):
+        spec = JobSpec(task="speechfleet.call", unit="echo", priority="normal", owner=owner)
+        AdmissionQueue(site.redis).enter({f"{owner}{number}": spec for number in range(count)}, {})
+
+    send("b", 3)
+    (first,) = leases.take_riders(Lease.new("w", 1, None), 1, "echo", ["unit.echo"])
+    Parts(site.redis).plan(first.lease, 6_000, 100)
+    send("a", 1)
+    send("c", 3)
+    claims = []
+    while len(claims) < 9:
+        template = Lease.new("w", 1, None, "b0", NEXT_PART)
+        taken, again = (leases.claim_next(template, at_once, helpers_wanted=False) for _ in range(2))
+        assert [each.lease for each in taken] == [each.lease for each in again]
+        claims += taken
+    assert " ".join(each.lease.job_id for each in claims) == "c0 a0 b0 c1 b0 c2 b0 b0 b0"
+    assert [records.get(job_id).state for job_id in ("b1", "c2")] == ["queued", "running"]
+    assert site.redis.llen("unit.echo") == 2
 
 
 def test_claim_of_many_that_is_sent_twice_gives_the_same_riders(site):

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,14 @@ class Prompt:
     done: Sequence[AnswerDelta]
 
 
-class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
+@dataclass
+class _Uncharged:
+    """A job's item. The prompt's tokens count as usage once, with the answer's first delta."""
+
+    prompt_tokens: int
+
+
+class LlmProcessor(Processor[GenerateRequest, None, _Uncharged, AnswerDelta]):
     value_type = AnswerDelta
 
     def __init__(self, settings: LlmSettings, folder: Path) -> None:
@@ -57,7 +64,7 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
 
     def prepare(
         self, request: GenerateRequest, part: None, done: Sequence[AnswerDelta]
-    ) -> Iterator[tuple[None, Piece]]:
+    ) -> Iterator[tuple[_Uncharged, Piece]]:
         def chosen(name: str) -> Any:
             requested = getattr(request, name)
             return getattr(self._settings, name) if requested is None else requested
@@ -70,16 +77,14 @@ class LlmProcessor(Processor[GenerateRequest, None, None, AnswerDelta]):
             )
             answer_tokens = min(request.max_new_tokens or _TYPICAL_ANSWER_TOKENS, room)
             weight = math.ceil((len(tokens) + answer_tokens) / _TOKENS_PER_WEIGHT)
-            yield (
-                None,
-                Piece(
-                    Prompt(self._with_temperature(request), tokens, reasoning_tag, room, plans, done), weight
-                ),
-            )
+            prompt = Prompt(self._with_temperature(request), tokens, reasoning_tag, room, plans, done)
+            yield _Uncharged(0 if done else len(tokens)), Piece(prompt, weight)
 
-    def complete(self, item: None, answer: Output[AnswerDelta]) -> Output[AnswerDelta]:
-        """Pass the delta on unchanged. The model has decoded its text already, to look for stop strings."""
-        return answer
+    def complete(self, item: _Uncharged, answer: Output[AnswerDelta]) -> Output[AnswerDelta]:
+        """Pass the delta on with its usage. The model has decoded its text already, to look for stop strings."""
+        tokens = item.prompt_tokens + len(answer.value.tokens)
+        item.prompt_tokens = 0
+        return replace(answer, used={"tokens": tokens})
 
     def finalize(self, request: GenerateRequest, part: None, values: Sequence[AnswerDelta]) -> Generation:
         attempts = [delta.attempt for delta in values if delta.attempt]

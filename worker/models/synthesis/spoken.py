@@ -84,7 +84,11 @@ def store_utterance(utterance: TtsUtterance, chunk_audio: Sequence[TtsAudio]) ->
         is_pause=not chunk_audio,
     )
     progress = (utterance.end - utterance.part.start) / len(utterance.part.text)
-    return Output(spoken, progress, [sentence] if sentence else [])
+    used = {
+        "characters": utterance.end - utterance.start,
+        "audio_seconds": sentence.seconds if sentence else 0,
+    }
+    return Output(spoken, progress, [sentence] if sentence else [], used)
 
 
 def start_times(values: Sequence[SpokenUtterance]) -> list[float]:
