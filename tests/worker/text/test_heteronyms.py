@@ -22,6 +22,7 @@ ALPHABET = Alphabet("en-us", partial(phonemes.from_text, "en-us"), partial(phone
         ("She has read it. Can she read?", ["ɹˈɛd", "ɹˈid"]),
         ("I read it yesterday, as I read every day.", ["ɹˈɛd", "ɹˈid"]),
         ("My parents live nearby, and the stores close at nine.", ["lˈɪv", "klˈOz"]),
+        ("I agree, and I'm glad of the idea.", ["ˌI", "ˌIm", "Idˈiə"]),
         ("Plan A is a plan.", ["ˈA", "ɐ"]),
     ],
 )

@@ -26,6 +26,8 @@ _TIED |= {"d^z": "ʣ", "d^ʒ": "ʤ", "s^s": "S", "t^s": "ʦ", "t^ʃ": "ʧ"}
 #: Kokoro's English has fewer phonemes than espeak-ng's. These substitutions map one to the other, in order.
 _ENGLISH = {r"ʔˌ?n\u0329": "tᵊn", r"(\S)\u0329": r"ᵊ\1", r"ə\^l": "ᵊl", "ʲ(?=[oə])": "j", "[ʲ\u0303]": ""}
 _ENGLISH |= {"ɚ": "əɹ", "r": "ɹ", "[xç]": "k", "ɬ": "l", "ɾ": "T", "ʔ": "t", r"\Bɐ|ɐ(?![nm]?\b)": "ə"}
+#: Kokoro swallows the word "I", and "I'm" or "I've", unless it has a secondary stress, which espeak-ng leaves out.
+_ENGLISH[r"(?<!\S)I(?=[^\sˈˌ]*(?!\S))"] = "ˌI"
 _ACCENTS = {
     "en-us": _ENGLISH | {"ɜːɹ?": "ɜɹ", r"ɪ\^?ə": "iə", "ː": "", "e": "A", "o": "ɔ", "ɹɹ": "ɹ"},
     "en-gb": _ENGLISH | {r"e\^ə": "ɛː", r"i\^ə": "ɪə", "e": "A", "o": "ɔ"},
