@@ -3,8 +3,9 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
 import kombu
@@ -53,6 +54,13 @@ class BrokerConnection(kombu.Connection):  # type: ignore[misc]
 
 class QoS(stock.QoS):  # type: ignore[misc]
     """Frees a message's prefetch slot even if its ack fails in Redis. kombu doesn't, which idles a worker for good."""
+
+    #: Whether to restore the fleet's lost messages this time. The worker sets it on the class, as kombu makes the QoS.
+    is_on_duty: ClassVar[Callable[[], bool] | None] = None
+
+    def restore_visible(self, *args: Any, **options: Any) -> None:
+        if QoS.is_on_duty is None or QoS.is_on_duty():
+            super().restore_visible(*args, **options)
 
     def append(self, message: Any, delivery_tag: str) -> None:
         """Start a delayed message's visibility timeout at its `eta`.

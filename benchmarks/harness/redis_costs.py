@@ -35,7 +35,7 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
     """
     names = [f"u{number}" for number in range(units)]
     with open_testbed(units=names) as testbed:
-        _add_fake_workers(testbed, workers, names)
+        add_fake_workers(testbed, workers, names)
         reader = DemandReader(testbed.redis, "nobody")
 
         def update_demand() -> None:
@@ -62,6 +62,8 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
         testbed.worker()
         testbed.fleet.call("u0", 0).result()
         testbed.redis.set(keys.SHARED_DEMAND, json.dumps({"workers": workers, "units": demand}))
+        add_fake_workers(testbed, workers, names)
+        time.sleep(10)
         idle = _cost(testbed, lambda: time.sleep(30)).per(30)
         return {
             "fetched jobs": _cost(testbed, send_one_at_a_time, less=idle).per(_REPEATS),
@@ -71,7 +73,7 @@ def measure_costs(workers: int, units: int) -> dict[str, Cost]:
         }
 
 
-def _add_fake_workers(testbed: Testbed, workers: int, units: list[str]) -> None:
+def add_fake_workers(testbed: Testbed, workers: int, units: list[str]) -> None:
     rng = random.Random(0)
     serves = json.dumps({unit: spellings(unit) for unit in units})
     for number in range(workers):
@@ -80,16 +82,16 @@ def _add_fake_workers(testbed: Testbed, workers: int, units: list[str]) -> None:
         testbed.redis.hset(keys.presence(f"w{number}"), mapping={"serves": serves, "warm": warm})
 
 
+def redis_cpu_seconds(testbed: Testbed) -> float:
+    info = testbed.redis.info("cpu")
+    return info["used_cpu_sys"] + info["used_cpu_user"]
+
+
 def _cost(testbed: Testbed, work: Callable[[], object], less: Cost = Cost(0, 0)) -> Cost:  # noqa: B008
     """The work's cost, minus `less` for each second. The work runs twice, since MONITOR costs Redis CPU time."""
-
-    def cpu_seconds() -> float:
-        info = testbed.redis.info("cpu")
-        return info["used_cpu_sys"] + info["used_cpu_user"]
-
-    before, start = cpu_seconds(), time.monotonic()
+    before, start = redis_cpu_seconds(testbed), time.monotonic()
     work()
-    used, elapsed = cpu_seconds() - before, time.monotonic() - start
+    used, elapsed = redis_cpu_seconds(testbed) - before, time.monotonic() - start
     sources: list[str] = []
     with testbed.redis.monitor() as monitor:
 

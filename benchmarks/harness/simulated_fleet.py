@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from speechfleet.scheduler.policy import queue_arbiter
+from speechfleet.scheduler.policy import pacing, queue_arbiter
 from speechfleet.scheduler.policy.queue_arbiter import RANKS, Pick, Snapshot
 from speechfleet.store.fleet.demand import Demand
 from speechfleet.store.fleet.presence import ArbiterState, LastLoad
@@ -166,7 +166,7 @@ class Arbitrated(FirstComeFirstServed):
             return
         self._idle[worker] = None
         worker.listens_to = {(pick.unit, pick.rank) for pick in picks}
-        self._poll_later(worker, queue_arbiter.poll_seconds(len(self.workers)))
+        self._poll_later(worker, pacing.idle_poll_seconds(len(self.workers)))
 
     def _poll_later(self, worker: Worker, seconds: float) -> None:
         worker.polls += 1

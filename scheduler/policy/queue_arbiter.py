@@ -164,11 +164,6 @@ def after_taking(arbiter_state: ArbiterState, rank: int, ranked: Sequence[Pick])
     return replace(arbiter_state, spent=_triple(spent))
 
 
-def poll_seconds(workers: int) -> float:
-    """How long an idle worker blocks on one set of queues. In a large fleet it is longer, to spare Redis."""
-    return min(1.0, max(0.2, workers / 100))
-
-
 def _triple(values: Sequence[_T]) -> tuple[_T, _T, _T]:
     high, normal, low = values
     return high, normal, low

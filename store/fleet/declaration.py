@@ -66,12 +66,15 @@ class Declaration:
         values = (settings.storage, settings.admission.model_dump_json(), json.dumps(roots))
         self._args = (digest, json.dumps(marks), _KEEP_SECONDS, *values)
         self._units_published_at = -math.inf
+        #: Whether any worker had declared the same units just before the last `publish`.
+        self.was_fresh = False
 
     def publish(self) -> dict[str, str]:
         """Publish the settings. Returns each setting that another worker disputes, with that worker's id."""
-        is_new, *rivals = run_script(
+        is_new, was_fresh, *rivals = run_script(
             self._redis, "declare_settings", [*self._hashes, *_SHARED_SETTINGS], self._worker_id, *self._args
         )
+        self.was_fresh = bool(was_fresh)
         if is_new or time.monotonic() > self._units_published_at + _REPUBLISH_UNITS_SECONDS:
             with self._redis.pipeline() as batch:
                 for key, fields in self._hashes.items():

@@ -125,7 +125,8 @@ class Presence:
     def beat_is_alive(self) -> bool:
         return bool(self._redis.exists(keys.BEAT_ALIVE))
 
-    def publish(self, worker: Identity) -> None:
+    def publish(self, worker: Identity) -> int:
+        """Renew the worker's presence. Returns the number of workers, as `report` does."""
         script_keys = [
             keys.WORKERS,
             keys.presence(worker.id),
@@ -134,15 +135,15 @@ class Presence:
         ]
         serves = json.dumps({fold(unit): spellings(unit) for unit in worker.units}, sort_keys=True)
         args = (worker.id, PRESENCE_SECONDS, worker.model_dump_json(), serves)
-        run_script(self._redis, "publish_presence", script_keys, *args)
+        return int(run_script(self._redis, "publish_presence", script_keys, *args))
 
-    def report(self, worker_id: str, report: Report) -> None:
+    def report(self, worker_id: str, report: Report) -> int:
         warm = "," + "".join(f"{fold(each.unit)}," for each in report.resident)
         loading = fold(report.loading or "")
         if f",{loading}," in warm:
             loading = ""
         args = (PRESENCE_SECONDS, report.model_dump_json(), report.pid, warm, loading)
-        run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args)
+        return int(run_script(self._redis, "publish_child", [keys.presence(worker_id)], *args))
 
     def publish_stages(self, worker_id: str, stages: Stages) -> None:
         run_script(self._redis, "amend_presence", [], worker_id, "stages", stages.model_dump_json())

@@ -7,14 +7,11 @@ from dataclasses import replace
 
 from speechfleet.contract.names import fold
 from speechfleet.contract.settings import Settings
-from speechfleet.scheduler.policy import queue_arbiter
+from speechfleet.scheduler.policy import pacing, queue_arbiter
 from speechfleet.scheduler.policy.queue_arbiter import Pick, Snapshot
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.fleet.demand import NO_DEMAND, DemandReader
 from speechfleet.store.fleet.presence import ArbiterState, Identity, LastLoad
-
-#: A poll of the fleet's demand is reused for this long, so that short jobs don't each cost a call to Redis.
-_MAX_POLL_AGE_SECONDS = 0.03
 
 
 class JobSelector:
@@ -130,7 +127,7 @@ class JobSelector:
         )
 
     def _poll_if_stale(self) -> None:
-        if time.monotonic() > self._polled_at + _MAX_POLL_AGE_SECONDS:
+        if time.monotonic() > self._polled_at + pacing.busy_poll_seconds(self._polled.workers):
             self._polled = self._demand.poll()
             self._polled_at = time.monotonic()
 

@@ -21,6 +21,7 @@ from speechfleet.host.cpus import limit_heaps, limit_libraries, usable_cores
 from speechfleet.host.gpus import find_gpus
 from speechfleet.host.open_files import allow_open_files
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.broker import QoS
 from speechfleet.scheduler.routing import QueueRanking, own_queue, queue_names, read_queue_name
 from speechfleet.store import keys
 from speechfleet.store.fleet.declaration import shared_settings
@@ -82,11 +83,10 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
             identity,
             settings.arbiter.max_wait_seconds,
             replace_child=lambda: worker.pool.restart(),
-            set_poll_seconds=lambda seconds: setattr(
-                worker.consumer.task_consumer.channel, "brpop_timeout", seconds
-            ),
+            set_poll_seconds=lambda seconds: _prepare_fetch(worker.consumer.task_consumer.channel, seconds),
         )
         RedactedRequest.selector, RedactedRequest.keeper = self._selector, keeper
+        QoS.is_on_duty = self._heartbeat.is_on_duty
         QueueRanking.picks = self._selector.queues
         keep_partial_replies()
         RemoteControl(redis, identity.id, keeper, settings.storage).register()
@@ -113,6 +113,15 @@ class FleetStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
+
+
+def _prepare_fetch(channel: Any, seconds: float) -> None:
+    """Have kombu block for `seconds`, and not on its lists for numeric priorities.
+
+    They would make each fetch four times as costly, and a poll of the demand moves their messages to the main list.
+    """
+    channel.brpop_timeout = seconds
+    channel.priority_steps = [0]
 
 
 def _model_of(unit: UnitSettings) -> UnitModel:

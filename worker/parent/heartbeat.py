@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -9,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from celery.worker.state import reserved_requests
 
 from speechfleet.scheduler.app import FleetApp
+from speechfleet.scheduler.policy.pacing import duty_share
 from speechfleet.store.files.storage import Uploads, import_filesystem, make_folder
 from speechfleet.store.fleet.declaration import Declaration, describe_disagreement
 from speechfleet.store.fleet.demand import DemandReader
@@ -21,7 +23,7 @@ from speechfleet.worker.parent.unpublished import OrphanPublisher
 
 logger = logging.getLogger(__name__)
 
-_DECLARE_SECONDS = 1
+_MIN_DECLARE_SECONDS, _MAX_DECLARE_SECONDS = 1, 16
 _PUBLISH_SECONDS = 1
 _CLEAN_UP_SECONDS = 5
 _RETRY_SECONDS = 0.5
@@ -41,6 +43,8 @@ class Heartbeat:
         self._orphans = OrphanPublisher(app, worker, redis)
         self._stopping = threading.Event()
         self._was_due = False
+        self._worker_count = 1
+        self._declare_seconds = _MIN_DECLARE_SECONDS
         #: The shared settings for which another worker has published a different value, and which have been logged.
         self._conflicts: set[str] = set()
         import_filesystem(app.settings.storage)
@@ -49,10 +53,10 @@ class Heartbeat:
         # Each duty gets its own thread, so that slow storage never delays a lease's renewal.
         duties = (
             (self._renew, RENEW_SECONDS),
-            (self._recover, RENEW_SECONDS),
-            (self._declare_settings, _DECLARE_SECONDS),
-            (self._publish_outcomes, _PUBLISH_SECONDS),
-            (self._clean_up, _CLEAN_UP_SECONDS),
+            (self._shared(self._recover), RENEW_SECONDS),
+            (self._declare_settings, _MAX_DECLARE_SECONDS),
+            (self._shared(self._publish_outcomes), _PUBLISH_SECONDS),
+            (self._shared(self._clean_up), _CLEAN_UP_SECONDS),
         )
         self._threads = [
             threading.Thread(target=self._repeat, args=(duty, seconds, between_forks()), daemon=True)
@@ -73,6 +77,13 @@ class Heartbeat:
         with logging_failure():
             self._presence.withdraw(self._worker.id)
 
+    def is_on_duty(self) -> bool:
+        """Whether to do a fleet-wide duty this time. Up to ten workers always do, and in a larger fleet some do."""
+        return random.random() < duty_share(self._worker_count)
+
+    def _shared(self, duty: Callable[[], float | None]) -> Callable[[], float | None]:
+        return lambda: duty() if self.is_on_duty() else None
+
     def _repeat(
         self, duty: Callable[[], float | None], seconds: float, no_fork: AbstractContextManager[bool]
     ) -> None:
@@ -92,7 +103,7 @@ class Heartbeat:
 
     def _renew(self) -> None:
         self._keeper.renew()
-        self._presence.publish(self._worker)
+        self._worker_count = self._presence.publish(self._worker)
         # A second reserved message is a job whose `eta` has come, which only the parent knows. Tell the device process,
         # or its run would go on taking riders and never let Celery deliver that job.
         is_due = len(reserved_requests) > 1
@@ -108,13 +119,19 @@ class Heartbeat:
         self._demand.poll()
         return max(0.05, due_in)
 
-    def _declare_settings(self) -> None:
+    def _declare_settings(self) -> float:
+        """Declare the settings. In a large fleet, back off for as long as other workers keep declaring the same."""
         conflicts = self._declaration.publish()
         for setting in conflicts.keys() - self._conflicts:
             others = [each.identity for each in self._presence.workers([conflicts[setting]])]
             if message := describe_disagreement(setting, [*others, self._worker]):
                 logger.warning("%s Clients use the first value, for as long as any worker has it.", message)
         self._conflicts = set(conflicts)
+        if conflicts or not self._declaration.was_fresh:
+            self._declare_seconds = _MIN_DECLARE_SECONDS
+        elif not self.is_on_duty():
+            self._declare_seconds = min(_MAX_DECLARE_SECONDS, 2 * self._declare_seconds)
+        return self._declare_seconds
 
     def _publish_outcomes(self) -> float | None:
         """Publish the outcomes that no runner will. After finding any, return a tiny wait, since more may be left."""

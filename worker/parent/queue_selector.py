@@ -7,7 +7,8 @@ from collections.abc import Callable
 from redis import RedisError
 
 from speechfleet.contract.names import fold
-from speechfleet.scheduler.policy.queue_arbiter import Snapshot, poll_seconds, rank_queues
+from speechfleet.scheduler.policy.pacing import idle_poll_seconds
+from speechfleet.scheduler.policy.queue_arbiter import Snapshot, rank_queues
 from speechfleet.scheduler.routing import PRIORITIES, queues_of, read_queue_name
 from speechfleet.store.fleet.demand import NO_DEMAND, Demand, DemandReader
 from speechfleet.store.fleet.presence import Identity, Report
@@ -41,7 +42,7 @@ class QueueSelector:
 
     def queues(self) -> list[str]:
         """The queues to fetch from, best first. The broker asks only while the device process is idle."""
-        seconds = poll_seconds(self._polled.workers)
+        seconds = idle_poll_seconds(self._polled.workers)
         self._set_poll_seconds(seconds)
         idle_seconds = seconds + _MAX_LATE_SECONDS if self._can_take_any_job else 0
         try:

@@ -8,8 +8,8 @@
 --   marks_json    the members of its declaration
 --   keep_seconds  how long published values last
 --   ...           each shared setting's value
--- Returns 1 if the caller must publish its units or else 0, and then a pair for each disputed setting: its key, and a
--- worker that has another value.
+-- Returns 1 if the caller must publish its units or else 0, and 1 if the same declaration was made in the last half
+-- second or else 0. Then comes a pair for each disputed setting: its key, and a worker that has another value.
 -- Uses: _clock
 
 local worker_id, digest, marks_json, keep_seconds = unpack(ARGV, 1, 4)
@@ -21,7 +21,9 @@ local hash_count = #KEYS - (#ARGV - 4)
 -- that identify the worker. A later worker with the same identifying mark replaces the declaration.
 local function declare(name, members)
   redis.call('ZADD', K.declarations, time, name)
-  for _, member in ipairs(members) do redis.call('SADD', K.declaration .. name, member) end
+  for first = 1, #members, 1000 do
+    redis.call('SADD', K.declaration .. name, unpack(members, first, math.min(#members, first + 999)))
+  end
   redis.call('EXPIRE', K.declarations, keep_seconds)
   redis.call('EXPIRE', K.declaration .. name, keep_seconds)
 end
@@ -75,7 +77,9 @@ if last_declared and last_declared > time - 3 then
     if is_replaced(name) then withdraw(name) end
   end
 end
-local reply = {(last_declared and redis.call('EXISTS', KEYS[1]) == 1) and 0 or 1}
+local is_published = last_declared and redis.call('EXISTS', KEYS[1]) == 1
+local was_fresh = last_declared and last_declared > time - 0.5
+local reply = {is_published and 0 or 1, was_fresh and 1 or 0}
 for index = 1, #KEYS - hash_count do
   local rival = share(KEYS[hash_count + index], ARGV[4 + index])
   if rival then reply[#reply + 1] = {KEYS[hash_count + index], rival} end

@@ -7,7 +7,7 @@
 --   pid               the child's process id
 --   warm              its loaded units, as ",one,two,"
 --   loading           the unit that it is loading, or ''
--- Returns nothing.
+-- Returns the number of workers.
 -- Uses: _clock
 
 local presence = KEYS[1]
@@ -15,3 +15,4 @@ local presence_seconds, report_json, pid, warm, loading = unpack(ARGV)
 redis.call('HSET', presence, 'child', report_json, 'pid', pid, 'warm', warm, 'loading', loading, 'at', now())
 -- An existing expiry is never extended here, because only the parent may keep a presence alive.
 if redis.call('TTL', presence) < 0 then redis.call('EXPIRE', presence, presence_seconds) end
+return redis.call('ZCARD', K.workers)

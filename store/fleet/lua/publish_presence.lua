@@ -9,7 +9,7 @@
 --   seconds        how long the presence lasts
 --   identity_json  the worker's `Identity`
 --   serves_json    the spellings of each unit that it serves
--- Returns nothing.
+-- Returns the number of workers.
 -- Uses: _clock
 
 local workers, presence, worker_state, commands = unpack(KEYS)
@@ -24,3 +24,4 @@ redis.call('HSETNX', worker_state, 'began', time)
 -- Ten minutes lets the worker's state and commands survive an outage of Redis, yet clears a dead worker's soon.
 redis.call('EXPIRE', worker_state, 600)
 redis.call('EXPIRE', commands, 600)
+return redis.call('ZCARD', workers)

@@ -1,5 +1,10 @@
+import json
 import subprocess
 import sys
+import time
+
+from rig import until
+from speechfleet.store import keys
 
 SCRIPT = """
 import os, threading, time
@@ -29,3 +34,25 @@ def test_duty_that_hangs_does_not_keep_a_child_from_being_forked():
         "target=duty", "target=duty, daemon=True"
     )
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"256\n"
+
+
+def test_worker_in_a_large_fleet_leaves_recovery_to_others_and_takes_it_up_when_they_are_gone(site):
+    def recoveries_within(renewals):
+        """How often recovery ran while the worker renewed its presence that many times."""
+        times, expiries = set(), set()
+        while len(expiries) <= renewals:
+            times.add(site.redis.hget(keys.RECOVERY_CLOCK, "at"))
+            expiries.add(site.redis.zscore(keys.WORKERS, worker_id))
+            time.sleep(0.1)
+        return len(times) - 1
+
+    site.worker()
+    (worker_id,) = until(lambda: site.redis.zrange(keys.WORKERS, 0, -1))
+    peers = {f"peer{number}": time.time() + 600 for number in range(100_000)}
+    site.redis.set(keys.SHARED_DEMAND, json.dumps({"workers": len(peers), "units": {}}))
+    site.redis.zadd(keys.WORKERS, peers)
+    recoveries_within(2)
+    assert recoveries_within(2) == 0
+    assert site.fleet.call("echo", 1).result(30).value == 1
+    site.redis.zrem(keys.WORKERS, *peers)
+    until(lambda: recoveries_within(1))

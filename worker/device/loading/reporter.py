@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from speechfleet.contract.names import fold
 from speechfleet.contract.status import MemoryStatus, ResidentUnit
+from speechfleet.scheduler.policy.pacing import report_seconds
 from speechfleet.store.fleet.holds import held_units
 from speechfleet.store.fleet.loads import Loads
 from speechfleet.store.fleet.presence import Presence, Report
@@ -17,8 +18,6 @@ from speechfleet.worker.device.services import DeviceServices
 from speechfleet.worker.residency import DeviceFault, Probe, ResidencyManager
 
 logger = logging.getLogger(__name__)
-
-_REFRESH_SECONDS = 1
 
 
 class Reporter:
@@ -32,6 +31,7 @@ class Reporter:
     ) -> None:
         self._services, self._worker, self._manager, self._probe = services, services.worker, manager, probe
         self._dispatcher = dispatcher
+        self._worker_count = 1
         self._presence, self._loads = Presence(services.redis), Loads(services.redis)
         self.report = Report(pid=os.getpid(), device=device)
         #: Held from reading the manager until writing to Redis, so that an older report never overwrites a newer one.
@@ -99,14 +99,14 @@ class Reporter:
             report.arbiter_state = services.selector.arbiter_state
             report.queue_reason = services.selector.reason
             report.speaker_cache = services.speakers.cache.status()
-            self._presence.report(self._worker.id, report)
+            self._worker_count = self._presence.report(self._worker.id, report)
 
     def _can_warm(self, unit: str) -> bool:
         return not self._loads.is_backing_off(self._worker.id, unit) and self._manager.can_warm(unit)
 
     def _keep_refreshing(self) -> None:
         while True:
-            time.sleep(_REFRESH_SECONDS)
+            time.sleep(report_seconds(self._worker_count))
             try:
                 self.refresh()
             except Exception as error:
