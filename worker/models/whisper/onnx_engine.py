@@ -24,8 +24,8 @@ from speechfleet.worker.residency.probes import trim_heap
 _GRAPH_VERSION = 3
 #: The memory for a batch's cross-attention keys and values.
 _BATCH_BYTES = 2**30
-#: A larger batch is no faster on a CPU.
-_MAX_BATCH_SECONDS = 320
+#: On a CPU, a larger batch takes much more memory. It gains whisper-small nothing, and smaller models under a tenth.
+_MAX_BATCH_SECONDS = 120
 _LAST_TOKEN = np.array([-1])
 
 
