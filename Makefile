@@ -16,7 +16,7 @@ SEED ?= 1
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # The number of pytest processes. Most tests wait for other processes, so it may exceed the number of cores.
 JOBS ?= 3
-SUITES := $(addprefix bench-,transcription parakeet feeding speakers redaction speech kokoro chat live batches gateway residency scheduling simulation capacity scale)
+SUITES := $(addprefix bench-,transcription parakeet feeding speakers redaction speech kokoro chat live batches gateway residency scheduling simulation capacity sharing scale)
 
 .PHONY: demo test chaos lint gpu-check gpu-kit bench $(SUITES) clean
 
@@ -95,6 +95,9 @@ bench-simulation: $(VENV)/.installed
 
 bench-capacity: $(VENV)/.installed
 	$(BENCH) benchmarks/capacity.py
+
+bench-sharing: $(VENV)/.dev
+	$(BENCH) benchmarks/sharing.py
 
 bench-scale: $(VENV)/.bench
 	$(BENCH) benchmarks/scale.py "$(SPEECH)" $(ARGS)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from speechfleet.client.asynchronous import AsyncFleet, AsyncJob, AsyncVoices
 from speechfleet.client.audio import Audio
+from speechfleet.client.event_loop import OperationDriver
 from speechfleet.client.fleet import Fleet
 from speechfleet.client.options import SubmitOptions
 from speechfleet.client.transports.direct import DirectTransport
@@ -164,6 +165,7 @@ class AsyncServiceFleet(AsyncFleet):
         """A copy that shares the connections and has this caller's rights. Valid only inside `async with`."""
         other = copy.copy(self)
         other._fleet = self.blocking.acting_for(caller)
+        other._driver = OperationDriver(other._fleet.transport)
         other.voices = AsyncVoices(other)
         return other
 

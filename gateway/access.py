@@ -17,7 +17,7 @@ from speechfleet.contract.keys import UNNAMED, Caller, key_digest
 from speechfleet.contract.names import is_loopback
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.access_log import add_log_fields
-from speechfleet.gateway.calls import CallCounter, is_call
+from speechfleet.gateway.calls import MAX_CALLS, MAX_READS, CallCounter, is_call
 from speechfleet.gateway.context import CLIENT_IN_SCOPE, caller_of
 from speechfleet.gateway.errors import error_response
 
@@ -52,7 +52,7 @@ class AccessMiddleware:
         self._app = app
         self._client = client
         self._callers_by_digest = settings.callers
-        self._calls = CallCounter()
+        self._calls, self._reads = CallCounter(MAX_CALLS), CallCounter(MAX_READS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_responded = False
@@ -86,6 +86,8 @@ class AccessMiddleware:
         add_log_fields(connection, key=caller.name)
         if is_call(connection.scope):
             counted.enter_context(self._calls.counting(caller))
+        elif connection.scope["method"] == "GET":
+            counted.enter_context(self._reads.counting(caller))
         client = self._client.acting_for(caller)
         route = f"{connection.scope.get('method')} {connection.scope['path']}"
         if caller.quotas.requests_per_minute and not _UNCOUNTED_ROUTES.fullmatch(route):

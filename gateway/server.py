@@ -10,7 +10,7 @@ import uvicorn
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.app import make_app
-from speechfleet.gateway.calls import MAX_CALLS
+from speechfleet.gateway.calls import MAX_CALLS, MAX_READS
 from speechfleet.gateway.disconnects import PING_INTERVAL_SECONDS, WatchedWebSocket
 from speechfleet.gateway.listening import address_of, listen
 from speechfleet.gateway.webhooks import deliver_webhooks
@@ -35,7 +35,7 @@ class _Server(uvicorn.Server):
 
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
-    allow_open_files(16 * MAX_CALLS)
+    allow_open_files(16 * MAX_CALLS + 4 * MAX_READS)
     with listen("The gateway", settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
         asyncio.run(_run(settings, listener))
 

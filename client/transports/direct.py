@@ -56,7 +56,7 @@ from speechfleet.store.redis.client import Redis, connect, redis_errors
 from speechfleet.store.redis.pools import current_server, make_async_client
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
 
-#: Under asyncio each blocking read takes a Redis connection. Further waits queue for a free one.
+#: Under asyncio each blocking read takes a Redis connection. A caller's further waits queue for a free one.
 _MAX_WAIT_CONNECTIONS = 512
 _CHUNK_BYTES = 2**20
 #: How long the finding that a worker serves a unit is cached.
@@ -79,7 +79,8 @@ class DirectTransport(Transport):
         self.app = FleetApp(lambda: self.settings, results=False)
         self.caller = UNNAMED
         self._records = Records(self.redis)
-        #: The asyncio clients, by event loop and server, so that waits follow a Sentinel failover to the new master.
+        #: The asyncio clients, by event loop, server and caller. So waits follow a Sentinel failover to the new master,
+        #: and one key's waits never queue behind another's.
         self._async_clients: dict[object, Redis] = {}
         self._served_at: dict[str, float] = {}
 
@@ -123,7 +124,7 @@ class DirectTransport(Transport):
 
     async def wait(self, wait: Wait) -> None:
         if wait.read:
-            key = asyncio.get_running_loop(), current_server(self.url)
+            key = asyncio.get_running_loop(), current_server(self.url), self.caller.name
             if key not in self._async_clients:
                 self._async_clients[key] = make_async_client(self.url, _MAX_WAIT_CONNECTIONS)
             with suppress(RedisError):

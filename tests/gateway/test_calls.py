@@ -12,6 +12,7 @@ from websockets.sync.client import connect
 from rig import until
 from rig.site import UNITS, Site
 from speechfleet.gateway.calls import MAX_CALLS
+from speechfleet.host.open_files import allow_open_files
 
 CALL = {"task": "call", "unit": "echo"}
 TABLES = f"""{UNITS}
@@ -46,6 +47,23 @@ def test_key_that_fills_the_gateway_leaves_room_for_others_and_can_cancel(site):
         assert [post(key).status_code for key in ("other", "ops")] == [202, 202]
         assert post("ops", "/model/unload", {}).status_code == 200
         assert post("greedy", f"/v1/jobs/{job_id}/cancel").json()["cancelled"]
+
+
+def test_many_waits_of_one_key_leave_another_key_its_own_connections_to_redis(site):
+    def wait_for_new_job(key, count):
+        job_id = site.http.post("/v1/jobs", json=CALL, headers={"X-API-Key": key}).json()["id"]
+        request = f"GET /v1/jobs/{job_id}?wait=60 HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\n\r\n"
+        for _ in range(count):
+            stack.enter_context(socket.create_connection(("127.0.0.1", site.port), 30)).sendall(
+                request.encode()
+            )
+
+    allow_open_files(2_000)
+    site.gateway()
+    with ExitStack() as stack:
+        wait_for_new_job("greedy", 600)
+        wait_for_new_job("other", 20)
+        until(lambda: site.redis.info("clients")["blocked_clients"] > 512)
 
 
 @pytest.mark.parametrize("route", ["audio/stream", "realtime"])
