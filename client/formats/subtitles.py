@@ -13,6 +13,8 @@ from speechfleet.contract.results import Segment
 from speechfleet.contract.words import Span, locate, word_spans
 
 _MAX_CUE_SECONDS = 7
+#: Even with no limit on its lines, a cue is bounded, so that the time to cut a text stays proportional to its length.
+_MAX_CUE_CHUNKS = 300
 #: A pause this long always ends a cue. A pause a third as long is as good a place to cut as a comma.
 _PAUSE_SECONDS = 1.0
 #: How long a cue stays on screen even when the next is already due, as when two people speak at once.
@@ -99,7 +101,7 @@ def _cut(chunks: Sequence[_Chunk], segment: Segment, width: float, height: float
     """Cut words into cues. Without word times, cut only text that doesn't fit, since the cuts' times are guesses."""
     if segment.words:
         return _cheapest_cuts(chunks, width, height, _MAX_CUE_SECONDS)
-    if _count_lines(chunks, width) <= height:
+    if len(chunks) <= _MAX_CUE_CHUNKS and _count_lines(chunks, width) <= height:
         return [chunks]
     return _cheapest_cuts(chunks, width, height, math.inf)
 
@@ -179,7 +181,8 @@ def _cheapest_cuts(
     # `best[n]` has the lowest cost for the first n chunks, and the index at which the last of their cues starts.
     best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(chunks)
     for first in range(len(chunks)):
-        for last, (lines, used) in enumerate(_wrap(itertools.islice(chunks, first, None), width), first):
+        candidates = chunks[first : first + _MAX_CUE_CHUNKS]
+        for last, (lines, used) in enumerate(_wrap(iter(candidates), width), first):
             seconds = chunks[last].end - chunks[first].start
             if last > first and (
                 lines > height

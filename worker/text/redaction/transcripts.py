@@ -118,12 +118,18 @@ def _merged(replacements: Sequence[_Replacement]) -> list[_Replacement]:
 
 
 def _with_labels(segment: Segment, replacements: Sequence[_Replacement]) -> Segment:
+    """The replacements must be in order, with no overlaps."""
+    starts = [each.start for each in replacements]
+
+    def is_inside_replacement(at: int) -> bool:
+        index = bisect.bisect_left(starts, at)
+        return index > 0 and at < replacements[index - 1].end
+
     def rewritten(start: int, end: int) -> str:
         fragments = []
-        for each in replacements:
-            if start <= each.start < end:
-                fragments += [segment.text[start : each.start], each.label]
-                start = each.end
+        for each in replacements[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]:
+            fragments += [segment.text[start : each.start], each.label]
+            start = each.end
         return "".join([*fragments, segment.text[start:end]])
 
     given = segment.words or []
@@ -138,7 +144,7 @@ def _with_labels(segment: Segment, replacements: Sequence[_Replacement]) -> Segm
         ]
     groups: list[list[int]] = []
     for at, (start, _) in enumerate(spans):
-        if not any(replacement.start < start < replacement.end for replacement in replacements):
+        if not is_inside_replacement(start):
             groups.append([])
         groups[-1].append(at)
     words = []
