@@ -4,7 +4,6 @@ make bench-capacity
 """
 
 import asyncio
-import hashlib
 import multiprocessing
 import statistics
 import time
@@ -18,7 +17,9 @@ from harness.report import print_table
 from harness.testbed import Testbed, open_testbed
 from speechfleet.client import Fleet
 from speechfleet.host.open_files import allow_open_files
+from speechfleet.scheduler.policy.pacing import duty_share
 from speechfleet.store import keys
+from speechfleet.store.redis.full_memory import with_digest
 from speechfleet.store.redis.scripts import assemble
 
 WORKERS = 1000
@@ -27,14 +28,15 @@ JOBS_A_SECOND = 200
 JOB_SECONDS = 0.06
 #: Fleet-wide duties are shared out, so a short recording of one worker in a large fleet shows none. To count them, this
 #: many workers replay a worker that was alone, and did them all.
-WORKERS_ON_DUTY = 10
+WORKERS_ON_DUTY = round(WORKERS * duty_share(WORKERS))
 TRACE_SECONDS = 30
 SETTLE_SECONDS = 12
 MEASURE_SECONDS = 30
 
 
 def script_id(name: str) -> bytes:
-    return hashlib.sha1(assemble(name).encode()).hexdigest().encode()
+    _, digest = with_digest(assemble(name))
+    return digest.encode()
 
 
 def record_trace(testbed: Testbed, port: int, worker_id: str) -> Trace:

@@ -22,6 +22,8 @@ _DOMAIN = re.compile(
 _DOMAIN_WITHOUT_AT = re.compile(
     rf"\b{_LABEL}(?:{_DOT_LABEL}){{0,4}}(?:\.| {_DOT} ){_TOP_LEVEL_DOMAINS}\b(?:{_DOT_LABEL})?", re.IGNORECASE
 )
+#: Appended to cut text, so that its last words can be read as the name of a whole address.
+_STAND_IN_ENDING = " at example.com"
 _OPEN_END = re.compile(r"(?:\W{1,3}at)?\W{0,5}\Z", re.IGNORECASE)
 _JOINED_NAME = re.compile(r"[^\W\d]{2}(?:_|\.| dot | underscore )(?!com\b)[^\W\d]{2}")
 #: The words before an address that is announced, or that answers a question.
@@ -68,9 +70,9 @@ def find_emails(text: str, tokens: Sequence[TextToken]) -> Iterator[Detection]:
 def find_cut_name(text: str) -> Iterator[Detection]:
     """Find the name of an address at the end of text that was cut from longer speech, before its domain was said."""
     unfinished = _OPEN_END.sub("", text)
-    completed = f"{unfinished} at example.com"
+    completed = unfinished + _STAND_IN_ENDING
     tokens = tokenize(completed)
-    at = len(tokenize(unfinished))
+    at = len(tokens) - len(tokenize(_STAND_IN_ENDING))
     first = _name_start(completed.replace("\n", " "), tokens, at)
     if first == at:
         return
