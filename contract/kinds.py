@@ -83,6 +83,8 @@ class ParakeetSettings(ModelSettings):
     engine: Literal["auto", "onnxruntime", "torch", "mlx"] = "auto"
     window_seconds: float = Field(default=40, ge=5, le=60)
     languages: list[_Language] = Field(default=[])
+    precision: Literal["auto", "float32", "bfloat16", "float8"] = "auto"
+    compile: Literal["auto"] | bool = "auto"
 
     def abilities(self) -> dict[str, Any]:
         known = PARAKEET_V3_LANGUAGES if self.model == _PARAKEET_V3 else None
@@ -201,6 +203,7 @@ KOKORO_VOICES = re.findall(
 
 class KokoroSettings(SpeakingSettings):
     voices_dir: Path | None = None
+    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
 
     @property
     def built_in_voices(self) -> Sequence[str]:
