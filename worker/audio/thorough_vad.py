@@ -1,6 +1,7 @@
 """Silero's VAD, with second passes for the speech that it misses: whispering, and speech under music."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,8 @@ _MIN_WHISPERED_FRAMES, _MIN_MASKED_FRAMES = 10, 6
 
 
 class ThoroughVad:
-    def __init__(self) -> None:
-        self._silero = SileroVad()
+    def __init__(self, silero_graph: Path | None = None) -> None:
+        self._silero = SileroVad(silero_graph)
 
     def probabilities(self, samples: Samples) -> Samples:
         return np.concatenate([np.zeros(0, np.float32), *(found for _, found in self.scan([samples]))])

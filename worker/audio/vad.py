@@ -23,11 +23,15 @@ class Vad(Protocol):
     def scan(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]: ...
 
 
+def silero_file() -> Path:
+    # Only the model file is used, since importing `silero_vad` imports torch, which takes longer than a short job.
+    return Path(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")))
+
+
 class SileroVad:
-    def __init__(self) -> None:
-        # Only the model file is used, since importing `silero_vad` imports torch, which takes longer than a short job.
-        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-        self._session = open_session(Path(str(model)), "cpu", 1)
+    def __init__(self, graph: Path | None = None) -> None:
+        """`graph` is a faster equivalent of Silero's own file."""
+        self._session = open_session(graph or silero_file(), "cpu", 1)
 
     def probabilities(self, samples: Samples) -> Samples:
         return np.concatenate(

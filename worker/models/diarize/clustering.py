@@ -8,7 +8,7 @@ import numpy as np
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.diarize.embedding import unit_length
-from speechfleet.worker.models.diarize.segmentation import SpeakerPhrase
+from speechfleet.worker.models.diarize.phrases import SpeakerPhrase
 
 #: The max size of the similarity matrix. Clusters are merged down to half this many before more phrases are added.
 _MAX_CLUSTERS = 1024
@@ -140,15 +140,17 @@ def _refine(windows: Sequence[Sequence[SpeakerPhrase]], speakers: Samples) -> Sa
 
 def assign(phrases: Sequence[SpeakerPhrase], speakers: Samples) -> list[int]:
     """The index of the speaker of each phrase in one window. The longest phrases are assigned first."""
+    if not phrases:
+        return []
+    similarities = unit_length(np.array([phrase.embedding for phrase in phrases])) @ speakers.T
     picks: dict[int, int] = {}
     for at in sorted(range(len(phrases)), key=lambda at: -_weight(phrases[at])):
-        phrase = phrases[at]
-        similarity = speakers @ unit_length(phrase.embedding)
-        for speaker in set(picks.values()):
-            similarity[speaker] += min(
-                _prior(phrase, phrases[other]) for other, pick in picks.items() if pick == speaker
-            )
-        picks[at] = int(similarity.argmax())
+        priors: dict[int, float] = {}
+        for other, speaker in picks.items():
+            priors[speaker] = min(priors.get(speaker, np.inf), _prior(phrases[at], phrases[other]))
+        for speaker, prior in priors.items():
+            similarities[at, speaker] += prior
+        picks[at] = int(similarities[at].argmax())
     return [picks[at] for at in range(len(phrases))]
 
 
@@ -204,27 +206,38 @@ def _merge(
     The most similar pair is merged while its similarity reaches `threshold`, or there are over `max_count` clusters.
     """
     merged = clusters.only(range(len(clusters)))
-    alive = np.ones(len(clusters), bool)
     totals, seconds, priors = merged.totals, merged.seconds, merged.priors
+    # A sum's dot products are the sums of its parts', so a merge needs no pass over the embeddings.
+    products = totals @ totals.T
+    alive = np.ones(len(clusters), bool)
 
-    def compare(at: int) -> Samples:
+    def compare(rows: int | slice) -> Samples:
         # The similarity is halfway between average linkage, which penalises a varied voice, and centroid linkage,
         # which favours large clusters.
-        scales = np.sqrt(seconds * np.linalg.norm(totals, axis=1)) + np.float32(1e-9)
-        row: Samples = np.einsum("nd,d->n", totals, totals[at]) / (scales * scales[at])
-        row += np.clip(priors[at] / np.minimum(seconds, seconds[at]), -1, _SAME_LOCAL_BONUS)
-        row += _SHORT_CLUSTER_BONUS * (np.minimum(seconds, seconds[at]) < short_seconds)
-        row[~alive] = row[at] = -np.inf
-        return row
+        scales = np.sqrt(seconds * np.sqrt(products.diagonal().clip(0))) + np.float32(1e-9)
+        shorter = np.minimum(seconds[rows, None], seconds)
+        found: Samples = products[rows] / (scales[rows, None] * scales)
+        found += (priors[rows] / shorter).clip(-1, _SAME_LOCAL_BONUS)
+        found += np.float32(_SHORT_CLUSTER_BONUS) * (shorter < short_seconds)
+        return found
 
-    similarity = np.array([compare(at) for at in range(len(clusters))])
+    similarity = compare(slice(None))
+    np.fill_diagonal(similarity, -np.inf)
+    # Each row's maximum is kept up to date, so that finding the best pair takes no scan of the whole matrix.
+    best = similarity.max(axis=1)
     for count in range(len(clusters), min_count, -1):
-        first, second = divmod(int(similarity.argmax()), len(clusters))
-        if similarity[first, second] < threshold and count <= max_count:
+        first = int(best.argmax())
+        second = int(similarity[first].argmax())
+        if best[first] < threshold and count <= max_count:
             break
-        for table in (totals, seconds, priors, priors.T):
+        for table in (totals, seconds, priors, priors.T, products, products.T):
             table[first] += table[second]
-        alive[second] = False
+        is_stale = alive & (np.maximum(similarity[:, first], similarity[:, second]) == best)
+        alive[second], best[second] = False, -np.inf
+        row = compare(first)
+        row[~alive] = row[first] = -np.inf
+        similarity[first] = similarity[:, first] = row
         similarity[second] = similarity[:, second] = -np.inf
-        similarity[first] = similarity[:, first] = compare(first)
+        np.maximum(best, row, out=best)
+        best[is_stale] = similarity[is_stale].max(axis=1)
     return merged.only(np.flatnonzero(alive).tolist())

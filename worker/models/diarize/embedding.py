@@ -1,9 +1,7 @@
 """Speaker embeddings, from Resemblyzer's GE2E encoder or from an ONNX model over filterbanks."""
 
-import itertools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,8 @@ from speechfleet.worker.audio.mel import HOP, MelPower
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.diarize import ge2e
+from speechfleet.worker.models.diarize.clips import Clips
+from speechfleet.worker.models.diarize.ranges import Integers, enumerate_members, offsets_of
 from speechfleet.worker.models.runtime.hub import file_digest, onnx_file
 from speechfleet.worker.models.runtime.onnx_sessions import open_session
 
@@ -52,7 +52,7 @@ class Embedder(ABC):
         self.identity = f"embedding{_EXTRACTION_VERSION}-{file_digest(weights)}"
 
     @abstractmethod
-    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
+    def __call__(self, clips: Clips, map_: Map = map) -> Samples:
         """Embed each clip. An embedding's norm is below one if the voice varies within the clip."""
 
 
@@ -71,8 +71,6 @@ class Ge2eEmbedder(Embedder):
     same_speaker = 0.7
     same_voice = 0.83
     coverage = 2
-    #: GE2E was trained on audio at -30 dB, so clips are scaled to that RMS level.
-    _LEVEL = 10**-1.5
     _mel = MelPower(ge2e.BANDS)
 
     def __init__(self, weights: Path, context: LoadContext) -> None:
@@ -85,32 +83,36 @@ class Ge2eEmbedder(Embedder):
         else:
             self._graph = OnnxGraph(ge2e.onnx_graph(weights.parent, context.cache), context)
 
-    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
-        clips = list(map_(self._level, clips))
-        counts = (len(clip) // HOP for clip in clips)
-        starts = [
-            np.linspace(0, count - ge2e.FRAMES, math.ceil(count / ge2e.FRAMES)).astype(int).tolist()
-            for count in counts
-        ]
+    def __call__(self, clips: Clips, map_: Map = map) -> Samples:
+        clips = clips.looped(ge2e.FRAMES * HOP)
+        # A clip's partials are evenly spaced from its start to its end.
+        frame_counts = clips.lengths // HOP
+        counts = np.ceil(frame_counts / ge2e.FRAMES).astype(np.intp)
+        owners, nths = enumerate_members(counts)
+        first_frames = nths * (frame_counts - ge2e.FRAMES)[owners] // (counts - 1).clip(1)[owners]
         if self._on_torch:
-            found = self._on_torch(clips, starts)
+            found = self._on_torch(clips, owners, first_frames)
         else:
-            partials = list(itertools.chain.from_iterable(map_(self._partials, clips, starts)))
-            groups = (
-                np.stack(partials[first : first + _PARTIALS_PER_CALL], axis=1)
-                for first in range(0, len(partials), _PARTIALS_PER_CALL)
-            )
-            found = np.concatenate(list(map_(self._graph, groups)))
-        by_clip = np.split(unit_length(found), np.cumsum([len(each) for each in starts])[:-1])
-        return [each.mean(axis=0) for each in by_clip]
+            found = self._on_onnx(clips, owners, first_frames, map_)
+        means: Samples = np.add.reduceat(unit_length(found), offsets_of(counts))
+        means /= counts[:, None]
+        return means
 
-    def _level(self, clip: Samples) -> Samples:
-        clip = np.resize(clip, max(len(clip), ge2e.FRAMES * HOP))
-        return clip * np.float32(self._LEVEL / (clip.std() + 1e-9))
+    def _on_onnx(self, clips: Clips, owners: Integers, first_frames: Integers, map_: Map) -> Samples:
+        mels = list(map_(self._levelled_mel, clips.samples()))
+        partials = [
+            mels[owner][first : first + ge2e.FRAMES]
+            for owner, first in zip(owners, first_frames, strict=True)
+        ]
+        groups = (
+            np.stack(partials[first : first + _PARTIALS_PER_CALL], axis=1)
+            for first in range(0, len(partials), _PARTIALS_PER_CALL)
+        )
+        return np.concatenate(list(map_(self._graph, groups)))
 
-    def _partials(self, clip: Samples, starts: Sequence[int]) -> list[Samples]:
-        mel = self._mel(clip, len(clip) // HOP).T
-        return [mel[start : start + ge2e.FRAMES] for start in starts]
+    def _levelled_mel(self, clip: Samples) -> Samples:
+        levelled = clip * np.float32(ge2e.LEVEL / (clip.std() + 1e-9))
+        return self._mel(levelled, len(clip) // HOP).T
 
 
 class FilterbankEmbedder(Embedder):
@@ -124,8 +126,9 @@ class FilterbankEmbedder(Embedder):
         super().__init__(weights)
         self._graph = OnnxGraph(weights, context)
 
-    def __call__(self, clips: Sequence[Samples], map_: Map = map) -> list[Samples]:
-        return list(map_(lambda clip: unit_length(self._graph(_filterbanks(clip)[None])[0]), clips))
+    def __call__(self, clips: Clips, map_: Map = map) -> Samples:
+        found = map_(lambda clip: self._graph(_filterbanks(clip)[None])[0], clips.looped(RATE).samples())
+        return unit_length(np.array(list(found)))
 
 
 def _filterbanks(clip: Samples) -> Samples:
@@ -135,7 +138,7 @@ def _filterbanks(clip: Samples) -> Samples:
     options.frame_opts.dither = 0
     options.mel_opts.num_bins = 80
     banks = kaldi.OnlineFbank(options)
-    banks.accept_waveform(RATE, (np.resize(clip, max(len(clip), RATE)) * 32_768).tolist())
+    banks.accept_waveform(RATE, (clip * 32_768).tolist())
     frames = np.stack([banks.get_frame(at) for at in range(banks.num_frames_ready)])
     centred: Samples = frames - frames.mean(axis=0)
     return centred

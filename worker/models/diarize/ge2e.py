@@ -19,6 +19,8 @@ from speechfleet.worker.models.runtime.conversions import converted
 WEIGHTS = "pretrained.pt"
 #: The shape of the mel spectrograms that the encoder was trained on.
 FRAMES, BANDS = 160, 40
+#: The encoder was trained on audio at -30 dB, so clips are scaled to that RMS level.
+LEVEL = 10**-1.5
 _WHEEL = (
     "https://files.pythonhosted.org/packages/d9/b5/d897d5de5b2123a1ad5d32e8e007d83f76582f5c32c60992577263bd7c7e/"
     "Resemblyzer-0.1.4-py3-none-any.whl"

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -11,22 +12,41 @@ from speechfleet.contract.limits import MAX_SPEAKERS
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.contract.results import Diarization, JobWarning, Turn
 from speechfleet.worker.audio.decoding.mixdown import distinct_channels
-from speechfleet.worker.audio.samples import FRAME, RATE, Samples
+from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.speaker import Arrays, FoundSpeakers
 from speechfleet.worker.audio.vad import SileroVad
 from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.diarize.clustering import find_speakers
 from speechfleet.worker.models.diarize.naming import name_speakers
-from speechfleet.worker.models.diarize.segmentation import WINDOW_SECONDS, SpeakerPhrase
+from speechfleet.worker.models.diarize.phrases import (
+    WINDOW_FRAMES,
+    EmbeddedPhrases,
+    SpeakerPhrase,
+    WindowGroup,
+)
 from speechfleet.worker.models.diarize.timeline import SpeakerSpan, WindowActivity, find_turns
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
 
-_WINDOW_FRAMES = WINDOW_SECONDS * RATE // FRAME
+#: A piece has up to this many windows, so that a usual part is one piece.
+_MAX_GROUP_WINDOWS = 16
 #: A window is skipped as silence unless the VAD gives enough of its frames more than this probability of speech.
 _SPEECH_PROBABILITY = 0.3
 _MIN_SPEECH_FRAMES = 3
+
+
+@dataclass(frozen=True)
+class _GroupPhrases:
+    """The phrases of neighbouring items' windows. The first item has the piece for all, and leaves its answer here."""
+
+    #: The windows that have speech.
+    windows: list[Window]
+    by_start: dict[float, list[SpeakerPhrase]] = field(default_factory=dict)
+
+    def keep(self, answer: EmbeddedPhrases) -> None:
+        for window, phrases in zip(self.windows, answer.by_window(self.windows), strict=True):
+            self.by_start[window.start] = phrases
 
 
 @dataclass(frozen=True)
@@ -34,11 +54,8 @@ class ChannelWindow:
     window: Window
     progress: float
     warnings: Sequence[JobWarning]
-    channel: int | None = None
-
-    @property
-    def has_speech(self) -> bool:
-        return bool((self.window.probabilities > _SPEECH_PROBABILITY).sum() >= _MIN_SPEECH_FRAMES)
+    channel: int | None
+    group: _GroupPhrases
 
 
 @dataclass(frozen=True)
@@ -51,13 +68,13 @@ class DiarizedWindow(WindowActivity):
 class DiarizeProcessor(AudioProcessor[ChannelWindow, DiarizedWindow]):
     value_type = DiarizedWindow
 
-    def __init__(self, model: str, same_speaker: float, same_voice: float, coverage: int) -> None:
-        """`coverage` is the number of windows that each moment lies in."""
+    def __init__(self, model: str, same_speaker: float, same_voice: float, coverage: int, vad: Path) -> None:
+        """`coverage` is the number of windows that each moment lies in. `vad` is the graph of Silero's VAD."""
         self._model = model
         self._coverage = coverage
         self._same_speaker = same_speaker
         self._same_voice = same_voice
-        self.vad = SileroVad()
+        self.vad = SileroVad(vad)
 
     def prepare(
         self, request: DiarizeRequest, part: AudioPart, done: Sequence[DiarizedWindow]
@@ -66,21 +83,25 @@ class DiarizeProcessor(AudioProcessor[ChannelWindow, DiarizedWindow]):
         channels: dict[int | None, Samples] = {None: decoded.samples}
         if decoded.samples.ndim > 1:
             channels = dict(distinct_channels(decoded.samples))
-        windows = [
-            (number, channel, window)
-            for number, (channel, samples) in enumerate(channels.items())
-            for window in self.windows(decoded.start, samples)
-        ]
-        whole = part.progress_at(decoded.end)
-        for at, (number, channel, window) in enumerate(windows[len(done) :], len(done) + 1):
-            progress = (number * whole + part.progress_at(window.end)) / len(channels)
-            item = ChannelWindow(window, progress, decoded.warnings if at == len(windows) else [], channel)
-            yield item, Piece(window) if item.has_speech else None
+        part_progress = part.progress_at(decoded.end)
+        done_by_channel = Counter(each.channel for each in done)
+        for number, (channel, samples) in enumerate(channels.items()):
+            whole = self.scanned(decoded.start, samples)
+            windows = self.windows(whole)[done_by_channel[channel] :]
+            for window, group, piece in _in_groups(windows, whole):
+                progress = (number * part_progress + part.progress_at(window.end)) / len(channels)
+                is_last = window is windows[-1] and number == len(channels) - 1
+                yield (
+                    ChannelWindow(window, progress, decoded.warnings if is_last else [], channel, group),
+                    piece,
+                )
 
-    def complete(self, item: ChannelWindow, answer: list[SpeakerPhrase] | None) -> Output[DiarizedWindow]:
-        value = DiarizedWindow(
-            item.window.start, item.window.end, answer or [], list(item.warnings), item.channel
-        )
+    def complete(self, item: ChannelWindow, answer: EmbeddedPhrases | None) -> Output[DiarizedWindow]:
+        if answer is not None:
+            item.group.keep(answer)
+        window = item.window
+        phrases = item.group.by_start.get(window.start, [])
+        value = DiarizedWindow(window.start, window.end, phrases, list(item.warnings), item.channel)
         return Output(value, item.progress)
 
     def finalize(
@@ -128,13 +149,32 @@ class DiarizeProcessor(AudioProcessor[ChannelWindow, DiarizedWindow]):
         names = name_speakers(spans, centroids, embeddings, self._same_voice)
         return {channel: name for channel, name in names.items() if name in embeddings}
 
-    def windows(self, start: float, samples: Samples) -> list[Window]:
+    def scanned(self, start: float, samples: Samples) -> Window:
+        return Window(start, samples, self.vad.probabilities(samples))
+
+    def windows(self, whole: Window) -> list[Window]:
         """Cut audio into evenly overlapping windows, of which the last ends where the audio does."""
-        whole = Window(start, samples, self.vad.probabilities(samples))
-        spare = max(0, len(whole.probabilities) - _WINDOW_FRAMES)
-        count = 1 + math.ceil(self._coverage * spare / _WINDOW_FRAMES)
+        spare = max(0, len(whole.probabilities) - WINDOW_FRAMES)
+        count = 1 + math.ceil(self._coverage * spare / WINDOW_FRAMES)
         firsts = np.linspace(0, spare, count).round().astype(int)
-        return [whole.frames(first, first + _WINDOW_FRAMES) for first in firsts.tolist()]
+        return [whole.frames(first, first + WINDOW_FRAMES) for first in firsts.tolist()]
+
+
+def _in_groups(
+    windows: Sequence[Window], whole: Window
+) -> Iterator[tuple[Window, _GroupPhrases, Piece | None]]:
+    """Yield each window with its group. The first of a group with speech also gets the group's piece."""
+    for at in range(0, len(windows), _MAX_GROUP_WINDOWS):
+        members = windows[at : at + _MAX_GROUP_WINDOWS]
+        spoken = list(filter(_has_speech, members))
+        group = _GroupPhrases(spoken)
+        piece = Piece(WindowGroup.of(spoken, whole), len(spoken)) if spoken else None
+        for window in members:
+            yield window, group, piece if window is members[0] else None
+
+
+def _has_speech(window: Window) -> bool:
+    return np.count_nonzero(window.probabilities > _SPEECH_PROBABILITY) >= _MIN_SPEECH_FRAMES
 
 
 def _voice_embeddings(part: AudioPart) -> dict[str, Arrays]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.diarize.clustering import assign
-from speechfleet.worker.models.diarize.segmentation import SpeakerPhrase, true_ranges
+from speechfleet.worker.models.diarize.phrases import SpeakerPhrase
+from speechfleet.worker.models.diarize.ranges import true_ranges
 
 _FRAME_SECONDS = 0.02
 #: A shorter pause is part of its speaker's turn, unless somebody else speaks for most of it.

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,10 +58,22 @@ def _phrases(words: Sequence[Word]) -> list[list[Word]]:
     return phrases
 
 
+class _Turn(NamedTuple):
+    start: float
+    end: float
+    speaker: str
+    is_interjection: bool
+
+    def overlap(self, start: float, end: float) -> float:
+        """A negative overlap is the distance to the turn."""
+        return min(self.end, end) - max(self.start, start)
+
+
 class Attribution:
     def __init__(self, turns: Sequence[Turn]) -> None:
-        self._names = [turn.speaker for turn in turns]
-        self._starts, self._ends = np.array([(turn.start, turn.end) for turn in turns]).reshape(-1, 2).T
+        self._turns = turns
+        self._starts = np.array([turn.start for turn in turns])
+        self._ends = np.array([turn.end for turn in turns])
         lengths = self._ends - self._starts
         spoken_until = np.maximum.accumulate(np.append(-np.inf, self._ends))[:-1]
         next_starts = np.append(self._starts, np.inf)[1:]
@@ -70,28 +83,45 @@ class Attribution:
     def split(self, segment: Segment) -> list[Segment]:
         """Label the segment's words with speakers, and split it wherever the speaker changes."""
         words = []
-        speaker = self._speaker(segment.start, segment.end, None)
+        turns = self._turns_near([segment, *(segment.words or [])])
+        speaker = _speaker(turns, segment.start, segment.end, None)
         for phrase in _phrases(segment.words or []):
-            interjector = self._interjector(phrase[0].start, phrase[-1].end)
+            interjector = _interjector(turns, phrase[0].start, phrase[-1].end)
             for word in phrase:
                 if not interjector:
-                    speaker = self._speaker(word.start, word.end, speaker)
+                    speaker = _speaker(turns, word.start, word.end, speaker)
                 words.append(word.model_copy(update={"speaker": interjector or speaker}))
         labelled = segment.model_copy(update={"speaker": speaker, "words": words})
         return split_between(labelled, lambda one, other: one.speaker != other.speaker)
 
-    def _interjector(self, start: float, end: float) -> str | None:
-        overlaps = (np.minimum(self._ends, end) - np.maximum(self._starts, start)) * self._is_interjection
-        if overlaps.max(initial=0) <= _MIN_INTERJECTED_SHARE * (end - start):
-            return None
-        return self._names[int(overlaps.argmax())]
+    def _turns_near(self, spans: Sequence[Segment | Word]) -> list[_Turn]:
+        """The few turns that could get any of these spans: from the last one before them to the first one after."""
+        start, end = min(each.start for each in spans), max(each.end for each in spans)
+        margin = _SWITCH_MARGIN * (end - start)
+        since = self._ends.max(where=self._ends <= start, initial=-np.inf) - margin
+        until = self._starts.min(where=self._starts >= end, initial=np.inf) + margin
+        near = []
+        for at in np.flatnonzero((self._ends >= since) & (self._starts <= until)).tolist():
+            turn = self._turns[at]
+            near.append(_Turn(turn.start, turn.end, turn.speaker, self._is_interjection[at]))
+        return near
 
-    def _speaker(self, start: float, end: float, previous: str | None) -> str:
-        if not self._names:
-            return _DEFAULT_SPEAKER
-        # A negative overlap is the distance to a turn, so a word outside all turns gets the nearest.
-        overlaps = np.minimum(self._ends, end) - np.maximum(self._starts, start)
-        near = np.flatnonzero(overlaps >= overlaps.max() - _SWITCH_MARGIN * (end - start))
-        if previous and previous in {self._names[at] for at in near}:
-            return previous
-        return self._names[int(overlaps.argmax())]
+
+def _interjector(turns: Sequence[_Turn], start: float, end: float) -> str | None:
+    interjections = (turn for turn in turns if turn.is_interjection)
+    best = max(interjections, key=lambda turn: turn.overlap(start, end), default=None)
+    if best is None or best.overlap(start, end) <= _MIN_INTERJECTED_SHARE * (end - start):
+        return None
+    return best.speaker
+
+
+def _speaker(turns: Sequence[_Turn], start: float, end: float, previous: str | None) -> str:
+    """The speaker whose turn overlaps a span most, or else is nearest. `previous` is favoured."""
+    if not turns:
+        return _DEFAULT_SPEAKER
+    overlaps = [turn.overlap(start, end) for turn in turns]
+    most = max(overlaps)
+    for turn, overlap in zip(turns, overlaps, strict=True):
+        if turn.speaker == previous and overlap >= most - _SWITCH_MARGIN * (end - start):
+            return turn.speaker
+    return turns[overlaps.index(most)].speaker

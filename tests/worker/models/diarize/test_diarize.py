@@ -8,19 +8,24 @@ import pytest
 from onnx import TensorProto, helper
 
 from rig import ROOT, media, talk
-from rig.units import load, transcribe
+from rig.units import decode, load, prepare, transcribe, work
 from speechfleet.contract import FleetError
 from speechfleet.contract.requests import DiarizeRequest
 from speechfleet.worker.audio.speaker import Speaker
-from speechfleet.worker.models.diarize.clustering import assign, find_speakers
-from speechfleet.worker.models.diarize.segmentation import SpeakerPhrase
+from speechfleet.worker.models.diarize.clips import Clips
+from speechfleet.worker.models.diarize.clustering import assign, centroid, find_speakers
+from speechfleet.worker.models.diarize.phrases import SpeakerPhrase
 from speechfleet.worker.models.diarize.torch_models import TorchSegmentation
 from speechfleet.worker.models.runtime.hub import onnx_file
 
 
 @pytest.fixture(scope="module")
-def diarize():
-    unit = load(None, "diarize")
+def unit():
+    return load(None, "diarize")
+
+
+@pytest.fixture(scope="module")
+def diarize(unit):
     return lambda path, **fields: transcribe(unit, path, kind=DiarizeRequest, **fields)
 
 
@@ -129,15 +134,45 @@ def test_ten_hours_are_clustered_in_bounded_memory_and_a_rare_speaker_is_kept():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_torch_runs_both_models_in_batches_as_onnx_runtime_runs_each_window(device):
-    exact, batched = load(None, "diarize"), load(None, "diarize", device, engine="torch")
-    clips = [media.speech(), media.sentence(media.SECOND)[:9_000], media.speech()[::-1] + media.hiss(1)[0]]
+def test_torch_runs_both_models_in_batches_as_onnx_runtime_runs_each_window(unit, device):
+    exact, batched = unit, load(None, "diarize", device, engine="torch")
+    arrays = [media.speech(), media.sentence(media.SECOND)[:9_000], media.speech()[::-1] + media.hiss(1)[0]]
+    clips = Clips.whole([each[:160_000] for each in arrays], device)
+    batched._segmenter._on_torch.pads = True
     assert isinstance(batched._segmenter._on_torch, TorchSegmentation)
     for ours, theirs in zip(batched._segmenter.scores(clips), exact._segmenter.scores(clips), strict=True):
         assert np.abs(np.exp(ours) - np.exp(theirs)).mean() < (1e-4 if device == "cpu" else 3e-3)
     assert np.abs(np.subtract(batched._embed(clips), exact._embed(clips))).max() < (
         1e-3 if device == "cpu" else 1e-2
     )
+
+
+def test_overlapping_windows_go_to_the_model_as_one_copy_of_their_audio(unit, tmp_path):
+    talk.dialogue(tmp_path / "a.wav", times=2)
+    job = work(tmp_path / "a.wav", kind=DiarizeRequest)
+    items = prepare(unit, job)
+    (piece,) = (piece for _, piece in items if piece)
+    assert piece.weight == len(items) > 4
+    assert np.array_equal(piece.input.samples, job.part.decoded.samples)
+
+
+def test_window_gets_the_same_phrases_beside_other_jobs_and_after_a_resume(unit, sample, tmp_path):
+    talk.dialogue(tmp_path / "a.wav")
+    alone, resumed = (work(tmp_path / "a.wav", kind=DiarizeRequest) for _ in range(2))
+    decode(unit, [alone])
+    resumed.values = unit.processor.load(unit.processor.dump(alone.values[:1]))
+    decode(unit, [work(sample, kind=DiarizeRequest), resumed])
+    for ours, theirs in zip(resumed.values, alone.values, strict=True):
+        assert [each.spans for each in ours.phrases] == [each.spans for each in theirs.phrases] != []
+        assert centroid(ours.phrases) == pytest.approx(centroid(theirs.phrases), abs=1e-3)
+
+
+def test_saved_window_has_the_stored_formats_fields_and_no_others(unit):
+    phrase = {"talker": 1, "spans": [[0.5, 2.0]], "alone": 1.5, "packed": "ADwAQA=="}
+    saved = [{"start": 0.0, "end": 9.984, "phrases": [phrase], "warnings": [], "channel": None}]
+    (window,) = unit.processor.load(saved)
+    assert window.phrases[0].embedding.tolist() == [1, 2]
+    assert unit.processor.dump([window]) == saved
 
 
 def test_torch_engine_finds_the_same_turns(diarize, tmp_path):
