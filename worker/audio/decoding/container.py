@@ -35,6 +35,11 @@ _OGG_START = b"OggS\0\2"
 _SCAN_BYTES = 2**20
 #: A byte offset past an ordinary WAV file's header. The samples there show whether the file opens with silence.
 _PCM_PROBE_OFFSET = 1024
+#: Matches a WAV file whose format tag is PCM, float, A-law, mu-law or extensible.
+_PCM_WAV = re.compile(rb"RIFF....WAVEfmt ....([\x01\x03\x06\x07]\x00|\xfe\xff)", re.DOTALL)
+#: FFmpeg's own packets are under a tenth of a second, and handling so many takes most of the time to read PCM. A
+#: compressed WAV keeps them, since a packet that can't be decoded is lost whole.
+_PCM_PACKET_BYTES = 2**14
 
 
 class _File:
@@ -158,6 +163,8 @@ def open_media(source: Source, start: int = 0) -> Iterator[Media]:
             # FFmpeg probes 32 packets of a WAV in case its PCM is really DTS or MP3, which takes longer than reading a
             # short clip. One packet is enough to tell, unless the file opens with silence.
             options["max_probe_packets"] = "1"
+        if _PCM_WAV.match(head):
+            options["max_size"] = str(_PCM_PACKET_BYTES)
         first_frame = file.peek(48, id3_size(head))
         # An MP3's duration is only an estimate, unless it opens with a Xing or Info frame that counts its frames.
         has_frame_count = re.search(b"Xing|Info", first_frame) is not None

@@ -174,7 +174,7 @@ def _in_groups(
 
 
 def _has_speech(window: Window) -> bool:
-    return np.count_nonzero(window.probabilities > _SPEECH_PROBABILITY) >= _MIN_SPEECH_FRAMES
+    return bool((window.probabilities > _SPEECH_PROBABILITY).sum() >= _MIN_SPEECH_FRAMES)
 
 
 def _voice_embeddings(part: AudioPart) -> dict[str, Arrays]:
