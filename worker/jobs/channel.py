@@ -22,7 +22,7 @@ import numpy as np
 
 #: Room for about 17 minutes of audio. An array that doesn't fit goes through the socket instead.
 _MEMORY_BYTES = 64 * 2**20
-#: An array below this size goes through the socket, and not through shared memory.
+#: An array below this size is pickled into its packet.
 _MIN_SHARED_BYTES = 2**14
 _ALIGNMENT_BYTES = 64
 #: How long a busy sender waits to fill a packet, since each packet costs the receiver as much as several messages.
@@ -104,8 +104,17 @@ class ProcessChannel:
 
     def _read_packet(self) -> list[Any]:
         regions, pickled = pickle.loads(self._connection.recv_bytes())
-        messages: list[Any] = pickle.loads(pickled, buffers=[self._memory.read(*each) for each in regions])
+        buffers = [self._read_array(*each) for each in regions]
+        messages: list[Any] = pickle.loads(pickled, buffers=buffers)
         return messages
+
+    def _read_array(self, start: int | None, size: int) -> memoryview:
+        """An array's bytes, from shared memory, or from the socket if they have no `start` there."""
+        if start is not None:
+            return self._memory.read(start, size)
+        data = memoryview(bytearray(size))
+        self._connection.recv_bytes_into(data)
+        return data
 
     def _write_packets(self) -> None:
         with self._connection, suppress(ConnectionError):
@@ -118,18 +127,23 @@ class ProcessChannel:
         self.is_quiet.wait(_LINGER_SECONDS)
         while not self._outbox.empty():
             waiting.append(self._outbox.get())
-        regions: list[tuple[int, int]] = []
+        regions: list[tuple[int | None, int]] = []
+        # Large arrays outside shared memory follow the packet. Pickling them would copy them twice, with the GIL held.
+        following: list[memoryview] = []
 
         def stays_in_packet(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
-            if not self._writes_memory or len(data) < _MIN_SHARED_BYTES:
+            if len(data) < _MIN_SHARED_BYTES:
                 return True
-            start = self._memory.write(data)
-            if start is not None:
-                regions.append((start, len(data)))
-            return start is None
+            start = self._memory.write(data) if self._writes_memory else None
+            regions.append((start, len(data)))
+            if start is None:
+                following.append(data)
+            return False
 
         messages = list(chain.from_iterable(filter(None, waiting)))
         pickled = pickle.dumps(messages, 5, buffer_callback=stays_in_packet)
         self._connection.send_bytes(pickle.dumps((regions, pickled), 5))
+        for data in following:
+            self._connection.send_bytes(data)
         return None not in waiting

@@ -41,6 +41,16 @@ def test_large_arrays_cross_in_shared_memory_and_all_else_in_the_packet(ends):
     assert [each.tolist() for each in arrays] == [large.tolist(), small.tolist(), large[::2].tolist()]
 
 
+def test_arrays_that_shared_memory_has_no_room_for_keep_their_order_and_stay_writable(ends, monkeypatch):
+    writes = iter([None, SharedMemory.write, None])
+    monkeypatch.setattr(SharedMemory, "write", lambda *given: (write := next(writes)) and write(*given))
+    sent = [np.arange(size, dtype=np.float32) for size in (50_000, 60_000, 70_000)]
+    arrays = pass_on(ends, sent)
+    assert [is_shared(each, ends[2]) for each in arrays] == [False, True, False]
+    assert all(map(np.array_equal, arrays, sent))
+    assert all(each.flags.writeable for each in arrays)
+
+
 def test_packet_waits_for_more_messages_while_they_are_expected(ends, monkeypatch):
     sender, packets, _ = ends
     monkeypatch.setattr("speechfleet.worker.jobs.channel._LINGER_SECONDS", 60)
