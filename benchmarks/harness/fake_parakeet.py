@@ -10,6 +10,7 @@ import runpy
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,9 @@ class FakeEngine:
             with Path("batches").open("a") as file:
                 print(start, time.monotonic(), file=file)
         return windows
+
+    def search_context(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def search(self, windows: Sequence[Samples]) -> list[Tokens]:
         """The tokens leave no gap, so no window gets a second pass."""

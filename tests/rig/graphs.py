@@ -55,7 +55,7 @@ class FakeRecorder:
 
 def fake_graphs(monkeypatch, recorder=None):
     recorder = recorder or FakeRecorder()
-    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda _: recorder)
+    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda *_: recorder)
     return recorder
 
 

@@ -28,7 +28,7 @@ from speechfleet.worker.models.loading import load_unit
 from speechfleet.worker.models.pieces import Interim
 
 
-def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings):
+def load(model, kind="whisper", device="cpu", cache=CACHE / "models", *, awaits_compiling=False, **settings):
     unit = read_unit({"kind": kind, **settings} | ({"model": str(model)} if model else {}))
     placed = place_on(unit, device, CACHE / "models")
     assert not placed.obstacle, placed.obstacle
@@ -42,9 +42,8 @@ def load(model, kind="whisper", device="cpu", cache=CACHE / "models", **settings
         return extract(source(speaker.origin))
 
     derived = []
-    loaded = load_unit(
-        unit, LoadContext(device, placed.engine, 2, cache, lambda *_: None, derive=derive, can_use=can_use)
-    )
+    context = LoadContext(device, placed.engine, 2, cache, lambda *_: None, derive=derive, can_use=can_use)
+    loaded = load_unit(unit, replace(context, awaits_compiling=awaits_compiling))
     loaded.derived = derived
     loaded.new_processor = copied(loaded.new_processor)
     return loaded

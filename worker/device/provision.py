@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.findings import Finding
@@ -40,7 +41,7 @@ def pull(settings: Settings, names: Sequence[str]) -> Iterator[Finding]:
                 context = unit_specs.load_context(settings, placement.place_unit(unit, settings), announce)
                 fetch_unit(unit, context)
                 if KINDS[unit.kind].converts and context.engine:
-                    load_unit(unit, context).close()
+                    load_unit(unit, replace(context, awaits_compiling=True)).close()
                     release_caches()
         except Exception as error:
             yield Finding(level="fail", subject=name, message=describe(error))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -53,6 +53,8 @@ class LoadContext:
     fleet: Mapping[str, UnitInfo] = field(default_factory=dict)
     #: Whether an engine, given by name, can run on `device`. A kind asks before it uses a second engine.
     can_use: Callable[[str], bool] = lambda _: True
+    #: Whether the load waits for `torch.compile`, as at `pull`. A worker's load leaves that to the background.
+    awaits_compiling: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Model(ABC, Generic[InputT, AnswerT]):
     #: Whether `run` does one decode step, and answers with an `Interim` for each input that isn't finished. Each call
     #: gets the same input objects again. An input that is missing from a call has left the batch.
     runs_decode_steps: bool = False
+    #: Whether, under a backlog, the next batch is started before this one is finished. See `start`.
+    overlaps_batches: bool = False
 
     def __init__(self, new_processor: Callable[[], AnyProcessor]) -> None:
         """`new_processor` is pickled for each job process, so it must be a class or a `partial` of plain data."""
@@ -137,6 +141,10 @@ class Model(ABC, Generic[InputT, AnswerT]):
 
         After a fallback to the CPU, inputs may have been prepared for the engine that the unit had before.
         """
+
+    def start(self, inputs: Sequence[InputT]) -> Callable[[], Sequence[AnswerT]]:
+        """Queue a batch's first half on the device. Returns a function that does the rest, and gives the answers."""
+        return partial(self.run, inputs)
 
     def close(self) -> None:
         """Free any resources that garbage collection of the model would not."""

@@ -189,11 +189,10 @@ class CudaProbe:
         # `is_initialized` may be missing while another thread is still importing torch.
         if not (hasattr(cuda, "is_initialized") and cuda.is_initialized()):
             return 0, 0
-        stats = cuda.memory_stats(self._index)
-        reserved, active, inactive_split = (
-            stats.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "active", "inactive_split")
-        )
-        return reserved, max(0, reserved - active - inactive_split)
+        segments = [each for each in cuda.memory_snapshot() if each["device"] == self._index]
+        # A CUDA graph's pool looks unused between replays, but is freed only with the graph.
+        unused = [each for each in segments if not (each["active_size"] or any(each["segment_pool_id"]))]
+        return sum(each["total_size"] for each in segments), sum(each["total_size"] for each in unused)
 
 
 @contextmanager

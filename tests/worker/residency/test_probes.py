@@ -59,18 +59,24 @@ def test_lost_gpu_is_a_fault(handles):
             CudaProbe(index).memory()
 
 
-def test_memory_that_torch_only_caches_squeezes_nothing_out(handles, monkeypatch):
+def test_memory_that_torch_only_caches_is_free_but_that_of_graphs_is_not(handles, monkeypatch):
     handles["GPU-own"] = 15 * GIB
     manager = ResidencyManager({"a": UnitSpec(object)}, probe := CudaProbe(0), Limits(), inline=True)
     manager.warm("a")
-    counts = {"reserved": 17 * GIB, "active": 3 * GIB, "inactive_split": GIB}
-    stats = {f"{name}_bytes.all.current": count for name, count in counts.items()}
+    cached = {"device": 0, "total_size": 11 * GIB, "active_size": 0, "segment_pool_id": (0, 0)}
+    in_use, of_graphs = (
+        {"total_size": 4 * GIB, "active_size": 1},
+        {"total_size": 2 * GIB, "segment_pool_id": (0, 1)},
+    )
+    segments = [cached, cached | in_use, cached | of_graphs, cached | {"device": 1}]
     handles["GPU-own"] = GIB
     assert manager.must_evict() == ["a"]
     monkeypatch.setitem(
-        sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True, memory_stats=lambda _: stats)
+        sys.modules,
+        "torch.cuda",
+        SimpleNamespace(is_initialized=lambda: True, memory_snapshot=lambda: segments),
     )
-    assert (probe.memory().free, manager.must_evict()) == (14 * GIB, [])
+    assert (probe.memory().free, manager.must_evict()) == (12 * GIB, [])
 
 
 def test_other_programs_memory_is_no_part_of_a_units_size(handles, monkeypatch):

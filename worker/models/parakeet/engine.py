@@ -1,12 +1,14 @@
 """The interface of the `parakeet` kind's engines, and the data that goes into and out of its model."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.parakeet.keyword_trie import Trie
 
 #: A window's encoder output, in the engine's own array type, with a row for each frame.
 Encoded = Any
@@ -33,6 +35,23 @@ class ParakeetInput(NamedTuple):
     language: str | None = None
 
 
+class Favouring(NamedTuple):
+    """What the keyword search favours in one window."""
+
+    trie: Trie
+    #: A mask of the tokens that it must not write.
+    banned: NDArray[np.bool_] | None = None
+
+
+def emitted_tokens(steps: NDArray[np.float32], starts: NDArray[np.int64], blank: int) -> list[Tokens]:
+    """Each window's tokens, from its decode steps as [windows, steps, fields]. Their frames count from `starts`."""
+    is_emitted = steps[..., 0] != blank
+    counts = is_emitted.sum(axis=1)
+    emitted = steps[is_emitted].astype(np.float64)
+    emitted[:, 1] -= starts.repeat(counts)
+    return np.split(emitted, counts.cumsum()[:-1])
+
+
 def pack_tokens(tokens: Sequence[EmittedToken]) -> Tokens:
     return np.array(tokens, np.float64).reshape(-1, len(EmittedToken._fields))
 
@@ -56,11 +75,8 @@ class Engine(Protocol):
     def search(self, windows: Sequence[Encoded]) -> list[Tokens]:
         """Decode all windows together, greedily."""
 
-    def decode_step(
-        self, frames: Sequence[Encoded], tokens: Sequence[int], states: Samples
-    ) -> tuple[Samples, Samples]:
-        """Run one decode step, for a search outside the engine such as the keyword search.
+    def search_keywords(self, windows: Sequence[Encoded], favourings: Sequence[Favouring]) -> list[Tokens]:
+        """Decode all windows together, by the beam search of `keywords.py`."""
 
-        Each row has an encoder frame, its last token, and the LSTM's state before that token. Returns the logits
-        (tokens first, then durations) and the state after that token.
-        """
+    def search_context(self) -> AbstractContextManager[None]:
+        """The context in which to search what has just been encoded. On a GPU, the next `encode` runs beside it."""

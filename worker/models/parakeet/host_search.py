@@ -1,23 +1,30 @@
-"""The power spectrum and the greedy search in NumPy, for the engines whose arrays the host can read cheaply."""
+"""The power spectrum and the searches in NumPy, for the engines whose arrays the host can read cheaply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.parakeet import keywords
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import EmittedToken, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.engine import EmittedToken, Favouring, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.keyword_trie import merge_tries
+from speechfleet.worker.models.parakeet.keywords import MAX_FORKS, Choices, Paths, Problem
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 
 #: The spectrum is computed this many frames at a time, so that it stays in the CPU's cache.
 _SPECTRUM_FRAMES = 256
 
 
 class HostSearchEngine(ABC):
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         self._checkpoint = checkpoint
         self._shape = checkpoint.shape
+        self._continues_word = vocabulary.continues_word
+        self._durations = np.array(self._shape.durations)
         self._taper = checkpoint.taper()
 
     @abstractmethod
@@ -37,7 +44,6 @@ class HostSearchEngine(ABC):
         frames = np.concatenate(windows)
         lengths = np.array([len(window) for window in windows])
         starts = np.cumsum(lengths) - lengths
-        durations = np.array(shape.durations)
         # The next four arrays have an entry for each unfinished window. `at` and `ends` are indices into `frames`.
         rows = np.arange(len(windows))
         at = starts
@@ -50,7 +56,7 @@ class HostSearchEngine(ABC):
             logits = self._join(frames[at] + predicted)
             scores = logits[:, : shape.vocab_size]
             tokens = scores.argmax(axis=1)
-            advances = durations[logits[:, shape.vocab_size :].argmax(axis=1)]
+            advances = self._durations[logits[:, shape.vocab_size :].argmax(axis=1)]
             is_blank = tokens == shape.blank_token_id
             (emitted,) = (~is_blank).nonzero()
             if len(emitted):
@@ -72,11 +78,56 @@ class HostSearchEngine(ABC):
                 )
         return list(map(pack_tokens, found))
 
-    def decode_step(
-        self, frames: Sequence[Samples], tokens: Sequence[int], states: Samples
-    ) -> tuple[Samples, Samples]:
-        after, predicted = self._predict(tokens, states)
-        return self._join(np.array(frames) + predicted), after
+    def search_keywords(self, windows: Sequence[Samples], favourings: Sequence[Favouring]) -> list[Tokens]:
+        """Only the moving paths run the networks, and the arrays are no larger than the fullest beam needs."""
+        shape = self._shape
+        frames = np.concatenate(windows)
+        ends = np.cumsum(list(map(len, windows)))
+        starts = np.append(0, ends[:-1])
+        trie, roots = merge_tries([each.trie for each in favourings])
+        problem = Problem(
+            trie, roots, ends, self._continues_word, shape.blank_token_id, shape.max_symbols_per_step
+        )
+        allowed = np.zeros(shape.vocab_size, np.bool_)
+        bans = np.array([allowed if each.banned is None else each.banned for each in favourings])
+        paths = keywords.first_paths(starts, shape.blank_token_id, 1)
+        zeros = np.zeros((len(windows), shape.state_size), np.float32)
+        states, predicted = (each[:, None] for each in self._predict(paths.last_token[:, 0], zeros))
+        rows = np.arange(len(windows))[:, None]
+        steps = []
+        while (moves := keywords.moving(paths, ends)).any():
+            logits = self._join(frames[paths.frame[moves]] + predicted[moves])
+            owners = moves.nonzero()[0]
+            choices = self._choices(logits, bans[owners], trie.bonuses[roots[owners]])
+            # Each waiting path gets some other path's choices, which are ignored.
+            spread = moves.cumsum().reshape(moves.shape) - 1
+            paths, step = keywords.advance(problem, paths, Choices(*(each[spread] for each in choices)))
+            is_used = paths.score != -np.inf
+            count = is_used.sum(axis=1).max()
+            paths = Paths(*(each[:, :count] for each in paths))
+            states, predicted = (each[rows, step.parent[:, :count]] for each in (states, predicted))
+            emits = (is_used & (step.token != shape.blank_token_id))[:, :count]
+            if emits.any():
+                states[emits], predicted[emits] = self._predict(paths.last_token[emits], states[emits])
+            steps.append(np.stack(step, axis=2, dtype=np.float32))
+        return keywords.trace_back(steps, keywords.best_paths(problem, paths), starts, shape.blank_token_id)
+
+    def search_context(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _choices(self, logits: Samples, bans: NDArray[np.bool_], max_bonuses: Samples) -> Choices:
+        """The choices for each row of logits, as far as any row has tokens that a bonus could make its best."""
+        shape = self._shape
+        scores = np.where(bans, -np.inf, logits[:, : shape.vocab_size])
+        scores -= scores.max(axis=1, keepdims=True)
+        count = np.count_nonzero(scores > -max_bonuses[:, None], axis=1).max().clip(1, MAX_FORKS)
+        rows = np.arange(len(scores))[:, None]
+        tokens = scores.argpartition(-count)[:, -count:]
+        tokens = tokens[rows, np.argsort(-scores[rows, tokens])]
+        log_probabilities = scores[rows, tokens] - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+        return Choices(
+            tokens, log_probabilities, self._durations[logits[:, shape.vocab_size :].argmax(axis=1)]
+        )
 
     def _power(self, samples: Samples) -> Samples:
         """The power spectrum as [frames, frequencies], divided by the square of the FFT's length."""

@@ -1,189 +1,224 @@
-"""A beam search that favours keywords.
+"""A beam search that favours keywords, for a whole batch at once, on NumPy's arrays or torch's.
 
 The search follows the greedy path, and forks at any likely enough token that begins or continues a keyword. A fork is
 dropped when it stops spelling a keyword, and earns a score bonus only by finishing one. So where no keyword wins, the
 text is that of greedy decoding.
+
+An engine drives the search: it runs the networks for the `moving` paths, and gives their `Choices` to `advance`. No
+shape here depends on a value, so a GPU can do that without waiting for the host.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from array_api_compat import array_namespace, device
 from numpy.typing import NDArray
 
-from speechfleet.contract.limits import MAX_KEYWORDS
-from speechfleet.worker.audio.samples import Samples
-from speechfleet.worker.models.parakeet.checkpoint import Shape
-from speechfleet.worker.models.parakeet.engine import EmittedToken, Encoded, Engine, Tokens, pack_tokens
+from speechfleet.worker.models.parakeet.engine import Tokens, emitted_tokens
+from speechfleet.worker.models.parakeet.keyword_trie import NO_NODE, NODE_STRIDE, Array, Trie
 
-#: The bonus that a keyword adds to a path's log probability: so much for each character, up to a maximum. Short
-#: keywords get less, since they match by accident more often.
-_CHARACTER_BONUS, _MAX_BONUS = 0.75, 10.0
-#: Keyword bonuses are tuned for a list of `MAX_KEYWORDS`. They grow by this fraction for each tenfold shorter list,
-#: since each keyword of a short list is more likely to be spoken.
-_SHORT_LIST_GAIN = 0.25
 #: The number of top tokens that a path tries in one decode step.
-_MAX_FORKS = 32
+MAX_FORKS = 32
 #: The beam's width.
-_MAX_PATHS = 8
+MAX_PATHS = 8
+#: How many overlapping keywords a path can be partway through. The ones that began earliest are kept.
+_MAX_MATCHES = 3
+#: Only this many of a decode step's best paths are compared, to find those that repeat each other.
+_MAX_COMPARED = MAX_PATHS**2
+_HASH_FACTOR = 1_000_003
 
 
-@dataclass(eq=False, slots=True)
-class TrieNode:
-    """A node in the trie of the keywords' characters. Each keyword begins with a space."""
+class Problem(NamedTuple):
+    """What stays the same during a search."""
 
-    #: The bonus of a keyword that ends at this node. The root holds the maximum bonus.
-    bonus: float
-    children: dict[str, "TrieNode"] = field(default_factory=dict)
-    is_keyword: bool = False
-
-    def follow(self, text: str) -> "TrieNode | None":
-        node = self
-        for character in text:
-            child = node.children.get(character)
-            if child is None:
-                return None
-            node = child
-        return node
+    trie: Trie
+    #: For each window, the root of its keywords in the trie, and the frame at which it ends.
+    roots: Array
+    ends: Array
+    #: For each token, whether it starts with a letter or a digit, and so goes on with the word before it.
+    continues_word: Array
+    blank: int
+    max_symbols: int
 
 
-def keyword_trie(keywords: Sequence[str]) -> TrieNode:
-    strength = 1 + _SHORT_LIST_GAIN * math.log10(MAX_KEYWORDS / max(1, len(keywords)))
-    root = TrieNode(strength * _MAX_BONUS)
-    for keyword in keywords:
-        node = root
-        for count, character in enumerate(f" {keyword.lower()}"):
-            if character not in node.children:
-                node.children[character] = TrieNode(min(root.bonus, strength * _CHARACTER_BONUS * count))
-            node = node.children[character]
-        node.is_keyword = True
-    return root
+class Paths(NamedTuple):
+    """Each window's beam. All arrays are [windows, paths], and an unused path has a score of -inf."""
 
-
-@dataclass(frozen=True, slots=True)
-class _Path:
-    #: The LSTM's state before the last token.
-    state: Samples
-    tokens: tuple[EmittedToken, ...] = ()
-    score: float = 0
-    frame: int = 0
+    score: Array
+    frame: Array
     #: The number of tokens emitted at this frame so far.
-    symbols: int = 0
-    #: The trie nodes of the keywords that the path's text is partway through, or has just finished.
-    matches: tuple[TrieNode, ...] = ()
+    symbols: Array
     #: Whether the path has left the greedy one, and so survives only by finishing one of its `matches`.
-    needs_keyword: bool = False
-
-    @property
-    def earned(self) -> float:
-        """The path's bonus if its current word ends here."""
-        return max((node.bonus for node in self.matches if node.is_keyword), default=0)
-
-
-class KeywordSearch:
-    def __init__(self, engine: Engine, shape: Shape, texts: Sequence[str]) -> None:
-        self._engine = engine
-        self._shape = shape
-        self._texts = texts
-
-    def __call__(
-        self, windows: Sequence[Encoded], tries: Sequence[TrieNode], bans: Sequence[NDArray[np.bool_]] = ()
-    ) -> list[Tokens]:
-        """Decode each window with its own keyword trie. `bans` has a mask of banned tokens for each window."""
-        shape = self._shape
-        beams = [[_Path(np.zeros(shape.state_size, np.float32))] for _ in windows]
-        while moving := _earliest_paths(beams, windows):
-            logits, states = self._engine.decode_step(
-                [windows[row][path.frame] for row, path in moving],
-                [path.tokens[-1].id if path.tokens else shape.blank_token_id for _, path in moving],
-                np.array([path.state for _, path in moving]),
-            )
-            for (row, path), row_logits, state in zip(moving, logits, states, strict=True):
-                if bans:
-                    row_logits[: shape.vocab_size][bans[row]] = -np.inf
-                beams[row] = [each for each in beams[row] if each is not path]
-                beams[row] += self._extend(path, row_logits, state, tries[row])
-            for row in {row for row, _ in moving}:
-                beams[row] = _prune(beams[row], tries[row].bonus)
-        found = []
-        for beam in beams:
-            ended = [path for path in beam if path.earned or not path.needs_keyword]
-            best = max(ended, key=lambda path: path.score + path.earned)
-            found.append(pack_tokens(best.tokens))
-        return found
-
-    def _extend(self, path: _Path, logits: Samples, state: Samples, root: TrieNode) -> Iterator[_Path]:
-        """Yield the path's continuations: the best token, and each likely one that begins or extends a keyword."""
-        shape = self._shape
-        scores = logits[: shape.vocab_size]
-        duration = shape.durations[int(logits[shape.vocab_size :].argmax())]
-        best = int(scores.argmax())
-        near = np.flatnonzero(scores > scores[best] - root.bonus)
-        near = near[np.argsort(-scores[near], kind="stable")[:_MAX_FORKS]]
-        log_probabilities = scores - scores[best] - np.log(np.exp(scores - scores[best]).sum())
-        for token in near.tolist():
-            score = path.score + float(log_probabilities[token])
-            is_fork = token != best
-            if token == shape.blank_token_id:
-                if not is_fork or (path.needs_keyword and not path.earned):
-                    yield replace(path, score=score, frame=path.frame + max(1, duration), symbols=0)
-                continue
-            text = self._texts[token]
-            continued = _follow_all(path.matches, text)
-            begun = _follow_all([root], text)
-            earned = 0 if text[:1].isalnum() else path.earned
-            needs_keyword = path.needs_keyword and not earned
-            matches = continued if needs_keyword else continued + begun
-            if (needs_keyword or is_fork) and not matches:
-                continue
-            advance = max(duration, path.symbols + 1 >= shape.max_symbols_per_step)
-            emitted = EmittedToken(token, path.frame, duration, float(np.exp(log_probabilities[token])))
-            symbols = 0 if advance else path.symbols + 1
-            yield _Path(
-                state,
-                tokens=(*path.tokens, emitted),
-                score=score + earned,
-                frame=path.frame + advance,
-                symbols=symbols,
-                matches=matches,
-                needs_keyword=needs_keyword or is_fork,
-            )
+    needs_keyword: Array
+    last_token: Array
+    token_before: Array
+    #: Along a third axis, the trie nodes of the keywords that the path is partway through or has just finished.
+    matches: Array
 
 
-def _follow_all(nodes: Sequence[TrieNode], text: str) -> tuple[TrieNode, ...]:
-    """The nodes that `text` leads to from any of `nodes`. A token with no text leads nowhere."""
-    if not text:
-        return ()
-    followed = (node.follow(text) for node in nodes)
-    return tuple(node for node in followed if node)
+class Choices(NamedTuple):
+    """Each path's likeliest next tokens as [windows, paths, tokens], the best first."""
+
+    tokens: Array
+    log_probabilities: Array
+    #: The predicted duration in frames, as [windows, paths].
+    duration: Array
 
 
-def _earliest_paths(beams: Sequence[Sequence[_Path]], windows: Sequence[Encoded]) -> list[tuple[int, _Path]]:
-    """The paths at the earliest frame of each unfinished beam, with the beam's row.
+class Step(NamedTuple):
+    """How each path came about in one decode step. Its token is the blank if it emitted none."""
+
+    parent: Array
+    token: Array
+    frame: Array
+    duration: Array
+    probability: Array
+
+
+def first_paths(starts: NDArray[np.int64], blank: int, count: int) -> Paths:
+    """Beams with room for `count` paths, of which one is in use. It is at its window's frame in `starts`."""
+    zeros = np.zeros((len(starts), count), np.int64)
+    score = np.full(zeros.shape, -np.inf, np.float32)
+    score[:, 0] = 0
+    matches = np.full((*zeros.shape, _MAX_MATCHES), NO_NODE, np.int64)
+    return Paths(score, zeros + starts[:, None], zeros, zeros > 0, zeros + blank, zeros + blank, matches)
+
+
+def moving(paths: Paths, ends: Array) -> Array:
+    """A mask of the paths at the earliest frame of each unfinished beam.
 
     The other paths wait, so that paths whose scores are compared have covered about the same audio.
     """
-    earliest: list[tuple[int, _Path]] = []
-    for row, beam in enumerate(beams):
-        frame = min(path.frame for path in beam)
-        if frame < len(windows[row]):
-            earliest += [(row, path) for path in beam if path.frame == frame]
-    return earliest
+    xp = array_namespace(ends)
+    frames = xp.where(paths.score == -math.inf, ends[:, None], paths.frame)
+    return (frames == xp.min(frames, axis=1, keepdims=True)) & (frames < ends[:, None])
 
 
-def _prune(beam: Sequence[_Path], max_bonus: float) -> list[_Path]:
-    """Cut the beam to `_MAX_PATHS`, always keeping the best path that isn't waiting to finish a keyword.
-
-    Of paths with the same frame, keyword matches and last two tokens, only one is kept.
-    """
-    leader = max((path for path in beam if not path.needs_keyword), key=lambda path: path.score)
-    kept: dict[object, _Path] = {}
-    ranked = sorted(
-        beam, key=lambda path: -path.score - max((each.bonus for each in path.matches), default=0)
+def advance(problem: Problem, paths: Paths, choices: Choices) -> tuple[Paths, Step]:
+    """Extend the moving paths by their choices, and prune each beam. The choices of other paths are ignored."""
+    xp = array_namespace(paths.score)
+    windows, _, forks = choices.tokens.shape
+    extended, emitted = _extend(problem, paths, choices)
+    extended = Paths(*(xp.reshape(each, (windows, -1, *each.shape[3:])) for each in extended))
+    picks, is_kept = _prune(problem, extended)
+    rows = xp.arange(windows, device=device(picks))[:, None]
+    kept = Paths(*(each[rows, picks] for each in extended))
+    parent, fork = picks // forks, picks % forks
+    step = Step(
+        parent,
+        token=emitted[rows, parent, fork],
+        frame=paths.frame[rows, parent],
+        duration=choices.duration[rows, parent],
+        probability=xp.exp(choices.log_probabilities[rows, parent, fork]),
     )
-    for path in [leader, *ranked]:
-        if len(kept) < _MAX_PATHS and path.score > leader.score - max_bonus:
-            key = (path.frame, path.needs_keyword, path.matches, *(token.id for token in path.tokens[-2:]))
-            kept.setdefault(key, path)
-    return list(kept.values())
+    return kept._replace(score=xp.where(is_kept, kept.score, -math.inf)), step
+
+
+def best_paths(problem: Problem, paths: Paths) -> Array:
+    """The index of each finished beam's winner."""
+    xp = array_namespace(paths.score)
+    reward = _reward(problem.trie, paths)
+    return xp.argmax(xp.where(paths.needs_keyword & (reward == 0), -math.inf, paths.score + reward), axis=1)
+
+
+def trace_back(
+    steps: Sequence[NDArray[np.float32]], best: NDArray[np.int64], starts: NDArray[np.int64], blank: int
+) -> list[Tokens]:
+    """The tokens of each window's `best` path. Each of `steps` is a `Step` as one array [windows, paths, fields]."""
+    rows = np.arange(len(best))
+    taken = []
+    for step in reversed(steps):
+        fields = step[rows, best]
+        best = fields[:, 0].astype(np.int64)
+        taken.append(fields[:, 1:])
+    return emitted_tokens(np.stack(taken[::-1], axis=1), starts, blank)
+
+
+def _reward(trie: Trie, paths: Paths) -> Array:
+    """Each path's bonus if its current word ends here."""
+    return array_namespace(paths.score).max(trie.rewards[paths.matches], axis=-1)
+
+
+def _extend(problem: Problem, paths: Paths, choices: Choices) -> tuple[Paths, Array]:
+    """Every path with each of its choices, as [windows, paths, choices], and the token that each emits.
+
+    A choice that isn't allowed gets a score of -inf. A path that waits has one choice, which changes nothing.
+    """
+    xp = array_namespace(paths.score)
+    trie = problem.trie
+    before = Paths(*(each[:, :, None] for each in paths))
+    moves = moving(paths, problem.ends)[..., None]
+    tokens = xp.where(moves, choices.tokens, problem.blank)
+    log_probabilities = xp.where(moves, choices.log_probabilities, 0)
+    emits = tokens != problem.blank
+    is_fork = xp.arange(tokens.shape[2], device=device(tokens)) > 0
+    roots = problem.roots[:, None, None]
+
+    reward = _reward(trie, before)
+    earned = xp.where(emits & ~problem.continues_word[tokens], reward, 0)
+    still_needs_keyword = before.needs_keyword & (earned == 0)
+    needs_keyword = still_needs_keyword | (is_fork & emits)
+    # A path may begin another keyword only once it owes none.
+    followed = _follow(trie, before.matches, xp.where(still_needs_keyword, NO_NODE, roots), tokens)
+
+    may_emit = ~needs_keyword | (followed[..., -1] != NO_NODE)
+    may_be_blank = ~is_fork | (before.needs_keyword & (reward == 0))
+    is_unlikely = log_probabilities <= log_probabilities[..., :1] - trie.bonuses[roots]
+    is_allowed = xp.where(emits, may_emit, may_be_blank) & ~is_unlikely & (moves | ~is_fork)
+
+    duration = choices.duration[..., None]
+    must_move_on = ~emits | (before.symbols + 1 >= problem.max_symbols)
+    frames = xp.where(must_move_on & (duration == 0), 1, duration) * moves
+    extended = Paths(
+        score=xp.where(is_allowed, before.score + log_probabilities + earned, -math.inf),
+        frame=before.frame + frames,
+        symbols=xp.where(frames > 0, 0, before.symbols + emits),
+        needs_keyword=needs_keyword,
+        last_token=xp.where(emits, tokens, before.last_token),
+        token_before=xp.where(emits, before.last_token, before.token_before),
+        matches=xp.where(emits[..., None], followed, before.matches),
+    )
+    return extended, tokens
+
+
+def _follow(trie: Trie, matches: Array, roots: Array, tokens: Array) -> Array:
+    """The nodes that each token leads to from its path's `matches` and from its root, the deepest last."""
+    xp = array_namespace(tokens)
+    nodes = xp.concat([xp.broadcast_to(matches, (*tokens.shape, _MAX_MATCHES)), roots[..., None]], axis=-1)
+    keys = nodes * NODE_STRIDE + tokens[..., None]
+    edges = xp.searchsorted(trie.keys, keys)
+    return xp.sort(xp.where(trie.keys[edges] == keys, trie.targets[edges], NO_NODE), axis=-1)[..., 1:]
+
+
+def _prune(problem: Problem, paths: Paths) -> tuple[Array, Array]:
+    """The indices of up to `MAX_PATHS` paths in each beam, and a mask of those that are kept.
+
+    The leader, the best path that isn't waiting to finish a keyword, always stays. The others are ranked by their
+    score with the bonus that they hope for. Of paths with the same frame, matches and last two tokens, one is kept.
+    """
+    xp = array_namespace(paths.score)
+    bonuses = problem.trie.bonuses
+    rows, columns = (xp.arange(size, device=device(bonuses)) for size in paths.score.shape)
+    rows = rows[:, None]
+    leader = xp.argmax(xp.where(paths.needs_keyword, -math.inf, paths.score), axis=1)[:, None]
+    is_hopeless = paths.score <= paths.score[rows, leader] - bonuses[problem.roots][:, None]
+    rank = xp.where(is_hopeless, math.inf, -paths.score - xp.max(bonuses[paths.matches], axis=-1))
+    rank = xp.where(columns == leader, -math.inf, rank)
+    order = xp.argsort(rank, axis=1)[:, :_MAX_COMPARED]
+
+    key = paths.frame
+    for field in (
+        paths.needs_keyword,
+        paths.last_token,
+        paths.token_before,
+        *xp.unstack(paths.matches, axis=-1),
+    ):
+        key = key * _HASH_FACTOR + field
+    key = key[rows, order]
+    places = columns[: order.shape[1]]
+    repeats = xp.any((key[:, :, None] == key[:, None]) & (places[:, None] > places), axis=2)
+    is_dropped = repeats | is_hopeless[rows, order]
+    chosen = xp.argsort(places + _MAX_COMPARED * is_dropped, axis=1)[:, :MAX_PATHS]
+    return order[rows, chosen], ~is_dropped[rows, chosen]

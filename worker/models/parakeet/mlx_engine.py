@@ -16,6 +16,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.parakeet.checkpoint import DEVIATION_GUARD, LOG_GUARD, Checkpoint
 from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.models.runtime.mlx_weights import load_weights, mlx_device, to_numpy
 from speechfleet.worker.models.runtime.weights import Weights
 
@@ -37,8 +38,8 @@ _WEIGHT_NAMES = {
 class MlxEngine(HostSearchEngine):
     batch_seconds = _BATCH_SECONDS
 
-    def __init__(self, checkpoint: Checkpoint, cache: Path, device: str) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, device: str) -> None:
+        super().__init__(checkpoint, vocabulary)
         self._device = mlx_device(device)
         self._precision = precision_on(device)
         self._filters = checkpoint.mel_filters().T * checkpoint.features.n_fft**2

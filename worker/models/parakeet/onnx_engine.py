@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.models.runtime.budget import group_by_length
 from speechfleet.worker.models.runtime.conversions import converted
 from speechfleet.worker.models.runtime.int8 import weight_limit
@@ -29,8 +30,10 @@ _SUBSAMPLING_VALUES = 2**20
 
 
 class OnnxEngine(HostSearchEngine):
-    def __init__(self, checkpoint: Checkpoint, cache: Path, threads: int, window_seconds: float) -> None:
-        super().__init__(checkpoint)
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Vocabulary, cache: Path, threads: int, window_seconds: float
+    ) -> None:
+        super().__init__(checkpoint, vocabulary)
         limit = weight_limit(checkpoint.folder, cache)
         max_frames = checkpoint.frames_in(round((window_seconds + 1) * RATE))
 

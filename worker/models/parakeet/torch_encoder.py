@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,16 @@ from speechfleet.worker.models.parakeet.checkpoint import (
     Checkpoint,
     EncoderShape,
 )
+from speechfleet.worker.models.runtime.compiled import Compiled, Compiling
+from speechfleet.worker.models.runtime.float8 import Float8Linear
 from speechfleet.worker.models.runtime.padding import round_up
-from speechfleet.worker.models.runtime.torch_layers import Linear, TorchWeights, join_heads, split_heads
+from speechfleet.worker.models.runtime.torch_layers import (
+    Linear,
+    TorchWeights,
+    join_heads,
+    noise_like,
+    split_heads,
+)
 from speechfleet.worker.models.runtime.torch_mel import TorchMel, stack_audio
 
 #: The activation functions by name. Some work in place, and so overwrite their input.
@@ -31,19 +40,26 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 #: A batch's frame count is padded to a multiple of this, as a GPU's fast kernels need.
 _ALIGNMENT = 8
+#: The relative error that a compiled block may have against the eager one.
+_TOLERANCE, _FLOAT8_TOLERANCE = 0.03, 0.12
 
 
 class _ConformerBlock:
     def __init__(
-        self, weights: TorchWeights, float32_weights: TorchWeights, name: str, shape: EncoderShape
+        self,
+        weights: TorchWeights,
+        float32_weights: TorchWeights,
+        name: str,
+        shape: EncoderShape,
+        quantised: Callable[[Linear], Linear],
     ) -> None:
         self._heads = shape.num_attention_heads
         self._activate = ACTIVATIONS[shape.hidden_act]
         self._feed_forwards = [
             (
                 weights.norm(f"{name}.norm_feed_forward{number}"),
-                weights.linear(f"{name}.feed_forward{number}.linear1"),
-                weights.linear(f"{name}.feed_forward{number}.linear2"),
+                quantised(weights.linear(f"{name}.feed_forward{number}.linear1")),
+                quantised(weights.linear(f"{name}.feed_forward{number}.linear2")),
             )
             for number in (1, 2)
         ]
@@ -55,13 +71,15 @@ class _ConformerBlock:
         projections = float32_weights.linear(*(f"{attention}.{each}_proj" for each in "qkv"))
         content_bias, distance_bias = (float32_weights[f"{attention}.bias_{each}"] for each in "uv")
         projections.bias[: shape.hidden_size] += content_bias.flatten()
-        self._projections = Linear(projections.weight.to(weights.dtype), projections.bias.to(weights.dtype))
+        self._projections = quantised(
+            Linear(projections.weight.to(weights.dtype), projections.bias.to(weights.dtype))
+        )
         self._distance_bias = (distance_bias - content_bias)[:, None].to(weights.dtype)
         scale = (shape.hidden_size // self._heads) ** -0.5
         self._distance_keys = (float32_weights[f"{attention}.relative_k_proj.weight"] * scale).to(
             weights.dtype
         )
-        self._out = weights.linear(f"{attention}.o_proj")
+        self._out = quantised(weights.linear(f"{attention}.o_proj"))
         self._convolution_norm = weights.norm(f"{name}.norm_conv")
         self._gated, self._mix = (weights.linear(f"{convolution}.pointwise_conv{each}") for each in (1, 2))
         # Batch normalisation is folded into the convolution before it.
@@ -74,7 +92,7 @@ class _ConformerBlock:
         self._last_norm = weights.norm(f"{name}.norm_out")
 
     def __call__(self, x: Tensor, distances: Tensor, is_kept: Tensor, key_bias: Tensor) -> Tensor:
-        x.add_(self._feed_forward(x, 0), alpha=0.5)
+        x = x.add(self._feed_forward(x, 0), alpha=0.5)
         x += self._attention(x, distances, key_bias)
         x += self._convolution(x, is_kept)
         return self._last_norm(x.add_(self._feed_forward(x, 1), alpha=0.5))
@@ -113,7 +131,15 @@ class _ConformerBlock:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, float32_weights: TorchWeights, precision: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        float32_weights: TorchWeights,
+        precision: torch.dtype,
+        compiling: Compiling | None,
+        *,
+        has_float8: bool,
+    ) -> None:
         self._features = checkpoint.features
         self._shape = checkpoint.shape.encoder
         self._device = float32_weights.device
@@ -138,10 +164,18 @@ class Encoder:
         self._embed = Linear(
             *((each * scale).to(precision) for each in float32_weights.layer(f"{name}.linear"))
         )
+        quantised = Float8Linear.of if has_float8 else lambda linear: linear
         self._blocks = [
-            _ConformerBlock(weights, float32_weights, f"encoder.layers.{number}", shape)
+            _ConformerBlock(weights, float32_weights, f"encoder.layers.{number}", shape, quantised)
             for number in range(shape.num_hidden_layers)
         ]
+        self.run_block = Compiled(
+            _ConformerBlock.__call__,
+            lambda: (self._example(16, 384), self._example(3, 96)),
+            compiling,
+            variant=(shape, precision, has_float8),
+            tolerance=_FLOAT8_TOLERANCE if has_float8 else _TOLERANCE,
+        )
         self._project = float32_weights.linear("encoder_projector")
 
     def embed(self, windows: Sequence[Samples]) -> tuple[Tensor, Tensor]:
@@ -157,13 +191,22 @@ class Encoder:
         return self._subsample(self._spectrogram(audio, lengths, counts), counts)
 
     def conformer(self, x: Tensor, counts: Tensor) -> Tensor:
-        """Run the conformer, overwriting `x`. Returns the joint network's input, as [windows, frames, width]."""
+        """Returns the joint network's input, as [windows, frames, width]."""
+        shared = self._shared_inputs(x, counts)
+        for block in self._blocks:
+            x = self.run_block(block, x, *shared)
+        return self._project(x.float())
+
+    def _shared_inputs(self, x: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What every block takes besides `x`: the relative positions, and the padding as a mask and as a bias."""
         is_kept = self._length_mask(counts, x.shape[1])
         key_bias = x.new_zeros(is_kept.shape).masked_fill(~is_kept, -math.inf)[:, None, None]
-        distances = self._distances(x.shape[1])
-        for block in self._blocks:
-            x = block(x, distances, is_kept, key_bias)
-        return self._project(x.float())
+        return self._distances(x.shape[1]), is_kept, key_bias
+
+    def _example(self, rows: int, length: int) -> tuple[Any, ...]:
+        x = noise_like(self._first.new_empty(rows, length, self._shape.hidden_size))
+        counts = length - torch.arange(rows, device=self._device)[:, None]
+        return self._blocks[-1], x, *self._shared_inputs(x, counts)
 
     def _spectrogram(self, audio: Tensor, lengths: Tensor, counts: Tensor) -> Tensor:
         audio = audio - (self._features.preemphasis or 0) * functional.pad(audio[:, :-1], (1, 0))

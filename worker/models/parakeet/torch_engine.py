@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from speechfleet.contract.kinds import ParakeetSettings
 from speechfleet.worker.audio.samples import RATE, Samples
+from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import Tokens
+from speechfleet.worker.models.parakeet.engine import Favouring, Tokens
 from speechfleet.worker.models.parakeet.torch_encoder import Encoder
-from speechfleet.worker.models.parakeet.torch_search import GreedySearch, Transducer
+from speechfleet.worker.models.parakeet.torch_keywords import KeywordSearch
+from speechfleet.worker.models.parakeet.torch_search import PRIORITY, Frames, GreedySearch
 from speechfleet.worker.models.parakeet.torch_tiles import TILE_FRAMES, TiledEncoder, row_length
+from speechfleet.worker.models.parakeet.torch_transducer import Transducer
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.models.runtime.budget import group_by_length, seconds_that_fit
+from speechfleet.worker.models.runtime.compiled import Compiling
+from speechfleet.worker.models.runtime.cuda_streams import after_queued_work
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, capability, inference
 
 #: The seconds of audio in a batch on a CPU or Apple's GPU, which use the host's memory.
@@ -25,28 +33,36 @@ _HOST_PADDING, _GPU_PADDING = 0.05, 0.3
 
 class TorchEngine:
     @inference()
-    def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self._checkpoint = checkpoint
-        self._device = torch.device(device)
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Vocabulary, settings: ParakeetSettings, context: LoadContext
+    ) -> None:
+        torch.set_num_threads(context.threads)
+        self._checkpoint, self._vocabulary = checkpoint, vocabulary
+        self._device = torch.device(context.device)
         is_gpu = self._device.type == "cuda"
-        # The encoder runs in bfloat16 where the GPU has it, since its activations overflow float16. The prediction and
-        # joint networks are cheap, so they stay in float32.
-        self.precision = torch.bfloat16 if capability(self._device) >= 8 else torch.float32
+        self._compiling = Compiling.of(settings.compile, context)
+        precision = _best_precision(self._device) if settings.precision == "auto" else settings.precision
+        # The encoder's activations overflow float16. The search's are small, and its logits need the finer steps.
+        self.precision = torch.float32 if precision == "float32" else torch.bfloat16
+        search_precision = torch.float32 if precision == "float32" else torch.float16
         float32_weights = TorchWeights(checkpoint, self._device, torch.float32)
-        self.encoder = TiledEncoder(
-            Encoder(checkpoint, float32_weights, self.precision),
-            checkpoint.shape,
-            self.precision,
-            self._device,
-        )
-        self._transducer = Transducer(float32_weights, checkpoint.shape)
+        has_float8 = precision == "float8" and self._compiling is not None
+        encoder = Encoder(checkpoint, float32_weights, self.precision, self._compiling, has_float8=has_float8)
+        self.encoder = TiledEncoder(encoder, checkpoint.shape, self.precision, self._device)
+        search_weights = TorchWeights(checkpoint, self._device, search_precision)
+        self.transducer = Transducer(search_weights, float32_weights, checkpoint.shape)
+        self._search_stream = torch.cuda.Stream(self._device, PRIORITY) if is_gpu else None
         self._padding = _GPU_PADDING if is_gpu else _HOST_PADDING
         self.batch_seconds = _HOST_BATCH_SECONDS
         if is_gpu:
-            self.batch_seconds = seconds_that_fit(device, self._bytes_per_second(), _MAX_GPU_BATCH_SECONDS)
+            self.batch_seconds = seconds_that_fit(
+                context.device, self._bytes_per_second(), _MAX_GPU_BATCH_SECONDS
+            )
         max_frames = math.ceil(1.1 * self.batch_seconds / checkpoint.frame_seconds)
-        self.greedy = GreedySearch(self._transducer, checkpoint.shape, max_frames, self._device)
+        self._frames = Frames(self.transducer, max_frames)
+        self.greedy = GreedySearch(self.transducer, self._frames, self._compiling)
+        #: Few jobs have keywords, so only a load that is meant to compile everything opens their search.
+        self.favouring = self._open_keyword_search() if context.awaits_compiling else None
         if self.greedy.graphs.is_on:
             noise = np.random.default_rng(0).normal(0, 0.1, 4 * RATE).astype(np.float32)
             self.encoder.verify_graphs(noise)
@@ -65,15 +81,20 @@ class TorchEngine:
 
     @inference()
     def search(self, windows: Sequence[Tensor]) -> list[Tokens]:
-        return self.greedy(windows)
+        return [each for group in self._frames.groups(windows) for each in self.greedy(windows[group])]
 
     @inference()
-    def decode_step(
-        self, frames: Sequence[Tensor], tokens: Sequence[int], states: Samples
-    ) -> tuple[Samples, Samples]:
-        given = (torch.tensor(each, device=self._device) for each in (tokens, states))
-        logits, after = self._transducer(torch.stack(list(frames)), *given)
-        return logits.cpu().numpy(), after.cpu().numpy()
+    def search_keywords(self, windows: Sequence[Tensor], favourings: Sequence[Favouring]) -> list[Tokens]:
+        if self.favouring is None:
+            self.favouring = self._open_keyword_search()
+        groups = self._frames.groups(windows)
+        return [each for group in groups for each in self.favouring(windows[group], favourings[group])]
+
+    def search_context(self) -> AbstractContextManager[None]:
+        return after_queued_work(self._search_stream) if self._search_stream else nullcontext()
+
+    def _open_keyword_search(self) -> KeywordSearch:
+        return KeywordSearch(self.transducer, self._frames, self._vocabulary, self._compiling)
 
     def _bytes_per_second(self) -> int:
         """The GPU memory for a second of audio: three copies of the largest tensor, the first convolution's output."""
@@ -83,3 +104,9 @@ class TorchEngine:
             shape.subsampling_conv_channels * frames * shape.num_mel_bins // shape.subsampling_conv_stride**2
         )
         return int(3 * values * self.precision.itemsize)
+
+
+def _best_precision(device: torch.device) -> str:
+    if capability(device) >= 9:
+        return "float8"
+    return "bfloat16" if capability(device) >= 8 else "float32"

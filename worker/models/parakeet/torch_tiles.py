@@ -42,6 +42,8 @@ class TiledEncoder:
         self.graphs.verify(self._run_conformer, self._fill(*embedded), lambda: None, [self._output])
 
     def __call__(self, windows: Sequence[Samples]) -> Tensor:
+        if self._encoder.run_block.adopt():
+            self.graphs.clear()
         x, counts = self._encoder.embed(windows)
         if not self.graphs.is_on or len(x) * row_length(x.shape[1]) > len(self._input):
             return self._encoder.conformer(x, counts)
@@ -61,7 +63,7 @@ class TiledEncoder:
         return rows, length
 
     def _run_conformer(self, rows: int, length: int) -> None:
-        x = _rows(self._input, rows, length).clone()
+        x = _rows(self._input, rows, length)
         _rows(self._output, rows, length).copy_(self._encoder.conformer(x, self._counts[:rows]))
 
 

@@ -10,6 +10,7 @@ from tokenizers.decoders import DecodeStream
 
 from speechfleet.contract.kinds import PARAKEET_V3_LANGUAGES
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
+from speechfleet.worker.models.runtime.grouping import indices_by_key
 
 #: The alphabets other than Latin, each with the languages that are written in it.
 _ALPHABETS = {"[\u0400-\u04ff]": ("bg", "ru", "uk"), "[\u0370-\u03ff]": ("el",)}
@@ -31,6 +32,10 @@ class Vocabulary:
         #: Each token's text by id, in lower case and with its leading space if it begins a word.
         self.texts = self._texts(checkpoint.shape.vocab_size)
         self.letters = frozenset("".join(self.texts))
+        #: The ids of the tokens that have each text.
+        self.tokens_by_text = indices_by_key(self.texts)
+        #: For each token, whether it goes on with the word before it.
+        self.continues_word = np.array([text[:1].isalnum() for text in self.texts])
         self._has_letter = {
             letters: np.array([bool(re.search(letters, text)) for text in self.texts])
             for letters in _ALPHABETS

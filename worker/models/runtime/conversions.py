@@ -19,19 +19,21 @@ _MODEL_SUFFIXES = (".bin", ".json", ".pt", ".safetensors")
 _MIN_FREE_BYTES = 2**20
 
 
-def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
-    """The cache folder that `convert` fills from `source`, a file or a folder.
-
-    `convert` runs only if there is no such folder yet for this `recipe` and these source files.
-    """
+def conversion_folder(source: Path, cache: Path, recipe: str) -> Path:
+    """Where the conversion of `source`, a file or a folder, is kept. It moves when the source's files change."""
     # Resolve symlinks, so that all links to one file share a conversion, whatever their own names are.
     source = source.resolve()
     files = [source]
     if not source.is_file():
         files = sorted(path for path in source.iterdir() if path.suffix in _MODEL_SUFFIXES)
-    stem = f"{_digest(source)}-{recipe}"
     versions = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    folder = cache / f"{stem}-{_digest(versions)}"
+    return cache / f"{digest(source)}-{recipe}-{digest(versions)}"
+
+
+def converted(source: Path, cache: Path, recipe: str, convert: Callable[[Path], None]) -> Path:
+    """The `conversion_folder`, which `convert` fills unless it exists."""
+    folder = conversion_folder(source, cache, recipe)
+    stem = folder.name.rpartition("-")[0]
     if folder.is_dir():
         return folder
     cache.mkdir(parents=True, exist_ok=True)
@@ -65,5 +67,5 @@ def _fill(draft: Path, convert: Callable[[Path], None]) -> None:
             os.fsync(file.fileno())
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

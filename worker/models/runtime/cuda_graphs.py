@@ -28,14 +28,15 @@ class Recorder:
     _live: ClassVar["weakref.WeakSet[Recorder]"] = weakref.WeakSet()
     _streams: ClassVar[list[torch.cuda.Stream]] = []
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, priority: int) -> None:
         # Take a stream that no live recorder has, reusing a dead recorder's if possible. cuBLAS has a workspace for
         # each stream. Newer torch frees it along with any graph from that stream, which would break another recorder's
         # graphs. Older torch never frees it, so each new stream would leak one.
         taken = {each._stream for each in self._live}
-        free = [each for each in self._streams if each.device == device and each not in taken]
+        alike = (each for each in self._streams if (each.device, each.priority) == (device, priority))
+        free = [each for each in alike if each not in taken]
         if not free:
-            free = [torch.cuda.Stream(device)]
+            free = [torch.cuda.Stream(device, priority)]
             self._streams.extend(free)
         self._stream: torch.cuda.Stream = free[0]
         self._pool = torch.cuda.graph_pool_handle()
@@ -80,8 +81,8 @@ def _gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder(device) if device.type == "cuda" else None
+def recorder_for(device: torch.device, priority: int) -> Recorder | None:
+    return Recorder(device, priority) if device.type == "cuda" else None
 
 
 class CudaGraphs:
@@ -90,11 +91,13 @@ class CudaGraphs:
     A graph is recorded when its sizes are first used, so that loading a unit needn't record them all.
     """
 
-    def __init__(self, device: torch.device, title: str) -> None:
+    def __init__(self, device: torch.device, title: str, priority: int = 0) -> None:
+        """A graph's kernels keep the `priority` of the CUDA stream that they were recorded on."""
         self._device = device
+        self._priority = priority
         self._title = title
         self._replays: dict[tuple[int, ...], Function] = {}
-        self._recorder = recorder_for(device)
+        self._recorder = recorder_for(device, priority)
 
     @property
     def is_on(self) -> bool:
@@ -143,14 +146,19 @@ class CudaGraphs:
         except Exception as error:
             self._recover(error)
 
+    def clear(self) -> None:
+        """Drop all graphs and their memory, as when the function has changed. They are recorded again when needed."""
+        self._replays.clear()
+        if self.is_on:
+            self._recorder = recorder_for(self._device, self._priority)
+
     def _recover(self, error: Exception) -> None:
         """Drop all graphs after an error, and turn graphs off.
 
         Out-of-memory and sticky CUDA errors (which break the process's context) are raised, and leave graphs on.
         """
-        self._replays.clear()
+        self.clear()
         if is_out_of_memory(error) or is_sticky(error):
-            self._recorder = recorder_for(self._device)
             raise error
         self._recorder = None
         logger.warning("%s decodes without CUDA graphs, which is slower: %s", self._title, describe(error))

@@ -87,3 +87,8 @@ def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
 
 def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
+
+
+def noise_like(x: Tensor) -> Tensor:
+    """Gaussian noise from a fixed seed, to compare a fast path with the plain one on."""
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)

@@ -1,5 +1,8 @@
 """The engines against transformers' own Parakeet, on random weights."""
 
+import itertools
+import string
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +12,14 @@ from rig.graphs import addresses, fake_graphs
 from rig.parakeet import tiny_parakeet
 from rig.units import load
 from speechfleet.contract import FleetError
+from speechfleet.contract.kinds import ParakeetSettings
+from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
-from speechfleet.worker.models.parakeet.engine import read_tokens
+from speechfleet.worker.models.parakeet.engine import Favouring, read_tokens
+from speechfleet.worker.models.parakeet.keyword_trie import keyword_trie
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.parakeet.torch_engine import TorchEngine
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary
 from speechfleet.worker.models.runtime.budget import group_by_length
 
 SHAPES = {
@@ -50,8 +57,8 @@ def noises():
     ]
 
 
-def opened(folder, engine, device="cpu"):
-    return load(folder, "parakeet", device, folder / "cache", engine=engine)
+def opened(folder, engine, device="cpu", **settings):
+    return load(folder, "parakeet", device, folder / "cache", engine=engine, **settings)
 
 
 def features(folder, samples):
@@ -79,19 +86,19 @@ def test_batch_is_encoded_as_transformers_encodes_each_window_alone(saved, engin
 
 
 @ENGINES
-def test_decode_step_gives_the_logits_of_transformers(saved, engine, device):
+def test_search_gives_the_probabilities_of_transformers(saved, engine, device):
     folder, model = saved
     running = opened(folder, engine, device).engine
-    (frames,), tokens = running.encode(noises()[:1]), [model.config.blank_token_id, 5, 40]
-    state = np.zeros((1, 64 * model.config.num_decoder_layers), np.float32)
-    for token in tokens:
-        logits, state = running.decode_step([frames[3]], [token], state)
+    (frames,) = running.encode(noises()[:1])
+    found = read_tokens(running.search([frames])[0])
     with torch.inference_mode():
-        expected = model.joint(
-            model.decoder(torch.tensor([tokens]))[0, -1], torch.tensor(as_array(frames[3]))
-        ).numpy()
-    for found, own in zip(np.split(logits[0], [-5]), np.split(expected, [-5]), strict=True):
-        assert distance(found - found.mean(), own - own.mean()) < 0.03
+        predicted = model.decoder(
+            torch.tensor([[model.config.blank_token_id, *(each.id for each in found[:-1])]])
+        )
+        logits = model.joint(predicted[0], torch.tensor(as_array(frames)[[each.frame for each in found]]))
+    expected = logits[:, : model.config.vocab_size].softmax(1)[range(len(found)), [each.id for each in found]]
+    assert len(found) > 2
+    assert [each.probability for each in found] == pytest.approx(expected.tolist(), rel=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
@@ -137,47 +144,91 @@ def test_neighbours_and_keywords_that_never_come_change_no_token(saved, engine):
     assert together == [tokens([each])[0] for each in noises()[:3]] == tokens(noises()[:3], ("é",))
 
 
-def test_bfloat16_stays_near_float32(saved, monkeypatch):
+def test_bfloat16_stays_near_float32(saved):
     expected = opened(saved[0], "torch").engine.encode(noises()[:3])
-    monkeypatch.setattr("speechfleet.worker.models.parakeet.torch_engine.capability", lambda _: 9)
-    found = opened(saved[0], "torch").engine.encode(noises()[:3])
+    found = opened(saved[0], "torch", precision="bfloat16").engine.encode(noises()[:3])
     assert 1e-3 < distance(torch.cat(found), torch.cat(expected)) < 0.06
 
 
-def test_torch_decode_step_and_encoder_run_on_the_meta_device(saved):
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path, device, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    tiny_parakeet(tmp_path)
+    eager = opened(tmp_path, "torch", device, precision="bfloat16", compile=False)
+    settings = {"precision": "float8"} if device == "cpu" else {}
+    unit = load(tmp_path, "parakeet", device, engine="torch", compile=True, awaits_compiling=True, **settings)
+    engine, windows = unit.engine, [noises()[0], noises()[2]]
+    functions = (engine.encoder._encoder.run_block, engine.greedy.step, engine.favouring.step)
+    assert [each.is_on for each in functions] == [True] * 3
+    for each in functions:
+        each._function = None  # A call that the build refuses now fails.
+    encoded = eager.engine.encode(windows)
+    assert 1e-3 < distance(*(as_array(torch.cat(each)) for each in (engine.encode(windows), encoded))) < 0.15
+    assert searched(engine, unit, encoded) == searched(eager.engine, unit, encoded)
+
+
+def searched(engine, unit, windows):
+    """The tokens and frames from both searches. Every other window has other keywords."""
+    by_text = unit.processor.vocabulary.tokens_by_text
+    pairs = [f"{one} {other}" for one, other in itertools.permutations(string.ascii_lowercase, 2)]
+    favourings = [Favouring(keyword_trie(by_text, each)) for each in (pairs[::2], ["bed", "a cab"])]
+    favoured = engine.search_keywords(windows, [favourings[at % 2] for at in range(len(windows))])
+    return [each[:, :2].tolist() for each in (*engine.search(windows), *favoured)]
+
+
+def test_torch_decode_steps_and_encoder_run_on_the_meta_device(saved):
     """Meta tensors have no values, so anything that a CUDA graph forbids (a sync, a data-dependent shape) raises."""
-    engine = TorchEngine(Checkpoint(saved[0]), "meta", 1)
-    before = dict(vars(engine.greedy))
-    with torch.inference_mode():
-        engine.greedy.decode_steps(8)
-    assert [name for name, each in vars(engine.greedy).items() if each is not before[name]] == []
+    checkpoint = Checkpoint(saved[0])
+    context = LoadContext("meta", "torch", 1, saved[0], print, awaits_compiling=True)
+    engine = TorchEngine(
+        checkpoint, Vocabulary(checkpoint), ParakeetSettings(kind="parakeet", model="tiny"), context
+    )
+    for search in (engine.greedy, engine.favouring):
+        before = dict(vars(search))
+        with torch.inference_mode():
+            search.decode_steps(8)
+        assert [name for name, each in vars(search).items() if each is not before[name]] == []
     assert all(each.is_meta for each in engine.encode(noises()))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def replaying(request, saved, monkeypatch):
-    """An engine that replays graphs, one that records none, and their device."""
-    eager = opened(saved[0], "torch", device := request.param).engine
-    eager.greedy.graphs._recorder = eager.encoder.graphs._recorder = None
+    """A unit that replays graphs, an engine that records none, and their device."""
+    options = {"device": (device := request.param), "compile": False, "awaits_compiling": True}
+    eager = opened(saved[0], "torch", **options).engine
+    eager.greedy.graphs._recorder = eager.favouring.graphs._recorder = eager.encoder.graphs._recorder = None
     if device == "cpu":
         fake_graphs(monkeypatch)
-    return opened(saved[0], "torch", device).engine, eager, device
+    return opened(saved[0], "torch", **options), eager, device
 
 
 def test_replayed_graphs_write_the_eager_tokens_in_every_bucket(replaying):
-    engine, eager, _ = replaying
-    encoded, before = engine.encode(noises()[:3]), addresses(engine.greedy)
+    unit, eager, _ = replaying
+    engine = unit.engine
+    encoded, before = engine.encode(noises()[:3]), addresses(engine.greedy, engine.favouring)
     for windows in (encoded, encoded[::-1] * 4, encoded[1:2] * 520):
-        found, expected = (
-            [[(t.id, t.frame) for t in read_tokens(own)] for own in each.search(windows)]
-            for each in (engine, eager)
-        )
-        assert found == expected
-    assert (engine.greedy.graphs.is_on, addresses(engine.greedy)) == (True, before)
+        assert searched(engine, unit, windows) == searched(eager, unit, windows)
+    assert (engine.greedy.graphs.is_on, engine.favouring.graphs.is_on) == (True, True)
+    assert addresses(engine.greedy, engine.favouring) == before
+
+
+def test_keywords_too_many_for_the_devices_room_get_more(saved, monkeypatch):
+    roomy = opened(saved[0], "torch")
+    encoded = roomy.engine.encode(noises()[:3])
+    expected = searched(roomy.engine, roomy, encoded)
+    monkeypatch.setattr("speechfleet.worker.models.parakeet.torch_keywords._FIRST_TRIE_ROOM", 8)
+    fake_graphs(monkeypatch)
+    engine = opened(saved[0], "torch").engine
+    engine.search_keywords(encoded, [Favouring(keyword_trie({" a": [30]}, ["a"]))] * 3)
+    assert searched(engine, roomy, encoded) == expected
+    assert expected[:3] != expected[3:]
 
 
 def test_replayed_tiles_encode_as_each_window_alone_does(replaying):
-    engine, eager, device = replaying
+    unit, eager, device = replaying
+    engine = unit.engine
     before, speech = addresses(engine.encoder), np.tile(noises()[0], 20)
     # The cases: a tile, the same tile with fewer rows, several tiles, and rows of unequal length in one tile.
     for seconds in ([2] * 9, [2, 1.9], [30, 29, 26] * 7, [5, 4.9, 3.9, 0.25]):

@@ -8,6 +8,7 @@ from rig.parakeet import tiny_parakeet
 from speechfleet.contract.transient import is_disk_full
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint as ParakeetCheckpoint
 from speechfleet.worker.models.parakeet.onnx_engine import OnnxEngine as ParakeetEngine
+from speechfleet.worker.models.parakeet.vocabulary import Vocabulary as ParakeetVocabulary
 from speechfleet.worker.models.runtime.conversions import converted
 from speechfleet.worker.models.runtime.hub import model_folder
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def test_converting_to_onnx_leaves_no_weights_mapped_that_would_later_shrink_the
     files = [str((each.folder / "model.safetensors").resolve()) for each in (whisper, parakeet)]
     before = list(map(mapped().count, files))
     OnnxEngine(whisper, Vocabulary(whisper), tmp_path / "cache", 1)
-    ParakeetEngine(parakeet, tmp_path / "cache", 1, 10)
+    ParakeetEngine(parakeet, ParakeetVocabulary(parakeet), tmp_path / "cache", 1, 10)
     assert all(mapped().count(file) <= count for file, count in zip(files, before, strict=True))
 
 
