@@ -8,6 +8,7 @@ the kind:
 | `_` | Gives an output with no piece for the model |
 | `!`, `?`, `x` | Raises in `prepare`, in the model's batch, or in `complete` |
 | `#` | Raises an out-of-memory error in its batch |
+| `3` | With `overlaps`, raises an out-of-memory error at the start of any batch that it shares |
 | `/` | Makes a piece that is marked as awaited |
 | `<`, `=`, `>` | Waits in `prepare`, in the batch, or in `complete`, until the file `go` exists |
 | `+` | Waits in the batch until the file `sent` exists |
@@ -60,9 +61,9 @@ class ShouterProcessor(Processor):
 
 
 class Shouter(Model):
-    def __init__(self, batch_size=4, fits=99, pads=False, pause=0, log=None):
+    def __init__(self, batch_size=4, fits=99, pads=False, pause=0, log=None, overlaps=False):
         super().__init__(ShouterProcessor)
-        self.batch_size, self.pads = batch_size, pads
+        self.batch_size, self.pads, self.overlaps_batches = batch_size, pads, overlaps
         #: A batch that weighs more raises an out-of-memory error.
         self.fits = fits
         #: The seconds that each batch takes.
@@ -70,6 +71,13 @@ class Shouter(Model):
         #: A file that gets a line for each batch.
         self.log = log
         self.batches = []
+
+    def start(self, inputs):
+        if self.overlaps_batches:
+            note(self.log, f"start:{''.join(inputs)}")
+            if "3" in inputs and len(inputs) > 1:
+                raise MemoryError
+        return super().start(inputs)
 
     def run(self, inputs):
         self.batches.append("".join(inputs))

@@ -31,7 +31,8 @@ class Batcher:
         self.parts_by_rank = Counter[int]()
         self.parts_by_runner = Counter[RunnerHandle]()
         self.busy_by_runner = Counter[RunnerHandle]()
-        self.running: PieceBatch | None = None
+        #: The batches that are on the device: one, or two that overlap.
+        self.running: list[PieceBatch] = []
         self._fill_deadline = math.inf
 
     @property
@@ -77,14 +78,16 @@ class Batcher:
         if not parts:
             return None
         parts.sort(key=lambda part: part.batch_order)
-        self.running = batch = fill_batch(parts, self.budget, pads=self.model.pads)
+        batch = fill_batch(parts, self.budget, pads=self.model.pads)
+        self.running.append(batch)
         now = time.monotonic()
         taken = set(map(id, batch.pieces))
         for part in batch.by_part():
             if not part.has_begun:
                 part.queue_seconds += now - part.queued[0].queued_at
             part.queued = [piece for piece in part.queued if id(piece) not in taken]
-            part.has_run = part.is_in_batch = True
+            part.has_run = True
+            part.running_batches += 1
             self.update(part)
         # The pieces that didn't fit have already waited for this batch to fill, so the next one is due at once.
         self._fill_deadline = now if self.queued_weight else math.inf
@@ -92,7 +95,7 @@ class Batcher:
 
     def answer(self, batch: PieceBatch, answers: Sequence[Any], seconds: float) -> None:
         """Send each part its answers. A piece with an `Interim` answer is unfinished, and is queued again."""
-        self.running = None
+        self._end(batch)
         max_weight = self.model.batch_size
         if max_weight > 1:
             is_full = batch.is_full and not all(isinstance(answer, Interim) for answer in answers)
@@ -113,11 +116,10 @@ class Batcher:
 
         A device error, or out-of-memory for a single piece, is raised for the residency manager to handle.
         """
-        self.running = None
+        self.requeue(batch)
         parts = batch.by_part()
-        for part, indices in parts.items():
+        for part in parts:
             part.batch_seconds += seconds
-            self._requeue(part, [batch.pieces[i] for i in indices])
         if is_out_of_memory(error) and len(batch.pieces) > 1:
             self.size = self.size.after_out_of_memory(batch.weight)
         elif is_out_of_memory(error) or is_sticky(error):
@@ -130,10 +132,19 @@ class Batcher:
         else:
             self.stop(batch.pieces[0].part, PartError.of(error))
 
+    def requeue(self, batch: PieceBatch) -> None:
+        """Put back all the pieces of a batch that gave no answers."""
+        self._end(batch)
+        for part, indices in batch.by_part().items():
+            self._requeue(part, [batch.pieces[i] for i in indices])
+
     def stop(self, part: TrackedPart, error: Exception) -> None:
         stop_part(part, error)
         if part in self.parts:
             self.update(part)
+
+    def _end(self, batch: PieceBatch) -> None:
+        self.running = [each for each in self.running if each is not batch]
 
     def _count(self, part: TrackedPart, sign: int, weight: int, is_busy: bool) -> None:
         self.queued_weight += sign * weight
@@ -152,7 +163,7 @@ class Batcher:
 
     def _requeue(self, part: TrackedPart, pieces: list[QueuedPiece]) -> None:
         """Put pieces back at the head of their part's queue, unless the part was stopped during their batch."""
-        part.is_in_batch = False
+        part.running_batches -= 1
         if not part.is_stopped:
             part.queued = pieces + part.queued
         if part in self.parts:

@@ -227,7 +227,7 @@ class Dispatcher:
 
     def _track_call(self, unit: str, claim: Claim) -> None:
         with self._changed:
-            part = TrackedPart(part_info(claim), unit, self._local, outranks_high=False, is_in_batch=True)
+            part = TrackedPart(part_info(claim), unit, self._local, outranks_high=False, running_batches=1)
             self._parts[claim.lease.token] = part
             self._after_change()
 

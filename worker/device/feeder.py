@@ -109,7 +109,7 @@ class Feeder:
         """How many more parts the run needs to fill its next batch."""
         batcher, model = self._batcher, self._batcher.model
         if model.runs_decode_steps:
-            room = batcher.budget - (batcher.running.weight if batcher.running else 0)
+            room = batcher.budget - sum(batch.weight for batch in batcher.running)
         else:
             # Prepare one batch ahead, or two for a model that pads, so that pieces of similar length can be grouped.
             room = batcher.budget * (2 if model.pads else 1)
@@ -122,7 +122,7 @@ class Feeder:
     ) -> ClaimParts | None:
         """Ask for a long job's next parts if they outrank every waiting job, and otherwise for riders."""
         selector, batcher = self._selector, self._batcher
-        picks = selector.riders_from(batcher.active_ranks, is_prefetch=batcher.running is not None)
+        picks = selector.riders_from(batcher.active_ranks, is_prefetch=bool(batcher.running))
         if selector.has_mixed_priorities():
             count = 1  # Claim one at a time, since the round robin between priorities counts single jobs.
         if job_id := self._long_job_for(runner, runners, picks):

@@ -3,7 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.records import Records
@@ -20,6 +22,14 @@ from speechfleet.worker.jobs.time_limits import part_limit
 _POLL_SECONDS = 0.1
 #: Only parts claimed longer ago than this are checked for a cancel, which spares Redis a read for each short job.
 _CANCEL_CHECK_AGE_SECONDS = 1
+
+
+class _Started(NamedTuple):
+    """A batch on the device, with what `Model.start` returned for it and when."""
+
+    batch: PieceBatch
+    finish: Callable[[], Sequence[Any]]
+    at: float
 
 
 class Run:
@@ -45,28 +55,24 @@ class Run:
         #: The parts that have been preempted, and have not ended yet.
         self.preempted: set[TrackedPart] = set()
         self._is_preempted = False
-        self._polled_at = time.monotonic()
+        self._polled_at = self._finished_at = time.monotonic()
         #: When the device's thread will wake from its wait without a notification. Zero while it isn't waiting.
         self._wakes_at = 0.0
 
     def serve(self, between_batches: Callable[[], None]) -> None:
         """Run batches until the run is over. A job's error fails only that job, and a device error is raised."""
-        while batch := self._next_batch():
-            between_batches()
-            started = time.monotonic()
-            try:
-                answers = self.batcher.model.run([piece.input for piece in batch.pieces])
-                if len(answers) != len(batch.pieces):
-                    raise ValueError(f"the model gave {len(answers)} answers for {len(batch.pieces)} pieces")
-            except Exception as error:
-                with self._changed:
-                    self.batcher.recover(batch, error, time.monotonic() - started)
-            else:
-                with self._changed:
-                    self.batcher.answer(batch, answers, time.monotonic() - started)
-                    self.feeder.recheck_queues()
-            # The batch's pieces would otherwise hold their shared memory during the wait for the next.
-            del batch
+        started: deque[_Started] = deque()
+        try:
+            while (batch := self._overlapping_batch() if started else self._next_batch()) or started:
+                if batch:
+                    between_batches()
+                    started += self._start(batch)
+                if not batch or len(started) > 1:
+                    self._finish(started.popleft())
+        finally:
+            with self._changed:
+                for each in started:
+                    self.batcher.requeue(each.batch)
 
     def next_riders(self, count: int) -> ClaimParts | None:
         with self._changed:
@@ -118,8 +124,7 @@ class Run:
         """Wait until a batch is due. Returns None when the run is over."""
         with self._changed:
             while True:
-                if time.monotonic() > self._polled_at + _POLL_SECONDS:
-                    self._poll()
+                self._poll_if_due()
                 self.feeder.feed(self._runners())
                 if self._is_over:
                     return None
@@ -131,13 +136,53 @@ class Run:
                 self._changed.wait(self._wakes_at - now)
                 self._wakes_at = 0
 
+    def _overlapping_batch(self) -> PieceBatch | None:
+        """A batch to start before the last one is finished. Only a full one is worth delaying that one's answers."""
+        if not self.batcher.model.overlaps_batches:
+            return None
+        with self._changed:
+            self._poll_if_due()
+            batch = self.batcher.next_batch() if self.batcher.queued_weight >= self.batcher.budget else None
+            self.feeder.feed(self._runners())
+            return batch
+
+    def _start(self, batch: PieceBatch) -> list[_Started]:
+        """Start a batch. Returns it, or nothing if that failed."""
+        now = time.monotonic()
+        try:
+            return [_Started(batch, self.batcher.model.start([piece.input for piece in batch.pieces]), now)]
+        except Exception as error:
+            with self._changed:
+                self.batcher.recover(batch, error, time.monotonic() - now)
+            return []
+
+    def _finish(self, started: _Started) -> None:
+        batch = started.batch
+        # Time in which two batches overlap counts only for the earlier one.
+        since = max(started.at, self._finished_at)
+        try:
+            answers = started.finish()
+            if len(answers) != len(batch.pieces):
+                raise ValueError(f"the model gave {len(answers)} answers for {len(batch.pieces)} pieces")
+        except Exception as error:
+            with self._changed:
+                self.batcher.recover(batch, error, time.monotonic() - since)
+        else:
+            with self._changed:
+                self.batcher.answer(batch, answers, time.monotonic() - since)
+                self.feeder.recheck_queues()
+        self._finished_at = time.monotonic()
+
     def _sweep_if_due(self) -> None:
         if self._selector.claim_sweep():
             self._services.sweep()
 
-    def _poll(self) -> None:
+    def _poll_if_due(self) -> None:
         """Act on what has changed in Redis: new jobs, a sweep tick, cancels, more urgent jobs, or a shutdown."""
-        self._polled_at = now = time.monotonic()
+        now = time.monotonic()
+        if now <= self._polled_at + _POLL_SECONDS:
+            return
+        self._polled_at = now
         self.feeder.recheck_queues()
         self._sweep_if_due()
         parts = [part for part in self.batcher.parts if part.needs_device and not part.is_stopped]

@@ -141,5 +141,6 @@ class JobSelector:
             now=time.monotonic(),
             max_wait=self._max_wait,
             running=self._unit,
+            running_for=time.monotonic() - self._began,
             may_load=not self._polled.paused,
         )

@@ -51,7 +51,8 @@ class TrackedPart:
     claimed_at: float = field(default_factory=time.monotonic)
     #: The pieces that wait for a batch, in order.
     queued: list[QueuedPiece] = field(default_factory=list)
-    is_in_batch: bool = False
+    #: How many of the batches on the device have pieces of this part.
+    running_batches: int = 0
     #: Whether the part has been in a batch since it was claimed.
     has_run: bool = False
     is_prepared: bool = False
@@ -77,6 +78,10 @@ class TrackedPart:
     def has_begun(self) -> bool:
         """Whether the model has worked on this part, in this try or an earlier one."""
         return self.has_run or self.info.has_checkpoint
+
+    @property
+    def is_in_batch(self) -> bool:
+        return self.running_batches > 0
 
     @property
     def is_urgent(self) -> bool:

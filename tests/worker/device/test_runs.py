@@ -102,9 +102,9 @@ def outcome(job):
         return error.message.partition(":")[0] if error.code == "unit_failed" else error.code
 
 
-@both_ways
-def test_every_job_ends_once_with_its_own_outcome(make, processes):
-    shouting = make(processes, "[arbiter]\ndecode_burst = 1", fits=3, pads="true")
+@pytest.mark.parametrize(("processes", "overlaps"), [(0, "false"), (2, "false"), (2, "true")])
+def test_every_job_ends_once_with_its_own_outcome(make, processes, overlaps):
+    shouting = make(processes, "[arbiter]\ndecode_burst = 1", fits=3, pads="true", overlaps=overlaps)
     rng = random.Random(1)
     payloads = ["".join(rng.choices("aaaaaaaabbbbb223__/!?x", k=rng.randrange(9))) for _ in range(200)]
     jobs = [
@@ -190,6 +190,20 @@ def test_piece_that_never_fits_fails_only_its_own_job(make, processes):
     shouting = make(processes, 'when_full = "fail"')
     jobs = shouting.behind_a_batch("a", "#", "b")
     assert list(map(outcome, jobs)) == ["A", "out_of_memory", "B"]
+
+
+def test_full_batch_starts_before_the_last_one_is_finished_and_a_short_one_after(make):
+    shouting = make(0, "[arbiter]\ndecode_burst = 0", overlaps="true")
+    assert outcome(*shouting.send("aaaabbbbcc")) == "AAAABBBBCC"
+    assert shouting.site.lines("batches") == ["start:aaaa", "start:bbbb", "aaaa", "bbbb", "start:cc", "cc"]
+
+
+def test_failures_while_batches_overlap_cost_only_their_own_jobs(make):
+    shouting = make(0, 'when_full = "fail"', overlaps="true")
+    payloads = ["aaaaaaaa", "3b3", "#", "cccccccccccc", "?", "dddddddd"]
+    expected = ["AAAAAAAA", "3B3", "out_of_memory", "CCCCCCCCCCCC", "ValueError", "DDDDDDDD"]
+    assert list(map(outcome, shouting.behind_a_batch(*payloads))) == expected
+    until(shouting.is_at_rest)
 
 
 def is_alive(pid):

@@ -103,9 +103,11 @@ class KeywordSearch:
         zeros = np.zeros(rows, np.int64)
         problem = Problem(
             self._new_trie(trie_room),
-            *map(self._tensor, (zeros, zeros, self._vocabulary.continues_word)),
-            shape.blank_token_id,
-            shape.max_symbols_per_step,
+            roots=self._tensor(zeros),
+            ends=self._tensor(zeros),
+            continues_word=self._tensor(self._vocabulary.continues_word),
+            blank=shape.blank_token_id,
+            max_symbols=shape.max_symbols_per_step,
         )
         bans = torch.zeros(rows, shape.vocab_size, dtype=torch.bool, device=self._device)
         paths = Paths(*map(self._tensor, keywords.first_paths(zeros, shape.blank_token_id, MAX_PATHS)))
