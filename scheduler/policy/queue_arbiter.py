@@ -1,5 +1,6 @@
 """The queue arbiter: which queues a worker reads next, and why. Pure functions of a snapshot."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -53,6 +54,8 @@ class Snapshot:
     max_wait: float
     #: The unit that the worker's child is running.
     running: str | None = None
+    #: The seconds since that unit's run began.
+    running_for: float = math.inf
     may_load: bool = True
 
     def of(self, unit: str) -> Demand:
@@ -199,8 +202,11 @@ def _unserved(demand: Demand, rank: int) -> float:
 
 
 def _longest_unserved_first(view: Snapshot, units: Sequence[str], rank: int) -> list[str]:
+    # A run gets a whole slice. The unit before it has been unserved since it began to drain, and would otherwise take
+    # the worker back after one job.
+    running_lead = math.inf if view.running_for < _SLICE_SECONDS else _SLICE_SECONDS
     return sorted(
-        units, key=lambda unit: -(_SLICE_SECONDS if unit == view.running else _unserved(view.of(unit), rank))
+        units, key=lambda unit: -(running_lead if unit == view.running else _unserved(view.of(unit), rank))
     )
 
 

@@ -53,6 +53,12 @@ def test_warm_backlog_gives_way_only_for_a_reason(rival, expected):
     assert choice(view(a=jobs(50), b=rival)) == expected
 
 
+@pytest.mark.parametrize(("running_for", "unit"), [(0.1, "a"), (0.6, "b")])
+def test_run_gets_its_slice_however_long_another_warm_unit_has_waited(running_for, unit):
+    snapshot = view("ab", running="a", a=jobs(50), b=jobs(50, waited=3))
+    assert choice(replace(snapshot, running_for=running_for)) == (unit, "warm")
+
+
 def test_low_work_for_a_cold_unit_waits_ten_times_as_long():
     spent = ArbiterState(spent=(0, 2, 0))
     assert choice(view(arbiter_state=spent, a=jobs(50), b=jobs(rank=LOW, waited=299))) == ("a", "warm")
