@@ -40,6 +40,8 @@ class SubmitOptions:
     references: Mapping[str, bytes] = field(default_factory=dict)
     #: Whether the job counts towards its key's usage.
     is_metered: bool = True
+    #: Whether the copy of the audio must survive a power cut. A live session would not, so its jobs skip the fsync.
+    is_durable: bool = True
 
     def check(self) -> None:
         check_priority(self.priority)

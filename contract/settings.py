@@ -20,7 +20,7 @@ from speechfleet.contract.errors import SettingsError
 from speechfleet.contract.fields import Count, Device, Duration, Section
 from speechfleet.contract.keys import UNNAMED, Caller, KeySettings, Secret, WebhookSettings, key_digest
 from speechfleet.contract.kinds import BUILT_IN_UNITS, KINDS, read_unit
-from speechfleet.contract.limits import MAX_AUDIO_BYTES
+from speechfleet.contract.limits import MAX_AUDIO_BYTES, MAX_GATEWAY_PROCESSES
 from speechfleet.contract.names import UNIT_NAME, find_unit, is_loopback, suggest
 from speechfleet.contract.redis_address import read_address
 from speechfleet.contract.sizes import Size, parse_size
@@ -99,6 +99,7 @@ class GatewaySettings(WebhookSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(default=8470, ge=0, le=65_535)
+    processes: int = Field(default=1, ge=1, le=MAX_GATEWAY_PROCESSES)
     api_keys: list[Secret] = Field(default=[], repr=False)
     keys: dict[str, KeySettings] = Field(default={})
     max_upload_bytes: Size = MAX_AUDIO_BYTES

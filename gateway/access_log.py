@@ -3,13 +3,13 @@
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import Mapping
 from importlib.metadata import version
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from speechfleet.gateway.status_counts import StatusCounts
 from speechfleet.scheduler.logs import with_fields
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def add_log_fields(connection: HTTPConnection, **fields: str | None) -> None:
 
 class AccessLogMiddleware:
     def __init__(
-        self, app: ASGIApp, route_patterns: Mapping[str, re.Pattern[str]], status_counts: Counter[int]
+        self, app: ASGIApp, route_patterns: Mapping[str, re.Pattern[str]], status_counts: StatusCounts
     ) -> None:
         self._app = app
         self._route_patterns = route_patterns
@@ -44,7 +44,7 @@ class AccessLogMiddleware:
             nonlocal status
             if message["type"].endswith("http.response.start"):
                 status = message["status"]
-                self._status_counts[status] += 1
+                self._status_counts.add(status)
                 message["headers"] = [*message["headers"], *_RAW_HEADERS]
             elif message["type"].startswith("websocket.") and status == 500:
                 status = 101 if message["type"] == "websocket.accept" else 403

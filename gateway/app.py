@@ -15,7 +15,6 @@ To add a route:
 `native/account.py` has short examples. `native/align.py` shows a route that sends a job and waits for it.
 """
 
-from collections import Counter
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -30,6 +29,7 @@ from speechfleet.gateway.errors import Failure, add_error_handlers
 from speechfleet.gateway.native import account, align, dictation, jobs, monitoring, outputs
 from speechfleet.gateway.openai import chat, models, realtime, speech, transcription, voices
 from speechfleet.gateway.page import routes as page
+from speechfleet.gateway.status_counts import StatusCounts
 
 ROUTERS = (
     # OpenAI's API
@@ -50,7 +50,7 @@ ROUTERS = (
 )
 
 
-def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
+def make_app(client: AsyncServiceFleet, settings: GatewaySettings, status_counts: StatusCounts) -> FastAPI:
     app = FastAPI(
         title="speechfleet",
         version=version("speechfleet"),
@@ -65,12 +65,10 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings) -> FastAPI:
         for route in router.routes:
             if isinstance(route, Route | WebSocketRoute):
                 route_patterns[route.path] = compile_path(route.path)[0]
-    app.state.status_counts = Counter()
+    app.state.status_counts = status_counts
     add_error_handlers(app)
     # The middleware that is added last sees a request first.
     app.add_middleware(StallMiddleware)
     app.add_middleware(AccessMiddleware, client=client, settings=settings)
-    app.add_middleware(
-        AccessLogMiddleware, route_patterns=route_patterns, status_counts=app.state.status_counts
-    )
+    app.add_middleware(AccessLogMiddleware, route_patterns=route_patterns, status_counts=status_counts)
     return app

@@ -5,10 +5,10 @@ import socket
 from speechfleet.gateway.errors import invalid_request
 
 
-def listen(server_name: str, host: str, port: int) -> socket.socket:
+def listen(server_name: str, host: str, port: int, *, is_shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048, reuse_port=is_shared)
     except OSError as error:
         raise invalid_request(
             f"{server_name} can't listen on {host}, port {port}: {error.strerror}."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from speechfleet.contract.names import nearest
@@ -41,4 +42,10 @@ def refuse_stray_redaction(unused_fields: Mapping[str, Any]) -> None:
 
 
 def _names_redaction(name: str) -> bool:
-    return bool(_REDACTION_NAME.search(name) or nearest(name[:_MAX_NAME_CHARACTERS], ["redact"], 0.8))
+    return bool(_REDACTION_NAME.search(name) or _resembles_redact(name[:_MAX_NAME_CHARACTERS]))
+
+
+@lru_cache(maxsize=256)
+def _resembles_redact(name: str) -> bool:
+    """The answer is cached, since a live stream sends the same names in 50 events a second."""
+    return bool(nearest(name, ["redact"], 0.8))

@@ -6,6 +6,7 @@ import socket
 from contextlib import suppress
 
 import uvicorn
+import uvloop
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
@@ -13,6 +14,8 @@ from speechfleet.gateway.app import make_app
 from speechfleet.gateway.calls import MAX_CALLS, MAX_READS
 from speechfleet.gateway.disconnects import PING_INTERVAL_SECONDS, WatchedWebSocket
 from speechfleet.gateway.listening import address_of, listen
+from speechfleet.gateway.processes import serve_in_processes
+from speechfleet.gateway.status_counts import StatusCounts
 from speechfleet.gateway.webhooks import deliver_webhooks
 from speechfleet.host.open_files import allow_open_files
 
@@ -36,17 +39,26 @@ class _Server(uvicorn.Server):
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
     allow_open_files(16 * MAX_CALLS + 4 * MAX_READS)
-    with listen("The gateway", settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
-        asyncio.run(_run(settings, listener))
+    status_counts = StatusCounts(settings.processes)
+
+    def run_process(listener: socket.socket, number: int) -> None:
+        uvloop.run(_run(settings, listener, status_counts.for_process(number)))
+
+    with suppress(KeyboardInterrupt):
+        if settings.processes > 1:
+            serve_in_processes("The gateway", settings.host, settings.port, settings.processes, run_process)
+        else:
+            with listen("The gateway", settings.host, settings.port) as listener:
+                run_process(listener, 0)
 
 
-async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
+async def _run(settings: GatewaySettings, listener: socket.socket, status_counts: StatusCounts) -> None:
     async with AsyncServiceFleet() as client:
         webhooks = None
         if settings.sends_webhooks:
             webhooks = asyncio.create_task(deliver_webhooks(client.blocking))
         config = uvicorn.Config(
-            make_app(client, settings),
+            make_app(client, settings, status_counts),
             log_config=None,
             # uvicorn's own access log would show each URL, which may hold a key or a prompt.
             access_log=False,
@@ -58,6 +70,8 @@ async def _run(settings: GatewaySettings, listener: socket.socket) -> None:
             ws_ping_timeout=None,
             ws_ping_interval=PING_INTERVAL_SECONDS,
             ws=WatchedWebSocket,
+            # Audio hardly compresses, and deflating 50 messages a second about doubles a client's CPU time.
+            ws_per_message_deflate=False,
             ws_max_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
         )
         logger.info("The gateway is at http://%s", address_of(listener))

@@ -189,10 +189,11 @@ class Submitter:
                 deleting_on_failure(self._uploads, url),
                 open_audio(job.audio) as (file, name),
             ):
-                copy_file(url, file, name, [job.digest.update] if job.digest else [])
+                sinks = [job.digest.update] if job.digest else []
+                copy_file(url, file, name, sinks, "later" if job.options.is_durable else "never")
                 job.spec.upload = job.spec.fields["audio"] = url
         for job, url in copies:
-            if job.spec.upload:
+            if job.spec.upload and job.options.is_durable:
                 sync_stored(url)
 
     def _complete_spec(self, job: _PendingJob, stack: ExitStack) -> None:

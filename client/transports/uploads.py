@@ -9,7 +9,7 @@ from typing import IO
 from redis import RedisError
 
 from speechfleet.contract.errors import FleetUnreachable
-from speechfleet.store.files.storage import Uploads, creating, storage_errors, sync_stored
+from speechfleet.store.files.storage import Sync, Uploads, creating, storage_errors
 from speechfleet.store.files.transfer import copy_audio
 from speechfleet.store.fleet.config import FleetConfig
 from speechfleet.store.redis.client import Redis
@@ -39,14 +39,14 @@ def uploading(
     uploads = Uploads(redis)
     with uploads.keeping(url):
         with deleting_on_failure(uploads, url):
-            copy_file(url, file, name, sinks)
-            sync_stored(url)
+            copy_file(url, file, name, sinks, "now")
         yield
 
 
-def copy_file(url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]]) -> None:
-    """Copy a file to storage without an fsync. The caller must call `sync_stored` before relying on the copy."""
-    with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]), creating(url, sync=False) as copy:
+def copy_file(
+    url: str, file: IO[bytes], name: str, sinks: Sequence[Callable[[bytes], object]], sync: Sync
+) -> None:
+    with storage_errors(f"copy {name} to", url.rsplit("/", 3)[0]), creating(url, sync=sync) as copy:
         copy_audio(file, name, copy.write, *sinks)
 
 

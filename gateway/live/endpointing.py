@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from speechfleet.gateway.live import pcm
@@ -73,12 +73,12 @@ EndpointEvent = LiveUtterance | TurnStarted | TurnEnded
 
 
 class Endpointer:
-    def __init__(self, sample_rate: int, rules: TurnRules, vad: Callable[[bytes], float]) -> None:
-        """`vad` gives the probability that a frame is speech."""
+    """`split` cuts audio into frames, which come back to `add` with the VAD's output."""
+
+    def __init__(self, sample_rate: int, rules: TurnRules) -> None:
         self.rules = rules
         self.turn = 0
         self._sample_rate = sample_rate
-        self._vad = vad
         self._turn_has_speech = False
         #: The bytes that don't yet fill a frame.
         self._remainder = bytearray()
@@ -99,13 +99,21 @@ class Endpointer:
     def is_mid_word(self) -> bool:
         return self._turn_has_speech and self._frames_since_speech < _TRAILING_SILENCE_FRAMES
 
-    def add(self, audio: bytes) -> Iterator[EndpointEvent]:
+    def split(self, audio: bytes) -> list[bytes]:
+        """The frames that this audio completes."""
         self._remainder += audio
+        frames = []
         frame_bytes = SAMPLE_BYTES * round(self._sample_rate * FRAME_SECONDS)
         while len(self._remainder) >= frame_bytes:
-            frame = bytes(self._remainder[:frame_bytes])
+            frames.append(bytes(self._remainder[:frame_bytes]))
             del self._remainder[:frame_bytes]
-            yield from self._add_frame(frame)
+        return frames
+
+    def add(self, frames: Sequence[bytes], probabilities: Sequence[float]) -> Iterator[EndpointEvent]:
+        """Take the next frames, with the probability that each is speech."""
+        for frame, probability in zip(frames, probabilities, strict=True):
+            self._classify(frame, probability)
+            yield from self._after_frame()
 
     def flush(self) -> Iterator[EndpointEvent]:
         """End the turn as a pause would, if speech has begun one."""
@@ -136,8 +144,7 @@ class Endpointer:
         """The number of buffered frames, without the trailing silence beyond what an utterance keeps."""
         return len(self._frames) - max(0, self._frames_since_speech - _TRAILING_SILENCE_FRAMES)
 
-    def _add_frame(self, frame: bytes) -> Iterator[EndpointEvent]:
-        self._classify(frame)
+    def _after_frame(self) -> Iterator[EndpointEvent]:
         rules = self.rules
         has_speech = self._speech_frames >= _MIN_SPEECH_FRAMES
         if has_speech and not self._turn_has_speech:
@@ -151,9 +158,8 @@ class Endpointer:
         elif not self._speech_frames:
             yield from self._before_speech()
 
-    def _classify(self, frame: bytes) -> None:
-        """Run the VAD on a frame, buffer the frame, and update the counts of speech and silence."""
-        probability = self._vad(frame)
+    def _classify(self, frame: bytes, probability: float) -> None:
+        """Buffer a frame, and update the counts of speech and silence."""
         self._frames.append(frame)
         self._probabilities.append(probability)
         threshold = self.rules.threshold

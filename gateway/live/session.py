@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from speechfleet.client import AsyncJob, Hold
+from speechfleet.client import AsyncJob
 from speechfleet.client.event_loop import off_loop
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.errors import FleetError
@@ -17,7 +17,7 @@ from speechfleet.contract.limits import MAX_PRECEDING_CHARACTERS
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.gateway.errors import idle_error
-from speechfleet.gateway.live.concurrency import concurrency_limit
+from speechfleet.gateway.live.concurrency import load_shedder
 from speechfleet.gateway.live.endpointing import (
     Endpointer,
     EndpointEvent,
@@ -26,6 +26,7 @@ from speechfleet.gateway.live.endpointing import (
     TurnRules,
     TurnStarted,
 )
+from speechfleet.gateway.live.holds import SharedHold, shared_hold
 from speechfleet.gateway.live.pcm import SAMPLE_BYTES
 from speechfleet.gateway.live.settings import MIN_SAMPLE_RATE, LiveSettings
 from speechfleet.gateway.live.vad import LiveVad
@@ -79,7 +80,7 @@ class LiveSession:
         self._client = client
         self._on_event = on_event
         self._vad = LiveVad()
-        self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None), self._vad)
+        self._endpointer = Endpointer(MIN_SAMPLE_RATE, TurnRules(None))
         self._detected_language: str | None = None
         #: The end of the redacted text so far. It tells redaction whether an utterance goes on with a number.
         self._redacted_text = ""
@@ -91,9 +92,14 @@ class LiveSession:
         self._partial_tasks: dict[LiveUtterance, asyncio.Task[Transcript | None]] = {}
         #: The tasks that transcribe partial utterances or delete their jobs. `run` waits for all of them.
         self._background_tasks: set[asyncio.Task[Any]] = set()
-        self._hold: Hold | None = None
+        self._hold: SharedHold | None = None
         self._last_audio_at = time.monotonic()
         self._gap_timeout_seconds = _GAP_TIMEOUT_SECONDS
+        #: When `receive` began to wait, or None while it isn't waiting.
+        self._gap_began_at: float | None = None
+        #: Cleared while a gap ends the turn, so that the next message's events come after that turn's.
+        self._is_gap_handled = asyncio.Event()
+        self._is_gap_handled.set()
         self._next_partial_at = 0.0
         #: The stream time that the newest emitted partial transcript reaches. An older one that ends late is dropped.
         self._newest_partial_end = -math.inf
@@ -131,12 +137,18 @@ class LiveSession:
     async def hold_unit(self) -> None:
         """Have the unit loaded, and keep it loaded until audio has stopped for a while."""
         if self._hold is None:
-            self._hold = await self._client.hold(self.unit)
+            hold = shared_hold(self.unit)
+            await hold.join(self._client)
+            self._hold = hold
         self._last_audio_at = time.monotonic()
 
     async def run(self, *coroutines: Coroutine[Any, Any, Any]) -> None:
-        """Run the coroutines, and transcribe the backlog beside them, until any one of them ends."""
-        tasks = [asyncio.create_task(coroutine) for coroutine in (self._work_through_backlog(), *coroutines)]
+        """Run the coroutines, and transcribe the backlog beside them, until any one of them ends.
+
+        Raises FleetError once the session has been idle for `session_idle_seconds`.
+        """
+        own = (self._work_through_backlog(), self._watch_for_gaps())
+        tasks = [asyncio.create_task(coroutine) for coroutine in (*own, *coroutines)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -151,32 +163,22 @@ class LiveSession:
             await self._release_unit()
 
     async def receive(self, read: Callable[[], Awaitable[T]]) -> T:
-        """Await the caller's next message from `read`. A long gap before it ends the turn, as a pause would.
-
-        Raises FleetError once the session has been idle for `session_idle_seconds`.
-        """
-        idle_seconds = self._client.blocking.settings.gateway.session_idle_seconds
-        busy_at = time.monotonic()
-        while True:
-            pause_seconds = self._endpointer.rules.pause_seconds
-            with suppress(TimeoutError):
-                async with asyncio.timeout(max(self._gap_timeout_seconds, pause_seconds or 0)):
-                    return await read()
-            if pause_seconds is not None:
-                await self.flush()
-            if time.monotonic() > self._last_audio_at + _HOLD_TIMEOUT_SECONDS:
-                await self._release_unit()
-            if self._backlog:
-                busy_at = time.monotonic()
-            if idle_seconds and time.monotonic() > busy_at + idle_seconds:
-                raise idle_error(idle_seconds)
+        """Await the caller's next message from `read`. A long gap before it ends the turn, as a pause would."""
+        self._gap_began_at = time.monotonic()
+        try:
+            message = await read()
+        finally:
+            self._gap_began_at = None
+        await self._is_gap_handled.wait()
+        return message
 
     async def add_audio(self, audio: bytes) -> None:
         """Take 16-bit mono PCM of any length. A sample may be split between two calls."""
         await self.hold_unit()
         for start in range(0, len(audio), _VAD_SLICE_BYTES):
-            await self._dispatch(self._endpointer.add(audio[start : start + _VAD_SLICE_BYTES]))
-            await asyncio.sleep(0)
+            if frames := self._endpointer.split(audio[start : start + _VAD_SLICE_BYTES]):
+                probabilities = await self._vad.probabilities(frames)
+                await self._dispatch(self._endpointer.add(frames, probabilities))
         timeout = _MID_WORD_GAP_TIMEOUT_SECONDS if self._endpointer.is_mid_word else _GAP_TIMEOUT_SECONDS
         duration = len(audio) / SAMPLE_BYTES / self.settings.sample_rate
         self._gap_timeout_seconds = timeout + min(_MAX_GAP_EXTENSION_SECONDS, duration)
@@ -206,6 +208,32 @@ class LiveSession:
         async with self._backlog_changed:
             await self._backlog_changed.wait_for(lambda: not self._backlog)
 
+    async def _watch_for_gaps(self) -> None:
+        """Notice when the caller's messages stop. A timeout on each read would set 50 timers a second."""
+        idle_seconds = self._client.blocking.settings.gateway.session_idle_seconds
+        busy_at = time.monotonic()
+        while True:
+            now = time.monotonic()
+            began_at = self._gap_began_at or now
+            timeout = max(self._gap_timeout_seconds, self._endpointer.rules.pause_seconds or 0)
+            if now >= began_at + timeout:
+                await self._handle_gap()
+                busy_at = now if self._backlog else max(busy_at, began_at)
+                if idle_seconds and now > busy_at + idle_seconds:
+                    raise idle_error(idle_seconds)
+                await asyncio.sleep(_GAP_TIMEOUT_SECONDS)
+            else:
+                # The next message may shorten the timeout, but never to less than this.
+                await asyncio.sleep(min(began_at + timeout - now, _GAP_TIMEOUT_SECONDS))
+
+    async def _handle_gap(self) -> None:
+        self._is_gap_handled.clear()
+        if self._endpointer.rules.pause_seconds is not None:
+            await self.flush()
+        if time.monotonic() > self._last_audio_at + _HOLD_TIMEOUT_SECONDS:
+            await self._release_unit()
+        self._is_gap_handled.set()
+
     async def _dispatch(self, events: Iterable[EndpointEvent]) -> None:
         for event in events:
             if isinstance(event, TurnStarted):
@@ -231,7 +259,7 @@ class LiveSession:
             self._backlog_changed.notify_all()
 
     def _may_start_partial(self, utterance: LiveUtterance) -> bool:
-        if self._backlog or not concurrency_limit(self.unit).has_room:
+        if self._backlog or not load_shedder(self.unit).has_room_for(utterance):
             return False
         self._partial_tasks = {each: task for each, task in self._partial_tasks.items() if not task.done()}
         if utterance.ends_in_pause:
@@ -320,8 +348,10 @@ class LiveSession:
         # An utterance may take several jobs, so the jobs are unmetered and usage is counted once for the utterance. A
         # partial transcript is optional, so its job never waits for admission.
         admission_timeout = None if utterance.is_final else 0
-        options = replace(settings.options, is_metered=False, admission_timeout=admission_timeout)
-        with concurrency_limit(unit).track_job():
+        options = replace(
+            settings.options, is_metered=False, is_durable=False, admission_timeout=admission_timeout
+        )
+        with load_shedder(unit).track_job():
             job: AsyncJob[Transcript] = await self._client.submit(TranscribeRequest, fields, options, wav)
             try:
                 transcript = await job.result()
@@ -343,8 +373,7 @@ class LiveSession:
         self._partial_tasks = {}
 
     def _free_memory(self) -> None:
-        """Drop the VAD and the audio now. The session and its protocol refer to each other, so they are freed late."""
-        self._vad.close()
+        """Drop the audio now. The session and its protocol refer to each other, so they are freed late."""
         self._endpointer.clear()
         self._backlog.clear()
         self._backlog_settings.clear()
@@ -353,7 +382,7 @@ class LiveSession:
     async def _release_unit(self) -> None:
         if hold := self._hold:
             self._hold = None
-            await off_loop(hold.release)
+            await hold.leave()
 
 
 def _is_long_enough_to_detect(utterance: LiveUtterance) -> bool:

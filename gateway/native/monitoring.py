@@ -59,7 +59,7 @@ async def show_status(request: Request) -> dict[str, Any]:
 
 @router.get("/metrics", dependencies=ADMIN_ONLY)
 async def show_metrics(request: Request) -> Response:
-    collector = FleetCollector(blocking_client_of(request), dict(request.app.state.status_counts))
+    collector = FleetCollector(blocking_client_of(request), request.app.state.status_counts.totals())
     return Response(await off_loop(partial(generate_latest, collector)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from typing import cast
 
+import uvloop
 from wyoming.event import Event, async_read_event
 
 from speechfleet.client.event_loop import off_loop
@@ -46,7 +47,7 @@ def serve(host: str, port: int, unit: str | None, voice: str | None) -> None:
     with listen("Wyoming", host, port) as listener, suppress(KeyboardInterrupt):
         if not is_loopback(host):
             logger.warning("Wyoming has no keys, so whoever can reach %s can use the fleet.", host)
-        asyncio.run(_run(listener, unit, voice))
+        uvloop.run(_run(listener, unit, voice))
 
 
 async def _run(listener: socket.socket, unit: str | None, voice: str | None) -> None:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from redis import RedisError
 
@@ -21,6 +21,9 @@ from speechfleet.store import keys
 from speechfleet.store.redis.client import Redis, run_script
 
 logger = logging.getLogger(__name__)
+
+#: When a new file is synced to disk.
+Sync = Literal["now", "later", "never"]
 
 _MAX_NAME_BYTES = 200
 #: An upload that no job owns yet is deleted once its producer has stopped renewing it for this long.
@@ -106,10 +109,10 @@ def write_stored(url: str, chunks: Iterable[bytes]) -> int:
 
 
 @contextmanager
-def creating(url: str, *, sync: bool = True) -> Iterator[IO[bytes]]:
+def creating(url: str, *, sync: Sync = "now") -> Iterator[IO[bytes]]:
     """Open a new file, and sync it on closing, since Redis will name it and a power cut must not lose it.
 
-    Without `sync`, the caller must call `sync_stored` before Redis names the file.
+    With `sync="later"`, the caller must call `sync_stored` before Redis names the file.
     """
     path = _folder_path(url)
     if path is None:
@@ -121,15 +124,15 @@ def creating(url: str, *, sync: bool = True) -> Iterator[IO[bytes]]:
     with path.open("wb") as file:
         yield file
         file.flush()
-        if sync:
+        if sync == "now":
             os.fsync(file.fileno())
-        elif hasattr(os, "posix_fadvise"):
+        elif sync == "later" and hasattr(os, "posix_fadvise"):
             # DONTNEED starts the write to disk without waiting for it. Pages that are being written stay cached.
             os.posix_fadvise(file.fileno(), 0, _BUFFER_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 def sync_stored(url: str) -> None:
-    """Sync a file that was created without `sync`. Syncing many files after writing them all saves disk commits."""
+    """Sync a file created with `sync="later"`. Syncing many files after writing them all saves disk commits."""
     if path := _folder_path(url):
         with storage_errors("write", url):
             descriptor = os.open(path, os.O_WRONLY)

@@ -120,7 +120,7 @@ def test_table_has_every_route():
             else:
                 yield from (f"{method} {route.path}" for method in getattr(route, "methods", ["WS"]))
 
-    assert set(walk(make_app(None, GatewaySettings()).routes)) == STATUSES.keys()
+    assert set(walk(make_app(None, GatewaySettings(), None).routes)) == STATUSES.keys()
 
 
 @pytest.mark.parametrize("route", STATUSES)

@@ -1,5 +1,7 @@
 """Cutting live audio into turns and utterances, with the real VAD and with fake ones."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,11 +16,16 @@ def pcm(samples):
     return (samples.clip(-1, 1) * 32_767).astype("<i2").tobytes()
 
 
+def feed(endpointer, audio, vad=None, size=3_201):
+    """`vad` gives a frame's probability of speech, in place of the real VAD."""
+    frames = [each for at in range(0, len(audio), size) for each in endpointer.split(audio[at : at + size])]
+    probabilities = list(map(vad, frames)) if vad else asyncio.run(LiveVad().probabilities(frames))
+    return list(endpointer.add(frames, probabilities))
+
+
 def cut(audio, rules=None, vad=None, size=3_201):
-    endpointer = Endpointer(media.RATE, rules or TurnRules(0.6), vad or LiveVad())
-    return [
-        each for at in range(0, len(audio), size) for each in endpointer.add(audio[at : at + size])
-    ], endpointer
+    endpointer = Endpointer(media.RATE, rules or TurnRules(0.6))
+    return feed(endpointer, audio, vad, size), endpointer
 
 
 def spoken(text):
@@ -104,4 +111,4 @@ def test_without_turn_detection_audio_that_seems_no_speech_is_still_sent():
 def test_turn_that_follows_a_clear_in_mid_speech_has_its_whole_length():
     _, endpointer = cut(bytes(20 * 32_000), vad=lambda _: 1)
     endpointer.clear()
-    assert finals(endpointer.add(bytes(20 * 32_000))) == []
+    assert finals(feed(endpointer, bytes(20 * 32_000), lambda _: 1)) == []

@@ -38,6 +38,24 @@ def test_dictation_gives_partial_then_final_text_and_holds_its_unit(front):
             assert json.loads(talk.recv(10))["type"] == "error"
 
 
+def test_sessions_share_one_hold_which_lasts_until_the_last_has_ended(front):
+    def finish(talk):
+        talk.send('{"type": "end"}')
+        assert json.loads(talk.recv(30)) == {"type": "done"}
+
+    until(lambda: not front.fleet.status().holds)
+    url = f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key"
+    with connect(url) as first:
+        until(lambda: front.fleet.status().holds)
+        with connect(url) as second:
+            second.send(pcm(media.speech()))
+            second.recv(60)
+            assert front.redis.zcard(keys.HOLDS) == 1
+            finish(first)
+            assert front.fleet.status().holds == ["asr"]
+    until(lambda: not front.fleet.status().holds)
+
+
 def test_utterance_is_urgent_has_the_querys_fields_and_leaves_no_record(front):
     with connect(
         f"ws://127.0.0.1:{front.port}/v1/audio/stream?api_key=right-key&model=idle&keywords=a&keywords=b"
