@@ -1,53 +1,50 @@
-"""Live transcription, through the Realtime API: its delay, errors and memory, with one stream and with eight.
+"""Live transcription: its delay, errors and memory, and the CPU time that each stream costs the host.
 
 make bench-live SPEECH=/path/to/speech [ARGS="--only delay crowd"]
 """
 
 import argparse
-import base64
+import asyncio
 import itertools
-import json
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
-from websockets.sync.client import connect
 
 from harness.corpus import RATE, Clip, error_rate, read_samples, read_set
+from harness.live_clients import PAUSE_MS, Finals, Stream, dictation, realtime, wyoming
+from harness.live_load import (
+    count_jobs,
+    crowd_of,
+    draw_scripts,
+    load_generator,
+    start_server,
+    warm_worker,
+    worker_groups,
+)
+from harness.measuring import cpu_seconds
 from harness.report import describe_cpu, print_table, speech_folder
-from harness.testbed import Testbed, open_gateway
+from harness.testbed import Testbed, open_gateway, open_testbed
+from rig.parakeet import tiny_parakeet
 from rig.timing import timed_clips
 from speechfleet.store.files.joining import joiner_for
 
-_UNIT = "asr-fast"
-#: The silence that ends a turn.
-_PAUSE_MS = 300
-_CHUNK_SECONDS = 0.02
+_UNIT, _PARAKEET = "asr-fast", "asr-parakeet"
 _ROUNDS = 3
-
-
-@dataclass
-class Finals:
-    """The final transcripts of one stream, one for each turn."""
-
-    texts: list[str] = field(default_factory=list)
-    #: When each turn's closing pause was over, in seconds since the stream began.
-    ends: list[float] = field(default_factory=list)
-    #: When each transcript arrived, on the same clock.
-    times: list[float] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return " ".join(self.texts)
+#: Each protocol's client, the command that serves it, and its usual sample rate.
+_PROTOCOLS = {
+    "Realtime": (realtime, "gateway", 24_000),
+    "Dictation": (dictation, "gateway", 16_000),
+    "Wyoming": (wyoming, "wyoming", 16_000),
+}
+_COST_STREAMS, _COST_SECONDS = 40, 20
 
 
 def pcm(samples: np.ndarray) -> bytes:
@@ -55,59 +52,18 @@ def pcm(samples: np.ndarray) -> bytes:
 
 
 def stream(
-    url: str, samples: np.ndarray, pace: float = 1, unit: str = _UNIT, pause_ms: int = _PAUSE_MS
+    url: str, samples: np.ndarray, pace: float = 1, unit: str = _UNIT, pause_ms: int = PAUSE_MS
 ) -> Finals:
     """Stream the samples at `pace` times real time, followed by a second of silence."""
-    data = pcm(np.append(samples, np.zeros(RATE)))
-    chunk_bytes = 2 * round(_CHUNK_SECONDS * RATE)
-    finals = Finals()
-    audio_input = {
-        "format": {"type": "audio/pcm", "rate": RATE},
-        "transcription": {"model": unit, "language": "en"},
-        "turn_detection": {"type": "server_vad", "silence_duration_ms": pause_ms},
-    }
-    with connect(url) as socket:
-
-        def send_audio() -> None:
-            for at in range(0, len(data), chunk_bytes):
-                time.sleep(max(0, start + (at + chunk_bytes) / 2 / RATE / pace - time.perf_counter()))
-                audio = base64.b64encode(data[at : at + chunk_bytes]).decode()
-                socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
-            socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
-            socket.send(json.dumps({"type": "input_audio_buffer.clear"}))
-
-        socket.send(json.dumps({"type": "session.update", "session": {"audio": {"input": audio_input}}}))
-        for _ in ("session.created", "session.updated"):
-            socket.recv()
-        start = time.perf_counter()
-        ends, waiting = {}, set()
-        is_sent = False
-        threading.Thread(target=send_audio).start()
-        while waiting or not is_sent:
-            event = json.loads(socket.recv())
-            kind, item = event["type"].rpartition(".")[2], event.get("item_id")
-            assert kind not in ("error", "failed"), event
-            if kind == "cleared":
-                is_sent = True
-            elif kind == "committed":
-                waiting.add(item)
-            elif kind == "speech_stopped":
-                ends[item] = event["audio_end_ms"] / 1000
-            elif kind == "completed":
-                waiting.discard(item)
-                if event["transcript"]:
-                    finals.texts.append(event["transcript"])
-                    finals.ends.append(ends.get(item, len(data) / 2 / RATE))
-                    finals.times.append(time.perf_counter() - start)
-    return finals
+    recording = pcm(np.append(samples, np.zeros(RATE)))
+    return asyncio.run(realtime(Stream(url, unit, [recording], RATE, pause_ms, pace)))
 
 
 @contextmanager
 def open_realtime() -> Iterator[tuple[Testbed, str, psutil.Process]]:
     with open_gateway() as (testbed, http, pid), testbed.fleet.hold(_UNIT):
-        url = f"ws://{http.base_url.netloc.decode()}/v1/realtime"
         transcribe_whole(testbed, np.zeros(RATE))
-        yield testbed, url, psutil.Process(pid)
+        yield testbed, str(http.base_url), psutil.Process(pid)
 
 
 def transcribe_whole(testbed: Testbed, samples: np.ndarray, unit: str = _UNIT) -> str:
@@ -136,11 +92,11 @@ def errors(speech: Path) -> None:
     clean = [read_samples(clip.path) for clip in clips]
     sets = {"clean": clean, "noise at 10 dB": [with_noise(each, 10) for each in clean]}
     with open_realtime() as (testbed, url, _):
-        for unit, (name, recordings) in itertools.product((_UNIT, "asr-parakeet"), sets.items()):
+        for unit, (name, recordings) in itertools.product((_UNIT, _PARAKEET), sets.items()):
             texts = [[transcribe_whole(testbed, samples, unit) for samples in recordings]]
             texts += [
                 [stream(url, samples, 4, unit, pause).text for samples in recordings]
-                for pause in (_PAUSE_MS, 600)
+                for pause in (PAUSE_MS, 600)
             ]
             rows.append([f"{unit}, {name}", *(f"{error_rate(clips, each):.1f}" for each in texts)])
             print(rows[-1], file=sys.stderr)
@@ -153,17 +109,58 @@ def _join_with_pauses(clips: Sequence[Clip]) -> np.ndarray:
 
 def crowd(speech: Path) -> None:
     clips = read_set(speech / "clips")
-    shares = [clips[number::8] for number in range(8)]
-    with open_realtime() as (_, url, _), ThreadPoolExecutor(8) as pool:
-        finals = list(pool.map(partial(stream, url), list(map(_join_with_pauses, shares))))
-    waits = [
-        at - end + _PAUSE_MS / 1000 for each in finals for at, end in zip(each.times, each.ends, strict=True)
-    ]
-    references = [Clip(Path(), " ".join(clip.text for clip in share), "en", 0) for share in shares]
+    with open_realtime() as (_, url, _), load_generator(1) as generator:
+        eight = crowd_of(url, _UNIT, RATE, [clips[number::8] for number in range(8)])
+        finals = generator.run(realtime, eight.streams)
+    waits = [delay for each in finals for delay in each.delays]
     print(
         f"Eight streams, {len(waits)} turns: final text {statistics.median(waits):.2f} s after the speech, "
-        f"and at most {max(waits):.2f} s. Word errors {error_rate(references, [each.text for each in finals]):.2f}%."
+        f"and at most {max(waits):.2f} s. Word errors {eight.error_rate(finals):.2f}%."
     )
+
+
+def start_instant_worker(testbed: Testbed, clips: Sequence[Clip]) -> psutil.Process:
+    """Start a worker whose Parakeet takes no time, and wait until its job processes are ready."""
+    tiny_parakeet(testbed.folder / "tiny")
+    settings = {"units__asr_parakeet__model": str(testbed.folder / "tiny"), "job_processes": "2"}
+    command = (sys.executable, "-m", "harness.fake_parakeet", "0", "3840")
+    worker = testbed.spawn("fake", *command, device="cpu", **settings)
+    warm_worker(testbed, worker, _PARAKEET, clips)
+    return psutil.Process(worker.pid)
+
+
+def spent_so_far(testbed: Testbed, server: psutil.Process, worker: psutil.Process) -> dict[str, float]:
+    """The milliseconds of CPU time that each part of the fleet has used, and the jobs that have ended."""
+    (event_loop,) = (thread for thread in server.threads() if thread.id == server.pid)
+    on_loop = event_loop.user_time + event_loop.system_time
+    seconds = {
+        "Server's event loop": on_loop,
+        "Server's threads": cpu_seconds([server]) - on_loop,
+        **{name: cpu_seconds(group) for name, group in worker_groups(testbed, worker).items()},
+    }
+    return {name: 1000 * each for name, each in seconds.items()} | {"Jobs": count_jobs(testbed)}
+
+
+def cost(speech: Path) -> None:
+    """The host's work for a second of one stream, with an engine that takes no time."""
+    clips = read_set(speech / "clips")
+    scripts = draw_scripts(clips, _COST_STREAMS, _COST_SECONDS)
+    rows = []
+    with open_testbed(units=()) as testbed, load_generator(1) as generator:
+        worker = start_instant_worker(testbed, clips)
+        servers = {command: start_server(testbed, command) for command in ("gateway", "wyoming")}
+        for name, (client, command, rate) in _PROTOCOLS.items():
+            url, server = servers[command]
+            spent = partial(spent_so_far, testbed, server, worker)
+            streams = crowd_of(url, _PARAKEET, rate, scripts).streams
+            asyncio.run(client(Stream(url, _PARAKEET, streams[0].recordings[:1], rate, pace=10)))
+            before = spent()
+            delays = [delay for each in generator.run(client, streams) for delay in each.delays]
+            seconds = sum(each.seconds for each in streams)
+            cells = [f"{(amount - before[what]) / seconds:.2f}" for what, amount in spent().items()]
+            rows.append([name, *cells, f"{statistics.median(delays):.2f}"])
+    print(f"For each second of a stream, with {_COST_STREAMS} at once:\n")
+    print_table(("CPU ms", *before, "Median delay, s"), rows)
 
 
 def hour(speech: Path) -> None:
@@ -187,7 +184,7 @@ def hour(speech: Path) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (delay, errors, crowd, hour)}
+    measures = {each.__name__: each for each in (delay, errors, crowd, cost, hour)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=speech_folder)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
