@@ -35,11 +35,11 @@ class Checkpoint:
             numpy_helper.to_array(self._tensors[name]), dtype=torch.float32, device=self.device
         )
 
-    def layer(self, name: str) -> list[Tensor]:
+    def layer(self, name: str, precision: torch.dtype = torch.float32) -> list[Tensor]:
         """A layer's weight, followed by its operator's other parameters, such as a bias."""
         if not self._layers.get(name):
             raise self._missing_error(name)
-        return list(map(self.tensor, self._layers[name]))
+        return [self.tensor(each).to(precision) for each in self._layers[name]]
 
     def _missing_error(self, name: str) -> FleetError:
         return FleetError(

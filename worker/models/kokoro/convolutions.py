@@ -1,6 +1,7 @@
-"""Convolutions as matrix products on [rows, time, channels], since cuDNN would build a plan for each new length."""
+"""Convolutions as matrix products on [..., time, channels], since cuDNN would build a plan for each new length."""
 
 import math
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,39 +12,80 @@ _FOURIER_TILE = 32
 
 
 class Convolution:
+    """Multiplies in its weight's precision, and returns its input's."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, stride: int = 1) -> None:
         """`weight` is [out, in, taps]."""
         self._weight = weight.permute(2, 1, 0).flatten(0, 1).contiguous()
         self._bias = bias
+        self._taps = weight.shape[2]
         self._stride = stride
-        #: How much shorter an unpadded convolution's output is than its input, at a stride of one.
-        self.context = weight.shape[2] - 1
 
-    def __call__(self, x: Tensor, padding: int | None = None) -> Tensor:
-        padding = (self.context + 2 - self._stride) // 2 if padding is None else padding
-        return self.valid(functional.pad(x, (0, 0, padding, padding)) if padding else x)
-
-    def valid(self, x: Tensor) -> Tensor:
-        """Convolve with no padding."""
-        windows = x.unfold(1, self.context + 1, self._stride)
-        return functional.linear(windows.transpose(2, 3).flatten(2).contiguous(), self._weight.T, self._bias)
+    def __call__(self, x: Tensor, padding: tuple[int, int] | None = None) -> Tensor:
+        """`padding` is the zeros before and after `x`. By default, the output has one step for each stride."""
+        before, after = padding or 2 * ((self._taps + 1 - self._stride) // 2,)
+        padded = x.to(self._weight.dtype)
+        if before or after:
+            padded = functional.pad(padded, (0, 0, before, after))
+        windows = padded.unfold(-2, self._taps, self._stride).transpose(-2, -1).flatten(-2)
+        return functional.linear(windows.contiguous(), self._weight.T, self._bias).to(x.dtype)
 
 
 class Upsampling:
     """A transposed convolution with twice as many taps as its stride."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        self.stride = stride = weight.shape[2] // 2
+        self._stride = stride = weight.shape[2] // 2
         halves = weight.unflatten(2, (2, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
         self._convolution = Convolution(halves, bias.repeat(stride))
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._convolution(x, 1).view(len(x), (x.shape[1] + 1) * self.stride, -1)
-        return y[:, self.stride // 2 : -self.stride // 2]
+        y = self._convolution(x, (1, 1)).view((len(x) + 1) * self._stride, -1)
+        return y[self._stride // 2 : -self._stride // 2]
+
+
+class ValidConvolution(Protocol):
+    """A convolution of a contiguous [time, channels] signal, with no padding and no bias.
+
+    The signal's length must be `context` plus a multiple of `multiple`. The output is shorter by `context`.
+    """
+
+    context: int
+    multiple: int
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class PolyphaseConvolution:
+    """A direct convolution that copies no windows. It suits tensor cores, for which bytes cost more than products.
+
+    Windows that start `taps` steps apart lie end to end in memory, and so already form a matrix. One batched product
+    takes that matrix at each of the `taps` phases, and writes its rows between the other phases'.
+    """
+
+    def __init__(self, weight: Tensor, *, dilation: int = 1) -> None:
+        self._taps = taps = weight.shape[2]
+        self._weight = weight.permute(2, 1, 0).flatten(0, 1).contiguous().expand(taps, -1, -1)
+        self._dilation = dilation
+        self.context = (taps - 1) * dilation
+        self.multiple = taps * dilation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        channels = x.shape[1]
+        y = x.new_empty(len(x) - self.context, self._weight.shape[2])
+        # A dilated convolution is an undilated one on each of `dilation` interleaved signals.
+        for offset in range(self._dilation):
+            signal = x[offset :: self._dilation].contiguous()
+            windows = signal.flatten().unfold(0, self._taps * channels, channels)
+            torch.bmm(self._by_phase(windows), self._weight, out=self._by_phase(y[offset :: self._dilation]))
+        return y
+
+    def _by_phase(self, steps: Tensor) -> Tensor:
+        return steps.unflatten(0, (-1, self._taps)).transpose(0, 1)
 
 
 class FastConvolution:
-    """The same result as a `Convolution` with no bias, in a third to a half of the multiplications.
+    """A convolution in a third to a half of the multiplications. Its transforms need float32's precision.
 
     The input is cut into overlapping tiles, each of which is convolved by a product in the Winograd or Fourier domain.
     """
@@ -61,15 +103,14 @@ class FastConvolution:
         self.context = (taps - 1) * dilation
         self.multiple = self._outputs * dilation
 
-    def valid(self, x: Tensor) -> Tensor:
-        """Convolve with no padding. The length of `x` must be `self.context` plus a multiple of `self.multiple`."""
-        rows, _, channels = x.shape
+    def __call__(self, x: Tensor) -> Tensor:
+        channels = x.shape[1]
         # Dilation is done by folding every `dilation` time steps into one, and convolving the result without dilation.
-        tiles = x.view(rows, -1, self._dilation * channels).unfold(1, self._tile, self._outputs)
-        spectra = self._forward @ tiles.permute(3, 0, 1, 2).reshape(self._tile, -1)
+        tiles = x.view(-1, self._dilation * channels).unfold(0, self._tile, self._outputs)
+        spectra = self._forward @ tiles.permute(2, 0, 1).reshape(self._tile, -1)
         products = torch.bmm(spectra.view(len(spectra), -1, channels), self._weight)
-        y = (self._backward @ products.flatten(1)).view(self._outputs, rows, tiles.shape[1], -1)
-        return y.permute(1, 2, 0, 3).reshape(rows, -1, channels)
+        y = (self._backward @ products.flatten(1)).view(self._outputs, len(tiles), -1)
+        return y.transpose(0, 1).reshape(-1, channels)
 
 
 def _fourier(taps: int) -> tuple[Tensor, Tensor, Tensor]:

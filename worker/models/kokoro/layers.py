@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,6 +13,7 @@ from torch.nn.utils import rnn
 
 from speechfleet.worker.models.kokoro.checkpoint import Checkpoint
 from speechfleet.worker.models.kokoro.convolutions import Convolution
+from speechfleet.worker.models.kokoro.transfers import to_device
 from speechfleet.worker.models.runtime.torch_layers import Linear
 
 _EPSILON = 1e-5
@@ -22,58 +24,56 @@ class Lengths:
     """The unpadded length of each row of a batch."""
 
     sizes: tuple[int, ...]
-    #: The weight of each position in instance normalisation, as [rows, 1, time]. Padding has zero.
+    #: As [rows, 1, time], one for each real position and zero for padding.
     weights: Tensor
 
     @classmethod
     def of(cls, sizes: Sequence[int], device: torch.device) -> "Lengths":
-        is_real = torch.arange(max(sizes)) < torch.tensor(sizes)[:, None, None]
-        return cls(tuple(sizes), is_real.float().to(device))
+        is_real = np.arange(max(sizes)) < np.array(sizes)[:, None, None]
+        return cls(tuple(sizes), to_device(is_real, device).float())
 
-    def upsampled(self, factor: int, extra: int = 0) -> "Lengths":
-        weights = functional.pad(self.weights.repeat_interleave(factor, 2), (extra, 0), value=1)
-        return Lengths(tuple(each * factor + extra for each in self.sizes), weights)
-
-    @cached_property
-    def counts(self) -> Tensor:
-        return self.weights.sum(2, keepdim=True)
+    def doubled(self) -> "Lengths":
+        return Lengths(tuple(2 * each for each in self.sizes), self.weights.repeat_interleave(2, 2))
 
     @cached_property
     def mask(self) -> Tensor | None:
         return None if len(set(self.sizes)) == 1 else self.weights.transpose(1, 2) > 0
 
-    def zero_padding(self, x: Tensor, start: int = 0) -> Tensor:
-        """Zero the padding in place. `x` is the slice of the batch that begins at position `start`."""
-        return x if self.mask is None else x.masked_fill_(~self.mask[:, start : start + x.shape[1]], 0)
+    def zero_padding(self, x: Tensor) -> Tensor:
+        """Zero the padding in place."""
+        return x if self.mask is None else x.masked_fill_(~self.mask, 0)
 
-    def moments(self, x: Tensor, start: int = 0) -> Tensor:
-        """The weighted sums over time of `x` and of its square. `x` begins at position `start`."""
-        weights = self.weights[..., start : start + x.shape[1]]
-        return torch.stack([weights @ x, weights @ x.square()])
+    def mean(self, x: Tensor) -> Tensor:
+        return self.weights @ x / self._counts
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        return self.weights.sum(2, keepdim=True)
 
 
 class StyleNorm:
     """Adaptive instance normalisation (AdaIN), whose scale and shift come from the style vector."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self._linear = Linear(*checkpoint.layer(f"{name}/fc"))
+        weight, bias = checkpoint.layer(f"{name}/fc")
+        # The checkpoint's layer predicts the scale less one.
+        bias[: len(bias) // 2] += 1
+        self._linear = Linear(weight, bias)
 
     def affine(self, style: Tensor) -> tuple[Tensor, Tensor]:
-        scale, shift = self._linear(style)[:, None].chunk(2, -1)
-        return scale + 1, shift
+        scale, shift = self._linear(style).chunk(2, -1)
+        return scale, shift
 
-    def scale_and_shift(self, sums: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Tensor]:
-        """The scale and shift that apply AdaIN to a signal, given its `Lengths.moments` as `sums`."""
+    def for_variance(self, variance: Tensor, style: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and shift that apply AdaIN to a signal with this variance and a mean of zero."""
         scale, shift = self.affine(style)
-        mean, square = sums / lengths.counts
-        scale = scale * ((square - mean * mean).clamp_(min=0) + _EPSILON).rsqrt_()
-        return scale, shift - mean * scale
+        return scale * (variance + _EPSILON).rsqrt_(), shift
 
     def __call__(self, x: Tensor, style: Tensor, lengths: Lengths) -> Tensor:
         # Subtract the mean before squaring. The mean of a pitch curve is far larger than its spread, so a variance from
         # the raw sums would lose precision.
-        x = x - lengths.weights @ x / lengths.counts
-        scale, shift = self.scale_and_shift(lengths.moments(x), style, lengths)
+        x = x - lengths.mean(x)
+        scale, shift = self.for_variance(lengths.mean(x.square()), style[:, None])
         return torch.addcmul(shift, x, scale)
 
 
@@ -98,11 +98,14 @@ class BiLstm:
 class StyleBlock:
     """A residual block of two convolutions with AdaIN. If its weights include a `pool`, it upsamples by two."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, precision: torch.dtype = torch.float32) -> None:
+        """Only the convolutions' products are in `precision`."""
         self._norms = [StyleNorm(checkpoint, f"{name}/norm{number}") for number in (1, 2)]
-        self._convolutions = [Convolution(*checkpoint.layer(f"{name}/conv{number}")) for number in (1, 2)]
+        self._convolutions = [
+            Convolution(*checkpoint.layer(f"{name}/conv{number}", precision)) for number in (1, 2)
+        ]
         skip, pool = f"{name}/conv1x1", f"{name}/pool"
-        self._skip = Convolution(*checkpoint.layer(skip)) if skip in checkpoint else None
+        self._skip = Convolution(*checkpoint.layer(skip, precision)) if skip in checkpoint else None
         self._pool = checkpoint.layer(pool) if pool in checkpoint else None
 
     def __call__(self, x: Tensor, style: Tensor, lengths: Lengths) -> tuple[Tensor, Lengths]:
@@ -113,7 +116,7 @@ class StyleBlock:
             before, centre, after = self._pool[0][:, 0].T
             bias = self._pool[1]
             between = y * after + functional.pad(y[:, 1:], (0, 0, 0, 1)) * before
-            lengths = lengths.upsampled(2)
+            lengths = lengths.doubled()
             skipped = skipped.repeat_interleave(2, 1)
             y = lengths.zero_padding(torch.stack([y * centre, between], 2).flatten(1, 2) + bias)
         y = self._convolutions[1](self._activate(1, self._convolutions[0](y), style, lengths))

@@ -1,16 +1,21 @@
 """The `kokoro` kind's processor: a voice's files, and the phonemes of its language."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from speechfleet.contract.kinds import KokoroSettings
 from speechfleet.contract.voices import KOKORO_LOCALES, blend_of
+from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.kokoro import phonemes
 from speechfleet.worker.models.kokoro.files import voice_file
 from speechfleet.worker.models.synthesis.processor import SpeechProcessor
+from speechfleet.worker.models.synthesis.spoken import SpokenUtterance
 from speechfleet.worker.models.synthesis.text_part import TextPart, Voice
-from speechfleet.worker.models.synthesis.utterances import VoiceModel
+from speechfleet.worker.models.synthesis.utterances import TtsAudio, TtsUtterance, VoiceModel
 from speechfleet.worker.text.reading import Alphabet
 
 
@@ -49,3 +54,14 @@ class KokoroProcessor(SpeechProcessor):
             locale, partial(phonemes.from_text, locale), partial(phonemes.from_ipa, locale), self._ids
         )
         return VoiceModel(alphabet, self._rate, Blend(voice, paths, shares, stamp))
+
+    def complete(self, item: TtsUtterance, answer: list[TtsAudio] | None) -> Output[SpokenUtterance]:
+        if answer and item.words:
+            answer = list(map(_clip_edges, answer))
+        return super().complete(item, answer)
+
+
+def _clip_edges(audio: TtsAudio) -> TtsAudio:
+    """Clip the phonemes' edges to the audible span, since the last phoneme would include the trailing silence."""
+    assert audio.edges is not None
+    return replace(audio, edges=np.clip(audio.edges, *audio.loud_span()).tolist())

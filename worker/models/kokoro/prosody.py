@@ -102,7 +102,7 @@ class Prosody:
         x = torch.cat([self._albert(tokens, lengths), styles], 2)
         for lstm, norm in self._layers:
             x = lstm(x, lengths)
-            scale, shift = norm.affine(style)
+            scale, shift = norm.affine(style[:, None])
             x = torch.cat([functional.layer_norm(x, x.shape[-1:]) * scale + shift, styles], 2)
         frames = self._duration(self._timing(x, lengths)).sigmoid().sum(2, keepdim=True).round().clamp(min=1)
         return lengths.zero_padding(frames)[..., 0].long(), x

@@ -17,8 +17,8 @@ from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import KOKORO_VOICES, read_unit
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.models.kokoro import phonemes
-from speechfleet.worker.models.kokoro.convolutions import FastConvolution
 from speechfleet.worker.models.kokoro.files import read_styles
+from speechfleet.worker.models.kokoro.network import Prompt
 from speechfleet.worker.models.runtime.hub import model_file
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)]
@@ -53,22 +53,13 @@ def difference(one, other):
     return float((first - second).norm() / second.norm())
 
 
-@pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (3, 5), (7, 3), (11, 1), (11, 5)])
-def test_fast_convolution_is_torchs(taps, dilation):
-    dice = torch.Generator().manual_seed(0)
-    convolution = FastConvolution(weight := torch.randn(8, 8, taps, generator=dice), dilation=dilation)
-    x = torch.randn(2, 3 * convolution.multiple + convolution.context, 8, generator=dice)
-    expected = torch.nn.functional.conv1d(x.transpose(1, 2), weight, dilation=dilation).transpose(1, 2)
-    assert torch.allclose(convolution.valid(x), expected, atol=2e-4)
-
-
 def test_network_makes_the_audio_of_the_makers_graph(kokoro):
     tokens, style = inputs(LINES[0])
     session = onnxruntime.InferenceSession(model_file(MODEL, "onnx/model.onnx", None, lambda *_: None))
     given = {"input_ids": [[0, *tokens, 0]], "style": style[None], "speed": np.ones(1, np.float32)}
     ((expected,),), ((made, edges),) = (
         session.run(None, given),
-        kokoro.network([tokens], [style], trim_silence=False),
+        kokoro.network([Prompt(tokens, style)], trim_silence=False),
     )
     assert (len(made), len(edges), difference(made, expected) < 0.12) == (
         len(expected),
@@ -81,7 +72,7 @@ def test_network_makes_the_audio_of_the_makers_graph(kokoro):
 def test_skipping_the_silence_keeps_the_first_and_last_weak_phonemes(kokoro, text):
     tokens, style = inputs(text)
     ((whole, edges),), ((short, own),) = (
-        kokoro.network([tokens], [style], trim_silence=each) for each in (False, True)
+        kokoro.network([Prompt(tokens, style)], trim_silence=each) for each in (False, True)
     )
     start = edges[0] - own[0]
     padded = np.pad(short, (start, len(whole) - len(short) - start))
@@ -98,7 +89,7 @@ def test_sentence_in_a_batch_sounds_as_it_does_alone_on_the_cpu(kokoro, device):
     lines = [piece.input for _, piece in prepare(kokoro, speech_work(request, "af_heart"))]
     alone = [kokoro.run([line])[0] for line in lines]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unit, "max_frames", 1000)
+        patch.setattr(unit, "max_tokens", 1000)
         together = unit.run(lines)
     for (one,), (other,) in zip(together, alone, strict=True):
         assert (len(one.samples), difference(one.samples, other.samples) < 0.05) == (len(other.samples), True)
