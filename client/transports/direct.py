@@ -152,7 +152,7 @@ class DirectTransport(Transport):
 
     def check(self, request: Request) -> None:
         with self.errors():
-            self._voices.resolve_units(request)
+            self._voices.resolve_units(request, read_config(self.redis, self.settings))
 
     def submit(self, request: Request, options: SubmitOptions, audio: Any) -> Operation[str]:
         (reply,) = yield from self.submit_many([Submission(request, options, audio)])

@@ -101,7 +101,7 @@ class Submitter:
 
     def _prepare(self, submission: Submission) -> _PendingJob:
         options, audio = submission.options, submission.audio
-        request = self._voices.resolve_units(submission.request, options.references)
+        request = self._voices.resolve_units(submission.request, self._fleet_config, options.references)
         options.check()
         check_priority_quota(self._caller, options.priority)
         spec = JobSpec(

@@ -29,7 +29,7 @@ from speechfleet.contract.voices import (
 from speechfleet.scheduler.app import FleetApp
 from speechfleet.scheduler.voice_check import VoiceCheck, check_voice
 from speechfleet.store.files.storage import Uploads
-from speechfleet.store.fleet.config import read_built_in_voices, read_config
+from speechfleet.store.fleet.config import FleetConfig, read_built_in_voices, read_config
 from speechfleet.store.redis.client import Redis
 from speechfleet.store.voices.records import Voice, VoiceRecords
 from speechfleet.store.voices.speaker_cache import list_speaker_entries
@@ -61,28 +61,28 @@ class VoiceRegistry:
         mounted_storage(read_config(self._redis, self._app.settings))
         return pack_voice(voice, voice.read_reference())
 
-    def resolve_units(self, request: Request, references: Collection[str] = ()) -> Request:
+    def resolve_units(
+        self, request: Request, fleet: FleetConfig, references: Collection[str] = ()
+    ) -> Request:
         """Check that a request's voices exist, and fill in the units of its speech and of its steps.
 
         `references` are the names of speakers whose recordings come with the job, and so need not be enrolled.
         """
         if planned := planned_steps(request):
-            fleet = read_config(self._redis, self._app.settings)
-            units = [fleet.unit_for(self.resolve_units(step, references)) for step in planned]
+            units = [fleet.unit_for(self.resolve_units(step, fleet, references)) for step in planned]
             steps = [step | {"unit": unit} for step, unit in zip(request.then, units, strict=True)]
             request = request.model_copy(update={"then": steps})
         if isinstance(request, SpeakRequest):
-            return request.model_copy(update={"unit": self._speech_unit(request)})
+            return request.model_copy(update={"unit": self._speech_unit(request, fleet.units)})
         if isinstance(request, SpeakersRequest):
             for name in request.voices:
                 if name not in references:
                     self._enrolled(name)
         return request
 
-    def _speech_unit(self, request: SpeakRequest) -> str | None:
+    def _speech_unit(self, request: SpeakRequest, units: Mapping[str, UnitInfo]) -> str | None:
         """Check a speech request's voices, and return its unit. If it names none, a voice or `xml:lang` decides."""
         built_in = self._built_in()
-        units = read_config(self._redis, self._app.settings).units
         names = request.named_voices
         chosen = request.unit
         if chosen is None and (first := next(filter(None, names), None)):
