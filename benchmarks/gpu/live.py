@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
     #: The length of each stream, and of the unmeasured streams that come first.
     seconds: int = 20
     warm_up_seconds: int = 5
-    gateway_processes: int = 8
+    gateway_processes: int = 10
     load_processes: int = 6
 
 

@@ -105,7 +105,9 @@ def _append_events(recording: bytes, rate: int) -> list[str]:
 
 
 def _websocket(stream: Stream, path: str) -> connect:
-    return connect(f"ws://{urlsplit(stream.url).netloc}{path}", proxy=None, open_timeout=60)
+    # With no pings, an overloaded gateway shows as a long delay, and not as a closed connection.
+    url = f"ws://{urlsplit(stream.url).netloc}{path}"
+    return connect(url, proxy=None, open_timeout=60, ping_interval=None)
 
 
 async def realtime(stream: Stream) -> Finals:

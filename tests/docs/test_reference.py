@@ -65,6 +65,7 @@ LIMITS = {
     "MAX_KEYWORDS_FILE_BYTES": ("`--keywords-file`", "{} MiB", 2**20),
     "MAX_PAYLOAD_FILE_BYTES": ("What `call -` reads", "{} MiB", 2**20),
     "MAX_TRANSCRIPT_FILE_BYTES": ("Each file that `render`", "{} MiB", 2**20),
+    "MAX_GATEWAY_PROCESSES": ("`gateway.processes`", "{} processes", 1),
     "MAX_POLLED_JOBS": ("`/v1/progress`", "{} jobs", 1),
     "MAX_WAIT_SECONDS": ("`wait`", "{} s", 1),
     "MAX_JOB_REFERENCES": ("`known_speaker_references[]`", "{} recordings", 1),
@@ -208,7 +209,7 @@ def test_every_route_is_listed():
     from speechfleet.gateway.app import make_app
 
     listed = {name.split()[-1] for _, cells in rows("gateway.md") for name in quoted(cells[0])}
-    assert make_app(None, GatewaySettings()).openapi()["paths"].keys() <= listed
+    assert make_app(None, GatewaySettings(), None).openapi()["paths"].keys() <= listed
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "adding-a-kind.md"])
