@@ -91,4 +91,4 @@ def join_heads(x: Tensor) -> Tensor:
 
 def noise_like(x: Tensor) -> Tensor:
     """Gaussian noise from a fixed seed, to compare a fast path with the plain one on."""
-    return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+    return x.new_empty(x.shape).normal_(generator=torch.Generator(x.device).manual_seed(0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,23 @@ class PositionSpans:
     audio_positions: int
 
 
+@dataclass(frozen=True)
+class KnownText:
+    """Tokens to align to the first `audio_positions` of a window."""
+
+    prompt: list[int]
+    tokens: list[int]
+    audio_positions: int
+
+
+@dataclass(frozen=True)
+class Alignment:
+    #: The timing heads' mean cross-attention to the audio, with a row for each token and one for the text's end.
+    attention: NDArray[np.floating[Any]]
+    #: Each token's probability.
+    probabilities: list[float]
+
+
 class Engine(Protocol[Features, Encoded]):
     #: The maximum seconds of audio in a batch, as memory allows.
     batch_seconds: int
@@ -45,23 +62,16 @@ class Engine(Protocol[Features, Encoded]):
     def encode(self, features: Sequence[Features], *, short: bool) -> list[Encoded]:
         """Run the encoder. With `short`, it skips most of the silence that pads a window to 30 s."""
 
-    def languages(
-        self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]
-    ) -> list[list[dict[str, float]]]:
-        """The probability of each language in each span of each window."""
+    def languages(self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]) -> list[Samples]:
+        """Each window's probabilities as [spans, languages], in the order of `Vocabulary.languages`."""
 
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
     ) -> list[Hypothesis]:
         """Decode with timestamps, greedily at temperature 0. The prompts may differ in length."""
 
-    def align(
-        self, window: Encoded, prompt: list[int], tokens: list[int], audio_positions: int
-    ) -> tuple[NDArray[np.int64], list[float]]:
-        """Align tokens to the first `audio_positions` of a window.
-
-        Returns the position at which each token starts and the last one ends, and each token's probability.
-        """
+    def align(self, windows: Sequence[Encoded], texts: Sequence[KnownText]) -> list[Alignment]:
+        """Run the decoder over each window's text."""
 
     def release_memory(self) -> None:
         """Free the host memory of earlier batches. Batches differ in shape, so memory would otherwise keep growing."""

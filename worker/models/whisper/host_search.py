@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.models.runtime.grouping import indices_by_key, run_in_groups
 from speechfleet.worker.models.whisper.checkpoint import Shape
-from speechfleet.worker.models.whisper.engine import Hypothesis, PositionSpans
+from speechfleet.worker.models.whisper.engine import Alignment, Hypothesis, KnownText, PositionSpans
 from speechfleet.worker.models.whisper.features import LogMel, Spectrogram
 from speechfleet.worker.models.whisper.search import Search, log_sum_exp
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
-from speechfleet.worker.models.whisper.words import token_start_positions
 
 Encoded = TypeVar("Encoded")
 
@@ -51,20 +49,15 @@ class HostSearchEngine(ABC, Generic[Encoded]):
     def features(self, samples: Samples) -> Spectrogram:
         return self._log_mel(samples)
 
-    def languages(
-        self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]
-    ) -> list[list[dict[str, float]]]:
+    def languages(self, windows: Sequence[Encoded], spans: Sequence[PositionSpans]) -> list[Samples]:
         return list(map(self._languages, windows, spans))
 
-    def _languages(self, window: Encoded, spans: PositionSpans) -> list[dict[str, float]]:
+    def _languages(self, window: Encoded, spans: PositionSpans) -> Samples:
         batch = self._batch([window])
         batch.attend_to(spans.ranges, spans.audio_positions)
-        languages = self._vocabulary.languages
         logits = batch.decode_step([[self._vocabulary.start]] * len(spans.ranges))
-        return [
-            dict(zip(languages, np.exp(row - log_sum_exp(row)).tolist(), strict=True))
-            for row in logits[:, list(languages.values())]
-        ]
+        rows = logits[:, list(self._vocabulary.languages.values())]
+        return np.array([np.exp(row - log_sum_exp(row)) for row in rows])
 
     def generate(
         self, windows: Sequence[Encoded], prompts: Sequence[list[int]], temperature: float
@@ -101,14 +94,17 @@ class HostSearchEngine(ABC, Generic[Encoded]):
                 return [search.hypothesis() for search in searches]
             logits = batch.decode_step([search.tokens[-1:] for search in active])
 
-    def align(
-        self, window: Encoded, prompt: list[int], tokens: list[int], audio_positions: int
-    ) -> tuple[NDArray[np.int64], list[float]]:
-        prefix = [*prompt, self._vocabulary.no_timestamps]
-        logits, attentions = self._batch([window]).teacher_force([*prefix, *tokens], len(prompt))
-        rows = zip(logits[:, : self._vocabulary.end], tokens, strict=False)
+    def align(self, windows: Sequence[Encoded], texts: Sequence[KnownText]) -> list[Alignment]:
+        return list(map(self._align, windows, texts))
+
+    def _align(self, window: Encoded, text: KnownText) -> Alignment:
+        first = len(text.prompt)
+        given = [*text.prompt, self._vocabulary.no_timestamps, *text.tokens]
+        logits, attentions = self._batch([window]).teacher_force(given, first)
+        rows = zip(logits[:, : self._vocabulary.end], text.tokens, strict=False)
         probabilities = [float(np.exp(row[token] - log_sum_exp(row))) for row, token in rows]
-        weights = [
-            attentions[layer][0, head, len(prompt) :, :audio_positions] for layer, head in self._timing_heads
-        ]
-        return token_start_positions(np.array(weights)), probabilities
+        weights = np.array(
+            [attentions[layer][0, head, first:, : text.audio_positions] for layer, head in self._timing_heads]
+        )
+        weights /= weights.sum(axis=2, keepdims=True) + np.float32(1e-20)
+        return Alignment(weights.mean(axis=0), probabilities)

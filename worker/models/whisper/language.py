@@ -1,11 +1,13 @@
 """Tracking the language through a recording, so that one doubtful window doesn't change it."""
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from speechfleet.worker.audio.samples import Samples
 from speechfleet.worker.audio.windows import Window
 
 _MIN_SPAN_SECONDS, _MAX_SPAN_SECONDS = 1.5, 5.0
@@ -18,8 +20,6 @@ _MAX_ABSENT_PROBABILITY = 0.05
 _MIN_CHANGE_PROBABILITY, _MIN_CHANGE_MARGIN = 0.9, 0.15
 #: In a doubtful window, the previous window's language has its probability multiplied by this.
 _CURRENT_LANGUAGE_BOOST = 3.0
-
-Probabilities = dict[str, float]
 
 
 def spans_of(window: Window) -> list[tuple[float, float]]:
@@ -42,11 +42,12 @@ class LanguageScores:
 
     window: Window
     times: Sequence[tuple[float, float]]
-    #: The probabilities in each span of `times`, which is `spans_of(window)`.
-    spans: Sequence[Probabilities]
+    #: The probabilities as [spans, languages], for the spans of `times`, which is `spans_of(window)`.
+    spans: Samples
+    codes: Sequence[str]
 
     @cached_property
-    def _spoken(self) -> list[tuple[float, float, Probabilities]]:
+    def _spoken(self) -> list[tuple[float, float, Samples]]:
         """The start, the seconds of speech and the probabilities of each span that has enough speech to judge."""
         spoken = []
         for (start, end), probabilities in zip(self.times[1:], self.spans[1:], strict=True):
@@ -56,16 +57,13 @@ class LanguageScores:
         return spoken
 
     @cached_property
-    def probabilities(self) -> Probabilities:
+    def probabilities(self) -> Samples:
         """The whole window's probabilities averaged with its spans', as accents mislead short spans less often."""
-        whole = self.spans[0]
-        total = sum(seconds for _, seconds, _ in self._spoken)
-        if not total:
+        whole: Samples = self.spans[0]
+        if not self._spoken:
             return whole
-        return {
-            code: (whole[code] + sum(seconds * span[code] for _, seconds, span in self._spoken) / total) / 2
-            for code in whole
-        }
+        _, seconds, spans = zip(*self._spoken, strict=True)
+        return np.asarray((whole + np.average(spans, axis=0, weights=seconds)) / 2, np.float32)
 
     def change(self) -> float | None:
         """The time at which the language seems to change within the window, if it does.
@@ -74,35 +72,36 @@ class LanguageScores:
         """
         changes = []
         for (_, _, before), (time, _, after) in itertools.pairwise(self._spoken):
-            old, new = _likeliest(before), _likeliest(after)
+            old, new = before.argmax(), after.argmax()
             margin = min(before[old] - before[new], after[new] - after[old])
             if margin >= _MIN_CHANGE_MARGIN and max(before[old], after[new]) >= _MIN_CHANGE_PROBABILITY:
                 changes.append((margin, time))
         return max(changes)[1] if changes else None
 
-    def sure(self) -> str | None:
-        """The window's language, if it is beyond doubt."""
-        probabilities = self.probabilities
-        code = _likeliest(probabilities)
+    @cached_property
+    def sure(self) -> int | None:
+        """The index of the window's language, if that is beyond doubt."""
+        likeliest = int(self.probabilities.argmax())
         spoken = self.window.speech_seconds()
         for min_probability, min_seconds in _SURE_THRESHOLDS:
-            if probabilities[code] >= min_probability and spoken >= min_seconds:
-                return code
+            if self.probabilities[likeliest] >= min_probability and spoken >= min_seconds:
+                return likeliest
         return None
 
     def contradicts(self, language: str) -> str | None:
         """The window's language, if it is beyond doubt and no phrase of the window is in `language`."""
-        is_absent = all(span.get(language, 0) < _MAX_ABSENT_PROBABILITY for span in self.spans)
-        return self.sure() if is_absent else None
+        is_absent = self.spans[:, self.codes.index(language)].max() < _MAX_ABSENT_PROBABILITY
+        return self.codes[self.sure] if is_absent and self.sure is not None else None
 
 
 class LanguageTracker:
     """Chooses a language for each window of one job. A doubtful window gets one that another window was sure of."""
 
-    def __init__(self) -> None:
-        self._sure_languages: dict[str, None] = {}
-        self._evidence: Counter[str] = Counter()
-        self._current: str | None = None
+    def __init__(self, count: int) -> None:
+        """Languages are known by their indices, of which there are `count`."""
+        self._is_sure = np.zeros(count, np.bool_)
+        self._evidence = np.zeros(count)
+        self._current: int | None = None
 
     def observe(self, scores: LanguageScores) -> None:
         """Record a window's language scores.
@@ -110,26 +109,18 @@ class LanguageTracker:
         All of a batch's windows are observed before `choose` is called, so a doubtful first window gains from later
         ones.
         """
-        if code := scores.sure():
-            self._sure_languages[code] = None
-        weight = 1000 * scores.window.speech_seconds()
-        self._evidence.update(
-            {code: round(weight * probability) for code, probability in scores.probabilities.items()}
-        )
+        if scores.sure is not None:
+            self._is_sure[scores.sure] = True
+        self._evidence += scores.window.speech_seconds() * scores.probabilities
 
     def choose(self, scores: LanguageScores) -> str:
-        probabilities = scores.probabilities
-        if sure := scores.sure():
-            self._current = sure
-        elif self._sure_languages:
-            known = {code: probabilities[code] for code in self._sure_languages}
-            if self._current in known:
+        if scores.sure is not None:
+            self._current = scores.sure
+        elif self._is_sure.any():
+            known = np.where(self._is_sure, scores.probabilities, -1)
+            if self._current is not None:
                 known[self._current] *= _CURRENT_LANGUAGE_BOOST
-            self._current = _likeliest(known)
+            self._current = int(known.argmax())
         else:
-            self._current = self._evidence.most_common(1)[0][0]
-        return self._current
-
-
-def _likeliest(probabilities: Probabilities) -> str:
-    return max(probabilities, key=probabilities.__getitem__)
+            self._current = int(self._evidence.argmax())
+        return scores.codes[self._current]

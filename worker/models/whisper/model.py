@@ -7,12 +7,17 @@ from typing import Any
 from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.contract.limits import PART_SECONDS
 from speechfleet.worker.models.base import LoadContext, Model
+from speechfleet.worker.models.recognition.fast_vad import fast_silero
 from speechfleet.worker.models.runtime.hub import fetch_model
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.engine import Engine
+from speechfleet.worker.models.whisper.pieces import WhisperAnswer, WhisperInput
 from speechfleet.worker.models.whisper.processor import WhisperProcessor
-from speechfleet.worker.models.whisper.transcriber import Transcriber, WhisperAnswer, WhisperInput
+from speechfleet.worker.models.whisper.transcriber import Transcriber
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
+
+#: The longest window by default. On a CPU, attention over a longer one costs more than its padding saves.
+_WINDOW_SECONDS, _GPU_WINDOW_SECONDS = 20, 30
 
 
 class WhisperModel(Model[WhisperInput, WhisperAnswer]):
@@ -26,7 +31,10 @@ class WhisperModel(Model[WhisperInput, WhisperAnswer]):
         # device for a whole batch.
         on_host = context.engine != "torch"
         self._takes_spectrograms = on_host
-        super().__init__(partial(WhisperProcessor, settings, checkpoint.folder, makes_spectrograms=on_host))
+        default_seconds = _GPU_WINDOW_SECONDS if context.device.startswith("cuda") else _WINDOW_SECONDS
+        seconds = settings.window_seconds or default_seconds
+        arguments = settings, checkpoint.folder, seconds, fast_silero(context.cache)
+        super().__init__(partial(WhisperProcessor, *arguments, makes_spectrograms=on_host))
         vocabulary = self.processor.vocabulary
         self.engine = _open_engine(checkpoint, vocabulary, context)
         self._transcriber = Transcriber(
@@ -41,7 +49,7 @@ class WhisperModel(Model[WhisperInput, WhisperAnswer]):
             self.engine.release_memory()
         drafts = [self._transcriber.draft(model_input, self._features(model_input)) for model_input in inputs]
         self._transcriber.transcribe(drafts)
-        return [WhisperAnswer(draft.said, draft.warnings) for draft in drafts]
+        return [WhisperAnswer(draft.passages, draft.warnings) for draft in drafts]
 
     def _features(self, model_input: WhisperInput) -> Any:
         """The engine's features for a window, reusing the processor's spectrogram if there is one that it can take.

@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import WhisperSettings
 from speechfleet.contract.requests import TranscribeRequest
-from speechfleet.contract.results import JobWarning, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript
 from speechfleet.worker.audio.samples import level
 from speechfleet.worker.audio.thorough_vad import ThoroughVad
+from speechfleet.worker.audio.windows import Window
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.pieces import Piece
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
 from speechfleet.worker.models.recognition.items import AudioItem, ItemTranscript, audio_items, output
 from speechfleet.worker.models.recognition.transcripts import transcript
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
+from speechfleet.worker.models.whisper.endings import without_invented_ending
 from speechfleet.worker.models.whisper.features import LogMel
 from speechfleet.worker.models.whisper.language import spans_of
-from speechfleet.worker.models.whisper.transcriber import DecodeOptions, WhisperAnswer, WhisperInput
+from speechfleet.worker.models.whisper.pieces import DecodeOptions, Passage, WhisperAnswer, WhisperInput
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
+from speechfleet.worker.models.whisper.words import time_words
 
 #: The fewest seconds of a batch that a window counts as, with and without `short_windows`. Even a very short window
 #: costs that much, since its padding is encoded too.
@@ -27,15 +31,30 @@ _MIN_SHORT_WEIGHT, _MIN_FULL_WEIGHT = 10, 30
 _LANGUAGE_CHECKS = 2
 
 
-class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
+class WhisperItem(NamedTuple):
+    audio_item: AudioItem
+    with_words: bool
+
+
+class WhisperProcessor(AudioProcessor[WhisperItem, ItemTranscript]):
     value_type = ItemTranscript
 
-    def __init__(self, settings: WhisperSettings, folder: Path, *, makes_spectrograms: bool) -> None:
+    def __init__(
+        self,
+        settings: WhisperSettings,
+        folder: Path,
+        window_seconds: float,
+        vad_graph: Path,
+        *,
+        makes_spectrograms: bool,
+    ) -> None:
+        self._window_seconds = window_seconds
         self._settings = settings
         checkpoint = Checkpoint(folder)
         shape = checkpoint.shape
         self.vocabulary = Vocabulary(checkpoint)
-        self.vad = ThoroughVad()
+        self._lead = shape.attention_lead
+        self.vad = ThoroughVad(vad_graph)
         # Turbo and distilled models can't translate. They are told by a decoder with fewer layers than the encoder.
         self._translates = self.vocabulary.multilingual and shape.decoder_layers >= shape.encoder_layers
         self._log_mel = LogMel(shape.num_mel_bins) if makes_spectrograms else None
@@ -43,7 +62,7 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
 
     def prepare(
         self, request: TranscribeRequest, part: AudioPart, done: Sequence[ItemTranscript]
-    ) -> Iterator[tuple[AudioItem, Piece | None]]:
+    ) -> Iterator[tuple[WhisperItem, Piece | None]]:
         self._check(request)
         context, warnings = self._context(request)
         options = DecodeOptions(
@@ -51,6 +70,7 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
             translate=request.translate,
             context=context,
             job_key=part.job_key,
+            is_in_last_part=part.place == "last",
             # Word times let two channels' segments be cut at their pauses, and so be put in order.
             words=request.needs_words or bool(part.decoded.separated),
             scores=request.scores,
@@ -59,25 +79,43 @@ class WhisperProcessor(AudioProcessor[AudioItem, ItemTranscript]):
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
         checks_left = _LANGUAGE_CHECKS if self.vocabulary.multilingual and not part.number else 0
-        for item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
+        for item in audio_items(part, done, self.vad, self._window_seconds, warnings):
             window = item.window
             if not window:
-                yield item, None
+                yield WhisperItem(item, options.words), None
                 continue
             samples = level(window.samples)
             spectrogram = self._log_mel(samples) if self._log_mel else None
             spans = spans_of(window) if checks_left > 0 or not options.language else []
             checks_left -= 1
             model_input = WhisperInput(window, samples, spectrogram, options, spans)
-            yield item, Piece(model_input, max(self._min_weight, item.weight))
+            yield WhisperItem(item, options.words), Piece(model_input, max(self._min_weight, item.weight))
 
-    def complete(self, item: AudioItem, answer: WhisperAnswer | None) -> Output[ItemTranscript]:
-        return output(item, answer.said, answer.warnings) if answer else output(item)
+    def complete(self, item: WhisperItem, answer: WhisperAnswer | None) -> Output[ItemTranscript]:
+        window = item.audio_item.window
+        if not (answer and window):
+            return output(item.audio_item)
+        said = [
+            (segment, passage.language)
+            for passage in answer.passages
+            for segment in self._segments(passage, window, with_words=item.with_words)
+        ]
+        return output(item.audio_item, said, answer.warnings)
 
     def finalize(
         self, request: TranscribeRequest, part: AudioPart, values: Sequence[ItemTranscript]
     ) -> Transcript:
         return transcript(self._settings.model, values, self._language(request), translated=request.translate)
+
+    def _segments(self, passage: Passage, window: Window, *, with_words: bool) -> list[Segment]:
+        segments = passage.segments
+        if not passage.timing:
+            return segments
+        read = passage.timing.window_in(window)
+        timed = time_words(passage.timing.alignment, self.vocabulary, read, segments, self._lead)
+        if passage.may_run_on:
+            segments, timed = without_invented_ending(segments, timed, read)
+        return timed if with_words else segments
 
     def _language(self, request: TranscribeRequest) -> str | None:
         return request.language if self.vocabulary.multilingual else "en"

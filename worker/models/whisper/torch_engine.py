@@ -1,6 +1,6 @@
 """Whisper on torch, for CUDA, Apple's GPU and the CPU. Only samples go to the device, and only results return."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,14 +9,28 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.runtime.attention import (
+    attend_by_products,
+    attend_with_folded_bias,
+    faster_attention,
+)
 from speechfleet.worker.models.runtime.budget import free_bytes, group_by_length, seconds_that_fit
-from speechfleet.worker.models.runtime.torch_layers import TorchWeights, attend, capability, inference
+from speechfleet.worker.models.runtime.grouping import run_in_groups
+from speechfleet.worker.models.runtime.torch_layers import (
+    TorchWeights,
+    attend,
+    capability,
+    inference,
+    noise_like,
+)
 from speechfleet.worker.models.runtime.torch_mel import TorchMelPower
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
-from speechfleet.worker.models.whisper.engine import Hypothesis, PositionSpans
+from speechfleet.worker.models.whisper.engine import Alignment, Hypothesis, KnownText, PositionSpans
 from speechfleet.worker.models.whisper.features import POSITIONS, frames_in, positions_in, sample_positions
+from speechfleet.worker.models.whisper.torch_alignment import align
 from speechfleet.worker.models.whisper.torch_network import Network
 from speechfleet.worker.models.whisper.torch_rows import (
+    CROSS_POSITIONS,
     DecoderRows,
     TorchEncoderOutput,
     aligned,
@@ -25,7 +39,6 @@ from speechfleet.worker.models.whisper.torch_rows import (
 )
 from speechfleet.worker.models.whisper.torch_search import BatchSearch
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
-from speechfleet.worker.models.whisper.words import token_start_positions
 from speechfleet.worker.residency.probes import trim_heap
 
 #: The batch limits on a CPU or Apple's GPU, which use the host's memory. Rows are the windows decoded at once.
@@ -41,6 +54,8 @@ _HOST_GROUP, _GPU_GROUP = (3_000, 0.05), (36_000, 0.15)
 #: On a GPU, a window with more encoder positions than this is padded to the full 30 s. Shortened padding needs an
 #: attention bias, and attention without one is much faster.
 _GPU_MAX_SHORT_POSITIONS = 1250
+#: The size of the examples on which the ways to attend are timed.
+_TRIAL_ROWS, _TRIAL_POSITIONS = 24, 896
 
 
 class TorchEngine:
@@ -66,6 +81,7 @@ class TorchEngine:
         self.batch_seconds = _HOST_BATCH_SECONDS
         if is_gpu:
             self.batch_seconds = seconds_that_fit(device, self._bytes_per_second(), _MAX_GPU_BATCH_SECONDS)
+            self._choose_attention()
         if self.search.graphs.is_on:
             tone = np.sin(np.arange(4_000, dtype=np.float32) / 5)
             self.search.verify_graphs(*self.encode([tone], short=True))
@@ -92,18 +108,12 @@ class TorchEngine:
     @inference()
     def languages(
         self, windows: Sequence[TorchEncoderOutput], spans: Sequence[PositionSpans]
-    ) -> list[list[dict[str, float]]]:
-        found: dict[int, Samples] = {}
-        for group in group_by_length([len(window.bias) for window in windows], self._group[0], 1):
-            probabilities = self._languages([windows[at] for at in group], [spans[at] for at in group])
-            found.update(zip(group, probabilities, strict=True))
-        return [
-            [
-                dict(zip(self._vocabulary.languages, row, strict=True))
-                for row in found[at][: len(own.ranges)].tolist()
-            ]
-            for at, own in enumerate(spans)
-        ]
+    ) -> list[Samples]:
+        def detect(group: list[int]) -> list[Samples]:
+            found = self._languages([windows[at] for at in group], [spans[at] for at in group])
+            return [own[: len(spans[at].ranges)] for at, own in zip(group, found, strict=True)]
+
+        return run_in_groups(self._decoder_groups(windows), detect)
 
     @inference()
     def generate(
@@ -112,38 +122,35 @@ class TorchEngine:
         return self.search(windows, prompts, temperature)
 
     @inference()
-    def align(
-        self, window: TorchEncoderOutput, prompt: list[int], tokens: list[int], audio_positions: int
-    ) -> tuple[NDArray[np.int64], list[float]]:
-        network = self._network
-        given = self._tensor([[*prompt, self._vocabulary.no_timestamps, *tokens]])
-        bias = self._tensor(window.bias[None, None, None], self.precision)
-        timing_heads = self._shape.timing_heads
-        attentions = []
+    def align(self, windows: Sequence[TorchEncoderOutput], texts: Sequence[KnownText]) -> list[Alignment]:
+        def align_group(group: list[int]) -> list[Alignment]:
+            return align(
+                self._network, self._vocabulary, [windows[at] for at in group], [texts[at] for at in group]
+            )
 
-        def self_attention(_: int, queries: Tensor, new: Tensor) -> Tensor:
-            return attend(queries, new, is_causal=True)
-
-        def cross_attention(number: int, queries: Tensor) -> Tensor:
-            stacked = network.cross_keys_values(number, window.states[None])
-            for head in (head for layer, head in timing_heads if layer == number):
-                scores = (
-                    queries[0, head, len(prompt) :].float() @ stacked[0, 0, head, :audio_positions].float().T
-                )
-                attentions.append((scores * stacked.shape[-1] ** -0.5).softmax(1))
-            return attend(queries, stacked, bias)
-
-        decoded = network.decode(
-            given, torch.arange(given.shape[1], device=self._device), self_attention, cross_attention
-        )
-        probabilities = network.logits(decoded[0, len(prompt) : -1])[:, : self._vocabulary.end].softmax(1)
-        own = probabilities.gather(1, given[0, len(prompt) + 1 :, None].clamp(max=self._vocabulary.end - 1))
-        weights = torch.stack(attentions).mean(0, keepdim=True).cpu().numpy()
-        return token_start_positions(weights), own[:, 0].tolist()
+        return run_in_groups(self._decoder_groups(windows), align_group)
 
     def release_memory(self) -> None:
         if self._device.type == "cpu":
             trim_heap()
+
+    def _decoder_groups(self, windows: Sequence[TorchEncoderOutput]) -> Iterator[list[int]]:
+        """Groups for a single pass of the decoder, which is cheap enough to allow any padding."""
+        return group_by_length([len(window.bias) for window in windows], self._group[0], 1)
+
+    def _choose_attention(self) -> None:
+        """Time the ways to attend, on a group of short windows and on a decode step over whole ones."""
+        shape = self._shape
+
+        def examples(heads: int, queries: int, keys: int) -> list[Tensor]:
+            size = (3, _TRIAL_ROWS, heads, keys, shape.d_model // heads)
+            noise = noise_like(torch.empty(size, dtype=self.precision, device=self._device))
+            return [noise[0, :, :, :queries], noise[1:]]
+
+        short = examples(shape.encoder_attention_heads, _TRIAL_POSITIONS, _TRIAL_POSITIONS)
+        self._network.attend_with_bias = faster_attention(attend_with_folded_bias, *short)
+        whole = examples(shape.decoder_attention_heads, 1, CROSS_POSITIONS)
+        self.rows.attend_in_step = faster_attention(attend_by_products, *whole)
 
     def _encode(
         self, windows: Sequence[Samples], sampled: Sequence[tuple[NDArray[np.int64], Samples]]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional
 
+from speechfleet.worker.models.runtime.attention import BiasedAttention
 from speechfleet.worker.models.runtime.torch_layers import TorchWeights, attend, join_heads, split_heads
 from speechfleet.worker.models.whisper.checkpoint import Shape
 
@@ -45,6 +46,8 @@ class Network:
         self.shape = shape
         self.device = weights.device
         self.dtype = weights.dtype
+        #: How the encoder attends in windows with shortened padding.
+        self.attend_with_bias: BiasedAttention = attend
         self._convolutions = [weights.layer(f"encoder.conv{number}") for number in (1, 2)]
         self._encoder_positions = weights["encoder.embed_positions.weight"]
         self._encoder = [
@@ -72,7 +75,11 @@ class Network:
         x = self._encoder_positions[positions].add_(x.mT)
         for layer in self._encoder:
             projected = layer.project(x)
-            x += layer.out(join_heads(attend(projected[0], projected[1:], bias)))
+            queries, stacked = projected[0], projected[1:]
+            mixed = (
+                attend(queries, stacked) if bias is None else self.attend_with_bias(queries, stacked, bias)
+            )
+            x += layer.out(join_heads(mixed))
             x += layer.feed_forward(x)
         return self._encoder_norm(x)
 

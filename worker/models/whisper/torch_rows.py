@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.runtime.attention import BiasedAttention
 from speechfleet.worker.models.runtime.padding import round_up
 from speechfleet.worker.models.runtime.torch_layers import attend
 from speechfleet.worker.models.whisper.checkpoint import Shape
@@ -62,6 +63,7 @@ class DecoderRows:
         self._network = network
         self._vocabulary = vocabulary
         self.count = count
+        self.attend_in_step: BiasedAttention = attend
         shape = network.shape
         device = network.device
         heads = shape.decoder_attention_heads
@@ -169,11 +171,11 @@ class DecoderRows:
         def self_attention(number: int, queries: Tensor, new: Tensor) -> Tensor:
             cache = self._self_cache[number, :, :rows]
             cache.scatter_(3, position[None, :, :, None, None].expand_as(new), new)
-            return attend(queries, cache[..., :self_length, :], self_bias[:, None, None])
+            return self.attend_in_step(queries, cache[..., :self_length, :], self_bias[:, None, None])
 
         def cross_attention(number: int, queries: Tensor) -> Tensor:
             cache = self._cross_cache[number, :, :rows, :, :cross_length]
-            return attend(queries, cache, self._cross_bias[:rows, ..., :cross_length])
+            return self.attend_in_step(queries, cache, self._cross_bias[:rows, ..., :cross_length])
 
         decoded = self._network.decode(last, position, self_attention, cross_attention)
         return self._network.logits(decoded[:, 0])

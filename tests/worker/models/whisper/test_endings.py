@@ -16,9 +16,17 @@ def test_only_speech_that_is_cut_off_or_has_too_much_text_is_checked():
     faded = Window(
         10, CUT_OFF.samples * np.float32(np.geomspace(1, 1e-4, len(CUT_OFF.samples))), CUT_OFF.probabilities
     )
-    assert may_run_past_audio([RawSegment(10, 12, "One teaspoon")], CUT_OFF)
-    assert not may_run_past_audio([RawSegment(10, 12, "One teaspoon")], faded)
-    assert may_run_past_audio([RawSegment(10, 12, "One teaspoon" * 6)], faded)
+    assert may_run_past_audio([RawSegment(10, 12, "One teaspoon")], CUT_OFF, is_in_last_part=True)
+    assert not may_run_past_audio([RawSegment(10, 12, "One teaspoon")], faded, is_in_last_part=True)
+    assert may_run_past_audio([RawSegment(10, 12, "One teaspoon" * 6)], faded, is_in_last_part=True)
+
+
+def test_in_mid_recording_speech_counts_as_cut_off_unless_a_pause_with_room_noise_follows():
+    in_a_room = Window(10, CUT_OFF.samples + media.hiss(2.56) / 100, CUT_OFF.probabilities)
+    said = [RawSegment(10, 12, "One teaspoon")]
+    windows = (CUT_OFF, CUT_OFF.frames(0, 64), in_a_room)
+    assert [may_run_past_audio(said, each, is_in_last_part=False) for each in windows] == [True, True, False]
+    assert may_run_past_audio(said, in_a_room, is_in_last_part=True)
 
 
 def test_words_after_the_sound_are_cut_from_the_text_and_the_word_times():

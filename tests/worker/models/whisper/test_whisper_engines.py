@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from rig.units import load, tiny_whisper
-from speechfleet.worker.models.whisper.engine import PositionSpans
+from speechfleet.worker.models.whisper.engine import KnownText, PositionSpans
 from speechfleet.worker.models.whisper.features import LogMel, sample_positions
 
 AUDIO = np.float32(np.random.default_rng(0).normal(0, 0.1, 48_000) * np.sin(np.arange(48_000) / 900))
@@ -35,7 +35,7 @@ def assert_agrees_with_transformers(name, model, folder, device="cpu"):
         [encoded], [PositionSpans([range(spectrogram.audio_positions)], spectrogram.audio_positions)]
     )
     assert expected.std() > 0.5
-    assert np.abs(np.log(list(probabilities.values())) - expected).mean() < 0.1
+    assert np.abs(np.log(probabilities) - expected).mean() < 0.1
 
 
 @pytest.mark.parametrize("bands", [80, 128])
@@ -94,15 +94,18 @@ def test_engine_finds_languages_in_spans_and_times_tokens(tmp_path, name, device
     windows = engine.encode([engine.features(AUDIO), engine.features(AUDIO[:9_000])], short=True)
     spans = [PositionSpans([range(151), range(20, 70)], 151), PositionSpans([range(29)], 29)]
     (whole, part), (other,) = engine.languages(windows, spans)
-    assert [sum(each.values()) for each in (whole, part, other)] == pytest.approx([1] * 3, abs=1e-2)
-    assert (whole != part, other) == (
-        True,
-        pytest.approx(engine.languages(windows[1:], spans[1:])[0][0], abs=1e-3),
-    )
-    places, probabilities = engine.align(
-        windows[0], vocabulary.prompt([], "en", translate=False), [5, 6, 7], 151
-    )
-    assert (len(places), len(probabilities), places[-1] > 0, places.tolist()) == (4, 3, True, sorted(places))
+    assert [each.sum() for each in (whole, part, other)] == pytest.approx([1] * 3, abs=1e-2)
+    assert (whole != part).any()
+    assert other == pytest.approx(engine.languages(windows[1:], spans[1:])[0][0], abs=1e-3)
+    prompt = vocabulary.prompt([], "en", translate=False)
+    texts = [KnownText(prompt, [5, 6, 7], 151), KnownText(prompt, [9, 8, 7, 6, 5], 20)]
+    together = engine.align(windows, texts)
+    assert [each.attention.shape for each in together] == [(4, 151), (6, 20)]
+    for found, window, text in zip(together, windows, texts, strict=True):
+        (alone,) = engine.align([window], [text])
+        assert found.attention.sum(axis=1) == pytest.approx(1, abs=1e-2)
+        assert found.attention == pytest.approx(alone.attention, abs=1e-3)
+        assert found.probabilities == pytest.approx(alone.probabilities, rel=2e-2)
 
 
 @pytest.mark.parametrize(("name", "device"), ENGINES)

@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from rig import media, words
-from rig.graphs import addresses, fake_graphs
+from rig.graphs import FakeRecorder, addresses, fake_graphs
 from rig.units import load, references, tiny_whisper, transcribe
+from speechfleet.worker.models.runtime import attention
 from speechfleet.worker.models.runtime.hub import model_folder
+from speechfleet.worker.models.runtime.torch_layers import attend, noise_like
 from speechfleet.worker.models.whisper import torch_engine, torch_search
 from speechfleet.worker.models.whisper.checkpoint import Checkpoint
 from speechfleet.worker.models.whisper.search import Search
@@ -138,6 +140,36 @@ def test_half_precision_gives_the_same_words(monkeypatch, tmp_path):
         words(media.SECOND),
     )
     assert result.segments[0].words[0].start == pytest.approx(0.25, abs=0.15)
+
+
+def test_other_ways_to_attend_give_the_same_tokens_in_half_precision_and_in_graphs(monkeypatch):
+    folder = model_folder("openai/whisper-tiny", None, lambda *_: None)
+    windows, contexts = spoken_windows()[1::3], ["", " Anna, Zyntriq."]
+    expected = decode(*opened(folder), windows, contexts)
+    monkeypatch.setattr(torch_engine, "capability", lambda _: 9)
+    monkeypatch.setattr(torch_engine, "_TRIAL_ROWS", 1)
+    monkeypatch.setattr(attention, "_MAX_TIME_FRACTION", 1000)
+    engine, vocabulary = opened(folder)
+    with torch.inference_mode():
+        engine._choose_attention()
+    assert engine.rows.attend_in_step is attention.attend_by_products
+    assert engine._network.attend_with_bias is attention.attend_with_folded_bias
+    engine.search.graphs._recorder = FakeRecorder()
+    assert [each.tokens for each in decode(engine, vocabulary, windows, contexts)] == [
+        each.tokens for each in expected
+    ]
+    assert engine.search.graphs.is_on
+
+
+def test_way_to_attend_that_is_wrong_or_broken_is_not_taken():
+    def wrong(queries, stacked, bias):
+        return queries
+
+    def broken(*_):
+        raise RuntimeError("no kernel")
+
+    noise = noise_like(torch.empty(3, 2, 2, 16, 8))
+    assert {attention.faster_attention(each, noise[0], noise[1:]) for each in (wrong, broken)} == {attend}
 
 
 def test_window_that_overflows_spoils_no_later_one(tiny):
