@@ -16,7 +16,7 @@ SEED ?= 1
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # The number of pytest processes. Most tests wait for other processes, so it may exceed the number of cores.
 JOBS ?= 3
-SUITES := $(addprefix bench-,transcription parakeet feeding features speakers redaction speech kokoro chat live batches gateway residency scheduling simulation capacity sharing scale)
+SUITES := $(addprefix bench-,transcription parakeet options feeding feeding-speech features speakers redaction speech kokoro kokoro-precision chat live batches gateway residency scheduling simulation capacity sharing scale)
 
 .PHONY: demo test chaos lint gpu-check gpu-kit bench $(SUITES) clean
 
@@ -58,6 +58,15 @@ bench-parakeet: $(VENV)/.bench
 
 bench-feeding: $(VENV)/.bench
 	$(BENCH) benchmarks/feeding.py "$(SPEECH)" $(ARGS)
+
+bench-options: $(VENV)/.bench
+	$(BENCH) benchmarks/options.py "$(SPEECH)" $(ARGS)
+
+bench-feeding-speech: $(VENV)/.bench
+	$(BENCH) benchmarks/feeding_speech.py $(ARGS)
+
+bench-kokoro-precision: $(VENV)/.bench
+	$(BENCH) benchmarks/kokoro_precision.py $(ARGS)
 
 bench-features: $(VENV)/.bench
 	$(BENCH) benchmarks/features.py "$(SPEECH)" $(ARGS)

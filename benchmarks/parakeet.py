@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jiwer
 import numpy as np
@@ -37,10 +38,13 @@ from peers.parakeet import onnx_asr_settings, transformers_settings
 from peers.whisper import convert_for_peer, peer_settings
 from rig import CACHE, media, words
 from rig.parakeet import REAL, tiny_parakeet
+from rig.units import load
 from speechfleet.contract.limits import MAX_KEYWORDS
+from speechfleet.worker.models.parakeet.engine import read_tokens
+from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
 from speechfleet.worker.models.runtime.hub import model_folder
 
-_MEASURES = ("errors", "cuts", "speed", "turbo", "keywords", "memory")
+_MEASURES = ("errors", "precisions", "cuts", "speed", "turbo", "keywords", "memory")
 _TURBO = "openai/whisper-large-v3-turbo"
 
 
@@ -74,6 +78,30 @@ def errors(speech: Path, folder: Path) -> None:
             columns.append([error_rate(clips, ours(clips, None)) for clips in sets.values()])
     rows = [[name, *(f"{each:.2f}" for each in row)] for name, *row in zip(sets, *columns, strict=True)]
     print_table(("Word errors, %", "transformers", "int8", "torch"), rows)
+
+
+def precisions(speech: Path, folder: Path) -> None:
+    """The torch engine's errors in the GPU's precisions. The CPU emulates FP8, in the same compiled functions."""
+    sets = {name: read_set(speech / name) for name in ("clips", "chapters", "meetings")}
+    ways = {
+        "float32": {"precision": "float32"},
+        "bfloat16": {"precision": "bfloat16"},
+        "float8, compiled": {"precision": "float8", "compile": True, "awaits_compiling": True},
+    }
+    rows = []
+    for name, settings in ways.items():
+        unit = load(REAL, "parakeet", engine="torch", **settings)
+        rows.append([name, *(f"{error_rate(clips, in_pairs(unit, clips)):.2f}" for clips in sets.values())])
+    print_table(("Word errors of the first pass, %", *sets), rows)
+
+
+def in_pairs(unit: Any, clips: Sequence[Clip]) -> list[str]:
+    """Each clip's text. It goes with a copy, since a lone window would run eagerly."""
+    texts = []
+    for clip in clips:
+        tokens, _ = unit.run([PreparedWindow.of(read_samples(clip.path)).model_input] * 2)
+        texts.append("".join(unit.processor.vocabulary.decode([each.id for each in read_tokens(tokens)])))
+    return texts
 
 
 def cuts(speech: Path, folder: Path) -> None:
@@ -253,6 +281,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         measures = {
             "errors": errors,
+            "precisions": precisions,
             "cuts": cuts,
             "speed": partial(speed, rounds=options.rounds),
             "turbo": partial(turbo, rounds=options.rounds),

@@ -203,6 +203,7 @@ KOKORO_VOICES = re.findall(
 
 class KokoroSettings(SpeakingSettings):
     voices_dir: Path | None = None
+    compile: Literal["auto"] | bool = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
 
     @property
@@ -225,6 +226,7 @@ _KOKORO = Kind(
     "kokoro.model:KokoroModel",
     fetch="kokoro.files:fetch_files",
     engines=_TORCH,
+    converts=True,
     extra="kokoro",
     built_in={"tts-kokoro": {"model": "onnx-community/Kokoro-82M-v1.0-ONNX"}},
 )

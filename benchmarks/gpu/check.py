@@ -1,4 +1,4 @@
-"""Runs all that needs a GPU in under 9 minutes, and writes a Markdown report. A failed step doesn't stop the rest.
+"""Runs all that needs a GPU in 9 minutes, and writes a Markdown report. A failed step doesn't stop the rest.
 
 make gpu-check [SPEECH=/path/to/speech] [ARGS="--only parakeet whisper"]
 """
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from gpu.compiled import STEP_KINDS
 from harness.report import describe_cpu
 from rig import ROOT
 from speechfleet.host.gpus import find_gpus
@@ -26,13 +27,16 @@ from speechfleet.host.gpus import find_gpus
 #: Each step's share of the check's time. Time that a step doesn't use goes to the later steps.
 _STEP_SECONDS = {
     "tests": 60,
-    "fleet": 80,
+    "fleet": 70,
+    "whisper-engine": 70,
+    "whisper": 80,
+    "parakeet-engine": 45,
     "parakeet": 100,
-    "whisper": 100,
-    "parakeet-engine": 50,
-    "whisper-engine": 100,
-    "kokoro-engine": 30,
+    "live": 55,
+    "kokoro-engine": 15,
+    "speech": 45,
 }
+_MODULES = {"live": "gpu.live", "speech": "gpu.speech"}
 _TEST_STEPS = ("tests", "fleet")
 _MAX_LOG_LINES = 40
 
@@ -90,7 +94,8 @@ def arguments_of(name: str, device: str, speech: Path | None) -> list[str]:
     if name == "fleet":
         return [*pytest, "tests/gpu/test_fleet.py", f"--device={device}"]
     kind, _, suffix = name.partition("-")
-    arguments = ["gpu.engines" if suffix == "engine" else "gpu.fleet", kind, f"--device={device}"]
+    program = [_MODULES[name]] if name in _MODULES else ["gpu.engines" if suffix else "gpu.fleet", kind]
+    arguments = [*program, f"--device={device}"]
     if speech:
         arguments.append(f"--speech={speech.resolve()}")
     return arguments
@@ -102,9 +107,23 @@ def run_steps(
     # Downloads have no deadline, and don't count against the steps' time.
     yield Step("fetch", ["gpu.models", device, *names], folder).finish(None)
     deadline = time.monotonic()
-    for name in names:
-        deadline += seconds * _STEP_SECONDS[name] / sum(_STEP_SECONDS[each] for each in names)
-        yield Step(name, arguments_of(name, device, speech), folder).finish(deadline)
+    shares = {name: seconds * _STEP_SECONDS[name] / sum(map(_STEP_SECONDS.get, names)) for name in names}
+
+    def run(steps: Iterable[str]) -> Iterator[Outcome]:
+        nonlocal deadline
+        for name in steps:
+            deadline += shares[name]
+            yield Step(name, arguments_of(name, device, speech), folder).finish(deadline)
+
+    yield from run(name for name in names if name in _TEST_STEPS)
+    # Compiling takes one core for minutes and hardly any of the GPU, so it runs beside the steps that don't need it.
+    # Like a download, it is done once, and any wait for it doesn't count.
+    compiling = Step("compile", ["gpu.compiled", device, *names], folder)
+    yield from run(name for name in names if name not in (*_TEST_STEPS, *STEP_KINDS))
+    waiting_since = time.monotonic()
+    yield compiling.finish(None)
+    deadline += time.monotonic() - waiting_since
+    yield from run(name for name in names if name in STEP_KINDS)
 
 
 def format_report(outcomes: Sequence[Outcome], device: str) -> str:

@@ -27,22 +27,26 @@ from rig.kokoro import kokoro_voices
 from rig.units import load, prepare, speech_work
 from speechfleet.contract.requests import SpeakRequest
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.parakeet.engine import ParakeetInput
 from speechfleet.worker.residency.probes import release_caches
 
 _WINDOW_SECONDS = 30
 _PEER_BATCH_SIZES = (16, 64)
 
-#: Runs a batch of windows through a unit's engine.
-RunWindows = Callable[[Any, Sequence[Samples]], object]
+#: Starts a batch of windows on a unit's engine, and returns what finishes it.
+StartWindows = Callable[[Any, Sequence[Samples]], Callable[[], object]]
 
 
 class Bench:
     def __init__(self, device: str, speech: Path | None, folder: Path) -> None:
         self.device, self.folder = device, folder
         # A run on the CPU is only a rehearsal, so it gets one window and one round.
-        self.seconds, self.copies, self.rounds = (30, 1, 1) if device == "cpu" else (1920, 6, 3)
+        self.seconds, self.copies, self.rounds = (30, 1, 1) if device == "cpu" else (1920, 8, 3)
         recordings = [read_samples(clip.path) for clip in models.clips(speech)]
         self.samples = np.resize(np.concatenate(recordings), self.seconds * RATE)
+        if device != "cpu":
+            # A worker's audio lies in pinned memory too.
+            self.samples = torch.from_numpy(self.samples).pin_memory().numpy()
         self.windows: list[Samples] = list(self.samples.reshape(-1, _WINDOW_SECONDS * RATE))
 
     def median_seconds(self, work: Callable[[], object]) -> float:
@@ -50,17 +54,21 @@ class Bench:
         work()
         return statistics.median(timed(work) for _ in range(self.rounds))
 
-    def engine_rate(self, model: str, kind: str, run: RunWindows) -> float:
+    def engine_rate(self, model: str, kind: str, start: StartWindows, **settings: object) -> float:
         """The seconds of audio that the unit's torch engine gets through in a second."""
         release_caches()
-        unit = load(model, kind, self.device, engine="torch", window_seconds=_WINDOW_SECONDS)
+        unit = load(model, kind, self.device, engine="torch", awaits_compiling=True, **settings)
         windows = self.windows * self.copies
         size = unit.engine.batch_seconds // _WINDOW_SECONDS
 
         def run_all() -> None:
-            # The results are dropped, as a worker drops them.
+            # As in a worker, a batch starts before the last one is finished, and the results are dropped.
+            finish: Callable[[], object] = list
             for first in range(0, len(windows), size):
-                run(unit, windows[first : first + size])
+                following = start(unit, windows[first : first + size])
+                finish()
+                finish = following
+            finish()
 
         return self.copies * self.seconds / self.median_seconds(run_all)
 
@@ -74,28 +82,29 @@ def whisper(bench: Bench) -> None:
         )
 
     model = models.recogniser("whisper", bench.device)
-    own = bench.engine_rate(model, "whisper", run)
+    own = bench.engine_rate(model, "whisper", lambda *batch: partial(run, *batch))
     _print_own(model, own)
     release_caches()
     try:
-        _print_peer("faster-whisper", _faster_whisper(bench, model), own, target=2)
+        _print_peer("faster-whisper", _faster_whisper(bench, model), own, "2")
     except (RuntimeError, ValueError) as error:
         print(f"\nfaster-whisper can't run: {error}")
 
 
 def parakeet(bench: Bench) -> None:
-    def run(unit: Any, windows: Sequence[Samples]) -> object:
-        return unit.engine.search(unit.engine.encode(windows))
+    def start(unit: Any, windows: Sequence[Samples]) -> Callable[[], object]:
+        return unit.start(list(map(ParakeetInput, windows)))
 
     model = models.recogniser("parakeet", bench.device)
-    own = bench.engine_rate(model, "parakeet", run)
-    _print_own(model, own)
+    own = bench.engine_rate(model, "parakeet", start)
+    _print_own(model, own, "24,000 on an H200")
+    _print_peer("torch, not compiled", bench.engine_rate(model, "parakeet", start, compile=False), own)
     release_caches()
-    _print_peer("transformers", _transformers(bench, models.folder_of(model)), own, target=3)
+    _print_peer("transformers", _transformers(bench, models.folder_of(model)), own, "3")
 
 
 def kokoro(bench: Bench) -> None:
-    unit = load(models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()))
+    unit = load(models.KOKORO, "kokoro", bench.device, voices_dir=str(kokoro_voices()), awaits_compiling=True)
     items = prepare(unit, speech_work(SpeakRequest(text=" ".join(SENTENCES)), "af_heart"))
     lines = [piece.input for _, piece in items]
     rate = items[0][0].sample_rate
@@ -179,13 +188,15 @@ def _best_batch_size(run: Callable[[int], object]) -> int:
     return min(_PEER_BATCH_SIZES, key=seconds)
 
 
-def _print_own(model: str, rate: float) -> None:
+def _print_own(model: str, rate: float, target: str = "") -> None:
     """Print our rate before the peer runs, so that the report has it even if the step times out."""
     print(f"{model}, the engine alone:\n")
-    print(f"| Engine | Audio s per s | Ours against it | Target |\n{'|---' * 4}|\n| torch | {rate:.0f} | | |")
+    print(
+        f"| Engine | Audio s per s | Ours against it | Target |\n{'|---' * 4}|\n| torch | {rate:.0f} | | {target} |"
+    )
 
 
-def _print_peer(name: str, rate: float, own: float, target: int) -> None:
+def _print_peer(name: str, rate: float, own: float, target: str = "") -> None:
     print(f"| {name} | {rate:.0f} | {own / rate:.2f} | {target} |")
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import psutil
 
 from gpu import models
-from gpu.fleet import busy_shares
+from gpu.compiled import FUNCTIONS, print_fast_paths, run_until_adopted
+from gpu.fleet import busy_shares, open_gpu_testbed
 from harness.corpus import Clip
 from harness.live_clients import PAUSE_MS, Finals, realtime
 from harness.live_load import (
@@ -24,7 +25,7 @@ from harness.live_load import (
 )
 from harness.measuring import cpu_seconds
 from harness.report import print_table
-from harness.testbed import Testbed, open_testbed
+from harness.testbed import Testbed
 
 _UNIT = "timed"
 #: The Realtime API's default sample rate.
@@ -84,6 +85,12 @@ def print_measures(testbed: Testbed, device: str, speech: Sequence[Clip], sizes:
     crowd = crowd_of(url, _UNIT, _RATE, draw_scripts(speech, sizes.streams, sizes.seconds))
     with load_generator(sizes.load_processes) as generator:
         warm_worker(testbed, worker, _UNIT, speech[:1] if device == "cpu" else speech)
+        run_until_adopted(
+            testbed,
+            device,
+            FUNCTIONS["parakeet"],
+            lambda: testbed.fleet.transcribe(speech[0].path, unit=_UNIT).result(),
+        )
         if sizes.warm_up_seconds:
             scripts = draw_scripts(speech, sizes.streams, sizes.warm_up_seconds)
             generator.run(realtime, crowd_of(url, _UNIT, _RATE, scripts).streams)
@@ -108,6 +115,7 @@ def print_measures(testbed: Testbed, device: str, speech: Sequence[Clip], sizes:
     )
     print_texts(finals, crowd.error_rate(finals), (count_jobs(testbed) - jobs_before) / seconds, busy)
     print_cores(cores)
+    print_fast_paths(testbed)
 
 
 def main() -> None:
@@ -122,7 +130,7 @@ def main() -> None:
         streams=options.streams or sizes.streams,
         gateway_processes=options.gateway_processes or sizes.gateway_processes,
     )
-    with open_testbed(units=()) as testbed:
+    with open_gpu_testbed() as testbed:
         print_measures(testbed, options.device, models.clips(options.speech), sizes)
 
 

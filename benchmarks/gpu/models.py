@@ -50,10 +50,10 @@ def fetch_small_models() -> None:
 
 
 def fetch(device: str, *steps: str) -> None:
-    kinds = {step.partition("-")[0] for step in steps}
+    kinds = {"parakeet" if step == "live" else step.partition("-")[0] for step in steps}
     for kind in kinds & RECOGNISERS.keys():
         folder_of(recogniser(kind, device))
-    if kinds - RECOGNISERS.keys():
+    if kinds - RECOGNISERS.keys() or "parakeet" in steps:  # That step needs the diarizer.
         fetch_small_models()
 
 

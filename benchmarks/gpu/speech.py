@@ -7,15 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu.fleet import busy_shares
+from gpu.compiled import FUNCTIONS, print_fast_paths, run_until_adopted
+from gpu.fleet import busy_shares, open_gpu_testbed
 from harness.measuring import worker_processes
 from harness.speaking import LOADS, sentences, speak_each
-from harness.testbed import Testbed, open_testbed
+from harness.testbed import Testbed
 from rig.kokoro import kokoro_voices
 
 _TARGET = "1,400"
-#: What the worker logs when a fast path has failed its check.
-_FALLBACKS = ("runs in float32", "without CUDA graphs", "runs uncompiled")
 
 
 class Sizes(NamedTuple):
@@ -50,21 +49,21 @@ def print_measures(testbed: Testbed, device: str) -> None:
     sizes = _REHEARSAL if device == "cpu" else _SIZES
     settings = {"units__tts_kokoro__voices_dir": str(kokoro_voices())}
     worker = testbed.worker(device=device, job_processes="auto", **settings)
-    testbed.warm(worker, partial(speak_each, testbed.fleet, sentences(sizes.warm_up)))
+    backlog = partial(speak_each, testbed.fleet, sentences(sizes.warm_up))
+    testbed.warm(worker, backlog)
+    run_until_adopted(testbed, device, FUNCTIONS["kokoro"], backlog)
     print(f"Kokoro as WAV, through one worker with {len(worker_processes(worker)) - 2} job processes:\n")
     print(f"| Load | Audio s per s, by round | Target | GPU busy |\n{'|---' * 4}|")
     for load in LOADS:
         print_load(testbed, load, sizes, device)
-    for line in testbed.log("w1").splitlines():
-        if any(each in line for each in _FALLBACKS):
-            print(f"\n**A fast path was off:** {line}")
+    print_fast_paths(testbed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--speech", type=Path, help="unused: every step takes it")
-    with open_testbed(units=()) as testbed:
+    with open_gpu_testbed() as testbed:
         print_measures(testbed, parser.parse_args().device)
 
 

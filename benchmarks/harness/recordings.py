@@ -10,7 +10,7 @@ from pathlib import Path
 
 import av
 
-from harness.corpus import Clip
+from harness.corpus import Clip, joined
 
 _MP3_RATE = 44_100
 _MP3_BITS_A_SECOND = 128_000
@@ -34,6 +34,13 @@ def long_mp3(clips: Sequence[Clip], seconds: float, path: Path) -> Clip:
                 packet.stream = stream
                 file.mux(packet)
     return Clip(path, " ".join(texts), "en", len(frames) * _MP3_FRAME_SAMPLES / _MP3_RATE)
+
+
+def looped_wav(clips: Sequence[Clip], seconds: float, path: Path) -> Clip:
+    """Loop the clips into a 16 kHz WAV of at least `seconds`, which ends with a whole clip."""
+    ends = itertools.accumulate(clip.seconds for clip in itertools.cycle(clips))
+    count = next(count for count, end in enumerate(ends, 1) if end >= seconds)
+    return joined(list(itertools.islice(itertools.cycle(clips), count)), path)
 
 
 def copies(clips: Sequence[Clip], count: int, folder: Path) -> list[Clip]:

@@ -39,12 +39,12 @@ def site(tmp_path_factory, device, pocket, sample):
         [units]
         asr = {{ model = "openai/whisper-tiny" }}
         asr-torch = {{ kind = "whisper", model = "openai/whisper-tiny", engine = "torch" }}
-        asr-parakeet = {{ model = "{folder}/parakeet", engine = "torch" }}
+        asr-parakeet = {{ model = "{folder}/parakeet", engine = "torch", compile = false }}
         qwen = {{ kind = "transformers", model = "{folder}/qwen" }}
         align = {{ model = "{folder}/ctc" }}
         diarize = {{ engine = "torch" }}
         tts = {{ voices = ["en_US-ljspeech-medium"] }}
-        tts-kokoro = {{ voices_dir = "{kokoro_voices()}" }}
+        tts-kokoro = {{ voices_dir = "{kokoro_voices()}", compile = false }}
         clone = {{ model = "{pocket}" }}
         llm = {{ model = "{folder}/chat" }}
         memory = {{ kind = "function", loader = "rig.memory:load" }}

@@ -29,6 +29,8 @@ from speechfleet.worker.models.pieces import Interim
 
 
 def load(model, kind="whisper", device="cpu", cache=CACHE / "models", *, awaits_compiling=False, **settings):
+    if kind in ("parakeet", "kokoro") and not awaits_compiling:
+        settings.setdefault("compile", False)  # On a GPU, a compiler would start behind the test's back.
     unit = read_unit({"kind": kind, **settings} | ({"model": str(model)} if model else {}))
     placed = place_on(unit, device, CACHE / "models")
     assert not placed.obstacle, placed.obstacle

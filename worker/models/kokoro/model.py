@@ -50,7 +50,7 @@ class KokoroModel(Synthesizer):
         super().__init__(partial(KokoroProcessor, settings, self._ids, RATE))
         example = self._prompt(phonemes.from_text("en-us", _EXAMPLE), default)
         checkpoint = Checkpoint(weights, torch.device(context.device))
-        compiling = Compiling.of("auto", context)
+        compiling = Compiling.of(settings.compile, context)
         self.network = open_network(checkpoint, settings.precision, context.threads, example, compiling)
         #: The max tokens that are decoded at once on CUDA. Zero on other devices, where each utterance runs alone.
         self.max_tokens = 0

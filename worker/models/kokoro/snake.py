@@ -18,7 +18,6 @@ from speechfleet.worker.models.kokoro.layers import StyleNorm
 from speechfleet.worker.models.kokoro.tiles import Layout
 from speechfleet.worker.models.runtime.compiled import Compiled, Compiling
 from speechfleet.worker.models.runtime.padding import round_up
-from speechfleet.worker.models.runtime.torch_layers import inference
 
 #: On the CPU a layer works on slices of about this many steps, so that its data stays in the CPU's cache.
 _CPU_SLICE_STEPS = 2400
@@ -68,7 +67,6 @@ def activate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 class Arithmetic:
     """What the layers at one of the vocoder's rates share: their precision, and a build of `activate`."""
 
-    @inference()
     def __init__(
         self, steps: int, channels: int, precision: torch.dtype, compiling: Compiling | None
     ) -> None:

@@ -35,7 +35,6 @@ Examples = Callable[[], tuple[tuple[Any, ...], tuple[Any, ...]]]
 BUILD_FILE = "function.pt"
 #: Reading a build imports torch's compiler, which holds the GIL for seconds. The jobs that caused the load go first.
 _DELAY_SECONDS = 5
-_MAX_COMPILE_SECONDS = 900
 #: The share of an output's rows that may differ from the eager ones, since rounding can flip an argmax.
 _MAX_DIFFERING_SHARE = 0.05
 #: One function compiles at a time, since each compiler has a CUDA context of its own.
@@ -59,7 +58,10 @@ class Compiling:
 
 
 class Compiled(Generic[ResultT]):
-    """A function that must not change its arguments. Weights are among them, so one build serves every layer."""
+    """A function for inference mode that changes none of its arguments.
+
+    Weights are among its arguments, so one build serves every layer, and every model of the same shape.
+    """
 
     def __init__(
         self,
@@ -94,11 +96,13 @@ class Compiled(Generic[ResultT]):
         pending, self._pending = self._pending, None
         try:
             build = pending.result()
-            _, arguments = self._examples()
-            found, expected = (tree_leaves(each(*arguments)) for each in (build, self._function))
+            with torch.inference_mode():
+                _, arguments = self._examples()
+                found, expected = (tree_leaves(each(*arguments)) for each in (build, self._function))
             if not all(_agree(*pair, self._tolerance) for pair in zip(found, expected, strict=True)):
                 raise RuntimeError("the build gave other values than the eager function")
             self._build = build
+            logger.info("%s runs compiled", self._function.__qualname__)
         except Exception as error:
             self._give_up(error)
         return self.is_on
@@ -140,7 +144,8 @@ def _start_build(
     path = conversion_folder(source, compiling.cache, recipe) / BUILD_FILE
     job = io.BytesIO()
     if not path.exists():
-        torch.save((function, examples(), torch.get_num_threads()), job)
+        with torch.inference_mode():
+            torch.save((function, examples(), torch.get_num_threads()), job)
     future = Future[Any]()
 
     def build(delay: float) -> None:
@@ -165,7 +170,7 @@ def _run_compiler(job: bytes, source: Path, cache: Path, recipe: str) -> None:
     if not hasattr(torch.compiler, "load_compiled_function"):
         raise CompileError(f"torch {torch.__version__} can't save what it compiles. Install 2.11 or newer.")
     command = [sys.executable, "-P", "-m", f"{__package__}.compiler", str(source), str(cache), recipe]
-    ended = subprocess.run(command, input=job, capture_output=True, timeout=_MAX_COMPILE_SECONDS)
+    ended = subprocess.run(command, input=job, capture_output=True)
     if ended.returncode:
         logger.warning("torch.compile failed:\n%s", ended.stderr.decode(errors="replace")[-2000:])
         raise CompileError("torch.compile failed. It needs a C++ compiler and Python's headers.")

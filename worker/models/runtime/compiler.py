@@ -5,6 +5,7 @@ It is a process of its own because compiling holds the GIL for a minute, and lea
 
 import io
 import os
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 from speechfleet.worker.models.runtime.compiled import BUILD_FILE
 from speechfleet.worker.models.runtime.conversions import converted
 from speechfleet.worker.models.runtime.torch_layers import inference
+
+_MAX_SECONDS = 900
 
 
 @inference()
@@ -33,6 +36,7 @@ def write_build(job: bytes, folder: Path) -> None:
 
 if __name__ == "__main__":
     source, cache, recipe = sys.argv[1:]
-    os.nice(10)
+    # The process may outlive an evicted unit, so that the next load finds the build. It must still end.
+    signal.alarm(_MAX_SECONDS)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     converted(Path(source), Path(cache), recipe, partial(write_build, sys.stdin.buffer.read()))

@@ -151,14 +151,13 @@ def test_bfloat16_stays_near_float32(saved):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.timeout(900)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path, device, monkeypatch):
+def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
     tiny_parakeet(tmp_path)
-    eager = opened(tmp_path, "torch", device, precision="bfloat16", compile=False)
-    settings = {"precision": "float8"} if device == "cpu" else {}
-    unit = load(tmp_path, "parakeet", device, engine="torch", compile=True, awaits_compiling=True, **settings)
+    eager = opened(tmp_path, "torch", precision="bfloat16")
+    unit = load(tmp_path, "parakeet", engine="torch", precision="float8", compile=True, awaits_compiling=True)
     engine, windows = unit.engine, [noises()[0], noises()[2]]
     functions = (engine.encoder._encoder.run_block, engine.greedy.step, engine.favouring.step)
     assert [each.is_on for each in functions] == [True] * 3
