@@ -12,6 +12,8 @@ CMD ["speechfleet", "worker"]
 FROM base AS cuda
 ARG EXTRAS=all
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# torch.compile needs a compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -r /var/lib/apt/lists
 RUN pip install torch==2.13.0
 COPY . /src
 RUN pip install "/src[$EXTRAS]" && rm -r /src

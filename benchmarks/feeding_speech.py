@@ -1,6 +1,6 @@
 """What feeding Kokoro on a GPU costs the host, and how busy a worker keeps the device. The network is a fake.
 
-python -m feeding_speech [--sentences 2000] [--rounds 3] [--job-processes 2]
+make bench-feeding-speech [ARGS="--sentences 2000 --rounds 3 --job-processes 2"]
 """
 
 import argparse

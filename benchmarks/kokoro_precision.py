@@ -1,6 +1,6 @@
 """How Kokoro sounds in each precision: its distance from float32, and its word errors when Parakeet transcribes it.
 
-python -m kokoro_precision [--device cuda:0]
+make bench-kokoro-precision [ARGS="--device cuda:0"]
 """
 
 import argparse

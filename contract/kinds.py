@@ -34,7 +34,7 @@ WHISPER_LANGUAGES = re.findall(
 
 class WhisperSettings(ModelSettings):
     engine: Literal["auto", "onnxruntime", "torch", "mlx"] = "auto"
-    window_seconds: float | None = Field(default=None, ge=5, le=30)
+    window_seconds: float = Field(default=20, ge=5, le=30)
     short_windows: bool = True
 
     @field_validator("engine", mode="before")

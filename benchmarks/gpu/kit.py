@@ -31,7 +31,7 @@ from rig.kokoro import kokoro_voices
 from speechfleet.client.embedded.redis_server import find_redis_server
 
 _PYTHON = "3.12"
-_EXTRAS = ("worker", "piper", "kokoro")
+_EXTRAS = ("worker", "gateway", "piper", "kokoro")
 _TOOLS = (
     "faster-whisper",
     "hypothesis",

@@ -16,9 +16,6 @@ from speechfleet.worker.models.whisper.processor import WhisperProcessor
 from speechfleet.worker.models.whisper.transcriber import Transcriber
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
-#: The longest window by default. On a CPU, attention over a longer one costs more than its padding saves.
-_WINDOW_SECONDS, _GPU_WINDOW_SECONDS = 20, 30
-
 
 class WhisperModel(Model[WhisperInput, WhisperAnswer]):
     processor: WhisperProcessor
@@ -31,10 +28,10 @@ class WhisperModel(Model[WhisperInput, WhisperAnswer]):
         # device for a whole batch.
         on_host = context.engine != "torch"
         self._takes_spectrograms = on_host
-        default_seconds = _GPU_WINDOW_SECONDS if context.device.startswith("cuda") else _WINDOW_SECONDS
-        seconds = settings.window_seconds or default_seconds
-        arguments = settings, checkpoint.folder, seconds, fast_silero(context.cache)
-        super().__init__(partial(WhisperProcessor, *arguments, makes_spectrograms=on_host))
+        vad_graph = fast_silero(context.cache)
+        super().__init__(
+            partial(WhisperProcessor, settings, checkpoint.folder, vad_graph, makes_spectrograms=on_host)
+        )
         vocabulary = self.processor.vocabulary
         self.engine = _open_engine(checkpoint, vocabulary, context)
         self._transcriber = Transcriber(

@@ -40,15 +40,8 @@ class WhisperProcessor(AudioProcessor[WhisperItem, ItemTranscript]):
     value_type = ItemTranscript
 
     def __init__(
-        self,
-        settings: WhisperSettings,
-        folder: Path,
-        window_seconds: float,
-        vad_graph: Path,
-        *,
-        makes_spectrograms: bool,
+        self, settings: WhisperSettings, folder: Path, vad_graph: Path, *, makes_spectrograms: bool
     ) -> None:
-        self._window_seconds = window_seconds
         self._settings = settings
         checkpoint = Checkpoint(folder)
         shape = checkpoint.shape
@@ -79,7 +72,7 @@ class WhisperProcessor(AudioProcessor[WhisperItem, ItemTranscript]):
             message = "A translation's words are not the ones that were spoken, so their times are rough."
             warnings.append(JobWarning(code="rough_times", message=message))
         checks_left = _LANGUAGE_CHECKS if self.vocabulary.multilingual and not part.number else 0
-        for item in audio_items(part, done, self.vad, self._window_seconds, warnings):
+        for item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
             window = item.window
             if not window:
                 yield WhisperItem(item, options.words), None
