@@ -23,20 +23,6 @@ from speechfleet.worker.models.runtime.cuda_graphs import CudaGraphs
 _FIRST_TRIE_ROOM = 2**17
 
 
-def keyword_step(
-    transducer: Transducer, frames: Tensor, problem: Problem, bans: Tensor, paths: Paths, states: Tensor
-) -> tuple[Paths, Tensor, Tensor]:
-    """One decode step. Returns the new `paths`, their LSTM `states`, and their `Step` as one tensor."""
-    flat = transducer(frames, paths.frame.flatten(), paths.last_token.flatten(), states.flatten(0, 1))
-    logits, durations, after = (each.unflatten(0, (-1, MAX_PATHS)) for each in flat)
-    log_probabilities = logits.masked_fill(bans[:, None], -math.inf).log_softmax(dim=2)
-    best = log_probabilities.topk(min(MAX_FORKS, logits.shape[2]), dim=2)
-    paths, step = keywords.advance(problem, paths, Choices(best.indices, best.values, durations))
-    parents = torch.arange(len(states), device=states.device)[:, None], step.parent
-    states = states[parents].where((step.token == problem.blank)[..., None], after[parents])
-    return paths, states, torch.stack(list(step), dim=2)
-
-
 class KeywordSearch:
     def __init__(
         self, transducer: Transducer, frames: Frames, vocabulary: Vocabulary, compiling: Compiling | None
@@ -45,15 +31,19 @@ class KeywordSearch:
         self._device = frames.values.device
         self.graphs = CudaGraphs(self._device, "Parakeet's keyword search", PRIORITY)
         rows = ROW_BUCKETS[-1]
-        self._problem, self._bans, self._paths, self._states = self._new_tensors(rows, _FIRST_TRIE_ROOM)
+        self._forks = min(MAX_FORKS, transducer.shape.vocab_size)
+        self._problem, self._paths = self._new_search(rows, _FIRST_TRIE_ROOM)
+        self._states = transducer.zeros(rows, MAX_PATHS, transducer.shape.state_size)
+        self._bans = torch.zeros(rows, transducer.shape.vocab_size, dtype=torch.bool, device=self._device)
         #: The latest `STEPS_PER_CHECK` of each path's `Step`s.
         self._steps = torch.zeros(STEPS_PER_CHECK, rows, MAX_PATHS, len(Step._fields), device=self._device)
-        self.step = Compiled(keyword_step, self._examples, compiling, variant=transducer.variant)
+        # The networks are left out of the build. Their rounding would reorder paths, and so fail its check.
+        self.advance = Compiled(keywords.advance, self._examples, compiling, variant=transducer.shape)
         self._is_verified = False
 
     def __call__(self, windows: Sequence[Tensor], favourings: Sequence[Favouring]) -> list[Tokens]:
         """Search one of `Frames.groups`."""
-        if self.step.adopt():
+        if self.advance.adopt():
             self.graphs.clear()
         rows = self.graphs.bucket(len(windows), ROW_BUCKETS)
         if not self._is_verified:
@@ -72,12 +62,26 @@ class KeywordSearch:
     def decode_steps(self, rows: int) -> None:
         """Advance the first `rows` by `STEPS_PER_CHECK` decode steps, without waiting for the GPU."""
         problem = self._problem._replace(roots=self._problem.roots[:rows], ends=self._problem.ends[:rows])
-        given = self._transducer, self._frames.values, problem, self._bans[:rows]
         paths, states = Paths(*(each[:rows] for each in self._paths)), self._states[:rows]
+        windows = torch.arange(rows, device=self._device)[:, None]
         for number in range(STEPS_PER_CHECK):
-            paths, states, self._steps[number, :rows] = self.step(*given, paths, states)
+            choices, after = self._choices(paths, states)
+            paths, step = self.advance(problem, paths, choices)
+            is_blank = (step.token == problem.blank)[..., None]
+            states = states[windows, step.parent].where(is_blank, after[windows, step.parent])
+            self._steps[number, :rows] = torch.stack(list(step), dim=2)
         for kept, new in zip((*self._paths, self._states), (*paths, states), strict=True):
             kept[:rows] = new
+
+    def _choices(self, paths: Paths, states: Tensor) -> tuple[Choices, Tensor]:
+        """Run the networks for every path. Returns its choices, and the LSTM's state after its last token."""
+        flat = self._transducer(
+            self._frames.values, paths.frame.flatten(), paths.last_token.flatten(), states.flatten(0, 1)
+        )
+        logits, durations, after = (each.unflatten(0, (-1, MAX_PATHS)) for each in flat)
+        log_probabilities = logits.masked_fill(self._bans[: len(states), None], -math.inf).log_softmax(dim=2)
+        best = log_probabilities.topk(self._forks, dim=2)
+        return Choices(best.indices, best.values, durations), after
 
     def _start(self, windows: Sequence[Tensor], favourings: Sequence[Favouring]) -> NDArray[np.int64]:
         """Load the windows with their keywords, and reset the search. Returns each row's first frame."""
@@ -98,7 +102,7 @@ class KeywordSearch:
                 _load([self._bans[row]], [each.banned])
         return starts
 
-    def _new_tensors(self, rows: int, trie_room: int) -> tuple[Problem, Tensor, Paths, Tensor]:
+    def _new_search(self, rows: int, trie_room: int) -> tuple[Problem, Paths]:
         shape = self._transducer.shape
         zeros = np.zeros(rows, np.int64)
         problem = Problem(
@@ -109,9 +113,9 @@ class KeywordSearch:
             blank=shape.blank_token_id,
             max_symbols=shape.max_symbols_per_step,
         )
-        bans = torch.zeros(rows, shape.vocab_size, dtype=torch.bool, device=self._device)
-        paths = Paths(*map(self._tensor, keywords.first_paths(zeros, shape.blank_token_id, MAX_PATHS)))
-        return problem, bans, paths, self._transducer.zeros(rows, MAX_PATHS, shape.state_size)
+        return problem, Paths(
+            *map(self._tensor, keywords.first_paths(zeros, shape.blank_token_id, MAX_PATHS))
+        )
 
     def _new_trie(self, room: int) -> Trie:
         return Trie(*(self._tensor(np.zeros(room, each.dtype)) for each in keyword_trie({" ": []}, [])))
@@ -120,22 +124,32 @@ class KeywordSearch:
         return torch.tensor(array, device=self._device)
 
     def _examples(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Beams that are a few decode steps into noise, with some tokens as keywords."""
-        transducer, vocabulary = self._transducer, self._vocabulary
-        words = [text.strip() for text in vocabulary.texts[::4] if text.startswith(" ")]
-        trie = keyword_trie(vocabulary.tokens_by_text, words)
+        """Beams that are a few decode steps into random choices, with many tokens as keywords."""
+        texts = self._vocabulary.texts
+        trie = keyword_trie(
+            self._vocabulary.tokens_by_text, [text.strip() for text in texts[::2] if text[:1] == " "]
+        )
+        random = np.random.default_rng(0)
 
-        def arguments(rows: int, count: int, spare_room: int) -> tuple[Any, ...]:
-            problem, bans, paths, states = self._new_tensors(rows, max(map(len, trie)) + spare_room)
+        def choices(rows: int) -> Choices:
+            size = rows, MAX_PATHS, self._forks
+            log_probabilities = -random.random(size, np.float32).cumsum(axis=2)
+            arrays = (
+                random.integers(len(texts), size=size),
+                log_probabilities,
+                random.integers(3, size=size[:2]),
+            )
+            return Choices(*map(self._tensor, arrays))
+
+        def arguments(rows: int, spare_room: int) -> tuple[Any, ...]:
+            problem, paths = self._new_search(rows, max(map(len, trie)) + spare_room)
             _load_trie(problem, *merge_tries([trie] * rows))
-            problem.ends.fill_(count)
-            paths.frame.copy_(torch.arange(rows)[:, None])
-            given = transducer, transducer.noise(count, transducer.shape.decoder_hidden_size), problem, bans
+            problem.ends.fill_(100)
             for _ in range(3):
-                paths, states, _ = keyword_step(*given, paths, states)
-            return *given, paths, states
+                paths, _ = keywords.advance(problem, paths, choices(rows))
+            return problem, paths, choices(rows)
 
-        return arguments(130, 3000, _FIRST_TRIE_ROOM), arguments(100, 300, 0)
+        return arguments(130, _FIRST_TRIE_ROOM), arguments(100, 0)
 
 
 def _load_trie(problem: Problem, trie: Trie, roots: NDArray[np.int64]) -> None:

@@ -159,7 +159,7 @@ def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path, monkeypatch):
     eager = opened(tmp_path, "torch", precision="bfloat16")
     unit = load(tmp_path, "parakeet", engine="torch", precision="float8", compile=True, awaits_compiling=True)
     engine, windows = unit.engine, [noises()[0], noises()[2]]
-    functions = (engine.encoder._encoder.run_block, engine.greedy.step, engine.favouring.step)
+    functions = (engine.encoder._encoder.run_block, engine.greedy.step, engine.favouring.advance)
     assert [each.is_on for each in functions] == [True] * 3
     for each in functions:
         each._function = None  # A call that the build refuses now fails.
