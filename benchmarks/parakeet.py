@@ -91,17 +91,16 @@ def precisions(speech: Path, folder: Path) -> None:
     rows = []
     for name, settings in ways.items():
         unit = load(REAL, "parakeet", engine="torch", **settings)
-        rows.append([name, *(f"{error_rate(clips, in_pairs(unit, clips)):.2f}" for clips in sets.values())])
+        rows.append([name, *(f"{error_rate(clips, first_pass(unit, clips)):.2f}" for clips in sets.values())])
     print_table(("Word errors of the first pass, %", *sets), rows)
 
 
-def in_pairs(unit: Any, clips: Sequence[Clip]) -> list[str]:
-    """Each clip's text. It goes with a copy, since a lone window would run eagerly."""
-    texts = []
-    for clip in clips:
-        tokens, _ = unit.run([PreparedWindow.of(read_samples(clip.path)).model_input] * 2)
-        texts.append("".join(unit.processor.vocabulary.decode([each.id for each in read_tokens(tokens)])))
-    return texts
+def first_pass(unit: Any, clips: Sequence[Clip]) -> list[str]:
+    # Groups are padded as on a GPU. Otherwise most windows would be alone, and so run uncompiled.
+    unit.engine._padding = 0.3
+    answers = unit.run([PreparedWindow.of(read_samples(clip.path)).model_input for clip in clips])
+    decode = unit.processor.vocabulary.decode
+    return ["".join(decode([token.id for token in read_tokens(each)])) for each in answers]
 
 
 def cuts(speech: Path, folder: Path) -> None:
