@@ -56,5 +56,6 @@ class FakeEngine:
 if __name__ == "__main__":
     seconds, batch_seconds = float(sys.argv[1]), int(sys.argv[2])
     unit._open_engine = lambda checkpoint, *_: FakeEngine(checkpoint, seconds, batch_seconds)
+    unit._CPU_CUT_SECONDS = _MAX_WINDOW_SECONDS  # Audio is cut as for a GPU.
     sys.argv[1:] = ["worker", "fake"]
     runpy.run_module("speechfleet.tasks", run_name="__main__")

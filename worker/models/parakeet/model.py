@@ -10,6 +10,7 @@ from speechfleet.contract.kinds import ParakeetSettings
 from speechfleet.worker.models.base import LoadContext, Model
 from speechfleet.worker.models.parakeet.checkpoint import Checkpoint
 from speechfleet.worker.models.parakeet.engine import Encoded, Engine, Favouring, ParakeetInput, Tokens
+from speechfleet.worker.models.parakeet.host_search import HostSearchEngine
 from speechfleet.worker.models.parakeet.keyword_trie import keyword_trie
 from speechfleet.worker.models.parakeet.processor import ParakeetProcessor
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow
@@ -20,20 +21,25 @@ from speechfleet.worker.residency.probes import trim_heap
 #: The minimum time between two calls of `trim_heap`, which returns freed memory to the operating system.
 _TRIM_SECONDS = 2
 _MAX_CACHED_TRIES = 8
+#: On a CPU, attention takes a fifth of the time in windows of 40 s. Windows of 20 s make no more errors.
+_CPU_CUT_SECONDS = 20
 
 
 class ParakeetModel(Model[ParakeetInput, Tokens]):
     processor: ParakeetProcessor
     piece_weight = 20
-    pads = True
 
     def __init__(self, settings: ParakeetSettings, context: LoadContext) -> None:
         checkpoint = Checkpoint(fetch_model(settings, context))
         context.announce(f"loading {settings.model}", None)
-        super().__init__(partial(ParakeetProcessor, settings, checkpoint.folder, context.fleet))
+        cut_seconds = settings.window_seconds
+        if context.device == "cpu":
+            cut_seconds = min(cut_seconds, _CPU_CUT_SECONDS)
+        super().__init__(partial(ParakeetProcessor, settings, checkpoint.folder, context.fleet, cut_seconds))
         self._vocabulary = self.processor.vocabulary
         self.engine = _open_engine(checkpoint, self._vocabulary, settings, context)
         self._trie_of = lru_cache(_MAX_CACHED_TRIES)(partial(keyword_trie, self._vocabulary.tokens_by_text))
+        self.pads = not isinstance(self.engine, HostSearchEngine)
         self.overlaps_batches = context.device.startswith("cuda")
         self.batch_size = self.engine.batch_seconds
         self._trimmed_at = time.monotonic()

@@ -16,7 +16,7 @@ from speechfleet.contract.results import JobWarning, Transcript
 from speechfleet.contract.units import UnitInfo
 from speechfleet.host.text_language import TextLanguageDetector
 from speechfleet.worker.audio.loudness import LoudnessVad
-from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.audio.thorough_vad import ThoroughVad
 from speechfleet.worker.audio.windows import FRAME_SECONDS, Window
 from speechfleet.worker.models.base import Output
@@ -69,8 +69,12 @@ class ParakeetItem:
 class ParakeetProcessor(AudioProcessor[ParakeetItem, ItemTranscript]):
     value_type = ItemTranscript
 
-    def __init__(self, settings: ParakeetSettings, folder: Path, fleet: Mapping[str, UnitInfo]) -> None:
+    def __init__(
+        self, settings: ParakeetSettings, folder: Path, fleet: Mapping[str, UnitInfo], cut_seconds: float
+    ) -> None:
+        """Audio that is too long for one window is cut into windows of up to `cut_seconds`."""
         self._settings = settings
+        self._cut_seconds = cut_seconds
         self._fleet = fleet
         checkpoint = Checkpoint(folder)
         self._frame_seconds = checkpoint.frame_seconds
@@ -102,7 +106,9 @@ class ParakeetProcessor(AudioProcessor[ParakeetItem, ItemTranscript]):
         if lost := len(request.keywords) - len(keywords):
             message = f"{lost} of {len(request.keywords)} keywords have characters that {model} can't write."
             warnings.append(JobWarning(code="keywords_cut", message=message))
-        for audio_item in audio_items(part, done, self.vad, self._settings.window_seconds, warnings):
+        longest = self._settings.window_seconds
+        seconds = longest if len(part.decoded.samples) <= longest * RATE else self._cut_seconds
+        for audio_item in audio_items(part, done, self.vad, seconds, warnings):
             window = audio_item.window
             if not window:
                 yield ParakeetItem(audio_item, None, None, request, part.run_model), None
