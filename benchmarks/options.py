@@ -27,8 +27,8 @@ from speechfleet.host.cpus import usable_cores
 
 _MEASURES = ("transcribe", "align", "formats", "speech")
 _WHISPER, _ALIGNER = "openai/whisper-base", "facebook/wav2vec2-base-960h"
-#: The long input is this many utterances of a chapter, which is about four minutes.
-_LONG_UTTERANCES = 18
+#: The long input is this many utterances of a chapter, which is two and a half minutes.
+_LONG_UTTERANCES = 12
 _TEXT_FORMATS = ("text", "json", "srt", "vtt", "tsv")
 _HEADER = ("Job", "Input", "Seconds", "Beside", "Its seconds", "Times as fast")
 
@@ -96,7 +96,7 @@ def transcribe_rows(
 
 
 def align_rows(fleet: Fleet, clips: Sequence[Clip], rounds: int) -> list[list[str]]:
-    """The peer is only the aligner's network, on ready windows of 20 s. Any aligner on transformers pays that."""
+    """The peer is only the aligner's network, in float32 as aligners on transformers run it, on ready windows."""
     network = transformers.AutoModelForCTC.from_pretrained(_ALIGNER)
 
     def emissions(clip: Clip) -> object:

@@ -180,6 +180,7 @@ def _cheapest_cuts(
     """Group chunks into cues at the lowest total cost, by dynamic programming."""
     # `best[n]` has the lowest cost for the first n chunks, and the index at which the last of their cues starts.
     best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(chunks)
+    cut_costs = [_cut_cost(chunks, last + 1) for last in range(len(chunks))]
     for first in range(len(chunks)):
         candidates = chunks[first : first + _MAX_CUE_CHUNKS]
         for last, (lines, used) in enumerate(_wrap(iter(candidates), width), first):
@@ -193,13 +194,7 @@ def _cheapest_cuts(
             # `fill` is the share of a cue's time or space that is used. Squaring it in the cost favours cues of similar
             # size, so that no word is left on its own.
             fill = max(seconds / max_seconds, (lines - 1 + used / width) / height)
-            cost = (
-                best[first][0]
-                + _CUE_COST
-                + _cut_cost(chunks, last + 1)
-                + 2 * fill**2
-                + 0.25 / max(seconds, 0.1)
-            )
+            cost = best[first][0] + _CUE_COST + cut_costs[last] + 2 * fill**2 + 0.25 / max(seconds, 0.1)
             best[last + 1] = min(best[last + 1], (cost, first))
     groups = []
     end = len(chunks)
