@@ -23,7 +23,6 @@ from speechfleet.cli.options import (
     State,
     VoiceName,
 )
-from speechfleet.contract.limits import MAX_GATEWAY_PROCESSES
 
 app = typer.Typer(
     help="A Celery worker fleet for speech models.",
@@ -294,9 +293,7 @@ def gateway(
         str | None, Option(help="Beyond loopback, keys must be set. [default: 127.0.0.1]")
     ] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="[default: 8470]")] = None,
-    processes: Annotated[
-        int | None, Option(min=1, max=MAX_GATEWAY_PROCESSES, help="Each can use one core. [default: 1]")
-    ] = None,
+    processes: Annotated[int | None, Option(min=1, help="Each can use one core. [default: 1]")] = None,
     config: Config = None,
 ) -> None:
     """Serve OpenAI's API, live transcription and the page."""

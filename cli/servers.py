@@ -13,6 +13,7 @@ from speechfleet.cli.terminal import usage_error
 from speechfleet.client.embedded import commands
 from speechfleet.client.embedded.membership import Role, attach
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_GATEWAY_PROCESSES
 from speechfleet.contract.names import find_unit, is_loopback, suggest
 from speechfleet.contract.settings import Settings
 from speechfleet.host.settings_loader import load_settings
@@ -44,6 +45,8 @@ def require_extra(name: str, extra: str) -> None:
 
 def gateway(host: str | None, port: int | None, processes: int | None) -> None:
     require_extra("The gateway", "gateway")
+    if processes and processes > MAX_GATEWAY_PROCESSES:
+        raise usage_error(f"--processes is at most {MAX_GATEWAY_PROCESSES}.")
     from speechfleet.gateway.server import serve
 
     options = {"host": host, "port": port, "processes": processes}

@@ -183,17 +183,7 @@ class Uploads:
 
     def delete(self, url: str, *, unfinished: bool = False) -> bool:
         """Delete a file, or else schedule another try. `unfinished` also aborts a multipart upload to it."""
-        try:
-            files, path = filesystem(url)
-            with suppress(FileNotFoundError, NotADirectoryError):
-                if unfinished and "s3" in files.protocol:
-                    _abort_uploads(files, path)
-                if url.endswith("/"):
-                    _remove_folder(files, path)
-                else:
-                    _remove_file(files, path)
-        except Exception as error:
-            logger.warning("Can't delete a stored file yet: %s", type(error).__name__)
+        if not _remove(url, unfinished=unfinished):
             run_script(self._redis, "set_due", [keys.UPLOADS], url, _RETRY_SECONDS)
             return False
         self._redis.zrem(keys.UPLOADS, url)
@@ -207,8 +197,27 @@ class Uploads:
     def delete_due(self) -> None:
         """Delete the files that are due, until one fails, since each call to unreachable storage may take long."""
         while urls := run_script(self._redis, "take_due", [keys.UPLOADS], _RETRY_SECONDS):
-            if not all(self.delete(url, unfinished=True) for url in urls):
-                return
+            for url in urls:
+                if not _remove(url, unfinished=True):
+                    return
+                # A worker that has lost its lease may have written to the folder meanwhile, and scheduled it again.
+                run_script(self._redis, "drop_taken", [keys.UPLOADS], url)
+
+
+def _remove(url: str, *, unfinished: bool) -> bool:
+    try:
+        files, path = filesystem(url)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if unfinished and "s3" in files.protocol:
+                _abort_uploads(files, path)
+            if url.endswith("/"):
+                _remove_folder(files, path)
+            else:
+                _remove_file(files, path)
+    except Exception as error:
+        logger.warning("Can't delete a stored file yet: %s", type(error).__name__)
+        return False
+    return True
 
 
 def _remove_file(files: Any, path: str) -> None:
