@@ -1,5 +1,6 @@
 """A Parakeet with random weights, which needs no download."""
 
+import itertools
 import string
 
 REAL = "nvidia/parakeet-tdt-0.6b-v3"
@@ -62,3 +63,15 @@ def tiny_parakeet(folder, *, silent=False, forced=False, tokens=56, encoder=None
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     return model
+
+
+def searched(engine, unit, windows):
+    """The tokens and frames from both searches. Every other window has other keywords."""
+    from speechfleet.worker.models.parakeet.engine import Favouring
+    from speechfleet.worker.models.parakeet.keyword_trie import keyword_trie
+
+    by_text = unit.processor.vocabulary.tokens_by_text
+    pairs = [f"{one} {other}" for one, other in itertools.permutations(string.ascii_lowercase, 2)]
+    favourings = [Favouring(keyword_trie(by_text, each)) for each in (pairs[::2], ["bed", "a cab"])]
+    favoured = engine.search_keywords(windows, [favourings[at % 2] for at in range(len(windows))])
+    return [each[:, :2].tolist() for each in (*engine.search(windows), *favoured)]

@@ -1,15 +1,18 @@
 """The engines against transformers' own Parakeet, on random weights."""
 
-import itertools
-import string
+import os
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from rig import ROOT
 from rig.graphs import addresses, fake_graphs
-from rig.parakeet import tiny_parakeet
+from rig.parakeet import searched, tiny_parakeet
 from rig.units import load
 from speechfleet.contract import FleetError
 from speechfleet.contract.kinds import ParakeetSettings
@@ -152,29 +155,17 @@ def test_bfloat16_stays_near_float32(saved):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path):
+    """It runs in a new process, as in a worker, since what earlier tests imported can break torch's compiler."""
     tiny_parakeet(tmp_path)
-    eager = opened(tmp_path, "torch", precision="bfloat16")
-    unit = load(tmp_path, "parakeet", engine="torch", precision="float8", compile=True, awaits_compiling=True)
-    engine, windows = unit.engine, [noises()[0], noises()[2]]
-    functions = (engine.encoder._encoder.run_block, engine.greedy.step, engine.favouring.advance)
-    assert [each.is_on for each in functions] == [True] * 3
-    for each in functions:
-        each._function = None  # A call that the build refuses now fails.
-    encoded = eager.engine.encode(windows)
-    assert 1e-3 < distance(*(as_array(torch.cat(each)) for each in (engine.encode(windows), encoded))) < 0.15
-    assert searched(engine, unit, encoded) == searched(eager.engine, unit, encoded)
-
-
-def searched(engine, unit, windows):
-    """The tokens and frames from both searches. Every other window has other keywords."""
-    by_text = unit.processor.vocabulary.tokens_by_text
-    pairs = [f"{one} {other}" for one, other in itertools.permutations(string.ascii_lowercase, 2)]
-    favourings = [Favouring(keyword_trie(by_text, each)) for each in (pairs[::2], ["bed", "a cab"])]
-    favoured = engine.search_keywords(windows, [favourings[at % 2] for at in range(len(windows))])
-    return [each[:, :2].tolist() for each in (*engine.search(windows), *favoured)]
+    (tmp_path / "windows.pickle").write_bytes(pickle.dumps([noises()[0], noises()[2]]))
+    command = [sys.executable, "-P", "-m", "rig.compiled_parakeet", tmp_path]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+    (encoded, tokens), (eager_encoded, eager_tokens) = pickle.loads(
+        (tmp_path / "outputs.pickle").read_bytes()
+    )
+    assert 1e-3 < distance(encoded, eager_encoded) < 0.15
+    assert tokens == eager_tokens
 
 
 def test_torch_decode_steps_and_encoder_run_on_the_meta_device(saved):
