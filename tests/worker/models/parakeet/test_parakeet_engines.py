@@ -156,7 +156,7 @@ def test_bfloat16_stays_near_float32(saved):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_compiled_float8_engine_stays_near_the_eager_one(tmp_path):
-    """It runs in a new process, as in a worker, since what earlier tests imported can break torch's compiler."""
+    """It runs in a new process, as in a worker, since other tests import torch's compiler with `bmm` patched."""
     tiny_parakeet(tmp_path)
     (tmp_path / "windows.pickle").write_bytes(pickle.dumps([noises()[0], noises()[2]]))
     command = [sys.executable, "-P", "-m", "rig.compiled_parakeet", tmp_path]
