@@ -99,7 +99,7 @@ class KeywordSearch:
         self._bans.zero_()
         for row, each in enumerate(favourings):
             if each.banned is not None:
-                _load([self._bans[row]], [each.banned])
+                self._bans[row] = torch.from_numpy(each.banned)
         return starts
 
     def _new_search(self, rows: int, trie_room: int) -> tuple[Problem, Paths]:
@@ -118,7 +118,9 @@ class KeywordSearch:
         )
 
     def _new_trie(self, room: int) -> Trie:
-        return Trie(*(self._tensor(np.zeros(room, each.dtype)) for each in keyword_trie({" ": []}, [])))
+        keys, targets = (torch.zeros(room, dtype=torch.long, device=self._device) for _ in range(2))
+        bonuses, rewards = (torch.zeros(room, device=self._device) for _ in range(2))
+        return Trie(keys, targets, bonuses, rewards)
 
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array, device=self._device)
