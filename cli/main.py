@@ -9,17 +9,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from speechfleet.cli import job_commands
+from speechfleet.cli import evaluate_command, job_commands, result_commands
 from speechfleet.cli.options import (
     AsJson,
     Config,
     Day,
     JobId,
     JobIds,
-    MaxLineChars,
-    MaxLines,
-    OutFolder,
-    RenderFormat,
     State,
     VoiceName,
 )
@@ -32,8 +28,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# `add_typer` would list the job commands last in `--help`, and they belong first.
-app.registered_commands += job_commands.app.registered_commands
+# `add_typer` would list these commands last in `--help`, and they belong first.
+for commands in (job_commands, evaluate_command, result_commands):
+    app.registered_commands += commands.app.registered_commands
 jobs_app = typer.Typer(
     help="Look at jobs, and cancel, retry or delete them.", no_args_is_help=True, rich_markup_mode=None
 )
@@ -56,40 +53,6 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     pass
-
-
-@app.command()
-def render(
-    transcripts: Annotated[list[Path], Argument(metavar="TRANSCRIPT.json...", help="Or - for stdin.")],
-    format: Annotated[
-        list[RenderFormat] | None,
-        Option(case_sensitive=False, help="Repeatable, with --out. [default: text]"),
-    ] = None,
-    max_line_chars: MaxLineChars = 42,
-    max_lines: MaxLines = 2,
-    out: OutFolder = None,
-    config: Config = None,
-) -> None:
-    """Write saved transcripts in another format, with no fleet."""
-    from speechfleet.cli.outputs import ResultWriter
-    from speechfleet.cli.render import render_files
-
-    writer = ResultWriter(
-        [each.value for each in format or [RenderFormat.text]], out, max_line_chars, max_lines
-    )
-    raise typer.Exit(render_files(transcripts, writer))
-
-
-@app.command()
-def export(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A batch's outputs.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A .csv or a .jsonl file.")],
-    config: Config = None,
-) -> None:
-    """Write one table of a batch's segments, with no fleet."""
-    from speechfleet.cli.batch import run_export
-
-    raise typer.Exit(run_export(folder, out))
 
 
 @voices_app.command("add")

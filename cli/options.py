@@ -109,7 +109,10 @@ class RecognitionOptions:
     scores: Annotated[bool, Option("--scores", help="Give each segment the model's own scores.")] = False
     redact: Annotated[
         list[str] | None,
-        Option(metavar="KINDS", help="Any of card, phone, email, iban, ssn, secret and digits, or all."),
+        Option(
+            metavar="KINDS",
+            help="Any of name, address, birth_date, secret, card, phone, email, iban, ssn and digits, or all.",
+        ),
     ] = None
     track: Track = None
     split_channels: Annotated[
@@ -155,6 +158,9 @@ class ChatOptions:
     ] = None
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeat it.")
+    ] = None
+    json_schema: Annotated[
+        str | None, Option(metavar="JSON", help="A JSON Schema that the answer must fit, or a file of one.")
     ] = None
     max_new_tokens: Annotated[
         int | None, Option(metavar="N", help="The answer's limit. [default: the unit's, 4096]")

@@ -19,7 +19,7 @@ from pydantic import (
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.fields import AnyText
-from speechfleet.contract.generation import CachePolicy, Message, Stops
+from speechfleet.contract.generation import CachePolicy, JsonSchema, Message, Stops
 from speechfleet.contract.json_values import check_json
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
@@ -282,6 +282,7 @@ class GenerateRequest(Request):
     #: A whole conversation, given in place of `prompt` and `system`.
     messages: list[Message] | None = Field(default=None, min_length=1, max_length=limits.MAX_MESSAGES)
     stop: Stops = []
+    json_schema: JsonSchema | None = None
     temperature: float | None = Field(default=None, ge=0, le=10)
     top_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float | None = Field(default=None, ge=0.1, le=10)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, SerializeAsAny, field_validator
+from pydantic import BaseModel, Field, JsonValue, SerializeAsAny, field_validator
 
 Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
@@ -20,6 +20,8 @@ class JobWarning(BaseModel):
 class Result(BaseModel):
     model: str = ""
     warnings: list[JobWarning] = []
+    #: The job's `metadata`. The results of its steps don't repeat it.
+    metadata: dict[str, JsonValue] | None = Field(default=None, exclude_if=lambda metadata: not metadata)
     #: The results of the job's steps, in order.
     then: list[SerializeAsAny["Result"]] = Field(default=[], exclude_if=lambda steps: not steps)
 
@@ -104,6 +106,8 @@ class MemoryUse(BaseModel):
 class Generation(Result):
     text: str
     raw_text: str
+    #: The answer as parsed JSON, if the request has a `json_schema`.
+    data: JsonValue = Field(default=None, exclude_if=lambda data: data is None)
     #: `stop` if the answer ended by itself or at a stop string, and `length` if a token limit cut it.
     finish_reason: str
     input_tokens: int

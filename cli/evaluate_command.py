@@ -1,0 +1,5 @@
+"""The declaration of `evaluate`."""
+
+import typer
+
+app = typer.Typer()
