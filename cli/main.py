@@ -135,7 +135,7 @@ def wait(
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
     ] = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Save a speech job's audio here.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Save the job's audio here.")] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:

@@ -114,6 +114,9 @@ class RecognitionOptions:
             help="Any of name, address, birth_date, secret, card, phone, email, iban, ssn and digits, or all.",
         ),
     ] = None
+    redact_audio: Annotated[
+        str | None, Option(metavar="HOW", help="beep or silence. Also write a redacted copy of the audio.")
+    ] = None
     track: Track = None
     split_channels: Annotated[
         bool, Option("--split-channels", help="Transcribe each channel separately.")

@@ -18,10 +18,10 @@ from speechfleet.cli.terminal import (
 )
 from speechfleet.client import Job, render
 from speechfleet.client.saving import atomic_write
-from speechfleet.client.transports.base import Transport
+from speechfleet.client.transports.base import Transport, no_audio_error
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import SpeakRequest
-from speechfleet.contract.results import Result, speech_in
+from speechfleet.contract.results import Result, audio_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.string_fields import markup_of
 
@@ -63,17 +63,16 @@ def run_speak(text: str | None, text_file: Path | None, out: Path | None, argume
 
 
 def save_audio(transport: Transport, job: Job[Any], result: Result, out: Path) -> None:
-    speech = speech_in(result)
-    if not speech:
-        raise usage_error(f"Job {job.id} made no speech, so it has no audio for --out.")
+    if (audio := audio_in(result)) is None:
+        raise no_audio_error(job.id)
     if str(out) == "-":
         _check_output(out, None)
-        for chunk in transport.read_audio(job.id, speech):
+        for chunk in transport.read_audio(job.id, audio):
             emit_bytes(chunk)
         return
     extension = out.suffix.lower().removeprefix(".")
-    if FORMAT_NAMES.get(extension, extension) in set(get_args(SpeechFormat)) - {speech.format}:
-        say(f"Warning: the job's audio is {speech.format}, and is not converted to suit the name {out}.")
+    if FORMAT_NAMES.get(extension, extension) in set(get_args(SpeechFormat)) - {audio.format}:
+        say(f"Warning: the job's audio is {audio.format}, and is not converted to suit the name {out}.")
     try:
         job.save(out)
     except FleetError as error:
@@ -81,7 +80,7 @@ def save_audio(transport: Transport, job: Job[Any], result: Result, out: Path) -
             raise
         advice = f"To try again: speechfleet jobs wait {job.id} --out FILE"
         raise type(error)(error.code, f"{error.message} {advice}") from None
-    say(f"Wrote {out}: {speech.duration:.1f} s of {speech.format} at {speech.sample_rate} Hz")
+    say(f"Wrote {out}: {speech.duration:.1f} s of {audio.format} at {speech.sample_rate} Hz")
 
 
 def _format_of(out: Path) -> str:

@@ -16,12 +16,13 @@ from speechfleet.client.transports.base import (
     MAX_OUTAGE_SECONDS,
     UNSERVED_PREFIX,
     Transport,
+    no_audio_error,
     result_of,
     unknown_job,
 )
-from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, WaitTimeout
+from speechfleet.contract.errors import FleetUnreachable, JobFailed, WaitTimeout
 from speechfleet.contract.generation import Fragment
-from speechfleet.contract.requests import GenerateRequest, SpeakRequest
+from speechfleet.contract.requests import GenerateRequest, SpeakRequest, TranscribeRequest
 from speechfleet.contract.results import (
     Diarization,
     Generation,
@@ -29,7 +30,7 @@ from speechfleet.contract.results import (
     Segment,
     Speech,
     Transcript,
-    speech_in,
+    audio_in,
 )
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, JobInfo, State
@@ -45,6 +46,7 @@ T = TypeVar("T")
 _MAX_BLOCK_SECONDS = 2.0
 #: How often a wait for a queued job checks whether any worker serves the job's unit.
 _UNSERVED_CHECK_SECONDS = 10
+_TASKS_WITH_AUDIO = (SpeakRequest.task, TranscribeRequest.task)
 
 
 class Job(Generic[Outcome]):
@@ -99,27 +101,24 @@ class Job(Generic[Outcome]):
                 yield item
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> Outcome:
-        """Wait for the result of a job that speaks, itself or in a step, and copy its audio to a file."""
+        """Wait for the result, and copy the job's audio to a file: its speech, or its redacted recording."""
         task = self._transport.finish(self._find_task(timeout))
-        if task != SpeakRequest.task and SpeakRequest.task not in self.info().steps:
-            raise FleetError(
-                "invalid_request", f"Job {self.id} is no speech job, so it has no audio to save."
-            )
+        if task not in _TASKS_WITH_AUDIO and SpeakRequest.task not in self.info().steps:
+            raise no_audio_error(self.id)
         try:
             result = self.result(timeout)
         except JobFailed as error:
-            if error.result and speech_in(error.result):
-                self._save_speech(error.result, path)
+            if error.result and audio_in(error.result):
+                self._save_audio(error.result, path)
             raise
-        self._save_speech(result, path)
+        self._save_audio(result, path)
         return result
 
-    def _save_speech(self, result: Result, path: str | os.PathLike[str]) -> None:
-        speech = speech_in(result)
-        if speech is None:
-            raise FleetError("invalid_request", f"Job {self.id} had no text to speak, so it has no audio.")
+    def _save_audio(self, result: Result, path: str | os.PathLike[str]) -> None:
+        if (audio := audio_in(result)) is None:
+            raise no_audio_error(self.id)
         with atomic_write(path) as file:
-            file.writelines(self._transport.read_audio(self.id, speech))
+            file.writelines(self._transport.read_audio(self.id, audio))
 
     def cancel(self) -> bool:
         """Cancel the job. Returns False if it had already ended."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from speechfleet.client.transports.base import Transport
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.results import Speech
+from speechfleet.contract.results import Speech, StoredAudio
 from speechfleet.contract.speech import Sentence
 from speechfleet.store.files.joining import joiner_for
 from speechfleet.store.redis.waits import Operation, Wait
@@ -44,7 +44,8 @@ def stream_audio(
                     raise
         if speech:
             if joined_file is None:
-                joined_file = transport.read_audio(job_id, speech, bytes_yielded)
+                stored = StoredAudio(speech.audio, speech.bytes, speech.format)
+                joined_file = transport.read_audio(job_id, stored, bytes_yielded)
             size = len(head) + sentence.bytes
             while len(buffer) < size and (more := next(joined_file, b"")):
                 buffer += more

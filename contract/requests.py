@@ -31,7 +31,9 @@ from speechfleet.contract.string_fields import split_list
 from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
-Redaction = Literal["card", "phone", "email", "iban", "ssn", "secret", "digits", "all"]
+Redaction = Literal[
+    "name", "address", "birth_date", "secret", "card", "phone", "email", "iban", "ssn", "digits", "all"
+]
 
 
 class Request(BaseModel):
@@ -62,7 +64,7 @@ class Request(BaseModel):
             known = ", ".join(task.removeprefix("speechfleet.") for task in REQUESTS)
             hint = ". redact is a field of transcribe" if "speechfleet.redact" in unknown else ""
             raise ValueError(f"each step needs a task, which is one of {known}{hint}")
-        for name in ("audio", "metadata", "then"):
+        for name in ("audio", "metadata", "redact_audio", "then"):
             if any(name in step for step in steps):
                 raise ValueError(f"{name} is the job's, and can't be given for a step")
         if [cls.task, *tasks].count(SpeakRequest.task) > 1:
@@ -168,6 +170,7 @@ class TranscribeRequest(SpeakersRequest):
     scores: bool = False
     channel_names: list[str] = Field(default=[], max_length=limits.MAX_CHANNELS)
     redact: list[Redaction] = []
+    redact_audio: Literal["beep", "silence"] | None = None
     #: For redacting audio that is cut from longer speech: the redacted text before the cut, or "" at the start.
     preceding_text: Annotated[str, Field(max_length=limits.MAX_PRECEDING_CHARACTERS)] | None = None
 
@@ -196,6 +199,11 @@ class TranscribeRequest(SpeakersRequest):
         named = {kind for item in items for kind in item.split()}
         return sorted(named - {"false", "none"})
 
+    @field_validator("redact_audio", mode="before")
+    @classmethod
+    def _tidy_redact_audio(cls, mode: Any) -> Any:
+        return mode.strip().lower() or None if isinstance(mode, str) else mode
+
     @field_validator("keywords")
     @classmethod
     def _tidy_keywords(cls, keywords: list[str]) -> list[str]:
@@ -205,6 +213,18 @@ class TranscribeRequest(SpeakersRequest):
     def _check_preceding_text(self) -> Self:
         if self.preceding_text is not None and not self.redact:
             raise ValueError("preceding_text is only for redact. To give the model context, use prompt")
+        return self
+
+    @model_validator(mode="after")
+    def _check_redact_audio(self) -> Self:
+        if not self.redact_audio:
+            return self
+        if not self.redact:
+            raise ValueError("redact_audio needs redact, which says what to remove")
+        if self.translate:
+            raise ValueError("redact_audio can't go with translate, whose words are not those that were said")
+        if any(step["task"] == SpeakRequest.task for step in self.then):
+            raise ValueError("a job makes one audio file, so redact_audio can't go with a step that speaks")
         return self
 
     @model_validator(mode="after")
@@ -225,7 +245,7 @@ class TranscribeRequest(SpeakersRequest):
 
     @property
     def needs_words(self) -> bool:
-        return self.words or self.split_channels or self.diarization is not None
+        return bool(self.words or self.split_channels or self.redact_audio or self.diarization)
 
 
 SPEAKER_FIELDS = SpeakersRequest.model_fields.keys() - AudioRequest.model_fields.keys()

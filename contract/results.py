@@ -1,7 +1,7 @@
 """What a job gives back. Unknown fields are ignored, so an older client reads a newer worker's result."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, JsonValue, SerializeAsAny, field_validator
 
@@ -57,6 +57,9 @@ class Transcript(Result):
     language: str | None = None
     duration: Seconds = 0
     segments: list[Segment]
+    #: If the job asks for `redact_audio`: where the redacted WAV file is in the fleet's storage, and its size.
+    audio: str | None = Field(default=None, exclude_if=lambda audio: audio is None)
+    bytes: int = Field(default=0, exclude_if=lambda size: not size)
 
 
 class Turn(BaseModel):
@@ -143,6 +146,19 @@ def all_warnings(result: Result) -> list[JobWarning]:
     return [warning for each in (result, *result.then) for warning in each.warnings]
 
 
-def speech_in(result: Result) -> Speech | None:
-    """The speech that a job or one of its steps has made."""
-    return next((each for each in (result, *result.then) if isinstance(each, Speech)), None)
+class StoredAudio(NamedTuple):
+    """An audio file in the fleet's storage."""
+
+    url: str
+    bytes: int
+    format: str
+
+
+def audio_in(result: Result) -> StoredAudio | None:
+    """The audio that a job or one of its steps has made: speech, or the redacted copy of a recording."""
+    for each in (result, *result.then):
+        if isinstance(each, Speech):
+            return StoredAudio(each.audio, each.bytes, each.format)
+        if isinstance(each, Transcript) and each.audio:
+            return StoredAudio(each.audio, each.bytes, "wav")
+    return None

@@ -12,9 +12,9 @@ from speechfleet.store.jobs.output_log import LogPage
 
 
 def hide_in_result(result: Result | dict[str, Any], job_id: str) -> None:
-    """Replace the storage URL of speech, in a result and in its steps, with the route that serves the audio."""
+    """Replace the storage URL of any audio, in a result and in its steps, with the route that serves the audio."""
     fields = result if isinstance(result, dict) else vars(result)
-    if "audio" in fields:
+    if fields.get("audio"):
         fields["audio"] = f"/v1/jobs/{quote(job_id, safe='')}/audio"
     for step in fields.get("then", ()):
         hide_in_result(step, job_id)

@@ -13,7 +13,7 @@ from speechfleet.client.formats.rendering import extension
 from speechfleet.client.transports.base import result_of, unknown_job
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, UnknownJob
 from speechfleet.contract.limits import MAX_POLLED_JOBS
-from speechfleet.contract.results import Result, speech_in
+from speechfleet.contract.results import Result, audio_in
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.records import JobOutcome
 
@@ -115,8 +115,8 @@ class Collector:
         row = job.row
         request = self._in_flight.request_of(job).request
         extensions = self._claim_files(row)
-        speech = speech_in(result)
-        audio = self._transport.read_audio(job_id, speech) if speech else None
+        stored = audio_in(result)
+        audio = self._transport.read_audio(job_id, stored) if stored else None
         written = {}
         for format in writer.formats_for(request):
             suffix = extension(format)

@@ -18,7 +18,7 @@ from speechfleet.contract.errors import (
     UnknownJob,
 )
 from speechfleet.contract.requests import REQUESTS, Request
-from speechfleet.contract.results import Result, Speech
+from speechfleet.contract.results import Result, StoredAudio
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import FleetStatus, JobInfo, State, Usage
@@ -70,6 +70,13 @@ def result_of(outcome: JobOutcome | JobInfo) -> Result:
         error.result = result_type.model_validate(outcome.result) if outcome.result else None
         raise error
     return result_type.model_validate(outcome.result)
+
+
+def no_audio_error(job_id: str) -> FleetError:
+    message = (
+        f"Job {job_id} has no audio. Only a job that has spoken a text, or that has redact_audio, makes any."
+    )
+    return FleetError("invalid_request", message)
 
 
 def unknown_job(job_id: str) -> UnknownJob:
@@ -181,7 +188,7 @@ class Transport(ABC):
     def read_sentence(self, job_id: str, sentence: Sentence) -> bytes: ...
 
     @abstractmethod
-    def read_audio(self, job_id: str, speech: Speech, start: int = 0) -> Iterator[bytes]: ...
+    def read_audio(self, job_id: str, audio: StoredAudio, start: int = 0) -> Iterator[bytes]: ...
 
     @abstractmethod
     def cancel(self, job_id: str) -> bool: ...

@@ -32,7 +32,7 @@ from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller
 from speechfleet.contract.names import UNIT_NAME, find_unit
 from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Speech
+from speechfleet.contract.results import StoredAudio
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, FleetStatus, JobInfo, State, Usage
@@ -224,11 +224,11 @@ class DirectTransport(Transport):
         _check_mounted(sentence.url)
         return read_sentence(sentence)
 
-    def read_audio(self, job_id: str, speech: Speech, start: int = 0) -> Iterator[bytes]:
-        url = speech.audio
+    def read_audio(self, job_id: str, audio: StoredAudio, start: int = 0) -> Iterator[bytes]:
+        url = audio.url
         _check_mounted(url)
         with storage_errors("read", url), open_stored(url) as file:
-            if file.seek(0, io.SEEK_END) != speech.bytes:
+            if file.seek(0, io.SEEK_END) != audio.bytes:
                 raise damaged_file_error(url)
             file.seek(start)
             yield from iter(partial(file.read, _CHUNK_BYTES), b"")

@@ -27,7 +27,7 @@ from speechfleet.client.transports.connection import GatewayConnection
 from speechfleet.contract.errors import FleetError, UnknownJob, WaitTimeout
 from speechfleet.contract.limits import MAX_POLLED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.requests import Request
-from speechfleet.contract.results import Speech
+from speechfleet.contract.results import StoredAudio
 from speechfleet.contract.settings import AdmissionSettings, Settings
 from speechfleet.contract.speech import Sentence
 from speechfleet.contract.status import ENDED, ClientConfig, FleetStatus, JobInfo, State, Usage
@@ -175,10 +175,8 @@ class HttpTransport(Transport):
         path = f"{_job_path(job_id)}/sentences/{sentence.url.rpartition('/')[2]}"
         return b"".join(self._connection.download(path, 0, sentence.bytes, MAX_OUTAGE_SECONDS))
 
-    def read_audio(self, job_id: str, speech: Speech, start: int = 0) -> Iterator[bytes]:
-        return self._connection.download(
-            f"{_job_path(job_id)}/audio", start, speech.bytes, MAX_OUTAGE_SECONDS
-        )
+    def read_audio(self, job_id: str, audio: StoredAudio, start: int = 0) -> Iterator[bytes]:
+        return self._connection.download(f"{_job_path(job_id)}/audio", start, audio.bytes, MAX_OUTAGE_SECONDS)
 
     def cancel(self, job_id: str) -> bool:
         resends: list[bool] = []

@@ -10,9 +10,10 @@ from starlette.responses import Response
 
 from speechfleet.client import render
 from speechfleet.client.event_loop import FILE_THREADS, off_loop
+from speechfleet.client.transports.base import no_audio_error
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import REQUESTS
-from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript, speech_in
+from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript, audio_in
 from speechfleet.contract.status import JobInfo
 from speechfleet.gateway.context import blocking_client_of, client_of, find_job_id
 from speechfleet.gateway.disconnects import until_disconnect
@@ -50,21 +51,21 @@ def result_as_file(info: JobInfo, format: str, max_line_chars: int, max_lines: i
 
 @router.get("/audio")
 async def fetch_audio(request: Request, id: str) -> Response:
-    """Download a job's speech. A `Range` header of the form `bytes=N-` resumes a download."""
+    """Download a job's speech, or its redacted recording. A `Range` header of the form `bytes=N-` resumes a download."""
     transport = blocking_client_of(request).transport
     job_id = await find_job_id(request, id)
     info = await off_loop(partial(transport.info, job_id))
-    speech = speech_in(_typed_result(info)) if info.result else None
-    if speech is None:
-        message = f"Job {id} has no audio: it is {info.state}, and only speech that succeeded has any."
-        raise invalid_request(message)
-    start = _range_start(request, speech.bytes)
-    headers = job_headers(info.id) | {"Content-Length": str(speech.bytes - start)}
+    if info.result is None:
+        raise invalid_request(f"Job {id} has no audio: it is {info.state}.")
+    if (audio := audio_in(_typed_result(info))) is None:
+        raise no_audio_error(id)
+    start = _range_start(request, audio.bytes)
+    headers = job_headers(info.id) | {"Content-Length": str(audio.bytes - start)}
     if start:
-        headers["Content-Range"] = f"bytes {start}-{speech.bytes - 1}/{speech.bytes}"
-    chunks = _read_off_loop(transport.read_audio(info.id, speech, start))
+        headers["Content-Range"] = f"bytes {start}-{audio.bytes - 1}/{audio.bytes}"
+    chunks = _read_off_loop(transport.read_audio(info.id, audio, start))
     first = await anext(chunks, b"")
-    return StreamedResponse(first, chunks, AUDIO_MEDIA_TYPES[speech.format], headers, 206 if start else 200)
+    return StreamedResponse(first, chunks, AUDIO_MEDIA_TYPES[audio.format], headers, 206 if start else 200)
 
 
 @router.get("/log")

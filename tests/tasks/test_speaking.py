@@ -145,7 +145,7 @@ def test_file_that_was_cut_in_storage_is_no_success(served):
 
 
 def test_only_speech_can_be_saved(served):
-    with pytest.raises(FleetError, match="no speech job"):
+    with pytest.raises(FleetError, match="has no audio"):
         served.fleet.call("echo", 1).save("a.wav")
 
 

@@ -144,6 +144,8 @@ def _hand_over(
     """Commit and publish the result, or pass it to the job's next unit."""
     services.open_jobs.abandon(part.claim)
     part.close()
+    if not plan.earlier_results:
+        result.metadata = plan.step_request.metadata
     if plan.next_unit:
         services.outcomes.pass_to_next_unit(part, plan, result)
     else:
