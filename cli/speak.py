@@ -80,7 +80,7 @@ def save_audio(transport: Transport, job: Job[Any], result: Result, out: Path) -
             raise
         advice = f"To try again: speechfleet jobs wait {job.id} --out FILE"
         raise type(error)(error.code, f"{error.message} {advice}") from None
-    say(f"Wrote {out}: {speech.duration:.1f} s of {audio.format} at {speech.sample_rate} Hz")
+    say(f"Wrote {out}: {audio.duration:.1f} s of {audio.format} at {audio.sample_rate} Hz")
 
 
 def _format_of(out: Path) -> str:

@@ -51,7 +51,7 @@ def result_as_file(info: JobInfo, format: str, max_line_chars: int, max_lines: i
 
 @router.get("/audio")
 async def fetch_audio(request: Request, id: str) -> Response:
-    """Download a job's speech, or its redacted recording. A `Range` header of the form `bytes=N-` resumes a download."""
+    """Download a job's speech or redacted recording. A `Range` header of the form `bytes=N-` resumes a download."""
     transport = blocking_client_of(request).transport
     job_id = await find_job_id(request, id)
     info = await off_loop(partial(transport.info, job_id))
