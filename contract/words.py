@@ -8,18 +8,23 @@ from itertools import pairwise
 Span = tuple[int, int]
 
 #: The scripts that have no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     r"[\u0e00-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
+
+_CLOSING_MARKS = r"[\"'”’»)\]」』）]*$"
+_SENTENCE_END = re.compile(rf"[.!?…。！？؟।]{_CLOSING_MARKS}")
+_CLAUSE_END = re.compile(rf"[,;:—–，、；：،]{_CLOSING_MARKS}")
+_ABBREVIATION = re.compile(r"(?:[A-Z]\.)+|(?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|Mt|vs)\.|e\.g\.|i\.e\.")
 
 
 def word_spans(text: str) -> list[Span]:
     """Each word's span. In a script without spaces, each character is a word. Punctuation stays with its word."""
-    if not _UNSPACED.search(text):
+    if not UNSPACED.search(text):
         return [found.span() for found in re.finditer(r"\S+", text)]
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
-        inner = _word_starts(text, *found.span()) if _UNSPACED.search(found[0]) else ()
+        inner = _word_starts(text, *found.span()) if UNSPACED.search(found[0]) else ()
         spans += pairwise([found.start(), *inner, found.end()])
     return spans
 
@@ -33,7 +38,7 @@ def _word_starts(text: str, start: int, end: int) -> Iterator[int]:
         if category in ("Ps", "Pi") and opened_at is None:
             opened_at = at
         elif category[0] in "LN":
-            is_unspaced = bool(_UNSPACED.match(text[at]))
+            is_unspaced = bool(UNSPACED.match(text[at]))
             if has_letter and (is_unspaced or was_unspaced):
                 yield opened_at or at
             has_letter = True
@@ -57,6 +62,15 @@ def join_texts(texts: Iterable[str]) -> str:
     """Join with spaces, except within a script that has none."""
     joined: list[str] = []
     for text in filter(None, texts):
-        is_unspaced = joined and _UNSPACED.search(joined[-1][-2:]) and _UNSPACED.search(text[:2])
+        is_unspaced = joined and UNSPACED.search(joined[-1][-2:]) and UNSPACED.search(text[:2])
         joined.append(f" {text}" if joined and not is_unspaced else text)
     return "".join(joined)
+
+
+def ends_sentence(text: str) -> bool:
+    last_word = text.rstrip().rpartition(" ")[2]
+    return bool(_SENTENCE_END.search(last_word)) and not _ABBREVIATION.fullmatch(last_word)
+
+
+def ends_clause(text: str) -> bool:
+    return bool(_CLAUSE_END.search(text))
