@@ -59,7 +59,7 @@ class Record:
     def unit(self) -> str:
         """The unit that the job needs now, in the workers' spelling if they know it."""
         known: str = self.fields["unit"]
-        if self.step:
+        if self.step or self.is_transcribed:
             return known
         wanted = self.spec.unit if self.has_advanced else self.spec.first_unit
         return known if fold(known) == fold(wanted) else wanted
@@ -68,6 +68,11 @@ class Record:
     def has_advanced(self) -> bool:
         """Whether the diarizer is done with the transcript that the job is making."""
         return "advanced" in self.fields
+
+    @property
+    def is_transcribed(self) -> bool:
+        """Whether the recogniser is done with the transcript, which now waits for the `pii` unit."""
+        return "transcribed" in self.fields
 
     @property
     def step(self) -> int:
