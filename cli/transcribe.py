@@ -32,6 +32,7 @@ from speechfleet.contract.urls import without_secrets
 #: The limit on a command's open jobs. It is enough to keep many workers busy, and low enough that the first result
 #: doesn't wait for every input's upload.
 _MAX_IN_FLIGHT = 64
+_RENDER_OPTIONS = ("max_line_chars", "max_lines", "speaker_labels")
 
 
 def run_align(audio: str, text_file: Path, formats: Sequence[str], arguments: Arguments) -> int:
@@ -57,8 +58,8 @@ def run_audio_jobs(
         raise usage_error("--detach prints ids and writes no files, so it can't go with --out.")
     if out and fields["then"]:
         formats = [*formats, "json"]  # No other format holds the results of the job's steps.
-    subtitle_limits = {name: arguments[name] for name in ("max_line_chars", "max_lines") if name in arguments}
-    writer = ResultWriter(list(map(str, formats)), out, **subtitle_limits)
+    render_options = {name: arguments[name] for name in _RENDER_OPTIONS if name in arguments}
+    writer = ResultWriter(list(map(str, formats)), out, **render_options)
     inputs = _without_duplicates(audio)
     stems = writer.plan(inputs)
     with Session.for_jobs(detach=detach) as session:

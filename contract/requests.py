@@ -19,7 +19,8 @@ from pydantic import (
 from speechfleet.contract import limits
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.fields import AnyText
-from speechfleet.contract.generation import CachePolicy, JsonSchema, Message, Stops
+from speechfleet.contract.generation import CachePolicy, Message, Stops
+from speechfleet.contract.json_schemas import JsonSchema, schema_of_model
 from speechfleet.contract.json_values import check_json
 from speechfleet.contract.languages import language_code
 from speechfleet.contract.names import UNIT_NAME, suggest
@@ -58,6 +59,7 @@ class Request(BaseModel):
     @field_validator("then")
     @classmethod
     def _check_steps(cls, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        steps = [{name: schema_of_model(value) for name, value in step.items()} for step in steps]
         check_json(steps, "then", limits.MAX_STEPS_BYTES)
         tasks = [f"speechfleet.{str(step.get('task')).removeprefix('speechfleet.')}" for step in steps]
         if unknown := set(tasks) - REQUESTS.keys():

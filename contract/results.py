@@ -3,7 +3,15 @@
 from collections.abc import Collection
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, JsonValue, SerializeAsAny, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    JsonValue,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 
 Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
@@ -109,8 +117,8 @@ class MemoryUse(BaseModel):
 class Generation(Result):
     text: str
     raw_text: str
-    #: The answer as parsed JSON, if the request has a `json_schema`.
-    data: JsonValue = Field(default=None, exclude_if=lambda data: data is None)
+    #: The answer as parsed JSON, if the request has a `json_schema` and no token limit cut the answer.
+    data: JsonValue = None
     #: `stop` if the answer ended by itself or at a stop string, and `length` if a token limit cut it.
     finish_reason: str
     input_tokens: int
@@ -120,6 +128,14 @@ class Generation(Result):
     attempts: list[Attempt]
     latency: Seconds
     memory: MemoryUse
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unset_data(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """`exclude_if` can't tell a missing `data` from the answer `null`."""
+        fields = serialize(self)
+        if "data" not in self.model_fields_set:
+            fields.pop("data", None)
+        return fields
 
 
 class CallResult(Result):

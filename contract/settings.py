@@ -100,6 +100,8 @@ class GatewaySettings(WebhookSettings):
     host: str = "127.0.0.1"
     port: int = Field(default=8470, ge=0, le=65_535)
     processes: int = Field(default=1, ge=1, le=MAX_GATEWAY_PROCESSES)
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
     api_keys: list[Secret] = Field(default=[], repr=False)
     keys: dict[str, KeySettings] = Field(default={})
     max_upload_bytes: Size = MAX_AUDIO_BYTES
@@ -113,6 +115,12 @@ class GatewaySettings(WebhookSettings):
     @classmethod
     def _within_limit(cls, size: int) -> int:
         return min(size or MAX_AUDIO_BYTES, MAX_AUDIO_BYTES)
+
+    @model_validator(mode="after")
+    def _whole_tls(self) -> Self:
+        if (self.tls_certificate is None) != (self.tls_key is None):
+            raise ValueError("tls_certificate and tls_key go together; set both or neither")
+        return self
 
     @model_validator(mode="after")
     def _distinct_keys(self) -> Self:

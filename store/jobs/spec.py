@@ -9,16 +9,18 @@ from typing import Any, Self
 from kombu.utils import json as celery_json
 from pydantic import BaseModel
 
-from speechfleet.contract.chains import parse_chained
+from speechfleet.contract.chains import chained_audio, parse_chained
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import (
     REQUESTS,
     SPEAKER_FIELDS,
+    AudioRequest,
     CallRequest,
     DiarizeRequest,
     Priority,
     TranscribeRequest,
 )
+from speechfleet.contract.urls import shown_name
 from speechfleet.store.jobs.messages import FAULT_FIELD, QueueMessage
 
 #: The fields of a Celery request that a spec keeps, so that a resent job still has its callbacks, chain and group.
@@ -53,6 +55,8 @@ class JobSpec(BaseModel):
     envelope: dict[str, Any] = {}
     #: The client's copy of the audio, which the job owns.
     upload: str | None = None
+    #: What the producer called that audio, as `shown_name` gives it.
+    upload_name: str | None = None
     #: Whether the job's message was malformed, or held arguments that are not plain JSON.
     garbled: bool = False
     #: What is wrong with the message, if that is known.
@@ -63,6 +67,8 @@ class JobSpec(BaseModel):
     digest: str | None = None
     #: The URL that a gateway calls when the job ends.
     webhook: str | None = None
+    #: For a webhook in another protocol's form: that form's options, by the protocol's name. Only a gateway reads them.
+    webhook_format: dict[str, Any] | None = None
     #: The name of the key that sent the job.
     owner: str | None = None
     #: Voices that exist for this job alone: the URL of each one's reference recording, by name.
@@ -82,6 +88,16 @@ class JobSpec(BaseModel):
                 if parse_chained(TranscribeRequest, self.fields, self.previous).diarization:
                     return DiarizeRequest.default_unit or ""
         return self.unit
+
+    @property
+    def file(self) -> str | None:
+        """The name of the job's recording, or None if it has none."""
+        if not issubclass(REQUESTS.get(self.task, CallRequest), AudioRequest):
+            return None
+        if self.upload:
+            return self.upload_name or self.upload.rpartition("/")[2]
+        audio = chained_audio(self.fields, self.previous)
+        return shown_name(audio) if isinstance(audio, str) else None
 
     @property
     def checked_steps(self) -> list[dict[str, Any]]:
