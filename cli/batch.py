@@ -32,7 +32,7 @@ def run_batch(source: str, out: str, arguments: Arguments) -> int:
     options["voice"] = arguments["voices"][-1] if arguments["voices"] else None
     again = "repeat this command without --redo" if options["redo"] else "repeat this command"
     try:
-        with Session() as session, _printing_batch_log(), _ProgressDisplay() as display:
+        with Session() as session, printing_batch_log(), ProgressDisplay() as display:
             status = session.batch(source, out, progress=display.show, **options)
     except KeyboardInterrupt:
         say(f"Stopped. The jobs in flight stay with the fleet. To go on, {again}.")
@@ -50,13 +50,13 @@ def run_export(folder: Path, out: Path) -> int:
     """Export a batch's segments, and return the command's exit status."""
     from speechfleet.client.batch.export import export
 
-    with _printing_batch_log():
+    with printing_batch_log():
         segments, left_out = export(folder, out)
     say(f"Wrote {out}: {count_of(segments, 'segment')}.")
     return 1 if left_out else 0
 
 
-class _ProgressDisplay(Progress):
+class ProgressDisplay(Progress):
     """Shows a batch's progress as a bar on a terminal, and as occasional lines anywhere else."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ def _duration(seconds: float) -> str:
 
 
 @contextmanager
-def _printing_batch_log() -> Iterator[None]:
+def printing_batch_log() -> Iterator[None]:
     """Print the batch package's log to stderr, since that is where it reports each row's failure and warnings."""
 
     class Handler(logging.Handler):

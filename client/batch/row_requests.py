@@ -142,7 +142,7 @@ class RequestBuilder:
             text = cells.pop("text", None)
             if text is None and "text_file" in cells:
                 location = self.locate(cells.pop("text_file"))
-                text = _read_text(location)
+                text = read_text_file(location)
                 if "markup" in field_names:
                     options = {"markup": markup_of(location)} | options
         fields = options | {
@@ -150,7 +150,7 @@ class RequestBuilder:
         }
         if "payload" in field_names and "payload" not in cells and "text_file" in cells:
             location = self.locate(cells.pop("text_file"))
-            text = _read_text(location)
+            text = read_text_file(location)
             fields["payload"] = read_json("The file", text) if location.lower().endswith(".json") else text
         elif text is not None and "text" in field_names:
             fields["text"] = text
@@ -187,7 +187,7 @@ class RequestBuilder:
         return self._types_by_unit[unit]
 
 
-def _read_text(location: str) -> str:
+def read_text_file(location: str) -> str:
     if not location.startswith("s3://"):
         # Raises for anything but a regular file, since reading a pipe could block for ever.
         read_version(location)

@@ -1,11 +1,11 @@
 """A batch from start to end: read the source, name the outputs, run the rows that are left, and report failures."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from speechfleet.client.batch.database import open_database
+from speechfleet.client.batch.database import BatchDatabase, open_database
 from speechfleet.client.batch.folders import read_folder, resolve_source
 from speechfleet.client.batch.in_flight import BatchContext
 from speechfleet.client.batch.limiter import InFlightLimiter
@@ -17,6 +17,7 @@ from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.report import is_report, write_report
 from speechfleet.client.batch.reruns import Reruns
 from speechfleet.client.batch.row_requests import RequestBuilder
+from speechfleet.client.batch.rows import SourceRow
 from speechfleet.client.batch.writing import BatchWriter
 from speechfleet.client.saving import make_output_folder
 from speechfleet.client.transports.base import Transport
@@ -43,6 +44,10 @@ class BatchRun:
     priority: Priority
     in_flight: int | None
     redo: bool
+    #: The manifest's rows, if the caller has read and changed them.
+    rows: Iterable[SourceRow] | None = None
+    #: Called once every row has ended, while the plan still exists.
+    on_end: Callable[[BatchDatabase], None] | None = None
 
     def run(self, transport: Transport, on_progress: Callable[[BatchStatus], object] | None) -> BatchStatus:
         _check_in_flight(self.in_flight)
@@ -67,7 +72,7 @@ class BatchRun:
             reruns = Reruns(database, out, source_id, is_manifest=not is_folder)
             with database.transaction():
                 rows = read_folder(source, builder.folder_column, out) if is_folder else read_manifest(source)
-                planner.read(rows, progress.count_rows_read)
+                planner.read(self.rows or rows, progress.count_rows_read)
                 if not (database.scalar("SELECT 1 FROM plan") or is_report(Path(source))):
                     wanted = _WANTED_FILES[builder.folder_column] if is_folder else "rows"
                     raise FleetError("invalid_request", f"{without_secrets(source)} has no {wanted}.")
@@ -79,6 +84,8 @@ class BatchRun:
             run_jobs(context, InFlightLimiter(self.in_flight))
             progress.count_stale(reruns.stale_files())
             report = write_report(database, builder, out, source, source_id)
+            if self.on_end:
+                self.on_end(database)
         progress.status.report = str(report) if report else None
         return progress.notify()
 
