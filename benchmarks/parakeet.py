@@ -25,7 +25,6 @@ from harness.corpus import (
     Transcriber,
     error_rate,
     joined,
-    normalised,
     pcm_of,
     read_samples,
     read_set,
@@ -39,6 +38,7 @@ from peers.whisper import convert_for_peer, peer_settings
 from rig import CACHE, media, words
 from rig.parakeet import REAL, tiny_parakeet
 from rig.units import load
+from speechfleet.client.evaluation.scoring import normalised
 from speechfleet.contract.limits import MAX_KEYWORDS
 from speechfleet.worker.models.parakeet.engine import read_tokens
 from speechfleet.worker.models.parakeet.second_pass import PreparedWindow

@@ -33,7 +33,9 @@ def request_fields(request_type: type[Request], arguments: Arguments) -> dict[st
             chain.from_iterable(map(_parse_pronunciations, fields["pronunciations"]))
         )
     if fields.get("messages"):
-        fields["messages"] = _parse_messages(fields["messages"])
+        fields["messages"] = _parse_json_option("--messages", fields["messages"])
+    if fields.get("json_schema"):
+        fields["json_schema"] = _parse_json_option("--json-schema", fields["json_schema"])
     if fields.get("then"):
         fields["then"] = list(chain.from_iterable(map(_parse_steps, fields["then"])))
     return fields
@@ -64,12 +66,13 @@ def _parse_pronunciations(given: str) -> list[tuple[str, Any]]:
     return pairs
 
 
-def _parse_messages(given: str) -> Any:
+def _parse_json_option(option: str, given: str) -> Any:
+    """Parse a JSON list or object, or a file of one."""
     text = given if given.lstrip().startswith(("[", "{")) else read_input(Path(given), MAX_PAYLOAD_FILE_BYTES)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise usage_error(f"--messages is not valid JSON: {error}.") from None
+        raise usage_error(f"{option} is not valid JSON: {error}.") from None
 
 
 def _parse_steps(text: str) -> list[Any]:

@@ -31,7 +31,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
     if as_json:
         emit_json_list(found, exclude={"result"})
     elif found:
-        rows = [("ID", "UNIT", "STATE", "PROGRESS", "CREATED", "ERROR")] + [
+        rows = [("ID", "UNIT", "STATE", "PROGRESS", "CREATED", "ERROR", "FILE")] + [
             (
                 job.id,
                 job.unit,
@@ -39,6 +39,7 @@ def list_jobs(state: Any, unit: str | None, limit: int, *, as_json: bool) -> Non
                 f"{job.progress:.0%}",
                 format_time(job.created),
                 job.error.code if job.error else "",
+                job.file or "",
             )
             for job in found
         ]
@@ -131,6 +132,7 @@ def _describe(info: JobInfo) -> str:
     rows: dict[str, object] = {
         "id": info.id,
         "task": info.task,
+        "file": info.file,
         "unit": info.unit,
         "priority": info.priority,
         "key": info.owner,

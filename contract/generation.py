@@ -23,9 +23,6 @@ def _read_policy(value: Any) -> str:
 CachePolicy = Annotated[Literal["on", "off", "adaptive"], BeforeValidator(_read_policy)]
 
 
-JsonSchema = dict[str, Any]
-
-
 class Fragment(BaseModel):
     """The next characters of a chat model's answer, as it streams."""
 

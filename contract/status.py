@@ -30,6 +30,14 @@ class Timings(BaseModel):
     finalize: float = 0
 
 
+class PartTimings(Timings):
+    """The seconds that a worker reports for a part, and that a job's record adds up."""
+
+    #: The share of the time in which workers were running the unit: in batches and between them, but not loading it.
+    #: Unlike the stages' times, no second counts for two jobs.
+    busy: float = 0
+
+
 class JobInfo(BaseModel):
     """A job as its record shows it. Times are Unix seconds on Redis's clock."""
 
@@ -38,6 +46,8 @@ class JobInfo(BaseModel):
     unit: str
     priority: Priority
     state: State
+    #: The recording's file name, or its URL without secrets.
+    file: str | None = None
     #: The name of the API key that sent the job.
     owner: str | None = None
     #: The task of each step in the job's `then`.
@@ -54,6 +64,8 @@ class JobInfo(BaseModel):
     started: float | None = None
     ended: float | None = None
     timings: Timings = Timings()
+    #: The job's own share of its workers' time, as in `PartTimings.busy`.
+    busy_seconds: float = 0
     #: The seconds of the job's time in the queue that were due to its worker starting or loading a unit, by cause.
     delays: dict[str, float] = {}
     metadata: Any = None

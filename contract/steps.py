@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from speechfleet.contract.chains import parse_chained, text_in, with_text_appended
+from speechfleet.contract.chains import parse_following, prompt_in, text_in, with_text_appended
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import (
     REQUESTS,
@@ -37,9 +37,9 @@ def step_request(first: Request, results: Sequence[Mapping[str, Any]]) -> Reques
     kind = REQUESTS[str(fields.pop("task"))]
     if issubclass(kind, AudioRequest):
         fields = _with_audio(fields, first, results)
-    if kind is GenerateRequest and isinstance(fields.get("prompt"), str) and (text := text_in(results[-1])):
+    if kind is GenerateRequest and isinstance(fields.get("prompt"), str) and (text := prompt_in(results[-1])):
         fields = with_text_appended(fields, text)
-    request = parse_chained(kind, fields, results[-1:])
+    request = parse_following(kind, fields, results[-1])
     if isinstance(request, TranscribeRequest) and isinstance(first, TranscribeRequest):
         return request.model_copy(update={"redact": [*first.redact, *request.redact]})
     return request

@@ -10,7 +10,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.speech import Markup
 
 LIST_FIELDS = ("keywords", "voices", "channel_names", "redact", "stop")
-JSON_FIELDS = ("messages", "metadata", "payload", "pronunciations", "then")
+JSON_FIELDS = ("json_schema", "messages", "metadata", "payload", "pronunciations", "then")
 _BOOLEAN_FIELDS = (
     "translate",
     "words",

@@ -35,11 +35,9 @@ _EXTRAS = ("worker", "gateway", "piper", "kokoro")
 _TOOLS = (
     "faster-whisper",
     "hypothesis",
-    "jiwer",
     "pip",
     "pytest-timeout",
     "setuptools",
-    "whisper-normalizer",
 )
 #: Packages that the host already has, and py-rattler, which only installs the Redis that the kit brings.
 _LEFT_OUT = ("numpy", "onnxruntime", "py-rattler", "torch", "torchaudio")

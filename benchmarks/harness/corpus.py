@@ -4,17 +4,14 @@ import csv
 import wave
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import av
-import jiwer
 import numpy as np
-from whisper_normalizer.basic import BasicTextNormalizer
-from whisper_normalizer.english import EnglishTextNormalizer
+
+from speechfleet.client.evaluation import scoring
 
 RATE = 16_000
-_ENGLISH, _BASIC = EnglishTextNormalizer(), BasicTextNormalizer()
 
 
 @dataclass(frozen=True)
@@ -74,17 +71,6 @@ def repeated(pcm: bytes, seconds: int, path: Path) -> Clip:
 
 
 def error_rate(clips: list[Clip], transcripts: list[str]) -> float:
-    """The word error rate in per cent, after Whisper's normaliser. For Japanese and Chinese it counts characters."""
-    references = [normalised(clip.text, clip.language) for clip in clips]
-    hypotheses = [normalised(text, clip.language) for clip, text in zip(clips, transcripts, strict=True)]
-    return 100 * jiwer.wer(references, hypotheses)
-
-
-@cache
-def normalised(text: str, language: str) -> str:
-    if language == "en":
-        return _ENGLISH(text)
-    if language in ("ja", "zh"):
-        # Spaces between all characters make jiwer score each one as a word.
-        return " ".join("".join(_BASIC(text).split()))
-    return _BASIC(text)
+    """The word error rate in per cent, as `speechfleet evaluate` gives it."""
+    pairs = zip(clips, transcripts, strict=True)
+    return scoring.error_rate(scoring.score(clip.text, text, clip.language) for clip, text in pairs)

@@ -31,6 +31,7 @@ from speechfleet.contract.keys import Caller
 from speechfleet.contract.names import fold
 from speechfleet.contract.requests import AudioRequest
 from speechfleet.contract.settings import Settings
+from speechfleet.contract.urls import shown_name
 from speechfleet.scheduler.admission import admit, count_admissible
 from speechfleet.store.files.outputs import folder_url
 from speechfleet.store.files.storage import Uploads, sync_stored, write_stored
@@ -113,6 +114,7 @@ class Submitter:
             envelope={"callbacks": _signatures(options.link), "errbacks": _signatures(options.link_error)},
             checked=True,
             webhook=options.webhook,
+            webhook_format=options.webhook_format,
             owner=self._caller.name,
             is_metered=options.is_metered,
         )
@@ -123,8 +125,10 @@ class Submitter:
             spec.fields["audio"] = audio
         elif isinstance(audio, StreamedUpload):
             spec.upload = spec.fields["audio"] = audio.url
+            spec.upload_name = shown_name(audio.name)
         elif isinstance(request, AudioRequest):
             copy_name = audio_name(audio)
+            spec.upload_name = shown_name(audio if isinstance(audio, str) else copy_name)
         if digest and copy_name is None and "audio" in spec.fields:
             _hash_audio(spec.upload or audio.encode(), digest.update)
         return _PendingJob(options.job_id(self._caller.name), spec, options, audio, copy_name, digest)

@@ -65,7 +65,7 @@ class StreamedUpload:
 
     def __init__(self, redis: Redis, fleet_config: FleetConfig, name: str) -> None:
         self._uploads = Uploads(redis)
-        self._name = name
+        self.name = name
         self.url = self._uploads.new_url(mounted_storage(fleet_config), name)
         self._lock = threading.Lock()
         self._keeping = ExitStack()
@@ -74,7 +74,7 @@ class StreamedUpload:
         self._file: IO[bytes] | None = None
 
     def write(self, chunk: bytes, *, last: bool = False) -> None:
-        with self._lock, storage_errors(f"copy {self._name} to", self.url.rsplit("/", 3)[0]):
+        with self._lock, storage_errors(f"copy {self.name} to", self.url.rsplit("/", 3)[0]):
             self._file = self._file or self._writing.enter_context(creating(self.url))
             self._file.write(chunk)
             if last:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
@@ -33,7 +33,6 @@ _UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "logprobs": (False,),
     "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
@@ -42,6 +41,18 @@ _UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class NamedSchema(BaseModel):
+    """`name` and `strict` are not read, since every answer is held to its schema."""
+
+    description: str | None = None
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
 class ChatBody(BaseModel):
@@ -56,6 +67,9 @@ class ChatBody(BaseModel):
     temperature: float | None = None
     top_p: float | None = None
     stop: str | list[str] | None = None
+    response_format: ResponseFormat | None = None
+    #: The job's own field. As an extra it would be ignored if invalid, and the caller would get plain text.
+    json_schema: dict[str, Any] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
@@ -66,6 +80,7 @@ async def complete(request: Request) -> Response:
     _remove_unsupported(body.model_extra or {})
     fields = body.model_dump(include={"messages", "temperature", "top_p", "stop"})
     fields["unit"] = chat_unit_for(body.model, (await fleet_config_of(request)).units)
+    fields["json_schema"] = _json_schema_of(body)
     fields["model_sampling"] = True
     fields["max_new_tokens"] = (
         body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -95,15 +110,27 @@ async def complete(request: Request) -> Response:
     return JSONResponse(completion, headers=pending.headers(result))
 
 
+def _json_schema_of(body: ChatBody) -> dict[str, Any] | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return body.json_schema
+    if body.json_schema is not None:
+        raise invalid_request("Give either response_format or json_schema.")
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    named = wanted.json_schema
+    if named is None:
+        raise invalid_request("response_format: the type json_schema needs a json_schema, with its schema.")
+    return {"description": named.description} | named.json_schema if named.description else named.json_schema
+
+
 def _remove_unsupported(extras: dict[str, Any]) -> None:
     """Remove each unsupported field that is set to a harmless value, such as `n=1`. Any other value is refused."""
     for name in list(extras):
         if name not in _UNSUPPORTED_FIELDS:
             continue
         if extras.pop(name) not in _UNSUPPORTED_FIELDS[name]:
-            raise invalid_request(
-                f"{name} is not supported: the answer is one choice of plain text. Leave it out."
-            )
+            raise invalid_request(f"{name} is not supported: the answer is one choice of text. Leave it out.")
 
 
 async def _completion_chunks(

@@ -12,13 +12,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from speechfleet.contract.chains import chained_metadata
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.json_values import check_json
 from speechfleet.contract.limits import MAX_METADATA_BYTES
 from speechfleet.contract.names import fold
 from speechfleet.contract.requests import CallRequest
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.status import JobError, JobInfo, State, Timings
+from speechfleet.contract.status import JobError, JobInfo, PartTimings, State, Timings
 from speechfleet.store import keys
 from speechfleet.store.jobs.messages import read_message
 from speechfleet.store.jobs.spec import JobSpec
@@ -107,7 +108,8 @@ class Record:
     @cached_property
     def info(self) -> JobInfo:
         fields, spec = self.fields, self.spec
-        seconds = vars(Timings.model_validate_json(fields.get("spent", "{}")))
+        seconds = vars(PartTimings.model_validate_json(fields.get("spent", "{}")))
+        busy_seconds = seconds.pop("busy")
         seconds["admission"] = float(fields.get("admission_seconds", 0))
         seconds["queue"] += self.queue_seconds
         shown_as_stored = ("owner", "worker", "activity", "activity_progress", "created", "started", "ended")
@@ -117,6 +119,7 @@ class Record:
             unit=self.unit,
             priority=spec.priority,
             state=self.state,
+            file=spec.file,
             steps=spec.step_tasks,
             step=self.step,
             progress=round(float(fields.get("progress", 0)), 4),
@@ -126,6 +129,7 @@ class Record:
             ),
             metadata=_metadata(spec),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
+            busy_seconds=round(busy_seconds, 6),
             delays={cause: round(each, 3) for cause, each in json.loads(fields.get("delays", "{}")).items()},
             **{name: fields[name] for name in shown_as_stored if fields.get(name)},
             **{name: json.loads(fields[name]) for name in ("result", "error") if name in fields},
@@ -156,7 +160,7 @@ def retention_terms(settings: Settings) -> str:
 
 def _metadata(spec: JobSpec) -> Any:
     """The job's metadata, or None if it is invalid. The worker fails such a job, and gives the reason."""
-    metadata = spec.fields.get("metadata")
+    metadata = chained_metadata(spec.fields, spec.previous)
     with suppress(ValueError, FleetError):
         if metadata is not None:
             check_json(metadata, "metadata", MAX_METADATA_BYTES)

@@ -20,7 +20,11 @@ FIELDS = {
     "align": {"track": 2},
     "diarize": {"track": 2},
     "speak": {"markup": "markdown", "pronunciations": {"Zyntriq": "zin trick"}, "words": True},
-    "generate": {"messages": [{"role": "user", "content": "Hello"}], "stop": ["END"]},
+    "generate": {
+        "messages": [{"role": "user", "content": "Hello"}],
+        "stop": ["END"],
+        "json_schema": {"type": "object"},
+    },
 }
 #: The route that is specific to each task, and what that route calls the job's `text`.
 ROUTES = {

@@ -172,3 +172,14 @@ def test_events_and_logs_carry_outcomes_but_no_text(served, app):
         wanted = {(good.id, "task-received"), (good.id, "task-succeeded"), (bad.id, "task-failed")}
         until(lambda: wanted <= {(event.get("uuid"), event["type"]) for event in events})
     assert "confidential" not in json.dumps(events) + served.log("w1")
+
+
+def test_chain_keeps_its_metadata_and_each_record_names_its_file(served, app, sample):
+    fields = {"audio": str(shutil.copy(sample, served.inputs / "call 7.wav")), "metadata": {"ticket": 7}}
+    first = app.signature("speechfleet.transcribe", kwargs=fields, queue="unit.asr")
+    last = (first | call(app) | call(app, then=[{"task": "call", "unit": "echo"}])).delay()
+    result = settled(app, last)
+    assert result["metadata"] == served.fleet.job(last.id).info().metadata == {"ticket": 7}
+    assert "metadata" not in result["then"][0]
+    files = [served.fleet.job(each.id).info().file for each in (last.parent.parent, last)]
+    assert files == ["call 7.wav", None]

@@ -34,6 +34,7 @@ class Batcher:
         #: The batches that are on the device: one, or two that overlap.
         self.running: list[PieceBatch] = []
         self._fill_deadline = math.inf
+        self._answered_at = time.monotonic()
 
     @property
     def budget(self) -> int:
@@ -100,10 +101,14 @@ class Batcher:
         if max_weight > 1:
             is_full = batch.is_full and not all(isinstance(answer, Interim) for answer in answers)
             self.size = self.size.after_batch(batch.weight, seconds, max_weight, is_full=is_full)
+        now = time.monotonic()
+        busy_seconds, self._answered_at = now - self._answered_at, now
         messages: dict[RunnerHandle, list[Answered]] = {}
         for part, indices in batch.by_part().items():
             part.batch_seconds += seconds
-            part.device_seconds += seconds * len(indices) / len(batch.pieces)
+            share = len(indices) / len(batch.pieces)
+            part.device_seconds += share * seconds
+            part.busy_seconds += share * busy_seconds
             self._requeue(part, [batch.pieces[i] for i in indices if isinstance(answers[i], Interim)])
             numbered = [(batch.pieces[i].number, answers[i]) for i in indices if _has_content(answers[i])]
             if numbered:
@@ -183,8 +188,9 @@ def _has_content(answer: Any) -> bool:
 
 def _answered(part: TrackedPart, answers: list[tuple[int, Any]]) -> Answered:
     """The part's next `Answered` message. Building it resets the timings that it carries."""
-    message = Answered(part.info.token, answers, part.queue_seconds, part.batch_seconds, part.device_seconds)
-    part.queue_seconds = part.batch_seconds = part.device_seconds = 0
+    timings = part.queue_seconds, part.batch_seconds, part.device_seconds, part.busy_seconds
+    message = Answered(part.info.token, answers, *timings)
+    part.queue_seconds = part.batch_seconds = part.device_seconds = part.busy_seconds = 0
     part.unreported_batches += 1
     part.outranks_high = False
     return message

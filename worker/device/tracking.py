@@ -69,10 +69,11 @@ class TrackedPart:
     awaited_number: int = 0
     #: The batches that have answered the part since it last checkpointed and waited. `decode_burst` limits them.
     unreported_batches: int = 0
-    # The three timings below accumulate until the part's next `Answered` message carries them.
+    # The timings below accumulate until the part's next `Answered` message carries them.
     queue_seconds: float = 0
     batch_seconds: float = 0
     device_seconds: float = 0
+    busy_seconds: float = 0
 
     @property
     def has_begun(self) -> bool:

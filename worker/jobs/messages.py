@@ -65,13 +65,15 @@ class Answered(NamedTuple):
     token: str
     #: Pairs of a piece's number and the model's answer.
     answers: list[tuple[int, Any]]
-    #: How long the part waited for its first batch. This and the two times below cover only the time since the part's
+    #: How long the part waited for its first batch. This and the times below cover only the time since the part's
     #: previous `Answered`.
     queue_seconds: float
     #: The whole duration of the batches that the part was in.
     batch_seconds: float
     #: The part's own share of those batches' duration, by its number of pieces.
     device_seconds: float
+    #: The same share, of the batches together with the time that the run took before each.
+    busy_seconds: float = 0
 
 
 class Preempt(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.status import ENDED, Timings
+from speechfleet.contract.status import ENDED, PartTimings
 from speechfleet.scheduler.policy.stage_arbiter import Stage
 from speechfleet.scheduler.routing import PRIORITIES
 from speechfleet.store.jobs.leases import Claim, Costs, Leases
@@ -68,7 +68,7 @@ class Part:
         self.is_publishing = False
         #: Files and other resources to close when the part ends.
         self.resources = ExitStack()
-        self.timings = Timings()
+        self.timings = PartTimings()
         self.device_seconds = 0.0
         self._current = _CurrentStage()
         self._next_number = 0
@@ -172,6 +172,7 @@ class Part:
                 self._answers[number].append(answer)
             self.timings.queue += message.queue_seconds
             self.timings.decode += message.batch_seconds
+            self.timings.busy += message.busy_seconds
             self.device_seconds += message.device_seconds
             self._changed.notify_all()
 

@@ -21,7 +21,8 @@ end
 -- `job_spent` is the record's `spent`. `spent` and `device_seconds` are the part's, and either may be ''.
 local function add_costs(id, unit, job_spent, spent, device_seconds)
   for stage, seconds in pairs(spent ~= '' and cjson.decode(spent) or {}) do
-    add_total('seconds ' .. fold_unit(unit) .. ' ' .. stage, seconds)
+    -- `busy` is not a stage: it overlaps them all.
+    if stage ~= 'busy' then add_total('seconds ' .. fold_unit(unit) .. ' ' .. stage, seconds) end
   end
   if job_spent and spent ~= '' then
     local sum = cjson.decode(job_spent)

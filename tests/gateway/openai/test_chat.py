@@ -3,9 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import openai
 import pytest
+from pydantic import BaseModel, Field
 
 from rig import until
 from rig.chat import SMOL, STORY
@@ -29,12 +31,22 @@ def site(tmp_path_factory):
         yield site
 
 
+class Capital(BaseModel):
+    city: str = Field(max_length=20)
+    continent: Literal["Europe", "Asia"]
+
+
 @pytest.fixture
-def create(site):
+def completions(site):
     with openai.OpenAI(
         base_url=f"{site.base}/v1", api_key="any", max_retries=0, _strict_response_validation=True
     ) as api:
-        yield api.chat.completions.create
+        yield api.chat.completions
+
+
+@pytest.fixture
+def create(completions):
+    return completions.create
 
 
 def test_plain_and_streamed_answers_are_the_jobs(site, create):
@@ -74,7 +86,13 @@ def test_answer_ends_at_its_limit_or_before_a_stop_string(site, create):
     [
         ({"tools": [TOOL]}, "tools is not supported"),
         ({"n": 2}, "n is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "str"}}}},
+            "type: str",
+        ),
+        ({"extra_body": {"json_schema": {"type": "str"}}}, "type: str"),
         ({"messages": [{"role": "user", "content": [PICTURE]}]}, "image_url is not supported"),
         ({"messages": [{"role": "tool", "content": "1", "tool_call_id": "a"}]}, "role tool is not supported"),
         ({"messages": [{"role": "user", "content": " "}]}, "all are empty"),
@@ -123,3 +141,48 @@ def test_messages_and_stop_have_one_name_everywhere(site):
         bare.result["text"],
     ]
     assert texts == [wanted] * 4
+
+
+def test_response_format_gives_what_openais_client_parses(completions):
+    asked = {"model": "llm", "messages": TALK, "response_format": Capital}
+    parsed = completions.parse(**asked).choices[0].message.parsed
+    with completions.stream(**asked) as stream:
+        streamed = stream.get_final_completion().choices[0].message.parsed
+    assert isinstance(parsed, Capital)
+    assert streamed == parsed
+    with pytest.raises(openai.LengthFinishReasonError):
+        completions.parse(**asked, max_tokens=3)
+
+
+def test_json_object_begins_an_object_and_text_stays_text(create):
+    def answer(kind):
+        completion = create(model="llm", messages=TALK, max_tokens=3, response_format={"type": kind})
+        return completion.choices[0].message.content
+
+    assert answer("json_object").startswith("{")
+    assert answer("text") == "The capital of"
+
+
+def test_json_schema_gives_the_same_data_everywhere(site):
+    question, schema = TALK[-1]["content"], Capital.model_json_schema()
+    fields = {"prompt": question, "json_schema": schema}
+    wanted = site.fleet.generate(question, json_schema=Capital).result(60).data
+    Capital.model_validate(wanted)
+    (site.folder / "schema.json").write_text(json.dumps(schema, indent=2), encoding="utf-16")
+    command = site.run("generate", question, "--json-schema", "schema.json")
+    Path("rows.jsonl").write_text(json.dumps(fields | {"output": "row"}))
+    site.fleet.batch("rows.jsonl", "out", formats=["json"])
+    bare = site.producer().send_task("speechfleet.generate", kwargs=fields, queue="unit.llm")
+    until(bare.ready)
+    assert json.loads(command.stdout) == wanted
+    assert json.loads(Path("out/row.json").read_text())["data"] == wanted
+    assert bare.result["data"] == wanted
+
+
+@pytest.mark.parametrize("data", [None, [], {"a": {}}, 2**53 - 1, "né 東京"])
+def test_data_of_a_step_arrives_unchanged(site, data):
+    step = {"task": "generate", "json_schema": {"const": data}}
+    job = site.fleet.generate("Hi", max_new_tokens=2, then=[step])
+    assert job.result(60).then[0].data == data
+    assert site.http.get(f"/v1/jobs/{job.id}").json()["result"]["then"][0]["data"] == data
+    assert "data" not in job.info().result

@@ -11,6 +11,7 @@ from speechfleet.contract.generation import Fragment
 from speechfleet.contract.results import Attempt, MemoryUse
 from speechfleet.worker.models.base import Output
 from speechfleet.worker.models.llm.chat import ChatTokenizer
+from speechfleet.worker.models.llm.constraint import SchemaConstraint
 
 #: The min time between two saves of an answer's new tokens. Each is a round trip to Redis, and takes CPU time from the
 #: model.
@@ -58,6 +59,18 @@ class PartialAnswer:
     def is_due(self) -> bool:
         return time.monotonic() > self._due_at
 
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+
+    def has_ended(self, *, is_final: bool) -> bool:
+        """Whether the text itself ends the answer, with no end token."""
+        if self._chat.has_started_next_message(self.tokens):
+            return True
+        if not self._stops:
+            return False
+        text = self._filtered(is_final=is_final)
+        return any(stop in text for stop in self._stops)
+
     def text(self, *, is_final: bool) -> str:
         """The answer up to the first stop string. Unless `is_final`, an ending that may begin one is cut off too."""
         text = self._filtered(is_final=is_final)
@@ -66,12 +79,6 @@ class PartialAnswer:
             prefixes = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
             ends += [len(text) - len(each) for each in prefixes if text.endswith(each)]
         return text[: min(ends, default=None)].rstrip()
-
-    def has_stop(self, *, is_final: bool) -> bool:
-        if not self._stops:
-            return False
-        text = self._filtered(is_final=is_final)
-        return any(stop in text for stop in self._stops)
 
     def _filtered(self, *, is_final: bool) -> str:
         raw = self._reasoning_tag + self._chat.decode(self.tokens)
@@ -98,3 +105,25 @@ class PartialAnswer:
         self._last_delta_at = now
         self._due_at = now + _DELTA_INTERVAL_SECONDS
         return Output(delta, progress, [Fragment(text=new)] if new else [])
+
+
+class PartialJsonAnswer(PartialAnswer):
+    """An answer under a JSON Schema. It is not filtered or cut at stop strings, since its strings may hold any text."""
+
+    def __init__(
+        self, chat: ChatTokenizer, constraint: SchemaConstraint, done: Sequence[AnswerDelta]
+    ) -> None:
+        super().__init__(chat, "", (), done)
+        self.constraint = constraint
+        for token in self.tokens:
+            constraint.advance(token)
+
+    def append(self, token: int) -> None:
+        super().append(token)
+        self.constraint.advance(token)
+
+    def has_ended(self, *, is_final: bool) -> bool:
+        return self.constraint.is_complete
+
+    def text(self, *, is_final: bool) -> str:
+        return self.constraint.decode(self.tokens)

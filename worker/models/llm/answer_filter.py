@@ -30,6 +30,10 @@ class AnswerFilter:
         """The tag such as `<think>` that ends a prompt, or "". Some chat templates open the model's reasoning."""
         return next((tag for tag in _REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
 
+    @staticmethod
+    def closing_tag(reasoning_tag: str) -> str:
+        return _REASONING_TAGS[reasoning_tag]
+
     def answer(self, raw: str, *, is_final: bool) -> str:
         """The model's `raw` text without reasoning or tags, but with any trailing spaces.
 

@@ -29,8 +29,11 @@ class ChatTokenizer:
         self.answer_filter = AnswerFilter(special, _ROLE_PREFIXES if self._uses_role_prefixes else ())
         self._special = re.compile("|".join(re.escape(each) for each in special if len(each) > 1) or "(?!)")
 
-    def encode(self, messages: Sequence[Message]) -> tuple[list[int], str]:
-        """The prompt's tokens, and the reasoning tag that the template leaves open at their end, if any."""
+    def encode(self, messages: Sequence[Message], *, may_reason: bool = True) -> tuple[list[int], str]:
+        """The prompt's tokens, and the reasoning tag that the template leaves open at their end, if any.
+
+        Unless `may_reason`, such a tag is closed, so that the model's first token begins the answer.
+        """
         pairs = _merge_roles(
             [(each.role, self._escape_special(each.content)) for each in messages if each.content]
         )
@@ -41,8 +44,12 @@ class ChatTokenizer:
             text = "".join(f"{role.title()}: {content}\n" for role, content in pairs) + "Assistant:"
         else:
             text = "\n\n".join(content for _, content in pairs).strip()
+        reasoning_tag = AnswerFilter.open_reasoning_tag(text) if has_template else ""
+        if reasoning_tag and not may_reason:
+            text += f"\n{AnswerFilter.closing_tag(reasoning_tag)}\n\n"
+            reasoning_tag = ""
         tokens = self._tokenizer(text, add_special_tokens=not has_template, verbose=False)["input_ids"]
-        return tokens, AnswerFilter.open_reasoning_tag(text) if has_template else ""
+        return tokens, reasoning_tag
 
     def decode(self, tokens: Sequence[int]) -> str:
         # The tokenizer's clean-up of spaces is off, since it would change text that has already been streamed.

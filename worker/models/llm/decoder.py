@@ -3,7 +3,7 @@
 The cache is padded on the left, with a mask and each row's own positions, as in transformers' own batches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,9 +31,13 @@ class DecodeRow:
     #: The model's other inputs, as transformers' `generate` keeps them. None for a row that can share a KV cache.
     inputs: dict[str, Any] | None
     has_begun: bool = False
+    #: Rules tokens out. It comes before the processors, or top-k could leave none that is allowed.
+    mask: Callable[[Tensor], Tensor] | None = None
 
     def choose(self, logits: Tensor) -> Tensor:
         """Choose the next token from the logits, and append it to the row."""
+        if self.mask:
+            logits = self.mask(logits)
         scores = self.processors(self.tokens, logits[None].float())
         token = scores.softmax(1).multinomial(1) if self.is_sampled else scores.argmax(1, keepdim=True)
         self.tokens = torch.cat([self.tokens, token], dim=1)

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 from weakref import WeakKeyDictionary
+
+from llguidance import LLTokenizer
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.generation import Message
@@ -13,8 +15,9 @@ from speechfleet.contract.kinds import LlmSettings
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Attempt
 from speechfleet.worker.models.base import LoadContext, Model, Output
-from speechfleet.worker.models.llm.answer import AnswerDelta, AnswerEnd, PartialAnswer
+from speechfleet.worker.models.llm.answer import AnswerDelta, AnswerEnd, PartialAnswer, PartialJsonAnswer
 from speechfleet.worker.models.llm.attempts import AttemptPlan
+from speechfleet.worker.models.llm.constraint import SchemaConstraint, index_vocabulary
 from speechfleet.worker.models.llm.decoder import ChatDecoder, DecodeRow
 from speechfleet.worker.models.llm.network import LlmNetwork
 from speechfleet.worker.models.llm.processor import LlmProcessor, Prompt
@@ -94,11 +97,22 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
 
     def _state_of(self, prompt: Prompt) -> PromptState:
         if prompt not in self._states:
-            answer = PartialAnswer(self._chat, prompt.reasoning_tag, prompt.request.stop, prompt.done)
+            answer = self._answer_to(prompt)
             self._states[prompt] = PromptState(
                 prompt.request, prompt.tokens, prompt.room, answer, prompt.plans
             )
         return self._states[prompt]
+
+    def _answer_to(self, prompt: Prompt) -> PartialAnswer:
+        schema = prompt.request.json_schema
+        if schema is None:
+            return PartialAnswer(self._chat, prompt.reasoning_tag, prompt.request.stop, prompt.done)
+        return PartialJsonAnswer(self._chat, SchemaConstraint(self._vocabulary, schema), prompt.done)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        """Indexing it takes up to a second, so that waits for the first schema."""
+        return index_vocabulary(self.processor.tokenizer, self.network.end_tokens)
 
     def _advance(self, states: Sequence[PromptState]) -> None:
         if states and not any(each.began or each.failed for each in states):
@@ -116,7 +130,7 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
             raise
         for state, row in self._rows.items():
             if row in tokens:
-                state.answer.tokens.append(tokens[row])
+                state.answer.append(tokens[row])
                 if not self._finish(state) and state.answer.is_due:
                     # Sample the memory in use, since only CUDA tracks its peak by itself.
                     self.network.memory()
@@ -125,18 +139,19 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
     def _begin(self, state: PromptState) -> DecodeRow:
         tokens = state.answer.tokens
         remaining = state.max_tokens - len(tokens)
-        return self.network.begin(state.request, state.prompt, tokens, remaining, state.plans[0].use_cache)
+        row = self.network.begin(state.request, state.prompt, tokens, remaining, state.plans[0].use_cache)
+        if isinstance(state.answer, PartialJsonAnswer):
+            row.mask = state.answer.constraint.mask
+        return row
 
     def _finish(self, state: PromptState) -> bool:
         """End the answer if it is complete, and return whether it is."""
         answer = state.answer
         tokens = answer.tokens
         plan = state.plans[0]
-        has_ended = bool(tokens) and (
-            tokens[-1] in self.network.end_tokens or self._chat.has_started_next_message(tokens)
-        )
+        has_ended = bool(tokens) and tokens[-1] in self.network.end_tokens
         is_last = has_ended or len(tokens) >= state.max_tokens
-        has_ended = has_ended or answer.has_stop(is_final=is_last)
+        has_ended = has_ended or answer.has_ended(is_final=is_last)
         if has_ended or is_last:
             cut: Literal["tokens", "context"] = "context" if len(tokens) < plan.max_new_tokens else "tokens"
             ending = AnswerEnd(

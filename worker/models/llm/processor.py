@@ -1,5 +1,6 @@
 """The `llm` kind's processor, which tokenises a request's prompt and builds the result from the answer's deltas."""
 
+import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,10 @@ from typing import Any
 import transformers
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.generation import Message
+from speechfleet.contract.json_values import check_json
 from speechfleet.contract.kinds import LlmSettings
+from speechfleet.contract.limits import MAX_PAYLOAD_BYTES
 from speechfleet.contract.requests import GenerateRequest
 from speechfleet.contract.results import Generation, JobWarning
 from speechfleet.worker.models.base import Output, Processor
@@ -70,7 +74,9 @@ class LlmProcessor(Processor[GenerateRequest, None, _Uncharged, AnswerDelta]):
             return getattr(self._settings, name) if requested is None else requested
 
         if not (done and done[-1].ending):
-            tokens, reasoning_tag = self.chat.encode(request.conversation)
+            tokens, reasoning_tag = self.chat.encode(
+                _conversation(request), may_reason=request.json_schema is None
+            )
             room = self._room(request, len(tokens))
             plans = plan_attempts(
                 *map(chosen, ("cache_policy", "prefer_cache", "max_new_tokens", "oom_retry_tokens"))
@@ -91,7 +97,7 @@ class LlmProcessor(Processor[GenerateRequest, None, _Uncharged, AnswerDelta]):
         ending = values[-1].ending
         assert ending
         count = sum(len(delta.tokens) for delta in values)
-        return Generation(
+        generation = Generation(
             model=self._settings.model,
             warnings=list(_warnings(self._with_temperature(request), ending, count)),
             **ending.model_dump(include={"text", "raw_text", "input_tokens", "memory"}),
@@ -102,6 +108,10 @@ class LlmProcessor(Processor[GenerateRequest, None, _Uncharged, AnswerDelta]):
             attempts=attempts,
             latency=round(sum(delta.seconds for delta in values), 4),
         )
+        # A cut answer has no data even if it parses, as the first digits of a number do.
+        if request.json_schema is not None and ending.cause == "model":
+            generation.data = _parse_answer(ending.text)
+        return generation
 
     def _with_temperature(self, request: GenerateRequest) -> GenerateRequest:
         if request.model_sampling and request.temperature is None:
@@ -120,6 +130,27 @@ class LlmProcessor(Processor[GenerateRequest, None, _Uncharged, AnswerDelta]):
         raise FleetError("too_large", f"The prompt has {count} tokens, and {reason}. Shorten or split it.")
 
 
+def _conversation(request: GenerateRequest) -> list[Message]:
+    """The request's messages. A schema joins the system message, since its names and descriptions say what is asked."""
+    messages = request.conversation
+    if request.json_schema is None:
+        return messages
+    schema = json.dumps(request.json_schema, ensure_ascii=False)
+    instruction = Message(role="system", content=f"Answer with JSON that fits this JSON Schema: {schema}")
+    at = 1 if messages[0].role == "system" else 0
+    return [*messages[:at], instruction, *messages[at:]]
+
+
+def _parse_answer(text: str) -> Any:
+    """JSON's grammar allows what a result can't hold, such as the number 1e999 or lists within a thousand lists."""
+    try:
+        data = json.loads(text)
+        check_json(data, "it", MAX_PAYLOAD_BYTES)
+    except (ValueError, RecursionError) as error:
+        raise FleetError("unit_failed", f"The answer can't be used as data: {error}.") from None
+    return data
+
+
 def _read_temperature(folder: Path) -> float | None:
     """The temperature at which the model's makers have it sample, or None if they have it decode greedily."""
     if not (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
@@ -131,12 +162,16 @@ def _read_temperature(folder: Path) -> float | None:
 
 
 def _warnings(request: GenerateRequest, ending: AnswerEnd, count: int) -> Iterator[JobWarning]:
+    is_data_missing = request.json_schema is not None and ending.cause != "model"
+    loss = " Its JSON is incomplete, so the result has no data." if is_data_missing else ""
     if ending.is_last_resort:
         message = f"The answer's length was limited after two out-of-memory errors. It has {count} tokens."
-        yield JobWarning(code="cut_for_memory", message=message)
+        yield JobWarning(code="cut_for_memory", message=message + loss)
     elif ending.cause != "model":
         advice = "Raise max_new_tokens." if ending.cause == "tokens" else "The model's context is full."
-        yield JobWarning(code="text_cut", message=f"The answer was cut after {count} tokens. {advice}")
+        yield JobWarning(code="text_cut", message=f"The answer was cut after {count} tokens.{loss} {advice}")
+    if request.json_schema is not None and request.stop:
+        yield JobWarning(code="option_ignored", message="stop has no effect with a json_schema.")
     if not ending.text:
         yield JobWarning(code="empty_text", message="The model gave no answer. raw_text has what it wrote.")
     if request.top_p is not None and is_greedy(request):
