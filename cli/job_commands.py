@@ -20,6 +20,7 @@ from speechfleet.cli.options import (
     RecognitionOptions,
     Recordings,
     SingleJobOptions,
+    SpeakerLabels,
     SpeakerOptions,
     SpeechOptions,
     Then,
@@ -50,6 +51,7 @@ def transcribe(
     ] = None,
     max_line_chars: MaxLineChars = 42,
     max_lines: MaxLines = 2,
+    speaker_labels: SpeakerLabels = True,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: asr]")] = None,
     send: SingleJobOptions,
@@ -74,6 +76,7 @@ def align(
     ] = None,
     max_line_chars: MaxLineChars = 42,
     max_lines: MaxLines = 2,
+    speaker_labels: SpeakerLabels = True,
     out: OutFolder = None,
     unit: Annotated[str | None, Option(help="[default: align]")] = None,
     send: SingleJobOptions,
@@ -196,7 +199,7 @@ def batch(
     format: Annotated[
         list[str] | None,
         Option(
-            help="text, json, srt, vtt, tsv or rttm, or a format of speech. Repeat it. [default: text, or wav]"
+            help="text, md, json, srt, vtt, tsv, rttm or a speech format. Repeat it. [default: text, or wav]"
         ),
     ] = None,
     redo: Annotated[bool, Option("--redo", help="Also rerun the finished rows.")] = False,
@@ -208,6 +211,7 @@ def batch(
     ] = None,
     max_line_chars: MaxLineChars = 42,
     max_lines: MaxLines = 2,
+    speaker_labels: SpeakerLabels = True,
     speed: Annotated[float | None, Option(metavar="X", help="The speech's speed, from 0.25 to 4.")] = None,
     speech: SpeechOptions,
     chat: ChatOptions,

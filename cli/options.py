@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 class TranscriptFormat(StrEnum):
     text = "text"
+    md = "md"
     json = "json"
     srt = "srt"
     vtt = "vtt"
@@ -23,6 +24,7 @@ class TranscriptFormat(StrEnum):
 
 class RenderFormat(StrEnum):
     text = "text"
+    md = "md"
     json = "json"
     srt = "srt"
     vtt = "vtt"
@@ -76,6 +78,9 @@ MaxLineChars = Annotated[
     int, Option("--max-line-chars", min=0, metavar="N", help="For subtitles. 0 is no limit.")
 ]
 MaxLines = Annotated[int, Option("--max-lines", min=0, metavar="N", help="In each subtitle. 0 is no limit.")]
+SpeakerLabels = Annotated[
+    bool, Option("--speaker-labels/--no-speaker-labels", help="Name the speakers. JSON always does.")
+]
 SpeakerCount = Annotated[int | None, Option(metavar="N", help="[default: found]")]
 EnrolledVoices = Annotated[
     list[str] | None, Option("--voice", metavar="NAME", help="An enrolled voice to name. Repeat it.")

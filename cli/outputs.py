@@ -20,6 +20,7 @@ class ResultWriter:
     out: Path | None = None
     max_line_chars: int = 42
     max_lines: int = 2
+    speaker_labels: bool = True
 
     def plan(self, inputs: Sequence[str]) -> Sequence[Path | None]:
         """Create the output folder, and return each input's output path without its extension, or None for stdout."""
@@ -44,7 +45,14 @@ class ResultWriter:
             say(f"Wrote {path}")
 
     def _render(self, result: Transcript | Diarization, format: str, name: str) -> str:
-        return render(result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name)
+        return render(
+            result,
+            format,
+            max_line_chars=self.max_line_chars,
+            max_lines=self.max_lines,
+            speaker_labels=self.speaker_labels,
+            name=name,
+        )
 
 
 def output_stems(inputs: Sequence[str], out: Path, formats: Sequence[str]) -> list[Path]:

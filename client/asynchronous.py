@@ -75,6 +75,7 @@ class AsyncJob(Generic[Outcome]):
         return f"AsyncJob({self.id!r})"
 
     info = _on_thread(Job.info)
+    edit = _on_thread(Job.edit, FILE_THREADS)
     cancel = _on_thread(Job.cancel)
     retry = _on_thread(Job.retry)
     delete = _on_thread(Job.delete, FILE_THREADS)

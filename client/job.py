@@ -5,7 +5,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast, overload
@@ -20,6 +20,7 @@ from speechfleet.client.transports.base import (
     result_of,
     unknown_job,
 )
+from speechfleet.contract.edits import Edit
 from speechfleet.contract.errors import FleetUnreachable, JobFailed, WaitTimeout
 from speechfleet.contract.generation import Fragment
 from speechfleet.contract.requests import GenerateRequest, SpeakRequest, TranscribeRequest
@@ -120,6 +121,23 @@ class Job(Generic[Outcome]):
         with atomic_write(path) as file:
             file.writelines(self._transport.read_audio(self.id, audio))
 
+    def edit(
+        self,
+        replace: Mapping[str, str] | None = None,
+        speakers: Mapping[str, str] | None = None,
+        segments: Mapping[int, str] | None = None,
+    ) -> Transcript:
+        """Correct a succeeded job's transcript for every later reader, and return it. Times are kept.
+
+        `replace` maps old words or phrases to new ones, `speakers` old names to new ones, and `segments` a segment's
+        index to its new text.
+        """
+        edit = Edit.parse({"replace": replace, "speakers": speakers, "segments": segments})
+        info, unmatched = self._transport.edit(self.id, edit, str(uuid.uuid4()))
+        if unmatched:
+            logger.warning("The transcript of job %s has no %s.", self.id, ", ".join(map(repr, unmatched)))
+        return Transcript.model_validate(info.result)
+
     def cancel(self) -> bool:
         """Cancel the job. Returns False if it had already ended."""
         return self._transport.cancel(self.id)
@@ -157,7 +175,7 @@ class Job(Generic[Outcome]):
             if not isinstance(item, Wait):
                 has_output = True
             yield item
-        # Aligners, diarizers and jobs that redact stream nothing, so their result's segments or turns are yielded.
+        # Aligners, diarizers and jobs that redact or were edited have no log to read, so the result is used.
         if not has_output:
             result = yield from self._result(None)
             yield from result.turns if isinstance(result, Diarization) else getattr(result, "segments", ())

@@ -20,7 +20,12 @@ from pydantic import (
 
 from speechfleet.contract.errors import FleetError, explain
 from speechfleet.contract.fields import AnyText
-from speechfleet.contract.names import suggest
+from speechfleet.contract.limits import (
+    MAX_EDIT_ENTRIES,
+    MAX_EDITED_CHARACTERS,
+    MAX_PHRASE_CHARACTERS,
+    MAX_SEGMENT_CHARACTERS,
+)
 from speechfleet.contract.phrases import Occurrence, PhraseFinder
 from speechfleet.contract.results import (
     Diarization,
@@ -33,12 +38,7 @@ from speechfleet.contract.results import (
     Word,
 )
 from speechfleet.contract.rewording import Passage, Substitution, capitalized, with_text
-from speechfleet.contract.words import join_texts, locate
-
-MAX_EDIT_ENTRIES = 10_000
-MAX_PHRASE_CHARACTERS = 200
-MAX_SEGMENT_CHARACTERS = 2_000
-MAX_EDITED_CHARACTERS = 5_000_000
+from speechfleet.contract.words import UNSPACED, join_texts, locate
 
 #: A phrase may run on past another speaker's segment, if its own speaker goes on within this time.
 _INTERRUPTION_SECONDS = 1.0
@@ -83,11 +83,7 @@ class Edit(BaseModel):
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
-        """Validate the fields. Raises `invalid_request`, with a hint for a misspelt name."""
-        for name in fields:
-            if name not in cls.model_fields:
-                hint = suggest(name, cls.model_fields, 0.8) or f"; it has {', '.join(cls.model_fields)}"
-                raise FleetError("invalid_request", f"An edit has no field {name[:40]!r}{hint}")
+        """Raises `invalid_request`."""
         try:
             return cls.model_validate(dict(fields))
         except ValidationError as error:
@@ -100,6 +96,10 @@ class Counts:
 
     replace: Counter[str] = field(default_factory=Counter)
     speakers: Counter[str] = field(default_factory=Counter)
+
+    def unmatched(self, edit: Edit) -> list[str]:
+        phrases = [old for old in edit.replace if not self.replace[old]]
+        return phrases + [old for old in edit.speakers if not self.speakers[old]]
 
 
 @dataclass(frozen=True)
@@ -124,24 +124,24 @@ def apply_edit(transcript: Transcript, edit: Edit) -> Edited:
 
 
 class _Replacer:
-    def __init__(self, replacements: Mapping[str, str], length: int) -> None:
-        """`length` is that of all the text that it will be given."""
+    def __init__(self, replacements: Mapping[str, str], whole_text: str) -> None:
+        """`whole_text` is all that it will be given, piece by piece."""
         self.counts: Counter[str] = Counter()
         self._replacements = replacements
         self._finder = PhraseFinder(replacements)
-        self._room = max(0, MAX_EDITED_CHARACTERS - length)
+        self._room = max(0, MAX_EDITED_CHARACTERS - len(whole_text))
+        self._is_all_capitals = whole_text.isupper() and " " in whole_text and not UNSPACED.search(whole_text)
 
     def in_segments(self, segments: Sequence[Segment]) -> Sequence[Segment | None]:
         if not self._replacements:
             return segments
         passage = Passage(segments)
-        is_all_capitals = passage.text.isupper() and " " in passage.text
         substitutions = []
         for found in self._finder.find(passage.text):
-            new = self._replacements[found.phrase]
-            new = new.upper() if is_all_capitals and new.islower() else _in_case(new, found, passage.text)
-            self._count(found, new)
-            substitutions.append(Substitution(found.start, found.end, new))
+            new = self._in_case(self._replacements[found.phrase], found, passage.text)
+            if new or not _is_in_compound(found, passage.text):
+                self._count(found, new)
+                substitutions.append(Substitution(found.start, found.end, new))
         return passage.substituted(substitutions)
 
     def in_text(self, text: str) -> str:
@@ -155,6 +155,14 @@ class _Replacer:
             return [self.in_json(each) for each in value]
         return self.in_text(value) if isinstance(value, str) else value
 
+    def _in_case(self, new: str, found: Occurrence, text: str) -> str:
+        """The new text as it was written, but with the capital that the old one had for starting a sentence."""
+        if self._is_all_capitals and new.islower():
+            return new.upper()
+        has_gained_capital = text[found.start].isupper() and not found.phrase[0].isupper()
+        starts_sentence = _SENTENCE_START.search(text[max(0, found.start - 8) : found.start])
+        return capitalized(new) if has_gained_capital and starts_sentence else new
+
     def _count(self, found: Occurrence, new: str) -> None:
         self.counts[found.phrase] += 1
         self._room -= len(new) - (found.end - found.start)
@@ -164,18 +172,17 @@ class _Replacer:
             )
 
 
-def _in_case(new: str, found: Occurrence, text: str) -> str:
-    """The new text as it was written, but with the capital that the old one had for starting a sentence."""
-    has_gained_capital = text[found.start].isupper() and not found.phrase[0].isupper()
-    starts_sentence = _SENTENCE_START.search(text[max(0, found.start - 8) : found.start])
-    return capitalized(new) if has_gained_capital and starts_sentence else new
+def _is_in_compound(found: Occurrence, text: str) -> bool:
+    """Whether deleting the phrase would leave half a word, as deleting `uh` from `uh-huh` would."""
+    sides = text[max(0, found.start - 2) : found.start][::-1], text[found.end : found.end + 2]
+    return any(re.fullmatch(r"[-'’]\w", side) for side in sides)
 
 
 def _edit_transcript(transcript: Transcript, edit: Edit) -> Edited:
     old = transcript.segments
     retyped = {index: with_text(old[index], text) if text else None for index, text in edit.segments.items()}
     new = [retyped.get(index, segment) for index, segment in enumerate(old)]
-    replacer = _Replacer(edit.replace, sum(len(each.text) for each in new if each))
+    replacer = _Replacer(edit.replace, " ".join(each.text for each in new if each))
     for indices in _passages(old, retyped):
         for index, segment in zip(indices, replacer.in_segments([old[at] for at in indices]), strict=True):
             new[index] = segment
@@ -185,7 +192,7 @@ def _edit_transcript(transcript: Transcript, edit: Edit) -> Edited:
         text = join_texts(each.text.strip() for each in new if each)
     elif text is None:
         # The text has been changed by hand, or has no segments, so it is corrected on its own.
-        replacer = _Replacer(edit.replace, len(transcript.text))
+        replacer = _Replacer(edit.replace, transcript.text)
         text = replacer.in_text(transcript.text)
         counts |= replacer.counts
     segments = [_renamed(each, edit.speakers) for each in new if each]
@@ -267,7 +274,7 @@ def _edit_step(step: Result, edit: Edit) -> Result:
 def _edit_answer(answer: Generation, edit: Edit) -> Generation:
     # A label such as `A` or `left` can't be told from an ordinary word.
     names = {old: new for old, new in edit.speakers.items() if len(old) > 1 and not old.islower()}
-    replacer = _Replacer(names | edit.replace, len(answer.text + answer.raw_text))
+    replacer = _Replacer(names | edit.replace, answer.text + answer.raw_text)
     if answer.data is None:
         texts = {"text": replacer.in_text(answer.text), "raw_text": replacer.in_text(answer.raw_text)}
         return answer.model_copy(update=texts)

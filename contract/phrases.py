@@ -1,5 +1,6 @@
 """Finding whole words and phrases in a text."""
 
+import bisect
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +26,7 @@ class PhraseFinder:
         for phrase in sorted(phrases, key=lambda each: -sum(map(str.isupper, each))):
             tokens = tuple(_fold(token[0]) for token in _tokenize(phrase))
             self._by_tokens.setdefault(tokens, []).append(phrase)
-        self._prefixes = {tokens[:end] for tokens in self._by_tokens for end in range(1, len(tokens) + 1)}
+        self._sorted = sorted(self._by_tokens)
 
     def find(self, text: str) -> Iterator[Occurrence]:
         """The occurrences in order, with no overlaps. Of those that start together, the longest is taken."""
@@ -41,7 +42,7 @@ class PhraseFinder:
         prefix: tuple[str, ...] = ()
         for last in range(first, len(tokens)):
             prefix += (_fold(tokens[last][0]),)
-            if prefix not in self._prefixes:
+            if not self._begins_a_phrase(prefix):
                 break
             if prefix in self._by_tokens and not _is_part_of_a_word(tokens[first], tokens[last], text):
                 start, end = tokens[first].start(), tokens[last].end()
@@ -49,6 +50,10 @@ class PhraseFinder:
                 if phrase := next(matching, None):
                     longest = Occurrence(start, end, phrase)
         return longest
+
+    def _begins_a_phrase(self, prefix: tuple[str, ...]) -> bool:
+        index = bisect.bisect_left(self._sorted, prefix)
+        return index < len(self._sorted) and self._sorted[index][: len(prefix)] == prefix
 
 
 def _tokenize(text: str) -> list[re.Match[str]]:

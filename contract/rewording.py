@@ -187,7 +187,7 @@ def _close_up(
         began_sentence = not before or _SENTENCE_END.search(before.text)
         has_capital = deleted.text == capitalized(deleted.text) != deleted.text.lower()
         text = capitalized(after.text) if began_sentence and has_capital else after.text
-        gap = deleted.gap if UNSPACED.match(after.text) else after.gap or deleted.gap
+        gap = deleted.gap if "\n" in deleted.gap or UNSPACED.match(after.text) else after.gap or deleted.gap
         words[until] = replace(after, text=opening + text, gap=gap)
 
 

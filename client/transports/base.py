@@ -9,6 +9,7 @@ from datetime import date
 from typing import IO, Any, TypeVar
 
 from speechfleet.client.options import SubmitOptions
+from speechfleet.contract.edits import Edit
 from speechfleet.contract.errors import (
     FleetBusy,
     FleetError,
@@ -196,6 +197,13 @@ class Transport(ABC):
     @abstractmethod
     def retry(self, job_id: str, nonce: str) -> None:
         """Queue a failed or cancelled job again. Repeating a call with the same `nonce` does nothing."""
+
+    @abstractmethod
+    def edit(self, job_id: str, edit: Edit, nonce: str) -> tuple[JobInfo, list[str]]:
+        """Correct a job's transcript. Returns its record, and the old phrases and names that weren't found.
+
+        Repeating a call with the same `nonce` changes nothing.
+        """
 
     @abstractmethod
     def delete(self, job_id: str) -> None: ...

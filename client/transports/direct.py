@@ -28,6 +28,7 @@ from speechfleet.client.transports.evicting import choose_workers, evict_units
 from speechfleet.client.transports.submitting import Submitter
 from speechfleet.client.transports.uploads import not_mounted
 from speechfleet.client.transports.voice_registry import VoiceRegistry
+from speechfleet.contract.edits import Edit
 from speechfleet.contract.errors import FleetError, FleetUnreachable
 from speechfleet.contract.keys import UNNAMED, Caller
 from speechfleet.contract.names import UNIT_NAME, find_unit
@@ -47,6 +48,7 @@ from speechfleet.store.fleet.config import FleetConfig, read_config, read_input_
 from speechfleet.store.fleet.holds import end_hold, held_units, renew_hold
 from speechfleet.store.fleet.presence import Presence
 from speechfleet.store.jobs.admission import AdmissionQueue
+from speechfleet.store.jobs.editing import edit_job, is_edited
 from speechfleet.store.jobs.listing import ids_starting_with, list_jobs
 from speechfleet.store.jobs.output_log import LogPage, LogReader, entries_of, read_log, wait_for_log
 from speechfleet.store.jobs.records import JobOutcome, Record, Records
@@ -213,7 +215,9 @@ class DirectTransport(Transport):
     def read_log(self, job_id: str, after: str, seconds: float) -> Operation[LogPage]:
         state = self._state(job_id)
         with self.errors():
-            entries = read_log(self.redis, job_id, after)
+            # The log has the text from before an edit. A new reader gets none of it, and so turns to the result.
+            is_outdated = state == "succeeded" and after == "0" and is_edited(self.redis, job_id)
+            entries = [] if is_outdated else read_log(self.redis, job_id, after)
         if seconds and not entries and state not in ENDED:
             wait = wait_for_log(job_id, after, seconds)
             yield wait
@@ -252,6 +256,14 @@ class DirectTransport(Transport):
             message = f"Job {job_id} is {reply}. Only one that failed or was cancelled can be retried."
             raise FleetError("invalid_request", message)
         self._forget_result(job_id)
+
+    def edit(self, job_id: str, edit: Edit, nonce: str) -> tuple[JobInfo, list[str]]:
+        with self.errors():
+            unmatched = edit_job(self.redis, job_id, edit, nonce)
+        if unmatched is None:
+            raise unknown_job(job_id)
+        self._forget_result(job_id)
+        return self.info(job_id), unmatched
 
     def delete(self, job_id: str) -> None:
         record = self._record(job_id)
@@ -356,7 +368,7 @@ class DirectTransport(Transport):
         return record.info if record.state in ENDED else record.state
 
     def _forget_result(self, job_id: str) -> None:
-        """Delete the Celery result from a separate `result_url`. The Lua scripts reach only the fleet's Redis."""
+        """Delete or correct the Celery result at a separate `result_url`, which the Lua scripts can't reach."""
         if url := self.settings.result_url:
             with redis_errors(url), connect(url, retries=4) as results:
                 forget_results(self.redis, results, [job_id])

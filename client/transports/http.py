@@ -24,6 +24,7 @@ from speechfleet.client.transports.base import (
     unknown_job,
 )
 from speechfleet.client.transports.connection import GatewayConnection
+from speechfleet.contract.edits import Edit
 from speechfleet.contract.errors import FleetError, UnknownJob, WaitTimeout
 from speechfleet.contract.limits import MAX_POLLED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.requests import Request
@@ -186,6 +187,16 @@ class HttpTransport(Transport):
 
     def retry(self, job_id: str, nonce: str) -> None:
         self._call("POST", f"{_job_path(job_id)}/retry", params={"nonce": nonce})
+
+    def edit(self, job_id: str, edit: Edit, nonce: str) -> tuple[JobInfo, list[str]]:
+        reply = self._call(
+            "POST",
+            f"{_job_path(job_id)}/edit",
+            params={"nonce": nonce},
+            content=edit.model_dump_json(),
+            seconds=_SLOW_RESPONSE_SECONDS,
+        )
+        return JobInfo.model_validate(reply), reply["unmatched"]
 
     def delete(self, job_id: str) -> None:
         self._remove(_job_path(job_id), "unknown_job", erase=True)

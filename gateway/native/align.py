@@ -26,7 +26,7 @@ class AlignForm(BaseModel):
     text: str = Field(min_length=1)
     model: str | None = None
     language: str | None = None
-    response_format: Literal["json", "srt", "vtt", "tsv"] = "json"
+    response_format: Literal["json", "md", "srt", "vtt", "tsv"] = "json"
 
 
 @router.post("/v1/align", openapi_extra=openapi_body(form=AlignForm))

@@ -16,6 +16,7 @@ from speechfleet.client.event_loop import FILE_THREADS, off_loop
 from speechfleet.client.fleet import check_listing
 from speechfleet.client.options import AUDIO_PLACEHOLDER
 from speechfleet.contract import requests
+from speechfleet.contract.edits import Edit
 from speechfleet.contract.limits import MAX_POLLED_JOBS, MAX_WAIT_SECONDS
 from speechfleet.contract.names import suggest
 from speechfleet.contract.status import JobInfo, State
@@ -135,11 +136,12 @@ async def show_progress(
 async def show(
     request: Request,
     id: str,
-    format: Literal["json", "text", "srt", "vtt", "tsv", "rttm"] = "json",
+    format: Literal["json", "text", "md", "srt", "vtt", "tsv", "rttm"] = "json",
     wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0,
     result: bool = True,
     max_line_chars: Annotated[int, Query(ge=0)] = 42,
     max_lines: Annotated[int, Query(ge=0)] = 2,
+    speaker_labels: bool = True,
 ) -> Response:
     """Show a job's record, or its result in `format`. `wait` is how many seconds to wait for the job to end."""
     waiting = client_of(request).run(blocking_client_of(request).info_within(id, wait))
@@ -147,7 +149,7 @@ async def show(
     if format == "json":
         return _record_response(request, info if result else info.model_copy(update={"result": None}))
     add_log_fields(request, job_id=info.id, unit=info.unit)
-    return await off_loop(partial(result_as_file, info, format, max_line_chars, max_lines))
+    return await off_loop(partial(result_as_file, info, format, max_line_chars, max_lines, speaker_labels))
 
 
 @router.delete("/v1/jobs/{id}", response_model=JobInfo)
@@ -174,6 +176,17 @@ async def retry(request: Request, id: str, nonce: uuid.UUID | None = None) -> Re
     transport = blocking_client_of(request).transport
     await off_loop(partial(transport.retry, job_id, str(nonce or uuid.uuid4())))
     return _record_response(request, await off_loop(partial(transport.info, job_id)))
+
+
+@router.post("/v1/jobs/{id}/edit", openapi_extra=openapi_body(json=Edit))
+async def edit(request: Request, id: str, nonce: uuid.UUID | None = None) -> Response:
+    """Correct a job's transcript. Gives its record, and as `unmatched` the phrases and names that weren't found."""
+    job_id = await find_job_id(request, id)
+    body = await read_json(request, Edit)
+    editing = partial(blocking_client_of(request).transport.edit, job_id, body, str(nonce or uuid.uuid4()))
+    info, unmatched = await off_loop(editing, threads=FILE_THREADS)
+    add_log_fields(request, unit=info.unit)
+    return Response(json.dumps(public_record(info) | {"unmatched": unmatched}), media_type="application/json")
 
 
 def _record_response(request: Request, info: JobInfo, status: Literal[200, 202] = 200) -> Response:

@@ -23,12 +23,14 @@ from speechfleet.gateway.storage_urls import hide_in_log
 
 router = APIRouter(prefix="/v1/jobs/{id}")
 
-_TEXT_MEDIA_TYPES = {"vtt": "text/vtt", "tsv": "text/tab-separated-values"}
+_TEXT_MEDIA_TYPES = {"md": "text/markdown", "vtt": "text/vtt", "tsv": "text/tab-separated-values"}
 #: A long poll of a job's log is one blocking Redis read, which must end within the connection's socket timeout.
 _MAX_LOG_WAIT_SECONDS = 2
 
 
-def result_as_file(info: JobInfo, format: str, max_line_chars: int, max_lines: int) -> Response:
+def result_as_file(
+    info: JobInfo, format: str, max_line_chars: int, max_lines: int, speaker_labels: bool
+) -> Response:
     if info.error:
         raise FleetError(info.error.code, info.error.message)
     if info.result is None:
@@ -41,7 +43,9 @@ def result_as_file(info: JobInfo, format: str, max_line_chars: int, max_lines: i
     elif isinstance(result, Diarization) and format == "rttm":
         text = render(result, format)
     elif isinstance(result, Transcript | Speech) and format != "rttm":
-        text = render(result, format, max_line_chars=max_line_chars, max_lines=max_lines)
+        text = render(
+            result, format, max_line_chars=max_line_chars, max_lines=max_lines, speaker_labels=speaker_labels
+        )
     else:
         raise invalid_request(f"The result of {info.task} can't be written as {format}.")
     headers = job_headers(info.id, result.warnings)

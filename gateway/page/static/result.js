@@ -4,7 +4,7 @@ import { button, make, saveFile, showingErrors } from "./dom.js";
 import { cancelOrRetry, stateLine } from "./job_state.js";
 import { dateTime, isOpen, timestamp } from "./formatting.js";
 
-const EXTENSIONS = { text: "txt", srt: "srt", vtt: "vtt", tsv: "tsv", rttm: "rttm" };
+const EXTENSIONS = { text: "txt", md: "md", srt: "srt", vtt: "vtt", tsv: "tsv", rttm: "rttm" };
 
 export class ResultCard {
   constructor(card) {
@@ -70,7 +70,7 @@ const nameOf = (job) => (typeof job.metadata?.file === "string" ? job.metadata.f
 
 function textFormats(result) {
   if (result.turns) return ["rttm"];
-  if (result.segments) return ["text", "srt", "vtt", "tsv"];
+  if (result.segments) return ["text", "md", "srt", "vtt", "tsv"];
   return result.text ? ["text"] : [];
 }
 

@@ -11,3 +11,11 @@ local function forget_earlier_result(id, attempt)
   redis.call('SET', K.attempt .. id, attempt, 'EX', K.stale_seconds)
   return redis.call('DEL', K.result .. id) == 1
 end
+
+-- Replaces a result that is still there, and keeps its expiry. The edit's time fences out all that is older.
+local function replace_result(id, edited, result)
+  if tonumber(edited) < newest_attempt(id) then return end
+  if redis.call('SET', K.result .. id, result, 'XX', 'KEEPTTL') then
+    redis.call('SET', K.attempt .. id, edited, 'EX', K.stale_seconds)
+  end
+end

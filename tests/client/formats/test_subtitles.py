@@ -1,6 +1,8 @@
 import html
 import itertools
+import math
 import re
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -19,12 +21,11 @@ def segment(text, start=0.0, speaker=None, pause_before=None, timed=True):
     return Segment(start=start, end=clock, text=text, speaker=speaker, words=words if timed else [])
 
 
-def cues(segments, format="srt", **limits):
+def cues(segments, format="srt", duration=0, **options):
     """Render the segments, and parse each cue back into its start, end and lines."""
     found = []
-    for block in render(Transcript(text="", segments=segments), format, **limits).split("\n\n")[
-        format == "vtt" : -1
-    ]:
+    written = render(Transcript(text="", segments=segments, duration=duration), format, **options)
+    for block in written.split("\n\n")[format == "vtt" : -1]:
         times, *lines = block.split("\n")[format == "srt" :]
         clocks = [re.split("[:,.]", each) for each in times.split(" --> ")]
         found.append(
@@ -55,9 +56,9 @@ def test_japanese_lines_break_between_words(width, timed):
 
 
 def test_cue_ends_at_a_pause_and_takes_its_words_times():
-    assert cues([segment("one two three four", pause_before="three")]) == [
-        (0, 0.6, ["one two"]),
-        (2.1, 2.7, ["three four"]),
+    assert cues([segment("one two three four five six", pause_before="four")]) == [
+        (0, 0.9, ["one two three"]),
+        (2.4, 3.3, ["four five six"]),
     ]
 
 
@@ -94,16 +95,87 @@ def test_speaker_who_is_interrupted_goes_on_and_is_named_again(timed):
     ]
     found = cues(segments)
     assert [lines for *_, lines in found] == [
-        ["A: aaa bbb ccc ddd"],
-        ["B: Right."],
-        ["A: eee fff ggg hhh iii jjj"],
+        ["- A: aaa bbb ccc ddd eee", "- B: Right."],
+        ["A: fff ggg hhh iii jjj"],
     ]
-    assert [(start, end) for start, end, _ in found] == [(0, 1.1), (1.1, 1.4), (1.4, 3)]
 
 
-def test_label_with_no_room_beside_it_is_shown_long_enough_to_read():
-    found = cues([segment("Unfortunately nobody", 0, "SPEAKER_00")], max_line_chars=20, max_lines=1)
-    assert found[0] == (0, 0.7, ["SPEAKER_00:"])
+def test_label_with_no_room_beside_it_gets_a_cue_of_its_own():
+    found = cues([segment("Unfortunately nobody", 2, "SPEAKER_00")], max_line_chars=20, max_lines=1)
+    assert found[0] == (1.5, 2.334, ["SPEAKER_00:"])
+
+
+def test_short_cue_is_lengthened_into_the_pause():
+    assert cues([segment("Right,", 1), segment("so we begin.", 2.5)])[0] == (1, 1.834, ["Right,"])
+
+
+def test_fast_cue_stays_until_it_can_be_read():
+    assert cues([segment("Incomprehensibly internationalised", 1)])[0][:2] == (1, 2.701)
+
+
+def test_cue_stays_through_a_pause_that_would_flicker():
+    assert cues([segment("We are all here.", 0), segment("So we can begin.", 1.5)])[0][1] == 1.416
+
+
+def test_short_sentences_are_joined():
+    assert [lines for *_, lines in cues([segment("Yes.", 0), segment("Of course.", 0.3)])] == [
+        ["Yes. Of course."]
+    ]
+
+
+def test_two_speakers_share_a_cue_when_neither_has_time_alone():
+    segments = [segment("Ready?", 0, "A"), segment("Yes.", 0.4, "B")]
+    assert cues(segments)[0][2] == ["- A: Ready?", "- B: Yes."]
+    assert cues(segments, speaker_labels=False)[0][2] == ["- Ready?", "- Yes."]
+    assert cues(segments, "vtt")[0][2] == ["<v A>- Ready?</v>", "<v B>- Yes.</v>"]
+
+
+def test_last_cue_ends_with_the_recording():
+    assert cues([segment("Bye.", 9.6)], duration=10) == [(9.166, 10, ["Bye."])]
+
+
+def test_few_words_in_a_long_segment_with_no_word_times_are_one_cue():
+    assert cues([Segment(start=0, end=30, text="Thank you all.")]) == [(0, 7, ["Thank you all."])]
+
+
+def conversation(seed, timed):
+    """Three speakers at 10 to 25 characters a second, with short replies, pauses and some overlap."""
+    random = Random(seed)
+    segments, clock, free_at = [], 1.0, {}
+    for turn in range(40):
+        speaker = random.choice("ABC")
+        clock = max(clock + random.choice([-1, 0, 0, 0.1, 0.3, 0.6, 1.2, 4]), free_at.get(speaker, 0))
+        pace = random.uniform(10, 25)
+        words = []
+        for number in range(random.choice([1, 1, 2, 5, 12, 40])):
+            word = f"{speaker.lower()}{turn}x{number}{random.choice(['', '', '', ',', '.'])}"
+            words.append(Word(word=word, start=clock, end=(clock := clock + (len(word) + 1) / pace)))
+        free_at[speaker] = clock
+        text = " ".join(each.word for each in words)
+        segments.append(Segment(start=words[0].start, end=clock, text=text, speaker=speaker, words=words))
+    starts = {word.word: word.start for each in segments for word in each.words}
+    return [each if timed else each.model_copy(update={"words": []}) for each in segments], starts
+
+
+@pytest.mark.parametrize("labels", [True, False])
+@pytest.mark.parametrize("timed", [True, False])
+def test_conversations_follow_the_rules(timed, labels):
+    for seed in range(25):
+        segments, starts = conversation(seed, timed)
+        found = cues(segments, speaker_labels=labels)
+        shown = [re.findall(r"[abc]\d+x\S+", " ".join(lines)) for *_, lines in found]
+        for speaker in "abc":
+            own = [word for word in itertools.chain(*shown) if word[0] == speaker]
+            assert own == [word for word in starts if word[0] == speaker]
+        next_starts = [*(start for start, *_ in found[1:]), math.inf]
+        for (start, end, lines), words, next_start in zip(found, shown, next_starts, strict=True):
+            assert len(lines) <= 2
+            assert max(map(len, lines)) <= 42
+            assert 5 / 6 <= end - start <= 7.0001
+            assert next_start - end >= 2 / 24
+            has_room = next_start - end > 0.085
+            assert not (has_room and len(" ".join(lines)) / (end - start) > 20)
+            assert -0.7 <= start - starts[words[0]] <= 2.5
 
 
 def test_turn_in_a_script_without_spaces_gets_none():
@@ -132,14 +204,14 @@ SEGMENTS = st.builds(
 def test_cues_keep_the_limits_and_all_the_text_and_never_overlap(segments, width, height, format):
     found = cues(segments, format, max_line_chars=width, max_lines=height)
     shown = [
-        [html.unescape(re.sub("^<v .*?>", "", line)) if format == "vtt" else line for line in own]
+        [html.unescape(re.sub("</?v.*?>", "", line)) if format == "vtt" else line for line in own]
         for *_, own in found
     ]
     assert all(0 < len(lines) <= height and all(0 < len(line) <= width for line in lines) for lines in shown)
     assert all(start < end for start, end, _ in found)
     assert all(one[1] <= other[0] for one, other in itertools.pairwise(found))
     letters = [
-        re.sub(r"[\sAB:]", "", "".join(texts))
+        re.sub(r"[\sAB:-]", "", "".join(texts))
         for texts in (map("".join, shown), (each.text for each in segments))
     ]
     assert sorted(letters[0]) == sorted(letters[1])
