@@ -12,8 +12,8 @@ GAP = 84
 CHARACTER_TIME = 50
 #: Twelve frames. A cue stays through a pause this short, which would show as a flicker.
 _LINGER = 500
-#: How far a cue may move from its speech, so that it or the one before it isn't too short.
-_MAX_SHIFT = 500
+#: A cue that would be too short may come early by this much, and then delay the next one by this much.
+_MAX_LEAD, _MAX_DELAY = 500, 1000
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ def schedule(cues: Sequence[Spoken], recording_end: int) -> Iterator[tuple[int, 
     for index, cue in enumerate(cues, start=1):
         is_last = index == len(cues)
         latest = recording_end if is_last else cues[index].start - GAP
-        start = max(earliest, min(cue.start, max(latest - MIN_DURATION, cue.start - _MAX_SHIFT)))
+        start = max(earliest, min(cue.start, max(latest - MIN_DURATION, cue.start - _MAX_LEAD)))
         if not is_last and latest - cue.end < _LINGER - GAP:
             end = latest
         else:
             end = min(latest, max(cue.end, start + reading_time(cue.characters)))
-        end = min(max(end, start + MIN_DURATION), start + MAX_DURATION, latest + _MAX_SHIFT)
+        end = min(max(end, start + MIN_DURATION), start + MAX_DURATION, latest + _MAX_DELAY)
         # Only lines of a few characters leave no time even for the gap. Keeping it would put every later cue behind.
         is_crowded = end - start < GAP
         end = max(end, start + 1)

@@ -34,7 +34,7 @@ from speechfleet.gateway.context import (
     blocking_client_of,
     client_of,
     find_job_id,
-    input_roots_of,
+    is_allowed_input,
     settings_of,
 )
 from speechfleet.gateway.disconnects import until_disconnect
@@ -42,7 +42,6 @@ from speechfleet.gateway.errors import invalid_request
 from speechfleet.gateway.job_fields import JobOptions
 from speechfleet.gateway.native.outputs import result_as_file
 from speechfleet.gateway.storage_urls import public_record
-from speechfleet.store.files.input_roots import is_within, may_be_within
 from speechfleet.store.jobs.listing import cursor_of
 
 router = APIRouter()
@@ -216,17 +215,9 @@ async def _check_audio_source(request: Request, file: Any, url: object) -> None:
     """A job's audio is either an upload or an allowed URL, and never both."""
     if file is not None and url is None:
         return
-    if file is None and await _is_allowed_input(request, url):
+    if file is None and await is_allowed_input(request, url):
         return
     raise invalid_request(
         "Upload the audio as `file`, or give as `audio` a URL within the workers' input_roots. "
         "A named key also needs that URL within its own input_roots."
     )
-
-
-async def _is_allowed_input(request: Request, url: object) -> bool:
-    """A caller may name a URL within `input_roots`, but not in the fleet's storage, which has other keys' audio."""
-    if not isinstance(url, str) or url.startswith(("/", "file:")):
-        return False
-    roots, storage = await input_roots_of(request)
-    return is_within(url, roots) and not may_be_within(url, storage)
