@@ -1,9 +1,9 @@
-"""`batch` and `export`."""
+"""`batch`, `export` and `edit`."""
 
 import logging
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from shlex import quote
@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from speechfleet.cli.fields import Arguments, request_fields
 from speechfleet.cli.session import Session
-from speechfleet.cli.terminal import count_of, emit, printable, say
+from speechfleet.cli.terminal import count_of, emit, printable, say, usage_error
 from speechfleet.contract.requests import REQUESTS
 from speechfleet.contract.status import BatchStatus
 
@@ -23,7 +23,8 @@ _LINE_INTERVAL_SECONDS = 10
 
 def run_batch(source: str, out: str, arguments: Arguments) -> int:
     """Run a batch, and return the command's exit status."""
-    options = {name: arguments[name] for name in ("redo", "in_flight", "max_line_chars", "max_lines")}
+    names = ("redo", "in_flight", "max_line_chars", "max_lines", "speaker_labels")
+    options = {name: arguments[name] for name in names}
     for request_type in REQUESTS.values():
         options |= request_fields(request_type, arguments)
     options["formats"] = options.pop("format")
@@ -46,14 +47,54 @@ def run_batch(source: str, out: str, arguments: Arguments) -> int:
     return 1 if status.failed else 0
 
 
-def run_export(folder: Path, out: Path) -> int:
-    """Export a batch's segments, and return the command's exit status."""
+def run_export(folder: Path, out: Path, by: str) -> int:
+    """Export a batch's results, and return the command's exit status."""
     from speechfleet.client.batch.export import export
 
     with printing_batch_log():
-        segments, left_out = export(folder, out)
-    say(f"Wrote {out}: {count_of(segments, 'segment')}.")
+        rows, left_out = export(folder, out, by)
+    say(f"Wrote {out}: {count_of(rows, by)}.")
     return 1 if left_out else 0
+
+
+def run_edit(paths: Sequence[Path], replace: Sequence[str], speakers: Sequence[str]) -> int:
+    """Correct saved transcripts, and return the command's exit status."""
+    from speechfleet.client.batch.editing import edit_saved
+    from speechfleet.contract.edits import Edit
+
+    if not (replace or speakers):
+        raise usage_error("There is nothing to change. Give --replace OLD=NEW or --speaker OLD=NEW.")
+    edit = Edit.parse({"replace": _pairs("--replace", replace), "speakers": _pairs("--speaker", speakers)})
+    with printing_batch_log():
+        report = edit_saved(paths, edit)
+    if not report.transcripts:
+        return 1
+    for old, new in edit.replace.items():
+        if count := report.counts.replace[old]:
+            emit(f"Replaced {old!r} with {new!r} {count_of(count, 'time')}.\n")
+        else:
+            say(f"Warning: {old!r} was not found.")
+    for old, new in edit.speakers.items():
+        if count := report.counts.speakers[old]:
+            emit(f"Renamed {old!r} to {new!r} in {count_of(count, 'segment')}.\n")
+        else:
+            say(f"Warning: the speaker {old!r} was not found.")
+    emit(
+        f"Corrected {report.corrected:,} of {count_of(report.transcripts, 'transcript')}, "
+        f"and wrote {count_of(report.files_written, 'file')}.\n"
+    )
+    return 1 if report.failed else 0
+
+
+def _pairs(option: str, values: Sequence[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for value in values:
+        old, equals, new = (" ".join(each.split()) for each in value.partition("="))
+        if not (old and equals):
+            raise usage_error(f"{option} takes OLD=NEW, not {value[:100]!r}.")
+        if pairs.setdefault(old, new) != new:
+            raise usage_error(f"{option} has {old[:100]!r} twice. Give it one new text.")
+    return pairs
 
 
 class ProgressDisplay(Progress):

@@ -1,14 +1,21 @@
 """The declarations of the commands that work on saved results, with no fleet."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from speechfleet.cli.options import Config, MaxLineChars, MaxLines, OutFolder, RenderFormat
+from speechfleet.cli.options import Config, MaxLineChars, MaxLines, OutFolder, RenderFormat, SpeakerLabels
 
 app = typer.Typer()
+
+
+class TableRows(StrEnum):
+    segment = "segment"
+    speaker = "speaker"
+    recording = "recording"
 
 
 @app.command()
@@ -20,6 +27,7 @@ def render(
     ] = None,
     max_line_chars: MaxLineChars = 42,
     max_lines: MaxLines = 2,
+    speaker_labels: SpeakerLabels = True,
     out: OutFolder = None,
     config: Config = None,
 ) -> None:
@@ -27,19 +35,38 @@ def render(
     from speechfleet.cli.outputs import ResultWriter
     from speechfleet.cli.render import render_files
 
-    writer = ResultWriter(
-        [each.value for each in format or [RenderFormat.text]], out, max_line_chars, max_lines
-    )
+    formats = [each.value for each in format or [RenderFormat.text]]
+    writer = ResultWriter(formats, out, max_line_chars, max_lines, speaker_labels)
     raise typer.Exit(render_files(transcripts, writer))
 
 
 @app.command()
-def export(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A batch's outputs.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A .csv or a .jsonl file.")],
+def edit(
+    paths: Annotated[
+        list[Path], Argument(metavar="(FILE.json|DIR)...", help="Transcripts, or folders such as a batch's.")
+    ],
+    replace: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Replace a word or a phrase. Repeat it.")
+    ] = None,
+    speaker: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Rename a speaker. Repeat it.")
+    ] = None,
     config: Config = None,
 ) -> None:
-    """Write one table of a batch's segments, with no fleet."""
+    """Correct saved transcripts, and write their other formats again, with no fleet."""
+    from speechfleet.cli.batch import run_edit
+
+    raise typer.Exit(run_edit(paths, replace or [], speaker or []))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A batch's outputs, or a folder of JSON results.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv, .jsonl or .parquet file.")],
+    by: Annotated[TableRows, Option(case_sensitive=False, help="What a row stands for.")] = TableRows.segment,
+    config: Config = None,
+) -> None:
+    """Write one table of a batch's segments, speakers or recordings, with no fleet."""
     from speechfleet.cli.batch import run_export
 
-    raise typer.Exit(run_export(folder, out))
+    raise typer.Exit(run_export(folder, out, by.value))

@@ -155,6 +155,7 @@ class Fleet:
         in_flight: int | None = None,
         max_line_chars: int = 42,
         max_lines: int = 2,
+        speaker_labels: bool = True,
         progress: Callable[[BatchStatus], object] | None = None,
         **fields: Any,
     ) -> BatchStatus:
@@ -174,7 +175,7 @@ class Fleet:
         if min(max_line_chars, max_lines) < 0:
             raise FleetError("invalid_request", "max_line_chars and max_lines can't be negative.")
         formats = check_formats(formats or fields.pop("format", None))
-        writer = BatchWriter(Path(out).resolve(), formats, max_line_chars, max_lines)
+        writer = BatchWriter(Path(out).resolve(), formats, max_line_chars, max_lines, speaker_labels)
         batch = BatchRun(os.fspath(source), writer, fields, priority, in_flight, redo)
         return batch.run(self._transport, progress)
 

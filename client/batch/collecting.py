@@ -4,12 +4,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from speechfleet.client.batch.database import PlannedRow, decode_name
-from speechfleet.client.batch.export import save_segments
 from speechfleet.client.batch.in_flight import BatchContext, InFlightRows, RowJob
-from speechfleet.client.batch.planning import edited_extensions, missing_extensions
-from speechfleet.client.batch.written import WrittenFile
-from speechfleet.client.formats.rendering import extension
+from speechfleet.client.batch.outputs import write_outputs
+from speechfleet.client.batch.saved import SavedResult
 from speechfleet.client.transports.base import result_of, unknown_job
 from speechfleet.contract.errors import FleetError, FleetUnreachable, JobFailed, UnknownJob
 from speechfleet.contract.limits import MAX_POLLED_JOBS
@@ -21,8 +18,6 @@ from speechfleet.store.jobs.records import JobOutcome
 _MAX_POLLED_PER_SECOND = 4000
 #: The error codes of a job whose worker can't read the audio from its original location.
 _UNREADABLE_CODES = ("invalid_request", "input_missing", "storage_failed")
-#: The render digest of a file from a job whose step failed. It matches no other, so the next run retries the row.
-_INCOMPLETE = "incomplete"
 
 
 class Collector:
@@ -110,36 +105,11 @@ class Collector:
             in_flight.fail(job, result)
 
     def _write_outputs(self, job: RowJob, job_id: str, result: Result, *, is_complete: bool = True) -> None:
-        """A result that isn't complete has what had finished when one of the job's steps failed."""
-        database, writer = self._context.database, self._context.writer
-        row = job.row
         request = self._in_flight.request_of(job).request
-        extensions = self._claim_files(row)
         stored = audio_in(result)
         audio = self._transport.read_audio(job_id, stored) if stored else None
-        written = {}
-        for format in writer.formats_for(request):
-            suffix = extension(format)
-            if suffix in extensions:
-                digest = row.render_digests[suffix] if is_complete else _INCOMPLETE
-                written[suffix] = WrittenFile(digest, *writer.write(row.stem, request, result, audio, format))
-        location = decode_name(row.location) if row.location else row.stem
-        save_segments(database, row, self._context.builder.display_name(location), result)
-        database.record_written(row.key, written)
-
-    def _claim_files(self, row: PlannedRow) -> list[str]:
-        """The extensions of the files to write: those that are out of date, except any that a person has edited."""
-        database, out = self._context.database, self._context.writer.out
-        extensions = missing_extensions(row, out)
-        for edited in edited_extensions(row, extensions, out):
-            extensions.remove(edited)
-        if replaced := [
-            each for each, file in row.written.items() if each in extensions and file != WrittenFile()
-        ]:
-            # The old content is forgotten first, or after a crash the new content would look like an edit.
-            database.record_written(row.key, dict.fromkeys(replaced, WrittenFile()))
-            database.commit_so_far()
-        return extensions
+        saved = self._context.corrections.carry_over(job.row, SavedResult.of(result))
+        write_outputs(self._context, job.row, request, saved, audio, is_complete=is_complete)
 
     def _update_progress(self, activity: str | None) -> None:
         progress = self._context.progress

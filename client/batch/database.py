@@ -17,7 +17,7 @@ from speechfleet.contract.errors import FleetError
 
 DATABASE_NAME = ".speechfleet-batch.sqlite"
 #: The version of the persistent tables, which also covers how the digests and row ids in them are computed.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SCHEMA = f"""
 PRAGMA locking_mode = EXCLUSIVE;  -- Allows one run at a time. The WAL then needs no shared memory, and works on NFS.
@@ -41,9 +41,13 @@ CREATE TABLE IF NOT EXISTS requests (  -- The source that last asked for each ou
 CREATE TABLE IF NOT EXISTS replaced (  -- The request digest that a source had before another source reran the output
     key BLOB, source TEXT, essence TEXT, PRIMARY KEY (key, source)
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS segments (  -- For `export`: the input's name, and its segments if no JSON output has them
+CREATE TABLE IF NOT EXISTS segments (  -- The input's name, and its result if that is corrected or has no JSON file
     key BLOB PRIMARY KEY, essence TEXT, name BLOB, rows BLOB
 );
+CREATE TABLE IF NOT EXISTS corrections (  -- The results in `segments` that are corrected; see `Correction`
+    key BLOB PRIMARY KEY, file TEXT, original TEXT
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS metadata (key BLOB PRIMARY KEY, json TEXT);  -- For `export`: of rows with no JSON file
 CREATE TABLE IF NOT EXISTS orphans (key BLOB PRIMARY KEY);  -- For `export`: outputs whose input was gone or unusable
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
@@ -58,6 +62,7 @@ CREATE TEMP TABLE plan (  -- `PlannedRow` describes the columns, in this order
     looks TEXT,
     weight INTEGER,
     guessed TEXT,
+    metadata TEXT,
     key BLOB UNIQUE,
     state TEXT NOT NULL DEFAULT 'new',
     code TEXT,
@@ -93,10 +98,13 @@ class PlannedRow(NamedTuple):
     weight: int
     #: The text column that decided the row's task, where the row has neither audio nor a unit.
     task_column: str | None
+    #: The request's metadata, if the row has no JSON file to hold it.
+    metadata_json: str | None
     #: The primary key of the row's entry in `outputs`.
     key: bytes
     #: 'new' needs a job, and 'failed' has an error. 'sent' and 'done' mean that an earlier run sent or finished the
-    #: row's job. 'kept' means that another manifest reran the row, and those outputs stay.
+    #: row's job. 'kept' means that another manifest reran the row, and those outputs stay. A row with a
+    #: corrected transcript is 'render' if it only lacks files, and 'corrected' if its request has changed.
     state: str
     error_code: str | None
     error_message: str | None

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from speechfleet.client.batch.file_versions import listed_version, read_version
@@ -45,8 +45,8 @@ def resolve_source(source: str) -> tuple[str, bool]:
     return source, False
 
 
-def read_folder(folder: str, column: str, out: Path) -> Iterator[SourceRow]:
-    """A row for each file whose extension suits `column`. Hidden files and the output folder are left out."""
+def read_folder(folder: str, column: str, out: Path, is_output: Callable[[str], bool]) -> Iterator[SourceRow]:
+    """A row for each file whose extension suits `column`. Hidden files, the output folder and outputs are left out."""
     wanted = {f".{each}" for each in _EXTENSIONS_BY_COLUMN[column]}
     skipped = Counter[str]()
     if column == "payload":
@@ -56,6 +56,8 @@ def read_folder(folder: str, column: str, out: Path) -> Iterator[SourceRow]:
     for location, found in listing:
         if isinstance(found, FleetError):
             yield SourceRow(None, {column: location}, fault=found.args)
+            continue
+        if is_output(location):
             continue
         extension = Path(location).suffix.lower()
         if extension in wanted:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow
 from speechfleet.client.batch.limiter import InFlightLimiter
 from speechfleet.client.batch.progress import BatchProgress
@@ -24,6 +25,7 @@ class BatchContext:
     database: BatchDatabase
     builder: RequestBuilder
     reruns: Reruns
+    corrections: Corrections
     writer: BatchWriter
     progress: BatchProgress
 
@@ -70,8 +72,7 @@ class InFlightRows:
 
     def request_of(self, job: RowJob) -> RowRequest:
         if job.prepared is None:
-            builder, row = self._context.builder, job.row.source_row
-            job.prepared = builder.build(row, builder.request_type(row))
+            job.prepared = self._context.builder.request_of(job.row.source_row)
         return job.prepared
 
     def succeed(self, job: RowJob, result: Result) -> None:

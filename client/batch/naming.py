@@ -77,14 +77,14 @@ class OutputNamer:
             name = self._mirror(decode_name(row.location), common_depth)
             database.execute(
                 "INSERT INTO wanted VALUES (?, ?, ?, ?)",
-                [row.position, encode_name(name), _key(name), _key(_without_extension(name))],
+                [row.position, encode_name(name), stem_key(name), stem_key(_without_extension(name))],
             )
         for column in ("whole", "short"):
             database.execute(f"CREATE INDEX temp.wanted_{column} ON wanted ({column}, whole)")
 
     def _assign_asked(self, row: PlannedRow, stem: str) -> None:
         database = self._database
-        key = _key(stem)
+        key = stem_key(stem)
         owner = database.execute("SELECT origin, source FROM outputs WHERE key = ?", [key]).fetchone()
         if rival_json := database.scalar("SELECT row FROM plan WHERE key = ?", key):
             reason = f"Row {json.loads(rival_json)[0]} has the same output."
@@ -97,7 +97,7 @@ class OutputNamer:
 
     def _assign(self, row: PlannedRow, stem: str) -> None:
         database = self._database
-        key = _key(stem)
+        key = stem_key(stem)
         origin = _origin(row)
         database.execute("UPDATE outputs SET origin = NULL WHERE origin = ?", [origin])
         database.execute(
@@ -122,7 +122,7 @@ class OutputNamer:
 
     def _is_free(self, row: PlannedRow, stem: str) -> bool:
         database = self._database
-        key = _key(stem)
+        key = stem_key(stem)
         # `outputs` has every stem that this run or an earlier one has assigned.
         if owner := database.execute("SELECT source FROM outputs WHERE key = ?", [key]).fetchone():
             # A row with no input file is identified by its text, so editing the text makes it look like a new row. It
@@ -135,7 +135,7 @@ class OutputNamer:
         """Whether an output's name exists on disk, or another row needs it as a folder."""
         if os.path.lexists(f"{self._out}/{name}"):
             return True
-        key = _key(name)
+        key = stem_key(name)
         # "0" follows "/" in ASCII, so the range holds exactly the names under the folder.
         query = "SELECT 1 FROM wanted WHERE whole > ? AND whole < ?"
         return bool(self._database.scalar(query, key + b"/", key + b"0"))
@@ -180,6 +180,6 @@ def _without_extension(name: str) -> str:
     return os.path.splitext(name)[0]  # noqa: PTH122  (`Path.stem` would drop the folders)
 
 
-def _key(stem: str) -> bytes:
+def stem_key(stem: str) -> bytes:
     """An output name in the form for comparing, since some file systems ignore case and Unicode normalisation."""
     return encode_name(unicodedata.normalize("NFC", stem).casefold())

@@ -1,6 +1,5 @@
 """Reading a batch's whole source into the plan before any job is sent, and finding which rows are left to do."""
 
-import hashlib
 import json
 import logging
 import os
@@ -8,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow, encode_name
 from speechfleet.client.batch.file_versions import FileVersions
 from speechfleet.client.batch.naming import check_output_cell
@@ -17,7 +16,7 @@ from speechfleet.client.batch.reruns import Reruns
 from speechfleet.client.batch.row_requests import RequestBuilder, RowRequest
 from speechfleet.client.batch.rows import FILE_COLUMNS, KNOWN_COLUMNS, SourceRow
 from speechfleet.client.batch.writing import BatchWriter
-from speechfleet.client.batch.written import WrittenFile, size_on_disk, warn_of_edit
+from speechfleet.client.batch.written import WrittenFile, digest, render_digest, size_on_disk, warn_of_edit
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.names import fold, nearest
 from speechfleet.contract.requests import Request, TranscribeRequest
@@ -28,7 +27,6 @@ _MAX_SPELLCHECKED_COLUMNS = 200
 #: The columns by which a row with no input file is recognised from run to run. Edits to other columns don't count.
 _IDENTIFYING_COLUMNS = KNOWN_COLUMNS - {"metadata", "output", "priority"}
 _TEXT_COLUMNS = ("text", "text_file", "prompt")
-_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class Planner:
@@ -61,7 +59,7 @@ class Planner:
         if self._request_types:
             self._warn_of_unused_options()
 
-    def mark_earlier_work(self, reruns: Reruns, *, redo: bool) -> None:
+    def mark_earlier_work(self, reruns: Reruns, corrections: Corrections, *, redo: bool) -> None:
         """Mark the rows that an earlier run has finished or sent, so that they get no new job."""
         database = self._database
         if redo:
@@ -69,20 +67,50 @@ class Planner:
             # continues in the next run even without the option.
             database.execute("UPDATE outputs SET essence = NULL WHERE key IN (SELECT key FROM plan)")
             self._release_files()
+            corrections.discard_planned()
         for row in database.planned_rows("state = 'new'"):
             if reruns.keeps_outputs(row):
                 database.set_state(row.position, "kept")
-                continue
-            missing = missing_extensions(row, self._writer.out)
-            for extension in edited_extensions(row, missing, self._writer.out):
-                warn_of_edit(row.stem + extension)
-                missing.remove(extension)
-            if not missing and row.is_unchanged:
-                database.set_state(row.position, "done")
-                continue
-            is_reserved = self._reserve_files(row, missing)
-            if is_reserved and row.last_job_id and row.is_unchanged:
-                database.set_state(row.position, "sent")
+            elif not row.is_unchanged and corrections.blocks_new_request(row):
+                self._keep_corrected(row)
+            else:
+                self._mark_missing_files(row, corrections)
+
+    def save_metadata(self) -> None:
+        """A change of metadata rewrites no file of a row that has no JSON, so the state takes it from the plan."""
+        planned = "FROM plan WHERE state NOT IN ('kept', 'failed')"
+        self._database.execute(f"DELETE FROM metadata WHERE key IN (SELECT key {planned})")
+        self._database.execute(
+            f"INSERT INTO metadata SELECT key, metadata {planned} AND metadata IS NOT NULL"
+        )
+
+    def _mark_missing_files(self, row: PlannedRow, corrections: Corrections) -> None:
+        missing = missing_extensions(row, self._writer.out)
+        missing += [
+            each for each in corrections.adopt_json(row, is_needed=bool(missing)) if each not in missing
+        ]
+        for extension in edited_extensions(row, missing, self._writer.out):
+            warn_of_edit(row.stem + extension)
+            missing.remove(extension)
+        if not missing and row.is_unchanged:
+            self._database.set_state(row.position, "done")
+        elif self._reserve_files(row, missing) and row.last_job_id and row.is_unchanged:
+            needs_no_job = corrections.is_current(row) and corrections.can_render(
+                row, self._request(row), missing
+            )
+            self._database.set_state(row.position, "render" if needs_no_job else "sent")
+
+    def _keep_corrected(self, row: PlannedRow) -> None:
+        request = self._request(row)
+        if isinstance(request, TranscribeRequest) and request.redact:
+            # A run that succeeds must not leave a transcript with less redacted than was asked for.
+            message = "Its transcript was corrected, so it is not redacted again. --redo would replace it."
+            self._database.mark_failed(row.position, FleetError("output_failed", message))
+        else:
+            self._database.set_state(row.position, "corrected")
+
+    def _request(self, row: PlannedRow) -> Request:
+        return self._builder.request_of(row.source_row).request
 
     def _release_files(self) -> None:
         """Forget the content of the files that this run writes, so that they are replaced even if they were edited."""
@@ -111,7 +139,7 @@ class Planner:
         cells = row.cells
         file_column = next((name for name in FILE_COLUMNS if name in cells), None)
         location = self._builder.locate(cells[file_column]) if file_column else None
-        asked_stem = request_digest = input_digest = render_json = weight = error = None
+        asked_stem = request_digest = input_digest = render_json = weight = metadata_json = error = None
         self._spellcheck_columns(row)
         try:
             asked_stem = check_output_cell(cells["output"]) if "output" in cells else None
@@ -124,6 +152,8 @@ class Planner:
             try:
                 prepared = self._builder.build(row, request_type)
                 request_digest, input_digest, render_json, weight = self._describe(row, prepared)
+                if prepared.request.metadata and "json" not in self._writer.formats_for(prepared.request):
+                    metadata_json = json.dumps(prepared.request.metadata)
             except FleetError as raised:
                 error = raised
         text_columns = [name for name in _TEXT_COLUMNS if name in cells]
@@ -132,8 +162,9 @@ class Planner:
         is_inferred = text_columns and not error and self._builder.infers_task_from_text(row)
         input_id, repeat = self._identify(row, location)
         self._database.execute(
-            "INSERT INTO plan (place, row, input, repeat, location, output, essence, file, looks, weight, guessed) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO plan "
+            "(place, row, input, repeat, location, output, essence, file, looks, weight, guessed, metadata) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
                 position,
                 json.dumps([row.number, cells, row.extra]),
@@ -146,6 +177,7 @@ class Planner:
                 render_json,
                 weight,
                 text_columns[0] if is_inferred else None,
+                metadata_json,
             ],
         )
         if error:
@@ -161,7 +193,7 @@ class Planner:
             input_id = location_id(location, self._writer.out)
         else:
             cells = {name: cell for name, cell in row.cells.items() if name in _IDENTIFYING_COLUMNS}
-            input_id = _digest([self._source_id, cells])
+            input_id = digest([self._source_id, cells])
         reported = re.fullmatch(r"id-(\w+)-(\d{1,9})", row.error_id)
         if reported and (reported[1] == input_id or not location):
             original = reported[1], int(reported[2])
@@ -184,11 +216,11 @@ class Planner:
             file = None
             weight = len(fields.get("text") or prepared.text or "")
         render_digests = {
-            extension: _digest(options)[:12]
+            extension: render_digest(options)
             for extension, options in self._writer.render_options(request).items()
         }
-        request_digest = _digest([request.task, unit, fields, file])
-        return request_digest, _digest(file or prepared.text), json.dumps(render_digests), max(1, weight)
+        request_digest = digest([request.task, unit, fields, file])
+        return request_digest, digest(file or prepared.text), json.dumps(render_digests), max(1, weight)
 
     def _check_options(self, request_type: type[Request]) -> None:
         if request_type not in self._request_types:
@@ -230,16 +262,16 @@ def missing_extensions(row: PlannedRow, out: Path) -> list[str]:
         return list(row.render_digests)
     written = row.written
 
-    def is_current(extension: str, render_digest: str) -> bool:
+    def is_current(extension: str, wanted: str) -> bool:
         file = written.get(extension, WrittenFile())
-        if file.render_digest != render_digest:
+        if file.render_digest != wanted:
             return False
         size = size_on_disk(f"{out}/{row.stem}{extension}")
         # A power cut can leave a newly written file empty, so a file that has become empty is written again.
         return size > 0 or size == file.size
 
     return [
-        extension for extension, digest in row.render_digests.items() if not is_current(extension, digest)
+        extension for extension, wanted in row.render_digests.items() if not is_current(extension, wanted)
     ]
 
 
@@ -254,8 +286,4 @@ def edited_extensions(row: PlannedRow, extensions: Iterable[str], out: Path) -> 
 @lru_cache(maxsize=1)  # Planning a row needs its file's id twice.
 def location_id(location: str, out: Path) -> str:
     """An id for a path or URL, which survives moving inputs and outputs together, and hides a URL's secrets."""
-    return _digest(location if "://" in location else os.path.relpath(location, out))
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]
+    return digest(location if "://" in location else os.path.relpath(location, out))

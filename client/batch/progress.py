@@ -31,14 +31,18 @@ class BatchProgress:
     def begin(self, database: BatchDatabase) -> None:
         """Take the counts from the finished plan, and log rows that failed or keep another manifest's outputs."""
         self.status.total = database.scalar("SELECT count(*) FROM plan")
-        self.status.skipped = database.scalar("SELECT count(*) FROM plan WHERE state IN ('done', 'kept')")
+        self.status.skipped = database.scalar(
+            "SELECT count(*) FROM plan WHERE state IN ('done', 'kept', 'corrected')"
+        )
+        self.status.kept = database.scalar("SELECT count(*) FROM plan WHERE state IN ('kept', 'corrected')")
         for row in database.planned_rows("state = 'kept'"):
-            self.status.kept += 1
             logger.warning(
                 "%s: the outputs of another manifest's rerun are kept. --redo would replace them.",
                 _label(row),
             )
-        self._total_weight = database.scalar("SELECT total(weight) FROM plan WHERE state IN ('new', 'sent')")
+        self._total_weight = database.scalar(
+            "SELECT total(weight) FROM plan WHERE state IN ('new', 'sent', 'render')"
+        )
         for row in database.planned_rows("state = 'failed'"):
             self.status.failed += 1
             logger.error("%s: %s: %s", _label(row), row.error_code, row.error_message)

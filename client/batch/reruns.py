@@ -12,8 +12,10 @@ from speechfleet.client.batch.database import (
     BatchDatabase,
     PlannedRow,
     decode_name,
+    encode_name,
 )
-from speechfleet.client.batch.written import WrittenFiles, parse_written
+from speechfleet.client.batch.naming import stem_key
+from speechfleet.client.batch.written import REDACTED_AUDIO_EXTENSION, WrittenFiles, parse_written
 
 #: Selects the outputs that a source made in an earlier run, and no longer has a row for.
 _UNPLANNED = "source = ? AND key NOT IN (SELECT key FROM plan WHERE key IS NOT NULL)"
@@ -77,6 +79,10 @@ class Reruns:
                     yield row.stem + extension, "another manifest reran its input without this format"
                 elif not files[extension] or not row.request_digest:
                     yield row.stem + extension, "it was made from an earlier request or input"
+        for row in self._database.planned_rows("state = 'corrected'"):
+            for extension in row.render_digests:
+                reason = "its request has changed, and only --redo replaces a transcript that was corrected"
+                yield row.stem + extension, reason
         unplanned = f"SELECT stem, written FROM outputs WHERE {_UNPLANNED}"
         for encoded_stem, written_json in self._database.execute(unplanned, [self._source_id]):
             stem = decode_name(encoded_stem)
@@ -91,6 +97,20 @@ class Reruns:
         execute(
             f"INSERT OR IGNORE INTO orphans SELECT key FROM outputs WHERE {_UNPLANNED}", [self._source_id]
         )
+
+    def is_own_output(self, location: str) -> bool:
+        """Whether a file in the source folder is audio that a batch wrote there from another of its files."""
+        name = location.removeprefix(f"{self._out}/")
+        if name == location:
+            return False
+        is_redacted = name.endswith(REDACTED_AUDIO_EXTENSION)
+        extension = REDACTED_AUDIO_EXTENSION if is_redacted else Path(name).suffix
+        stem = name.removesuffix(extension)
+        query = "SELECT source, written FROM outputs WHERE key = ? AND stem = ?"
+        owner = self._database.execute(query, [stem_key(stem), encode_name(stem)]).fetchone()
+        # Speech that another source has made is a fair input, as when it is transcribed to check it.
+        is_ours = owner and (is_redacted or owner["source"] == self._source_id)
+        return bool(is_ours) and extension in parse_written(owner["written"])
 
     def _was_replaced(self, row: PlannedRow) -> bool:
         query = "SELECT 1 FROM replaced WHERE key = ? AND source = ? AND essence = ?"

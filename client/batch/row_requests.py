@@ -129,6 +129,9 @@ class RequestBuilder:
             self._fleet_config.unit_for(request)
         return request
 
+    def request_of(self, row: SourceRow) -> RowRequest:
+        return self.build(row, self.request_type(row))
+
     def build(self, row: SourceRow, request_type: type[Request]) -> RowRequest:
         """Cells that name a field of the request set that field. The remaining cells become its metadata."""
         cells = dict(row.cells)

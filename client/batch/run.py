@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from speechfleet.client.batch.corrections import Corrections
 from speechfleet.client.batch.database import BatchDatabase, open_database
 from speechfleet.client.batch.folders import read_folder, resolve_source
 from speechfleet.client.batch.in_flight import BatchContext
@@ -12,6 +13,7 @@ from speechfleet.client.batch.limiter import InFlightLimiter
 from speechfleet.client.batch.loop import run_jobs
 from speechfleet.client.batch.manifests import read_manifest
 from speechfleet.client.batch.naming import OutputNamer
+from speechfleet.client.batch.outputs import render_corrected_rows
 from speechfleet.client.batch.planning import Planner, location_id
 from speechfleet.client.batch.progress import BatchProgress
 from speechfleet.client.batch.report import is_report, write_report
@@ -70,17 +72,25 @@ class BatchRun:
         with open_database(out) as database:
             planner = Planner(database, builder, self.writer, source_id, transport.check)
             reruns = Reruns(database, out, source_id, is_manifest=not is_folder)
+            corrections = Corrections(database, out)
             with database.transaction():
-                rows = read_folder(source, builder.folder_column, out) if is_folder else read_manifest(source)
+                if is_folder:
+                    rows = read_folder(source, builder.folder_column, out, reruns.is_own_output)
+                else:
+                    rows = read_manifest(source)
                 planner.read(self.rows or rows, progress.count_rows_read)
                 if not (database.scalar("SELECT 1 FROM plan") or is_report(Path(source))):
                     wanted = _WANTED_FILES[builder.folder_column] if is_folder else "rows"
                     raise FleetError("invalid_request", f"{without_secrets(source)} has no {wanted}.")
                 OutputNamer(database, out, base, source_id).name_all()
-                planner.mark_earlier_work(reruns, redo=self.redo)
+                planner.mark_earlier_work(reruns, corrections, redo=self.redo)
+                planner.save_metadata()
                 reruns.record_orphans()
             progress.begin(database)
-            context = BatchContext(transport, input_roots, database, builder, reruns, self.writer, progress)
+            context = BatchContext(
+                transport, input_roots, database, builder, reruns, corrections, self.writer, progress
+            )
+            render_corrected_rows(context)
             run_jobs(context, InFlightLimiter(self.in_flight))
             progress.count_stale(reruns.stale_files())
             report = write_report(database, builder, out, source, source_id)

@@ -8,25 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from speechfleet.client.batch.written import NO_FILE
-from speechfleet.client.formats.rendering import extension, render
+from speechfleet.client.batch.layouts import TRANSCRIPT_FORMATS, Layout
+from speechfleet.client.batch.saved import SavedResult
+from speechfleet.client.batch.written import NO_FILE, REDACTED_AUDIO_EXTENSION
+from speechfleet.client.formats.rendering import extension
 from speechfleet.client.saving import atomic_write
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import Request, SpeakRequest
+from speechfleet.contract.requests import Request, SpeakRequest, TranscribeRequest
 from speechfleet.contract.results import Diarization, Generation, Result, Speech, Transcript
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.steps import planned_steps
 
 #: Each result type's formats besides JSON. The first is the default, except that speech defaults to its audio.
 _FORMATS: dict[type[Result], tuple[str, ...]] = {
-    Transcript: ("text", "srt", "vtt", "tsv"),
+    Transcript: tuple(TRANSCRIPT_FORMATS.values()),
     Diarization: ("rttm",),
     Generation: ("text",),
     Speech: ("srt", "vtt"),
 }
 _AUDIO_FORMATS = get_args(SpeechFormat)
+#: Nobody asks for this format by name: it comes with `redact_audio`.
+_REDACTED_AUDIO = REDACTED_AUDIO_EXTENSION.removeprefix(".")
 _ALL_FORMATS = list(dict.fromkeys(itertools.chain(["json"], *_FORMATS.values(), _AUDIO_FORMATS)))
-_ALIASES = FORMAT_NAMES | {"txt": "text"}
+_ALIASES = FORMAT_NAMES | {"txt": "text", "markdown": "md"}
 _compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -50,6 +54,7 @@ class BatchWriter:
     formats: Sequence[str]
     max_line_chars: int
     max_lines: int
+    speaker_labels: bool = True
 
     @property
     def speech_format(self) -> str | None:
@@ -62,6 +67,8 @@ class BatchWriter:
             formats.insert(0, request.format)
         elif not formats:
             formats = [possible[0]]
+        if isinstance(request, TranscribeRequest) and request.redact_audio:
+            formats.append(_REDACTED_AUDIO)
         if not request.then:
             return formats
         # A job with steps always gets JSON, since no other format holds the steps' results.
@@ -76,36 +83,44 @@ class BatchWriter:
 
     def render_options(self, request: Request) -> dict[str, Any]:
         """For each output's extension, the options that change the file's content without needing a new job."""
-        subtitle_limits = [self.max_line_chars, self.max_lines]
-        by_format = {"json": request.metadata, "srt": subtitle_limits, "vtt": subtitle_limits}
-        return {extension(format): by_format.get(format) for format in self.formats_for(request)}
+        layout = self._layout
+        return {
+            extension(format): request.metadata if format == "json" else layout.options_of(format)
+            for format in self.formats_for(request)
+        }
 
     def write(
-        self, stem: str, request: Request, result: Result, audio: Iterable[bytes] | None, format: str
+        self, stem: str, saved: SavedResult, audio: Iterable[bytes] | None, format: str
     ) -> tuple[int, int]:
-        """Write one output file, and return its size and checksum. `audio` is None if the job made no speech."""
-        chunks = audio if format in _AUDIO_FORMATS else [self._render(stem, request, result, format)]
-        if chunks is None:
-            return NO_FILE, 0
-        size = checksum = 0
-        with atomic_write(f"{self.out}/{stem}{extension(format)}", is_only_writer=True) as file:
-            for chunk in chunks:
-                size += file.write(chunk)
-                checksum = zlib.crc32(chunk, checksum)
-        return size, checksum
-
-    def _render(self, stem: str, request: Request, result: Result, format: str) -> bytes:
+        """Write one output file, and return its size and checksum. `audio` is None if the job made none."""
+        path = f"{self.out}/{stem}{extension(format)}"
+        if format in (*_AUDIO_FORMATS, _REDACTED_AUDIO):
+            return (NO_FILE, 0) if audio is None else _write_chunks(path, audio)
         if format == "json":
-            fields = result.model_dump(mode="json")
-            if request.metadata:
-                fields["metadata"] = request.metadata
-            text = _compact_json(fields) + "\n"
-        elif isinstance(result, Generation):
-            text = result.text + "\n"
-        else:
-            assert isinstance(result, Transcript | Diarization | Speech)
-            name = stem.rpartition("/")[2]
-            text = render(
-                result, format, max_line_chars=self.max_line_chars, max_lines=self.max_lines, name=name
-            )
-        return text.encode(errors="backslashreplace")
+            return write_text(path, json_text(saved.fields))
+        if isinstance(saved.result, Generation):
+            return write_text(path, saved.result.text + "\n")
+        assert isinstance(saved.result, Transcript | Diarization | Speech)
+        return write_text(path, self._layout.render(saved.result, format, stem.rpartition("/")[2]))
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.max_line_chars, self.max_lines, self.speaker_labels)
+
+
+def json_text(fields: dict[str, Any]) -> str:
+    return _compact_json(fields) + "\n"
+
+
+def write_text(path: str, text: str, *, is_only_writer: bool = True) -> tuple[int, int]:
+    """Returns the file's size and checksum."""
+    return _write_chunks(path, [text.encode(errors="backslashreplace")], is_only_writer=is_only_writer)
+
+
+def _write_chunks(path: str, chunks: Iterable[bytes], *, is_only_writer: bool = True) -> tuple[int, int]:
+    size = checksum = 0
+    with atomic_write(path, is_only_writer=is_only_writer) as file:
+        for chunk in chunks:
+            size += file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+    return size, checksum

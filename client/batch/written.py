@@ -1,15 +1,17 @@
 """What a batch remembers of each file that it wrote, by which it knows one that a person has edited since."""
 
+import hashlib
 import json
 import logging
 import os
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class WrittenFile(NamedTuple):
@@ -35,10 +37,19 @@ class WrittenFile(NamedTuple):
 WrittenFiles = dict[str, WrittenFile]
 #: The size of an output that doesn't exist, such as the audio of a step that was skipped.
 NO_FILE = -1
+REDACTED_AUDIO_EXTENSION = ".redacted.wav"
 
 
 def parse_written(text: str | None) -> WrittenFiles:
     return {extension: WrittenFile(*fields) for extension, fields in json.loads(text or "{}").items()}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:32]
+
+
+def render_digest(options: Any) -> str:
+    return digest(options)[:12]
 
 
 def size_on_disk(path: str) -> int:

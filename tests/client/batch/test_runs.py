@@ -12,6 +12,7 @@ import pytest
 
 from rig import media, until, words
 from speechfleet.client.batch.database import DATABASE_NAME, FORMAT_VERSION
+from speechfleet.client.batch.export import export
 from speechfleet.client.batch.limiter import MIN_IN_FLIGHT
 from speechfleet.contract import FleetError
 from speechfleet.store import keys
@@ -339,6 +340,10 @@ def test_state_of_every_format_is_read_whole(served):
             2,
             0,
         )
+        assert export(folder / "out", Path("all.csv"), "recording") == (2, 0)
+    Path("3/out/a.json").unlink()
+    served.fleet.batch("3/list.jsonl", "3/out", formats=["json"])
+    assert json.loads(Path("3/out/a.json").read_text())["text"] == "John"
 
 
 def test_state_that_is_damaged_or_too_new_is_left_alone(served):
