@@ -43,11 +43,9 @@ class Evaluation:
                 "invalid_request", "A folder has no references. Give a manifest of audio and text."
             )
         fleet_config = transport.fleet_config()
-        for unit in units:
-            transport.check(
-                TranscribeRequest.parse({"audio": AUDIO_PLACEHOLDER, "unit": unit, "language": language})
-            )
-        self.units = list(dict.fromkeys(map(fleet_config.find, units)))
+        fields = {"audio": AUDIO_PLACEHOLDER, "language": language}
+        requests = [TranscribeRequest.parse(fields | {"unit": unit}) for unit in units]
+        self.units = list(dict.fromkeys(map(fleet_config.unit_for, requests)))
         self.out = out or _default_folder(self._manifest)
         base = self._manifest.rpartition("/")[0] or "/"
         builder = RequestBuilder(base, fleet_config, {"language": language}, "low")

@@ -88,6 +88,7 @@ def add_files(folder):
         (folder / f"{name}.txt").write_text(text)
     (folder / "article.md").write_text("# News")
     (folder / "calls.csv").write_text(block_of("docs/batches.md", "csv", "audio"))
+    (folder / "references.csv").write_text(block_of("docs/evaluating.md", "csv", "audio"))
 
 
 def pipelines(script):

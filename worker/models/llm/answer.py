@@ -26,6 +26,8 @@ class AnswerEnd(BaseModel):
     cause: Literal["model", "tokens", "context"]
     is_last_resort: bool
     memory: MemoryUse
+    #: See `SchemaConstraint.has_looped`.
+    has_looped: bool = False
 
 
 class AnswerDelta(BaseModel):
@@ -126,4 +128,4 @@ class PartialJsonAnswer(PartialAnswer):
         return self.constraint.is_complete
 
     def text(self, *, is_final: bool) -> str:
-        return self.constraint.decode(self.tokens)
+        return self.constraint.text()

@@ -161,6 +161,7 @@ class LlmModel(Model[Prompt, Output[AnswerDelta] | Interim]):
                 cause="model" if has_ended else cut,
                 is_last_resort=plan.is_last_resort,
                 memory=self.network.memory(),
+                has_looped=isinstance(answer, PartialJsonAnswer) and answer.constraint.has_looped,
             )
             state.outputs.append(answer.take_delta(1, _attempt_report(state, None), ending))
             state.is_done = True

@@ -135,8 +135,12 @@ def _conversation(request: GenerateRequest) -> list[Message]:
     messages = request.conversation
     if request.json_schema is None:
         return messages
-    schema = json.dumps(request.json_schema, ensure_ascii=False)
-    instruction = Message(role="system", content=f"Answer with JSON that fits this JSON Schema: {schema}")
+    if request.json_schema == {"type": "object"}:
+        # Shown this schema, a small model answers with the schema itself.
+        wanted = "a JSON object."
+    else:
+        wanted = f"JSON that fits this JSON Schema: {json.dumps(request.json_schema, ensure_ascii=False)}"
+    instruction = Message(role="system", content=f"Answer with {wanted}")
     at = 1 if messages[0].role == "system" else 0
     return [*messages[:at], instruction, *messages[at:]]
 
@@ -170,6 +174,9 @@ def _warnings(request: GenerateRequest, ending: AnswerEnd, count: int) -> Iterat
     elif ending.cause != "model":
         advice = "Raise max_new_tokens." if ending.cause == "tokens" else "The model's context is full."
         yield JobWarning(code="text_cut", message=f"The answer was cut after {count} tokens.{loss} {advice}")
+    if ending.has_looped:
+        message = "The model kept repeating itself in a string, which was ended there."
+        yield JobWarning(code="unreliable_text", message=message)
     if request.json_schema is not None and request.stop:
         yield JobWarning(code="option_ignored", message="stop has no effect with a json_schema.")
     if not ending.text:

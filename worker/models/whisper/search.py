@@ -3,8 +3,8 @@
 import numpy as np
 
 from speechfleet.worker.audio.samples import Samples
+from speechfleet.worker.models.runtime.loops import ends_in_loop
 from speechfleet.worker.models.whisper.engine import Hypothesis
-from speechfleet.worker.models.whisper.loops import ends_in_loop
 from speechfleet.worker.models.whisper.vocabulary import Vocabulary
 
 #: Whisper's rule that a window's first timestamp is at most 1 s, in timestamp tokens of 20 ms.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from speechfleet.worker.models.runtime.cuda_graphs import CudaGraphs
+from speechfleet.worker.models.runtime.loops import ends_in_loop
 from speechfleet.worker.models.whisper.engine import Hypothesis
-from speechfleet.worker.models.whisper.loops import ends_in_loop
 from speechfleet.worker.models.whisper.torch_rows import (
     CROSS_POSITIONS,
     DecoderRows,

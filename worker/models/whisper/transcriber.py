@@ -18,13 +18,13 @@ from speechfleet.worker.models.recognition.window_warnings import (
     window_warning,
     wrong_language_warning,
 )
+from speechfleet.worker.models.runtime.loops import before_loop
 from speechfleet.worker.models.whisper.checkpoint import Shape
 from speechfleet.worker.models.whisper.coverage import cut_at_pauses, may_lack_text, repeats, uncovered
 from speechfleet.worker.models.whisper.endings import may_run_past_audio
 from speechfleet.worker.models.whisper.engine import Engine, Hypothesis, PositionSpans
 from speechfleet.worker.models.whisper.features import positions_in
 from speechfleet.worker.models.whisper.language import LanguageScores, LanguageTracker, spans_of
-from speechfleet.worker.models.whisper.loops import before_loop
 from speechfleet.worker.models.whisper.pieces import DecodeOptions, Passage, WhisperInput
 from speechfleet.worker.models.whisper.segments import (
     RawSegment,

@@ -127,6 +127,22 @@ def test_model_that_loves_whitespace_cannot_loop_on_it(unit):
         validate(generate(unit, loose).data, CALL)
 
 
+@pytest.mark.parametrize(
+    ("schema", "data", "warnings"),
+    [
+        ({"type": "string"}, "7" * 32, ["unreliable_text"]),
+        ({"type": "string", "minLength": 60}, "7" * 60, ["unreliable_text"]),
+        ({"const": [7] * 30}, [7] * 30, []),
+    ],
+)
+def test_string_is_closed_when_the_model_loops_in_it(unit, schema, data, warnings):
+    bias = torch.zeros(300)
+    bias[unit.processor.tokenizer.encode("7")] = 1000
+    with unit.network.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias):
+        result = generate(unit, schema)
+    assert (result.data, codes(result)) == (data, warnings)
+
+
 def test_prompt_has_the_schema_and_closes_the_reasoning_that_a_template_opens(tmp_path):
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}<think>"
     unit = load(tiny_chat(tmp_path, template=template), "llm")
