@@ -21,7 +21,7 @@ from speechfleet.client.saving import atomic_write
 from speechfleet.client.transports.base import Transport, no_audio_error
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import SpeakRequest
-from speechfleet.contract.results import Result, audio_in
+from speechfleet.contract.results import Result, Speech, audio_in
 from speechfleet.contract.speech import FORMAT_NAMES, SpeechFormat
 from speechfleet.contract.string_fields import markup_of
 
@@ -80,7 +80,14 @@ def save_audio(transport: Transport, job: Job[Any], result: Result, out: Path) -
             raise
         advice = f"To try again: speechfleet jobs wait {job.id} --out FILE"
         raise type(error)(error.code, f"{error.message} {advice}") from None
-    say(f"Wrote {out}: {audio.duration:.1f} s of {audio.format} at {audio.sample_rate} Hz")
+    say(f"Wrote {out}: {_describe_audio(result)}")
+
+
+def _describe_audio(result: Result) -> str:
+    for each in (result, *result.then):
+        if isinstance(each, Speech):
+            return f"{each.duration:.1f} s of {each.format} at {each.sample_rate} Hz"
+    return "the redacted recording"
 
 
 def _format_of(out: Path) -> str:

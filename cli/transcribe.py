@@ -12,6 +12,7 @@ from typing import Any
 from speechfleet.cli.fields import Arguments, request_fields
 from speechfleet.cli.outputs import ResultWriter, output_stems
 from speechfleet.cli.session import Session
+from speechfleet.cli.speak import save_audio
 from speechfleet.cli.terminal import (
     emit,
     exit_status,
@@ -32,6 +33,7 @@ from speechfleet.contract.urls import without_secrets
 #: The limit on a command's open jobs. It is enough to keep many workers busy, and low enough that the first result
 #: doesn't wait for every input's upload.
 _MAX_IN_FLIGHT = 64
+_REDACTED = "redacted.wav"
 _RENDER_OPTIONS = ("max_line_chars", "max_lines", "speaker_labels")
 
 
@@ -56,12 +58,18 @@ def run_audio_jobs(
     out, detach = arguments["out"], arguments["detach"]
     if out and detach:
         raise usage_error("--detach prints ids and writes no files, so it can't go with --out.")
+    if fields.get("redact_audio") and not (out or detach):
+        raise usage_error("--redact-audio needs --out DIR, for the redacted copies.")
     if out and fields["then"]:
         formats = [*formats, "json"]  # No other format holds the results of the job's steps.
     render_options = {name: arguments[name] for name in _RENDER_OPTIONS if name in arguments}
     writer = ResultWriter(list(map(str, formats)), out, **render_options)
     inputs = _without_duplicates(audio)
     stems = writer.plan(inputs)
+    if out and fields.get("redact_audio"):
+        stems = output_stems(
+            inputs, out, [*writer.formats, _REDACTED]
+        )  # A copy must replace no input either.
     with Session.for_jobs(detach=detach) as session:
         send = partial(getattr(session, task), priority=arguments["priority"].value, **fields)
         pending = _PendingResults(session, writer, titled=len(inputs) > 1)
@@ -115,6 +123,8 @@ class _PendingResults:
         print_warnings(result, label)
         try:
             self._writer.write(result, label, stem, titled=self._titled)
+            if stem and isinstance(result, Transcript) and result.audio:
+                save_audio(self._session.transport, job, result, Path(f"{stem}{extension(_REDACTED)}"))
         except FleetError as error:
             if stem is None:
                 raise

@@ -161,6 +161,22 @@ _DIARIZE = Kind(
 )
 
 
+class PiiSettings(ModelSettings):
+    #: The kind of personal data that each of the model's labels stands for. By default, the labels' names tell.
+    labels: dict[str, Literal["name", "address", "birth_date", "secret"]] = Field(default={})
+
+
+_PII = Kind(
+    "pii",
+    PiiSettings,
+    [requests.RedactRequest],
+    "pii.model:PiiModel",
+    fetch="inspection:token_classifier",
+    engines=_TORCH,
+    built_in={"pii": {"model": "openai/privacy-filter"}},
+)
+
+
 class SpeakingSettings(ModelSettings):
     pronunciations: Pronunciations = Field(default={})
 
@@ -303,7 +319,19 @@ _FUNCTION = Kind(
 
 KINDS = {
     kind.name: kind
-    for kind in (_WHISPER, _PARAKEET, _TRANSFORMERS, _CTC, _DIARIZE, _PIPER, _KOKORO, _CLONE, _LLM, _FUNCTION)
+    for kind in (
+        _WHISPER,
+        _PARAKEET,
+        _TRANSFORMERS,
+        _CTC,
+        _DIARIZE,
+        _PII,
+        _PIPER,
+        _KOKORO,
+        _CLONE,
+        _LLM,
+        _FUNCTION,
+    )
 }
 BUILT_IN_UNITS: dict[str, dict[str, Any]] = {
     name: {"kind": kind.name, **table} for kind in KINDS.values() for name, table in kind.built_in.items()

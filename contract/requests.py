@@ -33,8 +33,24 @@ from speechfleet.contract.voices import fold_voice, voice_name
 
 Priority = Literal["high", "normal", "low"]
 Redaction = Literal[
-    "name", "address", "birth_date", "secret", "card", "phone", "email", "iban", "ssn", "digits", "all"
+    "name",
+    "address",
+    "birth_date",
+    "secret",
+    "card",
+    "phone",
+    "email",
+    "iban",
+    "ssn",
+    "digits",
+    "expiry",
+    "numbers",
+    "all",
 ]
+#: The kinds that `all` leaves out, since they would take harmless prices, years and dates too.
+OPT_IN_KINDS: frozenset[Redaction] = frozenset({"expiry", "numbers"})
+#: The kinds of personal data that take a model to find. Rules alone find the others.
+PII_UNIT_KINDS: frozenset[Redaction] = frozenset({"name", "address", "birth_date", "secret"})
 
 
 class Request(BaseModel):
@@ -246,11 +262,29 @@ class TranscribeRequest(SpeakersRequest):
         return DiarizeRequest(audio=self.audio, track=self.track, **about) if is_wanted else None
 
     @property
+    def redaction(self) -> "RedactRequest | None":
+        """The redaction that runs after the transcription, if some of its kinds need a `pii` unit."""
+        if PII_UNIT_KINDS.isdisjoint(self.redact) and "all" not in self.redact:
+            return None
+        return RedactRequest(redact=self.redact, preceding_text=self.preceding_text)
+
+    @property
     def needs_words(self) -> bool:
         return bool(self.words or self.split_channels or self.redact_audio or self.diarization)
 
 
 SPEAKER_FIELDS = SpeakersRequest.model_fields.keys() - AudioRequest.model_fields.keys()
+
+
+class RedactRequest(Request):
+    """What a transcription asks of the `pii` unit. It is no task that a producer can send."""
+
+    task = "speechfleet.redact"
+    default_unit = "pii"
+    result = Transcript
+
+    redact: list[Redaction]
+    preceding_text: str | None = None
 
 
 class SpeakRequest(Request):

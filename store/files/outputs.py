@@ -1,11 +1,11 @@
-"""A speech job's folder in storage: a file for each sentence, and finally the joined file.
+"""A job's folder in storage. Speech has a file for each sentence, and finally the joined file.
 
 No name is written twice, so a worker that has lost its lease can't overwrite a file that the record names.
 """
 
 import hashlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from speechfleet.contract.errors import FleetError
@@ -33,9 +33,8 @@ class Outputs:
         # The name includes the creation time, since a bare producer or an idempotency key may use a job id again.
         name = hashlib.sha256(f"{fields['created']} {job_id}".encode()).hexdigest()[:32]
         proposal = folder_url(storage_url, name)
-        folder = fields.get("outputs") or run_script(
-            redis, "assign_outputs", [], claim.lease.model_dump_json(), proposal
-        )
+        assigned = fields.get("outputs") if "speaks" in fields else None
+        folder = assigned or run_script(redis, "assign_outputs", [], claim.lease.model_dump_json(), proposal)
         return cls(redis, job_id, folder) if folder else None
 
     def save(self, sentence: bytes) -> str:
@@ -47,6 +46,11 @@ class Outputs:
         """Join the sentences into one file. Returns its URL and size."""
         url = f"{self._folder}speech-{uuid.uuid4().hex[:8]}.{sentences[0].format}"
         return url, write_stored(url, _joined(sentences))
+
+    def save_redacted(self, wav: Iterable[bytes]) -> tuple[str, int]:
+        """Write the redacted copy of the job's recording. Returns its URL and size."""
+        url = f"{self._folder}redacted-{uuid.uuid4().hex[:8]}.wav"
+        return url, write_stored(url, wav)
 
     def leave(self) -> None:
         """Schedule the deletion of any files that were written after the job was deleted or finished."""

@@ -92,16 +92,20 @@ RECORD_FIELDS = {
     "part:N:former": _field("The token of a cancelled call that still runs, which the retry waits for.", "retry_job"),
     # A job that needs several units
     "advanced": _field("Set once the diarizer is done with the transcript that is being made.", "advance_job"),
+    "transcribed": _field("Set once the recogniser is done with it too, if it needs the `pii` unit.", "advance_job"),
     "moved_by": _field("The token of the last move to another unit, so that a repeat does nothing.", "advance_job"),
     "step": _field("The number of the step of `then` that the job has reached, from 1.", "advance_job"),
     "step_task": _field("The task of that step.", "advance_job"),
-    "speaks": _field("1 if a step has made speech, whose file outlives the job's end.", "advance_job"),
+    "speaks": _field("1 if the job makes speech or redacted audio, whose file outlives its end.", "assign_outputs"),
     # The outcome
-    "result": _field("JSON: the result, or the finished ones if a step failed.", "_end_job"),
+    "result": _field("JSON: the result, or the finished ones if a step failed.", "_end_job", "edit_job"),
     "error": _field("JSON: the `JobError` of a job that failed or was cancelled.", "_end_job"),
     "publisher": _field("The number of the part that publishes the outcome to Celery.", "_publishing"),
     "published": _field("Once published, where Celery's result is: `here`, or `apart` at `result_url`.", "_publishing"),
     "webhook_tries": _field("The number of failed deliveries, in the record's copy in the outbox.", "postpone_webhook"),
+    # Edits
+    "edited": _field("The time of the last edit, which is the fencing token for Celery's result.", "edit_job"),
+    "edit_nonces": _field("The last edits' nonces, so that a repeat does nothing, and a race is seen.", "edit_job"),
     # Retries
     "retried": _field("The token of the last retry, so that a repeat does nothing.", "retry_job"),
     "attempt": _field("The time of the last retry, which is the fencing token for Celery's result.", "retry_job"),

@@ -252,7 +252,7 @@ class Leases:
         self,
         lease: Lease,
         unit: str,
-        result: BaseModel,
+        result: str,
         progress: float,
         costs: Costs,
         next_task: str = "",
@@ -260,11 +260,10 @@ class Leases:
     ) -> bool:
         """Pass the job to its next unit. Returns False if the job has ended or the lease is lost.
 
-        With `next_task`, the job moves on to a step of `then`, and `used` is the usage of the task that has ended.
-        Without it, `result` is the diarizer's, and the same task continues on the recogniser.
+        With `next_task`, the job moves on to a step of `then`. Without it, the same transcription continues. `used` is
+        the task's usage, or None if `result` is the diarizer's, and the recogniser is still to come.
         """
-        text = json.dumps(result.model_dump(mode="json"))
-        args = (text, progress, *costs.args, next_task, json.dumps(used or {}))
+        args = (result, progress, *costs.args, next_task, "" if used is None else json.dumps(used))
         return bool(self._run("advance_job", lease, unit, *args))
 
     def release(self, published: Sequence[tuple[Lease, str | None]], retention: str) -> list[str]:

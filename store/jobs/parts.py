@@ -38,7 +38,7 @@ class Parts:
                 yield text and json.loads(f"[{text}]")
 
     def earlier(self, job_id: str) -> str | None:
-        """The diarizer's result as JSON, for a transcript with speakers that has moved on to its recogniser."""
+        """What a transcription's unit before this one has passed on: the speakers, or the encrypted transcript."""
         text: str | None = self._redis.hget(keys.parts(job_id), "earlier")
         return text
 

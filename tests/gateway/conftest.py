@@ -34,7 +34,7 @@ def front(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("front"), tables=tables) as site:
         site.hook_port = hook_port
         site.webhook_secret = WEBHOOK_SECRET
-        site.start("worker", "--name", "w1", "--units", "asr,tts,echo,diarize,align", log="w1")
+        site.start("worker", "--name", "w1", "--units", "asr,tts,echo,diarize,align,pii", log="w1")
         site.gateway(KEY)
         yield site
 

@@ -2,7 +2,9 @@
 
 import json
 import re
+import wave
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from rig import media, talk, until, words
 from rig.receiver import Receiver
 from rig.site import UNITS, Site
-from speechfleet.contract import JobRefused
+from speechfleet.contract import JobFailed, JobRefused
 from speechfleet.store import keys
 
 BEFORE, AFTER = "Good morning, my card number is", "The price was $45.50 in 1998, and we open at 9:30."
@@ -19,7 +21,7 @@ EMAIL = "My email is margaret at riverside dot org."
 #: The ways that a model may write the secrets. Ids and ciphertext have digits too, so a bare group of 4 isn't enough.
 SECRETS = re.compile(
     rb"(?i)4539[ ,-]{0,2}1488|0343[ ,-]{0,2}6467|4[ ,-]+5[ ,-]+3[ ,-]+9|6[ ,-]+4[ ,-]+6[ ,-]+7"
-    rb'|" ?(4539|1488|0343|6467)\W|five,? three|four,? six|margaret|riverside'
+    rb'|" ?(4539|1488|0343|6467)\W|five,? three|four,? six|margaret|riverside|thompson|maple'
 )
 
 
@@ -121,6 +123,91 @@ def test_bare_celery_the_commands_and_openais_route_redact(site, tmp_path):
     ]
     assert [words(each) for each in texts] == [["my", "email", "is", "email"]] * 4
     assert SECRETS.findall(all_written_bytes(site) + events.encode()) == []
+
+
+@pytest.fixture(scope="module")
+def personal_call(site):
+    """A stereo call, with the agent on the left."""
+    script = [
+        (0, "Good morning, who is calling?"),
+        (1, "My name is Margaret Thompson and I live at 42 Maple Street, Springfield."),
+        (0, "Thank you Margaret, the parcel will come tomorrow."),
+        (1, f"{BEFORE} {' '.join(GROUPS)} Please send a receipt."),
+    ]
+    turns = []
+    for channel, text in script:
+        samples = np.append(talk.line([talk.MAN, talk.WOMAN][channel], text), media.silence(0.6))
+        turns.append(np.outer(np.eye(2, dtype=np.float32)[channel], samples))
+    return media.save(site.inputs / "personal.wav", *np.concatenate(turns, axis=1))
+
+
+def header(path):
+    with wave.open(str(path)) as file:
+        return file.getnchannels(), file.getframerate(), file.getnframes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"redact_audio": "beep", "diarize": True, "then": [{"task": "call", "unit": "echo"}]},
+        {"redact_audio": "silence", "split_channels": True, "unit": "asr-parakeet"},
+    ],
+)
+def test_personal_data_is_in_neither_the_text_nor_the_sound(site, personal_call, tmp_path, fields):
+    job = site.fleet.transcribe(personal_call, redact="all", language="en", metadata={"call": 7}, **fields)
+    copy = tmp_path / "copy.wav"
+    result = job.save(copy, 200)
+    assert re.findall(r"\[\w+]", result.text) == ["[NAME]", "[ADDRESS]", "[NAME]", "[CARD]"]
+    assert result.metadata == {"call": 7}
+    assert header(copy) == header(personal_call)
+    until(lambda: site.redis.hget(keys.record(job.id), "published"))
+    assert site.http.get(f"/v1/jobs/{job.id}/audio").content == copy.read_bytes()
+
+    heard = site.fleet.transcribe(copy, unit="asr-parakeet").result(120).text
+    assert not re.search(r"(?i)marg|thom|forty|maple|street|spring|field|\d|four|nine|eight|six|seven", heard)
+    assert re.search(r"(?i)name is.*live at.*thank you.*parcel will.*number is.*please send a receipt", heard)
+    assert SECRETS.findall(all_written_bytes(site)) == []
+
+    job.delete()
+    assert not Path(result.audio).exists()
+
+
+def test_command_writes_the_copy_beside_the_text(site, tmp_path):
+    path = media.save(tmp_path / "a.wav", talk.line(talk.WOMAN, EMAIL))
+    site.run("transcribe", path, "--redact", "email", "--redact-audio", "beep", "--out", tmp_path / "out")
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["a.redacted.wav", "a.txt"]
+    assert header(tmp_path / "out/a.redacted.wav") == header(path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({}, "needs redact"),
+        ({"redact": "all", "translate": True}, "translate"),
+        ({"redact": "all", "then": {"task": "speak"}}, "one audio file"),
+    ],
+)
+def test_redact_audio_is_refused_where_it_would_not_be_done(site, sample, fields, reason):
+    with pytest.raises(JobRefused, match=reason):
+        site.fleet.transcribe(sample, redact_audio="beep", **fields)
+
+
+@pytest.mark.slow
+def test_job_waits_sealed_for_a_pii_unit_and_gives_no_text_if_that_fails(tmp_path, personal_call):
+    tables = f'{UNITS}[units.pii]\nmodel = "{tmp_path}/inputs"'
+    with Site(tmp_path, tables=tables, durable=True) as site, closing(Receiver()) as site.receiver:
+        site.start("worker", "--name", "w1", "--units", "asr", log="w1")
+        job = site.fleet.transcribe(personal_call, redact="all", language="en")
+        until(lambda: job.info().unit == "pii", 120)
+        assert (job.state, job.info().result) == ("queued", None)
+        site.start("worker", "--name", "w2", "--units", "pii", log="w2")
+        with pytest.raises(JobFailed) as failure:
+            job.result(120)
+        assert (failure.value.code, failure.value.result) == ("load_failed", None)
+        assert SECRETS.findall(all_written_bytes(site)) == []
+        used = {each.unit: each.audio_seconds for each in site.fleet.usage()}
+        assert used["asr"] == pytest.approx(header(personal_call)[2] / media.RATE, abs=0.1)
 
 
 def test_unknown_kind_is_refused_even_where_other_bad_fields_are_ignored(site, sample):

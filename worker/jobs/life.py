@@ -29,7 +29,6 @@ from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.open_jobs import OpenJobs
 from speechfleet.worker.jobs.outcomes import Outcomes
 from speechfleet.worker.jobs.part import Part
-from speechfleet.worker.jobs.plan import JobPlan
 from speechfleet.worker.jobs.postprocessing import ResultContext, postprocess
 from speechfleet.worker.jobs.processors import LoadedUnit, Processors
 from speechfleet.worker.jobs.retry_policy import postponement
@@ -94,7 +93,7 @@ def _run(part: Part, services: RunnerServices) -> None:
     read_input = job.open(part)
     plan = job.plan
     if plan.skipped_result:
-        _hand_over(part, plan, plan.skipped_result, [], services)
+        _hand_over(part, job, plan.skipped_result, [], services)
         return
 
     # Wait until the unit is loaded, and read this part's audio or text. A function's call has no such input.
@@ -135,19 +134,20 @@ def _run(part: Part, services: RunnerServices) -> None:
 
         result = part.run_slow(join_parts, long_limit(services.settings.units[part.unit], part_count))
 
-    _hand_over(part, plan, result, streamed_at_commit, services)
+    _hand_over(part, job, job.with_files(part, result), streamed_at_commit, services)
 
 
 def _hand_over(
-    part: Part, plan: JobPlan, result: Result, streamed: Sequence[BaseModel], services: RunnerServices
+    part: Part, job: OpenJob, result: Result, streamed: Sequence[BaseModel], services: RunnerServices
 ) -> None:
     """Commit and publish the result, or pass it to the job's next unit."""
+    plan = job.plan
     services.open_jobs.abandon(part.claim)
     part.close()
     if not plan.earlier_results:
         result.metadata = plan.step_request.metadata
     if plan.next_unit:
-        services.outcomes.pass_to_next_unit(part, plan, result)
+        services.outcomes.pass_to_next_unit(part, job, result)
     else:
         services.outcomes.succeed(part, plan, result, streamed)
 
@@ -276,6 +276,7 @@ def _build_result(
     result = unit.processor.finalize(job.plan.request, part_input, values)
     if not job.plan.ends_step:
         return result
-    ran_only_here = is_only_part and not claim.values and not claim.record.has_advanced
+    has_moved = claim.record.has_advanced or claim.record.is_transcribed
+    ran_only_here = is_only_part and not claim.values and not has_moved
     other_models = [] if ran_only_here else Records(services.redis).models(claim.lease.job_id)
     return postprocess(result, ResultContext(job.plan.request, [(part.unit, unit.label), *other_models]))

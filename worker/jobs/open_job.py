@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.part import Part
@@ -11,7 +12,7 @@ from speechfleet.worker.models.base import AnyProcessor
 
 
 class OpenJob:
-    """A job with no input but its request, such as a function's call. `OpenRecording` and `OpenText` extend it."""
+    """A job with no input but its request, such as a function's call. Those with an input extend it."""
 
     #: The job's part count, estimated from its audio's header or its text's length. `open` sets it.
     expected_parts = 1
@@ -39,6 +40,10 @@ class OpenJob:
 
     def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:
         return saved
+
+    def with_files(self, part: Part, result: Result) -> Result:
+        """Write the files that are made from the finished result, and name them in it."""
+        return result
 
     def release_input(self, part: Part) -> None:
         """Free the input that was cached for this part."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.kinds import describe_units
 from speechfleet.contract.names import find_unit, suggest
-from speechfleet.contract.requests import AudioRequest, SpeakRequest
+from speechfleet.contract.requests import AudioRequest, RedactRequest, SpeakRequest
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.status import ENDED
 from speechfleet.store.jobs.leases import Claim
@@ -33,6 +33,7 @@ class _JobKey(NamedTuple):
     sent_at: str
     step: int
     has_advanced: bool
+    is_transcribed: bool
 
 
 @dataclass
@@ -118,7 +119,11 @@ class OpenJobs:
         self._units[unit].check(unit, plan.request, self._units)
         if isinstance(plan.request, SpeakRequest):
             return OpenText(plan, self._settings, self._redis)
-        if isinstance(plan.step_request, AudioRequest):
+        if isinstance(plan.request, RedactRequest):
+            with naming_missing_extra():
+                from speechfleet.worker.jobs.open_transcript import OpenTranscript
+            return OpenTranscript(plan, self._settings, self._redis)
+        if isinstance(plan.request, AudioRequest):
             with naming_missing_extra():
                 from speechfleet.worker.jobs.open_recording import OpenRecording
             return OpenRecording(plan, self._settings, self._redis)
@@ -128,4 +133,4 @@ class OpenJobs:
 def _key(claim: Claim) -> _JobKey:
     record = claim.record
     sent_at = record.fields.get("retried") or record.fields["created"]
-    return _JobKey(record.job_id, sent_at, record.step, record.has_advanced)
+    return _JobKey(record.job_id, sent_at, record.step, record.has_advanced, record.is_transcribed)

@@ -1,51 +1,38 @@
 """An open job whose input is a recording: a transcription, a diarization or an alignment."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from speechfleet.contract.requests import AudioRequest, DiarizeRequest, TranscribeRequest
+from speechfleet.contract.requests import DiarizeRequest, TranscribeRequest
 from speechfleet.contract.results import JobWarning
 from speechfleet.contract.settings import Settings
-from speechfleet.contract.urls import without_secrets
-from speechfleet.store.files.input_roots import is_within
 from speechfleet.store.files.transfer import is_http
 from speechfleet.store.jobs.leases import Claim
 from speechfleet.store.jobs.parts import Parts
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.audio.decoding.length import count_channels
-from speechfleet.worker.audio.decoding.tracks import with_track
 from speechfleet.worker.audio.parts import PartReader, expected_parts
 from speechfleet.worker.audio.speaker import FoundSpeakers, Speaker
-from speechfleet.worker.jobs.errors import StorageMismatch, naming_missing_extra
-from speechfleet.worker.jobs.inputs import AudioInput
 from speechfleet.worker.jobs.messages import HasMoreParts
-from speechfleet.worker.jobs.open_job import OpenJob
+from speechfleet.worker.jobs.open_source import OpenSource
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.plan import JobPlan
-from speechfleet.worker.jobs.postponed import Postponed
-from speechfleet.worker.jobs.time_limits import load_limit, long_limit
+from speechfleet.worker.jobs.time_limits import long_limit
 from speechfleet.worker.jobs.voices import find_speaker
 from speechfleet.worker.models.base import AnyProcessor
 from speechfleet.worker.models.recognition.audio_part import AudioPart, AudioProcessor
 
 
-class OpenRecording(OpenJob):
+class OpenRecording(OpenSource):
     def __init__(self, plan: JobPlan, settings: Settings, redis: Redis) -> None:
         super().__init__(plan, settings, redis)
-        assert isinstance(plan.step_request, AudioRequest)
-        self._request = plan.step_request
-        self._input = AudioInput(self._request.audio, [*settings.input_roots, settings.storage])
-        self._files = ExitStack()
         self._lock = threading.Lock()
-        # The first of the job's parts to open the recording sets the next four fields, in `_open_once`.
+        # The first of the job's parts to open the recording sets the next two fields, in `_open_once`.
         self._reader: PartReader | None = None
-        self._warnings: list[JobWarning] = []
         self._speakers: FoundSpeakers | None = None
-        self._cipher: Any = None
 
     @property
     def is_shareable(self) -> bool:
@@ -56,28 +43,14 @@ class OpenRecording(OpenJob):
         names = request.voices if isinstance(request, DiarizeRequest) else ()
         voices = [find_speaker(self._redis, name, self.plan.spec) for name in names]
         if self._reader is None:
-            self._input.check_server()
-            limit = load_limit(self._settings.units[part.unit])
-            part.run_slow(partial(self._open_once, part.claim), limit, self._input.waits_for)
+            self._run_opening(part, partial(self._open_once, part.claim))
         # Decrypting fails if the recording has changed since the last try. Find that out before a model is loaded.
         self.decrypt(part.claim.values[:1])
         return partial(self._read, part, voices)
 
-    def encrypt(self, values: list[Any]) -> list[Any]:
-        return list(map(self._cipher.encrypt, values)) if self._cipher else values
-
-    def decrypt(self, saved: Sequence[Any]) -> Sequence[Any]:
-        return list(map(self._cipher.decrypt, saved)) if self._cipher else saved
-
     def release_input(self, part: Part) -> None:
         assert self._reader
         self._reader.forget(part.claim.lease.part)
-
-    def abandon(self) -> None:
-        self._input.abandon()
-
-    def close(self) -> None:
-        self._files.close()
 
     def _read(self, part: Part, voices: list[Speaker], processor: AnyProcessor) -> AudioPart:
         assert isinstance(processor, AudioProcessor)
@@ -104,20 +77,15 @@ class OpenRecording(OpenJob):
         with self._lock, ExitStack() as files:
             if self._reader is None:
                 reader = self._open_reader(claim, files)
-                self._speakers = self._diarizer_result(claim)
-                if self.plan.is_encrypted:
-                    with naming_missing_extra():
-                        from speechfleet.worker.jobs.encryption import RecordingCipher
-                    self._cipher = RecordingCipher(reader.source, claim.lease.job_id)
+                if claim.record.has_advanced:
+                    self._speakers = FoundSpeakers.model_validate_json(self._earlier_result(claim))
                 self._files = files.pop_all()
                 self._reader = reader
 
     def _open_reader(self, claim: Claim, files: ExitStack) -> PartReader:
         request, known_seconds = self._request, claim.record.seconds
         parts = Parts(self._redis)
-        self._check_storage()
-        source = replace(files.enter_context(self._input.open()), seconds=known_seconds or 0)
-        source, self._warnings = with_track(source, request.track, getattr(request, "language", None))
+        source = self._open_source(claim, files)
         self.expected_parts = expected_parts(source.seconds)
         if not known_seconds and self.expected_parts > 1:
             parts.plan(claim.lease, source.seconds, self.expected_parts)
@@ -136,20 +104,3 @@ class OpenRecording(OpenJob):
         if self.expected_parts > 1:
             reader.open()
         return reader
-
-    def _check_storage(self) -> None:
-        upload = self.plan.spec.upload
-        if upload and not is_within(upload, self._input.roots):
-            theirs = without_secrets(upload.rsplit("/", 3)[0])
-            own = without_secrets(self._settings.storage)
-            raise StorageMismatch(
-                "storage_failed", f"The audio is in {theirs}, and the worker's storage_url is {own}."
-            )
-
-    def _diarizer_result(self, claim: Claim) -> FoundSpeakers | None:
-        """The speakers that the diarizer found, if the job has come from it to a recogniser."""
-        if not claim.record.has_advanced:
-            return None
-        if (found := Parts(self._redis).earlier(claim.lease.job_id)) is None:
-            raise Postponed  # The diarizer's result is gone: the job has ended, or Redis has lost writes.
-        return FoundSpeakers.model_validate_json(found)

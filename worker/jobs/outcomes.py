@@ -20,6 +20,7 @@ from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.coalescer import Coalescer
 from speechfleet.worker.jobs.errors import PartError, job_error, log_fields, refusal_error
 from speechfleet.worker.jobs.messages import LeasesReleased, SendToDevice
+from speechfleet.worker.jobs.open_job import OpenJob
 from speechfleet.worker.jobs.part import Part
 from speechfleet.worker.jobs.plan import JobPlan
 from speechfleet.worker.jobs.publisher import EndedJob, Publisher
@@ -61,14 +62,18 @@ class Outcomes:
         """Send the Celery events for a job's start. Celery can't, since it never sees a rider's message."""
         self._publications.add(rider)
 
-    def pass_to_next_unit(self, part: Part, plan: JobPlan, result: Result) -> None:
+    def pass_to_next_unit(self, part: Part, job: OpenJob, result: Result) -> None:
         """Save this unit's result, and queue the job for its next unit. Raises if the job has ended meanwhile."""
+        plan = job.plan
         assert plan.next_unit
-        used = _usage(plan.request, result) if plan.ends_step else None
+        used = None if plan.precedes_recogniser else _usage(plan.request, result)
+        fields = result.model_dump(mode="json")
+        # A transcript on its way to the `pii` unit is not yet redacted.
+        (saved,) = [fields] if plan.ends_step else job.encrypt([fields])
         is_queued = self._leases.advance(
             part.claim.lease,
             plan.next_unit,
-            result,
+            json.dumps(saved),
             plan.progress_when_done,
             part.costs,
             plan.next_task,

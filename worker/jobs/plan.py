@@ -1,15 +1,24 @@
 """Working out what a unit is to do for a job, and which unit the job goes to next.
 
-A job runs its own task, and then each step of `then`. A transcript with speakers takes two units, the diarizer first.
+A job runs its own task, and then each step of `then`. A transcription may take up to three units: the diarizer, the
+recogniser, and the `pii` unit.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from speechfleet.contract.chains import parse_chained
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.requests import REQUESTS, AudioRequest, DiarizeRequest, Request, TranscribeRequest
+from speechfleet.contract.requests import (
+    REQUESTS,
+    AudioRequest,
+    DiarizeRequest,
+    RedactRequest,
+    Request,
+    TranscribeRequest,
+)
 from speechfleet.contract.results import Result
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.steps import planned_steps, skipped_result, step_request
@@ -21,8 +30,8 @@ from speechfleet.store.jobs.spec import JobSpec
 from speechfleet.store.redis.client import Redis
 from speechfleet.worker.jobs.postponed import Postponed
 
-#: The share of a transcript's progress that goes to the diarizer.
-_DIARIZER_SHARE = 0.25
+#: How a transcription's progress is shared between its units.
+_PROGRESS_WEIGHTS: dict[type[Request], int] = {TranscribeRequest: 6, DiarizeRequest: 2, RedactRequest: 1}
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,15 @@ class JobPlan:
     spec: JobSpec
     #: The request of the job's present step, or of its own task before any step.
     step_request: Request
-    #: What this unit is asked: `step_request` itself, or the diarization that must come before it.
+    #: What this unit is asked: `step_request` itself, the diarization before it, or the redaction after it.
     request: Request
+    #: Whether this unit produces the step's result, and no other unit is to work on it.
+    ends_step: bool
     #: The results so far: that of the job's own task, and then those of its finished steps.
     earlier_results: list[dict[str, Any]]
     #: The unit that the job goes to next, or None if this unit's result ends the job.
     next_unit: str | None
-    #: The next step's task. It is empty after the last step, and while a transcription's diarizer runs.
+    #: The next step's task. It is empty after the last step, and until the present step ends.
     next_task: str
     #: The fraction of the job's progress that this unit's work makes up.
     progress_share: float
@@ -49,9 +60,9 @@ class JobPlan:
     skipped_result: Result | None = None
 
     @property
-    def ends_step(self) -> bool:
-        """Whether this unit produces the step's result. A diarizer that runs ahead of a transcription does not."""
-        return self.request is self.step_request
+    def precedes_recogniser(self) -> bool:
+        """Whether this unit is the diarizer of a transcription."""
+        return not self.ends_step and isinstance(self.request, DiarizeRequest)
 
     @property
     def is_streamed(self) -> bool:
@@ -84,44 +95,43 @@ def plan_job(redis: Redis, settings: Settings, record: Record) -> JobPlan:
     steps = planned_steps(first)
     skipped = skipped_result(first, earlier_results)
     request = steps[number - 1] if skipped else step_request(first, earlier_results)
-    step_share = 1 / (1 + len(steps))
+    later_steps = steps[number:]
 
-    diarization = _diarization(request)
-    if diarization and not (record.has_advanced or skipped):
-        return JobPlan(
-            spec=record.spec,
-            step_request=request,
-            request=diarization,
-            earlier_results=earlier_results,
-            next_unit=read_config(redis, settings).unit_for(request, None if number else record.spec.unit),
-            next_task="",
-            progress_share=step_share * _DIARIZER_SHARE,
-            progress_when_done=(number + _DIARIZER_SHARE) * step_share,
-            is_encrypted=False,
+    own_requests = [request] if skipped else _unit_requests(request)
+    done = len(own_requests) - 1 if record.is_transcribed else int(record.has_advanced)
+    unit_request, *later_requests = own_requests[done:]
+    ends_step = not later_requests
+    later_requests += chain.from_iterable(map(_unit_requests, later_steps))
+
+    next_unit = None
+    if later_requests:
+        fleet = read_config(redis, settings)
+        # A bare producer may have named the job's own unit only by its queue. This raises if any request has no unit.
+        next_unit, *_ = (
+            fleet.unit_for(each, record.spec.unit if each is first else None) for each in later_requests
         )
 
-    later_steps = steps[number:]
+    weights = [_PROGRESS_WEIGHTS.get(type(each), 1) for each in own_requests]
+    step_share = 1 / (1 + len(steps))
     redacts = any(isinstance(each, TranscribeRequest) and each.redact for each in (first, *steps))
+    has_words = ends_step or not isinstance(unit_request, DiarizeRequest)
     return JobPlan(
         spec=record.spec,
         step_request=request,
-        request=request,
+        request=unit_request,
+        ends_step=ends_step,
         earlier_results=earlier_results,
-        next_unit=_next_unit(redis, settings, later_steps) if later_steps else None,
-        next_task=later_steps[0].task if later_steps else "",
-        progress_share=step_share * (1 - _DIARIZER_SHARE) if diarization else step_share,
-        progress_when_done=(number + 1) * step_share,
-        is_encrypted=redacts and isinstance(request, AudioRequest),
+        next_unit=next_unit,
+        next_task=later_steps[0].task if later_steps and ends_step else "",
+        progress_share=step_share * weights[done] / sum(weights),
+        progress_when_done=step_share * (number + sum(weights[: done + 1]) / sum(weights)),
+        is_encrypted=redacts and has_words and isinstance(request, AudioRequest),
         skipped_result=skipped,
     )
 
 
-def _next_unit(redis: Redis, settings: Settings, later_steps: Sequence[Request]) -> str:
-    fleet = read_config(redis, settings)
-    units = [fleet.unit_for(step) for step in later_steps]  # Raises if any step has no unit.
-    diarization = _diarization(later_steps[0])
-    return fleet.unit_for(diarization) if diarization else units[0]
-
-
-def _diarization(request: Request) -> DiarizeRequest | None:
-    return request.diarization if isinstance(request, TranscribeRequest) else None
+def _unit_requests(request: Request) -> list[Request]:
+    """What each of the units that a step takes is asked, in order."""
+    if not isinstance(request, TranscribeRequest):
+        return [request]
+    return [each for each in (request.diarization, request, request.redaction) if each]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.kinds import PiiSettings
 from speechfleet.contract.units import ModelSettings
 from speechfleet.worker.models.base import LoadContext
 from speechfleet.worker.models.runtime.hub import fetch_model
@@ -50,6 +51,12 @@ def chat_model(settings: ModelSettings, context: LoadContext) -> None:
         raise FleetError(
             "load_failed", f"{settings.model} is a {config.model_type} model, which doesn't continue text."
         )
+
+
+def token_classifier(settings: PiiSettings, context: LoadContext) -> None:
+    from speechfleet.worker.models.pii.labels import read_labels
+
+    read_labels(settings, _read_config_and_tokenizer(fetch_model(settings, context)))
 
 
 def _read_config_and_tokenizer(folder: Path) -> Any:

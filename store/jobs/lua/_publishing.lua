@@ -16,7 +16,7 @@ local function start_retention(lease, retention, upload)
     'HMGET', K.record .. lease.job_id, 'outputs', 'state', 'task', 'speaks'))
   speaks = speaks or task == 'speechfleet.speak'
   if outputs and state == 'succeeded' then
-    -- A speech job keeps its joined file and loses its sentences. Any other job's folder holds only reference
+    -- A job that made audio keeps its file and loses any sentences. Any other job's folder holds only reference
     -- recordings, and is deleted whole.
     redis.call('ZADD', K.uploads, now(), outputs .. (speaks and 'sentences/' or ''))
     outputs = speaks and outputs

@@ -147,7 +147,7 @@ def test_amounts_and_years_in_other_languages_stay():
         "My PIN is <4 8 2 1|SECRET>, <jane@example.com|EMAIL>.",
         "My PIN is <4821|SECRET> and my email is <jane 1985 at example dot com|EMAIL>.",
         "The PIN is <4821|SECRET>. The card ending in 6467 was charged $120 on March 4, 1985.",
-        "My card is <4539 1488 0343 6467|CARD>. Expiry date. March 2027. Born on March 4, 1985.",
+        "My card is <4539 1488 0343 6467|CARD>. Expiry date. March 2027. Opened on March 4, 1985.",
         "Card <4539 1488 0343|CARD>. Expiry date. <6467|CARD>. March 4, 1985, and the three digits on the back.",
     ],
 )

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 import transformers
 
 from speechfleet.contract.errors import FleetError
@@ -15,14 +14,14 @@ from speechfleet.worker.audio.samples import RATE, Samples
 from speechfleet.worker.models.align.ctc_processor import MIN_SAMPLES, CtcAlignProcessor
 from speechfleet.worker.models.base import Model
 from speechfleet.worker.models.runtime.ctc import CtcModel
-from speechfleet.worker.models.runtime.pretrained import half_precision
+from speechfleet.worker.models.runtime.pretrained import fast_precision
 
 
 class CtcAlignModel(Model[Samples, Samples]):
     piece_weight = 20
 
     def __init__(self, settings: CtcSettings, folder: Path, device: str) -> None:
-        network = transformers.AutoModelForCTC.from_pretrained(folder, dtype=_precision(device))
+        network = transformers.AutoModelForCTC.from_pretrained(folder, dtype=fast_precision(device))
         network = network.eval().to(device)
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -40,9 +39,3 @@ class CtcAlignModel(Model[Samples, Samples]):
 
     def run(self, inputs: Sequence[Samples]) -> list[Samples]:
         return [logits.log_softmax(-1).cpu().numpy() for logits in self._model.logits(inputs)]
-
-
-def _precision(device: str) -> torch.dtype:
-    """A CPU that has bfloat16 products runs twice as fast in them, and the words' times are as good."""
-    has_bfloat16 = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if has_bfloat16 else half_precision(device)

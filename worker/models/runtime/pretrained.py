@@ -43,6 +43,12 @@ def half_precision(device: str, saved: torch.dtype | None = None) -> torch.dtype
     return torch.float16 if capability(torch.device(device)) >= 7 else torch.float32
 
 
+def fast_precision(device: str, saved: torch.dtype | None = None) -> torch.dtype:
+    """Like `half_precision`, but also bfloat16 on a CPU that has products in it, which are twice as fast."""
+    has_bfloat16 = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if has_bfloat16 else half_precision(device, saved)
+
+
 class Batching:
     """Runs windows in groups of similar length. `padding` is the fraction of a group that may be padding on a GPU."""
 

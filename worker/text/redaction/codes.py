@@ -28,7 +28,7 @@ _CUE = re.compile(
         ) | (?P<secret>
             p\W{0,2}i\W{0,2}n(?:code)?(?!\ (?:it|them|the|this|down)\b)
             | pen\W(?:number|code) | pass\W?(?:code|word) | personal\Widentification | otp
-            | (?:verification|access|secret|one\Wtime|digit)\Wcode
+            | (?:verification|access|secret|one\Wtime|digit)\Wcode | (?:sent|texted|emailed)\W(?:you\W)?an?\Wcode
             | nip | clave | contraseña | senha | (?:c[oó]digo|n[uú]mero|codice)\Wse[cg]reto
             | code\W(?:secret|confidentiel) | geheim(?:zahl|nummer) | пин | पिन
         )

@@ -62,6 +62,11 @@ class Number:
 
 def read_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Number]:
     """Find the numbers among the tokens, except those that are surely no personal number, such as a date's."""
+    found = read_all_numbers(tokens, language)
+    return [each for each in found if not (_is_in_date(each, tokens) or _counts_digits(each, tokens))]
+
+
+def read_all_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Number]:
     words = [token.word for token in tokens]
     names = find_number_words(tokens, language)
     at = 0
@@ -79,7 +84,7 @@ def read_numbers(tokens: Sequence[TextToken], language: str | None) -> list[Numb
         if words[number.first - 1] in _BEFORE_TIMES:
             for each in _time_of_day(found, at, words):
                 each.form = "amount"
-    return [each for each in found if not (_is_in_date(each, tokens) or _counts_digits(each, tokens))]
+    return found
 
 
 def group_numbers(
@@ -189,7 +194,9 @@ def _is_amount(number: Number, tokens: Sequence[TextToken]) -> bool:
         is_bare = number.form == "plain" and (token.word.isdecimal() or token.word.count("-") > 1)
         return len(number.digits) <= (6 if is_bare else _MAX_AMOUNT_DIGITS)
     is_time = after[0] in ("am", "pm", "o'clock") or after[:2] in (["a", "m"], ["p", "m"])
-    is_date = after[0] in _ORDINALS | _MONTHS - {"may"} or before in _MONTHS
+    # In capitals, an ordinal's ending is more likely the letters of a postcode, as in "6RD".
+    is_ordinal = after[0] in _ORDINALS and tokens[number.last].written.islower()
+    is_date = is_ordinal or after[0] in _MONTHS - {"may"} or before in _MONTHS
     is_year = number.form == "year" and before in _BEFORE_YEARS
     return (is_time or is_date or is_year) and len(number.digits) <= 4
 

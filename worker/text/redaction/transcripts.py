@@ -4,17 +4,14 @@ import bisect
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
+from speechfleet.contract.requests import OPT_IN_KINDS, Redaction
 from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.contract.words import join_texts, locate, word_spans
-from speechfleet.worker.text.redaction.codes import find_codes
-from speechfleet.worker.text.redaction.cues import find_cues
-from speechfleet.worker.text.redaction.digit_runs import DigitRunFinder
-from speechfleet.worker.text.redaction.edges import find_fragments
-from speechfleet.worker.text.redaction.emails import find_cut_name, find_emails
-from speechfleet.worker.text.redaction.ibans import find_ibans
-from speechfleet.worker.text.redaction.numbers import Number, read_numbers
-from speechfleet.worker.text.redaction.tokens import Detection, TextToken, tokenize
+from speechfleet.worker.text.redaction.detection import detect
+from speechfleet.worker.text.redaction.entities import Entity
+from speechfleet.worker.text.redaction.tokens import Detection
 
 
 @dataclass(frozen=True, order=True)
@@ -26,16 +23,28 @@ class _Replacement:
     is_continuation: bool = False
 
 
-def redact(transcript: Transcript, kinds: Collection[str], preceding_text: str | None = None) -> Transcript:
+def text_to_search(transcript: Transcript, preceding_text: str | None) -> str:
+    """The text in which a model's entities are placed: a line for any preceding text, and one for each segment."""
+    return _lines(transcript.segments, preceding_text)
+
+
+def redact(
+    transcript: Transcript,
+    kinds: Collection[str],
+    preceding_text: str | None = None,
+    entities: Sequence[Entity] = (),
+) -> Transcript:
     """`preceding_text` marks the transcript as cut from longer speech, and is the redacted text before the cut."""
     segments = transcript.segments
+    wanted = {*kinds, *(set(get_args(Redaction)) - OPT_IN_KINDS if "all" in kinds else ())}
     replacements: list[list[_Replacement]] = [[] for _ in segments]
-    preceding = "" if preceding_text is None else f"{preceding_text}\n"
-    for chosen in _reading_orders(segments):
-        text = preceding + "\n".join(segments[at].text for at in chosen)
+    cut_at = None if preceding_text is None else len(preceding_text) + 1
+    for number, chosen in enumerate(_reading_orders(segments)):
+        text = _lines([segments[at] for at in chosen], preceding_text)
+        detections = detect(text, wanted, transcript.language, cut_at, () if number else entities)
         lengths = (len(segments[at].text) + 1 for at in chosen)
-        starts = list(itertools.accumulate(lengths, initial=len(preceding)))
-        for found in _search(text, kinds, transcript.language, cut_at=len(preceding) or None):
+        starts = list(itertools.accumulate(lengths, initial=cut_at or 0))
+        for found in _labelled(text, detections, wanted):
             first = max(0, bisect.bisect_right(starts, found.start) - 1)
             for at in range(first, bisect.bisect_left(starts, found.end)):
                 start = max(0, found.start - starts[at])
@@ -69,34 +78,14 @@ def _reading_orders(segments: Sequence[Segment]) -> list[list[int]]:
     return [by_start, *by_speaker.values(), *([by_end] if by_end != by_start else [])]
 
 
-def _outside(
-    detections: Sequence[Detection], numbers: Sequence[Number], tokens: Sequence[TextToken]
-) -> list[Number]:
-    covered = {at for each in detections for at in range(each.start, each.end)}
-    return [number for number in numbers if tokens[number.first].start not in covered]
+def _lines(segments: Sequence[Segment], preceding_text: str | None) -> str:
+    preceding = [] if preceding_text is None else [preceding_text]
+    return "\n".join([*preceding, *(each.text for each in segments)])
 
 
-def _detect(text: str, language: str | None, cut_at: int | None) -> list[Detection]:
-    tokens = tokenize(text)
-    numbers = read_numbers(tokens, language)
-    cues = find_cues(tokens, numbers)
-    one_line = text.replace("\n", " ")
-    ibans = list(find_ibans(tokens, numbers, cues))
-    emails = list(find_emails(one_line, tokens))
-    numbers = _outside(ibans, numbers, tokens)
-    codes = find_codes(one_line, tokens, _outside(emails, numbers, tokens), is_cut=cut_at is not None)
-    found = [*ibans, *DigitRunFinder(tokens, numbers, cues).detections(), *emails, *codes]
-    if cut_at is not None:
-        found += find_fragments(tokens, numbers, cues, cut_at)
-        found += find_cut_name(text)
-    return found
-
-
-def _search(
-    text: str, wanted: Collection[str], language: str | None, cut_at: int | None
-) -> Iterator[_Replacement]:
-    for found in _detect(text, language, cut_at):
-        if kind := next((each for each in found.kinds if each in wanted or "all" in wanted), None):
+def _labelled(text: str, detections: Sequence[Detection], wanted: Collection[str]) -> Iterator[_Replacement]:
+    for found in detections:
+        if kind := next((each for each in found.kinds if each in wanted), None):
             # Include an opening parenthesis that is closed inside the span, as in "(415) 555-0132".
             has_opening = text[found.start - 1 : found.start] == "(" and ")" in text[found.start : found.end]
             yield _Replacement(

@@ -1,0 +1,1 @@
+"""The `pii` kind: a token classifier that finds the personal data in a transcript."""
