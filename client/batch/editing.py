@@ -106,6 +106,8 @@ def _owns(output: BatchOutput, part: Path) -> bool:
 
 
 class _Editor:
+    """Saves each transcript after the files that are made from it, so that a stopped command can be repeated."""
+
     def __init__(self, edit: Edit) -> None:
         self.report = EditReport()
         self._edit = edit
@@ -146,13 +148,13 @@ class _Editor:
         if new is None:
             return
         saved = _with_transcript(old, new)
-        # The JSON file goes first. If the command is killed after it, the batch's next run writes the others.
         with output.database.single_commit():
+            for extension in TRANSCRIPT_FORMATS:
+                self._render_output(output, extension, old.result, new)
             if output.files.get(".json"):
                 self._write_output(output, ".json", _json_like(f"{stem}.json", saved))
             Corrections(output.database, output.folder).save(output.key, saved, old.result)
-            for extension in TRANSCRIPT_FORMATS:
-                self._render_output(output, extension, old.result, new)
+        self.report.corrected += 1
         for extension, is_current in output.files.items():
             if not is_current:
                 logger.warning("%s is stale, so it is not corrected.", stem + extension)
@@ -188,10 +190,10 @@ class _Editor:
         new = self._corrected(old.result)
         if new is None:
             return
-        # The JSON file goes last, so that a command that is killed can be repeated.
         for extension, format in TRANSCRIPT_FORMATS.items():
             self._render_unrecorded(str(path.with_suffix(extension)), format, old.result, new)
         self._write(str(path), _json_like(str(path), _with_transcript(old, new)))
+        self.report.corrected += 1
 
     def _render_unrecorded(self, path: str, format: str, old: Transcript, new: Transcript) -> None:
         """Write a file again if it exists, unless it has anything that the transcript doesn't give."""
@@ -199,7 +201,7 @@ class _Editor:
             return
         layout = None
         with suppress(OSError, ValueError), Path(path).open("rb") as file:
-            layout = self._layouts.find(read_text(file, MAX_TRANSCRIPT_FILE_BYTES), [old, new], format)
+            layout = self._layouts.find(read_text(file, MAX_TRANSCRIPT_FILE_BYTES), format, old, new)
         if layout:
             self._write(path, layout.render(new, format))
         else:
@@ -213,7 +215,6 @@ class _Editor:
         self.report.counts.speakers.update(edited.counts.speakers)
         if edited.transcript == transcript:
             return None
-        self.report.corrected += 1
         return edited.transcript
 
     def _write(self, path: str, text: str) -> tuple[int, int]:

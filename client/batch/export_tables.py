@@ -164,6 +164,7 @@ def _recording_cells(name: str, saved: SavedResult) -> tuple[Row, dict[_Path, An
         own_cells.update(_flattened(("data" if number == 1 else f"data_{number}",), data))
     for number, text in enumerate(texts[1:], start=2):
         own_cells[f"summary_{number}",] = text
+    summary: str | None
     if texts:
         summary = texts[0]
     elif isinstance(own_cells.get(("data", "summary")), str):

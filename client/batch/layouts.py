@@ -3,7 +3,6 @@
 import html
 import itertools
 import re
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,9 +15,8 @@ TRANSCRIPT_FORMATS = {extension(format): format for format in ("text", "srt", "v
 _SUBTITLE_FORMATS = ("srt", "vtt")
 #: The largest limits that are looked for.
 _MAX_LINE_CHARS, _MAX_LINES = 200, 10
-#: The more lines a file has, the closer its longest is to the limit. The gap is taken to be at most this number
-#: divided by the count of lines, but at least `_MIN_GAP_CHARS`.
-_GAP_CHARS_TIMES_LINES, _MIN_GAP_CHARS = 400, 2
+#: How far below the limit a file's longest line may be. The gap narrows with more lines, and each try takes longer.
+_SHORT_FILE_LINES, _SHORT_FILE_GAP_CHARS, _LONG_FILE_GAP_CHARS = 200, 10, 2
 
 
 class Layout(NamedTuple):
@@ -51,37 +49,37 @@ class LayoutFinder:
         #: By format. The files of one folder mostly share a layout, and a short file fits many.
         self._last_found: dict[str, Layout] = {}
 
-    def find(self, content: str, versions: Sequence[Transcript], format: str) -> Layout | None:
-        """None if no layout gives this content from any version of the transcript, as after an edit by hand."""
-        has_speakers = any(segment.speaker for segment in versions[0].segments)
+    def find(self, content: str, format: str, old: Transcript, new: Transcript) -> Layout | None:
+        """None if no layout gives this content from the `old` transcript, as after an edit by hand."""
         likeliest = self._last_found.get(format, Layout())
-        others = (
-            Layout(*limits, speaker_labels)
-            for limits in _possible_limits(content, format)
-            for speaker_labels in ((True, False) if has_speakers else (True,))
-        )
-        for layout in itertools.chain([likeliest], (each for each in others if each != likeliest)):
-            if any(layout.render(each, format) == content for each in versions):
+        # A command that was killed may have written this file from the `new` one already.
+        if any(likeliest.render(each, format) == content for each in (old, new)):
+            return likeliest
+        for layout in _possible_layouts(content, format, old):
+            if layout != likeliest and layout.render(old, format) == content:
                 self._last_found[format] = layout
                 return layout
         return None
 
 
-def _possible_limits(content: str, format: str) -> Iterator[tuple[int, int]]:
-    """The defaults, and then the limits that the file keeps to, with the tightest first so that none is exceeded."""
-    default = Layout()
-    yield default.max_line_chars, default.max_lines
+def _possible_layouts(content: str, format: str, transcript: Transcript) -> list[Layout]:
+    """The default limits, and then those that the file keeps to, with the tightest first so that none is exceeded."""
     if format not in _SUBTITLE_FORMATS:
-        return
-    if format == "vtt":
-        content = html.unescape(re.sub(r"<[^<>]*>", "", content))
-    cues = [cue.splitlines() for cue in re.findall(r"-->.*\n((?:.+\n)+)", content)]
+        return [Layout(), Layout(speaker_labels=False)]
+    speakers = {segment.speaker for segment in transcript.segments if segment.speaker}
+    shown = html.unescape(re.sub(r"<[^<>]*>", "", content)) if format == "vtt" else content
+    cues = [cue.splitlines() for cue in re.findall(r"-->.*\n((?:.+\n)+)", shown)]
     lines = [line for cue in cues for line in cue]
-    # A word that is longer than the limit has a line to itself.
-    shortest_limit = max((len(line) for line in lines if " " in line), default=1)
+    if format == "vtt":
+        is_labelled = "<v " in content
+    else:
+        unspaced = "".join(" ".join(lines).split())  # A label may be wrapped over lines.
+        is_labelled = any("".join(name.split()) + ":" in unspaced for name in speakers)
+    default = Layout(speaker_labels=is_labelled or not speakers)
     longest_line = max(map(len, lines), default=1)
-    gap = max(_MIN_GAP_CHARS, _GAP_CHARS_TIMES_LINES // max(len(lines), 10))
-    widths = [width + more for width in (shortest_limit, longest_line) for more in range(gap + 1)]
     most_lines = max(map(len, cues), default=1)
-    heights = [max(most_lines, default.max_lines), most_lines, most_lines + 1, 0]
-    yield from itertools.product(dict.fromkeys([*widths, 0]), dict.fromkeys(heights))
+    gap = _SHORT_FILE_GAP_CHARS if len(lines) <= _SHORT_FILE_LINES else _LONG_FILE_GAP_CHARS
+    widths = [*range(longest_line, longest_line + gap + 1), 0]
+    heights = dict.fromkeys([max(most_lines, default.max_lines), most_lines, most_lines + 1, 0])
+    others = (Layout(width, height, default.speaker_labels) for width in widths for height in heights)
+    return [default, *others]

@@ -46,8 +46,9 @@ class SavedResult:
         try:
             with Path(path).open("rb") as file:
                 fields = json.loads(read_text(file, MAX_TRANSCRIPT_FILE_BYTES))
-            is_result = isinstance(fields, dict) and result_kind(fields) is not Result
-            return cls.parse(fields) if is_result else cls(Result(), {})
+            if not isinstance(fields, dict):
+                raise ValueError("it is not a JSON object")
+            return cls(Result(), {}) if result_kind(fields) is Result else cls.parse(fields)
         except ValidationError as error:
             reason = explain(error).rstrip(".")
         except (OSError, ValueError, RecursionError) as error:
@@ -86,7 +87,10 @@ class BatchOutput:
         None if an earlier release kept nothing of it, since it had no segments.
         """
         if self.files.get(".json"):
-            return SavedResult.read(f"{self.folder}/{self.stem}.json")
+            saved = SavedResult.read(f"{self.folder}/{self.stem}.json")
+            if not saved.fields:
+                raise UnusableResultError("its JSON file no longer holds a result")
+            return saved
         if not any(self.files.values()):
             raise UnusableResultError("its outputs are stale, and its last job failed or has not ended")
         query = "SELECT rows FROM outputs JOIN segments USING (key, essence) WHERE key = ?"

@@ -13,10 +13,12 @@ import pytest
 
 from rig import media, words
 from speechfleet.client import render
+from speechfleet.client.batch import editing
 from speechfleet.client.batch.database import DATABASE_NAME, open_database
 from speechfleet.client.batch.editing import edit_saved
 from speechfleet.client.batch.export import export
 from speechfleet.client.batch.layouts import TRANSCRIPT_FORMATS, Layout, LayoutFinder
+from speechfleet.client.batch.writing import write_text
 from speechfleet.contract import Segment, Transcript
 from speechfleet.contract.edits import Edit
 
@@ -144,7 +146,10 @@ def test_file_with_no_record_keeps_its_layout():
         transcript = conversation(seed, generator.choice([1, 3, 40]))
         layout = Layout(generator.choice([0, *range(10, 80)]), generator.randint(0, 4), seed % 3 > 0)
         format = generator.choice(["srt", "vtt"])
-        assert LayoutFinder().find(layout.render(transcript, format), [transcript], format), (seed, layout)
+        assert LayoutFinder().find(layout.render(transcript, format), format, transcript, transcript), (
+            seed,
+            layout,
+        )
     save("out/a", ["srt"], max_line_chars=24, max_lines=1, speaker_labels=False)
     edit("out", replace={"Jon": "Jonathan"})
     cues = [cue.splitlines()[2:] for cue in Path("out/a.srt").read_text().strip().split("\n\n")]
@@ -155,7 +160,7 @@ def test_file_with_no_record_keeps_its_layout():
 def test_folder_goes_on_after_a_broken_file_and_keeps_what_was_edited_by_hand(caplog):
     save("out/b", ["srt", "vtt"])
     Path("out/a.json").write_text("{")
-    Path("out/other.json").write_text("[1]")
+    Path("out/other.json").write_text("{}")
     retimed = Path("out/b.srt").read_text().replace("00:00:00,000", "00:00:00,100")
     Path("out/b.srt").write_text(retimed)
     assert edit("out", replace={"Jon": NEW}).failed == 1
@@ -238,6 +243,23 @@ def test_corrections_outlast_a_touched_input_and_are_set_aside_for_a_new_one(run
     assert (run("json", "text")[1], corrected()) == (1, ["a.json.bak"])
     assert words(read("out/a.json").text) == words(media.TEXT)
     assert NEW in read("out/a.json.bak").text
+
+
+@pytest.mark.parametrize("formats", [("text", "srt"), ("text", "srt", "json")])
+def test_edit_that_was_stopped_can_be_repeated(run, monkeypatch, formats):
+    run(*formats, max_lines=1)
+
+    def stop_at_subtitles(path, text, **options):
+        if path.endswith(".srt"):
+            raise KeyboardInterrupt
+        return write_text(path, text, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(editing, "write_text", stop_at_subtitles)
+        with pytest.raises(KeyboardInterrupt):
+            edit("out")
+    edit("out")
+    assert corrected() == sorted(contents())
 
 
 def test_batch_that_is_running_is_left_alone(run, caplog):

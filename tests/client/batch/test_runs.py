@@ -394,3 +394,21 @@ def test_blank_audio_is_a_failure_and_an_unused_option_a_warning(served, caplog)
     assert counts(served.fleet.batch("out/failures.csv", "out")) == (0, 0, 2)
     served.fleet.batch(calls("list.jsonl", [1]), "other", system="Summarise.", formats=["rttm"])
     assert "call, so these have no effect: system, rttm." in caplog.text
+
+
+def test_redacted_audio_is_an_output_like_any_other_and_never_an_input(served):
+    Path("in").mkdir()
+    media.save(Path("in/a.flac"), media.sentence(media.FIRST), codec="flac")
+    options = {"redact": ["card"], "redact_audio": "beep"}
+    assert counts(served.fleet.batch("in", "in", **options)) == (1, 0, 0)
+    assert files("in") == ["a.flac", "a.redacted.wav", "a.txt"]
+    copy = Path("in/a.redacted.wav").read_bytes()
+    assert copy.startswith(b"RIFF")
+    assert counts(served.fleet.batch("in", "in", **options)) == (0, 1, 0)
+    word = max(words(media.FIRST), key=len)
+    assert served.run("edit", Path("in").absolute(), "--replace", f"{word}=Zebra").returncode == 0
+    for name in ("a.redacted.wav", "a.txt"):
+        Path("in", name).unlink()
+    assert counts(served.fleet.batch("in", "in", **options)) == (1, 0, 0)
+    assert (Path("in/a.redacted.wav").read_bytes(), "Zebra" in Path("in/a.txt").read_text()) == (copy, True)
+    assert served.fleet.batch("in", "in", redo=True).stale == 1
