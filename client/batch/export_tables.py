@@ -12,6 +12,7 @@ from typing import IO, Any
 from speechfleet.client.batch.saved import SavedResult
 from speechfleet.client.batch.table_files import Column, Row, Table, common_type, type_of
 from speechfleet.contract.errors import FleetError
+from speechfleet.contract.limits import MAX_TABLE_COLUMNS
 from speechfleet.contract.results import (
     Diarization,
     Generation,
@@ -22,8 +23,6 @@ from speechfleet.contract.results import (
     all_warnings,
 )
 from speechfleet.contract.words import word_spans
-
-MAX_TABLE_COLUMNS = 2_000
 
 Recordings = Iterable[tuple[str, SavedResult]]
 #: Where a recording's own column comes from: `metadata` or `data`, and then the keys that lead to its value.

@@ -13,8 +13,8 @@ import pytest
 from rig import media, words
 from speechfleet.client.batch import table_files
 from speechfleet.client.batch.export import export
-from speechfleet.client.batch.export_tables import MAX_TABLE_COLUMNS
 from speechfleet.contract import FleetError, Segment, Transcript
+from speechfleet.contract.limits import MAX_TABLE_COLUMNS
 
 
 @pytest.fixture
