@@ -34,6 +34,9 @@ _HEADER = ("Job", "Input", "Seconds", "Beside", "Its seconds", "Times as fast")
 
 Work = Callable[[], object]
 
+#: The kinds of redaction that need no `pii` unit, whose cost personal_data.py measures.
+_RULES_KINDS = ["card", "phone", "email", "iban", "ssn", "digits"]
+
 
 def median_seconds(works: Sequence[Work], rounds: int) -> list[float]:
     """Each work's median time. They take turns, so that a slow spell of the machine hits all alike."""
@@ -89,7 +92,10 @@ def transcribe_rows(
             "`translate`": (ours(clip.path, translate=True), theirs(whole, task="translate")),
             "`words`": (ours(clip.path, words=True), theirs(whole, word_timestamps=True)),
             "`split_channels`": (ours(call, split_channels=True), theirs(by_channel, vad_filter=True)),
-            "`redact`": (ours(clip.path, redact=["all"]), {"a plain job": ours(clip.path)}),
+            "`redact`": (
+                ours(clip.path, redact=_RULES_KINDS),
+                {"a plain job": ours(clip.path)},
+            ),
         }
         rows += [compare(name, clip, *works, rounds) for name, works in jobs.items()]
     return rows

@@ -146,7 +146,7 @@ def main() -> None:
                 counts: Counter[tuple[str, str]] = Counter()
                 for path, lines in calls.items():
                     result = fleet.transcribe(
-                        path, unit=unit, language="en", words=True, redact=["all"]
+                        path, unit=unit, language="en", words=True, redact=[*_LEAD_INS]
                     ).result()
                     words = [word for segment in result.segments for word in segment.words or ()]
                     for line, start, end in lines:

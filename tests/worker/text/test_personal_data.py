@@ -42,6 +42,7 @@ def redacted(marked, kind="name", kinds=("all",), language="en"):
         ("Can you spell it?\nN-G-U-Y-E-N.\nNguyen, right.", "Can you spell it? [NAME]. [NAME], right."),
         ("Ask for Folake *Adeyemi* on Monday.", "Ask for [NAME] on Monday."),
         ("Thanks, Marisol. Call me Tuesday.", "Thanks, [NAME]. Call me Tuesday."),
+        ("MY NAME IS *JOHN* AND I LIVE AT HOME JOHN", "MY NAME IS [NAME] AND I LIVE AT HOME [NAME]"),
         ("*田中*です。田中さんですね。", "[NAME]です。[NAME]さんですね。"),
     ],
 )

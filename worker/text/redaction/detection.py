@@ -33,18 +33,21 @@ def detect(
     `cut_at` is where an utterance that was cut from longer speech begins, and `entities` are a model's findings.
     """
     tokens = tokenize(text)
+    numbers = read_numbers(tokens, language)
     by_kind = defaultdict[str, list[Detection]](list)
     for entity in whole_words(text, entities):
         by_kind[entity.kind].append(Detection(entity.start, entity.end, _KINDS[entity.kind]))
     found = []
     if "birth_date" in wanted or "expiry" in wanted:
         found += [*find_dates(text, tokens, language, by_kind["date"]), *by_kind["birth_date"]]
-    found += _detect_by_form(text, tokens, language, cut_at)
+    found += _detect_by_form(text, tokens, numbers, cut_at)
     if not PII_UNIT_KINDS.isdisjoint(wanted):
+        if text.isupper() and len(text.lower()) == len(text):
+            # Some recognisers write only capitals, which then say nothing of names and places.
+            text = text.lower()
+            tokens = tokenize(text)
         found += [*find_passwords(text), *by_kind["secret"]]
-        found += AddressFinder(text, tokens, read_numbers(tokens, language), language).detections(
-            by_kind["address"]
-        )
+        found += AddressFinder(text, tokens, numbers, language).detections(by_kind["address"])
         found += find_names(text, by_kind["name"], find_proper_nouns(text, tokens, language))
     if "numbers" in wanted:
         found += _find_any_numbers(tokens, language)
@@ -52,10 +55,9 @@ def detect(
 
 
 def _detect_by_form(
-    text: str, tokens: Sequence[TextToken], language: str | None, cut_at: int | None
+    text: str, tokens: Sequence[TextToken], numbers: Sequence[Number], cut_at: int | None
 ) -> list[Detection]:
     """Find the kinds that have a form of their own: the numbers, and email addresses."""
-    numbers = read_numbers(tokens, language)
     cues = find_cues(tokens, numbers)
     one_line = text.replace("\n", " ")
     ibans = list(find_ibans(tokens, numbers, cues))

@@ -10,8 +10,8 @@ from speechfleet.contract.results import Transcript, Word
 _LABEL = re.compile(rf"\[(?:{'|'.join(get_args(Redaction)).upper()})]")
 #: A word's times are only estimates. So muting reaches this far into a pause beside a label,
 _INTO_PAUSE_SECONDS = 0.5
-#: and this far into a word that follows or precedes it at once.
-_INTO_WORD_SECONDS = 0.04
+#: and this far into a word that is just before it or just after it. Whisper tends to end a word early.
+_MIN_BEFORE_SECONDS, _MIN_AFTER_SECONDS = 0.04, 0.1
 #: The warnings about speech that the transcript may lack, so that redaction could not read it.
 _DOUBTS = ("unread_speech", "unreliable_text")
 
@@ -41,8 +41,6 @@ def _labelled_spans(transcript: Transcript) -> Iterator[tuple[float, float]]:
             if _LABEL.search(word.word):
                 pause_before = word.start - words[at - 1].end if at else _INTO_PAUSE_SECONDS
                 pause_after = words[at + 1].start - word.end if at + 1 < len(words) else _INTO_PAUSE_SECONDS
-                yield word.start - _margin(pause_before), word.end + _margin(pause_after)
-
-
-def _margin(pause: float) -> float:
-    return min(_INTO_PAUSE_SECONDS, max(_INTO_WORD_SECONDS, pause))
+                before = min(_INTO_PAUSE_SECONDS, max(_MIN_BEFORE_SECONDS, pause_before))
+                after = min(_INTO_PAUSE_SECONDS, max(_MIN_AFTER_SECONDS, pause_after))
+                yield word.start - before, word.end + after

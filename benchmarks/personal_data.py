@@ -1,0 +1,111 @@
+"""Recall and false alarms of `redact` on names, addresses, birth dates and secrets in spoken calls, beside Presidio.
+
+make bench-personal-data [ARGS="--presidio /path/to/its/bin/python --unit asr-fast --script fitted"]
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from harness.report import describe_cpu, print_table
+from harness.scripted_calls import Line, Mark, read_scripts, record_call
+from speechfleet.client import Fleet
+from speechfleet.contract.results import Transcript, Word
+
+KINDS = ["name", "address", "birth_date", "secret"]
+#: These words give nothing away when they are left between the labels of a date or an address.
+_EMPTY_WORDS = {"the", "of", "in", "and", "a", "uh", "um"}
+
+
+def words_of(transcript: Transcript) -> list[Word]:
+    return [word for segment in transcript.segments for word in segment.words]
+
+
+def within(words: list[Word], span: Line | Mark) -> list[Word]:
+    return [each for each in words if span.start <= (each.start + each.end) / 2 < span.end]
+
+
+def leaked_words(words: list[Word], line: Line, mark: Mark) -> set[str]:
+    """The words that are left at a mark's time, apart from the line's own harmless words."""
+    left = " ".join(each.word for each in within(words, mark) if "[" not in each.word)
+    return (
+        set(re.findall(r"\w+", left.lower()))
+        - set(re.findall(r"\w+", line.harmless_text.lower()))
+        - _EMPTY_WORDS
+    )
+
+
+def score(calls: list[list[Line]], transcripts: list[list[Word]], *, verbose: bool) -> list[str]:
+    """The share of each kind that is removed whole, and then that of the harmless lines with a label."""
+    totals, hits = Counter(), Counter()
+    for lines, words in zip(calls, transcripts, strict=True):
+        for line in lines:
+            shown = " ".join(each.word for each in within(words, line))
+            verdicts = [(mark.kind, not leaked_words(words, line, mark)) for mark in line.marks]
+            for kind, is_hit in verdicts or [("harmless", "[" in shown)]:
+                totals[kind] += 1
+                hits[kind] += is_hit
+                if verbose and is_hit == (kind == "harmless"):
+                    print(f"  {kind}: {[each.text for each in line.marks]} -> {shown}")
+    return [
+        f"{hits[kind]} of {totals[kind]} ({hits[kind] / totals[kind]:.1%})" for kind in (*KINDS, "harmless")
+    ]
+
+
+def with_presidio(python: str, transcripts: list[list[Word]]) -> tuple[list[list[Word]], float]:
+    """The transcripts with a label for each word that Presidio touches, and its CPU seconds."""
+    texts = [" ".join(each.word for each in words) for words in transcripts]
+    command = [python, "-P", Path(__file__).parent / "peers/presidio.py"]
+    reply = json.loads(subprocess.check_output(command, input=json.dumps(texts), text=True))
+    redacted = []
+    for words, spans in zip(transcripts, reply["spans"], strict=True):
+        redacted.append([])
+        start = 0
+        for word in words:
+            end = start + len(word.word)
+            is_found = any(first < end and last > start for first, last in spans)
+            redacted[-1].append(word.model_copy(update={"word": "[FOUND]"}) if is_found else word)
+            start = end + 1
+    return redacted, reply["cpu_seconds"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--script", choices=["unseen", "fitted"], default="unseen")
+    parser.add_argument("--unit", action="append")
+    parser.add_argument("--presidio", help="The Python of an environment with Presidio and en_core_web_lg")
+    parser.add_argument("--verbose", action="store_true", help="Print each miss and false alarm")
+    options = parser.parse_args()
+    os.environ |= {"SPEECHFLEET_DEVICE": "cpu"}
+    rng, scripts = random.Random(1), read_scripts(options.script)
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch, Fleet() as fleet:
+        paths = [Path(scratch, f"{at}.wav") for at in range(len(scripts))]
+        calls = [record_call(fleet, script, path, rng) for script, path in zip(scripts, paths, strict=True)]
+
+        def transcribe(unit: str, **fields: object) -> list[list[Word]]:
+            jobs = [fleet.transcribe(path, unit=unit, language="en", words=True, **fields) for path in paths]
+            return [words_of(job.result()) for job in jobs]
+
+        for unit in options.unit or ["asr-parakeet", "asr"]:
+            rows.append(
+                [unit, "speechfleet", *score(calls, transcribe(unit, redact=KINDS), verbose=options.verbose)]
+            )
+            if options.presidio:
+                theirs, seconds = with_presidio(options.presidio, transcribe(unit))
+                rows.append([unit, "Presidio", *score(calls, theirs, verbose=False)])
+                print(f"Presidio took {seconds:.1f} CPU seconds.")
+        minutes = sum(lines[-1].end for lines in calls) / 60
+        print(f"{len(calls)} calls of {minutes:.0f} minutes in all, on {describe_cpu()}. The units' usage:")
+        print(*fleet.usage(), sep="\n")
+    print_table(["Recogniser", "Redactor", *KINDS, "Harmless lines with a label"], rows)
+
+
+if __name__ == "__main__":
+    main()
