@@ -75,7 +75,7 @@ class Passage:
         groups: list[tuple[int, int, list[Substitution]]] = []
         for each in substitutions:
             first = bisect.bisect_right(self._ends, each.start)
-            group = []
+            group: list[Substitution] = []
             if groups and first < groups[-1][1]:
                 first, _, group = groups.pop()
             group.append(each)

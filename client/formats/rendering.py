@@ -3,15 +3,14 @@
 import csv
 import html
 import io
-import itertools
 import math
 import re
 from collections.abc import Sequence
 
 from speechfleet.client.formats.paragraphs import make_paragraphs
 from speechfleet.client.formats.subtitles import Cue, make_cues
+from speechfleet.contract.dialogue import speaker_lines
 from speechfleet.contract.results import Diarization, Speech, Transcript
-from speechfleet.contract.words import join_texts
 
 #: What Markdown would read as markup inside a line: an underscore at a word's edge, a link's target, an entity, or a
 #: sign that always counts. No text begins a line, so headings and lists need no care.
@@ -83,10 +82,7 @@ def _has_speakers(transcript: Transcript) -> bool:
 def _text(transcript: Transcript, labelled: bool) -> str:
     if not (labelled and _has_speakers(transcript)):
         return transcript.text + "\n"
-    return "".join(
-        f"{_one_line(speaker) or '?'}: {_one_line(join_texts(segment.text for segment in turn))}\n"
-        for speaker, turn in itertools.groupby(transcript.segments, lambda segment: segment.speaker)
-    )
+    return "".join(f"{line}\n" for line in speaker_lines(transcript.segments))
 
 
 def _markdown(transcript: Transcript, labelled: bool) -> str:
