@@ -48,9 +48,9 @@ class PiiModel(Model[Tokens, Probabilities]):
 
     def run(self, inputs: Sequence[Tokens]) -> list[Probabilities]:
         groups = group_by_length(list(map(len, inputs)), self.batch_size, _MAX_PADDING)
-        return run_in_groups(groups, lambda group: self._classify([inputs[at] for at in group]))
+        with torch.inference_mode():
+            return run_in_groups(groups, lambda group: self._classify([inputs[at] for at in group]))
 
-    @torch.inference_mode()
     def _classify(self, windows: Sequence[Tokens]) -> list[Probabilities]:
         pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
         rows = [torch.tensor(window, dtype=torch.long) for window in windows]

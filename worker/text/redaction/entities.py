@@ -40,4 +40,4 @@ def whole_words(text: str, entities: Sequence[Entity]) -> Iterator[Entity]:
         runs.append(Entity(start, end, kind))
     for run in runs:
         if core := _CORE.search(text, run.start, run.end):
-            yield Entity(*core.span(), run.kind)
+            yield Entity(core.start(), core.end(), run.kind)
