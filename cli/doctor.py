@@ -74,10 +74,11 @@ def _check_through_gateway(settings: Settings) -> Iterator[Finding]:
         try:
             owner = session.transport.owner()
         except FleetError as error:
-            subject, setting = (
-                ("key", "api_key") if error.code == "invalid_api_key" else ("gateway", "gateway_url")
-            )
-            yield Finding(level="fail", subject=subject, message=error.message, fix=f"Check {setting}.")
+            if error.code == "invalid_api_key":
+                subject, fix = "key", "Check api_key."
+            else:
+                subject, fix = "gateway", "Check gateway_url. It needs https:// if the gateway has TLS."
+            yield Finding(level="fail", subject=subject, message=error.message, fix=fix)
             return
         key = f", and knows the key as {owner}" if owner else ""
         yield Finding(level="ok", subject="gateway", message=f"answers at {settings.gateway_url}{key}")

@@ -16,6 +16,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.urls import without_secrets
 from speechfleet.host.settings_loader import load_settings
+from speechfleet.host.tls import server_context
 from speechfleet.scheduler.logs import start_logging
 
 PrintLine = Callable[[str], None]
@@ -26,7 +27,9 @@ _SERVICE_STOP_TIMEOUT_SECONDS = 7
 
 def run_up() -> None:
     settings = load_settings()
+    # The gateway checks these too, but its refusal would be lost among the fleet's log lines.
     settings.gateway.check_exposure()
+    server_context(settings.gateway)
     print_line = _line_printer(settings)
     wait_for_redis(settings)
     attachment = attach(settings, None, "up")

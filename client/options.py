@@ -36,6 +36,8 @@ class SubmitOptions:
     #: Whether the workers read the audio from its original location, with no copy in storage.
     in_place: bool = False
     webhook: str | None = None
+    #: As in `JobSpec`: the options of a webhook in another protocol's form.
+    webhook_format: dict[str, Any] | None = None
     #: Reference recordings of speakers who are not enrolled, by speaker name.
     references: Mapping[str, bytes] = field(default_factory=dict)
     #: Whether the job counts towards its key's usage.

@@ -1,9 +1,11 @@
 """Authentication and rate limits. Both go by a request's headers, before any of its body is read."""
 
 import asyncio
+import base64
 import hmac
+import itertools
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from fastapi import Depends
@@ -29,6 +31,8 @@ _UNCOUNTED_ROUTES = re.compile(
 )
 #: In a browser, OpenAI's clients send their key as a WebSocket subprotocol with this prefix.
 _KEY_SUBPROTOCOL_PREFIX = "openai-insecure-api-key."
+#: Deepgram's clients offer one of these as a subprotocol, and their key as the next.
+KEY_SCHEMES = ("token", "bearer")
 #: The headers that a proxy adds. A request that has one came from elsewhere, though its connection is local.
 _FORWARDING_HEADERS = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|.*-(connecting|client)-ip")
 
@@ -67,13 +71,13 @@ class AccessMiddleware:
             try:
                 scope[CLIENT_IN_SCOPE] = await self._authorize(HTTPConnection(scope), counted)
             except FleetError as error:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope=scope)(scope, receive, send)
             else:
                 await self._app(scope, receive, send_and_record)
         except asyncio.CancelledError:
             # Only shutdown cancels a request, and the route has cancelled its job by now. Tell the caller why.
             if not has_responded:
-                response = error_response(FleetError("unreachable", "The gateway is stopping."))
+                response = error_response(FleetError("unreachable", "The gateway is stopping."), scope=scope)
                 await response(scope, receive, send)
         finally:
             counted.close()
@@ -115,19 +119,38 @@ class AccessMiddleware:
         return matches[0]
 
 
+def offered_subprotocol(connection: HTTPConnection, *known: str) -> str | None:
+    """The first of `known` that a WebSocket's client offers. A browser that offers any needs one to be accepted."""
+    return next((name for name in known if name in connection.scope["subprotocols"]), None)
+
+
 def _key_of(connection: HTTPConnection) -> bytes:
-    scheme, _, token = connection.headers.get("authorization", "").partition(" ")
-    in_header = token.strip() if scheme.lower() == "bearer" else connection.headers.get("x-api-key", "")
-    if in_header or connection.scope["type"] != "websocket":
+    scheme, _, credentials = connection.headers.get("authorization", "").partition(" ")
+    scheme = scheme.lower()
+    in_header = credentials.strip() if scheme in KEY_SCHEMES else connection.headers.get("x-api-key", "")
+    if in_header:
         return in_header.encode("latin-1")
-    # A browser can't set a WebSocket's headers, so its key comes in the query or as a subprotocol.
-    if "api_key" in connection.query_params:
-        return connection.query_params["api_key"].encode()
-    subprotocols: list[str] = connection.scope["subprotocols"]
-    for subprotocol in subprotocols:
-        if subprotocol.startswith(_KEY_SUBPROTOCOL_PREFIX):
-            return subprotocol.removeprefix(_KEY_SUBPROTOCOL_PREFIX).encode()
+    if connection.scope["type"] == "websocket" and (key := _browser_key(connection)):
+        return key.encode()
+    # A program with no setting for a key, such as Bazarr, gives it as the password in the gateway's URL. This comes
+    # last, since a proxy in front may ask for a password of its own.
+    if scheme == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
     return b""
+
+
+def _browser_key(connection: HTTPConnection) -> str | None:
+    """A browser can't set a WebSocket's headers, so its key comes in the query or as a subprotocol."""
+    if "api_key" in connection.query_params:
+        return connection.query_params["api_key"]
+    subprotocols: list[str] = connection.scope["subprotocols"]
+    for previous, subprotocol in itertools.pairwise(["", *subprotocols]):
+        if previous in KEY_SCHEMES:
+            return subprotocol
+        if subprotocol.startswith(_KEY_SUBPROTOCOL_PREFIX):
+            return subprotocol.removeprefix(_KEY_SUBPROTOCOL_PREFIX)
+    return None
 
 
 def _is_from_this_machine(connection: HTTPConnection) -> bool:

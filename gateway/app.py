@@ -2,7 +2,7 @@
 
 To add a route:
 
-1. Write it on the `router` of a module in `native/`, or in `openai/` if clients of OpenAI's API call it. Add a new
+1. Write it on the `router` of a module in `native/`, or in the package of the protocol whose clients call it. Add a new
    module's router to `ROUTERS` below.
 2. Reach the fleet through `context.py`. `client_of(request)` has only the rights of the caller's key. Look a
    job up with `find_job_id`, which answers 404 for another key's.
@@ -24,6 +24,10 @@ from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.access import AccessMiddleware
 from speechfleet.gateway.access_log import AccessLogMiddleware
+from speechfleet.gateway.asr import detection
+from speechfleet.gateway.asr import transcription as asr
+from speechfleet.gateway.deepgram import errors as deepgram_errors
+from speechfleet.gateway.deepgram import prerecorded, streaming
 from speechfleet.gateway.disconnects import StallMiddleware
 from speechfleet.gateway.errors import Failure, add_error_handlers
 from speechfleet.gateway.native import account, align, dictation, jobs, monitoring, outputs
@@ -39,6 +43,12 @@ ROUTERS = (
     realtime.router,
     voices.router,
     models.router,
+    # Deepgram's API
+    prerecorded.router,
+    streaming.router,
+    # whisper-asr-webservice's API
+    asr.router,
+    detection.router,
     # The fleet's own API
     align.router,
     dictation.router,
@@ -48,6 +58,8 @@ ROUTERS = (
     monitoring.router,
     page.router,
 )
+_ERROR_FORMATS = {"/v1/listen": deepgram_errors.error_response}
+WEBHOOK_FORMATS = {prerecorded.CALLBACK_FORMAT: prerecorded.callback_message}
 
 
 def make_app(client: AsyncServiceFleet, settings: GatewaySettings, status_counts: StatusCounts) -> FastAPI:
@@ -66,7 +78,7 @@ def make_app(client: AsyncServiceFleet, settings: GatewaySettings, status_counts
             if isinstance(route, Route | WebSocketRoute):
                 route_patterns[route.path] = compile_path(route.path)[0]
     app.state.status_counts = status_counts
-    add_error_handlers(app)
+    add_error_handlers(app, _ERROR_FORMATS)
     # The middleware that is added last sees a request first.
     app.add_middleware(StallMiddleware)
     app.add_middleware(AccessMiddleware, client=client, settings=settings)

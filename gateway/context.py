@@ -9,7 +9,7 @@ from speechfleet.client.service import AsyncServiceFleet, ServiceFleet
 from speechfleet.contract.keys import Caller
 from speechfleet.contract.settings import GatewaySettings
 from speechfleet.gateway.access_log import add_log_fields
-from speechfleet.store.files.input_roots import shared_roots
+from speechfleet.store.files.input_roots import is_within, may_be_within, shared_roots
 from speechfleet.store.fleet.config import FleetConfig
 
 #: The entry of a request's ASGI scope that holds its client.
@@ -45,6 +45,14 @@ async def input_roots_of(connection: HTTPConnection) -> tuple[list[str], str]:
     if name := caller_of(connection).name:
         roots = shared_roots(roots, settings_of(connection).keys[name].input_roots)
     return roots, storage
+
+
+async def is_allowed_input(connection: HTTPConnection, url: object) -> bool:
+    """A caller may name a URL within `input_roots`, but not in the fleet's storage, which has other keys' audio."""
+    if not isinstance(url, str) or url.startswith(("/", "file:")):
+        return False
+    roots, storage = await input_roots_of(connection)
+    return is_within(url, roots) and not may_be_within(url, storage)
 
 
 async def find_job_id(connection: HTTPConnection, id_or_prefix: str) -> str:

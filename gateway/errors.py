@@ -1,7 +1,8 @@
-"""Turning errors into HTTP responses and WebSocket close codes. Every route uses OpenAI's error format."""
+"""Turning errors into HTTP responses and WebSocket close codes. The format is OpenAI's, unless a path has its own."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.status import WS_1008_POLICY_VIOLATION, WS_1013_TRY_AGAIN_LATER
+from starlette.types import Scope
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from speechfleet.contract.errors import FleetBusy, FleetError, JobFailed
@@ -47,6 +49,9 @@ _DEFAULT_RETRY_AFTER_SECONDS = 2
 #: OpenAI's client ignores a Retry-After above this and retries almost at once, so it is told not to retry instead.
 _MAX_RETRY_AFTER_SECONDS = 60
 
+#: Makes another protocol's response from an error and its HTTP status.
+ErrorFormat = Callable[[FleetError, int], JSONResponse]
+
 
 class Error(BaseModel):
     message: str
@@ -67,8 +72,12 @@ def idle_error(seconds: float) -> FleetError:
     return FleetError("request_timeout", f"The session sent nothing for {seconds:g} s, and is closed.")
 
 
+def status_of(error: FleetError) -> int:
+    return _STATUS_BY_CODE.get(error.code, 500)
+
+
 def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
-    status = status or _STATUS_BY_CODE.get(error.code, 500)
+    status = status or status_of(error)
     details = Error(
         message=error.message,
         type=_OPENAI_TYPE_BY_STATUS.get(status, "invalid_request_error"),
@@ -78,8 +87,16 @@ def error_body(error: FleetError, status: int | None = None) -> dict[str, Any]:
     return Failure(error=details).model_dump()
 
 
-def error_response(error: FleetError, status: int | None = None) -> JSONResponse:
-    status = status or _STATUS_BY_CODE.get(error.code, 500)
+def error_response(error: FleetError, status: int | None = None, scope: Scope | None = None) -> JSONResponse:
+    """With a request's `scope`, the response has the format of that request's path."""
+    status = status or status_of(error)
+    own_format: ErrorFormat | None = scope["app"].state.error_formats.get(scope["path"]) if scope else None
+    response = (own_format or _openai_response)(error, status)
+    response.headers.update(_error_headers(error, status))
+    return response
+
+
+def _error_headers(error: FleetError, status: int) -> dict[str, str]:
     retry_after = getattr(error, "retry_after", 0) or _DEFAULT_RETRY_AFTER_SECONDS
     headers = {}
     if status in _RETRYABLE_STATUSES:
@@ -92,13 +109,17 @@ def error_response(error: FleetError, status: int | None = None) -> JSONResponse
         headers["Connection"] = "close"
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
+    return headers
+
+
+def _openai_response(error: FleetError, status: int) -> JSONResponse:
     body = error_body(error, status)
     if isinstance(error, JobFailed) and error.result:
         # A speech result's `audio` is a storage URL, which callers must not see.
         body["result"] = error.result.model_dump(
             mode="json", exclude={"audio": True, "then": {"__all__": {"audio"}}}
         )
-    return JSONResponse(body, status, headers)
+    return JSONResponse(body, status)
 
 
 @asynccontextmanager
@@ -115,24 +136,26 @@ async def closing_on_error(
             await socket.close(code)
 
 
-def add_error_handlers(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI, formats_by_path: Mapping[str, ErrorFormat]) -> None:
+    app.state.error_formats = formats_by_path
     for error_class in (FleetError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_class, _handle_error)
 
 
-async def _handle_error(_: Request, error: Exception) -> JSONResponse:
+async def _handle_error(request: Request, error: Exception) -> JSONResponse:
+    respond = partial(error_response, scope=request.scope)
     if isinstance(error, FleetError):
-        return error_response(error)
+        return respond(error)
     if isinstance(error, RequestValidationError):
         faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
-        return error_response(invalid_request("; ".join(faults)))
+        return respond(invalid_request("; ".join(faults)))
     if isinstance(error, HTTPException):
-        response = error_response(invalid_request(f"{error.detail}."), error.status_code)
+        response = respond(invalid_request(f"{error.detail}."), error.status_code)
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, ClientDisconnect):
-        return error_response(FleetError("cancelled", "The caller disconnected."), 499)
-    response = error_response(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
+        return respond(FleetError("cancelled", "The caller disconnected."), 499)
+    response = respond(FleetError("gateway_failed", "The gateway failed. Its log has the cause."))
     # Starlette answers an unhandled exception outside the middleware that adds the version header, so it is added here.
     response.headers.update(VERSION_HEADER)
     return response

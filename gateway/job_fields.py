@@ -28,22 +28,21 @@ from speechfleet.gateway.webhooks import is_allowed_url
 #: Ignored fields are named in a response header, so both their number and their length are bounded.
 _MAX_IGNORED_FIELDS = 20
 _MAX_FIELD_NAME_CHARACTERS = 40
+MAX_WEBHOOK_CHARACTERS = 2_000
 
 
 class JobOptions(BaseModel):
     #: A job with no priority gets its route's default, or the highest that its key allows if that is lower.
     priority: Priority | None = None
     idempotency_key: str | None = None
-    webhook: str | None = Field(default=None, max_length=2_000)
+    webhook: str | None = Field(default=None, max_length=MAX_WEBHOOK_CHARACTERS)
     admission_timeout: float | None = Field(default=None, ge=0, le=MAX_WAIT_SECONDS)
 
     def for_client(
         self, connection: HTTPConnection, nonce: UUID | None = None, default_priority: Priority = "normal"
     ) -> SubmitOptions:
-        owner = caller_of(connection).name
-        if self.webhook and not is_allowed_url(self.webhook, settings_of(connection).webhooks_of(owner)):
-            whose = f"the key {owner}" if owner else "the gateway"
-            raise invalid_request(f"webhook must lie under one of the webhook_prefixes of {whose}.")
+        if self.webhook:
+            check_webhook(connection, self.webhook, "webhook")
         options = SubmitOptions(
             priority=self.priority or caller_of(connection).at_most(default_priority),
             idempotency_key=self.idempotency_key or None,
@@ -53,6 +52,13 @@ class JobOptions(BaseModel):
         )
         options.check()
         return options
+
+
+def check_webhook(connection: HTTPConnection, url: str, field_name: str) -> None:
+    owner = caller_of(connection).name
+    if not is_allowed_url(url, settings_of(connection).webhooks_of(owner)):
+        whose = f"the key {owner}" if owner else "the gateway"
+        raise invalid_request(f"{field_name} must lie under one of the webhook_prefixes of {whose}.")
 
 
 @dataclass

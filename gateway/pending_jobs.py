@@ -40,7 +40,7 @@ class PendingJob:
 
     async def result(self) -> Any:
         """The job's result, with a warning added for each field of the request that had no effect."""
-        result = await self._wait_for(self.job.result())
+        result = await self.wait_for(self.job.result())
         result.warnings += self.draft.ignored.warnings
         return result
 
@@ -49,7 +49,7 @@ class PendingJob:
 
     async def stream(self, chunks: AsyncGenerator[bytes, None], media_type: str) -> StreamedResponse:
         """Wait for the first chunk before responding, so that a job that fails early gets its own HTTP status."""
-        first = await self._wait_for(anext(chunks, b""))
+        first = await self.wait_for(anext(chunks, b""))
         headers = job_headers(self.job.id) | self.draft.ignored.headers
         return StreamedResponse(first, chunks, media_type, headers, on_end=self._cancel)
 
@@ -58,7 +58,8 @@ class PendingJob:
         """A caller that gave an idempotency key can come back for its job, so that job is never cancelled."""
         return self.draft.options.is_idempotent
 
-    async def _wait_for(self, work: Awaitable[T]) -> T:
+    async def wait_for(self, work: Awaitable[T]) -> T:
+        """Await work that follows the job. The job is cancelled if the work fails or the caller disconnects."""
         try:
             return await until_disconnect(self.request.receive, work)
         except BaseException as error:

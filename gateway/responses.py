@@ -1,5 +1,6 @@
-"""What the protocols' responses have in common: headers, media types, word timestamps and streaming."""
+"""What the protocols' responses have in common: headers, media types, words, segments and streaming."""
 
+import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from speechfleet.contract.errors import FleetError
-from speechfleet.contract.results import JobWarning, Transcript
+from speechfleet.contract.results import JobWarning, Segment, Transcript, Word
 from speechfleet.gateway.disconnects import until_disconnect
 
 AUDIO_MEDIA_TYPES = {
@@ -22,6 +23,9 @@ AUDIO_MEDIA_TYPES = {
     "pcm": "audio/pcm",
     "wav": "audio/wav",
 }
+SEGMENT_FIELDS = {"start", "end", "text", "speaker", "avg_logprob", "no_speech_prob"}
+#: The fields that every segment has in Whisper's JSON. A model's own scores replace the zeros.
+_WHISPER_DEFAULTS = {"seek": 0, "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "no_speech_prob": 0.0}
 
 
 def job_headers(job_id: str, warnings: Sequence[JobWarning] = ()) -> dict[str, str]:
@@ -39,6 +43,22 @@ def timed_words(transcript: Transcript) -> list[dict[str, Any]]:
         for word in segment.words or ():
             words.append(word.model_dump(include={"word", "start", "end", "speaker"}, exclude_none=True))
     return words
+
+
+def confidence_of(word: Word) -> float:
+    """For protocols that require one. A word with none gets 1, since clients drop the words of low confidence."""
+    return 1.0 if word.confidence is None else word.confidence
+
+
+def whisper_segment(number: int, segment: Segment) -> dict[str, Any]:
+    """A segment as the original Whisper writes it, which OpenAI's `verbose_json` and `/asr` both follow."""
+    text = segment.text.encode()
+    return {
+        "id": number,
+        "compression_ratio": round(len(text) / len(zlib.compress(text)), 3),
+        **_WHISPER_DEFAULTS,
+        **segment.model_dump(include=SEGMENT_FIELDS, exclude_none=True),
+    }
 
 
 class StreamedResponse(Response):

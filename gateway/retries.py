@@ -37,7 +37,7 @@ class RetryTracker:
         self.caller_retries = count.isdecimal() and len(count) < 3
         self._retry_count = int(count) if self.caller_retries else 0
         credentials = [request.headers.get(name) for name in ("authorization", "x-api-key")]
-        self._digest = hashlib.sha256(repr((credentials, request.url.path)).encode())
+        self._digest = hashlib.sha256(repr((credentials, request.url.path, request.url.query)).encode())
         self._started = time.monotonic()
         self._upload_seconds = 0.0
 

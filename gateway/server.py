@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 from contextlib import suppress
 
 import uvicorn
@@ -10,7 +11,7 @@ import uvloop
 
 from speechfleet.client.service import AsyncServiceFleet
 from speechfleet.contract.settings import GatewaySettings
-from speechfleet.gateway.app import make_app
+from speechfleet.gateway.app import WEBHOOK_FORMATS, make_app
 from speechfleet.gateway.calls import MAX_CALLS, MAX_READS
 from speechfleet.gateway.disconnects import PING_INTERVAL_SECONDS, WatchedWebSocket
 from speechfleet.gateway.listening import address_of, listen
@@ -18,6 +19,7 @@ from speechfleet.gateway.processes import serve_in_processes
 from speechfleet.gateway.status_counts import StatusCounts
 from speechfleet.gateway.webhooks import deliver_webhooks
 from speechfleet.host.open_files import allow_open_files
+from speechfleet.host.tls import server_context
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +40,12 @@ class _Server(uvicorn.Server):
 
 def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
+    tls = server_context(settings)
     allow_open_files(16 * MAX_CALLS + 4 * MAX_READS)
     status_counts = StatusCounts(settings.processes)
 
     def run_process(listener: socket.socket, number: int) -> None:
-        uvloop.run(_run(settings, listener, status_counts.for_process(number)))
+        uvloop.run(_run(settings, listener, tls, status_counts.for_process(number)))
 
     with suppress(KeyboardInterrupt):
         if settings.processes > 1:
@@ -52,13 +55,19 @@ def serve(settings: GatewaySettings) -> None:
                 run_process(listener, 0)
 
 
-async def _run(settings: GatewaySettings, listener: socket.socket, status_counts: StatusCounts) -> None:
+async def _run(
+    settings: GatewaySettings,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    status_counts: StatusCounts,
+) -> None:
     async with AsyncServiceFleet() as client:
         webhooks = None
         if settings.sends_webhooks:
-            webhooks = asyncio.create_task(deliver_webhooks(client.blocking))
+            webhooks = asyncio.create_task(deliver_webhooks(client.blocking, WEBHOOK_FORMATS))
         config = uvicorn.Config(
             make_app(client, settings, status_counts),
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             log_config=None,
             # uvicorn's own access log would show each URL, which may hold a key or a prompt.
             access_log=False,
@@ -74,7 +83,7 @@ async def _run(settings: GatewaySettings, listener: socket.socket, status_counts
             ws_per_message_deflate=False,
             ws_max_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
         )
-        logger.info("The gateway is at http://%s", address_of(listener))
+        logger.info("The gateway is at %s://%s", "https" if tls else "http", address_of(listener))
         try:
             await _Server(config).serve([listener])
         finally:

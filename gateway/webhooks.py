@@ -5,9 +5,11 @@ import json
 import logging
 import ssl
 from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any, NamedTuple
 
 import httpx2
 from redis import RedisError
@@ -20,6 +22,7 @@ from speechfleet.contract.status import JobInfo
 from speechfleet.gateway.storage_urls import public_record
 from speechfleet.scheduler.logs import with_fields
 from speechfleet.store.files.input_roots import is_within
+from speechfleet.store.jobs.records import Record
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +33,22 @@ _BUSY_POLL_INTERVAL_SECONDS = 0.05
 _MAX_DELIVERIES_PER_RECEIVER = 32
 
 
+class WebhookMessage(NamedTuple):
+    body: Mapping[str, Any]
+    method: str = "POST"
+
+
+#: By a protocol's name: what makes its message from a job's record and the options in the job's `webhook_format`.
+WebhookFormats = Mapping[str, Callable[[JobInfo, Any], WebhookMessage]]
+
+
 def is_allowed_url(url: str, settings: WebhookSettings) -> bool:
     """Whether a URL lies under `webhook_prefixes`. Characters that URL parsers disagree on are refused."""
     is_plain = url.isascii() and url.isprintable() and not set(url) & set(" \\#")
     return is_plain and is_within(url.partition("?")[0] + "/", settings.webhook_prefixes)
 
 
-async def deliver_webhooks(fleet: ServiceFleet) -> None:
+async def deliver_webhooks(fleet: ServiceFleet, formats: WebhookFormats) -> None:
     """Poll Redis for webhooks that are due and deliver them, until cancelled."""
     receivers_by_delivery: dict[asyncio.Task[None], str] = {}
     # The HTTP client uses the system's certificates and no proxy. It follows no redirect, which could lead anywhere.
@@ -52,7 +64,7 @@ async def deliver_webhooks(fleet: ServiceFleet) -> None:
                     partial(fleet.webhooks.take_due, in_progress, _MAX_DELIVERIES_PER_RECEIVER)
                 )
             for event, receiver in due.items():
-                delivery = asyncio.create_task(_deliver(fleet, http, event))
+                delivery = asyncio.create_task(_deliver(fleet, http, event, formats))
                 receivers_by_delivery[delivery] = receiver
                 delivery.add_done_callback(receivers_by_delivery.pop)
             await asyncio.sleep(
@@ -60,7 +72,9 @@ async def deliver_webhooks(fleet: ServiceFleet) -> None:
             )
 
 
-async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) -> None:
+async def _deliver(
+    fleet: ServiceFleet, http: httpx2.AsyncClient, event: str, formats: WebhookFormats
+) -> None:
     outbox = fleet.webhooks
     # If Redis fails, the delivery's lease expires and the webhook is tried again later.
     with suppress(RedisError):
@@ -68,7 +82,7 @@ async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) ->
         failure = None
         if record:
             settings = fleet.settings.gateway.webhooks_of(record.spec.owner)
-            failure = await _post(http, record.spec.webhook or "", record.info, settings)
+            failure = await _send(http, record, settings, formats)
         if record and failure:
             will_retry = await off_loop(partial(outbox.postpone, event))
             logger.warning(
@@ -82,12 +96,16 @@ async def _deliver(fleet: ServiceFleet, http: httpx2.AsyncClient, event: str) ->
             await off_loop(partial(outbox.settle, event))
 
 
-async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: WebhookSettings) -> str | None:
-    """Post one webhook. Returns the reason if the delivery failed, and None if it succeeded."""
-    if not is_allowed_url(url, settings):
-        return "its URL is not under the webhook_prefixes that this gateway has for its key"
+def _build_request(record: Record, settings: WebhookSettings, formats: WebhookFormats) -> dict[str, Any]:
+    info = record.info
     webhook_id = f"{info.id}-{round((info.ended or 0) * 1000)}"
-    body = json.dumps({"id": webhook_id, "type": f"job.{info.state}", "data": public_record(info)})
+    for protocol, options in (record.spec.webhook_format or {}).items():
+        if protocol in formats:
+            message = formats[protocol](info, options)
+            break
+    else:
+        message = WebhookMessage({"id": webhook_id, "type": f"job.{info.state}", "data": public_record(info)})
+    body = json.dumps(message.body)
     now = datetime.now(UTC)
     headers = {
         "Content-Type": "application/json",
@@ -95,11 +113,23 @@ async def _post(http: httpx2.AsyncClient, url: str, info: JobInfo, settings: Web
         "webhook-timestamp": str(int(now.timestamp())),
         "webhook-signature": Webhook(settings.webhook_key).sign(webhook_id, now, body),
     }
+    return {"method": message.method, "content": body, "headers": headers}
+
+
+async def _send(
+    http: httpx2.AsyncClient, record: Record, settings: WebhookSettings, formats: WebhookFormats
+) -> str | None:
+    """Send one webhook. Returns the reason if the delivery failed, and None if it succeeded."""
+    url = record.spec.webhook or ""
+    if not is_allowed_url(url, settings):
+        return "its URL is not under the webhook_prefixes that this gateway has for its key"
+    # A long transcript takes a while to write out, which would stall the event loop.
+    request = await off_loop(partial(_build_request, record, settings, formats))
     try:
         # The response is opened as a stream so that its body, which could be of any size, is never read.
         async with (
             asyncio.timeout(_DELIVERY_TIMEOUT_SECONDS),
-            http.stream("POST", url, content=body, headers=headers) as response,
+            http.stream(url=url, **request) as response,
         ):
             return None if response.is_success else f"HTTP {response.status_code}"
     except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:

@@ -27,6 +27,7 @@ CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 #: to let workers do their imports while Redis is still starting.
 HELD_VARIABLE = "_SPEECHFLEET_HELD"
 _LISTS = ("input_roots", "api_keys", "webhook_prefixes")
+_TLS_FILES = ("tls_certificate", "tls_key")
 _NAMED_KEYS = ("gateway", "keys")
 
 Table = dict[str, Any]
@@ -188,6 +189,8 @@ def _with_absolute_paths(table: Table, folder: Path) -> Table:
     table |= {key: absolute(table[key]) for key in ("data_dir", "storage_url") if key in table}
     if isinstance(roots := table.get("input_roots"), list):
         table["input_roots"] = [absolute(root) for root in roots]
+    if isinstance(gateway := table.get("gateway"), dict):
+        gateway |= {key: absolute(gateway[key]) or None for key in _TLS_FILES if key in gateway}
     units = table.get("units")
     for unit in units.values() if isinstance(units, dict) else ():
         if not isinstance(unit, dict):

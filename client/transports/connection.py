@@ -42,6 +42,8 @@ class GatewayConnection:
             "headers": headers,
             "limits": httpx2.Limits(max_connections=None, keepalive_expiry=30),
             "timeout": _TIMEOUT_SECONDS,
+            # A proxy is never used for this machine's own gateway, but `SSL_CERT_FILE` applies to it as to any other.
+            "verify": httpx2.create_ssl_context() if url.startswith("https:") else True,
             "trust_env": not is_loopback(urlsplit(url).hostname or ""),
         }
         self._client = httpx2.Client(**self._options)
@@ -169,4 +171,7 @@ class GatewayConnection:
 
 
 def _reason(error: httpx2.HTTPError) -> str:
-    return str(error).rstrip(".") or type(error).__name__
+    reason = str(error).rstrip(".") or type(error).__name__
+    if "CERTIFICATE_VERIFY_FAILED" in reason:
+        return f"{reason}. To trust a certificate of your own, name its file in SSL_CERT_FILE"
+    return reason

@@ -13,7 +13,7 @@ _SPOKEN_CHARACTERS_PER_SECOND = 14
 _UNKNOWN_SECONDS = 300
 #: A recording whose header gives no length is taken to have 32 kbit/s.
 _TYPICAL_BYTES_PER_SECOND = 4_000
-#: No codec goes below 2 kbit/s. A header that says so is wrong, as is that of a WAV file which was written to a pipe.
+#: No codec goes below 2 kbit/s. A header that says so is wrong.
 _MIN_BYTES_PER_SECOND = 250
 
 
@@ -33,7 +33,11 @@ def _recording_seconds(url: str) -> float:
         size = file.seek(0, io.SEEK_END)
         file.seek(0)
         with suppress(TinyTagException):
-            seconds = TinyTag.get(file_obj=cast(BinaryIO, file), tags=False).duration
+            header = TinyTag.get(file_obj=cast(BinaryIO, file), tags=False)
+            seconds = header.duration
+            if seconds and header.bitrate:
+                # A WAV file that was written to a pipe, or made of raw samples, claims the largest possible length.
+                seconds = min(seconds, size / (header.bitrate * 1000 / 8))
     if seconds and seconds * _MIN_BYTES_PER_SECOND <= size:
         return seconds
     return size / _TYPICAL_BYTES_PER_SECOND

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from speechfleet.gateway.live import pcm
 from speechfleet.gateway.live.pcm import SAMPLE_BYTES
@@ -53,12 +53,16 @@ class LiveUtterance:
     #: Whether a partial utterance ends in a pause. If speech doesn't resume, the final utterance then has the same
     #: audio, and can reuse the partial's transcript.
     ends_in_pause: bool
+    #: Whether a final utterance's turn ends with it. A turn may also end after a cut, with no further utterance.
+    ends_turn: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
 class TurnStarted:
     turn: int
+    #: Where the turn's audio begins, with its pre-roll, and where its speech does.
     at_seconds: float
+    speech_seconds: float
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,8 @@ class Endpointer:
         has_speech = self._speech_frames >= _MIN_SPEECH_FRAMES
         if has_speech and not self._turn_has_speech:
             self._turn_has_speech = True
-            yield TurnStarted(self.turn, round(self._buffer_start_seconds, 3))
+            onset = max(0, len(self._frames) - self._frames_since_onset)
+            yield TurnStarted(self.turn, self._stream_time(0), self._stream_time(onset))
         pause_frames = math.inf if rules.pause_seconds is None else rules.pause_seconds / FRAME_SECONDS
         if self._turn_has_speech and self._frames_since_speech >= max(_TRAILING_SILENCE_FRAMES, pause_frames):
             yield from self.flush()
@@ -225,7 +230,7 @@ class Endpointer:
 
     def _end_turn(self, frame_count: int) -> Iterator[EndpointEvent]:
         if frame_count:
-            yield self._cut(frame_count)
+            yield replace(self._cut(frame_count), ends_turn=True)
         yield self._next_turn()
 
     def _next_turn(self) -> TurnEnded:

@@ -28,9 +28,10 @@ from speechfleet.gateway.live.endpointing import (
 )
 from speechfleet.gateway.live.holds import SharedHold, shared_hold
 from speechfleet.gateway.live.pcm import SAMPLE_BYTES
-from speechfleet.gateway.live.settings import MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.live.settings import LiveSettings
 from speechfleet.gateway.live.vad import LiveVad
-from speechfleet.store.files.joining import joiner_for
+from speechfleet.gateway.raw_audio import MIN_SAMPLE_RATE
+from speechfleet.store.files.joining import wav_header
 
 T = TypeVar("T")
 
@@ -342,8 +343,7 @@ class LiveSession:
         return None if task.cancelled() else task.result()
 
     async def _run_job(self, utterance: LiveUtterance, unit: str, settings: LiveSettings) -> Transcript:
-        wav_header = joiner_for("wav", settings.sample_rate).head(len(utterance.audio) // SAMPLE_BYTES)
-        wav = wav_header + utterance.audio
+        wav = wav_header(settings.sample_rate, len(utterance.audio)) + utterance.audio
         fields = self._job_fields(utterance, settings)
         # An utterance may take several jobs, so the jobs are unmetered and usage is counted once for the utterance. A
         # partial transcript is optional, so its job never waits for admission.

@@ -9,7 +9,6 @@ from speechfleet.client.options import SubmitOptions
 from speechfleet.contract.requests import TranscribeRequest
 from speechfleet.gateway.live.endpointing import TurnRules
 
-MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 8_000, 96_000
 #: The job fields that a live caller may set, beside `language` and `prompt`.
 LIVE_JOB_FIELDS = ("keywords", "words", "redact", "translate", "unit", "metadata", "priority")
 

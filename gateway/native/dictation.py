@@ -22,7 +22,8 @@ from speechfleet.gateway.job_fields import draft_job, read_query
 from speechfleet.gateway.live.endpointing import MAX_PAUSE_MS, LiveUtterance, TurnRules
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
 from speechfleet.gateway.live.session_quota import counted_session
-from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, LiveSettings
+from speechfleet.gateway.raw_audio import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from speechfleet.gateway.responses import timed_words
 
 router = APIRouter()

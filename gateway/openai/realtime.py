@@ -15,6 +15,7 @@ from speechfleet.contract.errors import FleetError
 from speechfleet.contract.json_values import is_deeper_than
 from speechfleet.contract.results import Transcript
 from speechfleet.contract.words import join_texts
+from speechfleet.gateway.access import offered_subprotocol
 from speechfleet.gateway.access_log import add_log_fields
 from speechfleet.gateway.context import blocking_client_of, client_of
 from speechfleet.gateway.disconnects import raise_on_disconnect
@@ -31,6 +32,8 @@ from speechfleet.gateway.responses import timed_words
 router = APIRouter()
 
 _SPEECH_TO_SPEECH_MODELS = re.compile(r"gpt-(4o-(mini-)?)?realtime(?!-whisper).*")
+#: A browser can't send the header `OpenAI-Beta`, so it asks for the API's first version by this subprotocol.
+_BETA_SUBPROTOCOL = "openai-beta.realtime-v1"
 _MAX_UPDATE_CHARACTERS = 2**18
 _MAX_UPDATE_DEPTH = 20
 _MAX_EVENT_ID_CHARACTERS = 512
@@ -38,7 +41,7 @@ _MAX_EVENT_ID_CHARACTERS = 512
 
 @router.websocket("/v1/realtime")
 async def connect(socket: WebSocket) -> None:
-    await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+    await socket.accept(offered_subprotocol(socket, "realtime", _BETA_SUBPROTOCOL))
     connection = _RealtimeConnection(socket)
     async with closing_on_error(socket, connection.send_error), counted_session(blocking_client_of(socket)):
         await connection.run()
@@ -83,6 +86,12 @@ class _RealtimeConnection:
         self._config = SessionConfig()
         self._items_by_turn = defaultdict[int, _ConversationItem](_ConversationItem)
         self._last_item_id: str | None = None
+        self._turn_ended_since_commit = False
+        #: Whether the client speaks the API's first version. It shows that as it connects, or by an update's type.
+        self._is_beta = (
+            "realtime=v1" in socket.headers.get("openai-beta", "")
+            or _BETA_SUBPROTOCOL in socket.scope["subprotocols"]
+        )
 
     async def run(self) -> None:
         query = read_query(self._socket)
@@ -90,10 +99,7 @@ class _RealtimeConnection:
         intent = query.pop("intent", None)
         if _SPEECH_TO_SPEECH_MODELS.fullmatch(query.get("model", "")) and intent != "transcription":
             await self.send_error(speech_to_speech_error())
-        is_beta = "realtime=v1" in self._socket.headers.get("openai-beta", "")
-        await self._configure(
-            {"audio": {"input": {"transcription": query}}}, "session.created", is_beta=is_beta
-        )
+        await self._configure(SessionConfig.from_query(query), "session.created", is_beta=self._is_beta)
         await self._session.run(self._read_events(), raise_on_disconnect(self._socket))
 
     async def send_error(self, error: FleetError, event_id: object = None) -> None:
@@ -128,28 +134,26 @@ class _RealtimeConnection:
         if event_type == "input_audio_buffer.append":
             await self._session.add_audio(self._config.to_pcm(_decode_base64(event.get("audio"))))
         elif event_type == "input_audio_buffer.commit":
-            if self._session.is_empty:
-                message = "There is no audio to commit. Append some first."
-                raise FleetError("input_audio_buffer_commit_empty", message)
-            await self._session.commit()
+            await self._commit()
         elif event_type == "input_audio_buffer.clear":
             await self._clear()
         elif is_update:
             changes = event.get("session")
             if not isinstance(changes, dict) or is_deeper_than(changes, _MAX_UPDATE_DEPTH):
                 raise invalid_request("session must be an object with the fields to change.")
-            await self._configure(changes, "session.updated", is_beta=event_type != "session.update")
+            config = self._config.updated(changes)
+            await self._configure(config, "session.updated", is_beta=event_type != "session.update")
             await self._session.hold_unit()
         elif event_type.startswith(("response.", "conversation.", "output_audio_buffer.")):
             raise speech_to_speech_error()
         else:
             raise invalid_request(f"There is no event of the type {event_type[:60]!r}.")
 
-    async def _configure(self, changes: dict[str, Any], reply_type: str, *, is_beta: bool) -> None:
-        config = self._config.updated(changes)
+    async def _configure(self, config: SessionConfig, reply_type: str, *, is_beta: bool) -> None:
         settings, ignored = config.live_settings(self._socket)
         await self._session.configure(settings)
         self._config = config
+        self._is_beta |= is_beta
         add_log_fields(self._socket, unit=self._session.unit)
         session = {
             "id": self._session_id,
@@ -159,6 +163,18 @@ class _RealtimeConnection:
         if is_beta:
             reply_type = f"transcription_{reply_type}"
         await self._send(reply_type, session=session, **ignored.json_fields)
+
+    async def _commit(self) -> None:
+        session = self._session
+        # A client that expects no turn detection commits a turn that a pause may have ended already. Another item would
+        # hold only the silence since.
+        is_late = self._turn_ended_since_commit and session.turn not in self._items_by_turn
+        if not (is_late and self._config.detects_turns_unasked):
+            if session.is_empty:
+                message = "There is no audio to commit. Append some first."
+                raise FleetError("input_audio_buffer_commit_empty", message)
+            await session.commit()
+        self._turn_ended_since_commit = False
 
     async def _clear(self) -> None:
         turn = self._session.turn
@@ -182,6 +198,7 @@ class _RealtimeConnection:
                 )
         elif isinstance(event, TurnEnded):
             item = self._items_by_turn[event.turn]
+            self._turn_ended_since_commit = True
             if self._config.detects_turns and event.had_speech:
                 end_ms = round(1000 * event.at_seconds)
                 await self._send("input_audio_buffer.speech_stopped", item_id=item.id, audio_end_ms=end_ms)
@@ -203,8 +220,8 @@ class _RealtimeConnection:
             "role": "user",
             "content": [{"type": "input_audio", "transcript": None}],
         }
-        await self._send("conversation.item.added", item=item_json, previous_item_id=previous_id)
-        await self._send("conversation.item.done", item=item_json, previous_item_id=previous_id)
+        for suffix in ("created",) if self._is_beta else ("added", "done"):
+            await self._send(f"conversation.item.{suffix}", item=item_json, previous_item_id=previous_id)
         item.is_committed = True
 
     async def _add_transcript(self, item: _ConversationItem, event: UtteranceTranscribed) -> None:

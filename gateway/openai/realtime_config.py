@@ -15,17 +15,19 @@ from speechfleet.gateway.errors import invalid_request
 from speechfleet.gateway.job_fields import IgnoredFields, draft_job
 from speechfleet.gateway.live import pcm
 from speechfleet.gateway.live.endpointing import MAX_PAUSE_MS, TurnRules
-from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.live.settings import LIVE_JOB_FIELDS, LiveSettings
 from speechfleet.gateway.openai.languages import choose_language
+from speechfleet.gateway.raw_audio import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, Encoding
 
 #: The fleet has no semantic turn detection, so each `eagerness` becomes a pause of this many seconds.
 _PAUSE_SECONDS_BY_EAGERNESS = {"low": 2, "medium": 0.9, "auto": 0.9, "high": 0.5}
-#: OpenAI's models that send deltas before a manual commit. With any other model, a client expects none until then.
-_EARLY_DELTA_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
+#: OpenAI's models that have no turn detection, so their clients commit without turning it off. They send deltas before
+#: the commit. With any other model, a client expects none until then.
+_STREAMING_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
 _SPEECH_TO_SPEECH_FIELDS = {"instructions", "voice", "output_modalities"}
 #: An update is merged field by field down to `audio.input.transcription`. A deeper value is replaced whole.
 _MERGE_DEPTH = 4
-_G711_DECODERS = {"audio/pcmu": pcm.ulaw2lin, "audio/pcma": pcm.alaw2lin}
+_G711_ENCODINGS: dict[str, Encoding] = {"audio/pcmu": "mulaw", "audio/pcma": "alaw"}
 _G711_SAMPLE_RATE = 8_000
 #: The beta API's names for audio formats and for fields, each with its current name.
 _BETA_FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "audio/pcma"}
@@ -97,6 +99,12 @@ class SessionConfig(_SessionObject):
     type: Literal["transcription"] = "transcription"
     audio: SessionAudio = SessionAudio()
 
+    @classmethod
+    def from_query(cls, query: Mapping[str, Any]) -> "SessionConfig":
+        """A session that is opened for a model with no turn detection has none. LiveKit's plugin depends on that."""
+        config = cls().updated({"audio": {"input": {"transcription": query}}})
+        return config.updated({"turn_detection": None}) if config.has_streaming_model else config
+
     def updated(self, changes: Mapping[str, Any]) -> "SessionConfig":
         """A copy with the given fields changed.
 
@@ -121,12 +129,20 @@ class SessionConfig(_SessionObject):
         return self.audio.input.turn_detection is not None
 
     @property
+    def has_streaming_model(self) -> bool:
+        return (self.audio.input.transcription.model or "").startswith(_STREAMING_MODELS)
+
+    @property
+    def detects_turns_unasked(self) -> bool:
+        """Whether the session detects turns though its client may expect none. Pipecat's can depend on that default."""
+        return self.has_streaming_model and "turn_detection" not in self.audio.input.model_fields_set
+
+    @property
     def sends_deltas_before_commit(self) -> bool:
-        return self.detects_turns or self.audio.input.transcription.model in _EARLY_DELTA_MODELS
+        return self.detects_turns or self.has_streaming_model
 
     def to_pcm(self, audio: bytes) -> bytes:
-        decode = _G711_DECODERS.get(self.audio.input.format.type)
-        return decode(audio, pcm.SAMPLE_BYTES) if decode else audio
+        return pcm.decode(audio, _G711_ENCODINGS.get(self.audio.input.format.type, "linear16"))
 
     def live_settings(self, connection: HTTPConnection) -> tuple[LiveSettings, IgnoredFields]:
         format = self.audio.input.format
@@ -156,7 +172,7 @@ class SessionConfig(_SessionObject):
         settings = LiveSettings(
             draft.fields,
             draft.options,
-            sample_rate=_G711_SAMPLE_RATE if format.type in _G711_DECODERS else format.rate,
+            sample_rate=_G711_SAMPLE_RATE if format.type in _G711_ENCODINGS else format.rate,
             requested_rules=turn_detection.rules if turn_detection else TurnRules(None),
             # With `words`, partials are off, since deltas made from them could differ from the final timed words.
             wants_partials=self.sends_deltas_before_commit and not draft.fields.get("words"),
@@ -166,7 +182,7 @@ class SessionConfig(_SessionObject):
     def to_json(self, *, is_beta: bool) -> dict[str, Any]:
         fields = self.audio.input.model_dump(include={"format", "transcription", "turn_detection"})
         format_type = fields["format"]["type"]
-        if format_type in _G711_DECODERS:
+        if format_type in _G711_ENCODINGS:
             del fields["format"]["rate"]
         turn_detection = fields["turn_detection"]
         if turn_detection and turn_detection["type"] == "server_vad":

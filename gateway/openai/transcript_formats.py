@@ -1,6 +1,5 @@
 """A transcript in OpenAI's JSON formats, whole or as a stream of events."""
 
-import zlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,7 @@ from speechfleet.contract.languages import NAMES
 from speechfleet.contract.results import JobWarning, Segment, Transcript
 from speechfleet.contract.words import join_texts
 from speechfleet.gateway.openai.extensions import steps_and_warnings
-from speechfleet.gateway.responses import timed_words
-
-#: The fields that OpenAI's `verbose_json` requires of a segment. A model's own scores replace the zeros.
-_VERBOSE_DEFAULTS = {"seek": 0, "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "no_speech_prob": 0.0}
-_SEGMENT_FIELDS = {"start", "end", "text", "speaker", "avg_logprob", "no_speech_prob"}
+from speechfleet.gateway.responses import SEGMENT_FIELDS, timed_words, whisper_segment
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ def transcript_json(
     if format == "verbose_json":
         language = "en" if task == "translate" else transcript.language or ""
         body["language"] = NAMES.get(language, language)
-        body["segments"] = [_verbose_segment(number, segment) for number, segment in numbered]
+        body["segments"] = [whisper_segment(number, segment) for number, segment in numbered]
     elif detail.needs_segments:
         body["segments"] = [_diarized_segment(number, segment) for number, segment in numbered]
     if detail.words:
@@ -75,20 +70,10 @@ async def transcript_events(
     yield done | steps_and_warnings(transcript, job.id, warnings)
 
 
-def _verbose_segment(number: int, segment: Segment) -> dict[str, Any]:
-    text = segment.text.encode()
-    return {
-        "id": number,
-        "compression_ratio": round(len(text) / len(zlib.compress(text)), 3),
-        **_VERBOSE_DEFAULTS,
-        **segment.model_dump(include=_SEGMENT_FIELDS, exclude_none=True),
-    }
-
-
 def _diarized_segment(number: int, segment: Segment) -> dict[str, Any]:
     """A segment in the form of `diarized_json`, which is also the form of a streamed segment."""
     return {
         "type": "transcript.text.segment",
         "id": f"seg_{number}",
-        **segment.model_dump(include=_SEGMENT_FIELDS),
+        **segment.model_dump(include=SEGMENT_FIELDS),
     }

@@ -26,7 +26,8 @@ from speechfleet.gateway.errors import idle_error, invalid_request
 from speechfleet.gateway.live.endpointing import TurnRules
 from speechfleet.gateway.live.pcm import SAMPLE_BYTES
 from speechfleet.gateway.live.session import LiveEvent, LiveSession, UtteranceTranscribed
-from speechfleet.gateway.live.settings import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, LiveSettings
+from speechfleet.gateway.live.settings import LiveSettings
+from speechfleet.gateway.raw_audio import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from speechfleet.gateway.wyoming.info import describe_fleet, wyoming_locale
 
 logger = logging.getLogger(__name__)

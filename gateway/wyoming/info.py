@@ -16,11 +16,14 @@ _VERSION = version("speechfleet")
 
 def describe_fleet(units: Mapping[str, UnitInfo], voices: Sequence[VoiceInfo], default_unit: str) -> Info:
     default_first = sorted(units, key=lambda name: (name != default_unit, name))
-    models = [
-        AsrModel(**_artifact(name), languages=list(units[name].languages or WHISPER_LANGUAGES))
-        for name in default_first
-        if TranscribeRequest.task in units[name].tasks
-    ]
+    # Home Assistant offers the languages of all models together, and then names no model. So no model may list a
+    # language that the default unit lacks.
+    offered = units[default_unit].languages or WHISPER_LANGUAGES
+    models = []
+    for name in default_first:
+        languages = [code for code in units[name].languages or WHISPER_LANGUAGES if code in offered]
+        if languages and TranscribeRequest.task in units[name].tasks:
+            models.append(AsrModel(**_artifact(name), languages=languages))
     tts_voices = [TtsVoice(**_artifact(voice.name), languages=[wyoming_locale(voice)]) for voice in voices]
     return Info(
         asr=[AsrProgram(**_artifact("speechfleet"), models=models)],

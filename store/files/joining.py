@@ -35,14 +35,24 @@ def joiner_for(format: SpeechFormat, sample_rate: int) -> Joiner:
     return {"wav": _Wav, "opus": _Ogg, "flac": _Flac}.get(format, Joiner)(sample_rate)
 
 
+def wav_header(
+    rate: int, data_bytes: int | None, *, channels: int = 1, sample_bytes: int = 2, format_tag: int = 1
+) -> bytes:
+    """By default the samples are 16-bit mono PCM. `data_bytes` is None if their size is not known yet."""
+    # WAV readers take the largest size to mean that the data runs to the end of the file.
+    max_size = 2**32 - 1
+    data_size = max_size if data_bytes is None else min(max_size, data_bytes)
+    riff_size = min(max_size, data_size + 36)
+    frame_bytes = channels * sample_bytes
+    fmt = struct.pack(
+        "<IHHIIHH", 16, format_tag, channels, rate, rate * frame_bytes, frame_bytes, 8 * sample_bytes
+    )
+    return struct.pack("<4sI8s20s4sI", b"RIFF", riff_size, b"WAVEfmt ", fmt, b"data", data_size)
+
+
 class _Wav(Joiner):
     def head(self, samples: int | None = None) -> bytes:
-        # WAV readers take the largest size to mean that the data runs to the end of the file.
-        max_size = 2**32 - 1
-        data_size = max_size if samples is None else min(max_size, 2 * samples)
-        riff_size = min(max_size, data_size + 36)
-        fmt = struct.pack("<IHHIIHH", 16, 1, 1, self._rate, 2 * self._rate, 2, 16)
-        return struct.pack("<4sI8s20s4sI", b"RIFF", riff_size, b"WAVEfmt ", fmt, b"data", data_size)
+        return wav_header(self._rate, None if samples is None else 2 * samples)
 
 
 class _Ogg(Joiner):

@@ -14,7 +14,7 @@ def test_no_generated_request_gets_a_server_error(tmp_path):
 
     tables = f'{UNITS}[units.tts]\nmodel = "{steady_voices()}"\n'
     with Site(tmp_path, tables=tables) as site:
-        site.worker("w1", "--units", "asr,tts,echo,align")
+        site.worker("w1", "--units", "asr,tts,echo,align,diarize")
         site.gateway()
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{site.base}/openapi.json"]
         command += [

@@ -15,7 +15,7 @@ class Receiver(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hooks"
-        self.events, self.requests = [], []
+        self.events, self.requests, self.methods = [], [], []
         self.on_event = lambda event: None
         self.env = {
             "SPEECHFLEET_GATEWAY__WEBHOOK_PREFIXES": self.url,
@@ -40,11 +40,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
         event = json.loads(body)
+        self.server.methods.append(self.command)
         self.server.requests.append((body, dict(self.headers)))
         self.server.events.append(event)
         self.server.on_event(event)
         self.send_response(204)
         self.end_headers()
+
+    do_PUT = do_POST
 
     def log_message(self, *_):
         pass

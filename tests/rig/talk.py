@@ -1,13 +1,16 @@
 """Conversations whose speakers are known, made from two Piper voices or from the labelled clips."""
 
+import os
 import random
+import subprocess
+import sys
 import tempfile
 from contextlib import chdir
 from functools import cache
 
 import numpy as np
 
-from rig import media
+from rig import ROOT, media
 from rig.units import load, references, source, speak, steady_voices
 
 WOMAN, MAN = "en_US-ljspeech-medium", "en_US-john-medium"
@@ -34,6 +37,27 @@ def _piper():
 def line(voice, text):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         return read(speak(_piper(), text, voice)[0].audio)
+
+
+def pcm(*runs, rate=media.RATE):
+    """16-bit samples. Each run is a text to speak, or seconds of silence."""
+
+    def spoken(text):
+        return media.sentence(text) if text in (media.FIRST, media.SECOND) else line(WOMAN, text)
+
+    samples = np.concatenate(
+        [spoken(each) if isinstance(each, str) else media.silence(each) for each in runs]
+    )
+    count = len(samples) * rate // media.RATE
+    samples = np.fft.irfft(np.fft.rfft(samples), count) * count / len(samples)
+    return (samples.clip(-1, 1) * 32_767).astype("<i2").tobytes()
+
+
+def run_agent(script, *args, audio):
+    """Run one of the rig's voice agents, which have a process of their own since their imports are heavy."""
+    command = [sys.executable, "-P", ROOT / "tests/rig" / script, *args]
+    env = os.environ | {"OTEL_SDK_DISABLED": "true"}
+    return subprocess.check_output(command, input=audio, env=env, timeout=200).decode()
 
 
 def join(path, turns, gap=0.4):

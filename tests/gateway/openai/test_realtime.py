@@ -2,11 +2,9 @@
 
 import base64
 import json
-import subprocess
-import sys
 from difflib import SequenceMatcher
+from functools import partial
 
-import numpy as np
 import openai
 import pytest
 from openai.types.realtime import RealtimeServerEvent
@@ -14,9 +12,9 @@ from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
-from rig import ROOT, media, until, words
+from rig import media, until, words
 from rig.site import UNITS, Site
-from rig.talk import WOMAN, line
+from rig.talk import pcm, run_agent
 
 EVENTS = TypeAdapter(RealtimeServerEvent)
 FIRST, SECOND = words(media.FIRST), words(media.SECOND)
@@ -31,17 +29,7 @@ def site(tmp_path_factory):
         yield site
 
 
-def spoken(text):
-    return media.sentence(text) if text in (media.FIRST, media.SECOND) else line(WOMAN, text)
-
-
-def audio(*runs, rate=24_000):
-    samples = np.concatenate(
-        [spoken(each) if isinstance(each, str) else media.silence(each) for each in runs]
-    )
-    count = len(samples) * rate // media.RATE
-    samples = np.fft.irfft(np.fft.rfft(samples), count) * count / len(samples)
-    return (samples.clip(-1, 1) * 32_767).astype("<i2").tobytes()
+audio = partial(pcm, rate=24_000)
 
 
 class Talk:
@@ -252,27 +240,58 @@ def test_speech_to_speech_model_is_refused_in_words(api):
         assert "only transcription sessions" in connection.recv().error.message
 
 
-def test_beta_version_of_the_protocol_works(site):
-    with connect(
-        f"ws://127.0.0.1:{site.port}/v1/realtime", additional_headers={"OpenAI-Beta": "realtime=v1"}
-    ) as ws:
+@pytest.mark.parametrize(
+    "sign",
+    [
+        {"additional_headers": {"OpenAI-Beta": "realtime=v1"}},
+        {"subprotocols": ["realtime", "openai-insecure-api-key.any", "openai-beta.realtime-v1"]},
+    ],
+)
+def test_beta_version_of_the_protocol_works(site, sign):
+    with connect(f"ws://127.0.0.1:{site.port}/v1/realtime", **sign) as ws:
         given = {"input_audio_format": "g711_ulaw", "turn_detection": None}
         ws.send(json.dumps({"type": "transcription_session.update", "session": given}))
-        created, updated = json.loads(ws.recv(30)), json.loads(ws.recv(30))
-    assert created["type"] == "transcription_session.created"
-    assert updated["session"].items() >= given.items()
+        ws.send(json.dumps({"type": "input_audio_buffer.append", "audio": "////" * 400}))
+        ws.send(json.dumps({"type": "input_audio_buffer.commit"}))
+        events = [json.loads(ws.recv(60)) for _ in range(5)]
+    assert [each["type"] for each in events] == [
+        "transcription_session.created",
+        "transcription_session.updated",
+        "input_audio_buffer.committed",
+        "conversation.item.created",
+        "conversation.item.input_audio_transcription.completed",
+    ]
+    assert events[1]["session"].items() >= given.items()
+
+
+def test_session_that_is_opened_for_a_model_with_no_turn_detection_has_none(api):
+    with api.realtime.connect(model="gpt-live-transcribe") as connection:
+        assert Talk(connection).until("created")["session"]["audio"]["input"]["turn_detection"] is None
+
+
+def test_commit_after_a_turn_that_was_detected_unasked_makes_no_empty_item(talk):
+    talk.update(transcription={"model": "gpt-realtime-whisper"})
+    for sentence in (media.FIRST, media.SECOND):
+        talk.say(audio(sentence, 1))
+        talk.connection.input_audio_buffer.commit()
+    assert [words(talk.completed()["transcript"]) for _ in range(2)] == [FIRST, SECOND]
 
 
 @pytest.mark.parametrize("turns", ["local", "server"])
 def test_pipecat_gets_its_transcripts(site, turns):
-    command = [
-        sys.executable,
-        ROOT / "tests/rig/voice_agent.py",
-        f"ws://127.0.0.1:{site.port}/v1/realtime",
-        turns,
-    ]
-    printed = subprocess.check_output(command, input=audio(media.FIRST, 1, rate=16_000), timeout=200)
-    assert words(printed.decode()) == FIRST
+    url = f"ws://127.0.0.1:{site.port}/v1/realtime"
+    assert words(run_agent("voice_agent.py", "openai", url, turns, audio=pcm(media.FIRST, 1))) == FIRST
+
+
+@pytest.mark.parametrize("model", ["gpt-realtime-whisper", "gpt-4o-transcribe"])
+def test_livekit_gets_each_turn_once(site, model):
+    speech = pcm(media.FIRST, 1.5, media.SECOND, 1.5)
+    printed = run_agent("livekit_agent.py", "openai", f"{site.base}/v1", model, audio=speech)
+    events = [json.loads(each) for each in printed.splitlines()]
+    finals = [each["text"] for each in events if each["type"] == "final_transcript"]
+    assert words(" ".join(finals)) == FIRST + SECOND
+    # LiveKit drops an empty transcript, but reports the usage of every completed turn.
+    assert sum(each["type"] == "recognition_usage" for each in events) == len(finals)
 
 
 def test_no_utterance_is_lost_when_its_worker_is_killed(site, talk):

@@ -16,6 +16,9 @@ from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, Synthesize
 from rig import media, until, words
 from rig.site import UNITS, Site, free_port
 from rig.units import steady_voices
+from speechfleet.contract.kinds import PARAKEET_V3_LANGUAGES, describe_units
+from speechfleet.contract.settings import Settings
+from speechfleet.gateway.wyoming.info import describe_fleet
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,13 @@ def transcribe(site, events):
     audio = b"".join(each.payload for each in events if each.type == "audio-chunk")
     (answer,) = ask(site, *spoken(audio, AudioStart.from_event(events[0]).rate), "transcript")
     return words(Transcript.from_event(answer).text)
+
+
+def test_only_the_languages_of_the_default_unit_are_offered():
+    info = describe_fleet(describe_units(Settings().units), [], "asr-parakeet")
+    models = info.asr[0].models
+    assert models[0].name == "asr-parakeet"
+    assert {code for model in models for code in model.languages} == set(PARAKEET_V3_LANGUAGES)
 
 
 def test_it_describes_the_fleet_and_listens_only_on_loopback(site):

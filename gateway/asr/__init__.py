@@ -1,0 +1,1 @@
+"""The API of whisper-asr-webservice, which Bazarr and other self-hosted apps call."""
