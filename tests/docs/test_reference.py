@@ -58,12 +58,19 @@ LIMITS = {
     "MAX_MESSAGES": ("`messages`", "{} messages", 1),
     "MAX_STOPS": ("`stop`", "{} texts", 1),
     "MAX_STOP_CHARACTERS": ("`stop`", "{} characters", 1),
+    "MAX_EDIT_ENTRIES": ("An edit", "{} entries", 1),
+    "MAX_PHRASE_CHARACTERS": ("An edit", "{} characters in a phrase", 1),
+    "MAX_SEGMENT_CHARACTERS": ("An edit", "{} in a segment", 1),
+    "MAX_EDITED_CHARACTERS": ("An edit", "{} characters after", 1),
     "MAX_KEYWORDS": ("`keywords`", "{} keywords", 1),
     "MAX_KEY_CHARACTERS": ("`idempotency_key`", "{} characters", 1),
     "MAX_JOB_ID_CHARACTERS": ("A bare producer's task id", "{} characters", 1),
     "MAX_SETTINGS_BYTES": ("A settings file", "{} MiB", 2**20),
     "MAX_KEYWORDS_FILE_BYTES": ("`--keywords-file`", "{} MiB", 2**20),
     "MAX_PAYLOAD_FILE_BYTES": ("What `call -` reads", "{} MiB", 2**20),
+    "MAX_SCHEMA_BYTES": ("`json_schema`", "{} KiB", 2**10),
+    "MAX_SCHEMA_REFERENCE_LEVELS": ("`json_schema`", "add up to {}", 1),
+    "MAX_TABLE_COLUMNS": ("The columns of `export", "{}", 1),
     "MAX_TRANSCRIPT_FILE_BYTES": ("Each file that `render`", "{} MiB", 2**20),
     "MAX_GATEWAY_PROCESSES": ("`gateway.processes`", "{} processes", 1),
     "MAX_POLLED_JOBS": ("`/v1/progress`", "{} jobs", 1),
@@ -173,7 +180,7 @@ def test_every_command_is_listed_with_its_options():
 
     shared = {"--config", "--priority", "--unit", "--detach", "--then"}
     options = {
-        name: {option for each in command.params for option in each.opts if option.startswith("--")}
+        name: {option for each in command.params for option in each.secondary_opts or each.opts if option.startswith("--")}
         for name, command in commands()
     }
     for name in options:
