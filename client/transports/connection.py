@@ -1,6 +1,7 @@
 """HTTP requests to a gateway, which are retried while it is down, and whose errors are raised as `FleetError`."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,7 +10,14 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from speechfleet.contract.errors import FleetBusy, FleetError, FleetUnreachable, UnknownJob, WaitTimeout
+from speechfleet.contract.errors import (
+    FleetBusy,
+    FleetError,
+    FleetUnreachable,
+    SettingsError,
+    UnknownJob,
+    WaitTimeout,
+)
 from speechfleet.contract.names import is_loopback
 from speechfleet.store.redis.waits import RETRY_SECONDS, Operation, Wait
 
@@ -42,8 +50,7 @@ class GatewayConnection:
             "headers": headers,
             "limits": httpx2.Limits(max_connections=None, keepalive_expiry=30),
             "timeout": _TIMEOUT_SECONDS,
-            # A proxy is never used for this machine's own gateway, but `SSL_CERT_FILE` applies to it as to any other.
-            "verify": httpx2.create_ssl_context() if url.startswith("https:") else True,
+            "verify": _tls_context() if url.startswith("https:") else True,
             "trust_env": not is_loopback(urlsplit(url).hostname or ""),
         }
         self._client = httpx2.Client(**self._options)
@@ -168,6 +175,16 @@ class GatewayConnection:
 
     def _unreachable(self, reason: str) -> FleetUnreachable:
         return FleetUnreachable("unreachable", f"The gateway at {self._url} can't be reached: {reason}.")
+
+
+def _tls_context() -> ssl.SSLContext:
+    """`SSL_CERT_FILE` applies even to a gateway on this machine, for which the variables about proxies are ignored."""
+    try:
+        return httpx2.create_ssl_context()
+    except OSError as error:
+        raise SettingsError(
+            "invalid_settings", f"Can't load the certificates in SSL_CERT_FILE: {error}."
+        ) from None
 
 
 def _reason(error: httpx2.HTTPError) -> str:

@@ -43,7 +43,8 @@ async def detect_language(request: Request) -> Response:
             await pending.job.delete()
     fleet_config = await fleet_config_of(request)
     unit = fleet_config.units[fleet_config.unit_for(TranscribeRequest.parse(draft.fields))]
-    candidates = tuple(unit.languages or WHISPER_LANGUAGES)
+    # Mandarin in traditional characters is easily taken for Cantonese, which Bazarr doesn't know.
+    candidates = tuple(code for code in unit.languages or WHISPER_LANGUAGES if code != "yue")
     language, confidence = await off_loop(partial(_identify, text, reported, candidates))
     body = {
         "detected_language": NAMES.get(language or "", language),

@@ -50,6 +50,7 @@ def test_client_and_doctor_reach_the_gateway_of_up_once_they_trust_its_certifica
     distrustful = site.run("doctor", env=env)
     assert distrustful.returncode == 3
     assert "SSL_CERT_FILE" in distrustful.stdout
+    assert "Can't load" in site.run("doctor", env=env | {"SSL_CERT_FILE": "lost.pem"}).stderr
     env["SSL_CERT_FILE"] = str(site.folder / "ca.pem")
     assert "gateway: answers at https://" in site.run("doctor", env=env).stdout
     assert "hello" in site.run("call", "echo", '"hello"', env=env).stdout

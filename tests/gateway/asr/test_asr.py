@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import requests
 
@@ -85,8 +86,6 @@ def test_language_is_that_of_the_first_speech_however_late_and_silence_has_none(
 
 @pytest.mark.slow
 def test_detection_stops_early_in_a_long_recording_and_leaves_no_job(front, post, tmp_path):
-    import numpy as np
-
     def transcribed_seconds():
         return sum(row.audio_seconds for row in front.fleet.usage())
 

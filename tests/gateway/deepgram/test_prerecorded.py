@@ -110,13 +110,17 @@ def test_raw_samples_are_read_by_their_encoding_but_a_file_by_its_header(deepgra
         assert "warnings" not in response.metadata.dict()
 
 
-def test_redaction_leaves_no_digit_anywhere_in_the_response(teams):
-    query = "encoding=linear16&sample_rate=16000&redact=pci&redact=ssn&utterances=true&paragraphs=true"
-    results = teams.http.post(f"/v1/listen?{query}", content=pcm(CARD)).json()["results"]
+@pytest.mark.parametrize(
+    ("redact", "said", "label"),
+    [("pci&redact=ssn", CARD, "[CARD]"), ("numbers", "I am in room three hundred and twelve.", "[NUMBERS]")],
+)
+def test_redaction_leaves_no_digit_anywhere_in_the_response(teams, redact, said, label):
+    query = f"encoding=linear16&sample_rate=16000&redact={redact}&utterances=true&paragraphs=true"
+    results = teams.http.post(f"/v1/listen?{query}", content=pcm(said)).json()["results"]
     texts = []
     json.loads(json.dumps(results), object_hook=lambda each: texts.extend(each.items()))
     texts = [value for name, value in texts if isinstance(value, str) and name != "id"]
-    assert "[CARD]" in texts
+    assert label in texts
     assert not any(map(str.isdigit, "".join(texts)))
 
 
