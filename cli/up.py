@@ -15,7 +15,7 @@ from speechfleet.client.embedded.processes import StartFailure, SupervisedProces
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.settings import Settings
 from speechfleet.contract.urls import without_secrets
-from speechfleet.host.settings_loader import load_settings
+from speechfleet.host.settings_loader import PREFIX, load_settings
 from speechfleet.host.tls import server_context
 from speechfleet.scheduler.logs import start_logging
 
@@ -64,11 +64,13 @@ def _line_printer(settings: Settings) -> PrintLine:
 
 def _start_services(settings: Settings, print_line: PrintLine) -> Iterator[SupervisedProcess]:
     """Start the gateway and Flower. Jobs run without either, so one that can't start is left out."""
-    if _can_start("The gateway", "gateway", settings.gateway.host, settings.gateway.port, print_line):
-        yield SupervisedProcess("The gateway", commands.gateway_command())
     host, port = "127.0.0.1", commands.flower_port()
-    if _can_start("Flower", "flower", host, port, print_line):
-        print_line(f"Flower is at http://{host}:{port}")
+    flower_url = f"http://{host}:{port}" if _can_start("Flower", "flower", host, port, print_line) else ""
+    if _can_start("The gateway", "gateway", settings.gateway.host, settings.gateway.port, print_line):
+        variables = {f"{PREFIX}GATEWAY__FLOWER_URL": settings.gateway.flower_url or flower_url}
+        yield SupervisedProcess("The gateway", commands.gateway_command(), variables)
+    if flower_url:
+        print_line(f"Flower is at {flower_url}")
         yield SupervisedProcess("Flower", commands.flower_command(host, port))
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -51,6 +51,8 @@ _MAX_BACKLOG_ITEMS = 1_000
 _VAD_SLICE_BYTES = 2**15
 #: Language detection is unreliable in an utterance below this length, which therefore gets the latest longer one's.
 _MIN_LANGUAGE_DETECTION_SECONDS = 3
+#: A job that has taken this long is late, and `waiting_reason` says why.
+_LATE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,13 @@ class TurnTranscribed:
     """The event that follows the last transcript of a turn."""
 
     turn: int
+
+
+@dataclass(eq=False)
+class _JobInProgress:
+    began_at: float
+    #: None until the job has passed admission.
+    job: AsyncJob[Transcript] | None = None
 
 
 LiveEvent = TurnStarted | TurnEnded | UtteranceTranscribed | TurnTranscribed
@@ -93,6 +102,7 @@ class LiveSession:
         self._partial_tasks: dict[LiveUtterance, asyncio.Task[Transcript | None]] = {}
         #: The tasks that transcribe partial utterances or delete their jobs. `run` waits for all of them.
         self._background_tasks: set[asyncio.Task[Any]] = set()
+        self._jobs_in_progress: list[_JobInProgress] = []
         self._hold: SharedHold | None = None
         self._last_audio_at = time.monotonic()
         self._gap_timeout_seconds = _GAP_TIMEOUT_SECONDS
@@ -208,6 +218,21 @@ class LiveSession:
         """Wait until the transcripts of all the turns that have ended are emitted."""
         async with self._backlog_changed:
             await self._backlog_changed.wait_for(lambda: not self._backlog)
+
+    async def waiting_reason(self) -> str | None:
+        """What the oldest job in progress is waiting for, if that job is late."""
+        oldest = next(iter(self._jobs_in_progress), None)
+        if oldest is None or time.monotonic() < oldest.began_at + _LATE_SECONDS:
+            return None
+        if oldest.job is None:
+            return "the fleet is busy"
+        try:
+            info = await oldest.job.info()
+        except FleetError:
+            return None  # The job has just been erased. If it is another fault, the job's result reports it.
+        if info.state == "queued":
+            return info.activity or f"no worker of {info.unit} is free"
+        return (info.activity or "the worker hasn't answered yet") if info.state == "running" else None
 
     async def _watch_for_gaps(self) -> None:
         """Notice when the caller's messages stop. A timeout on each read would set 50 timers a second."""
@@ -351,8 +376,9 @@ class LiveSession:
         options = replace(
             settings.options, is_metered=False, is_durable=False, admission_timeout=admission_timeout
         )
-        with load_shedder(unit).track_job():
+        with load_shedder(unit).track_job(), self._track_progress() as in_progress:
             job: AsyncJob[Transcript] = await self._client.submit(TranscribeRequest, fields, options, wav)
+            in_progress.job = job
             try:
                 transcript = await job.result()
             finally:
@@ -360,6 +386,15 @@ class LiveSession:
                 self._start_in_background(_delete(job))
         _shift_times(transcript, utterance.start)
         return transcript
+
+    @contextmanager
+    def _track_progress(self) -> Iterator[_JobInProgress]:
+        in_progress = _JobInProgress(time.monotonic())
+        self._jobs_in_progress.append(in_progress)
+        try:
+            yield in_progress
+        finally:
+            self._jobs_in_progress.remove(in_progress)
 
     def _start_in_background(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)

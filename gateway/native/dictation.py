@@ -1,5 +1,6 @@
 """Dictation over a WebSocket: raw samples in, and partial and final transcripts out."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,6 +29,8 @@ from speechfleet.gateway.responses import timed_words
 
 router = APIRouter()
 
+_WAITING_INTERVAL_SECONDS = 1
+
 
 class DictationQuery(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -39,6 +42,8 @@ class DictationQuery(BaseModel):
     prompt: str | None = None
     sample_rate: int = Field(default=16_000, ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
     silence_duration_ms: int = Field(default=600, ge=0, le=MAX_PAUSE_MS)
+    #: Whether to send `waiting` messages while a transcript is late.
+    waiting: bool = False
 
 
 @router.websocket("/v1/audio/stream")
@@ -70,13 +75,24 @@ class _DictationConnection:
         self._socket = socket
         self._settings = LiveSettings(draft.fields, draft.options, query.sample_rate, rules)
         self._ignored_fields = list(draft.ignored.reasons)
+        self._reports_waiting = query.waiting
         self._is_partial_showing = False
         self._session = LiveSession(client_of(socket), self._on_event)
 
     async def run(self) -> None:
         await self._session.configure(self._settings)
         add_log_fields(self._socket, unit=self._session.unit)
-        await self._session.run(self._read_messages(), raise_on_disconnect(self._socket))
+        reporting = [self._report_waiting()] if self._reports_waiting else []
+        await self._session.run(self._read_messages(), raise_on_disconnect(self._socket), *reporting)
+
+    async def _report_waiting(self) -> None:
+        last_reason = None
+        while True:
+            await asyncio.sleep(_WAITING_INTERVAL_SECONDS)
+            reason = await self._session.waiting_reason()
+            if reason != last_reason:
+                await self._socket.send_json({"type": "waiting", "reason": reason})
+            last_reason = reason
 
     async def _read_messages(self) -> None:
         session = self._session

@@ -17,6 +17,7 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
+    """List the units, each with its kind and tasks."""
     units = (await fleet_config_of(request)).units
     workers = await _visible_workers(request)
     return {"object": "list", "data": [_model(name, name, units[name], workers) for name in sorted(units)]}
@@ -24,6 +25,7 @@ async def list_models(request: Request) -> dict[str, Any]:
 
 @router.get("/v1/models/{id}")
 async def show_model(request: Request, id: str) -> dict[str, Any]:
+    """Show a unit, by its own name or by one of OpenAI's model names."""
     fleet_config = await fleet_config_of(request)
     is_openai_audio_model = unit_for(id) is None
     if is_openai_audio_model:
@@ -36,6 +38,7 @@ async def show_model(request: Request, id: str) -> dict[str, Any]:
 
 @router.get("/v1/audio/models")
 async def list_speech_models(request: Request) -> dict[str, Any]:
+    """List the units that speak, in Open WebUI's format."""
     units = (await fleet_config_of(request)).units
     return {"models": [{"id": name} for name in sorted(units) if SpeakRequest.task in units[name].tasks]}
 

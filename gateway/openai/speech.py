@@ -55,6 +55,7 @@ class SpeechBody(BaseModel):
 
 @router.post("/v1/audio/speech", openapi_extra=openapi_body(json=SpeechBody))
 async def speak(request: Request) -> Response:
+    """Speak a text, and stream its audio sentence by sentence."""
     body = await read_json(request, SpeechBody)
     format = body.response_format
     unit = unit_for(body.model)

@@ -58,11 +58,13 @@ class TranscriptionForm(BaseModel):
 
 @router.post("/v1/audio/transcriptions", openapi_extra=openapi_body(form=TranscriptionForm))
 async def transcribe(request: Request) -> Response:
+    """Transcribe a recording, and wait for its text."""
     return await _transcribe(request, translate=False)
 
 
 @router.post("/v1/audio/translations", openapi_extra=openapi_body(form=TranscriptionForm))
 async def translate(request: Request) -> Response:
+    """Transcribe a recording into English, and wait for its text."""
     return await _transcribe(request, translate=True)
 
 

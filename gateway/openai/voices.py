@@ -30,6 +30,7 @@ class VoiceForm(BaseModel):
 
 @router.get("")
 async def list_voices(request: Request, details: bool = False) -> dict[str, Any]:
+    """List the built-in and the enrolled voices."""
     listed = []
     for voice in await client_of(request).voices.list():
         entry = {"id": voice.name, "name": voice.name}
@@ -41,6 +42,7 @@ async def list_voices(request: Request, details: bool = False) -> dict[str, Any]
 
 @router.post("", openapi_extra=openapi_body(form=VoiceForm))
 async def add_voice(request: Request) -> Response:
+    """Enrol a voice from a short recording, or replace the voice of that name."""
     transport = blocking_client_of(request).transport
     async with read_form(request, MAX_REFERENCE_BYTES, in_memory=True) as form:
         body = validate(VoiceForm, form.fields())
@@ -78,6 +80,7 @@ async def export_voice(request: Request, name: str) -> Response:
 
 @router.delete("/{name:path}", response_model=None)
 async def remove_voice(request: Request, name: str) -> dict[str, Any] | Response:
+    """Remove an enrolled voice, with its recording."""
     try:
         await client_of(request).voices.remove(name)
     except FleetError as error:
