@@ -76,6 +76,7 @@ class ChatBody(BaseModel):
 
 @router.post("/v1/chat/completions", openapi_extra=openapi_body(json=ChatBody))
 async def complete(request: Request) -> Response:
+    """Have a chat model answer a conversation."""
     body = await read_json(request, ChatBody)
     _remove_unsupported(body.model_extra or {})
     fields = body.model_dump(include={"messages", "temperature", "top_p", "stop"})

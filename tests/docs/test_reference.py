@@ -180,7 +180,12 @@ def test_every_command_is_listed_with_its_options():
 
     shared = {"--config", "--priority", "--unit", "--detach", "--then"}
     options = {
-        name: {option for each in command.params for option in each.secondary_opts or each.opts if option.startswith("--")}
+        name: {
+            option
+            for each in command.params
+            for option in each.secondary_opts or each.opts
+            if option.startswith("--")
+        }
         for name, command in commands()
     }
     for name in options:

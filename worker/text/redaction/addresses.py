@@ -20,9 +20,10 @@ from speechfleet.worker.text.redaction.tokens import (
 
 _STREETS = word_set("street road avenue ave lane drive boulevard blvd crescent terrace parkway highway")
 #: These are everyday words too, so they end a street's name only if they have a capital.
-_OTHER_STREETS = word_set(
-    """st rd court close place way square circle gardens grove parade row mews trail walk hill rise quay green view
-    cross apartments nagar marg"""
+_OTHER_STREETS = word_set("close gardens grove parade mews rise quay apartments nagar marg")
+#: These are in the names of many other things, so they also need a house number.
+_NUMBERED_STREETS = word_set(
+    "st rd court place way square circle row trail walk hill green view cross park knoll house"
 )
 #: The words that stand before a number or between the numbers of an address.
 _WITH_NUMBERS = word_set(
@@ -32,11 +33,12 @@ _BETWEEN_PARTS = HESITATIONS | DIGIT_HOMOPHONES.keys() | word_set("in first seco
 #: A British or Canadian postcode, written with `L` for each token of letters and `d` for each digit or number word.
 _POSTCODE = re.compile(r"L{1,2}d{1,2}L?dL{1,2}")
 _OTHER_CORES = re.compile(r"\b(?:County [A-Z]\w+|P\.? ?O\.? Box)\b")
-_CUE = re.compile(r"\b(?:zip|(?:post(?:al)?|air|eir)\W?code|(?<!mail )(?<!IP )address)\b", re.IGNORECASE)
+_CUE = re.compile(r"\b(?:zip|(?:post(?:al)?|air|eir)\W?codes?|(?<!mail )(?<!IP )address)\b", re.IGNORECASE)
 #: A cue names the first number in this many tokens after it, if that number has letters or a place beside it.
 _MAX_TOKENS_AFTER_CUE = 15
 _ZIP_DIGITS = range(4, 7)
 _MAX_STREET_WORDS = 3
+_MAX_HOUSE_DIGITS = 4
 #: A longer number next to an address is something else, such as a phone number.
 _MAX_DIGITS = 9
 
@@ -51,7 +53,9 @@ class AddressFinder:
         self._digits: dict[int, int] = {}
         for group in group_numbers(numbers, tokens, ZEROS):
             count = sum(len(each.digits) for each in group)
-            if count <= _MAX_DIGITS and all(each.form != "amount" for each in group):
+            # A house number such as "three thirty-one" reads as a time, unless one sees the street after it.
+            is_before_place = group[-1].last < len(tokens) and self._is_place(group[-1].last)
+            if count <= _MAX_DIGITS and (is_before_place or all(each.form != "amount" for each in group)):
                 self._digits |= dict.fromkeys(range(group[0].first, group[-1].last), count)
 
     def detections(self, found: Sequence[Detection]) -> Iterator[Detection]:
@@ -59,8 +63,10 @@ class AddressFinder:
         spans = [(each.start, each.end) for each in found]
         spans += [match.span() for match in _OTHER_CORES.finditer(self._text)]
         cores = [(self._token_at(start), self._token_at(end - 1)) for start, end in spans]
+        cores += [*self._streets(), *self._postcodes(), *self._answers_to_cues()]
+        cores += [each for _, last in cores for each in self._late_numbers(last)]
         reached = -1
-        for first, last in sorted([*cores, *self._streets(), *self._postcodes(), *self._answers_to_cues()]):
+        for first, last in sorted(cores):
             if last > reached:
                 reached = self._grow_forwards(last)
                 first = self._grow_backwards(first)
@@ -73,12 +79,12 @@ class AddressFinder:
         """The first and last token of each street's name, such as "Maple Street"."""
         for at, token in enumerate(self._tokens):
             has_capital = token.written[0].isupper()
-            if token.word in _STREETS or (token.word in _OTHER_STREETS and has_capital):
+            if token.word in _STREETS or (has_capital and token.word in _OTHER_STREETS | _NUMBERED_STREETS):
                 first = at
                 while first > max(0, at - _MAX_STREET_WORDS) and self._names_street(first - 1):
                     first -= 1
                 has_number = first - 1 in self._digits or self._is_suffix(first - 1)
-                if first < at and (has_number or (has_capital and token.word in _STREETS)):
+                if first < at and (has_number or (has_capital and token.word not in _NUMBERED_STREETS)):
                     yield first, at
 
     def _names_street(self, at: int) -> bool:
@@ -109,6 +115,13 @@ class AddressFinder:
             is_zip = cue[0].lower() != "address" and self._digits[at] in _ZIP_DIGITS
             if is_zip or any(each not in self._digits and self._is_place(each) for each in around):
                 yield at, last
+
+    def _late_numbers(self, last: int) -> Iterator[tuple[int, int]]:
+        """A house or flat number that is added soon after its street, as in "Hang on, number nine"."""
+        for at in range(last + 1, last + _MAX_TOKENS_AFTER_CUE):
+            is_short = self._digits.get(at + 1, _MAX_DIGITS) <= _MAX_HOUSE_DIGITS
+            if is_short and self._tokens[at].word in ("number", "flat", "apartment", "unit"):
+                yield at, at + 1
 
     def _is_place(self, at: int) -> bool:
         """Whether a token may be a place's name, or some letters of a postcode."""

@@ -28,15 +28,22 @@ _CUE = re.compile(
         ) | (?P<secret>
             p\W{0,2}i\W{0,2}n(?:code)?(?!\ (?:it|them|the|this|down)\b)
             | pen\W(?:number|code) | pass\W?(?:code|word) | personal\Widentification | otp
-            | (?:verification|access|secret|one\Wtime|digit)\Wcode | (?:sent|texted|emailed)\W(?:you\W)?an?\Wcode
+            | (?:verification|access|secret|one\Wtime|digit)\Wcode
             | nip | clave | contraseña | senha | (?:c[oó]digo|n[uú]mero|codice)\Wse[cg]reto
             | code\W(?:secret|confidentiel) | geheim(?:zahl|nummer) | пин | पिन
+        ) | (?P<code>
+            (?:(?<=\ba\ )|(?<=the\ )|(?<=your\ )|(?<=its\ ))code
+            | (?:gate|door|alarm|entry|unlock|login)\Wcode | lock\W?box | key\Wsafe
         )
     )\b""",
     re.IGNORECASE | re.VERBOSE,
 )
 #: A PIN is also removed for those who ask for `card`, since it is often a card's.
-_KINDS: dict[str | None, list[Redaction]] = {"card": ["card", "secret"], "secret": ["secret", "card"]}
+_KINDS: dict[str | None, list[Redaction]] = {
+    "card": ["card", "secret"],
+    "secret": ["secret", "card"],
+    "code": ["secret"],
+}
 #: A cue names the numbers in this many tokens after it, which leaves the caller time to look for the card.
 _MAX_TOKENS_AFTER_CUE = 60
 #: A cue also names a number shortly before it, as in "482 is the security code".

@@ -1,8 +1,8 @@
-"""Finding dates of birth and a card's expiry date, in digits or in words. Only a cue tells them from other dates."""
+"""Finding dates of birth and a card's expiry date, in digits or in words. Only context tells them from others."""
 
 import bisect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -28,7 +28,10 @@ _MAX_TOKENS_AFTER_CUE = 35
 _INSIDE_DATES = HESITATIONS | word_set(
     "of the st nd rd th slash oh o hundred thousand and sorry no de del er 年 月"
 )
+_BEFORE_DATES = HESITATIONS | word_set("the it's that's he's she's")
 _MIN_DIGITS = 4
+#: The digits of a date that ends with a year from 1930 to 2009, which may be said without its century.
+_OLD_DATE = re.compile(r"(?:\d\d? |m ){2}(?:(?:19 ?)?[3-9]\d|200\d)")
 
 
 @dataclass(frozen=True)
@@ -38,23 +41,29 @@ class _Date:
     last: int
     #: The day, the month and the year, as far as they were said.
     words: frozenset[str]
+    #: Whether the date has a day, a month, and a year in which a grown person may have been born.
+    is_old: bool
 
 
 def find_dates(
-    text: str, tokens: Sequence[TextToken], language: str | None, found: Sequence[Detection]
+    text: str,
+    tokens: Sequence[TextToken],
+    language: str | None,
+    found: Sequence[Detection],
+    names: Sequence[Detection],
 ) -> Iterator[Detection]:
-    """`found` are a model's dates, in any form. They too count only after a cue."""
+    """`found` are a model's dates, in any form. They count only after a cue. `names` are its names."""
     starts = [token.start for token in tokens]
     cues = [(bisect.bisect_left(starts, cue.end()), cue.lastgroup) for cue in _CUE.finditer(text)]
-    if not cues:
-        return
     dates = list(_read_dates(tokens, language))
     spans = sorted(
         [(tokens[each.first].start, tokens[each.last - 1].end) for each in dates]
         + [(each.start, each.end) for each in found]
     )
     by_start = {tokens[each.first].start: each for each in dates}
-    birth_dates = set()
+    # Callers give their date of birth unasked, right after their name or as all that they say.
+    name_ends = {bisect.bisect_left(starts, each.end) for each in names}
+    birth_dates = {each.words for each in dates if each.is_old and _stands_alone(each, tokens, name_ends)}
     for position, cue in cues:
         kind: Redaction = "birth_date" if cue == "birth_date" else "expiry"
         nearby = tokens[position : position + _MAX_TOKENS_AFTER_CUE]
@@ -75,14 +84,18 @@ def find_dates(
             yield Detection(tokens[date.first].start, tokens[date.last - 1].end, ["birth_date"])
 
 
+def _stands_alone(date: _Date, tokens: Sequence[TextToken], name_ends: Collection[int]) -> bool:
+    first = date.first
+    while first and tokens[first - 1].word in _BEFORE_DATES and not tokens[first].starts_sentence:
+        first -= 1
+    ends_sentence = date.last == len(tokens) or tokens[date.last].starts_sentence
+    return ends_sentence and (first == 0 or tokens[first].starts_sentence or first in name_ends)
+
+
 def _read_dates(tokens: Sequence[TextToken], language: str | None) -> Iterator[_Date]:
     """The runs of numbers and months that could be a date: a month with a number, or enough digits."""
     months = _months(language) | _months("en")
-    ordinals = _ordinals(language) | _ordinals("en")
-    digits = {at: token.word for at, token in enumerate(tokens) if token.word[0].isdecimal()}
-    digits |= {at: ordinals[token.word] for at, token in enumerate(tokens) if token.word in ordinals}
-    for number in find_number_words(tokens, language).values():
-        digits |= dict.fromkeys(range(number.first, number.last), number.digits)
+    digits, continued = _read_digits(tokens, language)
     runs: list[list[int]] = []
     for at, token in enumerate(tokens):
         if token.word in months or (at in digits and tokens[at - 1].word not in CURRENCIES):
@@ -96,7 +109,27 @@ def _read_dates(tokens: Sequence[TextToken], language: str | None) -> Iterator[_
             last = run[-1] + 1
             if last < len(tokens) and tokens[last].word in ("st", "nd", "rd", "th"):
                 last += 1
-            yield _Date(run[0], last, frozenset(digits.get(at, tokens[at].word) for at in run))
+            words = frozenset(digits.get(at, tokens[at].word) for at in run)
+            form = " ".join(digits.get(at, "m") for at in run if at not in continued)
+            yield _Date(run[0], last, words, bool(_OLD_DATE.fullmatch(re.sub(r"[-/.]", " ", form))))
+
+
+def _read_digits(tokens: Sequence[TextToken], language: str | None) -> tuple[dict[int, str], set[int]]:
+    """The digits of the number or ordinal that each token is in, and the tokens that are not their number's first."""
+    ordinals = _ordinals(language) | _ordinals("en")
+    digits, continued = {}, set()
+    for at, token in enumerate(tokens):
+        if token.word[0].isdecimal():
+            digits[at] = token.word
+        elif token.word in ordinals:
+            digits[at] = ordinals[token.word]
+            if at and tokens[at - 1].word in ("twenty", "thirty"):
+                continued.add(at)
+    for number in find_number_words(tokens, language).values():
+        if number.first not in continued:
+            digits |= dict.fromkeys(range(number.first, number.last), number.digits)
+            continued.update(range(number.first + 1, number.last))
+    return digits, continued
 
 
 @cache

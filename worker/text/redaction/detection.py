@@ -39,7 +39,10 @@ def detect(
         by_kind[entity.kind].append(Detection(entity.start, entity.end, _KINDS[entity.kind]))
     found = []
     if "birth_date" in wanted or "expiry" in wanted:
-        found += [*find_dates(text, tokens, language, by_kind["date"]), *by_kind["birth_date"]]
+        found += [
+            *find_dates(text, tokens, language, by_kind["date"], by_kind["name"]),
+            *by_kind["birth_date"],
+        ]
     found += _detect_by_form(text, tokens, numbers, cut_at)
     if not PII_UNIT_KINDS.isdisjoint(wanted):
         if text.isupper() and len(text.lower()) == len(text):

@@ -18,15 +18,20 @@ _CAPITALISED = r"(?!I\b|\w+day\b)\p{Lu}[\p{L}\p{M}]*(?:(?:-|['’](?!s\b))[\p{L}
 _INTRODUCED = regex.compile(
     rf"""\b(?:
         {_TITLE}
-        | (?i: (?:my|his|her|their|first|last|middle|maiden|full|family)\ name | surname ) (?i:['’]s|\ is|\ was) ,?
+        | (?i: (?:my|his|her|their|first|last|middle|maiden|full|family)\ name (?:\ is|\ was) | name['’]s ) ,?
+        | (?i: surname (?:['’]s|\ is|\ was)? ) ,?
         | (?i: thanks | thank\ you ) (?:\ (?:so|very)\ much)? ,
-        | (?i: speaking\ (?:with|to) | call\ (?:me|him|her) )
+        | (?i: speaking\ (?:with|to) | ask\ for | call\ (?:me|him|her) )
         | (?i: (?:my|your|his|her)\ (?:son|daughter|wife|husband|partner|brother|sister|mother|father|friend) ) ,?
     )
     \s (?:{_TITLE}\s)? (?P<name> {_CAPITALISED} (?:\ {_CAPITALISED}){{0,3}} )""",
     regex.VERBOSE,
 )
 _LEADING_TITLE = regex.compile(rf"{_TITLE}\s*")
+#: "This is" may also introduce a company, but seldom with one word that ends the sentence.
+_GREETING = regex.compile(
+    rf"\b[Tt]his is (?P<name>{_CAPITALISED})(?=[.,]| from\b)|(?P<name>\b{_CAPITALISED}) (?:speaking|this side)[.,]"
+)
 #: Letters that are said one by one, as in "S-M-I-T-H", "S, M, I, T, H" or "double L".
 _LETTER = r"(?:(?i:double)[ -])?\p{L}"
 _SPELLING = regex.compile(rf"(?<![\w'’]){_LETTER}(?:[-,. ]{{1,2}}{_LETTER}(?![\w'’])){{2,}}")
@@ -48,7 +53,7 @@ _MIN_DISTINCT_LETTERS = 6
 
 def find_names(text: str, found: Sequence[Detection], proper_nouns: Sequence[Span]) -> Iterator[Detection]:
     """`found` are the model's names. Those are yielded too, without their titles."""
-    spans = [match.span("name") for match in _INTRODUCED.finditer(text)]
+    spans = [match.span("name") for each in (_INTRODUCED, _GREETING) for match in each.finditer(text)]
     spans += (_without_title(text, each.start, each.end) for each in found)
     names = {text[start:end] for start, end in spans}
     words = {word.casefold() for name in names for word in _WORD.findall(name) if len(word) > 1} - _NOT_NAMES

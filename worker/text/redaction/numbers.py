@@ -15,7 +15,7 @@ CURRENCIES = word_set("$ € £ ¥ ₹")
 _UNITS = CURRENCIES | word_set(
     """% percent dollar dollars bucks cent cents euro euros pounds pence yen rupees francs usd eur gbp
     miles kilometres kilometers metres meters kilos kilograms tons people units years months days hours minutes
-    minute seconds sec moment dólares pesos reais"""
+    minute seconds sec weeks business working moment dólares pesos reais"""
 )
 _MONTHS = word_set("january february march april may june july august september october november december")
 _BEFORE_TIMES = word_set("at from to until till by around before after between")
