@@ -37,7 +37,8 @@ def refuse_stray_redaction(unused_fields: Mapping[str, Any]) -> None:
     if name := find_redaction_field(unused_fields):
         raise invalid_request(
             f"{name[:_MAX_NAME_CHARACTERS]!r} would redact nothing here. Use redact, such as redact=all. It belongs in "
-            "a transcription's form, in the query of /v1/listen or a WebSocket, or in session.audio.input.transcription."
+            "a transcription's form, in the query of /v1/listen or a WebSocket, or in "
+            "session.audio.input.transcription."
         )
 
 
