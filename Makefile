@@ -13,12 +13,19 @@ TORCH_INDEX ?=
 # A folder of labelled speech, for the tests and benchmarks that need one. docs/development.md has its layout.
 SPEECH ?=
 SEED ?= 1
+# For image-check; see docs/deploying.md. BASE replaces the Dockerfile's base, and BUILDER is docker, podman or buildah.
+export BASE BUILDER BUILD_FLAGS RUN_FLAGS
+# The environment that has the lowest version of each direct dependency.
+LOWEST := build/lowest
+LOWEST_TORCH = $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+LOWEST_TESTS := tests/checks/lowest_versions.py tests/host/test_settings_loader.py tests/client/formats tests/worker/text
+UV_PIP := $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # The number of pytest processes. Most tests wait for other processes, so it may exceed the number of cores.
 JOBS ?= 3
-SUITES := $(addprefix bench-,transcription parakeet options feeding feeding-speech features speakers redaction speech kokoro kokoro-precision chat live batches gateway residency scheduling simulation capacity sharing scale)
+SUITES := $(addprefix bench-,transcription parakeet options feeding feeding-speech features speakers redaction personal-data speech kokoro kokoro-precision chat live batches gateway residency scheduling simulation capacity sharing scale)
 
-.PHONY: demo test chaos lint gpu-check gpu-kit bench $(SUITES) clean
+.PHONY: demo test chaos lint image-check lowest-check gpu-check gpu-kit bench $(SUITES) clean
 
 demo: $(VENV)/.installed
 	$(BIN)/speechfleet speak "$(SENTENCE)" --out build/demo.mp3
@@ -37,6 +44,14 @@ lint: $(VENV)/.dev build/src
 	$(BIN)/ruff format --check .
 	cd build/src && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p speechfleet
 	PYTHONPATH=build/src $(BIN)/lint-imports --cache-dir build/import-linter
+
+image-check: $(VENV)/.dev
+	$(BIN)/python -P -m pytest --verbose --capture=no tests/checks/image.py $(ARGS)
+
+# Old versions give deprecation warnings, which would fail the other tests. conda-forge's torch needs its own C++
+# library, and a wheel from PyPI might load the system's older one first.
+lowest-check: $(LOWEST)/.ready
+	LD_LIBRARY_PATH=$(abspath $(LOWEST))/lib $(LOWEST)/bin/python -P -m pytest -W ignore $(LOWEST_TESTS) $(ARGS)
 
 # The prerequisites are made in the recipe, so that a machine with no GPU fails before it installs anything.
 gpu-check:
@@ -76,6 +91,9 @@ bench-speakers: $(VENV)/.bench
 
 bench-redaction: $(VENV)/.installed
 	$(BENCH) benchmarks/redaction.py $(ARGS)
+
+bench-personal-data: $(VENV)/.installed
+	$(BENCH) benchmarks/personal_data.py $(ARGS)
 
 bench-speech: $(VENV)/.installed
 	$(BENCH) benchmarks/speech.py $(ARGS)
@@ -142,6 +160,15 @@ $(VENV)/.dev: $(VENV)/.installed
 # faster-whisper, a peer, needs cuBLAS 12 on a GPU, and torch brings 13.
 $(VENV)/.bench: $(VENV)/.installed
 	$(PIP) --editable '.[worker,bench]' $(if $(GPU),nvidia-cublas-cu12)
+	touch $@
+
+# The oldest Python and torch come from conda-forge, since PyPI's torch for Linux brings gigabytes of CUDA.
+# --upgrade makes uv choose afresh the versions of what came with torch.
+$(LOWEST)/.ready: $(VENV)/.dev
+	rm -rf $(LOWEST)
+	$(BIN)/python -P -m speechfleet.client.embedded.redis_server $(abspath $(LOWEST)) 'pytorch $(LOWEST_TORCH).* cpu_*_py311_*'
+	echo torch | $(UV_PIP) --resolution lowest-direct --upgrade --excludes /dev/stdin --editable '.[all]'
+	$(UV_PIP) hypothesis pytest pytest-timeout
 	touch $@
 
 # mypy and import-linter can't follow setuptools' package-dir, so they get the package as a tree of links.

@@ -16,6 +16,8 @@ x-fleet: &fleet
 x-worker: &worker
   <<: *fleet
   stop_grace_period: 1m
+  # Docker's 64 MB of /dev/shm is too little for a function that passes tensors between processes. Unused room is free.
+  shm_size: 2gb
   volumes:
     - data:/data
     - ./audio:/audio:ro
@@ -77,12 +79,22 @@ services:
     environment:
       <<: *environment
       SPEECHFLEET_GATEWAY__API_KEYS: ${API_KEYS:?set it in .env}
+      SPEECHFLEET_GATEWAY__FLOWER_URL: http://127.0.0.1:5555
     volumes:
       - data:/data
     ports:
       - 127.0.0.1:8470:8470
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8470/readyz')"]
+      # A certificate is for the gateway's public name, so it can't be verified on loopback.
+      test:
+        - CMD
+        - python
+        - -c
+        - |
+          import httpx2
+          from speechfleet.host.settings_loader import load_settings
+          scheme = "https" if load_settings().gateway.tls_certificate else "http"
+          httpx2.get(f"{scheme}://127.0.0.1:8470/readyz", verify=False, trust_env=False).raise_for_status()
       interval: 10s
       start_period: 30s
 

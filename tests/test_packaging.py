@@ -12,10 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import ROOT, media, words
+from rig import FOLDERS, ROOT, media, words
 from rig.site import Site
-
-FOLDERS = ("cli", "client", "contract", "gateway", "host", "scheduler", "store", "tasks", "worker")
 
 
 @pytest.fixture(scope="module")

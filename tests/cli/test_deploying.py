@@ -11,8 +11,9 @@ import httpx2
 import pytest
 import yaml
 
-from rig import ROOT, media, until, words
-from rig.site import Site, free_port
+from rig import compose, media, until, words
+from rig.servers import Certificates
+from rig.site import Site
 
 
 def test_doctor_names_each_fault_and_its_fix(site):
@@ -58,52 +59,54 @@ def test_pull_leaves_a_worker_nothing_to_fetch_or_convert(site, sample):
     assert site.run("pull", "asx").returncode == 2
 
 
-@pytest.mark.slow
-def test_compose_services_run_and_pass_their_own_health_checks(tmp_path, sample):
-    ports = {own: str(free_port()) for own in ("6379", "8470", "5555")}
-    secrets = {"REDIS_PASSWORD": "sesame", "API_KEYS": "key", "FLOWER_BASIC_AUTH": "ann:word", "HF_TOKEN": ""}
-    text = (ROOT / "docker-compose.yaml").read_text()
-    assert set(re.findall(r"- (\S+):\d+:\d+", text)) == {"127.0.0.1"}
-    text = re.sub(r"\$\{(\w+).*?\}", lambda found: secrets[found[1]], text).replace("$$", "$")
-    text = re.sub("|".join(ports), lambda found: ports[found[0]], text)
-    services = yaml.safe_load(text.replace("@redis:", "@127.0.0.1:").replace("0.0.0.0", "127.0.0.1"))[
-        "services"
-    ]
-    del services["worker-gpu"]
-    beside = {"redis": ["--bind", "127.0.0.1", "--port", ports["6379"]]}
-    beside |= {"gateway": ["--port", ports["8470"]], "flower": ["--port", ports["5555"]]}
+def is_healthy(site, service, env=None):
+    env = site.env | service.environment | (env or {})
+    return not subprocess.run(service.health_check, env=env, capture_output=True).returncode
+
+
+@pytest.fixture
+def host(tmp_path):
+    """A site with no Redis, and with this environment's programs on its PATH, as an image has them."""
     with Site(tmp_path, embedded=True) as site:
         site.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{site.env['PATH']}"
+        yield site
 
-        def is_healthy(service):
-            kind, *command = service["healthcheck"]["test"]
-            command = (
-                command
-                if kind == "CMD"
-                else ["sh", "-c", command[0].replace("-cli", f"-cli -p {ports['6379']}")]
-            )
-            return not subprocess.run(
-                command, env=site.env | service["environment"], capture_output=True
-            ).returncode
 
-        for name, service in services.items():
-            assert name != "worker" or not is_healthy(service)
-            site.spawn(*service["command"], *beside.get(name, ()), log=name, env=service["environment"])
-        for service in services.values():
-            until(lambda service=service: is_healthy(service), 60)
-        url = f"http://127.0.0.1:{ports['8470']}/v1/audio/transcriptions"
-        response = httpx2.post(
-            url, files={"file": sample.read_bytes()}, headers={"Authorization": "Bearer key"}, timeout=90
-        )
-        assert words(response.json()["text"]) == words(media.TEXT)
-        assert [
-            httpx2.get(f"http://127.0.0.1:{ports['5555']}", auth=each).status_code
-            for each in (None, ("ann", "word"))
-        ] == [401, 200]
+@pytest.mark.slow
+def test_compose_services_run_and_pass_their_own_health_checks(host, sample):
+    services = compose.services()
+    for name, service in services.items():
+        assert name != "worker" or not is_healthy(host, service)
+        host.spawn(*service.command, log=name, env=service.environment)
+    for service in services.values():
+        until(lambda service=service: is_healthy(host, service), 60)
+    response = httpx2.post(
+        f"http://127.0.0.1:{services['gateway'].port}/v1/audio/transcriptions",
+        files={"file": sample.read_bytes()},
+        headers={"Authorization": f"Bearer {compose.API_KEY}"},
+        timeout=90,
+    )
+    assert words(response.json()["text"]) == words(media.TEXT)
+    flower = f"http://127.0.0.1:{services['flower'].port}"
+    assert [httpx2.get(flower, auth=each).status_code for each in (None, compose.FLOWER_LOGIN)] == [401, 200]
+
+
+def test_compose_gateway_passes_its_health_check_with_tls(host):
+    services = compose.services()
+    certificate = Certificates(host.folder / "tls").own
+    tls = {"SPEECHFLEET_GATEWAY__TLS_CERTIFICATE": certificate, "SPEECHFLEET_GATEWAY__TLS_KEY": certificate}
+    host.spawn(*services["redis"].command, log="redis")
+    host.spawn(*services["gateway"].command, log="gateway", env=services["gateway"].environment | tls)
+    until(lambda: is_healthy(host, services["gateway"], tls), 60)
+    assert not is_healthy(host, services["gateway"])
+
+
+def test_compose_publishes_ports_only_on_loopback():
+    assert set(re.findall(r"- (\S+):\d+:\d+", compose.FILE.read_text())) == {"127.0.0.1"}
 
 
 def test_compose_builds_no_image_name_twice_and_gives_workers_the_hubs_token():
-    services = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())["services"]
+    services = yaml.safe_load(compose.FILE.read_text())["services"]
     names = [each.get("image", name) for name, each in services.items() if "build" in each]
     assert len(names) == len(set(names)) == 5
     assert [name for name, each in services.items() if "HF_TOKEN" in each["environment"]] == [

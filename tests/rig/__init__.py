@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+#: The package's folders.
+FOLDERS = ("cli", "client", "contract", "gateway", "host", "scheduler", "store", "tasks", "worker")
 #: Redis and converted models, kept between runs.
 CACHE = ROOT / "build" / "test-cache"
 

@@ -3,7 +3,6 @@
 import http.server
 import json
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -17,19 +16,11 @@ import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.session import Session
 
-from rig import CACHE, ROOT, media, until, words
+from rig import ROOT, conda, media, until, words
 from rig.site import Site
 from speechfleet.store import keys
 
 KEY, SECRET = "fleet", "confidential-key"
-
-
-def weed():
-    prefix = CACHE / "seaweedfs"
-    if not (shutil.which("weed") or (prefix / ".installed").exists()):
-        installer = [sys.executable, "-P", "-m", "speechfleet.client.embedded.redis_server"]
-        subprocess.run([*installer, prefix, "seaweedfs"], check=True)
-    return shutil.which("weed") or prefix / "bin" / "weed"
 
 
 def free_ports(count):
@@ -79,9 +70,8 @@ def site(tmp_path_factory):
     options += ["-master.raftHashicorp", "-master.electionTimeout=1s"]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with Site(folder, 'storage_url = "s3://audio/fleet"') as site:
-        site.spawn(
-            weed(), "server", *options, *(f"-{name}={port}" for name, port in ports.items()), log="weed"
-        )
+        weed = conda.program("weed", "seaweedfs")
+        site.spawn(weed, "server", *options, *(f"-{name}={port}" for name, port in ports.items()), log="weed")
         site.env |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
         site.env |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
         client = Session().create_client("s3", "us-east-1", None, True, None, endpoint, "admin", SECRET)
