@@ -23,6 +23,7 @@ spec:
             - secretRef: { name: speechfleet }
           ports:
             - { name: http, containerPort: 8470 }
+          # If the gateway has a tls_certificate of its own, add `scheme: HTTPS` to both probes.
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             timeoutSeconds: 5

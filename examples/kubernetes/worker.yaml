@@ -26,7 +26,8 @@ spec:
       containers:
         - name: worker
           image: speechfleet:cuda
-          command: [speechfleet, worker, --units, "asr,asr-parakeet,diarize,tts"]
+          # The gateway accepts jobs for every unit, so the worker serves them all. Only those in use are loaded.
+          command: [speechfleet, worker]
           envFrom:
             - configMapRef: { name: speechfleet }
             - secretRef: { name: speechfleet }
@@ -34,12 +35,17 @@ spec:
             - { name: SPEECHFLEET_DEVICE, value: cuda }
           resources:
             requests: { cpu: "4", memory: 12Gi }
-            limits: { nvidia.com/gpu: 1 }
+            # The worker sizes its threads and job processes by the CPU limit. With none, it would count the node's cores.
+            limits: { cpu: "4", nvidia.com/gpu: 1 }
           volumeMounts:
             - { name: models, mountPath: /data }
+            - { name: shared-memory, mountPath: /dev/shm }
       volumes:
         - name: models
           persistentVolumeClaim: { claimName: speechfleet-models }
+        # A pod's 64 MB of /dev/shm is too little for a function that passes tensors between processes.
+        - name: shared-memory
+          emptyDir: { medium: Memory, sizeLimit: 2Gi }
 ---
 # Workers share this volume, so that a new worker needn't download or convert models.
 apiVersion: v1
