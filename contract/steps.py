@@ -49,7 +49,7 @@ def skipped_result(first: Request, results: Sequence[Mapping[str, Any]]) -> Resu
     """The empty result of the step that follows these results, if it has nothing to work on, as after silence."""
     if not results:
         return None
-    tasks = [first.task, *(str(step["task"]) for step in first.then)]
+    tasks = _tasks(first)
     kind = REQUESTS[tasks[len(results)]]
     text = text_in(results[-1])
     is_blank = isinstance(text, str) and not re.search(r"[^\W_]", text)
@@ -68,6 +68,10 @@ def skipped_result(first: Request, results: Sequence[Mapping[str, Any]]) -> Resu
     message = about_step(len(results), kind.task, f"skipped, since {reason}.")
     result.warnings = [JobWarning(code="step_skipped", message=message)]
     return result
+
+
+def _tasks(first: Request) -> list[str]:
+    return [first.task, *(str(step["task"]) for step in first.then)]
 
 
 def _empty_result(kind: type[Result]) -> Result:
@@ -94,9 +98,10 @@ def _empty_result(kind: type[Result]) -> Result:
 def _with_audio(
     fields: dict[str, Any], first: Request, results: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """A step's fields, with `audio` set to the latest speech that the job has made, or else to the job's recording."""
-    for result in reversed(results):
-        if "audio" in result:
+    """A step's fields, with `audio` set to the speech that the job has made, or else to the job's recording."""
+    for task, result in zip(_tasks(first), results, strict=False):
+        # A transcript has `audio` too, but that is its redacted copy.
+        if task == SpeakRequest.task and "audio" in result:
             return fields | {"audio": result["audio"]}
     if not isinstance(first, AudioRequest):
         raise FleetError("invalid_request", "It needs a recording or speech, and the job has none before it.")

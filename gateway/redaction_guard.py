@@ -34,7 +34,12 @@ def find_redaction_field(fields: Mapping[str, Any]) -> str | None:
 
 
 def refuse_stray_redaction(unused_fields: Mapping[str, Any]) -> None:
-    if name := find_redaction_field(unused_fields):
+    name = find_redaction_field(unused_fields)
+    if name == "redact_audio":
+        raise invalid_request(
+            "redact_audio can't be used here. To get a redacted copy of a recording, give it in the form of /v1/jobs."
+        )
+    if name:
         raise invalid_request(
             f"{name[:_MAX_NAME_CHARACTERS]!r} would redact nothing here. Use redact, such as redact=all. It belongs in "
             "a transcription's form, in the query of /v1/listen or a WebSocket, or in "

@@ -108,7 +108,7 @@ class Collector:
         request = self._in_flight.request_of(job).request
         stored = audio_in(result)
         audio = self._transport.read_audio(job_id, stored) if stored else None
-        saved = self._context.corrections.carry_over(job.row, SavedResult.of(result))
+        saved = self._context.corrections.carry_over(job.row, request, SavedResult.of(result))
         write_outputs(self._context, job.row, request, saved, audio, is_complete=is_complete)
 
     def _update_progress(self, activity: str | None) -> None:

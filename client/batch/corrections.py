@@ -16,7 +16,8 @@ from speechfleet.client.batch.layouts import TRANSCRIPT_FORMATS
 from speechfleet.client.batch.saved import SavedResult, UnusableResultError, parse_copy
 from speechfleet.client.batch.written import digest, size_on_disk
 from speechfleet.client.saving import atomic_write
-from speechfleet.contract.requests import Request
+from speechfleet.contract.errors import FleetError
+from speechfleet.contract.requests import Request, TranscribeRequest
 from speechfleet.contract.results import Transcript
 
 logger = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class Corrections:
         possible = [*TRANSCRIPT_FORMATS, ".json"] if "duration" in saved.fields else TRANSCRIPT_FORMATS
         return has_every_step and all(each in possible for each in extensions)
 
-    def carry_over(self, row: PlannedRow, new: SavedResult) -> SavedResult:
+    def carry_over(self, row: PlannedRow, request: Request, new: SavedResult) -> SavedResult:
         """A job's result, with the row's corrections if they still hold.
 
         A recording that was only copied or touched counts as changed, but gives the transcript that was corrected.
@@ -123,6 +124,8 @@ class Corrections:
             correction.request_digest == row.request_digest or correction.original == _fingerprint(new.result)
         )
         if not is_same:
+            if error := redaction_error(request):
+                raise error
             self._set_aside(row, corrected)
             return new
         has_every_step = len(corrected.result.then) == len(new.result.then)
@@ -154,6 +157,17 @@ class Corrections:
                 if os.path.getmtime(stem + extension) < os.path.getmtime(f"{stem}.json"):  # noqa: PTH204
                     older.append(extension)
         return older
+
+
+def redaction_error(request: Request) -> FleetError | None:
+    """The error of a row whose corrected transcript was made for another request, if this one redacts.
+
+    A run that succeeds must not leave a transcript with less redacted than was asked for, even as a backup.
+    """
+    if not (isinstance(request, TranscribeRequest) and request.redact):
+        return None
+    message = "Its transcript was corrected, so it is not redacted again. --redo would replace it."
+    return FleetError("output_failed", message)
 
 
 def _fingerprint(transcript: Transcript) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from speechfleet.client.batch.corrections import Corrections
+from speechfleet.client.batch.corrections import Corrections, redaction_error
 from speechfleet.client.batch.database import BatchDatabase, PlannedRow, encode_name
 from speechfleet.client.batch.file_versions import FileVersions
 from speechfleet.client.batch.naming import check_output_cell
@@ -101,11 +101,8 @@ class Planner:
             self._database.set_state(row.position, "render" if needs_no_job else "sent")
 
     def _keep_corrected(self, row: PlannedRow) -> None:
-        request = self._request(row)
-        if isinstance(request, TranscribeRequest) and request.redact:
-            # A run that succeeds must not leave a transcript with less redacted than was asked for.
-            message = "Its transcript was corrected, so it is not redacted again. --redo would replace it."
-            self._database.mark_failed(row.position, FleetError("output_failed", message))
+        if error := redaction_error(self._request(row)):
+            self._database.mark_failed(row.position, error)
         else:
             self._database.set_state(row.position, "corrected")
 

@@ -71,3 +71,7 @@ def test_chained_task_keeps_the_metadata_unless_it_has_its_own(fields, previous,
 
 def test_step_does_not_repeat_the_jobs_metadata():
     assert step_after(CALL, task="generate").metadata is None
+
+
+def test_step_reads_the_recording_and_not_its_redacted_copy():
+    assert step_after(CALL | {"audio": "/redacted.wav"}, task="diarize").audio == "/a"

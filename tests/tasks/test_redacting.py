@@ -161,6 +161,7 @@ def test_personal_data_is_in_neither_the_text_nor_the_sound(site, personal_call,
     assert re.findall(r"\[\w+]", result.text) == ["[NAME]", "[ADDRESS]", "[NAME]", "[CARD]"]
     assert result.metadata == {"call": 7}
     assert header(copy) == header(personal_call)
+    assert not re.search(r'audio_seconds_total{unit="pii"} [1-9]', site.http.get("/metrics").text)
     until(lambda: site.redis.hget(keys.record(job.id), "published"))
     assert site.http.get(f"/v1/jobs/{job.id}/audio").content == copy.read_bytes()
 
@@ -171,6 +172,11 @@ def test_personal_data_is_in_neither_the_text_nor_the_sound(site, personal_call,
 
     job.delete()
     assert not Path(result.audio).exists()
+
+
+def test_route_with_no_place_for_the_copy_refuses_it(site):
+    response = site.http.post("/v1/listen?redact=pii&redact_audio=beep", content=b"RIFF")
+    assert (response.status_code, "in the form of /v1/jobs" in response.text) == (400, True)
 
 
 def test_command_writes_the_copy_beside_the_text(site, tmp_path):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pydantic import BaseModel
 from redis import RedisError
 
-from speechfleet.contract.requests import Request, SpeakRequest
+from speechfleet.contract.requests import RedactRequest, Request, SpeakRequest
 from speechfleet.contract.results import Generation, Result, Speech
 from speechfleet.contract.status import ENDED, JobError, State
 from speechfleet.scheduler.app import FleetApp
@@ -168,7 +168,8 @@ class Outcomes:
 
 
 def _usage(request: Request, result: Result) -> dict[str, float]:
-    used = {"audio_seconds": getattr(result, "duration", 0)}
+    # The `pii` unit reads only text, and its recogniser has counted the audio.
+    used = {"audio_seconds": 0 if isinstance(request, RedactRequest) else getattr(result, "duration", 0)}
     if isinstance(request, SpeakRequest) and isinstance(result, Speech):
         used["characters"] = len(request.text)
     if isinstance(result, Generation):

@@ -245,6 +245,15 @@ def test_corrections_outlast_a_touched_input_and_are_set_aside_for_a_new_one(run
     assert NEW in read("out/a.json.bak").text
 
 
+def test_run_that_redacts_a_new_input_leaves_no_backup_of_the_unredacted_text(run, sample):
+    run("json", "text")
+    edit("out")
+    shutil.copy(sample, "in/a.wav")
+    for _ in range(2):
+        assert (run("json", "text", redact=["card"])[0].failed, corrected()) == (1, ["a.json", "a.txt"])
+    assert (run("json", "text", redact=["card"], redo=True)[0].succeeded, corrected()) == (1, [])
+
+
 @pytest.mark.parametrize("formats", [("text", "srt"), ("text", "srt", "json")])
 def test_edit_that_was_stopped_can_be_repeated(run, monkeypatch, formats):
     run(*formats, max_lines=1)

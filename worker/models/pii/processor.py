@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import RedactRequest
@@ -51,8 +51,10 @@ class PiiProcessor(Processor[RedactRequest, TranscriptPart, _Window, list[Entity
         self._model, self._kinds = model, kinds
         self._tokenizer = Tokenizer.from_str(tokenizer_json)
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(window_tokens, stride=int(_OVERLAP * window_tokens))
+        self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True
+        #: The tokens of text in a window, beside the model's special ones.
+        self._text_tokens = window_tokens - self._tokenizer.num_special_tokens_to_add(is_pair=False)
 
     def prepare(
         self, request: RedactRequest, part: TranscriptPart, done: Sequence[list[Entity]]
@@ -61,8 +63,7 @@ class PiiProcessor(Processor[RedactRequest, TranscriptPart, _Window, list[Entity
         if not part.transcript.text:
             return
         text = text_to_search(part.transcript, request.preceding_text)
-        first = self._tokenizer.encode(text.replace("\n", " "))
-        inputs = [(each.ids, each.offsets, False) for each in (first, *first.overflowing)]
+        inputs = [(each.ids, each.offsets, False) for each in self._windows(text.replace("\n", " "))]
         if _wants(request, "name"):
             nouns = find_proper_nouns(text, tokenize(text), part.transcript.language)
             different = {text[start:end]: (start, end) for start, end in nouns}
@@ -93,9 +94,16 @@ class PiiProcessor(Processor[RedactRequest, TranscriptPart, _Window, list[Entity
                     "Set the unit's `labels`, or use another model.",
                 )
 
+    def _windows(self, text: str) -> list[Encoding]:
+        """The text is cut after it is encoded, since some releases' own truncation drops all but the first window."""
+        whole = self._tokenizer.encode(text, add_special_tokens=False)
+        whole.truncate(self._text_tokens, stride=int(_OVERLAP * self._text_tokens))
+        first = self._tokenizer.post_process(whole)
+        return [first, *first.overflowing]
+
     def _probe(self, text: str, start: int, end: int) -> tuple[list[int], list[Span], bool]:
         """The tokens of `_PROBE` with a proper noun in it, and their spans in the transcript's text."""
-        encoding = self._tokenizer.encode(_PROBE.format(text[start:end]))
+        encoding = self._windows(_PROBE.format(text[start:end]))[0]
         shift = start - _PROBE.index("{")
         offsets = [(max(start, first + shift), min(end, last + shift)) for first, last in encoding.offsets]
         return encoding.ids, offsets, True
