@@ -144,6 +144,7 @@ def test_amounts_and_years_in_other_languages_stay():
         "¿Y el código de seguridad? Un momento. <Cuatro ocho dos|CARD>.",
         "What is your PIN? One moment please. It is <1985|SECRET>.",
         "My PIN is <4821|SECRET>. <Jane at example dot com|EMAIL> is my address.",
+        "My pen is <4729|SECRET>.",
         "My PIN is <4 8 2 1|SECRET>, <jane@example.com|EMAIL>.",
         "My PIN is <4821|SECRET> and my email is <jane 1985 at example dot com|EMAIL>.",
         "The PIN is <4821|SECRET>. The card ending in 6467 was charged $120 on March 4, 1985.",

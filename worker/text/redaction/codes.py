@@ -27,7 +27,8 @@ _CUE = re.compile(
             | sicherheitscode | (?:karten)?prüf(?:nummer|ziffer) | beveiligingscode
         ) | (?P<secret>
             p\W{0,2}i\W{0,2}n(?:code)?(?!\ (?:it|them|the|this|down)\b)
-            | pen\W(?:number|code) | pass\W?(?:code|word) | personal\Widentification | otp
+            | pen\W(?:number|code) | (?:my|your|digit)\Wp[ei]ng?(?=\Wis\b|'s\b|\?)
+            | pass\W?(?:code|word) | personal\Widentification | otp
             | (?:verification|access|secret|one\Wtime|digit)\Wcode
             | nip | clave | contraseña | senha | (?:c[oó]digo|n[uú]mero|codice)\Wse[cg]reto
             | code\W(?:secret|confidentiel) | geheim(?:zahl|nummer) | пин | पिन
