@@ -63,6 +63,9 @@ class JobInfo(BaseModel):
     created: float | None = None
     started: float | None = None
     ended: float | None = None
+    #: When the job was last retried, and when its transcript was last corrected.
+    retried: float | None = None
+    edited: float | None = None
     timings: Timings = Timings()
     #: The job's own share of its workers' time, as in `PartTimings.busy`.
     busy_seconds: float = 0
@@ -200,9 +203,10 @@ class ClientConfig(BaseModel):
     #: The URL prefixes under which the client may name audio instead of uploading it.
     input_roots: list[str]
     is_admin: bool = False
-    #: The page links an admin to Flower: at this address, or else at this port of the gateway's host.
+    #: The key's quota, or 0 if it has none. The page refreshes less often for a key that has one.
+    requests_per_minute: int = 0
+    #: Where the page links an admin to Flower.
     flower_url: str | None = None
-    flower_port: int | None = None
 
 
 class ResidencyEvent(BaseModel):

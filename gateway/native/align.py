@@ -31,6 +31,7 @@ class AlignForm(BaseModel):
 
 @router.post("/v1/align", openapi_extra=openapi_body(form=AlignForm))
 async def align(request: Request) -> Response:
+    """Time each word of a known text in its recording."""
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
         body = validate(AlignForm, decode_form_values(form.fields()))
         fields = {

@@ -70,6 +70,7 @@ class JobForm(JobOptions):
 
 @router.post("/v1/jobs", status_code=202, openapi_extra=openapi_body(json=JobForm, form=JobForm))
 async def submit(request: Request) -> Response:
+    """Send a job of any task, without waiting for its result. Gives its record."""
     if not is_form(request):
         return await _submit(request, await read_json(request, JobForm), file=None)
     async with read_form(request, settings_of(request).max_upload_bytes) as form:
@@ -171,6 +172,7 @@ async def cancel(request: Request, id: str) -> dict[str, Any]:
 
 @router.post("/v1/jobs/{id}/retry", response_model=JobInfo)
 async def retry(request: Request, id: str, nonce: uuid.UUID | None = None) -> Response:
+    """Queue a failed or cancelled job again. Its finished parts are kept."""
     job_id = await find_job_id(request, id)
     transport = blocking_client_of(request).transport
     await off_loop(partial(transport.retry, job_id, str(nonce or uuid.uuid4())))

@@ -37,6 +37,7 @@ class UnloadBody(BaseModel):
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def is_alive() -> dict[str, str]:
+    """Check that the gateway runs."""
     return {"status": "ok"}
 
 
@@ -54,11 +55,13 @@ async def is_ready(request: Request) -> dict[str, str]:
 
 @router.get("/v1/status", dependencies=ADMIN_ONLY)
 async def show_status(request: Request) -> dict[str, Any]:
+    """Show the workers, the queues, and the latest loads, evictions and jobs. For admins."""
     return await off_loop(partial(_read_status, blocking_client_of(request)))
 
 
 @router.get("/metrics", dependencies=ADMIN_ONLY)
 async def show_metrics(request: Request) -> Response:
+    """Give the fleet's metrics in Prometheus's format. For admins."""
     collector = FleetCollector(blocking_client_of(request), request.app.state.status_counts.totals())
     return Response(await off_loop(partial(generate_latest, collector)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

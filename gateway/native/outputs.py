@@ -79,6 +79,7 @@ async def read_log(
     after: Annotated[str, Query(pattern=r"^[0-9]{1,15}(-[0-9]{1,15})?$")] = "0",
     wait: Annotated[float, Query(ge=0, le=_MAX_LOG_WAIT_SECONDS)] = 0,
 ) -> Response:
+    """Read what a job has put out so far, from the entry after `after`."""
     job_id = await find_job_id(request, id)
     reading = blocking_client_of(request).transport.read_log(job_id, after, wait)
     page = await until_disconnect(request.receive, client_of(request).run(reading))
@@ -88,6 +89,7 @@ async def read_log(
 
 @router.get("/sentences/{name}")
 async def fetch_sentence(request: Request, id: str, name: str) -> Response:
+    """Download one spoken sentence that a speech job's log names."""
     job_id = await find_job_id(request, id)
     audio = await off_loop(
         partial(blocking_client_of(request).read_sentence, job_id, name), threads=FILE_THREADS

@@ -129,6 +129,8 @@ class Record:
             ),
             metadata=_metadata(spec),
             timings=Timings(**{stage: round(each, 6) for stage, each in seconds.items()}),
+            retried=fields.get("attempt"),
+            edited=fields.get("edited"),
             busy_seconds=round(busy_seconds, 6),
             delays={cause: round(each, 3) for cause, each in json.loads(fields.get("delays", "{}")).items()},
             **{name: fields[name] for name in shown_as_stored if fields.get(name)},

@@ -1,93 +1,88 @@
 // Requests to the gateway. Every request has a timeout, and fails with a message that the page can show as it is.
-const TIMEOUT_MS = 5000;
+import { plainMessage } from "./messages.js";
+
+const READ_TIMEOUT_MS = 5000;
+// For a request that changes something, may wait for admission, or has a large response.
+export const LONG_TIMEOUT_MS = 120_000;
 
 const key = () => sessionStorage.getItem("key") ?? "";
 export const hasKey = () => Boolean(key());
+export const storeKey = (given) => sessionStorage.setItem("key", given);
 
-export function storeKey(given) {
-  // The stored list of recordings belongs to the old key, so a new key starts with none.
-  if (given !== key()) sessionStorage.clear();
-  sessionStorage.setItem("key", given);
-}
+export const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
+export const outageError = (message) => Object.assign(new Error(message), { isOutage: true });
 
-function headers() {
-  if (!hasKey()) return {};
+function authorization() {
   // A header's value is Latin-1 without control codes, so the key goes as UTF-8 bytes, with "?" for a control code.
   const bytes = new TextEncoder().encode(key()).map((byte) => (byte < 32 || byte === 127 ? 63 : byte));
-  const latin1 = Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
-  return { Authorization: `Bearer ${latin1}` };
+  return `Bearer ${String.fromCharCode(...bytes)}`;
+}
+
+function keyMessage() {
+  if (!hasKey()) return "This gateway needs a key.";
+  const hint = /[^ -~]/.test(key()) ? " It has a character that keys seldom do, such as a curly quote." : "";
+  return `That key is wrong.${hint}`;
 }
 
 function responseError(status, text) {
-  let message = `The gateway doesn't answer: something in front of it gave status ${status}.`;
+  if (status === 401) return Object.assign(new Error(keyMessage()), { status });
   try {
-    message = JSON.parse(text).error.message ?? message;
+    const { error } = JSON.parse(text);
+    return Object.assign(new Error(plainMessage(error)), { status, isOutage: error.code === "unreachable" });
   } catch {
-    // A body that isn't the gateway's JSON is a proxy's error page, so the general message stays.
-  }
-  if (status === 401) {
-    const hint = /[^ -~]/.test(key()) ? " It has a character that keys seldom do, such as a curly quote." : "";
-    message = hasKey() ? `That key is wrong.${hint}` : "This gateway needs a key.";
-  }
-  return Object.assign(new Error(message), { status });
-}
-
-function parseJson(status, text) {
-  try {
-    return JSON.parse(text);
-  } catch {
-    throw responseError(status, text);
+    // A body that isn't the gateway's JSON is a proxy's error page.
+    return outageError(`The gateway doesn't answer: something in front of it gave status ${status}.`);
   }
 }
 
-export async function fetchBlob(path, { json, timeoutMs = TIMEOUT_MS, ...options } = {}) {
-  let response, blob;
-  try {
-    const body = json && JSON.stringify(json);
-    response = await fetch(path, { body, ...options, headers: headers(), signal: AbortSignal.timeout(timeoutMs) });
-    blob = await response.blob();
-  } catch {
-    throw new Error("The gateway doesn't answer.");
-  }
-  if (!response.ok) throw responseError(response.status, await blob.text());
-  return blob;
-}
-
-export async function fetchJson(path, options) {
-  const blob = await fetchBlob(path, options);
-  return parseJson(200, await blob.text());
-}
-
-// The options for a request whose response may be large, or that may wait for admission.
-export const LONG_TIMEOUT = { timeoutMs: 120_000 };
-
-export const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
-
-// Posts a form. An upload may take any time in all, but is aborted once it makes no progress for the long timeout.
-export function upload(path, form, onProgress = () => {}) {
-  return new Promise((resolve, reject) => {
-    const request = new XMLHttpRequest();
+// A transfer may take any time in all, but is aborted once it makes no progress for `timeoutMs`.
+// This uses XMLHttpRequest, since fetch doesn't report an upload's progress.
+function send(method, path, body, { timeoutMs, onProgress, signal }) {
+  return new Promise((resolve) => {
+    const request = Object.assign(new XMLHttpRequest(), { responseType: "blob" });
     let timer;
     const restartTimer = () => {
       clearTimeout(timer);
-      timer = setTimeout(() => request.abort(), LONG_TIMEOUT.timeoutMs);
+      timer = setTimeout(() => request.abort(), timeoutMs);
     };
-    request.upload.onprogress = (event) => {
+    (body ? request.upload : request).onprogress = (event) => {
       restartTimer();
-      onProgress(event.loaded / event.total);
+      if (event.total) onProgress?.(event.loaded / event.total);
     };
     request.onloadend = () => {
       clearTimeout(timer);
-      if (!request.status) reject(new Error("The file wasn't sent: the gateway doesn't answer, or the file can't be read."));
-      else if (request.status >= 300) reject(responseError(request.status, request.responseText));
-      else resolve(request);
+      resolve(request);
     };
-    request.open("POST", path);
-    for (const header of Object.entries(headers())) request.setRequestHeader(...header);
-    request.send(form);
+    signal?.addEventListener("abort", () => request.abort());
+    request.open(method, path);
+    if (hasKey()) request.setRequestHeader("Authorization", authorization());
+    request.send(body);
     restartTimer();
-  }).then((request) => parseJson(request.status, request.responseText));
+  });
 }
+
+export async function fetchBlob(path, { json, form, method = json || form ? "POST" : "GET", ...options } = {}) {
+  options.signal?.throwIfAborted();
+  const timeoutMs = method === "GET" ? READ_TIMEOUT_MS : LONG_TIMEOUT_MS;
+  const { status, response } = await send(method, path, form ?? JSON.stringify(json), { timeoutMs, ...options });
+  options.signal?.throwIfAborted();
+  if (!status && form) throw outageError("The file wasn't sent: the gateway didn't answer, or the file can't be read.");
+  if (!status) throw outageError("The gateway doesn't answer.");
+  if (status >= 300) throw responseError(status, await response.text());
+  return response;
+}
+
+export async function fetchJson(path, options) {
+  const text = await (await fetchBlob(path, options)).text();
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw responseError(200, text);
+  }
+}
+
+// A job's record without its result. This request doesn't count toward a key's quota.
+export const fetchRecord = (id) => fetchJson(`${jobPath(id)}?result=false`);
 
 export function openSocket(path, query) {
   // A browser can't set a WebSocket's headers, so the key goes in the query.

@@ -1,83 +1,85 @@
-// The Dictate view: streams the microphone to the gateway, and shows partial and final transcripts.
-import { openSocket } from "./api.js";
-import { addUnitOptions, byId, formValues, onSubmit } from "./dom.js";
+// The Dictate view: starts and stops the microphone, and says what the dictation is doing.
+import { formValues, onClick, onSubmit, showProblem } from "./controls.js";
+import { offerRecognisers } from "./descriptions.js";
+import * as text from "./dictated_text.js";
+import { Dictation } from "./dictation.js";
+import { byId, setText } from "./dom.js";
+import { openMicrophone } from "./microphone.js";
 
 const form = byId("dictate-form");
-const CONNECT_TIMEOUT_MS = 5000;
-const LAST_TRANSCRIPT_TIMEOUT_MS = 60_000;
-const MICROPHONE_PROBLEMS = {
-  NotAllowedError: "This page isn't allowed to use the microphone. Allow it in the browser's settings.",
-  NotFoundError: "There is no microphone.",
-};
-// The function that stops the dictation in progress. It is unset while the microphone is off.
-let stop;
+// The microphone is null while it is off. The dictation is null once all its text has come.
+let microphone = null;
+let dictation = null;
 
-export function start(config) {
-  addUnitOptions(byId("live-unit"), config, "transcribe", "asr-fast");
-  onSubmit(form, () => (stop ? stop() : dictate()));
+export const hasText = () => Boolean(text.wholeText());
+
+export function start() {
+  offerRecognisers(byId("live-unit"), "asr-fast");
+  text.start();
+  onSubmit(form, () => (microphone ? stop() : listen()));
+  onClick(byId("stop-microphone"), stop);
+  onClick(byId("stop-waiting"), () =>
+    dictation.abort(new Error("You stopped waiting, so the last words have no text.")),
+  );
+  onClick(byId("dictate-again"), () => {
+    dictation.connect(formValues(form));
+    showState();
+  });
+  addEventListener("beforeunload", (event) => dictation?.isActive && event.preventDefault());
 }
 
-async function openMicrophone() {
-  if (!navigator.mediaDevices) throw new Error("Browsers give the microphone only to a page on HTTPS or on localhost.");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
-    throw new Error(MICROPHONE_PROBLEMS[error.name] ?? "The microphone can't be opened.");
-  });
-  const context = new AudioContext();
-  const close = () => {
-    for (const track of stream.getTracks()) track.stop();
-    if (context.state !== "closed") context.close();
-  };
-  await context.audioWorklet.addModule("page/microphone.js").catch(() => {
-    close();
-    throw new Error("The gateway doesn't answer.");
-  });
-  const node = new AudioWorkletNode(context, "microphone", { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" });
-  context.createMediaStreamSource(stream).connect(node);
-  return { port: node.port, rate: context.sampleRate, close };
+async function listen() {
+  microphone = await openMicrophone({ onSamples, onLost: stop });
+  text.keepPartial();
+  dictation = new Dictation(microphone.sampleRate, { onText, onState: showState, onEnd });
+  dictation.connect(formValues(form));
+  showState();
 }
 
-async function dictate() {
-  const microphone = await openMicrophone();
-  const socket = openSocket("v1/audio/stream", { ...formValues(form), sample_rate: microphone.rate });
-  const showState = (label, state) => {
-    byId("record").textContent = label;
-    byId("listening").textContent = state;
-  };
-  let problem = "The connection to the gateway was lost.";
-  const ended = new Promise((resolve) => {
-    const end = () => {
-      clearTimeout(timer);
-      socket.onclose = socket.onmessage = null;
-      socket.close();
-      microphone.close();
-      stop = null;
-      showState("Start", "");
-      form.querySelector(".problem").textContent = problem;
-      resolve();
-    };
-    socket.onclose = end;
-    let timer = setTimeout(end, CONNECT_TIMEOUT_MS);
-    socket.onopen = () => {
-      clearTimeout(timer);
-      microphone.port.onmessage = (event) => {
-        if (socket.readyState === WebSocket.OPEN) socket.send(event.data);
-      };
-      showState("Stop", "Listening…");
-    };
-    stop = async () => {
-      microphone.port.onmessage = null;
-      microphone.close();
-      if (socket.readyState !== WebSocket.OPEN) return end();
-      socket.send(JSON.stringify({ type: "end" }));
-      showState("Stop", "Waiting for the last words…");
-      timer = setTimeout(end, LAST_TRANSCRIPT_TIMEOUT_MS);
-      await ended;
-    };
-  });
-  socket.onmessage = (event) => {
-    const message = JSON.parse(event.data);
-    if (message.type === "error" || message.type === "done") problem = message.error?.message ?? "";
-    if (message.type === "final" && message.text) byId("final").append(`${message.text} `);
-    byId("partial").textContent = message.type === "partial" ? message.text : "";
-  };
+function closeMicrophone() {
+  microphone?.close();
+  microphone = null;
+}
+
+function stop() {
+  closeMicrophone();
+  dictation.finish();
+  showState();
+}
+
+function onSamples(samples) {
+  dictation.add(samples);
+  const peak = samples.reduce((most, sample) => Math.max(most, Math.abs(sample)), 0);
+  byId("level").value = Math.sqrt(peak / 2 ** 15);
+}
+
+function onText(message) {
+  if (message.type === "final") text.addFinal(message.text);
+  else text.setPartial(message.text);
+}
+
+function onEnd(error) {
+  closeMicrophone();
+  if (!error) dictation = null;
+  showProblem(form, error);
+  showState();
+}
+
+function stateText() {
+  if (!dictation?.isActive) return "";
+  if (!dictation.isConnected) return "Connecting…";
+  const { waitingReason } = dictation;
+  if (!waitingReason) return microphone ? "Listening…" : "Waiting for the last words…";
+  return `${microphone ? "Listening, but the text is late" : "Waiting for the last words"}: ${waitingReason}`;
+}
+
+function showState() {
+  const isWaiting = Boolean(dictation?.isActive) && !microphone;
+  setText(byId("record"), microphone ? "Stop" : "Start");
+  setText(byId("listening"), stateText());
+  byId("record").disabled = isWaiting;
+  byId("stop-waiting").hidden = !isWaiting;
+  byId("dictate-again").hidden = !dictation || dictation.isActive;
+  byId("level").hidden = byId("microphone-sign").hidden = !microphone;
+  document.title = microphone ? "● Microphone on · speechfleet" : "speechfleet";
 }

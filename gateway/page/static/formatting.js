@@ -1,9 +1,15 @@
-// Formatting times, sizes and job states as text.
+// Formatting times, sizes and counts as text, and telling things apart by colour.
 const DATE_AND_TIME = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
+const TIME = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
+// Hues that are this many degrees apart never repeat, and the first few are far from each other.
+const GOLDEN_ANGLE = 137.508;
 
 export const dateTime = (seconds) => DATE_AND_TIME.format(seconds * 1000);
+export const timeNow = () => TIME.format();
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+export const size = (bytes) =>
+  bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+export const countOf = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 
 export function duration(seconds) {
   if (seconds < 120) return `${seconds.toFixed(1)} s`;
@@ -11,16 +17,17 @@ export function duration(seconds) {
 }
 
 export function timestamp(seconds) {
-  const fields = [seconds / 3600, (seconds / 60) % 60, seconds % 60].map((each) => String(Math.floor(each)).padStart(2, "0"));
+  const fields = [seconds / 3600, (seconds / 60) % 60, seconds % 60].map((each) =>
+    String(Math.floor(each)).padStart(2, "0"),
+  );
   return fields.slice(seconds < 3600 ? 1 : 0).join(":");
 }
 
-export const isOpen = (job) => job.state === "queued" || job.state === "running";
-
-export function stateText(job) {
-  if (!isOpen(job)) return job.state;
-  // A job with progress is shown as running, since a long job is briefly queued between two of its parts.
-  const state = job.state === "running" || job.progress > 0 ? `running, ${percent(job.progress)}` : "queued";
-  const share = job.activity_progress ? ` ${percent(job.activity_progress)}` : "";
-  return job.activity ? `${state}: ${job.activity}${share}` : state;
+// Makes a function that gives each new name the next colour, and a name that it knows the same one again.
+export function palette() {
+  const hues = new Map();
+  return (name) => {
+    if (!hues.has(name)) hues.set(name, ((255 + GOLDEN_ANGLE * hues.size) % 360).toFixed(1));
+    return `light-dark(oklch(0.52 0.15 ${hues.get(name)}), oklch(0.78 0.12 ${hues.get(name)}))`;
+  };
 }

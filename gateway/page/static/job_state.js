@@ -1,19 +1,36 @@
-// What every view shows of a job: its state, and the buttons that change it.
-import { fetchJson, jobPath } from "./api.js";
-import { button, make } from "./dom.js";
-import { isOpen, stateText } from "./formatting.js";
+// What every view says of a job: its name, its state and its time.
+import { make } from "./dom.js";
+import { duration, percent } from "./formatting.js";
+import { plainActivity, plainMessage } from "./messages.js";
 
-export function stateLine(job) {
-  const reason = job.state === "failed" && job.error && make("p", "failed", `${job.error.message} (${job.error.code})`);
-  return make("div", "", make("span", job.state, stateText(job)), reason);
+export const isOpen = (job) => job.state === "queued" || job.state === "running";
+export const canRetry = (job) => job.state === "failed" || job.state === "cancelled";
+
+// The page's own state for a job that the gateway no longer knows.
+export const asDeleted = (job) => ({ ...job, state: "deleted" });
+
+// A UUID is shortened, since the commands accept its prefix. A producer's own id must be shown in full.
+export const shortId = (job) => (/^[0-9a-f]{8}-[0-9a-f-]{27}$/.test(job.id) ? job.id.slice(0, 8) : job.id);
+
+// The name of a job's recording or speech, or null. The fleet calls any audio that came without a name "audio".
+export function fileName(job) {
+  if (typeof job.metadata?.file === "string" && job.metadata.file) return job.metadata.file;
+  return job.file === "audio" ? null : job.file;
 }
 
-// A Cancel or Retry button, or false for a job that has succeeded. `onChange` runs after the button's request.
-export function cancelOrRetry(job, onChange) {
-  const post = (action) => async () => {
-    await fetchJson(`${jobPath(job.id)}/${action}`, { method: "POST" });
-    await onChange();
-  };
-  if (isOpen(job)) return button("Cancel", post("cancel"));
-  return job.state !== "succeeded" && button("Retry", post("retry"));
+export const taskName = (job) => job.task.replace("speechfleet.", "");
+export const jobName = (job) => fileName(job) ?? `${taskName(job)} ${shortId(job)}`;
+
+// A retried job's time counts from its last retry.
+export const timeTaken = (job) => (job.ended && !isOpen(job) ? duration(job.ended - (job.retried ?? job.created)) : "");
+
+function stateText(job) {
+  if (job.state === "failed" && job.error) return `failed: ${plainMessage(job.error)}`;
+  if (!isOpen(job)) return job.state;
+  // A job with progress is shown as running, since a long job is briefly queued between two of its parts.
+  const state = job.state === "running" || job.progress > 0 ? `running, ${percent(job.progress)}` : "queued";
+  const share = job.activity_progress ? ` ${percent(job.activity_progress)}` : "";
+  return job.activity ? `${state}: ${plainActivity(job.activity)}${share}` : state;
 }
+
+export const stateLine = (job) => make(`p.${job.state}`, stateText(job));

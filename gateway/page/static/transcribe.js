@@ -1,114 +1,143 @@
-// The Transcribe view: uploads recordings and follows their jobs. The jobs go through /v1/jobs, so a reload cancels none.
-import { fetchJson, jobPath, upload } from "./api.js";
-import { addUnitOptions, button, byId, formValues, make, syncList } from "./dom.js";
-import { cancelOrRetry, stateLine } from "./job_state.js";
-import { ResultCard } from "./result.js";
-import { isOpen, percent } from "./formatting.js";
+// The Transcribe view: takes recordings, lists those that the key has sent, and opens their transcripts.
+import { config } from "./config.js";
+import { button, onClick } from "./controls.js";
+import { byId, make } from "./dom.js";
+import { dateTime, percent } from "./formatting.js";
+import { cancelButton, deleteButton, hasFreshNote, noteLine, retryButton, slots } from "./job_actions.js";
+import { JobCard } from "./job_card.js";
+import { JobFeed } from "./job_feed.js";
+import { canRetry, fileName, stateLine, taskName } from "./job_state.js";
+import { SteadyList } from "./steady_list.js";
+import { recall, remember } from "./tab_storage.js";
+import * as options from "./transcribe_options.js";
+import { Uploads } from "./uploads.js";
 
-const MAX_POLLED_JOBS = 20;
-const MAX_STORED_RECORDINGS = 500;
-const result = new ResultCard(byId("transcript"));
-// A recording has a `name`, and after its upload either a `job` or a `problem`. A reload keeps all but its `file`.
-const recordings = JSON.parse(sessionStorage.getItem("recordings") ?? "[]");
-// Uploads are chained on this promise, so that they run one at a time.
-let uploads = Promise.resolve();
+// This view stays open while people work, so its listing leaves most of a key's quota for their uploads.
+const QUOTA_INTERVAL_MS = 60_000;
+let card, feed, list, uploads;
+// The ids of this tab's jobs whose transcripts open as soon as they are ready.
+let awaited;
 
-export function start(config) {
-  addUnitOptions(byId("unit"), config, "transcribe", "asr");
-  byId("sent").append(make("p", "problem"));
-  byId("options").addEventListener("submit", (event) => event.preventDefault());
-  byId("files").addEventListener("change", (event) => {
-    send([...event.target.files]);
-    event.target.value = ""; // Without a reset, choosing the same file again would fire no event.
+// An admin's listing has every key's jobs.
+const isOwnRecording = (job) => taskName(job) === "transcribe" && fileName(job) && job.owner === config.key;
+
+export function start() {
+  awaited = recall("awaited") ?? [];
+  card = new JobCard(byId("transcript"), draw);
+  uploads = new Uploads({ onChange: draw, onAccepted });
+  feed = new JobFeed({
+    accepts: isOwnRecording,
+    shownIds: () => list.keys,
+    onChange: draw,
+    quotaIntervalMs: QUOTA_INTERVAL_MS,
   });
-  // Drops are handled on the whole page, since the browser would navigate to a file that missed the drop zone.
-  for (const name of ["dragover", "dragleave", "drop"]) document.addEventListener(name, onDrag);
-  addEventListener("beforeunload", (event) => {
-    if (recordings.some(isSending)) event.preventDefault();
+  list = new SteadyList(byId("recordings"), byId("new-recordings"), {
+    wantedKeys: () => [...[...uploads.pending.keys()].reverse(), ...feed.ids],
+    rowOf: (key) => (uploads.pending.has(key) ? uploadRow(uploads.pending.get(key)) : recordingRow(feed.get(key))),
+    mustStay: hasFreshNote,
+    emptyText: () => (feed.hasListed ? "None yet" : "Loading…"),
+  });
+  // Someone who has turned to the open transcript since sending a recording keeps it when that one is ready.
+  for (const name of ["pointerdown", "wheel", "keydown"]) {
+    byId("transcript").addEventListener(name, () => card.id && setAwaited([]), { passive: true });
+  }
+  options.start();
+  onClick(byId("older-recordings"), () => feed.listMore());
+  byId("files").addEventListener("change", ({ target }) => {
+    takeFiles(target.files);
+    target.value = ""; // Without a reset, choosing the same file again would fire no event.
   });
   draw();
+}
+
+export function open() {
+  feed.relist();
+  options.open();
 }
 
 export async function refresh() {
-  const open = recordings.filter((each) => each.job && isOpen(each.job));
-  await Promise.all(open.slice(0, MAX_POLLED_JOBS).map(update));
-  if (result.id) return;
-  const newest = recordings.findLast((each) => each.job?.state === "succeeded" && !each.problem);
-  if (newest) await showTranscript(newest);
+  await Promise.all([feed.refresh(), card.refresh(), options.refresh()]);
+  openFinished();
 }
 
-const isSending = (recording) => !recording.job && !recording.problem;
-
-function onDrag(event) {
-  const isOtherInput = event.target.type === "file" && event.target !== byId("files");
-  if (isOtherInput || !event.dataTransfer.types.includes("Files")) return;
-  event.preventDefault();
-  byId("drop").classList.toggle("over", event.type === "dragover");
-  if (event.type !== "drop") return;
-  location.hash = "transcribe";
-  send([...event.dataTransfer.files]);
+export function takeFiles(files) {
+  const fields = options.jobFields();
+  for (const file of files) uploads.add(file, fields);
+  list.draw({ mayMove: true });
 }
 
-function send(files) {
-  const { speakers, ...fields } = formValues(byId("options"));
-  for (const file of files) {
-    const recording = { key: `${Date.now()} ${recordings.length}`, name: file.name, file, sent: 0 };
-    const form = new FormData();
-    form.append("json", JSON.stringify({ ...fields, ...(speakers && { [speakers]: true }), metadata: { file: file.name } }));
-    form.append("file", file);
-    recordings.push(recording);
-    uploads = uploads.then(() => sendOne(recording, form));
-  }
-  draw();
+function setAwaited(ids) {
+  awaited = ids;
+  remember("awaited", ids);
 }
 
-async function sendOne(recording, form) {
-  try {
-    recording.job = await upload("v1/jobs", form, (share) => {
-      recording.sent = share;
-      draw();
-    });
-  } catch (error) {
-    recording.problem = error.message;
-  }
-  draw();
+function onAccepted(upload, job) {
+  feed.add(job);
+  list.replaceKey(upload.id, job.id);
+  setAwaited([...awaited, job.id]);
 }
 
-// Runs an action on a recording's job. If the job has been erased, the error shows beside that recording only.
-async function unlessErased(recording, action) {
-  try {
-    await action();
-  } catch (error) {
-    if (error.status !== 404) throw error;
-    Object.assign(recording, { job: null, problem: error.message });
-  }
-  draw();
+function openFinished() {
+  const finished = awaited.filter((id) => feed.get(id)?.state === "succeeded");
+  if (!finished.length || card.isInUse) return;
+  setAwaited(awaited.filter((id) => !finished.includes(id)));
+  card.show(feed.get(finished.at(-1)));
 }
 
-const update = (recording) =>
-  unlessErased(recording, async () => {
-    recording.job = await fetchJson(`${jobPath(recording.job.id)}?result=false`);
-  });
+async function read(job) {
+  setAwaited([]);
+  await card.open(job.id);
+}
 
-const showTranscript = (recording) => unlessErased(recording, () => result.show(recording.job.id, { recording: recording.file }));
-
-function item(recording) {
-  const { job, problem } = recording;
-  const sending = recording.sent ? `sending, ${percent(recording.sent)}` : "waiting to be sent";
-  const state = job ? stateLine(job) : make("div", problem ? "failed" : "faint", problem ?? sending);
-  const show = async () => {
-    await showTranscript(recording);
-    result.card.scrollIntoView({ block: "nearest" });
+function uploadRow(upload) {
+  const sendAgain = () => {
+    uploads.send(upload, options.jobFields());
+    draw();
   };
-  const action = job?.state === "succeeded" ? button("Read", show) : job && cancelOrRetry(job, () => update(recording));
-  return make("li", "", make("div", "live", make("strong", "", recording.name), state), make("div", "actions", action));
+  const dismiss = () => {
+    uploads.dismiss(upload);
+    list.draw({ mayMove: true });
+  };
+  const name = make("strong", upload.file.name);
+  if (upload.problem) {
+    const buttons = slots(false, button("Send again", sendAgain));
+    return make(
+      "li",
+      buttons,
+      name,
+      make("p.failed", `not sent: ${upload.problem}`),
+      button("Dismiss", dismiss, { className: "link" }),
+    );
+  }
+  const sending = upload.sent < 1 ? `sending, ${percent(upload.sent)}` : "waiting for the fleet to take it";
+  const buttons = slots(
+    button("Stop", () => upload.stopping.abort()),
+    false,
+  );
+  return make("li", buttons, name, make("p.faint", upload.sent ? sending : "waiting to be sent"));
+}
+
+function recordingRow(job) {
+  const label = job.state === "succeeded" ? "Read" : "Open";
+  const main = retryButton(job) || (job.state !== "deleted" && button(label, () => read(job)));
+  const isShown = job.id === card.id;
+  return make(
+    "li",
+    { ariaCurrent: isShown ? "true" : null },
+    slots(cancelButton(job), main),
+    make("strong", fileName(job)),
+    stateLine(job),
+    make(
+      "p.faint.about",
+      `${dateTime(job.created)} `,
+      isShown && make("span.badge", "open"),
+      canRetry(job) && deleteButton(job),
+    ),
+    noteLine(job),
+  );
 }
 
 function draw() {
-  byId("sent").hidden = !recordings.length;
-  syncList(byId("recordings"), recordings.map((each) => [each.key, item(each)]).reverse(), "");
-  const kept = recordings.map(({ key, name, job, problem }) => ({
-    key, name, job, problem: job ? null : (problem ?? "The page was reloaded before this was sent. Send it again."),
-  }));
-  sessionStorage.setItem("recordings", JSON.stringify(kept.slice(-MAX_STORED_RECORDINGS)));
+  byId("older-recordings").hidden = !feed.hasMore;
+  list.draw();
 }
