@@ -10,13 +10,21 @@ import random
 import re
 import subprocess
 import tempfile
+import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from harness.report import describe_cpu, print_table
-from harness.scripted_calls import Line, Mark, read_scripts, record_call
+from harness.scripted_calls import Line, Mark, as_transcript, read_scripts, record_call
+from rig import units
 from speechfleet.client import Fleet
+from speechfleet.contract.kinds import BUILT_IN_UNITS
+from speechfleet.contract.requests import RedactRequest
 from speechfleet.contract.results import Transcript, Word
+from speechfleet.worker.models.pii.transcript_part import TranscriptPart
 
 KINDS = ["name", "address", "birth_date", "secret"]
 #: These words give nothing away when they are left between the labels of a date or an address.
@@ -75,16 +83,34 @@ def with_presidio(python: str, transcripts: list[list[Word]]) -> tuple[list[list
     return redacted, reply["cpu_seconds"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--script", choices=["unseen", "fitted"], default="unseen")
-    parser.add_argument("--unit", action="append")
-    parser.add_argument("--presidio", help="The Python of an environment with Presidio and en_core_web_lg")
-    parser.add_argument("--verbose", action="store_true", help="Print each miss and false alarm")
-    options = parser.parse_args()
-    os.environ |= {"SPEECHFLEET_DEVICE": "cpu"}
-    rng, scripts = random.Random(1), read_scripts(options.script)
-    rows = []
+def redact_scripts(transcripts: list[Transcript]) -> tuple[list[list[Word]], float]:
+    """Redact each on one core, with no fleet. Returns their words, and the CPU seconds."""
+    unit = units.load(BUILT_IN_UNITS["pii"]["model"], "pii")
+    torch.set_num_threads(1)
+    request = RedactRequest(redact=KINDS)
+    began = time.process_time()
+    redacted = []
+    for transcript in transcripts:
+        job = units.Work(request, lambda _, transcript=transcript: TranscriptPart(transcript))
+        redacted.append(words_of(units.run(unit, job)[job]))
+    return redacted, time.process_time() - began
+
+
+def written_rows(scripts: list[list[str]], options: argparse.Namespace) -> Iterator[list[str]]:
+    transcripts, calls = zip(*map(as_transcript, scripts), strict=True)
+    plain = list(map(words_of, transcripts))
+    ours, seconds = redact_scripts(transcripts)
+    thousands = sum(map(len, plain)) / 1000
+    print(f"CPU seconds for 1,000 words on {describe_cpu()}: {seconds / thousands:.2f}")
+    yield ["The script", "speechfleet", *score(calls, ours, verbose=options.verbose)]
+    if options.presidio:
+        theirs, seconds = with_presidio(options.presidio, plain)
+        print(f"Presidio's: {seconds / thousands:.2f}")
+        yield ["The script", "Presidio", *score(calls, theirs, verbose=False)]
+
+
+def spoken_rows(scripts: list[list[str]], options: argparse.Namespace) -> Iterator[list[str]]:
+    rng = random.Random(1)
     with tempfile.TemporaryDirectory() as scratch, Fleet() as fleet:
         paths = [Path(scratch, f"{at}.wav") for at in range(len(scripts))]
         calls = [record_call(fleet, script, path, rng) for script, path in zip(scripts, paths, strict=True)]
@@ -93,18 +119,28 @@ def main() -> None:
             jobs = [fleet.transcribe(path, unit=unit, language="en", words=True, **fields) for path in paths]
             return [words_of(job.result()) for job in jobs]
 
-        for unit in options.unit or ["asr-parakeet", "asr"]:
-            rows.append(
-                [unit, "speechfleet", *score(calls, transcribe(unit, redact=KINDS), verbose=options.verbose)]
-            )
+        for unit in options.unit:
+            yield [
+                unit,
+                "speechfleet",
+                *score(calls, transcribe(unit, redact=KINDS), verbose=options.verbose),
+            ]
             if options.presidio:
-                theirs, seconds = with_presidio(options.presidio, transcribe(unit))
-                rows.append([unit, "Presidio", *score(calls, theirs, verbose=False)])
-                print(f"Presidio took {seconds:.1f} CPU seconds.")
-        minutes = sum(lines[-1].end for lines in calls) / 60
-        print(f"{len(calls)} calls of {minutes:.0f} minutes in all, on {describe_cpu()}. The units' usage:")
-        print(*fleet.usage(), sep="\n")
-    print_table(["Recogniser", "Redactor", *KINDS, "Harmless lines with a label"], rows)
+                theirs, _ = with_presidio(options.presidio, transcribe(unit))
+                yield [unit, "Presidio", *score(calls, theirs, verbose=False)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--script", choices=["unseen", "fitted"], default="unseen")
+    parser.add_argument("--unit", nargs="*", default=["asr", "asr-parakeet"])
+    parser.add_argument("--presidio", help="The Python of an environment with Presidio and en_core_web_lg")
+    parser.add_argument("--verbose", action="store_true", help="Print each miss and false alarm")
+    options = parser.parse_args()
+    os.environ |= {"SPEECHFLEET_DEVICE": "cpu"}
+    scripts = read_scripts(options.script)
+    rows = [*written_rows(scripts, options), *(spoken_rows(scripts, options) if options.unit else ())]
+    print_table(["Text from", "Redactor", *KINDS, "Harmless lines with a label"], rows)
 
 
 if __name__ == "__main__":

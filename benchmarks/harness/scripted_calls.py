@@ -13,6 +13,7 @@ import numpy as np
 
 from rig import media, talk
 from speechfleet.client import Fleet
+from speechfleet.contract.results import Segment, Transcript, Word
 from speechfleet.contract.words import locate
 
 _MARK = re.compile(r"\{(\w+):(.*?)}")
@@ -62,7 +63,20 @@ def record_call(fleet: Fleet, script: list[str], path: Path, rng: random.Random)
     return lines
 
 
-def _timed_marks(utterance: str, words: list, clock: float) -> list[Mark]:
+def as_transcript(script: list[str]) -> tuple[Transcript, list[Line]]:
+    """The call as a recogniser with no errors would write it, with a second for each word."""
+    segments, lines, clock = [], [], 0
+    for utterance in (each[3:] for each in script):
+        text = _MARK.sub(r"\2", utterance)
+        words = [Word(word=word, start=at, end=at + 1) for at, word in enumerate(text.split(), clock)]
+        end = clock + len(words)
+        segments.append(Segment(start=clock, end=end, text=text, words=words))
+        lines.append(Line(_MARK.sub("", utterance), clock, end, _timed_marks(utterance, words, 0)))
+        clock = end
+    return Transcript(text=" ".join(each.text for each in segments), language="en", segments=segments), lines
+
+
+def _timed_marks(utterance: str, words: list[Word], clock: float) -> list[Mark]:
     spans = locate([each.word for each in words], _MARK.sub(r"\2", utterance))
     marks = []
     for match in _MARK.finditer(utterance):

@@ -83,7 +83,7 @@ def test_an_address_goes_with_its_flat_town_and_postcode(marked, expected):
         ("en", "Is there a code for the gate? Yes, 2580.", "Is there a code for the gate? Yes, [SECRET]."),
         ("es", "Nací el tres de marzo de mil novecientos sesenta y dos.", "Nací el [BIRTH_DATE]."),
         ("de", "Ich bin geboren am dritten März 1962 in Köln.", "Ich bin geboren am [BIRTH_DATE] in Köln."),
-        ("en", "My password is purple otter 7. Purple otter 7?", "My password is [SECRET]. [SECRET]?"),
+        ("en", "My password is purple otter 7. Purple, otter, 7?", "My password is [SECRET]. [SECRET]?"),
         (
             "en",
             "And your memorable word?\nUm, it's marmalade.",

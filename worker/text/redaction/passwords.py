@@ -36,6 +36,7 @@ _PASSWORD = re.compile(
 
 def find_passwords(text: str) -> Iterator[Detection]:
     """A password is also found wherever it is repeated."""
-    for password in {match["value"].lower() for match in _PASSWORD.finditer(text)}:
-        for match in re.finditer(rf"\b{re.escape(password)}(?!\w)", text, re.IGNORECASE):
+    for password in {match["value"] for match in _PASSWORD.finditer(text)}:
+        words = r"[,\s]+".join(map(re.escape, password.replace(",", " ").split()))
+        for match in re.finditer(rf"\b{words}(?!\w)", text, re.IGNORECASE):
             yield Detection(*match.span(), ["secret"])

@@ -12,6 +12,7 @@ from speechfleet.worker.text.redaction.tokens import FILLERS, TextToken, word_se
 _MIN_COMMON_COUNT = 10_000
 #: German gives every noun a capital.
 _CAPITALISES_NOUNS = ("de", "lb")
+_TENS = word_set("thirty forty fifty sixty seventy eighty ninety")
 _CALENDAR = word_set(
     """monday tuesday wednesday thursday friday saturday sunday
     january february march april may june july august september october november december"""
@@ -21,7 +22,8 @@ _CALENDAR = word_set(
 def is_common(word: str) -> bool:
     """Whether a word in lower case is everyday English."""
     stem = word.partition("'")[0]
-    return stem in FILLERS or word.endswith("n't") or _english()[stem] >= _MIN_COMMON_COUNT
+    is_number = stem.endswith("teen") or stem in _TENS
+    return is_number or stem in FILLERS or word.endswith("n't") or _english()[stem] >= _MIN_COMMON_COUNT
 
 
 def is_proper_noun(tokens: Sequence[TextToken], at: int, language: str | None) -> bool:
