@@ -4,6 +4,7 @@ The shared memory is an unnamed file, so it needs no room in /dev/shm and is fre
 """
 
 import bisect
+import ctypes
 import mmap
 import os
 import pickle
@@ -27,16 +28,25 @@ _MIN_SHARED_BYTES = 2**14
 _ALIGNMENT_BYTES = 64
 #: How long a busy sender waits to fill a packet, since each packet costs the receiver as much as several messages.
 _LINGER_SECONDS = 0.06
+_MFD_CLOEXEC = 1
 
 
 def new_memory() -> IO[bytes]:
     """A file for `SharedMemory`. macOS has no memfd, and gets a deleted temporary file."""
     if sys.platform == "linux":
-        file = os.fdopen(os.memfd_create("speechfleet-pieces"), "r+b")
+        file = os.fdopen(_memfd_create(b"speechfleet-pieces"), "r+b")
     else:
         file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(_MEMORY_BYTES)
     return file
+
+
+def _memfd_create(name: bytes) -> int:
+    """Call the C library directly, since conda's builds of Python have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class SharedMemory:

@@ -12,6 +12,7 @@ def ends(request, monkeypatch):
     """The sending channel, the packets that reach the device process, and its view of the shared memory."""
     with monkeypatch.context() as patch:
         patch.setattr("sys.platform", request.param)
+        patch.delattr("os.memfd_create", raising=False)  # As in conda's Python.
         file = new_memory()
     with file:
         theirs, ours = SharedMemory(file.fileno()), SharedMemory(file.fileno())
