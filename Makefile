@@ -19,7 +19,7 @@ export BASE BUILDER BUILD_FLAGS RUN_FLAGS
 LOWEST := build/lowest
 LOWEST_TORCH = $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 LOWEST_TESTS := tests/checks/lowest_versions.py tests/host/test_settings_loader.py tests/client/formats tests/worker/text
-UV_PIP := $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python
+UV_PIP := UV_HTTP_TIMEOUT=300 $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python
 SENTENCE := The weather is lovely this morning, so we are walking to the market.
 # The number of pytest processes. Most tests wait for other processes, so it may exceed the number of cores.
 JOBS ?= 3
@@ -49,9 +49,10 @@ image-check: $(VENV)/.dev
 	$(BIN)/python -P -m pytest --verbose --capture=no tests/checks/image.py $(ARGS)
 
 # Old versions give deprecation warnings, which would fail the other tests. conda-forge's torch needs its own C++
-# library, and a wheel from PyPI might load the system's older one first.
+# library, and a wheel from PyPI might load the system's older one first. uv compiles no bytecode, so the run does.
 lowest-check: $(LOWEST)/.ready
-	LD_LIBRARY_PATH=$(abspath $(LOWEST))/lib $(LOWEST)/bin/python -P -m pytest -W ignore $(LOWEST_TESTS) $(ARGS)
+	LD_LIBRARY_PATH=$(abspath $(LOWEST))/lib PYTHONDONTWRITEBYTECODE= \
+		$(LOWEST)/bin/python -P -m pytest -W ignore $(LOWEST_TESTS) $(ARGS)
 
 # The prerequisites are made in the recipe, so that a machine with no GPU fails before it installs anything.
 gpu-check:

@@ -92,6 +92,7 @@ def test_dash_and_underscore_name_the_same_unit(monkeypatch):
         "asr-parakeet",
         "align",
         "diarize",
+        "pii",
         "tts",
         "tts-kokoro",
         "clone",
