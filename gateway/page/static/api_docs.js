@@ -1,4 +1,4 @@
-// The API view: lists the routes of the OpenAPI document. Fetching the document needs the key, so a plain link would fail.
+// The API view: lists the routes of the OpenAPI document. Fetching that needs the key, so a plain link would fail.
 import { fetchJson } from "./api.js";
 import { byId, make } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// Formatting times, sizes and counts as text, and telling things apart by colour.
+// Formatting times and sizes as text, and telling things apart by colour.
 const DATE_AND_TIME = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 const TIME = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
 // Hues that are this many degrees apart never repeat, and the first few are far from each other.
@@ -9,7 +9,6 @@ export const timeNow = () => TIME.format();
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const size = (bytes) =>
   bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
-export const countOf = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 
 export function duration(seconds) {
   if (seconds < 120) return `${seconds.toFixed(1)} s`;

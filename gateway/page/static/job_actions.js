@@ -26,6 +26,10 @@ function setNote(job, text, { record, isProblem = false } = {}) {
   for (const listener of listeners) listener(record);
 }
 
+function noteFailure(job, verb, error) {
+  setNote(job, `Couldn't ${verb} ${jobName(job)} at ${timeNow()}. ${error.message}`, { isProblem: true });
+}
+
 // `request` gives the job's new record, and what to say of it.
 async function act(job, verb, request) {
   setNote(job, `Asking to ${verb} ${jobName(job)}…`);
@@ -33,7 +37,7 @@ async function act(job, verb, request) {
     const { record, outcome } = await request();
     setNote(job, `${outcome} at ${timeNow()}.`, { record });
   } catch (error) {
-    setNote(job, `Couldn't ${verb} ${jobName(job)} at ${timeNow()}. ${error.message}`, { isProblem: true });
+    noteFailure(job, verb, error);
   }
 }
 
@@ -62,6 +66,8 @@ async function erase(job) {
 // Each of these gives a button, or false if the job's state doesn't allow the action.
 export const cancelButton = (job) => isOpen(job) && button("Cancel", () => cancel(job));
 export const retryButton = (job) => canRetry(job) && button("Retry", () => retry(job));
+export const openButton = (job, label, open) =>
+  job.state !== "deleted" && button(label, () => open().catch((error) => noteFailure(job, "open", error)));
 export const deleteButton = (job) =>
   !isOpen(job) && job.state !== "deleted" && button("Delete", () => erase(job), { className: "link" });
 

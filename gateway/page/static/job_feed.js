@@ -1,13 +1,14 @@
 // The records behind a list of jobs: listed from time to time, and with their states followed in between.
 import { fetchJson, fetchRecord } from "./api.js";
 import { onJobAction } from "./job_actions.js";
-import { asDeleted, isOpen } from "./job_state.js";
+import { asDeleted, canRetry, isOpen } from "./job_state.js";
 import { Poll } from "./polling.js";
 
 const PAGE_SIZE = 50;
 const MAX_LISTED_JOBS = 10_000;
 // While few of the listed jobs are wanted, the listing grows by itself, up to this size.
 const MAX_SEARCHED_JOBS = 800;
+const FEW_JOBS = 10;
 const MAX_FOLLOWED_JOBS = 100;
 // A listing may lack what a job is waiting for, so this many running jobs, and as many queued ones, are fetched singly.
 const MAX_DETAILED_JOBS = 3;
@@ -23,6 +24,8 @@ export class JobFeed {
   // The jobs that `add` was given, newest first. A listing that was asked for before then can't have them.
   #added = [];
   #limit = PAGE_SIZE;
+  // Whether the user has asked for the next listing, which may then move the rows.
+  #isAskedFor = false;
   #options;
   #listing;
 
@@ -54,6 +57,7 @@ export class JobFeed {
 
   relist(limit = this.#limit) {
     this.#limit = Math.min(limit, MAX_LISTED_JOBS);
+    this.#isAskedFor = true;
     this.#listing.expire();
   }
 
@@ -84,19 +88,21 @@ export class JobFeed {
     this.hasListed = true;
     const needed = new Set([...this.ids, ...shownIds()]);
     for (const id of this.#entries.keys()) if (!needed.has(id)) this.#entries.delete(id);
-    onChange({ isListing: true });
-    if (this.hasMore && jobs.length < PAGE_SIZE / 5 && this.#limit < MAX_SEARCHED_JOBS) this.relist(4 * this.#limit);
+    onChange({ mayMove: this.#isAskedFor });
+    this.#isAskedFor = false;
+    if (this.hasMore && jobs.length < FEW_JOBS && this.#limit < MAX_SEARCHED_JOBS) {
+      this.#limit *= 4;
+      this.#listing.expire();
+    }
   }
 
   // None of these requests counts toward a key's quota.
   async #followStates() {
     const shown = this.#options.shownIds().map((id) => this.get(id));
-    const unsettled = shown.filter((job) => job && job.state !== "succeeded" && job.state !== "deleted");
+    const unsettled = shown.filter((job) => job && (isOpen(job) || canRetry(job)));
     // The oldest open jobs come first, since they are the next to run.
-    const jobs = [...unsettled.filter(isOpen).reverse(), ...unsettled.filter((job) => !isOpen(job))].slice(
-      0,
-      MAX_FOLLOWED_JOBS,
-    );
+    const byUrgency = [...unsettled.filter(isOpen).reverse(), ...unsettled.filter(canRetry)];
+    const jobs = byUrgency.slice(0, MAX_FOLLOWED_JOBS);
     const detailed = ["running", "queued"].flatMap((state) =>
       unsettled.filter((job) => job.state === state).slice(0, MAX_DETAILED_JOBS),
     );

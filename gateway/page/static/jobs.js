@@ -1,9 +1,9 @@
 // The Jobs view: lists and filters jobs, and opens, cancels or retries one.
-import { button, formValues, onClick, onSubmit } from "./controls.js";
+import { formValues, onClick, onSubmit } from "./controls.js";
 import { unitOptions } from "./descriptions.js";
 import { byId, make, tableRow } from "./dom.js";
 import { dateTime } from "./formatting.js";
-import { cancelButton, hasFreshNote, noteLine, retryButton, slots } from "./job_actions.js";
+import { cancelButton, hasFreshNote, noteLine, openButton, retryButton, slots } from "./job_actions.js";
 import { JobCard } from "./job_card.js";
 import { JobFeed } from "./job_feed.js";
 import { fileName, shortId, stateLine, taskName, timeTaken } from "./job_state.js";
@@ -11,8 +11,6 @@ import { SteadyList } from "./steady_list.js";
 
 const form = byId("filters");
 let card, feed, list;
-// Whether the user has asked for the next listing, which may then move the rows.
-let isListingWanted = false;
 
 export function start() {
   card = new JobCard(byId("job"), () => {
@@ -28,11 +26,7 @@ export function start() {
     emptyText: () => (feed.hasListed ? "None" : "Loading…"),
   });
   byId("job-unit").append(new Option("Any", ""), ...unitOptions());
-  form.addEventListener("change", ({ target }) => {
-    if (!target.name) return;
-    isListingWanted = true;
-    feed.listFirstPage();
-  });
+  form.addEventListener("change", ({ target }) => target.name && feed.listFirstPage());
   onClick(byId("more"), () => feed.listMore());
   onSubmit(form, async () => {
     const id = byId("job-id").value.trim();
@@ -41,28 +35,20 @@ export function start() {
   draw();
 }
 
-export function open() {
-  isListingWanted = true;
-  feed.relist();
-}
-
+export const open = () => feed.relist();
 export const refresh = () => Promise.all([feed.refresh(), card.refresh()]);
 
-function draw({ isListing = false } = {}) {
+function draw(how) {
   byId("more").hidden = !feed.hasMore;
-  list.draw({ mayMove: isListing && isListingWanted });
-  if (isListing) isListingWanted = false;
+  list.draw(how);
 }
 
 function jobRow(job) {
   const about = make("div.faint", make("code.id", shortId(job)), job.owner && ` · ${job.owner}`);
   const name = make("div", make("strong", fileName(job) ?? taskName(job)), about);
   const state = make("div", stateLine(job), noteLine(job));
-  const buttons = slots(
-    cancelButton(job),
-    retryButton(job),
-    job.state !== "deleted" && button("Open", () => card.open(job.id)),
-  );
+  const opening = openButton(job, "Open", () => card.open(job.id));
+  const buttons = slots(cancelButton(job), retryButton(job), opening);
   const row = tableRow(byId("jobs"), name, dateTime(job.created), job.unit, state, timeTaken(job), buttons);
   row.ariaCurrent = job.id === card.id ? "true" : null;
   return row;

@@ -3,7 +3,7 @@ import { config } from "./config.js";
 import { button, onClick } from "./controls.js";
 import { byId, make } from "./dom.js";
 import { dateTime, percent } from "./formatting.js";
-import { cancelButton, deleteButton, hasFreshNote, noteLine, retryButton, slots } from "./job_actions.js";
+import { cancelButton, deleteButton, hasFreshNote, noteLine, openButton, retryButton, slots } from "./job_actions.js";
 import { JobCard } from "./job_card.js";
 import { JobFeed } from "./job_feed.js";
 import { canRetry, fileName, stateLine, taskName } from "./job_state.js";
@@ -35,7 +35,7 @@ export function start() {
     wantedKeys: () => [...[...uploads.pending.keys()].reverse(), ...feed.ids],
     rowOf: (key) => (uploads.pending.has(key) ? uploadRow(uploads.pending.get(key)) : recordingRow(feed.get(key))),
     mustStay: hasFreshNote,
-    emptyText: () => (feed.hasListed ? "None yet" : "Loading…"),
+    emptyText,
   });
   // Someone who has turned to the open transcript since sending a recording keeps it when that one is ready.
   for (const name of ["pointerdown", "wheel", "keydown"]) {
@@ -89,6 +89,11 @@ async function read(job) {
   await card.open(job.id);
 }
 
+function emptyText() {
+  if (!feed.hasListed) return "Loading…";
+  return feed.hasMore ? "None among the latest jobs" : "None yet";
+}
+
 function uploadRow(upload) {
   const sendAgain = () => {
     uploads.send(upload, options.jobFields());
@@ -119,7 +124,7 @@ function uploadRow(upload) {
 
 function recordingRow(job) {
   const label = job.state === "succeeded" ? "Read" : "Open";
-  const main = retryButton(job) || (job.state !== "deleted" && button(label, () => read(job)));
+  const main = retryButton(job) || openButton(job, label, () => read(job));
   const isShown = job.id === card.id;
   return make(
     "li",
@@ -137,7 +142,7 @@ function recordingRow(job) {
   );
 }
 
-function draw() {
+function draw(how) {
   byId("older-recordings").hidden = !feed.hasMore;
-  list.draw();
+  list.draw(how);
 }

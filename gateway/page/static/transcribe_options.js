@@ -11,26 +11,29 @@ const voices = pollVoices(showVoices);
 
 const findsSpeakers = () => Boolean(form.elements.speakers.value || form.elements.num_speakers.value);
 const redactions = () => new FormData(form).getAll("redact");
+// Redaction leaves the speakers' labels alone, so an enrolled voice would put a name back.
+const namesSpeakers = () => findsSpeakers() && !redactions().some((kind) => kind === "all" || kind === "name");
 
 export function start() {
   offerRecognisers(byId("unit"), "asr");
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("change", ({ target }) => {
     if (target.name === "speakers" || target.name === "num_speakers") voices.expire();
+    if (target === byId("redact-all")) tickAll(target.checked);
     showChoices();
   });
   showChoices();
 }
 
 export const open = () => voices.expire();
-export const refresh = () => findsSpeakers() && voices.refresh();
+export const refresh = () => namesSpeakers() && voices.refresh();
 
 // The job's fields, as the form has them when this is called.
 export async function jobFields() {
   const { speakers, ...fields } = formValues(form);
   fields.redact = redactions();
   if (speakers) fields[speakers] = true;
-  if (findsSpeakers()) {
+  if (namesSpeakers()) {
     // The voices are listed again, since one may have been enrolled or removed since the form was drawn.
     const names = (await fetchVoices()).filter(isEnrolled).map((voice) => voice.name);
     fields.voices = names.filter((name) => !unwantedVoices.has(name));
@@ -38,9 +41,12 @@ export async function jobFields() {
   return fields;
 }
 
+function tickAll(isTicked) {
+  for (const input of form.querySelectorAll(".in-all")) input.checked = input.disabled = isTicked;
+}
+
 function showChoices() {
-  byId("known-voices").hidden = !findsSpeakers();
-  for (const input of form.querySelectorAll(".in-all")) input.disabled = byId("redact-all").checked;
+  byId("known-voices").hidden = !namesSpeakers();
   form.elements.redact_audio.disabled = !redactions().length;
   byId("redaction-state").textContent = redactions().length ? "on" : "off";
 }

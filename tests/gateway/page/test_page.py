@@ -1,6 +1,7 @@
 """What all the page's views share: signing in, old data, and fitting the screen."""
 
 import signal
+import socket
 from typing import get_args
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import expect
 
 from rig import until
 from rig.browser import LONG_TEAM, go_to, needs_chromium, press, send, sign_in, store_transcript
+from rig.site import Site
 from speechfleet.contract.requests import Redaction
 
 pytestmark = needs_chromium
@@ -108,13 +110,24 @@ def test_each_unit_has_its_own_colour(site, visit):
     page.unroute_all(behavior="ignoreErrors")
 
 
-def test_flower_is_linked_only_if_the_gateway_has_its_address(visit):
-    page = visit("jobs", "admin")
-    expect(page.locator("#flower")).to_have_attribute("href", "https://flower.example")
-    page.route("**/v1/config", lambda route: route.fulfill(json=route.fetch().json() | {"flower_url": None}))
-    page.reload()
-    expect(page.locator("nav")).to_be_visible()
-    expect(page.locator("#flower")).to_be_hidden()
+@pytest.mark.slow
+@pytest.mark.parametrize("is_port_taken", [False, True])
+def test_page_of_up_needs_no_key_and_links_to_flower_unless_that_is_left_out(
+    tmp_path, browser, is_port_taken
+):
+    with Site(tmp_path) as site:
+        flower_port = int(site.env["FLOWER_PORT"])
+        if is_port_taken:
+            site.closing(socket.create_server(("127.0.0.1", flower_port)))
+        site.start("up", log="up")
+        base = f"http://127.0.0.1:{site.env['SPEECHFLEET_GATEWAY__PORT']}"
+        until(lambda: f"The gateway is at {base}" in site.log("up"), 120)
+        with browser.new_page() as page:
+            page.goto(base)
+            expect(page.locator("#recordings")).to_have_text("None yet")
+            links = page.eval_on_selector_all("header a:visible", "(all) => all.map((each) => each.href)")
+            assert links == ([] if is_port_taken else [f"http://127.0.0.1:{flower_port}/"])
+            expect(page.get_by_text("Sign out")).to_be_hidden()
 
 
 def test_key_with_curly_quotes_is_called_wrong_and_can_be_typed_again(visit):

@@ -115,6 +115,9 @@ def test_card_follows_its_job_after_an_unknown_id_and_can_be_closed(site, visit,
     expect(page.locator("#job")).to_contain_text("cancelled")
     press(page.locator("#job"), "Close")
     expect(page.locator("#job")).to_be_hidden()
+    page.route("**/v1/jobs/*?result=false", lambda route: route.abort())
+    press(row(page, "ours.wav"), "Open")
+    expect(row(page, "ours.wav")).to_contain_text("Couldn't open ours.wav")
 
 
 def test_team_with_a_quota_gets_a_failures_reason_without_a_listing_and_is_told_when_its_list_is_old(

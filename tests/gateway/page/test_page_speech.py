@@ -4,6 +4,7 @@ from playwright.sync_api import expect
 
 from rig import media, words
 from rig.browser import download, drop, go_to, needs_chromium, press, wav_bytes
+from speechfleet.store import keys
 
 pytestmark = needs_chromium
 
@@ -63,6 +64,9 @@ def test_dictation_says_why_it_waits_and_loses_nothing(visit, team):
     press(page, "Stop")
     expect(page.locator("#listening")).to_contain_text("Waiting for the last words: no worker serves idle")
     page.clock.fast_forward("10:00")
+    go_to(page, "Transcribe")
+    expect(page.locator("#recordings")).to_have_text("None yet")  # The waiting utterance is no recording.
+    go_to(page, "Dictate")
     press(page, "Stop waiting")
     expect(page.locator("#dictate-form .problem")).to_contain_text("You stopped waiting")
     page.locator("#live-unit").select_option("asr-fast")
@@ -83,6 +87,26 @@ def test_enrolled_voice_names_its_speaker_unless_it_is_unticked(visit, team, sam
     page.get_by_label("<i>Ann/1").uncheck()
     drop(page.locator("body"), {"again.wav": wav_bytes(media.speech())})
     expect(page.locator("#transcript .speaker").first).to_have_text("SPEAKER_00")
+
+
+def test_enrolled_voices_are_not_sent_while_names_are_redacted(site, visit, team, sample):
+    page = visit("voices", team)
+    enrol(page, "Ann", sample)
+    expect(page.locator("#voices strong")).to_have_text("Ann")
+    go_to(page, "Transcribe")
+    page.locator("#unit").select_option("idle")
+    page.locator("[name=speakers]").select_option("diarize")
+    expect(page.get_by_label("Ann", exact=True)).to_be_checked()
+    page.get_by_text("Redaction is off").click()
+    page.get_by_label("All personal data").check()
+    expect(page.get_by_label("Ann", exact=True)).to_be_hidden()
+    with page.expect_response(f"{site.base}/v1/jobs") as accepted:
+        page.locator("#files").set_input_files(sample)
+    job = site.fleet.job(accepted.value.json()["id"])
+    sent = site.redis.hget(keys.record(job.id), "order")
+    assert '"all"' in sent
+    assert "Ann" not in sent
+    assert job.cancel()
 
 
 def test_same_name_in_another_spelling_asks_first_and_any_name_can_be_removed(visit, team, sample):
