@@ -8,6 +8,7 @@ import pytest
 
 from rig import media, until, words
 from rig.chat import tiny_chat
+from rig.classifiers import tiny_privacy_filter
 from rig.ctc import tiny_wav2vec2
 from rig.kokoro import kokoro_voices
 from rig.parakeet import tiny_parakeet
@@ -31,6 +32,7 @@ def site(tmp_path_factory, device, pocket, sample):
     folder = tmp_path_factory.mktemp("gpu")
     tiny_parakeet(folder / "parakeet")
     tiny_wav2vec2(folder / "ctc")
+    tiny_privacy_filter(folder / "pii")
     tiny_qwen(folder / "qwen")
     tiny_chat(folder / "chat", template="{{ messages[0].content }}")
     tables = f"""
@@ -43,6 +45,7 @@ def site(tmp_path_factory, device, pocket, sample):
         qwen = {{ kind = "transformers", model = "{folder}/qwen" }}
         align = {{ model = "{folder}/ctc" }}
         diarize = {{ engine = "torch" }}
+        pii = {{ model = "{folder}/pii" }}
         tts = {{ voices = ["en_US-ljspeech-medium"] }}
         tts-kokoro = {{ voices_dir = "{kokoro_voices()}", compile = false }}
         clone = {{ model = "{pocket}" }}
@@ -83,6 +86,10 @@ def _transcribed(fleet, sample, unit):
     return result.language == "en" and {"weather", "market", "brother", "station"} <= set(words(result.text))
 
 
+def _redacted(fleet, sample, unit):
+    return set(words(fleet.transcribe(sample, redact="name").result(120).text)) == {"name"}
+
+
 def _cloned(fleet, sample, unit):
     fleet.voices.add("ann", sample)
     return fleet.speak("Hello there.", voice="ann").result(120).duration > 0
@@ -106,6 +113,7 @@ JOBS = {
     ("diarize", "diarize"): lambda fleet, sample, _: (
         len({each.speaker for each in fleet.diarize(sample).result(120).turns}) == 1
     ),
+    ("pii", "pii"): _redacted,
     ("piper", "tts"): lambda fleet, *_: fleet.speak("Good morning to you.").result(120).duration > 0.5,
     ("kokoro", "tts-kokoro"): _narrated,
     ("clone", "clone"): _cloned,

@@ -1,9 +1,7 @@
-import string
-
 import pytest
 import torch
-import transformers
 
+from rig.classifiers import letter_classifier
 from rig.units import Work, load, run
 from speechfleet.contract.errors import FleetError
 from speechfleet.contract.requests import RedactRequest
@@ -40,28 +38,6 @@ def test_default_model_redacts_several_jobs_in_a_batch(monkeypatch, has_bfloat16
     assert texts(results[call]) == REDACTED
     assert texts(results[short]) == ["Thank you for calling."]
     assert results[silent].text == ""
-
-
-def letter_classifier(folder, labels):
-    """A BERT that reads 32 letters at a time, and gives its last label to each `q`, and the first to all else."""
-    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
-    vocabulary += [f"##{each}" for each in string.ascii_lowercase]
-    numbers = {token: number for number, token in enumerate(vocabulary)}
-    transformers.BertTokenizer(vocab=numbers).save_pretrained(folder)
-    sizes = {
-        "hidden_size": 2,
-        "num_hidden_layers": 0,
-        "num_attention_heads": 1,
-        "max_position_embeddings": 32,
-    }
-    config = transformers.BertConfig(vocab_size=len(vocabulary), id2label=dict(enumerate(labels)), **sizes)
-    model = transformers.BertForTokenClassification(config).requires_grad_(False)
-    embeddings = model.bert.embeddings.word_embeddings.weight
-    embeddings[:] = torch.tensor([9.0, 0])
-    embeddings[[numbers["q"], numbers["##q"]]] = torch.tensor([0, 9.0])
-    model.classifier.weight[0, 0] = model.classifier.weight[-1, 1] = 9
-    model.save_pretrained(folder)
-    return folder
 
 
 def test_any_classifier_reads_all_of_a_text_that_is_longer_than_its_window(tmp_path):
