@@ -17,7 +17,8 @@ const namesSpeakers = () => findsSpeakers() && !redactions().some((kind) => kind
 export function start() {
   offerRecognisers(byId("unit"), "asr");
   form.addEventListener("submit", (event) => event.preventDefault());
-  form.addEventListener("change", ({ target }) => {
+  // A text field's "change" comes only with the next click, which would then miss as the form changes its height.
+  form.addEventListener("input", ({ target }) => {
     if (target.name === "speakers" || target.name === "num_speakers") voices.expire();
     if (target === byId("redact-all")) tickAll(target.checked);
     showChoices();
