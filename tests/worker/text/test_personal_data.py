@@ -81,6 +81,7 @@ def test_an_address_goes_with_its_flat_town_and_postcode(marked, expected):
         ("en", "Birthday?\nFourth of the eleventh, eighty-three.", "Birthday? [BIRTH_DATE]."),
         ("en", "And yours?\nThe twenty-eighth of May, fifty-two.", "And yours? The [BIRTH_DATE]."),
         ("en", "Is there a code for the gate? Yes, 2580.", "Is there a code for the gate? Yes, [SECRET]."),
+        ("en", "Happy birthday! My card is 4539 1488 0343 6467.", "Happy birthday! My card is [CARD]."),
         ("es", "Nací el tres de marzo de mil novecientos sesenta y dos.", "Nací el [BIRTH_DATE]."),
         ("de", "Ich bin geboren am dritten März 1962 in Köln.", "Ich bin geboren am [BIRTH_DATE] in Köln."),
         ("en", "My password is purple otter 7. Purple, otter, 7?", "My password is [SECRET]. [SECRET]?"),
@@ -100,6 +101,7 @@ def test_birth_dates_and_passwords_go_without_the_model(language, text, expected
     [
         "The parcel left on *March 3rd, 2024*, and costs $45.",
         "When can you come? March 3rd, 2027. We opened on May 4th, 1985. The error code is 4040.",
+        "Ask your doctor. We open at nine. We will miss Christmas. Generally speaking, it took 5 ms. They know.",
         "It's a two hour drive, and the road is closed.",
         "My password is not working. The password was entered wrongly. Do I need a password to log in?",
         "Did you forget your password? Yes, again.",

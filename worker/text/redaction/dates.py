@@ -29,7 +29,8 @@ _INSIDE_DATES = HESITATIONS | word_set(
     "of the st nd rd th slash oh o hundred thousand and sorry no de del er 年 月"
 )
 _BEFORE_DATES = HESITATIONS | word_set("the it's that's he's she's")
-_MIN_DIGITS = 4
+#: The length of a date with no month's name, from a year alone to "03/04/1962".
+_MIN_DIGITS, _MAX_DIGITS = 4, 10
 #: The digits of a date that ends with a year from 1930 to 2009, which may be said without its century.
 _OLD_DATE = re.compile(r"(?:\d\d? |m ){2}(?:(?:19 ?)?[3-9]\d|200\d)")
 
@@ -103,9 +104,9 @@ def _read_dates(tokens: Sequence[TextToken], language: str | None) -> Iterator[_
                 runs.append([])
             runs[-1].append(at)
     for run in runs:
-        numbers = [digits[at] for at in run if at in digits]
-        has_month = len(numbers) < len(run)
-        if sum(map(len, numbers)) >= (1 if has_month else _MIN_DIGITS):
+        has_month = any(at not in digits for at in run)
+        count = sum(len(digits[at]) for at in run if at in digits and at not in continued)
+        if count and (has_month or _MIN_DIGITS <= count <= _MAX_DIGITS):
             last = run[-1] + 1
             if last < len(tokens) and tokens[last].word in ("st", "nd", "rd", "th"):
                 last += 1

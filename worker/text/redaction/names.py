@@ -10,11 +10,16 @@ from rapidfuzz.distance import Levenshtein
 from speechfleet.contract.words import Span
 from speechfleet.worker.text.redaction.tokens import FILLERS, Detection, word_set
 
-_TITLES = (
-    "mr mrs ms miss mx mister missus misses dr doctor prof professor herr frau señor señora monsieur madame"
+_SHORT_TITLES = "mr mrs ms mx dr prof"
+_TITLES = "mister missus misses doctor professor herr frau señor señora monsieur madame"
+#: With a small letter, "miss" is a verb.
+_TITLE = rf"(?:(?i:{'|'.join(_SHORT_TITLES.split())})\b\.?|(?i:{'|'.join(_TITLES.split())})\b|Miss\b)"
+#: These have a capital because they begin a sentence, as after "Maple Dr." or a segment's end.
+_OPENERS = "i we you he she it they the this that there what when where how is are can could please and but so yes no"
+_CAPITALISED = (
+    rf"(?!(?i:{'|'.join(_OPENERS.split())})\b|\w+day\b)"
+    r"\p{Lu}[\p{L}\p{M}]*(?:(?:-|['’](?!s\b))[\p{L}\p{M}]+)*"
 )
-_TITLE = rf"(?i:{'|'.join(_TITLES.split())})\b\.?"
-_CAPITALISED = r"(?!I\b|\w+day\b)\p{Lu}[\p{L}\p{M}]*(?:(?:-|['’](?!s\b))[\p{L}\p{M}]+)*"
 _INTRODUCED = regex.compile(
     rf"""\b(?:
         {_TITLE}
@@ -30,7 +35,8 @@ _INTRODUCED = regex.compile(
 _LEADING_TITLE = regex.compile(rf"{_TITLE}\s*")
 #: "This is" may also introduce a company, but seldom with one word that ends the sentence.
 _GREETING = regex.compile(
-    rf"\b[Tt]his is (?P<name>{_CAPITALISED})(?=[.,]| from\b)|(?P<name>\b{_CAPITALISED}) (?:speaking|this side)[.,]"
+    rf"\b[Tt]his is (?P<name>{_CAPITALISED})(?=[.,]| from\b)"
+    rf"|(?P<name>\b{_CAPITALISED}) (?:speaking|this side)(?:\.|(?<!ly speaking),)"
 )
 #: Letters that are said one by one, as in "S-M-I-T-H", "S, M, I, T, H" or "double L".
 _LETTER = r"(?:(?i:double)[ -])?\p{L}"
@@ -42,7 +48,7 @@ _UNSPACED_NAME = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Th
 
 #: A model may take these words into a name's span, but alone they name nobody.
 _NOT_NAMES = FILLERS | word_set(
-    f"{_TITLES} van von der den de del la le da di du al bin hi hello dear my this no"
+    f"{_SHORT_TITLES} {_TITLES} {_OPENERS} miss van von der den de del la le da di du al bin hi hello dear my"
 )
 #: These begin a question far more often than they name someone.
 _QUESTION = regex.compile(r"(?:Will|May) (?:I|you|we|he|she|it|they|th\w+|my|your|do)\b")
