@@ -67,9 +67,8 @@ def run_audio_jobs(
     inputs = _without_duplicates(audio)
     stems = writer.plan(inputs)
     if out and fields.get("redact_audio"):
-        stems = output_stems(
-            inputs, out, [*writer.formats, _REDACTED]
-        )  # A copy must replace no input either.
+        # A copy must replace no input either.
+        stems = output_stems(inputs, out, [*writer.formats, _REDACTED])
     with Session.for_jobs(detach=detach) as session:
         send = partial(getattr(session, task), priority=arguments["priority"].value, **fields)
         pending = _PendingResults(session, writer, titled=len(inputs) > 1)

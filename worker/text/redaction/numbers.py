@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from speechfleet.worker.text.redaction.number_words import NumberWords, find_number_words
-from speechfleet.worker.text.redaction.tokens import TextToken, word_set
+from speechfleet.worker.text.redaction.tokens import MONTHS, TextToken, word_set
 
 _REPEATS = {"double": 2, "triple": 3, "treble": 3, "quadruple": 4}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
@@ -17,7 +17,6 @@ _UNITS = CURRENCIES | word_set(
     miles kilometres kilometers metres meters kilos kilograms tons people units years months days hours minutes
     minute seconds sec weeks business working moment dólares pesos reais"""
 )
-_MONTHS = word_set("january february march april may june july august september october november december")
 _BEFORE_TIMES = word_set("at from to until till by around before after between")
 _BEFORE_YEARS = word_set("in since")
 _DIGIT_NOUNS = word_set("digit digits numbers figures dígitos chiffres ziffern")
@@ -196,7 +195,7 @@ def _is_amount(number: Number, tokens: Sequence[TextToken]) -> bool:
     is_time = after[0] in ("am", "pm", "o'clock") or after[:2] in (["a", "m"], ["p", "m"])
     # In capitals, an ordinal's ending is more likely the letters of a postcode, as in "6RD".
     is_ordinal = after[0] in _ORDINALS and tokens[number.last].written.islower()
-    is_date = is_ordinal or after[0] in _MONTHS - {"may"} or before in _MONTHS
+    is_date = is_ordinal or after[0] in MONTHS - {"may"} or before in MONTHS
     is_year = number.form == "year" and before in _BEFORE_YEARS
     return (is_time or is_date or is_year) and len(number.digits) <= 4
 
@@ -213,7 +212,7 @@ def _is_in_date(number: Number, tokens: Sequence[TextToken]) -> bool:
         previous = tokens[at - 1]
         if tokens[at].starts_sentence or re.search(r"\d{3}", previous.word):
             break
-        if previous.word in _MONTHS and previous.written != "may":
+        if previous.word in MONTHS and previous.written != "may":
             return True
     return False
 

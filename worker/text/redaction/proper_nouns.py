@@ -6,17 +6,15 @@ from functools import cache
 from spellchecker import SpellChecker
 
 from speechfleet.contract.words import Span
-from speechfleet.worker.text.redaction.tokens import FILLERS, TextToken, word_set
+from speechfleet.worker.text.redaction.tokens import FILLERS, MONTHS, TextToken, word_set
 
 #: An English word is common from this count in the spelling checker's corpus on. Few names reach it.
 _MIN_COMMON_COUNT = 10_000
 #: German gives every noun a capital.
 _CAPITALISES_NOUNS = ("de", "lb")
 _TENS = word_set("thirty forty fifty sixty seventy eighty ninety")
-_CALENDAR = word_set(
-    """monday tuesday wednesday thursday friday saturday sunday
-    january february march april may june july august september october november december"""
-)
+#: English gives these a capital, though they name nobody.
+_ALWAYS_CAPITALISED = MONTHS | word_set("i monday tuesday wednesday thursday friday saturday sunday")
 
 
 def is_common(word: str) -> bool:
@@ -29,7 +27,7 @@ def is_common(word: str) -> bool:
 def is_proper_noun(tokens: Sequence[TextToken], at: int, language: str | None) -> bool:
     """A sentence's first word always has a capital, so it counts only in English, and only if it is uncommon."""
     token = tokens[at]
-    if not token.written[0].isupper() or token.word.partition("'")[0] in ("i", *_CALENDAR):
+    if not token.written[0].isupper() or token.word.partition("'")[0] in _ALWAYS_CAPITALISED:
         return False
     if at == 0 or token.starts_sentence:
         return language in ("en", None) and not is_common(token.word)

@@ -60,6 +60,7 @@ def word_set(words: str) -> frozenset[str]:
 
 HESITATIONS = word_set("uh um er erm ah eh hmm mm dash hyphen space の")
 ZEROS = word_set("oh o")
+MONTHS = word_set("january february march april may june july august september october november december")
 #: Words that a recogniser may write in place of a digit.
 DIGIT_HOMOPHONES = {
     "won": "1",
